@@ -1,0 +1,134 @@
+"""Micro-batches: splitting a step by tokens, and making everything on the host that a backend needs for one."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from macft.data.examples import Examples
+from macft.data.layouts import Layout, as_blocks, as_varlen
+from macft.data.objectives import Objective, padded
+from macft.data.packing import Packed, Strand, pack, round_up
+from macft.models.architecture import Architecture
+from macft.models.embeddings import Embeddings
+
+# Attention still sees every sequence whole, so sharing may not stretch a micro-batch without end.
+_SLOTS_PER_DISTINCT_TOKEN = 4
+SMALL_BATCH_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    """A micro-batch's shapes and indices, which are enough to plan its memory."""
+
+    packed: Packed
+    size: int
+    """Distinct tokens, rounded up."""
+    layout: Layout
+    picked: np.ndarray
+    """The flat places whose outputs are needed, rounded up."""
+    picked_count: int
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    inputs: np.ndarray
+    """[tokens, hidden]: the first block's input."""
+    angles: list[tuple[np.ndarray, np.ndarray]]
+    """Cosines and sines, for each of the model's ropes."""
+    layout: Layout | None
+    """None for one sequence that continues a key-value cache."""
+    picked: np.ndarray
+    objective: Objective | None = None
+    dropout_keys: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class Batcher:
+    architecture: Architecture
+    shift: int
+    """1 where a marked token is predicted from the position before it, and 0 where its own output is wanted."""
+    varlen: bool = False
+    share: bool = True
+
+    def strands(self, examples: Examples, index: int) -> list[Strand]:
+        long_after = self.architecture.long_after
+        strands = []
+        for span in examples.spans(index):
+            tokens, picked = examples.tokens[span], np.flatnonzero(examples.trained[span]) - self.shift
+            needed = tokens if self.architecture.family.is_encoder else tokens[: picked[-1] + 1]
+            strands.append(Strand(needed, picked, long_after is not None and len(tokens) > long_after))
+        return strands
+
+    def split(self, examples: Examples, indices: Sequence[int], cap: int) -> list[list[int]]:
+        """Groups examples that share the most, up to `cap` distinct tokens. A longer example goes alone."""
+        strands = {index: sorted(self.strands(examples, index), key=lambda s: s.sort_key) for index in indices}
+        parts: list[list[int]] = []
+        previous: Strand | None = None
+        distinct = slots = 0
+        for index in sorted(indices, key=lambda index: strands[index][0].sort_key):
+            own, length = self._added(strands[index], previous), sum(len(s.tokens) for s in strands[index])
+            distinct, slots = distinct + own, slots + length
+            if not parts or distinct > cap or slots > _SLOTS_PER_DISTINCT_TOKEN * cap:
+                parts.append([])
+                distinct, slots = self._added(strands[index], None), length
+            parts[-1].append(index)
+            previous = strands[index][-1]
+        return parts
+
+    def arrange(self, examples: Examples, part: Sequence[int]) -> Arrangement:
+        packed = pack([strand for index in part for strand in self.strands(examples, index)], self._shares)
+        # On a GPU each small shape is worth a CUDA graph of its own, and padding it costs next to nothing.
+        size = round_up(packed.count, 16, 64 if self.varlen else 16)
+        layout: Layout
+        if self.varlen:
+            layout = as_varlen(packed, size, 2 if size <= SMALL_BATCH_TOKENS else 16)
+        else:
+            layout = as_blocks(packed, size, causal=not self.architecture.family.is_encoder)
+        picked = packed.picked
+        return Arrangement(packed, size, layout, padded(picked, round_up(len(picked), 16, 8)), len(picked))
+
+    def fill(
+        self, arranged: Arrangement, embeddings: Embeddings, objective: Objective | None, dropout_seed: int | None = None
+    ) -> MicroBatch:
+        packed, size = arranged.packed, arranged.size
+        tokens = packed.flatten([strand.tokens for strand in packed.strands], size)
+        positions = packed.flatten([np.arange(len(strand.tokens)) for strand in packed.strands], size)
+        long = packed.flatten([np.full(len(strand.tokens), strand.is_long) for strand in packed.strands], size)
+        keys = None
+        if dropout_seed is not None:
+            keys = packed.flatten([_prefix_keys(strand.tokens, dropout_seed) for strand in packed.strands], size)
+        angles = [rope.angles(positions, long) for rope in self.architecture.ropes]
+        return MicroBatch(embeddings(tokens, positions), angles, arranged.layout, arranged.picked, objective, keys)
+
+    def continuation(self, embeddings: Embeddings, tokens: Sequence[int], start: int, is_long: bool) -> MicroBatch:
+        """The next tokens of a sequence whose first `start` are in a key-value cache."""
+        positions = np.arange(start, start + len(tokens))
+        angles = [rope.angles(positions, is_long) for rope in self.architecture.ropes]
+        return MicroBatch(embeddings(np.array(tokens), positions), angles, None, np.array([len(tokens) - 1], np.int32))
+
+    @property
+    def _shares(self) -> bool:
+        return self.share and not self.architecture.family.is_encoder
+
+    def _added(self, strands: list[Strand], previous: Strand | None) -> int:
+        count = 0
+        for strand in strands:
+            count += len(strand.tokens) - (strand.shared_with(previous) if previous and self._shares else 0)
+            previous = strand
+        return count
+
+
+def _prefix_keys(tokens: np.ndarray, seed: int) -> np.ndarray:
+    """A hash of each prefix. Dropout drawn from it is the same under any split, sharing, backend or resume."""
+    places = np.arange(len(tokens), dtype=np.uint64) << np.uint64(32)
+    prefixes = np.cumsum(_mixed(places | tokens.astype(np.uint64)), dtype=np.uint64)
+    return (_mixed(prefixes ^ _mixed(np.array([seed], np.uint64))) >> np.uint64(32)).astype(np.uint32).view(np.int32)
+
+
+def _mixed(values: np.ndarray) -> np.ndarray:
+    """SplitMix64's finalizer."""
+    values = values + np.uint64(0x9E3779B97F4A7C15)
+    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
+        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    return values ^ (values >> np.uint64(31))

@@ -1,0 +1,99 @@
+"""Tokenized examples, in flat arrays: five bytes a token, however many rows there are."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from macft.models.tensor_files import read_tensors, write_tensors
+
+
+@dataclass(slots=True)
+class Tokens:
+    ids: list[int]
+    trained: bytearray
+    """1 for each token that the model learns to predict."""
+
+
+@dataclass(frozen=True)
+class Examples:
+    tokens: np.ndarray
+    trained: np.ndarray
+    offsets: np.ndarray
+    """Where each sequence starts, and then where the last one ends."""
+    rows: np.ndarray
+    """For each example, the number of the row that it came from. A long text gives several."""
+    labels: np.ndarray | None = None
+    """bool [examples, labels]."""
+    reference: np.ndarray | None = None
+    """For preference pairs: how much the model preferred the chosen answer when training began."""
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def width(self) -> int:
+        """Sequences per example: 2 for preference pairs, else 1."""
+        return (len(self.offsets) - 1) // max(1, len(self))
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """[examples, width]."""
+        return np.diff(self.offsets).reshape(len(self), self.width)
+
+    def spans(self, example: int) -> list[slice]:
+        edges = self.offsets[example * self.width : (example + 1) * self.width + 1].tolist()
+        return [slice(start, end) for start, end in zip(edges, edges[1:])]  # noqa: RUF007
+
+    def sequences(self, example: int) -> list[np.ndarray]:
+        return [self.tokens[span] for span in self.spans(example)]
+
+    def take(self, chosen: np.ndarray) -> "Examples":
+        """The examples where `chosen` is true, in their order."""
+        lengths = self.lengths
+        kept = np.repeat(chosen, lengths.sum(axis=1))
+        offsets = np.concatenate([[0], np.cumsum(lengths[chosen])])
+        labels, reference = (None if values is None else values[chosen] for values in (self.labels, self.reference))
+        return Examples(self.tokens[kept], self.trained[kept], offsets, self.rows[chosen], labels, reference)
+
+    def row_hashes(self) -> np.ndarray:
+        """A hash of each row's tokens, for finding repeats."""
+        starts = self.offsets[np.flatnonzero(np.diff(self.rows, prepend=-1)) * self.width].tolist()
+        ends = [*starts[1:], len(self.tokens)]
+        return np.fromiter((hash(self.tokens[a:b].tobytes()) for a, b in zip(starts, ends)), np.int64, len(starts))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256()
+        for name, values in self._arrays().items():
+            if name not in ("rows", "reference"):
+                digest.update(np.ascontiguousarray(values).data)
+        return digest.hexdigest()
+
+    def save(self, path: Path) -> None:
+        write_tensors(path, self._arrays())
+
+    @staticmethod
+    def load(path: Path) -> "Examples":
+        return Examples(**read_tensors(path))
+
+    def _arrays(self) -> dict[str, np.ndarray]:
+        return {name: values for name, values in vars(self).items() if values is not None}
+
+
+class ExampleBuilder:
+    def __init__(self) -> None:
+        self._tokens, self._trained = array("i"), bytearray()
+        self._offsets, self._rows = array("q", [0]), array("q")
+
+    def add(self, row: int, *sequences: Tokens) -> None:
+        for sequence in sequences:
+            self._tokens.extend(sequence.ids)
+            self._trained += sequence.trained
+            self._offsets.append(len(self._tokens))
+        self._rows.append(row)
+
+    def build(self) -> Examples:
+        offsets, rows = np.array(self._offsets, np.int64), np.array(self._rows, np.int64)
+        return Examples(np.frombuffer(self._tokens, np.int32), np.frombuffer(self._trained, bool), offsets, rows)

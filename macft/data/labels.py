@@ -1,0 +1,109 @@
+"""Labels as people write them (names, numbers, lists, joined names, 0/1 lists), brought to lists of names."""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from macft.data.rows import BadRow, as_text, is_missing
+from macft.errors import MacftError, listing
+from macft.notices import notice
+
+Label = str | tuple[str, ...] | None
+"""One name, several, or an empty cell."""
+
+_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
+_LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,'"\s][^,]*)""")
+_NUMBERS = re.compile(r"[\d.,\s]*")
+_SEPARATORS = ("|", ";", ",")
+
+
+def as_flag(value: Any) -> bool | None:
+    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+
+
+def read_label(value: Any) -> Label:
+    if isinstance(value, str) and value.lstrip().startswith("[") and value.rstrip().endswith("]"):
+        inner = value.strip()[1:-1]  # As pandas or NumPy prints a list.
+        is_numbers = _NUMBERS.fullmatch(inner)
+        value = inner.replace(",", " ").split() if is_numbers else ["".join(m) for m in _LIST_ITEM.findall(inner)]
+    if isinstance(value, list | tuple):
+        return tuple(_name(item) for item in value if not is_missing(item))
+    return None if is_missing(value) else _name(value)
+
+
+def read_flags(values: dict[str, Any]) -> tuple[str, ...]:
+    """The names of the 0/1 columns that are set."""
+    for column, value in values.items():
+        if not is_missing(value) and as_flag(value) is None:
+            raise BadRow(f"the column {column} should hold 0 or 1, not {str(value)[:40]!r}")
+    return tuple(column.strip() for column, value in values.items() if as_flag(value))
+
+
+def vector_width(labels: Sequence[Label]) -> int | None:
+    """The length of the lists, if they mark labels by position with 0 and 1."""
+    lists = {label for label in labels if isinstance(label, tuple) and label}
+    if not lists or any(as_flag(item) is None for label in lists for item in label):
+        return None
+    widths = {len(label) for label in lists}
+    if len(widths) > 1 and max(widths) > 2:
+        raise MacftError(f"The 0/1 lists of labels differ in length: {listing(sorted(widths))}.")
+    return max(widths) if len(widths) == 1 and max(widths) > 1 else None
+
+
+def find_separator(labels: Sequence[Label], task: str) -> str | None:
+    """What joins several labels in one cell, if anything does."""
+    whole = {label for label in labels if isinstance(label, str)}
+    separator = next((mark for mark in _SEPARATORS if any(mark in label for label in whole)), None)
+    if separator is None or task != "auto":
+        return separator if task == "multilabel" else None
+    parts = {label: set(split_joined(label, separator)) for label in whole}
+    uses = Counter(part for found in parts.values() for part in found)
+    joined = sorted(label for label in whole if separator in label)
+    reused = [label for label in joined if any(uses[part] > 1 for part in parts[label])]
+    if not reused:
+        notice(f"Labels such as {joined[0]!r} are taken as one name. If they join several, set task=multilabel.")
+        return None
+    if len(reused) > len(joined) / 2 and any(part in whole for label in joined for part in parts[label]):
+        return separator
+    raise MacftError(f"The label {reused[0]!r} may be one name or several. Set task=classify or task=multilabel.")
+
+
+def split_joined(label: str, separator: str | None) -> tuple[str, ...]:
+    return tuple(part.strip() for part in (label.split(separator) if separator else [label]) if part.strip())
+
+
+def folded(name: str) -> str:
+    """What is left of a name without letter case, spaces, or the ".0" that a table gives a whole number."""
+    return re.sub(r"\s+|(?<=\d)\.0$", "", name).casefold()
+
+
+def distinct_names(uses: Counter[str]) -> list[str]:
+    """One spelling for each label, the most used, in the order of their values or of the alphabet."""
+    spellings: dict[str, list[str]] = {}
+    for name in sorted(uses, key=lambda name: (-uses[name], name != name.strip(), name.swapcase())):
+        spellings.setdefault(folded(name), []).append(name)
+    for group in spellings.values():
+        if len(group) > 1:
+            notice(
+                f"The labels {listing(map(repr, group))} differ only in letter case or spaces, and are taken as "
+                f"{group[0].strip()!r}. To keep them apart, list each in data.labels."
+            )
+    names = [group[0].strip() for group in spellings.values()]
+    if all(re.fullmatch(r"-?\d{1,18}", folded(name)) for name in names):
+        return [str(name) for name in sorted((name.removesuffix(".0") for name in names), key=lambda n: int(folded(n)))]
+    return sorted(names)
+
+
+def match_names(used: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+    """The place in `names` of each label that has one: by name, or else with all of them taken as indices."""
+    exact = {name: index for index, name in enumerate(names)}
+    loose = {folded(name): index for index, name in enumerate(names)}
+    places = {label: exact.get(label.strip(), loose.get(folded(label))) for label in used}
+    by_name = {label: place for label, place in places.items() if place is not None}
+    indices = {str(index): index for index in range(len(names))}
+    return by_name or {label: indices[folded(label)] for label in used if folded(label) in indices}
+
+
+def _name(value: Any) -> str:
+    return as_text(value, "label")

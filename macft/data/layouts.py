@@ -1,0 +1,91 @@
+"""How attention, the one step that is not token-wise, finds each sequence in the flat list of distinct tokens."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from macft.data.packing import Packed, round_up
+
+_LEAST_TRUNK = 64
+_LEAST_SAVED_SLOTS = 256
+_MOST_BLOCKS = 4
+
+
+@dataclass(frozen=True)
+class Block:
+    """Right-padded rows of flat indices. A row's queries are the last of its keys."""
+
+    queries: np.ndarray
+    keys: np.ndarray
+    real_keys: np.ndarray | None
+    """bool, shaped as `keys`. Only an encoder needs it: causal attention never looks right, where the padding is."""
+
+
+@dataclass(frozen=True)
+class Blocks:
+    blocks: list[Block]
+    back: np.ndarray
+    """For each flat token, its slot among all blocks' queries."""
+
+
+@dataclass(frozen=True)
+class Varlen:
+    """For FlashAttention's variable-length form. Each sequence's own tokens attend to the whole sequence."""
+
+    keys: np.ndarray | None
+    """Flat indices, or None if nothing is shared. Unused slots point one past the last token."""
+    query_starts: np.ndarray
+    key_starts: np.ndarray
+    longest: int
+
+
+Layout = Blocks | Varlen
+
+
+def as_blocks(packed: Packed, size: int, causal: bool) -> Blocks:
+    """Rows of like length form a block. A long prefix that all rows share is a block of its own."""
+    rows = sorted(packed.places, key=len, reverse=True)
+    trunk = min(packed.shared[1:], default=0) // 16 * 16
+    if trunk < max(_LEAST_TRUNK, len(rows[0]) // 3):
+        trunk = 0
+    groups = [(0, [rows[0][:trunk]])] if trunk else []
+    groups += [(trunk, group) for group in _by_length([row for row in rows if len(row) > trunk], trunk)]
+
+    blocks, back, first_slot = [], np.zeros(size, np.int32), 0
+    for start, group in groups:
+        width = round_up(len(group[0]) - start, 8, 16)
+        keys = np.zeros((round_up(len(group), 8), start + width), np.int32)
+        real = np.zeros(keys.shape, bool)
+        real[:, 0] = True  # A row that is all padding must still attend to something.
+        for number, row in enumerate(group):
+            keys[number, : len(row)], real[number, : len(row)] = row, True
+            back[row[start:]] = first_slot + number * width + np.arange(len(row) - start)
+        blocks.append(Block(np.ascontiguousarray(keys[:, start:]), keys, None if causal else real))
+        first_slot += len(keys) * width
+    return Blocks(blocks, back)
+
+
+def as_varlen(packed: Packed, size: int, sizes_per_doubling: int) -> Varlen:
+    rows = [(packed.places[index], start) for index, start in zip(packed.order, packed.shared)]
+    # The padding attends to itself, so that the kernel writes every output.
+    rows.append((np.arange(packed.count, size, dtype=np.int32), 0))
+    rows = [(row, start) for row, start in rows if len(row) > start]
+    empty = [0] * (round_up(len(packed.order), 1, 8) + 1 - len(rows))
+    query_starts = np.cumsum([0, *(len(row) - start for row, start in rows), *empty], dtype=np.int32)
+    key_starts = np.cumsum([0, *(len(row) for row, _ in rows), *empty], dtype=np.int32)
+    keys = None
+    if any(packed.shared):
+        keys = np.full(round_up(int(key_starts[-1]), sizes_per_doubling, 512), size, np.int32)
+        keys[: key_starts[-1]] = np.concatenate([row for row, _ in rows])
+    return Varlen(keys, query_starts, key_starts, round_up(max(len(row) for row, _ in rows), 1, 256))
+
+
+def _by_length(longest_first: list[np.ndarray], start: int) -> list[list[np.ndarray]]:
+    groups: list[list[np.ndarray]] = []
+    for number, row in enumerate(longest_first):
+        width, own = len(groups[-1][0]) - start if groups else 0, len(row) - start
+        saves_enough = own <= 0.7 * width and (width - own) * (len(longest_first) - number) >= _LEAST_SAVED_SLOTS
+        if not groups or (saves_enough and len(groups) < _MOST_BLOCKS):
+            groups.append([])
+        groups[-1].append(row)
+    return groups

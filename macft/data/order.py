@@ -1,0 +1,35 @@
+"""Which examples make up each optimizer step, and each rank's part of them. It depends on the seed alone."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+
+class Order:
+    """Every example once an epoch. An epoch's last step may be smaller."""
+
+    def __init__(self, count: int, batch_size: int, seed: int) -> None:
+        self._count, self._batch_size, self._seed = count, batch_size, seed
+        self.steps_per_epoch = -(-count // batch_size)
+        self._held: tuple[int, np.ndarray] | None = None
+
+    def epoch(self, number: int) -> np.ndarray:
+        if self._held is None or self._held[0] != number:
+            self._held = number, np.random.default_rng([self._seed, 1, number]).permutation(self._count)
+        return self._held[1]
+
+    def step(self, step: int) -> list[int]:
+        """Steps count from 1."""
+        epoch, place = divmod(step - 1, self.steps_per_epoch)
+        return self.epoch(epoch)[place * self._batch_size : (place + 1) * self._batch_size].tolist()
+
+
+def share_out(examples: Sequence[int], tokens: Sequence[int], ranks: int) -> list[list[int]]:
+    """Gives each example, the longest first, to the rank with the fewest tokens so far."""
+    parts: list[list[int]] = [[] for _ in range(ranks)]
+    loads = [0] * ranks
+    for count, example in sorted(zip(tokens, examples), reverse=True):
+        rank = loads.index(min(loads))
+        parts[rank].append(example)
+        loads[rank] += count
+    return parts

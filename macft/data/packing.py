@@ -1,0 +1,74 @@
+"""A micro-batch's distinct tokens, in one flat list.
+
+In a causal model, two positions are the same token when their whole prefixes are equal. Sorting the sequences
+brings each next to the one with which it shares the most, so each adds only the tokens after that shared prefix.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+_LEAST_WORTHWHILE_SHARE = 0.02
+
+
+@dataclass(frozen=True, slots=True)
+class Strand:
+    """One sequence as the model sees it."""
+
+    tokens: np.ndarray
+    picked: np.ndarray
+    """The positions whose outputs are needed."""
+    is_long: bool = False
+    """Whether it is past longrope's threshold. Long and short sequences are rotated differently, and share nothing."""
+
+    @property
+    def sort_key(self) -> tuple[bool, bytes]:
+        return self.is_long, self.tokens.tobytes()
+
+    def shared_with(self, other: "Strand") -> int:
+        count = min(len(self.tokens), len(other.tokens)) if self.is_long == other.is_long else 0
+        differences = np.flatnonzero(self.tokens[:count] != other.tokens[:count])
+        return int(differences[0]) if len(differences) else count
+
+
+@dataclass(frozen=True)
+class Packed:
+    strands: Sequence[Strand]
+    places: list[np.ndarray]
+    """For each strand, where in the flat list each of its positions lies."""
+    order: list[int]
+    """The strands, in the order in which their own tokens were laid down."""
+    shared: list[int]
+    """In that order, how many leading tokens each strand takes from the one before."""
+    count: int
+
+    def flatten(self, values: Sequence[np.ndarray], size: int) -> np.ndarray:
+        """One value for each distinct token, from one for each position of each strand, padded with zeros."""
+        flat = np.zeros(size, values[0].dtype)
+        flat[: self.count] = np.concatenate([values[index][start:] for index, start in zip(self.order, self.shared)])
+        return flat
+
+    @property
+    def picked(self) -> np.ndarray:
+        return np.concatenate([places[strand.picked] for places, strand in zip(self.places, self.strands)])
+
+
+def pack(strands: Sequence[Strand], share: bool) -> Packed:
+    order = sorted(range(len(strands)), key=lambda index: strands[index].sort_key)
+    shared = [0, *(strands[b].shared_with(strands[a]) for a, b in zip(order, order[1:]))]  # noqa: RUF007
+    if not share or sum(shared) < _LEAST_WORTHWHILE_SHARE * sum(len(strand.tokens) for strand in strands):
+        shared = [0] * len(strands)
+    places = [np.empty(0, np.int32)] * len(strands)
+    previous, count = places[0], 0
+    for index, start in zip(order, shared):
+        own = len(strands[index].tokens) - start
+        previous = places[index] = np.concatenate([previous[:start], np.arange(count, count + own, dtype=np.int32)])
+        count += own
+    return Packed(strands, places, order, shared, count)
+
+
+def round_up(count: int, sizes_per_doubling: int, least_step: int = 1) -> int:
+    """The next of a small set of sizes. Every new shape costs a trace, and device buffers of its own."""
+    step = max(least_step, (1 << max(count - 1, 1).bit_length() - 1) // sizes_per_doubling)
+    return -(-count // step) * step

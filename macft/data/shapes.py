@@ -1,0 +1,232 @@
+"""Recognising what a data set's rows are, from its columns and its first rows."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any
+
+from macft.data import columns as names
+from macft.data.columns import find_column, matching, plain_name, unrecognised
+from macft.data.conversations import Conversation, parsed, read_conversation
+from macft.data.labels import as_flag
+from macft.data.rows import Row, SkipRow, as_text, is_missing
+from macft.errors import MacftError, listing
+from macft.recipe import Data
+
+Fields = dict[str, Any]
+SAMPLE_ROWS = 1000
+
+
+@dataclass(frozen=True)
+class Shape:
+    description: str
+    read: Callable[[Fields], Any]
+
+
+@dataclass(frozen=True)
+class LabelledColumns:
+    text: str
+    labels: str | list[str]
+    """One column of labels, or several of 0 and 1."""
+
+    @property
+    def description(self) -> str:
+        if isinstance(self.labels, str):
+            return f"texts in {self.text}, labelled by {self.labels}"
+        return f"texts in {self.text}, labelled by the 0/1 columns {listing(self.labels)}"
+
+
+def columns_of(sample: Sequence[Row]) -> list[str]:
+    return list(dict.fromkeys(column for row in sample for column in row.fields))
+
+
+def cell(fields: Fields, column: str | None) -> Any:
+    """A row's value, also where one file spells the column's name otherwise than the first did."""
+    if column is None or column in fields:
+        return fields.get(column or "")
+    return next((fields[other] for other in matching(fields, [plain_name(column)])), None)
+
+
+def guess_kind(sample: Sequence[Row], settings: Data) -> str:
+    """`dpo`, `labelled` or `sft`. Refuses where two of them are plausible."""
+    columns = columns_of(sample)
+    if settings.label_column != "auto":
+        return "labelled"
+    if settings.completion_column != "auto":
+        return "sft"
+    if len(set(map(plain_name, matching(columns, names.PAIR)))) == 2:
+        return "dpo"
+    if settings.text_column == "auto" and (matching(columns, names.MESSAGES) or _has_answers(columns)):
+        if label := matching(columns, ("label", "labels")):
+            raise MacftError(
+                f"These rows hold answers and also a {label[0]} column. Set task=sft to train the answers, or "
+                "data.text_column and data.label_column to classify."
+            )
+        return "sft"
+    if matching(columns, names.LABEL) or len(_flag_columns(sample)) > 1:
+        return "labelled"
+    text = find_column(columns, names.TEXT, "text_column", settings.text_column)
+    if text is None:
+        raise unrecognised(columns, sample[0].file)
+    if maybe := [column for column in columns if column != text and _looks_like_labels(sample, column)]:
+        raise MacftError(
+            f"The column {maybe[0]} may hold labels. Set data.label_column={maybe[0]} to classify, or task=sft to "
+            f"train on {text} alone. The columns are {listing(columns, 30)}."
+        )
+    return "sft"
+
+
+def text_column(sample: Sequence[Row], settings: Data) -> str | None:
+    """The column to classify or embed."""
+    columns = columns_of(sample)
+    usual = find_column(columns, names.TEXT, "text_column", settings.text_column)
+    return usual or find_column(columns, (*names.PROMPT[:4], "input", "word", "words"), "text_column")
+
+
+def labelled_columns(sample: Sequence[Row], settings: Data) -> LabelledColumns:
+    columns, chosen = columns_of(sample), settings.label_column
+    text = text_column(sample, settings)
+    labels: str | list[str] | None
+    if isinstance(chosen, list) or ("," in chosen and chosen not in columns):
+        listed = chosen if isinstance(chosen, list) else chosen.split(",")
+        labels = [str(find_column(columns, (), "label_column", name)) for name in listed]
+    else:
+        flags, named = _flag_columns(sample), matching(columns, names.LABEL)
+        # One of many 0/1 columns may happen to have a name such as "sentiment".
+        by_flags = chosen == "auto" and len(flags) > 1 and set(named) <= set(flags) and not matching(named, ["label"])
+        labels = flags if by_flags else find_column(columns, names.LABEL, "label_column", chosen)
+    if text is None or labels is None or text == labels:
+        raise unrecognised(columns, sample[0].file)
+    return LabelledColumns(text, labels)
+
+
+def supervised_shapes(sample: Sequence[Row], settings: Data) -> Callable[[Fields], Shape]:
+    """Finds each row's shape from the columns that it fills, since one file may mix several."""
+    everything = columns_of(sample)
+    usual = _supervised_shape(everything, settings)
+    if usual is None:
+        raise unrecognised(everything, sample[0].file)
+    is_chosen = {settings.text_column, settings.prompt_column, settings.completion_column} != {"auto"}
+
+    @lru_cache(256)
+    def shape_of(filled: tuple[str, ...]) -> Shape:
+        # A row whose answer is missing must not pass for plain text.
+        is_partial = not _has_answers(filled) and matching(filled, names.PROMPT + names.COMPLETION)
+        if is_chosen or (is_partial and not matching(filled, names.MESSAGES)):
+            return usual
+        return _supervised_shape(filled, settings) or usual
+
+    return lambda fields: shape_of(tuple(column for column, value in fields.items() if not is_missing(value)))
+
+
+def pair_shape(sample: Sequence[Row], settings: Data) -> Shape:
+    """Reads a row as two conversations that differ in their last answer, or as two plain texts."""
+    columns = columns_of(sample)
+    if len(set(map(plain_name, matching(columns, names.PAIR)))) < 2:
+        raise MacftError(f"task=dpo needs the columns chosen and rejected. These rows have {listing(columns)}.")
+    prompt = find_column(columns, names.PROMPT, "prompt_column", settings.prompt_column)
+    prompt = prompt or find_column(columns, (*names.MESSAGES, "input"), "prompt_column")
+
+    def read(fields: Fields) -> tuple[Conversation, Conversation] | tuple[str, str]:
+        lead, chosen, rejected = (_structured(cell(fields, column)) for column in (prompt, *names.PAIR))
+        if any(is_missing(answer) or answer == [] for answer in (chosen, rejected)):
+            raise SkipRow("one of its two answers is missing")
+        if chosen == rejected:
+            raise SkipRow("its two answers are the same")
+        if isinstance(chosen, list) and isinstance(rejected, list) and chosen[0] == rejected[0]:
+            # Each side is a whole chat: what they share is the prompt.
+            same = next((i for i, (a, b) in enumerate(zip(chosen[:-1], rejected[:-1])) if a != b), None)
+            shared = min(len(chosen), len(rejected)) - 1 if same is None else same
+            before = lead if isinstance(lead, list) and lead[:1] != chosen[:1] else []
+            lead, chosen, rejected = before + chosen[:shared], chosen[shared:], rejected[shared:]
+        elif is_missing(lead):
+            if not isinstance(chosen, str) or not isinstance(rejected, str):
+                raise SkipRow("it has no prompt")
+            return as_text(chosen, "chosen text"), as_text(rejected, "rejected text")
+        elif isinstance(lead, str):
+            lead = _with_context(fields, prompt)
+        return _chat(fields, lead, chosen), _chat(fields, lead, rejected)
+
+    return Shape("preference pairs" + (f" with the prompt in {prompt}" if prompt else ""), read)
+
+
+def _supervised_shape(columns: Sequence[str], settings: Data) -> Shape | None:
+    wants_answers = settings.prompt_column != "auto" or settings.completion_column != "auto"
+    if settings.text_column == "auto" or wants_answers:
+        if not wants_answers and (chat := matching(columns, names.MESSAGES)):
+            return Shape(f"chats in {chat[0]}", lambda fields: _whole_chat(fields, chat[0]))
+        if wants_answers or _has_answers(columns):
+            answer = find_column(columns, names.COMPLETION, "completion_column", settings.completion_column)
+            others = [column for column in columns if column != answer]
+            prompt = find_column(others, names.PROMPT, "prompt_column", settings.prompt_column)
+            prompt = prompt or find_column(others, ("input", *names.TEXT), "prompt_column")
+            if prompt is None or answer is None:
+                return None
+            context = "".join(f" and {column}" for column in matching(others, names.CONTEXT) if column != prompt)
+            return Shape(f"prompts in {prompt}{context}, answers in {answer}", lambda row: _answered(row, prompt, answer))
+    text = find_column(columns, names.TEXT, "text_column", settings.text_column)
+    return Shape(f"plain text in {text}", lambda fields: _plain_text(cell(fields, text))) if text else None
+
+
+def _has_answers(columns: Sequence[str]) -> bool:
+    return bool(matching(columns, (*names.PROMPT, "input")) and matching(columns, names.COMPLETION))
+
+
+def _plain_text(value: Any) -> str:
+    if is_missing(value):
+        raise SkipRow("the text is empty")
+    return as_text(value, "text")
+
+
+def _whole_chat(fields: Fields, column: str) -> Conversation:
+    if is_missing(cell(fields, column)):
+        raise SkipRow("it has no messages")
+    return _chat(fields, parsed(cell(fields, column), "messages"), None)
+
+
+def _answered(fields: Fields, prompt: str, answer: str) -> Conversation:
+    lead, reply = _structured(cell(fields, prompt)), _structured(cell(fields, answer))
+    lead = lead if isinstance(lead, list) else _with_context(fields, prompt, answer)
+    if is_missing(lead) or is_missing(reply):
+        raise SkipRow("the prompt is empty" if is_missing(lead) else "the answer is empty")
+    if isinstance(history := cell(fields, "history"), list) and isinstance(lead, str):
+        earlier = [turn for pair in history if isinstance(pair, list) for turn in zip(("user", "assistant"), pair)]
+        turns = [*earlier, ("user", lead), ("assistant", reply)]
+        return _chat(fields, [{"role": role, "content": content} for role, content in turns], None)
+    return _chat(fields, lead, reply)
+
+
+def _with_context(fields: Fields, prompt: str | None, *taken: str) -> str:
+    """Alpaca's `input` and Dolly's `context` follow the instruction."""
+    used = [plain_name(column) for column in (prompt or "", *taken)]
+    extra = [column for column in matching(fields, names.CONTEXT) if plain_name(column) not in used]
+    parts = [as_text(cell(fields, column), "prompt") for column in (prompt, *extra)]
+    return "\n\n".join(part for part in parts if not is_missing(part))
+
+
+def _chat(fields: Fields, lead: Any, reply: Any) -> Conversation:
+    if len(fields) == 1:
+        return read_conversation(lead, reply)
+    system = next((fields[column] for column in matching(fields, names.SYSTEM)), None)
+    return read_conversation(lead, reply, system, cell(fields, "tools") or cell(fields, "functions"))
+
+
+def _structured(value: Any) -> Any:
+    """Messages that a table holds as text are parsed. Any other text, JSON included, stays text."""
+    starts = ('[{"role"', "[{'role'", '[{"from"', "[{'from'")
+    return parsed(value, "messages") if isinstance(value, str) and value.startswith(starts) else value
+
+
+def _flag_columns(sample: Sequence[Row]) -> list[str]:
+    def is_flags(column: str) -> bool:
+        values = [row.fields[column] for row in sample if not is_missing(row.fields.get(column))]
+        return bool(values) and all(as_flag(value) is not None for value in values)
+
+    return [column for column in columns_of(sample) if not names.is_bookkeeping(column) and is_flags(column)]
+
+
+def _looks_like_labels(sample: Sequence[Row], column: str) -> bool:
+    values = [row.fields[column] for row in sample if not is_missing(row.fields.get(column))]
+    if names.is_bookkeeping(column) or any(isinstance(value, dict) for value in values):
+        return False
+    return 1 < len(set(map(str, values))) < max(3, 0.7 * len(values))

@@ -1,0 +1,1 @@
+"""Models as files: the Hub, configs, weights, quantization and adapters. NumPy only."""

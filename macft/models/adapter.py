@@ -1,0 +1,115 @@
+"""An adapter in memory: LoRA matrices and a classifier head, in float32, under PEFT's names."""
+
+import zlib
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from macft.errors import MacftError, listing, suggestion
+from macft.models.architecture import Architecture
+from macft.models.quantization import as_float32
+from macft.models.weights import Weights
+from macft.recipe import Lora
+
+A, B = "lora_A.weight", "lora_B.weight"
+Tensors = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Adapter:
+    tensors: Tensors = field(default_factory=dict)
+    """`MODULE.lora_A.weight` [rank, inputs], `MODULE.lora_B.weight` [outputs, rank], and the head's layers."""
+    scales: dict[str, float] = field(default_factory=dict)
+    """What each adapted module's `B @ A` is multiplied by."""
+
+    @property
+    def head(self) -> Tensors:
+        return {name: value for name, value in self.tensors.items() if not name.endswith((A, B))}
+
+    def rank(self, module: str) -> int:
+        return len(self.tensors[f"{module}.{A}"])
+
+    def update(self, module: str) -> np.ndarray:
+        """What the adapter adds to a module's weight."""
+        return (self.tensors[f"{module}.{B}"] * np.float32(self.scales[module])) @ self.tensors[f"{module}.{A}"]
+
+    def with_head(self, head: Tensors) -> "Adapter":
+        return replace(self, tensors={k: v for k, v in self.tensors.items() if k.endswith((A, B))} | head)
+
+    def without_lora(self) -> "Adapter":
+        return Adapter(self.head)
+
+    def first_layer(self, architecture: Architecture) -> int:
+        """The lowest adapted block: no gradient is needed below it."""
+        prefix = f"{architecture.family.root}.{architecture.family.layers}."
+        return min((int(name.removeprefix(prefix).split(".")[0]) for name in self.scales), default=architecture.depth)
+
+
+def adapted_modules(architecture: Architecture, lora: Lora) -> dict[str, tuple[int, int]]:
+    """The modules that a recipe adapts, with their (outputs, inputs)."""
+    paths = list(architecture.linears)
+    if lora.targets != "all":
+        short = list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
+        for target in lora.targets:
+            if not any(f".{path}".endswith(f".{target}") for path in paths):
+                hint = suggestion(target, short)
+                raise MacftError(f"lora.targets: this model has no {target}. It has {listing(short)}.{hint}")
+        paths = [path for path in paths if any(f".{path}".endswith(f".{target}") for target in lora.targets)]
+    depth = architecture.depth
+    count = depth if lora.layers == "all" else lora.layers
+    layers = sorted(set(count)) if isinstance(count, list) else list(range(depth - count, depth))
+    if layers[0] < 0 or layers[-1] >= depth:
+        raise MacftError(f"lora.layers cannot be {lora.layers}: this model has {depth} layers, numbered from 0.")
+    return {f"{architecture.family.block(i)}.{path}": architecture.linears[path] for i in layers for path in paths}
+
+
+def new_adapter(architecture: Architecture, lora: Lora, seed: int) -> Adapter:
+    """Starts as PEFT does: A uniform within 1/sqrt(inputs), and B zero, so that the model is unchanged."""
+    tensors: Tensors = {}
+    modules = adapted_modules(architecture, lora)
+    for module, (outputs, inputs) in modules.items():
+        uniform = random_for(seed, module).random((lora.rank, inputs), np.float32)
+        tensors[f"{module}.{A}"] = (2 * uniform - 1) * np.float32(inputs**-0.5)
+        tensors[f"{module}.{B}"] = np.zeros((outputs, lora.rank), np.float32)
+    return Adapter(tensors, dict.fromkeys(modules, lora.alpha / lora.rank))
+
+
+def head_shapes(architecture: Architecture, label_count: int) -> dict[str, tuple[int, ...]]:
+    head, hidden = architecture.family.head, architecture.hidden
+    shapes: dict[str, tuple[int, ...]] = {f"{head.output}.weight": (label_count, hidden)}
+    if head.dense:
+        shapes[f"{head.output}.bias"] = (label_count,)
+        shapes |= {f"{head.dense}.weight": (hidden, hidden), f"{head.dense}.bias": (hidden,)}
+    return shapes
+
+
+def stored_head(weights: Weights, label_count: int) -> Tensors:
+    """The parts of a head of this size that the checkpoint has."""
+    shapes = head_shapes(weights.architecture, label_count)
+    present = [name for name, shape in shapes.items() if name in weights and weights.stored[name].shape == shape]
+    return {name: as_float32(weights.tensor(name)) for name in present}
+
+
+def new_head(architecture: Architecture, label_count: int, seed: int) -> Tensors:
+    # A decoder's hidden states are large and wide: at the encoders' spread, its first guesses would be confident.
+    spread = np.float32(0.02 if architecture.family.is_encoder else 0.1 * architecture.hidden**-0.5)
+    return {
+        name: random_for(seed, name).standard_normal(shape, np.float32) * spread
+        if name.endswith("weight")
+        else np.zeros(shape, np.float32)
+        for name, shape in head_shapes(architecture, label_count).items()
+    }
+
+
+def dropout_keys(module: str, inputs: int) -> np.ndarray:
+    """An odd multiplier for each input feature. Times a token's key, it decides whether the feature is dropped."""
+    return (random_for(0, module).integers(0, 1 << 32, inputs, np.uint32) | np.uint32(1)).view(np.int32)
+
+
+def dropout_threshold(share: float) -> int:
+    """The int32 below which a product of keys means "dropped"."""
+    return int((share - 0.5) * (1 << 32))
+
+
+def random_for(seed: int, name: str) -> np.random.Generator:
+    return np.random.default_rng([seed, zlib.crc32(name.encode())])

@@ -1,0 +1,202 @@
+"""A SOURCE: a run folder, a PEFT adapter, an mlx-lm adapter or a plain model. And writing one as a PEFT adapter."""
+
+import re
+from collections import Counter
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+from macft.errors import MacftError
+from macft.files import read_json, write_json
+from macft.models.adapter import A, Adapter, B, head_shapes, stored_head
+from macft.models.adapter_formats import CONFIG, PEFT_PREFIX, PEFT_WEIGHTS, read_adapter
+from macft.models.base import BaseModel, open_model
+from macft.models.hub import locate
+from macft.models.tensor_files import write_tensors
+from macft.models.tokenizer import has_tokenizer
+from macft.notices import notice
+
+FORMAT = 1
+ABOUT, RUN = "macft.json", "run.json"
+
+
+@dataclass(frozen=True)
+class About:
+    """What does not travel in PEFT's files. Stored as macft.json."""
+
+    task: str = "sft"
+    quantize: int | None = None
+    labels: list[str] | None = None
+    pooling: str | None = None
+    pad_token_id: int | None = None
+    threshold: float = 0.5
+    max_length: int | None = None
+    chat: bool | None = None
+    """Whether prompts go through the chat template. False after training on plain text; None if unknown."""
+    recipe: dict[str, Any] = field(default_factory=dict)
+    """The settings of the run, with no local path."""
+    metrics: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Source:
+    model: BaseModel
+    adapter: Adapter
+    about: About
+    chat_template: str | None = None
+    """The template used in training, where it is not simply the tokenizer's."""
+    run: Path | None = None
+
+
+def open_source(name: str, base: str | None = None) -> Source:
+    files = locate(name)
+    folder, run = files.folder, None
+    if (folder / RUN).is_file():
+        check_format(read_json(folder / RUN), folder)
+        folder, run = _result_of(folder), folder
+    about = _read_about(folder)
+    if not (folder / CONFIG).is_file():
+        if base:
+            raise MacftError(f"{name} is not an adapter, so it takes no base.")
+        return _plain_model(open_model(name), about)
+
+    config = read_json(folder / CONFIG)
+    model = _open_base(folder, base, config)
+    adapter = read_adapter(folder, config, model.architecture)
+    if about is None:
+        about = _guess_about(model, adapter, config)
+    if about.labels:
+        adapter = _with_whole_head(folder, model, adapter, len(about.labels))
+    return Source(model, adapter, about, run=run)
+
+
+def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
+    """Writes a PEFT adapter, with its tokenizer, chat template and macft.json, into an existing folder."""
+    adapter, about = source.adapter, source.about
+    ranks = {module: adapter.rank(module) for module in adapter.scales}
+    alphas = {module: _tidy(scale * ranks[module]) for module, scale in adapter.scales.items()}
+    rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
+    config = {
+        "peft_type": "LORA",
+        "task_type": "SEQ_CLS" if about.labels else "CAUSAL_LM",
+        "base_model_name_or_path": source.model.name,
+        "r": rank,
+        "lora_alpha": alpha,
+        "lora_dropout": dropout,
+        "rank_pattern": {module: value for module, value in ranks.items() if value != rank},
+        "alpha_pattern": {module: value for module, value in alphas.items() if value != alpha},
+        "target_modules": _target_modules(source),
+        "modules_to_save": list(source.model.architecture.family.head.saved_modules) if about.labels else None,
+        "bias": "none",
+        "inference_mode": True,
+    }
+    write_json(folder / CONFIG, config)
+    write_tensors(folder / PEFT_WEIGHTS, {PEFT_PREFIX + name: value for name, value in adapter.tensors.items()})
+    write_companions(folder, source)
+
+
+def write_companions(folder: Path, source: Source) -> None:
+    """The tokenizer, the chat template and macft.json."""
+    write_json(folder / ABOUT, {"format": FORMAT, **asdict(source.about)})
+    if has_tokenizer(source.model.tokenizer_folder):
+        source.model.tokenizer.save(folder, source.chat_template, source.about.pad_token_id)
+
+
+def check_format(record: dict[str, Any], folder: Path) -> None:
+    if record.get("format") != FORMAT:
+        raise MacftError(f"{folder} is in format {record.get('format')}, and this macft reads {FORMAT}. Upgrade macft.")
+
+
+def checkpoint_folders(run: Path) -> list[Path]:
+    """Newest first."""
+    folders = [path for path in (run / "checkpoints").glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(folders, key=lambda path: -int(path.name[5:]))
+
+
+def _result_of(run: Path) -> Path:
+    if (run / "adapter").is_dir():
+        return run / "adapter"
+    saved = checkpoint_folders(run)
+    if not saved:
+        raise MacftError(f"The run in {run} has saved nothing yet. Run its train command again.")
+    notice(f"The run in {run} is unfinished. Using its checkpoint {saved[0].name}.")
+    return saved[0]
+
+
+def _read_about(folder: Path) -> About | None:
+    if not (folder / ABOUT).is_file():
+        return None
+    record = read_json(folder / ABOUT)
+    check_format(record, folder)
+    return About(**{item.name: record[item.name] for item in fields(About) if item.name in record})
+
+
+def _open_base(folder: Path, base: str | None, config: dict[str, Any]) -> BaseModel:
+    tokenizer_folder = folder if has_tokenizer(folder) else None
+    if base:
+        return open_model(base, tokenizer_folder)
+    recorded = config.get("base_model_name_or_path") or config.get("model")
+    if not recorded:
+        raise MacftError(f"{folder / CONFIG} does not name its base model. Give it with --base MODEL.")
+    try:
+        return open_model(str(recorded), tokenizer_folder)
+    except MacftError as error:
+        raise MacftError(f"Cannot open this adapter's base. {error} If it has moved, use --base MODEL.") from error
+
+
+def _plain_model(model: BaseModel, about: About | None) -> Source:
+    labels = model.architecture.stored_labels
+    about = replace(about, quantize=None) if about else _classifier(model, labels) if labels else About()
+    head = _with_whole_head(model.files.folder, model, Adapter(), len(about.labels)) if about.labels else Adapter()
+    return Source(model, head, about)
+
+
+def _guess_about(model: BaseModel, adapter: Adapter, config: dict[str, Any]) -> About:
+    output = adapter.tensors.get(f"{model.architecture.family.head.output}.weight")
+    if output is None:
+        if config.get("task_type") == "SEQ_CLS":
+            raise MacftError("This classifier's adapter was saved without its head, so it could only guess.")
+        return About()
+    labels = model.architecture.stored_labels
+    if not labels or len(labels) != len(output):
+        notice("This adapter does not carry its label names, so they are numbered, and one label is taken to apply.")
+        labels = [f"LABEL_{index}" for index in range(len(output))]
+    return _classifier(model, labels)
+
+
+def _classifier(model: BaseModel, labels: list[str]) -> About:
+    config = model.architecture.config
+    several = config.problem_type == "multi_label_classification" or len(labels) == 1
+    pooling = "first" if model.architecture.family.is_encoder else "last"
+    return About("multilabel" if several else "classify", None, labels, pooling, config.pad_token_id)
+
+
+def _with_whole_head(folder: Path, model: BaseModel, adapter: Adapter, label_count: int) -> Adapter:
+    """Takes the head's frozen layers from the base, and folds in any LoRA on them."""
+    shapes, dense = head_shapes(model.architecture, label_count), model.architecture.family.head.dense
+    head = adapter.head
+    if set(shapes) - set(head):
+        stored = stored_head(model.weights(), label_count)
+        head = {name: value for name, value in stored.items() if not adapter.scales or name.startswith(f"{dense}.")} | head
+    for name, shape in shapes.items():
+        if name not in head or head[name].shape != shape:
+            raise MacftError(f"{folder} lacks its classifier head for {label_count} labels ({name}).")
+    if dense and dense in adapter.scales:
+        head[f"{dense}.weight"] = head[f"{dense}.weight"] + adapter.update(dense)
+        kept = {name: value for name, value in adapter.tensors.items() if name not in (f"{dense}.{A}", f"{dense}.{B}")}
+        adapter = Adapter(kept, {module: scale for module, scale in adapter.scales.items() if module != dense})
+    return adapter.with_head(head)
+
+
+def _target_modules(source: Source) -> list[str]:
+    """Short names where they select exactly the adapted modules, since serving tools expect them."""
+    architecture, modules = source.model.architecture, set(source.adapter.scales)
+    blocks = [architecture.family.block(index) for index in range(architecture.depth)]
+    paths = [path for path in architecture.linears if any(f"{block}.{path}" in modules for block in blocks)]
+    if architecture.family.is_encoder or len(modules) != len(paths) * len(blocks):
+        return sorted(modules)
+    return [path.rpartition(".")[2] for path in paths]
+
+
+def _tidy(number: float) -> float:
+    return round(number) if abs(number - round(number)) < 1e-9 else number

@@ -1,0 +1,96 @@
+"""safetensors files, read one tensor at a time so that a large model is never whole in memory."""
+
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save_file
+
+from macft.errors import MacftError, first_line
+from macft.files import write_json
+from macft.models.hub import INDEX
+
+FLOATS: dict[str, np.dtype] = {
+    "float32": np.dtype(np.float32),
+    "float16": np.dtype(np.float16),
+    "bfloat16": np.dtype(ml_dtypes.bfloat16),
+}
+_DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "bfloat16", "F64": "<f8", "U32": "<u4", "U8": "u1", "BOOL": "?"}
+_DTYPES |= {"I32": "<i4", "I64": "<i8"}
+_SHARD_BYTES = 1 << 30
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    path: Path
+    offset: int
+    dtype: np.dtype
+    shape: tuple[int, ...]
+
+    def read(self) -> np.ndarray:
+        # Read, not mapped: mapped pages would count as resident for as long as the file is open.
+        return np.fromfile(self.path, self.dtype, math.prod(self.shape), offset=self.offset).reshape(self.shape)
+
+    def mapped(self) -> np.ndarray:
+        """For looking up a few rows: only the pages touched are read."""
+        return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.shape))
+
+
+def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    try:
+        with safe_open(path, "numpy"), path.open("rb") as file:  # The library checks the header against the file.
+            size = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(size))
+    except (SafetensorError, OSError) as error:
+        raise MacftError(f"{path} is damaged or incomplete: {first_line(error)}") from error
+    header.pop("__metadata__", None)
+    for name, entry in header.items():
+        if entry["dtype"] not in _DTYPES:
+            raise MacftError(f"{path} stores {name} as {entry['dtype']}, which is not supported.")
+    return {
+        name: StoredTensor(path, 8 + size + e["data_offsets"][0], np.dtype(_DTYPES[e["dtype"]]), tuple(e["shape"]))
+        for name, e in header.items()
+    }
+
+
+def read_tensors(path: Path) -> dict[str, np.ndarray]:
+    return {name: tensor.read() for name, tensor in list_tensors(path).items()}
+
+
+def write_tensors(path: Path, tensors: dict[str, np.ndarray], framework: str = "pt") -> None:
+    try:
+        save_file({name: np.ascontiguousarray(value) for name, value in tensors.items()}, path, {"format": framework})
+    except SafetensorError as error:
+        raise OSError(first_line(error)) from error
+
+
+def write_shards(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], framework: str) -> None:
+    """Writes a model as it streams in, holding one shard at a time."""
+    shards: list[list[str]] = []
+    held: dict[str, np.ndarray] = {}
+    total = 0
+
+    def flush() -> None:
+        write_tensors(folder / f"{len(shards)}.safetensors", held, framework)
+        shards.append(list(held))
+        held.clear()
+
+    for name, value in tensors:
+        if held and sum(item.nbytes for item in held.values()) + value.nbytes > _SHARD_BYTES:
+            flush()
+        held[name] = value
+        total += value.nbytes
+    flush()
+
+    count = len(shards)
+    names = [f"model-{i + 1:05}-of-{count:05}.safetensors" if count > 1 else "model.safetensors" for i in range(count)]
+    for index, name in enumerate(names):
+        (folder / f"{index}.safetensors").rename(folder / name)
+    if count > 1:
+        homes = {tensor: name for name, shard in zip(names, shards) for tensor in shard}
+        write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": homes})

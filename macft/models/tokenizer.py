@@ -1,0 +1,113 @@
+"""A model's tokenizer, with the few questions that macft asks of it."""
+
+import re
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from macft.errors import MacftError, first_line
+from macft.files import read_json
+
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "vocab.txt", "vocab.json")
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
+
+
+class Tokenizer:
+    def __init__(self, folder: Path, config: Any) -> None:
+        from transformers import AutoTokenizer
+
+        if not has_tokenizer(folder):
+            raise MacftError(f"{folder} has no tokenizer. Copy the model's tokenizer files into it.")
+        try:
+            self.library = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
+        except (OSError, ValueError, KeyError) as error:
+            raise MacftError(f"Cannot load the tokenizer in {folder}: {first_line(error)}") from error
+        self._folder = folder
+        self._config = config
+        self._backend = self.library.backend_tokenizer
+        # Some files carry the settings of their last use, which would cut and pad texts silently.
+        self._backend.no_truncation()
+        self._backend.no_padding()
+
+    def encode(self, texts: Sequence[str]) -> list[list[int]]:
+        """Each text's tokens, with nothing added."""
+        return [found.ids for found in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def encode_marked(self, texts: Sequence[str]) -> list[list[int]]:
+        """The same as `encode`, for rendered chats: what lies between special tokens is encoded once."""
+        pieces = [self._before_markers.split(text) for text in texts]
+        distinct = list(dict.fromkeys(chain.from_iterable(pieces)))
+        known = dict(zip(distinct, self.encode(distinct)))
+        return [list(chain.from_iterable(map(known.__getitem__, parts))) for parts in pieces]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self._backend.decode(list(tokens), skip_special_tokens=False))
+
+    @cached_property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after a text."""
+        found = self._backend.encode("a")
+        inside = [index for index, sequence in enumerate(found.sequence_ids) if sequence is not None]
+        return (found.ids[: inside[0]], found.ids[inside[-1] + 1 :]) if inside else (found.ids, [])
+
+    @cached_property
+    def eos(self) -> int:
+        if self.library.eos_token_id is None:
+            raise MacftError("This tokenizer has no end-of-sequence token, so the model could never learn to stop.")
+        return int(self.library.eos_token_id)
+
+    @cached_property
+    def eos_text(self) -> str:
+        return str(self.library.eos_token or "")
+
+    @cached_property
+    def pad(self) -> int:
+        """The pad id that transformers will need, to find a classifier's last token in a batch."""
+        candidates = (self.library.pad_token_id, self._config.pad_token_id, self.library.eos_token_id, 0)
+        return next(int(token) for token in candidates if token is not None and token >= 0)
+
+    @cached_property
+    def model_stops(self) -> set[int]:
+        """The tokens at which the model's own configs end generation."""
+        path = self._folder / "generation_config.json"
+        entries = [self.library.eos_token_id, getattr(self._config, "eos_token_id", None)]
+        entries.append(read_json(path).get("eos_token_id") if path.is_file() else None)
+        listed = [token for entry in entries for token in (entry if isinstance(entry, list) else [entry])]
+        return {int(token) for token in listed if token is not None}
+
+    @cached_property
+    def markers(self) -> re.Pattern[str]:
+        """Matches any special token in a text."""
+        return re.compile(_any_of(token.content for token in self._added if token.special))
+
+    @cached_property
+    def _before_markers(self) -> re.Pattern[str]:
+        """The places where the tokenizer is sure to cut a text, whatever comes before."""
+        longer = "\0".join(token.content[1:] for token in self._added)
+        is_sure = [t for t in self._added if t.special and not (t.lstrip or t.normalized or t.single_word)]
+        return re.compile(f"(?={_any_of(token.content for token in is_sure if token.content not in longer)})")
+
+    @property
+    def _added(self) -> list[Any]:
+        return list(self._backend.get_added_tokens_decoder().values())
+
+    def save(self, folder: Path, chat_template: str | None, pad: int | None = None) -> None:
+        before = self.library.chat_template, self.library.pad_token
+        self.library.chat_template = chat_template or before[0]
+        if pad is not None:
+            self.library.pad_token_id = pad
+        try:
+            self.library.save_pretrained(folder)
+        except Exception as error:  # The tokenizers library reports a full disk as a bare Exception.
+            raise OSError(first_line(error)) from error
+        finally:
+            self.library.chat_template, self.library.pad_token = before
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)"

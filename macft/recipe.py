@@ -1,0 +1,268 @@
+"""A run's settings, validated."""
+
+import os
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ByteSize,
+    ConfigDict,
+    Field,
+    NonNegativeInt,
+    PositiveInt,
+    ValidationError,
+    WithJsonSchema,
+    model_validator,
+)
+
+from macft.errors import MacftError, suggestion
+
+
+def _word(value: Any) -> Any:
+    """Lets a keyword be typed in any letter case, and a whole number arrive as text."""
+    if isinstance(value, str):
+        return int(value) if value.isdecimal() else value.strip().lower()
+    return "none" if value is None else value
+
+
+def _names(value: Any) -> Any:
+    """Lets a list be typed as `a,b`, and hold numbers."""
+    if isinstance(value, str) and value not in ("all", "auto"):
+        return [part.strip() for part in value.split(",")]
+    return [str(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _layers(value: Any) -> Any:
+    return value.split(",") if isinstance(value, str) and "," in value else _word(value)
+
+
+def _path(value: Any) -> Any:
+    if isinstance(value, list | tuple) and value and isinstance(value[0], str | os.PathLike):
+        return [_path(item) for item in value]
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _held_out(value: Any) -> Any:
+    if value is None or value is False or (isinstance(value, str) and value.lower() in ("none", "false")):
+        return "none"
+    if isinstance(value, str | int | float):
+        try:
+            share = float(value)
+        except ValueError:
+            return value
+        if not 0 <= share < 1:
+            raise ValueError("a share of the training rows lies between 0 and 1")
+        return share or "none"
+    return _path(value)
+
+
+Auto = Literal["auto"]
+Word = BeforeValidator(_word)
+Names = BeforeValidator(_names)
+PathText = Annotated[str, BeforeValidator(_path), Field(min_length=1)]
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+AutoCount = Annotated[Auto | PositiveInt, Word]
+Switch = Annotated[Auto | bool, Word]
+_FILES = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]
+Rows = Annotated[Any, BeforeValidator(_path), WithJsonSchema({"anyOf": _FILES})]
+HeldOut = Annotated[Any, BeforeValidator(_held_out), WithJsonSchema({"anyOf": [*_FILES, {"type": "number"}]})]
+TaskName = Literal["sft", "classify", "multilabel", "dpo"]
+DType = Literal["float32", "bfloat16", "float16"]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Data(Section):
+    train: Rows
+    """A file, a list of files, a folder of splits or a data set on the Hub."""
+    valid: HeldOut = "auto"
+    """A file, a share of `train`, or `none`. `auto` takes the source's validation split, or else 0.05."""
+    max_length: Annotated[Auto | Annotated[int, Field(ge=2)], Word] = "auto"
+    """The most tokens in an example. `auto` is the model's context, and at most 2,048 for plain text."""
+    chat_template: PathText = "auto"
+    """`model`, `plain`, `plain-tools`, `raw` or a .jinja file. `auto` is `model`, or `plain` for a base model."""
+    text_column: str = "auto"
+    """The column that holds the text."""
+    label_column: str | list[str] = "auto"
+    """The column that holds the labels, or a list of 0/1 columns."""
+    prompt_column: str = "auto"
+    """The column that holds the prompt."""
+    completion_column: str = "auto"
+    """The column that holds the answer."""
+    labels: Annotated[Auto | list[str], Names] = "auto"
+    """The label names, in the head's order."""
+    encoding: str = "auto"
+    """The text files' encoding. `auto` reads UTF-8, UTF-16 and Windows-1252."""
+    text_unit: Annotated[Literal["auto", "paragraphs", "lines"], Word] = "auto"
+    """What makes a row in a .txt file. `auto` is paragraphs if blank lines divide the file, or else lines."""
+
+
+class Lora(Section):
+    rank: Annotated[int, Field(gt=0, le=1024)] = 16
+    """The rank of each update."""
+    alpha: Positive = 32
+    """The update is scaled by `alpha / rank`."""
+    dropout: Share = 0.0
+    """The share of the adapter's inputs dropped in training."""
+    targets: Annotated[Literal["all"] | Annotated[list[str], Field(min_length=1)], Names] = "all"
+    """Which linear layers of a block to adapt, such as `[q_proj, v_proj]`."""
+    layers: Annotated[
+        Literal["all"] | PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)], BeforeValidator(_layers)
+    ] = "all"
+    """Which blocks to adapt: `all`, a count of the last ones, or a list of indices."""
+    init: PathText | None = None
+    """A run, PEFT adapter or mlx-lm adapter to start from. It decides the rank, alpha, targets and layers."""
+
+
+class Train(Section):
+    epochs: Positive = 3
+    """Passes over the data."""
+    steps: PositiveInt | None = None
+    """Optimizer steps, in place of `epochs`."""
+    batch_size: PositiveInt = 8
+    """Examples per optimizer step, whatever the machine or the number of devices."""
+    learning_rate: Annotated[Auto | Annotated[float, Field(ge=0)], Word] = "auto"
+    """The peak learning rate. `auto` depends on the task and the model's size."""
+    schedule: Annotated[Literal["linear", "cosine", "constant"], Word] = "linear"
+    """How the learning rate falls after the warm-up."""
+    warmup: Annotated[float, Field(ge=0)] = 0.05
+    """A share of the run, or whole steps."""
+    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    """AdamW's weight decay."""
+    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    """The gradient is clipped to this norm. 0 turns clipping off."""
+    eval_every: AutoCount = "auto"
+    """Steps between evaluations. `auto` is once an epoch, and at least every 500 steps."""
+    save_every: AutoCount = "auto"
+    """Steps between checkpoints. `auto` saves at each evaluation, and every ten minutes."""
+    patience: Annotated[Literal["auto", "none"] | PositiveInt, Word] = "none"
+    """Stop after this many evaluations with no new lowest validation loss."""
+    class_weights: Annotated[Literal["none", "balanced"] | dict[str, Positive], Word] = "none"
+    """For classifiers: `balanced`, or a weight by label name."""
+    threshold: Annotated[Auto | Annotated[float, Field(gt=0, lt=1)], Word] = 0.5
+    """The score from which a label applies (multi-label, or the second of two classes). `auto` tunes it."""
+    beta: Positive = 0.1
+    """For DPO: how closely the model is held to its starting point."""
+
+    @model_validator(mode="after")
+    def _whole_warmup(self) -> Self:
+        if self.warmup >= 1 and self.warmup != int(self.warmup):
+            raise ValueError("warmup is a share below 1, or whole steps")
+        return self
+
+
+class Machine(Section):
+    backend: Annotated[Literal["auto", "mlx", "torch"], Word] = "auto"
+    """`auto` tries MLX on Metal, torch on CUDA, MPS and the CPU, and last MLX on the CPU."""
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?|mps|gpu)$"), Word] = "auto"
+    """`cpu`, `cuda`, `cuda:1`, `mps`, or `gpu` for MLX."""
+    dtype: Annotated[Auto | DType, Word] = "auto"
+    """`auto` is bfloat16 on a GPU that has it, float16 on one that does not, and float32 on a CPU."""
+    memory: Annotated[Auto | Annotated[ByteSize, Field(ge=1 << 20)], Word] = "auto"
+    """A budget such as `6GiB`."""
+    micro_batch_tokens: AutoCount = "auto"
+    """A cap on the distinct tokens computed at once. A longer example runs alone."""
+    recompute: Annotated[Auto | NonNegativeInt | bool, Word] = "auto"
+    """Recompute layers in the backward pass to save memory: `true`, `false` or how many."""
+    loss_chunk: AutoCount = "auto"
+    """How many positions' logits are held at once."""
+    offload: Switch = "auto"
+    """On CUDA, keep recomputed layers' inputs and the optimizer's moments in host memory."""
+    compile: Switch = "auto"
+    """Compile layers. `auto` does on MLX, and on CUDA when the run is long enough to repay it."""
+
+
+class Recipe(Section):
+    """Everything about a run. Only `model` and `data.train` are required."""
+
+    model: PathText
+    """A Hub id or a folder, with Hugging Face weights or MLX-quantized ones."""
+    task: Annotated[Auto | TaskName, Word] = "auto"
+    """`sft`, `classify`, `multilabel` or `dpo`. `auto` reads the data."""
+    output: PathText | None = None
+    """The run folder. By default `runs/` and the recipe's name, or the model's."""
+    seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
+    """Decides the validation split, the order of the data, the adapter's first values and dropout."""
+    quantize: Annotated[Literal["auto", "none", 4, 8], Word] = "auto"
+    """`none`, `8` or `4`. `auto` is as stored if already quantized, else 4 from 2 billion parameters up."""
+    push: str | None = None
+    """A Hub repository, `owner/name`, to upload the adapter to at the end, privately."""
+    tensorboard: bool = False
+    """Also log to `tensorboard/` in the run folder."""
+    data: Data
+    lora: Lora = Lora()
+    train: Train = Train()
+    machine: Machine = Machine()
+
+    def __init__(self, /, **settings: Any) -> None:
+        try:
+            super().__init__(**{"data": {}, **settings})
+        except ValidationError as error:
+            raise explain(error) from None
+
+    def with_changes(self, changes: dict[str, Any]) -> "Recipe":
+        """A copy with the given dotted keys replaced."""
+        return Recipe(**nested({**flattened(self), **changes}))
+
+
+SECTIONS: dict[str, type[Section]] = {"data": Data, "lora": Lora, "train": Train, "machine": Machine}
+KEYS = {key: field for key, field in Recipe.model_fields.items() if key not in SECTIONS} | {
+    f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
+}
+
+
+def flattened(settings: Recipe | dict[str, Any]) -> dict[str, Any]:
+    """Settings by dotted key."""
+    flat: dict[str, Any] = {}
+    for key, value in dict(settings).items():
+        if key in SECTIONS and isinstance(value, dict | Section):
+            fields = value.model_fields_set if isinstance(value, Section) and isinstance(settings, dict) else None
+            flat |= {f"{key}.{name}": item for name, item in dict(value).items() if fields is None or name in fields}
+        else:
+            flat[str(key)] = value
+    return flat
+
+
+def nested(flat: dict[str, Any]) -> dict[str, Any]:
+    """The inverse of `flattened`. Refuses unknown keys."""
+    settings: dict[str, Any] = {}
+    for key, value in flat.items():
+        if key in SECTIONS:
+            example = next(known for known in KEYS if known.startswith(f"{key}."))
+            raise MacftError(f"{key} is a section, with keys such as {example}.")
+        if key not in KEYS:
+            raise MacftError(_unknown(key))
+        section, _, name = key.rpartition(".")
+        (settings.setdefault(section, {}) if section else settings)[name] = value
+    return settings
+
+
+def _unknown(key: str) -> str:
+    same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
+    hint = f" Did you mean {same_name[0]}?" if same_name else suggestion(key, KEYS)
+    return f"Unknown recipe key {key}.{hint}"
+
+
+def explain(error: ValidationError, section: str = "") -> MacftError:
+    """Turns pydantic's report into one line per key."""
+    lines: dict[str, str] = {}
+    for problem in error.errors():
+        path = [*filter(None, [section]), *map(str, problem["loc"])]
+        key = ".".join(path[:2] if path[0] in SECTIONS else path[:1])
+        if problem["type"] == "missing":
+            lines[key] = f"{key} is required. Set it in the recipe, or add {key}=... to the command."
+        elif problem["type"] == "extra_forbidden":
+            lines[key] = _unknown(key)
+        elif key not in KEYS:
+            lines[key] = f"{key}: {problem['msg'].removeprefix('Value error, ')}."
+        else:
+            # A value is tried against each form that the key takes: the bound that it broke says the most.
+            broke_rule = problem["type"].startswith(("greater", "less", "value_error", "finite"))
+            reason = f" ({problem['msg'].removeprefix('Value error, ').lower()})" if broke_rule else ""
+            if reason or key not in lines:
+                lines[key] = f"{key} cannot be {str(problem['input'])[:80]!r}{reason}. {KEYS[key].description}"
+    return MacftError("\n".join(lines.values()))

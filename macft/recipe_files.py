@@ -1,0 +1,150 @@
+"""Recipes on disk and on the command line: YAML, `key=value` overrides, relative paths and the shipped recipes."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import yaml
+from pydantic import ValidationError
+
+from macft.errors import MacftError, first_line, listing, suggestion
+from macft.recipe import Machine, Recipe, explain, flattened, nested
+
+RecipeLike = Recipe | dict[str, Any] | str | os.PathLike[str]
+
+ROWS_IN_MEMORY = "(rows given in Python)"
+_PATH_KEYS = ("model", "output", "data.train", "data.valid", "data.chat_template", "lora.init")
+_KEYWORDS = ("auto", "none", "model", "plain", "plain-tools", "raw")
+_NULLS = ("", "~", "null", "Null", "NULL")
+_MAX_RECIPE_BYTES = 1 << 20
+
+
+class _TextLoader(yaml.BaseLoader):
+    """Leaves every scalar as text, so that a label `no` stays "no", and refuses a key given twice."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is given twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def shipped_recipes() -> dict[str, Path]:
+    package = Path(__file__).parent
+    # A wheel carries the folder inside the package, and a checkout beside it.
+    folder = package / "recipes" if (package / "recipes").is_dir() else package.parent / "recipes"
+    return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
+
+
+def load_recipe(source: RecipeLike | None, overrides: Sequence[str] = ()) -> Recipe:
+    """The recipe, with local paths made absolute and the output folder named."""
+    name = None
+    if isinstance(source, Recipe | dict):
+        given = source if isinstance(source, dict) else {key: getattr(source, key) for key in source.model_fields_set}
+        flat = _anchored(flattened(given), Path.cwd())
+    elif source is not None:
+        path = _find(Path(source).expanduser())
+        flat, name = _anchored(read_settings(path), path.parent), path.stem
+    else:
+        flat = {}
+    changes = _anchored(parse_overrides(overrides), Path.cwd())
+    if "train.epochs" in changes and "train.steps" not in changes:
+        flat.pop("train.steps", None)
+    settings = {key: value for key, value in (flat | changes).items() if value is not None or key == "data.valid"}
+    nested(flat | changes)
+    if "output" not in settings and "model" in settings:
+        settings["output"] = Path.cwd() / "runs" / (name or Path(str(settings["model"])).name.lower())
+    return Recipe(**nested(settings))
+
+
+def machine_settings(flat: dict[str, Any]) -> Machine:
+    """The `machine.*` overrides of a command that takes no recipe."""
+    others = [key for key in flat if not key.startswith("machine.")]
+    if others:
+        raise MacftError(f"Only machine.* settings apply to this command, not {listing(others)}.")
+    try:
+        return Machine(**nested(flat).get("machine", {}))
+    except ValidationError as error:
+        raise explain(error, "machine") from None
+
+
+def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
+    changes: dict[str, Any] = {}
+    for override in overrides:
+        key, equals, value = override.partition("=")
+        if not equals:
+            raise MacftError(f"Expected key=value, such as lora.rank=8, but got {override!r}.")
+        is_collection = value.lstrip().startswith(("[", "{"))
+        changes[key.strip()] = _parse(value, key) if is_collection else None if value in _NULLS else value
+    return changes
+
+
+def read_settings(path: Path) -> dict[str, Any]:
+    if path.stat().st_size > _MAX_RECIPE_BYTES:
+        raise MacftError(f"{path} is over 1 MiB, too large for a recipe. Data goes in data.train=FILE.")
+    settings = _parse(path.read_bytes(), str(path)) or {}
+    if not isinstance(settings, dict):
+        raise MacftError(f"{path} is not a recipe: it should hold lines such as `model: NAME`.")
+    flat = flattened({key: value for key, value in settings.items() if value not in _NULLS})
+    return {key: None if value in _NULLS else value for key, value in flat.items()}
+
+
+def recipe_yaml(recipe: Recipe) -> str:
+    return yaml.safe_dump(nested(plain_settings(recipe)), sort_keys=False, allow_unicode=True)
+
+
+def plain_settings(recipe: Recipe) -> dict[str, Any]:
+    """Every setting by dotted key, as values that YAML and JSON can hold."""
+    flat = flattened(recipe)
+    for key in ("data.train", "data.valid"):
+        if not isinstance(flat[key], float) and not names_files(flat[key]):
+            flat[key] = ROWS_IN_MEMORY
+    if flat["machine.memory"] != "auto":
+        flat["machine.memory"] = int(flat["machine.memory"])
+    return flat
+
+
+def names_files(source: Any) -> bool:
+    """Whether a data source is one name or a list of names, rather than the rows themselves."""
+    first = source[0] if isinstance(source, list | tuple) and source else source
+    return isinstance(first, str | os.PathLike)
+
+
+def _find(path: Path) -> Path:
+    if path.is_file():
+        return path.absolute()
+    shipped = shipped_recipes()
+    if str(path) not in shipped:
+        hint = suggestion(str(path), shipped) or f" The shipped ones are {listing(shipped)}."
+        raise MacftError(f"There is no recipe file or shipped recipe named {path}.{hint}")
+    return shipped[str(path)]
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _TextLoader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise MacftError(f"{origin}{line} is not valid YAML: {error.problem}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise MacftError(f"{origin} is not valid YAML in UTF-8: {first_line(error)}.") from None
+
+
+def _anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
+    def anchor(key: str, value: Any) -> Any:
+        if not names_files(value):
+            return value
+        if isinstance(value, list | tuple):
+            return [anchor(key, item) for item in value]
+        text = os.fspath(value)
+        path = folder / Path(text).expanduser()
+        is_file_name = key.startswith("data.") and path.suffix[1:].isalpha()
+        is_local = key == "output" or is_file_name or text.startswith(("./", "../", "~")) or os.path.lexists(path)
+        is_keyword = key in ("data.valid", "data.chat_template") and text in _KEYWORDS
+        # What is not here may be a Hub id, a keyword or a share.
+        return os.path.normpath(path) if text and is_local and not is_keyword else text
+
+    return {key: anchor(key, value) if key in _PATH_KEYS else value for key, value in flat.items()}

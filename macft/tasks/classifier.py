@@ -1,0 +1,128 @@
+"""`classify` and `multilabel`: one head, read through a softmax or through sigmoids."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from macft.data.examples import Examples
+from macft.data.objectives import Classes, padded
+from macft.errors import MacftError, listing
+
+_THRESHOLDS = np.array(sorted(np.arange(5, 96) / 100, key=lambda value: abs(value - 0.5)))
+
+
+@dataclass(frozen=True)
+class Classifier:
+    labels: list[str]
+    exclusive: bool
+    """Whether exactly one label applies."""
+    threshold: float = 0.5
+    class_weights: np.ndarray | None = None
+    shift = 0
+
+    def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> Classes:
+        truth = _truth(examples)
+        weights = np.ones(len(self.labels)) if self.class_weights is None else self.class_weights
+        present = truth[list(part)] * weights
+        if self.exclusive:
+            return Classes(padded((present / (truth[list(step)] * weights).sum()).astype(np.float32), size), None)
+        cells = len(step) * len(self.labels)
+        return Classes(*(padded((side / cells).astype(np.float32), size) for side in (present, ~truth[list(part)])))
+
+    def results(self, examples: Examples, part: Sequence[int], scores: np.ndarray) -> np.ndarray:
+        return scores.astype(np.float64)
+
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        return np.exp(self._log_probabilities(logits))
+
+    def decide(self, logits: np.ndarray, threshold: float | None = None) -> np.ndarray:
+        """bool [examples, labels]."""
+        scores, threshold = self.probabilities(logits), threshold or self.threshold
+        if not self.exclusive:
+            return scores >= threshold
+        winners = scores[:, 1] > threshold if len(self.labels) == 2 else scores.argmax(axis=1)
+        return winners[:, None] == np.arange(len(self.labels))
+
+    def losses(self, examples: Examples, logits: np.ndarray) -> np.ndarray:
+        """Each example's, with no class weights."""
+        truth = _truth(examples)
+        if self.exclusive:
+            return -self._log_probabilities(logits)[truth]
+        return np.logaddexp(0, np.where(truth, -logits, logits)).mean(axis=1)
+
+    def metrics(self, examples: Examples, results: np.ndarray) -> dict[str, float]:
+        from sklearn import metrics
+
+        loss = float(self.losses(examples, results).mean())
+        if not np.isfinite(results).all():
+            return {"loss": float("nan")}
+        truth, guess = _truth(examples), self.decide(results)
+        if self.exclusive:
+            truth, guess = truth.argmax(axis=1), guess.argmax(axis=1)
+            macro = metrics.f1_score(truth, guess, average="macro", zero_division=0)
+            return {"loss": loss, "accuracy": float(metrics.accuracy_score(truth, guess)), "macro_f1": float(macro)}
+        # A label that always or never applies has no ROC curve.
+        ranked = np.flatnonzero(truth.any(axis=0) & ~truth.all(axis=0))
+        areas = [metrics.roc_auc_score(truth[:, label], results[:, label]) for label in ranked]
+        return {
+            "loss": loss,
+            "micro_f1": float(metrics.f1_score(truth.ravel(), guess.ravel(), zero_division=0)),
+            "macro_f1": float(np.mean([row["f1"] for row in self._per_label(truth, guess)])),
+            "roc_auc": float(np.mean(areas)) if areas else float("nan"),
+            "hamming_loss": float(metrics.hamming_loss(truth.ravel(), guess.ravel())),
+        }
+
+    def details(self, examples: Examples, logits: np.ndarray) -> dict[str, Any]:
+        """The table per label, and for `classify` the confusion matrix: true labels down, predicted across."""
+        truth, guess = _truth(examples), self.decide(logits)
+        details: dict[str, Any] = {"labels": self.labels, "per_label": self._per_label(truth, guess)}
+        if self.exclusive:
+            details["confusion"] = (truth.T.astype(np.float64) @ guess).astype(int).tolist()
+        return details
+
+    def best_threshold(self, examples: Examples, logits: np.ndarray) -> float:
+        """By micro F1, or by macro F1 for two classes. Among equals, the nearest to a half."""
+        truth = _truth(examples)
+
+        def f1(threshold: float) -> float:
+            guess, axis = self.decide(logits, threshold), 0 if self.exclusive else None
+            return float(np.mean(2 * (truth & guess).sum(axis) / np.maximum(1, truth.sum(axis) + guess.sum(axis))))
+
+        return float(max(_THRESHOLDS, key=f1))
+
+    def _per_label(self, truth: np.ndarray, guess: np.ndarray) -> list[dict[str, Any]]:
+        hits, actual, claimed = ((values.sum(axis=0)).tolist() for values in (truth & guess, truth, guess))
+        return [
+            {
+                "label": label,
+                "precision": right / max(1, said),
+                "recall": right / max(1, support),
+                "f1": 2 * right / max(1, said + support),
+                "support": support,
+            }
+            for label, right, support, said in zip(self.labels, hits, actual, claimed)
+        ]
+
+    def _log_probabilities(self, logits: np.ndarray) -> np.ndarray:
+        if self.exclusive:
+            return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)
+        return -np.logaddexp(0, -logits)
+
+
+def class_weights(setting: str | dict[str, float], labels: list[str], train: Examples, exclusive: bool) -> np.ndarray | None:
+    """For multi-label data, these weigh each label's positive examples."""
+    if isinstance(setting, dict):
+        if unknown := [name for name in setting if name not in labels]:
+            raise MacftError(f"train.class_weights: {unknown[0]} is not one of the labels, {listing(labels)}.")
+        return np.array([setting.get(label, 1.0) for label in labels])
+    if setting == "none":
+        return None
+    counts = np.maximum(1, _truth(train).sum(axis=0))
+    return len(train) / (len(labels) * counts) if exclusive else np.maximum(1, len(train) - counts) / counts
+
+
+def _truth(examples: Examples) -> np.ndarray:
+    assert examples.labels is not None
+    return examples.labels

@@ -1,0 +1,136 @@
+"""From a recipe to examples that are ready to train on. It needs a tokenizer, and no weights."""
+
+import datetime
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from macft.data.examples import Examples
+from macft.data.rows import Row
+from macft.data.shapes import cell, guess_kind
+from macft.data.sources import choose_split, find_splits
+from macft.errors import MacftError, listing
+from macft.models.base import BaseModel
+from macft.models.source import About
+from macft.notices import notice, say
+from macft.recipe import Recipe
+from macft.tasks.classifier import Classifier, class_weights
+from macft.tasks.dpo import Preference, read_pairs
+from macft.tasks.holdout import hold_out
+from macft.tasks.labelled import read_labelled, resolve_labels
+from macft.tasks.reading import Reading, counted
+from macft.tasks.sft import Supervised, read_supervised
+from macft.tasks.task import Task
+
+CLASSIFIERS = ("classify", "multilabel")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    task_name: str
+    task: Task
+    train: Examples
+    valid: Examples | None
+    labels: list[str] | None
+    reading: Reading
+
+    @property
+    def row_counts(self) -> dict[str, int]:
+        splits = {"train": self.train, "valid": self.valid}
+        return {name: 0 if split is None else len(np.unique(split.rows)) for name, split in splits.items()}
+
+    def repeats(self) -> tuple[np.ndarray, np.ndarray]:
+        """The training rows that repeat an earlier one, and the validation rows that are also trained on."""
+        hashes, rows = self.train.row_hashes(), np.unique(self.train.rows)
+        duplicates = np.delete(rows, np.unique(hashes, return_index=True)[1])
+        if self.valid is None:
+            return duplicates, rows[:0]
+        return duplicates, np.unique(self.valid.rows)[np.isin(self.valid.row_hashes(), hashes)]
+
+
+def prepare(recipe: Recipe, model: BaseModel, existing_labels: list[str] | None, today: datetime.date | None) -> Dataset:
+    """`existing_labels` are those of a head that training may continue from."""
+    reading, setting = Reading(model, recipe.data, today=today), recipe.data.valid
+    sources = [choose_split(splits := find_splits(recipe.data.train), "train")]
+    keyword = setting if isinstance(setting, str) and setting in ("auto", "none") else None
+    if keyword == "auto" and "valid" in splits:
+        sources.append(splits["valid"])
+    elif keyword is None and not isinstance(setting, float):
+        sources.append(choose_split(find_splits(setting), "valid", "train", "test"))
+
+    name, labels, parts = read_splits(reading, sources, recipe.task, existing_labels)
+    train, valid = parts[0], parts[1] if len(parts) > 1 else None
+    if valid is None and keyword != "none":
+        train, valid = hold_out(train, None if keyword else setting, recipe.seed)
+
+    dataset = Dataset(name, _task(recipe, name, labels, train, valid), train, valid, labels, reading)
+    _announce(dataset, inferred=recipe.task == "auto")
+    return dataset
+
+
+def read_splits(
+    reading: Reading, sources: list[list[Any]], task: str, existing_labels: list[str] | None = None
+) -> tuple[str, list[str] | None, list[Examples]]:
+    """The task's name, its labels, and each source's examples."""
+    opened = [reading.rows(parts) for parts in sources]
+    sample = opened[0][0]
+    kind = "labelled" if task in CLASSIFIERS else guess_kind(sample, reading.settings) if task == "auto" else task
+    labels = None
+    if kind == "labelled":
+        texts = [read_labelled(reading, *source) for source in opened]
+        if not texts[0].labels:
+            raise reading.nothing_left("training")
+        task, labels, parts = resolve_labels(reading, texts, task, existing_labels)
+    elif reading.model.architecture.family.is_encoder:
+        raise MacftError(f"{reading.model.name} is an encoder, which can classify but not write. This data has no labels.")
+    else:
+        reading.uses_tools = any(map(_uses_tools, sample))
+        task, parts = kind, [(read_pairs if kind == "dpo" else read_supervised)(reading, *source) for source in opened]
+    for part, what in zip(parts, ("training", "validation")):
+        if not len(part):
+            raise reading.nothing_left(what)
+    reading.skipped.sort(key=lambda entry: (entry.file, entry.line))
+    return task, labels, parts
+
+
+def task_for(about: About) -> Task:
+    """The task of a finished adapter, for scoring."""
+    if about.labels:
+        return Classifier(about.labels, about.task == "classify", about.threshold)
+    return Preference(about.recipe.get("train.beta", 0.1)) if about.task == "dpo" else Supervised()
+
+
+def _task(recipe: Recipe, name: str, labels: list[str] | None, train: Examples, valid: Examples | None) -> Task:
+    settings = recipe.train
+    has_threshold = name == "multilabel" or len(labels or ()) == 2
+    if settings.threshold != 0.5 and not has_threshold:
+        raise MacftError("train.threshold applies to multi-label data, or to two classes.")
+    if valid is None and (settings.threshold == "auto" or isinstance(settings.patience, int)):
+        raise MacftError(f"train.{'threshold=auto' if settings.threshold == 'auto' else 'patience'} needs validation data.")
+    if labels is None:
+        if settings.class_weights != "none":
+            raise MacftError("train.class_weights applies to classifiers only.")
+        return Preference(settings.beta) if name == "dpo" else Supervised()
+    weights = class_weights(settings.class_weights, labels, train, name == "classify")
+    return Classifier(labels, name == "classify", 0.5 if settings.threshold == "auto" else settings.threshold, weights)
+
+
+def _uses_tools(row: Row) -> bool:
+    has_tools = cell(row.fields, "tools") not in (None, "", "[]", [])
+    return has_tools or any(f"'{word}'" in str(row.fields) for word in ("tool_calls", "function_call"))
+
+
+def _announce(dataset: Dataset, inferred: bool) -> None:
+    reading, counts = dataset.reading, dataset.row_counts
+    say(
+        f"Task: {dataset.task_name}{', inferred from the data' if inferred else ''}: {'; '.join(reading.shapes)}. "
+        f"{counted(counts['train'], 'row')} to train on, {counts['valid']:,} for validation."
+    )
+    reading.announce()
+    if dataset.labels and dataset.train.labels is not None:
+        say(f"{counted(len(dataset.labels), 'label')}: {listing(dataset.labels)}")
+        if unused := [label for label, used in zip(dataset.labels, dataset.train.labels.any(axis=0)) if not used]:
+            notice(f"No training row has these labels, so they cannot be learned: {listing(unused)}.")
+    if leaked := len(dataset.repeats()[1]):
+        notice(f"{counted(leaked, 'validation row')} also in the training data, which flatters the validation scores.")

@@ -1,0 +1,139 @@
+"""Labelled texts to examples, and the choice of the head's labels. Shared by `classify` and `multilabel`."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from macft.data import labels as written
+from macft.data.columns import is_bookkeeping
+from macft.data.examples import ExampleBuilder, Examples, Tokens
+from macft.data.labels import Label
+from macft.data.rows import Row, SkipRow, as_text, is_missing
+from macft.data.shapes import cell, columns_of, labelled_columns
+from macft.errors import MacftError, listing
+from macft.notices import notice
+from macft.tasks.reading import Reading
+
+MAX_LABELS = 10_000
+
+
+@dataclass(frozen=True)
+class LabelledTexts:
+    examples: Examples
+    labels: list[Label]
+    """As they were written, one for each example."""
+    flag_columns: list[str] | None
+
+
+def read_labelled(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> LabelledTexts:
+    columns, builder = labelled_columns(sample, reading.settings), ExampleBuilder()
+    flags = None if isinstance(columns.labels, str) else columns.labels
+    used = [columns.text, *(flags or [columns.labels])]
+    if unused := [column for column in columns_of(sample) if column not in used and not is_bookkeeping(column)]:
+        notice(f"Columns not used: {listing(unused)}.")
+
+    def read(row: Row) -> tuple[tuple[str, Label], int]:
+        text = as_text(cell(row.fields, columns.text), "text")
+        if is_missing(text):
+            raise SkipRow("the text is empty")
+        reading.shapes[columns.description] += 1
+        if isinstance(columns.labels, str):
+            return (text, written.read_label(cell(row.fields, columns.labels))), len(text)
+        return (text, written.read_flags({column: cell(row.fields, column) for column in columns.labels})), len(text)
+
+    labels: list[Label] = []
+    seen: dict[Label, Label] = {}
+    for group in reading.in_groups(rows, read):
+        for (number, (_, label)), tokens in zip(group, pooled_texts(reading, [text for _, (text, _) in group])):
+            builder.add(number, tokens)
+            labels.append(seen.setdefault(label, label))
+    return LabelledTexts(builder.build(), labels, flags and [column.strip() for column in flags])
+
+
+def pooled_texts(reading: Reading, texts: Sequence[str], pad: int | None = None) -> list[Tokens]:
+    """Tokens as transformers would make them, marked at the position that its classifiers read."""
+    tokenizer, is_encoder = reading.model.tokenizer, reading.model.architecture.family.is_encoder
+    (before, after), pad = tokenizer.frame, tokenizer.pad if pad is None else pad
+    room = reading.max_length - len(before) - len(after)
+    if room < 1:
+        raise MacftError(f"data.max_length={reading.max_length} leaves no room beside this model's special tokens.")
+    results = []
+    for ids in tokenizer.encode(texts):
+        if len(ids) > room:
+            reading.cut.append(len(before) + len(ids) + len(after))
+        ids = before + ids[:room] + after or [pad]
+        while not is_encoder and len(ids) > 1 and ids[-1] == pad:
+            ids.pop()
+        marks = bytearray(len(ids))
+        marks[0 if is_encoder else -1] = 1
+        results.append(Tokens(ids, marks))
+    return results
+
+
+def resolve_labels(
+    reading: Reading, splits: list[LabelledTexts], task: str, existing: list[str] | None
+) -> tuple[str, list[str], list[Examples]]:
+    """The task, the label names in the head's order, and each split with its labels."""
+    everything = [label for split in splits for label in split.labels]
+    separator, width = written.find_separator(everything, task), written.vector_width(everything)
+    if splits[0].flag_columns:
+        separator = width = None
+    if task == "auto":
+        task = "multilabel" if separator or any(isinstance(label, tuple) for label in everything) else "classify"
+
+    def as_names(label: Label) -> tuple[str, ...]:
+        if isinstance(label, str):
+            return written.split_joined(label, separator) if separator else (label,)
+        return tuple(str(i) for i, item in enumerate(label or ()) if written.as_flag(item)) if width else label or ()
+
+    names_of = {label: as_names(label) for label in set(everything)}
+    uses = Counter(name for label in everything for name in names_of[label])
+    names = _head_labels(reading, uses, splits[0].flag_columns, width, existing)
+    places = {str(index): index for index in range(width)} if width else written.match_names(list(uses), names)
+    if len(names) < (2 if task == "classify" else 1):
+        raise MacftError(f"A classifier needs at least two labels, and this data has {listing(names) or 'none'}.")
+    return task, names, [_with_labels(reading, split, task, names, names_of, places) for split in splits]
+
+
+def _head_labels(
+    reading: Reading, uses: Counter[str], flags: list[str] | None, width: int | None, existing: list[str] | None
+) -> list[str]:
+    if (given := reading.settings.labels) != "auto":
+        if len(set(given)) < len(given):
+            raise MacftError(f"data.labels has {Counter(given).most_common(1)[0][0]} twice.")
+        if width and width != len(given):
+            raise MacftError(f"The 0/1 lists have {width} places, but there are {len(given)} labels: {listing(given)}.")
+        return given
+    if len(uses) > MAX_LABELS:
+        raise MacftError(f"There are {len(uses):,} different labels, over the limit of {MAX_LABELS:,}. Check data.label_column.")
+    names = [str(index) for index in range(width)] if width else sorted(flags) if flags else written.distinct_names(uses)
+    if existing and len(names) == len(existing) == len(set(written.match_names(names, existing).values())):
+        return existing
+    if len(names) > 20 and len(names) > uses.total() / 2:
+        notice(f"There are {len(names):,} different labels in {uses.total():,} uses. Check data.label_column.")
+    return names
+
+
+def _with_labels(
+    reading: Reading,
+    split: LabelledTexts,
+    task: str,
+    names: list[str],
+    names_of: dict[Label, tuple[str, ...]],
+    places: dict[str, int],
+) -> Examples:
+    marks = np.zeros((len(split.labels), len(names)), bool)
+    for index, (row, label) in enumerate(zip(split.examples.rows.tolist(), split.labels)):
+        found = names_of[label]
+        unknown = [name for name in found if name not in places]
+        if unknown or (task == "classify" and len(set(found)) > 1):
+            problem = f"the label {unknown[0][:60]!r} is not one of {listing(names)}" if unknown else "it has several labels"
+            file, line = reading.place(row)
+            raise MacftError(f"{file}, line {line}: {problem}." + ("" if unknown else " Set task=multilabel."))
+        marks[index, [places[name] for name in found]] = True
+        if task == "classify" and not found:
+            reading.skip(row, "it has no label")
+    examples = replace(split.examples, labels=marks)
+    return examples.take(marks.any(axis=1)) if task == "classify" else examples

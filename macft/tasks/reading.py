@@ -1,0 +1,151 @@
+"""The state of reading one data set: its settings, and a count of everything that was skipped or cut."""
+
+import datetime
+from array import array
+from bisect import bisect_right
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, TypeVar
+
+from macft.data.chat_template import ChatTemplate, choose_template
+from macft.data.examples import Tokens
+from macft.data.rows import BadRow, Row, SkipRow
+from macft.data.shapes import SAMPLE_ROWS
+from macft.data.sources import read_rows
+from macft.errors import MacftError, listing
+from macft.models.base import BaseModel
+from macft.notices import notice
+from macft.recipe import Data
+
+Item = TypeVar("Item")
+_CHARACTERS_AT_ONCE = 1 << 20
+_SAMPLE_CHARACTERS = 1 << 24
+
+
+@dataclass(frozen=True, slots=True)
+class Skipped:
+    file: str
+    line: int
+    reason: str
+
+
+@dataclass
+class Reading:
+    model: BaseModel
+    settings: Data
+    template: ChatTemplate | None = None
+    today: datetime.date | None = None
+    uses_tools: bool = False
+    shapes: Counter[str] = field(default_factory=Counter)
+    skipped: list[Skipped] = field(default_factory=list)
+    cut: list[int] = field(default_factory=list)
+    """The whole length of each sequence that was cut."""
+    split_texts: int = 0
+    needed_lengths: list[int] = field(default_factory=list)
+    """For each row that was skipped as too long, the length at which it would fit."""
+    _lines: array = field(default_factory=lambda: array("q"))
+    _files: list[tuple[int, str]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        context, asked = self.model.architecture.context, self.settings.max_length
+        self.max_length = context if asked == "auto" else min(asked, context)
+        if asked != "auto" and asked > context:
+            notice(f"data.max_length is {asked:,}, but the model's context is {context:,} tokens. Using that.")
+
+    def chat_template(self) -> ChatTemplate:
+        if self.template is None:
+            self.template = choose_template(self.settings.chat_template, self.model, self.uses_tools, self.today)
+        return self.template
+
+    def rows(self, parts: list[Any]) -> tuple[list[Row], Iterator[Row]]:
+        """The first rows, to recognise the data by, and then all of them."""
+        rows = read_rows(parts, self.settings)
+        sample, size = [], 0
+        for row in islice(rows, SAMPLE_ROWS):
+            sample.append(row)
+            if (size := size + len(str(row.fields))) > _SAMPLE_CHARACTERS:
+                break
+        if not sample:
+            raise MacftError(f"{listing(part if isinstance(part, Path) else 'The table' for part in parts)} has no rows.")
+        return sample, chain(sample, rows)
+
+    def in_groups(
+        self, rows: Iterable[Row], read: Callable[[Row], tuple[Item, int]]
+    ) -> Iterator[list[tuple[int, Item]]]:
+        """Numbers and reads the rows, in groups to tokenize at once. `read` gives an item and its size."""
+        group: list[tuple[int, Item]] = []
+        held = 0
+        for row in rows:
+            number = len(self._lines)
+            self._lines.append(row.line)
+            if not self._files or self._files[-1][1] != row.file:
+                self._files.append((number, row.file))
+            try:
+                item, size = read(row)
+            except SkipRow as reason:
+                self.skip(number, str(reason))
+                continue
+            except BadRow as problem:
+                raise MacftError(f"{row.place}: {problem}.") from None
+            group.append((number, item))
+            if (held := held + size + 100) > _CHARACTERS_AT_ONCE:
+                yield group
+                group, held = [], 0
+        if group:
+            yield group
+
+    def place(self, row: int) -> tuple[str, int]:
+        return self._files[bisect_right(self._files, row, key=lambda entry: entry[0]) - 1][1], self._lines[row]
+
+    def skip(self, row: int, reason: str) -> None:
+        self.skipped.append(Skipped(*self.place(row), reason))
+
+    def skip_too_long(self, row: int, needed: int) -> None:
+        self.needed_lengths.append(needed)
+        self.skip(row, f"its answer starts past the limit of {self.max_length:,} tokens")
+
+    def has_room(self, sequence: Tokens) -> bool:
+        return 0 <= sequence.trained.find(1) < self.max_length
+
+    def cut_to_fit(self, sequence: Tokens) -> Tokens:
+        if len(sequence.ids) <= self.max_length:
+            return sequence
+        self.cut.append(len(sequence.ids))
+        return Tokens(sequence.ids[: self.max_length], sequence.trained[: self.max_length])
+
+    def nothing_left(self, what: str) -> MacftError:
+        if self.needed_lengths:
+            shortest, longest = min(self.needed_lengths), max(self.needed_lengths)
+            beyond = " That is past this model's context." if shortest > self.model.architecture.context else ""
+            return MacftError(
+                f"No answer fits within {self.max_length:,} tokens: every prompt is longer. The shortest example "
+                f"needs data.max_length={shortest}, and all would fit in {longest}.{beyond}"
+            )
+        last = self.skipped[-1]
+        return MacftError(f"No {what} row is usable. For one, {last.file}, line {last.line}: {last.reason}.")
+
+    def announce(self) -> None:
+        """Says what was left out or changed."""
+        lines: dict[str, list[Skipped]] = {}
+        for entry in self.skipped:
+            lines.setdefault(entry.reason, []).append(entry)
+        for reason, entries in islice(lines.items(), 8):
+            where = f"{Path(entries[0].file).name}, line {listing((e.line for e in entries if e.file == entries[0].file), 5)}"
+            notice(f"Skipped {counted(len(entries), 'row')}: {reason} ({where}).")
+        if len(lines) > 8:
+            notice(f"Skipped {counted(len(self.skipped), 'row')} in all. `macft data --json` lists each.")
+        if self.cut:
+            lost = [length - self.max_length for length in self.cut]
+            notice(
+                f"Cut {counted(len(lost), 'text')} to {self.max_length:,} tokens: by {sum(lost) / len(lost):,.0f} "
+                f"tokens on average, and by {max(lost):,} at most."
+            )
+        if self.split_texts:
+            notice(f"Split {counted(self.split_texts, 'long text')} into several examples. Nothing was dropped.")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
