@@ -2,6 +2,8 @@
 
 import logging
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 
 class _StandardError(logging.Handler):
@@ -25,3 +27,12 @@ def say(message: str) -> None:
 def notice(message: str) -> None:
     """Reports something that macft decided, changed or left out."""
     logger.warning(message)
+
+
+@contextmanager
+def quiet(wanted: bool) -> Iterator[None]:
+    before, logger.disabled = logger.disabled, logger.disabled or wanted
+    try:
+        yield
+    finally:
+        logger.disabled = before

@@ -202,7 +202,7 @@ class Recipe(Section):
         try:
             super().__init__(**{"data": {}, **settings})
         except ValidationError as error:
-            raise explain(error) from None
+            raise _explain(error) from None
 
     def with_changes(self, changes: dict[str, Any]) -> "Recipe":
         """A copy with the given dotted keys replaced."""
@@ -247,11 +247,11 @@ def _unknown(key: str) -> str:
     return f"Unknown recipe key {key}.{hint}"
 
 
-def explain(error: ValidationError, section: str = "") -> MacftError:
+def _explain(error: ValidationError) -> MacftError:
     """Turns pydantic's report into one line per key."""
     lines: dict[str, str] = {}
     for problem in error.errors():
-        path = [*filter(None, [section]), *map(str, problem["loc"])]
+        path = [str(part) for part in problem["loc"]]
         key = ".".join(path[:2] if path[0] in SECTIONS else path[:1])
         if problem["type"] == "missing":
             lines[key] = f"{key} is required. Set it in the recipe, or add {key}=... to the command."

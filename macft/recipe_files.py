@@ -6,16 +6,16 @@ from pathlib import Path
 from typing import Any
 
 import yaml
-from pydantic import ValidationError
 
 from macft.errors import MacftError, first_line, listing, suggestion
-from macft.recipe import Machine, Recipe, explain, flattened, nested
+from macft.recipe import Machine, Recipe, flattened, nested
 
 RecipeLike = Recipe | dict[str, Any] | str | os.PathLike[str]
 
 ROWS_IN_MEMORY = "(rows given in Python)"
 _PATH_KEYS = ("model", "output", "data.train", "data.valid", "data.chat_template", "lora.init")
 _KEYWORDS = ("auto", "none", "model", "plain", "plain-tools", "raw")
+_TRAINING_DATA_KEYS = ("data.train", "data.valid", "data.labels")
 _NULLS = ("", "~", "null", "Null", "NULL")
 _MAX_RECIPE_BYTES = 1 << 20
 
@@ -46,7 +46,7 @@ def load_recipe(source: RecipeLike | None, overrides: Sequence[str] = ()) -> Rec
         given = source if isinstance(source, dict) else {key: getattr(source, key) for key in source.model_fields_set}
         flat = _anchored(flattened(given), Path.cwd())
     elif source is not None:
-        path = _find(Path(source).expanduser())
+        path = find_recipe(Path(source).expanduser())
         flat, name = _anchored(read_settings(path), path.parent), path.stem
     else:
         flat = {}
@@ -60,15 +60,15 @@ def load_recipe(source: RecipeLike | None, overrides: Sequence[str] = ()) -> Rec
     return Recipe(**nested(settings))
 
 
-def machine_settings(flat: dict[str, Any]) -> Machine:
-    """The `machine.*` overrides of a command that takes no recipe."""
-    others = [key for key in flat if not key.startswith("machine.")]
-    if others:
-        raise MacftError(f"Only machine.* settings apply to this command, not {listing(others)}.")
-    try:
-        return Machine(**nested(flat).get("machine", {}))
-    except ValidationError as error:
-        raise explain(error, "machine") from None
+def source_settings(flat: dict[str, Any]) -> tuple[Machine, dict[str, Any]]:
+    """For a command that takes no recipe: its `machine.*` settings, and those of `data.*` that say how to read."""
+    sections = nested(flat)
+    if others := [key for key in flat if not key.startswith(("machine.", "data.")) or key in _TRAINING_DATA_KEYS]:
+        raise MacftError(f"{listing(others)} applies to training only. This command takes machine.* and data.*_column.")
+    checked = Recipe(
+        model="unused", machine=sections.get("machine", {}), data={"train": "", **sections.get("data", {})}
+    )
+    return checked.machine, {key: getattr(checked.data, key) for key in sections.get("data", {})}
 
 
 def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
@@ -113,7 +113,7 @@ def names_files(source: Any) -> bool:
     return isinstance(first, str | os.PathLike)
 
 
-def _find(path: Path) -> Path:
+def find_recipe(path: Path) -> Path:
     if path.is_file():
         return path.absolute()
     shipped = shipped_recipes()

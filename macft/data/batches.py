@@ -89,7 +89,11 @@ class Batcher:
         return Arrangement(packed, size, layout, padded(picked, round_up(len(picked), 16, 8)), len(picked))
 
     def fill(
-        self, arranged: Arrangement, embeddings: Embeddings, objective: Objective | None, dropout_seed: int | None = None
+        self,
+        arranged: Arrangement,
+        embeddings: Embeddings,
+        objective: Objective | None,
+        dropout_seed: int | None = None,
     ) -> MicroBatch:
         packed, size = arranged.packed, arranged.size
         tokens = packed.flatten([strand.tokens for strand in packed.strands], size)

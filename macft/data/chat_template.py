@@ -22,13 +22,17 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 
 
 class ChatTemplate:
-    def __init__(self, text: str, name: str, tokenizer: Tokenizer, today: datetime.date | None = None) -> None:
+    def __init__(self, text: str, setting: str, tokenizer: Tokenizer, today: datetime.date | None = None) -> None:
         from transformers.utils.chat_template_utils import render_jinja_template
 
-        self.text, self.name, self.tokenizer = text, name, tokenizer
+        self.text, self.setting, self.tokenizer = text, setting, tokenizer
+        self.name = name = "the model's own" if setting == "model" else Path(setting).name
         self._render = render_jinja_template
         # Some templates print the date. A run keeps its first day's, so that it resumes on the same tokens.
-        self._variables = {**tokenizer.library.special_tokens_map, "strftime_now": (today or datetime.date.today()).strftime}
+        self._variables = {
+            **tokenizer.library.special_tokens_map,
+            "strftime_now": (today or datetime.date.today()).strftime,
+        }
         try:
             sample = self.render([_QUESTION, {"role": "assistant", "content": MARK}])
         except SkipRow as error:
@@ -56,7 +60,9 @@ class ChatTemplate:
     def takes_system(self) -> bool:
         kept = MARK in self._probe([{"role": "system", "content": MARK}, _QUESTION])
         if not kept:
-            notice("The chat template has no system role, so system prompts are put at the start of the first user turn.")
+            notice(
+                "The chat template has no system role, so system prompts are put at the start of the first user turn."
+            )
         return kept
 
     @cached_property
@@ -90,7 +96,9 @@ class ChatTemplate:
             return ""
 
 
-def choose_template(setting: str, model: BaseModel, uses_tools: bool, today: datetime.date | None = None) -> ChatTemplate:
+def choose_template(
+    setting: str, model: BaseModel, uses_tools: bool, today: datetime.date | None = None
+) -> ChatTemplate:
     """Resolves `data.chat_template`."""
     tokenizer = model.tokenizer
     own = tokenizer.library.chat_template
@@ -98,24 +106,28 @@ def choose_template(setting: str, model: BaseModel, uses_tools: bool, today: dat
         own = own.get("tool_use" if uses_tools else "default") or own.get("default")
     if setting in ("auto", "model"):
         if own and (setting == "model" or _knows_its_end_of_turn(model, own)):
-            return ChatTemplate(own, "the model's own", tokenizer, today)
+            return ChatTemplate(own, "model", tokenizer, today)
         if setting == "model":
             raise MacftError(f"{model.name} has no chat template. Set data.chat_template=plain, or name a .jinja file.")
         setting = "plain-tools" if uses_tools else "plain"
-        why = "seems to be a base model, which never learned its template's end of turn" if own else "has no chat template"
+        why = (
+            "seems to be a base model, which never learned its template's end of turn"
+            if own
+            else "has no chat template"
+        )
         notice(f"This model {why}. Using macft's {setting} template, which is saved with the adapter.")
     path = SHIPPED.get(setting, Path(setting))
     if not path.is_file():
         raise MacftError(f"data.chat_template: {setting} is not a file, nor one of model, {listing(SHIPPED)}.")
     try:
-        return ChatTemplate(path.read_text(encoding="utf-8-sig"), Path(setting).name, tokenizer, today)
+        return ChatTemplate(path.read_text(encoding="utf-8-sig"), setting, tokenizer, today)
     except UnicodeError:
         raise MacftError(f"{path} should be saved as UTF-8.") from None
 
 
 def _knows_its_end_of_turn(model: BaseModel, template: str) -> bool:
     """A base model may ship its tuned sibling's template. Its configs then never stop at that end of turn."""
-    end = ChatTemplate(template, "the model's own", model.tokenizer).end_of_turn
+    end = ChatTemplate(template, "model", model.tokenizer).end_of_turn
     says_tuned = any(word in model.name.lower().rpartition("/")[2] for word in ("instruct", "chat", "-it"))
     return end is None or says_tuned or set(model.tokenizer.encode([end])[0]) <= model.tokenizer.model_stops
 
@@ -129,7 +141,8 @@ def _with_text_arguments(message: Message) -> Message:
     if "tool_calls" not in message:
         return message
     calls = [
-        call | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}}
+        call
+        | {"function": function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False, default=str)}}
         for call in message["tool_calls"]
         for function in [call["function"]]
     ]

@@ -129,6 +129,8 @@ def _continuation(tokenizer: Tokenizer, prompt: list[int], whole: list[int], ans
     """The answer's tokens, where tokenizing it together with its prompt would merge across the two."""
     for anchor in ("", "\n", tokenizer.eos_text):  # An anchor keeps a tokenizer from adding its leading space.
         before, after = tokenizer.encode([anchor, anchor + answer])
-        if after[: len(before)] == before and tokenizer.decode(prompt + after[len(before) :]) == tokenizer.decode(whole):
+        if after[: len(before)] == before and tokenizer.decode(prompt + after[len(before) :]) == tokenizer.decode(
+            whole
+        ):
             return after[len(before) :]
     return tokenizer.encode([answer])[0]

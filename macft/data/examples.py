@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -47,6 +48,10 @@ class Examples:
         edges = self.offsets[example * self.width : (example + 1) * self.width + 1].tolist()
         return [slice(start, end) for start, end in zip(edges, edges[1:])]  # noqa: RUF007
 
+    def token_counts(self, examples: Sequence[int]) -> list[int]:
+        firsts = np.asarray(examples, np.int64) * self.width
+        return (self.offsets[firsts + self.width] - self.offsets[firsts]).tolist()
+
     def sequences(self, example: int) -> list[np.ndarray]:
         return [self.tokens[span] for span in self.spans(example)]
 
@@ -57,6 +62,9 @@ class Examples:
         offsets = np.concatenate([[0], np.cumsum(lengths[chosen])])
         labels, reference = (None if values is None else values[chosen] for values in (self.labels, self.reference))
         return Examples(self.tokens[kept], self.trained[kept], offsets, self.rows[chosen], labels, reference)
+
+    def first(self, count: int) -> "Examples":
+        return self.take(np.arange(len(self)) < count)
 
     def row_hashes(self) -> np.ndarray:
         """A hash of each row's tokens, for finding repeats."""

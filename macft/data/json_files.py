@@ -61,7 +61,9 @@ def _decode(text: str, at: int, place: str) -> tuple[Any, int]:
         if reached - at > MAX_ROW_CHARACTERS:
             raise too_long(place) from None
         near = text[max(at, error.pos - 30) : error.pos + 10]
-        raise MacftError(f"{place}: this row is not valid JSON ({error.msg.removesuffix(' at')}, near {near!r}).") from None
+        raise MacftError(
+            f"{place}: this row is not valid JSON ({error.msg.removesuffix(' at')}, near {near!r})."
+        ) from None
     except ValueError as error:
         raise MacftError(f"{place}: {first_line(error)}") from None
     if end - at > MAX_ROW_CHARACTERS:

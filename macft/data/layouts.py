@@ -89,3 +89,10 @@ def _by_length(longest_first: list[np.ndarray], start: int) -> list[list[np.ndar
             groups.append([])
         groups[-1].append(row)
     return groups
+
+
+def tiles(queries: int, keys: int, window: int | None, height: int) -> list[tuple[slice, slice]]:
+    """Causal attention in strips of queries, each with only the keys that it can see."""
+    offset = keys - queries
+    edges = [(start, min(start + height, queries)) for start in range(0, queries, height)]
+    return [(slice(a, b), slice(max(0, offset + a - window + 1) if window else 0, offset + b)) for a, b in edges]

@@ -9,7 +9,7 @@ class Order:
     """Every example once an epoch. An epoch's last step may be smaller."""
 
     def __init__(self, count: int, batch_size: int, seed: int) -> None:
-        self._count, self._batch_size, self._seed = count, batch_size, seed
+        self._count, self.batch_size, self._seed = count, batch_size, seed
         self.steps_per_epoch = -(-count // batch_size)
         self._held: tuple[int, np.ndarray] | None = None
 
@@ -21,7 +21,7 @@ class Order:
     def step(self, step: int) -> list[int]:
         """Steps count from 1."""
         epoch, place = divmod(step - 1, self.steps_per_epoch)
-        return self.epoch(epoch)[place * self._batch_size : (place + 1) * self._batch_size].tolist()
+        return self.epoch(epoch)[place * self.batch_size : (place + 1) * self.batch_size].tolist()
 
 
 def share_out(examples: Sequence[int], tokens: Sequence[int], ranks: int) -> list[list[int]]:

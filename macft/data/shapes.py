@@ -163,7 +163,9 @@ def _supervised_shape(columns: Sequence[str], settings: Data) -> Shape | None:
             if prompt is None or answer is None:
                 return None
             context = "".join(f" and {column}" for column in matching(others, names.CONTEXT) if column != prompt)
-            return Shape(f"prompts in {prompt}{context}, answers in {answer}", lambda row: _answered(row, prompt, answer))
+            return Shape(
+                f"prompts in {prompt}{context}, answers in {answer}", lambda row: _answered(row, prompt, answer)
+            )
     text = find_column(columns, names.TEXT, "text_column", settings.text_column)
     return Shape(f"plain text in {text}", lambda fields: _plain_text(cell(fields, text))) if text else None
 

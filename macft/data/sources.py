@@ -102,5 +102,7 @@ def _from_datasets(loader: str, *arguments: str) -> Splits:
     try:
         loaded = getattr(datasets, loader)(*arguments)
     except (*NETWORK_ERRORS, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
-        raise MacftError(f"{arguments[0]} is neither a data file nor a data set that opens: {first_line(error)}") from error
+        raise MacftError(
+            f"{arguments[0]} is neither a data file nor a data set that opens: {first_line(error)}"
+        ) from error
     return _by_split(dict(loaded)) if isinstance(loaded, Mapping) else {"train": [loaded]}

@@ -37,7 +37,9 @@ def read_adapter(folder: Path, config: dict[str, Any], architecture: Architectur
     elif (folder / MLX_WEIGHTS).is_file():
         adapter = _read_mlx(folder, config, architecture)
     elif pickles := [path.name for path in folder.iterdir() if path.suffix in (".bin", ".pt", ".pth", ".npz")]:
-        raise MacftError(f"{folder / pickles[0]} may be a pickled file, which macft never opens. Save it as safetensors.")
+        raise MacftError(
+            f"{folder / pickles[0]} may be a pickled file, which macft never opens. Save it as safetensors."
+        )
     else:
         raise MacftError(f"{folder} has neither {PEFT_WEIGHTS} nor {MLX_WEIGHTS}.")
     _check(folder, adapter, architecture)
@@ -57,7 +59,9 @@ def _read_peft(folder: Path, config: dict[str, Any]) -> Adapter:
     for module in (name.removesuffix(f".{A}") for name in tensors if name.endswith(A)):
         rank = _for_module(config.get("rank_pattern"), module, config.get("r", 8))
         if rank != len(tensors[f"{module}.{A}"]):
-            raise MacftError(f"In {folder}, {module} has rank {len(tensors[f'{module}.{A}'])}, but {CONFIG} says {rank}.")
+            raise MacftError(
+                f"In {folder}, {module} has rank {len(tensors[f'{module}.{A}'])}, but {CONFIG} says {rank}."
+            )
         alpha = _for_module(config.get("alpha_pattern"), module, config.get("lora_alpha", 8))
         scales[module] = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
     return Adapter(tensors, scales)

@@ -73,6 +73,16 @@ class Architecture:
         return {row.path: (getattr(self, row.outputs), getattr(self, row.inputs)) for row in self.family.linears}
 
     @property
+    def replayed_linears(self) -> list[str]:
+        """Those whose outputs the backward pass reads. The last one's is merely added on, unless a norm follows it."""
+        return list(self.linears)[: None if self.family.is_gemma or self.family.is_encoder else -1]
+
+    @property
+    def has_usual_activation(self) -> bool:
+        """mlx-lm and llama.cpp take a decoder's activation from its family, whatever the config says."""
+        return self.activation == ("gelu_tanh" if self.family.is_gemma or self.model_type == "phi" else "silu")
+
+    @property
     def block_parameters(self) -> int:
         return sum(outputs * inputs for outputs, inputs in self.linears.values())
 

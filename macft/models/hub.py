@@ -1,5 +1,6 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -73,6 +74,13 @@ def locate(name: str) -> ModelFiles:
     with _explained(name):
         folder = _download(name, _SMALL_FILES + _ADAPTER_FILES)
     return ModelFiles(name, folder, on_hub=True)
+
+
+def hub_id(name: str) -> str | None:
+    """The model's name on the Hub, if it is that or a folder in the Hub's cache."""
+    if cached := re.search(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]", name):
+        return "/".join(cached.groups())
+    return name if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(name).exists() else None
 
 
 def download_folder() -> Path:

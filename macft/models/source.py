@@ -14,10 +14,11 @@ from macft.models.base import BaseModel, open_model
 from macft.models.hub import locate
 from macft.models.tensor_files import write_tensors
 from macft.models.tokenizer import has_tokenizer
+from macft.models.weights import choose_bits
 from macft.notices import notice
 
 FORMAT = 1
-ABOUT, RUN = "macft.json", "run.json"
+ABOUT, RUN, VALID = "macft.json", "run.json", "valid.safetensors"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,8 @@ class About:
     recipe: dict[str, Any] = field(default_factory=dict)
     """The settings of the run, with no local path."""
     metrics: dict[str, float] = field(default_factory=dict)
+    base_model: str | None = None
+    """For a merged model, the Hub id of what it was made from."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,20 @@ class Source:
     """The template used in training, where it is not simply the tokenizer's."""
     run: Path | None = None
 
+    @property
+    def writes(self) -> bool:
+        return not (self.about.labels or self.model.architecture.family.is_encoder)
+
+    @property
+    def bits(self) -> int | None:
+        """Of the base that the adapter was trained on."""
+        architecture = self.model.architecture
+        return choose_bits(architecture, "auto" if architecture.stored_quantization else self.about.quantize or "none")
+
+    @property
+    def held_out(self) -> Path | None:
+        return self.run / VALID if self.run and (self.run / VALID).is_file() else None
+
 
 def open_source(name: str, base: str | None = None) -> Source:
     files = locate(name)
@@ -54,7 +71,7 @@ def open_source(name: str, base: str | None = None) -> Source:
     if (folder / RUN).is_file():
         check_format(read_json(folder / RUN), folder)
         folder, run = _result_of(folder), folder
-    about = _read_about(folder)
+    about = read_about(folder)
     if not (folder / CONFIG).is_file():
         if base:
             raise MacftError(f"{name} is not an adapter, so it takes no base.")
@@ -97,9 +114,13 @@ def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
 
 def write_companions(folder: Path, source: Source) -> None:
     """The tokenizer, the chat template and macft.json."""
-    write_json(folder / ABOUT, {"format": FORMAT, **asdict(source.about)})
+    write_json(folder / ABOUT, about_record(source.about))
     if has_tokenizer(source.model.tokenizer_folder):
         source.model.tokenizer.save(folder, source.chat_template, source.about.pad_token_id)
+
+
+def about_record(about: About) -> dict[str, Any]:
+    return {"format": FORMAT, **asdict(about)}
 
 
 def check_format(record: dict[str, Any], folder: Path) -> None:
@@ -123,7 +144,7 @@ def _result_of(run: Path) -> Path:
     return saved[0]
 
 
-def _read_about(folder: Path) -> About | None:
+def read_about(folder: Path) -> About | None:
     if not (folder / ABOUT).is_file():
         return None
     record = read_json(folder / ABOUT)
@@ -177,7 +198,9 @@ def _with_whole_head(folder: Path, model: BaseModel, adapter: Adapter, label_cou
     head = adapter.head
     if set(shapes) - set(head):
         stored = stored_head(model.weights(), label_count)
-        head = {name: value for name, value in stored.items() if not adapter.scales or name.startswith(f"{dense}.")} | head
+        head = {
+            name: value for name, value in stored.items() if not adapter.scales or name.startswith(f"{dense}.")
+        } | head
     for name, shape in shapes.items():
         if name not in head or head[name].shape != shape:
             raise MacftError(f"{folder} lacks its classifier head for {label_count} labels ({name}).")

@@ -45,8 +45,13 @@ class Tokenizer:
         known = dict(zip(distinct, self.encode(distinct)))
         return [list(chain.from_iterable(map(known.__getitem__, parts))) for parts in pieces]
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        return str(self._backend.decode(list(tokens), skip_special_tokens=False))
+    def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+        """The tokens, and the characters that each stands for."""
+        found = self._backend.encode(text, add_special_tokens=False)
+        return found.ids, found.offsets
+
+    def decode(self, tokens: Sequence[int], *, markers: bool = True) -> str:
+        return str(self._backend.decode(list(tokens), skip_special_tokens=not markers))
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:

@@ -43,6 +43,7 @@ class Weights:
         self.architecture = architecture
         self.bits = None if architecture.stored_quantization else bits
         self._paths = files.weight_files()
+        self.folder = self._paths[0].parent
         self.stored: dict[str, StoredTensor] = {
             self._canonical(name): tensor
             for path in self._paths

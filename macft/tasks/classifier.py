@@ -22,6 +22,10 @@ class Classifier:
     class_weights: np.ndarray | None = None
     shift = 0
 
+    @property
+    def result_width(self) -> int:
+        return len(self.labels)
+
     def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> Classes:
         truth = _truth(examples)
         weights = np.ones(len(self.labels)) if self.class_weights is None else self.class_weights
@@ -32,7 +36,7 @@ class Classifier:
         return Classes(*(padded((side / cells).astype(np.float32), size) for side in (present, ~truth[list(part)])))
 
     def results(self, examples: Examples, part: Sequence[int], scores: np.ndarray) -> np.ndarray:
-        return scores.astype(np.float64)
+        return scores
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
         return np.exp(self._log_probabilities(logits))
@@ -111,7 +115,9 @@ class Classifier:
         return -np.logaddexp(0, -logits)
 
 
-def class_weights(setting: str | dict[str, float], labels: list[str], train: Examples, exclusive: bool) -> np.ndarray | None:
+def class_weights(
+    setting: str | dict[str, float], labels: list[str], train: Examples, exclusive: bool
+) -> np.ndarray | None:
     """For multi-label data, these weigh each label's positive examples."""
     if isinstance(setting, dict):
         if unknown := [name for name in setting if name not in labels]:

@@ -49,7 +49,9 @@ class Dataset:
         return duplicates, np.unique(self.valid.rows)[np.isin(self.valid.row_hashes(), hashes)]
 
 
-def prepare(recipe: Recipe, model: BaseModel, existing_labels: list[str] | None, today: datetime.date | None) -> Dataset:
+def prepare(
+    recipe: Recipe, model: BaseModel, existing_labels: list[str] | None, today: datetime.date | None
+) -> Dataset:
     """`existing_labels` are those of a head that training may continue from."""
     reading, setting = Reading(model, recipe.data, today=today), recipe.data.valid
     sources = [choose_split(splits := find_splits(recipe.data.train), "train")]
@@ -83,7 +85,9 @@ def read_splits(
             raise reading.nothing_left("training")
         task, labels, parts = resolve_labels(reading, texts, task, existing_labels)
     elif reading.model.architecture.family.is_encoder:
-        raise MacftError(f"{reading.model.name} is an encoder, which can classify but not write. This data has no labels.")
+        raise MacftError(
+            f"{reading.model.name} is an encoder, which can classify but not write. This data has no labels."
+        )
     else:
         reading.uses_tools = any(map(_uses_tools, sample))
         task, parts = kind, [(read_pairs if kind == "dpo" else read_supervised)(reading, *source) for source in opened]
@@ -107,7 +111,9 @@ def _task(recipe: Recipe, name: str, labels: list[str] | None, train: Examples, 
     if settings.threshold != 0.5 and not has_threshold:
         raise MacftError("train.threshold applies to multi-label data, or to two classes.")
     if valid is None and (settings.threshold == "auto" or isinstance(settings.patience, int)):
-        raise MacftError(f"train.{'threshold=auto' if settings.threshold == 'auto' else 'patience'} needs validation data.")
+        raise MacftError(
+            f"train.{'threshold=auto' if settings.threshold == 'auto' else 'patience'} needs validation data."
+        )
     if labels is None:
         if settings.class_weights != "none":
             raise MacftError("train.class_weights applies to classifiers only.")

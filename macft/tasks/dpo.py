@@ -20,7 +20,7 @@ from macft.tasks.task import sequence_sums, trained_tokens
 @dataclass(frozen=True)
 class Preference:
     beta: float
-    shift = 1
+    shift = result_width = 1
 
     def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> Preferences:
         targets = trained_tokens(examples, part)
@@ -56,14 +56,18 @@ def read_pairs(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Exam
         if isinstance(sides[0], str):
             pair = _plain_pair(tokenizer, sides)
         else:
-            pair = encode_chats(tokenizer, [render_turns(reading.chat_template(), s, reading.max_length) for s in sides])
+            pair = encode_chats(
+                tokenizer, [render_turns(reading.chat_template(), s, reading.max_length) for s in sides]
+            )
         return pair, 4 * len(pair[0][0].ids)
 
     for group in reading.in_groups(rows, read):
         for number, (chosen, rejected) in group:
             sides = [*chosen, *rejected]
             if len(sides) > 2:
-                reading.skip(number, "an answer has several turns, which this chat template cannot keep in one sequence")
+                reading.skip(
+                    number, "an answer has several turns, which this chat template cannot keep in one sequence"
+                )
             elif not any(sides[0].trained) or not any(sides[1].trained) or sides[0].ids == sides[1].ids:
                 reading.skip(number, "its two answers are the same")
             elif not all(map(reading.has_room, sides)) or len({tuple(s.ids[: reading.max_length]) for s in sides}) == 1:

@@ -107,8 +107,12 @@ def _head_labels(
             raise MacftError(f"The 0/1 lists have {width} places, but there are {len(given)} labels: {listing(given)}.")
         return given
     if len(uses) > MAX_LABELS:
-        raise MacftError(f"There are {len(uses):,} different labels, over the limit of {MAX_LABELS:,}. Check data.label_column.")
-    names = [str(index) for index in range(width)] if width else sorted(flags) if flags else written.distinct_names(uses)
+        raise MacftError(
+            f"There are {len(uses):,} different labels, over the limit of {MAX_LABELS:,}. Check data.label_column."
+        )
+    names = (
+        [str(index) for index in range(width)] if width else sorted(flags) if flags else written.distinct_names(uses)
+    )
     if existing and len(names) == len(existing) == len(set(written.match_names(names, existing).values())):
         return existing
     if len(names) > 20 and len(names) > uses.total() / 2:
@@ -129,7 +133,9 @@ def _with_labels(
         found = names_of[label]
         unknown = [name for name in found if name not in places]
         if unknown or (task == "classify" and len(set(found)) > 1):
-            problem = f"the label {unknown[0][:60]!r} is not one of {listing(names)}" if unknown else "it has several labels"
+            problem = (
+                f"the label {unknown[0][:60]!r} is not one of {listing(names)}" if unknown else "it has several labels"
+            )
             file, line = reading.place(row)
             raise MacftError(f"{file}, line {line}: {problem}." + ("" if unknown else " Set task=multilabel."))
         marks[index, [places[name] for name in found]] = True

@@ -69,7 +69,9 @@ class Reading:
             if (size := size + len(str(row.fields))) > _SAMPLE_CHARACTERS:
                 break
         if not sample:
-            raise MacftError(f"{listing(part if isinstance(part, Path) else 'The table' for part in parts)} has no rows.")
+            raise MacftError(
+                f"{listing(part if isinstance(part, Path) else 'The table' for part in parts)} has no rows."
+            )
         return sample, chain(sample, rows)
 
     def in_groups(

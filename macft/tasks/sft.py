@@ -18,7 +18,7 @@ PLAIN_TEXT_LENGTH = 2048
 
 
 class Supervised:
-    shift = 1
+    shift = result_width = 1
 
     def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> NextTokens:
         targets = np.concatenate(trained_tokens(examples, part))

@@ -14,6 +14,10 @@ class Task(Protocol):
     def shift(self) -> int:
         """See `Batcher.shift`."""
 
+    @property
+    def result_width(self) -> int:
+        """How many numbers `results` gives for an example."""
+
     def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> Objective:
         """The loss of `part`, weighted as its share of `step`, over `size` picked positions."""
 

@@ -1,0 +1,128 @@
+"""The Python API: train, plan, load and export."""
+
+import os
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+from typing import Any
+
+from macft.backends.choice import choose_device, is_first_rank
+from macft.backends.protocol import Alone
+from macft.convert.export import export_source
+from macft.convert.push import check_login, push
+from macft.errors import MacftError
+from macft.files import json_safe
+from macft.inference.model import Model
+from macft.inference.runner import Runner
+from macft.models.source import open_source
+from macft.notices import notice, quiet
+from macft.planning.hardware import named_device
+from macft.recipe import flattened
+from macft.recipe_files import RecipeLike, load_recipe, source_settings
+from macft.report.progress_bar import ProgressBar
+from macft.report.summaries import plan_summary
+from macft.report.tensorboard_log import TensorBoardLog, require_tensorboard
+from macft.training.loop import Loop, Observer
+from macft.training.run_folder import ADAPTER
+from macft.training.session import Session, open_session
+from macft.training.setup import plan_recipe
+
+PathLike = str | os.PathLike[str]
+
+
+class Result(dict[str, Any]):
+    """What the same command prints with `--json`. Its keys are attributes too."""
+
+    def __getattr__(self, key: str) -> Any:
+        if key not in self:
+            raise AttributeError(key)
+        return self[key]
+
+
+def train(
+    recipe: RecipeLike, *, overwrite: bool = False, callback: Callable[[dict[str, Any]], object] | None = None
+) -> Result:
+    """Plans, trains and evaluates, or resumes an unfinished run. `callback` gets each line of metrics.jsonl."""
+    settings, is_first = load_recipe(recipe), is_first_rank()
+    assert settings.output
+    if settings.tensorboard:
+        require_tensorboard()
+    if settings.push and is_first:
+        check_login(settings.push)
+    with quiet(not is_first), open_session(settings, overwrite) as session:
+        if isinstance(session, Session):
+            result = _run(session, callback)
+        else:
+            notice(f"The run in {settings.output} has already finished. --overwrite trains it again.")
+            result = session
+    if settings.push and is_first:
+        try:
+            result = result | {"url": push(Path(settings.output) / ADAPTER, settings.push)}
+        except MacftError as error:
+            raise MacftError(
+                f"{error} The run is finished and saved: `macft push {settings.output} {settings.push}` tries again."
+            ) from error
+    return Result({"output": settings.output} | result)
+
+
+def plan(recipe: RecipeLike, *, hardware: str | None = None) -> Result:
+    """Whether and how the run fits here, or on the named hardware. It fetches no weights."""
+    settings = load_recipe(recipe)
+    device = named_device(hardware, settings.machine) if hardware else choose_device(settings.machine)
+    return Result(plan_summary(plan_recipe(settings, device), settings))
+
+
+def load(
+    source: PathLike,
+    *,
+    base: PathLike | None = None,
+    machine: dict[str, Any] | None = None,
+    data: dict[str, Any] | None = None,
+) -> Model:
+    """Opens a run folder, a PEFT or mlx-lm adapter, or a plain model. `machine` and `data` are as in a recipe."""
+    settings = source_settings(flattened({"machine": machine or {}, "data": data or {}}))
+    return Model(Runner(open_source(os.fspath(source), base and os.fspath(base)), *settings))
+
+
+def export(
+    source: PathLike,
+    *,
+    to: str,
+    out: PathLike,
+    quantize: int | str | None = None,
+    dtype: str = "auto",
+    merge_into: str = "auto",
+    base: PathLike | None = None,
+    overwrite: bool = False,
+) -> Result:
+    """Converts to `peft`, `mlx-adapter`, `hf`, `mlx` or `gguf`, and checks what was written."""
+    opened, path = open_source(os.fspath(source), base and os.fspath(base)), Path(out).expanduser().absolute()
+    check = export_source(opened, to, path, quantize=quantize, dtype=dtype, merge_into=merge_into, overwrite=overwrite)
+    return Result(out=str(path), check=check)
+
+
+def _run(session: Session, callback: Observer | None) -> dict[str, Any]:
+    recipe, folder, progress, device = session.setup.recipe, session.folder, session.progress, session.plan.device
+    observers: list[Observer] = []
+    loop = Loop(session, lambda record: [observe(dict(record)) for observe in observers])
+    with ExitStack() as stack:
+        if folder:
+            observers.append(stack.enter_context(ProgressBar(progress.step, session.setup.steps)))
+            if recipe.tensorboard:
+                observers.append(
+                    stack.enter_context(closing(TensorBoardLog(folder.path / "tensorboard", progress.step)))
+                )
+            observers += [callback] if callback else []
+        loop.run()
+    result = {"backend": device.backend, "device": device.name, "task": recipe.task, "steps": progress.step}
+    if folder is None:
+        return result | {"metrics": {"loss": progress.loss, **progress.best_metrics}}
+
+    from macft.report.page import write_report  # Its plotting library is slow to import.
+
+    session.engine.group = Alone()  # The other ranks have finished.
+    source = loop.publish()
+    write_report(session, Runner(source, recipe.machine, {}, session.engine))
+    result = json_safe(result | {"best_step": progress.best_step, "metrics": source.about.metrics})
+    folder.finish(result)
+    return result

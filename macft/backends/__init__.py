@@ -1,0 +1,1 @@
+"""The small surface that a framework must offer, and the choice of framework."""

@@ -1,0 +1,103 @@
+"""Choosing the backend and the device, and loading the one chosen."""
+
+import os
+import platform
+import subprocess
+import sys
+from dataclasses import replace
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from macft.backends.protocol import Alone, Backend, Device, Group, Job
+from macft.errors import MacftError, first_line
+from macft.recipe import Machine
+
+PREFERENCE = (("mlx", "gpu"), ("torch", "cuda"), ("torch", "mps"), ("torch", "cpu"), ("mlx", "cpu"))
+_PACKAGES = {"mlx": ("mlx", "mlx_lm"), "torch": ("torch",)}
+
+
+def choose_device(machine: Machine) -> Device:
+    launched = launcher_backend()
+    if launched and machine.backend not in ("auto", launched):
+        raise MacftError(f"This launcher starts ranks for {launched}, but machine.backend is {machine.backend}.")
+    backend = launched or machine.backend
+    candidates = [
+        (name, kind if machine.device == "auto" else machine.device)
+        for name, kind in PREFERENCE
+        if backend in ("auto", name) and machine.device.partition(":")[0] in ("auto", kind)
+    ]
+    if not candidates:
+        offered = " or ".join(kind for name, kind in PREFERENCE if name == backend)
+        raise MacftError(f"The {backend} backend has no device {machine.device}. It has {offered}.")
+    reasons = []
+    for name, wanted in candidates:
+        found = probe(name, wanted)
+        if isinstance(found, Device):
+            return with_settings(found, machine)
+        reasons.append(found)
+    hint = "" if any(map(is_installed, _PACKAGES)) else f" {platform_problem() or ''}"
+    raise MacftError(
+        f"There is nothing to run on: {'; '.join(dict.fromkeys(reasons))}.{hint} `macft doctor` says more."
+    )
+
+
+def probe(backend: str, device: str) -> Device | str:
+    """The device, or the reason why it cannot be used."""
+    if not is_installed(backend):
+        return f"{backend} is not installed (macft's '{backend}' extra has it)"
+    try:
+        return backend_module(backend, "device").probe(device)
+    except (ImportError, OSError) as error:
+        return f"{backend} is installed but does not load ({first_line(error)})"
+
+
+def with_settings(device: Device, machine: Machine) -> Device:
+    if machine.dtype == "bfloat16" and device.dtype == "float16":
+        raise MacftError(f"{device.description} has no real bfloat16. Use machine.dtype=float16, or leave it at auto.")
+    dtype = device.dtype if machine.dtype == "auto" else machine.dtype
+    return replace(device, dtype=dtype, budget=device.budget if machine.memory == "auto" else int(machine.memory))
+
+
+def open_backend(job: Job) -> Backend:
+    return backend_module(job.device.backend, "step").Stepper(job)
+
+
+def join_ranks(device: Device) -> Group:
+    return backend_module(device.backend, "ranks").Ranks(device) if launcher_backend() else Alone()
+
+
+def launcher_backend() -> str | None:
+    """The backend whose launcher started this process as one of several."""
+    if "MLX_RANK" in os.environ or int(os.environ.get("OMPI_COMM_WORLD_SIZE", "1")) > 1:
+        return "mlx"
+    return "torch" if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ else None
+
+
+def is_first_rank() -> bool:
+    names = ("MLX_RANK", "OMPI_COMM_WORLD_RANK") if launcher_backend() == "mlx" else ("RANK",)
+    return not launcher_backend() or all(os.environ.get(name, "0") == "0" for name in names)
+
+
+def is_installed(backend: str) -> bool:
+    return all(find_spec(package) for package in _PACKAGES[backend])
+
+
+def platform_problem() -> str | None:
+    """Why pip finds no backend on some Macs."""
+    if sys.platform != "darwin" or platform.machine() == "arm64":
+        return None
+    translated = subprocess.run(["/usr/sbin/sysctl", "-in", "sysctl.proc_translated"], capture_output=True, text=True)
+    if translated.stdout.strip() == "1":
+        return (
+            "This Python runs under Rosetta, as an Intel program, so pip finds no MLX for it. "
+            "Install an arm64 Python, make a new environment with it, and install macft again."
+        )
+    return (
+        "This is an Intel Mac. MLX does not run on it, and pip's torch for it ends at 2.2.2, which is too old. "
+        "conda-forge builds newer ones: try `conda install -c conda-forge pytorch`, then machine.device=cpu."
+    )
+
+
+def backend_module(backend: str, name: str) -> Any:
+    return import_module(f"macft.backends.{backend}.{name}")

@@ -1,0 +1,70 @@
+"""The trained tensors, their gradient and Adam's moments, each as one float32 vector for each block."""
+
+import mlx.core as mx
+
+from macft.backends.mlx.arrays import to_host, upload
+from macft.backends.parameters import Parameters
+from macft.backends.protocol import ADAM_BETAS, ADAM_EPSILON, Update
+from macft.models.adapter import Tensors
+
+
+class Optimizer:
+    def __init__(self, parameters: Parameters, tensors: Tensors) -> None:
+        self._parameters = parameters
+        self._vectors: dict[str, list[mx.array]] = {}
+        self.restore("weights", tensors)
+
+    def vectors(self, part: str) -> list[mx.array]:
+        """Made on first use, so that a model that only answers holds no gradient."""
+        if part not in self._vectors:
+            self._vectors[part] = [mx.zeros(size, mx.float32) for size in self._parameters.sizes]
+            mx.eval(self._vectors[part])
+        return self._vectors[part]
+
+    def prepare(self) -> None:
+        """Claims all of training's lasting memory, so that the first micro-batch meets it."""
+        for part in ("first", "second"):
+            if part not in self._vectors:  # `zeros` alone would hold one number, and spread it when read.
+                self._vectors[part] = [mx.contiguous(vector) for vector in self.vectors(part)]
+                mx.eval(self._vectors[part])
+
+    def clear(self) -> None:
+        self._vectors.pop("gradient", None)
+
+    def norm(self) -> float:
+        squares = [mx.square(vector).sum() for vector in self.vectors("gradient") if vector.size]
+        return float(mx.sqrt(mx.stack(squares).sum()))
+
+    def update(self, update: Update) -> None:
+        # mlx.optimizers would leave out the bias correction, and make each number a constant of the compiled graph.
+        corrections = [1 - beta**update.number for beta in ADAM_BETAS]
+        rate = update.learning_rate
+        numbers = list(
+            mx.array([update.gradient_factor, 1 - rate * update.weight_decay, rate / corrections[0], corrections[1]])
+        )
+        weights, gradient, first, second = map(self.vectors, ("weights", "gradient", "first", "second"))
+        for index, size in enumerate(self._parameters.sizes):
+            if size:
+                found = weights[index], first[index], second[index] = _adamw(
+                    weights[index], gradient[index], first[index], second[index], *numbers
+                )
+                mx.eval(found)
+        self.clear()
+
+    def state(self, part: str) -> Tensors:
+        return self._parameters.tensors([to_host(vector) for vector in self.vectors(part)])
+
+    def restore(self, part: str, tensors: Tensors) -> None:
+        self._vectors.pop(part, None)
+        self._vectors[part] = [upload(self._parameters.vector(i, tensors)) for i in range(len(self._parameters.sizes))]
+
+
+@mx.compile
+def _adamw(
+    weights: mx.array, gradient: mx.array, first: mx.array, second: mx.array,
+    factor: mx.array, kept: mx.array, rate: mx.array, correction: mx.array,
+) -> tuple[mx.array, mx.array, mx.array]:  # fmt: skip
+    gradient = gradient * factor
+    first = ADAM_BETAS[0] * first + (1 - ADAM_BETAS[0]) * gradient
+    second = ADAM_BETAS[1] * second + (1 - ADAM_BETAS[1]) * mx.square(gradient)
+    return weights * kept - rate * first / (mx.sqrt(second / correction) + ADAM_EPSILON), first, second

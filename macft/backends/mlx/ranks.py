@@ -1,0 +1,31 @@
+"""The ranks that mlx.launch started."""
+
+import mlx.core as mx
+import numpy as np
+
+from macft.backends.protocol import Device
+from macft.backends.rank_watch import deadline, lost_rank
+from macft.errors import MacftError, first_line
+
+
+class Ranks:
+    def __init__(self, device: Device) -> None:
+        try:
+            with deadline():
+                self._group = mx.distributed.init(strict=True)
+        except RuntimeError as error:
+            raise MacftError(f"Cannot reach the other ranks: {first_line(error)}") from error
+        self.rank, self.size = self._group.rank(), self._group.size()
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        return np.array(self.sum_arrays([mx.array(values)])[0])
+
+    def sum_arrays(self, arrays: list[mx.array]) -> list[mx.array]:
+        totals = [mx.distributed.all_sum(a, group=self._group, stream=mx.cpu) if a.size else a for a in arrays]
+        try:
+            with deadline():
+                for total in totals:  # One at a time, so that every rank sends them in the same order.
+                    mx.eval(total)
+        except RuntimeError as error:
+            raise lost_rank() from error
+        return totals

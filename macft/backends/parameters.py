@@ -1,0 +1,41 @@
+"""The trained tensors as one flat vector for each block, and one for the head: few buffers, and few kernels."""
+
+import math
+
+import numpy as np
+
+from macft.models.adapter import A, Adapter, B, Tensors
+from macft.models.architecture import Architecture
+
+
+class Parameters:
+    def __init__(self, adapter: Adapter, architecture: Architecture) -> None:
+        self.first_layer = adapter.first_layer(architecture)
+        self.scales: list[dict[str, float]] = []
+        """For each block, its adapted layers' scales by their path within it."""
+        self.shapes: list[dict[str, tuple[int, ...]]] = []
+        """For each block and then the head, its tensors' shapes by their name within it."""
+        self._prefixes = [f"{architecture.family.block(index)}." for index in range(architecture.depth)] + [""]
+        for prefix in self._prefixes[:-1]:
+            paths = [path for path in architecture.linears if prefix + path in adapter.scales]
+            self.scales.append({path: adapter.scales[prefix + path] for path in paths})
+            names = [f"{path}.{part}" for path in paths for part in (A, B)]
+            self.shapes.append({name: adapter.tensors[prefix + name].shape for name in names})
+        self.shapes.append({name: value.shape for name, value in sorted(adapter.head.items())})
+        self.sizes = [sum(map(math.prod, shapes.values())) for shapes in self.shapes]
+
+    def vector(self, index: int, tensors: Tensors) -> np.ndarray:
+        parts = [tensors[self._prefixes[index] + name].reshape(-1) for name in self.shapes[index]]
+        return np.concatenate([np.empty(0, np.float32), *parts], dtype=np.float32)
+
+    def tensors(self, vectors: list[np.ndarray]) -> Tensors:
+        return {
+            prefix + name: piece.reshape(shape)
+            for prefix, shapes, vector in zip(self._prefixes, self.shapes, vectors)
+            for (name, shape), piece in zip(shapes.items(), np.split(vector, cuts(shapes)))
+        }
+
+
+def cuts(shapes: dict[str, tuple[int, ...]]) -> list[int]:
+    """Where one tensor ends and the next begins."""
+    return np.cumsum([math.prod(shape) for shape in shapes.values()], dtype=int)[:-1].tolist()

@@ -1,0 +1,146 @@
+"""What the loop asks of a backend."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+
+from macft.data.batches import MicroBatch
+from macft.models.adapter import Adapter, Tensors
+from macft.models.architecture import Architecture
+from macft.models.weights import Weights
+from macft.recipe import Machine
+
+ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
+TILE_HEIGHT = 256
+_METAL_HEAD_SIZES = (64, 72, 80, 96, 128, 192, 256)
+
+
+@dataclass(frozen=True)
+class Device:
+    backend: str
+    name: str
+    """`cpu`, `cuda:0`, `mps`, or `gpu` for MLX."""
+    dtype: str
+    budget: int
+    """Bytes, of the quantity that `Backend.peak_memory` measures."""
+    description: str
+    has_flash_attention: bool = False
+
+    @property
+    def kind(self) -> str:
+        return self.name.partition(":")[0]
+
+    def takes_varlen(self, architecture: Architecture) -> bool:
+        suits = architecture.head_size % 8 == 0 and architecture.head_size <= 128 and not architecture.attention_cap
+        return self.has_flash_attention and self.dtype != "float32" and suits
+
+    def holds_scores(self, architecture: Architecture, queries: int, keys: int, window: int | None) -> bool:
+        """Whether attention of this shape keeps its queries-by-keys matrix for the backward pass."""
+        if architecture.attention_cap or self.kind == "mps":
+            return True
+        if self.backend == "torch":
+            return False
+        needs_mask = architecture.family.is_encoder or queries != keys or (window is not None and keys > window)
+        return self.kind == "cpu" or needs_mask or architecture.head_size not in _METAL_HEAD_SIZES
+
+
+@dataclass(frozen=True)
+class Execution:
+    """How a step is run. None of it changes what is learned."""
+
+    micro_batch_tokens: int = 2048
+    recompute: int = 0
+    """How many of the lowest trained layers keep only their input."""
+    loss_chunk: int = 256
+    offload: bool = False
+    compile: bool = False
+    graphs: bool = False
+    """Replay small micro-batches as CUDA graphs."""
+    cache_bytes: int = 1 << 28
+    """How much freed memory MLX may hold for reuse."""
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """Those that a recipe can set."""
+        return {key: value for key, value in vars(self).items() if key in Machine.model_fields}
+
+
+@dataclass(frozen=True)
+class Job:
+    """What a backend loads."""
+
+    weights: Weights
+    adapter: Adapter
+    device: Device
+    writes: bool
+    """Whether the head over the vocabulary is needed."""
+    dropout: float = 0.0
+
+
+@dataclass(frozen=True)
+class Update:
+    learning_rate: float
+    weight_decay: float
+    gradient_factor: float
+    """Undoes the loss scale, and clips."""
+    number: int
+    """Counts updates from 1, for Adam's bias correction."""
+
+
+class Group(Protocol):
+    """The processes that share a run."""
+
+    rank: int
+    size: int
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        """Adds float32 or int32 arrays across the ranks."""
+
+
+class Alone:
+    rank, size = 0, 1
+
+    def sum(self, values: np.ndarray) -> np.ndarray:
+        return values
+
+
+class Backend(Protocol):
+    def configure(self, execution: Execution) -> None: ...
+
+    def accumulate(self, batch: MicroBatch, loss_scale: float) -> None:
+        """Adds the batch's gradient, times `loss_scale`. It need not wait for the device."""
+
+    def wait(self) -> np.ndarray:
+        """The loss, reward margin and reward accuracy accumulated so far, once the device is done."""
+
+    def gradient_norm(self, group: Group) -> float:
+        """Sums the gradient across the ranks, and measures it."""
+
+    def update(self, update: Update) -> None:
+        """Takes an AdamW step, and clears the gradient."""
+
+    def discard(self) -> None:
+        """Clears the gradient."""
+
+    def score(self, batch: MicroBatch) -> np.ndarray:
+        """At each picked position: the target's log-probability, or with no targets the classifier's logits."""
+
+    def hidden(self, batch: MicroBatch) -> np.ndarray:
+        """The last hidden states at the picked positions."""
+
+    def logits(self, batch: MicroBatch, cache: dict[int, Any] | None = None) -> np.ndarray:
+        """Over the vocabulary, at the picked positions. `cache` starts empty, and holds each layer's keys and values."""
+
+    def state(self, part: str) -> Tensors:
+        """`weights`, `gradient`, or Adam's `first` or `second` moments, under the adapter's names."""
+
+    def restore(self, part: str, tensors: Tensors) -> None: ...
+
+    def peak_memory(self) -> int:
+        """The peak since the last call."""
+
+    def is_out_of_memory(self, error: Exception) -> bool: ...
+
+    def close(self) -> None:
+        """Frees the model, and gives back any limit that was set."""

@@ -1,0 +1,1 @@
+"""PyTorch on CUDA, MPS and the CPU, with the blocks of transformers."""

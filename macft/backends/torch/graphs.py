@@ -1,0 +1,76 @@
+"""CUDA graphs for small micro-batches, which the host could not launch as fast as the device runs them.
+
+The sweep forward is one graph and the sweep back another, so any loss can run between them.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from macft.backends.torch.attention import InSequences
+from macft.backends.torch.model import Context
+from macft.backends.torch.sweep import Sweep
+
+_MOST_GRAPHS = 48
+
+
+@dataclass(frozen=True)
+class _Recording:
+    inputs: list[Tensor]
+    output: Tensor
+    slope: Tensor
+    forward: torch.cuda.CUDAGraph
+    backward: torch.cuda.CUDAGraph
+
+
+class Graphs:
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
+        self._stream = torch.cuda.Stream()
+        # One pool serves all: a forward graph is always followed at once by its own backward graph.
+        self._pool = torch.cuda.graph_pool_handle()
+        self._recordings: dict[tuple[object, ...], _Recording] = {}
+        self._is_warm = False
+
+    def run(self, x: Tensor, context: Context, keys: Tensor | None, loss: Callable[[Tensor], Tensor]) -> bool:
+        """Accumulates the gradient, or returns False to leave this micro-batch to the plain sweep."""
+        places = context.places
+        assert isinstance(places, InSequences)
+        inputs = [x, *(t for pair in context.angles for t in pair), places.keys, places.query_starts, places.key_starts]
+        inputs += [] if keys is None else [keys]
+        shape = (*(len(tensor) for tensor in inputs), *places.sizes.tolist())
+        if shape not in self._recordings:
+            # Kernels are compiled and tuned on their first run, which a recording cannot hold.
+            if not self._is_warm or len(self._recordings) >= _MOST_GRAPHS:
+                self._is_warm = True
+                return False
+            self._recordings[shape] = self._record(inputs, context)
+        recording = self._recordings[shape]
+        for held, given in zip(recording.inputs, inputs):
+            held.copy_(given)
+        recording.forward.replay()
+        recording.slope.copy_(loss(recording.output))
+        recording.backward.replay()
+        return True
+
+    def _record(self, inputs: list[Tensor], context: Context) -> _Recording:
+        forward, backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        # The output is not needed once the loss has read it.
+        output = slope = torch.empty_like(inputs[0])
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            forward.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                last, tape = self._sweep.forward(inputs[0], context)
+                output.copy_(last)
+            finally:
+                forward.capture_end()
+            backward.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                self._sweep.backward(tape, slope, context)
+            finally:
+                backward.capture_end()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        return _Recording(inputs, output, slope, forward, backward)

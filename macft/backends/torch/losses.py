@@ -1,0 +1,69 @@
+"""The heads and their losses. Logits over the vocabulary exist for one chunk of positions at a time."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from macft.backends.torch.arrays import upload
+from macft.backends.torch.model import Model
+from macft.backends.torch.products import multiply
+from macft.data.objectives import Classes, NextTokens, Preferences
+from macft.models.families import Head
+
+
+def vocabulary_logits(model: Model, hidden: Tensor) -> Tensor:
+    logits = multiply(hidden, model.output_head["weight"]).float()
+    if "bias" in model.output_head:
+        logits += model.output_head["bias"]
+    cap = model.architecture.logit_cap
+    return logits.div_(cap).tanh_().mul_(cap) if cap else logits
+
+
+def target_log_probabilities(
+    model: Model, hidden: Tensor, targets: Tensor, chunk: int, slopes: Tensor | None = None
+) -> Tensor:
+    """If `slopes` is given, it receives each log-probability's gradient by its hidden state."""
+    results, cap = [], model.architecture.logit_cap
+    for rows in (slice(start, start + chunk) for start in range(0, len(hidden), chunk)):
+        wanted = targets[rows, None].long()
+        logits = vocabulary_logits(model, hidden[rows])
+        through_cap = (logits / cap).square_().neg_().add_(1) if cap and slopes is not None else None
+        logits = logits.log_softmax(-1)
+        results.append(logits.gather(1, wanted).squeeze(1))
+        if slopes is not None:
+            errors = logits.exp_().scatter_(1, wanted, results[-1].expm1()[:, None])
+            errors = errors if through_cap is None else errors.mul_(through_cap)
+            slopes[rows] = -multiply(errors.to(hidden.dtype), model.output_head["weight"].T)
+            del errors
+        del logits, through_cap
+    return torch.cat(results)
+
+
+def token_loss(objective: NextTokens | Preferences, log_probabilities: Tensor) -> tuple[Tensor, Tensor]:
+    """The totals of `Backend.wait`, and the loss's gradient by each log-probability."""
+    device = log_probabilities.device
+    if isinstance(objective, NextTokens):
+        weights = -upload(objective.weights, device)
+        return functional.pad((weights * log_probabilities).sum()[None], (0, 2)), weights
+    signs = upload(objective.signs, device)
+    margins = objective.beta * ((signs * log_probabilities).sum(1) - upload(objective.reference, device))
+    totals = torch.stack([-functional.logsigmoid(margins), margins, (margins > 0).float()]).sum(1)
+    pulls = -objective.weight * objective.beta * torch.sigmoid(-margins)
+    return totals * objective.weight, (pulls[:, None] * signs).sum(0)
+
+
+def class_logits(head: Head, tensors: dict[str, Tensor], hidden: Tensor) -> Tensor:
+    x = hidden.float()
+    if head.dense and head.activation:
+        x = getattr(torch, head.activation)(
+            functional.linear(x, tensors[f"{head.dense}.weight"], tensors[f"{head.dense}.bias"])
+        )
+    return functional.linear(x, tensors[f"{head.output}.weight"], tensors.get(f"{head.output}.bias"))
+
+
+def class_loss(objective: Classes, logits: Tensor) -> Tensor:
+    present = upload(objective.present, logits.device)
+    if objective.absent is None:
+        return -(present * logits.log_softmax(-1)).sum()
+    absent = upload(objective.absent, logits.device)
+    return -(present * functional.logsigmoid(logits) + absent * functional.logsigmoid(-logits)).sum()

@@ -1,0 +1,86 @@
+"""The trained tensors, their gradient and Adam's moments, each as one flat float32 buffer."""
+
+import torch
+from torch import Tensor, nn
+from torch.optim.adamw import adamw
+
+from macft.backends.parameters import Parameters, cuts
+from macft.backends.protocol import ADAM_BETAS, ADAM_EPSILON, Update
+from macft.backends.torch.arrays import from_host
+from macft.models.adapter import Tensors
+
+_ROW = 1024
+_OFFLOADED_AT_ONCE = 1 << 22
+_HOST = torch.device("cpu")
+
+
+class Optimizer:
+    def __init__(self, parameters: Parameters, tensors: Tensors, device: torch.device) -> None:
+        self._parameters, self._device = parameters, device
+        self._moments_device = device
+        self._buffers: dict[str, Tensor] = {}
+        self.restore("weights", tensors)
+        self.weights = [{name: nn.Parameter(view) for name, view in views.items()} for views in self._views("weights")]
+        """For each block and then the head, its tensors by name."""
+        self._gradients: list[list[Tensor]] = []
+
+    def buffer(self, part: str) -> Tensor:
+        """Made on first use, so that a model that only answers holds no gradient."""
+        if part not in self._buffers:
+            size = (sum(self._parameters.sizes) // _ROW + 1) * _ROW
+            device = self._device if part in ("weights", "gradient") else self._moments_device
+            pinned = device != self._device
+            self._buffers[part] = torch.zeros(size, dtype=torch.float32, device=device, pin_memory=pinned)
+        return self._buffers[part]
+
+    def prepare(self, offload: bool) -> None:
+        """Claims all of training's lasting memory, so that the first micro-batch meets it."""
+        self._moments_device = _HOST if offload else self._device
+        self._gradients = [list(views.values()) for views in self._views("gradient")]
+        for part in ("first", "second"):
+            if (held := self.buffer(part)).device != self._moments_device:
+                del self._buffers[part]
+                self.buffer(part).copy_(held)
+
+    def add(self, index: int, gradients: tuple[Tensor, ...]) -> None:
+        if gradients:
+            torch._foreach_add_(self._gradients[index], [gradient.contiguous() for gradient in gradients])
+
+    def norm(self) -> float:
+        # In two stages, since a CPU would add millions of squares in one float32.
+        return float(self.buffer("gradient").view(-1, _ROW).norm(dim=1).norm())
+
+    def update(self, update: Update) -> None:
+        gradient = self.buffer("gradient").mul_(update.gradient_factor)
+        size = len(gradient) if self._moments_device == self._device else _OFFLOADED_AT_ONCE
+        pieces = (self.buffer(part).split(size) for part in ("weights", "gradient", "first", "second"))
+        for weights, slope, *stored in zip(*pieces):
+            first, second = (moment.to(self._device, non_blocking=True) for moment in stored)
+            done = torch.full((), update.number - 1, dtype=torch.float32, device=self._device)
+            adamw(
+                [weights], [slope], [first], [second], [], [done], fused=True, amsgrad=False, maximize=False,
+                beta1=ADAM_BETAS[0], beta2=ADAM_BETAS[1], eps=ADAM_EPSILON,
+                lr=update.learning_rate, weight_decay=update.weight_decay,
+            )  # fmt: skip
+            for home, moment in zip(stored, (first, second)):
+                if home is not moment:
+                    home.copy_(moment, non_blocking=True)
+        gradient.zero_()
+
+    def state(self, part: str) -> Tensors:
+        if self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+        return self._parameters.tensors([vector.to(_HOST, copy=True).numpy() for vector in self._vectors(part)])
+
+    def restore(self, part: str, tensors: Tensors) -> None:
+        for index, vector in enumerate(self._vectors(part)):
+            vector.copy_(from_host(self._parameters.vector(index, tensors)))
+
+    def _vectors(self, part: str) -> tuple[Tensor, ...]:
+        return self.buffer(part)[: sum(self._parameters.sizes)].split(self._parameters.sizes)
+
+    def _views(self, part: str) -> list[dict[str, Tensor]]:
+        return [
+            {name: piece.view(shape) for (name, shape), piece in zip(shapes.items(), vector.tensor_split(cuts(shapes)))}
+            for shapes, vector in zip(self._parameters.shapes, self._vectors(part))
+        ]

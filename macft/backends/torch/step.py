@@ -1,0 +1,200 @@
+"""The `Backend` protocol on torch."""
+
+import gc
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from macft.backends.parameters import Parameters
+from macft.backends.protocol import Execution, Group, Job, Update
+from macft.backends.torch import losses
+from macft.backends.torch.arrays import upload
+from macft.backends.torch.attention import InSequences
+from macft.backends.torch.device import Memory
+from macft.backends.torch.graphs import Graphs
+from macft.backends.torch.model import Model
+from macft.backends.torch.optimizer import Optimizer
+from macft.backends.torch.ranks import Ranks
+from macft.backends.torch.sweep import Sweep
+from macft.data.batches import SMALL_BATCH_TOKENS, MicroBatch
+from macft.data.objectives import Classes, NextTokens, Preferences
+from macft.errors import MacftError, first_line
+from macft.models.adapter import A, B, Tensors
+from macft.notices import notice
+
+
+class Stepper:
+    def __init__(self, job: Job) -> None:
+        self._device = torch.device(job.device.name)
+        self._memory = Memory(self._device, job.device.budget)
+        self._graphs: Graphs | None = None
+        parameters = Parameters(job.adapter, job.weights.architecture)
+        try:
+            with self._own_state():
+                self._model = Model(job)
+                self._optimizer = Optimizer(parameters, job.adapter.tensors, self._device)
+                self._totals = torch.zeros(3, dtype=torch.float32, device=self._device)
+        except torch.OutOfMemoryError as error:
+            self._memory.close()
+            raise MacftError(f"The model does not fit on {job.device.description}: {first_line(error)[:120]}") from None
+        for block, scales, weights in zip(self._model.blocks, parameters.scales, self._optimizer.weights):
+            for path, scale in scales.items():
+                linear: Any = block.get_submodule(path)
+                linear.a, linear.b, linear.scale = weights[f"{path}.{A}"], weights[f"{path}.{B}"], scale
+        self._sweep = Sweep(self._model, self._optimizer, parameters.first_layer, self._memory.sample)
+        self._is_prepared = False
+        self._memory.release()
+
+    def configure(self, execution: Execution) -> None:
+        # Without the kernel, the compiler would keep each unpacked matrix for the backward pass.
+        can_compile = self._model.has_kernel or not self._model.is_quantized
+        is_cuda = self._device.type == "cuda"
+        self._sweep.execution = replace(
+            execution, compile=execution.compile and can_compile, offload=execution.offload and is_cuda
+        )
+        with self._own_state():
+            self._graphs = Graphs(self._sweep) if execution.graphs and is_cuda else None
+        self._is_prepared = False
+        self._memory.release()
+
+    def accumulate(self, batch: MicroBatch, loss_scale: float) -> None:
+        with self._own_state():
+            if not self._is_prepared:
+                self._optimizer.prepare(self._sweep.execution.offload)
+                if self._sweep.execution.compile:
+                    self._try_compiling(batch)
+                self._is_prepared = True
+            self._accumulate(batch, loss_scale)
+
+    def wait(self) -> np.ndarray:
+        return self._totals.cpu().numpy().copy()
+
+    def gradient_norm(self, group: Group) -> float:
+        with self._own_state():
+            if isinstance(group, Ranks):
+                group.sum_in_place(self._optimizer.buffer("gradient"))
+            return self._optimizer.norm()
+
+    def update(self, update: Update) -> None:
+        with self._own_state():
+            self._optimizer.update(update)
+            self._totals.zero_()
+
+    def discard(self) -> None:
+        with self._own_state():
+            self._optimizer.buffer("gradient").zero_()
+            self._totals.zero_()
+
+    def score(self, batch: MicroBatch) -> np.ndarray:
+        with self._own_state():
+            hidden = self._hidden(batch)
+            if isinstance(batch.objective, NextTokens | Preferences):
+                targets, chunk = upload(batch.objective.targets, self._device), self._sweep.execution.loss_chunk
+                return _to_host(losses.target_log_probabilities(self._model, hidden, targets, chunk))
+            return _to_host(self._class_logits(hidden))
+
+    def hidden(self, batch: MicroBatch) -> np.ndarray:
+        with self._own_state():
+            return _to_host(self._hidden(batch))
+
+    def logits(self, batch: MicroBatch, cache: dict[int, Any] | None = None) -> np.ndarray:
+        with self._own_state():
+            return _to_host(losses.vocabulary_logits(self._model, self._hidden(batch, cache)))
+
+    def state(self, part: str) -> Tensors:
+        with self._own_state():
+            return self._optimizer.state(part)
+
+    def restore(self, part: str, tensors: Tensors) -> None:
+        with self._own_state():
+            self._optimizer.restore(part, tensors)
+
+    def peak_memory(self) -> int:
+        return self._memory.take_peak()
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        phrases = ("out of memory", "can't allocate memory", "not enough memory", "CUBLAS_STATUS_ALLOC_FAILED")
+        return isinstance(error, torch.OutOfMemoryError | MemoryError) or any(text in str(error) for text in phrases)
+
+    def close(self) -> None:
+        del self._graphs, self._sweep, self._model, self._optimizer
+        gc.collect()
+        self._memory.close()
+
+    @contextmanager
+    def _own_state(self) -> Iterator[None]:
+        """Sets aside, for the block, whichever modes the calling program has turned on."""
+        current = torch.cuda.device(self._device) if self._device.type == "cuda" else nullcontext()
+        with torch.inference_mode(False), torch.no_grad(), torch.autocast(self._device.type, enabled=False), current:
+            yield
+
+    def _accumulate(self, batch: MicroBatch, loss_scale: float) -> None:
+        model, context = self._model, self._model.context(batch)
+        x = upload(batch.inputs, self._device, model.dtype)
+        keys = None if batch.dropout_keys is None else upload(batch.dropout_keys, self._device)
+
+        def loss(last: Tensor) -> Tensor:
+            return self._loss_slope(last, batch, loss_scale)
+
+        model.dropout.token_keys = keys
+        try:
+            is_small = len(x) <= SMALL_BATCH_TOKENS and isinstance(context.places, InSequences)
+            if not (self._graphs and is_small and self._graphs.run(x, context, keys, loss)):
+                x, tape = self._sweep.forward(x, context)
+                x = loss(x)
+                self._sweep.backward(tape, x, context)
+        finally:
+            model.dropout.token_keys = None
+
+    def _try_compiling(self, batch: MicroBatch) -> None:
+        """Runs the batch at no weight. Compiling needs tools that a machine may lack."""
+        totals = self._totals.clone()
+        try:
+            self._accumulate(batch, 0.0)
+        except (torch._dynamo.exc.TorchDynamoException, torch._inductor.exc.InductorError) as error:
+            notice(f"torch.compile does not work here ({first_line(error)}), so the layers run uncompiled.")
+            self._sweep.execution = replace(self._sweep.execution, compile=False)
+        self._totals.copy_(totals)
+
+    def _loss_slope(self, last: Tensor, batch: MicroBatch, loss_scale: float) -> Tensor:
+        """Adds to the totals and to the head's gradient, and returns the gradient by the last block's output."""
+        objective, picked = batch.objective, upload(batch.picked, self._device)
+        rows = last.index_select(0, picked).requires_grad_()
+        with torch.enable_grad():
+            hidden = self._model.final_norm(rows)
+        if isinstance(objective, Classes):
+            with torch.enable_grad():
+                loss = losses.class_loss(objective, self._class_logits(hidden))
+                slope, *of_head = torch.autograd.grad(loss * loss_scale, [rows, *self._optimizer.weights[-1].values()])
+            self._optimizer.add(-1, tuple(of_head))
+            self._totals[0] += loss
+        else:
+            assert objective is not None
+            slopes, targets = torch.empty_like(hidden), upload(objective.targets, self._device)
+            found = losses.target_log_probabilities(
+                self._model, hidden, targets, self._sweep.execution.loss_chunk, slopes
+            )
+            self._memory.sample()
+            totals, weights = losses.token_loss(objective, found)
+            (slope,) = torch.autograd.grad(hidden, rows, slopes.mul_(weights[:, None] * loss_scale))
+            self._totals += totals
+        return torch.zeros_like(last, dtype=torch.float32).index_add_(0, picked.long(), slope.float()).to(last.dtype)
+
+    def _hidden(self, batch: MicroBatch, cache: dict[int, Any] | None = None) -> Tensor:
+        x, context = upload(batch.inputs, self._device, self._model.dtype), self._model.context(batch, cache)
+        for index in range(len(self._model.blocks)):
+            x = self._model.run(index, x, context)
+        self._memory.sample()
+        return self._model.final_norm(x.index_select(0, upload(batch.picked, self._device)))
+
+    def _class_logits(self, hidden: Tensor) -> Tensor:
+        return losses.class_logits(self._model.architecture.family.head, dict(self._optimizer.weights[-1]), hidden)
+
+
+def _to_host(tensor: Tensor) -> np.ndarray:
+    return tensor.float().cpu().numpy()

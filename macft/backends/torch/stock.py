@@ -1,0 +1,32 @@
+"""An export as plain transformers and PEFT run it, with nothing of macft's."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.utils import logging
+
+
+def outputs(base: Path, adapter: Path | None, labels: list[str] | None, sequences: Sequence[np.ndarray]) -> np.ndarray:
+    loader = AutoModelForSequenceClassification if labels else AutoModelForCausalLM
+    head = {"num_labels": len(labels), "ignore_mismatched_sizes": True} if labels and adapter else {}
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    try:
+        with torch.device("cpu"), torch.no_grad(), torch.random.fork_rng(devices=[]):
+            model = loader.from_pretrained(
+                base, dtype=torch.float32, attn_implementation="eager", use_safetensors=True, **head
+            )
+            if adapter:
+                from peft import PeftModel
+
+                model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
+            found = [model.eval()(input_ids=torch.tensor([tokens.tolist()])).logits for tokens in sequences]
+    finally:
+        logging.set_verbosity(verbosity)
+        if had_bars:
+            logging.enable_progress_bar()
+    return torch.cat([logits.flatten(0, -2) for logits in found]).numpy()

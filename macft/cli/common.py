@@ -1,0 +1,80 @@
+"""What every command shares: its arguments, its exit status, and its way of printing."""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, redirect_stdout
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from macft.errors import MacftError
+
+if TYPE_CHECKING:
+    from macft.inference.runner import Runner
+    from macft.recipe import Recipe
+
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")]
+Base = Annotated[str | None, typer.Option(metavar="MODEL", help="The adapter's base model, if it has moved.")]
+Source = Annotated[
+    str, typer.Argument(metavar="SOURCE", help="A run folder, a PEFT or mlx-lm adapter, or a plain model.")
+]
+RecipeWords = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[RECIPE] [key=value]...", help="A YAML file or a shipped recipe, and changes to it."),
+]
+Settings = Annotated[
+    list[str] | None, typer.Argument(metavar="[machine.key=value]...", help="How to run, as in a recipe.")
+]
+SETTING = re.compile(r"(machine|data)\.\w+=")
+
+
+@contextmanager
+def outcome(as_json: bool) -> Iterator[dict[str, Any]]:
+    """Runs a command's body, which fills in what `--json` prints."""
+    result: dict[str, Any] = {}
+    status = 0
+    try:
+        with redirect_stdout(sys.stderr) if as_json else nullcontext():
+            yield result
+    except BrokenPipeError:
+        raise
+    except (MacftError, PermissionError, IsADirectoryError, NotADirectoryError) as error:
+        print(f"Error: {printable(str(error))}", file=sys.stderr)
+        result["error"], status = str(error), 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        raise typer.Exit(130) from None
+    if as_json and result:
+        from macft.files import json_safe
+
+        print(json.dumps(json_safe(result)))
+    if status:
+        raise typer.Exit(status)
+
+
+def recipe_from(words: list[str] | None) -> "Recipe":
+    from macft.recipe_files import load_recipe
+
+    if not words:
+        raise MacftError("Name a recipe, or give model=NAME data.train=FILE. `macft recipes` lists the shipped ones.")
+    has_file = (
+        "=" not in words[0] or (words[0].lower().endswith((".yaml", ".yml")) and not re.match(r"[\w.]+=", words[0]))
+    )
+    return load_recipe(words[0] if has_file else None, words[1:] if has_file else words)
+
+
+def runner_for(source: str, base: str | None, settings: list[str] | None) -> "Runner":
+    from macft.inference.runner import Runner
+    from macft.models.source import open_source
+    from macft.recipe_files import parse_overrides, source_settings
+
+    machine, data = source_settings(parse_overrides(settings or []))
+    return Runner(open_source(source, base), machine, data)
+
+
+def printable(text: str) -> str:
+    """Users' text must not drive the terminal."""
+    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]", "\ufffd", text)

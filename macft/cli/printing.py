@@ -1,0 +1,143 @@
+"""Results laid out for people. Colour is used in a terminal only."""
+
+from collections.abc import Iterable, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from macft.cli.common import printable
+from macft.files import readable
+from macft.models.tokenizer import Tokenizer
+
+_MOST_LISTED, _MOST_LABELS_IN_MATRIX, _BAR_WIDTH, _MOST_CHARACTERS = 10, 12, 30, 1200
+
+
+def table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:
+    grid = Table(*map(Text, map(printable, header)), box=None, show_header=bool(header), pad_edge=False)
+    for row in rows:
+        grid.add_row(*(Text(printable(f"{cell:.4g}" if isinstance(cell, float) else str(cell))) for cell in row))
+    for column in grid.columns:
+        column.overflow = "fold"
+    console = Console() if Console().is_terminal else Console(width=160)
+    with console.capture() as captured:
+        console.print(grid)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))
+
+
+def scores(result: dict[str, Any]) -> None:
+    table((name, value) for name, value in result.items() if isinstance(value, float))
+    if "per_label" in result:
+        print()
+        table((list(row.values()) for row in result["per_label"]), list(result["per_label"][0]))
+    if "confusion" in result and len(result["labels"]) <= _MOST_LABELS_IN_MATRIX:
+        print("\nTrue labels down, predicted across")
+        table(([label, *row] for label, row in zip(result["labels"], result["confusion"])), ["", *result["labels"]])
+
+
+def plan(result: dict[str, Any]) -> None:
+    weights = "unquantized" if result["quantize"] == "none" else f"{result['quantize']}-bit"
+    print(f"{result['backend']} on {result['device']}, in {result['dtype']}, with {weights} weights\n")
+    parts = [(name.replace("_", " "), size) for name, size in result["memory"].items()]
+    totals = [("peak", result["peak_bytes"]), ("budget", result["budget_bytes"])]
+    _bars([(name, readable(size).rjust(10), size) for name, size in parts + totals])
+    print("\n" + " ".join(f"machine.{key}={str(value).lower()}" for key, value in result["machine"].items()))
+    print(
+        f"The longest example has {result['longest_example']:,} tokens, and up to {result['longest_that_fits']:,} would fit."
+    )
+    if result["fits"]:
+        print("It fits.")
+
+
+def data(result: dict[str, Any], tokenizer: Tokenizer) -> None:
+    console = Console(soft_wrap=True)
+    for example in result["examples"]:
+        console.print(
+            Text(printable(f"── {_place(example)} ({example['split']}, {len(example['tokens'])} tokens)"), "dim")
+        )
+        if "labels" in example:
+            labels = printable(", ".join(example["labels"]) or "no label")
+            console.print(Text.assemble(_shortened(tokenizer.decode(example["tokens"])), " → ", (labels, "green")))
+        else:
+            console.print(_coloured(example, tokenizer, console.is_terminal))
+        if "rejected" in example:
+            console.print(
+                Text("rejected:", "dim"), _coloured(example["rejected"], tokenizer, console.is_terminal), sep="\n"
+            )
+    if "trained_tokens" in result:
+        marking = "green" if console.is_terminal else "between ⟦ and ⟧"
+        print(f"\nTrained tokens are {marking}: {result['trained_tokens']:,} of {result['tokens']:,}.")
+    print(f"\nExamples by length in tokens (the limit is {result['max_length']:,})")
+    _bars([(f"{row['from']:,}–{row['to']:,}", f"{row['examples']:,}", row["examples"]) for row in result["lengths"]])
+    if "label_counts" in result:
+        print("\nTraining rows by label")
+        _bars([(label, f"{count:,}", count) for label, count in result["label_counts"].items()])
+    titles = {
+        "skipped": "Skipped",
+        "duplicates": "Repeats of an earlier row",
+        "in_train_and_valid": "In both train and validation",
+    }
+    print()
+    for key, title in titles.items():
+        print(f"{title}: {len(result[key]):,}")
+        for entry in result[key][:_MOST_LISTED]:
+            print(printable(f"  {_place(entry)}" + (f": {entry['reason']}" if "reason" in entry else "")))
+        if len(result[key]) > _MOST_LISTED:
+            print("  … --json lists them all")
+
+
+def comparison(result: dict[str, Any]) -> None:
+    names = [name for name, value in result["tuned"].items() if isinstance(value, float)]
+    if names:
+        table(((name, result["base"][name], result["tuned"][name]) for name in names), ("", "base", "tuned"))
+    for entry in result["answers"]:
+        print(f"\n── {printable(entry['prompt'][-400:].strip())}")
+        table([(entry["base"], entry["tuned"])], ("base", "tuned"))
+    if result["drift"]:
+        print("\nWords whose contextual embeddings moved most (cosine distance)")
+        _bars([(row["word"], f"{row['distance']:.4f}", row["distance"]) for row in result["drift"][: 2 * _MOST_LISTED]])
+        print(f"Plot: {result['plot']}")
+
+
+def diagnosis(result: dict[str, Any]) -> None:
+    if result["backend"]:
+        print(
+            f"macft would use {result['backend']} on {result['device']}, in {result['dtype']}, within {readable(result['budget_bytes'])}."
+        )
+    print("It takes the first of these that is available:\n")
+    table(result["considered"].items())
+    print()
+    login = "yes" if result["hub_login"] else "no; gated models and push need `hf auth login`"
+    facts = {"system": result["system"], "free memory": readable(result["available_memory_bytes"]), "Hub login": login}
+    table([*result["versions"].items(), *facts.items(), ("quantized cache", result["quantized_cache"])])
+    for entry in result["problems"]:
+        print(f"\nProblem: {entry['problem']}\nFix: {entry['fix']}")
+    if not result["problems"]:
+        print("\nNo problems found.")
+
+
+def _bars(rows: list[tuple[str, str, float]]) -> None:
+    largest, width = max(size for _, _, size in rows) or 1, max(len(figure) for _, figure, _ in rows)
+    table((name, figure.rjust(width), "█" * round(_BAR_WIDTH * size / largest)) for name, figure, size in rows)
+
+
+def _coloured(example: dict[str, Any], tokenizer: Tokenizer, in_colour: bool) -> Text:
+    text, end, shown = Text(), 0, 0
+    for trained, run in groupby(example["trained"]):
+        end += len(list(run))
+        decoded = tokenizer.decode(example["tokens"][:end])
+        piece, shown = _shortened(decoded[shown:]), len(decoded)
+        text.append(f"⟦{piece}⟧" if trained and not in_colour else piece, "green" if trained else None)
+    return text
+
+
+def _shortened(text: str) -> str:
+    half = _MOST_CHARACTERS // 2
+    return printable(text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} […] {text[-half:]}")
+
+
+def _place(entry: dict[str, Any]) -> str:
+    return f"{Path(entry['file']).name}, line {entry['line']}"

@@ -1,0 +1,1 @@
+"""One file per export format, their verification, and the Hub."""

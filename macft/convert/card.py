@@ -1,0 +1,103 @@
+"""The model card. It holds no local path and no training row, and users' text stays inside code blocks."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from macft.models.source import About
+
+_LIBRARIES = {"peft": "peft", "hf": "transformers", "mlx": "mlx", "mlx-adapter": "mlx", "gguf": "gguf"}
+_TASKS = {
+    "sft": "supervised tuning",
+    "dpo": "preference tuning (DPO)",
+    "classify": "classification",
+    "multilabel": "multi-label classification",
+}
+
+
+def model_card(repo: str, kind: str, about: About, base: str | None, files: list[Path], has_template: bool) -> str:
+    is_adapter = kind in ("peft", "mlx-adapter")
+    header: dict[str, Any] = {"base_model": base} if base else {}
+    header |= {"base_model_relation": "adapter" if is_adapter else "finetune"} if base else {}
+    header |= {
+        "library_name": _LIBRARIES[kind],
+        "pipeline_tag": "text-classification" if about.labels else "text-generation",
+    }
+    header["tags"] = ["macft", "lora"]
+    what = "A LoRA adapter for" if is_adapter else "A model made from"
+    origin = f"[{base}](https://huggingface.co/{base})" if base else "a model that is not on the Hub"
+    sections = [f"# {repo.rpartition('/')[2]}", f"{what} {origin}, for {_TASKS.get(about.task, 'tuning')}, with macft."]
+    if about.quantize and is_adapter:
+        sections.append(
+            f"It was trained on {int(about.quantize)}-bit weights. On the original ones, its outputs differ a little."
+        )
+    sections += [
+        "## Use",
+        _snippet(repo, kind, about, base or "BASE_MODEL", files, has_template and about.chat is not False),
+    ]
+    for title, content in (("Labels", about.labels), ("Metrics", about.metrics), ("Recipe", about.recipe)):
+        if content:
+            sections += [f"## {title}", f"```json\n{_inert_json(content, indent=2)}\n```"]
+    return f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n" + "\n\n".join(sections) + "\n"
+
+
+def _snippet(repo: str, kind: str, about: About, base: str, files: list[Path], is_chat: bool) -> str:
+    if kind == "gguf":
+        name = next(path.name for path in files if path.suffix.lower() == ".gguf")
+        return f"```sh\nllama-cli --hf-repo {repo} --hf-file {_inert_json(name)}\n```"
+    chat = '[{"role": "user", "content": "Hello"}], add_generation_prompt=True'
+    lines = [f"repo = {repo!r}"]
+    if kind.startswith("mlx"):
+        imports = ["from mlx_lm import generate, load"]
+        if kind == "mlx":
+            lines.append("model, tokenizer = load(repo)")
+        else:
+            imports = [
+                "from huggingface_hub import snapshot_download",
+                *imports,
+                "from transformers import AutoTokenizer",
+            ]
+            lines += [
+                f"model, _ = load({base!r}, adapter_path=snapshot_download(repo))",
+                "tokenizer = AutoTokenizer.from_pretrained(repo)",
+            ]
+        prompt = f"tokenizer.apply_chat_template({chat}, return_dict=False)" if is_chat else '"Hello"'
+        lines.append(f"print(generate(model, tokenizer, {prompt}, max_tokens=50))")
+        return _python(imports, lines)
+
+    loader = "AutoModelForSequenceClassification" if about.labels else "AutoModelForCausalLM"
+    imports = [f"from transformers import {loader}, AutoTokenizer"]
+    lines.append("tokenizer = AutoTokenizer.from_pretrained(repo)")
+    if about.labels:
+        lines.append(f"labels = {_inert_json(about.labels)}")
+    if kind == "peft":
+        imports.insert(0, "from peft import PeftModel")
+        head = (
+            ", num_labels=len(labels), pad_token_id=tokenizer.pad_token_id, ignore_mismatched_sizes=True"
+            if about.labels
+            else ""
+        )
+        lines += [f"base = {loader}.from_pretrained({base!r}{head})", "model = PeftModel.from_pretrained(base, repo)"]
+    else:
+        lines.append(f"model = {loader}.from_pretrained(repo)")
+    if about.labels:
+        lines.append('logits = model(**tokenizer("Your text", return_tensors="pt")).logits[0]')
+        lines.append(
+            f"print(dict(zip(labels, logits.{'softmax(-1)' if about.task == 'classify' else 'sigmoid()'}.tolist())))"
+        )
+    else:
+        encode = f"tokenizer.apply_chat_template({chat}" if is_chat else 'tokenizer("Hello"'
+        lines.append(f'inputs = {encode}, return_tensors="pt")')
+        lines.append("print(tokenizer.decode(model.generate(**inputs, max_new_tokens=50)[0]))")
+    return _python(imports, lines)
+
+
+def _python(imports: list[str], lines: list[str]) -> str:
+    return "```python\n" + "\n".join([*imports, "", *lines]) + "\n```"
+
+
+def _inert_json(value: Any, indent: int | None = None) -> str:
+    """With no character that could end a code block, or open a tag."""
+    return json.dumps(value, indent=indent, ensure_ascii=False).replace("`", r"\u0060").replace("<", r"\u003c")

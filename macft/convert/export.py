@@ -1,0 +1,125 @@
+"""Exporting: choose, write beside the target, check, and only then put it in place."""
+
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from macft.convert import hf, mlx_adapter, mlx_model, peft
+from macft.convert.request import Request
+from macft.errors import MacftError, listing, suggestion
+from macft.files import PARTIAL, remove, require_space, staged
+from macft.models.source import ABOUT, RUN, Source
+from macft.models.tensor_files import FLOATS
+from macft.notices import notice, say
+
+FORMATS = ("peft", "mlx-adapter", "hf", "mlx", "gguf")
+_ADAPTERS = FORMATS[:2]
+_BITS: dict[str, dict[str, int | None]] = {"mlx": {"4": 4, "8": 8}, "gguf": {"8": 8, "q8_0": 8, "f16": None}}
+_FLOAT32_BELOW_PARAMETERS = 500_000_000
+
+
+def export_source(
+    source: Source, to: str, out: Path, *, quantize: int | str | None, dtype: str, merge_into: str, overwrite: bool
+) -> dict[str, Any]:
+    """Returns the check."""
+    from macft.convert import gguf_model  # With the next, slow to import.
+    from macft.convert.verification import verify
+
+    to = to.lower()
+    request = _request(source, to, str(quantize or "none").lower(), dtype.lower(), merge_into.lower())
+    is_file = to == "gguf" and out.suffix.lower() == ".gguf"
+    _check_target(source, out, overwrite)
+    if to not in _ADAPTERS:
+        width = (request.quantize + 0.5) / 8 if request.quantize else FLOATS[request.dtype].itemsize
+        require_space([(out, int(source.model.architecture.parameters * width * (1 + (to == "gguf"))), "the export")])
+    writers: dict[str, Callable[[Request, Path], None]] = {
+        "peft": peft.write,
+        "mlx-adapter": mlx_adapter.write,
+        "hf": hf.write,
+        "mlx": mlx_model.write,
+        "gguf": lambda request, folder: gguf_model.write(request, folder, out.name if is_file else gguf_model.NAME),
+    }
+    target = out.with_name(f"{PARTIAL}{os.getpid()}-files") if is_file else out
+    with staged(target, folder=True) as draft:
+        writers[to](request, draft)
+        say("Written. Loading it again to check it.")
+        check = verify(request, to, draft)
+    if is_file:
+        _unwrap(target, out, overwrite)
+    return check
+
+
+def _request(source: Source, to: str, quantize: str, dtype: str, merge_into: str) -> Request:
+    architecture = source.model.architecture
+    if to not in FORMATS:
+        raise MacftError(f"There is no format {to}. There are {listing(FORMATS)}.{suggestion(to, FORMATS)}")
+    offered = _BITS.get(to, {}) | {"none": None}
+    if quantize not in offered:
+        raise MacftError(f"--quantize cannot be {quantize} for {to}. It takes {listing(offered)}.")
+    if dtype not in ("auto", *FLOATS) or merge_into not in ("auto", "dequantized", "original"):
+        raise MacftError(f"--dtype takes {listing(FLOATS)}, and --merge-into takes dequantized or original.")
+    bits = offered[quantize]
+    if to in _ADAPTERS:
+        if not source.adapter.scales:
+            raise MacftError(
+                f"This is a plain model, with no adapter to write as {to}. Whole models go to hf, mlx or gguf."
+            )
+        if source.bits and not architecture.stored_quantization:
+            notice(
+                f"This adapter was trained on {source.bits}-bit weights. On the original ones, its outputs differ a little."
+            )
+        return Request(source, None, "float32", "original")
+
+    if to == "gguf":
+        dtype = "float16"
+    elif dtype == "auto":
+        is_small = architecture.parameters < _FLOAT32_BELOW_PARAMETERS and source.adapter.scales and not bits
+        dtype = "float32" if is_small or architecture.stored_dtype not in FLOATS else architecture.stored_dtype
+    return Request(source, bits, dtype, _base_to_merge_into(source, to, bits, merge_into))
+
+
+def _base_to_merge_into(source: Source, to: str, bits: int | None, asked: str) -> str:
+    if not source.bits:
+        return "original"
+    has_original = not source.model.architecture.stored_quantization
+    if asked == "original" and not has_original:
+        raise MacftError("This adapter's base is stored quantized. Name the original weights with --base MODEL.")
+    if asked == "auto":
+        # Dequantized weights lie on the grid that they would be rounded to again, which takes a small update away.
+        asked = "original" if has_original and to == "mlx" and bits == source.bits else "dequantized"
+    if source.adapter.scales:
+        trained_on = ", which the adapter was trained on" if asked == "dequantized" else ""
+        say(f"Merging into the {asked} weights{trained_on} (--merge-into).")
+    return asked
+
+
+def _check_target(source: Source, out: Path, overwrite: bool) -> None:
+    needed = [source.model.files.folder, source.model.tokenizer_folder, source.run, Path.cwd()]
+    if any(path and path.resolve().is_relative_to(out.resolve()) for path in needed):
+        raise MacftError(f"{out} holds the source, its base or the working folder. Choose another --out.")
+    if not os.path.lexists(out) or (out.is_dir() and not any(out.iterdir())):
+        return
+    if not overwrite:
+        raise MacftError(f"{out} exists. Choose another --out, or add --overwrite.")
+    if out.is_dir() and (
+        (out / RUN).exists() or not any((out / name).exists() for name in (ABOUT, "config.json", "adapter_config.json"))
+    ):
+        raise MacftError(
+            f"{out} is not an earlier export, so even --overwrite will not replace it. Choose another --out."
+        )
+
+
+def _unwrap(folder: Path, file: Path, overwrite: bool) -> None:
+    """Moves a .gguf file and its Modelfile out of the folder in which they were checked."""
+    modelfile = file.with_name("Modelfile")
+    if modelfile.exists() and not (overwrite and f"./{file.name}\n".encode() in modelfile.read_bytes()):
+        modelfile = file.with_suffix(".Modelfile")
+    try:
+        if modelfile.exists() and not overwrite:
+            raise MacftError(f"{modelfile} exists. Choose another --out, or add --overwrite.")
+        for name, target in (("Modelfile", modelfile), (file.name, file)):
+            with staged(target) as draft:
+                (folder / name).rename(draft)
+    finally:
+        remove(folder)

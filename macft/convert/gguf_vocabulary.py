@@ -1,0 +1,91 @@
+"""A tokenizer as llama.cpp needs it. One that llama.cpp would split otherwise is refused."""
+
+import json
+import re
+from typing import Any
+
+import gguf
+
+from macft.convert.stops import chat_template, stop_tokens
+from macft.errors import MacftError
+from macft.models.source import Source
+
+_AFTER_CONTRACTIONS = r"|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+_WORDS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)" + _AFTER_CONTRACTIONS
+# llama.cpp knows each way of splitting by a name, and not by its pattern.
+_SPLITTERS = {
+    ("bytes and words",): "gpt-2",
+    ("single digits", "bytes and words"): "smollm",
+    (_WORDS % r"\p{N}{1,3}", "bytes"): "llama-bpe",
+    (_WORDS % r"\p{N}", "bytes"): "qwen2",
+}
+_UNMERGEABLE_SCORE = -1e9
+
+
+def add_vocabulary(writer: gguf.GGUFWriter, source: Source) -> None:
+    tokenizer, size = source.model.tokenizer, source.model.architecture.vocabulary
+    described = json.loads(tokenizer.library.backend_tokenizer.to_str())
+    model = described["model"]
+    if model["type"] != "BPE":
+        raise MacftError(f"llama.cpp cannot reproduce this model's {model['type']} tokenizer, so GGUF is refused.")
+    merges = [tuple(merge.split(" ") if isinstance(merge, str) else merge) for merge in model["merges"]]
+    is_sentencepiece = bool(model.get("byte_fallback"))
+
+    texts, kinds = [f"[PAD{index}]" for index in range(size)], [gguf.TokenType.UNUSED] * size
+    entries = [(index, text, gguf.TokenType.NORMAL) for text, index in model["vocab"].items()]
+    entries += [
+        (token["id"], token["content"], gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED)
+        for token in described["added_tokens"]
+    ]
+    for index, text, kind in entries:
+        if index < size:
+            is_byte = is_sentencepiece and re.fullmatch(r"<0x[0-9A-F]{2}>", text)
+            texts[index], kinds[index] = text, gguf.TokenType.BYTE if is_byte else kind
+    writer.add_token_list(texts)
+    writer.add_token_types(kinds)
+
+    if is_sentencepiece:
+        # llama.cpp merges the pair whose result scores highest, where this tokenizer takes the earliest merge.
+        scores = {"".join(merge): -float(rank) for rank, merge in reversed(list(enumerate(merges)))}
+        writer.add_tokenizer_model("llama")
+        writer.add_tokenizer_pre("default")
+        writer.add_token_scores([scores.get(text, _UNMERGEABLE_SCORE) for text in texts])
+        writer.add_add_space_prefix(
+            tokenizer.library.convert_ids_to_tokens(tokenizer.encode(["a"])[0])[0].startswith("▁")
+        )
+    else:
+        writer.add_tokenizer_model("gpt2")
+        writer.add_tokenizer_pre(_splitter(described["pre_tokenizer"] or {}))
+        writer.add_token_merges([" ".join(merge) for merge in merges])
+    _add_special_tokens(writer, source)
+
+
+def _add_special_tokens(writer: gguf.GGUFWriter, source: Source) -> None:
+    tokenizer, template = source.model.tokenizer, chat_template(source)
+    opening, library = tokenizer.frame[0], tokenizer.library
+    writer.add_add_bos_token(bool(opening))
+    writer.add_add_eos_token(False)
+    writer.add_eos_token_id(tokenizer.eos)
+    bos = opening[0] if opening else library.bos_token_id
+    known = [(writer.add_bos_token_id, bos), (writer.add_unk_token_id, library.unk_token_id)]
+    end_of_turn = tokenizer.encode([template.end_of_turn])[0] if template and template.end_of_turn else []
+    others = [token for token in dict.fromkeys([*end_of_turn, *stop_tokens(source)]) if token != tokenizer.eos]
+    for add, token in [*known, *zip((writer.add_eot_token_id, writer.add_eom_token_id), others)]:
+        if token is not None:
+            add(token)
+    if template:
+        writer.add_chat_template(template.text)
+
+
+def _splitter(pre_tokenizer: dict[str, Any]) -> str:
+    def describe(step: dict[str, Any]) -> str:
+        if step.get("type") == "ByteLevel" and not step["add_prefix_space"]:
+            return "bytes and words" if step["use_regex"] else "bytes"
+        if step.get("type") == "Digits" and step["individual_digits"]:
+            return "single digits"
+        return str(step.get("pattern", {}).get("Regex", step.get("type")))
+
+    steps = tuple(map(describe, pre_tokenizer.get("pretokenizers", [pre_tokenizer])))
+    if steps not in _SPLITTERS:
+        raise MacftError("This tokenizer splits text in a way that macft cannot name to llama.cpp, so GGUF is refused.")
+    return _SPLITTERS[steps]

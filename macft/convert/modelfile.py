@@ -1,0 +1,55 @@
+"""An Ollama Modelfile. Its Go template is made from what the Jinja one puts around marked messages."""
+
+import json
+import re
+
+from macft.convert.stops import chat_template, stop_tokens
+from macft.data.chat_template import MARK, ChatTemplate
+from macft.data.rows import SkipRow
+from macft.errors import MacftError
+from macft.models.source import Source
+
+
+def modelfile(source: Source, gguf_name: str) -> str:
+    if not re.fullmatch(r'[^\r\n"]+', gguf_name):
+        raise MacftError("A Modelfile cannot name a file with a quotation mark or a line break in it.")
+    template, tokenizer = chat_template(source), source.model.tokenizer
+    lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{_go_template(template) if template else "{{ .Prompt }}"}"""']
+    stops = [tokenizer.decode([token]) for token in stop_tokens(source)]
+    lines += [f'PARAMETER stop "{text}"' for text in stops if re.fullmatch(r'[^\r\n"]+', text)]
+    return "\n".join(lines) + "\n"
+
+
+def _go_template(template: ChatTemplate) -> str:
+    opening, after_user, after_answer, after_last = _around(template, "user", "assistant", "user")
+    before_system, after_system = opening, "\n\n"
+    if template.takes_system and len(found := _around(template, "system", "user")) == 3:
+        before_system, after_system = found[:2]
+    # Ollama's tokenizer adds the opening token itself.
+    bos = template.tokenizer.decode(template.tokenizer.frame[0])
+    opening, before_system = opening.removeprefix(bos), before_system.removeprefix(bos)
+    return (
+        f"{{{{ if .System }}}}{_literal(before_system)}{{{{ .System }}}}{_literal(after_system)}"
+        f"{{{{ else }}}}{_literal(opening)}{{{{ end }}}}"
+        '{{ range $i, $m := .Messages }}{{ if eq $m.Role "user" }}{{ $m.Content }}'
+        f"{{{{ if eq (len (slice $.Messages $i)) 1 }}}}{_literal(after_last)}{{{{ else }}}}{_literal(after_user)}{{{{ end }}}}"
+        f'{{{{ else if eq $m.Role "assistant" }}}}{{{{ $m.Content }}}}{_literal(after_answer)}{{{{ end }}}}{{{{ end }}}}'
+    )
+
+
+def _around(template: ChatTemplate, *roles: str) -> list[str]:
+    try:
+        pieces = template.render([{"role": role, "content": MARK} for role in roles], prompt=True).split(MARK)
+    except SkipRow as error:
+        raise MacftError(f"Cannot write a Modelfile for a chat of several turns: {error}.") from None
+    if len(pieces) != len(roles) + 1 and roles[0] != "system":
+        raise MacftError("Cannot write a Modelfile: the chat template leaves out or repeats turns.")
+    return pieces
+
+
+def _literal(text: str) -> str:
+    """As a Go string, in which nothing can be read as an action or end the Modelfile's quotation."""
+    if not text:
+        return ""
+    escaped = "".join(r"\x22" if letter == '"' else json.dumps(letter, ensure_ascii=False)[1:-1] for letter in text)
+    return f'{{{{ "{escaped}" }}}}'

@@ -1,0 +1,139 @@
+"""Uploading an export to the Hugging Face Hub, in one commit. Nothing on disk is changed."""
+
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+from huggingface_hub import errors
+from huggingface_hub.utils import validate_repo_id
+from safetensors import safe_open
+
+from macft.convert.card import model_card
+from macft.errors import MacftError, first_line
+from macft.files import read_json
+from macft.models.adapter_formats import CONFIG, MLX_WEIGHTS, PEFT_WEIGHTS
+from macft.models.hub import NETWORK_ERRORS, hub_id
+from macft.models.source import ABOUT, RUN, About, read_about
+from macft.models.tensor_files import list_tensors
+from macft.notices import notice
+
+# Only these leave the machine, whatever else lies in the folder.
+_FILES = [CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS, ABOUT, "config.json", "generation_config.json", "model*.safetensors*"]
+_FILES += [
+    "tokenizer*",
+    "chat_template.jinja",
+    "special_tokens_map.json",
+    "vocab.*",
+    "merges.txt",
+    "*.gguf",
+    "Modelfile",
+]
+_MAY_NAME_PATHS = (CONFIG, "config.json", "tokenizer_config.json")
+_LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN, using a token that can write."
+
+
+def check_login(repo: str) -> None:
+    with _explained(repo):
+        about = huggingface_hub.HfApi().whoami()
+    if about.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise MacftError(f"The Hub token can only read, so the push to {repo} would fail. {_LOG_IN}")
+
+
+def push(path: Path, repo: str, *, public: bool = False, base: str | None = None) -> str:
+    """Returns the repository's address."""
+    folder = path / "adapter" if (path / RUN).is_file() else path
+    files = (
+        [path]
+        if path.is_file()
+        else sorted({file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()})
+    )
+    kind = _kind(files)
+    if kind is None:
+        raise MacftError(f"{path} is neither a finished run nor an export.")
+    about = (read_about(folder) if folder.is_dir() else None) or About()
+    base = _base(folder, about, base)
+    has_template = any(file.name == "chat_template.jinja" for file in files)
+    with _explained(repo):
+        api = huggingface_hub.HfApi()
+        url = _repository(api, repo, public)
+        contents: dict[str, Path | bytes] = {file.name: _without_paths(file, base) for file in files}
+        contents["README.md"] = model_card(url.repo_id, kind, about, base, files, has_template).encode()
+        operations = [huggingface_hub.CommitOperationAdd(name, content) for name, content in contents.items()]
+        api.create_commit(url.repo_id, operations, commit_message="Upload with macft")
+    return str(url)
+
+
+def _repository(api: huggingface_hub.HfApi, repo: str, public: bool) -> huggingface_hub.RepoUrl:
+    try:
+        return api.create_repo(repo, private=not public)
+    except errors.HfHubHTTPError as error:
+        if error.response.status_code != 409:
+            raise
+    url = api.create_repo(repo, private=not public, exist_ok=True)
+    if not public and api.model_info(url.repo_id).private is False:
+        raise MacftError(f"{url.repo_id} exists and is public. Add --public to upload to it anyway.")
+    return url
+
+
+def _kind(files: list[Path]) -> str | None:
+    names = {file.name for file in files}
+    weights = [file for file in files if file.suffix == ".safetensors"]
+    if any(name.lower().endswith(".gguf") for name in names):
+        return "gguf"
+    if CONFIG in names and weights:
+        return "peft" if PEFT_WEIGHTS in names else "mlx-adapter"
+    if "config.json" not in names or not weights:
+        return None
+    list_tensors(weights[0])  # Refuses a damaged file.
+    with safe_open(weights[0], "numpy") as file:
+        return "mlx" if (file.metadata() or {}).get("format") == "mlx" else "hf"
+
+
+def _base(folder: Path, about: About, given: str | None) -> str | None:
+    if given and hub_id(given) is None:
+        raise MacftError(f"--base should be a Hub id, such as owner/model, not {given}.")
+    config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
+    found = hub_id(given or config.get("base_model_name_or_path") or config.get("model") or about.base_model or "")
+    if found is None:
+        notice("The base model's Hub id is not known, so the card cannot name it. Give it with --base owner/model.")
+    return found
+
+
+def _without_paths(file: Path, base: str | None) -> Path | bytes:
+    if file.name not in _MAY_NAME_PATHS:
+        return file
+
+    def cleaned(key: str, value: Any) -> Any:
+        if key in ("base_model_name_or_path", "model") and base:
+            return base
+        is_path = (
+            isinstance(value, str) and len(value) > 1 and (os.path.isabs(value) or value.startswith(("~", "./", "../")))
+        )
+        return Path(value).name if is_path else value
+
+    return json.dumps({key: cleaned(key, value) for key, value in read_json(file).items()}, indent=2).encode()
+
+
+@contextmanager
+def _explained(repo: str) -> Iterator[None]:
+    try:
+        validate_repo_id(repo)
+        if huggingface_hub.get_token() is None:
+            raise MacftError(f"Pushing to {repo} needs a Hub login, and there is no token. {_LOG_IN}")
+        yield
+    except errors.HFValidationError:
+        raise MacftError(f"{repo} is not a repository name such as owner/name.") from None
+    except (*NETWORK_ERRORS, RuntimeError, ValueError) as error:
+        status = getattr(getattr(error, "response", None), "status_code", None)
+        if status in (401, 403):
+            raise MacftError(
+                f"The Hub refused access to {repo} ({status}). Check the owner's name. {_LOG_IN}"
+            ) from None
+        cause = first_line(error).replace(huggingface_hub.get_token() or "\0", "…")
+        raise MacftError(
+            f"The push to {repo} failed ({cause}). Nothing here has changed: check the connection, and try again."
+        ) from None

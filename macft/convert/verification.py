@@ -1,0 +1,134 @@
+"""Loading an export again, and comparing it with its source on a few inputs."""
+
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from macft.backends.choice import backend_module, is_installed
+from macft.convert import gguf_model
+from macft.convert.mlx_model import mlx_lm_difference
+from macft.convert.reference import Reader, outputs
+from macft.convert.request import Request
+from macft.data.examples import Examples
+from macft.errors import MacftError
+from macft.models.source import Source, open_source
+from macft.models.tokenizer import has_tokenizer
+from macft.notices import notice
+
+_INPUTS, _INPUT_TOKENS = 3, 64
+_SAMPLES = [
+    "What is the capital of France? Answer in one word.",
+    "def add(a, b):\n    return a + b  # 12 + 30 = 42",
+    "Das Café öffnet um neun. 你好，世界。",
+]
+# The largest relative error that each way of storing weights explains.
+_TOLERANCES: dict[str | int, float] = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.15, 8: 0.2, 4: 0.8}
+_LIBRARY_TOLERANCE = 5e-3
+_LIBRARIES = {
+    "peft": ("torch", "peft"),
+    "hf": ("torch", "transformers"),
+    "mlx": ("mlx", "mlx_lm"),
+    "mlx-adapter": ("mlx", "mlx_lm"),
+}
+# A library loads the whole model at once, which for a larger one would need more memory than training did.
+_MOST_PARAMETERS_FOR_LIBRARY = 600_000_000
+_WORRYING_SURVIVAL = 0.8
+
+
+def verify(request: Request, to: str, folder: Path) -> dict[str, Any]:
+    source, is_adapter = request.source, to in ("peft", "mlx-adapter")
+    sequences = _inputs(source)
+    expected = outputs(Reader.of(request.base, source.adapter), sequences)
+    found = outputs(_reopened(request, to, folder), sequences)
+    gap, tolerance = (
+        _relative_gap(found, expected),
+        _TOLERANCES["float32" if is_adapter else request.quantize or request.dtype],
+    )
+    if not gap <= tolerance:
+        raise MacftError(
+            f"The export failed its check, and was not kept: its outputs are {gap:.1%} off, and {tolerance:.1%} is allowed."
+        )
+
+    check: dict[str, Any] = {"passed": True, "max_gap": float(np.abs(found - expected).max()), "relative_gap": gap}
+    check |= {"tolerance": tolerance, "inputs": len(sequences), "tuning_survived": None}
+    check["merged_into"] = request.merge_into if source.bits and source.adapter.scales and not is_adapter else None
+    if source.adapter.scales and not is_adapter and (request.quantize or request.dtype != "float32"):
+        untuned = outputs(Reader.of(request.base, source.adapter.without_lora()), sequences)
+        check["tuning_survived"] = _survival(found - untuned, expected - untuned)
+    return check | _library_check(request, to, folder, sequences, found)
+
+
+def _reopened(request: Request, to: str, folder: Path) -> Reader:
+    source = request.source
+    if to == "gguf":
+        return gguf_model.read_back(next(folder.glob("*.gguf")), source.model.architecture)
+    reopened = open_source(str(folder), source.model.name if to in ("peft", "mlx-adapter") else None)
+    if has_tokenizer(source.model.tokenizer_folder) and reopened.model.tokenizer.encode(
+        _SAMPLES
+    ) != source.model.tokenizer.encode(_SAMPLES):
+        raise MacftError("The export failed its check, and was not kept: its tokenizer gives other tokens.")
+    return Reader.of(reopened.model.weights(), reopened.adapter)
+
+
+def _library_check(
+    request: Request, to: str, folder: Path, sequences: list[np.ndarray], found: np.ndarray
+) -> dict[str, Any]:
+    """The same files, in the library that they are for."""
+    source, architecture = request.source, request.source.model.architecture
+    backend, package = _LIBRARIES.get(to, ("", "llama.cpp"))
+    name = package.replace("_", "-")
+    difference = mlx_lm_difference(architecture) if backend == "mlx" else None
+    obstacles = [
+        (not backend, "macft read the file back with the gguf library, and did not run it or its tokenizer there"),
+        (not (backend and is_installed(backend) and find_spec(package)), f"it needs {name} and {backend} installed"),
+        (architecture.parameters > _MOST_PARAMETERS_FOR_LIBRARY, "it would load the whole model into memory"),
+        (to == "peft" and architecture.stored_quantization, "its base is MLX-quantized; export the base to hf first"),
+        (not source.writes and not source.about.labels, "this encoder has no head"),
+        (difference and difference[1] < _INPUT_TOKENS, difference and difference[0]),
+    ]
+    if reason := next((reason for applies, reason in obstacles if applies), None):
+        return {"library": None, "library_gap": None, "not_checked": [f"Loading in {name}: {reason}"]}
+    base, adapter = (folder, None) if to in ("hf", "mlx") else (source.model.weights().folder, folder)
+    gap = _relative_gap(backend_module(backend, "stock").outputs(base, adapter, source.about.labels, sequences), found)
+    if not gap <= _LIBRARY_TOLERANCE:
+        raise MacftError(f"The export failed its check, and was not kept: in {name}, its outputs are {gap:.1%} off.")
+    return {"library": name, "library_gap": gap, "not_checked": []}
+
+
+def _inputs(source: Source) -> list[np.ndarray]:
+    """Held-out rows where there are some, since the tuning shows most on them."""
+    architecture = source.model.architecture
+    length = min(_INPUT_TOKENS, architecture.context)
+    if source.held_out:
+        examples = Examples.load(source.held_out)
+        return [examples.sequences(index)[0][-length:] for index in range(min(len(examples), _INPUTS))]
+    if not has_tokenizer(source.model.tokenizer_folder):
+        return list(np.random.default_rng(0).integers(3, architecture.vocabulary, (_INPUTS, min(length, 24))))
+    tokenizer = source.model.tokenizer
+    return [np.array((tokenizer.frame[0] + ids)[:length]) for ids in tokenizer.encode(_SAMPLES)]
+
+
+def _relative_gap(found: np.ndarray, expected: np.ndarray) -> float:
+    # A few small logits of a classifier are no measure of scale.
+    return float(
+        np.sqrt(
+            np.square(found - expected).mean()
+            / max(1.0 if expected.shape[1] < 200 else 1e-12, np.square(expected).mean())
+        )
+    )
+
+
+def _survival(kept: np.ndarray, tuning: np.ndarray) -> float | None:
+    """How far the export's outputs lie along the way from the base's to the tuned model's."""
+    if tuning.shape[1] > 1:  # Adding the same to every logit changes nothing.
+        tuning = tuning - tuning.mean(axis=1, keepdims=True)
+    if not (size := float(np.square(tuning).sum())):
+        return None
+    share = float((kept * tuning).sum()) / size
+    if share < _WORRYING_SURVIVAL:
+        notice(
+            f"Only {max(share, 0):.0%} of the tuning survived the rounding. Use more bits, or export the adapter itself."
+        )
+    return share

@@ -1,0 +1,1 @@
+"""Using a model or adapter: generating, predicting, embedding and scoring."""

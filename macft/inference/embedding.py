@@ -1,0 +1,50 @@
+"""Contextual embeddings: the mean of the last hidden states over a text's tokens, or over one word's."""
+
+import re
+
+import numpy as np
+
+from macft.data.examples import ExampleBuilder, Tokens
+from macft.errors import MacftError
+from macft.inference.inputs import Texts
+from macft.tasks.reading import Reading
+from macft.training.engine import Engine
+
+
+def embed(engine: Engine, reading: Reading, given: Texts) -> np.ndarray:
+    builder = ExampleBuilder()
+    for number, text in enumerate(given.texts):
+        builder.add(number, _marked(reading, number, text, given.words[number] if given.words else None))
+    examples, batcher = builder.build(), engine.batcher(0)
+
+    def pool() -> np.ndarray:
+        vectors = np.zeros((len(examples), engine.architecture.hidden), np.float32)
+        for part, arranged in engine.arrangements(batcher, examples, range(len(examples))):
+            hidden = engine.backend.hidden(batcher.fill(arranged, engine.embeddings, None))[: arranged.picked_count]
+            counts = np.array([len(strand.picked) for strand in arranged.packed.strands])
+            vectors[part] = np.add.reduceat(hidden, np.cumsum(counts) - counts) / counts[:, None]
+            engine.watch()
+        return vectors
+
+    return engine.guarded(pool)
+
+
+def find_word(word: str, text: str) -> re.Match[str] | None:
+    whole = re.search(rf"(?<!\w){re.escape(word)}(?!\w)", text, re.IGNORECASE)
+    # Some scripts put no spaces between words.
+    return whole or (None if word.isascii() else re.search(re.escape(word), text))
+
+
+def _marked(reading: Reading, number: int, text: str, word: str | None) -> Tokens:
+    tokenizer = reading.model.tokenizer
+    (before, after), (ids, spans) = tokenizer.frame, tokenizer.encode_with_spans(text)
+    room = reading.max_length - len(before) - len(after)
+    if len(ids) > room:
+        reading.cut.append(len(before) + len(ids) + len(after))
+    found = find_word(word, text) if word else None
+    start, end = found.span() if found else (0, 0 if word else len(text))
+    marks = [not word or (first < end and last > start) for first, last in spans[:room]]
+    if not any(marks):
+        problem = f"does not hold the word {word!r} within {reading.max_length:,} tokens" if word else "is empty"
+        raise MacftError(f"Text {number + 1} {problem}.")
+    return Tokens(before + ids[:room] + after, bytearray([0] * len(before) + marks + [0] * len(after)))

@@ -1,0 +1,53 @@
+"""Texts to predict or embed, from a file or from Python."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from macft.data.columns import find_column, is_bookkeeping
+from macft.data.readers import kind_of
+from macft.data.rows import BadRow, Row, SkipRow, as_text
+from macft.data.shapes import SAMPLE_ROWS, cell, columns_of, text_column
+from macft.data.sources import choose_split, find_splits, read_rows
+from macft.errors import MacftError, listing
+from macft.recipe import Data
+
+
+@dataclass(frozen=True)
+class Texts:
+    texts: list[str]
+    words: list[str] | None = None
+    """For each text, a word in it."""
+
+
+def read_texts(given: Any, settings: Data, trained_on: str = "auto") -> Texts:
+    """`given` is a text, a list of texts or rows, a table, or a file. In a .txt file, each line is a text."""
+    if isinstance(given, str) and not (kind_of(Path(given)) and os.path.isfile(given)):  # noqa: PTH113 (never raises)
+        return Texts([given])
+    if isinstance(given, list | tuple) and all(isinstance(text, str) for text in given):
+        return Texts(
+            [_text(Row("the list given", number, {"text": text}), "text") for number, text in enumerate(given, 1)]
+        )
+    if settings.text_unit == "auto":
+        settings = settings.model_copy(update={"text_unit": "lines"})
+    rows = list(read_rows(choose_split(find_splits(given), "test", "valid", "train"), settings))
+    if not rows:
+        raise MacftError(f"{given if isinstance(given, str | os.PathLike) else 'The table'} has no rows.")
+    columns = columns_of(rows[:SAMPLE_ROWS])
+    if settings.text_column == "auto" and trained_on in columns:
+        column: str | None = trained_on
+    else:
+        others = [name for name in columns if not is_bookkeeping(name)]
+        column = text_column(rows[:SAMPLE_ROWS], settings) or (others[0] if len(others) == 1 else None)
+    if column is None:
+        raise MacftError(f"Cannot tell which column holds the text: {listing(columns)}. Name it with data.text_column.")
+    word = find_column([name for name in columns if name != column], ("word",), "text_column")
+    return Texts([_text(row, column) for row in rows], [_text(row, word) for row in rows] if word else None)
+
+
+def _text(row: Row, column: str) -> str:
+    try:
+        return as_text(cell(row.fields, column), "text")
+    except (SkipRow, BadRow) as problem:
+        raise MacftError(f"{row.place}: {problem}.") from None

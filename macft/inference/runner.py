@@ -1,0 +1,138 @@
+"""A source that is ready to run: its engine, its chat template, and its way of reading data."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from macft.data.chat_template import ChatTemplate, choose_template
+from macft.data.chat_tokens import render_prompt
+from macft.data.conversations import read_conversation
+from macft.data.examples import Examples
+from macft.data.rows import BadRow, SkipRow, as_text
+from macft.data.sources import choose_split, find_splits
+from macft.errors import MacftError
+from macft.inference import generation
+from macft.inference.inputs import Texts, read_texts
+from macft.inference.loading import load_engine
+from macft.models.adapter import B
+from macft.models.source import Source
+from macft.models.tensor_files import read_tensors
+from macft.notices import notice
+from macft.recipe import Data, Machine
+from macft.tasks.classifier import Classifier
+from macft.tasks.dataset import read_splits, task_for
+from macft.tasks.reading import Reading
+from macft.training.engine import Engine
+from macft.training.run_folder import START
+
+Prompt = str | list[dict[str, Any]]
+_COLUMN_KEYS = ("text_column", "label_column", "prompt_column", "completion_column")
+
+
+class Runner:
+    def __init__(self, source: Source, machine: Machine, data: dict[str, Any], engine: Engine | None = None) -> None:
+        self.source, self.task = source, task_for(source.about)
+        self._machine, self._data, self._engine = machine, data, engine
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            self._engine = load_engine(self.source, self._machine)
+        return self._engine
+
+    def close(self) -> None:
+        if self._engine:
+            self._engine.backend.close()
+            self._engine = None
+
+    @cached_property
+    def template(self) -> ChatTemplate | None:
+        """None for a model that continues plain text."""
+        source, setting = self.source, self._data.get("chat_template")
+        if source.chat_template:
+            return ChatTemplate(source.chat_template, "model", source.model.tokenizer)
+        has_one = source.about.chat is not False and source.model.tokenizer.library.chat_template
+        return choose_template(setting or "model", source.model, uses_tools=False) if setting or has_one else None
+
+    def prompt_tokens(self, prompt: Prompt) -> list[int]:
+        tokenizer = self.source.model.tokenizer
+        try:
+            if self.template:
+                return render_prompt(self.template, read_conversation(prompt).messages)
+            if not isinstance(prompt, str):
+                raise MacftError("This model continues plain text, and has no chat template. Give it a text.")
+            return tokenizer.frame[0] + tokenizer.encode([as_text(prompt, "prompt")])[0] or [tokenizer.eos]
+        except (SkipRow, BadRow) as problem:
+            raise MacftError(f"Cannot use this prompt: {problem}.") from None
+
+    def answer(
+        self, prompt: list[int], max_tokens: int, temperature: float = 0.0, seed: int | None = None
+    ) -> Iterator[str]:
+        tokenizer = self.source.model.tokenizer
+        stops = self.template.stops if self.template else tokenizer.model_stops
+        tokens = generation.sample_tokens(self.engine, prompt, stops, max_tokens, temperature, seed)
+        for index, piece in enumerate(generation.as_text(tokenizer, prompt, tokens)):
+            yield piece.lstrip(" ") if self.template and not index else piece
+
+    def reading(self, *inherited: str) -> Reading:
+        return Reading(self.source.model, self._settings("max_length", *inherited))
+
+    def texts(self, given: Any) -> Texts:
+        return read_texts(given, self._settings(), self.source.about.recipe.get("data.text_column", "auto"))
+
+    def examples(self, data: Any) -> Examples:
+        """To score: the given data, or else the rows that the run held out."""
+        about = self.source.about
+        if data is None:
+            if self.source.held_out is None:
+                raise MacftError("No held-out rows are stored here. Name the data to score, with --data FILE.")
+            return Examples.load(self.source.held_out)
+        reading = self.reading(*_COLUMN_KEYS)
+        reading.template = self.template if self.source.writes else None
+        task = about.task if about.labels or about.recipe else "auto"
+        name, _, (examples,) = read_splits(reading, [choose_split(find_splits(data), "test", "valid", "train")], task)
+        if name != about.task:
+            raise MacftError(f"This is data for {name}, and the model was not trained for that.")
+        reading.announce()
+        if name != "dpo":
+            return examples
+        with self.untuned(from_start=True):
+            return replace(examples, reference=self.results(examples)[:, 0])
+
+    def results(self, examples: Examples) -> np.ndarray:
+        return self.finite(self.engine.results(self.task, examples))
+
+    def scores(self, examples: Examples) -> dict[str, Any]:
+        task, results = self.task, self.results(examples)
+        return task.metrics(examples, results) | (
+            task.details(examples, results) if isinstance(task, Classifier) else {}
+        )
+
+    @contextmanager
+    def untuned(self, *, from_start: bool = False) -> Iterator[None]:
+        """Within the block, the model is the base alone or, with `from_start`, as its run began."""
+        tensors, run = self.source.adapter.tensors, self.source.run
+        before = {name: np.zeros_like(value) if name.endswith(B) else value for name, value in tensors.items()}
+        if from_start and run and (run / START).is_file():
+            before |= read_tensors(run / START)
+        elif from_start and not run and self.source.about.task == "dpo":
+            notice("Without its run folder, this adapter is compared with the plain base.")
+        self.engine.backend.restore("weights", before)
+        try:
+            yield
+        finally:
+            self.engine.backend.restore("weights", tensors)
+
+    def finite(self, values: np.ndarray) -> np.ndarray:
+        if not np.isfinite(values).all():
+            raise generation.not_finite(self.engine)
+        return values
+
+    def _settings(self, *inherited: str) -> Data:
+        about = self.source.about
+        trained = {key: about.recipe[f"data.{key}"] for key in inherited if f"data.{key}" in about.recipe}
+        return Data(**{"train": "", "labels": about.labels or "auto", **trained, **self._data})

@@ -1,0 +1,1 @@
+"""Hardware, the memory model, and the choice of settings."""

@@ -1,0 +1,60 @@
+"""What would fit: the longest sequence, and the smallest changes to a job that does not."""
+
+from bisect import bisect_left
+from dataclasses import replace
+
+from macft.files import readable
+from macft.planning.planner import Plan, make_plan
+from macft.planning.workload import Workload
+from macft.recipe import Machine, Recipe
+
+
+def longest_that_fits(plan: Plan, machine: Machine, work: Workload | None = None) -> int:
+    """In tokens, up to the model's context. 0 if none does."""
+    job = work or plan.work
+    lengths = sorted({*range(16, job.architecture.context, 16), job.architecture.context})
+    count = bisect_left(lengths, True, key=lambda n: not make_plan(job.one_example(n), plan.device, machine).fits)
+    return lengths[count - 1] if count else 0
+
+
+def changes_that_fit(plan: Plan, recipe: Recipe) -> list[str]:
+    work, device, free = plan.work, plan.device, Machine()
+    pinned = [
+        key
+        for key in ("micro_batch_tokens", "recompute", "loss_chunk", "offload")
+        if getattr(recipe.machine, key) != "auto"
+    ]
+    if pinned and make_plan(work, device, free).fits:
+        return [" ".join(f"machine.{key}=auto" for key in pinned)]
+
+    changes: dict[str, Workload] = {}
+    if not work.architecture.stored_quantization:
+        changes |= {f"quantize={bits}": replace(work, bits=bits) for bits in (8, 4) if bits < (work.bits or 16)}
+    lean_name, lean = next(reversed(changes.items()), ("", work))
+    if not recipe.lora.init:
+        for divisor in (2, 4):
+            if rank := recipe.lora.rank // divisor:
+                changes[f"lora.rank={rank}"] = replace(work, trained_parameters=work.trained_parameters // divisor)
+    found: dict[str, str] = {}
+    for name, changed in changes.items():
+        if make_plan(changed, device, free).fits:
+            found.setdefault(name.partition("=")[0], name)
+    if device.dtype == "float32" and make_plan(work, replace(device, dtype="bfloat16"), free).fits:
+        found["dtype"] = "machine.dtype=bfloat16"
+    if length := longest_that_fits(plan, free):
+        found["length"] = f"data.max_length={length}"
+    elif not found and (length := longest_that_fits(plan, free, lean)):
+        found["length"] = f"{lean_name} with data.max_length={length}"
+    return list(found.values())
+
+
+def refusal(plan: Plan, recipe: Recipe) -> str:
+    return (
+        f"This does not fit: it needs {readable(plan.footprint.total)}, of which {readable(plan.footprint.weights)} "
+        f"is weights, and the budget on {plan.device.description} is {readable(plan.device.budget)}. "
+        + way_out(changes_that_fit(plan, recipe))
+    )
+
+
+def way_out(changes: list[str]) -> str:
+    return f"Any of these would fit: {'; '.join(changes)}." if changes else "It needs a smaller model, or more memory."

@@ -1,0 +1,70 @@
+"""Which backend and device would be used and why, and what is wrong with the install."""
+
+import platform
+import shutil
+import sys
+from importlib import metadata
+from typing import Any
+
+from macft import __version__
+from macft.backends import choice, host_memory
+from macft.backends.protocol import Device
+from macft.errors import MacftError
+from macft.models import quantized_cache
+from macft.recipe import Machine
+
+_PACKAGES = ("mlx", "mlx-lm", "torch", "triton", "transformers", "huggingface-hub", "numpy")
+_SLOW_BLAS_RATE = 10e9
+
+
+def diagnose(machine: Machine) -> dict[str, Any]:
+    import huggingface_hub
+
+    probes = {f"{backend} on {name}": choice.probe(backend, name) for backend, name in choice.PREFERENCE}
+    problems, device = [], None
+    try:
+        device = choice.choose_device(machine)
+    except MacftError as error:
+        fix = 'From macft\'s folder, run: pip install ".[torch]" or pip install ".[mlx]".'
+        problems.append({"problem": str(error).removesuffix(" `macft doctor` says more."), "fix": fix})
+    return {
+        "backend": device and device.backend,
+        "device": device and device.name,
+        "dtype": device and device.dtype,
+        "budget_bytes": device and device.budget,
+        "considered": {
+            name: f"available ({found.description})" if isinstance(found, Device) else found
+            for name, found in probes.items()
+        },
+        "versions": {"macft": __version__, "python": platform.python_version()} | _versions(),
+        "system": platform.platform(),
+        "available_memory_bytes": host_memory.available(),
+        "hub_login": huggingface_hub.get_token() is not None,
+        "quantized_cache": str(quantized_cache.root()),
+        "problems": problems + _problems(probes),
+    }
+
+
+def _versions() -> dict[str, str]:
+    found = {name: next(iter(metadata.distributions(name=name)), None) for name in _PACKAGES}
+    return {name: distribution.version for name, distribution in found.items() if distribution}
+
+
+def _problems(probes: dict[str, Device | str]) -> list[dict[str, str]]:
+    problems = []
+    if explanation := choice.platform_problem():
+        problem, _, fix = explanation.rpartition(". ")
+        problems.append((f"{problem}.", fix))
+    cuda = probes["torch on cuda"]
+    if shutil.which("nvidia-smi") and choice.is_installed("torch") and isinstance(cuda, str):
+        fix = "Run: pip install --force-reinstall torch, choosing a CUDA build that nvidia-smi's driver supports."
+        problems.append((f"This machine has NVIDIA's driver, but {cuda}.", fix))
+    for backend in ("mlx", "torch"):
+        if isinstance(found := probes[f"{backend} on cpu"], str) and choice.is_installed(backend):
+            problems.append((f"{found}.", f"Install macft's '{backend}' extra again, in a new environment."))
+    if sys.platform == "linux" and isinstance(probes["mlx on cpu"], Device):
+        rate = choice.backend_module("mlx", "device").cpu_matrix_rate()
+        if rate < _SLOW_BLAS_RATE:
+            fix = "To use MLX here, install libopenblas0-pthread and set LD_PRELOAD=libopenblas.so.0. torch is not affected."
+            problems.append((f"MLX's own BLAS on Linux is slow: {rate / 1e9:.1f} GFLOP/s.", fix))
+    return [{"problem": problem, "fix": fix} for problem, fix in problems]

@@ -1,0 +1,77 @@
+"""A checkpoint is a PEFT adapter, Adam's moments under the same names, and the run's `Progress`."""
+
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from macft.errors import MacftError
+from macft.files import discard, read_json, staged, write_json
+from macft.models.adapter import Tensors
+from macft.models.adapter_formats import PEFT_PREFIX, PEFT_WEIGHTS
+from macft.models.source import Source, checkpoint_folders, write_adapter
+from macft.models.tensor_files import read_tensors, write_tensors
+from macft.notices import notice
+from macft.training.progress import Progress
+
+KEPT = 3
+MOMENTS = ("first", "second")
+_OPTIMIZER, _PROGRESS = "optimizer.safetensors", "progress.json"
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    progress: Progress
+    state: dict[str, Tensors]
+    """`weights`, `first` and `second`."""
+
+
+def save_checkpoint(run: Path, checkpoint: Checkpoint, template: Source, dropout: float) -> None:
+    """`template` is the adapter as it started. Keeps the newest few checkpoints, and the best."""
+    progress, state = checkpoint.progress, checkpoint.state
+    if not all(np.isfinite(value).all() for tensors in state.values() for value in tensors.values()):
+        raise MacftError(
+            "Training has diverged: the adapter is no longer finite, and was not saved. Lower train.learning_rate."
+        )
+    with staged(_folder(run, progress.step), folder=True) as draft:
+        write_adapter(draft, replace(template, adapter=replace(template.adapter, tensors=state["weights"])), dropout)
+        write_tensors(
+            draft / _OPTIMIZER, {f"{name}.{part}": value for part in MOMENTS for name, value in state[part].items()}
+        )
+        write_json(draft / _PROGRESS, asdict(progress))
+    for folder in checkpoint_folders(run)[KEPT:]:
+        if folder != _folder(run, progress.best_step):
+            discard(folder)
+
+
+def last_checkpoint(run: Path, like: Tensors) -> Checkpoint | None:
+    """The newest that can be read. A damaged one is set aside under another name."""
+    for folder in checkpoint_folders(run):
+        try:
+            return _read(folder, like)
+        except (MacftError, KeyError, TypeError) as error:
+            notice(f"The checkpoint {folder.name} is damaged ({error}). Going back to the one before.")
+            aside = folder.with_name(f"damaged-{folder.name}")
+            if aside.exists():
+                discard(aside)
+            folder.rename(aside)
+    return None
+
+
+def saved_weights(run: Path, step: int) -> Tensors:
+    return _weights(_folder(run, step))
+
+
+def _read(folder: Path, like: Tensors) -> Checkpoint:
+    weights, moments = _weights(folder), read_tensors(folder / _OPTIMIZER)
+    state = {"weights": {name: weights[name] for name in like}}
+    state |= {part: {name: moments[f"{name}.{part}"] for name in like} for part in MOMENTS}
+    return Checkpoint(Progress(**read_json(folder / _PROGRESS)), state)
+
+
+def _weights(folder: Path) -> Tensors:
+    return {name.removeprefix(PEFT_PREFIX): value for name, value in read_tensors(folder / PEFT_WEIGHTS).items()}
+
+
+def _folder(run: Path, step: int | None) -> Path:
+    return run / "checkpoints" / f"step-{step}"

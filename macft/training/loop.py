@@ -1,0 +1,149 @@
+"""The one loop: step, evaluate, save. It serves every task, backend and number of ranks."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from macft.backends.rank_watch import LostRank
+from macft.errors import MacftError
+from macft.files import staged
+from macft.models.source import Source, write_adapter
+from macft.notices import notice, say
+from macft.tasks.classifier import Classifier
+from macft.training.checkpoints import MOMENTS, Checkpoint, save_checkpoint, saved_weights
+from macft.training.engine import OutOfMemory
+from macft.training.interrupts import Interrupted, Interrupts
+from macft.training.run_folder import ADAPTER
+from macft.training.session import Session
+from macft.training.step import Steps
+
+Observer = Callable[[dict[str, Any]], object]
+_SECONDS_BETWEEN_SAVES = 600
+
+
+class Loop:
+    def __init__(self, session: Session, observer: Observer) -> None:
+        self._session, self._observer = session, observer
+        self._progress, self._settings = session.progress, session.setup.recipe.train
+        self._saved_step, self._saved_at = session.progress.step, time.monotonic()
+
+    def run(self) -> None:
+        session, progress = self._session, self._progress
+        with Interrupts() as interrupts:
+            steps = Steps(session.setup, session.train, session.engine, progress, interrupts)
+            if session.engine.group.size == 1:
+                session.engine.between_batches = interrupts.check
+            try:
+                if not self._is_over:
+                    steps.try_largest(session.plan.largest)
+                self._evaluate_and_save()
+                while not self._is_over:
+                    self._report(steps.take())
+                    steps.check_health()
+                    if interrupts.is_agreed:
+                        raise Interrupted
+                    self._evaluate_and_save()
+            except (Interrupted, OutOfMemory, LostRank):
+                if progress.step > self._saved_step:
+                    self._save()
+                if progress.step:
+                    say(f"Stopped after step {progress.step}, which is saved. The same command resumes the run.")
+                raise
+            finally:
+                session.engine.between_batches = lambda: None
+
+    def publish(self) -> Source:
+        """Writes adapter/ from the best checkpoint, and leaves it in the engine. Only the first rank calls this."""
+        session, progress = self._session, self._progress
+        assert session.folder
+        engine, about = session.engine, session.source.about
+        metrics = {"loss": progress.loss, **progress.best_metrics}
+        if session.valid is not None and progress.best_step is None:
+            raise MacftError("Training has diverged: no validation loss was finite. Try a lower train.learning_rate.")
+        if progress.best_step not in (None, progress.step):
+            assert progress.best_step is not None
+            try:
+                engine.backend.restore("weights", saved_weights(session.folder.path, progress.best_step))
+                say(f"Keeping the checkpoint of step {progress.best_step}, which had the lowest validation loss.")
+            except MacftError as error:
+                notice(f"The best checkpoint is lost ({error}). Keeping the last one.")
+                metrics |= self._validation_metrics()
+        task = session.setup.dataset.task
+        if self._settings.threshold == "auto" and isinstance(task, Classifier) and session.valid is not None:
+            logits = engine.results(task, session.valid)
+            about = replace(about, threshold=task.best_threshold(session.valid, logits))
+            metrics |= _prefixed(replace(task, threshold=about.threshold).metrics(session.valid, logits))
+            say(f"Chose the threshold {about.threshold:g} on the validation data.")
+        about = replace(
+            about, metrics={key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}
+        )
+        adapter = replace(session.source.adapter, tensors=engine.backend.state("weights"))
+        result = replace(session.source, adapter=adapter, about=about, run=session.folder.path)
+        with staged(session.folder.path / ADAPTER, folder=True) as draft:
+            write_adapter(draft, result, session.setup.recipe.lora.dropout)
+        return result
+
+    @property
+    def _is_over(self) -> bool:
+        patience = self._settings.patience
+        is_stale = isinstance(patience, int) and self._progress.evaluations_since_best >= patience
+        return is_stale or self._progress.step >= self._session.setup.steps
+
+    def _evaluate_and_save(self) -> None:
+        progress, step, every = self._progress, self._progress.step, self._settings.save_every
+        is_due = step % int(self._settings.eval_every) == 0 or self._is_over
+        if is_due and self._session.valid is not None and progress.evaluated_step < step:
+            self._evaluate()
+            if progress.best_step == step or self._is_over:
+                self._saved_step = min(self._saved_step, step - 1)
+        if every == "auto":
+            wants_save = is_due or time.monotonic() - self._saved_at > _SECONDS_BETWEEN_SAVES
+        else:
+            wants_save = step % every == 0
+        if step > max(0, self._saved_step) and (wants_save or progress.best_step == step or self._is_over):
+            self._save()
+
+    def _evaluate(self) -> None:
+        progress, started = self._progress, time.perf_counter()
+        metrics = self._validation_metrics()
+        progress.evaluated_step = progress.step
+        if progress.step:
+            progress.evaluations_since_best += 1
+            if metrics["valid_loss"] < progress.best_metrics.get("valid_loss", math.inf):
+                progress.best_step, progress.evaluations_since_best = progress.step, 0
+                progress.best_metrics = {key: value for key, value in metrics.items() if math.isfinite(value)}
+        costs = {
+            "valid_seconds": time.perf_counter() - started,
+            "valid_peak_memory_bytes": self._session.engine.take_peak(),
+        }
+        self._report({"step": progress.step, **metrics, **costs})
+        if self._is_over and progress.step < self._session.setup.steps:
+            say(f"Stopping early: {progress.evaluations_since_best} evaluations brought no lower validation loss.")
+
+    def _validation_metrics(self) -> dict[str, float]:
+        task, valid = self._session.setup.dataset.task, self._session.valid
+        assert valid is not None
+        return _prefixed(task.metrics(valid, self._session.engine.results(task, valid)))
+
+    def _report(self, record: dict[str, Any]) -> None:
+        if self._session.folder:
+            self._session.folder.log(record)
+            self._observer(record)
+
+    def _save(self) -> None:
+        session = self._session
+        if session.folder:
+            state = {part: session.engine.backend.state(part) for part in ("weights", *MOMENTS)}
+            save_checkpoint(
+                session.folder.path,
+                Checkpoint(self._progress, state),
+                session.source,
+                session.setup.recipe.lora.dropout,
+            )
+        self._saved_step, self._saved_at = self._progress.step, time.monotonic()
+
+
+def _prefixed(metrics: dict[str, float]) -> dict[str, float]:
+    return {f"valid_{name}": value for name, value in metrics.items()}

@@ -1,0 +1,220 @@
+"""Opening a run: plan it, claim its folder, load the model, and pick up where it stopped."""
+
+import datetime
+import hashlib
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from macft.backends.choice import choose_device, join_ranks
+from macft.backends.protocol import Device, Group, Job
+from macft.data.examples import Examples
+from macft.errors import MacftError
+from macft.files import readable, require_space, staged
+from macft.models import quantized_cache
+from macft.models.adapter import Adapter
+from macft.models.hub import download_folder
+from macft.models.source import VALID, About, Source
+from macft.models.tensor_files import FLOATS, read_tensors, write_tensors
+from macft.notices import say
+from macft.planning.advice import refusal
+from macft.planning.planner import Plan, leaner
+from macft.recipe import Recipe
+from macft.recipe_files import plain_settings
+from macft.tasks.classifier import Classifier
+from macft.training import checkpoints
+from macft.training.engine import Engine
+from macft.training.progress import Progress
+from macft.training.run_folder import ADAPTER, REFERENCE, START, RunFolder, claim
+from macft.training.setup import Setup, set_up
+from macft.training.sharing import checkpoint_from_first, from_first, tensors_from_first
+
+_PRIVATE_KEYS = ("model", "output", "push", "tensorboard", "lora.init", "data.train", "data.valid", "machine.")
+
+
+@dataclass(frozen=True)
+class Session:
+    setup: Setup
+    plan: Plan
+    engine: Engine
+    folder: RunFolder | None
+    """The first rank's alone."""
+    source: Source
+    """The adapter as it started, with what is saved beside it."""
+    progress: Progress
+    train: Examples
+    valid: Examples | None
+
+
+@contextmanager
+def open_session(recipe: Recipe, overwrite: bool) -> Iterator[Session | dict[str, Any]]:
+    """Yields the result instead if the run has already finished."""
+    assert recipe.output
+    device, output = choose_device(recipe.machine), Path(recipe.output)
+    group = join_ranks(device)
+    _refuse_inputs_inside(recipe, output)
+    with ExitStack() as stack:
+        folder = stack.enter_context(claim(output, overwrite)) if group.rank == 0 else None
+        today = datetime.date.fromisoformat(from_first(group, folder and folder.started_on.isoformat()))
+        setup = set_up(recipe, today)
+        fingerprints = _fingerprints(setup)
+        if folder:
+            folder.check_same(setup.recipe, fingerprints)
+        if (result := from_first(group, folder and folder.result)) is None:
+            plan = setup.plan(device, group)
+            if not plan.fits:
+                raise MacftError(refusal(plan, recipe))
+            _announce(setup, plan, group)
+            _check_disk(setup, output if folder else None)
+        weights = setup.model.weights(setup.bits)
+        fingerprints["model"] = weights.fingerprint
+        if folder:
+            folder.check_same(setup.recipe, fingerprints)
+        if from_first(group, fingerprints) != fingerprints:
+            raise MacftError(f"Rank {group.rank} has another model or other data than the first rank.")
+        if result is not None:
+            yield result
+            return
+
+        start = setup.starting_adapter(weights)
+        engine = _load(Job(weights, start, device, plan.work.writes, recipe.lora.dropout), plan, group)
+        stack.callback(engine.backend.close)
+        if folder:
+            folder.begin(_with_machine(setup.recipe, plan), fingerprints, today)
+        train, valid = _with_references(setup, engine, folder)
+        if folder:
+            _keep_for_later(folder.path, setup, start, valid)
+        yield Session(setup, plan, engine, folder, _source(setup, start), _resume(engine, folder, start), train, valid)
+
+
+def _load(job: Job, plan: Plan, group: Group) -> Engine:
+    waits_for_cache = bool(job.weights.bits)
+    if waits_for_cache and group.rank:
+        from_first(group, None)
+    engine = Engine(job, plan.execution, lambda execution: leaner(execution, plan), group)
+    engine.scoring_tokens = plan.largest_tokens
+    if waits_for_cache and not group.rank:
+        from_first(group, None)
+    return engine
+
+
+def _resume(engine: Engine, folder: RunFolder | None, start: Adapter) -> Progress:
+    found = checkpoint_from_first(
+        engine.group, folder and checkpoints.last_checkpoint(folder.path, start.tensors), start.tensors
+    )
+    progress = found.progress if found else Progress()
+    if found:
+        say(f"Resuming after step {progress.step}.")
+        for part, tensors in found.state.items():
+            engine.backend.restore(part, tensors)
+    if folder:
+        folder.rewind(progress.step, progress.evaluated_step)
+    return progress
+
+
+def _with_references(setup: Setup, engine: Engine, folder: RunFolder | None) -> tuple[Examples, Examples | None]:
+    """DPO's reference is the model as training began. It is scored once, so no second model is held."""
+    dataset, group = setup.dataset, engine.group
+    if dataset.task_name != "dpo":
+        return dataset.train, dataset.valid
+    splits = {name: split for name, split in (("train", dataset.train), ("valid", dataset.valid)) if split is not None}
+    if from_first(group, bool(folder and (folder.path / REFERENCE).is_file())):
+        blank = {name: np.zeros(len(split), np.float32) for name, split in splits.items()}
+        stored = read_tensors(folder.path / REFERENCE) if folder else blank
+        scores = tensors_from_first(group, {name: stored[name] for name in splits})
+    else:
+        say("Scoring the pairs with the model as it starts, for reference.")
+        used = {"train": setup.order.epoch(0)[: setup.steps * setup.recipe.train.batch_size].tolist(), "valid": None}
+        scores = {
+            name: engine.results(dataset.task, split, used[name])[:, 0].astype(np.float32)
+            for name, split in splits.items()
+        }
+        if folder:
+            with staged(folder.path / REFERENCE) as draft:
+                write_tensors(draft, scores)
+    scored = {name: replace(split, reference=scores[name]) for name, split in splits.items()}
+    return scored["train"], scored.get("valid")
+
+
+def _keep_for_later(run: Path, setup: Setup, start: Adapter, valid: Examples | None) -> None:
+    """What `eval` and `compare` need, wherever the folder is moved to."""
+    if valid is not None and not (run / VALID).exists():
+        with staged(run / VALID) as draft:
+            valid.save(draft)
+    if not (run / START).exists() and (setup.init or start.head):
+        with staged(run / START) as draft:
+            write_tensors(draft, start.tensors if setup.init else start.head)
+
+
+def _source(setup: Setup, start: Adapter) -> Source:
+    recipe, dataset, template = setup.recipe, setup.dataset, setup.dataset.reading.template
+    settings = {key: value for key, value in plain_settings(recipe).items() if not key.startswith(_PRIVATE_KEYS)}
+    settings["data.chat_template"] = Path(settings["data.chat_template"]).name
+    about = About(
+        dataset.task_name, setup.bits, max_length=dataset.reading.max_length, chat=template is not None, recipe=settings
+    )
+    if isinstance(dataset.task, Classifier):
+        pooling = "first" if setup.model.architecture.family.is_encoder else "last"
+        about = replace(
+            about,
+            labels=dataset.labels,
+            pooling=pooling,
+            pad_token_id=setup.model.tokenizer.pad,
+            threshold=dataset.task.threshold,
+        )
+    return Source(setup.model, start, about, template.text if template else None)
+
+
+def _fingerprints(setup: Setup) -> dict[str, str]:
+    start, valid = hashlib.sha256(), setup.dataset.valid
+    for name, value in sorted(setup.init.adapter.tensors.items()) if setup.init else []:
+        start.update(name.encode() + value.tobytes())
+    data = {"data.train": setup.dataset.train.fingerprint(), "data.valid": valid.fingerprint() if valid else ""}
+    return data | {"data.labels": "\n".join(setup.dataset.labels or ()), "lora.init": start.hexdigest()}
+
+
+def _with_machine(recipe: Recipe, plan: Plan) -> Recipe:
+    device = {"backend": plan.device.backend, "device": plan.device.name, "dtype": plan.device.dtype}
+    return recipe.with_changes({f"machine.{key}": value for key, value in (device | plan.execution.settings).items()})
+
+
+def _announce(setup: Setup, plan: Plan, group: Group) -> None:
+    device: Device = plan.device
+    ranks = f", on {group.size} ranks" if group.size > 1 else ""
+    say(
+        f"Training with {device.backend} on {device.name} ({device.description}) in {device.dtype}{ranks}: "
+        f"{f'{setup.bits}-bit' if setup.bits else 'unquantized'} weights, {plan.work.trained_parameters:,} trained "
+        f"parameters, {setup.steps:,} steps. Planned peak {readable(plan.footprint.total)} of {readable(device.budget)}."
+    )
+
+
+def _check_disk(setup: Setup, output: Path | None) -> None:
+    model, architecture, needs = setup.model, setup.model.architecture, []
+    if model.files.needs_download():
+        packed = architecture.stored_quantization
+        width = (
+            (packed["bits"] + 0.5) / 8 if packed else FLOATS.get(architecture.stored_dtype, FLOATS["float32"]).itemsize
+        )
+        needs.append((download_folder(), int(architecture.parameters * width), "the download"))
+    is_cached = architecture.parameters >= quantized_cache.FROM_PARAMETERS and not architecture.stored_quantization
+    if setup.bits and is_cached and not quantized_cache.has_entry(model.name, setup.bits):
+        size = architecture.depth * architecture.block_parameters * (setup.bits + 0.5) / 8
+        needs.append((quantized_cache.root(), int(size), "the quantized weights"))
+    if output:
+        adapter = sum(value.nbytes for value in setup.start.tensors.values())
+        to_come = max(1, min(setup.steps, checkpoints.KEPT + 2) - len(checkpoints.checkpoint_folders(output)))
+        needs.append((output, adapter * (3 * to_come + 1), "checkpoints"))
+    require_space(needs)
+
+
+def _refuse_inputs_inside(recipe: Recipe, output: Path) -> None:
+    init = Path(recipe.lora.init or "").resolve()
+    if recipe.lora.init and (
+        init == output.resolve()
+        or any(init.is_relative_to(output.resolve() / name) for name in (ADAPTER, "checkpoints"))
+    ):
+        raise MacftError("lora.init is the run in output, which training would replace. Choose another output.")

@@ -1,0 +1,156 @@
+"""Everything about a run that is settled before any weight is fetched."""
+
+import datetime
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from macft.backends.protocol import Alone, Device, Group
+from macft.data.examples import Examples
+from macft.data.order import Order
+from macft.errors import MacftError, listing
+from macft.models.adapter import Adapter, Tensors, new_adapter, new_head, stored_head
+from macft.models.base import BaseModel, open_model
+from macft.models.source import Source, open_source
+from macft.models.tokenizer import has_tokenizer
+from macft.models.weights import Weights, choose_bits
+from macft.notices import notice, say
+from macft.planning.estimate import estimated_examples
+from macft.planning.planner import Plan, make_plan
+from macft.planning.workload import Workload, describe_adapter, heaviest_steps
+from macft.recipe import Recipe
+from macft.tasks.dataset import Dataset, prepare
+from macft.tasks.sft import PLAIN_TEXT_LENGTH
+from macft.training.schedule import default_learning_rate, total_steps
+
+_MOST_STEPS_BETWEEN_EVALUATIONS = 500
+_ALONE = Alone()
+
+
+@dataclass(frozen=True)
+class Setup:
+    recipe: Recipe
+    """With each `auto` that bears on learning resolved."""
+    model: BaseModel
+    bits: int | None
+    dataset: Dataset
+    start: Adapter
+    """With a new head, if there are labels. `starting_adapter` puts a trained one in its place."""
+    init: Source | None
+
+    @property
+    def order(self) -> Order:
+        return Order(len(self.dataset.train), self.recipe.train.batch_size, self.recipe.seed)
+
+    @property
+    def steps(self) -> int:
+        assert self.recipe.train.steps
+        return self.recipe.train.steps
+
+    def plan(self, device: Device, group: Group = _ALONE) -> Plan:
+        dataset = self.dataset
+        return _plan(self.recipe, self.model, self.start, dataset.train, dataset.task.shift, device, group)
+
+    def starting_adapter(self, weights: Weights) -> Adapter:
+        labels = self.dataset.labels
+        if labels is None:
+            return self.start
+        from_init = self.init is not None and bool(self.init.about.labels)
+        old_labels = _existing_labels(self.model, self.init)
+        old: Tensors = (
+            self.init.adapter.head if self.init and from_init else stored_head(weights, len(old_labels or ()))
+        )
+        output = self.model.architecture.family.head.output
+        if old_labels and set(old_labels) == set(labels) and f"{output}.weight" in old:
+            say("Keeping the classifier head that the model has, since the labels match it.")
+            rows = [old_labels.index(label) for label in labels]
+            kept = {name: value[rows] if name.startswith(f"{output}.") else value for name, value in old.items()}
+        else:
+            if old_labels:
+                notice(
+                    f"The model's head is for other labels ({listing(old_labels, 6)}). It is replaced with a new one."
+                )
+            kept = {name: value for name, value in old.items() if not name.startswith(f"{output}.")}
+        return self.start.with_head(self.start.head | kept)
+
+
+def open_data(recipe: Recipe, today: datetime.date | None = None) -> tuple[BaseModel, Source | None, Dataset]:
+    """The model, the adapter to start from if there is one, and the data as they read it."""
+    init = open_source(recipe.lora.init, base=recipe.model) if recipe.lora.init else None
+    model = init.model if init else open_model(recipe.model)
+    return model, init, prepare(recipe, model, _existing_labels(model, init), today)
+
+
+def set_up(recipe: Recipe, today: datetime.date | None = None) -> Setup:
+    model, init, dataset = open_data(recipe, today)
+    architecture, bits = model.architecture, choose_bits(model.architecture, recipe.quantize)
+    if init and init.about.recipe and init.about.quantize != bits:
+        notice(
+            f"lora.init was trained with quantize={init.about.quantize or 'none'}, and this run has {bits or 'none'}."
+        )
+    start = init.adapter if init else new_adapter(architecture, recipe.lora, recipe.seed)
+    if not start.scales:
+        raise MacftError(f"lora.init: {recipe.lora.init} has no LoRA matrices.")
+    start = start.with_head(new_head(architecture, len(dataset.labels), recipe.seed) if dataset.labels else {})
+    return Setup(_resolved(recipe, model, bits, dataset, start), model, bits, dataset, start, init)
+
+
+def plan_recipe(recipe: Recipe, device: Device) -> Plan:
+    model = open_model(recipe.model)
+    if has_tokenizer(model.tokenizer_folder):
+        return set_up(recipe).plan(device)
+    adapter = new_adapter(model.architecture, recipe.lora, recipe.seed)
+    return _plan(recipe, model, adapter, *estimated_examples(recipe, model), device, _ALONE)
+
+
+def _plan(
+    recipe: Recipe, model: BaseModel, adapter: Adapter, train: Examples, shift: int, device: Device, group: Group
+) -> Plan:
+    order = Order(len(train), recipe.train.batch_size, recipe.seed)
+    steps = total_steps(recipe.train, order.steps_per_epoch)
+    work = Workload(
+        model.architecture,
+        choose_bits(model.architecture, recipe.quantize),
+        *describe_adapter(adapter, model.architecture),
+        dropout=recipe.lora.dropout > 0,
+        shift=shift,
+        examples=train,
+        steps=heaviest_steps(train, order, steps, group.rank, group.size),
+        total_tokens=len(train.tokens) * steps / order.steps_per_epoch / group.size,
+    )
+    return make_plan(work, device, recipe.machine)
+
+
+def _existing_labels(model: BaseModel, init: Source | None) -> list[str] | None:
+    return (init and init.about.labels) or model.architecture.stored_labels
+
+
+def _resolved(recipe: Recipe, model: BaseModel, bits: int | None, dataset: Dataset, start: Adapter) -> Recipe:
+    train, reading = recipe.train, dataset.reading
+    per_epoch = math.ceil(len(dataset.train) / train.batch_size)
+    changes: dict[str, Any] = {
+        "model": model.name,
+        "task": dataset.task_name,
+        "quantize": bits or "none",
+        "data.labels": dataset.labels or recipe.data.labels,
+        "train.steps": total_steps(train, per_epoch),
+    }
+    if dataset.valid is None:
+        changes["data.valid"] = "none"
+    if reading.template:
+        changes["data.chat_template"] = reading.template.setting
+    if dataset.task_name == "sft" and not reading.template and recipe.data.max_length == "auto":
+        changes["data.max_length"] = min(reading.max_length, PLAIN_TEXT_LENGTH)
+    elif not reading.split_texts:  # Chats mixed with long plain text have two limits, which only `auto` can say.
+        changes["data.max_length"] = reading.max_length
+    if train.learning_rate == "auto":
+        changes["train.learning_rate"] = default_learning_rate(dataset.task_name, model.architecture)
+    if train.eval_every == "auto":
+        rare_enough = max(_MOST_STEPS_BETWEEN_EVALUATIONS, 3 * len(dataset.valid or ()) // train.batch_size)
+        changes["train.eval_every"] = math.ceil(per_epoch / math.ceil(per_epoch / rare_enough))
+    if train.patience == "auto":
+        changes["train.patience"] = "none"
+    if recipe.lora.init:
+        module = max(start.scales, key=start.rank)
+        changes |= {"lora.rank": start.rank(module), "lora.alpha": start.scales[module] * start.rank(module)}
+    return recipe.with_changes(changes)

@@ -1,0 +1,35 @@
+"""Giving the first rank's values to the others. Only it reads the run folder, so the machines need no common disk."""
+
+import json
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from macft.backends.protocol import Group
+from macft.models.adapter import Tensors
+from macft.training.checkpoints import MOMENTS, Checkpoint
+from macft.training.progress import Progress
+
+
+def from_first(group: Group, value: Any) -> Any:
+    """For anything that JSON can hold. It also makes the other ranks wait for the first."""
+    text = json.dumps(value).encode() if group.rank == 0 else b""
+    codes = np.zeros(int(group.sum(np.array([len(text)], np.int32))[0]), np.int32)
+    codes[: len(text)] = np.frombuffer(text, np.uint8)
+    return json.loads(group.sum(codes).astype(np.uint8).tobytes())
+
+
+def tensors_from_first(group: Group, tensors: Tensors) -> Tensors:
+    """The other ranks give tensors of the same shapes."""
+    return {name: group.sum(value if group.rank == 0 else np.zeros_like(value)) for name, value in tensors.items()}
+
+
+def checkpoint_from_first(group: Group, checkpoint: Checkpoint | None, like: Tensors) -> Checkpoint | None:
+    progress = from_first(group, checkpoint and asdict(checkpoint.progress))
+    if progress is None:
+        return None
+    state = checkpoint.state if checkpoint else dict.fromkeys(("weights", *MOMENTS), like)
+    return Checkpoint(
+        Progress(**progress), {part: tensors_from_first(group, tensors) for part, tensors in state.items()}
+    )

@@ -1,0 +1,109 @@
+"""Every verified family gives the logits and LoRA gradients of plain transformers plus PEFT."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import macft
+from macft.inference.generation import sample_tokens
+from macft.inference.loading import load_engine
+from macft.models.architecture import config_in_both_spellings, read_architecture
+from macft.recipe import Machine
+from macft.tasks.classifier import Classifier
+from macft.tasks.sft import Supervised
+from tests.support import oracle
+from tests.support.machines import MLX, needs_mlx
+from tests.support.tiny import DECODERS, ENCODERS
+
+LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "original_max_position_embeddings": 30}
+LONGROPE |= {"short_factor": np.linspace(1, 2, 32).tolist(), "long_factor": np.linspace(2, 9, 32).tolist()}
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
+VARIANTS = {family: (family, {}) for family in DECODERS} | {
+    "llama-gelu": ("llama", {"hidden_act": "gelu"}),
+    "llama-biases-tied": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama3-rope": ("llama", {"rope_parameters": LLAMA3}),
+    "qwen2-yarn": ("qwen2", {"rope_parameters": YARN}),
+    "phi-relu": ("phi", {"hidden_act": "relu"}),
+    "phi3-gelu": ("phi3", {"hidden_act": "gelu"}),
+    "phi3-longrope": ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 30}),
+}
+
+
+def in_older_spelling(folder, copy):
+    shutil.copytree(folder, copy)
+    config = config_in_both_spellings(read_architecture(folder))
+    config["torch_dtype"] = config.pop("dtype")
+    for key in ("rope_parameters", "layer_types"):
+        config.pop(key, None)
+    (copy / "config.json").write_text(json.dumps(config))
+    return copy
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_decoder_matches_transformers_in_both_config_spellings(variant, tiny_model, machine, tmp_path):
+    family, changes = VARIANTS[variant]
+    folder, examples = tiny_model(family, **changes), oracle.random_examples()
+    stock = oracle.stock_model(folder, oracle.saved(oracle.random_source(folder), tmp_path / "adapter"))
+    loss = oracle.stock_loss(stock, examples)
+    loss.backward()
+    spans = [examples.spans(index)[0] for index in range(len(examples))]
+    logits = torch.cat([oracle.stock_logits(stock, examples.tokens[s])[:-1][examples.trained[s][1:]] for s in spans])
+
+    for spelled in (folder, in_older_spelling(folder, tmp_path / "older")):
+        with oracle.Harness(oracle.random_source(spelled), machine) as ours:
+            np.testing.assert_allclose(ours.logits(examples), logits.detach().numpy(), atol=1e-4)
+            oracle.assert_same_gradient(ours.gradient(Supervised(), examples), (loss.item(), oracle.stock_gradients(stock)))
+
+
+@pytest.mark.parametrize("exclusive", [True, False], ids=["classify", "multilabel"])
+@pytest.mark.parametrize("family", [*ENCODERS, "llama", "phi"])
+def test_classifier_matches_transformers(family, exclusive, tiny_model, machine, tmp_path):
+    folder, labels, weights = tiny_model(family), ["a", "b", "c"], np.array([1.0, 2.5, 0.5])
+    source = oracle.random_source(folder, labels)
+    truth = np.eye(3, dtype=bool)[[0, 2, 1, 1, 0]] | (not exclusive and np.eye(3, dtype=bool)[[1, 2, 2, 0, 0]])
+    examples = replace(oracle.random_examples(pooled=0 if family in ENCODERS else -1), labels=truth)
+
+    stock = oracle.stock_model(folder, oracle.saved(source, tmp_path / "adapter"), labels)
+    logits = torch.stack([oracle.stock_logits(stock, examples.sequences(index)[0]) for index in range(5)])
+    if exclusive:
+        loss = torch.nn.CrossEntropyLoss(torch.tensor(weights).float())(logits, torch.tensor(truth.argmax(1)))
+    else:
+        loss = torch.nn.BCEWithLogitsLoss(pos_weight=torch.tensor(weights))(logits, torch.tensor(truth).float())
+    loss.backward()
+
+    with oracle.Harness(source, machine) as ours:
+        found = ours.gradient(Classifier(labels, exclusive, class_weights=weights), examples, micro_batch_tokens=80)
+    oracle.assert_same_gradient(found, (loss.item(), oracle.stock_gradients(stock)))
+
+
+@pytest.mark.parametrize("variant", ["llama", "mistral", "gemma2", "phi", "phi3-longrope"])
+def test_cached_generation_matches_whole_forward_passes(variant, tiny_model, machine, tmp_path):
+    folder = tiny_model(VARIANTS[variant][0], **VARIANTS[variant][1])
+    source, tokens = oracle.random_source(folder), list(range(5, 30))
+    engine = load_engine(source, Machine(**machine))
+    found = list(sample_tokens(engine, tokens, set(), 10))
+    engine.backend.close()
+    stock = oracle.stock_model(folder, oracle.saved(source, tmp_path / "adapter"))
+    for _ in range(10):
+        tokens.append(int(oracle.stock_logits(stock, tokens)[-1].argmax()))
+    assert found == tokens[25:]
+
+
+@needs_mlx
+@pytest.mark.hub
+@pytest.mark.parametrize("name", ["FacebookAI/xlm-roberta-base", "distilbert/distilbert-base-uncased"])
+def test_real_encoders_match_transformers_on_mlx(name):
+    from transformers import AutoModel, AutoTokenizer
+
+    texts = ["The ship sails at dawn.", "Makanannya enak sekali, tetapi pelayanannya lambat."]
+    with macft.load(name, machine=MLX) as model:
+        found = model.embed(texts)
+    stock, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    expected = [stock(**tokenizer(text, return_tensors="pt")).last_hidden_state[0, 1:-1].mean(0) for text in texts]
+    np.testing.assert_allclose(found, torch.stack(expected).detach().numpy(), atol=1e-3)

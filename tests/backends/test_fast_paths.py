@@ -1,0 +1,133 @@
+"""However a step is run, its loss and gradient are those of the plain way."""
+
+import numpy as np
+import pytest
+import torch
+
+from macft.backends.protocol import Alone, Device, Update
+from macft.data import batches
+from macft.tasks.sft import Supervised
+from tests.support import oracle
+from tests.support.machines import MLX, TORCH, needs_mlx
+
+EXECUTIONS = [
+    {},
+    {"micro_batch_tokens": 1},
+    {"micro_batch_tokens": 64},
+    {"recompute": 1},
+    {"recompute": 2, "loss_chunk": 7, "offload": True},
+    {"share": False},
+    {"loss_scale": 1024.0},
+]
+
+
+def expected_for(folder, source, examples, tmp_path, bits=None):
+    stock = oracle.stock_model(folder, oracle.saved(source, tmp_path / "adapter"), bits=bits)
+    loss = oracle.stock_loss(stock, examples)
+    loss.backward()
+    return loss.item(), oracle.stock_gradients(stock)
+
+
+@pytest.mark.parametrize("bits", [None, 8, 4])
+def test_no_setting_changes_the_gradient(bits, llama, machine, tmp_path):
+    source, examples = oracle.random_source(llama), oracle.random_examples()
+    expected = expected_for(llama, source, examples, tmp_path, bits)
+    compiled = [{"compile": True}, {"compile": True, "recompute": 1}] if machine["backend"] == "mlx" else []
+    with oracle.Harness(source, machine, bits) as ours:
+        for execution in EXECUTIONS + compiled:
+            oracle.assert_same_gradient(ours.gradient(Supervised(), examples, **execution), expected)
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral"])
+@pytest.mark.parametrize(
+    ("lengths", "shared"),
+    [((300, 290, 280, 310), 270), ((600, 20, 30, 25, 300), 0), ((90, 90, 120, 70), 90)],
+    ids=["long shared prefix", "unlike lengths", "rows that repeat or contain each other"],
+)
+def test_each_layout_of_attention(family, lengths, shared, tiny_model, machine, tmp_path):
+    folder = tiny_model(family)
+    source, examples = oracle.random_source(folder), oracle.random_examples(lengths, shared)
+    with oracle.Harness(source, machine) as ours:
+        found = ours.gradient(Supervised(), examples)
+    oracle.assert_same_gradient(found, expected_for(folder, source, examples, tmp_path))
+
+
+def test_padding_of_any_width_or_value_changes_nothing(llama, machine, monkeypatch):
+    source, examples = oracle.random_source(llama), oracle.random_examples()
+    with oracle.Harness(source, machine) as ours:
+        expected, embed = ours.gradient(Supervised(), examples), ours.embeddings
+        for module in ("batches", "layouts"):
+            monkeypatch.setattr(f"macft.data.{module}.round_up", lambda count, *_: count + 37)
+        ours.embeddings = lambda tokens, positions: embed(np.where(tokens == 0, 77, tokens), positions)
+        assert batches.round_up(1) == 38
+        oracle.assert_same_gradient(ours.gradient(Supervised(), examples), expected, 1e-5)
+
+
+@pytest.mark.parametrize("lora", [{"layers": 1}, {"layers": [0], "targets": ["v_proj", "down_proj"]}])
+def test_some_layers_only(lora, llama, machine, tmp_path):
+    source, examples = oracle.random_source(llama, **lora), oracle.random_examples()
+    expected = expected_for(llama, source, examples, tmp_path)
+    with oracle.Harness(source, machine) as ours:
+        for recompute in (0, 1):
+            oracle.assert_same_gradient(ours.gradient(Supervised(), examples, recompute=recompute), expected)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.06), ("float16", 0.01)])
+@pytest.mark.parametrize("bits", [None, 4])
+def test_half_precision_on_weights_stored_as_float16(dtype, tolerance, bits, tiny_model, machine, monkeypatch):
+    source, examples = oracle.random_source(tiny_model(dtype="float16")), oracle.random_examples()
+    with oracle.Harness(source, TORCH, bits) as plain:
+        expected = plain.gradient(Supervised(), examples)
+    if machine["backend"] == "mlx":  # The path that a Mac takes.
+        monkeypatch.setattr("macft.backends.mlx.model.fuses_unpacking", lambda _: True)
+        monkeypatch.setattr(Device, "holds_scores", lambda *_: False)
+    with oracle.Harness(source, machine | {"dtype": dtype}, bits) as ours:
+        found = ours.gradient(Supervised(), examples, loss_scale=256.0, compile=machine["backend"] == "mlx")
+    oracle.assert_same_gradient(found, expected, tolerance)
+
+
+def test_a_prefix_shared_by_512_rows_sums_its_gradient_in_float32(tiny_model, machine):
+    source = oracle.random_source(tiny_model(hidden_size=64, intermediate_size=64, num_attention_heads=1))
+    examples = oracle.random_examples([5] * 512, shared=4)
+    with oracle.Harness(source, machine | {"dtype": "bfloat16"}) as ours:
+        unshared = ours.gradient(Supervised(), examples, share=False)
+        oracle.assert_same_gradient(ours.gradient(Supervised(), examples), unshared, 0.015)
+
+
+def test_dropout_follows_the_step_alone(llama, machine):
+    source, examples = oracle.random_source(llama), oracle.random_examples()
+    with oracle.Harness(source, TORCH, dropout=0.3) as plain, oracle.Harness(source, machine, dropout=0.3) as ours:
+        expected = plain.gradient(Supervised(), examples, seed=5, share=False)
+        for execution in EXECUTIONS:
+            oracle.assert_same_gradient(ours.gradient(Supervised(), examples, seed=5, **execution), expected)
+        assert abs(ours.gradient(Supervised(), examples, seed=6)[0] - expected[0]) > 1e-3
+
+
+def test_updates_are_torch_adamw(llama, machine):
+    source, examples = oracle.random_source(llama), oracle.random_examples()
+    expected = {name: torch.tensor(value, requires_grad=True) for name, value in source.adapter.tensors.items()}
+    optimizer = torch.optim.AdamW(expected.values(), lr=0.01, weight_decay=0.1)
+    with oracle.Harness(source, machine) as ours:
+        for number in range(1, 5):
+            gradient = ours.gradient(Supervised(), examples, offload=number > 2)[1]
+            norm = np.sqrt(sum(np.square(value).sum() for value in gradient.values()))
+            assert ours.backend.gradient_norm(Alone()) == pytest.approx(norm, rel=1e-5)
+            for name, value in expected.items():
+                value.grad = torch.tensor(gradient[name]) * 0.5
+            optimizer.step()
+            ours.backend.update(Update(0.01, 0.1, 0.5, number))
+        for name, value in ours.backend.state("weights").items():
+            np.testing.assert_allclose(value, expected[name].detach().numpy(), atol=1e-6)
+
+
+@needs_mlx
+def test_compiled_functions_take_new_indices_and_stay_few(llama, monkeypatch):
+    monkeypatch.setattr("macft.backends.mlx.compiled.MOST_COMPILED", 6)
+    source = oracle.random_source(llama)
+    with oracle.Harness(source, MLX) as plain, oracle.Harness(source, MLX) as ours:
+        ours.gradient(Supervised(), oracle.random_examples(), compile=True)
+        monkeypatch.setattr(ours.backend, "configure", lambda _: None)
+        for seed, lengths in enumerate([(31, 40, 9, 22, 31), (40, 31, 22, 31, 9), (70, 9), (150,), (20, 20)]):
+            examples = oracle.random_examples(lengths, seed=seed)
+            oracle.assert_same_gradient(ours.gradient(Supervised(), examples), plain.gradient(Supervised(), examples))
+        assert len(ours.backend._sweep.compiled) == 6

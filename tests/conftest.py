@@ -1,0 +1,76 @@
+import itertools
+import os
+
+import pytest
+
+os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from threads, and the tests run in parallel.
+os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+pytest.register_assert_rewrite("tests.support")
+
+import macft  # noqa: E402
+from macft.recipe import nested  # noqa: E402
+from tests.support import machines, samples, tiny  # noqa: E402
+
+
+def pytest_addoption(parser):
+    parser.addoption("--hub", action="store_true", help="also run the tests that download small public models")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hub") and not item.config.getoption("--hub"):
+        pytest.skip("downloads a model; run with --hub")
+
+
+@pytest.fixture(autouse=True)
+def _own_folders(tmp_path, monkeypatch):
+    monkeypatch.setenv("MACFT_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+
+
+@pytest.fixture(params=machines.MACHINES)
+def machine(request):
+    """Each backend and device here, in float32."""
+    return dict(machines.MACHINES[request.param])
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tmp_path_factory):
+    made = {}
+
+    def get(family="llama", **changes):
+        key = family, repr(changes)
+        if key not in made:
+            made[key] = tiny.make_model(tmp_path_factory.mktemp(family), family, **changes)
+        return made[key]
+
+    return get
+
+
+@pytest.fixture
+def llama(tiny_model):
+    return tiny_model()
+
+
+@pytest.fixture
+def chats(tmp_path):
+    return samples.write_rows(tmp_path / "chats.jsonl", samples.chats())
+
+
+@pytest.fixture
+def train(tmp_path, llama, chats, monkeypatch):
+    """Trains a few steps and returns the run folder. Keys are a recipe's, with `__` for the dot."""
+    numbers = itertools.count()
+
+    def run(machine=machines.TORCH, callback=None, report=False, overwrite=False, **changes):
+        settings = {"model": llama, "data.train": chats, "data.valid": 0.2, "output": tmp_path / f"run-{next(numbers)}"}
+        settings |= {"lora.rank": 4, "train.steps": 6, "train.batch_size": 4, "train.learning_rate": 3e-3}
+        settings |= {f"machine.{key}": value for key, value in machine.items()}
+        settings |= {key.replace("__", "."): value for key, value in changes.items()}
+        with monkeypatch.context() as patch:
+            if not report:  # It takes longer than the training.
+                patch.setattr("macft.report.page.write_report", lambda *_: None)
+            macft.train(nested(settings), callback=callback, overwrite=overwrite)
+        return settings["output"]
+
+    return run

@@ -1,0 +1,70 @@
+"""Running macft as a user does, and reading what it leaves."""
+
+import json
+import subprocess
+import sys
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from typer.testing import CliRunner
+
+from macft.cli.app import app
+from macft.models.tensor_files import read_tensors
+from macft.training.run_folder import read_metrics
+
+
+@dataclass
+class Outcome:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        return json.loads(self.out)
+
+    def refused(self, *phrases):
+        assert self.status == 2, self.out + self.err
+        message = self.err[self.err.index("Error:") :]
+        assert len(message) < 900 and all(phrase in message for phrase in phrases), message
+        return True
+
+
+def macft_cli(*words, stdin=None):
+    result = CliRunner().invoke(app, [str(word) for word in words], input=stdin, catch_exceptions=False)
+    return Outcome(result.exit_code, result.stdout, result.stderr)
+
+
+def start_macft(*words, launcher=(sys.executable,), **options):
+    command = [*launcher, "-m", "macft", *map(str, words)]
+    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options)
+
+
+def wait_for_step(process, run, step, seconds=120):
+    deadline = time.monotonic() + seconds
+    while len(steps_of(run)) < step:
+        assert process.poll() is None and time.monotonic() < deadline, process.communicate()
+        time.sleep(0.01)
+
+
+def machine_words(machine):
+    return [f"machine.{key}={value}" for key, value in machine.items()]
+
+
+def steps_of(run):
+    return [record for record in read_metrics(run) if "loss" in record]
+
+
+def losses_of(run):
+    return np.array([record["loss"] for record in steps_of(run)], float)
+
+
+def adapter_of(run):
+    return read_tensors(run / "adapter" / "adapter_model.safetensors")
+
+
+def adapter_gap(first, second):
+    a, b = (np.concatenate([value.ravel() for _, value in sorted(adapter_of(run).items())]) for run in (first, second))
+    return float(np.linalg.norm(a - b) / np.linalg.norm(b))
