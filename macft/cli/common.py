@@ -60,8 +60,8 @@ def recipe_from(words: list[str] | None) -> "Recipe":
 
     if not words:
         raise MacftError("Name a recipe, or give model=NAME data.train=FILE. `macft recipes` lists the shipped ones.")
-    has_file = (
-        "=" not in words[0] or (words[0].lower().endswith((".yaml", ".yml")) and not re.match(r"[\w.]+=", words[0]))
+    has_file = "=" not in words[0] or (
+        words[0].lower().endswith((".yaml", ".yml")) and not re.match(r"[\w.]+=", words[0])
     )
     return load_recipe(words[0] if has_file else None, words[1:] if has_file else words)
 

@@ -13,9 +13,7 @@ from macft.models.weights import Weights
 class Embeddings:
     def __init__(self, weights: Weights) -> None:
         self._architecture = architecture = weights.architecture
-        self._words = weights.matrix(
-            architecture.embedding, (architecture.vocabulary, architecture.hidden), mapped=True
-        )
+        self._weights = weights
         if architecture.family.is_encoder:
             prefix = f"{architecture.family.root}.embeddings"
             self._positions = as_float32(weights.tensor(f"{prefix}.position_embeddings.weight"))
@@ -31,9 +29,9 @@ class Embeddings:
                 f"The tokenizer gave token {tokens.max()}, but the model has only {architecture.vocabulary:,}. "
                 "They do not belong together."
             )
-        rows = self._words[tokens]
-        if isinstance(rows, Quantized):
-            rows = dequantize(rows)
+        distinct, places = np.unique(tokens, return_inverse=True)
+        table = self._weights.matrix(architecture.embedding, (architecture.vocabulary, architecture.hidden), distinct)
+        rows = (dequantize(table) if isinstance(table, Quantized) else table)[places]
         if architecture.family.is_gemma:
             return as_float32(rows) * np.float32(architecture.hidden**0.5)
         if architecture.family.is_encoder:

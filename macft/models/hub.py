@@ -1,13 +1,15 @@
 """Finding a model's files, in a folder or on the Hugging Face Hub."""
 
 import re
+import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 import huggingface_hub
 from huggingface_hub import errors
+from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_bars, enable_progress_bars
 
 from macft.errors import MacftError, first_line
 from macft.files import read_json
@@ -88,9 +90,22 @@ def download_folder() -> Path:
 
 
 def _download(name: str, patterns: list[str], revision: str | None = None) -> Path:
-    return Path(
-        str(huggingface_hub.snapshot_download(name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"))
-    )
+    is_small = revision is None  # Only weights take long enough to need a progress bar.
+    with nullcontext() if not is_small or are_progress_bars_disabled() else _no_progress_bars():
+        found = huggingface_hub.snapshot_download(
+            name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+        )
+    return Path(str(found))
+
+
+@contextmanager
+def _no_progress_bars() -> Iterator[None]:
+    with warnings.catch_warnings(action="ignore"):  # It warns if the user's environment insists on them.
+        disable_progress_bars()
+    try:
+        yield
+    finally:
+        enable_progress_bars()
 
 
 def _weight_names(folder: Path) -> list[str]:

@@ -36,9 +36,16 @@ class StoredTensor:
         # Read, not mapped: mapped pages would count as resident for as long as the file is open.
         return np.fromfile(self.path, self.dtype, math.prod(self.shape), offset=self.offset).reshape(self.shape)
 
-    def mapped(self) -> np.ndarray:
-        """For looking up a few rows: only the pages touched are read."""
-        return np.asarray(np.memmap(self.path, self.dtype, "r", self.offset, self.shape))
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        result = np.empty((len(indices), *self.shape[1:]), self.dtype)
+        with self.path.open("rb", buffering=0) as file:
+            for index, row in zip(indices.tolist(), result.view(np.uint8)):
+                file.seek(self.offset + index * row.nbytes)
+                file.readinto(row.data)
+        return result
+
+    def head(self, count: int) -> np.ndarray:
+        return np.fromfile(self.path, self.dtype, min(count, math.prod(self.shape)), offset=self.offset)
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:

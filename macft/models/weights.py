@@ -57,10 +57,14 @@ class Weights:
     def tensor(self, name: str) -> np.ndarray:
         return self._entry(name).read()
 
-    def matrix(self, module: str, shape: tuple[int, int], *, mapped: bool = False) -> Weight:
-        """A linear layer's or an embedding's weight, as it is stored."""
-        read = StoredTensor.mapped if mapped else StoredTensor.read
-        weight: Weight = read(self._entry(f"{module}.weight"))
+    def matrix(self, module: str, shape: tuple[int, int], rows: np.ndarray | None = None) -> Weight:
+        """A linear layer's or an embedding's weight, as it is stored. With `rows`, only those are read."""
+
+        def read(tensor: StoredTensor) -> np.ndarray:
+            return tensor.read() if rows is None else tensor.rows(rows)
+
+        stored = self._entry(f"{module}.weight")
+        weight: Weight = read(stored)
         if f"{module}.scales" in self.stored:
             words = np.asarray(weight)
             bits = words.shape[1] * 32 // shape[1]
@@ -68,8 +72,8 @@ class Weights:
                 raise MacftError(f"{self.name} stores {module} at {bits} bits. macft reads 4 and 8.")
             scales, biases = (read(self._entry(f"{module}.{part}")) for part in ("scales", "biases"))
             weight = Quantized(words, scales, biases, bits)
-        if tuple(weight.shape) != shape:
-            raise MacftError(f"In {self.name}, {module} has shape {tuple(weight.shape)}, but its config says {shape}.")
+        if (found := (stored.shape[0], *weight.shape[1:])) != shape:
+            raise MacftError(f"In {self.name}, {module} has shape {found}, but its config says {shape}.")
         return weight
 
     def block(self, index: int) -> dict[str, Weight]:
@@ -111,7 +115,7 @@ class Weights:
         digest = hashlib.sha256()
         for name, tensor in sorted(self.stored.items()):
             digest.update(f"{name}{tensor.shape}".encode())
-            digest.update(tensor.mapped().reshape(-1)[:2048].tobytes() if all(tensor.shape) else b"")
+            digest.update(tensor.head(2048).tobytes())
         return digest.hexdigest()
 
     def _quantized_linears(self, index: int) -> dict[str, Weight]:

@@ -58,7 +58,9 @@ def test_decoder_matches_transformers_in_both_config_spellings(variant, tiny_mod
     for spelled in (folder, in_older_spelling(folder, tmp_path / "older")):
         with oracle.Harness(oracle.random_source(spelled), machine) as ours:
             np.testing.assert_allclose(ours.logits(examples), logits.detach().numpy(), atol=1e-4)
-            oracle.assert_same_gradient(ours.gradient(Supervised(), examples), (loss.item(), oracle.stock_gradients(stock)))
+            oracle.assert_same_gradient(
+                ours.gradient(Supervised(), examples), (loss.item(), oracle.stock_gradients(stock))
+            )
 
 
 @pytest.mark.parametrize("exclusive", [True, False], ids=["classify", "multilabel"])

@@ -6,7 +6,9 @@ from macft.backends.choice import PREFERENCE, probe
 from macft.backends.protocol import Device
 
 AVAILABLE = [(backend, name) for backend, name in PREFERENCE if isinstance(probe(backend, name), Device)]
-MACHINES = {f"{backend}-{name}": {"backend": backend, "device": name, "dtype": "float32"} for backend, name in AVAILABLE}
+MACHINES = {
+    f"{backend}-{name}": {"backend": backend, "device": name, "dtype": "float32"} for backend, name in AVAILABLE
+}
 TORCH, MLX = ({"backend": backend, "device": "cpu", "dtype": "float32"} for backend in ("torch", "mlx"))
 
 needs_mlx = pytest.mark.skipif(("mlx", "cpu") not in AVAILABLE, reason="MLX is not installed")

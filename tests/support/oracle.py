@@ -31,7 +31,10 @@ def random_source(folder, labels=None, task="classify", **lora):
     adapter = replace(adapter, tensors=tensors)
     if not labels:
         return Source(model, adapter, About())
-    head = {name: random.normal(0, 0.1, v.shape).astype(np.float32) for name, v in new_head(model.architecture, len(labels), 0).items()}
+    head = {
+        name: random.normal(0, 0.1, v.shape).astype(np.float32)
+        for name, v in new_head(model.architecture, len(labels), 0).items()
+    }
     return Source(model, adapter.with_head(head), About(task, labels=list(labels), pad_token_id=1))
 
 
@@ -60,7 +63,9 @@ def stock_model(base, adapter=None, labels=None, bits=None):
     for name, module in model.named_modules():
         if bits and isinstance(module, torch.nn.Linear) and ".layer" in name:
             module.weight.data = torch.from_numpy(dequantize(quantize(module.weight.detach().numpy(), bits)))
-    return (peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu") if adapter else model).eval()
+    return (
+        peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu") if adapter else model
+    ).eval()
 
 
 def stock_logits(model, tokens):
@@ -79,7 +84,9 @@ def stock_loss(model, examples):
 
 def stock_gradients(model):
     return {
-        name.removeprefix("base_model.model.").replace(".modules_to_save", "").replace(".default", ""): value.grad.numpy()
+        name.removeprefix("base_model.model.")
+        .replace(".modules_to_save", "")
+        .replace(".default", ""): value.grad.numpy()
         for name, value in model.named_parameters()
         if value.grad is not None
     }

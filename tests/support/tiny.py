@@ -53,7 +53,9 @@ def _byte_level(specials):
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
     alphabet = pre_tokenizers.ByteLevel.alphabet()
-    trainer = trainers.BpeTrainer(vocab_size=VOCABULARY - 8, special_tokens=list(specials), initial_alphabet=alphabet, show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY - 8, special_tokens=list(specials), initial_alphabet=alphabet, show_progress=False
+    )
     tokenizer.train_from_iterator(_texts(), trainer)
     return tokenizer.to_str()
 
@@ -61,7 +63,9 @@ def _byte_level(specials):
 def byte_level_tokenizer(specials=("<|im_start|>", "<pad>", "<|im_end|>"), template=CHATML, frame=None, **roles):
     backend = Tokenizer.from_str(_byte_level(tuple(specials)))
     if frame:
-        backend.post_processor = processors.TemplateProcessing(single=frame, special_tokens=[(text, i) for i, text in enumerate(specials)])
+        backend.post_processor = processors.TemplateProcessing(
+            single=frame, special_tokens=[(text, i) for i, text in enumerate(specials)]
+        )
     roles = {"bos_token": specials[0], "pad_token": specials[1], "eos_token": specials[2]} | roles
     return transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=template, **roles)
 
@@ -74,14 +78,23 @@ def sentencepiece_tokenizer(template=None):
     model = json.loads(trained.to_str())["model"]
     pieces = ["<s>", "<unk>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *model["vocab"]]
     vocabulary = {piece: index for index, piece in enumerate(pieces)}
-    tokenizer = transformers.LlamaTokenizer(vocab=vocabulary, merges=[tuple(merge) for merge in model["merges"]], add_bos_token=True)
+    tokenizer = transformers.LlamaTokenizer(
+        vocab=vocabulary, merges=[tuple(merge) for merge in model["merges"]], add_bos_token=True
+    )
     tokenizer.chat_template = template
     return tokenizer
 
 
 def make_config(family, **changes):
     if family == "distilbert":
-        sizes = {"dim": 128, "hidden_dim": 192, "n_layers": 2, "n_heads": 2, "vocab_size": VOCABULARY, "pad_token_id": 1}
+        sizes = {
+            "dim": 128,
+            "hidden_dim": 192,
+            "n_layers": 2,
+            "n_heads": 2,
+            "vocab_size": VOCABULARY,
+            "pad_token_id": 1,
+        }
         return transformers.DistilBertConfig(**sizes | changes)
     settings = _SIZES | {"intermediate_size": 192}
     if family in DECODERS:

@@ -1,0 +1,1 @@
+"""One file for each trainer that is measured. Each runs in a process of its own."""

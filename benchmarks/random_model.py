@@ -1,0 +1,80 @@
+"""Writes a model with random weights from a config.json, as float16 shards. It needs no backend.
+
+python -m benchmarks.random_model CONFIG_FOLDER OUT [--tokenizer MODEL]
+"""
+
+import argparse
+import json
+import math
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from macft.models.architecture import Architecture, read_architecture
+from macft.models.hub import locate
+from macft.models.tensor_files import write_shards
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def write_random_model(config: dict[str, Any], out: Path, tokenizer: str = TOKENIZER) -> Path:
+    out.mkdir(parents=True, exist_ok=True)
+    (out / "config.json").write_text(json.dumps(config | {"dtype": "float16", "torch_dtype": "float16"}))
+    architecture = read_architecture(out)
+    write_shards(out, _tensors(architecture), "pt")
+    _write_tokenizer(locate(tokenizer).folder, out, architecture.vocabulary)
+    return out
+
+
+def _tensors(architecture: Architecture) -> Iterator[tuple[str, np.ndarray]]:
+    random, family, hidden = np.random.default_rng(0), architecture.family, architecture.hidden
+    # Drawing billions of normal numbers would take longer than the benchmark, so each tensor is cut from one pool.
+    pool = (random.standard_normal(1 << 22, np.float32) * 0.02).astype(np.float16)
+
+    def weights(*shape: int) -> np.ndarray:
+        return np.resize(np.roll(pool[:-3], random.integers(len(pool))), math.prod(shape)).reshape(shape)
+
+    def norm(module: str, size: int = hidden) -> Iterator[tuple[str, np.ndarray]]:
+        yield f"{module}.weight", np.ones(size, np.float16)
+        if family.layer_norm:
+            yield f"{module}.bias", np.zeros(size, np.float16)
+
+    yield f"{architecture.embedding}.weight", weights(architecture.vocabulary, hidden)
+    for block in map(family.block, range(architecture.depth)):
+        for path, shape in architecture.linears.items():
+            yield f"{block}.{path}.weight", weights(*shape)
+        for path in family.norms:
+            yield from norm(f"{block}.{path}", architecture.head_size if path.startswith("self_attn") else hidden)
+    if family.is_encoder:
+        positions = architecture.config.max_position_embeddings
+        yield f"{family.root}.embeddings.position_embeddings.weight", weights(positions, hidden)
+        yield from norm(f"{family.root}.embeddings.LayerNorm")
+    else:
+        yield from norm(f"{family.root}.{family.final_norm}")
+        if not architecture.tied:
+            yield "lm_head.weight", weights(architecture.vocabulary, hidden)
+
+
+def _write_tokenizer(source: Path, out: Path, size: int) -> None:
+    """A BPE tokenizer, cut to the model's vocabulary."""
+    described = json.loads((source / "tokenizer.json").read_text("utf-8"))
+    model = described["model"]
+    model["vocab"] = vocabulary = {text: index for text, index in model["vocab"].items() if index < size}
+    merges = [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    model["merges"] = [merge for merge in merges if all(part in vocabulary for part in (*merge, "".join(merge)))]
+    (out / "tokenizer.json").write_text(json.dumps(described), "utf-8")
+    settings = json.loads((source / "tokenizer_config.json").read_text("utf-8"))
+    (out / "tokenizer_config.json").write_text(json.dumps(settings | {"tokenizer_class": "PreTrainedTokenizerFast"}))
+    config = json.loads((out / "config.json").read_text())
+    (out / "config.json").write_text(json.dumps(config | {"eos_token_id": vocabulary[settings["eos_token"]]}))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("config", type=Path)
+    parser.add_argument("out", type=Path)
+    parser.add_argument("--tokenizer", default=TOKENIZER)
+    given = parser.parse_args()
+    write_random_model(json.loads((given.config / "config.json").read_text()), given.out, given.tokenizer)
