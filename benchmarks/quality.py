@@ -5,7 +5,6 @@ python -m benchmarks.quality DATA_FOLDER [CASE ...] [key=value ...]
 
 import argparse
 import json
-import tempfile
 import time
 from pathlib import Path
 from typing import Any
@@ -43,27 +42,28 @@ def main() -> None:
     parser.add_argument("data", type=Path)
     parser.add_argument("words", nargs="*", help="cases to run, and changes to their recipes")
     parser.add_argument("--no-test", action="store_true", help="for choosing settings: leave the test data alone")
+    parser.add_argument("--runs", type=Path, default=Path("runs/quality"), help="a finished run here is not repeated")
     given = parser.parse_intermixed_args()
     known, changes = cases(given.data), [word for word in given.words if "=" in word]
     for name in [word for word in given.words if word not in changes] or known:
-        with tempfile.TemporaryDirectory() as folder:
-            recipe, started = load_recipe(known[name][0] | {"output": folder}, changes), time.perf_counter()
-            result = macft.train(recipe)
-            first = next(record for record in read_metrics(Path(recipe.output)) if "valid_loss" in record)
-            line = {
-                "case": name,
-                "backend": result.backend,
-                "changes": changes,
-                "before": first,
-                "after": result.metrics,
-            }
-            line["seconds"] = round(time.perf_counter() - started)
-            if known[name][1] and not given.no_test:
-                with macft.load(recipe.output, machine=dict(recipe.machine)) as model:
-                    line["test"] = {
-                        key: value for key, value in model.evaluate(known[name][1]).items() if isinstance(value, float)
-                    }
-            print(json.dumps(line), flush=True)
+        folder = given.runs / "-".join([name, *changes])
+        recipe, started = load_recipe(known[name][0] | {"output": folder}, changes), time.perf_counter()
+        result = macft.train(recipe)
+        first = next(record for record in read_metrics(Path(recipe.output)) if "valid_loss" in record)
+        line = {
+            "case": name,
+            "backend": result.backend,
+            "changes": changes,
+            "before": first,
+            "after": result.metrics,
+        }
+        line["seconds"] = round(time.perf_counter() - started)
+        if known[name][1] and not given.no_test:
+            with macft.load(recipe.output, machine=dict(recipe.machine)) as model:
+                line["test"] = {
+                    key: value for key, value in model.evaluate(known[name][1]).items() if isinstance(value, float)
+                }
+        print(json.dumps(line), flush=True)
 
 
 if __name__ == "__main__":

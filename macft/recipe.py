@@ -173,7 +173,7 @@ class Machine(Section):
     offload: Switch = "auto"
     """On CUDA, keep recomputed layers' inputs and the optimizer's moments in host memory."""
     compile: Switch = "auto"
-    """Compile layers. `auto` does on MLX, and on CUDA when the run is long enough to repay it."""
+    """Compile layers. `auto` does on Metal, and on CUDA when the run is long enough to repay it."""
 
 
 class Recipe(Section):

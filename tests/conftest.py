@@ -1,11 +1,15 @@
+import ctypes.util
 import itertools
 import os
+import sys
 
 import pytest
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from threads, and the tests run in parallel.
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+if sys.platform == "linux" and (blas := ctypes.util.find_library("openblas")):
+    ctypes.CDLL(blas, ctypes.RTLD_GLOBAL)  # MLX's own BLAS is forty times slower.
 pytest.register_assert_rewrite("tests.support")
 
 import macft  # noqa: E402

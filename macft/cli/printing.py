@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from macft.cli.common import printable
@@ -17,7 +17,9 @@ _MOST_LISTED, _MOST_LABELS_IN_MATRIX, _BAR_WIDTH, _MOST_CHARACTERS = 10, 12, 30,
 
 
 def table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:
-    grid = Table(*map(Text, map(printable, header)), box=None, show_header=bool(header), pad_edge=False)
+    grid = Table(
+        *(Column(Text(printable(title))) for title in header), box=None, show_header=bool(header), pad_edge=False
+    )
     for row in rows:
         grid.add_row(*(Text(printable(f"{cell:.4g}" if isinstance(cell, float) else str(cell))) for cell in row))
     for column in grid.columns:

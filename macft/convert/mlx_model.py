@@ -54,6 +54,8 @@ def check_mlx_lm_can_run(source: Source) -> None:
         )
     if not architecture.has_usual_activation:
         raise MacftError(f"mlx-lm would ignore this model's activation, {architecture.activation}, and answer wrongly.")
+    if architecture.logit_cap and architecture.model_type == "gemma3_text":
+        raise MacftError("mlx-lm would ignore this model's final_logit_softcapping, and answer wrongly.")
     if difference := mlx_lm_difference(architecture):
         notice(f"{difference[0]}, so there its answers differ from macft's and transformers'.")
 

@@ -25,7 +25,7 @@ _SAMPLES = [
 ]
 # The largest relative error that each way of storing weights explains.
 _TOLERANCES: dict[str | int, float] = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.15, 8: 0.2, 4: 0.8}
-_LIBRARY_TOLERANCE = 5e-3
+_LIBRARY_TOLERANCE = 0.01  # mlx-lm rounds Gemma 3's embedding scale to bfloat16.
 _LIBRARIES = {
     "peft": ("torch", "peft"),
     "hf": ("torch", "transformers"),

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from macft.notices import notice
 
 SHIPPED = {path.stem: path for path in sorted((Path(__file__).parent / "templates").glob("*.jinja"))}
 MARK = "MacftMark7"
+_TODAY = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _QUESTION: Message = {"role": "user", "content": "Hello"}
 _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": []}
 
@@ -29,10 +31,9 @@ class ChatTemplate:
         self.name = name = "the model's own" if setting == "model" else Path(setting).name
         self._render = render_jinja_template
         # Some templates print the date. A run keeps its first day's, so that it resumes on the same tokens.
-        self._variables = {
-            **tokenizer.library.special_tokens_map,
-            "strftime_now": (today or datetime.date.today()).strftime,
-        }
+        day = today or datetime.date.today()
+        self._dated = _TODAY.sub(lambda call: json.dumps(day.strftime(call[2])), text)
+        self._variables = dict(tokenizer.library.special_tokens_map)
         try:
             sample = self.render([_QUESTION, {"role": "assistant", "content": MARK}])
         except SkipRow as error:
@@ -45,7 +46,7 @@ class ChatTemplate:
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> str:
         try:
             texts, _ = self._render(
-                [messages], tools=tools, chat_template=self.text, add_generation_prompt=prompt, **self._variables
+                [messages], tools=tools, chat_template=self._dated, add_generation_prompt=prompt, **self._variables
             )
         except (jinja2.TemplateError, TypeError, ValueError, LookupError, ArithmeticError) as error:
             raise SkipRow(f"the chat template refuses it ({first_line(error)})") from None

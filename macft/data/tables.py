@@ -103,7 +103,9 @@ def _under_header(rows: Iterator[Cells], name: str, known: set[str]) -> Iterator
         return
     found = _named_header(first, known)
     if found is None:
-        found = next(index for index, (_, cells) in enumerate(first) if _filled(cells) >= min(2, _usual_width(first)))
+        # pandas leaves its index column's name empty.
+        widths = (_filled(cells) + (cells[0] == "") for _, cells in first)
+        found = next(index for index, width in enumerate(widths) if width >= _usual_width(first))
     line, cells = first[found]
     header = [str(cell) for cell in cells]
     if found:

@@ -11,8 +11,8 @@ from macft.planning.workload import Workload
 
 MIB = 1 << 20
 _SLACK = 0.04
-# Python with torch, transformers and a tokenizer loaded. On a CPU it is part of what is measured.
-_TORCH_PROCESS = 620 * MIB
+# The code that torch and transformers load only once a model runs.
+_TORCH_CODE = 128 * MIB
 # cuBLAS's workspaces, and blocks that the allocator has rounded up.
 _CUDA_WORKSPACE = 128 * MIB
 
@@ -79,9 +79,11 @@ def footprint(work: Workload, device: Device, execution: Execution, shape: Shape
     weights = weight_bytes(architecture, work.bits, device, work.writes)
     adapter = work.trained_parameters * (8 if execution.offload else 16)
     loss = max(0, _loss(work, device, execution, shape) - working)
-    fixed = {"cpu": _TORCH_PROCESS, "cuda": _CUDA_WORKSPACE}.get(device.kind, 0) if device.backend == "torch" else 0
-    if device.backend == "torch" and device.kind == "cpu":
-        fixed += 4 * work.trained_parameters  # The adapter as it started, which the host keeps.
+    fixed = (
+        {"cpu": work.process_bytes + _TORCH_CODE, "cuda": _CUDA_WORKSPACE}.get(device.kind, 0)
+        if device.backend == "torch"
+        else 0
+    )
     slack = fixed + int(_SLACK * (weights + adapter) + 2 * _SLACK * (held + working + loss))
     return Footprint(weights, adapter, held + working, loss, slack)
 

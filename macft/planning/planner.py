@@ -98,7 +98,7 @@ def _executions(work: Workload, device: Device, machine: Machine, cap: int, is_v
     """From the fastest to the leanest."""
     layers, is_cuda = work.trained_layers, device.kind == "cuda"
     repays = 4 * work.architecture.parameters * work.total_tokens > _OPERATIONS_THAT_REPAY_COMPILING
-    compiles = device.backend == "mlx" or (is_cuda and repays) if machine.compile == "auto" else machine.compile
+    compiles = device.kind == "gpu" or (is_cuda and repays) if machine.compile == "auto" else machine.compile
     counts = (
         [layers if machine.recompute is True else min(int(machine.recompute), layers)]
         if machine.recompute != "auto"

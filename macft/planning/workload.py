@@ -27,6 +27,8 @@ class Workload:
     steps: list[list[int]]
     """The heaviest steps, or this rank's part of them."""
     total_tokens: float
+    process_bytes: int
+    """Resident before the model loads. For torch on a CPU, it is part of the peak."""
 
     @property
     def writes(self) -> bool:

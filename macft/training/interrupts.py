@@ -6,6 +6,7 @@ from types import FrameType
 from typing import Any, Self
 
 from macft.backends.choice import launcher_backend
+from macft.backends.rank_watch import LostRank
 
 
 class Interrupted(KeyboardInterrupt):
@@ -24,7 +25,9 @@ class Interrupts:
             self._before = {number: signal.signal(number, self._request) for number in (signal.SIGINT, signal.SIGTERM)}
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        if kind is LostRank:  # The launcher is about to end every rank, and this one has yet to say why.
+            return
         for number, handler in self._before.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 

@@ -68,3 +68,11 @@ def adapter_of(run):
 def adapter_gap(first, second):
     a, b = (np.concatenate([value.ravel() for _, value in sorted(adapter_of(run).items())]) for run in (first, second))
     return float(np.linalg.norm(a - b) / np.linalg.norm(b))
+
+
+def essence(summary):
+    return (
+        summary["task"],
+        summary["labels"],
+        [(e["tokens"], e.get("trained"), e.get("labels")) for e in summary["examples"]],
+    )

@@ -19,14 +19,15 @@ CHATML = (
 _SIZES = {"vocab_size": VOCABULARY, "hidden_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
 _SIZES |= {"max_position_embeddings": 1024, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 1}
 _ROPE = {"rope_type": "default", "rope_theta": 500.0}
-_GEMMA = {"head_dim": 64, "sliding_window": 12, "query_pre_attn_scalar": 48, "final_logit_softcapping": 4.0}
+_GEMMA = {"head_dim": 64, "sliding_window": 12, "query_pre_attn_scalar": 48}
 _FAMILY_SETTINGS = {
     "mistral": {"sliding_window": 12},
     "qwen2": {"use_sliding_window": True, "sliding_window": 12, "max_window_layers": 1},
     "qwen3": {"head_dim": 32},
-    "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 3.0, "final_logit_softcapping": 4.0},
     "gemma3_text": _GEMMA
     | {
+        "hidden_size": 64,  # mlx-lm rounds its square root to bfloat16.
         "layer_types": ["sliding_attention", "full_attention"],
         "rope_parameters": {
             "sliding_attention": _ROPE,

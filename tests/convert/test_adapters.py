@@ -1,0 +1,113 @@
+"""Adapters between PEFT and mlx-lm, each run in its stock library."""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import peft
+import pytest
+import torch
+
+import macft
+from macft.models.architecture import config_in_both_spellings, read_architecture
+from tests.support import oracle, runs, samples
+from tests.support.machines import needs_mlx
+from tests.support.tiny import DECODERS
+
+TOKENS = np.arange(5, 16)  # Within the sliding windows, which mlx-lm ignores.
+MIXED = {
+    "use_rslora": True,
+    "rank_pattern": {"o_proj|dense": 2, r"1\.mlp\..*": 7},
+    "alpha_pattern": {r"mlp\.(down_proj|fc2)": 3},
+}
+
+
+def made_by_peft(base, folder, dtype=torch.float32, **config):
+    torch.manual_seed(0)
+    settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear", "init_lora_weights": False} | config
+    peft.get_peft_model(oracle.stock_model(base), peft.LoraConfig(**settings)).to(dtype).save_pretrained(folder)
+    return folder
+
+
+def in_peft(base, adapter):
+    return oracle.stock_logits(oracle.stock_model(base, adapter).float(), TOKENS).detach().numpy()
+
+
+def in_mlx_lm(base, adapter):
+    import mlx.core as mx
+    from mlx_lm import load
+
+    model, _ = load(
+        str(base), adapter_path=str(adapter), model_config=config_in_both_spellings(read_architecture(base))
+    )
+    return np.array(model(mx.array(TOKENS[None]))[0])
+
+
+@needs_mlx
+@pytest.mark.parametrize("config", [{}, MIXED], ids=["plain", "rslora and mixed ranks"])
+@pytest.mark.parametrize("family", DECODERS)
+def test_peft_to_mlx_lm_and_back(family, config, tiny_model, tmp_path):
+    base = tiny_model(family)
+    expected = in_peft(base, made_by_peft(base, tmp_path / "peft", **config))
+    assert macft.export("peft", to="mlx-adapter", out="mlx").check["max_gap"] < 1e-4
+    (tmp_path / "mlx" / "macft.json").unlink()
+    assert macft.export("mlx", to="peft", out="back").check["library"] == "peft"
+    np.testing.assert_allclose(in_mlx_lm(base, "mlx"), expected, atol=1e-4)
+    np.testing.assert_allclose(in_peft(base, "back"), expected, atol=1e-4)
+    assert abs(expected - in_peft(base, None)).max() > 0.1
+
+
+@needs_mlx
+@pytest.mark.parametrize("seed", range(4))
+def test_any_ranks_layers_and_float_type(seed, llama, tmp_path):
+    random = np.random.default_rng(seed)
+    modules = [f"layers.{layer}.{path}" for layer in range(2) for path in read_architecture(llama).linears]
+    chosen = random.choice(modules, random.integers(1, 8), replace=False).tolist()
+    patterns = {
+        key: {module: int(random.integers(1, 20)) for module in chosen} for key in ("rank_pattern", "alpha_pattern")
+    }
+    made_by_peft(llama, tmp_path / "peft", [torch.float16, torch.bfloat16][seed % 2], target_modules=chosen, **patterns)
+    macft.export("peft", to="mlx-adapter", out="mlx")
+    macft.export("peft", to="peft", out="again")
+    np.testing.assert_allclose(in_mlx_lm(llama, "mlx"), in_peft(llama, "peft"), atol=2e-4)
+    np.testing.assert_allclose(in_peft(llama, "again"), in_peft(llama, "peft"), atol=2e-4)
+
+
+@needs_mlx
+def test_an_adapter_that_mlx_lm_trained_loads_in_peft_and_trains_on(llama, train, chats, tmp_path):
+    from tests.support.machines import MLX, TORCH
+
+    macft.export(llama, to="mlx", out="base")
+    (tmp_path / "data").mkdir()
+    for split in ("train", "valid"):
+        samples.write_rows(tmp_path / "data" / f"{split}.jsonl", samples.chats(4))
+    flags = "--model base --train --data data --iters 4 --batch-size 2 --num-layers 1 --learning-rate 1e-3"
+    subprocess.run(
+        [sys.executable, "-m", "mlx_lm", "lora", *flags.split()],
+        check=True,
+        capture_output=True,
+        env=os.environ | {"MLX_DISABLE_COMPILE": "1"},
+    )
+    macft.export("adapters", to="peft", out="peft")
+    assert json.loads((tmp_path / "peft" / "adapter_config.json").read_text())["lora_alpha"] == 160
+    np.testing.assert_allclose(in_peft("base", "peft"), in_mlx_lm(tmp_path / "base", "adapters"), atol=1e-4)
+
+    loss = macft.load("adapters").evaluate(chats)["loss"]
+    assert loss < macft.load(llama).evaluate(chats)["loss"] - 0.01
+    for machine, init in ((TORCH, "adapters"), (MLX, "peft")):
+        run = train(machine, lora__init=init, data__valid="none", train__batch_size=24, train__steps=1)
+        assert runs.losses_of(run)[0] == pytest.approx(loss, rel=1e-5)
+
+
+def test_a_classifier_that_peft_made_predicts_the_same(tiny_model, tmp_path):
+    base = tiny_model("distilbert")
+    config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["q_lin", "v_lin"], init_lora_weights=False)
+    stock = peft.get_peft_model(oracle.stock_model(base, labels="abc"), config).eval()
+    stock.save_pretrained(tmp_path / "peft")
+    model = macft.load("peft")
+    tokens = model._runner.source.model.tokenizer.library("ocean tides").input_ids
+    expected = oracle.stock_logits(stock, tokens).softmax(-1).tolist()
+    assert list(model.predict("ocean tides")[0]["scores"].values()) == pytest.approx(expected, abs=1e-5)
+    assert runs.macft_cli("export", "peft", "--to", "mlx-adapter", "--out", "mlx").refused("no classifier head")

@@ -1,0 +1,114 @@
+"""Whole models, each loaded in the library that it is for."""
+
+import json
+
+import numpy as np
+import pytest
+import transformers
+
+import macft
+from macft.convert import hf
+from macft.models import tensor_files
+from tests.support import oracle, runs, samples
+from tests.support.machines import needs_mlx
+from tests.support.tiny import DECODERS, ENCODERS
+
+TOKENS = np.arange(5, 16)
+
+
+def logits_of(*model, **options):
+    return oracle.stock_logits(oracle.stock_model(*model, **options), TOKENS).detach().numpy()
+
+
+def in_mlx_lm(folder):
+    import mlx.core as mx
+    from mlx_lm import load
+
+    return np.array(load(str(folder))[0](mx.array(TOKENS[None]))[0].astype(mx.float32))
+
+
+@pytest.mark.parametrize("to", ["hf", pytest.param("mlx", marks=needs_mlx)])
+@pytest.mark.parametrize("family", DECODERS)
+def test_a_merged_model_matches_base_plus_adapter(family, to, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr(tensor_files, "_SHARD_BYTES", 600_000)
+    adapter = oracle.saved(oracle.random_source(tiny_model(family)), tmp_path / "adapter")
+    check = runs.macft_cli("export", adapter, "--to", to, "--out", "out", "--json").json["check"]
+    assert check["passed"] and check["max_gap"] < 1e-4 and (check["library"] or check["not_checked"])
+    assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 1
+    np.testing.assert_allclose(
+        (logits_of if to == "hf" else in_mlx_lm)("out"), logits_of(tiny_model(family), adapter), atol=1e-4
+    )
+
+
+@pytest.mark.parametrize("family", [*ENCODERS, "llama", "gemma3_text"])
+def test_a_merged_classifier_runs_in_a_pipeline(family, train, tiny_model):
+    run = train(
+        model=tiny_model(family), data__train=samples.multilabelled() if family == "bert" else samples.labelled()
+    )
+    assert macft.export(run, to="hf", out="out").check["library"] == "transformers"
+    texts = ["ocean", "tea and honey and bread"]
+    found = transformers.pipeline("text-classification", "out", top_k=None, device="cpu")(texts, batch_size=2)
+    for scores, expected, again in zip(found, macft.load(run).predict(texts), macft.load("out").predict(texts)):
+        assert {entry["label"]: entry["score"] for entry in scores} == pytest.approx(expected["scores"], abs=1e-4)
+        assert again["scores"] == pytest.approx(expected["scores"], abs=1e-4)
+
+
+def test_a_quantized_run_merges_into_what_it_was_trained_on_and_is_not_requantized(train, llama, tmp_path):
+    run = train(quantize=4)
+    assert macft.export(run, to="hf", out="trained-on").check["merged_into"] == "dequantized"
+    assert macft.export(run, to="hf", out="original", merge_into="original").check["merged_into"] == "original"
+    np.testing.assert_allclose(logits_of("trained-on"), logits_of(llama, run / "adapter", bits=4), atol=1e-4)
+    np.testing.assert_allclose(logits_of("original"), logits_of(llama, run / "adapter"), atol=1e-4)
+    macft.export(run, to="mlx", out="mlx")
+    assert "quantization" not in json.loads((tmp_path / "mlx" / "config.json").read_text())
+
+
+def test_how_much_tuning_survives_4_bits_is_measured(train, capsys):
+    run = train(quantize=4, train__learning_rate=2e-4)
+    erased = macft.export(run, to="mlx", out="erased", quantize=4, merge_into="dequantized").check
+    assert erased["tuning_survived"] < 0.5 and "of the tuning survived" in capsys.readouterr().err
+    default = macft.export(run, to="mlx", out="default", quantize=4).check
+    assert default["merged_into"] == "original" and default["tuning_survived"] > 0.75
+    assert (
+        macft.export(run, to="mlx", out="eight", quantize=8).check["tuning_survived"] > erased["tuning_survived"] + 0.3
+    )
+
+
+@needs_mlx
+@pytest.mark.parametrize("tied", [False, True])
+def test_mlx_quantized_weights_go_back_to_hugging_face(tied, tiny_model):
+    assert (
+        macft.export(tiny_model(tie_word_embeddings=tied), to="mlx", out="packed", quantize=4).check["library"]
+        == "mlx-lm"
+    )
+    macft.export("packed", to="hf", out="dense")
+    np.testing.assert_allclose(logits_of("dense"), in_mlx_lm("packed"), atol=1e-4)
+
+
+def test_a_failed_check_exits_2_and_leaves_what_was_there(llama, tmp_path, monkeypatch):
+    adapter = oracle.saved(oracle.random_source(llama), tmp_path / "adapter")
+    words = ["export", adapter, "--to", "hf", "--out", "out"]
+    assert runs.macft_cli(*words).status == 0 and runs.macft_cli(*words).refused("exists", "--overwrite")
+    before, tensors = logits_of("out"), hf.merged_tensors
+    monkeypatch.setattr(
+        hf, "merged_tensors", lambda r: ((n, w.T if "1.self_attn.o_proj" in n else w) for n, w in tensors(r))
+    )
+    assert runs.macft_cli(*words, "--overwrite").refused("failed its check")
+    assert (logits_of("out") == before).all() and not list(tmp_path.glob(".partial-*"))
+
+
+def test_what_must_not_be_replaced_or_cannot_be_written(train, llama, tiny_model, tmp_path):
+    run = train()
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos" / "cat.jpg").touch()
+    for source, words, phrase in [
+        (run, ["--to", "hf", "--out", run, "--overwrite"], "holds the source"),
+        (run, ["--to", "hf", "--out", llama, "--overwrite"], "holds the source"),
+        (run, ["--to", "hf", "--out", "photos", "--overwrite"], "not an earlier export"),
+        (run, ["--to", "guff", "--out", "out"], "Did you mean gguf?"),
+        (run, ["--to", "hf", "--out", "out", "--quantize", 4], "--quantize cannot be 4"),
+        (llama, ["--to", "peft", "--out", "out"], "plain model"),
+        (tiny_model(hidden_act="gelu"), ["--to", "mlx", "--out", "out"], "would ignore this model's activation"),
+        (tiny_model("phi"), ["--to", "gguf", "--out", "out"], "llama, mistral, qwen2"),
+    ]:
+        assert runs.macft_cli("export", source, *words).refused(phrase) and not (tmp_path / "out").exists()

@@ -1,0 +1,108 @@
+"""The real huggingface-hub client, against a stand-in server."""
+
+import re
+import shutil
+import threading
+
+import huggingface_hub
+import pytest
+from huggingface_hub import ModelCard, constants
+
+import macft
+from tests.support import runs, samples
+from tests.support.hub_server import TOKEN, Hub
+from tests.support.machines import needs_mlx
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        settings = {
+            "ENDPOINT": server.url,
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_OFFLINE": False,
+            "HF_TOKEN_PATH": str(tmp_path / "none"),
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(constants, name, value)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        yield server
+        server.shutdown()
+
+
+@pytest.mark.parametrize(
+    ("to", "classifies"),
+    [
+        ("peft", False),
+        ("peft", True),
+        ("hf", False),
+        ("hf", True),
+        *(pytest.param(to, False, marks=needs_mlx) for to in ("mlx", "mlx-adapter")),
+    ],
+)
+def test_a_push_is_private_holds_nothing_local_and_its_snippet_runs(
+    to, classifies, hub, train, llama, tmp_path, monkeypatch, capsys
+):
+    hostile = ["```\n# Heading", "<script>x</script>", "'\"\\"]
+    run = train(**{"data__train": samples.labelled(names=hostile)} if classifies else {})
+    folder = run if to == "peft" else macft.export(run, to=to, out="out").out
+    outcome = runs.macft_cli("push", folder, "someone/tuned", "--base", "owner/base", "--json")
+    assert outcome.json["url"] == f"{hub.url}/someone/tuned" and hub.private == {"someone/tuned": True}
+    secrets = [str(tmp_path.parent), TOKEN, "Tokyo be the capital"]
+    assert not any(secret.encode() in content for secret in secrets for content in hub.files.values())
+
+    card = ModelCard(hub.files["README.md"].decode())
+    assert (
+        card.data.base_model == "owner/base"
+        and card.data.pipeline_tag == f"text-{'classification' if classifies else 'generation'}"
+    )
+    assert (
+        "valid_loss" in card.text
+        and '"lora.rank": 4' in card.text
+        and "<script>" not in card.text
+        and "\n# Heading" not in card.text
+    )
+
+    # Folders with the repositories' names stand in for downloading them.
+    shutil.copytree(llama, tmp_path / "owner" / "base")
+    (tmp_path / "someone" / "tuned").mkdir(parents=True)
+    for name, content in hub.files.items():
+        (tmp_path / "someone" / "tuned" / name).write_bytes(content)
+    monkeypatch.setattr(huggingface_hub, "snapshot_download", lambda repo: repo)
+    capsys.readouterr()
+    exec(re.search(r"```python\n(.*?)```", card.text, re.DOTALL)[1], {})
+    printed = capsys.readouterr().out
+    if classifies:
+        assert eval(printed) == pytest.approx(macft.load(run).predict("Your text")[0]["scores"], abs=1e-4)
+    else:
+        assert printed.strip()
+
+
+def test_failures_are_explained_and_lose_nothing(hub, train, monkeypatch):
+    run = train()
+    before = {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+    assert runs.macft_cli("push", run, "others/tuned").refused("refused", "403")
+    hub.private["someone/open"] = False
+    assert runs.macft_cli("push", run, "someone/open").refused("is public", "--public")
+    hub.drops_commits = True
+    assert runs.macft_cli("push", run, "someone/tuned").refused("failed", "try again")
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    assert runs.macft_cli("push", run, "someone/tuned").refused("401", "hf auth login")
+    monkeypatch.delenv("HF_TOKEN")
+    assert runs.macft_cli("push", run, "someone/tuned").refused("no token", "hf auth login")
+    assert not hub.files and before == {path: path.read_bytes() for path in run.rglob("*") if path.is_file()}
+
+
+def test_a_recipe_checks_the_login_first_and_pushes_last(hub, train, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch, pytest.raises(macft.MacftError, match="401"):
+        patch.setenv("HF_TOKEN", "hf_wrong")
+        train(push="someone/tuned", output=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    hub.drops_commits = True
+    with pytest.raises(macft.MacftError, match="finished and saved"):
+        train(push="someone/tuned", output=tmp_path / "run")
+    hub.drops_commits = False
+    run = train(push="someone/tuned", output=tmp_path / "run")
+    assert hub.files["adapter_model.safetensors"] == (run / "adapter" / "adapter_model.safetensors").read_bytes()

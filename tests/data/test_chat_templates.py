@@ -1,0 +1,198 @@
+"""Masks under real templates, read from the installed trl package."""
+
+import datetime
+import json
+import re
+from importlib.util import find_spec
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+
+import macft
+from macft.data.chat_template import SHIPPED, ChatTemplate
+from macft.data.chat_tokens import encode_chats, render_prompt, render_turns
+from macft.data.conversations import read_conversation
+from macft.data.rows import BadRow
+from macft.models.tokenizer import Tokenizer
+from tests.support import runs, tiny
+
+# Model-written, after the format that Meta describes for Llama 2's chat models.
+LLAMA_2 = (
+    "{% set ns = namespace(system='') %}{% for m in messages %}{% if m.role == 'system' %}"
+    "{% set ns.system = '<<SYS>>\\n' + m.content + '\\n<</SYS>>\\n\\n' %}{% elif m.role == 'user' %}"
+    "{{ bos_token + '[INST] ' + ns.system + m.content + ' [/INST]' }}{% set ns.system = '' %}"
+    "{% else %}{{ ' ' + m.content + ' ' + eos_token }}{% endif %}{% endfor %}"
+)
+# As Mistral 7B v0.3 does, this puts the system prompt in the last message, and only if that is the user's.
+WANDERING_SYSTEM = (
+    "{{ bos_token }}{% for m in messages %}{% if m.role == 'user' %}[INST] "
+    "{{ messages[0].content + '\\n\\n' if loop.last and messages[0].role == 'system' }}{{ m.content }}[/INST]"
+    "{% elif m.role == 'assistant' %} {{ m.content + eos_token }}{% endif %}{% endfor %}"
+)
+OWN = {"llama2": LLAMA_2, "wandering-system": WANDERING_SYSTEM}
+# Each template's end of turn, whether it has tools, and into how many examples a chat of three turns falls.
+FAMILIES = {
+    "llama2": ("</s>", False, 1),
+    "llama3": ("<|eot_id|>", False, 1),
+    "llama3_1": ("<|eot_id|>", True, 1),
+    "llama3_2": ("<|eot_id|>", True, 1),
+    "mistral": ("</s>", False, 1),
+    "mistral_v3": ("</s>", False, 1),
+    "mistral_medium_3_5": ("</s>", True, 1),
+    "wandering-system": ("</s>", False, 3),
+    "qwen2_5": ("<|im_end|>", True, 1),
+    "qwen3": ("<|im_end|>", True, 3),
+    "gemma": ("<end_of_turn>", False, 1),
+    "gemma3": ("<end_of_turn>", False, 1),
+    "phi3": ("<|end|>", False, 1),
+    "phi3_5": ("<|end|>", False, 1),
+    "smollm2": ("<|im_end|>", False, 1),
+    "plain": ("</s>", False, 1),
+    "plain-tools": ("</s>", True, 1),
+}
+ANSWERS = ["Ahoy, matey!", "Tokyo be the capital.", "Fair winds"]
+CHAT = [{"role": "system", "content": "Be a captain."}]
+CHAT += [
+    {"role": role, "content": text}
+    for pair in zip(["Hi", "Capital?", "Bye"], ANSWERS)
+    for role, text in zip(("user", "assistant"), pair)
+]
+PARAMETERS = {
+    "type": "object",
+    "properties": {"city": {"type": "string", "description": "Where"}},
+    "required": ["city"],
+}
+TOOLS = [{"type": "function", "function": {"name": "weather", "description": "The weather", "parameters": PARAMETERS}}]
+
+
+def template_text(name):
+    if name in OWN or name in SHIPPED:
+        return OWN.get(name) or SHIPPED[name].read_text()
+    path = Path(find_spec("trl").origin).parent / "chat_templates" / f"{name}.jinja" if find_spec("trl") else None
+    if not path or not path.is_file():
+        pytest.skip(f"the installed trl does not carry {name}")
+    return path.read_text()
+
+
+def make_template(text, folder, sentencepiece=False):
+    library = tiny.sentencepiece_tokenizer() if sentencepiece else tiny.byte_level_tokenizer(("<s>", "<pad>", "</s>"))
+    library.add_tokens(sorted(set(re.findall(r"<[|｜][\w▁]+[|｜]>|<\w+_of_turn>", text))), special_tokens=True)
+    library.save_pretrained(folder)
+    return ChatTemplate(text, "model", Tokenizer(folder, tiny.make_config("llama")))
+
+
+def trained_runs(template, messages, tools=None):
+    """The number of examples, and each answer with all the tokens before it."""
+    (sequences,) = encode_chats(
+        template.tokenizer, [render_turns(template, read_conversation(messages, tools=tools), 4096)]
+    )
+    found = []
+    for sequence in sequences:
+        start = 0
+        for trained, run in groupby(sequence.trained):
+            end = start + len(list(run))
+            found += [(sequence.ids[:start], template.tokenizer.decode(sequence.ids[start:end]))] * trained
+            start = end
+    return len(sequences), found
+
+
+@pytest.mark.parametrize("sentencepiece", [False, True], ids=["bytes", "sentencepiece"])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_answer_and_its_end_are_trained_after_generations_prompt(name, sentencepiece, tmp_path):
+    template, (end, _, examples) = make_template(template_text(name), tmp_path, sentencepiece), FAMILIES[name]
+    count, found = trained_runs(template, CHAT)
+    assert count == examples and len(found) == 3
+    for turn, (prompt, answer) in enumerate(found):
+        assert re.fullmatch(rf"\s*(<think>\s*</think>\s*)?{re.escape(ANSWERS[turn])} ?{re.escape(end)}", answer)
+        before = template.spelled(CHAT[: 2 * turn + 2])
+        stock = template.tokenizer.library.apply_chat_template(
+            before, chat_template=template.text, add_generation_prompt=True
+        )
+        assert prompt == stock["input_ids"] == render_prompt(template, CHAT[: 2 * turn + 2])
+        assert prompt[:2] != [0, 0] and "Be a captain." in template.tokenizer.decode(prompt)
+
+
+def tool_chat(arguments):
+    call = {"id": "call_abc123", "type": "function", "function": {"name": "weather", "arguments": arguments}}
+    result = {"role": "tool", "tool_call_id": "call_abc123", "content": "Stormy"}
+    return [CHAT[1], {"role": "assistant", "content": None, "tool_calls": [call]}, result, CHAT[2]]
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_tool_calls_are_trained_or_the_template_is_refused(name, tmp_path):
+    template = make_template(template_text(name), tmp_path)
+    if not FAMILIES[name][1]:
+        with pytest.raises(BadRow, match="plain-tools"):
+            trained_runs(template, tool_chat({"city": "Oslo"}), TOOLS)
+        return
+    _, found = trained_runs(template, tool_chat({"city": "Oslo"}), TOOLS)
+    (_, call), (prompt, answer) = found
+    assert '{"city": "Oslo"}' in call and "weather" in call and "Stormy" not in call + answer and ANSWERS[0] in answer
+    assert all(word in template.tokenizer.decode(prompt) for word in ("Stormy", "The weather"))
+    assert trained_runs(template, tool_chat('{"city":"Oslo"}'), TOOLS)[1] == found
+    turns = zip(
+        ["human", "function_call", "observation", "gpt"],
+        ["Hi", '{"name": "weather", "arguments": {"city": "Oslo"}}', "Stormy", ANSWERS[0]],
+    )
+    assert (
+        trained_runs(template, [{"from": a, "value": b} for a, b in turns], json.dumps([TOOLS[0]["function"]]))[1]
+        == found
+    )
+
+
+def test_a_template_that_takes_arguments_only_as_text(tmp_path):
+    text = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name + c.function.arguments }}{% endfor %};{% endfor %}"
+    _, found = trained_runs(make_template(text, tmp_path), tool_chat({"city": "Oslo"}))
+    assert [answer for _, answer in found] == ['weather{"city": "Oslo"};</s>', "Ahoy, matey!;</s>"]
+
+
+@pytest.mark.parametrize(
+    "answer", [{"content": "<think>\nHm\n</think>\n\nYes"}, {"content": "Yes", "reasoning_content": "Hm"}]
+)
+def test_reasoning_is_trained_or_the_template_is_refused(answer, tmp_path):
+    chat = [CHAT[1], {"role": "assistant"} | answer] * 2
+    _, found = trained_runs(make_template(template_text("qwen3"), tmp_path), chat)
+    assert [text for _, text in found] == ["<think>\nHm\n</think>\n\nYes<|im_end|>"] * 2
+    with pytest.raises(BadRow, match="drops this answer's reasoning"):
+        trained_runs(make_template(template_text("deepseek_r1_distill"), tmp_path), chat)
+
+
+def test_a_template_that_prints_the_date_keeps_the_runs_first_day(tmp_path):
+    today = make_template(template_text("llama3_2"), tmp_path)
+    assert "03 Feb 2001" in ChatTemplate(today.text, "model", today.tokenizer, datetime.date(2001, 2, 3)).render(CHAT)
+
+
+def test_a_refused_system_role_is_folded_with_a_notice(tmp_path, capsys):
+    template = make_template(template_text("gemma"), tmp_path)
+    assert "user\nBe a captain.\n\nHi<end_of_turn>" in template.tokenizer.decode(trained_runs(template, CHAT)[1][0][0])
+    assert capsys.readouterr().err.count("no system role") == 1
+
+
+@pytest.mark.parametrize("sentencepiece", [False, True])
+def test_an_answer_that_would_merge_with_its_prompt(sentencepiece, tmp_path):
+    template = make_template(template_text("raw"), tmp_path, sentencepiece)
+    ((prompt, answer),) = trained_runs(
+        template, [{"role": "user", "content": "Ahoy, ma"}, {"role": "assistant", "content": "tey"}]
+    )[1]
+    assert prompt == template.tokenizer.encode(["<s>Ahoy, ma"])[0] and answer == "tey</s>"
+
+
+@pytest.mark.parametrize("template", [None, tiny.CHATML], ids=["no template", "an end of turn that it never learned"])
+def test_a_base_model_gets_a_plain_template_which_is_saved(template, train, tmp_path, capsys):
+    tokenizer = tiny.byte_level_tokenizer(("<s>", "<pad>", "</s>", "<|im_start|>", "<|im_end|>"), template)
+    run = train(model=tiny.make_model(tmp_path / "base", tokenizer=tokenizer))
+    assert "Using macft's plain template" in capsys.readouterr().err
+    assert (run / "adapter" / "chat_template.jinja").read_text() == SHIPPED["plain"].read_text()
+    runner = macft.load(run)._runner
+    assert runner.source.model.tokenizer.decode(runner.prompt_tokens("Hi")) == "<s>### User:\nHi\n### Assistant:\n"
+    assert runner.template.stops == {2}
+
+
+def test_the_command_stops_at_a_template_that_drops_tool_calls(llama, tmp_path):
+    (tmp_path / "rows.jsonl").write_text(json.dumps({"messages": tool_chat({})}))
+    assert runs.macft_cli("data", f"model={llama}", "data.train=rows.jsonl").refused(
+        "line 1", "tool calls", "data.chat_template=plain-tools"
+    )
+    shown = runs.macft_cli("data", f"model={llama}", "data.train=rows.jsonl", "data.chat_template=plain-tools").out
+    assert "### Assistant:\n⟦Ahoy, matey!<|im_end|>⟧" in shown and "\x1b" not in shown

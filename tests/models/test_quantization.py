@@ -1,0 +1,67 @@
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+
+from macft.backends.torch import products
+from macft.backends.torch.arrays import from_host
+from macft.models import quantized_cache, weights
+from macft.models.base import open_model
+from macft.models.quantization import dequantize, quantize
+from macft.models.tensor_files import FLOATS
+from tests.support.machines import needs_mlx
+
+
+def awkward_matrix(seed, dtype):
+    random = np.random.default_rng(seed)
+    matrix = random.normal(0, 10.0 ** random.integers(-4, 2), (random.integers(8, 40), 128 * random.integers(1, 4)))
+    matrix[0], matrix[1], matrix[2], matrix[3] = 0, 0.37, abs(matrix[2]), -abs(matrix[3])
+    matrix[4], matrix[5, ::64] = np.resize([-1, 0.5, 1], matrix.shape[1]), 300
+    return matrix.astype(FLOATS[dtype])
+
+
+@needs_mlx
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("bits", [4, 8])
+def test_the_quantizer_equals_mlxs_bit_for_bit(dtype, bits):
+    import mlx.core as mx
+
+    from macft.backends.mlx.arrays import upload
+
+    for seed in range(12):
+        matrix, group = awkward_matrix(seed, dtype), [32, 64, 128][seed % 3]
+        ours, theirs = quantize(matrix, bits, group), mx.quantize(upload(matrix), group, bits, stream=mx.cpu)
+        for found, expected in zip((ours.words, ours.scales, ours.biases), theirs):
+            assert mx.array_equal(upload(found), expected)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize("seed", range(5))
+def test_unpacking_is_within_a_step_and_the_same_in_torch(bits, seed):
+    matrix = awkward_matrix(seed, "float32")
+    packed = quantize(matrix, bits)
+    dense = dequantize(packed)
+    assert (abs(dense - matrix) <= np.repeat(abs(packed.scales), 64, axis=1) * 1.001 + 1e-6).all()
+    parts = (from_host(part) for part in (packed.words, packed.scales, packed.biases))
+    np.testing.assert_allclose(products.dequantize(*parts, bits, torch.float32), dense, rtol=1e-5, atol=1e-4)
+
+
+def test_the_cache_quantizes_once_and_survives_kills_damage_and_a_second_run(llama, monkeypatch):
+    calls = []
+    monkeypatch.setattr(quantized_cache, "FROM_PARAMETERS", 0)
+    monkeypatch.setattr(weights, "quantize", lambda *given: calls.append(1) or quantize(*given))
+
+    def load(_=None):
+        model = open_model(str(llama)).weights(4)
+        return np.concatenate([model.block(index)["mlp.up_proj.weight"].words for index in range(2)])
+
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(load, range(2))
+    assert (first == second).all() and (load() == first).all() and len(calls) == 14
+
+    (entry,) = quantized_cache.root().iterdir()
+    os.truncate(entry / "block-000.safetensors", 500)
+    (entry / "block-001.safetensors").rename(entry / ".partial-1-block-001.safetensors")
+    assert (load() == first).all() and len(calls) == 28 and not list(entry.glob(".partial-*"))

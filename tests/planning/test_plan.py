@@ -1,0 +1,133 @@
+"""Planning, from a config and a tokenizer with no weights."""
+
+import json
+
+import pytest
+
+import macft
+from macft.backends import host_memory
+from macft.files import GIB
+from tests.support import runs, samples, tiny
+from tests.support.machines import MLX, needs_mlx
+
+LLAMA_7B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
+LLAMA_7B |= {"num_attention_heads": 32, "vocab_size": 32000, "max_position_embeddings": 4096, "torch_dtype": "float16"}
+LLAMA_13B = LLAMA_7B | {
+    "hidden_size": 5120,
+    "intermediate_size": 13824,
+    "num_hidden_layers": 40,
+    "num_attention_heads": 40,
+}
+MISTRAL_7B = LLAMA_7B | {"model_type": "mistral", "intermediate_size": 14336, "num_key_value_heads": 8}
+MISTRAL_7B |= {"max_position_embeddings": 32768, "sliding_window": 4096}
+LONG = "The ship sailed on through the night. " * 400
+
+
+def plan(tmp_path, config, rows, *words, tokenizer=True):
+    (tmp_path / "model").mkdir(exist_ok=True)
+    (tmp_path / "model" / "config.json").write_text(json.dumps(config))
+    if tokenizer:
+        tiny.byte_level_tokenizer().save_pretrained(tmp_path / "model")
+    samples.write_rows(tmp_path / "rows.jsonl", rows)
+    return runs.macft_cli("plan", *words, "model=model", "data.train=rows.jsonl", "--json")
+
+
+def long_texts():
+    return [{"text": f"{index} {LONG}", "label": index % 2} for index in range(16)]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "config", "rows", "hardware", "runs_on"),
+    [
+        ("llama2-classify", LLAMA_7B, long_texts(), "m2-max-32gb", "mlx gpu bfloat16"),
+        (
+            "llama2-multilabel",
+            LLAMA_7B,
+            [{"text": f"{i} {LONG}", "labels": [i % 2] * 31} for i in range(16)],
+            "t4",
+            "torch cuda float16",
+        ),
+        (
+            "mistral-chat",
+            MISTRAL_7B,
+            [row | {"system": LONG} for row in tiny.corpus()],
+            "rtx-3090",
+            "torch cuda bfloat16",
+        ),
+        ("llama2-chat", LLAMA_7B, samples.chats(64), "m1-8gb", "mlx gpu bfloat16"),
+    ],
+)
+def test_the_jobs_that_people_bring_fit(recipe, config, rows, hardware, runs_on, tmp_path):
+    found = plan(tmp_path, config, rows, recipe, "--hardware", hardware).json
+    assert (
+        found["fits"] and found["quantize"] == 4 and f"{found['backend']} {found['device']} {found['dtype']}" == runs_on
+    )
+    assert 3.3 * GIB < found["peak_bytes"] == sum(found["memory"].values()) <= found["budget_bytes"]
+    assert found["longest_that_fits"] >= found["longest_example"]
+
+
+def test_unquantized_13b_is_refused_on_an_8_gb_mac(tmp_path):
+    outcome = plan(tmp_path, LLAMA_13B, samples.chats(), "quantize=none", "--hardware", "m1-8gb")
+    assert outcome.refused("does not fit", "smaller model") and json.loads(outcome.out)["fits"] is False
+
+
+@pytest.mark.parametrize(
+    ("words", "named"),
+    [
+        (["quantize=none", "--hardware", "m2-16gb"], "quantize=8"),
+        (["machine.memory=6GiB", "--hardware", "m2-16gb"], "data.max_length="),
+        (["machine.recompute=false", "--hardware", "t4"], "machine.recompute=auto"),
+    ],
+)
+def test_each_change_that_a_refusal_names_fits(words, named, tmp_path):
+    outcome = plan(tmp_path, LLAMA_7B, long_texts(), *words)
+    assert outcome.refused(named)
+    for change in json.loads(outcome.out)["changes_that_fit"]:
+        assert plan(tmp_path, LLAMA_7B, long_texts(), *words, *change.replace(" with ", " ").split()).json["fits"]
+
+
+def test_less_memory_changes_only_how_it_runs(tmp_path):
+    rows = [{"text": f"{index} {LONG[:3000]}"} for index in range(16)]
+    plans = [
+        plan(tmp_path, LLAMA_7B, rows, f"machine.memory={size}GiB", "--hardware", "h100").json for size in (78, 12, 6)
+    ]
+    assert [found["machine"]["recompute"] > 0 for found in plans] == [False, False, True]
+    assert plans[0]["peak_bytes"] > plans[1]["peak_bytes"] > plans[2]["peak_bytes"]
+    assert {(found["quantize"], found["longest_example"]) for found in plans} == {(4, plans[0]["longest_example"])}
+
+
+def test_a_config_alone_is_enough(tmp_path):
+    outcome = plan(tmp_path, LLAMA_7B, samples.chats(), "--hardware", "m1-8gb", tokenizer=False)
+    assert outcome.json["fits"] and "estimated" in outcome.err
+
+
+def test_train_refuses_before_it_needs_weights(tmp_path):
+    plan(tmp_path, LLAMA_7B, samples.chats())
+    assert runs.macft_cli("train", "model=model", "data.train=rows.jsonl", "machine.memory=2GiB").refused(
+        "does not fit"
+    )
+
+
+@needs_mlx
+@pytest.mark.parametrize("changes", [{}, {"quantize": 4, "machine.recompute": True}])
+def test_the_plan_covers_the_measured_peak(changes, tiny_model, tmp_path):
+    model = tiny_model(hidden_size=256, intermediate_size=704, num_attention_heads=4, num_hidden_layers=6)
+    recipe = {
+        "model": model,
+        "data.train": [{"text": f"{i} {LONG[:300]}"} for i in range(4)],
+        "train.steps": 2,
+    } | changes
+    planned, peaks = macft.plan(recipe | {"machine": MLX}).peak_bytes, []
+    macft.train(recipe | {"machine": MLX}, callback=lambda record: peaks.append(record["peak_memory_bytes"]))
+    assert 1.0 <= planned / max(peaks) <= 1.3
+
+
+def test_the_cpu_budget_stays_within_a_cgroup(tmp_path, monkeypatch):
+    (tmp_path / "own").write_text("0::/outer/inner\n")
+    for name, limit in (("outer", 3 << 20), ("outer/inner", "max")):
+        (tmp_path / name).mkdir()
+        for file, text in {"max": limit, "current": 2 << 20, "stat": "active_file 1024\ninactive_file 2048"}.items():
+            (tmp_path / name / f"memory.{file}").write_text(f"{text}\n")
+    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
+    monkeypatch.setattr(host_memory, "_OWN_CGROUP", tmp_path / "own")
+    assert host_memory.available() == (1 << 20) + 3072

@@ -1,0 +1,121 @@
+"""Running out of memory changes how a step is run, and nothing else."""
+
+import os
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import macft
+from macft.backends.choice import backend_module
+from macft.training import session
+from macft.training.run_folder import read_metrics
+from tests.support import runs, samples
+from tests.support.machines import MLX, TORCH, needs_mlx
+
+
+def fail_in_backward(monkeypatch, machine, should_fail, error=None):
+    """Raises after part of the micro-batch's gradient has been added."""
+    sweep, calls = backend_module(machine["backend"], "sweep").Sweep, []
+    backward = sweep.backward
+    usual = (
+        RuntimeError("[metal::malloc] Attempting to allocate")
+        if machine["backend"] == "mlx"
+        else torch.OutOfMemoryError("CUDA")
+    )
+
+    def failing(self, *arguments):
+        backward(self, *arguments)
+        calls.append(len(arguments[1]))
+        if should_fail(len(calls)):
+            raise error or usual
+
+    monkeypatch.setattr(sweep, "backward", failing)
+    return calls
+
+
+def test_out_of_memory_in_the_middle_of_a_step(train, machine, monkeypatch, capsys):
+    expected = train(machine)
+    fail_in_backward(monkeypatch, machine, lambda call: call in (4, 6))
+    run = train(machine)
+    np.testing.assert_allclose(runs.losses_of(run), runs.losses_of(expected), rtol=1e-5)
+    assert runs.adapter_gap(run, expected) < 1e-3 and capsys.readouterr().err.count("Short of memory") == 2
+
+
+def test_with_no_leaner_setting_left_it_saves_and_stops(train, machine, monkeypatch, tmp_path):
+    with monkeypatch.context() as patch, pytest.raises(macft.MacftError, match="leanest settings"):
+        fail_in_backward(patch, machine, lambda _: len(runs.steps_of(tmp_path / "run")) == 3)
+        train(machine, output=tmp_path / "run")
+    assert (tmp_path / "run" / "checkpoints" / "step-3").is_dir()
+    np.testing.assert_allclose(
+        runs.losses_of(train(machine, output=tmp_path / "run")), runs.losses_of(train(machine)), rtol=1e-5
+    )
+
+
+@needs_mlx
+def test_a_budget_that_proves_too_small(train, monkeypatch, capsys):
+    expected = train(MLX, train__batch_size=16)
+    budget = int(0.7 * max(record["peak_memory_bytes"] for record in runs.steps_of(expected)))
+    load = session._load
+    monkeypatch.setattr(
+        session, "_load", lambda job, *rest: load(replace(job, device=replace(job.device, budget=budget)), *rest)
+    )
+    run = train(MLX, train__batch_size=16)
+    assert "over the budget" in capsys.readouterr().err
+    assert max(record["peak_memory_bytes"] for record in runs.steps_of(run)) <= budget
+    np.testing.assert_allclose(runs.losses_of(run), runs.losses_of(expected), rtol=1e-5)
+
+
+def test_the_largest_micro_batch_runs_first(train, monkeypatch):
+    rows = samples.chats(40)
+    rows[17] = {"prompt": "Tell a long tale.", "completion": "The ship sailed on. " * 60}
+    sizes = fail_in_backward(monkeypatch, TORCH, lambda _: False)
+    train(data__train=rows, data__valid="none", train__steps=10)
+    assert sizes[0] == max(sizes) > 2 * min(sizes) and len(sizes) == 11
+
+
+@needs_mlx
+def test_memory_is_flat_over_1000_steps_and_evaluation_stays_under_it(train, tiny_model):
+    model = tiny_model(hidden_size=64, intermediate_size=64, num_attention_heads=1, num_hidden_layers=1)
+    random = np.random.default_rng(0)
+    rows = [{"prompt": f"{i}", "completion": "the sea " * random.integers(1, 30)} for i in range(50)]
+    run = train(MLX, model=model, data__train=rows, train__steps=1000, train__batch_size=2, train__eval_every=250)
+    peaks = np.array([record["peak_memory_bytes"] for record in runs.steps_of(run)])
+    assert peaks[700:].max() <= 1.1 * peaks[:300].max() and np.median(peaks[700:]) <= 1.1 * np.median(peaks[:300])
+    assert max(record.get("valid_peak_memory_bytes", 0) for record in read_metrics(run)) <= peaks.max()
+
+
+@needs_mlx
+def test_macos_stopping_the_gpu_is_explained_and_the_run_resumes(train, monkeypatch, tmp_path):
+    error = RuntimeError("[METAL] Command buffer execution failed: Impacting Interactivity (0000000e)")
+    with monkeypatch.context() as patch, pytest.raises(macft.MacftError, match="display"):
+        fail_in_backward(patch, MLX, lambda _: len(runs.steps_of(tmp_path / "run")) == 3, error)
+        train(MLX, output=tmp_path / "run", train__save_every=2)
+    assert runs.adapter_gap(train(MLX, output=tmp_path / "run"), train(MLX)) == 0
+
+
+@pytest.mark.parametrize(("given", "expected"), [({}, "1"), ({"AGX_RELAX_CDM_CTXSTORE_TIMEOUT": "0"}, "0")])
+def test_the_gpu_watchdog_is_relaxed_before_mlx_loads(given, expected):
+    code = (
+        "import os, sys, macft.backends.mlx; print(os.environ['AGX_RELAX_CDM_CTXSTORE_TIMEOUT'], 'mlx' in sys.modules)"
+    )
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("AGX")} | given
+    assert subprocess.check_output([sys.executable, "-c", code], env=environment, text=True) == f"{expected} False\n"
+
+
+@needs_mlx
+def test_metal_gets_headroom_and_a_wired_limit_within_its_working_set(monkeypatch):
+    import mlx.core as mx
+
+    from macft.backends.mlx import device
+
+    wired = []
+    monkeypatch.setattr(mx.metal, "is_available", lambda: True)
+    monkeypatch.setattr(mx, "device_info", lambda _: {"max_recommended_working_set_size": 8 << 30})
+    monkeypatch.setattr(mx, "set_wired_limit", lambda limit: wired.append(limit) or 0)
+    found = device.probe("gpu")
+    device.Limits(replace(found, budget=16 << 30)).close()
+    assert 7 << 30 < found.budget < 8 << 30 and wired == [8 << 30, 0]

@@ -1,0 +1,100 @@
+"""Two ranks on loopback, under each backend's real launcher."""
+
+import json
+import signal
+import socket
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+
+from macft.training.run_folder import read_metrics
+from tests.support import runs
+from tests.support.machines import needs_mlx
+
+
+def launcher(backend):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = str(probe.getsockname()[1])
+    if backend == "torch":
+        return (
+            sys.executable,
+            "-m",
+            "torch.distributed.run",
+            "--nproc-per-node=2",
+            "--master-addr=127.0.0.1",
+            "--master-port",
+            port,
+            "--no-python",
+            sys.executable,
+        )
+    program = str(Path(sys.executable).with_name("mlx.launch"))
+    return (
+        program,
+        "--backend",
+        "ring",
+        "--hosts",
+        "127.0.0.1",
+        "-n",
+        "2",
+        "--starting-port",
+        port,
+        "--",
+        sys.executable,
+    )
+
+
+@pytest.mark.parametrize("backend", ["torch", pytest.param("mlx", marks=needs_mlx)])
+def test_ranks_give_one_ranks_run_through_kills_and_changes_of_number(backend, train, llama, chats, tmp_path):
+    """One rank, then two until one is killed, then one, then two to the end. Each epoch ends on a single row."""
+    machine, run = {"backend": backend, "device": "cpu"}, tmp_path / "run"
+    settings = {"train__steps": 50, "train__batch_size": 3, "train__save_every": 2, "lora__dropout": 0.1, "quantize": 4}
+    settings |= {"train__learning_rate": 1e-3, "train__eval_every": 20}
+    words = [f"{key.replace('__', '.')}={value}" for key, value in settings.items()]
+    words += [
+        f"model={llama}",
+        f"data.train={chats}",
+        "data.valid=0.2",
+        "lora.rank=4",
+        f"output={run}",
+        "machine.device=cpu",
+        "--json",
+    ]
+
+    def one_rank(more_steps):
+        last = len(runs.steps_of(run)) + more_steps
+        with pytest.raises(KeyboardInterrupt):
+            train(
+                machine,
+                lambda record: record["step"] == last and signal.raise_signal(signal.SIGINT),
+                output=run,
+                **settings,
+            )
+
+    one_rank(3)
+    process = runs.start_macft("train", *words, launcher=launcher(backend), stdin=runs.subprocess.DEVNULL)
+    runs.wait_for_step(process, run, 12)
+    family = psutil.Process(process.pid).children(recursive=True)
+    ranks = [child for child in family if "macft" in child.cmdline() and not child.children()]
+    next(child for child in ranks if "1" in (child.environ().get("RANK"), child.environ().get("MLX_RANK"))).kill()
+    out, err = process.communicate(timeout=60)
+    assert not psutil.wait_procs(ranks, timeout=20)[1] and not (run / "adapter").exists()
+    assert "Another rank has stopped" in out + err
+
+    one_rank(3)
+    process = runs.start_macft("train", *words, launcher=launcher(backend), stdin=runs.subprocess.DEVNULL)
+    out, err = process.communicate(timeout=120)
+    assert process.returncode == 0 and json.loads(out)["steps"] == 50 and err.count("Training with") == 1, err
+
+    alone = train(machine, **settings)
+    np.testing.assert_allclose(runs.losses_of(run), runs.losses_of(alone), atol=1e-4)
+    evaluations = (
+        [record["valid_loss"] for record in read_metrics(path) if "valid_loss" in record] for path in (run, alone)
+    )
+    np.testing.assert_allclose(*evaluations, atol=1e-4)
+    shared = [record for record in runs.steps_of(run) if "rank_tokens" in record]
+    assert all(sum(record["rank_tokens"]) == record["tokens"] for record in shared)
+    assert {all(record["rank_tokens"]) for record in shared} == {True, False}

@@ -1,0 +1,169 @@
+"""A run is never lost: interruptions, kills, damage, full disks and used folders."""
+
+import errno
+import multiprocessing
+import os
+import random
+import signal
+import time
+
+import numpy as np
+import pytest
+from filelock import FileLock
+
+import macft
+from macft.training.run_folder import read_metrics
+from tests.support import runs, samples
+from tests.support.machines import MLX, TORCH, needs_mlx
+
+LONGER = {"train__steps": 12, "train__save_every": 2, "train__eval_every": 5, "lora__dropout": 0.1}
+
+
+def signal_at(step, number=signal.SIGINT):
+    return lambda record: os.kill(os.getpid(), number) if record["step"] == step and "loss" in record else None
+
+
+def interrupted(train, run, machine=TORCH, step=7, **changes):
+    with pytest.raises(KeyboardInterrupt):
+        train(machine, signal_at(step), output=run, **LONGER | changes)
+    return run
+
+
+def history(run):
+    return [
+        {key: value for key, value in r.items() if not key.endswith(("seconds", "bytes"))} for r in read_metrics(run)
+    ]
+
+
+@pytest.mark.parametrize(("number", "step"), [(signal.SIGINT, 7), (signal.SIGTERM, 5)])
+def test_a_signal_saves_first_and_the_run_resumes_exactly(number, step, train, machine, tmp_path):
+    if machine["device"] != "cpu":
+        pytest.skip("a GPU adds in no fixed order")
+    with pytest.raises(KeyboardInterrupt):
+        train(machine, signal_at(step, number), output=tmp_path / "run", **LONGER)
+    assert (tmp_path / "run" / "checkpoints" / f"step-{step}").is_dir()
+    resumed, unbroken = train(machine, output=tmp_path / "run", **LONGER), train(machine, **LONGER)
+    assert runs.adapter_gap(resumed, unbroken) == 0 and history(resumed) == history(unbroken)
+
+
+@needs_mlx
+@pytest.mark.parametrize(("first", "second"), [(TORCH, MLX), (MLX, TORCH)], ids=["torch to mlx", "mlx to torch"])
+def test_a_run_resumes_on_the_other_backend(first, second, train, tmp_path):
+    resumed = train(second | {"recompute": True}, output=interrupted(train, tmp_path / "run", first), **LONGER)
+    unbroken = train(first, **LONGER)
+    np.testing.assert_allclose(runs.losses_of(resumed), runs.losses_of(unbroken), atol=1e-4)
+    assert runs.adapter_gap(resumed, unbroken) < 1e-3
+
+
+@pytest.mark.parametrize("backend", ["torch", pytest.param("mlx", marks=needs_mlx)])
+def test_sigkill_at_20_random_moments(backend, llama, chats, tmp_path):
+    # A fork server that has the libraries loaded makes each new process cost a moment, and not seconds.
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["tests.support.preloaded"])
+    recipe = {"model": str(llama), "data.train": str(chats), "data.valid": 0.2, "lora.dropout": 0.1, "lora.rank": 4}
+    recipe |= {"train.steps": 60, "train.batch_size": 2, "train.save_every": 1, "train.eval_every": 7}
+    recipe |= {"machine.backend": backend, "machine.device": "cpu"}
+    run, moments, during_a_save = tmp_path / "killed", random.Random(0), 0
+
+    def drafts(process):
+        return list((run / "checkpoints").glob(f".partial-{process.pid}-*"))
+
+    for kill in range(20):
+        process = context.Process(target=macft.train, args=[recipe | {"output": str(run)}])
+        process.start()
+        # Half of the kills aim at a save. The others come at any time after one, or while the run starts.
+        while kill % 5 and process.is_alive() and not drafts(process):
+            time.sleep(0.0005)
+        time.sleep(moments.uniform(0, 0.002 if kill % 2 else 0.06))
+        process.kill()
+        process.join()
+        assert process.exitcode == -signal.SIGKILL
+        during_a_save += bool(drafts(process))
+    assert during_a_save >= 3 and list((run / "checkpoints").glob("step-*"))
+
+    for output in (run, tmp_path / "unbroken"):
+        process = context.Process(target=macft.train, args=[recipe | {"output": str(output)}])
+        process.start()
+        process.join()
+    assert runs.adapter_gap(run, tmp_path / "unbroken") == 0 and history(run) == history(tmp_path / "unbroken")
+    assert not list(run.glob("**/.partial-*"))
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, tmp_path, capsys):
+    run = interrupted(train, tmp_path / "run")
+    os.truncate(run / "checkpoints" / "step-7" / "optimizer.safetensors", 100)
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 8, "lo')
+    unbroken = train(**LONGER)
+    assert runs.adapter_gap(train(output=run, **LONGER), unbroken) == 0 and history(run) == history(unbroken)
+    assert "step-7 is damaged" in capsys.readouterr().err
+
+
+def test_a_full_disk_leaves_the_last_checkpoint_good(train, tmp_path, monkeypatch):
+    def full(path, *_):
+        path.write_bytes(b"half")
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    run = interrupted(train, tmp_path / "run")
+    with monkeypatch.context() as patch, pytest.raises(macft.MacftError, match="No space left"):
+        patch.setattr("macft.training.checkpoints.write_tensors", full)
+        train(output=run, **LONGER)
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-5", "step-6", "step-7"]
+    assert runs.adapter_gap(train(output=run, **LONGER), train(**LONGER)) == 0
+
+
+def test_too_little_disk_is_refused_before_training(train, monkeypatch, tmp_path):
+    monkeypatch.setattr("psutil.disk_usage", lambda _: type("Usage", (), {"free": 1000}))
+    with pytest.raises(macft.MacftError, match="for checkpoints"):
+        train(output=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_changed_settings_data_or_model_are_refused_by_name(train, tmp_path, chats, tiny_model):
+    run = interrupted(train, tmp_path / "run")
+    other = samples.write_rows(tmp_path / "other.jsonl", samples.chats(25))
+    for changes, named in [
+        ({"lora__rank": 8}, "lora.rank was 4 and is now 8"),
+        ({"train__learning_rate": 1}, "train.learning_rate"),
+        ({"data__max_length": 50}, "data.max_length"),
+        ({"data__train": other}, "data.train has changed"),
+        ({"model": tiny_model(dtype="float16")}, "model has changed"),
+    ]:
+        with pytest.raises(macft.MacftError, match=named):
+            train(output=run, **LONGER | changes)
+    assert len(runs.steps_of(train(output=run, data__train=chats.rename(tmp_path / "moved.jsonl"), **LONGER))) == 12
+
+
+def test_a_finished_run_is_left_alone_unless_overwritten(train, tmp_path):
+    run = train()
+    (run / "notes.txt").write_text("mine")
+    written = (run / "adapter" / "adapter_model.safetensors").stat().st_mtime_ns
+    train(output=run)
+    for changes, message in [
+        ({"train__steps": 3}, "--overwrite"),
+        ({"overwrite": True, "data__train": "gone.csv"}, "no file"),
+    ]:
+        with pytest.raises(macft.MacftError, match=message):
+            train(output=run, **changes)
+    assert (run / "adapter" / "adapter_model.safetensors").stat().st_mtime_ns == written
+    assert len(runs.steps_of(train(output=run, overwrite=True, train__steps=3))) == 3
+    assert (run / "notes.txt").read_text() == "mine" and [p.name for p in (run / "checkpoints").iterdir()] == ["step-3"]
+
+
+def test_a_folder_in_use_or_of_other_files_is_refused(train, tmp_path):
+    run = interrupted(train, tmp_path / "run")
+    with FileLock(run / ".lock"), pytest.raises(macft.MacftError, match="locked"):
+        train(output=run, overwrite=True, **LONGER)
+    with pytest.raises(macft.MacftError, match="is not a run"):
+        train(output=tmp_path)
+
+
+def test_ctrl_c_exits_130(llama, chats, tmp_path):
+    process = runs.start_macft(
+        "train", f"model={llama}", f"data.train={chats}", "output=run", "train.steps=100000", "machine.device=cpu"
+    )
+    runs.wait_for_step(process, tmp_path / "run", 2)
+    process.send_signal(signal.SIGINT)
+    _, err = process.communicate(timeout=60)
+    assert process.returncode == 130 and "resumes" in err and "Traceback" not in err
+    assert (tmp_path / "run" / "checkpoints" / f"step-{len(runs.steps_of(tmp_path / 'run'))}").is_dir()
