@@ -14,7 +14,7 @@ from macft.errors import MacftError
 from macft.files import json_safe
 from macft.inference.model import Model
 from macft.inference.runner import Runner
-from macft.models.source import open_source
+from macft.models.source import Source, open_source
 from macft.notices import notice, quiet
 from macft.planning.hardware import named_device
 from macft.recipe import flattened
@@ -81,7 +81,7 @@ def load(
 ) -> Model:
     """Opens a run folder, a PEFT or mlx-lm adapter, or a plain model. `machine` and `data` are as in a recipe."""
     settings = source_settings(flattened({"machine": machine or {}, "data": data or {}}))
-    return Model(Runner(open_source(os.fspath(source), base and os.fspath(base)), *settings))
+    return Model(Runner(_open(source, base), *settings))
 
 
 def export(
@@ -96,9 +96,13 @@ def export(
     overwrite: bool = False,
 ) -> Result:
     """Converts to `peft`, `mlx-adapter`, `hf`, `mlx` or `gguf`, and checks what was written."""
-    opened, path = open_source(os.fspath(source), base and os.fspath(base)), Path(out).expanduser().absolute()
+    opened, path = _open(source, base), Path(out).expanduser().absolute()
     check = export_source(opened, to, path, quantize=quantize, dtype=dtype, merge_into=merge_into, overwrite=overwrite)
     return Result(out=str(path), check=check)
+
+
+def _open(source: PathLike, base: PathLike | None) -> Source:
+    return open_source(os.fspath(source), os.fspath(base) if base else None)
 
 
 def _run(session: Session, callback: Observer | None) -> dict[str, Any]:

@@ -2,6 +2,7 @@ import ctypes.util
 import itertools
 import os
 import sys
+import threading
 
 import pytest
 
@@ -15,6 +16,7 @@ pytest.register_assert_rewrite("tests.support")
 import macft  # noqa: E402
 from macft.recipe import nested  # noqa: E402
 from tests.support import machines, samples, tiny  # noqa: E402
+from tests.support.hub_server import TOKEN, Hub  # noqa: E402
 
 
 def pytest_addoption(parser):
@@ -78,3 +80,21 @@ def train(tmp_path, llama, chats, monkeypatch):
         return settings["output"]
 
     return run
+
+
+@pytest.fixture
+def hub(monkeypatch, tmp_path):
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        settings = {
+            "ENDPOINT": server.url,
+            "HF_HUB_DISABLE_XET": True,
+            "HF_HUB_OFFLINE": False,
+            "HF_TOKEN_PATH": str(tmp_path / "none"),
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(f"huggingface_hub.constants.{name}", value)
+        monkeypatch.setenv("HF_TOKEN", TOKEN)
+        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+        yield server
+        server.shutdown()

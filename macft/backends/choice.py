@@ -36,7 +36,7 @@ def choose_device(machine: Machine) -> Device:
         if isinstance(found, Device):
             return with_settings(found, machine)
         reasons.append(found)
-    hint = "" if any(map(is_installed, _PACKAGES)) else f" {platform_problem() or ''}"
+    hint = "" if any(map(is_installed, _PACKAGES)) else "".join(f" {part}" for part in platform_problem() or ())
     raise MacftError(
         f"There is nothing to run on: {'; '.join(dict.fromkeys(reasons))}.{hint} `macft doctor` says more."
     )
@@ -83,19 +83,19 @@ def is_installed(backend: str) -> bool:
     return all(find_spec(package) for package in _PACKAGES[backend])
 
 
-def platform_problem() -> str | None:
-    """Why pip finds no backend on some Macs."""
+def platform_problem() -> tuple[str, str] | None:
+    """Why pip finds no backend on some Macs, and the fix."""
     if sys.platform != "darwin" or platform.machine() == "arm64":
         return None
     translated = subprocess.run(["/usr/sbin/sysctl", "-in", "sysctl.proc_translated"], capture_output=True, text=True)
     if translated.stdout.strip() == "1":
         return (
-            "This Python runs under Rosetta, as an Intel program, so pip finds no MLX for it. "
-            "Install an arm64 Python, make a new environment with it, and install macft again."
+            "This Python runs under Rosetta, as an Intel program, so pip finds no MLX for it.",
+            "Install an arm64 Python, make a new environment with it, and install macft again.",
         )
     return (
-        "This is an Intel Mac. MLX does not run on it, and pip's torch for it ends at 2.2.2, which is too old. "
-        "conda-forge builds newer ones: try `conda install -c conda-forge pytorch`, then machine.device=cpu."
+        "This is an Intel Mac. MLX does not run on it, and pip's torch for it ends at 2.2.2, which is too old.",
+        "conda-forge builds newer ones: try `conda install -c conda-forge pytorch`, then machine.device=cpu.",
     )
 
 

@@ -130,7 +130,7 @@ class Backend(Protocol):
         """The last hidden states at the picked positions."""
 
     def logits(self, batch: MicroBatch, cache: dict[int, Any] | None = None) -> np.ndarray:
-        """Over the vocabulary, at the picked positions. `cache` starts empty, and holds each layer's keys and values."""
+        """Over the vocabulary, at the picked positions. `cache` starts empty, and gathers keys and values."""
 
     def state(self, part: str) -> Tensors:
         """`weights`, `gradient`, or Adam's `first` or `second` moments, under the adapter's names."""

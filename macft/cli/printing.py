@@ -47,9 +47,8 @@ def plan(result: dict[str, Any]) -> None:
     totals = [("peak", result["peak_bytes"]), ("budget", result["budget_bytes"])]
     _bars([(name, readable(size).rjust(10), size) for name, size in parts + totals])
     print("\n" + " ".join(f"machine.{key}={str(value).lower()}" for key, value in result["machine"].items()))
-    print(
-        f"The longest example has {result['longest_example']:,} tokens, and up to {result['longest_that_fits']:,} would fit."
-    )
+    longest, most = result["longest_example"], result["longest_that_fits"]
+    print(f"The longest example has {longest:,} tokens, and up to {most:,} would fit.")
     if result["fits"]:
         print("It fits.")
 
@@ -106,9 +105,8 @@ def comparison(result: dict[str, Any]) -> None:
 
 def diagnosis(result: dict[str, Any]) -> None:
     if result["backend"]:
-        print(
-            f"macft would use {result['backend']} on {result['device']}, in {result['dtype']}, within {readable(result['budget_bytes'])}."
-        )
+        budget = readable(result["budget_bytes"])
+        print(f"macft would use {result['backend']} on {result['device']}, in {result['dtype']}, within {budget}.")
     print("It takes the first of these that is available:\n")
     table(result["considered"].items())
     print()

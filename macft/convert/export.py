@@ -67,7 +67,7 @@ def _request(source: Source, to: str, quantize: str, dtype: str, merge_into: str
             )
         if source.bits and not architecture.stored_quantization:
             notice(
-                f"This adapter was trained on {source.bits}-bit weights. On the original ones, its outputs differ a little."
+                f"This adapter was trained on {source.bits}-bit weights. Its outputs differ a little on the originals."
             )
         return Request(source, None, "float32", "original")
 

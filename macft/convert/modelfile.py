@@ -32,8 +32,10 @@ def _go_template(template: ChatTemplate) -> str:
         f"{{{{ if .System }}}}{_literal(before_system)}{{{{ .System }}}}{_literal(after_system)}"
         f"{{{{ else }}}}{_literal(opening)}{{{{ end }}}}"
         '{{ range $i, $m := .Messages }}{{ if eq $m.Role "user" }}{{ $m.Content }}'
-        f"{{{{ if eq (len (slice $.Messages $i)) 1 }}}}{_literal(after_last)}{{{{ else }}}}{_literal(after_user)}{{{{ end }}}}"
-        f'{{{{ else if eq $m.Role "assistant" }}}}{{{{ $m.Content }}}}{_literal(after_answer)}{{{{ end }}}}{{{{ end }}}}'
+        f"{{{{ if eq (len (slice $.Messages $i)) 1 }}}}{_literal(after_last)}"
+        f"{{{{ else }}}}{_literal(after_user)}{{{{ end }}}}"
+        f'{{{{ else if eq $m.Role "assistant" }}}}{{{{ $m.Content }}}}{_literal(after_answer)}'
+        "{{ end }}{{ end }}"
     )
 
 

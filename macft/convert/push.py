@@ -1,7 +1,6 @@
 """Uploading an export to the Hugging Face Hub, in one commit. Nothing on disk is changed."""
 
 import json
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -33,6 +32,7 @@ _FILES += [
     "Modelfile",
 ]
 _MAY_NAME_PATHS = (CONFIG, "config.json", "tokenizer_config.json")
+_FAILURES: tuple[type[Exception], ...] = (*NETWORK_ERRORS, RuntimeError, ValueError)
 _LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN, using a token that can write."
 
 
@@ -110,10 +110,9 @@ def _without_paths(file: Path, base: str | None) -> Path | bytes:
     def cleaned(key: str, value: Any) -> Any:
         if key in ("base_model_name_or_path", "model") and base:
             return base
-        is_path = (
-            isinstance(value, str) and len(value) > 1 and (os.path.isabs(value) or value.startswith(("~", "./", "../")))
-        )
-        return Path(value).name if is_path else value
+        if not isinstance(value, str) or len(value) < 2:
+            return value
+        return Path(value).name if Path(value).is_absolute() or value.startswith(("~", "./", "../")) else value
 
     return json.dumps({key: cleaned(key, value) for key, value in read_json(file).items()}, indent=2).encode()
 
@@ -127,7 +126,7 @@ def _explained(repo: str) -> Iterator[None]:
         yield
     except errors.HFValidationError:
         raise MacftError(f"{repo} is not a repository name such as owner/name.") from None
-    except (*NETWORK_ERRORS, RuntimeError, ValueError) as error:
+    except _FAILURES as error:
         status = getattr(getattr(error, "response", None), "status_code", None)
         if status in (401, 403):
             raise MacftError(

@@ -35,6 +35,7 @@ _LIBRARIES = {
 # A library loads the whole model at once, which for a larger one would need more memory than training did.
 _MOST_PARAMETERS_FOR_LIBRARY = 600_000_000
 _WORRYING_SURVIVAL = 0.8
+_FAILED = "The export failed its check, and was not kept"
 
 
 def verify(request: Request, to: str, folder: Path) -> dict[str, Any]:
@@ -47,9 +48,7 @@ def verify(request: Request, to: str, folder: Path) -> dict[str, Any]:
         _TOLERANCES["float32" if is_adapter else request.quantize or request.dtype],
     )
     if not gap <= tolerance:
-        raise MacftError(
-            f"The export failed its check, and was not kept: its outputs are {gap:.1%} off, and {tolerance:.1%} is allowed."
-        )
+        raise MacftError(f"{_FAILED}: its outputs are {gap:.1%} off, and {tolerance:.1%} is allowed.")
 
     check: dict[str, Any] = {"passed": True, "max_gap": float(np.abs(found - expected).max()), "relative_gap": gap}
     check |= {"tolerance": tolerance, "inputs": len(sequences), "tuning_survived": None}
@@ -68,7 +67,7 @@ def _reopened(request: Request, to: str, folder: Path) -> Reader:
     if has_tokenizer(source.model.tokenizer_folder) and reopened.model.tokenizer.encode(
         _SAMPLES
     ) != source.model.tokenizer.encode(_SAMPLES):
-        raise MacftError("The export failed its check, and was not kept: its tokenizer gives other tokens.")
+        raise MacftError(f"{_FAILED}: its tokenizer gives other tokens.")
     return Reader.of(reopened.model.weights(), reopened.adapter)
 
 
@@ -93,7 +92,7 @@ def _library_check(
     base, adapter = (folder, None) if to in ("hf", "mlx") else (source.model.weights().folder, folder)
     gap = _relative_gap(backend_module(backend, "stock").outputs(base, adapter, source.about.labels, sequences), found)
     if not gap <= _LIBRARY_TOLERANCE:
-        raise MacftError(f"The export failed its check, and was not kept: in {name}, its outputs are {gap:.1%} off.")
+        raise MacftError(f"{_FAILED}: in {name}, its outputs are {gap:.1%} off.")
     return {"library": name, "library_gap": gap, "not_checked": []}
 
 
@@ -128,7 +127,5 @@ def _survival(kept: np.ndarray, tuning: np.ndarray) -> float | None:
         return None
     share = float((kept * tuning).sum()) / size
     if share < _WORRYING_SURVIVAL:
-        notice(
-            f"Only {max(share, 0):.0%} of the tuning survived the rounding. Use more bits, or export the adapter itself."
-        )
+        notice(f"Only {max(share, 0):.0%} of the tuning survived the rounding. Use more bits, or export the adapter.")
     return share

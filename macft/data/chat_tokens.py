@@ -76,7 +76,7 @@ def _turn(template: ChatTemplate, messages: list[Message], tools: list | None) -
     if not whole.startswith(prompt):
         # The prompt itself reads otherwise once it is answered. A marked answer shows where answers begin.
         marked = template.render([*messages[:-1], {"role": "assistant", "content": MARK}], tools)
-        lead = os.path.commonprefix([whole, marked.partition(MARK)[0]])
+        lead = os.path.commonprefix([whole, marked.partition(MARK)[0]])  # noqa: RUF071 (these are no paths)
         start = len(lead if prompt.endswith(" ") else lead.rstrip(" "))
     answer = _ended(template, whole[start:])
     _check_kept(template, messages[-1], prompt[-40:] + answer)

@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 from macft.errors import MacftError, listing, suggestion
 from macft.recipe import Data
 
-TEXT = ("text", "sentence", "content", "review", "comment", "comment_text", "tweet", "message", "utterance", "quote")
-TEXT += ("document", "body")
-LABEL = ("label", "labels", "category", "categories", "class", "sentiment", "intent", "intents", "target", "tags")
-LABEL += ("topic", "topics", "emotion")
+TEXT = ("text", "sentence", "content", "review", "comment", "comment_text", "tweet", "message", "utterance", "quote",
+        "document", "body")  # fmt: skip
+LABEL = ("label", "labels", "category", "categories", "class", "sentiment", "intent", "intents", "target", "tags",
+         "topic", "topics", "emotion")  # fmt: skip
 MESSAGES = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
 PROMPT = ("prompt", "instruction", "question", "query", "user", "human")
 CONTEXT = ("input", "context")
@@ -41,9 +41,8 @@ def find_column(columns: Sequence[str], names: Sequence[str], key: str, setting:
     """The column that `data.KEY` names, or else the only one with a usual name."""
     found = matching(columns, names if setting == "auto" else [plain_name(setting)])
     if setting != "auto" and not found:
-        raise MacftError(
-            f"data.{key}: there is no column {setting}. The columns are {listing(columns)}.{suggestion(setting, columns)}"
-        )
+        hint = suggestion(setting, columns)
+        raise MacftError(f"data.{key}: there is no column {setting}. The columns are {listing(columns)}.{hint}")
     if len(set(map(plain_name, found))) > 1:
         raise MacftError(f"Both {found[0]} and {found[1]} could be meant. Choose one with data.{key}.")
     return found[0] if found else None

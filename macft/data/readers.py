@@ -90,14 +90,14 @@ def _checked(records: Iterable[Any], name: str, features: dict[str, Any]) -> Ite
         if not isinstance(record, Mapping | str):
             raise MacftError(f"{name}, line {number}: a row should be a dict or a text, not a {type(record).__name__}.")
         given = {"text": record} if isinstance(record, str) else record
-        fields = {str(key): value.tolist() if hasattr(value, "tolist") else value for key, value in given.items()}
+        fields = {str(key): item.tolist() if hasattr(item, "tolist") else item for key, item in given.items()}
         row = Row(name, number, fields)
         if is_too_deep(fields):
             raise too_deep(row.place)
         if _characters(fields) > MAX_ROW_CHARACTERS:
             raise too_long(row.place)
         for column, names in class_names.items():
-            value = fields[column]
+            value: Any = fields[column]
             fields[column] = [names.get(item) for item in value] if isinstance(value, list) else names.get(value)
         yield row
 

@@ -99,9 +99,15 @@ def _split_of(name: str) -> str | None:
 
 def _from_datasets(loader: str, *arguments: str) -> Splits:
     datasets = import_extra("datasets", "data", f"{arguments[0]} is no plain file here. Opening it as a data set")
+    failures: tuple[type[Exception], ...] = (
+        *NETWORK_ERRORS,
+        ValueError,
+        RuntimeError,
+        datasets.exceptions.DatasetsError,
+    )
     try:
         loaded = getattr(datasets, loader)(*arguments)
-    except (*NETWORK_ERRORS, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+    except failures as error:
         raise MacftError(
             f"{arguments[0]} is neither a data file nor a data set that opens: {first_line(error)}"
         ) from error

@@ -69,7 +69,7 @@ def _sheet_cells(sheet: Any) -> Iterator[Cells]:
 
 def _split(stream: io.TextIOWrapper, name: str, separator: str, quoted: bool) -> Iterator[Cells]:
     stream.seek(0)
-    quoting = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
+    quoting: Any = csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE
     reader = csv.reader(
         lines_of(stream, name), delimiter=separator, quoting=quoting, skipinitialspace=True, strict=True
     )

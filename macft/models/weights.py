@@ -132,7 +132,9 @@ class Weights:
         worth_keeping = self.architecture.parameters >= quantized_cache.FROM_PARAMETERS
         tensors = quantized_cache.fetch(self._cache_folder(), index, compute) if worth_keeping else compute()
         return {
-            f"{path}.weight": Quantized(*(tensors[f"{path}.{part}"] for part in ("weight", "scales", "biases")), bits)
+            f"{path}.weight": Quantized(
+                tensors[f"{path}.weight"], tensors[f"{path}.scales"], tensors[f"{path}.biases"], bits
+            )
             for path in shapes
         }
 

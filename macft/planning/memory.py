@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from macft.backends.protocol import TILE_HEIGHT, Device, Execution
 from macft.data.batches import SMALL_BATCH_TOKENS, Arrangement
-from macft.data.layouts import Varlen, tiles
+from macft.data.layouts import Block, Varlen, tiles
 from macft.models.architecture import Architecture
 from macft.models.quantization import GROUP_SIZE
 from macft.planning.workload import Workload
@@ -49,7 +49,8 @@ def shape_of(arranged: Arrangement, architecture: Architecture, device: Device) 
     if isinstance(layout, Varlen):
         return Shape(size, picked, size, 0 if layout.keys is None else len(layout.keys), 0, is_varlen=True)
 
-    def held(rows: int, queries: int, keys: int, window: int | None) -> int:
+    def held(block: Block, window: int | None) -> int:
+        (rows, queries), keys = block.queries.shape, block.keys.shape[1]
         if not device.holds_scores(architecture, queries, keys, window):
             return 0
         if device.backend == "torch" or architecture.family.is_encoder:
@@ -57,9 +58,7 @@ def shape_of(arranged: Arrangement, architecture: Architecture, device: Device) 
         return rows * sum((q.stop - q.start) * (k.stop - k.start) for q, k in tiles(queries, keys, window, TILE_HEIGHT))
 
     blocks = layout.blocks
-    scores = max(
-        sum(held(*b.queries.shape, b.keys.shape[1], window) for b in blocks) for window in set(architecture.windows)
-    )
+    scores = max(sum(held(block, window) for block in blocks) for window in set(architecture.windows))
     return Shape(
         size, picked, sum(b.queries.size for b in blocks), sum(b.keys.size for b in blocks), scores, is_varlen=False
     )

@@ -74,7 +74,7 @@ def _line_chart(lines: dict[str, Series]) -> str:
         axes = figure.subplots()
         for (name, (steps, values)), colour in zip(lines.items(), (_BLUE, _ORANGE)):
             if len(steps) > _MOST_POINTS:
-                steps, values = ([part.mean() for part in np.array_split(a, _MOST_POINTS)] for a in (steps, values))
+                steps, values = _thinned(steps), _thinned(values)
             if len(steps):
                 style = "--" if name == "planned" else "o-" if len(steps) < 16 else "-"
                 axes.plot(steps, values, style, color=colour, label=name, linewidth=1.2, markersize=3.5)
@@ -85,3 +85,7 @@ def _line_chart(lines: dict[str, Series]) -> str:
         drawing = io.StringIO()
         figure.savefig(drawing, format="svg", metadata=dict.fromkeys(("Creator", "Date", "Format", "Type")))
     return drawing.getvalue()[drawing.getvalue().index("<svg") :]
+
+
+def _thinned(values: np.ndarray) -> np.ndarray:
+    return np.array([part.mean() for part in np.array_split(values, _MOST_POINTS)])

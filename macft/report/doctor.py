@@ -6,14 +6,13 @@ import sys
 from importlib import metadata
 from typing import Any
 
-from macft import __version__
 from macft.backends import choice, host_memory
 from macft.backends.protocol import Device
 from macft.errors import MacftError
 from macft.models import quantized_cache
 from macft.recipe import Machine
 
-_PACKAGES = ("mlx", "mlx-lm", "torch", "triton", "transformers", "huggingface-hub", "numpy")
+_PACKAGES = ("macft", "mlx", "mlx-lm", "torch", "triton", "transformers", "huggingface-hub", "numpy")
 _SLOW_BLAS_RATE = 10e9
 
 
@@ -36,7 +35,7 @@ def diagnose(machine: Machine) -> dict[str, Any]:
             name: f"available ({found.description})" if isinstance(found, Device) else found
             for name, found in probes.items()
         },
-        "versions": {"macft": __version__, "python": platform.python_version()} | _versions(),
+        "versions": {"python": platform.python_version()} | _versions(),
         "system": platform.platform(),
         "available_memory_bytes": host_memory.available(),
         "hub_login": huggingface_hub.get_token() is not None,
@@ -53,8 +52,7 @@ def _versions() -> dict[str, str]:
 def _problems(probes: dict[str, Device | str]) -> list[dict[str, str]]:
     problems = []
     if explanation := choice.platform_problem():
-        problem, _, fix = explanation.rpartition(". ")
-        problems.append((f"{problem}.", fix))
+        problems.append(explanation)
     cuda = probes["torch on cuda"]
     if shutil.which("nvidia-smi") and choice.is_installed("torch") and isinstance(cuda, str):
         fix = "Run: pip install --force-reinstall torch, choosing a CUDA build that nvidia-smi's driver supports."
@@ -65,6 +63,6 @@ def _problems(probes: dict[str, Device | str]) -> list[dict[str, str]]:
     if sys.platform == "linux" and isinstance(probes["mlx on cpu"], Device):
         rate = choice.backend_module("mlx", "device").cpu_matrix_rate()
         if rate < _SLOW_BLAS_RATE:
-            fix = "To use MLX here, install libopenblas0-pthread and set LD_PRELOAD=libopenblas.so.0. torch is not affected."
+            fix = "For MLX, install libopenblas0-pthread and set LD_PRELOAD=libopenblas.so.0. torch is not affected."
             problems.append((f"MLX's own BLAS on Linux is slow: {rate / 1e9:.1f} GFLOP/s.", fix))
     return [{"problem": problem, "fix": fix} for problem, fix in problems]

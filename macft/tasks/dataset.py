@@ -136,7 +136,7 @@ def _announce(dataset: Dataset, inferred: bool) -> None:
     reading.announce()
     if dataset.labels and dataset.train.labels is not None:
         say(f"{counted(len(dataset.labels), 'label')}: {listing(dataset.labels)}")
-        if unused := [label for label, used in zip(dataset.labels, dataset.train.labels.any(axis=0)) if not used]:
+        if unused := [label for label, used in zip(dataset.labels, dataset.train.labels.sum(axis=0)) if not used]:
             notice(f"No training row has these labels, so they cannot be learned: {listing(unused)}.")
     if leaked := len(dataset.repeats()[1]):
         notice(f"{counted(leaked, 'validation row')} also in the training data, which flatters the validation scores.")

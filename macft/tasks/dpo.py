@@ -1,8 +1,9 @@
 """Direct preference optimization (Rafailov et al., 2023), with the sigmoid loss."""
 
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import takewhile
+from operator import eq
 
 import numpy as np
 
@@ -80,5 +81,5 @@ def read_pairs(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Exam
 def _plain_pair(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[Tokens]]:
     """Two whole texts: the tokens that they start with are the prompt."""
     sides = [whole_text(tokenizer, ids) for ids in tokenizer.encode(texts)]
-    shared = max(1, len(os.path.commonprefix(sides)))  # type: ignore[arg-type]
+    shared = max(1, sum(1 for _ in takewhile(bool, map(eq, *sides))))
     return [[Tokens(ids, bytearray(shared) + b"\1" * (len(ids) - shared))] for ids in sides]

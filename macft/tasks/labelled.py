@@ -30,7 +30,7 @@ class LabelledTexts:
 def read_labelled(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> LabelledTexts:
     columns, builder = labelled_columns(sample, reading.settings), ExampleBuilder()
     flags = None if isinstance(columns.labels, str) else columns.labels
-    used = [columns.text, *(flags or [columns.labels])]
+    used = [columns.text, *(flags or [str(columns.labels)])]
     if unused := [column for column in columns_of(sample) if column not in used and not is_bookkeeping(column)]:
         notice(f"Columns not used: {listing(unused)}.")
 
@@ -142,4 +142,4 @@ def _with_labels(
         if task == "classify" and not found:
             reading.skip(row, "it has no label")
     examples = replace(split.examples, labels=marks)
-    return examples.take(marks.any(axis=1)) if task == "classify" else examples
+    return examples.take(marks.sum(axis=1) > 0) if task == "classify" else examples

@@ -135,7 +135,8 @@ class Reading:
         for entry in self.skipped:
             lines.setdefault(entry.reason, []).append(entry)
         for reason, entries in islice(lines.items(), 8):
-            where = f"{Path(entries[0].file).name}, line {listing((e.line for e in entries if e.file == entries[0].file), 5)}"
+            file = entries[0].file
+            where = f"{Path(file).name}, line {listing((entry.line for entry in entries if entry.file == file), 5)}"
             notice(f"Skipped {counted(len(entries), 'row')}: {reason} ({where}).")
         if len(lines) > 8:
             notice(f"Skipped {counted(len(self.skipped), 'row')} in all. `macft data --json` lists each.")

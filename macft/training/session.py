@@ -103,9 +103,8 @@ def _load(job: Job, plan: Plan, group: Group) -> Engine:
 
 
 def _resume(engine: Engine, folder: RunFolder | None, start: Adapter) -> Progress:
-    found = checkpoint_from_first(
-        engine.group, folder and checkpoints.last_checkpoint(folder.path, start.tensors), start.tensors
-    )
+    on_disk = checkpoints.last_checkpoint(folder.path, start.tensors) if folder else None
+    found = checkpoint_from_first(engine.group, on_disk, start.tensors)
     progress = found.progress if found else Progress()
     if found:
         say(f"Resuming after step {progress.step}.")
@@ -188,7 +187,8 @@ def _announce(setup: Setup, plan: Plan, group: Group) -> None:
     say(
         f"Training with {device.backend} on {device.name} ({device.description}) in {device.dtype}{ranks}: "
         f"{f'{setup.bits}-bit' if setup.bits else 'unquantized'} weights, {plan.work.trained_parameters:,} trained "
-        f"parameters, {setup.steps:,} steps. Planned peak {readable(plan.footprint.total)} of {readable(device.budget)}."
+        f"parameters, {setup.steps:,} steps. "
+        f"Planned peak {readable(plan.footprint.total)} of {readable(device.budget)}."
     )
 
 

@@ -103,9 +103,8 @@ class Steps:
     def _accumulate(self, number: int, mine: list[int], step: list[int], scale: float) -> np.ndarray:
         engine = self._engine
         for part in self._split(mine):
-            engine.backend.accumulate(
-                self._ahead.pop((number, len(step), *part), None) or self._batch(number, part, step), scale
-            )
+            ready = self._ahead.pop((number, len(step), *part), None)
+            engine.backend.accumulate(ready or self._batch(number, part, step), scale)
             engine.watch()
         if engine.device.kind in ("cuda", "mps"):  # The device is still at work, so the host has time to spare.
             following = self._order.step(number + 1)

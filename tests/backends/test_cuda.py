@@ -25,7 +25,8 @@ from macft.backends.torch.unpack_kernel import unpack
 from macft.models.quantization import dequantize, quantize
 
 random, device = np.random.default_rng(0), sys.argv[1]
-for outputs, inputs, bits, group, rank in [(70, 192, 4, 64, 0), (130, 320, 4, 32, 4), (64, 128, 8, 64, 24), (9, 256, 8, 128, 1)]:
+cases = [(70, 192, 4, 64, 0), (130, 320, 4, 32, 4), (64, 128, 8, 64, 24), (9, 256, 8, 128, 1)]
+for outputs, inputs, bits, group, rank in cases:
     packed = quantize(random.normal(size=(outputs, inputs)).astype(np.float32), bits, group)
     a, b = (random.normal(size=shape).astype(np.float32) for shape in ((rank, inputs), (outputs, rank)))
     parts = [from_host(part).to(device) for part in (packed.words, packed.scales, packed.biases, a, b)]

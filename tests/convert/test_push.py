@@ -2,34 +2,15 @@
 
 import re
 import shutil
-import threading
 
 import huggingface_hub
 import pytest
-from huggingface_hub import ModelCard, constants
+from huggingface_hub import ModelCard
 
 import macft
 from tests.support import runs, samples
-from tests.support.hub_server import TOKEN, Hub
+from tests.support.hub_server import TOKEN
 from tests.support.machines import needs_mlx
-
-
-@pytest.fixture
-def hub(monkeypatch, tmp_path):
-    with Hub() as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        settings = {
-            "ENDPOINT": server.url,
-            "HF_HUB_DISABLE_XET": True,
-            "HF_HUB_OFFLINE": False,
-            "HF_TOKEN_PATH": str(tmp_path / "none"),
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setenv("HF_TOKEN", TOKEN)
-        monkeypatch.setenv("NO_PROXY", "127.0.0.1")
-        yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize(

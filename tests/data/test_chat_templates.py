@@ -142,7 +142,8 @@ def test_tool_calls_are_trained_or_the_template_is_refused(name, tmp_path):
 
 
 def test_a_template_that_takes_arguments_only_as_text(tmp_path):
-    text = "{% for m in messages %}{{ m.content }}{% for c in m.tool_calls or [] %}{{ c.function.name + c.function.arguments }}{% endfor %};{% endfor %}"
+    calls = "{% for c in m.tool_calls or [] %}{{ c.function.name + c.function.arguments }}{% endfor %}"
+    text = "{% for m in messages %}{{ m.content }}" + calls + ";{% endfor %}"
     _, found = trained_runs(make_template(text, tmp_path), tool_chat({"city": "Oslo"}))
     assert [answer for _, answer in found] == ['weather{"city": "Oslo"};</s>', "Ahoy, matey!;</s>"]
 

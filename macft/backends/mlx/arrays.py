@@ -7,10 +7,8 @@ from macft.models.tensor_files import FLOATS
 
 
 def upload(array: np.ndarray, dtype: mx.Dtype | None = None) -> mx.array:
-    if array.dtype == FLOATS["bfloat16"]:
-        result = mx.array(array.view(np.uint16)).view(mx.bfloat16)
-    else:
-        result = mx.array(array)
+    is_bfloat16 = array.dtype == FLOATS["bfloat16"]
+    result = mx.array(array.view(np.uint16)).view(mx.bfloat16) if is_bfloat16 else mx.array(array)
     return result if dtype is None else result.astype(dtype)
 
 

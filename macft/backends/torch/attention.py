@@ -35,10 +35,8 @@ class InBlocks:
     def attend(self, q: Tensor, k: Tensor, v: Tensor, habits: Habits) -> Tensor:
         outputs = []
         for queries, keys, real_keys in self.blocks:
-            rows = (
-                _Spread.apply(values, places).transpose(1, 2) for values, places in ((q, queries), (k, keys), (v, keys))
-            )
-            outputs.append(_attend_rows(*rows, real_keys, habits).transpose(1, 2).flatten(0, 1))
+            rows = _attend_rows(_as_rows(q, queries), _as_rows(k, keys), _as_rows(v, keys), real_keys, habits)
+            outputs.append(rows.transpose(1, 2).flatten(0, 1))
         return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self.back)
 
 
@@ -100,6 +98,10 @@ class _Spread(torch.autograd.Function):
     def backward(ctx: Any, spread: Tensor) -> tuple[Tensor, None]:
         total = spread.new_zeros(ctx.shape, dtype=torch.float32)
         return total.index_add_(0, ctx.places.long(), spread.flatten(0, 1).float()).to(spread.dtype), None
+
+
+def _as_rows(values: Tensor, places: Tensor) -> Tensor:
+    return _Spread.apply(values, places).transpose(1, 2)
 
 
 def _attend_rows(q: Tensor, k: Tensor, v: Tensor, real_keys: Tensor | None, habits: Habits) -> Tensor:

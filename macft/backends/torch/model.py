@@ -65,7 +65,7 @@ class Model:
         def doubled(values: np.ndarray) -> Tensor:
             return upload(values, self.device, self.dtype).repeat(1, 2)
 
-        places = batch.layout and attention.upload_layout(batch.layout, self.device)
+        places = attention.upload_layout(batch.layout, self.device) if batch.layout else None
         return Context([(doubled(cos), doubled(sin)) for cos, sin in batch.angles], places, cache)
 
     def run(self, index: int, x: Tensor, context: Context, runner: Callable[..., Tensor] = run_block) -> Tensor:

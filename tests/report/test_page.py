@@ -1,0 +1,60 @@
+"""A report made from hostile text, in a real browser."""
+
+import shutil
+
+import pytest
+
+from tests.support import samples
+
+HOSTILE = [
+    "<script>document.title='run'</script>",
+    "<img src=http://127.0.0.1:9/x onerror=\"document.title='run'\">",
+    "</pre></td></table><svg onload=alert(1)>{{ 7 * 7 }}$\\frac$",
+]
+
+
+@pytest.fixture(scope="module")
+def browser():
+    playwright = pytest.importorskip("playwright.sync_api")
+    path = next(filter(None, map(shutil.which, ("chromium", "chromium-browser", "google-chrome"))), None)
+    if path is None:
+        pytest.skip("Chromium is not on the PATH")
+    with playwright.sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=path)
+
+
+@pytest.mark.parametrize(
+    ("rows", "sections"),
+    [
+        (
+            [{"text": f"{HOSTILE[i % 3]} {i}", "label": HOSTILE[i // 3 % 3]} for i in range(45)],
+            ["Confusion matrix", "Per label", "Worst mistakes"],
+        ),
+        (
+            [{"prompt": f"{i} {' '.join(HOSTILE)}", "completion": HOSTILE[0]} for i in range(20)],
+            ["Answers before and after"],
+        ),
+    ],
+    ids=["classifier", "chat"],
+)
+def test_charts_are_drawn_and_users_text_stays_text(rows, sections, browser, train, tmp_path):
+    data = samples.write_rows(tmp_path / "<i onclick=x>.jsonl", rows)
+    report = train(data__train=data, output=tmp_path / "<b>run", report=True) / "report.html"
+    # The page's own content policy is set aside, so that it cannot hide a fault in the escaping.
+    page, events = browser.new_page(bypass_csp=True), []
+    page.on("request", lambda request: events.append(request.url))
+    page.on("dialog", lambda dialog: events.append(dialog.message))
+    page.goto(report.as_uri(), wait_until="networkidle")
+
+    assert len(events) == 1 and events[0].startswith("file:") and page.title() == "<b>run · macft"
+    assert page.locator("script, img, b, i, [onload]").count() == 0
+    assert page.locator("h2").all_inner_texts() == ["Training", *sections, "Recipe"]
+    assert all(text in page.inner_text("body") for text in HOSTILE)
+    assert {"Loss", "Learning rate", "Tokens a second", "Memory, GiB"} <= set(
+        page.locator("figcaption").all_inner_texts()
+    )
+    for chart in page.locator("figure svg").all():
+        widths = chart.locator("path[style*='#2563eb']").evaluate_all(
+            "paths => paths.map(p => p.getBoundingClientRect().width)"
+        )
+        assert max(widths) > 150

@@ -1,0 +1,69 @@
+"""What has been released keeps working. Add to these lists and fixtures; never change or remove an entry."""
+
+import inspect
+import json
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import typer
+
+import macft
+from macft.cli.app import app
+from macft.inference.model import Model
+from macft.planning.hardware import HARDWARE
+from macft.recipe import KEYS
+from macft.recipe_files import shipped_recipes
+from tests.support import runs
+
+FIXTURES = Path(__file__).parent / "fixtures"
+
+
+def public_surface():
+    functions = {f"macft.{name}": getattr(macft, name) for name in ("train", "plan", "load", "export")}
+    functions |= {f"Model.{name}": value for name, value in vars(Model).items() if not name.startswith("_")}
+    commands = typer.main.get_command(app).commands
+    return {
+        "names": sorted(macft.__all__),
+        "recipe keys": list(KEYS),
+        "recipes": list(shipped_recipes()),
+        "hardware": list(HARDWARE),
+        **{
+            name: [key for key in inspect.signature(value).parameters if key != "self"]
+            for name, value in functions.items()
+        },
+        **{
+            f"macft {name}": [flag for p in value.params for flag in p.opts if flag.startswith("--")]
+            for name, value in commands.items()
+        },
+    }
+
+
+def test_the_public_surface_is_the_pinned_one():
+    assert public_surface() == json.loads((FIXTURES / "public-surface.json").read_text())
+
+
+@pytest.fixture
+def format_1(tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1", tmp_path / "format-1"))
+    return json.loads(Path("expected.json").read_text())
+
+
+def test_a_finished_run_in_format_1_opens(format_1, machine):
+    with macft.load("finished", machine=machine) as model:
+        assert model.evaluate()["loss"] == pytest.approx(format_1["valid_loss"], rel=1e-4)
+        assert model.predict("ocean tides")[0]["scores"] == pytest.approx(format_1["scores"], abs=1e-4)
+    assert macft.export("finished", to="hf", out="merged").check["passed"]
+    assert runs.macft_cli("train", "finished/recipe.yaml", *runs.machine_words(machine), "--json").json["steps"] == 4
+
+
+def test_an_interrupted_run_in_format_1_resumes(format_1, machine):
+    outcome = runs.macft_cli("train", "interrupted/recipe.yaml", *runs.machine_words(machine))
+    assert outcome.status == 0 and "Resuming after step 3" in outcome.err
+    np.testing.assert_allclose(runs.losses_of(Path("interrupted")), format_1["losses"], atol=1e-4)
+
+
+def test_a_later_format_is_refused(format_1):
+    Path("finished/run.json").write_text('{"format": 2}')
+    assert runs.macft_cli("eval", "finished").refused("format 2", "Upgrade")
