@@ -9,6 +9,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from macft.backends import host_memory
 from macft.backends.protocol import Alone, Backend, Device, Group, Job
 from macft.errors import MacftError, first_line
 from macft.recipe import Machine
@@ -61,6 +62,14 @@ def with_settings(device: Device, machine: Machine) -> Device:
 
 def open_backend(job: Job) -> Backend:
     return backend_module(job.device.backend, "step").Stepper(job)
+
+
+def process_bytes(device: Device) -> int:
+    """What the process adds to the peak, once the backend's libraries are loaded."""
+    if not device.counts_the_process:
+        return 0
+    backend_module(device.backend, "step")
+    return host_memory.resident()
 
 
 def join_ranks(device: Device) -> Group:

@@ -31,6 +31,11 @@ class Device:
     def kind(self) -> str:
         return self.name.partition(":")[0]
 
+    @property
+    def counts_the_process(self) -> bool:
+        """torch has no allocator of its own on a CPU, so there the peak is the process's resident size."""
+        return (self.backend, self.name) == ("torch", "cpu")
+
     def takes_varlen(self, architecture: Architecture) -> bool:
         suits = architecture.head_size % 8 == 0 and architecture.head_size <= 128 and not architecture.attention_cap
         return self.has_flash_attention and self.dtype != "float32" and suits

@@ -10,9 +10,11 @@ from macft.models.quantization import GROUP_SIZE
 from macft.planning.workload import Workload
 
 MIB = 1 << 20
-_SLACK = 0.04
-# The code that torch and transformers load only once a model runs.
-_TORCH_CODE = 128 * MIB
+_SLACK_ON_LASTING = 0.04
+# On a step's own arrays. MLX allocates ahead of the work that frees, and a CPU's heap keeps its holes resident.
+_SLACK_ON_PASSING = {"mlx": 0.18, "torch": 0.1, "heap": 0.3}
+# Code that is loaded only once it runs: torch's kernels, and scikit-learn for a classifier's metrics.
+_KERNEL_CODE, _METRICS_CODE = 64 * MIB, 96 * MIB
 # cuBLAS's workspaces, and blocks that the allocator has rounded up.
 _CUDA_WORKSPACE = 128 * MIB
 
@@ -78,13 +80,16 @@ def footprint(work: Workload, device: Device, execution: Execution, shape: Shape
     weights = weight_bytes(architecture, work.bits, device, work.writes)
     adapter = work.trained_parameters * (8 if execution.offload else 16)
     loss = max(0, _loss(work, device, execution, shape) - working)
-    fixed = (
-        {"cpu": work.process_bytes + _TORCH_CODE, "cuda": _CUDA_WORKSPACE}.get(device.kind, 0)
-        if device.backend == "torch"
-        else 0
-    )
-    slack = fixed + int(_SLACK * (weights + adapter) + 2 * _SLACK * (held + working + loss))
+    slack = _slack(work, device, weights + adapter, held + working + loss)
     return Footprint(weights, adapter, held + working, loss, slack)
+
+
+def _slack(work: Workload, device: Device, lasting: int, passing: int) -> int:
+    fixed = _CUDA_WORKSPACE if device.kind == "cuda" else 0
+    if device.counts_the_process:
+        fixed = work.process_bytes + _KERNEL_CODE + (0 if work.writes else _METRICS_CODE)
+    share = _SLACK_ON_PASSING["heap" if device.counts_the_process else device.backend]
+    return fixed + int(_SLACK_ON_LASTING * lasting + share * passing)
 
 
 def weight_bytes(architecture: Architecture, bits: int | None, device: Device, writes: bool) -> int:
@@ -158,7 +163,8 @@ def _mlx_layer(work: Workload, device: Device, execution: Execution, shape: Shap
     attention = width * (2 * shape.query_slots * query + 4 * shape.key_slots * key)
     attention += int(shape.scores * architecture.heads * width * (3 if architecture.attention_cap else 2))
     largest = max(outputs * inputs for outputs, inputs in architecture.linears.values())
-    unpacked = 2 * largest * width if work.bits and device.kind == "cpu" else 0
+    # A CPU unpacks before it multiplies. That waits for nothing, so a whole block may be unpacked at once.
+    unpacked = (architecture.block_parameters + largest) * width if work.bits and device.kind == "cpu" else 0
     return _Layer(
         kept, shape.tokens * per_token + attention + unpacked + 12 * work.trained_parameters // work.trained_layers
     )

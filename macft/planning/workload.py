@@ -28,7 +28,7 @@ class Workload:
     """The heaviest steps, or this rank's part of them."""
     total_tokens: float
     process_bytes: int
-    """Resident before the model loads. For torch on a CPU, it is part of the peak."""
+    """Resident before the model loads, where that is part of the peak."""
 
     @property
     def writes(self) -> bool:

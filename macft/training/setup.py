@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from macft.backends import host_memory
+from macft.backends.choice import process_bytes
 from macft.backends.protocol import Alone, Device, Group
 from macft.data.examples import Examples
 from macft.data.order import Order
@@ -117,7 +117,7 @@ def _plan(
         shift=shift,
         examples=train,
         steps=heaviest_steps(train, order, steps, group.rank, group.size),
-        process_bytes=host_memory.resident(),
+        process_bytes=process_bytes(device),
         total_tokens=len(train.tokens) * steps / order.steps_per_epoch / group.size,
     )
     return make_plan(work, device, recipe.machine)

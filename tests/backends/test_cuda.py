@@ -9,10 +9,13 @@ from importlib.util import find_spec
 import numpy as np
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounterWithBackend
 
+from macft.backends.torch import flash, products, sweep
+from macft.backends.torch.model import run_block
 from macft.tasks.classifier import Classifier
 from macft.tasks.sft import Supervised
-from tests.support import oracle, runs
+from tests.support import kernels, oracle, runs
 from tests.support.machines import TORCH, needs_cuda
 
 CUDA = {"backend": "torch", "device": "cuda", "dtype": "bfloat16"}
@@ -45,19 +48,64 @@ def test_the_unpacking_kernel_matches_numpy(device):
     assert ended.returncode == 0, ended.stderr
 
 
-def test_the_merged_product_has_the_gradients_of_the_separate_one(llama, monkeypatch):
-    from macft.backends.torch import products
+@pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
+@pytest.mark.parametrize(("capability", "half"), [(75, "fp16"), (86, "bf16")], ids=["T4", "RTX 3090"])
+def test_the_unpacking_kernel_compiles_for_each_card(capability, half, monkeypatch, tmp_path):
+    import triton
+    from triton.backends.compiler import GPUTarget
 
-    def unpack(words, scales, biases, bits, dtype, a, b, scale):
-        return products.dequantize(words, scales, biases, bits, dtype) + (0 if a is None else scale * b @ a)
+    from macft.backends.torch import unpack_kernel
 
-    source, examples = oracle.random_source(llama), oracle.random_examples()
-    monkeypatch.setattr(products, "_kernel", lambda: unpack)
-    with oracle.Harness(source, TORCH, 4) as ours:
-        expected = ours.gradient(Supervised(), examples)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    kinds = {"words": "*i32", "scales": f"*{half}", "biases": f"*{half}", "a": "*fp32", "b": "*fp32"}
+    kinds |= {"dense": f"*{half}", "scale": "fp32", "outputs": "i32"}
+    sizes = {"INPUTS": 11008, "BITS": 4, "GROUP": 64, "RANK": 16, "PADDED_RANK": 16}
+    sizes |= {"ROWS": unpack_kernel._ROWS, "COLUMNS": unpack_kernel._COLUMNS}
+    source = triton.compiler.ASTSource(unpack_kernel._unpack, kinds | dict.fromkeys(sizes, "constexpr"), sizes)
+    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": unpack_kernel._WARPS})
+    assert compiled.asm["cubin"] and compiled.metadata.shared <= 48 << 10
+
+
+@pytest.fixture
+def plain_kernels(monkeypatch):
+    """Puts plain torch in place of the GPU's kernels, so that the code around them runs on a CPU."""
+    monkeypatch.setattr(products, "_kernel", lambda: kernels.unpack)
+    monkeypatch.setattr(flash, "_ATEN", kernels)
+
+
+@pytest.mark.parametrize(("family", "dropout"), [("llama", 0), ("phi3", 0.2), ("bert", 0)])
+def test_the_code_around_the_kernels(family, dropout, tiny_model, plain_kernels, monkeypatch):
+    labels = ["a", "b"] if family == "bert" else None
+    source = oracle.random_source(tiny_model(family), labels)
+    task, seed = Classifier(labels, True) if labels else Supervised(), 3 if dropout else None
+    counter = CompileCounterWithBackend("aot_eager")
+    torch.compiler.reset()
+    monkeypatch.setattr(sweep, "_compiled_block", lambda: torch.compile(run_block, backend=counter, fullgraph=True))
+    with oracle.Harness(source, TORCH, 4, dropout) as plain, oracle.Harness(source, TORCH, 4, dropout) as ours:
+        ours.batcher = lambda shift, share: replace(plain.batcher(shift), varlen=True)
+        ours.backend._model.has_kernel = True
         for module in torch.nn.ModuleList(ours.backend._model.blocks).modules():
             module.uses_kernel = True
-        oracle.assert_same_gradient(ours.gradient(Supervised(), examples), expected)
+        for examples in varied_examples(labels):
+            expected = plain.gradient(task, examples, seed=seed)
+            for execution in ({}, {"compile": True}):
+                oracle.assert_same_gradient(ours.gradient(task, examples, seed=seed, **execution), expected)
+    assert counter.frame_count == 1, "one compiled block should serve every layer and every size"
+
+
+def test_kernels_that_give_wrong_results_are_not_used(plain_kernels, monkeypatch, capsys):
+    cpu, flash_works = torch.device("cpu"), flash.works.__wrapped__
+    assert flash_works(cpu) and products.kernel_works(cpu, torch.bfloat16)
+    monkeypatch.setattr(kernels, "_ALIGNS_AT_THE_END", False)
+    monkeypatch.setattr(products, "_kernel", lambda: lambda *given: kernels.unpack(*given[:-1], 0.0))
+    assert not flash_works(cpu) and not products.kernel_works(cpu, torch.bfloat16)
+    assert capsys.readouterr().err.count("does not work here") == 2
+
+
+def varied_examples(labels):
+    for lengths, shared in [((31, 9, 40, 22, 31), 6), ((300, 290, 290, 280, 64), 270), ((64, 64, 64, 64, 64), 0)]:
+        examples = oracle.random_examples(lengths, shared, pooled=0 if labels else None)
+        yield replace(examples, labels=np.eye(2, dtype=bool)[[0, 1, 1, 0, 1]] if labels else None)
 
 
 @needs_cuda
@@ -79,9 +127,7 @@ def test_flash_attention_compiling_and_graphs(family, bits, dropout, compiles, t
         oracle.Harness(source, CUDA | {"dtype": "float16"}, bits, dropout) as ours,
     ):
         assert ours.batcher(1).varlen
-        for lengths, shared in [((31, 9, 40, 22, 31), 6), ((300, 290, 290, 280, 64), 270), ((64, 64, 64, 64, 64), 0)]:
-            examples = oracle.random_examples(lengths, shared, pooled=0 if labels else None)
-            examples = replace(examples, labels=np.eye(2, dtype=bool)[[0, 1, 1, 0, 1]] if labels else None)
+        for examples in varied_examples(labels):
             expected = plain.gradient(task, examples, seed=options["seed"])
             for execution in (
                 {},

@@ -27,10 +27,17 @@ def probe(name: str) -> Device | str:
         return f"there is no cuda:{index}, among {torch.cuda.device_count()} CUDA devices"
     # By capability: an older card claims bfloat16, which it only emulates.
     is_ampere = torch.cuda.get_device_capability(index) >= (8, 0)
+    has_flash = is_ampere and torch.backends.cuda.is_flash_attention_available() and _flash_works(index)
     budget = torch.cuda.mem_get_info(index)[0] + torch.cuda.memory_reserved(index) - _CUDA_HEADROOM
-    has_flash = is_ampere and torch.backends.cuda.is_flash_attention_available()
     dtype = "bfloat16" if is_ampere else "float16"
     return Device("torch", f"cuda:{index}", dtype, budget, torch.cuda.get_device_name(index), has_flash)
+
+
+def _flash_works(index: int) -> bool:
+    from macft.backends.torch import flash
+
+    with torch.cuda.device(index):
+        return flash.works(torch.device("cuda", index))
 
 
 class Memory:

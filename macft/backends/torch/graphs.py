@@ -32,7 +32,7 @@ class Graphs:
         # One pool serves all: a forward graph is always followed at once by its own backward graph.
         self._pool = torch.cuda.graph_pool_handle()
         self._recordings: dict[tuple[object, ...], _Recording] = {}
-        self._is_warm = False
+        self._seen: set[tuple[object, ...]] = set()
 
     def run(self, x: Tensor, context: Context, keys: Tensor | None, loss: Callable[[Tensor], Tensor]) -> bool:
         """Accumulates the gradient, or returns False to leave this micro-batch to the plain sweep."""
@@ -42,9 +42,9 @@ class Graphs:
         inputs += [] if keys is None else [keys]
         shape = (*(len(tensor) for tensor in inputs), *places.sizes.tolist())
         if shape not in self._recordings:
-            # Kernels are compiled and tuned on their first run, which a recording cannot hold.
-            if not self._is_warm or len(self._recordings) >= _MOST_GRAPHS:
-                self._is_warm = True
+            # A shape's first run may compile and tune kernels, which a recording cannot hold.
+            if shape not in self._seen or len(self._recordings) >= _MOST_GRAPHS:
+                self._seen.add(shape)
                 return False
             self._recordings[shape] = self._record(inputs, context)
         recording = self._recordings[shape]

@@ -36,10 +36,13 @@ def dequantize(words: Tensor, scales: Tensor, biases: Tensor, bits: int, dtype: 
 
 def kernel_works(device: torch.device, dtype: torch.dtype) -> bool:
     """Triton needs a C compiler and a recent enough card, and neither can be known without trying."""
-    words = torch.zeros((16, 8), dtype=torch.int32, device=device)
-    scales, lora = torch.ones((16, 1), dtype=dtype, device=device), torch.ones(1024, dtype=torch.float32, device=device)
+    words = torch.arange(128, dtype=torch.int32, device=device).view(16, 8) * 16_654_321
+    waves = torch.arange(1024, dtype=torch.float32, device=device).sin()
+    scales, a, b = waves[:16, None].to(dtype), waves.view(16, 64), waves[:256].view(16, 16)
     try:
-        _kernel()(words, scales, scales, 4, dtype, lora.view(16, 64), lora[:256].view(16, 16), 1.0)
+        found = _kernel()(words, scales, scales, 4, dtype, a, b, 2.0)
+        expected = dequantize(words, scales, scales, 4, torch.float32) + 2 * b @ a
+        torch.testing.assert_close(found.float(), expected, atol=0.2, rtol=0.02)
     except Exception as error:  # noqa: BLE001 (Triton's compiler has no common error class)
         notice(f"Triton does not work here ({first_line(error)}), so weights are unpacked by slower torch operations.")
         return False
@@ -73,7 +76,8 @@ _opaque_product = torch.library.custom_op("macft::kernel_product", _kernel_produ
 
 @_opaque_product.register_fake
 def _(x: Tensor, words: Tensor, scales: Tensor, biases: Tensor, bits: int, *rest: Any) -> Tensor:
-    return x.new_empty((len(x), words.shape[1] * 32 // bits if rest[-1] else len(words)))
+    # `len(x)` would fix the size, and each new one would be compiled anew.
+    return x.new_empty((x.shape[0], words.shape[1] * 32 // bits if rest[-1] else len(words)))
 
 
 class FrozenProduct(torch.autograd.Function):

@@ -1,0 +1,52 @@
+"""What the GPU's kernels compute, in plain torch. The two with an underscore have the signatures of torch's own."""
+
+from itertools import pairwise
+
+import torch
+
+from macft.backends.torch.products import dequantize
+
+_ALIGNS_AT_THE_END = True
+
+
+def unpack(words, scales, biases, bits, dtype, a, b, scale):
+    return (dequantize(words, scales, biases, bits, torch.float32) + (0 if a is None else scale * b @ a)).to(dtype)
+
+
+def _flash_attention_forward(q, k, v, query_starts, key_starts, longest, _, dropout, causal, debug, **options):
+    output = torch.full_like(q, torch.nan)
+    for queries, keys in _sequences(query_starts, key_starts, longest):
+        weights = _weights(q[queries], k[keys], causal, **options)
+        output[queries] = torch.einsum("hqk,khd->qhd", weights, _for_each_head(v[keys], q))
+    return output, q.new_zeros(q.shape[1], len(q), dtype=torch.float32)
+
+
+def _flash_attention_backward(
+    slope, q, k, v, output, log_sums, query_starts, key_starts, longest, _, dropout, causal, state, unused, **options
+):
+    """Slots outside every sequence are left unwritten."""
+    dq, dk, dv = (torch.full_like(values, torch.nan) for values in (q, k, v))
+    for queries, keys in _sequences(query_starts, key_starts, longest):
+        weights, d_output = _weights(q[queries], k[keys], causal, **options), slope[queries]
+        d_weights = torch.einsum("qhd,khd->hqk", d_output, _for_each_head(v[keys], q))
+        d_scores = weights * (d_weights - (d_output * output[queries]).sum(2).T[..., None]) * options["scale"]
+        dq[queries] = torch.einsum("hqk,khd->qhd", d_scores, _for_each_head(k[keys], q))
+        for total, left, right in ((dk, d_scores, q[queries]), (dv, weights, d_output)):
+            total[keys] = torch.einsum("hqk,qhd->khd", left, right).unflatten(1, (k.shape[1], -1)).sum(2)
+    return dq, dk, dv
+
+
+def _sequences(query_starts, key_starts, longest):
+    assert query_starts.dtype == key_starts.dtype == torch.int32 and key_starts.diff().max() <= longest
+    pairs = zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True)
+    return [(slice(*queries), slice(*keys)) for queries, keys in pairs]
+
+
+def _weights(q, k, causal, scale, window_size_left=None, window_size_right=None):
+    behind = torch.arange(len(q))[:, None] - torch.arange(len(k)) + (len(k) - len(q)) * _ALIGNS_AT_THE_END
+    hidden = (behind < 0) & causal | (behind > (len(k) if window_size_left is None else window_size_left))
+    return (torch.einsum("qhd,khd->hqk", q, _for_each_head(k, q)) * scale).masked_fill(hidden, -torch.inf).softmax(2)
+
+
+def _for_each_head(values, q):
+    return values.repeat_interleave(q.shape[1] // values.shape[1], dim=1)
