@@ -64,11 +64,12 @@ def open_backend(job: Job) -> Backend:
     return backend_module(job.device.backend, "step").Stepper(job)
 
 
-def process_bytes(device: Device) -> int:
-    """What the process adds to the peak, once the backend's libraries are loaded."""
+def process_bytes(device: Device, *libraries: str) -> int:
+    """What the process adds to the peak, once the backend and any other libraries are loaded."""
     if not device.counts_the_process:
         return 0
-    backend_module(device.backend, "step")
+    for name in (f"macft.backends.{device.backend}.step", *libraries):
+        import_module(name)
     return host_memory.resident()
 
 

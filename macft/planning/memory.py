@@ -12,9 +12,9 @@ from macft.planning.workload import Workload
 MIB = 1 << 20
 _SLACK_ON_LASTING = 0.04
 # On a step's own arrays. MLX allocates ahead of the work that frees, and a CPU's heap keeps its holes resident.
-_SLACK_ON_PASSING = {"mlx": 0.18, "torch": 0.1, "heap": 0.3}
-# Code that is loaded only once it runs: torch's kernels, and scikit-learn for a classifier's metrics.
-_KERNEL_CODE, _METRICS_CODE = 64 * MIB, 96 * MIB
+_SLACK_ON_PASSING = {"mlx": 0.18, "torch": 0.1, "heap": 0.55}
+# torch's kernels are read from disk, or generated, only once they run.
+_KERNEL_CODE = 64 * MIB
 # cuBLAS's workspaces, and blocks that the allocator has rounded up.
 _CUDA_WORKSPACE = 128 * MIB
 
@@ -87,7 +87,7 @@ def footprint(work: Workload, device: Device, execution: Execution, shape: Shape
 def _slack(work: Workload, device: Device, lasting: int, passing: int) -> int:
     fixed = _CUDA_WORKSPACE if device.kind == "cuda" else 0
     if device.counts_the_process:
-        fixed = work.process_bytes + _KERNEL_CODE + (0 if work.writes else _METRICS_CODE)
+        fixed = work.process_bytes + _KERNEL_CODE
     share = _SLACK_ON_PASSING["heap" if device.counts_the_process else device.backend]
     return fixed + int(_SLACK_ON_LASTING * lasting + share * passing)
 

@@ -28,6 +28,7 @@ from macft.recipe_files import plain_settings
 from macft.tasks.classifier import Classifier
 from macft.training import checkpoints
 from macft.training.engine import Engine
+from macft.training.label_prior import with_label_prior
 from macft.training.progress import Progress
 from macft.training.run_folder import ADAPTER, REFERENCE, START, RunFolder, claim
 from macft.training.setup import Setup, set_up
@@ -85,6 +86,7 @@ def open_session(recipe: Recipe, overwrite: bool) -> Iterator[Session | dict[str
         stack.callback(engine.backend.close)
         if folder:
             folder.begin(_with_machine(setup.recipe, plan), fingerprints, today)
+        start = _primed(setup, start, engine)
         train, valid = _with_references(setup, engine, folder)
         if folder:
             _keep_for_later(folder.path, setup, start, valid)
@@ -100,6 +102,15 @@ def _load(job: Job, plan: Plan, group: Group) -> Engine:
     if waits_for_cache and not group.rank:
         from_first(group, None)
     return engine
+
+
+def _primed(setup: Setup, start: Adapter, engine: Engine) -> Adapter:
+    output = f"{engine.architecture.family.head.output}.weight"
+    if setup.dataset.task_name != "multilabel" or start.head[output] is not setup.start.head[output]:
+        return start
+    head = tensors_from_first(engine.group, with_label_prior(start.head, setup.dataset.train, engine))
+    engine.backend.restore("weights", start.tensors | head)
+    return start.with_head(head)
 
 
 def _resume(engine: Engine, folder: RunFolder | None, start: Adapter) -> Progress:

@@ -50,7 +50,8 @@ class Setup:
 
     def plan(self, device: Device, group: Group = _ALONE) -> Plan:
         dataset = self.dataset
-        return _plan(self.recipe, self.model, self.start, dataset.train, dataset.task.shift, device, group)
+        libraries = ["sklearn.metrics"] if dataset.labels and dataset.valid else []
+        return _plan(self.recipe, self.model, self.start, dataset.train, dataset.task.shift, device, group, *libraries)
 
     def starting_adapter(self, weights: Weights) -> Adapter:
         labels = self.dataset.labels
@@ -105,8 +106,9 @@ def plan_recipe(recipe: Recipe, device: Device) -> Plan:
 
 
 def _plan(
-    recipe: Recipe, model: BaseModel, adapter: Adapter, train: Examples, shift: int, device: Device, group: Group
-) -> Plan:
+    recipe: Recipe, model: BaseModel, adapter: Adapter, train: Examples, shift: int, device: Device, group: Group,
+    *libraries: str,
+) -> Plan:  # fmt: skip
     order = Order(len(train), recipe.train.batch_size, recipe.seed)
     steps = total_steps(recipe.train, order.steps_per_epoch)
     work = Workload(
@@ -117,7 +119,7 @@ def _plan(
         shift=shift,
         examples=train,
         steps=heaviest_steps(train, order, steps, group.rank, group.size),
-        process_bytes=process_bytes(device),
+        process_bytes=process_bytes(device, *libraries),
         total_tokens=len(train.tokens) * steps / order.steps_per_epoch / group.size,
     )
     return make_plan(work, device, recipe.machine)

@@ -50,6 +50,15 @@ def test_a_decoder_with_no_pad_token_learns_to_classify(train, tmp_path, machine
         assert tuned.predict("ocean tides</s>") == tuned.predict("ocean tides")
 
 
+@pytest.mark.parametrize("family", ["llama", "distilbert"])
+def test_a_new_multilabel_head_starts_at_each_labels_share(family, train, tiny_model, machine):
+    rows = [{"text": f"{i} is at sea", "labels": ["common"] * (i % 5 > 0) + ["rare"] * (i < 3)} for i in range(30)]
+    settings = {"data__train": rows, "data__valid": "none", "train__learning_rate": 0, "train__steps": 1}
+    found = macft.load(train(machine, model=tiny_model(family), **settings)).predict(rows)
+    shares = [np.mean([row["scores"][label] for row in found]) for label in ("common", "rare")]
+    assert shares == pytest.approx([25 / 32, 4 / 32], abs=0.04)
+
+
 def test_a_missing_head_is_an_error(train):
     weights = train(data__train=samples.labelled()) / "adapter" / "adapter_model.safetensors"
     write_tensors(weights, {name: value for name, value in read_tensors(weights).items() if "score" not in name})

@@ -1,0 +1,33 @@
+"""Starting a new multi-label head at each label's share of the rows.
+
+A head that starts every label at a half spends its first steps unlearning that. Their large gradients blur the
+model's features, and make Adam's later steps small.
+"""
+
+import numpy as np
+
+from macft.data.examples import Examples
+from macft.models.adapter import Tensors
+from macft.training.engine import Engine
+
+_ROWS_SAMPLED = 32
+
+
+def with_label_prior(head: Tensors, examples: Examples, engine: Engine) -> Tensors:
+    assert examples.labels is not None
+    positives, output = examples.labels.sum(axis=0), engine.architecture.family.head.output
+    log_odds = np.log((positives + 1) / (len(examples) - positives + 1)).astype(np.float32)
+    if f"{output}.bias" in head:
+        return head | {f"{output}.bias": log_odds}
+    # A decoder's head has no bias in transformers. The direction that its inputs have in common serves as one.
+    mean = engine.guarded(lambda: _mean_input(examples, engine))
+    return head | {f"{output}.weight": head[f"{output}.weight"] + np.outer(log_odds, mean / (mean @ mean))}
+
+
+def _mean_input(examples: Examples, engine: Engine) -> np.ndarray:
+    rows, batcher = np.unique(np.linspace(0, len(examples) - 1, _ROWS_SAMPLED).astype(int)), engine.batcher(0)
+    states = [
+        engine.backend.hidden(batcher.fill(arranged, engine.embeddings, None))[: arranged.picked_count]
+        for _, arranged in engine.arrangements(batcher, examples, rows.tolist())
+    ]
+    return np.concatenate(states).mean(axis=0)
