@@ -34,6 +34,8 @@ def render_turns(template: ChatTemplate, conversation: Conversation, max_length:
     trained = [index not in conversation.context_only for index in answers]
     if any(is_missing(messages[i]["content"]) and "tool_calls" not in messages[i] for i in answers):
         raise SkipRow("an answer is empty")
+    if any(m["role"] == "user" and is_missing(m["content"]) for m in messages[: max(answers, default=0)]):
+        raise SkipRow("a user's message is empty")
     if any("tool_calls" in messages[index] for index in answers) or tools:
         _check_tools(template, conversation)
     messages = [_without_end_token(template, message) for message in template.spelled(messages)]

@@ -1,6 +1,8 @@
 """Labels as people write them (names, numbers, lists, joined names, 0/1 lists), brought to lists of names."""
 
+import math
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from typing import Any
@@ -12,14 +14,23 @@ from macft.notices import notice
 Label = str | tuple[str, ...] | None
 """One name, several, or an empty cell."""
 
-_FLAGS = {"0": False, "0.0": False, "false": False, "1": True, "1.0": True, "true": True}
 _LIST_ITEM = re.compile(r"""'([^']*)'|"([^"]*)"|([^,'"\s][^,]*)""")
 _NUMBERS = re.compile(r"[\d.,\s]*")
 _SEPARATORS = ("|", ";", ",")
 
 
 def as_flag(value: Any) -> bool | None:
-    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+    number = as_number(value)
+    return bool(number) if number in (0, 1) else None
+
+
+def as_number(value: Any) -> float | None:
+    text = str(value).strip().lower() if isinstance(value, str | int | float) else ""
+    try:
+        number = float({"false": "0", "true": "1"}.get(text, text))
+    except ValueError:
+        return None
+    return number if math.isfinite(number) else None
 
 
 def read_label(value: Any) -> Label:
@@ -74,8 +85,8 @@ def split_joined(label: str, separator: str | None) -> tuple[str, ...]:
 
 
 def folded(name: str) -> str:
-    """What is left of a name without letter case, spaces, or the ".0" that a table gives a whole number."""
-    return re.sub(r"\s+|(?<=\d)\.0$", "", name).casefold()
+    """What is left of a name without letter case, spaces, a full stop, or a table's ".0" after a whole number."""
+    return re.sub(r"\s+|(?<=\d)\.0$|(?<=\w)\.\s*$", "", unicodedata.normalize("NFKC", name)).casefold()
 
 
 def distinct_names(uses: Counter[str]) -> list[str]:
@@ -86,8 +97,8 @@ def distinct_names(uses: Counter[str]) -> list[str]:
     for group in spellings.values():
         if len(group) > 1:
             notice(
-                f"The labels {listing(map(repr, group))} differ only in letter case or spaces, and are taken as "
-                f"{group[0].strip()!r}. To keep them apart, list each in data.labels."
+                f"The labels {listing(map(repr, group))} differ only in letter case, spaces or the like, and "
+                f"are taken as {group[0].strip()!r}. To keep them apart, list each in data.labels."
             )
     names = [group[0].strip() for group in spellings.values()]
     if all(re.fullmatch(r"-?\d{1,18}", folded(name)) for name in names):

@@ -8,7 +8,7 @@ from typing import Any
 from macft.data import columns as names
 from macft.data.columns import find_column, matching, plain_name, unrecognised
 from macft.data.conversations import Conversation, parsed, read_conversation
-from macft.data.labels import as_flag
+from macft.data.labels import as_number
 from macft.data.rows import Row, SkipRow, as_text, is_missing
 from macft.errors import MacftError, listing
 from macft.recipe import Data
@@ -222,7 +222,9 @@ def _structured(value: Any) -> Any:
 def _flag_columns(sample: Sequence[Row]) -> list[str]:
     def is_flags(column: str) -> bool:
         values = [row.fields[column] for row in sample if not is_missing(row.fields.get(column))]
-        return bool(values) and all(as_flag(value) is not None for value in values)
+        numbers = [number for value in values if (number := as_number(value)) is not None]
+        # A stray "n/a" must not make it another kind of column: reading will name its line.
+        return len(numbers) > len(values) / 2 and set(numbers) <= {0, 1}
 
     return [column for column in columns_of(sample) if not names.is_bookkeeping(column) and is_flags(column)]
 

@@ -119,7 +119,7 @@ def _under_header(rows: Iterator[Cells], name: str, known: set[str]) -> Iterator
                 f"{len(header)}. A text that holds the separator needs quotation marks around it."
             )
         padded = cells + [""] * (len(header) - len(cells))
-        if padded != header:  # Joined files repeat it.
+        if padded != header and cells != ["```"]:  # Joined files repeat the header, and pasted ones end in a fence.
             yield Row(name, line, {title: cell for title, cell in zip(header, padded) if title})
 
 

@@ -116,7 +116,7 @@ def test_labels_stay_as_typed(llama, tmp_path):
 def test_labels_that_differ_in_case_or_spaces_are_named(look, capsys):
     rows = [{"text": "a", "label": label} for label in ("spam", "spam", "Spam", "spam ", "ham")]
     assert look(rows)["label_counts"] == {"ham": 1, "spam": 4}
-    assert "'spam', 'Spam', 'spam ' differ only in letter case or spaces" in capsys.readouterr().err
+    assert "'spam', 'Spam', 'spam ' differ only in letter case, spaces" in capsys.readouterr().err
     assert look(rows, data__labels=["spam", "Spam", "ham"])["label_counts"] == {"spam": 3, "Spam": 1, "ham": 1}
     assert look([{"text": "a", "label": label} for label in (10, 2.0, "2", -1)])["labels"] == ["-1", "2", "10"]
 
@@ -211,3 +211,20 @@ def test_rows_of_any_json_give_examples_or_a_clear_error(llama):
             )
         except macft.MacftError as error:
             assert 10 < len(str(error)) < 1000
+
+
+def test_a_label_is_the_same_in_any_unicode_form_or_with_a_full_stop(look):
+    spellings = ["café", "café", "cafe\u0301", "café.", "ｃａｆé", "1.5", "15"]
+    assert look([{"text": "tea", "label": label} for label in spellings])["labels"] == ["1.5", "15", "café"]
+
+
+def test_0_and_1_in_any_spelling_and_a_stray_value_among_them(look):
+    table = "text,a,b,c\ntea,1.00,0,TRUE\nsea,0,1e0,0\nsky,0,0,{}\n```\n"
+    assert [row["labels"] for row in look("clean.csv", table.format(""))["examples"]] == [["a", "c"], ["b"], []]
+    with pytest.raises(macft.MacftError, match="line 4: the column c should hold 0 or 1, not 'n/a'"):
+        look("stray.csv", table.format("n/a"))
+
+
+def test_a_chat_with_an_empty_question_is_skipped(look):
+    found = look([{"messages": CHAT}, {"messages": [{"role": "user", "content": None}, CHAT[1]]}])
+    assert [(entry["line"], entry["reason"]) for entry in found["skipped"]] == [(2, "a user's message is empty")]
