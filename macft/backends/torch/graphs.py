@@ -12,6 +12,8 @@ from torch import Tensor
 from macft.backends.torch.attention import InSequences
 from macft.backends.torch.model import Context
 from macft.backends.torch.sweep import Sweep
+from macft.errors import first_line
+from macft.notices import notice
 
 _MOST_GRAPHS = 48
 
@@ -33,6 +35,7 @@ class Graphs:
         self._pool = torch.cuda.graph_pool_handle()
         self._recordings: dict[tuple[object, ...], _Recording] = {}
         self._seen: set[tuple[object, ...]] = set()
+        self._most = _MOST_GRAPHS
 
     def run(self, x: Tensor, context: Context, keys: Tensor | None, loss: Callable[[Tensor], Tensor]) -> bool:
         """Accumulates the gradient, or returns False to leave this micro-batch to the plain sweep."""
@@ -43,10 +46,17 @@ class Graphs:
         shape = (*(len(tensor) for tensor in inputs), *places.sizes.tolist())
         if shape not in self._recordings:
             # A shape's first run may compile and tune kernels, which a recording cannot hold.
-            if shape not in self._seen or len(self._recordings) >= _MOST_GRAPHS:
+            if shape not in self._seen or len(self._recordings) >= self._most:
                 self._seen.add(shape)
                 return False
-            self._recordings[shape] = self._record(inputs, context)
+            try:
+                self._recordings[shape] = self._record(inputs, context)
+            except torch.OutOfMemoryError:
+                raise
+            except RuntimeError as error:  # Recording runs nothing, so the gradient is untouched.
+                notice(f"CUDA graphs do not work here ({first_line(error)}), so small steps are slower.")
+                self._most = 0
+                return False
         recording = self._recordings[shape]
         for held, given in zip(recording.inputs, inputs):
             held.copy_(given)

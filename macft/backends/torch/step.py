@@ -156,7 +156,7 @@ class Stepper:
         totals = self._totals.clone()
         try:
             self._accumulate(batch, 0.0)
-        except (torch._dynamo.exc.TorchDynamoException, torch._inductor.exc.InductorError) as error:
+        except torch._dynamo.exc.TorchDynamoException as error:
             notice(f"torch.compile does not work here ({first_line(error)}), so the layers run uncompiled.")
             self._sweep.execution = replace(self._sweep.execution, compile=False)
         self._totals.copy_(totals)
