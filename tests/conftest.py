@@ -1,4 +1,5 @@
 import ctypes.util
+import gc
 import itertools
 import os
 import sys
@@ -9,8 +10,10 @@ import pytest
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # Tiny models gain nothing from threads, and the tests run in parallel.
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
-if sys.platform == "linux" and (blas := ctypes.util.find_library("openblas")):
-    ctypes.CDLL(blas, ctypes.RTLD_GLOBAL)  # MLX's own BLAS is forty times slower.
+if sys.platform == "linux":
+    os.environ.setdefault("MLX_DISABLE_COMPILE", "1")  # Each fused kernel costs a run of g++. See `mlx_compiles`.
+    if blas := ctypes.util.find_library("openblas"):
+        ctypes.CDLL(blas, ctypes.RTLD_GLOBAL)  # MLX's own BLAS is forty times slower.
 pytest.register_assert_rewrite("tests.support")
 
 import macft  # noqa: E402
@@ -26,6 +29,7 @@ def pytest_addoption(parser):
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub") and not item.config.getoption("--hub"):
         pytest.skip("downloads a model; run with --hub")
+    gc.freeze()  # Closing a model collects garbage, which would walk every object of every library.
 
 
 @pytest.fixture(autouse=True)
@@ -38,6 +42,15 @@ def _own_folders(tmp_path, monkeypatch):
 def machine(request):
     """Each backend and device here, in float32."""
     return dict(machines.MACHINES[request.param])
+
+
+@pytest.fixture
+def mlx_compiles():
+    mx = pytest.importorskip("mlx.core")
+    mx.enable_compile()
+    yield
+    if "MLX_DISABLE_COMPILE" in os.environ:
+        mx.disable_compile()
 
 
 @pytest.fixture(scope="session")

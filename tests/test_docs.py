@@ -71,7 +71,7 @@ def test_the_reference_names_every_key_command_and_flag():
     assert rows == [(key, default_of(field), field.description) for key, field in KEYS.items()]
     sections = dict(re.findall(r"^## (macft \w+)\n(.*?)(?=^## |\Z)", commands, re.MULTILINE | re.DOTALL))
     flags = {name: set(found) - {"--json"} for name, found in public_surface().items() if name.startswith("macft ")}
-    assert {name: set(re.findall(r"--[a-z-]+", text)) - {"--json"} for name, text in sections.items()} == flags
+    assert {name: set(re.findall(r"--[a-z][a-z-]*", text)) - {"--json"} for name, text in sections.items()} == flags
 
 
 def default_of(field):

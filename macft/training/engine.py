@@ -75,8 +75,8 @@ class Engine:
         self._peak = max(self._peak, peak)
         self.between_batches()
 
-    def take_peak(self) -> int:
-        peak, self._peak = max(self._peak, self.backend.peak_memory()), 0
+    def take_peak(self, start_from: int = 0) -> int:
+        peak, self._peak = max(self._peak, self.backend.peak_memory()), start_from
         return peak
 
     def my_part(self, examples: Examples, indices: Sequence[int]) -> list[int]:

@@ -106,7 +106,8 @@ class Loop:
             self._save()
 
     def _evaluate(self) -> None:
-        progress, started = self._progress, time.perf_counter()
+        progress, engine, started = self._progress, self._session.engine, time.perf_counter()
+        earlier = engine.take_peak()  # That of loading and of the trial batch belongs to the first step.
         metrics = self._validation_metrics()
         progress.evaluated_step = progress.step
         if progress.step:
@@ -114,10 +115,7 @@ class Loop:
             if metrics["valid_loss"] < progress.best_metrics.get("valid_loss", math.inf):
                 progress.best_step, progress.evaluations_since_best = progress.step, 0
                 progress.best_metrics = {key: value for key, value in metrics.items() if math.isfinite(value)}
-        costs = {
-            "valid_seconds": time.perf_counter() - started,
-            "valid_peak_memory_bytes": self._session.engine.take_peak(),
-        }
+        costs = {"valid_seconds": time.perf_counter() - started, "valid_peak_memory_bytes": engine.take_peak(earlier)}
         self._report({"step": progress.step, **metrics, **costs})
         if self._is_over and progress.step < self._session.setup.steps:
             say(f"Stopping early: {progress.evaluations_since_best} evaluations brought no lower validation loss.")

@@ -5,10 +5,11 @@ import pytest
 import torch
 
 from macft.backends.protocol import Alone, Device, Update
+from macft.backends.torch import matmul
 from macft.data import batches
 from macft.tasks.sft import Supervised
 from tests.support import oracle
-from tests.support.machines import MLX, TORCH, needs_mlx
+from tests.support.machines import MLX, TORCH
 
 EXECUTIONS = [
     {},
@@ -32,9 +33,8 @@ def expected_for(folder, source, examples, tmp_path, bits=None):
 def test_no_setting_changes_the_gradient(bits, llama, machine, tmp_path):
     source, examples = oracle.random_source(llama), oracle.random_examples()
     expected = expected_for(llama, source, examples, tmp_path, bits)
-    compiled = [{"compile": True}, {"compile": True, "recompute": 1}] if machine["backend"] == "mlx" else []
     with oracle.Harness(source, machine, bits) as ours:
-        for execution in EXECUTIONS + compiled:
+        for execution in EXECUTIONS:
             oracle.assert_same_gradient(ours.gradient(Supervised(), examples, **execution), expected)
 
 
@@ -74,13 +74,15 @@ def test_some_layers_only(lora, llama, machine, tmp_path):
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.06), ("float16", 0.01)])
 @pytest.mark.parametrize("bits", [None, 4])
-def test_half_precision_on_weights_stored_as_float16(dtype, tolerance, bits, tiny_model, machine, monkeypatch):
+def test_half_precision_on_float16_weights(dtype, tolerance, bits, tiny_model, machine, monkeypatch, request):
     source, examples = oracle.random_source(tiny_model(dtype="float16")), oracle.random_examples()
     with oracle.Harness(source, TORCH, bits) as plain:
         expected = plain.gradient(Supervised(), examples)
     if machine["backend"] == "mlx":  # The path that a Mac takes.
         monkeypatch.setattr("macft.backends.mlx.model.fuses_unpacking", lambda _: True)
         monkeypatch.setattr(Device, "holds_scores", lambda *_: False)
+        if (dtype, bits) == ("bfloat16", 4):
+            request.getfixturevalue("mlx_compiles")
     with oracle.Harness(source, machine | {"dtype": dtype}, bits) as ours:
         found = ours.gradient(Supervised(), examples, loss_scale=256.0, compile=machine["backend"] == "mlx")
     oracle.assert_same_gradient(found, expected, tolerance)
@@ -88,10 +90,23 @@ def test_half_precision_on_weights_stored_as_float16(dtype, tolerance, bits, tin
 
 def test_a_prefix_shared_by_512_rows_sums_its_gradient_in_float32(tiny_model, machine):
     source = oracle.random_source(tiny_model(hidden_size=64, intermediate_size=64, num_attention_heads=1))
-    examples = oracle.random_examples([5] * 512, shared=4)
-    with oracle.Harness(source, machine | {"dtype": "bfloat16"}) as ours:
-        unshared = ours.gradient(Supervised(), examples, share=False)
-        oracle.assert_same_gradient(ours.gradient(Supervised(), examples), unshared, 0.015)
+    examples = oracle.random_examples([7] * 512, shared=4)
+    # With one target for all rows, their gradients pile up: summed in bfloat16, the result is 10% off.
+    examples.tokens[6::7], examples.trained[:] = 9, np.arange(7 * 512) % 7 == 6
+    with oracle.Harness(source, TORCH) as plain, oracle.Harness(source, machine | {"dtype": "bfloat16"}) as ours:
+        oracle.assert_same_gradient(ours.gradient(Supervised(), examples), plain.gradient(Supervised(), examples), 0.05)
+
+
+@pytest.mark.parametrize("through_onednn", [False, True][: 1 + torch.backends.mkldnn.is_available()])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+def test_each_processors_route_gives_the_same_product(through_onednn, dtype, monkeypatch):
+    monkeypatch.setattr(matmul, "_mkl_is_slow", lambda: through_onednn)
+    monkeypatch.setattr(matmul, "_is_emulated", lambda kind: kind != torch.float32)
+    monkeypatch.setattr(matmul, "_WIDENED_AT_ONCE", 1000)
+    x, matrix = torch.randn((2, 70, 70), generator=torch.manual_seed(0)).to(dtype)
+    for rows, factor in ((x, matrix), (x, matrix.T), (x[:1], matrix[:45])):
+        expected = (rows.double() @ factor.double().T).to(dtype)
+        torch.testing.assert_close(matmul.multiply(rows, factor), expected, atol=1e-4, rtol=torch.finfo(dtype).eps)
 
 
 def test_dropout_follows_the_step_alone(llama, machine):
@@ -120,12 +135,12 @@ def test_updates_are_torch_adamw(llama, machine):
             np.testing.assert_allclose(value, expected[name].detach().numpy(), atol=1e-6)
 
 
-@needs_mlx
-def test_compiled_functions_take_new_indices_and_stay_few(llama, monkeypatch):
+def test_compiled_functions_take_new_indices_and_stay_few(llama, monkeypatch, mlx_compiles):
     monkeypatch.setattr("macft.backends.mlx.compiled.MOST_COMPILED", 6)
     source = oracle.random_source(llama)
     with oracle.Harness(source, MLX) as plain, oracle.Harness(source, MLX) as ours:
-        ours.gradient(Supervised(), oracle.random_examples(), compile=True)
+        expected = plain.gradient(Supervised(), examples := oracle.random_examples())
+        oracle.assert_same_gradient(ours.gradient(Supervised(), examples, compile=True, recompute=1), expected)
         monkeypatch.setattr(ours.backend, "configure", lambda _: None)
         for seed, lengths in enumerate([(31, 40, 9, 22, 31), (40, 31, 22, 31, 9), (70, 9), (150,), (20, 20)]):
             examples = oracle.random_examples(lengths, seed=seed)

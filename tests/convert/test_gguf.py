@@ -1,6 +1,7 @@
 """GGUF files, read by the gguf library and, where its programs are on the PATH, run by llama.cpp."""
 
 import json
+import re
 import shutil
 import subprocess
 
@@ -23,28 +24,10 @@ def llama_cpp_tokens(file, text):
 
 
 def llama_cpp_answer(file, prompt):
-    """It must stop by itself, well before its limit."""
-    file.with_name("prompt.txt").write_text(prompt)
-    command = [
-        "llama-completion",
-        "-m",
-        file,
-        "-bf",
-        file.with_name("prompt.txt"),
-        "-n",
-        "80",
-        "--temp",
-        "0",
-        "-c",
-        "256",
-        "-t",
-        "1",
-    ]
-    printed = subprocess.run(
-        [*command, "-no-cnv", "--no-display-prompt"], capture_output=True, text=True, check=True
-    ).stdout
-    assert "[end of text]" in printed
-    return printed.partition("[end of text]")[0].strip()
+    """It must stop by itself, before its limit. llama-completion would do, but its logger can lose the last words."""
+    ended = subprocess.run(["llama-simple", "-m", file, "-n", "80", prompt], capture_output=True, text=True, check=True)
+    assert int(re.search(r"decoded (\d+) tokens", ended.stderr)[1]) < 79
+    return ended.stdout.partition(prompt)[2].strip()
 
 
 @pytest.mark.parametrize(("quantize", "kind"), [(None, "F16"), (8, "Q8_0")])

@@ -1,6 +1,7 @@
 """Two ranks on loopback, under each backend's real launcher."""
 
 import json
+import os
 import signal
 import socket
 import sys
@@ -47,8 +48,17 @@ def launcher(backend):
     )
 
 
+@pytest.fixture
+def idle_input():
+    """An input that has ended would keep mlx.launch spinning."""
+    ends = os.pipe()
+    yield ends[0]
+    for end in ends:
+        os.close(end)
+
+
 @pytest.mark.parametrize("backend", ["torch", pytest.param("mlx", marks=needs_mlx)])
-def test_ranks_give_one_ranks_run_through_kills_and_changes_of_number(backend, train, llama, chats, tmp_path):
+def test_ranks_give_one_ranks_run_through_kills_and_resumes(backend, train, llama, chats, tmp_path, idle_input):
     """One rank, then two until one is killed, then one, then two to the end. Each epoch ends on a single row."""
     machine, run = {"backend": backend, "device": "cpu"}, tmp_path / "run"
     settings = {"train__steps": 50, "train__batch_size": 3, "train__save_every": 2, "lora__dropout": 0.1, "quantize": 4}
@@ -75,7 +85,7 @@ def test_ranks_give_one_ranks_run_through_kills_and_changes_of_number(backend, t
             )
 
     one_rank(3)
-    process = runs.start_macft("train", *words, launcher=launcher(backend), stdin=runs.subprocess.DEVNULL)
+    process = runs.start_macft("train", *words, launcher=launcher(backend), stdin=idle_input)
     runs.wait_for_step(process, run, 12)
     family = psutil.Process(process.pid).children(recursive=True)
     ranks = [child for child in family if "macft" in child.cmdline() and not child.children()]
@@ -85,7 +95,7 @@ def test_ranks_give_one_ranks_run_through_kills_and_changes_of_number(backend, t
     assert "Another rank has stopped" in out + err
 
     one_rank(3)
-    process = runs.start_macft("train", *words, launcher=launcher(backend), stdin=runs.subprocess.DEVNULL)
+    process = runs.start_macft("train", *words, launcher=launcher(backend), stdin=idle_input)
     out, err = process.communicate(timeout=120)
     assert process.returncode == 0 and json.loads(out)["steps"] == 50 and err.count("Training with") == 1, err
 

@@ -6,6 +6,7 @@ import os
 import random
 import signal
 import time
+from contextlib import suppress
 
 import numpy as np
 import pytest
@@ -66,7 +67,8 @@ def test_sigkill_at_20_random_moments(backend, llama, chats, tmp_path):
     run, moments, during_a_save = tmp_path / "killed", random.Random(0), 0
 
     def drafts(process):
-        return list((run / "checkpoints").glob(f".partial-{process.pid}-*"))
+        with suppress(FileNotFoundError):  # A run that starts afresh clears the folder.
+            return list((run / "checkpoints").glob(f".partial-{process.pid}-*"))
 
     for kill in range(20):
         process = context.Process(target=macft.train, args=[recipe | {"output": str(run)}])

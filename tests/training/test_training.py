@@ -77,7 +77,7 @@ def test_the_tuned_model_stops_when_its_pad_token_is_its_end_token(train, tmp_pa
         tmp_path / "model", tokenizer=tiny.byte_level_tokenizer(pad_token="<|im_end|>"), pad_token_id=2
     )
     data = samples.write_rows(tmp_path / "one.jsonl", [{"prompt": f"Say {i}", "completion": "Ahoy!"} for i in range(8)])
-    run = train(machine, model=model, data__train=data, data__valid="none", train__steps=25, train__learning_rate=0.02)
+    run = train(machine, model=model, data__train=data, data__valid="none", train__steps=40, train__learning_rate=0.007)
     with macft.load(run, machine=machine) as tuned:
         assert tuned.generate("Say 3", max_tokens=30) == "Ahoy!"
 

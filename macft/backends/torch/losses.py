@@ -5,8 +5,8 @@ from torch import Tensor
 from torch.nn import functional
 
 from macft.backends.torch.arrays import upload
+from macft.backends.torch.matmul import multiply
 from macft.backends.torch.model import Model
-from macft.backends.torch.products import multiply
 from macft.data.objectives import Classes, NextTokens, Preferences
 from macft.models.families import Head
 

@@ -5,19 +5,12 @@ from typing import Any
 
 import torch
 
+from macft.backends.torch.matmul import multiply
 from macft.errors import first_line
 from macft.notices import notice
 
 Tensor = torch.Tensor
 _CPU_VALUES_AT_ONCE = 1 << 20
-
-
-def multiply(x: Tensor, matrix: Tensor) -> Tensor:
-    """`x @ matrix.T`."""
-    if x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.is_available():
-        # torch would call MKL, which runs at half the speed of oneDNN on AMD's processors.
-        return torch.ops.mkldnn._linear_pointwise(x, matrix, None, "none", [], "")
-    return x @ matrix.T
 
 
 def dequantize(words: Tensor, scales: Tensor, biases: Tensor, bits: int, dtype: torch.dtype) -> Tensor:

@@ -1,0 +1,35 @@
+"""The product with a large matrix, by the route that is fastest on this processor."""
+
+from functools import cache
+
+import torch
+from torch import Tensor
+
+_WIDENED_AT_ONCE = 1 << 22
+_ROWS_THAT_REPAY_WIDENING = 32
+_NATIVE = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "fp16_arith")}
+
+
+def multiply(x: Tensor, matrix: Tensor) -> Tensor:
+    """`x @ matrix.T`."""
+    if x.is_cpu and x.dtype == torch.float32 and _mkl_is_slow():
+        return torch.ops.mkldnn._linear_pointwise(x, matrix, None, "none", [], "")
+    if x.is_cpu and _is_emulated(x.dtype) and len(x) >= _ROWS_THAT_REPAY_WIDENING:
+        wide, y = x.float(), x.new_empty((len(x), len(matrix)))
+        height = max(1, _WIDENED_AT_ONCE // matrix.shape[1])
+        for rows, columns in zip(matrix.split(height), y.split(height, dim=1)):
+            columns.copy_(multiply(wide, rows.float()))
+        return y
+    return x @ matrix.T
+
+
+@cache
+def _mkl_is_slow() -> bool:
+    """On AMD's processors it runs at half the speed of oneDNN. On Intel's it is the faster one."""
+    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and torch.backends.mkldnn.is_available()
+
+
+@cache
+def _is_emulated(dtype: torch.dtype) -> bool:
+    """Emulated half precision takes at least four times as long as float32."""
+    return dtype in _NATIVE and not any(map(torch.cpu.get_capabilities().get, _NATIVE[dtype]))
