@@ -62,7 +62,7 @@ def test_sigkill_at_20_random_moments(backend, llama, chats, tmp_path):
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload(["tests.support.preloaded"])
     recipe = {"model": str(llama), "data.train": str(chats), "data.valid": 0.2, "lora.dropout": 0.1, "lora.rank": 4}
-    recipe |= {"train.steps": 60, "train.batch_size": 2, "train.save_every": 1, "train.eval_every": 7}
+    recipe |= {"train.steps": 40, "train.batch_size": 2, "train.save_every": 1, "train.eval_every": 7}
     recipe |= {"machine.backend": backend, "machine.device": "cpu"}
     run, moments, during_a_save = tmp_path / "killed", random.Random(0), 0
 

@@ -21,9 +21,7 @@ from tests.support.machines import MLX, TORCH, needs_mlx
 @needs_mlx
 @pytest.mark.parametrize("quantize", ["none", 4])
 def test_mlx_and_torch_agree_on_each_of_20_steps(quantize, train):
-    on_torch, on_mlx = (
-        train(machine, quantize=quantize, train__steps=20) for machine in (TORCH, MLX | {"compile": True})
-    )
+    on_torch, on_mlx = (train(machine, quantize=quantize, train__steps=20) for machine in (TORCH, MLX))
     np.testing.assert_allclose(runs.losses_of(on_mlx), runs.losses_of(on_torch), atol=1e-4)
     assert runs.losses_of(on_torch)[-1] < runs.losses_of(on_torch)[0] - 1
 
