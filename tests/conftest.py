@@ -38,6 +38,11 @@ def _own_folders(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.fixture(autouse=True)
+def _short_answers_in_reports(monkeypatch):
+    monkeypatch.setattr("macft.report.page._ANSWER_TOKENS", 4)  # A random model never stops by itself.
+
+
 @pytest.fixture(params=machines.MACHINES)
 def machine(request):
     """Each backend and device here, in float32."""

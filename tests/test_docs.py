@@ -34,7 +34,6 @@ def stand_ins(tmp_path, monkeypatch, llama):
     monkeypatch.setattr(
         huggingface_hub, "snapshot_download", lambda repo, **_: next(m for name, m in models.items() if name in repo)
     )
-    monkeypatch.setattr("macft.report.page._ANSWER_TOKENS", 4)
     write_csvs(tmp_path / "tweets")
     for name in ("documents.csv", "new.csv"):
         (tmp_path / name).write_text((tmp_path / "tweets" / "train.csv").read_text())

@@ -3,11 +3,12 @@
 import csv
 import datetime
 import io
+import re
 import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from itertools import chain, islice
+from itertools import chain, compress, islice, pairwise
 from pathlib import Path
 from typing import Any
 
@@ -18,21 +19,32 @@ from macft.errors import MacftError, first_line, import_extra, listing
 from macft.notices import notice
 
 Cells = tuple[int, list[Any]]
-_SEPARATORS = [",", ";", "\t", "|"]
+_SEPARATORS = ",;\t|"
+_NO_SEPARATOR = "\x1f"  # In a table of one column, commas are text.
 _SAMPLE_CHARACTERS = 1 << 15
 _ROWS_SEARCHED_FOR_HEADER = 30
 
 
 def delimited_rows(stream: io.TextIOWrapper, name: str, known: set[str]) -> Iterator[Row]:
-    import clevercsv
-
-    sample = "".join(line for line in stream.readlines(_SAMPLE_CHARACTERS) if not line.isspace())
-    dialect = clevercsv.Detector().detect(sample[: 2 * _SAMPLE_CHARACTERS].replace("\0", ""), _SEPARATORS)
-    separator = dialect.delimiter if dialect and dialect.delimiter in _SEPARATORS else ","
+    sample = stream.read(_SAMPLE_CHARACTERS).replace("\0", "").split("\n")
+    separator = _separator([line for line in sample if line.strip()], known)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     # Many tab-separated files quote nothing, so that a quotation mark in them is part of the text.
     quoted = separator != "\t" or _quotes_are_sound(stream, name)
     return _under_header(_split(stream, name, separator, quoted), name, known)
+
+
+def _separator(lines: list[str], known: set[str]) -> str:
+    """Prose is full of commas and semicolons, so only a separator that the header holds can be the one."""
+    import clevercsv
+
+    first = lines[:_ROWS_SEARCHED_FOR_HEADER]
+    counts = [_familiar(re.split(f'["{_SEPARATORS}]', line), known) for line in first]
+    end = next((index + 1 for index, count in enumerate(counts) if count > 1), None)
+    headers = "".join(compress(first[:end], counts)) or "".join(first)
+    candidates = [mark for mark in _SEPARATORS if mark in headers] or [_NO_SEPARATOR]
+    dialect = clevercsv.Detector().detect("\n".join(lines), candidates) if len(candidates) > 1 else None
+    return dialect.delimiter if dialect and dialect.delimiter in candidates else candidates[0]
 
 
 def sheet_rows(path: Path, known: set[str]) -> Iterator[Row]:
@@ -125,9 +137,19 @@ def _under_header(rows: Iterator[Cells], name: str, known: set[str]) -> Iterator
 
 def _named_header(first: list[Cells], known: set[str]) -> int | None:
     """The first row that holds familiar column names. A title above it may hold one by chance."""
-    needed = min(2, _usual_width(first))
-    counts = (sum(plain_name(str(cell)) in known for cell in cells) for _, cells in first)
-    return next((index for index, count in enumerate(counts) if count >= needed), None)
+    width, counts = _usual_width(first), [_familiar(cells, known) for _, cells in first]
+    sure = (index for index, count in enumerate(counts) if count >= width)
+    # One familiar name is enough in a row that starts a table: after an empty line, or under something narrower.
+    likely = (
+        index
+        for index, ((line_above, above), (line, cells)) in enumerate(pairwise([(-1, []), *first]))
+        if counts[index] and _filled(cells) >= width and (line > line_above + 1 or _filled(above) < _filled(cells))
+    )
+    return next(chain(sure, likely), None)
+
+
+def _familiar(cells: list[Any], known: set[str]) -> int:
+    return sum(plain_name(str(cell)) in known for cell in cells)
 
 
 def _first(rows: Iterable[Cells]) -> list[Cells]:

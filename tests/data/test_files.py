@@ -3,6 +3,7 @@
 import csv
 import gzip
 import io
+import itertools
 import json
 import random
 import time
@@ -14,6 +15,7 @@ import pytest
 import macft
 from macft.data import readers
 from macft.data.rows import MAX_ROW_CHARACTERS
+from macft.recipe import Data
 from macft.recipe_files import load_recipe
 from tests.support import runs, samples
 from tests.support.runs import essence
@@ -74,6 +76,20 @@ SAVED_TABLES = {
 def test_tables(name, look):
     expected = essence(look(RECORDS))
     assert expected[:2] == ("classify", ["NA", "no", "yes"]) and essence(look(name, SAVED_TABLES[name])) == expected
+
+
+@pytest.mark.parametrize("separator", ",;\t|")
+@pytest.mark.parametrize(
+    "header", [["text"], ["question", "answer"], ["text", "toxic", "rude"], ["id", "Text"]], ids=str
+)
+def test_punctuation_in_the_texts_is_never_taken_for_the_separator(separator, header, tmp_path):
+    texts = ["Well, no, not yet, sir", "for (i; j; k) { a|b; }", "x = 1; y = 2; z = 3", "it's 'a', b | c", 'a "b", c']
+    chance, path = random.Random(0), tmp_path / "rows.csv"
+    for count, title in itertools.product((1, 2, 5, 40), ("", "Export of 3 May, 2026; final\n\n", "Tickets\n")):
+        rows = [chance.choices(texts, k=len(header)) for _ in range(count)]
+        path.write_text(title + table(header, rows, delimiter=separator))
+        found = [row.fields for row in readers.read_file(path, Data(train=path))]
+        assert found == [dict(zip(header, row)) for row in rows], path.read_text()
 
 
 def test_quotation_marks_in_an_unquoted_tsv_are_text(look):
