@@ -23,6 +23,12 @@ _MAX_RECIPE_BYTES = 1 << 20
 class _TextLoader(yaml.BaseLoader):
     """Leaves every scalar as text, so that a label `no` stays "no", and refuses a key given twice."""
 
+    def construct_object(self, node: yaml.Node, deep: bool = False) -> Any:
+        # Aliases of lists of aliases let a few lines stand for billions of values.
+        if node in self.constructed_objects and not isinstance(node, yaml.ScalarNode):
+            raise yaml.MarkedYAMLError(problem="an alias may repeat only a single value", problem_mark=node.start_mark)
+        return super().construct_object(node, deep)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:

@@ -1,6 +1,7 @@
 """Texts to predict or embed, from a file or from Python."""
 
 import os
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -23,9 +24,9 @@ class Texts:
 
 def read_texts(given: Any, settings: Data, trained_on: str = "auto") -> Texts:
     """`given` is a text, a list of texts or rows, a table, or a file. In a .txt file, each line is a text."""
-    if isinstance(given, str) and not (kind_of(Path(given)) and os.path.isfile(given)):  # noqa: PTH113 (never raises)
+    if isinstance(given, str) and not _is_file_name(given):
         return Texts([given])
-    if isinstance(given, list | tuple) and all(isinstance(text, str) for text in given):
+    if isinstance(given, list | tuple) and not any(isinstance(item, Mapping | os.PathLike) for item in given):
         return Texts(
             [_text(Row("the list given", number, {"text": text}), "text") for number, text in enumerate(given, 1)]
         )
@@ -44,6 +45,11 @@ def read_texts(given: Any, settings: Data, trained_on: str = "auto") -> Texts:
         raise MacftError(f"Cannot tell which column holds the text: {listing(columns)}. Name it with data.text_column.")
     word = find_column([name for name in columns if name != column], ("word",), "text_column")
     return Texts([_text(row, column) for row in rows], [_text(row, word) for row in rows] if word else None)
+
+
+def _is_file_name(text: str) -> bool:
+    """A mistyped name must be reported, and not taken for a text to score."""
+    return bool(kind_of(Path(text))) and (len(text.split()) == 1 or os.path.isfile(text))  # noqa: PTH113 (never raises)
 
 
 def _text(row: Row, column: str) -> str:

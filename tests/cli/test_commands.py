@@ -75,6 +75,8 @@ def test_paths_are_relative_to_the_recipe_or_to_the_working_folder(tmp_path):
     assert (found.model, found.output, found.train.learning_rate) == ("a/b", str(tmp_path / "runs" / "mine"), 1e-4)
     recipe.write_text("model: a/b\nlora:\n  rank: 4\n  rank: 8\n")
     assert runs.macft_cli("plan", recipe).refused("line 4", "given twice")
+    recipe.write_text("a: &a [x, x]\nb: &b [*a, *a]\nmodel: [*b, *b]\n")
+    assert runs.macft_cli("plan", recipe).refused("an alias may repeat only a single value")
 
 
 def write_csvs(folder):

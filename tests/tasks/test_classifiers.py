@@ -39,6 +39,13 @@ def test_predict_gives_the_scores_of_stock_peft_alone_and_in_a_batch(family, row
         np.testing.assert_allclose([list(found["scores"].values()) for found in predictions], expected, atol=1e-5)
 
 
+def test_predict_keeps_the_place_of_a_missing_text_and_refuses_a_missing_file(train):
+    with macft.load(train(data__train=samples.labelled())) as model:
+        assert model.predict(["salt", None, float("nan"), 42.0]) == model.predict(["salt", "", "", "42"])
+        with pytest.raises(macft.MacftError, match=r"no file or folder new\.csv"):
+            model.predict("new.csv")
+
+
 def test_a_decoder_with_no_pad_token_learns_to_classify(train, tmp_path, machine, capsys):
     model = tiny.make_model(tmp_path / "model", tokenizer=tiny.sentencepiece_tokenizer(), pad_token_id=None)
     run = train(machine, model=model, data__train=samples.labelled(96), train__steps=40, train__batch_size=8)
