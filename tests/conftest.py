@@ -32,6 +32,10 @@ def pytest_runtest_setup(item):
     gc.freeze()  # Closing a model collects garbage, which would walk every object of every library.
 
 
+def pytest_unconfigure():
+    gc.unfreeze()
+
+
 @pytest.fixture(autouse=True)
 def _own_folders(tmp_path, monkeypatch):
     monkeypatch.setenv("MACFT_CACHE", str(tmp_path / "cache"))

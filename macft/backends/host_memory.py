@@ -32,8 +32,10 @@ class ResidentPeak:
         self._process = psutil.Process()
         self._record, self._sampled = self._lifetime_peak(), 0
 
-    def sample(self) -> None:
-        self._sampled = max(self._sampled, self._process.memory_info().rss)
+    def sample(self) -> int:
+        now = int(self._process.memory_info().rss)
+        self._sampled = max(self._sampled, now)
+        return now
 
     def take(self) -> int:
         self.sample()

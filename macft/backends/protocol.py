@@ -64,6 +64,8 @@ class Execution:
     """Replay small micro-batches as CUDA graphs."""
     cache_bytes: int = 1 << 28
     """How much freed memory MLX may hold for reuse."""
+    trim_above: int | None = None
+    """The resident size past which torch on a CPU has the heap give back its holes."""
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from macft.planning.workload import Workload
 
 MIB = 1 << 20
 _SLACK_ON_LASTING = 0.04
-# On a step's own arrays. MLX allocates ahead of the work that frees, and a CPU's heap keeps its holes resident.
+# On a step's own arrays. MLX allocates ahead of the work that frees, and a CPU's heap makes holes between trims.
 _SLACK_ON_PASSING = {"mlx": 0.18, "torch": 0.1, "heap": 0.55}
 # torch's kernels are read from disk, or generated, only once they run.
 _KERNEL_CODE = 64 * MIB
@@ -82,6 +82,11 @@ def footprint(work: Workload, device: Device, execution: Execution, shape: Shape
     loss = max(0, _loss(work, device, execution, shape) - working)
     slack = _slack(work, device, weights + adapter, held + working + loss)
     return Footprint(weights, adapter, held + working, loss, slack)
+
+
+def without_holes(planned: Footprint) -> int:
+    """The resident size of torch on a CPU if its heap wasted nothing."""
+    return planned.total - int(_SLACK_ON_PASSING["heap"] * (planned.activations + planned.loss))
 
 
 def _slack(work: Workload, device: Device, lasting: int, passing: int) -> int:

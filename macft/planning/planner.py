@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from macft.backends.protocol import Device, Execution
 from macft.data.batches import SMALL_BATCH_TOKENS, Batcher
-from macft.planning.memory import MIB, Footprint, Shape, footprint, shape_of
+from macft.planning.memory import MIB, Footprint, Shape, footprint, shape_of, without_holes
 from macft.planning.workload import Workload
 from macft.recipe import Machine
 
@@ -57,7 +57,8 @@ def make_plan(work: Workload, device: Device, machine: Machine) -> Plan:
     )
     # MLX may keep freed buffers for reuse, as far as the budget has room and a step has use for them.
     spare = min(device.budget - plan.footprint.total, plan.footprint.activations + plan.footprint.loss + 256 * MIB)
-    return replace(plan, execution=replace(plan.execution, cache_bytes=max(0, spare)))
+    trim_above = without_holes(plan.footprint) if device.counts_the_process else None
+    return replace(plan, execution=replace(plan.execution, cache_bytes=max(0, spare), trim_above=trim_above))
 
 
 def leaner(execution: Execution, plan: Plan) -> Execution | None:

@@ -7,8 +7,9 @@ import pytest
 import macft
 from macft.backends import host_memory
 from macft.files import GIB
-from tests.support import runs, samples, tiny
-from tests.support.machines import MLX, needs_mlx
+from macft.tasks.sft import Supervised
+from tests.support import oracle, runs, samples, tiny
+from tests.support.machines import MLX, TORCH, needs_mlx
 
 LLAMA_7B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
 LLAMA_7B |= {"num_attention_heads": 32, "vocab_size": 32000, "max_position_embeddings": 4096, "torch_dtype": "float16"}
@@ -120,6 +121,18 @@ def test_the_plan_covers_the_measured_peak(changes, tiny_model, tmp_path):
     planned, peaks = macft.plan(recipe | {"machine": MLX}).peak_bytes, []
     macft.train(recipe | {"machine": MLX}, callback=lambda record: peaks.append(record["peak_memory_bytes"]))
     assert 1.0 <= planned / max(peaks) <= 1.3
+
+
+def test_the_heap_is_trimmed_only_past_the_planned_size(llama, monkeypatch):
+    trims = []
+    monkeypatch.setattr(host_memory, "trim", lambda: trims.append(1))
+    with oracle.Harness(oracle.random_source(llama), TORCH) as ours:
+        counts = []
+        for limit in (None, 1 << 50, 1):
+            trims.clear()
+            ours.gradient(Supervised(), oracle.random_examples(), trim_above=limit)
+            counts.append(len(trims))
+    assert counts[0] == counts[1] <= counts[2] - 2 * ours.architecture.depth
 
 
 def test_the_cpu_budget_stays_within_a_cgroup(tmp_path, monkeypatch):

@@ -1,5 +1,6 @@
 """The devices that torch offers here, and each one's way of counting memory."""
 
+import math
 import os
 
 import torch
@@ -46,6 +47,7 @@ class Memory:
     def __init__(self, device: torch.device, budget: int) -> None:
         self._device = device
         self._resident, self._driver = host_memory.ResidentPeak(), 0
+        self.trim_above: int | None = None
         if device.type == "cuda":
             self._fraction_before = torch.cuda.get_per_process_memory_fraction(device)
             # With a cap, the allocator frees its cache and then refuses, where it would otherwise just grow.
@@ -56,7 +58,8 @@ class Memory:
 
     def sample(self) -> None:
         if self._device.type == "cpu":
-            self._resident.sample()
+            if self._resident.sample() > (self.trim_above or math.inf):
+                host_memory.trim()
         elif self._device.type == "mps":
             self._driver = max(self._driver, torch.mps.driver_allocated_memory())
 

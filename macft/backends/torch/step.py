@@ -59,7 +59,7 @@ class Stepper:
         )
         with self._own_state():
             self._graphs = Graphs(self._sweep) if execution.graphs and is_cuda else None
-        self._is_prepared = False
+        self._is_prepared, self._memory.trim_above = False, execution.trim_above
         self._memory.release()
 
     def accumulate(self, batch: MicroBatch, loss_scale: float) -> None:

@@ -25,6 +25,7 @@ class Sweep:
     def forward(self, x: Tensor, context: Context) -> tuple[Tensor, Tape]:
         tape: Tape = []
         for index in range(len(self._model.blocks)):
+            self._watch_memory()
             if index >= self._first + self.execution.recompute:
                 tape.append(self._recorded(index, x, context))
                 x = tape[-1][1].detach()  # type: ignore[union-attr]
