@@ -54,7 +54,12 @@ def verify(request: Request, to: str, folder: Path) -> dict[str, Any]:
     check |= {"tolerance": tolerance, "inputs": len(sequences), "tuning_survived": None}
     check["merged_into"] = request.merge_into if source.bits and source.adapter.scales and not is_adapter else None
     if source.adapter.scales and not is_adapter and (request.quantize or request.dtype != "float32"):
-        untuned = outputs(Reader.of(request.base, source.adapter.without_lora()), sequences)
+        base = request.base
+        if request.merge_into == "original" and source.bits and request.quantize == source.bits:
+            # The adapter learned to offset this very rounding, which would pass for lost tuning beside the originals.
+            base = source.model.weights(source.bits)
+            expected = outputs(Reader.of(base, source.adapter), sequences)
+        untuned = outputs(Reader.of(base, source.adapter.without_lora()), sequences)
         check["tuning_survived"] = _survival(found - untuned, expected - untuned)
     return check | _library_check(request, to, folder, sequences, found)
 
