@@ -25,7 +25,7 @@ _PARAMETERS = {"type": "object", "properties": {"key": {"type": "string", "descr
 
 class ChatTemplate:
     def __init__(self, text: str, setting: str, tokenizer: Tokenizer, today: datetime.date | None = None) -> None:
-        from transformers.utils.chat_template_utils import render_jinja_template
+        from transformers.utils.chat_template_utils import _compile_jinja_template, render_jinja_template
 
         self.text, self.setting, self.tokenizer = text, setting, tokenizer
         self.name = name = "the model's own" if setting == "model" else Path(setting).name
@@ -35,8 +35,10 @@ class ChatTemplate:
         self._dated = _TODAY.sub(lambda call: json.dumps(day.strftime(call[2])), text)
         self._variables = dict(tokenizer.library.special_tokens_map)
         try:
+            self._compiled: jinja2.Template = _compile_jinja_template(self._dated)
+            self._names = {**self._compiled.globals, **self._variables, "tools": None, "documents": None}
             sample = self.render([_QUESTION, {"role": "assistant", "content": MARK}])
-        except SkipRow as error:
+        except (SkipRow, jinja2.TemplateError) as error:
             raise MacftError(f"The chat template ({name}) fails on a plain question and answer: {error}") from None
         if MARK not in sample or _QUESTION["content"] not in sample:
             raise MacftError(f"The chat template ({name}) leaves out a plain question or its answer.")
@@ -45,6 +47,10 @@ class ChatTemplate:
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, *, prompt: bool = False) -> str:
         try:
+            if tools is None and all(len(message) == 2 for message in messages):
+                # Bare roles and texts need none of transformers' preparation, which takes longer than the template.
+                names = self._names | {"messages": messages, "add_generation_prompt": prompt}
+                return "".join(self._compiled.root_render_func(self._compiled.new_context(names, shared=True)))
             texts, _ = self._render(
                 [messages], tools=tools, chat_template=self._dated, add_generation_prompt=prompt, **self._variables
             )

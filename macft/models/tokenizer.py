@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from itertools import chain
+from operator import add
 from pathlib import Path
 from typing import Any
 
@@ -40,7 +41,7 @@ class Tokenizer:
 
     def encode_marked(self, texts: Sequence[str]) -> list[list[int]]:
         """The same as `encode`, for rendered chats: what lies between special tokens is encoded once."""
-        pieces = [self._before_markers.split(text) for text in texts]
+        pieces = [self._cut_before_markers(text) for text in texts]
         distinct = list(dict.fromkeys(chain.from_iterable(pieces)))
         known = dict(zip(distinct, self.encode(distinct)))
         return [list(chain.from_iterable(map(known.__getitem__, parts))) for parts in pieces]
@@ -90,12 +91,16 @@ class Tokenizer:
         """Matches any special token in a text."""
         return re.compile(_any_of(token.content for token in self._added if token.special))
 
+    def _cut_before_markers(self, text: str) -> list[str]:
+        parts = self._sure_markers.split(text)  # Splitting at a lookahead would take twice as long.
+        return [parts[0], *map(add, parts[1::2], parts[2::2])]
+
     @cached_property
-    def _before_markers(self) -> re.Pattern[str]:
-        """The places where the tokenizer is sure to cut a text, whatever comes before."""
+    def _sure_markers(self) -> re.Pattern[str]:
+        """The special tokens before which the tokenizer is sure to cut a text, whatever comes before."""
         longer = "\0".join(token.content[1:] for token in self._added)
         is_sure = [t for t in self._added if t.special and not (t.lstrip or t.normalized or t.single_word)]
-        return re.compile(f"(?={_any_of(token.content for token in is_sure if token.content not in longer)})")
+        return re.compile(f"({_any_of(token.content for token in is_sure if token.content not in longer)})")
 
     @property
     def _added(self) -> list[Any]:

@@ -21,7 +21,7 @@ from macft.notices import notice
 from macft.recipe import Data
 
 Item = TypeVar("Item")
-_CHARACTERS_AT_ONCE = 1 << 20
+_CHARACTERS_AT_ONCE = 1 << 16  # In small groups, rows are freed before Python's full collections meet them.
 _SAMPLE_CHARACTERS = 1 << 24
 
 
