@@ -24,11 +24,14 @@ from tests.support.hub_server import TOKEN, Hub  # noqa: E402
 
 def pytest_addoption(parser):
     parser.addoption("--hub", action="store_true", help="also run the tests that download small public models")
+    parser.addoption("--slow", action="store_true", help="also run the longest tests")
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub") and not item.config.getoption("--hub"):
         pytest.skip("downloads a model; run with --hub")
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("takes long; run with --slow")
     gc.freeze()  # Closing a model collects garbage, which would walk every object of every library.
 
 

@@ -19,6 +19,8 @@ jobs:
           python-version: "3.11"
       - uses: mamba-org/setup-micromamba@v2
       - run: .ci/run
+        env:
+          PYTEST_ADDOPTS: --slow
 
   oldest-versions:
     runs-on: ubuntu-latest
@@ -48,4 +50,4 @@ jobs:
       - name: Test, on every device that the runner has
         run: |
           pip install -e ".[dev]"
-          python -m pytest -n 2
+          python -m pytest -n 2 --slow

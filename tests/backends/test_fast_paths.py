@@ -81,7 +81,7 @@ def test_half_precision_on_float16_weights(dtype, tolerance, bits, tiny_model, m
     if machine["backend"] == "mlx":  # The path that a Mac takes.
         monkeypatch.setattr("macft.backends.mlx.model.fuses_unpacking", lambda _: True)
         monkeypatch.setattr(Device, "holds_scores", lambda *_: False)
-        if (dtype, bits) == ("bfloat16", 4):
+        if (dtype, bits) == ("bfloat16", 4) and request.config.getoption("--slow"):
             request.getfixturevalue("mlx_compiles")
     with oracle.Harness(source, machine | {"dtype": dtype}, bits) as ours:
         found = ours.gradient(Supervised(), examples, loss_scale=256.0, compile=machine["backend"] == "mlx")

@@ -78,6 +78,7 @@ def test_the_largest_micro_batch_runs_first(train, monkeypatch):
 
 
 @needs_mlx
+@pytest.mark.slow
 def test_memory_is_flat_over_1000_steps_and_evaluation_stays_under_it(train, tiny_model):
     model = tiny_model(hidden_size=64, intermediate_size=64, num_attention_heads=1, num_hidden_layers=1)
     random = np.random.default_rng(0)

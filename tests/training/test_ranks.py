@@ -37,7 +37,7 @@ def launch(backend, words):
     return process
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("mlx", marks=needs_mlx)])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("mlx", marks=[needs_mlx, pytest.mark.slow])])
 def test_ranks_give_one_ranks_run_through_kills_and_resumes(backend, train, llama, chats, tmp_path):
     """One rank, then two until one is killed, then one, then two to the end. Each epoch ends on a single row."""
     machine, run = {"backend": backend, "device": "cpu"}, tmp_path / "run"

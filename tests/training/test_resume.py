@@ -56,7 +56,7 @@ def test_a_run_resumes_on_the_other_backend(first, second, train, tmp_path):
     assert runs.adapter_gap(resumed, unbroken) < 1e-3
 
 
-@pytest.mark.parametrize("backend", ["torch", pytest.param("mlx", marks=needs_mlx)])
+@pytest.mark.parametrize("backend", ["torch", pytest.param("mlx", marks=[needs_mlx, pytest.mark.slow])])
 def test_sigkill_at_20_random_moments(backend, llama, chats, tmp_path):
     # A fork server that has the libraries loaded makes each new process cost a moment, and not seconds.
     context = multiprocessing.get_context("forkserver")
