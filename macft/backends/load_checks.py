@@ -1,20 +1,19 @@
 """The checks that a model of a family that is not verified takes when it is loaded."""
 
-from typing import Any
-
 import numpy as np
 
+from macft.backends.caches import Cache, Decoding
 from macft.backends.protocol import Backend, Job
 from macft.backends.refusals import library_errors, refusal
 from macft.backends.versions import library_versions
 from macft.cache import recall, remember
-from macft.data.batching.batches import Batcher, MicroBatch
+from macft.data.batching.batches import Batcher, Continuation, MicroBatch, continuing
 from macft.data.examples import ExampleBuilder, Tokens
 from macft.models.embeddings import Embeddings
 from macft.notices import notice
 
 _TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.15}
-_LENGTHS, _SHARED = (21, 9, 14), 5
+_LENGTHS, _SHARED, _DECODED = (21, 9, 14), 5, 5
 
 
 def check_on_loading(job: Job, backend: Backend) -> None:
@@ -58,9 +57,12 @@ def _fault(job: Job, backend: Backend) -> str | None:
         return "a token's result depends on the tokens after it"
     if differ(backend.hidden(batch_of(rows)), np.concatenate(alone)):
         return "a row's result depends on its padding or on the rows beside it"
-    cache: dict[int, Any] = {}
-    edges = [0, *range(len(rows[0]) - 4, len(rows[0]) + 1)]
-    steps = [batcher.continuation(embeddings, rows[0][a:b], a, False) for a, b in zip(edges, edges[1:])]  # noqa: RUF007
-    if differ(np.concatenate([backend.hidden(step, cache) for step in steps]), alone[0][-5:]):
+    caches, found = [Cache() for _ in rows], list[np.ndarray]()
+    for left in range(_DECODED - 1, -1, -1):  # Each row's prompt, and then a token at a time.
+        starts = [len(row) - left - 1 if found else 0 for row in rows]
+        pieces = [Continuation(row[start : len(row) - left], start) for row, start in zip(rows, starts)]
+        decoding = Decoding([(cache, len(piece.tokens)) for cache, piece in zip(caches, pieces)])
+        found.append(backend.hidden(continuing(embeddings, pieces, range(len(rows))), decoding))
+    if differ(np.concatenate(np.stack(found, 1)), np.concatenate([own[-_DECODED:] for own in alone])):
         return "decoding with a cache gives other results than a full pass"
     return None

@@ -7,9 +7,11 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from macft.backends.caches import Cache, Decoding, Slots
 from macft.backends.devices import Device
 from macft.backends.groups import Group
 from macft.backends.placement import Placement, place
+from macft.backends.sampling import Draws
 from macft.data.batching.batches import MicroBatch
 from macft.models.adapter import Adapter, Tensors
 from macft.models.weights import Weights
@@ -125,11 +127,20 @@ class Backend(Protocol):
     def score(self, batch: MicroBatch) -> np.ndarray:
         """At each picked position: the target's log-probability, or with no targets the classifier's logits."""
 
-    def hidden(self, batch: MicroBatch, cache: dict[int, Any] | None = None) -> np.ndarray:
-        """The last hidden states at the picked positions. `cache` starts empty, and gathers keys, values and states."""
+    def hidden(self, batch: MicroBatch, decoding: Decoding | None = None) -> np.ndarray:
+        """The last hidden states at the picked positions. With `decoding`, the tokens are added to its caches."""
 
-    def logits(self, batch: MicroBatch, cache: dict[int, Any] | None = None) -> np.ndarray:
+    def logits(self, batch: MicroBatch) -> np.ndarray:
         """Over the vocabulary, at the picked positions."""
+
+    def next_tokens(self, batch: MicroBatch, decoding: Decoding, draws: Draws | None) -> list[int]:
+        """The token that follows each picked position."""
+
+    def refill(self, slots: Slots, sources: Sequence[int | Cache], shape: tuple[int, int]) -> None:
+        """See `Slots.refill`."""
+
+    def use(self, adapter: Adapter) -> None:
+        """Answers with another adapter of the same base from here on. Each stays on the device."""
 
     def fault(self, batch: MicroBatch) -> str | None:
         """For a model that is not verified: how the library's code uses its layers otherwise than macft counts on."""

@@ -121,7 +121,7 @@ def test_with_no_plain_way_left_it_stops(name, machine, train, monkeypatch, tmp_
     elif name == "plain attention":
         wrap(
             monkeypatch,
-            *((module("attention").Attend, "_plain") if is_mlx else (module("attention"), "_attend_rows")),
+            *((module("attention").Attend, "_plain") if is_mlx else (module("attention"), "attend_rows")),
             a_little_more,
         )
     elif name == "plain optimizer":

@@ -1,29 +1,51 @@
-"""Sampling draws from the model's own distribution."""
+"""Sampling draws from the model's own distribution, and the same on each backend."""
 
 import numpy as np
 import pytest
-from scipy import special, stats
+import torch
+from scipy import stats
+from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import macft
-from macft.inference.generation import sample_tokens
-from tests.support import oracle
+from macft.backends.choice import backend_module
+from macft.backends.sampling import NOT_FINITE, Sampling, draw
+
+LOGITS = np.array([0.5, 2.0, -1.0, 1.0, 0.0, 1.5, -0.5], np.float32)
 
 
-@pytest.fixture
-def engine(llama):
-    return macft.load(llama, machine={"device": "cpu"})._runner.engine
+def sampled(machine, logits, samplings):
+    draws = draw([(sampling, [row]) for row, sampling in enumerate(samplings)], logits.shape[1])
+    upload = backend_module(machine["backend"], "arrays").upload
+    given = upload(logits) if machine["backend"] == "mlx" else upload(logits, torch.device(machine["device"]))
+    return np.array(backend_module(machine["backend"], "sampling").sample(given, draws).tolist())
 
 
-@pytest.mark.parametrize("temperature", [0.5, 1.0, 2.0])
-def test_tokens_follow_the_softmax_at_each_temperature(temperature, engine, monkeypatch):
-    logits = np.array([[2.0, 1.0, 0.5, 0.0, -1.0]], np.float32)
-    monkeypatch.setattr(engine.backend, "logits", lambda *_: logits)
-    counts = np.bincount([t for seed in range(3) for t in sample_tokens(engine, [5], set(), 1000, temperature, seed)])
+def stock_distribution(temperature, top_k, top_p):
+    scores = TemperatureLogitsWarper(temperature)(None, torch.tensor(LOGITS[None]).double())
+    return TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 99)(None, scores)).softmax(1)[0].numpy()
 
-    def fit(assumed):
-        return stats.chisquare(counts, 3000 * special.softmax(logits[0].astype(float) / assumed)).pvalue
 
-    assert fit(temperature) > 0.01 and fit(1.3 * temperature) < 1e-4
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p"), [(0.5, 0, 1.0), (1.0, 0, 1.0), (2.0, 4, 1.0), (1.0, 0, 0.8), (2.0, 5, 0.7)]
+)
+def test_tokens_follow_transformers_distribution(temperature, top_k, top_p, machine):
+    count, sampling = 6000, Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
+    counts = np.bincount(sampled(machine, np.tile(LOGITS, (count, 1)), [sampling] * count), minlength=len(LOGITS))
+    expected = stock_distribution(temperature, top_k, top_p)
+    assert ((counts > 0) == (expected > 0)).all()
+
+    def fit(shares):
+        return stats.chisquare(counts[counts > 0], count * shares[counts > 0] / shares[counts > 0].sum()).pvalue
+
+    assert fit(expected) > 0.01 and fit(stock_distribution(1.6 * temperature, 0, 1.0)) < 1e-4
+
+
+def test_each_row_has_its_own_settings_and_an_overflow_is_marked(machine):
+    logits = np.tile(LOGITS, (6, 1))
+    logits[4, 2], logits[5, 0] = np.nan, np.inf
+    hot = {"temperature": 50.0}
+    samplings = [Sampling(), Sampling(top_k=1, **hot), Sampling(top_p=0, **hot), Sampling(temperature=1e-60)]
+    assert sampled(machine, logits, [*samplings, Sampling(), Sampling(**hot)]).tolist() == [1] * 4 + [NOT_FINITE] * 2
 
 
 def test_a_seed_gives_the_same_answer_on_each_backend_and_no_seed_does_not(llama, machine):
@@ -33,9 +55,11 @@ def test_a_seed_gives_the_same_answer_on_each_backend_and_no_seed_does_not(llama
     assert len({model.generate("Hello", seed=seed, **options) for seed in (1, 2, None, None)}) == 4
 
 
-def test_a_temperature_of_0_is_transformers_greedy_answer(llama, engine):
-    stock, tokens = oracle.stock_model(llama), [5, 6, 7]
-    for _ in range(8):
-        tokens.append(int(oracle.stock_logits(stock, tokens)[-1].argmax()))
-    assert list(sample_tokens(engine, tokens[:3], set(), 8)) == tokens[3:]
-    assert list(sample_tokens(engine, tokens[:3], {tokens[6]}, 8)) == tokens[3 : tokens.index(tokens[6], 3)]
+@pytest.mark.parametrize(
+    "wrong",
+    [{"top_p": 1.5}, {"top_k": -1}, {"temperature": float("nan")}, {"stop": [""]}, {"stop": ["a"] * 17}],
+    ids=str,
+)
+def test_settings_out_of_range_are_refused(wrong, llama):
+    with pytest.raises(macft.MacftError):
+        macft.load(llama).generate("Hello", **wrong)

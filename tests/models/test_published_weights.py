@@ -142,8 +142,8 @@ def test_what_mlx_lm_quantized_with_bits_and_groups_mixed_by_layer(family, tiny_
     tokens = np.arange(5, 16)
     expected = np.array(load_model(tmp_path / "packed")[0](mx.array(tokens[None]))[0])
     with oracle.Harness(open_source("packed"), machine) as ours:
-        found = ours.backend.logits(ours.batcher(1).continuation(ours.embeddings, tokens, 0, False), {})[0]
-    np.testing.assert_allclose(found, expected[-1], atol=2e-4)
+        found = ours.logits(oracle.one_example([*tokens.tolist(), 0]))
+    np.testing.assert_allclose(found, expected, atol=2e-4)
     if family != "qwen3_5_moe":  # It has no vision part left, for transformers to load.
         macft.export("packed", to="hf", out="dense", dtype="float32")
         assert_trains_as(tmp_path / "packed", tmp_path / "dense", machine, tmp_path)

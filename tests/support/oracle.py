@@ -60,6 +60,12 @@ def random_examples(lengths=(31, 9, 40, 22, 31), shared=6, pooled=None, seed=0):
     return builder.build()
 
 
+def one_example(tokens):
+    builder = ExampleBuilder()
+    builder.add(0, Tokens(tokens, bytearray([0] + [1] * (len(tokens) - 1))))
+    return builder.build()
+
+
 def stock_model(base, adapter=None, labels=None, bits=None):
     config = transformers.AutoConfig.from_pretrained(base)
     loader = transformers.AutoModelForSequenceClassification if labels else language_model_loader(config)
@@ -83,6 +89,15 @@ def stock_model(base, adapter=None, labels=None, bits=None):
 
 def stock_logits(model, tokens):
     return model(input_ids=torch.tensor([list(map(int, tokens))]), use_cache=False).logits[0]
+
+
+def stock_answer(model, prompt, count):
+    """Greedy, from whole forward passes."""
+    tokens = list(prompt)
+    with torch.no_grad():
+        for _ in range(count):
+            tokens.append(int(stock_logits(model, tokens)[-1].argmax()))
+    return tokens[len(prompt) :]
 
 
 def stock_loss(model, examples):

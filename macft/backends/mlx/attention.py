@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.cache import KVCache
 
+from macft.backends.caches import Cache, Slots, keys_in_view
 from macft.backends.devices import TILE_HEIGHT, FastPath
 from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.call import Call
@@ -34,10 +34,14 @@ class Attend:
     ) -> mx.array:
         """Each is [tokens, heads, 1, head size]."""
         binding, dtype = self.call.binding, k.dtype
-        if "cache" in binding.context:
-            held: KVCache = binding.context["cache"].setdefault(binding.layer, KVCache())
-            q, k, v = (values.astype(dtype).swapaxes(0, 2) for values in (q, k, v))
-            return self._rows(scale, sinks, q, *held.update_and_fetch(k, v)).swapaxes(0, 2)
+        if "decoding" in binding.context:
+            outputs = [
+                (self._in_slots if isinstance(held, Slots) else self._in_row)(
+                    held, scale, sinks, *(values[span].astype(dtype) for values in (q, k, v))
+                )
+                for held, span in binding.context["decoding"].parts()
+            ]
+            return mx.concatenate(outputs)
 
         # Spread in float32, so that the backward pass adds in float32.
         outputs, (q, k, v) = [], (values.squeeze(2).astype(mx.float32) for values in (q, k, v))
@@ -47,6 +51,28 @@ class Attend:
             )
             outputs.append(self._rows(scale, sinks, *rows, *real_keys).swapaxes(1, 2).flatten(0, 1))
         return mx.concatenate(outputs)[binding.context["back"]][:, :, None]
+
+    def _in_row(self, cache: Cache, scale: float, sinks: mx.array | None, *new: mx.array) -> mx.array:
+        layer, (q, k, v) = self.call.binding.layer, (values.swapaxes(0, 2) for values in new)
+        if layer in cache.keys_and_values:
+            k, v = (mx.concatenate(list(pair), axis=2) for pair in zip(cache.keys_and_values[layer], (k, v)))
+        cache.keys_and_values[layer] = [k, v]
+        return self._rows(scale, sinks, q, k, v).swapaxes(0, 2)
+
+    def _in_slots(self, slots: Slots, scale: float, sinks: mx.array | None, q: mx.array, *new: mx.array) -> mx.array:
+        binding, count, window = self.call.binding, len(q), self.attention.window
+        seen, masks = keys_in_view(slots.lengths, window), binding.context["masks"]
+        if window not in masks:
+            positions = mx.array(slots.lengths)
+            behind = positions[:, None, None, None] - mx.arange(seen.start, seen.stop)
+            masks[window] = mx.arange(count), positions, (behind >= 0) & (behind < (window or seen.stop))
+        rows, positions, visible = masks[window]
+        for buffer, values in zip(slots.keys_and_values[binding.layer], new):
+            buffer[rows, :, positions] = values.squeeze(2)
+        k, v = (buffer[:count, :, seen] for buffer in slots.keys_and_values[binding.layer])
+        if self.call.device.holds_scores(self.architecture, self.attention, 1, 1):
+            return self._plain(scale, sinks, q, k, v, visible)
+        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=visible)
 
     def _rows(
         self, scale: float, sinks: mx.array | None, q: mx.array, k: mx.array, v: mx.array, real: mx.array | None = None

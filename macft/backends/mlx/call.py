@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 
 from macft.backends.devices import Device
+from macft.backends.shared_products import SharedProducts
 
 Arrays = dict[str, mx.array]
 
@@ -61,3 +62,16 @@ class Call:
     binding: Binding = field(default_factory=Binding)
     need_experts: Callable[[list[int]], None] | None = None
     """Set while a streamed block's experts are read only as they are chosen."""
+    shared: SharedProducts = field(default_factory=lambda: SharedProducts(mx.concatenate))
+
+    def shared_product(self, layer: object, compute: Callable[..., mx.array], *inputs: mx.array) -> mx.array:
+        """Of each input's last axis. Other rows' passes run meanwhile, with bindings of their own."""
+        binding = self.binding
+
+        def bound(*joined: mx.array) -> mx.array:
+            self.binding = binding
+            return compute(*joined)
+
+        y = self.shared.product(layer, bound, *(x.reshape(-1, x.shape[-1]) for x in inputs))
+        self.binding = binding
+        return y.reshape(*inputs[-1].shape[:-1], *y.shape[1:])

@@ -9,14 +9,15 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from macft.backends.caches import Decoding
 from macft.backends.devices import Device, FastPath
 from macft.backends.mlx import losses, recurrence
-from macft.backends.mlx.arrays import to_host, upload
+from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
 from macft.backends.mlx.attention import Attend, upload_layout
 from macft.backends.mlx.call import Binding, Call
 from macft.backends.mlx.lora import AdaptedLinear
 from macft.backends.mlx.products import frozen_arrays
-from macft.backends.self_check.cases import Arrays, Attention, Draw, Loss, Product
+from macft.backends.self_check.cases import Arrays, Attention, Draw, Loss, Product, decoded
 from macft.data.batching.layouts import as_row_groups
 from macft.models import blocks
 from macft.models.adapter import A, B
@@ -57,11 +58,12 @@ def attention(device: Device, case: Attention, varlen: bool) -> Arrays:
 
 
 def decoding(device: Device, case: Attention) -> np.ndarray:
-    """A prompt in two parts, and then one token."""
+    def attend(decoding: Decoding, places: np.ndarray) -> np.ndarray:
+        given = (_upload(device, values[places]) for values in (case.q, case.k, case.v))
+        return to_host(_attend(device, case, {"decoding": decoding, "masks": {}})(*given))
+
     with on_device(device):
-        attend = _attend(device, case, {"cache": {}})
-        q, k, v = (mx.split(_upload(device, values), [30, len(values) - 1]) for values in (case.q, case.k, case.v))
-        return to_host(mx.concatenate([attend(*part) for part in zip(q, k, v)]))
+        return decoded(len(case.q), ARRAY_OPS, attend)
 
 
 def gated_delta(device: Device, draw: Draw) -> tuple[Arrays, Arrays]:

@@ -32,6 +32,8 @@ class Adapted(nn.Module):
 
 class AdaptedLinear(Adapted):
     def __call__(self, x: mx.array) -> mx.array:
+        if self.call.shared.is_running:
+            return self.call.shared_product(self, lambda rows: self._project(rows, None), x)
         binding = self.call.binding
         # A layer's second use in a block is for something other than tokens, such as DeBERTa's relative positions.
         if self.path in binding.outputs or (binding.rows and not binding.rows.holds(x)):

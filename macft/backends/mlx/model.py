@@ -9,6 +9,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import make_prompt_cache
 
+from macft.backends.caches import Cache, Decoding
 from macft.backends.mlx import library
 from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.attention import upload_layout
@@ -27,7 +28,6 @@ from macft.data.batching.layouts import RowGroups
 from macft.models.embeddings import token_tables
 
 Context = dict[str, Any]
-_LIBRARY_CACHE = -1
 
 
 def named_pieces(vector: mx.array, shapes: dict[str, tuple[int, ...]]) -> Arrays:
@@ -129,10 +129,7 @@ class MlxModel:
                 held["shared"] = None
             return lambda: (tokens[:, None], [FlatCache(held) for _ in range(architecture.num_layers + 1)])
         if not batch.rows:
-            cache = context["cache"]
-            if _LIBRARY_CACHE not in cache:
-                cache[_LIBRARY_CACHE] = make_prompt_cache(self.whole)
-            return lambda: (tokens[None], cache[_LIBRARY_CACHE])
+            return lambda: (tokens[None], None)
         real = batch.rows.groups[0].real_keys
         return lambda: (tokens[context["rows"][0]], None if real is None else upload(real))
 
@@ -141,14 +138,31 @@ class MlxModel:
     ) -> mx.array:
         """The last hidden state of each distinct token. Each block is `run_block(index, args, kwargs)`."""
         tokens, second = inputs
-        self._layers[:] = [_Proxy(block.module, partial(run_block, index)) for index, block in enumerate(self.blocks)]
-        try:
+        with self._proxied(run_block):
             model = through or self.backbone
             states = model(tokens, second) if self.architecture.family.is_encoder else model(tokens, cache=second)
-        finally:
-            self._layers[:] = [block.module for block in self.blocks]
         states = states.reshape(-1, states.shape[-1])
         return states[context["rows"][1]] if "rows" in context and not self.architecture.family.flat else states
+
+    def decode(self, batch: MicroBatch, decoding: Decoding, vectors: list[mx.array]) -> mx.array:
+        """The same, for rows that continue their caches."""
+        context = self.context(batch) | {"decoding": decoding, "masks": {}}
+        inputs = self.inputs(batch, context)()
+
+        def run_block(index: int, args: Any, kwargs: Any) -> Any:
+            return self.run_alone(index, vectors[index], context, args, kwargs)[0]
+
+        def continued(cache: Cache, span: slice) -> mx.array:
+            cache.library = cache.library or make_prompt_cache(self.whole)
+            return self.backbone(inputs[0][:, span], cache=cache.library)[0]
+
+        if self.architecture.family.flat:
+            return self.hidden(inputs, context, run_block)
+        passes = [partial(continued, *part) for part in decoding.parts()]
+        with self._proxied(run_block):  # A streamed block is lent to one pass at a time.
+            return mx.concatenate(
+                [run() for run in passes] if self.job.placed.streamed else self.call.shared.run(passes)
+            )
 
     def run(
         self, index: int, vector: mx.array, context: Context, known: Arrays, args: Any, kwargs: Any
@@ -171,6 +185,14 @@ class MlxModel:
             else:
                 mx.eval(flatten(result)[0], outputs)
         return result, outputs
+
+    @contextmanager
+    def _proxied(self, run_block: Callable[..., Any]) -> Iterator[None]:
+        self._layers[:] = [_Proxy(block.module, partial(run_block, index)) for index, block in enumerate(self.blocks)]
+        try:
+            yield
+        finally:
+            self._layers[:] = [block.module for block in self.blocks]
 
     def _at(self, module: str) -> Any:
         name = self.architecture.mlx_layout.mlx_module(module)

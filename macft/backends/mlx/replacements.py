@@ -8,6 +8,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import ArraysCache
 
+from macft.backends.caches import Cache, Slots
 from macft.backends.mlx.call import Call, Rows
 from macft.models.rope import Rope
 
@@ -121,11 +122,19 @@ class OnRows(nn.Module):
 
     def __call__(self, x: mx.array, *_: Any, **__: Any) -> mx.array:
         binding = self.call.binding
-        if "cache" in binding.context:
-            state = binding.context["cache"].setdefault(binding.layer, ArraysCache(2))
-            return self.mixer(x.swapaxes(0, 1), None, state).swapaxes(0, 1)
+        if "decoding" in binding.context:
+            parts = binding.context["decoding"].parts()
+            return mx.concatenate([self._continued(cache, x[span]) for cache, span in parts])
         with binding.seeing(rows := Rows(*binding.context["rows"])):
             return rows.distinct(self.mixer(rows.spread(x[:, 0]), None, None))[:, None]
+
+    def _continued(self, cache: Cache, x: mx.array) -> mx.array:
+        lent, layer = ArraysCache(2), self.call.binding.layer
+        for index, state in enumerate(cache.states.get(layer, ())):
+            lent[index] = state
+        y = self.mixer(x if isinstance(cache, Slots) else x.swapaxes(0, 1), None, lent)
+        cache.states[layer] = [state for state in lent.cache if state is not None]
+        return y.reshape(len(x), 1, -1)
 
 
 class DistinctExperts(nn.Module):
@@ -136,6 +145,8 @@ class DistinctExperts(nn.Module):
         self.experts, self.call = experts, call
 
     def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
+        if self.call.shared.is_running:
+            return self.call.shared_product(self, self.experts, x, indices)
         rows = self.call.binding.rows
         if not rows or not rows.holds(x):
             return self.experts(x, indices)

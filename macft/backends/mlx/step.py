@@ -3,27 +3,29 @@
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
+from macft.backends.caches import Cache, Decoding, Slots
 from macft.backends.groups import Group
 from macft.backends.mlx import losses
-from macft.backends.mlx.arrays import to_host, upload
+from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
 from macft.backends.mlx.device import Limits, is_out_of_memory
 from macft.backends.mlx.faults import find_fault
 from macft.backends.mlx.model import MlxModel, named_pieces
 from macft.backends.mlx.optimizer import Optimizer
 from macft.backends.mlx.ranks import Ranks
+from macft.backends.mlx.sampling import sample
 from macft.backends.mlx.sweep import Sweep, Tape
 from macft.backends.mlx.trees import unflatten
 from macft.backends.parameters import Parameters
 from macft.backends.protocol import Crossing, Execution, Goal, Job, Update
+from macft.backends.sampling import Draws
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import Classes, NextTokens, Preferences, mean_weights
 from macft.errors import MacftError
-from macft.models.adapter import Tensors
+from macft.models.adapter import Adapter, Tensors
 
 
 class Stepper:
@@ -40,6 +42,7 @@ class Stepper:
             self._limits.close()
             raise
         self._sweep = Sweep(self._model, self._optimizer, self._parameters.first_layer)
+        self._adapters = {id(job.adapter): (job.adapter, self._parameters, self._optimizer)}
         self._totals = np.zeros(3, np.float32)
         self.configure(Execution())
 
@@ -107,13 +110,36 @@ class Stepper:
     def score(self, batch: MicroBatch) -> np.ndarray:
         return self.results(self.forward([batch], None, "score"), "score")[0]
 
-    def hidden(self, batch: MicroBatch, cache: dict[int, Any] | None = None) -> np.ndarray:
+    def hidden(self, batch: MicroBatch, decoding: Decoding | None = None) -> np.ndarray:
         with self._on_device():
-            return to_host(self._hidden(batch, cache, "hidden"))
+            return to_host(self._hidden(batch, decoding, "hidden"))
 
-    def logits(self, batch: MicroBatch, cache: dict[int, Any] | None = None) -> np.ndarray:
+    def logits(self, batch: MicroBatch) -> np.ndarray:
         with self._on_device():
-            return to_host(self._model.head.logits(self._hidden(batch, cache, "score")))
+            return to_host(self._model.head.logits(self._hidden(batch, None, "score")))
+
+    def next_tokens(self, batch: MicroBatch, decoding: Decoding, draws: Draws | None) -> list[int]:
+        with self._on_device():
+            return sample(self._model.head.logits(self._hidden(batch, decoding, "score")), draws).tolist()
+
+    def refill(self, slots: Slots, sources: Sequence[int | Cache], shape: tuple[int, int]) -> None:
+        with self._on_device():
+            slots.refill(sources, shape, ARRAY_OPS)
+
+    def use(self, adapter: Adapter) -> None:
+        model, execution = self._model, self._sweep.execution
+        if id(adapter) not in self._adapters:
+            parameters = Parameters(adapter, model.architecture)
+            with self._on_device():
+                self._adapters[id(adapter)] = (
+                    adapter,
+                    parameters,
+                    Optimizer(parameters, adapter.tensors, model.job.device),
+                )
+        _, self._parameters, self._optimizer = self._adapters[id(adapter)]
+        model.parameters = self._parameters
+        self._sweep = Sweep(model, self._optimizer, self._parameters.first_layer)
+        self._sweep.configure(execution)
 
     def fault(self, batch: MicroBatch) -> str | None:
         with self._on_device():
@@ -139,7 +165,7 @@ class Stepper:
         if not hasattr(self, "_model"):
             return
         self._model.stream.close()
-        del self._sweep, self._model, self._optimizer
+        del self._sweep, self._model, self._optimizer, self._adapters
         gc.collect()
         self._limits.close()
 
@@ -183,17 +209,11 @@ class Stepper:
         chunk, compiled = self._sweep.execution.loss_chunk, self._sweep.compiled
         return self._model.head.log_probabilities(hiddens, targets, chunk, compiled, with_grads)
 
-    def _hidden(self, batch: MicroBatch, cache: dict[int, Any] | None, goal: Goal) -> mx.array:
-        if cache is None:
+    def _hidden(self, batch: MicroBatch, decoding: Decoding | None, goal: Goal) -> mx.array:
+        if decoding is None:
             return self.forward([batch], None, goal)[0].hidden[upload(batch.picked)]
         self._model.stream.expect_forward(len(batch.tokens), goal != "hidden", None)
-        model, vectors = self._model, self._optimizer.vectors("weights")
-        context = model.context(batch) | {"cache": cache}
-
-        def run_block(index: int, args: Any, kwargs: Any) -> Any:
-            return model.run_alone(index, vectors[index], context, args, kwargs)[0]
-
-        return model.hidden(model.inputs(batch, context)(), context, run_block)[upload(batch.picked)]
+        return self._model.decode(batch, decoding, self._optimizer.vectors("weights"))[upload(batch.picked)]
 
     def _class_logits(self, head: mx.array, hidden: mx.array, batch: MicroBatch) -> mx.array:
         hidden = hidden.astype(mx.float32)

@@ -3,11 +3,13 @@
 Every input is a value that the device's float type holds exactly, so a gap is the operation's own.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
 
+from macft.backends.caches import ArrayOps, Cache, Decoding, Slots
 from macft.backends.protocol import ADAM_BETAS, ADAM_EPSILON, Update
 from macft.data.batching.packing import Packed, TokenSequence, pack, round_up
 from macft.models.quantization import GROUP_SIZE, Quantized, dequantize
@@ -177,3 +179,14 @@ def gap(found: Arrays, expected: Arrays) -> float:
         )
         gaps.append(np.max(errors / np.maximum(sizes, np.sqrt(np.mean(sizes**2)))))
     return float(np.max(gaps))
+
+
+def decoded(length: int, ops: ArrayOps, attend: Callable[[Decoding, np.ndarray], np.ndarray]) -> np.ndarray:
+    """A sequence's outputs, from two rows that are starts of it: their prompts in parts, and then a token in slots."""
+    long, short, slots = Cache(), Cache(), Slots()
+    first = attend(Decoding([(long, 30), (short, 7)]), np.r_[:30, :7])
+    second = attend(Decoding([(long, length - 31)]), np.r_[30 : length - 1])
+    slots.refill([short, long], (3, length + 5), ops)
+    slots.lengths = [7, length - 1]
+    last = attend(Decoding([], slots), np.array(slots.lengths))
+    return np.concatenate([first[30:], last[:1], first[8:30], second, last[1:]])

@@ -43,7 +43,7 @@ class InRowGroups:
     ) -> Tensor:
         outputs = []
         for queries, keys, real_keys in self.groups:
-            rows = _attend_rows(
+            rows = attend_rows(
                 _as_rows(q, queries), _as_rows(k, keys), _as_rows(v, keys), real_keys, settings, scale, sinks
             )
             outputs.append(rows.transpose(1, 2).flatten(0, 1))
@@ -64,25 +64,10 @@ class InSequences:
         return flash.attend(q, k, v, *indices, scale, settings.window or 0, settings.causal)[0]
 
 
-@dataclass(frozen=True)
-class AfterCache:
-    cache: dict[int, Any]
-    layer: int
-
-    def attend(
-        self, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings, scale: float, sinks: Tensor | None = None
-    ) -> Tensor:
-        q, k, v = (values.transpose(0, 1)[None] for values in (q, k, v))
-        if self.layer in self.cache:
-            k, v = (torch.cat(pair, dim=2) for pair in zip(self.cache[self.layer], (k, v)))
-        self.cache[self.layer] = k, v
-        return _attend_rows(q, k, v, None, settings, scale, sinks)[0].transpose(0, 1)
+Places = InRowGroups | InSequences
 
 
-Places = InRowGroups | InSequences | AfterCache
-
-
-def upload_layout(layout: Layout, device: torch.device) -> InRowGroups | InSequences:
+def upload_layout(layout: Layout, device: torch.device) -> Places:
     if isinstance(layout, RowGroups):
         groups = [
             (
@@ -108,7 +93,7 @@ def _as_rows(values: Tensor, places: Tensor) -> Tensor:
     return spread(values, places).transpose(1, 2)
 
 
-def _attend_rows(
+def attend_rows(
     q: Tensor, k: Tensor, v: Tensor, real_keys: Tensor | None, settings: AttentionSettings, scale: float,
     sinks: Tensor | None,
 ) -> Tensor:  # fmt: skip

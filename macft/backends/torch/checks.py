@@ -8,11 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from macft.backends.caches import Decoding
 from macft.backends.devices import Device, FastPath
-from macft.backends.self_check.cases import Arrays, Attention, Loss, Product
+from macft.backends.self_check.cases import Arrays, Attention, Loss, Product, decoded
 from macft.backends.torch import losses
 from macft.backends.torch.arrays import from_host
-from macft.backends.torch.attention import AfterCache, AttentionSettings, upload_layout
+from macft.backends.torch.attention import AttentionSettings, upload_layout
+from macft.backends.torch.decoding import ARRAY_OPS, AfterCaches
 from macft.backends.torch.device import own_state
 from macft.backends.torch.library import frozen_tensors
 from macft.backends.torch.lora import AdaptedLinear
@@ -51,11 +53,13 @@ def attention(device: Device, case: Attention, varlen: bool) -> Arrays:
 
 
 def decoding(device: Device, case: Attention) -> np.ndarray:
-    """A prompt in two parts, and then one token."""
+    def attend(decoding: Decoding, places: np.ndarray) -> np.ndarray:
+        q, k, v = (_upload(device, values[places]) for values in (case.q, case.k, case.v))
+        after = AfterCaches(decoding, from_host(places).to(device.name))
+        return _to_host(after.attend(q, k, v, _settings(device, case), case.scale))[0]
+
     with on_device(device):
-        places, settings = AfterCache({}, 0), _settings(device, case)
-        q, k, v = (_upload(device, values).tensor_split([30, -1]) for values in (case.q, case.k, case.v))
-        return _to_host(torch.cat([places.attend(*part, settings, case.scale) for part in zip(q, k, v)]))[0]
+        return decoded(len(case.q), ARRAY_OPS, attend)
 
 
 def loss(device: Device, case: Loss) -> Arrays:

@@ -1,34 +1,34 @@
 """The frozen model: transformers' text model, with macft's linear layers, experts and attention in it."""
 
-import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from transformers import DynamicCache
 
+from macft.backends.caches import Cache, Decoding
 from macft.backends.devices import FastPath
+from macft.backends.parameters import Parameters
 from macft.backends.protocol import Job
 from macft.backends.refusals import library_errors
 from macft.backends.torch import attention, library
 from macft.backends.torch.arrays import upload
-from macft.backends.torch.attention import AfterCache, AttentionSettings, InSequences, Places
+from macft.backends.torch.attention import AttentionSettings, InSequences, Places
 from macft.backends.torch.buffers import open_stream
+from macft.backends.torch.decoding import CACHE_ARGUMENTS, AfterCaches, Mixers
 from macft.backends.torch.head import Head
 from macft.backends.torch.lora import Adapted, AdaptedExperts, AdaptedLinear
 from macft.backends.torch.rows import Call, Rows, spread
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import padded
+from macft.models.adapter import A, B
 from macft.models.embeddings import token_tables
 
-_CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
-_LIBRARY_CACHE = -1
 BlockRunner = Callable[[int, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Runs a block, given its index, its forward function and its arguments."""
 
@@ -44,7 +44,7 @@ class Context:
     rows: Rows | None
     token_keys: Tensor | None
     is_long: Tensor | None
-    cache: dict[int, Any] | None = None
+    caches: AfterCaches | None = None
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -91,7 +91,7 @@ class TorchModel:
             library.fill(module, block.prefix, job.weights.block(index, matrices=job.placed.holds(index)), wanted, job)
             for mixer in module.children() if architecture.family.flat else ():
                 if any(isinstance(child, nn.Conv1d) for child in mixer.children()):
-                    mixer.forward = partial(self._mix_rows, mixer.forward)
+                    mixer.forward = partial(self._mix_rows, index, mixer.forward)
             module.forward = partial(self._run_block, index, type(module).forward)
         if architecture.long_after:
             self.backbone.rotary_emb = _LongRope(self)
@@ -112,6 +112,16 @@ class TorchModel:
         has_kernel = all(layer.scales is None or layer.uses_kernel for layer in layers)
         return has_kernel and self.architecture.is_dense_attention and self._job.placed.is_whole
 
+    def attach(self, parameters: Parameters, trained: list[dict[str, nn.Parameter]]) -> None:
+        """Gives the linear layers and experts an adapter's matrices, in the place of any that they had."""
+        interleaved = self.architecture.family.interleaved_experts
+        for module, block, scales, weights in zip(self.blocks, self.architecture.blocks, parameters.scales, trained):
+            for path in block.matrices:
+                linear: Any = module.get_submodule(path)
+                adapted, linear.outputs = block.adapted_as(path, interleaved=interleaved)
+                linear.a, linear.b = (weights.get(f"{adapted}.{part}") for part in (A, B))
+                linear.scale = scales.get(adapted, 0.0)
+
     @contextmanager
     def holding(self, index: int) -> Iterator[None]:
         """With the block's matrices in it."""
@@ -128,7 +138,7 @@ class TorchModel:
         """Makes it the micro-batch that the layers see."""
         self.context_in_use, self.runner, self.call.token_keys = context, runner or self._plainly, context.token_keys
 
-    def context(self, batch: MicroBatch, cache: dict[int, Any] | None = None) -> Context:
+    def context(self, batch: MicroBatch, decoding: Decoding | None = None) -> Context:
         def moved(values: np.ndarray | None) -> Any:
             return None if values is None else upload(values, self.device)
 
@@ -140,15 +150,16 @@ class TorchModel:
         tables = [
             padded(table, len(batch.tokens) + 1) if isinstance(places, InSequences) else table for table in batch.tables
         ]
+        positions = moved(batch.positions.astype(np.int64) + self.architecture.first_position)
         return Context(
             moved(batch.tokens.astype(np.int64)),
-            moved(batch.positions.astype(np.int64) + self.architecture.first_position),
+            positions,
             [upload(table, self.device, self.activation_dtype) for table in tables],
             places,
             rows,
             moved(batch.dropout_keys),
             moved(batch.is_long.astype(np.int64) if self.architecture.long_after else None),
-            cache,
+            AfterCaches(decoding, positions) if decoding else None,
         )
 
     def hidden(self, context: Context, runner: BlockRunner | None = None, through: Any = None) -> Tensor:
@@ -165,14 +176,11 @@ class TorchModel:
         elif self.architecture.family.flat:
             given |= {"input_ids": context.tokens[None], "position_ids": context.positions[None]}
         else:
-            assert context.cache is not None
-            given |= {"input_ids": context.tokens[None], "use_cache": True} | context.cache.get(_LIBRARY_CACHE, {})
+            assert context.caches
+            with attention.lean_kernels():
+                return self._after_library_caches(context.caches.decoding)
         with attention.lean_kernels():
-            output = (through or self.backbone)(**given)
-        if given.get("use_cache") and context.cache is not None:  # The model makes a cache of the kind that it needs.
-            held = {name: output[name] for name in _CACHE_ARGUMENTS if name in output}
-            context.cache[_LIBRARY_CACHE] = dict(list(held.items())[:1])
-        states = output[0]
+            states = (through or self.backbone)(**given)[0]
         return rows.distinct(states) if rows else states[0]
 
     def uncalled(self, context: Context) -> list[str]:
@@ -191,7 +199,7 @@ class TorchModel:
     def _run_block(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         context, is_flat = self.context_in_use, self.architecture.family.flat
         if is_flat:
-            places = context.places if context.cache is None else AfterCache(context.cache, index)
+            places = replace(context.caches, layer=index) if context.caches else context.places
             kwargs |= {"places": places, "settings": self._settings[index]}
         else:
             forward = partial(self._in_rows, forward)
@@ -208,19 +216,30 @@ class TorchModel:
         finally:
             self.call.rows = None
 
-    def _mix_rows(self, forward: Callable[..., Tensor], hidden_states: Tensor, **_: Any) -> Tensor:
+    def _mix_rows(self, index: int, forward: Callable[..., Tensor], hidden_states: Tensor, **_: Any) -> Tensor:
         """A convolution or recurrence, in a block that otherwise sees the flat list."""
-        rows = self.context_in_use.rows
-        if rows is None:
-            return forward(hidden_states, **self._mixer_cache(forward))
+        rows, caches = self.context_in_use.rows, self.context_in_use.caches
+        if caches:
+            return self._mixers.mix(caches.decoding, index, forward, hidden_states)
+        assert rows
         return rows.distinct(self._in_rows(forward, spread(hidden_states[0], rows.places)))[None]
 
-    def _mixer_cache(self, forward: Callable[..., Any]) -> dict[str, Any]:
-        cache, parameters = self.context_in_use.cache, inspect.signature(forward).parameters
-        assert cache is not None
-        if _LIBRARY_CACHE not in cache:
-            cache[_LIBRARY_CACHE] = DynamicCache(config=self.backbone.config)
-        return {next(name for name in _CACHE_ARGUMENTS if name in parameters): cache[_LIBRARY_CACHE]}
+    @cached_property
+    def _mixers(self) -> Mixers:
+        return Mixers(self.backbone.config)
+
+    def _after_library_caches(self, decoding: Decoding) -> Tensor:
+        def continued(cache: Cache, span: slice) -> Tensor:
+            output = self.backbone(
+                input_ids=self.context_in_use.tokens[None, span], use_cache=True, **cache.library or {}
+            )
+            # The model makes a cache of the kind that it needs.
+            cache.library = dict([(name, output[name]) for name in CACHE_ARGUMENTS if name in output][:1])
+            return output[0][0]
+
+        passes = [partial(continued, *part) for part in decoding.parts()]
+        # A streamed block is lent to one pass at a time.
+        return torch.cat([run() for run in passes] if self._job.placed.streamed else self.call.shared.run(passes))
 
     def _load_outside(self, layers: str) -> None:
         weights, root = self._job.weights, self.architecture.root

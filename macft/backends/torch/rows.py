@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from macft.backends.shared_products import SharedProducts
 
 
 class _Spread(torch.autograd.Function):
@@ -52,10 +55,14 @@ class Call:
     rows: Rows | None = None
     """Set while the code that runs sees padded rows."""
     seen: set[int] = field(default_factory=set)
+    shared: SharedProducts = field(default_factory=lambda: SharedProducts(torch.cat))
 
     def tokenwise(self, module: object, compute: Callable[..., Tensor], x: Tensor, *more: Tensor) -> Tensor:
         """`compute(dropout keys, x, ...)` for each distinct token once."""
         rows = self.rows
+        if self.shared.is_running:
+            inputs = (values.reshape(-1, values.shape[-1]) for values in (x, *more))
+            return self.shared.product(module, partial(compute, None), *inputs).view(*x.shape[:-1], -1)
         if rows is None:
             return compute(self.token_keys, x.flatten(0, -2), *more).view(*x.shape[:-1], -1)
         # A layer's second use in a block is for something other than tokens, such as DeBERTa's relative positions.

@@ -3,30 +3,33 @@
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from macft.backends.caches import Cache, Decoding, Slots
 from macft.backends.groups import Group
 from macft.backends.parameters import Parameters
 from macft.backends.protocol import Crossing, Execution, Goal, Job, Update
+from macft.backends.sampling import Draws
 from macft.backends.torch import losses
 from macft.backends.torch.arrays import upload
 from macft.backends.torch.attention import InSequences
+from macft.backends.torch.decoding import ARRAY_OPS
 from macft.backends.torch.device import Memory, is_out_of_memory, own_state
 from macft.backends.torch.graphs import Graphs
 from macft.backends.torch.model import TorchModel
 from macft.backends.torch.optimizer import Optimizer
 from macft.backends.torch.ranks import Ranks
 from macft.backends.torch.rows import spread
+from macft.backends.torch.sampling import sample
 from macft.backends.torch.sweep import Sweep
 from macft.backends.torch.tape import Tape, TapeSweep
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, MicroBatch
 from macft.data.batching.objectives import Classes, NextTokens, Preferences, mean_weights
 from macft.errors import MacftError, first_line
-from macft.models.adapter import A, B, Tensors
+from macft.models.adapter import Adapter, Tensors
 from macft.notices import notice
 
 
@@ -35,7 +38,7 @@ class Stepper:
         self._device = torch.device(job.device.name)
         self._memory = Memory(self._device, job.device.budget)
         self._graphs: Graphs | None = None
-        self._is_whole = job.placed.is_whole
+        self._job, self._is_whole = job, job.placed.is_whole
         parameters = Parameters(job.adapter, job.weights.architecture, job.placed.layers)
         try:
             with own_state(self._device):
@@ -45,16 +48,8 @@ class Stepper:
         except torch.OutOfMemoryError as error:
             self._memory.close()
             raise MacftError(f"The model does not fit on {job.device.description}: {first_line(error)[:120]}") from None
-        architecture = job.weights.architecture
-        for module, block, scales, weights in zip(
-            self._model.blocks, architecture.blocks, parameters.scales, self._optimizer.weights
-        ):
-            for path in block.matrices:
-                adapted, outputs = block.adapted_as(path, interleaved=architecture.family.interleaved_experts)
-                if adapted in scales:
-                    linear: Any = module.get_submodule(path)
-                    linear.a, linear.b = weights[f"{adapted}.{A}"], weights[f"{adapted}.{B}"]
-                    linear.scale, linear.outputs = scales[adapted], outputs
+        self._model.attach(parameters, self._optimizer.weights)
+        self._adapters = {id(job.adapter): (job.adapter, parameters, self._optimizer)}
         self._sweep = Sweep(self._model, parameters.first_layer, self._memory.sample)
         self._tapes = TapeSweep(job, self._model, parameters.first_layer, self._memory.sample)
         self._first_layer, self._is_prepared = parameters.first_layer, False
@@ -138,9 +133,9 @@ class Stepper:
     def score(self, batch: MicroBatch) -> np.ndarray:
         return self.results(self.forward([batch], None, "score"), "score")[0]
 
-    def hidden(self, batch: MicroBatch, cache: dict[int, Any] | None = None) -> np.ndarray:
+    def hidden(self, batch: MicroBatch, decoding: Decoding | None = None) -> np.ndarray:
         with own_state(self._device):
-            return _to_host(self._hidden(batch, cache, with_head=False))
+            return _to_host(self._hidden(batch, decoding, with_head=False))
 
     def fault(self, batch: MicroBatch) -> str | None:
         with own_state(self._device):
@@ -154,9 +149,29 @@ class Stepper:
                 return "it scales or caps its logits in a way that macft does not know"
             return None
 
-    def logits(self, batch: MicroBatch, cache: dict[int, Any] | None = None) -> np.ndarray:
+    def logits(self, batch: MicroBatch) -> np.ndarray:
         with own_state(self._device):
-            return _to_host(self._model.head.logits(self._hidden(batch, cache, with_head=True)))
+            return _to_host(self._model.head.logits(self._hidden(batch, None, with_head=True)))
+
+    def next_tokens(self, batch: MicroBatch, decoding: Decoding, draws: Draws | None) -> list[int]:
+        with own_state(self._device):
+            return sample(self._model.head.logits(self._hidden(batch, decoding, with_head=True)), draws).tolist()
+
+    def refill(self, slots: Slots, sources: Sequence[int | Cache], shape: tuple[int, int]) -> None:
+        with own_state(self._device):
+            slots.refill(sources, shape, ARRAY_OPS)
+
+    def use(self, adapter: Adapter) -> None:
+        if id(adapter) not in self._adapters:
+            parameters = Parameters(adapter, self._model.architecture)
+            with own_state(self._device):
+                self._adapters[id(adapter)] = (
+                    adapter,
+                    parameters,
+                    Optimizer(parameters, adapter.tensors, self._job.device),
+                )
+        _, parameters, self._optimizer = self._adapters[id(adapter)]
+        self._model.attach(parameters, self._optimizer.weights)
 
     def state(self, part: str, *, copy: bool = True) -> Tensors:
         with own_state(self._device):
@@ -176,7 +191,7 @@ class Stepper:
         if not hasattr(self, "_model"):
             return
         self._model.stream.close()
-        del self._graphs, self._sweep, self._tapes, self._model, self._optimizer
+        del self._graphs, self._sweep, self._tapes, self._model, self._optimizer, self._adapters
         gc.collect()
         self._memory.close()
 
@@ -238,9 +253,9 @@ class Stepper:
         rows, targets = [self._picked(*end) for end in ends], [upload(batch.targets, self._device) for batch, _ in ends]
         return self._model.head.log_probabilities(rows, targets, self._sweep.execution.loss_chunk, with_grads)
 
-    def _hidden(self, batch: MicroBatch, cache: dict[int, Any] | None, with_head: bool) -> Tensor:
+    def _hidden(self, batch: MicroBatch, decoding: Decoding | None, with_head: bool) -> Tensor:
         self._model.stream.expect_forward(len(batch.tokens), with_head, None)
-        hidden = self._model.hidden(self._model.context(batch, cache))
+        hidden = self._model.hidden(self._model.context(batch, decoding))
         self._memory.sample()
         return self._picked(batch, hidden)
 

@@ -44,7 +44,7 @@ class MicroBatch:
     is_long: np.ndarray
     """Marks the tokens of sequences that are past longrope's threshold."""
     layout: Layout | None
-    """None for one sequence that continues a cache."""
+    """None for rows that continue their caches."""
     rows: RowGroups | None
     picked: np.ndarray
     objective: Objective | None = None
@@ -148,11 +148,6 @@ class Batcher:
             objective, keys, owners,
         )  # fmt: skip
 
-    def continuation(self, embeddings: Embeddings, tokens: Sequence[int], start: int, is_long: bool) -> MicroBatch:
-        """The next tokens of a sequence whose first `start` are in a cache."""
-        positions, last = np.arange(start, start + len(tokens), dtype=np.int32), np.array([len(tokens) - 1], np.int32)
-        return MicroBatch(*embeddings(np.array(tokens)), positions, np.full(len(tokens), is_long), None, None, last)
-
     @property
     def _shares(self) -> bool:
         return self.share and not self.architecture.family.is_encoder
@@ -163,6 +158,23 @@ class Batcher:
             count += len(sequence.tokens) - (sequence.shared_with(previous) if previous and self._shares else 0)
             previous = sequence
         return count
+
+
+class Continuation(NamedTuple):
+    """The next tokens of a row whose first `start` are in a cache."""
+
+    tokens: Sequence[int]
+    start: int
+    is_long: bool = False
+
+
+def continuing(embeddings: Embeddings, rows: Sequence[Continuation], picked: Sequence[int]) -> MicroBatch:
+    """The last token is picked in each of the rows that `picked` numbers."""
+    counts = [len(row.tokens) for row in rows]
+    tokens = np.array([token for row in rows for token in row.tokens])
+    positions = np.array([row.start + place for row in rows for place in range(len(row.tokens))], np.int32)
+    is_long, ends = np.repeat([row.is_long for row in rows], counts), np.cumsum(counts, dtype=np.int32) - 1
+    return MicroBatch(*embeddings(tokens), positions, is_long, None, None, ends[list(picked)])
 
 
 def _prefix_keys(tokens: np.ndarray, seed: int) -> np.ndarray:
