@@ -66,6 +66,14 @@ class Tokenizer:
         known |= {piece: self._encode_broken(piece) for piece in distinct if piece not in known}
         return [list(chain.from_iterable(map(known.__getitem__, parts))) for parts in pieces]
 
+    def encode_inside(self, texts: Sequence[str]) -> list[list[int]]:
+        """As parts of a longer text. After a line break, a tokenizer does not add the space that it starts one with."""
+        anchor = self._encode(["\n"])[0]
+        return [
+            found[len(anchor) :] if found[: len(anchor)] == anchor else self.encode([text])[0]
+            for text, found in zip(texts, self.encode(["\n" + text for text in texts]))
+        ]
+
     def from_last_marker(self, text: str) -> str:
         """The end of a text, such that no token before it can change when more is added."""
         return self._cut_before_markers(text)[-1]
@@ -155,12 +163,8 @@ class Tokenizer:
     def _encode_broken(self, text: str) -> list[int]:
         first, *others = text.split(_BREAK)
         tokens = self.encode([first])[0]
-        # After a line break, a tokenizer does not add the space that it starts a text with.
-        anchor = self._encode(["\n"])[0]
         for start in range(0, len(others), 1024):
-            parts = others[start : start + 1024]
-            for part, found in zip(parts, self.encode(["\n" + part for part in parts])):
-                tokens += found[len(anchor) :] if found[: len(anchor)] == anchor else self.encode([part])[0]
+            tokens += chain.from_iterable(self.encode_inside(others[start : start + 1024]))
         return tokens
 
     def _cut_before_markers(self, text: str) -> list[str]:

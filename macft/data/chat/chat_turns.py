@@ -22,12 +22,15 @@ _TEXTS = {"system": "a system message", "user": "a user's message", "tool": "too
 _REASONING = "reasoning in earlier turns that are not trained, which the chat template leaves out"
 
 
-def render_prompt(template: ChatTemplate, messages: list[Message]) -> list[int]:
+def render_prompt(template: ChatTemplate, messages: list[Message], tools: Tools = None) -> list[int]:
     """The tokens from which generation answers."""
     messages = [_tidied_context(template, message) for message in messages]
     marked, meanings = _marked(messages)
-    _check_marks(template, meanings, [template.render.probe(spelled(template, marked), prompt=True)])
-    return template.tokenizer.encode_marked([template.render(spelled(template, messages), prompt=True)])[0]
+    marked_tools = [tool("MacftText0x"), tool()] if tools else None
+    meanings = ({"MacftText0x": "tools and tool calls"} if tools else {}) | meanings
+    _check_marks(template, meanings, [template.render.probe(spelled(template, marked), marked_tools, prompt=True)])
+    text = template.render(spelled(template, messages), _as_plain_tools(template, tools), prompt=True)
+    return template.tokenizer.encode_marked([text])[0]
 
 
 def render_turns(template: ChatTemplate, chat: Conversation, max_length: int) -> list[Turn]:
@@ -52,15 +55,17 @@ def render_turns(template: ChatTemplate, chat: Conversation, max_length: int) ->
             messages[index] = tidied(template, messages[index])
     chat.unused |= _left_out(template, messages, trained, bool(chat.tools))
 
-    messages, tools = spelled(template, messages), chat.tools
-    if tools and template.controls.search(str(tools)):
-        tools = escaped(template, tools)
+    messages, tools = spelled(template, messages), _as_plain_tools(template, chat.tools)
     ends = _ends(messages, trained)
     turns = _in_windows(template, messages, ends, tools) if len(ends) > 2 * _ANSWERS_IN_A_WINDOW else None
     turns = turns or list(_chained(_one_by_one(template, messages, ends, tools, max_length)))
     for turn in turns:
         as_text(turn.prompt, "prompt"), as_text(turn.answer, "answer")
     return turns
+
+
+def _as_plain_tools(template: ChatTemplate, tools: Tools) -> Tools:
+    return escaped(template, tools) if tools and template.controls.search(str(tools)) else tools
 
 
 def _check_filled(messages: list[Message], answers: list[int], trained: list[bool]) -> None:
