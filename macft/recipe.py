@@ -22,6 +22,8 @@ from pydantic import (
 
 from macft.errors import MacftError, suggestion
 
+SCORERS = ("exact", "contains", "number", "json", "f1")
+FUNCTION_IN_MEMORY = "(a function given in Python)"
 _OPTIONS = "data.template_options"
 _NOT_OPTIONS = ("messages", "tools", "documents", "add_generation_prompt", "true", "false", "none", "self", "loop")
 
@@ -92,6 +94,18 @@ def _held_out(value: Any) -> Any:
     return _path(value)
 
 
+def _scorer(value: Any) -> Any:
+    if value is None or (isinstance(value, str) and value.strip().lower() in ("none", *SCORERS)):
+        return _word(value)
+    if callable(value) or value == FUNCTION_IN_MEMORY or re.fullmatch(r".+\.py:\w+", str(value), re.IGNORECASE):
+        return value
+    raise ValueError("there is no such scorer")
+
+
+def _measure(value: Any) -> Any:
+    return _word(value).removeprefix("valid_") if isinstance(value, str) and not value.isdecimal() else value
+
+
 Auto = Literal["auto"]
 Word = BeforeValidator(_word)
 Names = BeforeValidator(_names)
@@ -104,6 +118,7 @@ Switch = Annotated[Auto | bool, Word]
 _FILES = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]
 Rows = Annotated[Any, BeforeValidator(_path), WithJsonSchema({"anyOf": _FILES})]
 HeldOut = Annotated[Any, BeforeValidator(_held_out), WithJsonSchema({"anyOf": [*_FILES, {"type": "number"}]})]
+ScorerName = Annotated[Any, BeforeValidator(_scorer), WithJsonSchema({"type": "string"})]
 TaskName = Literal["sft", "classify", "multilabel", "dpo"]
 DType = Literal["float32", "bfloat16", "float16"]
 
@@ -188,7 +203,13 @@ class Train(Section):
     save_every: AutoCount = "auto"
     """Steps between checkpoints. `auto` saves at each evaluation, and every ten minutes or more."""
     patience: Annotated[Literal["auto", "none"] | PositiveInt, Word] = "none"
-    """Stop after this many evaluations with no new lowest validation loss."""
+    """Stop after this many evaluations with no new best, by `best_by`."""
+    score: ScorerName = "none"
+    """Score generated answers at each evaluation: `exact`, `contains`, `number`, `json`, `f1` or `FILE.py:NAME`."""
+    best_by: Annotated[str, BeforeValidator(_measure)] = "auto"
+    """The measure that chooses the checkpoint to keep, such as `macro_f1`. `auto` is `score` if set, or else `loss`."""
+    max_new_tokens: PositiveInt = 256
+    """The most tokens in a generated answer."""
     class_weights: Annotated[Literal["none", "balanced"] | dict[str, Positive], Word] = "none"
     """For classifiers: `balanced`, or a weight by label name."""
     threshold: Annotated[Auto | Annotated[float, Field(gt=0, lt=1)], Word] = 0.5

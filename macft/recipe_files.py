@@ -1,14 +1,14 @@
 """Recipes on disk and on the command line: YAML, `key=value` overrides, relative paths and the shipped recipes."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from macft.errors import MacftError, first_line, listing, suggestion
-from macft.recipe import Machine, Recipe, flattened, nested
+from macft.recipe import FUNCTION_IN_MEMORY, Machine, Recipe, flattened, nested
 
 RecipeLike = Recipe | dict[str, Any] | str | os.PathLike[str]
 
@@ -45,7 +45,7 @@ def shipped_recipes() -> dict[str, Path]:
     return {path.stem: path for path in sorted(folder.glob("*.yaml"))}
 
 
-def load_recipe(source: RecipeLike | None, overrides: Sequence[str] = ()) -> Recipe:
+def load_recipe(source: RecipeLike | None, overrides: Sequence[str] | Mapping[str, Any] = ()) -> Recipe:
     """The recipe, with local paths made absolute and the output folder named."""
     name = None
     if isinstance(source, Recipe | dict):
@@ -56,7 +56,8 @@ def load_recipe(source: RecipeLike | None, overrides: Sequence[str] = ()) -> Rec
         flat, name = _anchored(read_settings(path), path.parent), path.stem
     else:
         flat = {}
-    changes = _anchored(parse_overrides(overrides), Path.cwd())
+    parsed = flattened(dict(overrides)) if isinstance(overrides, Mapping) else parse_overrides(overrides)
+    changes = _anchored(parsed, Path.cwd())
     if "train.epochs" in changes and "train.steps" not in changes:
         flat.pop("train.steps", None)
     settings = {key: value for key, value in (flat | changes).items() if value is not None or key == "data.valid"}
@@ -88,6 +89,18 @@ def parse_overrides(overrides: Sequence[str]) -> dict[str, Any]:
     return changes
 
 
+def parse_tries(tries: Sequence[str]) -> dict[str, list[Any]]:
+    """From `key=a,b`. A value that is a list has brackets: `lora.targets=all,[q_proj,v_proj]`."""
+    found: dict[str, list[Any]] = {}
+    for entry in tries:
+        key, _, values = (part.strip() for part in entry.partition("="))
+        if not values.strip(", ") or key in found:
+            raise MacftError(f"Expected --try key=a,b once for each key, such as lora.rank=8,16, but got {entry!r}.")
+        listed = _parse(f"[{values}]", key) if "[" in values or "{" in values else map(str.strip, values.split(","))
+        found[key] = [value for value in listed if value != ""]
+    return found
+
+
 def read_settings(path: Path) -> dict[str, Any]:
     if path.stat().st_size > _MAX_RECIPE_BYTES:
         raise MacftError(f"{path} is over 1 MiB, too large for a recipe. Data goes in data.train=FILE.")
@@ -108,6 +121,8 @@ def plain_settings(recipe: Recipe) -> dict[str, Any]:
     for key in ("data.train", "data.valid"):
         if not isinstance(flat[key], float) and not names_files(flat[key]):
             flat[key] = ROWS_IN_MEMORY
+    if callable(flat["train.score"]):
+        flat["train.score"] = FUNCTION_IN_MEMORY
     if flat["machine.memory"] != "auto":
         flat["machine.memory"] = int(flat["machine.memory"])
     return flat
@@ -153,4 +168,7 @@ def _anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
         # What is not here may be a Hub id, a keyword or a share.
         return os.path.normpath(path) if text and is_local and not is_keyword else text
 
-    return {key: anchor(key, value) if key in _PATH_KEYS else value for key, value in flat.items()}
+    anchored = {key: anchor(key, value) if key in _PATH_KEYS else value for key, value in flat.items()}
+    if isinstance(scorer := flat.get("train.score"), str) and ".py:" in scorer.lower():
+        anchored["train.score"] = os.path.normpath(folder / Path(scorer).expanduser())
+    return anchored

@@ -9,6 +9,7 @@ import numpy as np
 from macft.data.batching.objectives import Classes, padded
 from macft.data.examples import Examples
 from macft.errors import MacftError, listing
+from macft.tasks.measures import Jackknife
 
 _MOST_LABELS_IN_MATRIX = 2000
 _THRESHOLDS = np.array(sorted(np.arange(5, 96) / 100, key=lambda value: abs(value - 0.5)))
@@ -26,6 +27,18 @@ class Classifier:
     @property
     def result_width(self) -> int:
         return len(self.labels)
+
+    @property
+    def measure_names(self) -> tuple[str, ...]:
+        return (
+            ("loss", "accuracy", "macro_f1")
+            if self.exclusive
+            else ("loss", "micro_f1", "macro_f1", "roc_auc", "hamming_loss")
+        )
+
+    @property
+    def main_measure(self) -> str:
+        return self.measure_names[1]
 
     def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> Classes:
         truth = _truth(examples, part)
@@ -74,10 +87,29 @@ class Classifier:
         return {
             "loss": loss,
             "micro_f1": float(metrics.f1_score(truth.ravel(), guess.ravel(), zero_division=0)),
-            "macro_f1": float(np.mean([row["f1"] for row in self._per_label(truth, guess)])),
+            "macro_f1": float(_macro_f1((truth & guess).sum(axis=0), truth.sum(axis=0) + guess.sum(axis=0))),
             "roc_auc": float(np.mean(areas)) if areas else float("nan"),
             "hamming_loss": float(metrics.hamming_loss(truth.ravel(), guess.ravel())),
         }
+
+    def replicates(self, examples: Examples, results: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
+        truth, guess = _truth(examples), self.decide(results)
+        hits, marks = jackknife.sums(truth & guess), jackknife.sums(truth) + jackknife.sums(guess)
+        found = {"loss": jackknife.means(self.losses(examples, results)), "macro_f1": _macro_f1(hits, marks)}
+        if self.exclusive:
+            return found | {"accuracy": jackknife.means((truth & guess).any(axis=1))}
+        found["micro_f1"] = 2 * hits.sum(axis=1) / np.maximum(1, marks.sum(axis=1))
+        found["hamming_loss"] = jackknife.means((truth != guess).mean(axis=1))
+        return found | {"roc_auc": jackknife.means(_parts_of_roc_auc(truth, results))}
+
+    def of_each(self, examples: Examples, results: np.ndarray) -> list[dict[str, Any]]:
+        names = np.array(self.labels)
+        return [
+            {"predicted": "|".join(names[guess]), "expected": "|".join(names[truth]), "loss": loss}
+            for guess, truth, loss in zip(
+                self.decide(results), _truth(examples), self.losses(examples, results).tolist()
+            )
+        ]
 
     def details(self, examples: Examples, logits: np.ndarray) -> dict[str, Any]:
         """The table per label, and for `classify` the confusion matrix: true labels down, predicted across."""
@@ -93,7 +125,7 @@ class Classifier:
 
         def f1(threshold: float) -> float:
             guess, axis = self.decide(logits, threshold), 0 if self.exclusive else None
-            return float(np.mean(2 * (truth & guess).sum(axis) / np.maximum(1, truth.sum(axis) + guess.sum(axis))))
+            return float(_macro_f1(*np.atleast_1d((truth & guess).sum(axis), truth.sum(axis) + guess.sum(axis))))
 
         return float(max(_THRESHOLDS, key=f1))
 
@@ -125,6 +157,25 @@ def class_weights(
     assert train.labels is not None
     counts = np.maximum(1, train.labels.sum(axis=0))
     return len(train) / (len(labels) * counts) if exclusive else np.maximum(1, len(train) - counts) / counts
+
+
+def _macro_f1(hits: np.ndarray, marks: np.ndarray) -> np.ndarray:
+    """Over the last axis. `marks` counts the true and the predicted. A label with neither has no F1."""
+    return (2 * hits / np.maximum(1, marks)).sum(axis=-1) / np.maximum(1, np.count_nonzero(marks, axis=-1))
+
+
+def _parts_of_roc_auc(truth: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """A number for each example, whose mean is the mean area and varies as that does (DeLong et al., 1988)."""
+    from scipy.stats import rankdata
+
+    ranked, parts = np.flatnonzero(truth.any(axis=0) & ~truth.all(axis=0)), np.zeros(len(truth))
+    for label in ranked:
+        ranks = rankdata(scores[:, label])
+        for side, is_positive in ((truth[:, label], True), (~truth[:, label], False)):
+            beaten = (ranks[side] - rankdata(scores[side, label])) / np.count_nonzero(~side)
+            in_order = beaten if is_positive else 1 - beaten
+            parts[side] += in_order.mean() + (in_order - in_order.mean()) / side.mean()
+    return parts / max(1, len(ranked))
 
 
 def _truth(examples: Examples, rows: Sequence[int] | None = None) -> np.ndarray:

@@ -11,11 +11,11 @@ from macft.data.corrections import Correction, corrected
 from macft.data.examples import Examples
 from macft.data.reading.shapes import guess_kind
 from macft.data.reading.sources import choose_split, find_splits
-from macft.errors import MacftError, listing
+from macft.errors import MacftError, listing, suggestion
 from macft.models.base import BaseModel
 from macft.models.source import About
 from macft.notices import notice, said_once, say
-from macft.recipe import Recipe
+from macft.recipe import Recipe, Train
 from macft.tasks.classifier import Classifier, class_weights
 from macft.tasks.dpo import Preference, read_pairs
 from macft.tasks.holdout import hold_out
@@ -50,9 +50,19 @@ class Dataset:
         return duplicates, np.unique(self.valid.rows)[np.isin(self.valid.row_hashes(), hashes)]
 
 
-def prepare(
+@dataclass(frozen=True)
+class Splits:
+    """The rows as they were read, before any are held out."""
+
+    reading: Reading
+    task_name: str
+    labels: list[str] | None
+    parts: list[Examples]
+
+
+def read_data(
     recipe: Recipe, model: BaseModel, existing_labels: list[str] | None, today: datetime.date | None
-) -> Dataset:
+) -> Splits:
     """`existing_labels` are those of a head that training may continue from."""
     setting = recipe.data.valid
     sources = [choose_split(splits := find_splits(recipe.data.train), "train")]
@@ -72,11 +82,16 @@ def prepare(
             "The tokenizer's end token is a chat marker that this base model never learned. "
             f"Its end token is {model.tokenizer.eos_text} instead, which is saved with the adapter."
         )
-    train, valid = parts[0], parts[1] if len(parts) > 1 else None
-    if valid is None and keyword != "none":
-        train, valid = hold_out(train, None if keyword else setting, recipe.seed)
+    return Splits(reading, name, labels, parts)
 
-    dataset = Dataset(name, _task(recipe, name, labels, train, valid), train, valid, labels, reading)
+
+def prepare(recipe: Recipe, splits: Splits) -> Dataset:
+    name, labels, (train, *given), setting = splits.task_name, splits.labels, splits.parts, recipe.data.valid
+    valid = given[0] if given else None
+    if valid is None and setting != "none":
+        train, valid = hold_out(train, None if setting == "auto" else setting, recipe.seed)
+    dataset = Dataset(name, _task(recipe, name, labels, train, valid), train, valid, labels, splits.reading)
+    _check_measures(recipe.train, dataset)
     _announce(dataset, inferred=recipe.task == "auto")
     return dataset
 
@@ -140,6 +155,25 @@ def _task(recipe: Recipe, name: str, labels: list[str] | None, train: Examples, 
         return Preference(settings.beta) if name == "dpo" else Supervised()
     weights = class_weights(settings.class_weights, labels, train, name == "classify")
     return Classifier(labels, name == "classify", 0.5 if settings.threshold == "auto" else settings.threshold, weights)
+
+
+def _check_measures(settings: Train, dataset: Dataset) -> None:
+    has_scorer = settings.score != "none"
+    if has_scorer and dataset.labels:
+        raise MacftError(
+            "train.score is for generated answers. A classifier is chosen by train.best_by, such as macro_f1."
+        )
+    if has_scorer and not dataset.reading.template:
+        raise MacftError("train.score needs rows with a prompt and an answer, and these are plain text.")
+    names = [*dataset.task.measure_names, *["score"] * has_scorer]
+    if settings.best_by not in ("auto", *names):
+        hint = " Set train.score." if settings.best_by == "score" else suggestion(settings.best_by, names)
+        raise MacftError(f"train.best_by cannot be {settings.best_by[:40]}. This run has {listing(names)}.{hint}")
+    if dataset.valid is None and (has_scorer or settings.best_by not in ("auto", "loss")):
+        raise MacftError(f"train.{'score' if has_scorer else 'best_by'} needs validation data.")
+    truth = dataset.valid.labels.sum(axis=0) if dataset.valid and dataset.valid.labels is not None else np.zeros(0)
+    if settings.best_by == "roc_auc" and not ((truth > 0) & (truth < len(dataset.valid or ()))).any():
+        raise MacftError("train.best_by=roc_auc needs a label that some validation rows have, and others do not.")
 
 
 def _announce(dataset: Dataset, inferred: bool) -> None:

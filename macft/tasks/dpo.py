@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +14,7 @@ from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import pair_shape
 from macft.models.tokenizer import Tokenizer
+from macft.tasks.measures import Jackknife
 from macft.tasks.reading import Reading
 from macft.tasks.sft import whole_text
 from macft.tasks.task import sequence_sums, trained_tokens
@@ -22,6 +24,7 @@ from macft.tasks.task import sequence_sums, trained_tokens
 class Preference:
     beta: float
     shift = result_width = 1
+    measure_names, main_measure = ("loss", "reward_accuracy", "reward_margin"), "reward_accuracy"
 
     def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> Preferences:
         targets = trained_tokens(examples, part)
@@ -38,13 +41,19 @@ class Preference:
         return sequence_sums(examples, part, scores) @ np.array([[1.0], [-1.0]])
 
     def metrics(self, examples: Examples, results: np.ndarray) -> dict[str, float]:
+        return {name: float(values.mean()) for name, values in self._by_pair(examples, results).items()}
+
+    def replicates(self, examples: Examples, results: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
+        return {name: jackknife.means(values) for name, values in self._by_pair(examples, results).items()}
+
+    def of_each(self, examples: Examples, results: np.ndarray) -> list[dict[str, Any]]:
+        columns = self._by_pair(examples, results)
+        return [dict(zip(columns, row)) for row in np.column_stack(list(columns.values())).tolist()]
+
+    def _by_pair(self, examples: Examples, results: np.ndarray) -> dict[str, np.ndarray]:
         assert examples.reference is not None
         margins = self.beta * (results[:, 0] - examples.reference)
-        return {
-            "loss": float(np.logaddexp(0, -margins).mean()),
-            "reward_accuracy": float((margins > 0).mean()),
-            "reward_margin": float(margins.mean()),
-        }
+        return {"loss": np.logaddexp(0, -margins), "reward_accuracy": margins > 0, "reward_margin": margins}
 
 
 def read_pairs(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:

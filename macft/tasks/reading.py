@@ -20,7 +20,7 @@ from macft.data.reading.shapes import sample_of
 from macft.data.reading.sources import read_rows
 from macft.errors import MacftError, listing
 from macft.models.base import BaseModel
-from macft.notices import notice
+from macft.notices import notice, quiet
 from macft.recipe import Data
 
 Item = TypeVar("Item")
@@ -69,6 +69,7 @@ class Reading:
     needed_lengths: list[int] = field(default_factory=list)
     """For each row that was skipped as too long, the length at which it would fit."""
     _unused_in_row: set[str] = field(default_factory=set)
+    _sources: list[list[Any]] = field(default_factory=list)
     _lines: array = field(default_factory=lambda: array("q"))
     _files: list[tuple[int, str]] = field(default_factory=list)
 
@@ -98,7 +99,14 @@ class Reading:
             raise MacftError(
                 f"{listing(part if isinstance(part, Path) else 'The table' for part in parts)} has no rows."
             )
+        self._sources.append(parts)
         return sample, sample if is_all else read_rows(parts, self.settings)
+
+    def rows_again(self, numbers: Iterable[int]) -> dict[int, Row]:
+        """Only their tokens were kept."""
+        wanted, rows = set(numbers), (row for parts in self._sources for row in read_rows(parts, self.settings))
+        with quiet(True):
+            return {number: row for number, row in enumerate(islice(rows, max(wanted) + 1)) if number in wanted}
 
     def in_groups(
         self, rows: Iterable[Row], read: Callable[[Row], tuple[Item, int]]

@@ -19,6 +19,7 @@ from macft.data.reading.rows import BadRow, Row, SkipRow
 from macft.data.reading.shapes import Shape, supervised_shapes
 from macft.errors import MacftError
 from macft.models.tokenizer import Tokenizer
+from macft.tasks.measures import Jackknife
 from macft.tasks.reading import Reading
 from macft.tasks.task import sequence_sums, trained_tokens
 
@@ -28,6 +29,7 @@ _ROWS_AHEAD = 64
 
 class Supervised:
     shift = result_width = 1
+    measure_names, main_measure = ("loss", "perplexity"), "loss"
 
     def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> NextTokens:
         targets = np.concatenate(trained_tokens(examples, part))
@@ -40,6 +42,17 @@ class Supervised:
     def metrics(self, examples: Examples, results: np.ndarray) -> dict[str, float]:
         loss = float(-results.sum() / np.count_nonzero(examples.trained))
         return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+
+    def replicates(self, examples: Examples, results: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
+        losses = jackknife.means(-results[:, 0], _trained_counts(examples))
+        return {"loss": losses, "perplexity": np.exp(np.minimum(losses, 700))}
+
+    def of_each(self, examples: Examples, results: np.ndarray) -> list[dict[str, Any]]:
+        return [{"loss": loss} for loss in (-results[:, 0] / _trained_counts(examples)).tolist()]
+
+
+def _trained_counts(examples: Examples) -> np.ndarray:
+    return np.add.reduceat(examples.trained, examples.offsets[:-1], dtype=np.int64)
 
 
 def read_supervised(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:

@@ -1,12 +1,13 @@
 """What the loop needs from a task."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
 from macft.data.batching.objectives import Objective
 from macft.data.examples import Examples
+from macft.tasks.measures import Jackknife, Measures, measures_of
 
 
 class Task(Protocol):
@@ -18,6 +19,13 @@ class Task(Protocol):
     def result_width(self) -> int:
         """How many numbers `results` gives for an example."""
 
+    @property
+    def measure_names(self) -> tuple[str, ...]:
+        """The keys of `metrics`."""
+
+    @property
+    def main_measure(self) -> str: ...
+
     def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> Objective:
         """The loss of `part`, weighted as its share of `step`, over `size` picked positions."""
 
@@ -25,6 +33,19 @@ class Task(Protocol):
         """One row for each example, from a backend's scores at the picked positions."""
 
     def metrics(self, examples: Examples, results: np.ndarray) -> dict[str, float]: ...
+
+    def replicates(self, examples: Examples, results: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
+        """The same, without each group of rows."""
+
+    def of_each(self, examples: Examples, results: np.ndarray) -> list[dict[str, Any]]:
+        """What there is to say of each example."""
+
+
+def measured(task: Task, examples: Examples, results: np.ndarray, metrics: dict[str, float]) -> Measures:
+    if not np.isfinite(results).all():
+        return {}
+    jackknife = Jackknife(examples.rows)
+    return measures_of(metrics, task.replicates(examples, results, jackknife), jackknife.rows)
 
 
 def trained_tokens(examples: Examples, part: Sequence[int]) -> list[np.ndarray]:

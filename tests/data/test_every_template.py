@@ -14,7 +14,7 @@ from macft.data.chat.spelling import spelled
 from macft.errors import MacftError
 from macft.models.base import open_model
 from macft.recipe_files import load_recipe
-from macft.tasks.dataset import prepare
+from macft.tasks.dataset import prepare, read_data
 from tests.support import templates, tiny
 
 
@@ -133,7 +133,7 @@ def check_pair(model, path, kind):
     settings = {"model": model.name, "data.chat_template": path, "data.valid": "none"}
     recipe = load_recipe(settings | {"data.train": [{"messages": given, "tools": tools}]})
     try:
-        dataset = prepare(recipe, model, None, None)
+        dataset = prepare(recipe, read_data(recipe, model, None, None))
     except MacftError as error:
         assert re.search(r"data\.(chat_template|template_options)", str(error)), error
         return False

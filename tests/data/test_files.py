@@ -254,7 +254,7 @@ def test_a_file_past_the_size_limit_is_not_opened(look, tmp_path):
 @pytest.mark.parametrize("name", [*SAVED_TABLES, *SAVED_CHATS])
 def test_damaged_files_give_rows_or_a_clear_error(name, llama, tmp_path):
     from macft.models.base import open_model
-    from macft.tasks.dataset import prepare
+    from macft.tasks.dataset import prepare, read_data
 
     whole, chance, model = (SAVED_TABLES | SAVED_CHATS)[name], random.Random(name), open_model(str(llama))
     for _ in range(25):
@@ -266,6 +266,7 @@ def test_damaged_files_give_rows_or_a_clear_error(name, llama, tmp_path):
             )
         (tmp_path / name).write_bytes(content)
         try:
-            assert len(prepare(load_recipe({"model": llama, "data.train": tmp_path / name}), model, None, None).train)
+            recipe = load_recipe({"model": llama, "data.train": tmp_path / name})
+            assert len(prepare(recipe, read_data(recipe, model, None, None)).train)
         except macft.MacftError as error:
             assert 10 < len(str(error)) < 1000

@@ -173,7 +173,7 @@ def test_a_text_past_the_models_context_is_cut_and_keeps_its_frame(look, tiny_mo
 def test_rows_of_any_json_give_examples_or_a_clear_error(llama):
     from macft.models.base import open_model
     from macft.recipe_files import load_recipe
-    from macft.tasks.dataset import prepare
+    from macft.tasks.dataset import prepare, read_data
 
     chance, model = random.Random(0), open_model(str(llama))
     call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}
@@ -201,14 +201,8 @@ def test_rows_of_any_json_give_examples_or_a_clear_error(llama):
         row = chance.choice(seeds)
         rows = chance.sample([row, {key: damaged(value) for key, value in row.items()}], 2)
         try:
-            assert len(
-                prepare(
-                    load_recipe({"model": llama, "data.train": rows, "data.chat_template": "plain-tools"}),
-                    model,
-                    None,
-                    None,
-                ).train
-            )
+            recipe = load_recipe({"model": llama, "data.train": rows, "data.chat_template": "plain-tools"})
+            assert len(prepare(recipe, read_data(recipe, model, None, None)).train)
         except macft.MacftError as error:
             assert 10 < len(str(error)) < 1000
 

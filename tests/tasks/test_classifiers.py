@@ -122,7 +122,7 @@ def test_metrics_equal_scikit_learns_also_where_a_label_never_occurs(seed):
         {
             "loss": torch.nn.BCEWithLogitsLoss()(torch.tensor(logits), torch.tensor(truth).double()).item(),
             "micro_f1": metrics.f1_score(truth, logits > 0, average="micro"),
-            "macro_f1": metrics.f1_score(truth, logits > 0, average="macro"),
+            "macro_f1": metrics.f1_score(truth, logits > 0, average="macro", zero_division=np.nan),
             "roc_auc": metrics.roc_auc_score(truth[:, :4], logits[:, :4]),
             "hamming_loss": metrics.hamming_loss(truth, logits > 0),
         }

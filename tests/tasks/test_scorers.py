@@ -1,0 +1,82 @@
+"""Each scorer's right value."""
+
+import numpy as np
+import pytest
+
+from macft import MacftError
+from macft.data.reading.rows import Row
+from macft.tasks.scorers import open_scorer
+
+ROW = Row("rows.csv", 7, {"city": "Oslo", "tags": ["a"]})
+
+
+@pytest.mark.parametrize(
+    ("name", "answer", "expected", "score"),
+    [
+        ("exact", " Oslo\n", "Oslo", 1),
+        ("exact", "oslo", "Oslo", 0),
+        ("exact", "cafe\u0301", "café", 1),
+        ("contains", "It is OSLO, I think.", "Oslo", 1),
+        ("contains", "Os", "Oslo", 0),
+        ("contains", "", "Oslo", 0),
+        ("number", "3 boxes make $1,200.50.", "#### 1200.5", 1),
+        ("number", "It is 18.", "18", 1),
+        ("number", "10-3", "3", 1),
+        ("number", "so −4", "-4", 1),
+        ("number", "-$4", "4", 0),
+        ("number", "1,2,3", "3", 1),
+        ("number", "about .5", "0.50", 1),
+        ("number", "12345678901234567891", "12345678901234567890", 0),
+        ("number", "none", "0", 0),
+        ("json", '```json\n{"b": [1.0], "a": null}\n```', '{"a":null,"b":[1]}', 1),
+        ("json", '{"a": true}', '{"a": 1}', 0),
+        ("json", '{"a": "1"}', '{"a": 1}', 0),
+        ("json", "{", "null", 0),
+        ("json", "null", "null", 1),
+        ("json", "[" * 100_000, "[]", 0),
+        ("f1", "The sea, the SEA!", "the sea", 2 / 3),
+        ("f1", "东京很大", "东京", 2 / 3),
+        ("f1", "नमस्ते दुनिया", "नमस्ते", 2 / 3),
+        ("F1", "", "sea", 0),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_a_scorer_compares_with_the_rows_own_answer(name, answer, expected, score):
+    assert open_scorer(name)(answer, expected, None) == pytest.approx(score)
+
+
+def test_a_function_gets_the_answer_and_a_copy_of_the_row(tmp_path):
+    (tmp_path / "my checks.py").write_text(
+        "def has(answer, row):\n    row['tags'].clear()\n    return row['city'] in answer\n"
+    )
+    assert open_scorer("my checks.py:has")("In Oslo", None, ROW) == 1 and ROW.fields["tags"] == ["a"]
+    assert open_scorer(lambda *_: np.float32(2.5))("", None, ROW) == 2.5
+    assert [path.name for path in tmp_path.iterdir()] == ["my checks.py"]
+
+
+@pytest.mark.parametrize("result", [None, "1", float("nan"), float("inf"), [1], KeyError("town")], ids=repr)
+def test_a_function_that_fails_names_the_row(result):
+    def check(answer, row):
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    with pytest.raises(MacftError, match=r"rows\.csv, line 7: the scorer check (gave|raised KeyError)"):
+        open_scorer(check)("", None, ROW)
+
+
+@pytest.mark.parametrize(
+    ("name", "phrase"),
+    [
+        ("exakt", "Did you mean exact"),
+        ("a.py", "FILE.py:NAME"),
+        ("b.py:f", "no file"),
+        ("a.py:chek", "Did you mean check"),
+        ("bad.py:f", "SyntaxError"),
+    ],
+)
+def test_a_scorer_that_is_not_there_is_refused(name, phrase, tmp_path):
+    (tmp_path / "a.py").write_text("def check(answer, row): return 1")
+    (tmp_path / "bad.py").write_text("def f(:")
+    with pytest.raises(MacftError, match=phrase):
+        open_scorer(name)
