@@ -3,9 +3,13 @@
 import logging
 import re
 import sys
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from typing import TypeVar
 
+Item = TypeVar("Item")
+SECONDS_BETWEEN_LINES = 30
 _CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -30,6 +34,24 @@ def say(message: str) -> None:
 def notice(message: str) -> None:
     """Reports something that macft decided, changed or left out."""
     logger.warning(printable(message))
+
+
+def tracked(items: Iterable[Item], total: int, title: str) -> Iterator[Item]:
+    """Shows how many have come: as a bar in a terminal, and as a line now and then in a log."""
+    if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
+        from rich.console import Console
+        from rich.progress import MofNCompleteColumn, Progress
+
+        columns = *Progress.get_default_columns(), MofNCompleteColumn()
+        with Progress(*columns, console=Console(stderr=True), redirect_stdout=False) as bar:
+            yield from bar.track(items, total, description=title)
+        return
+    shown_at = time.monotonic()
+    for number, item in enumerate(items, 1):
+        if number == total or time.monotonic() - shown_at > SECONDS_BETWEEN_LINES:
+            shown_at = time.monotonic()
+            say(f"{title}: {number:,}/{total:,}")
+        yield item
 
 
 def printable(text: str) -> str:

@@ -9,37 +9,51 @@ from typing import Any
 
 import numpy as np
 
+from macft.backends.sampling import Sampling
 from macft.data.examples import Examples
+from macft.errors import MacftError
 from macft.inference.embedding import embed, find_word
+from macft.inference.generation import Generator, not_finite
 from macft.inference.inputs import Texts
 from macft.inference.runner import Runner
 from macft.tasks.classifier import Classifier
 
+CUT_SHORT, _COMPARED_ANSWERS = " […]", 3
 _TEXTS_SEARCHED, _MOST_WORDS, _CONTEXTS_PER_WORD, _CONTEXT_CHARACTERS = 500, 60, 3, 120
 
 
+def spread_over(examples: Examples, count: int) -> list[int]:
+    return list(np.unique(np.linspace(0, len(examples) - 1, count).astype(int)).tolist())
+
+
 def answers(
-    runner: Runner, examples: Examples, count: int, max_tokens: int, seconds: float = math.inf
+    runner: Runner, examples: Examples, indices: Sequence[int], max_tokens: int, seconds: float = math.inf
 ) -> list[dict[str, str]]:
-    """Each answer is cut short once it has had its share of `seconds`."""
-    decode, found = runner.source.model.tokenizer.decode, []
+    """To each example's first prompt. Any that is unfinished after `max_tokens` or its share of `seconds` is marked."""
+    decode, replies, found = runner.source.model.tokenizer.decode, runner.replies, []
     prompts: list[list[int]] = []
-    for index in np.unique(np.linspace(0, len(examples) - 1, count).astype(int)):
+    for index in indices:
         span = examples.spans(index)[0]
         tokens, trained = examples.tokens[span].tolist(), examples.trained[span]
         start = int(trained.argmax()) if runner.template else max(1, min(len(tokens) // 2, 64))
         end = start + int(np.append(trained[start:], False).argmin())
-        prompts.append(tokens[:start])
-        found.append({"prompt": decode(tokens[:start]), "expected": decode(tokens[start:end], markers=False)})
+        prompts.append(prompt := tokens[:start])
+        found.append(
+            {"prompt": replies.last_question(prompt), "expected": replies.plain(prompt, decode(tokens[start:end]))}
+        )
 
     def write(side: str) -> None:
-        for entry, prompt in zip(found, prompts):
-            deadline, entry[side] = time.monotonic() + seconds / (2 * len(found)), ""
-            for piece in runner.answer(prompt, max_tokens):
-                entry[side] += piece
-                if time.monotonic() > deadline:
-                    entry[side] += " […]"
-                    break
+        generator, deadline = Generator(runner.engine), time.monotonic() + seconds / 2
+        begun = [runner.answer(prompt, Sampling(max_tokens)) for prompt in prompts]
+        for answer in begun:
+            generator.add(answer)
+        while generator and time.monotonic() < deadline:
+            generator.step()
+        for entry, prompt, answer in zip(found, prompts, begun):
+            if answer.finish_reason == "error":
+                raise not_finite(runner.engine)
+            text = replies.plain(prompt, answer.text) or replies.read(prompt, answer.text).reasoning
+            entry[side] = text + CUT_SHORT * (answer.finish_reason != "stop")
 
     write("tuned")
     with runner.untuned(from_start=True):
@@ -47,20 +61,36 @@ def answers(
     return found
 
 
-def worst_mistakes(runner: Runner, examples: Examples, logits: np.ndarray, count: int) -> list[dict[str, Any]]:
+def worst_mistakes(runner: Runner, examples: Examples, logits: np.ndarray, count: int) -> dict[int, dict[str, Any]]:
+    """By example."""
     assert isinstance(runner.task, Classifier) and examples.labels is not None
     task, truth = runner.task, examples.labels.toarray()
     guess, losses, names = task.decide(logits), task.losses(examples, logits), np.array(task.labels)
     wrong = np.flatnonzero((guess != truth).any(axis=1))
-    return [
-        {
+    return {
+        index: {
             "text": _text(runner, examples, index),
-            "expected": names[truth[index]].tolist(),
-            "predicted": names[guess[index]].tolist(),
-            "loss": float(losses[index]),
+            "expected": ", ".join(names[truth[index]]) or "none",
+            "predicted": ", ".join(names[guess[index]]) or "none",
+            "value": float(losses[index]),
         }
-        for index in wrong[np.argsort(-losses[wrong], kind="stable")[:count]]
-    ]
+        for index in wrong[np.argsort(-losses[wrong], kind="stable")[:count]].tolist()
+    }
+
+
+def with_the_start(runner: Runner, data: str | None, words: Sequence[str], max_tokens: int) -> dict[str, Any]:
+    """What `compare` gives for one run."""
+    if not runner.source.adapter.scales:
+        raise MacftError("This is a plain model, with no adapter to compare it with.")
+    examples = runner.examples(data) if data or runner.source.held_out or not words else None
+    found: dict[str, Any] = {"base": {}, "tuned": {}, "answers": [], "drift": drift(runner, examples, words)}
+    if examples:
+        found["tuned"] = runner.scores(examples)
+        with runner.untuned(from_start=True):
+            found["base"] = runner.scores(examples)
+        if runner.source.has_lm_head:
+            found["answers"] = answers(runner, examples, spread_over(examples, _COMPARED_ANSWERS), max_tokens)
+    return found
 
 
 def drift(runner: Runner, examples: Examples | None, words: Sequence[str]) -> list[dict[str, Any]]:

@@ -22,7 +22,7 @@ from macft.errors import MacftError, first_line, listing
 from macft.files import readable
 from macft.inference.pipeline import Pipeline
 from macft.models import quantized_cache
-from macft.models.adapter import Tensors
+from macft.models.adapter import Adapter, Tensors
 from macft.models.embeddings import Embeddings
 from macft.notices import notice, say
 from macft.tasks.task import Task
@@ -58,6 +58,8 @@ class Engine:
         self.backend.configure(execution)
         self._peak = self.backend.peak_memory()
         self.scoring_tokens = execution.micro_batch_tokens
+        self.spare_bytes = 0
+        """What the weights and all else that lasts leave of the budget, for generation's cache."""
         self.kept_state: tuple[str, ...] = ("weights",)
         """The parts of the backend's state that are in use."""
 
@@ -65,11 +67,23 @@ class Engine:
     def is_whole(self) -> bool:
         return self._job.placed.is_whole
 
+    def close(self) -> None:
+        self.backend.close()
+
     def batcher(self, shift: int) -> Batcher:
         return Batcher(self.architecture, shift, self.device.takes_varlen(self.architecture))
 
-    def guarded(self, work: Callable[[], Result]) -> Result:
-        """Repeats the work with leaner settings for as long as it runs out of memory, on any rank that it needs."""
+    def use(self, adapter: Adapter) -> None:
+        """Answers with another adapter of the same base from here on."""
+        if adapter is not self._job.adapter:
+            self.backend.use(adapter)
+            self._job = replace(self._job, adapter=adapter)
+
+    def guarded(self, work: Callable[[], Result], shrink: Callable[[], bool] = lambda: False) -> Result:
+        """Repeats the work with leaner settings for as long as it runs out of memory, on any rank that it needs.
+
+        `shrink` is asked first, and says whether it has made the work itself smaller.
+        """
         while True:
             cause = None
             try:
@@ -81,6 +95,11 @@ class Engine:
             # Out here, the failed attempt's arrays are no longer held by its traceback.
             if not (gathered(self.group, bool(cause)).any() if self.is_split else cause):
                 return result
+            if shrink():
+                notice(f"Short of memory ({cause}). Repeating with fewer rows at a time; the result is the same.")
+                self.backend.configure(self.execution)  # Gives back what the allocator has kept.
+                self.backend.peak_memory()
+                continue
             self.backend.discard()
             lean = self._agreed(self._leaner(self.execution) if cause else self.execution)
             if lean is None:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +21,8 @@ class Texts:
     texts: list[str]
     words: list[str] | None = None
     """For each text, a word in it."""
+    others: list[dict[str, Any]] = field(default_factory=list)
+    """For each text of a table, its row's other cells."""
 
     def filled(self, given_instead: str) -> list[int]:
         """The places of those that are not empty. Says what the others are given."""
@@ -37,11 +39,7 @@ def read_texts(given: Any, settings: Data, trained_on: str = "auto") -> Texts:
         return Texts(
             [_text(Row("the list given", number, {"text": text}), "text") for number, text in enumerate(given, 1)]
         )
-    if settings.text_unit == "auto":
-        settings = settings.model_copy(update={"text_unit": "lines"})
-    rows = list(read_rows(choose_split(find_splits(given), "test", "valid", "train"), settings, every_row=True))
-    if not rows:
-        raise MacftError(f"{given if isinstance(given, str | os.PathLike) else 'The table'} has no rows.")
+    rows = every_row(given, settings)
     columns = columns_of(rows)
     if settings.text_column == "auto" and trained_on in columns:
         column: str | None = trained_on
@@ -53,7 +51,18 @@ def read_texts(given: Any, settings: Data, trained_on: str = "auto") -> Texts:
             f"Cannot tell which column holds the text: {listing(columns)}. Name it with data.text_column. {NO_HEADER}"
         )
     word = find_column([name for name in columns if name != column], ("word",), "text_column")
-    return Texts([_text(row, column) for row in rows], [_text(row, word) for row in rows] if word else None)
+    texts = [_text(row, column) for row in rows]
+    cells = [{name: value for name, value in row.fields.items() if name not in row.used} for row in rows]
+    return Texts(texts, [_text(row, word) for row in rows] if word else None, cells)
+
+
+def every_row(given: Any, settings: Data) -> list[Row]:
+    if settings.text_unit == "auto":
+        settings = settings.model_copy(update={"text_unit": "lines"})
+    rows = list(read_rows(choose_split(find_splits(given), "test", "valid", "train"), settings, every_row=True))
+    if not rows:
+        raise MacftError(f"{given if isinstance(given, str | os.PathLike) else 'The table'} has no rows.")
+    return rows
 
 
 def _is_file_name(text: str) -> bool:

@@ -1,6 +1,7 @@
 """Loading a source for forward passes only."""
 
 from bisect import bisect_left
+from collections.abc import Sequence
 from dataclasses import replace
 
 from macft.backends.choice import choose_device, process_bytes
@@ -21,13 +22,16 @@ _SHARE_FOR_STREAMED_WEIGHTS = 0.6
 _BYTES_PER_HIDDEN_VALUE = 32  # For a token that waits in a group.
 
 
-def load_engine(source: Source, machine: Machine) -> Engine:
+def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ()) -> Engine:
+    """`others` have the same base, and take turns with it."""
+    has_lm_head = any(own.has_lm_head for own in (source, *others))
+    adapters = sum(value.nbytes for own in (source, *others) for value in own.adapter.tensors.values())
     architecture, bits, count = source.model.architecture, source.bits, source.model.architecture.num_layers
     device = choose_device(machine).suited_to(architecture)
-    room = device.budget - process_bytes(device) - sum(value.nbytes for value in source.adapter.tensors.values())
+    room = device.budget - process_bytes(device) - adapters
 
     def needed(stream: int) -> int:
-        return weight_bytes(architecture, bits, device, source.has_lm_head, place(architecture, device, stream))
+        return weight_bytes(architecture, bits, device, has_lm_head, place(architecture, device, stream))
 
     stream = asked_to_stream(machine, count)
     # A plain model, or an adapter from elsewhere, does not say how it is to be quantized.
@@ -57,5 +61,7 @@ def load_engine(source: Source, machine: Machine) -> Engine:
         may_stream = machine.stream == "auto" and execution.stream < count and count > placement.buffers
         return streaming_more(execution, range(count)) if may_stream else None
 
-    job = Job(source.model.weights(bits), source.adapter, device, source.has_lm_head, placement=placement)
-    return Engine(job, execution, leaner, Alone())
+    job = Job(source.model.weights(bits), source.adapter, device, has_lm_head, placement=placement)
+    engine = Engine(job, execution, leaner, Alone())
+    engine.spare_bytes = room - needed(stream)
+    return engine

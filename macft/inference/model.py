@@ -1,17 +1,24 @@
 """What `macft.load` returns."""
 
-from collections.abc import Iterator
+import os
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
 from typing import Any, Self
 
 import numpy as np
 
+from macft.backends.sampling import Sampling
 from macft.data.examples import ExampleBuilder
 from macft.errors import MacftError
-from macft.inference import embedding
+from macft.inference import embedding, evaluation
+from macft.inference.answers import in_order, streamed
 from macft.inference.runner import Prompt, Runner
+from macft.notices import said_once
 from macft.tasks.classifier import Classifier
 from macft.tasks.labelled import pooled_texts
+from macft.tasks.scorers import RowFunction, open_scorer
+
+Stop = str | Sequence[str]
 
 
 class Model:
@@ -21,20 +28,36 @@ class Model:
         self._runner = runner
 
     def generate(
-        self, prompt: Prompt, *, max_tokens: int = 256, temperature: float = 0.0, seed: int | None = None
-    ) -> str:
+        self, prompt: Prompt, *, max_tokens: int = 256, temperature: float = 0.0, seed: int | None = None,
+        top_p: float = 1.0, top_k: int = 0, stop: Stop = (), tools: Any = None,
+    ) -> str:  # fmt: skip
         """Answers a text or a list of messages. A temperature of 0 always takes the likeliest token."""
-        return "".join(self.stream(prompt, max_tokens=max_tokens, temperature=temperature, seed=seed))
+        return "".join(self._stream(prompt, _sampling(max_tokens, temperature, seed, top_p, top_k, stop), tools))
 
     def stream(
-        self, prompt: Prompt, *, max_tokens: int = 256, temperature: float = 0.0, seed: int | None = None
-    ) -> Iterator[str]:
+        self, prompt: Prompt, *, max_tokens: int = 256, temperature: float = 0.0, seed: int | None = None,
+        top_p: float = 1.0, top_k: int = 0, stop: Stop = (), tools: Any = None,
+    ) -> Iterator[str]:  # fmt: skip
         """`generate`, piece by piece."""
-        if not self._runner.source.has_lm_head:
-            raise MacftError("This model classifies, and does not write. Use predict.")
-        if max_tokens < 1 or not temperature >= 0 or (seed or 0) < 0:
-            raise MacftError("max_tokens must be at least 1, and temperature and seed at least 0.")
-        return self._runner.answer(self._runner.prompt_tokens(prompt), max_tokens, temperature, seed)
+        return self._stream(prompt, _sampling(max_tokens, temperature, seed, top_p, top_k, stop), tools)
+
+    def generate_all(
+        self, prompts: Iterable[Prompt], *, max_tokens: int = 256, temperature: float = 0.0, seed: int | None = None,
+        top_p: float = 1.0, top_k: int = 0, stop: Stop = (), tools: Any = None,
+    ) -> list[str]:  # fmt: skip
+        """What `generate` gives for each prompt, computed in batches."""
+        runner, sampling = self._runner, _sampling(max_tokens, temperature, seed, top_p, top_k, stop)
+        runner.require_lm_head()
+        if isinstance(prompts, str | os.PathLike):
+            raise MacftError("generate_all takes a list of prompts. For a single one, use generate.")
+        answers = []
+        with said_once():
+            for number, prompt in enumerate(prompts, 1):
+                try:
+                    answers.append(runner.answer(runner.prompt_tokens(prompt, tools), sampling))
+                except MacftError as error:
+                    raise MacftError(f"Prompt {number}: {error}") from None
+        return [answer.text for answer in in_order(runner.engine, answers)] if answers else []
 
     def predict(self, texts: Any) -> list[dict[str, Any]]:
         """For each text, its `label` (or `labels`) and the `scores` of all labels. An empty text has None for these."""
@@ -70,9 +93,12 @@ class Model:
         reading.announce()
         return vectors
 
-    def evaluate(self, data: Any = None) -> dict[str, Any]:
-        """Scores a file or rows, or by default the rows that the run held out."""
-        return self._runner.scores(self._runner.examples(data))
+    def evaluate(
+        self, data: Any = None, *, score: str | RowFunction | None = None, max_tokens: int = 256, tuned: bool = True
+    ) -> dict[str, Any]:
+        """Scores a file or rows, or by default the rows that the run held out. With `score`, also their answers."""
+        scorer = None if score is None else open_scorer(score)
+        return evaluation.evaluate(self._runner, data, scorer, Sampling(max_tokens).max_tokens, not tuned)
 
     def close(self) -> None:
         """Frees the weights."""
@@ -83,3 +109,13 @@ class Model:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    def _stream(self, prompt: Prompt, sampling: Sampling, tools: Any) -> Iterator[str]:
+        runner = self._runner
+        runner.require_lm_head()
+        answer = runner.answer(runner.prompt_tokens(prompt, tools), sampling)
+        return streamed(runner.engine, answer)
+
+
+def _sampling(max_tokens: int, temperature: float, seed: int | None, top_p: float, top_k: int, stop: Stop) -> Sampling:
+    return Sampling(max_tokens, temperature, seed, top_p, top_k, (stop,) if isinstance(stop, str) else tuple(stop))

@@ -1,34 +1,38 @@
 """A source that is ready to run: its engine, its chat template, and its way of reading data."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from macft.backends.sampling import Sampling
 from macft.data.chat.chat_template import ChatTemplate
 from macft.data.chat.chat_turns import render_prompt
-from macft.data.chat.conversations import read_conversation
+from macft.data.chat.conversations import Conversation, read_conversation
+from macft.data.chat.replies import Replies
 from macft.data.chat.template_choice import TemplateChoice
 from macft.data.chat.template_options import with_options
 from macft.data.examples import Examples
-from macft.data.reading.rows import BadRow, SkipRow, as_text
+from macft.data.reading.rows import BadRow, Row, SkipRow, as_text
 from macft.data.reading.sources import choose_split, find_splits, local_files
 from macft.errors import MacftError
-from macft.inference import generation
+from macft.inference.answers import Answer, in_order
 from macft.inference.engine import Engine
-from macft.inference.inputs import Texts, read_texts
+from macft.inference.generation import check_prompt, not_finite
+from macft.inference.inputs import Texts, every_row, read_texts
 from macft.inference.loading import load_engine
 from macft.models.adapter import B
-from macft.models.source import START, Source
+from macft.models.source import START, VALID_ROWS, Source
 from macft.models.tensor_files import read_tensors
 from macft.notices import notice
 from macft.recipe import Data, Machine
 from macft.tasks.classifier import Classifier
 from macft.tasks.dataset import read_splits, task_for
+from macft.tasks.questions import load_rows
 from macft.tasks.reading import Reading
 
 Prompt = str | list[dict[str, Any]]
@@ -48,7 +52,7 @@ class Runner:
 
     def close(self) -> None:
         if self._engine:
-            self._engine.backend.close()
+            self._engine.close()
             self._engine = None
 
     @cached_property
@@ -63,46 +67,73 @@ class Runner:
         choice.announce()
         return choice.template
 
-    def prompt_tokens(self, prompt: Prompt) -> list[int]:
-        tokenizer = self.source.model.tokenizer
+    @cached_property
+    def replies(self) -> Replies:
+        return Replies(self.source.model.tokenizer, self.template)
+
+    def prompt_tokens(self, prompt: Prompt, tools: Any = None) -> list[int]:
         try:
-            if self.template:
-                chat = read_conversation(prompt)
-                if chat.unused:
-                    notice(f"Not used: {'; '.join(sorted(chat.unused)[:12])}.")
-                return render_prompt(self.template, chat.messages)
-            if not isinstance(prompt, str):
-                raise MacftError("This model continues plain text, and has no chat template. Give it a text.")
-            return tokenizer.frame[0] + tokenizer.encode([as_text(prompt, "prompt")])[0] or [tokenizer.eos]
+            if not self.template and isinstance(prompt, str) and not tools:
+                return self.text_tokens(prompt)
+            chat = read_conversation(prompt, tools=tools)
+            if chat.unused:
+                notice(f"Not used: {'; '.join(sorted(chat.unused)[:12])}.")
+            return self.chat_tokens(chat)
         except (SkipRow, BadRow) as problem:
             raise MacftError(f"Cannot use this prompt: {problem}.") from None
 
-    def answer(
-        self, prompt: list[int], max_tokens: int, temperature: float = 0.0, seed: int | None = None
-    ) -> Iterator[str]:
+    def text_tokens(self, text: str) -> list[int]:
         tokenizer = self.source.model.tokenizer
-        stops = self.template.stops if self.template else tokenizer.model_stops
-        tokens = generation.sample_tokens(self.engine, prompt, stops, max_tokens, temperature, seed)
-        for index, piece in enumerate(generation.as_text(tokenizer, prompt, tokens)):
-            yield piece.lstrip(" ") if self.template and not index else piece
+        return tokenizer.frame[0] + tokenizer.encode([as_text(text, "prompt")])[0] or [tokenizer.eos]
+
+    def chat_tokens(self, chat: Conversation) -> list[int]:
+        if not self.template:
+            raise MacftError("This model continues plain text, and has no chat template. Give it a text.")
+        if not chat.messages:
+            raise SkipRow("it has no messages")
+        return render_prompt(self.template, chat.messages, chat.tools)
+
+    def answer(self, prompt: Sequence[int], sampling: Sampling) -> Answer:
+        """Not yet begun."""
+        check_prompt(self.source.model.architecture, len(prompt))
+        return Answer(prompt, self.stops, sampling, self.source.model.tokenizer, self.template is not None)
+
+    def answers(self, prompts: Iterable[Sequence[int]], sampling: Sampling) -> Iterator[Answer]:
+        return in_order(self.engine, (self.answer(prompt, sampling) for prompt in prompts))
+
+    @property
+    def stops(self) -> set[int]:
+        return self.template.stops if self.template else self.source.model.tokenizer.model_stops
+
+    def require_lm_head(self) -> None:
+        if not self.source.has_lm_head:
+            raise MacftError("This model classifies, and does not write. Use predict.")
 
     def inputs(self, data: Any = None) -> list[Path]:
         """The files that a command on this data reads."""
         return [*self.source.files, *local_files(data), *local_files(self._data.get("chat_template"))]
 
     def reading(self, *inherited: str) -> Reading:
-        return Reading(self.source.model, self._settings("max_length", *inherited))
+        return Reading(self.source.model, self.data_settings("max_length", *inherited))
 
     def texts(self, given: Any) -> Texts:
-        return read_texts(given, self._settings(), self.source.about.recipe.get("data.text_column", "auto"))
+        return read_texts(given, self.data_settings(), self.source.about.recipe.get("data.text_column", "auto"))
+
+    def rows(self, given: Any) -> list[Row]:
+        return every_row(given, self.data_settings(*["header"] * (self.source.about.recipe.get("data.header") == 0)))
 
     def examples(self, data: Any) -> Examples:
         """To score: the given data, or else the rows that the run held out."""
+        return self.examples_and_rows(data)[0]
+
+    def examples_and_rows(self, data: Any) -> tuple[Examples, Callable[[], dict[int, Row]]]:
+        """The second gives their rows by number. Not every run has stored those."""
         about = self.source.about
         if data is None:
             if self.source.held_out is None:
                 raise MacftError("No held-out rows are stored here. Name the data to score, with --data FILE.")
-            return Examples.load(self.source.held_out)
+            stored = self.source.held_out.with_name(VALID_ROWS)
+            return Examples.load(self.source.held_out), lambda: load_rows(stored) if stored.is_file() else {}
         # Columns that were named by number need a table with no header.
         reading = self.reading(*_COLUMN_KEYS, *["header"] * (about.recipe.get("data.header") == 0))
         reading.template = self.template if self.source.has_lm_head else None
@@ -116,10 +147,10 @@ class Runner:
         if name != about.task:
             raise MacftError(f"This is data for {name}, and the model was not trained for that.")
         reading.announce()
-        if name != "dpo":
-            return examples
-        with self.untuned(from_start=True):
-            return replace(examples, reference=self.results(examples)[:, 0])
+        if name == "dpo":
+            with self.untuned(from_start=True):
+                examples = replace(examples, reference=self.results(examples)[:, 0])
+        return examples, partial(reading.rows_again, examples.rows.tolist())
 
     def results(self, examples: Examples) -> np.ndarray:
         return self.finite(self.engine.results(self.task, examples))
@@ -147,10 +178,10 @@ class Runner:
 
     def finite(self, values: np.ndarray) -> np.ndarray:
         if not np.isfinite(values).all():
-            raise generation.not_finite(self.engine)
+            raise not_finite(self.engine)
         return values
 
-    def _settings(self, *inherited: str) -> Data:
+    def data_settings(self, *inherited: str) -> Data:
         about = self.source.about
         trained = {key: about.recipe[f"data.{key}"] for key in inherited if f"data.{key}" in about.recipe}
         return Data(**{"train": "", "labels": about.labels or "auto", **trained, **self._data})

@@ -14,11 +14,11 @@ from macft.models.identity import BaseRecord, as_fingerprinted, as_recorded
 from macft.models.tokenizer import has_tokenizer
 from macft.models.weights import choose_bits
 from macft.notices import notice
-from macft.ownership.records import ABOUT, RUN, changed_files
+from macft.ownership.records import ABOUT, EXTENDED, RUN, changed_files
 from macft.ownership.run_outputs import checkpoint_folders
 
 FORMAT = 1
-VALID, START = "valid.safetensors", "start.safetensors"
+VALID, VALID_ROWS, START = "valid.safetensors", "held-out.jsonl", "start.safetensors"
 _READ_SUFFIXES = (".json", ".safetensors", ".txt", ".model", ".jinja")
 
 
@@ -60,7 +60,7 @@ class Source:
         """What it is made of, which no output may replace."""
         folders = [folder for folder in (self.model.files.folder, self.folder, self.run) if folder]
         found = [path for folder in folders for path in folder.iterdir() if path.suffix in _READ_SUFFIXES]
-        return found + ([self.run / "metrics.jsonl", self.run / "recipe.yaml"] if self.run else [])
+        return found + ([self.run / name for name in ("metrics.jsonl", "recipe.yaml", VALID_ROWS)] if self.run else [])
 
     @property
     def has_lm_head(self) -> bool:
@@ -119,9 +119,15 @@ def has_result(run: Path) -> bool:
 
 
 def _result_of(run: Path) -> Path:
+    record = read_json(run / RUN)
     if has_result(run):
+        if EXTENDED in record and "result" not in record:
+            notice(f"The extension of the run in {run} is unfinished. Using the adapter that it has.")
         return run / "adapter"
-    saved = next((folder for folder in checkpoint_folders(run) if not changed_files(folder)), None)
+    # A kill may fall between removing an extended run's adapter and putting the new one in its place.
+    earlier = [f"step-{own['kept_step']}" for own in record.get(EXTENDED, [])[-1:]]
+    folders = sorted(checkpoint_folders(run), key=lambda folder: folder.name not in earlier)
+    saved = next((folder for folder in folders if not changed_files(folder)), None)
     if not saved:
         raise MacftError(f"The run in {run} has no whole checkpoint yet. Run its train command again.")
     notice(f"The run in {run} is unfinished. Using its checkpoint {saved.name}.")

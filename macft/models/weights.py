@@ -58,6 +58,8 @@ class Weights:
         self.name, self._tensors = name, tensors
         self.bits: int | None = None
         self._cached: dict[tuple[int | None, int], dict[str, InFile]] = {}
+        self._kept: dict[tuple[int | None, int], dict[str, np.ndarray]] = {}
+        self._keeps = False
         self.architecture = replace(architecture, headers=lambda: tensors)
         assert self.architecture.checkpoint
         self.stored: dict[str, StoredWeight] = dict(self.architecture.checkpoint.weights)
@@ -86,6 +88,10 @@ class Weights:
         view = copy.copy(self)
         view.bits = None if self.architecture.stored_bits else bits
         return view
+
+    def keep_quantized(self) -> None:
+        """For later runs on this model, where it is too small for the cache on disk."""
+        self._keeps = True
 
     def __contains__(self, name: str) -> bool:
         return name in self.stored
@@ -192,7 +198,11 @@ class Weights:
     def _quantized_matrices(self, index: int) -> dict[str, Quantized]:
         assert self.bits
         compute = partial(self._quantize, index)
-        tensors = quantized_cache.fetch(self._cache_folder(), index, compute) if self.is_worth_caching else compute()
+        if self.is_worth_caching:
+            tensors = quantized_cache.fetch(self._cache_folder(), index, compute)
+        else:
+            tensors = self._kept.get((self.bits, index)) or compute()
+            self._kept |= {(self.bits, index): tensors} if self._keeps else {}
         return {
             f"{path}.weight": Quantized(
                 tensors[f"{path}.weight"], tensors[f"{path}.scales"], tensors[f"{path}.biases"], self.bits

@@ -12,7 +12,7 @@ from macft.checksums import checksum, file_checksum
 from macft.errors import MacftError
 from macft.files import read_json, write_json
 
-ABOUT, RUN, FILES = "macft.json", "run.json", "files"
+ABOUT, RUN, FILES, EXTENDED = "macft.json", "run.json", "files", "extended"
 PLOT, PLOT_MAKER = "compare.png", "Drawn by macft compare"
 Checksums = dict[str, str | None]
 """By path within the folder. A log, which grows, has none."""
@@ -22,7 +22,8 @@ ADAPTER_NAMES = rf"macft\.json|adapter_config\.json|adapter_model\.safetensors|{
 CHECKPOINT_NAMES = rf"{ADAPTER_NAMES}|optimizer\.safetensors|progress\.json"
 LOADED_NAMES = r"model.*\.safetensors(\.index\.json)?|adapter_config\.json"
 """Left beside a new model, such files would be loaded with it or in its place."""
-RUN_NAMES = r"run\.json|recipe\.yaml|metrics\.jsonl|report\.html|(valid|start|reference)\.safetensors"
+_UNLISTED_RUN = r"run\.json|recipe\.yaml|metrics\.jsonl|report\.html|(valid|start|reference)\.safetensors"
+RUN_NAMES = rf"{_UNLISTED_RUN}|held-out\.jsonl"
 _LARGEST_PLOT = 1 << 22
 # What format 1 wrote with no list, by the file that tells the kind of folder.
 _UNLISTED = {
@@ -69,7 +70,7 @@ def own_run_files(run: Path) -> set[str]:
     if FILES in record:
         return {RUN} | unchanged(run, record[FILES]) | plot
     logs = r"|tensorboard/events\.out\.tfevents\.[^/]+" if record["settings"].get("tensorboard") else ""
-    return matching(run, RUN_NAMES + logs) | plot
+    return matching(run, _UNLISTED_RUN + logs) | plot
 
 
 def own_checkpoint_files(folder: Path) -> set[str]:

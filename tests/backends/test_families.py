@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
@@ -9,14 +10,15 @@ import pytest
 import torch
 
 import macft
+from macft.backends.sampling import Sampling
 from macft.data.examples import sparse_marks
-from macft.inference.generation import sample_tokens
 from macft.inference.loading import load_engine
 from macft.models.architecture import config_in_both_spellings, read_architecture
 from macft.recipe import Machine
 from macft.tasks.classifier import Classifier
 from macft.tasks.sft import Supervised
 from tests.support import oracle
+from tests.support.generating import generated
 from tests.support.machines import MLX, needs_mlx
 from tests.support.tiny import DECODERS, ENCODERS, PLAIN_DECODERS
 
@@ -91,16 +93,15 @@ def test_classifier_matches_transformers(family, exclusive, tiny_model, machine,
 
 
 @pytest.mark.parametrize("variant", [*DECODERS, "phi3-longrope"])
-def test_cached_generation_matches_whole_forward_passes(variant, tiny_model, machine, tmp_path):
+def test_batched_generation_matches_whole_forward_passes(variant, tiny_model, machine, tmp_path):
     folder = tiny_model(VARIANTS[variant][0], **VARIANTS[variant][1])
-    source, tokens = oracle.random_source(folder), list(range(5, 30))
-    engine = load_engine(source, Machine(**machine))
-    found = list(sample_tokens(engine, tokens, set(), 10))
-    engine.backend.close()
+    source, shared = oracle.random_source(folder), list(range(5, 23))
+    prompts = [[*shared, *range(40, 47)], [*shared, 60], [*shared, 70, 71, 72], [9], [*shared, 80, 81]]
+    counts = [10, 2, 5, 4, 3]
+    with closing(load_engine(source, Machine(**machine, micro_batch_tokens=16))) as engine:
+        found = generated(engine, prompts, [Sampling(count) for count in counts], most_rows=3)
     stock = oracle.stock_model(folder, oracle.saved(source, tmp_path / "adapter"))
-    for _ in range(10):
-        tokens.append(int(oracle.stock_logits(stock, tokens)[-1].argmax()))
-    assert found == tokens[25:]
+    assert found == [oracle.stock_answer(stock, prompt, count) for prompt, count in zip(prompts, counts)]
 
 
 @needs_mlx

@@ -76,15 +76,15 @@ def test_a_budget_that_proves_too_small(train, monkeypatch, capsys):
 def test_out_of_memory_while_generating(failing_call, llama, machine, monkeypatch, capsys):
     model, prompt = macft.load(llama, machine=machine), "The ship sailed on. " * 30
     expected, backend, calls = model.generate(prompt, max_tokens=8), model._runner.engine.backend, []
-    logits = backend.logits
+    next_tokens = backend.next_tokens
 
     def failing(*given):
-        calls.append(logits(*given))  # The cache has taken the token.
+        calls.append(next_tokens(*given))  # The cache has taken the token.
         if len(calls) == failing_call:
             raise MemoryError
         return calls[-1]
 
-    monkeypatch.setattr(backend, "logits", failing)
+    monkeypatch.setattr(backend, "next_tokens", failing)
     assert model.generate(prompt, max_tokens=8) == expected and "Short of memory" in capsys.readouterr().err
 
 

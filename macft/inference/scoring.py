@@ -1,0 +1,58 @@
+"""Generating answers, and scoring them."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from macft.backends.sampling import Sampling
+from macft.data.examples import Examples
+from macft.data.reading.rows import Row
+from macft.errors import MacftError
+from macft.inference.runner import Runner
+from macft.notices import notice
+from macft.tasks.questions import Question, last_answers
+from macft.tasks.reading import counted
+from macft.tasks.scorers import Scorer
+
+_LACKS = {"number": "has no number", "json": "is not JSON", "f1": "has no word"}
+
+
+@dataclass(frozen=True)
+class Scored:
+    question: Question
+    text: str
+    expected: str | None
+    finish_reason: str | None
+    score: float
+
+
+def questions_to_score(runner: Runner, examples: Examples, rows: Mapping[int, Row], scorer: Scorer) -> list[Question]:
+    """Says which rows are left out."""
+    questions = last_answers(examples, runner.source.model.tokenizer, runner.stops, rows)
+    if not questions:
+        raise MacftError(
+            "These rows have no whole answer to score: they are plain text, or were cut short by data.max_length."
+        )
+    if scorer.function and not all(question.row for question in questions):
+        raise MacftError("This run has its held-out rows only as tokens. For a function, name them with --data FILE.")
+    if lost := len(np.unique(examples.rows)) - len(questions):
+        notice(f"Not scored: {counted(lost, 'row')} of plain text, or with an answer that data.max_length cut short.")
+    usable = [question for question in questions if scorer.can_score(_expected(runner, question))]
+    lack = _LACKS.get(scorer.name, "is empty")
+    if not usable:
+        raise MacftError(f"The scorer {scorer.name} does not suit this data: each row's own answer {lack}.")
+    if lost := len(questions) - len(usable):
+        notice(f"Not scored: {counted(lost, 'row')} whose own answer {lack}.")
+    return usable
+
+
+def scored_answers(runner: Runner, questions: Sequence[Question], scorer: Scorer, max_tokens: int) -> Iterator[Scored]:
+    """Greedy, and in order."""
+    for question, answer in zip(questions, runner.answers((q.prompt for q in questions), Sampling(max_tokens))):
+        text, expected = runner.replies.plain(question.prompt, answer.text), _expected(runner, question)
+        yield Scored(question, text, expected, answer.finish_reason, scorer(text, expected, question.row))
+
+
+def _expected(runner: Runner, question: Question) -> str | None:
+    return None if question.expected is None else runner.replies.plain(question.prompt, question.expected)

@@ -1,0 +1,218 @@
+"""A row gets the same answer in any batch."""
+
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import macft
+from macft.backends import caches
+from macft.backends.sampling import Sampling
+from macft.inference.answers import Answer
+from macft.inference.generation import Completion, Generator
+from macft.inference.loading import load_engine
+from macft.models.base import open_model
+from macft.recipe import Machine
+from tests.support import oracle, tiny
+from tests.support.generating import generated
+
+KINDS = {"dense": "mistral", "mixture": "qwen3_moe", "hybrid": "qwen3_5_text", "library caches": "glm4_moe_lite"}
+
+
+def random_rows(seed, count=7):
+    """Of mixed lengths: some behind one prompt, and some the same."""
+    random = np.random.default_rng(seed)
+    shared = random.integers(3, tiny.VOCABULARY, 40).tolist()
+    prompts = [shared * (row % 4 > 0) + random.integers(3, 99, random.integers(1, 30)).tolist() for row in range(count)]
+    return [*prompts, prompts[-1]], random.integers(1, 9, count + 1).tolist()
+
+
+def engine_for(folder, machine, **settings):
+    return closing(load_engine(oracle.random_source(folder), Machine(**machine, **settings)))
+
+
+def spy_on_passes(engine, monkeypatch):
+    passes, run = [], engine.backend.next_tokens
+
+    def next_tokens(batch, decoding, draws):
+        passes.append((len(batch.tokens), len(batch.picked), decoding.slots.shape))
+        return run(batch, decoding, draws)
+
+    monkeypatch.setattr(engine.backend, "next_tokens", next_tokens)
+    return passes
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_greedy_answers_in_a_batch_are_single_ones_and_transformers(kind, tiny_model, machine, tmp_path):
+    folder, (prompts, counts) = tiny_model(KINDS[kind]), random_rows(0)
+    stock = oracle.stock_model(folder, oracle.saved(oracle.random_source(folder), tmp_path / "adapter"))
+    expected = [
+        stock.generate(input_ids=torch.tensor([p]), max_new_tokens=n, do_sample=False, eos_token_id=None)[
+            0, len(p) :
+        ].tolist()
+        for p, n in zip(prompts, counts)
+    ]
+    with engine_for(folder, machine) as engine:
+        for rows in (1, 3, 64):
+            assert generated(engine, prompts, map(Sampling, counts), most_rows=rows) == expected
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_any_mix_of_rows_and_sampling_in_any_room(seed, tiny_model, machine):
+    prompts, counts = random_rows(seed, 10)
+    samplings = [Sampling(4 * n, row % 3 / 2, seed, 1 - row % 2 / 5, row % 4 * 9) for row, n in enumerate(counts)]
+    with engine_for(tiny_model(["mistral", "lfm2"][seed % 2]), machine, micro_batch_tokens=16 << seed) as engine:
+        alone = generated(engine, prompts, samplings, range(3, 20), most_rows=1)
+        assert generated(engine, prompts, samplings, range(3, 20), most_rows=2 + 2 * seed) == alone
+        assert generated(engine, prompts[::-1], samplings[::-1], range(3, 20))[::-1] == alone
+
+
+def test_a_slot_that_shows_its_last_rows_keys_is_noticed(llama, machine, monkeypatch):
+    prompts, counts = random_rows(0)
+    with engine_for(llama, machine) as engine:
+        expected = generated(engine, prompts, map(Sampling, counts), most_rows=1)
+        refill = caches.Slots.refill
+
+        def without_moves(slots, sources, *rest):
+            refill(slots, [slot if isinstance(own, int) else own for slot, own in enumerate(sources)], *rest)
+
+        monkeypatch.setattr(caches.Slots, "refill", without_moves)
+        assert generated(engine, prompts, map(Sampling, counts)) != expected
+
+
+def test_metals_route_gives_the_same_answers(llama, request):
+    pytest.importorskip("mlx.core")
+    (prompts, counts), machine = random_rows(1), {"backend": "mlx", "device": "cpu"}
+    with engine_for(llama, machine) as engine:
+        expected = generated(engine, prompts, map(Sampling, counts))
+        request.getfixturevalue("as_on_a_mac")
+        assert generated(engine, prompts, map(Sampling, counts)) == expected
+
+
+@pytest.mark.parametrize("kind", ["hybrid", "library caches"])
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_half_precision_stays_near_the_likeliest_tokens(dtype, kind, tiny_model, machine, tmp_path):
+    folder, (prompts, counts) = tiny_model(KINDS[kind]), random_rows(2, 3)
+    stock = oracle.stock_model(folder, oracle.saved(oracle.random_source(folder), tmp_path / "adapter"))
+    with engine_for(folder, machine | {"dtype": dtype}) as engine:
+        answers = generated(engine, prompts, map(Sampling, counts))
+    ranks = []
+    for prompt, answer in zip(prompts, answers):
+        logits = oracle.stock_logits(stock, prompt + answer)[len(prompt) - 1 : -1]
+        ranks += (logits > logits[range(len(answer)), answer][:, None]).sum(1).tolist()
+    assert np.mean(np.array(ranks) < 3) > 0.9
+
+
+@pytest.mark.parametrize("kind", ["mixture", "library caches"])
+def test_a_streamed_model_answers_in_batches_too(kind, tiny_model, machine):
+    prompts, counts = random_rows(3, 3)
+    with engine_for(tiny_model(KINDS[kind]), machine) as engine:
+        expected = generated(engine, prompts, map(Sampling, counts))
+    with engine_for(tiny_model(KINDS[kind]), machine, stream=True) as engine:
+        assert generated(engine, prompts, map(Sampling, counts)) == expected
+
+
+def test_a_shared_prompt_is_computed_once_and_finished_rows_are_replaced(llama, machine, monkeypatch):
+    prompts, counts = [[*range(100, 200), row] for row in range(3, 15)], [30] + [2] * 11
+    with engine_for(llama, machine) as engine:
+        passes = spy_on_passes(engine, monkeypatch)
+        generated(engine, prompts, map(Sampling, counts), most_rows=4)
+    assert sum(tokens for tokens, _, _ in passes) == 100 + sum(counts)
+    assert len(passes) == 1 + max(counts) and max(rows for _, rows, _ in passes) == 4
+
+
+def test_rows_with_the_librarys_caches_share_each_product(tiny_model, monkeypatch):
+    from macft.backends.torch import products
+
+    heights, multiply = [], products.multiply
+    with engine_for(tiny_model(KINDS["library caches"]), {"backend": "torch", "device": "cpu"}) as engine:
+        monkeypatch.setattr(products, "multiply", lambda x, matrix: heights.append(len(x)) or multiply(x, matrix))
+        generated(engine, [[5]] * 6, [Sampling(1)] * 6)
+    assert set(heights) == {6}
+
+
+def test_the_cache_stays_within_its_room_as_rows_grow(llama, machine, monkeypatch):
+    monkeypatch.setattr("macft.inference.generation._TOKENS_FORESEEN", 1)
+    prompts, samplings = [[row] * 55 for row in range(3, 9)], [Sampling(16)] * 6
+    with engine_for(llama, machine) as engine:
+        expected, room = generated(engine, prompts, samplings), Generator(engine).room
+        passes, spare = spy_on_passes(engine, monkeypatch), int(room.size(6, 64) / 0.6) + 1
+        assert generated(engine, prompts, samplings, spare_bytes=spare) == expected
+    shapes = {shape for _, _, shape in passes}
+    assert (6, 64) in shapes and max(room.size(*shape) for shape in shapes) <= room.size(6, 64)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "nemotron_h", "lfm2"])
+def test_the_planner_counts_what_the_cache_holds(family, tiny_model, machine):
+    with engine_for(tiny_model(family), machine) as engine:
+        generator = Generator(engine)
+        for row in range(4):
+            generator.add(Completion([5 + row] * 100, (), Sampling(9)))
+        for _ in range(3):
+            generator.step()
+        slots, room = generator._slots, generator.room
+        keys, states = (
+            sum(x.nbytes for own in held.values() for x in own) for held in (slots.keys_and_values, slots.states)
+        )
+    assert keys == 4 * 128 * room.token_bytes and states <= 4 * room.row_bytes
+
+
+def test_running_out_of_memory_takes_fewer_rows_and_changes_no_answer(llama, machine, monkeypatch, capsys):
+    prompts, counts = random_rows(1)
+    with engine_for(llama, machine) as engine:
+        expected, before = generated(engine, prompts, map(Sampling, counts)), engine.execution
+        passes = spy_on_passes(engine, monkeypatch)
+        monkeypatch.setattr(engine.backend, "peak_memory", lambda: (passes.pop()[1] > 2) << 60 if passes else 0)
+        assert generated(engine, prompts, map(Sampling, counts)) == expected and engine.execution == before
+    assert "fewer rows at a time" in capsys.readouterr().err
+
+
+def test_adapters_of_other_shapes_take_turns_on_one_base(llama, machine):
+    sources = [oracle.random_source(llama), oracle.random_source(llama, rank=2, layers=1, targets=["v_proj"], alpha=90)]
+    sources.append(replace(sources[0], adapter=sources[0].adapter.without_lora()))
+    prompts, counts, expected = *random_rows(0, 2), []
+    for source in sources:
+        with closing(load_engine(source, Machine(**machine))) as engine:
+            expected.append(generated(engine, prompts, map(Sampling, counts)))
+    assert len(set(map(str, expected))) == 3
+    with closing(load_engine(sources[0], Machine(**machine), sources[1:])) as engine:
+        for index in (1, 2, 0, 1):
+            engine.use(sources[index].adapter)
+            assert generated(engine, prompts, map(Sampling, counts)) == expected[index]
+
+
+def pieces_of(llama, text, **settings):
+    tokenizer = open_model(str(llama)).tokenizer
+    answer, texts = Answer([0], {2}, Sampling(**settings), tokenizer, is_turn=False), [""]
+    for token in [*tokenizer.encode([text])[0], 2]:
+        answer.add(token, 999)
+        texts.append(answer.text)
+        if answer.finish_reason:
+            break
+    assert all(later.startswith(earlier) for earlier, later in zip(texts, texts[1:]))  # noqa: RUF007
+    return list(dict.fromkeys(texts))[1:], answer.finish_reason
+
+
+def test_text_comes_in_whole_characters_and_never_shows_part_of_a_stop_string(llama):
+    assert pieces_of(llama, "é🙂") == (["é", "é🙂"], "stop")
+    assert pieces_of(llama, "#1#2##3###4", stop=("###", "4"))[0][-1] == "#1#2##3"
+    assert pieces_of(llama, "#1##", stop=("###",))[0][-1] == "#1##"
+    assert pieces_of(llama, "the sea and the sun", stop=("sun", "a an"))[0][-1] == "the se"
+    assert pieces_of(llama, "#1#2", stop=("#3",), max_tokens=3) == (["#1", "#1#"], "length")
+
+
+def test_generate_all_gives_what_generate_does(llama, machine):
+    model, prompts = (
+        macft.load(llama, machine=machine),
+        ["Hi", [{"role": "user", "content": "Tell me of the sea"}], "Hi"],
+    )
+    for options in ({}, {"temperature": 0.9, "seed": 3, "top_k": 50, "top_p": 0.9, "stop": "e"}):
+        alone = [model.generate(prompt, max_tokens=7, **options) for prompt in prompts]
+        assert model.generate_all(iter(prompts), max_tokens=7, **options) == alone
+    assert model.generate_all([]) == []
+    with pytest.raises(macft.MacftError, match="Prompt 2: The prompt has"):
+        model.generate_all(["Hi", "é " * 2000])
+    with pytest.raises(macft.MacftError, match="a list of prompts"):
+        model.generate_all("Hi")

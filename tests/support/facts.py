@@ -1,0 +1,24 @@
+"""A model-written task that a tiny model learns in a few steps, and whose answers can be scored."""
+
+import csv
+
+ANSWERS = {"sea": "water", "sun": "fire", "bread": "food", "moon": "night"}
+RECIPE = {"train__steps": 80, "train__batch_size": 8, "train__learning_rate": 0.005, "train__max_new_tokens": 6}
+
+
+def rows(count=48):
+    words = list(ANSWERS.items())
+    return [{"id": n, "question": f"{n // 4} {words[n % 4][0]}", "answer": words[n % 4][1]} for n in range(count)]
+
+
+def write_csv(path, table):
+    with path.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, list(table[0]))
+        writer.writeheader()
+        writer.writerows(table)
+    return path
+
+
+def read_csv(path, **options):
+    with path.open(newline="", encoding="utf-8-sig") as file:
+        return list(csv.DictReader(file, **options))
