@@ -5,7 +5,6 @@ from datetime import timedelta
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import numpy as np
 
 from macft.errors import MacftError
@@ -14,19 +13,22 @@ from macft.inference import comparison
 from macft.inference.runner import Runner
 from macft.notices import notice
 from macft.report.charts import training_charts
+from macft.report.rendering import rendered
+from macft.report.tables import measures_table
 from macft.tasks.classifier import Classifier
+from macft.training.publishing import Published
 from macft.training.run_folder import REPORT, read_metrics
 from macft.training.session import Session
 
-_ANSWERS, _ANSWER_TOKENS, _MISTAKES = 3, 64, 15
+_ANSWERS, _ANSWER_TOKENS, _MISTAKES = 3, 2048, 15
 _MOST_LABELS_IN_MATRIX = 100
 # Sample answers may take this share of the time that training took, within these bounds in seconds.
-_ANSWER_TIME_SHARE, _ANSWER_SECONDS = 0.15, (6, 180)
+_ANSWER_TIME_SHARE, _ANSWER_SECONDS = 0.15, (60, 300)
 
 
-def write_report(session: Session, runner: Runner, logits: np.ndarray | None = None) -> None:
+def write_report(session: Session, kept: Published, result: dict[str, Any], logits: np.ndarray | None = None) -> None:
     """`logits` are a classifier's, where other ranks were needed for them."""
-    run, device, source = runner.source.run, session.plan.device, runner.source
+    run, device, source = kept.source.run, session.plan.device, kept.source
     assert run and session.folder
     records = read_metrics(run)
     steps = [record for record in records if "loss" in record]
@@ -37,19 +39,21 @@ def write_report(session: Session, runner: Runner, logits: np.ndarray | None = N
         "Weights": f"{source.bits}-bit" if source.bits else "unquantized",
         "Ran on": f"{device.backend}, {device.description}, {device.dtype}",
         "Steps": f"{session.progress.step:,} in {timedelta(seconds=round(seconds))}",
-        "Adapter from step": f"{session.progress.best_step or session.progress.step:,}",
+        "Adapter from step": f"{kept.step:,}",
+        "Last training loss": f"{session.progress.loss or 0:.4g}",
         "Peak memory": readable(max((record["peak_memory_bytes"] for record in steps), default=0)),
     }
     findings: dict[str, Any] = dict.fromkeys(("answers", "per_label", "confusion", "labels", "mistakes"))
     try:
-        findings |= _findings(session, runner, seconds, logits)
+        findings |= _findings(session, kept, seconds, logits)
     except MacftError as error:
         notice(f"The report leaves out the model's answers. {error}")
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True)
-    page = environment.from_string(Path(__file__).with_name("page.html").read_text(encoding="utf-8")).render(
+    page = rendered(
+        "report.html",
         name=run.name,
         facts=facts,
-        metrics=source.about.metrics,
+        measures=measures_table(result["measures"]),
+        warnings=result["warnings"],
         charts=training_charts(records, session.plan.footprint.total),
         recipe=session.folder.recipe_text,
         unused=list(session.setup.dataset.reading.unused.values()),
@@ -61,14 +65,51 @@ def write_report(session: Session, runner: Runner, logits: np.ndarray | None = N
         draft.write_bytes(encoded(page))
 
 
-def _findings(session: Session, runner: Runner, seconds: float, logits: np.ndarray | None) -> dict[str, Any]:
-    examples = session.reported
+def _findings(session: Session, kept: Published, seconds: float, logits: np.ndarray | None) -> dict[str, Any]:
+    examples, recipe = session.reported, session.setup.recipe
+    runner = Runner(kept.source, recipe.machine, {}, session.engine)
+
+    def place(index: int) -> str:
+        return _place(*session.setup.dataset.reading.place(int(examples.rows[index])))
+
     if isinstance(runner.task, Classifier):
         logits = runner.results(examples) if logits is None else runner.finite(logits)
         findings = runner.task.details(examples, logits)
-        findings["mistakes"] = comparison.worst_mistakes(runner, examples, logits, _MISTAKES)
+        worst = comparison.worst_mistakes(runner, examples, logits, _MISTAKES)
+        findings["mistakes"] = [mistake | {"place": place(index)} for index, mistake in worst.items()]
         return findings | ({"confusion": None} if len(runner.task.labels) > _MOST_LABELS_IN_MATRIX else {})
+    mistakes = _lowest_scores(runner, kept)
     if not runner.engine.is_whole:
-        raise MacftError("They are slow to make for a model that is not in memory: `macft compare` does.")
+        notice(
+            "The report has no sample answers: they are slow for a model that is not in memory. `macft compare` has."
+        )
+        return {"mistakes": mistakes}
     allowed = min(max(_ANSWER_TIME_SHARE * seconds, _ANSWER_SECONDS[0]), _ANSWER_SECONDS[1])
-    return {"answers": comparison.answers(runner, examples, _ANSWERS, _ANSWER_TOKENS, allowed)}
+    shown = comparison.spread_over(examples, _ANSWERS)
+    longest = max(int(examples.trained[examples.spans(index)[0]].sum()) for index in shown)
+    tokens = (
+        min(_ANSWER_TOKENS, max(recipe.train.max_new_tokens, 2 * longest))
+        if runner.template
+        else min(_ANSWER_TOKENS, 64)
+    )
+    answers = comparison.answers(runner, examples, shown, tokens, allowed)
+    return {"mistakes": mistakes, "answers": [own | {"place": place(index)} for own, index in zip(answers, shown)]}
+
+
+def _lowest_scores(runner: Runner, kept: Published) -> list[dict[str, Any]]:
+    scored = kept.validation.answers if kept.validation else []
+    full = max([1.0, *(own.score for own in scored)])
+    return [
+        {
+            "place": _place(own.question.row.file, own.question.row.line) if own.question.row else "",
+            "text": runner.replies.last_question(own.question.prompt),
+            "expected": own.expected or "",
+            "predicted": own.text + comparison.CUT_SHORT * (own.finish_reason == "length"),
+            "value": own.score,
+        }
+        for own in sorted((own for own in scored if own.score < full), key=lambda own: own.score)[:_MISTAKES]
+    ]
+
+
+def _place(file: str, line: int) -> str:
+    return f"{Path(file).name}, line {line}"

@@ -10,9 +10,8 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
 from macft.files import readable
-from macft.notices import say
+from macft.notices import SECONDS_BETWEEN_LINES, say
 
-_SECONDS_BETWEEN_LINES = 30
 _BAR_WIDTH = 20
 
 
@@ -54,7 +53,7 @@ class ProgressBar:
         waited = time.monotonic() - self._shown_at
         if self._bar:
             self._bar.update(self._task, completed=step, description=status)
-        elif step == self._total or waited > (1 if self._in_notebook else _SECONDS_BETWEEN_LINES):
+        elif step == self._total or waited > (1 if self._in_notebook else SECONDS_BETWEEN_LINES):
             self._shown_at = time.monotonic()
             if self._in_notebook:
                 filled = "█" * (_BAR_WIDTH * step // self._total)

@@ -1,6 +1,6 @@
 """A checkpoint is a PEFT adapter, Adam's moments under the same names, and the run's `Progress`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
@@ -33,8 +33,10 @@ class Checkpoint:
     """Gives `weights`, `exp_avg` or `exp_avg_sq`."""
 
 
-def save_checkpoint(run: Path, progress: Progress, state: dict[str, Tensors], template: Source, dropout: float) -> None:
-    """`template` is the adapter as it started. Keeps the newest few checkpoints, and the best."""
+def save_checkpoint(
+    run: Path, progress: Progress, state: dict[str, Tensors], template: Source, dropout: float, kept: Sequence[int]
+) -> None:
+    """`template` is the adapter as it started. Keeps the newest few checkpoints, the best, and those of `kept`."""
     if not all(np.isfinite(value).all() for tensors in state.values() for value in tensors.values()):
         raise MacftError(
             "Training has diverged: the adapter is no longer finite, and was not saved. Lower train.learning_rate."
@@ -47,7 +49,7 @@ def save_checkpoint(run: Path, progress: Progress, state: dict[str, Tensors], te
         )
         write_json(draft / _PROGRESS, asdict(progress))
     for folder in checkpoint_folders(run)[KEPT:]:
-        if folder != _folder(run, progress.best_step):
+        if folder not in (_folder(run, step) for step in (progress.best_step, progress.sound_step, *kept)):
             remove_checkpoint(folder)
 
 
@@ -69,7 +71,7 @@ def saved_weights(run: Path, step: int, like: Tensors) -> Tensors:
 
 def _read(folder: Path, like: Tensors) -> Checkpoint:
     _check_intact(folder)
-    moments, progress = list_tensors(folder / _OPTIMIZER), Progress(**read_json(folder / _PROGRESS))
+    moments, progress = list_tensors(folder / _OPTIMIZER), Progress.from_record(read_json(folder / _PROGRESS))
     stored = {part: {name: moments[f"{name}.{suffix}"] for name in like} for part, suffix in MOMENTS.items()}
     weights = _weights(folder, like)
     held = {"weights": {name: weights[name] for name in like}}

@@ -3,24 +3,19 @@
 import math
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 from macft.backends.rank_watch import LostRank
-from macft.errors import MacftError
 from macft.inference.engine import OutOfMemory
-from macft.models.adapter_writing import write_adapter
-from macft.models.source import Source
 from macft.models.tensor_files import DiskError
-from macft.notices import notice, say
-from macft.ownership.outputs import staged_folder
-from macft.tasks.classifier import Classifier
-from macft.training.checkpoints import MOMENTS, save_checkpoint, saved_weights
+from macft.notices import say
+from macft.training.checkpoints import MOMENTS, save_checkpoint
+from macft.training.divergence import find_divergence
 from macft.training.interrupts import Interrupted, Interrupts
-from macft.training.run_folder import ADAPTER
 from macft.training.session import Session
-from macft.training.sharing import from_first, tensors_from_first
+from macft.training.sharing import from_first
 from macft.training.step import Steps
+from macft.training.validation import Validation, validate, validate_start
 
 Observer = Callable[[dict[str, Any]], object]
 _SECONDS_BETWEEN_SAVES = 600
@@ -34,6 +29,7 @@ class Loop:
         self._saved_step, self._saved_at = session.progress.step, time.monotonic()
         size = 12 * session.plan.work.trained_parameters
         self._seconds_between_saves = max(_SECONDS_BETWEEN_SAVES, size / _BYTES_SAVED_A_SECOND)
+        self.best: Validation | None = None
 
     def run(self) -> None:
         session, progress = self._session, self._progress
@@ -45,10 +41,13 @@ class Loop:
                 if not self._is_over:
                     largest, engine = session.plan.largest, session.engine
                     steps.try_largest(from_first(engine.group, largest) if engine.is_split else largest)
+                if progress.step and session.valid is not None and 0 not in progress.evaluations:
+                    progress.evaluations[0] = validate_start(session)
                 self._evaluate_and_save()
                 while not self._is_over:
-                    self._report(steps.take())
+                    self._report(record := steps.take())
                     steps.check_health()
+                    progress.divergence = find_divergence(session, record["loss"])
                     if interrupts.is_agreed:
                         raise Interrupted
                     self._evaluate_and_save()
@@ -64,53 +63,11 @@ class Loop:
             finally:
                 session.engine.between_batches = lambda: None
 
-    def publish(self) -> Source | None:
-        """Writes adapter/ from the best checkpoint, and leaves it in the engine. Every rank of its group calls this."""
-        session, progress = self._session, self._progress
-        engine, about = session.engine, session.source.about
-        metrics = {"loss": progress.loss, **progress.best_metrics}
-        if session.valid is not None and progress.best_step is None:
-            raise MacftError("Training has diverged: no validation loss was finite. Try a lower train.learning_rate.")
-        if progress.best_step not in (None, progress.step) and not self._restore_best():
-            metrics |= self._validation_metrics()
-        task = session.setup.dataset.task
-        if self._settings.threshold == "auto" and isinstance(task, Classifier) and session.valid is not None:
-            logits = engine.results(task, session.valid)
-            about = replace(about, threshold=task.best_threshold(session.valid, logits))
-            metrics |= _prefixed(replace(task, threshold=about.threshold).metrics(session.valid, logits))
-            say(f"Chose the threshold {about.threshold:g} on the validation data.")
-        about = replace(
-            about, metrics={key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}
-        )
-        # Only a report with sample answers changes the weights again.
-        adapter = replace(session.source.adapter, tensors=engine.state("weights", copy=engine.is_whole))
-        if not session.folder:
-            return None
-        result = replace(session.source, adapter=adapter, about=about, run=session.folder.path)
-        with staged_folder(session.folder.path / ADAPTER) as draft:
-            write_adapter(draft, result, session.setup.recipe.lora.dropout)
-        return result
-
-    def _restore_best(self) -> bool:
-        session, step = self._session, self._progress.best_step
-        engine, weights, is_there = session.engine, session.source.adapter.tensors, True
-        assert step is not None
-        try:
-            weights = saved_weights(session.folder.path, step, weights) if session.folder else weights
-        except MacftError as error:
-            notice(f"The best checkpoint is lost ({error}). Keeping the last one.")
-            is_there = False
-        if not from_first(engine.group, is_there):
-            return False
-        engine.backend.restore("weights", tensors_from_first(engine.group, dict(sorted(weights.items()))))
-        say(f"Keeping the checkpoint of step {step}, which had the lowest validation loss.")
-        return True
-
     @property
     def _is_over(self) -> bool:
         patience = self._settings.patience
         is_stale = isinstance(patience, int) and self._progress.evaluations_since_best >= patience
-        return is_stale or self._progress.step >= self._session.setup.steps
+        return is_stale or bool(self._progress.divergence) or self._progress.step >= self._session.setup.steps
 
     def _evaluate_and_save(self) -> None:
         progress, step, every = self._progress, self._progress.step, self._settings.save_every
@@ -131,22 +88,18 @@ class Loop:
     def _evaluate(self) -> None:
         progress, engine, started = self._progress, self._session.engine, time.perf_counter()
         earlier = engine.take_peak()  # That of loading and of the trial batch belongs to the first step.
-        metrics = self._validation_metrics()
+        found, name = validate(self._session), self._settings.best_by
         progress.evaluated_step = progress.step
         if progress.step:
             progress.evaluations_since_best += 1
-            if metrics["valid_loss"] < progress.best_metrics.get("valid_loss", math.inf):
-                progress.best_step, progress.evaluations_since_best = progress.step, 0
-                progress.best_metrics = {key: value for key, value in metrics.items() if math.isfinite(value)}
+            if found.beats(progress.best_metrics, name):
+                self.best, progress.best_step, progress.evaluations_since_best = found, progress.step, 0
+                progress.best_metrics = {key: value for key, value in found.metrics.items() if math.isfinite(value)}
+        progress.add_evaluation(found.measures)
         costs = {"valid_seconds": time.perf_counter() - started, "valid_peak_memory_bytes": engine.take_peak(earlier)}
-        self._report({"step": progress.step, **metrics, **costs})
-        if self._is_over and progress.step < self._session.setup.steps:
-            say(f"Stopping early: {progress.evaluations_since_best} evaluations brought no lower validation loss.")
-
-    def _validation_metrics(self) -> dict[str, float]:
-        task, valid = self._session.setup.dataset.task, self._session.valid
-        assert valid is not None
-        return _prefixed(task.metrics(valid, self._session.engine.results(task, valid)))
+        self._report({"step": progress.step, **found.metrics, **costs})
+        if self._is_over and progress.step < self._session.setup.steps and not progress.divergence:
+            say(f"Stopping early: {progress.evaluations_since_best} evaluations brought no better validation {name}.")
 
     def _report(self, record: dict[str, Any]) -> None:
         if self._session.folder:
@@ -154,14 +107,12 @@ class Loop:
             self._observer(record)
 
     def _save(self) -> None:
-        session = self._session
+        session, progress = self._session, self._progress
+        if session.valid is None and not progress.divergence and (progress.loss or 0) <= progress.usual_loss:
+            progress.sound_step = progress.step
         takes_part = session.folder or session.engine.is_split
         state = {part: session.engine.state(part, copy=False) for part in ("weights", *MOMENTS) if takes_part}
         if session.folder:
             dropout = session.setup.recipe.lora.dropout
-            save_checkpoint(session.folder.path, self._progress, state, session.source, dropout)
-        self._saved_step, self._saved_at = self._progress.step, time.monotonic()
-
-
-def _prefixed(metrics: dict[str, float]) -> dict[str, float]:
-    return {f"valid_{name}": value for name, value in metrics.items()}
+            save_checkpoint(session.folder.path, progress, state, session.source, dropout, session.folder.earlier_steps)
+        self._saved_step, self._saved_at = progress.step, time.monotonic()

@@ -20,7 +20,7 @@ from macft.models.weights import Weights
 from macft.notices import notice
 from macft.ownership import records, run_outputs
 from macft.ownership.outputs import refuse_clashes
-from macft.ownership.records import FILES, RUN, Checksums
+from macft.ownership.records import EXTENDED, FILES, RUN, Checksums
 from macft.ownership.run_outputs import checkpoint_folders
 from macft.recipe import Recipe
 from macft.recipe_files import plain_settings, recipe_yaml
@@ -40,6 +40,8 @@ _FREE_KEYS = (
     "train.save_every",
     "train.epochs",
 )
+# What a run had that was stored before these keys were there.
+_ADDED_KEYS = {"train.score": "none", "train.best_by": "loss"}
 
 
 class RunFolder:
@@ -59,6 +61,33 @@ class RunFolder:
     def result(self) -> dict[str, Any] | None:
         return self.record.get("result") if has_result(self.path) else None
 
+    @property
+    def earlier_steps(self) -> list[int]:
+        """Of the checkpoints that were its result before each extension."""
+        return [earlier["kept_step"] for earlier in self.record.get(EXTENDED, [])]
+
+    def extend_to(self, steps: int) -> None:
+        """Makes this the longer run. Nothing is written before `begin`, and the adapter stays until the end."""
+        if not self.record:
+            raise MacftError(f"There is no run in {self.path} to extend. Leave out --extend to start one.")
+        before, result = self.record["settings"]["train.steps"], self.result
+        if steps == before and (not result or EXTENDED in self.record):
+            return
+        if result and result.get("diverged"):
+            raise MacftError(f"The run in {self.path} has diverged, and cannot be extended. Lower train.learning_rate.")
+        if steps <= before:
+            raise MacftError(f"This run already has {before:,} steps. To extend it, raise train.epochs or train.steps.")
+        if result:
+            earlier = {"steps": result["steps"], "kept_step": result.get("best_step") or result["steps"]}
+            if not {f"step-{step}" for step in earlier.values()} <= {own.name for own in checkpoint_folders(self.path)}:
+                raise MacftError(
+                    f"Extending needs the run's last and best checkpoints, and {self.path} no longer has them. To go "
+                    f"on from its adapter, train to another output with lora.init={self.path}"
+                )
+            self.record[EXTENDED] = [*self.record.get(EXTENDED, []), earlier | {"metrics": result["metrics"]}]
+            del self.record["result"]
+        self.record["settings"]["train.steps"] = steps
+
     def way_on(self, corrections: set[Correction]) -> str:
         """For a run whose rows were read by older rules: which may be the cause, and how to keep what it learned."""
         if not self.record or self.record.get("reading") == READING:
@@ -77,6 +106,9 @@ class RunFolder:
         if not self.record:
             return
         before, now = self.record["settings"], json.loads(json.dumps(plain_settings(recipe)))
+        before = _ADDED_KEYS | before
+        for settings in (before, now):  # A scorer's file may move too.
+            settings["train.score"] = Path(settings["train.score"]).name
         changed = [key for key in before if key in now and before[key] != now[key]]
         differing = [name for name, value in fingerprints.items() if self.record["fingerprints"].get(name) != value]
         named = [key for key in changed if not key.startswith(_FREE_KEYS)]
@@ -93,9 +125,11 @@ class RunFolder:
         if changed_data and (way_on := self.way_on(corrections)):
             raise MacftError(f"Cannot resume: {changed_data[0]} gives other tokens or labels than it did. {way_on}")
         if reasons:
+            is_longer = not differing and set(named) <= {"train.steps", "train.epochs"}
+            is_longer = is_longer and now["train.steps"] > before["train.steps"]
             raise MacftError(
                 f"{self.path} holds another run: {'; '.join(reason[:160] for reason in reasons[:6])}. "
-                "Choose another output, or add --overwrite to replace it."
+                f"{'Add --extend to carry it on. ' * is_longer}Choose another output, or add --overwrite to replace it."
             )
 
     def begin(self, recipe: Recipe, fingerprints: dict[str, str], base: BaseRecord, started_on: datetime.date) -> None:
@@ -105,7 +139,8 @@ class RunFolder:
             run_outputs.clear(self.path, own - {RUN, RECIPE})
             own &= {RECIPE}
         files: Checksums = self.record.get(FILES) or {name: file_checksum(self.path / name) for name in own - {RUN}}
-        self.record = {"format": FORMAT, "started_on": started_on.isoformat(), "fingerprints": fingerprints}
+        earlier = {EXTENDED: self.record[EXTENDED]} if EXTENDED in self.record else {}
+        self.record = {"format": FORMAT, "started_on": started_on.isoformat(), "fingerprints": fingerprints, **earlier}
         self.record["reading"] = READING
         self.record |= {"base": base, "settings": plain_settings(recipe), FILES: files}
         self.add_logs(METRICS)
@@ -144,12 +179,12 @@ class RunFolder:
         except OSError as error:
             raise write_error(self.path / METRICS, error) from error
 
-    def finish(self, result: dict[str, Any]) -> None:
-        write_json(self.path / RUN, self.record | {"result": json_safe(result)})
+    def finish(self, result: dict[str, Any], measures: dict[str, Any]) -> None:
+        write_json(self.path / RUN, self.record | json_safe({"result": result, "measures": measures}))
 
 
 @contextmanager
-def claim(path: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterator[RunFolder]:
+def claim(path: Path, overwrite: bool, inputs: Sequence[Path], extend: bool = False) -> Iterator[RunFolder]:
     require_utf8(path, "output")
     if path.is_file():
         raise MacftError(f"output: {path} is a file.")
@@ -177,7 +212,7 @@ def claim(path: Path, overwrite: bool, inputs: Sequence[Path]) -> Iterator[RunFo
         raise write_error(path, error) from error
     try:
         folder = RunFolder(path, overwrite)
-        if not folder.result:
+        if extend or not folder.result:
             run_outputs.check(path, inputs)
         sweep_drafts(path, f"{records.RUN_NAMES}|{ADAPTER}", has_lock=True)
         sweep_drafts(path / "checkpoints", r"(damaged-)?step-[\d-]+", has_lock=True)
@@ -198,3 +233,13 @@ def read_metrics(run: Path) -> list[dict[str, Any]]:
         with suppress(ValueError):  # A kill may have cut the last line short.
             lines.append(json.loads(line))
     return lines
+
+
+def validation_metrics(line: dict[str, Any]) -> dict[str, float]:
+    """The measures in a line of metrics.jsonl, if it is an evaluation's."""
+    names = (key for key in line if key.startswith("valid_") and not key.endswith(("seconds", "bytes")))
+    return {key: line[key] for key in names if line[key] is not None}
+
+
+def starting_metrics(run: Path) -> dict[str, float]:
+    return next((validation_metrics(line) for line in read_metrics(run) if line["step"] == 0), {})

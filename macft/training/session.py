@@ -14,24 +14,29 @@ from macft.backends.groups import Group
 from macft.backends.protocol import Job
 from macft.data.corrections import Correction, applied_corrections
 from macft.data.examples import Examples
-from macft.data.reading.rows import RowError
+from macft.data.reading.rows import Row, RowError
 from macft.errors import MacftError
 from macft.files import require_space
 from macft.inference.engine import Engine
+from macft.inference.runner import Runner
+from macft.inference.scoring import questions_to_score
 from macft.models.adapter import Adapter
 from macft.models.identity import BaseRecord, base_change, base_record
-from macft.models.source import START, VALID, About, Source
+from macft.models.source import START, VALID, VALID_ROWS, About, Source
 from macft.models.tensor_files import read_tensors, write_tensors
 from macft.notices import notice, say
+from macft.ownership.records import EXTENDED
 from macft.planning.planner import Plan, leaner
 from macft.recipe import Recipe
 from macft.recipe_files import plain_settings
 from macft.tasks.classifier import Classifier
+from macft.tasks.questions import Question, save_rows
+from macft.tasks.scorers import Scorer, open_scorer
 from macft.training import checkpoints, preflight
 from macft.training.label_prior import with_label_prior
 from macft.training.progress import Progress
 from macft.training.run_folder import REFERENCE, RunFolder, claim
-from macft.training.setup import Setup, set_up
+from macft.training.setup import Reuse, Setup, set_up
 from macft.training.sharing import from_first, tensors_from_first
 
 _PRIVATE_KEYS = ("model", "output", "push", "tensorboard", "lora.init", "data.train", "data.valid", "machine.")
@@ -49,6 +54,7 @@ class Session:
     progress: Progress
     train: Examples
     valid: Examples | None
+    scoring: tuple[Scorer, list[Question]] | None
 
     @property
     def reported(self) -> Examples:
@@ -57,25 +63,32 @@ class Session:
 
 
 @contextmanager
-def open_session(recipe: Recipe, overwrite: bool) -> Iterator[Session | dict[str, Any]]:
+def open_session(
+    recipe: Recipe, overwrite: bool, extend: bool = False, reuse: Reuse | None = None
+) -> Iterator[Session | dict[str, Any]]:
     """Yields the result instead if the run has already finished."""
     assert recipe.output
     device, output = choose_device(recipe.machine), Path(recipe.output)
     group = join_ranks(device)
     with ExitStack() as stack:
-        folder = (
-            stack.enter_context(claim(output, overwrite, preflight.input_paths(recipe))) if group.rank == 0 else None
-        )
+        inputs = preflight.input_paths(recipe)
+        folder = stack.enter_context(claim(output, overwrite, inputs, extend)) if group.rank == 0 else None
         today = datetime.date.fromisoformat(from_first(group, folder and folder.started_on.isoformat()))
-        setup, corrections = _set_up(recipe, today, folder)
+        setup, corrections = _set_up(recipe, today, folder, reuse)
+        if folder and extend:
+            folder.extend_to(setup.steps)
         fingerprints = preflight.data_fingerprints(setup)
         if folder:
             folder.check_same(setup.recipe, fingerprints, corrections)
         if (result := from_first(group, folder and folder.result)) is None:
             plan = preflight.proven_plan(recipe, setup, device, group)
+            rows = setup.dataset.reading.rows_again(setup.dataset.valid.rows.tolist()) if setup.dataset.valid else {}
+            scoring = _scoring(setup, plan, rows)
             preflight.announce(setup, plan, group)
             require_space(preflight.disk_needs(setup.model, plan, output if folder else None))
         weights = setup.model.weights(setup.bits)
+        if reuse:
+            weights.keep_quantized()
         fingerprints["model"], base = weights.fingerprint, base_record(weights)
         if folder:
             folder.check_same(setup.recipe, fingerprints, corrections, weights)
@@ -91,25 +104,40 @@ def open_session(recipe: Recipe, overwrite: bool) -> Iterator[Session | dict[str
         start = setup.starting_adapter(weights)
         job = Job(weights, start, plan.device, plan.work.has_lm_head, recipe.lora.dropout, plan.placement)
         engine = _load(job, plan, group)
-        stack.callback(lambda: engine.backend.close())
+        stack.callback(engine.close)
         if folder:
             folder.begin(_with_machine(setup.recipe, plan), fingerprints, base, today)
         start = _primed(setup, start, engine)
         train, valid = _with_references(setup, engine, folder)
         if folder:
-            _keep_for_later(folder, setup, start, valid)
+            _keep_for_later(folder, setup, start, valid, rows)
         source = _source(setup, start, base)
-        yield Session(setup, plan, engine, folder, source, _resume(engine, folder, start), train, valid)
+        yield Session(setup, plan, engine, folder, source, _resume(engine, folder, start), train, valid, scoring)
 
 
-def _set_up(recipe: Recipe, today: datetime.date, folder: RunFolder | None) -> tuple[Setup, set[Correction]]:
+def _set_up(
+    recipe: Recipe, today: datetime.date, folder: RunFolder | None, reuse: Reuse | None
+) -> tuple[Setup, set[Correction]]:
     with applied_corrections() as corrections:
         try:
-            return set_up(recipe, today), corrections
+            return set_up(recipe, today, reuse), corrections
         except RowError as error:
             if folder and (way_on := folder.way_on(corrections)):
                 raise MacftError(f"{error} {way_on}") from None
             raise
+
+
+def _scoring(setup: Setup, plan: Plan, rows: dict[int, Row]) -> tuple[Scorer, list[Question]] | None:
+    if setup.recipe.train.score == "none":
+        return None
+    if plan.work.is_split:
+        raise MacftError("train.score needs the whole model on each rank. Score the run afterwards, with macft eval.")
+    assert setup.dataset.valid is not None
+    runner, scorer = (
+        Runner(_source(setup, setup.start, None), setup.recipe.machine, {}),
+        open_scorer(setup.recipe.train.score),
+    )
+    return scorer, questions_to_score(runner, setup.dataset.valid, rows, scorer)
 
 
 def _load(job: Job, plan: Plan, group: Group) -> Engine:
@@ -118,6 +146,8 @@ def _load(job: Job, plan: Plan, group: Group) -> Engine:
         from_first(group, None)
     engine = Engine(job, plan.execution, lambda execution: leaner(execution, plan), group)
     engine.scoring_tokens, engine.kept_state = plan.largest_tokens, ("weights", *checkpoints.MOMENTS)
+    passing = plan.footprint.activations + plan.footprint.loss
+    engine.spare_bytes = plan.device.budget - plan.footprint.total + passing
     if waits_for_cache and not group.rank:
         from_first(group, None)
     return engine
@@ -134,8 +164,10 @@ def _primed(setup: Setup, start: Adapter, engine: Engine) -> Adapter:
 
 def _resume(engine: Engine, folder: RunFolder | None, start: Adapter) -> Progress:
     on_disk = checkpoints.last_checkpoint(folder.path, start.tensors) if folder else None
+    if folder and on_disk and on_disk.progress.step in (own["steps"] for own in folder.record.get(EXTENDED, [])):
+        on_disk.progress.evaluations_since_best = 0  # Patience starts anew.
     saved = from_first(engine.group, on_disk and asdict(on_disk.progress))
-    progress = Progress(**saved or {})
+    progress = Progress.from_record(saved or {})
     if saved:
         say(f"Resuming after step {progress.step}.")
         for part in ("weights", *checkpoints.MOMENTS):  # One at a time: for a 70B model, each is 0.8 GiB.
@@ -153,7 +185,11 @@ def _with_references(setup: Setup, engine: Engine, folder: RunFolder | None) -> 
     if dataset.task_name != "dpo":
         return dataset.train, dataset.valid
     splits = {name: split for name, split in (("train", dataset.train), ("valid", dataset.valid)) if split is not None}
-    if from_first(group, bool(folder and (folder.path / REFERENCE).is_file())):
+    # An extended run may reach pairs that the shorter one never scored.
+    is_stale = folder and any(
+        own["steps"] < setup.order.steps_per_epoch for own in folder.record.get(EXTENDED, [])[-1:]
+    )
+    if from_first(group, bool(folder and (folder.path / REFERENCE).is_file() and not is_stale)):
         blank = {name: np.zeros(len(split), np.float32) for name, split in splits.items()}
         stored = read_tensors(folder.path / REFERENCE) if folder else blank
         scores = tensors_from_first(group, {name: stored[name] for name in splits})
@@ -171,20 +207,25 @@ def _with_references(setup: Setup, engine: Engine, folder: RunFolder | None) -> 
     return scored["train"], scored.get("valid")
 
 
-def _keep_for_later(folder: RunFolder, setup: Setup, start: Adapter, valid: Examples | None) -> None:
+def _keep_for_later(
+    folder: RunFolder, setup: Setup, start: Adapter, valid: Examples | None, rows: dict[int, Row]
+) -> None:
     """What `eval` and `compare` need, wherever the folder is moved to."""
     if valid is not None and not (folder.path / VALID).exists():
         with folder.staged(VALID) as draft:
             valid.save(draft)
+    if rows and not (folder.path / VALID_ROWS).exists():
+        with folder.staged(VALID_ROWS) as draft:
+            save_rows(draft, rows)
     if not (folder.path / START).exists() and (setup.init or start.head):
         with folder.staged(START) as draft:
             write_tensors(draft, start.tensors if setup.init else start.head)
 
 
-def _source(setup: Setup, start: Adapter, base: BaseRecord) -> Source:
+def _source(setup: Setup, start: Adapter, base: BaseRecord | None) -> Source:
     recipe, dataset, template = setup.recipe, setup.dataset, setup.dataset.reading.template
     settings = {key: value for key, value in plain_settings(recipe).items() if not key.startswith(_PRIVATE_KEYS)}
-    settings["data.chat_template"] = Path(settings["data.chat_template"]).name
+    settings |= {key: Path(settings[key]).name for key in ("data.chat_template", "train.score")}
     about = About(
         dataset.task_name,
         setup.bits,

@@ -2,8 +2,9 @@
 
 import datetime
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from macft.backends.choice import process_bytes
 from macft.backends.devices import Device
@@ -22,12 +23,14 @@ from macft.planning.planner import Plan, make_plan
 from macft.planning.stages import plan_stage, why_not_split
 from macft.planning.workload import Workload, describe_adapter, heaviest_steps, usual_steps
 from macft.recipe import Recipe
-from macft.tasks.dataset import Dataset, prepare
+from macft.recipe_files import names_files
+from macft.tasks.dataset import Dataset, prepare, read_data
 from macft.tasks.sft import PLAIN_TEXT_LENGTH
 from macft.training.schedule import default_learning_rate, total_steps
 
 _MOST_STEPS_BETWEEN_EVALUATIONS = 500
 _ALONE = Alone()
+Made = TypeVar("Made")
 
 
 @dataclass(frozen=True)
@@ -83,15 +86,42 @@ class Setup:
         return self.start.with_head(self.start.head | kept)
 
 
-def open_data(recipe: Recipe, today: datetime.date | None = None) -> tuple[BaseModel, Source | None, Dataset]:
+class Reuse:
+    """The model and the data of the run before, for the next if its recipe has the same."""
+
+    def __init__(self) -> None:
+        self._made: dict[str, tuple[list[Any], Any]] = {}
+
+    def get(self, what: str, settings: list[Any], make: Callable[[], Made]) -> Made:
+        # Rows in memory may be a table, which cannot be compared.
+        key = [
+            value if isinstance(value, str | float | int | datetime.date) or names_files(value) else id(value)
+            for value in settings
+        ]
+        if what not in self._made or self._made[what][0] != key:
+            self._made.pop(what, None)
+            self._made[what] = key, make()
+        return cast(Made, self._made[what][1])
+
+
+def open_data(
+    recipe: Recipe, today: datetime.date | None = None, reuse: Reuse | None = None
+) -> tuple[BaseModel, Source | None, Dataset]:
     """The model, the adapter to start from if there is one, and the data as they read it."""
-    init = open_source(recipe.lora.init, recipe.model, compares_base=False) if recipe.lora.init else None
-    model = init.model if init else open_model(recipe.model)
-    return model, init, prepare(recipe, model, _existing_labels(model, init), today)
+
+    def open_both() -> tuple[BaseModel, Source | None]:
+        init = open_source(recipe.lora.init, recipe.model, compares_base=False) if recipe.lora.init else None
+        return init.model if init else open_model(recipe.model), init
+
+    reuse, of_model, data = reuse or Reuse(), [recipe.model, recipe.lora.init], recipe.data
+    model, init = reuse.get("model", of_model, open_both)
+    of_data = [*of_model, recipe.task, today, data.train, data.valid, data.model_dump_json(exclude={"train", "valid"})]
+    splits = reuse.get("data", of_data, lambda: read_data(recipe, model, _existing_labels(model, init), today))
+    return model, init, prepare(recipe, splits)
 
 
-def set_up(recipe: Recipe, today: datetime.date | None = None) -> Setup:
-    model, init, dataset = open_data(recipe, today)
+def set_up(recipe: Recipe, today: datetime.date | None = None, reuse: Reuse | None = None) -> Setup:
+    model, init, dataset = open_data(recipe, today, reuse)
     architecture, bits = model.architecture, choose_bits(model.architecture, recipe.quantize)
     if init and init.about.recipe and init.about.quantize != bits:
         notice(
@@ -172,6 +202,8 @@ def _resolved(recipe: Recipe, model: BaseModel, bits: int | None, dataset: Datas
     if train.eval_every == "auto":
         rare_enough = max(_MOST_STEPS_BETWEEN_EVALUATIONS, 3 * len(dataset.valid or ()) // train.batch_size)
         changes["train.eval_every"] = math.ceil(per_epoch / math.ceil(per_epoch / rare_enough))
+    if train.best_by == "auto":
+        changes["train.best_by"] = "loss" if train.score == "none" else "score"
     if train.patience == "auto":
         changes["train.patience"] = "none"
     if recipe.lora.init:

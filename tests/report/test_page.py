@@ -49,7 +49,7 @@ def test_charts_are_drawn_and_users_text_stays_text(rows, sections, browser, tra
 
     assert len(events) == 1 and events[0].startswith("file:") and page.title() == "<b>run · macft"
     assert page.locator("script, img, b, i, [onload]").count() == 0
-    assert page.locator("h2").all_inner_texts() == ["Training", *sections, "Recipe"]
+    assert page.locator("h2").all_inner_texts() == ["Did it help?", "Training", *sections, "Recipe"]
     assert all(text in page.inner_text("body") for text in HOSTILE)
     assert {"Loss", "Learning rate", "Tokens a second", "Memory, GiB"} <= set(
         page.locator("figcaption").all_inner_texts()

@@ -132,10 +132,10 @@ def test_schedules(schedule, rates, warmup):
 
 
 def test_float16_repeats_a_step_that_overflows(train, machine, monkeypatch):
-    from macft.training import progress, session
+    from macft.training import progress
 
     expected = runs.losses_of(train(machine))
-    monkeypatch.setattr(session, "Progress", lambda: progress.Progress(loss_scale=2.0**30))
+    monkeypatch.setattr(progress.Progress, "from_record", lambda _: progress.Progress(loss_scale=2.0**30))
     run = train(machine | {"dtype": "float16"})
     np.testing.assert_allclose(runs.losses_of(run), expected, rtol=5e-3)
     saved = json.loads((run / "checkpoints" / "step-6" / "progress.json").read_text())

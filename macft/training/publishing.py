@@ -1,0 +1,79 @@
+"""The end of a run: going back to the checkpoint to keep, and writing it as adapter/."""
+
+import math
+from dataclasses import dataclass, replace
+
+from macft.errors import MacftError
+from macft.models.adapter_writing import write_adapter
+from macft.models.source import Source
+from macft.notices import notice, say
+from macft.ownership.outputs import staged_folder
+from macft.tasks.classifier import Classifier
+from macft.training.checkpoints import saved_weights
+from macft.training.run_folder import ADAPTER
+from macft.training.session import Session
+from macft.training.sharing import from_first, tensors_from_first
+from macft.training.validation import Validation, validate
+
+
+@dataclass(frozen=True)
+class Published:
+    source: Source
+    step: int
+    validation: Validation | None
+
+
+def publish(session: Session, best: Validation | None) -> Published | None:
+    """Every rank of the engine's group calls this. `best` is that step's, unless the run was resumed after it."""
+    progress, engine, about = session.progress, session.engine, session.source.about
+    step = _step_to_keep(session)
+    step = step if step == progress.step or _restore(session, step) else progress.step
+    task, kept = session.setup.dataset.task, best if step == progress.best_step else None
+    if session.setup.recipe.train.threshold == "auto" and isinstance(task, Classifier) and session.valid is not None:
+        logits = engine.results(task, session.valid)
+        about = replace(about, threshold=task.best_threshold(session.valid, logits))
+        kept = validate(session, replace(task, threshold=about.threshold), logits)
+        say(f"Chose the threshold {about.threshold:g} on the validation data.")
+    elif kept is None and session.valid is not None:
+        kept = validate(session)
+    metrics = {"loss": progress.loss, **(kept.metrics if kept else {})}
+    about = replace(
+        about, metrics={key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}
+    )
+    # Only a report with sample answers changes the weights again.
+    adapter = replace(session.source.adapter, tensors=engine.state("weights", copy=engine.is_whole))
+    if not session.folder:
+        return None
+    result = replace(session.source, adapter=adapter, about=about, run=session.folder.path)
+    with staged_folder(session.folder.path / ADAPTER) as draft:
+        write_adapter(draft, result, session.setup.recipe.lora.dropout)
+    return Published(result, step, kept)
+
+
+def _step_to_keep(session: Session) -> int:
+    progress, name = session.progress, session.setup.recipe.train.best_by
+    if session.valid is None:
+        return progress.sound_step if progress.divergence else progress.step
+    if progress.divergence:
+        start, best = progress.evaluations[0].get("loss"), progress.best_metrics.get("valid_loss", math.inf)
+        return progress.best_step or 0 if not start or best < start.value else 0
+    if progress.best_step is None:
+        raise MacftError(f"Training has diverged: no validation {name} was finite. Try a lower train.learning_rate.")
+    return progress.best_step
+
+
+def _restore(session: Session, step: int) -> bool:
+    engine, weights, is_there = session.engine, session.source.adapter.tensors, True
+    try:
+        weights = saved_weights(session.folder.path, step, weights) if session.folder and step else weights
+    except MacftError as error:
+        notice(f"The best checkpoint is lost ({error}). Keeping the last one.")
+        is_there = False
+    if not from_first(engine.group, is_there):
+        return False
+    engine.backend.restore("weights", tensors_from_first(engine.group, dict(sorted(weights.items()))))
+    if not session.progress.divergence:
+        name = session.setup.recipe.train.best_by
+        best = "lowest" if name == "loss" else "best"
+        say(f"Keeping the checkpoint of step {step}, which had the {best} validation {name}.")
+    return True

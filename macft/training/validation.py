@@ -1,0 +1,56 @@
+"""Measuring the model on the held-out rows. All ranks do it together, and get the same result."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from macft.inference.runner import Runner
+from macft.inference.scoring import Scored, scored_answers
+from macft.tasks.measures import LOWER_IS_BETTER, Measures, mean_of
+from macft.tasks.task import Task, measured
+from macft.training.session import Session
+
+
+@dataclass(frozen=True)
+class Validation:
+    metrics: dict[str, float]
+    """Under their names in metrics.jsonl."""
+    measures: Measures
+    answers: list[Scored] = field(default_factory=list)
+    """This rank's."""
+
+    def beats(self, best: dict[str, float], name: str) -> bool:
+        """A tie, as between scores that are both still 0, goes to the lower loss."""
+
+        def merit(metrics: dict[str, float]) -> tuple[float, float]:
+            return metrics[f"valid_{name}"] * (-1 if name in LOWER_IS_BETTER else 1), -metrics["valid_loss"]
+
+        return {name, "loss"} <= self.measures.keys() and (not best or merit(self.metrics) > merit(best))
+
+
+def validate(session: Session, task: Task | None = None, results: np.ndarray | None = None) -> Validation:
+    task, valid = task or session.setup.dataset.task, session.valid
+    assert valid is not None
+    results = session.engine.results(task, valid) if results is None else results
+    metrics = task.metrics(valid, results)
+    measures, answers = measured(task, valid, results, metrics), list[Scored]()
+    if session.scoring and measures:
+        (scorer, questions), recipe, group = session.scoring, session.setup.recipe, session.engine.group
+        runner, mine = Runner(session.source, recipe.machine, {}, session.engine), slice(group.rank, None, group.size)
+        answers = list(scored_answers(runner, questions[mine], scorer, recipe.train.max_new_tokens))
+        scores = np.zeros(len(questions), np.float32)
+        scores[mine] = [answer.score for answer in answers]
+        measures["score"] = mean_of("score", group.sum(scores).astype(float))
+        metrics["score"] = measures["score"].value
+    return Validation({f"valid_{name}": value for name, value in metrics.items()}, measures, answers)
+
+
+def validate_start(session: Session) -> Measures:
+    """For a run that an earlier macft began, which kept no more than the values."""
+    backend = session.engine.backend
+    trained = backend.state("weights")
+    backend.restore("weights", session.source.adapter.tensors)
+    try:
+        return validate(session).measures
+    finally:
+        session.engine.backend.restore("weights", trained)

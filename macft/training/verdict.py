@@ -1,0 +1,91 @@
+"""Whether a run helped: each measure before and after, and what the user should be warned of."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from macft.errors import MacftError
+from macft.recipe import Train
+from macft.tasks.measures import Measure, Measures
+from macft.training.progress import Progress
+
+_SAME_AS_ANOTHER = ("perplexity", "reward_margin", "hamming_loss")
+
+
+class Diverged(MacftError):
+    """The run has ended, and has a result."""
+
+    def __init__(self, result: dict[str, Any]) -> None:
+        super().__init__(result["warnings"][0])
+        self.result = result
+
+
+def verdict(progress: Progress, settings: Train, step: int, after: Measures) -> dict[str, Any]:
+    """For the checkpoint of `step`, whose measures are `after`."""
+    start = progress.evaluations.get(0, {})
+    pairs = {name: (start[name], own) for name, own in after.items() if name in start}
+    measures = {
+        name: {
+            "before": before.value,
+            "after": own.value,
+            "before_interval": before.interval,
+            "after_interval": own.interval,
+            "rows": own.rows,
+            "change": own.change_from(before),
+        }
+        for name, (before, own) in pairs.items()
+    }
+    if progress.divergence:
+        warnings = [_diverged(progress.divergence, settings, step)]
+    else:
+        warnings = [*_since_the_start(pairs, settings), *_beside_other_steps(progress, settings, step)]
+    values = {f"valid_{name}": own.value for name, own in start.items()}
+    return {"start": values, "measures": measures, "warnings": warnings, "diverged": bool(progress.divergence)}
+
+
+def _diverged(evidence: str, settings: Train, step: int) -> str:
+    assert settings.learning_rate != "auto"
+    kept = (
+        f"its best checkpoint, of step {step:,}" if step else "the adapter as it began, since no checkpoint was better"
+    )
+    return (
+        f"Training has diverged: {evidence}. It was stopped, and keeps {kept}. "
+        f"Try train.learning_rate={min(settings.learning_rate / 10, 3e-4):g}, with another output or --overwrite."
+    )
+
+
+def _since_the_start(pairs: dict[str, tuple[Measure, Measure]], settings: Train) -> Iterator[str]:
+    for name, (before, after) in pairs.items():
+        change, is_chosen = after.change_from(before), name == settings.best_by
+        moved = f"{name} went from {before.value:.3g} to {after.value:.3g}"
+        if name in _SAME_AS_ANOTHER and not is_chosen:
+            continue
+        if change == "worse" or (is_chosen and after.gain_over(before) < -1e-6):
+            doubt = "" if change == "worse" else f", though on {after.rows:,} rows that is within noise"
+            yield (
+                f"Validation got worse: {moved}{doubt}. Try a lower train.learning_rate, fewer epochs or more data, "
+                "and check that the validation rows are like the training rows."
+            )
+        elif change == "within noise" and (is_chosen or name == "score"):
+            yield (
+                f"The change is within noise: on {after.rows:,} validation rows, {moved}. "
+                "Hold more rows out (data.valid), or train for longer (--extend) or at a higher train.learning_rate."
+            )
+
+
+def _beside_other_steps(progress: Progress, settings: Train, step: int) -> Iterator[str]:
+    kept, last = progress.evaluations.get(step, {}), progress.evaluations.get(progress.evaluated_step, {})
+    for name, own in kept.items():
+        leader = progress.leader(name)
+        if name == settings.best_by and name in last and last[name].change_from(own) == "worse":
+            yield (
+                f"Validation got worse after step {step:,}: {name} went from {own.value:.3g} to {last[name].value:.3g} "
+                f"by step {progress.evaluated_step:,}. The adapter is from step {step:,}. "
+                "Fewer epochs or more data may help."
+            )
+        elif leader and name not in (settings.best_by, "loss", *_SAME_AS_ANOTHER):
+            other = progress.evaluations[leader][name]
+            if other.change_from(own) == "better":
+                yield (
+                    f"Step {leader:,} had a clearly better {name}: {other.value:.3g}, against {own.value:.3g} at step "
+                    f"{step:,}, which was kept for its {settings.best_by}. train.best_by={name} chooses by that."
+                )
