@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from macft.api import export, load, plan, train
+    from macft.api import compare, export, load, plan, sweep, train
     from macft.errors import MacftError
     from macft.recipe import Recipe
 
 __version__ = "0.1.0"
-__all__ = ["MacftError", "Recipe", "export", "load", "plan", "train"]
+__all__ = ["MacftError", "Recipe", "compare", "export", "load", "plan", "sweep", "train"]
 
 _HOMES = {"MacftError": "errors", "Recipe": "recipe"}
 
