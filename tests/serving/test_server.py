@@ -1,0 +1,304 @@
+"""`macft serve`, with the stock openai client. Each server is a process of its own, on a free port of loopback."""
+
+import json
+import os
+import random
+import re
+import signal
+import socket
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from types import SimpleNamespace
+
+import httpx
+import numpy as np
+import openai
+import psutil
+import pytest
+
+import macft
+from macft.serving import guard
+from tests.support import oracle, runs, samples, tiny
+from tests.support.samples import assistant, user
+
+PARAMETERS = {"type": "object", "properties": {"at": {"type": "string"}}}
+TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": PARAMETERS}}]
+CALL = assistant("", tool_calls=[{"name": "tide", "arguments": {"at": "sea"}}])
+CHAT = {"model": "one", "messages": [user("Hi")], "max_tokens": 3}
+
+
+@contextmanager
+def serving(*words, key=""):
+    process = runs.start_macft("serve", *words, "--port", 0, env=os.environ | {"MACFT_API_KEY": key})
+    try:
+        url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
+        with httpx.Client(base_url=url, trust_env=False, timeout=100) as http:
+            client = openai.OpenAI(base_url=url, api_key=key or "none", max_retries=0)
+            yield SimpleNamespace(client=client, http=http, process=process, port=http.base_url.port)
+        process.send_signal(signal.SIGTERM)
+        assert process.wait(20) == 130 and process.stderr.read() == "Interrupted.\n"
+    finally:
+        process.kill()
+        process.communicate()
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory, tiny_model):
+    """Two adapters of other shapes, one that has learned to call a tool, and a classifier."""
+    folder, base = tmp_path_factory.mktemp("served"), tiny_model()
+    oracle.saved(oracle.random_source(base), folder / "one")
+    oracle.saved(oracle.random_source(base, rank=2, alpha=40, layers=1), folder / "two")
+    oracle.saved(oracle.random_source(base, labels=["sea", "sky"]), folder / "labels")
+    result = {"role": "tool", "content": "high"}
+    rows = [{"messages": [user("Tide?"), CALL, result, assistant("It is high.")], "tools": TOOLS}] * 2
+    data, train = {"train": rows, "chat_template": "plain-tools"}, {"steps": 70, "learning_rate": 0.02}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MACFT_CACHE", str(folder / "cache"))
+        patch.setattr("macft.report.page.write_report", lambda *_: None)
+        macft.train({"model": base, "output": folder / "caller", "data": data, "train": train})
+    return folder
+
+
+@pytest.fixture(scope="module")
+def server(folder):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("MACFT_CACHE", str(folder / "cache"))
+        patch.setenv("NO_PROXY", "127.0.0.1")
+        with serving(*(folder / name for name in ("one", "two", "caller", "labels"))) as found:
+            yield found
+
+
+def assert_refused(response, status, phrase=""):
+    error = response.json()["error"]
+    assert response.status_code == status and set(error) == {"message", "type", "param", "code"}, error
+    assert phrase in error["message"] and len(error["message"]) < 600
+
+
+def raw_request(port, body, length=None):
+    connection, content = socket.create_connection(("127.0.0.1", port)), json.dumps(body).encode()
+    head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(content)}\r\n\r\n"
+    connection.sendall(head.encode() + content)
+    return connection
+
+
+def assert_sixteen_clients_get_their_own_answers(server, folder, machine):
+    asked = [("one" if n % 2 else "two", row["messages"][:1], n) for n, row in enumerate(tiny.corpus()[:16])]
+
+    def options(n):
+        return {"max_tokens": 10 + n, "temperature": n % 3 / 2, "seed": n}
+
+    def ask(name, messages, n):
+        found = server.client.chat.completions.create(model=name, messages=messages, stream=n % 4 > 1, **options(n))
+        return (
+            "".join(chunk.choices[0].delta.content or "" for chunk in found)
+            if n % 4 > 1
+            else found.choices[0].message.content
+        )
+
+    with ThreadPoolExecutor(16) as pool:
+        together = list(pool.map(ask, *zip(*asked)))
+    models = {name: macft.load(folder / name, machine=machine) for name in ("one", "two")}
+    assert together == [models[name].generate(messages, **options(n)) for name, messages, n in asked]
+
+
+def test_the_stock_client(server, folder, llama):
+    """One test for all, so that the tests' workers do not each start a server."""
+    client = server.client
+    assert [model.id for model in client.models.list()] == ["one", "two", "caller", "labels", "base"]
+    assert client.models.retrieve("base").object == "model"
+    for check in (chats_and_streams, completions, tool_calls, embeddings_and_labels, refusals, hosts, hanging_up):
+        check(server, folder, llama)
+    assert_sixteen_clients_get_their_own_answers(server, folder, None)
+
+
+def chats_and_streams(server, folder, llama):
+    create, messages = server.client.chat.completions.create, [user([{"type": "text", "text": "Hi"}])]
+    expected = {
+        name: macft.load(path).generate("Hi", max_tokens=9) for name, path in (("one", folder / "one"), ("base", llama))
+    }
+    for name, text in expected.items():
+        whole = create(model=name, messages=messages, max_completion_tokens=9)
+        assert (whole.model, whole.choices[0].message.content, whole.choices[0].finish_reason) == (name, text, "length")
+        chunks = list(
+            create(model=name, messages=messages, max_tokens=9, stream=True, stream_options={"include_usage": True})
+        )
+        assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1]) == text
+        assert chunks[0].choices[0].delta.role == "assistant" and chunks[-2].choices[0].finish_reason == "length"
+        assert chunks[-1].usage == whole.usage and len({chunk.id for chunk in chunks}) == 1
+    prompt = tiny.byte_level_tokenizer().apply_chat_template([user("Hi")], add_generation_prompt=True)["input_ids"]
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt), 9) and len(
+        set(expected.values())
+    ) == 2
+    stopped = create(model="base", messages=messages, max_tokens=9, stop=text[-3:]).choices[0]
+    assert (stopped.message.content, stopped.finish_reason) == (text.partition(text[-3:])[0], "stop")
+    assert len({choice.message.content for choice in create(**CHAT, n=3, temperature=1, seed=-1).choices}) == 3
+
+
+def completions(server, folder, llama):
+    stock, tokenizer = oracle.stock_model(llama), tiny.byte_level_tokenizer()
+    prompts = [tokenizer.encode(text) for text in ("The sea", "What is the sun")]
+    expected = [tokenizer.decode(oracle.stock_answer(stock, prompt, 4)) for prompt in prompts]
+    for given in (prompts, ["The sea", "What is the sun"]):
+        assert [
+            c.text for c in server.client.completions.create(model="base", prompt=given, max_tokens=4).choices
+        ] == expected
+    chunks = server.client.completions.create(model="base", prompt="The sea", max_tokens=4, stream=True)
+    assert "".join(chunk.choices[0].text for chunk in chunks) == expected[0]
+
+
+def tool_calls(server, folder, llama):
+    chats, asked = server.client.chat.completions, {"model": "caller", "messages": [user("Tide?")], "tools": TOOLS}
+    with chats.stream(**asked) as stream:
+        streamed = stream.get_final_completion()
+    for found in (streamed, *(chats.create(**asked, tool_choice=choice) for choice in ("auto", "required", TOOLS[0]))):
+        (call,), message = found.choices[0].message.tool_calls, found.choices[0].message
+        assert (call.function.name, json.loads(call.function.arguments)) == ("tide", {"at": "sea"})
+        assert found.choices[0].finish_reason == "tool_calls" and not message.content
+    asked["messages"] += [message, {"role": "tool", "tool_call_id": call.id, "content": "high"}]
+    assert chats.create(**asked).choices[0].message.content == "It is high."
+    (folder / "tools.json").write_text(json.dumps(TOOLS))
+    printed = runs.macft_cli("generate", folder / "caller", "Tide?", "--tools", folder / "tools.json", "--json").json
+    assert printed["tool_calls"] == CALL["tool_calls"] and printed["finish_reason"] == "tool_calls"
+
+
+def embeddings_and_labels(server, folder, llama):
+    texts = ["the sea", "rows.csv"]
+    for name, path, options in (("two", folder / "two", {}), ("base", llama, {"encoding_format": "float"})):
+        found = server.client.embeddings.create(model=name, input=texts, **options)
+        np.testing.assert_allclose([item.embedding for item in found.data], macft.load(path).embed(texts), atol=1e-5)
+    found = server.http.post("classify", json={"model": "labels", "input": [*texts, "é " * 2000]}).json()["data"]
+    for item, expected in zip(found, macft.load(folder / "labels").predict(texts)):
+        assert item["label"] == expected["label"] and item["scores"] == pytest.approx(expected["scores"], abs=1e-5)
+    assert [item["truncated"] for item in found] == [False, False, True]
+
+
+BAD_CHATS = [
+    ({"messages": []}, "messages"),
+    ({"messages": "Hi"}, "messages"),
+    ({"messages": [{"role": "pirate", "content": "Hi"}]}, "pirate"),
+    ({"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}])]}, "not text"),
+    ({"messages": [user("a"), assistant(None, tool_calls=[7])]}, "no name"),
+    ({"messages": [user("é " * 2000)]}, "this model takes 1,023"),
+    ({"messages": [user("a" * 99_999)]}, "far longer"),
+    ({"max_tokens": 0}, "max_tokens"),
+    ({"temperature": "hot"}, "temperature"),
+    ({"stop": [""]}, "stop strings"),
+    ({"n": 999}, "n:"),
+    ({"frequency_penalty": 1}, "frequency_penalty is not supported"),
+    ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"tools": TOOLS}, "plain-tools"),
+    ({"tools": [{"function": "f"}]}, "tools"),
+    ({"tool_choice": "required"}, "tool_choice"),
+    ({"model": "labels"}, "does not write"),
+]
+
+
+def refusals(server, folder, llama):
+    http = server.http
+    for changes, phrase in BAD_CHATS:
+        assert_refused(http.post("chat/completions", json=CHAT | changes | {"stream": True}), 400, phrase)
+    for content in (
+        b"",
+        b"{",
+        b"[]",
+        b"\xff",
+        b"[" * 99_999,
+        b'{"model": "one", "messages": [{"content": "\\ud800"}]}',
+    ):
+        assert_refused(http.post("chat/completions", content=content), 400)
+    for model in (str(folder / "one"), "../one", str(llama)):
+        with pytest.raises(openai.NotFoundError, match="model_not_found"):
+            server.client.chat.completions.create(**CHAT | {"model": model})
+    assert_refused(http.post("completions", json={"model": "one", "prompt": [10**9]}), 400, "tokens")
+    assert_refused(http.post("embeddings", json={"model": "one", "input": ["a", " "]}), 400, "empty")
+    assert_refused(http.post("embeddings", json={"model": "one", "input": "é " * 2000}), 400, "takes")
+    assert_refused(http.post("classify", json={"model": "one", "input": "a"}), 400, "no classifier")
+    assert_refused(http.get("chat/completions"), 405)
+    assert_refused(http.get("files"), 404)
+    for content in (b" " * (guard.MOST_BODY_BYTES + 1), iter([b" " * guard.MOST_BODY_BYTES, b"{}"])):
+        assert_refused(http.post("chat/completions", content=content), 413, "2 MiB")
+    assert http.post("chat/completions", json=CHAT | {"presence_penalty": 0, "user": "a", "logprobs": False}).is_success
+
+
+def hosts(server, folder, llama):
+    for headers in ({"Host": "example.test"}, {"Host": "localhost.example.test"}, {"Origin": "https://example.test"}):
+        assert_refused(server.http.get("models", headers=headers), 403)
+    for host in ("LOCALHOST:80", "[::1]:8080", "127.0.0.1"):
+        assert server.http.get("models", headers={"Host": host}).is_success
+
+
+def hanging_up(server, folder, llama):
+    long = CHAT | {"max_tokens": 1000, "n": 64, "temperature": 0.1}
+    held = [raw_request(server.port, long | {"stream": n % 2 > 0}, 999 * (n > 8)) for n in range(guard.MOST_REQUESTS)]
+    wait_until(lambda: server.http.get("models").status_code == 429)
+    assert_refused(server.http.post("chat/completions", json=CHAT), 429)
+    for connection in held:
+        connection.close()
+    process = psutil.Process(server.process.pid)
+    wait_until(lambda: process.cpu_percent(0.3) < 5, 10)
+    assert server.http.post("chat/completions", json=CHAT).is_success
+
+
+def wait_until(is_so, seconds=20):
+    deadline = time.monotonic() + seconds
+    while not is_so():
+        assert time.monotonic() < deadline
+
+
+@pytest.mark.slow
+def test_a_thousand_requests_leave_memory_flat(folder, machine, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+
+    def request(number):
+        chance = random.Random(number)
+        body = CHAT | {
+            "model": chance.choice(["one", "two"]),
+            "messages": [user(f"{number} sea " * chance.randint(1, 30))],
+        }
+        kind = number % 8
+        if kind == 0:
+            assert_refused(server.http.post("chat/completions", json=body | chance.choice(BAD_CHATS[:-1])[0]), 400)
+        elif kind == 1:
+            assert_refused(server.http.post("chat/completions", content=b" " * (3 << 20)), 413)
+        elif kind < 4:
+            with raw_request(server.port, body | {"max_tokens": 900, "stream": True}, 9999 * (kind == 2)) as connection:
+                assert kind == 2 or connection.recv(99).startswith(b"HTTP/1.1 200")
+        elif kind == 4:
+            server.client.embeddings.create(model=body["model"], input=body["messages"][0]["content"])
+        else:
+            assert server.client.chat.completions.create(**body).usage.completion_tokens
+
+    with (
+        serving(folder / "one", folder / "two", *runs.machine_words(machine)) as server,
+        ThreadPoolExecutor(16) as pool,
+    ):
+        sizes = []
+        for start in range(0, 1250, 250):
+            list(pool.map(request, range(start, start + 250)))
+            sizes.append(psutil.Process(server.process.pid).memory_info().rss >> 20)
+        print("MiB after each 250 requests:", sizes)
+        assert sizes[-1] - sizes[0] < 32
+        assert_sixteen_clients_get_their_own_answers(server, folder, machine)
+
+
+def test_a_key_is_needed_if_one_is_set_and_on_any_other_address(llama, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    monkeypatch.delenv("MACFT_API_KEY", raising=False)
+    assert runs.macft_cli("serve", llama, "--host", "0.0.0.0").refused("MACFT_API_KEY")
+    with serving(llama, key="open-sesame") as server:
+        assert [model.id for model in server.client.models.list()] == [llama.name, "base"]
+        for value in ("", "Bearer wrong", "open-sesame", "Bearer é".encode()):
+            assert_refused(server.http.get("models", headers={"Authorization": value}), 401)
+        assert runs.macft_cli("serve", llama, "--port", server.port).refused("--port")
+
+
+def test_sources_that_cannot_share_a_base_are_refused(train, tiny_model, tmp_path):
+    run, rows = train(train__steps=1), samples.chats(4)
+    cases = {
+        "has another than": tiny_model("qwen3"),
+        "quantize=none": train(train__steps=1, quantize=4, data__train=rows),
+        "is taken": run,
+    }
+    for phrase, other in cases.items():
+        assert runs.macft_cli("serve", run, other, "--port", 0).refused(phrase)
