@@ -22,7 +22,9 @@ FIXTURES = Path(__file__).parent / "fixtures"
 
 
 def public_surface():
-    functions = {f"macft.{name}": getattr(macft, name) for name in ("train", "plan", "load", "export")}
+    functions = {
+        f"macft.{name}": getattr(macft, name) for name in ("train", "plan", "load", "export", "sweep", "compare")
+    }
     functions |= {f"Model.{name}": value for name, value in vars(Model).items() if not name.startswith("_")}
     commands = typer.main.get_command(app).commands
     return {

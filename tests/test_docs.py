@@ -1,15 +1,19 @@
 """The manual's examples run, with tiny models in place of the named ones, and its reference is complete."""
 
+import json
 import re
 import shlex
+import socket
+import subprocess
 from pathlib import Path
 
 import huggingface_hub
 import pytest
 
 from macft.recipe import KEYS
+from macft.serving.worker import Worker
 from tests.cli.test_commands import shipped_job, write_csvs
-from tests.support import runs, samples, tiny
+from tests.support import facts, runs, samples, tiny
 from tests.test_compatibility import public_surface
 
 ROOT = Path(__file__).parent.parent
@@ -43,12 +47,33 @@ def stand_ins(tmp_path, monkeypatch, llama):
         "pairs": samples.pairs(12),
     }.items():
         samples.write_rows(tmp_path / f"{name}.jsonl", rows)
+    pairs = [{"question": row["messages"][0]["content"], "answer": "Aye."} for row in tiny.corpus()[:12]]
+    facts.write_csv(tmp_path / "answers.csv", pairs)
     (tmp_path / "quotes.txt").write_text("\n\n".join(row["messages"][1]["content"] for row in tiny.corpus()[:20]))
     (tmp_path / "words.txt").write_text("love\ntime\n")
 
 
+def served(command, request, monkeypatch):
+    """Runs the server on a free port until it has answered the page's curl command."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = str(probe.getsockname()[1])
+    asking, take_a_turn = [], Worker.take_a_turn
+
+    def until_answered(worker):
+        words = [*shlex.split(request.replace("8080", port)), "--silent", "--noproxy", "*"]
+        asking[:] = asking or [subprocess.Popen(words, stdout=subprocess.PIPE)]
+        if asking[0].poll() is not None:
+            raise KeyboardInterrupt
+        take_a_turn(worker)
+
+    monkeypatch.setattr(Worker, "take_a_turn", until_answered)
+    outcome = runs.macft_cli(*shlex.split(command)[1:], "--port", port)
+    assert outcome.status == 130, outcome.err
+    return json.loads(asking[0].communicate()[0])
+
+
 @pytest.mark.parametrize("page", WALK_THROUGHS, ids=lambda page: page.name)
-def test_the_examples_run(page, stand_ins, hub):
+def test_the_examples_run(page, stand_ins, hub, monkeypatch):
     blocks, names, ran = re.findall(r"```(sh|python|yaml)\n(.*?)```", page.read_text("utf-8"), re.DOTALL), {}, 0
     for language, code in blocks:
         if language == "python":
@@ -57,7 +82,10 @@ def test_the_examples_run(page, stand_ins, hub):
         elif language == "yaml":
             Path(re.match(r"# (\S+)", code)[1]).write_text(code)
         for line in code.splitlines() if language == "sh" else []:
-            if command := re.search(r"(?:^|&& )macft (.*)", line):
+            if line.startswith("macft serve"):
+                (request,) = (code for _, code in blocks if code.startswith("curl "))
+                assert served(line, request, monkeypatch)["choices"][0]["message"]["role"] == "assistant"
+            elif command := re.search(r"(?:^|&& )macft (.*)", line):
                 outcome = runs.macft_cli(*shlex.split(command[1], comments=True))
                 assert outcome.status == 0, f"{line}\n{outcome.err}"
                 ran += 1

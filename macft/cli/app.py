@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from macft import __version__
-from macft.cli import finding, sharing, training, using
+from macft.cli import finding, generating, sharing, training, using
 
 app = typer.Typer(
     add_completion=False,
@@ -37,10 +37,18 @@ def macft(
     """
 
 
-for command in (training.train, training.plan, training.data):
+for command in (training.train, training.sweep, training.plan, training.data):
     app.command()(command)
 app.command("eval")(using.evaluate)
-for other in (using.generate, using.predict, using.embed, using.compare, sharing.export, sharing.push):
+for other in (
+    generating.generate,
+    using.predict,
+    using.embed,
+    using.compare,
+    generating.serve,
+    sharing.export,
+    sharing.push,
+):
     app.command()(other)
 for helper in (finding.doctor, finding.recipes, finding.schema):
     app.command()(helper)

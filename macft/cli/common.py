@@ -30,6 +30,7 @@ RecipeWords = Annotated[
 Settings = Annotated[
     list[str] | None, typer.Argument(metavar="[machine.key=value]...", help="How to run, as in a recipe.")
 ]
+MaxTokens = Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens in an answer.")]
 SETTING = re.compile(r"(machine|data)\.[\w.]+=")
 
 
@@ -58,12 +59,16 @@ def outcome(as_json: bool) -> Iterator[dict[str, Any]]:
 def recipe_from(words: list[str] | None) -> "Recipe":
     from macft.recipe_files import load_recipe
 
+    return load_recipe(*recipe_and_changes(words))
+
+
+def recipe_and_changes(words: list[str] | None) -> tuple[str | None, list[str]]:
     if not words:
         raise MacftError("Name a recipe, or give model=NAME data.train=FILE. `macft recipes` lists the shipped ones.")
     has_file = "=" not in words[0] or (
         words[0].lower().endswith((".yaml", ".yml")) and not re.match(r"[\w.]+=", words[0])
     )
-    return load_recipe(words[0] if has_file else None, words[1:] if has_file else words)
+    return (words[0], words[1:]) if has_file else (None, words)
 
 
 def runner_for(source: str, base: str | None, settings: list[str] | None) -> "Runner":

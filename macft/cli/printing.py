@@ -1,5 +1,7 @@
 """Results laid out for people. Colour is used in a terminal only."""
 
+import os
+import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
@@ -14,6 +16,7 @@ from macft.files import readable
 from macft.models.tokenizer import Tokenizer
 from macft.notices import printable
 from macft.planning.duration import in_words
+from macft.report.tables import measures_table, runs_table, with_interval
 
 _MOST_LISTED, _MOST_LABELS_IN_MATRIX, _BAR_WIDTH, _MOST_CHARACTERS = 10, 12, 30, 1200
 _MOST_LABELS = 100
@@ -33,14 +36,53 @@ def table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def scores(result: dict[str, Any]) -> None:
-    table((name, value) for name, value in result.items() if isinstance(value, float))
+def scores(result: dict[str, Any], main: str) -> None:
+    rows = [(name, f"{value:.4g}") for name, value in result.items() if isinstance(value, float) and name != main]
+    rows.append(
+        (main, f"{with_interval(result[main], result['interval'])}: the 95% interval, on {result['rows']:,} rows")
+    )
+    if base := result.get("untuned"):
+        rows.append(("the base's score", with_interval(base["score"], base["interval"])))
+    table(rows)
+    if base:
+        is_noise = base["change"] == "within noise"
+        print("The change is within noise." if is_noise else f"The tuned model scores {base['change']} than the base.")
     if "per_label" in result:
         print()
         table((list(row.values()) for row in result["per_label"]), list(result["per_label"][0]))
     if "confusion" in result and len(result["labels"]) <= _MOST_LABELS_IN_MATRIX:
         print("\nTrue labels down, predicted across")
         table(([label, *row] for label, row in zip(result["labels"], result["confusion"])), ["", *result["labels"]])
+
+
+def finished_run(result: dict[str, Any]) -> None:
+    path = Path(result["output"])
+    run = shlex.quote(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))
+    print(f"Done after {result['steps']:,} steps: {', '.join(f'{k} {v:.4g}' for k, v in result['metrics'].items())}")
+    if result["measures"]:
+        header, rows = measures_table(result["measures"])
+        table(rows, header)
+    elif not result["start"]:
+        print("No rows were held out, so nothing shows whether it helped.")
+    _warnings(result)
+    print(f"Adapter: {run}/adapter")
+    if (path / "report.html").is_file():
+        print(f"Report:  {run}/report.html")
+    if "url" in result:
+        print(f"Pushed:  {result['url']}")
+    commands = [f'generate {run} "Your prompt"' if result["task"] in ("sft", "dpo") else f"predict {run} FILE"]
+    if result["task"] == "sft" and result["measures"] and "score" not in result["measures"]:
+        commands.append(f"eval {run} --score f1   # a lower loss does not prove that answers are right")
+    print("\n  macft ".join(["Next:", *commands, f"compare {run}", f"export {run} --to hf --out FOLDER"]))
+
+
+def runs(result: dict[str, Any]) -> None:
+    header, rows = runs_table(result)
+    table(rows, header)
+    _warnings(result)
+    if result["best"]:
+        print(printable(f"Best by validation {result['best_by']}: {result['best']}"))
+    print(printable(f"Page: {result['page']}"))
 
 
 def plan(result: dict[str, Any]) -> None:
@@ -142,6 +184,11 @@ def checks(outcomes: list[dict[str, Any]]) -> None:
 
     print()
     table(map(row, outcomes), ("Check", "Result", "Gap", "Allowed"))
+
+
+def _warnings(result: dict[str, Any]) -> None:
+    for warning in result["warnings"]:
+        print(printable(f"Warning: {warning}"))
 
 
 def _bars(rows: list[tuple[str, str, float]]) -> None:

@@ -1,43 +1,69 @@
 """The commands that take a recipe."""
 
-import os
-import shlex
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from macft.cli.common import Json, Overwrite, RecipeWords, outcome, recipe_from
+from macft.cli.common import Json, Overwrite, RecipeWords, outcome, recipe_and_changes, recipe_from
 from macft.errors import MacftError
 
 
-def train(words: RecipeWords = None, overwrite: Overwrite = False, as_json: Json = False) -> None:
+def train(
+    words: RecipeWords = None,
+    overwrite: Overwrite = False,
+    extend: Annotated[bool, typer.Option("--extend", help="Carry a finished run on to more epochs or steps.")] = False,
+    as_json: Json = False,
+) -> None:
     """Plan, train and evaluate. The same command resumes an unfinished run.
 
     \b
     macft train quickstart
     macft train llama2-classify data.train=reviews.csv lora.rank=8
+    macft train quickstart train.epochs=6 --extend
     """
     with outcome(as_json) as result:
         recipe = recipe_from(words)
         from macft import api
         from macft.backends.choice import is_first_rank
+        from macft.cli import printing
+        from macft.training.verdict import Diverged
 
-        trained = api.train(recipe, overwrite=overwrite)
+        try:
+            trained = api.train(recipe, overwrite=overwrite, extend=extend)
+        except Diverged as error:
+            result |= error.result
+            raise
         if is_first_rank():
             result |= trained
-            path = Path(trained.output)
-            run = shlex.quote(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))
-            use = f'generate {run} "Your prompt"' if trained.task in ("sft", "dpo") else f"predict {run} FILE"
-            print(
-                f"Done after {trained.steps:,} steps: {', '.join(f'{k} {v:.4g}' for k, v in trained.metrics.items())}"
-            )
-            print(
-                f"Adapter: {run}/adapter"
-                + (f"\nReport:  {run}/report.html" if (path / "report.html").is_file() else "")
-                + (f"\nPushed:  {trained.url}" if "url" in trained else "")
-            )
-            print(f"Next:\n  macft {use}\n  macft compare {run}\n  macft export {run} --to hf --out FOLDER")
+            printing.finished_run(trained)
+
+
+def sweep(
+    words: RecipeWords = None,
+    tries: Annotated[
+        list[str] | None, typer.Option("--try", metavar="KEY=A,B", help="A recipe key and its values. May be repeated.")
+    ] = None,
+    overwrite: Overwrite = False,
+    as_json: Json = False,
+) -> None:
+    """Train one run for each combination of settings, and compare them. The same command resumes.
+
+    \b
+    macft sweep quickstart output=runs/rates --try train.learning_rate=1e-4,1e-3 --try lora.rank=4,16
+    """
+    with outcome(as_json) as result:
+        from macft.recipe_files import parse_overrides, parse_tries
+
+        name, changes = recipe_and_changes(words)
+        given = parse_tries(tries or []), parse_overrides(changes)
+        from macft.cli import printing
+        from macft.experiments.sweep import run_sweep
+
+        result |= run_sweep(name, *given, overwrite)
+        if not as_json:
+            printing.runs(result)
+        if not result["best"]:
+            raise MacftError("No run can be called the best: each has diverged, or has no validation rows.")
 
 
 def plan(

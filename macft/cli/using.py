@@ -1,14 +1,12 @@
 """The commands that run a model."""
 
-import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from macft.cli.common import SETTING, Base, Json, Overwrite, Settings, Source, outcome, runner_for
+from macft.cli.common import Base, Json, MaxTokens, Overwrite, Settings, Source, outcome, runner_for
 from macft.errors import MacftError
-from macft.notices import printable
 
 if TYPE_CHECKING:
     from macft.inference.runner import Runner
@@ -17,69 +15,54 @@ DataFile = Annotated[
     str | None, typer.Option("--data", metavar="FILE", help="By default, the rows that the run held out.")
 ]
 TextFile = Annotated[Path, typer.Argument(metavar="FILE", help="Any data file. In a .txt file, each line is a text.")]
-MaxTokens = Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens in an answer.")]
-_COMPARED_ANSWERS = 3
+ResultFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write each row's result: .csv, .tsv or .jsonl.")]
+Untuned = Annotated[bool, typer.Option("--untuned", help="Use the base model, without the adapter.")]
 
 
 def evaluate(
-    source: Source, settings: Settings = None, data: DataFile = None, base: Base = None, as_json: Json = False
+    source: Source,
+    settings: Settings = None,
+    data: DataFile = None,
+    score: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SCORER", help="Score generated answers: exact, contains, number, json, f1 or FILE.py:NAME."
+        ),
+    ] = None,
+    untuned: Untuned = False,
+    max_tokens: MaxTokens = 256,
+    out: ResultFile = None,
+    overwrite: Overwrite = False,
+    base: Base = None,
+    as_json: Json = False,
 ) -> None:
     """Score held-out data.
 
     \b
     macft eval runs/reviews --data test.csv
+    macft eval runs/sql --score exact --out answers.csv
     """
     with outcome(as_json) as result:
         from macft.cli import printing
+        from macft.inference import evaluation
+        from macft.inference.result_files import result_file
+        from macft.tasks.scorers import open_scorer
 
         runner = runner_for(source, base, settings)
-        result |= runner.scores(runner.examples(data))
+        output = result_file(out, overwrite, runner.inputs(data)) if out else None
+        scorer = None if score is None else open_scorer(score)
+        result |= evaluation.evaluate(runner, data, scorer, max_tokens, untuned, output)
         if not as_json:
-            printing.scores(result)
-
-
-def generate(
-    source: Source,
-    words: Annotated[list[str] | None, typer.Argument(metavar="[PROMPT] [machine.key=value]...")] = None,
-    max_tokens: MaxTokens = 256,
-    temperature: Annotated[float, typer.Option(min=0, help="0 always takes the likeliest token.")] = 0.0,
-    seed: Annotated[int | None, typer.Option(min=0, help="Makes sampling repeatable.")] = None,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system prompt.")] = None,
-    base: Base = None,
-    as_json: Json = False,
-) -> None:
-    """Stream an answer. With no prompt, chat.
-
-    \b
-    macft generate runs/quickstart "How do I boil an egg?"
-    """
-    with outcome(as_json) as result:
-        from macft.inference.model import Model
-
-        prompts = [word for word in words or [] if not SETTING.match(word)]
-        if len(prompts) > 1:
-            raise MacftError("Give one prompt, in quotation marks.")
-        runner = runner_for(source, base, [word for word in words or [] if SETTING.match(word)])
-        history = [{"role": "system", "content": system}] if system else []
-        result["text"] = ""
-        for prompt in prompts or iter(_ask, None):
-            history.append({"role": "user", "content": prompt})
-            is_chat = runner.source.has_lm_head and (runner.template or system)
-            result["text"] = ""
-            for piece in Model(runner).stream(
-                history if is_chat else prompt, max_tokens=max_tokens, temperature=temperature, seed=seed
-            ):
-                result["text"] += piece
-                print(printable(piece), end="", flush=True)
-            print()
-            history.append({"role": "assistant", "content": result["text"]})
+            printing.scores(result, "score" if scorer else runner.task.main_measure)
+        if output:
+            print(f"Wrote each row's result to {out}")
 
 
 def predict(
     source: Source,
     file: TextFile,
     settings: Settings = None,
-    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write .csv, .tsv or .jsonl.")] = None,
+    out: ResultFile = None,
     overwrite: Overwrite = False,
     base: Base = None,
     as_json: Json = False,
@@ -92,19 +75,15 @@ def predict(
     with outcome(as_json) as result:
         from macft.cli import printing
         from macft.inference.model import Model
-        from macft.inference.predictions import PREDICTIONS, check_predictions_path, write_predictions
-        from macft.ownership.outputs import OutputFile
+        from macft.inference.result_files import result_file, write_predictions
 
-        if out:
-            check_predictions_path(out)
         runner = runner_for(source, base, settings)
-        output = OutputFile(out, PREDICTIONS, overwrite, runner.inputs(file)) if out else None
-        if output:
-            output.check()
-        texts = runner.texts(file).texts
+        output = result_file(out, overwrite, runner.inputs(file)) if out else None
+        given = runner.texts(file)
+        texts = given.texts
         result["predictions"] = predictions = Model(runner).predict(texts)
         if output:
-            write_predictions(output, texts, predictions)
+            write_predictions(output, texts, predictions, given.others)
             print(f"Wrote {len(texts):,} predictions to {out}")
         elif not as_json:
             printing.table(((_verdict(found), " ".join(text.split())[:100]) for text, found in zip(texts, predictions)))
@@ -115,7 +94,7 @@ def embed(
     file: TextFile,
     out: Annotated[Path, typer.Option(metavar="X.npy", help="Where to write the array of [texts, hidden size].")],
     settings: Settings = None,
-    untuned: Annotated[bool, typer.Option("--untuned", help="Use the base model, without the adapter.")] = False,
+    untuned: Untuned = False,
     overwrite: Overwrite = False,
     base: Base = None,
     as_json: Json = False,
@@ -144,7 +123,7 @@ def embed(
 
 def compare(
     source: Annotated[str, typer.Argument(metavar="RUN", help="A run folder, or an adapter.")],
-    settings: Settings = None,
+    others: Annotated[list[str] | None, typer.Argument(metavar="[RUN]... [machine.key=value]...")] = None,
     data: DataFile = None,
     words: Annotated[
         list[str] | None, typer.Option(metavar="A,B", help="The words to follow. By default, common ones.")
@@ -154,55 +133,62 @@ def compare(
     ] = None,
     max_tokens: MaxTokens = 64,
     overwrite: Overwrite = False,
+    out: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The page for several runs. By default, compare.html.")
+    ] = None,
     base: Base = None,
     as_json: Json = False,
 ) -> None:
-    """Set the base beside the tuned model: scores, answers, and how far words' embeddings moved.
+    """Set several runs side by side. Or one beside its base: scores, answers, and how far words' embeddings moved.
 
     \b
+    macft compare runs/rank-4 runs/rank-16
     macft compare runs/quotes --words love,time,wisdom
     """
     with outcome(as_json) as result:
         from macft.cli import printing
-        from macft.ownership.records import PLOT
-        from macft.report.charts import plot_file, save_drift_chart
 
-        runner = runner_for(source, base, settings)
-        output = plot_file(plot or (runner.source.run or Path()) / PLOT, overwrite, runner.inputs(data))
-        output.check()
-        named = [word.strip() for group in words or [] for word in group.split(",") if word.strip()]
-        result |= _compared(runner, data, named, max_tokens)
-        if result["drift"]:
-            result["plot"] = str(output.path)
-            save_drift_chart(result["drift"], output)
+        runs = [source, *(word for word in others or [] if "=" not in word or Path(word).is_dir())]
+        settings = [word for word in others or [] if word not in runs]
+        if len(runs) > 1:
+            if data or words or plot or base or settings:
+                raise MacftError("Several runs are compared by what they stored. Give only the runs, and --out.")
+            result |= _side_by_side(runs, out or Path("compare.html"), overwrite)
+        elif out:
+            raise MacftError("--out is the page for several runs. For one run's plot, use --plot.")
+        else:
+            named = [word.strip() for group in words or [] for word in group.split(",") if word.strip()]
+            result |= _beside_its_base(runner_for(source, base, settings), data, named, plot, max_tokens, overwrite)
         if not as_json:
-            printing.comparison(result)
+            (printing.runs if len(runs) > 1 else printing.comparison)(result)
 
 
-def _compared(runner: "Runner", data: str | None, words: list[str], max_tokens: int) -> dict[str, Any]:
-    from macft.inference import comparison
+def _side_by_side(paths: list[str], out: Path, overwrite: bool) -> dict[str, Any]:
+    from macft.experiments.side_by_side import read_run, side_by_side
+    from macft.report.runs_page import page_file, write_runs_page
 
-    if not runner.source.adapter.scales:
-        raise MacftError("This is a plain model, with no adapter to compare it with.")
-    examples = runner.examples(data) if data or runner.source.held_out or not words else None
-    found: dict[str, Any] = {"base": {}, "tuned": {}, "answers": [], "drift": comparison.drift(runner, examples, words)}
-    if examples:
-        found["tuned"] = runner.scores(examples)
-        with runner.untuned(from_start=True):
-            found["base"] = runner.scores(examples)
-        if runner.source.has_lm_head:
-            found["answers"] = comparison.answers(runner, examples, _COMPARED_ANSWERS, max_tokens)
+    runs = [read_run(Path(path).expanduser()) for path in paths]
+    output = page_file(out, overwrite, [run.path / "report.html" for run in runs])
+    output.check()
+    found = side_by_side(runs)
+    write_runs_page(output, found, [run.lines for run in runs])
+    return found | {"page": str(out)}
+
+
+def _beside_its_base(
+    runner: "Runner", data: str | None, words: list[str], plot: Path | None, max_tokens: int, overwrite: bool
+) -> dict[str, Any]:
+    from macft.inference.comparison import with_the_start
+    from macft.ownership.records import PLOT
+    from macft.report.charts import plot_file, save_drift_chart
+
+    output = plot_file(plot or (runner.source.run or Path()) / PLOT, overwrite, runner.inputs(data))
+    output.check()
+    found = with_the_start(runner, data, words, max_tokens)
+    if found["drift"]:
+        found["plot"] = str(output.path)
+        save_drift_chart(found["drift"], output)
     return found
-
-
-def _ask() -> str | None:
-    """The next line typed, or None at the end of input."""
-    while True:
-        if sys.stdin.isatty():
-            print("> ", end="", file=sys.stderr, flush=True)
-        line = sys.stdin.readline()
-        if not line or line.strip():
-            return line.strip() or None
 
 
 def _verdict(prediction: dict[str, Any]) -> str:

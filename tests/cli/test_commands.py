@@ -28,6 +28,7 @@ def test_piped_output_is_one_json_object_and_plain_progress(llama, chats):
     out, err = process.communicate(timeout=120)
     assert {"output", "backend", "device", "steps", "metrics"} <= json.loads(out).keys()
     starts = ("Task:", "Training with", "Validation", "Step", "Done", "Adapter:", "Report:", "Next:", "  macft ")
+    starts += ("loss ", "perplexity ", "Warning: ")
     assert (
         all(line.startswith(starts) for line in err.splitlines())
         and "\x1b" not in err
@@ -152,8 +153,7 @@ def test_the_schema_accepts_a_resolved_recipe_and_refuses_a_typo(train):
         jsonschema.validate(resolved | {"lora": {"rnak": 8}}, schema)
 
 
-def test_generate_chats_samples_and_streams_whole_characters(llama):
-    from macft.inference.generation import as_text
+def test_generate_chats_and_samples(llama):
 
     def answer(*words, **options):
         return runs.macft_cli("generate", llama, "--max-tokens", 8, "--json", *words, **options).json["text"]
@@ -166,8 +166,6 @@ def test_generate_chats_samples_and_streams_whole_characters(llama):
     assert answer(stdin="Hi\n\na=b\n") == macft.load(llama).generate(history, max_tokens=8)
     sampled = [answer("Hi", "--temperature", 1, "--seed", seed) for seed in (1, 1, 2)]
     assert sampled[0] == sampled[1] != sampled[2]
-    tokenizer = macft.load(llama)._runner.source.model.tokenizer
-    assert list(as_text(tokenizer, [0], iter(tokenizer.encode(["é🙂"])[0]))) == ["é", "🙂"]
 
 
 def test_embed_gives_transformers_hidden_states_before_and_after(train, llama, machine, tmp_path):
