@@ -11,14 +11,22 @@ from typing import Any
 
 import macft
 from macft.recipe_files import load_recipe
-from macft.training.run_folder import read_metrics
+
+
+def as_questions(path: Path) -> list[dict[str, str]]:
+    """WikiSQL's texts, each cut before its query."""
+    parts = (json.loads(line)["text"].rpartition("\nA: ") for line in path.read_text().splitlines())
+    return [{"question": question, "answer": answer} for question, _, answer in parts]
 
 
 def cases(data: Path) -> dict[str, tuple[dict[str, Any], Any]]:
     """Each one's recipe, and its test data if it has any."""
     folds = [data / "nlupp" / "banking" / f"fold{index}.json" for index in range(20)]
     nusax, small = data / "nusax_senti" / "indonesian", "HuggingFaceTB/SmolLM2-135M"
+    train, valid, test = (as_questions(data / "wikisql" / f"{name}.jsonl") for name in ("train", "valid", "test"))
+    scored = {"data": {"train": train, "valid": valid}, "train": {"score": "exact", "max_new_tokens": 96}}
     return {
+        "wikisql-answers": ({"model": f"{small}-Instruct"} | scored, test),
         "wikisql": ({"model": f"{small}-Instruct", "data": {"train": data / "wikisql"}}, None),
         "nusax": ({"model": "FacebookAI/xlm-roberta-base", "data": {"train": nusax}}, nusax / "test.csv"),
         "nlupp": ({"model": small, "data": {"train": folds[:18]}}, folds[18:]),
@@ -49,20 +57,15 @@ def main() -> None:
         folder = given.runs / "-".join([name, *changes])
         recipe, started = load_recipe(known[name][0] | {"output": folder}, changes), time.perf_counter()
         result = macft.train(recipe)
-        first = next(record for record in read_metrics(Path(recipe.output)) if "valid_loss" in record)
-        line = {
-            "case": name,
-            "backend": result.backend,
-            "changes": changes,
-            "before": first,
-            "after": result.metrics,
-        }
+        line = {"case": name, "backend": result.backend, "changes": changes, "measures": result.measures}
         line["seconds"] = round(time.perf_counter() - started)
         if known[name][1] and not given.no_test:
             with macft.load(recipe.output, machine=dict(recipe.machine)) as model:
-                line["test"] = {
-                    key: value for key, value in model.evaluate(known[name][1]).items() if isinstance(value, float)
-                }
+                score = None if recipe.train.score == "none" else recipe.train.score
+                found = model.evaluate(known[name][1], score=score, max_tokens=recipe.train.max_new_tokens)
+            line["test"] = {
+                key: value for key, value in found.items() if key not in ("labels", "per_label", "confusion")
+            }
         print(json.dumps(line), flush=True)
 
 
