@@ -10,10 +10,14 @@ from macft.cli.common import Base, Json, Overwrite, Settings, Source, outcome
 
 def export(
     source: Source,
-    to: Annotated[str, typer.Option(metavar="FORMAT", help="peft, mlx-adapter; or merged: hf, mlx, gguf.")],
+    to: Annotated[
+        str, typer.Option(metavar="FORMAT", help="peft, mlx-adapter, gguf-adapter; or whole: hf, mlx, gguf.")
+    ],
     out: Annotated[Path, typer.Option(metavar="PATH", help="A folder, or for gguf also a .gguf file.")],
     settings: Settings = None,
-    quantize: Annotated[str | None, typer.Option(metavar="BITS", help="4 or 8 for mlx; 8 (Q8_0) for gguf.")] = None,
+    quantize: Annotated[
+        str | None, typer.Option(metavar="BITS", help="4 or 8. For gguf, 4 puts the adapter beside the base.")
+    ] = None,
     dtype: Annotated[
         str, typer.Option(help="Of merged weights. auto is float32 below 500 million parameters.")
     ] = "auto",

@@ -6,9 +6,11 @@ from typing import Any
 
 import yaml
 
+from macft.convert import gguf_pair
 from macft.models.source import About
 
 _LIBRARIES = {"peft": "peft", "hf": "transformers", "mlx": "mlx", "mlx-adapter": "mlx", "gguf": "gguf"}
+_LIBRARIES |= {"gguf-adapter": "gguf"}
 _TASKS = {
     "sft": "supervised tuning",
     "dpo": "preference tuning (DPO)",
@@ -18,7 +20,7 @@ _TASKS = {
 
 
 def model_card(repo: str, kind: str, about: About, base: str | None, files: list[Path], has_template: bool) -> str:
-    is_adapter = kind in ("peft", "mlx-adapter")
+    is_adapter = kind in ("peft", "mlx-adapter", "gguf-adapter")
     header: dict[str, Any] = {"base_model": base} if base else {}
     header |= {"base_model_relation": "adapter" if is_adapter else "finetune"} if base else {}
     header |= {
@@ -44,9 +46,8 @@ def model_card(repo: str, kind: str, about: About, base: str | None, files: list
 
 
 def _snippet(repo: str, kind: str, about: About, base: str, files: list[Path], is_chat: bool) -> str:
-    if kind == "gguf":
-        name = next(path.name for path in files if path.suffix.lower() == ".gguf")
-        return f"```sh\nllama-cli --hf-repo {repo} --hf-file {_inert_json(name)}\n```"
+    if kind.startswith("gguf"):
+        return f"```sh\n{_llama_cpp_commands(repo, [path for path in files if path.suffix.lower() == '.gguf'])}\n```"
     chat = '[{"role": "user", "content": "Hello"}], add_generation_prompt=True'
     lines = [f"repo = {repo!r}"]
     if kind.startswith("mlx"):
@@ -92,6 +93,14 @@ def _snippet(repo: str, kind: str, about: About, base: str, files: list[Path], i
         lines.append(f'inputs = {encode}, return_tensors="pt")')
         lines.append("print(tokenizer.decode(model.generate(**inputs, max_new_tokens=50)[0]))")
     return _python(imports, lines)
+
+
+def _llama_cpp_commands(repo: str, files: list[Path]) -> str:
+    model = next((path for path in files if not gguf_pair.is_adapter(path)), None)
+    if model and not gguf_pair.needs_adapter(model):
+        return f"llama-cli --hf-repo {repo} --hf-file {_inert_json(model.name)}"
+    names = (model.name, gguf_pair.adapter_beside(model).name) if model else ("BASE_MODEL.gguf", files[0].name)
+    return f"hf download {repo} --local-dir .\nllama-cli --model {_inert_json(names[0])} --lora {_inert_json(names[1])}"
 
 
 def _python(imports: list[str], lines: list[str]) -> str:

@@ -6,6 +6,7 @@ from typing import Any
 
 from macft.convert import hf, mlx_adapter, mlx_model, peft
 from macft.convert.gguf_file import GgufFile
+from macft.convert.gguf_pair import ADAPTER_NAME, MODEL_NAME
 from macft.convert.request import Request
 from macft.errors import MacftError, listing, require_utf8, suggestion
 from macft.files import require_space
@@ -15,11 +16,11 @@ from macft.models.tensor_files import FLOATS
 from macft.notices import notice, say
 from macft.ownership.outputs import OutputFolder
 
-FORMATS = ("peft", "mlx-adapter", "hf", "mlx", "gguf")
-_ADAPTERS = FORMATS[:2]
+FORMATS = ("peft", "mlx-adapter", "gguf-adapter", "hf", "mlx", "gguf")
+_ADAPTERS = FORMATS[:3]
 _BITS: dict[str, dict[str, int | None]] = {
     "mlx": {str(bits): bits for bits in BITS},
-    "gguf": {"8": 8, "q8_0": 8, "f16": None},
+    "gguf": {"4": 4, "q4_1": 4, "8": 8, "q8_0": 8, "f16": None},
 }
 _FLOAT32_BELOW_PARAMETERS = 500_000_000
 
@@ -28,30 +29,39 @@ def export_source(
     source: Source, to: str, out: Path, *, quantize: int | str | None, dtype: str, merge_into: str, overwrite: bool
 ) -> dict[str, Any]:
     """Returns the check."""
-    from macft.convert import gguf_model  # With the next, slow to import.
+    from macft.convert import gguf_adapter, gguf_model  # With the next, slow to import.
     from macft.convert.verification import verify
 
     to = to.lower()
     request = _request(source, to, str(quantize or "none").lower(), dtype.lower(), merge_into.lower())
-    is_file = to == "gguf" and out.suffix.lower() == ".gguf"
+    is_file = to.startswith("gguf") and out.suffix.lower() == ".gguf"
+    name = out.name if is_file else MODEL_NAME if to == "gguf" else ADAPTER_NAME
     inputs = [path for path in (source.model.files.folder, source.folder, source.run) if path] + source.files
-    output = GgufFile(out, overwrite, inputs) if is_file else OutputFolder(out, overwrite, [*inputs, Path.cwd()])
+    output: GgufFile | OutputFolder = OutputFolder(out, overwrite, [*inputs, Path.cwd()])
+    if is_file:
+        has_adapter = request.quantize == 4 and bool(source.adapter.scales)
+        output = GgufFile(out, overwrite, inputs, has_modelfile=to == "gguf", has_adapter=has_adapter)
     output.check()
     require_utf8(out, "--out")
     if to not in _ADAPTERS:
-        width = (request.quantize + 0.5) / 8 if request.quantize else FLOATS[request.dtype].itemsize
+        width = (
+            (request.quantize + (1 if to == "gguf" else 0.5)) / 8
+            if request.quantize
+            else FLOATS[request.dtype].itemsize
+        )
         require_space([(out, int(source.model.architecture.parameters * width * (1 + (to == "gguf"))), "the export")])
     writers: dict[str, Callable[[Request, Path], None]] = {
         "peft": peft.write,
         "mlx-adapter": mlx_adapter.write,
         "hf": hf.write,
         "mlx": mlx_model.write,
-        "gguf": lambda request, folder: gguf_model.write(request, folder, out.name if is_file else gguf_model.NAME),
+        "gguf": lambda request, folder: gguf_model.write(request, folder, name),
+        "gguf-adapter": lambda request, folder: gguf_adapter.write(request, folder, name),
     }
     with output.staged() as draft:
         writers[to](request, draft)
         say("Written. Loading it again to check it.")
-        return verify(request, to, draft)
+        return verify(request, to, draft, name)
 
 
 def _request(source: Source, to: str, quantize: str, dtype: str, merge_into: str) -> Request:
@@ -64,6 +74,8 @@ def _request(source: Source, to: str, quantize: str, dtype: str, merge_into: str
     if dtype not in ("auto", *FLOATS) or merge_into not in ("auto", "dequantized", "original"):
         raise MacftError(f"--dtype takes {listing(FLOATS)}, and --merge-into takes dequantized or original.")
     bits = offered[quantize]
+    if to.startswith("gguf") and not source.has_lm_head:
+        raise MacftError("GGUF is written for language models, and not for classifiers or encoders.")
     if to in _ADAPTERS:
         if not source.adapter.scales:
             raise MacftError(
@@ -75,12 +87,27 @@ def _request(source: Source, to: str, quantize: str, dtype: str, merge_into: str
             )
         return Request(source, None, "float32", "original")
 
+    if to == "gguf" and bits == 4:
+        return _unmerged_request(source, merge_into)
     if to == "gguf":
         dtype = "float16"
     elif dtype == "auto":
         is_small = architecture.parameters < _FLOAT32_BELOW_PARAMETERS and source.adapter.scales and not bits
         dtype = "float32" if is_small or architecture.stored_dtype not in FLOATS else architecture.stored_dtype
     return Request(source, bits, dtype, _base_to_merge_into(source, to, bits, merge_into))
+
+
+def _unmerged_request(source: Source, merge_into: str) -> Request:
+    """Rounding to 4 bits after a merge would take much of the tuning away, so the adapter goes beside the base."""
+    request = Request(source, 4, "float16", "dequantized")
+    if merge_into == "original" and source.bits:
+        raise MacftError("--merge-into does not apply: a 4-bit GGUF export has its adapter beside it, unmerged.")
+    if request.keeps_codes:
+        return request
+    if source.adapter.scales:
+        trained_on = f"{source.bits}-bit" if source.bits else "unquantized"
+        notice(f"This adapter was trained on {trained_on} weights. Its outputs differ on a base rounded to 4 bits.")
+    return Request(source, 4, "float16", "original")
 
 
 def _base_to_merge_into(source: Source, to: str, bits: int | None, asked: str) -> str:

@@ -1,50 +1,50 @@
-"""A whole model for llama.cpp and Ollama, in F16 or Q8_0."""
+"""A whole model for llama.cpp and Ollama: merged, in F16 or Q8_0, or at 4 bits with its adapter beside it."""
 
+import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import gguf
 import numpy as np
 
+from macft.checksums import file_checksum
+from macft.convert.gguf_adapter import write_lora
+from macft.convert.gguf_blocks import TYPES, encoded, stored_type
+from macft.convert.gguf_header import differences, header, rope_tensors
+from macft.convert.gguf_layout import GgufLayout
+from macft.convert.gguf_pair import CHECKSUM_KEY, MODEL_NAME, adapter_beside
 from macft.convert.gguf_vocabulary import add_vocabulary
 from macft.convert.merging import merged_tensors
 from macft.convert.modelfile import modelfile
+from macft.convert.ollama import warn_of_ollama
 from macft.convert.request import Request
-from macft.errors import MacftError, listing
 from macft.files import write_json
-from macft.models.architecture import Architecture
-from macft.models.quantization import Weight, as_float32
+from macft.models.quantization import as_float32
 from macft.models.source import about_record
 from macft.notices import notice
 from macft.ownership.records import ABOUT
 
-NAME = "model.gguf"
-_ARCHITECTURES = {"llama": "llama", "mistral": "llama", "qwen2": "qwen2", "qwen3": "qwen3"}
-_OUTSIDE = {"model.embed_tokens": "token_embd", "model.norm": "output_norm", "lm_head": "output"}
-_INSIDE = {f"self_attn.{part}_proj": f"attn_{part}" for part in "qkv"} | {"self_attn.o_proj": "attn_output"}
-_INSIDE |= {f"mlp.{part}_proj": f"ffn_{part}" for part in ("gate", "up", "down")}
-_INSIDE |= {"input_layernorm": "attn_norm", "post_attention_layernorm": "ffn_norm"}
-_INSIDE |= {"self_attn.q_norm": "attn_q_norm", "self_attn.k_norm": "attn_k_norm"}
-_TYPES = gguf.GGMLQuantizationType
+_FILE_TYPES = {None: "MOSTLY_F16", 8: "MOSTLY_Q8_0", 4: "MOSTLY_Q4_1"}
 
 
-def write(request: Request, folder: Path, name: str = NAME) -> None:
-    source, architecture = request.source, request.source.model.architecture
-    if architecture.model_type not in _ARCHITECTURES or not source.has_lm_head or architecture.activation != "silu":
-        raise MacftError(
-            f"GGUF is written for language models of the families {listing(_ARCHITECTURES)}, and not for classifiers."
-        )
-    (folder / "Modelfile").write_text(modelfile(source, name), encoding="utf-8")
+def write(request: Request, folder: Path, name: str = MODEL_NAME) -> None:
+    layout = GgufLayout(request.base.architecture)
+    lora = adapter_beside(folder / name) if request.quantize == 4 and request.source.adapter.scales else None
+    warn_of_ollama(layout, has_adapter=bool(lora))
+    (folder / "Modelfile").write_text(modelfile(request.source, name, lora.name if lora else None), encoding="utf-8")
     write_json(folder / ABOUT, about_record(request.merged_about))
     # The library spools tensors to a file, and puts them after the header once all their sizes are known.
-    writer = gguf.GGUFWriter(folder / name, _ARCHITECTURES[architecture.model_type], use_temp_file=True)
+    writer = gguf.GGUFWriter(folder / name, layout.family.name, use_temp_file=True)
     with (folder / "tensors").open("w+b") as spool:
         writer.temp_file = spool  # type: ignore[assignment]
         try:
-            _add_shape(writer, request)
-            add_vocabulary(writer, source)
-            for tensor, weight in merged_tensors(request):
-                values, kind = _stored(request, tensor, weight)
-                writer.add_tensor(_gguf_name(tensor), values, raw_dtype=kind)
+            if lora:
+                write_lora(request, layout, lora)
+                writer.add_string(CHECKSUM_KEY, file_checksum(lora))
+            _add_header(writer, request, layout)
+            add_vocabulary(writer, request.source)
+            for tensor, values, kind in _tensors(request.unmerged if lora else request, layout):
+                writer.add_tensor(tensor, np.ascontiguousarray(values), raw_dtype=kind)
             writer.write_header_to_file()
             writer.write_kv_data_to_file()
             writer.write_tensors_to_file()
@@ -53,59 +53,31 @@ def write(request: Request, folder: Path, name: str = NAME) -> None:
     (folder / "tensors").unlink()
 
 
-def _add_shape(writer: gguf.GGUFWriter, request: Request) -> None:
-    shape, rope = request.source.model.architecture, request.source.model.architecture.config.rope_parameters
-    attention, turning = shape.blocks[0].attention, shape.rope(0)
-    assert attention and turning
-    writer.add_name(Path(request.source.model.name).name)
-    writer.add_file_type(gguf.LlamaFileType.MOSTLY_Q8_0 if request.quantize else gguf.LlamaFileType.MOSTLY_F16)
+def _add_header(writer: gguf.GGUFWriter, request: Request, layout: GgufLayout) -> None:
+    writer.add_name(_model_name(request))
+    writer.add_file_type(gguf.LlamaFileType[_FILE_TYPES[request.quantize]])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    window = shape.least_window
-    if window < shape.context:
-        notice(f"llama.cpp ignores this family's sliding window, so the file gives its context as {window:,} tokens.")
-    writer.add_context_length(window)
-    writer.add_vocab_size(shape.vocab_size)
-    writer.add_embedding_length(shape.hidden_size)
-    writer.add_feed_forward_length(shape.config.intermediate_size)
-    writer.add_block_count(shape.num_layers)
-    writer.add_head_count(attention.heads)
-    writer.add_head_count_kv(attention.key_heads)
-    for add in (writer.add_key_length, writer.add_value_length, writer.add_rope_dimension_count):
-        add(attention.head_size)
-    writer.add_layer_norm_rms_eps(shape.config.rms_norm_eps)
-    writer.add_rope_freq_base(rope["rope_theta"])
-    plain = float(rope["rope_theta"]) ** -(np.arange(0, attention.head_size, 2) / attention.head_size)
-    stretch = (plain / turning.frequencies).astype(np.float32)
-    is_stretched = not np.allclose(stretch, 1)
-    if shape.long_after or turning.magnitude != 1 or (is_stretched and writer.arch != "llama"):
-        raise MacftError(f"GGUF is not written for this model's rope type, {rope['rope_type']}.")
-    if is_stretched:
-        writer.add_tensor("rope_freqs.weight", stretch)
+    for key, value in header(layout).items():
+        kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+        writer.add_key_value(f"{layout.family.name}.{key}", value, kind)
+    for difference in differences(layout):
+        notice(difference)
 
 
-def _stored(request: Request, name: str, weight: Weight) -> tuple[np.ndarray, gguf.GGMLQuantizationType]:
-    values = _reordered(request.source.model.architecture, name, as_float32(weight))
-    if values.ndim == 1:
-        return values, _TYPES.F32
-    if request.quantize and values.shape[1] % gguf.GGML_QUANT_SIZES[_TYPES.Q8_0][0] == 0:
-        return gguf.quantize(values, _TYPES.Q8_0), _TYPES.Q8_0
-    return request.narrowed(name, values), _TYPES.F16
+def _model_name(request: Request) -> str:
+    """llama.cpp drops the spaces after special tokens, as Phi-3's tokenizer does, if this name has Phi-3 in it."""
+    name, library = Path(request.source.model.name).name, request.source.model.tokenizer.library
+    tokens = {token.content: token for token in library.added_tokens_decoder.values()}
+    is_phi3s = {"<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"} <= tokens.keys() and tokens["<|end|>"].rstrip
+    if is_phi3s:
+        return name if re.search("phi-?3", name, re.IGNORECASE) else f"{name} (Phi-3)"
+    return re.sub("(phi)-?3", r"\1 3", name, flags=re.IGNORECASE)
 
 
-def _reordered(architecture: Architecture, name: str, values: np.ndarray) -> np.ndarray:
-    """llama.cpp's Llama rotates neighbouring features together, where transformers pairs a head's two halves."""
-    if _ARCHITECTURES[architecture.model_type] != "llama" or not any(part in name for part in ("q_proj", "k_proj")):
-        return values
-    half = architecture.config.head_dim // 2
-    grouped = values.reshape(len(values) // (2 * half), 2, half, -1)
-    return grouped.swapaxes(1, 2).reshape(values.shape)
-
-
-def _gguf_name(name: str) -> str:
-    module, _, part = name.rpartition(".")
-    if module in _OUTSIDE:
-        return f"{_OUTSIDE[module]}.{part}"
-    index, _, path = module.removeprefix("model.layers.").partition(".")
-    if path not in _INSIDE:
-        raise MacftError(f"GGUF has no place for the tensor {name}.")
-    return f"blk.{index}.{_INSIDE[path]}.{part}"
+def _tensors(request: Request, layout: GgufLayout) -> Iterator[tuple[str, np.ndarray, gguf.GGMLQuantizationType]]:
+    yield from ((name, values, TYPES.F32) for name, values in rope_tensors(layout).items())
+    for name, weight in merged_tensors(request):
+        kind, names = stored_type(request, name, weight), layout.names(name)
+        values = layout.small(name, as_float32(weight)) if kind == TYPES.F32 else encoded(name, weight, kind)
+        values = layout.with_columns_in_order(name, layout.with_rows_in_order(name, values))
+        yield from ((stored, part, kind) for stored, part in zip(names, np.split(values, len(names))))

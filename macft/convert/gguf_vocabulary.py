@@ -9,15 +9,32 @@ import gguf
 from macft.convert.stops import chat_template, stop_tokens
 from macft.errors import MacftError
 from macft.models.source import Source
+from macft.notices import notice
 
-_AFTER_CONTRACTIONS = r"|[^\r\n\p{L}\p{N}]?\p{L}+|%s| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-_WORDS = "(?i:'s|'t|'re|'ve|'m|'ll|'d)" + _AFTER_CONTRACTIONS
+_CONTRACTIONS, _LEAD = "(?i:'s|'t|'re|'ve|'m|'ll|'d)", r"[^\r\n\p{L}\p{N}]?"
+_CAPITAL, _SMALL = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
+_SPACES = r"|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+def _words(digits: str, letters: str = r"\p{L}+", others: str = r"[^\s\p{L}\p{N}]+[\r\n]*") -> tuple[str, str]:
+    return rf"{_CONTRACTIONS}|{_LEAD}{letters}|{digits}| ?{others}{_SPACES}", "bytes"
+
+
+def _cased_words(digits: str, ending: str = "") -> tuple[str, str]:
+    words = f"{_LEAD}{_CAPITAL}*{_SMALL}+{ending}|{_LEAD}{_CAPITAL}+{_SMALL}*{ending}"
+    return rf"{words}|{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n/]*{_SPACES}", "bytes"
+
+
 # llama.cpp knows each way of splitting by a name, and not by its pattern.
 _SPLITTERS = {
     ("bytes and words",): "gpt-2",
     ("single digits", "bytes and words"): "smollm",
-    (_WORDS % r"\p{N}{1,3}", "bytes"): "llama-bpe",
-    (_WORDS % r"\p{N}", "bytes"): "qwen2",
+    _words(r"\p{N}{1,3}"): "llama-bpe",
+    _words(r"\p{N}"): "qwen2",
+    _words(r"\p{N}", r"[\p{L}\p{M}]+", r"[^\s\p{L}\p{M}\p{N}]+[\r\n]*"): "qwen35",
+    _words(r"\p{N}{1}", others=r"[^\s\p{L}\p{N}\r\n]+"): "seed-coder",
+    _cased_words(r"\p{N}"): "tekken",
+    _cased_words(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"): "gpt-4o",
 }
 _UNMERGEABLE_SCORE = -1e9
 
@@ -40,6 +57,8 @@ def add_vocabulary(writer: gguf.GGUFWriter, source: Source) -> None:
     for index, text, kind in entries:
         if index < size:
             is_byte = is_sentencepiece and re.fullmatch(r"<0x[0-9A-F]{2}>", text)
+            if is_sentencepiece and kind == gguf.TokenType.USER_DEFINED and "▁" in text:
+                kind = gguf.TokenType.NORMAL  # Gemma's runs of spaces, which llama.cpp would print as they are spelled.
             texts[index], kinds[index] = text, gguf.TokenType.BYTE if is_byte else kind
     writer.add_token_list(texts)
     writer.add_token_types(kinds)
@@ -47,15 +66,26 @@ def add_vocabulary(writer: gguf.GGUFWriter, source: Source) -> None:
     if is_sentencepiece:
         # llama.cpp merges the pair whose result scores highest, where this tokenizer takes the earliest merge.
         scores = {"".join(merge): -float(rank) for rank, merge in reversed(list(enumerate(merges)))}
-        writer.add_tokenizer_model("llama")
-        writer.add_tokenizer_pre("default")
+        if writer.arch == "gemma4":  # Its own way, which takes the merges themselves.
+            writer.add_tokenizer_model("gemma4")
+            writer.add_token_merges([" ".join(merge) for merge in merges])
+        else:
+            writer.add_tokenizer_model("llama")
+            writer.add_tokenizer_pre("default")
         writer.add_token_scores([scores.get(text, _UNMERGEABLE_SCORE) for text in texts])
-        writer.add_add_space_prefix(
-            tokenizer.library.convert_ids_to_tokens(tokenizer.encode(["a"])[0])[0].startswith("▁")
-        )
+        first, later = ("▁" in "".join(tokenizer.library.tokenize(text)) for text in ("a", f"{tokenizer.eos_text}a"))
+        writer.add_add_space_prefix(first)
+        if first and not later:
+            notice("llama.cpp puts a space after each special token that text follows, and this tokenizer does not.")
     else:
         writer.add_tokenizer_model("gpt2")
-        writer.add_tokenizer_pre(_splitter(described["pre_tokenizer"] or {}))
+        splitter = _splitter(described["pre_tokenizer"] or {})
+        if splitter in ("tekken", "gpt-4o"):
+            notice(
+                "llama.cpp splits words that have combining marks, as in Hindi or Thai, otherwise than this tokenizer."
+            )
+        # Under Llama 3's name, a word that is in the vocabulary is taken whole, whatever the merges would make of it.
+        writer.add_tokenizer_pre("dbrx" if splitter == "llama-bpe" and not model.get("ignore_merges") else splitter)
         writer.add_token_merges([" ".join(merge) for merge in merges])
     _add_special_tokens(writer, source)
 

@@ -21,11 +21,12 @@ _UNRECORDED = re.compile(
 )
 
 
-def modelfile(source: Source, gguf_name: str) -> str:
+def modelfile(source: Source, gguf_name: str, adapter_name: str | None = None) -> str:
     if not re.fullmatch(r'[^\r\n"]+', gguf_name):
         raise MacftError("A Modelfile cannot name a file with a quotation mark or a line break in it.")
     template, tokenizer = chat_template(source), source.model.tokenizer
-    lines = [f"FROM ./{gguf_name}", f'TEMPLATE """{_go_template(template) if template else "{{ .Prompt }}"}"""']
+    lines = [f"FROM ./{gguf_name}", *([f"ADAPTER ./{adapter_name}"] if adapter_name else [])]
+    lines.append(f'TEMPLATE """{_go_template(template) if template else "{{ .Prompt }}"}"""')
     stops = [tokenizer.decode([token]) for token in stop_tokens(source)]
     lines += [f'PARAMETER stop "{text}"' for text in stops if re.fullmatch(r'[^\r\n"]+', text)]
     return "\n".join([lines[0], _record(lines), *lines[1:]]) + "\n"

@@ -13,6 +13,7 @@ from huggingface_hub.utils import validate_repo_id
 from safetensors import safe_open
 
 from macft.convert.card import model_card
+from macft.convert.gguf_pair import adapter_beside, has_own_adapter, is_adapter, needs_adapter
 from macft.errors import MacftError, first_line, listing
 from macft.files import read_json
 from macft.models.adapter_formats import CONFIG, MLX_WEIGHTS, PEFT_WEIGHTS
@@ -35,7 +36,7 @@ _FILES += [
 ]
 _MODEL_WEIGHTS = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
 _OTHER_PARTS = r"(adapter_model|adapters)\.safetensors|(adapter_|generation_)?config\.json|chat_template\.jinja"
-_OTHER_PARTS += r"|model\.gguf|Modelfile"
+_OTHER_PARTS += r"|(model|model-lora|adapter)\.gguf|Modelfile"
 _MAY_NAME_PATHS = (CONFIG, "config.json", "tokenizer_config.json")
 _FAILURES: tuple[type[Exception], ...] = (*NETWORK_ERRORS, RuntimeError, ValueError)
 _LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN, using a token that can write."
@@ -56,6 +57,12 @@ def push(path: Path, repo: str, *, public: bool = False, base: str | None = None
         if path.is_file()
         else sorted({file for pattern in _FILES for file in folder.glob(pattern) if file.is_file()})
     )
+    for file in [file for file in files if _is_gguf(file.name) and needs_adapter(file)]:
+        if not has_own_adapter(file):
+            raise MacftError(
+                f"{file} is only the base, and its adapter {adapter_beside(file).name} is gone or has changed."
+            )
+        files = sorted({*files, adapter_beside(file)})
     kind = _kind(files)
     if kind is None:
         raise MacftError(f"{path} is neither a finished run nor an export.")
@@ -97,7 +104,8 @@ def _repository(api: huggingface_hub.HfApi, repo: str, public: bool) -> tuple[hu
 
 def _stale_files(present: list[str], uploaded: Collection[str]) -> list[str]:
     """An earlier push's model, and any weights that a loader would take in place of the new ones."""
-    replaces_a_push = ABOUT in present and len(uploaded) > 2  # A single GGUF file, with its card, is added beside.
+    # A single GGUF file, with its adapter and its card, is added beside.
+    replaces_a_push = ABOUT in present and not all(_is_gguf(name) or name == "README.md" for name in uploaded)
     patterns = [_MODEL_WEIGHTS] if any(re.fullmatch(_MODEL_WEIGHTS, name) for name in uploaded) else []
     patterns += [_MODEL_WEIGHTS, _OTHER_PARTS] if replaces_a_push else []
     return [name for name in present if name not in uploaded and any(re.fullmatch(p, name) for p in patterns)]
@@ -106,8 +114,8 @@ def _stale_files(present: list[str], uploaded: Collection[str]) -> list[str]:
 def _kind(files: list[Path]) -> str | None:
     names = {file.name for file in files}
     weights = [file for file in files if file.suffix == ".safetensors"]
-    if any(name.lower().endswith(".gguf") for name in names):
-        return "gguf"
+    if ggufs := [file for file in files if _is_gguf(file.name)]:
+        return "gguf-adapter" if all(map(is_adapter, ggufs)) else "gguf"
     if CONFIG in names and weights:
         return "peft" if PEFT_WEIGHTS in names else "mlx-adapter"
     if "config.json" not in names or not weights:
@@ -115,6 +123,10 @@ def _kind(files: list[Path]) -> str | None:
     list_tensors(weights[0])  # Refuses a damaged file.
     with safe_open(weights[0], "numpy") as file:
         return "mlx" if (file.metadata() or {}).get("format") == "mlx" else "hf"
+
+
+def _is_gguf(name: str) -> bool:
+    return name.lower().endswith(".gguf")
 
 
 def _base(folder: Path, about: About, given: str | None) -> str | None:

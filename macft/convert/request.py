@@ -55,12 +55,29 @@ class Request:
         architecture, module = self.base.architecture, name.removesuffix(".weight")
         if not self.quantize or inputs % GROUP_SIZE:
             return None
-        if module in (*token_tables(self.base), architecture.lm_head):
+        if self.is_table(name):
             return _TABLE_BITS
         is_latent = architecture.mlx_layout.is_latent and module.endswith(
             "kv_b_proj"
         )  # Half of it is transposed there.
-        return self.quantize if module in self._matrices and not is_latent else None
+        return self.quantize if self.is_matrix(name) and not is_latent else None
+
+    def is_table(self, name: str) -> bool:
+        """Whether it has a row for each token."""
+        return name.removesuffix(".weight") in (*token_tables(self.base), self.base.architecture.lm_head)
+
+    def is_matrix(self, name: str) -> bool:
+        """Whether it is a block's linear layer, or its experts."""
+        return name.removesuffix(".weight") in self._matrices
+
+    @property
+    def keeps_codes(self) -> bool:
+        """Whether a 4-bit GGUF file can hold the base as the source has it."""
+        return self.quantize == 4 and (self.source.bits or 16) <= 4
+
+    @property
+    def unmerged(self) -> "Request":
+        return replace(self, source=replace(self.source, adapter=self.source.adapter.without_lora()))
 
     @cached_property
     def _matrices(self) -> set[str]:

@@ -9,7 +9,10 @@ from typing import Any
 import numpy as np
 
 from macft.backends.choice import backend_module, is_installed
-from macft.convert.gguf_reading import GgufModel
+from macft.convert import gguf_check
+from macft.convert.gguf_layout import GgufLayout
+from macft.convert.gguf_pair import adapter_beside, has_own_adapter
+from macft.convert.gguf_reading import GgufReader
 from macft.convert.merging import has_classifier_class, untouched_parts
 from macft.convert.mlx_adapter import UNUSED_HEAD
 from macft.convert.mlx_model import mlx_lm_difference
@@ -48,14 +51,19 @@ _WORRYING_SURVIVAL = 0.8
 _FAILED = "The export failed its check, and was not kept"
 
 
-def verify(request: Request, to: str, folder: Path) -> dict[str, Any]:
-    source, is_adapter = request.source, to in ("peft", "mlx-adapter")
-    sequences = _inputs(source)
-    exported = _checked_gguf(request, folder) if to == "gguf" else _checked(request, to, folder)
-    tolerance = _TOLERANCES["float32" if is_adapter else request.quantize or request.dtype]
+def verify(request: Request, to: str, folder: Path, gguf_name: str) -> dict[str, Any]:
+    source, is_adapter = request.source, to in ("peft", "mlx-adapter", "gguf-adapter")
+    sequences, is_beside = _inputs(source), to == "gguf" and request.quantize == 4
+    if to == "gguf-adapter":
+        exported = request.base, _checked_gguf_adapter(request, folder / gguf_name)
+    else:
+        exported = _checked_gguf(request, folder / gguf_name) if to == "gguf" else _checked(request, to, folder)
+    rounding = 8 if is_beside and request.keeps_codes else request.quantize  # Then only the tables are rounded.
+    tolerance = _TOLERANCES["float32" if is_adapter else rounding or request.dtype]
     check: dict[str, Any] = {"passed": True, "max_gap": None, "relative_gap": None, "tolerance": tolerance}
     check |= {"inputs": len(sequences), "tuning_survived": None}
-    check["merged_into"] = request.merge_into if source.bits and source.adapter.scales and not is_adapter else None
+    is_merged = source.adapter.scales and not is_adapter and not is_beside
+    check["merged_into"] = request.merge_into if source.bits and is_merged else None
     if not (device := checking_device(request.base, to)):
         reason = "Its outputs: running it needs mlx or torch installed. Each tensor was checked"
         return check | {"inputs": 0, "library": None, "library_gap": None, "not_checked": [reason]}
@@ -101,13 +109,28 @@ def _checked(request: Request, to: str, folder: Path) -> tuple[Weights, Adapter]
     return weights, reopened.adapter
 
 
-def _checked_gguf(request: Request, folder: Path) -> tuple[Weights, Adapter]:
-    path = next(path for path in folder.iterdir() if path.suffix.lower() == ".gguf")
-    model = GgufModel(path, request.base.architecture)
-    if wrong := model.wrong_settings():
+def _checked_gguf(request: Request, path: Path) -> tuple[Weights, Adapter]:
+    file, adapter = GgufReader(path, request.base.architecture), Adapter()
+    if wrong := gguf_check.wrong_settings(file, request.base.architecture):
         raise MacftError(f"{_FAILED}: its header has the wrong {listing(wrong)}.")
-    _refuse(wrong_tensor(request, "gguf", model.weight))
-    return model.as_weights(request.base), Adapter()
+    if request.quantize == 4 and request.source.adapter.scales:
+        lines = (path.parent / "Modelfile").read_text("utf-8").split("\n")
+        if not has_own_adapter(path) or f"ADAPTER ./{adapter_beside(path).name}" not in lines:
+            raise MacftError(f"{_FAILED}: its base or its Modelfile does not name its adapter.")
+        request, adapter = request.unmerged, _checked_gguf_adapter(request, adapter_beside(path))
+    _refuse(gguf_check.wrong_tensor(file, request))
+    return file.as_weights(request.base), adapter
+
+
+def _checked_gguf_adapter(request: Request, path: Path) -> Adapter:
+    architecture, source = request.base.architecture, request.source.adapter
+    file, kind = GgufReader(path, architecture), GgufLayout(architecture).family.name
+    wanted = {"general.architecture": kind, "general.type": "adapter", "adapter.type": "lora"}
+    if wrong := [key for key, value in wanted.items() if file.settings.get(key) != value]:
+        raise MacftError(f"{_FAILED}: its adapter's header has the wrong {listing(wrong)}.")
+    adapter = gguf_check.read_adapter(file, architecture, source)
+    _refuse(wrong_update(source, adapter) or min(file.unread, default=None))
+    return adapter
 
 
 def _refuse(tensor: str | None) -> None:

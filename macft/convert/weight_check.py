@@ -3,9 +3,8 @@
 Outputs cannot do this: at 4 bits, rounding moves them further than leaving out the whole adapter does.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
-import gguf
 import numpy as np
 
 from macft.convert.request import Request
@@ -18,25 +17,29 @@ _ROWS_AT_ONCE = 4096
 # Of the rounding's own error. It leaves room for a few values at a tie, should a sum be taken in another order.
 _SHARE_OF_ROUNDING = 0.02
 _FLOAT32_ERROR, _PRODUCT_ERROR = 1e-7, 1e-5
-_Q8_0 = gguf.GGMLQuantizationType.Q8_0
 
 
 def wrong_tensor(request: Request, to: str, read: Callable[[str], Weight | None]) -> str | None:
     """The first tensor of a merged model that is missing, or is not as it should be."""
-    for name, exact in _exact_tensors(request):
+    for name, exact in exact_tensors(request):
         found = read(name)
         if found is None or tuple(found.shape) != tuple(exact.shape):
             return name
-        squares, height = np.zeros(3), _ROWS_AT_ONCE if len(exact.shape) < 3 else 1 + _ROWS_AT_ONCE // exact.shape[1]
-        for start in range(0, exact.shape[0], height):
-            rows = slice(start, start + height)
-            values = as_float32(exact[rows])
-            rounded = _rounded(request, to, name, values)
-            squares += [np.vdot(part, part) for part in (as_float32(found[rows]) - rounded, rounded - values, values)]
-        gap, rounding, size = np.sqrt(squares)
-        if not gap <= _SHARE_OF_ROUNDING * rounding + _FLOAT32_ERROR * size:
+        height = _ROWS_AT_ONCE if len(exact.shape) < 3 else 1 + _ROWS_AT_ONCE // exact.shape[1]
+        slices = (slice(start, start + height) for start in range(0, exact.shape[0], height))
+        pairs = ((as_float32(found[rows]), as_float32(exact[rows])) for rows in slices)
+        if not is_rounding_of((given, _rounded(request, to, name, values), values) for given, values in pairs):
             return name
     return None
+
+
+def is_rounding_of(parts: Iterable[tuple[np.ndarray, np.ndarray, np.ndarray]]) -> bool:
+    """Each part of a tensor: as it was found, as it should be, and before rounding."""
+    squares = np.zeros(3)
+    for found, rounded, values in parts:
+        squares += [np.vdot(part, part) for part in (found - rounded, rounded - values, values)]
+    gap, rounding, size = np.sqrt(squares)
+    return bool(gap <= _SHARE_OF_ROUNDING * rounding + _FLOAT32_ERROR * size)
 
 
 def wrong_update(source: Adapter, found: Adapter) -> str | None:
@@ -50,10 +53,10 @@ def wrong_update(source: Adapter, found: Adapter) -> str | None:
     )
 
 
-def _exact_tensors(request: Request) -> Iterator[tuple[str, Weight]]:
+def exact_tensors(request: Request) -> Iterator[tuple[str, Weight]]:
     base, adapter = request.base, request.source.adapter
-    architecture, head = base.architecture, f"{base.architecture.lm_head}.weight"
-    for name in [*base.outside_blocks(), *([head] if head in base and not adapter.head else [])]:
+    architecture, heads = base.architecture, (f"{base.architecture.lm_head}.weight", "lm_head.bias")
+    for name in dict.fromkeys([*base.outside_blocks(), *(head for head in heads if head in base and not adapter.head)]):
         yield name, base.weight(name)
     for index, block in enumerate(architecture.blocks):
         for name, weight in base.block(index):
@@ -69,11 +72,6 @@ def _exact_tensors(request: Request) -> Iterator[tuple[str, Weight]]:
 
 
 def _rounded(request: Request, to: str, name: str, values: np.ndarray) -> np.ndarray:
-    bits, is_matrix = request.quantize, values.ndim == 2
-    if to == "gguf" and not is_matrix:
-        return values
-    if to == "gguf" and bits and values.shape[1] % gguf.GGML_QUANT_SIZES[_Q8_0][0] == 0:
-        return gguf.dequantize(gguf.quantize(values, _Q8_0), _Q8_0)
     if name.endswith(FLOAT32_TENSORS):
         return values
     shift = np.float32(to == "mlx" and request.base.architecture.mlx_layout.is_shifted(name))

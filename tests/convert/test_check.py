@@ -8,14 +8,17 @@ import numpy as np
 import pytest
 
 import macft
-from macft.convert import gguf_model, hf, mlx_adapter, mlx_model, peft
+from macft.convert import gguf_adapter, gguf_blocks, gguf_model, hf, mlx_adapter, mlx_model, peft
+from macft.convert.gguf_layout import GgufLayout
 from macft.models.adapter import B
+from macft.models.source import open_source
 from macft.models.tokenizer import Tokenizer
 from tests.support import oracle
 
 MERGED = [("hf", {}), ("hf", {"dtype": "bfloat16"}), ("mlx", {"quantize": 4}), ("mlx", {"quantize": 8})]
-MERGED += [("gguf", {}), ("gguf", {"quantize": 8})]
+MERGED += [("gguf", {}), ("gguf", {"quantize": 8}), ("gguf", {"quantize": 4})]
 WRITERS = {"hf": hf, "mlx": mlx_model, "gguf": gguf_model, "peft": peft, "mlx-adapter": mlx_adapter}
+WRITERS["gguf-adapter"] = gguf_adapter
 
 
 @pytest.fixture
@@ -50,7 +53,7 @@ def plant_in_adapter(monkeypatch, to, change):
     [lambda _, b: 0 * b, lambda name, b: 0 * b if "1.self_attn.k_proj" in name else b, lambda _, b: 1.1 * b],
     ids=["left out", "one layer left out", "scaled by 1.1"],
 )
-@pytest.mark.parametrize(("to", "options"), [*MERGED, ("peft", {}), ("mlx-adapter", {})], ids=str)
+@pytest.mark.parametrize(("to", "options"), [*MERGED, ("peft", {}), ("mlx-adapter", {}), ("gguf-adapter", {})], ids=str)
 def test_a_wrong_adapter(to, options, change, fails, monkeypatch):
     plant_in_adapter(monkeypatch, to, change)
     assert fails(to, options, "_proj")
@@ -66,16 +69,56 @@ def test_one_wrong_row_of_the_embedding(to, options, fails, monkeypatch):
     assert fails(to, options, "embed_tokens")
 
 
-@pytest.mark.parametrize("quantize", [None, 8])
-def test_gguf_without_its_query_and_key_permutation(quantize, fails, monkeypatch):
-    monkeypatch.setattr(gguf_model, "_reordered", lambda _, name, values, **__: values)
-    assert fails("gguf", {"quantize": quantize}, "[qk]_proj")
+@pytest.mark.parametrize(("to", "options"), [*MERGED[-3:], ("gguf-adapter", {})], ids=str)
+def test_gguf_without_its_query_and_key_permutation(to, options, fails, monkeypatch):
+    monkeypatch.setattr(GgufLayout, "with_rows_in_order", lambda _, name, values: values)
+    assert fails(to, options, "[qk]_proj")
 
 
-def test_gguf_with_a_wrong_header(fails, monkeypatch):
-    add = gguf.GGUFWriter.add_rope_freq_base
-    monkeypatch.setattr(gguf.GGUFWriter, "add_rope_freq_base", lambda writer, base: add(writer, 1.1 * base))
-    assert fails("gguf", {}, "rope.freq_base")
+@pytest.mark.parametrize(
+    ("step", "cause"), [("with_rows_in_order", "linear_attn"), ("with_columns_in_order", "out_proj"), ("small", "norm")]
+)
+def test_gguf_without_a_step_that_qwen3_5_needs(step, cause, tiny_model, monkeypatch):
+    monkeypatch.setattr(GgufLayout, step, lambda _, name, values: values)
+    with pytest.raises(macft.MacftError, match=f"failed its check.*{cause}"):
+        macft.export(tiny_model("qwen3_5_text"), to="gguf", out="out", quantize=4)
+
+
+def test_gguf_with_its_codes_in_the_wrong_order(fails, monkeypatch):
+    repacked = gguf_blocks._repacked
+    swapped = lambda weight: replace(weight, words=weight.words.byteswap())  # noqa: E731
+    monkeypatch.setattr(gguf_blocks, "_repacked", lambda name, weight: repacked(name, swapped(weight)))
+    assert fails("gguf", {"quantize": 4}, "_proj")
+
+
+def test_a_4_bit_base_with_the_adapter_merged_in_as_well(fails, adapter, monkeypatch):
+    tensors, source = gguf_model.merged_tensors, open_source(str(adapter))
+    monkeypatch.setattr(gguf_model, "merged_tensors", lambda request: tensors(replace(request, source=source)))
+    assert fails("gguf", {"quantize": 4}, "_proj")
+
+
+def test_a_gguf_adapter_with_a_wrong_alpha(fails, monkeypatch):
+    add = gguf.GGUFWriter.add_float32
+    monkeypatch.setattr(gguf.GGUFWriter, "add_float32", lambda writer, key, value: add(writer, key, 1.1 * value))
+    assert fails("gguf-adapter", {}, "_proj")
+
+
+def test_a_modelfile_that_leaves_out_the_adapter(fails, monkeypatch):
+    modelfile = gguf_model.modelfile
+    monkeypatch.setattr(gguf_model, "modelfile", lambda source, name, _: modelfile(source, name))
+    assert fails("gguf", {"quantize": 4}, "Modelfile")
+
+
+@pytest.mark.parametrize(
+    ("wrong", "cause"),
+    [({"rope.freq_base": 550.0}, "rope"), ({"attention.head_count_kv": 2}, "head_count_kv")],
+)
+def test_gguf_with_a_wrong_header(wrong, cause, fails, monkeypatch):
+    """Even where the check is misled in the same way as the writer."""
+    header = gguf_model.header
+    for module in ("gguf_model", "gguf_check"):
+        monkeypatch.setattr(f"macft.convert.{module}.header", lambda layout: header(layout) | wrong)
+    assert fails("gguf", {}, cause)
 
 
 def test_a_wrong_config_beside_4_bit_weights(fails, monkeypatch):

@@ -1,10 +1,5 @@
 """GGUF files, read by the gguf library and, where its programs are on the PATH, run by llama.cpp."""
 
-import json
-import re
-import shutil
-import subprocess
-
 import gguf
 import pytest
 
@@ -12,22 +7,10 @@ import macft
 from macft.convert.modelfile import _literal
 from macft.models.base import open_model
 from tests.backends.test_families import LLAMA3
+from tests.convert.programs import llama_cpp_answer, llama_cpp_tokens, needs_llama_cpp
 from tests.support import samples, tiny
 
-needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="llama.cpp is not on the PATH")
 MIXED_SCRIPTS = "Ahoy, matey!  It's 2026: naïve café, Привет, 你好 🙂\n\tend 1234"
-
-
-def llama_cpp_tokens(file, text):
-    command = ["llama-tokenize", "-m", file, "--stdin", "--ids", "--log-disable", "--no-escape"]
-    return json.loads(subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout)
-
-
-def llama_cpp_answer(file, prompt):
-    """It must stop by itself, before its limit. llama-completion would do, but its logger can lose the last words."""
-    ended = subprocess.run(["llama-simple", "-m", file, "-n", "80", prompt], capture_output=True, text=True, check=True)
-    assert int(re.search(r"decoded (\d+) tokens", ended.stderr)[1]) < 79
-    return ended.stdout.partition(prompt)[2].strip()
 
 
 @pytest.mark.parametrize(("quantize", "kind"), [(None, "F16"), (8, "Q8_0")])

@@ -127,6 +127,6 @@ def test_what_must_not_be_replaced_or_cannot_be_written(train, llama, tiny_model
         (run, ["--to", "hf", "--out", "out", "--quantize", 4], "--quantize cannot be 4"),
         (llama, ["--to", "peft", "--out", "out"], "plain model"),
         (tiny_model(hidden_act="gelu"), ["--to", "mlx", "--out", "out"], "would ignore this model's activation"),
-        (tiny_model("phi"), ["--to", "gguf", "--out", "out"], "llama, mistral, qwen2"),
+        (tiny_model("muse_glimmer"), ["--to", "gguf", "--out", "out"], "llama, mistral, mixtral"),
     ]:
         assert runs.macft_cli("export", source, *words).refused(phrase) and not (tmp_path / "out").exists()

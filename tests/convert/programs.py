@@ -1,0 +1,72 @@
+"""llama.cpp's programs and a private Ollama server, as the tests call them."""
+
+import json
+import os
+import re
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import httpx
+import pytest
+
+needs_llama_cpp = pytest.mark.skipif(not shutil.which("llama-tokenize"), reason="llama.cpp is not on the PATH")
+_OLLAMA = shutil.which("ollama")
+# conda-forge's Ollama would load that libggml-base in place of its own, and abort on any model.
+_SHARES_A_PREFIX = _OLLAMA and (Path(_OLLAMA).resolve().parent.parent / "lib" / "libggml-base.so.0").exists()
+needs_ollama = pytest.mark.skipif(
+    not _OLLAMA or bool(_SHARES_A_PREFIX), reason="ollama is not on the PATH, in an environment apart from llama.cpp's"
+)
+
+
+def llama_cpp_tokens(file, text):
+    command = ["llama-tokenize", "-m", file, "--stdin", "--ids", "--log-disable", "--no-escape"]
+    return json.loads(subprocess.run(command, input=text, capture_output=True, text=True, check=True).stdout)
+
+
+def llama_cpp_answer(file, prompt):
+    """It must stop by itself, before its limit. llama-completion would do, but its logger can lose the last words."""
+    ended = subprocess.run(["llama-simple", "-m", file, "-n", "80", prompt], capture_output=True, text=True, check=True)
+    assert int(re.search(r"decoded (\d+) tokens", ended.stderr)[1]) < 79
+    return ended.stdout.partition(prompt)[2].strip()
+
+
+class Ollama:
+    def __init__(self, client, environment):
+        self._client, self._environment = client, environment
+
+    def create(self, name, modelfile):
+        subprocess.run(
+            ["ollama", "create", name, "-f", modelfile], env=self._environment, capture_output=True, check=True
+        )
+
+    def ask(self, route, name, tokens=60, **request):
+        options = {"temperature": 0, "repeat_penalty": 1, "num_predict": tokens, "num_thread": 1}
+        request |= {"model": name, "stream": False, "keep_alive": 0, "options": options}
+        return self._client.post(f"/api/{route}", json=request).json()
+
+
+@contextmanager
+def ollama_server(home):
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    environment = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_MODELS": str(home / "models")}
+    environment |= {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
+    with (
+        (home / "log").open("w") as log,
+        subprocess.Popen(["ollama", "serve"], env=environment, stdout=log, stderr=log) as server,
+        httpx.Client(base_url=f"http://{address}", timeout=120, trust_env=False) as client,
+    ):
+        try:
+            while server.poll() is None:
+                with suppress(httpx.ConnectError):
+                    client.get("/")
+                    break
+                time.sleep(0.05)
+            yield Ollama(client, environment)
+        finally:
+            server.terminate()

@@ -1,0 +1,191 @@
+"""Each family's GGUF files give transformers' logits in llama.cpp: merged, and as a 4-bit base with its adapter."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+import macft
+from benchmarks.llama_cpp import llama_cpp_logits
+from benchmarks.tiny_models import WINDOW
+from macft.backends.choice import choose_device
+from macft.convert.gguf_families import GGUF_FAMILIES
+from macft.convert.gguf_header import header
+from macft.convert.gguf_layout import GgufLayout
+from macft.models.architecture import read_architecture
+from macft.models.base import open_model
+from macft.models.source import About
+from macft.recipe import Machine
+from tests.backends.test_families import LLAMA3
+from tests.convert import vocabularies
+from tests.convert.programs import needs_llama_cpp
+from tests.support import oracle, tiny
+
+TEXT = "Ahoy, matey! The sun be the star that warms our world, and the moon pulls the tides of all seven seas. 1234"
+EXACT = ["-fa", "off", "-ctk", "f32", "-ctv", "f32"]
+ROPE = {"rope_type": "default", "rope_theta": 500.0}
+YARN = ROPE | {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 256}
+LONGROPE = ROPE | {"rope_type": "longrope", "partial_rotary_factor": 0.75}
+LONGROPE |= {"short_factor": np.linspace(1, 2, 24).tolist(), "long_factor": np.linspace(2, 8, 24).tolist()}
+ROUTING = ("num_experts_per_tok", "top_k_experts")
+NO_WINDOW = {"sliding_window": None}
+
+
+def windows(period):
+    return {"num_hidden_layers": period, "layer_types": ["sliding_attention"] * (period - 1) + ["full_attention"]}
+
+
+GEMMA3 = windows(6) | {"query_pre_attn_scalar": 32, "head_dim": 32}
+# The tiny models, changed where llama.cpp assumes what the published ones have.
+CASES = {
+    "llama": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
+    "gemma3_text": ("gemma3_text", GEMMA3 | {"final_logit_softcapping": 4.0}),
+    "gemma4": ("gemma4", {}),
+    "qwen3_5_moe": ("qwen3_5_moe", {}),
+}
+SLOW_CASES = {
+    "llama, linear rope": ("llama", {"rope_parameters": ROPE | {"rope_type": "linear", "factor": 3.0}}),
+    "llama, yarn": ("llama", {"rope_parameters": YARN}),
+    "mistral": ("mistral", NO_WINDOW),
+    "qwen2": ("qwen2", {"use_sliding_window": False, "rope_parameters": YARN}),
+    "qwen3": ("qwen3", {"rope_parameters": YARN | {"attention_factor": 1.4}}),
+    "gemma2": ("gemma2", {"query_pre_attn_scalar": 64}),
+    "gemma3": ("gemma3", GEMMA3),
+    "gemma4_text": ("gemma4_text", {"num_kv_shared_layers": 0, "hidden_size_per_layer_input": 0}),
+    "gemma4_unified": ("gemma4_unified", {"attention_k_eq_v": False}),
+    "qwen3_5": ("qwen3_5", {}),
+    "qwen3_5_text": ("qwen3_5_text", {"linear_num_value_heads": 6, "tie_word_embeddings": True}),
+    "qwen3_5_moe_text": ("qwen3_5_moe_text", {"linear_num_value_heads": 2}),
+    "qwen3_moe": ("qwen3_moe", {"mlp_only_layers": [], "rope_parameters": YARN}),
+    "qwen3_vl": ("qwen3_vl", {}),
+    "mixtral": ("mixtral", {}),
+    "mistral3": ("mistral3", {}),
+    "ministral3": ("ministral3", {}),
+    "phi3": ("phi3", NO_WINDOW),
+    "phi3, longrope": ("phi3", NO_WINDOW | {"rope_parameters": LONGROPE, "original_max_position_embeddings": 256}),
+    "phi": ("phi", {}),
+    "gpt2": ("gpt2", {}),
+    "smollm3": ("smollm3", {"rope_parameters": YARN}),
+    "olmo3": ("olmo3", windows(4)),
+    "seed_oss": ("seed_oss", {}),
+    "lfm2": ("lfm2", {}),
+    "gpt_oss": ("gpt_oss", {"rope_parameters": YARN}),
+    "granitemoehybrid": ("granitemoehybrid", {}),
+    "granitemoehybrid, dense": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "layer_types": ["full_attention"] * 4, "position_embedding_type": "rope"},
+    ),
+    "granitemoehybrid, rope": ("granitemoehybrid", {"position_embedding_type": "rope", "num_local_experts": 0}),
+    "granitemoehybrid, no mamba": ("granitemoehybrid", {"layer_types": ["full_attention"] * 4}),
+    "nemotron_h": ("nemotron_h", {"layers_block_type": ["linear_attention", "mlp", "full_attention", "mlp"]}),
+    "nemotron_h, experts": ("nemotron_h", {"layers_block_type": ["linear_attention", "moe", "full_attention", "moe"]}),
+}
+
+
+ALL_CASES = CASES | SLOW_CASES
+MIXTURES = ["gemma4", "qwen3_5_moe", "qwen3_moe", "mixtral", "gpt_oss", "granitemoehybrid", "nemotron_h, experts"]
+
+
+def make_base(folder, family, changes):
+    tokenizer = vocabularies.gemma() if family.startswith("gemma") else None
+    return tiny.make_model(folder / "base", family, tokenizer=tokenizer, **changes)
+
+
+def gaps(file, model, lora=None):
+    """Between llama.cpp's logits and transformers', for each token, as a share of their spread."""
+    tokens, found = llama_cpp_logits(Path(file), TEXT, *EXACT, *(["--lora", lora] if lora else []))
+    assert len(tokens) > 3 * WINDOW
+    expected = oracle.stock_logits(model, tokens).detach().numpy()
+    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected - expected.mean(1, keepdims=True), axis=1)
+
+
+def test_every_family_has_a_case():
+    covered = {tiny.make_config(family).get_text_config().model_type for family, _ in ALL_CASES.values()}
+    assert covered == GGUF_FAMILIES.keys()
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize("case", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CASES)])
+def test_llama_cpp_gives_transformers_logits(case, tmp_path):
+    family, changes = ALL_CASES[case]
+    # Rounding can tip a near tie between two experts, so here each token goes to all of them.
+    config = tiny.make_config(family, **changes).get_text_config()
+    base = make_base(tmp_path, family, changes | {key: 4 for key in ROUTING if hasattr(config, key)})
+    has_experts = any(block.experts for block in open_model(str(base)).architecture.blocks)
+    source = replace(oracle.random_source(base, experts=has_experts), about=About(quantize=4))
+    adapter = oracle.saved(source, tmp_path / "adapter")
+    as_trained = oracle.stock_model(base, adapter, bits=4)
+
+    macft.export(adapter, to="gguf", out="merged.gguf")
+    macft.export(base, to="gguf", out="plain.gguf")
+    macft.export(adapter, to="gguf", out="packed.gguf", quantize=4)
+    for found in (
+        gaps("merged.gguf", as_trained),
+        gaps("plain.gguf", oracle.stock_model(base, adapter), "packed-lora.gguf"),
+    ):
+        assert np.median(found) < 0.005 and found.max() < 0.05
+    # The tables are at 8 bits here, and llama.cpp rounds activations to 8 bits for a product with packed weights.
+    found = gaps("packed.gguf", as_trained, "packed-lora.gguf")
+    assert np.median(found) < 0.15 * np.median(gaps("packed.gguf", as_trained))
+
+
+@needs_llama_cpp
+@pytest.mark.slow
+@pytest.mark.parametrize("case", MIXTURES)
+def test_llama_cpp_picks_the_same_experts(case, tmp_path):
+    """A near tie may go either way and sway the tokens after it. A wrong rule would change every token."""
+    family, changes = ALL_CASES[case]
+    base = make_base(tmp_path, family, changes | {"dtype": "float16"})
+    macft.export(base, to="gguf", out="plain.gguf")
+    assert np.quantile(gaps("plain.gguf", oracle.stock_model(base)), 0.25) < 0.005
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cause"),
+    [
+        ("muse_glimmer", {}, "It is for the families llama, .* nemotron_h"),
+        ("llama", {"hidden_act": "gelu"}, "activation, gelu"),
+        ("qwen3", {"attention_bias": True}, "attention_bias"),
+        ("qwen3", {"rope_parameters": LLAMA3}, "rope type, llama3"),
+        ("llama", {"rope_parameters": YARN | {"beta_fast": 8.0}}, "beta_fast"),
+        ("gemma2", {}, "query_pre_attn_scalar"),
+        ("gemma2", {"query_pre_attn_scalar": 64, "attn_logit_softcapping": None}, "soft caps"),
+        ("gemma3_text", {"query_pre_attn_scalar": 64}, "layer_types"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "layer_types"),
+        ("qwen3_5_text", {"layer_types": ["linear_attention", "full_attention"] + ["linear_attention"] * 2}, "layer_t"),
+        ("qwen3_moe", {}, "mlp_only_layers"),
+        ("granitemoehybrid", {"time_step_limit": [0.0, 0.1]}, "time_step_limit"),
+        ("smollm3", {"no_rope_layers": [1, 0, 1, 0]}, "no_rope_layers"),
+    ],
+)
+def test_what_llama_cpp_would_compute_otherwise_is_refused(family, changes, cause, tmp_path):
+    tiny.make_config(family, **changes).save_pretrained(tmp_path)
+    with pytest.raises(macft.MacftError, match=f"GGUF is not written.*{cause}"):
+        header(GgufLayout(read_architecture(tmp_path)))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "context", "words"),
+    [
+        ("phi3", {}, WINDOW, "ignores this family's sliding window"),
+        (*SLOW_CASES["phi3, longrope"], 256, "longrope"),
+        ("gpt_oss", {}, 1024, "yarn"),
+    ],
+)
+def test_a_difference_that_remains_is_told(family, changes, context, words, tiny_model, capsys):
+    macft.export(tiny_model(family, **changes), to="gguf", out="out.gguf")
+    assert words in capsys.readouterr().err
+    assert [
+        f.contents() for key, f in gguf.GGUFReader("out.gguf").fields.items() if key.endswith(".context_length")
+    ] == [context]
+
+
+@pytest.mark.parametrize("case", ["gpt2", "gemma4", "qwen3_5_moe"])
+def test_the_check_runs_the_files_on_each_backend(case, machine, tmp_path, monkeypatch):
+    device = choose_device(Machine(**machine))
+    monkeypatch.setattr("macft.convert.verification.checking_device", lambda *_: device)
+    source = replace(oracle.random_source(make_base(tmp_path, *ALL_CASES[case])), about=About(quantize=4))
+    check = macft.export(oracle.saved(source, tmp_path / "adapter"), to="gguf", out="out", quantize=4).check
+    assert check["inputs"] == 3 and check["tuning_survived"] == pytest.approx(1, abs=0.05)

@@ -1,0 +1,155 @@
+"""A 4-bit base with its adapter beside it, and the adapter alone."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+
+import macft
+from macft.models.base import open_model
+from macft.models.quantization import Quantized, as_float32, quantize
+from macft.models.source import About
+from macft.models.tensor_files import read_tensors
+from tests.convert.programs import needs_llama_cpp
+from tests.convert.test_gguf_families import ROPE, gaps
+from tests.models.test_published_weights import FORMATS, with_tensors
+from tests.support import oracle, runs
+
+UP = "model.layers.0.mlp.up_proj"
+
+
+def adapter_for(base, bits, name="adapter", **lora):
+    return oracle.saved(replace(oracle.random_source(base, **lora), about=About(quantize=bits)), Path(name))
+
+
+def tensors_of(file):
+    """Each one's type and values."""
+    return {t.name: (t.tensor_type.name, gguf.dequantize(t.data, t.tensor_type)) for t in gguf.GGUFReader(file).tensors}
+
+
+def names_in(folder):
+    return sorted(path.name for path in Path(folder).iterdir() if path.is_file())
+
+
+def test_a_4_bit_runs_base_keeps_its_very_values(tiny_model, train, capsys):
+    base = tiny_model(dtype="bfloat16", intermediate_size=96)
+    check = macft.export(train(model=base, quantize=4), to="gguf", out="out", quantize=4).check
+    assert check["tuning_survived"] == pytest.approx(1, abs=0.02) and check["merged_into"] is None
+    assert "was trained on" not in capsys.readouterr().err
+    assert names_in("out") == ["Modelfile", "macft.json", "model-lora.gguf", "model.gguf"]
+    assert "\nADAPTER ./model-lora.gguf\n" in Path("out/Modelfile").read_text()
+    stored, trained_on = tensors_of("out/model.gguf"), dict(open_model(str(base)).weights(4).block(0))
+    assert stored["blk.0.ffn_up.weight"][0] == "Q4_1" and stored["token_embd.weight"][0] == "Q8_0"
+    assert np.array_equal(stored["blk.0.ffn_up.weight"][1], as_float32(trained_on["mlp.up_proj.weight"]))
+    # The run did not quantize a width of 96, which is no multiple of its groups.
+    assert stored["blk.0.ffn_down.weight"][0] == "F16"
+
+
+@pytest.mark.parametrize(("bits", "words"), [(None, "unquantized"), (8, "8-bit")])
+def test_another_runs_base_is_rounded_from_the_original(bits, words, llama, capsys):
+    macft.export(adapter_for(llama, bits), to="gguf", out="out.gguf", quantize=4)
+    assert f"trained on {words} weights" in capsys.readouterr().err and Path("out-lora.gguf").is_file()
+    rounded = as_float32(quantize(open_model(str(llama)).weights().weight(f"{UP}.weight"), 4, 32))
+    np.testing.assert_allclose(tensors_of("out.gguf")["blk.0.ffn_up.weight"][1], rounded, atol=5e-4)
+
+
+def test_a_plain_model_has_no_adapter_and_an_odd_width_stays_in_float16(tiny_model):
+    macft.export(tiny_model(intermediate_size=80), to="gguf", out="out.gguf", quantize=4)
+    assert names_in(".") == ["Modelfile", "out.gguf"] and "ADAPTER" not in Path("Modelfile").read_text()
+    assert [tensors_of("out.gguf")[f"blk.0.ffn_{part}.weight"][0] for part in ("up", "down")] == ["Q4_1", "F16"]
+
+
+def test_a_published_base_with_bits_and_groups_mixed(llama, tmp_path):
+    ways = {"self_attn.q_proj": (4, 128), "self_attn.k_proj": (3, 64), "mlp.up_proj": (4, 32), "mlp.down_proj": (6, 64)}
+    ways = {f"model.layers.0.{path}": way for path, way in ways.items()} | {"model.embed_tokens": (4, 64)}
+    tensors = read_tensors(llama / "model.safetensors")
+    for module, way in ways.items():
+        tensors |= quantize(tensors[f"{module}.weight"].astype(np.float16), *way).tensors(module)
+    settings = {module: {"bits": bits, "group_size": group} for module, (bits, group) in ways.items()}
+    base = with_tensors(llama, tmp_path / "base", tensors, quantization={"bits": 4, "group_size": 64} | settings)
+    macft.export(adapter_for(base, None), to="gguf", out="out.gguf", quantize=4)
+    stored, weights = tensors_of("out.gguf"), open_model(str(base)).weights()
+    kinds = [stored[f"blk.0.{name}.weight"][0] for name in ("attn_q", "attn_k", "ffn_up", "ffn_down", "ffn_gate")]
+    assert kinds == ["Q4_1", "Q4_1", "Q4_1", "Q8_0", "F16"]
+    for name, module in (("token_embd", "model.embed_tokens"), ("blk.0.ffn_up", UP)):
+        assert np.array_equal(stored[f"{name}.weight"][1], as_float32(weights.weight(f"{module}.weight")))
+
+
+@needs_llama_cpp
+def test_gpt_oss_keeps_its_mxfp4_experts(tiny_model, tmp_path):
+    _, config, pack = FORMATS["mxfp4"]
+    folder, random = tiny_model("gpt_oss", rope_parameters=ROPE, num_experts_per_tok=4), np.random.default_rng(0)
+    packed, dense = {}, read_tensors(folder / "model.safetensors")
+    for name, weight in list(dense.items()):
+        stored, values = pack(name, weight, random) if weight.ndim == 3 else ({name: weight}, weight)
+        packed, dense[name] = packed | stored, values.astype(np.float32)
+    base = with_tensors(folder, tmp_path / "packed", packed, quantization_config=config)
+    macft.export(base, to="gguf", out="out.gguf", quantize=4)
+    kind, values = tensors_of("out.gguf")["blk.0.ffn_up_exps.weight"]
+    experts = open_model(str(base)).weights().weight("model.layers.0.mlp.experts.up_proj.weight")
+    assert kind == "MXFP4" and isinstance(experts, Quantized) and np.array_equal(values, as_float32(experts))
+    assert np.median(gaps("out.gguf", oracle.stock_model(with_tensors(folder, tmp_path / "dense", dense)))) < 0.03
+
+
+@needs_llama_cpp
+@pytest.mark.parametrize(("out", "file"), [("alone", "alone/adapter.gguf"), ("alone.gguf", "alone.gguf")])
+def test_the_adapter_alone_with_a_rank_and_a_scale_for_each_layer(out, file, llama):
+    source = oracle.random_source(llama)
+    tensors = {
+        name: (value[:2] if "lora_A" in name else value[:, :2].copy()) if "v_proj" in name else value
+        for name, value in source.adapter.tensors.items()
+    }
+    scales = {module: scale * (3 if "k_proj" in module else 1) for module, scale in source.adapter.scales.items()}
+    source = replace(source, adapter=replace(source.adapter, tensors=tensors, scales=scales))
+    adapter = oracle.saved(source, Path("adapter"))
+    assert macft.export(adapter, to="gguf-adapter", out=out).check["relative_gap"] < 1e-5
+    assert not list(Path().rglob("Modelfile"))
+    macft.export(llama, to="gguf", out="base.gguf")
+    assert gaps("base.gguf", oracle.stock_model(llama, adapter), file).max() < 0.005
+
+
+def test_what_does_not_apply_is_refused(llama):
+    adapter, out = adapter_for(llama, 4), ["--out", "out"]
+    classifier = oracle.saved(oracle.random_source(llama, ["yes", "no"]), Path("classifier"))
+    for words, phrase in [
+        ([adapter, "--to", "gguf", "--quantize", 4, "--merge-into", "original"], "--merge-into does not apply"),
+        ([adapter, "--to", "gguf-adapter", "--quantize", 4], "--quantize cannot be 4"),
+        ([llama, "--to", "gguf-adapter"], "plain model"),
+        ([classifier, "--to", "gguf-adapter"], "not for classifiers"),
+    ]:
+        assert runs.macft_cli("export", *words, *out).refused(phrase) and not Path("out").exists()
+
+
+def test_the_adapter_beside_a_file_is_replaced_or_removed_only_while_it_is_macfts(llama):
+    first, second, lora = adapter_for(llama, 4), adapter_for(llama, 4, "second", rank=2), Path("out-lora.gguf")
+    words = ["--to", "gguf", "--out", "out.gguf", "--overwrite"]
+    lora.write_bytes(b"mine")
+    assert runs.macft_cli("export", first, *words, "--quantize", 4).refused("out-lora.gguf", "did not write")
+    assert names_in(".") == ["out-lora.gguf"]
+    lora.unlink()
+
+    macft.export(first, to="gguf", out="out.gguf", quantize=4)
+    before = lora.read_bytes()
+    assert runs.macft_cli("export", second, *words, "--quantize", 4).status == 0 and lora.read_bytes() != before
+    assert runs.macft_cli("export", first, *words).status == 0
+    assert names_in(".") == ["Modelfile", "out.gguf"] and "ADAPTER" not in Path("Modelfile").read_text()
+
+    macft.export(second, to="gguf", out="out.gguf", quantize=4, overwrite=True)
+    lora.write_bytes(before)
+    assert runs.macft_cli("export", second, *words, "--quantize", 4).refused("out-lora.gguf", "changed")
+    assert runs.macft_cli("export", second, *words).status == 0 and lora.read_bytes() == before
+
+
+def test_a_base_is_pushed_with_its_adapter_or_not_at_all(llama, hub):
+    adapter = adapter_for(llama, 4)
+    macft.export(adapter, to="peft", out="peft")
+    macft.export(adapter, to="gguf", out="out.gguf", quantize=4)
+    assert all(runs.macft_cli("push", path, "someone/tuned").status == 0 for path in ("peft", "out.gguf"))
+    assert hub.files["out-lora.gguf"] == Path("out-lora.gguf").read_bytes() and "adapter_model.safetensors" in hub.files
+    assert b'--model "out.gguf" --lora "out-lora.gguf"' in hub.files["README.md"]
+    assert runs.macft_cli("push", "out-lora.gguf", "someone/tuned").status == 0
+    assert b"A LoRA adapter for" in hub.files["README.md"]
+    Path("out-lora.gguf").unlink()
+    assert runs.macft_cli("push", "out.gguf", "someone/tuned").refused("only the base")
