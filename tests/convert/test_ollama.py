@@ -1,0 +1,94 @@
+"""The exports and their Modelfiles, in a private Ollama server."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import macft
+from macft.models.base import open_model
+from macft.models.source import About
+from tests.convert.programs import needs_ollama, ollama_server
+from tests.convert.test_gguf_families import ALL_CASES, ROUTING, TEXT, YARN, make_base
+from tests.support import oracle, samples, tiny
+
+QUESTION = [{"role": "user", "content": "What is the sun?"}]
+ANSWER = "The sun be the star that warms our world."
+IN_LLAMA_CPP = ["llama", "gemma2", "olmo3", "granitemoehybrid"]
+IN_ITS_OWN_ENGINE = ["gemma3_text", "gemma4", "qwen3_5_moe", "qwen3_5", "ministral3", "lfm2", "gpt_oss"]
+IN_ITS_OWN_ENGINE += ["nemotron_h, experts", "plain qwen3"]
+
+
+@pytest.fixture(scope="module")
+def ollama(tmp_path_factory):
+    with ollama_server(tmp_path_factory.mktemp("ollama")) as server:
+        yield server
+
+
+@needs_ollama
+def test_a_4_bit_run_gives_its_tuned_answer(ollama, train, tmp_path):
+    chat = {"messages": [*QUESTION, {"role": "assistant", "content": ANSWER}]}
+    rows = samples.write_rows(tmp_path / "rows.jsonl", [chat] * 4)
+    run = train(quantize=4, data__train=rows, data__valid="none", train__steps=40, train__learning_rate=0.01)
+    macft.export(run, to="gguf", out="my model.gguf", quantize=4)
+    ollama.create("tuned", "Modelfile")
+    reply = ollama.ask("chat", "tuned", messages=QUESTION)
+    assert (reply["message"]["content"], reply["done_reason"]) == (ANSWER, "stop")
+
+
+@needs_ollama
+@pytest.mark.slow
+@pytest.mark.parametrize("case", [*IN_LLAMA_CPP, *IN_ITS_OWN_ENGINE])
+def test_ollama_gives_transformers_probabilities_and_takes_an_adapter_or_the_user_is_told(
+    case, ollama, tmp_path, capsys
+):
+    family, changes = ALL_CASES.get(case, ("qwen3", {}))
+    config = tiny.make_config(family, **changes).get_text_config()
+    base = make_base(tmp_path, family, changes | {key: 4 for key in ROUTING if hasattr(config, key)})
+    adapter = oracle.saved(replace(oracle.random_source(base), about=About(quantize=4)), Path("adapter"))
+    model, tokenizer = oracle.stock_model(base, adapter, bits=4), open_model(str(base)).tokenizer.library
+    if case in IN_ITS_OWN_ENGINE and getattr(config, "sliding_window", None):
+        model.config.get_text_config().sliding_window += 1  # That engine's window is one token wider.
+    for prompt in (TEXT, f"{TEXT} the", f"{TEXT} sun", f"{TEXT} sea", f"{TEXT} of"):
+        expected = oracle.stock_logits(model, tokenizer(prompt).input_ids)[-1].log_softmax(-1).topk(10)
+        if "\ufffd" not in tokenizer.decode(expected.indices[:1]):  # Ollama holds back a part of a character.
+            break
+
+    replies = []
+    for bits in (None, 4):
+        macft.export(adapter, to="gguf", out=f"out-{bits}", quantize=bits)
+        ollama.create("tuned", f"out-{bits}/Modelfile")
+        replies.append(ollama.ask("generate", "tuned", 1, prompt=prompt, raw=True, logprobs=True, top_logprobs=10))
+    found = [token["logprob"] for token in replies[0]["logprobs"][0]["top_logprobs"]]
+    np.testing.assert_allclose(found, expected.values.detach(), atol=0.02)
+    is_told = "takes no ADAPTER" in capsys.readouterr().err
+    assert is_told == ("loras are not yet implemented" in replies[1].get("error", "")) == (case in IN_ITS_OWN_ENGINE)
+    assert is_told or replies[1]["done"]
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "words"),
+    [("qwen3_vl", {}, "without its vision part"), ("qwen3", {"rope_parameters": YARN}, "applies yarn otherwise")],
+)
+def test_what_else_ollama_cannot_do_is_told(family, changes, words, tiny_model, capsys):
+    macft.export(tiny_model(family, **changes), to="gguf", out="out")
+    assert words in capsys.readouterr().err
+
+
+@needs_ollama
+@pytest.mark.hub
+def test_a_4_bit_smollm2_gives_its_tuned_answer(ollama):
+    changes = ["quantize=4", "train.steps=12", "data.valid=none"]
+    run = macft.train(macft.recipe_files.load_recipe("quickstart", changes)).output
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    answer = macft.load(run).generate(question)
+    macft.export(run, to="gguf", out="out", quantize=4)
+    ollama.create("tuned", "out/Modelfile")
+    Path("out/Untuned").write_text(Path("out/Modelfile").read_text().replace("ADAPTER ./model-lora.gguf\n", ""))
+    ollama.create("untuned", "out/Untuned")
+    tuned, untuned = (
+        ollama.ask("chat", name, messages=question)["message"]["content"] for name in ("tuned", "untuned")
+    )
+    print("GAP", repr(answer), repr(tuned), repr(untuned))
+    assert tuned == answer and answer.startswith("Ahoy") and not untuned.startswith("Ahoy")
