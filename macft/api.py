@@ -105,7 +105,7 @@ def export(
     base: PathLike | None = None,
     overwrite: bool = False,
 ) -> Result:
-    """Converts to `peft`, `mlx-adapter`, `hf`, `mlx` or `gguf`, and checks what was written."""
+    """Converts to `peft`, `mlx-adapter`, `gguf-adapter`, `hf`, `mlx` or `gguf`, and checks what was written."""
     opened, path = _open(source, base), Path(out).expanduser().absolute()
     check = export_source(opened, to, path, quantize=quantize, dtype=dtype, merge_into=merge_into, overwrite=overwrite)
     return Result(out=str(path), check=check)
