@@ -145,7 +145,8 @@ FAMILIES = {
         norms=_FOUR_NORMS,
         mlx_activation="gelu_tanh",
     ),
-    "gemma3": replace(_GEMMA3, published=_LLAVA),
+    # transformers caps the logits of its text-only class, and not of this one.
+    "gemma3": replace(_GEMMA3, published=_LLAVA, unsupported=(*_GEMMA3.unsupported, "final_logit_softcapping")),
     "gemma3_text": _GEMMA3,
     "gemma3n": _GEMMA3N,
     "gemma3n_text": replace(_GEMMA3N, published=_TEXT_PART),

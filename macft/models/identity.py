@@ -87,4 +87,7 @@ def _meaning(architecture: Architecture) -> list[Any]:
         architecture.rope(index) for index in range(architecture.num_layers if architecture.family.verified else 0)
     ]
     magnitudes = [rope.magnitude for rope in ropes if rope]
-    return [architecture.config.model_type, meaning(architecture.config), magnitudes, architecture.first_position]
+    settings = meaning(architecture.config)
+    if settings.get("num_local_experts") == 0 and "shared_intermediate_size" in settings:
+        settings["intermediate_size"] = None  # It sizes the experts, and mlx-lm takes it for the shared MLP's.
+    return [architecture.config.model_type, settings, magnitudes, architecture.first_position]

@@ -130,3 +130,9 @@ def test_what_must_not_be_replaced_or_cannot_be_written(train, llama, tiny_model
         (tiny_model("muse_glimmer"), ["--to", "gguf", "--out", "out"], "llama, mistral, mixtral"),
     ]:
         assert runs.macft_cli("export", source, *words).refused(phrase) and not (tmp_path / "out").exists()
+
+
+@needs_mlx
+def test_a_granite_with_no_experts_goes_to_mlx(tiny_model):
+    base = tiny_model("granitemoehybrid", num_local_experts=0, position_embedding_type="rope")
+    assert macft.export(base, to="mlx", out="out").check["library_gap"] < 1e-4

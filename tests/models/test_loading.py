@@ -92,3 +92,8 @@ def test_a_pickled_adapter_is_never_opened_and_a_moved_base_can_be_named(llama, 
     )
     (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
     assert runs.macft_cli("generate", folder, "Hello", "--base", llama).refused("pickled")
+
+
+def test_a_cap_that_gemma_3s_two_classes_treat_differently_is_refused(tiny_model):
+    with pytest.raises(macft.MacftError, match="final_logit_softcapping"):
+        macft.load(tiny_model("gemma3", final_logit_softcapping=4.0))
