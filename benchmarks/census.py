@@ -101,7 +101,7 @@ def _macft_losses(source: Source, name: str) -> list[float]:
         backend.configure(Execution(recompute=1))
         for step in range(_STEPS):
             backend.accumulate(batch, 1.0)
-            losses.append(float(backend.wait()[0]))
+            losses.append(float(backend.wait()["loss"]))
             backend.update(Update(_RATE, 0.0, _GRADIENT_FACTOR, step + 1))
     return losses
 

@@ -102,6 +102,11 @@ def _scorer(value: Any) -> Any:
     raise ValueError("there is no such scorer")
 
 
+def _scorers(value: Any) -> Any:
+    listed = value if isinstance(value, list | tuple) else [value] if callable(value) else str(value).split(",")
+    return [own.strip() if isinstance(own, str) else own for own in listed if str(own).strip().lower() != "none"]
+
+
 def _measure(value: Any) -> Any:
     return _word(value).removeprefix("valid_") if isinstance(value, str) and not value.isdecimal() else value
 
@@ -119,7 +124,7 @@ _FILES = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]
 Rows = Annotated[Any, BeforeValidator(_path), WithJsonSchema({"anyOf": _FILES})]
 HeldOut = Annotated[Any, BeforeValidator(_held_out), WithJsonSchema({"anyOf": [*_FILES, {"type": "number"}]})]
 ScorerName = Annotated[Any, BeforeValidator(_scorer), WithJsonSchema({"type": "string"})]
-TaskName = Literal["sft", "classify", "multilabel", "dpo"]
+TaskName = Literal["sft", "classify", "multilabel", "dpo", "orpo", "grpo"]
 DType = Literal["float32", "bfloat16", "float16"]
 
 
@@ -207,15 +212,19 @@ class Train(Section):
     score: ScorerName = "none"
     """Score generated answers at each evaluation: `exact`, `contains`, `number`, `json`, `f1` or `FILE.py:NAME`."""
     best_by: Annotated[str, BeforeValidator(_measure)] = "auto"
-    """The measure that chooses the checkpoint to keep, such as `macro_f1`. `auto` is `score` if set, or else `loss`."""
+    """What chooses the checkpoint, such as `macro_f1`. `auto` is `score` if set, else GRPO's `reward`, or `loss`."""
     max_new_tokens: PositiveInt = 256
     """The most tokens in a generated answer."""
     class_weights: Annotated[Literal["none", "balanced"] | dict[str, Positive], Word] = "none"
     """For classifiers: `balanced`, or a weight by label name."""
     threshold: Annotated[Auto | Annotated[float, Field(gt=0, lt=1)], Word] = 0.5
     """The score from which a label applies (multi-label, or the second of two classes). `auto` tunes it."""
-    beta: Positive = 0.1
-    """For DPO: how closely the model is held to its starting point."""
+    beta: Annotated[Auto | Annotated[float, Field(ge=0)], Word] = "auto"
+    """DPO's hold on the starting point, or ORPO's weight on the odds: `auto` is 0.1. GRPO's KL term: `auto` is 0."""
+    group_size: Annotated[int, Field(ge=2, le=1024)] = 8
+    """For GRPO: the answers drawn for each prompt. `batch_size` counts prompts."""
+    temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
+    """For GRPO: the temperature at which they are drawn."""
 
     @model_validator(mode="after")
     def _whole_warmup(self) -> Self:
@@ -255,13 +264,15 @@ class Recipe(Section):
     model: PathText
     """A Hub id or a folder, with Hugging Face weights or MLX-quantized ones."""
     task: Annotated[Auto | TaskName, Word] = "auto"
-    """`sft`, `classify`, `multilabel` or `dpo`. `auto` reads the data."""
+    """`sft`, `classify`, `multilabel`, `dpo`, `orpo` or `grpo`. `auto` reads the data, for the first four."""
     output: PathText | None = None
     """The run folder. By default `runs/` and the recipe's name, or the model's."""
     seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
     """Decides the validation split, the order of the data, the adapter's first values and dropout."""
     quantize: Annotated[Literal["auto", "none", 2, 3, 4, 5, 6, 8], Word] = "auto"
     """`none`, or 2, 3, 4, 5, 6 or 8 bits. `auto` is as stored if packed, else 4 from 2 billion parameters up."""
+    reward: Annotated[list[ScorerName], BeforeValidator(_scorers)] = []
+    """For GRPO, and required there: a scorer, or a list of them, which are summed."""
     push: str | None = None
     """A Hub repository, `owner/name`, to upload the adapter to at the end, privately."""
     tensorboard: bool = False
@@ -276,6 +287,12 @@ class Recipe(Section):
             super().__init__(**{"data": {}, **settings})
         except ValidationError as error:
             raise _explain(error) from None
+
+    @model_validator(mode="after")
+    def _settings_that_go_together(self) -> Self:
+        if bool(self.reward) != (self.task == "grpo"):
+            raise ValueError("reward applies to task=grpo only" if self.reward else "task=grpo needs a reward")
+        return self
 
     def with_changes(self, changes: dict[str, Any]) -> "Recipe":
         """A copy with the given dotted keys replaced."""
@@ -328,8 +345,10 @@ def _explain(error: ValidationError) -> MacftError:
     lines: dict[str, str] = {}
     for problem in error.errors():
         path = [str(part) for part in problem["loc"]]
-        key = ".".join(path[:2] if path[0] in SECTIONS else path[:1])
-        if problem["type"] == "missing":
+        key = ".".join(path[:2] if path and path[0] in SECTIONS else path[:1])
+        if not key:
+            lines[key] = f"{problem['msg'].removeprefix('Value error, ')}."
+        elif problem["type"] == "missing":
             lines[key] = f"{key} is required. Set it in the recipe, or add {key}=... to the command."
         elif problem["type"] == "extra_forbidden":
             lines[key] = _unknown(key)

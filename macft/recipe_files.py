@@ -1,7 +1,7 @@
 """Recipes on disk and on the command line: YAML, `key=value` overrides, relative paths and the shipped recipes."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -121,11 +121,23 @@ def plain_settings(recipe: Recipe) -> dict[str, Any]:
     for key in ("data.train", "data.valid"):
         if not isinstance(flat[key], float) and not names_files(flat[key]):
             flat[key] = ROWS_IN_MEMORY
-    if callable(flat["train.score"]):
-        flat["train.score"] = FUNCTION_IN_MEMORY
+    flat = with_scorers(flat, lambda scorer: FUNCTION_IN_MEMORY if callable(scorer) else scorer)
     if flat["machine.memory"] != "auto":
         flat["machine.memory"] = int(flat["machine.memory"])
     return flat
+
+
+def with_scorers(flat: dict[str, Any], change: Callable[[Any], Any]) -> dict[str, Any]:
+    """The same settings, with each scorer that they name changed."""
+
+    def each(value: Any) -> Any:
+        return list(map(change, value)) if isinstance(value, list | tuple) else change(value)
+
+    return flat | {key: each(flat[key]) for key in ("reward", "train.score") if key in flat}
+
+
+def without_scorers_folders(flat: dict[str, Any]) -> dict[str, Any]:
+    return with_scorers(flat, lambda scorer: Path(scorer).name)
 
 
 def names_files(source: Any) -> bool:
@@ -168,7 +180,10 @@ def _anchored(flat: dict[str, Any], folder: Path) -> dict[str, Any]:
         # What is not here may be a Hub id, a keyword or a share.
         return os.path.normpath(path) if text and is_local and not is_keyword else text
 
-    anchored = {key: anchor(key, value) if key in _PATH_KEYS else value for key, value in flat.items()}
-    if isinstance(scorer := flat.get("train.score"), str) and ".py:" in scorer.lower():
-        anchored["train.score"] = os.path.normpath(folder / Path(scorer).expanduser())
-    return anchored
+    def anchor_scorer(name: Any) -> Any:
+        is_file = isinstance(name, str) and ".py:" in name.lower()
+        return os.path.normpath(folder / Path(name.strip()).expanduser()) if is_file else name
+
+    listed = {"reward": flat["reward"].split(",")} if isinstance(flat.get("reward"), str) else {}
+    flat = with_scorers(flat | listed, anchor_scorer)
+    return {key: anchor(key, value) if key in _PATH_KEYS else value for key, value in flat.items()}

@@ -112,8 +112,8 @@ class Backend(Protocol):
     def backward(self, tapes: list[Any], grads: Sequence[np.ndarray] | None, loss_scale: float) -> list[np.ndarray]:
         """Adds the gradient, from the loss or from the next rank's `grads`. Returns those that the one before needs."""
 
-    def wait(self) -> np.ndarray:
-        """The loss, reward margin and reward accuracy accumulated so far, once the device is done."""
+    def wait(self) -> dict[str, float]:
+        """The loss and the objective's other totals so far, once the device is done."""
 
     def gradient_norm(self, group: Group) -> float:
         """Sums the gradient across the ranks, and measures it."""

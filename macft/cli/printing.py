@@ -42,7 +42,7 @@ def scores(result: dict[str, Any], main: str) -> None:
         (main, f"{with_interval(result[main], result['interval'])}: the 95% interval, on {result['rows']:,} rows")
     )
     if base := result.get("untuned"):
-        rows.append(("the base's score", with_interval(base["score"], base["interval"])))
+        rows.append((f"the base's {main}", with_interval(base[main], base["interval"])))
     table(rows)
     if base:
         is_noise = base["change"] == "within noise"
@@ -70,7 +70,9 @@ def finished_run(result: dict[str, Any]) -> None:
         print(f"Report:  {run}/report.html")
     if "url" in result:
         print(f"Pushed:  {result['url']}")
-    commands = [f'generate {run} "Your prompt"' if result["task"] in ("sft", "dpo") else f"predict {run} FILE"]
+    commands = [
+        f"predict {run} FILE" if result["task"] in ("classify", "multilabel") else f'generate {run} "Your prompt"'
+    ]
     if result["task"] == "sft" and result["measures"] and "score" not in result["measures"]:
         commands.append(f"eval {run} --score f1   # a lower loss does not prove that answers are right")
     print("\n  macft ".join(["Next:", *commands, f"compare {run}", f"export {run} --to hf --out FOLDER"]))

@@ -53,7 +53,7 @@ def evaluate(
         scorer = None if score is None else open_scorer(score)
         result |= evaluation.evaluate(runner, data, scorer, max_tokens, untuned, output)
         if not as_json:
-            printing.scores(result, "score" if scorer else runner.task.main_measure)
+            printing.scores(result, next(filter(result.__contains__, ("score", "reward")), runner.task.main_measure))
         if output:
             print(f"Wrote each row's result to {out}")
 

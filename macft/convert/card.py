@@ -14,6 +14,8 @@ _LIBRARIES |= {"gguf-adapter": "gguf"}
 _TASKS = {
     "sft": "supervised tuning",
     "dpo": "preference tuning (DPO)",
+    "orpo": "preference tuning (ORPO)",
+    "grpo": "learning from rewards (GRPO)",
     "classify": "classification",
     "multilabel": "multi-label classification",
 }

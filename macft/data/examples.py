@@ -36,9 +36,15 @@ class Examples:
     """bool [examples, labels]. Sparse, since both may run to many thousands."""
     reference: np.ndarray | None = None
     """For preference pairs: how much the model preferred the chosen answer when training began."""
+    answers: np.ndarray | None = None
+    """Marks the answers' tokens, where more than those are trained."""
 
     def __len__(self) -> int:
         return len(self.rows)
+
+    @property
+    def in_answer(self) -> np.ndarray:
+        return self.trained if self.answers is None else self.answers
 
     @property
     def width(self) -> int:
@@ -67,7 +73,8 @@ class Examples:
         kept = np.repeat(chosen, lengths.sum(axis=1))
         offsets = np.concatenate([[0], np.cumsum(lengths[chosen])])
         labels, reference = (None if values is None else values[chosen] for values in (self.labels, self.reference))
-        return Examples(self.tokens[kept], self.trained[kept], offsets, self.rows[chosen], labels, reference)
+        answers = None if self.answers is None else self.answers[kept]
+        return Examples(self.tokens[kept], self.trained[kept], offsets, self.rows[chosen], labels, reference, answers)
 
     def first(self, count: int) -> "Examples":
         return self.take(np.arange(len(self)) < count)

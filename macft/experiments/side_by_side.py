@@ -72,7 +72,9 @@ def side_by_side(runs: Sequence[StoredRun]) -> dict[str, Any]:
     name = runs[0].best_by if len({run.best_by for run in runs}) == 1 else "loss"
     ranked = [run for run in runs if run.status == "finished" and f"valid_{name}" in run.metrics]
     sign = 1 if name in LOWER_IS_BETTER else -1
-    best = min(ranked, key=lambda run: (sign * run.metrics[f"valid_{name}"], run.metrics["valid_loss"]), default=None)
+    best = min(
+        ranked, key=lambda run: (sign * run.metrics[f"valid_{name}"], run.metrics.get("valid_loss", 0)), default=None
+    )
     return {
         "runs": entries,
         "best": str(best.path) if best else None,

@@ -34,7 +34,7 @@ def answers(
     prompts: list[list[int]] = []
     for index in indices:
         span = examples.spans(index)[0]
-        tokens, trained = examples.tokens[span].tolist(), examples.trained[span]
+        tokens, trained = examples.tokens[span].tolist(), examples.in_answer[span]
         start = int(trained.argmax()) if runner.template else max(1, min(len(tokens) // 2, 64))
         end = start + int(np.append(trained[start:], False).argmin())
         prompts.append(prompt := tokens[:start])

@@ -199,7 +199,7 @@ class Engine:
 
     def outputs(
         self, examples: Examples, indices: Sequence[int], shift: int, goal: Goal,
-        objective: Callable[[list[int], int], Objective | None] = lambda *_: None,
+        objective: Callable[[list[int], int], Objective | None] = lambda *_: None, *, adapter_off: bool = False,
     ) -> Iterator[tuple[list[int], np.ndarray]]:  # fmt: skip
         """Each micro-batch's examples, and its values at their picked positions. Training's bound their size.
 
@@ -212,7 +212,8 @@ class Engine:
         def make(part: list[int]) -> MicroBatch:
             arranged = batcher.arrange(examples, part)
             counts[part[0]] = arranged.picked_count
-            return batcher.fill(arranged, self.embeddings, objective(part, len(arranged.picked)))
+            batch = batcher.fill(arranged, self.embeddings, objective(part, len(arranged.picked)))
+            return replace(batch, adapter_off=adapter_off)
 
         groups = self._groups(examples, parts)
         found = self._pipeline().results([partial(_made, make, group) for group in groups], goal)

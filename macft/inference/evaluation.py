@@ -8,17 +8,19 @@ import numpy as np
 
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
+from macft.errors import MacftError
 from macft.inference.prompts import has_answers, read_prompts
 from macft.inference.result_files import Cells, write_as_they_come, write_results
 from macft.inference.runner import Runner
 from macft.inference.scoring import Scored, questions_to_score, scored_answers
 from macft.notices import notice, tracked
 from macft.ownership.outputs import OutputFile
+from macft.recipe import SCORERS
 from macft.tasks.classifier import Classifier
 from macft.tasks.measures import Measure, mean_of
 from macft.tasks.questions import Question
 from macft.tasks.reading import counted
-from macft.tasks.scorers import Scorer
+from macft.tasks.scorers import Scorer, open_scorer
 from macft.tasks.task import measured
 
 
@@ -26,20 +28,33 @@ def evaluate(
     runner: Runner, data: Any, scorer: Scorer | None = None, max_tokens: int = 256, untuned: bool = False,
     output: OutputFile | None = None,
 ) -> dict[str, Any]:  # fmt: skip
+    name = "score" if scorer else "reward"
+    scorer = scorer or _stored_reward(runner)
     examples, rows, questions = _to_score(runner, data, scorer, needs_rows=bool(scorer or output))
+    examples = examples and runner.with_own_answers(examples)
+    if not examples and not scorer:
+        raise MacftError(
+            "These prompts have no answers, and a stored run's code is never run. Name its reward with --score."
+        )
     found: dict[str, Any] = {}
     with runner.untuned(from_start=isinstance(runner.task, Classifier)) if untuned else nullcontext():
         if examples:
             found, main = _measures(runner, examples, rows, None if scorer else output)
         if scorer:
             main = _score(runner, questions, scorer, max_tokens, output, "Scoring answers")
-            found["score"] = main.value
+            found[name] = main.value
     found |= {"rows": main.rows, "interval": main.interval}
     if scorer and runner.source.adapter.scales and not untuned:
         with runner.untuned():
             base = _score(runner, questions, scorer, max_tokens, None, "Scoring the base's answers")
-        found["untuned"] = {"score": base.value, "interval": base.interval, "change": main.change_from(base)}
+        found["untuned"] = {name: base.value, "interval": base.interval, "change": main.change_from(base)}
     return found
+
+
+def _stored_reward(runner: Runner) -> Scorer | None:
+    """A GRPO run's, if it needs no code of the user's."""
+    names = runner.source.about.recipe.get("reward")
+    return open_scorer(names) if names and all(name in SCORERS for name in names) else None
 
 
 def _to_score(
@@ -48,7 +63,7 @@ def _to_score(
     if scorer:
         runner.require_lm_head()
     # A function of the user's may judge answers to prompts that have none of their own.
-    if scorer and scorer.function and data is not None and not has_answers(runner, given := runner.rows(data)):
+    if scorer and scorer.reads_rows and data is not None and not has_answers(runner, given := runner.rows(data)):
         return None, {}, [question for question in read_prompts(runner, given) if question.prompt]
     examples, find_rows = runner.examples_and_rows(data)
     rows = find_rows() if needs_rows else {}

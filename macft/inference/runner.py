@@ -152,10 +152,18 @@ class Runner:
                 examples = replace(examples, reference=self.results(examples)[:, 0])
         return examples, partial(reading.rows_again, examples.rows.tolist())
 
+    def with_own_answers(self, examples: Examples) -> Examples:
+        """Those that have a loss. A GRPO run's prompt may be followed by nothing but an end token."""
+        if self.source.about.task != "grpo":
+            return examples
+        return examples.take(np.add.reduceat(examples.trained, examples.offsets[:-1], dtype=np.int64) > 1)
+
     def results(self, examples: Examples) -> np.ndarray:
         return self.finite(self.engine.results(self.task, examples))
 
     def scores(self, examples: Examples) -> dict[str, Any]:
+        if not (examples := self.with_own_answers(examples)):
+            return {}
         task, results = self.task, self.results(examples)
         return task.metrics(examples, results) | (
             task.details(examples, results) if isinstance(task, Classifier) else {}

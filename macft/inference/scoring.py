@@ -1,21 +1,22 @@
 """Generating answers, and scoring them."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
 
+from macft.backends.groups import Group, gathered
 from macft.backends.sampling import Sampling
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
 from macft.errors import MacftError
+from macft.inference.answers import Answer
 from macft.inference.runner import Runner
 from macft.notices import notice
 from macft.tasks.questions import Question, last_answers
 from macft.tasks.reading import counted
-from macft.tasks.scorers import Scorer
-
-_LACKS = {"number": "has no number", "json": "is not JSON", "f1": "has no word"}
+from macft.tasks.scorers import LACKS, Scorer, ScorerFailed
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,12 @@ def questions_to_score(runner: Runner, examples: Examples, rows: Mapping[int, Ro
         raise MacftError(
             "These rows have no whole answer to score: they are plain text, or were cut short by data.max_length."
         )
-    if scorer.function and not all(question.row for question in questions):
+    if scorer.reads_rows and not all(question.row for question in questions):
         raise MacftError("This run has its held-out rows only as tokens. For a function, name them with --data FILE.")
     if lost := len(np.unique(examples.rows)) - len(questions):
         notice(f"Not scored: {counted(lost, 'row')} of plain text, or with an answer that data.max_length cut short.")
     usable = [question for question in questions if scorer.can_score(_expected(runner, question))]
-    lack = _LACKS.get(scorer.name, "is empty")
+    lack = LACKS.get(scorer.name, "lacks what it compares")
     if not usable:
         raise MacftError(f"The scorer {scorer.name} does not suit this data: each row's own answer {lack}.")
     if lost := len(questions) - len(usable):
@@ -50,8 +51,24 @@ def questions_to_score(runner: Runner, examples: Examples, rows: Mapping[int, Ro
 def scored_answers(runner: Runner, questions: Sequence[Question], scorer: Scorer, max_tokens: int) -> Iterator[Scored]:
     """Greedy, and in order."""
     for question, answer in zip(questions, runner.answers((q.prompt for q in questions), Sampling(max_tokens))):
-        text, expected = runner.replies.plain(question.prompt, answer.text), _expected(runner, question)
-        yield Scored(question, text, expected, answer.finish_reason, scorer(text, expected, question.row))
+        yield scored(runner, question, answer, scorer)
+
+
+def scored(runner: Runner, question: Question, answer: Answer, scorer: Scorer) -> Scored:
+    text, expected = runner.replies.plain(question.prompt, answer.text), _expected(runner, question)
+    return Scored(question, text, expected, answer.finish_reason, scorer(text, expected, question.row))
+
+
+@contextmanager
+def agreed(group: Group) -> Iterator[None]:
+    """If a scorer fails on one rank, every rank stops here."""
+    try:
+        yield
+    except ScorerFailed:
+        gathered(group, True)
+        raise
+    if gathered(group, False).any():
+        raise ScorerFailed("A scorer failed on another rank, whose message names the row.")
 
 
 def _expected(runner: Runner, question: Question) -> str | None:

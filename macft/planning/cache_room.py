@@ -1,11 +1,12 @@
 """How many rows generation may hold in its cache."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from macft.backends.devices import Device
 from macft.data.batching.packing import round_up
 from macft.models.architecture import Architecture
 from macft.planning.block_sizes import sizes_of
+from macft.planning.planner import Plan
 
 _MOST_ROWS, _MOST_ROWS_ON_CUDA = 64, 256
 _SHARE_FOR_THE_CACHE = 0.6  # The rest is for a pass's own arrays, and for what the allocator holds back.
@@ -49,3 +50,20 @@ def cache_room(architecture: Architecture, device: Device, spare_bytes: int) -> 
         states.append(state)
     row = sum(states) + 4 * max(states) + 4 * _COPIES_OF_LOGITS * architecture.vocab_size
     return CacheRoom(token, row, spare_bytes, _MOST_ROWS_ON_CUDA if device.kind == "cuda" else _MOST_ROWS)
+
+
+def spare_bytes(plan: Plan) -> int:
+    """Between the steps of a run."""
+    return plan.device.budget - plan.footprint.total + plan.footprint.activations + plan.footprint.loss
+
+
+def with_cache(plan: Plan, rows: int) -> Plan:
+    """For a run that draws answers before each step. Their cache is freed before the step's activations are made."""
+    room, longest = (
+        cache_room(plan.work.architecture, plan.device, spare_bytes(plan)),
+        int(plan.work.examples.lengths.max()),
+    )
+    most = max(count for count in range(1, rows + 1) if room.fits(count, longest))
+    size = room.size(most, longest) if most > 1 else room.size(1, longest) // 3
+    beyond = max(0, size - plan.footprint.activations - plan.footprint.loss)
+    return replace(plan, footprint=replace(plan.footprint, activations=plan.footprint.activations + beyond))

@@ -24,7 +24,7 @@ def estimated_examples(recipe: Recipe, model: BaseModel) -> tuple[Examples, int]
     kind = guess_kind(sample, recipe.data) if recipe.task == "auto" else recipe.task
     lengths = np.fromiter((_text_bytes(row.fields) // _BYTES_PER_TOKEN + _TEMPLATE_TOKENS for row in rows), np.int64)
     offsets = np.cumsum([0, *np.minimum(lengths, reading.max_length)])
-    has_lm_head = kind in ("sft", "dpo")
+    has_lm_head = kind not in ("labelled", "classify", "multilabel")
     trained = np.full(offsets[-1], has_lm_head)
     trained[offsets[:-1] if has_lm_head else offsets[1:] - 1] = not has_lm_head
     return Examples(np.arange(offsets[-1], dtype=np.int32), trained, offsets, np.arange(len(lengths))), int(has_lm_head)

@@ -17,7 +17,7 @@ from macft.ownership.outputs import FileType, OutputFile
 from macft.ownership.records import PLOT_MAKER, is_own_plot
 
 _COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#0891b2", "#ca8a04", "#db2777", "#4b5563")
-_SCORES = ("score", "accuracy", "micro_f1", "macro_f1", "reward_accuracy")
+_SCORES = ("score", "reward", "accuracy", "micro_f1", "macro_f1", "reward_accuracy")
 _MOST_POINTS, _MOST_BARS = 1000, 25
 _STYLE: Any = {
     "svg.fonttype": "none",
@@ -40,9 +40,12 @@ def training_charts(records: list[dict[str, Any]], planned_bytes: int) -> dict[s
 
     series = partial(_series, records)
     steps, peaks = series("peak_memory_bytes")
-    scores = [name for name in _SCORES if len(series(f"valid_{name}")[0])]
+    scores = [name for name in _SCORES if name != "reward" and len(series(f"valid_{name}")[0])]
+    is_rewarded = len(series("reward")[0]) > 0
     lines: dict[str, dict[str, Series]] = {
         "Loss": {"training": series("loss"), "validation": series("valid_loss")},
+        "Reward": {"training": series("reward"), "validation": series("valid_reward")} if is_rewarded else {},
+        "Answer length, tokens": {"mean": series("answer_tokens")} if is_rewarded else {},
         "Validation scores": {name.replace("_", " "): series(f"valid_{name}") for name in scores},
         "Learning rate": {"learning rate": series("learning_rate")},
         "Gradient norm": {"gradient norm": series("grad_norm")},

@@ -11,6 +11,7 @@ from macft.errors import MacftError
 from macft.files import encoded, readable
 from macft.inference import comparison
 from macft.inference.runner import Runner
+from macft.inference.scoring import Scored
 from macft.notices import notice
 from macft.report.charts import training_charts
 from macft.report.rendering import rendered
@@ -43,7 +44,9 @@ def write_report(session: Session, kept: Published, result: dict[str, Any], logi
         "Last training loss": f"{session.progress.loss or 0:.4g}",
         "Peak memory": readable(max((record["peak_memory_bytes"] for record in steps), default=0)),
     }
-    findings: dict[str, Any] = dict.fromkeys(("answers", "per_label", "confusion", "labels", "mistakes"))
+    if drawn := session.progress.answers.get("drawn"):
+        facts["Answers drawn"] = f"{drawn:,}, of which {session.progress.answers['cut']:,} were cut off"
+    findings: dict[str, Any] = dict.fromkeys(("answers", "per_label", "confusion", "labels", "mistakes", "successes"))
     try:
         findings |= _findings(session, kept, seconds, logits)
     except MacftError as error:
@@ -78,27 +81,31 @@ def _findings(session: Session, kept: Published, seconds: float, logits: np.ndar
         worst = comparison.worst_mistakes(runner, examples, logits, _MISTAKES)
         findings["mistakes"] = [mistake | {"place": place(index)} for index, mistake in worst.items()]
         return findings | ({"confusion": None} if len(runner.task.labels) > _MOST_LABELS_IN_MATRIX else {})
-    mistakes = _lowest_scores(runner, kept)
+    ranked = sorted(kept.validation.answers if kept.validation else [], key=lambda own: own.score)
+    if recipe.task == "grpo":
+        count = min(_MISTAKES // 3, (len(ranked) + 1) // 2)
+        listed = {"mistakes": _listed(runner, ranked[:count]), "successes": _listed(runner, ranked[::-1][:count])}
+    else:
+        full = max([1.0, *(own.score for own in ranked)])
+        listed = {"mistakes": _listed(runner, [own for own in ranked if own.score < full][:_MISTAKES])}
     if not runner.engine.is_whole:
         notice(
             "The report has no sample answers: they are slow for a model that is not in memory. `macft compare` has."
         )
-        return {"mistakes": mistakes}
+        return listed
     allowed = min(max(_ANSWER_TIME_SHARE * seconds, _ANSWER_SECONDS[0]), _ANSWER_SECONDS[1])
     shown = comparison.spread_over(examples, _ANSWERS)
-    longest = max(int(examples.trained[examples.spans(index)[0]].sum()) for index in shown)
+    longest = max(int(examples.in_answer[examples.spans(index)[0]].sum()) for index in shown)
     tokens = (
         min(_ANSWER_TOKENS, max(recipe.train.max_new_tokens, 2 * longest))
         if runner.template
         else min(_ANSWER_TOKENS, 64)
     )
     answers = comparison.answers(runner, examples, shown, tokens, allowed)
-    return {"mistakes": mistakes, "answers": [own | {"place": place(index)} for own, index in zip(answers, shown)]}
+    return listed | {"answers": [own | {"place": place(index)} for own, index in zip(answers, shown)]}
 
 
-def _lowest_scores(runner: Runner, kept: Published) -> list[dict[str, Any]]:
-    scored = kept.validation.answers if kept.validation else []
-    full = max([1.0, *(own.score for own in scored)])
+def _listed(runner: Runner, scored: list[Scored]) -> list[dict[str, Any]]:
     return [
         {
             "place": _place(own.question.row.file, own.question.row.line) if own.question.row else "",
@@ -107,7 +114,7 @@ def _lowest_scores(runner: Runner, kept: Published) -> list[dict[str, Any]]:
             "predicted": own.text + comparison.CUT_SHORT * (own.finish_reason == "length"),
             "value": own.score,
         }
-        for own in sorted((own for own in scored if own.score < full), key=lambda own: own.score)[:_MISTAKES]
+        for own in scored
     ]
 
 

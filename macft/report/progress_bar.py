@@ -47,8 +47,9 @@ class ProgressBar:
         seconds = sum(entry["seconds"] for entry in self._recent)
         left = timedelta(seconds=round((self._total - step) * seconds / len(self._recent)))
         speed = sum(entry["tokens"] for entry in self._recent) / seconds
+        main = "reward" if "reward" in record else "loss"
         status = (
-            f"loss {record['loss']:.3f}  {speed:,.0f} tokens/s  {readable(record['peak_memory_bytes'])}  {left} left"
+            f"{main} {record[main]:.3f}  {speed:,.0f} tokens/s  {readable(record['peak_memory_bytes'])}  {left} left"
         )
         waited = time.monotonic() - self._shown_at
         if self._bar:

@@ -22,7 +22,7 @@ class Classifier:
     """Whether exactly one label applies."""
     threshold: float = 0.5
     class_weights: np.ndarray | None = None
-    shift = 0
+    shift, total_names = 0, ("loss",)
 
     @property
     def result_width(self) -> int:

@@ -18,13 +18,17 @@ from macft.notices import notice, said_once, say
 from macft.recipe import Recipe, Train
 from macft.tasks.classifier import Classifier, class_weights
 from macft.tasks.dpo import Preference, read_pairs
+from macft.tasks.grpo import GroupRelative, read_prompted, rewardable
 from macft.tasks.holdout import hold_out
 from macft.tasks.labelled import read_labelled, resolve_labels
+from macft.tasks.orpo import OddsRatio, with_chosen_prompts
 from macft.tasks.reading import Reading, Reread, counted
 from macft.tasks.sft import Supervised, read_supervised
 from macft.tasks.task import Task
 
 CLASSIFIERS = ("classify", "multilabel")
+_READERS = {"sft": read_supervised, "dpo": read_pairs, "orpo": read_pairs, "grpo": read_prompted}
+_PREFERENCE_BETA = 0.1
 
 
 @dataclass(frozen=True)
@@ -82,6 +86,10 @@ def read_data(
             "The tokenizer's end token is a chat marker that this base model never learned. "
             f"Its end token is {model.tokenizer.eos_text} instead, which is saved with the adapter."
         )
+    if name == "grpo":
+        parts = [rewardable(reading, part, recipe.reward) for part in parts]
+        if not all(map(len, parts)):
+            raise reading.nothing_left("validation" if len(parts[0]) else "training")
     return Splits(reading, name, labels, parts)
 
 
@@ -125,7 +133,8 @@ def _read_splits(
             f"{reading.model.name} is an encoder, which can classify but not write. This data has no labels."
         )
     else:
-        task, parts = kind, [(read_pairs if kind == "dpo" else read_supervised)(reading, *source) for source in opened]
+        task, parts = kind, [_READERS[kind](reading, *source) for source in opened]
+        parts = list(map(with_chosen_prompts, parts)) if task == "orpo" else parts
     for part, what in zip(parts, ("training", "validation")):
         if not len(part):
             raise reading.nothing_left(what)
@@ -137,7 +146,16 @@ def task_for(about: About) -> Task:
     """The task of a finished adapter, for scoring."""
     if about.labels:
         return Classifier(about.labels, about.task == "classify", about.threshold)
-    return Preference(about.recipe.get("train.beta", 0.1)) if about.task == "dpo" else Supervised()
+    pairs = _pair_task(about.task, about.recipe.get("train.beta", "auto"))
+    return pairs or Supervised()
+
+
+def _pair_task(name: str, beta: float | str) -> Task | None:
+    if name not in ("dpo", "orpo"):
+        return None
+    if beta == 0:
+        raise MacftError(f"train.beta must be above 0 for {name}.")
+    return (Preference if name == "dpo" else OddsRatio)(_PREFERENCE_BETA if isinstance(beta, str) else beta)
 
 
 def _task(recipe: Recipe, name: str, labels: list[str] | None, train: Examples, valid: Examples | None) -> Task:
@@ -152,7 +170,9 @@ def _task(recipe: Recipe, name: str, labels: list[str] | None, train: Examples, 
     if labels is None:
         if settings.class_weights != "none":
             raise MacftError("train.class_weights applies to classifiers only.")
-        return Preference(settings.beta) if name == "dpo" else Supervised()
+        if name == "grpo":
+            return GroupRelative(0.0 if settings.beta == "auto" else settings.beta, settings.temperature)
+        return _pair_task(name, settings.beta) or Supervised()
     weights = class_weights(settings.class_weights, labels, train, name == "classify")
     return Classifier(labels, name == "classify", 0.5 if settings.threshold == "auto" else settings.threshold, weights)
 
@@ -169,7 +189,7 @@ def _check_measures(settings: Train, dataset: Dataset) -> None:
     if settings.best_by not in ("auto", *names):
         hint = " Set train.score." if settings.best_by == "score" else suggestion(settings.best_by, names)
         raise MacftError(f"train.best_by cannot be {settings.best_by[:40]}. This run has {listing(names)}.{hint}")
-    if dataset.valid is None and (has_scorer or settings.best_by not in ("auto", "loss")):
+    if dataset.valid is None and (has_scorer or settings.best_by not in ("auto", names[0])):
         raise MacftError(f"train.{'score' if has_scorer else 'best_by'} needs validation data.")
     truth = dataset.valid.labels.sum(axis=0) if dataset.valid and dataset.valid.labels is not None else np.zeros(0)
     if settings.best_by == "roc_auc" and not ((truth > 0) & (truth < len(dataset.valid or ()))).any():

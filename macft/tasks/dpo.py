@@ -25,6 +25,7 @@ class Preference:
     beta: float
     shift = result_width = 1
     measure_names, main_measure = ("loss", "reward_accuracy", "reward_margin"), "reward_accuracy"
+    total_names = ("loss", "reward_margin", "reward_accuracy")
 
     def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> Preferences:
         targets = trained_tokens(examples, part)

@@ -29,16 +29,26 @@ def last_answers(
     examples: Examples, tokenizer: Tokenizer, stops: Collection[int], rows: Mapping[int, Row]
 ) -> list[Question]:
     """Of each row, or for a pair the chosen one. Plain text has none, and one that was cut short is left out."""
-    questions = []
-    for index in np.flatnonzero(np.diff(examples.rows, append=-1)).tolist():
-        span = examples.spans(index)[0]
-        tokens, trained = examples.tokens[span].tolist(), examples.trained[span]
-        start, end = (np.flatnonzero(np.diff(trained, append=False))[-2:] + 1).tolist()
-        if start > 1 and tokens[end - 1] in stops:
-            first = max(0, start - _CONTEXT_FOR_SPACING)
-            before, whole = (tokenizer.decode(tokens[first:last]) for last in (start, end - 1))
-            questions.append(Question(tokens[:start], whole[len(before) :], rows.get(int(examples.rows[index]))))
-    return questions
+    lasts = np.flatnonzero(np.diff(examples.rows, append=-1)).tolist()
+    answers = ((index, *_last_answer(examples, index)) for index in lasts)
+    whole = (
+        index for index, start, end in answers if start > 1 and int(examples.sequences(index)[0][end - 1]) in stops
+    )
+    return [question_of(examples, index, tokenizer, rows) for index in whole]
+
+
+def question_of(
+    examples: Examples, index: int, tokenizer: Tokenizer, rows: Mapping[int, Row] | None = None
+) -> Question:
+    tokens, (start, end) = examples.sequences(index)[0].tolist(), _last_answer(examples, index)
+    before, whole = (tokenizer.decode(tokens[max(0, start - _CONTEXT_FOR_SPACING) : last]) for last in (start, end - 1))
+    return Question(tokens[:start], whole[len(before) :], (rows or {}).get(int(examples.rows[index])))
+
+
+def _last_answer(examples: Examples, index: int) -> list[int]:
+    """Its start and its end."""
+    marks = examples.in_answer[examples.spans(index)[0]]
+    return list((np.flatnonzero(np.diff(marks, append=False))[-2:] + 1).tolist())
 
 
 def save_rows(path: Path, rows: Mapping[int, Row]) -> None:

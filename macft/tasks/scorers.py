@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import numbers
 import re
 import runpy
@@ -25,6 +24,7 @@ RowFunction = Callable[[str, dict[str, Any]], Any]
 _NUMBER = re.compile(
     r"(?:(?<![\w)])-[$€£]?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)", re.ASCII
 )
+_LARGEST_SCORE = float(np.finfo(np.float32).max)
 _FENCED = re.compile(r"\s*```\w*\s(.*)```\s*", re.DOTALL)
 # Scripts that put no spaces between words are counted by the character.
 _UNSPACED = "\u0e00-\u0eff\u3040-\u30ff\u3400-\u9fff"
@@ -64,12 +64,23 @@ def _equal(answer: Any, expected: Any) -> bool:
 
 # What each takes from a text, or None if that is not there, and how it compares two such.
 _COMPARISONS: dict[str, tuple[Callable[[str], Any], Callable[[Any, Any], float]]] = {
-    "exact": (str.strip, _equal),
+    "exact": (lambda text: text.strip() or None, _equal),
     "contains": (lambda text: text.strip().casefold() or None, lambda answer, expected: expected in answer),
     "number": (_last_number, _equal),
     "json": (_as_json, _equal),
     "f1": (_words, _f1),
 }
+LACKS = {
+    "exact": "is empty",
+    "contains": "is empty",
+    "number": "has no number",
+    "json": "is not JSON",
+    "f1": "has no word",
+}
+
+
+class ScorerFailed(MacftError):
+    """The user's function did. Training saves before it stops."""
 
 
 @dataclass(frozen=True)
@@ -78,12 +89,23 @@ class Scorer:
     function: RowFunction | None = None
     """The user's. The others compare with the row's own answer."""
 
+    parts: tuple["Scorer", ...] = ()
+    """For a sum of several."""
+
+    @property
+    def reads_rows(self) -> bool:
+        return bool(self.function) or any(part.function for part in self.parts)
+
     def can_score(self, expected: str | None) -> bool:
+        if self.parts:
+            return all(part.can_score(expected) for part in self.parts)
         if self.function:
             return True
         return expected is not None and _COMPARISONS[self.name][0](unicodedata.normalize("NFC", expected)) is not None
 
     def __call__(self, answer: str, expected: str | None, row: Row | None) -> float:
+        if self.parts:
+            return sum(part(answer, expected, row) for part in self.parts)
         if not self.function:
             take, compare = _COMPARISONS[self.name]
             given, wanted = (take(unicodedata.normalize("NFC", text)) for text in (answer, expected or ""))
@@ -93,14 +115,19 @@ class Scorer:
             score = self.function(answer, copy.deepcopy(row.fields))
         except Exception as error:
             problem = f"raised {type(error).__name__}: {first_line(error)}"
-            raise MacftError(f"{row.place}: the scorer {self.name} {problem}.") from error
-        if not isinstance(score, numbers.Real | np.bool_) or not math.isfinite(score):
-            raise MacftError(f"{row.place}: the scorer {self.name} gave {repr(score)[:60]}, which is no finite number.")
+            raise ScorerFailed(f"{row.place}: the scorer {self.name} {problem}.") from error
+        if not isinstance(score, numbers.Real | np.bool_) or not abs(float(score)) <= _LARGEST_SCORE:
+            raise ScorerFailed(
+                f"{row.place}: the scorer {self.name} gave {repr(score)[:60]}, which is no finite number."
+            )
         return float(score)
 
 
-def open_scorer(given: str | RowFunction) -> Scorer:
+def open_scorer(given: str | RowFunction | list[str | RowFunction]) -> Scorer:
     """This runs the file that `FILE.py:NAME` names. So it is never called with what a stored run says."""
+    if isinstance(given, list):
+        parts = tuple(map(open_scorer, given))
+        return Scorer(" + ".join(part.name for part in parts), None, parts) if len(parts) > 1 else parts[0]
     if callable(given):
         return Scorer(getattr(given, "__name__", "function"), given)
     if (word := given.strip().lower()) in SCORERS:

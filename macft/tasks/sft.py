@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from itertools import chain, pairwise
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from macft.data.batching.objectives import NextTokens, padded
+from macft.data.batching.objectives import NextTokens, TokenLoss, padded
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.chat.conversations import Conversation
 from macft.data.chat.turns import Turn
@@ -29,9 +29,14 @@ _ROWS_AHEAD = 64
 
 class Supervised:
     shift = result_width = 1
-    measure_names, main_measure = ("loss", "perplexity"), "loss"
+    measure_names: ClassVar[tuple[str, ...]] = ("loss", "perplexity")
+    main_measure = "loss"
 
-    def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> NextTokens:
+    @property
+    def total_names(self) -> tuple[str, ...]:
+        return ("loss",)
+
+    def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> TokenLoss:
         targets = np.concatenate(trained_tokens(examples, part))
         in_step = sum(np.count_nonzero(examples.trained[span]) for index in step for span in examples.spans(index))
         return NextTokens(padded(targets, size), padded(np.full(len(targets), 1 / in_step, np.float32), size))

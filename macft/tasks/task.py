@@ -24,6 +24,10 @@ class Task(Protocol):
         """The keys of `metrics`."""
 
     @property
+    def total_names(self) -> tuple[str, ...]:
+        """Of the objective's totals, which each step reports."""
+
+    @property
     def main_measure(self) -> str: ...
 
     def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> Objective:

@@ -18,7 +18,7 @@ def _is_far_above(loss: float, start: float) -> bool:
 def find_divergence(session: Session, loss: float) -> str | None:
     """After each step, on every rank. A high training loss only raises the question: rows scored before settle it."""
     progress = session.progress
-    if not math.isfinite(loss):
+    if not math.isfinite(loss) or "loss" not in session.setup.dataset.task.measure_names:  # GRPO's stays near 0.
         return None
     start = progress.evaluations.get(0, {}).get("loss")
     if progress.first_loss is None:

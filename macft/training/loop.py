@@ -9,6 +9,7 @@ from macft.backends.rank_watch import LostRank
 from macft.inference.engine import OutOfMemory
 from macft.models.tensor_files import DiskError
 from macft.notices import say
+from macft.tasks.scorers import ScorerFailed
 from macft.training.checkpoints import MOMENTS, save_checkpoint
 from macft.training.divergence import find_divergence
 from macft.training.interrupts import Interrupted, Interrupts
@@ -34,7 +35,7 @@ class Loop:
     def run(self) -> None:
         session, progress = self._session, self._progress
         with Interrupts() as interrupts:
-            steps = Steps(session.setup, session.train, session.engine, progress, interrupts)
+            steps = Steps(session, interrupts)
             if session.engine.group.size == 1:
                 session.engine.between_batches = interrupts.check
             try:
@@ -51,7 +52,7 @@ class Loop:
                     if interrupts.is_agreed:
                         raise Interrupted
                     self._evaluate_and_save()
-            except (Interrupted, OutOfMemory, LostRank, DiskError) as error:
+            except (Interrupted, OutOfMemory, LostRank, DiskError, ScorerFailed) as error:
                 # Saving a split model takes every rank, and they agree only on the first two.
                 can_save = not session.engine.is_split or isinstance(error, Interrupted | OutOfMemory)
                 if progress.step > self._saved_step and can_save:

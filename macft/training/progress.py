@@ -34,6 +34,9 @@ class Progress:
     divergence: str | None = None
     """What showed it."""
 
+    answers: dict[str, int] = field(default_factory=dict)
+    """For GRPO: how many were `drawn`, were `cut` off, and were in a group with `equal` rewards."""
+
     @staticmethod
     def from_record(record: dict[str, Any]) -> "Progress":
         evaluations = {
@@ -41,6 +44,11 @@ class Progress:
             for step, measures in record.get("evaluations", {}).items()
         }
         return replace(Progress(**record), evaluations=evaluations)
+
+    def count_answers(self, record: dict[str, Any], drawn: int, group_size: int) -> None:
+        if record:
+            added = {"drawn": drawn, "cut": record["cut_answers"], "equal": record["equal_groups"] * group_size}
+            self.answers = {name: self.answers.get(name, 0) + count for name, count in added.items()}
 
     def leader(self, name: str) -> int | None:
         """The step after the start with the best value of this measure. Among equals, the first."""

@@ -23,7 +23,7 @@ from macft.ownership.outputs import refuse_clashes
 from macft.ownership.records import EXTENDED, FILES, RUN, Checksums
 from macft.ownership.run_outputs import checkpoint_folders
 from macft.recipe import Recipe
-from macft.recipe_files import plain_settings, recipe_yaml
+from macft.recipe_files import plain_settings, recipe_yaml, without_scorers_folders
 
 METRICS, RECIPE, REPORT, ADAPTER = "metrics.jsonl", "recipe.yaml", "report.html", "adapter"
 REFERENCE = "reference.safetensors"
@@ -106,9 +106,7 @@ class RunFolder:
         if not self.record:
             return
         before, now = self.record["settings"], json.loads(json.dumps(plain_settings(recipe)))
-        before = _ADDED_KEYS | before
-        for settings in (before, now):  # A scorer's file may move too.
-            settings["train.score"] = Path(settings["train.score"]).name
+        before, now = map(without_scorers_folders, (_ADDED_KEYS | before, now))  # Their files may move too.
         changed = [key for key in before if key in now and before[key] != now[key]]
         differing = [name for name, value in fingerprints.items() if self.record["fingerprints"].get(name) != value]
         named = [key for key in changed if not key.startswith(_FREE_KEYS)]

@@ -8,6 +8,7 @@ from macft.recipe import Train
 _LARGE_MODEL = 2_000_000_000
 # For a model below that size, and for one from it up.
 _LEARNING_RATES = {"sft": (3e-4, 2e-4), "classify": (5e-4, 1e-4), "multilabel": (1e-3, 2e-4), "dpo": (5e-5, 1e-5)}
+_LEARNING_RATES |= {"orpo": (1e-4, 5e-5), "grpo": (1e-4, 1e-5)}
 
 
 def default_learning_rate(task: str, architecture: Architecture) -> float:

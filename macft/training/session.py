@@ -4,6 +4,7 @@ import datetime
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -26,9 +27,10 @@ from macft.models.source import START, VALID, VALID_ROWS, About, Source
 from macft.models.tensor_files import read_tensors, write_tensors
 from macft.notices import notice, say
 from macft.ownership.records import EXTENDED
+from macft.planning.cache_room import spare_bytes
 from macft.planning.planner import Plan, leaner
 from macft.recipe import Recipe
-from macft.recipe_files import plain_settings
+from macft.recipe_files import plain_settings, without_scorers_folders
 from macft.tasks.classifier import Classifier
 from macft.tasks.questions import Question, save_rows
 from macft.tasks.scorers import Scorer, open_scorer
@@ -54,7 +56,16 @@ class Session:
     progress: Progress
     train: Examples
     valid: Examples | None
-    scoring: tuple[Scorer, list[Question]] | None
+    rows: dict[int, Row]
+    """By number: those held out, and all that a reward may read."""
+    scorers: dict[str, Scorer]
+    """By the measure that each gives: `score` or `reward`."""
+    questions: dict[str, list[Question]]
+    """The held-out rows that each can score."""
+
+    @cached_property
+    def runner(self) -> Runner:
+        return Runner(self.source, self.setup.recipe.machine, {}, self.engine)
 
     @property
     def reported(self) -> Examples:
@@ -82,8 +93,7 @@ def open_session(
             folder.check_same(setup.recipe, fingerprints, corrections)
         if (result := from_first(group, folder and folder.result)) is None:
             plan = preflight.proven_plan(recipe, setup, device, group)
-            rows = setup.dataset.reading.rows_again(setup.dataset.valid.rows.tolist()) if setup.dataset.valid else {}
-            scoring = _scoring(setup, plan, rows)
+            rows, scorers, questions = _scoring(setup, plan)
             preflight.announce(setup, plan, group)
             require_space(preflight.disk_needs(setup.model, plan, output if folder else None))
         weights = setup.model.weights(setup.bits)
@@ -112,7 +122,9 @@ def open_session(
         if folder:
             _keep_for_later(folder, setup, start, valid, rows)
         source = _source(setup, start, base)
-        yield Session(setup, plan, engine, folder, source, _resume(engine, folder, start), train, valid, scoring)
+        yield Session(
+            setup, plan, engine, folder, source, _resume(engine, folder, start), train, valid, rows, scorers, questions
+        )
 
 
 def _set_up(
@@ -127,17 +139,20 @@ def _set_up(
             raise
 
 
-def _scoring(setup: Setup, plan: Plan, rows: dict[int, Row]) -> tuple[Scorer, list[Question]] | None:
-    if setup.recipe.train.score == "none":
-        return None
-    if plan.work.is_split:
+def _scoring(setup: Setup, plan: Plan) -> tuple[dict[int, Row], dict[str, Scorer], dict[str, list[Question]]]:
+    recipe, dataset = setup.recipe, setup.dataset
+    named = {"score": recipe.train.score, "reward": recipe.reward or "none"}
+    scorers = {measure: open_scorer(name) for measure, name in named.items() if name != "none"}
+    if scorers and plan.work.is_split:
         raise MacftError("train.score needs the whole model on each rank. Score the run afterwards, with macft eval.")
-    assert setup.dataset.valid is not None
-    runner, scorer = (
-        Runner(_source(setup, setup.start, None), setup.recipe.machine, {}),
-        open_scorer(setup.recipe.train.score),
+    splits = [dataset.valid, dataset.train if recipe.reward and scorers["reward"].reads_rows else None]
+    numbers = [number for split in splits if split for number in split.rows.tolist()]
+    rows, runner = (
+        dataset.reading.rows_again(numbers) if numbers else {},
+        Runner(_source(setup, setup.start, None), recipe.machine, {}),
     )
-    return scorer, questions_to_score(runner, setup.dataset.valid, rows, scorer)
+    valid = dataset.valid
+    return rows, scorers, {name: questions_to_score(runner, valid, rows, own) for name, own in scorers.items() if valid}
 
 
 def _load(job: Job, plan: Plan, group: Group) -> Engine:
@@ -146,8 +161,7 @@ def _load(job: Job, plan: Plan, group: Group) -> Engine:
         from_first(group, None)
     engine = Engine(job, plan.execution, lambda execution: leaner(execution, plan), group)
     engine.scoring_tokens, engine.kept_state = plan.largest_tokens, ("weights", *checkpoints.MOMENTS)
-    passing = plan.footprint.activations + plan.footprint.loss
-    engine.spare_bytes = plan.device.budget - plan.footprint.total + passing
+    engine.spare_bytes = spare_bytes(plan)
     if waits_for_cache and not group.rank:
         from_first(group, None)
     return engine
@@ -214,9 +228,9 @@ def _keep_for_later(
     if valid is not None and not (folder.path / VALID).exists():
         with folder.staged(VALID) as draft:
             valid.save(draft)
-    if rows and not (folder.path / VALID_ROWS).exists():
+    if valid is not None and not (folder.path / VALID_ROWS).exists():
         with folder.staged(VALID_ROWS) as draft:
-            save_rows(draft, rows)
+            save_rows(draft, {number: rows[number] for number in valid.rows.tolist()})
     if not (folder.path / START).exists() and (setup.init or start.head):
         with folder.staged(START) as draft:
             write_tensors(draft, start.tensors if setup.init else start.head)
@@ -225,7 +239,7 @@ def _keep_for_later(
 def _source(setup: Setup, start: Adapter, base: BaseRecord | None) -> Source:
     recipe, dataset, template = setup.recipe, setup.dataset, setup.dataset.reading.template
     settings = {key: value for key, value in plain_settings(recipe).items() if not key.startswith(_PRIVATE_KEYS)}
-    settings |= {key: Path(settings[key]).name for key in ("data.chat_template", "train.score")}
+    settings = without_scorers_folders(settings) | {"data.chat_template": Path(settings["data.chat_template"]).name}
     about = About(
         dataset.task_name,
         setup.bits,

@@ -18,6 +18,7 @@ from macft.models.source import Source, open_source
 from macft.models.tokenizer import has_tokenizer
 from macft.models.weights import Weights, choose_bits
 from macft.notices import notice, say
+from macft.planning.cache_room import with_cache
 from macft.planning.estimate import estimated_examples
 from macft.planning.planner import Plan, make_plan
 from macft.planning.stages import plan_stage, why_not_split
@@ -25,6 +26,7 @@ from macft.planning.workload import Workload, describe_adapter, heaviest_steps, 
 from macft.recipe import Recipe
 from macft.recipe_files import names_files
 from macft.tasks.dataset import Dataset, prepare, read_data
+from macft.tasks.grpo import longest_step
 from macft.tasks.sft import PLAIN_TEXT_LENGTH
 from macft.training.schedule import default_learning_rate, total_steps
 
@@ -60,8 +62,21 @@ class Setup:
         evaluated = passes * len(dataset.valid.tokens) if dataset.valid else 0
         if dataset.task_name == "dpo":  # The reference.
             evaluated += round(len(dataset.train.tokens) * min(1, self.steps / self.order.steps_per_epoch))
+        if dataset.task_name == "grpo":
+            return self._plan_with_answers(device, group, evaluated)
         given = dataset.train, dataset.task.shift, evaluated
         return _plan(self.recipe, self.model, self.start, *given, device, group, *libraries)
+
+    def _plan_with_answers(self, device: Device, group: Group, evaluated_tokens: int) -> Plan:
+        """Every step is taken for the longest that could be drawn."""
+        train, architecture = self.recipe.train, self.model.architecture
+        if self.recipe.machine.split == "layers" and group.size > 1:
+            raise MacftError("GRPO needs the whole model on each rank, to draw answers. Set machine.split=data.")
+        sizes = train.batch_size, train.group_size, train.max_new_tokens, architecture.context, architecture.vocab_size
+        step = longest_step(self.dataset.train, *sizes)
+        recipe = self.recipe.with_changes({"train.batch_size": len(step), "machine.split": "data"})
+        plan = _plan(recipe, self.model, self.start, step, 1, evaluated_tokens, device, group)
+        return with_cache(plan, -(-train.batch_size // group.size) * train.group_size)
 
     def starting_adapter(self, weights: Weights) -> Adapter:
         labels = self.dataset.labels
@@ -115,7 +130,15 @@ def open_data(
 
     reuse, of_model, data = reuse or Reuse(), [recipe.model, recipe.lora.init], recipe.data
     model, init = reuse.get("model", of_model, open_both)
-    of_data = [*of_model, recipe.task, today, data.train, data.valid, data.model_dump_json(exclude={"train", "valid"})]
+    of_data = [
+        *of_model,
+        str(recipe.reward),
+        recipe.task,
+        today,
+        data.train,
+        data.valid,
+        data.model_dump_json(exclude={"train", "valid"}),
+    ]
     splits = reuse.get("data", of_data, lambda: read_data(recipe, model, _existing_labels(model, init), today))
     return model, init, prepare(recipe, splits)
 
@@ -203,7 +226,9 @@ def _resolved(recipe: Recipe, model: BaseModel, bits: int | None, dataset: Datas
         rare_enough = max(_MOST_STEPS_BETWEEN_EVALUATIONS, 3 * len(dataset.valid or ()) // train.batch_size)
         changes["train.eval_every"] = math.ceil(per_epoch / math.ceil(per_epoch / rare_enough))
     if train.best_by == "auto":
-        changes["train.best_by"] = "loss" if train.score == "none" else "score"
+        changes["train.best_by"] = dataset.task.measure_names[0] if train.score == "none" else "score"
+    if train.beta == "auto":  # Earlier runs stored 0.1 for every task.
+        changes["train.beta"] = getattr(dataset.task, "beta", 0.1)
     if train.patience == "auto":
         changes["train.patience"] = "none"
     if recipe.lora.init:

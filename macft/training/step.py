@@ -8,40 +8,43 @@ import numpy as np
 
 from macft.backends.protocol import Update
 from macft.data.batching.batches import MicroBatch
-from macft.data.examples import Examples
 from macft.errors import MacftError
-from macft.inference.engine import Engine, OutOfMemory
+from macft.inference.engine import OutOfMemory
 from macft.notices import notice
 from macft.training.interrupts import Interrupts
-from macft.training.progress import Progress
+from macft.training.rollouts import StepWork, roll_out
 from macft.training.schedule import learning_rate
-from macft.training.setup import Setup
+from macft.training.session import Session
+from macft.training.verdict import about_answers
 
-_MOST_SKIPPED_IN_A_ROW = 4
+_MOST_SKIPPED_IN_A_ROW, _STEPS_BEFORE_ADVICE = 4, 10
 _UPDATES_BEFORE_DOUBLING, _HIGHEST_SCALE = 200, 65536.0
 
 
 class Steps:
-    def __init__(
-        self, setup: Setup, examples: Examples, engine: Engine, progress: Progress, interrupts: Interrupts
-    ) -> None:
-        self._recipe, self._task, self._order = setup.recipe, setup.dataset.task, setup.order
-        self._examples, self._engine, self._progress, self._interrupts = examples, engine, progress, interrupts
-        self._scales_loss = engine.device.dtype == "float16"
+    def __init__(self, session: Session, interrupts: Interrupts) -> None:
+        self._session, self._recipe, self._order = session, session.setup.recipe, session.setup.order
+        self._engine, self._progress, self._interrupts = session.engine, session.progress, interrupts
+        self._scales_loss = self._engine.device.dtype == "float16"
+        self._draws_answers = self._recipe.task == "grpo"
         self._ahead: dict[tuple[int, ...], MicroBatch] = {}
 
     def try_largest(self, part: list[int]) -> None:
         """Runs the micro-batch that needs the most memory, so that a run that cannot fit fails now."""
-        if not set(part) <= set(self._order.step(self._progress.step + 1)):
-            self._engine.guarded(lambda: self._accumulate(self._progress.step + 1, part, part, 1.0))
+        session, number = self._session, self._progress.step + 1
+        if self._draws_answers or not set(part) <= set(self._order.step(number)):
+            examples = session.plan.work.examples if self._draws_answers else session.train
+            work = StepWork(session.setup.dataset.task, examples, part)
+            self._engine.guarded(lambda: self._accumulate(number, work, part, 1.0))
             self._engine.backend.discard()
 
     def take(self) -> dict[str, Any]:
         """Takes the next step, and returns its line of metrics.jsonl."""
         engine, progress, settings = self._engine, self._progress, self._recipe.train
         started, number = time.perf_counter(), progress.step + 1
-        indices = self._order.step(number)
-        (loss, margin, accuracy), norm, scale = self._gradient(number, indices)
+        work = self._work(number)
+        totals, norm, scale = self._gradient(number, work)
+        loss = totals.pop("loss")
         rate = learning_rate(settings, number)
         if math.isfinite(loss + norm):
             clip = min(1.0, settings.max_grad_norm / (norm + 1e-6)) if settings.max_grad_norm else 1.0
@@ -52,17 +55,25 @@ class Steps:
             progress.skipped_in_a_row += 1
             notice(f"Step {number} gave a loss or gradient that is not finite. Its update is skipped.")
         progress.step = number
+        progress.count_answers(work.record, len(work.examples), settings.group_size)
 
-        parts = [indices] if engine.is_split else engine.parts_by_rank(self._examples, indices)
-        tokens = [sum(self._examples.token_counts(part)) for part in parts]
+        indices = range(len(work.examples)) if self._draws_answers else work.indices
+        parts = [indices] if engine.is_split else engine.parts_by_rank(work.examples, indices)
+        tokens = [sum(work.examples.token_counts(part)) for part in parts]
         record = {"step": number, "loss": loss, "grad_norm": norm, "learning_rate": rate, "tokens": sum(tokens)}
-        record |= {"seconds": time.perf_counter() - started, "peak_memory_bytes": engine.take_peak()}
-        if self._recipe.task == "dpo":
-            record |= {"reward_margin": margin, "reward_accuracy": accuracy}
+        record |= {
+            "seconds": time.perf_counter() - started,
+            "peak_memory_bytes": engine.take_peak(),
+            **totals,
+            **work.record,
+        }
         return record | ({"rank_tokens": tokens} if len(tokens) > 1 else {})
 
     def check_health(self) -> None:
         skipped = self._progress.skipped_in_a_row
+        if self._progress.step == _STEPS_BEFORE_ADVICE < self._session.setup.steps:
+            for advice in about_answers(self._progress, self._recipe.train):
+                notice(advice)
         if skipped >= _MOST_SKIPPED_IN_A_ROW or (
             skipped and self._progress.step == self._recipe.train.steps and skipped * 2 > self._progress.step
         ):
@@ -71,16 +82,22 @@ class Steps:
                 f"No such update was applied or saved. Try a lower train.learning_rate."
             )
 
-    def _gradient(self, number: int, indices: list[int]) -> tuple[list[float], float, float]:
+    def _work(self, number: int) -> StepWork:
+        session, indices = self._session, self._order.step(number)
+        if self._draws_answers:
+            return roll_out(session, number, indices)
+        return StepWork(session.setup.dataset.task, session.train, indices)
+
+    def _gradient(self, number: int, work: StepWork) -> tuple[dict[str, float], float, float]:
         """The step's totals, its gradient's norm, and the scale that the gradient is held at."""
         engine, progress = self._engine, self._progress
         while True:
             scale = progress.loss_scale if self._scales_loss else 1.0
-            totals = self._agreed_totals(number, indices, scale)
+            totals = self._agreed_totals(number, work, scale)
             norm = engine.gradient_norm() / scale
-            if math.isfinite(norm + totals[0]):
+            if math.isfinite(norm + totals["loss"]):
                 return totals, norm, scale
-            if not math.isfinite(totals[0]) or scale <= 1:  # No lower scale can help.
+            if not math.isfinite(totals["loss"]) or scale <= 1:  # No lower scale can help.
                 if not engine.widen():
                     return totals, norm, scale
                 continue
@@ -88,47 +105,46 @@ class Steps:
             progress.loss_scale, progress.updates_at_this_scale = scale / 2, 0
             engine.backend.discard()
 
-    def _agreed_totals(self, number: int, indices: list[int], scale: float) -> list[float]:
+    def _agreed_totals(self, number: int, work: StepWork, scale: float) -> dict[str, float]:
         """Also tells every rank whether any must stop."""
-        engine, failure = self._engine, None
+        engine, failure, names = self._engine, None, work.task.total_names
         try:
             totals = engine.guarded(
-                lambda: self._accumulate(number, engine.my_part(self._examples, indices), indices, scale)
+                lambda: self._accumulate(number, work, engine.my_part(work.examples, work.indices), scale)
             )
         except OutOfMemory as error:
-            totals, failure = np.zeros(3), error
-        flags = [failure is not None, self._interrupts.is_requested]
-        *summed, failures, stops = engine.group.sum(np.array([*totals, *flags], np.float32)).tolist()
+            totals, failure = {}, error
+        own = [*(totals.get(name, 0.0) for name in names), failure is not None, self._interrupts.is_requested]
+        *summed, failures, stops = engine.group.sum(np.array(own, np.float32)).tolist()
         if failures:
             raise failure or OutOfMemory("Another rank ran out of memory at its leanest settings.")
         self._interrupts.is_agreed = stops > 0
-        return summed
+        return dict(zip(names, summed))
 
-    def _accumulate(self, number: int, mine: list[int], step: list[int], scale: float) -> np.ndarray:
+    def _accumulate(self, number: int, work: StepWork, mine: list[int], scale: float) -> dict[str, float]:
         engine = self._engine
 
         def batch(part: list[int]) -> MicroBatch:
-            ready = self._ahead.pop((engine.device.widens, number, len(step), *part), None)
-            return ready or self._batch(number, part, step)
+            ready = self._ahead.pop((engine.device.widens, number, len(work.indices), *part), None)
+            return ready or self._batch(number, work, part)
 
-        engine.accumulate(self._examples, self._split(mine), batch, scale)
-        if engine.device.kind in ("cuda", "mps"):  # The device is still at work, so the host has time to spare.
-            following = self._order.step(number + 1)
-            parts = self._split(engine.my_part(self._examples, following))[:1]
-            self._ahead = {
-                (engine.device.widens, number + 1, len(following), *part): self._batch(number + 1, part, following)
-                for part in parts
-            }
+        engine.accumulate(work.examples, self._split(work, mine), batch, scale)
+        # The device is still at work, so the host has time to spare.
+        if engine.device.kind in ("cuda", "mps") and not self._draws_answers:
+            following = self._work(number + 1)
+            parts = self._split(following, engine.my_part(following.examples, following.indices))[:1]
+            key = engine.device.widens, number + 1, len(following.indices)
+            self._ahead = {(*key, *part): self._batch(number + 1, following, part) for part in parts}
         return engine.backend.wait()
 
-    def _split(self, indices: list[int]) -> list[list[int]]:
-        return self._engine.batcher(self._task.shift).split(
-            self._examples, indices, self._engine.execution.micro_batch_tokens
+    def _split(self, work: StepWork, indices: list[int]) -> list[list[int]]:
+        return self._engine.batcher(work.task.shift).split(
+            work.examples, indices, self._engine.execution.micro_batch_tokens
         )
 
-    def _batch(self, number: int, part: list[int], step: list[int]) -> MicroBatch:
+    def _batch(self, number: int, work: StepWork, part: list[int]) -> MicroBatch:
         seed = self._recipe.seed << 32 | number if self._recipe.lora.dropout else None
-        return self._engine.training_batch(self._task, self._examples, part, step, seed)
+        return self._engine.training_batch(work.task, work.examples, part, work.indices, seed)
 
     def _count_update(self, loss: float) -> None:
         progress = self._progress

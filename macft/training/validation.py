@@ -4,8 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from macft.inference.runner import Runner
-from macft.inference.scoring import Scored, scored_answers
+from macft.inference.scoring import Scored, agreed, scored_answers
 from macft.tasks.measures import LOWER_IS_BETTER, Measures, mean_of
 from macft.tasks.task import Task, measured
 from macft.training.session import Session
@@ -23,25 +22,27 @@ class Validation:
         """A tie, as between scores that are both still 0, goes to the lower loss."""
 
         def merit(metrics: dict[str, float]) -> tuple[float, float]:
-            return metrics[f"valid_{name}"] * (-1 if name in LOWER_IS_BETTER else 1), -metrics["valid_loss"]
+            return metrics[f"valid_{name}"] * (-1 if name in LOWER_IS_BETTER else 1), -metrics.get("valid_loss", 0)
 
-        return {name, "loss"} <= self.measures.keys() and (not best or merit(self.metrics) > merit(best))
+        return name in self.measures and (not best or merit(self.metrics) > merit(best))
 
 
 def validate(session: Session, task: Task | None = None, results: np.ndarray | None = None) -> Validation:
     task, valid = task or session.setup.dataset.task, session.valid
     assert valid is not None
-    results = session.engine.results(task, valid) if results is None else results
-    metrics = task.metrics(valid, results)
-    measures, answers = measured(task, valid, results, metrics), list[Scored]()
-    if session.scoring and measures:
-        (scorer, questions), recipe, group = session.scoring, session.setup.recipe, session.engine.group
-        runner, mine = Runner(session.source, recipe.machine, {}, session.engine), slice(group.rank, None, group.size)
-        answers = list(scored_answers(runner, questions[mine], scorer, recipe.train.max_new_tokens))
-        scores = np.zeros(len(questions), np.float32)
+    metrics, measures, answers = dict[str, float](), Measures(), list[Scored]()
+    if "loss" in task.measure_names:
+        results = session.engine.results(task, valid) if results is None else results
+        metrics = task.metrics(valid, results)
+        measures = measured(task, valid, results, metrics)
+    for name, questions in session.questions.items() if measures or not metrics else ():
+        group, tokens = session.engine.group, session.setup.recipe.train.max_new_tokens
+        scores, mine = np.zeros(len(questions), np.float32), slice(group.rank, None, group.size)
+        with agreed(group):
+            answers = list(scored_answers(session.runner, questions[mine], session.scorers[name], tokens))
         scores[mine] = [answer.score for answer in answers]
-        measures["score"] = mean_of("score", group.sum(scores).astype(float))
-        metrics["score"] = measures["score"].value
+        measures[name] = mean_of(name, group.sum(scores).astype(float))
+        metrics[name] = measures[name].value
     return Validation({f"valid_{name}": value for name, value in metrics.items()}, measures, answers)
 
 

@@ -9,6 +9,7 @@ from macft.tasks.measures import Measure, Measures
 from macft.training.progress import Progress
 
 _SAME_AS_ANOTHER = ("perplexity", "reward_margin", "hamming_loss")
+_NEARLY_ALL, _MANY = 0.85, 0.25
 
 
 class Diverged(MacftError):
@@ -38,8 +39,21 @@ def verdict(progress: Progress, settings: Train, step: int, after: Measures) -> 
         warnings = [_diverged(progress.divergence, settings, step)]
     else:
         warnings = [*_since_the_start(pairs, settings), *_beside_other_steps(progress, settings, step)]
+        warnings += about_answers(progress, settings)
     values = {f"valid_{name}": own.value for name, own in start.items()}
     return {"start": values, "measures": measures, "warnings": warnings, "diverged": bool(progress.divergence)}
+
+
+def about_answers(progress: Progress, settings: Train) -> Iterator[str]:
+    drawn, cut, equal = (progress.answers.get(name, 0) for name in ("drawn", "cut", "equal"))
+    if equal > _NEARLY_ALL * drawn:
+        yield (
+            f"In {equal / drawn:.0%} of the groups, every answer got the same reward, and those teach nothing. "
+            "Try a reward with part marks, easier or harder prompts, or a higher train.temperature or train.group_size."
+        )
+    if cut > _MANY * drawn:
+        limit = f"train.max_new_tokens={settings.max_new_tokens}"
+        yield f"{cut:,} of {drawn:,} answers were cut off at {limit}, and rewarded as they stood."
 
 
 def _diverged(evidence: str, settings: Train, step: int) -> str:
@@ -65,7 +79,7 @@ def _since_the_start(pairs: dict[str, tuple[Measure, Measure]], settings: Train)
                 f"Validation got worse: {moved}{doubt}. Try a lower train.learning_rate, fewer epochs or more data, "
                 "and check that the validation rows are like the training rows."
             )
-        elif change == "within noise" and (is_chosen or name == "score"):
+        elif change == "within noise" and (is_chosen or name in ("score", "reward")):
             yield (
                 f"The change is within noise: on {after.rows:,} validation rows, {moved}. "
                 "Hold more rows out (data.valid), or train for longer (--extend) or at a higher train.learning_rate."

@@ -196,7 +196,7 @@ def test_a_step_never_waits_for_the_device(llama):
             ours.backend.accumulate(batch, 1.0)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert ours.backend.wait()[0] > 0
+        assert ours.backend.wait()["loss"] > 0
 
 
 @needs_cuda

@@ -38,7 +38,7 @@ def staged_gradient(source, machine, task, examples, stages, bits=None, **execut
         for part in reversed(parts):
             grads = part.backend.backward(tapes.pop(), grads, 1.0)
         gradient = {name: value for part in parts for name, value in part.backend.state("gradient").items()}
-        return float(parts[-1].backend.wait()[0]), expert_lora.to_peft(gradient)
+        return float(parts[-1].backend.wait()["loss"]), expert_lora.to_peft(gradient)
 
 
 def whole_gradient(source, machine, task, examples, bits=None, **execution):

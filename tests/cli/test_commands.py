@@ -107,6 +107,7 @@ def shipped_job(recipe, tmp_path):
             for i, row in enumerate(samples.multilabelled())
         ],
         "smollm2-dpo": samples.pairs(),
+        "smollm2-grpo": [{"messages": row["messages"]} for row in tiny.corpus()[:12]],
     }.get(recipe, sharegpt)
     family, tokenizer = "mistral" if "mistral" in recipe else "llama", tiny.sentencepiece_tokenizer()
     return tiny.make_model(
@@ -121,6 +122,10 @@ def test_each_shipped_recipe_runs_end_to_end(recipe, machine, tmp_path):
     result = runs.macft_cli(
         "train", recipe, f"model={model}", f"data.train={data}", "train.steps=2", *words, "--json"
     ).json
+    if result["task"] == "grpo":
+        found = runs.macft_cli("eval", run, "--max-tokens", 16, *words, "--json").json
+        assert found["reward"] == pytest.approx(result["metrics"]["valid_reward"]) and (run / "report.html").is_file()
+        return
     assert (result["backend"], result["output"]) == (machine["backend"], str(run)) and (run / "report.html").is_file()
     assert runs.macft_cli("eval", run, *words, "--json").json["loss"] == pytest.approx(
         result["metrics"]["valid_loss"], rel=1e-4

@@ -137,8 +137,8 @@ class Harness:
     def batcher(self, shift, share=True):
         return Batcher(self.architecture, shift, self.device.takes_varlen(self.architecture), share)
 
-    def gradient(self, task, examples, share=True, loss_scale=1.0, seed=None, repeats=1, **execution):
-        batcher, step = self.batcher(task.shift, share), list(range(len(examples)))
+    def gradient(self, task, examples, share=True, loss_scale=1.0, seed=None, repeats=1, step=None, **execution):
+        batcher, step = self.batcher(task.shift, share), step or list(range(len(examples)))
         self.backend.configure(settings := Execution(**execution))
         for _ in range(repeats):
             self.backend.discard()
@@ -146,7 +146,7 @@ class Harness:
                 arranged = batcher.arrange(examples, part)
                 objective = task.objective(examples, part, step, len(arranged.picked))
                 self.backend.accumulate(batcher.fill(arranged, self.embeddings, objective, seed), loss_scale)
-        loss = float(self.backend.wait()[0])
+        loss = float(self.backend.wait()["loss"])
         grads = expert_lora.to_peft(self.backend.state("gradient"))
         return loss, {name: value / loss_scale for name, value in grads.items()}
 

@@ -19,6 +19,7 @@ from macft.backends.mlx.lora import AdaptedLinear
 from macft.backends.mlx.products import frozen_arrays
 from macft.backends.self_check.cases import Arrays, Attention, Draw, Loss, Product, decoded
 from macft.data.batching.layouts import as_row_groups
+from macft.data.batching.objectives import LogitScaling
 from macft.models import blocks
 from macft.models.adapter import A, B
 from macft.models.family import Family
@@ -87,9 +88,11 @@ def gated_delta(device: Device, draw: Draw) -> tuple[Arrays, Arrays]:
 
 def loss(device: Device, case: Loss) -> Arrays:
     with on_device(device):
-        shape: Any = SimpleNamespace(logit_cap=case.cap, logit_scale=1.0)
+        scaling = LogitScaling(1.0, case.cap)
         head, hidden = {"weight": _upload(device, case.head, device.dtype)}, _upload(device, case.hidden)
-        found, grads = losses.chunk_log_probabilities(losses.HeadForm(shape), True, head, hidden, upload(case.targets))
+        found, grads = losses.chunk_log_probabilities(
+            losses.HeadForm(scaling), True, head, hidden, upload(case.targets)
+        )
         return [to_host(found[:, None]), to_host(grads)]
 
 

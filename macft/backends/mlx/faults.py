@@ -8,6 +8,7 @@ from macft.backends.mlx import library, losses
 from macft.backends.mlx.model import MlxModel
 from macft.backends.mlx.trees import flatten, unflatten
 from macft.data.batching.batches import MicroBatch
+from macft.data.batching.objectives import LogitScaling
 
 
 def find_fault(model: MlxModel, vectors: list[mx.array], batch: MicroBatch) -> str | None:
@@ -26,7 +27,9 @@ def find_fault(model: MlxModel, vectors: list[mx.array], batch: MicroBatch) -> s
     if uncalled or len(results) != len(model.blocks):
         return f"mlx-lm does not call {f'its layer {uncalled[0]}' if uncalled else 'each of its blocks once'}"
     logits = model.hidden(make_inputs(), context, lambda index, *_: unflatten(*results[index]), model.whole)
-    if not mx.allclose(logits.astype(mx.float32), losses.finished_logits(model.architecture, hidden), 0.02, 1e-3):
+    if not mx.allclose(
+        logits.astype(mx.float32), losses.finished_logits(LogitScaling.of(model.architecture), hidden), 0.02, 1e-3
+    ):
         return "it scales or caps its logits in a way that macft does not know"
 
     # Each block's result is replaced with NaN, which shows in anything that is computed from it.

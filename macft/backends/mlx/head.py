@@ -16,13 +16,16 @@ from macft.backends.mlx.products import frozen_arrays, rows_of
 from macft.backends.protocol import Job
 from macft.backends.streaming.reading import HEAD
 from macft.backends.streaming.stream import Stream
+from macft.data.batching.objectives import LogitScaling
 from macft.models.quantization import Weight
 
 
 class Head:
     def __init__(self, job: Job, stream: Stream) -> None:
         self._job, self._stream, self._arrays = job, stream, dict[str, mx.array]()
-        self._form = losses.HeadForm(job.weights.architecture, None, job.device.uses(FastPath.QUANTIZED_MATMUL))
+        self._form = losses.HeadForm(
+            LogitScaling.of(job.weights.architecture), None, job.device.uses(FastPath.QUANTIZED_MATMUL)
+        )
         is_needed = job.has_lm_head and job.placed.is_last
         for part, weight in job.weights.lm_head(matrix=not stream.head_units).items() if is_needed else ():
             arrays, packing = frozen_arrays(part, weight, job.device)
@@ -46,8 +49,10 @@ class Head:
         chunk: int,
         compiled: Compiled,
         with_grads: bool,
+        temperature: float,
     ) -> list[list[mx.array]]:
         """For each micro-batch: its targets' log-probabilities and, if asked, their gradients by the hidden states."""
+        scaling = LogitScaling.of(self._job.weights.architecture, temperature)
         chunks = [
             (number, hidden[start : start + chunk], upload(wanted[start : start + chunk]))
             for number, (hidden, wanted) in enumerate(zip(hiddens, targets))
@@ -58,15 +63,17 @@ class Head:
             for first, arrays in slices:
                 for place, (_, hidden, wanted) in enumerate(chunks):
                     shape = len(wanted), len(arrays["weight"]), not first
-                    run = compiled.get(shape, losses.with_slice, self._form, with_grads)
+                    run = compiled.get(shape, losses.with_slice, replace(self._form, scaling=scaling), with_grads)
                     sums[place] = run(arrays, hidden, wanted - first, sums[place])
                     mx.eval(sums[place])
         results: list[list[list[mx.array]]] = [[] for _ in hiddens]
         for number, hidden, wanted in chunks:
             if self._job.placed.head_slices:
-                found = losses.from_sums(self._form.architecture, with_grads, losses.Sums(*sums.pop(0)))
+                found = losses.from_sums(scaling, with_grads, losses.Sums(*sums.pop(0)))
             else:
-                run = compiled.get(len(wanted), losses.chunk_log_probabilities, self._form, with_grads)
+                run = compiled.get(
+                    len(wanted), losses.chunk_log_probabilities, replace(self._form, scaling=scaling), with_grads
+                )
                 found = run(self._arrays, hidden, wanted)
             mx.eval(found)
             results[number].append(found)

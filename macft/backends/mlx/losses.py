@@ -1,6 +1,6 @@
 """The heads and their losses. Logits over the vocabulary exist for one chunk of positions at a time."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -9,7 +9,7 @@ from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.call import Arrays
 from macft.backends.mlx.encoders import ACTIVATIONS
 from macft.backends.mlx.products import Packing, multiply, rows_of, unpacked
-from macft.data.batching.objectives import Classes, NextTokens, Preferences
+from macft.data.batching.objectives import Classes, LogitScaling
 from macft.models.adapter import head_activation
 from macft.models.architecture import Architecture
 
@@ -18,18 +18,18 @@ from macft.models.architecture import Architecture
 class HeadForm:
     """What a compiled function may take as fixed about the output head."""
 
-    architecture: Architecture = field(compare=False)
+    scaling: LogitScaling
     packing: Packing | None = None
     fused: bool = False
 
 
 def vocabulary_logits(form: HeadForm, head: Arrays, hidden: mx.array) -> mx.array:
     logits = multiply(hidden, head, form.packing, form.fused).astype(mx.float32)
-    return finished_logits(form.architecture, logits + head["bias"] if "bias" in head else logits)
+    return finished_logits(form.scaling, logits + head["bias"] if "bias" in head else logits)
 
 
-def finished_logits(architecture: Architecture, logits: mx.array) -> mx.array:
-    scale, cap = architecture.logit_scale, architecture.logit_cap
+def finished_logits(scaling: LogitScaling, logits: mx.array) -> mx.array:
+    scale, cap = scaling.logit_scale, scaling.logit_cap
     logits = logits if scale == 1 else logits * scale
     return mx.tanh(logits / cap) * cap if cap else logits
 
@@ -43,10 +43,10 @@ def chunk_log_probabilities(
     if not with_grads:
         return [found]
     errors = (mx.arange(logits.shape[1]) == targets[:, None]) - mx.softmax(logits, axis=1)
-    if cap := form.architecture.logit_cap:
+    if cap := form.scaling.logit_cap:
         errors = errors * (1 - mx.square(logits / cap))
     grads = multiply(errors.astype(hidden.dtype), head, form.packing, form.fused, transpose=False)
-    return [found, grads * form.architecture.logit_scale]
+    return [found, grads * form.scaling.logit_scale]
 
 
 class Sums(NamedTuple):
@@ -82,7 +82,7 @@ def with_slice(
     own = sums.own + mx.where(is_target, logits, 0).sum(1, keepdims=True)
     if not with_grads:
         return [top, others, own, sums.pull, sums.row]
-    if cap := form.architecture.logit_cap:
+    if cap := form.scaling.logit_cap:
         shares = shares * (1 - mx.square(logits / cap))
     pull = sums.pull * decay + multiply(shares.astype(hidden.dtype), head, form.packing, form.fused, transpose=False)
     rows = rows_of(head, mx.clip(places, 0, logits.shape[1] - 1))
@@ -90,26 +90,14 @@ def with_slice(
     return [top, others, own, pull, mx.where(is_target.any(1, keepdims=True), row, sums.row)]
 
 
-def from_sums(architecture: Architecture, with_grads: bool, sums: Sums) -> list[mx.array]:
+def from_sums(scaling: LogitScaling, with_grads: bool, sums: Sums) -> list[mx.array]:
     """What `chunk_log_probabilities` gives."""
     found = -mx.logaddexp(0, mx.log(sums.others) + sums.top - sums.own)[:, 0]
     if not with_grads:
         return [found]
-    through_cap = 1 - mx.square(sums.own / cap) if (cap := architecture.logit_cap) else 1
+    through_cap = 1 - mx.square(sums.own / cap) if (cap := scaling.logit_cap) else 1
     grads = (sums.others * through_cap * sums.row - sums.pull) / (sums.others + mx.exp(sums.own - sums.top))
-    return [found, grads * architecture.logit_scale]
-
-
-def token_loss(objective: NextTokens | Preferences, log_probabilities: mx.array) -> tuple[mx.array, mx.array]:
-    """The totals of `Backend.wait`, and the loss's gradient by each log-probability."""
-    if isinstance(objective, NextTokens):
-        weights = -upload(objective.weights)
-        return mx.pad((weights * log_probabilities).sum()[None], (0, 2)), weights
-    signs = upload(objective.signs)
-    margins = objective.beta * ((signs * log_probabilities).sum(1) - upload(objective.reference))
-    totals = mx.stack([mx.logaddexp(0, -margins), margins, margins > 0]).sum(1)
-    pulls = -objective.weight * objective.beta * mx.sigmoid(-margins)
-    return totals * objective.weight, (pulls[:, None] * signs).sum(0)
+    return [found, grads * scaling.logit_scale]
 
 
 def class_logits(architecture: Architecture, tensors: Arrays, hidden: mx.array) -> mx.array:

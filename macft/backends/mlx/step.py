@@ -23,7 +23,7 @@ from macft.backends.parameters import Parameters
 from macft.backends.protocol import Crossing, Execution, Goal, Job, Update
 from macft.backends.sampling import Draws
 from macft.data.batching.batches import MicroBatch
-from macft.data.batching.objectives import Classes, NextTokens, Preferences, mean_weights
+from macft.data.batching.objectives import Classes, TokenLoss, mean_weights
 from macft.errors import MacftError
 from macft.models.adapter import Adapter, Tensors
 
@@ -43,7 +43,7 @@ class Stepper:
             raise
         self._sweep = Sweep(self._model, self._optimizer, self._parameters.first_layer)
         self._adapters = {id(job.adapter): (job.adapter, self._parameters, self._optimizer)}
-        self._totals = np.zeros(3, np.float32)
+        self._totals: dict[str, float] = {}
         self.configure(Execution())
 
     def configure(self, execution: Execution) -> None:
@@ -71,7 +71,7 @@ class Stepper:
         with self._on_device():
             if goal == "hidden":
                 return [to_host(tape.hidden[upload(tape.batch.picked)]) for tape in tapes]
-            if isinstance(tapes[0].batch.objective, NextTokens | Preferences):
+            if isinstance(tapes[0].batch.objective, TokenLoss):
                 return [to_host(found) for (found,) in self._log_probabilities(tapes, with_grads=False)]
             head = self._optimizer.vectors("weights")[-1]
             return [to_host(self._class_logits(head, tape.hidden, tape.batch)) for tape in tapes]
@@ -88,8 +88,8 @@ class Stepper:
             self._model.stream.expect_backward(self._parameters.first_layer)
             return list(map(to_host, self._sweep.backward(tapes)))
 
-    def wait(self) -> np.ndarray:
-        return self._totals.copy()
+    def wait(self) -> dict[str, float]:
+        return dict(self._totals)
 
     def gradient_norm(self, group: Group) -> float:
         with self._on_device():
@@ -105,7 +105,7 @@ class Stepper:
 
     def discard(self) -> None:
         self._optimizer.clear()
-        self._totals[:] = 0
+        self._totals = {}
 
     def score(self, batch: MicroBatch) -> np.ndarray:
         return self.results(self.forward([batch], None, "score"), "score")[0]
@@ -192,22 +192,24 @@ class Stepper:
                 [self._optimizer.vectors("weights")[-1], hidden],
                 [mx.array(loss_scale, mx.float32)],
             )
-            gradient[-1], totals = gradient[-1] + of_head, mx.pad(loss[None], (0, 2))
+            gradient[-1], totals = gradient[-1] + of_head, {"loss": loss}
         else:
             assert objective is not None
             picked, (found, grads) = upload(batch.picked), scored
-            totals, weights = losses.token_loss(objective, found)
+            totals, weights = objective.loss(mx, upload, found)
             grad = mx.zeros(hidden.shape, mx.float32).at[picked].add(grads * (weights[:, None] * loss_scale))
         grad = grad.astype(hidden.dtype)
         mx.eval(grad, totals, gradient[-1])
-        self._totals += to_host(totals)
+        self._totals |= {name: self._totals.get(name, 0.0) + float(total) for name, total in totals.items()}
         return grad
 
     def _log_probabilities(self, tapes: list[Tape], with_grads: bool) -> list[list[mx.array]]:
         hiddens = [tape.hidden[upload(tape.batch.picked)] for tape in tapes]
         targets = [tape.batch.targets for tape in tapes]
         chunk, compiled = self._sweep.execution.loss_chunk, self._sweep.compiled
-        return self._model.head.log_probabilities(hiddens, targets, chunk, compiled, with_grads)
+        return self._model.head.log_probabilities(
+            hiddens, targets, chunk, compiled, with_grads, tapes[0].batch.temperature
+        )
 
     def _hidden(self, batch: MicroBatch, decoding: Decoding | None, goal: Goal) -> mx.array:
         if decoding is None:

@@ -52,7 +52,7 @@ def step_results(device: Device, execution: Execution, bits: int | None, values_
         for batch in _batches(draw, weights, device, 3):
             backend.accumulate(batch, _LOSS_SCALE)
         grads = [value.reshape(1, -1) for _, value in sorted(backend.state("gradient").items())]
-        return [backend.wait()[None, :1], *grads]
+        return [np.array([[backend.wait()["loss"]]]), *grads]
 
 
 def _batches(draw: Draw, weights: Weights, device: Device, count: int) -> Iterator[MicroBatch]:

@@ -1,8 +1,6 @@
 """The self-check's cases, through the code that training runs."""
 
 from contextlib import AbstractContextManager
-from types import SimpleNamespace
-from typing import Any
 
 import numpy as np
 import torch
@@ -20,6 +18,7 @@ from macft.backends.torch.library import frozen_tensors
 from macft.backends.torch.lora import AdaptedLinear
 from macft.backends.torch.rows import Call
 from macft.data.batching.layouts import as_row_groups, as_varlen
+from macft.data.batching.objectives import LogitScaling
 
 
 def on_device(device: Device) -> AbstractContextManager[None]:
@@ -64,10 +63,10 @@ def decoding(device: Device, case: Attention) -> np.ndarray:
 
 def loss(device: Device, case: Loss) -> Arrays:
     with on_device(device):
-        shape: Any = SimpleNamespace(logit_cap=case.cap, logit_scale=1.0)
+        scaling = LogitScaling(1.0, case.cap)
         head = _upload(device, case.head, device.dtype), None
         hidden, targets = _upload(device, case.hidden), from_host(case.targets).to(device.name)
-        found, grads = losses.target_log_probabilities(shape, head, hidden, targets, 16, with_grads=True)
+        found, grads = losses.target_log_probabilities(scaling, head, hidden, targets, 16, with_grads=True)
         assert grads is not None
         return _to_host(found[:, None], grads)
 

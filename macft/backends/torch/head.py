@@ -13,6 +13,7 @@ from macft.backends.streaming.stream import Stream
 from macft.backends.torch import library, losses
 from macft.backends.torch.lora import Adapted
 from macft.backends.torch.rows import Call
+from macft.data.batching.objectives import LogitScaling
 from macft.models.quantization import Quantized
 
 
@@ -33,24 +34,26 @@ class Head:
 
     def logits(self, hidden: Tensor) -> Tensor:
         with closing(self._slices()) as slices:
-            return torch.cat([losses.vocabulary_logits(self._architecture, head, hidden) for _, head in slices], 1)
+            return torch.cat(
+                [losses.vocabulary_logits(LogitScaling.of(self._architecture), head, hidden) for _, head in slices], 1
+            )
 
     def log_probabilities(
-        self, hiddens: Sequence[Tensor], targets: Sequence[Tensor], chunk: int, with_grads: bool
+        self, hiddens: Sequence[Tensor], targets: Sequence[Tensor], chunk: int, with_grads: bool, temperature: float
     ) -> list[tuple[Tensor, Tensor | None]]:
         """For each micro-batch: its targets' log-probabilities and, if asked, their gradients by the hidden states."""
-        architecture, pairs = self._architecture, list(zip(hiddens, targets))
+        scaling, pairs = LogitScaling.of(self._architecture, temperature), list(zip(hiddens, targets))
         if not self._job.placed.head_slices:
             ((_, head),) = self._slices()
-            return [losses.target_log_probabilities(architecture, head, *pair, chunk, with_grads) for pair in pairs]
+            return [losses.target_log_probabilities(scaling, head, *pair, chunk, with_grads) for pair in pairs]
         sums = [losses.Sums(hidden, with_grads) for hidden in hiddens]
         with closing(self._slices()) as slices:
             for first, head in slices:
                 for own, (hidden, wanted) in zip(sums, pairs):
                     for rows in (slice(start, start + chunk) for start in range(0, len(hidden), chunk)):
-                        own.add(architecture, head, hidden, wanted[rows].long() - first, rows)
+                        own.add(scaling, head, hidden, wanted[rows].long() - first, rows)
                 del head
-        return [own.results(architecture) for own in sums]
+        return [own.results(scaling) for own in sums]
 
     def _slices(self) -> Generator[tuple[int, losses.HeadTensors]]:
         """Each with its first token."""

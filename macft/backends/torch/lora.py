@@ -49,7 +49,7 @@ class AdaptedLinear(Adapted):
         y = BorrowedProduct.apply(x, lambda: self.frozen) if self.is_streamed else FrozenProduct.apply(x, *self.frozen)
         a, b = self.a, self.b
         # A product of its own: added to a half-precision weight, a small update would be rounded away, or far up.
-        if a is not None and b is not None:
+        if a is not None and b is not None and not self.call.adapter_off:
             scale = self.scale
             if keys is not None and self.feature_keys is not None:
                 x = x * (keys[:, None] * self.feature_keys >= dropout_threshold(self.call.dropout))
@@ -69,7 +69,7 @@ class ExpertLinear(Adapted):
             return self.frozen
 
         y = ExpertProduct.apply(x, frozen, counts)
-        if self.a is not None and self.b is not None:
+        if self.a is not None and self.b is not None and not self.call.adapter_off:
             triples = zip(x.split(counts), self.a.to(x.dtype), self.b[:, self.outputs].to(x.dtype))
             y = y + torch.cat([(rows @ a.T * self.scale) @ b.T for rows, a, b in triples if len(rows)])
         return y if self.bias is None else y + self.bias[experts]

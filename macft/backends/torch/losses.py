@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from macft.backends.torch.arrays import upload
 from macft.backends.torch.matmul import multiply
-from macft.data.batching.objectives import Classes, NextTokens, Preferences
+from macft.data.batching.objectives import Classes, LogitScaling
 from macft.models.adapter import head_activation
 from macft.models.architecture import Architecture
 
@@ -20,33 +20,33 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, "relu
 _ACTIVATIONS |= {"gelu": functional.gelu, "gelu_tanh": partial(functional.gelu, approximate="tanh")}
 
 
-def vocabulary_logits(architecture: Architecture, head: HeadTensors, hidden: Tensor) -> Tensor:
+def vocabulary_logits(scaling: LogitScaling, head: HeadTensors, hidden: Tensor) -> Tensor:
     logits = multiply(hidden, head[0]).float()
-    return finished_logits(architecture, logits if head[1] is None else logits.add_(head[1]))
+    return finished_logits(scaling, logits if head[1] is None else logits.add_(head[1]))
 
 
-def finished_logits(architecture: Architecture, logits: Tensor) -> Tensor:
+def finished_logits(scaling: LogitScaling, logits: Tensor) -> Tensor:
     """In place."""
-    scale, cap = architecture.logit_scale, architecture.logit_cap
+    scale, cap = scaling.logit_scale, scaling.logit_cap
     logits = logits if scale == 1 else logits.mul_(scale)
     return logits.div_(cap).tanh_().mul_(cap) if cap else logits
 
 
 def target_log_probabilities(
-    architecture: Architecture, head: HeadTensors, hidden: Tensor, targets: Tensor, chunk: int, with_grads: bool
+    scaling: LogitScaling, head: HeadTensors, hidden: Tensor, targets: Tensor, chunk: int, with_grads: bool
 ) -> tuple[Tensor, Tensor | None]:
     """And, if asked, each one's gradient by its hidden state."""
-    results, cap, grads = [], architecture.logit_cap, torch.empty_like(hidden) if with_grads else None
+    results, cap, grads = [], scaling.logit_cap, torch.empty_like(hidden) if with_grads else None
     for rows in (slice(start, start + chunk) for start in range(0, len(hidden), chunk)):
         wanted = targets[rows, None].long()
-        logits = vocabulary_logits(architecture, head, hidden[rows])
+        logits = vocabulary_logits(scaling, head, hidden[rows])
         through_cap = (logits / cap).square_().neg_().add_(1) if cap and grads is not None else None
         logits = logits.log_softmax(-1)
         results.append(logits.gather(1, wanted).squeeze(1))
         if grads is not None:
             errors = logits.exp_().scatter_(1, wanted, results[-1].expm1()[:, None])
             errors = errors if through_cap is None else errors.mul_(through_cap)
-            grads[rows] = multiply(errors.to(hidden.dtype), head[0].T) * -architecture.logit_scale
+            grads[rows] = multiply(errors.to(hidden.dtype), head[0].T) * -scaling.logit_scale
             del errors
         del logits, through_cap
     return torch.cat(results), grads
@@ -65,9 +65,9 @@ class Sums:
         # The other tokens' rows of the head, weighted in the same way, and the target's.
         self._rows = (torch.zeros_like(hidden, dtype=torch.float32), torch.zeros_like(hidden)) if with_grads else None
 
-    def add(self, architecture: Architecture, head: HeadTensors, hidden: Tensor, places: Tensor, rows: slice) -> None:
+    def add(self, scaling: LogitScaling, head: HeadTensors, hidden: Tensor, places: Tensor, rows: slice) -> None:
         """One more slice, for these positions. `places` are their targets' within it."""
-        logits, cap = vocabulary_logits(architecture, head, hidden[rows]), architecture.logit_cap
+        logits, cap = vocabulary_logits(scaling, head, hidden[rows]), scaling.logit_cap
         nearest = places.clamp(0, logits.shape[1] - 1)[:, None]
         is_inside = nearest == places[:, None]
         self._own[rows] += torch.where(is_inside, logits.gather(1, nearest), 0)
@@ -82,28 +82,15 @@ class Sums:
             pull[rows].mul_(decay).add_(multiply(shares.to(hidden.dtype), head[0].T))
             own[rows] = torch.where(is_inside, head[0][nearest[:, 0]], own[rows])
 
-    def results(self, architecture: Architecture) -> tuple[Tensor, Tensor | None]:
+    def results(self, scaling: LogitScaling) -> tuple[Tensor, Tensor | None]:
         """What `target_log_probabilities` gives."""
         found = functional.logsigmoid(self._own - self._top - self._others.log())[:, 0]
         if not self._rows:
             return found, None
-        (pull, own), cap = self._rows, architecture.logit_cap
+        (pull, own), cap = self._rows, scaling.logit_cap
         weight = self._others * (1 - (self._own / cap).square()) if cap else self._others
         total = self._others + (self._own - self._top).exp()
-        return found, pull.neg_().addcmul_(weight, own).mul_(architecture.logit_scale / total)
-
-
-def token_loss(objective: NextTokens | Preferences, log_probabilities: Tensor) -> tuple[Tensor, Tensor]:
-    """The totals of `Backend.wait`, and the loss's gradient by each log-probability."""
-    device = log_probabilities.device
-    if isinstance(objective, NextTokens):
-        weights = -upload(objective.weights, device)
-        return functional.pad((weights * log_probabilities).sum()[None], (0, 2)), weights
-    signs = upload(objective.signs, device)
-    margins = objective.beta * ((signs * log_probabilities).sum(1) - upload(objective.reference, device))
-    totals = torch.stack([-functional.logsigmoid(margins), margins, (margins > 0).float()]).sum(1)
-    pulls = -objective.weight * objective.beta * torch.sigmoid(-margins)
-    return totals * objective.weight, (pulls[:, None] * signs).sum(0)
+        return found, pull.neg_().addcmul_(weight, own).mul_(scaling.logit_scale / total)
 
 
 def class_logits(architecture: Architecture, tensors: dict[str, Tensor], hidden: Tensor) -> Tensor:

@@ -45,6 +45,7 @@ class Context:
     token_keys: Tensor | None
     is_long: Tensor | None
     caches: AfterCaches | None = None
+    adapter_off: bool = False
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -137,6 +138,7 @@ class TorchModel:
     def turn_to(self, context: Context, runner: BlockRunner | None = None) -> None:
         """Makes it the micro-batch that the layers see."""
         self.context_in_use, self.runner, self.call.token_keys = context, runner or self._plainly, context.token_keys
+        self.call.adapter_off = context.adapter_off
 
     def context(self, batch: MicroBatch, decoding: Decoding | None = None) -> Context:
         def moved(values: np.ndarray | None) -> Any:
@@ -160,6 +162,7 @@ class TorchModel:
             moved(batch.dropout_keys),
             moved(batch.is_long.astype(np.int64) if self.architecture.long_after else None),
             AfterCaches(decoding, positions) if decoding else None,
+            batch.adapter_off,
         )
 
     def hidden(self, context: Context, runner: BlockRunner | None = None, through: Any = None) -> Tensor:

@@ -52,6 +52,7 @@ class Call:
     need_experts: Callable[[list[int]], None] = lambda _: None
     """Has a streamed block's experts read, where they are read only as they are chosen."""
     token_keys: Tensor | None = None
+    adapter_off: bool = False
     rows: Rows | None = None
     """Set while the code that runs sees padded rows."""
     seen: set[int] = field(default_factory=set)

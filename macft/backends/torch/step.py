@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -27,7 +28,7 @@ from macft.backends.torch.sampling import sample
 from macft.backends.torch.sweep import Sweep
 from macft.backends.torch.tape import Tape, TapeSweep
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, MicroBatch
-from macft.data.batching.objectives import Classes, NextTokens, Preferences, mean_weights
+from macft.data.batching.objectives import Classes, LogitScaling, TokenLoss, Totals, mean_weights
 from macft.errors import MacftError, first_line
 from macft.models.adapter import Adapter, Tensors
 from macft.notices import notice
@@ -38,13 +39,13 @@ class Stepper:
         self._device = torch.device(job.device.name)
         self._memory = Memory(self._device, job.device.budget)
         self._graphs: Graphs | None = None
+        self._totals: Totals = {}
         self._job, self._is_whole = job, job.placed.is_whole
         parameters = Parameters(job.adapter, job.weights.architecture, job.placed.layers)
         try:
             with own_state(self._device):
                 self._model = TorchModel(job)
                 self._optimizer = Optimizer(parameters, job.adapter.tensors, job.device)
-                self._totals = torch.zeros(3, dtype=torch.float32, device=self._device)
         except torch.OutOfMemoryError as error:
             self._memory.close()
             raise MacftError(f"The model does not fit on {job.device.description}: {first_line(error)[:120]}") from None
@@ -96,7 +97,7 @@ class Stepper:
             ends = [(tape.batch, tape.hidden) for tape in tapes]
             if goal == "hidden":
                 return [_to_host(self._picked(*end)) for end in ends]
-            if isinstance(tapes[0].batch.objective, NextTokens | Preferences):
+            if isinstance(tapes[0].batch.objective, TokenLoss):
                 return [_to_host(found) for found, _ in self._log_probabilities(ends, with_grads=False)]
             return [_to_host(self._class_logits(hidden, batch)) for batch, hidden in ends]
 
@@ -111,8 +112,8 @@ class Stepper:
             self._model.stream.expect_backward(self._first_layer)
             return list(map(_to_host, self._tapes.backward(tapes)))
 
-    def wait(self) -> np.ndarray:
-        return self._totals.cpu().numpy().copy()
+    def wait(self) -> dict[str, float]:
+        return {name: float(total) for name, total in self._totals.items()}
 
     def gradient_norm(self, group: Group) -> float:
         with own_state(self._device):
@@ -123,12 +124,12 @@ class Stepper:
     def update(self, update: Update) -> None:
         with own_state(self._device):
             self._optimizer.update(update)
-            self._totals.zero_()
+            self._totals = {}
 
     def discard(self) -> None:
         with own_state(self._device):
             self._optimizer.clear()
-            self._totals.zero_()
+            self._totals = {}
 
     def score(self, batch: MicroBatch) -> np.ndarray:
         return self.results(self.forward([batch], None, "score"), "score")[0]
@@ -144,7 +145,7 @@ class Stepper:
                 return f"transformers does not call its layer {uncalled[0]}"
             model.whole.set_output_embeddings(head := torch.nn.Identity())
             head.weight = context.tables[0]  # Some models ask for its type.
-            expected = losses.finished_logits(model.architecture, model.hidden(context).float())
+            expected = losses.finished_logits(LogitScaling.of(model.architecture), model.hidden(context).float())
             if not torch.allclose(model.hidden(context, through=model.whole).float(), expected, 0.02, 1e-3):
                 return "it scales or caps its logits in a way that macft does not know"
             return None
@@ -208,7 +209,7 @@ class Stepper:
 
     def _try_compiling(self, batch: MicroBatch) -> None:
         """Runs the batch at no weight. Compiling needs tools that a machine may lack."""
-        totals = self._totals.clone()
+        totals = dict(self._totals)
         try:
             self._accumulate(batch, 0.0)
         except torch._dynamo.exc.TorchDynamoException as error:
@@ -216,7 +217,7 @@ class Stepper:
                 raise
             notice(f"torch.compile does not work here ({first_line(error)}), so the layers run uncompiled.")
             self._sweep.execution = replace(self._sweep.execution, compile=False)
-        self._totals.copy_(totals)
+        self._totals = totals
 
     def _loss_grads(self, ends: list[tuple[MicroBatch, Tensor]], loss_scale: float) -> Iterator[Tensor]:
         """Adds to the totals and to the head's gradient, and gives the gradient by each batch's last hidden states."""
@@ -234,24 +235,29 @@ class Stepper:
         with torch.enable_grad():
             loss = losses.class_loss(batch.objective, self._class_logits(hidden.requires_grad_(), batch))
             (loss * loss_scale).backward()
-        self._totals[0] += loss
+        self._add({"loss": loss.detach()})
         assert hidden.grad is not None
         return hidden.grad
 
     def _token_grad(
         self, batch: MicroBatch, hidden: Tensor, found: Tensor, grads: Tensor | None, loss_scale: float
     ) -> Tensor:
-        assert isinstance(batch.objective, NextTokens | Preferences) and grads is not None
-        totals, weights = losses.token_loss(batch.objective, found)
-        self._totals += totals
+        assert isinstance(batch.objective, TokenLoss) and grads is not None
+        totals, weights = batch.objective.loss(torch, partial(upload, device=self._device), found)
+        self._add(totals)
         picked, weighted = upload(batch.picked, self._device), grads.float().mul_(weights[:, None] * loss_scale)
         return torch.zeros_like(hidden, dtype=torch.float32).index_add_(0, picked.long(), weighted).to(hidden.dtype)
+
+    def _add(self, totals: Totals) -> None:
+        self._totals |= {name: self._totals.get(name, 0) + total for name, total in totals.items()}
 
     def _log_probabilities(
         self, ends: list[tuple[MicroBatch, Tensor]], with_grads: bool
     ) -> list[tuple[Tensor, Tensor | None]]:
         rows, targets = [self._picked(*end) for end in ends], [upload(batch.targets, self._device) for batch, _ in ends]
-        return self._model.head.log_probabilities(rows, targets, self._sweep.execution.loss_chunk, with_grads)
+        return self._model.head.log_probabilities(
+            rows, targets, self._sweep.execution.loss_chunk, with_grads, ends[0][0].temperature
+        )
 
     def _hidden(self, batch: MicroBatch, decoding: Decoding | None, with_head: bool) -> Tensor:
         self._model.stream.expect_forward(len(batch.tokens), with_head, None)

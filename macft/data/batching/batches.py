@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from macft.data.batching.layouts import Layout, RowGroups, as_padded_rows, as_row_groups, as_varlen
-from macft.data.batching.objectives import NextTokens, Objective, Preferences, padded
+from macft.data.batching.objectives import Objective, TokenLoss, padded
 from macft.data.batching.packing import Packed, TokenSequence, pack, round_up
 from macft.data.examples import Examples
 from macft.models.architecture import Architecture
@@ -51,11 +51,16 @@ class MicroBatch:
     dropout_keys: np.ndarray | None = None
     owners: np.ndarray | None = None
     """For a classifier that reads the mean: each token's sequence, counted from 1, and 0 for padding."""
+    adapter_off: bool = False
 
     @property
     def targets(self) -> np.ndarray:
-        assert isinstance(self.objective, NextTokens | Preferences)
+        assert isinstance(self.objective, TokenLoss)
         return self.objective.targets
+
+    @property
+    def temperature(self) -> float:
+        return self.objective.temperature if isinstance(self.objective, TokenLoss) else 1.0
 
 
 class _Lengths(NamedTuple):

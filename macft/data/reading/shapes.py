@@ -138,7 +138,7 @@ def supervised_shapes(sample: Sequence[Row], settings: Data) -> Callable[[Row], 
 def pair_shape(sample: Sequence[Row], settings: Data) -> Shape:
     columns = columns_of(sample)
     if len(set(map(plain_name, matching(columns, names.PAIR)))) < 2:
-        raise MacftError(f"task=dpo needs the columns chosen and rejected. These rows have {listing(columns)}.")
+        raise MacftError(f"Preference pairs need the columns chosen and rejected. These rows have {listing(columns)}.")
     prompt = find_column(columns, names.PROMPT, "prompt_column", settings.prompt_column)
     prompt = prompt or find_column(columns, (*names.MESSAGES, "input"), "prompt_column")
 
