@@ -107,6 +107,15 @@ def _scorers(value: Any) -> Any:
     return [own.strip() if isinstance(own, str) else own for own in listed if str(own).strip().lower() != "none"]
 
 
+def _tokens(value: Any) -> Any:
+    listed = value.split(",") if isinstance(value, str) else value
+    return (
+        list(dict.fromkeys(own.strip() if isinstance(value, str) else own for own in listed))
+        if isinstance(listed, list | tuple) and all(isinstance(own, str) for own in listed)
+        else value
+    )
+
+
 def _measure(value: Any) -> Any:
     return _word(value).removeprefix("valid_") if isinstance(value, str) and not value.isdecimal() else value
 
@@ -265,12 +274,18 @@ class Recipe(Section):
     """A Hub id or a folder, with Hugging Face weights or MLX-quantized ones."""
     task: Annotated[Auto | TaskName, Word] = "auto"
     """`sft`, `classify`, `multilabel`, `dpo`, `orpo` or `grpo`. `auto` reads the data, for the first four."""
+    method: Annotated[Literal["lora", "dora", "full"], Word] = "lora"
+    """`lora`, `dora`, or `full` to train the blocks of `lora.layers` themselves."""
     output: PathText | None = None
     """The run folder. By default `runs/` and the recipe's name, or the model's."""
     seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
     """Decides the validation split, the order of the data, the adapter's first values and dropout."""
     quantize: Annotated[Literal["auto", "none", 2, 3, 4, 5, 6, 8], Word] = "auto"
     """`none`, or 2, 3, 4, 5, 6 or 8 bits. `auto` is as stored if packed, else 4 from 2 billion parameters up."""
+    new_tokens: Annotated[
+        list[Annotated[str, Field(pattern=r"\S", max_length=256)]], BeforeValidator(_tokens), Field(max_length=4096)
+    ] = []
+    """Strings to add to the vocabulary, whose rows are trained. One that is a token already is only trained."""
     reward: Annotated[list[ScorerName], BeforeValidator(_scorers)] = []
     """For GRPO, and required there: a scorer, or a list of them, which are summed."""
     push: str | None = None
@@ -292,6 +307,18 @@ class Recipe(Section):
     def _settings_that_go_together(self) -> Self:
         if bool(self.reward) != (self.task == "grpo"):
             raise ValueError("reward applies to task=grpo only" if self.reward else "task=grpo needs a reward")
+        if self.method == "dora" and self.lora.experts:
+            raise ValueError("lora.experts cannot be used with method=dora, as in PEFT")
+        against_full = {
+            "quantize": self.quantize not in ("auto", "none"),
+            "lora.init": self.lora.init,
+            "lora.dropout": self.lora.dropout,
+            "lora.targets": self.lora.targets != "all",
+            "machine.stream": self.machine.stream not in ("auto", 0),
+            "a KL term (train.beta)": self.task == "grpo" and self.train.beta not in ("auto", 0),
+        }
+        if self.method == "full" and (clash := next(filter(against_full.get, against_full), None)):
+            raise ValueError(f"method=full cannot be used with {clash}. Leave that out, or use method=lora")
         return self
 
     def with_changes(self, changes: dict[str, Any]) -> "Recipe":

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from macft.errors import MacftError
-from macft.models.adapter import A, Adapter, B, Tensors
+from macft.models.adapter import MAGNITUDE, A, Adapter, B, Tensors
 from macft.models.architecture import Architecture
 
 
@@ -17,23 +17,27 @@ class Parameters:
         """For each block, its adapted layers' scales by their path within it."""
         self.shapes: list[dict[str, tuple[int, ...]]] = []
         """For each block and then the head, its tensors' shapes by their name within it."""
+        self.whole: list[list[str]] = []
+        """For each block, those of its tensors that take the place of the base's."""
         self._prefixes = [f"{block.prefix}." for block in architecture.blocks] + [""]
+        parts = (A, B, MAGNITUDE) if adapter.is_dora else (A, B)
         for prefix, block in zip(self._prefixes, architecture.blocks):
             paths = [path for path in (*block.linears, *block.fused_experts) if prefix + path in adapter.scales]
             self.scales.append({path: adapter.scales[prefix + path] for path in paths})
-            names = [f"{path}.{part}" for path in paths for part in (A, B)]
+            self.whole.append([name for name in block.weights if prefix + name in adapter.whole])
+            names = [f"{path}.{part}" for path in paths for part in parts] + self.whole[-1]
             self.shapes.append({name: adapter.tensors[prefix + name].shape for name in names})
         if sum(map(len, self.scales)) != len(adapter.scales):
             raise MacftError("The model's weights lack linear layers that its config says it has.")
-        self.shapes.append({name: value.shape for name, value in sorted(adapter.head.items())})
+        self.shapes.append({name: value.shape for name, value in sorted(adapter.without_lora().tensors.items())})
         if layers:
             for index in set(range(architecture.num_layers)) - set(layers):
-                self.scales[index], self.shapes[index] = {}, {}
+                self.scales[index], self.shapes[index], self.whole[index] = {}, {}, []
             self.shapes[-1] = self.shapes[-1] if layers.stop == architecture.num_layers else {}
         self.sizes = [sum(map(math.prod, shapes.values())) for shapes in self.shapes]
 
     def vector(self, index: int, tensors: Tensors) -> np.ndarray:
-        parts = [tensors[self._prefixes[index] + name].reshape(-1) for name in self.shapes[index]]
+        parts = [np.ravel(tensors[self._prefixes[index] + name]) for name in self.shapes[index]]
         return np.concatenate([np.empty(0, np.float32), *parts], dtype=np.float32)
 
     def tensors(self, vectors: list[np.ndarray]) -> Tensors:

@@ -66,6 +66,10 @@ class Job:
     between_blocks: Callable[[], None] = lambda: None
     """Called before each streamed block, since one pass may take many minutes. It may raise."""
 
+    def holds_matrices(self, index: int) -> bool:
+        """Frozen ones, in memory."""
+        return self.placed.holds(index) and not self.adapter.replaces(self.weights.architecture.blocks[index])
+
     @cached_property
     def placed(self) -> Placement:
         return self.placement or place(self.weights.architecture, self.device)

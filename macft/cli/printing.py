@@ -15,6 +15,7 @@ from rich.text import Text
 from macft.files import readable
 from macft.models.tokenizer import Tokenizer
 from macft.notices import printable
+from macft.ownership.records import MODEL, result_folder
 from macft.planning.duration import in_words
 from macft.report.tables import measures_table, runs_table, with_interval
 
@@ -65,7 +66,7 @@ def finished_run(result: dict[str, Any]) -> None:
     elif not result["start"]:
         print("No rows were held out, so nothing shows whether it helped.")
     _warnings(result)
-    print(f"Adapter: {run}/adapter")
+    print(f"Model:   {run}/model" if result_folder(path).name == MODEL else f"Adapter: {run}/adapter")
     if (path / "report.html").is_file():
         print(f"Report:  {run}/report.html")
     if "url" in result:

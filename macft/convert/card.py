@@ -29,8 +29,11 @@ def model_card(repo: str, kind: str, about: About, base: str | None, files: list
         "library_name": _LIBRARIES[kind],
         "pipeline_tag": "text-classification" if about.labels else "text-generation",
     }
-    header["tags"] = ["macft", "lora"]
-    what = "A LoRA adapter for" if is_adapter else "A model made from"
+    tag, method = {"dora": ("dora", "DoRA"), "full": ("full-tuning", "")}.get(
+        str(about.recipe.get("method")), ("lora", "LoRA")
+    )
+    header["tags"] = ["macft", tag]
+    what = f"A {method} adapter for" if is_adapter else "A model made from"
     origin = f"[{base}](https://huggingface.co/{base})" if base else "a model that is not on the Hub"
     sections = [f"# {repo.rpartition('/')[2]}", f"{what} {origin}, for {_TASKS.get(about.task, 'tuning')}, with macft."]
     if about.quantize and is_adapter:

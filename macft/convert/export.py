@@ -76,10 +76,15 @@ def _request(source: Source, to: str, quantize: str, dtype: str, merge_into: str
     bits = offered[quantize]
     if to.startswith("gguf") and not source.has_lm_head:
         raise MacftError("GGUF is written for language models, and not for classifiers or encoders.")
+    if source.adapter.is_dora and (to == "gguf-adapter" or (to, bits) == ("gguf", 4)):
+        raise MacftError("llama.cpp has no DoRA, so it must be merged. Use --to gguf, alone or with --quantize 8.")
+    if source.model.tables and to == "gguf-adapter":
+        raise MacftError("This adapter changes the embedding or the head, which a GGUF base holds. Use --to gguf.")
     if to in _ADAPTERS:
-        if not source.adapter.scales:
+        if source.adapter.whole or not (source.adapter.scales or source.model.tables):
             raise MacftError(
-                f"This is a plain model, with no adapter to write as {to}. Whole models go to hf, mlx or gguf."
+                f"This is a {'fully tuned' if source.is_tuned else 'plain'} model, with no adapter to write as {to}. "
+                "Whole models go to hf, mlx or gguf."
             )
         if source.bits and not architecture.stored_bits:
             notice(
@@ -92,7 +97,7 @@ def _request(source: Source, to: str, quantize: str, dtype: str, merge_into: str
     if to == "gguf":
         dtype = "float16"
     elif dtype == "auto":
-        is_small = architecture.parameters < _FLOAT32_BELOW_PARAMETERS and source.adapter.scales and not bits
+        is_small = architecture.parameters < _FLOAT32_BELOW_PARAMETERS and source.is_tuned and not bits
         dtype = "float32" if is_small or architecture.stored_dtype not in FLOATS else architecture.stored_dtype
     return Request(source, bits, dtype, _base_to_merge_into(source, to, bits, merge_into))
 

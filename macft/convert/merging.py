@@ -4,9 +4,11 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
+
 from macft.convert.request import Request
 from macft.errors import MacftError
-from macft.models.adapter import Adapter
+from macft.models.adapter import MAGNITUDE, Adapter
 from macft.models.architecture import Architecture, config_in_both_spellings
 from macft.models.quantization import Weight, as_float32
 from macft.models.weights import Weights
@@ -22,7 +24,11 @@ def merged_block(base: Weights, adapter: Adapter, index: int) -> Iterator[tuple[
         if f"{block.prefix}.{path}" in adapter.scales:
             total = adapter.update(f"{block.prefix}.{path}", outputs)
             total += as_float32(weight)
+            if (magnitude := adapter.tensors.get(f"{block.prefix}.{path}.{MAGNITUDE}")) is not None:
+                total *= (magnitude / np.linalg.norm(total, axis=1))[:, None]
             weight = total
+        elif f"{block.prefix}.{name}" in adapter.whole:
+            weight = adapter.tensors[f"{block.prefix}.{name}"]
         yield f"{block.prefix}.{name}", weight
 
 

@@ -8,10 +8,11 @@ from macft.convert.mlx_model import check_mlx_lm_can_run
 from macft.convert.request import Request
 from macft.errors import MacftError
 from macft.files import write_json
-from macft.models.adapter import A, B, Tensors
+from macft.models.adapter import MAGNITUDE, A, B, Tensors
 from macft.models.adapter_formats import CONFIG, MLX_WEIGHTS, mlx_halves
 from macft.models.adapter_writing import write_companions
 from macft.models.published_layout import half_of
+from macft.models.quantization import as_float32
 from macft.models.tensor_files import write_tensors
 from macft.notices import notice
 
@@ -21,8 +22,12 @@ UNUSED_HEAD = "mlx-lm ignores the base's own lm_head, since its config says that
 def write(request: Request, folder: Path) -> None:
     source, adapter, architecture = request.source, request.source.adapter, request.source.model.architecture
     check_mlx_lm_can_run(source)
+    if source.model.tables:  # mlx-lm takes only LoRA's tensors from an adapter, and its tokenizer from the base.
+        raise MacftError("mlx-lm cannot hold an adapter that changes tokens' rows. Export to mlx, which merges it.")
     if request.base.architecture.tied != architecture.tied:
         notice(f"{UNUSED_HEAD}. Export to mlx for the same answers there.")
+    if not adapter.scales:
+        raise MacftError("mlx-lm needs LoRA on some block, and this adapter has none. Export to mlx, which merges it.")
     layout, blocks = architecture.mlx_layout, architecture.blocks[adapter.first_layer(architecture) :]
     adapted = {
         module.removeprefix(f"{block.prefix}.")
@@ -36,6 +41,7 @@ def write(request: Request, folder: Path) -> None:
 
     # Zeros fill out the smaller ranks and the missing layers, and each layer's own scale is folded into its B.
     tensors: Tensors = {}
+    is_dora = adapter.is_dora
     keys: dict[str, None] = {}
     for block in blocks:
         halves = mlx_halves(block, architecture)
@@ -52,14 +58,23 @@ def write(request: Request, folder: Path) -> None:
                 rows = half_of(outputs, index, interleaved=architecture.family.interleaved_experts)
                 own, name = b[..., rows, :] if path in halves else b, layout.mlx_module(f"{block.prefix}.{part}")
                 tensors |= {f"{name}.lora_a": a if stack else a.T, f"{name}.lora_b": own if stack else own.T}
+                if is_dora:
+                    magnitude = _magnitude(request, module)
+                    tensors[f"{name}.m"] = magnitude[rows] if path in halves else magnitude
                 keys[name.removeprefix(f"{layout.mlx_module(block.prefix)}.")] = None
     write_tensors(folder / MLX_WEIGHTS, tensors, "mlx")
     parameters = {"rank": rank, "scale": scale, "dropout": 0.0, "keys": list(keys)}
     config = {
-        "fine_tune_type": "lora",
+        "fine_tune_type": "dora" if is_dora else "lora",
         "model": source.model.name,
         "num_layers": len(blocks),
         "lora_parameters": parameters,
     }
     write_json(folder / CONFIG, config)
     write_companions(folder, source)
+
+
+def _magnitude(request: Request, module: str) -> np.ndarray:
+    """A layer that only fills a gap keeps its rows' lengths."""
+    own = request.source.adapter.tensors.get(f"{module}.{MAGNITUDE}")
+    return np.linalg.norm(as_float32(request.base.weight(f"{module}.weight")), axis=1) if own is None else own

@@ -21,7 +21,7 @@ from macft.models.hub import NETWORK_ERRORS, hub_id
 from macft.models.source import About, read_about
 from macft.models.tensor_files import list_tensors
 from macft.notices import notice
-from macft.ownership.records import ABOUT, RUN
+from macft.ownership.records import ABOUT, RUN, result_folder
 
 # Only these leave the machine, whatever else lies in the folder.
 _FILES = [CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS, ABOUT, "config.json", "generation_config.json", "model*.safetensors*"]
@@ -51,7 +51,7 @@ def check_login(repo: str) -> None:
 
 def push(path: Path, repo: str, *, public: bool = False, base: str | None = None) -> str:
     """Returns the repository's address."""
-    folder = path / "adapter" if (path / RUN).is_file() else path
+    folder = result_folder(path) if (path / RUN).is_file() else path
     files = (
         [path]
         if path.is_file()

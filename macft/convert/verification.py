@@ -74,7 +74,7 @@ def verify(request: Request, to: str, folder: Path, gguf_name: str) -> dict[str,
         raise MacftError(f"{_FAILED}: its outputs are {gap:.1%} off, and {tolerance:.1%} is allowed.")
 
     check |= {"max_gap": float(np.abs(found - expected).max()), "relative_gap": gap}
-    if source.adapter.scales and not is_adapter and (request.quantize or request.dtype != "float32"):
+    if source.adapter.changes_blocks and not is_adapter and (request.quantize or request.dtype != "float32"):
         base = request.base
         if request.merge_into == "original" and source.bits and request.quantize == source.bits:
             # The adapter learned to offset this very rounding, which would pass for lost tuning beside the originals.
@@ -169,7 +169,9 @@ def _library_check(
         return {"library": None, "library_gap": None, "not_checked": [f"Loading in {name}: {reason}"]}
     base, adapter = (folder, None) if to in ("hf", "mlx") else (source.model.weights().folder, folder)
     try:
-        theirs = backend_module(backend, "stock").outputs(base, adapter, source.about.labels, sequences)
+        theirs = backend_module(backend, "stock").outputs(
+            base, adapter, source.about.labels, sequences, architecture.vocab_size
+        )
     except (ValueError, TypeError, KeyError) as error:
         raise MacftError(f"{_FAILED}: {name} cannot load it ({first_line(error)[:150]}).") from error
     if theirs is None:

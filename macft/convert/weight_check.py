@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 
 from macft.convert.request import Request
-from macft.models.adapter import A, Adapter, B
+from macft.models.adapter import MAGNITUDE, A, Adapter, B
 from macft.models.blocks import FLOAT32_TENSORS
 from macft.models.quantization import Weight, as_float32, dequantize, quantize
 from macft.models.tensor_files import FLOATS
@@ -48,9 +48,8 @@ def wrong_update(source: Adapter, found: Adapter) -> str | None:
         expected, given = (_probed(adapter, module) for adapter in (source, found))
         if not np.linalg.norm(given - expected) <= _PRODUCT_ERROR * np.linalg.norm(expected):
             return module
-    return next(
-        (name for name, value in source.head.items() if not np.array_equal(value, found.head.get(name, []))), None
-    )
+    exact = source.head | {name: own for name, own in source.tensors.items() if name.endswith(MAGNITUDE)}
+    return next((name for name, own in exact.items() if not np.array_equal(own, found.tensors.get(name, []))), None)
 
 
 def exact_tensors(request: Request) -> Iterator[tuple[str, Weight]]:
@@ -63,11 +62,12 @@ def exact_tensors(request: Request) -> Iterator[tuple[str, Weight]]:
             path, outputs = block.adapted_as(
                 name.removesuffix(".weight"), interleaved=architecture.family.interleaved_experts
             )
-            is_adapted = (module := f"{block.prefix}.{path}") in adapter.scales
-            yield (
-                f"{block.prefix}.{name}",
-                as_float32(weight) + adapter.update(module, outputs) if is_adapted else weight,
-            )
+            if (module := f"{block.prefix}.{path}") in adapter.scales:
+                weight = as_float32(weight) + adapter.update(module, outputs)
+                if f"{module}.{MAGNITUDE}" in adapter.tensors:
+                    lengths = np.sqrt(np.square(weight).sum(axis=1))
+                    weight = weight * (adapter.tensors[f"{module}.{MAGNITUDE}"] / lengths)[:, None]
+            yield f"{block.prefix}.{name}", adapter.tensors.get(f"{block.prefix}.{name}", weight)
     yield from adapter.head.items()
 
 

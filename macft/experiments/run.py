@@ -18,7 +18,7 @@ from macft.tasks.classifier import Classifier
 from macft.training.awake import kept_awake
 from macft.training.loop import Loop, Observer
 from macft.training.publishing import publish
-from macft.training.run_folder import ADAPTER, starting_metrics
+from macft.training.run_folder import starting_metrics
 from macft.training.session import Session, open_session
 from macft.training.setup import Reuse
 from macft.training.verdict import Diverged, verdict
@@ -47,7 +47,7 @@ def train_recipe(
         raise Diverged(result)
     if recipe.push and is_first:
         try:
-            result["url"] = push(output / ADAPTER, recipe.push)
+            result["url"] = push(output, recipe.push)
         except MacftError as error:
             raise MacftError(
                 f"{error} The run is finished and saved: `macft push {output} {recipe.push}` tries again."

@@ -80,7 +80,7 @@ def worst_mistakes(runner: Runner, examples: Examples, logits: np.ndarray, count
 
 def with_the_start(runner: Runner, data: str | None, words: Sequence[str], max_tokens: int) -> dict[str, Any]:
     """What `compare` gives for one run."""
-    if not runner.source.adapter.scales:
+    if not runner.source.is_tuned:
         raise MacftError("This is a plain model, with no adapter to compare it with.")
     examples = runner.examples(data) if data or runner.source.held_out or not words else None
     found: dict[str, Any] = {"base": {}, "tuned": {}, "answers": [], "drift": drift(runner, examples, words)}

@@ -178,7 +178,7 @@ class Engine:
             return own
         whole: Tensors = {}
         for name, like in self._job.adapter.tensors.items():
-            total = self.group.sum(own.pop(name) if name in own else np.zeros_like(like))
+            total = self.group.sum(own.pop(name) if name in own else np.zeros(like.shape, np.float32))
             whole |= {} if self.group.rank else {name: total}
         return whole
 

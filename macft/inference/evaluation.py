@@ -44,7 +44,7 @@ def evaluate(
             main = _score(runner, questions, scorer, max_tokens, output, "Scoring answers")
             found[name] = main.value
     found |= {"rows": main.rows, "interval": main.interval}
-    if scorer and runner.source.adapter.scales and not untuned:
+    if scorer and runner.source.is_tuned and not untuned:
         with runner.untuned():
             base = _score(runner, questions, scorer, max_tokens, None, "Scoring the base's answers")
         found["untuned"] = {name: base.value, "interval": base.interval, "change": main.change_from(base)}

@@ -25,7 +25,7 @@ _BYTES_PER_HIDDEN_VALUE = 32  # For a token that waits in a group.
 def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ()) -> Engine:
     """`others` have the same base, and take turns with it."""
     has_lm_head = any(own.has_lm_head for own in (source, *others))
-    adapters = sum(value.nbytes for own in (source, *others) for value in own.adapter.tensors.values())
+    adapters = sum(4 * value.size for own in (source, *others) for value in own.adapter.tensors.values())
     architecture, bits, count = source.model.architecture, source.bits, source.model.architecture.num_layers
     device = choose_device(machine).suited_to(architecture)
     room = device.budget - process_bytes(device) - adapters

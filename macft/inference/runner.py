@@ -25,9 +25,11 @@ from macft.inference.engine import Engine
 from macft.inference.generation import check_prompt, not_finite
 from macft.inference.inputs import Texts, every_row, read_texts
 from macft.inference.loading import load_engine
-from macft.models.adapter import B
+from macft.models.adapter import Adapter, B, Unread
+from macft.models.quantization import as_float32
 from macft.models.source import START, VALID_ROWS, Source
 from macft.models.tensor_files import read_tensors
+from macft.models.weights import Weights
 from macft.notices import notice
 from macft.recipe import Data, Machine
 from macft.tasks.classifier import Classifier
@@ -43,6 +45,7 @@ class Runner:
     def __init__(self, source: Source, machine: Machine, data: dict[str, Any], engine: Engine | None = None) -> None:
         self.source, self.task = source, task_for(source.about)
         self._machine, self._data, self._engine = machine, data, engine
+        self._adapters_before: dict[bool, Adapter] = {}
 
     @property
     def engine(self) -> Engine:
@@ -172,17 +175,43 @@ class Runner:
     @contextmanager
     def untuned(self, *, from_start: bool = False) -> Iterator[None]:
         """Within the block, the model is the base alone or, with `from_start`, as its run began."""
-        tensors, run = self.source.adapter.tensors, self.source.run
-        before = {name: np.zeros_like(value) if name.endswith(B) else value for name, value in tensors.items()}
-        if from_start and run and (run / START).is_file():
-            before |= read_tensors(run / START)
-        elif from_start and not run and self.source.about.task == "dpo":
-            notice("Without its run folder, this adapter is compared with the plain base.")
-        self.engine.backend.restore("weights", before)
-        try:
-            yield
-        finally:
-            self.engine.backend.restore("weights", tensors)
+        source, before = self.source, self._before(from_start)
+        if base := source.untuned_model():
+            self.close()
+            self._engine = load_engine(replace(source, model=base, adapter=before), self._machine)
+            try:
+                yield
+            finally:
+                self.close()
+        elif source.adapter.whole:  # A second copy on the device might not fit.
+            weights = source.model.weights()
+            frozen: dict[str, Any] = {
+                name: Unread(source.adapter.tensors[name].shape, partial(_as_stored, weights, name))
+                for name in source.adapter.whole
+            }
+            self.engine.backend.restore("weights", before.tensors | frozen)
+            try:
+                yield
+            finally:
+                self.engine.backend.restore("weights", source.adapter.tensors)
+        else:
+            self.engine.use(before)
+            try:
+                yield
+            finally:
+                self.engine.use(source.adapter)
+
+    def _before(self, from_start: bool) -> Adapter:
+        """The same object each time, since the backend keeps each that it is given."""
+        if from_start not in self._adapters_before:
+            adapter, run = self.source.adapter, self.source.run
+            start = read_tensors(run / START) if from_start and run and (run / START).is_file() else {}
+            if from_start and not run and self.source.about.task == "dpo":
+                notice("Without its run folder, this adapter is compared with the plain base.")
+            before = adapter if any(name.endswith(B) for name in start) else adapter.without_lora()
+            tensors = {name: start.get(name, own) for name, own in before.tensors.items()}
+            self._adapters_before[from_start] = replace(before, tensors=tensors)
+        return self._adapters_before[from_start]
 
     def finite(self, values: np.ndarray) -> np.ndarray:
         if not np.isfinite(values).all():
@@ -193,3 +222,7 @@ class Runner:
         about = self.source.about
         trained = {key: about.recipe[f"data.{key}"] for key in inherited if f"data.{key}" in about.recipe}
         return Data(**{"train": "", "labels": about.labels or "auto", **trained, **self._data})
+
+
+def _as_stored(weights: Weights, name: str) -> np.ndarray:
+    return as_float32(weights.weight(name))

@@ -1,18 +1,37 @@
-"""An adapter in memory: LoRA matrices and a classifier head, in float32, under PEFT's names."""
+"""An adapter in memory: all that is trained, in float32, under PEFT's names."""
 
+import math
 import zlib
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from macft.errors import MacftError, listing, suggestion
 from macft.models.architecture import ACTIVATIONS, Architecture
+from macft.models.blocks import Block
 from macft.models.quantization import as_float32
 from macft.models.weights import Weights
 from macft.recipe import Lora
 
 A, B = "lora_A.weight", "lora_B.weight"
+MAGNITUDE, ROWS = "lora_magnitude_vector", "token_adapter.trainable_tokens_delta"
 Tensors = dict[str, np.ndarray]
+
+
+@dataclass(frozen=True)
+class Unread:
+    """A float32 tensor of the base, which is read whenever NumPy asks for it."""
+
+    shape: tuple[int, ...]
+    read: Callable[[], np.ndarray]
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __array__(self, *_: object, **__: object) -> np.ndarray:
+        return self.read()
 
 
 @dataclass(frozen=True)
@@ -20,14 +39,32 @@ class Adapter:
     tensors: Tensors = field(default_factory=dict)
     """`MODULE.lora_A.weight` [rank, inputs], `MODULE.lora_B.weight` [outputs, rank], and the head's layers.
 
-    For experts, both have a first axis of experts.
+    For experts, both have a first axis of experts. DoRA adds a `MAGNITUDE` to each module, and tokens have `ROWS`.
     """
     scales: dict[str, float] = field(default_factory=dict)
     """What each adapted module's `B @ A` is multiplied by."""
+    whole: frozenset[str] = frozenset()
+    """The tensors that take the place of the base's own, in full tuning."""
+    tokens: tuple[int, ...] = ()
+    """Whose `ROWS` it has."""
 
     @property
     def head(self) -> Tensors:
-        return {name: value for name, value in self.tensors.items() if not name.endswith((A, B))}
+        others = (
+            name for name in self.tensors if name not in self.whole and not name.endswith((A, B, MAGNITUDE, ROWS))
+        )
+        return {name: self.tensors[name] for name in others}
+
+    @property
+    def is_dora(self) -> bool:
+        return any(name.endswith(MAGNITUDE) for name in self.tensors)
+
+    @property
+    def changes_blocks(self) -> bool:
+        return bool(self.scales or self.whole)
+
+    def replaces(self, block: Block) -> bool:
+        return any(name.startswith(f"{block.prefix}.") for name in self.whole)
 
     def rank(self, module: str) -> int:
         return self.tensors[f"{module}.{A}"].shape[-2]
@@ -42,21 +79,25 @@ class Adapter:
         ]
 
     def with_head(self, head: Tensors) -> "Adapter":
-        return replace(self, tensors={k: v for k, v in self.tensors.items() if k.endswith((A, B))} | head)
+        old = self.head
+        return replace(self, tensors={name: own for name, own in self.tensors.items() if name not in old} | head)
 
     def without_lora(self) -> "Adapter":
-        return Adapter(self.head)
+        """Or any other change to the blocks."""
+        return Adapter(
+            self.head | {name: own for name, own in self.tensors.items() if name.endswith(ROWS)}, tokens=self.tokens
+        )
 
     def first_layer(self, architecture: Architecture) -> int:
         """The lowest adapted block: no gradient is needed below it."""
         prefix = architecture.block_prefix(0).removesuffix("0")
-        layers = (int(name.removeprefix(prefix).split(".")[0]) for name in self.scales)
-        return min(layers, default=architecture.num_layers)
+        layers = (int(name.removeprefix(prefix).split(".")[0]) for name in (*self.scales, *self.whole))
+        return 0 if self.tokens else min(layers, default=architecture.num_layers)
 
 
 def adapted_modules(architecture: Architecture, lora: Lora) -> dict[str, tuple[int, ...]]:
     """The modules that a recipe adapts, with their (outputs, inputs), or (experts, outputs, inputs)."""
-    blocks, depth = architecture.blocks, architecture.num_layers
+    blocks = architecture.blocks
     paths = list(dict.fromkeys(path for block in blocks for path in block.linears))
     if not paths:
         raise MacftError(f"This {architecture.model_type} model has no linear layer that macft can adapt.")
@@ -71,12 +112,8 @@ def adapted_modules(architecture: Architecture, lora: Lora) -> dict[str, tuple[i
             raise MacftError(f"lora.targets: PEFT cannot load an adapter on the out_proj of {architecture.model_type}.")
     if lora.experts and not any(block.experts for block in blocks):
         raise MacftError("lora.experts: this model has no experts.")
-    count = depth if lora.layers == "all" else lora.layers
-    layers = sorted(set(count)) if isinstance(count, list) else list(range(depth - count, depth))
-    if layers[0] < 0 or layers[-1] >= depth:
-        raise MacftError(f"lora.layers cannot be {lora.layers}: this model has {depth} layers, numbered from 0.")
     modules: dict[str, tuple[int, ...]] = {}
-    for block in (blocks[index] for index in layers):
+    for block in (blocks[index] for index in chosen_layers(architecture, lora)):
         chosen = {p: shape for p, shape in block.linears.items() if f".{p}".endswith(tuple(f".{t}" for t in targets))}
         chosen = {p: shape for p, shape in chosen.items() if p in targets or lora.targets != "all"}
         chosen |= block.fused_experts if lora.experts else {}
@@ -84,6 +121,15 @@ def adapted_modules(architecture: Architecture, lora: Lora) -> dict[str, tuple[i
     if not modules:
         raise MacftError(f"lora.targets: the layers in lora.layers have no {listing(targets)}.")
     return modules
+
+
+def chosen_layers(architecture: Architecture, lora: Lora) -> list[int]:
+    depth = architecture.num_layers
+    count = depth if lora.layers == "all" else lora.layers
+    layers = sorted(set(count)) if isinstance(count, list) else list(range(depth - count, depth))
+    if layers[0] < 0 or layers[-1] >= depth:
+        raise MacftError(f"lora.layers cannot be {lora.layers}: this model has {depth} layers, numbered from 0.")
+    return layers
 
 
 def new_adapter(architecture: Architecture, lora: Lora, seed: int) -> Adapter:

@@ -9,11 +9,13 @@ import numpy as np
 
 from macft.errors import MacftError, listing
 from macft.models import expert_lora
-from macft.models.adapter import A, Adapter, B, Tensors
+from macft.models.adapter import MAGNITUDE, A, Adapter, B, Tensors
 from macft.models.architecture import Architecture
 from macft.models.blocks import Block
 from macft.models.family import renamed
 from macft.models.published_layout import half_of
+from macft.models.table_formats import check_tables, take_from_mlx, take_from_peft
+from macft.models.tables import LM_HEAD, Tables
 from macft.models.tensor_files import read_tensors
 
 CONFIG = "adapter_config.json"
@@ -21,10 +23,8 @@ PEFT_WEIGHTS, MLX_WEIGHTS = "adapter_model.safetensors", "adapters.safetensors"
 PEFT_PREFIX = "base_model.model."
 
 _NO_EQUIVALENT = {
-    "use_dora": "DoRA",
     "lora_bias": "a bias on the LoRA matrices",
     "layer_replication": "replicated layers",
-    "trainable_token_indices": "trained tokens",
     "alora_invocation_tokens": "activated LoRA",
     "use_qalora": "QA-LoRA",
     "use_bdlora": "block-diagonal LoRA",
@@ -34,11 +34,13 @@ _NO_EQUIVALENT = {
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
-def read_adapter(folder: Path, config: dict[str, Any], architecture: Architecture) -> Adapter:
+def read_adapter(folder: Path, config: dict[str, Any], architecture: Architecture) -> tuple[Adapter, Tables | None]:
+    if config.get("fine_tune_type") == "full" and (folder / PEFT_WEIGHTS).is_file():
+        return _read_whole(folder, config, architecture)
     if (folder / PEFT_WEIGHTS).is_file():
-        adapter = _read_peft(folder, config, architecture)
+        adapter, tables = _read_peft(folder, config, architecture)
     elif (folder / MLX_WEIGHTS).is_file():
-        adapter = _read_mlx(folder, config, architecture)
+        adapter, tables = _read_mlx(folder, config, architecture)
     elif pickles := [path.name for path in folder.iterdir() if path.suffix in (".bin", ".pt", ".pth", ".npz")]:
         raise MacftError(
             f"{folder / pickles[0]} may be a pickled file, which macft never opens. Save it as safetensors."
@@ -46,8 +48,26 @@ def read_adapter(folder: Path, config: dict[str, Any], architecture: Architectur
     else:
         raise MacftError(f"{folder} has neither {PEFT_WEIGHTS} nor {MLX_WEIGHTS}.")
     adapter = _without_idle_parts(adapter, architecture)
+    if not adapter.tensors and not tables:
+        raise MacftError(f"{folder} holds no tensors.")
     _check(folder, adapter, architecture)
-    return adapter
+    if tables and (problem := check_tables(tables, architecture)):
+        raise MacftError(f"In {folder}, the change to the embedding or the output head {problem}.")
+    return adapter, tables
+
+
+def _read_whole(folder: Path, config: dict[str, Any], architecture: Architecture) -> tuple[Adapter, Tables | None]:
+    """A checkpoint of full tuning."""
+    tensors = {name.removeprefix(PEFT_PREFIX): value for name, value in _floats(folder / PEFT_WEIGHTS).items()}
+    shapes = {
+        f"{block.prefix}.{name}": own.shape for block in architecture.blocks for name, own in block.weights.items()
+    }
+    if wrong := [name for name in tensors if shapes.get(name, tensors[name].shape) != tensors[name].shape]:
+        raise MacftError(
+            f"In {folder}, {wrong[0]} has shape {tensors[wrong[0]].shape}. It was made for another base model."
+        )
+    tables = take_from_peft(tensors, config, architecture, lambda *_: 0.0)
+    return Adapter(tensors, whole=frozenset(tensors.keys() & shapes.keys())), tables
 
 
 def _without_idle_parts(adapter: Adapter, architecture: Architecture) -> Adapter:
@@ -60,7 +80,7 @@ def _without_idle_parts(adapter: Adapter, architecture: Architecture) -> Adapter
     return Adapter(tensors, {module: scale for module, scale in adapter.scales.items() if module not in idle})
 
 
-def _read_peft(folder: Path, config: dict[str, Any], architecture: Architecture) -> Adapter:
+def _read_peft(folder: Path, config: dict[str, Any], architecture: Architecture) -> tuple[Adapter, Tables | None]:
     if str(config.get("peft_type", "LORA")).upper() != "LORA":
         raise MacftError(f"{folder} is a {config['peft_type']} adapter. Only LoRA is supported.")
     for key, feature in _NO_EQUIVALENT.items():
@@ -77,20 +97,26 @@ def _read_peft(folder: Path, config: dict[str, Any], architecture: Architecture)
         if f".{path}".endswith(endings)
     }
     tensors = expert_lora.from_peft(stored, experts)
-    scales = {}
-    for module in (name.removesuffix(f".{A}") for name in tensors if name.endswith(A)):
-        rank = _for_module(config.get("rank_pattern"), module, config.get("r", 8))
-        if rank != (found := tensors[f"{module}.{A}"].shape[-2]):
+
+    def scale_of(module: str, found: int) -> float:
+        if (rank := _for_module(config.get("rank_pattern"), module, config.get("r", 8))) != found:
             raise MacftError(f"In {folder}, {module} has rank {found}, but {CONFIG} says {rank}.")
         alpha = _for_module(config.get("alpha_pattern"), module, config.get("lora_alpha", 8))
-        scales[module] = alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
-    return Adapter(tensors, scales)
+        return alpha / (math.sqrt(rank) if config.get("use_rslora") else rank)
+
+    tables = take_from_peft(tensors, config, architecture, scale_of)
+    modules = [name.removesuffix(f".{A}") for name in tensors if name.endswith(A)]
+    adapter = Adapter(tensors, {module: scale_of(module, tensors[f"{module}.{A}"].shape[-2]) for module in modules})
+    if bool(config.get("use_dora")) != adapter.is_dora:
+        raise MacftError(f"In {folder}, use_dora does not match the tensors: DoRA needs a magnitude for each layer.")
+    return adapter, tables
 
 
 def _own_name(name: str, architecture: Architecture) -> str:
     """An adapter may have been made by an older transformers, or on the text part of the model alone."""
+    name = name.removesuffix(".weight") if name.endswith(f"{MAGNITUDE}.weight") else name
     name = renamed(name.removeprefix(PEFT_PREFIX), architecture.family.published, backward=True)
-    is_on_text_part = architecture.mlx_layout.is_wrapped and name.startswith("model.layers.")
+    is_on_text_part = architecture.mlx_layout.is_wrapped and name.startswith(("model.layers.", "model.embed_tokens."))
     return architecture.root + name.removeprefix("model") if is_on_text_part else name
 
 
@@ -99,16 +125,16 @@ def _for_module(patterns: dict[str, float] | None, module: str, default: float) 
     return next((value for key, value in (patterns or {}).items() if re.fullmatch(rf"(.*\.)?({key})", module)), default)
 
 
-def _read_mlx(folder: Path, config: dict[str, Any], architecture: Architecture) -> Adapter:
-    if (kind := config.get("fine_tune_type", "lora")) != "lora":
-        raise MacftError(f"{folder} holds {'DoRA' if kind == 'dora' else kind} weights. Only LoRA is supported.")
+def _read_mlx(folder: Path, config: dict[str, Any], architecture: Architecture) -> tuple[Adapter, Tables | None]:
+    if (kind := config.get("fine_tune_type", "lora")) not in ("lora", "dora"):
+        raise MacftError(f"{folder} holds {kind} weights. Have mlx-lm fuse them into a model, and use that.")
     if "scale" not in (config.get("lora_parameters") or {}):
         raise MacftError(f"{folder / CONFIG} lacks lora_parameters.scale.")
     tensors: Tensors = {}
     for name, value in _floats(folder / MLX_WEIGHTS).items():
         module, _, part = name.rpartition(".")
         if part == "m":
-            raise MacftError(f"{folder} holds DoRA weights. Only LoRA is supported.")
+            name = f"{module}.{MAGNITUDE}"
         if part in ("lora_a", "lora_b"):
             name = f"{module}.{A if part == 'lora_a' else B}"
             value = np.ascontiguousarray(value.T) if value.ndim == 2 else value
@@ -118,11 +144,16 @@ def _read_mlx(folder: Path, config: dict[str, Any], architecture: Architecture) 
             _join_halves(
                 tensors, f"{block.prefix}.{whole}", [f"{block.prefix}.{half}" for half in halves], size, architecture
             )
+    tables = take_from_mlx(tensors, architecture, scale := float(config["lora_parameters"]["scale"]))
     modules = [name.removesuffix(f".{A}") for name in tensors if name.endswith(A)]
-    adapter = Adapter(tensors, dict.fromkeys(modules, float(config["lora_parameters"]["scale"])))
+    adapter = Adapter(tensors, dict.fromkeys(modules, scale))
+    if (kind == "dora") != adapter.is_dora:
+        raise MacftError(
+            f"In {folder}, fine_tune_type does not match the tensors: DoRA needs a magnitude for each layer."
+        )
     if adapter.head:
         raise MacftError(f"{folder} has tensors that are not LoRA matrices: {listing(adapter.head, 3)}.")
-    return adapter
+    return adapter, tables
 
 
 def mlx_halves(block: Block, architecture: Architecture) -> dict[str, tuple[list[str], int]]:
@@ -146,6 +177,8 @@ def _join_halves(tensors: Tensors, whole: str, halves: list[str], size: int, arc
     ]
     if not parts:
         return
+    if all(f"{half}.{MAGNITUDE}" in tensors for half in halves):
+        tensors[f"{whole}.{MAGNITUDE}"] = np.concatenate([tensors.pop(f"{half}.{MAGNITUDE}") for half in halves])
     wide = []
     for index, _, b in parts:
         wide.append(np.zeros((*b.shape[:-2], size, b.shape[-1]), np.float32))
@@ -171,13 +204,11 @@ def _check(folder: Path, adapter: Adapter, architecture: Architecture) -> None:
     head_names = {
         f"{layer}.{part}" for layer in (head.output, head.dense, head.norm) if layer for part in ("weight", "bias")
     }
-    if not adapter.tensors:
-        raise MacftError(f"{folder} holds no tensors.")
+    is_dora = adapter.is_dora
     for name, value in adapter.tensors.items():
-        module = name.removesuffix(f".{A}").removesuffix(f".{B}")
-        if "embed" in name or name.startswith("lm_head"):
-            what = "a tied embedding" if architecture.tied else "the embedding or the output head"
-            raise MacftError(f"{folder} adapts {what} ({name}). Only LoRA on the blocks' linear layers is supported.")
+        module = name.removesuffix(f".{A}").removesuffix(f".{B}").removesuffix(f".{MAGNITUDE}")
+        if name.endswith(MAGNITUDE) and module in (architecture.embedding, LM_HEAD):
+            raise MacftError(f"{folder} has DoRA on {module}. On the embedding and the head, only LoRA is supported.")
         if module not in shapes and name not in head_names:
             raise MacftError(
                 f"{folder} has {name}, which matches nothing in this {architecture.model_type} model that macft adapts."
@@ -187,6 +218,9 @@ def _check(folder: Path, adapter: Adapter, architecture: Architecture) -> None:
         if module in shapes:
             if any(f"{module}.{part}" not in adapter.tensors for part in (A, B)):
                 raise MacftError(f"{folder} has only one of the two matrices of {module}.")
+            if is_dora and f"{module}.{MAGNITUDE}" not in adapter.tensors:
+                raise MacftError(f"{folder} uses DoRA, and has no magnitude for {module}.")
             (*stack, outputs, inputs), rank = shapes[module], adapter.rank(module)
-            if value.shape != ((*stack, rank, inputs) if name.endswith(A) else (*stack, outputs, rank)):
+            wanted = {A: (*stack, rank, inputs), B: (*stack, outputs, rank), MAGNITUDE: (outputs,)}
+            if value.shape != wanted.get(name.removeprefix(f"{module}.")):
                 raise MacftError(f"In {folder}, {name} has shape {value.shape}. It was made for another base model.")

@@ -2,9 +2,12 @@
 
 from collections import Counter
 from pathlib import Path
+from typing import Any
+
+import numpy as np
 
 from macft.files import write_json
-from macft.models import expert_lora
+from macft.models import expert_lora, table_formats
 from macft.models.adapter_formats import CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
 from macft.models.source import Source, about_record
 from macft.models.tensor_files import write_tensors
@@ -14,21 +17,39 @@ from macft.ownership.records import ABOUT
 
 def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
     """Writes a PEFT adapter, with its tokenizer, chat template and macft.json, into an existing folder."""
+    source = source.with_rows_folded()
+    adapter, about, model = source.adapter, source.about, source.model
+    of_tables, adapted, keys = (
+        table_formats.to_peft(model.tables, model.as_published.architecture) if model.tables else ({}, {}, {})
+    )
+    stored = expert_lora.to_peft(adapter.tensors) | of_tables
+    write_tensors(folder / PEFT_WEIGHTS, {PEFT_PREFIX + name: np.asarray(value) for name, value in stored.items()})
+    own = {"fine_tune_type": "full"} if adapter.whole else _lora_config(source, adapted, dropout)
+    saved = [
+        *source.model.architecture.family.head.saved_modules * bool(about.labels),
+        *keys.get("modules_to_save", ()),
+    ]
+    write_json(
+        folder / CONFIG, own | {"base_model_name_or_path": model.name} | keys | {"modules_to_save": saved or None}
+    )
+    write_companions(folder, source)
+
+
+def _lora_config(source: Source, on_tables: dict[str, tuple[int, float]], dropout: float) -> dict[str, Any]:
     adapter, about = source.adapter, source.about
-    ranks = {module: adapter.rank(module) for module in adapter.scales}
-    alphas = {module: _tidy(scale * ranks[module]) for module, scale in adapter.scales.items()}
+    adapted = {module: (adapter.rank(module), scale) for module, scale in adapter.scales.items()} | on_tables
+    ranks = {module: rank for module, (rank, _) in adapted.items()}
+    alphas = {module: _tidy(scale * rank) for module, (rank, scale) in adapted.items()}
     rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
     config = {
         "peft_type": "LORA",
         "task_type": "SEQ_CLS" if about.labels else "CAUSAL_LM",
-        "base_model_name_or_path": source.model.name,
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": dropout,
         "rank_pattern": {module: value for module, value in ranks.items() if value != rank},
         "alpha_pattern": {module: value for module, value in alphas.items() if value != alpha},
-        "target_modules": _target_modules(source),
-        "modules_to_save": list(source.model.architecture.family.head.saved_modules) if about.labels else None,
+        "target_modules": _target_modules(source) + list(on_tables),
         "bias": "none",
         "inference_mode": True,
     }
@@ -36,10 +57,7 @@ def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
         config["target_parameters"] = experts
     if source.model.architecture.family.transposed:
         config["fan_in_fan_out"] = True
-    write_json(folder / CONFIG, config)
-    stored = expert_lora.to_peft(adapter.tensors)
-    write_tensors(folder / PEFT_WEIGHTS, {PEFT_PREFIX + name: value for name, value in stored.items()})
-    write_companions(folder, source)
+    return config | ({"use_dora": True} if adapter.is_dora else {})
 
 
 def write_companions(folder: Path, source: Source) -> None:

@@ -40,6 +40,8 @@ class Architecture:
     tied: bool
     headers: Callable[[], dict[str, StoredTensor] | None] = field(default=lambda: None, repr=False)
     """None where only the config is at hand."""
+    has_dense_head: bool = False
+    """Whatever the checkpoint has, since an adapter changes it."""
 
     @property
     def model_type(self) -> str:
@@ -177,7 +179,7 @@ class Architecture:
         head_bytes = head.packed_bytes if head else None
         if not stored and self.stored.get("quantization"):
             head_bytes = int(self.vocab_size * self.hidden_size * ((self.stored_bits or 0) + 0.5) / 8)
-        return weight_sizes(self.blocks, outside, head_bytes)
+        return weight_sizes(self.blocks, outside, None if self.has_dense_head else head_bytes)
 
     @cached_property
     def least_window(self) -> int:

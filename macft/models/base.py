@@ -1,13 +1,14 @@
 """A base model as far as it is known before its weights are fetched."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 from macft.models.architecture import Architecture, read_architecture
 from macft.models.end_token import learned_end
 from macft.models.hub import ModelFiles, locate
+from macft.models.tables import Tables
 from macft.models.tokenizer import Tokenizer
 from macft.models.weights import Weights
 
@@ -19,6 +20,36 @@ class BaseModel:
     tokenizer_folder: Path
     check: Callable[[Weights], None] = lambda _: None
     """Raises if these are not the weights that an adapter needs. It runs once they are fetched."""
+    tables: Tables | None = None
+    original: "BaseModel | None" = None
+    """Before `tables` changed it."""
+    new_tokens: tuple[tuple[str, bool], ...] = ()
+    """For its tokenizer, each with whether it is one of the chat template's markers."""
+
+    @property
+    def as_published(self) -> "BaseModel":
+        return self.original or self
+
+    def with_tables(self, tables: Tables | None) -> "BaseModel":
+        base = self.as_published
+        return (
+            replace(self, architecture=tables.of(base.architecture), tables=tables, original=base) if tables else self
+        )
+
+    def with_new_tokens(self, texts: Sequence[str], template: str) -> "BaseModel":
+        if not texts:
+            return self
+        model = replace(self, new_tokens=tuple((text, text in template) for text in texts))
+        return model.with_tables(replace(self.tables or Tables(), least_size=max(model.trained_tokens) + 1))
+
+    @cached_property
+    def trained_tokens(self) -> dict[int, list[int]]:
+        """Each with the tokens that stood for it before. Those that an adapter had trained are trained on."""
+        texts, earlier = [text for text, _ in self.new_tokens], self.tables.embedding.rows if self.tables else ()
+        tokens = self.tokenizer.library.convert_tokens_to_ids(texts)
+        return {token: [token] for token in earlier} | dict(
+            zip(tokens, replace(self, new_tokens=()).tokenizer.encode_inside(texts) if texts else ())
+        )
 
     @property
     def name(self) -> str:
@@ -28,8 +59,9 @@ class BaseModel:
     def tokenizer(self) -> Tokenizer:
         tokenizer = Tokenizer(self.tokenizer_folder, self.architecture.whole_config, self.files.folder)
         is_models_own = self.tokenizer_folder == self.files.folder  # An adapter's has the end token that it was taught.
-        if is_models_own and (end := learned_end(tokenizer, self.files, self.architecture)) is not None:
+        if is_models_own and (end := learned_end(tokenizer, self.files, self.as_published.architecture)) is not None:
             tokenizer.end_with(end)
+        tokenizer.add(self.new_tokens)
         return tokenizer
 
     def weights(self, bits: int | None = None) -> Weights:
@@ -37,6 +69,8 @@ class BaseModel:
 
     @cached_property
     def _checked_weights(self) -> Weights:
+        if self.tables:
+            return self.tables.folded_into(self.as_published.weights())
         weights = Weights(self.files, self.architecture)
         self.check(weights)
         return weights

@@ -20,8 +20,8 @@ class Embeddings:
     def __init__(self, weights: Weights) -> None:
         self._weights, self._tables = weights, token_tables(weights)
 
-    def __call__(self, tokens: np.ndarray) -> tuple[np.ndarray, list[np.ndarray]]:
-        """Each token's row, and the rows of each table, in whichever float type costs least to make."""
+    def __call__(self, tokens: np.ndarray) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
+        """Each token's row, the rows of each table in whichever float type costs least, and each row's token."""
         size = self._weights.architecture.vocab_size
         if tokens.max() >= size:
             raise MacftError(
@@ -30,7 +30,11 @@ class Embeddings:
             )
         # Gemma 3n reads row 0 for a token that its smaller table lacks, so that row keeps its place.
         distinct, places = np.unique(np.append(tokens, 0), return_inverse=True)
-        return places[:-1].astype(np.int32), [self._rows(f"{table}.weight", distinct) for table in self._tables]
+        return (
+            places[:-1].astype(np.int32),
+            [self._rows(f"{table}.weight", distinct) for table in self._tables],
+            distinct,
+        )
 
     def _rows(self, name: str, tokens: np.ndarray) -> np.ndarray:
         rows = self._weights.weight(name, np.where(tokens < self._weights.stored[name].shape[0], tokens, 0))

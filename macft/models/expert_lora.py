@@ -8,7 +8,7 @@ from macft.models.adapter import A, B, Tensors
 def to_peft(tensors: Tensors) -> Tensors:
     stored = {}
     for name, value in tensors.items():
-        if value.ndim < 3:
+        if len(value.shape) < 3 or not name.endswith((A, B)):
             stored[name] = value
             continue
         part = A if name.endswith(A) else B

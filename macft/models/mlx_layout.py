@@ -63,10 +63,14 @@ class MlxLayout:
         if self.halves and name.endswith(f".{self.halves[0]}.weight"):
             for half, part in zip(self.halves[1:], self._split(values)):
                 yield self.mlx_name(name.replace(self.halves[0], half)), part
-        elif values.ndim == 3 and _CONVOLUTION.search(name):
-            yield self.mlx_name(name), values.swapaxes(1, 2)
         else:
-            yield self.mlx_name(name), as_float32(values) + 1 if self.is_shifted(name) else values
+            yield self.mlx_name(name), self.in_mlx_form(name, as_float32(values) if self.is_shifted(name) else values)
+
+    def in_mlx_form(self, name: str, values: Any) -> Any:
+        """For a tensor that mlx-lm holds as one. It may be MLX's own array."""
+        if values.ndim == 3 and _CONVOLUTION.search(name):
+            return values.swapaxes(1, 2)
+        return values + 1 if self.is_shifted(name) else values
 
     def from_mlx(self, stored: dict[str, StoredWeight]) -> dict[str, StoredWeight]:
         weights = {self.own_name(name): weight for name, weight in stored.items()}

@@ -4,17 +4,20 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from macft.errors import MacftError
 from macft.files import read_json
-from macft.models.adapter import A, Adapter, B, head_shapes, stored_head
+from macft.models.adapter import MAGNITUDE, ROWS, A, Adapter, B, head_shapes, stored_head
 from macft.models.adapter_formats import CONFIG, read_adapter
 from macft.models.base import BaseModel, open_model
 from macft.models.hub import locate
 from macft.models.identity import BaseRecord, as_fingerprinted, as_recorded
+from macft.models.tables import LM_HEAD, TableChange, Tables
 from macft.models.tokenizer import has_tokenizer
 from macft.models.weights import choose_bits
 from macft.notices import notice
-from macft.ownership.records import ABOUT, EXTENDED, RUN, changed_files
+from macft.ownership.records import ABOUT, ADAPTER, EXTENDED, MODEL, RUN, changed_files, result_folder
 from macft.ownership.run_outputs import checkpoint_folders
 
 FORMAT = 1
@@ -63,6 +66,43 @@ class Source:
         return found + ([self.run / name for name in ("metrics.jsonl", "recipe.yaml", VALID_ROWS)] if self.run else [])
 
     @property
+    def is_tuned(self) -> bool:
+        """Whether it has a base to be compared with."""
+        return self.adapter.changes_blocks or bool(self.model.tables) or self.is_whole_run
+
+    @property
+    def is_whole_run(self) -> bool:
+        """Whether it is the model that a run of full tuning left."""
+        return self.run is not None and self.folder == self.run / MODEL
+
+    def untuned_model(self) -> BaseModel | None:
+        """Its base, if leaving out the adapter does not give that. It has rows for any new tokens."""
+        if self.is_whole_run:
+            assert self.run
+            base = _open_base(self.model.files.folder, None, read_json(self.run / RUN)["settings"])
+        elif self.model.tables and not self.adapter.tokens:
+            base = self.model.as_published
+        else:
+            return None
+        size = self.model.architecture.vocab_size
+        return base.with_tables(Tables(least_size=size) if size > base.architecture.vocab_size else None)
+
+    def with_rows_folded(self) -> "Source":
+        """With the rows that it trains in its model, as they are when it is opened again."""
+        adapter, model, tables = self.adapter, self.model, self.model.tables
+        if not adapter.tokens or not tables:
+            return self
+        embedding, head = (adapter.tensors.get(f"{name}.{ROWS}") for name in (model.architecture.embedding, LM_HEAD))
+        assert embedding is not None
+        tables = replace(tables, embedding=replace(tables.embedding, rows=dict(zip(adapter.tokens, embedding))))
+        if head is not None:
+            tables = replace(tables, head=replace(tables.head or TableChange(), rows=dict(zip(adapter.tokens, head))))
+        folded = model.with_tables(tables)
+        vars(folded)["tokenizer"] = model.tokenizer  # It is the same, and slow to load.
+        kept = {name: own for name, own in adapter.tensors.items() if not name.endswith(ROWS)}
+        return replace(self, model=folded, adapter=replace(adapter, tensors=kept, tokens=()))
+
+    @property
     def has_lm_head(self) -> bool:
         return not (self.about.labels or self.model.architecture.family.is_encoder)
 
@@ -87,7 +127,7 @@ def open_source(name: str, base: str | None = None, *, compares_base: bool = Tru
     if not (folder / CONFIG).is_file():
         if base:
             raise MacftError(f"{name} is not an adapter, so it takes no base.")
-        return _plain_model(open_model(name), about)
+        return replace(_plain_model(open_model(str(folder) if run else name), about), run=run, folder=run and folder)
 
     config = read_json(folder / CONFIG)
     model = _open_base(folder, base, config)
@@ -97,7 +137,8 @@ def open_source(name: str, base: str | None = None, *, compares_base: bool = Tru
         model = as_fingerprinted(model, read_json(run / RUN))
     if changed_files(folder, r".*\.safetensors"):
         notice(f"The weights in {folder} are not as macft wrote them: they were damaged, or replaced.")
-    adapter = read_adapter(folder, config, model.architecture)
+    adapter, tables = read_adapter(folder, config, model.architecture)
+    model = model.with_tables(tables)
     if about is None:
         about = _guess_about(model, adapter, config)
     if about.labels:
@@ -115,7 +156,8 @@ def check_format(record: dict[str, Any], folder: Path) -> None:
 
 
 def has_result(run: Path) -> bool:
-    return (run / "adapter" / CONFIG).is_file()
+    folder = result_folder(run)
+    return (folder / (CONFIG if folder.name == ADAPTER else ABOUT)).is_file()
 
 
 def _result_of(run: Path) -> Path:
@@ -123,7 +165,7 @@ def _result_of(run: Path) -> Path:
     if has_result(run):
         if EXTENDED in record and "result" not in record:
             notice(f"The extension of the run in {run} is unfinished. Using the adapter that it has.")
-        return run / "adapter"
+        return result_folder(run)
     # A kill may fall between removing an extended run's adapter and putting the new one in its place.
     earlier = [f"step-{own['kept_step']}" for own in record.get(EXTENDED, [])[-1:]]
     folders = sorted(checkpoint_folders(run), key=lambda folder: folder.name not in earlier)
@@ -188,13 +230,18 @@ def _with_whole_head(folder: Path, model: BaseModel, adapter: Adapter, label_cou
     if set(shapes) - set(head):
         stored = stored_head(model.weights(), label_count)
         head = {
-            name: value for name, value in stored.items() if not adapter.scales or not name.startswith(f"{output}.")
+            name: value
+            for name, value in stored.items()
+            if not adapter.changes_blocks or not name.startswith(f"{output}.")
         } | head
     for name, shape in shapes.items():
         if name not in head or head[name].shape != shape:
             raise MacftError(f"{folder} lacks its classifier head for {label_count} labels ({name}).")
     if dense and dense in adapter.scales:
         head[f"{dense}.weight"] = head[f"{dense}.weight"] + adapter.update(dense)
-        kept = {name: value for name, value in adapter.tensors.items() if name not in (f"{dense}.{A}", f"{dense}.{B}")}
+        if (magnitude := adapter.tensors.get(f"{dense}.{MAGNITUDE}")) is not None:
+            head[f"{dense}.weight"] *= (magnitude / np.linalg.norm(head[f"{dense}.weight"], axis=1))[:, None]
+        folded = [f"{dense}.{part}" for part in (A, B, MAGNITUDE)]
+        kept = {name: value for name, value in adapter.tensors.items() if name not in folded}
         adapter = Adapter(kept, {module: scale for module, scale in adapter.scales.items() if module != dense})
     return adapter.with_head(head)

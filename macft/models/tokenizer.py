@@ -151,6 +151,20 @@ class Tokenizer:
     def matcher(texts: Iterable[str]) -> re.Pattern[str]:
         return _matcher(frozenset(texts))
 
+    def add(self, tokens: Sequence[tuple[str, bool]]) -> None:
+        """Each text with whether it is special. One that is a single token already keeps its id."""
+        from tokenizers import AddedToken
+
+        for text, is_special in tokens:
+            if text not in self.added_texts and (
+                is_special or self.encode_inside([text]) != [[self._backend.token_to_id(text)]]
+            ):
+                self.library.add_tokens(
+                    [AddedToken(text, normalized=False, special=is_special)], special_tokens=is_special
+                )
+        for name in ("special_texts", "ending_markers", "stop_texts", "_sure_markers"):
+            vars(self).pop(name, None)
+
     def end_with(self, token: int) -> None:
         """Makes it the end token, also in what `save` writes."""
         self.library.eos_token_id, self.has_other_end = token, True

@@ -13,6 +13,7 @@ from macft.errors import MacftError
 from macft.files import read_json, write_json
 
 ABOUT, RUN, FILES, EXTENDED = "macft.json", "run.json", "files", "extended"
+ADAPTER, MODEL = "adapter", "model"
 PLOT, PLOT_MAKER = "compare.png", "Drawn by macft compare"
 Checksums = dict[str, str | None]
 """By path within the folder. A log, which grows, has none."""
@@ -44,6 +45,11 @@ def add_record(folder: Path) -> None:
 def run_record(folder: Path) -> dict[str, Any] | None:
     """run.json, unless it is another program's."""
     return _record(folder / RUN, "fingerprints", "settings")
+
+
+def result_folder(run: Path) -> Path:
+    """A run of full tuning has a model in its adapter's place."""
+    return run / (MODEL if (run_record(run) or {}).get("settings", {}).get("method") == "full" else ADAPTER)
 
 
 def about_record(folder: Path) -> dict[str, Any] | None:

@@ -10,7 +10,7 @@ from macft.errors import MacftError
 from macft.ownership import records
 from macft.ownership.outputs import is_same, refuse_clashes, remove_files
 
-_ADAPTER, _CHECKPOINTS = "adapter", "checkpoints"
+_CHECKPOINTS = "checkpoints"
 _STEP, _DAMAGED = r"step-\d+", r"damaged-step-\d+(-\d+)?"
 
 
@@ -19,13 +19,19 @@ def checkpoint_folders(run: Path) -> list[Path]:
     return sorted(_own_folders(run, _STEP), key=lambda path: -int(path.name.removeprefix("step-")))
 
 
-def check(run: Path, inputs: Sequence[Path]) -> None:
+def check(run: Path, inputs: Sequence[Path], result: str) -> None:
     """Refuses, before any work, a folder in which training would replace an input or a file of the user's."""
     is_run, own = records.run_record(run) is not None, records.own_run_files(run)
     checkpoints = _own_folders(run, f"{_STEP}|{_DAMAGED}") if is_run else []
-    adapter = run / _ADAPTER
-    own_adapter = records.own_files(adapter)
-    replaced = [adapter, *checkpoints, *(run / name for name in own), *(adapter / name for name in own_adapter)]
+    adapter, earlier = run / result, records.result_folder(run)
+    own_adapter = records.own_files(adapter) if result == records.ADAPTER or earlier == adapter else set()
+    replaced = [
+        adapter,
+        earlier,
+        *checkpoints,
+        *(run / name for name in own),
+        *(adapter / name for name in own_adapter),
+    ]
     replaced += [folder / name for folder in checkpoints for name in records.own_checkpoint_files(folder)]
     for given in inputs:
         if any(is_same(given, path) for path in replaced):
@@ -33,9 +39,10 @@ def check(run: Path, inputs: Sequence[Path]) -> None:
 
     # A run can do without its recipe.yaml, so an edited one is left as it is.
     wanted = _named(run, records.RUN_NAMES) - ({"recipe.yaml"} if is_run else set())
-    blocked = {name for name in (_ADAPTER, _CHECKPOINTS) if not (run / name).is_dir()}
+    blocked = {name for name in (result, _CHECKPOINTS) if not (run / name).is_dir()}
     refuse_clashes(run, wanted | blocked, own)
-    refuse_clashes(adapter, _named(adapter, f"{records.ADAPTER_NAMES}|{records.LOADED_NAMES}"), own_adapter)
+    configs = r"|(generation_)?config\.json" * (result == records.MODEL)
+    refuse_clashes(adapter, _named(adapter, f"{records.ADAPTER_NAMES}|{records.LOADED_NAMES}{configs}"), own_adapter)
     for name in _named(run / _CHECKPOINTS, _STEP):
         folder = run / _CHECKPOINTS / name
         if not folder.is_dir():
@@ -46,7 +53,7 @@ def check(run: Path, inputs: Sequence[Path]) -> None:
 
 def clear(run: Path, own: set[str]) -> None:
     """Removes what an earlier run wrote, given those of its files that lie outside its adapter and checkpoints."""
-    remove_files(run / _ADAPTER, records.own_files(run / _ADAPTER))
+    remove_files(result := records.result_folder(run), records.own_files(result))
     for folder in _own_folders(run, f"{_STEP}|{_DAMAGED}") if records.run_record(run) else []:
         remove_checkpoint(folder)
     remove_files(run, own)

@@ -1,9 +1,12 @@
 """What would fit: the longest sequence, and the smallest changes to a job that does not."""
 
+import math
 from bisect import bisect_left
 from dataclasses import replace
 
 from macft.files import readable
+from macft.models.adapter import adapted_modules
+from macft.models.weights import choose_bits
 from macft.planning.planner import Plan, make_plan
 from macft.planning.workload import Workload
 from macft.recipe import Machine, Recipe
@@ -29,6 +32,8 @@ def changes_that_fit(plan: Plan, recipe: Recipe) -> list[str]:
     if pinned and make_plan(work, device, free).fits:
         return [" ".join(f"machine.{key}=auto" for key in pinned)]
 
+    if work.whole_layers:
+        return _instead_of_full_tuning(plan, recipe)
     changes: dict[str, Workload] = {}
     if not work.architecture.stored_bits:
         changes |= {f"quantize={bits}": replace(work, bits=bits) for bits in (8, 4) if bits < (work.bits or 16)}
@@ -50,6 +55,25 @@ def changes_that_fit(plan: Plan, recipe: Recipe) -> list[str]:
     elif not found.keys() - {"stream"} and (length := longest_that_fits(plan, free, lean)):
         found["length"] = f"{lean_name} with data.max_length={length}"
     return list(found.values())
+
+
+def _instead_of_full_tuning(plan: Plan, recipe: Recipe) -> list[str]:
+    work, architecture, free = plan.work, plan.work.architecture, Machine()
+    shapes = adapted_modules(architecture, recipe.lora).values()
+    size = sum(recipe.lora.rank * sum(shape[-2:]) * math.prod(shape[:-2]) for shape in shapes)
+    lora = replace(work, trained_parameters=size, whole_layers=(), bits=choose_bits(architecture, "auto"))
+    found = ["method=lora"] if make_plan(lora, plan.device, free).fits else []
+
+    def last(count: int) -> Workload:
+        layers, share = tuple(range(architecture.num_layers))[-count:], count / len(work.whole_layers)
+        return replace(
+            work, trained_parameters=int(work.trained_parameters * share), trained_layers=count, whole_layers=layers
+        )
+
+    count = bisect_left(
+        range(1, len(work.whole_layers)), True, key=lambda n: not make_plan(last(n), plan.device, free).fits
+    )
+    return found + ([f"lora.layers={count}"] if count else [])
 
 
 def refusal(plan: Plan, recipe: Recipe) -> str:

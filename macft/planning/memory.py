@@ -107,6 +107,9 @@ def footprint(work: Workload, device: Device, execution: Execution, shape: Shape
         pool = activations * min(shape.tokens, SMALL_BATCH_TOKENS) // shape.tokens
         held, activations = held + pool, activations + pool
     weights = weight_bytes(architecture, work.bits, device, work.has_lm_head, placement)
+    weights -= sum(
+        matrix_bytes(architecture, index, None, device) for index in work.whole_layers if index in work.layers
+    )
     adapter = work.own_parameters * (8 if execution.offload else 16)
     if work.stage and not work.stage.rank and device.counts_the_process:  # It gathers each checkpoint.
         adapter += 12 * work.trained_parameters

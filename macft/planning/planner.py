@@ -58,6 +58,7 @@ def asked_to_stream(machine: Machine, count: int) -> int:
 def make_plan(work: Workload, device: Device, machine: Machine, group_tokens: int | None = None) -> Plan:
     """The fastest plan that fits, or else the leanest. Blocks are streamed only if asked, or if nothing else fits."""
     device, count = device.suited_to(work.architecture), len(work.layers)
+    machine = machine.model_copy(update={"stream": False}) if work.whole_layers else machine
     splits = list(_splits(work, device, machine))
     asked = asked_to_stream(machine, count)
     if asked:

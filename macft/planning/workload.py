@@ -43,6 +43,8 @@ class Workload:
     usual_steps: list[list[int]] = field(default_factory=list)
     stage: Stage | None = None
     """This rank's part of a model that is split by layers."""
+    whole_layers: tuple[int, ...] = ()
+    """Those that are trained in full, and so have no frozen matrices."""
 
     @property
     def is_split(self) -> bool:

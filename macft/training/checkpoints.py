@@ -103,7 +103,9 @@ def _check_not_zeroed(state: dict[str, Tensors], start: Tensors) -> None:
 def _weights(folder: Path, like: Tensors) -> Tensors:
     stored = {name.removeprefix(PEFT_PREFIX): value for name, value in read_tensors(folder / PEFT_WEIGHTS).items()}
     experts = {
-        name.removesuffix(f".{B}"): len(value) for name, value in like.items() if name.endswith(B) and value.ndim == 3
+        name.removesuffix(f".{B}"): len(value)
+        for name, value in like.items()
+        if name.endswith(B) and len(value.shape) == 3
     }
     return expert_lora.from_peft(stored, experts)
 

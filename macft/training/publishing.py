@@ -3,14 +3,16 @@
 import math
 from dataclasses import dataclass, replace
 
+from macft.convert import hf
+from macft.convert.request import Request
 from macft.errors import MacftError
 from macft.models.adapter_writing import write_adapter
 from macft.models.source import Source
 from macft.notices import notice, say
 from macft.ownership.outputs import staged_folder
+from macft.ownership.records import result_folder
 from macft.tasks.classifier import Classifier
 from macft.training.checkpoints import saved_weights
-from macft.training.run_folder import ADAPTER
 from macft.training.session import Session
 from macft.training.sharing import from_first, tensors_from_first
 from macft.training.validation import Validation, validate
@@ -45,8 +47,11 @@ def publish(session: Session, best: Validation | None) -> Published | None:
     if not session.folder:
         return None
     result = replace(session.source, adapter=adapter, about=about, run=session.folder.path)
-    with staged_folder(session.folder.path / ADAPTER) as draft:
-        write_adapter(draft, result, session.setup.recipe.lora.dropout)
+    with staged_folder(result_folder(session.folder.path)) as draft:
+        if adapter.whole:  # In the type that it computed in, so it is the very model that was validated.
+            hf.write(Request(result.with_rows_folded(), None, engine.device.dtype, "original"), draft)
+        else:
+            write_adapter(draft, result, session.setup.recipe.lora.dropout)
     return Published(result, step, kept)
 
 

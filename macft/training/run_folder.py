@@ -20,12 +20,12 @@ from macft.models.weights import Weights
 from macft.notices import notice
 from macft.ownership import records, run_outputs
 from macft.ownership.outputs import refuse_clashes
-from macft.ownership.records import EXTENDED, FILES, RUN, Checksums
+from macft.ownership.records import ADAPTER, EXTENDED, FILES, MODEL, RUN, Checksums
 from macft.ownership.run_outputs import checkpoint_folders
 from macft.recipe import Recipe
 from macft.recipe_files import plain_settings, recipe_yaml, without_scorers_folders
 
-METRICS, RECIPE, REPORT, ADAPTER = "metrics.jsonl", "recipe.yaml", "report.html", "adapter"
+METRICS, RECIPE, REPORT = "metrics.jsonl", "recipe.yaml", "report.html"
 REFERENCE = "reference.safetensors"
 _LOCK = ".lock"
 # What the data, the model and lora.init hold is compared by fingerprint, so their files may move.
@@ -41,7 +41,7 @@ _FREE_KEYS = (
     "train.epochs",
 )
 # What a run had that was stored before these keys were there.
-_ADDED_KEYS = {"train.score": "none", "train.best_by": "loss"}
+_ADDED_KEYS = {"train.score": "none", "train.best_by": "loss", "method": "lora", "new_tokens": []}
 
 
 class RunFolder:
@@ -182,7 +182,9 @@ class RunFolder:
 
 
 @contextmanager
-def claim(path: Path, overwrite: bool, inputs: Sequence[Path], extend: bool = False) -> Iterator[RunFolder]:
+def claim(
+    path: Path, overwrite: bool, inputs: Sequence[Path], extend: bool = False, is_full: bool = False
+) -> Iterator[RunFolder]:
     require_utf8(path, "output")
     if path.is_file():
         raise MacftError(f"output: {path} is a file.")
@@ -211,8 +213,8 @@ def claim(path: Path, overwrite: bool, inputs: Sequence[Path], extend: bool = Fa
     try:
         folder = RunFolder(path, overwrite)
         if extend or not folder.result:
-            run_outputs.check(path, inputs)
-        sweep_drafts(path, f"{records.RUN_NAMES}|{ADAPTER}", has_lock=True)
+            run_outputs.check(path, inputs, MODEL if is_full else ADAPTER)
+        sweep_drafts(path, f"{records.RUN_NAMES}|{ADAPTER}|{MODEL}", has_lock=True)
         sweep_drafts(path / "checkpoints", r"(damaged-)?step-[\d-]+", has_lock=True)
         yield folder
     finally:

@@ -83,7 +83,11 @@ def open_session(
     group = join_ranks(device)
     with ExitStack() as stack:
         inputs = preflight.input_paths(recipe)
-        folder = stack.enter_context(claim(output, overwrite, inputs, extend)) if group.rank == 0 else None
+        folder = (
+            stack.enter_context(claim(output, overwrite, inputs, extend, recipe.method == "full"))
+            if group.rank == 0
+            else None
+        )
         today = datetime.date.fromisoformat(from_first(group, folder and folder.started_on.isoformat()))
         setup, corrections = _set_up(recipe, today, folder, reuse)
         if folder and extend:
@@ -99,17 +103,18 @@ def open_session(
         weights = setup.model.weights(setup.bits)
         if reuse:
             weights.keep_quantized()
-        fingerprints["model"], base = weights.fingerprint, base_record(weights)
+        published = setup.model.as_published.weights()
+        fingerprints["model"], base = published.fingerprint, base_record(published)
         if folder:
-            folder.check_same(setup.recipe, fingerprints, corrections, weights)
+            folder.check_same(setup.recipe, fingerprints, corrections, published)
         theirs = from_first(group, [fingerprints, base])
-        if theirs[0] != fingerprints or base_change(theirs[1], weights):
+        if theirs[0] != fingerprints or base_change(theirs[1], published):
             raise MacftError(f"Rank {group.rank} has another model or other data than the first rank.")
         if result is not None:
             yield result
             return
 
-        if setup.init and setup.init.about.base and (change := base_change(setup.init.about.base, weights)):
+        if setup.init and setup.init.about.base and (change := base_change(setup.init.about.base, published)):
             notice(f"The model is not the one that lora.init was trained on: {change}.")
         start = setup.starting_adapter(weights)
         job = Job(weights, start, plan.device, plan.work.has_lm_head, recipe.lora.dropout, plan.placement)
@@ -231,9 +236,9 @@ def _keep_for_later(
     if valid is not None and not (folder.path / VALID_ROWS).exists():
         with folder.staged(VALID_ROWS) as draft:
             save_rows(draft, {number: rows[number] for number in valid.rows.tolist()})
-    if not (folder.path / START).exists() and (setup.init or start.head):
+    if not (folder.path / START).exists() and (kept := start.tensors if setup.init else start.without_lora().tensors):
         with folder.staged(START) as draft:
-            write_tensors(draft, start.tensors if setup.init else start.head)
+            write_tensors(draft, kept)
 
 
 def _source(setup: Setup, start: Adapter, base: BaseRecord | None) -> Source:

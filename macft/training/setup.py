@@ -3,18 +3,22 @@
 import datetime
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
 from macft.backends.choice import process_bytes
 from macft.backends.devices import Device
 from macft.backends.groups import Alone, Group, gathered
+from macft.convert.merging import classifier_class
 from macft.data.batching.order import Order
+from macft.data.chat.template_choice import TemplateChoice
 from macft.data.examples import Examples
 from macft.errors import MacftError, listing
-from macft.models.adapter import Adapter, Tensors, new_adapter, new_head, stored_head
+from macft.models.adapter import MAGNITUDE, Adapter, Tensors, new_adapter, new_head, stored_head
 from macft.models.base import BaseModel, open_model
+from macft.models.methods import whole_blocks, with_magnitudes, with_token_rows
 from macft.models.source import Source, open_source
+from macft.models.tables import TableChange
 from macft.models.tokenizer import has_tokenizer
 from macft.models.weights import Weights, choose_bits
 from macft.notices import notice, say
@@ -79,9 +83,20 @@ class Setup:
         return with_cache(plan, -(-train.batch_size // group.size) * train.group_size)
 
     def starting_adapter(self, weights: Weights) -> Adapter:
+        start = self.start
+        if self.recipe.method == "dora":
+            given = self.init.adapter.tensors if self.init else {}
+            unknown = {name for name in start.tensors if name.endswith(MAGNITUDE) and name not in given}
+            start = with_magnitudes(
+                replace(start, tensors={k: v for k, v in start.tensors.items() if k not in unknown}), weights
+            )
+        start = with_token_rows(start, self.model, not self.dataset.labels, weights)
+        return start.with_head(self._starting_head(weights))
+
+    def _starting_head(self, weights: Weights) -> Tensors:
         labels = self.dataset.labels
         if labels is None:
-            return self.start
+            return {}
         from_init = self.init is not None and bool(self.init.about.labels)
         old_labels = _existing_labels(self.model, self.init)
         old: Tensors = (
@@ -98,7 +113,7 @@ class Setup:
                     f"The model's head is for other labels ({listing(old_labels, 6)}). It is replaced with a new one."
                 )
             kept = {name: value for name, value in old.items() if not name.startswith(f"{output}.")}
-        return self.start.with_head(self.start.head | kept)
+        return self.start.head | kept
 
 
 class Reuse:
@@ -126,9 +141,19 @@ def open_data(
 
     def open_both() -> tuple[BaseModel, Source | None]:
         init = open_source(recipe.lora.init, recipe.model, compares_base=False) if recipe.lora.init else None
-        return init.model if init else open_model(recipe.model), init
+        model = init.model if init else open_model(recipe.model)
+        if (
+            recipe.new_tokens
+            and model.tables
+            and (model.tables.embedding.lora or (model.tables.head or TableChange()).lora)
+        ):
+            raise MacftError(
+                "lora.init has LoRA on the embedding or the head, which PEFT cannot hold beside new_tokens."
+            )
+        return model.with_new_tokens(recipe.new_tokens, _template_text(recipe, model)), init
 
     reuse, of_model, data = reuse or Reuse(), [recipe.model, recipe.lora.init], recipe.data
+    of_model += [str((recipe.new_tokens, data.chat_template))] if recipe.new_tokens else []
     model, init = reuse.get("model", of_model, open_both)
     of_data = [
         *of_model,
@@ -145,14 +170,14 @@ def open_data(
 
 def set_up(recipe: Recipe, today: datetime.date | None = None, reuse: Reuse | None = None) -> Setup:
     model, init, dataset = open_data(recipe, today, reuse)
-    architecture, bits = model.architecture, choose_bits(model.architecture, recipe.quantize)
+    architecture, bits = model.architecture, _bits(recipe, model)
     if init and init.about.recipe and init.about.quantize != bits:
         notice(
             f"lora.init was trained with quantize={init.about.quantize or 'none'}, and this run has {bits or 'none'}."
         )
-    start = init.adapter if init else new_adapter(architecture, recipe.lora, recipe.seed)
-    if not start.scales:
-        raise MacftError(f"lora.init: {recipe.lora.init} has no LoRA matrices.")
+    start = with_token_rows(_start(recipe, model, init), model, not dataset.labels, None)
+    if start.whole and dataset.labels:
+        classifier_class(architecture)  # Its result must be a model that transformers can load.
     start = start.with_head(new_head(architecture, len(dataset.labels), recipe.seed) if dataset.labels else {})
     return Setup(_resolved(recipe, model, bits, dataset, start), model, bits, dataset, start, init)
 
@@ -161,8 +186,9 @@ def plan_recipe(recipe: Recipe, device: Device) -> tuple[Plan, BaseModel]:
     model = open_model(recipe.model)
     if has_tokenizer(model.tokenizer_folder):
         return set_up(recipe).plan(device), model
-    adapter = new_adapter(model.architecture, recipe.lora, recipe.seed)
-    return _plan(recipe, model, adapter, *estimated_examples(recipe, model), 0, device, _ALONE), model
+    return _plan(
+        recipe, model, _start(recipe, model, None), *estimated_examples(recipe, model), 0, device, _ALONE
+    ), model
 
 
 def _plan(
@@ -175,8 +201,9 @@ def _plan(
     def work(rank: int, ranks: int) -> Workload:
         return Workload(
             model.architecture,
-            choose_bits(model.architecture, recipe.quantize),
+            _bits(recipe, model),
             *describe_adapter(adapter, model.architecture),
+            whole_layers=tuple(n for n, block in enumerate(model.architecture.blocks) if adapter.replaces(block)),
             dropout=recipe.lora.dropout > 0,
             shift=shift,
             examples=train,
@@ -187,13 +214,46 @@ def _plan(
             usual_steps=usual_steps(train, order, steps, ranks),
         )
 
+    if adapter.tokens and group.size > 1 and machine.split == "layers":
+        raise MacftError("new_tokens needs the embedding and the head on one rank. Set machine.split=data.")
     if group.size == 1 or machine.split != "layers":
         plan = make_plan(work(group.rank, group.size), device, machine)
         may_split = group.size > 1 and machine.split == "auto" and not why_not_split(model.architecture, group.size)
+        may_split = may_split and not adapter.tokens
         is_short = not plan.fits or (machine.stream == "auto" and plan.execution.stream > 0)
         if not (may_split and gathered(group, is_short).any()):
             return plan
     return plan_stage(work(0, 1), device, machine, group)
+
+
+def _start(recipe: Recipe, model: BaseModel, init: Source | None) -> Adapter:
+    """Before the weights are fetched, so DoRA's magnitudes have only their sizes."""
+    if recipe.method == "full":
+        return whole_blocks(model, recipe.lora)
+    start = init.adapter if init else new_adapter(model.architecture, recipe.lora, recipe.seed)
+    if not start.scales:
+        raise MacftError(f"lora.init: {recipe.lora.init} has no LoRA matrices on the model's blocks.")
+    if recipe.method == "dora" and any(map(start.adapts_experts, start.scales)):
+        raise MacftError("lora.init adapts experts, which cannot have DoRA, as in PEFT.")
+    if model.tables and any(
+        change and (change.lora or change.table is not None) for change in (model.tables.embedding, model.tables.head)
+    ):
+        notice("What lora.init changes in the embedding and the head is kept as it is, and is not trained further.")
+    return with_magnitudes(start, None) if recipe.method == "dora" else start
+
+
+def _bits(recipe: Recipe, model: BaseModel) -> int | None:
+    return None if recipe.method == "full" else choose_bits(model.architecture, recipe.quantize)
+
+
+def _template_text(recipe: Recipe, model: BaseModel) -> str:
+    """To tell a template's markers among the new tokens."""
+    if not recipe.new_tokens:
+        return ""
+    setting = recipe.data.chat_template
+    return (
+        str(model.tokenizer.library.chat_template or "") if setting == "auto" else TemplateChoice(model, setting).text
+    )
 
 
 def _existing_labels(model: BaseModel, init: Source | None) -> list[str] | None:
@@ -206,6 +266,7 @@ def _resolved(recipe: Recipe, model: BaseModel, bits: int | None, dataset: Datas
     changes: dict[str, Any] = {
         "model": model.name,
         "task": dataset.task_name,
+        "method": "dora" if start.is_dora else recipe.method,
         "quantize": bits or "none",
         "data.labels": dataset.labels or recipe.data.labels,
         "train.steps": total_steps(train, per_epoch),
@@ -221,7 +282,7 @@ def _resolved(recipe: Recipe, model: BaseModel, bits: int | None, dataset: Datas
     elif not reading.split_texts:  # Chats mixed with long plain text have two limits, which only `auto` can say.
         changes["data.max_length"] = reading.max_length
     if train.learning_rate == "auto":
-        changes["train.learning_rate"] = default_learning_rate(dataset.task_name, model.architecture)
+        changes["train.learning_rate"] = default_learning_rate(dataset.task_name, model.architecture, recipe.method)
     if train.eval_every == "auto":
         rare_enough = max(_MOST_STEPS_BETWEEN_EVALUATIONS, 3 * len(dataset.valid or ()) // train.batch_size)
         changes["train.eval_every"] = math.ceil(per_epoch / math.ceil(per_epoch / rare_enough))

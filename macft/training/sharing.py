@@ -19,4 +19,7 @@ def from_first(group: Group, value: Any) -> Any:
 
 def tensors_from_first(group: Group, tensors: Tensors) -> Tensors:
     """The other ranks give tensors of the same shapes."""
-    return {name: group.sum(value if group.rank == 0 else np.zeros_like(value)) for name, value in tensors.items()}
+    return {
+        name: group.sum(np.zeros(value.shape, np.float32) if group.rank else np.asarray(value))
+        for name, value in tensors.items()
+    }

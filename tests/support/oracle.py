@@ -19,7 +19,7 @@ from macft.models.adapter_writing import write_adapter
 from macft.models.base import open_model
 from macft.models.embeddings import Embeddings
 from macft.models.quantization import dequantize, quantize
-from macft.models.source import About, Source
+from macft.models.source import About, Source, open_source
 from macft.recipe import Lora, Machine
 from tests.support.tiny import VOCABULARY
 
@@ -82,6 +82,12 @@ def stock_model(base, adapter=None, labels=None, bits=None):
             values = weight.data.mT if is_transposed else weight.data
             if values.shape[-1] % 64 == 0:
                 values.copy_(torch.from_numpy(dequantize(quantize(values.contiguous().numpy(), bits))))
+    if (
+        adapter
+        and (size := open_source(str(adapter), str(base)).model.architecture.vocab_size)
+        > config.get_text_config().vocab_size
+    ):
+        model.resize_token_embeddings(size, mean_resizing=False)
     return (
         peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu") if adapter else model
     ).eval()
@@ -114,7 +120,8 @@ def stock_gradients(model):
     return {
         name.removeprefix("base_model.model.")
         .replace(".modules_to_save", "")
-        .replace(".default", ""): value.grad.numpy()
+        .replace(".default", "")
+        .replace("magnitude_vector.weight", "magnitude_vector"): value.grad.numpy()
         for name, value in model.named_parameters()
         if value.grad is not None
     }

@@ -16,7 +16,7 @@ from mlx_lm.models.switch_layers import SwitchLinear
 from macft.backends.mlx import recurrence
 from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.attention import Attend
-from macft.backends.mlx.call import Call
+from macft.backends.mlx.call import Arrays, Call
 from macft.backends.mlx.encoders import activation_of
 from macft.backends.mlx.lora import Adapted, AdaptedLinear, ExpertLinear
 from macft.backends.mlx.products import MATRIX_PARTS, frozen_arrays
@@ -24,7 +24,7 @@ from macft.backends.mlx.replacements import DistinctExperts, Half, HostRope, OnR
 from macft.backends.protocol import Job
 from macft.backends.refusals import refusal, report_unused
 from macft.errors import MacftError
-from macft.models.adapter import dropout_keys
+from macft.models.adapter import MAGNITUDE, dropout_keys
 from macft.models.blocks import FLOAT32_TENSORS
 from macft.models.quantization import Weight, as_float32
 from macft.models.rope import make_rope
@@ -91,7 +91,7 @@ class MlxBlock:
         """With its matrices, unless they are streamed or another rank's."""
 
         def plain() -> Iterator[tuple[str, Weight]]:
-            for name, weight in self._job.weights.block(self._index, matrices=self._job.placed.holds(self._index)):
+            for name, weight in self._job.weights.block(self._index, matrices=self._job.holds_matrices(self._index)):
                 path, _, part = name.rpartition(".")
                 if path in self.layers and part in ("weight", "bias"):
                     self._fill_layer(path, part, weight)
@@ -112,6 +112,28 @@ class MlxBlock:
         """Empty arrays keep the places, for `holding`. Any product with them fails."""
         for layer in self.layers.values():
             dict.update(layer, {name: mx.zeros(0) for name in MATRIX_PARTS if name in layer})
+
+    def measure(self, trained: Arrays, scales: dict[str, float]) -> Arrays:
+        """DoRA's norms, by layer."""
+        return {
+            path: self.layers[path].row_norms(trained, scale)
+            for path, scale in scales.items()
+            if f"{path}.{MAGNITUDE}" in trained
+        }
+
+    @contextmanager
+    def with_whole_tensors(self, trained: Arrays, names: list[str]) -> Iterator[None]:
+        """For full tuning. The linear layers and experts take theirs from the binding."""
+        layout, held = self._architecture.mlx_layout, []
+        for name in (name for name in names if name.rpartition(".")[0] not in self.layers):
+            holder, key = self._plain[layout.mlx_name(whole_name := f"{self._block.prefix}.{name}")]
+            held.append((holder, key, frozen := holder[key]))
+            holder[key] = layout.in_mlx_form(whole_name, trained[name]).reshape(frozen.shape).astype(frozen.dtype)
+        try:
+            yield
+        finally:
+            for holder, key, frozen in held:
+                holder[key] = frozen
 
     @cached_property
     def slots(self) -> list[Slot]:

@@ -90,7 +90,7 @@ def loss(device: Device, case: Loss) -> Arrays:
     with on_device(device):
         scaling = LogitScaling(1.0, case.cap)
         head, hidden = {"weight": _upload(device, case.head, device.dtype)}, _upload(device, case.hidden)
-        found, grads = losses.chunk_log_probabilities(
+        found, grads, _ = losses.chunk_log_probabilities(
             losses.HeadForm(scaling), True, head, hidden, upload(case.targets)
         )
         return [to_host(found[:, None]), to_host(grads)]

@@ -16,6 +16,8 @@ from macft.backends.mlx.products import frozen_arrays, rows_of
 from macft.backends.protocol import Job
 from macft.backends.streaming.reading import HEAD
 from macft.backends.streaming.stream import Stream
+from macft.backends.token_rows import head_row_grads
+from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import LogitScaling
 from macft.models.quantization import Weight
 
@@ -31,6 +33,22 @@ class Head:
             arrays, packing = frozen_arrays(part, weight, job.device)
             self._arrays, self._form = self._arrays | arrays, replace(self._form, packing=packing or self._form.packing)
         mx.eval(self._arrays)
+        self._tokens: tuple[int, ...] = ()
+
+    def use_rows(self, tokens: tuple[int, ...], rows: mx.array) -> None:
+        """They take the place of these tokens' own."""
+        self._tokens, self._rows = tokens, rows.astype(getattr(mx, self._job.device.dtype))
+        if "weight" in self._arrays:
+            self._arrays["weight"][list(tokens)] = self._rows
+        mx.eval(self._arrays, self._rows)
+
+    def row_grads(self, batch: MicroBatch, hidden: mx.array, *scores: mx.array) -> mx.array:
+        hidden, scaling = hidden.astype(mx.float32), LogitScaling.of(self._job.weights.architecture, batch.temperature)
+        bias = self._arrays["bias"][list(self._tokens)] if "bias" in self._arrays else 0
+        is_target = batch.targets[:, None] == np.array(self._tokens)
+        return head_row_grads(
+            mx, upload, scaling, hidden, hidden @ self._rows.astype(mx.float32).T + bias, is_target, *scores
+        )
 
     def logits(self, hidden: mx.array) -> mx.array:
         if not self._stream.head_units:
@@ -95,4 +113,8 @@ class Head:
                 yield rows.start, rows_of(self._arrays, rows) | bias
                 continue
             with self._stream.borrowed(self._stream.head_units[number], lend):
+                own = [place for place, token in enumerate(self._tokens) if token in tokens]
+                if own:
+                    lent["weight"] = lent["weight"] + 0  # Not the buffer itself.
+                    lent["weight"][[self._tokens[place] - rows.start for place in own]] = self._rows[own]
                 yield rows.start, lent | bias

@@ -6,10 +6,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from macft.backends.devices import FastPath
-from macft.backends.mlx.call import Call
-from macft.backends.mlx.products import Packing, gathered, multiply
-from macft.models.adapter import A, B, dropout_threshold
+from macft.backends.devices import UNPACKED_AT_ONCE, FastPath
+from macft.backends.mlx.call import Arrays, Call
+from macft.backends.mlx.products import Packing, gathered, multiply, rows_of, unpacked
+from macft.models.adapter import MAGNITUDE, A, B, dropout_threshold
 
 
 class Adapted(nn.Module):
@@ -19,13 +19,34 @@ class Adapted(nn.Module):
         self.adapted, self.outputs = adapted_as or (path, slice(None))
         self.packing: Packing | None = None
 
+    @property
+    def whole(self) -> dict[str, mx.array]:
+        """Its own tensors that are trained in full."""
+        trained = self.call.binding.trained
+        return {part: trained[f"{self.path}.{part}"] for part in ("weight", "bias") if f"{self.path}.{part}" in trained}
+
+    def row_norms(self, trained: Arrays, scale: float) -> mx.array:
+        """Of the matrix with its update, a slice at a time."""
+        (a, b), norms = (trained[f"{self.path}.{part}"] for part in (A, B)), []
+        for start in range(0, len(b), height := max(1, UNPACKED_AT_ONCE // a.shape[1])):
+            part = rows_of(self, slice(start, start + height))
+            weight = unpacked(part, self.packing, getattr(mx, self.call.device.dtype)).astype(mx.float32) * part.get(
+                "row_scales", 1
+            )
+            norms.append(mx.linalg.norm(weight + scale * b[start : start + height] @ a, axis=1))
+            mx.eval(norms[-1])
+        return mx.concatenate(norms)
+
     def once(self, project: Callable[..., mx.array], x: mx.array) -> mx.array:
-        """`project(x, A, B)`, or `project(x)`. Its result is noted for the backward pass, or taken from the note."""
+        """`project(x, *trained)`. Its result is noted for the backward pass, or taken from the note."""
         binding = self.call.binding
-        lora = [binding.trained[f"{self.adapted}.{part}"] for part in (A, B)] if self.adapted in binding.scales else []
+        trained = (
+            [binding.trained[f"{self.adapted}.{part}"] for part in (A, B)] if self.adapted in binding.scales else []
+        )
+        trained = trained or list(self.whole.values())
         key = self.path if self.path not in binding.outputs else f"{self.path} {len(binding.outputs)}"
         binding.outputs[key] = (_with_known_output(project, binding.known[key]) if key in binding.known else project)(
-            x, *lora
+            x, *trained
         )
         return binding.outputs[key]
 
@@ -48,17 +69,32 @@ class AdaptedLinear(Adapted):
         frozen, scale, dropout = dict(self), self.call.binding.scales.get(self.adapted, 0.0), self.call.dropout
         fused = self.call.device.uses(FastPath.QUANTIZED_MATMUL)
 
-        def project(x: mx.array, *lora: mx.array) -> mx.array:
-            y = multiply(x, frozen, self.packing, fused)
-            if lora:
-                factor = scale
-                if keys is not None:
-                    x = x * (keys[:, None] * frozen["feature_keys"] >= dropout_threshold(dropout))
-                    factor /= 1 - dropout
-                y = y + ((x @ lora[0].astype(x.dtype).T) * factor) @ lora[1].astype(x.dtype).T
-            return y + frozen["bias"] if "bias" in frozen else y
+        binding, whole = self.call.binding, list(self.whole)
+        magnitude = binding.trained.get(f"{self.path}.{MAGNITUDE}") if self.path in binding.scales else None
 
-        return self.once(project, x)
+        def dropped(x: mx.array) -> mx.array:
+            return x if keys is None else x * (keys[:, None] * frozen["feature_keys"] >= dropout_threshold(dropout))
+
+        def update(x: mx.array, a: mx.array, b: mx.array) -> mx.array:
+            return ((x @ a.astype(x.dtype).T) * (scale if keys is None else scale / (1 - dropout))) @ b.astype(
+                x.dtype
+            ).T
+
+        def project(x: mx.array, *trained: mx.array) -> mx.array:
+            own = frozen | {part: values.astype(x.dtype) for part, values in zip(whole, trained)}
+            y = multiply(x, own, self.packing, fused)
+            y = y + update(dropped(x), *trained) if trained and not whole else y
+            return y + own["bias"] if "bias" in own and magnitude is None else y
+
+        y = self.once(project, x)
+        if magnitude is None:
+            return y
+        scaled = y
+        if keys is not None:  # As in PEFT, dropout applies to all that DoRA adds.
+            lora = (binding.trained[f"{self.path}.{part}"] for part in (A, B))
+            scaled = multiply(dropped(x), frozen, self.packing, fused) / (1 - dropout) + update(dropped(x), *lora)
+        y = y + scaled * (magnitude / frozen["norms"] - 1).astype(y.dtype)
+        return y + frozen["bias"] if "bias" in frozen else y
 
 
 class ExpertLinear(Adapted):
@@ -72,12 +108,15 @@ class ExpertLinear(Adapted):
         # Even on a CPU: unpacking first would hold every expert, and not only those in use.
         fused = FastPath.QUANTIZED_MATMUL not in self.call.device.failed
 
-        def project(x: mx.array, *lora: mx.array) -> mx.array:
-            y = multiply(x, frozen, self.packing, fused, routing=routing)
-            if lora:
-                low = gathered(x, lora[0].swapaxes(1, 2), routing) * scale
-                y = y + gathered(low, lora[1][:, self.outputs].swapaxes(1, 2), routing)
-            return y + frozen["bias"][indices][..., None, :] if "bias" in frozen else y
+        whole = list(self.whole)
+
+        def project(x: mx.array, *trained: mx.array) -> mx.array:
+            own = frozen | {part: values.astype(x.dtype) for part, values in zip(whole, trained)}
+            y = multiply(x, own, self.packing, fused, routing=routing)
+            if trained and not whole:
+                low = gathered(x, trained[0].swapaxes(1, 2), routing) * scale
+                y = y + gathered(low, trained[1][:, self.outputs].swapaxes(1, 2), routing)
+            return y + own["bias"][indices][..., None, :] if "bias" in own else y
 
         return self.once(project, x)
 

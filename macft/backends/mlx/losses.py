@@ -37,16 +37,17 @@ def finished_logits(scaling: LogitScaling, logits: mx.array) -> mx.array:
 def chunk_log_probabilities(
     form: HeadForm, with_grads: bool, head: Arrays, hidden: mx.array, targets: mx.array
 ) -> list[mx.array]:
-    """The targets' log-probabilities and, if asked, each one's gradient by its hidden state."""
+    """The targets' log-probabilities and, if asked, each one's gradient by its hidden state and its log-sum."""
     logits = vocabulary_logits(form, head, hidden)
-    found = (mx.take_along_axis(logits, targets[:, None], axis=1) - mx.logsumexp(logits, axis=1, keepdims=True))[:, 0]
+    log_totals = mx.logsumexp(logits, axis=1)
+    found = mx.take_along_axis(logits, targets[:, None], axis=1)[:, 0] - log_totals
     if not with_grads:
         return [found]
     errors = (mx.arange(logits.shape[1]) == targets[:, None]) - mx.softmax(logits, axis=1)
     if cap := form.scaling.logit_cap:
         errors = errors * (1 - mx.square(logits / cap))
     grads = multiply(errors.astype(hidden.dtype), head, form.packing, form.fused, transpose=False)
-    return [found, grads * form.scaling.logit_scale]
+    return [found, grads * form.scaling.logit_scale, log_totals]
 
 
 class Sums(NamedTuple):
@@ -97,7 +98,7 @@ def from_sums(scaling: LogitScaling, with_grads: bool, sums: Sums) -> list[mx.ar
         return [found]
     through_cap = 1 - mx.square(sums.own / cap) if (cap := scaling.logit_cap) else 1
     grads = (sums.others * through_cap * sums.row - sums.pull) / (sums.others + mx.exp(sums.own - sums.top))
-    return [found, grads * scaling.logit_scale]
+    return [found, grads * scaling.logit_scale, sums.own[:, 0] - found]
 
 
 def class_logits(architecture: Architecture, tensors: Arrays, hidden: mx.array) -> mx.array:

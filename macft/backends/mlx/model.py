@@ -7,6 +7,7 @@ from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from macft.backends.caches import Cache, Decoding
@@ -18,21 +19,17 @@ from macft.backends.mlx.buffers import SharedBuffer
 from macft.backends.mlx.call import Arrays, Binding, Call, Rows
 from macft.backends.mlx.head import Head
 from macft.backends.mlx.replacements import FlatCache, TokenTable
+from macft.backends.mlx.trained import Trained, named_pieces
 from macft.backends.mlx.trees import flatten
-from macft.backends.parameters import Parameters, cuts
 from macft.backends.protocol import Job
 from macft.backends.refusals import refusal
 from macft.backends.streaming.stream import Stream
+from macft.backends.token_rows import matches
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.layouts import RowGroups
 from macft.models.embeddings import token_tables
 
 Context = dict[str, Any]
-
-
-def named_pieces(vector: mx.array, shapes: dict[str, tuple[int, ...]]) -> Arrays:
-    pieces = mx.split(vector, cuts(shapes)) if len(shapes) > 1 else [vector]
-    return {name: piece.reshape(shape) for (name, shape), piece in zip(shapes.items(), pieces)}
 
 
 class _Proxy:
@@ -49,9 +46,11 @@ class _Proxy:
 
 
 class MlxModel:
-    def __init__(self, job: Job, parameters: Parameters) -> None:
+    trained: Trained
+
+    def __init__(self, job: Job) -> None:
         self.architecture = architecture = job.weights.architecture
-        self.job, self.parameters, self.call = job, parameters, Call(job.device, job.dropout)
+        self.job, self.call = job, Call(job.device, job.dropout)
         self.activation_dtype = getattr(mx, job.device.activation_dtype)
         self.whole = library.build(architecture)
         self.backbone, self._layers = (
@@ -83,12 +82,14 @@ class MlxModel:
     def holding(self, index: int) -> Iterator[None]:
         """With the block's matrices in it. All that reads them must be evaluated within."""
         if index not in self.job.placed.streamed:
+            self._give_norms(index)
             yield
             return
         picks = self.stream.picks_experts and self.architecture.blocks[index].experts
         try:
             with self.stream.borrowed(index, self.blocks[index].lend):
                 self.call.need_experts = self.stream.need_experts if picks else None
+                self._give_norms(index)
                 yield
         finally:
             self.call.need_experts = None
@@ -109,16 +110,23 @@ class MlxModel:
             context["is_long"] = upload(batch.is_long)
         return context
 
-    def inputs(self, batch: MicroBatch, context: Context) -> Callable[[], tuple[Any, ...]]:
-        """Makes the text model's arguments, anew for each pass, since it may change them."""
+    def inputs(self, batch: MicroBatch, context: Context) -> Callable[..., tuple[Any, ...]]:
+        """Makes the text model's arguments, anew for each pass, since it may change them. It can take trained rows."""
         tables = [upload(rows, self.activation_dtype) for rows in batch.tables]
         if (factor := self.architecture.family.mlx_embedding_factor(self.architecture.config)) != 1:
             tables[0] = (upload(batch.tables[0], mx.float32) * factor).astype(self.activation_dtype)
-        arguments = self._arguments(batch, context)
+        arguments, present = self._arguments(batch, context), self.trained.token_rows(self.architecture.embedding)
 
-        def make() -> tuple[Any, ...]:
+        def make(trained: mx.array | None = present) -> tuple[Any, ...]:
             for table, rows in zip(self._tables, tables):
                 table.weight = rows
+            if trained is not None:
+                places, own = matches(batch.table_tokens, self.trained.adapter.tokens)
+                order = np.arange(len(tables[0]))
+                order[places] = len(order) + own
+                self._tables[0].weight = mx.concatenate([tables[0], (trained * factor).astype(self.activation_dtype)])[
+                    upload(order)
+                ]
             return arguments()
 
         return make
@@ -161,21 +169,25 @@ class MlxModel:
         if self.architecture.family.flat:
             return self.hidden(inputs, context, run_block)
         passes = [partial(continued, *part) for part in decoding.parts()]
-        with self._proxied(run_block):  # A streamed block is lent to one pass at a time.
+        with self._proxied(run_block):  # Streamed or trained weights are lent to one pass at a time.
             return mx.concatenate(
-                [run() for run in passes] if self.job.placed.streamed else self.call.shared.run(passes)
+                [run() for run in passes]
+                if self.job.placed.streamed or self.trained.adapter.whole
+                else self.call.shared.run(passes)
             )
 
     def run(
         self, index: int, vector: mx.array, context: Context, known: Arrays, args: Any, kwargs: Any
     ) -> tuple[Any, Arrays]:
         """A block's result, and the outputs of its linear layers."""
-        trained, scales = named_pieces(vector, self.parameters.shapes[index]), self.parameters.scales[index]
+        parameters = self.trained.parameters
+        trained, scales = named_pieces(vector, parameters.shapes[index]), parameters.scales[index]
         scales = {} if "adapter_off" in context else scales
         rows = Rows(*context["rows"]) if "rows" in context and not self.architecture.family.flat else None
         binding = self.call.binding = Binding(index, context, trained, scales, known, rows=rows)
         try:
-            return self.blocks[index].module(*args, **kwargs), binding.outputs
+            with self.blocks[index].with_whole_tensors(trained, parameters.whole[index]):
+                return self.blocks[index].module(*args, **kwargs), binding.outputs
         finally:
             self.call.binding = Binding()
 
@@ -188,6 +200,13 @@ class MlxModel:
             else:
                 mx.eval(flatten(result)[0], outputs)
         return result, outputs
+
+    def _give_norms(self, index: int) -> None:
+        trained, block = self.trained, self.blocks[index]
+        if trained.is_dora and index not in trained.norms:
+            trained.norms[index] = block.measure(trained.tensors(index), trained.parameters.scales[index])
+        for path, norms in trained.norms.get(index, {}).items():
+            dict.update(block.layers[path], norms=norms)
 
     @contextmanager
     def _proxied(self, run_block: Callable[..., Any]) -> Iterator[None]:

@@ -13,13 +13,12 @@ from macft.backends.mlx import losses
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
 from macft.backends.mlx.device import Limits, is_out_of_memory
 from macft.backends.mlx.faults import find_fault
-from macft.backends.mlx.model import MlxModel, named_pieces
-from macft.backends.mlx.optimizer import Optimizer
+from macft.backends.mlx.model import MlxModel
 from macft.backends.mlx.ranks import Ranks
 from macft.backends.mlx.sampling import sample
 from macft.backends.mlx.sweep import Sweep, Tape
+from macft.backends.mlx.trained import Trained, named_pieces
 from macft.backends.mlx.trees import unflatten
-from macft.backends.parameters import Parameters
 from macft.backends.protocol import Crossing, Execution, Goal, Job, Update
 from macft.backends.sampling import Draws
 from macft.data.batching.batches import MicroBatch
@@ -31,22 +30,22 @@ from macft.models.adapter import Adapter, Tensors
 class Stepper:
     def __init__(self, job: Job) -> None:
         self._device = getattr(mx, job.device.name)
-        self._parameters = Parameters(job.adapter, job.weights.architecture, job.placed.layers)
+        self._adapters: dict[int, tuple[Trained, Sweep]] = {}
+        self._execution = Execution()
         self._limits = Limits(job.device)
         mx.reset_peak_memory()
         try:
             with self._on_device():
-                self._model = MlxModel(job, self._parameters)
-                self._optimizer = Optimizer(self._parameters, job.adapter.tensors, job.device)
+                self._model = MlxModel(job)
+            self.use(job.adapter)
         except BaseException:
             self._limits.close()
             raise
-        self._sweep = Sweep(self._model, self._optimizer, self._parameters.first_layer)
-        self._adapters = {id(job.adapter): (job.adapter, self._parameters, self._optimizer)}
         self._totals: dict[str, float] = {}
         self.configure(Execution())
 
     def configure(self, execution: Execution) -> None:
+        self._execution = execution
         self._sweep.configure(execution)
         mx.set_cache_limit(execution.cache_bytes)
         mx.clear_cache()
@@ -101,6 +100,7 @@ class Stepper:
     def update(self, update: Update) -> None:
         with self._on_device():
             self._optimizer.update(update)
+            self._weights_changed()
         self.discard()
 
     def discard(self) -> None:
@@ -127,19 +127,15 @@ class Stepper:
             slots.refill(sources, shape, ARRAY_OPS)
 
     def use(self, adapter: Adapter) -> None:
-        model, execution = self._model, self._sweep.execution
-        if id(adapter) not in self._adapters:
-            parameters = Parameters(adapter, model.architecture)
-            with self._on_device():
-                self._adapters[id(adapter)] = (
-                    adapter,
-                    parameters,
-                    Optimizer(parameters, adapter.tensors, model.job.device),
-                )
-        _, self._parameters, self._optimizer = self._adapters[id(adapter)]
-        model.parameters = self._parameters
-        self._sweep = Sweep(model, self._optimizer, self._parameters.first_layer)
-        self._sweep.configure(execution)
+        model, job = self._model, self._model.job
+        with self._on_device():
+            if id(adapter) not in self._adapters:
+                model.trained = Trained(adapter, model.architecture, job.device, job.placed.layers)
+                self._adapters[id(adapter)] = model.trained, Sweep(model)
+            model.trained, self._sweep = self._adapters[id(adapter)]
+            self._parameters, self._optimizer = model.trained.parameters, model.trained.optimizer
+            self._sweep.configure(self._execution)
+            self._give_rows_to_head()
 
     def fault(self, batch: MicroBatch) -> str | None:
         with self._on_device():
@@ -152,6 +148,7 @@ class Stepper:
     def restore(self, part: str, tensors: Tensors) -> None:
         with self._on_device():
             self._optimizer.restore(part, tensors)
+            self._weights_changed()
 
     def peak_memory(self) -> int:
         peak = max(mx.get_peak_memory(), mx.get_active_memory())
@@ -182,6 +179,15 @@ class Stepper:
                 "machine.micro_batch_tokens. The same command resumes from the last checkpoint."
             ) from error
 
+    def _weights_changed(self) -> None:
+        self._model.trained.norms.clear()
+        self._give_rows_to_head()
+
+    def _give_rows_to_head(self) -> None:
+        model = self._model
+        if model.job.has_lm_head and (rows := model.trained.token_rows(model.architecture.lm_head)) is not None:
+            model.head.use_rows(model.trained.adapter.tokens, rows)
+
     def _loss_grad(self, tape: Tape, scored: list[mx.array], loss_scale: float) -> mx.array:
         """Adds to the totals and to the head's gradient, and returns the gradient by the last hidden states."""
         batch, hidden = tape.batch, tape.hidden
@@ -195,8 +201,11 @@ class Stepper:
             gradient[-1], totals = gradient[-1] + of_head, {"loss": loss}
         else:
             assert objective is not None
-            picked, (found, grads) = upload(batch.picked), scored
+            picked, (found, grads, log_totals) = upload(batch.picked), scored
             totals, weights = objective.loss(mx, upload, found)
+            if self._model.trained.adapter.tokens:
+                of_rows = self._model.head.row_grads(batch, hidden[picked], found, log_totals, weights * loss_scale)
+                self._model.trained.add_row_grads(self._model.architecture.lm_head, of_rows)
             grad = mx.zeros(hidden.shape, mx.float32).at[picked].add(grads * (weights[:, None] * loss_scale))
         grad = grad.astype(hidden.dtype)
         mx.eval(grad, totals, gradient[-1])

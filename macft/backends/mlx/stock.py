@@ -11,7 +11,9 @@ from mlx_lm.utils import load_adapters, load_model
 from macft.models.architecture import config_for_mlx, read_architecture
 
 
-def outputs(base: Path, adapter: Path | None, labels: None, sequences: Sequence[np.ndarray]) -> np.ndarray | None:
+def outputs(
+    base: Path, adapter: Path | None, labels: None, sequences: Sequence[np.ndarray], _: int
+) -> np.ndarray | None:
     """None if mlx-lm cannot read an adapter's base, which is no fault of the export."""
     # An export's own config must stand as it is. An adapter's base may be in a spelling that mlx-lm misreads.
     try:

@@ -17,7 +17,6 @@ from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.call import Arrays
 from macft.backends.mlx.compiled import Compiled
 from macft.backends.mlx.model import Context, MlxModel
-from macft.backends.mlx.optimizer import Optimizer
 from macft.backends.mlx.trees import flatten, sharing_caches, unflatten
 from macft.backends.protocol import Crossing, Execution
 from macft.backends.streaming.lockstep import EndOfStage, Wait, in_lockstep
@@ -25,6 +24,7 @@ from macft.data.batching.batches import MicroBatch
 
 Place = tuple[int, int]
 """A block, and one of its outputs."""
+_EMBEDDED: Place = -1, 0
 
 
 @dataclass
@@ -41,7 +41,7 @@ class _Entry:
 class Tape:
     batch: MicroBatch
     context: Context
-    make_inputs: Callable[[], tuple[Any, ...]]
+    make_inputs: Callable[..., tuple[Any, ...]]
     entries: list[_Entry] = field(default_factory=list)
     last: tuple[list[mx.array], Hashable] = ([], None)
     """The last block's outputs."""
@@ -51,8 +51,8 @@ class Tape:
 
 
 class Sweep:
-    def __init__(self, model: MlxModel, optimizer: Optimizer, first_layer: int) -> None:
-        self._model, self._optimizer, self._first = model, optimizer, first_layer
+    def __init__(self, model: MlxModel) -> None:
+        self._model, self._optimizer, self._first = model, model.trained.optimizer, model.trained.parameters.first_layer
         self._layers = model.job.placed.layers
         self.configure(Execution())
 
@@ -88,6 +88,8 @@ class Sweep:
             with self._model.holding(tapes[0].entries[-1].index):
                 for tape in tapes:
                     self._back_through_block(tape)
+        for tape in tapes if self._model.trained.adapter.tokens else ():
+            self._back_to_rows(tape)
         return [tape.grads.pop((self._layers.start - 1, 0)) for tape in tapes if self._layers.start > self._first]
 
     def _pass(self, tape: Tape, received: Crossing | None, training: bool, wait: Wait) -> None:
@@ -105,6 +107,8 @@ class Sweep:
             with model.set_aside():
                 wait(index)
             given, description = flatten((args, kwargs))
+            if not index and model.trained.adapter.tokens:
+                handed[id(given[0])] = given[0], _EMBEDDED
             keeps = training and index >= lowest + self.execution.recompute
             outputs, kept = self._call(_forward, index, description, (True, keeps), given, tape.context)
             mx.eval(outputs, kept)
@@ -142,6 +146,23 @@ class Sweep:
         del entry, kept, found, given, of_inputs
         mx.eval(gradient[index], list(grads.values()))
 
+    def _back_to_rows(self, tape: Tape) -> None:
+        """Through what the library does before its first block, to the trained rows of the embedding."""
+        model, found = self._model, []
+
+        def first_block(_: int, args: Any, kwargs: Any) -> None:
+            found.append(flatten((args, kwargs))[0][0])
+            raise EndOfStage
+
+        def embedded(rows: mx.array) -> mx.array:
+            with suppress(EndOfStage):
+                model.hidden(tape.make_inputs(rows), tape.context, first_block)
+            return found.pop()
+
+        table = model.architecture.embedding
+        (grad,) = mx.vjp(embedded, [model.trained.token_rows(table)], [tape.grads.pop(_EMBEDDED)])[1]
+        model.trained.add_row_grads(table, grad)
+
     def _call(self, function: Any, index: int, description: Hashable, flags: Hashable, *arrays: Any) -> Any:
         model, vector = self._model, self._optimizer.vectors("weights")[index]
         # A compiled function cannot look at values, as unverified code and the picking of experts may.
@@ -154,7 +175,7 @@ class Sweep:
     def _stand_in(self, index: int) -> int:
         """The first block of its kind, whose compiled functions serve it too."""
         if index not in self._stand_ins:
-            parameters, block = self._model.parameters, self._model.blocks[index]
+            parameters, block = self._model.trained.parameters, self._model.blocks[index]
             kind = block.kind, tuple(parameters.scales[index].items()), tuple(parameters.shapes[index].items())
             self._stand_ins[index] = self._firsts.setdefault(kind, index)
         return self._stand_ins[index]

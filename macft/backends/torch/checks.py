@@ -66,7 +66,7 @@ def loss(device: Device, case: Loss) -> Arrays:
         scaling = LogitScaling(1.0, case.cap)
         head = _upload(device, case.head, device.dtype), None
         hidden, targets = _upload(device, case.hidden), from_host(case.targets).to(device.name)
-        found, grads = losses.target_log_probabilities(scaling, head, hidden, targets, 16, with_grads=True)
+        found, grads, _ = losses.target_log_probabilities(scaling, head, hidden, targets, 16, with_grads=True)
         assert grads is not None
         return _to_host(found[:, None], grads)
 

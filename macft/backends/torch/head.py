@@ -1,18 +1,22 @@
 """The output head: whole, or in slices of the vocabulary, which may be streamed."""
 
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from functools import partial
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from macft.backends.protocol import Job
 from macft.backends.streaming.reading import HEAD
 from macft.backends.streaming.stream import Stream
+from macft.backends.token_rows import head_row_grads
 from macft.backends.torch import library, losses
+from macft.backends.torch.arrays import upload
 from macft.backends.torch.lora import Adapted
 from macft.backends.torch.rows import Call
+from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import LogitScaling
 from macft.models.quantization import Quantized
 
@@ -31,6 +35,8 @@ class Head:
         if is_needed and not job.placed.head_slices:  # Each chunk of the loss would unpack it twice.
             layer.weight, layer.scales, layer.biases, layer.row_scales = layer.frozen.dense(), None, None, None
         layer.to(job.device.name)
+        self.trained_rows: tuple[tuple[int, ...], Tensor | None] = (), None
+        """Tokens, and the rows that take the place of theirs."""
 
     def logits(self, hidden: Tensor) -> Tensor:
         with closing(self._slices()) as slices:
@@ -40,7 +46,7 @@ class Head:
 
     def log_probabilities(
         self, hiddens: Sequence[Tensor], targets: Sequence[Tensor], chunk: int, with_grads: bool, temperature: float
-    ) -> list[tuple[Tensor, Tensor | None]]:
+    ) -> list[losses.Scores]:
         """For each micro-batch: its targets' log-probabilities and, if asked, their gradients by the hidden states."""
         scaling, pairs = LogitScaling.of(self._architecture, temperature), list(zip(hiddens, targets))
         if not self._job.placed.head_slices:
@@ -55,6 +61,28 @@ class Head:
                 del head
         return [own.results(scaling) for own in sums]
 
+    def add_row_grads(
+        self, batch: MicroBatch, picked: Callable[[], Tensor], log_p: Tensor, log_totals: Tensor, pulls: Tensor
+    ) -> None:
+        tokens, rows = self.trained_rows
+        if rows is None or rows.grad is None:
+            return
+        hidden, scaling, bias = (
+            picked().float(),
+            LogitScaling.of(self._architecture, batch.temperature),
+            self._layer.bias,
+        )
+        products = hidden @ rows.to(self._layer.weight_dtype).float().T + (0 if bias is None else bias[list(tokens)])
+        given = hidden, products, batch.targets[:, None] == np.array(tokens), log_p, log_totals, pulls
+        rows.grad += head_row_grads(torch, partial(upload, device=rows.device), scaling, *given)
+
+    def _with_trained_rows(self, matrix: Tensor, held: range) -> Tensor:
+        """In place."""
+        tokens, rows = self.trained_rows
+        if rows is not None and (own := [place for place, token in enumerate(tokens) if token in held]):
+            matrix[[tokens[place] - held.start for place in own]] = rows.detach()[own].to(matrix.dtype)
+        return matrix
+
     def _slices(self) -> Generator[tuple[int, losses.HeadTensors]]:
         """Each with its first token."""
         layer = self._layer
@@ -62,7 +90,7 @@ class Head:
             rows = slice(tokens.start, tokens.stop)
             bias = None if layer.bias is None else layer.bias[rows]
             if not self._stream.head_units:
-                yield rows.start, (layer.frozen.part(rows).dense(), bias)
+                yield rows.start, (self._with_trained_rows(layer.frozen.part(rows).dense(), tokens), bias)
                 continue
             with self._stream.borrowed(self._stream.head_units[number], self._lend):
-                yield rows.start, (layer.frozen.dense(), bias)
+                yield rows.start, (self._with_trained_rows(layer.frozen.dense(), tokens), bias)

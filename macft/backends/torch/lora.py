@@ -30,6 +30,9 @@ class Adapted(nn.Module):
         self.is_streamed = False
         self.a: nn.Parameter | None = None
         self.b: nn.Parameter | None = None
+        self.magnitude: nn.Parameter | None = None
+        self.norms: Tensor | None = None
+        """For DoRA, of the rows of the matrix with its update. They have no gradient, as in the paper."""
         self.scale, self.outputs = 0.0, slice(None)
 
     def pack_as(self, bits: int, mode: str, has_kernel: bool) -> None:
@@ -46,17 +49,30 @@ class AdaptedLinear(Adapted):
         return self.call.tokenwise(self, self._project, x)
 
     def _project(self, keys: Tensor | None, x: Tensor) -> Tensor:
-        y = BorrowedProduct.apply(x, lambda: self.frozen) if self.is_streamed else FrozenProduct.apply(x, *self.frozen)
-        a, b = self.a, self.b
+        y, a, b = self._product(x), self.a, self.b
         # A product of its own: added to a half-precision weight, a small update would be rounded away, or far up.
         if a is not None and b is not None and not self.call.adapter_off:
-            scale = self.scale
+            kept, drops = 1.0, keys is not None and self.feature_keys is not None
             if keys is not None and self.feature_keys is not None:
-                x = x * (keys[:, None] * self.feature_keys >= dropout_threshold(self.call.dropout))
-                scale /= 1 - self.call.dropout
+                x, kept = (
+                    x * (keys[:, None] * self.feature_keys >= dropout_threshold(self.call.dropout)),
+                    1 - self.call.dropout,
+                )
             add = torch.addmm if torch.compiler.is_compiling() else Tensor.addmm_
-            y = add(y, x @ a.to(x.dtype).T * scale, b.to(x.dtype).T)
+            low, b_t = x @ a.to(x.dtype).T * (self.scale / kept), b.to(x.dtype).T
+            y = add(y, low, b_t)
+            if self.magnitude is not None and self.norms is not None:
+                # As in PEFT, dropout applies to all that DoRA adds.
+                scaled = torch.addmm(self._product(x) / kept, low, b_t) if drops else y
+                y = torch.addcmul(y, scaled, (self.magnitude / self.norms - 1).to(y.dtype))
         return y if self.bias is None else y + self.bias
+
+    def _product(self, x: Tensor) -> Tensor:
+        if self.weight.requires_grad:
+            return x @ self.weight.to(x.dtype).T
+        return (
+            BorrowedProduct.apply(x, lambda: self.frozen) if self.is_streamed else FrozenProduct.apply(x, *self.frozen)
+        )
 
 
 class ExpertLinear(Adapted):
@@ -68,7 +84,12 @@ class ExpertLinear(Adapted):
                 self.call.need_experts([expert for expert, count in enumerate(counts) if count])
             return self.frozen
 
-        y = ExpertProduct.apply(x, frozen, counts)
+        if self.weight.requires_grad:
+            y = torch.cat(
+                [rows @ weight.to(x.dtype).T for rows, weight in zip(x.split(counts), self.weight) if len(rows)]
+            )
+        else:
+            y = ExpertProduct.apply(x, frozen, counts)
         if self.a is not None and self.b is not None and not self.call.adapter_off:
             triples = zip(x.split(counts), self.a.to(x.dtype), self.b[:, self.outputs].to(x.dtype))
             y = y + torch.cat([(rows @ a.T * self.scale) @ b.T for rows, a, b in triples if len(rows)])

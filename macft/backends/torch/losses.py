@@ -15,6 +15,8 @@ from macft.models.architecture import Architecture
 
 HeadTensors = tuple[Tensor, Tensor | None]
 """The matrix and the bias."""
+Scores = tuple[Tensor, Tensor | None, Tensor]
+"""The targets' log-probabilities, if asked their gradients by the hidden states, and each softmax's log-sum."""
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {"tanh": torch.tanh, "relu": torch.relu, "silu": functional.silu}
 _ACTIVATIONS |= {"gelu": functional.gelu, "gelu_tanh": partial(functional.gelu, approximate="tanh")}
@@ -34,13 +36,14 @@ def finished_logits(scaling: LogitScaling, logits: Tensor) -> Tensor:
 
 def target_log_probabilities(
     scaling: LogitScaling, head: HeadTensors, hidden: Tensor, targets: Tensor, chunk: int, with_grads: bool
-) -> tuple[Tensor, Tensor | None]:
-    """And, if asked, each one's gradient by its hidden state."""
+) -> Scores:
+    own = []
     results, cap, grads = [], scaling.logit_cap, torch.empty_like(hidden) if with_grads else None
     for rows in (slice(start, start + chunk) for start in range(0, len(hidden), chunk)):
         wanted = targets[rows, None].long()
         logits = vocabulary_logits(scaling, head, hidden[rows])
         through_cap = (logits / cap).square_().neg_().add_(1) if cap and grads is not None else None
+        own.append(logits.gather(1, wanted).squeeze(1))
         logits = logits.log_softmax(-1)
         results.append(logits.gather(1, wanted).squeeze(1))
         if grads is not None:
@@ -49,7 +52,8 @@ def target_log_probabilities(
             grads[rows] = multiply(errors.to(hidden.dtype), head[0].T) * -scaling.logit_scale
             del errors
         del logits, through_cap
-    return torch.cat(results), grads
+    found = torch.cat(results)
+    return found, grads, torch.cat(own) - found
 
 
 class Sums:
@@ -82,15 +86,14 @@ class Sums:
             pull[rows].mul_(decay).add_(multiply(shares.to(hidden.dtype), head[0].T))
             own[rows] = torch.where(is_inside, head[0][nearest[:, 0]], own[rows])
 
-    def results(self, scaling: LogitScaling) -> tuple[Tensor, Tensor | None]:
-        """What `target_log_probabilities` gives."""
+    def results(self, scaling: LogitScaling) -> Scores:
         found = functional.logsigmoid(self._own - self._top - self._others.log())[:, 0]
         if not self._rows:
-            return found, None
+            return found, None, self._own[:, 0] - found
         (pull, own), cap = self._rows, scaling.logit_cap
         weight = self._others * (1 - (self._own / cap).square()) if cap else self._others
         total = self._others + (self._own - self._top).exp()
-        return found, pull.neg_().addcmul_(weight, own).mul_(scaling.logit_scale / total)
+        return found, pull.neg_().addcmul_(weight, own).mul_(scaling.logit_scale / total), self._own[:, 0] - found
 
 
 def class_logits(architecture: Architecture, tensors: dict[str, Tensor], hidden: Tensor) -> Tensor:

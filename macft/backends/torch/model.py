@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from macft.backends.caches import Cache, Decoding
 from macft.backends.devices import FastPath
-from macft.backends.parameters import Parameters
 from macft.backends.protocol import Job
 from macft.backends.refusals import library_errors
+from macft.backends.token_rows import matches
 from macft.backends.torch import attention, library
 from macft.backends.torch.arrays import upload
 from macft.backends.torch.attention import AttentionSettings, InSequences, Places
@@ -24,9 +24,9 @@ from macft.backends.torch.decoding import CACHE_ARGUMENTS, AfterCaches, Mixers
 from macft.backends.torch.head import Head
 from macft.backends.torch.lora import Adapted, AdaptedExperts, AdaptedLinear
 from macft.backends.torch.rows import Call, Rows, spread
+from macft.backends.torch.trained import Trained
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import padded
-from macft.models.adapter import A, B
 from macft.models.embeddings import token_tables
 
 BlockRunner = Callable[[int, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
@@ -46,6 +46,8 @@ class Context:
     is_long: Tensor | None
     caches: AfterCaches | None = None
     adapter_off: bool = False
+    trained_rows: tuple[Tensor, ...] = ()
+    """Their places in the first table, and in the adapter."""
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -74,6 +76,7 @@ class _LongRope(nn.Module):
 
 class TorchModel:
     context_in_use: Context
+    trained: Trained
 
     def __init__(self, job: Job) -> None:
         self.architecture = architecture = job.weights.architecture
@@ -89,7 +92,9 @@ class TorchModel:
         for index, (module, block) in enumerate(zip(self.blocks, architecture.blocks)):
             library.adapt(module, block, job, self.call)
             wanted = {name for name in module.state_dict() if not re.search(r"activation\.|feature_keys$", name)}
-            library.fill(module, block.prefix, job.weights.block(index, matrices=job.placed.holds(index)), wanted, job)
+            library.fill(
+                module, block.prefix, job.weights.block(index, matrices=job.holds_matrices(index)), wanted, job
+            )
             for mixer in module.children() if architecture.family.flat else ():
                 if any(isinstance(child, nn.Conv1d) for child in mixer.children()):
                     mixer.forward = partial(self._mix_rows, index, mixer.forward)
@@ -111,17 +116,16 @@ class TorchModel:
         """Without the kernel, the compiler would keep each unpacked matrix. Experts and rows vary too much in shape."""
         layers = [layer for block in self.blocks for layer in block.modules() if isinstance(layer, Adapted)]
         has_kernel = all(layer.scales is None or layer.uses_kernel for layer in layers)
-        return has_kernel and self.architecture.is_dense_attention and self._job.placed.is_whole
+        return has_kernel and self.architecture.is_dense_attention and self._job.placed.is_whole and self.is_static
 
-    def attach(self, parameters: Parameters, trained: list[dict[str, nn.Parameter]]) -> None:
-        """Gives the linear layers and experts an adapter's matrices, in the place of any that they had."""
-        interleaved = self.architecture.family.interleaved_experts
-        for module, block, scales, weights in zip(self.blocks, self.architecture.blocks, parameters.scales, trained):
-            for path in block.matrices:
-                linear: Any = module.get_submodule(path)
-                adapted, linear.outputs = block.adapted_as(path, interleaved=interleaved)
-                linear.a, linear.b = (weights.get(f"{adapted}.{part}") for part in (A, B))
-                linear.scale = scales.get(adapted, 0.0)
+    @property
+    def is_static(self) -> bool:
+        """Whether each pass reads the same tensors, as a compiled or recorded one must."""
+        return not self._job.adapter.whole and not self._job.adapter.tokens
+
+    def use(self, trained: Trained) -> None:
+        self.trained = trained
+        trained.attach(self.blocks)
 
     @contextmanager
     def holding(self, index: int) -> Iterator[None]:
@@ -131,6 +135,7 @@ class TorchModel:
             return
         try:
             with self.stream.borrowed(index, partial(library.lend, self.blocks[index], self._job.device)):
+                self.trained.measure(index, self.blocks[index])
                 yield
         finally:
             library.take_back(self.blocks[index])
@@ -144,6 +149,8 @@ class TorchModel:
         def moved(values: np.ndarray | None) -> Any:
             return None if values is None else upload(values, self.device)
 
+        for index in filter(self._job.placed.holds, range(len(self.blocks))):
+            self.trained.measure(index, self.blocks[index])
         is_flat, rows = self.architecture.family.flat, None
         if batch.rows:
             rows = Rows(*map(moved, (batch.rows.groups[0].keys, batch.rows.back, batch.rows.groups[0].real_keys)))
@@ -163,12 +170,18 @@ class TorchModel:
             moved(batch.is_long.astype(np.int64) if self.architecture.long_after else None),
             AfterCaches(decoding, positions) if decoding else None,
             batch.adapter_off,
+            tuple(map(moved, matches(batch.table_tokens, tokens))) if (tokens := self.trained.adapter.tokens) else (),
         )
 
     def hidden(self, context: Context, runner: BlockRunner | None = None, through: Any = None) -> Tensor:
         """The last hidden state of each distinct token. `through` is a model to call in the text model's place."""
         self.turn_to(context, runner)
-        for name, table in zip(self._tables, context.tables):
+        tables = list(context.tables)
+        if (own := self.trained.token_rows(self.architecture.embedding)) is not None:
+            tables[0] = tables[0].index_copy(
+                0, context.trained_rows[0], own[context.trained_rows[1]].to(tables[0].dtype)
+            )
+        for name, table in zip(self._tables, tables):
             self.backbone.get_submodule(name).weight = table
         given: dict[str, Any] = {} if self.architecture.family.is_encoder else {"use_cache": False}
         rows = None if self.architecture.family.flat else context.rows
@@ -201,6 +214,8 @@ class TorchModel:
 
     def _run_block(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         context, is_flat = self.context_in_use, self.architecture.family.flat
+        if self.trained.parameters.whole[index]:
+            forward = partial(self.trained.with_whole_tensors, index, forward)
         if is_flat:
             places = replace(context.caches, layer=index) if context.caches else context.places
             kwargs |= {"places": places, "settings": self._settings[index]}
@@ -241,8 +256,12 @@ class TorchModel:
             return output[0][0]
 
         passes = [partial(continued, *part) for part in decoding.parts()]
-        # A streamed block is lent to one pass at a time.
-        return torch.cat([run() for run in passes] if self._job.placed.streamed else self.call.shared.run(passes))
+        # Streamed or trained weights are lent to one pass at a time.
+        return torch.cat(
+            [run() for run in passes]
+            if self._job.placed.streamed or self.trained.adapter.whole
+            else self.call.shared.run(passes)
+        )
 
     def _load_outside(self, layers: str) -> None:
         weights, root = self._job.weights, self.architecture.root

@@ -11,7 +11,6 @@ from torch import Tensor
 
 from macft.backends.caches import Cache, Decoding, Slots
 from macft.backends.groups import Group
-from macft.backends.parameters import Parameters
 from macft.backends.protocol import Crossing, Execution, Goal, Job, Update
 from macft.backends.sampling import Draws
 from macft.backends.torch import losses
@@ -21,12 +20,12 @@ from macft.backends.torch.decoding import ARRAY_OPS
 from macft.backends.torch.device import Memory, is_out_of_memory, own_state
 from macft.backends.torch.graphs import Graphs
 from macft.backends.torch.model import TorchModel
-from macft.backends.torch.optimizer import Optimizer
 from macft.backends.torch.ranks import Ranks
 from macft.backends.torch.rows import spread
 from macft.backends.torch.sampling import sample
 from macft.backends.torch.sweep import Sweep
 from macft.backends.torch.tape import Tape, TapeSweep
+from macft.backends.torch.trained import Trained
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, MicroBatch
 from macft.data.batching.objectives import Classes, LogitScaling, TokenLoss, Totals, mean_weights
 from macft.errors import MacftError, first_line
@@ -41,16 +40,15 @@ class Stepper:
         self._graphs: Graphs | None = None
         self._totals: Totals = {}
         self._job, self._is_whole = job, job.placed.is_whole
-        parameters = Parameters(job.adapter, job.weights.architecture, job.placed.layers)
         try:
             with own_state(self._device):
                 self._model = TorchModel(job)
-                self._optimizer = Optimizer(parameters, job.adapter.tensors, job.device)
+                self._adapters: dict[int, Trained] = {}
+                self.use(job.adapter)
         except torch.OutOfMemoryError as error:
             self._memory.close()
             raise MacftError(f"The model does not fit on {job.device.description}: {first_line(error)[:120]}") from None
-        self._model.attach(parameters, self._optimizer.weights)
-        self._adapters = {id(job.adapter): (job.adapter, parameters, self._optimizer)}
+        parameters = self._model.trained.parameters
         self._sweep = Sweep(self._model, parameters.first_layer, self._memory.sample)
         self._tapes = TapeSweep(job, self._model, parameters.first_layer, self._memory.sample)
         self._first_layer, self._is_prepared = parameters.first_layer, False
@@ -64,7 +62,11 @@ class Stepper:
         self._tapes.recompute = execution.recompute
         with own_state(self._device):
             self._optimizer.place_moments(self._sweep.execution.offload)
-            self._graphs = Graphs(self._sweep) if execution.graphs and is_cuda and self._is_whole else None
+            self._graphs = (
+                Graphs(self._sweep)
+                if execution.graphs and is_cuda and self._is_whole and self._model.is_static
+                else None
+            )
         self._is_prepared, self._memory.trim_above = False, execution.trim_above
         self._memory.release()
 
@@ -98,7 +100,7 @@ class Stepper:
             if goal == "hidden":
                 return [_to_host(self._picked(*end)) for end in ends]
             if isinstance(tapes[0].batch.objective, TokenLoss):
-                return [_to_host(found) for found, _ in self._log_probabilities(ends, with_grads=False)]
+                return [_to_host(found) for found, *_ in self._log_probabilities(ends, with_grads=False)]
             return [_to_host(self._class_logits(hidden, batch)) for batch, hidden in ends]
 
     def backward(self, tapes: list[Tape], grads: Sequence[np.ndarray] | None, loss_scale: float) -> list[np.ndarray]:
@@ -124,6 +126,7 @@ class Stepper:
     def update(self, update: Update) -> None:
         with own_state(self._device):
             self._optimizer.update(update)
+            self._model.trained.measured.clear()
             self._totals = {}
 
     def discard(self) -> None:
@@ -163,16 +166,13 @@ class Stepper:
             slots.refill(sources, shape, ARRAY_OPS)
 
     def use(self, adapter: Adapter) -> None:
-        if id(adapter) not in self._adapters:
-            parameters = Parameters(adapter, self._model.architecture)
-            with own_state(self._device):
-                self._adapters[id(adapter)] = (
-                    adapter,
-                    parameters,
-                    Optimizer(parameters, adapter.tensors, self._job.device),
-                )
-        _, parameters, self._optimizer = self._adapters[id(adapter)]
-        self._model.attach(parameters, self._optimizer.weights)
+        job = self._job
+        with own_state(self._device):
+            if id(adapter) not in self._adapters:
+                self._adapters[id(adapter)] = Trained(adapter, job.weights.architecture, job.device, job.placed.layers)
+            self._model.use(trained := self._adapters[id(adapter)])
+        self._optimizer = trained.optimizer
+        self._model.head.trained_rows = adapter.tokens, trained.token_rows(job.weights.architecture.lm_head)
 
     def state(self, part: str, *, copy: bool = True) -> Tensors:
         with own_state(self._device):
@@ -181,6 +181,7 @@ class Stepper:
     def restore(self, part: str, tensors: Tensors) -> None:
         with own_state(self._device):
             self._optimizer.restore(part, tensors)
+            self._model.trained.measured.clear()
 
     def peak_memory(self) -> int:
         return self._memory.take_peak()
@@ -240,20 +241,27 @@ class Stepper:
         return hidden.grad
 
     def _token_grad(
-        self, batch: MicroBatch, hidden: Tensor, found: Tensor, grads: Tensor | None, loss_scale: float
+        self,
+        batch: MicroBatch,
+        hidden: Tensor,
+        found: Tensor,
+        grads: Tensor | None,
+        log_totals: Tensor,
+        loss_scale: float,
     ) -> Tensor:
         assert isinstance(batch.objective, TokenLoss) and grads is not None
         totals, weights = batch.objective.loss(torch, partial(upload, device=self._device), found)
         self._add(totals)
+        self._model.head.add_row_grads(
+            batch, partial(self._picked, batch, hidden), found, log_totals, weights * loss_scale
+        )
         picked, weighted = upload(batch.picked, self._device), grads.float().mul_(weights[:, None] * loss_scale)
         return torch.zeros_like(hidden, dtype=torch.float32).index_add_(0, picked.long(), weighted).to(hidden.dtype)
 
     def _add(self, totals: Totals) -> None:
         self._totals |= {name: self._totals.get(name, 0) + total for name, total in totals.items()}
 
-    def _log_probabilities(
-        self, ends: list[tuple[MicroBatch, Tensor]], with_grads: bool
-    ) -> list[tuple[Tensor, Tensor | None]]:
+    def _log_probabilities(self, ends: list[tuple[MicroBatch, Tensor]], with_grads: bool) -> list[losses.Scores]:
         rows, targets = [self._picked(*end) for end in ends], [upload(batch.targets, self._device) for batch, _ in ends]
         return self._model.head.log_probabilities(
             rows, targets, self._sweep.execution.loss_chunk, with_grads, ends[0][0].temperature

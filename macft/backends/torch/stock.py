@@ -11,7 +11,9 @@ from transformers.utils import logging
 from macft.files import read_json
 
 
-def outputs(base: Path, adapter: Path | None, labels: list[str] | None, sequences: Sequence[np.ndarray]) -> np.ndarray:
+def outputs(
+    base: Path, adapter: Path | None, labels: list[str] | None, sequences: Sequence[np.ndarray], vocab_size: int
+) -> np.ndarray:
     is_wrapped = "text_config" in read_json(base / "config.json")
     language_model = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
     loader = AutoModelForSequenceClassification if labels else language_model
@@ -27,6 +29,8 @@ def outputs(base: Path, adapter: Path | None, labels: list[str] | None, sequence
             if adapter:
                 from peft import PeftModel
 
+                if vocab_size > model.get_input_embeddings().num_embeddings:
+                    model.resize_token_embeddings(vocab_size, mean_resizing=False)
                 model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
             found = [model.eval()(input_ids=torch.tensor([tokens.tolist()])).logits for tokens in sequences]
     finally:

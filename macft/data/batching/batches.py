@@ -40,6 +40,8 @@ class MicroBatch:
     """Each distinct token's row in the tables."""
     tables: list[np.ndarray]
     """The rows in use of each table of token embeddings."""
+    table_tokens: np.ndarray
+    """The token of each of those rows."""
     positions: np.ndarray
     is_long: np.ndarray
     """Marks the tokens of sequences that are past longrope's threshold."""

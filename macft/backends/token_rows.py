@@ -1,0 +1,24 @@
+"""The rows of the embedding and the output head that are trained for new tokens."""
+
+from typing import Any
+
+import numpy as np
+
+from macft.data.batching.objectives import Array, LogitScaling, Upload
+
+
+def matches(held: np.ndarray, tokens: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
+    """Where a table that holds these tokens has the trained ones, and which of them each is."""
+    return tuple(places.astype(np.int64) for places in np.nonzero(held[:, None] == np.array(tokens)))  # type: ignore[return-value]
+
+
+def head_row_grads(
+    xp: Any, upload: Upload, scaling: LogitScaling, hidden: Array, products: Array, is_target: np.ndarray,
+    log_p: Array, log_totals: Array, pulls: Array,
+) -> Array:  # fmt: skip
+    """From each picked position's products with the rows, its softmax's log-sum, and the loss's pull on its target."""
+    logits, cap = products * scaling.logit_scale, scaling.logit_cap
+    logits = xp.tanh(logits / cap) * cap if cap else logits
+    errors = xp.where(upload(is_target), -xp.expm1(log_p)[:, None], -xp.exp(logits - log_totals[:, None]))
+    errors = errors * (1 - xp.square(logits / cap)) if cap else errors
+    return (errors * (pulls * scaling.logit_scale)[:, None]).T @ hidden
