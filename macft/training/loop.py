@@ -47,8 +47,7 @@ class Loop:
                 self._evaluate_and_save()
                 while not self._is_over:
                     self._report(record := steps.take())
-                    steps.check_health()
-                    progress.divergence = find_divergence(session, record["loss"])
+                    progress.divergence = steps.check_health() or find_divergence(session, record["loss"])
                     if interrupts.is_agreed:
                         raise Interrupted
                     self._evaluate_and_save()

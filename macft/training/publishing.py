@@ -57,11 +57,16 @@ def publish(session: Session, best: Validation | None) -> Published | None:
 
 def _step_to_keep(session: Session) -> int:
     progress, name = session.progress, session.setup.recipe.train.best_by
-    if session.valid is None:
-        return progress.sound_step if progress.divergence else progress.step
     if progress.divergence:
-        start, best = progress.evaluations[0].get("loss"), progress.best_metrics.get("valid_loss", math.inf)
-        return progress.best_step or 0 if not start or best < start.value else 0
+        # An extended run never goes back past the result that it had.
+        earlier = from_first(session.engine.group, session.folder and session.folder.earlier_steps)
+        if session.valid is None:
+            return max(progress.sound_step, *earlier, 0)
+        start, best = (progress.evaluations.get(step or 0, {}).get(name) for step in (0, progress.best_step))
+        is_worse = start and best and best.gain_over(start) <= 0
+        return 0 if is_worse and not earlier else progress.best_step or 0
+    if session.valid is None:
+        return progress.step
     if progress.best_step is None:
         raise MacftError(f"Training has diverged: no validation {name} was finite. Try a lower train.learning_rate.")
     return progress.best_step

@@ -123,8 +123,13 @@ class RunFolder:
         if changed_data and (way_on := self.way_on(corrections)):
             raise MacftError(f"Cannot resume: {changed_data[0]} gives other tokens or labels than it did. {way_on}")
         if reasons:
-            is_longer = not differing and set(named) <= {"train.steps", "train.epochs"}
-            is_longer = is_longer and now["train.steps"] > before["train.steps"]
+            differs_in_length = not differing and set(named) <= {"train.steps", "train.epochs"}
+            is_longer = differs_in_length and now["train.steps"] > before["train.steps"]
+            if differs_in_length and not is_longer and self.earlier_steps and not self.result:
+                raise MacftError(
+                    f"The run in {self.path} was being extended, and has its earlier adapter until that is done. "
+                    f"To finish it, add train.steps={before['train.steps']}"
+                )
             raise MacftError(
                 f"{self.path} holds another run: {'; '.join(reason[:160] for reason in reasons[:6])}. "
                 f"{'Add --extend to carry it on. ' * is_longer}Choose another output, or add --overwrite to replace it."

@@ -185,6 +185,7 @@ def _resume(engine: Engine, folder: RunFolder | None, start: Adapter) -> Progres
     on_disk = checkpoints.last_checkpoint(folder.path, start.tensors) if folder else None
     if folder and on_disk and on_disk.progress.step in (own["steps"] for own in folder.record.get(EXTENDED, [])):
         on_disk.progress.evaluations_since_best = 0  # Patience starts anew.
+        on_disk.progress.first_loss = None  # Divergence is judged from what it had learned.
     saved = from_first(engine.group, on_disk and asdict(on_disk.progress))
     progress = Progress.from_record(saved or {})
     if saved:

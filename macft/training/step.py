@@ -8,7 +8,6 @@ import numpy as np
 
 from macft.backends.protocol import Update
 from macft.data.batching.batches import MicroBatch
-from macft.errors import MacftError
 from macft.inference.engine import OutOfMemory
 from macft.notices import notice
 from macft.training.interrupts import Interrupts
@@ -69,7 +68,8 @@ class Steps:
         }
         return record | ({"rank_tokens": tokens} if len(tokens) > 1 else {})
 
-    def check_health(self) -> None:
+    def check_health(self) -> str | None:
+        """Returns what shows that the run has diverged, if its steps do."""
         skipped = self._progress.skipped_in_a_row
         if self._progress.step == _STEPS_BEFORE_ADVICE < self._session.setup.steps:
             for advice in about_answers(self._progress, self._recipe.train):
@@ -77,10 +77,8 @@ class Steps:
         if skipped >= _MOST_SKIPPED_IN_A_ROW or (
             skipped and self._progress.step == self._recipe.train.steps and skipped * 2 > self._progress.step
         ):
-            raise MacftError(
-                f"Training has diverged: the loss or its gradient was not finite in {skipped} steps in a row. "
-                f"No such update was applied or saved. Try a lower train.learning_rate."
-            )
+            return f"the loss or its gradient was not finite in {skipped} steps in a row, and none of those was applied"
+        return None
 
     def _work(self, number: int) -> StepWork:
         session, indices = self._session, self._order.step(number)

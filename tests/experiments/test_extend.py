@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import macft
+from macft.training.progress import Progress
 from tests.support import runs, samples
 from tests.test_compatibility import FIXTURES
 
@@ -112,3 +113,35 @@ def test_a_finished_run_in_format_1_is_extended_or_told_the_way_on(tmp_path, mon
             assert outcome.json["steps"] == 9 and outcome.json["measures"]["loss"]["before"] > 0
         else:
             assert outcome.refused("lora.init=")
+
+
+@pytest.mark.parametrize("changes", [{"data.valid": "none"}, {"train.best_by": "accuracy"}])
+def test_an_extension_that_diverges_never_goes_back_past_the_result(changes, recipe, monkeypatch):
+    changes = changes | {"data.train": samples.labelled(), "train.steps": 12}
+    macft.train(recipe, overrides=changes)
+    adapter = runs.adapter_of(Path("run"))
+    monkeypatch.setattr("macft.training.step.learning_rate", lambda *_: 3.0)
+    monkeypatch.setattr("macft.training.loop.find_divergence", lambda *_: "it was planted")
+    # A classifier can be right more often and yet have a higher loss.
+    monkeypatch.setattr("macft.training.progress.Progress.from_record", with_a_higher_loss)
+    with pytest.raises(macft.MacftError, match="keeps its best checkpoint"):
+        macft.train(recipe, overrides=changes | {"train.steps": 60}, extend=True)
+    assert same(adapter, runs.adapter_of(Path("run")))
+
+
+def with_a_higher_loss(record, read=Progress.from_record):
+    progress = read(record)
+    progress.best_metrics["valid_loss"], progress.sound_step = 9.0, 0
+    return progress
+
+
+def test_the_first_command_names_the_way_to_finish_an_extension(recipe):
+    def stop(line):
+        raise KeyboardInterrupt
+
+    macft.train(recipe)
+    with pytest.raises(KeyboardInterrupt):
+        macft.train(recipe, overrides={"train.steps": 6}, extend=True, callback=stop)
+    with pytest.raises(macft.MacftError, match=r"being extended.*add train\.steps=6"):
+        macft.train(recipe)
+    assert macft.train(recipe, overrides={"train.steps": 6}).steps == 6

@@ -162,6 +162,7 @@ def test_non_finite_steps_are_skipped_and_stop_the_run_if_they_repeat(bad_steps,
     else:
         with pytest.raises(macft.MacftError, match="diverged"):
             train(machine, **settings)
+        assert json.loads((tmp_path / "run" / "run.json").read_text())["result"]["diverged"]
     saved = list((tmp_path / "run").glob("**/adapter_model.safetensors"))
     assert saved and all(np.isfinite(value).all() for path in saved for value in runs.read_tensors(path).values())
 
