@@ -1,6 +1,7 @@
 """Whether a run helped: each measure before and after, and what the user should be warned of."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from macft.errors import MacftError
@@ -23,7 +24,7 @@ class Diverged(MacftError):
 def verdict(progress: Progress, settings: Train, step: int, after: Measures) -> dict[str, Any]:
     """For the checkpoint of `step`, whose measures are `after`."""
     start = progress.evaluations.get(0, {})
-    pairs = {name: (start[name], own) for name, own in after.items() if name in start}
+    pairs = {name: (own, after[name]) for name, own in _with_ties_as_chance(start).items() if name in after}
     measures = {
         name: {
             "before": before.value,
@@ -42,6 +43,14 @@ def verdict(progress: Progress, settings: Train, step: int, after: Measures) -> 
         warnings += about_answers(progress, settings)
     values = {f"valid_{name}": own.value for name, own in start.items()}
     return {"start": values, "measures": measures, "warnings": warnings, "diverged": bool(progress.divergence)}
+
+
+def _with_ties_as_chance(start: Measures) -> Measures:
+    """DPO begins with every pair tied. That counts as an accuracy of 0, which any change at all would beat."""
+    if "reward_margin" not in start or abs(start["reward_margin"].value) > 1e-4:
+        return start
+    tied = start["reward_accuracy"]
+    return start | {"reward_accuracy": replace(tied, value=0.5, replicates=[0.5] * len(tied.replicates))}
 
 
 def about_answers(progress: Progress, settings: Train) -> Iterator[str]:

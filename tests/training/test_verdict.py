@@ -222,3 +222,13 @@ def test_a_small_loss_is_still_told_when_it_is_within_noise():
     start, after = ({"loss": mean_of("loss", values)} for values in (before, before[::-1] + 0.01))
     (warning,) = verdict(Progress(evaluations={0: start}), Train(best_by="loss"), 5, after)["warnings"]
     assert "got worse" in warning and "on 9 rows that is within noise" in warning
+
+
+def test_preferences_at_the_level_of_chance_are_no_gain():
+    def measures(margins):
+        return {"reward_margin": mean_of("reward_margin", margins), "reward_accuracy": mean_of("", 1.0 * (margins > 0))}
+
+    progress, margins = Progress(evaluations={0: measures(np.zeros(100))}), np.linspace(-0.92, 1.08, 100)
+    for shift, change in ((0, "within noise"), (0.6, "better")):
+        found = verdict(progress, Train(best_by="loss"), 5, measures(margins + shift))["measures"]["reward_accuracy"]
+        assert (found["before"], found["change"]) == (0.5, change)
