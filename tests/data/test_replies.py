@@ -72,3 +72,11 @@ def test_text_before_a_call_is_kept_and_a_malformed_call_stays_text(tmp_path):
     for text in (call.replace("1", "one"), call + call[:-20], 'As in {"name": "a", "arguments": {}}'):
         assert replies.read([0], text, TOOLS).content == text and not replies.read([0], text, TOOLS).calls
     assert replies.read([0], call).content == call
+
+
+@pytest.mark.parametrize("name", ["llama3_1", "llama3_2"])
+def test_an_answer_in_json_is_no_call_where_calls_are_bare_json(name, tmp_path):
+    templates.make_tokenizer(text := templates.template_text(name)).save_pretrained(tmp_path)
+    template = ChatTemplate(text, "model", Tokenizer(tmp_path, tiny.make_config("llama")))
+    answer = '{"name": "Ann", "age": 3, "address": {"city": "Rome"}}'
+    assert Replies(template.tokenizer, template).plain([], answer) == answer

@@ -86,7 +86,9 @@ def call_syntax(template: ChatTemplate) -> CallSyntax | None:
     before_name = _common([opening[::-1], joint[1].rstrip()[::-1]])[::-1] if joint else opening
     if re.search(r'\{\s*"$', before_first):
         # A model may put more of its markers between a name and its arguments than its template does.
-        gap = _loose(before_first.rpartition("{")[0]) if _NAME in before_first else "[^{]{0,100}"
+        # Where a call is bare JSON, only its keys tell it from an answer in JSON.
+        is_exact = _NAME in before_first or opening.startswith("{")
+        gap = _loose(before_first.rpartition("{")[0]) if is_exact else "[^{]{0,100}"
         syntax = CallSyntax(lead, opening, before_name, rf"(?![\w.-]){gap}(?=\{{)", None)
     else:
         text = _written(template, dict.fromkeys(_KEYS, "MacftText")).partition(_KEYS[0])[2].partition("MacftText")[0]
