@@ -30,6 +30,9 @@ class CacheRoom:
         slots, capacity = self.shape(rows, longest)
         return (slots + 2) * (capacity * self.token_bytes + self.row_bytes)
 
+    def size_alone(self, length: int) -> int:
+        return self.size(1, length) // 3
+
     def fits(self, rows: int, longest: int) -> bool:
         return rows <= 1 or (
             rows <= self.most_rows and self.size(rows, longest) <= _SHARE_FOR_THE_CACHE * self.spare_bytes
@@ -64,6 +67,6 @@ def with_cache(plan: Plan, rows: int) -> Plan:
         int(plan.work.examples.lengths.max()),
     )
     most = max(count for count in range(1, rows + 1) if room.fits(count, longest))
-    size = room.size(most, longest) if most > 1 else room.size(1, longest) // 3
+    size = room.size(most, longest) if most > 1 else room.size_alone(longest)
     beyond = max(0, size - plan.footprint.activations - plan.footprint.loss)
     return replace(plan, footprint=replace(plan.footprint, activations=plan.footprint.activations + beyond))

@@ -119,6 +119,7 @@ class TextsJob(Job):
     def __init__(self, body: bodies.Texts) -> None:
         super().__init__(body.model)
         self.body, self.texts, self.is_cut = body, list[str](), list[bool]()
+        self.results: list[Any] = []
 
     @property
     def embeds(self) -> bool:

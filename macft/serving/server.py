@@ -1,5 +1,6 @@
 """Starting a server. The model stays in the thread that calls, and HTTP gets a thread of its own."""
 
+import logging
 import os
 import socket
 import threading
@@ -70,5 +71,6 @@ def _answering(app: Guard, listener: socket.socket) -> Iterator[threading.Thread
     try:
         yield thread
     finally:
+        logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)  # It would log each request that is cut short.
         server.should_exit = server.force_exit = True
         thread.join()

@@ -3,10 +3,12 @@
 import queue
 import time
 import traceback
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from itertools import islice
+from dataclasses import replace
+from itertools import chain, islice
 
 from macft.backends import host_memory
 from macft.errors import MacftError
@@ -15,10 +17,12 @@ from macft.inference.generation import Generator
 from macft.inference.model import Model
 from macft.inference.runner import Runner
 from macft.notices import notice, quiet
+from macft.planning.cache_room import CacheRoom
 from macft.serving.bodies import ApiError
 from macft.serving.jobs import GenerationJob, Job, TextsJob
 
 _PASSES_IN_A_TURN = 4  # Changing the adapter costs a part of a pass.
+_TEXTS_IN_A_TURN = 64
 _IDLE_SECONDS, _SECONDS_BETWEEN_TRIMS = 0.2, 2
 
 
@@ -31,6 +35,9 @@ class Worker:
         self._writers = {runner for runner in runners.values() if writes and runner.source.has_lm_head}
         self._generators = {runner: self._generator() for runner in self._writers}
         self._under_way: dict[Runner, list[GenerationJob]] = {runner: [] for runner in self._writers}
+        self._reading: list[TextsJob] = []
+        self._execution, self._backend = engine.execution, weakref.ref(engine.backend)
+        self._most_rows = max((own.room.most_rows for own in self._generators.values()), default=0)
 
     def check_model(self, name: str) -> None:
         """An id is only ever looked up here, so a request cannot name a path."""
@@ -46,6 +53,7 @@ class Worker:
 
     def take_a_turn(self) -> None:
         self._begin(self._arrived())
+        self._read_texts()
         busy = [runner for runner, jobs in self._under_way.items() if jobs]
         for runner in busy:
             self._engine.use(runner.source.adapter)
@@ -57,36 +65,58 @@ class Worker:
         if time.monotonic() - self._trimmed_at > _SECONDS_BETWEEN_TRIMS:
             host_memory.trim()  # Caches of ever other sizes leave holes in the heap.
             self._trimmed_at = time.monotonic()
+        if is_idle := not self._reading and not any(self._under_way.values()):
+            self._recover()
         with suppress(queue.Empty):
-            jobs.append(self._arrivals.get(not any(self._under_way.values()), _IDLE_SECONDS))
+            jobs.append(self._arrivals.get(is_idle, _IDLE_SECONDS))
             jobs += [self._arrivals.get_nowait() for _ in range(self._arrivals.qsize())]
         return jobs
 
     def _begin(self, jobs: list[Job]) -> None:
-        together: dict[tuple[Runner, bool], list[TextsJob]] = defaultdict(list)
         for job in (job for job in jobs if not job.is_abandoned):
             runner = self.runners[job.model]
             with _failing([job], 400), quiet(True):
                 if isinstance(job, TextsJob):
                     job.begin(runner)
-                    together[runner, job.embeds].append(job)
+                    self._reading.append(job)
                 elif runner not in self._writers:
                     raise ApiError(
                         400, f"The model {job.model} does not write. It may classify or embed.", param="model"
                     )
                 elif isinstance(job, GenerationJob):
                     job.begin(runner)
+                    _check_room(job, self._generators[runner].room)
                     for answer in job.answers:
                         self._generators[runner].add(answer)
                     self._under_way[runner].append(job)
+
+    def _read_texts(self) -> None:
+        """A turn's worth, so that a long request holds up no other, and ends when its client leaves."""
+        together: dict[tuple[Runner, bool], list[TextsJob]] = defaultdict(list)
+        jobs, self._reading = [job for job in self._reading if not job.is_abandoned], []
+        for job in jobs:
+            together[self.runners[job.model], job.embeds].append(job)
         for (runner, embeds), group in together.items():
-            group, model = [job for job in group if not job.is_abandoned], Model(runner)
+            share, model = max(1, _TEXTS_IN_A_TURN // len(group)), Model(runner)
             with _failing(group, 500), quiet(True):
                 self._engine.use(runner.source.adapter)
-                texts = [text for job in group for text in job.texts]
-                found = iter((model.embed if embeds else model.predict)(texts))
-                for job in group:
-                    job.publish(list(islice(found, len(job.texts))), is_last=True)
+                parts = [job.texts[len(job.results) :][:share] for job in group]
+                found = iter((model.embed if embeds else model.predict)(list(chain(*parts))))
+                for job, part in zip(group, parts):
+                    job.results += islice(found, len(part))
+                    if len(job.results) < len(job.texts):
+                        self._reading.append(job)
+                    else:
+                        job.publish(job.results, is_last=True)
+
+    def _recover(self) -> None:
+        """While idle. What one request forced, by running short of memory, is not kept for all later ones."""
+        engine = self._engine
+        for generator in self._generators.values():
+            generator.room = replace(generator.room, most_rows=self._most_rows)
+        if engine.execution != self._execution and engine.backend is self._backend():
+            engine.execution = self._execution
+            engine.backend.configure(self._execution)
 
     def _pass(self, runner: Runner) -> None:
         for job in self._under_way[runner]:
@@ -106,6 +136,14 @@ class Worker:
 
     def _generator(self) -> Generator:
         return Generator(self._engine, 1 / len(self._writers))
+
+
+def _check_room(job: GenerationJob, room: CacheRoom) -> None:
+    longest = max(answer.prompt_length for answer in job.answers)
+    if room.size_alone(longest) > room.spare_bytes > room.size_alone(1):
+        raise ApiError(
+            400, f"The input's {longest:,} tokens need more memory than this server has.", "context_length_exceeded"
+        )
 
 
 def _cancel(job: Job) -> None:

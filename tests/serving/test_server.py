@@ -208,8 +208,9 @@ def refusals(server, folder, llama):
     ):
         assert_refused(http.post("chat/completions", content=content), 400)
     for model in (str(folder / "one"), "../one", str(llama)):
-        with pytest.raises(openai.NotFoundError, match="model_not_found"):
+        with pytest.raises(openai.NotFoundError) as raised:
             server.client.chat.completions.create(**CHAT | {"model": model})
+        assert raised.value.code == "model_not_found"
     assert_refused(http.post("completions", json={"model": "one", "prompt": [10**9]}), 400, "tokens")
     assert_refused(http.post("embeddings", json={"model": "one", "input": ["a", " "]}), 400, "empty")
     assert_refused(http.post("embeddings", json={"model": "one", "input": "é " * 2000}), 400, "takes")
@@ -231,7 +232,8 @@ def hosts(server, folder, llama):
 def hanging_up(server, folder, llama):
     long = CHAT | {"max_tokens": 1000, "n": 64, "temperature": 0.1}
     held = [raw_request(server.port, long | {"stream": n % 2 > 0}, 999 * (n > 8)) for n in range(guard.MOST_REQUESTS)]
-    wait_until(lambda: server.http.get("models").status_code == 429)
+    # Each try adds a request, since one of those above may have been turned away while a try held the last place.
+    wait_until(lambda: held.append(raw_request(server.port, long, 999)) or server.http.get("models").status_code == 429)
     assert_refused(server.http.post("chat/completions", json=CHAT), 429)
     for connection in held:
         connection.close()
