@@ -10,7 +10,7 @@ from macft.backends.choice import choose_device
 from macft.convert.export import export_source
 from macft.errors import MacftError, long_names_refused
 from macft.experiments.run import train_recipe
-from macft.experiments.side_by_side import read_run, side_by_side
+from macft.experiments.side_by_side import read_run, runs_among, side_by_side
 from macft.experiments.sweep import run_sweep
 from macft.inference.comparison import with_the_start
 from macft.inference.model import Model
@@ -60,7 +60,7 @@ def sweep(
 @long_names_refused()
 def compare(*runs: PathLike) -> Result:
     """Sets several runs side by side, or one beside the model that it began with. It writes no file."""
-    if not runs:
+    if not (runs := tuple(runs_among([os.fspath(run) for run in runs]))):
         raise MacftError("Name the runs to compare.")
     if len(runs) > 1:
         return Result(side_by_side([read_run(Path(run).expanduser()) for run in runs]))

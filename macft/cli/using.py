@@ -147,10 +147,11 @@ def compare(
     """
     with outcome(as_json) as result:
         from macft.cli import printing
+        from macft.experiments.side_by_side import runs_among
 
         runs = [source, *(word for word in others or [] if "=" not in word or Path(word).is_dir())]
         settings = [word for word in others or [] if word not in runs]
-        if len(runs) > 1:
+        if len(runs := runs_among(runs)) > 1:
             if data or words or plot or base or settings:
                 raise MacftError("Several runs are compared by what they stored. Give only the runs, and --out.")
             result |= _side_by_side(runs, out or Path("compare.html"), overwrite)
@@ -158,7 +159,7 @@ def compare(
             raise MacftError("--out is the page for several runs. For one run's plot, use --plot.")
         else:
             named = [word.strip() for group in words or [] for word in group.split(",") if word.strip()]
-            result |= _beside_its_base(runner_for(source, base, settings), data, named, plot, max_tokens, overwrite)
+            result |= _beside_its_base(runner_for(runs[0], base, settings), data, named, plot, max_tokens, overwrite)
         if not as_json:
             (printing.runs if len(runs) > 1 else printing.comparison)(result)
 

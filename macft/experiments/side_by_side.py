@@ -12,6 +12,7 @@ from macft.recipe import KEYS
 from macft.tasks.measures import LOWER_IS_BETTER, Measure, Measures
 from macft.training.run_folder import read_metrics, validation_metrics
 
+PAGE = "compare.html"
 _SAME_RESULT = ("output", "push", "tensorboard", "train.save_every", "machine.")
 _MACHINE_KEYS_SHOWN = ("machine.backend", "machine.dtype")
 
@@ -46,6 +47,18 @@ class StoredRun:
     @property
     def best_by(self) -> str:
         return "loss" if self.settings["train.best_by"] == "auto" else str(self.settings["train.best_by"])
+
+
+def runs_among(paths: Sequence[str | Path]) -> list[str]:
+    """A sweep's folder stands for its runs. Its page, which `SWEEP/*` names too, is left out."""
+    found = []
+    for given in paths:
+        path = Path(given).expanduser()
+        if (path / PAGE).is_file() and not run_record(path):
+            found += [str(inner) for inner in sorted(path.iterdir()) if run_record(inner)] or [str(given)]
+        elif path.name != PAGE or len(paths) == 1:
+            found.append(str(given))
+    return found
 
 
 def read_run(path: Path) -> StoredRun:

@@ -11,7 +11,7 @@ from macft.backends.choice import launcher_backend
 from macft.checksums import checksum
 from macft.errors import MacftError
 from macft.experiments.run import train_recipe
-from macft.experiments.side_by_side import read_run, side_by_side
+from macft.experiments.side_by_side import PAGE, read_run, side_by_side
 from macft.files import encoded
 from macft.notices import notice, say
 from macft.ownership.records import run_record
@@ -20,7 +20,6 @@ from macft.recipe_files import RecipeLike, load_recipe
 from macft.training.setup import Reuse
 from macft.training.verdict import Diverged
 
-PAGE = "compare.html"
 MOST_RUNS, _LONGEST_NAME = 256, 100
 _COSTLY_TO_CHANGE = ("model", "task", "data.", "lora.init", "quantize")
 

@@ -72,6 +72,8 @@ def test_a_run_that_diverges_does_not_end_the_sweep_and_other_data_is_read_anew(
     result = macft.sweep(recipe, {"train.learning_rate": [2, 0.01], "data.max_length": [3, 99]})
     assert [run["status"] for run in result.runs] == ["diverged", "finished"] * 2
     assert "learning_rate-0.01" in result.best and "not all validated on the same tokens" in result.warnings[-1]
+    for given in (["out"], sorted(Path("out").iterdir())):
+        assert Path(macft.compare(*given).best).samefile(result.best)
 
 
 @pytest.mark.parametrize(
