@@ -5,6 +5,7 @@ import json
 import numbers
 import re
 import runpy
+import sys
 import unicodedata
 from collections import Counter
 from collections.abc import Callable
@@ -142,10 +143,13 @@ def open_scorer(given: str | RowFunction | list[str | RowFunction]) -> Scorer:
         )
     if not (path := Path(file).expanduser()).is_file():
         raise MacftError(f"There is no file {file}, for the scorer {name}.")
+    sys.path.append(folder := str(path.resolve().parent))  # It may import the files beside it.
     try:
         defined = runpy.run_path(str(path), run_name="macft_scorer")
     except (Exception, SystemExit) as error:
         raise MacftError(f"Cannot run {file}: {type(error).__name__}: {first_line(error)}.") from error
+    finally:
+        sys.path.remove(folder)
     if not callable(defined.get(name)):
         raise MacftError(f"{file} has no function {name}.{suggestion(name, defined)}")
     return Scorer(f"{path.name}:{name}", defined[name])

@@ -80,3 +80,10 @@ def test_a_scorer_that_is_not_there_is_refused(name, phrase, tmp_path):
     (tmp_path / "bad.py").write_text("def f(:")
     with pytest.raises(MacftError, match=phrase):
         open_scorer(name)
+
+
+def test_a_function_may_import_the_file_beside_it(tmp_path):
+    (folder := tmp_path / "own").mkdir()
+    (folder / "marks_beside.py").write_text("FULL = 7")
+    (folder / "mine.py").write_text("from marks_beside import FULL\ndef mark(answer, row): return FULL")
+    assert open_scorer(f"{folder}/mine.py:mark")("", None, Row("f", 1, {})) == 7
