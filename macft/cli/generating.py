@@ -61,11 +61,10 @@ def generate(
             notice("--top-p and --top-k change nothing at a temperature of 0. Set --temperature to sample.")
         runner = runner_for(source, base, [word for word in words or [] if SETTING.match(word)])
         runner.require_lm_head()
-        offered = _read_tools(tools) if tools else None
         if data is None:
-            result |= _chat(runner, prompts, sampling, system, offered)
+            result |= _chat(runner, prompts, sampling, system, _read_tools(tools) if tools else None)
         else:
-            result["answers"] = _answer_file(runner, data, sampling, system, offered, out, overwrite, not as_json)
+            result["answers"] = _answer_file(runner, data, sampling, system, tools, out, overwrite, not as_json)
 
 
 def serve(
@@ -116,27 +115,25 @@ def _chat(runner: "Runner", prompts: list[str], sampling: "Sampling", system: st
 
 
 def _answer_file(
-    runner: "Runner", data: str, sampling: "Sampling", system: str | None, tools: Any, out: Path | None,
+    runner: "Runner", data: str, sampling: "Sampling", system: str | None, tools_file: Path | None, out: Path | None,
     overwrite: bool, prints: bool,
 ) -> list[dict[str, Any]]:  # fmt: skip
-    from macft.data.chat.tool_calls import read_tools
-    from macft.data.reading import columns as names
     from macft.inference.prompts import read_prompts
     from macft.inference.result_files import result_file, write_as_they_come
 
-    output = result_file(out, overwrite, runner.inputs(data)) if out else None
+    tools = _read_tools(tools_file) if tools_file else None
+    output = result_file(out, overwrite, [*runner.inputs(data), *filter(None, [tools_file])]) if out else None
     rows = runner.rows(data)
     questions = read_prompts(runner, rows, system, tools)
     answers, described = runner.answers((q.prompt for q in questions if q.prompt), sampling), []
-    has_tools = bool(tools) or any(names.matching(row.fields, names.TOOLS) for row in rows)
+    has_tools = bool(tools) or any(question.tools for question in questions)
 
     def results() -> Iterator[dict[str, Any]]:
-        for question, row in zip(questions, rows):
+        for question in questions:
             found: dict[str, Any] = {"text": "", "finish_reason": "skipped"}
             found |= {"tool_calls": []} if has_tools else {}
             if question.prompt:
-                own = read_tools(row.cell(next(iter(names.matching(row.fields, names.TOOLS)), None)), set())
-                found |= _described(runner, next(answers), own or tools)
+                found |= _described(runner, next(answers), question.tools or tools)
             described.append(found)
             yield found
 

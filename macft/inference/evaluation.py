@@ -99,7 +99,8 @@ def _score(
     else:
         list(results())
     if cut := sum(one.finish_reason == "length" for one in scored):
-        notice(f"{counted(cut, 'answer')} of {len(scored):,} did not end within {max_tokens:,} tokens (--max-tokens).")
+        many = f"{counted(cut, 'answer')} of {len(scored):,}"
+        notice(f"{title}: {many} did not end within {max_tokens:,} tokens (--max-tokens).")
     return mean_of("score", np.array([one.score for one in scored]))
 
 

@@ -1,7 +1,7 @@
 """What `macft.load` returns."""
 
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any, Self
 
@@ -50,6 +50,8 @@ class Model:
         runner.require_lm_head()
         if isinstance(prompts, str | os.PathLike):
             raise MacftError("generate_all takes a list of prompts. For a single one, use generate.")
+        if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):
+            raise MacftError("generate_all takes a list of prompts, and this is a table. Give one of its columns.")
         answers = []
         with said_once():
             for number, prompt in enumerate(prompts, 1):
@@ -118,4 +120,6 @@ class Model:
 
 
 def _sampling(max_tokens: int, temperature: float, seed: int | None, top_p: float, top_k: int, stop: Stop) -> Sampling:
-    return Sampling(max_tokens, temperature, seed, top_p, top_k, (stop,) if isinstance(stop, str) else tuple(stop))
+    return Sampling(
+        max_tokens, temperature, seed, top_p, top_k, (stop,) if isinstance(stop, str) else tuple(stop or ())
+    )

@@ -27,11 +27,12 @@ def read_prompts(runner: Runner, rows: Sequence[Row], system: str | None = None,
     columns = prompt_columns(rows, runner.data_settings(), trained_on)
     questions, skipped, unused = [], dict[str, list[int]](), set[str]()
     for row in rows:
+        own_tools = None
         try:
             if runner.template or system or tools:
                 chat = _chat(runner, row, columns)
                 unused |= chat.unused
-                prompt = _tokens(runner, chat, system, tools)
+                prompt, own_tools = _tokens(runner, chat, system, tools), chat.tools
             elif is_filled(row.cell(columns.prompt)):
                 prompt = runner.text_tokens(row.cell(columns.prompt))
             else:
@@ -46,7 +47,7 @@ def read_prompts(runner: Runner, rows: Sequence[Row], system: str | None = None,
         except MacftError:
             prompt = []
             skipped.setdefault("the prompt fills the model's context", []).append(row.line)
-        questions.append(Question(prompt, row=row))
+        questions.append(Question(prompt, row=row, tools=own_tools))
     if not any(question.prompt for question in questions):
         raise MacftError(f"No row can be answered. For one, {rows[0].place}: {next(iter(skipped))}.")
     for cause, lines in list(skipped.items())[:8]:

@@ -4,6 +4,7 @@ import json
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,8 @@ class Question:
     expected: str | None = None
     """As the model is to write it."""
     row: Row | None = None
+    tools: list[dict[str, Any]] | None = None
+    """The row's own."""
 
 
 def last_answers(

@@ -15,7 +15,7 @@ from macft.inference.generation import Completion, Generator
 from macft.inference.loading import load_engine
 from macft.models.base import open_model
 from macft.recipe import Machine
-from tests.support import oracle, tiny
+from tests.support import oracle, runs, tiny
 from tests.support.generating import generated
 
 KINDS = {"dense": "mistral", "mixture": "qwen3_moe", "hybrid": "qwen3_5_text", "library caches": "glm4_moe_lite"}
@@ -216,3 +216,17 @@ def test_generate_all_gives_what_generate_does(llama, machine):
         model.generate_all(["Hi", "é " * 2000])
     with pytest.raises(macft.MacftError, match="a list of prompts"):
         model.generate_all("Hi")
+
+
+def test_a_table_is_no_list_of_prompts(llama):
+    with pytest.raises(macft.MacftError, match="one of its columns"):
+        macft.load(llama).generate_all({"prompt": ["Hi"]}, stop=None)
+
+
+def test_a_column_of_hardware_named_tools_and_the_tools_file_come_to_no_harm(llama, tmp_path):
+    (tmp_path / "jobs.csv").write_text("prompt,tools\nFix a tap,wrench\nSay hi,\n")
+    (tmp_path / "tools.jsonl").write_text(tools := '[{"name": "tide"}]')
+    words = ["generate", llama, "--data", "jobs.csv", "--max-tokens", 2]
+    assert len(runs.macft_cli(*words, "--json").json["answers"]) == 2
+    assert runs.macft_cli(*words, "--tools", "tools.jsonl", "--out", "tools.jsonl", "--overwrite").status == 2
+    assert (tmp_path / "tools.jsonl").read_text() == tools
