@@ -1,4 +1,4 @@
-# A small chat model learns from rewards to answer in one word, in a few minutes on a CPU.
+# A small chat model learns from rewards to answer briefly and rightly, in a few minutes on a CPU.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 task: grpo
 reward: [f1, exact]  # f1 gives part marks, so there is something to learn from the first step

@@ -19,7 +19,7 @@ from tests.test_compatibility import public_surface
 ROOT = Path(__file__).parent.parent
 WALK_THROUGHS = [
     ROOT / "README.md",
-    *(ROOT / "docs" / f"{name}.md" for name in ("walk-through", "five-jobs", "preferences", "python")),
+    *(ROOT / "docs" / f"{name}.md" for name in ("walk-through", "five-jobs", "preferences", "rewards", "python")),
 ]
 
 
