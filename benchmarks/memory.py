@@ -43,7 +43,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "packed-llama-3.1-70b": ("Llama-3.1-70B", {}),
     "packed-qwen3.5-35b-a3b": ("Qwen3.5-35B-A3B", {}),
 }
-# MODEL/DATA/BITS, where DATA is `chats`, `tools`, or ROWSxTOKENS of plain text, with `c` after it to classify.
+# MODEL/DATA/BITS. DATA is `chats`, `tools`, `pairs` or ROWSxTOKENS of plain text, with `c` after it to classify.
 DEFAULT_CASES = [
     "135m/chats/none",
     "135m/4x512/none/machine.recompute=true,machine.micro_batch_tokens=2048",
@@ -92,6 +92,8 @@ def ensure_model(name: str, configs: Path, models: Path, tokenizer: str = TOKENI
 def data_settings(kind: str, data: Path, folder: Path, model: Path, steps: int) -> dict[str, Any]:
     if kind == "chats":
         return {"data.train": str(data / "alpaca_style" / "instruction-data.json")}
+    if kind == "pairs":
+        return {"data.train": str(data / "dpo_pairs"), "data.max_length": 256, "train.batch_size": 2}
     if kind == "tools":
         return {"data.train": str(data / "openai_tool_calls"), "data.chat_template": "plain-tools"}
     rows, length = map(int, kind.removesuffix("c").split("x"))
