@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from macft.backends.torch.products import KERNEL_BITS, BorrowedProduct, ExpertProduct, Frozen, FrozenProduct
+from macft.backends.torch.products import KERNEL_BITS, BorrowedProduct, ExpertProduct, Frozen, FrozenProduct, product
 from macft.backends.torch.rows import Call, spread
 from macft.models.adapter import dropout_threshold
 
@@ -40,8 +40,8 @@ class Adapted(nn.Module):
 
     @property
     def frozen(self) -> Frozen:
-        tensors = self.weight, self.scales, self.biases, self.row_scales
-        return Frozen(*tensors, self.bits, self.mode, self.weight_dtype, self.uses_kernel)
+        tensors: Any = [self._buffers[name] for name in MATRIX_PARTS]  # A module's attributes are slow to find.
+        return Frozen._make((*tensors, self.bits, self.mode, self.weight_dtype, self.uses_kernel))
 
 
 class AdaptedLinear(Adapted):
@@ -70,6 +70,8 @@ class AdaptedLinear(Adapted):
     def _product(self, x: Tensor) -> Tensor:
         if self.weight.requires_grad:
             return x @ self.weight.to(x.dtype).T
+        if not x.requires_grad:  # In decoding, autograd's wrapper would cost as much as a small product.
+            return product(x, self.frozen, False)
         return (
             BorrowedProduct.apply(x, lambda: self.frozen) if self.is_streamed else FrozenProduct.apply(x, *self.frozen)
         )

@@ -103,7 +103,7 @@ def _(x: Tensor, words: Tensor, scales: Tensor, biases: Tensor, bits: int, *rest
     return x.new_empty((x.shape[0], words.shape[1] * 32 // bits if rest[-1] else len(words)))
 
 
-def _product(x: Tensor, frozen: Frozen, backward: bool) -> Tensor:
+def product(x: Tensor, frozen: Frozen, backward: bool) -> Tensor:
     if frozen.uses_kernel and torch.compiler.is_compiling():
         return _opaque_product(x, frozen.weight, frozen.scales, frozen.biases, frozen.bits, frozen.dtype, backward)
     if x.is_cpu and frozen.scales is not None and frozen.weight.numel() * 32 // frozen.bits > 2 * UNPACKED_AT_ONCE:
@@ -132,11 +132,11 @@ class FrozenProduct(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, *fields: Any) -> Tensor:
         ctx.save_for_backward(*fields[:4])
         ctx.packing = fields[4:]
-        return _product(x, Frozen(*fields), False)
+        return product(x, Frozen(*fields), False)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        return _product(dy, Frozen(*ctx.saved_tensors, *ctx.packing), True), *[None] * 8
+        return product(dy, Frozen(*ctx.saved_tensors, *ctx.packing), True), *[None] * 8
 
 
 class BorrowedProduct(torch.autograd.Function):
@@ -145,11 +145,11 @@ class BorrowedProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, frozen: Callable[[], Frozen]) -> Tensor:
         ctx.frozen = frozen
-        return _product(x, frozen(), False)
+        return product(x, frozen(), False)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return _product(dy, ctx.frozen(), True), None
+        return product(dy, ctx.frozen(), True), None
 
 
 class ExpertProduct(torch.autograd.Function):
@@ -167,4 +167,4 @@ class ExpertProduct(torch.autograd.Function):
 
 def _by_expert(x: Tensor, frozen: Frozen, counts: list[int], backward: bool) -> Tensor:
     parts = enumerate(x.contiguous().split(counts))
-    return torch.cat([_product(rows, frozen.part(expert), backward) for expert, rows in parts if len(rows)])
+    return torch.cat([product(rows, frozen.part(expert), backward) for expert, rows in parts if len(rows)])
