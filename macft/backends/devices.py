@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 from enum import StrEnum
 
+from macft.data.batching.batches import Batcher
 from macft.models.architecture import Architecture
 from macft.models.blocks import Attention
 from macft.models.families import LATENT_HALVES
@@ -73,6 +74,9 @@ class Device:
             return False
         return _ONLY_ON.get(path, self.kind) == self.kind and path not in self.failed
 
+    def batcher(self, architecture: Architecture, shift: int) -> Batcher:
+        return Batcher(architecture, shift, self.takes_varlen(architecture), coarse=self.kind == "gpu")
+
     def takes_varlen(self, architecture: Architecture) -> bool:
         family, sizes = (
             architecture.family,
@@ -88,7 +92,7 @@ class Device:
             return True
         if self.backend == "torch":
             return family.is_encoder and not family.flat
-        needs_mask = family.is_encoder or queries != keys or (attention.window is not None and keys > attention.window)
+        needs_mask = family.is_encoder or (attention.window is not None and keys > attention.window)
         is_unusual = (
             family.has_sinks or family.mlx_halves == LATENT_HALVES or attention.head_size not in _METAL_HEAD_SIZES
         )

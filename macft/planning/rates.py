@@ -16,7 +16,7 @@ from macft.backends.protocol import Backend, Execution, Job
 from macft.backends.self_check.small_model import random_weights
 from macft.backends.self_check.verdict import device_key, prove
 from macft.cache import cache_folder, recall, remember
-from macft.data.batching.batches import Batcher, MicroBatch
+from macft.data.batching.batches import MicroBatch
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.errors import MacftError
 from macft.models.adapter import new_adapter
@@ -80,7 +80,7 @@ def _arithmetic(architecture: Architecture, device: Device, bits: int | None, ex
     pool = random.standard_normal(1 << 16, np.float32)[:-3]
     weights = random_weights(architecture, lambda *shape, spread=1: np.resize(pool * np.float32(spread), shape), bits)
     tokens = 2048 if device.kind != "cpu" else 256 if architecture.hidden_size > _NARROW else 512
-    batcher, many = Batcher(architecture, 1, device.takes_varlen(architecture)), tokens // _SHORT_ROW
+    batcher, many = device.batcher(architecture, 1), tokens // _SHORT_ROW
     # Rows, the tokens that they share, their own tokens, and those that are trained.
     cases = [(1, 0, _SHORT_ROW, 1), (many, 0, _SHORT_ROW, 1), (many, 0, _SHORT_ROW, _SHORT_ROW)]
     cases += [(1, 0, 2 * tokens, 1), (many // 2, tokens, 2 * _SHORT_ROW, 1)]

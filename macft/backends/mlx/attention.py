@@ -72,7 +72,8 @@ class Attend:
         k, v = (buffer[:count, :, seen] for buffer in slots.keys_and_values[binding.layer])
         if self.call.device.holds_scores(self.architecture, self.attention, 1, 1):
             return self._plain(scale, sinks, q, k, v, visible)
-        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=visible)
+        is_level = len(set(slots.lengths)) == 1  # Then every key in view is visible.
+        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=None if is_level else visible)
 
     def _rows(
         self, scale: float, sinks: mx.array | None, q: mx.array, k: mx.array, v: mx.array, real: mx.array | None = None

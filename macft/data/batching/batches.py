@@ -82,6 +82,8 @@ class Batcher:
     """1 where a marked token is predicted from the position before it, and 0 where its own output is wanted."""
     varlen: bool = False
     share: bool = True
+    coarse: bool = False
+    """Round to fewer sizes, for a device that compiles each shape."""
 
     def sequences(self, examples: Examples, index: int) -> list[TokenSequence]:
         long_after = self.architecture.long_after
@@ -118,18 +120,19 @@ class Batcher:
     def arrange(self, examples: Examples, part: Sequence[int]) -> Arrangement:
         packed = pack([sequence for index in part for sequence in self.sequences(examples, index)], self._shares)
         # On a GPU each small shape is worth a CUDA graph of its own, and padding it costs next to nothing.
-        size = round_up(packed.count, 16, 64 if self.varlen else 16)
+        factor = 2 if self.coarse else 1
+        size = round_up(packed.count, 16 // factor, 64 if self.varlen else 16 * factor)
         causal = not self.architecture.family.is_encoder
-        rows = as_padded_rows(packed, size, causal, self.architecture.context) if self.needs_rows else None
+        rows = as_padded_rows(packed, size, causal, self.architecture.context, 16 * factor) if self.needs_rows else None
         layout: Layout
         if rows and not self.architecture.family.flat:
             layout = rows
         elif self.varlen:
             layout = as_varlen(packed, size, 2 if size <= SMALL_BATCH_TOKENS else 16)
         else:
-            layout = as_row_groups(packed, size, causal)
-        picked = packed.picked
-        return Arrangement(packed, size, layout, rows, padded(picked, round_up(len(picked), 16, 8)), len(picked))
+            layout = as_row_groups(packed, size, causal, 16 * factor)
+        count = len(picked := packed.picked)
+        return Arrangement(packed, size, layout, rows, padded(picked, round_up(count, 16 // factor, 8 * factor)), count)
 
     def fill(
         self,

@@ -42,7 +42,7 @@ class Varlen:
 Layout = RowGroups | Varlen
 
 
-def as_row_groups(packed: Packed, size: int, causal: bool) -> RowGroups:
+def as_row_groups(packed: Packed, size: int, causal: bool, width_step: int = 16) -> RowGroups:
     """Rows of like length form a group. A long prefix that all rows share is a group of its own."""
     rows = sorted(packed.places, key=len, reverse=True)
     trunk = min(packed.shared[1:], default=0) // 16 * 16
@@ -50,20 +50,20 @@ def as_row_groups(packed: Packed, size: int, causal: bool) -> RowGroups:
         trunk = 0
     groups = [(0, [rows[0][:trunk]])] if trunk else []
     groups += [(trunk, group) for group in _by_length([row for row in rows if len(row) > trunk], trunk)]
-    return _laid_out(groups, size, causal)
+    return _laid_out(groups, size, causal, width_step)
 
 
-def as_padded_rows(packed: Packed, size: int, causal: bool, context: int) -> RowGroups:
+def as_padded_rows(packed: Packed, size: int, causal: bool, context: int, width_step: int = 16) -> RowGroups:
     """One group of whole rows, for the libraries' own code that mixes positions."""
-    return _laid_out([(0, sorted(packed.places, key=len, reverse=True))], size, causal, context)
+    return _laid_out([(0, sorted(packed.places, key=len, reverse=True))], size, causal, width_step, context)
 
 
 def _laid_out(
-    groups: list[tuple[int, list[np.ndarray]]], size: int, causal: bool, widest: int | None = None
+    groups: list[tuple[int, list[np.ndarray]]], size: int, causal: bool, width_step: int, widest: int | None = None
 ) -> RowGroups:
     made, back, first_slot = [], np.zeros(size, np.int32), 0
     for start, group in groups:
-        width = round_up(len(group[0]) - start, 8, 16)
+        width = round_up(len(group[0]) - start, 8, width_step)
         width = max(len(group[0]), min(width, widest)) if widest else width
         keys = np.zeros((round_up(len(group), 8), start + width), np.int32)
         real = np.zeros(keys.shape, bool)
