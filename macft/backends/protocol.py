@@ -37,6 +37,10 @@ class Execution:
     """Micro-batches go through each block together, up to this many tokens. A larger one goes alone."""
     graphs: bool = False
     """Replay small micro-batches as CUDA graphs."""
+    queues: bool = False
+    """Have MLX queue a whole step, and not wait after each block to get its memory back."""
+    keeps_outputs: bool = False
+    """Hold what the blocks below the lowest adapted one give for each example, for the later epochs."""
     cache_bytes: int = 1 << 28
     """How much freed memory MLX may hold for reuse."""
     trim_above: int | None = None
@@ -77,7 +81,7 @@ class Job:
 
 @dataclass(frozen=True)
 class Crossing:
-    """A block's hidden states, on their way to the next rank."""
+    """A block's hidden states, on their way to the next rank or to the adapted blocks."""
 
     values: np.ndarray
     width: int = 0
@@ -101,8 +105,14 @@ class Update:
 class Backend(Protocol):
     def configure(self, execution: Execution) -> None: ...
 
-    def accumulate(self, batch: MicroBatch, loss_scale: float) -> None:
-        """Adds the batch's gradient, times `loss_scale`. It need not wait for the device."""
+    def accumulate(self, batch: MicroBatch, loss_scale: float, frozen: Crossing | None = None) -> None:
+        """Adds the batch's gradient, times `loss_scale`. It need not wait for the device.
+
+        Given what `frozen_outputs` gives, it leaves those blocks out.
+        """
+
+    def frozen_outputs(self, batch: MicroBatch) -> Crossing:
+        """Of the last block below the lowest adapted one."""
 
     def forward(self, batches: Sequence[MicroBatch], inputs: Sequence[Crossing] | None, goal: Goal) -> list[Any]:
         """A group of micro-batches through this rank's blocks. Returns their tapes, for one of the next three."""

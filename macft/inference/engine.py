@@ -12,7 +12,7 @@ from macft.backends.choice import open_backend
 from macft.backends.devices import Device
 from macft.backends.groups import Alone, Group, gathered
 from macft.backends.placement import place
-from macft.backends.protocol import Execution, Goal, Job
+from macft.backends.protocol import Crossing, Execution, Goal, Job
 from macft.backends.self_check.verdict import prove
 from macft.data.batching.batches import Batcher, MicroBatch
 from macft.data.batching.objectives import Objective
@@ -71,7 +71,7 @@ class Engine:
         self.backend.close()
 
     def batcher(self, shift: int) -> Batcher:
-        return Batcher(self.architecture, shift, self.device.takes_varlen(self.architecture))
+        return self.device.batcher(self.architecture, shift)
 
     def use(self, adapter: Adapter) -> None:
         """Answers with another adapter of the same base from here on."""
@@ -152,15 +152,16 @@ class Engine:
         return share_out(indices, examples.token_counts(indices), self.group.size)
 
     def accumulate(
-        self, examples: Examples, parts: list[list[int]], make: Callable[[list[int]], MicroBatch], loss_scale: float
-    ) -> None:
-        """Adds the gradient of these micro-batches."""
+        self, examples: Examples, parts: list[list[int]], make: Callable[[list[int]], MicroBatch], loss_scale: float,
+        frozen: Callable[[list[int]], Crossing | None] = lambda _: None,
+    ) -> None:  # fmt: skip
+        """Adds the gradient of these micro-batches. `frozen` may have what the frozen blocks give for one."""
         if not self.is_whole:
             groups = self._groups(examples, parts)
             self._pipeline().train([partial(_made, make, group) for group in groups], loss_scale)
             return
         for part in parts:
-            self.backend.accumulate(make(part), loss_scale)
+            self.backend.accumulate(make(part), loss_scale, frozen(part))
             self.watch()
 
     def gradient_norm(self) -> float:

@@ -47,7 +47,7 @@ class Plan:
 
 
 def batcher_for(work: Workload, device: Device) -> Batcher:
-    return Batcher(work.architecture, work.shift, device.takes_varlen(work.architecture))
+    return device.batcher(work.architecture, work.shift)
 
 
 def asked_to_stream(machine: Machine, count: int) -> int:
@@ -84,10 +84,10 @@ def leaner(execution: Execution, plan: Plan) -> Execution | None:
     """The next settings to try when memory runs out after all."""
     tokens, layers = min(execution.micro_batch_tokens, plan.largest_tokens), len(plan.work.own_trained_layers)
     longest = int(plan.work.examples.lengths.sum(axis=1).max())
-    bare = replace(execution, graphs=False, cache_bytes=0)
+    bare = replace(execution, graphs=False, keeps_outputs=False, queues=False, cache_bytes=0)
     halved = replace(bare, micro_batch_tokens=tokens // 2)
     ladder = [
-        (execution.graphs, bare),
+        (execution.graphs or execution.keeps_outputs or execution.queues, bare),
         (plan.may_stream and 0 < execution.stream < len(plan.work.layers), streaming_more(bare, plan.work.layers)),
         (execution.group_tokens > tokens, replace(bare, group_tokens=execution.group_tokens // 2)),
         (tokens // 2 >= max(longest, LEAST_TOKENS), halved),

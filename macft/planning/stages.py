@@ -21,7 +21,7 @@ from macft.recipe import Machine
 def why_not_split(architecture: Architecture, ranks: int) -> str | None:
     if not architecture.family.verified:
         return f"the family {architecture.model_type} is not verified, and its blocks may hand each other anything"
-    most = _last_cut(architecture) + 1
+    most = last_cut(architecture) + 1
     return f"this model can be cut into at most {most} parts, and there are {ranks} ranks" if ranks > most else None
 
 
@@ -34,7 +34,7 @@ def share_layers(work: Workload, device: Device, budgets: list[int]) -> list[ran
     before, cuts = np.cumsum([0, *sizes]), [0]
     for number, share in enumerate(accumulate(budgets[:-1]), 1):
         nearest = int(np.abs(before - (before[-1] + head) * share / sum(budgets)).argmin())
-        cuts.append(min(max(nearest, cuts[-1] + 1), _last_cut(architecture) - (len(budgets) - 1 - number)))
+        cuts.append(min(max(nearest, cuts[-1] + 1), last_cut(architecture) - (len(budgets) - 1 - number)))
     return [range(start, stop) for start, stop in pairwise([*cuts, count])]
 
 
@@ -61,7 +61,7 @@ def plan_stage(work: Workload, device: Device, machine: Machine, group: Group) -
     return plan
 
 
-def _last_cut(architecture: Architecture) -> int:
+def last_cut(architecture: Architecture) -> int:
     """Blocks that share keys stay with the blocks that they take them from."""
     config, count = architecture.config, architecture.num_layers
     own = count - setting(config, "num_kv_shared_layers", default=0)

@@ -11,6 +11,7 @@ from macft.data.batching.batches import MicroBatch
 from macft.inference.engine import OutOfMemory
 from macft.notices import notice
 from macft.training.interrupts import Interrupts
+from macft.training.kept_outputs import KeptOutputs
 from macft.training.rollouts import StepWork, roll_out
 from macft.training.schedule import learning_rate
 from macft.training.session import Session
@@ -26,6 +27,7 @@ class Steps:
         self._engine, self._progress, self._interrupts = session.engine, session.progress, interrupts
         self._scales_loss = self._engine.device.dtype == "float16"
         self._draws_answers = self._recipe.task == "grpo"
+        self._kept = KeptOutputs(session.engine, session.train, self._order, session.setup.dataset.task.shift)
         self._ahead: dict[tuple[int, ...], MicroBatch] = {}
 
     def try_largest(self, part: list[int]) -> None:
@@ -126,7 +128,7 @@ class Steps:
             ready = self._ahead.pop((engine.device.widens, number, len(work.indices), *part), None)
             return ready or self._batch(number, work, part)
 
-        engine.accumulate(work.examples, self._split(work, mine), batch, scale)
+        engine.accumulate(work.examples, self._split(work, mine), batch, scale, self._kept.of)
         # The device is still at work, so the host has time to spare.
         if engine.device.kind in ("cuda", "mps") and not self._draws_answers:
             following = self._work(number + 1)

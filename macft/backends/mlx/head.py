@@ -68,6 +68,7 @@ class Head:
         compiled: Compiled,
         with_grads: bool,
         temperature: float,
+        evaluate: Callable[..., object] = mx.eval,
     ) -> list[list[mx.array]]:
         """For each micro-batch: its targets' log-probabilities and, if asked, their gradients by the hidden states."""
         scaling = LogitScaling.of(self._job.weights.architecture, temperature)
@@ -83,7 +84,7 @@ class Head:
                     shape = len(wanted), len(arrays["weight"]), not first
                     run = compiled.get(shape, losses.with_slice, replace(self._form, scaling=scaling), with_grads)
                     sums[place] = run(arrays, hidden, wanted - first, sums[place])
-                    mx.eval(sums[place])
+                    (mx.eval if self._stream.head_units else evaluate)(sums[place])
         results: list[list[list[mx.array]]] = [[] for _ in hiddens]
         for number, hidden, wanted in chunks:
             if self._job.placed.head_slices:
@@ -93,7 +94,7 @@ class Head:
                     len(wanted), losses.chunk_log_probabilities, replace(self._form, scaling=scaling), with_grads
                 )
                 found = run(self._arrays, hidden, wanted)
-            mx.eval(found)
+            evaluate(found)
             results[number].append(found)
         return [[mx.concatenate(list(parts)) for parts in zip(*found)] for found in results]
 

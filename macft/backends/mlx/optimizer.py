@@ -1,5 +1,7 @@
 """The trained tensors, their gradient and Adam's moments, each as one float32 vector for each block."""
 
+from collections.abc import Callable
+
 import mlx.core as mx
 import numpy as np
 
@@ -21,7 +23,7 @@ class Optimizer:
         """Made on first use, so that a model that only answers holds no gradient."""
         if part not in self._vectors:
             self._vectors[part] = [mx.zeros(size, mx.float32) for size in self._parameters.sizes]
-            mx.eval(self._vectors[part])
+            mx.async_eval(self._vectors[part])
         return self._vectors[part]
 
     def prepare(self) -> None:
@@ -38,7 +40,7 @@ class Optimizer:
         squares = [mx.square(vector).sum() for vector in self.vectors("gradient") if vector.size]
         return float(mx.sqrt(mx.stack(squares).sum())) if squares else 0.0
 
-    def update(self, update: Update) -> None:
+    def update(self, update: Update, evaluate: Callable[..., object] = mx.eval) -> None:
         # mlx.optimizers would leave out the bias correction, and make each number a constant of the compiled graph.
         corrections = [1 - beta**update.number for beta in ADAM_BETAS]
         rate = update.learning_rate
@@ -51,7 +53,8 @@ class Optimizer:
                 found = weights[index], exp_avg[index], exp_avg_sq[index] = self._adamw(
                     weights[index], gradient[index], exp_avg[index], exp_avg_sq[index], *numbers
                 )
-                mx.eval(found)
+                evaluate(found)
+        mx.eval(weights)
         self.clear()
 
     def state(self, part: str, copy: bool = True) -> Tensors:

@@ -41,7 +41,7 @@ class Stepper:
         except BaseException:
             self._limits.close()
             raise
-        self._totals: dict[str, float] = {}
+        self._totals: list[dict[str, mx.array]] = []
         self.configure(Execution())
 
     def configure(self, execution: Execution) -> None:
@@ -50,8 +50,12 @@ class Stepper:
         mx.set_cache_limit(execution.cache_bytes)
         mx.clear_cache()
 
-    def accumulate(self, batch: MicroBatch, loss_scale: float) -> None:
-        self.backward(self.forward([batch], None, "gradient"), None, loss_scale)
+    def accumulate(self, batch: MicroBatch, loss_scale: float, frozen: Crossing | None = None) -> None:
+        self.backward(self.forward([batch], [frozen] if frozen else None, "gradient"), None, loss_scale)
+
+    def frozen_outputs(self, batch: MicroBatch) -> Crossing:
+        with self._on_device():
+            return self.crossings(self._sweep.forward([batch], None, False, self._parameters.first_layer))[0]
 
     def forward(self, batches: Sequence[MicroBatch], inputs: Sequence[Crossing] | None, goal: Goal) -> list[Tape]:
         down_to = self._parameters.first_layer if goal == "gradient" else None
@@ -88,7 +92,9 @@ class Stepper:
             return list(map(to_host, self._sweep.backward(tapes)))
 
     def wait(self) -> dict[str, float]:
-        return dict(self._totals)
+        with self._on_device():
+            mx.eval(self._totals, self._optimizer.vectors("gradient"))
+        return {name: sum(float(own[name]) for own in self._totals) for name in (self._totals or [{}])[0]}
 
     def gradient_norm(self, group: Group) -> float:
         with self._on_device():
@@ -99,13 +105,13 @@ class Stepper:
 
     def update(self, update: Update) -> None:
         with self._on_device():
-            self._optimizer.update(update)
+            self._optimizer.update(update, self._sweep.evaluate)
             self._weights_changed()
         self.discard()
 
     def discard(self) -> None:
         self._optimizer.clear()
-        self._totals = {}
+        self._totals = []
 
     def score(self, batch: MicroBatch) -> np.ndarray:
         return self.results(self.forward([batch], None, "score"), "score")[0]
@@ -208,16 +214,16 @@ class Stepper:
                 self._model.trained.add_row_grads(self._model.architecture.lm_head, of_rows)
             grad = mx.zeros(hidden.shape, mx.float32).at[picked].add(grads * (weights[:, None] * loss_scale))
         grad = grad.astype(hidden.dtype)
-        mx.eval(grad, totals, gradient[-1])
-        self._totals |= {name: self._totals.get(name, 0.0) + float(total) for name, total in totals.items()}
+        self._sweep.evaluate(grad, totals, gradient[-1])
+        self._totals.append(totals)
         return grad
 
     def _log_probabilities(self, tapes: list[Tape], with_grads: bool) -> list[list[mx.array]]:
         hiddens = [tape.hidden[upload(tape.batch.picked)] for tape in tapes]
         targets = [tape.batch.targets for tape in tapes]
-        chunk, compiled = self._sweep.execution.loss_chunk, self._sweep.compiled
+        chunk, compiled, evaluate = self._sweep.execution.loss_chunk, self._sweep.compiled, self._sweep.evaluate
         return self._model.head.log_probabilities(
-            hiddens, targets, chunk, compiled, with_grads, tapes[0].batch.temperature
+            hiddens, targets, chunk, compiled, with_grads, tapes[0].batch.temperature, evaluate
         )
 
     def _hidden(self, batch: MicroBatch, decoding: Decoding | None, goal: Goal) -> mx.array:

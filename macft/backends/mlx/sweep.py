@@ -58,13 +58,19 @@ class Sweep:
 
     def configure(self, execution: Execution) -> None:
         self.execution, self.compiled = execution, Compiled(execution.compile)
+        self.evaluate: Callable[..., Any] = mx.async_eval if execution.queues else mx.eval
         self._stand_ins: dict[int, int] = {}
         self._firsts: dict[Hashable, int] = {}
 
-    def forward(self, batches: Sequence[MicroBatch], inputs: Sequence[Crossing] | None, training: bool) -> list[Tape]:
+    def forward(
+        self, batches: Sequence[MicroBatch], inputs: Sequence[Crossing] | None, training: bool, stop: int | None = None
+    ) -> list[Tape]:
+        """The first rank's `inputs` stand for its frozen blocks. `stop` is a block to end before."""
+        start = self._layers.start or (self._first if inputs else 0)
+        run = partial(self._pass, range(start, stop or self._layers.stop), training)
         contexts = list(map(self._model.context, batches))
         tapes = [Tape(batch, context, self._model.inputs(batch, context)) for batch, context in zip(batches, contexts)]
-        passes = [partial(self._pass, tape, inputs[n] if inputs else None, training) for n, tape in enumerate(tapes)]
+        passes = [partial(run, tape, inputs[n] if inputs else None) for n, tape in enumerate(tapes)]
         in_lockstep(passes, self._model.holding)
         return tapes
 
@@ -80,7 +86,7 @@ class Sweep:
         if self._model.job.placed.is_last:
             (grad,) = mx.vjp(ending, outputs[:1], [grad])[1]
         tape.grads = {(self._layers.stop - 1, 0): grad.astype(outputs[0].dtype)}
-        mx.eval(list(tape.grads.values()))
+        self.evaluate(list(tape.grads.values()))
 
     def backward(self, tapes: list[Tape]) -> list[mx.array]:
         """Returns the gradients by the hidden states that came from the rank before, if it trains any block."""
@@ -92,8 +98,8 @@ class Sweep:
             self._back_to_rows(tape)
         return [tape.grads.pop((self._layers.start - 1, 0)) for tape in tapes if self._layers.start > self._first]
 
-    def _pass(self, tape: Tape, received: Crossing | None, training: bool, wait: Wait) -> None:
-        model, layers, lowest = self._model, self._layers, max(self._first, self._layers.start)
+    def _pass(self, layers: range, training: bool, tape: Tape, received: Crossing | None, wait: Wait) -> None:
+        model, lowest = self._model, max(self._first, layers.start)
         handed: dict[int, tuple[mx.array, Place]] = {}
         if received:
             states = upload(received.values, model.activation_dtype)
@@ -111,7 +117,7 @@ class Sweep:
                 handed[id(given[0])] = given[0], _EMBEDDED
             keeps = training and index >= lowest + self.execution.recompute
             outputs, kept = self._call(_forward, index, description, (True, keeps), given, tape.context)
-            mx.eval(outputs, kept)
+            self.evaluate(outputs, kept)
             tape.last = flatten(outputs)
             result, shared = outputs = unflatten(*tape.last)
             for cache, values in zip(sharing_caches(args, kwargs), shared):
@@ -134,7 +140,7 @@ class Sweep:
         index, kept = entry.index, entry.kept
         if kept is None:
             kept = self._call(_forward, index, entry.description, (False, True), entry.inputs, tape.context)[1]
-            mx.eval(kept)
+            self.evaluate(kept)
         used = tuple(sorted(number for block, number in grads if block == index))
         flags, given = (tuple(entry.sources), used), [grads.pop((index, number)) for number in used]
         found, *of_inputs = self._call(
@@ -144,7 +150,7 @@ class Sweep:
         for place, one in zip(entry.sources.values(), of_inputs):
             grads[place] = grads[place] + one if place in grads else one
         del entry, kept, found, given, of_inputs
-        mx.eval(gradient[index], list(grads.values()))
+        self.evaluate(gradient[index], list(grads.values()))
 
     def _back_to_rows(self, tape: Tape) -> None:
         """Through what the library does before its first block, to the trained rows of the embedding."""

@@ -70,7 +70,7 @@ class Stepper:
         self._is_prepared, self._memory.trim_above = False, execution.trim_above
         self._memory.release()
 
-    def accumulate(self, batch: MicroBatch, loss_scale: float) -> None:
+    def accumulate(self, batch: MicroBatch, loss_scale: float, frozen: Crossing | None = None) -> None:
         if not self._is_whole:
             self.backward(self.forward([batch], None, "gradient"), None, loss_scale)
             return
@@ -80,7 +80,11 @@ class Stepper:
                 if self._sweep.execution.compile:
                     self._try_compiling(batch)
                 self._is_prepared = True
-            self._accumulate(batch, loss_scale)
+            self._accumulate(batch, loss_scale, frozen)
+
+    def frozen_outputs(self, batch: MicroBatch) -> Crossing:
+        with own_state(self._device):
+            return self.crossings(self._tapes.forward([batch], None, False, self._first_layer))[0]
 
     def forward(self, batches: Sequence[MicroBatch], inputs: Sequence[Crossing] | None, goal: Goal) -> list[Tape]:
         down_to = self._first_layer if goal == "gradient" else None
@@ -197,15 +201,16 @@ class Stepper:
         gc.collect()
         self._memory.close()
 
-    def _accumulate(self, batch: MicroBatch, loss_scale: float) -> None:
+    def _accumulate(self, batch: MicroBatch, loss_scale: float, frozen: Crossing | None = None) -> None:
         context = self._model.context(batch)
+        given = frozen and frozen.result(upload(frozen.values, self._device, self._model.activation_dtype))
 
         def loss(hidden: Tensor) -> Tensor:
             return next(self._loss_grads([(batch, hidden.detach())], loss_scale))
 
         is_small = len(batch.tokens) <= SMALL_BATCH_TOKENS and isinstance(context.places, InSequences)
-        if not (self._graphs and is_small and self._graphs.run(context, loss)):
-            hidden = self._sweep.forward(context)
+        if not (self._graphs and is_small and not frozen and self._graphs.run(context, loss)):
+            hidden = self._sweep.forward(context, given)
             self._sweep.backward(hidden, loss(hidden))
 
     def _try_compiling(self, batch: MicroBatch) -> None:

@@ -19,10 +19,14 @@ class Sweep:
         self._model, self._first, self._watch_memory = model, first_layer, watch_memory
         self.execution = Execution()
 
-    def forward(self, context: Context) -> Tensor:
-        """The last hidden states."""
+    def forward(self, context: Context, frozen: Any = None) -> Tensor:
+        """The last hidden states. `frozen` stands for the result of the blocks below the lowest adapted one."""
+
+        def run(index: int, *call: Any) -> Any:
+            return frozen if frozen is not None and index < self._first else self._run(index, *call)
+
         with torch.enable_grad():
-            return self._model.hidden(context, self._run)
+            return self._model.hidden(context, run)
 
     def backward(self, hidden: Tensor, grad: Tensor) -> None:
         """Adds to the gradient of each trained tensor."""

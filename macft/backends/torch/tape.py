@@ -53,9 +53,13 @@ class TapeSweep:
         self._model, self._layers, self._first, self._watch_memory = model, job.placed.layers, first_layer, watch_memory
         self.recompute = 0
 
-    def forward(self, batches: Sequence[MicroBatch], inputs: Sequence[Crossing] | None, training: bool) -> list[Tape]:
+    def forward(
+        self, batches: Sequence[MicroBatch], inputs: Sequence[Crossing] | None, training: bool, stop: int | None = None
+    ) -> list[Tape]:
+        """`stop` is a block to end before."""
         tapes = [Tape(batch, self._model.context(batch)) for batch in batches]
-        passes = [partial(self._pass, tape, inputs[n] if inputs else None, training) for n, tape in enumerate(tapes)]
+        run = partial(self._pass, range(self._layers.start, stop or self._layers.stop), training)
+        passes = [partial(run, tape, inputs[n] if inputs else None) for n, tape in enumerate(tapes)]
         # The passes do not end in the reverse of their order, so none can be left to restore a mode.
         with torch.set_grad_enabled(training), attention.lean_kernels():
             in_lockstep(passes, self._model.holding)
@@ -74,8 +78,8 @@ class TapeSweep:
                     self._back_through_block(tape)
         return [grad for tape in tapes if tape.received is not None and (grad := tape.received.grad) is not None]
 
-    def _pass(self, tape: Tape, received: Crossing | None, training: bool, wait: Wait) -> None:
-        model, layers, lowest = self._model, self._layers, max(self._first, self._layers.start)
+    def _pass(self, layers: range, training: bool, tape: Tape, received: Crossing | None, wait: Wait) -> None:
+        model, lowest = self._model, max(self._first, layers.start)
         if received:
             tape.received = upload(received.values, model.device, model.activation_dtype)
             tape.received.requires_grad_(training and layers.start > self._first)

@@ -1,0 +1,34 @@
+"""Ways to spend the memory that a plan leaves on speed."""
+
+from dataclasses import replace
+
+from macft.backends import host_memory
+from macft.planning.planner import Plan
+from macft.planning.stages import last_cut
+
+
+def with_kept_outputs(plan: Plan) -> Plan:
+    """For a run on one rank that meets its examples again. They are held in the host's memory, in float32."""
+    work, device, execution, architecture = plan.work, plan.device, plan.execution, plan.work.architecture
+    frozen, family = architecture.num_layers - work.trained_layers, architecture.family
+    can_cut = family.verified and family.flat and architecture.streams == 1 and 0 < frozen <= last_cut(architecture)
+    if not can_cut or execution.stream or execution.graphs:
+        return plan
+    size = 4 * architecture.hidden_size * int(work.examples.lengths.sum())
+    room = host_memory.available() if device.kind == "cuda" else device.budget - plan.footprint.total
+    if size > room // 2:
+        return plan
+    execution = replace(execution, keeps_outputs=True, trim_above=execution.trim_above and execution.trim_above + size)
+    footprint = replace(plan.footprint, slack=plan.footprint.slack + size * device.counts_the_process)
+    return replace(plan, execution=execution, footprint=footprint)
+
+
+def with_queued_steps(plan: Plan) -> Plan:
+    """MLX allocates as it queues, and frees only as the work is done. So a queued step may hold its arrays twice."""
+    passing = plan.footprint.activations + plan.footprint.loss
+    has_room = plan.footprint.total + passing <= plan.device.budget
+    if plan.device.kind != "gpu" or not has_room or plan.execution.stream or plan.execution.recompute:
+        return plan
+    footprint = replace(plan.footprint, slack=plan.footprint.slack + passing)
+    cache_bytes = min(plan.execution.cache_bytes, plan.device.budget - footprint.total)
+    return replace(plan, execution=replace(plan.execution, queues=True, cache_bytes=cache_bytes), footprint=footprint)

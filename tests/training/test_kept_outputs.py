@@ -1,0 +1,81 @@
+"""The outputs of the frozen blocks, kept from one epoch for the next."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from macft.planning import spare_room
+from macft.training.kept_outputs import KeptOutputs
+from tests.support import runs, samples
+
+EPOCHS = {"lora__layers": 1, "train__steps": 9, "train__batch_size": 8, "lora__dropout": 0.1}
+
+
+@pytest.fixture
+def computed(monkeypatch):
+    """The examples for which the frozen blocks ran."""
+    found, compute = [], KeptOutputs._compute_with
+    monkeypatch.setattr(KeptOutputs, "_compute_with", lambda own, index: found.append(index) or compute(own, index))
+    return found
+
+
+@pytest.mark.parametrize(
+    ("family", "rows", "dtype"),
+    [
+        ("llama", samples.chats(16), "float32"),
+        ("llama", samples.pairs(16), "float32"),
+        ("llama", samples.labelled()[:16], "float32"),
+        ("qwen3_5_text", samples.chats(16), "float32"),
+        ("llama", samples.chats(16), "bfloat16"),
+    ],
+    ids=["chats", "pairs", "labels", "hybrid", "bfloat16"],
+)
+def test_the_losses_are_the_plain_ones(family, rows, dtype, train, tiny_model, machine, computed, monkeypatch):
+    settings = EPOCHS | {"model": tiny_model(family), "data__train": rows, "data__valid": "none"}
+    kept = runs.losses_of(train(machine | {"dtype": dtype}, **settings))
+    assert len(computed) == 2  # One for each micro-batch of the first epoch.
+    monkeypatch.setattr("macft.training.setup.with_kept_outputs", lambda plan: plan)
+    plain = runs.losses_of(train(machine | {"dtype": dtype}, **settings))
+    assert len(computed) == 2
+    np.testing.assert_allclose(kept, plain, rtol=1e-4 if dtype == "float32" else 0.02)
+
+
+def test_outputs_that_are_one_place_off_are_noticed(train, monkeypatch):
+    def shifted(own, part, of=KeptOutputs.of):
+        found = of(own, part)
+        return replace(found, values=np.roll(found.values, 1, axis=1))
+
+    right = runs.losses_of(train(**EPOCHS))
+    monkeypatch.setattr(KeptOutputs, "of", shifted)
+    assert not np.allclose(runs.losses_of(train(**EPOCHS)), right, rtol=1e-3)
+
+
+def test_a_run_resumed_in_a_later_epoch_is_the_unbroken_one_bit_for_bit(train, machine, computed, tmp_path):
+    def stop(line):
+        if line["step"] == 5:
+            raise KeyboardInterrupt
+
+    machine, settings = machine | {"micro_batch_tokens": 128}, EPOCHS | {"train__save_every": 1}
+    whole = runs.adapter_of(train(machine, **settings))
+    with pytest.raises(KeyboardInterrupt):
+        train(machine, callback=stop, output=tmp_path / "run", **settings)
+    resumed = runs.adapter_of(train(machine, output=tmp_path / "run", **settings))
+    check = np.testing.assert_array_equal if machine["device"] == "cpu" else np.testing.assert_allclose
+    for name, value in whole.items():
+        check(resumed[name], value, **{} if machine["device"] == "cpu" else {"atol": 1e-3})
+    assert computed
+
+
+def test_nothing_is_kept_without_room_or_use(train, computed, monkeypatch):
+    train(**EPOCHS | {"train__steps": 2})
+    train(**EPOCHS | {"lora__layers": "all"})
+    train(**EPOCHS | {"train__steps": 2}, task="grpo", reward="f1", train__group_size=2, train__max_new_tokens=2)
+
+    def with_little_room(plan):
+        tight = replace(plan, device=replace(plan.device, budget=plan.footprint.total + 1000))
+        return replace(spare_room.with_kept_outputs(tight), device=plan.device)
+
+    monkeypatch.setattr("macft.training.setup.with_kept_outputs", with_little_room)
+    train(**EPOCHS)
+    assert not computed
