@@ -63,7 +63,7 @@ LAYOUTS = {
 @pytest.mark.parametrize(
     ("family", "layout", "fused_calls"),
     [
-        ("llama", "long shared prefix", 1),  # The prefix alone: the rows after it have fewer queries than keys.
+        ("llama", "long shared prefix", 2),  # The prefix, and the rows after it.
         ("llama", "unlike lengths", 3),
         ("mistral", "unlike lengths", 0),  # Its window is shorter than any row.
         ("qwen3", "unlike lengths", 0),  # Metal has no lean backward pass for heads of size 32.

@@ -67,7 +67,7 @@ def test_a_gated_model_says_how_to_get_access(monkeypatch, chats):
         ({"task_type": "SEQ_CLS"}, {}, "without its head"),
         ({"base_model_name_or_path": "/gone/for/good"}, {}, "--base"),
         ({}, {"layers.1.mlp.up_proj": "layers.7.mlp.up_proj"}, "matches nothing"),
-        ({}, {"layers.1.mlp.up_proj": "embed_tokens"}, "tied embedding"),
+        ({}, {"layers.1.mlp.up_proj": "embed_tokens"}, "embed_tokens.lora_A.weight, which matches nothing"),
     ],
 )
 def test_adapters_are_loaded_strictly(config, rename, named, tiny_model, tmp_path):
