@@ -40,8 +40,7 @@ class Loop:
                 session.engine.between_batches = interrupts.check
             try:
                 if not self._is_over:
-                    largest, engine = session.plan.largest, session.engine
-                    steps.try_largest(from_first(engine.group, largest) if engine.is_split else largest)
+                    steps.try_largest()
                 if progress.step and session.valid is not None and 0 not in progress.evaluations:
                     progress.evaluations[0] = validate_start(session)
                 self._evaluate_and_save()

@@ -15,9 +15,11 @@ from macft.training.kept_outputs import KeptOutputs
 from macft.training.rollouts import StepWork, roll_out
 from macft.training.schedule import learning_rate
 from macft.training.session import Session
+from macft.training.sharing import from_first
 from macft.training.verdict import about_answers
 
 _MOST_SKIPPED_IN_A_ROW, _STEPS_BEFORE_ADVICE = 4, 10
+_SURE_TO_FIT = 2 / 3  # Of the budget. No measured peak has passed its plan by a tenth.
 _UPDATES_BEFORE_DOUBLING, _HIGHEST_SCALE = 200, 65536.0
 
 
@@ -30,9 +32,12 @@ class Steps:
         self._kept = KeptOutputs(session.engine, session.train, self._order, session.setup.dataset.task.shift)
         self._ahead: dict[tuple[int, ...], MicroBatch] = {}
 
-    def try_largest(self, part: list[int]) -> None:
-        """Runs the micro-batch that needs the most memory, so that a run that cannot fit fails now."""
-        session, number = self._session, self._progress.step + 1
+    def try_largest(self) -> None:
+        """Runs the micro-batch that needs the most memory, so that a run that may not fit fails now."""
+        session, engine, number = self._session, self._engine, self._progress.step + 1
+        if not engine.is_split and session.plan.footprint.total < _SURE_TO_FIT * engine.device.budget:
+            return
+        part = from_first(engine.group, session.plan.largest) if engine.is_split else session.plan.largest
         if self._draws_answers or not set(part) <= set(self._order.step(number)):
             examples = session.plan.work.examples if self._draws_answers else session.train
             work = StepWork(session.setup.dataset.task, examples, part)
