@@ -132,7 +132,8 @@ def shapes_and_padding(setup: Setup) -> tuple[int, int, float]:
     for batch in (batcher.arrange(examples, part) for part in parts[:_MICRO_BATCHES]):
         packed, count = batch.packed, len(batch.picked)
         groups = tuple((*group.queries.shape, group.keys.shape[1]) for group in getattr(batch.layout, "groups", ()))
-        of_blocks.add((batch.size, groups))
+        in_last = batcher.needed(batch)
+        of_blocks |= {(batch.size, groups, None), (batch.size, groups, None if in_last is None else len(in_last))}
         of_head |= {min(chunk, count - start) for start in range(0, count, chunk)}
         pairs = sum(len(packed.places[n]) ** 2 - shared**2 for n, shared in zip(packed.order, packed.shared)) / 2
         needed += token * packed.count + picked * batch.picked_count + pair * pairs

@@ -2,6 +2,7 @@
 
 import csv
 import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -96,4 +97,7 @@ def _operations(setup: Setup, indices: list[int]) -> int:
     queries = sum(block.attention.heads * block.attention.head_size for block in shape.blocks if block.attention)
     in_blocks = shape.active_parameters - shape.parameters + sum(block.parameters for block in shape.blocks)
     head = 4 * shape.vocab_size * shape.hidden_size * arranged.picked_count * shift
-    return 4 * in_blocks * packed.count + 12 * queries * pairs + head
+    last = shape.blocks[-1]
+    in_last = sum(math.prod(size) for path, size in last.linears.items() if path in last.per_position)
+    unneeded = 0 if shape.pooling == "mean" else packed.count - len(set(packed.picked.tolist()))
+    return 4 * (in_blocks * packed.count - in_last * unneeded) + 12 * queries * pairs + head

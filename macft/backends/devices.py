@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from macft.data.batching.batches import Batcher
+from macft.data.batching.packing import LEAST_SHARE
 from macft.models.architecture import Architecture
 from macft.models.blocks import Attention
 from macft.models.families import LATENT_HALVES
@@ -52,6 +53,9 @@ class Device:
     failed: frozenset[FastPath] = frozenset()
     passed_over: tuple[str, ...] = ()
     """Why the cards before this one were not taken."""
+    unpacks_from: int | None = None
+    """With so many tokens or more, MLX unpacks a quantized matrix before it multiplies."""
+    least_share: float = LEAST_SHARE
 
     @property
     def kind(self) -> str:
@@ -75,7 +79,11 @@ class Device:
         return _ONLY_ON.get(path, self.kind) == self.kind and path not in self.failed
 
     def batcher(self, architecture: Architecture, shift: int) -> Batcher:
-        return Batcher(architecture, shift, self.takes_varlen(architecture), coarse=self.kind == "gpu")
+        varlen, coarse = self.takes_varlen(architecture), self.kind == "gpu"
+        return Batcher(architecture, shift, varlen, coarse=coarse, least_share=self.least_share)
+
+    def multiplies_packed(self, tokens: int) -> bool:
+        return self.uses(FastPath.QUANTIZED_MATMUL) and (self.unpacks_from is None or tokens < self.unpacks_from)
 
     def takes_varlen(self, architecture: Architecture) -> bool:
         family, sizes = (

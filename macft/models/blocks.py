@@ -15,6 +15,10 @@ FLOAT32_TENSORS = ("A_log", "dt_bias", "e_score_correction_bias", "expert_bias")
 # Routers and their like choose, so rounding or tuning them changes much. Some are also read as bare matrices.
 _NOT_LINEAR = re.compile(r"(^|\.)(gate|router|shared_expert_gate|altup|dt_proj|indexer)\.|norm")
 
+_PER_POSITION = re.compile(
+    r"(mlp|feed_forward|block_sparse_moe|shared_mlp|experts|ffn|intermediate|output)\.|"
+    r"(self_attn|attention|attn|mixer)\.((q|o|out|c|up|down)_proj|(q|out)_lin|Wo|dense|self\.query|output\.dense)$"
+)
 _NORM_AFTER = re.compile(r"post_feedforward|output[._]layer_?norm", re.IGNORECASE)
 
 
@@ -110,6 +114,11 @@ class Block:
     def reads_last_output(self) -> bool:
         """Whether the backward pass needs the last linear layer's output. It does not if that is merely added on."""
         return bool(self.experts) or any(_NORM_AFTER.search(name) for name in self.weights)
+
+    @cached_property
+    def per_position(self) -> frozenset[str]:
+        """The matrices whose results reach no other position within the block. Any that is unknown counts as not."""
+        return frozenset(filter(_PER_POSITION.match, self.matrices))
 
     @cached_property
     def mixes_rows(self) -> bool:

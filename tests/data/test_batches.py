@@ -1,10 +1,12 @@
 """Seeded properties of order, splitting, sharing and the layouts of attention."""
 
+from itertools import combinations, pairwise
+
 import numpy as np
 import pytest
 
 from macft.data.batching.batches import Batcher, _prefix_keys
-from macft.data.batching.order import Order, share_out
+from macft.data.batching.order import Order, cheapest_cuts, share_out
 from macft.data.batching.packing import round_up
 from macft.data.examples import ExampleBuilder, Tokens
 from macft.models.adapter import dropout_keys, dropout_threshold
@@ -58,6 +60,35 @@ def test_a_split_keeps_every_example_and_respects_the_cap(seed, llama):
     parts = batcher.split(examples, range(len(examples)), cap)
     assert sorted(index for part in parts for index in part) == list(range(len(examples)))
     assert all(len(part) == 1 or batcher.arrange(examples, part).packed.count <= cap * 1.021 for part in parts)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_no_other_cuts_are_cheaper(seed):
+    random = np.random.default_rng(seed)
+    costs = random.integers(1, 50, count := int(random.integers(1, 9)))
+    reach = np.minimum(count, np.arange(count) + random.integers(1, 4, count))
+    every = ([0, *cuts, count] for size in range(count) for cuts in combinations(range(1, count), size))
+    allowed = [edges for edges in every if all(stop <= reach[start] for start, stop in pairwise(edges))]
+    edges = [0, *(span.stop for span in cheapest_cuts(costs, reach.__getitem__))]
+    assert edges in allowed and costs[edges[:-1]].sum() == min(costs[own[:-1]].sum() for own in allowed)
+
+
+def test_rows_with_one_prompt_stay_together_where_they_fit(llama):
+    builder = ExampleBuilder()
+    for row in range(12):
+        builder.add(row, Tokens([3 + row // 4] * 100 + [10 + row] * 21, bytearray(100) + b"\1" * 21))
+    parts = Batcher(read_architecture(llama), 1).split(builder.build(), range(12), 310)
+    assert parts == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
+
+
+@pytest.mark.parametrize("coarse", [False, True])
+@pytest.mark.parametrize("seed", range(10))
+def test_the_last_block_finishes_each_picked_token_once(seed, coarse, llama):
+    examples, batcher = branching_examples(seed), Batcher(read_architecture(llama), 1, coarse=coarse)
+    examples.trained[:] &= np.random.default_rng(seed).random(len(examples.trained)) < 0.02 * seed
+    examples.trained[[examples.spans(index)[0].stop - 1 for index in range(len(examples))]] = True
+    needed = batcher.needed(arranged := batcher.arrange(examples, range(len(examples)))).tolist()
+    assert set(arranged.picked.tolist()) <= set(needed) and len(set(needed)) == len(needed) < arranged.size
 
 
 @pytest.mark.parametrize(("count", "batch_size", "ranks"), [(1, 8, 2), (10, 3, 2), (64, 8, 3), (17, 16, 4)])

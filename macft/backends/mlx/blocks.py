@@ -81,6 +81,8 @@ class MlxBlock:
         self._block = architecture.blocks[index]
         self._prefix = architecture.mlx_layout.mlx_module(self._block.prefix)
         self.layers = {path: self._adapted(path) for path in self._block.matrices}
+        for path in self._block.per_position:
+            self.layers[path].is_per_position = True
         for holder, key in self._unread_layers():
             del holder[key]
         self._plain = own_slots(module, self._prefix)
@@ -240,7 +242,8 @@ class MlxBlock:
             for name, child in self.module.children().items():
                 if isinstance(child, nn.Module) and any(isinstance(part, nn.Conv1d) for part in child.values()):
                     self.module[name] = OnRows(child, self._call)
-            return
+            if self._block is not self._architecture.blocks[-1]:
+                return
         for name, module in self.module.named_modules():
             if any(isinstance(part, ExpertLinear) for part in module.values()) and (slot := slot_at(self.module, name)):
                 slot[0][slot[1]] = DistinctExperts(module, self._call)

@@ -46,6 +46,13 @@ class Binding:
     shared: Arrays = field(default_factory=dict)
     """Outputs of the layers that mlx-lm holds as two."""
 
+    def only_where_needed(self, compute: Callable[..., mx.array], *inputs: Any) -> mx.array:
+        """Of arrays over the distinct tokens. In the last block, tokens whose states are not needed get zeros."""
+        if (needed := self.context.get("needed")) is None:
+            return compute(*inputs)
+        y = compute(*(None if values is None else values[needed] for values in inputs))
+        return mx.zeros((len(inputs[0]), *y.shape[1:]), y.dtype).at[needed].add(y)
+
     @contextmanager
     def seeing(self, rows: Rows | None) -> Iterator[None]:
         before, self.rows = self.rows, rows

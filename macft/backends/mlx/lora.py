@@ -1,6 +1,7 @@
 """Frozen linear layers and experts, dense or quantized, with an optional LoRA update."""
 
 from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -18,6 +19,7 @@ class Adapted(nn.Module):
         self.path, self.call = path, call
         self.adapted, self.outputs = adapted_as or (path, slice(None))
         self.packing: Packing | None = None
+        self.is_per_position = False
 
     @property
     def whole(self) -> dict[str, mx.array]:
@@ -55,19 +57,20 @@ class AdaptedLinear(Adapted):
     def __call__(self, x: mx.array) -> mx.array:
         if self.call.shared.is_running:
             return self.call.shared_product(self, lambda rows: self._project(rows, None), x)
-        binding = self.call.binding
+        binding, keys = self.call.binding, self.call.binding.context.get("token_keys")
+        of_tokens = partial(binding.only_where_needed, self._project) if self.is_per_position else self._project
         # A layer's second use in a block is for something other than tokens, such as DeBERTa's relative positions.
         if self.path in binding.outputs or (binding.rows and not binding.rows.holds(x)):
             y = self._project(x.reshape(-1, x.shape[-1]), None)
         elif binding.rows:
-            y = binding.rows.spread(self._project(binding.rows.distinct(x), binding.context.get("token_keys")))
+            y = binding.rows.spread(of_tokens(binding.rows.distinct(x), keys))
         else:
-            y = self._project(x.reshape(-1, x.shape[-1]), binding.context.get("token_keys"))
+            y = of_tokens(x.reshape(-1, x.shape[-1]), keys)
         return y.reshape(*x.shape[:-1], -1)
 
     def _project(self, x: mx.array, keys: mx.array | None) -> mx.array:
         frozen, scale, dropout = dict(self), self.call.binding.scales.get(self.adapted, 0.0), self.call.dropout
-        fused = self.call.device.uses(FastPath.QUANTIZED_MATMUL)
+        fused = self.call.device.multiplies_packed(len(x))
 
         binding, whole = self.call.binding, list(self.whole)
         magnitude = binding.trained.get(f"{self.path}.{MAGNITUDE}") if self.path in binding.scales else None

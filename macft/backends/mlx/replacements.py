@@ -138,7 +138,7 @@ class OnRows(nn.Module):
 
 
 class DistinctExperts(nn.Module):
-    """A mixture's experts, in a block that sees padded rows."""
+    """A mixture's experts, in the last block or one that sees padded rows."""
 
     def __init__(self, experts: nn.Module, call: Call) -> None:
         super().__init__()
@@ -147,10 +147,12 @@ class DistinctExperts(nn.Module):
     def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
         if self.call.shared.is_running:
             return self.call.shared_product(self, self.experts, x, indices)
-        rows = self.call.binding.rows
-        if not rows or not rows.holds(x):
+        binding, rows, indices = self.call.binding, self.call.binding.rows, mx.stop_gradient(indices)
+        if not rows:
+            return binding.only_where_needed(self.experts, x, indices)
+        if not rows.holds(x):
             return self.experts(x, indices)
-        y = self.experts(rows.distinct(x), rows.distinct(mx.stop_gradient(indices)))
+        y = binding.only_where_needed(self.experts, rows.distinct(x), rows.distinct(indices))
         return rows.spread(y).reshape(*indices.shape, -1)
 
 

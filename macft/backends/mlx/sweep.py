@@ -116,7 +116,7 @@ class Sweep:
             if not index and model.trained.adapter.tokens:
                 handed[id(given[0])] = given[0], _EMBEDDED
             keeps = training and index >= lowest + self.execution.recompute
-            outputs, kept = self._call(_forward, index, description, (True, keeps), given, tape.context)
+            outputs, kept = self._call(_forward, index, description, (True, keeps), given, self._context(tape, index))
             self.evaluate(outputs, kept)
             tape.last = flatten(outputs)
             result, shared = outputs = unflatten(*tape.last)
@@ -137,15 +137,13 @@ class Sweep:
 
     def _back_through_block(self, tape: Tape) -> None:
         gradient, entry, grads = self._optimizer.vectors("gradient"), tape.entries.pop(), tape.grads
-        index, kept = entry.index, entry.kept
+        index, kept, context = entry.index, entry.kept, self._context(tape, entry.index)
         if kept is None:
-            kept = self._call(_forward, index, entry.description, (False, True), entry.inputs, tape.context)[1]
+            kept = self._call(_forward, index, entry.description, (False, True), entry.inputs, context)[1]
             self.evaluate(kept)
         used = tuple(sorted(number for block, number in grads if block == index))
         flags, given = (tuple(entry.sources), used), [grads.pop((index, number)) for number in used]
-        found, *of_inputs = self._call(
-            _backward, index, entry.description, flags, entry.inputs, tape.context, kept, given
-        )
+        found, *of_inputs = self._call(_backward, index, entry.description, flags, entry.inputs, context, kept, given)
         gradient[index] = gradient[index] + found
         for place, one in zip(entry.sources.values(), of_inputs):
             grads[place] = grads[place] + one if place in grads else one
@@ -168,6 +166,10 @@ class Sweep:
         table = model.architecture.embedding
         (grad,) = mx.vjp(embedded, [model.trained.token_rows(table)], [tape.grads.pop(_EMBEDDED)])[1]
         model.trained.add_row_grads(table, grad)
+
+    def _context(self, tape: Tape, index: int) -> Context:
+        is_last, needed = index == self._model.architecture.num_layers - 1, tape.batch.needed
+        return tape.context | {"needed": upload(needed)} if is_last and needed is not None else tape.context
 
     def _call(self, function: Any, index: int, description: Hashable, flags: Hashable, *arrays: Any) -> Any:
         model, vector = self._model, self._optimizer.vectors("weights")[index]

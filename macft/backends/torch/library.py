@@ -61,6 +61,7 @@ def adapt(module: nn.Module, block: Block, job: Job, call: Call) -> None:
     """Puts macft's linear layers and experts into a block."""
     architecture, dtype = job.weights.architecture, getattr(torch, job.device.dtype)
     modules: dict[str, Any] = dict(module.named_modules())
+    is_last = block is architecture.blocks[-1]
     for path in block.linears:
         kind = type(modules.get(path)).__name__
         if kind not in ("Linear", "Conv1D"):
@@ -68,6 +69,7 @@ def adapt(module: nn.Module, block: Block, job: Job, call: Call) -> None:
         shape = modules[path].weight.shape
         job.weights.require_shape(f"{block.prefix}.{path}.weight", shape if kind == "Linear" else shape[::-1])
         module.set_submodule(path, linear := AdaptedLinear(call, dtype))
+        linear.is_final = is_last and path in block.per_position
         if job.dropout and (name := f"{block.prefix}.{path}") in job.adapter.scales:
             linear.feature_keys = from_host(dropout_keys(name, block.linears[path][1])).to(job.device.name)
     for parent in dict.fromkeys(path.rpartition(".")[0] for path in block.experts):
@@ -75,6 +77,7 @@ def adapt(module: nn.Module, block: Block, job: Job, call: Call) -> None:
         if not hasattr(original, "has_gate") or getattr(original, "has_post_expert_norm", False):
             raise refusal(architecture, "torch", "its experts do not follow transformers' interface for them")
         module.set_submodule(parent, experts := AdaptedExperts(original, call))
+        experts.is_final = is_last
         shape = original.down_proj.mT.shape if original.is_transposed else original.down_proj.shape
         for name in ("down_proj", "up_proj", "gate_proj")[: 2 + original.has_gate]:
             wanted = shape if name == "down_proj" else (shape[0], shape[2], shape[1])

@@ -45,6 +45,9 @@ class Adapted(nn.Module):
 
 
 class AdaptedLinear(Adapted):
+    is_final = False
+    """Whether its result for a token matters only if that token's last hidden state does."""
+
     def forward(self, x: Tensor) -> Tensor:
         return self.call.tokenwise(self, self._project, x)
 
@@ -104,6 +107,7 @@ class AdaptedExperts(nn.Module):
     gate_proj: ExpertLinear
     up_proj: ExpertLinear
     down_proj: ExpertLinear
+    is_final = False
 
     def __init__(self, original: Any, call: Call) -> None:
         super().__init__()

@@ -48,6 +48,7 @@ class Context:
     adapter_off: bool = False
     trained_rows: tuple[Tensor, ...] = ()
     """Their places in the first table, and in the adapter."""
+    needed: Tensor | None = None
 
     @property
     def tensors(self) -> list[Tensor]:
@@ -143,7 +144,7 @@ class TorchModel:
     def turn_to(self, context: Context, runner: BlockRunner | None = None) -> None:
         """Makes it the micro-batch that the layers see."""
         self.context_in_use, self.runner, self.call.token_keys = context, runner or self._plainly, context.token_keys
-        self.call.adapter_off = context.adapter_off
+        self.call.adapter_off, self.call.needed = context.adapter_off, context.needed
 
     def context(self, batch: MicroBatch, decoding: Decoding | None = None) -> Context:
         def moved(values: np.ndarray | None) -> Any:
@@ -171,6 +172,7 @@ class TorchModel:
             AfterCaches(decoding, positions) if decoding else None,
             batch.adapter_off,
             tuple(map(moved, matches(batch.table_tokens, tokens))) if (tokens := self.trained.adapter.tokens) else (),
+            None if batch.needed is None else moved(batch.needed.astype(np.int64)),
         )
 
     def hidden(self, context: Context, runner: BlockRunner | None = None, through: Any = None) -> Tensor:

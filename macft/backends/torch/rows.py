@@ -52,22 +52,31 @@ class Call:
     need_experts: Callable[[list[int]], None] = lambda _: None
     """Has a streamed block's experts read, where they are read only as they are chosen."""
     token_keys: Tensor | None = None
+    needed: Tensor | None = None
     adapter_off: bool = False
     rows: Rows | None = None
     """Set while the code that runs sees padded rows."""
     seen: set[int] = field(default_factory=set)
     shared: SharedProducts = field(default_factory=lambda: SharedProducts(torch.cat))
 
-    def tokenwise(self, module: object, compute: Callable[..., Tensor], x: Tensor, *more: Tensor) -> Tensor:
+    def tokenwise(self, module: Any, compute: Callable[..., Tensor], x: Tensor, *more: Tensor) -> Tensor:
         """`compute(dropout keys, x, ...)` for each distinct token once."""
         rows = self.rows
         if self.shared.is_running:
             inputs = (values.reshape(-1, values.shape[-1]) for values in (x, *more))
             return self.shared.product(module, partial(compute, None), *inputs).view(*x.shape[:-1], -1)
+        of_tokens = partial(_only_at, self.needed, compute) if module.is_final and self.needed is not None else compute
         if rows is None:
-            return compute(self.token_keys, x.flatten(0, -2), *more).view(*x.shape[:-1], -1)
+            return of_tokens(self.token_keys, x.flatten(0, -2), *more).view(*x.shape[:-1], -1)
         # A layer's second use in a block is for something other than tokens, such as DeBERTa's relative positions.
         if id(module) in self.seen or not rows.holds(x):
             return compute(None, x.reshape(-1, x.shape[-1]), *more).view(*x.shape[:-1], -1)
         self.seen.add(id(module))
-        return spread(compute(self.token_keys, *map(rows.distinct, (x, *more))), rows.places).view(*x.shape[:-1], -1)
+        y = of_tokens(self.token_keys, *map(rows.distinct, (x, *more)))
+        return spread(y, rows.places).view(*x.shape[:-1], -1)
+
+
+def _only_at(places: Tensor, compute: Callable[..., Tensor], keys: Tensor | None, *inputs: Tensor) -> Tensor:
+    """The other tokens get zeros."""
+    y = compute(None if keys is None else keys[places], *(values.index_select(0, places) for values in inputs))
+    return y.new_zeros((len(inputs[0]), y.shape[1])).index_copy_(0, places, y)

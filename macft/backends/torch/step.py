@@ -202,7 +202,10 @@ class Stepper:
         self._memory.close()
 
     def _accumulate(self, batch: MicroBatch, loss_scale: float, frozen: Crossing | None = None) -> None:
-        context = self._model.context(batch)
+        # A last block unlike the others would be compiled, and recorded, once more.
+        context = self._model.context(
+            replace(batch, needed=None) if self._graphs or self._sweep.execution.compile else batch
+        )
         given = frozen and frozen.result(upload(frozen.values, self._device, self._model.activation_dtype))
 
         def loss(hidden: Tensor) -> Tensor:

@@ -9,14 +9,17 @@ import numpy as np
 
 from macft.data.batching.layouts import Layout, RowGroups, as_padded_rows, as_row_groups, as_varlen
 from macft.data.batching.objectives import Objective, TokenLoss, padded
-from macft.data.batching.packing import Packed, TokenSequence, pack, round_up
+from macft.data.batching.order import cheapest_cuts
+from macft.data.batching.packing import LEAST_SHARE, Packed, TokenSequence, pack, round_up
 from macft.data.examples import Examples
 from macft.models.architecture import Architecture
 from macft.models.embeddings import Embeddings
 
 # Attention still sees every sequence whole, so sharing may not stretch a micro-batch without end.
 _SLOTS_PER_DISTINCT_TOKEN, _SLOTS_IN_ROWS = 4, 2
+_TOKENS_FOR_A_PASS = 64  # What one more micro-batch costs, whatever is in it.
 SMALL_BATCH_TOKENS = 2048
+_MOST_NEEDED = 0.75  # Past this share of the tokens, picking them out costs about what it saves.
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,8 @@ class MicroBatch:
     owners: np.ndarray | None = None
     """For a classifier that reads the mean: each token's sequence, counted from 1, and 0 for padding."""
     adapter_off: bool = False
+    needed: np.ndarray | None = None
+    """Distinct flat places, the picked ones among them. The last block may leave the others unfinished."""
 
     @property
     def targets(self) -> np.ndarray:
@@ -65,16 +70,6 @@ class MicroBatch:
         return self.objective.temperature if isinstance(self.objective, TokenLoss) else 1.0
 
 
-class _Lengths(NamedTuple):
-    rows: int = 0
-    total: int = 0
-    longest: int = 0
-
-    def plus(self, sequences: list[TokenSequence]) -> "_Lengths":
-        added = [len(sequence.tokens) for sequence in sequences]
-        return _Lengths(self.rows + len(added), self.total + sum(added), max(self.longest, *added))
-
-
 @dataclass(frozen=True)
 class Batcher:
     architecture: Architecture
@@ -84,6 +79,7 @@ class Batcher:
     share: bool = True
     coarse: bool = False
     """Round to fewer sizes, for a device that compiles each shape."""
+    least_share: float = LEAST_SHARE
 
     def sequences(self, examples: Examples, index: int) -> list[TokenSequence]:
         long_after = self.architecture.long_after
@@ -97,28 +93,31 @@ class Batcher:
     def split(self, examples: Examples, indices: Sequence[int], cap: int) -> list[list[int]]:
         """Groups examples that share the most, up to `cap` distinct tokens. A longer example goes alone."""
         sequences = {index: sorted(self.sequences(examples, index), key=lambda s: s.sort_key) for index in indices}
-        parts: list[list[int]] = []
-        previous: TokenSequence | None = None
-        distinct, lengths = 0, _Lengths()
-        for index in sorted(indices, key=lambda index: sequences[index][0].sort_key):
-            distinct, lengths = distinct + self._added(sequences[index], previous), lengths.plus(sequences[index])
+        order = sorted(indices, key=lambda index: sequences[index][0].sort_key)
+        rows = [sequences[index] for index in order]
+        alone = np.array([self._added(own, None) for own in rows], int)
+        added = np.array([self._added(own, rows[at - 1][-1] if at else None) for at, own in enumerate(rows)], int)
+        lengths = np.array([[len(s.tokens) for s in own] for own in rows], int).reshape(len(rows), examples.width)
+        distinct, slots = np.cumsum(added), np.cumsum(lengths.sum(axis=1))
+
+        def reach(start: int) -> int:
+            stop = int(np.searchsorted(distinct, cap + distinct[start] - alone[start], "right"))
             if self.needs_rows:
-                is_stretched = lengths.rows * lengths.longest > _SLOTS_IN_ROWS * cap
+                widths = np.maximum.accumulate(lengths[start:stop].max(axis=1))
+                fits = widths * np.arange(1, len(widths) + 1) * examples.width <= _SLOTS_IN_ROWS * cap
             else:
-                is_stretched = lengths.total > _SLOTS_PER_DISTINCT_TOKEN * cap
-            if not parts or distinct > cap or is_stretched:
-                parts.append([])
-                distinct, lengths = self._added(sequences[index], None), _Lengths().plus(sequences[index])
-            parts[-1].append(index)
-            previous = sequences[index][-1]
-        return parts
+                fits = slots[start:stop] - slots[start] + lengths[start].sum() <= _SLOTS_PER_DISTINCT_TOKEN * cap
+            return start + max(1, int(fits.sum()))
+
+        return [order[span] for span in cheapest_cuts(alone - added + _TOKENS_FOR_A_PASS, reach)]
 
     @cached_property
     def needs_rows(self) -> bool:
         return not self.architecture.family.flat or any(block.mixes_rows for block in self.architecture.blocks)
 
     def arrange(self, examples: Examples, part: Sequence[int]) -> Arrangement:
-        packed = pack([sequence for index in part for sequence in self.sequences(examples, index)], self._shares)
+        sequences = [sequence for index in part for sequence in self.sequences(examples, index)]
+        packed = pack(sequences, self._shares, self.least_share)
         # On a GPU each small shape is worth a CUDA graph of its own, and padding it costs next to nothing.
         factor = 2 if self.coarse else 1
         size = round_up(packed.count, 16 // factor, 64 if self.varlen else 16 * factor)
@@ -155,8 +154,18 @@ class Batcher:
             )
         return MicroBatch(
             *embeddings(tokens), positions.astype(np.int32), long, arranged.layout, arranged.rows, arranged.picked,
-            objective, keys, owners,
+            objective, keys, owners, needed=self.needed(arranged),
         )  # fmt: skip
+
+    def needed(self, arranged: Arrangement) -> np.ndarray | None:
+        if self.architecture.pooling == "mean" or not self.architecture.family.verified:
+            return None
+        size, is_picked = arranged.size, np.zeros(arranged.size, bool)
+        is_picked[arranged.picked] = True  # With the place that pads them.
+        count = int(is_picked.sum())
+        sizes = (size // 8, size // 2) if self.coarse else (round_up(count, 8, 8),)
+        length = next((length for length in sizes if count <= length <= _MOST_NEEDED * size), None)
+        return np.sort(np.argsort(~is_picked, kind="stable")[:length]).astype(np.int32) if length else None
 
     @property
     def _shares(self) -> bool:

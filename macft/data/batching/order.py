@@ -1,6 +1,6 @@
 """Which examples make up each optimizer step, and each rank's part of them. It depends on the seed alone."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -45,3 +45,19 @@ def in_groups(parts: Sequence[list[int]], tokens: Sequence[int], cap: int) -> li
             held = count
         groups[-1].append(part)
     return groups
+
+
+def cheapest_cuts(costs: np.ndarray, reach: Callable[[int], int]) -> list[slice]:
+    """Cuts a list into spans. One that begins at `start` costs `costs[start]`, and may end up to `reach(start)`."""
+    count = len(costs)
+    if not count or reach(0) == count:
+        return [slice(0, count)] * bool(count)
+    least, ends = np.zeros(count + 1), [0] * count
+    for start in reversed(range(count)):
+        stop = reach(start)
+        ends[start] = stop - int(least[stop:start:-1].argmin())  # Of equals, the longest.
+        least[start] = costs[start] + least[ends[start]]
+    spans = [slice(0, ends[0])]
+    while (start := spans[-1].stop) < count:
+        spans.append(slice(start, ends[start]))
+    return spans

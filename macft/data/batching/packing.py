@@ -9,7 +9,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-_LEAST_WORTHWHILE_SHARE = 0.02
+LEAST_SHARE = 0.02
+"""If sharing would save less of a micro-batch's tokens, none are shared."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,10 +55,10 @@ class Packed:
         return np.concatenate([places[sequence.picked] for places, sequence in zip(self.places, self.sequences)])
 
 
-def pack(sequences: Sequence[TokenSequence], share: bool) -> Packed:
+def pack(sequences: Sequence[TokenSequence], share: bool, least_share: float = LEAST_SHARE) -> Packed:
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].sort_key)
     shared = [0, *(sequences[b].shared_with(sequences[a]) for a, b in zip(order, order[1:]))]  # noqa: RUF007
-    if not share or sum(shared) < _LEAST_WORTHWHILE_SHARE * sum(len(sequence.tokens) for sequence in sequences):
+    if not share or sum(shared) < least_share * sum(len(sequence.tokens) for sequence in sequences):
         shared = [0] * len(sequences)
     places = [np.empty(0, np.int32)] * len(sequences)
     previous, count = places[0], 0

@@ -1,0 +1,47 @@
+"""The last block finishes only the tokens whose states are needed."""
+
+import numpy as np
+import pytest
+
+from macft.data.batching.batches import Batcher
+from macft.models.base import open_model
+from macft.models.blocks import Block
+from macft.tasks.sft import Supervised
+from tests.support import oracle, tiny
+
+QUICK = ["llama", "qwen3_moe", "glm4_moe_lite"]
+FAMILIES = [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in tiny.DECODERS if name not in QUICK)]
+
+
+def short_answers():
+    examples = oracle.random_examples()
+    for (span,) in map(examples.spans, range(len(examples))):
+        examples.trained[span.start : span.stop - 3] = False
+    return examples
+
+
+def both_ways(folder, machine, monkeypatch, **execution):
+    examples = short_answers()
+    with oracle.Harness(oracle.random_source(folder), machine, dropout=0.1) as ours:
+        batcher = ours.batcher(1)
+        assert len(batcher.needed(batcher.arrange(examples, range(len(examples))))) == 16
+        fast = ours.gradient(Supervised(), examples, seed=1, **execution)
+        monkeypatch.setattr(Batcher, "needed", lambda *_: None)
+        return fast, ours.gradient(Supervised(), examples, seed=1, **execution)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_the_gradient_is_the_plain_one(family, tiny_model, machine, monkeypatch):
+    oracle.assert_same_gradient(*both_ways(tiny_model(family), machine, monkeypatch, recompute=9 * (family == "llama")))
+
+
+def test_keys_that_are_left_out_are_noticed(llama, machine, monkeypatch):
+    monkeypatch.setattr(Block, "per_position", property(lambda block: frozenset(block.linears)))
+    fast, plain = both_ways(llama, machine, monkeypatch)
+    assert not np.isclose(fast[0], plain[0], rtol=1e-3)
+
+
+@pytest.mark.parametrize(("family", "mixing"), [("llama", 2), ("phi3", 1), ("bert", 2), ("distilbert", 2)])
+def test_only_keys_and_values_are_computed_for_all(family, mixing, tiny_model):
+    block = open_model(str(tiny_model(family))).architecture.blocks[-1]
+    assert len(block.linears.keys() - block.per_position) == mixing
