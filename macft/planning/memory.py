@@ -213,11 +213,14 @@ def _mlx_layer(work: Workload, sizes: BlockSizes, device: Device, execution: Exe
     )
     # A CPU unpacks before it multiplies, and MLX allocates far ahead of the work.
     is_fp8 = architecture.weight_sizes.has_fp8
-    values = sizes.small_matrices + min(sizes.largest_matrix, _MLX_SLICES_AHEAD * UNPACKED_AT_ONCE)
-    unpacked = values * width if (work.bits and device.kind == "cpu") or is_fp8 else 0
+    unpacked = mlx_unpacked_bytes(sizes, device) if (work.bits and device.kind == "cpu") or is_fp8 else 0
     unpacked += sizes.expert_parameters * width * is_fp8
     lora = 12 * work.trained_parameters // work.trained_layers
     return _Layer(kept, _slots(architecture, shape) * per_token + attention + mixing + unpacked + lora)
+
+
+def mlx_unpacked_bytes(sizes: BlockSizes, device: Device) -> int:
+    return _width(device) * (sizes.small_matrices + min(sizes.largest_matrix, _MLX_SLICES_AHEAD * UNPACKED_AT_ONCE))
 
 
 def _attention_widths(sizes: BlockSizes) -> tuple[int, int, int]:

@@ -10,24 +10,18 @@ from pathlib import Path
 
 import numpy as np
 
-from macft.backends.choice import backend_module, open_backend
+from macft.backends.choice import backend_module
 from macft.backends.devices import Device, FastPath
-from macft.backends.protocol import Backend, Execution, Job
-from macft.backends.self_check.small_model import random_weights
+from macft.backends.protocol import Execution
 from macft.backends.self_check.verdict import device_key, prove
+from macft.backends.timing import Case, Timer
 from macft.cache import cache_folder, recall, remember
-from macft.data.batching.batches import MicroBatch
-from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.errors import MacftError
-from macft.models.adapter import new_adapter
 from macft.models.architecture import Architecture, architecture_from
-from macft.models.embeddings import Embeddings
 from macft.models.hub import ModelFiles
 from macft.models.tensor_files import fill_from
 from macft.planning.duration import Rates, work_of
 from macft.planning.planner import Plan
-from macft.recipe import Lora
-from macft.tasks.sft import Supervised
 
 _WIDEST, _NARROW, _HEAD_SIZE = 2048, 1024, 64
 _SHORT_ROW, _SECONDS_FOR_A_CASE = 32, 0.6
@@ -76,46 +70,17 @@ def _config(architecture: Architecture, device: Device) -> dict[str, object]:
 
 def _arithmetic(architecture: Architecture, device: Device, bits: int | None, execution: Execution) -> list[float]:
     """Five micro-batches, each with much of one kind of work, settle the five rates."""
-    random = np.random.default_rng(0)
-    pool = random.standard_normal(1 << 16, np.float32)[:-3]
-    weights = random_weights(architecture, lambda *shape, spread=1: np.resize(pool * np.float32(spread), shape), bits)
     tokens = 2048 if device.kind != "cpu" else 256 if architecture.hidden_size > _NARROW else 512
-    batcher, many = device.batcher(architecture, 1), tokens // _SHORT_ROW
-    # Rows, the tokens that they share, their own tokens, and those that are trained.
-    cases = [(1, 0, _SHORT_ROW, 1), (many, 0, _SHORT_ROW, 1), (many, 0, _SHORT_ROW, _SHORT_ROW)]
-    cases += [(1, 0, 2 * tokens, 1), (many // 2, tokens, 2 * _SHORT_ROW, 1)]
-    counts, times = [], []
-    with closing(open_backend(Job(weights, new_adapter(architecture, Lora(), 0), device, has_lm_head=True))) as backend:
-        backend.configure(execution)
-        for rows, shared, own, trained in cases:
-            drawn = random.integers(architecture.vocab_size, size=(rows, shared + own + 1))
-            drawn[:, :shared] = drawn[0, :shared]
-            examples, part = _examples(drawn, trained), range(rows)
-            arranged = batcher.arrange(examples, part)
-            objective = Supervised().objective(examples, part, part, len(arranged.picked))
-            counts.append(work_of(weights.architecture, arranged, has_lm_head=True))
-            times.append(_seconds(backend, batcher.fill(arranged, Embeddings(weights), objective)))
+    many = tokens // _SHORT_ROW
+    cases = [Case(1, 0, _SHORT_ROW, 1), Case(many, 0, _SHORT_ROW, 1), Case(many, 0, _SHORT_ROW, _SHORT_ROW)]
+    cases += [Case(1, 0, 2 * tokens, 1), Case(many // 2, tokens, 2 * _SHORT_ROW, 1)]
+    with closing(Timer(architecture, device, bits, execution)) as timer:
+        arranged, times = zip(*(timer.time(case, _SECONDS_FOR_A_CASE) for case in cases))
+    counts = [work_of(timer.weights.architecture, own, has_lm_head=True) for own in arranged]
     scale = np.maximum(1, np.max(counts, axis=0))
     found = np.linalg.lstsq(np.array(counts) / scale, times, rcond=None)[0] / scale
     least = times[1] / counts[1][1] * np.array([0, 0.25, 0.25, 1, 1])  # Noise may hide a small share.
     return np.maximum(found, least).tolist()
-
-
-def _seconds(backend: Backend, batch: MicroBatch) -> float:
-    taken: list[float] = []
-    while len(taken) < 2 or (len(taken) < 6 and sum(taken[1:]) < _SECONDS_FOR_A_CASE):
-        started = time.perf_counter()
-        backend.accumulate(batch, 1.0)
-        backend.wait()
-        taken.append(time.perf_counter() - started)
-    return float(np.median(taken[1:]))  # The first compiles, and claims memory.
-
-
-def _examples(rows: np.ndarray, trained: int) -> Examples:
-    builder = ExampleBuilder()
-    for number, tokens in enumerate(rows.tolist()):
-        builder.add(number, Tokens(tokens, bytearray(len(tokens) - trained) + b"\1" * trained))
-    return builder.build()
 
 
 def _cores() -> list[object]:

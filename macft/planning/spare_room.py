@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from macft.backends import host_memory
+from macft.planning.memory import mlx_unpacked_bytes
 from macft.planning.planner import Plan
 from macft.planning.stages import last_cut
 
@@ -21,6 +22,18 @@ def with_kept_outputs(plan: Plan) -> Plan:
     execution = replace(execution, keeps_outputs=True, trim_above=execution.trim_above and execution.trim_above + size)
     footprint = replace(plan.footprint, slack=plan.footprint.slack + size * device.counts_the_process)
     return replace(plan, execution=execution, footprint=footprint)
+
+
+def with_unpacking(plan: Plan) -> Plan:
+    """A GPU that would rather unpack its matrices before it multiplies does so only if there is room."""
+    if plan.device.unpacks_from is None:
+        return plan
+    size = max(mlx_unpacked_bytes(sizes, plan.device) for sizes in plan.work.blocks[0])
+    if plan.footprint.total + 2 * size > plan.device.budget:
+        return replace(plan, device=replace(plan.device, unpacks_from=None))
+    footprint = replace(plan.footprint, activations=plan.footprint.activations + size)
+    cache_bytes = min(plan.execution.cache_bytes, plan.device.budget - footprint.total)
+    return replace(plan, execution=replace(plan.execution, cache_bytes=cache_bytes), footprint=footprint)
 
 
 def with_queued_steps(plan: Plan) -> Plan:

@@ -1,10 +1,12 @@
 """What is settled before a run loads its model: what it reads, that its plan fits, and that the disk has room."""
 
 import hashlib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from macft.backends.autotune import tuned
 from macft.backends.devices import Device
 from macft.backends.groups import Group, gathered
 from macft.backends.self_check.verdict import prove
@@ -24,6 +26,7 @@ from macft.planning.planner import Plan
 from macft.planning.rates import measured_rates
 from macft.recipe import Recipe
 from macft.training import checkpoints
+from macft.training.run_folder import RunFolder
 from macft.training.setup import Setup
 
 _OPERATIONS_WORTH_TIMING = 5e13  # Ten minutes on a CPU.
@@ -47,6 +50,17 @@ def data_fingerprints(setup: Setup) -> dict[str, str]:
         start.update(name.encode() + value.tobytes())
     data = {"data.train": setup.dataset.train.fingerprint(), "data.valid": valid.fingerprint() if valid else ""}
     return data | {"data.labels": "\n".join(setup.dataset.labels or ()), "lora.init": start.hexdigest()}
+
+
+def with_choices(setup: Setup, device: Device, folder: RunFolder | None, group: Group) -> Device:
+    """A run goes on with the choices that it began with. Ranks time nothing, since they must choose alike."""
+    machine = setup.recipe.machine
+    if not folder or group.size > 1:
+        return device
+    if not folder.record:
+        return tuned(device, setup.model.architecture, setup.bits, may_change_dtype=machine.dtype == "auto")
+    chosen = folder.choices_on(device)
+    return replace(device, **chosen if machine.dtype == "auto" else chosen | {"dtype": device.dtype})
 
 
 def proven_plan(recipe: Recipe, setup: Setup, device: Device, group: Group) -> Plan:

@@ -10,6 +10,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from macft.backends.autotune import CHOICES, choices_of
+from macft.backends.devices import Device
 from macft.checksums import file_checksum
 from macft.data.corrections import READING, Correction
 from macft.errors import MacftError, listing, require_utf8
@@ -27,7 +29,7 @@ from macft.recipe_files import plain_settings, recipe_yaml, without_scorers_fold
 
 METRICS, RECIPE, REPORT = "metrics.jsonl", "recipe.yaml", "report.html"
 REFERENCE = "reference.safetensors"
-_LOCK = ".lock"
+_LOCK, _CHOICES = ".lock", "choices"
 # What the data, the model and lora.init hold is compared by fingerprint, so their files may move.
 _FREE_KEYS = (
     "machine.",
@@ -135,7 +137,14 @@ class RunFolder:
                 f"{'Add --extend to carry it on. ' * is_longer}Choose another output, or add --overwrite to replace it."
             )
 
-    def begin(self, recipe: Recipe, fingerprints: dict[str, str], base: BaseRecord, started_on: datetime.date) -> None:
+    def choices_on(self, device: Device) -> dict[str, Any]:
+        """What the run chose by timing, if it last ran on such a device."""
+        chosen = self.record.get(_CHOICES, {}).get(_chip(device), {})
+        return {name: chosen[name] for name in CHOICES if name in chosen}
+
+    def begin(
+        self, recipe: Recipe, fingerprints: dict[str, str], base: BaseRecord, started_on: datetime.date, device: Device
+    ) -> None:
         """Clears what any other run left, and records this one."""
         own = records.own_run_files(self.path)
         if not self.record:
@@ -145,6 +154,7 @@ class RunFolder:
         earlier = {EXTENDED: self.record[EXTENDED]} if EXTENDED in self.record else {}
         self.record = {"format": FORMAT, "started_on": started_on.isoformat(), "fingerprints": fingerprints, **earlier}
         self.record["reading"] = READING
+        self.record |= {} if device.kind == "cpu" else {_CHOICES: {_chip(device): choices_of(device)}}
         self.record |= {"base": base, "settings": plain_settings(recipe), FILES: files}
         self.add_logs(METRICS)
         # Paths in a recipe are relative to it, so this one still names its own folder after a move.
@@ -248,3 +258,7 @@ def validation_metrics(line: dict[str, Any]) -> dict[str, float]:
 
 def starting_metrics(run: Path) -> dict[str, float]:
     return next((validation_metrics(line) for line in read_metrics(run) if line["step"] == 0), {})
+
+
+def _chip(device: Device) -> str:
+    return f"{device.backend} on {device.description}"

@@ -96,7 +96,7 @@ def open_session(
         if folder:
             folder.check_same(setup.recipe, fingerprints, corrections)
         if (result := from_first(group, folder and folder.result)) is None:
-            plan = preflight.proven_plan(recipe, setup, device, group)
+            plan = preflight.proven_plan(recipe, setup, preflight.with_choices(setup, device, folder, group), group)
             rows, scorers, questions = _scoring(setup, plan)
             preflight.announce(setup, plan, group)
             require_space(preflight.disk_needs(setup.model, plan, output if folder else None))
@@ -121,7 +121,7 @@ def open_session(
         engine = _load(job, plan, group)
         stack.callback(engine.close)
         if folder:
-            folder.begin(_with_machine(setup.recipe, plan), fingerprints, base, today)
+            folder.begin(_with_machine(setup.recipe, plan), fingerprints, base, today, plan.device)
         start = _primed(setup, start, engine)
         train, valid = _with_references(setup, engine, folder)
         if folder:

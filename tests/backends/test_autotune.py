@@ -1,0 +1,94 @@
+"""A GPU's choices by timing. Here a CPU stands in for it, and planted timings make it choose each way."""
+
+import json
+from dataclasses import replace
+
+import pytest
+
+from macft.backends import autotune
+from macft.backends.devices import Device
+from macft.models.architecture import read_architecture
+from macft.planning.spare_room import with_unpacking
+from macft.recipe_files import load_recipe
+from macft.tasks.sft import Supervised
+from macft.training.setup import set_up
+from tests.support import oracle, runs
+from tests.support.machines import MLX, needs_mlx
+
+pytestmark = needs_mlx
+SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
+
+
+@pytest.fixture
+def mac(monkeypatch, tmp_path):
+    monkeypatch.setenv("MACFT_CACHE", str(tmp_path / "timed"))
+    monkeypatch.setattr(Device, "kind", "gpu")
+    monkeypatch.setattr(autotune, "_CONFIG", autotune._CONFIG | SMALL)
+    monkeypatch.setattr(autotune, "_SECONDS_FOR_A_CASE", 0)
+    return Device("mlx", "cpu", "bfloat16", 1 << 30, "an M1")
+
+
+def as_on_an_m1(device, bits, cases):
+    def seconds(case):
+        unpacking = 0.5 if case.rows >= 2 else 2
+        sharing = 1.5 if 0 < case.shared <= 32 and not device.least_share else 1
+        return (unpacking if device.unpacks_from else 1) * sharing * (0.7 if device.dtype == "float16" else 1)
+
+    return list(map(seconds, cases))
+
+
+def test_each_clearly_faster_way_is_chosen_and_timed_once(mac, tiny_model, monkeypatch):
+    llama, gemma = (read_architecture(tiny_model(family)) for family in ("llama", "gemma3_text"))
+    monkeypatch.setattr(autotune, "_seconds", as_on_an_m1)
+    chosen = autotune.tuned(mac, llama, 4, may_change_dtype=True)
+    assert (chosen.dtype, chosen.unpacks_from) == ("float16", 512) and 32 / 256 < chosen.least_share < 7 / 8 * 64 / 256
+    assert autotune.tuned(mac, gemma, None, may_change_dtype=True).dtype == "bfloat16"  # It would overflow.
+    assert autotune.tuned(mac, llama, None, may_change_dtype=False) == replace(mac, least_share=chosen.least_share)
+    monkeypatch.setattr(autotune, "_seconds", lambda *_: pytest.fail("It was timed again."))
+    assert autotune.tuned(mac, llama, 4, may_change_dtype=True) == chosen
+
+
+def test_a_small_lead_changes_nothing(mac, llama, monkeypatch):
+    def nearly_level(device, bits, cases):
+        return [0.95 if device.dtype == "float16" or device.unpacks_from or device.least_share == 1 else 1] * len(cases)
+
+    monkeypatch.setattr(autotune, "_seconds", nearly_level)
+    assert autotune.tuned(mac, read_architecture(llama), 4, may_change_dtype=True) == mac
+
+
+def test_real_timings_find_that_a_cpu_should_unpack(mac):
+    assert autotune._rows_that_repay_unpacking(replace(mac, dtype="float32")) is not None
+
+
+def test_no_choice_changes_the_gradient(llama, as_on_a_mac, monkeypatch):
+    import mlx.core as mx
+
+    packed, product, found = [], mx.quantized_matmul, []
+    monkeypatch.setattr(mx, "quantized_matmul", lambda *given, **more: packed.append(1) or product(*given, **more))
+    for changes in ({}, {"unpacks_from": 1, "least_share": 1.0}):
+        with oracle.Harness(oracle.random_source(llama), MLX, 4, **changes) as ours:
+            ours.batcher = lambda shift, _, ours=ours: ours.device.batcher(ours.architecture, shift)
+            packed.clear()
+            found.append(ours.gradient(Supervised(), oracle.random_examples()))
+        assert bool(packed) != bool(changes)
+    oracle.assert_same_gradient(*found)
+
+
+def test_unpacking_is_planned_and_gives_way_to_fitting(mac, llama, chats):
+    plan = set_up(load_recipe({"model": llama, "data.train": chats, "quantize": 4})).plan(mac)
+    roomy, tight = (replace(mac, unpacks_from=256, budget=budget) for budget in (mac.budget, plan.footprint.total))
+    assert with_unpacking(replace(plan, device=roomy)).footprint.total > plan.footprint.total
+    assert with_unpacking(replace(plan, device=tight)) == replace(plan, device=replace(tight, unpacks_from=None))
+
+
+def test_a_run_goes_on_with_the_choices_that_it_began_with(mac, llama, chats, tmp_path, monkeypatch):
+    def chosen(device, *_, **__):
+        return replace(device, dtype="float16", least_share=0.2)
+
+    words = f"model={llama}", f"data.train={chats}", "output=run", "machine.backend=mlx", "machine.compile=false"
+    monkeypatch.setattr("macft.training.preflight.tuned", chosen)
+    assert "in float16" in runs.macft_cli("train", *words, "train.steps=1").err
+    monkeypatch.setattr("macft.training.preflight.tuned", lambda *_, **__: pytest.fail("It chose again."))
+    assert "in float16" in runs.macft_cli("train", *words, "train.steps=2", "--extend").err
+    (recorded,) = json.loads((tmp_path / "run" / "run.json").read_text())["choices"].values()
+    assert recorded == {"dtype": "float16", "unpacks_from": None, "least_share": 0.2}
