@@ -98,6 +98,7 @@ def test_an_answer_that_outgrows_the_budget_ends_in_a_message(llama, machine, mo
 def test_the_largest_micro_batch_runs_first_unless_the_run_is_sure_to_fit(train, monkeypatch):
     rows = samples.chats(40)
     rows[17] = {"prompt": "Tell a long tale.", "completion": "The ship sailed on. " * 60}
+    train(train__steps=1)  # The self-check has its own micro-batches.
     sizes = fail_in_backward(monkeypatch, TORCH, lambda _: False)
     train(data__train=rows, data__valid="none", train__steps=10)
     assert sizes[0] < max(sizes) and len(sizes) == 10
