@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from macft.data.batching.batches import Batcher
-from macft.data.batching.packing import LEAST_SHARE
+from macft.data.batching.packing import COARSE, FINE, LEAST_SHARE, USUAL
 from macft.models.architecture import Architecture
 from macft.models.blocks import Attention
 from macft.models.families import LATENT_HALVES
@@ -79,8 +79,8 @@ class Device:
         return _ONLY_ON.get(path, self.kind) == self.kind and path not in self.failed
 
     def batcher(self, architecture: Architecture, shift: int) -> Batcher:
-        varlen, coarse = self.takes_varlen(architecture), self.kind == "gpu"
-        return Batcher(architecture, shift, varlen, coarse=coarse, least_share=self.least_share)
+        varlen, rounding = self.takes_varlen(architecture), {"cpu": FINE, "gpu": COARSE}.get(self.kind, USUAL)
+        return Batcher(architecture, shift, varlen, rounding=rounding, least_share=self.least_share)
 
     def multiplies_packed(self, tokens: int) -> bool:
         return self.uses(FastPath.QUANTIZED_MATMUL) and (self.unpacks_from is None or tokens < self.unpacks_from)

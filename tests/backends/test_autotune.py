@@ -67,7 +67,6 @@ def test_no_choice_changes_the_gradient(llama, as_on_a_mac, monkeypatch):
     monkeypatch.setattr(mx, "quantized_matmul", lambda *given, **more: packed.append(1) or product(*given, **more))
     for changes in ({}, {"unpacks_from": 1, "least_share": 1.0}):
         with oracle.Harness(oracle.random_source(llama), MLX, 4, **changes) as ours:
-            ours.batcher = lambda shift, _, ours=ours: ours.device.batcher(ours.architecture, shift)
             packed.clear()
             found.append(ours.gradient(Supervised(), oracle.random_examples()))
         assert bool(packed) != bool(changes)

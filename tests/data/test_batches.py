@@ -7,7 +7,7 @@ import pytest
 
 from macft.data.batching.batches import Batcher, _prefix_keys
 from macft.data.batching.order import Order, cheapest_cuts, share_out
-from macft.data.batching.packing import round_up
+from macft.data.batching.packing import COARSE, FINE, USUAL, round_up
 from macft.data.examples import ExampleBuilder, Tokens
 from macft.models.adapter import dropout_keys, dropout_threshold
 from macft.models.architecture import read_architecture
@@ -24,10 +24,12 @@ def branching_examples(seed):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_each_token_attends_to_its_own_prefix_and_nothing_else(seed, llama):
+@pytest.mark.parametrize("rounding", [FINE, USUAL, COARSE], ids=["fine", "usual", "coarse"])
+def test_each_token_attends_to_its_own_prefix_and_nothing_else(rounding, seed, llama):
     examples, architecture = branching_examples(seed), read_architecture(llama)
     blocks, varlen = (
-        Batcher(architecture, 1, varlen).arrange(examples, range(len(examples))) for varlen in (False, True)
+        Batcher(architecture, 1, varlen, rounding=rounding).arrange(examples, range(len(examples)))
+        for varlen in (False, True)
     )
     packed = blocks.packed
     prefixes = {tuple(sequence.tokens[: n + 1]) for sequence in packed.sequences for n in range(len(sequence.tokens))}
@@ -81,10 +83,10 @@ def test_rows_with_one_prompt_stay_together_where_they_fit(llama):
     assert parts == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
 
 
-@pytest.mark.parametrize("coarse", [False, True])
+@pytest.mark.parametrize("rounding", [FINE, COARSE])
 @pytest.mark.parametrize("seed", range(10))
-def test_the_last_block_finishes_each_picked_token_once(seed, coarse, llama):
-    examples, batcher = branching_examples(seed), Batcher(read_architecture(llama), 1, coarse=coarse)
+def test_the_last_block_finishes_each_picked_token_once(seed, rounding, llama):
+    examples, batcher = branching_examples(seed), Batcher(read_architecture(llama), 1, rounding=rounding)
     examples.trained[:] &= np.random.default_rng(seed).random(len(examples.trained)) < 0.02 * seed
     examples.trained[[examples.spans(index)[0].stop - 1 for index in range(len(examples))]] = True
     needed = batcher.needed(arranged := batcher.arrange(examples, range(len(examples)))).tolist()

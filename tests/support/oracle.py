@@ -11,7 +11,6 @@ from benchmarks.tiny_models import language_model_loader
 from macft.backends.choice import choose_device, open_backend
 from macft.backends.placement import place
 from macft.backends.protocol import Execution, Job
-from macft.data.batching.batches import Batcher
 from macft.data.examples import ExampleBuilder, Tokens
 from macft.models import expert_lora
 from macft.models.adapter import B, new_adapter, new_head
@@ -142,7 +141,7 @@ class Harness:
         self.backend.close()
 
     def batcher(self, shift, share=True):
-        return Batcher(self.architecture, shift, self.device.takes_varlen(self.architecture), share)
+        return replace(self.device.batcher(self.architecture, shift), share=share)
 
     def gradient(self, task, examples, share=True, loss_scale=1.0, seed=None, repeats=1, step=None, **execution):
         batcher, step = self.batcher(task.shift, share), step or list(range(len(examples)))

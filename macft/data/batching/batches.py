@@ -10,7 +10,7 @@ import numpy as np
 from macft.data.batching.layouts import Layout, RowGroups, as_padded_rows, as_row_groups, as_varlen
 from macft.data.batching.objectives import Objective, TokenLoss, padded
 from macft.data.batching.order import cheapest_cuts
-from macft.data.batching.packing import LEAST_SHARE, Packed, TokenSequence, pack, round_up
+from macft.data.batching.packing import COARSE, LEAST_SHARE, USUAL, Packed, Rounding, TokenSequence, pack, round_up
 from macft.data.examples import Examples
 from macft.models.architecture import Architecture
 from macft.models.embeddings import Embeddings
@@ -77,8 +77,7 @@ class Batcher:
     """1 where a marked token is predicted from the position before it, and 0 where its own output is wanted."""
     varlen: bool = False
     share: bool = True
-    coarse: bool = False
-    """Round to fewer sizes, for a device that compiles each shape."""
+    rounding: Rounding = USUAL
     least_share: float = LEAST_SHARE
 
     def sequences(self, examples: Examples, index: int) -> list[TokenSequence]:
@@ -118,20 +117,19 @@ class Batcher:
     def arrange(self, examples: Examples, part: Sequence[int]) -> Arrangement:
         sequences = [sequence for index in part for sequence in self.sequences(examples, index)]
         packed = pack(sequences, self._shares, self.least_share)
+        causal, rounding = not self.architecture.family.is_encoder, self.rounding
         # On a GPU each small shape is worth a CUDA graph of its own, and padding it costs next to nothing.
-        factor = 2 if self.coarse else 1
-        size = round_up(packed.count, 16 // factor, 64 if self.varlen else 16 * factor)
-        causal = not self.architecture.family.is_encoder
-        rows = as_padded_rows(packed, size, causal, self.architecture.context, 16 * factor) if self.needs_rows else None
+        size = round_up(packed.count, *(16, 64) if self.varlen else rounding.tokens)
+        rows = as_padded_rows(packed, size, causal, self.architecture.context, rounding) if self.needs_rows else None
         layout: Layout
         if rows and not self.architecture.family.flat:
             layout = rows
         elif self.varlen:
             layout = as_varlen(packed, size, 2 if size <= SMALL_BATCH_TOKENS else 16)
         else:
-            layout = as_row_groups(packed, size, causal, 16 * factor)
+            layout = as_row_groups(packed, size, causal, rounding)
         count = len(picked := packed.picked)
-        return Arrangement(packed, size, layout, rows, padded(picked, round_up(count, 16 // factor, 8 * factor)), count)
+        return Arrangement(packed, size, layout, rows, padded(picked, round_up(count, *rounding.picked)), count)
 
     def fill(
         self,
@@ -163,7 +161,7 @@ class Batcher:
         size, is_picked = arranged.size, np.zeros(arranged.size, bool)
         is_picked[arranged.picked] = True  # With the place that pads them.
         count = int(is_picked.sum())
-        sizes = (size // 8, size // 2) if self.coarse else (round_up(count, 8, 8),)
+        sizes = (size // 8, size // 2) if self.rounding is COARSE else (round_up(count, 8, 8),)
         length = next((length for length in sizes if count <= length <= _MOST_NEEDED * size), None)
         return np.sort(np.argsort(~is_picked, kind="stable")[:length]).astype(np.int32) if length else None
 

@@ -4,11 +4,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from macft.data.batching.packing import Packed, round_up
+from macft.data.batching.packing import FINE, USUAL, Packed, Rounding, round_up
 
-_LEAST_TRUNK = 64
-_LEAST_SAVED_SLOTS = 256
-_MOST_GROUPS = 4
+_LEAST_TRUNK, _LEAST_FINE_TRUNK = 64, 16
+_LEAST_SAVED_SLOTS, _MOST_GROUPS = 256, 4
+_LEAST_SAVED_PAIRS = 6000  # Of a query and a key. On a CPU, one more group costs about as much.
 
 
 @dataclass(frozen=True)
@@ -42,30 +42,32 @@ class Varlen:
 Layout = RowGroups | Varlen
 
 
-def as_row_groups(packed: Packed, size: int, causal: bool, width_step: int = 16) -> RowGroups:
+def as_row_groups(packed: Packed, size: int, causal: bool, rounding: Rounding = USUAL) -> RowGroups:
     """Rows of like length form a group. A long prefix that all rows share is a group of its own."""
-    rows = sorted(packed.places, key=len, reverse=True)
-    trunk = min(packed.shared[1:], default=0) // 16 * 16
-    if trunk < max(_LEAST_TRUNK, len(rows[0]) // 3):
+    rows, step = sorted(packed.places, key=len, reverse=True), 4 if rounding is FINE else 16
+    trunk = min(packed.shared[1:], default=0) // step * step
+    if trunk < (
+        max(_LEAST_FINE_TRUNK, len(rows[0]) // 6) if rounding is FINE else max(_LEAST_TRUNK, len(rows[0]) // 3)
+    ):
         trunk = 0
     groups = [(0, [rows[0][:trunk]])] if trunk else []
-    groups += [(trunk, group) for group in _by_length([row for row in rows if len(row) > trunk], trunk)]
-    return _laid_out(groups, size, causal, width_step)
+    groups += [(trunk, group) for group in _by_length([row for row in rows if len(row) > trunk], trunk, rounding)]
+    return _laid_out(groups, size, causal, rounding)
 
 
-def as_padded_rows(packed: Packed, size: int, causal: bool, context: int, width_step: int = 16) -> RowGroups:
+def as_padded_rows(packed: Packed, size: int, causal: bool, context: int, rounding: Rounding = USUAL) -> RowGroups:
     """One group of whole rows, for the libraries' own code that mixes positions."""
-    return _laid_out([(0, sorted(packed.places, key=len, reverse=True))], size, causal, width_step, context)
+    return _laid_out([(0, sorted(packed.places, key=len, reverse=True))], size, causal, rounding, context)
 
 
 def _laid_out(
-    groups: list[tuple[int, list[np.ndarray]]], size: int, causal: bool, width_step: int, widest: int | None = None
+    groups: list[tuple[int, list[np.ndarray]]], size: int, causal: bool, rounding: Rounding, widest: int | None = None
 ) -> RowGroups:
     made, back, first_slot = [], np.zeros(size, np.int32), 0
     for start, group in groups:
-        width = round_up(len(group[0]) - start, 8, width_step)
+        width = round_up(len(group[0]) - start, *rounding.width)
         width = max(len(group[0]), min(width, widest)) if widest else width
-        keys = np.zeros((round_up(len(group), 8), start + width), np.int32)
+        keys = np.zeros((round_up(len(group), *rounding.rows), start + width), np.int32)
         real = np.zeros(keys.shape, bool)
         real[:, 0] = True  # A row that is all padding must still attend to something.
         for number, row in enumerate(group):
@@ -91,12 +93,19 @@ def as_varlen(packed: Packed, size: int, sizes_per_doubling: int) -> Varlen:
     return Varlen(keys, query_starts, key_starts, round_up(max(len(row) for row, _ in rows), 1, 256))
 
 
-def _by_length(longest_first: list[np.ndarray], start: int) -> list[list[np.ndarray]]:
+def _by_length(longest_first: list[np.ndarray], start: int, rounding: Rounding) -> list[list[np.ndarray]]:
     groups: list[list[np.ndarray]] = []
     for number, row in enumerate(longest_first):
-        width, own = len(groups[-1][0]) - start if groups else 0, len(row) - start
-        saves_enough = own <= 0.7 * width and (width - own) * (len(longest_first) - number) >= _LEAST_SAVED_SLOTS
-        if not groups or (saves_enough and len(groups) < _MOST_GROUPS):
+        width, own, left = len(groups[-1][0]) - start if groups else 0, len(row) - start, len(longest_first) - number
+        if rounding is FINE:
+            saves_enough = (
+                own <= 0.85 * width and (width * (start + width) - own * len(row)) * left >= _LEAST_SAVED_PAIRS
+            )
+        else:
+            saves_enough = (
+                own <= 0.7 * width and (width - own) * left >= _LEAST_SAVED_SLOTS and len(groups) < _MOST_GROUPS
+            )
+        if not groups or saves_enough:
             groups.append([])
         groups[-1].append(row)
     return groups

@@ -69,6 +69,24 @@ def pack(sequences: Sequence[TokenSequence], share: bool, least_share: float = L
     return Packed(sequences, places, order, shared, count)
 
 
+@dataclass(frozen=True)
+class Rounding:
+    """How far a device pads to meet fewer shapes. Each pair is the last two arguments of `round_up`."""
+
+    tokens: tuple[int, int]
+    picked: tuple[int, int]
+    width: tuple[int, int]
+    """Of a padded row."""
+    rows: tuple[int, int] = 8, 1
+
+
+FINE = Rounding((64, 8), (64, 4), (32, 4), (1 << 20, 1))
+"""For a CPU, where a new shape costs nothing, and all arithmetic counts."""
+USUAL = Rounding((16, 16), (16, 8), (8, 16))
+COARSE = Rounding((8, 32), (8, 16), (8, 32))
+"""For Metal, which compiles each shape."""
+
+
 def round_up(count: int, sizes_per_doubling: int, least_step: int = 1) -> int:
     """The next of a small set of sizes. Every new shape costs a trace, and device buffers of its own."""
     step = max(least_step, (1 << max(count - 1, 1).bit_length() - 1) // sizes_per_doubling)
