@@ -9,6 +9,7 @@ import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 
 
 def resident() -> int:
@@ -23,6 +24,14 @@ def trim() -> None:
     """Has glibc give freed memory back to the system, which it otherwise keeps for reuse."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def reuse_freed(wanted: bool) -> None:
+    """glibc gives large arrays back as soon as they are freed, so each step would fault their pages in anew."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0 if wanted else 65536)
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1 if wanted else 64 << 20)
 
 
 class ResidentPeak:

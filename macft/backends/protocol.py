@@ -41,6 +41,8 @@ class Execution:
     """Have MLX queue a whole step, and not wait after each block to get its memory back."""
     keeps_outputs: bool = False
     """Hold what the blocks below the lowest adapted one give for each example, for the later epochs."""
+    reuses_heap: bool = False
+    """For torch on a CPU: keep freed memory in the process, up to `trim_above`."""
     cache_bytes: int = 1 << 28
     """How much freed memory MLX may hold for reuse."""
     trim_above: int | None = None

@@ -85,9 +85,11 @@ def leaner(execution: Execution, plan: Plan) -> Execution | None:
     tokens, layers = min(execution.micro_batch_tokens, plan.largest_tokens), len(plan.work.own_trained_layers)
     longest = int(plan.work.examples.lengths.sum(axis=1).max())
     bare = replace(execution, graphs=False, keeps_outputs=False, queues=False, cache_bytes=0)
+    if execution.reuses_heap:
+        bare = replace(bare, reuses_heap=False, trim_above=without_holes(plan.footprint))
     halved = replace(bare, micro_batch_tokens=tokens // 2)
     ladder = [
-        (execution.graphs or execution.keeps_outputs or execution.queues, bare),
+        (execution.graphs or execution.keeps_outputs or execution.queues or execution.reuses_heap, bare),
         (plan.may_stream and 0 < execution.stream < len(plan.work.layers), streaming_more(bare, plan.work.layers)),
         (execution.group_tokens > tokens, replace(bare, group_tokens=execution.group_tokens // 2)),
         (tokens // 2 >= max(longest, LEAST_TOKENS), halved),

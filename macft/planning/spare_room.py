@@ -8,6 +8,11 @@ from macft.planning.planner import Plan
 from macft.planning.stages import last_cut
 
 
+def with_spare_room_used(plan: Plan, *, repeats_examples: bool) -> Plan:
+    plan = with_kept_outputs(plan) if repeats_examples else plan
+    return with_queued_steps(with_unpacking(with_reused_heap(plan)))
+
+
 def with_kept_outputs(plan: Plan) -> Plan:
     """For a run on one rank that meets its examples again. They are held in the host's memory, in float32."""
     work, device, execution, architecture = plan.work, plan.device, plan.execution, plan.work.architecture
@@ -22,6 +27,15 @@ def with_kept_outputs(plan: Plan) -> Plan:
     execution = replace(execution, keeps_outputs=True, trim_above=execution.trim_above and execution.trim_above + size)
     footprint = replace(plan.footprint, slack=plan.footprint.slack + size * device.counts_the_process)
     return replace(plan, execution=execution, footprint=footprint)
+
+
+def with_reused_heap(plan: Plan) -> Plan:
+    """The holes that the plan allows for in a CPU's heap are left open, and not closed at once."""
+    execution, footprint = plan.execution, plan.footprint
+    has_room = footprint.total + footprint.activations + footprint.loss <= plan.device.budget
+    if not execution.trim_above or not has_room or execution.stream or execution.recompute:
+        return plan
+    return replace(plan, execution=replace(execution, reuses_heap=True, trim_above=footprint.total))
 
 
 def with_unpacking(plan: Plan) -> Plan:

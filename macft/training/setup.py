@@ -25,7 +25,7 @@ from macft.notices import notice, say
 from macft.planning.cache_room import with_cache
 from macft.planning.estimate import estimated_examples
 from macft.planning.planner import Plan, make_plan
-from macft.planning.spare_room import with_kept_outputs, with_queued_steps, with_unpacking
+from macft.planning.spare_room import with_spare_room_used
 from macft.planning.stages import plan_stage, why_not_split
 from macft.planning.workload import Workload, describe_adapter, heaviest_steps, usual_steps
 from macft.recipe import Recipe
@@ -224,7 +224,7 @@ def _plan(
         is_short = not plan.fits or (machine.stream == "auto" and plan.execution.stream > 0)
         if not (may_split and gathered(group, is_short).any()):
             may_keep = group.size == 1 and steps > order.steps_per_epoch and recipe.task != "grpo"
-            return with_queued_steps(with_unpacking(with_kept_outputs(plan) if may_keep else plan))
+            return with_spare_room_used(plan, repeats_examples=may_keep)
     return plan_stage(work(0, 1), replace(device, unpacks_from=None), machine, group)
 
 

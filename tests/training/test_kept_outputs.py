@@ -35,7 +35,7 @@ def test_the_losses_are_the_plain_ones(family, rows, dtype, train, tiny_model, m
     settings = EPOCHS | {"model": tiny_model(family), "data__train": rows, "data__valid": "none"}
     kept = runs.losses_of(train(machine | {"dtype": dtype}, **settings))
     assert len(computed) == 2  # One for each micro-batch of the first epoch.
-    monkeypatch.setattr("macft.training.setup.with_kept_outputs", lambda plan: plan)
+    monkeypatch.setattr("macft.planning.spare_room.with_kept_outputs", lambda plan: plan)
     plain = runs.losses_of(train(machine | {"dtype": dtype}, **settings))
     assert len(computed) == 2
     np.testing.assert_allclose(kept, plain, rtol=1e-4 if dtype == "float32" else 0.02)
@@ -72,10 +72,10 @@ def test_nothing_is_kept_without_room_or_use(train, computed, monkeypatch):
     train(**EPOCHS | {"lora__layers": "all"})
     train(**EPOCHS | {"train__steps": 2}, task="grpo", reward="f1", train__group_size=2, train__max_new_tokens=2)
 
-    def with_little_room(plan):
+    def with_little_room(plan, usual=spare_room.with_kept_outputs):
         tight = replace(plan, device=replace(plan.device, budget=plan.footprint.total + 1000))
-        return replace(spare_room.with_kept_outputs(tight), device=plan.device)
+        return replace(usual(tight), device=plan.device)
 
-    monkeypatch.setattr("macft.training.setup.with_kept_outputs", with_little_room)
+    monkeypatch.setattr("macft.planning.spare_room.with_kept_outputs", with_little_room)
     train(**EPOCHS)
     assert not computed

@@ -11,6 +11,7 @@ import torch
 
 from macft.backends import host_memory
 from macft.backends.devices import METAL_HEADROOM, Device, PassedOver
+from macft.backends.protocol import Execution
 from macft.errors import first_line
 from macft.files import readable
 
@@ -106,7 +107,8 @@ class Memory:
     def __init__(self, device: torch.device, budget: int) -> None:
         self._device, self._budget = device, budget
         self._resident, self._driver = host_memory.ResidentPeak(), 0
-        self.trim_above: int | None = None
+        self._trim_above: int | None = None
+        self._reuses = False
         if device.type == "cuda":
             self._fraction_before = torch.cuda.get_per_process_memory_fraction(device)
             # With a cap, the allocator frees its cache and then refuses, where it would otherwise just grow.
@@ -115,9 +117,14 @@ class Memory:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
 
+    def configure(self, execution: Execution) -> None:
+        self._trim_above = execution.trim_above
+        self._reuse_freed(execution.reuses_heap)
+        self.release()
+
     def sample(self) -> None:
         if self._device.type == "cpu":
-            if self._resident.sample() > (self.trim_above or math.inf):
+            if self._resident.sample() > (self._trim_above or math.inf):
                 host_memory.trim()
         elif self._device.type == "mps":
             self._driver = max(self._driver, self._mps_in_use())
@@ -139,9 +146,15 @@ class Memory:
             getattr(torch, self._device.type).empty_cache()
 
     def close(self) -> None:
+        self._reuse_freed(False)
         self.release()
         if self._device.type == "cuda":
             torch.cuda.set_per_process_memory_fraction(self._fraction_before, self._device)
+
+    def _reuse_freed(self, wanted: bool) -> None:
+        if wanted != self._reuses:
+            host_memory.reuse_freed(wanted)
+            self._reuses = wanted
 
     def _mps_in_use(self) -> int:
         """The driver counts torch's cache too, which would grow until it tripped the guard."""

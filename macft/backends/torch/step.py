@@ -67,8 +67,8 @@ class Stepper:
                 if execution.graphs and is_cuda and self._is_whole and self._model.is_static
                 else None
             )
-        self._is_prepared, self._memory.trim_above = False, execution.trim_above
-        self._memory.release()
+        self._is_prepared = False
+        self._memory.configure(execution)
 
     def accumulate(self, batch: MicroBatch, loss_scale: float, frozen: Crossing | None = None) -> None:
         if not self._is_whole:
