@@ -10,6 +10,7 @@ from mlx_lm.models.cache import ArraysCache
 
 from macft.backends.caches import Cache, Slots
 from macft.backends.mlx.call import Call, Rows
+from macft.backends.rebinding import with_globals
 from macft.models.rope import Rope
 
 
@@ -20,10 +21,7 @@ def rebind(module: nn.Module, **functions: Any) -> bool:
     copies = {}
     for name, method in methods.items():
         if isinstance(method, FunctionType) and name != "__init__" and functions.keys() & set(method.__code__.co_names):
-            copies[name] = FunctionType(
-                method.__code__, method.__globals__ | functions, name, method.__defaults__, method.__closure__
-            )
-            copies[name].__kwdefaults__ = method.__kwdefaults__
+            copies[name] = with_globals(method, functions)
     if copies:
         object.__setattr__(module, "__class__", type(kind.__name__, (kind,), copies))
     return bool(copies)

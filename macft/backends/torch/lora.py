@@ -4,8 +4,18 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from macft.backends.torch.products import KERNEL_BITS, BorrowedProduct, ExpertProduct, Frozen, FrozenProduct, product
+from macft.backends.torch.matmul import multiply
+from macft.backends.torch.products import (
+    KERNEL_BITS,
+    BorrowedProduct,
+    ExpertProduct,
+    Frozen,
+    FrozenProduct,
+    LoraProduct,
+    product,
+)
 from macft.backends.torch.rows import Call, spread
 from macft.models.adapter import dropout_threshold
 
@@ -49,10 +59,33 @@ class AdaptedLinear(Adapted):
     """Whether its result for a token matters only if that token's last hidden state does."""
 
     def forward(self, x: Tensor) -> Tensor:
+        held: Any = self._buffers
+        # For a few tokens, the calls around a product would cost half as much as it does.
+        if (
+            self.call.is_decoding
+            and held["scales"] is None
+            and self.magnitude is None
+            and held["weight"].dtype == x.dtype
+        ):
+            y, a, b = multiply(x, held["weight"]), self.a, self.b
+            if a is not None and b is not None and not self.call.adapter_off:
+                y += functional.linear(functional.linear(x, a.to(x.dtype)).mul_(self.scale), b.to(x.dtype))
+            return y if held["bias"] is None else y + held["bias"]
         return self.call.tokenwise(self, self._project, x)
 
     def _project(self, keys: Tensor | None, x: Tensor) -> Tensor:
-        y, a, b = self._product(x), self.a, self.b
+        a, b = self.a, self.b
+        is_plain = keys is None and self.magnitude is None and not self.call.adapter_off
+        if (
+            a is not None
+            and b is not None
+            and is_plain
+            and torch.is_grad_enabled()
+            and not torch.compiler.is_compiling()
+        ):
+            y = LoraProduct.apply(x, a.to(x.dtype), b.to(x.dtype), self.scale, lambda: self.frozen)
+            return y if self.bias is None else y + self.bias
+        y = self._product(x)
         # A product of its own: added to a half-precision weight, a small update would be rounded away, or far up.
         if a is not None and b is not None and not self.call.adapter_off:
             kept, drops = 1.0, keys is not None and self.feature_keys is not None

@@ -4,6 +4,7 @@ from functools import cache
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 _WIDENED_AT_ONCE = 1 << 22
 _ROWS_THAT_REPAY_WIDENING = 32
@@ -24,7 +25,7 @@ def multiply(x: Tensor, matrix: Tensor) -> Tensor:
         for rows, columns in zip(matrix.split(height), y.split(height, dim=1)):
             columns.copy_(multiply(wide, rows.float()))
         return y
-    return x @ matrix.T
+    return functional.linear(x, matrix)
 
 
 @cache

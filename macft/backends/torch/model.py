@@ -16,7 +16,7 @@ from macft.backends.devices import FastPath
 from macft.backends.protocol import Job
 from macft.backends.refusals import library_errors
 from macft.backends.token_rows import matches
-from macft.backends.torch import attention, library
+from macft.backends.torch import attention, elementwise, library
 from macft.backends.torch.arrays import upload
 from macft.backends.torch.attention import AttentionSettings, InSequences, Places
 from macft.backends.torch.buffers import open_stream
@@ -29,6 +29,7 @@ from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import padded
 from macft.models.embeddings import token_tables
 
+_FEW = 16
 BlockRunner = Callable[[int, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
 """Runs a block, given its index, its forward function and its arguments."""
 
@@ -96,6 +97,8 @@ class TorchModel:
             library.fill(
                 module, block.prefix, job.weights.block(index, matrices=job.holds_matrices(index)), wanted, job
             )
+            if architecture.family.verified and (job.device.kind, job.device.dtype) == ("cpu", "float32"):
+                elementwise.fuse(module)
             for mixer in module.children() if architecture.family.flat else ():
                 if any(isinstance(child, nn.Conv1d) for child in mixer.children()):
                     mixer.forward = partial(self._mix_rows, index, mixer.forward)
@@ -145,6 +148,7 @@ class TorchModel:
         """Makes it the micro-batch that the layers see."""
         self.context_in_use, self.runner, self.call.token_keys = context, runner or self._plainly, context.token_keys
         self.call.adapter_off, self.call.needed = context.adapter_off, context.needed
+        self.call.is_decoding = bool(context.caches) and self.architecture.family.flat and len(context.tokens) <= _FEW
 
     def context(self, batch: MicroBatch, decoding: Decoding | None = None) -> Context:
         def moved(values: np.ndarray | None) -> Any:

@@ -152,6 +152,24 @@ class BorrowedProduct(torch.autograd.Function):
         return product(dy, ctx.frozen(), True), None
 
 
+class LoraProduct(torch.autograd.Function):
+    """`x @ W.T + scale * x @ A.T @ B.T`. Both ways, the update is added in place to the frozen product."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, scale: float, frozen: Callable[[], Frozen]) -> Tensor:
+        low = (x @ a.T).mul_(scale)
+        ctx.save_for_backward(x, a, b, low)
+        ctx.scale, ctx.frozen = scale, frozen
+        return product(x, frozen(), False).addmm_(low, b.T)
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        x, a, b, low = ctx.saved_tensors
+        d_low, db = (dy @ b).mul_(ctx.scale), (low.T @ dy).T
+        dx = product(dy, ctx.frozen(), True).addmm_(d_low, a) if ctx.needs_input_grad[0] else None
+        return dx, d_low.T @ x, db, None, None
+
+
 class ExpertProduct(torch.autograd.Function):
     """The same for rows in order of their experts. Only the experts that have rows are unpacked, one at a time."""
 

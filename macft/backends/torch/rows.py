@@ -54,6 +54,8 @@ class Call:
     token_keys: Tensor | None = None
     needed: Tensor | None = None
     adapter_off: bool = False
+    is_decoding: bool = False
+    """Whether the pass has only the next tokens of a few rows, in the flat list."""
     rows: Rows | None = None
     """Set while the code that runs sees padded rows."""
     seen: set[int] = field(default_factory=set)
