@@ -76,9 +76,11 @@ class Decoding:
     rows: Sequence[tuple[Cache, int]]
     """Each with how many tokens it gains."""
     slots: Slots = field(default_factory=Slots)
+    drafted: int = 0
+    """Tokens that follow the first, if there is only one slot. Those that prove wrong are later overwritten."""
 
     def parts(self) -> Iterator[tuple[Cache, slice]]:
-        caches = [(self.slots, len(self.slots.lengths)), *self.rows]
+        caches = [(self.slots, len(self.slots.lengths) + self.drafted), *self.rows]
         edges = pairwise(accumulate((count for _, count in caches), initial=0))
         return ((cache, slice(*span)) for (cache, count), span in zip(caches, edges) if count)
 

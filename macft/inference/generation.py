@@ -15,6 +15,7 @@ from macft.backends.sampling import NOT_FINITE, Sampling, draw
 from macft.data.batching.batches import Continuation, continuing
 from macft.data.batching.packing import TokenSequence
 from macft.errors import MacftError
+from macft.inference.drafts import draft
 from macft.inference.engine import Engine
 from macft.models.architecture import Architecture
 from macft.planning.cache_room import cache_room
@@ -41,9 +42,8 @@ class Completion:
     def generated(self) -> list[int]:
         return self.tokens[self.prompt_length :]
 
-    @property
-    def noise_key(self) -> list[int]:
-        return [*self._seed, len(self.tokens)]
+    def noise_key(self, ahead: int = 0) -> list[int]:
+        return [*self._seed, len(self.tokens) + ahead]
 
     def add(self, token: int, context: int) -> None:
         if token in self._stops:
@@ -96,22 +96,21 @@ class Generator:
         self._waiting.append(row)
 
     def step(self) -> list[Completion]:
-        """One pass. Returns the rows that gained a token, or ended."""
+        """One pass. Returns the rows that gained tokens, or ended."""
         chosen = self._engine.guarded(self._pass, self._halve)
-        if NOT_FINITE in chosen.values():
+        if [NOT_FINITE] in chosen.values():
             self._start_over()  # Such values would spoil the next row in the slot, even behind a mask.
             if self._engine.widen():
                 self.room = cache_room(self._architecture, self._engine.device, self.room.spare_bytes)
                 return []
-        for row, token in chosen.items():
-            if token == NOT_FINITE:
-                row.finish_reason = "error"
-            else:
-                row.add(token, self._architecture.context)
+        for row, tokens in chosen.items():
+            row.finish_reason = "error" if tokens == [NOT_FINITE] else row.finish_reason
+            while tokens and not row.finish_reason:
+                row.add(tokens.pop(0), self._architecture.context)
         self._drop_finished()
         return list(chosen)
 
-    def _pass(self) -> dict[Completion, int]:
+    def _pass(self) -> dict[Completion, list[int]]:
         engine = self._engine
         if self._backend is not engine.backend:  # It was loaded again, perhaps in another float type.
             self._start_over()
@@ -121,7 +120,8 @@ class Generator:
             self._admit()
             self._fill_slots()
             pieces = [(own, 1) for own in self._slotted] + self._pieces_apart()
-            chosen = self._next_tokens(pieces) if pieces else {}
+            drafted = self._draft() if len(pieces) == len(self._slotted) == 1 else []
+            chosen = self._confirmed(drafted) if drafted else self._next_tokens(pieces) if pieces else {}
             engine.watch()
         except BaseException:  # Some layers' caches may be a step ahead.
             self._rows_at_failure = len(self._active)
@@ -129,17 +129,44 @@ class Generator:
             raise
         return chosen
 
-    def _next_tokens(self, pieces: list[tuple[_Cached, int]]) -> dict[Completion, int]:
+    def _next_tokens(self, pieces: list[tuple[_Cached, int]]) -> dict[Completion, list[int]]:
         self._slots.lengths = [own.length for own in self._slotted]
         decoding = Decoding([(own.cache, count) for own, count in pieces[len(self._slotted) :]], self._slots)
         ready = {number: own.row for number, (own, count) in enumerate(pieces) if own.row and count == own.left}
         parts = [Continuation(own.tokens[own.length : own.length + n], own.length, own.is_long) for own, n in pieces]
         batch = continuing(self._engine.embeddings, parts, list(ready) or [0])
-        draws = draw([(row.sampling, row.noise_key) for row in ready.values()], self._architecture.vocab_size)
+        draws = draw([(row.sampling, row.noise_key()) for row in ready.values()], self._architecture.vocab_size)
         tokens = self._backend.next_tokens(batch, decoding, draws)
         for own, count in pieces:
             own.length += count
-        return dict(zip(ready.values(), tokens))
+        return {row: [token] for row, token in zip(ready.values(), tokens)}
+
+    def _draft(self) -> list[int]:
+        """For a row that answers alone. A state cannot take tokens back, and each token may need other experts."""
+        own, architecture = self._slotted[0], self._architecture
+        limits = self._slots.shape[1], architecture.context, not own.is_long and architecture.long_after
+        return draft(own.tokens, min(filter(None, limits)) - len(own.tokens)) if architecture.is_dense_attention else []
+
+    def _confirmed(self, drafted: list[int]) -> dict[Completion, list[int]]:
+        """Each position draws as it would in a pass of its own, so a draft never changes the answer."""
+        own, count = self._slotted[0], len(drafted) + 1
+        row = own.row
+        assert row
+        self._slots.lengths = [own.length]
+        batch = continuing(
+            self._engine.embeddings, [Continuation([own.tokens[-1], *drafted], own.length, own.is_long)], [0]
+        )
+        draws = draw([(row.sampling, row.noise_key(ahead)) for ahead in range(count)], self._architecture.vocab_size)
+        batch, decoding = (
+            replace(batch, picked=np.arange(count, dtype=np.int32)),
+            Decoding([], self._slots, len(drafted)),
+        )
+        tokens = self._backend.next_tokens(batch, decoding, draws)
+        if NOT_FINITE in tokens:
+            return {row: [NOT_FINITE]}
+        count = next((place + 1 for place, token in enumerate(drafted) if token != tokens[place]), count)
+        own.length += count
+        return {row: tokens[:count]}
 
     def _pieces_apart(self) -> list[tuple[_Cached, int]]:
         """Those that are in no slot, each with how many of its tokens this pass reads."""

@@ -10,6 +10,7 @@ import torch
 import macft
 from macft.backends import caches
 from macft.backends.sampling import Sampling
+from macft.inference import generation
 from macft.inference.answers import Answer
 from macft.inference.generation import Completion, Generator
 from macft.inference.loading import load_engine
@@ -115,6 +116,7 @@ def test_a_streamed_model_answers_in_batches_too(kind, tiny_model, machine):
 
 
 def test_a_shared_prompt_is_computed_once_and_finished_rows_are_replaced(llama, machine, monkeypatch):
+    monkeypatch.setattr(generation, "draft", lambda *_: [])
     prompts, counts = [[*range(100, 200), row] for row in range(3, 15)], [30] + [2] * 11
     with engine_for(llama, machine) as engine:
         passes = spy_on_passes(engine, monkeypatch)
@@ -230,3 +232,35 @@ def test_a_column_of_hardware_named_tools_and_the_tools_file_come_to_no_harm(lla
     assert len(runs.macft_cli(*words, "--json").json["answers"]) == 2
     assert runs.macft_cli(*words, "--tools", "tools.jsonl", "--out", "tools.jsonl", "--overwrite").status == 2
     assert (tmp_path / "tools.jsonl").read_text() == tools
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3n_text"])
+@pytest.mark.parametrize("temperature", [0, 1])
+def test_drafts_save_passes_and_change_no_answer(family, temperature, tiny_model, machine, monkeypatch):
+    prompt, sampling = random_rows(1)[0][1], Sampling(40, temperature, 3)
+    with engine_for(tiny_model(family), machine) as engine:
+        monkeypatch.setattr(generation, "draft", lambda *_: [])
+        (plain,) = generated(engine, [prompt], [sampling])
+
+        def partly_right(tokens, most):
+            right = plain[len(tokens) - len(prompt) :][: len(tokens) % 4]
+            return [*right, 3, 4][:most]
+
+        monkeypatch.setattr(generation, "draft", partly_right)
+        passes = spy_on_passes(engine, monkeypatch)
+        assert generated(engine, [prompt], [sampling]) == [plain] and len(passes) < 30
+
+
+@pytest.mark.parametrize(
+    ("tokens", "most", "drafted"),
+    [
+        ([1, 2, 3, 4, 5, 6, 7, 1, 2], 9, [3, 4, 5, 6]),
+        ([1, 2, 3, 4, 1, 2], 1, [3]),
+        ([7, 1, 2, 3, 8, 1, 2, 4, 7, 1, 2], 2, [3, 8]),
+        ([1, 2, 3, 1, 2, 4, 1, 2], 1, [4]),
+        ([1, 2, 3, 4, 2], 9, []),
+        ([1, 2, 3, 1, 2], 0, []),
+    ],
+)
+def test_a_draft_is_what_followed_the_same_tokens_before(tokens, most, drafted):
+    assert generation.draft(tokens, most) == drafted

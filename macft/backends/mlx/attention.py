@@ -62,6 +62,12 @@ class Attend:
     def _in_slots(self, slots: Slots, scale: float, sinks: mx.array | None, q: mx.array, *new: mx.array) -> mx.array:
         binding, count, window = self.call.binding, len(q), self.attention.window
         seen, masks = keys_in_view(slots.lengths, window), binding.context["masks"]
+        if len(slots.lengths) == 1:
+            start, buffers = slots.lengths[0], slots.keys_and_values[binding.layer]
+            for buffer, values in zip(buffers, new):
+                buffer[:1, :, start : start + count] = values.swapaxes(0, 2)
+            k, v = (buffer[:1, :, seen.start : start + count] for buffer in buffers)
+            return self._rows(scale, sinks, q.swapaxes(0, 2), k, v).swapaxes(0, 2)
         if window not in masks:
             positions = mx.array(slots.lengths)
             behind = positions[:, None, None, None] - mx.arange(seen.start, seen.stop)
@@ -90,6 +96,8 @@ class Attend:
             return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=visible)
         if not device.holds_scores(self.architecture, self.attention, queries, keys):
             return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask="causal")
+        if queries == 1 and keys <= (window or keys):
+            return self._plain(scale, sinks, q, k, v, None)
         strips, outputs = tiles(queries, keys, window, TILE_HEIGHT), []
         parts = mx.split(q, [rows.start for rows, _ in strips[1:]], axis=2) if len(strips) > 1 else [q]
         for part, (_, seen) in zip(parts, strips):
@@ -100,13 +108,14 @@ class Attend:
         return mx.concatenate(outputs, axis=2)
 
     def _plain(
-        self, scale: float, sinks: mx.array | None, q: mx.array, k: mx.array, v: mx.array, visible: mx.array
+        self, scale: float, sinks: mx.array | None, q: mx.array, k: mx.array, v: mx.array, visible: mx.array | None
     ) -> mx.array:
         cap, (rows, heads, queries, size), (_, key_heads, keys, _) = self.architecture.attention_cap, q.shape, k.shape
         # The heads that share keys are stacked, which makes one large product of several small ones.
         scores = (q * scale).reshape(rows, key_heads, -1, size) @ k.swapaxes(2, 3)
         scores = mx.tanh(scores / cap) * cap if cap else scores
-        scores = scores.reshape(rows, heads, queries, keys) + mx.where(visible, 0, -mx.inf).astype(q.dtype)
+        scores = scores.reshape(rows, heads, queries, keys)
+        scores = scores if visible is None else scores + mx.where(visible, 0, -mx.inf).astype(q.dtype)
         weights = mx.softmax(scores, axis=-1, precise=True)
         output = (weights.reshape(rows, key_heads, -1, keys) @ v).reshape(q.shape)
         if sinks is None:

@@ -50,6 +50,17 @@ class AfterCaches:
         sinks: Tensor | None,
     ) -> Tensor:  # fmt: skip
         count, window = len(q), settings.window
+        if len(slots.lengths) == 1:
+            start, (keys, values) = slots.lengths[0], slots.keys_and_values[self.layer]
+            keys[0, :, start : start + count], values[0, :, start : start + count] = (
+                k.transpose(0, 1),
+                v.transpose(0, 1),
+            )
+            seen = slice(keys_in_view(slots.lengths, window).start, start + count)
+            found = attend_rows(
+                q.transpose(0, 1)[None], keys[:1, :, seen], values[:1, :, seen], None, settings, scale, sinks
+            )
+            return found[0].transpose(0, 1)
         positions, seen = self.positions[:count], keys_in_view(slots.lengths, window)
         for buffer, new in zip(slots.keys_and_values[self.layer], (k, v)):
             buffer[:count].scatter_(2, positions.view(-1, 1, 1, 1).expand_as(new[:, :, None]), new[:, :, None])
