@@ -36,8 +36,10 @@ class Optimizer:
     def clear(self) -> None:
         self._vectors.pop("gradient", None)
 
-    def norm(self) -> float:
+    def norm(self, evaluate: Callable[..., object] = mx.eval) -> float:
         squares = [mx.square(vector).sum() for vector in self.vectors("gradient") if vector.size]
+        for square in squares:  # Evaluated together, they would be a second copy of the whole gradient.
+            evaluate(square)
         return float(mx.sqrt(mx.stack(squares).sum())) if squares else 0.0
 
     def update(self, update: Update, evaluate: Callable[..., object] = mx.eval) -> None:

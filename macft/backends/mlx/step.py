@@ -101,7 +101,7 @@ class Stepper:
             if isinstance(group, Ranks):
                 gradient = self._optimizer.vectors("gradient")
                 gradient[:] = group.sum_arrays(gradient)
-            return self._optimizer.norm()
+            return self._optimizer.norm(self._sweep.evaluate)
 
     def update(self, update: Update) -> None:
         with self._on_device():
