@@ -11,7 +11,7 @@ import mlx.core as mx
 from macft.backends.caches import Cache, Slots, keys_in_view
 from macft.backends.devices import TILE_HEIGHT, FastPath
 from macft.backends.mlx.arrays import upload
-from macft.backends.mlx.call import Call
+from macft.backends.mlx.call import Call, spread
 from macft.data.batching.layouts import RowGroups, tiles
 from macft.models.architecture import Architecture
 from macft.models.blocks import Attention
@@ -43,12 +43,10 @@ class Attend:
             ]
             return mx.concatenate(outputs)
 
-        # Spread in float32, so that the backward pass adds in float32.
-        outputs, (q, k, v) = [], (values.squeeze(2).astype(mx.float32) for values in (q, k, v))
+        outputs, (q, k, v) = [], (values.squeeze(2).astype(dtype) for values in (q, k, v))
         for queries, keys, *real_keys in binding.context["groups"]:
-            rows = (
-                values[places].astype(dtype).swapaxes(1, 2) for values, places in ((q, queries), (k, keys), (v, keys))
-            )
+            # A token is a key in many rows, but a query only in one that counts.
+            rows = (values.swapaxes(1, 2) for values in (q[queries], spread(k, keys), spread(v, keys)))
             outputs.append(self._rows(scale, sinks, *rows, *real_keys).swapaxes(1, 2).flatten(0, 1))
         return mx.concatenate(outputs)[binding.context["back"]][:, :, None]
 

@@ -13,6 +13,19 @@ from macft.backends.shared_products import SharedProducts
 Arrays = dict[str, mx.array]
 
 
+def spread(values: mx.array, places: mx.array) -> mx.array:
+    """`values[places]`, whose backward pass adds in float32."""
+    if values.dtype == mx.float32:
+        return values[places]
+
+    def gradient(given: mx.array, grad: mx.array, _: mx.array) -> mx.array:
+        return mx.zeros(given.shape, mx.float32).at[places].add(grad.astype(mx.float32)).astype(given.dtype)
+
+    gather = mx.custom_function(lambda given: given[places])
+    gather.vjp(gradient)
+    return gather(values)
+
+
 @dataclass(frozen=True)
 class Rows:
     places: mx.array
@@ -27,8 +40,7 @@ class Rows:
         return x.reshape(self.places.size, -1)[self.back]
 
     def spread(self, values: mx.array) -> mx.array:
-        """`values[places]`, whose backward pass adds in float32."""
-        return values.astype(mx.float32)[self.places].astype(values.dtype)
+        return spread(values, self.places)
 
 
 @dataclass
