@@ -1,8 +1,11 @@
 """This process's memory, and how much more it may take."""
 
 import ctypes
+import gc
 import platform
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -32,6 +35,17 @@ def reuse_freed(wanted: bool) -> None:
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
         ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0 if wanted else 65536)
         ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1 if wanted else 64 << 20)
+
+
+@contextmanager
+def fewer_collections() -> Iterator[None]:
+    """While the libraries are imported. They make a million lasting objects, which Python would search many times."""
+    before = gc.get_threshold()
+    gc.set_threshold(max(before[0], 50_000) if before[0] else 0)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*before)
 
 
 class ResidentPeak:

@@ -7,10 +7,11 @@ from typing import Any
 
 from macft.backends.choice import is_first_rank
 from macft.backends.groups import Alone
+from macft.backends.host_memory import fewer_collections
 from macft.convert.push import check_login, push
 from macft.errors import MacftError, first_line
 from macft.files import json_safe
-from macft.notices import notice, quiet
+from macft.notices import notice, quiet, say
 from macft.recipe import Recipe
 from macft.report.progress_bar import ProgressBar
 from macft.report.tensorboard_log import TensorBoardLog, require_tensorboard
@@ -36,7 +37,10 @@ def train_recipe(
         require_tensorboard()
     if recipe.push and is_first:
         check_login(recipe.push)
-    with quiet(not is_first), kept_awake(), open_session(recipe, overwrite, extend, reuse) as session:
+    with quiet(not is_first), kept_awake(), ExitStack() as stack:
+        say("Reading the model and the data.")
+        with fewer_collections():
+            session = stack.enter_context(open_session(recipe, overwrite, extend, reuse))
         if isinstance(session, Session):
             result = _run(session, callback)
         else:
@@ -79,8 +83,10 @@ def _run(session: Session, callback: Observer | None) -> dict[str, Any]:
     measures = kept.validation.measures if kept.validation else {}
     result["best_step"] = kept.step if kept.validation or progress.divergence else None
     result |= {"metrics": kept.source.about.metrics} | verdict(progress, recipe.train, kept.step, measures)
+    say("The adapter is saved. Writing its report.")
     try:
-        from macft.report.page import write_report  # Its plotting library is slow to import.
+        with fewer_collections():
+            from macft.report.page import write_report  # Its plotting library is slow to import.
 
         write_report(session, kept, result, logits)
     except Exception as error:  # noqa: BLE001 (whatever it is, the run is finished)
