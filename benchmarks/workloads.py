@@ -8,6 +8,7 @@ from typing import Any
 
 from macft.data.batching.batches import Batcher
 from macft.models.adapter_writing import write_adapter
+from macft.models.architecture import config_for_mlx
 from macft.models.base import open_model
 from macft.models.source import About, Source
 from macft.recipe import Recipe
@@ -52,9 +53,13 @@ def write_job(name: str, data: Path, folder: Path, common: dict[str, Any], full_
     (folder / "adapter").mkdir()
     about = About(setup.dataset.task_name, labels=setup.dataset.labels, pad_token_id=setup.model.tokenizer.pad)
     write_adapter(folder / "adapter", Source(setup.model, setup.start, about))
-    layout = setup.model.architecture.mlx_layout
+    shape, layout = setup.model.architecture, setup.model.architecture.mlx_layout
     return {
         "mlx_names": {module: layout.mlx_module(module) for module in setup.start.scales},
+        # mlx-lm would not read the rope as transformers 5 saves it.
+        "mlx_rope": {
+            key: value for key, value in config_for_mlx(shape).items() if key in ("rope_theta", "rope_scaling")
+        },
         "recipe": plain_settings(recipe),
         "model": str(setup.model.weights().folder),
         "adapter": str(folder / "adapter"),

@@ -34,7 +34,7 @@ jobs:
 
   apple-silicon:
     runs-on: macos-15
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -45,6 +45,9 @@ jobs:
           pip install .
           macft doctor --check
           macft train quickstart machine.backend=mlx machine.device=gpu
+      - name: Run the self-check, and compare with mlx-lm
+        run: python -m benchmarks.this_machine | tee -a "$GITHUB_STEP_SUMMARY"
+        shell: bash
       # A hosted runner's MPS may be there and not work. macft then passes over it, and so do the tests.
       - name: Test, on every device that works on the runner
         run: |

@@ -59,7 +59,7 @@ def main() -> None:
 
 def _load(clock: Clock) -> nn.Module:
     recipe = clock.recipe
-    model, _ = load_model(Path(clock.job["model"]), lazy=True)
+    model, _ = load_model(Path(clock.job["model"]), lazy=True, model_config=clock.job["mlx_rope"])
     model.set_dtype(getattr(mx, recipe["machine.dtype"]))
     if recipe["quantize"] != "none":
         nn.quantize(
