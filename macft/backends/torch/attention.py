@@ -18,6 +18,7 @@ from macft.data.batching.layouts import Layout, RowGroups
 
 NAME = "macft_flat"
 _LONG_ROW = 256
+_KEYS_THAT_REPAY_HALF = 512  # With fewer, a CPU's backward pass takes up to ten times as long as in float32.
 _FEATURES_ADDED = 8  # The kernels need a multiple of it.
 # Not cuDNN's, which an H100 prefers: it plans anew for each shape, and so for each micro-batch and decoded token.
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
@@ -106,6 +107,9 @@ def attend_rows(
 ) -> Tensor:  # fmt: skip
     """[rows, heads, length, head size]. The queries are the last of the keys."""
     queries, keys, size = q.shape[2], k.shape[2], v.shape[3]
+    if q.is_cpu and q.dtype != torch.float32 and q.requires_grad and keys < _KEYS_THAT_REPAY_HALF:
+        wide = attend_rows(q.float(), k.float(), v.float(), real_keys, settings, scale, sinks)
+        return wide.to(q.dtype)
     window = settings.window if settings.window and keys > settings.window else None
     is_plain, mask = bool(settings.cap) or not settings.fused, None
     sees_all = queries == 1 and sinks is None
