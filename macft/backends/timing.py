@@ -1,6 +1,7 @@
 """Timing micro-batches of a random Llama on a device."""
 
 import time
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -56,7 +57,8 @@ class Timer:
             builder.add(number, Tokens(tokens, bytearray(len(tokens) - case.trained) + b"\1" * case.trained))
         arranged = self.batcher.arrange(examples := builder.build(), part)
         objective = Supervised().objective(examples, part, part, len(arranged.picked))
-        batch = self.batcher.fill(arranged, Embeddings(self.weights), objective)
+        # Its last block stands for a whole model's others, which finish every token.
+        batch = replace(self.batcher.fill(arranged, Embeddings(self.weights), objective), needed=None)
         taken: list[float] = []
         while len(taken) < 2 or (len(taken) <= _MOST_REPEATS and sum(taken[1:]) < budget):
             started = time.perf_counter()

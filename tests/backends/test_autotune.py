@@ -60,6 +60,13 @@ def test_real_timings_find_that_a_cpu_should_unpack(mac):
     assert autotune._rows_that_repay_unpacking(replace(mac, dtype="float32")) is not None
 
 
+def test_the_timed_block_finishes_every_token(mac, monkeypatch):
+    given = []
+    monkeypatch.setattr("macft.backends.mlx.step.Stepper.accumulate", lambda _, batch, __: given.append(batch.needed))
+    autotune._seconds(mac, None, [autotune.Case(2, 0, 64, 1)])
+    assert given == [None, None]
+
+
 def test_no_choice_changes_the_gradient(llama, as_on_a_mac, monkeypatch):
     import mlx.core as mx
 
