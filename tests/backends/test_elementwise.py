@@ -12,10 +12,14 @@ from tests.support import oracle
 from tests.support.machines import TORCH
 
 
+def is_fused(module):
+    return type(module).__module__ == elementwise.__name__
+
+
 def gradient(folder):
     with oracle.Harness(oracle.random_source(folder), TORCH) as ours:
-        fused = [module for module in ours.backend._model.blocks[0].modules() if "forward" in vars(module)]
-        return ours.gradient(Supervised(), oracle.random_examples()), len(fused) - 1
+        fused = [module for module in ours.backend._model.blocks[0].modules() if is_fused(module)]
+        return ours.gradient(Supervised(), oracle.random_examples()), len(fused)
 
 
 @pytest.mark.parametrize(("family", "replaced"), [("llama", 3), ("qwen3", 5), ("gemma2", 1), ("phi", 1)])
@@ -34,6 +38,6 @@ def test_a_function_that_computes_something_else_is_left_alone():
 
     norms = torch.nn.Sequential(modeling_olmo3.Olmo3RMSNorm(8), ShiftedRMSNorm(8)).requires_grad_(False)
     elementwise.fuse(norms)
-    assert ["forward" in vars(norm) for norm in norms] == [True, False]
+    assert list(map(is_fused, norms)) == [True, False]
     assert elementwise._is_plain_rope(modeling_llama.apply_rotary_pos_emb)
     assert not elementwise._is_plain_rope(modeling_cohere.apply_rotary_pos_emb)  # It pairs neighbours.

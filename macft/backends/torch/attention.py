@@ -131,7 +131,8 @@ def attend_rows(
         scores = torch.tanh(scores / settings.cap) * settings.cap if settings.cap else scores
         output = scores.masked_fill_(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
     else:
-        with lean_kernels() if q.is_cuda else nullcontext():  # Again, for a block that is recomputed.
+        # Again, for a block that is recomputed.
+        with lean_kernels() if torch.backends.cuda.cudnn_sdp_enabled() else nullcontext():
             output = functional.scaled_dot_product_attention(
                 q, k, v, mask, is_causal=mask is None and not sees_all, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
             )

@@ -6,8 +6,7 @@ Each takes the place of the library's only where it gives the same result on a p
 import inspect
 import re
 from collections.abc import Callable
-from functools import partial
-from types import MethodType
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -39,10 +38,8 @@ class _RmsNorm(torch.autograd.Function):
         return dx.addcmul_(x, along, value=-1 / x.shape[-1]).mul_(scales), None, None
 
 
-def _rms_norm(module: Any, eps: Tensor, x: Tensor) -> Tensor:
-    weight = module.weight
-    if weight.requires_grad or torch.compiler.is_compiling():
-        return type(module).forward(module, x)
+def _rms_norm(module: Any, x: Tensor) -> Tensor:
+    weight, eps = module.weight, module.eps_tensor
     return _RmsNorm.apply(x, weight, eps) if x.requires_grad else (x * _scales(x, eps)).mul_(weight)
 
 
@@ -68,30 +65,45 @@ class _Rope(torch.autograd.Function):
 
 
 def _rope(original: Callable[..., Any], *given: Tensor, **more: Any) -> tuple[Tensor, ...]:
-    if more or len(given) != 4 or given[0].shape[-1] != given[2].shape[-1] or torch.compiler.is_compiling():
+    if more or len(given) != 4 or given[0].shape[-1] != given[2].shape[-1]:
         return original(*given, **more)
     cos, sin = given[2].unsqueeze(1), given[3][:, None, :, : given[3].shape[-1] // 2]
     return tuple(_Rope.apply(x, cos, sin) if x.requires_grad else _turned(x, cos, sin, 1) for x in given[:2])
 
 
 def fuse(block: nn.Module) -> None:
+    """Not for a block whose own weights are trained."""
     for module in block.modules():
-        forward = inspect.unwrap(
-            type(module).forward, stop=lambda own: not _IDLE_WRAPPERS.match(own.__globals__["__name__"])
-        )
-        if type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon"):
-            _fuse_norm(module)
-        elif _ROPE in forward.__code__.co_names and _is_plain_rope(original := forward.__globals__[_ROPE]):
-            module.forward = MethodType(with_globals(forward, {_ROPE: partial(_rope, original)}), module)
+        kind: Any = type(module)
+        module.__class__ = _with_forward(kind, _rms_norm) if _is_plain_norm(module) else _with_fused_rope(kind)
 
 
-def _fuse_norm(module: Any) -> None:
-    if module.forward.__code__.co_argcount != 2 or getattr(module, "weight", None) is None:
-        return
-    fused, size = partial(_rms_norm, module, torch.tensor(module.variance_epsilon)), len(module.weight)
-    x = _probe(3, size) * torch.tensor([[1.0], [30.0], [module.variance_epsilon**0.5]])
-    if torch.allclose(fused(x), module(x), 1e-5, 1e-6):
-        module.forward = fused
+@cache
+def _with_forward(kind: Any, fused: Callable[..., Any]) -> Any:
+    """One class for all blocks, so that one compiled function serves them. The compiler fuses by itself."""
+    original = kind.forward
+
+    def forward(module: Any, *args: Any, **kwargs: Any) -> Any:
+        return (original if torch.compiler.is_compiling() else fused)(module, *args, **kwargs)
+
+    return type(kind.__name__, (kind,), {"forward": forward, "__module__": __name__})
+
+
+@cache
+def _with_fused_rope(kind: Any) -> Any:
+    forward = inspect.unwrap(kind.forward, stop=lambda own: not _IDLE_WRAPPERS.match(own.__globals__["__name__"]))
+    if _ROPE not in forward.__code__.co_names or not _is_plain_rope(original := forward.__globals__[_ROPE]):
+        return kind
+    return _with_forward(kind, with_globals(forward, {_ROPE: partial(_rope, original)}))
+
+
+def _is_plain_norm(module: Any) -> bool:
+    eps, weight = getattr(module, "variance_epsilon", None), getattr(module, "weight", None)
+    if not type(module).__name__.endswith("RMSNorm") or eps is None or weight is None:
+        return False
+    module.eps_tensor = weight.new_tensor(eps)
+    x = _probe(3, len(weight)) * weight.new_tensor([[1.0], [30.0], [eps**0.5]])
+    return module.forward.__code__.co_argcount == 2 and torch.allclose(_rms_norm(module, x), module(x), 1e-5, 1e-6)
 
 
 def _is_plain_rope(original: Any) -> bool:

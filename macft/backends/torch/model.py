@@ -91,13 +91,15 @@ class TorchModel:
         with library_errors(architecture, "torch", "finding its blocks"):
             self.blocks = [self.backbone.get_submodule(f"{layers}.{index}") for index in range(architecture.num_layers)]
             self._load_outside(layers)
+        is_fused = (job.device.kind, job.device.dtype) == ("cpu", "float32")
+        is_fused = is_fused and architecture.family.verified and not job.adapter.whole
         for index, (module, block) in enumerate(zip(self.blocks, architecture.blocks)):
             library.adapt(module, block, job, self.call)
             wanted = {name for name in module.state_dict() if not re.search(r"activation\.|feature_keys$", name)}
             library.fill(
                 module, block.prefix, job.weights.block(index, matrices=job.holds_matrices(index)), wanted, job
             )
-            if architecture.family.verified and (job.device.kind, job.device.dtype) == ("cpu", "float32"):
+            if is_fused:
                 elementwise.fuse(module)
             for mixer in module.children() if architecture.family.flat else ():
                 if any(isinstance(child, nn.Conv1d) for child in mixer.children()):

@@ -67,7 +67,7 @@ class Call:
         if self.shared.is_running:
             inputs = (values.reshape(-1, values.shape[-1]) for values in (x, *more))
             return self.shared.product(module, partial(compute, None), *inputs).view(*x.shape[:-1], -1)
-        of_tokens = partial(_only_at, self.needed, compute) if module.is_final and self.needed is not None else compute
+        of_tokens = partial(_only_at, self.needed, compute) if self.needed is not None and module.is_final else compute
         if rows is None:
             return of_tokens(self.token_keys, x.flatten(0, -2), *more).view(*x.shape[:-1], -1)
         # A layer's second use in a block is for something other than tokens, such as DeBERTa's relative positions.
