@@ -56,6 +56,8 @@ class Device:
     unpacks_from: int | None = None
     """With so many tokens or more, MLX unpacks a quantized matrix before it multiplies."""
     least_share: float = LEAST_SHARE
+    has_unlike_ranks: bool = False
+    """Whether it shares micro-batches with devices of another kind, and so must round as they do."""
 
     @property
     def kind(self) -> str:
@@ -79,7 +81,8 @@ class Device:
         return _ONLY_ON.get(path, self.kind) == self.kind and path not in self.failed
 
     def batcher(self, architecture: Architecture, shift: int) -> Batcher:
-        varlen, rounding = self.takes_varlen(architecture), {"cpu": FINE, "gpu": COARSE}.get(self.kind, USUAL)
+        varlen = self.takes_varlen(architecture)
+        rounding = USUAL if self.has_unlike_ranks else {"cpu": FINE, "gpu": COARSE}.get(self.kind, USUAL)
         return Batcher(architecture, shift, varlen, rounding=rounding, least_share=self.least_share)
 
     def multiplies_packed(self, tokens: int) -> bool:

@@ -44,10 +44,11 @@ def plan_stage(work: Workload, device: Device, machine: Machine, group: Group) -
         raise MacftError(f"machine.split cannot be layers: {reason}. Use machine.split=data, which can stream.")
     device = device.suited_to(work.architecture)
     form = ["float32", "float16", "bfloat16"].index(device.dtype), device.takes_varlen(work.architecture)
-    table = gathered(group, max(1, (device.budget - work.process_bytes) // MIB), *form)
+    table = gathered(group, max(1, (device.budget - work.process_bytes) // MIB), *form, device.kind == "cpu")
     if (table[:, 1] != form[0]).any():
         raise MacftError("The ranks of a split model must compute alike. Give them all machine.dtype=float16.")
     device = device if table[:, 2].all() else replace(device, has_flash_attention=False)
+    device = replace(device, has_unlike_ranks=len(set(table[:, 3])) > 1)
     layers = share_layers(work, device, table[:, 0].tolist())[group.rank]
     work = replace(work, stage=Stage(layers, group.rank, group.size))
     own = make_plan(work, device, machine).execution
