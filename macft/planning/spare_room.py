@@ -1,5 +1,6 @@
 """Ways to spend the memory that a plan leaves on speed."""
 
+import math
 from dataclasses import replace
 
 from macft.backends import host_memory
@@ -21,12 +22,17 @@ def with_kept_outputs(plan: Plan) -> Plan:
     if not can_cut or execution.stream or execution.graphs:
         return plan
     size = 4 * architecture.hidden_size * int(work.examples.lengths.sum())
-    room = host_memory.available() if device.kind == "cuda" else device.budget - plan.footprint.total
-    if size > room // 2:
+    spare = device.budget - plan.footprint.total
+    if size > min(host_memory.available(), math.inf if device.kind == "cuda" else spare) / 2:
         return plan
-    execution = replace(execution, keeps_outputs=True, trim_above=execution.trim_above and execution.trim_above + size)
-    footprint = replace(plan.footprint, slack=plan.footprint.slack + size * device.counts_the_process)
-    return replace(plan, execution=execution, footprint=footprint)
+    execution = replace(execution, keeps_outputs=True)
+    if device.counts_the_process:
+        execution = replace(execution, trim_above=execution.trim_above and execution.trim_above + size)
+        return replace(plan, execution=execution, footprint=replace(plan.footprint, slack=plan.footprint.slack + size))
+    if device.kind != "cuda":  # The same memory holds them, though the device's allocator does not count them.
+        execution = replace(execution, cache_bytes=min(execution.cache_bytes, spare - size))
+        device = replace(device, budget=device.budget - size)
+    return replace(plan, execution=execution, device=device)
 
 
 def with_reused_heap(plan: Plan) -> Plan:
