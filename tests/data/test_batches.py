@@ -57,11 +57,13 @@ def test_each_token_attends_to_its_own_prefix_and_nothing_else(rounding, seed, l
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_split_keeps_every_example_and_respects_the_cap(seed, llama):
-    examples, batcher, cap = branching_examples(seed), Batcher(read_architecture(llama), 1), 40 * (seed + 1)
+@pytest.mark.parametrize("least_share", [0.02, 0.5])
+def test_a_split_keeps_every_example_and_respects_the_cap(least_share, seed, llama):
+    examples, cap = branching_examples(seed), 40 * (seed + 1)
+    batcher = Batcher(read_architecture(llama), 1, least_share=least_share)
     parts = batcher.split(examples, range(len(examples)), cap)
     assert sorted(index for part in parts for index in part) == list(range(len(examples)))
-    assert all(len(part) == 1 or batcher.arrange(examples, part).packed.count <= cap * 1.021 for part in parts)
+    assert all(len(part) == 1 or batcher.arrange(examples, part).packed.count <= cap for part in parts)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -101,12 +101,14 @@ class Batcher:
 
         def reach(start: int) -> int:
             stop = int(np.searchsorted(distinct, cap + distinct[start] - alone[start], "right"))
+            whole = slots[start:stop] - slots[start] + lengths[start].sum()
             if self.needs_rows:
                 widths = np.maximum.accumulate(lengths[start:stop].max(axis=1))
                 fits = widths * np.arange(1, len(widths) + 1) * examples.width <= _SLOTS_IN_ROWS * cap
             else:
-                fits = slots[start:stop] - slots[start] + lengths[start].sum() <= _SLOTS_PER_DISTINCT_TOKEN * cap
-            return start + max(1, int(fits.sum()))
+                fits = whole <= _SLOTS_PER_DISTINCT_TOKEN * cap
+            is_shared = distinct[start:stop] - distinct[start] + alone[start] <= (1 - self.least_share) * whole
+            return start + max(1, int(np.logical_and.accumulate(fits & (is_shared | (whole <= cap))).sum()))
 
         return [order[span] for span in cheapest_cuts(alone - added + _TOKENS_FOR_A_PASS, reach)]
 
