@@ -36,7 +36,7 @@ def tuned(device: Device, architecture: Architecture, bits: int | None, *, may_c
     if device.kind == "cpu":
         return device
     is_apple = device.kind in ("gpu", "mps") and device.dtype == "bfloat16"
-    if may_change_dtype and is_apple and not architecture.family.overflows_float16:
+    if may_change_dtype and is_apple and architecture.family.verified and not architecture.family.overflows_float16:
         device = _chosen(device, "dtype", _faster_dtype)
     if bits and device.backend == "mlx":
         device = _chosen(device, "unpacks_from", _rows_that_repay_unpacking)

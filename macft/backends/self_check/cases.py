@@ -189,4 +189,8 @@ def decoded(length: int, ops: ArrayOps, attend: Callable[[Decoding, np.ndarray],
     slots.refill([short, long], (3, length + 5), ops)
     slots.lengths = [7, length - 1]
     last = attend(Decoding([], slots), np.array(slots.lengths))
-    return np.concatenate([first[30:], last[:1], first[8:30], second, last[1:]])
+    slots.lengths = [8]  # The short row goes on alone, with two drafted tokens and then with none.
+    drafted = attend(Decoding([], slots, 2), np.r_[8:11])
+    slots.lengths = [11]
+    alone = attend(Decoding([], slots), np.r_[11:12])
+    return np.concatenate([first[30:], last[:1], drafted, alone, first[12:30], second, last[1:]])

@@ -37,7 +37,12 @@ def checks_for(device: Device, *, compiles: bool, records: bool, streams: bool) 
     fast_product = FastPath.QUANTIZED_MATMUL if device.backend == "mlx" else FastPath.TRITON
     if device.backend == "mlx" or device.uses(fast_product):
         yield Check(fast_product, partial(_product, fast=True), close)
-    yield Check("plain quantized product with LoRA", partial(_product, fast=False), close, fast_product)
+    yield Check(
+        "plain quantized product with LoRA",
+        partial(_product, fast=False),
+        close,
+        None if device.unpacks_from else fast_product,
+    )
     if device.uses(FastPath.FLASH_ATTENTION):
         yield Check(FastPath.FLASH_ATTENTION, partial(_attention, route="flash"), close)
     yield Check(FastPath.FUSED_ATTENTION, partial(_attention, route="fused"), close)
