@@ -87,6 +87,8 @@ class Generator:
         self._prefix: _Cached | None = None
         self._last_admitted: Completion | None = None
         self._rows_at_failure = 0
+        # A state cannot take tokens back, and in a mixture each token needs other experts.
+        self._may_draft = self._architecture.is_dense_attention
 
     def __len__(self) -> int:
         return len(self._waiting) + len(self._active)
@@ -142,10 +144,10 @@ class Generator:
         return {row: [token] for row, token in zip(ready.values(), tokens)}
 
     def _draft(self) -> list[int]:
-        """For a row that answers alone. A state cannot take tokens back, and each token may need other experts."""
+        """For a row that answers alone."""
         own, architecture = self._slotted[0], self._architecture
         limits = self._slots.shape[1], architecture.context, not own.is_long and architecture.long_after
-        return draft(own.tokens, min(filter(None, limits)) - len(own.tokens)) if architecture.is_dense_attention else []
+        return draft(own.tokens, min(filter(None, limits)) - len(own.tokens)) if self._may_draft else []
 
     def _confirmed(self, drafted: list[int]) -> dict[Completion, list[int]]:
         """Each position draws as it would in a pass of its own, so a draft never changes the answer."""
@@ -162,8 +164,10 @@ class Generator:
             Decoding([], self._slots, len(drafted)),
         )
         tokens = self._backend.next_tokens(batch, decoding, draws)
-        if NOT_FINITE in tokens:
-            return {row: [NOT_FINITE]}
+        if NOT_FINITE in tokens:  # The cause may be a token that the model would never write.
+            self._may_draft = False
+            self._start_over()
+            return {}
         count = next((place + 1 for place, token in enumerate(drafted) if token != tokens[place]), count)
         own.length += count
         return {row: tokens[:count]}

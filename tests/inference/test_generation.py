@@ -9,7 +9,7 @@ import torch
 
 import macft
 from macft.backends import caches
-from macft.backends.sampling import Sampling
+from macft.backends.sampling import NOT_FINITE, Sampling
 from macft.inference import generation
 from macft.inference.answers import Answer
 from macft.inference.generation import Completion, Generator
@@ -249,6 +249,18 @@ def test_drafts_save_passes_and_change_no_answer(family, temperature, tiny_model
         monkeypatch.setattr(generation, "draft", partly_right)
         passes = spy_on_passes(engine, monkeypatch)
         assert generated(engine, [prompt], [sampling]) == [plain] and len(passes) < 30
+
+
+def test_a_draft_that_is_not_finite_is_no_error(llama, machine, monkeypatch):
+    with engine_for(llama, machine) as engine:
+        plain, run = generated(engine, [[5, 6, 7]], [Sampling(6)]), engine.backend.next_tokens
+
+        def spoiled(batch, decoding, draws):
+            return run(batch, decoding, draws)[: 1 if decoding.drafted else None] + [NOT_FINITE] * decoding.drafted
+
+        monkeypatch.setattr(generation, "draft", lambda *_: [3])
+        monkeypatch.setattr(engine.backend, "next_tokens", spoiled)
+        assert generated(engine, [[5, 6, 7]], [Sampling(6)]) == plain
 
 
 @pytest.mark.parametrize(
