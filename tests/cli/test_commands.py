@@ -28,7 +28,7 @@ def test_piped_output_is_one_json_object_and_plain_progress(llama, chats):
     out, err = process.communicate(timeout=120)
     assert {"output", "backend", "device", "steps", "metrics"} <= json.loads(out).keys()
     starts = ("Task:", "Training with", "Validation", "Step", "Done", "Adapter:", "Report:", "Next:", "  macft ")
-    starts += ("loss ", "perplexity ", "Warning: ")
+    starts += ("loss ", "perplexity ", "Warning: ", "Reading the model", "The adapter is saved")
     assert (
         all(line.startswith(starts) for line in err.splitlines())
         and "\x1b" not in err

@@ -160,7 +160,7 @@ def test_groups_with_equal_rewards_cost_no_backward_pass_and_the_run_says_so(tra
     )
     run = train(machine, data__train=facts.rows(), reward=["exact", "f1"], train__steps=2, **SMALL)
     assert (
-        counts[1:] == [0, 0]
+        counts == [0, 0]
         and "In 100% of the groups"
         in macft.train(run / "recipe.yaml", overrides={"data.train": facts.rows()}).warnings[-2]
     )
