@@ -157,6 +157,15 @@ def test_the_plan_counts_the_tiles_of_metals_fused_attention(tmp_path):
     assert activations(64) - activations(32) == 32 * 8 * 1024 * 1024
 
 
+def test_freed_heap_is_reused_only_with_room_and_only_during_the_run(train, monkeypatch):
+    settings = []
+    monkeypatch.setattr(host_memory, "reuse_freed", settings.append)
+    train(machine__recompute=True, train__steps=1)
+    assert not settings
+    train(train__steps=1)
+    assert settings == [True, False]
+
+
 def test_the_heap_is_trimmed_only_past_the_planned_size(llama, monkeypatch):
     trims = []
     monkeypatch.setattr(host_memory, "trim", lambda: trims.append(1))
