@@ -60,6 +60,7 @@ def write_job(name: str, data: Path, folder: Path, common: dict[str, Any], full_
         "mlx_rope": {
             key: value for key, value in config_for_mlx(shape).items() if key in ("rope_theta", "rope_scaling")
         },
+        "mixes_rows": any(block.mixes_rows for block in shape.blocks),
         "recipe": plain_settings(recipe),
         "model": str(setup.model.weights().folder),
         "adapter": str(folder / "adapter"),

@@ -33,7 +33,8 @@ def main() -> None:
     tokenizer = transformers.AutoTokenizer.from_pretrained(clock.job["model"])
     # Without FlashAttention, dropping the padding costs a mask over the whole step, which only short rows repay.
     is_short = max(step["tokens"] for step in clock.job["steps"]) < 1024
-    own = {"padding_free": is_short and not on_cuda, "activation_offloading": clock.is_lean and on_cuda}
+    packs = is_short and not on_cuda and not clock.job["mixes_rows"]  # A convolution cannot keep packed rows apart.
+    own = {"padding_free": packs, "activation_offloading": clock.is_lean and on_cuda}
     hf_training.train(clock, peft.get_peft_model(model, lora), tokenizer, **own)
 
 
