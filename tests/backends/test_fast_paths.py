@@ -94,6 +94,16 @@ def test_each_layout_of_attention(family, lengths, shared, tiny_model, machine, 
     oracle.assert_same_gradient(found, expected_for(folder, source, examples, tmp_path))
 
 
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+@pytest.mark.parametrize("length", [62, 65])
+def test_one_row_that_fills_the_flat_list(family, length, tiny_model, machine, tmp_path):
+    folder = tiny_model(family)
+    source, examples = oracle.random_source(folder), oracle.random_examples([length])
+    with oracle.Harness(source, machine) as ours:
+        found = ours.gradient(Supervised(), examples)
+    oracle.assert_same_gradient(found, expected_for(folder, source, examples, tmp_path))
+
+
 def test_padding_of_any_width_or_value_changes_nothing(llama, machine, monkeypatch):
     source, examples = oracle.random_source(llama), oracle.random_examples()
     with oracle.Harness(source, machine) as ours:

@@ -123,7 +123,10 @@ class OnRows(nn.Module):
         if "decoding" in binding.context:
             parts = binding.context["decoding"].parts()
             return mx.concatenate([self._continued(cache, x[span]) for cache, span in parts])
-        with binding.seeing(rows := Rows(*binding.context["rows"])):
+        rows = Rows(*binding.context["rows"])
+        if tuple(rows.places.shape) == (1, len(x)):  # One row that fills the flat list needs no moving.
+            return self.mixer(x.swapaxes(0, 1), None, None).swapaxes(0, 1)
+        with binding.seeing(rows):
             return rows.distinct(self.mixer(rows.spread(x[:, 0]), None, None))[:, None]
 
     def _continued(self, cache: Cache, x: mx.array) -> mx.array:
