@@ -63,7 +63,10 @@ class Worker:
     def _arrived(self) -> list[Job]:
         jobs: list[Job] = []
         if time.monotonic() - self._trimmed_at > _SECONDS_BETWEEN_TRIMS:
-            host_memory.trim()  # Caches of ever other sizes leave holes in the heap.
+            # Caches of ever other sizes leave buffers in MLX's pool, which configuring empties, and holes in the heap.
+            if self._engine.device.backend == "mlx":
+                self._engine.backend.configure(self._engine.execution)
+            host_memory.trim()
             self._trimmed_at = time.monotonic()
         if is_idle := not self._reading and not any(self._under_way.values()):
             self._recover()
