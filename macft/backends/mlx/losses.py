@@ -39,15 +39,16 @@ def chunk_log_probabilities(
 ) -> list[mx.array]:
     """The targets' log-probabilities and, if asked, each one's gradient by its hidden state and its log-sum."""
     logits = vocabulary_logits(form, head, hidden)
-    log_totals = mx.logsumexp(logits, axis=1)
-    found = mx.take_along_axis(logits, targets[:, None], axis=1)[:, 0] - log_totals
+    own = mx.take_along_axis(logits, targets[:, None], axis=1)[:, 0]
     if not with_grads:
-        return [found]
-    errors = (mx.arange(logits.shape[1]) == targets[:, None]) - mx.softmax(logits, axis=1)
+        return [own - mx.logsumexp(logits, axis=1)]
+    probabilities = mx.softmax(logits, axis=1)
+    log_totals = logits.max(1) - mx.log(probabilities.max(1))  # With no second exponential of each logit.
+    errors = (mx.arange(logits.shape[1]) == targets[:, None]) - probabilities
     if cap := form.scaling.logit_cap:
         errors = errors * (1 - mx.square(logits / cap))
     grads = multiply(errors.astype(hidden.dtype), head, form.packing, form.fused, transpose=False)
-    return [found, grads * form.scaling.logit_scale, log_totals]
+    return [own - log_totals, grads * form.scaling.logit_scale, log_totals]
 
 
 class Sums(NamedTuple):
