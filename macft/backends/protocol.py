@@ -39,6 +39,8 @@ class Execution:
     """Replay small micro-batches as CUDA graphs."""
     queues: bool = False
     """Have MLX queue a whole step, and not wait after each block to get its memory back."""
+    keeps_attention: bool = False
+    """Have MLX keep the weights of attention that is not fused, and not compute them again in the backward pass."""
     keeps_outputs: bool = False
     """Hold what the blocks below the lowest adapted one give for each example, for the later epochs."""
     reuses_heap: bool = False

@@ -207,6 +207,9 @@ def _mlx_layer(work: Workload, sizes: BlockSizes, device: Device, execution: Exe
     per_token += (width + 1) * sizes.inputs if work.dropout else 0
     attention = width * (2 * shape.query_slots * query + 4 * shape.key_slots * key)
     attention += int(shape.scores * heads * width * (3 if architecture.attention_cap else 2))
+    if execution.keeps_attention and shape.scores:  # Then its weights are among what is kept.
+        kept += width * (shape.scores * heads + shape.query_slots * query)
+        attention -= width * shape.scores * heads
     attention += shape.tiles * heads * _BYTES_PER_TILE_ENTRY
     mixing = _MLX_CONVOLVED_COPIES * width * shape.row_slots * sizes.convolved + _MLX_SCAN_COPIES * _scan_bytes(
         sizes, shape

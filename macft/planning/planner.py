@@ -23,6 +23,7 @@ _OVERHEAD_TOKENS = {"cuda": 512, "gpu": 64, "mps": 256, "cpu": 48}
 _READING_TOKENS = {"cuda": 2048, "gpu": 512, "mps": 512, "cpu": 32}
 # Compiling takes half a minute and saves a quarter of each step: two minutes of work on a fast GPU repay it.
 _OPERATIONS_THAT_REPAY_COMPILING = 2e16
+_USES_OF_SPARE_ROOM = ("graphs", "keeps_attention", "keeps_outputs", "queues", "reuses_heap")
 
 
 @dataclass(frozen=True)
@@ -33,13 +34,18 @@ class Plan:
     footprint: Footprint
     largest: list[int]
     """The examples of the micro-batch that needs the most memory."""
-    largest_tokens: int
+    shapes: tuple[Shape, ...]
+    """Of the micro-batches that are the largest by some measure."""
     may_stream: bool = False
     """Whether more blocks may be streamed, should memory run out."""
 
     @property
     def fits(self) -> bool:
         return self.footprint.total <= self.device.budget
+
+    @property
+    def largest_tokens(self) -> int:
+        return max(shape.tokens for shape in self.shapes)
 
     @property
     def placement(self) -> Placement:
@@ -84,12 +90,13 @@ def leaner(execution: Execution, plan: Plan) -> Execution | None:
     """The next settings to try when memory runs out after all."""
     tokens, layers = min(execution.micro_batch_tokens, plan.largest_tokens), len(plan.work.own_trained_layers)
     longest = int(plan.work.examples.lengths.sum(axis=1).max())
-    bare = replace(execution, graphs=False, keeps_outputs=False, queues=False, cache_bytes=0)
+    spent = [name for name in _USES_OF_SPARE_ROOM if getattr(execution, name)]
+    bare = replace(execution, **dict.fromkeys(spent, False), cache_bytes=0)
     if execution.reuses_heap:
-        bare = replace(bare, reuses_heap=False, trim_above=without_holes(plan.footprint))
+        bare = replace(bare, trim_above=without_holes(plan.footprint))
     halved = replace(bare, micro_batch_tokens=tokens // 2)
     ladder = [
-        (execution.graphs or execution.keeps_outputs or execution.queues or execution.reuses_heap, bare),
+        (bool(spent), bare),
         (plan.may_stream and 0 < execution.stream < len(plan.work.layers), streaming_more(bare, plan.work.layers)),
         (execution.group_tokens > tokens, replace(bare, group_tokens=execution.group_tokens // 2)),
         (tokens // 2 >= max(longest, LEAST_TOKENS), halved),
@@ -215,7 +222,7 @@ class _Costing:
             for shape, part in self._largest
         ]
         peak, part = max(sized, key=lambda pair: pair[0].total)
-        plan = Plan(work, device, execution, peak, part, max(shape.tokens for shape, _ in self._largest))
+        plan = Plan(work, device, execution, peak, part, tuple(shape for shape, _ in self._largest))
         slowdown = 1 + 0.5 * execution.recompute / len(work.layers) + 0.1 * execution.offload
         arithmetic = (self._tokens + self._waiting) * slowdown * (1 + 4 / execution.loss_chunk)
         reading = self._groups * _READING_TOKENS[device.kind] * execution.stream / len(work.layers)

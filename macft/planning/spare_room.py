@@ -4,14 +4,14 @@ import math
 from dataclasses import replace
 
 from macft.backends import host_memory
-from macft.planning.memory import mlx_unpacked_bytes
+from macft.planning.memory import footprint, mlx_unpacked_bytes
 from macft.planning.planner import Plan
 from macft.planning.stages import last_cut
 
 
 def with_spare_room_used(plan: Plan, *, repeats_examples: bool) -> Plan:
     plan = with_kept_outputs(plan) if repeats_examples else plan
-    return with_queued_steps(with_unpacking(with_reused_heap(plan)))
+    return with_kept_attention(with_queued_steps(with_unpacking(with_reused_heap(plan))))
 
 
 def with_kept_outputs(plan: Plan) -> Plan:
@@ -37,11 +37,11 @@ def with_kept_outputs(plan: Plan) -> Plan:
 
 def with_reused_heap(plan: Plan) -> Plan:
     """The holes that the plan allows for in a CPU's heap are left open, and not closed at once."""
-    execution, footprint = plan.execution, plan.footprint
-    has_room = footprint.total + footprint.activations + footprint.loss <= plan.device.budget
+    execution, planned = plan.execution, plan.footprint
+    has_room = planned.total + planned.activations + planned.loss <= plan.device.budget
     if not execution.trim_above or not has_room or execution.stream or execution.recompute:
         return plan
-    return replace(plan, execution=replace(execution, reuses_heap=True, trim_above=footprint.total))
+    return replace(plan, execution=replace(execution, reuses_heap=True, trim_above=planned.total))
 
 
 def with_unpacking(plan: Plan) -> Plan:
@@ -51,9 +51,9 @@ def with_unpacking(plan: Plan) -> Plan:
     size = max(mlx_unpacked_bytes(sizes, plan.device) for sizes in plan.work.blocks[0])
     if plan.footprint.total + 2 * size > plan.device.budget:
         return replace(plan, device=replace(plan.device, unpacks_from=None))
-    footprint = replace(plan.footprint, activations=plan.footprint.activations + size)
-    cache_bytes = min(plan.execution.cache_bytes, plan.device.budget - footprint.total)
-    return replace(plan, execution=replace(plan.execution, cache_bytes=cache_bytes), footprint=footprint)
+    planned = replace(plan.footprint, activations=plan.footprint.activations + size)
+    cache_bytes = min(plan.execution.cache_bytes, plan.device.budget - planned.total)
+    return replace(plan, execution=replace(plan.execution, cache_bytes=cache_bytes), footprint=planned)
 
 
 def with_queued_steps(plan: Plan) -> Plan:
@@ -62,6 +62,25 @@ def with_queued_steps(plan: Plan) -> Plan:
     has_room = plan.footprint.total + passing <= plan.device.budget
     if plan.device.kind != "gpu" or not has_room or plan.execution.stream or plan.execution.recompute:
         return plan
-    footprint = replace(plan.footprint, slack=plan.footprint.slack + passing)
-    cache_bytes = min(plan.execution.cache_bytes, plan.device.budget - footprint.total)
-    return replace(plan, execution=replace(plan.execution, queues=True, cache_bytes=cache_bytes), footprint=footprint)
+    planned = replace(plan.footprint, slack=plan.footprint.slack + passing)
+    cache_bytes = min(plan.execution.cache_bytes, plan.device.budget - planned.total)
+    return replace(plan, execution=replace(plan.execution, queues=True, cache_bytes=cache_bytes), footprint=planned)
+
+
+def with_kept_attention(plan: Plan) -> Plan:
+    """Where MLX holds a block's attention weights anyway, it holds every block's, and computes them only once."""
+    work, device, execution, family = plan.work, plan.device, plan.execution, plan.work.architecture.family
+    # A sink's gradient needs the scores themselves.
+    can_keep = device.backend == "mlx" and family.flat and not family.is_encoder and not family.has_sinks
+    if not can_keep or execution.stream or execution.recompute or not any(shape.scores for shape in plan.shapes):
+        return plan
+    keeping = replace(execution, keeps_attention=True)
+    before, after = (
+        max(footprint(work, device, own, shape).total for shape in plan.shapes) for own in (execution, keeping)
+    )
+    size = (after - before) * (2 if execution.queues else 1)
+    planned = replace(plan.footprint, activations=plan.footprint.activations + size)
+    if planned.total > device.budget:
+        return plan
+    cache_bytes = min(execution.cache_bytes + size, device.budget - planned.total)
+    return replace(plan, execution=replace(keeping, cache_bytes=cache_bytes), footprint=planned)

@@ -16,6 +16,8 @@ from macft.data.batching.layouts import RowGroups, tiles
 from macft.models.architecture import Architecture
 from macft.models.blocks import Attention
 
+_WEIGHTS = "attention weights"
+
 
 def upload_layout(layout: RowGroups) -> dict[str, Any]:
     parts = [(block.queries, block.keys, block.real_keys) for block in layout.groups]
@@ -109,14 +111,34 @@ class Attend:
         self, scale: float, sinks: mx.array | None, q: mx.array, k: mx.array, v: mx.array, visible: mx.array | None
     ) -> mx.array:
         cap, (rows, heads, queries, size), (_, key_heads, keys, _) = self.architecture.attention_cap, q.shape, k.shape
-        # The heads that share keys are stacked, which makes one large product of several small ones.
-        scores = (q * scale).reshape(rows, key_heads, -1, size) @ k.swapaxes(2, 3)
-        scores = mx.tanh(scores / cap) * cap if cap else scores
-        scores = scores.reshape(rows, heads, queries, keys)
-        scores = scores if visible is None else scores + mx.where(visible, 0, -mx.inf).astype(q.dtype)
-        weights = mx.softmax(scores, axis=-1, precise=True)
-        output = (weights.reshape(rows, key_heads, -1, keys) @ v).reshape(q.shape)
+
+        def score(q: mx.array, k: mx.array) -> mx.array:
+            # The heads that share keys are stacked, which makes one large product of several small ones.
+            scores = (q * scale).reshape(rows, key_heads, -1, size) @ k.swapaxes(2, 3)
+            scores = mx.tanh(scores / cap) * cap if cap else scores
+            scores = scores.reshape(rows, heads, queries, keys)
+            return scores if visible is None else scores + mx.where(visible, 0, -mx.inf).astype(q.dtype)
+
+        def mix(weights: mx.array, v: mx.array) -> mx.array:
+            return (weights.reshape(rows, key_heads, -1, keys) @ v).reshape(q.shape)
+
+        scores, binding = score(q, k), self.call.binding
+        if self.call.keeps_attention and "decoding" not in binding.context:
+            known = binding.known.get(binding.next_key(_WEIGHTS))
+            weights = binding.once(_WEIGHTS, lambda q, k: _softmax(score(q, k), known), q, k)
+            output = binding.once("attention", mix, weights, v)
+        else:
+            output = mix(_softmax(scores), v)
         if sinks is None:
             return output
         kept = mx.sigmoid(mx.logsumexp(scores.astype(mx.float32), axis=-1, keepdims=True) - sinks[:, None, None])
         return output * kept.astype(output.dtype)
+
+
+def _softmax(scores: mx.array, known: mx.array | None = None) -> mx.array:
+    """Its gradient needs only its result, so where that is `known`, the scores are never computed."""
+    if known is None:
+        return mx.softmax(scores, axis=-1, precise=True)
+    softmax = mx.custom_function(lambda _: known)
+    softmax.vjp(lambda _, grad, __: (weighted := known * grad) - known * weighted.sum(-1, keepdims=True))
+    return softmax(scores)

@@ -26,6 +26,17 @@ def spread(values: mx.array, places: mx.array) -> mx.array:
     return gather(values)
 
 
+def _with_known_output(function: Callable[..., mx.array], output: mx.array) -> Callable[..., mx.array]:
+    """Has the function's gradient. Its forward product is never needed, so lazy evaluation never runs it."""
+
+    def gradient(primals: mx.array | tuple[mx.array, ...], grad: mx.array, _: mx.array) -> list[mx.array]:
+        return mx.vjp(function, [primals] if isinstance(primals, mx.array) else list(primals), [grad])[1]
+
+    known = mx.custom_function(lambda *_: output)
+    known.vjp(gradient)
+    return known
+
+
 @dataclass(frozen=True)
 class Rows:
     places: mx.array
@@ -58,6 +69,15 @@ class Binding:
     shared: Arrays = field(default_factory=dict)
     """Outputs of the layers that mlx-lm holds as two."""
 
+    def once(self, name: str, function: Callable[..., mx.array], *inputs: mx.array) -> mx.array:
+        """The function's result, which is noted for the backward pass, or taken from the note."""
+        key = self.next_key(name)
+        self.outputs[key] = (_with_known_output(function, self.known[key]) if key in self.known else function)(*inputs)
+        return self.outputs[key]
+
+    def next_key(self, name: str) -> str:
+        return name if name not in self.outputs else f"{name} {len(self.outputs)}"
+
     def only_where_needed(self, compute: Callable[..., mx.array], *inputs: Any) -> mx.array:
         """Of arrays over the distinct tokens. In the last block, tokens whose states are not needed get zeros."""
         if (needed := self.context.get("needed")) is None:
@@ -79,6 +99,7 @@ class Call:
     device: Device
     dropout: float = 0.0
     binding: Binding = field(default_factory=Binding)
+    keeps_attention: bool = False
     need_experts: Callable[[list[int]], None] | None = None
     """Set while a streamed block's experts are read only as they are chosen."""
     shared: SharedProducts = field(default_factory=lambda: SharedProducts(mx.concatenate))

@@ -40,17 +40,12 @@ class Adapted(nn.Module):
         return mx.concatenate(norms)
 
     def once(self, project: Callable[..., mx.array], x: mx.array) -> mx.array:
-        """`project(x, *trained)`. Its result is noted for the backward pass, or taken from the note."""
+        """`project(x, *trained)`, which the backward pass does not compute again."""
         binding = self.call.binding
         trained = (
             [binding.trained[f"{self.adapted}.{part}"] for part in (A, B)] if self.adapted in binding.scales else []
         )
-        trained = trained or list(self.whole.values())
-        key = self.path if self.path not in binding.outputs else f"{self.path} {len(binding.outputs)}"
-        binding.outputs[key] = (_with_known_output(project, binding.known[key]) if key in binding.known else project)(
-            x, *trained
-        )
-        return binding.outputs[key]
+        return binding.once(self.path, project, x, *trained or self.whole.values())
 
 
 class AdaptedLinear(Adapted):
@@ -122,14 +117,3 @@ class ExpertLinear(Adapted):
             return y + own["bias"][indices][..., None, :] if "bias" in own else y
 
         return self.once(project, x)
-
-
-def _with_known_output(function: Callable[..., mx.array], output: mx.array) -> Callable[..., mx.array]:
-    """Has the function's gradient. Its forward product is never needed, so lazy evaluation never runs it."""
-
-    def gradient(primals: mx.array | tuple[mx.array, ...], grad: mx.array, _: mx.array) -> list[mx.array]:
-        return mx.vjp(function, [primals] if isinstance(primals, mx.array) else list(primals), [grad])[1]
-
-    known = mx.custom_function(lambda *_: output)
-    known.vjp(gradient)
-    return known

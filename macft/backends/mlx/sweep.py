@@ -58,6 +58,7 @@ class Sweep:
 
     def configure(self, execution: Execution) -> None:
         self.execution, self.compiled = execution, Compiled(execution.compile)
+        self._model.call.keeps_attention = execution.keeps_attention
         self.evaluate: Callable[..., Any] = mx.async_eval if execution.queues else mx.eval
         self._stand_ins: dict[int, int] = {}
         self._firsts: dict[Hashable, int] = {}
