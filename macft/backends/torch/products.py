@@ -157,7 +157,7 @@ class LoraProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, scale: float, frozen: Callable[[], Frozen]) -> Tensor:
-        low = (x @ a.T).mul_(scale)
+        low = multiply(x, a).mul_(scale)
         ctx.save_for_backward(x, a, b, low)
         ctx.scale, ctx.frozen = scale, frozen
         return product(x, frozen(), False).addmm_(low, b.T)
@@ -165,9 +165,9 @@ class LoraProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         x, a, b, low = ctx.saved_tensors
-        d_low, db = (dy @ b).mul_(ctx.scale), (low.T @ dy).T
+        d_low, db = multiply(dy, b.T).mul_(ctx.scale), multiply(low.T, dy.T).T
         dx = product(dy, ctx.frozen(), True).addmm_(d_low, a) if ctx.needs_input_grad[0] else None
-        return dx, d_low.T @ x, db, None, None
+        return dx, multiply(d_low.T, x.T), db, None, None
 
 
 class ExpertProduct(torch.autograd.Function):
