@@ -150,7 +150,7 @@ def test_a_prefix_shared_by_512_rows_sums_its_gradient_in_float32(tiny_model, ma
 @pytest.mark.parametrize("through_onednn", [False, True][: 1 + torch.backends.mkldnn.is_available()])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_each_processors_route_gives_the_same_product(through_onednn, dtype, monkeypatch):
-    monkeypatch.setattr(matmul, "_mkl_is_slow", lambda: through_onednn)
+    monkeypatch.setattr(matmul, "mkl_is_slow", lambda: through_onednn)
     monkeypatch.setattr(matmul, "_is_emulated", lambda kind: kind != torch.float32)
     monkeypatch.setattr(matmul, "_WIDENED_AT_ONCE", 1000)
     x, matrix = torch.randn((2, 70, 70), generator=torch.manual_seed(0)).to(dtype)

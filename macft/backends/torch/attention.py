@@ -14,6 +14,7 @@ from transformers import AttentionInterface
 from macft.backends.torch import flash
 from macft.backends.torch.arrays import from_host, upload
 from macft.backends.torch.rows import spread
+from macft.backends.torch.strips import StripAttention, strips_are_faster
 from macft.data.batching.layouts import Layout, RowGroups
 
 NAME = "macft_flat"
@@ -112,6 +113,9 @@ def attend_rows(
         return wide.to(q.dtype)
     window = settings.window if settings.window and keys > settings.window else None
     is_plain, mask = bool(settings.cap) or not settings.fused, None
+    is_usual = settings.causal and not is_plain and real_keys is None and sinks is None
+    if is_usual and strips_are_faster(q, keys, window):
+        return StripAttention.apply(q, k, v, scale, window)
     sees_all = queries == 1 and sinks is None
     if window or (settings.causal and (is_plain or (queries != keys and not sees_all))):
         mask = torch.ones((queries, keys), dtype=torch.bool, device=q.device)

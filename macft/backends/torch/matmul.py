@@ -17,7 +17,7 @@ def multiply(x: Tensor, matrix: Tensor) -> Tensor:
     if x.dtype != matrix.dtype:
         scale = x.abs().amax(-1, keepdim=True).clamp_min(torch.finfo(x.dtype).tiny * _LARGEST_INPUT) / _LARGEST_INPUT
         return multiply((x / scale).to(matrix.dtype), matrix) * scale
-    if x.is_cpu and x.dtype == torch.float32 and _mkl_is_slow():
+    if x.is_cpu and x.dtype == torch.float32 and mkl_is_slow():
         return torch.ops.mkldnn._linear_pointwise(x, matrix, None, "none", [], "")
     if x.is_cpu and _is_emulated(x.dtype) and len(x) >= _ROWS_THAT_REPAY_WIDENING:
         wide, y = x.float(), x.new_empty((len(x), len(matrix)))
@@ -29,7 +29,7 @@ def multiply(x: Tensor, matrix: Tensor) -> Tensor:
 
 
 @cache
-def _mkl_is_slow() -> bool:
+def mkl_is_slow() -> bool:
     """On AMD's processors it runs at half the speed of oneDNN. On Intel's it is the faster one."""
     return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and torch.backends.mkldnn.is_available()
 
