@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks import speed_report
+from benchmarks.peers import on_mkl
 from benchmarks.workloads import WORKLOADS, write_job
 from macft.backends.choice import choose_device
 from macft.backends.devices import Device
@@ -45,12 +46,15 @@ def trainers(device: Device, workload: str) -> list[str]:
     if device.backend == "mlx":
         return ["macft"] if workload in ("classification", "preferences") else ["macft", "mlx_lm"]
     peers = ["trl", "unsloth"] if device.kind == "cuda" else ["trl"]
-    return ["macft", *filter(find_spec, peers)]
+    return ["macft", *["macft_on_mkl"] * on_mkl.differs_from_peers(device), *filter(find_spec, peers)]
 
 
 def run(trainer: str, job: Path, lean: bool) -> dict[str, Any]:
     result, started = job.with_name(f"{trainer}.json"), time.time()
-    command = [sys.executable, "-m", f"benchmarks.peers.run_{trainer}", job, result, *["--lean"] * lean]
+    modules = [on_mkl.__name__] * trainer.endswith("_on_mkl") + [
+        f"benchmarks.peers.run_{trainer.removesuffix('_on_mkl')}"
+    ]
+    command = [sys.executable, "-m", *modules, job, result, *["--lean"] * lean]
     ended = subprocess.run(command, capture_output=True, text=True)
     if ended.returncode:
         print(f"{trainer} failed on {job.parent.name}:\n{ended.stderr[-3000:]}", file=sys.stderr)

@@ -11,8 +11,14 @@ from typing import Any
 import numpy as np
 from matplotlib.figure import Figure
 
-NAMES = {"macft": "macft", "mlx_lm": "mlx-lm", "trl": "TRL + PEFT", "unsloth": "Unsloth"}
-COLOURS = {"macft": "#2563eb", "mlx_lm": "#9ca3af", "trl": "#9ca3af", "unsloth": "#4b5563"}
+NAMES = {
+    "macft": "macft",
+    "macft_on_mkl": "macft on MKL",
+    "mlx_lm": "mlx-lm",
+    "trl": "TRL + PEFT",
+    "unsloth": "Unsloth",
+}
+COLOURS = {"macft": "#2563eb", "macft_on_mkl": "#93c5fd", "mlx_lm": "#9ca3af", "trl": "#9ca3af", "unsloth": "#4b5563"}
 
 
 def loss_gap(results: dict[str, Any]) -> float:
@@ -38,9 +44,9 @@ def table(results: dict[str, Any]) -> str:
             if "error" in found:
                 rows.append([workload, NAMES[name], f"failed: {found['error']}", *[""] * 5])
                 continue
-            speed, ours = found.get("tokens_per_second"), trainers.get("macft", {}).get("tokens_per_second")
+            speed = found.get("tokens_per_second")
             cells = [f"{speed:,.0f} ({found['quartiles'][0]:,.0f}–{found['quartiles'][1]:,.0f})" if speed else ""]
-            cells.append(f"{ours / speed:.2f}" if speed and ours and name != "macft" else "")
+            cells.append(_lead(speed, trainers) if speed and not name.startswith("macft") else "")
             cells += [f"{found['peak_bytes'] / 2**30:.2f}", f"{found['seconds_to_first_step']:.0f}"]
             cells += [
                 f"{found['share_of_matrix_rate']:.0%}" if speed else "",
@@ -76,6 +82,11 @@ def chart(runs: list[dict[str, Any]], path: Path) -> None:
         if seen:
             axes.legend(frameon=False, fontsize=8, loc="upper center", bbox_to_anchor=(0.4, -0.08), ncols=3)
     figure.savefig(path, dpi=110)
+
+
+def _lead(peers_speed: float, trainers: dict[str, Any]) -> str:
+    ours, on_mkl = (trainers.get(name, {}).get("tokens_per_second") for name in ("macft", "macft_on_mkl"))
+    return (f"{ours / peers_speed:.2f}" if ours else "") + (f" ({on_mkl / peers_speed:.2f} on MKL)" if on_mkl else "")
 
 
 def _gap(found: dict[str, Any], trainers: dict[str, Any]) -> float:

@@ -5,6 +5,7 @@ python -m benchmarks.whole_run DATA_FOLDER [machine.backend=mlx ...]
 
 import argparse
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -16,6 +17,7 @@ from typing import Any
 import yaml
 
 import macft
+from benchmarks.peers import on_mkl
 from benchmarks.random_model import TOKENIZER
 from macft.backends.choice import choose_device
 from macft.backends.devices import Device
@@ -23,6 +25,7 @@ from macft.recipe_files import parse_overrides, source_settings
 
 TRAINED, HELD_OUT, _BATCH, _RANK, _RATE = 128, 16, 8, 16, 2e-4
 _STEPS = TRAINED // _BATCH
+_PROJECT = Path(__file__).resolve().parents[1]
 Command = tuple[list[str], dict[str, Any]]
 """The words before the name of a YAML file, and what it holds."""
 
@@ -57,6 +60,11 @@ def with_macft(device: Device) -> Command:
     }
 
 
+def with_macft_on_mkl(device: Device) -> Command:
+    words, settings = with_macft(device)
+    return [on_mkl.__name__, *words], settings | {"output": "macft-on-mkl-run"}
+
+
 def with_mlx_lm(_: Device) -> Command:
     settings = {"model": "model", "train": True, "data": "chats", "mask_prompt": True, "num_layers": -1}
     settings |= {"iters": _STEPS, "batch_size": _BATCH, "learning_rate": _RATE, "optimizer": "adamw"}
@@ -77,14 +85,16 @@ def with_trl(device: Device) -> Command:
 def seconds_to_exit(command: Command, folder: Path) -> float:
     (folder / "settings.yaml").write_text(yaml.safe_dump(command[1]))
     started = time.perf_counter()
-    ended = subprocess.run([sys.executable, "-m", *command[0], "settings.yaml"], cwd=folder, capture_output=True)
+    words, variables = [sys.executable, "-m", *command[0], "settings.yaml"], {"PYTHONPATH": str(_PROJECT)}
+    ended = subprocess.run(words, cwd=folder, env=os.environ | variables, capture_output=True)
     if ended.returncode:
         sys.exit(f"{command[0][0]} failed:\n{ended.stderr.decode()[-3000:]}")
     return time.perf_counter() - started
 
 
 def compare(data: Path, model: str, device: Device, rounds: int) -> str:
-    contenders = with_macft, with_mlx_lm if device.backend == "mlx" else with_trl
+    peer = with_mlx_lm if device.backend == "mlx" else with_trl
+    contenders = [with_macft, *[with_macft_on_mkl] * on_mkl.differs_from_peers(device), peer]
     with tempfile.TemporaryDirectory() as scratch:
         write_chats(data, folder := Path(scratch))
         # mlx-lm's command computes in the type that it finds.

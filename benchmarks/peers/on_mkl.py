@@ -1,0 +1,26 @@
+"""Runs a module with macft held to MKL, as its peers are. On AMD's processors it would take oneDNN, which is faster.
+
+python -m benchmarks.peers.on_mkl MODULE [ARGUMENT ...]
+"""
+
+import runpy
+import sys
+
+from macft.backends.devices import Device
+
+
+def differs_from_peers(device: Device) -> bool:
+    """Whether macft multiplies through another library than theirs."""
+    if (device.backend, device.name, device.dtype) != ("torch", "cpu", "float32"):
+        return False
+    from macft.backends.torch.matmul import mkl_is_slow
+
+    return mkl_is_slow()
+
+
+if __name__ == "__main__":
+    from macft.backends.torch import matmul
+
+    matmul.mkl_is_slow = lambda: False  # type: ignore[assignment]
+    del sys.argv[0]
+    runpy.run_module(sys.argv[0], run_name="__main__")
