@@ -10,7 +10,6 @@ import platform
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
 from importlib.util import find_spec
@@ -19,7 +18,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks import speed_report
+from benchmarks import speed_report, turns
 from benchmarks.peers import on_mkl
 from benchmarks.workloads import WORKLOADS, write_job
 from macft.backends.choice import choose_device
@@ -47,19 +46,6 @@ def trainers(device: Device, workload: str) -> list[str]:
         return ["macft"] if workload in ("classification", "preferences") else ["macft", "mlx_lm"]
     peers = ["trl", "unsloth"] if device.kind == "cuda" else ["trl"]
     return ["macft", *["macft_on_mkl"] * on_mkl.differs_from_peers(device), *filter(find_spec, peers)]
-
-
-def run(trainer: str, job: Path, lean: bool) -> dict[str, Any]:
-    result, started = job.with_name(f"{trainer}.json"), time.time()
-    modules = [on_mkl.__name__] * trainer.endswith("_on_mkl") + [
-        f"benchmarks.peers.run_{trainer.removesuffix('_on_mkl')}"
-    ]
-    command = [sys.executable, "-m", *modules, job, result, *["--lean"] * lean]
-    ended = subprocess.run(command, capture_output=True, text=True)
-    if ended.returncode:
-        print(f"{trainer} failed on {job.parent.name}:\n{ended.stderr[-3000:]}", file=sys.stderr)
-        return {"error": (ended.stderr.strip().splitlines() or [f"exit status {ended.returncode}"])[-1][:200]}
-    return json.loads(result.read_text()) | {"started": started}
 
 
 def summary(runs: list[dict[str, Any]], job: dict[str, Any], warmup: int, matrix_rate: float) -> dict[str, Any]:
@@ -95,6 +81,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--steps", type=int, default=5, help="timed steps in each run")
     parser.add_argument("--warmup", type=int, default=1, help="steps before those, at least 1")
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--alternate", action="store_true", help="take turns step by step; needs memory for all")
     parser.add_argument("--lean", action="store_true", help="each trainer's settings for the least memory")
     parser.add_argument(
         "--at-once", type=int, default=1, help="processes at a time; above 1, only memory is meaningful"
@@ -127,22 +114,20 @@ def main() -> None:
         "workloads": {},
     }
     with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(given.at_once) as pool:
-        jobs, turns = {}, []
+        jobs, started = {}, []
         for name in given.workloads:
             jobs[name] = write_job(name, given.data, Path(scratch) / name, common, 2 if device.kind == "cuda" else 1)
             (path := Path(scratch) / name / "job.json").write_text(json.dumps(jobs[name]))
             chosen = [trainer for trainer in trainers(device, name) if trainer in (given.only or [trainer])]
-            turns += [
-                (name, trainer, pool.submit(run, trainer, path, given.lean))
-                for _ in range(given.rounds)
-                for trainer in chosen
-            ]
+            together = [chosen] if given.alternate else [[trainer] for trainer in chosen]
+            started += [(name, pool.submit(turns.run, own, path, given.lean)) for own in together * given.rounds]
         runs: dict[tuple[str, str], list[dict[str, Any]]] = {}
-        for name, trainer, future in turns:
-            runs.setdefault((name, trainer), []).append(future.result())
-            results["workloads"].setdefault(name, {})[trainer] = summary(
-                runs[name, trainer], jobs[name], given.warmup, rate
-            )
+        for name, future in started:
+            for trainer, found in future.result().items():
+                runs.setdefault((name, trainer), []).append(found)
+                results["workloads"].setdefault(name, {})[trainer] = summary(
+                    runs[name, trainer], jobs[name], given.warmup, rate
+                )
             given.out.write_text(json.dumps(results, indent=1))
     print(speed_report.table(results))
     speed_report.chart([results], given.out.with_suffix(".png"))

@@ -1,7 +1,9 @@
 """What every trainer's process shares: reading its job, and timing its steps in the same way."""
 
 import json
+import os
 import resource
+import signal
 import sys
 import time
 from pathlib import Path
@@ -15,9 +17,14 @@ class Clock:
         self.is_lean = "--lean" in sys.argv
         self.losses: list[float] = []
         self._ends: list[float] = []
+        self._paused_seconds = 0.0
 
     def step_ended(self) -> None:
-        self._ends.append(time.time())
+        ended = time.time()
+        self._ends.append(ended - self._paused_seconds)
+        if "--pause" in sys.argv:  # For the other trainers' turns.
+            os.kill(os.getpid(), signal.SIGSTOP)
+            self._paused_seconds += time.time() - ended
 
     def report(self, peak_bytes: int | None) -> None:
         """With no figure from an allocator, the peak is the process's resident size."""
