@@ -157,7 +157,7 @@ class LoraProduct(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, a: Tensor, b: Tensor, scale: float, frozen: Callable[[], Frozen]) -> Tensor:
-        low = multiply(x, a).mul_(scale)
+        low = (x @ a.T).mul_(scale)  # As without a gradient, so that both round alike.
         ctx.save_for_backward(x, a, b, low)
         ctx.scale, ctx.frozen = scale, frozen
         return product(x, frozen(), False).addmm_(low, b.T)
