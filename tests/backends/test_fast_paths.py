@@ -1,5 +1,9 @@
 """However a step is run, its loss and gradient are those of the plain way."""
 
+import os
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -196,3 +200,18 @@ def test_compiled_functions_take_new_indices_and_stay_few(llama, monkeypatch, ml
             examples = oracle.random_examples(lengths, seed=seed)
             oracle.assert_same_gradient(ours.gradient(Supervised(), examples), plain.gradient(Supervised(), examples))
         assert len(ours.backend._sweep.compiled) == 6
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+def test_the_kernels_for_many_shapes_take_bounded_memory():
+    script = (
+        "import torch; from macft.backends import host_memory; from macft.backends.torch import matmul\n"
+        "matmul.mkl_is_slow = lambda: True\n"
+        "for rows in range(1, 1001):\n"
+        "    matmul.multiply(torch.ones(rows, 64), torch.ones(96, 64))\n"
+        "    if rows % 500 == 0: host_memory.trim(); print(host_memory.resident() >> 20)"
+    )
+    environment = {name: value for name, value in os.environ.items() if not name.endswith("_CACHE_CAPACITY")}
+    halfway, last = map(int, subprocess.check_output([sys.executable, "-c", script], env=environment).split())
+    assert last - halfway < 32

@@ -1,5 +1,6 @@
 """The product with a large matrix, by the route that is fastest on this processor."""
 
+import os
 from functools import cache
 
 import torch
@@ -10,6 +11,10 @@ _WIDENED_AT_ONCE = 1 << 22
 _ROWS_THAT_REPAY_WIDENING = 32
 _LARGEST_INPUT = 64  # Leaves float16 room above for the sums, and below for a row's small values.
 _NATIVE = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "fp16_arith")}
+
+# oneDNN generates half a MiB of code for each shape, and it and torch would each keep that of 1,024 shapes.
+for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_name, "128")
 
 
 def multiply(x: Tensor, matrix: Tensor) -> Tensor:
