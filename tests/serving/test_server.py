@@ -278,6 +278,7 @@ def test_a_thousand_requests_leave_memory_flat(folder, machine, monkeypatch):
         sizes = []
         for start in range(0, 1250, 250):
             list(pool.map(request, range(start, start + 250)))
+            time.sleep(3)  # For the idle server to trim its heap.
             sizes.append(psutil.Process(server.process.pid).memory_info().rss >> 20)
         print("MiB after each 250 requests:", sizes)
         assert sizes[-1] - sizes[0] < 32
