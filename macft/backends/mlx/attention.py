@@ -122,13 +122,12 @@ class Attend:
         def mix(weights: mx.array, v: mx.array) -> mx.array:
             return (weights.reshape(rows, key_heads, -1, keys) @ v).reshape(q.shape)
 
-        scores, binding = score(q, k), self.call.binding
-        if self.call.keeps_attention and "decoding" not in binding.context:
+        binding = self.call.binding
+        if self.call.keeps_attention and sinks is None and "decoding" not in binding.context:
             known = binding.known.get(binding.next_key(_WEIGHTS))
             weights = binding.once(_WEIGHTS, lambda q, k: _softmax(score(q, k), known), q, k)
-            output = binding.once("attention", mix, weights, v)
-        else:
-            output = mix(_softmax(scores), v)
+            return binding.once("attention", mix, weights, v)
+        output = mix(_softmax(scores := score(q, k)), v)
         if sinks is None:
             return output
         kept = mx.sigmoid(mx.logsumexp(scores.astype(mx.float32), axis=-1, keepdims=True) - sinks[:, None, None])
