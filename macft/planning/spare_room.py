@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 
 from macft.backends import host_memory
-from macft.planning.memory import footprint, mlx_unpacked_bytes
+from macft.backends.protocol import Execution
+from macft.planning.memory import Footprint, footprint, mlx_unpacked_bytes
 from macft.planning.planner import Plan
 from macft.planning.stages import last_cut
 
@@ -52,8 +53,7 @@ def with_unpacking(plan: Plan) -> Plan:
     if plan.footprint.total + 2 * size > plan.device.budget:
         return replace(plan, device=replace(plan.device, unpacks_from=None))
     planned = replace(plan.footprint, activations=plan.footprint.activations + size)
-    cache_bytes = min(plan.execution.cache_bytes, plan.device.budget - planned.total)
-    return replace(plan, execution=replace(plan.execution, cache_bytes=cache_bytes), footprint=planned)
+    return _grown(plan, plan.execution, planned)
 
 
 def with_queued_steps(plan: Plan) -> Plan:
@@ -63,8 +63,7 @@ def with_queued_steps(plan: Plan) -> Plan:
     if plan.device.kind != "gpu" or not has_room or plan.execution.stream or plan.execution.recompute:
         return plan
     planned = replace(plan.footprint, slack=plan.footprint.slack + passing)
-    cache_bytes = min(plan.execution.cache_bytes, plan.device.budget - planned.total)
-    return replace(plan, execution=replace(plan.execution, queues=True, cache_bytes=cache_bytes), footprint=planned)
+    return _grown(plan, replace(plan.execution, queues=True), planned)
 
 
 def with_kept_attention(plan: Plan) -> Plan:
@@ -82,5 +81,10 @@ def with_kept_attention(plan: Plan) -> Plan:
     planned = replace(plan.footprint, activations=plan.footprint.activations + size)
     if planned.total > device.budget:
         return plan
-    cache_bytes = min(execution.cache_bytes + size, device.budget - planned.total)
-    return replace(plan, execution=replace(keeping, cache_bytes=cache_bytes), footprint=planned)
+    return _grown(plan, replace(keeping, cache_bytes=execution.cache_bytes + size), planned)
+
+
+def _grown(plan: Plan, execution: Execution, planned: Footprint) -> Plan:
+    """MLX's cache of freed buffers gets no more than the larger footprint leaves."""
+    cache_bytes = min(execution.cache_bytes, plan.device.budget - planned.total)
+    return replace(plan, execution=replace(execution, cache_bytes=cache_bytes), footprint=planned)
