@@ -14,6 +14,7 @@ from macft.recipe import Train
 from macft.tasks.measures import mean_of
 from macft.training.progress import Progress
 from macft.training.run_folder import read_metrics
+from macft.training.step import Steps
 from macft.training.verdict import verdict
 from tests.support import facts, runs, samples
 from tests.test_compatibility import FIXTURES
@@ -190,13 +191,28 @@ def test_a_run_that_diverges_late_keeps_its_best_checkpoint(valid, train, monkey
 
 
 def test_hard_rows_after_easy_ones_are_no_divergence(train, monkeypatch):
-    from macft.training.step import Steps
-
     take = Steps.take
     monkeypatch.setattr(
         Steps, "take", lambda steps: (line := take(steps)) | {"loss": line["loss"] + 9 * (line["step"] > 1)}
     )
     assert result_of(train(train__steps=14))["steps"] == 14
+
+
+@pytest.mark.parametrize("lucky", ["at first", "on validation"])
+def test_a_lucky_guess_does_not_acquit_a_diverged_run(lucky, train, monkeypatch):
+    from macft.training import divergence
+
+    loss_on = divergence._loss_on
+
+    def guessing(session, rows):
+        is_lucky = session.progress.step < 20 if lucky == "at first" else rows is session.valid
+        return 0.0 if is_lucky else loss_on(session, rows)
+
+    monkeypatch.setattr(divergence, "_loss_on", guessing)
+    take = Steps.take
+    monkeypatch.setattr(Steps, "take", lambda steps: (line := take(steps)) | {"loss": 1 + 50 * (line["step"] > 1)})
+    with pytest.raises(macft.MacftError, match="diverged: by step 20" if lucky == "at first" else "its first rows"):
+        train(train__steps=30, train__eval_every=10, train__learning_rate=2, train__warmup=0)
 
 
 def test_a_resumed_run_has_the_unbroken_ones_verdict(train, tmp_path):
