@@ -124,6 +124,30 @@ def test_few_tokens_read_only_the_experts_that_they_choose(train, tiny_model, ma
     assert totals[5] - totals[3] < 0.4 * (totals[2] - totals[0])
 
 
+@needs_mlx
+@pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
+def test_mlx_picks_experts_without_evaluating_the_backward_pass_early(recompute, train, tiny_model, monkeypatch):
+    """Only some BLAS kernels show the rounding that it would change."""
+    from macft.backends.mlx import call, sweep
+
+    backward, noted, were_known = sweep._backward, call.Binding.as_in_forward, []
+
+    def watched(binding, name, indices):
+        found = noted(binding, name, indices)
+        were_known.append(any(found is known for known in binding.known.values()))
+        return found
+
+    def watched_backward(*args):
+        with monkeypatch.context() as patch:
+            patch.setattr(call.Binding, "as_in_forward", watched)
+            return backward(*args)
+
+    monkeypatch.setattr(sweep, "_backward", watched_backward)
+    monkeypatch.setattr(stream, "_SHARE_OF_EXPERTS_WORTH_PICKING", 2)
+    train(MLX | {"stream": True, "recompute": recompute}, model=tiny_model("qwen3_moe"), quantize=4, train__steps=1)
+    assert were_known and all(were_known)
+
+
 def test_an_mlx_checkpoint_streams_from_its_own_files(train, deep, machine, sliced_head):
     macft.export(deep, to="mlx", out="packed", quantize=4)
     resident, streamed = (train(machine | {"stream": on}, model="packed", **SMALL_BATCHES) for on in (False, True))

@@ -1,5 +1,6 @@
 """What macft's layers share while a block runs. It is bound for each call, so one compiled function serves many."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -64,6 +65,7 @@ class Binding:
     known: Arrays = field(default_factory=dict)
     """Outputs from the forward pass, which the backward pass need not compute again."""
     outputs: Arrays = field(default_factory=dict)
+    uses: Counter[str] = field(default_factory=Counter)
     rows: Rows | None = None
     """Set while the code that runs sees padded rows."""
     shared: Arrays = field(default_factory=dict)
@@ -72,11 +74,20 @@ class Binding:
     def once(self, name: str, function: Callable[..., mx.array], *inputs: mx.array) -> mx.array:
         """The function's result, which is noted for the backward pass, or taken from the note."""
         key = self.next_key(name)
-        self.outputs[key] = (_with_known_output(function, self.known[key]) if key in self.known else function)(*inputs)
-        return self.outputs[key]
+        compute = _with_known_output(function, self.known[key]) if key in self.known else function
+        return self._note(name, compute(*inputs))
+
+    def as_in_forward(self, name: str, indices: mx.array) -> mx.array:
+        """They are evaluated already in the backward pass, so reading them there evaluates nothing else."""
+        return self._note(name, self.known.get(self.next_key(name), indices))
 
     def next_key(self, name: str) -> str:
-        return name if name not in self.outputs else f"{name} {len(self.outputs)}"
+        return f"{name} {self.uses[name]}" if self.uses[name] else name
+
+    def _note(self, name: str, output: mx.array) -> mx.array:
+        self.outputs[self.next_key(name)] = output
+        self.uses[name] += 1
+        return output
 
     def only_where_needed(self, compute: Callable[..., mx.array], *inputs: Any) -> mx.array:
         """Of arrays over the distinct tokens. In the last block, tokens whose states are not needed get zeros."""

@@ -100,6 +100,8 @@ class ExpertLinear(Adapted):
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
         if self.call.need_experts:
+            # MLX lays out a product's gradient, and so rounds it, by whether its operands have been evaluated.
+            indices = self.call.binding.as_in_forward("experts", indices)
             self.call.need_experts(np.unique(np.array(indices)).tolist())
         frozen, scale = dict(self), self.call.binding.scales.get(self.adapted, 0.0)
         routing = {"rhs_indices": indices, "sorted_indices": sorted_indices}
