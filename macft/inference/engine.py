@@ -126,10 +126,14 @@ class Engine:
         self._load_again(replace(self.device, widens=True), replace(self.execution, graphs=False))
         return True
 
+    def widen_together(self) -> bool:
+        """Whether any rank did. One may have widened before, in generating its own answers."""
+        return bool(gathered(self.group, self.widen()).any())
+
     def in_range(self, work: Callable[[], np.ndarray]) -> np.ndarray:
         """Repeats the work if float16 overflowed in it. All ranks must get the same result from it."""
         result = work()
-        return work() if not np.isfinite(result).all() and self.widen() else result
+        return work() if not np.isfinite(result).all() and self.widen_together() else result
 
     def watch(self) -> None:
         """Metal and the CPU refuse no allocation, so the peak is checked after each micro-batch."""

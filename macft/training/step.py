@@ -103,11 +103,10 @@ class Steps:
             if math.isfinite(norm + totals["loss"]):
                 return totals, norm, scale
             if not math.isfinite(totals["loss"]) or scale <= 1:  # No lower scale can help.
-                if not engine.widen():
+                if not engine.widen_together():
                     return totals, norm, scale
-                continue
-            # The scaled gradient overflowed. Repeating the step keeps float16's run the same as any other's.
-            progress.loss_scale, progress.updates_at_this_scale = scale / 2, 0
+            else:  # The scaled gradient overflowed. Repeating the step keeps float16's run the same as any other's.
+                progress.loss_scale, progress.updates_at_this_scale = scale / 2, 0
             engine.backend.discard()
 
     def _agreed_totals(self, number: int, work: StepWork, scale: float) -> dict[str, float]:

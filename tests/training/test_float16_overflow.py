@@ -7,7 +7,10 @@ import pytest
 
 import macft
 from macft.models.tensor_files import read_tensors, write_tensors
+from macft.training.step import Steps
 from tests.support import runs, samples
+from tests.support.machines import TORCH
+from tests.training.test_ranks import as_words, launch
 
 
 @pytest.fixture
@@ -37,8 +40,6 @@ def test_training(family, quantize, valid, overflowing, train, machine, capsys):
 
 
 def test_an_overflow_in_the_middle_of_a_run_keeps_the_optimizer(train, machine, monkeypatch):
-    from macft.training.step import Steps
-
     expected, take = train(machine | {"dtype": "float16"}), Steps.take
     monkeypatch.setattr(
         Steps, "take", lambda steps: (steps._progress.step == 3 and steps._engine.widen(), take(steps))[1]
@@ -54,3 +55,29 @@ def test_using_a_model(overflowing, train, machine):
     assert answers[0] == answers[1] and np.abs(vectors[0] - vectors[1]).max() < 0.02
     labelled = [train(chosen, model=folder, data__train=samples.multilabelled()) for chosen in (narrow, wide)]
     np.testing.assert_allclose(*map(runs.losses_of, labelled), rtol=0.01)
+
+
+WIDENS_THE_SECOND_RANK = """
+import runpy, sys
+from macft.training.step import Steps
+
+take = Steps.take
+Steps.take = lambda steps: (steps._engine.group.rank and steps._engine.widen(), take(steps))[1]
+sys.argv = sys.argv[2:]
+runpy.run_module("macft", run_name="__main__")
+"""
+
+
+@pytest.mark.slow
+def test_ranks_repeat_a_step_together_though_one_has_overflowed_before(overflowing, train, chats, tmp_path):
+    """Each rank draws its own answers, so one may find the overflow alone."""
+    settings = {"model": overflowing("llama"), "data__train": chats, "data__valid": "none", "lora__rank": 4}
+    settings |= {"train__steps": 3, "train__batch_size": 4, "train__learning_rate": 1e-3}
+    words = [*as_words(settings), "output=run", "machine.device=cpu", "machine.dtype=float16"]
+    process = launch("torch", words, python_flags=["-c", WIDENS_THE_SECOND_RANK])
+    err = process.communicate(timeout=120)[1]
+    assert process.returncode == 0 and "skipped" not in err, err
+    alone = train(TORCH | {"dtype": "float16"}, **settings)
+    for name in ("loss", "grad_norm"):
+        found, expected = ([line[name] for line in runs.steps_of(run)] for run in (tmp_path / "run", alone))
+        np.testing.assert_allclose(found, expected, rtol=0.01)

@@ -20,7 +20,7 @@ from tests.support.machines import needs_mlx
 BACKENDS = ["torch", pytest.param("mlx", marks=[needs_mlx, pytest.mark.slow])]
 
 
-def launch(backend, words, ranks=2):
+def launch(backend, words, ranks=2, python_flags=()):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
@@ -28,7 +28,7 @@ def launch(backend, words, ranks=2):
         "torch": ("torchrun", f"--nproc-per-node={ranks} --master-addr=127.0.0.1 --master-port={port} --no-python"),
         "mlx": ("mlx.launch", f"--backend ring --hosts 127.0.0.1 -n {ranks} --starting-port {port} --"),
     }[backend]
-    launcher = [str(Path(sys.executable).with_name(program)), *flags.split(), sys.executable]
+    launcher = [str(Path(sys.executable).with_name(program)), *flags.split(), sys.executable, *python_flags]
     process = runs.start_macft("train", *words, launcher=launcher, stdin=subprocess.DEVNULL)
     if (backend, sys.platform) == ("mlx", "linux"):  # mlx.launch's threads spin, which starves two cores.
         watched = psutil.Process(process.pid)
