@@ -16,6 +16,8 @@ class Progress:
     loss_scale: float = 8192.0
     """Used in float16 only."""
     updates_at_this_scale: int = 0
+    widened: bool = False
+    """Whether activations are held in float32, since they overflow float16."""
     skipped_in_a_row: int = 0
     evaluated_step: int = -1
     best_step: int | None = None

@@ -190,6 +190,8 @@ def _resume(engine: Engine, folder: RunFolder | None, start: Adapter) -> Progres
     progress = Progress.from_record(saved or {})
     if saved:
         say(f"Resuming after step {progress.step}.")
+        if progress.widened:
+            engine.widen()
         for part in ("weights", *checkpoints.MOMENTS):  # One at a time: for a 70B model, each is 0.8 GiB.
             engine.backend.restore(
                 part, tensors_from_first(engine.group, on_disk.read(part) if on_disk else start.tensors)

@@ -11,6 +11,7 @@ from macft.training.step import Steps
 from tests.support import runs, samples
 from tests.support.machines import TORCH
 from tests.training.test_ranks import as_words, launch
+from tests.training.test_streaming import assert_same_run
 
 
 @pytest.fixture
@@ -55,6 +56,21 @@ def test_using_a_model(overflowing, train, machine):
     assert answers[0] == answers[1] and np.abs(vectors[0] - vectors[1]).max() < 0.02
     labelled = [train(chosen, model=folder, data__train=samples.multilabelled()) for chosen in (narrow, wide)]
     np.testing.assert_allclose(*map(runs.losses_of, labelled), rtol=0.01)
+
+
+def test_a_resumed_run_stays_in_float32_after_an_overflow(train, machine, monkeypatch, tmp_path, capsys):
+    def stop(line):
+        if line["step"] == 4:
+            raise KeyboardInterrupt
+
+    narrow, take = machine | {"dtype": "float16"}, Steps.take
+    monkeypatch.setattr(
+        Steps, "take", lambda steps: (steps._progress.step == 2 and steps._engine.widen(), take(steps))[1]
+    )
+    with pytest.raises(KeyboardInterrupt):
+        train(narrow, stop, output=tmp_path / "run", train__save_every=1)
+    assert_same_run(train(narrow, output=tmp_path / "run", train__save_every=1), train(narrow), machine)
+    assert "Resuming after step 3" in capsys.readouterr().err
 
 
 WIDENS_THE_SECOND_RANK = """
