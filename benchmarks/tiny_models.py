@@ -18,9 +18,8 @@ for _value, _keys in {
     64: "moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size kv_lora_rank "
     "q_lora_rank expert_ffn_hidden_size block_multiple_of dim_model_base",
     32: "head_dim v_head_dim linear_key_head_dim linear_value_head_dim linear_head_dim mamba_head_dim mamba_d_head "
-    "hidden_size_per_layer_input index_head_dim",
-    16: "qk_nope_head_dim qk_rope_head_dim rotary_dim state_size ssm_state_size mamba_d_state laurel_rank chunk_size "
-    "mamba_chunk_size attention_chunk_size",
+    "hidden_size_per_layer_input index_head_dim state_size ssm_state_size mamba_d_state",
+    16: "qk_nope_head_dim qk_rope_head_dim rotary_dim laurel_rank chunk_size mamba_chunk_size attention_chunk_size",
     WINDOW: "sliding_window attention_window_size",
     8: "index_topk mamba_n_heads mamba_num_heads num_heads time_step_rank mamba_dt_rank",
     4: "num_hidden_layers n_layer n_layers num_attention_heads n_head n_heads linear_num_value_heads linear_num_heads "

@@ -75,6 +75,13 @@ def _flush_with(path: Path, mode: int) -> None:
         os.close(descriptor)
 
 
+def bypass_mac_file_cache(descriptor: int) -> None:
+    """Keeps what is read or written through this descriptor out of macOS's file cache, where its file system can."""
+    if sys.platform == "darwin":
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
+
+
 def write_error(target: Path, error: OSError) -> MacftError:
     return MacftError(
         f"Cannot write {target}: {error.strerror or first_line(error)}. What was saved before is unharmed."

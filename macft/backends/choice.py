@@ -12,9 +12,11 @@ from typing import Any
 from macft.backends import host_memory
 from macft.backends.devices import Device, PassedOver
 from macft.backends.groups import Alone, Group
-from macft.backends.load_checks import check_on_loading
+from macft.backends.load_checks import check_on_loading, needs_check, say_if_unverified
+from macft.backends.placement import place
 from macft.backends.protocol import Backend, Job
 from macft.errors import MacftError, first_line
+from macft.models.adapter import Adapter
 from macft.notices import notice
 from macft.recipe import Machine
 
@@ -68,13 +70,21 @@ def with_settings(device: Device, machine: Machine) -> Device:
 
 
 def open_backend(job: Job, *, checks: bool = True) -> Backend:
+    architecture = job.weights.architecture
+    if checks and len(job.placed.layers) < architecture.num_layers and needs_check(job):
+        # This rank has only some of the blocks. For the check, it reads all of them from disk, one at a time.
+        placement = replace(place(architecture, job.device, architecture.num_layers), buffers=1)
+        open_backend(Job(job.weights.as_stored, Adapter(), job.device, False, placement=placement)).close()
+        checks = False
     backend: Backend = backend_module(job.device.backend, "step").Stepper(job)
     try:
-        if checks:
+        if checks and needs_check(job):
             check_on_loading(job, backend)
     except BaseException:
         backend.close()
         raise
+    if checks:
+        say_if_unverified(job)
     return backend
 
 

@@ -14,7 +14,9 @@ UNPACKED_AT_ONCE = 1 << 22
 """The values of a large matrix that are unpacked for one product, where no kernel multiplies it packed."""
 METAL_HEADROOM = 384 << 20
 """Python, the tokenizer and the window server also draw on the GPU's working set."""
-_METAL_HEAD_SIZES = (64, 72, 80, 96, 128, 192, 256)
+FLASH_MAX_HEAD_DIM = 128
+METAL_HEAD_DIMS = (64, 72, 80, 96, 128, 256)
+"""Those for which Metal needs no score matrix, forward or backward. At 192, its float32 kernel does not load."""
 
 
 class FastPath(StrEnum):
@@ -50,6 +52,8 @@ class Device:
     has_flash_attention: bool = False
     widens: bool = False
     """Whether activations are float32 beside float16 weights, for a model that overflows float16."""
+    fallback_dtype: str | None = None
+    """What takes the place of a float16 that was chosen only for its speed, should it overflow."""
     failed: frozenset[FastPath] = frozenset()
     passed_over: tuple[str, ...] = ()
     """Why the cards before this one were not taken."""
@@ -66,6 +70,10 @@ class Device:
     @property
     def activation_dtype(self) -> str:
         return "float32" if self.widens else self.dtype
+
+    @property
+    def has_left_float16(self) -> bool:
+        return self.widens or self.dtype == self.fallback_dtype
 
     @property
     def counts_the_process(self) -> bool:
@@ -94,7 +102,11 @@ class Device:
             {block.attention.head_size for block in architecture.blocks if block.attention},
         )
         is_plain = family.flat and not family.has_sinks and not architecture.attention_cap
-        return self.uses(FastPath.FLASH_ATTENTION) and is_plain and all(size % 8 == 0 and size <= 128 for size in sizes)
+        return (
+            self.uses(FastPath.FLASH_ATTENTION)
+            and is_plain
+            and all(size % 8 == 0 and size <= FLASH_MAX_HEAD_DIM for size in sizes)
+        )
 
     def holds_scores(self, architecture: Architecture, attention: Attention, queries: int, keys: int) -> bool:
         """Whether attention of this shape keeps its queries-by-keys matrix for the backward pass."""
@@ -105,6 +117,6 @@ class Device:
             return family.is_encoder and not family.flat
         needs_mask = family.is_encoder or (attention.window is not None and keys > attention.window)
         is_unusual = (
-            family.has_sinks or family.mlx_halves == LATENT_HALVES or attention.head_size not in _METAL_HEAD_SIZES
+            family.has_sinks or family.mlx_halves == LATENT_HALVES or attention.head_size not in METAL_HEAD_DIMS
         )
         return self.kind == "cpu" or needs_mask or is_unusual

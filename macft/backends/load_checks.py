@@ -1,68 +1,119 @@
-"""The checks that a model of a family that is not verified takes when it is loaded."""
+"""The checks that a model takes when it is loaded, unless macft's tests cover its family with these libraries."""
 
 import numpy as np
 
 from macft.backends.caches import Cache, Decoding
 from macft.backends.protocol import Backend, Job
 from macft.backends.refusals import library_errors, refusal
-from macft.backends.versions import library_versions
+from macft.backends.versions import library_versions, newest_tested, untested_libraries
 from macft.cache import recall, remember
 from macft.data.batching.batches import Batcher, Continuation, MicroBatch, continuing
 from macft.data.examples import ExampleBuilder, Tokens
+from macft.errors import listing
 from macft.models.embeddings import Embeddings
-from macft.notices import notice
+from macft.notices import notice, say
 
+_CACHE = "checked-models"
 _TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.15}
-_LENGTHS, _SHARED, _DECODED = (21, 9, 14), 5, 5
+_ROW_LENGTHS = (21, 9, 14)
+_SHARED_TOKENS = 5
+_DECODED_TOKENS = 5
+
+
+def needs_check(job: Job) -> bool:
+    """A pass is kept for as long as the model, the backend and the libraries stay the same."""
+    if not job.weights.paths:  # The self-check's model, or a GGUF export that is compared with its source anyway.
+        return False
+    if job.weights.architecture.family.verified and not untested_libraries(job.device.backend):
+        return False
+    return not recall(_CACHE, _cache_key(job))
 
 
 def check_on_loading(job: Job, backend: Backend) -> None:
-    """Passes are kept for as long as the model, the device and the libraries stay the same."""
+    """Refuses the model if it fails. `backend` must compute all of its blocks."""
     architecture, device = job.weights.architecture, job.device
-    if architecture.family.verified:
-        return
-    key = [job.weights.checksum, architecture.stored, device.backend, library_versions()]
-    if not recall("checked-models", key):
-        with library_errors(architecture, device.backend, "a trial pass"):
-            reason = _fault(job, backend)
-        if reason:
-            raise refusal(architecture, device.backend, reason)
-        remember("checked-models", key, {"passed": True})
-    notice(
-        f"The model family {architecture.model_type} is checked, and not verified: this model passed macft's checks "
-        "on loading, but its family is not compared with transformers and PEFT in macft's tests."
-    )
+    untested = untested_libraries(device.backend) if architecture.family.verified else []
+    if untested:
+        say(f"Checking the model, since macft was not tested with {listing(untested)}. This is done once.")
+    trial = _Trial(job, backend)
+    with library_errors(architecture, device.backend, "a trial pass"):
+        if device.activation_dtype == "float16" and trial.overflows():
+            return  # The first real pass will overflow too, and have the model loaded and checked in another dtype.
+        fault = trial.find_fault()
+    if fault and untested:
+        requirements = " ".join(newest_tested(library.split()[0]) for library in untested)
+        fault += f". macft was not tested with {listing(untested)}. Try: pip install {requirements}"
+    if fault:
+        raise refusal(architecture, device.backend, fault)
+    remember(_CACHE, _cache_key(job), {"passed": True})
 
 
-def _fault(job: Job, backend: Backend) -> str | None:
-    architecture, embeddings = job.weights.architecture, Embeddings(job.weights)
-    batcher, drawn = Batcher(architecture, 0), np.random.default_rng(0).integers(3, architecture.vocab_size, (3, 32))
-    rows = [[*drawn[0, :_SHARED].tolist(), *own[_SHARED:length].tolist()] for own, length in zip(drawn, _LENGTHS)]
+def say_if_unverified(job: Job) -> None:
+    architecture = job.weights.architecture
+    if not architecture.family.verified:
+        notice(
+            f"The model family {architecture.model_type} is checked, and not verified: this model passed macft's "
+            "checks on loading, but its family is not compared with transformers and PEFT in macft's tests."
+        )
 
-    def batch_of(rows: list[list[int]]) -> MicroBatch:
+
+def _cache_key(job: Job) -> list[object]:
+    return [job.weights.checksum, job.weights.architecture.stored, job.device.backend, library_versions()]
+
+
+class _Trial:
+    """A few random rows behind a shared prefix, computed in ways that must agree."""
+
+    def __init__(self, job: Job, backend: Backend) -> None:
+        self._architecture = job.weights.architecture
+        self._backend = backend
+        self._dtype = job.device.dtype
+        self._embeddings = Embeddings(job.weights)
+        tokens = np.random.default_rng(0).integers(3, self._architecture.vocab_size, (len(_ROW_LENGTHS), 32))
+        tokens[:, :_SHARED_TOKENS] = tokens[0, :_SHARED_TOKENS]
+        self._rows = [row[:length].tolist() for row, length in zip(tokens, _ROW_LENGTHS)]
+
+    def overflows(self) -> bool:
+        return not np.isfinite(self._hidden(self._rows)).all()
+
+    def find_fault(self) -> str | None:
+        rows = self._rows
+        if fault := self._backend.fault(self._batch(rows)):
+            return fault
+        is_causal = not self._architecture.family.is_encoder
+        alone = [self._hidden([row]) for row in rows]
+        if is_causal and self._differ(self._hidden([rows[0][:_SHARED_TOKENS]]), alone[0][:_SHARED_TOKENS]):
+            return "a token's result depends on the tokens after it"
+        if self._differ(self._hidden(rows), np.concatenate(alone)):
+            return "a row's result depends on its padding or on the rows beside it"
+        if is_causal and self._differ(self._decoded(), np.concatenate([row[-_DECODED_TOKENS:] for row in alone])):
+            return "decoding with a cache gives other results than a full pass"
+        return None
+
+    def _batch(self, rows: list[list[int]]) -> MicroBatch:
         builder = ExampleBuilder()
         for number, row in enumerate(rows):
             builder.add(number, Tokens(row, bytearray([1] * len(row))))
-        return batcher.fill(batcher.arrange(builder.build(), range(len(rows))), embeddings, None)
+        batcher = Batcher(self._architecture, 0)
+        return batcher.fill(batcher.arrange(builder.build(), range(len(rows))), self._embeddings, None)
 
-    def differ(found: np.ndarray, expected: np.ndarray) -> bool:
-        gaps = np.linalg.norm(found[: len(expected)] - expected, axis=1) / np.linalg.norm(expected, axis=1)
+    def _hidden(self, rows: list[list[int]]) -> np.ndarray:
+        """[all rows' tokens, hidden size]."""
+        return self._backend.hidden(self._batch(rows))[: sum(map(len, rows))]
+
+    def _decoded(self) -> np.ndarray:
+        """The hidden states of each row's last tokens: after its prompt, and then a token at a time."""
+        caches = [Cache() for _ in self._rows]
+        passes: list[np.ndarray] = []
+        for left in reversed(range(_DECODED_TOKENS)):
+            starts = [len(row) - left - 1 if passes else 0 for row in self._rows]
+            pieces = [Continuation(row[start : len(row) - left], start) for row, start in zip(self._rows, starts)]
+            decoding = Decoding([(cache, len(piece.tokens)) for cache, piece in zip(caches, pieces)])
+            passes.append(self._backend.hidden(continuing(self._embeddings, pieces, range(len(pieces))), decoding))
+        return np.concatenate(np.stack(passes, 1))
+
+    def _differ(self, actual: np.ndarray, expected: np.ndarray) -> bool:
+        errors = np.linalg.norm(actual[: len(expected)] - expected, axis=1) / np.linalg.norm(expected, axis=1)
         # In half precision, rounding may send a few tokens to other experts.
-        return not np.quantile(gaps, 1 if job.device.dtype == "float32" else 0.6) <= _TOLERANCES[job.device.dtype]
-
-    if reason := backend.fault(batch_of(rows)):
-        return reason
-    alone = [backend.hidden(batch_of([row]))[: len(row)] for row in rows]
-    if differ(backend.hidden(batch_of([rows[0][:_SHARED]])), alone[0][:_SHARED]):
-        return "a token's result depends on the tokens after it"
-    if differ(backend.hidden(batch_of(rows)), np.concatenate(alone)):
-        return "a row's result depends on its padding or on the rows beside it"
-    caches, found = [Cache() for _ in rows], list[np.ndarray]()
-    for left in range(_DECODED - 1, -1, -1):  # Each row's prompt, and then a token at a time.
-        starts = [len(row) - left - 1 if found else 0 for row in rows]
-        pieces = [Continuation(row[start : len(row) - left], start) for row, start in zip(rows, starts)]
-        decoding = Decoding([(cache, len(piece.tokens)) for cache, piece in zip(caches, pieces)])
-        found.append(backend.hidden(continuing(embeddings, pieces, range(len(rows))), decoding))
-    if differ(np.concatenate(np.stack(found, 1)), np.concatenate([own[-_DECODED:] for own in alone])):
-        return "decoding with a cache gives other results than a full pass"
-    return None
+        error = np.quantile(errors, 1 if self._dtype == "float32" else 0.6)
+        return not error <= _TOLERANCES[self._dtype]

@@ -161,7 +161,7 @@ class Backend(Protocol):
         """Answers with another adapter of the same base from here on. Each stays on the device."""
 
     def fault(self, batch: MicroBatch) -> str | None:
-        """For a model that is not verified: how the library's code uses its layers otherwise than macft counts on."""
+        """How the library's code uses the model's layers otherwise than macft counts on, if it does."""
 
     def state(self, part: str, *, copy: bool = True) -> Tensors:
         """`weights`, `gradient`, or Adam's `exp_avg` or `exp_avg_sq`, of this rank's blocks, under the adapter's names.

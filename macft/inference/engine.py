@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 
 from macft.backends.choice import open_backend
-from macft.backends.devices import Device
+from macft.backends.devices import Device, FastPath
 from macft.backends.groups import Alone, Group, gathered
 from macft.backends.placement import place
 from macft.backends.protocol import Crossing, Execution, Goal, Job
@@ -119,11 +119,22 @@ class Engine:
             self.backend.peak_memory()
 
     def widen(self) -> bool:
-        """After an overflow in float16, loads the model again to hold activations in float32. False if it cannot."""
-        if self.device.activation_dtype != "float16":
+        """After an overflow in float16, loads the model again in a dtype with more range. False if it has one."""
+        device = self.device
+        if device.activation_dtype != "float16":
             return False
-        notice("This model's activations overflow float16, so they are held in float32 from here on.")
-        self._load_again(replace(self.device, widens=True), replace(self.execution, graphs=False))
+        execution = replace(self.execution, graphs=False)
+        if device.fallback_dtype:  # It takes no more memory than was planned.
+            notice(
+                f"This model's activations overflow float16, so it computes in {device.fallback_dtype} from here on."
+            )
+            device = replace(device, dtype=device.fallback_dtype)
+            device = prove(device, compiles=execution.compile, streams=execution.stream > 0)
+            execution = replace(execution, compile=execution.compile and device.uses(FastPath.COMPILED_BLOCK))
+        else:
+            notice("This model's activations overflow float16, so they are held in float32 from here on.")
+            device = replace(device, widens=True)
+        self._load_again(device, execution)
         return True
 
     def widen_together(self) -> bool:

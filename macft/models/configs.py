@@ -36,6 +36,11 @@ def setting(config: Any, *names: str, default: Any = None) -> Any:
     return next((value for name in known if (value := getattr(config, name, None)) is not None), default)
 
 
+def uses_rope(config: Any) -> bool:
+    """Granite's hybrid models carry rope's settings even where they have no positions."""
+    return getattr(config, "position_embedding_type", "rope") == "rope"
+
+
 def layer_config(config: Any, index: int) -> Any:
     return config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
 

@@ -4,7 +4,9 @@ import io
 import math
 import os
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,7 @@ from safetensors.numpy import save_file
 from macft.cache import recall, remember
 from macft.checksums import file_checksum
 from macft.errors import MacftError, first_line
-from macft.files import write_json
+from macft.files import bypass_mac_file_cache, write_json
 from macft.models.shards import INDEX
 
 FLOATS: dict[str, np.dtype] = {
@@ -29,6 +31,7 @@ _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "bfloat16", "F64": "<f8", "U32": 
 _DTYPES |= {"I32": "<i4", "I64": "<i8", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "u1"}
 _SHARD_BYTES = 1 << 30
 _NANOSECONDS = 10**9
+_is_streaming = ContextVar("is_streaming", default=False)
 
 
 class DiskError(MacftError):
@@ -72,6 +75,8 @@ class StoredTensor:
         row_bytes = math.prod(self.shape[1:]) * self.dtype.itemsize
         try:
             with self.path.open("rb", buffering=0) as file:
+                if _is_streaming.get():
+                    bypass_mac_file_cache(file.fileno())
                 for row, values in pieces:
                     file.seek(self.offset + row * row_bytes)
                     if not fill_from(file, values.reshape(-1).view(np.uint8).data):
@@ -80,6 +85,16 @@ class StoredTensor:
                     raise DiskError(self.path, "it has changed since it was opened")
         except OSError as error:
             raise DiskError(self.path, error.strerror or first_line(error)) from error
+
+
+@contextmanager
+def streaming_reads() -> Iterator[None]:
+    """For weights that do not fit in memory. Cached, they would push out the user's programs, and never be hit."""
+    token = _is_streaming.set(True)
+    try:
+        yield
+    finally:
+        _is_streaming.reset(token)
 
 
 def fill_from(file: io.RawIOBase, room: memoryview) -> bool:

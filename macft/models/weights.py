@@ -89,6 +89,12 @@ class Weights:
         view.bits = None if self.architecture.stored_bits else bits
         return view
 
+    @property
+    def as_stored(self) -> "Weights":
+        view = copy.copy(self)
+        view.bits = None
+        return view
+
     def keep_quantized(self) -> None:
         """For later runs on this model, where it is too small for the cache on disk."""
         self._keeps = True

@@ -21,7 +21,8 @@ _SLACK_ON_PASSING = {"mlx": 0.18, "torch": 0.1, "heap": 0.55, "mps": 0.5}
 _KERNEL_CODE = 64 * MIB
 # cuBLAS's workspaces, and blocks that the allocator has rounded up.
 _CUDA_WORKSPACE = 128 * MIB
-_METAL_TILE, _BYTES_PER_TILE_ENTRY = 1024, 8
+_METAL_TILE = 1024
+_BYTES_PER_TILE_ENTRY = 16  # Four arrays of float32.
 _CHUNK = 64
 _MLX_SLICES_AHEAD = 4
 # How many arrays of each size a backward pass holds at once, as measured.
@@ -184,8 +185,8 @@ def _torch_layer(work: Workload, sizes: BlockSizes, device: Device, execution: E
         )
     else:
         spread_key = key if device.kind == "cpu" and not shape.scores else query
-        attention = 2 * width * (shape.query_slots * query + shape.key_slots * spread_key)
-        attention += shape.scores * heads * (4 + (2 * width if width < 4 else 4))
+        attention = 2 * (4 if shape.scores else width) * (shape.query_slots * query + shape.key_slots * spread_key)
+        attention += shape.scores * heads * 8
         attention_work = attention
     mixing = 4 * width * shape.row_slots * sizes.convolved + _TORCH_SCAN_COPIES * _scan_bytes(sizes, shape)
     kept = tokens * per_token + attention + mixing + (architecture.streams - 1) * 8 * tokens * hidden * 4
@@ -205,11 +206,12 @@ def _mlx_layer(work: Workload, sizes: BlockSizes, device: Device, execution: Exe
     # The backward pass is one graph, in which each linear layer's input, and both its gradients, may be alive at once.
     per_token = width * (4 * sizes.inner + 6 * hidden * architecture.streams + _MLX_ROUTED_COPIES * sizes.routed)
     per_token += (width + 1) * sizes.inputs if work.dropout else 0
-    attention = width * (2 * shape.query_slots * query + 4 * shape.key_slots * key)
-    attention += int(shape.scores * heads * width * (3 if architecture.attention_cap else 2))
+    # The backward pass attends in float32, on copies of the queries, keys and values.
+    attention = 4 * (2 * shape.query_slots * query + 4 * shape.key_slots * key)
+    attention += int(shape.scores * heads * 4 * (3 if architecture.attention_cap else 2))
     if execution.keeps_attention and shape.scores:  # Then its weights are among what is kept.
-        kept += width * (shape.scores * heads + shape.query_slots * query)
-        attention -= width * shape.scores * heads
+        kept += 4 * (shape.scores * heads + shape.query_slots * query)
+        attention -= 4 * shape.scores * heads
     attention += shape.tiles * heads * _BYTES_PER_TILE_ENTRY
     mixing = _MLX_CONVOLVED_COPIES * width * shape.row_slots * sizes.convolved + _MLX_SCAN_COPIES * _scan_bytes(
         sizes, shape

@@ -79,11 +79,23 @@ def make_plan(work: Workload, device: Device, machine: Machine, group_tokens: in
         if fitting
         else min((p for _, p in options), key=lambda p: p.footprint.total)
     )
-    # MLX may keep freed buffers for reuse, as far as the budget has room and a step has use for them.
-    spare = min(device.budget - plan.footprint.total, plan.footprint.activations + plan.footprint.loss + 256 * MIB)
+    cache_bytes = buffer_cache_bytes(
+        device, plan.footprint, plan.footprint.activations + plan.footprint.loss + 256 * MIB
+    )
     trim_above = without_holes(plan.footprint) if device.counts_the_process else None
-    execution = replace(plan.execution, cache_bytes=max(0, spare), trim_above=trim_above)
+    execution = replace(plan.execution, cache_bytes=cache_bytes, trim_above=trim_above)
     return replace(plan, execution=execution, may_stream=machine.stream == "auto")
+
+
+def buffer_cache_bytes(device: Device, planned: Footprint, wanted: int) -> int:
+    """How much freed memory MLX may keep for reuse, where a step has use for `wanted`.
+
+    On Metal, each array that misses the cache costs a new wired buffer. The cache needs no room of its own there, since
+    MLX empties it at its memory limit, which lies below the budget.
+    """
+    if device.kind == "gpu":
+        return wanted
+    return max(0, min(wanted, device.budget - planned.total))
 
 
 def leaner(execution: Execution, plan: Plan) -> Execution | None:
@@ -91,7 +103,8 @@ def leaner(execution: Execution, plan: Plan) -> Execution | None:
     tokens, layers = min(execution.micro_batch_tokens, plan.largest_tokens), len(plan.work.own_trained_layers)
     longest = int(plan.work.examples.lengths.sum(axis=1).max())
     spent = [name for name in _USES_OF_SPARE_ROOM if getattr(execution, name)]
-    bare = replace(execution, **dict.fromkeys(spent, False), cache_bytes=0)
+    cache_bytes = execution.cache_bytes // 2 if plan.device.kind == "gpu" else 0
+    bare = replace(execution, **dict.fromkeys(spent, False), cache_bytes=cache_bytes)
     if execution.reuses_heap:
         bare = replace(bare, trim_above=without_holes(plan.footprint))
     halved = replace(bare, micro_batch_tokens=tokens // 2)

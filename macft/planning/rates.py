@@ -17,6 +17,7 @@ from macft.backends.self_check.verdict import device_key, prove
 from macft.backends.timing import Case, Timer
 from macft.cache import cache_folder, recall, remember
 from macft.errors import MacftError
+from macft.files import bypass_mac_file_cache
 from macft.models.architecture import Architecture, architecture_from
 from macft.models.hub import ModelFiles
 from macft.models.tensor_files import fill_from
@@ -116,9 +117,6 @@ def _read_rate(path: Path) -> float:
 
 
 def _bypass_cache(descriptor: int) -> None:
-    if sys.platform == "darwin":
-        import fcntl
-
-        fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
-    elif sys.platform == "linux":
+    bypass_mac_file_cache(descriptor)
+    if sys.platform == "linux":
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from macft.backends import host_memory
 from macft.backends.protocol import Execution
 from macft.planning.memory import Footprint, footprint, mlx_unpacked_bytes
-from macft.planning.planner import Plan
+from macft.planning.planner import Plan, buffer_cache_bytes
 from macft.planning.stages import last_cut
 
 
@@ -31,8 +31,8 @@ def with_kept_outputs(plan: Plan) -> Plan:
         execution = replace(execution, trim_above=execution.trim_above and execution.trim_above + size)
         return replace(plan, execution=execution, footprint=replace(plan.footprint, slack=plan.footprint.slack + size))
     if device.kind != "cuda":  # The same memory holds them, though the device's allocator does not count them.
-        execution = replace(execution, cache_bytes=min(execution.cache_bytes, spare - size))
         device = replace(device, budget=device.budget - size)
+        execution = replace(execution, cache_bytes=buffer_cache_bytes(device, plan.footprint, execution.cache_bytes))
     return replace(plan, execution=execution, device=device)
 
 
@@ -85,6 +85,5 @@ def with_kept_attention(plan: Plan) -> Plan:
 
 
 def _grown(plan: Plan, execution: Execution, planned: Footprint) -> Plan:
-    """MLX's cache of freed buffers gets no more than the larger footprint leaves."""
-    cache_bytes = min(execution.cache_bytes, plan.device.budget - planned.total)
+    cache_bytes = buffer_cache_bytes(plan.device, planned, execution.cache_bytes)
     return replace(plan, execution=replace(execution, cache_bytes=cache_bytes), footprint=planned)

@@ -1,7 +1,6 @@
 """Which backend and device would be used and why, and what is wrong with the install."""
 
 import platform
-import shutil
 import sys
 from importlib import metadata
 from typing import Any
@@ -65,16 +64,15 @@ def _problems(probes: dict[str, Device | str]) -> list[dict[str, str]]:
     if explanation := choice.platform_problem():
         problems.append(explanation)
     cuda = probes["torch on cuda"]
-    if isinstance(cuda, PassedOver):
-        fix = "Free the card (nvidia-smi shows what uses it), or install a build of torch that has kernels for it."
+    if sys.platform == "win32" and isinstance(cuda, str) and "built without CUDA" in cuda:
+        fix = "With an NVIDIA card, install the CUDA build that pytorch.org's page Get Started names for Windows."
+        problems.append(("On Windows, pip's torch has no CUDA, so macft runs on the CPU.", fix))
+    elif isinstance(cuda, PassedOver):
+        fix = (
+            "nvidia-smi shows what uses the card, and the newest CUDA that its driver supports. Free the card, update "
+            "the driver, or install a build of torch for that CUDA and that card."
+        )
         problems.append((f"A card is there, but {cuda}.", fix))
-    elif isinstance(cuda, str) and choice.is_installed("torch"):
-        if sys.platform == "win32" and "built without CUDA" in cuda:
-            fix = "With an NVIDIA card, install the CUDA build that pytorch.org's page Get Started names for Windows."
-            problems.append(("On Windows, pip's torch has no CUDA, so macft runs on the CPU.", fix))
-        elif shutil.which("nvidia-smi"):
-            fix = "Run: pip install --force-reinstall torch, choosing a CUDA build that nvidia-smi's driver supports."
-            problems.append((f"This machine has NVIDIA's driver, but {cuda}.", fix))
     for backend in ("mlx", "torch"):
         if isinstance(found := probes[f"{backend} on cpu"], str) and choice.is_installed(backend):
             problems.append((f"{found}.", f"Install macft's '{backend}' extra again, in a new environment."))

@@ -109,7 +109,7 @@ class Loop:
         session, progress = self._session, self._progress
         if session.valid is None and not progress.divergence and (progress.loss or 0) <= progress.usual_loss:
             progress.sound_step = progress.step
-        progress.widened = session.engine.device.widens
+        progress.widened = session.engine.device.has_left_float16
         takes_part = session.folder or session.engine.is_split
         state = {part: session.engine.state(part, copy=False) for part in ("weights", *MOMENTS) if takes_part}
         if session.folder:

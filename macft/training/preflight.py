@@ -57,10 +57,12 @@ def with_choices(setup: Setup, device: Device, folder: RunFolder | None, group: 
     machine = setup.recipe.machine
     if not folder or group.size > 1:
         return device
-    if not folder.record:
-        return tuned(device, setup.model.architecture, setup.bits, may_change_dtype=machine.dtype == "auto")
-    chosen = folder.choices_on(device)
-    return replace(device, **chosen if machine.dtype == "auto" else chosen | {"dtype": device.dtype})
+    if folder.record:
+        choices = folder.choices_on(device)
+        chosen = replace(device, **choices if machine.dtype == "auto" else choices | {"dtype": device.dtype})
+    else:
+        chosen = tuned(device, setup.model.architecture, setup.bits, may_change_dtype=machine.dtype == "auto")
+    return replace(chosen, fallback_dtype=device.dtype) if chosen.dtype != device.dtype else chosen
 
 
 def proven_plan(recipe: Recipe, setup: Setup, device: Device, group: Group) -> Plan:

@@ -17,7 +17,7 @@ class Progress:
     """Used in float16 only."""
     updates_at_this_scale: int = 0
     widened: bool = False
-    """Whether activations are held in float32, since they overflow float16."""
+    """Whether the run has left float16, which its activations overflow."""
     skipped_in_a_row: int = 0
     evaluated_step: int = -1
     best_step: int | None = None

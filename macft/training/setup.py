@@ -19,7 +19,7 @@ from macft.models.base import BaseModel, open_model
 from macft.models.methods import whole_blocks, with_magnitudes, with_token_rows
 from macft.models.source import Source, open_source
 from macft.models.tables import TableChange
-from macft.models.tokenizer import has_tokenizer
+from macft.models.tokenizer_loading import has_tokenizer
 from macft.models.weights import Weights, choose_bits
 from macft.notices import notice, say
 from macft.planning.cache_room import with_cache

@@ -27,10 +27,13 @@ class Steps:
     def __init__(self, session: Session, interrupts: Interrupts) -> None:
         self._session, self._recipe, self._order = session, session.setup.recipe, session.setup.order
         self._engine, self._progress, self._interrupts = session.engine, session.progress, interrupts
-        self._scales_loss = self._engine.device.dtype == "float16"
         self._draws_answers = self._recipe.task == "grpo"
         self._kept = KeptOutputs(session.engine, session.train, self._order, session.setup.dataset.task.shift)
         self._ahead: dict[tuple[int, ...], MicroBatch] = {}
+
+    @property
+    def _scales_loss(self) -> bool:
+        return self._engine.device.dtype == "float16"
 
     def try_largest(self) -> None:
         """Runs the micro-batch that needs the most memory, so that a run that may not fit fails now."""

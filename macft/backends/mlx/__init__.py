@@ -4,5 +4,3 @@ import os
 
 # macOS ends long GPU work while the display is on. Its driver reads this once, so it is set before MLX loads.
 os.environ.setdefault("AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "1")
-# An M5 would multiply float32 as TF32, with 10 bits of precision.
-os.environ["MLX_ENABLE_TF32"] = "0"

@@ -12,6 +12,8 @@ from macft.backends.caches import Cache, Slots, keys_in_view
 from macft.backends.devices import TILE_HEIGHT, FastPath
 from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.call import Call, spread
+from macft.backends.mlx.sdpa import Mask, sdpa
+from macft.backends.refusals import ATTENTION
 from macft.data.batching.layouts import RowGroups, tiles
 from macft.models.architecture import Architecture
 from macft.models.blocks import Attention
@@ -35,7 +37,10 @@ class Attend:
         self, q: mx.array, k: mx.array, v: mx.array, cache: Any, scale: float, mask: Any, sinks: mx.array | None = None
     ) -> mx.array:
         """Each is [tokens, heads, 1, head size]."""
-        binding, dtype = self.call.binding, k.dtype
+        binding = self.call.binding
+        binding.called.add(ATTENTION)
+        output_dtype = getattr(mx, self.call.device.activation_dtype)
+        dtype = k.dtype  # float32 where the projections have large biases.
         if "decoding" in binding.context:
             outputs = [
                 (self._in_slots if isinstance(held, Slots) else self._in_row)(
@@ -43,13 +48,14 @@ class Attend:
                 )
                 for held, span in binding.context["decoding"].parts()
             ]
-            return mx.concatenate(outputs)
+            return mx.concatenate(outputs).astype(output_dtype)
 
         outputs, (q, k, v) = [], (values.squeeze(2).astype(dtype) for values in (q, k, v))
         for queries, keys, *real_keys in binding.context["groups"]:
             # A token is a key in many rows, but a query only in one that counts.
             rows = (values.swapaxes(1, 2) for values in (q[queries], spread(k, keys), spread(v, keys)))
-            outputs.append(self._rows(scale, sinks, *rows, *real_keys).swapaxes(1, 2).flatten(0, 1))
+            output = self._rows(scale, sinks, *rows, *real_keys).astype(output_dtype)
+            outputs.append(output.swapaxes(1, 2).flatten(0, 1))
         return mx.concatenate(outputs)[binding.context["back"]][:, :, None]
 
     def _in_row(self, cache: Cache, scale: float, sinks: mx.array | None, *new: mx.array) -> mx.array:
@@ -79,7 +85,7 @@ class Attend:
         if self.call.device.holds_scores(self.architecture, self.attention, 1, 1):
             return self._plain(scale, sinks, q, k, v, visible)
         is_level = len(set(slots.lengths)) == 1  # Then every key in view is visible.
-        return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=None if is_level else visible)
+        return self._fused(scale, q, k, v, None if is_level else visible)
 
     def _rows(
         self, scale: float, sinks: mx.array | None, q: mx.array, k: mx.array, v: mx.array, real: mx.array | None = None
@@ -93,11 +99,12 @@ class Attend:
                 visible = (visible | ~visible.swapaxes(2, 3)) & is_near
             if not device.uses(FastPath.FUSED_ATTENTION):
                 return self._plain(scale, None, q, k, v, visible)
-            return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=visible)
+            return self._fused(scale, q, k, v, visible)
         if not device.holds_scores(self.architecture, self.attention, queries, keys):
-            return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask="causal")
+            return self._fused(scale, q, k, v, "causal")
         if queries == 1 and keys <= (window or keys):
             return self._plain(scale, sinks, q, k, v, None)
+        k, v = k.astype(mx.float32), v.astype(mx.float32)  # Once, and not in each tile.
         strips, outputs = tiles(queries, keys, window, TILE_HEIGHT), []
         parts = mx.split(q, [rows.start for rows, _ in strips[1:]], axis=2) if len(strips) > 1 else [q]
         for part, (_, seen) in zip(parts, strips):
@@ -107,9 +114,14 @@ class Attend:
             outputs.append(self._plain(scale, sinks, part, k[:, :, seen], v[:, :, seen], visible))
         return mx.concatenate(outputs, axis=2)
 
+    def _fused(self, scale: float, q: mx.array, k: mx.array, v: mx.array, mask: Mask) -> mx.array:
+        return sdpa(q, k, v, scale, mask, forward_only=self.call.binding.forward_only)
+
     def _plain(
         self, scale: float, sinks: mx.array | None, q: mx.array, k: mx.array, v: mx.array, visible: mx.array | None
     ) -> mx.array:
+        """In float32, since half precision cannot tell large scores apart."""
+        q, k, v = (values.astype(mx.float32) for values in (q, k, v))
         cap, (rows, heads, queries, size), (_, key_heads, keys, _) = self.architecture.attention_cap, q.shape, k.shape
 
         def score(q: mx.array, k: mx.array) -> mx.array:
@@ -117,7 +129,7 @@ class Attend:
             scores = (q * scale).reshape(rows, key_heads, -1, size) @ k.swapaxes(2, 3)
             scores = mx.tanh(scores / cap) * cap if cap else scores
             scores = scores.reshape(rows, heads, queries, keys)
-            return scores if visible is None else scores + mx.where(visible, 0, -mx.inf).astype(q.dtype)
+            return scores if visible is None else scores + mx.where(visible, 0, -mx.inf)
 
         def mix(weights: mx.array, v: mx.array) -> mx.array:
             return (weights.reshape(rows, key_heads, -1, keys) @ v).reshape(q.shape)
@@ -130,8 +142,16 @@ class Attend:
         output = mix(_softmax(scores := score(q, k)), v)
         if sinks is None:
             return output
-        kept = mx.sigmoid(mx.logsumexp(scores.astype(mx.float32), axis=-1, keepdims=True) - sinks[:, None, None])
-        return output * kept.astype(output.dtype)
+        return output * mx.sigmoid(mx.logsumexp(scores, axis=-1, keepdims=True) - sinks[:, None, None])
+
+
+def attend_to_padded_rows(
+    call: Call, q: mx.array, k: mx.array, v: mx.array, cache: object, scale: float, mask: Mask,
+    sinks: mx.array | None = None,
+) -> mx.array:  # fmt: skip
+    """As mlx-lm's own function, for a family whose blocks see padded rows. Only the precision differs."""
+    call.binding.called.add(ATTENTION)
+    return sdpa(q, k, v, scale, mask, forward_only=call.binding.forward_only, sinks=sinks)
 
 
 def _softmax(scores: mx.array, known: mx.array | None = None) -> mx.array:

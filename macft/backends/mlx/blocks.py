@@ -1,36 +1,55 @@
 """One of the library's blocks, with macft's layers in it and a checkpoint's weights."""
 
 import dataclasses
+import re
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial, partialmethod
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, TypeVar
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 from mlx.utils import tree_flatten
+from mlx_lm.models import activations, base, gated_delta, ssm
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from macft.backends.mlx import recurrence
+from macft.backends.mlx import encoders, recurrence
 from macft.backends.mlx.arrays import upload
-from macft.backends.mlx.attention import Attend
-from macft.backends.mlx.call import Arrays, Call
+from macft.backends.mlx.attention import Attend, attend_to_padded_rows
+from macft.backends.mlx.call import Arrays, Binding, Call
 from macft.backends.mlx.encoders import activation_of
 from macft.backends.mlx.lora import Adapted, AdaptedLinear, ExpertLinear
 from macft.backends.mlx.products import MATRIX_PARTS, frozen_arrays
 from macft.backends.mlx.replacements import DistinctExperts, Half, HostRope, OnRows, capped_attention, rebind
 from macft.backends.protocol import Job
-from macft.backends.refusals import refusal, report_unused
+from macft.backends.refusals import (
+    ACTIVATION,
+    ATTENTION,
+    CONVOLUTION,
+    RECURRENCE,
+    ROPE,
+    not_replaced,
+    refusal,
+    report_unused,
+)
 from macft.errors import MacftError
 from macft.models.adapter import MAGNITUDE, dropout_keys
 from macft.models.blocks import FLOAT32_TENSORS
+from macft.models.configs import uses_rope
 from macft.models.quantization import Weight, as_float32
 from macft.models.rope import make_rope
 
 Slot = tuple[Any, Any]
 """A container and a key in it."""
+Replacements = list[tuple[object, object]]
+"""What the library's code names, each with what macft puts in its place."""
+Result = TypeVar("Result")
+
+_ATTENTION_LAYER = re.compile(r"(self_attn|attention|attn)\.")
+_QUERY_OR_KEY = re.compile(r"\.(q_proj|k_proj|qkv_proj|c_attn)$")
+_LARGE_BIAS = 16  # From here on, bfloat16 holds no finer step than 1/8.
 
 
 def slot_at(module: Any, path: str) -> Slot | None:
@@ -86,6 +105,7 @@ class MlxBlock:
         for holder, key in self._unread_layers():
             del holder[key]
         self._plain = own_slots(module, self._prefix)
+        self._must_call: set[str] = set()
         self._replace_functions()
         self._wrap_mixers()
 
@@ -101,9 +121,18 @@ class MlxBlock:
                     yield f"{self._block.prefix}.{name}", weight
 
         fill_plain(self._plain, plain(), self._job)
+        self._upcast_large_biases()
         for path, shape in self._block.matrices.items():
             if self._job.dropout and (name := f"{self._block.prefix}.{path}") in self._job.adapter.scales:
                 dict.update(self.layers[path], feature_keys=upload(dropout_keys(name, shape[-1])))
+
+    def check_calls(self, binding: Binding) -> None:
+        """After a pass through the block: refuses the model if the library went round any replacement."""
+        missed = sorted(self._must_call - binding.called)
+        if not self._call.shared.is_running:  # There, only one of the rows' bindings gets a layer's output.
+            missed += [f"its layer {path}" for path in self.layers if path not in binding.outputs]
+        if missed:
+            raise not_replaced(self._architecture, "mlx", missed[0])
 
     def lend(self, matrices: dict[str, Weight], view: Callable[[np.ndarray], mx.array]) -> None:
         for path, weight in matrices.items():
@@ -202,30 +231,85 @@ class MlxBlock:
         mx.eval(arrays)
         dict.update(layer, arrays)
 
+    def _upcast_large_biases(self) -> None:
+        """Qwen2's query and key biases reach hundreds. In half precision, adding them would round a token's share away.
+
+        With float32 biases, such a block's queries and keys stay float32 through rope and attention.
+        """
+        if not self._architecture.family.flat or self._job.device.activation_dtype == "float32":
+            return
+        layers = [layer for path, layer in self.layers.items() if _QUERY_OR_KEY.search(path) and "bias" in layer]
+        if any(mx.abs(layer["bias"]).max() > _LARGE_BIAS for layer in layers):
+            for layer in layers:
+                dict.update(layer, bias=layer["bias"].astype(mx.float32))
+
     def _replace_functions(self) -> None:
         architecture, family = self._architecture, self._architecture.family
-        functions: dict[str, Any] = {"ssm_update": recurrence.ssm_update}
-        functions["gated_delta_update"] = partial(recurrence.gated_delta_update, self._job.device)
-        if family.flat and self._block.attention:
-            attend = functions["scaled_dot_product_attention"] = Attend(architecture, self._block.attention, self._call)
+        replacements = [*self._attention_replacements(), *self._recurrence_replacements()]
+        replaces_activation = family.mlx_activation not in (None, architecture.activation)
+        if replaces_activation:
+            self._must_call.add(ACTIVATION)
+        for name, module in self.module.named_modules():
+            rebind(module, replacements)
+            if name == "mlp" and replaces_activation:
+                rebind(module, self._activation_replacements())
+            for ending, eps in family.mlx_norm_eps:
+                if name.endswith(ending):
+                    self._replace_epsilon(module, name, eps)
+        self._replace_ropes()
+
+    def _attention_replacements(self) -> Replacements:
+        architecture, block = self._architecture, self._block
+        attend: Callable[..., mx.array] = partial(attend_to_padded_rows, self._call)
+        if architecture.family.flat and block.attention:
+            attend = Attend(architecture, block.attention, self._call)
+            self._must_call.add(ATTENTION)
             if architecture.attention_cap or architecture.model_type == "gemma2":
                 kind = type(self.module.self_attn)
                 own = type(kind.__name__, (kind,), {"__call__": partialmethod(capped_attention, attend=attend)})
                 object.__setattr__(self.module.self_attn, "__class__", own)
-        for name, module in self.module.named_modules():
-            rebind(module, **functions)
-            if "rope" in module:
-                self._replace_rope(module)
-            if name == "mlp" and family.mlx_activation not in (None, architecture.activation):
-                activation = activation_of(architecture)
-                rebind(
-                    module,
-                    swiglu=lambda gate, x, f=activation: f(gate) * x,
-                    nn=SimpleNamespace(gelu=activation, gelu_approx=activation),
-                )
-            for ending, eps in family.mlx_norm_eps:
-                if name.endswith(ending):
-                    module.eps = eps
+        elif not architecture.family.is_encoder and any(map(_ATTENTION_LAYER.match, block.linears)):
+            self._must_call.add(ATTENTION)
+        return [(base.scaled_dot_product_attention, attend), (encoders.scaled_dot_product_attention, attend)]
+
+    def _recurrence_replacements(self) -> Replacements:
+        if self._block.recurrence and self._architecture.family.verified:
+            self._must_call.add(RECURRENCE)
+        gated_delta_update = partial(recurrence.gated_delta_update, self._job.device)
+        return [
+            (ssm.ssm_update, self._noted(RECURRENCE, recurrence.ssm_update)),
+            (gated_delta.gated_delta_update, self._noted(RECURRENCE, gated_delta_update)),
+        ]
+
+    def _activation_replacements(self) -> Replacements:
+        activation = self._noted(ACTIVATION, activation_of(self._architecture))
+        return [
+            (activations.swiglu, lambda gate, x: activation(gate) * x),
+            (nn, SimpleNamespace(gelu=activation, gelu_approx=activation)),
+        ]
+
+    def _noted(self, part: str, function: Callable[..., Result]) -> Callable[..., Result]:
+        call = self._call  # Not `self`, whose module would then hold it in a cycle.
+
+        def noted(*args: object, **kwargs: object) -> Result:
+            call.binding.called.add(part)
+            return function(*args, **kwargs)
+
+        return noted
+
+    def _replace_epsilon(self, norm: nn.Module, name: str, eps: float) -> None:
+        if not hasattr(norm, "eps"):
+            raise not_replaced(self._architecture, "mlx", f"the epsilon of {name}")
+        norm.eps = eps
+
+    def _replace_ropes(self) -> None:
+        architecture, family = self._architecture, self._architecture.family
+        holders = [module for module in self.module.modules() if "rope" in module]
+        # mlx-lm was given a config without its rope scaling, so a rope that stays in place would be wrong.
+        if family.verified and not holders and architecture.rope(self._index) and uses_rope(architecture.config):
+            raise not_replaced(architecture, "mlx", ROPE)
+        for module in holders:
+            self._replace_rope(module)
 
     def _replace_rope(self, module: nn.Module) -> None:
         architecture, kind = self._architecture, type(module.rope).__name__
@@ -239,14 +323,20 @@ class MlxBlock:
 
     def _wrap_mixers(self) -> None:
         if self._architecture.family.flat:
-            for name, child in self.module.children().items():
-                if isinstance(child, nn.Module) and any(isinstance(part, nn.Conv1d) for part in child.values()):
-                    self.module[name] = OnRows(child, self._call)
+            mixers = {name: child for name, child in self.module.children().items() if _holds_convolution(child)}
+            if self._block.mixes_rows and not mixers:
+                raise not_replaced(self._architecture, "mlx", CONVOLUTION)
+            for name, mixer in mixers.items():
+                self.module[name] = OnRows(mixer, self._call)
             if self._block is not self._architecture.blocks[-1]:
                 return
         for name, module in self.module.named_modules():
             if any(isinstance(part, ExpertLinear) for part in module.values()) and (slot := slot_at(self.module, name)):
                 slot[0][slot[1]] = DistinctExperts(module, self._call)
+
+
+def _holds_convolution(module: object) -> bool:
+    return isinstance(module, nn.Module) and any(isinstance(part, nn.Conv1d) for part in module.values())
 
 
 def _array_slots(holder: Any) -> Iterator[Slot]:

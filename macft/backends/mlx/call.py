@@ -70,6 +70,10 @@ class Binding:
     """Set while the code that runs sees padded rows."""
     shared: Arrays = field(default_factory=dict)
     """Outputs of the layers that mlx-lm holds as two."""
+    forward_only: bool = False
+    """Whether no gradient will be taken through this call."""
+    called: set[str] = field(default_factory=set)
+    """Those of macft's replacements that the library's code has called."""
 
     def once(self, name: str, function: Callable[..., mx.array], *inputs: mx.array) -> mx.array:
         """The function's result, which is noted for the backward pass, or taken from the note."""

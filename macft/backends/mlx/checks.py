@@ -1,7 +1,6 @@
 """The self-check's cases, through the code that training runs. On a CPU too, attention is routed as on a Mac."""
 
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from dataclasses import replace
 from types import SimpleNamespace
 from typing import Any
@@ -15,6 +14,7 @@ from macft.backends.mlx import losses, recurrence
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
 from macft.backends.mlx.attention import Attend, upload_layout
 from macft.backends.mlx.call import Binding, Call
+from macft.backends.mlx.device import on_device
 from macft.backends.mlx.lora import AdaptedLinear
 from macft.backends.mlx.products import frozen_arrays
 from macft.backends.self_check.cases import Arrays, Attention, Draw, Loss, Product, decoded
@@ -23,10 +23,6 @@ from macft.data.batching.objectives import LogitScaling
 from macft.models import blocks
 from macft.models.adapter import A, B
 from macft.models.family import Family
-
-
-def on_device(device: Device) -> AbstractContextManager[Any]:
-    return mx.stream(getattr(mx, device.name))
 
 
 def forget_compiled() -> None:
@@ -52,16 +48,19 @@ def product(device: Device, case: Product, fast: bool) -> Arrays:
 
 def attention(device: Device, case: Attention, varlen: bool) -> Arrays:
     with on_device(device):
-        attend = _attend(device, case, upload_layout(as_row_groups(case.packed, len(case.q), case.causal)))
+        context = upload_layout(as_row_groups(case.packed, len(case.q), case.causal))
+        attend = _attend(device, case, context, forward_only=False)
         q, k, v, grad = (_upload(device, values) for values in (case.q, case.k, case.v, case.grad))
         output, grads = mx.vjp(attend, [q, k, v], [grad])
+        if device.activation_dtype != "float32":  # With no gradient, half precision goes to other kernels.
+            output = [_attend(device, case, context, forward_only=True)(q, k, v)]
         return [to_host(values) for values in (*output, *grads)]
 
 
 def decoding(device: Device, case: Attention) -> np.ndarray:
     def attend(decoding: Decoding, places: np.ndarray) -> np.ndarray:
         given = (_upload(device, values[places]) for values in (case.q, case.k, case.v))
-        return to_host(_attend(device, case, {"decoding": decoding, "masks": {}})(*given))
+        return to_host(_attend(device, case, {"decoding": decoding, "masks": {}}, forward_only=True)(*given))
 
     with on_device(device):
         return decoded(len(case.q), ARRAY_OPS, attend)
@@ -96,10 +95,12 @@ def loss(device: Device, case: Loss) -> Arrays:
         return [to_host(found[:, None]), to_host(grads)]
 
 
-def _attend(device: Device, case: Attention, context: dict[str, Any]) -> Callable[..., mx.array]:
+def _attend(device: Device, case: Attention, context: dict[str, Any], *, forward_only: bool) -> Callable[..., mx.array]:
     shape: Any = SimpleNamespace(attention_cap=case.cap, family=Family(is_encoder=not case.causal))
     settings = blocks.Attention(case.q.shape[1], case.k.shape[1], case.head_size, case.window)
-    attend = Attend(shape, settings, Call(_as_metal(device), binding=Binding(context=context)))
+    attend = Attend(
+        shape, settings, Call(_as_metal(device), binding=Binding(context=context, forward_only=forward_only))
+    )
     return lambda q, k, v: attend(q[:, :, None], k[:, :, None], v[:, :, None], None, case.scale, None)[:, :, 0]
 
 

@@ -1,11 +1,14 @@
 """The devices that MLX offers here, and its memory limits."""
 
+import sys
 import time
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 
 import mlx.core as mx
 
 from macft.backends import host_memory
-from macft.backends.devices import METAL_HEADROOM, Device
+from macft.backends.devices import METAL_HEADROOM, Device, FastPath
 
 # Queued work may pass MLX's limit by a little before MLX waits for it.
 _SHARE_FOR_QUEUED_WORK, _MOST_FOR_QUEUED_WORK = 0.1, 1 << 30
@@ -14,12 +17,41 @@ _OUT_OF_MEMORY = ("malloc]", "Insufficient Memory", "OutOfMemory", "Resource lim
 
 def probe(name: str) -> Device | str:
     if name == "cpu":
-        return Device("mlx", "cpu", "float32", host_memory.available() + mx.get_active_memory(), "the CPU")
+        # For a CPU, MLX compiles with g++, which a Mac has only with working Command Line Tools.
+        compiled = frozenset((FastPath.COMPILED_BLOCK, FastPath.FUSED_OPTIMIZER) if sys.platform == "darwin" else ())
+        budget = host_memory.available() + mx.get_active_memory()
+        return Device("mlx", "cpu", "float32", budget, "the CPU", failed=compiled)
     if not mx.metal.is_available():
         return "MLX finds no Metal device"
     about = mx.device_info(mx.gpu)
     budget = int(about["max_recommended_working_set_size"]) - METAL_HEADROOM
     return Device("mlx", "gpu", "bfloat16", budget, str(about.get("device_name", "Apple's GPU")))
+
+
+@contextmanager
+def on_device(device: Device) -> Iterator[None]:
+    """Runs the block on this device, in true float32, whatever the calling program has set."""
+    with ExitStack() as stack:
+        stack.enter_context(mx.stream(getattr(mx, device.name)))
+        stack.enter_context(mx.config.scoped_update(MLX_ENABLE_TF32=0))  # An M5 would keep only 10 bits of precision.
+        # mlx-lm and mlx.nn compile their activations, so it is not enough that macft compiles nothing itself.
+        if device.name == "cpu" and not device.uses(FastPath.COMPILED_BLOCK) and _is_compiling():
+            mx.disable_compile()
+            stack.callback(mx.enable_compile)
+        yield
+
+
+def _is_compiling() -> bool:
+    """MLX has no way to ask. A compiled function is traced once, however often it is called."""
+    traces = []
+
+    @mx.compile
+    def traced(x: mx.array) -> mx.array:
+        traces.append(x)
+        return x
+
+    traced(traced(mx.array(0)))
+    return len(traces) == 1
 
 
 def is_out_of_memory(error: Exception) -> bool:

@@ -85,13 +85,13 @@ class DebertaBlock(BertBlock):
     def attend(self, projections: list[Any], x: mx.array, *more: Any) -> mx.array:
         """A score adds what the query makes of the key's relative position, and the key of the query's."""
         relative, buckets, real = more
-        q, k, v = (self.as_heads(linear(x)) for linear in projections)
+        q, k, v = (self.as_heads(linear(x)).astype(mx.float32) for linear in projections)
         position_queries, position_keys = (self.as_heads(linear(relative[None])) for linear in projections[:2])
         scale, buckets = (3 * q.shape[3]) ** -0.5, mx.stop_gradient(buckets)
         to_position = mx.take_along_axis((q * scale) @ position_keys.swapaxes(2, 3), buckets[None, None], axis=3)
         from_position = mx.take_along_axis((k * scale) @ position_queries.swapaxes(2, 3), buckets.T[None, None], axis=3)
         scores = (q * scale) @ k.swapaxes(2, 3) + to_position + from_position.swapaxes(2, 3)
-        return mx.softmax(mx.where(real[:, None, None], scores, -mx.inf), axis=-1, precise=True) @ v
+        return (mx.softmax(mx.where(real[:, None, None], scores, -mx.inf), axis=-1) @ v).astype(x.dtype)
 
 
 class Bert(Parts):

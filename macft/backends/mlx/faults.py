@@ -1,4 +1,4 @@
-"""Whether a model that is not verified uses its blocks and layers in the way that macft's tape counts on."""
+"""Whether mlx-lm uses a model's blocks in the way that macft's tape counts on."""
 
 from typing import Any
 
@@ -15,22 +15,20 @@ def find_fault(model: MlxModel, vectors: list[mx.array], batch: MicroBatch) -> s
     if name := library.rewritten_tensor(model.job.weights):
         return f"mlx-lm changes its tensor {name} in a way that macft does not know"
     context = model.context(batch)
-    make_inputs, results, uncalled = model.inputs(batch, context), [], list[str]()
+    make_inputs, results = model.inputs(batch, context), []
 
     def record(index: int, args: Any, kwargs: Any) -> Any:
-        result, outputs = model.run_alone(index, vectors[index], context, args, kwargs)
-        uncalled.extend(path for path in model.blocks[index].layers if path not in outputs)
-        results.append(flatten(result))
+        results.append(flatten(model.run_alone(index, vectors[index], context, args, kwargs)[0]))
         return unflatten(*results[-1])
 
     hidden = model.hidden(make_inputs(), context, record).astype(mx.float32)
-    if uncalled or len(results) != len(model.blocks):
-        return f"mlx-lm does not call {f'its layer {uncalled[0]}' if uncalled else 'each of its blocks once'}"
-    logits = model.hidden(make_inputs(), context, lambda index, *_: unflatten(*results[index]), model.whole)
-    if not mx.allclose(
-        logits.astype(mx.float32), losses.finished_logits(LogitScaling.of(model.architecture), hidden), 0.02, 1e-3
-    ):
-        return "it scales or caps its logits in a way that macft does not know"
+    if len(results) != len(model.blocks):
+        return "mlx-lm does not call each of its blocks once"
+    if not model.architecture.family.verified:  # A verified family's head is macft's own, whatever mlx-lm's does.
+        logits = model.hidden(make_inputs(), context, lambda index, *_: unflatten(*results[index]), model.whole)
+        expected = losses.finished_logits(LogitScaling.of(model.architecture), hidden)
+        if not mx.allclose(logits.astype(mx.float32), expected, 0.02, 1e-3):
+            return "it scales or caps its logits in a way that macft does not know"
 
     # Each block's result is replaced with NaN, which shows in anything that is computed from it.
     handed: dict[int, mx.array] = {}

@@ -83,7 +83,7 @@ def _unread_key(architecture: Architecture, model: Any) -> str | None:
 def rewritten_tensor(weights: Weights) -> str | None:
     """One that mlx-lm changes on loading in a way that macft does not. Large ones are compared in two blocks."""
     architecture = weights.architecture
-    if weights.is_mlx or architecture.stored_bits:
+    if weights.is_mlx or architecture.stored_bits or architecture.family.is_encoder:
         return None
     model, stored = (
         build(architecture),

@@ -79,7 +79,8 @@ class AdaptedLinear(Adapted):
             ).T
 
         def project(x: mx.array, *trained: mx.array) -> mx.array:
-            own = frozen | {part: values.astype(x.dtype) for part, values in zip(whole, trained)}
+            dtypes = {"weight": x.dtype, "bias": frozen.get("bias", x).dtype}
+            own = frozen | {part: values.astype(dtypes[part]) for part, values in zip(whole, trained)}
             y = multiply(x, own, self.packing, fused)
             y = y + update(dropped(x), *trained) if trained and not whole else y
             return y + own["bias"] if "bias" in own and magnitude is None else y

@@ -177,24 +177,28 @@ class MlxModel:
             )
 
     def run(
-        self, index: int, vector: mx.array, context: Context, known: Arrays, args: Any, kwargs: Any
+        self, index: int, vector: mx.array, context: Context, known: Arrays | None, args: Any, kwargs: Any
     ) -> tuple[Any, Arrays]:
-        """A block's result, and the outputs of its linear layers."""
+        """A block's result, and the outputs of its linear layers. Only the backward pass gives `known` ones."""
         parameters = self.trained.parameters
         trained, scales = named_pieces(vector, parameters.shapes[index]), parameters.scales[index]
         scales = {} if "adapter_off" in context else scales
         rows = Rows(*context["rows"]) if "rows" in context and not self.architecture.family.flat else None
-        binding = self.call.binding = Binding(index, context, trained, scales, known, rows=rows)
+        binding = self.call.binding = Binding(
+            index, context, trained, scales, known or {}, rows=rows, forward_only=known is None
+        )
         try:
             with self.blocks[index].with_whole_tensors(trained, parameters.whole[index]):
-                return self.blocks[index].module(*args, **kwargs), binding.outputs
+                result = self.blocks[index].module(*args, **kwargs)
+            self.blocks[index].check_calls(binding)
+            return result, binding.outputs
         finally:
             self.call.binding = Binding()
 
     def run_alone(self, index: int, vector: mx.array, context: Context, args: Any, kwargs: Any) -> tuple[Any, Arrays]:
         """With no tape and no compiling, as in decoding."""
         with self.holding(index):
-            result, outputs = self.run(index, vector, context, {}, args, kwargs)
+            result, outputs = self.run(index, vector, context, None, args, kwargs)
             if self.job.placed.holds(index):
                 mx.async_eval(flatten(result)[0])
             else:

@@ -9,6 +9,7 @@ from mlx_lm.models import gated_delta, ssm
 from macft.backends.devices import Device, FastPath
 
 CHUNK = 64
+_SIMD_WIDTH = 32
 FUSED_HEAD_SIZE = 128
 FUSED_HEADS = ((16, 16), (16, 32), (16, 48), (16, 64), (24, 24), (32, 32))
 """The key and value heads that Metal has kernels for. For any others, the fused call is a loop over the tokens."""
@@ -19,7 +20,9 @@ def gated_delta_update(
     dt_bias: mx.array, state: mx.array | None = None, mask: mx.array | None = None, **options: Any,
 ) -> tuple[mx.array, mx.array]:  # fmt: skip
     """As mlx-lm's function of this name."""
-    if q.shape[1] == 1 or mask is not None or a.ndim != 3 or options.get("lower_bound") is not None:
+    is_decoding = q.shape[1] == 1 and state is not None
+    if is_decoding or mask is not None or a.ndim != 3 or options.get("lower_bound") is not None:
+        options["use_kernel"] = state is not None  # That kernel has no backward pass, and training has no state.
         return gated_delta.gated_delta_update(q, k, v, a, b, A_log, dt_bias, state, mask, **options)
     beta = mx.sigmoid(b.astype(mx.float32)) * (2 if options.get("allow_neg_eigval") else 1)
     log_decay = -mx.exp(A_log.astype(mx.float32)) * nn.softplus(a.astype(mx.float32) + dt_bias)
@@ -37,7 +40,9 @@ def ssm_update(
 ) -> tuple[mx.array, mx.array]:  # fmt: skip
     """As mlx-lm's function of this name."""
     if x.shape[1] == 1 or mask is not None or lengths is not None:
-        return ssm.ssm_update(x, A_log, B, C, D, dt, dt_bias, state, time_step_limit, mask, lengths)
+        # mlx-lm's Metal kernel deals the state out to 32 threads, and silently drops what is left over.
+        update = ssm.ssm_attn if B.shape[-1] % _SIMD_WIDTH else ssm.ssm_update
+        return update(x, A_log, B, C, D, dt, dt_bias, state, time_step_limit, mask, lengths)
     steps = mx.clip(nn.softplus(dt.astype(mx.float32) + dt_bias), *time_step_limit)
     y, state = chunked_scan(C, B, x * steps[..., None], -mx.exp(A_log.astype(mx.float32)) * steps, None, state)
     return (y + x * D[:, None]).astype(x.dtype), state

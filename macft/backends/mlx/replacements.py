@@ -1,5 +1,6 @@
 """Modules that take the place of mlx-lm's, in the instance that macft holds."""
 
+from collections.abc import Sequence
 from types import FunctionType
 from typing import Any
 
@@ -14,17 +15,24 @@ from macft.backends.rebinding import with_globals
 from macft.models.rope import Rope
 
 
-def rebind(module: nn.Module, **functions: Any) -> bool:
-    """Has this one module call these in the place of its library's functions. False if it calls none of them."""
+def rebind(module: nn.Module, replacements: Sequence[tuple[object, object]]) -> None:
+    """Has this one module use the second of each pair wherever its code names the first, under whatever name."""
     kind = type(module)
     methods = {name: value for base in reversed(kind.__mro__) for name, value in vars(base).items()}
     copies = {}
     for name, method in methods.items():
-        if isinstance(method, FunctionType) and name != "__init__" and functions.keys() & set(method.__code__.co_names):
-            copies[name] = with_globals(method, functions)
+        if not isinstance(method, FunctionType) or name == "__init__":
+            continue
+        replaced = {
+            used: ours
+            for used in method.__code__.co_names
+            for theirs, ours in replacements
+            if method.__globals__.get(used) is theirs
+        }
+        if replaced:
+            copies[name] = with_globals(method, replaced)
     if copies:
         object.__setattr__(module, "__class__", type(kind.__name__, (kind,), copies))
-    return bool(copies)
 
 
 class FlatCache(dict[str, Any]):

@@ -11,7 +11,7 @@ from macft.backends.caches import Cache, Decoding, Slots
 from macft.backends.groups import Group
 from macft.backends.mlx import losses
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
-from macft.backends.mlx.device import Limits, is_out_of_memory
+from macft.backends.mlx.device import Limits, is_out_of_memory, on_device
 from macft.backends.mlx.faults import find_fault
 from macft.backends.mlx.model import MlxModel
 from macft.backends.mlx.ranks import Ranks
@@ -29,7 +29,7 @@ from macft.models.adapter import Adapter, Tensors
 
 class Stepper:
     def __init__(self, job: Job) -> None:
-        self._device = getattr(mx, job.device.name)
+        self._device = job.device
         self._adapters: dict[int, tuple[Trained, Sweep]] = {}
         self._execution = Execution()
         self._limits = Limits(job.device)
@@ -175,7 +175,7 @@ class Stepper:
     @contextmanager
     def _on_device(self) -> Iterator[None]:
         try:
-            with mx.stream(self._device):
+            with on_device(self._device):
                 yield
         except RuntimeError as error:
             if "Impacting Interactivity" not in str(error) and "ImpactingInteractivity" not in str(error):

@@ -196,7 +196,7 @@ def _is_float(array: mx.array) -> bool:
 
 def _run(
     model: MlxModel, index: int, description: Hashable, vector: mx.array, inputs: list[mx.array], context: Context,
-    known: Arrays,
+    known: Arrays | None,
 ) -> tuple[Any, Arrays]:  # fmt: skip
     args, kwargs = unflatten(inputs, description)
     result, outputs = model.run(index, vector, context, known, args, kwargs)
@@ -213,7 +213,7 @@ def _forward(
 ) -> tuple[Any, Arrays]:  # fmt: skip
     gives_output, keeps = flags
     with model.blocks[index].holding(frozen):
-        result, outputs = _run(model, index, description, vector, inputs, context, {})
+        result, outputs = _run(model, index, description, vector, inputs, context, None)
     kept = list(outputs.items())[: None if model.architecture.blocks[index].reads_last_output else -1]
     return result if gives_output else None, dict(kept) if keeps else {}
 

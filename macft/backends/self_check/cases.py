@@ -17,14 +17,17 @@ from macft.models.tensor_files import FLOATS
 
 Arrays = list[np.ndarray]
 HEADS, KEY_HEADS = 4, 2
+# As large as keeps float32's own rounding of the scores well within each tolerance.
+_LARGE_QUERY = {"float32": 32, "float16": 2048, "bfloat16": 8192}
 
 
 class Draw:
     def __init__(self, dtype: str) -> None:
-        self.random, self._dtype = np.random.default_rng(0), FLOATS[dtype]
+        self.random = np.random.default_rng(0)
+        self.dtype = dtype
 
     def normal(self, *shape: int, spread: float = 1.0) -> np.ndarray:
-        return self.random.normal(0, spread, shape).astype(self._dtype).astype(np.float32)
+        return self.random.normal(0, spread, shape).astype(FLOATS[self.dtype]).astype(np.float32)
 
     def quantized(self, outputs: int, inputs: int, bits: int, mode: str = "affine") -> Quantized:
         """Its scales are powers of two, so that it unpacks exactly."""
@@ -128,7 +131,18 @@ def attentions(draw: Draw, *, with_cap: bool) -> list[Attention]:
 
     cases = [attention([48]), attention([40, 27], size=128), attention([80, 75, 70], shared=66)]
     cases += [attention([40, 27], shared=5, window=12), attention([30, 17], causal=False)]
+    cases += [attention([24], size=256), _with_large_scores(attention([40, 27]), _LARGE_QUERY[draw.dtype])]
     return cases + ([attention([30, 17], cap=2.0)] if with_cap else [])
+
+
+def _with_large_scores(case: Attention, large: float) -> Attention:
+    """Adds the same to every score, as Qwen2's biases do. A kernel that rounds its scores loses their differences.
+
+    The size lies in the queries. In the keys, it would magnify the rounding that even FlashAttention has.
+    """
+    case.q[..., 0] = large
+    case.k[..., 0] = 4
+    return case
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from macft.backends.choice import backend_module
-from macft.backends.devices import Device, FastPath
+from macft.backends.devices import FLASH_MAX_HEAD_DIM, Device, FastPath
 from macft.backends.parameters import Parameters
 from macft.backends.protocol import Execution
 from macft.backends.self_check import cases
@@ -82,6 +82,8 @@ def _attention(device: Device, route: str) -> float:
     runs = backend_module(device.backend, "checks")
     device = _without(device, FastPath.FUSED_ATTENTION) if route == "plain" else device
     given = cases.attentions(Draw(device.dtype), with_cap=route == "plain")
+    if route == "flash":
+        given = [case for case in given if case.head_size <= FLASH_MAX_HEAD_DIM]
     gaps = [gap(runs.attention(device, case, varlen=route == "flash"), case.expected()) for case in given]
     return _worst([*gaps, gap([runs.decoding(device, given[0])], given[0].expected()[:1]) if route != "flash" else 0])
 

@@ -8,7 +8,7 @@ import numpy as np
 from macft.backends.protocol import Job
 from macft.models.packed_formats import InFile
 from macft.models.quantization import Quantized, Weight
-from macft.models.tensor_files import FLOATS, StoredTensor
+from macft.models.tensor_files import FLOATS, StoredTensor, streaming_reads
 
 ALIGNMENT = 256
 HEAD = "lm_head"
@@ -56,6 +56,7 @@ class Contents:
         if (start := self.offset(values)) is not None:
             self.unsent.append(slice(start, start + values.nbytes))
 
+    @streaming_reads()
     def add_experts(self, wanted: Collection[int]) -> bool:
         """Whether any had to be read."""
         missing = sorted(set(wanted) - self.experts) if self.stacks else []
@@ -66,6 +67,7 @@ class Contents:
         return bool(missing)
 
 
+@streaming_reads()
 def read_unit(job: Job, unit: int, memory: np.ndarray, experts: Collection[int] | None) -> Contents:
     """A unit is a block, or past the last block a slice of the head. Given `experts`, no others are read yet."""
     contents, dtype = Contents(memory), FLOATS[job.device.dtype]

@@ -108,11 +108,15 @@ def attend_rows(
 ) -> Tensor:  # fmt: skip
     """[rows, heads, length, head size]. The queries are the last of the keys."""
     queries, keys, size = q.shape[2], k.shape[2], v.shape[3]
-    if q.is_cpu and q.dtype != torch.float32 and q.requires_grad and keys < _KEYS_THAT_REPAY_HALF:
+    is_plain = bool(settings.cap) or not settings.fused
+    # The fused kernels of CUDA and the CPU hold the scores in float32. Half precision cannot tell large ones apart.
+    rounds_scores = is_plain or q.is_mps
+    is_slow_in_half = q.is_cpu and q.requires_grad and keys < _KEYS_THAT_REPAY_HALF
+    if q.dtype != torch.float32 and (rounds_scores or is_slow_in_half):
         wide = attend_rows(q.float(), k.float(), v.float(), real_keys, settings, scale, sinks)
         return wide.to(q.dtype)
     window = settings.window if settings.window and keys > settings.window else None
-    is_plain, mask = bool(settings.cap) or not settings.fused, None
+    mask = None
     is_usual = settings.causal and not is_plain and real_keys is None and sinks is None
     if is_usual and strips_are_faster(q, keys, window):
         return StripAttention.apply(q, k, v, scale, window)
@@ -133,7 +137,7 @@ def attend_rows(
     if is_plain and mask is not None:
         scores = (q * scale) @ k.mT
         scores = torch.tanh(scores / settings.cap) * settings.cap if settings.cap else scores
-        output = scores.masked_fill_(~mask, -torch.inf).softmax(-1, dtype=torch.float32).to(v.dtype) @ v
+        output = scores.masked_fill_(~mask, -torch.inf).softmax(-1) @ v
     else:
         # Again, for a block that is recomputed.
         with lean_kernels() if torch.backends.cuda.cudnn_sdp_enabled() else nullcontext():

@@ -3,6 +3,8 @@
 import math
 import os
 import re
+import shutil
+import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -28,8 +30,8 @@ def probe(name: str) -> Device | str:
         return Device("torch", "cpu", "float32", room + host_memory.resident(), "the CPU")
     if name == "mps":
         return _probe_mps()
-    if not torch.cuda.is_available():
-        return "torch finds no CUDA device" if torch.version.cuda else "this torch was built without CUDA"
+    if reason := _why_no_cuda():
+        return reason
     named = name.partition(":")[2] or os.environ.get("LOCAL_RANK")
     if named and int(named) >= torch.cuda.device_count():
         return f"there is no cuda:{named}, among {torch.cuda.device_count()} CUDA devices"
@@ -39,6 +41,23 @@ def probe(name: str) -> Device | str:
             return replace(found, passed_over=tuple(reasons))
         reasons.append(found)
     return PassedOver("; ".join(reasons))
+
+
+def _why_no_cuda() -> str | None:
+    """None if there is CUDA. If NVIDIA's driver is there and torch cannot use it, the user must be told."""
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        if torch.cuda.is_available():
+            return None
+    if caught:  # Such as for a driver that is too old. torch warns only the first time that it is asked.
+        cause = str(caught[0].message).removeprefix("CUDA initialization: ").partition(". ")[0]
+        return PassedOver(f"torch, which was built for CUDA {torch.version.cuda}, cannot start it ({cause[:150]})")
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    if is_hidden or not shutil.which("nvidia-smi"):
+        return "torch finds no CUDA device" if torch.version.cuda else "this torch was built without CUDA"
+    if torch.version.cuda:
+        return PassedOver(f"torch finds no CUDA device: NVIDIA's driver may be too old for CUDA {torch.version.cuda}")
+    return PassedOver("this torch was built without CUDA")
 
 
 def _probe_mps() -> Device | str:

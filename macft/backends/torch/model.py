@@ -14,15 +14,16 @@ from torch import Tensor, nn
 from macft.backends.caches import Cache, Decoding
 from macft.backends.devices import FastPath
 from macft.backends.protocol import Job
-from macft.backends.refusals import library_errors
+from macft.backends.refusals import ROPE, library_errors, not_replaced
 from macft.backends.token_rows import matches
 from macft.backends.torch import attention, elementwise, library
 from macft.backends.torch.arrays import upload
 from macft.backends.torch.attention import AttentionSettings, InSequences, Places
 from macft.backends.torch.buffers import open_stream
+from macft.backends.torch.call_check import CallCheck, find_mixer
 from macft.backends.torch.decoding import CACHE_ARGUMENTS, AfterCaches, Mixers
 from macft.backends.torch.head import Head
-from macft.backends.torch.lora import Adapted, AdaptedExperts, AdaptedLinear
+from macft.backends.torch.lora import Adapted
 from macft.backends.torch.rows import Call, Rows, spread
 from macft.backends.torch.trained import Trained
 from macft.data.batching.batches import MicroBatch
@@ -101,11 +102,12 @@ class TorchModel:
             )
             if is_fused:
                 elementwise.fuse(module)
-            for mixer in module.children() if architecture.family.flat else ():
-                if any(isinstance(child, nn.Conv1d) for child in mixer.children()):
-                    mixer.forward = partial(self._mix_rows, index, mixer.forward)
+            if architecture.family.flat and (mixer := find_mixer(module)):
+                mixer.forward = partial(self._mix_rows, index, mixer.forward)
             module.forward = partial(self._run_block, index, type(module).forward)
         if architecture.long_after:
+            if not hasattr(self.backbone, "rotary_emb"):
+                raise not_replaced(architecture, "torch", ROPE)
             self.backbone.rotary_emb = _LongRope(self)
         causal, fused = not architecture.family.is_encoder, job.device.uses(FastPath.FUSED_ATTENTION)
         self._settings = [
@@ -114,6 +116,7 @@ class TorchModel:
             )
             for block in architecture.blocks
         ]
+        self.call_check = CallCheck(architecture)
         self.head = Head(job, self.stream)
         self.runner: BlockRunner = self._plainly
 
@@ -207,21 +210,10 @@ class TorchModel:
             states = (through or self.backbone)(**given)[0]
         return rows.distinct(states) if rows else states[0]
 
-    def uncalled(self, context: Context) -> list[str]:
-        """The layers whose weights the library reads by itself, or not at all, so that it would miss their LoRA."""
-        layers = {
-            layer: name
-            for name, layer in self.backbone.named_modules()
-            if isinstance(layer, AdaptedLinear | AdaptedExperts)
-        }
-        hooks = [layer.register_forward_pre_hook(lambda layer, _: layers.pop(layer, None) and None) for layer in layers]
-        self.hidden(context)
-        for hook in hooks:
-            hook.remove()
-        return list(layers.values())
-
     def _run_block(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         context, is_flat = self.context_in_use, self.architecture.family.flat
+        if index in self.call_check.unchecked:
+            forward = partial(self.call_check.run, index, forward)
         if self.trained.parameters.whole[index]:
             forward = partial(self.trained.with_whole_tensors, index, forward)
         if is_flat:

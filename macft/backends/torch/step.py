@@ -148,11 +148,14 @@ class Stepper:
     def fault(self, batch: MicroBatch) -> str | None:
         with own_state(self._device):
             model, context = self._model, self._model.context(batch)
-            if uncalled := model.uncalled(context):
-                return f"transformers does not call its layer {uncalled[0]}"
+            hidden = model.hidden(context).float()
+            if model.call_check.unchecked:
+                return "transformers does not call each of its blocks"
+            if model.architecture.family.verified:  # Its head is macft's own, whatever transformers' does.
+                return None
             model.whole.set_output_embeddings(head := torch.nn.Identity())
             head.weight = context.tables[0]  # Some models ask for its type.
-            expected = losses.finished_logits(LogitScaling.of(model.architecture), model.hidden(context).float())
+            expected = losses.finished_logits(LogitScaling.of(model.architecture), hidden)
             if not torch.allclose(model.hidden(context, through=model.whole).float(), expected, 0.02, 1e-3):
                 return "it scales or caps its logits in a way that macft does not know"
             return None
@@ -218,6 +221,8 @@ class Stepper:
 
     def _try_compiling(self, batch: MicroBatch) -> None:
         """Runs the batch at no weight. Compiling needs tools that a machine may lack."""
+        if self._model.call_check.unchecked:  # Its hooks cannot be compiled.
+            self._model.hidden(self._model.context(batch))
         totals = dict(self._totals)
         try:
             self._accumulate(batch, 0.0)
