@@ -1,6 +1,7 @@
 """Recipes on disk and on the command line: YAML, `key=value` overrides, relative paths and the shipped recipes."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -63,7 +64,8 @@ def load_recipe(source: RecipeLike | None, overrides: Sequence[str] | Mapping[st
     settings = {key: value for key, value in (flat | changes).items() if value is not None or key == "data.valid"}
     nested(flat | changes)
     if "output" not in settings and "model" in settings:
-        settings["output"] = Path.cwd() / "runs" / (name or Path(str(settings["model"])).name.lower())
+        model = re.sub(r"@refs/.*", lambda revision: revision[0].replace("/", "-"), str(settings["model"]))
+        settings["output"] = Path.cwd() / "runs" / (name or Path(model).name.lower())
     return Recipe(**nested(settings))
 
 

@@ -7,6 +7,8 @@ from typing import Any
 import yaml
 
 from macft.convert import gguf_pair
+from macft.files import read_json
+from macft.models.adapter_formats import CONFIG
 from macft.models.source import About
 
 _LIBRARIES = {"peft": "peft", "hf": "transformers", "mlx": "mlx", "mlx-adapter": "mlx", "gguf": "gguf"}
@@ -55,6 +57,8 @@ def _snippet(repo: str, kind: str, about: About, base: str, files: list[Path], i
         return f"```sh\n{_llama_cpp_commands(repo, [path for path in files if path.suffix.lower() == '.gguf'])}\n```"
     chat = '[{"role": "user", "content": "Hello"}], add_generation_prompt=True'
     lines = [f"repo = {repo!r}"]
+    config = next((read_json(path) for path in files if path.name == CONFIG), {})
+    pinned = f", revision={_inert_json(config['revision'])}" if config.get("revision") else ""
     if kind.startswith("mlx"):
         imports = ["from mlx_lm import generate, load"]
         if kind == "mlx":
@@ -66,7 +70,7 @@ def _snippet(repo: str, kind: str, about: About, base: str, files: list[Path], i
                 "from transformers import AutoTokenizer",
             ]
             lines += [
-                f"model, _ = load({base!r}, adapter_path=snapshot_download(repo))",
+                f"model, _ = load({base!r}{pinned}, adapter_path=snapshot_download(repo))",
                 "tokenizer = AutoTokenizer.from_pretrained(repo)",
             ]
         prompt = f"tokenizer.apply_chat_template({chat}, return_dict=False)" if is_chat else '"Hello"'
@@ -85,7 +89,10 @@ def _snippet(repo: str, kind: str, about: About, base: str, files: list[Path], i
             if about.labels
             else ""
         )
-        lines += [f"base = {loader}.from_pretrained({base!r}{head})", "model = PeftModel.from_pretrained(base, repo)"]
+        lines += [
+            f"base = {loader}.from_pretrained({base!r}{pinned}{head})",
+            "model = PeftModel.from_pretrained(base, repo)",
+        ]
     else:
         lines.append(f"model = {loader}.from_pretrained(repo)")
     if about.labels:

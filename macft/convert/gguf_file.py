@@ -38,8 +38,10 @@ class GgufFile:
             self.check()
             if self._has_own_adapter():  # It goes before its record does, and comes after the new one.
                 adapter_beside(path).unlink()
-            if self._has_modelfile:
+            if (folder / "Modelfile").exists():
                 move_into_place(folder / "Modelfile", self._modelfile())
+            elif self._has_modelfile:  # Any that is there was written for the model that this one replaces.
+                self._modelfile().unlink(missing_ok=True)
             move_into_place(folder / path.name, path)
             if self._has_adapter:
                 move_into_place(adapter_beside(folder / path.name), adapter_beside(path))

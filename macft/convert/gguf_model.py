@@ -16,7 +16,7 @@ from macft.convert.gguf_pair import CHECKSUM_KEY, MODEL_NAME, adapter_beside
 from macft.convert.gguf_vocabulary import add_vocabulary
 from macft.convert.merging import merged_tensors
 from macft.convert.modelfile import modelfile
-from macft.convert.ollama import warn_of_ollama
+from macft.convert.ollama import modelfile_refusal, warn_of_ollama
 from macft.convert.request import Request
 from macft.files import write_json
 from macft.models.quantization import as_float32
@@ -30,8 +30,12 @@ _FILE_TYPES = {None: "MOSTLY_F16", 8: "MOSTLY_Q8_0", 4: "MOSTLY_Q4_1"}
 def write(request: Request, folder: Path, name: str = MODEL_NAME) -> None:
     layout = GgufLayout(request.base.architecture)
     lora = adapter_beside(folder / name) if request.quantize == 4 and request.source.adapter.scales else None
-    warn_of_ollama(layout, has_adapter=bool(lora))
-    (folder / "Modelfile").write_text(modelfile(request.source, name, lora.name if lora else None), encoding="utf-8")
+    if reason := modelfile_refusal(layout):
+        notice(reason)
+    else:
+        warn_of_ollama(layout, has_adapter=bool(lora))
+        text = modelfile(request.source, name, lora.name if lora else None)
+        (folder / "Modelfile").write_text(text, encoding="utf-8")
     write_json(folder / ABOUT, about_record(request.merged_about))
     # The library spools tensors to a file, and puts them after the header once all their sizes are known.
     writer = gguf.GGUFWriter(folder / name, layout.family.name, use_temp_file=True)
@@ -66,7 +70,7 @@ def _add_header(writer: gguf.GGUFWriter, request: Request, layout: GgufLayout) -
 
 def _model_name(request: Request) -> str:
     """llama.cpp drops the spaces after special tokens, as Phi-3's tokenizer does, if this name has Phi-3 in it."""
-    name, library = Path(request.source.model.name).name, request.source.model.tokenizer.library
+    name, library = Path(request.source.model.files.plain_name).name, request.source.model.tokenizer.library
     tokens = {token.content: token for token in library.added_tokens_decoder.values()}
     is_phi3s = {"<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"} <= tokens.keys() and tokens["<|end|>"].rstrip
     if is_phi3s:

@@ -28,6 +28,7 @@ def _cased_words(digits: str, ending: str = "") -> tuple[str, str]:
 # llama.cpp knows each way of splitting by a name, and not by its pattern.
 _SPLITTERS = {
     ("bytes and words",): "gpt-2",
+    (r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+", "bytes"): "gpt-2",
     ("single digits", "bytes and words"): "smollm",
     _words(r"\p{N}{1,3}"): "llama-bpe",
     _words(r"\p{N}"): "qwen2",
@@ -37,6 +38,10 @@ _SPLITTERS = {
     _cased_words(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"): "gpt-4o",
 }
 _UNMERGEABLE_SCORE = -1e9
+# llama-server leaves control tokens out of its output, and its parser for Gemma 4's calls and thoughts needs these.
+_GEMMA4_SHOWN_TOKENS = {
+    *("<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", "<|tool_response>", "<tool_response|>", '<|"|>')
+}
 
 
 def add_vocabulary(writer: gguf.GGUFWriter, source: Source) -> None:
@@ -50,10 +55,10 @@ def add_vocabulary(writer: gguf.GGUFWriter, source: Source) -> None:
 
     texts, kinds = [f"[PAD{index}]" for index in range(size)], [gguf.TokenType.UNUSED] * size
     entries = [(index, text, gguf.TokenType.NORMAL) for text, index in model["vocab"].items()]
-    entries += [
-        (token["id"], token["content"], gguf.TokenType.CONTROL if token["special"] else gguf.TokenType.USER_DEFINED)
-        for token in described["added_tokens"]
-    ]
+    for token in described["added_tokens"]:
+        is_shown = not token["special"] or (writer.arch == "gemma4" and token["content"] in _GEMMA4_SHOWN_TOKENS)
+        kind = gguf.TokenType.USER_DEFINED if is_shown else gguf.TokenType.CONTROL
+        entries.append((token["id"], token["content"], kind))
     for index, text, kind in entries:
         if index < size:
             is_byte = is_sentencepiece and re.fullmatch(r"<0x[0-9A-F]{2}>", text)
@@ -82,8 +87,10 @@ def add_vocabulary(writer: gguf.GGUFWriter, source: Source) -> None:
         splitter = _splitter(described["pre_tokenizer"] or {})
         if splitter in ("tekken", "gpt-4o"):
             notice(
-                "llama.cpp splits words that have combining marks, as in Hindi or Thai, otherwise than this tokenizer."
+                "llama.cpp splits some words otherwise than this tokenizer: those with combining marks, as in Hindi or "
+                "Thai, and those with a capital inside them that is not one of A to Z."
             )
+        _check_normalizer(described["normalizer"] or {})
         # Under Llama 3's name, a word that is in the vocabulary is taken whole, whatever the merges would make of it.
         writer.add_tokenizer_pre("dbrx" if splitter == "llama-bpe" and not model.get("ignore_merges") else splitter)
         writer.add_token_merges([" ".join(merge) for merge in merges])
@@ -113,9 +120,20 @@ def _splitter(pre_tokenizer: dict[str, Any]) -> str:
             return "bytes and words" if step["use_regex"] else "bytes"
         if step.get("type") == "Digits" and step["individual_digits"]:
             return "single digits"
-        return str(step.get("pattern", {}).get("Regex", step.get("type")))
+        # Both ways of splitting keep each match as a piece, since these patterns leave nothing between matches.
+        keeps_matches = (step.get("behavior"), step.get("invert")) in (("Isolated", False), ("Removed", True))
+        if not keeps_matches or "Regex" not in step["pattern"]:
+            return str(step.get("type"))
+        return str(step["pattern"]["Regex"]).replace("\r", r"\r").replace("\n", r"\n")  # Seed's has them unescaped.
 
     steps = tuple(map(describe, pre_tokenizer.get("pretokenizers", [pre_tokenizer])))
     if steps not in _SPLITTERS:
         raise MacftError("This tokenizer splits text in a way that macft cannot name to llama.cpp, so GGUF is refused.")
     return _SPLITTERS[steps]
+
+
+def _check_normalizer(normalizer: dict[str, Any]) -> None:
+    """llama.cpp has none for a byte-level tokenizer. NFC, which Qwen's has, leaves nearly all typed text as it is."""
+    for step in normalizer.get("normalizers", [normalizer]):
+        if step.get("type") not in (None, "NFC"):
+            raise MacftError(f"llama.cpp would ignore this tokenizer's {step['type']} normalizer, so GGUF is refused.")

@@ -10,6 +10,7 @@ from macft.convert.request import Request
 from macft.errors import MacftError
 from macft.models.adapter import MAGNITUDE, Adapter
 from macft.models.architecture import Architecture, config_in_both_spellings
+from macft.models.auto_classes import model_class_name
 from macft.models.quantization import Weight, as_float32
 from macft.models.weights import Weights
 
@@ -70,27 +71,19 @@ def merged_config(request: Request, config: dict[str, Any] | None = None) -> dic
 
 
 def has_classifier_class(architecture: Architecture) -> bool:
-    from transformers.models.auto import modeling_auto
-
-    return architecture.model_type in modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+    return model_class_name(architecture.model_type, "SEQUENCE_CLASSIFICATION") is not None
 
 
 def classifier_class(architecture: Architecture) -> str:
-    from transformers.models.auto import modeling_auto
-
-    if not has_classifier_class(architecture):
-        raise MacftError(
-            f"transformers has no classifier class for {architecture.model_type}, so it could not load an hf export. "
-            "macft predict runs this classifier."
-        )
-    return str(modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES[architecture.model_type])
-
-
-def language_model_class(architecture: Architecture) -> str:
-    from transformers.models.auto import modeling_auto
-
-    wrappers = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES if architecture.mlx_layout.is_wrapped else {}
-    return str(
-        wrappers.get(architecture.model_type)
-        or modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[architecture.model_type]
+    if name := model_class_name(architecture.model_type, "SEQUENCE_CLASSIFICATION"):
+        return name
+    raise MacftError(
+        f"transformers has no classifier class for {architecture.model_type}, so it could not load an hf export. "
+        "macft predict runs this classifier."
     )
+
+
+def language_model_class(architecture: Architecture) -> str | None:
+    model_type = architecture.model_type
+    wrapper = model_class_name(model_type, "IMAGE_TEXT_TO_TEXT") if architecture.mlx_layout.is_wrapped else None
+    return wrapper or model_class_name(model_type, "CAUSAL_LM")

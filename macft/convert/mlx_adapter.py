@@ -10,7 +10,7 @@ from macft.errors import MacftError
 from macft.files import write_json
 from macft.models.adapter import MAGNITUDE, A, B, Tensors
 from macft.models.adapter_formats import CONFIG, MLX_WEIGHTS, mlx_halves
-from macft.models.adapter_writing import write_companions
+from macft.models.adapter_writing import base_keys, write_companions
 from macft.models.published_layout import half_of
 from macft.models.quantization import as_float32
 from macft.models.tensor_files import write_tensors
@@ -66,7 +66,7 @@ def write(request: Request, folder: Path) -> None:
     parameters = {"rank": rank, "scale": scale, "dropout": 0.0, "keys": list(keys)}
     config = {
         "fine_tune_type": "dora" if is_dora else "lora",
-        "model": source.model.name,
+        **base_keys(source.model.files, "model"),
         "num_layers": len(blocks),
         "lora_parameters": parameters,
     }

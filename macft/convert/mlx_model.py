@@ -15,7 +15,7 @@ from macft.models.architecture import Architecture, config_for_mlx
 from macft.models.quantization import GROUP_SIZE, Quantized, quantize
 from macft.models.source import Source
 from macft.models.tensor_files import FLOATS, write_shards
-from macft.models.tokenizer import has_tokenizer
+from macft.models.tokenizer_loading import has_tokenizer
 from macft.notices import notice
 
 

@@ -5,6 +5,21 @@ from macft.notices import notice
 
 _OWN_ENGINE = {"gemma3", "gemma4", "gpt-oss", "lfm2", "mistral3", "nemotron_h", "nemotron_h_moe"}
 _OWN_ENGINE |= {"qwen3", "qwen3moe", "qwen35", "qwen35moe"}
+_OWN_RENDERER = {"gemma4": "Gemma 4", "nemotron_h": "Nemotron 3", "nemotron_h_moe": "Nemotron 3"}
+
+
+def modelfile_refusal(layout: GgufLayout) -> str | None:
+    """Why a Modelfile cannot give this model its template.
+
+    For some architectures `ollama create` always sets a built-in renderer, which wins over the Modelfile's TEMPLATE.
+    """
+    if layout.family.name not in _OWN_RENDERER:
+        return None
+    return (
+        f"No Modelfile is written. Ollama ignores a Modelfile's template for {layout.architecture.model_type}, and "
+        f"prompts with its own for {_OWN_RENDERER[layout.family.name]}, which need not be the one that this model "
+        "learned. llama.cpp and LM Studio use the template in the GGUF file."
+    )
 
 
 def warn_of_ollama(layout: GgufLayout, *, has_adapter: bool) -> None:

@@ -6,7 +6,7 @@ from macft.data.chat.chat_template import ChatTemplate
 from macft.data.chat.template_choice import TemplateChoice
 from macft.files import read_json, write_json
 from macft.models.source import Source
-from macft.models.tokenizer import has_tokenizer
+from macft.models.tokenizer_loading import has_tokenizer
 
 
 def chat_template(source: Source) -> ChatTemplate | None:

@@ -25,7 +25,7 @@ from macft.errors import MacftError, first_line, listing
 from macft.models.adapter import Adapter
 from macft.models.identity import is_same_model
 from macft.models.source import Source, open_source
-from macft.models.tokenizer import has_tokenizer
+from macft.models.tokenizer_loading import has_tokenizer
 from macft.models.weights import Weights
 from macft.notices import notice
 
@@ -114,8 +114,8 @@ def _checked_gguf(request: Request, path: Path) -> tuple[Weights, Adapter]:
     if wrong := gguf_check.wrong_settings(file, request.base.architecture):
         raise MacftError(f"{_FAILED}: its header has the wrong {listing(wrong)}.")
     if request.quantize == 4 and request.source.adapter.scales:
-        lines = (path.parent / "Modelfile").read_text("utf-8").split("\n")
-        if not has_own_adapter(path) or f"ADAPTER ./{adapter_beside(path).name}" not in lines:
+        modelfile, line = path.parent / "Modelfile", f"ADAPTER ./{adapter_beside(path).name}"
+        if not has_own_adapter(path) or (modelfile.exists() and line not in modelfile.read_text("utf-8").split("\n")):
             raise MacftError(f"{_FAILED}: its base or its Modelfile does not name its adapter.")
         request, adapter = request.unmerged, _checked_gguf_adapter(request, adapter_beside(path))
     _refuse(gguf_check.wrong_tensor(file, request))

@@ -9,9 +9,10 @@ import numpy as np
 from macft.files import write_json
 from macft.models import expert_lora, table_formats
 from macft.models.adapter_formats import CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
+from macft.models.hub import ModelFiles
 from macft.models.source import Source, about_record
 from macft.models.tensor_files import write_tensors
-from macft.models.tokenizer import has_tokenizer
+from macft.models.tokenizer_loading import has_tokenizer
 from macft.ownership.records import ABOUT
 
 
@@ -29,10 +30,14 @@ def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
         *source.model.architecture.family.head.saved_modules * bool(about.labels),
         *keys.get("modules_to_save", ()),
     ]
-    write_json(
-        folder / CONFIG, own | {"base_model_name_or_path": model.name} | keys | {"modules_to_save": saved or None}
-    )
+    base = base_keys(model.files, "base_model_name_or_path")
+    write_json(folder / CONFIG, own | base | keys | {"modules_to_save": saved or None})
     write_companions(folder, source)
+
+
+def base_keys(files: ModelFiles, name_key: str) -> dict[str, str]:
+    """How an adapter's config names its base."""
+    return {name_key: files.plain_name} | ({"revision": files.revision} if files.revision else {})
 
 
 def _lora_config(source: Source, on_tables: dict[str, tuple[int, float]], dropout: float) -> dict[str, Any]:

@@ -11,6 +11,7 @@ from typing import Any
 from macft.errors import MacftError, listing
 from macft.files import read_json
 from macft.models import config_shapes
+from macft.models.auto_classes import model_class_name
 from macft.models.blocks import Block, WeightSizes, weight_sizes
 from macft.models.checked_families import CHECKED, CHECKED_FAMILIES
 from macft.models.checkpoint import Checkpoint, blocks_prefix, read_checkpoint
@@ -18,6 +19,7 @@ from macft.models.configs import in_both_spellings, read_config, setting
 from macft.models.families import FAMILIES, head_size
 from macft.models.family import Family, renamed
 from macft.models.hub import ModelFiles
+from macft.models.library_warnings import relayed_warnings
 from macft.models.mlx_layout import MlxLayout
 from macft.models.packed_formats import stated_bits
 from macft.models.rope import Rope, make_rope
@@ -264,7 +266,8 @@ def read_architecture(folder: Path, files: ModelFiles | None = None) -> Architec
         must_ask = source.on_hub and stored["model_type"] not in FAMILIES
         return source.headers() if must_ask or source.has_weights() else None
 
-    return architecture_from(stored, str(folder / "config.json"), headers)
+    with relayed_warnings(str(folder / "config.json")):
+        return architecture_from(stored, str(folder / "config.json"), headers)
 
 
 def architecture_from(
@@ -314,9 +317,7 @@ def config_for_mlx(architecture: Architecture) -> dict[str, Any]:
 def _family(model_type: str) -> Family:
     if model_type in FAMILIES:
         return FAMILIES[model_type]
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-    if model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if not model_class_name(model_type, "CAUSAL_LM"):
         encoders = listing(name for name, family in FAMILIES.items() if family.is_encoder)
         raise MacftError(
             f"The model family {model_type} is not supported. macft takes the causal language models that this "

@@ -21,7 +21,7 @@ def says_tuned(name: str) -> bool:
 
 def learned_end(tokenizer: Tokenizer, files: ModelFiles, architecture: Architecture) -> int | None:
     """The token that ends a document, if the tokenizer's own end token is a marker that the model never learned."""
-    if not _CHAT_END.search(tokenizer.eos_text) or says_tuned(files.name):
+    if not _CHAT_END.search(tokenizer.eos_text) or says_tuned(files.plain_name):
         return None
     eos, generated = tokenizer.library.eos_token_id, tokenizer.generation_stops
     # config.json alone proves nothing: some tuned models that have no generation config list only the document's end.
@@ -29,7 +29,7 @@ def learned_end(tokenizer: Tokenizer, files: ModelFiles, architecture: Architect
         return generated[0]
     usual = [tokenizer.encode([text])[0][0] for text in _DOCUMENT_ENDS if text in tokenizer.special_texts]
     others = [token for token in (*tokenizer.config_stops, *usual) if token != eos]
-    is_named_base = re.search(r"[-_]base\b", files.name.rpartition("/")[2], re.IGNORECASE)
+    is_named_base = re.search(r"[-_]base\b", files.plain_name.rpartition("/")[2], re.IGNORECASE)
     if others and (is_named_base if files.on_hub else _is_untrained(eos, tokenizer, files, architecture)):
         return others[0]
     return None

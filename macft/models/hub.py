@@ -20,6 +20,11 @@ from macft.notices import notice
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _ADAPTER_FILES = ["adapter_model.safetensors", "adapters.safetensors"]
+# Without these a model may still open, and then be another than the one on the Hub.
+_FILES_THAT_MUST_BE_CACHED = [
+    *("config.json", "generation_config.json", "adapter_config.json", "macft.json", "chat_template.jinja"),
+    *("tokenizer.json", "tokenizer_config.json", *_ADAPTER_FILES),
+]
 _CONVERTER, _CONVERSION_TITLE = "SFconvertbot", "Adding `safetensors` variant of this model"
 # The Hub's client has changed its HTTP library before, so its base error is taken from the client.
 NETWORK_ERRORS: tuple[type[Exception], ...] = (
@@ -33,8 +38,18 @@ class ModelFiles:
     """A model or adapter whose small files are at hand. Its weights are fetched only when asked for."""
 
     name: str
+    """A folder, or a Hub id with any `@revision`."""
     folder: Path
     on_hub: bool
+
+    @property
+    def plain_name(self) -> str:
+        """Without the revision, as other libraries take it."""
+        return split_revision(self.name)[0] if self.on_hub else self.name
+
+    @property
+    def revision(self) -> str | None:
+        return split_revision(self.name)[1] if self.on_hub else None
 
     def weight_files(self) -> list[Path]:
         folder = self._weights_folder
@@ -54,7 +69,8 @@ class ModelFiles:
         files = None
         if self.needs_download():  # Pickled weights have no headers, until their conversion is fetched.
             with _explained(self.name), suppress(errors.NotASafetensorsRepoError, errors.SafetensorsParsingError):
-                files = huggingface_hub.get_safetensors_metadata(self.name, revision=self.folder.name).files_metadata
+                metadata = huggingface_hub.get_safetensors_metadata(self.plain_name, revision=self.folder.name)
+                files = metadata.files_metadata
         if files is None:
             return {name: tensor for path in self.weight_files() for name, tensor in list_tensors(path).items()}
         return {
@@ -79,21 +95,21 @@ class ModelFiles:
         # The index may be stale, so a single file is asked for too, and any others if those that it names are gone.
         for patterns in ([SINGLE, *indexed_names(self.folder)], [ANY]):
             # The snapshot's folder is named after its commit, which keeps the weights in step with the config.
-            _download(self.name, patterns, self.folder.name, quietly=_has_weights(self.folder))
+            _download(self.plain_name, patterns, self.folder.name, quietly=_has_weights(self.folder))
             if _has_weights(self.folder):
                 return self.folder
         reference = self._find_conversion()
         notice(f"{self.name} has only pickled weights. Using the Hub's conversion, {reference}.")
-        folder = _download(self.name, [INDEX, ANY], reference, quietly=False)
+        folder = _download(self.plain_name, [INDEX, ANY], reference, quietly=False)
         remember("conversions", str(self.folder), {"folder": str(folder)})
         return folder
 
     def _find_conversion(self) -> str:
         """An open pull request of the Hub's own converter, made from the commit whose config is in use."""
-        for proposal in huggingface_hub.get_repo_discussions(self.name, author=_CONVERTER):
+        for proposal in huggingface_hub.get_repo_discussions(self.plain_name, author=_CONVERTER):
             is_conversion = proposal.is_pull_request and proposal.title == _CONVERSION_TITLE
             if is_conversion and proposal.author == _CONVERTER and proposal.status == "open":
-                commits = huggingface_hub.list_repo_commits(self.name, revision=proposal.git_reference)
+                commits = huggingface_hub.list_repo_commits(self.plain_name, revision=proposal.git_reference)
                 if [commit.commit_id for commit in commits[1:2]] == [self.folder.name]:
                     return str(proposal.git_reference)
         raise _only_pickles(self.name)
@@ -110,28 +126,44 @@ def locate(name: str) -> ModelFiles:
         return ModelFiles(str(path.absolute()), path.absolute(), on_hub=False)
     if path.exists():
         raise MacftError(f"{name} is a file. Give the folder that holds the model or adapter, or a Hub id.")
-    if path.is_absolute() or name.startswith(".") or name.count("/") > 1:
+    repo_id, revision = split_revision(name)
+    if path.is_absolute() or name.startswith(".") or repo_id.count("/") > 1:
         raise MacftError(f"There is no folder {name}.")
+    if revision and Path(repo_id).is_dir():
+        raise MacftError(f"{repo_id} is a folder, and only a model on the Hub has revisions such as {revision}.")
     with _explained(name):
-        folder = _download(name, _SMALL_FILES + _ADAPTER_FILES, None, quietly=True)
+        try:
+            folder = _download(repo_id, _SMALL_FILES + _ADAPTER_FILES, revision, quietly=True)
+        except errors.LocalEntryNotFoundError as error:
+            if not getattr(error, "snapshot_path", None):
+                raise
+            # Offline, the cache may have been filled by transformers, which fetches only the files that it reads.
+            folder = _download(repo_id, _FILES_THAT_MUST_BE_CACHED, revision, quietly=True, offline=True)
     return ModelFiles(name, folder, on_hub=True)
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    """`owner/name@revision` as its two parts. The revision is a branch, a tag or a commit."""
+    repo_id, _, revision = name.partition("@")
+    return repo_id, revision or None
 
 
 def hub_id(name: str) -> str | None:
     """The model's name on the Hub, if it is that or a folder in the Hub's cache."""
     if cached := re.search(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]", name):
         return "/".join(cached.groups())
-    return name if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name) and not Path(name).exists() else None
+    repo_id = split_revision(name)[0]
+    return repo_id if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repo_id) and not Path(name).exists() else None
 
 
 def download_folder() -> Path:
     return Path(huggingface_hub.constants.HF_HUB_CACHE)
 
 
-def _download(name: str, patterns: list[str], revision: str | None, *, quietly: bool) -> Path:
+def _download(name: str, patterns: list[str], revision: str | None, *, quietly: bool, offline: bool = False) -> Path:
     with nullcontext() if not quietly or are_progress_bars_disabled() else _no_progress_bars():
         found = huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*"
+            name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", local_files_only=offline
         )
     return Path(str(found))
 
@@ -163,6 +195,9 @@ def _explained(name: str) -> Iterator[None]:
         yield
     except errors.GatedRepoError:
         raise MacftError(f"{name} is a gated model. {_how_to_get_access(name)}") from None
+    except errors.RevisionNotFoundError:
+        repo_id, revision = split_revision(name)
+        raise MacftError(f"{repo_id} has no branch, tag or commit named {revision or 'main'}.") from None
     except errors.HFValidationError:
         raise MacftError(f"{name} is neither a folder here nor a Hub id such as owner/model.") from None
     except NETWORK_ERRORS as error:
@@ -173,4 +208,5 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def _how_to_get_access(name: str) -> str:
-    return f"Request access at https://huggingface.co/{name}, then log in with `hf auth login` or set HF_TOKEN."
+    repo_id = split_revision(name)[0]
+    return f"Request access at https://huggingface.co/{repo_id}, then log in with `hf auth login` or set HF_TOKEN."

@@ -14,7 +14,7 @@ from macft.models.base import BaseModel, open_model
 from macft.models.hub import locate
 from macft.models.identity import BaseRecord, as_fingerprinted, as_recorded
 from macft.models.tables import LM_HEAD, TableChange, Tables
-from macft.models.tokenizer import has_tokenizer
+from macft.models.tokenizer_loading import has_tokenizer
 from macft.models.weights import choose_bits
 from macft.notices import notice
 from macft.ownership.records import ABOUT, ADAPTER, EXTENDED, MODEL, RUN, changed_files, result_folder
@@ -191,6 +191,9 @@ def _open_base(folder: Path, base: str | None, config: dict[str, Any]) -> BaseMo
     recorded = config.get("base_model_name_or_path") or config.get("model")
     if not recorded:
         raise MacftError(f"{folder / CONFIG} does not name its base model. Give it with --base MODEL.")
+    revision = config.get("revision")
+    if revision and revision != "unsloth" and not Path(str(recorded)).is_dir():  # Unsloth used to sign its name there.
+        recorded = f"{recorded}@{revision}"
     try:
         return open_model(str(recorded), tokenizer_folder)
     except MacftError as error:

@@ -12,9 +12,9 @@ from typing import Any
 from macft.errors import MacftError, first_line
 from macft.files import read_json
 from macft.models.long_texts import LONG, encode_in_pieces
+from macft.models.tokenizer_loading import load_tokenizer
 
 MOST_CHARACTERS_PER_TOKEN = 64
-_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "sentencepiece.bpe.model", "vocab.txt", "vocab.json")
 
 # No token spans this. Digits come through any filter of a template unchanged, and a user cannot guess these.
 _BREAK = f"{secrets.randbelow(10**30):030}"
@@ -27,28 +27,14 @@ def as_plain_text(marker: str) -> str:
     return marker[:at] + _BREAK + marker[at:]
 
 
-def has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _VOCABULARY_FILES)
-
-
 class Tokenizer:
     def __init__(self, folder: Path, config: Any, model_folder: Path | None = None) -> None:
         """`folder` may be an adapter's, which has the tokenizer and not the model's stop tokens."""
-        from transformers import AutoTokenizer
-
-        if not has_tokenizer(folder):
-            raise MacftError(f"{folder} has no tokenizer. Copy the model's tokenizer files into it.")
-        try:
-            self.library = AutoTokenizer.from_pretrained(folder, config=config, trust_remote_code=False)
-        except (OSError, ValueError, KeyError) as error:
-            raise MacftError(f"Cannot load the tokenizer in {folder}: {first_line(error)}") from error
+        self.library = load_tokenizer(folder, config)
         self.has_other_end = False
         self._folders = {folder, model_folder or folder}
         self._config, self._whole_config = config.get_text_config(), config
         self._backend = self.library.backend_tokenizer
-        # Some files carry the settings of their last use, which would cut and pad texts silently.
-        self._backend.no_truncation()
-        self._backend.no_padding()
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
         """Each text's tokens, with nothing added."""

@@ -91,7 +91,7 @@ class TemplateChoice:
 
     def _knows_its_end_of_turn(self, text: str) -> bool:
         """A base model may ship its tuned sibling's template. Its configs then never stop at that end of turn."""
-        if says_tuned(self.model.name):
+        if says_tuned(self.model.files.plain_name):
             return True
         end = ChatTemplate(with_options(text, self.options), "model", self.model.tokenizer).end_of_turn
         return end is None or end in self.model.tokenizer.stop_texts
