@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 from dataclasses import replace
+from importlib import metadata
 
 import pytest
 
@@ -18,15 +19,23 @@ if sys.platform == "linux":
 pytest.register_assert_rewrite("tests.support")
 
 import macft  # noqa: E402
+from macft.backends import versions  # noqa: E402
 from macft.backends.devices import Device  # noqa: E402
 from macft.recipe import nested  # noqa: E402
 from tests.support import machines, samples, tiny  # noqa: E402
 from tests.support.hub_server import TOKEN, Hub  # noqa: E402
 
+INSTALLED_AS_TESTED = {
+    name: (*(found.version.partition("+")[0] for found in metadata.distributions(name=name)), *tested)
+    for name, tested in versions.TESTED.items()
+}
+
 
 def pytest_addoption(parser):
     parser.addoption("--hub", action="store_true", help="also run the tests that download small public models")
     parser.addoption("--slow", action="store_true", help="also run the longest tests")
+    parser.addoption("--mac-python", help="a Python that has the built wheel and MLX, for the simulated Mac")
+    parser.addoption("--torch-python", help="a Python that has the built wheel and torch")
 
 
 def pytest_runtest_setup(item):
@@ -84,6 +93,33 @@ def as_on_a_mac(monkeypatch):
             return method(replace(device, name="gpu") if device.backend == "mlx" else device, *given)
 
         monkeypatch.setattr(Device, method.__name__, on_metal)
+
+
+@pytest.fixture
+def simulated_mac(monkeypatch):
+    """Call it for a simulated Mac in this process, beside torch as the reference."""
+    if sys.platform != "linux":
+        pytest.skip("the simulation is of Metal on Linux")
+    pytest.importorskip("mlx.core")
+    import macft.api  # noqa: F401
+    from tests.installs import macos, metal, timing
+
+    def install(**settings):
+        import macft.backends.mlx.step  # noqa: F401 (its modules must be loaded to be told)
+
+        macos.install_in_loaded_modules(monkeypatch.setattr)
+        macos.fcntl_calls.clear()
+        monkeypatch.setattr("macft.training.awake.sys", sys)  # There is no caffeinate.
+        timing.shrink(monkeypatch.setattr)
+        return metal.Metal(**settings).install(monkeypatch.setattr)
+
+    return install
+
+
+@pytest.fixture(autouse=True)
+def _these_versions_are_tested(monkeypatch):
+    """A new release of a library must not change which paths the tests take."""
+    monkeypatch.setattr("macft.backends.versions.TESTED", INSTALLED_AS_TESTED)
 
 
 @pytest.fixture

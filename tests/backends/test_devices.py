@@ -1,5 +1,8 @@
 """Choosing among devices that this machine does not have, from what torch would say of them."""
 
+import re
+import warnings
+
 import pytest
 import torch
 
@@ -93,3 +96,20 @@ def test_the_cache_of_mps_does_not_count_against_the_budget(monkeypatch):
     memory = Memory(torch.device("mps"), 8 * GIB)
     memory.sample()
     assert memory.take_peak() == 3 * GIB
+
+
+@pytest.mark.parametrize("has_warned_before", [False, True])
+def test_a_driver_that_is_too_old_is_announced(has_warned_before, cards, monkeypatch, capsys):
+    def is_available():
+        if not has_warned_before:
+            warnings.warn("CUDA initialization: The NVIDIA driver on your system is too old. Update it.", stacklevel=1)
+        return False
+
+    cards()
+    monkeypatch.setattr(torch.cuda, "is_available", is_available)
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr("shutil.which", lambda name: has_warned_before and name == "nvidia-smi")
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    assert choose_device(Machine(backend="torch")).name == "cpu"
+    assert re.search(r"Using cpu, since .*driver.* too old", capsys.readouterr().err)
+    assert choose_device(Machine(device="cpu")).name == "cpu" and not capsys.readouterr().err

@@ -2,6 +2,7 @@
 
 import gguf
 import pytest
+from tokenizers import Regex, normalizers, pre_tokenizers
 from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QWEN2
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN3_5
 
@@ -45,6 +46,8 @@ def assert_same_tokens(base, text):
         ("qwen2", QWEN2, False),
         ("qwen35", QWEN3_5, False),
         ("seed-coder", SEED, False),
+        ("seed-coder", SEED.replace(r"\r", "\r").replace(r"\n", "\n"), False),  # As it is published.
+        ("gpt-2", r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+", False),
         ("tekken", TEKKEN, True),
         ("gpt-4o", O200K, False),
     ],
@@ -87,3 +90,26 @@ def test_a_way_of_splitting_that_llama_cpp_lacks_is_refused(tmp_path):
     base = tiny.make_model(tmp_path / "base", tokenizer=vocabularies.byte_level(r"\w+|\W"))
     with pytest.raises(macft.MacftError, match="cannot name to llama"):
         macft.export(base, to="gguf", out="out.gguf")
+
+
+@pytest.mark.parametrize("part", ["behavior", "normalizer"])
+def test_a_known_pattern_that_is_used_in_another_way_is_refused(part, tmp_path):
+    tokenizer = vocabularies.byte_level(LLAMA3)
+    if part == "behavior":
+        tokenizer.backend_tokenizer.pre_tokenizer[0] = pre_tokenizers.Split(Regex(LLAMA3), "contiguous")
+    else:
+        tokenizer.backend_tokenizer.normalizer = normalizers.Lowercase()
+    with pytest.raises(macft.MacftError, match="GGUF is refused"):
+        macft.export(tiny.make_model(tmp_path / "base", tokenizer=tokenizer), to="gguf", out="out.gguf")
+
+
+@needs_llama_cpp
+def test_llama_cpp_prints_the_quotes_of_gemma_4s_tool_calls(tmp_path):
+    family, changes = ALL_CASES["gemma4_unified"]
+    tokenizer = vocabularies.gemma()
+    tokenizer.add_tokens(['<|"|>', "<|tool_call>", "<turn|>"], special_tokens=True)
+    base = tiny.make_model(tmp_path / "base", family, tokenizer=tokenizer, **changes | {"vocab_size": len(tokenizer)})
+    fields = assert_same_tokens(base, '<|tool_call>call:f{a:<|"|>sea<|"|>}<turn|>')
+    kinds = dict(zip(fields["tokenizer.ggml.tokens"].contents(), fields["tokenizer.ggml.token_type"].contents()))
+    assert kinds['<|"|>'] == kinds["<|tool_call>"] == gguf.TokenType.USER_DEFINED
+    assert kinds["<turn|>"] == gguf.TokenType.CONTROL

@@ -18,6 +18,14 @@ ANSWER = "The sun be the star that warms our world."
 IN_LLAMA_CPP = ["llama", "gemma2", "olmo3", "granitemoehybrid"]
 IN_ITS_OWN_ENGINE = ["gemma3_text", "gemma4", "qwen3_5_moe", "qwen3_5", "ministral3", "lfm2", "gpt_oss"]
 IN_ITS_OWN_ENGINE += ["nemotron_h, experts", "plain qwen3"]
+WITH_ITS_OWN_TEMPLATE = ["gemma4", "nemotron_h, experts"]
+
+
+def base_of(case, folder):
+    """With every expert in use, so that rounding cannot change which are."""
+    family, changes = ALL_CASES.get(case, ("qwen3", {}))
+    config = tiny.make_config(family, **changes).get_text_config()
+    return make_base(folder, family, changes | {key: 4 for key in ROUTING if hasattr(config, key)})
 
 
 @pytest.fixture(scope="module")
@@ -43,9 +51,8 @@ def test_a_4_bit_run_gives_its_tuned_answer(ollama, train, tmp_path):
 def test_ollama_gives_transformers_probabilities_and_takes_an_adapter_or_the_user_is_told(
     case, ollama, tmp_path, capsys
 ):
-    family, changes = ALL_CASES.get(case, ("qwen3", {}))
-    config = tiny.make_config(family, **changes).get_text_config()
-    base = make_base(tmp_path, family, changes | {key: 4 for key in ROUTING if hasattr(config, key)})
+    base = base_of(case, tmp_path)
+    config = open_model(str(base)).architecture.config
     adapter = oracle.saved(replace(oracle.random_source(base), about=About(quantize=4)), Path("adapter"))
     model, tokenizer = oracle.stock_model(base, adapter, bits=4), open_model(str(base)).tokenizer.library
     if case in IN_ITS_OWN_ENGINE and getattr(config, "sliding_window", None):
@@ -58,11 +65,13 @@ def test_ollama_gives_transformers_probabilities_and_takes_an_adapter_or_the_use
     replies = []
     for bits in (None, 4):
         macft.export(adapter, to="gguf", out=f"out-{bits}", quantize=bits)
+        if case in WITH_ITS_OWN_TEMPLATE:  # A raw prompt needs none.
+            Path(f"out-{bits}/Modelfile").write_text("FROM ./model.gguf\n" + "ADAPTER ./model-lora.gguf\n" * bool(bits))
         ollama.create("tuned", f"out-{bits}/Modelfile")
         replies.append(ollama.ask("generate", "tuned", 1, prompt=prompt, raw=True, logprobs=True, top_logprobs=10))
     found = [token["logprob"] for token in replies[0]["logprobs"][0]["top_logprobs"]]
     np.testing.assert_allclose(found, expected.values.detach(), atol=0.02)
-    is_told = "takes no ADAPTER" in capsys.readouterr().err
+    is_told = ("No Modelfile" if case in WITH_ITS_OWN_TEMPLATE else "takes no ADAPTER") in capsys.readouterr().err
     assert is_told == ("loras are not yet implemented" in replies[1].get("error", "")) == (case in IN_ITS_OWN_ENGINE)
     assert is_told or replies[1]["done"]
 
@@ -74,6 +83,25 @@ def test_ollama_gives_transformers_probabilities_and_takes_an_adapter_or_the_use
 def test_what_else_ollama_cannot_do_is_told(family, changes, words, tiny_model, capsys):
     macft.export(tiny_model(family, **changes), to="gguf", out="out")
     assert words in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("case", WITH_ITS_OWN_TEMPLATE)
+def test_no_modelfile_is_written_whose_template_ollama_would_ignore(case, llama, tmp_path, capsys):
+    macft.export(llama, to="gguf", out="out.gguf")
+    macft.export(base_of(case, tmp_path), to="gguf", out="out.gguf", overwrite=True)
+    assert "Ollama ignores a Modelfile's template" in capsys.readouterr().err
+    assert not list(tmp_path.glob("*Modelfile"))
+
+
+@needs_ollama
+@pytest.mark.slow
+@pytest.mark.parametrize("case", WITH_ITS_OWN_TEMPLATE)
+def test_ollama_does_ignore_it(case, ollama, tmp_path):
+    macft.export(base_of(case, tmp_path), to="gguf", out="out.gguf")
+    Path("Modelfile").write_text('FROM ./out.gguf\nTEMPLATE """OURS {{ .Prompt }}"""\n')
+    ollama.create("tuned", "Modelfile")
+    reply = ollama.ask("chat", "tuned", messages=QUESTION, _debug_render_only=True)
+    assert "OURS" not in reply["_debug_info"]["rendered_template"]
 
 
 @needs_ollama

@@ -1,12 +1,15 @@
 """Downloading, with the real huggingface-hub client against a stand-in server."""
 
+import json
 import shutil
 
+import huggingface_hub
 import pytest
 
 import macft
 from macft.models import tensor_files
 from macft.models.base import open_model
+from macft.models.source import open_source
 from macft.models.tensor_files import read_tensors, write_shards
 from tests.support.hub_server import conversion
 
@@ -56,3 +59,35 @@ def test_a_stale_index_does_not_decide_what_is_downloaded(has_old_shards, hub, l
         path.unlink()
     hub.add_commit("main", folder)
     assert checksum("owner/model") == checksum(llama)
+
+
+@pytest.mark.parametrize("revision", ["v1", "refs/pr/3"])
+def test_a_revision_is_trained_and_found_again(revision, hub, llama, tiny_model, train):
+    hub.add_commit(revision, llama)
+    hub.add_commit("main", tiny_model(dtype="float16"))
+    assert checksum(f"owner/model@{revision}") == checksum(llama) != checksum("owner/model")
+    run = train(model=f"owner/model@{revision}", train__steps=1)
+    config = json.loads((run / "adapter" / "adapter_config.json").read_text())
+    assert (config["base_model_name_or_path"], config["revision"]) == ("owner/model", revision)
+    macft.export(run, to="mlx-adapter", out="exported")
+    assert open_source("exported").model.weights().checksum == checksum(llama)
+
+
+def test_a_revision_that_is_not_there(hub, llama):
+    hub.add_commit("main", llama)
+    with pytest.raises(macft.MacftError, match="no branch, tag or commit named v2"):
+        open_model("owner/model@v2")
+
+
+@pytest.mark.parametrize("lacks", ["trainer_state.json", "chat_template.jinja"])
+def test_offline_only_the_files_that_bear_on_the_model_must_be_cached(lacks, hub, llama, tmp_path, monkeypatch):
+    folder = shutil.copytree(llama, tmp_path / "model")
+    (folder / "trainer_state.json").write_text("{}")
+    hub.add_commit("main", folder)
+    huggingface_hub.snapshot_download("owner/model", ignore_patterns=lacks)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    if lacks == "trainer_state.json":
+        assert checksum("owner/model") == checksum(llama)
+    else:
+        with pytest.raises(macft.MacftError, match=lacks):
+            open_model("owner/model")

@@ -102,6 +102,8 @@ class _Handler(BaseHTTPRequestHandler):
             return self.reply(content, 200, [("ETag", hashlib.sha1(content).hexdigest()), ("X-Repo-Commit", file[1])])
         asked = re.fullmatch(r"/api/models/(\w+/\w+)(?:/(revision|tree|commits)/(.+))?", path)
         commit = hub.refs.get(asked[3] or "main", asked[3])
+        if commit not in hub.commits:
+            return self.reply({}, 404, [("X-Error-Code", "RevisionNotFound")])
         parent, files = hub.commits[commit]
         if asked[2] == "commits":
             entry = {"authors": [], "date": _DATE, "title": "", "message": ""}

@@ -10,6 +10,8 @@ MACHINES = {
     f"{backend}-{name}": {"backend": backend, "device": name, "dtype": "float32"} for backend, name in AVAILABLE
 }
 TORCH, MLX = ({"backend": backend, "device": "cpu", "dtype": "float32"} for backend in ("torch", "mlx"))
+METAL = {"backend": "mlx", "device": "gpu"}
+"""With the fixture `simulated_mac`."""
 
 needs_mlx = pytest.mark.skipif(("mlx", "cpu") not in AVAILABLE, reason="MLX is not installed")
 needs_cuda = pytest.mark.skipif(("torch", "cuda") not in AVAILABLE, reason="there is no CUDA device")

@@ -130,11 +130,11 @@ def test_macos_stopping_the_gpu_is_explained_and_the_run_resumes(train, monkeypa
 
 
 @pytest.mark.parametrize(("given", "expected"), [({}, "1"), ({"AGX_RELAX_CDM_CTXSTORE_TIMEOUT": "0"}, "0")])
-def test_the_gpu_watchdog_is_relaxed_and_tf32_is_off_before_mlx_loads(given, expected):
+def test_the_gpu_watchdog_is_relaxed_before_mlx_loads(given, expected):
     code = "import os, sys, macft.backends.mlx; print(*map(os.getenv, sys.argv[1:]), 'mlx' in sys.modules)"
-    command = [sys.executable, "-c", code, "AGX_RELAX_CDM_CTXSTORE_TIMEOUT", "MLX_ENABLE_TF32"]
-    environment = {key: value for key, value in os.environ.items() if not key.startswith(("AGX", "MLX_EN"))} | given
-    assert subprocess.check_output(command, env=environment, text=True) == f"{expected} 0 False\n"
+    command = [sys.executable, "-c", code, "AGX_RELAX_CDM_CTXSTORE_TIMEOUT"]
+    environment = {key: value for key, value in os.environ.items() if not key.startswith("AGX")} | given
+    assert subprocess.check_output(command, env=environment, text=True) == f"{expected} False\n"
 
 
 @needs_mlx

@@ -1,0 +1,204 @@
+"""Each command and export format, for each task and method: on the simulated Mac, and with torch alone."""
+
+import json
+import re
+import subprocess
+import sys
+import threading
+from pathlib import Path
+
+import httpx
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from macft.cli.app import app
+from macft.convert.export import FORMATS
+from macft.data.examples import Examples
+from tests.support import oracle, samples
+from tests.support.hub_server import TOKEN, Hub
+from tests.support.installed import Install
+from tests.support.machines import needs_mlx
+
+on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the simulation is of Metal on Linux")
+slow = pytest.mark.slow
+TEXTS = ["ocean tides water", "bread tea honey fruit"]
+JOBS = {
+    "sft": ("llama", samples.chats, []),
+    "classify": ("llama", samples.labelled, []),
+    "classify with an encoder": ("bert", samples.labelled, []),
+    "multilabel": ("llama", samples.multilabelled, []),
+    "dpo": ("llama", samples.pairs, []),
+    "orpo": ("llama", samples.pairs, ["task=orpo"]),
+    "grpo": ("llama", samples.chats, ["task=grpo", "reward=f1", "train.group_size=2", "train.max_new_tokens=4"]),
+}
+METHODS = {
+    "lora": [],
+    "4-bit lora with new tokens": ["quantize=4", "new_tokens=[<sail>]"],
+    "dora": ["method=dora"],
+    "full": ["method=full"],
+}
+QUICK = ("sft", "lora"), ("classify", "full")
+CASES = [pytest.param(job, method, marks=() if (job, method) in QUICK else slow) for job in JOBS for method in METHODS]
+
+
+@pytest.fixture(scope="module")
+def stand_in_hub():
+    with Hub() as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture(
+    scope="module", params=[pytest.param("mac", marks=[needs_mlx, on_linux]), pytest.param("torch", marks=slow)]
+)
+def install(request, stand_in_hub, tmp_path_factory):
+    variables = {"HF_ENDPOINT": stand_in_hub.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"}
+    variables["MACFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    installed = Install(request.param, request.config.getoption(f"--{request.param}-python"), **variables)
+    yield installed
+    installed.close()
+
+
+def recipe(model, rows, *more):
+    data = samples.write_rows(Path("rows.jsonl"), rows)
+    settings = ["data.valid=0.2", "lora.rank=4", "train.steps=3", "train.batch_size=4", "train.learning_rate=2e-3"]
+    return [f"model={model}", f"data.train={data}", "output=run", *settings, *more]
+
+
+def formats_that_hold(method, is_classifier):
+    formats = {"peft", "hf"} if is_classifier else set(FORMATS)
+    formats -= {"peft", "mlx-adapter", "gguf-adapter"} if method == "full" else set()
+    formats -= {"mlx-adapter", "gguf-adapter"} if "new tokens" in method else set()
+    return formats - {"gguf-adapter"} if method == "dora" else formats
+
+
+def stock_outputs(model, sequences):
+    with torch.no_grad():
+        return np.concatenate([np.atleast_2d(oracle.stock_logits(model, tokens)) for tokens in sequences])
+
+
+@pytest.mark.parametrize(("job", "method"), CASES)
+def test_a_job_from_its_data_to_the_hub(job, method, install, tiny_model, stand_in_hub):
+    family, make_rows, settings = JOBS[job]
+    base = tiny_model(family)
+    words = recipe(base, make_rows(), *settings, *METHODS[method])
+    labels = install("data", *words, "--json").json["labels"]
+    assert install("plan", *words, "--json").json["fits"]
+    trained = install("train", *words, "--json").json
+    assert (trained["backend"], trained["device"]) == (("mlx", "gpu") if install.kind == "mac" else ("torch", "cpu"))
+    assert "<svg" in Path("run/report.html").read_text()
+
+    evaluated = install("eval", "run", "--json").json
+    if job != "grpo":
+        assert evaluated["loss"] == pytest.approx(trained["metrics"]["valid_loss"], rel=0.02, abs=0.01)
+    assert "tuned" in install("compare", "run", "--max-tokens", 2, "--json").json
+    Path("texts.txt").write_text("\n".join(TEXTS))
+    assert install("embed", "run", "texts.txt", "--out", "vectors.npy", "--json").json["shape"] == [2, 128]
+    if labels:
+        predictions = install("predict", "run", "texts.txt", "--json").json["predictions"]
+    else:
+        assert install("generate", "run", "Hello", "--max-tokens", 3, "--json").json["finish_reason"]
+
+    for to in FORMATS:
+        outcome = install("export", "run", "--to", to, "--out", to, "--dtype", "float32", "--json")
+        if to not in formats_that_hold(method, bool(labels)):
+            assert outcome.refused() and not Path(to).exists()
+            continue
+        assert outcome.json["check"]["passed"] and outcome.json["check"]["inputs"]
+        assert install("push", to, f"someone/{to}").status == 0
+        assert b"## Use" in stand_in_hub.files["README.md"]
+
+    # A Mac cannot ask transformers and PEFT what they make of its exports, so this process does.
+    merged = oracle.stock_model("hf", labels=labels)
+    valid = Examples.load(Path("run/valid.safetensors"))
+    sequences = [valid.sequences(index)[0] for index in range(2)]
+    if method != "full":
+        adapted = oracle.stock_model(base, "peft", labels, bits=4 if "4-bit" in method else None)
+        np.testing.assert_allclose(stock_outputs(merged, sequences), stock_outputs(adapted, sequences), atol=2e-3)
+    if job == "sft":
+        assert oracle.stock_loss(merged, valid).item() == pytest.approx(evaluated["loss"], rel=0.01)
+    if labels:
+        logits = torch.tensor(stock_outputs(merged, transformers.AutoTokenizer.from_pretrained("hf")(TEXTS).input_ids))
+        scores = [[row["scores"][label] for label in labels] for row in predictions]
+        np.testing.assert_allclose(scores, logits.sigmoid() if job == "multilabel" else logits.softmax(1), atol=0.03)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        ("qwen3_5_moe_text", ["quantize=4", "lora.experts=true"]),
+        ("nemotron_h", []),
+        ("gpt_oss", []),
+        ("gemma4_text", ["quantize=8"]),
+        ("glm4_moe_lite", []),
+        ("gpt_neox", []),
+        ("mistral", ["quantize=4", "machine.stream=true"]),
+        ("llama", ["lora.layers=1", "lora.dropout=0.1", "train.steps=8"]),
+        ("llama", ["machine.device=cpu", "machine.compile=false"]),
+    ],
+    ids=str,
+)
+def test_each_kind_of_model_trains_answers_and_exports(family, settings, install, tiny_model):
+    words = recipe(tiny_model(family), samples.chats(), *settings)
+    trained = install("train", *words, "--json").json
+    assert trained["metrics"]["valid_loss"] < trained["start"]["valid_loss"]
+    assert len(install("generate", "run", "--data", "rows.jsonl", "--max-tokens", 3, "--json").json["answers"]) == 24
+    assert install("export", "run", "--to", "hf", "--out", "hf", "--json").json["check"]["passed"]
+
+
+@slow
+@pytest.mark.parametrize(("to", "bits"), [("mlx", 4), ("mlx", 8), ("gguf", 4), ("gguf", 8)])
+def test_quantized_exports(to, bits, install, llama):
+    assert install("train", *recipe(llama, samples.chats(), "quantize=4")).status == 0
+    assert install("export", "run", "--to", to, "--quantize", bits, "--out", "out", "--json").json["check"]["passed"]
+
+
+@slow
+def test_a_sweep_is_extended_compared_and_served(install, llama):
+    words = recipe(llama, samples.chats())
+    first, second = (run["output"] for run in install("sweep", *words, "--try", "seed=0,1", "--json").json["runs"])
+    assert install("train", *words, f"output={first}", "train.steps=5", "--extend", "--json").json["steps"] == 5
+    assert len(install("compare", first, second, "--json").json["runs"]) == 2
+    expected = install("generate", second, "Hello", "--max-tokens", 4, "--json").json["text"]
+    with install.start("serve", second, "--port", 0, stderr=subprocess.PIPE) as server:
+        try:
+            url = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+", line)))
+            request = {"model": Path(second).name, "messages": [samples.user("Hello")], "max_tokens": 4}
+            reply = httpx.post(f"{url}/chat/completions", json=request, timeout=60, trust_env=False).json()
+        finally:
+            server.terminate()
+    assert reply["choices"][0]["message"]["content"] == expected
+
+
+def test_the_commands_that_need_no_model(install):
+    """On the Mac, the self-check passes although its Command Line Tools are stale."""
+    report = install("doctor", "--check", "--json").json
+    assert [check["name"] for check in report["checks"] if not check["passed"]] == []
+    assert ("mlx is not installed" in json.dumps(report)) == (install.kind == "torch")
+    assert ("torch is not installed" in json.dumps(report)) == (install.kind == "mac")
+    assert "quickstart" in install("recipes").out
+    assert "lora" in json.loads(install("schema").out)["properties"]
+
+
+def test_no_command_is_left_out():
+    source = Path(__file__).read_text()
+    names = [command.name or command.callback.__name__ for command in app.registered_commands]
+    assert [name for name in names if not re.search(rf'install(\.start)?\("{name}"', source)] == []
+
+
+@slow
+@needs_mlx
+@on_linux
+def test_the_mac_learns_the_same_with_its_blocks_compiled(llama, request):
+    losses = []
+    for kind in ("mac", "mac-compiled"):
+        installed = Install(kind, request.config.getoption("--mac-python"))
+        words = recipe(llama, samples.chats(), "quantize=4", "machine.dtype=float32", f"output={kind}")
+        losses.append(installed("train", *words, "--json").json["metrics"]["valid_loss"])
+        installed.close()
+    assert "compile: true" in Path("mac-compiled/recipe.yaml").read_text()
+    assert losses[0] == pytest.approx(losses[1], rel=1e-4)
