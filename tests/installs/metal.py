@@ -11,6 +11,7 @@ from functools import partial, wraps
 import mlx.core as mx
 
 GIB = 1 << 30
+LARGE_MATRIX_WORDS = 10_000
 FULL_KERNEL_HEAD_DIMS = (64, 72, 80, 96, 128, 192, 256)
 VECTOR_KERNEL_HEAD_DIMS = (64, 96, 128, 192, 256)
 
@@ -51,7 +52,7 @@ class Metal:
             (mx, "compile", self._compile),
             (mx, "vjp", self._vjp),
             (mx, "gather_mm", self._gather_mm),
-            (mx, "quantized_matmul", lambda real, x, *args, **kwargs: real(self._tf32(x), *args, **kwargs)),
+            (mx, "quantized_matmul", self._quantized_matmul),
             (mx.fast, "scaled_dot_product_attention", self._attention),
         ]
         for owner, name, wrapper in wrappers:
@@ -116,6 +117,13 @@ class Metal:
             return x
         truncated = (mx.stop_gradient(x).view(mx.uint32) >> 13 << 13).view(mx.float32)
         return x + mx.stop_gradient(truncated - x)
+
+    def _quantized_matmul(self, real, x, weight, *scales, transpose=True, **packing):
+        """For a real model's matrices, the CPU's kernel is 25 times slower than unpacking them first."""
+        if weight.size < LARGE_MATRIX_WORDS:
+            return real(self._tf32(x), weight, *scales, transpose=transpose, **packing)
+        dense = mx.dequantize(weight, *scales, **packing).astype(mx.float32)
+        return (x.astype(mx.float32) @ (dense.T if transpose else dense)).astype(x.dtype)
 
     def _gather_mm(self, real, a, b, **routing):
         """Unlike the CPU, Metal has kernels for half precision. Those for sorted indices take a flat list."""
