@@ -6,7 +6,7 @@ TESTED = {
     "mlx": ("0.32.5",),
     "mlx-lm": ("0.32.0", "0.32.2"),
     "torch": ("2.11.0", "2.13.0", "2.16.0"),
-    "transformers": ("5.24.0", "5.27.1"),
+    "transformers": ("5.25.0", "5.27.1"),
 }
 """From the oldest that pyproject.toml allows to the newest."""
 

@@ -72,7 +72,9 @@ def _problems(probes: dict[str, Device | str]) -> list[dict[str, str]]:
             "nvidia-smi shows what uses the card, and the newest CUDA that its driver supports. Free the card, update "
             "the driver, or install a build of torch for that CUDA and that card."
         )
-        problems.append((f"A card is there, but {cuda}.", fix))
+        if "built without CUDA" in cuda:
+            fix = "Install the CUDA build of torch that pytorch.org's page Get Started names."
+        problems.append((f"An NVIDIA card is there, but {cuda}.", fix))
     for backend in ("mlx", "torch"):
         if isinstance(found := probes[f"{backend} on cpu"], str) and choice.is_installed(backend):
             problems.append((f"{found}.", f"Install macft's '{backend}' extra again, in a new environment."))

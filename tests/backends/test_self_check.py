@@ -180,7 +180,7 @@ def as_on_cuda(monkeypatch):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
-    "fault", [None, "misaligned mask", "lost window", "swapped codes", "update added to the weight"]
+    "fault", [None, "misaligned mask", "lost window", "rounded scores", "swapped codes", "update added to the weight"]
 )
 def test_cudas_kernels(fault, dtype, as_on_cuda, monkeypatch):
     def merged(forward, linear, x):
@@ -193,11 +193,15 @@ def test_cudas_kernels(fault, dtype, as_on_cuda, monkeypatch):
         monkeypatch.setattr(kernels, "_ALIGNS_AT_THE_END", False)
     elif fault == "lost window":
         wrap(monkeypatch, flash, "_options", lambda options, scale, window: options(scale, window and window + 1))
+    elif fault == "rounded scores":
+        monkeypatch.setattr(kernels, "_SCORE_DTYPE", getattr(torch, dtype))
     elif fault == "swapped codes":
         wrap(monkeypatch, kernels, "unpack", lambda unpack, *given: unpack(*given).roll(1, 1))
     elif fault:
         wrap(monkeypatch, lora.AdaptedLinear, "forward", merged)
-    path = FastPath.FLASH_ATTENTION if fault in ("misaligned mask", "lost window") else FastPath.TRITON
+    path = (
+        FastPath.FLASH_ATTENTION if fault in ("misaligned mask", "lost window", "rounded scores") else FastPath.TRITON
+    )
     assert failed(TORCH | {"dtype": dtype}, has_flash_attention=True) == ({path} if fault else set())
 
 

@@ -80,7 +80,7 @@ def test_unquantized_13b_streams_on_an_8_gb_mac_or_is_refused(tmp_path):
 @pytest.mark.parametrize(
     ("words", "named"),
     [
-        (["quantize=none", "machine.stream=false", "--hardware", "m2-16gb"], "quantize=8"),
+        (["quantize=none", "machine.stream=false", "--hardware", "m3-pro-18gb"], "quantize=8"),
         (["machine.memory=6GiB", "machine.stream=false", "--hardware", "m2-16gb"], "data.max_length="),
         (["machine.recompute=false", "--hardware", "t4"], "machine.recompute=auto"),
     ],
@@ -154,7 +154,7 @@ def test_the_plan_counts_the_tiles_of_metals_fused_attention(tmp_path):
             "activations"
         ]
 
-    assert activations(64) - activations(32) == 32 * 8 * 1024 * 1024
+    assert activations(64) - activations(32) == 32 * 16 * 1024 * 1024
 
 
 def test_freed_heap_is_reused_only_with_room_and_only_during_the_run(train, monkeypatch):

@@ -7,6 +7,7 @@ import torch
 from macft.backends.torch.products import Frozen, dequantize
 
 _ALIGNS_AT_THE_END = True
+_SCORE_DTYPE = torch.float32  # FlashAttention sums its scores in this, and rounds only their softmax.
 
 
 def unpack(words, scales, biases, bits, dtype):
@@ -46,7 +47,8 @@ def _weights(q, k, causal, scale, window_size_left=None, window_size_right=None)
     behind = torch.arange(len(q))[:, None] - torch.arange(len(k)) + (len(k) - len(q)) * _ALIGNS_AT_THE_END
     hidden = (behind < 0) & causal | (behind > (len(k) if window_size_left is None else window_size_left))
     hidden |= -behind > (len(k) if window_size_right is None else window_size_right)
-    return (torch.einsum("qhd,khd->hqk", q, _for_each_head(k, q)) * scale).masked_fill(hidden, -torch.inf).softmax(2)
+    scores = torch.einsum("qhd,khd->hqk", q.to(_SCORE_DTYPE), _for_each_head(k, q).to(_SCORE_DTYPE)) * scale
+    return scores.masked_fill(hidden, -torch.inf).softmax(2).to(q.dtype)
 
 
 def _for_each_head(values, q):

@@ -305,8 +305,10 @@ class MlxBlock:
     def _replace_ropes(self) -> None:
         architecture, family = self._architecture, self._architecture.family
         holders = [module for module in self.module.modules() if "rope" in module]
+        is_switched_off = any(getattr(module, "use_rope", True) is False for module in self.module.modules())
+        has_rope = architecture.rope(self._index) and uses_rope(architecture.config) and not is_switched_off
         # mlx-lm was given a config without its rope scaling, so a rope that stays in place would be wrong.
-        if family.verified and not holders and architecture.rope(self._index) and uses_rope(architecture.config):
+        if family.verified and has_rope and not holders:
             raise not_replaced(architecture, "mlx", ROPE)
         for module in holders:
             self._replace_rope(module)
