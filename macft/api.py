@@ -58,13 +58,13 @@ def sweep(
 
 
 @long_names_refused()
-def compare(*runs: PathLike) -> Result:
+def compare(*runs: PathLike | Result) -> Result:
     """Sets several runs side by side, or one beside the model that it began with. It writes no file."""
-    if not (runs := tuple(runs_among([os.fspath(run) for run in runs]))):
+    if not (paths := runs_among([_path_of(run) for run in runs])):
         raise MacftError("Name the runs to compare.")
-    if len(runs) > 1:
-        return Result(side_by_side([read_run(Path(run).expanduser()) for run in runs]))
-    with closing(Runner(_open(runs[0], None), Machine(), {})) as runner:
+    if len(paths) > 1:
+        return Result(side_by_side([read_run(Path(path).expanduser()) for path in paths]))
+    with closing(Runner(_open(paths[0], None, may_be_untrained=True), Machine(), {})) as runner:
         own = side_by_side([read_run(runner.source.run)]) if runner.source.run else {}
         return Result(own | with_the_start(runner, None, [], 64))
 
@@ -82,7 +82,7 @@ def plan(recipe: RecipeLike, *, hardware: str | None = None, overrides: Override
 
 @long_names_refused()
 def load(
-    source: PathLike,
+    source: PathLike | Result,
     *,
     base: PathLike | None = None,
     machine: dict[str, Any] | None = None,
@@ -90,12 +90,12 @@ def load(
 ) -> Model:
     """Opens a run folder, a PEFT or mlx-lm adapter, or a plain model. `machine` and `data` are as in a recipe."""
     settings = source_settings(flattened({"machine": machine or {}, "data": data or {}}))
-    return Model(Runner(_open(source, base), *settings))
+    return Model(Runner(_open(source, base, may_be_untrained=True), *settings))
 
 
 @long_names_refused()
 def export(
-    source: PathLike,
+    source: PathLike | Result,
     *,
     to: str,
     out: PathLike,
@@ -111,5 +111,14 @@ def export(
     return Result(out=str(path), check=check)
 
 
-def _open(source: PathLike, base: PathLike | None) -> Source:
-    return open_source(os.fspath(source), os.fspath(base) if base else None)
+def _open(source: PathLike | Result, base: PathLike | None, *, may_be_untrained: bool = False) -> Source:
+    return open_source(_path_of(source), _path_of(base) if base else None, may_be_untrained=may_be_untrained)
+
+
+def _path_of(source: PathLike | Result) -> str:
+    """The result of `train` or `export` stands for its folder."""
+    if isinstance(source, Result) and (path := source.get("output") or source.get("out") or source.get("best")):
+        return str(path)
+    if not isinstance(source, str | os.PathLike):
+        raise MacftError(f"Expected a folder, a Hub id or the result of train, and got a {type(source).__name__}.")
+    return os.fspath(source)

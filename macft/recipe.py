@@ -125,9 +125,11 @@ Word = BeforeValidator(_word)
 Names = BeforeValidator(_names)
 Column = BeforeValidator(_column)
 PathText = Annotated[str, BeforeValidator(_path), Field(min_length=1)]
-Positive = Annotated[float, Field(gt=0)]
+Positive = Annotated[float, Field(gt=0, le=1e9)]
 Share = Annotated[float, Field(ge=0, lt=1)]
-AutoCount = Annotated[Auto | PositiveInt, Word]
+Count = Annotated[int, Field(gt=0, le=1_000_000_000)]
+Amount = Annotated[float, Field(ge=0, le=1e9)]
+AutoCount = Annotated[Auto | Count, Word]
 Switch = Annotated[Auto | bool, Word]
 _FILES = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]
 Rows = Annotated[Any, BeforeValidator(_path), WithJsonSchema({"anyOf": _FILES})]
@@ -145,7 +147,7 @@ class Data(Section):
     train: Rows
     """A file, a list of files, a folder of splits or a data set on the Hub."""
     valid: HeldOut = "auto"
-    """A file, a share of `train`, or `none`. `auto` takes the source's validation split, or else 0.05."""
+    """A file, a share of `train`, or `none`. `auto` takes the source's validation split, or holds rows out."""
     max_length: Annotated[Auto | Annotated[int, Field(ge=2)], Word] = "auto"
     """The most tokens in an example. `auto` is the model's context, and at most 2,048 for plain text."""
     chat_template: PathText = "auto"
@@ -180,13 +182,13 @@ class Lora(Section):
     targets: Annotated[Literal["all"] | Annotated[list[str], Field(min_length=1)], Names] = "all"
     """Which linear layers of a block to adapt, such as `[q_proj, v_proj]`."""
     layers: Annotated[
-        Literal["all"] | PositiveInt | Annotated[list[NonNegativeInt], Field(min_length=1)], BeforeValidator(_layers)
+        Literal["all"] | Count | Annotated[list[NonNegativeInt], Field(min_length=1)], BeforeValidator(_layers)
     ] = "all"
     """Which blocks to adapt: `all`, a count of the last ones, or a list of indices."""
     experts: bool = False
     """Also adapt a mixture's routed experts. `targets: all` leaves them and the router alone."""
     init: PathText | None = None
-    """A run, PEFT adapter or mlx-lm adapter to start from. It decides the rank, alpha, targets and layers."""
+    """A run, PEFT adapter or mlx-lm adapter to start from. Another rank, alpha, targets or layers is refused."""
 
     @model_validator(mode="after")
     def _experts_without_dropout(self) -> Self:
@@ -196,21 +198,21 @@ class Lora(Section):
 
 
 class Train(Section):
-    epochs: Positive = 3
+    epochs: Annotated[float, Field(gt=0, le=1_000_000)] = 3
     """Passes over the data."""
-    steps: PositiveInt | None = None
+    steps: Count | None = None
     """Optimizer steps, in place of `epochs`."""
-    batch_size: PositiveInt = 8
+    batch_size: Annotated[int, Field(gt=0, le=1_000_000)] = 8
     """Examples per optimizer step, whatever the machine or the number of devices."""
-    learning_rate: Annotated[Auto | Annotated[float, Field(ge=0)], Word] = "auto"
+    learning_rate: Annotated[Auto | Amount, Word] = "auto"
     """The peak learning rate. `auto` depends on the task and the model's size."""
     schedule: Annotated[Literal["linear", "cosine", "constant"], Word] = "linear"
     """How the learning rate falls after the warm-up."""
-    warmup: Annotated[float, Field(ge=0)] = 0.05
+    warmup: Amount = 0.05
     """A share of the run, or whole steps."""
-    weight_decay: Annotated[float, Field(ge=0)] = 0.0
+    weight_decay: Amount = 0.0
     """AdamW's weight decay."""
-    max_grad_norm: Annotated[float, Field(ge=0)] = 1.0
+    max_grad_norm: Amount = 1.0
     """The gradient is clipped to this norm. 0 turns clipping off."""
     eval_every: AutoCount = "auto"
     """Steps between evaluations. `auto` is once an epoch, and at least every 500 steps."""
@@ -222,13 +224,13 @@ class Train(Section):
     """Score generated answers at each evaluation: `exact`, `contains`, `number`, `json`, `f1` or `FILE.py:NAME`."""
     best_by: Annotated[str, BeforeValidator(_measure)] = "auto"
     """What chooses the checkpoint, such as `macro_f1`. `auto` is `score` if set, else GRPO's `reward`, or `loss`."""
-    max_new_tokens: PositiveInt = 256
+    max_new_tokens: Count = 256
     """The most tokens in a generated answer."""
     class_weights: Annotated[Literal["none", "balanced"] | dict[str, Positive], Word] = "none"
     """For classifiers: `balanced`, or a weight by label name."""
     threshold: Annotated[Auto | Annotated[float, Field(gt=0, lt=1)], Word] = 0.5
     """The score from which a label applies (multi-label, or the second of two classes). `auto` tunes it."""
-    beta: Annotated[Auto | Annotated[float, Field(ge=0)], Word] = "auto"
+    beta: Annotated[Auto | Amount, Word] = "auto"
     """DPO's hold on the starting point, or ORPO's weight on the odds: `auto` is 0.1. GRPO's KL term: `auto` is 0."""
     group_size: Annotated[int, Field(ge=2, le=1024)] = 8
     """For GRPO: the answers drawn for each prompt. `batch_size` counts prompts."""
@@ -323,7 +325,7 @@ class Recipe(Section):
 
     def with_changes(self, changes: dict[str, Any]) -> "Recipe":
         """A copy with the given dotted keys replaced."""
-        return Recipe(**nested({**flattened(self), **changes}))
+        return Recipe(**nested({**given_settings(self), **changes}))
 
 
 SECTIONS: dict[str, type[Section]] = {"data": Data, "lora": Lora, "train": Train, "machine": Machine}
@@ -342,6 +344,11 @@ def flattened(settings: Recipe | dict[str, Any]) -> dict[str, Any]:
         else:
             flat[str(key)] = value
     return flat
+
+
+def given_settings(recipe: Recipe) -> dict[str, Any]:
+    """By dotted key, those that were not left at their defaults."""
+    return flattened({key: getattr(recipe, key) for key in recipe.model_fields_set})
 
 
 def nested(flat: dict[str, Any]) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from typing import Any
 import yaml
 
 from macft.errors import MacftError, first_line, listing, suggestion
-from macft.recipe import FUNCTION_IN_MEMORY, Machine, Recipe, flattened, nested
+from macft.recipe import FUNCTION_IN_MEMORY, Machine, Recipe, flattened, given_settings, nested
 
 RecipeLike = Recipe | dict[str, Any] | str | os.PathLike[str]
 
@@ -50,8 +50,7 @@ def load_recipe(source: RecipeLike | None, overrides: Sequence[str] | Mapping[st
     """The recipe, with local paths made absolute and the output folder named."""
     name = None
     if isinstance(source, Recipe | dict):
-        given = source if isinstance(source, dict) else {key: getattr(source, key) for key in source.model_fields_set}
-        flat = _anchored(flattened(given), Path.cwd())
+        flat = _anchored(flattened(source) if isinstance(source, dict) else given_settings(source), Path.cwd())
     elif source is not None:
         path = find_recipe(Path(source).expanduser())
         flat, name = _anchored(read_settings(path), path.parent), path.stem

@@ -156,7 +156,7 @@ def train(tmp_path, llama, chats, monkeypatch):
     """Trains a few steps and returns the run folder. Keys are a recipe's, with `__` for the dot."""
     numbers = itertools.count()
 
-    def run(machine=machines.TORCH, callback=None, report=False, overwrite=False, **changes):
+    def run(machine=machines.TORCH, callback=None, report=False, overwrite=False, extend=False, **changes):
         settings = {"model": llama, "data.train": chats, "data.valid": 0.2, "output": tmp_path / f"run-{next(numbers)}"}
         settings |= {"lora.rank": 4, "train.steps": 6, "train.batch_size": 4, "train.learning_rate": 3e-3}
         settings |= {f"machine.{key}": value for key, value in machine.items()}
@@ -164,7 +164,7 @@ def train(tmp_path, llama, chats, monkeypatch):
         with monkeypatch.context() as patch:
             if not report:  # It takes longer than the training.
                 patch.setattr("macft.report.page.write_report", lambda *_: None)
-            macft.train(nested(settings), callback=callback, overwrite=overwrite)
+            macft.train(nested(settings), callback=callback, overwrite=overwrite, extend=extend)
         return settings["output"]
 
     return run

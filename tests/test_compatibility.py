@@ -90,3 +90,47 @@ def test_a_run_whose_rows_now_give_other_tokens_opens_and_names_the_way_on(forma
     assert runs.macft_cli("generate", "flagged", "Hello", "--max-tokens", 2).status == 0
     assert macft.export("flagged", to="hf", out="merged").check["passed"]
     assert runs.macft_cli("train", "flagged/recipe.yaml", start, "output=on", "--json").json["steps"] == 4
+
+
+@pytest.fixture
+def methods(format_1):
+    shutil.copytree(FIXTURES / "format-1-methods", ".", dirs_exist_ok=True)
+    return json.loads(Path("expected-by-run.json").read_text())
+
+
+def train_again(name, settings, *words):
+    typed = (f"{key}={json.dumps(value) if isinstance(value, list) else value}" for key, value in settings.items())
+    return runs.macft_cli("train", *typed, f"output={name}", "--json", *words)
+
+
+@pytest.mark.parametrize("name", ["dora", "full", "new-tokens", "grpo", "dpo", "extended", "default-split", "overlap"])
+def test_a_run_of_each_method_in_format_1_opens_and_resumes_on_its_own_rows(name, methods, machine):
+    expected, held_out = methods[name], Path(name, "valid.safetensors").read_bytes()
+    with macft.load(name, machine=machine) as model:
+        assert model.evaluate(max_tokens=2)["loss"] == pytest.approx(expected["stored"], rel=1e-4)
+    outcome = train_again(name, expected["settings"], *runs.machine_words(machine))
+    assert outcome.json["metrics"] == pytest.approx(expected["metrics"], rel=2e-4, abs=1e-5)
+    assert "Resuming after step" in outcome.err and Path(name, "valid.safetensors").read_bytes() == held_out
+    np.testing.assert_allclose(runs.losses_of(Path(name)), expected["losses"], atol=1e-4)
+
+
+def test_a_run_in_format_1_keeps_its_split_through_resuming_and_extending(methods):
+    settings = methods["default-split"]["settings"]
+    rows = train_again("default-split", settings).json["measures"]["loss"]["rows"]
+    assert (
+        train_again("default-split", settings | {"train.steps": 5}, "--extend").json["measures"]["loss"]["rows"] == rows
+    )
+    assert train_again("anew", settings).json["measures"]["loss"]["rows"] != rows
+
+
+@pytest.mark.parametrize("name", ["full", "new-tokens"])
+def test_a_finished_run_in_format_1_has_its_starting_model(name, methods):
+    with macft.load(f"{name}-finished") as model:
+        assert model.evaluate()["loss"] == pytest.approx(methods[name]["finished"]["loss"], rel=1e-5)
+        assert model.evaluate(tuned=False)["loss"] == pytest.approx(methods[name]["finished"]["before"], rel=1e-5)
+
+
+def test_a_run_in_format_1_that_made_a_letter_special_opens_and_names_the_way_on(methods):
+    expected = methods["letter-token"]
+    assert runs.macft_cli("eval", "letter-token", "--json").json["loss"] == pytest.approx(expected["stored"], rel=1e-4)
+    assert train_again("letter-token", expected["settings"]).refused("lora.init=")

@@ -9,7 +9,17 @@ from macft.data.batching.objectives import Array, LogitScaling, Upload
 
 def matches(held: np.ndarray, tokens: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
     """Where a table that holds these tokens has the trained ones, and which of them each is."""
-    return tuple(places.astype(np.int64) for places in np.nonzero(held[:, None] == np.array(tokens)))  # type: ignore[return-value]
+    ids = np.array(tokens)
+    held_places = np.flatnonzero(np.isin(held, ids))
+    order = np.argsort(ids)
+    return held_places.astype(np.int64), order[np.searchsorted(ids, held[held_places], sorter=order)].astype(np.int64)
+
+
+def within(tokens: tuple[int, ...], held: range) -> tuple[np.ndarray, np.ndarray]:
+    """Which of the trained tokens lie in this slice of the vocabulary, and where in it."""
+    ids = np.array(tokens, np.int64)
+    places = np.flatnonzero((ids >= held.start) & (ids < held.stop))
+    return places, ids[places] - held.start
 
 
 def head_row_grads(

@@ -71,10 +71,10 @@ def recipe_and_changes(words: list[str] | None) -> tuple[str | None, list[str]]:
     return (words[0], words[1:]) if has_file else (None, words)
 
 
-def runner_for(source: str, base: str | None, settings: list[str] | None) -> "Runner":
+def runner_for(source: str, base: str | None, settings: list[str] | None, *, only_measures: bool = False) -> "Runner":
     from macft.inference.runner import Runner
     from macft.models.source import open_source
     from macft.recipe_files import parse_overrides, source_settings
 
     machine, data = source_settings(parse_overrides(settings or []))
-    return Runner(open_source(source, base), machine, data)
+    return Runner(open_source(source, base, may_be_untrained=only_measures), machine, data)

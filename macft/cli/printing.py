@@ -50,7 +50,8 @@ def scores(result: dict[str, Any], main: str) -> None:
         print("The change is within noise." if is_noise else f"The tuned model scores {base['change']} than the base.")
     if "per_label" in result:
         print()
-        table((list(row.values()) for row in result["per_label"]), list(result["per_label"][0]))
+        cells = (["–" if value is None else value for value in row.values()] for row in result["per_label"])
+        table(cells, list(result["per_label"][0]))
     if "confusion" in result and len(result["labels"]) <= _MOST_LABELS_IN_MATRIX:
         print("\nTrue labels down, predicted across")
         table(([label, *row] for label, row in zip(result["labels"], result["confusion"])), ["", *result["labels"]])
@@ -59,24 +60,20 @@ def scores(result: dict[str, Any], main: str) -> None:
 def finished_run(result: dict[str, Any]) -> None:
     path = Path(result["output"])
     run = shlex.quote(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))
+    if result["verdict"]:
+        print(result["verdict"])
     print(f"Done after {result['steps']:,} steps: {', '.join(f'{k} {v:.4g}' for k, v in result['metrics'].items())}")
     if result["measures"]:
         header, rows = measures_table(result["measures"])
         table(rows, header)
-    elif not result["start"]:
-        print("No rows were held out, so nothing shows whether it helped.")
     _warnings(result)
     print(f"Model:   {run}/model" if result_folder(path).name == MODEL else f"Adapter: {run}/adapter")
     if (path / "report.html").is_file():
         print(f"Report:  {run}/report.html")
     if "url" in result:
         print(f"Pushed:  {result['url']}")
-    commands = [
-        f"predict {run} FILE" if result["task"] in ("classify", "multilabel") else f'generate {run} "Your prompt"'
-    ]
-    if result["task"] == "sft" and result["measures"] and "score" not in result["measures"]:
-        commands.append(f"eval {run} --score f1   # a lower loss does not prove that answers are right")
-    print("\n  macft ".join(["Next:", *commands, f"compare {run}", f"export {run} --to hf --out FOLDER"]))
+    if result["next"]:
+        print("\n  macft ".join(["Next:", *(command.replace("RUN", run, 1) for command in result["next"])]))
 
 
 def runs(result: dict[str, Any]) -> None:

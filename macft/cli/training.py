@@ -62,7 +62,7 @@ def sweep(
         result |= run_sweep(name, *given, overwrite)
         if not as_json:
             printing.runs(result)
-        if not result["best"]:
+        if not any(run["status"] == "finished" and run["intervals"] for run in result["runs"]):
             raise MacftError("No run can be called the best: each has diverged, or has no validation rows.")
 
 

@@ -16,7 +16,7 @@ DataFile = Annotated[
 ]
 TextFile = Annotated[Path, typer.Argument(metavar="FILE", help="Any data file. In a .txt file, each line is a text.")]
 ResultFile = Annotated[Path | None, typer.Option(metavar="FILE", help="Write each row's result: .csv, .tsv or .jsonl.")]
-Untuned = Annotated[bool, typer.Option("--untuned", help="Use the base model, without the adapter.")]
+Untuned = Annotated[bool, typer.Option("--untuned", help="Use the model as it was before tuning.")]
 
 
 def evaluate(
@@ -48,7 +48,7 @@ def evaluate(
         from macft.inference.result_files import result_file
         from macft.tasks.scorers import open_scorer
 
-        runner = runner_for(source, base, settings)
+        runner = runner_for(source, base, settings, only_measures=True)
         output = result_file(out, overwrite, runner.inputs(data)) if out else None
         scorer = None if score is None else open_scorer(score)
         result |= evaluation.evaluate(runner, data, scorer, max_tokens, untuned, output)
@@ -116,7 +116,9 @@ def embed(
         output.check()
         vectors = Model(runner).embed(file, tuned=not untuned)
         with output.staged() as draft, draft.open("wb") as target:
-            np.save(target, vectors, allow_pickle=False)
+            # np.save can lose the end of a file silently, on a full disk.
+            np.lib.format.write_array_header_1_0(target, np.lib.format.header_data_from_array_1_0(vectors))
+            target.write(vectors.data)
         result |= {"shape": list(vectors.shape), "out": str(out)}
         print(f"Wrote {len(vectors):,} embeddings of size {vectors.shape[1]:,} to {out}")
 
@@ -159,7 +161,9 @@ def compare(
             raise MacftError("--out is the page for several runs. For one run's plot, use --plot.")
         else:
             named = [word.strip() for group in words or [] for word in group.split(",") if word.strip()]
-            result |= _beside_its_base(runner_for(runs[0], base, settings), data, named, plot, max_tokens, overwrite)
+            result |= _beside_its_base(
+                runner_for(runs[0], base, settings, only_measures=True), data, named, plot, max_tokens, overwrite
+            )
         if not as_json:
             (printing.runs if len(runs) > 1 else printing.comparison)(result)
 

@@ -1,6 +1,7 @@
 """The model card. It holds no local path and no training row, and users' text stays inside code blocks."""
 
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -8,11 +9,13 @@ import yaml
 
 from macft.convert import gguf_pair
 from macft.files import read_json
-from macft.models.adapter_formats import CONFIG
+from macft.models.adapter_formats import CONFIG, PEFT_WEIGHTS
 from macft.models.source import About
+from macft.models.tensor_files import list_tensors
 
 _LIBRARIES = {"peft": "peft", "hf": "transformers", "mlx": "mlx", "mlx-adapter": "mlx", "gguf": "gguf"}
 _LIBRARIES |= {"gguf-adapter": "gguf"}
+_WHOLE_TABLE = re.compile(r"\.(lm_head|wte|embed_\w+|\w*embeddings)(\.token_adapter)?(\.base_layer)?\.weight$")
 _TASKS = {
     "sft": "supervised tuning",
     "dpo": "preference tuning (DPO)",
@@ -91,6 +94,7 @@ def _snippet(repo: str, kind: str, about: About, base: str, files: list[Path], i
         )
         lines += [
             f"base = {loader}.from_pretrained({base!r}{pinned}{head})",
+            *_resizing(config, files),
             "model = PeftModel.from_pretrained(base, repo)",
         ]
     else:
@@ -105,6 +109,21 @@ def _snippet(repo: str, kind: str, about: About, base: str, files: list[Path], i
         lines.append(f'inputs = {encode}, return_tensors="pt")')
         lines.append("print(tokenizer.decode(model.generate(**inputs, max_new_tokens=50)[0]))")
     return _python(imports, lines)
+
+
+def _resizing(config: dict[str, Any], files: list[Path]) -> list[str]:
+    """PEFT needs a base whose vocabulary has the adapter's size."""
+    tensors = list_tensors(next(path for path in files if path.name == PEFT_WEIGHTS))
+    if sizes := [tensor.shape[0] for name, tensor in tensors.items() if _WHOLE_TABLE.search(name)]:
+        return [f"base.resize_token_embeddings({sizes[0]}, mean_resizing=False)"]
+    indices = config.get("trainable_token_indices") or []
+    tokens = [token for own in (indices.values() if isinstance(indices, dict) else [indices]) for token in own]
+    if not tokens:
+        return []
+    return [
+        f"size = max({int(max(tokens)) + 1}, base.get_input_embeddings().num_embeddings)",
+        "base.resize_token_embeddings(size, mean_resizing=False)",
+    ]
 
 
 def _llama_cpp_commands(repo: str, files: list[Path]) -> str:

@@ -23,7 +23,10 @@ _ADD_ONE_TO_NORMS = ("gemma2", "gemma3", "qwen35", "qwen35moe")
 class GgufReader:
     def __init__(self, path: Path, architecture: Architecture) -> None:
         self._path, self._architecture, self._names = path, architecture, GgufLayout(architecture).names
-        file = gguf.GGUFReader(path)
+        try:
+            file = gguf.GGUFReader(path)
+        except (ValueError, IndexError) as error:  # The writer uses NumPy's `tofile`, which can lose its end silently.
+            raise OSError(f"{path.name} came out cut short, as on a full disk") from error
         self.kind = file.fields["general.architecture"].contents()
         self.settings = {
             key.removeprefix(f"{self.kind}."): field.contents()

@@ -18,10 +18,10 @@ from macft.errors import MacftError, first_line, listing
 from macft.files import read_json
 from macft.models.adapter_formats import CONFIG, MLX_WEIGHTS, PEFT_WEIGHTS
 from macft.models.hub import NETWORK_ERRORS, hub_id
-from macft.models.source import About, read_about
+from macft.models.source import About, read_about, refuse_damaged_weights, refuse_untrained, say_if_diverged
 from macft.models.tensor_files import list_tensors
 from macft.notices import notice
-from macft.ownership.records import ABOUT, RUN, result_folder
+from macft.ownership.records import ABOUT, RUN, current_run, result_folder
 
 # Only these leave the machine, whatever else lies in the folder.
 _FILES = [CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS, ABOUT, "config.json", "generation_config.json", "model*.safetensors*"]
@@ -51,7 +51,10 @@ def check_login(repo: str) -> None:
 
 def push(path: Path, repo: str, *, public: bool = False, base: str | None = None) -> str:
     """Returns the repository's address."""
-    folder = result_folder(path) if (path / RUN).is_file() else path
+    folder = result_folder(current_run(path)) if (path / RUN).is_file() else path
+    refuse_untrained(folder)
+    say_if_diverged(folder)
+    refuse_damaged_weights(folder)
     files = (
         [path]
         if path.is_file()

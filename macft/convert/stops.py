@@ -3,15 +3,14 @@
 from pathlib import Path
 
 from macft.data.chat.chat_template import ChatTemplate
-from macft.data.chat.template_choice import TemplateChoice
+from macft.data.chat.template_choice import TemplateChoice, has_chat_template
 from macft.files import read_json, write_json
 from macft.models.source import Source
 from macft.models.tokenizer_loading import has_tokenizer
 
 
 def chat_template(source: Source) -> ChatTemplate | None:
-    has_one = has_tokenizer(source.model.tokenizer_folder) and source.model.tokenizer.library.chat_template
-    return TemplateChoice(source.model).template if has_one and source.about.chat is not False else None
+    return TemplateChoice(source.model).template if has_chat_template(source) else None
 
 
 def stop_tokens(source: Source) -> list[int]:

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from enum import StrEnum
 
-READING = 2
+READING = 3
 
 
 class Correction(StrEnum):

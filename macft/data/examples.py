@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import xxhash
 
 from macft.models.tensor_files import read_tensors, write_tensors
 
@@ -38,6 +39,8 @@ class Examples:
     """For preference pairs: how much the model preferred the chosen answer when training began."""
     answers: np.ndarray | None = None
     """Marks the answers' tokens, where more than those are trained."""
+    groups: np.ndarray | None = None
+    """For each example, the number of the first row with the same input."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -45,6 +48,11 @@ class Examples:
     @property
     def in_answer(self) -> np.ndarray:
         return self.trained if self.answers is None else self.answers
+
+    @property
+    def independent_units(self) -> np.ndarray:
+        """For each example, a number that it shares with those whose results go with its own."""
+        return self.rows if self.groups is None else self.groups
 
     @property
     def width(self) -> int:
@@ -72,9 +80,12 @@ class Examples:
         lengths = self.lengths
         kept = np.repeat(chosen, lengths.sum(axis=1))
         offsets = np.concatenate([[0], np.cumsum(lengths[chosen])])
-        labels, reference = (None if values is None else values[chosen] for values in (self.labels, self.reference))
+        labels, reference, groups = (
+            None if values is None else values[chosen] for values in (self.labels, self.reference, self.groups)
+        )
         answers = None if self.answers is None else self.answers[kept]
-        return Examples(self.tokens[kept], self.trained[kept], offsets, self.rows[chosen], labels, reference, answers)
+        rows = self.rows[chosen]
+        return Examples(self.tokens[kept], self.trained[kept], offsets, rows, labels, reference, answers, groups)
 
     def first(self, count: int) -> "Examples":
         return self.take(np.arange(len(self)) < count)
@@ -83,7 +94,7 @@ class Examples:
         """A hash of each row's tokens, for finding repeats."""
         starts = self.offsets[np.flatnonzero(np.diff(self.rows, prepend=-1)) * self.width].tolist()
         ends = [*starts[1:], len(self.tokens)]
-        return np.fromiter((hash(self.tokens[a:b].tobytes()) for a, b in zip(starts, ends)), np.int64, len(starts))
+        return np.fromiter((token_hash(self.tokens[a:b]) for a, b in zip(starts, ends)), np.uint64, len(starts))
 
     def fingerprint(self) -> str:
         digest = hashlib.sha256()
@@ -92,7 +103,7 @@ class Examples:
                 rows = _CELLS_AT_ONCE // values.shape[1]
                 for start in range(0, len(self), rows):
                     digest.update(values[start : start + rows].toarray().data)
-            elif name not in ("rows", "reference"):
+            elif name not in ("rows", "reference", "groups"):
                 digest.update(np.ascontiguousarray(values).data)
         return digest.hexdigest()
 
@@ -106,6 +117,10 @@ class Examples:
 
     def _arrays(self) -> dict[str, Any]:
         return {name: values for name, values in vars(self).items() if values is not None}
+
+
+def token_hash(tokens: np.ndarray) -> int:
+    return xxhash.xxh3_64_intdigest(tokens.tobytes())
 
 
 def sparse_marks(*marks: Any) -> "csr_array":

@@ -10,8 +10,10 @@ from macft.backends.groups import Alone
 from macft.backends.host_memory import fewer_collections
 from macft.convert.push import check_login, push
 from macft.errors import MacftError, first_line
+from macft.experiments.next_commands import next_commands
 from macft.files import json_safe
 from macft.notices import notice, quiet, say
+from macft.ownership import replacement
 from macft.recipe import Recipe
 from macft.report.progress_bar import ProgressBar
 from macft.report.tensorboard_log import TensorBoardLog, require_tensorboard
@@ -46,7 +48,14 @@ def train_recipe(
         else:
             notice(f"The run in {output} has already finished. --overwrite trains it again, and --extend further.")
             result = session | {"start": session.get("start") or starting_metrics(output)}
-    result = {"output": recipe.output, "measures": {}, "warnings": [], "diverged": False} | result
+    result = {
+        "output": recipe.output,
+        "measures": {},
+        "warnings": [],
+        "diverged": False,
+        "verdict": "",
+        "next": [],
+    } | result
     if result["diverged"]:
         raise Diverged(result)
     if recipe.push and is_first:
@@ -70,7 +79,12 @@ def _run(session: Session, callback: Observer | None) -> dict[str, Any]:
                 observers.append(stack.enter_context(closing(TensorBoardLog(folder, progress.step))))
             observers += [callback] if callback else []
         loop.run()
-    result = {"backend": device.backend, "device": device.name, "task": recipe.task, "steps": progress.step}
+    result: dict[str, Any] = {
+        "backend": device.backend,
+        "device": device.name,
+        "task": recipe.task,
+        "steps": progress.step,
+    }
     engine, task, logits = session.engine, session.setup.dataset.task, None
     if not engine.is_split:
         engine.group = Alone()  # The other ranks have finished.
@@ -82,7 +96,14 @@ def _run(session: Session, callback: Observer | None) -> dict[str, Any]:
 
     measures = kept.validation.measures if kept.validation else {}
     result["best_step"] = kept.step if kept.validation or progress.divergence else None
-    result |= {"metrics": kept.source.about.metrics} | verdict(progress, recipe.train, kept.step, measures)
+    result |= {"metrics": kept.source.about.metrics} | verdict(
+        progress, recipe.train, kept.step, measures, session.setup.dataset
+    )
+    if progress.divergence and not kept.step and folder.replaces_a_sound_run:
+        replacement.discard(folder.output)
+        result["warnings"][0] += f" The earlier run in {folder.output} stays as it was."
+        return dict(json_safe(result))
+    result["next"] = next_commands(session)
     say("The adapter is saved. Writing its report.")
     try:
         with fewer_collections():

@@ -11,19 +11,17 @@ from macft.inference.generation import Completion, Generator, not_finite
 from macft.models.tokenizer import Tokenizer
 from macft.notices import notice
 
-_CONTEXT_FOR_SPACING = 4
-
 
 class Answer(Completion):
     """tokenizers' `DecodeStream` raises when a model writes bytes that are not UTF-8, which a model may."""
 
     def __init__(
-        self, prompt: Sequence[int], stops: Collection[int], sampling: Sampling, tokenizer: Tokenizer, is_turn: bool
+        self, prompt: Sequence[int], stops: Collection[int], sampling: Sampling, tokenizer: Tokenizer, gap: str = ""
     ) -> None:
-        """A turn in a chat starts with no space."""
+        """`gap` is the space that a chat template puts before an answer, which is not part of it."""
         super().__init__(prompt, stops, sampling)
-        self._tokenizer, self._is_turn, self._whole = tokenizer, is_turn, ""
-        self._window = self.tokens[-_CONTEXT_FOR_SPACING:]
+        self._tokenizer, self._gap, self._whole = tokenizer, gap, ""
+        self._window = tokenizer.decoding_context(self.tokens)
         self._shown = len(self._window)
 
     @property
@@ -40,8 +38,8 @@ class Answer(Completion):
         if text.strip() != before.strip():
             del self._window[: self._shown]
         self._shown, known, piece = len(self._window), len(self._whole), text[len(before) :]
-        self._whole += piece.lstrip(" ") if self._is_turn else piece
-        self._is_turn = False
+        self._whole += piece.removeprefix(self._gap)
+        self._gap = "" if piece else self._gap
         found = [self._whole.find(stop, max(0, known - len(stop))) for stop in self.sampling.stop]
         if ends := [place for place in found if place >= 0]:
             self._whole, self.finish_reason = self._whole[: min(ends)], "stop"

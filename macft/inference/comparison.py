@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from macft.backends.sampling import Sampling
+from macft.data.chat.replies import Replies
 from macft.data.examples import Examples
 from macft.errors import MacftError
 from macft.inference.embedding import embed, find_word
@@ -26,25 +27,33 @@ def spread_over(examples: Examples, count: int) -> list[int]:
     return list(np.unique(np.linspace(0, len(examples) - 1, count).astype(int)).tolist())
 
 
+def has_chats(runner: Runner, examples: Examples) -> bool:
+    """False for plain text, which is trained on from its second token."""
+    if not runner.template or (runner.source.about.chat is False and examples.width == 2):
+        return False
+    return not examples.in_answer[np.minimum(examples.offsets[:-1] + 1, len(examples.tokens) - 1)].all()
+
+
 def answers(
     runner: Runner, examples: Examples, indices: Sequence[int], max_tokens: int, seconds: float = math.inf
 ) -> list[dict[str, str]]:
     """To each example's first prompt. Any that is unfinished after `max_tokens` or its share of `seconds` is marked."""
-    decode, replies, found = runner.source.model.tokenizer.decode, runner.replies, []
+    tokenizer, found = runner.source.model.tokenizer, []
+    is_chat = has_chats(runner, examples)
+    replies = runner.replies if is_chat else Replies(tokenizer, None)
     prompts: list[list[int]] = []
     for index in indices:
         span = examples.spans(index)[0]
         tokens, trained = examples.tokens[span].tolist(), examples.in_answer[span]
-        start = int(trained.argmax()) if runner.template else max(1, min(len(tokens) // 2, 64))
+        start = int(trained.argmax()) if is_chat else max(1, min(len(tokens) // 2, 64))
         end = start + int(np.append(trained[start:], False).argmin())
         prompts.append(prompt := tokens[:start])
-        found.append(
-            {"prompt": replies.last_question(prompt), "expected": replies.plain(prompt, decode(tokens[start:end]))}
-        )
+        expected = tokenizer.decode_after(prompt, tokens[start:end])
+        found.append({"prompt": replies.last_question(prompt), "expected": replies.plain(prompt, expected)})
 
     def write(side: str) -> None:
         generator, deadline = Generator(runner.engine), time.monotonic() + seconds / 2
-        begun = [runner.answer(prompt, Sampling(max_tokens)) for prompt in prompts]
+        begun = [runner.answer(prompt, Sampling(max_tokens), opens_turn=is_chat) for prompt in prompts]
         for answer in begun:
             generator.add(answer)
         while generator and time.monotonic() < deadline:
@@ -56,7 +65,7 @@ def answers(
             entry[side] = text + CUT_SHORT * (answer.finish_reason != "stop")
 
     write("tuned")
-    with runner.untuned(from_start=True):
+    with runner.untuned():
         write("base")
     return found
 
@@ -86,7 +95,7 @@ def with_the_start(runner: Runner, data: str | None, words: Sequence[str], max_t
     found: dict[str, Any] = {"base": {}, "tuned": {}, "answers": [], "drift": drift(runner, examples, words)}
     if examples:
         found["tuned"] = runner.scores(examples)
-        with runner.untuned(from_start=True):
+        with runner.untuned():
             found["base"] = runner.scores(examples)
         if runner.source.has_lm_head:
             found["answers"] = answers(runner, examples, spread_over(examples, _COMPARED_ANSWERS), max_tokens)
@@ -110,7 +119,7 @@ def drift(runner: Runner, examples: Examples | None, words: Sequence[str]) -> li
         return []
     given = Texts([text for text, _ in pairs], [word for _, word in pairs])
     after = embed(runner.engine, runner.reading(), given)
-    with runner.untuned(from_start=True):
+    with runner.untuned():
         before = embed(runner.engine, runner.reading(), given)
     distances = 1 - (before * after).sum(axis=1) / (np.linalg.norm(before, axis=1) * np.linalg.norm(after, axis=1))
     owners = np.array(given.words)

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import TypeVar
@@ -78,6 +79,16 @@ class Engine:
         if adapter is not self._job.adapter:
             self.backend.use(adapter)
             self._job = replace(self._job, adapter=adapter)
+
+    @contextmanager
+    def with_weights(self, tensors: Tensors, afterwards: Tensors | None = None) -> Iterator[None]:
+        """Within the block, the adapter has these values. Given those to have `afterwards`, no copy is made."""
+        afterwards = afterwards or self.backend.state("weights")
+        self.backend.restore("weights", tensors)
+        try:
+            yield
+        finally:
+            self.backend.restore("weights", afterwards)
 
     def guarded(self, work: Callable[[], Result], shrink: Callable[[], bool] = lambda: False) -> Result:
         """Repeats the work with leaner settings for as long as it runs out of memory, on any rank that it needs.
@@ -215,7 +226,7 @@ class Engine:
 
     def outputs(
         self, examples: Examples, indices: Sequence[int], shift: int, goal: Goal,
-        objective: Callable[[list[int], int], Objective | None] = lambda *_: None, *, adapter_off: bool = False,
+        objective: Callable[[list[int], int], Objective | None] = lambda *_: None,
     ) -> Iterator[tuple[list[int], np.ndarray]]:  # fmt: skip
         """Each micro-batch's examples, and its values at their picked positions. Training's bound their size.
 
@@ -228,8 +239,7 @@ class Engine:
         def make(part: list[int]) -> MicroBatch:
             arranged = batcher.arrange(examples, part)
             counts[part[0]] = arranged.picked_count
-            batch = batcher.fill(arranged, self.embeddings, objective(part, len(arranged.picked)))
-            return replace(batch, adapter_off=adapter_off)
+            return batcher.fill(arranged, self.embeddings, objective(part, len(arranged.picked)))
 
         groups = self._groups(examples, parts)
         found = self._pipeline().results([partial(_made, make, group) for group in groups], goal)

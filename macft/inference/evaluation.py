@@ -37,7 +37,7 @@ def evaluate(
             "These prompts have no answers, and a stored run's code is never run. Name its reward with --score."
         )
     found: dict[str, Any] = {}
-    with runner.untuned(from_start=isinstance(runner.task, Classifier)) if untuned else nullcontext():
+    with runner.untuned() if untuned else nullcontext():
         if examples:
             found, main = _measures(runner, examples, rows, None if scorer else output)
         if scorer:
@@ -101,7 +101,7 @@ def _score(
     if cut := sum(one.finish_reason == "length" for one in scored):
         many = f"{counted(cut, 'answer')} of {len(scored):,}"
         notice(f"{title}: {many} did not end within {max_tokens:,} tokens (--max-tokens).")
-    return mean_of("score", np.array([one.score for one in scored]))
+    return mean_of("score", np.array([one.score for one in scored]), [question.group for question in questions])
 
 
 def _line(row: Row | None) -> Cells:

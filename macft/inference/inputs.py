@@ -11,6 +11,7 @@ from macft.data.reading.readers import kind_of
 from macft.data.reading.rows import BadRow, Row, SkipRow, as_text, is_missing
 from macft.data.reading.shapes import columns_of, text_column
 from macft.data.reading.sources import choose_split, find_splits, read_rows
+from macft.data.reading.unsupported import refuse_text_pairs
 from macft.errors import MacftError, listing
 from macft.notices import notice
 from macft.recipe import Data
@@ -44,6 +45,8 @@ def read_texts(given: Any, settings: Data, trained_on: str = "auto") -> Texts:
     if settings.text_column == "auto" and trained_on in columns:
         column: str | None = trained_on
     else:
+        if settings.text_column == "auto":
+            refuse_text_pairs(rows)
         others = [name for name in columns if not is_bookkeeping(name)]
         column = text_column(rows, settings) or (others[0] if len(others) == 1 else None)
     if column is None:

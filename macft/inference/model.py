@@ -13,10 +13,12 @@ from macft.errors import MacftError
 from macft.inference import embedding, evaluation
 from macft.inference.answers import in_order, streamed
 from macft.inference.runner import Prompt, Runner
+from macft.models.source import refuse_untrained
 from macft.notices import said_once
 from macft.tasks.classifier import Classifier
 from macft.tasks.labelled import pooled_texts
-from macft.tasks.scorers import RowFunction, open_scorer
+from macft.tasks.scorers import open_scorer
+from macft.tasks.user_functions import Function
 
 Stop = str | Sequence[str]
 
@@ -48,6 +50,7 @@ class Model:
         """What `generate` gives for each prompt, computed in batches."""
         runner, sampling = self._runner, _sampling(max_tokens, temperature, seed, top_p, top_k, stop)
         runner.require_lm_head()
+        self._refuse_untrained()
         if isinstance(prompts, str | os.PathLike):
             raise MacftError("generate_all takes a list of prompts. For a single one, use generate.")
         if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):
@@ -66,6 +69,7 @@ class Model:
         runner, task = self._runner, self._runner.task
         if not isinstance(task, Classifier):
             raise MacftError("This model has no classifier head, so it cannot predict labels. Use generate.")
+        self._refuse_untrained()
         reading, builder, given = runner.reading(), ExampleBuilder(), runner.texts(texts)
         filled = given.filled("no label")
         for place, tokens in zip(
@@ -86,6 +90,8 @@ class Model:
     def embed(self, texts: Any, *, tuned: bool = True) -> np.ndarray:
         """[texts, hidden size]. A row with both `word` and `text` gives that word's embedding within the text."""
         runner = self._runner
+        if tuned:
+            self._refuse_untrained()
         reading, given = runner.reading(), runner.texts(texts)
         filled = given.filled("a vector of NaN")
         vectors = np.full((len(given.texts), runner.source.model.architecture.hidden_size), np.nan, np.float32)
@@ -96,7 +102,7 @@ class Model:
         return vectors
 
     def evaluate(
-        self, data: Any = None, *, score: str | RowFunction | None = None, max_tokens: int = 256, tuned: bool = True
+        self, data: Any = None, *, score: str | Function | None = None, max_tokens: int = 256, tuned: bool = True
     ) -> dict[str, Any]:
         """Scores a file or rows, or by default the rows that the run held out. With `score`, also their answers."""
         scorer = None if score is None else open_scorer(score)
@@ -112,9 +118,14 @@ class Model:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def _refuse_untrained(self) -> None:
+        source = self._runner.source
+        refuse_untrained(source.folder or source.model.files.folder)
+
     def _stream(self, prompt: Prompt, sampling: Sampling, tools: Any) -> Iterator[str]:
         runner = self._runner
         runner.require_lm_head()
+        self._refuse_untrained()
         answer = runner.answer(runner.prompt_tokens(prompt, tools), sampling)
         return streamed(runner.engine, answer)
 

@@ -13,6 +13,7 @@ from macft.data.reading import columns as names
 from macft.data.reading.columns import matching
 from macft.data.reading.rows import BadRow, Row, SkipRow, is_filled
 from macft.data.reading.shapes import columns_of
+from macft.data.reading.unsupported import refuse_media
 from macft.errors import MacftError, listing
 from macft.inference.generation import check_prompt
 from macft.inference.runner import Runner
@@ -25,6 +26,7 @@ def read_prompts(runner: Runner, rows: Sequence[Row], system: str | None = None,
     """One for each row, and an empty one for a row that cannot be answered. A row's own system prompt and tools win."""
     trained_on = [runner.source.about.recipe.get(f"data.{key}_column") for key in ("prompt", "text")]
     columns = prompt_columns(rows, runner.data_settings(), trained_on)
+    refuse_media(rows)
     questions, skipped, unused = [], dict[str, list[int]](), set[str]()
     for row in rows:
         own_tools = None
@@ -79,4 +81,5 @@ def _tokens(runner: Runner, chat: Conversation, system: str | None, tools: Any) 
     messages = chat.messages[:-1]
     if system and messages and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
-    return runner.chat_tokens(replace(chat, messages=messages, tools=chat.tools or read_tools(tools, chat.unused)))
+    prompt = runner.chat_tokens(replace(chat, messages=messages, tools=chat.tools or read_tools(tools, chat.unused)))
+    return prompt + runner.source.model.tokenizer.encode_inside([chat.prefill.strip()])[0] if chat.prefill else prompt

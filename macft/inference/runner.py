@@ -14,28 +14,31 @@ from macft.data.chat.chat_template import ChatTemplate
 from macft.data.chat.chat_turns import render_prompt
 from macft.data.chat.conversations import Conversation, read_conversation
 from macft.data.chat.replies import Replies
-from macft.data.chat.template_choice import TemplateChoice
+from macft.data.chat.template_choice import TemplateChoice, has_chat_template
 from macft.data.chat.template_options import with_options
 from macft.data.examples import Examples
 from macft.data.reading.rows import BadRow, Row, SkipRow, as_text
 from macft.data.reading.sources import choose_split, find_splits, local_files
 from macft.errors import MacftError
+from macft.files import read_json
 from macft.inference.answers import Answer, in_order
 from macft.inference.engine import Engine
 from macft.inference.generation import check_prompt, not_finite
 from macft.inference.inputs import Texts, every_row, read_texts
 from macft.inference.loading import load_engine
-from macft.models.adapter import Adapter, B, Unread
+from macft.models.adapter import Unread
 from macft.models.quantization import as_float32
-from macft.models.source import START, VALID_ROWS, Source
-from macft.models.tensor_files import read_tensors
+from macft.models.source import VALID_ROWS, Source
+from macft.models.starting_model import starting_model
 from macft.models.weights import Weights
 from macft.notices import notice
+from macft.ownership.records import OVERLAP, RUN
 from macft.recipe import Data, Machine
 from macft.tasks.classifier import Classifier
 from macft.tasks.dataset import read_splits, task_for
+from macft.tasks.equal_inputs import with_groups
 from macft.tasks.questions import load_rows
-from macft.tasks.reading import Reading
+from macft.tasks.reading import Reading, counted
 
 Prompt = str | list[dict[str, Any]]
 _COLUMN_KEYS = ("text_column", "label_column", "prompt_column", "completion_column")
@@ -45,7 +48,6 @@ class Runner:
     def __init__(self, source: Source, machine: Machine, data: dict[str, Any], engine: Engine | None = None) -> None:
         self.source, self.task = source, task_for(source.about)
         self._machine, self._data, self._engine = machine, data, engine
-        self._adapters_before: dict[bool, Adapter] = {}
 
     @property
     def engine(self) -> Engine:
@@ -64,7 +66,9 @@ class Runner:
         source, setting, options = self.source, self._data.get("chat_template"), self._data.get("template_options", {})
         if source.chat_template:
             return ChatTemplate(with_options(source.chat_template, options), "model", source.model.tokenizer)
-        if not setting and (source.about.chat is False or not source.model.tokenizer.library.chat_template):
+        if not setting and not has_chat_template(source):
+            return None
+        if setting == "raw" and source.about.chat is False:  # Framed as its training texts were.
             return None
         choice = TemplateChoice(source.model, setting or "model", options)
         choice.announce()
@@ -90,16 +94,23 @@ class Runner:
         return tokenizer.frame[0] + tokenizer.encode([as_text(text, "prompt")])[0] or [tokenizer.eos]
 
     def chat_tokens(self, chat: Conversation) -> list[int]:
-        if not self.template:
-            raise MacftError("This model continues plain text, and has no chat template. Give it a text.")
+        template = self.template or self._template_of_base
         if not chat.messages:
             raise SkipRow("it has no messages")
-        return render_prompt(self.template, chat.messages, chat.tools)
+        return render_prompt(template, chat.messages, chat.tools)
 
-    def answer(self, prompt: Sequence[int], sampling: Sampling) -> Answer:
-        """Not yet begun."""
+    @cached_property
+    def _template_of_base(self) -> ChatTemplate:
+        """A base model that was tuned on plain text continues a text. It takes messages as it did before."""
+        if not self.source.model.tokenizer.library.chat_template:
+            raise MacftError("This model continues plain text, and has no chat template. Give it a text.")
+        return TemplateChoice(self.source.model, "model", self._data.get("template_options", {})).template
+
+    def answer(self, prompt: Sequence[int], sampling: Sampling, *, opens_turn: bool = True) -> Answer:
+        """Not yet begun. Unless it `opens_turn`, it continues the prompt's own text."""
         check_prompt(self.source.model.architecture, len(prompt))
-        return Answer(prompt, self.stops, sampling, self.source.model.tokenizer, self.template is not None)
+        gap = self.template.gap if self.template and opens_turn else ""
+        return Answer(prompt, self.stops, sampling, self.source.model.tokenizer, gap)
 
     def answers(self, prompts: Iterable[Sequence[int]], sampling: Sampling) -> Iterator[Answer]:
         return in_order(self.engine, (self.answer(prompt, sampling) for prompt in prompts))
@@ -131,12 +142,21 @@ class Runner:
 
     def examples_and_rows(self, data: Any) -> tuple[Examples, Callable[[], dict[int, Row]]]:
         """The second gives their rows by number. Not every run has stored those."""
+        examples, find_rows = self._held_out() if data is None else self._read(data)
+        # A stored reference may come from another device. Only a whole model's base is not needed anyway.
+        if self.source.about.task == "dpo" and (examples.reference is None or not self.source.is_whole_run):
+            with self.untuned():
+                examples = replace(examples, reference=self.results(examples)[:, 0])
+        return examples, find_rows
+
+    def _held_out(self) -> tuple[Examples, Callable[[], dict[int, Row]]]:
+        if self.source.held_out is None:
+            raise MacftError("No held-out rows are stored here. Name the data to score, with --data FILE.")
+        stored = self.source.held_out.with_name(VALID_ROWS)
+        return Examples.load(self.source.held_out), lambda: load_rows(stored) if stored.is_file() else {}
+
+    def _read(self, data: Any) -> tuple[Examples, Callable[[], dict[int, Row]]]:
         about = self.source.about
-        if data is None:
-            if self.source.held_out is None:
-                raise MacftError("No held-out rows are stored here. Name the data to score, with --data FILE.")
-            stored = self.source.held_out.with_name(VALID_ROWS)
-            return Examples.load(self.source.held_out), lambda: load_rows(stored) if stored.is_file() else {}
         # Columns that were named by number need a table with no header.
         reading = self.reading(*_COLUMN_KEYS, *["header"] * (about.recipe.get("data.header") == 0))
         reading.template = self.template if self.source.has_lm_head else None
@@ -150,10 +170,11 @@ class Runner:
         if name != about.task:
             raise MacftError(f"This is data for {name}, and the model was not trained for that.")
         reading.announce()
-        if name == "dpo":
-            with self.untuned(from_start=True):
-                examples = replace(examples, reference=self.results(examples)[:, 0])
-        return examples, partial(reading.rows_again, examples.rows.tolist())
+        overlap = read_json(self.source.run / RUN).get(OVERLAP) if self.source.run else None
+        if overlap and overlap["fingerprint"] == examples.fingerprint():
+            notice(f"As in the run, this leaves out {counted(overlap['rows'], 'row')} that the training data also has.")
+            return self._held_out()
+        return with_groups(examples), partial(reading.rows_again, examples.rows.tolist())
 
     def with_own_answers(self, examples: Examples) -> Examples:
         """Those that have a loss. A GRPO run's prompt may be followed by nothing but an end token."""
@@ -173,12 +194,12 @@ class Runner:
         )
 
     @contextmanager
-    def untuned(self, *, from_start: bool = False) -> Iterator[None]:
-        """Within the block, the model is the base alone or, with `from_start`, as its run began."""
-        source, before = self.source, self._before(from_start)
-        if base := source.untuned_model():
+    def untuned(self) -> Iterator[None]:
+        """Within the block, the model is the one that its run began with."""
+        source, start = self.source, self._start
+        if start.model is not source.model:
             self.close()
-            self._engine = load_engine(replace(source, model=base, adapter=before), self._machine)
+            self._engine = load_engine(start, self._machine)
             try:
                 yield
             finally:
@@ -189,29 +210,19 @@ class Runner:
                 name: Unread(source.adapter.tensors[name].shape, partial(_as_stored, weights, name))
                 for name in source.adapter.whole
             }
-            self.engine.backend.restore("weights", before.tensors | frozen)
-            try:
+            with self.engine.with_weights(start.adapter.tensors | frozen, afterwards=source.adapter.tensors):
                 yield
-            finally:
-                self.engine.backend.restore("weights", source.adapter.tensors)
         else:
-            self.engine.use(before)
+            self.engine.use(start.adapter)
             try:
                 yield
             finally:
                 self.engine.use(source.adapter)
 
-    def _before(self, from_start: bool) -> Adapter:
-        """The same object each time, since the backend keeps each that it is given."""
-        if from_start not in self._adapters_before:
-            adapter, run = self.source.adapter, self.source.run
-            start = read_tensors(run / START) if from_start and run and (run / START).is_file() else {}
-            if from_start and not run and self.source.about.task == "dpo":
-                notice("Without its run folder, this adapter is compared with the plain base.")
-            before = adapter if any(name.endswith(B) for name in start) else adapter.without_lora()
-            tensors = {name: start.get(name, own) for name, own in before.tensors.items()}
-            self._adapters_before[from_start] = replace(before, tensors=tensors)
-        return self._adapters_before[from_start]
+    @cached_property
+    def _start(self) -> Source:
+        """Made once, since the backend keeps each adapter that it is given."""
+        return starting_model(self.source)
 
     def finite(self, values: np.ndarray) -> np.ndarray:
         if not np.isfinite(values).all():

@@ -16,7 +16,8 @@ from macft.inference.runner import Runner
 from macft.notices import notice
 from macft.tasks.questions import Question, last_answers
 from macft.tasks.reading import counted
-from macft.tasks.scorers import LACKS, Scorer, ScorerFailed
+from macft.tasks.scorers import Scorer
+from macft.tasks.user_functions import Attempt, ScorerFailed
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ def questions_to_score(runner: Runner, examples: Examples, rows: Mapping[int, Ro
     if lost := len(np.unique(examples.rows)) - len(questions):
         notice(f"Not scored: {counted(lost, 'row')} of plain text, or with an answer that data.max_length cut short.")
     usable = [question for question in questions if scorer.can_score(_expected(runner, question))]
-    lack = LACKS.get(scorer.name, "lacks what it compares")
+    lack = scorer.lack
     if not usable:
         raise MacftError(f"The scorer {scorer.name} does not suit this data: each row's own answer {lack}.")
     if lost := len(questions) - len(usable):
@@ -48,15 +49,22 @@ def questions_to_score(runner: Runner, examples: Examples, rows: Mapping[int, Ro
     return usable
 
 
+def can_be_scored(runner: Runner, examples: Examples, scorer: Scorer) -> bool:
+    questions = last_answers(examples, runner.source.model.tokenizer, runner.stops, {})
+    return any(scorer.can_score(_expected(runner, question)) for question in questions)
+
+
 def scored_answers(runner: Runner, questions: Sequence[Question], scorer: Scorer, max_tokens: int) -> Iterator[Scored]:
     """Greedy, and in order."""
     for question, answer in zip(questions, runner.answers((q.prompt for q in questions), Sampling(max_tokens))):
-        yield scored(runner, question, answer, scorer)
+        attempt = as_attempt(runner, question, answer)
+        yield Scored(question, attempt.answer, attempt.expected, answer.finish_reason, scorer.scores([attempt])[0])
 
 
-def scored(runner: Runner, question: Question, answer: Answer, scorer: Scorer) -> Scored:
-    text, expected = runner.replies.plain(question.prompt, answer.text), _expected(runner, question)
-    return Scored(question, text, expected, answer.finish_reason, scorer(text, expected, question.row))
+def as_attempt(runner: Runner, question: Question, answer: Answer) -> Attempt:
+    text = runner.replies.plain(question.prompt, answer.text)
+    token_ids = answer.generated + ([] if answer.stop_token is None else [answer.stop_token])
+    return Attempt(text, _expected(runner, question), question.row, answer.text, token_ids)
 
 
 @contextmanager

@@ -126,10 +126,10 @@ def adapted_modules(architecture: Architecture, lora: Lora) -> dict[str, tuple[i
 def chosen_layers(architecture: Architecture, lora: Lora) -> list[int]:
     depth = architecture.num_layers
     count = depth if lora.layers == "all" else lora.layers
-    layers = sorted(set(count)) if isinstance(count, list) else list(range(depth - count, depth))
+    layers = sorted(set(count)) if isinstance(count, list) else range(depth - count, depth)
     if layers[0] < 0 or layers[-1] >= depth:
         raise MacftError(f"lora.layers cannot be {lora.layers}: this model has {depth} layers, numbered from 0.")
-    return layers
+    return list(layers)
 
 
 def new_adapter(architecture: Architecture, lora: Lora, seed: int) -> Adapter:

@@ -13,25 +13,16 @@ from macft.models.adapter import MAGNITUDE, A, Adapter, B, Tensors
 from macft.models.architecture import Architecture
 from macft.models.blocks import Block
 from macft.models.family import renamed
+from macft.models.peft_config import check_peft_config
 from macft.models.published_layout import half_of
 from macft.models.table_formats import check_tables, take_from_mlx, take_from_peft
 from macft.models.tables import LM_HEAD, Tables
 from macft.models.tensor_files import read_tensors
+from macft.notices import notice
 
 CONFIG = "adapter_config.json"
 PEFT_WEIGHTS, MLX_WEIGHTS = "adapter_model.safetensors", "adapters.safetensors"
 PEFT_PREFIX = "base_model.model."
-
-_NO_EQUIVALENT = {
-    "lora_bias": "a bias on the LoRA matrices",
-    "layer_replication": "replicated layers",
-    "alora_invocation_tokens": "activated LoRA",
-    "use_qalora": "QA-LoRA",
-    "use_bdlora": "block-diagonal LoRA",
-    "arrow_config": "Arrow routing",
-}
-# These change the base's weights as they start, so the saved matrices are wrong for the base as published.
-_INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 
 
 def read_adapter(folder: Path, config: dict[str, Any], architecture: Architecture) -> tuple[Adapter, Tables | None]:
@@ -81,13 +72,7 @@ def _without_idle_parts(adapter: Adapter, architecture: Architecture) -> Adapter
 
 
 def _read_peft(folder: Path, config: dict[str, Any], architecture: Architecture) -> tuple[Adapter, Tables | None]:
-    if str(config.get("peft_type", "LORA")).upper() != "LORA":
-        raise MacftError(f"{folder} is a {config['peft_type']} adapter. Only LoRA is supported.")
-    for key, feature in _NO_EQUIVALENT.items():
-        if config.get(key):
-            raise MacftError(f"{folder} uses {feature} ({key}), which is not supported.")
-    if str(start := config.get("init_lora_weights")).startswith(_INITS_THAT_CHANGE_THE_BASE):
-        raise MacftError(f"{folder} began with {start}, which changes the base. Have PEFT convert it to plain LoRA.")
+    check_peft_config(folder, config)
     stored = {_own_name(name, architecture): value for name, value in _floats(folder / PEFT_WEIGHTS).items()}
     endings = tuple(".".join(name.split(".")[-2:]) for name in config.get("target_parameters") or ())
     experts = {
@@ -117,7 +102,12 @@ def _own_name(name: str, architecture: Architecture) -> str:
     name = name.removesuffix(".weight") if name.endswith(f"{MAGNITUDE}.weight") else name
     name = renamed(name.removeprefix(PEFT_PREFIX), architecture.family.published, backward=True)
     is_on_text_part = architecture.mlx_layout.is_wrapped and name.startswith(("model.layers.", "model.embed_tokens."))
-    return architecture.root + name.removeprefix("model") if is_on_text_part else name
+    if is_on_text_part:
+        return architecture.root + name.removeprefix("model")
+    # One that was made on the model without a head, as for FEATURE_EXTRACTION, lacks the first part of each name.
+    with_first_part = f"{architecture.root.partition('.')[0]}.{name}"
+    parts = (architecture.block_prefix(0).removesuffix("0"), architecture.embedding, architecture.family.head.dense)
+    return with_first_part if with_first_part.startswith(tuple(filter(None, parts))) else name
 
 
 def _for_module(patterns: dict[str, float] | None, module: str, default: float) -> float:
@@ -126,7 +116,7 @@ def _for_module(patterns: dict[str, float] | None, module: str, default: float) 
 
 
 def _read_mlx(folder: Path, config: dict[str, Any], architecture: Architecture) -> tuple[Adapter, Tables | None]:
-    if (kind := config.get("fine_tune_type", "lora")) not in ("lora", "dora"):
+    if (kind := config.get("fine_tune_type", "dora" if config.get("use_dora") else "lora")) not in ("lora", "dora"):
         raise MacftError(f"{folder} holds {kind} weights. Have mlx-lm fuse them into a model, and use that.")
     if "scale" not in (config.get("lora_parameters") or {}):
         raise MacftError(f"{folder / CONFIG} lacks lora_parameters.scale.")
@@ -144,7 +134,7 @@ def _read_mlx(folder: Path, config: dict[str, Any], architecture: Architecture) 
             _join_halves(
                 tensors, f"{block.prefix}.{whole}", [f"{block.prefix}.{half}" for half in halves], size, architecture
             )
-    tables = take_from_mlx(tensors, architecture, scale := float(config["lora_parameters"]["scale"]))
+    tables = take_from_mlx(tensors, architecture, scale := _mlx_scale(folder, config))
     modules = [name.removesuffix(f".{A}") for name in tensors if name.endswith(A)]
     adapter = Adapter(tensors, dict.fromkeys(modules, scale))
     if (kind == "dora") != adapter.is_dora:
@@ -154,6 +144,26 @@ def _read_mlx(folder: Path, config: dict[str, Any], architecture: Architecture) 
     if adapter.head:
         raise MacftError(f"{folder} has tensors that are not LoRA matrices: {listing(adapter.head, 3)}.")
     return adapter, tables
+
+
+def _mlx_scale(folder: Path, config: dict[str, Any]) -> float:
+    """Until June 2024, mlx-lm multiplied `scale` by `alpha / rank`. Later configs may hold an `alpha` that is unused.
+
+    A config is dated by its keys: `use_dora` came in mid-May 2024, and `fine_tune_type` and `num_layers` later.
+    """
+    parameters = config["lora_parameters"]
+    scale = float(parameters["scale"])
+    if "alpha" not in parameters or not parameters.get("rank") or config.keys() & {"fine_tune_type", "num_layers"}:
+        return scale
+    old_scale = scale * float(parameters["alpha"]) / int(parameters["rank"])
+    if "use_dora" not in config:
+        return old_scale
+    if old_scale != scale:
+        notice(
+            f"{folder} is read with a scale of {scale:g}, as mlx-lm has done since June 2024. If it was trained in "
+            f"the weeks before that, set its lora_parameters.scale to {old_scale:g}, and remove alpha."
+        )
+    return scale
 
 
 def mlx_halves(block: Block, architecture: Architecture) -> dict[str, tuple[list[str], int]]:

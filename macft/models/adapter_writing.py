@@ -24,7 +24,8 @@ def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
         table_formats.to_peft(model.tables, model.as_published.architecture) if model.tables else ({}, {}, {})
     )
     stored = expert_lora.to_peft(adapter.tensors) | of_tables
-    write_tensors(folder / PEFT_WEIGHTS, {PEFT_PREFIX + name: np.asarray(value) for name, value in stored.items()})
+    named = {PEFT_PREFIX + _peft_name(source, name): np.asarray(value) for name, value in stored.items()}
+    write_tensors(folder / PEFT_WEIGHTS, named)
     own = {"fine_tune_type": "full"} if adapter.whole else _lora_config(source, adapted, dropout)
     saved = [
         *source.model.architecture.family.head.saved_modules * bool(about.labels),
@@ -33,6 +34,12 @@ def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
     base = base_keys(model.files, "base_model_name_or_path")
     write_json(folder / CONFIG, own | base | keys | {"modules_to_save": saved or None})
     write_companions(folder, source)
+
+
+def _peft_name(source: Source, name: str) -> str:
+    """An encoder with no labels is loaded by `AutoModel`, whose names lack the first part."""
+    has_head = source.has_lm_head or source.about.labels
+    return name if has_head else name.removeprefix(f"{source.model.architecture.root}.")
 
 
 def base_keys(files: ModelFiles, name_key: str) -> dict[str, str]:
@@ -48,13 +55,13 @@ def _lora_config(source: Source, on_tables: dict[str, tuple[int, float]], dropou
     rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
     config = {
         "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if about.labels else "CAUSAL_LM",
+        "task_type": "SEQ_CLS" if about.labels else "CAUSAL_LM" if source.has_lm_head else "FEATURE_EXTRACTION",
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": dropout,
-        "rank_pattern": {module: value for module, value in ranks.items() if value != rank},
-        "alpha_pattern": {module: value for module, value in alphas.items() if value != alpha},
-        "target_modules": _target_modules(source) + list(on_tables),
+        "rank_pattern": {_peft_name(source, module): value for module, value in ranks.items() if value != rank},
+        "alpha_pattern": {_peft_name(source, module): value for module, value in alphas.items() if value != alpha},
+        "target_modules": [_peft_name(source, module) for module in (*_target_modules(source), *on_tables)],
         "bias": "none",
         "inference_mode": True,
     }

@@ -13,15 +13,28 @@ from macft.models.adapter_formats import CONFIG, read_adapter
 from macft.models.base import BaseModel, open_model
 from macft.models.hub import locate
 from macft.models.identity import BaseRecord, as_fingerprinted, as_recorded
-from macft.models.tables import LM_HEAD, TableChange, Tables
-from macft.models.tokenizer_loading import has_tokenizer
+from macft.models.tables import LM_HEAD, TableChange
+from macft.models.tokenizer_loading import has_tokenizer, has_tokenizer_settings
 from macft.models.weights import choose_bits
 from macft.notices import notice
-from macft.ownership.records import ABOUT, ADAPTER, EXTENDED, MODEL, RUN, changed_files, result_folder
+from macft.ownership.records import (
+    ABOUT,
+    EXTENDED,
+    FILES,
+    MODEL,
+    REPLACEMENT,
+    RUN,
+    changed_files,
+    current_run,
+    has_result,
+    result_folder,
+    run_record,
+)
 from macft.ownership.run_outputs import checkpoint_folders
 
 FORMAT = 1
 VALID, VALID_ROWS, START = "valid.safetensors", "held-out.jsonl", "start.safetensors"
+_NO_REGRESSION = "macft has no such task, and would give its numbers as probabilities."
 _READ_SUFFIXES = (".json", ".safetensors", ".txt", ".model", ".jinja")
 
 
@@ -57,6 +70,8 @@ class Source:
     run: Path | None = None
     folder: Path | None = None
     """Where the adapter was read from."""
+    given_base: str | None = None
+    """For a run of full tuning, where its base is now."""
 
     @property
     def files(self) -> list[Path]:
@@ -68,24 +83,22 @@ class Source:
     @property
     def is_tuned(self) -> bool:
         """Whether it has a base to be compared with."""
-        return self.adapter.changes_blocks or bool(self.model.tables) or self.is_whole_run
+        return self.folder_has_adapter or self.is_whole_run
 
     @property
     def is_whole_run(self) -> bool:
         """Whether it is the model that a run of full tuning left."""
         return self.run is not None and self.folder == self.run / MODEL
 
-    def untuned_model(self) -> BaseModel | None:
-        """Its base, if leaving out the adapter does not give that. It has rows for any new tokens."""
-        if self.is_whole_run:
-            assert self.run
-            base = _open_base(self.model.files.folder, None, read_json(self.run / RUN)["settings"])
-        elif self.model.tables and not self.adapter.tokens:
-            base = self.model.as_published
-        else:
-            return None
-        size = self.model.architecture.vocab_size
-        return base.with_tables(Tables(least_size=size) if size > base.architecture.vocab_size else None)
+    @property
+    def folder_has_adapter(self) -> bool:
+        """False for a whole model, whose tuning cannot be switched off."""
+        return self.adapter.changes_blocks or bool(self.model.tables)
+
+    @property
+    def origin(self) -> Path | None:
+        """The run that it belongs to, even if it was named by its own folder within that."""
+        return self.run or run_around(self.folder or self.model.files.folder)
 
     def with_rows_folded(self) -> "Source":
         """With the rows that it trains in its model, as they are when it is opened again."""
@@ -117,33 +130,83 @@ class Source:
         return self.run / VALID if self.run and (self.run / VALID).is_file() else None
 
 
-def open_source(name: str, base: str | None = None, *, compares_base: bool = True) -> Source:
+def open_source(
+    name: str, base: str | None = None, *, compares_base: bool = True, may_be_untrained: bool = False
+) -> Source:
+    """With `may_be_untrained`, a run that diverged and learned nothing is opened too, as for measuring it."""
     files = locate(name)
     folder, run = files.folder, None
     if (folder / RUN).is_file():
-        check_format(read_json(folder / RUN), folder)
-        folder, run = _result_of(folder), folder
+        run = current_run(folder)
+        check_format(read_json(run / RUN), run)
+        folder = _result_of(run)
     about = read_about(folder)
+    if not may_be_untrained:
+        refuse_untrained(folder)
+    say_if_diverged(folder)
     if not (folder / CONFIG).is_file():
-        if base:
+        if base and not (run or run_around(folder)):
             raise MacftError(f"{name} is not an adapter, so it takes no base.")
-        return replace(_plain_model(open_model(str(folder) if run else name), about), run=run, folder=run and folder)
+        model = open_model(str(folder) if run else name)
+        model = replace(model, check=lambda _: refuse_damaged_weights(folder))
+        return replace(_plain_model(model, about), run=run, folder=run and folder, given_base=base)
 
+    refuse_damaged_weights(folder)
     config = read_json(folder / CONFIG)
-    model = _open_base(folder, base, config)
+    model = open_base(folder, base, config)
     if compares_base and about and about.base:
         model = as_recorded(model, about.base)
     elif compares_base and run:
         model = as_fingerprinted(model, read_json(run / RUN))
-    if changed_files(folder, r".*\.safetensors"):
-        notice(f"The weights in {folder} are not as macft wrote them: they were damaged, or replaced.")
     adapter, tables = read_adapter(folder, config, model.architecture)
     model = model.with_tables(tables)
+    _check_vocabulary_size(folder, model)
     if about is None:
         about = _guess_about(model, adapter, config)
     if about.labels:
         adapter = _with_whole_head(folder, model, adapter, len(about.labels))
+    elif (pooler := model.architecture.family.head.dense) in adapter.scales:
+        notice(f"The adapter's change to {pooler} is left out, since only a classifier uses that layer.")
+        adapter = _without_module(adapter, pooler)
     return Source(model, adapter, about, run=run, folder=folder)
+
+
+def run_around(folder: Path) -> Path | None:
+    """The run that has this folder as its result or as a checkpoint."""
+    run = folder.parent.parent if folder.parent.name == "checkpoints" else folder.parent
+    if not run_record(run):
+        return None
+    return run if folder == result_folder(run) or folder in checkpoint_folders(run) else None
+
+
+def refuse_damaged_weights(folder: Path) -> None:
+    """Of a folder that macft wrote. Those from elsewhere have no checksums."""
+    if changed := changed_files(folder, r".*\.(safetensors|gguf)"):
+        raise MacftError(
+            f"{folder / changed[0]} is not as macft wrote it: it is damaged, replaced or gone. Copy or export it "
+            f"again. If you changed it on purpose, remove the entry {FILES!r} from the {ABOUT} beside it."
+        )
+
+
+def refuse_untrained(folder: Path) -> None:
+    """Refuses the result of a run that diverged before any checkpoint was better than its start."""
+    if _step_kept_after_divergence(folder) == 0:
+        raise MacftError(
+            f"The run in {folder.parent} diverged, and kept the model as it began, with nothing learned. "
+            "Train again, at a lower train.learning_rate."
+        )
+
+
+def say_if_diverged(folder: Path) -> None:
+    if (step := _step_kept_after_divergence(folder)) is not None:
+        kept = f"its best checkpoint, of step {step:,}" if step else "the model as it began, with nothing learned"
+        notice(f"The run in {folder.parent} diverged. This is {kept}.")
+
+
+def _step_kept_after_divergence(folder: Path) -> int | None:
+    run = run_around(folder)
+    result = read_json(run / RUN).get("result", {}) if run and folder == result_folder(run) else {}
+    return result.get("best_step") or 0 if result.get("diverged") else None
 
 
 def about_record(about: About) -> dict[str, Any]:
@@ -155,13 +218,10 @@ def check_format(record: dict[str, Any], folder: Path) -> None:
         raise MacftError(f"{folder} is in format {record.get('format')}, and this macft reads {FORMAT}. Upgrade macft.")
 
 
-def has_result(run: Path) -> bool:
-    folder = result_folder(run)
-    return (folder / (CONFIG if folder.name == ADAPTER else ABOUT)).is_file()
-
-
 def _result_of(run: Path) -> Path:
     record = read_json(run / RUN)
+    if checkpoint_folders(run / REPLACEMENT):
+        notice(f"A run that is to replace the one in {run} is unfinished. Using the earlier one.")
     if has_result(run):
         if EXTENDED in record and "result" not in record:
             notice(f"The extension of the run in {run} is unfinished. Using the adapter that it has.")
@@ -184,10 +244,19 @@ def read_about(folder: Path) -> About | None:
     return About(**{item.name: record[item.name] for item in fields(About) if item.name in record})
 
 
-def _open_base(folder: Path, base: str | None, config: dict[str, Any]) -> BaseModel:
-    tokenizer_folder = folder if has_tokenizer(folder) else None
+def open_base(folder: Path, base: str | None, config: dict[str, Any]) -> BaseModel:
+    """With the tokenizer that lies in `folder`, or with as much of one as lies there."""
+    if has_tokenizer(folder):
+        return _named_base(folder, base, config, folder)
+    model = _named_base(folder, base, config, None)
+    return replace(model, tokenizer_settings=folder) if has_tokenizer_settings(folder) else model
+
+
+def _named_base(folder: Path, base: str | None, config: dict[str, Any], tokenizer_folder: Path | None) -> BaseModel:
     if base:
         return open_model(base, tokenizer_folder)
+    if (folder / CONFIG).is_file() and (folder / "config.json").is_file() and any(folder.glob("model*.safetensors")):
+        return open_model(str(folder))  # transformers too takes the weights that lie beside an adapter.
     recorded = config.get("base_model_name_or_path") or config.get("model")
     if not recorded:
         raise MacftError(f"{folder / CONFIG} does not name its base model. Give it with --base MODEL.")
@@ -213,6 +282,10 @@ def _guess_about(model: BaseModel, adapter: Adapter, config: dict[str, Any]) -> 
         if config.get("task_type") == "SEQ_CLS":
             raise MacftError("This classifier's adapter was saved without its head, so it could only guess.")
         return About()
+    if len(output) == 1 and model.architecture.whole_config.problem_type != "multi_label_classification":
+        raise MacftError(
+            f"This adapter's head has one output, which transformers trains as regression. {_NO_REGRESSION}"
+        )
     labels = model.architecture.stored_labels
     if not labels or len(labels) != len(output):
         notice("This adapter does not carry its label names, so they are numbered, and one label is taken to apply.")
@@ -222,6 +295,8 @@ def _guess_about(model: BaseModel, adapter: Adapter, config: dict[str, Any]) -> 
 
 def _classifier(model: BaseModel, labels: list[str]) -> About:
     config, pad = model.architecture.whole_config, model.architecture.config.pad_token_id
+    if config.problem_type == "regression":
+        raise MacftError(f"{model.name} has a regression head. {_NO_REGRESSION}")
     several = config.problem_type == "multi_label_classification" or len(labels) == 1
     return About("multilabel" if several else "classify", None, labels, model.architecture.pooling, pad)
 
@@ -244,7 +319,21 @@ def _with_whole_head(folder: Path, model: BaseModel, adapter: Adapter, label_cou
         head[f"{dense}.weight"] = head[f"{dense}.weight"] + adapter.update(dense)
         if (magnitude := adapter.tensors.get(f"{dense}.{MAGNITUDE}")) is not None:
             head[f"{dense}.weight"] *= (magnitude / np.linalg.norm(head[f"{dense}.weight"], axis=1))[:, None]
-        folded = [f"{dense}.{part}" for part in (A, B, MAGNITUDE)]
-        kept = {name: value for name, value in adapter.tensors.items() if name not in folded}
-        adapter = Adapter(kept, {module: scale for module, scale in adapter.scales.items() if module != dense})
+        adapter = _without_module(adapter, dense)
     return adapter.with_head(head)
+
+
+def _without_module(adapter: Adapter, module: str) -> Adapter:
+    names = [f"{module}.{part}" for part in (A, B, MAGNITUDE)]
+    kept = {name: value for name, value in adapter.tensors.items() if name not in names}
+    return Adapter(kept, {other: scale for other, scale in adapter.scales.items() if other != module})
+
+
+def _check_vocabulary_size(folder: Path, model: BaseModel) -> None:
+    """A base may have been cut to its tokenizer's size, and no further."""
+    size = model.architecture.vocab_size
+    if size < model.as_published.architecture.vocab_size and size < (needed := len(model.tokenizer.library)):
+        raise MacftError(
+            f"{folder} has an embedding or a head for {size:,} tokens, and the tokenizer has {needed:,}. "
+            "It was made for another base model."
+        )

@@ -13,6 +13,8 @@ from macft.models.tables import LM_HEAD, TableChange, Tables
 _EMBEDDING_A, _EMBEDDING_B = "lora_embedding_A", "lora_embedding_B"
 # A copy of the table that a wrapper holds. If the model is tied, it is the head too.
 _HELD = ("base_layer.weight", "token_adapter.base_layer.weight")
+# The first that is there is in use. After a resize, PEFT saves both sides of a `modules_to_save` wrapper.
+_TABLE_NAMES = (*_HELD, "modules_to_save.weight", "weight", "original_module.weight")
 
 
 def take_from_peft(
@@ -25,7 +27,7 @@ def take_from_peft(
 
     def take(module: str) -> dict[str, Any]:
         found: dict[str, Any] = {}
-        tables = [tensors.pop(f"{module}.{name}") for name in (*_HELD, "weight") if f"{module}.{name}" in tensors]
+        tables = [tensors.pop(f"{module}.{name}") for name in _TABLE_NAMES if f"{module}.{name}" in tensors]
         found |= {"table": tables[0]} if tables else {}
         names = [f"{module}.{part}" for part in ((B, A) if module == LM_HEAD else (_EMBEDDING_A, _EMBEDDING_B))]
         if all(name in tensors for name in names):
@@ -76,9 +78,7 @@ def check_tables(tables: Tables, architecture: Architecture) -> str | None:
             return "has another width. It was made for another base model"
         if not all(np.isfinite(values).all() for values in (*wide, *(change.lora or ()))):
             return "holds NaN or infinity"
-        if change.lora and (
-            change.lora[0].shape[1] != len(change.lora[1]) or len(change.lora[0]) < architecture.vocab_size
-        ):
+        if change.lora and change.lora[0].shape[1] != len(change.lora[1]):
             return "has matrices that do not fit. It was made for another base model"
         if change.size > 2 * architecture.vocab_size or any(token < 0 for token in change.rows):
             return "is for tokens far outside the vocabulary"

@@ -30,10 +30,14 @@ class TableChange:
     rows: Mapping[int, np.ndarray] = field(default_factory=dict)
 
     @property
+    def whole_size(self) -> int:
+        """The vocabulary that its table or its LoRA covers. 0 if it has only some tokens' rows."""
+        return max([0, *(len(values) for values in (self.table, self.lora and self.lora[0]) if values is not None)])
+
+    @property
     def size(self) -> int:
         """The least vocabulary that holds it."""
-        lengths = [len(values) for values in (self.table, self.lora and self.lora[0]) if values is not None]
-        return max([0, *lengths, *(token + 1 for token in self.rows)])
+        return max([self.whole_size, *(token + 1 for token in self.rows)])
 
 
 @dataclass(frozen=True, eq=False)
@@ -45,7 +49,10 @@ class Tables:
 
     def of(self, architecture: Architecture) -> Architecture:
         """The changed model's."""
-        size = max(architecture.vocab_size, self.least_size, self.embedding.size, self.head.size if self.head else 0)
+        changes = [self.embedding, self.head or TableChange()]
+        # A whole table has the size that the model was resized to, which may be smaller than a padded base's.
+        resized_to = max(change.whole_size for change in changes) or architecture.vocab_size
+        size = max(resized_to, self.least_size, *(token + 1 for change in changes for token in change.rows))
         config = copy.deepcopy(architecture.whole_config)
         config.get_text_config().vocab_size, tied = size, architecture.tied and not self.head
         for part in (config, config.get_text_config()) if tied != architecture.tied else ():
@@ -62,7 +69,7 @@ class Tables:
         if not weights.architecture.tied and (head := base.stored.get(f"{before.lm_head}.weight")):
             weights.stored[f"{weights.architecture.lm_head}.weight"] = _changed(head, self.head or TableChange(), size)
         if bias := base.stored.get(f"{LM_HEAD}.bias"):
-            weights.stored[f"{LM_HEAD}.bias"] = bias.changed((size,), lambda own: np.pad(own, (0, size - len(own))))
+            weights.stored[f"{LM_HEAD}.bias"] = bias.changed((size,), lambda own: np.pad(own, (0, size))[:size])
         return weights
 
 

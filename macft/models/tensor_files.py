@@ -3,7 +3,6 @@
 import io
 import math
 import os
-import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,7 +15,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from macft.cache import recall, remember
+from macft.cache import of_file
 from macft.checksums import file_checksum
 from macft.errors import MacftError, first_line
 from macft.files import bypass_mac_file_cache, write_json
@@ -30,7 +29,6 @@ FLOATS: dict[str, np.dtype] = {
 _DTYPES = {"F32": "<f4", "F16": "<f2", "BF16": "bfloat16", "F64": "<f8", "U32": "<u4", "U8": "u1", "BOOL": "?"}
 _DTYPES |= {"I32": "<i4", "I64": "<i8", "F8_E4M3": "float8_e4m3fn", "F8_E8M0": "u1"}
 _SHARD_BYTES = 1 << 30
-_NANOSECONDS = 10**9
 _is_streaming = ContextVar("is_streaming", default=False)
 
 
@@ -145,18 +143,12 @@ def dtype_named(code: str, tensor: str, path: Path) -> np.dtype:
 
 
 def tensor_checksums(path: Path) -> dict[str, str]:
-    """Of each tensor's values. A file is read for this once, and again only after the system has seen it change."""
-    status = path.stat()
-    key = [str(path.resolve()), status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
-    if known := recall("checksums", key):
-        return known
-    # A second change within one tick of the file system's clock would leave the same times.
-    tick = 2 * _NANOSECONDS if status.st_mtime_ns % _NANOSECONDS == 0 else _NANOSECONDS // 50
-    is_settled = abs(time.time_ns() - max(status.st_mtime_ns, status.st_ctime_ns)) > tick
-    found = {name: file_checksum(path, tensor.offset, tensor.nbytes) for name, tensor in list_tensors(path).items()}
-    if is_settled:
-        remember("checksums", key, found)
-    return found
+    """Of each tensor's values."""
+
+    def find() -> dict[str, str]:
+        return {name: file_checksum(path, tensor.offset, tensor.nbytes) for name, tensor in list_tensors(path).items()}
+
+    return of_file("checksums", path, find)
 
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:

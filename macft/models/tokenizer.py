@@ -12,9 +12,11 @@ from typing import Any
 from macft.errors import MacftError, first_line
 from macft.files import read_json
 from macft.models.long_texts import LONG, encode_in_pieces
-from macft.models.tokenizer_loading import load_tokenizer
+from macft.models.tokenizer_loading import load_tokenizer, load_with_settings
 
 MOST_CHARACTERS_PER_TOKEN = 64
+_CONTEXT_TOKENS = 4
+_MOST_BYTES_IN_A_CHARACTER = 4
 
 # No token spans this. Digits come through any filter of a template unchanged, and a user cannot guess these.
 _BREAK = f"{secrets.randbelow(10**30):030}"
@@ -28,9 +30,11 @@ def as_plain_text(marker: str) -> str:
 
 
 class Tokenizer:
-    def __init__(self, folder: Path, config: Any, model_folder: Path | None = None) -> None:
+    def __init__(
+        self, folder: Path, config: Any, model_folder: Path | None = None, settings: Path | None = None
+    ) -> None:
         """`folder` may be an adapter's, which has the tokenizer and not the model's stop tokens."""
-        self.library = load_tokenizer(folder, config)
+        self.library = load_with_settings(folder, settings, config) if settings else load_tokenizer(folder, config)
         self.has_other_end = False
         self._folders = {folder, model_folder or folder}
         self._config, self._whole_config = config.get_text_config(), config
@@ -71,6 +75,21 @@ class Tokenizer:
 
     def decode(self, tokens: Sequence[int], *, markers: bool = True) -> str:
         return str(self._backend.decode(list(tokens), skip_special_tokens=not markers))
+
+    def decoding_context(self, tokens: Sequence[int]) -> list[int]:
+        """The last few tokens, after which what follows decodes as it does after all of them.
+
+        They begin with a whole character. One stray byte token would turn all the byte tokens after it into U+FFFD.
+        """
+        for count in range(_CONTEXT_TOKENS, _CONTEXT_TOKENS + _MOST_BYTES_IN_A_CHARACTER):
+            if not self.decode(tokens[-count:]).startswith("\ufffd"):
+                return list(tokens[-count:])
+        return list(tokens[-_CONTEXT_TOKENS:])
+
+    def decode_after(self, before: Sequence[int], tokens: Sequence[int]) -> str:
+        """The text that these tokens add, with any space that they begin with."""
+        context = self.decoding_context(before)
+        return self.decode([*context, *tokens])[len(self.decode(context)) :]
 
     @cached_property
     def frame(self) -> tuple[list[int], list[int]]:
@@ -137,17 +156,24 @@ class Tokenizer:
     def matcher(texts: Iterable[str]) -> re.Pattern[str]:
         return _matcher(frozenset(texts))
 
+    def token_ids(self, texts: Sequence[str]) -> list[int | None]:
+        """For each text, the one token that stands for it, if there is one."""
+        added = self._backend.get_added_tokens_decoder()
+        ids = {token.content: index for index, token in added.items()}
+        spelled = self.encode_inside(texts)
+        is_single = [len(tokens) == 1 and tokens[0] not in added for tokens in spelled]  # An unknown word is not.
+        return [ids.get(text, tokens[0] if single else None) for text, tokens, single in zip(texts, spelled, is_single)]
+
     def add(self, tokens: Sequence[tuple[str, bool]]) -> None:
-        """Each text with whether it is special. One that is a single token already keeps its id."""
+        """Each text with whether it is special. One that is a token already is left as it is."""
         from tokenizers import AddedToken
 
-        for text, is_special in tokens:
-            if text not in self.added_texts and (
-                is_special or self.encode_inside([text]) != [[self._backend.token_to_id(text)]]
-            ):
-                self.library.add_tokens(
-                    [AddedToken(text, normalized=False, special=is_special)], special_tokens=is_special
-                )
+        if not tokens:
+            return
+        known = self.token_ids([text for text, _ in tokens])
+        new = [token for token, token_id in zip(tokens, known) if token_id is None]
+        # In one call, since each call builds the tokenizer's matcher anew.
+        self.library.add_tokens([AddedToken(text, normalized=False, special=is_special) for text, is_special in new])
         for name in ("special_texts", "ending_markers", "stop_texts", "_sure_markers"):
             vars(self).pop(name, None)
 

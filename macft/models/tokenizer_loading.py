@@ -1,9 +1,12 @@
 """Loading a tokenizer through transformers, with the same result whichever optional packages are installed."""
 
+import shutil
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
 
 from macft.errors import MacftError, first_line
+from macft.files import read_json, write_json
 from macft.models.library_warnings import relayed_warnings
 
 if TYPE_CHECKING:
@@ -18,11 +21,36 @@ _VOCABULARY_FILES = (
     "vocab.json",
     "tekken.json",
 )
+_CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+_SETTINGS_FILES = (_CONFIG, _TEMPLATE, "special_tokens_map.json", "added_tokens.json")
 _SAMPLE = "the sun and the sea"
 
 
 def has_tokenizer(folder: Path) -> bool:
     return any((folder / name).is_file() for name in _VOCABULARY_FILES)
+
+
+def has_tokenizer_settings(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in _SETTINGS_FILES)
+
+
+def load_with_settings(folder: Path, settings: Path, config: "PreTrainedConfig") -> "TokenizersBackend":
+    """The vocabulary in `folder`, under the template and special tokens of an adapter that was saved without one."""
+    if not has_tokenizer(folder):
+        return load_tokenizer(folder, config)
+    theirs, own = (read_json(place / _CONFIG) if (place / _CONFIG).is_file() else {} for place in (folder, settings))
+    with TemporaryDirectory() as name:
+        joined = Path(name)
+        for place, files in (
+            (folder, (*_VOCABULARY_FILES, "merges.txt", *_SETTINGS_FILES)),
+            (settings, _SETTINGS_FILES),
+        ):
+            for file in (place / file for file in files if (place / file).is_file()):
+                shutil.copyfile(file, joined / file.name)
+        if "chat_template" in own and not (settings / _TEMPLATE).is_file():
+            (joined / _TEMPLATE).unlink(missing_ok=True)  # The base's file would win over the adapter's key.
+        write_json(joined / _CONFIG, theirs | own)
+        return load_tokenizer(joined, config)
 
 
 def load_tokenizer(folder: Path, config: "PreTrainedConfig") -> "TokenizersBackend":

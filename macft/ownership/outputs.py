@@ -8,7 +8,17 @@ from pathlib import Path
 
 from macft.errors import MacftError, listing
 from macft.files import drafted, move_into_place, remove_at_once, staged
-from macft.ownership.records import ABOUT, LOADED_NAMES, RUN, about_record, add_record, file_names, matching, own_files
+from macft.ownership.records import (
+    ABOUT,
+    CONFIGS,
+    LOADED_NAMES,
+    RUN,
+    about_record,
+    add_record,
+    file_names,
+    matching,
+    own_files,
+)
 
 
 @dataclass(frozen=True)
@@ -87,20 +97,29 @@ class OutputFolder:
 
 
 @contextmanager
-def staged_folder(target: Path, own: Callable[[Path], set[str]] = own_files) -> Iterator[Path]:
-    """Yields an empty draft, to be filled with macft.json and more. It takes the place of macft's files in `target`."""
+def staged_folder(
+    target: Path, own: Callable[[Path], set[str]] = own_files, *, is_recorded: bool = False
+) -> Iterator[Path]:
+    """Yields an empty draft, to be filled with macft.json and more. It takes the place of macft's files in `target`.
+
+    The draft's files are then listed in its macft.json, unless it `is_recorded` already, as a copy is.
+    """
     target = target.resolve()
     with drafted(target) as draft:
         draft.mkdir()
         yield draft
-        add_record(draft)
+        if not is_recorded:
+            add_record(draft)
         old, new = own(target), file_names(draft)
         refuse_clashes(target, [*new, *matching(target, LOADED_NAMES)], old)
-        remove_files(target, old)
-        if not target.exists():
+        if not target.exists() or old == {path.name for path in target.iterdir()}:
+            remove_files(target, old)
             move_into_place(draft, target)
             return
-        for name in sorted(new, key=lambda name: name != ABOUT):  # After a kill, the record covers what is there.
+        # Other files stay, so the folder cannot be swapped at once. After a kill at any point, its record still
+        # covers what macft has put there, and without a config nothing takes it for whole.
+        remove_files(target, old - {ABOUT}, keeps_folder=True)
+        for name in sorted(new, key=lambda name: (name != ABOUT, name in CONFIGS)):
             (target / name).parent.mkdir(exist_ok=True)
             move_into_place(draft / name, target / name)
 
@@ -115,18 +134,19 @@ def refuse_clashes(folder: Path, names: Iterable[str], own: set[str]) -> None:
         )
 
 
-def remove_files(folder: Path, names: set[str]) -> None:
+def remove_files(folder: Path, names: set[str], *, keeps_folder: bool = False) -> None:
     """Removes these files, and the folder too if it holds nothing else."""
     if not names:
         return
-    if not folder.is_symlink() and names == {path.name for path in folder.iterdir()}:
+    if not keeps_folder and not folder.is_symlink() and names == {path.name for path in folder.iterdir()}:
         remove_at_once(folder)
         return
-    for name in sorted(names, key=lambda name: name == ABOUT):
+    for name in sorted(names, key=lambda name: (name in (ABOUT, RUN), name not in CONFIGS)):
         (folder / name).unlink()
     for emptied in sorted({(folder / name).parent for name in names}, reverse=True):
-        with suppress(OSError):
-            emptied.rmdir()
+        if emptied != folder or not keeps_folder:
+            with suppress(OSError):
+                emptied.rmdir()
 
 
 def is_same(first: Path, second: Path) -> bool:

@@ -8,12 +8,17 @@ import re
 from pathlib import Path
 from typing import Any
 
+from macft.cache import of_file
 from macft.checksums import checksum, file_checksum
 from macft.errors import MacftError
 from macft.files import read_json, write_json
 
 ABOUT, RUN, FILES, EXTENDED = "macft.json", "run.json", "files", "extended"
-ADAPTER, MODEL = "adapter", "model"
+OVERLAP = "left_out_of_validation"
+ADAPTER, MODEL, RECIPE = "adapter", "model", "recipe.yaml"
+CONFIGS = ("adapter_config.json", "config.json")
+REPLACEMENT = ".replacement"
+"""Within a run folder: where `train --overwrite` works until it has a result."""
 PLOT, PLOT_MAKER = "compare.png", "Drawn by macft compare"
 Checksums = dict[str, str | None]
 """By path within the folder. A log, which grows, has none."""
@@ -26,6 +31,7 @@ LOADED_NAMES = r"model.*\.safetensors(\.index\.json)?|adapter_config\.json"
 _UNLISTED_RUN = r"run\.json|recipe\.yaml|metrics\.jsonl|report\.html|(valid|start|reference)\.safetensors"
 RUN_NAMES = rf"{_UNLISTED_RUN}|held-out\.jsonl"
 _LARGEST_PLOT = 1 << 22
+_WORTH_REMEMBERING = 1 << 28
 # What format 1 wrote with no list, by the file that tells the kind of folder.
 _UNLISTED = {
     "progress.json": CHECKPOINT_NAMES,
@@ -50,6 +56,20 @@ def run_record(folder: Path) -> dict[str, Any] | None:
 def result_folder(run: Path) -> Path:
     """A run of full tuning has a model in its adapter's place."""
     return run / (MODEL if (run_record(run) or {}).get("settings", {}).get("method") == "full" else ADAPTER)
+
+
+def has_result(run: Path) -> bool:
+    """The config is the last of a result's files to come, and the first to go."""
+    return any((result_folder(run) / name).is_file() for name in CONFIGS)
+
+
+def is_finished(run: Path) -> bool:
+    return "result" in (run_record(run) or {}) and has_result(run)
+
+
+def current_run(output: Path) -> Path:
+    """The folder itself, unless a kill came while a finished replacement was being put in its place."""
+    return output / REPLACEMENT if is_finished(output / REPLACEMENT) else output
 
 
 def about_record(folder: Path) -> dict[str, Any] | None:
@@ -120,7 +140,14 @@ def file_names(folder: Path) -> list[str]:
 
 
 def _is_intact(path: Path, recorded: str | None) -> bool:
-    return path.is_file() and (recorded is None or file_checksum(path) == recorded)
+    return path.is_file() and (recorded is None or remembered_checksum(path) == recorded)
+
+
+def remembered_checksum(path: Path) -> str:
+    """A model's weights are checked at each load, and read for that only once."""
+    if path.stat().st_size < _WORTH_REMEMBERING:
+        return file_checksum(path)
+    return of_file("file-checksums", path, lambda: {"checksum": file_checksum(path)})["checksum"]
 
 
 def _record(path: Path, *keys: str) -> dict[str, Any] | None:

@@ -53,9 +53,10 @@ def write_report(session: Session, kept: Published, result: dict[str, Any], logi
         notice(f"The report leaves out the model's answers. {error}")
     page = rendered(
         "report.html",
-        name=run.name,
+        name=session.folder.output.name,
         facts=facts,
         measures=measures_table(result["measures"]),
+        verdict=result["verdict"],
         warnings=result["warnings"],
         charts=training_charts(records, session.plan.footprint.total),
         recipe=session.folder.recipe_text,
@@ -98,7 +99,7 @@ def _findings(session: Session, kept: Published, seconds: float, logits: np.ndar
     longest = max(int(examples.in_answer[examples.spans(index)[0]].sum()) for index in shown)
     tokens = (
         min(_ANSWER_TOKENS, max(recipe.train.max_new_tokens, 2 * longest))
-        if runner.template
+        if comparison.has_chats(runner, examples)
         else min(_ANSWER_TOKENS, 64)
     )
     answers = comparison.answers(runner, examples, shown, tokens, allowed)

@@ -44,7 +44,8 @@ def data_summary(dataset: Dataset, show: int) -> dict[str, Any]:
     lengths = np.concatenate([split.lengths.max(axis=1) for split in splits])
     edges = np.unique(np.linspace(lengths.min(), lengths.max() + 1, _BINS + 1).astype(int))
     duplicates, leaked = (
-        [dict(zip(("file", "line"), reading.place(row))) for row in rows.tolist()] for rows in dataset.repeats()
+        [dict(zip(("file", "line"), reading.place(row))) for row in rows.tolist()]
+        for rows in (dataset.duplicates(), dataset.overlap.rows if dataset.overlap else np.zeros(0, int))
     )
     summary = {
         "task": dataset.task_name,

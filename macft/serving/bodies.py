@@ -1,6 +1,6 @@
-"""What a request may hold. A setting that would change the answer, and that macft lacks, is refused by name."""
+"""What a request may hold. Any other key might change the answer, and is refused by name."""
 
-from typing import Annotated, Any, ClassVar, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
@@ -9,6 +9,25 @@ from macft.errors import MacftError
 
 MOST_ANSWERS, MOST_TEXTS, MOST_TOOLS, USUAL_MAX_TOKENS = 64, 2048, 128, 2048
 TokenIds = Annotated[list[NonNegativeInt], Field(min_length=1)]
+
+_BOOKKEEPING = {
+    *("user", "metadata", "store", "service_tier", "safety_identifier", "prompt_cache_key", "prompt_cache_retention"),
+    *("request_id", "priority", "keep_alive", "cache_prompt", "id_slot", "timings_per_token"),
+}
+"""They change no answer."""
+_NEUTRAL_VALUES: dict[str, tuple[object, ...]] = {
+    **dict.fromkeys(("frequency_penalty", "presence_penalty", "min_p", "top_a", "min_tokens", "mirostat"), (0,)),
+    **dict.fromkeys(("repetition_penalty", "repeat_penalty", "length_penalty", "typical_p", "best_of"), (1,)),
+    **dict.fromkeys(("logprobs", "top_logprobs", "echo", "ignore_eos", "use_beam_search"), (False,)),
+    "suffix": ("",),
+    "response_format": ({"type": "text"},),
+    "modalities": (["text"],),
+}
+"""Clients send these as their defaults, and they ask for what macft does anyway."""
+_WAYS_OUT = dict.fromkeys(
+    ("chat_template_kwargs", "enable_thinking", "reasoning_effort"),
+    "Give the template's variables when the server starts, as in data.template_options.enable_thinking=false.",
+)
 
 
 class ApiError(Exception):
@@ -25,7 +44,6 @@ class Strict(BaseModel):
 
 class Body(Strict):
     model: str
-    lacking: ClassVar[tuple[str, ...]] = ()
 
     @classmethod
     def parse(cls, content: bytes) -> Self:
@@ -36,8 +54,9 @@ class Body(Strict):
             key = str(problem["loc"][0]) if problem["loc"] else None
             raise ApiError(400, f"{key or 'The body'}: {problem['msg'][:200]}.", param=key) from None
         for key, value in (body.model_extra or {}).items():
-            if key in cls.lacking and value and value != {"type": "text"} and (key, value) != ("best_of", 1):
-                raise ApiError(400, f"{key} is not supported.", "unsupported_parameter", key)
+            if value not in (None, [], {}, *_NEUTRAL_VALUES.get(key, ())) and key not in _BOOKKEEPING:
+                message = f"{key[:100]} is not supported. {_WAYS_OUT.get(key, 'Leave it out.')}"
+                raise ApiError(400, message, "unsupported_parameter", key[:100])
         return body
 
 
@@ -56,10 +75,6 @@ class Generation(Body):
     n: Annotated[int, Field(ge=1, le=MOST_ANSWERS)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
-    lacking = (
-        *("frequency_penalty", "presence_penalty", "logit_bias", "logprobs", "top_logprobs", "response_format"),
-        *("functions", "audio", "echo", "suffix", "best_of"),
-    )
 
     def samplings(self) -> list[Sampling]:
         """One for each of a prompt's answers."""

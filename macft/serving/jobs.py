@@ -67,9 +67,10 @@ class GenerationJob(Job):
             ]
         for prompt in prompts:
             _check_length(len(prompt), runner.source.model.architecture.context - 1)
-        tokenizer, is_turn = runner.source.model.tokenizer, isinstance(body, bodies.Chat)
+        # A call that has been begun for the model is continued, as a plain prompt is.
+        opens_turn = isinstance(body, bodies.Chat) and not self._begun_with
         self.answers = [
-            Answer(p, runner.stops, sampling, tokenizer, is_turn) for p in prompts for sampling in samplings
+            runner.answer(prompt, sampling, opens_turn=opens_turn) for prompt in prompts for sampling in samplings
         ]
         self.prompt_tokens = sum(map(len, prompts))
 
@@ -132,9 +133,14 @@ class TextsJob(Job):
         if not self.embeds and not runner.source.about.labels:
             raise ApiError(400, f"The model {self.model} is no classifier.", param="model")
         given = listed(body.input)
-        self.texts = [
-            own if isinstance(own, str) else tokenizer.decode(_checked(runner, own, "input")) for own in given
-        ]
+        self.texts = [own for own in given if isinstance(own, str)]
+        if len(self.texts) < len(given):
+            raise ApiError(
+                400,
+                "Send the input as text. Token ids are usually those of OpenAI's vocabulary, and not of this model's. "
+                "In LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False.",
+                param="input",
+            )
         if any(map(is_missing, self.texts)):
             raise ApiError(400, "An input is empty.", param="input")
         _check_characters(runner, max(map(len, self.texts)))

@@ -135,8 +135,18 @@ class Classifier:
         # A further column, since scikit-learn would take a single one for two classes.
         padded_truth, padded_guess = (np.pad(values, ((0, 0), (0, 1))) for values in (truth, guess))
         columns = precision_recall_fscore_support(padded_truth, padded_guess, zero_division=0)
-        rows = zip(self.labels, *(column.tolist() for column in columns))
-        return [dict(zip(("label", "precision", "recall", "f1", "support"), row)) for row in rows]
+        precision, recall, f1, support = (column.tolist() for column in columns)
+        # A label that no row has cannot be found, which says nothing about the model.
+        return [
+            {
+                "label": label,
+                "precision": precision[index] if support[index] or guess[:, index].any() else None,
+                "recall": recall[index] if support[index] else None,
+                "f1": f1[index] if support[index] else None,
+                "support": support[index],
+            }
+            for index, label in enumerate(self.labels)
+        ]
 
     def _log_probabilities(self, logits: np.ndarray) -> np.ndarray:
         if self.exclusive:

@@ -11,6 +11,7 @@ from macft.data.corrections import Correction, corrected
 from macft.data.examples import Examples
 from macft.data.reading.shapes import guess_kind
 from macft.data.reading.sources import choose_split, find_splits
+from macft.data.reading.unsupported import refuse_unsupported
 from macft.errors import MacftError, listing, suggestion
 from macft.models.base import BaseModel
 from macft.models.source import About
@@ -18,8 +19,9 @@ from macft.notices import notice, said_once, say
 from macft.recipe import Recipe, Train
 from macft.tasks.classifier import Classifier, class_weights
 from macft.tasks.dpo import Preference, read_pairs
+from macft.tasks.equal_inputs import rows_seen_in_training, with_groups
 from macft.tasks.grpo import GroupRelative, read_prompted, rewardable
-from macft.tasks.holdout import hold_out
+from macft.tasks.holdout import hold_out, share_of_format_1
 from macft.tasks.labelled import read_labelled, resolve_labels
 from macft.tasks.orpo import OddsRatio, with_chosen_prompts
 from macft.tasks.reading import Reading, Reread, counted
@@ -32,6 +34,26 @@ _PREFERENCE_BETA = 0.1
 
 
 @dataclass(frozen=True)
+class Overlap:
+    """The validation rows whose inputs are also trained on."""
+
+    rows: np.ndarray
+    are_left_out: bool
+    """They stay only if nothing else would be left."""
+    fingerprint: str
+    """Of the validation data with them in it."""
+
+    @property
+    def description(self) -> str:
+        if self.are_left_out:
+            return f"Validation leaves out {counted(len(self.rows), 'row')} that the training data also has."
+        return (
+            f"The training data also has {counted(len(self.rows), 'validation row')}, so the measures show what was "
+            "learned by heart. For a true test, set data.valid to other rows or to a share, in a new run."
+        )
+
+
+@dataclass(frozen=True)
 class Dataset:
     task_name: str
     task: Task
@@ -39,19 +61,17 @@ class Dataset:
     valid: Examples | None
     labels: list[str] | None
     reading: Reading
+    overlap: Overlap | None = None
 
     @property
     def row_counts(self) -> dict[str, int]:
         splits = {"train": self.train, "valid": self.valid}
         return {name: 0 if split is None else len(np.unique(split.rows)) for name, split in splits.items()}
 
-    def repeats(self) -> tuple[np.ndarray, np.ndarray]:
-        """The training rows that repeat an earlier one, and the validation rows that are also trained on."""
-        hashes, rows = self.train.row_hashes(), np.unique(self.train.rows)
-        duplicates = np.delete(rows, np.unique(hashes, return_index=True)[1])
-        if self.valid is None:
-            return duplicates, rows[:0]
-        return duplicates, np.unique(self.valid.rows)[np.isin(self.valid.row_hashes(), hashes)]
+    def duplicates(self) -> np.ndarray:
+        """The training rows that repeat an earlier one."""
+        first_copies = np.unique(self.train.row_hashes(), return_index=True)[1]
+        return np.delete(np.unique(self.train.rows), first_copies)
 
 
 @dataclass(frozen=True)
@@ -93,15 +113,34 @@ def read_data(
     return Splits(reading, name, labels, parts)
 
 
-def prepare(recipe: Recipe, splits: Splits) -> Dataset:
-    name, labels, (train, *given), setting = splits.task_name, splits.labels, splits.parts, recipe.data.valid
+def prepare(recipe: Recipe, splits: Splits, *, splits_by_row: bool = False) -> Dataset:
+    """A stored run that `splits_by_row` goes on with the validation rows that it began with, copies and all."""
+    name, labels, (train, *given) = splits.task_name, splits.labels, splits.parts
     valid = given[0] if given else None
-    if valid is None and setting != "none":
-        train, valid = hold_out(train, None if setting == "auto" else setting, recipe.seed)
-    dataset = Dataset(name, _task(recipe, name, labels, train, valid), train, valid, labels, splits.reading)
+    if valid is None and recipe.data.valid != "none":
+        share = None if recipe.data.valid == "auto" else recipe.data.valid
+        if splits_by_row:
+            train, valid = hold_out(train, share or share_of_format_1(train), recipe.seed)
+        else:
+            train, valid = hold_out(with_groups(train), share, recipe.seed)
+    overlap = None
+    if valid is not None and (given or splits_by_row):
+        valid, overlap = _without_overlap(train, valid, keeps_all=splits_by_row)
+    task = _task(recipe, name, labels, train, valid)
+    dataset = Dataset(name, task, train, valid, labels, splits.reading, overlap)
     _check_measures(recipe.train, dataset)
     _announce(dataset, inferred=recipe.task == "auto")
     return dataset
+
+
+def _without_overlap(train: Examples, valid: Examples, *, keeps_all: bool) -> tuple[Examples, Overlap | None]:
+    seen = rows_seen_in_training(train, valid)
+    is_new = ~np.isin(valid.rows, seen)
+    are_left_out = bool(is_new.any()) and not keeps_all
+    overlap = Overlap(seen, are_left_out, valid.fingerprint()) if len(seen) else None
+    if keeps_all:
+        return valid, overlap
+    return with_groups(valid.take(is_new) if are_left_out else valid), overlap
 
 
 def read_splits(
@@ -120,6 +159,8 @@ def _read_splits(
     reading: Reading, sources: list[list[Any]], task: str, existing_labels: list[str] | None
 ) -> tuple[str, list[str] | None, list[Examples]]:
     opened = [reading.rows(parts) for parts in sources]
+    for sample, _ in opened:
+        refuse_unsupported(sample, reading.settings, task)
     sample = opened[0][0]
     kind = "labelled" if task in CLASSIFIERS else guess_kind(sample, reading.settings) if task == "auto" else task
     labels = None
@@ -207,5 +248,5 @@ def _announce(dataset: Dataset, inferred: bool) -> None:
         say(f"{counted(len(dataset.labels), 'label')}: {listing(dataset.labels)}")
         if unused := [label for label, used in zip(dataset.labels, dataset.train.labels.sum(axis=0)) if not used]:
             notice(f"No training row has these labels, so they cannot be learned: {listing(unused)}.")
-    if leaked := len(dataset.repeats()[1]):
-        notice(f"{counted(leaked, 'validation row')} also in the training data, which flatters the validation scores.")
+    if dataset.overlap:
+        notice(dataset.overlap.description)

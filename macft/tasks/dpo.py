@@ -11,6 +11,7 @@ import numpy as np
 from macft.data.batching.objectives import Preferences, padded
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.examples import ExampleBuilder, Examples, Tokens
+from macft.data.reading.by_file import ByFile
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import pair_shape
 from macft.models.tokenizer import Tokenizer
@@ -18,6 +19,9 @@ from macft.tasks.measures import Jackknife
 from macft.tasks.reading import Reading
 from macft.tasks.sft import whole_text
 from macft.tasks.task import sequence_sums, trained_tokens
+
+_ROUNDING = 1e-4
+"""Two passes of one model may differ by this much in a log ratio, which must not count as a preference."""
 
 
 @dataclass(frozen=True)
@@ -54,14 +58,16 @@ class Preference:
     def _by_pair(self, examples: Examples, results: np.ndarray) -> dict[str, np.ndarray]:
         assert examples.reference is not None
         margins = self.beta * (results[:, 0] - examples.reference)
-        return {"loss": np.logaddexp(0, -margins), "reward_accuracy": margins > 0, "reward_margin": margins}
+        is_won = margins > self.beta * _ROUNDING
+        return {"loss": np.logaddexp(0, -margins), "reward_accuracy": is_won, "reward_margin": margins}
 
 
 def read_pairs(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
     tokenizer, builder = reading.model.tokenizer, ExampleBuilder()
-    shape = pair_shape(sample, reading.settings)
+    shape_of = ByFile(sample, reading.settings, pair_shape)
 
     def read(row: Row) -> tuple[list[list[Tokens]], int]:
+        shape = shape_of(row)
         sides = shape.read(row)
         reading.shapes[shape.description] += 1
         if isinstance(sides[0], str):

@@ -11,17 +11,18 @@ import numpy as np
 
 from macft.data.batching.objectives import Advantages, padded
 from macft.data.chat.chat_tokens import encode_chats
-from macft.data.chat.prompt_rows import prompt_columns
+from macft.data.chat.prompt_rows import PromptColumns, prompt_columns
 from macft.data.chat.replies import Replies
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.data.reading import columns as names
+from macft.data.reading.by_file import ByFile
 from macft.data.reading.columns import find_column
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import columns_of
-from macft.recipe import SCORERS
+from macft.recipe import SCORERS, Data
 from macft.tasks.questions import question_of
 from macft.tasks.reading import Reading
-from macft.tasks.scorers import LACKS, Scorer
+from macft.tasks.scorers import Scorer
 from macft.tasks.sft import Supervised
 from macft.tasks.task import trained_tokens
 
@@ -36,7 +37,7 @@ class GroupRelative(Supervised):
     temperature: float = 1.0
     advantages: np.ndarray | None = None
     reference: Mapping[int, np.ndarray] = field(default_factory=dict)
-    """By example, its tokens' log-probabilities with the adapter off."""
+    """By example, its tokens' log-probabilities under the model that the run began with."""
     measure_names, main_measure = ("reward",), "reward"
 
     @property
@@ -64,13 +65,11 @@ class GroupRelative(Supervised):
 
 def read_prompted(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
     settings, builder = reading.settings, ExampleBuilder()
-    columns = prompt_columns(sample, settings)
-    others = [column for column in columns_of(sample) if column not in (columns.prompt, columns.chats)]
-    answer = find_column(others, names.COMPLETION, "completion_column", settings.completion_column)
-    answer = answer or find_column(others, ("ground_truth", "solution"), "completion_column")
-    description = f"prompts in {columns.prompt or columns.chats}" + (f", answers in {answer}" if answer else "")
+    columns_for = ByFile(sample, settings, _prompt_and_answer_columns)
 
     def read(row: Row) -> tuple[Tokens, int]:
+        columns, answer = columns_for(row)
+        description = f"prompts in {columns.prompt or columns.chats}" + (f", answers in {answer}" if answer else "")
         chat, has_answer = columns.read(row, answer, settings.chat_template != "raw")
         row.used.update(row.fields)  # A reward may read any of them.
         reading.shapes[description] += 1
@@ -89,6 +88,13 @@ def read_prompted(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> E
     return builder.build()
 
 
+def _prompt_and_answer_columns(sample: Sequence[Row], settings: Data) -> tuple[PromptColumns, str | None]:
+    columns = prompt_columns(sample, settings)
+    others = [column for column in columns_of(sample) if column not in (columns.prompt, columns.chats)]
+    answer = find_column(others, names.COMPLETION, "completion_column", settings.completion_column)
+    return columns, answer or find_column(others, ("ground_truth", "solution"), "completion_column")
+
+
 def rewardable(reading: Reading, examples: Examples, rewards: Sequence[object]) -> Examples:
     """Without the rows that lack what a reward compares with."""
     scorers = [Scorer(name) for name in rewards if isinstance(name, str) and name in SCORERS]
@@ -96,9 +102,9 @@ def rewardable(reading: Reading, examples: Examples, rewards: Sequence[object]) 
     for index in range(len(examples)) if scorers else ():
         question = question_of(examples, index, reading.model.tokenizer)
         expected = replies.plain(question.prompt, question.expected or "")
-        if unsuited := [scorer.name for scorer in scorers if not scorer.can_score(expected)]:
-            lack = LACKS[unsuited[0]] if expected else "is missing"
-            reading.skip(int(examples.rows[index]), f"its own answer {lack}, and the reward {unsuited[0]} needs that")
+        if unsuited := next((scorer for scorer in scorers if not scorer.can_score(expected)), None):
+            lack = unsuited.lack if expected else "is missing"
+            reading.skip(int(examples.rows[index]), f"its own answer {lack}, and the reward {unsuited.name} needs that")
             kept[index] = False
     return examples.take(kept)
 

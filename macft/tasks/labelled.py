@@ -10,6 +10,7 @@ import numpy as np
 
 from macft.data.examples import ExampleBuilder, Examples, Tokens, sparse_marks
 from macft.data.reading import labels as written
+from macft.data.reading.by_file import ByFile
 from macft.data.reading.labels import Label
 from macft.data.reading.readers import TABLES, kind_of
 from macft.data.reading.rows import ErrorValue, Row, SkipRow, as_text, is_missing
@@ -30,10 +31,14 @@ class LabelledTexts:
 
 
 def read_labelled(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> LabelledTexts:
-    columns, builder = labelled_columns(sample, reading.settings), ExampleBuilder()
-    flags = None if isinstance(columns.labels, str) else columns.labels
+    builder, columns_for = ExampleBuilder(), ByFile(sample, reading.settings, labelled_columns)
+    # A 0/1 column that one file lacks is still a label, which its rows do not have.
+    has_flags = not all(isinstance(own.labels, str) for own in columns_for.shapes.values())
+    shared = labelled_columns(sample, reading.settings) if has_flags else None
+    flags = shared.labels if shared and isinstance(shared.labels, list) else None
 
     def read(row: Row) -> tuple[tuple[str, Label], int]:
+        columns = shared or columns_for(row)
         text = as_text(row.cell(columns.text), "text")
         if is_missing(text):
             raise SkipRow("the text is empty")
@@ -80,9 +85,11 @@ def resolve_labels(
     if lists := written.bracketed_lists((label for split in splits for label in split.labels), task):
         splits = [replace(split, labels=[lists.get(label, label) for label in split.labels]) for split in splits]
     everything = [label for split in splits for label in split.labels]
-    separator, width = written.find_separator(everything, task), written.vector_width(everything)
-    if splits[0].flag_columns:
-        separator = width = None
+    separator = width = None
+    if not splits[0].flag_columns:
+        if reading.settings.labels == "auto":
+            written.refuse_numbers(everything, task)
+        separator, width = written.find_separator(everything, task), written.vector_width(everything)
     if task == "auto":
         task = "multilabel" if separator or any(isinstance(label, tuple) for label in everything) else "classify"
 

@@ -5,6 +5,7 @@ far smaller than either's. That needs no row's result, and so fits in a checkpoi
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -18,11 +19,11 @@ _FEWEST_FOR_A_VERDICT = 6  # Five rows that all move one way do so by chance one
 
 
 class Jackknife:
-    def __init__(self, rows: np.ndarray) -> None:
-        """`rows` has each example's row. A row's examples are not independent, and stay together."""
-        numbers, places = np.unique(rows, return_inverse=True)
-        self.rows, self.count = len(numbers), min(len(numbers), _MOST_GROUPS)
-        self._groups = (np.random.default_rng(0).permutation(self.rows) % self.count)[places]
+    def __init__(self, units: np.ndarray) -> None:
+        """Examples with the same number in `units` are not independent, and are left out together."""
+        numbers, places = np.unique(units, return_inverse=True)
+        self.count = min(len(numbers), _MOST_GROUPS)
+        self._groups = (np.random.default_rng(0).permutation(len(numbers)) % self.count)[places]
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         """[groups, ...]: over the examples outside each group."""
@@ -51,7 +52,8 @@ class Measure:
         if self.is_share:
             # Wilson's, for as many rows as would give this error. It does not shrink to nothing at 0 or 1.
             z = _quantile(math.inf)
-            spread = z * z * (error**2 / (value * (1 - value)) if error > 1e-9 and 0 < value < 1 else 1 / self.rows)
+            units = len(self.replicates) if len(self.replicates) < _MOST_GROUPS else self.rows
+            spread = z * z * (error**2 / (value * (1 - value)) if error > 1e-9 and 0 < value < 1 else 1 / units)
             centre, half = value + spread / 2, math.sqrt(spread * value * (1 - value) + spread**2 / 4)
             return [
                 max(0.0, min(value, (centre - half) / (1 + spread))),
@@ -92,9 +94,10 @@ def measures_of(values: dict[str, float], replicates: dict[str, np.ndarray], row
     }
 
 
-def mean_of(name: str, values: np.ndarray) -> Measure:
-    """Of one number for each row."""
-    replicates = Jackknife(np.arange(len(values))).means(values).tolist()
+def mean_of(name: str, values: np.ndarray, units: Sequence[int | None] = (None,)) -> Measure:
+    """Of one number for each row. `units` are as for `Jackknife`, and are None where each row stands alone."""
+    numbers = np.arange(len(values)) if None in units else np.array(units)
+    replicates = Jackknife(numbers).means(values).tolist()
     return Measure(name, float(values.mean()), len(values), replicates, bool(((values >= 0) & (values <= 1)).all()))
 
 

@@ -14,8 +14,6 @@ from macft.errors import MacftError, first_line
 from macft.files import encoded
 from macft.models.tokenizer import Tokenizer
 
-_CONTEXT_FOR_SPACING = 4
-
 
 @dataclass(frozen=True)
 class Question:
@@ -26,6 +24,8 @@ class Question:
     row: Row | None = None
     tools: list[dict[str, Any]] | None = None
     """The row's own."""
+    group: int | None = None
+    """Shared by questions with equal inputs, whose scores are not independent."""
 
 
 def last_answers(
@@ -44,8 +44,9 @@ def question_of(
     examples: Examples, index: int, tokenizer: Tokenizer, rows: Mapping[int, Row] | None = None
 ) -> Question:
     tokens, (start, end) = examples.sequences(index)[0].tolist(), _last_answer(examples, index)
-    before, whole = (tokenizer.decode(tokens[max(0, start - _CONTEXT_FOR_SPACING) : last]) for last in (start, end - 1))
-    return Question(tokens[:start], whole[len(before) :], (rows or {}).get(int(examples.rows[index])))
+    expected = tokenizer.decode_after(tokens[:start], tokens[start : end - 1])
+    row = (rows or {}).get(int(examples.rows[index]))
+    return Question(tokens[:start], expected, row, group=int(examples.independent_units[index]))
 
 
 def _last_answer(examples: Examples, index: int) -> list[int]:

@@ -15,6 +15,7 @@ from macft.data.chat.conversations import Conversation
 from macft.data.chat.turns import Turn
 from macft.data.corrections import Correction, corrected
 from macft.data.examples import ExampleBuilder, Examples, Tokens
+from macft.data.reading.by_file import ByFile
 from macft.data.reading.rows import BadRow, Row, SkipRow
 from macft.data.reading.shapes import Shape, supervised_shapes
 from macft.errors import MacftError
@@ -62,7 +63,10 @@ def _trained_counts(examples: Examples) -> np.ndarray:
 
 def read_supervised(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
     tokenizer, builder = reading.model.tokenizer, ExampleBuilder()
-    shape_of = supervised_shapes(sample, reading.settings)
+    shapes_of_file = ByFile(sample, reading.settings, supervised_shapes)
+
+    def shape_of(row: Row) -> Shape:
+        return shapes_of_file(row)(row)
 
     ahead: dict[int, tuple[Shape, str | Conversation]] = {}
 

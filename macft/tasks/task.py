@@ -48,8 +48,8 @@ class Task(Protocol):
 def measured(task: Task, examples: Examples, results: np.ndarray, metrics: dict[str, float]) -> Measures:
     if not np.isfinite(results).all():
         return {}
-    jackknife = Jackknife(examples.rows)
-    return measures_of(metrics, task.replicates(examples, results, jackknife), jackknife.rows)
+    jackknife = Jackknife(examples.independent_units)
+    return measures_of(metrics, task.replicates(examples, results, jackknife), len(np.unique(examples.rows)))
 
 
 def trained_tokens(examples: Examples, part: Sequence[int]) -> list[np.ndarray]:

@@ -9,7 +9,7 @@ from macft.backends.rank_watch import LostRank
 from macft.inference.engine import OutOfMemory
 from macft.models.tensor_files import DiskError
 from macft.notices import say
-from macft.tasks.scorers import ScorerFailed
+from macft.tasks.user_functions import ScorerFailed
 from macft.training.checkpoints import MOMENTS, save_checkpoint
 from macft.training.divergence import find_divergence
 from macft.training.interrupts import Interrupted, Interrupts
@@ -57,7 +57,8 @@ class Loop:
                     self._save()
                 if self._saved_step > 0:
                     saved = "which" if self._saved_step == progress.step else f"and step {self._saved_step}"
-                    say(f"Stopped after step {progress.step}, {saved} is saved. The same command resumes the run.")
+                    how = ", without --overwrite," if session.folder and session.folder.overwrites else ""
+                    say(f"Stopped after step {progress.step}, {saved} is saved. The same command{how} resumes the run.")
                 raise
             finally:
                 session.engine.between_batches = lambda: None

@@ -1,6 +1,7 @@
 """What is settled before a run loads its model: what it reads, that its plan fits, and that the disk has room."""
 
 import hashlib
+import json
 from dataclasses import replace
 from pathlib import Path
 
@@ -10,6 +11,8 @@ from macft.backends.autotune import tuned
 from macft.backends.devices import Device
 from macft.backends.groups import Group, gathered
 from macft.backends.self_check.verdict import prove
+from macft.checksums import checksum
+from macft.data.reading.rows import Row
 from macft.data.reading.sources import local_files
 from macft.errors import MacftError, listing
 from macft.files import readable
@@ -24,9 +27,9 @@ from macft.planning.advice import refusal, streaming_notice
 from macft.planning.duration import in_words, run_seconds
 from macft.planning.planner import Plan
 from macft.planning.rates import measured_rates
-from macft.recipe import Recipe
+from macft.recipe import SCORERS, Recipe
 from macft.training import checkpoints
-from macft.training.run_folder import RunFolder
+from macft.training.run_folder import REWARD_COLUMNS, RunFolder
 from macft.training.setup import Setup
 
 _OPERATIONS_WORTH_TIMING = 5e13  # Ten minutes on a CPU.
@@ -49,7 +52,19 @@ def data_fingerprints(setup: Setup) -> dict[str, str]:
     for name, value in sorted(setup.init.adapter.tensors.items()) if setup.init else []:
         start.update(name.encode() + value.tobytes())
     data = {"data.train": setup.dataset.train.fingerprint(), "data.valid": valid.fingerprint() if valid else ""}
+    if rows := _rows_for_functions(setup):
+        data[REWARD_COLUMNS] = checksum(*(json.dumps(row.fields, sort_keys=True, default=str).encode() for row in rows))
     return data | {"data.labels": "\n".join(setup.dataset.labels or ()), "lora.init": start.hexdigest()}
+
+
+def _rows_for_functions(setup: Setup) -> list[Row]:
+    """A reward or scorer of the user's may read columns that give no tokens."""
+    recipe, dataset = setup.recipe, setup.dataset
+    has_reward = any(name not in SCORERS for name in recipe.reward)
+    has_scorer = recipe.train.score not in ("none", *SCORERS)
+    splits = [dataset.train if has_reward else None, dataset.valid if has_reward or has_scorer else None]
+    numbers = [number for split in splits if split for number in split.rows.tolist()]
+    return list(dataset.reading.rows_again(numbers).values()) if numbers else []
 
 
 def with_choices(setup: Setup, device: Device, folder: RunFolder | None, group: Group) -> Device:

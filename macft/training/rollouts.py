@@ -11,10 +11,11 @@ from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.inference.answers import Answer, in_order
 from macft.inference.engine import Engine
 from macft.inference.runner import Runner
-from macft.inference.scoring import agreed, scored
+from macft.inference.scoring import agreed, as_attempt
 from macft.tasks.grpo import GroupRelative
 from macft.tasks.questions import question_of
 from macft.tasks.task import Task, trained_tokens
+from macft.tasks.user_functions import TrainerState
 from macft.training.session import Session
 
 
@@ -39,13 +40,15 @@ def roll_out(session: Session, number: int, indices: list[int]) -> StepWork:
     table = np.zeros((len(indices), size, 3 + min(settings.max_new_tokens, engine.architecture.context)), np.float32)
     with agreed(group):
         begun = (_answer(runner, session, questions[place].prompt, number, indices[place], n) for place, n in mine)
-        for (place, member), answer in zip(mine, in_order(engine, begun)):
-            tokens = answer.generated + [answer.stop_token] * (answer.stop_token is not None)
-            reward = scored(runner, questions[place], answer, session.scorers["reward"]).score
-            table[place, member, : 3 + len(tokens)] = [reward, answer.stop_token is None, len(tokens), *tokens]
+        answers = list(in_order(engine, begun))
+        attempts = [as_attempt(runner, questions[place], answer) for (place, _), answer in zip(mine, answers)]
+        scores = session.scorers["reward"].scores(attempts, TrainerState(number - 1, session.setup.steps))
+    for (place, member), answer, attempt, score in zip(mine, answers, attempts, scores):
+        length = len(attempt.token_ids)
+        table[place, member, : 3 + length] = [score, answer.stop_token is None, length, *attempt.token_ids]
     table, builder = group.sum(table), ExampleBuilder()
-    for index, question, answers in zip(indices, questions, table[:, :, 2:].astype(int).tolist()):
-        for length, *tokens in answers:
+    for index, question, completions in zip(indices, questions, table[:, :, 2:].astype(int).tolist()):
+        for length, *tokens in completions:
             builder.add(
                 index, Tokens(question.prompt + tokens[:length], bytearray(len(question.prompt)) + b"\1" * length)
             )
@@ -58,11 +61,14 @@ def roll_out(session: Session, number: int, indices: list[int]) -> StepWork:
         "cut_answers": int(table[:, :, 1].sum()),
         "equal_groups": int(np.count_nonzero(np.ptp(rewards, axis=1) == 0)),
     }
-    return StepWork(with_reference(task, session.engine, examples) if task.beta else task, examples, trained, record)
+    if task.beta:
+        with engine.with_weights(session.source.adapter.tensors):
+            task = with_reference(task, engine, examples)
+    return StepWork(task, examples, trained, record)
 
 
 def with_reference(task: GroupRelative, engine: Engine, examples: Examples) -> GroupRelative:
-    """For this rank's answers. The same weights serve, with the adapter off."""
+    """For this rank's answers, from the engine's model, which must be the one that the run began with."""
     mine = engine.my_part(examples, range(len(examples)))
 
     def objective(part: list[int], size: int) -> Objective:
@@ -70,7 +76,7 @@ def with_reference(task: GroupRelative, engine: Engine, examples: Examples) -> G
 
     def score() -> dict[int, np.ndarray]:
         found: dict[int, np.ndarray] = {}
-        for part, values in engine.outputs(examples, mine, task.shift, "score", objective, adapter_off=True):
+        for part, values in engine.outputs(examples, mine, task.shift, "score", objective):
             ends = np.cumsum([len(tokens) for tokens in trained_tokens(examples, part)])
             found |= dict(zip(part, np.split(values, ends[:-1])))
         return found

@@ -3,6 +3,7 @@
 import datetime
 import json
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,19 +18,32 @@ from macft.data.corrections import READING, Correction
 from macft.errors import MacftError, listing, require_utf8
 from macft.files import encoded, json_safe, staged, sweep_drafts, write_error, write_json, write_text
 from macft.models.identity import BaseRecord, base_change
-from macft.models.source import FORMAT, check_format, has_result
+from macft.models.source import FORMAT, check_format
 from macft.models.weights import Weights
 from macft.notices import notice
-from macft.ownership import records, run_outputs
+from macft.ownership import records, replacement, run_outputs
 from macft.ownership.outputs import refuse_clashes
-from macft.ownership.records import ADAPTER, EXTENDED, FILES, MODEL, RUN, Checksums
+from macft.ownership.records import (
+    ADAPTER,
+    EXTENDED,
+    FILES,
+    MODEL,
+    OVERLAP,
+    RECIPE,
+    REPLACEMENT,
+    RUN,
+    Checksums,
+    has_result,
+)
 from macft.ownership.run_outputs import checkpoint_folders
 from macft.recipe import Recipe
 from macft.recipe_files import plain_settings, recipe_yaml, without_scorers_folders
+from macft.tasks.dataset import Overlap
 
-METRICS, RECIPE, REPORT = "metrics.jsonl", "recipe.yaml", "report.html"
+METRICS, REPORT = "metrics.jsonl", "report.html"
 REFERENCE = "reference.safetensors"
-_LOCK, _CHOICES = ".lock", "choices"
+_LOCK, _CHOICES, _SPLIT = ".lock", "choices", "split"
+REWARD_COLUMNS = "the columns that a function of yours reads"
 # What the data, the model and lora.init hold is compared by fingerprint, so their files may move.
 _FREE_KEYS = (
     "machine.",
@@ -42,18 +56,32 @@ _FREE_KEYS = (
     "train.save_every",
     "train.epochs",
 )
+_DECIDED_BY_INIT = ("lora.rank", "lora.alpha", "lora.layers", "lora.targets", "lora.experts")
 # What a run had that was stored before these keys were there.
 _ADDED_KEYS = {"train.score": "none", "train.best_by": "loss", "method": "lora", "new_tokens": []}
 
 
 class RunFolder:
     def __init__(self, path: Path, overwrite: bool) -> None:
-        self.path = path
+        self.path, self.overwrites = path, overwrite
         record = {} if overwrite else records.run_record(path) or {}
-        has_work = has_result(path) or bool(checkpoint_folders(path))
-        self.record: dict[str, Any] = record if has_work else {}
+        self.record: dict[str, Any] = record if _has_work(path) else {}
         """Empty unless there is a run to continue."""
         self.recipe_text = ""
+
+    @property
+    def output(self) -> Path:
+        """Where the run will be, once it has taken the place of any that it replaces."""
+        return self.path.parent if self.path.name == REPLACEMENT else self.path
+
+    @property
+    def is_legacy(self) -> bool:
+        return bool(self.record) and _SPLIT not in self.record
+
+    def unfinished_replacement(self) -> "RunFolder | None":
+        """What `--overwrite` had begun here when it was stopped."""
+        path = self.path / REPLACEMENT
+        return RunFolder(path, overwrite=False) if records.run_record(path) and _has_work(path) else None
 
     @property
     def started_on(self) -> datetime.date:
@@ -110,8 +138,10 @@ class RunFolder:
         before, now = self.record["settings"], json.loads(json.dumps(plain_settings(recipe)))
         before, now = map(without_scorers_folders, (_ADDED_KEYS | before, now))  # Their files may move too.
         changed = [key for key in before if key in now and before[key] != now[key]]
-        differing = [name for name, value in fingerprints.items() if self.record["fingerprints"].get(name) != value]
-        named = [key for key in changed if not key.startswith(_FREE_KEYS)]
+        stored = {REWARD_COLUMNS: fingerprints.get(REWARD_COLUMNS)} | self.record["fingerprints"]
+        differing = [name for name, value in fingerprints.items() if stored.get(name) != value]
+        free_keys = _FREE_KEYS + (_DECIDED_BY_INIT if recipe.lora.init else ())
+        named = [key for key in changed if not key.startswith(free_keys)]
         if "train.steps" in named and "train.epochs" in changed:
             named.insert(0, "train.epochs")
         if any(name.startswith("data.") for name in differing):
@@ -133,7 +163,7 @@ class RunFolder:
                     f"To finish it, add train.steps={before['train.steps']}"
                 )
             raise MacftError(
-                f"{self.path} holds another run: {'; '.join(reason[:160] for reason in reasons[:6])}. "
+                f"{self.output} holds another run: {'; '.join(reason[:160] for reason in reasons[:6])}. "
                 f"{'Add --extend to carry it on. ' * is_longer}Choose another output, or add --overwrite to replace it."
             )
 
@@ -143,7 +173,13 @@ class RunFolder:
         return {name: chosen[name] for name in CHOICES if name in chosen}
 
     def begin(
-        self, recipe: Recipe, fingerprints: dict[str, str], base: BaseRecord, started_on: datetime.date, device: Device
+        self,
+        recipe: Recipe,
+        fingerprints: dict[str, str],
+        base: BaseRecord,
+        started_on: datetime.date,
+        device: Device,
+        overlap: Overlap | None,
     ) -> None:
         """Clears what any other run left, and records this one."""
         own = records.own_run_files(self.path)
@@ -152,7 +188,11 @@ class RunFolder:
             own &= {RECIPE}
         files: Checksums = self.record.get(FILES) or {name: file_checksum(self.path / name) for name in own - {RUN}}
         earlier = {EXTENDED: self.record[EXTENDED]} if EXTENDED in self.record else {}
-        self.record = {"format": FORMAT, "started_on": started_on.isoformat(), "fingerprints": fingerprints, **earlier}
+        split = {} if self.is_legacy else {_SPLIT: "by input"}
+        self.record = {"format": FORMAT, "started_on": started_on.isoformat(), "fingerprints": fingerprints}
+        self.record |= earlier | split
+        if overlap and overlap.are_left_out:
+            self.record[OVERLAP] = {"rows": len(overlap.rows), "fingerprint": overlap.fingerprint}
         self.record["reading"] = READING
         self.record |= {} if device.kind == "cpu" else {_CHOICES: {_chip(device): choices_of(device)}}
         self.record |= {"base": base, "settings": plain_settings(recipe), FILES: files}
@@ -171,7 +211,8 @@ class RunFolder:
         with staged(self.path / name) as draft:
             yield draft
             refuse_clashes(self.path, [name], records.own_run_files(self.path))
-            self._add_files({name: file_checksum(draft)})
+            self._add_files({name: None})  # Until it is in place, the file there may be an earlier one.
+        self._add_files({name: file_checksum(self.path / name)})
 
     def add_logs(self, *names: str) -> None:
         self._add_files(dict.fromkeys(names))
@@ -194,6 +235,13 @@ class RunFolder:
 
     def finish(self, result: dict[str, Any], measures: dict[str, Any]) -> None:
         write_json(self.path / RUN, self.record | json_safe({"result": result, "measures": measures}))
+        if self.path != self.output:
+            replacement.put_in_place(self.output)
+
+    @property
+    def replaces_a_sound_run(self) -> bool:
+        earlier = records.run_record(self.output) if self.path != self.output else None
+        return earlier is not None and not earlier.get("result", {}).get("diverged")
 
 
 @contextmanager
@@ -226,13 +274,22 @@ def claim(
     except OSError as error:
         raise write_error(path, error) from error
     try:
-        folder = RunFolder(path, overwrite)
+        for place in (path, path / REPLACEMENT):
+            sweep_drafts(place, f"{records.RUN_NAMES}|{ADAPTER}|{MODEL}|{re.escape(REPLACEMENT)}", has_lock=True)
+            sweep_drafts(place / "checkpoints", r"(damaged-)?step-[\d-]+", has_lock=True)
+        if records.is_finished(path / REPLACEMENT):
+            replacement.put_in_place(path)
+        folder, result = RunFolder(path, overwrite), MODEL if is_full else ADAPTER
         if extend or not folder.result:
-            run_outputs.check(path, inputs, MODEL if is_full else ADAPTER)
-        sweep_drafts(path, f"{records.RUN_NAMES}|{ADAPTER}|{MODEL}", has_lock=True)
-        sweep_drafts(path / "checkpoints", r"(damaged-)?step-[\d-]+", has_lock=True)
+            run_outputs.check(path, inputs, result)
+        if overwrite and record and _has_work(path):
+            run_outputs.check(path / REPLACEMENT, inputs, result)
+            folder = RunFolder(path / REPLACEMENT, overwrite)
         yield folder
     finally:
+        if not _has_work(path / REPLACEMENT):
+            with suppress(OSError):
+                replacement.discard(path)
         lock.release()
         if not records.run_record(path):
             with suppress(OSError):
@@ -258,6 +315,10 @@ def validation_metrics(line: dict[str, Any]) -> dict[str, float]:
 
 def starting_metrics(run: Path) -> dict[str, float]:
     return next((validation_metrics(line) for line in read_metrics(run) if line["step"] == 0), {})
+
+
+def _has_work(run: Path) -> bool:
+    return has_result(run) or bool(checkpoint_folders(run))
 
 
 def _chip(device: Device) -> str:

@@ -25,7 +25,7 @@ from macft.models.adapter import Adapter
 from macft.models.identity import BaseRecord, base_change, base_record
 from macft.models.source import START, VALID, VALID_ROWS, About, Source
 from macft.models.tensor_files import read_tensors, write_tensors
-from macft.notices import notice, say
+from macft.notices import notice, quiet, say
 from macft.ownership.records import EXTENDED
 from macft.planning.cache_room import spare_bytes
 from macft.planning.planner import Plan, leaner
@@ -38,7 +38,7 @@ from macft.training import checkpoints, preflight
 from macft.training.label_prior import with_label_prior
 from macft.training.progress import Progress
 from macft.training.run_folder import REFERENCE, RunFolder, claim
-from macft.training.setup import Reuse, Setup, set_up
+from macft.training.setup import Begun, Reuse, Setup, set_up
 from macft.training.sharing import from_first, tensors_from_first
 
 _PRIVATE_KEYS = ("model", "output", "push", "tensorboard", "lora.init", "data.train", "data.valid", "machine.")
@@ -88,8 +88,11 @@ def open_session(
             if group.rank == 0
             else None
         )
-        today = datetime.date.fromisoformat(from_first(group, folder and folder.started_on.isoformat()))
-        setup, corrections = _set_up(recipe, today, folder, reuse)
+        if folder and (unfinished := folder.unfinished_replacement()) and _continues(recipe, unfinished):
+            folder = unfinished
+        day, is_legacy = from_first(group, folder and [folder.started_on.isoformat(), folder.is_legacy])
+        today = datetime.date.fromisoformat(day)
+        setup, corrections = _set_up(recipe, Begun(today, is_legacy), folder, reuse)
         if folder and extend:
             folder.extend_to(setup.steps)
         fingerprints = preflight.data_fingerprints(setup)
@@ -121,7 +124,9 @@ def open_session(
         engine = _load(job, plan, group)
         stack.callback(engine.close)
         if folder:
-            folder.begin(_with_machine(setup.recipe, plan), fingerprints, base, today, plan.device)
+            folder.begin(
+                _with_machine(setup.recipe, plan), fingerprints, base, today, plan.device, setup.dataset.overlap
+            )
         start = _primed(setup, start, engine)
         train, valid = _with_references(setup, engine, folder)
         if folder:
@@ -132,12 +137,22 @@ def open_session(
         )
 
 
+def _continues(recipe: Recipe, folder: RunFolder) -> bool:
+    try:
+        with quiet(True):
+            setup, corrections = _set_up(recipe, Begun(folder.started_on), None, None)
+        folder.check_same(setup.recipe, preflight.data_fingerprints(setup), corrections)
+    except MacftError:
+        return False
+    return True
+
+
 def _set_up(
-    recipe: Recipe, today: datetime.date, folder: RunFolder | None, reuse: Reuse | None
+    recipe: Recipe, begun: Begun, folder: RunFolder | None, reuse: Reuse | None
 ) -> tuple[Setup, set[Correction]]:
     with applied_corrections() as corrections:
         try:
-            return set_up(recipe, today, reuse), corrections
+            return set_up(recipe, begun, reuse), corrections
         except RowError as error:
             if folder and (way_on := folder.way_on(corrections)):
                 raise MacftError(f"{error} {way_on}") from None
@@ -207,17 +222,14 @@ def _with_references(setup: Setup, engine: Engine, folder: RunFolder | None) -> 
     if dataset.task_name != "dpo":
         return dataset.train, dataset.valid
     splits = {name: split for name, split in (("train", dataset.train), ("valid", dataset.valid)) if split is not None}
-    # An extended run may reach pairs that the shorter one never scored.
-    is_stale = folder and any(
-        own["steps"] < setup.order.steps_per_epoch for own in folder.record.get(EXTENDED, [])[-1:]
-    )
-    if from_first(group, bool(folder and (folder.path / REFERENCE).is_file() and not is_stale)):
+    used = {"train": setup.order.epoch(0)[: setup.steps * setup.recipe.train.batch_size].tolist(), "valid": None}
+    stored = read_tensors(folder.path / REFERENCE) if folder and (folder.path / REFERENCE).is_file() else {}
+    # Only the pairs that a run reaches are scored, and the others have 0. An extended run may reach more.
+    if from_first(group, bool(stored and stored["train"][used["train"]].all())):
         blank = {name: np.zeros(len(split), np.float32) for name, split in splits.items()}
-        stored = read_tensors(folder.path / REFERENCE) if folder else blank
-        scores = tensors_from_first(group, {name: stored[name] for name in splits})
+        scores = tensors_from_first(group, {name: (stored or blank)[name] for name in splits})
     else:
         say("Scoring the pairs with the model as it starts, for reference.")
-        used = {"train": setup.order.epoch(0)[: setup.steps * setup.recipe.train.batch_size].tolist(), "valid": None}
         scores = {
             name: engine.results(dataset.task, split, used[name])[:, 0].astype(np.float32)
             for name, split in splits.items()

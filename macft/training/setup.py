@@ -15,6 +15,7 @@ from macft.data.chat.template_choice import TemplateChoice
 from macft.data.examples import Examples
 from macft.errors import MacftError, listing
 from macft.models.adapter import MAGNITUDE, Adapter, Tensors, new_adapter, new_head, stored_head
+from macft.models.adapter_formats import CONFIG
 from macft.models.base import BaseModel, open_model
 from macft.models.methods import whole_blocks, with_magnitudes, with_token_rows
 from macft.models.source import Source, open_source
@@ -33,11 +34,25 @@ from macft.recipe_files import names_files
 from macft.tasks.dataset import Dataset, prepare, read_data
 from macft.tasks.grpo import longest_step
 from macft.tasks.sft import PLAIN_TEXT_LENGTH
+from macft.training.initial_adapter import refuse_other_shape, settings_of
 from macft.training.schedule import default_learning_rate, total_steps
 
 _MOST_STEPS_BETWEEN_EVALUATIONS = 500
 _ALONE = Alone()
 Made = TypeVar("Made")
+
+
+@dataclass(frozen=True)
+class Begun:
+    """What a run settled when it began, and keeps to when it is resumed."""
+
+    today: datetime.date | None = None
+    """For chat templates that write the date."""
+    is_legacy: bool = False
+    """Whether its run.json has no `split`. Such a run split its rows, and took `lora.*` and `model`, by other rules."""
+
+
+_NOT_BEGUN = Begun()
 
 
 @dataclass(frozen=True)
@@ -136,13 +151,18 @@ class Reuse:
 
 
 def open_data(
-    recipe: Recipe, today: datetime.date | None = None, reuse: Reuse | None = None
+    recipe: Recipe, begun: Begun = _NOT_BEGUN, reuse: Reuse | None = None
 ) -> tuple[BaseModel, Source | None, Dataset]:
     """The model, the adapter to start from if there is one, and the data as they read it."""
 
     def open_both() -> tuple[BaseModel, Source | None]:
         init = open_source(recipe.lora.init, recipe.model, compares_base=False) if recipe.lora.init else None
         model = init.model if init else open_model(recipe.model)
+        if not init and not begun.is_legacy and (model.files.folder / CONFIG).is_file():
+            raise MacftError(
+                f"{recipe.model} holds an adapter beside its weights, which eval and generate apply. To train on from "
+                f"that adapter, add lora.init={recipe.model}. To train without it, move its {CONFIG} away."
+            )
         if (
             recipe.new_tokens
             and model.tables
@@ -160,17 +180,19 @@ def open_data(
         *of_model,
         str(recipe.reward),
         recipe.task,
-        today,
+        begun.today,
         data.train,
         data.valid,
         data.model_dump_json(exclude={"train", "valid"}),
     ]
-    splits = reuse.get("data", of_data, lambda: read_data(recipe, model, _existing_labels(model, init), today))
-    return model, init, prepare(recipe, splits)
+    splits = reuse.get("data", of_data, lambda: read_data(recipe, model, _existing_labels(model, init), begun.today))
+    return model, init, prepare(recipe, splits, splits_by_row=begun.is_legacy)
 
 
-def set_up(recipe: Recipe, today: datetime.date | None = None, reuse: Reuse | None = None) -> Setup:
-    model, init, dataset = open_data(recipe, today, reuse)
+def set_up(recipe: Recipe, begun: Begun = _NOT_BEGUN, reuse: Reuse | None = None) -> Setup:
+    model, init, dataset = open_data(recipe, begun, reuse)
+    if init and not begun.is_legacy:
+        refuse_other_shape(recipe.lora, init)
     architecture, bits = model.architecture, _bits(recipe, model)
     if init and init.about.recipe and init.about.quantize != bits:
         notice(
@@ -295,6 +317,5 @@ def _resolved(recipe: Recipe, model: BaseModel, bits: int | None, dataset: Datas
     if train.patience == "auto":
         changes["train.patience"] = "none"
     if recipe.lora.init:
-        module = max(start.scales, key=start.rank)
-        changes |= {"lora.rank": start.rank(module), "lora.alpha": start.scales[module] * start.rank(module)}
+        changes |= {f"lora.{key}": value for key, value in settings_of(start, model.architecture).items()}
     return recipe.with_changes(changes)

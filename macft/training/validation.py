@@ -41,17 +41,12 @@ def validate(session: Session, task: Task | None = None, results: np.ndarray | N
         with agreed(group):
             answers = list(scored_answers(session.runner, questions[mine], session.scorers[name], tokens))
         scores[mine] = [answer.score for answer in answers]
-        measures[name] = mean_of(name, group.sum(scores).astype(float))
+        measures[name] = mean_of(name, group.sum(scores).astype(float), [question.group for question in questions])
         metrics[name] = measures[name].value
     return Validation({f"valid_{name}": value for name, value in metrics.items()}, measures, answers)
 
 
 def validate_start(session: Session) -> Measures:
     """For a run that an earlier macft began, which kept no more than the values."""
-    backend = session.engine.backend
-    trained = backend.state("weights")
-    backend.restore("weights", session.source.adapter.tensors)
-    try:
+    with session.engine.with_weights(session.source.adapter.tensors):
         return validate(session).measures
-    finally:
-        session.engine.backend.restore("weights", trained)

@@ -6,11 +6,22 @@ from typing import Any
 
 from macft.errors import MacftError
 from macft.recipe import Train
+from macft.tasks.dataset import Dataset
 from macft.tasks.measures import Measure, Measures
+from macft.tasks.reading import counted
 from macft.training.progress import Progress
 
 _SAME_AS_ANOTHER = ("perplexity", "reward_margin", "hamming_loss")
 _NEARLY_ALL, _MANY = 0.85, 0.25
+_DECLINE_THAT_MATTERS = 0.1
+"""After the best step, as a share of the measure. The best checkpoint is kept, so less costs only some time."""
+_NOT_HELD_OUT = "not held out"
+_OPENINGS = {
+    "better": "Validation is better than before",
+    "worse": "Validation is worse than before",
+    "within noise": "Validation changed only within noise",
+    _NOT_HELD_OUT: "Validation used rows that were trained on",
+}
 
 
 class Diverged(MacftError):
@@ -21,11 +32,11 @@ class Diverged(MacftError):
         self.result = result
 
 
-def verdict(progress: Progress, settings: Train, step: int, after: Measures) -> dict[str, Any]:
+def verdict(progress: Progress, settings: Train, step: int, after: Measures, dataset: Dataset) -> dict[str, Any]:
     """For the checkpoint of `step`, whose measures are `after`."""
     start = progress.evaluations.get(0, {})
     pairs = {name: (own, after[name]) for name, own in _with_ties_as_chance(start).items() if name in after}
-    measures = {
+    measures: dict[str, dict[str, Any]] = {
         name: {
             "before": before.value,
             "after": own.value,
@@ -36,13 +47,35 @@ def verdict(progress: Progress, settings: Train, step: int, after: Measures) -> 
         }
         for name, (before, own) in pairs.items()
     }
+    overlap = dataset.overlap
+    if overlap and not overlap.are_left_out:
+        for own in measures.values():
+            own["change"] = _NOT_HELD_OUT if own["change"] == "better" else own["change"]
+    about_rows = [overlap.description] if overlap else []
     if progress.divergence:
-        warnings = [_diverged(progress.divergence, settings, step)]
+        warnings = [_diverged(progress.divergence, settings, step), *about_rows]
     else:
-        warnings = [*_since_the_start(pairs, settings), *_beside_other_steps(progress, settings, step)]
+        warnings = [*_since_the_start(pairs, settings), *about_rows, *_beside_other_steps(progress, settings, step)]
         warnings += about_answers(progress, settings)
     values = {f"valid_{name}": own.value for name, own in start.items()}
-    return {"start": values, "measures": measures, "warnings": warnings, "diverged": bool(progress.divergence)}
+    return {
+        "verdict": _in_a_sentence(measures, [settings.best_by, dataset.task.main_measure, "score"]),
+        "start": values,
+        "measures": measures,
+        "warnings": warnings,
+        "diverged": bool(progress.divergence),
+    }
+
+
+def _in_a_sentence(measures: dict[str, dict[str, Any]], leading: list[str]) -> str:
+    shown = {name: measures[name] for name in leading if name in measures}
+    if not shown:
+        return "No rows were held out, so nothing shows whether it helped."
+    changes = {own["change"] for own in shown.values()} - {"within noise"}
+    opening = "Validation is mixed" if len(changes) > 1 else _OPENINGS[next(iter(changes), "within noise")]
+    moves = " and ".join(f"{name} went from {own['before']:.3g} to {own['after']:.3g}" for name, own in shown.items())
+    rows = max(own["rows"] for own in shown.values())
+    return f"{opening}: on {counted(rows, 'row')}, {moves}."
 
 
 def _with_ties_as_chance(start: Measures) -> Measures:
@@ -99,7 +132,12 @@ def _beside_other_steps(progress: Progress, settings: Train, step: int) -> Itera
     kept, last = progress.evaluations.get(step, {}), progress.evaluations.get(progress.evaluated_step, {})
     for name, own in kept.items():
         leader = progress.leader(name)
-        if name == settings.best_by and name in last and last[name].change_from(own) == "worse":
+        has_declined = name in last and last[name].change_from(own) == "worse"
+        if (
+            name == settings.best_by
+            and has_declined
+            and own.gain_over(last[name]) > _DECLINE_THAT_MATTERS * abs(own.value)
+        ):
             yield (
                 f"Validation got worse after step {step:,}: {name} went from {own.value:.3g} to {last[name].value:.3g} "
                 f"by step {progress.evaluated_step:,}. The adapter is from step {step:,}. "

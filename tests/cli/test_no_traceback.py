@@ -1,14 +1,17 @@
 """Odd file names and signals end in a message."""
 
+import json
 import os
 import signal
 import sys
 import time
 
 import pytest
+from pydantic import TypeAdapter
 
 import macft
 from macft.cli.signals import ending_on_signals
+from macft.recipe import KEYS
 from tests.support import runs, samples
 from tests.support.runs import macft_cli
 
@@ -89,3 +92,22 @@ def test_a_signal_is_not_lost_in_a_destructor_or_in_another_librarys_error(capsy
         except KeyboardInterrupt:
             raise ImportError("initialization failed") from None
     assert capsys.readouterr().err == "Interrupted.\n" * 2
+
+
+def takes_numbers(key):
+    schema = json.dumps(TypeAdapter(KEYS[key].rebuild_annotation()).json_schema())
+    return '"number"' in schema or '"integer"' in schema
+
+
+@pytest.mark.parametrize("key", [key for key in KEYS if not key.startswith("data.t") and takes_numbers(key)])
+def test_a_huge_number_is_refused_at_once_or_does_no_harm(key, llama, chats):
+    for value in ("1e308", "9" * 30, 10**9):
+        outcome = macft_cli("plan", f"model={llama}", f"data.train={chats}", f"{key}={value}", "--hardware", "t4")
+        assert outcome.status == 0 or outcome.refused()
+
+
+def test_the_largest_batch_and_a_result_as_a_source_work(llama, chats):
+    result = macft.train({"model": llama, "data": {"train": chats}, "train": {"batch_size": 10**6, "epochs": 1}})
+    assert result.steps == 1 and macft.load(result).evaluate()["loss"] == pytest.approx(result.metrics["valid_loss"])
+    with pytest.raises(macft.MacftError, match="Expected a folder"):
+        macft.load(result.metrics)

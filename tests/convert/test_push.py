@@ -15,20 +15,23 @@ from tests.support.machines import needs_mlx
 
 
 @pytest.mark.parametrize(
-    ("to", "classifies"),
+    ("to", "classifies", "new_tokens"),
     [
-        ("peft", False),
-        ("peft", True),
-        ("hf", False),
-        ("hf", True),
-        *(pytest.param(to, False, marks=needs_mlx) for to in ("mlx", "mlx-adapter")),
+        ("peft", False, 0),
+        ("peft", False, 12),  # More than the embedding has spare rows for.
+        ("peft", True, 0),
+        ("peft", True, 12),
+        ("hf", False, 0),
+        ("hf", True, 0),
+        *(pytest.param(to, False, 0, marks=needs_mlx) for to in ("mlx", "mlx-adapter")),
     ],
 )
 def test_a_push_is_private_holds_nothing_local_and_its_snippet_runs(
-    to, classifies, hub, train, llama, tmp_path, monkeypatch, capsys
+    to, classifies, new_tokens, hub, train, llama, tmp_path, monkeypatch, capsys
 ):
     hostile = ["```\n# Heading", "<script>x</script>", "'\"\\"]
-    run = train(**{"data__train": samples.labelled(names=hostile)} if classifies else {})
+    rows = {"data__train": samples.labelled(names=hostile)} if classifies else {}
+    run = train(new_tokens=[f"<new {n}>" for n in range(new_tokens)], **rows)
     folder = run if to == "peft" else macft.export(run, to=to, out="out").out
     outcome = runs.macft_cli("push", folder, "someone/tuned", "--base", "owner/base", "--json")
     assert outcome.json["url"] == f"{hub.url}/someone/tuned" and hub.private == {"someone/tuned": True}

@@ -9,7 +9,7 @@ import pytest
 import macft
 from macft.models import weights
 from macft.training import setup
-from tests.support import runs, samples
+from tests.support import runs, samples, tiny
 
 
 @pytest.fixture
@@ -71,9 +71,31 @@ def test_a_run_that_diverges_does_not_end_the_sweep_and_other_data_is_read_anew(
     }
     result = macft.sweep(recipe, {"train.learning_rate": [2, 0.01], "data.max_length": [3, 99]})
     assert [run["status"] for run in result.runs] == ["diverged", "finished"] * 2
-    assert "learning_rate-0.01" in result.best and "not all validated on the same tokens" in result.warnings[-1]
+    assert result.best is None and "not all validated on the same tokens" in result.warnings[-1]
     for given in (["out"], sorted(Path("out").iterdir())):
-        assert Path(macft.compare(*given).best).samefile(result.best)
+        assert len(macft.compare(*given).runs) == 4
+    assert "learning_rate-0.01" in macft.compare(*Path("out").glob("*-99")).best
+
+
+def test_no_run_is_the_best_unless_all_took_the_same_test(words, train, tiny_model):
+    outcome = runs.macft_cli("sweep", *words, "--try", "seed=1,2", "--json")
+    assert outcome.json["best"] is None and "none is named the best" in outcome.json["warnings"][-1]
+
+    other = tiny.make_model(Path("other").absolute(), tokenizer=tiny.sentencepiece_tokenizer())
+    for rows, is_comparable in ((samples.labelled(), True), (samples.chats(), False)):
+        both = [train(model=model, data__train=rows, train__steps=1) for model in (tiny_model(), other)]
+        assert bool(macft.compare(*both).best) == is_comparable
+
+    pairs = {"data__train": samples.pairs(), "train__steps": 1}
+    first = train(**pairs)
+    assert "different models" in macft.compare(first, train(lora__init=first, **pairs)).warnings[-1]
+
+
+def test_a_sweep_over_beta_is_ranked_by_what_beta_does_not_scale(words):
+    pairs = samples.write_rows(Path("pairs.jsonl"), samples.pairs())
+    result = runs.macft_cli("sweep", *words, f"data.train={pairs}", "--try", "train.beta=0.01,5", "--json").json
+    accuracies = {run["output"]: run["metrics"]["valid_reward_accuracy"] for run in result["runs"]}
+    assert result["best_by"] == "reward_accuracy" and result["best"] == max(accuracies, key=accuracies.get)
 
 
 @pytest.mark.parametrize(

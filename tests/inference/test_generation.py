@@ -187,7 +187,7 @@ def test_adapters_of_other_shapes_take_turns_on_one_base(llama, machine):
 
 def pieces_of(llama, text, **settings):
     tokenizer = open_model(str(llama)).tokenizer
-    answer, texts = Answer([0], {2}, Sampling(**settings), tokenizer, is_turn=False), [""]
+    answer, texts = Answer([0], {2}, Sampling(**settings), tokenizer), [""]
     for token in [*tokenizer.encode([text])[0], 2]:
         answer.add(token, 999)
         texts.append(answer.text)

@@ -84,3 +84,12 @@ def test_the_command_passes_on_transformers_warning_about_a_config(llama, chats)
     edit_json(folder / "config.json", rope_parameters={"rope_type": "default", "rope_theta": 500.0, "factor": 4.0})
     outcome = runs.macft_cli("data", f"model={folder}", f"data.train={chats}")
     assert outcome.status == 0 and outcome.err.count("transformers warns") == 1 and "factor" in outcome.err
+
+
+def test_many_new_tokens_are_added_in_one_call(llama, monkeypatch):
+    """Each call builds the matcher of all added tokens anew."""
+    tokenizer, calls = open_model(str(llama)).tokenizer, []
+    add = tokenizer.library.add_tokens
+    monkeypatch.setattr(tokenizer.library, "add_tokens", lambda tokens: calls.append(add(tokens)))
+    tokenizer.add([(f"<new {n}>", False) for n in range(4096)])
+    assert calls == [4096]

@@ -187,6 +187,13 @@ BAD_CHATS = [
     ({"n": 999}, "n:"),
     ({"frequency_penalty": 1}, "frequency_penalty is not supported"),
     ({"response_format": {"type": "json_object"}}, "response_format"),
+    ({"repetition_penalty": 1.1}, "repetition_penalty"),
+    ({"min_p": 0.05}, "min_p"),
+    ({"chat_template_kwargs": {"enable_thinking": False}}, "data.template_options"),
+    ({"reasoning_effort": "low"}, "reasoning_effort"),
+    ({"guided_json": {"type": "object"}}, "guided_json"),
+    ({"add_generation_prompt": False}, "add_generation_prompt"),
+    ({"next_years_sampler": 0}, "next_years_sampler"),
     ({"tools": TOOLS}, "plain-tools"),
     ({"tools": [{"function": "f"}]}, "tools"),
     ({"tool_choice": "required"}, "tool_choice"),
@@ -214,6 +221,11 @@ def refusals(server, folder, llama):
     assert_refused(http.post("completions", json={"model": "one", "prompt": [10**9]}), 400, "tokens")
     assert_refused(http.post("embeddings", json={"model": "one", "input": ["a", " "]}), 400, "empty")
     assert_refused(http.post("embeddings", json={"model": "one", "input": "é " * 2000}), 400, "takes")
+    for tokens in ([5, 6], [[5, 6], [7]]):
+        response = http.post("embeddings", json={"model": "one", "input": tokens})
+        assert_refused(response, 400, "check_embedding_ctx_length=False")
+    neutral = {"repetition_penalty": 1.0, "min_p": 0, "chat_template_kwargs": {}, "guided_json": None, "store": True}
+    assert http.post("chat/completions", json=CHAT | neutral).is_success
     assert_refused(http.post("classify", json={"model": "one", "input": "a"}), 400, "no classifier")
     assert_refused(http.get("chat/completions"), 405)
     assert_refused(http.get("files"), 404)

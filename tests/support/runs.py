@@ -1,6 +1,7 @@
 """Running macft as a user does, and reading what it leaves."""
 
 import json
+import signal
 import subprocess
 import sys
 import time
@@ -76,3 +77,17 @@ def essence(summary):
         summary["labels"],
         [(e["tokens"], e.get("trained"), e.get("labels")) for e in summary["examples"]],
     )
+
+
+def stop_at(step):
+    """A callback that presses Ctrl-C once that step is done."""
+
+    def callback(record):
+        if record["step"] == step and "loss" in record:
+            signal.raise_signal(signal.SIGINT)
+
+    return callback
+
+
+def contents(folder):
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}

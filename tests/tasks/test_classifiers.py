@@ -10,6 +10,7 @@ from sklearn import metrics
 import macft
 from macft.data.examples import Examples, sparse_marks
 from macft.models.tensor_files import read_tensors, write_tensors
+from macft.ownership.records import add_record
 from macft.tasks.classifier import Classifier, class_weights
 from tests.support import oracle, runs, samples, tiny
 
@@ -69,6 +70,7 @@ def test_a_new_multilabel_head_starts_at_each_labels_share(family, train, tiny_m
 def test_a_missing_head_is_an_error(train):
     weights = train(data__train=samples.labelled()) / "adapter" / "adapter_model.safetensors"
     write_tensors(weights, {name: value for name, value in read_tensors(weights).items() if "score" not in name})
+    add_record(weights.parent)  # As if it had been saved so, and not damaged.
     with pytest.raises(macft.MacftError, match="lacks its classifier head"):
         macft.load(weights.parent)
 
@@ -114,8 +116,9 @@ def test_metrics_equal_scikit_learns_also_where_a_label_never_occurs(seed):
     )
     details = task.details(examples, logits)
     assert details["confusion"] == metrics.confusion_matrix(classes, guess, labels=range(5)).tolist()
-    table = np.transpose(metrics.precision_recall_fscore_support(classes, guess, labels=range(5)))
-    np.testing.assert_allclose([list(row.values())[1:] for row in details["per_label"]], table)
+    table = np.transpose(metrics.precision_recall_fscore_support(classes, guess, labels=range(5), zero_division=np.nan))
+    table[4, 2] = np.nan  # With no true row, its F1 would be 0 whatever the model did.
+    np.testing.assert_allclose(np.array([list(row.values())[1:] for row in details["per_label"]], float), table)
 
     truth = (random.random((40, 5)) < 0.4) & [True, True, True, True, False]
     assert Classifier(labels, False).metrics(with_labels(truth), logits) == pytest.approx(

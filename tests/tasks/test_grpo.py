@@ -14,6 +14,7 @@ import macft
 from macft.data.examples import ExampleBuilder, Tokens
 from macft.inference.engine import Engine
 from macft.inference.loading import load_engine
+from macft.models.starting_model import starting_model
 from macft.recipe import Machine
 from macft.recipe_files import load_recipe
 from macft.tasks.grpo import GroupRelative
@@ -84,7 +85,7 @@ def test_loss_and_gradients_match_trls(family, beta, temperature, tiny_model, ma
     assert trained == (list(range(9)) if beta else [0, 1, 6, 7, 8])
     if family == "gemma2":
         request.getfixturevalue("sliced_head")
-    with closing(load_engine(source, Machine(**machine))) as engine:
+    with closing(load_engine(starting_model(source), Machine(**machine))) as engine:
         task = with_reference(task, engine, examples) if beta else task
     with oracle.Harness(source, machine) as ours:
         for tokens in (1, 30, 2048):

@@ -6,6 +6,7 @@ import pytest
 from macft import MacftError
 from macft.data.reading.rows import Row
 from macft.tasks.scorers import open_scorer
+from macft.tasks.user_functions import Attempt, TrainerState
 
 ROW = Row("rows.csv", 7, {"city": "Oslo", "tags": ["a"]})
 
@@ -19,6 +20,13 @@ ROW = Row("rows.csv", 7, {"city": "Oslo", "tags": ["a"]})
         ("contains", "It is OSLO, I think.", "Oslo", 1),
         ("contains", "Os", "Oslo", 0),
         ("contains", "", "Oslo", 0),
+        ("contains", "I do not know", "no", 0),
+        ("contains", "No, never.", "no", 1),
+        ("contains", "I can't", "can", 0),
+        ("contains", "2.5 or -5 or 15", "5", 0),
+        ("contains", "नमस्ते", "नम", 0),
+        ("contains", "答案是东京。", "东京", 1),
+        ("contains", "Use C++.", "c++", 1),
         ("number", "3 boxes make $1,200.50.", "#### 1200.5", 1),
         ("number", "It is 18.", "18", 1),
         ("number", "10-3", "3", 1),
@@ -37,6 +45,7 @@ ROW = Row("rows.csv", 7, {"city": "Oslo", "tags": ["a"]})
         ("f1", "The sea, the SEA!", "the sea", 2 / 3),
         ("f1", "东京很大", "东京", 2 / 3),
         ("f1", "नमस्ते दुनिया", "नमस्ते", 2 / 3),
+        ("f1", "-2.5", "5.2", 0),
         ("F1", "", "sea", 0),
     ],
     ids=lambda value: str(value)[:20],
@@ -87,3 +96,40 @@ def test_a_function_may_import_the_file_beside_it(tmp_path):
     (folder / "marks_beside.py").write_text("FULL = 7")
     (folder / "mine.py").write_text("from marks_beside import FULL\ndef mark(answer, row): return FULL")
     assert open_scorer(f"{folder}/mine.py:mark")("", None, Row("f", 1, {})) == 7
+
+
+THOUGHT = Attempt("4", "4", Row("rows.jsonl", 1, {"prompt": "2+2?", "n": 4}), "<think>Two twos.</think>\n4", [5, 6])
+
+
+def test_a_function_can_have_the_answer_as_it_was_written():
+    def asks(answer, row, raw_answer):
+        return answer == "4" and raw_answer == THOUGHT.raw_answer
+
+    def looks_for_the_tag(answer, row):
+        return "</think>" in answer
+
+    def wants_only_the_answer(answer, row):
+        return answer == "4"
+
+    assert open_scorer([asks, looks_for_the_tag, wants_only_the_answer]).scores([THOUGHT]) == [3]
+
+
+def test_a_reward_function_for_trl_gets_what_trl_gives():
+    calls = []
+
+    def reward(prompts, completions, n, **kwargs):
+        calls.append((prompts, completions, n, kwargs["completion_ids"], kwargs["trainer_state"].global_step))
+        return [0.5, None]
+
+    chat = [{"role": "user", "content": "3+3?"}]
+    other = Attempt("6", None, Row("rows.jsonl", 2, {"prompt": chat}), "6", [7])
+    assert open_scorer(reward).scores([THOUGHT, other], TrainerState(3, 10)) == [0.5, 0]
+    completions = [THOUGHT.raw_answer, [{"role": "assistant", "content": "6"}]]
+    assert calls == [(["2+2?", chat], completions, [4, None], [[5, 6], [7]], 3)]
+
+
+def test_a_function_with_other_arguments_is_refused_before_it_is_called():
+    with pytest.raises(MacftError, match=r"should take \(answer, row\)"):
+        open_scorer(lambda answer: 1)
+    with pytest.raises(MacftError, match="not a list of 1 rewards"):
+        open_scorer(lambda completions, **_: 1.0).scores([THOUGHT])

@@ -122,15 +122,15 @@ def test_a_checkpoint_that_is_half_zeros_gives_way_too(name, train, tmp_path, ca
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-5", "step-6"]
 
 
-def test_a_damaged_best_checkpoint_or_result_is_not_used_unsaid(train, tmp_path, capsys):
+def test_a_damaged_best_checkpoint_or_result_is_not_used(train, tmp_path):
     run = interrupted(train, tmp_path / "run", step=11, train__learning_rate=0.3)
     best = json.loads((run / "checkpoints" / "step-11" / "progress.json").read_text())["best_step"]
     zero_half(run / "checkpoints" / f"step-{best}" / "adapter_model.safetensors")
     with pytest.raises(macft.MacftError, match="not as it was written"):
         saved_weights(run, best, {})
     zero_half(train() / "adapter" / "adapter_model.safetensors")
-    macft.load(tmp_path / "run-1")
-    assert "damaged, or replaced" in capsys.readouterr().err
+    with pytest.raises(macft.MacftError, match="damaged, replaced or gone"):
+        macft.load(tmp_path / "run-1")
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_good(train, tmp_path, monkeypatch):

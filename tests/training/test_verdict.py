@@ -3,21 +3,27 @@
 import html
 import json
 import re
+import shlex
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import macft
+from macft.cli import printing
 from macft.recipe import Train
 from macft.tasks.measures import mean_of
+from macft.tasks.sft import Supervised
 from macft.training.progress import Progress
 from macft.training.run_folder import read_metrics
 from macft.training.step import Steps
 from macft.training.verdict import verdict
 from tests.support import facts, runs, samples
 from tests.test_compatibility import FIXTURES
+
+NO_OVERLAP = SimpleNamespace(overlap=None, task=Supervised())
 
 
 def result_of(run):
@@ -236,7 +242,7 @@ def test_runs_in_format_1_get_their_start(tmp_path, monkeypatch):
 def test_a_small_loss_is_still_told_when_it_is_within_noise():
     before = np.random.default_rng(0).normal(2, 1, 9)
     start, after = ({"loss": mean_of("loss", values)} for values in (before, before[::-1] + 0.01))
-    (warning,) = verdict(Progress(evaluations={0: start}), Train(best_by="loss"), 5, after)["warnings"]
+    (warning,) = verdict(Progress(evaluations={0: start}), Train(best_by="loss"), 5, after, NO_OVERLAP)["warnings"]
     assert "got worse" in warning and "on 9 rows that is within noise" in warning
 
 
@@ -246,5 +252,43 @@ def test_preferences_at_the_level_of_chance_are_no_gain():
 
     progress, margins = Progress(evaluations={0: measures(np.zeros(100))}), np.linspace(-0.92, 1.08, 100)
     for shift, change in ((0, "within noise"), (0.6, "better")):
-        found = verdict(progress, Train(best_by="loss"), 5, measures(margins + shift))["measures"]["reward_accuracy"]
+        found = verdict(progress, Train(best_by="loss"), 5, measures(margins + shift), NO_OVERLAP)["measures"][
+            "reward_accuracy"
+        ]
         assert (found["before"], found["change"]) == (0.5, change)
+
+
+@pytest.mark.parametrize(("last", "warns"), [(1.46, False), (1.8, True)])
+def test_the_verdict_leads_and_a_slight_decline_after_the_best_step_is_no_warning(last, warns):
+    spread, progress = np.linspace(-0.2, 0.2, 6), Progress(best_step=1, evaluated_step=2)
+    progress.evaluations = {step: {"loss": mean_of("loss", spread + loss)} for step, loss in enumerate([3, 1.43, last])}
+    found = verdict(progress, Train(best_by="loss"), 1, progress.evaluations[1], NO_OVERLAP)
+    assert found["verdict"] == "Validation is better than before: on 6 rows, loss went from 3 to 1.43."
+    assert bool(found["warnings"]) == warns
+
+
+NEXT = {
+    "chats": {},
+    "plain text": {"data.train": [{"text": f"{n} fair winds"} for n in range(12)]},
+    "answers that are cut short": {"data.train": [{"prompt": f"{n}", "completion": "sea " * 40} for n in range(12)]},
+    "no validation": {"data.valid": "none"},
+    "a classifier with no class in transformers": {"data.train": samples.labelled(), "model": "lfm2"},
+    "rewards with no validation": {"task": "grpo", "reward": "f1", "data.valid": "none", "train.max_new_tokens": 2},
+}
+
+
+@pytest.mark.parametrize("kind", NEXT)
+def test_every_command_under_next_works(kind, tiny_model, monkeypatch, capsys):
+    monkeypatch.setattr("macft.report.page.write_report", lambda *_: None)
+    recipe = {"data.train": samples.chats(12), "data.max_length": 60 if kind == "chats" else 32} | NEXT[kind]
+    recipe |= {"model": tiny_model(recipe.get("model", "llama")), "output": "run", "train.steps": 1}
+    printing.finished_run(macft.train(recipe))
+    samples.write_rows(Path("FILE.jsonl"), recipe["data.train"])
+    commands = [
+        shlex.split(line, comments=True)[1:] for line in capsys.readouterr().out.partition("Next:\n")[2].splitlines()
+    ]
+    assert len(commands) > 1
+    for words in commands:
+        short = ["--max-tokens", 2] * (words[0] in ("generate", "eval", "compare"))
+        outcome = runs.macft_cli(*(word.replace("FILE", "FILE.jsonl") for word in words), *short)
+        assert outcome.status == 0, outcome.err

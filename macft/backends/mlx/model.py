@@ -104,8 +104,6 @@ class MlxModel:
             context["rows"] = [upload(batch.rows.groups[0].keys), upload(batch.rows.back)]
         if batch.dropout_keys is not None:
             context["token_keys"] = upload(batch.dropout_keys)
-        if batch.adapter_off:
-            context["adapter_off"] = mx.array(True)  # An array, so that a compiled function is traced anew.
         if self.architecture.long_after:
             context["is_long"] = upload(batch.is_long)
         return context
@@ -182,7 +180,6 @@ class MlxModel:
         """A block's result, and the outputs of its linear layers. Only the backward pass gives `known` ones."""
         parameters = self.trained.parameters
         trained, scales = named_pieces(vector, parameters.shapes[index]), parameters.scales[index]
-        scales = {} if "adapter_off" in context else scales
         rows = Rows(*context["rows"]) if "rows" in context and not self.architecture.family.flat else None
         binding = self.call.binding = Binding(
             index, context, trained, scales, known or {}, rows=rows, forward_only=known is None

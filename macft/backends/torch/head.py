@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from macft.backends.protocol import Job
 from macft.backends.streaming.reading import HEAD
 from macft.backends.streaming.stream import Stream
-from macft.backends.token_rows import head_row_grads
+from macft.backends.token_rows import head_row_grads, within
 from macft.backends.torch import library, losses
 from macft.backends.torch.arrays import upload
 from macft.backends.torch.lora import Adapted
@@ -79,8 +79,9 @@ class Head:
     def _with_trained_rows(self, matrix: Tensor, held: range) -> Tensor:
         """In place."""
         tokens, rows = self.trained_rows
-        if rows is not None and (own := [place for place, token in enumerate(tokens) if token in held]):
-            matrix[[tokens[place] - held.start for place in own]] = rows.detach()[own].to(matrix.dtype)
+        if rows is not None:
+            places, held_places = (upload(indices, device=rows.device) for indices in within(tokens, held))
+            matrix.index_copy_(0, held_places, rows.detach().index_select(0, places).to(matrix.dtype))
         return matrix
 
     def _slices(self) -> Generator[tuple[int, losses.HeadTensors]]:

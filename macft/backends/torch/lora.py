@@ -68,14 +68,14 @@ class AdaptedLinear(Adapted):
             and held["weight"].dtype == x.dtype
         ):
             y, a, b = multiply(x, held["weight"]), self.a, self.b
-            if a is not None and b is not None and not self.call.adapter_off:
+            if a is not None and b is not None:
                 y += functional.linear(functional.linear(x, a.to(x.dtype)).mul_(self.scale), b.to(x.dtype))
             return y if held["bias"] is None else y + held["bias"]
         return self.call.tokenwise(self, self._project, x)
 
     def _project(self, keys: Tensor | None, x: Tensor) -> Tensor:
         a, b = self.a, self.b
-        is_plain = keys is None and self.magnitude is None and not self.call.adapter_off
+        is_plain = keys is None and self.magnitude is None
         if (
             a is not None
             and b is not None
@@ -87,7 +87,7 @@ class AdaptedLinear(Adapted):
             return y if self.bias is None else y + self.bias
         y = self._product(x)
         # A product of its own: added to a half-precision weight, a small update would be rounded away, or far up.
-        if a is not None and b is not None and not self.call.adapter_off:
+        if a is not None and b is not None:
             kept, drops = 1.0, keys is not None and self.feature_keys is not None
             if keys is not None and self.feature_keys is not None:
                 x, kept = (
@@ -128,7 +128,7 @@ class ExpertLinear(Adapted):
             )
         else:
             y = ExpertProduct.apply(x, frozen, counts)
-        if self.a is not None and self.b is not None and not self.call.adapter_off:
+        if self.a is not None and self.b is not None:
             triples = zip(x.split(counts), self.a.to(x.dtype), self.b[:, self.outputs].to(x.dtype))
             y = y + torch.cat([(rows @ a.T * self.scale) @ b.T for rows, a, b in triples if len(rows)])
         return y if self.bias is None else y + self.bias[experts]

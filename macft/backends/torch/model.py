@@ -47,7 +47,6 @@ class Context:
     token_keys: Tensor | None
     is_long: Tensor | None
     caches: AfterCaches | None = None
-    adapter_off: bool = False
     trained_rows: tuple[Tensor, ...] = ()
     """Their places in the first table, and in the adapter."""
     needed: Tensor | None = None
@@ -152,7 +151,7 @@ class TorchModel:
     def turn_to(self, context: Context, runner: BlockRunner | None = None) -> None:
         """Makes it the micro-batch that the layers see."""
         self.context_in_use, self.runner, self.call.token_keys = context, runner or self._plainly, context.token_keys
-        self.call.adapter_off, self.call.needed = context.adapter_off, context.needed
+        self.call.needed = context.needed
         self.call.is_decoding = bool(context.caches) and self.architecture.family.flat and len(context.tokens) <= _FEW
 
     def context(self, batch: MicroBatch, decoding: Decoding | None = None) -> Context:
@@ -179,7 +178,6 @@ class TorchModel:
             moved(batch.dropout_keys),
             moved(batch.is_long.astype(np.int64) if self.architecture.long_after else None),
             AfterCaches(decoding, positions) if decoding else None,
-            batch.adapter_off,
             tuple(map(moved, matches(batch.table_tokens, tokens))) if (tokens := self.trained.adapter.tokens) else (),
             None if batch.needed is None else moved(batch.needed.astype(np.int64)),
         )

@@ -53,7 +53,6 @@ class Call:
     """Has a streamed block's experts read, where they are read only as they are chosen."""
     token_keys: Tensor | None = None
     needed: Tensor | None = None
-    adapter_off: bool = False
     is_decoding: bool = False
     """Whether the pass has only the next tokens of a few rows, in the flat list."""
     rows: Rows | None = None

@@ -29,7 +29,7 @@ def outputs(
             if adapter:
                 from peft import PeftModel
 
-                if vocab_size > model.get_input_embeddings().num_embeddings:
+                if vocab_size != model.get_input_embeddings().num_embeddings:
                     model.resize_token_embeddings(vocab_size, mean_resizing=False)
                 model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
             found = [model.eval()(input_ids=torch.tensor([tokens.tolist()])).logits for tokens in sequences]

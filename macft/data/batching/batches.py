@@ -56,7 +56,6 @@ class MicroBatch:
     dropout_keys: np.ndarray | None = None
     owners: np.ndarray | None = None
     """For a classifier that reads the mean: each token's sequence, counted from 1, and 0 for padding."""
-    adapter_off: bool = False
     needed: np.ndarray | None = None
     """Distinct flat places, the picked ones among them. The last block may leave the others unfinished."""
 

@@ -4,7 +4,7 @@ import re
 from contextlib import suppress
 from typing import Any
 
-from macft.data.chat.conversations import Conversation, read_conversation
+from macft.data.chat.conversations import Conversation, continue_last_answer, read_conversation
 from macft.data.chat.messages import REASONING_KEYS, as_json_text, is_answer, is_chat, is_switch
 from macft.data.chat.transcripts import has_two_answers_in_a_row, read_transcript
 from macft.data.chat.turn_flags import flag_named
@@ -36,6 +36,7 @@ def answered_prompt(row: Row, prompt: str, answer: str, reads_transcripts: bool)
         turns = [("user", lead), ("assistant", reply)]
         chat = _chat(row, [*earlier, *({"role": role, "content": text} for role, text in turns)], None)
     else:
+        reply = _without_repeated_prompt(lead, reply)
         chat = _chat(row, [*earlier, {"role": "user", "content": lead}] if earlier else lead, reply)
     last = chat.messages[-1]
     for column in matching(row.fields, REASONING_KEYS):
@@ -72,7 +73,20 @@ def preference_pair(
         return as_text(chosen, "chosen text"), as_text(rejected, "rejected text")
     else:
         chosen, rejected = (_after_transcript(row.cell(prompt), lead, side) for side in (chosen, rejected))
+        chosen, rejected = (_without_repeated_prompt(lead, side) for side in (chosen, rejected))
     return _chat(row, lead, chosen), _chat(row, lead, rejected)
+
+
+def _without_repeated_prompt(lead: Any, reply: Any) -> Any:
+    """An answer may be given as a whole chat, which then has the prompt in it once more."""
+    if not is_chat(reply) or is_answer(reply[0]):
+        return reply
+    prompt, turns = (read_conversation(own).messages for own in (lead, reply))
+    if turns[: len(prompt)] == prompt:
+        return reply[len(prompt) :]
+    if prompt[-1] in turns:
+        raise SkipRow("an answer is a whole chat that opens otherwise than the prompt does, as with a system prompt")
+    return reply
 
 
 def _after_transcript(prompt: Any, lead: Any, reply: Any) -> Any:
@@ -148,7 +162,10 @@ def _chat(row: Row, lead: Any, reply: Any) -> Conversation:
         row.cell(next((column for column in matching(row.fields, usual) if is_filled(row.fields[column])), None))
         for usual in (names.SYSTEM, names.TOOLS)
     )
-    return read_conversation(lead, reply, system, tools)
+    chat = read_conversation(lead, reply, system, tools)
+    if isinstance(reply, str):
+        continue_last_answer(chat)
+    return chat
 
 
 def _messages_or_text(value: Any) -> Any:

@@ -137,6 +137,13 @@ class ChatTemplate:
         return turn.strip() if self.channels else ""
 
     @cached_property
+    def gap(self) -> str:
+        """The space, if any, that the template or its tokenizer puts between a prompt and its answer."""
+        prompt, whole = self.tokenizer.encode_marked([self.prompt, self._sample])
+        turn = self.tokenizer.decode(whole).removeprefix(self.tokenizer.decode(prompt))
+        return " " if turn.startswith(" " + _ANSWER["content"]) else ""
+
+    @cached_property
     def takes_reasoning(self) -> bool:
         return bool(self.tags) or MARK in self._reasoned
 

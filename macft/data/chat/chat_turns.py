@@ -61,7 +61,17 @@ def render_turns(template: ChatTemplate, chat: Conversation, max_length: int) ->
     turns = turns or list(_chained(_one_by_one(template, messages, ends, tools, max_length)))
     for turn in turns:
         as_text(turn.prompt, "prompt"), as_text(turn.answer, "answer")
+    if chat.prefill:
+        _move_to_prompt(turns[-1], chat.prefill)
     return turns
+
+
+def _move_to_prompt(turn: Turn, prefill: str) -> None:
+    """With whatever the template writes before it. A space at its end stays with the word that follows."""
+    before, begun, rest = turn.answer.partition(prefill.strip())
+    if not begun:
+        raise SkipRow("the chat template changes the answer that its prompt has begun")
+    turn.prompt, turn.answer = turn.prompt + before + begun, rest
 
 
 def _as_plain_tools(template: ChatTemplate, tools: Tools) -> Tools:

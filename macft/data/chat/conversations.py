@@ -20,6 +20,8 @@ class Conversation:
     """Such a prompt may have been put through a chat template already."""
     reasoning_column: str | None = None
     """Where the last answer's reasoning came from a column, which a template need not have a place for."""
+    prefill: str = ""
+    """The start of the last answer, which belongs to the prompt."""
 
     def is_short_exchange(self) -> bool:
         return 2 <= len(self.messages) <= 3 and not self.tools and all(len(m["content"]) < 4096 for m in self.messages)
@@ -48,6 +50,17 @@ def read_conversation(prompt: Any, answer: Any = None, system: Any = None, tools
     if tools is not None:
         chat.tools = read_tools(tools, chat.unused)
     return chat
+
+
+def continue_last_answer(chat: Conversation) -> None:
+    """Joins the answer to one that its prompt has begun, as transformers' `continue_final_message` does."""
+    if len(chat.messages) < 3:
+        return
+    begun, answer = chat.messages[-2:]
+    if begun["role"] == answer["role"] == "assistant" and len(begun) == len(answer) == 2 and begun["content"].strip():
+        chat.prefill = begun["content"]
+        chat.messages[-2:] = [answer | {"content": chat.prefill + answer["content"]}]
+        chat.context_only.discard(len(chat.messages) - 1)
 
 
 def _add_system(chat: Conversation, text: str) -> None:

@@ -27,7 +27,10 @@ class PromptColumns:
         if self.chats and (is_filled(row.cell(self.chats)) or not self.prompt):
             chat = whole_chat(row, self.chats)
             if chat.messages and chat.messages[-1]["role"] == "assistant":
-                return chat, True
+                if not is_filled(own):
+                    return chat, True
+                del chat.messages[-1]  # The column has the answer to compare with, and this one only shows a way to it.
+                chat.unused.add(f"each chat's last answer, where the column {answer} has one")
             messages = row.fields | {self.chats: chat.messages, _STAND_IN_COLUMN: own if is_filled(own) else _STAND_IN}
             answered = answered_prompt(Row(row.file, row.line, messages), self.chats, _STAND_IN_COLUMN, False)
             return replace(answered, unused=chat.unused), is_filled(own)

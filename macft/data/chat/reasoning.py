@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from macft.data.chat.rendering import MARK
 
 _TAG = r"([<\[]){}((?:\w+:)?(?:think\w*|thought|reasoning))([>\]])"
+ANY_TAG = re.compile(_TAG.format("/?"), re.IGNORECASE)
+"""One that opens or closes a block of reasoning, in any model's spelling."""
 
 
 @dataclass(frozen=True)
@@ -61,6 +63,12 @@ def find_tags(template: str, prompt: str, samples: list[str]) -> Tags | None:
     block = re.compile(rf"{re.escape(tags.opening)}(\s*){MARK}(\s*){re.escape(tags.closing)}(\s*)")
     shown = next(filter(None, map(block.search, samples)), None)
     return replace(tags, spacing=(shown[1], shown[2], shown[3])) if shown else tags
+
+
+def after_reasoning(text: str) -> str:
+    """Without the block of reasoning that it opens with, if any. One that is never closed leaves nothing."""
+    opening = re.match(r"\s*" + _TAG.format(""), text, re.IGNORECASE)
+    return text.partition(opening.expand(r"\1/\2\3"))[2] if opening else text
 
 
 def is_within(text: str, shown: str) -> bool:

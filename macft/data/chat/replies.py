@@ -8,6 +8,7 @@ from functools import cached_property
 
 from macft.data.chat.call_syntax import Call, CallSyntax, call_syntax
 from macft.data.chat.chat_template import ChatTemplate
+from macft.data.chat.reasoning import after_reasoning
 from macft.data.chat.rendering import MARK, QUESTION
 from macft.data.chat.turns import Tools
 from macft.models.tokenizer import Tokenizer
@@ -48,7 +49,8 @@ class Replies:
         """To score or to show: with no reasoning and no markers, and with any calls as JSON."""
         reply = self.read(prompt, text, [])
         calls = json.dumps(reply.calls, ensure_ascii=False) if reply.calls else ""
-        return "\n".join(filter(None, (self._unmarked(reply.content).strip(), calls)))
+        content = after_reasoning(reply.content)  # A model may be taught tags that its template does not know.
+        return "\n".join(filter(None, (self._unmarked(content).strip(), calls)))
 
     def last_question(self, prompt: Sequence[int]) -> str:
         """The text of a prompt's last message, without the template around it."""

@@ -11,6 +11,8 @@ from macft.data.chat.template_options import reads, with_options
 from macft.errors import MacftError, listing
 from macft.models.base import BaseModel
 from macft.models.end_token import says_tuned
+from macft.models.source import Source
+from macft.models.tokenizer_loading import has_tokenizer
 from macft.notices import notice
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")
@@ -95,3 +97,11 @@ class TemplateChoice:
             return True
         end = ChatTemplate(with_options(text, self.options), "model", self.model.tokenizer).end_of_turn
         return end is None or end in self.model.tokenizer.stop_texts
+
+
+def has_chat_template(source: Source) -> bool:
+    """Whether a prompt goes through one. After tuning on plain text, it does if the base was taught to chat."""
+    model = source.model
+    if not has_tokenizer(model.tokenizer_folder) or not model.tokenizer.library.chat_template:
+        return False
+    return source.about.chat is not False or TemplateChoice(model, "auto").template.setting == "model"

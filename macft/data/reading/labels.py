@@ -103,6 +103,45 @@ def find_separator(labels: Sequence[Label], task: str) -> str | None:
     raise MacftError(f"The label {reused[0]!r} may be one name or several. Set task=classify or task=multilabel.")
 
 
+def refuse_numbers(labels: Sequence[Label], task: str) -> None:
+    """A score is no class, and a list of probabilities is no list of names. Whole numbers are classes."""
+    items = {item for label in set(labels) if isinstance(label, tuple) for item in label}
+    shares = [as_number(item) for item in items]
+    fractions = [] if None in shares else sorted(share for share in shares if share and share % 1)
+    if fractions and (task == "auto" or 0 < fractions[0] <= fractions[-1] < 1):
+        raise MacftError(
+            f"The labels are lists of numbers such as {fractions[0]:g}. No task of macft's learns soft labels or "
+            "several scores. Give each row the names of its labels, with task=classify or task=multilabel."
+        )
+    names = sorted({label.strip() for label in labels if isinstance(label, str)})
+    if task != "auto" or not names:
+        return
+    numbers = {name: as_number(name.replace(",", ".")) for name in names}
+    fractional = [name for name, number in numbers.items() if number and number % 1]
+    # A stray word among scores, such as "n/a", does not make them classes.
+    if not fractional or 2 * sum(number is None for number in numbers.values()) >= len(names):
+        return
+    if all("," in name for name in fractional) and _are_joined_ids(names):
+        return
+    several = ", task=multilabel if a comma joins several" if "," in fractional[0] else ""
+    raise MacftError(
+        f"The labels are numbers such as {fractional[0]}, which call for regression, and macft has no such task. "
+        f"Set task=classify to make each a class{several}, or round them to whole numbers."
+    )
+
+
+def _are_joined_ids(names: list[str]) -> bool:
+    """Whether labels such as `2,14` can only be lists of ids, and not numbers with a decimal comma."""
+    lists = [[part.strip() for part in name.split(",")] for name in names if "," in name]
+    if any(len(parts) > 2 for parts in lists) or any(", " in name for name in names):
+        return True
+    firsts, lasts = ({parts[side] for parts in lists} for side in (0, 1))
+    has_usual_fractions = lasts <= {"0", "5", "25", "50", "75"} or any(re.match(r"0\d", last) for last in lasts)
+    are_sorted = all(len(first) < len(last) or (len(first) == len(last) and first < last) for first, last in lists)
+    occur_elsewhere = len(lasts & {*names, *firsts}) > len(lasts) / 2
+    return not has_usual_fractions and (are_sorted or len(lists) == 1) and occur_elsewhere
+
+
 def split_joined(label: str, separator: str | None) -> tuple[str, ...]:
     return tuple(part.strip() for part in (label.split(separator) if separator else [label]) if part.strip())
 

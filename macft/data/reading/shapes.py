@@ -9,8 +9,9 @@ from typing import Any
 from macft.data.chat.chat_rows import answered_prompt, preference_pair, whole_chat
 from macft.data.corrections import Correction, corrected
 from macft.data.reading import columns as names
+from macft.data.reading.by_file import ByFile
 from macft.data.reading.columns import find_column, matching, plain_name, unrecognised
-from macft.data.reading.labels import as_number
+from macft.data.reading.labels import as_flag, as_number
 from macft.data.reading.rows import Row, SkipRow, as_text, is_missing
 from macft.errors import MacftError, listing
 from macft.recipe import Data
@@ -39,12 +40,22 @@ class LabelledColumns:
 
 
 def sample_of(rows: Iterable[Row]) -> tuple[list[Row], bool]:
-    """The first rows, and the first that fill each column which those leave empty. Also whether that is all rows."""
+    """The first rows, the first of each file with other columns, and the first that fill a column that was empty.
+
+    Also whether that is all rows.
+    """
     sample: list[Row] = []
     early: set[str] = set()
     late: Counter[str] = Counter()
     size = count = 0
+    file, layouts = None, set[frozenset[str]]()
     for count, row in enumerate(rows, 1):
+        if row.file != file:
+            file = row.file
+            is_new_layout = frozenset(row.fields) not in layouts and len(layouts) < _MOST_LATE_COLUMNS
+            layouts.add(frozenset(row.fields))
+            wanted_of_file = _ROWS_FOR_A_LATE_COLUMN if is_new_layout else 0
+        wanted_of_file -= 1
         if count <= SAMPLE_ROWS and size <= _SAMPLE_CHARACTERS:
             size += len(str(row.fields))
             early.update(column for column, value in row.fields.items() if not is_missing(value))
@@ -52,8 +63,10 @@ def sample_of(rows: Iterable[Row]) -> tuple[list[Row], bool]:
         elif not early.issuperset(row.fields):
             new = [column for column, value in row.fields.items() if column not in early and not is_missing(value)]
             late.update(column for column in new if column in late or len(late) < _MOST_LATE_COLUMNS)
-            if any(0 < late[column] <= _ROWS_FOR_A_LATE_COLUMN for column in new):
+            if wanted_of_file >= 0 or any(0 < late[column] <= _ROWS_FOR_A_LATE_COLUMN for column in new):
                 sample.append(row)
+        elif wanted_of_file >= 0:
+            sample.append(row)
     if matching(late, tuple(names.USUAL)):
         corrected(Correction.LATE_COLUMNS)
     return sample, len(sample) == count
@@ -65,6 +78,12 @@ def columns_of(sample: Sequence[Row]) -> list[str]:
 
 def guess_kind(sample: Sequence[Row], settings: Data) -> str:
     """`dpo`, `labelled` or `sft`. Refuses where two of them are plausible."""
+    kinds = ByFile(sample, settings, _kind_of_file).shapes
+    # Files of different kinds are one data set with cells missing, as far as any reader can tell.
+    return next(iter(kinds.values())) if len(set(kinds.values())) == 1 else _kind_of_file(sample, settings)
+
+
+def _kind_of_file(sample: Sequence[Row], settings: Data) -> str:
     columns = columns_of(sample)
     if settings.label_column != "auto":
         return "labelled"
@@ -74,6 +93,12 @@ def guess_kind(sample: Sequence[Row], settings: Data) -> str:
         return "dpo"
     if settings.text_column == "auto" and (matching(columns, names.MESSAGES) or _has_answers(columns)):
         if label := matching(columns, ("label", "labels")):
+            if all(as_flag(row.fields[label[0]]) is not None for row in sample if row.fields.get(label[0])):
+                raise MacftError(
+                    f"These rows mark each answer as good or bad, in {label[0]}, as KTO's do. macft has no KTO, and "
+                    "SFT would learn the bad answers too. Keep only the good rows and drop that column, or pair the "
+                    "answers as chosen and rejected. To classify, set data.text_column and data.label_column."
+                )
             raise MacftError(
                 f"These rows hold answers and also a {label[0]} column. Set task=sft to train the answers, or "
                 "data.text_column and data.label_column to classify."

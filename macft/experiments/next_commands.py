@@ -1,0 +1,28 @@
+"""The commands to offer after a run. Each must work on that run as it is."""
+
+from macft.convert.merging import has_classifier_class
+from macft.inference.scoring import can_be_scored
+from macft.tasks.scorers import Scorer
+from macft.training.session import Session
+
+
+def next_commands(session: Session) -> list[str]:
+    """RUN stands for the run folder."""
+    source, valid = session.source, session.valid
+    commands = ["predict RUN FILE" if source.about.labels else 'generate RUN "Your prompt"']
+    is_unscored = source.about.task == "sft" and not session.scorers
+    if valid is not None and is_unscored and can_be_scored(session.runner, valid, Scorer("f1")):
+        commands.append("eval RUN --score f1   # a lower loss does not prove that answers are right")
+    commands.append("eval RUN --data FILE" if valid is None else "compare RUN")
+    if valid is None and source.about.task == "grpo":  # Its prompts may have no answers, and its code is not stored.
+        commands.pop()
+    return [*commands, f"export RUN --to {_export_format(session)} --out FOLDER"]
+
+
+def _export_format(session: Session) -> str:
+    source = session.source
+    architecture = source.model.architecture
+    if source.about.labels and not has_classifier_class(architecture):
+        return "peft"
+    is_only_mlx_lms = not architecture.family.verified and source.model.weights().is_mlx
+    return "mlx" if is_only_mlx_lms else "hf"
