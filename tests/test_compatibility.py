@@ -84,7 +84,7 @@ def test_a_run_whose_rows_now_give_other_tokens_opens_and_names_the_way_on(forma
     shutil.copytree(FIXTURES / "format-1-other-tokens", ".", dirs_exist_ok=True)
     before = {path: path.read_bytes() for path in Path("flagged").rglob("*") if path.is_file()}
     start = f"lora.init={Path('flagged/checkpoints/step-2').absolute()}"
-    assert runs.macft_cli("train", "flagged/recipe.yaml").refused("marked as not to be trained", start)
+    assert runs.macft_cli("train", "flagged/recipe.yaml").refused("An earlier macft began this run", start)
     assert all(path.read_bytes() == content for path, content in before.items())
     assert runs.macft_cli("eval", "flagged", "--json").json["loss"] > 0
     assert runs.macft_cli("generate", "flagged", "Hello", "--max-tokens", 2).status == 0

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 
 from macft.data.chat.template_choice import TemplateChoice
-from macft.data.corrections import Correction, corrected
 from macft.data.examples import Examples
 from macft.data.reading.shapes import guess_kind
 from macft.data.reading.sources import choose_split, find_splits
@@ -101,7 +100,6 @@ def read_data(
         Reading(model, recipe.data, choice=choice), sources, recipe.task, existing_labels
     )
     if model.tokenizer.has_other_end and not labels:
-        corrected(Correction.BASE_MODEL)
         notice(
             "The tokenizer's end token is a chat marker that this base model never learned. "
             f"Its end token is {model.tokenizer.eos_text} instead, which is saved with the adapter."

@@ -13,7 +13,6 @@ from macft.data.batching.objectives import NextTokens, TokenLoss, padded
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.chat.conversations import Conversation
 from macft.data.chat.turns import Turn
-from macft.data.corrections import Correction, corrected
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.rows import BadRow, Row, SkipRow
@@ -129,8 +128,8 @@ def whole_text(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     is_ended = len(ids) > 1 and ids[-1] == tokenizer.eos
     # A chat template's text ends with a line break after its last end of turn.
     has_stop = len(ids) > 1 and not is_ended and not tokenizer.model_stops.isdisjoint(ids[-4:])
-    if has_stop and (is_ended := tokenizer.decode(ids[-4:]).rstrip().endswith(tuple(tokenizer.stop_texts))):
-        corrected(Correction.TEMPLATED)
+    if has_stop:
+        is_ended = tokenizer.decode(ids[-4:]).rstrip().endswith(tuple(tokenizer.stop_texts))
     if ids[: len(opening)] != opening:
         ids[:0] = opening
     ids += [] if is_ended else [tokenizer.eos]

@@ -14,7 +14,6 @@ from filelock import FileLock, Timeout
 from macft.backends.autotune import CHOICES, choices_of
 from macft.backends.devices import Device
 from macft.checksums import file_checksum
-from macft.data.corrections import READING, Correction
 from macft.errors import MacftError, listing, require_utf8
 from macft.files import encoded, json_safe, staged, sweep_drafts, write_error, write_json, write_text
 from macft.models.identity import BaseRecord, base_change
@@ -43,6 +42,8 @@ from macft.tasks.dataset import Overlap
 METRICS, REPORT = "metrics.jsonl", "report.html"
 REFERENCE = "reference.safetensors"
 _LOCK, _CHOICES, _SPLIT = ".lock", "choices", "split"
+_READING = 3
+"""Raised whenever some rows give other tokens than they did, so that an older run is told why it cannot resume."""
 REWARD_COLUMNS = "the columns that a function of yours reads"
 # What the data, the model and lora.init hold is compared by fingerprint, so their files may move.
 _FREE_KEYS = (
@@ -118,20 +119,17 @@ class RunFolder:
             del self.record["result"]
         self.record["settings"]["train.steps"] = steps
 
-    def way_on(self, corrections: set[Correction]) -> str:
-        """For a run whose rows were read by older rules: which may be the cause, and how to keep what it learned."""
-        if not self.record or self.record.get("reading") == READING:
+    def way_on(self) -> str:
+        """For a run whose rows were read by older rules: the likely cause, and how to keep what it learned."""
+        if not self.record or self.record.get("reading") == _READING:
             return ""
-        rules = f" Now {'; '.join(sorted(corrections)[:3])}." if corrections else ""
         start = self.path / ADAPTER if has_result(self.path) else checkpoint_folders(self.path)[0]
         return (
-            f"An earlier macft began this run, and read some rows wrongly.{rules} If the data is unchanged, that is "
+            f"An earlier macft began this run, and read some rows wrongly. If the data is unchanged, that is "
             f"the cause. To go on from its weights, train to another output with lora.init={start}"
         )
 
-    def check_same(
-        self, recipe: Recipe, fingerprints: dict[str, str], corrections: set[Correction], weights: Weights | None = None
-    ) -> None:
+    def check_same(self, recipe: Recipe, fingerprints: dict[str, str], weights: Weights | None = None) -> None:
         """Refuses to continue a run that this recipe would not have made."""
         if not self.record:
             return
@@ -152,7 +150,7 @@ class RunFolder:
             reasons += [f"the content of model has changed, in that {change}"] if change else []
         reasons += [f"{key} was {before[key]} and is now {now[key]}" for key in named]
         changed_data = [name for name in differing if name.startswith("data.")]
-        if changed_data and (way_on := self.way_on(corrections)):
+        if changed_data and (way_on := self.way_on()):
             raise MacftError(f"Cannot resume: {changed_data[0]} gives other tokens or labels than it did. {way_on}")
         if reasons:
             differs_in_length = not differing and set(named) <= {"train.steps", "train.epochs"}
@@ -193,7 +191,7 @@ class RunFolder:
         self.record |= earlier | split
         if overlap and overlap.are_left_out:
             self.record[OVERLAP] = {"rows": len(overlap.rows), "fingerprint": overlap.fingerprint}
-        self.record["reading"] = READING
+        self.record["reading"] = _READING
         self.record |= {} if device.kind == "cpu" else {_CHOICES: {_chip(device): choices_of(device)}}
         self.record |= {"base": base, "settings": plain_settings(recipe), FILES: files}
         self.add_logs(METRICS)

@@ -13,7 +13,6 @@ import numpy as np
 from macft.backends.choice import choose_device, join_ranks
 from macft.backends.groups import Group
 from macft.backends.protocol import Job
-from macft.data.corrections import Correction, applied_corrections
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row, RowError
 from macft.errors import MacftError
@@ -92,12 +91,12 @@ def open_session(
             folder = unfinished
         day, is_legacy = from_first(group, folder and [folder.started_on.isoformat(), folder.is_legacy])
         today = datetime.date.fromisoformat(day)
-        setup, corrections = _set_up(recipe, Begun(today, is_legacy), folder, reuse)
+        setup = _set_up(recipe, Begun(today, is_legacy), folder, reuse)
         if folder and extend:
             folder.extend_to(setup.steps)
         fingerprints = preflight.data_fingerprints(setup)
         if folder:
-            folder.check_same(setup.recipe, fingerprints, corrections)
+            folder.check_same(setup.recipe, fingerprints)
         if (result := from_first(group, folder and folder.result)) is None:
             plan = preflight.proven_plan(recipe, setup, preflight.with_choices(setup, device, folder, group), group)
             rows, scorers, questions = _scoring(setup, plan)
@@ -109,7 +108,7 @@ def open_session(
         published = setup.model.as_published.weights()
         fingerprints["model"], base = published.fingerprint, base_record(published)
         if folder:
-            folder.check_same(setup.recipe, fingerprints, corrections, published)
+            folder.check_same(setup.recipe, fingerprints, published)
         theirs = from_first(group, [fingerprints, base])
         if theirs[0] != fingerprints or base_change(theirs[1], published):
             raise MacftError(f"Rank {group.rank} has another model or other data than the first rank.")
@@ -140,23 +139,20 @@ def open_session(
 def _continues(recipe: Recipe, folder: RunFolder) -> bool:
     try:
         with quiet(True):
-            setup, corrections = _set_up(recipe, Begun(folder.started_on), None, None)
-        folder.check_same(setup.recipe, preflight.data_fingerprints(setup), corrections)
+            setup = set_up(recipe, Begun(folder.started_on))
+        folder.check_same(setup.recipe, preflight.data_fingerprints(setup))
     except MacftError:
         return False
     return True
 
 
-def _set_up(
-    recipe: Recipe, begun: Begun, folder: RunFolder | None, reuse: Reuse | None
-) -> tuple[Setup, set[Correction]]:
-    with applied_corrections() as corrections:
-        try:
-            return set_up(recipe, begun, reuse), corrections
-        except RowError as error:
-            if folder and (way_on := folder.way_on(corrections)):
-                raise MacftError(f"{error} {way_on}") from None
-            raise
+def _set_up(recipe: Recipe, begun: Begun, folder: RunFolder | None, reuse: Reuse | None) -> Setup:
+    try:
+        return set_up(recipe, begun, reuse)
+    except RowError as error:
+        if folder and (way_on := folder.way_on()):
+            raise MacftError(f"{error} {way_on}") from None
+        raise
 
 
 def _scoring(setup: Setup, plan: Plan) -> tuple[dict[int, Row], dict[str, Scorer], dict[str, list[Question]]]:

@@ -8,7 +8,6 @@ from macft.data.chat.conversations import Conversation, continue_last_answer, re
 from macft.data.chat.messages import REASONING_KEYS, as_json_text, is_answer, is_chat, is_switch
 from macft.data.chat.transcripts import has_two_answers_in_a_row, read_transcript
 from macft.data.chat.turn_flags import flag_named
-from macft.data.corrections import Correction, corrected
 from macft.data.reading import columns as names
 from macft.data.reading.columns import matching, plain_name
 from macft.data.reading.labels import as_flag
@@ -109,7 +108,6 @@ def _lead(row: Row, prompt: str | None, reads_transcripts: bool) -> Any:
     # A dialogue that does not end by calling for the next turn is something to write about.
     asks = reads_transcripts and text.rstrip().endswith(":") and (turns := read_transcript(text))
     if asks and turns and turns[-1] == {"role": "assistant", "content": ""}:
-        corrected(Correction.TRANSCRIPTS)
         return turns[:-1]
     return text
 
@@ -128,8 +126,6 @@ def _history(row: Row) -> list[Any]:
             ]
         else:
             continue
-        if turns and (turns is value or value is not row.fields[column]):
-            corrected(Correction.HISTORY)
         row.used.add(column)
         return turns
     return []
@@ -176,16 +172,14 @@ def _messages_or_text(value: Any) -> Any:
             return found if is_chat(found) else value
         with suppress(SkipRow):
             if is_chat(found := parsed(value, "messages")):
-                corrected(Correction.JSON_ROWS)
                 return found
     return value
 
 
 def _transcript(value: Any) -> list[Any] | None:
-    if turns := read_transcript(value):
-        corrected(Correction.TRANSCRIPTS)
-        if has_two_answers_in_a_row(turns):
-            raise SkipRow("its transcript has two answers in a row, so the first may hold another speaker's words")
+    turns = read_transcript(value)
+    if turns and has_two_answers_in_a_row(turns):
+        raise SkipRow("its transcript has two answers in a row, so the first may hold another speaker's words")
     return turns
 
 

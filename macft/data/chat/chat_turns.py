@@ -11,7 +11,6 @@ from macft.data.chat.rendering import Refused, tool, tool_call
 from macft.data.chat.spelling import escaped, spelled, tidied
 from macft.data.chat.templated import templated_turn
 from macft.data.chat.turns import Tools, Turn, drops, render_turn
-from macft.data.corrections import Correction, corrected
 from macft.data.reading.rows import SkipRow, as_text, is_missing
 from macft.models.tokenizer import MOST_CHARACTERS_PER_TOKEN
 
@@ -48,8 +47,6 @@ def render_turns(template: ChatTemplate, chat: Conversation, max_length: int) ->
     if chat.reasoning_column and (not template.takes_reasoning or template.shipped_as == "plain"):
         chat.unused.add(f"the column {chat.reasoning_column}")
         messages[-1] = {key: value for key, value in messages[-1].items() if key != "reasoning_content"}
-    elif chat.reasoning_column:
-        corrected(Correction.REASONING)
     for index in answers:
         if index < end:
             messages[index] = tidied(template, messages[index])

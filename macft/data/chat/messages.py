@@ -10,7 +10,6 @@ from typing import Any
 
 from macft.data.chat.tool_calls import read_calls
 from macft.data.chat.turn_flags import is_trained
-from macft.data.corrections import Correction, corrected
 from macft.data.reading.rows import BadRow, SkipRow, as_text, is_filled
 from macft.errors import listing
 
@@ -93,8 +92,6 @@ def _content(content: Any, role: str, unused: set[str]) -> tuple[str, str]:
     if len(content) == 1 and isinstance(content, list) and isinstance(content[0], str) and role in ("user", "system"):
         return as_text(content[0], f"{role} message"), ""
     if not are_parts(content, role):
-        if role != "tool" or isinstance(content, list):
-            corrected(Correction.OBJECT_ANSWERS)
         return as_json_text(content), ""
     texts, reasonings = [], []
     for part in content:

@@ -7,7 +7,6 @@ from typing import Any
 from macft.data.chat.chat_template import ChatTemplate, with_reasoning
 from macft.data.chat.messages import Message
 from macft.data.chat.reasoning import Tags
-from macft.data.corrections import Correction, corrected
 from macft.data.reading.rows import SkipRow
 from macft.models.tokenizer import as_plain_text
 
@@ -25,7 +24,6 @@ def tidied(template: ChatTemplate, answer: Message) -> Message:
     if template.takes_reasoning and not template.shipped_as:
         given = answer.get("reasoning_content", "")
         if inner := next(filter(None, (tags.split(given, False) for tags in (template.tags or Tags(), Tags()))), None):
-            corrected(Correction.REASONING)
             answer = answer | {"reasoning_content": "\n\n".join(filter(None, inner))}
         is_open = bool(template.tags and template.tags.leaves_open(template.prompt))
         for tags in filter(None, (template.tags, template.channels, Tags())):
@@ -33,7 +31,6 @@ def tidied(template: ChatTemplate, answer: Message) -> Message:
                 reasoning = "\n\n".join(
                     filter(str.strip, dict.fromkeys([answer.get("reasoning_content", ""), parts[0]]))
                 )
-                corrected(Correction.REASONING)
                 return answer | {"content": parts[1]} | ({"reasoning_content": reasoning} if reasoning else {})
             if content.lstrip().startswith(tags.opening):
                 raise SkipRow("an answer's reasoning is never closed")
@@ -58,7 +55,6 @@ def spelled(template: ChatTemplate, messages: list[Message]) -> list[Message]:
         template.notice_once(
             "system", "The chat template takes one system message, so later ones are put at the start of a user's turn."
         )
-        corrected(Correction.LATER_SYSTEM)
         messages = _fold_system(messages, keeps_first=True)
     return [_spelled(template, message) for message in messages]
 
@@ -74,14 +70,12 @@ def escaped(template: ChatTemplate, value: Any, markers: re.Pattern[str] | None 
         template.notice_once(
             "markers", f"A message holds {found[0]}, which is one of the model's markers. It is kept as plain text."
         )
-        corrected(Correction.MARKERS)
         value = markers.sub(lambda marker: as_plain_text(marker[0]), value)
     return value
 
 
 def _spelled(template: ChatTemplate, message: Message) -> Message:
     if message["role"] == "tool" and (found := _IN_TAGS.fullmatch(message["content"])) and found[1] in template.text:
-        corrected(Correction.RESULTS)
         message = message | {"content": found[2]}
     if len(message) > 2 or template.controls.search(message["content"]):
         message = escaped(template, message)
@@ -115,7 +109,6 @@ def _fold_system(messages: list[Message], keeps_first: bool) -> list[Message]:
         elif waiting and message["role"] == "user":
             message = message | {"content": "\n\n".join([*waiting, message["content"]])}
         elif waiting:
-            corrected(Correction.LATER_SYSTEM)
             before = [folded.pop()["content"]] if folded and folded[-1]["role"] == "user" else []
             folded.append({"role": "user", "content": "\n\n".join([*before, *waiting])})
         waiting = []

@@ -5,7 +5,6 @@ import re
 from macft.data.chat.chat_template import ChatTemplate
 from macft.data.chat.conversations import Conversation
 from macft.data.chat.turns import Turn, closed
-from macft.data.corrections import Correction, corrected
 from macft.data.reading.rows import BadRow
 
 _WORD = re.compile(r"<[^<>\s]+>|\[[^\s\]]+\]|[^\s<\[]+")
@@ -31,7 +30,6 @@ def templated_turn(template: ChatTemplate, chat: Conversation) -> Turn | None:
     is_own = is_own and call in prompt
     if not is_own and not _ANY_TEMPLATE.match(prompt):
         return None
-    corrected(Correction.TEMPLATED)
     if not is_own or len(chat.messages) > 2 or len(chat.messages[-1]) > 2 or chat.tools:
         raise BadRow(
             f"the prompt is in a chat template already, so the template ({template.name}) would be a second one. "
@@ -55,6 +53,5 @@ def _raw_turn(template: ChatTemplate, prompt: str, answer: str) -> Turn | None:
     end = next((end for end in template.end_texts if answer.rstrip().endswith(end)), eos)
     if end == eos and not (opening and prompt.startswith(opening)):
         return None
-    corrected(Correction.TEMPLATED)
     answer = answer.rstrip() if answer.rstrip().endswith(end) else answer + end
     return Turn(opening + prompt.removeprefix(opening), answer)

@@ -4,7 +4,6 @@ import re
 from itertools import chain, groupby
 from typing import Any
 
-from macft.data.corrections import Correction, corrected
 from macft.data.reading.rows import SkipRow, as_text, is_filled, is_missing, parsed
 
 _USABLE_CALL_ID = re.compile(r"[A-Za-z0-9]{9}")  # The strictest template, Mistral's, takes no other.
@@ -52,7 +51,6 @@ def link_calls(messages: list[dict[str, Any]]) -> None:
             places[id(message)] = next(place for place, one in enumerate(calls) if one is call)
     runs = (sorted(run, key=lambda m: places.get(id(m), 0)) for _, run in groupby(messages, lambda m: id(m) in places))
     if (ordered := list(chain.from_iterable(runs))) != messages:
-        corrected(Correction.RESULTS)
         messages[:] = ordered
 
 
@@ -62,8 +60,6 @@ def _call(call: Any, unused: set[str]) -> dict[str, Any]:
     if not isinstance(function, dict) or is_missing(function.get("name")):
         raise SkipRow("a tool call has no name")
     key = next((key for key in _ARGUMENT_KEYS if function.get(key)), "arguments")
-    if key in _ARGUMENT_KEYS[2:]:
-        corrected(Correction.ARGUMENTS)
     arguments = parsed(function.get(key) or {}, "arguments of a tool call")
     arguments = parsed(arguments, "arguments of a tool call")  # Some were escaped twice when they were saved.
     if not isinstance(arguments, dict):

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from macft.data.chat.messages import Message
 from macft.data.chat.rendering import MARK, QUESTION, Renderer, tool
-from macft.data.corrections import Correction, corrected
 from macft.models.tokenizer import Tokenizer
 
 
@@ -16,13 +15,9 @@ class End:
     """The token at which generation stops. None if the model's end token must serve."""
     is_written: bool = True
     """If not, the template has none, and the model stops at the marker that opens the next turn."""
-    is_first: bool = True
-    """Whether it is the first marker after the answer's text."""
 
     def cut(self, answer: str, tokenizer: Tokenizer) -> str:
         """Drops what follows the end of the turn, or adds an end where the template gives none."""
-        if not (self.is_written and self.is_first):
-            corrected(Correction.END_OF_TURN)
         if self.marker and self.is_written and self.marker in answer:
             return answer[: answer.rindex(self.marker) + len(self.marker)]
         return answer.rstrip("\n") + (self.marker or tokenizer.decode([tokenizer.eos]))
@@ -38,7 +33,7 @@ def end_of_answer(render: Renderer, tokenizer: Tokenizer) -> End:
     always_prompts = render.probe([QUESTION], prompt=True).endswith(last)
     shared = [] if always_prompts else _adjacent_markers(os.path.commonprefix([last, between]), tokenizer)  # noqa: RUF071
     marker = next((marker for marker in shared if marker in tokenizer.stop_texts), (shared or run[:1])[-1])
-    return End(marker, is_first=marker == run[0])
+    return End(marker)
 
 
 def end_of_call(render: Renderer, tokenizer: Tokenizer, call: Message, of_answer: End) -> End:

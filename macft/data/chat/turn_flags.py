@@ -4,7 +4,6 @@ import re
 from functools import lru_cache
 from typing import Any
 
-from macft.data.corrections import Correction, corrected
 from macft.data.reading.labels import as_number
 from macft.data.reading.rows import BadRow, is_missing
 
@@ -26,8 +25,8 @@ def flag_named(key: str) -> re.Match[str] | None:
 def is_trained(rest: dict[str, Any], is_answer: bool, unused: set[str]) -> bool:
     """By the flags among these keys, which are taken out."""
     trained = True
-    if is_answer and isinstance(rest.get("label"), bool) and not (trained := rest.pop("label")):
-        corrected(Correction.TURN_FLAGS)
+    if is_answer and isinstance(rest.get("label"), bool):
+        trained = rest.pop("label")
     for key, flag in [(key, flag) for key in rest if (flag := flag_named(str(key)))]:
         value = rest.pop(key)
         if is_missing(value):
@@ -44,7 +43,5 @@ def is_trained(rest: dict[str, Any], is_answer: bool, unused: set[str]) -> bool:
             continue
         if number not in (0, 1):
             unused.add(f"the size of a {key} that is neither 0 nor 1")
-        if not wanted and not (key == "weight" and value == 0):
-            corrected(Correction.TURN_FLAGS)
         trained &= wanted
     return trained

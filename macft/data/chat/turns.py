@@ -9,7 +9,6 @@ from macft.data.chat.messages import Message
 from macft.data.chat.reasoning import is_within
 from macft.data.chat.rendering import MARK, QUESTION, WAY_OUT
 from macft.data.chat.template_options import reads
-from macft.data.corrections import Correction, corrected
 from macft.data.reading.rows import BadRow
 
 Tools = list[dict[str, Any]] | None
@@ -87,8 +86,6 @@ def _answer(template: ChatTemplate, prompt: str, messages: list[Message], tools:
         is_whole &= tags.closing in answer or not (reasoning or tags.leaves_open(prompt))
     if whole.startswith(prompt) and is_whole:
         return answer
-    if reasoning or (tags and tags.leaves_open(prompt)):
-        corrected(Correction.REASONING)
     answer = closed(template, prompt, _turn_alone(template, message, tools), reasoning)
     if not is_within(reasoning, answer):
         raise drops(template, "this answer's reasoning")

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from macft.data.corrections import Correction, corrected
 from macft.data.reading.rows import (
     MAX_FILE_BYTES,
     MAX_NESTING,
@@ -74,8 +73,6 @@ def _rows(
             return value
         # A schema gives each object the keys of all the others, with null where it had none.
         kept = {key: item for key, item in value.items() if item is not None or not (has_schema and depth)}
-        if len(kept) < len(value):
-            corrected(Correction.NULLS)
         return {str(key): plain(item, feature.get(key), depth + 1, has_schema) for key, item in kept.items()}
 
     for number, record in enumerate(records, 1):

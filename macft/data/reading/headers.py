@@ -7,7 +7,6 @@ from itertools import chain, islice, pairwise, zip_longest
 from pathlib import Path
 from typing import Any
 
-from macft.data.corrections import Correction, corrected
 from macft.data.reading.columns import NO_HEADER, USUAL, chosen_names, is_bookkeeping, known_names, plain_name
 from macft.data.reading.rows import ErrorValue, Row, RowError, is_missing
 from macft.errors import MacftError, listing
@@ -60,7 +59,6 @@ def under_header(lines: Iterator[Cells], name: str, settings: Data, every_row: b
             fields = dict(zip(titles, chain(cells, [""] * len(titles))))
             for title in [title for title, cell in fields.items() if _is_error(cell)]:
                 say_once(line, "a cell holds a spreadsheet's error value, such as #N/A. Such cells count as empty")
-                corrected(Correction.ERROR_VALUES)
                 fields[title] = ErrorValue()
             yield Row(name, line, fields)
 

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import Any
 
 from macft.data.chat.messages import is_chat
-from macft.data.corrections import Correction, corrected
 from macft.data.reading.columns import LABEL, MESSAGES, matching, plain_name
 from macft.data.reading.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Row, is_too_deep, too_deep, too_long
 from macft.errors import MacftError, first_line, listing
@@ -25,7 +24,6 @@ def json_rows(stream: io.TextIOWrapper, name: str, known: set[str]) -> Iterator[
     values = _values(stream, name)
     first = list(islice(values, 2))
     if len(first) == 1 and (listed := _rows_of_lists(first[0][1], known)):
-        corrected(Correction.JSON_ROWS)
         yield from (Row(name, number, fields) for number, fields in enumerate(listed, 1))
         return
     if first and isinstance(outer := first[0][1], dict) and (inner := _wrapped_rows(outer)):
@@ -35,7 +33,6 @@ def json_rows(stream: io.TextIOWrapper, name: str, known: set[str]) -> Iterator[
                 notice(f"{Path(name).name}: these keys beside its rows are not used: {listing(others)}.")
             yield from (Row(name, number, fields) for number, fields in enumerate(inner, 1))
             return
-        corrected(Correction.JSON_ROWS)
     for line, value in chain(first, values):
         if not isinstance(value, dict | list | str):
             raise MacftError(f"{name}, line {line}: a row should be a JSON object, not {json.dumps(value)[:40]}.")

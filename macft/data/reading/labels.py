@@ -8,7 +8,6 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from macft.data.corrections import Correction, corrected
 from macft.data.reading.rows import QUOTED, BadRow, SkipRow, as_text, is_missing, parsed
 from macft.errors import MacftError, listing
 from macft.notices import notice
@@ -61,8 +60,6 @@ def bracketed_lists(labels: Iterable[Label], task: str) -> dict[Label, Label]:
     has_lists = is_combined or any(isinstance(label, tuple) for label in distinct)
     if task == "multilabel" or (has_lists and task == "auto"):
         return found
-    if found:
-        corrected(Correction.BRACKETS)
     return {}
 
 
@@ -190,7 +187,6 @@ def _items(inner: str) -> list[str]:
 def _unquoted(item: str) -> str:
     if "\\" in item:
         with suppress(SkipRow):
-            corrected(Correction.ESCAPES)
             return str(parsed(item, "labels"))
     return item[1:-1]
 

@@ -7,7 +7,6 @@ from functools import lru_cache
 from typing import Any
 
 from macft.data.chat.chat_rows import answered_prompt, preference_pair, whole_chat
-from macft.data.corrections import Correction, corrected
 from macft.data.reading import columns as names
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.columns import find_column, matching, plain_name, unrecognised
@@ -67,8 +66,6 @@ def sample_of(rows: Iterable[Row]) -> tuple[list[Row], bool]:
                 sample.append(row)
         elif wanted_of_file >= 0:
             sample.append(row)
-    if matching(late, tuple(names.USUAL)):
-        corrected(Correction.LATE_COLUMNS)
     return sample, len(sample) == count
 
 

@@ -12,7 +12,6 @@ from itertools import compress, islice
 from pathlib import Path
 from typing import Any
 
-from macft.data.corrections import Correction, corrected
 from macft.data.reading.columns import known_names, plain_name
 from macft.data.reading.headers import ROWS_SEARCHED, Cells, familiar, first_rows, named_header, under_header
 from macft.data.reading.rows import MAX_ROW_CHARACTERS, Row, check_unpacked, is_missing, too_long
@@ -87,8 +86,6 @@ def _sheet_cells(sheet: Any) -> Iterator[Cells]:
     def cell(value: Any) -> Any:
         if isinstance(value, datetime.date | datetime.time | datetime.timedelta):
             return str(value).removesuffix(" 00:00:00")
-        if isinstance(value, str) and value != value.strip():
-            corrected(Correction.WHITE_SPACE)
         return "" if value is None else value
 
     sheet.reset_dimensions()  # A sheet's own record of its size is often wrong.
@@ -140,8 +137,6 @@ def _as_meant(cells: list[str], written: str, quoted: bool, is_aligned: bool) ->
             meant = " " * spaces + cell
         else:
             meant = cell.strip()
-        if meant != cell.strip():
-            corrected(Correction.WHITE_SPACE)
         at += spaces + len(cell) + 1
         yield meant
 
