@@ -51,7 +51,7 @@ def write_job(name: str, data: Path, folder: Path, common: dict[str, Any], full_
     recipe: Recipe = load_recipe(settings)
     setup = set_up(recipe)
     (folder / "adapter").mkdir()
-    about = About(setup.dataset.task_name, labels=setup.dataset.labels, pad_token_id=setup.model.tokenizer.pad)
+    about = About(setup.dataset.task.name, labels=setup.dataset.labels, pad_token_id=setup.model.tokenizer.pad)
     write_adapter(folder / "adapter", Source(setup.model, setup.start, about))
     shape, layout = setup.model.architecture, setup.model.architecture.mlx_layout
     return {
@@ -64,7 +64,7 @@ def write_job(name: str, data: Path, folder: Path, common: dict[str, Any], full_
         "recipe": plain_settings(recipe),
         "model": str(setup.model.weights().folder),
         "adapter": str(folder / "adapter"),
-        "task": setup.dataset.task_name,
+        "task": setup.dataset.task.name,
         "label_count": len(setup.dataset.labels or ()),
         "steps": [_step(setup, number + 1) for number in range(setup.steps)],
     }

@@ -273,7 +273,7 @@ class Recipe(Section):
     """Everything about a run. Only `model` and `data.train` are required."""
 
     model: PathText
-    """A Hub id or a folder, with Hugging Face weights or MLX-quantized ones."""
+    """A Hub id, which may end in `@revision`, or a folder, with Hugging Face weights or MLX-quantized ones."""
     task: Annotated[Auto | TaskName, Word] = "auto"
     """`sft`, `classify`, `multilabel`, `dpo`, `orpo` or `grpo`. `auto` reads the data, for the first four."""
     method: Annotated[Literal["lora", "dora", "full"], Word] = "lora"

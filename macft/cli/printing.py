@@ -108,9 +108,8 @@ def plan(result: dict[str, Any]) -> None:
 def data(result: dict[str, Any], tokenizer: Tokenizer) -> None:
     console = Console(soft_wrap=True)
     for example in result["examples"]:
-        console.print(
-            Text(printable(f"── {_place(example)} ({example['split']}, {len(example['tokens'])} tokens)"), "dim")
-        )
+        facts = [example["split"], f"{len(example['tokens'])} tokens", example.get("note")]
+        console.print(Text(printable(f"── {_place(example)} ({', '.join(filter(None, facts))})"), "dim"))
         if "labels" in example:
             labels = printable(", ".join(example["labels"]) or "no label")
             console.print(Text.assemble(_shortened(tokenizer.decode(example["tokens"])), " → ", (labels, "green")))

@@ -12,18 +12,12 @@ from macft.files import read_json
 from macft.models.adapter_formats import CONFIG, PEFT_WEIGHTS
 from macft.models.source import About
 from macft.models.tensor_files import list_tensors
+from macft.tasks.classifier import SingleLabel
+from macft.tasks.registry import stored_task
 
 _LIBRARIES = {"peft": "peft", "hf": "transformers", "mlx": "mlx", "mlx-adapter": "mlx", "gguf": "gguf"}
 _LIBRARIES |= {"gguf-adapter": "gguf"}
 _WHOLE_TABLE = re.compile(r"\.(lm_head|wte|embed_\w+|\w*embeddings)(\.token_adapter)?(\.base_layer)?\.weight$")
-_TASKS = {
-    "sft": "supervised tuning",
-    "dpo": "preference tuning (DPO)",
-    "orpo": "preference tuning (ORPO)",
-    "grpo": "learning from rewards (GRPO)",
-    "classify": "classification",
-    "multilabel": "multi-label classification",
-}
 
 
 def model_card(repo: str, kind: str, about: About, base: str | None, files: list[Path], has_template: bool) -> str:
@@ -40,7 +34,10 @@ def model_card(repo: str, kind: str, about: About, base: str | None, files: list
     header["tags"] = ["macft", tag]
     what = f"A {method} adapter for" if is_adapter else "A model made from"
     origin = f"[{base}](https://huggingface.co/{base})" if base else "a model that is not on the Hub"
-    sections = [f"# {repo.rpartition('/')[2]}", f"{what} {origin}, for {_TASKS.get(about.task, 'tuning')}, with macft."]
+    sections = [
+        f"# {repo.rpartition('/')[2]}",
+        f"{what} {origin}, for {stored_task(about.task).description}, with macft.",
+    ]
     if about.quantize and is_adapter:
         sections.append(
             f"It was trained on {int(about.quantize)}-bit weights. On the original ones, its outputs differ a little."
@@ -101,9 +98,8 @@ def _snippet(repo: str, kind: str, about: About, base: str, files: list[Path], i
         lines.append(f"model = {loader}.from_pretrained(repo)")
     if about.labels:
         lines.append('logits = model(**tokenizer("Your text", return_tensors="pt")).logits[0]')
-        lines.append(
-            f"print(dict(zip(labels, logits.{'softmax(-1)' if about.task == 'classify' else 'sigmoid()'}.tolist())))"
-        )
+        activation = "softmax(-1)" if stored_task(about.task) is SingleLabel else "sigmoid()"
+        lines.append(f"print(dict(zip(labels, logits.{activation}.tolist())))")
     else:
         encode = f"tokenizer.apply_chat_template({chat}" if is_chat else 'tokenizer("Hello"'
         lines.append(f'inputs = {encode}, return_tensors="pt")')

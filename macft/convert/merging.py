@@ -13,6 +13,8 @@ from macft.models.architecture import Architecture, config_in_both_spellings
 from macft.models.auto_classes import model_class_name
 from macft.models.quantization import Weight, as_float32
 from macft.models.weights import Weights
+from macft.tasks.classifier import Classifier
+from macft.tasks.registry import task_for_scoring
 
 _HEADS = re.compile(r"(lm_head|embed_out|score)\.")
 
@@ -57,13 +59,12 @@ def merged_config(request: Request, config: dict[str, Any] | None = None) -> dic
     for part in (config, config.get("text_config", {})):
         part |= {"dtype": request.dtype, "torch_dtype": request.dtype}
     config.pop("auto_map", None)
-    if about.labels:
+    task = task_for_scoring(about)
+    if isinstance(task, Classifier):
         config["architectures"] = [classifier_class(architecture)]
-        config["id2label"] = {str(index): label for index, label in enumerate(about.labels)}
-        config["label2id"] = {label: index for index, label in enumerate(about.labels)}
-        config["problem_type"] = (
-            "single_label_classification" if about.task == "classify" else "multi_label_classification"
-        )
+        config["id2label"] = {str(index): label for index, label in enumerate(task.labels)}
+        config["label2id"] = {label: index for index, label in enumerate(task.labels)}
+        config["problem_type"] = task.problem_type
         config.get("text_config", config)["pad_token_id"] = about.pad_token_id
     elif source.has_lm_head:
         config["architectures"] = [language_model_class(architecture)]

@@ -10,12 +10,14 @@ def next_commands(session: Session) -> list[str]:
     """RUN stands for the run folder."""
     source, valid = session.source, session.valid
     commands = ["predict RUN FILE" if source.about.labels else 'generate RUN "Your prompt"']
-    is_unscored = source.about.task == "sft" and not session.scorers
-    if valid is not None and is_unscored and can_be_scored(session.runner, valid, Scorer("f1")):
+    task = session.setup.dataset.task
+    has_only_a_loss = task.main_measure == "loss" and not session.scorers
+    if valid is not None and has_only_a_loss and can_be_scored(session.runner, valid, Scorer("f1")):
         commands.append("eval RUN --score f1   # a lower loss does not prove that answers are right")
-    commands.append("eval RUN --data FILE" if valid is None else "compare RUN")
-    if valid is None and source.about.task == "grpo":  # Its prompts may have no answers, and its code is not stored.
-        commands.pop()
+    if valid is not None:
+        commands.append("compare RUN")
+    elif not task.samples_completions:  # Its prompts may have no answers, and its reward's code is not stored.
+        commands.append("eval RUN --data FILE")
     return [*commands, f"export RUN --to {_export_format(session)} --out FOLDER"]
 
 

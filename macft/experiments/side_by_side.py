@@ -12,6 +12,8 @@ from macft.recipe import KEYS
 from macft.recipe_files import without_scorers_folders
 from macft.tasks.measures import LOWER_IS_BETTER, Measure, Measures
 from macft.tasks.questions import load_rows
+from macft.tasks.registry import stored_task
+from macft.tasks.task import Task
 from macft.training.run_folder import read_metrics, validation_metrics
 
 PAGE = "compare.html"
@@ -31,6 +33,10 @@ class StoredRun:
     @property
     def settings(self) -> dict[str, Any]:
         return {key: self.record["settings"].get(key, field.default) for key, field in KEYS.items()}
+
+    @property
+    def task(self) -> type[Task]:
+        return stored_task(self.settings["task"])
 
     @property
     def status(self) -> str:
@@ -129,8 +135,8 @@ def _why_not_comparable(runs: Sequence[StoredRun], name: str) -> str | None:
         return "These runs have different tasks"
     if name in ("score", "reward") and differ("train.score" if name == "score" else "reward"):
         return "These runs have different scorers"
-    # DPO measures how far a model has moved from its own start.
-    is_relative = any(run.settings["task"] == "dpo" for run in runs) and name != "score"
+    # Such a task measures how far a model has moved from its own start.
+    is_relative = any(run.task.has_reference for run in runs) and name != "score"
     if is_relative and len({(own.get("model"), own.get("lora.init")) for own in fingerprints}) > 1:
         return "These runs began from different models, each of which is its run's reference"
     return None
@@ -145,8 +151,8 @@ def _have_same_held_out_rows(runs: Sequence[StoredRun]) -> bool:
 
 
 def _differ_in_beta(runs: Sequence[StoredRun]) -> bool:
-    are_of_pairs = all(run.settings["task"] in ("dpo", "orpo") for run in runs)
-    return are_of_pairs and len({run.settings["train.beta"] for run in runs}) > 1
+    have_margins = all("reward_margin" in run.task.measure_names for run in runs)
+    return have_margins and len({run.settings["train.beta"] for run in runs}) > 1
 
 
 def _warnings(runs: Sequence[StoredRun], ranked: list[StoredRun], best: StoredRun | None, name: str) -> list[str]:

@@ -98,6 +98,7 @@ def with_the_start(runner: Runner, data: str | None, words: Sequence[str], max_t
         with runner.untuned():
             found["base"] = runner.scores(examples)
         if runner.source.has_lm_head:
+            examples = runner.task.with_right_answers(examples) or examples
             found["answers"] = answers(runner, examples, spread_over(examples, _COMPARED_ANSWERS), max_tokens)
     return found
 

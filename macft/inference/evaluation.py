@@ -16,7 +16,6 @@ from macft.inference.scoring import Scored, questions_to_score, scored_answers
 from macft.notices import notice, tracked
 from macft.ownership.outputs import OutputFile
 from macft.recipe import SCORERS
-from macft.tasks.classifier import Classifier
 from macft.tasks.measures import Measure, mean_of
 from macft.tasks.questions import Question
 from macft.tasks.reading import counted
@@ -31,7 +30,7 @@ def evaluate(
     name = "score" if scorer else "reward"
     scorer = scorer or _stored_reward(runner)
     examples, rows, questions = _to_score(runner, data, scorer, needs_rows=bool(scorer or output))
-    examples = examples and runner.with_own_answers(examples)
+    examples = examples and runner.task.with_loss(examples)
     if not examples and not scorer:
         raise MacftError(
             "These prompts have no answers, and a stored run's code is never run. Name its reward with --score."
@@ -76,10 +75,10 @@ def _measures(
     task, results = runner.task, runner.results(examples)
     if output:
         own = [rows.get(number) for number in examples.rows.tolist()]
-        cells = (each | _line(row) for each, row in zip(task.of_each(examples, results), own))
+        cells = (each | _line(row) for each, row in zip(task.per_example(examples, results), own))
         write_results(output, cells, [row.fields if row else {} for row in own])
     values = task.metrics(examples, results)
-    details = task.details(examples, results) if isinstance(task, Classifier) else {}
+    details = task.details(examples, results)
     return values | details, measured(task, examples, results, values)[task.main_measure]
 
 

@@ -83,7 +83,7 @@ class Model:
         for place in range(len(given.texts)):
             scores, marks = found.get(place, ([None] * len(task.labels), ()))
             names = [label for label, applies in zip(task.labels, marks) if applies]
-            chosen: dict[str, Any] = {"label": next(iter(names), None)} if task.exclusive else {"labels": names}
+            chosen: dict[str, Any] = {"label": next(iter(names), None)} if task.is_single_label else {"labels": names}
             predictions.append(chosen | {"scores": dict(zip(task.labels, scores))})
         return predictions
 

@@ -34,11 +34,11 @@ from macft.models.weights import Weights
 from macft.notices import notice
 from macft.ownership.records import OVERLAP, RUN
 from macft.recipe import Data, Machine
-from macft.tasks.classifier import Classifier
-from macft.tasks.dataset import read_splits, task_for
+from macft.tasks.dataset import read_splits
 from macft.tasks.equal_inputs import with_groups
 from macft.tasks.questions import load_rows
 from macft.tasks.reading import Reading, counted
+from macft.tasks.registry import task_for_scoring
 
 Prompt = str | list[dict[str, Any]]
 _COLUMN_KEYS = ("text_column", "label_column", "prompt_column", "completion_column")
@@ -46,7 +46,7 @@ _COLUMN_KEYS = ("text_column", "label_column", "prompt_column", "completion_colu
 
 class Runner:
     def __init__(self, source: Source, machine: Machine, data: dict[str, Any], engine: Engine | None = None) -> None:
-        self.source, self.task = source, task_for(source.about)
+        self.source, self.task = source, task_for_scoring(source.about)
         self._machine, self._data, self._engine = machine, data, engine
 
     @property
@@ -144,9 +144,9 @@ class Runner:
         """The second gives their rows by number. Not every run has stored those."""
         examples, find_rows = self._held_out() if data is None else self._read(data)
         # A stored reference may come from another device. Only a whole model's base is not needed anyway.
-        if self.source.about.task == "dpo" and (examples.reference is None or not self.source.is_whole_run):
+        if self.task.has_reference and (examples.reference is None or not self.source.is_whole_run):
             with self.untuned():
-                examples = replace(examples, reference=self.results(examples)[:, 0])
+                examples = replace(examples, reference=self.finite(self.task.reference(self.engine, examples)))
         return examples, find_rows
 
     def _held_out(self) -> tuple[Examples, Callable[[], dict[int, Row]]]:
@@ -166,32 +166,28 @@ class Runner:
             )
         task = about.task if about.labels or about.recipe else "auto"
         source = choose_split(find_splits(data), "test", "valid", "train")
-        reading, name, _, (examples,) = read_splits(reading, [source], task)
-        if name != about.task:
-            raise MacftError(f"This is data for {name}, and the model was not trained for that.")
+        reading, task_data = read_splits(reading, [source], task)
+        (examples,) = task_data.splits
+        if task_data.task_type.name != about.task:
+            raise MacftError(f"This is data for {task_data.task_type.name}, and the model was not trained for that.")
         reading.announce()
         overlap = read_json(self.source.run / RUN).get(OVERLAP) if self.source.run else None
         if overlap and overlap["fingerprint"] == examples.fingerprint():
             notice(f"As in the run, this leaves out {counted(overlap['rows'], 'row')} that the training data also has.")
             return self._held_out()
-        return with_groups(examples), partial(reading.rows_again, examples.rows.tolist())
-
-    def with_own_answers(self, examples: Examples) -> Examples:
-        """Those that have a loss. A GRPO run's prompt may be followed by nothing but an end token."""
-        if self.source.about.task != "grpo":
-            return examples
-        return examples.take(np.add.reduceat(examples.trained, examples.offsets[:-1], dtype=np.int64) > 1)
+        return with_groups(examples, by_prompt=self.task.has_lm_head), partial(
+            reading.rows_again, examples.rows.tolist()
+        )
 
     def results(self, examples: Examples) -> np.ndarray:
-        return self.finite(self.engine.results(self.task, examples))
+        return self.finite(self.task.score(self.engine, examples))
 
     def scores(self, examples: Examples) -> dict[str, Any]:
-        if not (examples := self.with_own_answers(examples)):
+        examples = self.task.with_loss(examples)
+        if not examples:
             return {}
-        task, results = self.task, self.results(examples)
-        return task.metrics(examples, results) | (
-            task.details(examples, results) if isinstance(task, Classifier) else {}
-        )
+        results = self.results(examples)
+        return self.task.metrics(examples, results) | self.task.details(examples, results)
 
     @contextmanager
     def untuned(self) -> Iterator[None]:
@@ -222,7 +218,10 @@ class Runner:
     @cached_property
     def _start(self) -> Source:
         """Made once, since the backend keeps each adapter that it is given."""
-        return starting_model(self.source)
+        start = starting_model(self.source)
+        if self.task.has_reference and not self.source.origin:
+            notice("Without its run folder, this adapter is compared with the plain base.")
+        return start
 
     def finite(self, values: np.ndarray) -> np.ndarray:
         if not np.isfinite(values).all():

@@ -31,6 +31,7 @@ class Scored:
 
 def questions_to_score(runner: Runner, examples: Examples, rows: Mapping[int, Row], scorer: Scorer) -> list[Question]:
     """Says which rows are left out."""
+    examples = runner.task.with_right_answers(examples)
     questions = last_answers(examples, runner.source.model.tokenizer, runner.stops, rows)
     if not questions:
         raise MacftError(
@@ -50,7 +51,7 @@ def questions_to_score(runner: Runner, examples: Examples, rows: Mapping[int, Ro
 
 
 def can_be_scored(runner: Runner, examples: Examples, scorer: Scorer) -> bool:
-    questions = last_answers(examples, runner.source.model.tokenizer, runner.stops, {})
+    questions = last_answers(runner.task.with_right_answers(examples), runner.source.model.tokenizer, runner.stops, {})
     return any(scorer.can_score(_expected(runner, question)) for question in questions)
 
 

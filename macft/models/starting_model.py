@@ -12,7 +12,6 @@ from macft.models.methods import with_token_rows
 from macft.models.source import START, Source, open_base
 from macft.models.tables import Tables
 from macft.models.tensor_files import read_tensors
-from macft.notices import notice
 from macft.ownership.records import FILES, RUN, unchanged
 
 
@@ -26,8 +25,6 @@ def starting_model(source: Source) -> Source:
         raise MacftError(
             f"{source.model.name} has its tuning merged in, and not the model that it began as. Use its run folder."
         )
-    if not run and source.about.task == "dpo":
-        notice("Without its run folder, this adapter is compared with the plain base.")
     stored = _stored_start(run) if run else {}
     has_init = any(name.endswith(B) for name in stored)
     start = adapter if has_init else adapter.without_lora()

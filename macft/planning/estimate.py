@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 
 from macft.data.examples import Examples
-from macft.data.reading.shapes import guess_kind
 from macft.data.reading.sources import choose_split, find_splits
 from macft.models.base import BaseModel
 from macft.notices import notice
 from macft.recipe import Recipe
 from macft.tasks.reading import Reading
+from macft.tasks.registry import task_for_rows
 
 _BYTES_PER_TOKEN = 3
 _TEMPLATE_TOKENS = 16
@@ -21,10 +21,9 @@ def estimated_examples(recipe: Recipe, model: BaseModel) -> tuple[Examples, int]
     notice(f"{model.name} has no tokenizer, so lengths are estimated at {_BYTES_PER_TOKEN} bytes a token.")
     reading = Reading(model, recipe.data)
     sample, rows = reading.rows(choose_split(find_splits(recipe.data.train), "train"))
-    kind = guess_kind(sample, recipe.data) if recipe.task == "auto" else recipe.task
+    has_lm_head = task_for_rows(recipe.task, sample, recipe.data).has_lm_head
     lengths = np.fromiter((_text_bytes(row.fields) // _BYTES_PER_TOKEN + _TEMPLATE_TOKENS for row in rows), np.int64)
     offsets = np.cumsum([0, *np.minimum(lengths, reading.max_length)])
-    has_lm_head = kind not in ("labelled", "classify", "multilabel")
     trained = np.full(offsets[-1], has_lm_head)
     trained[offsets[:-1] if has_lm_head else offsets[1:] - 1] = not has_lm_head
     return Examples(np.arange(offsets[-1], dtype=np.int32), trained, offsets, np.arange(len(lengths))), int(has_lm_head)

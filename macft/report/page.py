@@ -72,18 +72,19 @@ def write_report(session: Session, kept: Published, result: dict[str, Any], logi
 def _findings(session: Session, kept: Published, seconds: float, logits: np.ndarray | None) -> dict[str, Any]:
     examples, recipe = session.reported, session.setup.recipe
     runner = Runner(kept.source, recipe.machine, {}, session.engine)
+    examples = runner.task.with_right_answers(examples) or examples
 
     def place(index: int) -> str:
         return _place(*session.setup.dataset.reading.place(int(examples.rows[index])))
 
     if isinstance(runner.task, Classifier):
         logits = runner.results(examples) if logits is None else runner.finite(logits)
-        findings = runner.task.details(examples, logits)
+        findings: dict[str, Any] = runner.task.details(examples, logits)
         worst = comparison.worst_mistakes(runner, examples, logits, _MISTAKES)
         findings["mistakes"] = [mistake | {"place": place(index)} for index, mistake in worst.items()]
         return findings | ({"confusion": None} if len(runner.task.labels) > _MOST_LABELS_IN_MATRIX else {})
     ranked = sorted(kept.validation.answers if kept.validation else [], key=lambda own: own.score)
-    if recipe.task == "grpo":
+    if session.setup.dataset.task.samples_completions:
         count = min(_MISTAKES // 3, (len(ranked) + 1) // 2)
         listed = {"mistakes": _listed(runner, ranked[:count]), "successes": _listed(runner, ranked[::-1][:count])}
     else:

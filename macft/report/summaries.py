@@ -48,7 +48,7 @@ def data_summary(dataset: Dataset, show: int) -> dict[str, Any]:
         for rows in (dataset.duplicates(), dataset.overlap.rows if dataset.overlap else np.zeros(0, int))
     )
     summary = {
-        "task": dataset.task_name,
+        "task": dataset.task.name,
         "rows": dataset.row_counts,
         "skipped": [asdict(entry) for entry in reading.skipped],
         "unused": [asdict(entry) for entry in reading.unused.values()],
@@ -84,4 +84,6 @@ def _example(dataset: Dataset, split: Any, index: int) -> dict[str, Any]:
     if dataset.labels:
         names = [dataset.labels[label] for label in split.labels[[index]].indices]
         return {"tokens": sides[0]["tokens"], "labels": names, **place}
+    if note := dataset.task.example_note(split, index):
+        place["note"] = note
     return sides[0] | ({"rejected": sides[1]} if len(sides) > 1 else {}) | place

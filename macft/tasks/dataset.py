@@ -1,35 +1,24 @@
 """From a recipe to examples that are ready to train on. It needs a tokenizer, and no weights."""
 
 import datetime
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from macft.data.chat.template_choice import TemplateChoice
 from macft.data.examples import Examples
-from macft.data.reading.shapes import guess_kind
 from macft.data.reading.sources import choose_split, find_splits
 from macft.data.reading.unsupported import refuse_unsupported
 from macft.errors import MacftError, listing, suggestion
 from macft.models.base import BaseModel
-from macft.models.source import About
 from macft.notices import notice, said_once, say
 from macft.recipe import Recipe, Train
-from macft.tasks.classifier import Classifier, class_weights
-from macft.tasks.dpo import Preference, read_pairs
 from macft.tasks.equal_inputs import rows_seen_in_training, with_groups
-from macft.tasks.grpo import GroupRelative, read_prompted, rewardable
 from macft.tasks.holdout import hold_out, share_of_format_1
-from macft.tasks.labelled import read_labelled, resolve_labels
-from macft.tasks.orpo import OddsRatio, with_chosen_prompts
 from macft.tasks.reading import Reading, Reread, counted
-from macft.tasks.sft import Supervised, read_supervised
-from macft.tasks.task import Task
-
-CLASSIFIERS = ("classify", "multilabel")
-_READERS = {"sft": read_supervised, "dpo": read_pairs, "orpo": read_pairs, "grpo": read_prompted}
-_PREFERENCE_BETA = 0.1
+from macft.tasks.registry import TASKS, task_for_rows
+from macft.tasks.task import Task, TaskData
 
 
 @dataclass(frozen=True)
@@ -54,7 +43,6 @@ class Overlap:
 
 @dataclass(frozen=True)
 class Dataset:
-    task_name: str
     task: Task
     train: Examples
     valid: Examples | None
@@ -78,9 +66,7 @@ class Splits:
     """The rows as they were read, before any are held out."""
 
     reading: Reading
-    task_name: str
-    labels: list[str] | None
-    parts: list[Examples]
+    data: TaskData
 
 
 def read_data(
@@ -96,124 +82,96 @@ def read_data(
         sources.append(choose_split(find_splits(setting), "valid", "train", "test"))
 
     choice = TemplateChoice(model, recipe.data.chat_template, recipe.data.template_options, today)
-    reading, name, labels, parts = read_splits(
-        Reading(model, recipe.data, choice=choice), sources, recipe.task, existing_labels
-    )
-    if model.tokenizer.has_other_end and not labels:
+    reading, data = read_splits(Reading(model, recipe.data, choice=choice), sources, recipe.task, existing_labels)
+    if model.tokenizer.has_other_end and data.task_type.has_lm_head:
         notice(
             "The tokenizer's end token is a chat marker that this base model never learned. "
             f"Its end token is {model.tokenizer.eos_text} instead, which is saved with the adapter."
         )
-    if name == "grpo":
-        parts = [rewardable(reading, part, recipe.reward) for part in parts]
-        if not all(map(len, parts)):
-            raise reading.nothing_left("validation" if len(parts[0]) else "training")
-    return Splits(reading, name, labels, parts)
+    trainable = [data.task_type.trainable(reading, examples, recipe) for examples in data.splits]
+    _refuse_empty(reading, trainable)
+    return Splits(reading, replace(data, splits=trainable))
 
 
 def prepare(recipe: Recipe, splits: Splits, *, splits_by_row: bool = False) -> Dataset:
     """A stored run that `splits_by_row` goes on with the validation rows that it began with, copies and all."""
-    name, labels, (train, *given) = splits.task_name, splits.labels, splits.parts
-    valid = given[0] if given else None
+    data = splits.data
+    by_prompt = data.task_type.has_lm_head
+    train = data.splits[0]
+    has_own_valid = len(data.splits) > 1
+    valid = data.splits[1] if has_own_valid else None
     if valid is None and recipe.data.valid != "none":
         share = None if recipe.data.valid == "auto" else recipe.data.valid
         if splits_by_row:
             train, valid = hold_out(train, share or share_of_format_1(train), recipe.seed)
         else:
-            train, valid = hold_out(with_groups(train), share, recipe.seed)
+            train, valid = hold_out(with_groups(train, by_prompt=by_prompt), share, recipe.seed)
     overlap = None
-    if valid is not None and (given or splits_by_row):
-        valid, overlap = _without_overlap(train, valid, keeps_all=splits_by_row)
-    task = _task(recipe, name, labels, train, valid)
-    dataset = Dataset(name, task, train, valid, labels, splits.reading, overlap)
+    if valid is not None and (has_own_valid or splits_by_row):
+        valid, overlap = _without_overlap(train, valid, by_prompt=by_prompt, keeps_all=splits_by_row)
+    task = data.task_type.for_training(recipe.train, data.labels, train)
+    dataset = Dataset(task, train, valid, data.labels, splits.reading, overlap)
+    _check_settings(recipe.train, dataset)
     _check_measures(recipe.train, dataset)
     _announce(dataset, inferred=recipe.task == "auto")
     return dataset
 
 
-def _without_overlap(train: Examples, valid: Examples, *, keeps_all: bool) -> tuple[Examples, Overlap | None]:
-    seen = rows_seen_in_training(train, valid)
+def _without_overlap(
+    train: Examples, valid: Examples, *, by_prompt: bool, keeps_all: bool
+) -> tuple[Examples, Overlap | None]:
+    seen = rows_seen_in_training(train, valid, by_prompt=by_prompt)
     is_new = ~np.isin(valid.rows, seen)
     are_left_out = bool(is_new.any()) and not keeps_all
     overlap = Overlap(seen, are_left_out, valid.fingerprint()) if len(seen) else None
     if keeps_all:
         return valid, overlap
-    return with_groups(valid.take(is_new) if are_left_out else valid), overlap
+    if are_left_out:
+        valid = valid.take(is_new)
+    return with_groups(valid, by_prompt=by_prompt), overlap
 
 
 def read_splits(
     reading: Reading, sources: list[list[Any]], task: str, existing_labels: list[str] | None = None
-) -> tuple[Reading, str, list[str] | None, list[Examples]]:
-    """The reading that stood, the task's name, its labels, and each source's examples."""
+) -> tuple[Reading, TaskData]:
+    """`task` is a recipe's. If a row needs another chat template, all are read again, under a new `Reading`."""
     with said_once():
         while True:
             try:
-                return reading, *_read_splits(reading, sources, task, existing_labels)
+                return reading, _read_splits(reading, sources, task, existing_labels)
             except Reread as reread:
                 reading = Reading(reading.model, reading.settings, choice=reread.choice)
 
 
-def _read_splits(
-    reading: Reading, sources: list[list[Any]], task: str, existing_labels: list[str] | None
-) -> tuple[str, list[str] | None, list[Examples]]:
+def _read_splits(reading: Reading, sources: list[list[Any]], task: str, existing_labels: list[str] | None) -> TaskData:
     opened = [reading.rows(parts) for parts in sources]
+    is_inferred = task == "auto"
+    may_be_labelled = is_inferred or not TASKS[task].has_lm_head
     for sample, _ in opened:
-        refuse_unsupported(sample, reading.settings, task)
-    sample = opened[0][0]
-    kind = "labelled" if task in CLASSIFIERS else guess_kind(sample, reading.settings) if task == "auto" else task
-    labels = None
-    if kind == "labelled":
-        texts = [read_labelled(reading, *source) for source in opened]
-        if not texts[0].labels:
-            raise reading.nothing_left("training")
-        task, labels, parts = resolve_labels(reading, texts, task, existing_labels)
-    elif reading.model.architecture.family.is_encoder:
-        raise MacftError(
-            f"{reading.model.name} is an encoder, which can classify but not write. This data has no labels."
-        )
-    else:
-        task, parts = kind, [_READERS[kind](reading, *source) for source in opened]
-        parts = list(map(with_chosen_prompts, parts)) if task == "orpo" else parts
-    for part, what in zip(parts, ("training", "validation")):
-        if not len(part):
-            raise reading.nothing_left(what)
+        refuse_unsupported(sample, reading.settings, is_inferred=is_inferred, may_be_labelled=may_be_labelled)
+    training_sample, _ = opened[0]
+    data = task_for_rows(task, training_sample, reading.settings).read(reading, opened, existing_labels)
+    _refuse_empty(reading, data.splits)
     reading.skipped.sort(key=lambda entry: (entry.file, entry.line))
-    return task, labels, parts
+    return data
 
 
-def task_for(about: About) -> Task:
-    """The task of a finished adapter, for scoring."""
-    if about.labels:
-        return Classifier(about.labels, about.task == "classify", about.threshold)
-    pairs = _pair_task(about.task, about.recipe.get("train.beta", "auto"))
-    return pairs or Supervised()
+def _refuse_empty(reading: Reading, splits: list[Examples]) -> None:
+    for examples, name in zip(splits, ("training", "validation")):
+        if not len(examples):
+            raise reading.nothing_left(name)
 
 
-def _pair_task(name: str, beta: float | str) -> Task | None:
-    if name not in ("dpo", "orpo"):
-        return None
-    if beta == 0:
-        raise MacftError(f"train.beta must be above 0 for {name}.")
-    return (Preference if name == "dpo" else OddsRatio)(_PREFERENCE_BETA if isinstance(beta, str) else beta)
-
-
-def _task(recipe: Recipe, name: str, labels: list[str] | None, train: Examples, valid: Examples | None) -> Task:
-    settings = recipe.train
-    has_threshold = name == "multilabel" or len(labels or ()) == 2
-    if settings.threshold != 0.5 and not has_threshold:
+def _check_settings(settings: Train, dataset: Dataset) -> None:
+    used = dataset.task.used_settings
+    if settings.threshold != 0.5 and "threshold" not in used:
         raise MacftError("train.threshold applies to multi-label data, or to two classes.")
-    if valid is None and (settings.threshold == "auto" or isinstance(settings.patience, int)):
-        raise MacftError(
-            f"train.{'threshold=auto' if settings.threshold == 'auto' else 'patience'} needs validation data."
-        )
-    if labels is None:
-        if settings.class_weights != "none":
-            raise MacftError("train.class_weights applies to classifiers only.")
-        if name == "grpo":
-            return GroupRelative(0.0 if settings.beta == "auto" else settings.beta, settings.temperature)
-        return _pair_task(name, settings.beta) or Supervised()
-    weights = class_weights(settings.class_weights, labels, train, name == "classify")
-    return Classifier(labels, name == "classify", 0.5 if settings.threshold == "auto" else settings.threshold, weights)
+    if settings.class_weights != "none" and "class_weights" not in used:
+        raise MacftError("train.class_weights applies to classifiers only.")
+    if dataset.valid is None and settings.threshold == "auto":
+        raise MacftError("train.threshold=auto needs validation data.")
+    if dataset.valid is None and isinstance(settings.patience, int):
+        raise MacftError("train.patience needs validation data.")
 
 
 def _check_measures(settings: Train, dataset: Dataset) -> None:
@@ -238,7 +196,7 @@ def _check_measures(settings: Train, dataset: Dataset) -> None:
 def _announce(dataset: Dataset, inferred: bool) -> None:
     reading, counts = dataset.reading, dataset.row_counts
     say(
-        f"Task: {dataset.task_name}{', inferred from the data' if inferred else ''}: {'; '.join(reading.shapes)}. "
+        f"Task: {dataset.task.name}{', inferred from the data' if inferred else ''}: {'; '.join(reading.shapes)}. "
         f"{counted(counts['train'], 'row')} to train on, {counts['valid']:,} for validation."
     )
     reading.announce()

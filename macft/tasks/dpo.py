@@ -4,65 +4,125 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
-from typing import Any
 
 import numpy as np
 
-from macft.data.batching.objectives import Preferences, padded
+from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import pair_shape
+from macft.models.source import About
 from macft.models.tokenizer import Tokenizer
+from macft.recipe import Train
 from macft.tasks.measures import Jackknife
 from macft.tasks.reading import Reading
 from macft.tasks.sft import whole_text
-from macft.tasks.task import sequence_sums, trained_tokens
+from macft.tasks.task import (
+    LearningRates,
+    ScoringModel,
+    Task,
+    as_rows,
+    positive_beta,
+    sequence_log_probs,
+    sequence_masks,
+    target_tokens,
+)
 
-_ROUNDING = 1e-4
+LOG_RATIO_ROUNDING = 1e-4
 """Two passes of one model may differ by this much in a log ratio, which must not count as a preference."""
 
 
 @dataclass(frozen=True)
-class Preference:
+class DpoLoss(TokenLoss):
+    signs: np.ndarray
+    """[pairs, positions]: 1 on a pair's chosen answer, and -1 on its rejected one."""
+    reference_log_ratios: np.ndarray
+    """[pairs]."""
     beta: float
-    shift = result_width = 1
-    measure_names, main_measure = ("loss", "reward_accuracy", "reward_margin"), "reward_accuracy"
-    total_names = ("loss", "reward_margin", "reward_accuracy")
+    pairs_in_step: int
 
-    def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> Preferences:
-        targets = trained_tokens(examples, part)
-        sequence = np.repeat(np.arange(len(targets)), [len(tokens) for tokens in targets])
-        signs = np.zeros((len(part), size), np.float32)
-        signs[sequence // 2, np.arange(len(sequence))] = 1 - 2 * (sequence % 2)
+    def loss(self, framework: Framework, log_probs: Array) -> Totals:
+        log_ratios = (framework.upload(self.signs) * log_probs).sum(1)
+        margins = self.beta * (log_ratios - framework.upload(self.reference_log_ratios))
+        losses = framework.softplus(-margins)
+        return {
+            "loss": losses.sum() / self.pairs_in_step,
+            "reward_margin": margins.sum() / self.pairs_in_step,
+            "reward_accuracy": (margins > self.beta * LOG_RATIO_ROUNDING).sum() / self.pairs_in_step,
+        }
+
+
+@dataclass(frozen=True)
+class Dpo(Task):
+    beta: float
+
+    name = "dpo"
+    description = "preference tuning (DPO)"
+    learning_rates = LearningRates(adapter=(5e-5, 1e-5), full=(2e-6, 5e-7))
+    measure_names = ("loss", "reward_accuracy", "reward_margin")
+    main_measure = "reward_accuracy"
+    has_reference = True
+
+    @classmethod
+    def read_split(cls, reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
+        return read_pairs(reading, sample, rows)
+
+    @classmethod
+    def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Task:
+        return cls(positive_beta(cls.name, settings.beta))
+
+    @classmethod
+    def for_scoring(cls, about: About) -> Task:
+        return cls(positive_beta(cls.name, about.recipe.get("train.beta", "auto")))
+
+    @property
+    def total_names(self) -> tuple[str, ...]:
+        return ("loss", "reward_margin", "reward_accuracy")
+
+    def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> DpoLoss:
+        targets = target_tokens(examples, part)
+        masks = sequence_masks(targets, size)
+        # There is no reference while the reference itself is being scored.
         reference = np.zeros(len(part)) if examples.reference is None else examples.reference[list(part)]
-        return Preferences(
-            padded(np.concatenate(targets), size), signs, reference.astype(np.float32), self.beta, 1 / len(step)
+        return DpoLoss(
+            targets=padded(np.concatenate(targets), size),
+            signs=masks[0::2] - masks[1::2],
+            reference_log_ratios=reference.astype(np.float32),
+            beta=self.beta,
+            pairs_in_step=len(step),
         )
 
-    def results(self, examples: Examples, part: Sequence[int], scores: np.ndarray) -> np.ndarray:
-        """How much likelier the chosen answer is than the rejected one, as a log ratio."""
-        return sequence_sums(examples, part, scores) @ np.array([[1.0], [-1.0]])
+    def results(self, examples: Examples, part: Sequence[int], outputs: np.ndarray) -> np.ndarray:
+        """The log of the chosen answer's probability over the rejected one's."""
+        log_probs = sequence_log_probs(examples, part, outputs)
+        return log_probs[:, :1] - log_probs[:, 1:]
 
-    def metrics(self, examples: Examples, results: np.ndarray) -> dict[str, float]:
-        return {name: float(values.mean()) for name, values in self._by_pair(examples, results).items()}
+    def reference(self, model: ScoringModel, examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
+        return self.score(model, examples, indices)[:, 0]
 
-    def replicates(self, examples: Examples, results: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
-        return {name: jackknife.means(values) for name, values in self._by_pair(examples, results).items()}
+    def metrics(self, examples: Examples, scores: np.ndarray) -> dict[str, float]:
+        return {name: float(values.mean()) for name, values in self._per_pair(examples, scores).items()}
 
-    def of_each(self, examples: Examples, results: np.ndarray) -> list[dict[str, Any]]:
-        columns = self._by_pair(examples, results)
-        return [dict(zip(columns, row)) for row in np.column_stack(list(columns.values())).tolist()]
+    def replicates(self, examples: Examples, scores: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
+        return {name: jackknife.means(values) for name, values in self._per_pair(examples, scores).items()}
 
-    def _by_pair(self, examples: Examples, results: np.ndarray) -> dict[str, np.ndarray]:
+    def per_example(self, examples: Examples, scores: np.ndarray) -> list[dict[str, float | str]]:
+        return as_rows(self._per_pair(examples, scores))
+
+    def _per_pair(self, examples: Examples, scores: np.ndarray) -> dict[str, np.ndarray]:
         assert examples.reference is not None
-        margins = self.beta * (results[:, 0] - examples.reference)
-        is_won = margins > self.beta * _ROUNDING
-        return {"loss": np.logaddexp(0, -margins), "reward_accuracy": is_won, "reward_margin": margins}
+        margins = self.beta * (scores[:, 0] - examples.reference)
+        return {
+            "loss": np.logaddexp(0, -margins),
+            "reward_accuracy": margins > self.beta * LOG_RATIO_ROUNDING,
+            "reward_margin": margins,
+        }
 
 
 def read_pairs(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
+    """Each example has two sequences: the prompt with the chosen answer, and with the rejected one."""
     tokenizer, builder = reading.model.tokenizer, ExampleBuilder()
     shape_of = ByFile(sample, reading.settings, pair_shape)
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from macft.data.batching.objectives import Advantages, padded
+from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.chat.prompt_rows import PromptColumns, prompt_columns
 from macft.data.chat.replies import Replies
@@ -19,51 +19,131 @@ from macft.data.reading.by_file import ByFile
 from macft.data.reading.columns import find_column
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import columns_of
-from macft.recipe import SCORERS, Data
+from macft.models.source import About
+from macft.recipe import SCORERS, Data, Recipe, Train
 from macft.tasks.questions import question_of
 from macft.tasks.reading import Reading
 from macft.tasks.scorers import Scorer
 from macft.tasks.sft import Supervised
-from macft.tasks.task import trained_tokens
+from macft.tasks.task import LearningRates, StepBatch, StepContext, Task, target_counts, target_tokens
 
-_ADDED_TO_SPREAD = 1e-4
+_ADDED_TO_STD = 1e-4
 
 
 @dataclass(frozen=True)
-class GroupRelative(Supervised):
-    """The loss on one step's answers. With no `advantages`, each counts as 1, which is enough to try their size."""
+class GrpoLoss(TokenLoss):
+    weights: np.ndarray
+    """[positions]: what averages over all completion tokens of the step."""
+    advantages: np.ndarray
+    reference_log_probs: np.ndarray | None
+    beta: float
 
+    def loss(self, framework: Framework, log_probs: Array) -> Totals:
+        xp = framework.xp
+        weights = framework.upload(self.weights)
+        # Each completion is trained on once, by the model that sampled it. So the ratio is 1, and needs no clipping.
+        ratios = xp.exp(log_probs - framework.stop_gradient(log_probs))
+        policy_loss = -(weights * ratios * framework.upload(self.advantages)).sum()
+        if self.reference_log_probs is None:
+            return {"loss": policy_loss}
+        is_real = weights > 0  # At a padded position, the exponential could overflow.
+        log_ratios = (framework.upload(self.reference_log_probs) - log_probs) * is_real
+        kl = (weights * ratios * (xp.expm1(log_ratios) - log_ratios)).sum()
+        return {"loss": policy_loss + self.beta * kl, "kl": kl}
+
+
+@dataclass(frozen=True)
+class Grpo(Supervised):
     beta: float = 0.0
     temperature: float = 1.0
     advantages: np.ndarray | None = None
-    reference: Mapping[int, np.ndarray] = field(default_factory=dict)
-    """By example, its tokens' log-probabilities under the model that the run began with."""
-    measure_names, main_measure = ("reward",), "reward"
+    """For each of one step's completions. Without them each counts as 1, which is enough to measure their memory."""
+    reference_log_probs: Mapping[int, np.ndarray] = field(default_factory=dict)
+    """By completion, under the starting model."""
+
+    name = "grpo"
+    description = "learning from rewards (GRPO)"
+    learning_rates = LearningRates(adapter=(1e-4, 1e-5), full=(5e-6, 1e-6))
+    measure_names = ("reward",)
+    main_measure = "reward"
+    step_runs_model = True
+    samples_completions = True
+
+    @classmethod
+    def read_split(cls, reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
+        return _read_prompts(reading, sample, rows)
+
+    @classmethod
+    def trainable(cls, reading: Reading, examples: Examples, recipe: Recipe) -> Examples:
+        return _rewardable(reading, examples, recipe.reward)
+
+    @classmethod
+    def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Task:
+        beta = 0.0 if settings.beta == "auto" else settings.beta
+        return cls(beta, settings.temperature)
+
+    @classmethod
+    def for_scoring(cls, about: About) -> Task:
+        return _OwnAnswers()
 
     @property
     def total_names(self) -> tuple[str, ...]:
         return ("loss", "kl") if self.beta else ("loss",)
 
-    def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> Advantages:
-        targets = trained_tokens(examples, part)
-        own = np.ones(len(part)) if self.advantages is None else self.advantages[list(part)]
-        # Answers that need no backward pass still count among the step's tokens.
-        weights = np.full(sum(map(len, targets)), 1 / np.count_nonzero(examples.trained))
-        reference = np.concatenate([self.reference[index] for index in part]) if self.reference else weights
-        values = weights, np.repeat(own, list(map(len, targets))), reference
-        weights, advantages, reference = (padded(column.astype(np.float32), size) for column in values)
-        beta, flat = self.beta if self.reference else 0.0, padded(np.concatenate(targets), size)
-        return Advantages(flat, weights, advantages, reference, beta, temperature=self.temperature)
+    def step_batch(self, context: StepContext, indices: list[int]) -> StepBatch:
+        rollouts = context.roll_out(indices)
+        rewards = rollouts.rewards
+        advantages = group_advantages(rewards)
+        task = replace(self, advantages=advantages)
+        if self.beta:
+            task = replace(task, reference_log_probs=context.reference_log_probs(task, rollouts.examples))
+        has_gradient = (advantages != 0) | (self.beta > 0)
+        metrics = {
+            "reward": float(rewards.mean()),
+            "reward_std": float(rewards.std(axis=1, ddof=1).mean()),
+            "answer_tokens": float(target_counts(rollouts.examples).mean()),
+            "cut_answers": int(rollouts.is_truncated.sum()),
+            "equal_groups": int(np.count_nonzero(np.ptp(rewards, axis=1) == 0)),
+        }
+        return StepBatch(task, rollouts.examples, np.flatnonzero(has_gradient).tolist(), metrics)
 
-    def rewarded(self, rewards: np.ndarray) -> tuple["GroupRelative", list[int]]:
-        """From [prompts, answers]: the task, and the answers that have a gradient."""
-        differs = rewards.max(axis=1, keepdims=True) > rewards.min(axis=1, keepdims=True)
-        centred = (rewards - rewards.mean(axis=1, keepdims=True)) * differs
-        advantages = (centred / (rewards.std(axis=1, ddof=1, keepdims=True) + _ADDED_TO_SPREAD)).ravel()
-        return replace(self, advantages=advantages), np.flatnonzero((advantages != 0) | (self.beta > 0)).tolist()
+    def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> GrpoLoss:
+        def per_position(values: np.ndarray) -> np.ndarray:
+            return padded(values.astype(np.float32), size)
+
+        targets = target_tokens(examples, part)
+        lengths = [len(tokens) for tokens in targets]
+        advantages = np.ones(len(part)) if self.advantages is None else self.advantages[list(part)]
+        # Completions that need no backward pass still count among the step's tokens.
+        weights = np.full(sum(lengths), 1 / np.count_nonzero(examples.trained))
+        reference = None
+        if self.reference_log_probs:
+            reference = per_position(np.concatenate([self.reference_log_probs[index] for index in part]))
+        return GrpoLoss(
+            targets=padded(np.concatenate(targets), size),
+            weights=per_position(weights),
+            advantages=per_position(np.repeat(advantages, lengths)),
+            reference_log_probs=reference,
+            beta=self.beta,
+            temperature=self.temperature,
+        )
 
 
-def read_prompted(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
+class _OwnAnswers(Supervised):
+    """A finished run's loss is that of the answers in the data, for the rows that have one."""
+
+    def with_loss(self, examples: Examples) -> Examples:
+        return examples.take(target_counts(examples) > 1)  # Every prompt is followed by at least an end token.
+
+
+def group_advantages(rewards: np.ndarray) -> np.ndarray:
+    """From [prompts, completions] to [prompts * completions]. Equal rewards give exactly 0."""
+    is_varied = np.ptp(rewards, axis=1, keepdims=True) > 0
+    centred = (rewards - rewards.mean(axis=1, keepdims=True)) * is_varied
+    return (centred / (rewards.std(axis=1, ddof=1, keepdims=True) + _ADDED_TO_STD)).ravel()
+
+
+def _read_prompts(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
     settings, builder = reading.settings, ExampleBuilder()
     columns_for = ByFile(sample, settings, _prompt_and_answer_columns)
 
@@ -95,7 +175,7 @@ def _prompt_and_answer_columns(sample: Sequence[Row], settings: Data) -> tuple[P
     return columns, answer or find_column(others, ("ground_truth", "solution"), "completion_column")
 
 
-def rewardable(reading: Reading, examples: Examples, rewards: Sequence[object]) -> Examples:
+def _rewardable(reading: Reading, examples: Examples, rewards: Sequence[object]) -> Examples:
     """Without the rows that lack what a reward compares with."""
     scorers = [Scorer(name) for name in rewards if isinstance(name, str) and name in SCORERS]
     replies, kept = Replies(reading.model.tokenizer, reading.template), np.ones(len(examples), bool)
@@ -114,7 +194,7 @@ def longest_step(
 ) -> Examples:
     """For planning: the longest prompts, each with answers that share nothing and never end by themselves."""
     builder = ExampleBuilder()
-    lengths = prompts.lengths[:, 0] - np.add.reduceat(prompts.trained, prompts.offsets[:-1], dtype=np.int64)
+    lengths = prompts.lengths[:, 0] - target_counts(prompts)
     for index in np.argsort(-lengths, kind="stable")[:count].tolist():
         prompt = prompts.sequences(index)[0][: lengths[index]].tolist()
         size = min(new_tokens, context - len(prompt))

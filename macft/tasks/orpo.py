@@ -1,73 +1,139 @@
 """Odds ratio preference optimization (Hong et al., 2024), as `trl.experimental.orpo` has it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
-from macft.data.batching.objectives import OddsRatios, padded
+from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
 from macft.data.examples import Examples
+from macft.data.reading.rows import Row
+from macft.models.source import About
+from macft.recipe import Train
+from macft.tasks.dpo import read_pairs
 from macft.tasks.measures import Jackknife
-from macft.tasks.task import trained_tokens
+from macft.tasks.reading import Reading
+from macft.tasks.task import LearningRates, Task, as_rows, positive_beta, sequence_masks, target_tokens
+
+_EPSILON = 1e-30
+"""An answer that is certain would have infinite odds."""
 
 
 @dataclass(frozen=True)
-class OddsRatio:
+class OrpoLoss(TokenLoss):
+    nll_weights: np.ndarray
+    """[positions]: what averages the chosen sequences' tokens over the step."""
+    chosen_weights: np.ndarray
+    """[pairs, positions]: what averages each chosen answer's tokens."""
+    rejected_weights: np.ndarray
     beta: float
-    shift, result_width = 1, 3
-    measure_names, main_measure = ("loss", "reward_accuracy", "reward_margin"), "reward_accuracy"
-    total_names = ("loss", "reward_margin", "reward_accuracy")
+    pairs_in_step: int
 
-    def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> OddsRatios:
-        sums, means = _weights(examples, part, size)
-        likelihood = sums.sum(axis=0) / np.float32(_chosen_counts(examples, step).sum())
-        targets = padded(np.concatenate(trained_tokens(examples, part)), size)
-        return OddsRatios(targets, likelihood, means[0::2], means[1::2], self.beta, 1 / len(step))
+    def loss(self, framework: Framework, log_probs: Array) -> Totals:
+        xp = framework.xp
 
-    def results(self, examples: Examples, part: Sequence[int], scores: np.ndarray) -> np.ndarray:
-        """The whole chosen sequence's log-probability, and the mean one of each answer's tokens."""
-        sums, means = _weights(examples, part, len(scores))
-        return np.column_stack([sums @ scores, (means @ scores).reshape(-1, 2)])
+        def log_odds(mean_log_prob: Array) -> Array:
+            return mean_log_prob - xp.log(_EPSILON - xp.expm1(mean_log_prob))
 
-    def metrics(self, examples: Examples, results: np.ndarray) -> dict[str, float]:
-        found = {name: float(values.mean()) for name, values in self._by_pair(results).items()}
-        return found | {"loss": found["loss"] - float(results[:, 0].sum() / _chosen_counts(examples).sum())}
-
-    def replicates(self, examples: Examples, results: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
-        found = {name: jackknife.means(values) for name, values in self._by_pair(results).items()}
-        return found | {"loss": found["loss"] - jackknife.means(results[:, 0], _chosen_counts(examples))}
-
-    def of_each(self, examples: Examples, results: np.ndarray) -> list[dict[str, Any]]:
-        columns = self._by_pair(results)
-        columns["loss"] -= results[:, 0] / _chosen_counts(examples)
-        return [dict(zip(columns, row)) for row in np.column_stack(list(columns.values())).tolist()]
-
-    def _by_pair(self, results: np.ndarray) -> dict[str, np.ndarray]:
-        """Without the likelihood term, which is a mean over tokens."""
-        means = np.minimum(results[:, 1:], -OddsRatios.LEAST_SURPRISE)
-        log_odds, margins = means - np.log(-np.expm1(means)), self.beta * (results[:, 1] - results[:, 2])
-        loss = self.beta * np.logaddexp(0, log_odds[:, 1] - log_odds[:, 0])
-        return {"loss": loss, "reward_accuracy": margins > 0, "reward_margin": margins}
+        nll = -(framework.upload(self.nll_weights) * log_probs).sum()
+        chosen = (framework.upload(self.chosen_weights) * log_probs).sum(1)
+        rejected = (framework.upload(self.rejected_weights) * log_probs).sum(1)
+        odds_losses = self.beta * framework.softplus(log_odds(rejected) - log_odds(chosen))
+        margins = self.beta * (chosen - rejected)
+        return {
+            "loss": nll + odds_losses.sum() / self.pairs_in_step,
+            "reward_margin": margins.sum() / self.pairs_in_step,
+            "reward_accuracy": (margins > 0).sum() / self.pairs_in_step,
+        }
 
 
-def with_chosen_prompts(pairs: Examples) -> Examples:
-    """The likelihood term covers all of the chosen sequence."""
-    is_chosen = np.repeat(np.arange(2 * len(pairs)) % 2 == 0, pairs.lengths.ravel())
-    is_chosen[pairs.offsets[:-1]] = False
-    return replace(pairs, trained=pairs.trained | is_chosen, answers=pairs.trained)
+@dataclass(frozen=True)
+class Orpo(Task):
+    beta: float
+
+    name = "orpo"
+    description = "preference tuning (ORPO)"
+    learning_rates = LearningRates(adapter=(1e-4, 5e-5), full=(2e-5, 8e-6))
+    measure_names = ("loss", "reward_accuracy", "reward_margin")
+    main_measure = "reward_accuracy"
+
+    @classmethod
+    def read_split(cls, reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
+        pairs = read_pairs(reading, sample, rows)
+        # The likelihood term covers all of the chosen sequence after its first token, with the prompt.
+        is_chosen = np.repeat(np.arange(2 * len(pairs)) % 2 == 0, pairs.lengths.ravel())
+        is_chosen[pairs.offsets[:-1]] = False
+        return replace(pairs, trained=pairs.trained | is_chosen, answers=pairs.trained)
+
+    @classmethod
+    def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Task:
+        return cls(positive_beta(cls.name, settings.beta))
+
+    @classmethod
+    def for_scoring(cls, about: About) -> Task:
+        return cls(positive_beta(cls.name, about.recipe.get("train.beta", "auto")))
+
+    @property
+    def total_names(self) -> tuple[str, ...]:
+        return ("loss", "reward_margin", "reward_accuracy")
+
+    def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> OrpoLoss:
+        chosen_masks, answer_weights = _position_weights(examples, part, size)
+        chosen_tokens_in_step = np.float32(_chosen_token_counts(examples, step).sum())
+        return OrpoLoss(
+            targets=padded(np.concatenate(target_tokens(examples, part)), size),
+            nll_weights=chosen_masks.sum(axis=0) / chosen_tokens_in_step,
+            chosen_weights=answer_weights[0::2],
+            rejected_weights=answer_weights[1::2],
+            beta=self.beta,
+            pairs_in_step=len(step),
+        )
+
+    @property
+    def result_width(self) -> int:
+        return 3
+
+    def results(self, examples: Examples, part: Sequence[int], outputs: np.ndarray) -> np.ndarray:
+        """The whole chosen sequence's log-probability, and the mean one of the chosen and of the rejected answer."""
+        chosen_masks, answer_weights = _position_weights(examples, part, len(outputs))
+        return np.column_stack([chosen_masks @ outputs, (answer_weights @ outputs).reshape(-1, 2)])
+
+    def metrics(self, examples: Examples, scores: np.ndarray) -> dict[str, float]:
+        metrics = {name: float(values.mean()) for name, values in self._without_nll(scores).items()}
+        metrics["loss"] -= float(scores[:, 0].sum() / _chosen_token_counts(examples).sum())
+        return metrics
+
+    def replicates(self, examples: Examples, scores: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
+        replicates = {name: jackknife.means(values) for name, values in self._without_nll(scores).items()}
+        replicates["loss"] -= jackknife.means(scores[:, 0], _chosen_token_counts(examples))
+        return replicates
+
+    def per_example(self, examples: Examples, scores: np.ndarray) -> list[dict[str, float | str]]:
+        columns = self._without_nll(scores)
+        columns["loss"] -= scores[:, 0] / _chosen_token_counts(examples)
+        return as_rows(columns)
+
+    def _without_nll(self, scores: np.ndarray) -> dict[str, np.ndarray]:
+        """For each pair. The likelihood term is left out, since it is a mean over tokens and not over pairs."""
+        mean_log_probs = np.minimum(scores[:, 1:], -_EPSILON)
+        log_odds = mean_log_probs - np.log(-np.expm1(mean_log_probs))
+        margins = self.beta * (scores[:, 1] - scores[:, 2])
+        return {
+            "loss": self.beta * np.logaddexp(0, log_odds[:, 1] - log_odds[:, 0]),
+            "reward_accuracy": margins > 0,
+            "reward_margin": margins,
+        }
 
 
-def _chosen_counts(examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
-    firsts = 2 * (np.arange(len(examples)) if indices is None else np.array(indices))
-    return examples.offsets[firsts + 1] - examples.offsets[firsts] - 1
+def _chosen_token_counts(examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
+    pairs = np.arange(len(examples)) if indices is None else np.array(indices)
+    return examples.offsets[2 * pairs + 1] - examples.offsets[2 * pairs] - 1
 
 
-def _weights(examples: Examples, part: Sequence[int], size: int) -> tuple[np.ndarray, np.ndarray]:
-    """Over the picked positions: what sums each chosen sequence, and what averages each answer."""
-    marks = [examples.in_answer[span][examples.trained[span]] for index in part for span in examples.spans(index)]
-    owners = np.repeat(np.arange(len(marks)), list(map(len, marks)))
-    members = np.zeros((len(marks), size), np.float32)
-    members[owners, np.arange(len(owners))] = 1
-    answers = members * padded(np.concatenate(marks), size)
-    return members[0::2], answers / answers.sum(axis=1, keepdims=True)
+def _position_weights(examples: Examples, part: Sequence[int], size: int) -> tuple[np.ndarray, np.ndarray]:
+    """What sums each chosen sequence, [pairs, size], and what averages each answer, [2 * pairs, size]."""
+    spans = [span for index in part for span in examples.spans(index)]
+    is_answer = [examples.in_answer[span][examples.trained[span]] for span in spans]
+    masks = sequence_masks(is_answer, size)
+    answer_masks = masks * padded(np.concatenate(is_answer), size)
+    return masks[0::2], answer_masks / answer_masks.sum(axis=1, keepdims=True)

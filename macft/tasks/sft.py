@@ -18,49 +18,67 @@ from macft.data.reading.by_file import ByFile
 from macft.data.reading.rows import BadRow, Row, SkipRow
 from macft.data.reading.shapes import Shape, supervised_shapes
 from macft.errors import MacftError
+from macft.models.source import About
 from macft.models.tokenizer import Tokenizer
+from macft.recipe import Train
 from macft.tasks.measures import Jackknife
 from macft.tasks.reading import Reading
-from macft.tasks.task import sequence_sums, trained_tokens
+from macft.tasks.task import LearningRates, Task, as_rows, sequence_log_probs, target_counts, target_tokens
 
-PLAIN_TEXT_LENGTH = 2048
+_PLAIN_TEXT_LENGTH = 2048
+_LARGEST_EXPONENT = 700  # exp() of more overflows a float.
 _ROWS_AHEAD = 64
 
 
-class Supervised:
-    shift = result_width = 1
+class Supervised(Task):
+    name = "sft"
+    description = "supervised tuning"
+    learning_rates = LearningRates(adapter=(3e-4, 2e-4), full=(5e-5, 2e-5))
     measure_names: ClassVar[tuple[str, ...]] = ("loss", "perplexity")
     main_measure = "loss"
 
-    @property
-    def total_names(self) -> tuple[str, ...]:
-        return ("loss",)
+    @classmethod
+    def read_split(cls, reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
+        return _read_chats_and_texts(reading, sample, rows)
+
+    @classmethod
+    def longest_example(cls, reading: Reading) -> int:
+        return reading.max_length if reading.template else _window_length(reading)
+
+    @classmethod
+    def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Task:
+        return cls()
+
+    @classmethod
+    def for_scoring(cls, about: About) -> Task:
+        return cls()
 
     def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> TokenLoss:
-        targets = np.concatenate(trained_tokens(examples, part))
-        in_step = sum(np.count_nonzero(examples.trained[span]) for index in step for span in examples.spans(index))
-        return NextTokens(padded(targets, size), padded(np.full(len(targets), 1 / in_step, np.float32), size))
+        targets = np.concatenate(target_tokens(examples, part))
+        weights = np.full(len(targets), 1 / _count_targets(examples, step), np.float32)
+        return NextTokens(padded(targets, size), padded(weights, size))
 
-    def results(self, examples: Examples, part: Sequence[int], scores: np.ndarray) -> np.ndarray:
-        return sequence_sums(examples, part, scores)
+    def results(self, examples: Examples, part: Sequence[int], outputs: np.ndarray) -> np.ndarray:
+        return sequence_log_probs(examples, part, outputs)
 
-    def metrics(self, examples: Examples, results: np.ndarray) -> dict[str, float]:
-        loss = float(-results.sum() / np.count_nonzero(examples.trained))
-        return {"loss": loss, "perplexity": math.exp(min(loss, 700))}
+    def metrics(self, examples: Examples, scores: np.ndarray) -> dict[str, float]:
+        loss = float(-scores.sum() / np.count_nonzero(examples.trained))
+        return {"loss": loss, "perplexity": math.exp(min(loss, _LARGEST_EXPONENT))}
 
-    def replicates(self, examples: Examples, results: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
-        losses = jackknife.means(-results[:, 0], _trained_counts(examples))
-        return {"loss": losses, "perplexity": np.exp(np.minimum(losses, 700))}
+    def replicates(self, examples: Examples, scores: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
+        losses = jackknife.means(-scores[:, 0], target_counts(examples))
+        return {"loss": losses, "perplexity": np.exp(np.minimum(losses, _LARGEST_EXPONENT))}
 
-    def of_each(self, examples: Examples, results: np.ndarray) -> list[dict[str, Any]]:
-        return [{"loss": loss} for loss in (-results[:, 0] / _trained_counts(examples)).tolist()]
-
-
-def _trained_counts(examples: Examples) -> np.ndarray:
-    return np.add.reduceat(examples.trained, examples.offsets[:-1], dtype=np.int64)
+    def per_example(self, examples: Examples, scores: np.ndarray) -> list[dict[str, float | str]]:
+        return as_rows({"loss": -scores[:, 0] / target_counts(examples)})
 
 
-def read_supervised(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
+def _count_targets(examples: Examples, indices: Sequence[int]) -> int:
+    spans = (span for index in indices for span in examples.spans(index))
+    return sum(int(np.count_nonzero(examples.trained[span])) for span in spans)
+
+
+def _read_chats_and_texts(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
     tokenizer, builder = reading.model.tokenizer, ExampleBuilder()
     shapes_of_file = ByFile(sample, reading.settings, supervised_shapes)
 
@@ -136,9 +154,15 @@ def whole_text(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     return ids
 
 
+def _window_length(reading: Reading) -> int:
+    if reading.settings.max_length == "auto":
+        return min(reading.max_length, _PLAIN_TEXT_LENGTH)
+    return reading.max_length
+
+
 def _windows(reading: Reading, ids: list[int]) -> Iterator[Tokens]:
     """Splits a text so that every token after its first is predicted exactly once."""
-    length = min(reading.max_length, PLAIN_TEXT_LENGTH) if reading.settings.max_length == "auto" else reading.max_length
+    length = _window_length(reading)
     opening = reading.model.tokenizer.frame[0][:1]
     reading.split_texts += len(ids) > length
     for start in range(1, len(ids), length - 1):

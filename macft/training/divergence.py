@@ -57,4 +57,4 @@ def _scored_before(
 
 def _loss_on(session: Session, examples: Examples) -> float:
     task = session.setup.dataset.task
-    return task.metrics(examples, session.engine.results(task, examples))["loss"]
+    return task.metrics(examples, task.score(session.engine, examples))["loss"]

@@ -48,9 +48,8 @@ class Progress:
         return replace(Progress(**record), evaluations=evaluations)
 
     def count_answers(self, record: dict[str, Any], drawn: int, group_size: int) -> None:
-        if record:
-            added = {"drawn": drawn, "cut": record["cut_answers"], "equal": record["equal_groups"] * group_size}
-            self.answers = {name: self.answers.get(name, 0) + count for name, count in added.items()}
+        added = {"drawn": drawn, "cut": record["cut_answers"], "equal": record["equal_groups"] * group_size}
+        self.answers = {name: self.answers.get(name, 0) + count for name, count in added.items()}
 
     def leader(self, name: str) -> int | None:
         """The step after the start with the best value of this measure. Among equals, the first."""

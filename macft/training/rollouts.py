@@ -1,7 +1,7 @@
-"""A GRPO step's examples: answers drawn from the model as it stands, and their rewards."""
+"""What a task may ask of the trainer in a step: completions from the model, and scores from the starting model."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,82 +10,92 @@ from macft.data.batching.objectives import Objective
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.inference.answers import Answer, in_order
 from macft.inference.engine import Engine
-from macft.inference.runner import Runner
 from macft.inference.scoring import agreed, as_attempt
-from macft.tasks.grpo import GroupRelative
-from macft.tasks.questions import question_of
-from macft.tasks.task import Task, trained_tokens
+from macft.tasks.questions import Question, question_of
+from macft.tasks.task import Rollouts, Task, target_tokens
 from macft.tasks.user_functions import TrainerState
 from macft.training.session import Session
 
+# The columns of the table in which the ranks share their completions. float32 holds token ids exactly.
+_REWARD, _IS_TRUNCATED, _LENGTH, _FIRST_TOKEN = range(4)
+
 
 @dataclass(frozen=True)
-class StepWork:
-    task: Task
-    examples: Examples
-    indices: list[int]
-    """Those that have a gradient."""
-    record: dict[str, Any] = field(default_factory=dict)
-    """For the step's line of metrics.jsonl."""
+class TrainerStep:
+    """The `StepContext` of one step."""
+
+    session: Session
+    number: int
+
+    @property
+    def examples(self) -> Examples:
+        return self.session.train
+
+    @property
+    def model(self) -> Engine:
+        return self.session.engine
+
+    def roll_out(self, indices: list[int]) -> Rollouts:
+        """Each rank samples for its share of the prompts, and all get the same result."""
+        session = self.session
+        tokenizer = session.source.model.tokenizer
+        questions = [question_of(session.train, index, tokenizer, session.rows) for index in indices]
+        table = session.engine.group.sum(self._sample_share(indices, questions))
+        builder = ExampleBuilder()
+        for index, question, group in zip(indices, questions, table):
+            for row in group:
+                length = int(row[_LENGTH])
+                completion = row[_FIRST_TOKEN : _FIRST_TOKEN + length].astype(int).tolist()
+                loss_mask = bytearray(len(question.prompt)) + b"\1" * length
+                builder.add(index, Tokens(question.prompt + completion, loss_mask))
+        return Rollouts(builder.build(), table[:, :, _REWARD].astype(float), table[:, :, _IS_TRUNCATED] > 0)
+
+    def reference_log_probs(self, task: Task, examples: Examples) -> Mapping[int, np.ndarray]:
+        with self.model.with_weights(self.session.source.adapter.tensors):
+            return token_log_probs(self.model, task, examples)
+
+    def _sample_share(self, indices: list[int], questions: list[Question]) -> np.ndarray:
+        """[prompts, completions, columns], with zeros for the other ranks' prompts."""
+        session = self.session
+        settings = session.setup.recipe.train
+        group = session.engine.group
+        my_prompts = range(group.rank, len(indices), group.size)
+        places = [(prompt, member) for prompt in my_prompts for member in range(settings.group_size)]
+        with agreed(group):
+            begun = (self._begin(questions[prompt], indices[prompt], member) for prompt, member in places)
+            answers = list(in_order(session.engine, begun))
+            attempts = [
+                as_attempt(session.runner, questions[prompt], answer) for (prompt, _), answer in zip(places, answers)
+            ]
+            rewards = session.scorers["reward"].scores(attempts, TrainerState(self.number - 1, session.setup.steps))
+        most_tokens = min(settings.max_new_tokens, session.engine.architecture.context)
+        table = np.zeros((len(indices), settings.group_size, _FIRST_TOKEN + most_tokens), np.float32)
+        for place, answer, attempt, reward in zip(places, answers, attempts, rewards):
+            row = [reward, answer.stop_token is None, len(attempt.token_ids), *attempt.token_ids]
+            table[place][: len(row)] = row
+        return table
+
+    def _begin(self, question: Question, index: int, member: int) -> Answer:
+        """Its noise follows from the seed, the step, the row and its place in the group, and so survives a resume."""
+        recipe = self.session.setup.recipe
+        entropy = np.random.SeedSequence([recipe.seed, self.number, index, member])
+        seed = int(entropy.generate_state(1, np.uint64)[0])
+        sampling = Sampling(recipe.train.max_new_tokens, recipe.train.temperature, seed)
+        return self.session.runner.answer(question.prompt, sampling)
 
 
-def roll_out(session: Session, number: int, indices: list[int]) -> StepWork:
-    """Each rank answers its share of the prompts, and all get the same work."""
-    settings, engine, task = session.setup.recipe.train, session.engine, session.setup.dataset.task
-    assert isinstance(task, GroupRelative)
-    runner, group, size = session.runner, engine.group, settings.group_size
-    questions = [question_of(session.train, index, runner.source.model.tokenizer, session.rows) for index in indices]
-    mine = [(place, member) for place in range(group.rank, len(indices), group.size) for member in range(size)]
-    # For each answer: its reward, whether it was cut off, its length and its tokens. float32 holds those exactly.
-    table = np.zeros((len(indices), size, 3 + min(settings.max_new_tokens, engine.architecture.context)), np.float32)
-    with agreed(group):
-        begun = (_answer(runner, session, questions[place].prompt, number, indices[place], n) for place, n in mine)
-        answers = list(in_order(engine, begun))
-        attempts = [as_attempt(runner, questions[place], answer) for (place, _), answer in zip(mine, answers)]
-        scores = session.scorers["reward"].scores(attempts, TrainerState(number - 1, session.setup.steps))
-    for (place, member), answer, attempt, score in zip(mine, answers, attempts, scores):
-        length = len(attempt.token_ids)
-        table[place, member, : 3 + length] = [score, answer.stop_token is None, length, *attempt.token_ids]
-    table, builder = group.sum(table), ExampleBuilder()
-    for index, question, completions in zip(indices, questions, table[:, :, 2:].astype(int).tolist()):
-        for length, *tokens in completions:
-            builder.add(
-                index, Tokens(question.prompt + tokens[:length], bytearray(len(question.prompt)) + b"\1" * length)
-            )
-    examples, rewards = builder.build(), table[:, :, 0].astype(float)
-    task, trained = task.rewarded(rewards)
-    record = {
-        "reward": float(rewards.mean()),
-        "reward_std": float(rewards.std(axis=1, ddof=1).mean()),
-        "answer_tokens": float(table[:, :, 2].mean()),
-        "cut_answers": int(table[:, :, 1].sum()),
-        "equal_groups": int(np.count_nonzero(np.ptp(rewards, axis=1) == 0)),
-    }
-    if task.beta:
-        with engine.with_weights(session.source.adapter.tensors):
-            task = with_reference(task, engine, examples)
-    return StepWork(task, examples, trained, record)
-
-
-def with_reference(task: GroupRelative, engine: Engine, examples: Examples) -> GroupRelative:
-    """For this rank's answers, from the engine's model, which must be the one that the run began with."""
-    mine = engine.my_part(examples, range(len(examples)))
+def token_log_probs(engine: Engine, task: Task, examples: Examples) -> dict[int, np.ndarray]:
+    """By example, for this rank's: the log-probability at each of its loss positions."""
+    my_examples = engine.my_part(examples, range(len(examples)))
 
     def objective(part: list[int], size: int) -> Objective:
         return task.objective(examples, part, part, size)
 
     def score() -> dict[int, np.ndarray]:
-        found: dict[int, np.ndarray] = {}
-        for part, values in engine.outputs(examples, mine, task.shift, "score", objective):
-            ends = np.cumsum([len(tokens) for tokens in trained_tokens(examples, part)])
-            found |= dict(zip(part, np.split(values, ends[:-1])))
-        return found
+        by_example: dict[int, np.ndarray] = {}
+        for part, log_probs in engine.outputs(examples, my_examples, task.shift, "score", objective):
+            ends = np.cumsum([len(tokens) for tokens in target_tokens(examples, part)])
+            by_example.update(zip(part, np.split(log_probs, ends[:-1])))
+        return by_example
 
-    return replace(task, reference=engine.guarded(score))
-
-
-def _answer(runner: Runner, session: Session, prompt: list[int], *place: int) -> Answer:
-    """Its noise follows from the seed, the step, the row and its place in the group, and so survives a resume."""
-    recipe = session.setup.recipe
-    seed = int(np.random.SeedSequence([recipe.seed, *place]).generate_state(1, np.uint64)[0])
-    return runner.answer(prompt, Sampling(recipe.train.max_new_tokens, recipe.train.temperature, seed))
+    return engine.guarded(score)

@@ -2,19 +2,7 @@
 
 import math
 
-from macft.models.architecture import Architecture
 from macft.recipe import Train
-
-_LARGE_MODEL = 2_000_000_000
-# For a model below that size, and for one from it up.
-_LEARNING_RATES = {"sft": (3e-4, 2e-4), "classify": (5e-4, 1e-4), "multilabel": (1e-3, 2e-4), "dpo": (5e-5, 1e-5)}
-_LEARNING_RATES |= {"orpo": (1e-4, 5e-5), "grpo": (1e-4, 1e-5)}
-_FOR_FULL_TUNING = {"sft": (5e-5, 2e-5), "classify": (5e-5, 1e-5), "multilabel": (1e-4, 2e-5), "dpo": (2e-6, 5e-7)}
-_FOR_FULL_TUNING |= {"orpo": (2e-5, 8e-6), "grpo": (5e-6, 1e-6)}
-
-
-def default_learning_rate(task: str, architecture: Architecture, method: str = "lora") -> float:
-    return (_FOR_FULL_TUNING if method == "full" else _LEARNING_RATES)[task][architecture.parameters >= _LARGE_MODEL]
 
 
 def total_steps(settings: Train, steps_per_epoch: int) -> int:

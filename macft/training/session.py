@@ -34,12 +34,12 @@ from macft.tasks.classifier import Classifier
 from macft.tasks.questions import Question, save_rows
 from macft.tasks.scorers import Scorer, open_scorer
 from macft.training import checkpoints, preflight
-from macft.training.label_prior import with_label_prior
 from macft.training.progress import Progress
 from macft.training.run_folder import REFERENCE, RunFolder, claim
 from macft.training.setup import Begun, Reuse, Setup, set_up
 from macft.training.sharing import from_first, tensors_from_first
 
+_EXAMPLES_AVERAGED = 32
 _PRIVATE_KEYS = ("model", "output", "push", "tensorboard", "lora.init", "data.train", "data.valid", "machine.")
 
 
@@ -126,7 +126,7 @@ def open_session(
             folder.begin(
                 _with_machine(setup.recipe, plan), fingerprints, base, today, plan.device, setup.dataset.overlap
             )
-        start = _primed(setup, start, engine)
+        start = _with_initial_head(setup, start, engine)
         train, valid = _with_references(setup, engine, folder)
         if folder:
             _keep_for_later(folder, setup, start, valid, rows)
@@ -183,13 +183,33 @@ def _load(job: Job, plan: Plan, group: Group) -> Engine:
     return engine
 
 
-def _primed(setup: Setup, start: Adapter, engine: Engine) -> Adapter:
-    output = f"{engine.architecture.family.head.output}.weight"
-    if setup.dataset.task_name != "multilabel" or start.head[output] is not setup.start.head[output]:
+def _with_initial_head(setup: Setup, start: Adapter, engine: Engine) -> Adapter:
+    """Lets the task choose a new head's first values. A head that was trained before stays as it is."""
+    output = engine.architecture.family.head.output
+    head = start.head
+    if not head or head[f"{output}.weight"] is not setup.start.head[f"{output}.weight"]:
         return start
-    head = tensors_from_first(engine.group, with_label_prior(start.head, setup.dataset.train, engine))
-    engine.backend.restore("weights", start.tensors | head)
-    return start.with_head(head)
+    train = setup.dataset.train
+    initial = setup.dataset.task.initial_head(head, output, train, lambda: _mean_hidden_state(train, engine))
+    if initial is head:
+        return start
+    initial = tensors_from_first(engine.group, initial)
+    engine.backend.restore("weights", start.tensors | initial)
+    return start.with_head(initial)
+
+
+def _mean_hidden_state(examples: Examples, engine: Engine) -> np.ndarray:
+    """[hidden size], at the loss positions of a few examples."""
+    indices = np.unique(np.linspace(0, len(examples) - 1, _EXAMPLES_AVERAGED).astype(int)).tolist()
+
+    def mean() -> np.ndarray:
+        states = [hidden for _, hidden in engine.outputs(examples, indices, 0, "hidden")]
+        if not states:  # Of a model that is split by layers, only the last rank has any.
+            return np.zeros(engine.architecture.hidden_size, np.float32)
+        return np.concatenate(states).mean(axis=0)
+
+    copies = np.float32(1 if engine.is_split else engine.group.size)
+    return engine.in_range(lambda: engine.group.sum(engine.guarded(mean)) / copies)
 
 
 def _resume(engine: Engine, folder: RunFolder | None, start: Adapter) -> Progress:
@@ -213,21 +233,23 @@ def _resume(engine: Engine, folder: RunFolder | None, start: Adapter) -> Progres
 
 
 def _with_references(setup: Setup, engine: Engine, folder: RunFolder | None) -> tuple[Examples, Examples | None]:
-    """DPO's reference is the model as training began. It is scored once, so no second model is held."""
+    """The starting model scores each example once, so no second model is held in training."""
     dataset, group = setup.dataset, engine.group
-    if dataset.task_name != "dpo":
+    if not dataset.task.has_reference:
         return dataset.train, dataset.valid
     splits = {name: split for name, split in (("train", dataset.train), ("valid", dataset.valid)) if split is not None}
-    used = {"train": setup.order.epoch(0)[: setup.steps * setup.recipe.train.batch_size].tolist(), "valid": None}
+    reached = setup.order.epoch(0)[: setup.steps * setup.recipe.train.batch_size].tolist()
     stored = read_tensors(folder.path / REFERENCE) if folder and (folder.path / REFERENCE).is_file() else {}
-    # Only the pairs that a run reaches are scored, and the others have 0. An extended run may reach more.
-    if from_first(group, bool(stored and stored["train"][used["train"]].all())):
-        blank = {name: np.zeros(len(split), np.float32) for name, split in splits.items()}
+    # Only the examples that a run reaches are scored, and the others have 0. An extended run may reach more.
+    is_complete = bool(stored) and stored["train"][reached].all()
+    shapes = from_first(group, {name: stored[name].shape for name in splits} if is_complete else None)
+    if shapes:
+        blank = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         scores = tensors_from_first(group, {name: (stored or blank)[name] for name in splits})
     else:
-        say("Scoring the pairs with the model as it starts, for reference.")
+        say("Scoring the examples with the model as it starts, for reference.")
         scores = {
-            name: engine.results(dataset.task, split, used[name])[:, 0].astype(np.float32)
+            name: dataset.task.reference(engine, split, reached if name == "train" else None).astype(np.float32)
             for name, split in splits.items()
         }
         if folder:
@@ -257,7 +279,7 @@ def _source(setup: Setup, start: Adapter, base: BaseRecord | None) -> Source:
     settings = {key: value for key, value in plain_settings(recipe).items() if not key.startswith(_PRIVATE_KEYS)}
     settings = without_scorers_folders(settings) | {"data.chat_template": Path(settings["data.chat_template"]).name}
     about = About(
-        dataset.task_name,
+        dataset.task.name,
         setup.bits,
         max_length=dataset.reading.max_length,
         chat=template is not None,

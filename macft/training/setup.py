@@ -33,9 +33,9 @@ from macft.recipe import Recipe
 from macft.recipe_files import names_files
 from macft.tasks.dataset import Dataset, prepare, read_data
 from macft.tasks.grpo import longest_step
-from macft.tasks.sft import PLAIN_TEXT_LENGTH
+from macft.tasks.registry import TASKS
 from macft.training.initial_adapter import refuse_other_shape, settings_of
-from macft.training.schedule import default_learning_rate, total_steps
+from macft.training.schedule import total_steps
 
 _MOST_STEPS_BETWEEN_EVALUATIONS = 500
 _ALONE = Alone()
@@ -80,9 +80,9 @@ class Setup:
         libraries = ["sklearn.metrics"] if dataset.labels and dataset.valid else []
         passes = 1 + math.ceil(self.steps / int(self.recipe.train.eval_every))
         evaluated = passes * len(dataset.valid.tokens) if dataset.valid else 0
-        if dataset.task_name == "dpo":  # The reference.
+        if dataset.task.has_reference:
             evaluated += round(len(dataset.train.tokens) * min(1, self.steps / self.order.steps_per_epoch))
-        if dataset.task_name == "grpo":
+        if dataset.task.samples_completions:
             return self._plan_with_answers(device, group, evaluated)
         given = dataset.train, dataset.task.shift, evaluated
         return _plan(self.recipe, self.model, self.start, *given, device, group, *libraries)
@@ -245,7 +245,8 @@ def _plan(
         may_split = may_split and not adapter.tokens
         is_short = not plan.fits or (machine.stream == "auto" and plan.execution.stream > 0)
         if not (may_split and gathered(group, is_short).any()):
-            may_keep = group.size == 1 and steps > order.steps_per_epoch and recipe.task != "grpo"
+            is_sampled = recipe.task in TASKS and TASKS[recipe.task].samples_completions
+            may_keep = group.size == 1 and steps > order.steps_per_epoch and not is_sampled
             return with_spare_room_used(plan, repeats_examples=may_keep)
     return plan_stage(work(0, 1), replace(device, unpacks_from=None), machine, group)
 
@@ -289,7 +290,7 @@ def _resolved(recipe: Recipe, model: BaseModel, bits: int | None, dataset: Datas
     per_epoch = math.ceil(len(dataset.train) / train.batch_size)
     changes: dict[str, Any] = {
         "model": model.name,
-        "task": dataset.task_name,
+        "task": dataset.task.name,
         "method": "dora" if start.is_dora else recipe.method,
         "quantize": bits or "none",
         "data.labels": dataset.labels or recipe.data.labels,
@@ -301,12 +302,11 @@ def _resolved(recipe: Recipe, model: BaseModel, bits: int | None, dataset: Datas
         changes["data.chat_template"] = reading.template.setting
     if reading.choice:
         changes["data.template_options"] = reading.choice.all_options
-    if dataset.task_name == "sft" and not reading.template and recipe.data.max_length == "auto":
-        changes["data.max_length"] = min(reading.max_length, PLAIN_TEXT_LENGTH)
-    elif not reading.split_texts:  # Chats mixed with long plain text have two limits, which only `auto` can say.
-        changes["data.max_length"] = reading.max_length
+    # Chats mixed with long plain text have two limits, which only `auto` can say.
+    if not (reading.template and reading.split_texts):
+        changes["data.max_length"] = dataset.task.longest_example(reading)
     if train.learning_rate == "auto":
-        changes["train.learning_rate"] = default_learning_rate(dataset.task_name, model.architecture, recipe.method)
+        changes["train.learning_rate"] = dataset.task.learning_rates.default(model.architecture, recipe.method)
     if train.eval_every == "auto":
         rare_enough = max(_MOST_STEPS_BETWEEN_EVALUATIONS, 3 * len(dataset.valid or ()) // train.batch_size)
         changes["train.eval_every"] = math.ceil(per_epoch / math.ceil(per_epoch / rare_enough))

@@ -10,9 +10,10 @@ from macft.backends.protocol import Update
 from macft.data.batching.batches import MicroBatch
 from macft.inference.engine import OutOfMemory
 from macft.notices import notice
+from macft.tasks.task import StepBatch
 from macft.training.interrupts import Interrupts
 from macft.training.kept_outputs import KeptOutputs
-from macft.training.rollouts import StepWork, roll_out
+from macft.training.rollouts import TrainerStep
 from macft.training.schedule import learning_rate
 from macft.training.session import Session
 from macft.training.sharing import from_first
@@ -27,8 +28,8 @@ class Steps:
     def __init__(self, session: Session, interrupts: Interrupts) -> None:
         self._session, self._recipe, self._order = session, session.setup.recipe, session.setup.order
         self._engine, self._progress, self._interrupts = session.engine, session.progress, interrupts
-        self._draws_answers = self._recipe.task == "grpo"
-        self._kept = KeptOutputs(session.engine, session.train, self._order, session.setup.dataset.task.shift)
+        self._task = session.setup.dataset.task
+        self._kept = KeptOutputs(session.engine, session.train, self._order, self._task.shift)
         self._ahead: dict[tuple[int, ...], MicroBatch] = {}
 
     @property
@@ -41,9 +42,9 @@ class Steps:
         if not engine.is_split and session.plan.footprint.total < _SURE_TO_FIT * engine.device.budget:
             return
         part = from_first(engine.group, session.plan.largest) if engine.is_split else session.plan.largest
-        if self._draws_answers or not set(part) <= set(self._order.step(number)):
-            examples = session.plan.work.examples if self._draws_answers else session.train
-            work = StepWork(session.setup.dataset.task, examples, part)
+        if self._task.samples_completions or not set(part) <= set(self._order.step(number)):
+            examples = session.plan.work.examples if self._task.samples_completions else session.train
+            work = StepBatch(self._task, examples, part)
             self._engine.guarded(lambda: self._accumulate(number, work, part, 1.0))
             self._engine.backend.discard()
 
@@ -64,9 +65,10 @@ class Steps:
             progress.skipped_in_a_row += 1
             notice(f"Step {number} gave a loss or gradient that is not finite. Its update is skipped.")
         progress.step = number
-        progress.count_answers(work.record, len(work.examples), settings.group_size)
+        if self._task.samples_completions:
+            progress.count_answers(work.metrics, len(work.examples), settings.group_size)
 
-        indices = range(len(work.examples)) if self._draws_answers else work.indices
+        indices = range(len(work.examples)) if self._task.samples_completions else work.indices
         parts = [indices] if engine.is_split else engine.parts_by_rank(work.examples, indices)
         tokens = [sum(work.examples.token_counts(part)) for part in parts]
         record = {"step": number, "loss": loss, "grad_norm": norm, "learning_rate": rate, "tokens": sum(tokens)}
@@ -74,7 +76,7 @@ class Steps:
             "seconds": time.perf_counter() - started,
             "peak_memory_bytes": engine.take_peak(),
             **totals,
-            **work.record,
+            **work.metrics,
         }
         return record | ({"rank_tokens": tokens} if len(tokens) > 1 else {})
 
@@ -90,13 +92,10 @@ class Steps:
             return f"the loss or its gradient was not finite in {skipped} steps in a row, and none of those was applied"
         return None
 
-    def _work(self, number: int) -> StepWork:
-        session, indices = self._session, self._order.step(number)
-        if self._draws_answers:
-            return roll_out(session, number, indices)
-        return StepWork(session.setup.dataset.task, session.train, indices)
+    def _work(self, number: int) -> StepBatch:
+        return self._task.step_batch(TrainerStep(self._session, number), self._order.step(number))
 
-    def _gradient(self, number: int, work: StepWork) -> tuple[dict[str, float], float, float]:
+    def _gradient(self, number: int, work: StepBatch) -> tuple[dict[str, float], float, float]:
         """The step's totals, its gradient's norm, and the scale that the gradient is held at."""
         engine, progress = self._engine, self._progress
         while True:
@@ -112,7 +111,7 @@ class Steps:
                 progress.loss_scale, progress.updates_at_this_scale = scale / 2, 0
             engine.backend.discard()
 
-    def _agreed_totals(self, number: int, work: StepWork, scale: float) -> dict[str, float]:
+    def _agreed_totals(self, number: int, work: StepBatch, scale: float) -> dict[str, float]:
         """Also tells every rank whether any must stop."""
         engine, failure, names = self._engine, None, work.task.total_names
         try:
@@ -128,7 +127,7 @@ class Steps:
         self._interrupts.is_agreed = stops > 0
         return dict(zip(names, summed))
 
-    def _accumulate(self, number: int, work: StepWork, mine: list[int], scale: float) -> dict[str, float]:
+    def _accumulate(self, number: int, work: StepBatch, mine: list[int], scale: float) -> dict[str, float]:
         engine = self._engine
 
         def batch(part: list[int]) -> MicroBatch:
@@ -137,19 +136,19 @@ class Steps:
 
         engine.accumulate(work.examples, self._split(work, mine), batch, scale, self._kept.of)
         # The device is still at work, so the host has time to spare.
-        if engine.device.kind in ("cuda", "mps") and not self._draws_answers:
+        if engine.device.kind in ("cuda", "mps") and not self._task.step_runs_model:
             following = self._work(number + 1)
             parts = self._split(following, engine.my_part(following.examples, following.indices))[:1]
             key = engine.device.widens, number + 1, len(following.indices)
             self._ahead = {(*key, *part): self._batch(number + 1, following, part) for part in parts}
         return engine.backend.wait()
 
-    def _split(self, work: StepWork, indices: list[int]) -> list[list[int]]:
+    def _split(self, work: StepBatch, indices: list[int]) -> list[list[int]]:
         return self._engine.batcher(work.task.shift).split(
             work.examples, indices, self._engine.execution.micro_batch_tokens
         )
 
-    def _batch(self, number: int, work: StepWork, part: list[int]) -> MicroBatch:
+    def _batch(self, number: int, work: StepBatch, part: list[int]) -> MicroBatch:
         seed = self._recipe.seed << 32 | number if self._recipe.lora.dropout else None
         return self._engine.training_batch(work.task, work.examples, part, work.indices, seed)
 

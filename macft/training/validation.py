@@ -32,7 +32,7 @@ def validate(session: Session, task: Task | None = None, results: np.ndarray | N
     assert valid is not None
     metrics, measures, answers = dict[str, float](), Measures(), list[Scored]()
     if "loss" in task.measure_names:
-        results = session.engine.results(task, valid) if results is None else results
+        results = task.score(session.engine, valid) if results is None else results
         metrics = task.metrics(valid, results)
         measures = measured(task, valid, results, metrics)
     for name, questions in session.questions.items() if measures or not metrics else ():

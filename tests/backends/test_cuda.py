@@ -16,7 +16,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import macft
 from macft.backends.torch import flash, products, sweep
 from macft.data.examples import sparse_marks
-from macft.tasks.classifier import Classifier
+from macft.tasks.classifier import SingleLabel
 from macft.tasks.sft import Supervised
 from tests.support import kernels, oracle, runs
 from tests.support.machines import TORCH, needs_cuda
@@ -79,7 +79,7 @@ def plain_kernels(monkeypatch):
 def test_the_code_around_the_kernels(family, dropout, tiny_model, plain_kernels, monkeypatch):
     labels = ["a", "b"] if family == "bert" else None
     source = oracle.random_source(tiny_model(family), labels)
-    task, seed = Classifier(labels, True) if labels else Supervised(), 3 if dropout else None
+    task, seed = SingleLabel(labels) if labels else Supervised(), 3 if dropout else None
     counter = CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
     monkeypatch.setattr(
@@ -140,7 +140,7 @@ def test_flash_attention_compiling_and_graphs(family, bits, dropout, compiles, t
     labels = ["a", "b"] if family == "bert" else None
     source, task = (
         oracle.random_source(tiny_model(family), labels),
-        Classifier(labels, True) if labels else Supervised(),
+        SingleLabel(labels) if labels else Supervised(),
     )
     options = {"seed": 3 if dropout else None, "compile": compiles}
     with (

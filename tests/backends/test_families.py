@@ -15,7 +15,7 @@ from macft.data.examples import sparse_marks
 from macft.inference.loading import load_engine
 from macft.models.architecture import config_in_both_spellings, read_architecture
 from macft.recipe import Machine
-from macft.tasks.classifier import Classifier
+from macft.tasks.classifier import MultiLabel, SingleLabel
 from macft.tasks.sft import Supervised
 from tests.support import oracle
 from tests.support.generating import generated
@@ -88,7 +88,9 @@ def test_classifier_matches_transformers(family, exclusive, tiny_model, machine,
     loss.backward()
 
     with oracle.Harness(source, machine) as ours:
-        found = ours.gradient(Classifier(labels, exclusive, class_weights=weights), examples, micro_batch_tokens=80)
+        found = ours.gradient(
+            (SingleLabel if exclusive else MultiLabel)(labels, class_weights=weights), examples, micro_batch_tokens=80
+        )
     oracle.assert_same_gradient(found, (loss.item(), oracle.stock_gradients(stock)))
 
 

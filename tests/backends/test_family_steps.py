@@ -14,7 +14,7 @@ import macft
 from macft.data.examples import sparse_marks
 from macft.models.source import open_source
 from macft.models.tensor_files import read_tensors, write_tensors
-from macft.tasks.classifier import Classifier
+from macft.tasks.classifier import SingleLabel
 from macft.tasks.sft import Supervised
 from tests.support import oracle, runs, samples
 from tests.support.machines import MLX, TORCH, needs_mlx
@@ -89,7 +89,7 @@ def test_dropout_is_the_same_on_padded_rows_under_any_split(family, tiny_model, 
         oracle.random_source(tiny_model(family), labels),
         oracle.random_examples(pooled=0 if labels else None),
     )
-    task = Classifier(labels, True) if labels else Supervised()
+    task = SingleLabel(labels) if labels else Supervised()
     examples = replace(examples, labels=sparse_marks(np.eye(2)[[0, 1, 1, 0, 1]]) if labels else None)
     with oracle.Harness(source, TORCH, dropout=0.3) as plain, oracle.Harness(source, machine, dropout=0.3) as ours:
         expected = plain.gradient(task, examples, seed=3)

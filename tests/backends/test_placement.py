@@ -11,7 +11,7 @@ from macft.backends.protocol import Execution
 from macft.data.examples import sparse_marks
 from macft.models import expert_lora
 from macft.planning.stages import why_not_split
-from macft.tasks.classifier import Classifier
+from macft.tasks.classifier import SingleLabel
 from macft.tasks.sft import Supervised
 from tests.backends.test_family_steps import EVERY, with_experts
 from tests.support import oracle, tiny
@@ -65,7 +65,7 @@ def test_a_decoder_streamed_and_split(family, tiny_model, machine, sliced_head):
 
 @pytest.mark.parametrize("family", [*tiny.ENCODERS, "gpt2"])
 def test_a_classifier_streamed_and_split(family, tiny_model, machine):
-    source, task = oracle.random_source(tiny_model(family), ["a", "b"]), Classifier(["a", "b"], True)
+    source, task = oracle.random_source(tiny_model(family), ["a", "b"]), SingleLabel(["a", "b"])
     truth = sparse_marks(np.eye(2, dtype=bool)[[0, 1, 1, 0, 1]])
     examples = replace(oracle.random_examples(pooled=0 if family in tiny.ENCODERS else -1), labels=truth)
     stages = range(1), range(1, source.model.architecture.num_layers)

@@ -131,7 +131,7 @@ def test_an_adapter_that_mlx_lm_trained_loads_in_peft_and_trains_on(llama, train
     loss = macft.load("adapters").evaluate(chats)["loss"]
     assert loss < macft.load(llama).evaluate(chats)["loss"] - 0.01
     for machine, init in ((TORCH, "adapters"), (MLX, "peft")):
-        run = train(machine, lora__init=init, data__valid="none", train__batch_size=24, train__steps=1)
+        run = train(machine, lora__init=init, lora__rank=8, data__valid="none", train__batch_size=24, train__steps=1)
         assert runs.losses_of(run)[0] == pytest.approx(loss, rel=1e-5)
 
 

@@ -52,7 +52,7 @@ def test_llama_cpp_gives_the_same_tokens_and_answer(family, sentencepiece, chang
     macft.export(run, to="gguf", out="out")
     file = tmp_path / "out" / "model.gguf"
     assert llama_cpp_tokens(file, MIXED_SCRIPTS) == open_model(str(base)).tokenizer.library(MIXED_SCRIPTS).input_ids
-    answer = macft.load(run).generate("What is the sun?").strip()
+    answer = macft.load(run, data={"chat_template": "raw"}).generate("What is the sun?").strip()
     assert llama_cpp_answer(file, "What is the sun?") == answer == "The sun be the star that warms our world."
 
 

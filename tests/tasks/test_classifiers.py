@@ -11,7 +11,7 @@ import macft
 from macft.data.examples import Examples, sparse_marks
 from macft.models.tensor_files import read_tensors, write_tensors
 from macft.ownership.records import add_record
-from macft.tasks.classifier import Classifier, class_weights
+from macft.tasks.classifier import MultiLabel, SingleLabel, class_weights
 from tests.support import oracle, runs, samples, tiny
 
 TEXTS = ["ocean", "moon and sun, rain and the planet, moon and sun", "tea honey", "=1+1"]
@@ -105,7 +105,7 @@ def with_labels(truth):
 def test_metrics_equal_scikit_learns_also_where_a_label_never_occurs(seed):
     random, labels = np.random.default_rng(seed), list("abcde")
     logits = random.normal(size=(40, 5)) - [0, 0, 0, 0, 9 * (seed % 2)]
-    classes, task = random.integers(0, 4, 40), Classifier(labels, True)
+    classes, task = random.integers(0, 4, 40), SingleLabel(labels)
     examples, guess = with_labels(np.eye(5, dtype=bool)[classes]), logits.argmax(1)
     assert task.metrics(examples, logits) == pytest.approx(
         {
@@ -121,7 +121,7 @@ def test_metrics_equal_scikit_learns_also_where_a_label_never_occurs(seed):
     np.testing.assert_allclose(np.array([list(row.values())[1:] for row in details["per_label"]], float), table)
 
     truth = (random.random((40, 5)) < 0.4) & [True, True, True, True, False]
-    assert Classifier(labels, False).metrics(with_labels(truth), logits) == pytest.approx(
+    assert MultiLabel(labels).metrics(with_labels(truth), logits) == pytest.approx(
         {
             "loss": torch.nn.BCEWithLogitsLoss()(torch.tensor(logits), torch.tensor(truth).double()).item(),
             "micro_f1": metrics.f1_score(truth, logits > 0, average="micro"),

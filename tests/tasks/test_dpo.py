@@ -6,7 +6,7 @@ import transformers
 
 import macft
 from macft.recipe_files import load_recipe
-from macft.tasks.dpo import Preference
+from macft.tasks.dpo import Dpo
 from macft.training.run_folder import read_metrics
 from macft.training.setup import open_data
 from tests.support import oracle, runs, samples
@@ -38,7 +38,7 @@ def test_loss_and_gradients_match_trls_dpo_trainer(llama, machine, tmp_path):
     loss = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
     loss.backward()
 
-    examples, task = examples_of(rows, llama), Preference(0.2)
+    examples, task = examples_of(rows, llama), Dpo(0.2)
     with macft.load(llama, machine=machine) as base:
         examples = replace(examples, reference=base._runner.engine.results(task, examples)[:, 0])
     with oracle.Harness(source, machine) as ours:

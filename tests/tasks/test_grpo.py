@@ -3,7 +3,9 @@
 import html
 import json
 from contextlib import closing
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,9 +19,10 @@ from macft.inference.loading import load_engine
 from macft.models.starting_model import starting_model
 from macft.recipe import Machine
 from macft.recipe_files import load_recipe
-from macft.tasks.grpo import GroupRelative
+from macft.tasks.grpo import Grpo
 from macft.tasks.questions import question_of
-from macft.training.rollouts import with_reference
+from macft.tasks.task import Rollouts
+from macft.training.rollouts import token_log_probs
 from macft.training.setup import open_data
 from tests.support import facts, oracle, runs, samples
 from tests.support.samples import assistant, user
@@ -81,12 +84,17 @@ def test_loss_and_gradients_match_trls(family, beta, temperature, tiny_model, ma
     for number, answer in enumerate(answers):
         prompt = source.model.tokenizer.encode([prompts[number // 3]])[0]
         builder.add(number // 3, Tokens(prompt + answer, bytearray(len(prompt)) + b"\1" * len(answer)))
-    examples, (task, trained) = builder.build(), GroupRelative(beta, temperature).rewarded(REWARDS)
-    assert trained == (list(range(9)) if beta else [0, 1, 6, 7, 8])
+    examples = builder.build()
     if family == "gemma2":
         request.getfixturevalue("sliced_head")
     with closing(load_engine(starting_model(source), Machine(**machine))) as engine:
-        task = with_reference(task, engine, examples) if beta else task
+        context = SimpleNamespace(
+            roll_out=lambda _: Rollouts(examples, REWARDS, np.zeros((3, 3), bool)),
+            reference_log_probs=partial(token_log_probs, engine),
+        )
+        step = Grpo(beta, temperature).step_batch(context, [0, 1, 2])
+    task, trained = step.task, step.indices
+    assert trained == (list(range(9)) if beta else [0, 1, 6, 7, 8])
     with oracle.Harness(source, machine) as ours:
         for tokens in (1, 30, 2048):
             oracle.assert_same_gradient(

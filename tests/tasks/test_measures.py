@@ -6,7 +6,7 @@ from scipy import stats
 from sklearn import metrics
 
 from macft.data.examples import Examples, sparse_marks
-from macft.tasks.classifier import Classifier
+from macft.tasks.classifier import MultiLabel, SingleLabel
 from macft.tasks.measures import Jackknife, mean_of
 from macft.tasks.sft import Supervised
 from macft.tasks.task import measured
@@ -27,7 +27,7 @@ def classified(seed, exclusive, count=60, labels=4):
         if exclusive
         else random.random((count, labels)) < 0.3
     )
-    task = Classifier(list(map(str, range(labels))), exclusive)
+    task = (SingleLabel if exclusive else MultiLabel)(list(map(str, range(labels))))
     return task, labelled(truth), 1.5 * truth - 0.7 + random.normal(size=truth.shape)
 
 
@@ -101,5 +101,7 @@ def test_intervals_cover_the_truth_about_nineteen_times_in_twenty():
 def test_macro_f1_leaves_out_labels_that_are_neither_true_nor_predicted(exclusive):
     truth = np.array([[1, 0, 0, 0], [0, 1, 0, 0], [0, 1, 0, 0]], bool)
     guess = np.array([[1, 0, 0, 0], [0, 1, 0, 0], [0, 0, 1, 0]], bool)
-    found = Classifier(list("abcd"), exclusive).metrics(labelled(truth), 9.0 * guess - 4)["macro_f1"]
+    found = (SingleLabel if exclusive else MultiLabel)(list("abcd")).metrics(labelled(truth), 9.0 * guess - 4)[
+        "macro_f1"
+    ]
     assert found == pytest.approx(metrics.f1_score(truth[:, :3], guess[:, :3], average="macro")) == pytest.approx(5 / 9)

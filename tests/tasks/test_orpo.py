@@ -6,7 +6,7 @@ import transformers
 
 import macft
 from macft.recipe_files import load_recipe
-from macft.tasks.orpo import OddsRatio
+from macft.tasks.orpo import Orpo
 from macft.training.setup import open_data
 from tests.support import oracle, runs, samples
 
@@ -35,7 +35,7 @@ def test_loss_and_gradients_match_trls_orpo_trainer(llama, machine, tmp_path):
     loss.backward()
 
     recipe = load_recipe({"model": llama, "task": "orpo", "data.train": rows, "data.valid": "none"})
-    examples, task = open_data(recipe)[2].train, OddsRatio(0.7)
+    examples, task = open_data(recipe)[2].train, Orpo(0.7)
     with oracle.Harness(source, machine) as ours:
         for tokens in (1, 2048):
             found = ours.gradient(task, examples, micro_batch_tokens=tokens, loss_chunk=16)

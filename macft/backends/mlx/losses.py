@@ -1,5 +1,6 @@
 """The heads and their losses. Logits over the vocabulary exist for one chunk of positions at a time."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,9 +10,11 @@ from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.call import Arrays
 from macft.backends.mlx.encoders import ACTIVATIONS
 from macft.backends.mlx.products import Packing, multiply, rows_of, unpacked
-from macft.data.batching.objectives import Classes, LogitScaling
+from macft.data.batching.objectives import Framework, LogitScaling, Totals
 from macft.models.adapter import head_activation
 from macft.models.architecture import Architecture
+
+FRAMEWORK = Framework(mx, upload, mx.stop_gradient)
 
 
 @dataclass(frozen=True)
@@ -116,9 +119,14 @@ def class_logits(architecture: Architecture, tensors: Arrays, hidden: mx.array) 
     return linear(x, head.output)
 
 
-def class_loss(objective: Classes, logits: mx.array) -> mx.array:
-    if objective.absent is None:
-        return (upload(objective.present) * (mx.logsumexp(logits, axis=1, keepdims=True) - logits)).sum()
-    return (
-        upload(objective.present) * mx.logaddexp(0, -logits) + upload(objective.absent) * mx.logaddexp(0, logits)
-    ).sum()
+def with_gradient(
+    loss: Callable[..., Totals], inputs: list[mx.array], scale: float = 1.0
+) -> tuple[Totals, list[mx.array]]:
+    """A loss's totals, and the gradient of `scale` times its `loss` by each input."""
+
+    def with_totals(arrays: list[mx.array]) -> tuple[mx.array, Totals]:
+        totals = loss(*arrays)
+        return totals["loss"] * scale, totals
+
+    (_, totals), gradients = mx.value_and_grad(with_totals)(inputs)
+    return totals, gradients

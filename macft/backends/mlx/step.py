@@ -3,6 +3,7 @@
 import gc
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 
 import mlx.core as mx
 import numpy as np
@@ -22,7 +23,7 @@ from macft.backends.mlx.trees import unflatten
 from macft.backends.protocol import Crossing, Execution, Goal, Job, Update
 from macft.backends.sampling import Draws
 from macft.data.batching.batches import MicroBatch
-from macft.data.batching.objectives import Classes, TokenLoss, mean_weights
+from macft.data.batching.objectives import ClassLoss, TokenLoss, Totals, mean_weights
 from macft.errors import MacftError
 from macft.models.adapter import Adapter, Tensors
 
@@ -82,7 +83,7 @@ class Stepper:
     def backward(self, tapes: list[Tape], grads: Sequence[np.ndarray] | None, loss_scale: float) -> list[np.ndarray]:
         with self._on_device():
             if grads is None:
-                is_classes = isinstance(tapes[0].batch.objective, Classes)
+                is_classes = isinstance(tapes[0].batch.objective, ClassLoss)
                 scored = [[]] * len(tapes) if is_classes else self._log_probabilities(tapes, with_grads=True)
                 for tape in tapes:
                     self._sweep.start_back(tape, self._loss_grad(tape, scored.pop(0), loss_scale))
@@ -198,17 +199,18 @@ class Stepper:
         """Adds to the totals and to the head's gradient, and returns the gradient by the last hidden states."""
         batch, hidden = tape.batch, tape.hidden
         objective, gradient = batch.objective, self._optimizer.vectors("gradient")
-        if isinstance(objective, Classes):
-            (loss,), (of_head, grad) = mx.vjp(
-                lambda head, hidden: losses.class_loss(objective, self._class_logits(head, hidden, batch)),
-                [self._optimizer.vectors("weights")[-1], hidden],
-                [mx.array(loss_scale, mx.float32)],
-            )
-            gradient[-1], totals = gradient[-1] + of_head, {"loss": loss}
+        if isinstance(objective, ClassLoss):
+            head = self._optimizer.vectors("weights")[-1]
+
+            def class_loss(head: mx.array, hidden: mx.array) -> Totals:
+                return objective.loss(losses.FRAMEWORK, self._class_logits(head, hidden, batch))
+
+            totals, (head_grad, grad) = losses.with_gradient(class_loss, [head, hidden], loss_scale)
+            gradient[-1] = gradient[-1] + head_grad
         else:
             assert objective is not None
             picked, (found, grads, log_totals) = upload(batch.picked), scored
-            totals, weights = objective.loss(mx, upload, found)
+            totals, (weights,) = losses.with_gradient(partial(objective.loss, losses.FRAMEWORK), [found])
             if self._model.trained.adapter.tokens:
                 of_rows = self._model.head.row_grads(batch, hidden[picked], found, log_totals, weights * loss_scale)
                 self._model.trained.add_row_grads(self._model.architecture.lm_head, of_rows)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from macft.backends.torch.arrays import upload
 from macft.backends.torch.matmul import multiply
-from macft.data.batching.objectives import Classes, LogitScaling
+from macft.data.batching.objectives import Framework, LogitScaling
 from macft.models.adapter import head_activation
 from macft.models.architecture import Architecture
 
@@ -108,9 +108,5 @@ def class_logits(architecture: Architecture, tensors: dict[str, Tensor], hidden:
     return functional.linear(x, *parts(head.output))
 
 
-def class_loss(objective: Classes, logits: Tensor) -> Tensor:
-    present = upload(objective.present, logits.device)
-    if objective.absent is None:
-        return -(present * logits.log_softmax(-1)).sum()
-    absent = upload(objective.absent, logits.device)
-    return -(present * functional.logsigmoid(logits) + absent * functional.logsigmoid(-logits)).sum()
+def framework(device: torch.device) -> Framework:
+    return Framework(torch, partial(upload, device=device), Tensor.detach)

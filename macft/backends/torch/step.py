@@ -27,7 +27,7 @@ from macft.backends.torch.sweep import Sweep
 from macft.backends.torch.tape import Tape, TapeSweep
 from macft.backends.torch.trained import Trained
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, MicroBatch
-from macft.data.batching.objectives import Classes, LogitScaling, TokenLoss, Totals, mean_weights
+from macft.data.batching.objectives import ClassLoss, LogitScaling, TokenLoss, Totals, mean_weights
 from macft.errors import MacftError, first_line
 from macft.models.adapter import Adapter, Tensors
 from macft.notices import notice
@@ -235,21 +235,22 @@ class Stepper:
 
     def _loss_grads(self, ends: list[tuple[MicroBatch, Tensor]], loss_scale: float) -> Iterator[Tensor]:
         """Adds to the totals and to the head's gradient, and gives the gradient by each batch's last hidden states."""
-        scored = [] if isinstance(ends[0][0].objective, Classes) else self._log_probabilities(ends, with_grads=True)
+        scored = [] if isinstance(ends[0][0].objective, ClassLoss) else self._log_probabilities(ends, with_grads=True)
         self._memory.sample()
         while ends:
             batch, hidden = ends.pop(0)
-            if isinstance(batch.objective, Classes):
+            if isinstance(batch.objective, ClassLoss):
                 yield self._class_grad(batch, hidden, loss_scale)
             else:
                 yield self._token_grad(batch, hidden, *scored.pop(0), loss_scale)
 
     def _class_grad(self, batch: MicroBatch, hidden: Tensor, loss_scale: float) -> Tensor:
-        assert isinstance(batch.objective, Classes)
+        assert isinstance(batch.objective, ClassLoss)
         with torch.enable_grad():
-            loss = losses.class_loss(batch.objective, self._class_logits(hidden.requires_grad_(), batch))
-            (loss * loss_scale).backward()
-        self._add({"loss": loss.detach()})
+            logits = self._class_logits(hidden.requires_grad_(), batch)
+            totals = batch.objective.loss(losses.framework(self._device), logits)
+            (totals["loss"] * loss_scale).backward()
+        self._add(totals)
         assert hidden.grad is not None
         return hidden.grad
 
@@ -263,7 +264,10 @@ class Stepper:
         loss_scale: float,
     ) -> Tensor:
         assert isinstance(batch.objective, TokenLoss) and grads is not None
-        totals, weights = batch.objective.loss(torch, partial(upload, device=self._device), found)
+        with torch.enable_grad():
+            log_probs = found.detach().requires_grad_()
+            totals = batch.objective.loss(losses.framework(self._device), log_probs)
+            (weights,) = torch.autograd.grad(totals["loss"], log_probs)
         self._add(totals)
         self._model.head.add_row_grads(
             batch, partial(self._picked, batch, hidden), found, log_totals, weights * loss_scale
@@ -272,7 +276,7 @@ class Stepper:
         return torch.zeros_like(hidden, dtype=torch.float32).index_add_(0, picked.long(), weighted).to(hidden.dtype)
 
     def _add(self, totals: Totals) -> None:
-        self._totals |= {name: self._totals.get(name, 0) + total for name, total in totals.items()}
+        self._totals |= {name: self._totals.get(name, 0) + total.detach() for name, total in totals.items()}
 
     def _log_probabilities(self, ends: list[tuple[MicroBatch, Tensor]], with_grads: bool) -> list[losses.Scores]:
         rows, targets = [self._picked(*end) for end in ends], [upload(batch.targets, self._device) for batch, _ in ends]

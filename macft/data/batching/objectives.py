@@ -1,102 +1,73 @@
-"""Losses as data. Weights are normalised over the whole optimizer step here, so that backends only add."""
+"""What a backend needs to compute a micro-batch's loss.
 
+Each loss is a formula over the framework's arrays, which the backend differentiates. Its weights are normalised over
+the whole optimizer step, so the micro-batches' gradients only need to be added.
+"""
+
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, ClassVar, NamedTuple
+from types import ModuleType
+from typing import Any, NamedTuple
 
 import numpy as np
 
 Array = Any
+"""A torch.Tensor or an mlx.core.array."""
 Upload = Callable[[np.ndarray], Array]
 Totals = dict[str, Array]
+"""Scalars by name, which are summed over a step. `loss` is the one that is differentiated."""
 
 
 @dataclass(frozen=True)
-class TokenLoss:
-    """A function of the log-probabilities of the targets, at the picked positions."""
+class Framework:
+    """What a loss needs of torch or MLX."""
+
+    xp: ModuleType
+    """torch or mlx.core, for the functions that both have under one name."""
+    upload: Upload
+    stop_gradient: Callable[[Array], Array]
+
+    def softplus(self, x: Array) -> Array:
+        """log(1 + exp(x)), which is -log(sigmoid(-x))."""
+        return self.xp.logaddexp(self.xp.zeros_like(x), x)
+
+
+@dataclass(frozen=True)
+class TokenLoss(ABC):
+    """A loss of the log-probabilities that the model gives to target tokens."""
 
     targets: np.ndarray
+    """[positions]: the token to predict at each loss position."""
     _: KW_ONLY
     temperature: float = 1.0
 
-    def loss(self, xp: Any, upload: Upload, log_p: Array) -> tuple[Totals, Array]:
-        """Its totals by name, and the loss's gradient by each log-probability. `xp` is torch or mlx.core."""
-        raise NotImplementedError
+    @abstractmethod
+    def loss(self, framework: Framework, log_probs: Array) -> Totals:
+        """`log_probs` is [positions]."""
+
+
+@dataclass(frozen=True)
+class ClassLoss(ABC):
+    """A loss of the logits of a classifier's head."""
+
+    @abstractmethod
+    def loss(self, framework: Framework, logits: Array) -> Totals:
+        """`logits` is [examples, labels]."""
+
+
+Objective = TokenLoss | ClassLoss
 
 
 @dataclass(frozen=True)
 class NextTokens(TokenLoss):
-    """loss = -sum(weights * log p)."""
+    """Cross-entropy."""
 
     weights: np.ndarray
+    """[positions]."""
 
-    def loss(self, xp: Any, upload: Upload, log_p: Array) -> tuple[Totals, Array]:
-        grad = -upload(self.weights)
-        return {"loss": (grad * log_p).sum()}, grad
-
-
-@dataclass(frozen=True)
-class Preferences(TokenLoss):
-    """margins = beta * (signs @ log p - reference); loss = -weight * sum(log sigmoid(margins))."""
-
-    signs: np.ndarray
-    """[pairs, picked]: 1 on a pair's chosen answer, and -1 on its rejected one."""
-    reference: np.ndarray
-    beta: float
-    weight: float
-
-    def loss(self, xp: Any, upload: Upload, log_p: Array) -> tuple[Totals, Array]:
-        signs = upload(self.signs)
-        margins = self.beta * ((signs * log_p).sum(1) - upload(self.reference))
-        pulls = -self.weight * self.beta * xp.sigmoid(-margins)
-        return _of_pairs(self.weight, _softplus(xp, -margins), margins), (pulls[:, None] * signs).sum(0)
-
-
-@dataclass(frozen=True)
-class OddsRatios(TokenLoss):
-    """loss = -sum(likelihood * log p) - weight * beta * sum(log sigmoid(the log of chosen's odds over rejected's))."""
-
-    likelihood: np.ndarray
-    chosen: np.ndarray
-    rejected: np.ndarray
-    """Each [pairs, picked]: what averages an answer's tokens."""
-    beta: float
-    weight: float
-    LEAST_SURPRISE: ClassVar[float] = 1e-30
-    """An answer that is certain would have infinite odds."""
-
-    def loss(self, xp: Any, upload: Upload, log_p: Array) -> tuple[Totals, Array]:
-        likelihood, chosen, rejected = map(upload, (self.likelihood, self.chosen, self.rejected))
-        means = [(side * log_p).sum(1) for side in (chosen, rejected)]
-        against = [self.LEAST_SURPRISE - xp.expm1(mean) for mean in means]
-        ratios = means[0] - means[1] - xp.log(against[0]) + xp.log(against[1])
-        totals = _of_pairs(self.weight, self.beta * _softplus(xp, -ratios), self.beta * (means[0] - means[1]))
-        pulls = -self.weight * self.beta * xp.sigmoid(-ratios)
-        grad = ((pulls / against[0])[:, None] * chosen - (pulls / against[1])[:, None] * rejected).sum(0) - likelihood
-        return totals | {"loss": totals["loss"] - (likelihood * log_p).sum()}, grad
-
-
-@dataclass(frozen=True)
-class Advantages(TokenLoss):
-    """loss = sum(weights * ratio * (beta * kl - advantages)), where kl = exp(d) - d - 1 and d = reference - log p.
-
-    The ratio is p over the probability with which the token was drawn. Each answer is trained on once, so it is 1.
-    """
-
-    weights: np.ndarray
-    advantages: np.ndarray
-    reference: np.ndarray
-    beta: float
-
-    def loss(self, xp: Any, upload: Upload, log_p: Array) -> tuple[Totals, Array]:
-        weights, advantages = upload(self.weights), upload(self.advantages)
-        if not self.beta:
-            return {"loss": -(weights * advantages).sum() + 0 * log_p.sum()}, -weights * advantages  # NaN shows.
-        gaps = (upload(self.reference) - log_p) * (weights > 0)
-        kl = (weights * (xp.expm1(gaps) - gaps)).sum()
-        return {"loss": self.beta * kl - (weights * advantages).sum(), "kl": kl}, -weights * (
-            advantages + self.beta * gaps
-        )
+    def loss(self, framework: Framework, log_probs: Array) -> Totals:
+        return {"loss": -(framework.upload(self.weights) * log_probs).sum()}
 
 
 class LogitScaling(NamedTuple):
@@ -109,29 +80,6 @@ class LogitScaling(NamedTuple):
     def of(architecture: Any, temperature: float = 1.0) -> "LogitScaling":
         cap = architecture.logit_cap
         return LogitScaling(architecture.logit_scale / temperature, cap and cap / temperature)
-
-
-@dataclass(frozen=True)
-class Classes:
-    """loss = -sum(present * log p + absent * log(1 - p)), each [picked, labels].
-
-    p is the softmax of the head's logits if `absent` is None, and else their sigmoid.
-    """
-
-    present: np.ndarray
-    absent: np.ndarray | None
-
-
-Objective = TokenLoss | Classes
-
-
-def _softplus(xp: Any, x: Array) -> Array:
-    return xp.logaddexp(xp.zeros_like(x), x)
-
-
-def _of_pairs(weight: float, losses: Array, margins: Array) -> Totals:
-    sums = {"loss": losses.sum(), "reward_margin": margins.sum(), "reward_accuracy": (margins > 0).sum()}
-    return {name: weight * total for name, total in sums.items()}
 
 
 def padded(values: np.ndarray, size: int) -> np.ndarray:

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
@@ -17,6 +18,12 @@ from macft.recipe import Data
 
 SAMPLE_ROWS = 1000
 _SAMPLE_CHARACTERS, _ROWS_FOR_A_LATE_COLUMN, _MOST_LATE_COLUMNS = 1 << 22, 50, 200
+
+
+class RowKind(Enum):
+    CHATS_OR_TEXTS = auto()
+    LABELLED = auto()
+    PAIRS = auto()
 
 
 @dataclass(frozen=True)
@@ -73,21 +80,21 @@ def columns_of(sample: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(column for row in sample for column in row.fields))
 
 
-def guess_kind(sample: Sequence[Row], settings: Data) -> str:
-    """`dpo`, `labelled` or `sft`. Refuses where two of them are plausible."""
+def guess_kind(sample: Sequence[Row], settings: Data) -> RowKind:
+    """Refuses where two kinds are plausible."""
     kinds = ByFile(sample, settings, _kind_of_file).shapes
     # Files of different kinds are one data set with cells missing, as far as any reader can tell.
     return next(iter(kinds.values())) if len(set(kinds.values())) == 1 else _kind_of_file(sample, settings)
 
 
-def _kind_of_file(sample: Sequence[Row], settings: Data) -> str:
+def _kind_of_file(sample: Sequence[Row], settings: Data) -> RowKind:
     columns = columns_of(sample)
     if settings.label_column != "auto":
-        return "labelled"
+        return RowKind.LABELLED
     if settings.completion_column != "auto":
-        return "sft"
+        return RowKind.CHATS_OR_TEXTS
     if len(set(map(plain_name, matching(columns, names.PAIR)))) == 2:
-        return "dpo"
+        return RowKind.PAIRS
     if settings.text_column == "auto" and (matching(columns, names.MESSAGES) or _has_answers(columns)):
         if label := matching(columns, ("label", "labels")):
             if all(as_flag(row.fields[label[0]]) is not None for row in sample if row.fields.get(label[0])):
@@ -100,9 +107,9 @@ def _kind_of_file(sample: Sequence[Row], settings: Data) -> str:
                 f"These rows hold answers and also a {label[0]} column. Set task=sft to train the answers, or "
                 "data.text_column and data.label_column to classify."
             )
-        return "sft"
+        return RowKind.CHATS_OR_TEXTS
     if matching(columns, names.LABEL) or len(_flag_columns(sample)) > 1:
-        return "labelled"
+        return RowKind.LABELLED
     text = find_column(columns, names.TEXT, "text_column", settings.text_column)
     if text is None:
         raise unrecognised(columns, sample[0].file)
@@ -111,7 +118,7 @@ def _kind_of_file(sample: Sequence[Row], settings: Data) -> str:
             f"The column {maybe[0]} may hold labels. Set data.label_column={maybe[0]} to classify, or task=sft to "
             f"train on {text} alone. The columns are {listing(columns, 30)}."
         )
-    return "sft"
+    return RowKind.CHATS_OR_TEXTS
 
 
 def text_column(sample: Sequence[Row], settings: Data) -> str | None:

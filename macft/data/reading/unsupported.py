@@ -27,14 +27,14 @@ _WORD_TAG = re.compile(r"O|[BIESLU][-_]\S+")
 _TAG_COLUMNS = ("ner_tags", "pos_tags", "chunk_tags", "upos", "ner", "entities", "spans")
 
 
-def refuse_unsupported(sample: Sequence[Row], settings: Data, task: str) -> None:
+def refuse_unsupported(sample: Sequence[Row], settings: Data, *, is_inferred: bool, may_be_labelled: bool) -> None:
     """Before the rows are matched with any of macft's shapes. A column that the user has chosen is taken alone."""
     if settings.text_column == "auto":
         refuse_media(sample)
     columns = columns_of(sample)
-    if task not in ("auto", "classify", "multilabel") or settings.completion_column != "auto":
+    if not may_be_labelled or settings.completion_column != "auto":
         return
-    if task == "auto" and matching(columns, (*names.MESSAGES, *names.COMPLETION, *names.PAIR)):
+    if is_inferred and matching(columns, (*names.MESSAGES, *names.COMPLETION, *names.PAIR)):
         return
     if settings.text_column == "auto":
         refuse_text_pairs(sample)
@@ -43,7 +43,7 @@ def refuse_unsupported(sample: Sequence[Row], settings: Data, task: str) -> None
     tag_columns = matching(columns, _TAG_COLUMNS) if chosen == ["auto"] and not label_columns else []
     for column in [*label_columns, *tag_columns]:
         rows = [row for row in sample if is_filled(row.fields.get(column))]
-        if _holds_word_tags(rows, column, may_guess=task == "auto"):
+        if _holds_word_tags(rows, column, may_guess=is_inferred):
             raise MacftError(
                 f"The column {column} has a tag for each word or span, as for named entities, and macft has no task "
                 "for that. Its classifiers label whole texts."
