@@ -135,7 +135,7 @@ _FILES = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]
 Rows = Annotated[Any, BeforeValidator(_path), WithJsonSchema({"anyOf": _FILES})]
 HeldOut = Annotated[Any, BeforeValidator(_held_out), WithJsonSchema({"anyOf": [*_FILES, {"type": "number"}]})]
 ScorerName = Annotated[Any, BeforeValidator(_scorer), WithJsonSchema({"type": "string"})]
-TaskName = Literal["sft", "classify", "multilabel", "dpo", "orpo", "grpo"]
+TaskName = Literal["sft", "classify", "multilabel", "dpo", "orpo", "kto", "grpo"]
 DType = Literal["float32", "bfloat16", "float16"]
 
 
@@ -227,11 +227,11 @@ class Train(Section):
     max_new_tokens: Count = 256
     """The most tokens in a generated answer."""
     class_weights: Annotated[Literal["none", "balanced"] | dict[str, Positive], Word] = "none"
-    """For classifiers: `balanced`, or a weight by label name."""
+    """For classifiers and KTO: `balanced`, or a weight by label name."""
     threshold: Annotated[Auto | Annotated[float, Field(gt=0, lt=1)], Word] = 0.5
     """The score from which a label applies (multi-label, or the second of two classes). `auto` tunes it."""
     beta: Annotated[Auto | Amount, Word] = "auto"
-    """DPO's hold on the starting point, or ORPO's weight on the odds: `auto` is 0.1. GRPO's KL term: `auto` is 0."""
+    """The reward's scale in DPO and KTO, or ORPO's odds weight: `auto` is 0.1. GRPO's KL weight: `auto` is 0."""
     group_size: Annotated[int, Field(ge=2, le=1024)] = 8
     """For GRPO: the answers drawn for each prompt. `batch_size` counts prompts."""
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
@@ -275,7 +275,7 @@ class Recipe(Section):
     model: PathText
     """A Hub id, which may end in `@revision`, or a folder, with Hugging Face weights or MLX-quantized ones."""
     task: Annotated[Auto | TaskName, Word] = "auto"
-    """`sft`, `classify`, `multilabel`, `dpo`, `orpo` or `grpo`. `auto` reads the data, for the first four."""
+    """`sft`, `classify`, `multilabel`, `dpo`, `orpo`, `kto` or `grpo`. `auto` reads the data, for the first four."""
     method: Annotated[Literal["lora", "dora", "full"], Word] = "lora"
     """`lora`, `dora`, or `full` to train the blocks of `lora.layers` themselves."""
     output: PathText | None = None

@@ -10,11 +10,12 @@ from macft.recipe import Data
 from macft.tasks.classifier import Classifier, MultiLabel, SingleLabel
 from macft.tasks.dpo import Dpo
 from macft.tasks.grpo import Grpo
+from macft.tasks.kto import Kto
 from macft.tasks.orpo import Orpo
 from macft.tasks.sft import Supervised
 from macft.tasks.task import Task
 
-_TASK_TYPES: list[type[Task]] = [Supervised, SingleLabel, MultiLabel, Dpo, Orpo, Grpo]
+_TASK_TYPES: list[type[Task]] = [Supervised, SingleLabel, MultiLabel, Dpo, Orpo, Kto, Grpo]
 TASKS = {task.name: task for task in _TASK_TYPES}
 _INFERRED: dict[RowKind, type[Task]] = {
     RowKind.CHATS_OR_TEXTS: Supervised,

@@ -32,7 +32,7 @@ REFUSED = {
     "premises": ([{"Premise": text, "Hypothesis": "so", "label": i % 2} for i, text in enumerate(TEXTS)], "text pairs"),
     "image files": ([{"prompt": "What is it?", "completion": "A cat.", "image": "cat.PNG"}], "images"),
     "embedded images": ([{"messages": [user("What is it?"), assistant("A cat.")], "images": [PICTURE]}], "images"),
-    "kto": ([{"prompt": "Hi", "completion": text, "label": i % 2 == 0} for i, text in enumerate(TEXTS)], "KTO"),
+    "kto": ([{"prompt": "Hi", "completion": text, "label": i % 2 == 0} for i, text in enumerate(TEXTS)], "task=kto"),
 }
 
 

@@ -31,6 +31,7 @@ JOBS = {
     "multilabel": ("llama", samples.multilabelled, []),
     "dpo": ("llama", samples.pairs, []),
     "orpo": ("llama", samples.pairs, ["task=orpo"]),
+    "kto": ("llama", samples.rated, ["task=kto"]),
     "grpo": ("llama", samples.chats, ["task=grpo", "reward=f1", "train.group_size=2", "train.max_new_tokens=4"]),
 }
 METHODS = {

@@ -51,6 +51,14 @@ def pairs(count=24):
     ]
 
 
+def rated(count=24):
+    """Good and bad answers, in turn."""
+    return [
+        {"prompt": row["prompt"], "completion": row["rejected" if i % 2 else "chosen"], "label": i % 2 == 0}
+        for i, row in enumerate(pairs(count))
+    ]
+
+
 def user(text, **keys):
     return {"role": "user", "content": text, **keys}
 

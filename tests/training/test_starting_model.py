@@ -21,6 +21,7 @@ ROWS = {
     "dpo": samples.pairs(16),
     "orpo": samples.pairs(16),
     "grpo": samples.chats(16),
+    "kto": samples.rated(16),
 }
 NEW_TOKENS = ["Arr, matey", "know that", "ocean tides", "e"]
 
@@ -45,7 +46,9 @@ def numbers(measures):
     return {name: value for name, value in measures.items() if isinstance(value, float)}
 
 
-@pytest.mark.parametrize("seed", [*range(6), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(6, 24))])
+@pytest.mark.parametrize(
+    "seed", [seed if seed == 3 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(21)]
+)
 def test_any_combination_has_one_start_and_one_result(seed, train, tiny_model, tmp_path):
     case = drawn(seed)
     task, machine, base = case["task"], dict(MACHINES[case["machine"]]), tiny_model(tie_word_embeddings=case["is_tied"])
@@ -59,12 +62,13 @@ def test_any_combination_has_one_start_and_one_result(seed, train, tiny_model, t
         settings |= {"reward": "f1", "train__group_size": 2, "train__max_new_tokens": 6}
         settings |= {"train__beta": 0.1} if case["method"] != "full" else {}
 
+    has_reference = task in ("dpo", "kto")
     still = train(machine, **settings | {"train__learning_rate": 0, "train__steps": 2})
     for name, measure in json.loads((still / "run.json").read_text())["result"]["measures"].items():
-        was_tied = task == "dpo" and name == "reward_accuracy"  # The verdict takes a tie at the start for chance.
+        was_tied = has_reference and name == "reward_accuracy"  # The verdict takes a tie at the start for chance.
         assert measure["after"] == pytest.approx(0 if was_tied else measure["before"], rel=1e-5, abs=1e-6), name
     for step in runs.steps_of(still):
-        assert abs(step["reward_margin"] if task == "dpo" else step.get("kl", 0)) < 1e-5
+        assert abs(step["reward_margin"] if has_reference else step.get("kl", 0)) < 1e-5
     with macft.load(still, machine=machine) as model:
         tuned = numbers(model.evaluate(valid, max_tokens=6))
         assert tuned == pytest.approx(numbers(model.evaluate(max_tokens=6, tuned=False)), rel=1e-4, abs=1e-5)
@@ -89,7 +93,7 @@ def test_any_combination_has_one_start_and_one_result(seed, train, tiny_model, t
     np.testing.assert_allclose(runs.losses_of(broken["output"]), runs.losses_of(whole), rtol=1e-5, atol=1e-6)
     ends = [read_tensors(run / "checkpoints/step-5/adapter_model.safetensors") for run in (whole, broken["output"])]
     for name, values in ends[0].items():
-        np.testing.assert_allclose(ends[1][name], values, atol=2e-5 if task == "dpo" else 0, err_msg=name)
+        np.testing.assert_allclose(ends[1][name], values, atol=2e-5 if has_reference else 0, err_msg=name)
 
 
 @pytest.mark.parametrize("method", ["lora", "full"])

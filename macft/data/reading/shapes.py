@@ -99,9 +99,9 @@ def _kind_of_file(sample: Sequence[Row], settings: Data) -> RowKind:
         if label := matching(columns, ("label", "labels")):
             if all(as_flag(row.fields[label[0]]) is not None for row in sample if row.fields.get(label[0])):
                 raise MacftError(
-                    f"These rows mark each answer as good or bad, in {label[0]}, as KTO's do. macft has no KTO, and "
-                    "SFT would learn the bad answers too. Keep only the good rows and drop that column, or pair the "
-                    "answers as chosen and rejected. To classify, set data.text_column and data.label_column."
+                    f"These rows mark each answer as good or bad, in {label[0]}. Set task=kto to learn from both "
+                    "kinds: SFT would learn the bad answers too. To classify, set data.text_column and "
+                    "data.label_column."
                 )
             raise MacftError(
                 f"These rows hold answers and also a {label[0]} column. Set task=sft to train the answers, or "
