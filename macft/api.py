@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from macft.backends.choice import choose_device
-from macft.convert.export import export_source
 from macft.errors import MacftError, long_names_refused
 from macft.experiments.run import train_recipe
 from macft.experiments.side_by_side import read_run, runs_among, side_by_side
@@ -106,6 +105,8 @@ def export(
     overwrite: bool = False,
 ) -> Result:
     """Converts to `peft`, `mlx-adapter`, `gguf-adapter`, `hf`, `mlx` or `gguf`, and checks what was written."""
+    from macft.convert.export import export_source  # The gguf library is slow to import.
+
     opened, path = _open(source, base), Path(out).expanduser().absolute()
     check = export_source(opened, to, path, quantize=quantize, dtype=dtype, merge_into=merge_into, overwrite=overwrite)
     return Result(out=str(path), check=check)

@@ -1,27 +1,58 @@
 """An adapter as llama.cpp's `--lora` and Ollama's ADAPTER take it."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from macft.convert.gguf_layout import GgufLayout
+from macft.convert import gguf_check
+from macft.convert.format import AdapterFormat, Destination, Library
+from macft.convert.gguf_file import GgufFile
+from macft.convert.gguf_layout import GgufLayout, adapted_matrices
 from macft.convert.gguf_pair import ADAPTER_NAME
 from macft.convert.ollama import warn_of_ollama
 from macft.convert.request import Request
+from macft.errors import MacftError
 from macft.files import write_json
 from macft.models.adapter import A, Adapter, B
-from macft.models.architecture import Architecture
-from macft.models.source import about_record
+from macft.models.source import Source, about_record
+from macft.models.weights import Weights
 from macft.ownership.records import ABOUT
 
+LLAMA_CPP = Library("llama.cpp")
 
-def write(request: Request, folder: Path, name: str = ADAPTER_NAME) -> None:
-    layout = GgufLayout(request.base.architecture)
-    warn_of_ollama(layout, has_adapter=True)
-    write_json(folder / ABOUT, about_record(request.source.about))
-    write_lora(request, layout, folder / name)
+
+class GgufAdapterFormat(AdapterFormat):
+    name = "gguf-adapter"
+    library = LLAMA_CPP
+
+    def request(self, source: Source, bits: int | None, dtype: str, merge_into: str) -> Request:
+        refuse_what_llama_cpp_lacks(source, is_merged=False)
+        if source.model.tables:
+            raise MacftError("This adapter changes the embedding or the head, which a GGUF base holds. Use --to gguf.")
+        return super().request(source, bits, dtype, merge_into)
+
+    def destination(self, request: Request, out: Path, overwrite: bool, inputs: Sequence[Path]) -> Destination:
+        if out.suffix.lower() != ".gguf":
+            return super().destination(request, out, overwrite, inputs)
+        return GgufFile(out, overwrite, inputs, has_modelfile=False, has_adapter=False)
+
+    def write(self, request: Request, folder: Path) -> None:
+        layout = GgufLayout(request.base.architecture)
+        warn_of_ollama(layout, has_adapter=True)
+        write_json(folder / ABOUT, about_record(request.source.about))
+        write_lora(request, layout, folder / (request.file_name or ADAPTER_NAME))
+
+    def read_back(self, request: Request, folder: Path) -> tuple[Weights, Adapter]:
+        return request.base, gguf_check.checked_adapter(request, folder / (request.file_name or ADAPTER_NAME))
+
+
+def refuse_what_llama_cpp_lacks(source: Source, *, is_merged: bool) -> None:
+    if not source.has_lm_head:
+        raise MacftError("GGUF is written for language models, and not for classifiers or encoders.")
+    if source.adapter.is_dora and not is_merged:
+        raise MacftError("llama.cpp has no DoRA, so it must be merged. Use --to gguf, alone or with --quantize 8.")
 
 
 def write_lora(request: Request, layout: GgufLayout, path: Path) -> None:
@@ -46,12 +77,3 @@ def write_lora(request: Request, layout: GgufLayout, path: Path) -> None:
         writer.write_tensors_to_file()
     finally:
         writer.close()
-
-
-def adapted_matrices(architecture: Architecture, adapter: Adapter) -> Iterator[tuple[str, str, slice]]:
-    """Each one's name, the module whose LoRA applies to it, and its share of that module's outputs."""
-    for block in architecture.blocks:
-        for path in block.matrices:
-            module, outputs = block.adapted_as(path, interleaved=architecture.family.interleaved_experts)
-            if f"{block.prefix}.{module}" in adapter.scales:
-                yield f"{block.prefix}.{path}.weight", f"{block.prefix}.{module}", outputs

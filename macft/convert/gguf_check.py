@@ -2,17 +2,19 @@
 
 import math
 from dataclasses import replace
+from pathlib import Path
 
 import gguf
 import numpy as np
 
-from macft.convert.gguf_adapter import adapted_matrices
+from macft.convert.format import CheckFailed, refuse_wrong
 from macft.convert.gguf_blocks import TYPES, at_four_bits, stored_type
 from macft.convert.gguf_header import header
-from macft.convert.gguf_layout import GgufLayout
+from macft.convert.gguf_layout import GgufLayout, adapted_matrices
 from macft.convert.gguf_reading import GgufReader
 from macft.convert.request import Request
-from macft.convert.weight_check import exact_tensors, is_rounding_of
+from macft.convert.weight_check import exact_tensors, is_rounding_of, wrong_update
+from macft.errors import listing
 from macft.models.adapter import A, Adapter, B
 from macft.models.architecture import Architecture
 from macft.models.quantization import Weight, as_float32, dequantize
@@ -73,7 +75,21 @@ def wrong_tensor(file: GgufReader, request: Request) -> str | None:
     return min(file.unread, default=None)
 
 
-def read_adapter(file: GgufReader, architecture: Architecture, source: Adapter) -> Adapter:
+def checked_adapter(request: Request, path: Path) -> Adapter:
+    """The adapter in a file, if it is the source's."""
+    architecture = request.base.architecture
+    file = GgufReader(path, architecture)
+    family = GgufLayout(architecture).family.name
+    wanted = {"general.architecture": family, "general.type": "adapter", "adapter.type": "lora"}
+    wrong_keys = [key for key, value in wanted.items() if file.settings.get(key) != value]
+    if wrong_keys:
+        raise CheckFailed(f"its adapter's header has the wrong {listing(wrong_keys)}")
+    adapter = _read_adapter(file, architecture, request.source.adapter)
+    refuse_wrong(wrong_update(request.source.adapter, adapter) or min(file.unread, default=None))
+    return adapter
+
+
+def _read_adapter(file: GgufReader, architecture: Architecture, source: Adapter) -> Adapter:
     """What the file has for the source's layers. A layer whose LoRA it lacks, or cuts otherwise, is left out."""
     tensors, lost = dict[str, np.ndarray](), set[str]()
     for name, module, outputs in adapted_matrices(architecture, source):

@@ -1,12 +1,14 @@
 """Where a tensor goes in a GGUF file, and in what order its rows and columns lie there."""
 
 import re
+from collections.abc import Iterator
 
 import gguf
 import numpy as np
 
 from macft.convert.gguf_families import gguf_family
 from macft.errors import MacftError
+from macft.models.adapter import Adapter
 from macft.models.architecture import Architecture
 
 _EXPERTS = (r"(?:.*\.)?experts\.(gate|up|down)_proj", r"ffn_\1_exps")
@@ -60,3 +62,12 @@ class GgufLayout:
         """transformers keeps the value heads of one key head together. llama.cpp deals them out in turn."""
         keys, heads = self.architecture.config.linear_num_key_heads, self.architecture.config.linear_num_value_heads
         return values.reshape(lines, keys, heads // keys, -1).swapaxes(1, 2).reshape(values.shape)
+
+
+def adapted_matrices(architecture: Architecture, adapter: Adapter) -> Iterator[tuple[str, str, slice]]:
+    """Each one's name, the module whose LoRA applies to it, and its share of that module's outputs."""
+    for block in architecture.blocks:
+        for path in block.matrices:
+            module, outputs = block.adapted_as(path, interleaved=architecture.family.interleaved_experts)
+            if f"{block.prefix}.{module}" in adapter.scales:
+                yield f"{block.prefix}.{path}.weight", f"{block.prefix}.{module}", outputs

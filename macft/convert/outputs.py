@@ -22,12 +22,12 @@ from macft.recipe import Machine
 _VOCABULARY_AT_ONCE = 8192
 
 
-def checking_device(weights: Weights, to: str) -> Device | None:
-    """None if no backend is installed."""
+def checking_device(weights: Weights, library_backend: str | None) -> Device | None:
+    """None if no backend is installed. `library_backend` is that of the library which the export is for."""
     if not any(map(is_installed, ("mlx", "torch"))):
         return None
     # Only mlx-lm can tell whether it reads an unverified model's tensors as they were written.
-    needs_mlx = not weights.architecture.family.verified and (weights.is_mlx or to.startswith("mlx"))
+    needs_mlx = not weights.architecture.family.verified and (weights.is_mlx or library_backend == "mlx")
     return prove(choose_device(Machine(backend="mlx" if needs_mlx else "auto", dtype="float32")), streams=True)
 
 

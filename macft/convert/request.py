@@ -28,6 +28,8 @@ class Request:
     dtype: str
     merge_into: str
     """`dequantized` or `original`."""
+    file_name: str | None = None
+    """Where `--out` names one file, and not a folder."""
 
     @cached_property
     def base(self) -> Weights:

@@ -10,8 +10,8 @@ import numpy as np
 from macft.convert.request import Request
 from macft.models.adapter import MAGNITUDE, A, Adapter, B
 from macft.models.blocks import FLOAT32_TENSORS
-from macft.models.quantization import Weight, as_float32, dequantize, quantize
-from macft.models.tensor_files import FLOATS
+from macft.models.quantization import Weight, as_float32
+from macft.models.weights import Weights
 
 _ROWS_AT_ONCE = 4096
 # Of the rounding's own error. It leaves room for a few values at a tie, should a sum be taken in another order.
@@ -19,16 +19,22 @@ _SHARE_OF_ROUNDING = 0.02
 _FLOAT32_ERROR, _PRODUCT_ERROR = 1e-7, 1e-5
 
 
-def wrong_tensor(request: Request, to: str, read: Callable[[str], Weight | None]) -> str | None:
+def wrong_tensor(
+    request: Request, written: Weights, rounded: Callable[[Request, str, np.ndarray], np.ndarray]
+) -> str | None:
     """The first tensor of a merged model that is missing, or is not as it should be."""
     for name, exact in exact_tensors(request):
-        found = read(name)
+        found = written.weight(name) if name in written else None
+        keeps_float32 = name.endswith(FLOAT32_TENSORS)
         if found is None or tuple(found.shape) != tuple(exact.shape):
             return name
         height = _ROWS_AT_ONCE if len(exact.shape) < 3 else 1 + _ROWS_AT_ONCE // exact.shape[1]
         slices = (slice(start, start + height) for start in range(0, exact.shape[0], height))
         pairs = ((as_float32(found[rows]), as_float32(exact[rows])) for rows in slices)
-        if not is_rounding_of((given, _rounded(request, to, name, values), values) for given, values in pairs):
+        parts = (
+            (given, values if keeps_float32 else rounded(request, name, values), values) for given, values in pairs
+        )
+        if not is_rounding_of(parts):
             return name
     return None
 
@@ -69,16 +75,6 @@ def exact_tensors(request: Request) -> Iterator[tuple[str, Weight]]:
                     weight = weight * (adapter.tensors[f"{module}.{MAGNITUDE}"] / lengths)[:, None]
             yield f"{block.prefix}.{name}", adapter.tensors.get(f"{block.prefix}.{name}", weight)
     yield from adapter.head.items()
-
-
-def _rounded(request: Request, to: str, name: str, values: np.ndarray) -> np.ndarray:
-    if name.endswith(FLOAT32_TENSORS):
-        return values
-    shift = np.float32(to == "mlx" and request.base.architecture.mlx_layout.is_shifted(name))
-    narrow = (values + shift if shift else values).astype(FLOATS[request.dtype], copy=False)
-    if to == "mlx" and (own := request.mlx_bits(name, values.shape[-1])):
-        return dequantize(quantize(narrow, own))
-    return as_float32(narrow) - shift
 
 
 def _probed(adapter: Adapter, module: str) -> np.ndarray:

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
-from macft.convert import hf
+from macft.convert.hf import HfFormat
 from macft.convert.request import Request
 from macft.errors import MacftError
 from macft.models.adapter_writing import write_adapter
@@ -49,7 +49,7 @@ def publish(session: Session, best: Validation | None) -> Published | None:
     result = replace(session.source, adapter=adapter, about=about, run=session.folder.path)
     with staged_folder(result_folder(session.folder.path)) as draft:
         if adapter.whole:  # In the type that it computed in, so it is the very model that was validated.
-            hf.write(Request(result.with_rows_folded(), None, engine.device.dtype, "original"), draft)
+            HfFormat().write(Request(result.with_rows_folded(), None, engine.device.dtype, "original"), draft)
         else:
             write_adapter(draft, result, session.setup.recipe.lora.dropout)
     return Published(result, step, kept)

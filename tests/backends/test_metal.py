@@ -218,6 +218,9 @@ def test_float16_that_was_chosen_for_speed_gives_way_to_bfloat16(
 
     simulated_mac()
     monkeypatch.setattr(autotune, "_faster_dtype", lambda _: "float16")
+    monkeypatch.setattr(
+        autotune, "_share_that_repays", lambda _: 0.0
+    )  # It is timed for each dtype, and moves rounding.
     settings = {"model": overflowing, "train__steps": 3, "train__save_every": 1}
     expected = train(METAL | {"dtype": "bfloat16"}, **settings)
     with pytest.raises(KeyboardInterrupt):

@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 
 import macft
-from macft.convert import gguf_adapter, gguf_blocks, gguf_model, hf, mlx_adapter, mlx_model, peft
+from macft.convert import gguf_blocks, gguf_model, hf, mlx_model
+from macft.convert.export import FORMATS
 from macft.convert.gguf_layout import GgufLayout
 from macft.models.adapter import B
 from macft.models.source import open_source
@@ -17,8 +18,6 @@ from tests.support import oracle
 
 MERGED = [("hf", {}), ("hf", {"dtype": "bfloat16"}), ("mlx", {"quantize": 4}), ("mlx", {"quantize": 8})]
 MERGED += [("gguf", {}), ("gguf", {"quantize": 8}), ("gguf", {"quantize": 4})]
-WRITERS = {"hf": hf, "mlx": mlx_model, "gguf": gguf_model, "peft": peft, "mlx-adapter": mlx_adapter}
-WRITERS["gguf-adapter"] = gguf_adapter
 
 
 @pytest.fixture
@@ -38,14 +37,14 @@ def fails(adapter, tmp_path):
 
 
 def plant_in_adapter(monkeypatch, to, change):
-    write = WRITERS[to].write
+    write = FORMATS[to].write
 
     def faulty(request, *place):
         adapter = request.source.adapter
         tensors = {name: change(name, value) if name.endswith(B) else value for name, value in adapter.tensors.items()}
         write(replace(request, source=replace(request.source, adapter=replace(adapter, tensors=tensors))), *place)
 
-    monkeypatch.setattr(WRITERS[to], "write", faulty)
+    monkeypatch.setattr(FORMATS[to], "write", faulty)
 
 
 @pytest.mark.parametrize(
@@ -61,10 +60,11 @@ def test_a_wrong_adapter(to, options, change, fails, monkeypatch):
 
 @pytest.mark.parametrize(("to", "options"), MERGED, ids=str)
 def test_one_wrong_row_of_the_embedding(to, options, fails, monkeypatch):
-    tensors = WRITERS[to].merged_tensors
+    writer = {"hf": hf, "mlx": mlx_model, "gguf": gguf_model}[to]
+    tensors = writer.merged_tensors
     last_row_lost = lambda w: np.concatenate([w[:-1], 0 * w[-1:]])  # noqa: E731
     monkeypatch.setattr(
-        WRITERS[to], "merged_tensors", lambda r: ((n, last_row_lost(w) if "embed" in n else w) for n, w in tensors(r))
+        writer, "merged_tensors", lambda r: ((n, last_row_lost(w) if "embed" in n else w) for n, w in tensors(r))
     )
     assert fails(to, options, "embed_tokens")
 

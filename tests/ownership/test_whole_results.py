@@ -110,7 +110,7 @@ def test_a_kill_while_a_report_is_replaced_leaves_it_the_runs_own(train, monkeyp
 
 def test_a_kill_in_an_export_beside_a_users_file_can_be_made_good(train, monkeypatch, tmp_path):
     first, second, out = train(train__steps=1), train(train__steps=2), tmp_path / "exports" / "out"
-    monkeypatch.setattr("macft.convert.verification.verify", lambda *_: {})  # It is the writing that is on trial.
+    monkeypatch.setattr("macft.convert.export.verify", lambda *_: {})  # It is the writing that is on trial.
     macft.export(first, to="peft", out=out)
     (out / "notes.txt").write_text("mine")
     with states_after_a_kill(out, monkeypatch) as killed:
