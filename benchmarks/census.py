@@ -24,16 +24,16 @@ from mlx_lm.utils import MODEL_REMAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from benchmarks.tiny_models import VOCABULARY, language_model_loader, random_model, tiny_config
+from macft.adapters.adapter import B, new_adapter
+from macft.adapters.source import About, Source
+from macft.adapters.writing import write_adapter
 from macft.backends.choice import choose_device, open_backend
 from macft.backends.protocol import Execution, Job, Update
 from macft.data.batching.batches import Batcher
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.errors import MacftError, first_line
-from macft.models.adapter import B, new_adapter
-from macft.models.adapter_writing import write_adapter
 from macft.models.base import open_model
 from macft.models.embeddings import Embeddings
-from macft.models.source import About, Source
 from macft.notices import quiet
 from macft.recipe import Lora, Machine
 from macft.tasks.sft import Supervised

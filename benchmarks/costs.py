@@ -17,11 +17,11 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from benchmarks.random_model import TOKENIZER
+from macft.adapters.adapter import A, B, new_adapter
+from macft.adapters.source import About, Source
+from macft.adapters.writing import write_adapter
 from macft.files import readable
-from macft.models.adapter import A, B, new_adapter
-from macft.models.adapter_writing import write_adapter
 from macft.models.base import open_model
-from macft.models.source import About, Source
 from macft.recipe import Lora
 from macft.recipe_files import shipped_recipes
 

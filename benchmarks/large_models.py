@@ -30,13 +30,13 @@ from benchmarks.memory import data_settings, ensure_model
 from benchmarks.random_model import TOKENIZER
 from benchmarks.workloads import write_job
 from macft.backends.choice import choose_device
-from macft.inference.engine import Engine
-from macft.models import tensor_files
+from macft.models.weights import tensor_files
 from macft.planning.memory import weight_bytes
 from macft.planning.planner import make_plan
 from macft.planning.stages import share_layers
 from macft.planning.workload import Stage
 from macft.recipe_files import load_recipe, parse_overrides
+from macft.runtime.engine import Engine
 from macft.training.run_folder import read_metrics
 from macft.training.setup import plan_recipe
 

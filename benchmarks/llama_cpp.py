@@ -15,9 +15,9 @@ from scipy.special import log_softmax
 
 import macft
 from benchmarks.random_model import TOKENIZER
-from macft.convert.gguf_pair import adapter_beside
+from macft.adapters.source import Source, open_source
+from macft.convert.gguf.pair import adapter_beside
 from macft.data.examples import Examples
-from macft.models.source import Source, open_source
 from macft.recipe_files import load_recipe
 
 

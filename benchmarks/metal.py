@@ -26,13 +26,13 @@ from mlx_lm.utils import load_model
 
 from benchmarks.random_model import TOKENIZER, write_random_model
 from macft.backends.devices import Device
-from macft.backends.groups import Alone
+from macft.backends.process_group import Alone
 from macft.backends.protocol import Job, Update
 from macft.backends.sampling import Sampling
-from macft.inference.engine import Engine
 from macft.inference.generation import Completion, Generator
 from macft.models.base import open_model
 from macft.recipe_files import load_recipe
+from macft.runtime.engine import Engine
 from macft.training.setup import Setup, set_up
 
 _LAYERS, _MICRO_BATCHES = (2, 4), 500

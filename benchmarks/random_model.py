@@ -15,9 +15,9 @@ import numpy as np
 
 from macft.models.architecture import Architecture, architecture_from, config_for_mlx
 from macft.models.hub import locate
-from macft.models.quantization import GROUP_SIZE, Quantized
-from macft.models.tensor_files import HeldTensor, write_shards
-from macft.models.weights import Weights
+from macft.models.weights.quantization import GROUP_SIZE, Quantized
+from macft.models.weights.store import Weights
+from macft.models.weights.tensor_files import HeldTensor, write_shards
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -25,7 +25,7 @@ from scipy.special import log_softmax
 from benchmarks.llama_cpp import llama_cpp_logits
 from macft.data.examples import Examples
 from macft.models.base import open_model
-from macft.models.quantization import as_float32
+from macft.models.weights.quantization import as_float32
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETTINGS = ["quantize=4", "machine.dtype=float32", "train.steps=12", "train.batch_size=4", "train.learning_rate=1e-3"]

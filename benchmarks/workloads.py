@@ -6,11 +6,11 @@ import math
 from pathlib import Path
 from typing import Any
 
+from macft.adapters.source import About, Source
+from macft.adapters.writing import write_adapter
 from macft.data.batching.batches import Batcher
-from macft.models.adapter_writing import write_adapter
 from macft.models.architecture import config_for_mlx
 from macft.models.base import open_model
-from macft.models.source import About, Source
 from macft.recipe import Recipe
 from macft.recipe_files import load_recipe, plain_settings
 from macft.training.setup import Setup, set_up

@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 from typing import Any
 
+from macft.adapters.source import Source, open_source
 from macft.backends.choice import choose_device
 from macft.errors import MacftError, long_names_refused
 from macft.experiments.run import train_recipe
@@ -14,7 +15,6 @@ from macft.experiments.sweep import run_sweep
 from macft.inference.comparison import with_the_start
 from macft.inference.model import Model
 from macft.inference.runner import Runner
-from macft.models.source import Source, open_source
 from macft.planning.duration import published_rates
 from macft.planning.hardware import named_hardware
 from macft.planning.rates import measured_rates

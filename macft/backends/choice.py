@@ -9,14 +9,14 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import Any
 
+from macft.adapters.adapter import Adapter
 from macft.backends import host_memory
 from macft.backends.devices import Device, PassedOver
-from macft.backends.groups import Alone, Group
 from macft.backends.load_checks import check_on_loading, needs_check, say_if_unverified
 from macft.backends.placement import place
+from macft.backends.process_group import Alone, Group
 from macft.backends.protocol import Backend, Job
 from macft.errors import MacftError, first_line
-from macft.models.adapter import Adapter
 from macft.notices import notice
 from macft.recipe import Machine
 
@@ -76,7 +76,7 @@ def open_backend(job: Job, *, checks: bool = True) -> Backend:
         placement = replace(place(architecture, job.device, architecture.num_layers), buffers=1)
         open_backend(Job(job.weights.as_stored, Adapter(), job.device, False, placement=placement)).close()
         checks = False
-    backend: Backend = backend_module(job.device.backend, "step").Stepper(job)
+    backend: Backend = backend_module(job.device.backend, "backend").Stepper(job)
     try:
         if checks and needs_check(job):
             check_on_loading(job, backend)
@@ -92,13 +92,13 @@ def process_bytes(device: Device, *libraries: str) -> int:
     """What the process adds to the peak, once the backend and any other libraries are loaded."""
     if not device.counts_the_process:
         return 0
-    for name in (f"macft.backends.{device.backend}.step", *libraries):
+    for name in (f"macft.backends.{device.backend}.backend", *libraries):
         import_module(name)
     return host_memory.resident()
 
 
 def join_ranks(device: Device) -> Group:
-    return backend_module(device.backend, "ranks").Ranks(device) if launcher_backend() else Alone()
+    return backend_module(device.backend, "process_group").Ranks(device) if launcher_backend() else Alone()
 
 
 def launcher_backend() -> str | None:

@@ -7,7 +7,7 @@ from macft.data.batching.batches import Batcher
 from macft.data.batching.packing import COARSE, FINE, LEAST_SHARE, USUAL
 from macft.models.architecture import Architecture
 from macft.models.blocks import Attention
-from macft.models.families import LATENT_HALVES
+from macft.models.families.verified import LATENT_HALVES
 
 TILE_HEIGHT = 256
 UNPACKED_AT_ONCE = 1 << 22

@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
+from macft.adapters.adapter import MAGNITUDE, A, Adapter, B, Tensors
 from macft.errors import MacftError
-from macft.models.adapter import MAGNITUDE, A, Adapter, B, Tensors
 from macft.models.architecture import Architecture
 
 

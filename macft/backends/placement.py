@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from macft.backends.devices import Device
 from macft.models.architecture import Architecture
-from macft.models.quantization import GROUP_SIZE
+from macft.models.weights.quantization import GROUP_SIZE
 
 HEAD_SLICE_VALUES = 1 << 24
 _SLICES_IN_A_LARGE_HEAD = 8

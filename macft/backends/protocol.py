@@ -7,14 +7,14 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 
+from macft.adapters.adapter import Adapter, Tensors
 from macft.backends.caches import Cache, Decoding, Slots
 from macft.backends.devices import Device
-from macft.backends.groups import Group
 from macft.backends.placement import Placement, place
+from macft.backends.process_group import Group
 from macft.backends.sampling import Draws
 from macft.data.batching.batches import MicroBatch
-from macft.models.adapter import Adapter, Tensors
-from macft.models.weights import Weights
+from macft.models.weights.store import Weights
 from macft.recipe import Machine
 
 Goal = Literal["gradient", "score", "hidden"]

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from macft.adapters.adapter import new_adapter
 from macft.backends.choice import open_backend
 from macft.backends.devices import Device
 from macft.backends.protocol import Execution, Job
 from macft.backends.self_check.small_model import random_weights
 from macft.data.batching.batches import Arrangement
 from macft.data.examples import ExampleBuilder, Tokens
-from macft.models.adapter import new_adapter
 from macft.models.architecture import Architecture
 from macft.models.embeddings import Embeddings
 from macft.recipe import Lora

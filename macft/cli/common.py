@@ -72,8 +72,8 @@ def recipe_and_changes(words: list[str] | None) -> tuple[str | None, list[str]]:
 
 
 def runner_for(source: str, base: str | None, settings: list[str] | None, *, only_measures: bool = False) -> "Runner":
+    from macft.adapters.source import open_source
     from macft.inference.runner import Runner
-    from macft.models.source import open_source
     from macft.recipe_files import parse_overrides, source_settings
 
     machine, data = source_settings(parse_overrides(settings or []))

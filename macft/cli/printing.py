@@ -13,7 +13,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from macft.files import readable
-from macft.models.tokenizer import Tokenizer
+from macft.models.tokenization.tokenizer import Tokenizer
 from macft.notices import printable
 from macft.ownership.records import MODEL, result_folder
 from macft.planning.duration import in_words

@@ -7,11 +7,11 @@ from typing import Any
 
 import yaml
 
-from macft.convert import gguf_pair
+from macft.adapters.reading import CONFIG, PEFT_WEIGHTS
+from macft.adapters.source import About
+from macft.convert.gguf import pair as gguf_pair
 from macft.files import read_json
-from macft.models.adapter_formats import CONFIG, PEFT_WEIGHTS
-from macft.models.source import About
-from macft.models.tensor_files import list_tensors
+from macft.models.weights.tensor_files import list_tensors
 from macft.tasks.classifier import SingleLabel
 from macft.tasks.registry import stored_task
 

@@ -4,9 +4,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from macft.adapters.source import Source
 from macft.convert.format import ExportFormat
-from macft.convert.gguf_adapter import GgufAdapterFormat
-from macft.convert.gguf_model import GgufFormat
+from macft.convert.gguf.adapter import GgufAdapterFormat
+from macft.convert.gguf.model import GgufFormat
 from macft.convert.hf import HfFormat
 from macft.convert.mlx_adapter import MlxAdapterFormat
 from macft.convert.mlx_model import MlxFormat
@@ -15,8 +16,7 @@ from macft.convert.request import Request
 from macft.convert.verification import verify
 from macft.errors import MacftError, listing, require_utf8, suggestion
 from macft.files import require_space
-from macft.models.source import Source
-from macft.models.tensor_files import FLOATS
+from macft.models.weights.tensor_files import FLOATS
 from macft.notices import say
 from macft.ownership.outputs import OutputFolder
 

@@ -12,17 +12,17 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
+from macft.adapters.adapter import Adapter
+from macft.adapters.source import Source, open_source
 from macft.convert.request import Request
 from macft.convert.stops import stop_tokens
 from macft.convert.weight_check import wrong_tensor, wrong_update
 from macft.errors import MacftError
-from macft.models.adapter import Adapter
 from macft.models.identity import is_same_model
-from macft.models.quantization import as_float32
-from macft.models.source import Source, open_source
-from macft.models.tensor_files import FLOATS
-from macft.models.tokenizer_loading import has_tokenizer
-from macft.models.weights import Weights
+from macft.models.tokenization.loading import has_tokenizer
+from macft.models.weights.quantization import as_float32
+from macft.models.weights.store import Weights
+from macft.models.weights.tensor_files import FLOATS
 from macft.notices import notice, say
 from macft.ownership.outputs import OutputFolder
 

@@ -6,17 +6,17 @@ from pathlib import Path
 
 import numpy as np
 
+from macft.adapters.adapter import Adapter
+from macft.adapters.source import Source
 from macft.convert.format import Library, ModelFormat, refuse_wrong
 from macft.convert.merging import has_classifier_class, merged_config, merged_tensors, untouched_parts
 from macft.convert.request import Request
 from macft.convert.stops import write_generation_config
 from macft.errors import MacftError
 from macft.files import write_json
-from macft.models.adapter import Adapter
-from macft.models.quantization import Quantized
-from macft.models.source import Source
-from macft.models.tensor_files import write_shards
-from macft.models.weights import Weights
+from macft.models.weights.quantization import Quantized
+from macft.models.weights.store import Weights
+from macft.models.weights.tensor_files import write_shards
 from macft.notices import notice
 
 

@@ -6,13 +6,13 @@ from typing import Any
 
 import numpy as np
 
+from macft.adapters.adapter import MAGNITUDE, Adapter
 from macft.convert.request import Request
 from macft.errors import MacftError
-from macft.models.adapter import MAGNITUDE, Adapter
 from macft.models.architecture import Architecture, config_in_both_spellings
 from macft.models.auto_classes import model_class_name
-from macft.models.quantization import Weight, as_float32
-from macft.models.weights import Weights
+from macft.models.weights.quantization import Weight, as_float32
+from macft.models.weights.store import Weights
 from macft.tasks.classifier import Classifier
 from macft.tasks.registry import task_for_scoring
 

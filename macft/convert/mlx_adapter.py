@@ -4,17 +4,17 @@ from pathlib import Path
 
 import numpy as np
 
+from macft.adapters.adapter import MAGNITUDE, A, B, Tensors
+from macft.adapters.reading import CONFIG, MLX_WEIGHTS, mlx_halves
+from macft.adapters.writing import base_keys, write_companions
 from macft.convert.format import AdapterFormat
 from macft.convert.mlx_model import MLX_LM, check_mlx_lm_can_run, difference_in_the_check
 from macft.convert.request import Request
 from macft.errors import MacftError
 from macft.files import write_json
-from macft.models.adapter import MAGNITUDE, A, B, Tensors
-from macft.models.adapter_formats import CONFIG, MLX_WEIGHTS, mlx_halves
-from macft.models.adapter_writing import base_keys, write_companions
-from macft.models.published_layout import half_of
-from macft.models.quantization import as_float32
-from macft.models.tensor_files import write_tensors
+from macft.models.weights.published_layout import half_of
+from macft.models.weights.quantization import as_float32
+from macft.models.weights.tensor_files import write_tensors
 from macft.notices import notice
 
 _UNUSED_HEAD = "mlx-lm ignores the base's own lm_head, since its config says that the head is tied"

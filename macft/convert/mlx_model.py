@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from macft.adapters.source import Source
 from macft.convert.format import CHECKED_TOKENS, Library, ModelFormat
 from macft.convert.merging import merged_config, merged_tensors
 from macft.convert.request import Request
@@ -14,11 +15,10 @@ from macft.convert.stops import stop_tokens, write_generation_config
 from macft.errors import MacftError
 from macft.files import write_json
 from macft.models.architecture import Architecture, config_for_mlx
-from macft.models.quantization import BITS, GROUP_SIZE, Quantized, as_float32, dequantize, quantize
-from macft.models.source import Source
-from macft.models.tensor_files import FLOATS, write_shards
-from macft.models.tokenizer_loading import has_tokenizer
-from macft.models.weights import Weights
+from macft.models.tokenization.loading import has_tokenizer
+from macft.models.weights.quantization import BITS, GROUP_SIZE, Quantized, as_float32, dequantize, quantize
+from macft.models.weights.store import Weights
+from macft.models.weights.tensor_files import FLOATS, write_shards
 from macft.notices import notice
 
 MLX_LM = Library("mlx-lm", "mlx")

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from macft.adapters.adapter import Adapter
 from macft.backends.choice import choose_device, is_installed, open_backend
 from macft.backends.devices import Device
 from macft.backends.placement import place
@@ -13,10 +14,9 @@ from macft.backends.protocol import Job
 from macft.backends.self_check.verdict import prove
 from macft.data.batching.batches import Batcher
 from macft.data.examples import ExampleBuilder, Tokens
-from macft.models.adapter import Adapter
 from macft.models.embeddings import Embeddings
-from macft.models.quantization import as_float32
-from macft.models.weights import Weights
+from macft.models.weights.quantization import as_float32
+from macft.models.weights.store import Weights
 from macft.recipe import Machine
 
 _VOCABULARY_AT_ONCE = 8192

@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
+from macft.adapters.writing import write_adapter
 from macft.convert.format import AdapterFormat, Library
 from macft.convert.hf import why_transformers_cannot_load
 from macft.convert.request import Request
-from macft.models.adapter_writing import write_adapter
 
 
 class PeftFormat(AdapterFormat):

@@ -12,14 +12,14 @@ from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id
 from safetensors import safe_open
 
+from macft.adapters.reading import CONFIG, MLX_WEIGHTS, PEFT_WEIGHTS
+from macft.adapters.source import About, read_about, refuse_damaged_weights, refuse_untrained, say_if_diverged
 from macft.convert.card import model_card
-from macft.convert.gguf_pair import adapter_beside, has_own_adapter, is_adapter, needs_adapter
+from macft.convert.gguf.pair import adapter_beside, has_own_adapter, is_adapter, needs_adapter
 from macft.errors import MacftError, first_line, listing
 from macft.files import read_json
-from macft.models.adapter_formats import CONFIG, MLX_WEIGHTS, PEFT_WEIGHTS
 from macft.models.hub import NETWORK_ERRORS, hub_id
-from macft.models.source import About, read_about, refuse_damaged_weights, refuse_untrained, say_if_diverged
-from macft.models.tensor_files import list_tensors
+from macft.models.weights.tensor_files import list_tensors
 from macft.notices import notice
 from macft.ownership.records import ABOUT, RUN, current_run, result_folder
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import numpy as np
 
+from macft.adapters.source import About, Source
+from macft.adapters.writing import write_companions
 from macft.errors import MacftError
-from macft.models.adapter_writing import write_companions
 from macft.models.blocks import FLOAT32_TENSORS
 from macft.models.embeddings import token_tables
 from macft.models.hub import hub_id
-from macft.models.quantization import GROUP_SIZE, Weight, as_float32
-from macft.models.source import About, Source
-from macft.models.tensor_files import FLOATS
-from macft.models.weights import Weights
+from macft.models.weights.quantization import GROUP_SIZE, Weight, as_float32
+from macft.models.weights.store import Weights
+from macft.models.weights.tensor_files import FLOATS
 
 _VALUES_AT_ONCE = 1 << 24
 _TABLE_BITS = 8  # The embeddings and the output head suffer most from rounding.

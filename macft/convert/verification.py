@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from macft.adapters.source import Source
 from macft.backends.choice import backend_module, is_installed
 from macft.backends.devices import Device
 from macft.convert.format import CHECKED_TOKENS, SAMPLE_TEXTS, CheckFailed, ExportFormat
@@ -14,8 +15,7 @@ from macft.convert.outputs import checking_device, outputs
 from macft.convert.request import Request
 from macft.data.examples import Examples
 from macft.errors import first_line
-from macft.models.source import Source
-from macft.models.tokenizer_loading import has_tokenizer
+from macft.models.tokenization.loading import has_tokenizer
 from macft.notices import notice
 
 _INPUTS = 3
@@ -86,7 +86,7 @@ def _library_check(
     assert library.backend
     base, adapter = (source.model.weights().folder, folder) if export_format.is_adapter else (folder, None)
     try:
-        in_library = backend_module(library.backend, "stock").outputs(
+        in_library = backend_module(library.backend, "reference").outputs(
             base, adapter, source.about.labels, sequences, source.model.architecture.vocab_size
         )
     except (ValueError, TypeError, KeyError) as error:

@@ -7,11 +7,11 @@ from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 
+from macft.adapters.adapter import MAGNITUDE, A, Adapter, B
 from macft.convert.request import Request
-from macft.models.adapter import MAGNITUDE, A, Adapter, B
 from macft.models.blocks import FLOAT32_TENSORS
-from macft.models.quantization import Weight, as_float32
-from macft.models.weights import Weights
+from macft.models.weights.quantization import Weight, as_float32
+from macft.models.weights.store import Weights
 
 _ROWS_AT_ONCE = 4096
 # Of the rounding's own error. It leaves room for a few values at a tie, should a sum be taken in another order.

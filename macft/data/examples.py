@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import xxhash
 
-from macft.models.tensor_files import read_tensors, write_tensors
+from macft.models.weights.tensor_files import read_tensors, write_tensors
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array

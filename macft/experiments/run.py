@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from macft.backends.choice import is_first_rank
-from macft.backends.groups import Alone
 from macft.backends.host_memory import fewer_collections
+from macft.backends.process_group import Alone
 from macft.convert.push import check_login, push
 from macft.errors import MacftError, first_line
 from macft.experiments.next_commands import next_commands

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from macft.adapters.source import VALID_ROWS, check_format
 from macft.errors import MacftError
-from macft.models.source import VALID_ROWS, check_format
 from macft.ownership.records import current_run, run_record
 from macft.recipe import KEYS
 from macft.recipe_files import without_scorers_folders

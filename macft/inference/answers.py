@@ -6,10 +6,10 @@ from itertools import islice
 
 from macft.backends.sampling import Sampling
 from macft.data.chat.replies import open_ended
-from macft.inference.engine import Engine
 from macft.inference.generation import Completion, Generator, not_finite
-from macft.models.tokenizer import Tokenizer
+from macft.models.tokenization.tokenizer import Tokenizer
 from macft.notices import notice
+from macft.runtime.engine import Engine
 
 
 class Answer(Completion):

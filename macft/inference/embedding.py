@@ -7,9 +7,9 @@ import numpy as np
 
 from macft.data.examples import ExampleBuilder, Tokens
 from macft.errors import MacftError
-from macft.inference.engine import Engine
 from macft.inference.inputs import Texts
-from macft.models.tokenizer import MOST_CHARACTERS_PER_TOKEN
+from macft.models.tokenization.tokenizer import MOST_CHARACTERS_PER_TOKEN
+from macft.runtime.engine import Engine
 from macft.tasks.reading import Reading
 
 

@@ -15,10 +15,10 @@ from macft.backends.sampling import NOT_FINITE, Sampling, draw
 from macft.data.batching.batches import Continuation, continuing
 from macft.data.batching.packing import TokenSequence
 from macft.errors import MacftError
-from macft.inference.drafts import draft
-from macft.inference.engine import Engine
+from macft.inference.prompt_lookup import draft
 from macft.models.architecture import Architecture
 from macft.planning.cache_room import cache_room
+from macft.runtime.engine import Engine
 
 _PROMPT_TOKENS_AT_ONCE, _LEAST_AT_ONCE = 512, 16
 _LEAST_SAVED_TOKENS, _PROMPTS_COMPARED = 32, 64

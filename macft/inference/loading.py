@@ -4,19 +4,19 @@ from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
 
+from macft.adapters.source import Source
 from macft.backends.choice import choose_device, process_bytes
-from macft.backends.groups import Alone
 from macft.backends.placement import place
+from macft.backends.process_group import Alone
 from macft.backends.protocol import Execution, Job
 from macft.backends.self_check.verdict import prove
 from macft.errors import MacftError
 from macft.files import readable
-from macft.inference.engine import Engine
-from macft.models.source import Source
 from macft.notices import notice
 from macft.planning.memory import weight_bytes
 from macft.planning.planner import LEAST_CHUNK, LEAST_TOKENS, MOST_CHUNK, MOST_TOKENS, asked_to_stream, streaming_more
 from macft.recipe import Machine
+from macft.runtime.engine import Engine
 
 _SHARE_FOR_STREAMED_WEIGHTS = 0.6
 _BYTES_PER_HIDDEN_VALUE = 32  # For a token that waits in a group.

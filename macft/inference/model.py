@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from macft.adapters.source import refuse_untrained
 from macft.backends.sampling import Sampling
 from macft.data.examples import ExampleBuilder
 from macft.errors import MacftError
 from macft.inference import embedding, evaluation
 from macft.inference.answers import in_order, streamed
 from macft.inference.runner import Prompt, Runner
-from macft.models.source import refuse_untrained
 from macft.notices import said_once
 from macft.tasks.classifier import Classifier
 from macft.tasks.labelled import pooled_texts

@@ -9,6 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from macft.adapters.adapter import Unread
+from macft.adapters.source import VALID_ROWS, Source
+from macft.adapters.starting_model import starting_model
 from macft.backends.sampling import Sampling
 from macft.data.chat.chat_template import ChatTemplate
 from macft.data.chat.chat_turns import render_prompt
@@ -22,18 +25,15 @@ from macft.data.reading.sources import choose_split, find_splits, local_files
 from macft.errors import MacftError
 from macft.files import read_json
 from macft.inference.answers import Answer, in_order
-from macft.inference.engine import Engine
 from macft.inference.generation import check_prompt, not_finite
 from macft.inference.inputs import Texts, every_row, read_texts
 from macft.inference.loading import load_engine
-from macft.models.adapter import Unread
-from macft.models.quantization import as_float32
-from macft.models.source import VALID_ROWS, Source
-from macft.models.starting_model import starting_model
-from macft.models.weights import Weights
+from macft.models.weights.quantization import as_float32
+from macft.models.weights.store import Weights
 from macft.notices import notice
 from macft.ownership.records import OVERLAP, RUN
 from macft.recipe import Data, Machine
+from macft.runtime.engine import Engine
 from macft.tasks.dataset import read_splits
 from macft.tasks.equal_inputs import with_groups
 from macft.tasks.questions import load_rows

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from macft.backends.groups import Group, gathered
+from macft.backends.process_group import Group, gathered
 from macft.backends.sampling import Sampling
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row

@@ -1,1 +1,1 @@
-"""Models as files: the Hub, configs, weights, quantization and adapters. NumPy only."""
+"""Base models as files: the Hub, configs, tokenizers and weights. NumPy only."""

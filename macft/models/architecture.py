@@ -10,20 +10,20 @@ from typing import Any
 
 from macft.errors import MacftError, listing
 from macft.files import read_json
-from macft.models import config_shapes
 from macft.models.auto_classes import model_class_name
 from macft.models.blocks import Block, WeightSizes, weight_sizes
-from macft.models.checked_families import CHECKED, CHECKED_FAMILIES
-from macft.models.checkpoint import Checkpoint, blocks_prefix, read_checkpoint
 from macft.models.configs import in_both_spellings, read_config, setting
-from macft.models.families import FAMILIES, head_size
-from macft.models.family import Family, renamed
+from macft.models.families import config_shapes
+from macft.models.families.checked import CHECKED, CHECKED_FAMILIES
+from macft.models.families.family import Family, renamed
+from macft.models.families.verified import FAMILIES, head_size
 from macft.models.hub import ModelFiles
 from macft.models.library_warnings import relayed_warnings
-from macft.models.mlx_layout import MlxLayout
-from macft.models.packed_formats import stated_bits
 from macft.models.rope import Rope, make_rope
-from macft.models.tensor_files import StoredTensor
+from macft.models.weights.headers import Checkpoint, blocks_prefix, read_checkpoint
+from macft.models.weights.mlx_layout import MlxLayout
+from macft.models.weights.packed_formats import stated_bits
+from macft.models.weights.tensor_files import StoredTensor
 from macft.notices import notice
 
 ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu": "gelu", "relu": "relu", "tanh": "tanh"}

@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path
 
 from macft.models.architecture import Architecture, read_architecture
-from macft.models.end_token import learned_end
+from macft.models.embedding_changes import Tables
 from macft.models.hub import ModelFiles, locate
-from macft.models.tables import Tables
-from macft.models.tokenizer import Tokenizer
-from macft.models.weights import Weights
+from macft.models.tokenization.end_token import learned_end
+from macft.models.tokenization.tokenizer import Tokenizer
+from macft.models.weights.store import Weights
 
 
 @dataclass(frozen=True)

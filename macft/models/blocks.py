@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from macft.models.packed_formats import StoredWeight
-from macft.models.published_layout import half_of
-from macft.models.quantization import GROUP_SIZE
+from macft.models.weights.packed_formats import StoredWeight
+from macft.models.weights.published_layout import half_of
+from macft.models.weights.quantization import GROUP_SIZE
 
 FLOAT32_TENSORS = ("A_log", "dt_bias", "e_score_correction_bias", "expert_bias")
 """Gates that half precision would blur."""

@@ -8,7 +8,7 @@ from typing import Any
 from huggingface_hub.errors import StrictDataclassError
 
 from macft.errors import MacftError, first_line
-from macft.models.family import Family
+from macft.models.families.family import Family
 
 _LARGEST_FLOAT = 3e38
 # Keys that bear on training from scratch, on generating or on a head, and not on what the blocks compute.

@@ -7,8 +7,8 @@ model is given a table of the rows in use, and tokens numbered to match.
 import numpy as np
 
 from macft.errors import MacftError
-from macft.models.quantization import Quantized, dequantize
-from macft.models.weights import Weights
+from macft.models.weights.quantization import Quantized, dequantize
+from macft.models.weights.store import Weights
 
 
 def token_tables(weights: Weights) -> list[str]:

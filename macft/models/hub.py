@@ -14,8 +14,8 @@ from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_b
 
 from macft.cache import recall, remember
 from macft.errors import MacftError, first_line, require_utf8
-from macft.models.shards import ANY, INDEX, SINGLE, indexed_names, weight_names
-from macft.models.tensor_files import StoredTensor, dtype_named, list_tensors
+from macft.models.weights.shards import ANY, INDEX, SINGLE, indexed_names, weight_names
+from macft.models.weights.tensor_files import StoredTensor, dtype_named, list_tensors
 from macft.notices import notice
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]

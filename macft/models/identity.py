@@ -7,7 +7,7 @@ from macft.errors import MacftError, listing
 from macft.models.architecture import Architecture, architecture_from
 from macft.models.base import BaseModel
 from macft.models.configs import meaning
-from macft.models.weights import Weights
+from macft.models.weights.store import Weights
 from macft.notices import notice
 
 BaseRecord = dict[str, Any]

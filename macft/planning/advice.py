@@ -4,9 +4,9 @@ import math
 from bisect import bisect_left
 from dataclasses import replace
 
+from macft.adapters.adapter import adapted_modules
 from macft.files import readable
-from macft.models.adapter import adapted_modules
-from macft.models.weights import choose_bits
+from macft.models.weights.store import choose_bits
 from macft.planning.planner import Plan, make_plan
 from macft.planning.workload import Workload
 from macft.recipe import Machine, Recipe

@@ -20,7 +20,7 @@ from macft.errors import MacftError
 from macft.files import bypass_mac_file_cache
 from macft.models.architecture import Architecture, architecture_from
 from macft.models.hub import ModelFiles
-from macft.models.tensor_files import fill_from
+from macft.models.weights.tensor_files import fill_from
 from macft.planning.duration import Rates, work_of
 from macft.planning.planner import Plan
 

@@ -6,12 +6,12 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from macft.backends.devices import Device
-from macft.backends.groups import Group, gathered
 from macft.backends.placement import head_bytes, matrix_bytes
+from macft.backends.process_group import Group, gathered
 from macft.errors import MacftError
 from macft.models.architecture import Architecture
-from macft.models.config_shapes import layer_kind
 from macft.models.configs import setting
+from macft.models.families.config_shapes import layer_kind
 from macft.planning.memory import MIB
 from macft.planning.planner import Plan, make_plan
 from macft.planning.workload import Stage, Workload

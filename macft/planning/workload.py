@@ -6,9 +6,9 @@ from functools import cached_property
 
 import numpy as np
 
+from macft.adapters.adapter import Adapter
 from macft.data.batching.order import Order, share_out
 from macft.data.examples import Examples
-from macft.models.adapter import Adapter
 from macft.models.architecture import Architecture
 from macft.planning.block_sizes import BlockSizes, sizes_of
 

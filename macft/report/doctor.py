@@ -9,7 +9,7 @@ from macft.backends import choice, host_memory
 from macft.backends.devices import Device, PassedOver
 from macft.backends.self_check.verdict import Outcome, run_checks
 from macft.errors import MacftError
-from macft.models import quantized_cache
+from macft.models.weights import quantized_cache
 from macft.notices import quiet
 from macft.recipe import Machine
 

@@ -11,7 +11,7 @@ from macft.data.chat.turns import Tools
 from macft.data.reading.rows import BadRow, SkipRow, is_missing
 from macft.inference.answers import Answer
 from macft.inference.runner import Runner
-from macft.models.tokenizer import MOST_CHARACTERS_PER_TOKEN
+from macft.models.tokenization.tokenizer import MOST_CHARACTERS_PER_TOKEN
 from macft.serving import bodies
 from macft.serving.bodies import ApiError, listed
 

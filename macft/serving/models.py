@@ -4,11 +4,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from macft.adapters.adapter import Adapter
+from macft.adapters.source import About, Source, open_source
 from macft.errors import MacftError
-from macft.models.adapter import Adapter
 from macft.models.base import open_model
 from macft.models.identity import is_same_model
-from macft.models.source import About, Source, open_source
 
 BASE = "base"
 

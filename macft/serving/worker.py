@@ -12,12 +12,12 @@ from itertools import chain, islice
 
 from macft.backends import host_memory
 from macft.errors import MacftError
-from macft.inference.engine import Engine
 from macft.inference.generation import Generator
 from macft.inference.model import Model
 from macft.inference.runner import Runner
 from macft.notices import notice, quiet
 from macft.planning.cache_room import CacheRoom
+from macft.runtime.engine import Engine
 from macft.serving.bodies import ApiError
 from macft.serving.jobs import GenerationJob, Job, TextsJob
 

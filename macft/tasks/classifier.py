@@ -7,11 +7,11 @@ from typing import ClassVar
 
 import numpy as np
 
+from macft.adapters.adapter import Tensors
+from macft.adapters.source import About
 from macft.data.batching.objectives import Array, ClassLoss, Framework, Totals, padded
 from macft.data.examples import Examples
 from macft.errors import MacftError, listing
-from macft.models.adapter import Tensors
-from macft.models.source import About
 from macft.recipe import Train
 from macft.tasks.labelled import read_labelled, resolve_labels
 from macft.tasks.measures import Jackknife

@@ -7,14 +7,14 @@ from operator import eq
 
 import numpy as np
 
+from macft.adapters.source import About
 from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import pair_shape
-from macft.models.source import About
-from macft.models.tokenizer import Tokenizer
+from macft.models.tokenization.tokenizer import Tokenizer
 from macft.recipe import Train
 from macft.tasks.measures import Jackknife
 from macft.tasks.reading import Reading

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from macft.adapters.source import About
 from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.chat.prompt_rows import PromptColumns, prompt_columns
@@ -19,7 +20,6 @@ from macft.data.reading.by_file import ByFile
 from macft.data.reading.columns import find_column
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import columns_of
-from macft.models.source import About
 from macft.recipe import SCORERS, Data, Recipe, Train
 from macft.tasks.questions import question_of
 from macft.tasks.reading import Reading

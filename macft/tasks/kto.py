@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import expit
 
+from macft.adapters.source import About
 from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.examples import ExampleBuilder, Examples, Tokens, sparse_marks
@@ -20,7 +21,6 @@ from macft.data.reading.labels import as_flag
 from macft.data.reading.rows import BadRow, Row, SkipRow, is_missing
 from macft.data.reading.shapes import columns_of, supervised_shapes
 from macft.errors import MacftError, listing
-from macft.models.source import About
 from macft.recipe import Data, Train
 from macft.tasks.classifier import class_weights, true_labels
 from macft.tasks.dpo import LOG_RATIO_ROUNDING

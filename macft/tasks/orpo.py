@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from macft.adapters.source import About
 from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
-from macft.models.source import About
 from macft.recipe import Train
 from macft.tasks.dpo import read_pairs
 from macft.tasks.measures import Jackknife

@@ -12,7 +12,7 @@ from macft.data.examples import Examples
 from macft.data.reading.rows import Row
 from macft.errors import MacftError, first_line
 from macft.files import encoded
-from macft.models.tokenizer import Tokenizer
+from macft.models.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

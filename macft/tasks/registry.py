@@ -2,10 +2,10 @@
 
 from collections.abc import Sequence
 
+from macft.adapters.source import About
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import RowKind, guess_kind
 from macft.errors import MacftError
-from macft.models.source import About
 from macft.recipe import Data
 from macft.tasks.classifier import Classifier, MultiLabel, SingleLabel
 from macft.tasks.dpo import Dpo

@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from macft.adapters.source import About
 from macft.data.batching.objectives import NextTokens, TokenLoss, padded
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.chat.conversations import Conversation
@@ -18,8 +19,7 @@ from macft.data.reading.by_file import ByFile
 from macft.data.reading.rows import BadRow, Row, SkipRow
 from macft.data.reading.shapes import Shape, supervised_shapes
 from macft.errors import MacftError
-from macft.models.source import About
-from macft.models.tokenizer import Tokenizer
+from macft.models.tokenization.tokenizer import Tokenizer
 from macft.recipe import Train
 from macft.tasks.measures import Jackknife
 from macft.tasks.reading import Reading

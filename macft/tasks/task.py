@@ -10,13 +10,13 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
+from macft.adapters.adapter import Tensors
+from macft.adapters.source import About
 from macft.data.batching.objectives import Objective
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
 from macft.errors import MacftError
-from macft.models.adapter import Tensors
 from macft.models.architecture import Architecture
-from macft.models.source import About
 from macft.recipe import Recipe, Train
 from macft.tasks.measures import Jackknife, Measures, measures_of
 from macft.tasks.reading import Reading

@@ -6,14 +6,14 @@ from pathlib import Path
 
 import numpy as np
 
+from macft.adapters import expert_lora
+from macft.adapters.adapter import B, Tensors
+from macft.adapters.reading import PEFT_PREFIX, PEFT_WEIGHTS
+from macft.adapters.source import Source
+from macft.adapters.writing import write_adapter
 from macft.errors import MacftError, listing
 from macft.files import read_json, write_json
-from macft.models import expert_lora
-from macft.models.adapter import B, Tensors
-from macft.models.adapter_formats import PEFT_PREFIX, PEFT_WEIGHTS
-from macft.models.adapter_writing import write_adapter
-from macft.models.source import Source
-from macft.models.tensor_files import list_tensors, read_tensors, write_tensors
+from macft.models.weights.tensor_files import list_tensors, read_tensors, write_tensors
 from macft.notices import notice
 from macft.ownership.outputs import staged_folder
 from macft.ownership.records import ABOUT, FILES, changed_files, own_checkpoint_files

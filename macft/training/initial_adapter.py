@@ -2,10 +2,10 @@
 
 import math
 
+from macft.adapters.adapter import Adapter, adapted_modules, chosen_layers
+from macft.adapters.source import Source
 from macft.errors import MacftError
-from macft.models.adapter import Adapter, adapted_modules, chosen_layers
 from macft.models.architecture import Architecture
-from macft.models.source import Source
 from macft.recipe import Lora
 
 Setting = float | bool | str | list[str] | list[int]

@@ -5,7 +5,7 @@ import numpy as np
 from macft.backends.protocol import Crossing
 from macft.data.batching.order import Order
 from macft.data.examples import Examples
-from macft.inference.engine import Engine
+from macft.runtime.engine import Engine
 
 
 class KeptOutputs:

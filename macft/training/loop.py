@@ -5,16 +5,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from macft.backends.process_group import from_first
 from macft.backends.rank_watch import LostRank
-from macft.inference.engine import OutOfMemory
-from macft.models.tensor_files import DiskError
+from macft.models.weights.tensor_files import DiskError
 from macft.notices import say
+from macft.runtime.engine import OutOfMemory
 from macft.tasks.user_functions import ScorerFailed
 from macft.training.checkpoints import MOMENTS, save_checkpoint
 from macft.training.divergence import find_divergence
 from macft.training.interrupts import Interrupted, Interrupts
 from macft.training.session import Session
-from macft.training.sharing import from_first
 from macft.training.step import Steps
 from macft.training.validation import Validation, validate, validate_start
 

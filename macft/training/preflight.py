@@ -9,17 +9,17 @@ import numpy as np
 
 from macft.backends.autotune import tuned
 from macft.backends.devices import Device
-from macft.backends.groups import Group, gathered
+from macft.backends.process_group import Group, gathered
 from macft.backends.self_check.verdict import prove
 from macft.checksums import checksum
 from macft.data.reading.rows import Row
 from macft.data.reading.sources import local_files
 from macft.errors import MacftError, listing
 from macft.files import readable
-from macft.models import quantized_cache
 from macft.models.base import BaseModel
 from macft.models.hub import download_folder
-from macft.models.tensor_files import FLOATS
+from macft.models.weights import quantized_cache
+from macft.models.weights.tensor_files import FLOATS
 from macft.notices import notice, say
 from macft.ownership.outputs import is_same
 from macft.ownership.run_outputs import checkpoint_folders

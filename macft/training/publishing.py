@@ -3,18 +3,18 @@
 import math
 from dataclasses import dataclass, replace
 
+from macft.adapters.source import Source
+from macft.adapters.writing import write_adapter
+from macft.backends.process_group import from_first, tensors_from_first
 from macft.convert.hf import HfFormat
 from macft.convert.request import Request
 from macft.errors import MacftError
-from macft.models.adapter_writing import write_adapter
-from macft.models.source import Source
 from macft.notices import notice, say
 from macft.ownership.outputs import staged_folder
 from macft.ownership.records import result_folder
 from macft.tasks.classifier import Classifier
 from macft.training.checkpoints import saved_weights
 from macft.training.session import Session
-from macft.training.sharing import from_first, tensors_from_first
 from macft.training.validation import Validation, validate
 
 

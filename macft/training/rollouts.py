@@ -9,8 +9,8 @@ from macft.backends.sampling import Sampling
 from macft.data.batching.objectives import Objective
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.inference.answers import Answer, in_order
-from macft.inference.engine import Engine
 from macft.inference.scoring import agreed, as_attempt
+from macft.runtime.engine import Engine
 from macft.tasks.questions import Question, question_of
 from macft.tasks.task import Rollouts, Task, target_tokens
 from macft.tasks.user_functions import TrainerState

@@ -11,14 +11,14 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from macft.adapters.source import FORMAT, check_format
 from macft.backends.autotune import CHOICES, choices_of
 from macft.backends.devices import Device
 from macft.checksums import file_checksum
 from macft.errors import MacftError, listing, require_utf8
 from macft.files import encoded, json_safe, staged, sweep_drafts, write_error, write_json, write_text
 from macft.models.identity import BaseRecord, base_change
-from macft.models.source import FORMAT, check_format
-from macft.models.weights import Weights
+from macft.models.weights.store import Weights
 from macft.notices import notice
 from macft.ownership import records, replacement, run_outputs
 from macft.ownership.outputs import refuse_clashes

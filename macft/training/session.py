@@ -10,26 +10,26 @@ from typing import Any
 
 import numpy as np
 
+from macft.adapters.adapter import Adapter
+from macft.adapters.source import START, VALID, VALID_ROWS, About, Source
 from macft.backends.choice import choose_device, join_ranks
-from macft.backends.groups import Group
+from macft.backends.process_group import Group, from_first, tensors_from_first
 from macft.backends.protocol import Job
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row, RowError
 from macft.errors import MacftError
 from macft.files import require_space
-from macft.inference.engine import Engine
 from macft.inference.runner import Runner
 from macft.inference.scoring import questions_to_score
-from macft.models.adapter import Adapter
 from macft.models.identity import BaseRecord, base_change, base_record
-from macft.models.source import START, VALID, VALID_ROWS, About, Source
-from macft.models.tensor_files import read_tensors, write_tensors
+from macft.models.weights.tensor_files import read_tensors, write_tensors
 from macft.notices import notice, quiet, say
 from macft.ownership.records import EXTENDED
 from macft.planning.cache_room import spare_bytes
 from macft.planning.planner import Plan, leaner
 from macft.recipe import Recipe
 from macft.recipe_files import plain_settings, without_scorers_folders
+from macft.runtime.engine import Engine
 from macft.tasks.classifier import Classifier
 from macft.tasks.questions import Question, save_rows
 from macft.tasks.scorers import Scorer, open_scorer
@@ -37,7 +37,6 @@ from macft.training import checkpoints, preflight
 from macft.training.progress import Progress
 from macft.training.run_folder import REFERENCE, RunFolder, claim
 from macft.training.setup import Begun, Reuse, Setup, set_up
-from macft.training.sharing import from_first, tensors_from_first
 
 _EXAMPLES_AVERAGED = 32
 _PRIVATE_KEYS = ("model", "output", "push", "tensorboard", "lora.init", "data.train", "data.valid", "machine.")

@@ -6,22 +6,22 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar, cast
 
+from macft.adapters.adapter import MAGNITUDE, Adapter, Tensors, new_adapter, new_head, stored_head
+from macft.adapters.methods import whole_blocks, with_magnitudes, with_token_rows
+from macft.adapters.reading import CONFIG
+from macft.adapters.source import Source, open_source
 from macft.backends.choice import process_bytes
 from macft.backends.devices import Device
-from macft.backends.groups import Alone, Group, gathered
+from macft.backends.process_group import Alone, Group, gathered
 from macft.convert.merging import classifier_class
 from macft.data.batching.order import Order
 from macft.data.chat.template_choice import TemplateChoice
 from macft.data.examples import Examples
 from macft.errors import MacftError, listing
-from macft.models.adapter import MAGNITUDE, Adapter, Tensors, new_adapter, new_head, stored_head
-from macft.models.adapter_formats import CONFIG
 from macft.models.base import BaseModel, open_model
-from macft.models.methods import whole_blocks, with_magnitudes, with_token_rows
-from macft.models.source import Source, open_source
-from macft.models.tables import TableChange
-from macft.models.tokenizer_loading import has_tokenizer
-from macft.models.weights import Weights, choose_bits
+from macft.models.embedding_changes import TableChange
+from macft.models.tokenization.loading import has_tokenizer
+from macft.models.weights.store import Weights, choose_bits
 from macft.notices import notice, say
 from macft.planning.cache_room import with_cache
 from macft.planning.estimate import estimated_examples

@@ -6,17 +6,17 @@ from typing import Any
 
 import numpy as np
 
+from macft.backends.process_group import from_first
 from macft.backends.protocol import Update
 from macft.data.batching.batches import MicroBatch
-from macft.inference.engine import OutOfMemory
 from macft.notices import notice
+from macft.runtime.engine import OutOfMemory
 from macft.tasks.task import StepBatch
 from macft.training.interrupts import Interrupts
 from macft.training.kept_outputs import KeptOutputs
 from macft.training.rollouts import TrainerStep
 from macft.training.schedule import learning_rate
 from macft.training.session import Session
-from macft.training.sharing import from_first
 from macft.training.verdict import about_answers
 
 _MOST_SKIPPED_IN_A_ROW, _STEPS_BEFORE_ADVICE = 4, 10

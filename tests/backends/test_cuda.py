@@ -14,7 +14,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import macft
-from macft.backends.torch import flash, products, sweep
+from macft.backends.torch import flash, passes, quantized_matmul
 from macft.data.examples import sparse_marks
 from macft.tasks.classifier import SingleLabel
 from macft.tasks.sft import Supervised
@@ -28,7 +28,7 @@ import numpy as np
 import torch
 from macft.backends.torch.arrays import from_host
 from macft.backends.torch.unpack_kernel import unpack
-from macft.models.quantization import dequantize, quantize
+from macft.models.weights.quantization import dequantize, quantize
 
 random, device = np.random.default_rng(0), sys.argv[1]
 sizes = [(70, 192, 4, 64), (130, 320, 4, 32), (20, 128, 2, 64), (64, 128, 8, 64), (9, 256, 8, 128)]
@@ -71,7 +71,7 @@ def test_the_unpacking_kernel_compiles_for_each_card(capability, half, monkeypat
 @pytest.fixture
 def plain_kernels(monkeypatch):
     """Puts plain torch in place of the GPU's kernels, so that the code around them runs on a CPU."""
-    monkeypatch.setattr(products, "_kernel", lambda: kernels.unpack)
+    monkeypatch.setattr(quantized_matmul, "_kernel", lambda: kernels.unpack)
     monkeypatch.setattr(flash, "_ATEN", kernels)
 
 
@@ -83,7 +83,7 @@ def test_the_code_around_the_kernels(family, dropout, tiny_model, plain_kernels,
     counter = CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
     monkeypatch.setattr(
-        sweep, "_compiled_block", lambda forward: torch.compile(forward, backend=counter, fullgraph=True)
+        passes, "_compiled_block", lambda forward: torch.compile(forward, backend=counter, fullgraph=True)
     )
     with oracle.Harness(source, TORCH, 4, dropout) as plain, oracle.Harness(source, TORCH, 4, dropout) as ours:
         ours.batcher = lambda shift, share: replace(plain.batcher(shift), varlen=True)

@@ -11,9 +11,9 @@ import pytest
 import torch
 
 import macft
+from macft.adapters.source import open_source
 from macft.data.examples import sparse_marks
-from macft.models.source import open_source
-from macft.models.tensor_files import read_tensors, write_tensors
+from macft.models.weights.tensor_files import read_tensors, write_tensors
 from macft.tasks.classifier import SingleLabel
 from macft.tasks.sft import Supervised
 from tests.support import oracle, runs, samples

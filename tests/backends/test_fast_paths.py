@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from macft.backends.groups import Alone
+from macft.backends.process_group import Alone
 from macft.backends.protocol import Update
 from macft.backends.torch import matmul
 from macft.data.batching import batches

@@ -15,7 +15,7 @@ from macft.backends.choice import choose_device
 from macft.backends.devices import FastPath
 from macft.backends.self_check import verdict
 from macft.models.architecture import read_architecture
-from macft.models.tensor_files import read_tensors, write_tensors
+from macft.models.weights.tensor_files import read_tensors, write_tensors
 from macft.recipe import Machine
 from macft.recipe_files import load_recipe
 from macft.tasks.sft import Supervised

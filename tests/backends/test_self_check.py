@@ -12,7 +12,7 @@ from macft.backends import versions
 from macft.backends.choice import backend_module, choose_device
 from macft.backends.devices import Device, FastPath
 from macft.backends.self_check import verdict
-from macft.backends.torch import flash, lora, products
+from macft.backends.torch import flash, lora, quantized_matmul
 from macft.recipe import Machine
 from tests.support import kernels, runs, samples
 from tests.support.machines import MLX, TORCH, needs_cuda, needs_mlx
@@ -128,7 +128,7 @@ def test_with_no_plain_way_left_it_stops(name, machine, train, monkeypatch, tmp_
         monkeypatch.setattr(module("optimizer"), "ADAM_BETAS", (0.8, 0.999))
         plant_in_fused_optimizer(monkeypatch, machine["backend"])
     else:
-        wrap(monkeypatch, module("lora").mx if is_mlx else products, "dequantize", a_little_more)
+        wrap(monkeypatch, module("lora").mx if is_mlx else quantized_matmul, "dequantize", a_little_more)
     status, wrong = doctor(machine)
     assert status == 2 and name in wrong
     with pytest.raises(macft.MacftError, match=f"no other way to take: {name}"):
@@ -141,7 +141,7 @@ def test_a_block_that_is_wrong_in_half_precision(machine, monkeypatch):
     def with_a_wrong_grad(backward, sweep, tape, grad):
         return backward(sweep, tape, grad if "float32" in str(grad.dtype) else 1.05 * grad)
 
-    wrap(monkeypatch, backend_module(machine["backend"], "sweep").Sweep, "backward", with_a_wrong_grad)
+    wrap(monkeypatch, backend_module(machine["backend"], "passes").Sweep, "backward", with_a_wrong_grad)
     status, wrong = doctor(machine | {"dtype": "float16"})
     assert status == 2 and "block" in wrong
 
@@ -165,7 +165,7 @@ def test_a_missing_compiler_fails_torchs_compiled_block(monkeypatch):
     def no_compiler(*_):
         raise FileNotFoundError("g++")
 
-    sweep = backend_module("torch", "sweep")
+    sweep = backend_module("torch", "passes")
     monkeypatch.setattr(sweep, "_compiled_block", lambda: torch.compile(sweep.run_block, backend=no_compiler))
     assert doctor(TORCH | {"compile": True}) == (0, {FastPath.COMPILED_BLOCK})
 
@@ -174,7 +174,7 @@ def test_a_missing_compiler_fails_torchs_compiled_block(monkeypatch):
 def as_on_cuda(monkeypatch):
     """A CPU takes CUDA's route, with plain torch in the kernels' place."""
     wrap(monkeypatch, Device, "uses", lambda uses, device, path: uses(replace(device, name="cuda"), path))
-    monkeypatch.setattr(products, "_kernel", lambda: kernels.unpack)
+    monkeypatch.setattr(quantized_matmul, "_kernel", lambda: kernels.unpack)
     monkeypatch.setattr(flash, "_ATEN", kernels)
 
 
@@ -222,7 +222,7 @@ def test_graphs_that_replay_old_inputs(as_on_cuda, monkeypatch):
         configure(stepper, execution)
         stepper._graphs = Replayed(stepper._sweep) if execution.graphs else None
 
-    wrap(monkeypatch, backend_module("torch", "step").Stepper, "configure", with_graphs)
+    wrap(monkeypatch, backend_module("torch", "backend").Stepper, "configure", with_graphs)
     device = replace(choose_device(Machine(**TORCH | {"dtype": "float16"})), has_flash_attention=True)
     for is_stale in (False, True):
         proven = verdict.run_checks(device, compiles=False, records=True, anew=True)[0]

@@ -8,12 +8,14 @@ import numpy as np
 import pytest
 
 import macft
-from macft.convert import gguf_blocks, gguf_model, hf, mlx_model
+from macft.adapters.adapter import B
+from macft.adapters.source import open_source
+from macft.convert import hf, mlx_model
 from macft.convert.export import FORMATS
-from macft.convert.gguf_layout import GgufLayout
-from macft.models.adapter import B
-from macft.models.source import open_source
-from macft.models.tokenizer import Tokenizer
+from macft.convert.gguf import blocks as gguf_blocks
+from macft.convert.gguf import model as gguf_model
+from macft.convert.gguf.layout import GgufLayout
+from macft.models.tokenization.tokenizer import Tokenizer
 from tests.support import oracle
 
 MERGED = [("hf", {}), ("hf", {"dtype": "bfloat16"}), ("mlx", {"quantize": 4}), ("mlx", {"quantize": 8})]
@@ -116,7 +118,7 @@ def test_a_modelfile_that_leaves_out_the_adapter(fails, monkeypatch):
 def test_gguf_with_a_wrong_header(wrong, cause, fails, monkeypatch):
     """Even where the check is misled in the same way as the writer."""
     header = gguf_model.header
-    for module in ("gguf_model", "gguf_check"):
+    for module in ("gguf.model", "gguf.check"):
         monkeypatch.setattr(f"macft.convert.{module}.header", lambda layout: header(layout) | wrong)
     assert fails("gguf", {}, cause)
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import macft
-from macft.models.source import open_source
+from macft.adapters.source import open_source
 from tests.support import oracle, tiny
 from tests.support.machines import needs_mlx
 

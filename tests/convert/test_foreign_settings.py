@@ -12,8 +12,8 @@ from safetensors.numpy import save_file
 
 import macft
 from macft import MacftError
-from macft.models import peft_config
-from macft.models.source import open_source
+from macft.adapters import peft_config
+from macft.adapters.source import open_source
 from tests.support import oracle, runs, samples, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

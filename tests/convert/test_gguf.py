@@ -4,7 +4,7 @@ import gguf
 import pytest
 
 import macft
-from macft.convert.modelfile import _literal
+from macft.convert.gguf.modelfile import _literal
 from macft.models.base import open_model
 from tests.backends.test_families import LLAMA3
 from tests.convert.programs import llama_cpp_answer, llama_cpp_tokens, needs_llama_cpp

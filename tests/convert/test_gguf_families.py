@@ -10,13 +10,13 @@ import pytest
 import macft
 from benchmarks.llama_cpp import llama_cpp_logits
 from benchmarks.tiny_models import WINDOW
+from macft.adapters.source import About
 from macft.backends.choice import choose_device
-from macft.convert.gguf_families import GGUF_FAMILIES
-from macft.convert.gguf_header import header
-from macft.convert.gguf_layout import GgufLayout
+from macft.convert.gguf.families import GGUF_FAMILIES
+from macft.convert.gguf.header import header
+from macft.convert.gguf.layout import GgufLayout
 from macft.models.architecture import read_architecture
 from macft.models.base import open_model
-from macft.models.source import About
 from macft.recipe import Machine
 from tests.backends.test_families import LLAMA3
 from tests.convert import vocabularies

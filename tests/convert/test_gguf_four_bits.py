@@ -8,10 +8,10 @@ import numpy as np
 import pytest
 
 import macft
+from macft.adapters.source import About
 from macft.models.base import open_model
-from macft.models.quantization import Quantized, as_float32, quantize
-from macft.models.source import About
-from macft.models.tensor_files import read_tensors
+from macft.models.weights.quantization import Quantized, as_float32, quantize
+from macft.models.weights.tensor_files import read_tensors
 from tests.convert.programs import needs_llama_cpp
 from tests.convert.test_gguf_families import ROPE, gaps
 from tests.models.test_published_weights import FORMATS, with_tensors

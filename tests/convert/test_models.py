@@ -8,7 +8,7 @@ import transformers
 
 import macft
 from macft.convert import hf
-from macft.models import tensor_files
+from macft.models.weights import tensor_files
 from tests.support import oracle, runs, samples
 from tests.support.machines import needs_mlx
 from tests.support.tiny import DECODERS, ENCODERS, as_mlx_lm_runs_it

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import macft
+from macft.adapters.source import About
 from macft.models.base import open_model
-from macft.models.source import About
 from tests.convert.programs import needs_ollama, ollama_server
 from tests.convert.test_gguf_families import ALL_CASES, ROUTING, TEXT, YARN, make_base
 from tests.support import oracle, samples, tiny

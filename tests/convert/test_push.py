@@ -96,7 +96,7 @@ def test_a_recipe_checks_the_login_first_and_pushes_last(hub, train, monkeypatch
 def test_a_second_push_takes_the_first_ones_weights_away(hub, train, monkeypatch):
     run = train()
     with monkeypatch.context() as patch:
-        patch.setattr("macft.models.tensor_files._SHARD_BYTES", 600_000)
+        patch.setattr("macft.models.weights.tensor_files._SHARD_BYTES", 600_000)
         sharded = macft.export(run, to="hf", out="sharded").out
     theirs = {".gitattributes": b"*", "onnx/model.onnx": b"mine", "evals.json": b"{}", "q4_k_m.gguf": b"mine"}
     hub.files |= theirs

@@ -5,11 +5,11 @@ from itertools import combinations, pairwise
 import numpy as np
 import pytest
 
+from macft.adapters.adapter import dropout_keys, dropout_threshold
 from macft.data.batching.batches import Batcher, _prefix_keys
 from macft.data.batching.order import Order, cheapest_cuts, share_out
 from macft.data.batching.packing import COARSE, FINE, USUAL, round_up
 from macft.data.examples import ExampleBuilder, Tokens
-from macft.models.adapter import dropout_keys, dropout_threshold
 from macft.models.architecture import read_architecture
 
 

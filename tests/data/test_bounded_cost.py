@@ -9,7 +9,7 @@ import pytest
 import macft
 from macft.data.chat import chat_turns
 from macft.data.chat.rendering import Renderer
-from macft.models import long_texts
+from macft.models.tokenization import long_texts
 from tests.support import samples, templates, tiny
 from tests.support.samples import assistant, user
 

@@ -7,7 +7,7 @@ from macft.data.chat.chat_turns import render_prompt
 from macft.data.chat.conversations import read_conversation
 from macft.data.chat.replies import Replies
 from macft.data.reading.rows import BadRow, SkipRow
-from macft.models.tokenizer import Tokenizer
+from macft.models.tokenization.tokenizer import Tokenizer
 from tests.support import templates, tiny
 from tests.support.samples import assistant, user
 

@@ -7,7 +7,7 @@ import pandas
 import pytest
 
 import macft
-from macft.models import weights
+from macft.models.weights import store as weights
 from macft.training import setup
 from tests.support import runs, samples, tiny
 

@@ -3,11 +3,11 @@
 import pytest
 
 import macft
+from macft.adapters.source import open_source
 from macft.backends.sampling import Sampling
 from macft.inference.runner import Runner
 from macft.inference.scoring import as_attempt
 from macft.models.base import open_model
-from macft.models.source import open_source
 from macft.recipe import Machine
 from macft.tasks.questions import Question
 from tests.support import runs, samples, tiny

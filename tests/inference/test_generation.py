@@ -126,11 +126,13 @@ def test_a_shared_prompt_is_computed_once_and_finished_rows_are_replaced(llama, 
 
 
 def test_rows_with_the_librarys_caches_share_each_product(tiny_model, monkeypatch):
-    from macft.backends.torch import products
+    from macft.backends.torch import quantized_matmul
 
-    heights, multiply = [], products.multiply
+    heights, multiply = [], quantized_matmul.multiply
     with engine_for(tiny_model(KINDS["library caches"]), {"backend": "torch", "device": "cpu"}) as engine:
-        monkeypatch.setattr(products, "multiply", lambda x, matrix: heights.append(len(x)) or multiply(x, matrix))
+        monkeypatch.setattr(
+            quantized_matmul, "multiply", lambda x, matrix: heights.append(len(x)) or multiply(x, matrix)
+        )
         generated(engine, [[5]] * 6, [Sampling(1)] * 6)
     assert set(heights) == {6}
 

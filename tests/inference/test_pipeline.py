@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 from macft.backends.protocol import Crossing
-from macft.inference.pipeline import Pipeline
+from macft.runtime.pipeline import Pipeline
 
 
 @dataclass

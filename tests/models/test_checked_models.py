@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import macft
-from macft.models import checked_families
 from macft.models.architecture import architecture_from, read_architecture
-from macft.models.tensor_files import read_tensors, write_tensors
+from macft.models.families import checked as checked_families
+from macft.models.weights.tensor_files import read_tensors, write_tensors
 from tests.models.test_loading import edit_json
 from tests.support import runs
 from tests.support.machines import MLX, TORCH, needs_mlx

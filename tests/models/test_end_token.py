@@ -7,7 +7,7 @@ import transformers
 
 import macft
 from macft.models.base import open_model
-from macft.models.tensor_files import read_tensors, write_tensors
+from macft.models.weights.tensor_files import read_tensors, write_tensors
 from tests.support import tiny
 
 DOCUMENT_END, TURN_END = 1, 2

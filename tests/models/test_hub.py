@@ -7,10 +7,10 @@ import huggingface_hub
 import pytest
 
 import macft
-from macft.models import tensor_files
+from macft.adapters.source import open_source
 from macft.models.base import open_model
-from macft.models.source import open_source
-from macft.models.tensor_files import read_tensors, write_shards
+from macft.models.weights import tensor_files
+from macft.models.weights.tensor_files import read_tensors, write_shards
 from tests.support.hub_server import conversion
 
 

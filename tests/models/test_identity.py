@@ -10,9 +10,9 @@ import numpy as np
 import pytest
 
 import macft
-from macft.models import tensor_files
 from macft.models.base import open_model
-from macft.models.tensor_files import read_tensors, write_shards, write_tensors
+from macft.models.weights import tensor_files
+from macft.models.weights.tensor_files import read_tensors, write_shards, write_tensors
 from tests.convert.test_models import in_mlx_lm, logits_of
 from tests.models.test_loading import edit_json
 from tests.support import oracle, runs, samples, tiny

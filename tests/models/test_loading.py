@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import macft
-from macft.models.tensor_files import read_tensors, write_tensors
+from macft.models.weights.tensor_files import read_tensors, write_tensors
 from tests.support import oracle, runs
 
 

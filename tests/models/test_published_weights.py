@@ -9,10 +9,10 @@ import pytest
 from safetensors.numpy import save_file
 
 import macft
+from macft.adapters.source import open_source
 from macft.models.base import open_model
-from macft.models.quantization import Quantized
-from macft.models.source import open_source
-from macft.models.tensor_files import read_tensors
+from macft.models.weights.quantization import Quantized
+from macft.models.weights.tensor_files import read_tensors
 from macft.tasks.sft import Supervised
 from tests.support import oracle
 from tests.support.machines import needs_mlx

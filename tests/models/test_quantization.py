@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 import torch
 
-from macft.backends.torch import products
+from macft.backends.torch import quantized_matmul
 from macft.backends.torch.arrays import from_host
-from macft.models import quantized_cache, weights
 from macft.models.base import open_model
-from macft.models.quantization import BITS, dequantize, quantize
-from macft.models.tensor_files import FLOATS
+from macft.models.weights import quantized_cache
+from macft.models.weights import store as weights
+from macft.models.weights.quantization import BITS, dequantize, quantize
+from macft.models.weights.tensor_files import FLOATS
 from tests.support import runs
 from tests.support.machines import needs_mlx
 from tests.training.test_resume import zero_half
@@ -48,8 +49,8 @@ def test_unpacking_is_within_a_step_and_the_same_in_torch(bits, seed):
     dense = dequantize(packed)
     assert (abs(dense - matrix) <= np.repeat(abs(packed.scales), 64, axis=1) * 1.001 + 1e-6).all()
     parts = (from_host(part) for part in (packed.words, packed.scales, packed.biases))
-    frozen = products.Frozen(*parts, None, bits, "affine", torch.float32, False)
-    np.testing.assert_allclose(products.dequantize(frozen), dense, rtol=1e-5, atol=1e-4)
+    frozen = quantized_matmul.Frozen(*parts, None, bits, "affine", torch.float32, False)
+    np.testing.assert_allclose(quantized_matmul.dequantize(frozen), dense, rtol=1e-5, atol=1e-4)
 
 
 def test_the_cache_quantizes_once_and_survives_kills_damage_and_a_second_run(llama, monkeypatch):

@@ -159,7 +159,7 @@ def test_export_never_replaces_its_source_or_its_base(adapter, llama, tmp_path):
 def test_an_earlier_export_goes_and_what_the_user_added_stays(
     first, second, is_format_1, adapter, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr("macft.models.tensor_files._SHARD_BYTES", 600_000)
+    monkeypatch.setattr("macft.models.weights.tensor_files._SHARD_BYTES", 600_000)
     macft.export(adapter, to=first, out="out")
     if is_format_1:
         without_list(tmp_path / "out" / "macft.json")

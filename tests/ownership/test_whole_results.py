@@ -9,7 +9,7 @@ import pytest
 
 import macft
 from macft import MacftError
-from macft.models.source import open_source
+from macft.adapters.source import open_source
 from tests.support import runs, samples, tiny
 
 DIVERGING = {"data__train": samples.labelled(), "train__learning_rate": 2, "train__steps": 12}

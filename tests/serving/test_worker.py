@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import pytest
 
+from macft.adapters.source import open_source
 from macft.inference.runner import Runner
-from macft.models.source import open_source
 from macft.recipe import Machine
 from macft.serving import bodies
 from macft.serving.jobs import GenerationJob, TextsJob

@@ -8,17 +8,17 @@ import torch
 import transformers
 
 from benchmarks.tiny_models import language_model_loader
+from macft.adapters import expert_lora
+from macft.adapters.adapter import B, new_adapter, new_head
+from macft.adapters.source import About, Source, open_source
+from macft.adapters.writing import write_adapter
 from macft.backends.choice import choose_device, open_backend
 from macft.backends.placement import place
 from macft.backends.protocol import Execution, Job
 from macft.data.examples import ExampleBuilder, Tokens
-from macft.models import expert_lora
-from macft.models.adapter import B, new_adapter, new_head
-from macft.models.adapter_writing import write_adapter
 from macft.models.base import open_model
 from macft.models.embeddings import Embeddings
-from macft.models.quantization import dequantize, quantize
-from macft.models.source import About, Source, open_source
+from macft.models.weights.quantization import dequantize, quantize
 from macft.recipe import Lora, Machine
 from tests.support.tiny import VOCABULARY
 

@@ -11,7 +11,7 @@ import numpy as np
 from typer.testing import CliRunner
 
 from macft.cli.app import app
-from macft.models.tensor_files import read_tensors
+from macft.models.weights.tensor_files import read_tensors
 from macft.training.run_folder import read_metrics
 
 

@@ -10,9 +10,9 @@ from functools import partial
 import numpy as np
 import torch
 
+from macft.adapters.adapter import B
 from macft.backends.torch.lora import AdaptedLinear
-from macft.backends.torch.products import dequantize
-from macft.models.adapter import B
+from macft.backends.torch.quantized_matmul import dequantize
 from macft.tasks.sft import Supervised
 from tests.support import oracle
 

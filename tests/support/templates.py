@@ -11,7 +11,7 @@ from macft.data.chat.chat_template import SHIPPED, ChatTemplate
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.chat.chat_turns import render_turns
 from macft.data.chat.conversations import read_conversation
-from macft.models.tokenizer import Tokenizer
+from macft.models.tokenization.tokenizer import Tokenizer
 from tests.support import tiny
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates" if find_spec("trl") else None

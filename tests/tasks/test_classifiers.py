@@ -9,7 +9,7 @@ from sklearn import metrics
 
 import macft
 from macft.data.examples import Examples, sparse_marks
-from macft.models.tensor_files import read_tensors, write_tensors
+from macft.models.weights.tensor_files import read_tensors, write_tensors
 from macft.ownership.records import add_record
 from macft.tasks.classifier import MultiLabel, SingleLabel, class_weights
 from tests.support import oracle, runs, samples, tiny

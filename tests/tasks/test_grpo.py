@@ -13,12 +13,12 @@ import torch
 import transformers
 
 import macft
+from macft.adapters.starting_model import starting_model
 from macft.data.examples import ExampleBuilder, Tokens
-from macft.inference.engine import Engine
 from macft.inference.loading import load_engine
-from macft.models.starting_model import starting_model
 from macft.recipe import Machine
 from macft.recipe_files import load_recipe
+from macft.runtime.engine import Engine
 from macft.tasks.grpo import Grpo
 from macft.tasks.questions import question_of
 from macft.tasks.task import Rollouts

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 import macft
+from macft.adapters.starting_model import starting_model
 from macft.inference.loading import load_engine
-from macft.models.starting_model import starting_model
 from macft.recipe import Machine
 from macft.recipe_files import load_recipe
 from macft.tasks.kto import Kto, _mismatched

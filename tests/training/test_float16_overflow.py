@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import macft
-from macft.models.tensor_files import read_tensors, write_tensors
+from macft.models.weights.tensor_files import read_tensors, write_tensors
 from macft.training.step import Steps
 from tests.support import runs, samples
 from tests.support.machines import TORCH

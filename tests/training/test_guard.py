@@ -19,7 +19,7 @@ from tests.support.machines import MLX, TORCH, needs_mlx
 
 def fail_in_backward(monkeypatch, machine, should_fail, error=None):
     """Raises after part of the micro-batch's gradient has been added."""
-    sweep, calls = backend_module(machine["backend"], "sweep").Sweep, []
+    sweep, calls = backend_module(machine["backend"], "passes").Sweep, []
     backward = sweep.backward
     usual = (
         RuntimeError("[metal::malloc] Attempting to allocate")

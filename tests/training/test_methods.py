@@ -10,11 +10,11 @@ import torch
 import transformers
 
 import macft
+from macft.adapters.adapter import MAGNITUDE, ROWS
+from macft.adapters.methods import whole_blocks, with_magnitudes, with_token_rows
+from macft.adapters.source import About, Source
 from macft.data.examples import Examples
-from macft.models.adapter import MAGNITUDE, ROWS
 from macft.models.base import open_model
-from macft.models.methods import whole_blocks, with_magnitudes, with_token_rows
-from macft.models.source import About, Source
 from macft.recipe import Lora
 from macft.tasks.sft import Supervised
 from tests.support import facts, oracle, runs, samples, tiny
@@ -71,8 +71,8 @@ def test_dora_has_pefts_gradients(family, bits, tiny_model, machine, tmp_path):
 
 
 def test_dora_under_dropout_has_pefts_gradients(llama, machine, tmp_path):
+    from macft.adapters.adapter import dropout_keys, dropout_threshold
     from macft.data.batching.batches import _prefix_keys
-    from macft.models.adapter import dropout_keys, dropout_threshold
 
     source, examples = dora_source(llama), oracle.random_examples((20,))
     stock, keys = (

@@ -10,7 +10,7 @@ import yaml
 
 import macft
 from macft import MacftError
-from macft.models.tensor_files import read_tensors
+from macft.models.weights.tensor_files import read_tensors
 from tests.support import oracle, runs, samples
 from tests.support.machines import MACHINES
 

@@ -16,8 +16,8 @@ import pytest
 
 import macft
 from macft.backends.streaming import stream
-from macft.inference import engine
-from macft.models import quantized_cache, tensor_files
+from macft.models.weights import quantized_cache, tensor_files
+from macft.runtime import engine
 from macft.training import session
 from tests.support import runs, samples
 from tests.support.machines import MLX, TORCH, needs_mlx
@@ -128,9 +128,9 @@ def test_few_tokens_read_only_the_experts_that_they_choose(train, tiny_model, ma
 @pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
 def test_mlx_picks_experts_without_evaluating_the_backward_pass_early(recompute, train, tiny_model, monkeypatch):
     """Only some BLAS kernels show the rounding that it would change."""
-    from macft.backends.mlx import call, sweep
+    from macft.backends.mlx import call, passes
 
-    backward, noted, were_known = sweep._backward, call.Binding.as_in_forward, []
+    backward, noted, were_known = passes._backward, call.Binding.as_in_forward, []
 
     def watched(binding, name, indices):
         found = noted(binding, name, indices)
@@ -142,7 +142,7 @@ def test_mlx_picks_experts_without_evaluating_the_backward_pass_early(recompute,
             patch.setattr(call.Binding, "as_in_forward", watched)
             return backward(*args)
 
-    monkeypatch.setattr(sweep, "_backward", watched_backward)
+    monkeypatch.setattr(passes, "_backward", watched_backward)
     monkeypatch.setattr(stream, "_SHARE_OF_EXPERTS_WORTH_PICKING", 2)
     train(MLX | {"stream": True, "recompute": recompute}, model=tiny_model("qwen3_moe"), quantize=4, train__steps=1)
     assert were_known and all(were_known)
@@ -225,7 +225,7 @@ def test_a_full_disk_keeps_the_blocks_that_were_quantized(train, deep, monkeypat
 @pytest.fixture
 def own_peak(monkeypatch):
     """MLX's peak is the whole process's, and other tests may have left models open."""
-    from macft.backends.mlx.step import Stepper, mx
+    from macft.backends.mlx.backend import Stepper, mx
 
     gc.collect()
     held, peak = mx.get_active_memory(), Stepper.peak_memory

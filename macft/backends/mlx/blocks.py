@@ -15,13 +15,14 @@ from mlx.utils import tree_flatten
 from mlx_lm.models import activations, base, gated_delta, ssm
 from mlx_lm.models.switch_layers import SwitchLinear
 
+from macft.adapters.adapter import MAGNITUDE, dropout_keys
 from macft.backends.mlx import encoders, recurrence
 from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.attention import Attend, attend_to_padded_rows
 from macft.backends.mlx.call import Arrays, Binding, Call
 from macft.backends.mlx.encoders import activation_of
 from macft.backends.mlx.lora import Adapted, AdaptedLinear, ExpertLinear
-from macft.backends.mlx.products import MATRIX_PARTS, frozen_arrays
+from macft.backends.mlx.quantized_matmul import MATRIX_PARTS, frozen_arrays
 from macft.backends.mlx.replacements import DistinctExperts, Half, HostRope, OnRows, capped_attention, rebind
 from macft.backends.protocol import Job
 from macft.backends.refusals import (
@@ -35,11 +36,10 @@ from macft.backends.refusals import (
     report_unused,
 )
 from macft.errors import MacftError
-from macft.models.adapter import MAGNITUDE, dropout_keys
 from macft.models.blocks import FLOAT32_TENSORS
 from macft.models.configs import uses_rope
-from macft.models.quantization import Weight, as_float32
 from macft.models.rope import make_rope
+from macft.models.weights.quantization import Weight, as_float32
 
 Slot = tuple[Any, Any]
 """A container and a key in it."""

@@ -8,6 +8,7 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from macft.adapters.adapter import A, B
 from macft.backends.caches import Decoding
 from macft.backends.devices import Device, FastPath
 from macft.backends.mlx import losses, recurrence
@@ -16,13 +17,12 @@ from macft.backends.mlx.attention import Attend, upload_layout
 from macft.backends.mlx.call import Binding, Call
 from macft.backends.mlx.device import on_device
 from macft.backends.mlx.lora import AdaptedLinear
-from macft.backends.mlx.products import frozen_arrays
+from macft.backends.mlx.quantized_matmul import frozen_arrays
 from macft.backends.self_check.cases import Arrays, Attention, Draw, Loss, Product, decoded
 from macft.data.batching.layouts import as_row_groups
 from macft.data.batching.objectives import LogitScaling
 from macft.models import blocks
-from macft.models.adapter import A, B
-from macft.models.family import Family
+from macft.models.families.family import Family
 
 
 def forget_compiled() -> None:

@@ -12,14 +12,14 @@ from macft.backends.mlx import losses
 from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.call import Arrays
 from macft.backends.mlx.compiled import Compiled
-from macft.backends.mlx.products import frozen_arrays, rows_of
+from macft.backends.mlx.quantized_matmul import frozen_arrays, rows_of
 from macft.backends.protocol import Job
 from macft.backends.streaming.reading import HEAD
 from macft.backends.streaming.stream import Stream
 from macft.backends.token_rows import head_row_grads
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import LogitScaling
-from macft.models.quantization import Weight
+from macft.models.weights.quantization import Weight
 
 
 class Head:

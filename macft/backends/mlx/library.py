@@ -15,8 +15,8 @@ from macft.backends.mlx.encoders import make_encoder
 from macft.backends.refusals import library_errors, refusal
 from macft.models.architecture import Architecture, config_for_mlx
 from macft.models.configs import meaning
-from macft.models.quantization import as_float32
-from macft.models.weights import Weights
+from macft.models.weights.quantization import as_float32
+from macft.models.weights.store import Weights
 
 # The shapes of the tensors show whether these were heeded. Biases, ropes, windows and the head are seen to by macft.
 _SEEN_OTHERWISE = re.compile(

@@ -7,10 +7,10 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from macft.adapters.adapter import MAGNITUDE, A, B, dropout_threshold
 from macft.backends.devices import UNPACKED_AT_ONCE, FastPath
 from macft.backends.mlx.call import Arrays, Call
-from macft.backends.mlx.products import Packing, gathered, multiply, rows_of, unpacked
-from macft.models.adapter import MAGNITUDE, A, B, dropout_threshold
+from macft.backends.mlx.quantized_matmul import Packing, gathered, multiply, rows_of, unpacked
 
 
 class Adapted(nn.Module):

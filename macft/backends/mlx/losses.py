@@ -6,12 +6,12 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from macft.adapters.adapter import head_activation
 from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.call import Arrays
 from macft.backends.mlx.encoders import ACTIVATIONS
-from macft.backends.mlx.products import Packing, multiply, rows_of, unpacked
+from macft.backends.mlx.quantized_matmul import Packing, multiply, rows_of, unpacked
 from macft.data.batching.objectives import Framework, LogitScaling, Totals
-from macft.models.adapter import head_activation
 from macft.models.architecture import Architecture
 
 FRAMEWORK = Framework(mx, upload, mx.stop_gradient)

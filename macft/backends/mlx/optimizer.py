@@ -5,11 +5,11 @@ from collections.abc import Callable
 import mlx.core as mx
 import numpy as np
 
+from macft.adapters.adapter import Tensors
 from macft.backends.devices import Device, FastPath
 from macft.backends.mlx.arrays import upload
 from macft.backends.parameters import Parameters
 from macft.backends.protocol import ADAM_BETAS, ADAM_EPSILON, Update
-from macft.models.adapter import Tensors
 
 
 class Optimizer:

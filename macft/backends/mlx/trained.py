@@ -2,11 +2,11 @@
 
 import mlx.core as mx
 
+from macft.adapters.adapter import ROWS, Adapter
 from macft.backends.devices import Device
 from macft.backends.mlx.call import Arrays
 from macft.backends.mlx.optimizer import Optimizer
 from macft.backends.parameters import Parameters, cuts
-from macft.models.adapter import ROWS, Adapter
 from macft.models.architecture import Architecture
 
 

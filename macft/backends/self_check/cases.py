@@ -12,8 +12,8 @@ from scipy import special
 from macft.backends.caches import ArrayOps, Cache, Decoding, Slots
 from macft.backends.protocol import ADAM_BETAS, ADAM_EPSILON, Update
 from macft.data.batching.packing import Packed, TokenSequence, pack, round_up
-from macft.models.quantization import GROUP_SIZE, Quantized, dequantize
-from macft.models.tensor_files import FLOATS
+from macft.models.weights.quantization import GROUP_SIZE, Quantized, dequantize
+from macft.models.weights.tensor_files import FLOATS
 
 Arrays = list[np.ndarray]
 HEADS, KEY_HEADS = 4, 2

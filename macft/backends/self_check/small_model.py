@@ -7,6 +7,7 @@ from functools import cache, partial
 
 import numpy as np
 
+from macft.adapters.adapter import Adapter, B, new_adapter
 from macft.backends.choice import open_backend
 from macft.backends.devices import Device
 from macft.backends.placement import in_slices, place
@@ -15,11 +16,10 @@ from macft.backends.self_check.cases import HEADS, KEY_HEADS, Arrays, Draw
 from macft.data.batching.batches import Batcher, MicroBatch
 from macft.data.batching.objectives import NextTokens, padded
 from macft.data.examples import ExampleBuilder, Tokens
-from macft.models.adapter import Adapter, B, new_adapter
 from macft.models.architecture import Architecture, architecture_from
 from macft.models.embeddings import Embeddings
-from macft.models.tensor_files import HeldTensor
-from macft.models.weights import Weights
+from macft.models.weights.store import Weights
+from macft.models.weights.tensor_files import HeldTensor
 from macft.recipe import Lora
 
 _CONFIG = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 64}

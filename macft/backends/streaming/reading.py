@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from macft.backends.protocol import Job
-from macft.models.packed_formats import InFile
-from macft.models.quantization import Quantized, Weight
-from macft.models.tensor_files import FLOATS, StoredTensor, streaming_reads
+from macft.models.weights.packed_formats import InFile
+from macft.models.weights.quantization import Quantized, Weight
+from macft.models.weights.tensor_files import FLOATS, StoredTensor, streaming_reads
 
 ALIGNMENT = 256
 HEAD = "lm_head"

@@ -15,7 +15,7 @@ from macft.backends.placement import buffer_bytes, head_slice_bytes
 from macft.backends.protocol import Job
 from macft.backends.streaming.reading import ALIGNMENT, Contents, read_unit
 from macft.models.architecture import Architecture
-from macft.models.quantization import Weight
+from macft.models.weights.quantization import Weight
 
 _MOST_ARRAYS = 256
 # A read that waits for the router cannot hide behind arithmetic, so it must be much the smaller one.

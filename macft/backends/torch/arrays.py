@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from macft.models.tensor_files import FLOATS
+from macft.models.weights.tensor_files import FLOATS
 
 _ALIGNMENT = 256
 

@@ -14,7 +14,7 @@ from transformers import AttentionInterface
 from macft.backends.torch import flash
 from macft.backends.torch.arrays import from_host, upload
 from macft.backends.torch.rows import spread
-from macft.backends.torch.strips import StripAttention, strips_are_faster
+from macft.backends.torch.tiled_attention import StripAttention, strips_are_faster
 from macft.data.batching.layouts import Layout, RowGroups
 
 NAME = "macft_flat"

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from macft.backends.torch.attention import InSequences
 from macft.backends.torch.model import Context
-from macft.backends.torch.sweep import Sweep
+from macft.backends.torch.passes import Sweep
 from macft.errors import first_line
 from macft.notices import notice
 

@@ -18,7 +18,7 @@ from macft.backends.torch.lora import Adapted
 from macft.backends.torch.rows import Call
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import LogitScaling
-from macft.models.quantization import Quantized
+from macft.models.weights.quantization import Quantized
 
 
 class Head:

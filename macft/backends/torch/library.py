@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModel, AutoModelForCausalLM
 
+from macft.adapters.adapter import dropout_keys
 from macft.backends.devices import Device, FastPath
 from macft.backends.protocol import Job
 from macft.backends.refusals import library_errors, refusal, report_unused
@@ -18,9 +19,8 @@ from macft.backends.torch.arrays import from_host, upload_together
 from macft.backends.torch.lora import MATRIX_PARTS, PARTS, Adapted, AdaptedExperts, AdaptedLinear, ExpertLinear
 from macft.backends.torch.rows import Call
 from macft.errors import MacftError
-from macft.models.adapter import dropout_keys
 from macft.models.blocks import FLOAT32_TENSORS, Block
-from macft.models.quantization import Quantized, Weight, as_float32
+from macft.models.weights.quantization import Quantized, Weight, as_float32
 
 
 def build(job: Job) -> tuple[Any, Any]:

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from macft.adapters.adapter import dropout_threshold
 from macft.backends.torch.matmul import multiply
-from macft.backends.torch.products import (
+from macft.backends.torch.quantized_matmul import (
     KERNEL_BITS,
     BorrowedProduct,
     ExpertProduct,
@@ -17,7 +18,6 @@ from macft.backends.torch.products import (
     product,
 )
 from macft.backends.torch.rows import Call, spread
-from macft.models.adapter import dropout_threshold
 
 MATRIX_PARTS = ("weight", "scales", "biases", "row_scales")
 PARTS = (*MATRIX_PARTS, "bias", "feature_keys")

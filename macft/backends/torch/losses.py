@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from macft.adapters.adapter import head_activation
 from macft.backends.torch.arrays import upload
 from macft.backends.torch.matmul import multiply
 from macft.data.batching.objectives import Framework, LogitScaling
-from macft.models.adapter import head_activation
 from macft.models.architecture import Architecture
 
 HeadTensors = tuple[Tensor, Tensor | None]

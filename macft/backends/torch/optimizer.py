@@ -4,11 +4,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
+from macft.adapters.adapter import Tensors
 from macft.backends.devices import Device, FastPath
 from macft.backends.parameters import Parameters, cuts
 from macft.backends.protocol import ADAM_BETAS, ADAM_EPSILON, Update
 from macft.backends.torch.arrays import from_host
-from macft.models.adapter import Tensors
 
 _ROW = 1024
 _OFFLOADED_AT_ONCE = 1 << 22

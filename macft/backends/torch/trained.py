@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from macft.adapters.adapter import MAGNITUDE, ROWS, A, Adapter, B
 from macft.backends.devices import UNPACKED_AT_ONCE, Device
 from macft.backends.parameters import Parameters
 from macft.backends.torch.optimizer import Optimizer
-from macft.models.adapter import MAGNITUDE, ROWS, A, Adapter, B
 from macft.models.architecture import Architecture
 from macft.models.blocks import FLOAT32_TENSORS
 

@@ -14,7 +14,7 @@ from macft.data.chat.rendering import MARK, QUESTION, Refused, Renderer, tool, t
 from macft.data.chat.template_options import without_options
 from macft.data.chat.turn_ends import End, end_of_answer, end_of_call
 from macft.errors import MacftError
-from macft.models.tokenizer import Tokenizer
+from macft.models.tokenization.tokenizer import Tokenizer
 from macft.notices import notice
 
 SHIPPED = {path.stem: path for path in sorted((Path(__file__).parent / "templates").glob("*.jinja"))}

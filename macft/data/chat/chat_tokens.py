@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 from macft.data.chat.turns import Turn
 from macft.data.examples import Tokens
-from macft.models.tokenizer import Tokenizer
+from macft.models.tokenization.tokenizer import Tokenizer
 
 
 def encode_chats(tokenizer: Tokenizer, chats: Sequence[list[Turn]]) -> list[list[Tokens]]:

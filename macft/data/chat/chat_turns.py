@@ -12,7 +12,7 @@ from macft.data.chat.spelling import escaped, spelled, tidied
 from macft.data.chat.templated import templated_turn
 from macft.data.chat.turns import Tools, Turn, drops, render_turn
 from macft.data.reading.rows import SkipRow, as_text, is_missing
-from macft.models.tokenizer import MOST_CHARACTERS_PER_TOKEN
+from macft.models.tokenization.tokenizer import MOST_CHARACTERS_PER_TOKEN
 
 _ANSWERS_IN_A_WINDOW = 4
 _MOST_SHAPES_KEPT = 4096

@@ -13,7 +13,7 @@ from macft.data.chat.messages import Message
 from macft.data.chat.template_limits import Allowance, Runaway, check_operations
 from macft.data.reading.rows import MAX_ROW_CHARACTERS, SkipRow
 from macft.errors import MacftError, first_line
-from macft.models.tokenizer import Tokenizer
+from macft.models.tokenization.tokenizer import Tokenizer
 
 MARK = "MacftMark7"
 """Stands for a text, to see what a template does with it."""

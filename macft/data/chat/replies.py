@@ -11,7 +11,7 @@ from macft.data.chat.chat_template import ChatTemplate
 from macft.data.chat.reasoning import after_reasoning
 from macft.data.chat.rendering import MARK, QUESTION
 from macft.data.chat.turns import Tools
-from macft.models.tokenizer import Tokenizer
+from macft.models.tokenization.tokenizer import Tokenizer
 
 _TOKENS_OF_A_TAG = 16
 

@@ -8,7 +8,7 @@ from macft.data.chat.chat_template import ChatTemplate, with_reasoning
 from macft.data.chat.messages import Message
 from macft.data.chat.reasoning import Tags
 from macft.data.reading.rows import SkipRow
-from macft.models.tokenizer import as_plain_text
+from macft.models.tokenization.tokenizer import as_plain_text
 
 _OTHER_TAGS = re.compile(r"\s*(<thinking>|<thought>|\[THINK\]|<\|begin_of_thought\|>)")
 _IN_TAGS = re.compile(r"\s*(<tool_response>)\n?((?:(?!</?tool_response>).)*?)\n?</tool_response>\s*", re.DOTALL)

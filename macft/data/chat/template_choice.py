@@ -6,13 +6,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from macft.adapters.source import Source
 from macft.data.chat.chat_template import SHIPPED, ChatTemplate
 from macft.data.chat.template_options import reads, with_options
 from macft.errors import MacftError, listing
 from macft.models.base import BaseModel
-from macft.models.end_token import says_tuned
-from macft.models.source import Source
-from macft.models.tokenizer_loading import has_tokenizer
+from macft.models.tokenization.end_token import says_tuned
+from macft.models.tokenization.loading import has_tokenizer
 from macft.notices import notice
 
 _THINKING_SWITCHES = ("enable_thinking", "thinking")

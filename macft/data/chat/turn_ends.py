@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from macft.data.chat.messages import Message
 from macft.data.chat.rendering import MARK, QUESTION, Renderer, tool
-from macft.models.tokenizer import Tokenizer
+from macft.models.tokenization.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""What macft knows of each model family, beyond its config."""

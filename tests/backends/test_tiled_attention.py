@@ -1,0 +1,63 @@
+"""torch's attention in strips gives what its plain attention gives."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+from macft.backends.torch import matmul, tiled_attention
+from macft.backends.torch.attention import AttentionSettings, attend_rows
+from macft.tasks.sft import Supervised
+from tests.support import oracle
+from tests.support.machines import TORCH
+
+
+def takes_strips(output):
+    return type(output.grad_fn).__name__ == "StripAttentionBackward"
+
+
+def draw(rows, key_heads, group, queries, keys):
+    shapes = [(rows, queries, key_heads * group, 8), *[(rows, keys, key_heads, 8)] * 2]
+    return [torch.randn(shape).transpose(1, 2).requires_grad_() for shape in shapes]
+
+
+@pytest.fixture
+def small_strips(monkeypatch):
+    monkeypatch.setattr(matmul, "mkl_is_slow", torch.backends.mkldnn.is_available)
+    monkeypatch.setattr("macft.backends.torch.attention.strips_are_faster", lambda *_: True)
+    monkeypatch.setattr(tiled_attention, "_STACKED_QUERIES", 12)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_shape_and_window(seed, small_strips):
+    rng = np.random.default_rng(seed)
+    torch.manual_seed(seed)
+    queries = int(rng.integers(1, 40))
+    given = draw(*rng.integers(1, 4, 3).tolist(), queries, queries + int(rng.integers(20)) * (seed % 2))
+    settings = AttentionSettings(int(rng.integers(1, 30)) if seed % 3 else None, None, causal=True)
+    found, plain = (attend_rows(*given, None, replace(settings, fused=on), 0.4, None) for on in (True, False))
+    grad = torch.randn_like(plain)
+    assert takes_strips(found) and not takes_strips(plain)
+    torch.testing.assert_close(*([y, *torch.autograd.grad(y, given, grad)] for y in (found, plain)))
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text"])
+def test_a_models_gradient(family, tiny_model, request):
+    examples = oracle.random_examples()
+    with oracle.Harness(oracle.random_source(tiny_model(family)), TORCH) as ours:
+        expected = ours.gradient(Supervised(), examples)
+        request.getfixturevalue("small_strips")
+        for recompute in (0, 2):
+            oracle.assert_same_gradient(ours.gradient(Supervised(), examples, recompute=recompute), expected)
+
+
+@pytest.mark.parametrize(
+    ("is_slow", "length", "window", "expected"),
+    [(True, 512, None, True), (True, 500, None, False), (False, 512, 300, False), (False, 512, 256, True)],
+)
+def test_only_long_rows_take_them(is_slow, length, window, expected, monkeypatch):
+    monkeypatch.setattr(matmul, "mkl_is_slow", lambda: is_slow)
+    monkeypatch.setattr(tiled_attention, "multiply", torch.nn.functional.linear)
+    output = attend_rows(*draw(1, 1, 2, length, length), None, AttentionSettings(window, None, True), 1.0, None)
+    assert takes_strips(output) == expected
