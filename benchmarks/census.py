@@ -25,10 +25,10 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from benchmarks.tiny_models import VOCABULARY, language_model_loader, random_model, tiny_config
 from macft.adapters.adapter import B, new_adapter
-from macft.adapters.source import About, Source
+from macft.adapters.source import AdapterMetadata, Source
 from macft.adapters.writing import write_adapter
 from macft.backends.choice import choose_device, open_backend
-from macft.backends.protocol import Execution, Job, Update
+from macft.backends.protocol import LoadSpec, RuntimeConfig, Update
 from macft.data.batching.batches import Batcher
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.errors import MacftError, first_line
@@ -77,7 +77,7 @@ def _source(folder: Path) -> Source:
     model, random = open_model(str(folder / "base")), np.random.default_rng(1)
     adapter = new_adapter(model.architecture, Lora(rank=4, alpha=8), 0)
     moved = {n: random.normal(0, 0.05, t.shape).astype(np.float32) for n, t in adapter.tensors.items() if n.endswith(B)}
-    return Source(model, replace(adapter, tensors=adapter.tensors | moved), About())
+    return Source(model, replace(adapter, tensors=adapter.tensors | moved), AdapterMetadata())
 
 
 def _examples() -> Examples:
@@ -95,10 +95,10 @@ def _macft_losses(source: Source, name: str) -> list[float]:
     batcher, rows = Batcher(weights.architecture, 1), range(len(examples))
     arranged = batcher.arrange(examples, rows)
     batch = batcher.fill(
-        arranged, Embeddings(weights), Supervised().objective(examples, rows, rows, len(arranged.picked))
+        arranged, Embeddings(weights), Supervised().objective(examples, rows, rows, len(arranged.loss_positions))
     )
-    with quiet(True), closing(open_backend(Job(weights, source.adapter, device, has_lm_head=True))) as backend:
-        backend.configure(Execution(recompute=1))
+    with quiet(True), closing(open_backend(LoadSpec(weights, source.adapter, device, has_lm_head=True))) as backend:
+        backend.configure(RuntimeConfig(recompute=1))
         for step in range(_STEPS):
             backend.accumulate(batch, 1.0)
             losses.append(float(backend.wait()["loss"]))

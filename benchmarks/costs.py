@@ -18,7 +18,7 @@ from pathlib import Path
 
 from benchmarks.random_model import TOKENIZER
 from macft.adapters.adapter import A, B, new_adapter
-from macft.adapters.source import About, Source
+from macft.adapters.source import AdapterMetadata, Source
 from macft.adapters.writing import write_adapter
 from macft.files import readable
 from macft.models.base import open_model
@@ -82,7 +82,7 @@ def merge(folder: Path, model_folder: str, *flags: str) -> None:
     adapter = new_adapter(model.architecture, Lora(), 0)
     for module in adapter.scales:
         adapter.tensors[f"{module}.{B}"].flat = adapter.tensors[f"{module}.{A}"].ravel() / 10
-    write_adapter(folder, Source(model, adapter, About(quantize=4)))
+    write_adapter(folder, Source(model, adapter, AdapterMetadata(quantize=4)))
     measure("Merging and checking", "export", str(folder), "--out", str(folder / "merged"), *flags or ("--to", "hf"))
 
 

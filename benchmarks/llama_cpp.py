@@ -40,8 +40,8 @@ def loss(source: Source, file: Path, *options: str | Path) -> float:
         given, targets = examples.tokens[span][:-1].tolist(), examples.tokens[span][1:]
         tokens, logits = llama_cpp_logits(file, source.model.tokenizer.decode(given), *options)
         assert tokens == given
-        total -= log_softmax(logits, axis=1)[np.arange(len(given)), targets][examples.trained[span][1:]].sum()
-    return float(total / examples.trained.sum())
+        total -= log_softmax(logits, axis=1)[np.arange(len(given)), targets][examples.loss_mask[span][1:]].sum()
+    return float(total / examples.loss_mask.sum())
 
 
 def main(data: Path, changes: list[str], folder: Path) -> None:

@@ -26,8 +26,8 @@ from mlx_lm.utils import load_model
 
 from benchmarks.random_model import TOKENIZER, write_random_model
 from macft.backends.devices import Device
-from macft.backends.process_group import Alone
-from macft.backends.protocol import Job, Update
+from macft.backends.process_group import SingleProcess
+from macft.backends.protocol import LoadSpec, Update
 from macft.backends.sampling import Sampling
 from macft.inference.generation import Completion, Generator
 from macft.models.base import open_model
@@ -83,12 +83,12 @@ def counting() -> Iterator[Counts]:
 def with_macft(setup: Setup) -> tuple[Counts, Counts]:
     """For a step, and for a decoded token."""
     plan, dataset, step = setup.plan(DEVICE), setup.dataset, setup.order.step(1)
-    execution, job = replace(plan.execution, compile=False), Job(setup.model.weights(), setup.start, DEVICE, True)
-    with closing(Engine(job, execution, lambda _: None, Alone())) as engine:
-        parts = engine.batcher(1).split(dataset.train, step, execution.micro_batch_tokens)
+    runtime, job = replace(plan.runtime, compile=False), LoadSpec(setup.model.weights(), setup.start, DEVICE, True)
+    with closing(Engine(job, runtime, lambda _: None, SingleProcess())) as engine:
+        parts = engine.batcher(1).split(dataset.train, step, runtime.micro_batch_tokens)
         for number in (1, 2):
             with counting() as training:
-                engine.backend.configure(execution)
+                engine.backend.configure(runtime)
                 engine.accumulate(
                     dataset.train, parts, lambda p: engine.training_batch(dataset.task, dataset.train, p, step, None), 1
                 )
@@ -121,23 +121,25 @@ def with_mlx_lm(setup: Setup) -> tuple[Counts, Counts]:
 
 def shapes_and_padding(setup: Setup) -> tuple[int, int, float]:
     """The blocks' shapes, the head's, and the share of the arithmetic that goes to padding."""
-    architecture, examples, execution = setup.model.architecture, setup.dataset.train, setup.plan(DEVICE).execution
-    batcher, chunk = DEVICE.batcher(architecture, 1), execution.loss_chunk
+    architecture, examples, runtime = setup.model.architecture, setup.dataset.train, setup.plan(DEVICE).runtime
+    batcher, chunk = DEVICE.batcher(architecture, 1), runtime.loss_chunk
     steps = (setup.order.step(number + 1) for number in range(_MICRO_BATCHES))
-    parts = [part for step in steps for part in batcher.split(examples, step, execution.micro_batch_tokens)]
+    parts = [part for step in steps for part in batcher.split(examples, step, runtime.micro_batch_tokens)]
     token = 4 * sum(block.parameters for block in architecture.blocks)
-    pair = 12 * sum(own.heads * own.head_size for block in architecture.blocks if (own := block.attention))
-    picked = 4 * architecture.vocab_size * architecture.hidden_size
+    pair = 12 * sum(own.heads * own.head_dim for block in architecture.blocks if (own := block.attention))
+    loss_positions = 4 * architecture.vocab_size * architecture.hidden_size
     of_blocks, of_head, needed, done = set(), set(), 0.0, 0.0
     for batch in (batcher.arrange(examples, part) for part in parts[:_MICRO_BATCHES]):
-        packed, count = batch.packed, len(batch.picked)
+        packed, count = batch.packed, len(batch.loss_positions)
         groups = tuple((*group.queries.shape, group.keys.shape[1]) for group in getattr(batch.layout, "groups", ()))
         in_last = batcher.needed(batch)
         of_blocks |= {(batch.size, groups, None), (batch.size, groups, None if in_last is None else len(in_last))}
         of_head |= {min(chunk, count - start) for start in range(0, count, chunk)}
         pairs = sum(len(packed.places[n]) ** 2 - shared**2 for n, shared in zip(packed.order, packed.shared)) / 2
-        needed += token * packed.count + picked * batch.picked_count + pair * pairs
-        done += token * batch.size + picked * count + pair * sum(rows * q * (k - q / 2) for rows, q, k in groups)
+        needed += token * packed.count + loss_positions * batch.loss_position_count + pair * pairs
+        done += (
+            token * batch.size + loss_positions * count + pair * sum(rows * q * (k - q / 2) for rows, q, k in groups)
+        )
     return len(of_blocks), len(of_head), 1 - needed / done
 
 

@@ -71,7 +71,7 @@ def loss(logits: Logits, examples: Examples) -> float:
     losses = []
     for index in range(len(examples)):
         (span,) = examples.spans(index)
-        tokens, is_trained = examples.tokens[span].tolist(), examples.trained[span]
+        tokens, is_trained = examples.tokens[span].tolist(), examples.loss_mask[span]
         log_probabilities = log_softmax(logits(tokens[:-1]), axis=1)[np.arange(len(tokens) - 1), tokens[1:]]
         losses.extend(-log_probabilities[is_trained[1:]])
     return float(np.mean(losses))

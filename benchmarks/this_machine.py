@@ -38,7 +38,7 @@ def write_data(folder: Path) -> None:
         csv.writer(file, delimiter="\t").writerows(pairs * _COPIES_OF_THE_TEXT)
 
 
-def about(settings: list[str]) -> tuple[str, bool]:
+def metadata(settings: list[str]) -> tuple[str, bool]:
     """The machine and its self-check, and whether it can train."""
     machine = source_settings(parse_overrides(settings))[0]
     found, (device, outcomes) = diagnose(machine), self_check(machine)
@@ -57,7 +57,7 @@ def main() -> None:
     parser.add_argument("--model", default=TOKENIZER)
     parser.add_argument("--quick", action="store_true", help="short chats alone, with one timed step")
     given = parser.parse_intermixed_args()
-    first, is_sound = about(given.settings)
+    first, is_sound = metadata(given.settings)
     sections = [f"### Machine\n\n{first}"]
     with tempfile.TemporaryDirectory() as folder:
         write_data(Path(folder))

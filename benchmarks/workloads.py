@@ -6,7 +6,7 @@ import math
 from pathlib import Path
 from typing import Any
 
-from macft.adapters.source import About, Source
+from macft.adapters.source import AdapterMetadata, Source
 from macft.adapters.writing import write_adapter
 from macft.data.batching.batches import Batcher
 from macft.models.architecture import config_for_mlx
@@ -51,8 +51,10 @@ def write_job(name: str, data: Path, folder: Path, common: dict[str, Any], full_
     recipe: Recipe = load_recipe(settings)
     setup = set_up(recipe)
     (folder / "adapter").mkdir()
-    about = About(setup.dataset.task.name, labels=setup.dataset.labels, pad_token_id=setup.model.tokenizer.pad)
-    write_adapter(folder / "adapter", Source(setup.model, setup.start, about))
+    metadata = AdapterMetadata(
+        setup.dataset.task.name, labels=setup.dataset.labels, pad_token_id=setup.model.tokenizer.pad
+    )
+    write_adapter(folder / "adapter", Source(setup.model, setup.start, metadata))
     shape, layout = setup.model.architecture, setup.model.architecture.mlx_layout
     return {
         "mlx_names": {module: layout.mlx_module(module) for module in setup.start.scales},
@@ -85,7 +87,7 @@ def _step(setup: Setup, number: int) -> dict[str, Any]:
     rows = [
         {
             "tokens": examples.tokens[span].tolist(),
-            "trained": examples.trained[span].tolist(),
+            "trained": examples.loss_mask[span].tolist(),
             "label": None if examples.labels is None else int(examples.labels[[index]].indices[0]),
         }
         for index in indices
@@ -100,10 +102,10 @@ def _operations(setup: Setup, indices: list[int]) -> int:
     arranged = Batcher(shape, shift).arrange(setup.dataset.train, indices)
     packed = arranged.packed
     pairs = sum((len(packed.places[index]) ** 2 - shared**2) // 2 for index, shared in zip(packed.order, packed.shared))
-    queries = sum(block.attention.heads * block.attention.head_size for block in shape.blocks if block.attention)
+    queries = sum(block.attention.heads * block.attention.head_dim for block in shape.blocks if block.attention)
     in_blocks = shape.active_parameters - shape.parameters + sum(block.parameters for block in shape.blocks)
-    head = 4 * shape.vocab_size * shape.hidden_size * arranged.picked_count * shift
+    head = 4 * shape.vocab_size * shape.hidden_size * arranged.loss_position_count * shift
     last = shape.blocks[-1]
     in_last = sum(math.prod(size) for path, size in last.linears.items() if path in last.per_position)
-    unneeded = 0 if shape.pooling == "mean" else packed.count - len(set(packed.picked.tolist()))
+    unneeded = 0 if shape.pooling == "mean" else packed.count - len(set(packed.loss_positions.tolist()))
     return 4 * (in_blocks * packed.count - in_last * unneeded) + 12 * queries * pairs + head

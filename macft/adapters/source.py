@@ -18,9 +18,9 @@ from macft.models.tokenization.loading import has_tokenizer, has_tokenizer_setti
 from macft.models.weights.store import choose_bits
 from macft.notices import notice
 from macft.ownership.records import (
-    ABOUT,
     EXTENDED,
     FILES,
+    METADATA,
     MODEL,
     REPLACEMENT,
     RUN,
@@ -39,7 +39,7 @@ _READ_SUFFIXES = (".json", ".safetensors", ".txt", ".model", ".jinja")
 
 
 @dataclass(frozen=True)
-class About:
+class AdapterMetadata:
     """What does not travel in PEFT's files. Stored as macft.json."""
 
     task: str = "sft"
@@ -64,7 +64,7 @@ class About:
 class Source:
     model: BaseModel
     adapter: Adapter
-    about: About
+    metadata: AdapterMetadata
     chat_template: str | None = None
     """The template used in training, where it is not simply the tokenizer's."""
     run: Path | None = None
@@ -117,13 +117,13 @@ class Source:
 
     @property
     def has_lm_head(self) -> bool:
-        return not (self.about.labels or self.model.architecture.family.is_encoder)
+        return not (self.metadata.labels or self.model.architecture.family.is_encoder)
 
     @property
     def bits(self) -> int | None:
         """Of the base that the adapter was trained on."""
         architecture = self.model.architecture
-        return choose_bits(architecture, "auto" if architecture.stored_bits else self.about.quantize or "none")
+        return choose_bits(architecture, "auto" if architecture.stored_bits else self.metadata.quantize or "none")
 
     @property
     def held_out(self) -> Path | None:
@@ -140,7 +140,7 @@ def open_source(
         run = current_run(folder)
         check_format(read_json(run / RUN), run)
         folder = _result_of(run)
-    about = read_about(folder)
+    metadata = read_metadata(folder)
     if not may_be_untrained:
         refuse_untrained(folder)
     say_if_diverged(folder)
@@ -149,26 +149,26 @@ def open_source(
             raise MacftError(f"{name} is not an adapter, so it takes no base.")
         model = open_model(str(folder) if run else name)
         model = replace(model, check=lambda _: refuse_damaged_weights(folder))
-        return replace(_plain_model(model, about), run=run, folder=run and folder, given_base=base)
+        return replace(_plain_model(model, metadata), run=run, folder=run and folder, given_base=base)
 
     refuse_damaged_weights(folder)
     config = read_json(folder / CONFIG)
     model = open_base(folder, base, config)
-    if compares_base and about and about.base:
-        model = as_recorded(model, about.base)
+    if compares_base and metadata and metadata.base:
+        model = as_recorded(model, metadata.base)
     elif compares_base and run:
         model = as_fingerprinted(model, read_json(run / RUN))
     adapter, tables = read_adapter(folder, config, model.architecture)
     model = model.with_tables(tables)
     _check_vocabulary_size(folder, model)
-    if about is None:
-        about = _guess_about(model, adapter, config)
-    if about.labels:
-        adapter = _with_whole_head(folder, model, adapter, len(about.labels))
+    if metadata is None:
+        metadata = _guess_metadata(model, adapter, config)
+    if metadata.labels:
+        adapter = _with_whole_head(folder, model, adapter, len(metadata.labels))
     elif (pooler := model.architecture.family.head.dense) in adapter.scales:
         notice(f"The adapter's change to {pooler} is left out, since only a classifier uses that layer.")
         adapter = _without_module(adapter, pooler)
-    return Source(model, adapter, about, run=run, folder=folder)
+    return Source(model, adapter, metadata, run=run, folder=folder)
 
 
 def run_around(folder: Path) -> Path | None:
@@ -184,7 +184,7 @@ def refuse_damaged_weights(folder: Path) -> None:
     if changed := changed_files(folder, r".*\.(safetensors|gguf)"):
         raise MacftError(
             f"{folder / changed[0]} is not as macft wrote it: it is damaged, replaced or gone. Copy or export it "
-            f"again. If you changed it on purpose, remove the entry {FILES!r} from the {ABOUT} beside it."
+            f"again. If you changed it on purpose, remove the entry {FILES!r} from the {METADATA} beside it."
         )
 
 
@@ -209,8 +209,8 @@ def _step_kept_after_divergence(folder: Path) -> int | None:
     return result.get("best_step") or 0 if result.get("diverged") else None
 
 
-def about_record(about: About) -> dict[str, Any]:
-    return {"format": FORMAT, **asdict(about)}
+def metadata_record(metadata: AdapterMetadata) -> dict[str, Any]:
+    return {"format": FORMAT, **asdict(metadata)}
 
 
 def check_format(record: dict[str, Any], folder: Path) -> None:
@@ -236,12 +236,12 @@ def _result_of(run: Path) -> Path:
     return saved
 
 
-def read_about(folder: Path) -> About | None:
-    if not (folder / ABOUT).is_file():
+def read_metadata(folder: Path) -> AdapterMetadata | None:
+    if not (folder / METADATA).is_file():
         return None
-    record = read_json(folder / ABOUT)
+    record = read_json(folder / METADATA)
     check_format(record, folder)
-    return About(**{item.name: record[item.name] for item in fields(About) if item.name in record})
+    return AdapterMetadata(**{item.name: record[item.name] for item in fields(AdapterMetadata) if item.name in record})
 
 
 def open_base(folder: Path, base: str | None, config: dict[str, Any]) -> BaseModel:
@@ -269,19 +269,23 @@ def _named_base(folder: Path, base: str | None, config: dict[str, Any], tokenize
         raise MacftError(f"Cannot open this adapter's base. {error} If it has moved, use --base MODEL.") from error
 
 
-def _plain_model(model: BaseModel, about: About | None) -> Source:
+def _plain_model(model: BaseModel, metadata: AdapterMetadata | None) -> Source:
     labels = model.architecture.stored_labels
-    about = replace(about, quantize=None) if about else _classifier(model, labels) if labels else About()
-    head = _with_whole_head(model.files.folder, model, Adapter(), len(about.labels)) if about.labels else Adapter()
-    return Source(model, head, about)
+    metadata = (
+        replace(metadata, quantize=None) if metadata else _classifier(model, labels) if labels else AdapterMetadata()
+    )
+    head = (
+        _with_whole_head(model.files.folder, model, Adapter(), len(metadata.labels)) if metadata.labels else Adapter()
+    )
+    return Source(model, head, metadata)
 
 
-def _guess_about(model: BaseModel, adapter: Adapter, config: dict[str, Any]) -> About:
+def _guess_metadata(model: BaseModel, adapter: Adapter, config: dict[str, Any]) -> AdapterMetadata:
     output = adapter.tensors.get(f"{model.architecture.family.head.output}.weight")
     if output is None:
         if config.get("task_type") == "SEQ_CLS":
             raise MacftError("This classifier's adapter was saved without its head, so it could only guess.")
-        return About()
+        return AdapterMetadata()
     if len(output) == 1 and model.architecture.whole_config.problem_type != "multi_label_classification":
         raise MacftError(
             f"This adapter's head has one output, which transformers trains as regression. {_NO_REGRESSION}"
@@ -293,12 +297,12 @@ def _guess_about(model: BaseModel, adapter: Adapter, config: dict[str, Any]) -> 
     return _classifier(model, labels)
 
 
-def _classifier(model: BaseModel, labels: list[str]) -> About:
+def _classifier(model: BaseModel, labels: list[str]) -> AdapterMetadata:
     config, pad = model.architecture.whole_config, model.architecture.config.pad_token_id
     if config.problem_type == "regression":
         raise MacftError(f"{model.name} has a regression head. {_NO_REGRESSION}")
     several = config.problem_type == "multi_label_classification" or len(labels) == 1
-    return About("multilabel" if several else "classify", None, labels, model.architecture.pooling, pad)
+    return AdapterMetadata("multilabel" if several else "classify", None, labels, model.architecture.pooling, pad)
 
 
 def _with_whole_head(folder: Path, model: BaseModel, adapter: Adapter, label_count: int) -> Adapter:

@@ -21,7 +21,7 @@ def starting_model(source: Source) -> Source:
     Its `model` is the source's own if only the adapter differs.
     """
     run, adapter = source.origin, source.adapter
-    if source.about.recipe and not source.is_tuned and not run:
+    if source.metadata.recipe and not source.is_tuned and not run:
         raise MacftError(
             f"{source.model.name} has its tuning merged in, and not the model that it began as. Use its run folder."
         )
@@ -53,7 +53,7 @@ def _base_of_whole_model(source: Source, run: Path) -> BaseModel:
 
 def _with_starting_rows(source: Source, base: BaseModel, stored: Tensors) -> BaseModel:
     size = source.model.architecture.vocab_size
-    new_tokens = source.about.recipe.get("new_tokens", [])
+    new_tokens = source.metadata.recipe.get("new_tokens", [])
     rows = {name: values for name, values in stored.items() if name.endswith(ROWS)}
     if not rows and not new_tokens:
         is_short = size > base.architecture.vocab_size

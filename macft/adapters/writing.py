@@ -8,18 +8,18 @@ import numpy as np
 
 from macft.adapters import embedding_formats, expert_lora
 from macft.adapters.reading import CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
-from macft.adapters.source import Source, about_record
+from macft.adapters.source import Source, metadata_record
 from macft.files import write_json
 from macft.models.hub import ModelFiles
 from macft.models.tokenization.loading import has_tokenizer
 from macft.models.weights.tensor_files import write_tensors
-from macft.ownership.records import ABOUT
+from macft.ownership.records import METADATA
 
 
 def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
     """Writes a PEFT adapter, with its tokenizer, chat template and macft.json, into an existing folder."""
     source = source.with_rows_folded()
-    adapter, about, model = source.adapter, source.about, source.model
+    adapter, metadata, model = source.adapter, source.metadata, source.model
     of_tables, adapted, keys = (
         embedding_formats.to_peft(model.tables, model.as_published.architecture) if model.tables else ({}, {}, {})
     )
@@ -28,7 +28,7 @@ def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
     write_tensors(folder / PEFT_WEIGHTS, named)
     own = {"fine_tune_type": "full"} if adapter.whole else _lora_config(source, adapted, dropout)
     saved = [
-        *source.model.architecture.family.head.saved_modules * bool(about.labels),
+        *source.model.architecture.family.head.saved_modules * bool(metadata.labels),
         *keys.get("modules_to_save", ()),
     ]
     base = base_keys(model.files, "base_model_name_or_path")
@@ -38,7 +38,7 @@ def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
 
 def _peft_name(source: Source, name: str) -> str:
     """An encoder with no labels is loaded by `AutoModel`, whose names lack the first part."""
-    has_head = source.has_lm_head or source.about.labels
+    has_head = source.has_lm_head or source.metadata.labels
     return name if has_head else name.removeprefix(f"{source.model.architecture.root}.")
 
 
@@ -48,14 +48,14 @@ def base_keys(files: ModelFiles, name_key: str) -> dict[str, str]:
 
 
 def _lora_config(source: Source, on_tables: dict[str, tuple[int, float]], dropout: float) -> dict[str, Any]:
-    adapter, about = source.adapter, source.about
+    adapter, metadata = source.adapter, source.metadata
     adapted = {module: (adapter.rank(module), scale) for module, scale in adapter.scales.items()} | on_tables
     ranks = {module: rank for module, (rank, _) in adapted.items()}
     alphas = {module: _tidy(scale * rank) for module, (rank, scale) in adapted.items()}
     rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
     config = {
         "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if about.labels else "CAUSAL_LM" if source.has_lm_head else "FEATURE_EXTRACTION",
+        "task_type": "SEQ_CLS" if metadata.labels else "CAUSAL_LM" if source.has_lm_head else "FEATURE_EXTRACTION",
         "r": rank,
         "lora_alpha": alpha,
         "lora_dropout": dropout,
@@ -74,9 +74,9 @@ def _lora_config(source: Source, on_tables: dict[str, tuple[int, float]], dropou
 
 def write_companions(folder: Path, source: Source) -> None:
     """The tokenizer, the chat template and macft.json."""
-    write_json(folder / ABOUT, about_record(source.about))
+    write_json(folder / METADATA, metadata_record(source.metadata))
     if has_tokenizer(source.model.tokenizer_folder):
-        source.model.tokenizer.save(folder, source.chat_template, source.about.pad_token_id)
+        source.model.tokenizer.save(folder, source.chat_template, source.metadata.pad_token_id)
 
 
 def _target_modules(source: Source) -> list[str]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from macft.backends.choice import backend_module
 from macft.backends.devices import Device, FastPath
-from macft.backends.protocol import Execution
+from macft.backends.protocol import RuntimeConfig
 from macft.backends.self_check.verdict import device_key, run_checks
 from macft.backends.timing import Case, Timer
 from macft.cache import recall, remember
@@ -90,6 +90,6 @@ def _checked(device: Device) -> Device:
 
 
 def _seconds(device: Device, bits: int | None, cases: list[Case]) -> list[float]:
-    execution = Execution(queues=device.backend == "mlx")
-    with closing(Timer(architecture_from(_CONFIG), device, bits, execution)) as timer:
+    runtime = RuntimeConfig(queues=device.backend == "mlx")
+    with closing(Timer(architecture_from(_CONFIG), device, bits, runtime)) as timer:
         return [timer.time(case, _SECONDS_FOR_A_CASE)[1] for case in cases]

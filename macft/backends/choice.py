@@ -14,8 +14,8 @@ from macft.backends import host_memory
 from macft.backends.devices import Device, PassedOver
 from macft.backends.load_checks import check_on_loading, needs_check, say_if_unverified
 from macft.backends.placement import place
-from macft.backends.process_group import Alone, Group
-from macft.backends.protocol import Backend, Job
+from macft.backends.process_group import ProcessGroup, SingleProcess
+from macft.backends.protocol import Backend, LoadSpec
 from macft.errors import MacftError, first_line
 from macft.notices import notice
 from macft.recipe import Machine
@@ -69,22 +69,24 @@ def with_settings(device: Device, machine: Machine) -> Device:
     return replace(device, dtype=dtype, budget=device.budget if machine.memory == "auto" else int(machine.memory))
 
 
-def open_backend(job: Job, *, checks: bool = True) -> Backend:
-    architecture = job.weights.architecture
-    if checks and len(job.placed.layers) < architecture.num_layers and needs_check(job):
+def open_backend(load_spec: LoadSpec, *, checks: bool = True) -> Backend:
+    architecture = load_spec.weights.architecture
+    if checks and len(load_spec.placed.layers) < architecture.num_layers and needs_check(load_spec):
         # This rank has only some of the blocks. For the check, it reads all of them from disk, one at a time.
-        placement = replace(place(architecture, job.device, architecture.num_layers), buffers=1)
-        open_backend(Job(job.weights.as_stored, Adapter(), job.device, False, placement=placement)).close()
+        placement = replace(place(architecture, load_spec.device, architecture.num_layers), buffers=1)
+        open_backend(
+            LoadSpec(load_spec.weights.as_stored, Adapter(), load_spec.device, False, placement=placement)
+        ).close()
         checks = False
-    backend: Backend = backend_module(job.device.backend, "backend").Stepper(job)
+    backend: Backend = backend_module(load_spec.device.backend, "backend").load(load_spec)
     try:
-        if checks and needs_check(job):
-            check_on_loading(job, backend)
+        if checks and needs_check(load_spec):
+            check_on_loading(load_spec, backend)
     except BaseException:
         backend.close()
         raise
     if checks:
-        say_if_unverified(job)
+        say_if_unverified(load_spec)
     return backend
 
 
@@ -97,8 +99,8 @@ def process_bytes(device: Device, *libraries: str) -> int:
     return host_memory.resident()
 
 
-def join_ranks(device: Device) -> Group:
-    return backend_module(device.backend, "process_group").Ranks(device) if launcher_backend() else Alone()
+def join_ranks(device: Device) -> ProcessGroup:
+    return backend_module(device.backend, "process_group").join(device) if launcher_backend() else SingleProcess()
 
 
 def launcher_backend() -> str | None:

@@ -50,7 +50,7 @@ class Device:
     """Bytes, of the quantity that `Backend.peak_memory` measures."""
     description: str
     has_flash_attention: bool = False
-    widens: bool = False
+    upcasts: bool = False
     """Whether activations are float32 beside float16 weights, for a model that overflows float16."""
     fallback_dtype: str | None = None
     """What takes the place of a float16 that was chosen only for its speed, should it overflow."""
@@ -69,11 +69,11 @@ class Device:
 
     @property
     def activation_dtype(self) -> str:
-        return "float32" if self.widens else self.dtype
+        return "float32" if self.upcasts else self.dtype
 
     @property
     def has_left_float16(self) -> bool:
-        return self.widens or self.dtype == self.fallback_dtype
+        return self.upcasts or self.dtype == self.fallback_dtype
 
     @property
     def counts_the_process(self) -> bool:
@@ -81,7 +81,9 @@ class Device:
         return (self.backend, self.name) == ("torch", "cpu")
 
     def suited_to(self, architecture: Architecture) -> "Device":
-        return replace(self, widens=self.widens or (self.dtype == "float16" and architecture.family.overflows_float16))
+        return replace(
+            self, upcasts=self.upcasts or (self.dtype == "float16" and architecture.family.overflows_float16)
+        )
 
     def uses(self, path: FastPath) -> bool:
         if path is FastPath.FLASH_ATTENTION and (not self.has_flash_attention or self.activation_dtype == "float32"):
@@ -99,7 +101,7 @@ class Device:
     def takes_varlen(self, architecture: Architecture) -> bool:
         family, sizes = (
             architecture.family,
-            {block.attention.head_size for block in architecture.blocks if block.attention},
+            {block.attention.head_dim for block in architecture.blocks if block.attention},
         )
         is_plain = family.flat and not family.has_sinks and not architecture.attention_cap
         return (
@@ -116,7 +118,5 @@ class Device:
         if self.backend == "torch":
             return family.is_encoder and not family.flat
         needs_mask = family.is_encoder or (attention.window is not None and keys > attention.window)
-        is_unusual = (
-            family.has_sinks or family.mlx_halves == LATENT_HALVES or attention.head_size not in METAL_HEAD_DIMS
-        )
+        is_unusual = family.has_sinks or family.mlx_halves == LATENT_HALVES or attention.head_dim not in METAL_HEAD_DIMS
         return self.kind == "cpu" or needs_mask or is_unusual

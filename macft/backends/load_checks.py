@@ -3,7 +3,7 @@
 import numpy as np
 
 from macft.backends.caches import Cache, Decoding
-from macft.backends.protocol import Backend, Job
+from macft.backends.protocol import Backend, LoadSpec
 from macft.backends.refusals import library_errors, refusal
 from macft.backends.versions import library_versions, newest_tested, untested_libraries
 from macft.cache import recall, remember
@@ -20,22 +20,22 @@ _SHARED_TOKENS = 5
 _DECODED_TOKENS = 5
 
 
-def needs_check(job: Job) -> bool:
+def needs_check(load_spec: LoadSpec) -> bool:
     """A pass is kept for as long as the model, the backend and the libraries stay the same."""
-    if not job.weights.paths:  # The self-check's model, or a GGUF export that is compared with its source anyway.
+    if not load_spec.weights.paths:  # The self-check's model, or a GGUF export that is compared with its source anyway.
         return False
-    if job.weights.architecture.family.verified and not untested_libraries(job.device.backend):
+    if load_spec.weights.architecture.family.verified and not untested_libraries(load_spec.device.backend):
         return False
-    return not recall(_CACHE, _cache_key(job))
+    return not recall(_CACHE, _cache_key(load_spec))
 
 
-def check_on_loading(job: Job, backend: Backend) -> None:
+def check_on_loading(load_spec: LoadSpec, backend: Backend) -> None:
     """Refuses the model if it fails. `backend` must compute all of its blocks."""
-    architecture, device = job.weights.architecture, job.device
+    architecture, device = load_spec.weights.architecture, load_spec.device
     untested = untested_libraries(device.backend) if architecture.family.verified else []
     if untested:
         say(f"Checking the model, since macft was not tested with {listing(untested)}. This is done once.")
-    trial = _Trial(job, backend)
+    trial = _Trial(load_spec, backend)
     with library_errors(architecture, device.backend, "a trial pass"):
         if device.activation_dtype == "float16" and trial.overflows():
             return  # The first real pass will overflow too, and have the model loaded and checked in another dtype.
@@ -45,11 +45,11 @@ def check_on_loading(job: Job, backend: Backend) -> None:
         fault += f". macft was not tested with {listing(untested)}. Try: pip install {requirements}"
     if fault:
         raise refusal(architecture, device.backend, fault)
-    remember(_CACHE, _cache_key(job), {"passed": True})
+    remember(_CACHE, _cache_key(load_spec), {"passed": True})
 
 
-def say_if_unverified(job: Job) -> None:
-    architecture = job.weights.architecture
+def say_if_unverified(load_spec: LoadSpec) -> None:
+    architecture = load_spec.weights.architecture
     if not architecture.family.verified:
         notice(
             f"The model family {architecture.model_type} is checked, and not verified: this model passed macft's "
@@ -57,18 +57,23 @@ def say_if_unverified(job: Job) -> None:
         )
 
 
-def _cache_key(job: Job) -> list[object]:
-    return [job.weights.checksum, job.weights.architecture.stored, job.device.backend, library_versions()]
+def _cache_key(load_spec: LoadSpec) -> list[object]:
+    return [
+        load_spec.weights.checksum,
+        load_spec.weights.architecture.stored,
+        load_spec.device.backend,
+        library_versions(),
+    ]
 
 
 class _Trial:
     """A few random rows behind a shared prefix, computed in ways that must agree."""
 
-    def __init__(self, job: Job, backend: Backend) -> None:
-        self._architecture = job.weights.architecture
+    def __init__(self, load_spec: LoadSpec, backend: Backend) -> None:
+        self._architecture = load_spec.weights.architecture
         self._backend = backend
-        self._dtype = job.device.dtype
-        self._embeddings = Embeddings(job.weights)
+        self._dtype = load_spec.device.dtype
+        self._embeddings = Embeddings(load_spec.weights)
         tokens = np.random.default_rng(0).integers(3, self._architecture.vocab_size, (len(_ROW_LENGTHS), 32))
         tokens[:, :_SHARED_TOKENS] = tokens[0, :_SHARED_TOKENS]
         self._rows = [row[:length].tolist() for row, length in zip(tokens, _ROW_LENGTHS)]

@@ -11,7 +11,7 @@ from macft.adapters.adapter import Adapter, Tensors
 from macft.backends.caches import Cache, Decoding, Slots
 from macft.backends.devices import Device
 from macft.backends.placement import Placement, place
-from macft.backends.process_group import Group
+from macft.backends.process_group import ProcessGroup
 from macft.backends.sampling import Draws
 from macft.data.batching.batches import MicroBatch
 from macft.models.weights.store import Weights
@@ -22,7 +22,7 @@ ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 
 
 @dataclass(frozen=True)
-class Execution:
+class RuntimeConfig:
     """How a step is run. None of it changes what is learned."""
 
     micro_batch_tokens: int = 2048
@@ -60,7 +60,7 @@ class Execution:
 
 
 @dataclass(frozen=True)
-class Job:
+class LoadSpec:
     """What a backend loads."""
 
     weights: Weights
@@ -84,7 +84,7 @@ class Job:
 
 
 @dataclass(frozen=True)
-class Crossing:
+class BoundaryActivations:
     """A block's hidden states, on their way to the next rank or to the adapted blocks."""
 
     values: np.ndarray
@@ -107,21 +107,23 @@ class Update:
 
 
 class Backend(Protocol):
-    def configure(self, execution: Execution) -> None: ...
+    def configure(self, runtime: RuntimeConfig) -> None: ...
 
-    def accumulate(self, batch: MicroBatch, loss_scale: float, frozen: Crossing | None = None) -> None:
+    def accumulate(self, batch: MicroBatch, loss_scale: float, frozen: BoundaryActivations | None = None) -> None:
         """Adds the batch's gradient, times `loss_scale`. It need not wait for the device.
 
         Given what `frozen_outputs` gives, it leaves those blocks out.
         """
 
-    def frozen_outputs(self, batch: MicroBatch) -> Crossing:
+    def frozen_outputs(self, batch: MicroBatch) -> BoundaryActivations:
         """Of the last block below the lowest adapted one."""
 
-    def forward(self, batches: Sequence[MicroBatch], inputs: Sequence[Crossing] | None, goal: Goal) -> list[Any]:
+    def forward(
+        self, batches: Sequence[MicroBatch], inputs: Sequence[BoundaryActivations] | None, goal: Goal
+    ) -> list[Any]:
         """A group of micro-batches through this rank's blocks. Returns their tapes, for one of the next three."""
 
-    def crossings(self, tapes: list[Any]) -> list[Crossing]:
+    def boundary_activations(self, tapes: list[Any]) -> list[BoundaryActivations]:
         """What the next rank takes as its `inputs`. It leaves the tapes for `backward`."""
 
     def results(self, tapes: list[Any], goal: Goal) -> list[np.ndarray]:
@@ -133,7 +135,7 @@ class Backend(Protocol):
     def wait(self) -> dict[str, float]:
         """The loss and the objective's other totals so far, once the device is done."""
 
-    def gradient_norm(self, group: Group) -> float:
+    def gradient_norm(self, group: ProcessGroup) -> float:
         """Sums the gradient across the ranks, and measures it."""
 
     def update(self, update: Update) -> None:
@@ -143,16 +145,16 @@ class Backend(Protocol):
         """Clears the gradient."""
 
     def score(self, batch: MicroBatch) -> np.ndarray:
-        """At each picked position: the target's log-probability, or with no targets the classifier's logits."""
+        """At each loss position: the target's log-probability, or with no targets the classifier's logits."""
 
     def hidden(self, batch: MicroBatch, decoding: Decoding | None = None) -> np.ndarray:
-        """The last hidden states at the picked positions. With `decoding`, the tokens are added to its caches."""
+        """The last hidden states at the loss positions. With `decoding`, the tokens are added to its caches."""
 
     def logits(self, batch: MicroBatch) -> np.ndarray:
-        """Over the vocabulary, at the picked positions."""
+        """Over the vocabulary, at the loss positions."""
 
     def next_tokens(self, batch: MicroBatch, decoding: Decoding, draws: Draws | None) -> list[int]:
-        """The token that follows each picked position."""
+        """The token that follows each loss position."""
 
     def refill(self, slots: Slots, sources: Sequence[int | Cache], shape: tuple[int, int]) -> None:
         """See `Slots.refill`."""

@@ -9,7 +9,7 @@ import numpy as np
 from macft.adapters.adapter import new_adapter
 from macft.backends.choice import open_backend
 from macft.backends.devices import Device
-from macft.backends.protocol import Execution, Job
+from macft.backends.protocol import LoadSpec, RuntimeConfig
 from macft.backends.self_check.small_model import random_weights
 from macft.data.batching.batches import Arrangement
 from macft.data.examples import ExampleBuilder, Tokens
@@ -33,15 +33,17 @@ class Case(NamedTuple):
 
 
 class Timer:
-    def __init__(self, architecture: Architecture, device: Device, bits: int | None, execution: Execution) -> None:
+    def __init__(self, architecture: Architecture, device: Device, bits: int | None, runtime: RuntimeConfig) -> None:
         self._random = np.random.default_rng(0)
         pool = self._random.standard_normal(1 << 16, np.float32)[:-3]
         self.weights = random_weights(
             architecture, lambda *shape, spread=1: np.resize(pool * np.float32(spread), shape), bits
         )
         self.batcher = device.batcher(architecture, 1)
-        self._backend = open_backend(Job(self.weights, new_adapter(architecture, Lora(), 0), device, has_lm_head=True))
-        self._backend.configure(execution)
+        self._backend = open_backend(
+            LoadSpec(self.weights, new_adapter(architecture, Lora(), 0), device, has_lm_head=True)
+        )
+        self._backend.configure(runtime)
 
     def close(self) -> None:
         self._backend.close()
@@ -56,7 +58,7 @@ class Timer:
         for number, tokens in enumerate(drawn.tolist()):
             builder.add(number, Tokens(tokens, bytearray(len(tokens) - case.trained) + b"\1" * case.trained))
         arranged = self.batcher.arrange(examples := builder.build(), part)
-        objective = Supervised().objective(examples, part, part, len(arranged.picked))
+        objective = Supervised().objective(examples, part, part, len(arranged.loss_positions))
         # Its last block stands for a whole model's others, which finish every token.
         batch = replace(self.batcher.fill(arranged, Embeddings(self.weights), objective), needed=None)
         taken: list[float] = []

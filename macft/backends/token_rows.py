@@ -24,11 +24,11 @@ def within(tokens: tuple[int, ...], held: range) -> tuple[np.ndarray, np.ndarray
 
 def head_row_grads(
     xp: Any, upload: Upload, scaling: LogitScaling, hidden: Array, products: Array, is_target: np.ndarray,
-    log_p: Array, log_totals: Array, pulls: Array,
+    log_probs: Array, logsumexp: Array, pulls: Array,
 ) -> Array:  # fmt: skip
-    """From each picked position's products with the rows, its softmax's log-sum, and the loss's pull on its target."""
+    """From each loss position's products with the rows, its softmax's log-sum, and the loss's pull on its target."""
     logits, cap = products * scaling.logit_scale, scaling.logit_cap
     logits = xp.tanh(logits / cap) * cap if cap else logits
-    errors = xp.where(upload(is_target), -xp.expm1(log_p)[:, None], -xp.exp(logits - log_totals[:, None]))
+    errors = xp.where(upload(is_target), -xp.expm1(log_probs)[:, None], -xp.exp(logits - logsumexp[:, None]))
     errors = errors * (1 - xp.square(logits / cap)) if cap else errors
     return (errors * (pulls * scaling.logit_scale)[:, None]).T @ hidden

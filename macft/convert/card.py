@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from macft.adapters.reading import CONFIG, PEFT_WEIGHTS
-from macft.adapters.source import About
+from macft.adapters.source import AdapterMetadata
 from macft.convert.gguf import pair as gguf_pair
 from macft.files import read_json
 from macft.models.weights.tensor_files import list_tensors
@@ -20,39 +20,42 @@ _LIBRARIES |= {"gguf-adapter": "gguf"}
 _WHOLE_TABLE = re.compile(r"\.(lm_head|wte|embed_\w+|\w*embeddings)(\.token_adapter)?(\.base_layer)?\.weight$")
 
 
-def model_card(repo: str, kind: str, about: About, base: str | None, files: list[Path], has_template: bool) -> str:
+def model_card(
+    repo: str, kind: str, metadata: AdapterMetadata, base: str | None, files: list[Path], has_template: bool
+) -> str:
     is_adapter = kind in ("peft", "mlx-adapter", "gguf-adapter")
     header: dict[str, Any] = {"base_model": base} if base else {}
     header |= {"base_model_relation": "adapter" if is_adapter else "finetune"} if base else {}
     header |= {
         "library_name": _LIBRARIES[kind],
-        "pipeline_tag": "text-classification" if about.labels else "text-generation",
+        "pipeline_tag": "text-classification" if metadata.labels else "text-generation",
     }
     tag, method = {"dora": ("dora", "DoRA"), "full": ("full-tuning", "")}.get(
-        str(about.recipe.get("method")), ("lora", "LoRA")
+        str(metadata.recipe.get("method")), ("lora", "LoRA")
     )
     header["tags"] = ["macft", tag]
     what = f"A {method} adapter for" if is_adapter else "A model made from"
     origin = f"[{base}](https://huggingface.co/{base})" if base else "a model that is not on the Hub"
     sections = [
         f"# {repo.rpartition('/')[2]}",
-        f"{what} {origin}, for {stored_task(about.task).description}, with macft.",
+        f"{what} {origin}, for {stored_task(metadata.task).description}, with macft.",
     ]
-    if about.quantize and is_adapter:
+    if metadata.quantize and is_adapter:
         sections.append(
-            f"It was trained on {int(about.quantize)}-bit weights. On the original ones, its outputs differ a little."
+            f"It was trained on {int(metadata.quantize)}-bit weights. "
+            "On the original ones, its outputs differ a little."
         )
     sections += [
         "## Use",
-        _snippet(repo, kind, about, base or "BASE_MODEL", files, has_template and about.chat is not False),
+        _snippet(repo, kind, metadata, base or "BASE_MODEL", files, has_template and metadata.chat is not False),
     ]
-    for title, content in (("Labels", about.labels), ("Metrics", about.metrics), ("Recipe", about.recipe)):
+    for title, content in (("Labels", metadata.labels), ("Metrics", metadata.metrics), ("Recipe", metadata.recipe)):
         if content:
             sections += [f"## {title}", f"```json\n{_inert_json(content, indent=2)}\n```"]
     return f"---\n{yaml.safe_dump(header, sort_keys=False)}---\n\n" + "\n\n".join(sections) + "\n"
 
 
-def _snippet(repo: str, kind: str, about: About, base: str, files: list[Path], is_chat: bool) -> str:
+def _snippet(repo: str, kind: str, metadata: AdapterMetadata, base: str, files: list[Path], is_chat: bool) -> str:
     if kind.startswith("gguf"):
         return f"```sh\n{_llama_cpp_commands(repo, [path for path in files if path.suffix.lower() == '.gguf'])}\n```"
     chat = '[{"role": "user", "content": "Hello"}], add_generation_prompt=True'
@@ -77,16 +80,16 @@ def _snippet(repo: str, kind: str, about: About, base: str, files: list[Path], i
         lines.append(f"print(generate(model, tokenizer, {prompt}, max_tokens=50))")
         return _python(imports, lines)
 
-    loader = "AutoModelForSequenceClassification" if about.labels else "AutoModelForCausalLM"
+    loader = "AutoModelForSequenceClassification" if metadata.labels else "AutoModelForCausalLM"
     imports = [f"from transformers import {loader}, AutoTokenizer"]
     lines.append("tokenizer = AutoTokenizer.from_pretrained(repo)")
-    if about.labels:
-        lines.append(f"labels = {_inert_json(about.labels)}")
+    if metadata.labels:
+        lines.append(f"labels = {_inert_json(metadata.labels)}")
     if kind == "peft":
         imports.insert(0, "from peft import PeftModel")
         head = (
             ", num_labels=len(labels), pad_token_id=tokenizer.pad_token_id, ignore_mismatched_sizes=True"
-            if about.labels
+            if metadata.labels
             else ""
         )
         lines += [
@@ -96,9 +99,9 @@ def _snippet(repo: str, kind: str, about: About, base: str, files: list[Path], i
         ]
     else:
         lines.append(f"model = {loader}.from_pretrained(repo)")
-    if about.labels:
+    if metadata.labels:
         lines.append('logits = model(**tokenizer("Your text", return_tensors="pt")).logits[0]')
-        activation = "softmax(-1)" if stored_task(about.task) is SingleLabel else "sigmoid()"
+        activation = "softmax(-1)" if stored_task(metadata.task) is SingleLabel else "sigmoid()"
         lines.append(f"print(dict(zip(labels, logits.{activation}.tolist())))")
     else:
         encode = f"tokenizer.apply_chat_template({chat}" if is_chat else 'tokenizer("Hello"'

@@ -35,10 +35,10 @@ class HfFormat(ModelFormat):
             notice("This base is mlx-lm's, so the export has only its text part. --base MODEL names the whole one.")
 
         def tensors() -> Iterator[tuple[str, np.ndarray]]:
-            yield from ((name, request.narrowed(name, weight)) for name, weight in merged_tensors(request))
+            yield from ((name, request.cast(name, weight)) for name, weight in merged_tensors(request))
             for name in untouched_parts(request):
                 weight = base.weight(name)
-                yield name, request.narrowed(name, weight) if isinstance(weight, Quantized) else weight
+                yield name, request.cast(name, weight) if isinstance(weight, Quantized) else weight
 
         write_shards(folder, base.layout.publish(tensors()), "pt")
         write_json(folder / "config.json", config)
@@ -61,10 +61,10 @@ class HfFormat(ModelFormat):
 
 def why_transformers_cannot_load(source: Source) -> str | None:
     architecture = source.model.architecture
-    if source.about.labels and not has_classifier_class(architecture):
+    if source.metadata.labels and not has_classifier_class(architecture):
         return "transformers has no classifier class for it"
     if architecture.model_type == "gemma3n" and not find_spec("timm"):
         return "its vision part needs timm"
-    if not source.has_lm_head and not source.about.labels:
+    if not source.has_lm_head and not source.metadata.labels:
         return "this encoder has no head"
     return None

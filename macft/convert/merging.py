@@ -54,18 +54,18 @@ def untouched_parts(request: Request) -> list[str]:
 
 
 def merged_config(request: Request, config: dict[str, Any] | None = None) -> dict[str, Any]:
-    source, architecture, about = request.source, request.base.architecture, request.source.about
+    source, architecture, metadata = request.source, request.base.architecture, request.source.metadata
     config = config or config_in_both_spellings(architecture)
     for part in (config, config.get("text_config", {})):
         part |= {"dtype": request.dtype, "torch_dtype": request.dtype}
     config.pop("auto_map", None)
-    task = task_for_scoring(about)
+    task = task_for_scoring(metadata)
     if isinstance(task, Classifier):
         config["architectures"] = [classifier_class(architecture)]
         config["id2label"] = {str(index): label for index, label in enumerate(task.labels)}
         config["label2id"] = {label: index for index, label in enumerate(task.labels)}
         config["problem_type"] = task.problem_type
-        config.get("text_config", config)["pad_token_id"] = about.pad_token_id
+        config.get("text_config", config)["pad_token_id"] = metadata.pad_token_id
     elif source.has_lm_head:
         config["architectures"] = [language_model_class(architecture)]
     return config

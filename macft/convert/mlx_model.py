@@ -37,9 +37,9 @@ class MlxFormat(ModelFormat):
         def tensors() -> Iterator[tuple[str, np.ndarray]]:
             for name, weight in merged_tensors(request):
                 own = request.mlx_bits(name, weight.shape[-1]) if weight.shape else None
-                dense = request.narrowed(name, weight) if isinstance(weight, Quantized) else weight
+                dense = request.cast(name, weight) if isinstance(weight, Quantized) else weight
                 for mlx_name, values in architecture.mlx_layout.to_mlx(name, np.asarray(dense)):
-                    narrow, module = request.narrowed(name, values), mlx_name.removesuffix(".weight")
+                    narrow, module = request.cast(name, values), mlx_name.removesuffix(".weight")
                     if own and own != bits:
                         packing[module] = {"group_size": GROUP_SIZE, "bits": own, "mode": "affine"}
                     yield from quantize(narrow, own).tensors(module).items() if own else [(mlx_name, narrow)]

@@ -10,7 +10,7 @@ from macft.adapters.adapter import Adapter
 from macft.backends.choice import choose_device, is_installed, open_backend
 from macft.backends.devices import Device
 from macft.backends.placement import place
-from macft.backends.protocol import Job
+from macft.backends.protocol import LoadSpec
 from macft.backends.self_check.verdict import prove
 from macft.data.batching.batches import Batcher
 from macft.data.examples import ExampleBuilder, Tokens
@@ -44,8 +44,10 @@ def outputs(
     arranged = batcher.arrange(builder.build(), range(len(sequences)))
     batch = batcher.fill(arranged, Embeddings(weights), None)
     placement = replace(place(architecture, device, architecture.num_layers), buffers=1)
-    with closing(open_backend(Job(weights, adapter, device, False, placement=placement), checks=checks)) as backend:
-        found = (backend.score if adapter.head else backend.hidden)(batch)[: arranged.picked_count]
+    with closing(
+        open_backend(LoadSpec(weights, adapter, device, False, placement=placement), checks=checks)
+    ) as backend:
+        found = (backend.score if adapter.head else backend.hidden)(batch)[: arranged.loss_position_count]
     return found if adapter.head or architecture.family.is_encoder else _logits(weights, found)
 
 

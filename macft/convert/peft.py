@@ -13,7 +13,7 @@ class PeftFormat(AdapterFormat):
     library = Library("peft", "torch")
 
     def write(self, request: Request, folder: Path) -> None:
-        write_adapter(folder, request.source, request.source.about.recipe.get("lora.dropout", 0.0))
+        write_adapter(folder, request.source, request.source.metadata.recipe.get("lora.dropout", 0.0))
 
     def why_library_cannot_load(self, request: Request) -> str | None:
         if request.source.model.architecture.stored_bits:

@@ -13,7 +13,13 @@ from huggingface_hub.utils import validate_repo_id
 from safetensors import safe_open
 
 from macft.adapters.reading import CONFIG, MLX_WEIGHTS, PEFT_WEIGHTS
-from macft.adapters.source import About, read_about, refuse_damaged_weights, refuse_untrained, say_if_diverged
+from macft.adapters.source import (
+    AdapterMetadata,
+    read_metadata,
+    refuse_damaged_weights,
+    refuse_untrained,
+    say_if_diverged,
+)
 from macft.convert.card import model_card
 from macft.convert.gguf.pair import adapter_beside, has_own_adapter, is_adapter, needs_adapter
 from macft.errors import MacftError, first_line, listing
@@ -21,10 +27,10 @@ from macft.files import read_json
 from macft.models.hub import NETWORK_ERRORS, hub_id
 from macft.models.weights.tensor_files import list_tensors
 from macft.notices import notice
-from macft.ownership.records import ABOUT, RUN, current_run, result_folder
+from macft.ownership.records import METADATA, RUN, current_run, result_folder
 
 # Only these leave the machine, whatever else lies in the folder.
-_FILES = [CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS, ABOUT, "config.json", "generation_config.json", "model*.safetensors*"]
+_FILES = [CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS, METADATA, "config.json", "generation_config.json", "model*.safetensors*"]
 _FILES += [
     "tokenizer*",
     "chat_template.jinja",
@@ -44,8 +50,8 @@ _LOG_IN = "Log in with `hf auth login`, or set HF_TOKEN, using a token that can 
 
 def check_login(repo: str) -> None:
     with _explained(repo):
-        about = huggingface_hub.HfApi().whoami()
-    if about.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        metadata = huggingface_hub.HfApi().whoami()
+    if metadata.get("auth", {}).get("accessToken", {}).get("role") == "read":
         raise MacftError(f"The Hub token can only read, so the push to {repo} would fail. {_LOG_IN}")
 
 
@@ -69,14 +75,14 @@ def push(path: Path, repo: str, *, public: bool = False, base: str | None = None
     kind = _kind(files)
     if kind is None:
         raise MacftError(f"{path} is neither a finished run nor an export.")
-    about = (read_about(folder) if folder.is_dir() else None) or About()
-    base = _base(folder, about, base)
+    metadata = (read_metadata(folder) if folder.is_dir() else None) or AdapterMetadata()
+    base = _base(folder, metadata, base)
     has_template = any(file.name == "chat_template.jinja" for file in files)
     with _explained(repo):
         api = huggingface_hub.HfApi()
         url, is_new = _repository(api, repo, public)
         contents: dict[str, Path | bytes] = {file.name: _without_paths(file, base) for file in files}
-        contents["README.md"] = model_card(url.repo_id, kind, about, base, files, has_template).encode()
+        contents["README.md"] = model_card(url.repo_id, kind, metadata, base, files, has_template).encode()
         operations: list[Any] = [huggingface_hub.CommitOperationAdd(name, value) for name, value in contents.items()]
         stale = [] if is_new else _stale_files(api.list_repo_files(url.repo_id), contents)
         if stale:
@@ -108,7 +114,7 @@ def _repository(api: huggingface_hub.HfApi, repo: str, public: bool) -> tuple[hu
 def _stale_files(present: list[str], uploaded: Collection[str]) -> list[str]:
     """An earlier push's model, and any weights that a loader would take in place of the new ones."""
     # A single GGUF file, with its adapter and its card, is added beside.
-    replaces_a_push = ABOUT in present and not all(_is_gguf(name) or name == "README.md" for name in uploaded)
+    replaces_a_push = METADATA in present and not all(_is_gguf(name) or name == "README.md" for name in uploaded)
     patterns = [_MODEL_WEIGHTS] if any(re.fullmatch(_MODEL_WEIGHTS, name) for name in uploaded) else []
     patterns += [_MODEL_WEIGHTS, _OTHER_PARTS] if replaces_a_push else []
     return [name for name in present if name not in uploaded and any(re.fullmatch(p, name) for p in patterns)]
@@ -132,11 +138,11 @@ def _is_gguf(name: str) -> bool:
     return name.lower().endswith(".gguf")
 
 
-def _base(folder: Path, about: About, given: str | None) -> str | None:
+def _base(folder: Path, metadata: AdapterMetadata, given: str | None) -> str | None:
     if given and hub_id(given) is None:
         raise MacftError(f"--base should be a Hub id, such as owner/model, not {given}.")
     config = read_json(folder / CONFIG) if (folder / CONFIG).is_file() else {}
-    found = hub_id(given or config.get("base_model_name_or_path") or config.get("model") or about.base_model or "")
+    found = hub_id(given or config.get("base_model_name_or_path") or config.get("model") or metadata.base_model or "")
     if found is None:
         notice("The base model's Hub id is not known, so the card cannot name it. Give it with --base owner/model.")
     return found

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from macft.adapters.source import About, Source
+from macft.adapters.source import AdapterMetadata, Source
 from macft.adapters.writing import write_companions
 from macft.errors import MacftError
 from macft.models.blocks import FLOAT32_TENSORS
@@ -35,7 +35,7 @@ class Request:
     def base(self) -> Weights:
         return self.source.model.weights(self.source.bits if self.merge_into == "dequantized" else None)
 
-    def narrowed(self, name: str, weight: Weight) -> np.ndarray:
+    def cast(self, name: str, weight: Weight) -> np.ndarray:
         """In the export's float type."""
         if name.endswith(FLOAT32_TENSORS):
             return as_float32(weight)
@@ -86,9 +86,11 @@ class Request:
         return {f"{block.prefix}.{path}" for block in self.base.architecture.blocks for path in block.matrices}
 
     @property
-    def merged_about(self) -> About:
-        about = self.source.about
-        return replace(about, quantize=None, base=None, base_model=about.base_model or hub_id(self.source.model.name))
+    def merged_metadata(self) -> AdapterMetadata:
+        metadata = self.source.metadata
+        return replace(
+            metadata, quantize=None, base=None, base_model=metadata.base_model or hub_id(self.source.model.name)
+        )
 
     def write_companions(self, folder: Path) -> None:
-        write_companions(folder, replace(self.source, about=self.merged_about))
+        write_companions(folder, replace(self.source, metadata=self.merged_metadata))

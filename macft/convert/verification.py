@@ -87,7 +87,7 @@ def _library_check(
     base, adapter = (source.model.weights().folder, folder) if export_format.is_adapter else (folder, None)
     try:
         in_library = backend_module(library.backend, "reference").outputs(
-            base, adapter, source.about.labels, sequences, source.model.architecture.vocab_size
+            base, adapter, source.metadata.labels, sequences, source.model.architecture.vocab_size
         )
     except (ValueError, TypeError, KeyError) as error:
         raise CheckFailed(f"{library.name} cannot load it ({first_line(error)[:150]})") from error

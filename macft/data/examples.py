@@ -21,14 +21,15 @@ _CELLS_AT_ONCE = 1 << 24
 @dataclass(slots=True)
 class Tokens:
     ids: list[int]
-    trained: bytearray
+    loss_mask: bytearray
     """1 for each token that the model learns to predict."""
 
 
 @dataclass(frozen=True)
 class Examples:
     tokens: np.ndarray
-    trained: np.ndarray
+    loss_mask: np.ndarray
+    """bool [tokens]. It is stored as `trained`."""
     offsets: np.ndarray
     """Where each sequence starts, and then where the last one ends."""
     rows: np.ndarray
@@ -47,7 +48,7 @@ class Examples:
 
     @property
     def in_answer(self) -> np.ndarray:
-        return self.trained if self.answers is None else self.answers
+        return self.loss_mask if self.answers is None else self.answers
 
     @property
     def independent_units(self) -> np.ndarray:
@@ -85,7 +86,7 @@ class Examples:
         )
         answers = None if self.answers is None else self.answers[kept]
         rows = self.rows[chosen]
-        return Examples(self.tokens[kept], self.trained[kept], offsets, rows, labels, reference, answers, groups)
+        return Examples(self.tokens[kept], self.loss_mask[kept], offsets, rows, labels, reference, answers, groups)
 
     def first(self, count: int) -> "Examples":
         return self.take(np.arange(len(self)) < count)
@@ -108,12 +109,19 @@ class Examples:
         return digest.hexdigest()
 
     def save(self, path: Path) -> None:
-        write_tensors(path, self._arrays() | ({} if self.labels is None else {"labels": self.labels.toarray()}))
+        arrays = self._arrays()
+        arrays["trained"] = arrays.pop("loss_mask")
+        if self.labels is not None:
+            arrays["labels"] = self.labels.toarray()
+        write_tensors(path, arrays)
 
     @staticmethod
     def load(path: Path) -> "Examples":
-        arrays = read_tensors(path)
-        return Examples(**arrays | ({"labels": sparse_marks(arrays["labels"])} if "labels" in arrays else {}))
+        arrays: dict[str, Any] = read_tensors(path)
+        arrays["loss_mask"] = arrays.pop("trained")
+        if "labels" in arrays:
+            arrays["labels"] = sparse_marks(arrays["labels"])
+        return Examples(**arrays)
 
     def _arrays(self) -> dict[str, Any]:
         return {name: values for name, values in vars(self).items() if values is not None}
@@ -132,16 +140,16 @@ def sparse_marks(*marks: Any) -> "csr_array":
 
 class ExampleBuilder:
     def __init__(self) -> None:
-        self._tokens, self._trained = array("i"), bytearray()
+        self._tokens, self._loss_mask = array("i"), bytearray()
         self._offsets, self._rows = array("q", [0]), array("q")
 
     def add(self, row: int, *sequences: Tokens) -> None:
         for sequence in sequences:
             self._tokens.fromlist(sequence.ids)
-            self._trained += sequence.trained
+            self._loss_mask += sequence.loss_mask
             self._offsets.append(len(self._tokens))
         self._rows.append(row)
 
     def build(self) -> Examples:
         offsets, rows = np.array(self._offsets, np.int64), np.array(self._rows, np.int64)
-        return Examples(np.frombuffer(self._tokens, np.int32), np.frombuffer(self._trained, bool), offsets, rows)
+        return Examples(np.frombuffer(self._tokens, np.int32), np.frombuffer(self._loss_mask, bool), offsets, rows)

@@ -9,7 +9,7 @@ from macft.training.session import Session
 def next_commands(session: Session) -> list[str]:
     """RUN stands for the run folder."""
     source, valid = session.source, session.valid
-    commands = ["predict RUN FILE" if source.about.labels else 'generate RUN "Your prompt"']
+    commands = ["predict RUN FILE" if source.metadata.labels else 'generate RUN "Your prompt"']
     task = session.setup.dataset.task
     has_only_a_loss = task.main_measure == "loss" and not session.scorers
     if valid is not None and has_only_a_loss and can_be_scored(session.runner, valid, Scorer("f1")):
@@ -24,7 +24,7 @@ def next_commands(session: Session) -> list[str]:
 def _export_format(session: Session) -> str:
     source = session.source
     architecture = source.model.architecture
-    if source.about.labels and not has_classifier_class(architecture):
+    if source.metadata.labels and not has_classifier_class(architecture):
         return "peft"
     is_only_mlx_lms = not architecture.family.verified and source.model.weights().is_mlx
     return "mlx" if is_only_mlx_lms else "hf"

@@ -7,7 +7,7 @@ from typing import Any
 
 from macft.backends.choice import is_first_rank
 from macft.backends.host_memory import fewer_collections
-from macft.backends.process_group import Alone
+from macft.backends.process_group import SingleProcess
 from macft.convert.push import check_login, push
 from macft.errors import MacftError, first_line
 from macft.experiments.next_commands import next_commands
@@ -86,17 +86,17 @@ def _run(session: Session, callback: Observer | None) -> dict[str, Any]:
         "steps": progress.step,
     }
     engine, task, logits = session.engine, session.setup.dataset.task, None
-    if not engine.is_split:
-        engine.group = Alone()  # The other ranks have finished.
-    kept = publish(session, loop.best) if folder or engine.is_split else None
-    if engine.is_split and isinstance(task, Classifier):  # The report needs every rank for these.
+    if not engine.is_pipeline_parallel:
+        engine.group = SingleProcess()  # The other ranks have finished.
+    kept = publish(session, loop.best) if folder or engine.is_pipeline_parallel else None
+    if engine.is_pipeline_parallel and isinstance(task, Classifier):  # The report needs every rank for these.
         logits = engine.results(task, session.reported)
     if folder is None or kept is None:
         return result | {"metrics": {"loss": progress.loss, **progress.best_metrics}}
 
     measures = kept.validation.measures if kept.validation else {}
     result["best_step"] = kept.step if kept.validation or progress.divergence else None
-    result |= {"metrics": kept.source.about.metrics} | verdict(
+    result |= {"metrics": kept.source.metadata.metrics} | verdict(
         progress, recipe.train, kept.step, measures, session.setup.dataset
     )
     if progress.divergence and not kept.step and folder.replaces_a_sound_run:

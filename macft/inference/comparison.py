@@ -29,7 +29,7 @@ def spread_over(examples: Examples, count: int) -> list[int]:
 
 def has_chats(runner: Runner, examples: Examples) -> bool:
     """False for plain text, which is trained on from its second token."""
-    if not runner.template or (runner.source.about.chat is False and examples.width == 2):
+    if not runner.template or (runner.source.metadata.chat is False and examples.width == 2):
         return False
     return not examples.in_answer[np.minimum(examples.offsets[:-1] + 1, len(examples.tokens) - 1)].all()
 

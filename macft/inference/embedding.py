@@ -23,7 +23,7 @@ def embed(engine: Engine, reading: Reading, given: Texts, places: Sequence[int] 
     def pool() -> np.ndarray:
         vectors = np.zeros((len(examples), engine.architecture.hidden_size), np.float32)
         for part, hidden in engine.outputs(examples, range(len(examples)), 0, "hidden"):
-            counts = np.array([np.count_nonzero(examples.trained[examples.spans(index)[0]]) for index in part])
+            counts = np.array([np.count_nonzero(examples.loss_mask[examples.spans(index)[0]]) for index in part])
             vectors[part] = np.add.reduceat(hidden, np.cumsum(counts) - counts) / counts[:, None]
         return vectors
 

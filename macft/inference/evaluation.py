@@ -52,7 +52,7 @@ def evaluate(
 
 def _stored_reward(runner: Runner) -> Scorer | None:
     """A GRPO run's, if it needs no code of the user's."""
-    names = runner.source.about.recipe.get("reward")
+    names = runner.source.metadata.recipe.get("reward")
     return open_scorer(names) if names and all(name in SCORERS for name in names) else None
 
 

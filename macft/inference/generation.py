@@ -102,7 +102,7 @@ class Generator:
         chosen = self._engine.guarded(self._pass, self._halve)
         if [NOT_FINITE] in chosen.values():
             self._start_over()  # Such values would spoil the next row in the slot, even behind a mask.
-            if self._engine.widen():
+            if self._engine.upcast():
                 self.room = cache_room(self._architecture, self._engine.device, self.room.spare_bytes)
                 return []
         for row, tokens in chosen.items():
@@ -160,7 +160,7 @@ class Generator:
         )
         draws = draw([(row.sampling, row.noise_key(ahead)) for ahead in range(count)], self._architecture.vocab_size)
         batch, decoding = (
-            replace(batch, picked=np.arange(count, dtype=np.int32)),
+            replace(batch, loss_positions=np.arange(count, dtype=np.int32)),
             Decoding([], self._slots, len(drafted)),
         )
         tokens = self._backend.next_tokens(batch, decoding, draws)
@@ -189,7 +189,7 @@ class Generator:
 
     @property
     def _prompt_tokens_at_once(self) -> int:
-        return min(_PROMPT_TOKENS_AT_ONCE, max(self._engine.execution.micro_batch_tokens, _LEAST_AT_ONCE))
+        return min(_PROMPT_TOKENS_AT_ONCE, max(self._engine.runtime.micro_batch_tokens, _LEAST_AT_ONCE))
 
     def _drop_finished(self) -> None:
         self._waiting = deque(row for row in self._waiting if not row.finish_reason)

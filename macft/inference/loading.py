@@ -7,8 +7,8 @@ from dataclasses import replace
 from macft.adapters.source import Source
 from macft.backends.choice import choose_device, process_bytes
 from macft.backends.placement import place
-from macft.backends.process_group import Alone
-from macft.backends.protocol import Execution, Job
+from macft.backends.process_group import SingleProcess
+from macft.backends.protocol import LoadSpec, RuntimeConfig
 from macft.backends.self_check.verdict import prove
 from macft.errors import MacftError
 from macft.files import readable
@@ -35,7 +35,7 @@ def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ())
 
     stream = asked_to_stream(machine, count)
     # A plain model, or an adapter from elsewhere, does not say how it is to be quantized.
-    if needed(stream) > device.budget and not source.about.recipe and not bits:
+    if needed(stream) > device.budget and not source.metadata.recipe and not bits:
         size, budget = readable(needed(stream)), readable(device.budget)
         notice(f"The weights need {size}, over the budget of {budget}. Using them at 4 bits.")
         bits = 4
@@ -51,17 +51,19 @@ def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ())
     tokens = MOST_TOKENS[device.kind] // 2 if machine.micro_batch_tokens == "auto" else machine.micro_batch_tokens
     chunk = MOST_CHUNK[device.kind] // 2 if machine.loss_chunk == "auto" else machine.loss_chunk
     waiting = max(0, room - needed(stream)) // (2 * _BYTES_PER_HIDDEN_VALUE * architecture.hidden_size)
-    execution = Execution(tokens, loss_chunk=chunk, stream=stream, group_tokens=min(waiting, 8 * tokens) * bool(stream))
+    runtime = RuntimeConfig(
+        tokens, loss_chunk=chunk, stream=stream, group_tokens=min(waiting, 8 * tokens) * bool(stream)
+    )
     placement = place(architecture, device, stream)
 
-    def leaner(execution: Execution) -> Execution | None:
-        if execution.micro_batch_tokens >= LEAST_TOKENS:
-            smaller = {name: getattr(execution, name) // 4 for name in ("micro_batch_tokens", "group_tokens")}
-            return replace(execution, **smaller, loss_chunk=LEAST_CHUNK, cache_bytes=0)
-        may_stream = machine.stream == "auto" and execution.stream < count and count > placement.buffers
-        return streaming_more(execution, range(count)) if may_stream else None
+    def leaner(runtime: RuntimeConfig) -> RuntimeConfig | None:
+        if runtime.micro_batch_tokens >= LEAST_TOKENS:
+            smaller = {name: getattr(runtime, name) // 4 for name in ("micro_batch_tokens", "group_tokens")}
+            return replace(runtime, **smaller, loss_chunk=LEAST_CHUNK, cache_bytes=0)
+        may_stream = machine.stream == "auto" and runtime.stream < count and count > placement.buffers
+        return streaming_more(runtime, range(count)) if may_stream else None
 
-    job = Job(source.model.weights(bits), source.adapter, device, has_lm_head, placement=placement)
-    engine = Engine(job, execution, leaner, Alone())
+    load_spec = LoadSpec(source.model.weights(bits), source.adapter, device, has_lm_head, placement=placement)
+    engine = Engine(load_spec, runtime, leaner, SingleProcess())
     engine.spare_bytes = room - needed(stream)
     return engine

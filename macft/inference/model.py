@@ -73,7 +73,7 @@ class Model:
         reading, builder, given = runner.reading(), ExampleBuilder(), runner.texts(texts)
         filled = given.filled("no label")
         for place, tokens in zip(
-            filled, pooled_texts(reading, [given.texts[place] for place in filled], runner.source.about.pad_token_id)
+            filled, pooled_texts(reading, [given.texts[place] for place in filled], runner.source.metadata.pad_token_id)
         ):
             builder.add(place, tokens)
         reading.announce()

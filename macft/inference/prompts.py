@@ -24,7 +24,7 @@ from macft.tasks.reading import counted
 
 def read_prompts(runner: Runner, rows: Sequence[Row], system: str | None = None, tools: Any = None) -> list[Question]:
     """One for each row, and an empty one for a row that cannot be answered. A row's own system prompt and tools win."""
-    trained_on = [runner.source.about.recipe.get(f"data.{key}_column") for key in ("prompt", "text")]
+    trained_on = [runner.source.metadata.recipe.get(f"data.{key}_column") for key in ("prompt", "text")]
     columns = prompt_columns(rows, runner.data_settings(), trained_on)
     refuse_media(rows)
     questions, skipped, unused = [], dict[str, list[int]](), set[str]()
@@ -60,7 +60,7 @@ def read_prompts(runner: Runner, rows: Sequence[Row], system: str | None = None,
 
 
 def has_answers(runner: Runner, rows: Sequence[Row]) -> bool:
-    columns, trained_on = columns_of(rows), runner.source.about.recipe.get("data.completion_column", "auto")
+    columns, trained_on = columns_of(rows), runner.source.metadata.recipe.get("data.completion_column", "auto")
     if runner.data_settings().completion_column != "auto" or trained_on in columns:
         return True
     if chats := matching(columns, names.MESSAGES):

@@ -46,7 +46,7 @@ _COLUMN_KEYS = ("text_column", "label_column", "prompt_column", "completion_colu
 
 class Runner:
     def __init__(self, source: Source, machine: Machine, data: dict[str, Any], engine: Engine | None = None) -> None:
-        self.source, self.task = source, task_for_scoring(source.about)
+        self.source, self.task = source, task_for_scoring(source.metadata)
         self._machine, self._data, self._engine = machine, data, engine
 
     @property
@@ -68,7 +68,7 @@ class Runner:
             return ChatTemplate(with_options(source.chat_template, options), "model", source.model.tokenizer)
         if not setting and not has_chat_template(source):
             return None
-        if setting == "raw" and source.about.chat is False:  # Framed as its training texts were.
+        if setting == "raw" and source.metadata.chat is False:  # Framed as its training texts were.
             return None
         choice = TemplateChoice(source.model, setting or "model", options)
         choice.announce()
@@ -131,10 +131,10 @@ class Runner:
         return Reading(self.source.model, self.data_settings("max_length", *inherited))
 
     def texts(self, given: Any) -> Texts:
-        return read_texts(given, self.data_settings(), self.source.about.recipe.get("data.text_column", "auto"))
+        return read_texts(given, self.data_settings(), self.source.metadata.recipe.get("data.text_column", "auto"))
 
     def rows(self, given: Any) -> list[Row]:
-        return every_row(given, self.data_settings(*["header"] * (self.source.about.recipe.get("data.header") == 0)))
+        return every_row(given, self.data_settings(*["header"] * (self.source.metadata.recipe.get("data.header") == 0)))
 
     def examples(self, data: Any) -> Examples:
         """To score: the given data, or else the rows that the run held out."""
@@ -156,19 +156,19 @@ class Runner:
         return Examples.load(self.source.held_out), lambda: load_rows(stored) if stored.is_file() else {}
 
     def _read(self, data: Any) -> tuple[Examples, Callable[[], dict[int, Row]]]:
-        about = self.source.about
+        metadata = self.source.metadata
         # Columns that were named by number need a table with no header.
-        reading = self.reading(*_COLUMN_KEYS, *["header"] * (about.recipe.get("data.header") == 0))
+        reading = self.reading(*_COLUMN_KEYS, *["header"] * (metadata.recipe.get("data.header") == 0))
         reading.template = self.template if self.source.has_lm_head else None
         if reading.template is None:
             reading.choice = TemplateChoice(
                 self.source.model, reading.settings.chat_template, reading.settings.template_options
             )
-        task = about.task if about.labels or about.recipe else "auto"
+        task = metadata.task if metadata.labels or metadata.recipe else "auto"
         source = choose_split(find_splits(data), "test", "valid", "train")
         reading, task_data = read_splits(reading, [source], task)
         (examples,) = task_data.splits
-        if task_data.task_type.name != about.task:
+        if task_data.task_type.name != metadata.task:
             raise MacftError(f"This is data for {task_data.task_type.name}, and the model was not trained for that.")
         reading.announce()
         overlap = read_json(self.source.run / RUN).get(OVERLAP) if self.source.run else None
@@ -229,9 +229,9 @@ class Runner:
         return values
 
     def data_settings(self, *inherited: str) -> Data:
-        about = self.source.about
-        trained = {key: about.recipe[f"data.{key}"] for key in inherited if f"data.{key}" in about.recipe}
-        return Data(**{"train": "", "labels": about.labels or "auto", **trained, **self._data})
+        metadata = self.source.metadata
+        trained = {key: metadata.recipe[f"data.{key}"] for key in inherited if f"data.{key}" in metadata.recipe}
+        return Data(**{"train": "", "labels": metadata.labels or "auto", **trained, **self._data})
 
 
 def _as_stored(weights: Weights, name: str) -> np.ndarray:

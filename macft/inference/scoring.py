@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from macft.backends.process_group import Group, gathered
+from macft.backends.process_group import ProcessGroup, all_gather
 from macft.backends.sampling import Sampling
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
@@ -69,14 +69,14 @@ def as_attempt(runner: Runner, question: Question, answer: Answer) -> Attempt:
 
 
 @contextmanager
-def agreed(group: Group) -> Iterator[None]:
+def agreed(group: ProcessGroup) -> Iterator[None]:
     """If a scorer fails on one rank, every rank stops here."""
     try:
         yield
     except ScorerFailed:
-        gathered(group, True)
+        all_gather(group, True)
         raise
-    if gathered(group, False).any():
+    if all_gather(group, False).any():
         raise ScorerFailed("A scorer failed on another rank, whose message names the row.")
 
 

@@ -16,11 +16,11 @@ from macft.models.configs import in_both_spellings, read_config, setting
 from macft.models.families import config_shapes
 from macft.models.families.checked import CHECKED, CHECKED_FAMILIES
 from macft.models.families.family import Family, renamed
-from macft.models.families.verified import FAMILIES, head_size
+from macft.models.families.verified import FAMILIES, head_dim
 from macft.models.hub import ModelFiles
 from macft.models.library_warnings import relayed_warnings
 from macft.models.rope import Rope, make_rope
-from macft.models.weights.headers import Checkpoint, blocks_prefix, read_checkpoint
+from macft.models.weights.headers import WeightHeaders, blocks_prefix, read_checkpoint
 from macft.models.weights.mlx_layout import MlxLayout
 from macft.models.weights.packed_formats import stated_bits
 from macft.models.weights.tensor_files import StoredTensor
@@ -131,7 +131,7 @@ class Architecture:
         return f"{self.root}.{layers}.{index}"
 
     @cached_property
-    def checkpoint(self) -> Checkpoint | None:
+    def checkpoint(self) -> WeightHeaders | None:
         return read_checkpoint(self._headers, self.stored, self.family, self.mlx_layout) if self._headers else None
 
     @cached_property
@@ -202,9 +202,7 @@ class Architecture:
             return None
         if self.family.rotates_whole_heads:
             parameters = parameters | {"partial_rotary_factor": 1.0}
-        return make_rope(
-            parameters, setting(self.config, "qk_rope_head_dim", default=attention.head_size), self.context
-        )
+        return make_rope(parameters, setting(self.config, "qk_rope_head_dim", default=attention.head_dim), self.context)
 
     @cached_property
     def long_after(self) -> int | None:
@@ -308,7 +306,7 @@ def config_for_mlx(architecture: Architecture) -> dict[str, Any]:
     if not architecture.family.verified:  # These keys are not known to be harmless to transformers.
         config |= architecture.family.mlx_config(config)
     if not architecture.family.verified and "num_attention_heads" in config and "hidden_size" in config:
-        config = {"rope_scaling": None} | config | head_size(config)  # Many of its models have no default for these.
+        config = {"rope_scaling": None} | config | head_dim(config)  # Many of its models have no default for these.
     if wrapper and "text_config" not in config:  # mlx-lm knows this text model only as part of another.
         return {"model_type": wrapper, "text_config": config, "tie_word_embeddings": architecture.tied}
     return config

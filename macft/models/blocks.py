@@ -25,8 +25,8 @@ _NORM_AFTER = re.compile(r"post_feedforward|output[._]layer_?norm", re.IGNORECAS
 @dataclass(frozen=True)
 class Attention:
     heads: int
-    key_heads: int
-    head_size: int
+    num_key_value_heads: int
+    head_dim: int
     window: int | None
 
 

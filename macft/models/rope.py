@@ -21,15 +21,15 @@ class Rope:
     long_after: int | None = None
 
 
-def make_rope(parameters: Parameters, head_size: int, context: int) -> Rope:
+def make_rope(parameters: Parameters, head_dim: int, context: int) -> Rope:
     """Reads transformers' `rope_parameters`."""
     kind = parameters.get("rope_type") or "default"
     if kind not in (*_KINDS, "proportional"):
         raise MacftError(f"This model's rope type, {kind}, is not supported. These are: {listing(_KINDS)}.")
-    width = int(head_size * (parameters.get("partial_rotary_factor") or 1.0))
+    width = int(head_dim * (parameters.get("partial_rotary_factor") or 1.0))
     if kind == "proportional":  # The whole head is paired up, and only its first pairs turn.
-        pairs = np.arange(0, head_size, 2)
-        turning = np.where(pairs < width // 2 * 2, float(parameters["rope_theta"]) ** -(pairs / head_size), 0)
+        pairs = np.arange(0, head_dim, 2)
+        turning = np.where(pairs < width // 2 * 2, float(parameters["rope_theta"]) ** -(pairs / head_dim), 0)
         return Rope(turning / (parameters.get("factor") or 1.0))
     plain = float(parameters["rope_theta"]) ** -(np.arange(0, width, 2) / width)
     given = {key: value for key, value in parameters.items() if value is not None}

@@ -9,14 +9,14 @@ from pathlib import Path
 from macft.errors import MacftError, listing
 from macft.files import drafted, move_into_place, remove_at_once, staged
 from macft.ownership.records import (
-    ABOUT,
     CONFIGS,
     LOADED_NAMES,
+    METADATA,
     RUN,
-    about_record,
     add_record,
     file_names,
     matching,
+    metadata_record,
     own_files,
 )
 
@@ -81,7 +81,7 @@ class OutputFolder:
             raise MacftError(f"{path} holds the source, its base or the working folder. Choose another --out.")
         if not _exists(path) or (path.is_dir() and not any(path.iterdir())):
             return
-        if not path.is_dir() or about_record(path) is None or (path / RUN).exists():
+        if not path.is_dir() or metadata_record(path) is None or (path / RUN).exists():
             raise MacftError(
                 f"{path} exists and is not an earlier export, so even --overwrite will not replace it. "
                 "Choose another --out."
@@ -118,8 +118,8 @@ def staged_folder(
             return
         # Other files stay, so the folder cannot be swapped at once. After a kill at any point, its record still
         # covers what macft has put there, and without a config nothing takes it for whole.
-        remove_files(target, old - {ABOUT}, keeps_folder=True)
-        for name in sorted(new, key=lambda name: (name != ABOUT, name in CONFIGS)):
+        remove_files(target, old - {METADATA}, keeps_folder=True)
+        for name in sorted(new, key=lambda name: (name != METADATA, name in CONFIGS)):
             (target / name).parent.mkdir(exist_ok=True)
             move_into_place(draft / name, target / name)
 
@@ -141,7 +141,7 @@ def remove_files(folder: Path, names: set[str], *, keeps_folder: bool = False) -
     if not keeps_folder and not folder.is_symlink() and names == {path.name for path in folder.iterdir()}:
         remove_at_once(folder)
         return
-    for name in sorted(names, key=lambda name: (name in (ABOUT, RUN), name not in CONFIGS)):
+    for name in sorted(names, key=lambda name: (name in (METADATA, RUN), name not in CONFIGS)):
         (folder / name).unlink()
     for emptied in sorted({(folder / name).parent for name in names}, reverse=True):
         if emptied != folder or not keeps_folder:

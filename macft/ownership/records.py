@@ -13,7 +13,7 @@ from macft.checksums import checksum, file_checksum
 from macft.errors import MacftError
 from macft.files import read_json, write_json
 
-ABOUT, RUN, FILES, EXTENDED = "macft.json", "run.json", "files", "extended"
+METADATA, RUN, FILES, EXTENDED = "macft.json", "run.json", "files", "extended"
 OVERLAP = "left_out_of_validation"
 ADAPTER, MODEL, RECIPE = "adapter", "model", "recipe.yaml"
 CONFIGS = ("adapter_config.json", "config.json")
@@ -44,8 +44,8 @@ _UNLISTED = {
 
 def add_record(folder: Path) -> None:
     """Lists, in its macft.json, every other file of a folder that macft has just written."""
-    checksums = {name: file_checksum(folder / name) for name in file_names(folder) if name != ABOUT}
-    write_json(folder / ABOUT, read_json(folder / ABOUT) | {FILES: checksums})
+    checksums = {name: file_checksum(folder / name) for name in file_names(folder) if name != METADATA}
+    write_json(folder / METADATA, read_json(folder / METADATA) | {FILES: checksums})
 
 
 def run_record(folder: Path) -> dict[str, Any] | None:
@@ -72,19 +72,19 @@ def current_run(output: Path) -> Path:
     return output / REPLACEMENT if is_finished(output / REPLACEMENT) else output
 
 
-def about_record(folder: Path) -> dict[str, Any] | None:
-    return _record(folder / ABOUT, "task", "recipe")
+def metadata_record(folder: Path) -> dict[str, Any] | None:
+    return _record(folder / METADATA, "task", "recipe")
 
 
 def own_files(folder: Path) -> set[str]:
     """The files of an export or adapter that macft wrote, and that are still as it left them."""
-    record = about_record(folder)
+    record = metadata_record(folder)
     if record is None:
         return set()
     if FILES in record:
-        return {ABOUT} | unchanged(folder, record[FILES])
+        return {METADATA} | unchanged(folder, record[FILES])
     names = next((names for telling, names in _UNLISTED.items() if (folder / telling).is_file()), "")
-    return {ABOUT} | matching(folder, names)
+    return {METADATA} | matching(folder, names)
 
 
 def own_run_files(run: Path) -> set[str]:
@@ -101,7 +101,7 @@ def own_run_files(run: Path) -> set[str]:
 
 def own_checkpoint_files(folder: Path) -> set[str]:
     """By name, since a damaged checkpoint, whose record may be lost too, is still macft's."""
-    listed = (about_record(folder) or {}).get(FILES, {})
+    listed = (metadata_record(folder) or {}).get(FILES, {})
     return matching(folder, "|".join([CHECKPOINT_NAMES, *map(re.escape, listed)]))
 
 
@@ -118,7 +118,7 @@ def is_own_plot(path: Path) -> bool:
 
 def changed_files(folder: Path, only: str = ".*") -> list[str]:
     """Those that macft.json lists, and that are gone or differ."""
-    listed = (about_record(folder) or {}).get(FILES, {})
+    listed = (metadata_record(folder) or {}).get(FILES, {})
     wanted = {name: value for name, value in listed.items() if re.fullmatch(only, name)}
     return sorted(wanted.keys() - {name for name in wanted if _is_intact(folder / name, wanted[name])})
 

@@ -79,7 +79,7 @@ def _own_folders(run: Path, pattern: str) -> list[Path]:
 
 def _is_checkpoint(folder: Path) -> bool:
     """Damage may have taken one of these files. With no more than that, only the name is a checkpoint's."""
-    return sum((folder / name).is_file() for name in (records.ABOUT, "progress.json", "optimizer.safetensors")) > 1
+    return sum((folder / name).is_file() for name in (records.METADATA, "progress.json", "optimizer.safetensors")) > 1
 
 
 def _named(folder: Path, pattern: str) -> set[str]:

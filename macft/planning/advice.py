@@ -14,11 +14,11 @@ from macft.recipe import Machine, Recipe
 
 def longest_that_fits(plan: Plan, machine: Machine, work: Workload | None = None) -> int:
     """In tokens, up to the model's context. 0 if none does."""
-    job = work or plan.work
-    if machine.stream == "auto" and plan.fits and not plan.execution.stream:
+    load_spec = work or plan.work
+    if machine.stream == "auto" and plan.fits and not plan.runtime.stream:
         machine = machine.model_copy(update={"stream": False})
-    lengths = sorted({*range(16, job.architecture.context, 16), job.architecture.context})
-    count = bisect_left(lengths, True, key=lambda n: not make_plan(job.one_example(n), plan.device, machine).fits)
+    lengths = sorted({*range(16, load_spec.architecture.context, 16), load_spec.architecture.context})
+    count = bisect_left(lengths, True, key=lambda n: not make_plan(load_spec.one_example(n), plan.device, machine).fits)
     return lengths[count - 1] if count else 0
 
 
@@ -90,4 +90,4 @@ def way_out(changes: list[str]) -> str:
 
 def streaming_notice(plan: Plan) -> str:
     why = f"The model does not fit in {readable(plan.device.budget)}, so " if plan.may_stream else ""
-    return f"{why}{plan.execution.stream} of the {len(plan.work.layers)} blocks are read from disk in each pass."
+    return f"{why}{plan.runtime.stream} of the {len(plan.work.layers)} blocks are read from disk in each pass."

@@ -42,10 +42,10 @@ def sizes_of(block: Block, architecture: Architecture) -> BlockSizes:
     down = [shape for path, shape in block.experts.items() if path.endswith("down_proj")]
     outputs = sum(shape[0] for shape in block.linears.values()) + copies * sum(s[1] for s in block.experts.values())
     attention = block.attention
-    heads = {"q_": attention.heads, "k_": attention.key_heads} if attention else {}
+    heads = {"q_": attention.heads, "k_": attention.num_key_value_heads} if attention else {}
     norms = [
         weight.shape[0] * heads.get(name.split(".")[-2][:2], 1)
-        if attention and weight.shape[0] == attention.head_size
+        if attention and weight.shape[0] == attention.head_dim
         else weight.shape[0]
         for name, weight in block.weights.items()
         if name.endswith(".weight") and len(weight.shape) == 1

@@ -44,7 +44,7 @@ def cache_room(architecture: Architecture, device: Device, spare_bytes: int) -> 
     width, token, states = 4 if device.activation_dtype == "float32" else 2, 0, []
     for block in architecture.blocks:
         if attention := block.attention:
-            token += 2 * attention.key_heads * attention.head_size * width
+            token += 2 * attention.num_key_value_heads * attention.head_dim * width
         elif not architecture.family.flat and not block.mixes_rows:
             token += 2 * architecture.hidden_size * width
         state = sizes_of(block, architecture).convolved * _CONVOLVED_TOKENS * width

@@ -47,9 +47,9 @@ def work_of(architecture: Architecture, arranged: Arrangement, has_lm_head: bool
     kinds = Counter(block.attention for block in architecture.blocks if block.attention)
     attention = np.zeros(2)
     for kind, count in kinds.items():
-        attention += count * kind.heads * kind.head_size * _pairs(arranged, kind.window, architecture.family.is_encoder)
+        attention += count * kind.heads * kind.head_dim * _pairs(arranged, kind.window, architecture.family.is_encoder)
     touched = active + idle * expected_share(architecture, arranged.size)
-    return np.array([touched, arranged.size * active, len(arranged.picked) * head * has_lm_head, *attention])
+    return np.array([touched, arranged.size * active, len(arranged.loss_positions) * head * has_lm_head, *attention])
 
 
 def _pairs(arranged: Arrangement, window: int | None, is_encoder: bool) -> np.ndarray:
@@ -69,17 +69,17 @@ def _pairs(arranged: Arrangement, window: int | None, is_encoder: bool) -> np.nd
 
 def run_seconds(plan: Plan, rates: Rates) -> float:
     """Of its steps and evaluations. A download and the first quantization come on top."""
-    work, execution, architecture = plan.work, plan.execution, plan.work.architecture
+    work, runtime, architecture = plan.work, plan.runtime, plan.work.architecture
     batcher, examples, count = batcher_for(work, plan.device), work.examples, architecture.num_layers
     trained = work.trained_layers / count
-    recomputed = execution.recompute / len(work.layers)
+    recomputed = runtime.recompute / len(work.layers)
     blocks = _FORWARD_SHARE * (1 + recomputed) + (1 - _FORWARD_SHARE) * trained
     ranks = work.stage.ranks if work.stage else 1
     tokens, training, evaluating = 0, 0.0, 0.0
     for step in work.usual_steps:
-        parts = batcher.split(examples, step, execution.micro_batch_tokens)
+        parts = batcher.split(examples, step, runtime.micro_batch_tokens)
         counts, stages = [sum(examples.token_counts(part)) for part in parts], []
-        for group in in_groups(parts, counts, execution.group_tokens):
+        for group in in_groups(parts, counts, runtime.group_tokens):
             arranged = [batcher.arrange(examples, part) for part in group]
             seconds = (
                 sum(work_of(architecture, one, work.has_lm_head) for one in arranged) * np.array(rates.seconds) / ranks

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from macft.backends.devices import TILE_HEIGHT, UNPACKED_AT_ONCE, Device
 from macft.backends.placement import Placement, buffer_bytes, head_bytes, matrix_bytes, place
-from macft.backends.protocol import Execution
+from macft.backends.protocol import RuntimeConfig
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, Arrangement
 from macft.data.batching.layouts import RowGroup, Varlen, tiles
 from macft.models.architecture import Architecture
@@ -30,11 +30,11 @@ _MLX_ROUTED_COPIES, _MLX_CONVOLVED_COPIES, _MLX_SCAN_COPIES, _TORCH_SCAN_COPIES 
 
 
 @dataclass(frozen=True)
-class Shape:
+class BatchShape:
     """The sizes in a micro-batch that memory depends on."""
 
     tokens: int
-    picked: int
+    loss_positions: int
     query_slots: int
     key_slots: int
     scores: int
@@ -62,12 +62,12 @@ class Footprint:
         return sum(vars(self).values())
 
 
-def shape_of(arranged: Arrangement, architecture: Architecture, device: Device) -> Shape:
-    layout, size, picked = arranged.layout, arranged.size, len(arranged.picked)
+def shape_of(arranged: Arrangement, architecture: Architecture, device: Device) -> BatchShape:
+    layout, size, loss_positions = arranged.layout, arranged.size, len(arranged.loss_positions)
     count, length = arranged.rows.groups[0].keys.shape if arranged.rows else (0, 0)
     rows = {"row_slots": count * length, "chunk_slots": count * -(-length // _CHUNK) * _CHUNK}
     if isinstance(layout, Varlen):
-        return Shape(size, picked, size, 0 if layout.keys is None else len(layout.keys), 0, True, **rows)
+        return BatchShape(size, loss_positions, size, 0 if layout.keys is None else len(layout.keys), 0, True, **rows)
 
     def held(group: RowGroup, attention: Attention) -> int:
         (rows, queries), keys = group.queries.shape, group.keys.shape[1]
@@ -88,33 +88,33 @@ def shape_of(arranged: Arrangement, architecture: Architecture, device: Device) 
         max((sum(entries(group, kind) for group in groups) for kind in kinds), default=0) for entries in (held, tiled)
     )
     slots = sum(group.queries.size for group in groups), sum(group.keys.size for group in groups)
-    return Shape(size, picked, *slots, scores, is_varlen=False, tiles=in_tiles, **rows)
+    return BatchShape(size, loss_positions, *slots, scores, is_varlen=False, tiles=in_tiles, **rows)
 
 
-def footprint(work: Workload, device: Device, execution: Execution, shape: Shape, others: int = 0) -> Footprint:
+def footprint(work: Workload, device: Device, runtime: RuntimeConfig, shape: BatchShape, others: int = 0) -> Footprint:
     """`others` are the tokens of the micro-batches that are under way beside this one."""
     architecture, count = work.architecture, _mlx_layer if device.backend == "mlx" else _torch_layer
-    (kinds, order), placement = work.blocks, place(architecture, device, execution.stream, work.layers)
-    layers = [count(work, sizes, device, execution, shape) for sizes in kinds]
+    (kinds, order), placement = work.blocks, place(architecture, device, runtime.stream, work.layers)
+    layers = [count(work, sizes, device, runtime, shape) for sizes in kinds]
     layer_input, copies = _stream_bytes(architecture, device, shape), 1 + others / shape.tokens
-    offloads_inputs = execution.offload and placement.is_whole
+    offloads_inputs = runtime.offload and placement.is_whole
     # The backward pass meets each layer with those below it still held. If recomputed, it holds what a kept one does.
     held = activations = int(copies * (2 * layer_input + _per_layer_inputs(architecture, device, shape)))
     for number, layer in enumerate(map(layers.__getitem__, order)):
-        kept = layer.kept if number >= execution.recompute else 0 if offloads_inputs else layer_input
+        kept = layer.kept if number >= runtime.recompute else 0 if offloads_inputs else layer_input
         activations = max(activations, held + int((copies - 1) * kept) + layer.kept + layer.working)
         held += int(copies * kept)
-    if execution.graphs:  # Their pool cannot lend its memory to a larger micro-batch.
+    if runtime.graphs:  # Their pool cannot lend its memory to a larger micro-batch.
         pool = activations * min(shape.tokens, SMALL_BATCH_TOKENS) // shape.tokens
         held, activations = held + pool, activations + pool
     weights = weight_bytes(architecture, work.bits, device, work.has_lm_head, placement)
     weights -= sum(
         matrix_bytes(architecture, index, None, device) for index in work.whole_layers if index in work.layers
     )
-    adapter = work.own_parameters * (8 if execution.offload else 16)
+    adapter = work.own_parameters * (8 if runtime.offload else 16)
     if work.stage and not work.stage.rank and device.counts_the_process:  # It gathers each checkpoint.
         adapter += 12 * work.trained_parameters
-    loss = max(0, held + _loss(work, device, execution, placement, shape, copies) - activations)
+    loss = max(0, held + _loss(work, device, runtime, placement, shape, copies) - activations)
     return Footprint(weights, adapter, activations, loss, _slack(work, device, weights + adapter, activations + loss))
 
 
@@ -166,15 +166,17 @@ class _Layer:
     """During its backward pass, beyond that."""
 
 
-def _torch_layer(work: Workload, sizes: BlockSizes, device: Device, execution: Execution, shape: Shape) -> _Layer:
+def _torch_layer(
+    work: Workload, sizes: BlockSizes, device: Device, runtime: RuntimeConfig, shape: BatchShape
+) -> _Layer:
     architecture, width, hidden, inner = work.architecture, _width(device), work.architecture.hidden_size, sizes.inner
     heads, query, key = _attention_widths(sizes)
     tokens = _slots(architecture, shape)
     # transformers' RMS norm works in float32.
-    norm_width = width if not sizes.has_rms_norms or execution.compile else 4
+    norm_width = width if not sizes.has_rms_norms or runtime.compile else 4
 
     # Each norm keeps its input, and each LoRA its own. A gated MLP keeps both factors, the activation and the product.
-    mlp = (4 if sizes.is_gated else 2) - (1 if execution.compile and sizes.is_gated else 0)
+    mlp = (4 if sizes.is_gated else 2) - (1 if runtime.compile and sizes.is_gated else 0)
     per_token = sum(sizes.norms) * norm_width + width * (min(2, len(sizes.norms)) * hidden + query + mlp * inner)
     per_token += (hidden * width if norm_width != width else 0) + 2 * width * sizes.routed
     per_token += (width + 1) * sizes.inputs if work.dropout else 0
@@ -199,7 +201,7 @@ def _torch_layer(work: Workload, sizes: BlockSizes, device: Device, execution: E
     return _Layer(kept, max(mlp_work, attention_work + mixing // 4 - tokens * mlp * inner * width) + unpacked)
 
 
-def _mlx_layer(work: Workload, sizes: BlockSizes, device: Device, execution: Execution, shape: Shape) -> _Layer:
+def _mlx_layer(work: Workload, sizes: BlockSizes, device: Device, runtime: RuntimeConfig, shape: BatchShape) -> _Layer:
     architecture, width, hidden = work.architecture, _width(device), work.architecture.hidden_size
     heads, query, key = _attention_widths(sizes)
     kept = _stream_bytes(architecture, device, shape) + shape.tokens * width * sizes.replayed
@@ -209,7 +211,7 @@ def _mlx_layer(work: Workload, sizes: BlockSizes, device: Device, execution: Exe
     # The backward pass attends in float32, on copies of the queries, keys and values.
     attention = 4 * (2 * shape.query_slots * query + 4 * shape.key_slots * key)
     attention += int(shape.scores * heads * 4 * (3 if architecture.attention_cap else 2))
-    if execution.keeps_attention and shape.scores:  # Then its weights are among what is kept.
+    if runtime.keeps_attention and shape.scores:  # Then its weights are among what is kept.
         kept += 4 * (shape.scores * heads + shape.query_slots * query)
         attention -= 4 * shape.scores * heads
     attention += shape.tiles * heads * _BYTES_PER_TILE_ENTRY
@@ -231,10 +233,12 @@ def mlx_unpacked_bytes(sizes: BlockSizes, device: Device) -> int:
 def _attention_widths(sizes: BlockSizes) -> tuple[int, int, int]:
     """The number of heads, and the widths of the queries and the keys."""
     given = sizes.attention
-    return (given.heads, given.heads * given.head_size, given.key_heads * given.head_size) if given else (0, 0, 0)
+    return (
+        (given.heads, given.heads * given.head_dim, given.num_key_value_heads * given.head_dim) if given else (0, 0, 0)
+    )
 
 
-def _scan_bytes(sizes: BlockSizes, shape: Shape) -> int:
+def _scan_bytes(sizes: BlockSizes, shape: BatchShape) -> int:
     """One float32 copy of what a chunked scan makes: for each token and head its values, and a share of a state."""
     state = sizes.recurrence
     if not state:
@@ -249,22 +253,22 @@ def _scan_bytes(sizes: BlockSizes, shape: Shape) -> int:
     )
 
 
-def _slots(architecture: Architecture, shape: Shape) -> int:
+def _slots(architecture: Architecture, shape: BatchShape) -> int:
     return shape.tokens if architecture.family.flat else max(shape.tokens, shape.row_slots)
 
 
-def _stream_bytes(architecture: Architecture, device: Device, shape: Shape) -> int:
+def _stream_bytes(architecture: Architecture, device: Device, shape: BatchShape) -> int:
     return _slots(architecture, shape) * architecture.hidden_size * architecture.streams * _width(device)
 
 
-def _per_layer_inputs(architecture: Architecture, device: Device, shape: Shape) -> int:
+def _per_layer_inputs(architecture: Architecture, device: Device, shape: BatchShape) -> int:
     """Gemma's inputs for each block, and the rows that they are made from."""
     width = architecture.num_layers * architecture.per_layer_width
     return int(3 * shape.tokens * width * _width(device))
 
 
 def _loss(
-    work: Workload, device: Device, execution: Execution, placement: Placement, shape: Shape, copies: float
+    work: Workload, device: Device, runtime: RuntimeConfig, placement: Placement, shape: BatchShape, copies: float
 ) -> int:
     architecture, width = work.architecture, _width(device)
     scattered = shape.tokens * architecture.hidden_size * (4 + width)
@@ -273,13 +277,13 @@ def _loss(
     # The logits and their softmax in float32, and a narrow copy of one of them.
     per_logit = 8 + (width if width < 4 else 0) + (4 if architecture.logit_cap else 0)
     if device.backend == "mlx":  # Compiled, the steps between them are fused. If not, each has an array.
-        per_logit = 8 + (width if width < 4 else 0) if execution.compile else per_logit + 5
+        per_logit = 8 + (width if width < 4 else 0) if runtime.compile else per_logit + 5
     height = len(placement.head_slices[0]) if placement.head_slices else architecture.vocab_size
-    chunk = min(execution.loss_chunk, shape.picked) * height * per_logit
+    chunk = min(runtime.loss_chunk, shape.loss_positions) * height * per_logit
     unpacks = device.kind == "cpu" if device.backend == "mlx" else bool(placement.head_slices)
     if architecture.weight_sizes.packed_head_bytes and unpacks:
         chunk += min(height * architecture.hidden_size, _MLX_SLICES_AHEAD * UNPACKED_AT_ONCE) * width
-    rows = shape.picked * architecture.hidden_size
+    rows = shape.loss_positions * architecture.hidden_size
     return int(copies * rows * (3 * width + 4)) + max(chunk, rows * 12, scattered)
 
 

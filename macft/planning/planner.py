@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 from macft.backends.devices import Device, FastPath
 from macft.backends.placement import Placement, place
-from macft.backends.protocol import Execution
+from macft.backends.protocol import RuntimeConfig
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, Batcher
 from macft.data.batching.order import in_groups
-from macft.planning.memory import MIB, Footprint, Shape, footprint, shape_of, without_holes
+from macft.planning.memory import MIB, BatchShape, Footprint, footprint, shape_of, without_holes
 from macft.planning.workload import Workload
 from macft.recipe import Machine
 
@@ -30,11 +30,11 @@ _USES_OF_SPARE_ROOM = ("graphs", "keeps_attention", "keeps_outputs", "queues", "
 class Plan:
     work: Workload
     device: Device
-    execution: Execution
+    runtime: RuntimeConfig
     footprint: Footprint
     largest: list[int]
     """The examples of the micro-batch that needs the most memory."""
-    shapes: tuple[Shape, ...]
+    shapes: tuple[BatchShape, ...]
     """Of the micro-batches that are the largest by some measure."""
     may_stream: bool = False
     """Whether more blocks may be streamed, should memory run out."""
@@ -49,7 +49,7 @@ class Plan:
 
     @property
     def placement(self) -> Placement:
-        return place(self.work.architecture, self.device, self.execution.stream, self.work.layers)
+        return place(self.work.architecture, self.device, self.runtime.stream, self.work.layers)
 
 
 def batcher_for(work: Workload, device: Device) -> Batcher:
@@ -83,8 +83,8 @@ def make_plan(work: Workload, device: Device, machine: Machine, group_tokens: in
         device, plan.footprint, plan.footprint.activations + plan.footprint.loss + 256 * MIB
     )
     trim_above = without_holes(plan.footprint) if device.counts_the_process else None
-    execution = replace(plan.execution, cache_bytes=cache_bytes, trim_above=trim_above)
-    return replace(plan, execution=execution, may_stream=machine.stream == "auto")
+    runtime = replace(plan.runtime, cache_bytes=cache_bytes, trim_above=trim_above)
+    return replace(plan, runtime=runtime, may_stream=machine.stream == "auto")
 
 
 def buffer_cache_bytes(device: Device, planned: Footprint, wanted: int) -> int:
@@ -98,39 +98,39 @@ def buffer_cache_bytes(device: Device, planned: Footprint, wanted: int) -> int:
     return max(0, min(wanted, device.budget - planned.total))
 
 
-def leaner(execution: Execution, plan: Plan) -> Execution | None:
+def leaner(runtime: RuntimeConfig, plan: Plan) -> RuntimeConfig | None:
     """The next settings to try when memory runs out after all."""
-    tokens, layers = min(execution.micro_batch_tokens, plan.largest_tokens), len(plan.work.own_trained_layers)
+    tokens, layers = min(runtime.micro_batch_tokens, plan.largest_tokens), len(plan.work.own_trained_layers)
     longest = int(plan.work.examples.lengths.sum(axis=1).max())
-    spent = [name for name in _USES_OF_SPARE_ROOM if getattr(execution, name)]
-    cache_bytes = execution.cache_bytes // 2 if plan.device.kind == "gpu" else 0
-    bare = replace(execution, **dict.fromkeys(spent, False), cache_bytes=cache_bytes)
-    if execution.reuses_heap:
+    spent = [name for name in _USES_OF_SPARE_ROOM if getattr(runtime, name)]
+    cache_bytes = runtime.cache_bytes // 2 if plan.device.kind == "gpu" else 0
+    bare = replace(runtime, **dict.fromkeys(spent, False), cache_bytes=cache_bytes)
+    if runtime.reuses_heap:
         bare = replace(bare, trim_above=without_holes(plan.footprint))
     halved = replace(bare, micro_batch_tokens=tokens // 2)
     ladder = [
         (bool(spent), bare),
-        (plan.may_stream and 0 < execution.stream < len(plan.work.layers), streaming_more(bare, plan.work.layers)),
-        (execution.group_tokens > tokens, replace(bare, group_tokens=execution.group_tokens // 2)),
+        (plan.may_stream and 0 < runtime.stream < len(plan.work.layers), streaming_more(bare, plan.work.layers)),
+        (runtime.group_tokens > tokens, replace(bare, group_tokens=runtime.group_tokens // 2)),
         (tokens // 2 >= max(longest, LEAST_TOKENS), halved),
-        (execution.recompute < layers, replace(bare, recompute=layers)),
-        (execution.loss_chunk > LEAST_CHUNK and plan.work.has_lm_head, replace(bare, loss_chunk=LEAST_CHUNK)),
-        (plan.device.kind == "cuda" and not execution.offload, replace(bare, offload=True)),
+        (runtime.recompute < layers, replace(bare, recompute=layers)),
+        (runtime.loss_chunk > LEAST_CHUNK and plan.work.has_lm_head, replace(bare, loss_chunk=LEAST_CHUNK)),
+        (plan.device.kind == "cuda" and not runtime.offload, replace(bare, offload=True)),
         (tokens > 1, halved if tokens > LEAST_TOKENS else replace(bare, micro_batch_tokens=1)),
         (
-            plan.may_stream and not execution.stream and len(plan.work.layers) > 2,
+            plan.may_stream and not runtime.stream and len(plan.work.layers) > 2,
             streaming_more(bare, plan.work.layers),
         ),
     ]
     return next((option for applies, option in ladder if applies), None)
 
 
-def streaming_more(execution: Execution, layers: range) -> Execution:
+def streaming_more(runtime: RuntimeConfig, layers: range) -> RuntimeConfig:
     """At least three more, since two buffers take the place of two blocks."""
-    return replace(execution, stream=min(len(layers), execution.stream + max(3, len(layers) // 4)))
+    return replace(runtime, stream=min(len(layers), runtime.stream + max(3, len(layers) // 4)))
 
 
-Batches = list[tuple[Shape, list[int]]]
+Batches = list[tuple[BatchShape, list[int]]]
 Options = list[tuple[float, Plan]]
 """Plans, each with its cost: the time that it takes, counted in tokens."""
 
@@ -172,8 +172,8 @@ def _resident(work: Workload, device: Device, machine: Machine, splits: list[_Sp
     options: Options = []
     for split in splits:
         costing = _Costing(work, device, split, group_tokens)
-        for execution in _executions(work, device, machine, split.cap, split.batches[0][0].is_varlen):
-            options.append(costing.option(execution))
+        for runtime in _executions(work, device, machine, split.cap, split.batches[0][0].is_varlen):
+            options.append(costing.option(runtime))
             if options[-1][1].fits:
                 break
     return options
@@ -194,8 +194,8 @@ def _streamed(
         ends = {executions[0].recompute, executions[-1].recompute}
         for size in [most, *halves, 0] if group_tokens is None else [group_tokens]:
             costing = _Costing(work, device, split, size)
-            for execution in (execution for execution in executions if execution.recompute in ends):
-                options.append(costing.streaming_fewest(execution, counts))
+            for runtime in (runtime for runtime in executions if runtime.recompute in ends):
+                options.append(costing.streaming_fewest(runtime, counts))
     return options
 
 
@@ -212,37 +212,37 @@ class _Costing:
         self._waiting = sum((ranks - 1) * max(groups) for groups in steps)
         self._tokens = sum(shape.tokens + _OVERHEAD_TOKENS[device.kind] for shape, _ in split.batches)
 
-    def streaming_fewest(self, execution: Execution, counts: range) -> tuple[float, Plan]:
+    def streaming_fewest(self, runtime: RuntimeConfig, counts: range) -> tuple[float, Plan]:
         """Or the most, if even that does not fit."""
-        compiles = execution.compile and self._device.backend == "mlx"
+        compiles = runtime.compile and self._device.backend == "mlx"
 
         def option(count: int) -> tuple[float, Plan]:
-            return self.option(replace(execution, stream=count, compile=compiles))
+            return self.option(replace(runtime, stream=count, compile=compiles))
 
         leanest = option(counts[-1])
         return (
             option(counts[bisect_left(counts, True, key=lambda n: option(n)[1].fits)]) if leanest[1].fits else leanest
         )
 
-    def option(self, execution: Execution) -> tuple[float, Plan]:
+    def option(self, runtime: RuntimeConfig) -> tuple[float, Plan]:
         work, device = self._work, self._device
-        execution = replace(execution, group_tokens=self._group_tokens)
-        if work.is_split and device.backend == "torch":
-            execution = replace(execution, compile=False, graphs=False)
-        is_grouped = bool(self._group_tokens) or work.is_split
+        runtime = replace(runtime, group_tokens=self._group_tokens)
+        if work.is_pipeline_parallel and device.backend == "torch":
+            runtime = replace(runtime, compile=False, graphs=False)
+        is_grouped = bool(self._group_tokens) or work.is_pipeline_parallel
         sized = [
-            (footprint(work, device, execution, shape, max(0, self._under_way - shape.tokens) * is_grouped), part)
+            (footprint(work, device, runtime, shape, max(0, self._under_way - shape.tokens) * is_grouped), part)
             for shape, part in self._largest
         ]
         peak, part = max(sized, key=lambda pair: pair[0].total)
-        plan = Plan(work, device, execution, peak, part, tuple(shape for shape, _ in self._largest))
-        slowdown = 1 + 0.5 * execution.recompute / len(work.layers) + 0.1 * execution.offload
-        arithmetic = (self._tokens + self._waiting) * slowdown * (1 + 4 / execution.loss_chunk)
-        reading = self._groups * _READING_TOKENS[device.kind] * execution.stream / len(work.layers)
+        plan = Plan(work, device, runtime, peak, part, tuple(shape for shape, _ in self._largest))
+        slowdown = 1 + 0.5 * runtime.recompute / len(work.layers) + 0.1 * runtime.offload
+        arithmetic = (self._tokens + self._waiting) * slowdown * (1 + 4 / runtime.loss_chunk)
+        reading = self._groups * _READING_TOKENS[device.kind] * runtime.stream / len(work.layers)
         return max(arithmetic, reading) + 0.1 * reading, plan
 
 
-def _executions(work: Workload, device: Device, machine: Machine, cap: int, is_varlen: bool) -> Iterator[Execution]:
+def _executions(work: Workload, device: Device, machine: Machine, cap: int, is_varlen: bool) -> Iterator[RuntimeConfig]:
     """From the fastest to the leanest."""
     layers, is_cuda = len(work.own_trained_layers), device.kind == "cuda"
     repays = 4 * work.architecture.active_parameters * work.total_tokens > _OPERATIONS_THAT_REPAY_COMPILING
@@ -255,7 +255,7 @@ def _executions(work: Workload, device: Device, machine: Machine, cap: int, is_v
     )
     most = MOST_CHUNK[device.kind]
     chunks = [most, most // 4, LEAST_CHUNK] if machine.loss_chunk == "auto" else [machine.loss_chunk]
-    fastest = Execution(cap, counts[0], chunks[0], is_cuda and machine.offload is True, compiles)
+    fastest = RuntimeConfig(cap, counts[0], chunks[0], is_cuda and machine.offload is True, compiles)
     may_record = is_varlen and machine.compile is not False and device.uses(FastPath.CUDA_GRAPHS)
     if may_record and work.architecture.is_dense_attention and not fastest.recompute and not fastest.offload:
         batcher = batcher_for(work, device)
@@ -273,6 +273,6 @@ def _executions(work: Workload, device: Device, machine: Machine, cap: int, is_v
 
 def _not_dominated(batches: Batches) -> Batches:
     """The largest micro-batch by each measure."""
-    measures = ("tokens", "picked", "key_slots", "scores", "tiles", "row_slots")
+    measures = ("tokens", "loss_positions", "key_slots", "scores", "tiles", "row_slots")
     largest = (max(batches, key=lambda batch: (getattr(batch[0], name), batch[0].tokens)) for name in measures)
     return list(dict(largest).items())

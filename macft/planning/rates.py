@@ -12,7 +12,7 @@ import numpy as np
 
 from macft.backends.choice import backend_module
 from macft.backends.devices import Device, FastPath
-from macft.backends.protocol import Execution
+from macft.backends.protocol import RuntimeConfig
 from macft.backends.self_check.verdict import device_key, prove
 from macft.backends.timing import Case, Timer
 from macft.cache import cache_folder, recall, remember
@@ -36,21 +36,21 @@ def measured_rates(plan: Plan, files: ModelFiles) -> Rates | None:
     """
     config, compiles = (
         _config(plan.work.architecture, plan.device),
-        plan.execution.compile and plan.device.backend == "mlx",
+        plan.runtime.compile and plan.device.backend == "mlx",
     )
     key = ["rates", device_key(plan.device), config, plan.work.bits, compiles, _cores()]
     if not (known := recall("self-check", key)):
         device = replace(prove(plan.device, compiles=compiles), budget=1 << 40)
-        execution = Execution(compile=compiles and device.uses(FastPath.COMPILED_BLOCK))
+        runtime = RuntimeConfig(compile=compiles and device.uses(FastPath.COMPILED_BLOCK))
         try:
-            known = {"seconds": _arithmetic(architecture_from(config), device, plan.work.bits, execution)}
+            known = {"seconds": _arithmetic(architecture_from(config), device, plan.work.bits, runtime)}
         except (RuntimeError, MemoryError) as error:
             if not backend_module(device.backend, "device").is_out_of_memory(error):
                 raise
             return None
         remember("self-check", key, known)
     rates = Rates(tuple(known["seconds"]))
-    return replace(rates, disk=_disk_rate(plan, files)) if plan.execution.stream else rates
+    return replace(rates, disk=_disk_rate(plan, files)) if plan.runtime.stream else rates
 
 
 def _config(architecture: Architecture, device: Device) -> dict[str, object]:
@@ -69,13 +69,13 @@ def _config(architecture: Architecture, device: Device) -> dict[str, object]:
     }
 
 
-def _arithmetic(architecture: Architecture, device: Device, bits: int | None, execution: Execution) -> list[float]:
+def _arithmetic(architecture: Architecture, device: Device, bits: int | None, runtime: RuntimeConfig) -> list[float]:
     """Five micro-batches, each with much of one kind of work, settle the five rates."""
     tokens = 2048 if device.kind != "cpu" else 256 if architecture.hidden_size > _NARROW else 512
     many = tokens // _SHORT_ROW
     cases = [Case(1, 0, _SHORT_ROW, 1), Case(many, 0, _SHORT_ROW, 1), Case(many, 0, _SHORT_ROW, _SHORT_ROW)]
     cases += [Case(1, 0, 2 * tokens, 1), Case(many // 2, tokens, 2 * _SHORT_ROW, 1)]
-    with closing(Timer(architecture, device, bits, execution)) as timer:
+    with closing(Timer(architecture, device, bits, runtime)) as timer:
         arranged, times = zip(*(timer.time(case, _SECONDS_FOR_A_CASE) for case in cases))
     counts = [work_of(timer.weights.architecture, own, has_lm_head=True) for own in arranged]
     scale = np.maximum(1, np.max(counts, axis=0))

@@ -7,7 +7,7 @@ import numpy as np
 
 from macft.backends.devices import Device
 from macft.backends.placement import head_bytes, matrix_bytes
-from macft.backends.process_group import Group, gathered
+from macft.backends.process_group import ProcessGroup, all_gather
 from macft.errors import MacftError
 from macft.models.architecture import Architecture
 from macft.models.configs import setting
@@ -38,26 +38,26 @@ def share_layers(work: Workload, device: Device, budgets: list[int]) -> list[ran
     return [range(start, stop) for start, stop in pairwise([*cuts, count])]
 
 
-def plan_stage(work: Workload, device: Device, machine: Machine, group: Group) -> Plan:
+def plan_stage(work: Workload, device: Device, machine: Machine, group: ProcessGroup) -> Plan:
     """This rank's. Every rank must ask, since they agree on the micro-batches and their groups."""
     if reason := why_not_split(work.architecture, group.size):
         raise MacftError(f"machine.split cannot be layers: {reason}. Use machine.split=data, which can stream.")
     device = device.suited_to(work.architecture)
     form = ["float32", "float16", "bfloat16"].index(device.dtype), device.takes_varlen(work.architecture)
-    table = gathered(group, max(1, (device.budget - work.process_bytes) // MIB), *form, device.kind == "cpu")
+    table = all_gather(group, max(1, (device.budget - work.process_bytes) // MIB), *form, device.kind == "cpu")
     if (table[:, 1] != form[0]).any():
         raise MacftError("The ranks of a split model must compute alike. Give them all machine.dtype=float16.")
     device = device if table[:, 2].all() else replace(device, has_flash_attention=False)
     device = replace(device, has_unlike_ranks=len(set(table[:, 3])) > 1)
     layers = share_layers(work, device, table[:, 0].tolist())[group.rank]
     work = replace(work, stage=Stage(layers, group.rank, group.size))
-    own = make_plan(work, device, machine).execution
+    own = make_plan(work, device, machine).runtime
     # A rank that streams nothing would have no groups, and takes the size of those that do.
-    wishes = gathered(group, own.micro_batch_tokens, own.group_tokens, own.stream)
+    wishes = all_gather(group, own.micro_batch_tokens, own.group_tokens, own.stream)
     group_tokens = min(wishes[wishes[:, 2] > 0, 1].tolist(), default=0)
     machine = machine.model_copy(update={"micro_batch_tokens": int(wishes[:, 0].min())})
     plan = make_plan(work, device, machine, group_tokens)
-    if gathered(group, not plan.fits).any() and group_tokens:
+    if all_gather(group, not plan.fits).any() and group_tokens:
         return make_plan(work, device, machine, 0)
     return plan
 

@@ -47,7 +47,7 @@ class Workload:
     """Those that are trained in full, and so have no frozen matrices."""
 
     @property
-    def is_split(self) -> bool:
+    def is_pipeline_parallel(self) -> bool:
         return self.stage is not None
 
     @property

@@ -36,7 +36,7 @@ def write_report(session: Session, kept: Published, result: dict[str, Any], logi
     seconds = sum(record["seconds"] for record in steps)
     facts = {
         "Model": source.model.name,
-        "Task": source.about.task,
+        "Task": source.metadata.task,
         "Weights": f"{source.bits}-bit" if source.bits else "unquantized",
         "Ran on": f"{device.backend}, {device.description}, {device.dtype}",
         "Steps": f"{session.progress.step:,} in {timedelta(seconds=round(seconds))}",

@@ -26,7 +26,7 @@ def plan_summary(plan: Plan, recipe: Recipe, disk_bytes: int, rates: Rates | Non
         "quantize": plan.work.bits or "none",
         "support": plan.work.architecture.support,
         "memory": asdict(plan.footprint),
-        "machine": plan.execution.settings,
+        "machine": plan.runtime.settings,
         "blocks": plan.work.architecture.num_layers,
         "disk_bytes": disk_bytes,
         "seconds": run_seconds(plan, rates) if rates and plan.fits else None,
@@ -71,12 +71,12 @@ def data_summary(dataset: Dataset, show: int) -> dict[str, Any]:
     if dataset.labels and train.labels is not None:
         counts = dict(zip(dataset.labels, train.labels.sum(axis=0).tolist()))
         return summary | {"label_counts": counts, "rare_labels": reading.rare_labels}
-    return summary | {"trained_tokens": int(np.count_nonzero(train.trained))}
+    return summary | {"trained_tokens": int(np.count_nonzero(train.loss_mask))}
 
 
 def _example(dataset: Dataset, split: Any, index: int) -> dict[str, Any]:
     sides = [
-        {"tokens": split.tokens[s].tolist(), "trained": split.trained[s].astype(int).tolist()}
+        {"tokens": split.tokens[s].tolist(), "trained": split.loss_mask[s].astype(int).tolist()}
         for s in split.spans(index)
     ]
     file, line = dataset.reading.place(int(split.rows[index]))

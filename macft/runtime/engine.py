@@ -13,8 +13,8 @@ from macft.adapters.adapter import Adapter, Tensors
 from macft.backends.choice import open_backend
 from macft.backends.devices import Device, FastPath
 from macft.backends.placement import place
-from macft.backends.process_group import Alone, Group, gathered
-from macft.backends.protocol import Crossing, Execution, Goal, Job
+from macft.backends.process_group import ProcessGroup, SingleProcess, all_gather
+from macft.backends.protocol import BoundaryActivations, Goal, LoadSpec, RuntimeConfig
 from macft.backends.self_check.verdict import prove
 from macft.data.batching.batches import Batcher, MicroBatch
 from macft.data.batching.objectives import Objective
@@ -42,23 +42,27 @@ class _OverBudget(Exception):
 
 class Engine:
     def __init__(
-        self, job: Job, execution: Execution, leaner: Callable[[Execution], Execution | None], group: Group
+        self,
+        load_spec: LoadSpec,
+        runtime: RuntimeConfig,
+        leaner: Callable[[RuntimeConfig], RuntimeConfig | None],
+        group: ProcessGroup,
     ) -> None:
-        self.device, self.architecture, self.group = job.device, job.weights.architecture, group
-        self.is_split = len(job.placed.layers) < self.architecture.num_layers
+        self.device, self.architecture, self.group = load_spec.device, load_spec.weights.architecture, group
+        self.is_pipeline_parallel = len(load_spec.placed.layers) < self.architecture.num_layers
         """Whether the ranks share out the blocks. If not, they share out the examples."""
-        self.embeddings = Embeddings(job.weights)
+        self.embeddings = Embeddings(load_spec.weights)
         self.between_batches: Callable[[], None] = lambda: None
         engine = weakref.proxy(self)  # A cycle would hold a dropped model until a garbage collection.
-        self._job = replace(job, between_blocks=lambda: engine.between_batches())
-        _cache_streamed_blocks(job)
-        self.backend = open_backend(self._job)
+        self._load_spec = replace(load_spec, between_blocks=lambda: engine.between_batches())
+        _cache_streamed_blocks(load_spec)
+        self.backend = open_backend(self._load_spec)
         self._set_aside: dict[str, Tensors] = {}
         """The state while the model is loaded again, so that a failure there can still be followed by a save."""
-        self.execution, self._leaner = execution, leaner
-        self.backend.configure(execution)
+        self.runtime, self._leaner = runtime, leaner
+        self.backend.configure(runtime)
         self._peak = self.backend.peak_memory()
-        self.scoring_tokens = execution.micro_batch_tokens
+        self.scoring_tokens = runtime.micro_batch_tokens
         self.spare_bytes = 0
         """What the weights and all else that lasts leave of the budget, for generation's cache."""
         self.kept_state: tuple[str, ...] = ("weights",)
@@ -66,7 +70,7 @@ class Engine:
 
     @property
     def is_whole(self) -> bool:
-        return self._job.placed.is_whole
+        return self._load_spec.placed.is_whole
 
     def close(self) -> None:
         self.backend.close()
@@ -76,9 +80,9 @@ class Engine:
 
     def use(self, adapter: Adapter) -> None:
         """Answers with another adapter of the same base from here on."""
-        if adapter is not self._job.adapter:
+        if adapter is not self._load_spec.adapter:
             self.backend.use(adapter)
-            self._job = replace(self._job, adapter=adapter)
+            self._load_spec = replace(self._load_spec, adapter=adapter)
 
     @contextmanager
     def with_weights(self, tensors: Tensors, afterwards: Tensors | None = None) -> Iterator[None]:
@@ -104,58 +108,58 @@ class Engine:
                     raise
                 cause = first_line(error)[:100]
             # Out here, the failed attempt's arrays are no longer held by its traceback.
-            if not (gathered(self.group, bool(cause)).any() if self.is_split else cause):
+            if not (all_gather(self.group, bool(cause)).any() if self.is_pipeline_parallel else cause):
                 return result
             if shrink():
                 notice(f"Short of memory ({cause}). Repeating with fewer rows at a time; the result is the same.")
-                self.backend.configure(self.execution)  # Gives back what the allocator has kept.
+                self.backend.configure(self.runtime)  # Gives back what the allocator has kept.
                 self.backend.peak_memory()
                 continue
             self.backend.discard()
-            lean = self._agreed(self._leaner(self.execution) if cause else self.execution)
+            lean = self._agreed(self._leaner(self.runtime) if cause else self.runtime)
             if lean is None:
                 raise OutOfMemory(
                     f"Out of memory on {self.device.description if cause else 'another rank'} at the leanest settings"
                     f"{f' ({cause})' if cause else ''}. Close other programs or raise machine.memory; `macft plan` "
                     "shows what else would fit."
                 )
-            changes = [f"{key}={value}" for key, value in vars(lean).items() if value != getattr(self.execution, key)]
+            changes = [f"{key}={value}" for key, value in vars(lean).items() if value != getattr(self.runtime, key)]
             how = f" with {listing(changes)}" if changes else ""
             notice(f"Short of memory ({cause or 'on another rank'}). Repeating{how}; the result is the same.")
-            if lean.stream != self.execution.stream:
+            if lean.stream != self.runtime.stream:
                 self._load_again(prove(self.device, streams=True), lean)
             else:
-                self.execution = lean
+                self.runtime = lean
                 self.backend.configure(lean)
             self.backend.peak_memory()
 
-    def widen(self) -> bool:
+    def upcast(self) -> bool:
         """After an overflow in float16, loads the model again in a dtype with more range. False if it has one."""
         device = self.device
         if device.activation_dtype != "float16":
             return False
-        execution = replace(self.execution, graphs=False)
+        runtime = replace(self.runtime, graphs=False)
         if device.fallback_dtype:  # It takes no more memory than was planned.
             notice(
                 f"This model's activations overflow float16, so it computes in {device.fallback_dtype} from here on."
             )
             device = replace(device, dtype=device.fallback_dtype)
-            device = prove(device, compiles=execution.compile, streams=execution.stream > 0)
-            execution = replace(execution, compile=execution.compile and device.uses(FastPath.COMPILED_BLOCK))
+            device = prove(device, compiles=runtime.compile, streams=runtime.stream > 0)
+            runtime = replace(runtime, compile=runtime.compile and device.uses(FastPath.COMPILED_BLOCK))
         else:
             notice("This model's activations overflow float16, so they are held in float32 from here on.")
-            device = replace(device, widens=True)
-        self._load_again(device, execution)
+            device = replace(device, upcasts=True)
+        self._load_again(device, runtime)
         return True
 
-    def widen_together(self) -> bool:
+    def upcast_together(self) -> bool:
         """Whether any rank did. One may have widened before, in generating its own answers."""
-        return bool(gathered(self.group, self.widen()).any())
+        return bool(all_gather(self.group, self.upcast()).any())
 
     def in_range(self, work: Callable[[], np.ndarray]) -> np.ndarray:
         """Repeats the work if float16 overflowed in it. All ranks must get the same result from it."""
         result = work()
-        return work() if not np.isfinite(result).all() and self.widen_together() else result
+        return work() if not np.isfinite(result).all() and self.upcast_together() else result
 
     def watch(self) -> None:
         """Metal and the CPU refuse no allocation, so the peak is checked after each micro-batch."""
@@ -173,13 +177,13 @@ class Engine:
         return self.parts_by_rank(examples, indices)[self.group.rank]
 
     def parts_by_rank(self, examples: Examples, indices: Sequence[int]) -> list[list[int]]:
-        if self.is_split:
+        if self.is_pipeline_parallel:
             return share_out(indices, examples.token_counts(indices), 1) * self.group.size
         return share_out(indices, examples.token_counts(indices), self.group.size)
 
     def accumulate(
         self, examples: Examples, parts: list[list[int]], make: Callable[[list[int]], MicroBatch], loss_scale: float,
-        frozen: Callable[[list[int]], Crossing | None] = lambda _: None,
+        frozen: Callable[[list[int]], BoundaryActivations | None] = lambda _: None,
     ) -> None:  # fmt: skip
         """Adds the gradient of these micro-batches. `frozen` may have what the frozen blocks give for one."""
         if not self.is_whole:
@@ -192,20 +196,20 @@ class Engine:
 
     def gradient_norm(self) -> float:
         """Ranks that share out the examples also sum their gradients."""
-        if not self.is_split:
+        if not self.is_pipeline_parallel:
             return self.backend.gradient_norm(self.group)
         own = np.zeros(self.group.size, np.float32)
-        own[self.group.rank] = self.backend.gradient_norm(Alone())
-        return float(np.linalg.norm(self.group.sum(own).astype(float)))
+        own[self.group.rank] = self.backend.gradient_norm(SingleProcess())
+        return float(np.linalg.norm(self.group.all_reduce(own).astype(float)))
 
     def state(self, part: str, *, copy: bool = True) -> Tensors:
         """Of the whole adapter. If the model is split, every rank must ask, and only the first is given it."""
         own = self._set_aside.get(part) or self.backend.state(part, copy=copy)
-        if not self.is_split:
+        if not self.is_pipeline_parallel:
             return own
         whole: Tensors = {}
-        for name, like in self._job.adapter.tensors.items():
-            total = self.group.sum(own.pop(name) if name in own else np.zeros(like.shape, np.float32))
+        for name, like in self._load_spec.adapter.tensors.items():
+            total = self.group.all_reduce(own.pop(name) if name in own else np.zeros(like.shape, np.float32))
             whole |= {} if self.group.rank else {name: total}
         return whole
 
@@ -222,24 +226,24 @@ class Engine:
                 found[part] = task.results(examples, part, scores)
             return found
 
-        return self.in_range(lambda: self.group.sum(self.guarded(score))).astype(np.float64)
+        return self.in_range(lambda: self.group.all_reduce(self.guarded(score))).astype(np.float64)
 
     def outputs(
         self, examples: Examples, indices: Sequence[int], shift: int, goal: Goal,
         objective: Callable[[list[int], int], Objective | None] = lambda *_: None,
     ) -> Iterator[tuple[list[int], np.ndarray]]:  # fmt: skip
-        """Each micro-batch's examples, and its values at their picked positions. Training's bound their size.
+        """Each micro-batch's examples, and its values at their loss positions. Training's bound their size.
 
         If the model is split, only the last rank gets any.
         """
-        batcher, cap = self.batcher(shift), min(self.scoring_tokens, self.execution.micro_batch_tokens)
+        batcher, cap = self.batcher(shift), min(self.scoring_tokens, self.runtime.micro_batch_tokens)
         starts, counts = range(0, len(indices), _EXAMPLES_SORTED_AT_ONCE), {}
         parts = [p for at in starts for p in batcher.split(examples, indices[at : at + _EXAMPLES_SORTED_AT_ONCE], cap)]
 
         def make(part: list[int]) -> MicroBatch:
             arranged = batcher.arrange(examples, part)
-            counts[part[0]] = arranged.picked_count
-            return batcher.fill(arranged, self.embeddings, objective(part, len(arranged.picked)))
+            counts[part[0]] = arranged.loss_position_count
+            return batcher.fill(arranged, self.embeddings, objective(part, len(arranged.loss_positions)))
 
         groups = self._groups(examples, parts)
         found = self._pipeline().results([partial(_made, make, group) for group in groups], goal)
@@ -251,37 +255,41 @@ class Engine:
     ) -> MicroBatch:
         batcher = self.batcher(task.shift)
         arranged = batcher.arrange(examples, part)
-        return batcher.fill(arranged, self.embeddings, task.objective(examples, part, step, len(arranged.picked)), seed)
+        return batcher.fill(
+            arranged, self.embeddings, task.objective(examples, part, step, len(arranged.loss_positions)), seed
+        )
 
     def _groups(self, examples: Examples, parts: list[list[int]]) -> list[list[list[int]]]:
-        return in_groups(parts, [sum(examples.token_counts(part)) for part in parts], self.execution.group_tokens)
+        return in_groups(parts, [sum(examples.token_counts(part)) for part in parts], self.runtime.group_tokens)
 
     def _pipeline(self) -> Pipeline:
-        return Pipeline(self.backend, self.group if self.is_split else Alone(), self.watch, self._is_recoverable)
+        return Pipeline(
+            self.backend, self.group if self.is_pipeline_parallel else SingleProcess(), self.watch, self._is_recoverable
+        )
 
     def _is_recoverable(self, error: Exception) -> bool:
         return isinstance(error, _OverBudget) or self.backend.is_out_of_memory(error)
 
-    def _agreed(self, lean: Execution | None) -> Execution | None:
+    def _agreed(self, lean: RuntimeConfig | None) -> RuntimeConfig | None:
         """The parts of a split model must see the same micro-batches, in the same groups."""
-        if not self.is_split:
+        if not self.is_pipeline_parallel:
             return lean
         own = (lean.micro_batch_tokens, lean.group_tokens) if lean else (0, 0)
-        tokens, in_group = gathered(self.group, *own).min(axis=0).tolist()
+        tokens, in_group = all_gather(self.group, *own).min(axis=0).tolist()
         return replace(lean, micro_batch_tokens=tokens, group_tokens=in_group) if lean and tokens else None
 
-    def _load_again(self, device: Device, execution: Execution) -> None:
-        placement = place(self.architecture, device, execution.stream, self._job.placed.layers)
-        job = replace(self._job, device=device, placement=placement)
+    def _load_again(self, device: Device, runtime: RuntimeConfig) -> None:
+        placement = place(self.architecture, device, runtime.stream, self._load_spec.placed.layers)
+        load_spec = replace(self._load_spec, device=device, placement=placement)
         try:
-            _cache_streamed_blocks(job)
+            _cache_streamed_blocks(load_spec)
         except MacftError as error:
             # The loop saves after this, which for a split model would take the other ranks.
-            raise error if self.is_split else OutOfMemory(f"Out of memory. {error}") from None
+            raise error if self.is_pipeline_parallel else OutOfMemory(f"Out of memory. {error}") from None
         self._set_aside = {part: self.backend.state(part, copy=False) for part in self.kept_state}
         self.backend.close()
-        self.device, self._job, self.execution, self.backend = device, job, execution, open_backend(job)
-        self.backend.configure(execution)
+        self.device, self._load_spec, self.runtime, self.backend = device, load_spec, runtime, open_backend(load_spec)
+        self.backend.configure(runtime)
         for part in self.kept_state:
             self.backend.restore(part, self._set_aside.pop(part))
 
@@ -290,8 +298,8 @@ def _made(make: Callable[[list[int]], MicroBatch], group: list[list[int]]) -> li
     return list(map(make, group))
 
 
-def _cache_streamed_blocks(job: Job) -> None:
-    if job.weights.bits and (streamed := job.placed.streamed):
+def _cache_streamed_blocks(load_spec: LoadSpec) -> None:
+    if load_spec.weights.bits and (streamed := load_spec.placed.streamed):
         say(f"Preparing the quantized blocks to stream, in {quantized_cache.root()}. Each is quantized once.")
         for index in streamed:
-            job.weights.cache_on_disk(index)
+            load_spec.weights.cache_on_disk(index)

@@ -12,20 +12,24 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from macft.backends.process_group import Group
-from macft.backends.protocol import Backend, Crossing, Goal
+from macft.backends.process_group import ProcessGroup
+from macft.backends.protocol import Backend, BoundaryActivations, Goal
 from macft.data.batching.batches import MicroBatch
 
 Result = TypeVar("Result")
 MakeGroup = Callable[[], list[MicroBatch]]
-Message = list[Crossing] | None
+Message = list[BoundaryActivations] | None
 """None after a failure."""
 _MOST_AXES = 6
 
 
 class Pipeline:
     def __init__(
-        self, backend: Backend, ranks: Group, watch: Callable[[], None], is_recoverable: Callable[[Exception], bool]
+        self,
+        backend: Backend,
+        ranks: ProcessGroup,
+        watch: Callable[[], None],
+        is_recoverable: Callable[[Exception], bool],
     ) -> None:
         """`ranks` are those that each hold a part of the model."""
         self._backend, self._ranks, self._watch, self._is_recoverable = backend, ranks, watch, is_recoverable
@@ -44,7 +48,9 @@ class Pipeline:
         def backward() -> Message:
             received, tapes = self._receive(self._after), waiting.popleft() or []
             grads = None if self._after is None else [crossing.values for crossing in received or ()]
-            return self._attempt(lambda: list(map(Crossing, self._backend.backward(tapes, grads, loss_scale))))
+            return self._attempt(
+                lambda: list(map(BoundaryActivations, self._backend.backward(tapes, grads, loss_scale)))
+            )
 
         for make in groups[:ahead]:
             forward(make, self._receive(self._before))
@@ -70,7 +76,7 @@ class Pipeline:
     def _forward(self, make: MakeGroup, inputs: Message, goal: Goal) -> list[Any] | None:
         tapes = self._attempt(lambda: self._backend.forward(make(), inputs, goal), watches=self._after is not None)
         if self._after is not None:
-            self._send(self._attempt(lambda: self._backend.crossings(tapes or [])), self._after)
+            self._send(self._attempt(lambda: self._backend.boundary_activations(tapes or [])), self._after)
         return tapes
 
     def _attempt(self, work: Callable[[], Result], *, watches: bool = True) -> Result | None:
@@ -107,5 +113,7 @@ class Pipeline:
         self._is_broken |= count < 0
         for _ in range(count):
             width, *shape = self._ranks.receive((1 + _MOST_AXES,), "int32", source).tolist()
-            message.append(Crossing(self._ranks.receive(tuple(filter(None, shape)), "float32", source), width))
+            message.append(
+                BoundaryActivations(self._ranks.receive(tuple(filter(None, shape)), "float32", source), width)
+            )
         return message

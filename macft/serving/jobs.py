@@ -130,7 +130,7 @@ class TextsJob(Job):
         tokenizer, body, size = runner.source.model.tokenizer, self.body, runner.source.model.architecture.hidden_size
         if isinstance(body, bodies.Embeddings) and body.dimensions not in (None, size):
             raise ApiError(400, f"This model's embeddings have {size:,} dimensions.", param="dimensions")
-        if not self.embeds and not runner.source.about.labels:
+        if not self.embeds and not runner.source.metadata.labels:
             raise ApiError(400, f"The model {self.model} is no classifier.", param="model")
         given = listed(body.input)
         self.texts = [own for own in given if isinstance(own, str)]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from macft.adapters.adapter import Adapter
-from macft.adapters.source import About, Source, open_source
+from macft.adapters.source import AdapterMetadata, Source, open_source
 from macft.errors import MacftError
 from macft.models.base import open_model
 from macft.models.identity import is_same_model
@@ -31,7 +31,7 @@ def open_sources(names: Sequence[str], base: str | None) -> dict[str, Source]:
         return sources | {BASE: plain}
     # With its own tokenizer and chat template, and not those that an adapter was taught.
     model = open_model(first.model.name)
-    return sources | {BASE: Source(model, Adapter(), About(quantize=first.about.quantize))}
+    return sources | {BASE: Source(model, Adapter(), AdapterMetadata(quantize=first.metadata.quantize))}
 
 
 def _can_share(source: Source) -> bool:

@@ -36,7 +36,7 @@ class Worker:
         self._generators = {runner: self._generator() for runner in self._writers}
         self._under_way: dict[Runner, list[GenerationJob]] = {runner: [] for runner in self._writers}
         self._reading: list[TextsJob] = []
-        self._execution, self._backend = engine.execution, weakref.ref(engine.backend)
+        self._runtime, self._backend = engine.runtime, weakref.ref(engine.backend)
         self._most_rows = max((own.room.most_rows for own in self._generators.values()), default=0)
 
     def check_model(self, name: str) -> None:
@@ -65,7 +65,7 @@ class Worker:
         if time.monotonic() - self._trimmed_at > _SECONDS_BETWEEN_TRIMS:
             # Caches of ever other sizes leave buffers in MLX's pool, which configuring empties, and holes in the heap.
             if self._engine.device.backend == "mlx":
-                self._engine.backend.configure(self._engine.execution)
+                self._engine.backend.configure(self._engine.runtime)
             host_memory.trim()
             self._trimmed_at = time.monotonic()
         if is_idle := not self._reading and not any(self._under_way.values()):
@@ -117,9 +117,9 @@ class Worker:
         engine = self._engine
         for generator in self._generators.values():
             generator.room = replace(generator.room, most_rows=self._most_rows)
-        if engine.execution != self._execution and engine.backend is self._backend():
-            engine.execution = self._execution
-            engine.backend.configure(self._execution)
+        if engine.runtime != self._runtime and engine.backend is self._backend():
+            engine.runtime = self._runtime
+            engine.backend.configure(self._runtime)
 
     def _pass(self, runner: Runner) -> None:
         for job in self._under_way[runner]:

@@ -8,7 +8,7 @@ from typing import ClassVar
 import numpy as np
 
 from macft.adapters.adapter import Tensors
-from macft.adapters.source import About
+from macft.adapters.source import AdapterMetadata
 from macft.data.batching.objectives import Array, ClassLoss, Framework, Totals, padded
 from macft.data.examples import Examples
 from macft.errors import MacftError, listing
@@ -73,9 +73,9 @@ class Classifier(Task):
         return cls(labels, threshold, class_weights(settings.class_weights, labels, train, cls.is_single_label))
 
     @classmethod
-    def for_scoring(cls, about: About) -> Task:
-        assert about.labels
-        return cls(about.labels, about.threshold)
+    def for_scoring(cls, metadata: AdapterMetadata) -> Task:
+        assert metadata.labels
+        return cls(metadata.labels, metadata.threshold)
 
     @property
     def result_width(self) -> int:

@@ -7,7 +7,7 @@ from operator import eq
 
 import numpy as np
 
-from macft.adapters.source import About
+from macft.adapters.source import AdapterMetadata
 from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.examples import ExampleBuilder, Examples, Tokens
@@ -74,8 +74,8 @@ class Dpo(Task):
         return cls(positive_beta(cls.name, settings.beta))
 
     @classmethod
-    def for_scoring(cls, about: About) -> Task:
-        return cls(positive_beta(cls.name, about.recipe.get("train.beta", "auto")))
+    def for_scoring(cls, metadata: AdapterMetadata) -> Task:
+        return cls(positive_beta(cls.name, metadata.recipe.get("train.beta", "auto")))
 
     @property
     def total_names(self) -> tuple[str, ...]:
@@ -143,7 +143,7 @@ def read_pairs(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Exam
                 reading.skip(
                     number, "an answer has several turns, which this chat template cannot keep in one sequence"
                 )
-            elif not any(sides[0].trained) or not any(sides[1].trained) or sides[0].ids == sides[1].ids:
+            elif not any(sides[0].loss_mask) or not any(sides[1].loss_mask) or sides[0].ids == sides[1].ids:
                 reading.skip(number, "its two answers are the same")
             elif not all(map(reading.has_room, sides)) or len({tuple(s.ids[: reading.max_length]) for s in sides}) == 1:
                 reading.skip_too_long(number, max(len(side.ids) for side in sides))

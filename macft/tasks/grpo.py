@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from macft.adapters.source import About
+from macft.adapters.source import AdapterMetadata
 from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.chat.prompt_rows import PromptColumns, prompt_columns
@@ -83,7 +83,7 @@ class Grpo(Supervised):
         return cls(beta, settings.temperature)
 
     @classmethod
-    def for_scoring(cls, about: About) -> Task:
+    def for_scoring(cls, metadata: AdapterMetadata) -> Task:
         return _OwnAnswers()
 
     @property
@@ -115,7 +115,7 @@ class Grpo(Supervised):
         lengths = [len(tokens) for tokens in targets]
         advantages = np.ones(len(part)) if self.advantages is None else self.advantages[list(part)]
         # Completions that need no backward pass still count among the step's tokens.
-        weights = np.full(sum(lengths), 1 / np.count_nonzero(examples.trained))
+        weights = np.full(sum(lengths), 1 / np.count_nonzero(examples.loss_mask))
         reference = None
         if self.reference_log_probs:
             reference = per_position(np.concatenate([self.reference_log_probs[index] for index in part]))
@@ -155,7 +155,7 @@ def _read_prompts(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> E
         reading.shapes[description] += 1
         chat.context_only = set(range(len(chat.messages) - 1))
         ((*_, last),) = encode_chats(reading.model.tokenizer, [reading.turns(chat)])
-        start = last.trained.find(1)
+        start = last.loss_mask.find(1)
         ids = last.ids if has_answer else last.ids[:start] + last.ids[-1:]
         return Tokens(ids, bytearray(start) + b"\1" * (len(ids) - start)), 4 * len(ids)
 
@@ -164,7 +164,7 @@ def _read_prompts(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> E
             if reading.has_room(tokens):
                 builder.add(number, tokens)
             else:
-                reading.skip_too_long(number, tokens.trained.find(1) + 1)
+                reading.skip_too_long(number, tokens.loss_mask.find(1) + 1)
     return builder.build()
 
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import expit
 
-from macft.adapters.source import About
+from macft.adapters.source import AdapterMetadata
 from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.examples import ExampleBuilder, Examples, Tokens, sparse_marks
@@ -95,8 +95,8 @@ class Kto(Task):
         return cls(positive_beta(cls.name, settings.beta), weights)
 
     @classmethod
-    def for_scoring(cls, about: About) -> Task:
-        return cls(positive_beta(cls.name, about.recipe.get("train.beta", "auto")))
+    def for_scoring(cls, metadata: AdapterMetadata) -> Task:
+        return cls(positive_beta(cls.name, metadata.recipe.get("train.beta", "auto")))
 
     @property
     def used_settings(self) -> set[str]:
@@ -203,7 +203,7 @@ def _mismatched(examples: Examples, indices: Sequence[int]) -> Examples:
     def prompt_and_answer(index: int) -> tuple[list[int], list[int]]:
         (span,) = examples.spans(index)
         tokens = examples.tokens[span].tolist()
-        start = int(examples.trained[span].argmax())
+        start = int(examples.loss_mask[span].argmax())
         return tokens[:start], tokens[start:]
 
     longest = int(examples.lengths.max())

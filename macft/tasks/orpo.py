@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from macft.adapters.source import About
+from macft.adapters.source import AdapterMetadata
 from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
@@ -63,15 +63,15 @@ class Orpo(Task):
         # The likelihood term covers all of the chosen sequence after its first token, with the prompt.
         is_chosen = np.repeat(np.arange(2 * len(pairs)) % 2 == 0, pairs.lengths.ravel())
         is_chosen[pairs.offsets[:-1]] = False
-        return replace(pairs, trained=pairs.trained | is_chosen, answers=pairs.trained)
+        return replace(pairs, loss_mask=pairs.loss_mask | is_chosen, answers=pairs.loss_mask)
 
     @classmethod
     def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Task:
         return cls(positive_beta(cls.name, settings.beta))
 
     @classmethod
-    def for_scoring(cls, about: About) -> Task:
-        return cls(positive_beta(cls.name, about.recipe.get("train.beta", "auto")))
+    def for_scoring(cls, metadata: AdapterMetadata) -> Task:
+        return cls(positive_beta(cls.name, metadata.recipe.get("train.beta", "auto")))
 
     @property
     def total_names(self) -> tuple[str, ...]:
@@ -133,7 +133,7 @@ def _chosen_token_counts(examples: Examples, indices: Sequence[int] | None = Non
 def _position_weights(examples: Examples, part: Sequence[int], size: int) -> tuple[np.ndarray, np.ndarray]:
     """What sums each chosen sequence, [pairs, size], and what averages each answer, [2 * pairs, size]."""
     spans = [span for index in part for span in examples.spans(index)]
-    is_answer = [examples.in_answer[span][examples.trained[span]] for span in spans]
+    is_answer = [examples.in_answer[span][examples.loss_mask[span]] for span in spans]
     masks = sequence_masks(is_answer, size)
     answer_masks = masks * padded(np.concatenate(is_answer), size)
     return masks[0::2], answer_masks / answer_masks.sum(axis=1, keepdims=True)

@@ -147,13 +147,13 @@ class Reading:
         self.skip(row, f"its answer starts past the limit of {self.max_length:,} tokens")
 
     def has_room(self, sequence: Tokens) -> bool:
-        return 0 <= sequence.trained.find(1) < self.max_length
+        return 0 <= sequence.loss_mask.find(1) < self.max_length
 
     def cut_to_fit(self, sequence: Tokens) -> Tokens:
         if len(sequence.ids) <= self.max_length:
             return sequence
         self.cut.append(len(sequence.ids))
-        return Tokens(sequence.ids[: self.max_length], sequence.trained[: self.max_length])
+        return Tokens(sequence.ids[: self.max_length], sequence.loss_mask[: self.max_length])
 
     def nothing_left(self, what: str) -> MacftError:
         if self.needed_lengths:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from macft.adapters.source import About
+from macft.adapters.source import AdapterMetadata
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import RowKind, guess_kind
 from macft.errors import MacftError
@@ -35,5 +35,5 @@ def stored_task(name: str) -> type[Task]:
     return TASKS[name]
 
 
-def task_for_scoring(about: About) -> Task:
-    return stored_task(about.task).for_scoring(about)
+def task_for_scoring(metadata: AdapterMetadata) -> Task:
+    return stored_task(metadata.task).for_scoring(metadata)

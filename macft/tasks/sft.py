@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from macft.adapters.source import About
+from macft.adapters.source import AdapterMetadata
 from macft.data.batching.objectives import NextTokens, TokenLoss, padded
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.chat.conversations import Conversation
@@ -17,7 +17,7 @@ from macft.data.chat.turns import Turn
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.rows import BadRow, Row, SkipRow
-from macft.data.reading.shapes import Shape, supervised_shapes
+from macft.data.reading.shapes import RowShape, supervised_shapes
 from macft.errors import MacftError
 from macft.models.tokenization.tokenizer import Tokenizer
 from macft.recipe import Train
@@ -50,7 +50,7 @@ class Supervised(Task):
         return cls()
 
     @classmethod
-    def for_scoring(cls, about: About) -> Task:
+    def for_scoring(cls, metadata: AdapterMetadata) -> Task:
         return cls()
 
     def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> TokenLoss:
@@ -62,7 +62,7 @@ class Supervised(Task):
         return sequence_log_probs(examples, part, outputs)
 
     def metrics(self, examples: Examples, scores: np.ndarray) -> dict[str, float]:
-        loss = float(-scores.sum() / np.count_nonzero(examples.trained))
+        loss = float(-scores.sum() / np.count_nonzero(examples.loss_mask))
         return {"loss": loss, "perplexity": math.exp(min(loss, _LARGEST_EXPONENT))}
 
     def replicates(self, examples: Examples, scores: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
@@ -75,17 +75,17 @@ class Supervised(Task):
 
 def _count_targets(examples: Examples, indices: Sequence[int]) -> int:
     spans = (span for index in indices for span in examples.spans(index))
-    return sum(int(np.count_nonzero(examples.trained[span])) for span in spans)
+    return sum(int(np.count_nonzero(examples.loss_mask[span])) for span in spans)
 
 
 def _read_chats_and_texts(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
     tokenizer, builder = reading.model.tokenizer, ExampleBuilder()
     shapes_of_file = ByFile(sample, reading.settings, supervised_shapes)
 
-    def shape_of(row: Row) -> Shape:
+    def shape_of(row: Row) -> RowShape:
         return shapes_of_file(row)(row)
 
-    ahead: dict[int, tuple[Shape, str | Conversation]] = {}
+    ahead: dict[int, tuple[RowShape, str | Conversation]] = {}
 
     def read(row: Row) -> tuple[str | list[Turn], int]:
         shape, found = ahead.pop(id(row)) if id(row) in ahead else _shaped(shape_of, row)
@@ -115,13 +115,13 @@ def _read_chats_and_texts(reading: Reading, sample: list[Row], rows: Iterable[Ro
     return builder.build()
 
 
-def _shaped(shape_of: Callable[[Row], Shape], row: Row) -> tuple[Shape, str | Conversation]:
+def _shaped(shape_of: Callable[[Row], RowShape], row: Row) -> tuple[RowShape, str | Conversation]:
     shape = shape_of(row)
     return shape, shape.read(row)
 
 
 def _read_ahead(
-    reading: Reading, rows: Iterable[Row], shape_of: Callable[[Row], Shape], ahead: dict[int, Any]
+    reading: Reading, rows: Iterable[Row], shape_of: Callable[[Row], RowShape], ahead: dict[int, Any]
 ) -> Iterator[Row]:
     """The same rows. Each run of short exchanges is in `ahead`, by identity, and its prompts are rendered together."""
     waiting: list[Row] = []

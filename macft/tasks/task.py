@@ -11,7 +11,7 @@ from typing import ClassVar, Protocol
 import numpy as np
 
 from macft.adapters.adapter import Tensors
-from macft.adapters.source import About
+from macft.adapters.source import AdapterMetadata
 from macft.data.batching.objectives import Objective
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
@@ -151,7 +151,7 @@ class Task(ABC):
 
     @classmethod
     @abstractmethod
-    def for_scoring(cls, about: About) -> "Task":
+    def for_scoring(cls, metadata: AdapterMetadata) -> "Task":
         """For a finished adapter or model."""
 
     @property
@@ -250,12 +250,12 @@ def positive_beta(task_name: str, setting: float | str) -> float:
 
 def target_tokens(examples: Examples, part: Sequence[int]) -> list[np.ndarray]:
     """For each sequence, the tokens to predict."""
-    return [examples.tokens[span][examples.trained[span]] for index in part for span in examples.spans(index)]
+    return [examples.tokens[span][examples.loss_mask[span]] for index in part for span in examples.spans(index)]
 
 
 def target_counts(examples: Examples) -> np.ndarray:
     """[sequences]: how many tokens each has to predict."""
-    return np.add.reduceat(examples.trained, examples.offsets[:-1], dtype=np.int64)
+    return np.add.reduceat(examples.loss_mask, examples.offsets[:-1], dtype=np.int64)
 
 
 def sequence_masks(targets: Sequence[np.ndarray], size: int) -> np.ndarray:

@@ -16,7 +16,7 @@ from macft.files import read_json, write_json
 from macft.models.weights.tensor_files import list_tensors, read_tensors, write_tensors
 from macft.notices import notice
 from macft.ownership.outputs import staged_folder
-from macft.ownership.records import ABOUT, FILES, changed_files, own_checkpoint_files
+from macft.ownership.records import FILES, METADATA, changed_files, own_checkpoint_files
 from macft.ownership.run_outputs import checkpoint_folders, remove_checkpoint, set_aside
 from macft.training.progress import Progress
 
@@ -79,7 +79,7 @@ def _read(folder: Path, like: Tensors) -> Checkpoint:
     def read(part: str) -> Tensors:
         return held.pop(part) if part in held else {name: tensor.read() for name, tensor in stored[part].items()}
 
-    if FILES not in read_json(folder / ABOUT) and progress.updates:
+    if FILES not in read_json(folder / METADATA) and progress.updates:
         _check_not_zeroed(held | {part: read(part) for part in MOMENTS}, like)
     return Checkpoint(progress, read)
 

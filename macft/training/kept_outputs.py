@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from macft.backends.protocol import Crossing
+from macft.backends.protocol import BoundaryActivations
 from macft.data.batching.order import Order
 from macft.data.examples import Examples
 from macft.runtime.engine import Engine
@@ -23,11 +23,11 @@ class KeptOutputs:
         self._device, self._width, self._axes = engine.device, 0, [-1]
         """The last two are the form in which the backend has them."""
 
-    def of(self, part: list[int]) -> Crossing | None:
+    def of(self, part: list[int]) -> BoundaryActivations | None:
         engine = self._engine
-        if not engine.execution.keeps_outputs or engine.device != self._device:  # It was widened.
+        if not engine.runtime.keeps_outputs or engine.device != self._device:  # It was widened.
             self._kept, self._device = {}, engine.device
-        if not engine.execution.keeps_outputs:
+        if not engine.runtime.keeps_outputs:
             return None
         for index in part:
             if index not in self._kept:
@@ -36,12 +36,12 @@ class KeptOutputs:
         flat = np.zeros((arranged.size, engine.architecture.hidden_size), np.float32)
         for places, states in zip(arranged.packed.places, (own for index in part for own in self._kept[index])):
             flat[places] = states
-        return Crossing(flat.reshape(*self._axes, flat.shape[1]), self._width)
+        return BoundaryActivations(flat.reshape(*self._axes, flat.shape[1]), self._width)
 
     def _compute_with(self, index: int) -> None:
         engine, examples, batcher = self._engine, self._examples, self._engine.batcher(self._shift)
         step = self._first_epoch[self._first_steps[index] * self._batch_size :][: self._batch_size].tolist()
-        part = next(own for own in batcher.split(examples, step, engine.execution.micro_batch_tokens) if index in own)
+        part = next(own for own in batcher.split(examples, step, engine.runtime.micro_batch_tokens) if index in own)
         arranged = batcher.arrange(examples, part)
         found = engine.backend.frozen_outputs(batcher.fill(arranged, engine.embeddings, None))
         self._width, self._axes = found.width, [1 if size == 1 else -1 for size in found.values.shape[:-1]]

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from macft.backends.process_group import from_first
+from macft.backends.process_group import broadcast
 from macft.backends.rank_watch import LostRank
 from macft.models.weights.tensor_files import DiskError
 from macft.notices import say
@@ -52,7 +52,7 @@ class Loop:
                     self._evaluate_and_save()
             except (Interrupted, OutOfMemory, LostRank, DiskError, ScorerFailed) as error:
                 # Saving a split model takes every rank, and they agree only on the first two.
-                can_save = not session.engine.is_split or isinstance(error, Interrupted | OutOfMemory)
+                can_save = not session.engine.is_pipeline_parallel or isinstance(error, Interrupted | OutOfMemory)
                 if progress.step > self._saved_step and can_save:
                     self._save()
                 if self._saved_step > 0:
@@ -79,7 +79,7 @@ class Loop:
                 self._saved_step = min(self._saved_step, step - 1)
         if every == "auto":
             wants_save = is_due or time.monotonic() - self._saved_at > self._seconds_between_saves
-            wants_save = from_first(engine.group, wants_save) if engine.is_split else wants_save
+            wants_save = broadcast(engine.group, wants_save) if engine.is_pipeline_parallel else wants_save
         else:
             wants_save = step % every == 0
         if step > max(0, self._saved_step) and (wants_save or progress.best_step == step or self._is_over):
@@ -111,7 +111,7 @@ class Loop:
         if session.valid is None and not progress.divergence and (progress.loss or 0) <= progress.usual_loss:
             progress.sound_step = progress.step
         progress.widened = session.engine.device.has_left_float16
-        takes_part = session.folder or session.engine.is_split
+        takes_part = session.folder or session.engine.is_pipeline_parallel
         state = {part: session.engine.state(part, copy=False) for part in ("weights", *MOMENTS) if takes_part}
         if session.folder:
             dropout = session.setup.recipe.lora.dropout

@@ -9,7 +9,7 @@ import numpy as np
 
 from macft.backends.autotune import tuned
 from macft.backends.devices import Device
-from macft.backends.process_group import Group, gathered
+from macft.backends.process_group import ProcessGroup, all_gather
 from macft.backends.self_check.verdict import prove
 from macft.checksums import checksum
 from macft.data.reading.rows import Row
@@ -67,7 +67,7 @@ def _rows_for_functions(setup: Setup) -> list[Row]:
     return list(dataset.reading.rows_again(numbers).values()) if numbers else []
 
 
-def with_choices(setup: Setup, device: Device, folder: RunFolder | None, group: Group) -> Device:
+def with_choices(setup: Setup, device: Device, folder: RunFolder | None, group: ProcessGroup) -> Device:
     """A run goes on with the choices that it began with. Ranks time nothing, since they must choose alike."""
     machine = setup.recipe.machine
     if not folder or group.size > 1:
@@ -80,19 +80,19 @@ def with_choices(setup: Setup, device: Device, folder: RunFolder | None, group: 
     return replace(chosen, fallback_dtype=device.dtype) if chosen.dtype != device.dtype else chosen
 
 
-def proven_plan(recipe: Recipe, setup: Setup, device: Device, group: Group) -> Plan:
+def proven_plan(recipe: Recipe, setup: Setup, device: Device, group: ProcessGroup) -> Plan:
     plan = setup.plan(device, group)
-    execution, proven = plan.execution, plan.device
+    runtime, proven = plan.runtime, plan.device
     if plan.fits:
-        proven = prove(proven, compiles=execution.compile, records=execution.graphs, streams=execution.stream > 0)
-    if gathered(group, proven != plan.device).any():
+        proven = prove(proven, compiles=runtime.compile, records=runtime.graphs, streams=runtime.stream > 0)
+    if all_gather(group, proven != plan.device).any():
         return proven_plan(recipe, setup, proven, group)
-    if (short := np.flatnonzero(gathered(group, not plan.fits))).size:
+    if (short := np.flatnonzero(all_gather(group, not plan.fits))).size:
         raise MacftError(f"This does not fit on rank {short[0]}." if plan.fits else refusal(plan, recipe))
     return plan
 
 
-def announce(setup: Setup, plan: Plan, group: Group) -> None:
+def announce(setup: Setup, plan: Plan, group: ProcessGroup) -> None:
     device, work = plan.device, plan.work
     ranks = f", on {group.size} ranks" if group.size > 1 else ""
     say(
@@ -101,14 +101,14 @@ def announce(setup: Setup, plan: Plan, group: Group) -> None:
         f"parameters, {setup.steps:,} steps. "
         f"Planned peak {readable(plan.footprint.total)} of {readable(device.budget)}."
     )
-    if work.is_split:
-        counts, streamed = gathered(group, len(work.layers), plan.execution.stream).T.tolist()
+    if work.is_pipeline_parallel:
+        counts, streamed = all_gather(group, len(work.layers), plan.runtime.stream).T.tolist()
         reading = f", and read {listing(streamed)} of them from disk in each pass" if any(streamed) else ""
         say(f"The model is split by layers: the ranks have {listing(counts)} blocks{reading}.")
-    elif plan.execution.stream:
+    elif plan.runtime.stream:
         notice(streaming_notice(plan))
     operations = 4 * work.architecture.active_parameters * work.total_tokens
-    may_be_long = not group.rank and (operations > _OPERATIONS_WORTH_TIMING or plan.execution.stream)
+    may_be_long = not group.rank and (operations > _OPERATIONS_WORTH_TIMING or plan.runtime.stream)
     if may_be_long and (rates := measured_rates(plan, setup.model.files)):
         say(f"The whole run should take about {in_words(run_seconds(plan, rates))}.")
 
@@ -122,7 +122,7 @@ def disk_needs(
         packed = architecture.stored_bits
         width = (packed + 0.5) / 8 if packed else FLOATS.get(architecture.stored_dtype, FLOATS["float32"]).itemsize
         needs.append((download_folder(), int(architecture.parameters * width), "the download"))
-    is_cached = architecture.parameters >= quantized_cache.FROM_PARAMETERS or plan.execution.stream
+    is_cached = architecture.parameters >= quantized_cache.FROM_PARAMETERS or plan.runtime.stream
     if work.bits and is_cached and not architecture.stored_bits:
         blocks = quantized_cache.missing(model.name, work.bits, work.layers) if is_here else work.layers
         size = sum(architecture.blocks[index].parameters for index in blocks) * (work.bits + 0.5) / 8

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from macft.adapters.source import Source
 from macft.adapters.writing import write_adapter
-from macft.backends.process_group import from_first, tensors_from_first
+from macft.backends.process_group import broadcast, broadcast_tensors
 from macft.convert.hf import HfFormat
 from macft.convert.request import Request
 from macft.errors import MacftError
@@ -27,26 +27,26 @@ class Published:
 
 def publish(session: Session, best: Validation | None) -> Published | None:
     """Every rank of the engine's group calls this. `best` is that step's, unless the run was resumed after it."""
-    progress, engine, about = session.progress, session.engine, session.source.about
+    progress, engine, metadata = session.progress, session.engine, session.source.metadata
     step = _step_to_keep(session)
     step = step if step == progress.step or _restore(session, step) else progress.step
     task, kept = session.setup.dataset.task, best if step == progress.best_step else None
     if session.setup.recipe.train.threshold == "auto" and isinstance(task, Classifier) and session.valid is not None:
         logits = engine.results(task, session.valid)
-        about = replace(about, threshold=task.best_threshold(session.valid, logits))
-        kept = validate(session, replace(task, threshold=about.threshold), logits)
-        say(f"Chose the threshold {about.threshold:g} on the validation data.")
+        metadata = replace(metadata, threshold=task.best_threshold(session.valid, logits))
+        kept = validate(session, replace(task, threshold=metadata.threshold), logits)
+        say(f"Chose the threshold {metadata.threshold:g} on the validation data.")
     elif kept is None and session.valid is not None:
         kept = validate(session)
     metrics = {"loss": progress.loss, **(kept.metrics if kept else {})}
-    about = replace(
-        about, metrics={key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}
+    metadata = replace(
+        metadata, metrics={key: value for key, value in metrics.items() if value is not None and math.isfinite(value)}
     )
     # Only a report with sample answers changes the weights again.
     adapter = replace(session.source.adapter, tensors=engine.state("weights", copy=engine.is_whole))
     if not session.folder:
         return None
-    result = replace(session.source, adapter=adapter, about=about, run=session.folder.path)
+    result = replace(session.source, adapter=adapter, metadata=metadata, run=session.folder.path)
     with staged_folder(result_folder(session.folder.path)) as draft:
         if adapter.whole:  # In the type that it computed in, so it is the very model that was validated.
             HfFormat().write(Request(result.with_rows_folded(), None, engine.device.dtype, "original"), draft)
@@ -59,7 +59,7 @@ def _step_to_keep(session: Session) -> int:
     progress, name = session.progress, session.setup.recipe.train.best_by
     if progress.divergence:
         # An extended run never goes back past the result that it had.
-        earlier = from_first(session.engine.group, session.folder and session.folder.earlier_steps)
+        earlier = broadcast(session.engine.group, session.folder and session.folder.earlier_steps)
         if session.valid is None:
             return max(progress.sound_step, *earlier, 0)
         start, best = (progress.evaluations.get(step or 0, {}).get(name) for step in (0, progress.best_step))
@@ -79,9 +79,9 @@ def _restore(session: Session, step: int) -> bool:
     except MacftError as error:
         notice(f"The best checkpoint is lost ({error}). Keeping the last one.")
         is_there = False
-    if not from_first(engine.group, is_there):
+    if not broadcast(engine.group, is_there):
         return False
-    engine.backend.restore("weights", tensors_from_first(engine.group, dict(sorted(weights.items()))))
+    engine.backend.restore("weights", broadcast_tensors(engine.group, dict(sorted(weights.items()))))
     if not session.progress.divergence:
         name = session.setup.recipe.train.best_by
         best = "lowest" if name == "loss" else "best"

@@ -40,7 +40,7 @@ class TrainerStep:
         session = self.session
         tokenizer = session.source.model.tokenizer
         questions = [question_of(session.train, index, tokenizer, session.rows) for index in indices]
-        table = session.engine.group.sum(self._sample_share(indices, questions))
+        table = session.engine.group.all_reduce(self._sample_share(indices, questions))
         builder = ExampleBuilder()
         for index, question, group in zip(indices, questions, table):
             for row in group:

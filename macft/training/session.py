@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 
 from macft.adapters.adapter import Adapter
-from macft.adapters.source import START, VALID, VALID_ROWS, About, Source
+from macft.adapters.source import START, VALID, VALID_ROWS, AdapterMetadata, Source
 from macft.backends.choice import choose_device, join_ranks
-from macft.backends.process_group import Group, from_first, tensors_from_first
-from macft.backends.protocol import Job
+from macft.backends.process_group import ProcessGroup, broadcast, broadcast_tensors
+from macft.backends.protocol import LoadSpec
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row, RowError
 from macft.errors import MacftError
@@ -88,7 +88,7 @@ def open_session(
         )
         if folder and (unfinished := folder.unfinished_replacement()) and _continues(recipe, unfinished):
             folder = unfinished
-        day, is_legacy = from_first(group, folder and [folder.started_on.isoformat(), folder.is_legacy])
+        day, is_legacy = broadcast(group, folder and [folder.started_on.isoformat(), folder.is_legacy])
         today = datetime.date.fromisoformat(day)
         setup = _set_up(recipe, Begun(today, is_legacy), folder, reuse)
         if folder and extend:
@@ -96,7 +96,7 @@ def open_session(
         fingerprints = preflight.data_fingerprints(setup)
         if folder:
             folder.check_same(setup.recipe, fingerprints)
-        if (result := from_first(group, folder and folder.result)) is None:
+        if (result := broadcast(group, folder and folder.result)) is None:
             plan = preflight.proven_plan(recipe, setup, preflight.with_choices(setup, device, folder, group), group)
             rows, scorers, questions = _scoring(setup, plan)
             preflight.announce(setup, plan, group)
@@ -108,18 +108,18 @@ def open_session(
         fingerprints["model"], base = published.fingerprint, base_record(published)
         if folder:
             folder.check_same(setup.recipe, fingerprints, published)
-        theirs = from_first(group, [fingerprints, base])
+        theirs = broadcast(group, [fingerprints, base])
         if theirs[0] != fingerprints or base_change(theirs[1], published):
             raise MacftError(f"Rank {group.rank} has another model or other data than the first rank.")
         if result is not None:
             yield result
             return
 
-        if setup.init and setup.init.about.base and (change := base_change(setup.init.about.base, published)):
+        if setup.init and setup.init.metadata.base and (change := base_change(setup.init.metadata.base, published)):
             notice(f"The model is not the one that lora.init was trained on: {change}.")
         start = setup.starting_adapter(weights)
-        job = Job(weights, start, plan.device, plan.work.has_lm_head, recipe.lora.dropout, plan.placement)
-        engine = _load(job, plan, group)
+        load_spec = LoadSpec(weights, start, plan.device, plan.work.has_lm_head, recipe.lora.dropout, plan.placement)
+        engine = _load(load_spec, plan, group)
         stack.callback(engine.close)
         if folder:
             folder.begin(
@@ -158,7 +158,7 @@ def _scoring(setup: Setup, plan: Plan) -> tuple[dict[int, Row], dict[str, Scorer
     recipe, dataset = setup.recipe, setup.dataset
     named = {"score": recipe.train.score, "reward": recipe.reward or "none"}
     scorers = {measure: open_scorer(name) for measure, name in named.items() if name != "none"}
-    if scorers and plan.work.is_split:
+    if scorers and plan.work.is_pipeline_parallel:
         raise MacftError("train.score needs the whole model on each rank. Score the run afterwards, with macft eval.")
     splits = [dataset.valid, dataset.train if recipe.reward and scorers["reward"].reads_rows else None]
     numbers = [number for split in splits if split for number in split.rows.tolist()]
@@ -170,15 +170,15 @@ def _scoring(setup: Setup, plan: Plan) -> tuple[dict[int, Row], dict[str, Scorer
     return rows, scorers, {name: questions_to_score(runner, valid, rows, own) for name, own in scorers.items() if valid}
 
 
-def _load(job: Job, plan: Plan, group: Group) -> Engine:
-    waits_for_cache = bool(job.weights.bits) and not plan.work.is_split
+def _load(load_spec: LoadSpec, plan: Plan, group: ProcessGroup) -> Engine:
+    waits_for_cache = bool(load_spec.weights.bits) and not plan.work.is_pipeline_parallel
     if waits_for_cache and group.rank:
-        from_first(group, None)
-    engine = Engine(job, plan.execution, lambda execution: leaner(execution, plan), group)
+        broadcast(group, None)
+    engine = Engine(load_spec, plan.runtime, lambda runtime: leaner(runtime, plan), group)
     engine.scoring_tokens, engine.kept_state = plan.largest_tokens, ("weights", *checkpoints.MOMENTS)
     engine.spare_bytes = spare_bytes(plan)
     if waits_for_cache and not group.rank:
-        from_first(group, None)
+        broadcast(group, None)
     return engine
 
 
@@ -192,7 +192,7 @@ def _with_initial_head(setup: Setup, start: Adapter, engine: Engine) -> Adapter:
     initial = setup.dataset.task.initial_head(head, output, train, lambda: _mean_hidden_state(train, engine))
     if initial is head:
         return start
-    initial = tensors_from_first(engine.group, initial)
+    initial = broadcast_tensors(engine.group, initial)
     engine.backend.restore("weights", start.tensors | initial)
     return start.with_head(initial)
 
@@ -207,8 +207,8 @@ def _mean_hidden_state(examples: Examples, engine: Engine) -> np.ndarray:
             return np.zeros(engine.architecture.hidden_size, np.float32)
         return np.concatenate(states).mean(axis=0)
 
-    copies = np.float32(1 if engine.is_split else engine.group.size)
-    return engine.in_range(lambda: engine.group.sum(engine.guarded(mean)) / copies)
+    copies = np.float32(1 if engine.is_pipeline_parallel else engine.group.size)
+    return engine.in_range(lambda: engine.group.all_reduce(engine.guarded(mean)) / copies)
 
 
 def _resume(engine: Engine, folder: RunFolder | None, start: Adapter) -> Progress:
@@ -216,15 +216,15 @@ def _resume(engine: Engine, folder: RunFolder | None, start: Adapter) -> Progres
     if folder and on_disk and on_disk.progress.step in (own["steps"] for own in folder.record.get(EXTENDED, [])):
         on_disk.progress.evaluations_since_best = 0  # Patience starts anew.
         on_disk.progress.first_loss = None  # Divergence is judged from what it had learned.
-    saved = from_first(engine.group, on_disk and asdict(on_disk.progress))
+    saved = broadcast(engine.group, on_disk and asdict(on_disk.progress))
     progress = Progress.from_record(saved or {})
     if saved:
         say(f"Resuming after step {progress.step}.")
         if progress.widened:
-            engine.widen()
+            engine.upcast()
         for part in ("weights", *checkpoints.MOMENTS):  # One at a time: for a 70B model, each is 0.8 GiB.
             engine.backend.restore(
-                part, tensors_from_first(engine.group, on_disk.read(part) if on_disk else start.tensors)
+                part, broadcast_tensors(engine.group, on_disk.read(part) if on_disk else start.tensors)
             )
     if folder:
         folder.rewind(progress.step, progress.evaluated_step)
@@ -241,10 +241,10 @@ def _with_references(setup: Setup, engine: Engine, folder: RunFolder | None) -> 
     stored = read_tensors(folder.path / REFERENCE) if folder and (folder.path / REFERENCE).is_file() else {}
     # Only the examples that a run reaches are scored, and the others have 0. An extended run may reach more.
     is_complete = bool(stored) and stored["train"][reached].all()
-    shapes = from_first(group, {name: stored[name].shape for name in splits} if is_complete else None)
+    shapes = broadcast(group, {name: stored[name].shape for name in splits} if is_complete else None)
     if shapes:
         blank = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-        scores = tensors_from_first(group, {name: (stored or blank)[name] for name in splits})
+        scores = broadcast_tensors(group, {name: (stored or blank)[name] for name in splits})
     else:
         say("Scoring the examples with the model as it starts, for reference.")
         scores = {
@@ -277,7 +277,7 @@ def _source(setup: Setup, start: Adapter, base: BaseRecord | None) -> Source:
     recipe, dataset, template = setup.recipe, setup.dataset, setup.dataset.reading.template
     settings = {key: value for key, value in plain_settings(recipe).items() if not key.startswith(_PRIVATE_KEYS)}
     settings = without_scorers_folders(settings) | {"data.chat_template": Path(settings["data.chat_template"]).name}
-    about = About(
+    metadata = AdapterMetadata(
         dataset.task.name,
         setup.bits,
         max_length=dataset.reading.max_length,
@@ -286,18 +286,18 @@ def _source(setup: Setup, start: Adapter, base: BaseRecord | None) -> Source:
         base=base,
     )
     if isinstance(dataset.task, Classifier):
-        about = replace(
-            about,
+        metadata = replace(
+            metadata,
             labels=dataset.labels,
             pooling=setup.model.architecture.pooling,
             pad_token_id=setup.model.tokenizer.pad,
             threshold=dataset.task.threshold,
         )
-    return Source(setup.model, start, about, template.text if template else None)
+    return Source(setup.model, start, metadata, template.text if template else None)
 
 
 def _with_machine(recipe: Recipe, plan: Plan) -> Recipe:
     device = {"backend": plan.device.backend, "device": plan.device.name, "dtype": plan.device.dtype}
     # Each part of a split model has settings of its own.
-    settings = device | ({"split": "layers"} if plan.work.is_split else plan.execution.settings)
+    settings = device | ({"split": "layers"} if plan.work.is_pipeline_parallel else plan.runtime.settings)
     return recipe.with_changes({f"machine.{key}": value for key, value in settings.items()})

@@ -12,7 +12,7 @@ from macft.adapters.reading import CONFIG
 from macft.adapters.source import Source, open_source
 from macft.backends.choice import process_bytes
 from macft.backends.devices import Device
-from macft.backends.process_group import Alone, Group, gathered
+from macft.backends.process_group import ProcessGroup, SingleProcess, all_gather
 from macft.convert.merging import classifier_class
 from macft.data.batching.order import Order
 from macft.data.chat.template_choice import TemplateChoice
@@ -38,7 +38,7 @@ from macft.training.initial_adapter import refuse_other_shape, settings_of
 from macft.training.schedule import total_steps
 
 _MOST_STEPS_BETWEEN_EVALUATIONS = 500
-_ALONE = Alone()
+_SINGLE_PROCESS = SingleProcess()
 Made = TypeVar("Made")
 
 
@@ -75,7 +75,7 @@ class Setup:
         assert self.recipe.train.steps
         return self.recipe.train.steps
 
-    def plan(self, device: Device, group: Group = _ALONE) -> Plan:
+    def plan(self, device: Device, group: ProcessGroup = _SINGLE_PROCESS) -> Plan:
         dataset = self.dataset
         libraries = ["sklearn.metrics"] if dataset.labels and dataset.valid else []
         passes = 1 + math.ceil(self.steps / int(self.recipe.train.eval_every))
@@ -87,7 +87,7 @@ class Setup:
         given = dataset.train, dataset.task.shift, evaluated
         return _plan(self.recipe, self.model, self.start, *given, device, group, *libraries)
 
-    def _plan_with_answers(self, device: Device, group: Group, evaluated_tokens: int) -> Plan:
+    def _plan_with_answers(self, device: Device, group: ProcessGroup, evaluated_tokens: int) -> Plan:
         """Every step is taken for the longest that could be drawn."""
         train, architecture = self.recipe.train, self.model.architecture
         if self.recipe.machine.split == "layers" and group.size > 1:
@@ -113,7 +113,7 @@ class Setup:
         labels = self.dataset.labels
         if labels is None:
             return {}
-        from_init = self.init is not None and bool(self.init.about.labels)
+        from_init = self.init is not None and bool(self.init.metadata.labels)
         old_labels = _existing_labels(self.model, self.init)
         old: Tensors = (
             self.init.adapter.head if self.init and from_init else stored_head(weights, len(old_labels or ()))
@@ -194,10 +194,9 @@ def set_up(recipe: Recipe, begun: Begun = _NOT_BEGUN, reuse: Reuse | None = None
     if init and not begun.is_legacy:
         refuse_other_shape(recipe.lora, init)
     architecture, bits = model.architecture, _bits(recipe, model)
-    if init and init.about.recipe and init.about.quantize != bits:
-        notice(
-            f"lora.init was trained with quantize={init.about.quantize or 'none'}, and this run has {bits or 'none'}."
-        )
+    if init and init.metadata.recipe and init.metadata.quantize != bits:
+        init_bits = init.metadata.quantize or "none"
+        notice(f"lora.init was trained with quantize={init_bits}, and this run has {bits or 'none'}.")
     start = with_token_rows(_start(recipe, model, init), model, not dataset.labels, None)
     if start.whole and dataset.labels:
         classifier_class(architecture)  # Its result must be a model that transformers can load.
@@ -210,13 +209,13 @@ def plan_recipe(recipe: Recipe, device: Device) -> tuple[Plan, BaseModel]:
     if has_tokenizer(model.tokenizer_folder):
         return set_up(recipe).plan(device), model
     return _plan(
-        recipe, model, _start(recipe, model, None), *estimated_examples(recipe, model), 0, device, _ALONE
+        recipe, model, _start(recipe, model, None), *estimated_examples(recipe, model), 0, device, _SINGLE_PROCESS
     ), model
 
 
 def _plan(
     recipe: Recipe, model: BaseModel, adapter: Adapter, train: Examples, shift: int, evaluated_tokens: float,
-    device: Device, group: Group, *libraries: str,
+    device: Device, group: ProcessGroup, *libraries: str,
 ) -> Plan:  # fmt: skip
     order, machine = Order(len(train), recipe.train.batch_size, recipe.seed), recipe.machine
     steps = total_steps(recipe.train, order.steps_per_epoch)
@@ -243,8 +242,8 @@ def _plan(
         plan = make_plan(work(group.rank, group.size), device, machine)
         may_split = group.size > 1 and machine.split == "auto" and not why_not_split(model.architecture, group.size)
         may_split = may_split and not adapter.tokens
-        is_short = not plan.fits or (machine.stream == "auto" and plan.execution.stream > 0)
-        if not (may_split and gathered(group, is_short).any()):
+        is_short = not plan.fits or (machine.stream == "auto" and plan.runtime.stream > 0)
+        if not (may_split and all_gather(group, is_short).any()):
             is_sampled = recipe.task in TASKS and TASKS[recipe.task].samples_completions
             may_keep = group.size == 1 and steps > order.steps_per_epoch and not is_sampled
             return with_spare_room_used(plan, repeats_examples=may_keep)
@@ -282,7 +281,7 @@ def _template_text(recipe: Recipe, model: BaseModel) -> str:
 
 
 def _existing_labels(model: BaseModel, init: Source | None) -> list[str] | None:
-    return (init and init.about.labels) or model.architecture.stored_labels
+    return (init and init.metadata.labels) or model.architecture.stored_labels
 
 
 def _resolved(recipe: Recipe, model: BaseModel, bits: int | None, dataset: Dataset, start: Adapter) -> Recipe:

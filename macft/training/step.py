@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from macft.backends.process_group import from_first
+from macft.backends.process_group import broadcast
 from macft.backends.protocol import Update
 from macft.data.batching.batches import MicroBatch
 from macft.notices import notice
@@ -39,9 +39,9 @@ class Steps:
     def try_largest(self) -> None:
         """Runs the micro-batch that needs the most memory, so that a run that may not fit fails now."""
         session, engine, number = self._session, self._engine, self._progress.step + 1
-        if not engine.is_split and session.plan.footprint.total < _SURE_TO_FIT * engine.device.budget:
+        if not engine.is_pipeline_parallel and session.plan.footprint.total < _SURE_TO_FIT * engine.device.budget:
             return
-        part = from_first(engine.group, session.plan.largest) if engine.is_split else session.plan.largest
+        part = broadcast(engine.group, session.plan.largest) if engine.is_pipeline_parallel else session.plan.largest
         if self._task.samples_completions or not set(part) <= set(self._order.step(number)):
             examples = session.plan.work.examples if self._task.samples_completions else session.train
             work = StepBatch(self._task, examples, part)
@@ -69,7 +69,7 @@ class Steps:
             progress.count_answers(work.metrics, len(work.examples), settings.group_size)
 
         indices = range(len(work.examples)) if self._task.samples_completions else work.indices
-        parts = [indices] if engine.is_split else engine.parts_by_rank(work.examples, indices)
+        parts = [indices] if engine.is_pipeline_parallel else engine.parts_by_rank(work.examples, indices)
         tokens = [sum(work.examples.token_counts(part)) for part in parts]
         record = {"step": number, "loss": loss, "grad_norm": norm, "learning_rate": rate, "tokens": sum(tokens)}
         record |= {
@@ -105,7 +105,7 @@ class Steps:
             if math.isfinite(norm + totals["loss"]):
                 return totals, norm, scale
             if not math.isfinite(totals["loss"]) or scale <= 1:  # No lower scale can help.
-                if not engine.widen_together():
+                if not engine.upcast_together():
                     return totals, norm, scale
             else:  # The scaled gradient overflowed. Repeating the step keeps float16's run the same as any other's.
                 progress.loss_scale, progress.updates_at_this_scale = scale / 2, 0
@@ -121,7 +121,7 @@ class Steps:
         except OutOfMemory as error:
             totals, failure = {}, error
         own = [*(totals.get(name, 0.0) for name in names), failure is not None, self._interrupts.is_requested]
-        *summed, failures, stops = engine.group.sum(np.array(own, np.float32)).tolist()
+        *summed, failures, stops = engine.group.all_reduce(np.array(own, np.float32)).tolist()
         if failures:
             raise failure or OutOfMemory("Another rank ran out of memory at its leanest settings.")
         self._interrupts.is_agreed = stops > 0
@@ -131,7 +131,7 @@ class Steps:
         engine = self._engine
 
         def batch(part: list[int]) -> MicroBatch:
-            ready = self._ahead.pop((engine.device.widens, number, len(work.indices), *part), None)
+            ready = self._ahead.pop((engine.device.upcasts, number, len(work.indices), *part), None)
             return ready or self._batch(number, work, part)
 
         engine.accumulate(work.examples, self._split(work, mine), batch, scale, self._kept.of)
@@ -139,13 +139,13 @@ class Steps:
         if engine.device.kind in ("cuda", "mps") and not self._task.step_runs_model:
             following = self._work(number + 1)
             parts = self._split(following, engine.my_part(following.examples, following.indices))[:1]
-            key = engine.device.widens, number + 1, len(following.indices)
+            key = engine.device.upcasts, number + 1, len(following.indices)
             self._ahead = {(*key, *part): self._batch(number + 1, following, part) for part in parts}
         return engine.backend.wait()
 
     def _split(self, work: StepBatch, indices: list[int]) -> list[list[int]]:
         return self._engine.batcher(work.task.shift).split(
-            work.examples, indices, self._engine.execution.micro_batch_tokens
+            work.examples, indices, self._engine.runtime.micro_batch_tokens
         )
 
     def _batch(self, number: int, work: StepBatch, part: list[int]) -> MicroBatch:

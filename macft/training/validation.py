@@ -41,7 +41,9 @@ def validate(session: Session, task: Task | None = None, results: np.ndarray | N
         with agreed(group):
             answers = list(scored_answers(session.runner, questions[mine], session.scorers[name], tokens))
         scores[mine] = [answer.score for answer in answers]
-        measures[name] = mean_of(name, group.sum(scores).astype(float), [question.group for question in questions])
+        measures[name] = mean_of(
+            name, group.all_reduce(scores).astype(float), [question.group for question in questions]
+        )
         metrics[name] = measures[name].value
     return Validation({f"valid_{name}": value for name, value in metrics.items()}, measures, answers)
 

@@ -91,8 +91,8 @@ def test_the_code_around_the_kernels(family, dropout, tiny_model, plain_kernels,
             module.uses_kernel = True
         for examples in varied_examples(labels):
             expected = plain.gradient(task, examples, seed=seed)
-            for execution in ({}, {"compile": True}):
-                oracle.assert_same_gradient(ours.gradient(task, examples, seed=seed, **execution), expected)
+            for runtime in ({}, {"compile": True}):
+                oracle.assert_same_gradient(ours.gradient(task, examples, seed=seed, **runtime), expected)
     assert counter.frame_count == 1, "one compiled block should serve every layer and every size"
 
 
@@ -150,13 +150,13 @@ def test_flash_attention_compiling_and_graphs(family, bits, dropout, compiles, t
         assert ours.batcher(1).varlen
         for examples in varied_examples(labels):
             expected = plain.gradient(task, examples, seed=options["seed"])
-            for execution in (
+            for runtime in (
                 {},
                 {"recompute": 2, "offload": True},
                 {"graphs": True, "repeats": 3, "micro_batch_tokens": 320},
             ):
                 oracle.assert_same_gradient(
-                    ours.gradient(task, examples, loss_scale=256.0, **options, **execution), expected, 0.03
+                    ours.gradient(task, examples, loss_scale=256.0, **options, **runtime), expected, 0.03
                 )
     assert "does not work" not in capsys.readouterr().err
 
@@ -189,7 +189,9 @@ def test_a_step_never_waits_for_the_device(llama):
         ours.gradient(Supervised(), examples)
         arranged = batcher.arrange(examples, range(5))
         batch = batcher.fill(
-            arranged, ours.embeddings, Supervised().objective(examples, range(5), range(5), len(arranged.picked))
+            arranged,
+            ours.embeddings,
+            Supervised().objective(examples, range(5), range(5), len(arranged.loss_positions)),
         )
         torch.cuda.set_sync_debug_mode("error")
         try:

@@ -61,7 +61,7 @@ def test_decoder_matches_transformers_in_both_config_spellings(variant, tiny_mod
     loss = oracle.stock_loss(stock, examples)
     loss.backward()
     spans = [examples.spans(index)[0] for index in range(len(examples))]
-    logits = torch.cat([oracle.stock_logits(stock, examples.tokens[s])[:-1][examples.trained[s][1:]] for s in spans])
+    logits = torch.cat([oracle.stock_logits(stock, examples.tokens[s])[:-1][examples.loss_mask[s][1:]] for s in spans])
 
     for spelled in (folder, in_older_spelling(folder, tmp_path / "older")):
         with oracle.Harness(oracle.random_source(spelled), machine) as ours:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from macft.backends.process_group import Alone
+from macft.backends.process_group import SingleProcess
 from macft.backends.protocol import Update
 from macft.backends.torch import matmul
 from macft.data.batching import batches
@@ -39,8 +39,8 @@ def test_no_setting_changes_the_gradient(bits, llama, machine, tmp_path):
     source, examples = oracle.random_source(llama), oracle.random_examples()
     expected = expected_for(llama, source, examples, tmp_path, bits)
     with oracle.Harness(source, machine, bits) as ours:
-        for execution in EXECUTIONS:
-            oracle.assert_same_gradient(ours.gradient(Supervised(), examples, **execution), expected)
+        for runtime in EXECUTIONS:
+            oracle.assert_same_gradient(ours.gradient(Supervised(), examples, **runtime), expected)
 
 
 @needs_mlx
@@ -146,7 +146,7 @@ def test_a_prefix_shared_by_512_rows_sums_its_gradient_in_float32(tiny_model, ma
     source = oracle.random_source(tiny_model(hidden_size=64, intermediate_size=64, num_attention_heads=1))
     examples = oracle.random_examples([7] * 512, shared=4)
     # With one target for all rows, their gradients pile up: summed in bfloat16, the result is 10% off.
-    examples.tokens[6::7], examples.trained[:] = 9, np.arange(7 * 512) % 7 == 6
+    examples.tokens[6::7], examples.loss_mask[:] = 9, np.arange(7 * 512) % 7 == 6
     with oracle.Harness(source, TORCH) as plain, oracle.Harness(source, machine | {"dtype": "bfloat16"}) as ours:
         oracle.assert_same_gradient(ours.gradient(Supervised(), examples), plain.gradient(Supervised(), examples), 0.05)
 
@@ -167,8 +167,8 @@ def test_dropout_follows_the_step_alone(llama, machine):
     source, examples = oracle.random_source(llama), oracle.random_examples()
     with oracle.Harness(source, TORCH, dropout=0.3) as plain, oracle.Harness(source, machine, dropout=0.3) as ours:
         expected = plain.gradient(Supervised(), examples, seed=5, share=False)
-        for execution in EXECUTIONS:
-            oracle.assert_same_gradient(ours.gradient(Supervised(), examples, seed=5, **execution), expected)
+        for runtime in EXECUTIONS:
+            oracle.assert_same_gradient(ours.gradient(Supervised(), examples, seed=5, **runtime), expected)
         assert abs(ours.gradient(Supervised(), examples, seed=6)[0] - expected[0]) > 1e-3
 
 
@@ -180,7 +180,7 @@ def test_updates_are_torch_adamw(llama, machine):
         for number in range(1, 5):
             gradient = ours.gradient(Supervised(), examples, offload=number > 2)[1]
             norm = np.sqrt(sum(np.square(value).sum() for value in gradient.values()))
-            assert ours.backend.gradient_norm(Alone()) == pytest.approx(norm, rel=1e-5)
+            assert ours.backend.gradient_norm(SingleProcess()) == pytest.approx(norm, rel=1e-5)
             for name, value in expected.items():
                 value.grad = torch.tensor(gradient[name]) * 0.5
             optimizer.step()
@@ -199,7 +199,7 @@ def test_compiled_functions_take_new_indices_and_stay_few(llama, monkeypatch, ml
         for seed, lengths in enumerate([(31, 40, 9, 22, 31), (40, 31, 22, 31, 9), (70, 9), (150,), (20, 20)]):
             examples = oracle.random_examples(lengths, seed=seed)
             oracle.assert_same_gradient(ours.gradient(Supervised(), examples), plain.gradient(Supervised(), examples))
-        assert len(ours.backend._sweep.compiled) == 6
+        assert len(ours.backend._passes.compiled) == 6
 
 
 @pytest.mark.slow

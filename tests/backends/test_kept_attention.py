@@ -51,7 +51,7 @@ def test_they_are_kept_only_where_the_plan_has_room(llama, chats):
         return set_up(load_recipe({"model": llama, "data.train": chats} | changes)).plan(device)
 
     plan = plan_for(CPU)
-    assert plan.execution.keeps_attention and not leaner(plan.execution, plan).keeps_attention
+    assert plan.runtime.keeps_attention and not leaner(plan.runtime, plan).keeps_attention
     tight = plan_for(replace(CPU, budget=plan.footprint.total - 1))
-    assert tight.fits and not tight.execution.keeps_attention
-    assert not plan_for(CPU, **{"machine.recompute": True}).execution.keeps_attention
+    assert tight.fits and not tight.runtime.keeps_attention
+    assert not plan_for(CPU, **{"machine.recompute": True}).runtime.keeps_attention

@@ -16,18 +16,18 @@ FAMILIES = [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in tin
 def short_answers():
     examples = oracle.random_examples()
     for (span,) in map(examples.spans, range(len(examples))):
-        examples.trained[span.start : span.stop - 3] = False
+        examples.loss_mask[span.start : span.stop - 3] = False
     return examples
 
 
-def both_ways(folder, machine, monkeypatch, **execution):
+def both_ways(folder, machine, monkeypatch, **runtime):
     examples = short_answers()
     with oracle.Harness(oracle.random_source(folder), machine, dropout=0.1) as ours:
         batcher = ours.batcher(1)
         assert len(batcher.needed(batcher.arrange(examples, range(len(examples))))) == 16
-        fast = ours.gradient(Supervised(), examples, seed=1, **execution)
+        fast = ours.gradient(Supervised(), examples, seed=1, **runtime)
         monkeypatch.setattr(Batcher, "needed", lambda *_: None)
-        return fast, ours.gradient(Supervised(), examples, seed=1, **execution)
+        return fast, ours.gradient(Supervised(), examples, seed=1, **runtime)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

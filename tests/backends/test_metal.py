@@ -185,7 +185,7 @@ def test_a_tight_plan_keeps_a_buffer_cache_for_a_steps_arrays(llama, chats, simu
     simulated_mac()
     setup, device = set_up(load_recipe({"model": llama, "data.train": chats})), choose_device(Machine())
     tight = setup.plan(replace(device, budget=setup.plan(device).footprint.total // 2))
-    assert tight.device.budget - tight.footprint.total < tight.footprint.activations < tight.execution.cache_bytes
+    assert tight.device.budget - tight.footprint.total < tight.footprint.activations < tight.runtime.cache_bytes
 
 
 def test_only_streamed_weights_bypass_the_file_cache(train, llama, simulated_mac):

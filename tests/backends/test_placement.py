@@ -8,7 +8,7 @@ import pytest
 
 from macft.adapters import expert_lora
 from macft.backends.choice import backend_module
-from macft.backends.protocol import Execution
+from macft.backends.protocol import RuntimeConfig
 from macft.data.examples import sparse_marks
 from macft.planning.stages import why_not_split
 from macft.tasks.classifier import SingleLabel
@@ -20,30 +20,30 @@ from tests.support.machines import MLX, TORCH, needs_cuda, needs_mlx
 CAP = 48
 
 
-def staged_gradient(source, machine, task, examples, stages, bits=None, **execution):
+def staged_gradient(source, machine, task, examples, stages, bits=None, **runtime):
     """All micro-batches as one group, through backends that each have some of the blocks."""
     with ExitStack() as stack:
         parts = [stack.enter_context(oracle.Harness(source, machine, bits, **stage)) for stage in stages]
         batcher, step, batches = parts[0].batcher(task.shift), list(range(len(examples))), []
         for part in batcher.split(examples, step, CAP):
             arranged = batcher.arrange(examples, part)
-            objective = task.objective(examples, part, step, len(arranged.picked))
+            objective = task.objective(examples, part, step, len(arranged.loss_positions))
             batches.append(batcher.fill(arranged, parts[0].embeddings, objective))
         assert len(batches) > 1
-        tapes, crossings, grads = [], None, None
+        tapes, boundary_activations, grads = [], None, None
         for part in parts:
-            part.backend.configure(Execution(**execution))
-            tapes.append(part.backend.forward(batches, crossings, "gradient"))
-            crossings = part is not parts[-1] and part.backend.crossings(tapes[-1])
+            part.backend.configure(RuntimeConfig(**runtime))
+            tapes.append(part.backend.forward(batches, boundary_activations, "gradient"))
+            boundary_activations = part is not parts[-1] and part.backend.boundary_activations(tapes[-1])
         for part in reversed(parts):
             grads = part.backend.backward(tapes.pop(), grads, 1.0)
         gradient = {name: value for part in parts for name, value in part.backend.state("gradient").items()}
         return float(parts[-1].backend.wait()["loss"]), expert_lora.to_peft(gradient)
 
 
-def whole_gradient(source, machine, task, examples, bits=None, **execution):
+def whole_gradient(source, machine, task, examples, bits=None, **runtime):
     with oracle.Harness(source, machine, bits) as ours:
-        return ours.gradient(task, examples, micro_batch_tokens=CAP, **execution)
+        return ours.gradient(task, examples, micro_batch_tokens=CAP, **runtime)
 
 
 def assert_identical(found, expected, machine):

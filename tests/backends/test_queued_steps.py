@@ -32,7 +32,7 @@ def test_a_step_waits_three_times_only_where_the_plan_has_room(tiny_model, chats
 
     assert [metal.with_macft(setup_for(layers))[0].waits for layers in (2, 5)] == [3, 3]
     plan = setup_for(5).plan(metal.DEVICE)
-    assert plan.fits and not leaner(plan.execution, plan).queues
-    assert not setup_for(5).plan(replace(metal.DEVICE, budget=plan.footprint.total - 1)).execution.queues
+    assert plan.fits and not leaner(plan.runtime, plan).queues
+    assert not setup_for(5).plan(replace(metal.DEVICE, budget=plan.footprint.total - 1)).runtime.queues
     monkeypatch.setattr("macft.planning.spare_room.with_queued_steps", lambda plan: plan)
     assert metal.with_macft(setup_for(5))[0].waits > 10

@@ -141,7 +141,7 @@ def test_a_block_that_is_wrong_in_half_precision(machine, monkeypatch):
     def with_a_wrong_grad(backward, sweep, tape, grad):
         return backward(sweep, tape, grad if "float32" in str(grad.dtype) else 1.05 * grad)
 
-    wrap(monkeypatch, backend_module(machine["backend"], "passes").Sweep, "backward", with_a_wrong_grad)
+    wrap(monkeypatch, backend_module(machine["backend"], "passes").BlockPasses, "backward", with_a_wrong_grad)
     status, wrong = doctor(machine | {"dtype": "float16"})
     assert status == 2 and "block" in wrong
 
@@ -218,11 +218,11 @@ def test_graphs_that_replay_old_inputs(as_on_cuda, monkeypatch):
             self.sweep.backward(hidden, loss(hidden))
             return True
 
-    def with_graphs(configure, stepper, execution):
-        configure(stepper, execution)
-        stepper._graphs = Replayed(stepper._sweep) if execution.graphs else None
+    def with_graphs(configure, backend, runtime):
+        configure(backend, runtime)
+        backend._graphs = Replayed(backend._passes) if runtime.graphs else None
 
-    wrap(monkeypatch, backend_module("torch", "backend").Stepper, "configure", with_graphs)
+    wrap(monkeypatch, backend_module("torch", "backend").TorchBackend, "configure", with_graphs)
     device = replace(choose_device(Machine(**TORCH | {"dtype": "float16"})), has_flash_attention=True)
     for is_stale in (False, True):
         proven = verdict.run_checks(device, compiles=False, records=True, anew=True)[0]

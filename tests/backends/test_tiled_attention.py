@@ -17,8 +17,8 @@ def takes_strips(output):
     return type(output.grad_fn).__name__ == "StripAttentionBackward"
 
 
-def draw(rows, key_heads, group, queries, keys):
-    shapes = [(rows, queries, key_heads * group, 8), *[(rows, keys, key_heads, 8)] * 2]
+def draw(rows, num_key_value_heads, group, queries, keys):
+    shapes = [(rows, queries, num_key_value_heads * group, 8), *[(rows, keys, num_key_value_heads, 8)] * 2]
     return [torch.randn(shape).transpose(1, 2).requires_grad_() for shape in shapes]
 
 

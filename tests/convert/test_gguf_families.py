@@ -10,7 +10,7 @@ import pytest
 import macft
 from benchmarks.llama_cpp import llama_cpp_logits
 from benchmarks.tiny_models import WINDOW
-from macft.adapters.source import About
+from macft.adapters.source import AdapterMetadata
 from macft.backends.choice import choose_device
 from macft.convert.gguf.families import GGUF_FAMILIES
 from macft.convert.gguf.header import header
@@ -114,7 +114,7 @@ def test_llama_cpp_gives_transformers_logits(case, tmp_path):
     config = tiny.make_config(family, **changes).get_text_config()
     base = make_base(tmp_path, family, changes | {key: 4 for key in ROUTING if hasattr(config, key)})
     has_experts = any(block.experts for block in open_model(str(base)).architecture.blocks)
-    source = replace(oracle.random_source(base, experts=has_experts), about=About(quantize=4))
+    source = replace(oracle.random_source(base, experts=has_experts), metadata=AdapterMetadata(quantize=4))
     adapter = oracle.saved(source, tmp_path / "adapter")
     as_trained = oracle.stock_model(base, adapter, bits=4)
 
@@ -186,6 +186,6 @@ def test_a_difference_that_remains_is_told(family, changes, context, words, tiny
 def test_the_check_runs_the_files_on_each_backend(case, machine, tmp_path, monkeypatch):
     device = choose_device(Machine(**machine))
     monkeypatch.setattr("macft.convert.verification.checking_device", lambda *_: device)
-    source = replace(oracle.random_source(make_base(tmp_path, *ALL_CASES[case])), about=About(quantize=4))
+    source = replace(oracle.random_source(make_base(tmp_path, *ALL_CASES[case])), metadata=AdapterMetadata(quantize=4))
     check = macft.export(oracle.saved(source, tmp_path / "adapter"), to="gguf", out="out", quantize=4).check
     assert check["inputs"] == 3 and check["tuning_survived"] == pytest.approx(1, abs=0.05)

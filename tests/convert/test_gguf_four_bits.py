@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import macft
-from macft.adapters.source import About
+from macft.adapters.source import AdapterMetadata
 from macft.models.base import open_model
 from macft.models.weights.quantization import Quantized, as_float32, quantize
 from macft.models.weights.tensor_files import read_tensors
@@ -21,7 +21,9 @@ UP = "model.layers.0.mlp.up_proj"
 
 
 def adapter_for(base, bits, name="adapter", **lora):
-    return oracle.saved(replace(oracle.random_source(base, **lora), about=About(quantize=bits)), Path(name))
+    return oracle.saved(
+        replace(oracle.random_source(base, **lora), metadata=AdapterMetadata(quantize=bits)), Path(name)
+    )
 
 
 def tensors_of(file):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import macft
-from macft.adapters.source import About
+from macft.adapters.source import AdapterMetadata
 from macft.models.base import open_model
 from tests.convert.programs import needs_ollama, ollama_server
 from tests.convert.test_gguf_families import ALL_CASES, ROUTING, TEXT, YARN, make_base
@@ -53,7 +53,7 @@ def test_ollama_gives_transformers_probabilities_and_takes_an_adapter_or_the_use
 ):
     base = base_of(case, tmp_path)
     config = open_model(str(base)).architecture.config
-    adapter = oracle.saved(replace(oracle.random_source(base), about=About(quantize=4)), Path("adapter"))
+    adapter = oracle.saved(replace(oracle.random_source(base), metadata=AdapterMetadata(quantize=4)), Path("adapter"))
     model, tokenizer = oracle.stock_model(base, adapter, bits=4), open_model(str(base)).tokenizer.library
     if case in IN_ITS_OWN_ENGINE and getattr(config, "sliding_window", None):
         model.config.get_text_config().sliding_window += 1  # That engine's window is one token wider.

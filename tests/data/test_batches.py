@@ -89,10 +89,10 @@ def test_rows_with_one_prompt_stay_together_where_they_fit(llama):
 @pytest.mark.parametrize("seed", range(10))
 def test_the_last_block_finishes_each_picked_token_once(seed, rounding, llama):
     examples, batcher = branching_examples(seed), Batcher(read_architecture(llama), 1, rounding=rounding)
-    examples.trained[:] &= np.random.default_rng(seed).random(len(examples.trained)) < 0.02 * seed
-    examples.trained[[examples.spans(index)[0].stop - 1 for index in range(len(examples))]] = True
+    examples.loss_mask[:] &= np.random.default_rng(seed).random(len(examples.loss_mask)) < 0.02 * seed
+    examples.loss_mask[[examples.spans(index)[0].stop - 1 for index in range(len(examples))]] = True
     needed = batcher.needed(arranged := batcher.arrange(examples, range(len(examples)))).tolist()
-    assert set(arranged.picked.tolist()) <= set(needed) and len(set(needed)) == len(needed) < arranged.size
+    assert set(arranged.loss_positions.tolist()) <= set(needed) and len(set(needed)) == len(needed) < arranged.size
 
 
 @pytest.mark.parametrize(("count", "batch_size", "ranks"), [(1, 8, 2), (10, 3, 2), (64, 8, 3), (17, 16, 4)])

@@ -140,7 +140,7 @@ def check_pair(model, path, kind):
     train, template, tokenizer = dataset.train, dataset.reading.template, model.tokenizer
     spans = [train.spans(example)[0] for example in range(len(train))]
     found = [
-        run for s in spans for run in templates.runs_of(train.tokens[s].tolist(), train.trained[s], tokenizer.decode)
+        run for s in spans for run in templates.runs_of(train.tokens[s].tolist(), train.loss_mask[s], tokenizer.decode)
     ]
     answers = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
     assert len(found) == len(answers)

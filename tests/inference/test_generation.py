@@ -38,7 +38,7 @@ def spy_on_passes(engine, monkeypatch):
     passes, run = [], engine.backend.next_tokens
 
     def next_tokens(batch, decoding, draws):
-        passes.append((len(batch.tokens), len(batch.picked), decoding.slots.shape))
+        passes.append((len(batch.tokens), len(batch.loss_positions), decoding.slots.shape))
         return run(batch, decoding, draws)
 
     monkeypatch.setattr(engine.backend, "next_tokens", next_tokens)
@@ -166,10 +166,10 @@ def test_the_planner_counts_what_the_cache_holds(family, tiny_model, machine):
 def test_running_out_of_memory_takes_fewer_rows_and_changes_no_answer(llama, machine, monkeypatch, capsys):
     prompts, counts = random_rows(1)
     with engine_for(llama, machine) as engine:
-        expected, before = generated(engine, prompts, map(Sampling, counts)), engine.execution
+        expected, before = generated(engine, prompts, map(Sampling, counts)), engine.runtime
         passes = spy_on_passes(engine, monkeypatch)
         monkeypatch.setattr(engine.backend, "peak_memory", lambda: (passes.pop()[1] > 2) << 60 if passes else 0)
-        assert generated(engine, prompts, map(Sampling, counts)) == expected and engine.execution == before
+        assert generated(engine, prompts, map(Sampling, counts)) == expected and engine.runtime == before
     assert "fewer rows at a time" in capsys.readouterr().err
 
 

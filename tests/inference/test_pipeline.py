@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from macft.backends.protocol import Crossing
+from macft.backends.protocol import BoundaryActivations
 from macft.runtime.pipeline import Pipeline
 
 
@@ -39,8 +39,8 @@ class Doubling:
         self._count(1)
         return [2 * values for values in ([crossing.values for crossing in inputs] if inputs else batches)]
 
-    def crossings(self, tapes):
-        return list(map(Crossing, tapes))
+    def boundary_activations(self, tapes):
+        return list(map(BoundaryActivations, tapes))
 
     def backward(self, tapes, grads, scale):
         self._count(-1)

@@ -101,7 +101,7 @@ def test_a_tied_config_beside_a_stored_head_gives_what_transformers_does(stored,
     adapter = oracle.saved(source, tmp_path / "adapter")
     expected = oracle.stock_logits(oracle.stock_model(base, adapter), examples.tokens).detach().numpy()
     with oracle.Harness(source, machine) as harness:
-        np.testing.assert_allclose(harness.logits(examples), expected[:-1][examples.trained[1:]], atol=1e-4)
+        np.testing.assert_allclose(harness.logits(examples), expected[:-1][examples.loss_mask[1:]], atol=1e-4)
 
     macft.export(adapter, to="hf", out="hf")
     np.testing.assert_allclose(logits_of("hf"), logits_of(base, adapter), atol=1e-4)

@@ -43,13 +43,13 @@ def test_many_texts_hold_up_no_other_request_and_end_when_their_client_leaves(ru
 
 
 def test_a_prompt_too_long_for_the_memory_is_refused_and_lean_settings_do_not_last(runner):
-    engine, usual = runner.engine, runner.engine.execution
+    engine, usual = runner.engine, runner.engine.runtime
     worker = Worker(engine, {"m": runner}, writes=True)
     (generator,) = worker._generators.values()
     generator.room = replace(generator.room, spare_bytes=generator.room.size_alone(99), most_rows=1)
-    engine.execution = replace(usual, micro_batch_tokens=16)
+    engine.runtime = replace(usual, micro_batch_tokens=16)
     worker.submit(job := job_of(GenerationJob, bodies.Completion(model="m", prompt=[5] * 200)))
     worker.take_a_turn()
     assert job.state.status == 400 and "more memory" in str(job.state.body)
     worker.take_a_turn()
-    assert engine.execution == usual and generator.room.most_rows > 1
+    assert engine.runtime == usual and generator.room.most_rows > 1

@@ -13,8 +13,8 @@ _DATE = "2026-01-01T00:00:00.000Z"
 
 def conversion(number, status, author="SFconvertbot"):
     title = "Adding `safetensors` variant of this model"
-    about = {"repo": {"name": "owner/model", "type": "model"}, "createdAt": _DATE, "isPullRequest": True}
-    return about | {"num": number, "title": title, "status": status, "author": {"name": author}}
+    metadata = {"repo": {"name": "owner/model", "type": "model"}, "createdAt": _DATE, "isPullRequest": True}
+    return metadata | {"num": number, "title": title, "status": status, "author": {"name": author}}
 
 
 def _listing(files):
@@ -108,8 +108,8 @@ class _Handler(BaseHTTPRequestHandler):
         if asked[2] == "commits":
             entry = {"authors": [], "date": _DATE, "title": "", "message": ""}
             return self.reply([entry | {"id": known} for known in (commit, parent) if known])
-        about = {"id": asked[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]}
-        return self.reply(_listing(files) if asked[2] == "tree" else about)
+        metadata = {"id": asked[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]}
+        return self.reply(_listing(files) if asked[2] == "tree" else metadata)
 
     def create(self, request):
         hub, repo = self.server, f"{request['organization']}/{request['name']}"

@@ -10,11 +10,11 @@ import transformers
 from benchmarks.tiny_models import language_model_loader
 from macft.adapters import expert_lora
 from macft.adapters.adapter import B, new_adapter, new_head
-from macft.adapters.source import About, Source, open_source
+from macft.adapters.source import AdapterMetadata, Source, open_source
 from macft.adapters.writing import write_adapter
 from macft.backends.choice import choose_device, open_backend
 from macft.backends.placement import place
-from macft.backends.protocol import Execution, Job
+from macft.backends.protocol import LoadSpec, RuntimeConfig
 from macft.data.examples import ExampleBuilder, Tokens
 from macft.models.base import open_model
 from macft.models.embeddings import Embeddings
@@ -33,12 +33,12 @@ def random_source(folder, labels=None, task="classify", **lora):
     }
     adapter = replace(adapter, tensors=tensors)
     if not labels:
-        return Source(model, adapter, About())
+        return Source(model, adapter, AdapterMetadata())
     head = {
         name: random.normal(0, 0.1, v.shape).astype(np.float32)
         for name, v in new_head(model.architecture, len(labels), 0).items()
     }
-    return Source(model, adapter.with_head(head), About(task, labels=list(labels), pad_token_id=1))
+    return Source(model, adapter.with_head(head), AdapterMetadata(task, labels=list(labels), pad_token_id=1))
 
 
 def saved(source, folder):
@@ -109,10 +109,10 @@ def stock_loss(model, examples):
     total = 0
     for index in range(len(examples)):
         (span,) = examples.spans(index)
-        tokens, trained = torch.tensor(examples.tokens[span]).long(), torch.tensor(examples.trained[span])
+        tokens, trained = torch.tensor(examples.tokens[span]).long(), torch.tensor(examples.loss_mask[span])
         losses = torch.nn.functional.cross_entropy(stock_logits(model, tokens)[:-1], tokens[1:], reduction="none")
         total = total + losses[trained[1:]].sum()
-    return total / int(examples.trained.sum())
+    return total / int(examples.loss_mask.sum())
 
 
 def stock_gradients(model):
@@ -132,7 +132,9 @@ class Harness:
         weights = source.model.weights(bits)
         self.architecture, self.embeddings = weights.architecture, Embeddings(weights)
         placement = place(self.architecture, self.device, stream, layers)
-        self.backend = open_backend(Job(weights, source.adapter, self.device, source.has_lm_head, dropout, placement))
+        self.backend = open_backend(
+            LoadSpec(weights, source.adapter, self.device, source.has_lm_head, dropout, placement)
+        )
 
     def __enter__(self):
         return self
@@ -143,14 +145,14 @@ class Harness:
     def batcher(self, shift, share=True):
         return replace(self.device.batcher(self.architecture, shift), share=share)
 
-    def gradient(self, task, examples, share=True, loss_scale=1.0, seed=None, repeats=1, step=None, **execution):
+    def gradient(self, task, examples, share=True, loss_scale=1.0, seed=None, repeats=1, step=None, **runtime):
         batcher, step = self.batcher(task.shift, share), step or list(range(len(examples)))
-        self.backend.configure(settings := Execution(**execution))
+        self.backend.configure(settings := RuntimeConfig(**runtime))
         for _ in range(repeats):
             self.backend.discard()
             for part in batcher.split(examples, step, settings.micro_batch_tokens):
                 arranged = batcher.arrange(examples, part)
-                objective = task.objective(examples, part, step, len(arranged.picked))
+                objective = task.objective(examples, part, step, len(arranged.loss_positions))
                 self.backend.accumulate(batcher.fill(arranged, self.embeddings, objective, seed), loss_scale)
         loss = float(self.backend.wait()["loss"])
         grads = expert_lora.to_peft(self.backend.state("gradient"))
@@ -160,7 +162,7 @@ class Harness:
         """At the positions that predict a trained token."""
         batcher = self.batcher(1)
         arranged = batcher.arrange(examples, range(len(examples)))
-        return self.backend.logits(batcher.fill(arranged, self.embeddings, None))[: arranged.picked_count]
+        return self.backend.logits(batcher.fill(arranged, self.embeddings, None))[: arranged.loss_position_count]
 
 
 def assert_same_gradient(found, expected, tolerance=1e-4):

@@ -37,7 +37,7 @@ def harness(dtype, path="plain"):
 
 
 def gain(ours):
-    totals, targets = [], examples.tokens[examples.trained]
+    totals, targets = [], examples.tokens[examples.loss_mask]
     for tensors in (start, moved):
         ours.backend.restore("weights", tensors)
         logits = torch.from_numpy(ours.logits(examples)).double()

@@ -60,4 +60,4 @@ def trained_runs(template, messages, tools=None):
     turns = render_turns(template, read_conversation(messages, tools=tools), 1 << 20)
     (sequences,) = encode_chats(template.tokenizer, [turns])
     decode = template.tokenizer.decode
-    return len(sequences), [run for sequence in sequences for run in runs_of(sequence.ids, sequence.trained, decode)]
+    return len(sequences), [run for sequence in sequences for run in runs_of(sequence.ids, sequence.loss_mask, decode)]

@@ -51,8 +51,8 @@ def test_a_decoder_with_no_pad_token_learns_to_classify(train, tmp_path, machine
     model = tiny.make_model(tmp_path / "model", tokenizer=tiny.sentencepiece_tokenizer(), pad_token_id=None)
     run = train(machine, model=model, data__train=samples.labelled(96), train__steps=40, train__batch_size=8)
     assert "Task: classify, inferred from the data" in capsys.readouterr().err
-    about = json.loads((run / "adapter" / "macft.json").read_text())
-    assert (about["labels"], about["pooling"], about["pad_token_id"]) == (["food", "sea", "sky"], "last", 2)
+    metadata = json.loads((run / "adapter" / "macft.json").read_text())
+    assert (metadata["labels"], metadata["pooling"], metadata["pad_token_id"]) == (["food", "sea", "sky"], "last", 2)
     with macft.load(run, machine=machine) as tuned:
         assert tuned.evaluate()["accuracy"] > 0.9
         assert tuned.predict("ocean tides</s>") == tuned.predict("ocean tides")

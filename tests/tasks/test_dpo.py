@@ -73,7 +73,7 @@ def test_every_way_of_writing_a_pair_gives_the_same_tokens(llama):
 def test_plain_pairs_with_no_prompt_train_what_differs(llama):
     examples = examples_of([{"chosen": "The sky is blue.", "rejected": "The sky is green."}], llama)
     decode = transformers.AutoTokenizer.from_pretrained(llama).decode
-    assert [decode(examples.tokens[s][examples.trained[s]]) for s in examples.spans(0)] == [
+    assert [decode(examples.tokens[s][examples.loss_mask[s]]) for s in examples.spans(0)] == [
         " blue.<|im_end|>",
         " green.<|im_end|>",
     ]

@@ -111,7 +111,7 @@ def test_rows_as_people_save_them_give_the_same_examples(llama, tmp_path):
 def test_only_a_chats_last_answer_has_the_label(llama):
     rows = [{"messages": [user("Hi"), assistant("Ahoy"), user("Well?"), assistant("No")], "label": False}]
     dataset = dataset_of(rows, llama)
-    trained = dataset.train.tokens[dataset.train.trained].tolist()
+    trained = dataset.train.tokens[dataset.train.loss_mask].tolist()
     assert dataset.reading.model.tokenizer.decode(trained) == "No<|im_end|>"
 
 
@@ -132,4 +132,4 @@ def test_another_answer_to_the_same_prompt_is_no_mismatch(llama):
     rows = [{"prompt": prompt, "completion": f"{prompt}{n}", "label": n} for prompt in "ab" for n in (0, 1)]
     dataset = dataset_of(rows, llama)
     mismatched, decode = _mismatched(dataset.train, range(4)), dataset.reading.model.tokenizer.decode
-    assert decode(mismatched.tokens[mismatched.trained].tolist(), markers=False) == "b1b1a1a1"
+    assert decode(mismatched.tokens[mismatched.loss_mask].tolist(), markers=False) == "b1b1a1a1"

@@ -43,7 +43,7 @@ def test_training(family, quantize, valid, overflowing, train, machine, capsys):
 def test_an_overflow_in_the_middle_of_a_run_keeps_the_optimizer(train, machine, monkeypatch):
     expected, take = train(machine | {"dtype": "float16"}), Steps.take
     monkeypatch.setattr(
-        Steps, "take", lambda steps: (steps._progress.step == 3 and steps._engine.widen(), take(steps))[1]
+        Steps, "take", lambda steps: (steps._progress.step == 3 and steps._engine.upcast(), take(steps))[1]
     )
     assert 0 < runs.adapter_gap(train(machine | {"dtype": "float16"}), expected) < 0.01
 
@@ -65,7 +65,7 @@ def test_a_resumed_run_stays_in_float32_after_an_overflow(train, machine, monkey
 
     narrow, take = machine | {"dtype": "float16"}, Steps.take
     monkeypatch.setattr(
-        Steps, "take", lambda steps: (steps._progress.step == 2 and steps._engine.widen(), take(steps))[1]
+        Steps, "take", lambda steps: (steps._progress.step == 2 and steps._engine.upcast(), take(steps))[1]
     )
     with pytest.raises(KeyboardInterrupt):
         train(narrow, stop, output=tmp_path / "run", train__save_every=1)

@@ -19,7 +19,7 @@ from tests.support.machines import MLX, TORCH, needs_mlx
 
 def fail_in_backward(monkeypatch, machine, should_fail, error=None):
     """Raises after part of the micro-batch's gradient has been added."""
-    sweep, calls = backend_module(machine["backend"], "passes").Sweep, []
+    sweep, calls = backend_module(machine["backend"], "passes").BlockPasses, []
     backward = sweep.backward
     usual = (
         RuntimeError("[metal::malloc] Attempting to allocate")
@@ -29,7 +29,7 @@ def fail_in_backward(monkeypatch, machine, should_fail, error=None):
 
     def failing(self, *arguments):
         result = backward(self, *arguments)
-        if self.execution.strict:  # The self-check's.
+        if self.runtime.strict:  # The self-check's.
             return result
         calls.append(len(arguments[-1]))
         if should_fail(len(calls)):

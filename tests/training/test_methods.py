@@ -12,7 +12,7 @@ import transformers
 import macft
 from macft.adapters.adapter import MAGNITUDE, ROWS
 from macft.adapters.methods import whole_blocks, with_magnitudes, with_token_rows
-from macft.adapters.source import About, Source
+from macft.adapters.source import AdapterMetadata, Source
 from macft.data.examples import Examples
 from macft.models.base import open_model
 from macft.recipe import Lora
@@ -114,7 +114,7 @@ QUICK = ("llama", "qwen3_5_moe_text", "gpt_oss")
 )
 def test_full_tuning_has_transformers_gradients(family, tiny_model, machine):
     model, examples = open_model(str(folder := tiny_model(family))), oracle.random_examples()
-    source, stock = Source(model, whole_blocks(model, Lora()), About()), oracle.stock_model(folder)
+    source, stock = Source(model, whole_blocks(model, Lora()), AdapterMetadata()), oracle.stock_model(folder)
     loss, expected = stock_gradient(stock, examples)[0], whole_gradients(stock, source)
     floor = 1e-2 * np.median([np.linalg.norm(own) for own in expected.values()])  # A key's bias has no true gradient.
     with oracle.Harness(source, machine) as ours:
@@ -154,7 +154,7 @@ def test_half_precision_stays_near_float32(method, dtype, llama, machine, as_on_
     source = {
         "dora": dora_source,
         "tokens": token_source,
-        "full": lambda _: Source(model, whole_blocks(model, Lora()), About()),
+        "full": lambda _: Source(model, whole_blocks(model, Lora()), AdapterMetadata()),
     }[method](llama)
     examples, found = oracle.random_examples(), []
     examples.tokens[2::3] = np.resize(source.adapter.tokens or 7, len(examples.tokens[2::3]))

@@ -225,11 +225,11 @@ def test_a_full_disk_keeps_the_blocks_that_were_quantized(train, deep, monkeypat
 @pytest.fixture
 def own_peak(monkeypatch):
     """MLX's peak is the whole process's, and other tests may have left models open."""
-    from macft.backends.mlx.backend import Stepper, mx
+    from macft.backends.mlx.backend import MlxBackend, mx
 
     gc.collect()
-    held, peak = mx.get_active_memory(), Stepper.peak_memory
-    monkeypatch.setattr(Stepper, "peak_memory", lambda stepper: peak(stepper) - held)
+    held, peak = mx.get_active_memory(), MlxBackend.peak_memory
+    monkeypatch.setattr(MlxBackend, "peak_memory", lambda backend: peak(backend) - held)
 
 
 @needs_mlx

@@ -122,17 +122,21 @@ class Attend:
     ) -> mx.array:
         """In float32, since half precision cannot tell large scores apart."""
         q, k, v = (values.astype(mx.float32) for values in (q, k, v))
-        cap, (rows, heads, queries, size), (_, key_heads, keys, _) = self.architecture.attention_cap, q.shape, k.shape
+        cap, (rows, heads, queries, size), (_, num_key_value_heads, keys, _) = (
+            self.architecture.attention_cap,
+            q.shape,
+            k.shape,
+        )
 
         def score(q: mx.array, k: mx.array) -> mx.array:
             # The heads that share keys are stacked, which makes one large product of several small ones.
-            scores = (q * scale).reshape(rows, key_heads, -1, size) @ k.swapaxes(2, 3)
+            scores = (q * scale).reshape(rows, num_key_value_heads, -1, size) @ k.swapaxes(2, 3)
             scores = mx.tanh(scores / cap) * cap if cap else scores
             scores = scores.reshape(rows, heads, queries, keys)
             return scores if visible is None else scores + mx.where(visible, 0, -mx.inf)
 
         def mix(weights: mx.array, v: mx.array) -> mx.array:
-            return (weights.reshape(rows, key_heads, -1, keys) @ v).reshape(q.shape)
+            return (weights.reshape(rows, num_key_value_heads, -1, keys) @ v).reshape(q.shape)
 
         binding = self.call.binding
         if self.call.keeps_attention and sinks is None and "decoding" not in binding.context:

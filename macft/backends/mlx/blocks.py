@@ -24,7 +24,7 @@ from macft.backends.mlx.encoders import activation_of
 from macft.backends.mlx.lora import Adapted, AdaptedLinear, ExpertLinear
 from macft.backends.mlx.quantized_matmul import MATRIX_PARTS, frozen_arrays
 from macft.backends.mlx.replacements import DistinctExperts, Half, HostRope, OnRows, capped_attention, rebind
-from macft.backends.protocol import Job
+from macft.backends.protocol import LoadSpec
 from macft.backends.refusals import (
     ACTIVATION,
     ATTENTION,
@@ -70,10 +70,10 @@ def own_slots(module: nn.Module, prefix: str) -> dict[str, Slot]:
     }
 
 
-def fill_plain(slots: dict[str, Slot], weights: Iterable[tuple[str, Weight]], job: Job) -> None:
-    architecture, missing, unused = job.weights.architecture, dict(slots), []
+def fill_plain(slots: dict[str, Slot], weights: Iterable[tuple[str, Weight]], load_spec: LoadSpec) -> None:
+    architecture, missing, unused = load_spec.weights.architecture, dict(slots), []
     for name, weight in weights:
-        dtype = mx.float32 if name.endswith(FLOAT32_TENSORS) else getattr(mx, job.device.activation_dtype)
+        dtype = mx.float32 if name.endswith(FLOAT32_TENSORS) else getattr(mx, load_spec.device.activation_dtype)
         for mlx_name, values in architecture.mlx_layout.to_mlx(name, as_float32(weight)):
             if mlx_name not in missing:
                 unused.append(name)
@@ -82,21 +82,21 @@ def fill_plain(slots: dict[str, Slot], weights: Iterable[tuple[str, Weight]], jo
             values = values.reshape(holder[key].shape) if values.size == holder[key].size == 1 else values
             if (wanted := tuple(holder[key].shape)) != values.shape:
                 raise MacftError(
-                    f"In {job.weights.name}, {name} has shape {values.shape}, but its config says {wanted}."
+                    f"In {load_spec.weights.name}, {name} has shape {values.shape}, but its config says {wanted}."
                 )
             holder[key] = upload(values, dtype)
             mx.eval(holder[key])
     if missing:
         raise MacftError(
-            f"{job.weights.name} lacks the tensor {architecture.mlx_layout.own_name(next(iter(missing)))}."
+            f"{load_spec.weights.name} lacks the tensor {architecture.mlx_layout.own_name(next(iter(missing)))}."
         )
     report_unused(architecture, "MLX", unused)
 
 
 class MlxBlock:
-    def __init__(self, module: nn.Module, index: int, job: Job, call: Call) -> None:
-        self.module, self._index, self._job, self._call = module, index, job, call
-        self._architecture = architecture = job.weights.architecture
+    def __init__(self, module: nn.Module, index: int, load_spec: LoadSpec, call: Call) -> None:
+        self.module, self._index, self._load_spec, self._call = module, index, load_spec, call
+        self._architecture = architecture = load_spec.weights.architecture
         self._block = architecture.blocks[index]
         self._prefix = architecture.mlx_layout.mlx_module(self._block.prefix)
         self.layers = {path: self._adapted(path) for path in self._block.matrices}
@@ -113,17 +113,19 @@ class MlxBlock:
         """With its matrices, unless they are streamed or another rank's."""
 
         def plain() -> Iterator[tuple[str, Weight]]:
-            for name, weight in self._job.weights.block(self._index, matrices=self._job.holds_matrices(self._index)):
+            for name, weight in self._load_spec.weights.block(
+                self._index, matrices=self._load_spec.holds_matrices(self._index)
+            ):
                 path, _, part = name.rpartition(".")
                 if path in self.layers and part in ("weight", "bias"):
                     self._fill_layer(path, part, weight)
                 else:
                     yield f"{self._block.prefix}.{name}", weight
 
-        fill_plain(self._plain, plain(), self._job)
+        fill_plain(self._plain, plain(), self._load_spec)
         self._upcast_large_biases()
         for path, shape in self._block.matrices.items():
-            if self._job.dropout and (name := f"{self._block.prefix}.{path}") in self._job.adapter.scales:
+            if self._load_spec.dropout and (name := f"{self._block.prefix}.{path}") in self._load_spec.adapter.scales:
                 dict.update(self.layers[path], feature_keys=upload(dropout_keys(name, shape[-1])))
 
     def check_calls(self, binding: Binding) -> None:
@@ -136,7 +138,7 @@ class MlxBlock:
 
     def lend(self, matrices: dict[str, Weight], view: Callable[[np.ndarray], mx.array]) -> None:
         for path, weight in matrices.items():
-            arrays, self.layers[path].packing = frozen_arrays("weight", weight, self._job.device, view)
+            arrays, self.layers[path].packing = frozen_arrays("weight", weight, self._load_spec.device, view)
             dict.update(self.layers[path], arrays)
 
     def take_back(self) -> None:
@@ -199,7 +201,7 @@ class MlxBlock:
         slot, is_stack = self._slot(name), path in self._block.experts
         if not slot or type(slot[0][slot[1]]) is not (SwitchLinear if is_stack else nn.Linear):
             raise refusal(architecture, "MLX", f"{path} is not a linear layer in mlx-lm")
-        self._job.weights.require_shape(f"{name}.weight", slot[0][slot[1]].weight.shape)
+        self._load_spec.weights.require_shape(f"{name}.weight", slot[0][slot[1]].weight.shape)
         adapted_as = self._block.adapted_as(path, interleaved=architecture.family.interleaved_experts)
         slot[0][slot[1]] = layer = (ExpertLinear if is_stack else AdaptedLinear)(path, self._call, adapted_as)
         return layer
@@ -226,7 +228,7 @@ class MlxBlock:
 
     def _fill_layer(self, path: str, part: str, weight: Weight) -> None:
         layer = self.layers[path]
-        arrays, packing = frozen_arrays(part, weight, self._job.device)
+        arrays, packing = frozen_arrays(part, weight, self._load_spec.device)
         layer.packing = packing or layer.packing
         mx.eval(arrays)
         dict.update(layer, arrays)
@@ -236,7 +238,7 @@ class MlxBlock:
 
         With float32 biases, such a block's queries and keys stay float32 through rope and attention.
         """
-        if not self._architecture.family.flat or self._job.device.activation_dtype == "float32":
+        if not self._architecture.family.flat or self._load_spec.device.activation_dtype == "float32":
             return
         layers = [layer for path, layer in self.layers.items() if _QUERY_OR_KEY.search(path) and "bias" in layer]
         if any(mx.abs(layer["bias"]).max() > _LARGE_BIAS for layer in layers):
@@ -275,7 +277,7 @@ class MlxBlock:
     def _recurrence_replacements(self) -> Replacements:
         if self._block.recurrence and self._architecture.family.verified:
             self._must_call.add(RECURRENCE)
-        gated_delta_update = partial(recurrence.gated_delta_update, self._job.device)
+        gated_delta_update = partial(recurrence.gated_delta_update, self._load_spec.device)
         return [
             (ssm.ssm_update, self._noted(RECURRENCE, recurrence.ssm_update)),
             (gated_delta.gated_delta_update, self._noted(RECURRENCE, gated_delta_update)),

@@ -68,8 +68,8 @@ def decoding(device: Device, case: Attention) -> np.ndarray:
 
 def gated_delta(device: Device, draw: Draw) -> tuple[Arrays, Arrays]:
     """Metal's fused call, and the chunks in float32 on the CPU."""
-    (key_heads, heads), size, length = recurrence.FUSED_HEADS[1], recurrence.FUSED_HEAD_SIZE, 21
-    given = [draw.normal(1, length, key_heads, size, spread=size**-0.5) for _ in "qk"]
+    (num_key_value_heads, heads), size, length = recurrence.FUSED_HEADS[1], recurrence.FUSED_HEAD_SIZE, 21
+    given = [draw.normal(1, length, num_key_value_heads, size, spread=size**-0.5) for _ in "qk"]
     given += [draw.normal(1, length, heads, size), draw.normal(1, length, heads), draw.normal(1, length, heads)]
     grad = draw.normal(1, length, heads, size)
 
@@ -97,7 +97,7 @@ def loss(device: Device, case: Loss) -> Arrays:
 
 def _attend(device: Device, case: Attention, context: dict[str, Any], *, forward_only: bool) -> Callable[..., mx.array]:
     shape: Any = SimpleNamespace(attention_cap=case.cap, family=Family(is_encoder=not case.causal))
-    settings = blocks.Attention(case.q.shape[1], case.k.shape[1], case.head_size, case.window)
+    settings = blocks.Attention(case.q.shape[1], case.k.shape[1], case.head_dim, case.window)
     attend = Attend(
         shape, settings, Call(_as_metal(device), binding=Binding(context=context, forward_only=forward_only))
     )

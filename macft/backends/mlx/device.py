@@ -23,9 +23,9 @@ def probe(name: str) -> Device | str:
         return Device("mlx", "cpu", "float32", budget, "the CPU", failed=compiled)
     if not mx.metal.is_available():
         return "MLX finds no Metal device"
-    about = mx.device_info(mx.gpu)
-    budget = int(about["max_recommended_working_set_size"]) - METAL_HEADROOM
-    return Device("mlx", "gpu", "bfloat16", budget, str(about.get("device_name", "Apple's GPU")))
+    metadata = mx.device_info(mx.gpu)
+    budget = int(metadata["max_recommended_working_set_size"]) - METAL_HEADROOM
+    return Device("mlx", "gpu", "bfloat16", budget, str(metadata.get("device_name", "Apple's GPU")))
 
 
 @contextmanager

@@ -12,7 +12,7 @@ from macft.data.batching.objectives import LogitScaling
 
 
 def find_fault(model: MlxModel, vectors: list[mx.array], batch: MicroBatch) -> str | None:
-    if name := library.rewritten_tensor(model.job.weights):
+    if name := library.rewritten_tensor(model.load_spec.weights):
         return f"mlx-lm changes its tensor {name} in a way that macft does not know"
     context = model.context(batch)
     make_inputs, results = model.inputs(batch, context), []

@@ -13,7 +13,7 @@ from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.call import Arrays
 from macft.backends.mlx.compiled import Compiled
 from macft.backends.mlx.quantized_matmul import frozen_arrays, rows_of
-from macft.backends.protocol import Job
+from macft.backends.protocol import LoadSpec
 from macft.backends.streaming.reading import HEAD
 from macft.backends.streaming.stream import Stream
 from macft.backends.token_rows import head_row_grads
@@ -23,27 +23,30 @@ from macft.models.weights.quantization import Weight
 
 
 class Head:
-    def __init__(self, job: Job, stream: Stream) -> None:
-        self._job, self._stream, self._arrays = job, stream, dict[str, mx.array]()
+    def __init__(self, load_spec: LoadSpec, stream: Stream) -> None:
+        self._load_spec, self._stream, self._arrays = load_spec, stream, dict[str, mx.array]()
         self._form = losses.HeadForm(
-            LogitScaling.of(job.weights.architecture), None, job.device.uses(FastPath.QUANTIZED_MATMUL)
+            LogitScaling.of(load_spec.weights.architecture), None, load_spec.device.uses(FastPath.QUANTIZED_MATMUL)
         )
-        is_needed = job.has_lm_head and job.placed.is_last
-        for part, weight in job.weights.lm_head(matrix=not stream.head_units).items() if is_needed else ():
-            arrays, packing = frozen_arrays(part, weight, job.device)
+        is_needed = load_spec.has_lm_head and load_spec.placed.is_last
+        for part, weight in load_spec.weights.lm_head(matrix=not stream.head_units).items() if is_needed else ():
+            arrays, packing = frozen_arrays(part, weight, load_spec.device)
             self._arrays, self._form = self._arrays | arrays, replace(self._form, packing=packing or self._form.packing)
         mx.eval(self._arrays)
         self._tokens: tuple[int, ...] = ()
 
     def use_rows(self, tokens: tuple[int, ...], rows: mx.array) -> None:
         """They take the place of these tokens' own."""
-        self._tokens, self._rows = tokens, rows.astype(getattr(mx, self._job.device.dtype))
+        self._tokens, self._rows = tokens, rows.astype(getattr(mx, self._load_spec.device.dtype))
         if "weight" in self._arrays:
             self._arrays["weight"][list(tokens)] = self._rows
         mx.eval(self._arrays, self._rows)
 
     def row_grads(self, batch: MicroBatch, hidden: mx.array, *scores: mx.array) -> mx.array:
-        hidden, scaling = hidden.astype(mx.float32), LogitScaling.of(self._job.weights.architecture, batch.temperature)
+        hidden, scaling = (
+            hidden.astype(mx.float32),
+            LogitScaling.of(self._load_spec.weights.architecture, batch.temperature),
+        )
         bias = self._arrays["bias"][list(self._tokens)] if "bias" in self._arrays else 0
         is_target = batch.targets[:, None] == np.array(self._tokens)
         return head_row_grads(
@@ -71,7 +74,7 @@ class Head:
         evaluate: Callable[..., object] = mx.eval,
     ) -> list[list[mx.array]]:
         """For each micro-batch: its targets' log-probabilities and, if asked, their gradients by the hidden states."""
-        scaling = LogitScaling.of(self._job.weights.architecture, temperature)
+        scaling = LogitScaling.of(self._load_spec.weights.architecture, temperature)
         chunks = [
             (number, hidden[start : start + chunk], upload(wanted[start : start + chunk]))
             for number, (hidden, wanted) in enumerate(zip(hiddens, targets))
@@ -87,7 +90,7 @@ class Head:
                     (mx.eval if self._stream.head_units else evaluate)(sums[place])
         results: list[list[list[mx.array]]] = [[] for _ in hiddens]
         for number, hidden, wanted in chunks:
-            if self._job.placed.head_slices:
+            if self._load_spec.placed.head_slices:
                 found = losses.from_sums(scaling, with_grads, losses.Sums(*sums.pop(0)))
             else:
                 run = compiled.get(
@@ -103,11 +106,11 @@ class Head:
         lent: Arrays = {}
 
         def lend(weights: dict[str, Weight], view: Callable[[np.ndarray], mx.array]) -> None:
-            arrays, packing = frozen_arrays("weight", weights[HEAD], self._job.device, view)
+            arrays, packing = frozen_arrays("weight", weights[HEAD], self._load_spec.device, view)
             lent.update(arrays)
             self._form = replace(self._form, packing=packing)
 
-        for number, tokens in enumerate(self._job.placed.head_slices):
+        for number, tokens in enumerate(self._load_spec.placed.head_slices):
             rows = slice(tokens.start, tokens.stop)
             bias = {"bias": self._arrays["bias"][rows]} if "bias" in self._arrays else {}
             if not self._stream.head_units:

@@ -10,7 +10,7 @@ import numpy as np
 from macft.adapters.adapter import MAGNITUDE, A, B, dropout_threshold
 from macft.backends.devices import UNPACKED_AT_ONCE, FastPath
 from macft.backends.mlx.call import Arrays, Call
-from macft.backends.mlx.quantized_matmul import Packing, gathered, multiply, rows_of, unpacked
+from macft.backends.mlx.quantized_matmul import Packing, all_gather, multiply, rows_of, unpacked
 
 
 class Adapted(nn.Module):
@@ -115,8 +115,8 @@ class ExpertLinear(Adapted):
             own = frozen | {part: values.astype(x.dtype) for part, values in zip(whole, trained)}
             y = multiply(x, own, self.packing, fused, routing=routing)
             if trained and not whole:
-                low = gathered(x, trained[0].swapaxes(1, 2), routing) * scale
-                y = y + gathered(low, trained[1][:, self.outputs].swapaxes(1, 2), routing)
+                low = all_gather(x, trained[0].swapaxes(1, 2), routing) * scale
+                y = y + all_gather(low, trained[1][:, self.outputs].swapaxes(1, 2), routing)
             return y + own["bias"][indices][..., None, :] if "bias" in own else y
 
         return self.once(project, x)

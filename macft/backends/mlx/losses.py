@@ -46,12 +46,12 @@ def chunk_log_probabilities(
     if not with_grads:
         return [own - mx.logsumexp(logits, axis=1)]
     probabilities = mx.softmax(logits, axis=1)
-    log_totals = logits.max(1) - mx.log(probabilities.max(1))  # With no second exponential of each logit.
+    logsumexp = logits.max(1) - mx.log(probabilities.max(1))  # With no second exponential of each logit.
     errors = (mx.arange(logits.shape[1]) == targets[:, None]) - probabilities
     if cap := form.scaling.logit_cap:
         errors = errors * (1 - mx.square(logits / cap))
     grads = multiply(errors.astype(hidden.dtype), head, form.packing, form.fused, transpose=False)
-    return [own - log_totals, grads * form.scaling.logit_scale, log_totals]
+    return [own - logsumexp, grads * form.scaling.logit_scale, logsumexp]
 
 
 class Sums(NamedTuple):

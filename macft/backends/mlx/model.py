@@ -21,7 +21,7 @@ from macft.backends.mlx.head import Head
 from macft.backends.mlx.replacements import FlatCache, TokenTable
 from macft.backends.mlx.trained import Trained, named_pieces
 from macft.backends.mlx.trees import flatten
-from macft.backends.protocol import Job
+from macft.backends.protocol import LoadSpec
 from macft.backends.refusals import refusal
 from macft.backends.streaming.stream import Stream
 from macft.backends.token_rows import matches
@@ -48,10 +48,10 @@ class _Proxy:
 class MlxModel:
     trained: Trained
 
-    def __init__(self, job: Job) -> None:
-        self.architecture = architecture = job.weights.architecture
-        self.job, self.call = job, Call(job.device, job.dropout)
-        self.activation_dtype = getattr(mx, job.device.activation_dtype)
+    def __init__(self, load_spec: LoadSpec) -> None:
+        self.architecture = architecture = load_spec.weights.architecture
+        self.load_spec, self.call = load_spec, Call(load_spec.device, load_spec.dropout)
+        self.activation_dtype = getattr(mx, load_spec.device.activation_dtype)
         self.whole = library.build(architecture)
         self.backbone, self._layers = (
             self._at(architecture.root),
@@ -59,17 +59,17 @@ class MlxModel:
         )
         if len(self._layers) != architecture.num_layers:
             raise refusal(architecture, "MLX", f"mlx-lm gives it {len(self._layers)} blocks")
-        self._tables = [self._token_table(name) for name in token_tables(job.weights)]
+        self._tables = [self._token_table(name) for name in token_tables(load_spec.weights)]
         # macft applies the head itself, in chunks.
         head = "lm_head" if architecture.tied else architecture.lm_head
         if slot := slot_at(self.whole, architecture.mlx_layout.mlx_module(head)):
             slot[0][slot[1]] = nn.Identity()
         self._load_outside()
-        self.blocks = [MlxBlock(module, index, job, self.call) for index, module in enumerate(self._layers)]
+        self.blocks = [MlxBlock(module, index, load_spec, self.call) for index, module in enumerate(self._layers)]
         for block in self.blocks:
             block.fill()
-        self.stream = Stream(job, SharedBuffer)
-        self.head = Head(job, self.stream)
+        self.stream = Stream(load_spec, SharedBuffer)
+        self.head = Head(load_spec, self.stream)
 
     @contextmanager
     def set_aside(self) -> Iterator[None]:
@@ -81,7 +81,7 @@ class MlxModel:
     @contextmanager
     def holding(self, index: int) -> Iterator[None]:
         """With the block's matrices in it. All that reads them must be evaluated within."""
-        if index not in self.job.placed.streamed:
+        if index not in self.load_spec.placed.streamed:
             self._give_norms(index)
             yield
             return
@@ -170,7 +170,7 @@ class MlxModel:
         with self._proxied(run_block):  # Streamed or trained weights are lent to one pass at a time.
             return mx.concatenate(
                 [run() for run in passes]
-                if self.job.placed.streamed or self.trained.adapter.whole
+                if self.load_spec.placed.streamed or self.trained.adapter.whole
                 else self.call.shared.run(passes)
             )
 
@@ -196,7 +196,7 @@ class MlxModel:
         """With no tape and no compiling, as in decoding."""
         with self.holding(index):
             result, outputs = self.run(index, vector, context, None, args, kwargs)
-            if self.job.placed.holds(index):
+            if self.load_spec.placed.holds(index):
                 mx.async_eval(flatten(result)[0])
             else:
                 mx.eval(flatten(result)[0], outputs)
@@ -224,14 +224,14 @@ class MlxModel:
         return slot[0][slot[1]]
 
     def _token_table(self, module: str) -> TokenTable:
-        self.job.weights.require_shape(f"{module}.weight", self._at(module).weight.shape)
+        self.load_spec.weights.require_shape(f"{module}.weight", self._at(module).weight.shape)
         slot = slot_at(self.whole, self.architecture.mlx_layout.mlx_module(module))
         assert slot
         slot[0][slot[1]] = table = TokenTable()
         return table
 
     def _load_outside(self) -> None:
-        weights, layout = self.job.weights, self.architecture.mlx_layout
+        weights, layout = self.load_spec.weights, self.architecture.mlx_layout
         blocks, tables = layout.mlx_name(self.architecture.block_prefix(0)).removesuffix("0"), token_tables(weights)
         slots = {
             name: slot
@@ -239,4 +239,4 @@ class MlxModel:
             if not name.startswith(blocks)
         }
         names = (name for name in weights.outside_blocks() if name.removesuffix(".weight") not in tables)
-        fill_plain(slots, ((name, weights.weight(name)) for name in names), self.job)
+        fill_plain(slots, ((name, weights.weight(name)) for name in names), self.load_spec)

@@ -18,7 +18,7 @@ from macft.backends.mlx.call import Arrays
 from macft.backends.mlx.compiled import Compiled
 from macft.backends.mlx.model import Context, MlxModel
 from macft.backends.mlx.trees import flatten, sharing_caches, unflatten
-from macft.backends.protocol import Crossing, Execution
+from macft.backends.protocol import BoundaryActivations, RuntimeConfig
 from macft.backends.streaming.lockstep import EndOfStage, Wait, in_lockstep
 from macft.data.batching.batches import MicroBatch
 
@@ -50,21 +50,25 @@ class Tape:
     grads: dict[Place, mx.array] = field(default_factory=dict)
 
 
-class Sweep:
+class BlockPasses:
     def __init__(self, model: MlxModel) -> None:
         self._model, self._optimizer, self._first = model, model.trained.optimizer, model.trained.parameters.first_layer
-        self._layers = model.job.placed.layers
-        self.configure(Execution())
+        self._layers = model.load_spec.placed.layers
+        self.configure(RuntimeConfig())
 
-    def configure(self, execution: Execution) -> None:
-        self.execution, self.compiled = execution, Compiled(execution.compile)
-        self._model.call.keeps_attention = execution.keeps_attention
-        self.evaluate: Callable[..., Any] = mx.async_eval if execution.queues else mx.eval
+    def configure(self, runtime: RuntimeConfig) -> None:
+        self.runtime, self.compiled = runtime, Compiled(runtime.compile)
+        self._model.call.keeps_attention = runtime.keeps_attention
+        self.evaluate: Callable[..., Any] = mx.async_eval if runtime.queues else mx.eval
         self._stand_ins: dict[int, int] = {}
         self._firsts: dict[Hashable, int] = {}
 
     def forward(
-        self, batches: Sequence[MicroBatch], inputs: Sequence[Crossing] | None, training: bool, stop: int | None = None
+        self,
+        batches: Sequence[MicroBatch],
+        inputs: Sequence[BoundaryActivations] | None,
+        training: bool,
+        stop: int | None = None,
     ) -> list[Tape]:
         """The first rank's `inputs` stand for its frozen blocks. `stop` is a block to end before."""
         start = self._layers.start or (self._first if inputs else 0)
@@ -84,7 +88,7 @@ class Sweep:
             given = [states, *outputs[1:]]
             return self._model.hidden(tape.make_inputs(), tape.context, lambda *_: unflatten(given, description)[0])
 
-        if self._model.job.placed.is_last:
+        if self._model.load_spec.placed.is_last:
             (grad,) = mx.vjp(ending, outputs[:1], [grad])[1]
         tape.grads = {(self._layers.stop - 1, 0): grad.astype(outputs[0].dtype)}
         self.evaluate(list(tape.grads.values()))
@@ -99,7 +103,9 @@ class Sweep:
             self._back_to_rows(tape)
         return [tape.grads.pop((self._layers.start - 1, 0)) for tape in tapes if self._layers.start > self._first]
 
-    def _pass(self, layers: range, training: bool, tape: Tape, received: Crossing | None, wait: Wait) -> None:
+    def _pass(
+        self, layers: range, training: bool, tape: Tape, received: BoundaryActivations | None, wait: Wait
+    ) -> None:
         model, lowest = self._model, max(self._first, layers.start)
         handed: dict[int, tuple[mx.array, Place]] = {}
         if received:
@@ -116,7 +122,7 @@ class Sweep:
             given, description = flatten((args, kwargs))
             if not index and model.trained.adapter.tokens:
                 handed[id(given[0])] = given[0], _EMBEDDED
-            keeps = training and index >= lowest + self.execution.recompute
+            keeps = training and index >= lowest + self.runtime.recompute
             outputs, kept = self._call(_forward, index, description, (True, keeps), given, self._context(tape, index))
             self.evaluate(outputs, kept)
             tape.last = flatten(outputs)

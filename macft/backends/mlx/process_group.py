@@ -4,11 +4,16 @@ import mlx.core as mx
 import numpy as np
 
 from macft.backends.devices import Device
+from macft.backends.process_group import ProcessGroup
 from macft.backends.rank_watch import deadline, lost_rank
 from macft.errors import MacftError, first_line
 
 
-class Ranks:
+def join(device: Device) -> ProcessGroup:
+    return MlxProcessGroup(device)
+
+
+class MlxProcessGroup:
     def __init__(self, device: Device) -> None:
         try:
             with deadline():
@@ -17,10 +22,10 @@ class Ranks:
             raise MacftError(f"Cannot reach the other ranks: {first_line(error)}") from error
         self.rank, self.size = self._group.rank(), self._group.size()
 
-    def sum(self, values: np.ndarray) -> np.ndarray:
-        return np.array(self.sum_arrays([mx.array(values)])[0])
+    def all_reduce(self, values: np.ndarray) -> np.ndarray:
+        return np.array(self.all_reduce_arrays([mx.array(values)])[0])
 
-    def sum_arrays(self, arrays: list[mx.array]) -> list[mx.array]:
+    def all_reduce_arrays(self, arrays: list[mx.array]) -> list[mx.array]:
         totals = [mx.distributed.all_sum(a, group=self._group, stream=mx.cpu) if a.size else a for a in arrays]
         return list(map(_awaited, totals))  # One at a time, so that every rank sends them in the same order.
 

@@ -53,7 +53,7 @@ def multiply(
     else:
         weight = unpacked(frozen, packing, x.dtype)
         weight = weight.swapaxes(-1, -2) if transpose else weight
-        y = gathered(x, weight, routing) if routing else x @ weight
+        y = all_gather(x, weight, routing) if routing else x @ weight
     return (y * row_scales).astype(y.dtype) if row_scales is not None and transpose else y
 
 
@@ -71,7 +71,7 @@ def rows_of(frozen: Mapping[str, Any], rows: slice | mx.array) -> Arrays:
     return {name: frozen[name][rows] for name in MATRIX_PARTS if name in frozen}
 
 
-def gathered(x: mx.array, matrices: mx.array, routing: Mapping[str, Any]) -> mx.array:
+def all_gather(x: mx.array, matrices: mx.array, routing: Mapping[str, Any]) -> mx.array:
     dtype = mx.float32 if mx.default_device() == mx.cpu else x.dtype  # A CPU has no other kernel.
     return mx.gather_mm(x.astype(dtype), matrices.astype(dtype), **routing).astype(x.dtype)
 

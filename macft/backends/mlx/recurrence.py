@@ -56,14 +56,14 @@ def chunked_scan(
     u is v, or under the delta rule beta * (v - S @ k). q, k and v are [rows, length, heads, size], and the state is
     [rows, value heads, value size, key size].
     """
-    (rows, length, heads, _), dtype, key_heads = v.shape, v.dtype, k.shape[2]
+    (rows, length, heads, _), dtype, num_key_value_heads = v.shape, v.dtype, k.shape[2]
     size = min(CHUNK, 1 << (length - 1).bit_length())
     count = -(-length // size)
 
     def chunks(x: mx.array) -> mx.array:
         """[chunks, rows, key heads, heads that share them, tokens, features]. Padding leaves the state alone."""
         x = mx.pad(x.astype(mx.float32), [(0, 0), (0, count * size - length), (0, 0), (0, 0)])
-        return x.reshape(rows, count, size, key_heads, -1, x.shape[3]).transpose(1, 0, 3, 4, 2, 5)
+        return x.reshape(rows, count, size, num_key_value_heads, -1, x.shape[3]).transpose(1, 0, 3, 4, 2, 5)
 
     q, k, v, log_decay = map(chunks, (q, k, v, log_decay[..., None]))
     # Each span is summed by itself: the difference of two long sums would lose its precision.
@@ -74,7 +74,7 @@ def chunked_scan(
         beta = chunks(beta[..., None])
         parts += [k, _inverse_of_unit_lower(mx.tril((k @ keys) * ratios * beta, -1)) * beta.swapaxes(4, 5)]
 
-    held = None if state is None else mx.unflatten(state, 1, (key_heads, -1)).swapaxes(3, 4)[None]
+    held = None if state is None else mx.unflatten(state, 1, (num_key_value_heads, -1)).swapaxes(3, 4)[None]
     outputs = []
     for queries, keys, update, within, from_start, to_end, whole, *delta in zip(
         *(mx.split(part, count) if count > 1 else [part] for part in parts)

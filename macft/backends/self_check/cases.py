@@ -89,12 +89,12 @@ class Attention:
     cap: float | None
 
     @property
-    def head_size(self) -> int:
+    def head_dim(self) -> int:
         return self.q.shape[2]
 
     @property
     def scale(self) -> float:
-        return float(self.head_size**-0.5)
+        return float(self.head_dim**-0.5)
 
     def expected(self) -> Arrays:
         count = self.packed.count
@@ -111,7 +111,7 @@ class Attention:
         d_scores = weights * (grad @ v.swapaxes(1, 2) - (grad * output).sum(2, keepdims=True)) * self.scale
         d_scores *= 1 - np.square(scores / self.cap) if self.cap else 1
         spread = (d_scores.swapaxes(1, 2) @ q, weights.swapaxes(1, 2) @ grad)
-        summed = (values.reshape(KEY_HEADS, -1, count, self.head_size).sum(1) for values in spread)
+        summed = (values.reshape(KEY_HEADS, -1, count, self.head_dim).sum(1) for values in spread)
         return [values.swapaxes(0, 1) for values in (output, d_scores @ k, *summed)]
 
 

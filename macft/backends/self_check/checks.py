@@ -10,7 +10,7 @@ import numpy as np
 from macft.backends.choice import backend_module
 from macft.backends.devices import FLASH_MAX_HEAD_DIM, Device, FastPath
 from macft.backends.parameters import Parameters
-from macft.backends.protocol import Execution
+from macft.backends.protocol import RuntimeConfig
 from macft.backends.self_check import cases
 from macft.backends.self_check.cases import Arrays, Draw, gap
 from macft.backends.self_check.small_model import small_adapter, small_architecture, step_results
@@ -55,13 +55,13 @@ def checks_for(device: Device, *, compiles: bool, records: bool, streams: bool) 
     reference = cache(partial(_reference_step, device))
 
     def step(device: Device, **settings: Any) -> float:
-        execution = Execution(recompute=0 if settings.get("graphs") else 1, loss_chunk=16, strict=True, **settings)
+        runtime = RuntimeConfig(recompute=0 if settings.get("graphs") else 1, loss_chunk=16, strict=True, **settings)
         # Without its kernel, torch compiles only unquantized blocks.
-        bits = None if execution.compile and device.backend == "torch" and not device.uses(FastPath.TRITON) else 4
+        bits = None if runtime.compile and device.backend == "torch" and not device.uses(FastPath.TRITON) else 4
         try:
-            return gap(step_results(device, execution, bits, device.dtype), reference(bits))
+            return gap(step_results(device, runtime, bits, device.dtype), reference(bits))
         finally:
-            if execution.compile:
+            if runtime.compile:
                 backend_module(device.backend, "checks").forget_compiled()
 
     yield Check("block", step, near)
@@ -83,7 +83,7 @@ def _attention(device: Device, route: str) -> float:
     device = _without(device, FastPath.FUSED_ATTENTION) if route == "plain" else device
     given = cases.attentions(Draw(device.dtype), with_cap=route == "plain")
     if route == "flash":
-        given = [case for case in given if case.head_size <= FLASH_MAX_HEAD_DIM]
+        given = [case for case in given if case.head_dim <= FLASH_MAX_HEAD_DIM]
     gaps = [gap(runs.attention(device, case, varlen=route == "flash"), case.expected()) for case in given]
     return _worst([*gaps, gap([runs.decoding(device, given[0])], given[0].expected()[:1]) if route != "flash" else 0])
 
@@ -122,7 +122,7 @@ def _plain_optimizer(device: Device) -> float:
 
 def _reference_step(device: Device, bits: int | None) -> Arrays:
     plain = Device(device.backend, "cpu", "float32", device.budget, "the CPU", failed=frozenset(FastPath))
-    return step_results(plain, Execution(), bits, device.dtype)
+    return step_results(plain, RuntimeConfig(), bits, device.dtype)
 
 
 def _without(device: Device, path: FastPath) -> Device:

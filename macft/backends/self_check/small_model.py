@@ -11,7 +11,7 @@ from macft.adapters.adapter import Adapter, B, new_adapter
 from macft.backends.choice import open_backend
 from macft.backends.devices import Device
 from macft.backends.placement import in_slices, place
-from macft.backends.protocol import Execution, Job
+from macft.backends.protocol import LoadSpec, RuntimeConfig
 from macft.backends.self_check.cases import HEADS, KEY_HEADS, Arrays, Draw
 from macft.data.batching.batches import Batcher, MicroBatch
 from macft.data.batching.objectives import NextTokens, padded
@@ -40,15 +40,15 @@ def small_adapter(draw: Draw) -> Adapter:
     return replace(adapter, tensors=adapter.tensors | moved)
 
 
-def step_results(device: Device, execution: Execution, bits: int | None, values_in: str) -> Arrays:
+def step_results(device: Device, runtime: RuntimeConfig, bits: int | None, values_in: str) -> Arrays:
     """The loss and the gradients of micro-batches of one shape, so that a recorded graph is replayed on new data."""
     draw = Draw(values_in)
     weights, adapter = random_weights(small_architecture(), draw.normal, bits), small_adapter(draw)
-    placement = place(weights.architecture, device, execution.stream)
-    if execution.stream:  # With the head in slices, each buffer is filled again and again.
+    placement = place(weights.architecture, device, runtime.stream)
+    if runtime.stream:  # With the head in slices, each buffer is filled again and again.
         placement = replace(placement, head_slices=in_slices(weights.architecture.vocab_size, 48))
-    with closing(open_backend(Job(weights, adapter, device, has_lm_head=True, placement=placement))) as backend:
-        backend.configure(execution)
+    with closing(open_backend(LoadSpec(weights, adapter, device, has_lm_head=True, placement=placement))) as backend:
+        backend.configure(runtime)
         for batch in _batches(draw, weights, device, 3):
             backend.accumulate(batch, _LOSS_SCALE)
         grads = [value.reshape(1, -1) for _, value in sorted(backend.state("gradient").items())]
@@ -64,9 +64,9 @@ def _batches(draw: Draw, weights: Weights, device: Device, count: int) -> Iterat
             builder.add(row, Tokens(tokens, bytearray([0] + [1] * (length - 1))))
         examples = builder.build()
         arranged = batcher.arrange(examples, [0, 1])
-        targets = examples.tokens[examples.trained]
+        targets = examples.tokens[examples.loss_mask]
         shares = np.full(len(targets), 1 / len(targets), np.float32)
-        objective = NextTokens(*(padded(values, len(arranged.picked)) for values in (targets, shares)))
+        objective = NextTokens(*(padded(values, len(arranged.loss_positions)) for values in (targets, shares)))
         yield batcher.fill(arranged, Embeddings(weights), objective)
 
 

@@ -94,4 +94,4 @@ def _run(check: Check, device: Device) -> Outcome:
 def device_key(device: Device) -> list[Any]:
     settings = {name: value for name, value in os.environ.items() if name.startswith(_SETTINGS)}
     machine = [platform.node(), platform.platform(), device.description]  # A cluster's machines may share a home.
-    return [device.backend, device.kind, device.dtype, device.widens, machine, library_versions(), settings]
+    return [device.backend, device.kind, device.dtype, device.upcasts, machine, library_versions(), settings]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from macft.backends.protocol import Job
+from macft.backends.protocol import LoadSpec
 from macft.models.weights.packed_formats import InFile
 from macft.models.weights.quantization import Quantized, Weight
 from macft.models.weights.tensor_files import FLOATS, StoredTensor, streaming_reads
@@ -68,15 +68,15 @@ class Contents:
 
 
 @streaming_reads()
-def read_unit(job: Job, unit: int, memory: np.ndarray, experts: Collection[int] | None) -> Contents:
+def read_unit(load_spec: LoadSpec, unit: int, memory: np.ndarray, experts: Collection[int] | None) -> Contents:
     """A unit is a block, or past the last block a slice of the head. Given `experts`, no others are read yet."""
-    contents, dtype = Contents(memory), FLOATS[job.device.dtype]
+    contents, dtype = Contents(memory), FLOATS[load_spec.device.dtype]
 
     def held_as(part: str, stored: np.dtype, mode: str) -> np.dtype:
         is_affine = mode == "affine" and part in ("scales", "biases")
         return dtype if part == "values" or (is_affine and dtype != np.float32) else stored
 
-    for module, source, rows in _sources(job, unit):
+    for module, source, rows in _sources(load_spec, unit):
         if isinstance(source, InFile):
             parts = {}
             for part, tensor in source.parts.items():
@@ -98,13 +98,13 @@ def read_unit(job: Job, unit: int, memory: np.ndarray, experts: Collection[int] 
     return contents
 
 
-def _sources(job: Job, unit: int) -> Iterator[tuple[str, InFile | Weight, range | None]]:
-    weights, architecture = job.weights, job.weights.architecture
+def _sources(load_spec: LoadSpec, unit: int) -> Iterator[tuple[str, InFile | Weight, range | None]]:
+    weights, architecture = load_spec.weights, load_spec.weights.architecture
     if unit < architecture.num_layers:
         yield from ((module, source, None) for module, source in weights.matrices(unit))
         return
     rows, head = (
-        job.placed.head_slices[unit - architecture.num_layers],
+        load_spec.placed.head_slices[unit - architecture.num_layers],
         weights.stored[f"{architecture.lm_head}.weight"],
     )
     yield HEAD, head.in_file or head.read(np.array(rows)), rows

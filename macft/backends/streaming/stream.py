@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from macft.backends.placement import buffer_bytes, head_slice_bytes
-from macft.backends.protocol import Job
+from macft.backends.protocol import LoadSpec
 from macft.backends.streaming.reading import ALIGNMENT, Contents, read_unit
 from macft.models.architecture import Architecture
 from macft.models.weights.quantization import Weight
@@ -59,12 +59,14 @@ def picks_experts(architecture: Architecture, tokens: int) -> bool:
 
 
 class Stream:
-    def __init__(self, job: Job, make_buffer: Callable[[int], Buffer], keep: Callable[[int], np.ndarray] | None = None):
+    def __init__(
+        self, load_spec: LoadSpec, make_buffer: Callable[[int], Buffer], keep: Callable[[int], np.ndarray] | None = None
+    ):
         """`keep` gives host memory in which each unit stays, so that the disk is read only once."""
-        self._job, placed, architecture = job, job.placed, job.weights.architecture
+        self._load_spec, placed, architecture = load_spec, load_spec.placed, load_spec.weights.architecture
         count = placed.buffers if placed.streamed else 0
-        self._slots = [_Slot(make_buffer(stream_buffer_bytes(job))) for _ in range(count)]
-        slices = len(placed.head_slices) if placed.streams_head and job.has_lm_head else 0
+        self._slots = [_Slot(make_buffer(stream_buffer_bytes(load_spec))) for _ in range(count)]
+        slices = len(placed.head_slices) if placed.streams_head and load_spec.has_lm_head else 0
         self.head_units = range(architecture.num_layers, architecture.num_layers + slices)
         self._keep, self._kept = keep, dict[int, Contents]()
         self._reader = ThreadPoolExecutor(1, "macft-stream")
@@ -76,20 +78,22 @@ class Stream:
 
     def expect_forward(self, tokens: int, with_head: bool, down_to: int | None) -> None:
         """A pass begins. `down_to` is the block at which the backward pass after it will end."""
-        streamed = self._job.placed.streamed
-        self.picks_experts = bool(streamed) and not self._keep and picks_experts(self._job.weights.architecture, tokens)
+        streamed = self._load_spec.placed.streamed
+        self.picks_experts = (
+            bool(streamed) and not self._keep and picks_experts(self._load_spec.weights.architecture, tokens)
+        )
         self._chosen.clear()
         back = [] if down_to is None else [index for index in reversed(streamed) if index >= down_to]
         self._expect(chain(streamed, self.head_units if with_head else (), back, streamed))
 
     def expect_backward(self, down_to: int) -> None:
-        streamed = self._job.placed.streamed
+        streamed = self._load_spec.placed.streamed
         self._expect(chain((index for index in reversed(streamed) if index >= down_to), streamed))
 
     @contextmanager
     def borrowed(self, unit: int, lend: Lend) -> Iterator[None]:
         """Whatever reads the weights must have been computed, or on CUDA queued, before the block ends."""
-        self._job.between_blocks()
+        self._load_spec.between_blocks()
         if not self._upcoming or self._upcoming[0] != unit:
             self._upcoming.appendleft(unit)
         self._read_ahead()
@@ -147,10 +151,10 @@ class Stream:
 
     def _read(self, unit: int, buffer: Buffer, experts: set[int] | None) -> Contents:
         if not self._keep:
-            contents = read_unit(self._job, unit, buffer.host, experts)
+            contents = read_unit(self._load_spec, unit, buffer.host, experts)
         else:
             contents = self._kept.get(unit) or read_unit(
-                self._job, unit, self._keep(stream_buffer_bytes(self._job, unit in self.head_units)), None
+                self._load_spec, unit, self._keep(stream_buffer_bytes(self._load_spec, unit in self.head_units)), None
             )
             self._kept[unit], contents = (
                 contents,
@@ -161,11 +165,11 @@ class Stream:
         return contents
 
 
-def stream_buffer_bytes(job: Job, of_head: bool = False) -> int:
+def stream_buffer_bytes(load_spec: LoadSpec, of_head: bool = False) -> int:
     """Enough for any unit, or `of_head` for a slice of the head."""
-    architecture, placed = job.weights.architecture, job.placed
+    architecture, placed = load_spec.weights.architecture, load_spec.placed
     if of_head:
-        size = head_slice_bytes(architecture, placed, job.device)
+        size = head_slice_bytes(architecture, placed, load_spec.device)
     else:
-        size = buffer_bytes(architecture, placed, job.weights.bits, job.device, job.has_lm_head)
+        size = buffer_bytes(architecture, placed, load_spec.weights.bits, load_spec.device, load_spec.has_lm_head)
     return (size // ALIGNMENT + _MOST_ARRAYS) * ALIGNMENT

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from macft.adapters.adapter import Adapter, Tensors
 from macft.backends.caches import Cache, Decoding, Slots
-from macft.backends.process_group import Group
-from macft.backends.protocol import Crossing, Execution, Goal, Job, Update
+from macft.backends.process_group import ProcessGroup
+from macft.backends.protocol import Backend, BoundaryActivations, Goal, LoadSpec, RuntimeConfig, Update
 from macft.backends.sampling import Draws
 from macft.backends.torch import losses
 from macft.backends.torch.arrays import upload
@@ -21,11 +21,11 @@ from macft.backends.torch.decoding import ARRAY_OPS
 from macft.backends.torch.device import Memory, is_out_of_memory, own_state
 from macft.backends.torch.graphs import Graphs
 from macft.backends.torch.model import TorchModel
-from macft.backends.torch.passes import Sweep
-from macft.backends.torch.process_group import Ranks
+from macft.backends.torch.passes import BlockPasses
+from macft.backends.torch.process_group import TorchProcessGroup
 from macft.backends.torch.rows import spread
 from macft.backends.torch.sampling import sample
-from macft.backends.torch.tape import Tape, TapeSweep
+from macft.backends.torch.tape import Tape, TapedPasses
 from macft.backends.torch.trained import Trained
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, MicroBatch
 from macft.data.batching.objectives import ClassLoss, LogitScaling, TokenLoss, Totals, mean_weights
@@ -33,60 +33,68 @@ from macft.errors import MacftError, first_line
 from macft.notices import notice
 
 
-class Stepper:
-    def __init__(self, job: Job) -> None:
-        self._device = torch.device(job.device.name)
-        self._memory = Memory(self._device, job.device.budget)
+def load(load_spec: LoadSpec) -> Backend:
+    return TorchBackend(load_spec)
+
+
+class TorchBackend:
+    def __init__(self, load_spec: LoadSpec) -> None:
+        self._device = torch.device(load_spec.device.name)
+        self._memory = Memory(self._device, load_spec.device.budget)
         self._graphs: Graphs | None = None
         self._totals: Totals = {}
-        self._job, self._is_whole = job, job.placed.is_whole
+        self._load_spec, self._is_whole = load_spec, load_spec.placed.is_whole
         try:
             with own_state(self._device):
-                self._model = TorchModel(job)
+                self._model = TorchModel(load_spec)
                 self._adapters: dict[int, Trained] = {}
-                self.use(job.adapter)
+                self.use(load_spec.adapter)
         except torch.OutOfMemoryError as error:
             self._memory.close()
-            raise MacftError(f"The model does not fit on {job.device.description}: {first_line(error)[:120]}") from None
+            raise MacftError(
+                f"The model does not fit on {load_spec.device.description}: {first_line(error)[:120]}"
+            ) from None
         parameters = self._model.trained.parameters
-        self._sweep = Sweep(self._model, parameters.first_layer, self._memory.sample)
-        self._tapes = TapeSweep(job, self._model, parameters.first_layer, self._memory.sample)
+        self._passes = BlockPasses(self._model, parameters.first_layer, self._memory.sample)
+        self._tapes = TapedPasses(load_spec, self._model, parameters.first_layer, self._memory.sample)
         self._first_layer, self._is_prepared = parameters.first_layer, False
         self._memory.release()
 
-    def configure(self, execution: Execution) -> None:
+    def configure(self, runtime: RuntimeConfig) -> None:
         is_cuda = self._device.type == "cuda"
-        self._sweep.execution = replace(
-            execution, compile=execution.compile and self._model.can_compile, offload=execution.offload and is_cuda
+        self._passes.runtime = replace(
+            runtime, compile=runtime.compile and self._model.can_compile, offload=runtime.offload and is_cuda
         )
-        self._tapes.recompute = execution.recompute
+        self._tapes.recompute = runtime.recompute
         with own_state(self._device):
-            self._optimizer.place_moments(self._sweep.execution.offload)
+            self._optimizer.place_moments(self._passes.runtime.offload)
             self._graphs = (
-                Graphs(self._sweep)
-                if execution.graphs and is_cuda and self._is_whole and self._model.is_static
+                Graphs(self._passes)
+                if runtime.graphs and is_cuda and self._is_whole and self._model.is_static
                 else None
             )
         self._is_prepared = False
-        self._memory.configure(execution)
+        self._memory.configure(runtime)
 
-    def accumulate(self, batch: MicroBatch, loss_scale: float, frozen: Crossing | None = None) -> None:
+    def accumulate(self, batch: MicroBatch, loss_scale: float, frozen: BoundaryActivations | None = None) -> None:
         if not self._is_whole:
             self.backward(self.forward([batch], None, "gradient"), None, loss_scale)
             return
         with own_state(self._device):
             if not self._is_prepared:
                 self._optimizer.prepare()
-                if self._sweep.execution.compile:
+                if self._passes.runtime.compile:
                     self._try_compiling(batch)
                 self._is_prepared = True
             self._accumulate(batch, loss_scale, frozen)
 
-    def frozen_outputs(self, batch: MicroBatch) -> Crossing:
+    def frozen_outputs(self, batch: MicroBatch) -> BoundaryActivations:
         with own_state(self._device):
-            return self.crossings(self._tapes.forward([batch], None, False, self._first_layer))[0]
+            return self.boundary_activations(self._tapes.forward([batch], None, False, self._first_layer))[0]
 
-    def forward(self, batches: Sequence[MicroBatch], inputs: Sequence[Crossing] | None, goal: Goal) -> list[Tape]:
+    def forward(
+        self, batches: Sequence[MicroBatch], inputs: Sequence[BoundaryActivations] | None, goal: Goal
+    ) -> list[Tape]:
         down_to = self._first_layer if goal == "gradient" else None
         self._model.stream.expect_forward(sum(len(batch.tokens) for batch in batches), goal != "hidden", down_to)
         with own_state(self._device):
@@ -95,14 +103,17 @@ class Stepper:
                 self._is_prepared = True
             return self._tapes.forward(batches, inputs, training=goal == "gradient")
 
-    def crossings(self, tapes: list[Tape]) -> list[Crossing]:
-        return [Crossing(_to_host(t.end.detach()), len(t.last) if isinstance(t.last, tuple) else 0) for t in tapes]
+    def boundary_activations(self, tapes: list[Tape]) -> list[BoundaryActivations]:
+        return [
+            BoundaryActivations(_to_host(t.end.detach()), len(t.last) if isinstance(t.last, tuple) else 0)
+            for t in tapes
+        ]
 
     def results(self, tapes: list[Tape], goal: Goal) -> list[np.ndarray]:
         with own_state(self._device):
             ends = [(tape.batch, tape.hidden) for tape in tapes]
             if goal == "hidden":
-                return [_to_host(self._picked(*end)) for end in ends]
+                return [_to_host(self._at_loss_positions(*end)) for end in ends]
             if isinstance(tapes[0].batch.objective, TokenLoss):
                 return [_to_host(found) for found, *_ in self._log_probabilities(ends, with_grads=False)]
             return [_to_host(self._class_logits(hidden, batch)) for batch, hidden in ends]
@@ -121,10 +132,10 @@ class Stepper:
     def wait(self) -> dict[str, float]:
         return {name: float(total) for name, total in self._totals.items()}
 
-    def gradient_norm(self, group: Group) -> float:
+    def gradient_norm(self, group: ProcessGroup) -> float:
         with own_state(self._device):
-            if isinstance(group, Ranks):
-                group.sum_in_place(self._optimizer.buffer("gradient"))
+            if isinstance(group, TorchProcessGroup):
+                group.all_reduce_in_place(self._optimizer.buffer("gradient"))
             return self._optimizer.norm()
 
     def update(self, update: Update) -> None:
@@ -173,13 +184,15 @@ class Stepper:
             slots.refill(sources, shape, ARRAY_OPS)
 
     def use(self, adapter: Adapter) -> None:
-        job = self._job
+        load_spec = self._load_spec
         with own_state(self._device):
             if id(adapter) not in self._adapters:
-                self._adapters[id(adapter)] = Trained(adapter, job.weights.architecture, job.device, job.placed.layers)
+                self._adapters[id(adapter)] = Trained(
+                    adapter, load_spec.weights.architecture, load_spec.device, load_spec.placed.layers
+                )
             self._model.use(trained := self._adapters[id(adapter)])
         self._optimizer = trained.optimizer
-        self._model.head.trained_rows = adapter.tokens, trained.token_rows(job.weights.architecture.lm_head)
+        self._model.head.trained_rows = adapter.tokens, trained.token_rows(load_spec.weights.architecture.lm_head)
 
     def state(self, part: str, *, copy: bool = True) -> Tensors:
         with own_state(self._device):
@@ -200,14 +213,14 @@ class Stepper:
         if not hasattr(self, "_model"):
             return
         self._model.stream.close()
-        del self._graphs, self._sweep, self._tapes, self._model, self._optimizer, self._adapters
+        del self._graphs, self._passes, self._tapes, self._model, self._optimizer, self._adapters
         gc.collect()
         self._memory.close()
 
-    def _accumulate(self, batch: MicroBatch, loss_scale: float, frozen: Crossing | None = None) -> None:
+    def _accumulate(self, batch: MicroBatch, loss_scale: float, frozen: BoundaryActivations | None = None) -> None:
         # A last block unlike the others would be compiled, and recorded, once more.
         context = self._model.context(
-            replace(batch, needed=None) if self._graphs or self._sweep.execution.compile else batch
+            replace(batch, needed=None) if self._graphs or self._passes.runtime.compile else batch
         )
         given = frozen and frozen.result(upload(frozen.values, self._device, self._model.activation_dtype))
 
@@ -216,8 +229,8 @@ class Stepper:
 
         is_small = len(batch.tokens) <= SMALL_BATCH_TOKENS and isinstance(context.places, InSequences)
         if not (self._graphs and is_small and not frozen and self._graphs.run(context, loss)):
-            hidden = self._sweep.forward(context, given)
-            self._sweep.backward(hidden, loss(hidden))
+            hidden = self._passes.forward(context, given)
+            self._passes.backward(hidden, loss(hidden))
 
     def _try_compiling(self, batch: MicroBatch) -> None:
         """Runs the batch at no weight. Compiling needs tools that a machine may lack."""
@@ -227,10 +240,10 @@ class Stepper:
         try:
             self._accumulate(batch, 0.0)
         except torch._dynamo.exc.TorchDynamoException as error:
-            if self._sweep.execution.strict:
+            if self._passes.runtime.strict:
                 raise
             notice(f"torch.compile does not work here ({first_line(error)}), so the layers run uncompiled.")
-            self._sweep.execution = replace(self._sweep.execution, compile=False)
+            self._passes.runtime = replace(self._passes.runtime, compile=False)
         self._totals = totals
 
     def _loss_grads(self, ends: list[tuple[MicroBatch, Tensor]], loss_scale: float) -> Iterator[Tensor]:
@@ -260,7 +273,7 @@ class Stepper:
         hidden: Tensor,
         found: Tensor,
         grads: Tensor | None,
-        log_totals: Tensor,
+        logsumexp: Tensor,
         loss_scale: float,
     ) -> Tensor:
         assert isinstance(batch.objective, TokenLoss) and grads is not None
@@ -270,34 +283,44 @@ class Stepper:
             (weights,) = torch.autograd.grad(totals["loss"], log_probs)
         self._add(totals)
         self._model.head.add_row_grads(
-            batch, partial(self._picked, batch, hidden), found, log_totals, weights * loss_scale
+            batch, partial(self._at_loss_positions, batch, hidden), found, logsumexp, weights * loss_scale
         )
-        picked, weighted = upload(batch.picked, self._device), grads.float().mul_(weights[:, None] * loss_scale)
-        return torch.zeros_like(hidden, dtype=torch.float32).index_add_(0, picked.long(), weighted).to(hidden.dtype)
+        loss_positions, weighted = (
+            upload(batch.loss_positions, self._device),
+            grads.float().mul_(weights[:, None] * loss_scale),
+        )
+        return (
+            torch.zeros_like(hidden, dtype=torch.float32)
+            .index_add_(0, loss_positions.long(), weighted)
+            .to(hidden.dtype)
+        )
 
     def _add(self, totals: Totals) -> None:
         self._totals |= {name: self._totals.get(name, 0) + total.detach() for name, total in totals.items()}
 
     def _log_probabilities(self, ends: list[tuple[MicroBatch, Tensor]], with_grads: bool) -> list[losses.Scores]:
-        rows, targets = [self._picked(*end) for end in ends], [upload(batch.targets, self._device) for batch, _ in ends]
+        rows, targets = (
+            [self._at_loss_positions(*end) for end in ends],
+            [upload(batch.targets, self._device) for batch, _ in ends],
+        )
         return self._model.head.log_probabilities(
-            rows, targets, self._sweep.execution.loss_chunk, with_grads, ends[0][0].temperature
+            rows, targets, self._passes.runtime.loss_chunk, with_grads, ends[0][0].temperature
         )
 
     def _hidden(self, batch: MicroBatch, decoding: Decoding | None, with_head: bool) -> Tensor:
         self._model.stream.expect_forward(len(batch.tokens), with_head, None)
         hidden = self._model.hidden(self._model.context(batch, decoding))
         self._memory.sample()
-        return self._picked(batch, hidden)
+        return self._at_loss_positions(batch, hidden)
 
-    def _picked(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
-        return hidden.index_select(0, upload(batch.picked, self._device))
+    def _at_loss_positions(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
+        return hidden.index_select(0, upload(batch.loss_positions, self._device))
 
     def _class_logits(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
         if batch.owners is None:
-            pooled = spread(hidden, upload(batch.picked, self._device))
+            pooled = spread(hidden, upload(batch.loss_positions, self._device))
         else:
-            pooled = upload(mean_weights(batch.owners, len(batch.picked)), self._device) @ hidden.float()
+            pooled = upload(mean_weights(batch.owners, len(batch.loss_positions)), self._device) @ hidden.float()
         return losses.class_logits(self._model.architecture, dict(self._optimizer.weights[-1]), pooled)
 
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from macft.backends import host_memory
-from macft.backends.protocol import Job
+from macft.backends.protocol import LoadSpec
 from macft.backends.streaming.reading import Contents
 from macft.backends.streaming.stream import Stream, stream_buffer_bytes
 from macft.backends.torch.arrays import from_host
@@ -69,17 +69,17 @@ class CudaBuffer(Buffer):
         return _pinned(self._memory.device, size)
 
 
-def open_stream(job: Job) -> Stream:
-    device = torch.device(job.device.name)
+def open_stream(load_spec: LoadSpec) -> Stream:
+    device = torch.device(load_spec.device.name)
     if device.type != "cuda":
-        return Stream(job, lambda size: Buffer(size, device, is_apart=device.type != "cpu"))
+        return Stream(load_spec, lambda size: Buffer(size, device, is_apart=device.type != "cpu"))
     # torch rounds each pinned allocation up to a power of two.
-    sizes = [stream_buffer_bytes(job)] * (len(job.placed.streamed) + job.placed.buffers)
-    sizes += [stream_buffer_bytes(job, of_head=True)] * len(job.placed.head_slices)
+    sizes = [stream_buffer_bytes(load_spec)] * (len(load_spec.placed.streamed) + load_spec.placed.buffers)
+    sizes += [stream_buffer_bytes(load_spec, of_head=True)] * len(load_spec.placed.head_slices)
     room = _SHARE_OF_HOST_TO_PIN * host_memory.available() / int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
     has_room = sum(1 << (size - 1).bit_length() for size in sizes) < room
-    keeps = has_room and job.placed.buffers > 1  # With one buffer, the model is read for a single pass.
-    return Stream(job, lambda size: CudaBuffer(size, device), partial(_pinned, device) if keeps else None)
+    keeps = has_room and load_spec.placed.buffers > 1  # With one buffer, the model is read for a single pass.
+    return Stream(load_spec, lambda size: CudaBuffer(size, device), partial(_pinned, device) if keeps else None)
 
 
 def _pinned(device: torch.device, size: int) -> np.ndarray:

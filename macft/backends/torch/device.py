@@ -13,7 +13,7 @@ import torch
 
 from macft.backends import host_memory
 from macft.backends.devices import METAL_HEADROOM, Device, PassedOver
-from macft.backends.protocol import Execution
+from macft.backends.protocol import RuntimeConfig
 from macft.errors import first_line
 from macft.files import readable
 
@@ -136,9 +136,9 @@ class Memory:
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats(device)
 
-    def configure(self, execution: Execution) -> None:
-        self._trim_above = execution.trim_above
-        self._reuse_freed(execution.reuses_heap)
+    def configure(self, runtime: RuntimeConfig) -> None:
+        self._trim_above = runtime.trim_above
+        self._reuse_freed(runtime.reuses_heap)
         self.release()
 
     def sample(self) -> None:

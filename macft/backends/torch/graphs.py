@@ -11,7 +11,7 @@ from torch import Tensor
 
 from macft.backends.torch.attention import InSequences
 from macft.backends.torch.model import Context
-from macft.backends.torch.passes import Sweep
+from macft.backends.torch.passes import BlockPasses
 from macft.errors import first_line
 from macft.notices import notice
 
@@ -28,8 +28,8 @@ class _Recording:
 
 
 class Graphs:
-    def __init__(self, sweep: Sweep) -> None:
-        self._sweep = sweep
+    def __init__(self, passes: BlockPasses) -> None:
+        self._passes = passes
         self._stream = torch.cuda.Stream()
         # One pool serves all: a forward graph is always followed at once by its own backward graph.
         self._pool = torch.cuda.graph_pool_handle()
@@ -52,7 +52,7 @@ class Graphs:
             except torch.OutOfMemoryError:
                 raise
             except RuntimeError as error:  # Recording runs nothing, so the gradient is untouched.
-                if self._sweep.execution.strict:
+                if self._passes.runtime.strict:
                     raise
                 notice(f"CUDA graphs do not work here ({first_line(error)}), so small steps are slower.")
                 self._most = 0
@@ -73,13 +73,13 @@ class Graphs:
         with torch.cuda.stream(self._stream):
             forward.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                hidden = self._sweep.forward(context)
+                hidden = self._passes.forward(context)
                 output.copy_(hidden)
             finally:
                 forward.capture_end()
             backward.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
-                self._sweep.backward(hidden, grad)
+                self._passes.backward(hidden, grad)
             finally:
                 backward.capture_end()
         torch.cuda.current_stream().wait_stream(self._stream)

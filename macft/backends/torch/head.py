@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from macft.backends.protocol import Job
+from macft.backends.protocol import LoadSpec
 from macft.backends.streaming.reading import HEAD
 from macft.backends.streaming.stream import Stream
 from macft.backends.token_rows import head_row_grads, within
@@ -22,19 +22,19 @@ from macft.models.weights.quantization import Quantized
 
 
 class Head:
-    def __init__(self, job: Job, stream: Stream) -> None:
-        self._job, self._stream, self._architecture = job, stream, job.weights.architecture
-        self._layer = layer = Adapted(Call(0.0), getattr(torch, job.device.dtype))
-        self._lend = partial(library.lend, nn.ModuleDict({HEAD: layer}), job.device)
-        is_needed = job.has_lm_head and job.placed.is_last
-        for part, weight in job.weights.lm_head(matrix=not stream.head_units).items() if is_needed else ():
-            for name, tensor in library.frozen_tensors(part, weight, job.device).items():
+    def __init__(self, load_spec: LoadSpec, stream: Stream) -> None:
+        self._load_spec, self._stream, self._architecture = load_spec, stream, load_spec.weights.architecture
+        self._layer = layer = Adapted(Call(0.0), getattr(torch, load_spec.device.dtype))
+        self._lend = partial(library.lend, nn.ModuleDict({HEAD: layer}), load_spec.device)
+        is_needed = load_spec.has_lm_head and load_spec.placed.is_last
+        for part, weight in load_spec.weights.lm_head(matrix=not stream.head_units).items() if is_needed else ():
+            for name, tensor in library.frozen_tensors(part, weight, load_spec.device).items():
                 setattr(layer, name, tensor)
             if isinstance(weight, Quantized):
                 layer.pack_as(weight.bits, weight.mode, has_kernel=False)
-        if is_needed and not job.placed.head_slices:  # Each chunk of the loss would unpack it twice.
+        if is_needed and not load_spec.placed.head_slices:  # Each chunk of the loss would unpack it twice.
             layer.weight, layer.scales, layer.biases, layer.row_scales = layer.frozen.dense(), None, None, None
-        layer.to(job.device.name)
+        layer.to(load_spec.device.name)
         self.trained_rows: tuple[tuple[int, ...], Tensor | None] = (), None
         """Tokens, and the rows that take the place of theirs."""
 
@@ -49,7 +49,7 @@ class Head:
     ) -> list[losses.Scores]:
         """For each micro-batch: its targets' log-probabilities and, if asked, their gradients by the hidden states."""
         scaling, pairs = LogitScaling.of(self._architecture, temperature), list(zip(hiddens, targets))
-        if not self._job.placed.head_slices:
+        if not self._load_spec.placed.head_slices:
             ((_, head),) = self._slices()
             return [losses.target_log_probabilities(scaling, head, *pair, chunk, with_grads) for pair in pairs]
         sums = [losses.Sums(hidden, with_grads) for hidden in hiddens]
@@ -62,18 +62,23 @@ class Head:
         return [own.results(scaling) for own in sums]
 
     def add_row_grads(
-        self, batch: MicroBatch, picked: Callable[[], Tensor], log_p: Tensor, log_totals: Tensor, pulls: Tensor
+        self,
+        batch: MicroBatch,
+        loss_positions: Callable[[], Tensor],
+        log_probs: Tensor,
+        logsumexp: Tensor,
+        pulls: Tensor,
     ) -> None:
         tokens, rows = self.trained_rows
         if rows is None or rows.grad is None:
             return
         hidden, scaling, bias = (
-            picked().float(),
+            loss_positions().float(),
             LogitScaling.of(self._architecture, batch.temperature),
             self._layer.bias,
         )
         products = hidden @ rows.to(self._layer.weight_dtype).float().T + (0 if bias is None else bias[list(tokens)])
-        given = hidden, products, batch.targets[:, None] == np.array(tokens), log_p, log_totals, pulls
+        given = hidden, products, batch.targets[:, None] == np.array(tokens), log_probs, logsumexp, pulls
         rows.grad += head_row_grads(torch, partial(upload, device=rows.device), scaling, *given)
 
     def _with_trained_rows(self, matrix: Tensor, held: range) -> Tensor:
@@ -87,7 +92,7 @@ class Head:
     def _slices(self) -> Generator[tuple[int, losses.HeadTensors]]:
         """Each with its first token."""
         layer = self._layer
-        for number, tokens in enumerate(self._job.placed.head_slices or [range(self._architecture.vocab_size)]):
+        for number, tokens in enumerate(self._load_spec.placed.head_slices or [range(self._architecture.vocab_size)]):
             rows = slice(tokens.start, tokens.stop)
             bias = None if layer.bias is None else layer.bias[rows]
             if not self._stream.head_units:

@@ -12,7 +12,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from macft.adapters.adapter import dropout_keys
 from macft.backends.devices import Device, FastPath
-from macft.backends.protocol import Job
+from macft.backends.protocol import LoadSpec
 from macft.backends.refusals import library_errors, refusal, report_unused
 from macft.backends.torch import attention
 from macft.backends.torch.arrays import from_host, upload_together
@@ -23,15 +23,15 @@ from macft.models.blocks import FLOAT32_TENSORS, Block
 from macft.models.weights.quantization import Quantized, Weight, as_float32
 
 
-def build(job: Job) -> tuple[Any, Any]:
+def build(load_spec: LoadSpec) -> tuple[Any, Any]:
     """The text model and, for a family that is not verified, the language model around it."""
-    architecture = job.weights.architecture
+    architecture = load_spec.weights.architecture
     family, config = architecture.family, copy.deepcopy(architecture.config)
-    if job.weights.is_mlx and not family.verified:
+    if load_spec.weights.is_mlx and not family.verified:
         raise refusal(architecture, "torch", "its weights are mlx-lm's, which may have changed their values")
     if limit := getattr(config, "time_step_limit", None):  # float16 holds infinity, but not what stands for it in JSON.
         config.time_step_limit = limit[0], math.inf if limit[1] > 1e38 else limit[1]
-    is_plain = architecture.attention_cap or not job.device.uses(FastPath.FUSED_ATTENTION)
+    is_plain = architecture.attention_cap or not load_spec.device.uses(FastPath.FUSED_ATTENTION)
     with library_errors(architecture, "torch", "building it"):
         with torch.device("meta"):
             whole = (AutoModel if family.verified else AutoModelForCausalLM).from_config(
@@ -48,7 +48,7 @@ def build(job: Job) -> tuple[Any, Any]:
     for module in whole.modules():
         for name in module._non_persistent_buffers_set:
             if (buffer := module._buffers.get(name)) is not None:
-                module._buffers[name] = buffer.to(job.device.name)
+                module._buffers[name] = buffer.to(load_spec.device.name)
     if family.flat:
         config._attn_implementation = attention.NAME
     if family.is_encoder and hasattr(backbone, "pooler"):
@@ -57,9 +57,9 @@ def build(job: Job) -> tuple[Any, Any]:
     return backbone, None if family.verified else whole
 
 
-def adapt(module: nn.Module, block: Block, job: Job, call: Call) -> None:
+def adapt(module: nn.Module, block: Block, load_spec: LoadSpec, call: Call) -> None:
     """Puts macft's linear layers and experts into a block."""
-    architecture, dtype = job.weights.architecture, getattr(torch, job.device.dtype)
+    architecture, dtype = load_spec.weights.architecture, getattr(torch, load_spec.device.dtype)
     modules: dict[str, Any] = dict(module.named_modules())
     is_last = block is architecture.blocks[-1]
     for path in block.linears:
@@ -67,11 +67,11 @@ def adapt(module: nn.Module, block: Block, job: Job, call: Call) -> None:
         if kind not in ("Linear", "Conv1D"):
             raise refusal(architecture, "torch", f"{path} is not a linear layer in transformers")
         shape = modules[path].weight.shape
-        job.weights.require_shape(f"{block.prefix}.{path}.weight", shape if kind == "Linear" else shape[::-1])
+        load_spec.weights.require_shape(f"{block.prefix}.{path}.weight", shape if kind == "Linear" else shape[::-1])
         module.set_submodule(path, linear := AdaptedLinear(call, dtype))
         linear.is_final = is_last and path in block.per_position
-        if job.dropout and (name := f"{block.prefix}.{path}") in job.adapter.scales:
-            linear.feature_keys = from_host(dropout_keys(name, block.linears[path][1])).to(job.device.name)
+        if load_spec.dropout and (name := f"{block.prefix}.{path}") in load_spec.adapter.scales:
+            linear.feature_keys = from_host(dropout_keys(name, block.linears[path][1])).to(load_spec.device.name)
     for parent in dict.fromkeys(path.rpartition(".")[0] for path in block.experts):
         original: Any = modules.get(parent)
         if not hasattr(original, "has_gate") or getattr(original, "has_post_expert_norm", False):
@@ -81,30 +81,34 @@ def adapt(module: nn.Module, block: Block, job: Job, call: Call) -> None:
         shape = original.down_proj.mT.shape if original.is_transposed else original.down_proj.shape
         for name in ("down_proj", "up_proj", "gate_proj")[: 2 + original.has_gate]:
             wanted = shape if name == "down_proj" else (shape[0], shape[2], shape[1])
-            job.weights.require_shape(f"{block.prefix}.{parent}.{name}.weight", wanted)
+            load_spec.weights.require_shape(f"{block.prefix}.{parent}.{name}.weight", wanted)
             experts.add_module(name, ExpertLinear(call, dtype))
 
 
-def fill(module: nn.Module, prefix: str, weights: Iterable[tuple[str, Weight]], wanted: set[str], job: Job) -> None:
+def fill(
+    module: nn.Module, prefix: str, weights: Iterable[tuple[str, Weight]], wanted: set[str], load_spec: LoadSpec
+) -> None:
     """Gives the module these weights. `wanted` are the names of those that the library's own layers need."""
     modules, unused = dict(module.named_modules()), []
     on_host: dict[str, Tensor] = {}
     for name, weight in weights:
         path, _, part = name.rpartition(".")
         if isinstance(layer := modules.get(path), Adapted) and part in PARTS:
-            on_host |= {f"{path}.{key}": tensor for key, tensor in frozen_tensors(part, weight, job.device).items()}
+            on_host |= {
+                f"{path}.{key}": tensor for key, tensor in frozen_tensors(part, weight, load_spec.device).items()
+            }
             if isinstance(weight, Quantized):
-                layer.pack_as(weight.bits, weight.mode, job.device.uses(FastPath.TRITON))
+                layer.pack_as(weight.bits, weight.mode, load_spec.device.uses(FastPath.TRITON))
         elif name in wanted:
-            job.weights.require_shape(f"{prefix}.{name}", getattr(modules[path], part).shape)
-            dtype = "float32" if part in FLOAT32_TENSORS else job.device.activation_dtype
+            load_spec.weights.require_shape(f"{prefix}.{name}", getattr(modules[path], part).shape)
+            dtype = "float32" if part in FLOAT32_TENSORS else load_spec.device.activation_dtype
             on_host[name] = from_host(as_float32(weight)).to(getattr(torch, dtype))
         else:
             unused.append(f"{prefix}.{name}")
     if missing := sorted(wanted - on_host.keys()):
-        raise MacftError(f"{job.weights.name} lacks the tensor {prefix}.{missing[0]}.")
-    report_unused(job.weights.architecture, "torch", unused)
-    for name, tensor in upload_together(on_host, torch.device(job.device.name)).items():
+        raise MacftError(f"{load_spec.weights.name} lacks the tensor {prefix}.{missing[0]}.")
+    report_unused(load_spec.weights.architecture, "torch", unused)
+    for name, tensor in upload_together(on_host, torch.device(load_spec.device.name)).items():
         path, _, part = name.rpartition(".")
         is_parameter = isinstance(getattr(modules[path], part), nn.Parameter)
         setattr(modules[path], part, nn.Parameter(tensor, requires_grad=False) if is_parameter else tensor)

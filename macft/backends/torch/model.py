@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from macft.backends.caches import Cache, Decoding
 from macft.backends.devices import FastPath
-from macft.backends.protocol import Job
+from macft.backends.protocol import LoadSpec
 from macft.backends.refusals import ROPE, library_errors, not_replaced
 from macft.backends.token_rows import matches
 from macft.backends.torch import attention, elementwise, library
@@ -80,24 +80,31 @@ class TorchModel:
     context_in_use: Context
     trained: Trained
 
-    def __init__(self, job: Job) -> None:
-        self.architecture = architecture = job.weights.architecture
-        self.device, self.activation_dtype = torch.device(job.device.name), getattr(torch, job.device.activation_dtype)
-        self.stream = open_stream(job)
-        self._job, self.call = job, Call(job.dropout, self.stream.need_experts)
-        self.backbone, self.whole = library.build(job)
-        self._tables = [name.removeprefix(f"{architecture.root}.") for name in token_tables(job.weights)]
+    def __init__(self, load_spec: LoadSpec) -> None:
+        self.architecture = architecture = load_spec.weights.architecture
+        self.device, self.activation_dtype = (
+            torch.device(load_spec.device.name),
+            getattr(torch, load_spec.device.activation_dtype),
+        )
+        self.stream = open_stream(load_spec)
+        self._load_spec, self.call = load_spec, Call(load_spec.dropout, self.stream.need_experts)
+        self.backbone, self.whole = library.build(load_spec)
+        self._tables = [name.removeprefix(f"{architecture.root}.") for name in token_tables(load_spec.weights)]
         layers = architecture.block_prefix(0).removeprefix(f"{architecture.root}.").removesuffix(".0")
         with library_errors(architecture, "torch", "finding its blocks"):
             self.blocks = [self.backbone.get_submodule(f"{layers}.{index}") for index in range(architecture.num_layers)]
             self._load_outside(layers)
-        is_fused = (job.device.kind, job.device.dtype) == ("cpu", "float32")
-        is_fused = is_fused and architecture.family.verified and not job.adapter.whole
+        is_fused = (load_spec.device.kind, load_spec.device.dtype) == ("cpu", "float32")
+        is_fused = is_fused and architecture.family.verified and not load_spec.adapter.whole
         for index, (module, block) in enumerate(zip(self.blocks, architecture.blocks)):
-            library.adapt(module, block, job, self.call)
+            library.adapt(module, block, load_spec, self.call)
             wanted = {name for name in module.state_dict() if not re.search(r"activation\.|feature_keys$", name)}
             library.fill(
-                module, block.prefix, job.weights.block(index, matrices=job.holds_matrices(index)), wanted, job
+                module,
+                block.prefix,
+                load_spec.weights.block(index, matrices=load_spec.holds_matrices(index)),
+                wanted,
+                load_spec,
             )
             if is_fused:
                 elementwise.fuse(module)
@@ -108,7 +115,7 @@ class TorchModel:
             if not hasattr(self.backbone, "rotary_emb"):
                 raise not_replaced(architecture, "torch", ROPE)
             self.backbone.rotary_emb = _LongRope(self)
-        causal, fused = not architecture.family.is_encoder, job.device.uses(FastPath.FUSED_ATTENTION)
+        causal, fused = not architecture.family.is_encoder, load_spec.device.uses(FastPath.FUSED_ATTENTION)
         self._settings = [
             AttentionSettings(
                 block.attention.window if block.attention else None, architecture.attention_cap, causal, fused
@@ -116,7 +123,7 @@ class TorchModel:
             for block in architecture.blocks
         ]
         self.call_check = CallCheck(architecture)
-        self.head = Head(job, self.stream)
+        self.head = Head(load_spec, self.stream)
         self.runner: BlockRunner = self._plainly
 
     @property
@@ -124,12 +131,14 @@ class TorchModel:
         """Without the kernel, the compiler would keep each unpacked matrix. Experts and rows vary too much in shape."""
         layers = [layer for block in self.blocks for layer in block.modules() if isinstance(layer, Adapted)]
         has_kernel = all(layer.scales is None or layer.uses_kernel for layer in layers)
-        return has_kernel and self.architecture.is_dense_attention and self._job.placed.is_whole and self.is_static
+        return (
+            has_kernel and self.architecture.is_dense_attention and self._load_spec.placed.is_whole and self.is_static
+        )
 
     @property
     def is_static(self) -> bool:
         """Whether each pass reads the same tensors, as a compiled or recorded one must."""
-        return not self._job.adapter.whole and not self._job.adapter.tokens
+        return not self._load_spec.adapter.whole and not self._load_spec.adapter.tokens
 
     def use(self, trained: Trained) -> None:
         self.trained = trained
@@ -138,11 +147,11 @@ class TorchModel:
     @contextmanager
     def holding(self, index: int) -> Iterator[None]:
         """With the block's matrices in it."""
-        if index not in self._job.placed.streamed:
+        if index not in self._load_spec.placed.streamed:
             yield
             return
         try:
-            with self.stream.borrowed(index, partial(library.lend, self.blocks[index], self._job.device)):
+            with self.stream.borrowed(index, partial(library.lend, self.blocks[index], self._load_spec.device)):
                 self.trained.measure(index, self.blocks[index])
                 yield
         finally:
@@ -158,7 +167,7 @@ class TorchModel:
         def moved(values: np.ndarray | None) -> Any:
             return None if values is None else upload(values, self.device)
 
-        for index in filter(self._job.placed.holds, range(len(self.blocks))):
+        for index in filter(self._load_spec.placed.holds, range(len(self.blocks))):
             self.trained.measure(index, self.blocks[index])
         is_flat, rows = self.architecture.family.flat, None
         if batch.rows:
@@ -257,12 +266,12 @@ class TorchModel:
         # Streamed or trained weights are lent to one pass at a time.
         return torch.cat(
             [run() for run in passes]
-            if self._job.placed.streamed or self.trained.adapter.whole
+            if self._load_spec.placed.streamed or self.trained.adapter.whole
             else self.call.shared.run(passes)
         )
 
     def _load_outside(self, layers: str) -> None:
-        weights, root = self._job.weights, self.architecture.root
+        weights, root = self._load_spec.weights, self.architecture.root
         for name in self._tables:
             table = self.backbone.get_submodule(name)
             weights.require_shape(f"{root}.{name}.weight", table.weight.shape)
@@ -275,4 +284,4 @@ class TorchModel:
             for name in names
             if name.removesuffix(".weight") not in self._tables
         )
-        library.fill(self.backbone, root, given, wanted, self._job)
+        library.fill(self.backbone, root, given, wanted, self._load_spec)

@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from macft.backends.protocol import Execution
+from macft.backends.protocol import RuntimeConfig
 from macft.backends.torch.attention import InSequences
 from macft.backends.torch.model import Context, TorchModel
 
 
-class Sweep:
+class BlockPasses:
     def __init__(self, model: TorchModel, first_layer: int, watch_memory: Callable[[], None]) -> None:
         self._model, self._first, self._watch_memory = model, first_layer, watch_memory
-        self.execution = Execution()
+        self.runtime = RuntimeConfig()
 
     def forward(self, context: Context, frozen: Any = None) -> Tensor:
         """The last hidden states. `frozen` stands for the result of the blocks below the lowest adapted one."""
@@ -34,17 +34,17 @@ class Sweep:
 
     def _run(self, index: int, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self._watch_memory()
-        if self.execution.compile:
+        if self.runtime.compile:
             forward = partial(self._compiled, forward)
         if index < self._first:
             with torch.no_grad():
                 return forward(*args, **kwargs)
-        if index == self._first and self.execution.compile:  # One graph fewer to compile.
+        if index == self._first and self.runtime.compile:  # One graph fewer to compile.
             args = args[0], args[1].detach().requires_grad_(), *args[2:]
-        if index >= self._first + self.execution.recompute:
+        if index >= self._first + self.runtime.recompute:
             result = forward(*args, **kwargs)
         else:
-            with torch.autograd.graph.save_on_cpu(pin_memory=True) if self.execution.offload else nullcontext():
+            with torch.autograd.graph.save_on_cpu(pin_memory=True) if self.runtime.offload else nullcontext():
                 result = checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
         states = result if isinstance(result, Tensor) else result[0]
         if states.requires_grad:

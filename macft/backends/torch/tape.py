@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from macft.backends.protocol import Crossing, Job
+from macft.backends.protocol import BoundaryActivations, LoadSpec
 from macft.backends.streaming.lockstep import EndOfStage, Wait, in_lockstep
 from macft.backends.torch import attention
 from macft.backends.torch.arrays import upload
@@ -48,13 +48,24 @@ class Tape:
         return self.hidden if self.hidden is not None else tree_leaves(self.last)[0]
 
 
-class TapeSweep:
-    def __init__(self, job: Job, model: TorchModel, first_layer: int, watch_memory: Callable[[], None]) -> None:
-        self._model, self._layers, self._first, self._watch_memory = model, job.placed.layers, first_layer, watch_memory
+class TapedPasses:
+    def __init__(
+        self, load_spec: LoadSpec, model: TorchModel, first_layer: int, watch_memory: Callable[[], None]
+    ) -> None:
+        self._model, self._layers, self._first, self._watch_memory = (
+            model,
+            load_spec.placed.layers,
+            first_layer,
+            watch_memory,
+        )
         self.recompute = 0
 
     def forward(
-        self, batches: Sequence[MicroBatch], inputs: Sequence[Crossing] | None, training: bool, stop: int | None = None
+        self,
+        batches: Sequence[MicroBatch],
+        inputs: Sequence[BoundaryActivations] | None,
+        training: bool,
+        stop: int | None = None,
     ) -> list[Tape]:
         """`stop` is a block to end before."""
         tapes = [Tape(batch, self._model.context(batch)) for batch in batches]
@@ -78,7 +89,9 @@ class TapeSweep:
                     self._back_through_block(tape)
         return [grad for tape in tapes if tape.received is not None and (grad := tape.received.grad) is not None]
 
-    def _pass(self, layers: range, training: bool, tape: Tape, received: Crossing | None, wait: Wait) -> None:
+    def _pass(
+        self, layers: range, training: bool, tape: Tape, received: BoundaryActivations | None, wait: Wait
+    ) -> None:
         model, lowest = self._model, max(self._first, layers.start)
         if received:
             tape.received = upload(received.values, model.device, model.activation_dtype)

@@ -53,12 +53,12 @@ class StripAttention(torch.autograd.Function):
 
 def _weights(q: Tensor, k: Tensor, window: int | None) -> Iterator[tuple[Any, Any, Tensor]]:
     """For each strip of each key head: where its queries lie, where its keys do, and their softmax."""
-    rows, key_heads, queries, group, _ = q.shape
+    rows, num_key_value_heads, queries, group, _ = q.shape
     for own, seen in tiles(queries, k.shape[2], window, max(1, _STACKED_QUERIES // group)):
         height, width = own.stop - own.start, seen.stop - seen.start
         ahead = q.new_full((height, height), -torch.inf).triu_(1)[:, None]
         behind = torch.full_like(ahead[:, 0], -torch.inf).tril_(width - height - window)[:, None] if window else None
-        for row, head in product(range(rows), range(key_heads)):
+        for row, head in product(range(rows), range(num_key_value_heads)):
             scores = multiply(q[row, head, own].flatten(0, 1), k[row, head, seen])
             scores.view(height, group, width)[..., -height:].add_(ahead)
             if behind is not None:

@@ -7,7 +7,7 @@ import gguf
 import numpy as np
 
 from macft.adapters.adapter import A, Adapter, B
-from macft.adapters.source import Source, about_record
+from macft.adapters.source import Source, metadata_record
 from macft.convert.format import AdapterFormat, Destination, Library
 from macft.convert.gguf import check as gguf_check
 from macft.convert.gguf.destination import GgufFile
@@ -18,7 +18,7 @@ from macft.convert.request import Request
 from macft.errors import MacftError
 from macft.files import write_json
 from macft.models.weights.store import Weights
-from macft.ownership.records import ABOUT
+from macft.ownership.records import METADATA
 
 LLAMA_CPP = Library("llama.cpp")
 
@@ -41,7 +41,7 @@ class GgufAdapterFormat(AdapterFormat):
     def write(self, request: Request, folder: Path) -> None:
         layout = GgufLayout(request.base.architecture)
         warn_of_ollama(layout, has_adapter=True)
-        write_json(folder / ABOUT, about_record(request.source.about))
+        write_json(folder / METADATA, metadata_record(request.source.metadata))
         write_lora(request, layout, folder / (request.file_name or ADAPTER_NAME))
 
     def read_back(self, request: Request, folder: Path) -> tuple[Weights, Adapter]:

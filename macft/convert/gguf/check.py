@@ -33,13 +33,15 @@ def wrong_settings(file: GgufReader, architecture: Architecture) -> list[str]:
         if not (attention := block.attention):
             continue
         get, has_window = file.settings.get, bool(attention.window) and "attention.sliding_window" in file.settings
-        key_heads = get("attention.head_count_kv")
+        num_key_value_heads = get("attention.head_count_kv")
         size = get("attention.key_length_swa") if has_window else None
         found = {
             "attention.head_count": get("attention.head_count") == attention.heads,
-            "attention.head_count_kv": (key_heads[index] if isinstance(key_heads, list) else key_heads)
-            == attention.key_heads,
-            "attention.key_length": (size or get("attention.key_length")) == attention.head_size,
+            "attention.head_count_kv": (
+                num_key_value_heads[index] if isinstance(num_key_value_heads, list) else num_key_value_heads
+            )
+            == attention.num_key_value_heads,
+            "attention.key_length": (size or get("attention.key_length")) == attention.head_dim,
             "attention.sliding_window": get("attention.sliding_window") == attention.window
             if has_window
             else get("context_length", math.inf) <= (attention.window or architecture.context),

@@ -87,8 +87,8 @@ def _sections(config: Any) -> Settings:
     return {"rope.dimension_sections": [*config.rope_parameters.get("mrope_section", (11, 11, 10)), 0]}
 
 
-def _state_space(heads: int, head_size: int, state: int, groups: int, kernel: int) -> Settings:
-    sizes = {"time_step_rank": heads, "inner_size": heads * head_size, "state_size": state}
+def _state_space(heads: int, head_dim: int, state: int, groups: int, kernel: int) -> Settings:
+    sizes = {"time_step_rank": heads, "inner_size": heads * head_dim, "state_size": state}
     return {f"ssm.{key}": value for key, value in (sizes | {"group_count": groups, "conv_kernel": kernel}).items()}
 
 

@@ -29,9 +29,9 @@ def header(layout: GgufLayout) -> Settings:
         "embedding_length": shape.hidden_size,
         "block_count": shape.num_layers,
         "attention.head_count": attention.heads,
-        "attention.head_count_kv": _one_or_each([each.key_heads if each else 0 for each in attentions]),
-        "attention.key_length": attention.head_size,
-        "attention.value_length": attention.head_size,
+        "attention.head_count_kv": _one_or_each([each.num_key_value_heads if each else 0 for each in attentions]),
+        "attention.key_length": attention.head_dim,
+        "attention.value_length": attention.head_dim,
         f"attention.layer_norm{'' if has_layer_norms else '_rms'}_epsilon": float(epsilon),
         "attn_logit_softcapping": shape.attention_cap and float(shape.attention_cap),
         "final_logit_softcapping": shape.logit_cap and float(shape.logit_cap),
@@ -138,7 +138,7 @@ def _window(layout: GgufLayout, index: int) -> Settings:
         settings["rope.local.freq_base"] = settings["rope.freq_base_swa"]  # Ollama's name for it.
     if name == "gemma4":
         sizes = ("attention.key_length_swa", "attention.value_length_swa", "rope.dimension_count_swa")
-        settings |= dict.fromkeys(sizes, attention.head_size)
+        settings |= dict.fromkeys(sizes, attention.head_dim)
     return settings
 
 

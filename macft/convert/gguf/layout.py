@@ -47,7 +47,7 @@ class GgufLayout:
         """`values` may be packed, or a LoRA's B: only the rows matter."""
         config = self.architecture.config
         if self.family.pairs_neighbours and re.search(r"\.[qk]_proj\.", name):
-            size = next(block.attention.head_size for block in self.architecture.blocks if block.attention)
+            size = next(block.attention.head_dim for block in self.architecture.blocks if block.attention)
             return values.reshape(len(values) // size, 2, size // 2, -1).swapaxes(1, 2).reshape(values.shape)
         if re.search(r"linear_attn\.(in_proj_qkv|conv1d)", name):
             start = 2 * config.linear_num_key_heads * config.linear_key_head_dim

@@ -9,7 +9,7 @@ import gguf
 import numpy as np
 
 from macft.adapters.adapter import Adapter
-from macft.adapters.source import Source, about_record
+from macft.adapters.source import Source, metadata_record
 from macft.checksums import file_checksum
 from macft.convert.format import CheckFailed, Destination, ModelFormat, refuse_wrong
 from macft.convert.gguf import check as gguf_check
@@ -30,7 +30,7 @@ from macft.files import write_json
 from macft.models.weights.quantization import as_float32
 from macft.models.weights.store import Weights
 from macft.notices import notice
-from macft.ownership.records import ABOUT
+from macft.ownership.records import METADATA
 
 _FILE_TYPES = {None: "MOSTLY_F16", 8: "MOSTLY_Q8_0", 4: "MOSTLY_Q4_1"}
 
@@ -66,7 +66,7 @@ class GgufFormat(ModelFormat):
             warn_of_ollama(layout, has_adapter=bool(lora))
             text = modelfile(request.source, name, lora.name if lora else None)
             (folder / "Modelfile").write_text(text, encoding="utf-8")
-        write_json(folder / ABOUT, about_record(request.merged_about))
+        write_json(folder / METADATA, metadata_record(request.merged_metadata))
         # The library spools tensors to a file, and puts them after the header once all their sizes are known.
         writer = gguf.GGUFWriter(folder / name, layout.family.name, use_temp_file=True)
         with (folder / "tensors").open("w+b") as spool:

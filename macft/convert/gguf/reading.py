@@ -109,7 +109,7 @@ class GgufReader:
         stored, config = self._names(name)[0], self._architecture.config
         if self.kind in _NEIGHBOURS_TURN_TOGETHER and re.search(r"attn_[qk]\.", stored):
             # There, a head's features 2i and 2i + 1 turn together. In transformers, the ith of each half do.
-            size = next(block.attention.head_size for block in self._architecture.blocks if block.attention)
+            size = next(block.attention.head_dim for block in self._architecture.blocks if block.attention)
             heads = values.reshape(-1, size, *values.shape[1:])
             return np.concatenate([heads[:, 0::2], heads[:, 1::2]], axis=1).reshape(values.shape)
         if ".linear_attn." not in name or re.search("ssm_(out|norm)", stored):

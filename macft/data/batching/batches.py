@@ -32,9 +32,9 @@ class Arrangement:
     layout: Layout
     rows: RowGroups | None
     """Where blocks, or their convolutions and recurrences, see padded rows."""
-    picked: np.ndarray
+    loss_positions: np.ndarray
     """The flat places whose outputs are needed, rounded up."""
-    picked_count: int
+    loss_position_count: int
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class MicroBatch:
     layout: Layout | None
     """None for rows that continue their caches."""
     rows: RowGroups | None
-    picked: np.ndarray
+    loss_positions: np.ndarray
     objective: Objective | None = None
     dropout_keys: np.ndarray | None = None
     owners: np.ndarray | None = None
@@ -83,9 +83,9 @@ class Batcher:
         long_after = self.architecture.long_after
         sequences = []
         for span in examples.spans(index):
-            tokens, picked = examples.tokens[span], np.flatnonzero(examples.trained[span]) - self.shift
-            needed = tokens if self.architecture.family.is_encoder else tokens[: picked[-1] + 1]
-            sequences.append(TokenSequence(needed, picked, long_after is not None and len(tokens) > long_after))
+            tokens, loss_positions = examples.tokens[span], np.flatnonzero(examples.loss_mask[span]) - self.shift
+            needed = tokens if self.architecture.family.is_encoder else tokens[: loss_positions[-1] + 1]
+            sequences.append(TokenSequence(needed, loss_positions, long_after is not None and len(tokens) > long_after))
         return sequences
 
     def split(self, examples: Examples, indices: Sequence[int], cap: int) -> list[list[int]]:
@@ -129,8 +129,10 @@ class Batcher:
             layout = as_varlen(packed, size, 2 if size <= SMALL_BATCH_TOKENS else 16)
         else:
             layout = as_row_groups(packed, size, causal, rounding)
-        count = len(picked := packed.picked)
-        return Arrangement(packed, size, layout, rows, padded(picked, round_up(count, *rounding.picked)), count)
+        count = len(loss_positions := packed.loss_positions)
+        return Arrangement(
+            packed, size, layout, rows, padded(loss_positions, round_up(count, *rounding.loss_positions)), count
+        )
 
     def fill(
         self,
@@ -152,15 +154,23 @@ class Batcher:
                 [np.full(len(s.tokens), n, np.int32) for n, s in enumerate(packed.sequences, 1)], size
             )
         return MicroBatch(
-            *embeddings(tokens), positions.astype(np.int32), long, arranged.layout, arranged.rows, arranged.picked,
-            objective, keys, owners, needed=self.needed(arranged),
-        )  # fmt: skip
+            *embeddings(tokens),
+            positions.astype(np.int32),
+            long,
+            arranged.layout,
+            arranged.rows,
+            arranged.loss_positions,
+            objective,
+            keys,
+            owners,
+            needed=self.needed(arranged),
+        )
 
     def needed(self, arranged: Arrangement) -> np.ndarray | None:
         if self.architecture.pooling == "mean" or not self.architecture.family.verified:
             return None
         size, is_picked = arranged.size, np.zeros(arranged.size, bool)
-        is_picked[arranged.picked] = True  # With the place that pads them.
+        is_picked[arranged.loss_positions] = True  # With the place that pads them.
         count = int(is_picked.sum())
         sizes = (size // 8, size // 2) if self.rounding is COARSE else (round_up(count, 8, 8),)
         length = next((length for length in sizes if count <= length <= _MOST_NEEDED * size), None)
@@ -186,13 +196,13 @@ class Continuation(NamedTuple):
     is_long: bool = False
 
 
-def continuing(embeddings: Embeddings, rows: Sequence[Continuation], picked: Sequence[int]) -> MicroBatch:
-    """The last token is picked in each of the rows that `picked` numbers."""
+def continuing(embeddings: Embeddings, rows: Sequence[Continuation], loss_positions: Sequence[int]) -> MicroBatch:
+    """The last token is picked in each of the rows that `loss_positions` numbers."""
     counts = [len(row.tokens) for row in rows]
     tokens = np.array([token for row in rows for token in row.tokens])
     positions = np.array([row.start + place for row in rows for place in range(len(row.tokens))], np.int32)
     is_long, ends = np.repeat([row.is_long for row in rows], counts), np.cumsum(counts, dtype=np.int32) - 1
-    return MicroBatch(*embeddings(tokens), positions, is_long, None, None, ends[list(picked)])
+    return MicroBatch(*embeddings(tokens), positions, is_long, None, None, ends[list(loss_positions)])
 
 
 def _prefix_keys(tokens: np.ndarray, seed: int) -> np.ndarray:

@@ -18,7 +18,7 @@ class TokenSequence:
     """One sequence as the model sees it."""
 
     tokens: np.ndarray
-    picked: np.ndarray
+    loss_positions: np.ndarray
     """The positions whose outputs are needed."""
     is_long: bool = False
     """Whether it is past longrope's threshold. Long and short sequences are rotated differently, and share nothing."""
@@ -51,8 +51,10 @@ class Packed:
         return flat
 
     @property
-    def picked(self) -> np.ndarray:
-        return np.concatenate([places[sequence.picked] for places, sequence in zip(self.places, self.sequences)])
+    def loss_positions(self) -> np.ndarray:
+        return np.concatenate(
+            [places[sequence.loss_positions] for places, sequence in zip(self.places, self.sequences)]
+        )
 
 
 def pack(sequences: Sequence[TokenSequence], share: bool, least_share: float = LEAST_SHARE) -> Packed:
@@ -74,7 +76,7 @@ class Rounding:
     """How far a device pads to meet fewer shapes. Each pair is the last two arguments of `round_up`."""
 
     tokens: tuple[int, int]
-    picked: tuple[int, int]
+    loss_positions: tuple[int, int]
     width: tuple[int, int]
     """Of a padded row."""
     rows: tuple[int, int] = 8, 1

@@ -44,8 +44,8 @@ def _sequences(tokenizer: Tokenizer, turns: list[Turn], encoded: Iterator[list[i
         written = whole if is_as_trained else prompt + _continuation(tokenizer, prompt, whole, turn.answer)
         sequence, known = sequences[-1], len(anchor) * extends
         sequence.ids += written[known:] if known else written
-        sequence.trained += bytes(len(prompt) - known) + b"\1" * (len(written) - len(prompt))
-        sequence.trained[0] = 0
+        sequence.loss_mask += bytes(len(prompt) - known) + b"\1" * (len(written) - len(prompt))
+        sequence.loss_mask[0] = 0
         if turn is not turns[-1]:
             so_far += whole
     return sequences

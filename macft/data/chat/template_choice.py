@@ -104,4 +104,4 @@ def has_chat_template(source: Source) -> bool:
     model = source.model
     if not has_tokenizer(model.tokenizer_folder) or not model.tokenizer.library.chat_template:
         return False
-    return source.about.chat is not False or TemplateChoice(model, "auto").template.setting == "model"
+    return source.metadata.chat is not False or TemplateChoice(model, "auto").template.setting == "model"

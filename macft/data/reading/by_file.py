@@ -8,15 +8,15 @@ from macft.data.reading.rows import Row
 from macft.errors import MacftError
 from macft.recipe import Data
 
-Shape = TypeVar("Shape")
+Recognised = TypeVar("Recognised")
 _COLUMN_KEYS = ("text_column", "label_column", "prompt_column", "completion_column")
 
 
-class ByFile(Generic[Shape]):
+class ByFile(Generic[Recognised]):
     """Gives for each row what `recognise` makes of its own file's sample."""
 
     def __init__(
-        self, sample: Sequence[Row], settings: Data, recognise: Callable[[Sequence[Row], Data], Shape]
+        self, sample: Sequence[Row], settings: Data, recognise: Callable[[Sequence[Row], Data], Recognised]
     ) -> None:
         self._sample = sample
         self._settings = settings
@@ -26,13 +26,13 @@ class ByFile(Generic[Shape]):
             self._samples.setdefault(row.file, []).append(row)
         self.shapes = {file: self._shape(rows) for file, rows in self._samples.items()}
 
-    def __call__(self, row: Row) -> Shape:
+    def __call__(self, row: Row) -> Recognised:
         if row.file not in self.shapes:  # It was left out of the sample for having an earlier file's columns.
             alike = next((known for known in self._sample if known.fields.keys() == row.fields.keys()), None)
             self.shapes[row.file] = self.shapes[alike.file] if alike else self._shape([row])
         return self.shapes[row.file]
 
-    def _shape(self, rows: Sequence[Row]) -> Shape:
+    def _shape(self, rows: Sequence[Row]) -> Recognised:
         """A setting that names a column applies to the files that have it."""
         elsewhere = {
             key: "auto"

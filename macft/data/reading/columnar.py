@@ -51,8 +51,8 @@ def parquet_rows(path: Path) -> Iterator[Row]:
             check_unpacked(str(path), MAX_FILE_BYTES, unpacked)
             yield from batch.to_pylist(maps_as_pydicts="strict")
 
-    about = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
-    return _rows(records(), str(path), about.get("info", {}).get("features", {}), has_schema=True, is_encoded=True)
+    metadata = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
+    return _rows(records(), str(path), metadata.get("info", {}).get("features", {}), has_schema=True, is_encoded=True)
 
 
 def _rows(

@@ -27,7 +27,7 @@ class RowKind(Enum):
 
 
 @dataclass(frozen=True)
-class Shape:
+class RowShape:
     description: str
     read: Callable[[Row], Any]
 
@@ -145,7 +145,7 @@ def labelled_columns(sample: Sequence[Row], settings: Data) -> LabelledColumns:
     return LabelledColumns(text, labels)
 
 
-def supervised_shapes(sample: Sequence[Row], settings: Data) -> Callable[[Row], Shape]:
+def supervised_shapes(sample: Sequence[Row], settings: Data) -> Callable[[Row], RowShape]:
     """Finds each row's shape from the columns that it fills, since one file may mix several."""
     everything = columns_of(sample)
     usual = _supervised_shape(everything, settings)
@@ -154,7 +154,7 @@ def supervised_shapes(sample: Sequence[Row], settings: Data) -> Callable[[Row], 
     is_chosen = {settings.text_column, settings.prompt_column, settings.completion_column} != {"auto"}
 
     @lru_cache(256)
-    def shape_of(filled: tuple[str, ...]) -> Shape:
+    def shape_of(filled: tuple[str, ...]) -> RowShape:
         # A row whose answer is missing must not pass for plain text.
         is_partial = not _has_answers(filled) and matching(filled, names.PROMPT + names.COMPLETION)
         if is_chosen or (is_partial and not matching(filled, names.MESSAGES)):
@@ -164,7 +164,7 @@ def supervised_shapes(sample: Sequence[Row], settings: Data) -> Callable[[Row], 
     return lambda row: shape_of(tuple([column for column, value in row.fields.items() if not is_missing(value)]))
 
 
-def pair_shape(sample: Sequence[Row], settings: Data) -> Shape:
+def pair_shape(sample: Sequence[Row], settings: Data) -> RowShape:
     columns = columns_of(sample)
     if len(set(map(plain_name, matching(columns, names.PAIR)))) < 2:
         raise MacftError(f"Preference pairs need the columns chosen and rejected. These rows have {listing(columns)}.")
@@ -172,14 +172,14 @@ def pair_shape(sample: Sequence[Row], settings: Data) -> Shape:
     prompt = prompt or find_column(columns, (*names.MESSAGES, "input"), "prompt_column")
 
     description = "preference pairs" + (f" with the prompt in {prompt}" if prompt else "")
-    return Shape(description, lambda row: preference_pair(row, prompt, settings.chat_template != "raw"))
+    return RowShape(description, lambda row: preference_pair(row, prompt, settings.chat_template != "raw"))
 
 
-def _supervised_shape(columns: Sequence[str], settings: Data) -> Shape | None:
+def _supervised_shape(columns: Sequence[str], settings: Data) -> RowShape | None:
     wants_answers = settings.prompt_column != "auto" or settings.completion_column != "auto"
     if settings.text_column == "auto" or wants_answers:
         if not wants_answers and (chat := matching(columns, names.MESSAGES)):
-            return Shape(f"chats in {chat[0]}", lambda row: whole_chat(row, chat[0]))
+            return RowShape(f"chats in {chat[0]}", lambda row: whole_chat(row, chat[0]))
         if wants_answers or _has_answers(columns):
             answer = find_column(columns, names.COMPLETION, "completion_column", settings.completion_column)
             others = [column for column in columns if column != answer]
@@ -188,12 +188,12 @@ def _supervised_shape(columns: Sequence[str], settings: Data) -> Shape | None:
             if prompt is None or answer is None:
                 return None
             context = "".join(f" and {column}" for column in matching(others, names.CONTEXT) if column != prompt)
-            return Shape(
+            return RowShape(
                 f"prompts in {prompt}{context}, answers in {answer}",
                 lambda row: answered_prompt(row, prompt, answer, settings.chat_template != "raw"),
             )
     text = find_column(columns, names.TEXT, "text_column", settings.text_column)
-    return Shape(f"plain text in {text}", lambda row: _plain_text(row.cell(text))) if text else None
+    return RowShape(f"plain text in {text}", lambda row: _plain_text(row.cell(text))) if text else None
 
 
 def _has_answers(columns: Sequence[str]) -> bool:

@@ -58,7 +58,7 @@ def block_weights(
     attention = attention_of(config, index)
     for norm in family.norms:
         if attention or "self_attn" not in norm:
-            size = attention.head_size if attention and "self_attn" in norm else config.hidden_size
+            size = attention.head_dim if attention and "self_attn" in norm else config.hidden_size
             weights[f"{norm}.weight"] = StoredWeight((size,), _absent)
     if layer_kind(config, index) in ("linear_attention", "mamba", "conv"):
         weights["conv1d.weight"] = StoredWeight((config.hidden_size, 1, 4), _absent)
@@ -79,7 +79,7 @@ def _mixer(config: Any, family: Family, index: int) -> Shapes:
         return {"mamba.in_proj": (2 * values + 2 * keys + state.heads, hidden), "mamba.out_proj": (hidden, values)}
     if not (attention := attention_of(config, index)):
         return {}
-    queries, keys = attention.heads * attention.head_size, attention.key_heads * attention.head_size
+    queries, keys = attention.heads * attention.head_dim, attention.num_key_value_heads * attention.head_dim
     shapes = {"q_proj": (queries, hidden), "k_proj": (keys, hidden), "v_proj": (keys, hidden)}
     if family.gated_attention:
         shapes["gate_proj"] = queries, hidden

@@ -30,7 +30,7 @@ def dense_layers(text: dict[str, Any]) -> int:
     return [*text["mlp_layer_types"], "sparse"].index("sparse")
 
 
-def head_size(text: dict[str, Any]) -> dict[str, Any]:
+def head_dim(text: dict[str, Any]) -> dict[str, Any]:
     return {"head_dim": text.get("head_dim") or text["hidden_size"] // text["num_attention_heads"]}
 
 
@@ -133,7 +133,7 @@ FAMILIES = {
     "mistral": _LLAMA,
     "qwen2": _LLAMA,
     "qwen3": _QWEN3,
-    "qwen3_moe": replace(_QWEN3, mlx_activation=None, mlx_config=head_size),
+    "qwen3_moe": replace(_QWEN3, mlx_activation=None, mlx_config=head_dim),
     "qwen3_vl": _QWEN3,
     "qwen3_5": _QWEN3_5,
     "qwen3_5_text": replace(_QWEN3_5, published=_TEXT_PART, mlx_type="qwen3_5"),

@@ -20,7 +20,7 @@ _BLOCKS = re.compile(r"(.*?\.(?:layers|h|blocks|layer))\.\d+\.")
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class WeightHeaders:
     weights: dict[str, StoredWeight]
     layout: PublishedLayout
     is_mlx: bool
@@ -39,11 +39,11 @@ def whole_names(tensors: dict[str, StoredTensor], root: str) -> dict[str, str]:
 
 def read_checkpoint(
     tensors: dict[str, StoredTensor], stored: dict[str, Any], family: Family, mlx: MlxLayout
-) -> Checkpoint:
+) -> WeightHeaders:
     found = find_weights({name: tensors[old] for name, old in whole_names(tensors, mlx.root).items()}, stored)
     if stored.get("quantization") or any(tensor.framework == "mlx" for tensor in tensors.values()):
-        return Checkpoint(mlx.from_mlx(found), PublishedLayout(family), is_mlx=True)
-    return Checkpoint(*from_published(found, family), is_mlx=False)
+        return WeightHeaders(mlx.from_mlx(found), PublishedLayout(family), is_mlx=True)
+    return WeightHeaders(*from_published(found, family), is_mlx=False)
 
 
 def blocks_prefix(names: list[str]) -> str:
