@@ -1,46 +1,16 @@
 """What has been released keeps working. Add to these lists and fixtures; never change or remove an entry."""
 
-import inspect
 import json
 import shutil
 from pathlib import Path
 
 import numpy as np
 import pytest
-import typer
 
 import macft
-from macft.cli.app import app
-from macft.inference.model import Model
-from macft.planning.hardware import HARDWARE
-from macft.recipe import KEYS
-from macft.recipe_files import shipped_recipes
 from tests.support import runs
-from tests.training.test_resume import zero_half
-
-FIXTURES = Path(__file__).parent / "fixtures"
-
-
-def public_surface():
-    functions = {
-        f"macft.{name}": getattr(macft, name) for name in ("train", "plan", "load", "export", "sweep", "compare")
-    }
-    functions |= {f"Model.{name}": value for name, value in vars(Model).items() if not name.startswith("_")}
-    commands = typer.main.get_command(app).commands
-    return {
-        "names": sorted(macft.__all__),
-        "recipe keys": list(KEYS),
-        "recipes": list(shipped_recipes()),
-        "hardware": list(HARDWARE),
-        **{
-            name: [key for key in inspect.signature(value).parameters if key != "self"]
-            for name, value in functions.items()
-        },
-        **{
-            f"macft {name}": [flag for p in value.params for flag in p.opts if flag.startswith("--")]
-            for name, value in commands.items()
-        },
-    }
+from tests.support.damage import zero_half
+from tests.support.released import FIXTURES, public_surface
 
 
 def test_the_public_surface_is_the_pinned_one():

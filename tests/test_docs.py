@@ -12,9 +12,9 @@ import pytest
 
 from macft.recipe import KEYS
 from macft.serving.worker import Worker
-from tests.cli.test_commands import shipped_job, write_csvs
 from tests.support import facts, runs, samples, tiny
-from tests.test_compatibility import public_surface
+from tests.support.released import public_surface
+from tests.support.shipped import shipped_job, write_csvs
 
 ROOT = Path(__file__).parent.parent
 WALK_THROUGHS = [

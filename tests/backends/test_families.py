@@ -20,12 +20,10 @@ from macft.tasks.sft import Supervised
 from tests.support import oracle
 from tests.support.generating import generated
 from tests.support.machines import MLX, needs_mlx
-from tests.support.tiny import DECODERS, ENCODERS, PLAIN_DECODERS
+from tests.support.tiny import DECODERS, ENCODERS, LLAMA3, PLAIN_DECODERS
 
 LONGROPE = {"rope_type": "longrope", "rope_theta": 500.0, "original_max_position_embeddings": 30}
 LONGROPE |= {"short_factor": np.linspace(1, 2, 32).tolist(), "long_factor": np.linspace(2, 9, 32).tolist()}
-LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
-LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}
 YARN = {"rope_type": "yarn", "rope_theta": 500.0, "factor": 4.0, "original_max_position_embeddings": 256}
 VARIANTS = {family: (family, {}) for family in DECODERS} | {
     "llama-gelu": ("llama", {"hidden_act": "gelu"}),

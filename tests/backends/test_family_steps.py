@@ -17,17 +17,12 @@ from macft.models.weights.tensor_files import read_tensors, write_tensors
 from macft.tasks.classifier import SingleLabel
 from macft.tasks.sft import Supervised
 from tests.support import oracle, runs, samples
+from tests.support.families import EVERY, KINDS, with_experts
 from tests.support.machines import MLX, TORCH, needs_mlx
 from tests.support.tiny import DECODERS, ENCODERS, PLAIN_DECODERS
 
 # One of each kind of block. The others run with --slow.
-KINDS = ["qwen3_5_moe", "gemma4", "gemma3n_text", "gpt_oss", "nemotron_h", "glm4_moe_lite"]
-EVERY = [family if family in KINDS else pytest.param(family, marks=pytest.mark.slow) for family in DECODERS]
 LONG = {"lengths": (150, 9, 100, 140), "shared": 70}  # Past a chunk of a recurrence, and with a long shared prefix.
-
-
-def with_experts(folder):
-    return oracle.random_source(folder, experts=oracle.has_experts(folder))
 
 
 def stock_gradient(folder, source, examples, tmp_path, bits=None):

@@ -13,8 +13,8 @@ from macft.data.examples import sparse_marks
 from macft.planning.stages import why_not_split
 from macft.tasks.classifier import SingleLabel
 from macft.tasks.sft import Supervised
-from tests.backends.test_family_steps import EVERY, with_experts
 from tests.support import oracle, tiny
+from tests.support.families import EVERY, with_experts
 from tests.support.machines import MLX, TORCH, needs_cuda, needs_mlx
 
 CAP = 48

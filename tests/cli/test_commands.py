@@ -11,7 +11,8 @@ import yaml
 import macft
 from macft.backends import choice
 from macft.recipe_files import load_recipe, shipped_recipes
-from tests.support import oracle, runs, samples, tiny
+from tests.support import oracle, runs
+from tests.support.shipped import shipped_job
 
 
 def test_help_and_version_import_no_framework():
@@ -78,41 +79,6 @@ def test_paths_are_relative_to_the_recipe_or_to_the_working_folder(tmp_path):
     assert runs.macft_cli("plan", recipe).refused("line 4", "given twice")
     recipe.write_text("a: &a [x, x]\nb: &b [*a, *a]\nmodel: [*b, *b]\n")
     assert runs.macft_cli("plan", recipe).refused("an alias may repeat only a single value")
-
-
-def write_csvs(folder):
-    folder.mkdir()
-    rows = samples.labelled(names=("negative", "neutral", "positive"))
-    for name, part in (("train", rows[:36]), ("validation", rows[36:])):
-        (folder / f"{name}.csv").write_text("text,label\n" + "".join(f"{row['text']},{row['label']}\n" for row in part))
-    return folder
-
-
-def shipped_job(recipe, tmp_path):
-    """A tiny model of the recipe's family, and data of its kind."""
-    model, path = tmp_path / "model", tmp_path / "rows.jsonl"
-    if recipe == "xlmr-sentiment":
-        return tiny.make_model(model, "xlm-roberta", ["negative", "neutral", "positive"]), write_csvs(tmp_path / "csvs")
-    if recipe == "phi2-quotes":
-        (tmp_path / "quotes.txt").write_text("\n\n".join(row["messages"][1]["content"] for row in tiny.corpus()))
-        return tiny.make_model(model, "phi"), tmp_path / "quotes.txt"
-    sharegpt = [
-        {"conversations": [{"from": m["role"], "value": m["content"]} for m in row["messages"]]}
-        for row in samples.chats()
-    ]
-    rows = {
-        "llama2-classify": [*samples.labelled(names=(0, 1)), {"text": "ocean " * 200, "label": 0}],
-        "llama2-multilabel": [
-            row | {"labels": [int((i + j) % 5 == 0) for j in range(31)]}
-            for i, row in enumerate(samples.multilabelled())
-        ],
-        "smollm2-dpo": samples.pairs(),
-        "smollm2-grpo": [{"messages": row["messages"]} for row in tiny.corpus()[:12]],
-    }.get(recipe, sharegpt)
-    family, tokenizer = "mistral" if "mistral" in recipe else "llama", tiny.sentencepiece_tokenizer()
-    return tiny.make_model(
-        model, family, tokenizer=tokenizer, pad_token_id=None, max_position_embeddings=160
-    ), samples.write_rows(path, rows)
 
 
 @pytest.mark.parametrize("recipe", shipped_recipes())

@@ -6,9 +6,9 @@ import pytest
 import macft
 from macft.convert.gguf.modelfile import _literal
 from macft.models.base import open_model
-from tests.backends.test_families import LLAMA3
 from tests.convert.programs import llama_cpp_answer, llama_cpp_tokens, needs_llama_cpp
 from tests.support import samples, tiny
+from tests.support.tiny import LLAMA3
 
 MIXED_SCRIPTS = "Ahoy, matey!  It's 2026: naïve café, Привет, 你好 🙂\n\tend 1234"
 

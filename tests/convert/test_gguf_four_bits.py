@@ -12,10 +12,10 @@ from macft.adapters.source import AdapterMetadata
 from macft.models.base import open_model
 from macft.models.weights.quantization import Quantized, as_float32, quantize
 from macft.models.weights.tensor_files import read_tensors
+from tests.convert.gguf_cases import ROPE, gaps
 from tests.convert.programs import needs_llama_cpp
-from tests.convert.test_gguf_families import ROPE, gaps
-from tests.models.test_published_weights import FORMATS, with_tensors
 from tests.support import oracle, runs
+from tests.support.packed import FORMATS, with_tensors
 
 UP = "model.layers.0.mlp.up_proj"
 

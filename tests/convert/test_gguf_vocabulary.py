@@ -9,8 +9,8 @@ from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX a
 import macft
 from macft.models.base import open_model
 from tests.convert import vocabularies
+from tests.convert.gguf_cases import ALL_CASES, make_base
 from tests.convert.programs import llama_cpp_tokens, needs_llama_cpp
-from tests.convert.test_gguf_families import ALL_CASES, make_base
 from tests.convert.vocabularies import MARKS, MIXED_SCRIPTS
 from tests.support import tiny
 

@@ -10,23 +10,9 @@ import macft
 from macft.convert import hf
 from macft.models.weights import tensor_files
 from tests.support import oracle, runs, samples
+from tests.support.libraries import in_mlx_lm, logits_of
 from tests.support.machines import needs_mlx
 from tests.support.tiny import DECODERS, ENCODERS, as_mlx_lm_runs_it
-
-TOKENS = np.arange(5, 16)
-
-
-def logits_of(*model, **options):
-    return oracle.stock_logits(oracle.stock_model(*model, **options), TOKENS).detach().numpy()
-
-
-def in_mlx_lm(folder):
-    import mlx.core as mx
-    from mlx_lm import load
-    from mlx_lm.models.cache import make_prompt_cache
-
-    model = load(str(folder))[0]
-    return np.array(model(mx.array(TOKENS[None]), cache=make_prompt_cache(model))[0].astype(mx.float32))
 
 
 @pytest.mark.parametrize("to", ["hf", pytest.param("mlx", marks=needs_mlx)])

@@ -9,8 +9,8 @@ import pytest
 import macft
 from macft.adapters.source import AdapterMetadata
 from macft.models.base import open_model
+from tests.convert.gguf_cases import ALL_CASES, ROUTING, TEXT, YARN, make_base
 from tests.convert.programs import needs_ollama, ollama_server
-from tests.convert.test_gguf_families import ALL_CASES, ROUTING, TEXT, YARN, make_base
 from tests.support import oracle, samples, tiny
 
 QUESTION = [{"role": "user", "content": "What is the sun?"}]

@@ -10,7 +10,7 @@ import pytest
 import macft
 from macft.training.progress import Progress
 from tests.support import runs, samples
-from tests.test_compatibility import FIXTURES
+from tests.support.released import FIXTURES
 
 STEADY = {"train.schedule": "constant", "train.warmup": 1, "train.eval_every": 1}
 

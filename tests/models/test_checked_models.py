@@ -10,8 +10,8 @@ import macft
 from macft.models.architecture import architecture_from, read_architecture
 from macft.models.families import checked as checked_families
 from macft.models.weights.tensor_files import read_tensors, write_tensors
-from tests.models.test_loading import edit_json
 from tests.support import runs
+from tests.support.damage import edit_json
 from tests.support.machines import MLX, TORCH, needs_mlx
 from tests.support.tiny import DECODERS, ENCODERS
 

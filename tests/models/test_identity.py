@@ -13,11 +13,10 @@ import macft
 from macft.models.base import open_model
 from macft.models.weights import tensor_files
 from macft.models.weights.tensor_files import read_tensors, write_shards, write_tensors
-from tests.convert.test_models import in_mlx_lm, logits_of
-from tests.models.test_loading import edit_json
 from tests.support import oracle, runs, samples, tiny
+from tests.support.damage import LONGER, edit_json, interrupted
+from tests.support.libraries import in_mlx_lm, logits_of
 from tests.support.machines import needs_mlx
-from tests.training.test_resume import LONGER, interrupted
 
 DOWN = "model.layers.1.mlp.down_proj.weight"
 

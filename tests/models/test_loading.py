@@ -1,6 +1,5 @@
 """Models and adapters that cannot be used correctly are refused by name."""
 
-import json
 import os
 import shutil
 
@@ -11,10 +10,7 @@ import pytest
 import macft
 from macft.models.weights.tensor_files import read_tensors, write_tensors
 from tests.support import oracle, runs
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+from tests.support.damage import edit_json
 
 
 @pytest.mark.parametrize(

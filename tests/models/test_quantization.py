@@ -14,8 +14,8 @@ from macft.models.weights import store as weights
 from macft.models.weights.quantization import BITS, dequantize, quantize
 from macft.models.weights.tensor_files import FLOATS
 from tests.support import runs
+from tests.support.damage import zero_half
 from tests.support.machines import needs_mlx
-from tests.training.test_resume import zero_half
 
 
 def awkward_matrix(seed, dtype):

@@ -11,9 +11,9 @@ from macft.planning import stages
 from macft.recipe import Machine
 from macft.recipe_files import load_recipe
 from macft.training.setup import plan_recipe
-from tests.planning.test_plan import LLAMA_7B, LONG, plan
 from tests.support import runs, samples
 from tests.support.machines import MLX, TORCH, needs_mlx
+from tests.support.planning import LLAMA_7B, LONG, plan
 
 LLAMA_70B = LLAMA_7B | {"hidden_size": 8192, "intermediate_size": 28672, "num_hidden_layers": 80}
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256, "torch_dtype": "bfloat16"}

@@ -12,9 +12,8 @@ from macft.files import GIB
 from macft.tasks.sft import Supervised
 from tests.support import oracle, runs, samples, tiny
 from tests.support.machines import MLX, TORCH, needs_mlx
+from tests.support.planning import LLAMA_7B, LONG, plan
 
-LLAMA_7B = {"model_type": "llama", "hidden_size": 4096, "intermediate_size": 11008, "num_hidden_layers": 32}
-LLAMA_7B |= {"num_attention_heads": 32, "vocab_size": 32000, "max_position_embeddings": 4096, "torch_dtype": "float16"}
 LLAMA_13B = LLAMA_7B | {
     "hidden_size": 5120,
     "intermediate_size": 13824,
@@ -23,16 +22,6 @@ LLAMA_13B = LLAMA_7B | {
 }
 MISTRAL_7B = LLAMA_7B | {"model_type": "mistral", "intermediate_size": 14336, "num_key_value_heads": 8}
 MISTRAL_7B |= {"max_position_embeddings": 32768, "sliding_window": 4096}
-LONG = "The ship sailed on through the night. " * 400
-
-
-def plan(tmp_path, config, rows, *words, tokenizer=True):
-    (tmp_path / "model").mkdir(exist_ok=True)
-    (tmp_path / "model" / "config.json").write_text(json.dumps(config))
-    if tokenizer:
-        tiny.byte_level_tokenizer().save_pretrained(tmp_path / "model")
-    samples.write_rows(tmp_path / "rows.jsonl", rows)
-    return runs.macft_cli("plan", *words, "model=model", "data.train=rows.jsonl", "--json")
 
 
 def long_texts():

@@ -91,3 +91,12 @@ def stop_at(step):
 
 def contents(folder):
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_run(first, second, machine):
+    if machine["device"] != "cpu":
+        assert adapter_gap(first, second) < 1e-3
+        return
+    ours, theirs = adapter_of(first), adapter_of(second)
+    assert ours.keys() == theirs.keys() and all(np.array_equal(ours[name], theirs[name]) for name in ours)
+    assert np.array_equal(losses_of(first), losses_of(second))

@@ -138,3 +138,7 @@ def make_model(folder, family="llama", labels=None, tokenizer=None, dtype="float
 def as_mlx_lm_runs_it(family):
     """Changes that avoid what stock mlx-lm rounds: Gemma 3's embedding scale, and the range of gpt-oss's yarn."""
     return {"gemma3": {"hidden_size": 64}, "gpt_oss": {"rope_parameters": _ROPE}}.get(family, {})
+
+
+LLAMA3 = {"rope_type": "llama3", "rope_theta": 500.0, "factor": 8.0, "original_max_position_embeddings": 64}
+LLAMA3 |= {"low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -25,8 +25,8 @@ from macft.tasks.task import Rollouts
 from macft.training.rollouts import token_log_probs
 from macft.training.setup import open_data
 from tests.support import facts, oracle, runs, samples
+from tests.support.ranks import BACKENDS, launch
 from tests.support.samples import assistant, user
-from tests.training.test_ranks import BACKENDS, launch
 
 REWARDS = np.array([[1.0, 0.0, 0.5], [2.0, 2.0, 2.0], [0.0, -3.0, 0.0]])
 LETTERS = "def letters(answer, row): return answer.count(row['letter']) / (1 + len(answer))"

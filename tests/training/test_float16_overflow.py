@@ -10,8 +10,8 @@ from macft.models.weights.tensor_files import read_tensors, write_tensors
 from macft.training.step import Steps
 from tests.support import runs, samples
 from tests.support.machines import TORCH
-from tests.training.test_ranks import as_words, launch
-from tests.training.test_streaming import assert_same_run
+from tests.support.ranks import as_words, launch
+from tests.support.runs import assert_same_run
 
 
 @pytest.fixture

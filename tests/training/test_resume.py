@@ -17,19 +17,8 @@ import macft
 from macft.training.checkpoints import saved_weights
 from macft.training.run_folder import read_metrics
 from tests.support import runs, samples
+from tests.support.damage import LONGER, interrupted, signal_at, zero_half
 from tests.support.machines import MLX, TORCH, needs_mlx
-
-LONGER = {"train__steps": 12, "train__save_every": 2, "train__eval_every": 5, "lora__dropout": 0.1}
-
-
-def signal_at(step, number=signal.SIGINT):
-    return lambda record: os.kill(os.getpid(), number) if record["step"] == step and "loss" in record else None
-
-
-def interrupted(train, run, machine=TORCH, step=7, **changes):
-    with pytest.raises(KeyboardInterrupt):
-        train(machine, signal_at(step), output=run, **LONGER | changes)
-    return run
 
 
 def history(run):
@@ -101,12 +90,6 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, tmp_path, capsy
     unbroken = train(**LONGER)
     assert runs.adapter_gap(train(output=run, **LONGER), unbroken) == 0 and history(run) == history(unbroken)
     assert "step-7 is damaged" in capsys.readouterr().err
-
-
-def zero_half(path):
-    """As a power cut leaves a file whose size reached the disk before its content did."""
-    content = path.read_bytes()
-    path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
 
 
 @pytest.mark.parametrize("name", ["adapter_model.safetensors", "optimizer.safetensors", "macft.json"])

@@ -21,6 +21,7 @@ from macft.runtime import engine
 from macft.training import session
 from tests.support import runs, samples
 from tests.support.machines import MLX, TORCH, needs_mlx
+from tests.support.runs import assert_same_run
 
 SMALL_BATCHES = {"machine__micro_batch_tokens": 64, "train__steps": 3, "train__batch_size": 6}
 
@@ -40,15 +41,6 @@ def units_read(monkeypatch):
 @pytest.fixture
 def deep(tiny_model):
     return tiny_model(num_hidden_layers=6)
-
-
-def assert_same_run(first, second, machine):
-    if machine["device"] != "cpu":
-        assert runs.adapter_gap(first, second) < 1e-3
-        return
-    ours, theirs = runs.adapter_of(first), runs.adapter_of(second)
-    assert ours.keys() == theirs.keys() and all(np.array_equal(ours[name], theirs[name]) for name in ours)
-    assert np.array_equal(runs.losses_of(first), runs.losses_of(second))
 
 
 @pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])

@@ -21,7 +21,7 @@ from macft.training.run_folder import read_metrics
 from macft.training.step import Steps
 from macft.training.verdict import verdict
 from tests.support import facts, runs, samples
-from tests.test_compatibility import FIXTURES
+from tests.support.released import FIXTURES
 
 NO_OVERLAP = SimpleNamespace(overlap=None, task=Supervised())
 

@@ -1,0 +1,13 @@
+"""The families that the gradient tests take."""
+
+import pytest
+
+from tests.support import oracle
+from tests.support.tiny import DECODERS
+
+KINDS = ["qwen3_5_moe", "gemma4", "gemma3n_text", "gpt_oss", "nemotron_h", "glm4_moe_lite"]
+EVERY = [family if family in KINDS else pytest.param(family, marks=pytest.mark.slow) for family in DECODERS]
+
+
+def with_experts(folder):
+    return oracle.random_source(folder, experts=oracle.has_experts(folder))
