@@ -19,7 +19,6 @@ from macft.models.weights.store import choose_bits
 from macft.notices import notice
 from macft.ownership.records import (
     EXTENDED,
-    FILES,
     METADATA,
     MODEL,
     REPLACEMENT,
@@ -27,6 +26,7 @@ from macft.ownership.records import (
     changed_files,
     current_run,
     has_result,
+    refuse_damaged_weights,
     result_folder,
     run_record,
 )
@@ -148,7 +148,6 @@ def open_source(
         if base and not (run or run_around(folder)):
             raise MacftError(f"{name} is not an adapter, so it takes no base.")
         model = open_model(str(folder) if run else name)
-        model = replace(model, check=lambda _: refuse_damaged_weights(folder))
         return replace(_plain_model(model, metadata), run=run, folder=run and folder, given_base=base)
 
     refuse_damaged_weights(folder)
@@ -177,15 +176,6 @@ def run_around(folder: Path) -> Path | None:
     if not run_record(run):
         return None
     return run if folder == result_folder(run) or folder in checkpoint_folders(run) else None
-
-
-def refuse_damaged_weights(folder: Path) -> None:
-    """Of a folder that macft wrote. Those from elsewhere have no checksums."""
-    if changed := changed_files(folder, r".*\.(safetensors|gguf)"):
-        raise MacftError(
-            f"{folder / changed[0]} is not as macft wrote it: it is damaged, replaced or gone. Copy or export it "
-            f"again. If you changed it on purpose, remove the entry {FILES!r} from the {METADATA} beside it."
-        )
 
 
 def refuse_untrained(folder: Path) -> None:

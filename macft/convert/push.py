@@ -16,7 +16,6 @@ from macft.adapters.reading import CONFIG, MLX_WEIGHTS, PEFT_WEIGHTS
 from macft.adapters.source import (
     AdapterMetadata,
     read_metadata,
-    refuse_damaged_weights,
     refuse_untrained,
     say_if_diverged,
 )
@@ -27,7 +26,7 @@ from macft.files import read_json
 from macft.models.hub import NETWORK_ERRORS, hub_id
 from macft.models.weights.tensor_files import list_tensors
 from macft.notices import notice
-from macft.ownership.records import METADATA, RUN, current_run, result_folder
+from macft.ownership.records import METADATA, RUN, current_run, refuse_damaged_weights, result_folder
 
 # Only these leave the machine, whatever else lies in the folder.
 _FILES = [CONFIG, PEFT_WEIGHTS, MLX_WEIGHTS, METADATA, "config.json", "generation_config.json", "model*.safetensors*"]

@@ -64,6 +64,4 @@ def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ())
         return streaming_more(runtime, range(count)) if may_stream else None
 
     load_spec = LoadSpec(source.model.weights(bits), source.adapter, device, has_lm_head, placement=placement)
-    engine = Engine(load_spec, runtime, leaner, SingleProcess())
-    engine.spare_bytes = room - needed(stream)
-    return engine
+    return Engine(load_spec, runtime, leaner, SingleProcess(), spare_bytes=room - needed(stream))

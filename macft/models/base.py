@@ -12,6 +12,7 @@ from macft.models.hub import ModelFiles, locate
 from macft.models.tokenization.end_token import learned_end
 from macft.models.tokenization.tokenizer import Tokenizer
 from macft.models.weights.store import Weights
+from macft.ownership.records import refuse_damaged_weights
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class BaseModel:
         if self.tables:
             return self.tables.folded_into(self.as_published.weights())
         weights = Weights(self.files, self.architecture)
+        refuse_damaged_weights(self.files.folder)
         self.check(weights)
         return weights
 

@@ -123,6 +123,15 @@ def changed_files(folder: Path, only: str = ".*") -> list[str]:
     return sorted(wanted.keys() - {name for name in wanted if _is_intact(folder / name, wanted[name])})
 
 
+def refuse_damaged_weights(folder: Path) -> None:
+    """Of a folder that macft wrote. Those from elsewhere have no checksums."""
+    if changed := changed_files(folder, r".*\.(safetensors|gguf)"):
+        raise MacftError(
+            f"{folder / changed[0]} is not as macft wrote it: it is damaged, replaced or gone. Copy or export it "
+            f"again. If you changed it on purpose, remove the entry {FILES!r} from the {METADATA} beside it."
+        )
+
+
 def unchanged(folder: Path, checksums: Checksums) -> set[str]:
     # Going by what is in the folder keeps a record from naming anything outside it.
     listed = (name for name in file_names(folder) if name in checksums and not (folder / name).is_symlink())

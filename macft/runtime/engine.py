@@ -47,8 +47,15 @@ class Engine:
         runtime: RuntimeConfig,
         leaner: Callable[[RuntimeConfig], RuntimeConfig | None],
         group: ProcessGroup,
+        *,
+        spare_bytes: int = 0,
+        scoring_tokens: int | None = None,
+        kept_state: tuple[str, ...] = ("weights",),
     ) -> None:
-        self.device, self.architecture, self.group = load_spec.device, load_spec.weights.architecture, group
+        """`leaner` gives the settings to try after running out of memory, or None if there are no more."""
+        self.device = load_spec.device
+        self.architecture = load_spec.weights.architecture
+        self.group = group
         self.is_pipeline_parallel = len(load_spec.placed.layers) < self.architecture.num_layers
         """Whether the ranks share out the blocks. If not, they share out the examples."""
         self.embeddings = Embeddings(load_spec.weights)
@@ -62,10 +69,11 @@ class Engine:
         self.runtime, self._leaner = runtime, leaner
         self.backend.configure(runtime)
         self._peak = self.backend.peak_memory()
-        self.scoring_tokens = runtime.micro_batch_tokens
-        self.spare_bytes = 0
+        self._scoring_tokens = scoring_tokens or runtime.micro_batch_tokens
+        """The cap on a micro-batch with no gradient."""
+        self.spare_bytes = spare_bytes
         """What the weights and all else that lasts leave of the budget, for generation's cache."""
-        self.kept_state: tuple[str, ...] = ("weights",)
+        self._kept_state = kept_state
         """The parts of the backend's state that are in use."""
 
     @property
@@ -236,7 +244,7 @@ class Engine:
 
         If the model is split, only the last rank gets any.
         """
-        batcher, cap = self.batcher(shift), min(self.scoring_tokens, self.runtime.micro_batch_tokens)
+        batcher, cap = self.batcher(shift), min(self._scoring_tokens, self.runtime.micro_batch_tokens)
         starts, counts = range(0, len(indices), _EXAMPLES_SORTED_AT_ONCE), {}
         parts = [p for at in starts for p in batcher.split(examples, indices[at : at + _EXAMPLES_SORTED_AT_ONCE], cap)]
 
@@ -286,11 +294,11 @@ class Engine:
         except MacftError as error:
             # The loop saves after this, which for a split model would take the other ranks.
             raise error if self.is_pipeline_parallel else OutOfMemory(f"Out of memory. {error}") from None
-        self._set_aside = {part: self.backend.state(part, copy=False) for part in self.kept_state}
+        self._set_aside = {part: self.backend.state(part, copy=False) for part in self._kept_state}
         self.backend.close()
         self.device, self._load_spec, self.runtime, self.backend = device, load_spec, runtime, open_backend(load_spec)
         self.backend.configure(runtime)
-        for part in self.kept_state:
+        for part in self._kept_state:
             self.backend.restore(part, self._set_aside.pop(part))
 
 

@@ -49,10 +49,10 @@ def _check_same_base(name: str, source: Source, first_name: str, first: Source) 
         is_same_model(own.architecture, wanted.architecture) and own.weights().checksum == wanted.weights().checksum
     )
     if not is_same:
-        raise MacftError(f"One server holds one base, and {name} has another than {first_name}. Start a second server.")
+        raise MacftError(f"{first_name} and {name} have different base models. Start a second server.")
     if source.bits != first.bits:
         raise MacftError(
-            f"One server holds one base, but {first_name} has quantize={first.bits or 'none'} and {name} has "
-            f"{source.bits or 'none'}. Start a second server."
+            f"{first_name} has quantize={first.bits or 'none'} and {name} has quantize={source.bits or 'none'}, "
+            "so they cannot share one base. Start a second server."
         )
     own.weights()  # Refuses a base that is not the one that this adapter was trained on.

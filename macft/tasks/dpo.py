@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 from operator import eq
+from typing import Self
 
 import numpy as np
 
@@ -14,6 +15,7 @@ from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import pair_shape
+from macft.errors import MacftError
 from macft.models.tokenization.tokenizer import Tokenizer
 from macft.recipe import Train
 from macft.tasks.measures import Jackknife
@@ -24,12 +26,12 @@ from macft.tasks.task import (
     ScoringModel,
     Task,
     as_rows,
-    positive_beta,
     sequence_log_probs,
     sequence_masks,
     target_tokens,
 )
 
+_DEFAULT_BETA = 0.1
 LOG_RATIO_ROUNDING = 1e-4
 """Two passes of one model may differ by this much in a log ratio, which must not count as a preference."""
 
@@ -55,31 +57,42 @@ class DpoLoss(TokenLoss):
 
 
 @dataclass(frozen=True)
-class Dpo(Task):
+class PreferenceTask(Task):
+    """A task with an implicit reward for each answer, which `beta` scales."""
+
     beta: float
 
+    measure_names = ("loss", "reward_accuracy", "reward_margin")
+    main_measure = "reward_accuracy"
+
+    @classmethod
+    def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Self:
+        return cls._with_beta(settings.beta)
+
+    @classmethod
+    def for_scoring(cls, metadata: AdapterMetadata) -> Self:
+        return cls._with_beta(metadata.recipe.get("train.beta", "auto"))
+
+    @classmethod
+    def _with_beta(cls, setting: float | str) -> Self:
+        if setting == 0:
+            raise MacftError(f"train.beta must be above 0 for {cls.name}.")
+        return cls(_DEFAULT_BETA if isinstance(setting, str) else setting)
+
+    @property
+    def total_names(self) -> tuple[str, ...]:
+        return ("loss", "reward_margin", "reward_accuracy")
+
+
+class Dpo(PreferenceTask):
     name = "dpo"
     description = "preference tuning (DPO)"
     learning_rates = LearningRates(adapter=(5e-5, 1e-5), full=(2e-6, 5e-7))
-    measure_names = ("loss", "reward_accuracy", "reward_margin")
-    main_measure = "reward_accuracy"
     has_reference = True
 
     @classmethod
     def read_split(cls, reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
         return read_pairs(reading, sample, rows)
-
-    @classmethod
-    def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Task:
-        return cls(positive_beta(cls.name, settings.beta))
-
-    @classmethod
-    def for_scoring(cls, metadata: AdapterMetadata) -> Task:
-        return cls(positive_beta(cls.name, metadata.recipe.get("train.beta", "auto")))
-
-    @property
-    def total_names(self) -> tuple[str, ...]:
-        return ("loss", "reward_margin", "reward_accuracy")
 
     def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> DpoLoss:
         targets = target_tokens(examples, part)

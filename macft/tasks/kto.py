@@ -7,11 +7,11 @@ each prompt with the answer to the prompt before it. It has no gradient.
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 from scipy.special import expit
 
-from macft.adapters.source import AdapterMetadata
 from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
 from macft.data.chat.chat_tokens import encode_chats
 from macft.data.examples import ExampleBuilder, Examples, Tokens, sparse_marks
@@ -23,7 +23,7 @@ from macft.data.reading.shapes import columns_of, supervised_shapes
 from macft.errors import MacftError, listing
 from macft.recipe import Data, Train
 from macft.tasks.classifier import class_weights, true_labels
-from macft.tasks.dpo import LOG_RATIO_ROUNDING
+from macft.tasks.dpo import LOG_RATIO_ROUNDING, PreferenceTask
 from macft.tasks.measures import Jackknife
 from macft.tasks.reading import Reading
 from macft.tasks.task import (
@@ -31,9 +31,7 @@ from macft.tasks.task import (
     ScoringModel,
     StepBatch,
     StepContext,
-    Task,
     as_rows,
-    positive_beta,
     sequence_log_probs,
     sequence_masks,
     target_tokens,
@@ -70,8 +68,7 @@ class KtoLoss(TokenLoss):
 
 
 @dataclass(frozen=True)
-class Kto(Task):
-    beta: float
+class Kto(PreferenceTask):
     label_weights: np.ndarray | None = None
     """For bad and for good answers."""
     kl: float = 0.0
@@ -80,7 +77,6 @@ class Kto(Task):
     name = "kto"
     description = "learning from good and bad answers (KTO)"
     learning_rates = LearningRates(adapter=(5e-5, 1e-5), full=(2e-6, 5e-7))
-    measure_names = ("loss", "reward_accuracy", "reward_margin")
     main_measure = "reward_margin"
     has_reference = True
     step_runs_model = True
@@ -90,13 +86,9 @@ class Kto(Task):
         return _read_labelled_answers(reading, sample, rows)
 
     @classmethod
-    def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Task:
+    def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Self:
         weights = class_weights(settings.class_weights, _LABELS, train, is_single_label=True)
-        return cls(positive_beta(cls.name, settings.beta), weights)
-
-    @classmethod
-    def for_scoring(cls, metadata: AdapterMetadata) -> Task:
-        return cls(positive_beta(cls.name, metadata.recipe.get("train.beta", "auto")))
+        return replace(super().for_training(settings, labels, train), label_weights=weights)
 
     @property
     def used_settings(self) -> set[str]:

@@ -5,15 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from macft.adapters.source import AdapterMetadata
 from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
-from macft.recipe import Train
-from macft.tasks.dpo import read_pairs
+from macft.tasks.dpo import PreferenceTask, read_pairs
 from macft.tasks.measures import Jackknife
 from macft.tasks.reading import Reading
-from macft.tasks.task import LearningRates, Task, as_rows, positive_beta, sequence_masks, target_tokens
+from macft.tasks.task import LearningRates, as_rows, sequence_masks, target_tokens
 
 _EPSILON = 1e-30
 """An answer that is certain would have infinite odds."""
@@ -47,15 +45,10 @@ class OrpoLoss(TokenLoss):
         }
 
 
-@dataclass(frozen=True)
-class Orpo(Task):
-    beta: float
-
+class Orpo(PreferenceTask):
     name = "orpo"
     description = "preference tuning (ORPO)"
     learning_rates = LearningRates(adapter=(1e-4, 5e-5), full=(2e-5, 8e-6))
-    measure_names = ("loss", "reward_accuracy", "reward_margin")
-    main_measure = "reward_accuracy"
 
     @classmethod
     def read_split(cls, reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
@@ -64,18 +57,6 @@ class Orpo(Task):
         is_chosen = np.repeat(np.arange(2 * len(pairs)) % 2 == 0, pairs.lengths.ravel())
         is_chosen[pairs.offsets[:-1]] = False
         return replace(pairs, loss_mask=pairs.loss_mask | is_chosen, answers=pairs.loss_mask)
-
-    @classmethod
-    def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Task:
-        return cls(positive_beta(cls.name, settings.beta))
-
-    @classmethod
-    def for_scoring(cls, metadata: AdapterMetadata) -> Task:
-        return cls(positive_beta(cls.name, metadata.recipe.get("train.beta", "auto")))
-
-    @property
-    def total_names(self) -> tuple[str, ...]:
-        return ("loss", "reward_margin", "reward_accuracy")
 
     def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> OrpoLoss:
         chosen_masks, answer_weights = _position_weights(examples, part, size)

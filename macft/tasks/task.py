@@ -241,13 +241,6 @@ def measured(task: Task, examples: Examples, scores: np.ndarray, metrics: dict[s
     return measures_of(metrics, task.replicates(examples, scores, jackknife), row_count)
 
 
-def positive_beta(task_name: str, setting: float | str) -> float:
-    """`train.beta`, for a loss that it scales."""
-    if setting == 0:
-        raise MacftError(f"train.beta must be above 0 for {task_name}.")
-    return 0.1 if isinstance(setting, str) else setting
-
-
 def target_tokens(examples: Examples, part: Sequence[int]) -> list[np.ndarray]:
     """For each sequence, the tokens to predict."""
     return [examples.tokens[span][examples.loss_mask[span]] for index in part for span in examples.spans(index)]

@@ -100,7 +100,7 @@ def open_session(
             plan = preflight.proven_plan(recipe, setup, preflight.with_choices(setup, device, folder, group), group)
             rows, scorers, questions = _scoring(setup, plan)
             preflight.announce(setup, plan, group)
-            require_space(preflight.disk_needs(setup.model, plan, output if folder else None))
+            require_space(preflight.disk_needs(setup.model, plan, folder.path if folder else None))
         weights = setup.model.weights(setup.bits)
         if reuse:
             weights.keep_quantized()
@@ -174,9 +174,15 @@ def _load(load_spec: LoadSpec, plan: Plan, group: ProcessGroup) -> Engine:
     waits_for_cache = bool(load_spec.weights.bits) and not plan.work.is_pipeline_parallel
     if waits_for_cache and group.rank:
         broadcast(group, None)
-    engine = Engine(load_spec, plan.runtime, lambda runtime: leaner(runtime, plan), group)
-    engine.scoring_tokens, engine.kept_state = plan.largest_tokens, ("weights", *checkpoints.MOMENTS)
-    engine.spare_bytes = spare_bytes(plan)
+    engine = Engine(
+        load_spec,
+        plan.runtime,
+        lambda runtime: leaner(runtime, plan),
+        group,
+        spare_bytes=spare_bytes(plan),
+        scoring_tokens=plan.largest_tokens,
+        kept_state=("weights", *checkpoints.MOMENTS),
+    )
     if waits_for_cache and not group.rank:
         broadcast(group, None)
     return engine

@@ -2,6 +2,7 @@
 
 import math
 import time
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,142 +20,204 @@ from macft.training.schedule import learning_rate
 from macft.training.session import Session
 from macft.training.verdict import about_answers
 
-_MOST_SKIPPED_IN_A_ROW, _STEPS_BEFORE_ADVICE = 4, 10
+_MOST_SKIPPED_IN_A_ROW = 4
+_STEPS_BEFORE_ADVICE = 10
 _SURE_TO_FIT = 2 / 3  # Of the budget. No measured peak has passed its plan by a tenth.
-_UPDATES_BEFORE_DOUBLING, _HIGHEST_SCALE = 200, 65536.0
+_UPDATES_BEFORE_DOUBLING = 200
+_HIGHEST_LOSS_SCALE = 65536.0
+
+
+@dataclass(frozen=True)
+class _Gradient:
+    """A step's gradient, which the backend holds multiplied by `loss_scale`."""
+
+    totals: dict[str, float]
+    """The loss, and whatever else the task's objective sums."""
+    norm: float
+    loss_scale: float
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.totals["loss"] + self.norm)
 
 
 class Steps:
     def __init__(self, session: Session, interrupts: Interrupts) -> None:
-        self._session, self._recipe, self._order = session, session.setup.recipe, session.setup.order
-        self._engine, self._progress, self._interrupts = session.engine, session.progress, interrupts
+        self._session = session
+        self._interrupts = interrupts
+        self._recipe = session.setup.recipe
+        self._order = session.setup.order
         self._task = session.setup.dataset.task
-        self._kept = KeptOutputs(session.engine, session.train, self._order, self._task.shift)
-        self._ahead: dict[tuple[int, ...], MicroBatch] = {}
+        self._engine = session.engine
+        self._progress = session.progress
+        self._kept_outputs = KeptOutputs(session.engine, session.train, self._order, self._task.shift)
+        self._prefetched: dict[tuple[int, ...], MicroBatch] = {}
+
+    def take(self) -> dict[str, Any]:
+        """Takes the next step, and returns its line of metrics.jsonl."""
+        started = time.perf_counter()
+        number = self._progress.step + 1
+        batch = self._step_batch(number)
+        gradient = self._compute_gradient(number, batch)
+        rate = learning_rate(self._recipe.train, number)
+        if gradient.is_finite:
+            self._update(gradient, rate)
+        else:
+            self._engine.backend.discard()
+            self._progress.skipped_in_a_row += 1
+            notice(f"Step {number} gave a loss or gradient that is not finite. Its update is skipped.")
+        self._progress.step = number
+        if self._task.samples_completions:
+            self._progress.count_answers(batch.metrics, len(batch.examples), self._recipe.train.group_size)
+
+        tokens_by_rank = self._tokens_by_rank(batch)
+        line = {
+            "step": number,
+            "loss": gradient.totals["loss"],
+            "grad_norm": gradient.norm,
+            "learning_rate": rate,
+            "tokens": sum(tokens_by_rank),
+            "seconds": time.perf_counter() - started,
+            "peak_memory_bytes": self._engine.take_peak(),
+            **gradient.totals,
+            **batch.metrics,
+        }
+        if len(tokens_by_rank) > 1:
+            return line | {"rank_tokens": tokens_by_rank}
+        return line
+
+    def try_largest(self) -> None:
+        """Runs the micro-batch that needs the most memory, so that a run that may not fit fails now."""
+        engine = self._engine
+        plan = self._session.plan
+        number = self._progress.step + 1
+        if engine.is_pipeline_parallel:
+            largest = broadcast(engine.group, plan.largest)  # Every stage must run the same one.
+        elif plan.footprint.total < _SURE_TO_FIT * engine.device.budget:
+            return
+        else:
+            largest = plan.largest
+        if self._task.samples_completions:
+            examples = plan.work.examples  # Stand-ins for the longest completions that could be sampled.
+        elif set(largest) <= set(self._order.step(number)):
+            return  # The next step has it anyway.
+        else:
+            examples = self._session.train
+        batch = StepBatch(self._task, examples, largest)
+        engine.guarded(lambda: self._accumulate(number, batch, largest, loss_scale=1.0))
+        engine.backend.discard()
+
+    def check_health(self) -> str | None:
+        """Returns what shows that the run has diverged, if its steps do."""
+        step = self._progress.step
+        last_step = self._session.setup.steps
+        if step == _STEPS_BEFORE_ADVICE and step < last_step:
+            for advice in about_answers(self._progress, self._recipe.train):
+                notice(advice)
+        skipped = self._progress.skipped_in_a_row
+        ends_mostly_skipped = step == last_step and 2 * skipped > step
+        if skipped >= _MOST_SKIPPED_IN_A_ROW or ends_mostly_skipped:
+            return f"the loss or its gradient was not finite in {skipped} steps in a row, and none of those was applied"
+        return None
 
     @property
     def _scales_loss(self) -> bool:
         return self._engine.device.dtype == "float16"
 
-    def try_largest(self) -> None:
-        """Runs the micro-batch that needs the most memory, so that a run that may not fit fails now."""
-        session, engine, number = self._session, self._engine, self._progress.step + 1
-        if not engine.is_pipeline_parallel and session.plan.footprint.total < _SURE_TO_FIT * engine.device.budget:
-            return
-        part = broadcast(engine.group, session.plan.largest) if engine.is_pipeline_parallel else session.plan.largest
-        if self._task.samples_completions or not set(part) <= set(self._order.step(number)):
-            examples = session.plan.work.examples if self._task.samples_completions else session.train
-            work = StepBatch(self._task, examples, part)
-            self._engine.guarded(lambda: self._accumulate(number, work, part, 1.0))
-            self._engine.backend.discard()
-
-    def take(self) -> dict[str, Any]:
-        """Takes the next step, and returns its line of metrics.jsonl."""
-        engine, progress, settings = self._engine, self._progress, self._recipe.train
-        started, number = time.perf_counter(), progress.step + 1
-        work = self._work(number)
-        totals, norm, scale = self._gradient(number, work)
-        loss = totals.pop("loss")
-        rate = learning_rate(settings, number)
-        if math.isfinite(loss + norm):
-            clip = min(1.0, settings.max_grad_norm / (norm + 1e-6)) if settings.max_grad_norm else 1.0
-            engine.backend.update(Update(rate, settings.weight_decay, clip / scale, progress.updates + 1))
-            self._count_update(loss)
-        else:
-            engine.backend.discard()
-            progress.skipped_in_a_row += 1
-            notice(f"Step {number} gave a loss or gradient that is not finite. Its update is skipped.")
-        progress.step = number
-        if self._task.samples_completions:
-            progress.count_answers(work.metrics, len(work.examples), settings.group_size)
-
-        indices = range(len(work.examples)) if self._task.samples_completions else work.indices
-        parts = [indices] if engine.is_pipeline_parallel else engine.parts_by_rank(work.examples, indices)
-        tokens = [sum(work.examples.token_counts(part)) for part in parts]
-        record = {"step": number, "loss": loss, "grad_norm": norm, "learning_rate": rate, "tokens": sum(tokens)}
-        record |= {
-            "seconds": time.perf_counter() - started,
-            "peak_memory_bytes": engine.take_peak(),
-            **totals,
-            **work.metrics,
-        }
-        return record | ({"rank_tokens": tokens} if len(tokens) > 1 else {})
-
-    def check_health(self) -> str | None:
-        """Returns what shows that the run has diverged, if its steps do."""
-        skipped = self._progress.skipped_in_a_row
-        if self._progress.step == _STEPS_BEFORE_ADVICE < self._session.setup.steps:
-            for advice in about_answers(self._progress, self._recipe.train):
-                notice(advice)
-        if skipped >= _MOST_SKIPPED_IN_A_ROW or (
-            skipped and self._progress.step == self._recipe.train.steps and skipped * 2 > self._progress.step
-        ):
-            return f"the loss or its gradient was not finite in {skipped} steps in a row, and none of those was applied"
-        return None
-
-    def _work(self, number: int) -> StepBatch:
+    def _step_batch(self, number: int) -> StepBatch:
         return self._task.step_batch(TrainerStep(self._session, number), self._order.step(number))
 
-    def _gradient(self, number: int, work: StepBatch) -> tuple[dict[str, float], float, float]:
-        """The step's totals, its gradient's norm, and the scale that the gradient is held at."""
-        engine, progress = self._engine, self._progress
+    def _compute_gradient(self, number: int, batch: StepBatch) -> _Gradient:
+        """Repeats the step after an overflow in float16, and does not skip it, so that the run equals any other."""
+        engine = self._engine
         while True:
-            scale = progress.loss_scale if self._scales_loss else 1.0
-            totals = self._agreed_totals(number, work, scale)
-            norm = engine.gradient_norm() / scale
-            if math.isfinite(norm + totals["loss"]):
-                return totals, norm, scale
-            if not math.isfinite(totals["loss"]) or scale <= 1:  # No lower scale can help.
-                if not engine.upcast_together():
-                    return totals, norm, scale
-            else:  # The scaled gradient overflowed. Repeating the step keeps float16's run the same as any other's.
-                progress.loss_scale, progress.updates_at_this_scale = scale / 2, 0
+            loss_scale = self._progress.loss_scale if self._scales_loss else 1.0
+            totals = self._accumulate_on_all_ranks(number, batch, loss_scale)
+            gradient = _Gradient(totals, engine.gradient_norm() / loss_scale, loss_scale)
+            if gradient.is_finite:
+                return gradient
+            lower_scale_may_help = math.isfinite(totals["loss"]) and loss_scale > 1
+            if lower_scale_may_help:
+                self._progress.loss_scale = loss_scale / 2
+                self._progress.updates_at_this_scale = 0
+            elif not engine.upcast_together():
+                return gradient
             engine.backend.discard()
 
-    def _agreed_totals(self, number: int, work: StepBatch, scale: float) -> dict[str, float]:
-        """Also tells every rank whether any must stop."""
-        engine, failure, names = self._engine, None, work.task.total_names
+    def _accumulate_on_all_ranks(self, number: int, batch: StepBatch, loss_scale: float) -> dict[str, float]:
+        """Returns the totals, summed over the ranks."""
+        engine = self._engine
+        my_indices = engine.my_part(batch.examples, batch.indices)
+        totals: dict[str, float] = {}
+        out_of_memory = None
         try:
-            totals = engine.guarded(
-                lambda: self._accumulate(number, work, engine.my_part(work.examples, work.indices), scale)
-            )
+            totals = engine.guarded(lambda: self._accumulate(number, batch, my_indices, loss_scale))
         except OutOfMemory as error:
-            totals, failure = {}, error
-        own = [*(totals.get(name, 0.0) for name in names), failure is not None, self._interrupts.is_requested]
-        *summed, failures, stops = engine.group.all_reduce(np.array(own, np.float32)).tolist()
-        if failures:
-            raise failure or OutOfMemory("Another rank ran out of memory at its leanest settings.")
-        self._interrupts.is_agreed = stops > 0
-        return dict(zip(names, summed))
+            out_of_memory = error
 
-    def _accumulate(self, number: int, work: StepBatch, mine: list[int], scale: float) -> dict[str, float]:
+        # One all-reduce carries the flags too, so that every rank stops at the same step.
+        names = batch.task.total_names
+        local_totals = [totals.get(name, 0.0) for name in names]
+        local_flags = [out_of_memory is not None, self._interrupts.is_requested]
+        reduced = engine.group.all_reduce(np.array([*local_totals, *local_flags], np.float32))
+        *summed_totals, ranks_out_of_memory, ranks_interrupted = reduced.tolist()
+        if ranks_out_of_memory:
+            raise out_of_memory or OutOfMemory("Another rank ran out of memory at its leanest settings.")
+        self._interrupts.is_agreed = ranks_interrupted > 0
+        return dict(zip(names, summed_totals))
+
+    def _accumulate(self, number: int, batch: StepBatch, indices: list[int], loss_scale: float) -> dict[str, float]:
+        """Adds these examples' gradient, one micro-batch at a time, and returns their totals."""
         engine = self._engine
 
-        def batch(part: list[int]) -> MicroBatch:
-            ready = self._ahead.pop((engine.device.upcasts, number, len(work.indices), *part), None)
-            return ready or self._batch(number, work, part)
+        def micro_batch(part: list[int]) -> MicroBatch:
+            prefetched = self._prefetched.pop(self._prefetch_key(number, batch, part), None)
+            return prefetched or self._micro_batch(number, batch, part)
 
-        engine.accumulate(work.examples, self._split(work, mine), batch, scale, self._kept.of)
-        # The device is still at work, so the host has time to spare.
-        if engine.device.kind in ("cuda", "mps") and not self._task.step_runs_model:
-            following = self._work(number + 1)
-            parts = self._split(following, engine.my_part(following.examples, following.indices))[:1]
-            key = engine.device.upcasts, number + 1, len(following.indices)
-            self._ahead = {(*key, *part): self._batch(number + 1, following, part) for part in parts}
+        engine.accumulate(batch.examples, self._split(batch, indices), micro_batch, loss_scale, self._kept_outputs.of)
+        is_asynchronous = engine.device.kind in ("cuda", "mps")
+        if is_asynchronous and not self._task.step_runs_model:
+            self._prefetch(number + 1)
         return engine.backend.wait()
 
-    def _split(self, work: StepBatch, indices: list[int]) -> list[list[int]]:
-        return self._engine.batcher(work.task.shift).split(
-            work.examples, indices, self._engine.runtime.micro_batch_tokens
-        )
+    def _prefetch(self, number: int) -> None:
+        """Builds a step's first micro-batch, while the device is still busy with the step before."""
+        batch = self._step_batch(number)
+        my_indices = self._engine.my_part(batch.examples, batch.indices)
+        self._prefetched = {
+            self._prefetch_key(number, batch, part): self._micro_batch(number, batch, part)
+            for part in self._split(batch, my_indices)[:1]
+        }
 
-    def _batch(self, number: int, work: StepBatch, part: list[int]) -> MicroBatch:
-        seed = self._recipe.seed << 32 | number if self._recipe.lora.dropout else None
-        return self._engine.training_batch(work.task, work.examples, part, work.indices, seed)
+    def _prefetch_key(self, number: int, batch: StepBatch, part: list[int]) -> tuple[int, ...]:
+        return self._engine.device.upcasts, number, len(batch.indices), *part
 
-    def _count_update(self, loss: float) -> None:
+    def _split(self, batch: StepBatch, indices: list[int]) -> list[list[int]]:
+        batcher = self._engine.batcher(batch.task.shift)
+        return batcher.split(batch.examples, indices, self._engine.runtime.micro_batch_tokens)
+
+    def _micro_batch(self, number: int, batch: StepBatch, part: list[int]) -> MicroBatch:
+        dropout_seed = (self._recipe.seed << 32 | number) if self._recipe.lora.dropout else None
+        return self._engine.training_batch(batch.task, batch.examples, part, batch.indices, dropout_seed)
+
+    def _update(self, gradient: _Gradient, rate: float) -> None:
+        settings = self._recipe.train
         progress = self._progress
-        progress.updates, progress.loss, progress.skipped_in_a_row = progress.updates + 1, loss, 0
+        clip = min(1.0, settings.max_grad_norm / (gradient.norm + 1e-6)) if settings.max_grad_norm else 1.0
+        update = Update(rate, settings.weight_decay, clip / gradient.loss_scale, progress.updates + 1)
+        self._engine.backend.update(update)
+        progress.updates += 1
+        progress.loss = gradient.totals["loss"]
+        progress.skipped_in_a_row = 0
         progress.updates_at_this_scale += 1
-        if progress.updates_at_this_scale >= _UPDATES_BEFORE_DOUBLING and self._scales_loss:
-            progress.loss_scale, progress.updates_at_this_scale = min(2 * progress.loss_scale, _HIGHEST_SCALE), 0
+        if self._scales_loss and progress.updates_at_this_scale >= _UPDATES_BEFORE_DOUBLING:
+            progress.loss_scale = min(2 * progress.loss_scale, _HIGHEST_LOSS_SCALE)
+            progress.updates_at_this_scale = 0
+
+    def _tokens_by_rank(self, batch: StepBatch) -> list[int]:
+        # A completion counts even if it had no gradient, since sampling it was the work.
+        indices = range(len(batch.examples)) if self._task.samples_completions else batch.indices
+        if self._engine.is_pipeline_parallel:
+            return [sum(batch.examples.token_counts(indices))]
+        parts = self._engine.parts_by_rank(batch.examples, indices)
+        return [sum(batch.examples.token_counts(part)) for part in parts]

@@ -128,6 +128,8 @@ def test_damaged_weights_are_not_passed_on(method, file, train, hub):
     for words in (["eval"], ["generate", "Hi"], ["export", "--to", "hf", "--out", "out"], ["push", "someone/tuned"]):
         assert runs.macft_cli(words[0], run, *words[1:]).refused("is not as macft wrote it")
     assert not hub.files
+    with pytest.raises(MacftError, match="is not as macft wrote it"):
+        train(**{"model": run / "model"} if method == "full" else {"lora__init": run})
 
 
 def test_weights_that_were_changed_on_purpose_are_used_once_their_record_is_gone(train):

@@ -78,7 +78,7 @@ import runpy, sys
 from macft.training.step import Steps
 
 take = Steps.take
-Steps.take = lambda steps: (steps._engine.group.rank and steps._engine.widen(), take(steps))[1]
+Steps.take = lambda steps: (steps._engine.group.rank and steps._engine.upcast(), take(steps))[1]
 sys.argv = sys.argv[2:]
 runpy.run_module("macft", run_name="__main__")
 """

@@ -146,14 +146,14 @@ def test_float16_repeats_a_step_that_overflows(train, machine, monkeypatch):
 def test_non_finite_steps_are_skipped_and_stop_the_run_if_they_repeat(bad_steps, train, machine, monkeypatch, tmp_path):
     from macft.training.step import Steps
 
-    make = Steps._batch
+    make = Steps._micro_batch
 
     def poisoned(self, number, *rest):
         batch = make(self, number, *rest)
         batch.tables[0][batch.tokens[0]] *= np.nan if number in bad_steps else 1
         return batch
 
-    monkeypatch.setattr(Steps, "_batch", poisoned)
+    monkeypatch.setattr(Steps, "_micro_batch", poisoned)
     settings = {"output": tmp_path / "run", "train__steps": 8, "train__save_every": 1}
     if len(bad_steps) == 1:
         assert [record["loss"] is None for record in runs.steps_of(train(machine, **settings))] == [
