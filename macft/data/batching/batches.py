@@ -57,7 +57,7 @@ class MicroBatch:
     owners: np.ndarray | None = None
     """For a classifier that reads the mean: each token's sequence, counted from 1, and 0 for padding."""
     needed: np.ndarray | None = None
-    """Distinct flat places, the picked ones among them. The last block may leave the others unfinished."""
+    """Distinct flat places, the loss positions among them. The last block may leave the others unfinished."""
 
     @property
     def targets(self) -> np.ndarray:
@@ -197,7 +197,7 @@ class Continuation(NamedTuple):
 
 
 def continuing(embeddings: Embeddings, rows: Sequence[Continuation], loss_positions: Sequence[int]) -> MicroBatch:
-    """The last token is picked in each of the rows that `loss_positions` numbers."""
+    """`loss_positions` numbers the rows whose last token's output is needed."""
     counts = [len(row.tokens) for row in rows]
     tokens = np.array([token for row in rows for token in row.tokens])
     positions = np.array([row.start + place for row in rows for place in range(len(row.tokens))], np.int32)
