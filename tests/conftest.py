@@ -38,6 +38,14 @@ def pytest_addoption(parser):
     parser.addoption("--torch-python", help="a Python that has the built wheel and torch")
 
 
+@pytest.hookimpl(tryfirst=True)  # Before -m selects.
+def pytest_collection_modifyitems(items):
+    for item in items:
+        marker = item.get_closest_marker("slow_except")
+        if marker and not any(f"-{case}-" in f"-{item.callspec.id}-" for case in marker.args):
+            item.add_marker(pytest.mark.slow)
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("hub") and not item.config.getoption("--hub"):
         pytest.skip("downloads a model; run with --hub")

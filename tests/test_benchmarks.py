@@ -22,6 +22,7 @@ def test_the_report_on_this_machine_needs_no_data(llama, machine):
     assert "failed" not in ended.stdout.lower()
 
 
+@pytest.mark.slow
 def test_trainers_that_take_turns_are_not_charged_for_each_others_steps(tmp_path, monkeypatch):
     script = (
         "import sys, time; from benchmarks.peers.clock import Clock; name = sys.argv.pop(1); clock = Clock()\n"

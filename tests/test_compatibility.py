@@ -37,6 +37,7 @@ def test_an_interrupted_run_in_format_1_resumes(format_1, machine):
     np.testing.assert_allclose(runs.losses_of(Path("interrupted")), format_1["losses"], atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adapter_model.safetensors", "optimizer.safetensors"])
 def test_a_checkpoint_in_format_1_that_is_half_zeros_is_set_aside(name, format_1):
     zero_half(Path("interrupted/checkpoints/step-3") / name)
@@ -50,6 +51,7 @@ def test_a_later_format_is_refused(format_1):
     assert runs.macft_cli("eval", "finished").refused("format 2", "Upgrade")
 
 
+@pytest.mark.slow
 def test_a_run_whose_rows_now_give_other_tokens_opens_and_names_the_way_on(format_1):
     shutil.copytree(FIXTURES / "format-1-other-tokens", ".", dirs_exist_ok=True)
     before = {path: path.read_bytes() for path in Path("flagged").rglob("*") if path.is_file()}
@@ -73,6 +75,7 @@ def train_again(name, settings, *words):
     return runs.macft_cli("train", *typed, f"output={name}", "--json", *words)
 
 
+@pytest.mark.slow_except("torch-cpu-default-split", "mlx-cpu-new-tokens")
 @pytest.mark.parametrize("name", ["dora", "full", "new-tokens", "grpo", "dpo", "extended", "default-split", "overlap"])
 def test_a_run_of_each_method_in_format_1_opens_and_resumes_on_its_own_rows(name, methods, machine):
     expected, held_out = methods[name], Path(name, "valid.safetensors").read_bytes()
@@ -84,6 +87,7 @@ def test_a_run_of_each_method_in_format_1_opens_and_resumes_on_its_own_rows(name
     np.testing.assert_allclose(runs.losses_of(Path(name)), expected["losses"], atol=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_in_format_1_keeps_its_split_through_resuming_and_extending(methods):
     settings = methods["default-split"]["settings"]
     rows = train_again("default-split", settings).json["measures"]["loss"]["rows"]

@@ -72,6 +72,7 @@ def served(command, request, monkeypatch):
     return json.loads(asking[0].communicate()[0])
 
 
+@pytest.mark.slow_except("README.md")
 @pytest.mark.parametrize("page", WALK_THROUGHS, ids=lambda page: page.name)
 def test_the_examples_run(page, stand_ins, hub, monkeypatch):
     blocks, names, ran = re.findall(r"```(sh|python|yaml)\n(.*?)```", page.read_text("utf-8"), re.DOTALL), {}, 0

@@ -37,6 +37,7 @@ def as_on_an_m1(device, bits, cases):
     return list(map(seconds, cases))
 
 
+@pytest.mark.slow
 def test_each_clearly_faster_way_is_chosen_and_timed_once(mac, tiny_model, monkeypatch):
     llama, gemma = (read_architecture(tiny_model(family)) for family in ("llama", "gemma3_text"))
     monkeypatch.setattr(autotune, "_seconds", as_on_an_m1)
@@ -48,6 +49,7 @@ def test_each_clearly_faster_way_is_chosen_and_timed_once(mac, tiny_model, monke
     assert autotune.tuned(mac, llama, 4, may_change_dtype=True) == chosen
 
 
+@pytest.mark.slow
 def test_a_small_lead_changes_nothing(mac, llama, monkeypatch):
     def nearly_level(device, bits, cases):
         return [0.95 if device.dtype == "float16" or device.unpacks_from or device.least_share == 1 else 1] * len(cases)
@@ -56,6 +58,7 @@ def test_a_small_lead_changes_nothing(mac, llama, monkeypatch):
     assert autotune.tuned(mac, read_architecture(llama), 4, may_change_dtype=True) == mac
 
 
+@pytest.mark.slow
 def test_real_timings_find_that_a_cpu_should_unpack(mac):
     assert autotune._rows_that_repay_unpacking(replace(mac, dtype="float32")) is not None
 
@@ -89,6 +92,7 @@ def test_unpacking_is_planned_and_gives_way_to_fitting(mac, llama, chats):
     assert with_unpacking(replace(plan, device=tight)) == replace(plan, device=replace(tight, unpacks_from=None))
 
 
+@pytest.mark.slow
 def test_a_run_goes_on_with_the_choices_that_it_began_with(mac, llama, chats, tmp_path, monkeypatch):
     def chosen(device, *_, **__):
         return replace(device, dtype="float16", least_share=0.2)

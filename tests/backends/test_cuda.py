@@ -41,6 +41,7 @@ for outputs, inputs, bits, group in sizes:
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_the_unpacking_kernel_matches_numpy(device):
@@ -51,6 +52,7 @@ def test_the_unpacking_kernel_matches_numpy(device):
     assert ended.returncode == 0, ended.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 @pytest.mark.parametrize(("capability", "half"), [(75, "fp16"), (86, "bf16")], ids=["T4", "RTX 3090"])
 def test_the_unpacking_kernel_compiles_for_each_card(capability, half, monkeypatch, tmp_path):
@@ -75,6 +77,7 @@ def plain_kernels(monkeypatch):
     monkeypatch.setattr(flash, "_ATEN", kernels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("family", "dropout"), [("llama", 0), ("phi3", 0.2), ("bert", 0)])
 def test_the_code_around_the_kernels(family, dropout, tiny_model, plain_kernels, monkeypatch):
     labels = ["a", "b"] if family == "bert" else None
@@ -96,6 +99,7 @@ def test_the_code_around_the_kernels(family, dropout, tiny_model, plain_kernels,
     assert counter.frame_count == 1, "one compiled block should serve every layer and every size"
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
 def test_a_small_update_counts_for_as_much_with_the_kernel_as_without(device, tiny_model):

@@ -51,6 +51,7 @@ def in_older_spelling(folder, copy):
     return copy
 
 
+@pytest.mark.slow_except("llama", "gemma3_text", "qwen3_5_text", "qwen3_moe")
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_decoder_matches_transformers_in_both_config_spellings(variant, tiny_model, machine, tmp_path):
     family, changes = VARIANTS[variant]
@@ -69,6 +70,7 @@ def test_decoder_matches_transformers_in_both_config_spellings(variant, tiny_mod
             )
 
 
+@pytest.mark.slow_except("bert-classify", "llama-multilabel")
 @pytest.mark.parametrize("exclusive", [True, False], ids=["classify", "multilabel"])
 @pytest.mark.parametrize("family", [*ENCODERS, "llama", "phi", "qwen3_5", "gpt2"])
 def test_classifier_matches_transformers(family, exclusive, tiny_model, machine, tmp_path):
@@ -92,6 +94,7 @@ def test_classifier_matches_transformers(family, exclusive, tiny_model, machine,
     oracle.assert_same_gradient(found, (loss.item(), oracle.stock_gradients(stock)))
 
 
+@pytest.mark.slow_except("llama", "qwen3_5_text")
 @pytest.mark.parametrize("variant", [*DECODERS, "phi3-longrope"])
 def test_batched_generation_matches_whole_forward_passes(variant, tiny_model, machine, tmp_path):
     folder = tiny_model(VARIANTS[variant][0], **VARIANTS[variant][1])

@@ -31,6 +31,7 @@ def stock_gradient(folder, source, examples, tmp_path, bits=None):
     return loss.item(), oracle.stock_gradients(stock)
 
 
+@pytest.mark.slow_except("gpt_oss")
 @pytest.mark.parametrize("family", EVERY)
 def test_any_split_sharing_and_recomputing_gives_pefts_gradient(family, tiny_model, machine, tmp_path):
     folder, examples = tiny_model(family), oracle.random_examples(**LONG)
@@ -40,6 +41,7 @@ def test_any_split_sharing_and_recomputing_gives_pefts_gradient(family, tiny_mod
             oracle.assert_same_gradient(ours.gradient(Supervised(), examples, **way), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", EVERY)
 def test_4_bits_give_pefts_gradient_on_the_rounded_weights(family, tiny_model, machine, tmp_path):
     folder, examples = tiny_model(family), oracle.random_examples()
@@ -64,6 +66,7 @@ def gap_in_transformers(source, examples, dtype, folder):
     return relative_gap(*gradients)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", EVERY)
 def test_half_precision_is_near_float32(family, dtype, tiny_model, machine, as_on_a_mac, tmp_path):
@@ -77,6 +80,7 @@ def test_half_precision_is_near_float32(family, dtype, tiny_model, machine, as_o
     assert gap < allowed or gap < 2.5 * gap_in_transformers(source, examples, dtype, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "glm4_moe_lite", "granitemoehybrid", "deberta-v2"])
 def test_dropout_is_the_same_on_padded_rows_under_any_split(family, tiny_model, machine):
     labels = ["a", "b"] if family in ENCODERS else None
@@ -103,6 +107,7 @@ def test_compiled_blocks_give_the_plain_gradient(family, tiny_model, mlx_compile
             oracle.assert_same_gradient(ours.gradient(Supervised(), examples, compile=True, recompute=1), expected)
 
 
+@pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize("family", [family for family in DECODERS if family not in PLAIN_DECODERS])
 def test_blocks_of_one_kind_may_stand_in_for_each_other(family, tiny_model):
@@ -118,6 +123,7 @@ class Stop(Exception):
     pass
 
 
+@pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize(
     "family", [family if family == "gpt_oss" else pytest.param(family, marks=pytest.mark.slow) for family in DECODERS]
@@ -136,6 +142,7 @@ def test_a_run_resumes_on_the_other_backend(family, tiny_model, train, tmp_path)
     np.testing.assert_allclose(resumed, whole, rtol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma4", "lfm2"])
 def test_a_classifier_that_transformers_has_no_class_for(family, tiny_model, machine, train):
     run = train(machine, model=tiny_model(family), data__train=samples.labelled(), train__steps=2)
@@ -176,6 +183,7 @@ def test_latent_attention_can_be_adapted_by_name(tiny_model, machine, tmp_path):
     assert runs.macft_cli("export", "adapter", "--to", "mlx-adapter", "--out", "out").refused("kv_b_proj")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma4", "gemma3n_text", "qwen3_5"])
 def test_adapting_only_some_blocks(family, tiny_model, machine, tmp_path):
     """Keys that a lower block shares with a higher one carry their gradient, or need none."""
@@ -188,6 +196,7 @@ def test_adapting_only_some_blocks(family, tiny_model, machine, tmp_path):
             )
 
 
+@pytest.mark.slow
 def test_gemma_3n_beside_its_vision_and_audio_parts(tiny_model, machine, tmp_path):
     """transformers needs timm to build them, so the reference is the text model, whose tensors have the same names."""
     text, examples = tiny_model("gemma3n_text"), oracle.random_examples()

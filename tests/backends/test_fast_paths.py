@@ -63,6 +63,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize(
     ("family", "layout", "fused_calls"),
@@ -88,6 +89,7 @@ def test_a_macs_routing_of_attention(family, layout, fused_calls, tiny_model, tm
     assert len(shapes) == fused_calls
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "mistral"])
 @pytest.mark.parametrize(("lengths", "shared"), LAYOUTS.values(), ids=LAYOUTS)
 def test_each_layout_of_attention(family, lengths, shared, tiny_model, machine, tmp_path):
@@ -98,6 +100,7 @@ def test_each_layout_of_attention(family, lengths, shared, tiny_model, machine, 
     oracle.assert_same_gradient(found, expected_for(folder, source, examples, tmp_path))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
 @pytest.mark.parametrize("length", [62, 65])
 def test_one_row_that_fills_the_flat_list(family, length, tiny_model, machine, tmp_path):
@@ -128,6 +131,7 @@ def test_some_layers_only(lora, llama, machine, tmp_path):
             oracle.assert_same_gradient(ours.gradient(Supervised(), examples, recompute=recompute), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "tolerance"), [("bfloat16", 0.06), ("float16", 0.01)])
 @pytest.mark.parametrize("bits", [None, 4])
 @pytest.mark.parametrize("compiles", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["eager", "compiled"])
@@ -163,6 +167,7 @@ def test_each_processors_route_gives_the_same_product(through_onednn, dtype, mon
         torch.testing.assert_close(matmul.multiply(rows, factor), expected, atol=1e-4, rtol=torch.finfo(dtype).eps)
 
 
+@pytest.mark.slow
 def test_dropout_follows_the_step_alone(llama, machine):
     source, examples = oracle.random_source(llama), oracle.random_examples()
     with oracle.Harness(source, TORCH, dropout=0.3) as plain, oracle.Harness(source, machine, dropout=0.3) as ours:

@@ -17,6 +17,7 @@ pytestmark = needs_mlx
 CPU = Device("mlx", "cpu", "float32", 1 << 30, "the CPU")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "qwen3_5_text", "gemma4_text", "glm4_moe_lite"])
 def test_the_gradient_is_the_same_bit_for_bit(family, dtype, tiny_model, monkeypatch):

@@ -30,6 +30,7 @@ def both_ways(folder, machine, monkeypatch, **runtime):
         return fast, ours.gradient(Supervised(), examples, seed=1, **runtime)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_gradient_is_the_plain_one(family, tiny_model, machine, monkeypatch):
     oracle.assert_same_gradient(*both_ways(tiny_model(family), machine, monkeypatch, recompute=9 * (family == "llama")))

@@ -102,6 +102,7 @@ def test_large_scores_get_float32s_gradient(dtype, failed, large_scores, simulat
     assert not gradient_error(gradient(large_scores, machine), expected) < 100
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALF)
 def test_large_scores_are_decoded_as_in_a_full_pass(dtype, large_scores, simulated_mac):
     prompt = "Tell me about the sea and its tides."
@@ -110,6 +111,7 @@ def test_large_scores_are_decoded_as_in_a_full_pass(dtype, large_scores, simulat
     assert macft.load(large_scores, machine=METAL | {"dtype": dtype}).generate(prompt, max_tokens=4) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALF)
 def test_the_self_check_fails_without_float32(dtype, simulated_mac, monkeypatch):
     simulated_mac()
@@ -118,6 +120,7 @@ def test_the_self_check_fails_without_float32(dtype, simulated_mac, monkeypatch)
     assert failed_checks(METAL | {"dtype": dtype}) == {FastPath.FUSED_ATTENTION}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", HALF)
 def test_the_self_check_sees_rounded_scores_on_torch_too(dtype, monkeypatch):
     def rounding(q, k, v, mask, *, is_causal, scale, enable_gqa):
@@ -130,6 +133,7 @@ def test_the_self_check_sees_rounded_scores_on_torch_too(dtype, monkeypatch):
     assert failed_checks(TORCH | {"dtype": dtype}) == {FastPath.FUSED_ATTENTION}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "bert"])
 def test_only_the_backward_pass_pays_for_float32(family, tiny_model, simulated_mac, train):
     model = tiny_model(family, **{"num_attention_heads": 2} if family == "gpt_neox" else {})
@@ -153,6 +157,7 @@ def test_no_score_matrix_is_built_that_the_plan_does_not_count(head_dim, tiny_mo
     assert all(call.is_fused for call in metal.attention_calls if call.queries > 8)
 
 
+@pytest.mark.slow
 def test_a_family_on_padded_rows_avoids_the_kernel_that_does_not_load(tiny_model, simulated_mac):
     folder = tiny_model("gemma", head_dim=192)
     expected = gradient(folder, TORCH)
@@ -170,6 +175,7 @@ def test_tf32_is_off_for_macft_and_stays_on_for_its_caller(llama, simulated_mac,
     assert gradient_error(gradient(llama, FLOAT32), expected) > 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes", "kernel"),
     [("nemotron_h", {}, "ssm"), ("nemotron_h", {"ssm_state_size": 48}, None), ("qwen3_5_text", {}, "gated_delta")],
@@ -188,6 +194,7 @@ def test_a_tight_plan_keeps_a_buffer_cache_for_a_steps_arrays(llama, chats, simu
     assert tight.device.budget - tight.footprint.total < tight.footprint.activations < tight.runtime.cache_bytes
 
 
+@pytest.mark.slow
 def test_only_streamed_weights_bypass_the_file_cache(train, llama, simulated_mac):
     def bypassed():
         return {Path(path) for command, path in macos.fcntl_calls if command == macos.F_NOCACHE}
@@ -209,6 +216,7 @@ def overflowing(llama):
     return changed_copy(llama, enlarge)
 
 
+@pytest.mark.slow
 def test_float16_that_was_chosen_for_speed_gives_way_to_bfloat16(
     overflowing, train, simulated_mac, monkeypatch, capsys
 ):
@@ -231,6 +239,7 @@ def test_float16_that_was_chosen_for_speed_gives_way_to_bfloat16(
     assert said.count("computes in bfloat16 from here on") == 2 and "held in float32" not in said
 
 
+@pytest.mark.slow
 def test_float16_that_was_asked_for_keeps_its_weights(overflowing, train, simulated_mac, capsys):
     simulated_mac()
     train(METAL | {"dtype": "float16"}, model=overflowing, train__steps=1)

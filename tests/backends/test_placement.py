@@ -50,6 +50,7 @@ def assert_identical(found, expected, machine):
     oracle.assert_same_gradient(found, expected, 0 if machine["device"] == "cpu" else 1e-4)
 
 
+@pytest.mark.slow_except("nemotron_h")
 @pytest.mark.parametrize("family", EVERY)
 def test_a_decoder_streamed_and_split(family, tiny_model, machine, sliced_head):
     source, task, examples = with_experts(tiny_model(family)), Supervised(), oracle.random_examples()
@@ -63,6 +64,7 @@ def test_a_decoder_streamed_and_split(family, tiny_model, machine, sliced_head):
         oracle.assert_same_gradient(staged_gradient(source, machine, task, examples, stages, 4), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*tiny.ENCODERS, "gpt2"])
 def test_a_classifier_streamed_and_split(family, tiny_model, machine):
     source, task = oracle.random_source(tiny_model(family), ["a", "b"]), SingleLabel(["a", "b"])
@@ -76,12 +78,14 @@ def test_a_classifier_streamed_and_split(family, tiny_model, machine):
         np.testing.assert_allclose(found[1][name], value, rtol=1e-4, atol=1e-7)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["olmo2", "granitemoe", "mamba"])
 def test_a_checked_family_streams(family, tiny_model, machine):
     given = oracle.random_source(tiny_model(family)), machine, Supervised(), oracle.random_examples()
     oracle.assert_same_gradient(staged_gradient(*given, [{"stream": 9}], recompute=1), whole_gradient(*given), 1e-5)
 
 
+@pytest.mark.slow
 def test_a_rank_below_the_lowest_adapted_block_takes_no_gradient(tiny_model, machine):
     source = oracle.random_source(tiny_model(num_hidden_layers=6), layers=3)
     given, stages = (source, machine, Supervised(), oracle.random_examples()), [range(n, n + 2) for n in (0, 2, 4)]
@@ -94,6 +98,7 @@ def error_of(found, exact):
     return np.linalg.norm(found - exact) / np.linalg.norm(exact)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "granite"], ids=["plain", "cap", "bias", "scale"])
 def test_a_head_in_slices_is_as_exact_as_a_whole_one(family, dtype, tiny_model, machine, request):
@@ -104,6 +109,7 @@ def test_a_head_in_slices_is_as_exact_as_a_whole_one(family, dtype, tiny_model, 
     assert error_of(sliced, exact) <= 1.3 * error_of(whole, exact) + 2e-6
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_matrix_that_is_unpacked_in_slices_is_too(dtype, llama, machine, monkeypatch):
     source, job = oracle.random_source(llama), (Supervised(), oracle.random_examples(), 4)
@@ -113,6 +119,7 @@ def test_a_matrix_that_is_unpacked_in_slices_is_too(dtype, llama, machine, monke
     assert error_of(sliced, whole) > 0 and error_of(sliced, exact) <= 1.3 * error_of(whole, exact) + 2e-6
 
 
+@pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_5_moe", marks=pytest.mark.slow)])
 def test_compiled_blocks_take_streamed_weights_by_a_macs_route(family, tiny_model, sliced_head, request):
@@ -123,6 +130,7 @@ def test_compiled_blocks_take_streamed_weights_by_a_macs_route(family, tiny_mode
     oracle.assert_same_gradient(staged_gradient(*given, [{"stream": 4}], 4, compile=True, recompute=3), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keeps", [False, True], ids=["from disk", "from host memory"])
 def test_a_device_with_memory_of_its_own_is_sent_each_block(keeps, tiny_model, sliced_head, monkeypatch):
     from macft.backends.streaming.stream import Stream

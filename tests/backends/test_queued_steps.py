@@ -15,6 +15,7 @@ from tests.support.machines import MLX, needs_mlx
 pytestmark = needs_mlx
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe_text"])
 def test_the_gradient_is_the_same(family, tiny_model, as_on_a_mac, sliced_head):
     examples = oracle.random_examples()
@@ -23,6 +24,7 @@ def test_the_gradient_is_the_same(family, tiny_model, as_on_a_mac, sliced_head):
     assert queued[0] == plain[0] and all(np.array_equal(queued[1][name], own) for name, own in plain[1].items())
 
 
+@pytest.mark.slow
 def test_a_step_waits_three_times_only_where_the_plan_has_room(tiny_model, chats, monkeypatch):
     from benchmarks import metal
 

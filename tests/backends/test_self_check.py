@@ -42,6 +42,7 @@ def wrap(monkeypatch, owner, name, change):
     monkeypatch.setattr(owner, name, lambda *given, **options: change(original, *given, **options))
 
 
+@pytest.mark.slow_except("float32")
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_device_here_passes(dtype, machine):
     if dtype == "bfloat16" and choose_device(Machine(**machine | {"dtype": "auto"})).dtype == "float16":
@@ -75,6 +76,7 @@ def plant_in_fused_attention(monkeypatch, backend, fault):
     wrap(monkeypatch, owner, "scaled_dot_product_attention", faults[fault])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("fault", ["scale", "backward", "error", "nan"])
 @pytest.mark.parametrize("machine", [TORCH, pytest.param(MLX, marks=needs_mlx)], ids=["torch", "mlx"])
 def test_wrong_fused_attention_fails_even_in_bfloat16(fault, machine, monkeypatch):
@@ -91,6 +93,7 @@ def plant_in_fused_optimizer(monkeypatch, backend):
         wrap(monkeypatch, optimizer, "adamw", lambda step, *given, **options: step(*given, **no_decay(options)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["mistral", "bert"])
 @pytest.mark.parametrize("machine", [TORCH, pytest.param(MLX, marks=needs_mlx)], ids=["torch", "mlx"])
 def test_a_run_takes_the_plain_ways_and_says_so(machine, family, train, tiny_model, monkeypatch, capsys, as_on_a_mac):
@@ -111,6 +114,7 @@ def test_a_run_takes_the_plain_ways_and_says_so(machine, family, train, tiny_mod
     assert [err.count(f"a slower way is taken: {path}") for path in wrong] == [1] * len(wrong)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", [TORCH, pytest.param(MLX, marks=needs_mlx)], ids=["torch", "mlx"])
 @pytest.mark.parametrize("name", ["loss", "plain attention", "plain quantized product with LoRA", "plain optimizer"])
 def test_with_no_plain_way_left_it_stops(name, machine, train, monkeypatch, tmp_path):
@@ -136,6 +140,7 @@ def test_with_no_plain_way_left_it_stops(name, machine, train, monkeypatch, tmp_
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("machine", [TORCH, pytest.param(MLX, marks=needs_mlx)], ids=["torch", "mlx"])
 def test_a_block_that_is_wrong_in_half_precision(machine, monkeypatch):
     def with_a_wrong_grad(backward, sweep, tape, grad):
@@ -146,6 +151,7 @@ def test_a_block_that_is_wrong_in_half_precision(machine, monkeypatch):
     assert status == 2 and "block" in wrong
 
 
+@pytest.mark.slow
 @needs_mlx
 def test_a_compiler_that_freezes_its_inputs_is_not_used(train, monkeypatch, capsys):
     import mlx.core as mx
@@ -178,6 +184,7 @@ def as_on_cuda(monkeypatch):
     monkeypatch.setattr(flash, "_ATEN", kernels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize(
     "fault", [None, "misaligned mask", "lost window", "rounded scores", "swapped codes", "update added to the weight"]
@@ -205,6 +212,7 @@ def test_cudas_kernels(fault, dtype, as_on_cuda, monkeypatch):
     assert failed(TORCH | {"dtype": dtype}, has_flash_attention=True) == ({path} if fault else set())
 
 
+@pytest.mark.slow
 def test_graphs_that_replay_old_inputs(as_on_cuda, monkeypatch):
     """A stand-in for the recording, whose real form needs a card."""
 
@@ -236,6 +244,7 @@ def test_real_graphs_that_skip_their_backward_pass(monkeypatch):
     assert doctor({"device": "cuda"}) == (0, {FastPath.CUDA_GRAPHS})
 
 
+@pytest.mark.slow
 def test_passes_are_kept_for_one_device_dtype_and_set_of_versions(llama, monkeypatch):
     ran = []
     wrap(monkeypatch, verdict, "_run", lambda run, check, device: ran.append(check.name) or run(check, device))
@@ -254,6 +263,7 @@ def test_passes_are_kept_for_one_device_dtype_and_set_of_versions(llama, monkeyp
     assert checks_run() == 1
 
 
+@pytest.mark.slow
 def test_a_buffer_that_the_device_does_not_see_change_stops_a_streamed_run(train, machine, monkeypatch, tmp_path):
     monkeypatch.setenv("MACFT_CACHE", str(tmp_path / "own-cache"))
     buffers = backend_module(machine["backend"], "buffers")

@@ -42,6 +42,7 @@ def test_any_shape_and_window(seed, small_strips):
     torch.testing.assert_close(*([y, *torch.autograd.grad(y, given, grad)] for y in (found, plain)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3_text"])
 def test_a_models_gradient(family, tiny_model, request):
     examples = oracle.random_examples()

@@ -31,6 +31,7 @@ def tuned(tmp_path_factory, tiny_model):
         return Path(macft.train(recipe, overrides=changes | {"data.valid": 0.25, "lora.rank": 4}).output)
 
 
+@pytest.mark.slow
 def test_every_form_of_a_file_gets_each_prompts_own_answer(llama, tmp_path):
     expected = [macft.load(llama).generate(prompt, max_tokens=5) for prompt in PROMPTS]
     Path("lines.txt").write_text("\n\n".join(PROMPTS))
@@ -60,6 +61,7 @@ def test_a_rows_context_and_system_prompt_are_read_as_in_training(llama, tmp_pat
         assert answer["text"] == macft.load(llama).generate(chat, max_tokens=5, temperature=1, seed=4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("suffix", ["csv", "TSV", "jsonl"])
 def test_out_keeps_each_row_and_its_columns(suffix, tuned, tmp_path):
     rows = [

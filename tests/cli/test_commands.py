@@ -24,6 +24,7 @@ def test_help_and_version_import_no_framework():
         assert expected in ended.stdout and not imported & {"torch", "mlx", "transformers", "numpy"}
 
 
+@pytest.mark.slow
 def test_piped_output_is_one_json_object_and_plain_progress(llama, chats):
     process = runs.start_macft("train", f"model={llama}", f"data.train={chats}", "train.steps=2", "--json")
     out, err = process.communicate(timeout=120)
@@ -81,6 +82,7 @@ def test_paths_are_relative_to_the_recipe_or_to_the_working_folder(tmp_path):
     assert runs.macft_cli("plan", recipe).refused("an alias may repeat only a single value")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", shipped_recipes())
 def test_each_shipped_recipe_runs_end_to_end(recipe, machine, tmp_path):
     model, data = shipped_job(recipe, tmp_path)
@@ -115,6 +117,7 @@ def test_recipes_are_listed_and_copied_with_their_data(tmp_path, llama):
     assert runs.macft_cli("recipes", "quikstart").refused("Did you mean quickstart?")
 
 
+@pytest.mark.slow
 def test_the_schema_accepts_a_resolved_recipe_and_refuses_a_typo(train):
     jsonschema = pytest.importorskip("jsonschema")
     schema, resolved = runs.macft_cli("schema").json, yaml.safe_load((train() / "recipe.yaml").read_text())
@@ -124,6 +127,7 @@ def test_the_schema_accepts_a_resolved_recipe_and_refuses_a_typo(train):
         jsonschema.validate(resolved | {"lora": {"rnak": 8}}, schema)
 
 
+@pytest.mark.slow
 def test_generate_chats_and_samples(llama):
 
     def answer(*words, **options):
@@ -139,6 +143,7 @@ def test_generate_chats_and_samples(llama):
     assert sampled[0] == sampled[1] != sampled[2]
 
 
+@pytest.mark.slow
 def test_embed_gives_transformers_hidden_states_before_and_after(train, llama, machine, tmp_path):
     run = train()
     (tmp_path / "words.txt").write_text("ocean\n\nFair winds\n")

@@ -37,11 +37,13 @@ def test_a_name_that_is_too_long(train, llama, chats):
         macft.export(run, to="hf", out=LONG)
 
 
+@pytest.mark.slow
 def test_the_longest_name_that_the_disk_takes(train, tmp_path):
     run = train(output=tmp_path / ("r" * 255))
     assert macft.export(run, to="peft", out="é" * 127).check["passed"]
 
 
+@pytest.mark.slow
 @needs_any_bytes
 def test_data_and_results_may_have_names_that_are_not_utf8(llama, tmp_path):
     samples.write_rows(tmp_path / f"{LATIN_1}.jsonl", [*samples.labelled(), {"text": "no label"}])
@@ -65,6 +67,7 @@ def test_a_folder_that_other_libraries_must_open_is_refused_at_once(llama, chats
         assert macft_cli(*words).refused("not UTF-8") and not (tmp_path / LATIN_1).exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["while it starts", "while it writes"])
 def test_sigterm_outside_the_loop(moment, llama, tmp_path):
     process = runs.start_macft("export", llama, "--to", "hf", "--out", "out")
@@ -99,6 +102,7 @@ def takes_numbers(key):
     return '"number"' in schema or '"integer"' in schema
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("key", [key for key in KEYS if not key.startswith("data.t") and takes_numbers(key)])
 def test_a_huge_number_is_refused_at_once_or_does_no_harm(key, llama, chats):
     for value in ("1e308", "9" * 30, 10**9):
@@ -106,6 +110,7 @@ def test_a_huge_number_is_refused_at_once_or_does_no_harm(key, llama, chats):
         assert outcome.status == 0 or outcome.refused()
 
 
+@pytest.mark.slow
 def test_the_largest_batch_and_a_result_as_a_source_work(llama, chats):
     result = macft.train({"model": llama, "data": {"train": chats}, "train": {"batch_size": 10**6, "epochs": 1}})
     assert result.steps == 1 and macft.load(result).evaluate()["loss"] == pytest.approx(result.metrics["valid_loss"])

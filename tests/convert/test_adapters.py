@@ -47,6 +47,7 @@ def in_mlx_lm(base, adapter):
     return np.array(model(mx.array(TOKENS[None]), cache=make_prompt_cache(model))[0])
 
 
+@pytest.mark.slow_except("llama-plain")
 @needs_mlx
 @pytest.mark.parametrize("config", [{}, MIXED], ids=["plain", "rslora and mixed ranks"])
 @pytest.mark.parametrize("family", PLAIN_DECODERS)
@@ -61,6 +62,7 @@ def test_peft_to_mlx_lm_and_back(family, config, tiny_model, tmp_path):
     assert abs(expected - in_peft(base, None)).max() > 0.1
 
 
+@pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize("family", [family for family in DECODERS if family not in PLAIN_DECODERS])
 def test_an_adapter_with_experts_goes_to_mlx_lm_and_back(family, tiny_model, tmp_path):
@@ -75,6 +77,7 @@ def test_an_adapter_with_experts_goes_to_mlx_lm_and_back(family, tiny_model, tmp
     np.testing.assert_allclose(in_peft(base, "back"), expected, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "targets", [["experts.down_proj"], ["experts.gate_up_proj"], ["experts.gate_up_proj", "experts.down_proj"]]
 )
@@ -86,6 +89,7 @@ def test_experts_that_peft_adapted(family, targets, tiny_model, tmp_path):
     np.testing.assert_allclose(in_peft("merged", None), in_peft(base, "peft"), atol=2e-4)
 
 
+@pytest.mark.slow
 def test_an_adapted_vision_tower_is_ignored_only_if_it_was_not_trained(tiny_model, tmp_path):
     base = tiny_model("gemma3")
     made_by_peft(base, tmp_path / "idle", init_lora_weights=True), made_by_peft(base, tmp_path / "trained")
@@ -93,6 +97,7 @@ def test_an_adapted_vision_tower_is_ignored_only_if_it_was_not_trained(tiny_mode
     assert runs.macft_cli("export", "trained", "--to", "peft", "--out", "other").refused("vision_tower")
 
 
+@pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize("seed", range(4))
 def test_any_ranks_layers_and_float_type(seed, llama, tmp_path):
@@ -109,6 +114,7 @@ def test_any_ranks_layers_and_float_type(seed, llama, tmp_path):
     np.testing.assert_allclose(in_peft(llama, "again"), in_peft(llama, "peft"), atol=2e-4)
 
 
+@pytest.mark.slow
 @needs_mlx
 def test_an_adapter_that_mlx_lm_trained_loads_in_peft_and_trains_on(llama, train, chats, tmp_path):
     from tests.support.machines import MLX, TORCH

@@ -60,6 +60,7 @@ def test_a_wrong_adapter(to, options, change, fails, monkeypatch):
     assert fails(to, options, "_proj")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("to", "options"), MERGED, ids=str)
 def test_one_wrong_row_of_the_embedding(to, options, fails, monkeypatch):
     writer = {"hf": hf, "mlx": mlx_model, "gguf": gguf_model}[to]

@@ -39,6 +39,7 @@ def made_by_peft(base, folder, **settings):
     return oracle.stock_logits(model.eval(), TOKENS).detach().numpy()
 
 
+@pytest.mark.slow_except("mlx-cpu-embedding-tied", "torch-cpu-dora-untied")
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @pytest.mark.parametrize("family", ["gemma2", "qwen2"], ids=["tied", "untied"])
 @pytest.mark.parametrize("kind", PEFT)
@@ -50,6 +51,7 @@ def test_one_from_peft_gives_pefts_logits_and_goes_back(kind, family, tiny_model
         assert_gives(tmp_path / to, expected, machine)
 
 
+@pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("kind", ["dora", "lora"])

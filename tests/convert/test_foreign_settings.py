@@ -40,6 +40,7 @@ def change_config(folder, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gemma2", "qwen2"], ids=["tied", "untied"])
 @pytest.mark.parametrize("change", [3, -4], ids=["grown", "trimmed"])
 @pytest.mark.parametrize(

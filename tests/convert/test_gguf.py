@@ -13,6 +13,7 @@ from tests.support.tiny import LLAMA3
 MIXED_SCRIPTS = "Ahoy, matey!  It's 2026: naïve café, Привет, 你好 🙂\n\tend 1234"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("quantize", "kind"), [(None, "F16"), (8, "Q8_0")])
 def test_the_file_carries_its_template_and_stops_with_a_modelfile(quantize, kind, train, tmp_path):
     check = macft.export(train(), to="gguf", out="tuned.gguf", quantize=quantize).check
@@ -30,6 +31,7 @@ def test_a_templates_text_stays_text_in_the_modelfile():
     assert _literal('"""\nSYSTEM {{ .Evil }}\\') == r'{{ "\x22\x22\x22\nSYSTEM {{ .Evil }}\\" }}'
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("family", "sentencepiece", "changes"),

@@ -40,6 +40,7 @@ def test_every_family_has_a_case():
     assert covered == GGUF_FAMILIES.keys()
 
 
+@pytest.mark.slow_except("llama")
 @needs_llama_cpp
 @pytest.mark.parametrize("case", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CASES)])
 def test_llama_cpp_gives_transformers_logits(case, tmp_path):
@@ -100,6 +101,7 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(family, changes, caus
         header(GgufLayout(read_architecture(tmp_path)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "changes", "context", "words"),
     [
@@ -116,6 +118,7 @@ def test_a_difference_that_remains_is_told(family, changes, context, words, tiny
     ] == [context]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["gpt2", "gemma4", "qwen3_5_moe"])
 def test_the_check_runs_the_files_on_each_backend(case, machine, tmp_path, monkeypatch):
     device = choose_device(Machine(**machine))

@@ -35,6 +35,7 @@ def names_in(folder):
     return sorted(path.name for path in Path(folder).iterdir() if path.is_file())
 
 
+@pytest.mark.slow
 def test_a_4_bit_runs_base_keeps_its_very_values(tiny_model, train, capsys):
     base = tiny_model(dtype="bfloat16", intermediate_size=96)
     check = macft.export(train(model=base, quantize=4), to="gguf", out="out", quantize=4).check
@@ -95,6 +96,7 @@ def test_gpt_oss_keeps_its_mxfp4_experts(tiny_model, tmp_path):
     assert np.median(gaps("out.gguf", oracle.stock_model(with_tensors(folder, tmp_path / "dense", dense)))) < 0.03
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(("out", "file"), [("alone", "alone/adapter.gguf"), ("alone.gguf", "alone.gguf")])
 def test_the_adapter_alone_with_a_rank_and_a_scale_for_each_layer(out, file, llama):
@@ -124,6 +126,7 @@ def test_what_does_not_apply_is_refused(llama):
         assert runs.macft_cli("export", *words, *out).refused(phrase) and not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_the_adapter_beside_a_file_is_replaced_or_removed_only_while_it_is_macfts(llama):
     first, second, lora = adapter_for(llama, 4), adapter_for(llama, 4, "second", rank=2), Path("out-lora.gguf")
     words = ["--to", "gguf", "--out", "out.gguf", "--overwrite"]

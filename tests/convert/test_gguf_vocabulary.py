@@ -37,6 +37,7 @@ def assert_same_tokens(base, text):
     return gguf.GGUFReader("out.gguf").fields
 
 
+@pytest.mark.slow
 @needs_llama_cpp
 @pytest.mark.parametrize(
     ("name", "pattern", "ignore_merges"),

@@ -15,6 +15,7 @@ from tests.support.machines import needs_mlx
 from tests.support.tiny import DECODERS, ENCODERS, as_mlx_lm_runs_it
 
 
+@pytest.mark.slow_except("llama-hf", "llama-mlx", "qwen3_moe-hf")
 @pytest.mark.parametrize("to", ["hf", pytest.param("mlx", marks=needs_mlx)])
 @pytest.mark.parametrize("family", DECODERS)
 def test_a_merged_model_matches_base_plus_adapter(family, to, tiny_model, tmp_path, monkeypatch):
@@ -44,6 +45,7 @@ def test_a_merged_model_matches_base_plus_adapter(family, to, tiny_model, tmp_pa
         }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", [*ENCODERS, "llama", "gemma3_text"])
 def test_a_merged_classifier_runs_in_a_pipeline(family, train, tiny_model):
     run = train(
@@ -57,6 +59,7 @@ def test_a_merged_classifier_runs_in_a_pipeline(family, train, tiny_model):
         assert again["scores"] == pytest.approx(expected["scores"], abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_quantized_run_merges_into_what_it_was_trained_on_and_is_not_requantized(train, llama, tmp_path):
     run = train(quantize=4)
     assert macft.export(run, to="hf", out="trained-on").check["merged_into"] == "dequantized"
@@ -67,6 +70,7 @@ def test_a_quantized_run_merges_into_what_it_was_trained_on_and_is_not_requantiz
     assert "quantization" not in json.loads((tmp_path / "mlx" / "config.json").read_text())
 
 
+@pytest.mark.slow
 def test_how_much_tuning_survives_4_bits_is_measured(train, capsys):
     run = train(quantize=4, train__learning_rate=2e-4)
     erased = macft.export(run, to="mlx", out="erased", quantize=4, merge_into="dequantized").check

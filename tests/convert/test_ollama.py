@@ -34,6 +34,7 @@ def ollama(tmp_path_factory):
         yield server
 
 
+@pytest.mark.slow
 @needs_ollama
 def test_a_4_bit_run_gives_its_tuned_answer(ollama, train, tmp_path):
     chat = {"messages": [*QUESTION, {"role": "assistant", "content": ANSWER}]}
@@ -85,6 +86,7 @@ def test_what_else_ollama_cannot_do_is_told(family, changes, words, tiny_model, 
     assert words in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("case", WITH_ITS_OWN_TEMPLATE)
 def test_no_modelfile_is_written_whose_template_ollama_would_ignore(case, llama, tmp_path, capsys):
     macft.export(llama, to="gguf", out="out.gguf")

@@ -14,6 +14,7 @@ from tests.support.hub_server import TOKEN
 from tests.support.machines import needs_mlx
 
 
+@pytest.mark.slow_except("peft-False-12")
 @pytest.mark.parametrize(
     ("to", "classifies", "new_tokens"),
     [
@@ -93,6 +94,7 @@ def test_a_recipe_checks_the_login_first_and_pushes_last(hub, train, monkeypatch
     assert hub.files["adapter_model.safetensors"] == (run / "adapter" / "adapter_model.safetensors").read_bytes()
 
 
+@pytest.mark.slow
 def test_a_second_push_takes_the_first_ones_weights_away(hub, train, monkeypatch):
     run = train()
     with monkeypatch.context() as patch:

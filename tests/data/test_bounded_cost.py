@@ -32,6 +32,7 @@ def little_patience(monkeypatch):
     monkeypatch.setattr("macft.data.chat.template_limits._SPARE_SECONDS", 0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RUNAWAYS)
 def test_a_runaway_template_is_refused_in_seconds(name, look, tmp_path, little_patience):
     (path := tmp_path / "runaway.jinja").write_text(RUNAWAYS[name] + tiny.CHATML)

@@ -157,6 +157,7 @@ def test_an_answer_that_would_merge_with_its_prompt(sentencepiece, tmp_path):
     assert prompt == template.tokenizer.encode(["<s>Ahoy, ma"])[0] and answer == "tey</s>"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [None, tiny.CHATML], ids=["no template", "an end of turn that it never learned"])
 def test_a_base_model_gets_a_plain_template_which_is_saved(template, train, tmp_path, capsys):
     tokenizer = tiny.byte_level_tokenizer(("<s>", "<pad>", "</s>", "<|im_start|>", "<|im_end|>"), template)

@@ -159,6 +159,7 @@ def base(tmp_path_factory):
     return open_model(str(tiny.make_model(tmp_path_factory.mktemp("model"), max_position_embeddings=1 << 16)))
 
 
+@pytest.mark.slow
 def test_every_template_is_right_or_refused_with_a_way_out(base, tmp_path):
     if not templates.NAMES:
         pytest.skip("trl is not installed")

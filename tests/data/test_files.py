@@ -208,6 +208,7 @@ def zipped_zeros():
     return file.getvalue()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "make", "phrase"),
     [

@@ -60,6 +60,7 @@ def test_what_is_left_out_is_named_once(row, what, look, capsys):
     assert what in found and (line, rows) == (1, 2) and capsys.readouterr().err.count(what) == 1
 
 
+@pytest.mark.slow
 def test_the_command_and_the_report_list_what_was_not_used(train, llama, tmp_path):
     path = samples.write_rows(tmp_path / "rows.jsonl", [row | {"<b>source": "a ship"} for row in samples.chats()])
     assert "line 1: the column <b>source (24 rows" in runs.macft_cli("data", f"model={llama}", f"data.train={path}").out

@@ -64,6 +64,7 @@ def in_each_format(rows, folder):
     yield pd.read_parquet(folder / "rows.parquet")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_format_gives_the_same_examples(kind, seed, look, chat_model, tmp_path):

@@ -170,6 +170,7 @@ def test_a_text_past_the_models_context_is_cut_and_keeps_its_frame(look, tiny_mo
     ) and "Cut 1 text to 1,022 tokens: by " in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_rows_of_any_json_give_examples_or_a_clear_error(llama):
     from macft.models.base import open_model
     from macft.recipe_files import load_recipe

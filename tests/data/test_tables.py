@@ -72,6 +72,7 @@ def test_brackets_make_a_list_only_beside_lists(table, look):
     assert read("[Bug]", "[Help, please]") == ("classify", ["[Bug]", "[Help, please]"])
 
 
+@pytest.mark.slow
 def test_predict_and_embed_give_one_result_for_each_row(table, train, tmp_path):
     run = train(data__train=samples.write_rows(tmp_path / "rows.jsonl", samples.labelled()))
     path = table([["id", "text"], [1, "ocean"], [2, ""], [], ["id", "text"], [4, "#N/A"], [5, "moon"]])

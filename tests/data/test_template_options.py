@@ -51,6 +51,7 @@ def test_an_option_that_the_template_does_not_read_is_named(look, capsys):
         look(samples.chats(2), data__template_options={"messages": []})
 
 
+@pytest.mark.slow
 def test_options_are_saved_and_used_by_generation_and_exports(chat_model, chats, tmp_path):
     from mlx_lm.utils import load_tokenizer
 

@@ -26,6 +26,7 @@ def same(first, second):
     return all(np.array_equal(value, second[name]) for name, value in first.items())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["sft", "dpo"])
 def test_at_a_constant_rate_it_equals_the_longer_run(task, recipe, machine):
     changes = (
@@ -42,6 +43,7 @@ def test_at_a_constant_rate_it_equals_the_longer_run(task, recipe, machine):
     assert macft.train(recipe, overrides=changes | {"train.steps": 8}, extend=True) == extended
 
 
+@pytest.mark.slow
 def test_an_extension_that_does_harm_keeps_the_result(recipe, monkeypatch):
     changes = {"data.train": samples.labelled(), "train.steps": 12}
     first, adapter = macft.train(recipe, overrides=changes), runs.adapter_of(Path("run"))
@@ -51,6 +53,7 @@ def test_an_extension_that_does_harm_keeps_the_result(recipe, monkeypatch):
     assert same(adapter, runs.adapter_of(Path("run")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("valid", [0.2, "none"])
 def test_a_kill_at_any_rename_leaves_the_old_result_or_the_new_and_the_run_resumes(valid, recipe, chats, monkeypatch):
     changes = {"data.valid": valid, "train.eval_every": 4}
@@ -80,12 +83,14 @@ def test_a_kill_at_any_rename_leaves_the_old_result_or_the_new_and_the_run_resum
         assert [line["step"] for line in runs.steps_of(Path(moment))] == [1, 2, 3, 4, 5]
 
 
+@pytest.mark.slow
 def test_patience_starts_anew(recipe):
     changes = {"train.learning_rate": 0, "train.eval_every": 1, "train.patience": 2, "train.steps": 9}
     assert macft.train(recipe, overrides=changes).steps == 3
     assert macft.train(recipe, overrides=changes | {"train.steps": 10}, extend=True).steps == 5
 
 
+@pytest.mark.slow
 def test_what_cannot_be_extended_is_refused_and_unchanged(recipe):
     with pytest.raises(macft.MacftError, match="no run in"):
         macft.train(recipe, extend=True)
@@ -105,6 +110,7 @@ def test_what_cannot_be_extended_is_refused_and_unchanged(recipe):
     assert runs.macft_cli("train", "run/recipe.yaml", "train.steps=9", "--extend").refused("lora.init=")
 
 
+@pytest.mark.slow
 def test_a_finished_run_in_format_1_is_extended_or_told_the_way_on(tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(FIXTURES / "format-1", tmp_path / "format-1"))
     for name in ("interrupted", "finished"):
@@ -115,6 +121,7 @@ def test_a_finished_run_in_format_1_is_extended_or_told_the_way_on(tmp_path, mon
             assert outcome.refused("lora.init=")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [{"data.valid": "none"}, {"train.best_by": "accuracy"}])
 def test_an_extension_that_diverges_never_goes_back_past_the_result(changes, recipe, monkeypatch):
     changes = changes | {"data.train": samples.labelled(), "train.steps": 12}
@@ -135,6 +142,7 @@ def with_a_higher_loss(record, read=Progress.from_record):
     return progress
 
 
+@pytest.mark.slow
 def test_the_first_command_names_the_way_to_finish_an_extension(recipe):
     def stop(line):
         raise KeyboardInterrupt

@@ -31,6 +31,7 @@ def counting(monkeypatch, owner, name):
     return calls
 
 
+@pytest.mark.slow
 def test_each_combination_is_the_run_that_train_makes_from_data_and_weights_prepared_once(words, monkeypatch):
     runs.macft_cli(
         "train", *words, "quantize=4", "output=alone", "train.learning_rate=0.003", "lora.targets=q_proj,v_proj"
@@ -48,6 +49,7 @@ def test_each_combination_is_the_run_that_train_makes_from_data_and_weights_prep
     )
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_and_more_values_keep_its_runs(words):
     words += ["train.steps=30", "train.save_every=2"]
     process = runs.start_macft("sweep", *words, "--try", "lora.rank=2,3")
@@ -62,6 +64,7 @@ def test_a_killed_sweep_resumes_and_more_values_keep_its_runs(words):
     assert runs.adapter_gap(Path("out/rank-3"), Path("alone")) < 1e-5
 
 
+@pytest.mark.slow
 def test_a_run_that_diverges_does_not_end_the_sweep_and_other_data_is_read_anew(words, llama):
     recipe = {
         "model": llama,
@@ -77,6 +80,7 @@ def test_a_run_that_diverges_does_not_end_the_sweep_and_other_data_is_read_anew(
     assert "learning_rate-0.01" in macft.compare(*Path("out").glob("*-99")).best
 
 
+@pytest.mark.slow
 def test_no_run_is_the_best_unless_all_took_the_same_test(words, train, tiny_model):
     outcome = runs.macft_cli("sweep", *words, "--try", "seed=1,2", "--json")
     assert outcome.json["best"] is None and "none is named the best" in outcome.json["warnings"][-1]
@@ -91,6 +95,7 @@ def test_no_run_is_the_best_unless_all_took_the_same_test(words, train, tiny_mod
     assert "different models" in macft.compare(first, train(lora__init=first, **pairs)).warnings[-1]
 
 
+@pytest.mark.slow
 def test_a_sweep_over_beta_is_ranked_by_what_beta_does_not_scale(words):
     pairs = samples.write_rows(Path("pairs.jsonl"), samples.pairs())
     result = runs.macft_cli("sweep", *words, f"data.train={pairs}", "--try", "train.beta=0.01,5", "--json").json
@@ -115,6 +120,7 @@ def test_a_bad_sweep_is_refused_before_any_run(more, phrase, words):
     assert runs.macft_cli("sweep", *words, *more).refused(phrase) and not Path("out").exists()
 
 
+@pytest.mark.slow
 def test_compare_gives_what_differs_and_a_page_in_which_names_stay_text(train, tmp_path):
     first, second = train(output=tmp_path / "_<script>$a$"), train(lora__rank=2, output=tmp_path / "rank=2")
     result = runs.macft_cli("compare", first, second, "--json").json

@@ -75,6 +75,7 @@ def test_new_tokens_that_are_tokens_already_change_no_text(train, llama):
 TEXTS = [{"text": row["messages"][1]["content"]} for row in tiny.corpus()[:10]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_a_chat_model_that_was_tuned_on_plain_text_still_chats(method, train, llama):
     run = train(data__train=TEXTS, method=method, train__steps=1, train__learning_rate=0)

@@ -45,6 +45,7 @@ def spy_on_passes(engine, monkeypatch):
     return passes
 
 
+@pytest.mark.slow_except("dense")
 @pytest.mark.parametrize("kind", KINDS)
 def test_greedy_answers_in_a_batch_are_single_ones_and_transformers(kind, tiny_model, machine, tmp_path):
     folder, (prompts, counts) = tiny_model(KINDS[kind]), random_rows(0)
@@ -60,6 +61,7 @@ def test_greedy_answers_in_a_batch_are_single_ones_and_transformers(kind, tiny_m
             assert generated(engine, prompts, map(Sampling, counts), most_rows=rows) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(4))
 def test_any_mix_of_rows_and_sampling_in_any_room(seed, tiny_model, machine):
     prompts, counts = random_rows(seed, 10)
@@ -92,6 +94,7 @@ def test_metals_route_gives_the_same_answers(llama, request):
         assert generated(engine, prompts, map(Sampling, counts)) == expected
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["hybrid", "library caches"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_stays_near_the_likeliest_tokens(dtype, kind, tiny_model, machine, tmp_path):
@@ -106,6 +109,7 @@ def test_half_precision_stays_near_the_likeliest_tokens(dtype, kind, tiny_model,
     assert np.mean(np.array(ranks) < 3) > 0.9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["mixture", "library caches"])
 def test_a_streamed_model_answers_in_batches_too(kind, tiny_model, machine):
     prompts, counts = random_rows(3, 3)
@@ -236,6 +240,7 @@ def test_a_column_of_hardware_named_tools_and_the_tools_file_come_to_no_harm(lla
     assert (tmp_path / "tools.jsonl").read_text() == tools
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3n_text"])
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_drafts_save_passes_and_change_no_answer(family, temperature, tiny_model, machine, monkeypatch):

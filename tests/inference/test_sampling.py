@@ -25,6 +25,7 @@ def stock_distribution(temperature, top_k, top_p):
     return TopPLogitsWarper(top_p)(None, TopKLogitsWarper(top_k or 99)(None, scores)).softmax(1)[0].numpy()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p"), [(0.5, 0, 1.0), (1.0, 0, 1.0), (2.0, 4, 1.0), (1.0, 0, 0.8), (2.0, 5, 0.7)]
 )

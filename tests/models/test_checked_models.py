@@ -25,6 +25,7 @@ def wrap(monkeypatch, owner, name, change):
     monkeypatch.setattr(owner, name, lambda *given, **options: change(original, *given, **options))
 
 
+@pytest.mark.slow
 def test_it_trains_with_a_notice_and_plan_says_so(tiny_model, llama, train, chats, machine, capsys):
     run = train(machine, model=tiny_model("olmoe"), train__steps=2, report=True)
     assert "checked, and not verified" in capsys.readouterr().err
@@ -36,6 +37,7 @@ def test_it_trains_with_a_notice_and_plan_says_so(tiny_model, llama, train, chat
     assert [plan.json["support"] for plan in plans] == ["checked", "verified"]
 
 
+@pytest.mark.slow
 @needs_mlx
 def test_it_goes_to_mlx_lm_but_its_values_do_not_come_back(tiny_model, train):
     run = train(MLX, model=tiny_model("qwen3_next"), train__steps=2)
@@ -64,6 +66,7 @@ def test_a_tensor_that_mlx_lm_changes_unknown_to_macft(tiny_model, monkeypatch):
     assert generate(tiny_model("qwen3_next"), MLX).refused("mlx-lm changes its tensor")
 
 
+@pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize(
     ("family", "changes"),
@@ -90,6 +93,7 @@ def library_mlp(machine):
     return Olmo2MLP, "forward"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "named"),
     [

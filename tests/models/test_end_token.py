@@ -24,6 +24,7 @@ def make(folder, generation_stops=None, untrained=False):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sign", [{"generation_stops": DOCUMENT_END}, {"untrained": True}], ids=str)
 def test_it_is_treated_as_a_base_model(sign, train, tmp_path, capsys):
     run = train(model=make(tmp_path / "model", **sign))

@@ -61,6 +61,7 @@ def test_a_stale_index_does_not_decide_what_is_downloaded(has_old_shards, hub, l
     assert checksum("owner/model") == checksum(llama)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("revision", ["v1", "refs/pr/3"])
 def test_a_revision_is_trained_and_found_again(revision, hub, llama, tiny_model, train):
     hub.add_commit(revision, llama)

@@ -43,6 +43,7 @@ CHANGES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("named", CHANGES)
 def test_a_changed_base_is_refused_on_resume_and_wherever_the_adapter_is_used(named, train, base, tmp_path):
     finished, run = train(model=base), interrupted(train, tmp_path / "run", model=base)
@@ -57,6 +58,7 @@ def test_a_changed_base_is_refused_on_resume_and_wherever_the_adapter_is_used(na
     assert runs.macft_cli("export", finished, "--to", "hf", "--out", "out", "--base", other).refused("not the base")
 
 
+@pytest.mark.slow
 def test_a_base_that_is_only_saved_again_is_the_same(train, base, tmp_path, monkeypatch):
     run = interrupted(train, tmp_path / "run", model=base)
     monkeypatch.setattr(tensor_files, "_SHARD_BYTES", 600_000)
@@ -66,6 +68,7 @@ def test_a_base_that_is_only_saved_again_is_the_same(train, base, tmp_path, monk
     assert macft.load(run, base=base).generate("Hello", max_tokens=2)
 
 
+@pytest.mark.slow
 def test_another_base_is_pointed_out_where_it_may_be_meant(train, base, capsys):
     run = train(model=base)
     packed = macft.export(base, to="mlx", out="packed", quantize=8).out
@@ -87,6 +90,7 @@ def test_a_model_is_read_for_its_checksums_once(base, monkeypatch):
     assert open_model(str(base)).weights().checksum != first
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("stored", ["another head", "an equal head", "only the head"])
 def test_a_tied_config_beside_a_stored_head_gives_what_transformers_does(stored, base, machine, tmp_path):
     tensors = read_tensors(base / "model.safetensors")
@@ -145,6 +149,7 @@ def two_stops(tmp_path):
     return folder
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("to", ["hf", pytest.param("mlx", marks=needs_mlx), "gguf"])
 def test_exports_keep_the_bases_stop_tokens(to, two_stops, train, tmp_path):
     macft.export(train(model=two_stops), to=to, out="out")
@@ -167,6 +172,7 @@ def test_a_run_stops_at_the_bases_stop_tokens(two_stops, train, monkeypatch):
     assert model.generate("Hello") == model._runner.source.model.tokenizer.decode([40, 41])
 
 
+@pytest.mark.slow
 def test_lora_init_keeps_the_chat_template(two_stops, train):
     first = train(model=two_stops, data__train=samples.chats())
     second = train(model=two_stops, data__train=samples.chats(), lora__init=first)

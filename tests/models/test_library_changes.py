@@ -115,6 +115,7 @@ def test_transformers_going_round_a_replacement_stops_the_run(method, old, new, 
     assert runs.macft_cli("train", *words).refused(named, "pip install transformers==")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "family",
     [

@@ -25,6 +25,7 @@ def assert_trains_as(packed, dense, machine, tmp_path):
         oracle.assert_same_gradient(found, (loss.item(), oracle.stock_gradients(stock)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
 def test_small_floats(kind, tiny_model, machine, tmp_path, request):
     family, config, pack = FORMATS[kind]
@@ -50,6 +51,7 @@ def test_small_floats(kind, tiny_model, machine, tmp_path, request):
             np.testing.assert_allclose(values, read_tensors(dense / "model.safetensors")[name], rtol=1e-6)
 
 
+@pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_moe", "gpt_oss", "glm4_moe_lite", "gpt2", "nemotron_h"])
 def test_what_mlx_lm_quantized_with_bits_and_groups_mixed_by_layer(family, tiny_model, machine, tmp_path):
@@ -75,6 +77,7 @@ def test_what_mlx_lm_quantized_with_bits_and_groups_mixed_by_layer(family, tiny_
         assert_trains_as(tmp_path / "packed", tmp_path / "dense", machine, tmp_path)
 
 
+@pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize(
     ("family", "bits"), [("qwen3_5_moe", 4), ("gemma4", 3), ("gpt_oss", 6), ("glm4_moe_lite", 5), ("gemma3n_text", 8)]

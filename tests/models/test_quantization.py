@@ -90,6 +90,7 @@ def test_a_cache_that_cannot_be_written_is_read_or_done_without(is_filled, llama
     assert ("Read-only file system" in capsys.readouterr().err) != is_filled
 
 
+@pytest.mark.slow
 def test_a_run_needs_no_cache(train, tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("MACFT_CACHE", str(tmp_path / "file" / "cache"))

@@ -38,6 +38,7 @@ def words(tokenizer, text):
     return [word for word, _ in tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str(text)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("is_tekken", "expected"), [(True, ["'The", "Ġi", "Phone"]), (False, ["'T", "he", "ĠiPhone"])])
 def test_only_a_tekken_tokenizer_gets_mistrals_pattern(is_tekken, expected, tiny_model, capsys):
     folder = shutil.copytree(tiny_model("mistral"), Path("model"))
@@ -49,6 +50,7 @@ def test_only_a_tekken_tokenizer_gets_mistrals_pattern(is_tekken, expected, tiny
     assert words(transformers.AutoTokenizer.from_pretrained("adapter"), "'The iPhone") == expected
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not find_spec("mistral_common"), reason="mistral-common is not installed")
 def test_a_tekken_json_changes_nothing_where_mistral_common_is_installed(tiny_model):
     folder = shutil.copytree(tiny_model("mistral"), Path("model"))

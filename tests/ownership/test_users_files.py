@@ -81,6 +81,7 @@ def commands(adapter, llama, chats, tiny_model, tmp_path, monkeypatch):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "command", ["train", "export peft", "export hf", "export gguf", "predict", "embed", "compare", "recipes"]
 )
@@ -117,6 +118,7 @@ def test_an_array_under_any_name_can_be_written_again(commands, tmp_path):
     assert np.load("vectors.bin").shape == (2, 128)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["plot.png", "plot.svg", "plot.SVG"])
 def test_compare_replaces_its_own_plot_unasked(name, commands, tmp_path):
     words = commands["compare"][0](name)
@@ -124,6 +126,7 @@ def test_compare_replaces_its_own_plot_unasked(name, commands, tmp_path):
     assert (tmp_path / name).read_bytes().startswith(b"\x89PNG" if name.endswith("png") else b"<?xml")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("link", [None, os.link, os.symlink])
 def test_no_output_replaces_an_input_under_any_of_its_names(link, train, tiny_model, tmp_path):
     run = train(data__train=samples.labelled())
@@ -152,6 +155,7 @@ def test_export_never_replaces_its_source_or_its_base(adapter, llama, tmp_path):
     assert is_intact(before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_format_1", [False, True])
 @pytest.mark.parametrize(
     ("first", "second"), [("hf", "peft"), ("peft", "gguf"), ("gguf", "mlx-adapter"), ("mlx-adapter", "hf")]
@@ -186,6 +190,7 @@ def test_an_edited_file_of_an_export_is_the_users(adapter, tmp_path):
     assert is_intact(before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("is_format_1", [False, True])
 def test_a_modelfile_beside_a_gguf_file_is_replaced_only_while_it_is_macfts(is_format_1, adapter, tmp_path):
     modelfile = tmp_path / "Modelfile"
@@ -211,6 +216,7 @@ def test_the_draft_of_a_killed_export_goes_with_the_next_one(adapter, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("place", ["adapter", "checkpoints", "checkpoints/base", "checkpoints/step-1"])
 def test_a_base_model_kept_in_the_output_survives(place, train, llama, tmp_path):
     base = shutil.copytree(llama, tmp_path / "project" / place)
@@ -234,6 +240,7 @@ def test_training_does_not_replace_the_adapter_that_it_starts_from(train, tmp_pa
     assert is_intact(before)
 
 
+@pytest.mark.slow
 def test_a_run_is_replaced_around_what_the_user_keeps_in_it(train, tmp_path):
     run = train(tensorboard=True, train__save_every=2)
     assert macft_cli("compare", run, "--words", "ocean", "--max-tokens", 1).status == 0
@@ -249,6 +256,7 @@ def test_a_run_is_replaced_around_what_the_user_keeps_in_it(train, tmp_path):
     assert macft.load(run).generate("Hello", max_tokens=3)
 
 
+@pytest.mark.slow
 def test_an_edited_recipe_in_a_run_is_used_and_kept(train, capsys):
     run = train()
     edited = "# My notes.\n" + (run / "recipe.yaml").read_text().replace("steps: 6", "steps: 2")
@@ -257,6 +265,7 @@ def test_an_edited_recipe_in_a_run_is_used_and_kept(train, capsys):
     assert (run / "recipe.yaml").read_text() == edited and "has been edited" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["finished", "interrupted"])
 def test_overwrite_replaces_a_run_in_format_1(name, tmp_path):
     run = shutil.copytree(FORMAT_1, tmp_path / "format-1") / name

@@ -69,6 +69,7 @@ def test_an_overwrite_that_fails_leaves_the_run_as_it_was(train, tmp_path, monke
     assert runs.contents(run) == before
 
 
+@pytest.mark.slow
 def test_an_interrupted_overwrite_serves_the_old_result_and_resumes(train, capsys):
     run, unbroken = train(train__steps=2), train(seed=1)
     old = weights_of(run)
@@ -82,6 +83,7 @@ def test_an_interrupted_overwrite_serves_the_old_result_and_resumes(train, capsy
     assert not (run / ".replacement").exists() and not (run / "checkpoints/step-2").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["overwrite", "extend"])
 def test_a_kill_at_any_point_leaves_a_result_and_a_run_that_can_be_finished(how, train, monkeypatch):
     settings = {"lora__layers": 1, "lora__targets": "q_proj", "data__train": samples.chats(5), "train__batch_size": 1}
@@ -99,6 +101,7 @@ def test_a_kill_at_any_point_leaves_a_result_and_a_run_that_can_be_finished(how,
         assert weights_of(copy) == new and runs.contents(copy).keys() == files
 
 
+@pytest.mark.slow
 def test_a_kill_while_a_report_is_replaced_leaves_it_the_runs_own(train, monkeypatch):
     run = train(train__steps=1, report=True, data__train=samples.labelled(10))
     with states_after_a_kill(run, monkeypatch) as killed:

@@ -19,6 +19,7 @@ LLAMA_70B = LLAMA_7B | {"hidden_size": 8192, "intermediate_size": 28672, "num_hi
 LLAMA_70B |= {"num_attention_heads": 64, "num_key_value_heads": 8, "vocab_size": 128256, "torch_dtype": "bfloat16"}
 
 
+@pytest.mark.slow
 def test_it_streams_only_what_does_not_fit(tmp_path):
     names = ("m3-max-64gb", "m4-pro-48gb", "M4 Pro 24GB", "m2-16gb", "cuda-12gb")
     found = [
@@ -30,6 +31,7 @@ def test_it_streams_only_what_does_not_fit(tmp_path):
     assert found[1]["budget_bytes"] == 36 * GIB - (384 << 20) and found[4]["backend"] == "torch"
 
 
+@pytest.mark.slow
 def test_the_plan_gives_the_disk_and_the_time(tmp_path):
     one, three = (
         plan(tmp_path, LLAMA_70B, samples.chats(), f"train.epochs={n}", "--hardware", "m2-16gb").json for n in (1, 3)
@@ -63,6 +65,7 @@ def test_the_measured_time_is_of_the_runs_order(tiny_model, machine):
     assert planned.rates == "measured" and 1 / 3 < planned.seconds / (len(seconds) * min(seconds)) < 3
 
 
+@pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize("changes", [{"machine.recompute": False}, {"quantize": 4, "machine.recompute": True}])
 def test_the_plan_covers_a_streamed_runs_peak(changes, tiny_model, sliced_head):
@@ -74,6 +77,7 @@ def test_the_plan_covers_a_streamed_runs_peak(changes, tiny_model, sliced_head):
     assert 1.0 <= planned / max(peaks) <= 1.3
 
 
+@pytest.mark.slow
 def test_blocks_are_shared_in_proportion_to_budgets(tmp_path):
     plan(tmp_path, LLAMA_70B, samples.chats(), "--hardware", "m2-16gb")
     device = replace(choose_device(Machine(**TORCH)), dtype="bfloat16")

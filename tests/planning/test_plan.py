@@ -58,6 +58,7 @@ def test_the_jobs_that_people_bring_fit(recipe, config, rows, hardware, runs_on,
     assert found["longest_that_fits"] >= found["longest_example"]
 
 
+@pytest.mark.slow
 def test_unquantized_13b_streams_on_an_8_gb_mac_or_is_refused(tmp_path):
     words = "quantize=none", "--hardware", "m1-8gb"
     assert plan(tmp_path, LLAMA_13B, samples.chats(), *words).json["machine"]["stream"] > 30
@@ -66,6 +67,7 @@ def test_unquantized_13b_streams_on_an_8_gb_mac_or_is_refused(tmp_path):
     assert plan(tmp_path, LLAMA_13B, samples.chats(), *words, "machine.memory=1GiB").refused("smaller model")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "named"),
     [
@@ -81,6 +83,7 @@ def test_each_change_that_a_refusal_names_fits(words, named, tmp_path):
         assert plan(tmp_path, LLAMA_7B, long_texts(), *words, *change.replace(" with ", " ").split()).json["fits"]
 
 
+@pytest.mark.slow
 def test_less_memory_changes_only_how_it_runs(tmp_path):
     rows = [{"text": f"{index} {LONG[:3000]}"} for index in range(16)]
     plans = [
@@ -96,6 +99,7 @@ def test_a_config_alone_is_enough(tmp_path):
     assert outcome.json["fits"] and "estimated" in outcome.err
 
 
+@pytest.mark.slow
 def test_train_refuses_before_it_needs_weights(tmp_path):
     plan(tmp_path, LLAMA_7B, samples.chats())
     assert runs.macft_cli("train", "model=model", "data.train=rows.jsonl", "machine.memory=1GiB").refused(
@@ -103,6 +107,7 @@ def test_train_refuses_before_it_needs_weights(tmp_path):
     )
 
 
+@pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize("changes", [{}, {"quantize": 4, "machine.recompute": True}])
 def test_the_plan_covers_the_measured_peak(changes, tiny_model, tmp_path):
@@ -117,6 +122,7 @@ def test_the_plan_covers_the_measured_peak(changes, tiny_model, tmp_path):
     assert 1.0 <= planned / max(peaks) <= 1.3
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="the heap's behaviour is glibc's")
 @pytest.mark.parametrize("words", [[], pytest.param(["quantize=4", "machine.recompute=true"], marks=pytest.mark.slow)])
 def test_torchs_plan_covers_the_measured_peak(words, tiny_model, tmp_path):

@@ -24,6 +24,7 @@ def browser():
         yield driver.chromium.launch(executable_path=path)
 
 
+@pytest.mark.slow_except("chat")
 @pytest.mark.parametrize(
     ("rows", "sections"),
     [
@@ -61,6 +62,7 @@ def test_charts_are_drawn_and_users_text_stays_text(rows, sections, browser, tra
         assert max(widths) > 150
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("failing", "error", "has_page"),
     [("training_charts", ValueError("no font"), False), ("_findings", macft.MacftError("Out of memory."), True)],

@@ -102,6 +102,7 @@ def assert_sixteen_clients_get_their_own_answers(server, folder, machine):
     assert together == [models[name].generate(messages, **options(n)) for name, messages, n in asked]
 
 
+@pytest.mark.slow
 def test_the_stock_client(server, folder, llama):
     """One test for all, so that the tests' workers do not each start a server."""
     client = server.client
@@ -297,6 +298,7 @@ def test_a_thousand_requests_leave_memory_flat(folder, machine, monkeypatch):
         assert_sixteen_clients_get_their_own_answers(server, folder, machine)
 
 
+@pytest.mark.slow
 def test_a_key_is_needed_if_one_is_set_and_on_any_other_address(llama, monkeypatch):
     monkeypatch.setenv("NO_PROXY", "127.0.0.1")
     monkeypatch.delenv("MACFT_API_KEY", raising=False)
@@ -308,6 +310,7 @@ def test_a_key_is_needed_if_one_is_set_and_on_any_other_address(llama, monkeypat
         assert runs.macft_cli("serve", llama, "--port", server.port).refused("--port")
 
 
+@pytest.mark.slow
 def test_sources_that_cannot_share_a_base_are_refused(train, tiny_model, tmp_path):
     run, rows = train(train__steps=1), samples.chats(4)
     cases = {

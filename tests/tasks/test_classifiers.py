@@ -17,6 +17,7 @@ from tests.support import oracle, runs, samples, tiny
 TEXTS = ["ocean", "moon and sun, rain and the planet, moon and sun", "tea honey", "=1+1"]
 
 
+@pytest.mark.slow_except("llama-labelled-4")
 @pytest.mark.parametrize(
     ("family", "rows", "bits"),
     [
@@ -47,6 +48,7 @@ def test_predict_keeps_the_place_of_a_missing_text_and_refuses_a_missing_file(tr
             model.predict("new.csv")
 
 
+@pytest.mark.slow
 def test_a_decoder_with_no_pad_token_learns_to_classify(train, tmp_path, machine, capsys):
     model = tiny.make_model(tmp_path / "model", tokenizer=tiny.sentencepiece_tokenizer(), pad_token_id=None)
     run = train(machine, model=model, data__train=samples.labelled(96), train__steps=40, train__batch_size=8)
@@ -75,6 +77,7 @@ def test_a_missing_head_is_an_error(train):
         macft.load(weights.parent)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("written", "changes", "kept"),
     [
@@ -140,6 +143,7 @@ def test_balanced_class_weights_are_scikit_learns():
     np.testing.assert_allclose(found, compute_class_weight("balanced", classes=np.arange(3), y=classes))
 
 
+@pytest.mark.slow
 def test_the_threshold_is_chosen_on_validation_data_and_saved(train):
     plain, tuned = (train(data__train=samples.multilabelled(), train__threshold=value) for value in (0.5, "auto"))
     threshold = json.loads((tuned / "adapter" / "macft.json").read_text())["threshold"]
@@ -161,6 +165,7 @@ def test_predictions_keep_formulas_as_text_and_one_row_for_each_text(train, tmp_
     assert [json.loads(line)["text"] for line in (tmp_path / "out.jsonl").read_text().splitlines()] == texts
 
 
+@pytest.mark.slow
 def test_eval_prints_the_tables_and_names_an_unknown_label(train, tmp_path):
     run = train(data__train=samples.labelled())
     assert all(

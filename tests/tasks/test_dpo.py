@@ -79,6 +79,7 @@ def test_plain_pairs_with_no_prompt_train_what_differs(llama):
     ]
 
 
+@pytest.mark.slow
 def test_a_run_from_a_supervised_one_learns_and_resumes_exactly(train, machine, tmp_path):
     settings = {
         "data__train": samples.pairs(),

@@ -102,6 +102,7 @@ def test_loss_and_gradients_match_trls(family, beta, temperature, tiny_model, ma
             )
 
 
+@pytest.mark.slow
 def test_a_run_learns_its_reward_and_the_report_shows_its_answers(words, machine):
     words += [
         "train.steps=25",
@@ -129,6 +130,7 @@ def test_a_run_learns_its_reward_and_the_report_shows_its_answers(words, machine
     )
 
 
+@pytest.mark.slow
 def test_a_killed_run_resumes_bit_for_bit(words, machine):
     words += [
         "train.steps=30",
@@ -147,6 +149,7 @@ def test_a_killed_run_resumes_bit_for_bit(words, machine):
     assert runs.adapter_gap(Path("run"), Path("whole")) == 0 and runs.steps_of(Path("run"))[-1]["kl"] > 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_two_ranks_give_one_ranks_run(backend, words):
     words += ["train.steps=4", "train.beta=0.1", f"machine.backend={backend}", "machine.device=cpu"]
@@ -162,6 +165,7 @@ def test_two_ranks_give_one_ranks_run(backend, words):
     )
 
 
+@pytest.mark.slow
 def test_groups_with_equal_rewards_cost_no_backward_pass_and_the_run_says_so(train, machine, monkeypatch):
     counts, accumulate = [], Engine.accumulate
     monkeypatch.setattr(
@@ -177,6 +181,7 @@ def test_groups_with_equal_rewards_cost_no_backward_pass_and_the_run_says_so(tra
     assert found["reward"] == found["untuned"]["reward"] == 0 < found["loss"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", ["1 / 0", "float('nan')"])
 def test_a_reward_that_fails_names_its_row_and_the_run_resumes(failure, words):
     assert runs.macft_cli("train", *words, "output=whole").status == 0

@@ -76,6 +76,7 @@ def test_a_rare_label_has_a_row_on_each_side(split):
     assert Counter(row["label"] for row in held) == {"common": 54} | {f"rare {i}": 1 for i in range(10)}
 
 
+@pytest.mark.slow
 def test_copies_of_random_labels_do_not_pass_for_learning(train):
     draw = random.Random(0)
     rows = [{"text": f"{draw.random():.4f}", "label": draw.choice("ab")} for _ in range(40)] * 5
@@ -100,6 +101,7 @@ def test_validation_on_the_training_rows_is_never_called_better(train, chats):
     assert result["measures"]["loss"]["change"] == "not held out" and "by heart" in result["warnings"][-1]
 
 
+@pytest.mark.slow
 def test_a_label_with_no_validation_row_has_no_f1(train):
     rows = samples.labelled()
     valid = [row | {"text": f"{row['text']}!"} for row in rows if row["label"] != "sky"]

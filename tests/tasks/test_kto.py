@@ -83,6 +83,7 @@ def test_loss_and_gradients_match_trls_under_any_split(sign, llama, machine, tmp
             oracle.assert_same_gradient(found, expected)
 
 
+@pytest.mark.slow
 def test_a_run_raises_the_good_answers_and_lowers_the_bad(train, machine):
     settings = {"task": "kto", "data__train": samples.rated(40), "data__valid": 0.4, "train__steps": 8}
     run = train(machine, report=True, train__class_weights={"true": 1, "false": 1.2}, **settings)

@@ -87,6 +87,7 @@ def test_a_rows_examples_are_left_out_together():
         assert measure.rows == 3 and sorted(measure.replicates) == pytest.approx(sorted(own[name] for own in without))
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth_about_nineteen_times_in_twenty():
     task, examples, logits = classified(0, False, 20_000, 2)
     true, covered = task.metrics(examples, logits), []

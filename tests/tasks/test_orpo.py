@@ -51,6 +51,7 @@ def test_loss_and_gradients_match_trls_orpo_trainer(llama, machine, tmp_path):
     assert totals == pytest.approx(expected, abs=1e-4) and metrics == pytest.approx(expected, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_run_learns_its_preferences_and_eval_gives_its_measures(train, machine, tmp_path):
     data = samples.write_rows(tmp_path / "pairs.jsonl", samples.pairs())
     run = train(machine, task="orpo", data__train=data, train__steps=12, train__beta=1, report=True)

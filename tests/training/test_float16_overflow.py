@@ -30,6 +30,7 @@ def overflowing(tiny_model, tmp_path):
     return make
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("valid", [0.2, "none"], ids=["found in evaluation", "found in a step"])
 @pytest.mark.parametrize(("family", "quantize"), [("llama", 4), ("llama", "none"), ("gemma3_text", 4)])
 def test_training(family, quantize, valid, overflowing, train, machine, capsys):
@@ -40,6 +41,7 @@ def test_training(family, quantize, valid, overflowing, train, machine, capsys):
     assert "skipped" not in err and err.count("overflow float16") == (family == "llama")  # Gemma 3 is planned for.
 
 
+@pytest.mark.slow
 def test_an_overflow_in_the_middle_of_a_run_keeps_the_optimizer(train, machine, monkeypatch):
     expected, take = train(machine | {"dtype": "float16"}), Steps.take
     monkeypatch.setattr(
@@ -48,6 +50,7 @@ def test_an_overflow_in_the_middle_of_a_run_keeps_the_optimizer(train, machine, 
     assert 0 < runs.adapter_gap(train(machine | {"dtype": "float16"}), expected) < 0.01
 
 
+@pytest.mark.slow
 def test_using_a_model(overflowing, train, machine):
     folder = overflowing("llama")
     narrow, wide = (machine | {"dtype": dtype} for dtype in ("float16", "float32"))
@@ -58,6 +61,7 @@ def test_using_a_model(overflowing, train, machine):
     np.testing.assert_allclose(*map(runs.losses_of, labelled), rtol=0.01)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_stays_in_float32_after_an_overflow(train, machine, monkeypatch, tmp_path, capsys):
     def stop(line):
         if line["step"] == 4:

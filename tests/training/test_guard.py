@@ -40,6 +40,7 @@ def fail_in_backward(monkeypatch, machine, should_fail, error=None):
     return calls
 
 
+@pytest.mark.slow_except("torch-cpu")
 def test_out_of_memory_in_the_middle_of_a_step(train, machine, monkeypatch, capsys):
     expected = train(machine)
     fail_in_backward(monkeypatch, machine, lambda call: call in (4, 6))
@@ -48,6 +49,7 @@ def test_out_of_memory_in_the_middle_of_a_step(train, machine, monkeypatch, caps
     assert runs.adapter_gap(run, expected) < 1e-3 and capsys.readouterr().err.count("Short of memory") == 2
 
 
+@pytest.mark.slow
 def test_with_no_leaner_setting_left_it_saves_and_stops(train, machine, monkeypatch, tmp_path):
     with monkeypatch.context() as patch, pytest.raises(macft.MacftError, match="leanest settings"):
         fail_in_backward(patch, machine, lambda _: len(runs.steps_of(tmp_path / "run")) == 3)
@@ -58,6 +60,7 @@ def test_with_no_leaner_setting_left_it_saves_and_stops(train, machine, monkeypa
     )
 
 
+@pytest.mark.slow
 @needs_mlx
 def test_a_budget_that_proves_too_small(train, monkeypatch, capsys):
     expected = train(MLX, train__batch_size=16)
@@ -72,6 +75,7 @@ def test_a_budget_that_proves_too_small(train, monkeypatch, capsys):
     np.testing.assert_allclose(runs.losses_of(run), runs.losses_of(expected), rtol=1e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing_call", [1, 4])
 def test_out_of_memory_while_generating(failing_call, llama, machine, monkeypatch, capsys):
     model, prompt = macft.load(llama, machine=machine), "The ship sailed on. " * 30
@@ -95,6 +99,7 @@ def test_an_answer_that_outgrows_the_budget_ends_in_a_message(llama, machine, mo
         model.generate("Hello")
 
 
+@pytest.mark.slow
 def test_the_largest_micro_batch_runs_first_unless_the_run_is_sure_to_fit(train, monkeypatch):
     rows = samples.chats(40)
     rows[17] = {"prompt": "Tell a long tale.", "completion": "The ship sailed on. " * 60}
@@ -120,6 +125,7 @@ def test_memory_is_flat_over_1000_steps_and_evaluation_stays_under_it(train, tin
     assert max(record.get("valid_peak_memory_bytes", 0) for record in read_metrics(run)) <= peaks.max()
 
 
+@pytest.mark.slow
 @needs_mlx
 def test_macos_stopping_the_gpu_is_explained_and_the_run_resumes(train, monkeypatch, tmp_path):
     error = RuntimeError("[METAL] Command buffer execution failed: Impacting Interactivity (0000000e)")

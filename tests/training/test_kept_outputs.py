@@ -20,6 +20,7 @@ def computed(monkeypatch):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "rows", "dtype"),
     [
@@ -41,6 +42,7 @@ def test_the_losses_are_the_plain_ones(family, rows, dtype, train, tiny_model, m
     np.testing.assert_allclose(kept, plain, rtol=1e-4 if dtype == "float32" else 0.02)
 
 
+@pytest.mark.slow
 def test_outputs_that_are_one_place_off_are_noticed(train, monkeypatch):
     def shifted(own, part, of=KeptOutputs.of):
         found = of(own, part)
@@ -51,6 +53,7 @@ def test_outputs_that_are_one_place_off_are_noticed(train, monkeypatch):
     assert not np.allclose(runs.losses_of(train(**EPOCHS)), right, rtol=1e-3)
 
 
+@pytest.mark.slow
 def test_a_run_resumed_in_a_later_epoch_is_the_unbroken_one_bit_for_bit(train, machine, computed, tmp_path):
     def stop(line):
         if line["step"] == 5:
@@ -67,6 +70,7 @@ def test_a_run_resumed_in_a_later_epoch_is_the_unbroken_one_bit_for_bit(train, m
     assert computed
 
 
+@pytest.mark.slow
 def test_nothing_is_kept_without_room_or_use(train, computed, monkeypatch):
     train(**EPOCHS | {"train__steps": 2})
     train(**EPOCHS | {"lora__layers": "all"})

@@ -60,6 +60,7 @@ def stock_gradient(model, examples):
     return loss.item(), oracle.stock_gradients(model)
 
 
+@pytest.mark.slow_except("llama-4")
 @pytest.mark.parametrize(("family", "bits"), [("qwen2", None), ("llama", 4), ("qwen3_5_text", None), ("gpt2", None)])
 def test_dora_has_pefts_gradients(family, bits, tiny_model, machine, tmp_path):
     source, examples = dora_source(folder := tiny_model(family), bits), oracle.random_examples()
@@ -109,6 +110,7 @@ def whole_gradients(stock, source):
 QUICK = ("llama", "qwen3_5_moe_text", "gpt_oss")
 
 
+@pytest.mark.slow_except("llama")
 @pytest.mark.parametrize(
     "family", [*QUICK, *(pytest.param(f, marks=pytest.mark.slow) for f in tiny.DECODERS if f not in QUICK)]
 )
@@ -125,6 +127,7 @@ def test_full_tuning_has_transformers_gradients(family, tiny_model, machine):
                 assert np.linalg.norm(found[1][name] - own) <= 1e-4 * max(np.linalg.norm(own), floor), name
 
 
+@pytest.mark.slow_except("llama-changes0")
 @pytest.mark.parametrize(
     ("family", "changes"),
     [
@@ -147,6 +150,7 @@ def test_new_tokens_have_pefts_gradients(family, changes, tiny_model, machine, t
         request.getfixturevalue("sliced_head")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("method", ["dora", "full", "tokens"])
 def test_half_precision_stays_near_float32(method, dtype, llama, machine, as_on_a_mac):
@@ -181,6 +185,7 @@ def stock_result(run, base):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", METHODS)
 def test_a_run_resumes_on_the_other_backend_and_its_result_has_its_loss_in_the_stock_library(
     method, train, llama, machine, tmp_path
@@ -213,6 +218,7 @@ def test_a_run_resumes_on_the_other_backend_and_its_result_has_its_loss_in_the_s
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("tied", [True, False])
 @pytest.mark.parametrize("method", ["dora", "full", "tokens"])
 def test_each_result_reaches_every_export_that_can_hold_it(method, tied, train, tiny_model):
@@ -230,6 +236,7 @@ def test_each_result_reaches_every_export_that_can_hold_it(method, tied, train, 
             assert macft.load(to)._runner.scores(held_out)["loss"] == pytest.approx(loss, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_a_base_model_learns_a_chat_templates_markers(tmp_path, train):
     base = tiny.make_model(tmp_path / "base", tokenizer=tiny.byte_level_tokenizer(("<s>", "<pad>", "</s>"), None))
     Path("chat.jinja").write_text(tiny.CHATML)
@@ -256,6 +263,7 @@ def test_a_base_model_learns_a_chat_templates_markers(tmp_path, train):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "bert"])
 @pytest.mark.parametrize("method", ["dora", "full", "tokens"])
 def test_a_classifier_takes_each_method(method, family, train, tiny_model, machine):
@@ -269,6 +277,7 @@ def test_a_classifier_takes_each_method(method, family, train, tiny_model, machi
     assert macft.export(run, to="hf" if method == "full" else "peft", out="out").check["library_gap"] < 1e-4
 
 
+@pytest.mark.slow
 def test_dora_starts_as_the_model_that_it_was_given(train):
     lora = train()
     start = runs.macft_cli(
@@ -278,6 +287,7 @@ def test_dora_starts_as_the_model_that_it_was_given(train):
     assert runs.losses_of(train(method="dora"))[0] == pytest.approx(runs.losses_of(lora)[0], rel=1e-5)
 
 
+@pytest.mark.slow
 def test_full_tuning_leaves_a_users_model_folder_alone_and_replaces_its_own(train, tmp_path):
     run = train(train__steps=1)
     (run / "model").mkdir()
@@ -304,6 +314,7 @@ def test_settings_that_do_not_go_together_are_refused(words, phrase, llama, chat
     assert runs.macft_cli("plan", f"model={llama}", f"data.train={chats}", *words).refused(phrase)
 
 
+@pytest.mark.slow
 def test_the_plan_counts_full_tuning_and_names_lora_where_it_does_not_fit(chats, tmp_path):
     transformers.LlamaConfig().save_pretrained(tmp_path / "7b")
     words = ["plan", f"model={tmp_path / '7b'}", f"data.train={chats}", "method=full", "--hardware", "rtx-3090"]

@@ -30,6 +30,7 @@ def assert_same_losses(run, alone):
     np.testing.assert_allclose(*evaluations, atol=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_ranks_give_one_ranks_run_through_kills_and_resumes(backend, train, llama, chats, tmp_path):
     """One rank, then two until one is killed, then one, then two to the end. Each epoch ends on a single row."""
@@ -73,6 +74,7 @@ def test_ranks_give_one_ranks_run_through_kills_and_resumes(backend, train, llam
     assert {all(record["rank_tokens"]) for record in shared} == {True, False}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_a_model_split_by_layers_gives_one_ranks_run(backend, train, tiny_model, chats, tmp_path):
     """Three ranks until one is killed, and then two that also stream."""

@@ -27,6 +27,7 @@ def history(run):
     ]
 
 
+@pytest.mark.slow_except("torch-cpu-2-7")
 @pytest.mark.parametrize(("number", "step"), [(signal.SIGINT, 7), (signal.SIGTERM, 5)])
 def test_a_signal_saves_first_and_the_run_resumes_exactly(number, step, train, machine, tmp_path):
     if machine["device"] != "cpu":
@@ -38,6 +39,7 @@ def test_a_signal_saves_first_and_the_run_resumes_exactly(number, step, train, m
     assert runs.adapter_gap(resumed, unbroken) == 0 and history(resumed) == history(unbroken)
 
 
+@pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize(("first", "second"), [(TORCH, MLX), (MLX, TORCH)], ids=["torch to mlx", "mlx to torch"])
 def test_a_run_resumes_on_the_other_backend(first, second, train, tmp_path):
@@ -47,6 +49,7 @@ def test_a_run_resumes_on_the_other_backend(first, second, train, tmp_path):
     assert runs.adapter_gap(resumed, unbroken) < 1e-3
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["torch", pytest.param("mlx", marks=[needs_mlx, pytest.mark.slow])])
 def test_sigkill_at_20_random_moments(backend, llama, chats, tmp_path):
     # A fork server that has the libraries loaded makes each new process cost a moment, and not seconds.
@@ -82,6 +85,7 @@ def test_sigkill_at_20_random_moments(backend, llama, chats, tmp_path):
     assert not list(run.glob("**/.partial-*"))
 
 
+@pytest.mark.slow
 def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, tmp_path, capsys):
     run = interrupted(train, tmp_path / "run")
     os.truncate(run / "checkpoints" / "step-7" / "optimizer.safetensors", 100)
@@ -92,6 +96,7 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, tmp_path, capsy
     assert "step-7 is damaged" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adapter_model.safetensors", "optimizer.safetensors", "macft.json"])
 def test_a_checkpoint_that_is_half_zeros_gives_way_too(name, train, tmp_path, capsys):
     run = interrupted(train, tmp_path / "run")
@@ -105,6 +110,7 @@ def test_a_checkpoint_that_is_half_zeros_gives_way_too(name, train, tmp_path, ca
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-5", "step-6"]
 
 
+@pytest.mark.slow
 def test_a_damaged_best_checkpoint_or_result_is_not_used(train, tmp_path):
     run = interrupted(train, tmp_path / "run", step=11, train__learning_rate=0.3)
     best = json.loads((run / "checkpoints" / "step-11" / "progress.json").read_text())["best_step"]
@@ -116,6 +122,7 @@ def test_a_damaged_best_checkpoint_or_result_is_not_used(train, tmp_path):
         macft.load(tmp_path / "run-1")
 
 
+@pytest.mark.slow
 def test_a_full_disk_leaves_the_last_checkpoint_good(train, tmp_path, monkeypatch):
     def full(path, *_):
         path.write_bytes(b"half")
@@ -151,6 +158,7 @@ def test_changed_settings_data_or_model_are_refused_by_name(train, tmp_path, cha
     assert len(runs.steps_of(train(output=run, data__train=chats.rename(tmp_path / "moved.jsonl"), **LONGER))) == 12
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_left_alone_unless_overwritten(train, tmp_path):
     run = train()
     (run / "notes.txt").write_text("mine")
@@ -175,6 +183,7 @@ def test_a_folder_in_use_or_of_other_files_is_refused(train, tmp_path):
         train(output=tmp_path)
 
 
+@pytest.mark.slow
 def test_ctrl_c_exits_130(llama, chats, tmp_path):
     process = runs.start_macft(
         "train", f"model={llama}", f"data.train={chats}", "output=run", "train.steps=100000", "machine.device=cpu"

@@ -96,6 +96,7 @@ def test_any_combination_has_one_start_and_one_result(seed, train, tiny_model, t
         np.testing.assert_allclose(ends[1][name], values, atol=2e-5 if has_reference else 0, err_msg=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["lora", "full"])
 def test_dpo_with_new_tokens_that_learns_nothing_prefers_nothing(method, train, tmp_path):
     pairs = samples.write_rows(tmp_path / "pairs.jsonl", samples.pairs())
@@ -105,6 +106,7 @@ def test_dpo_with_new_tokens_that_learns_nothing_prefers_nothing(method, train, 
         assert found["reward_accuracy"] == 0 and found["loss"] == pytest.approx(np.log(2), abs=1e-5)
 
 
+@pytest.mark.slow
 def test_an_adapter_away_from_its_run_finds_its_new_tokens_first_rows(train, chats, tmp_path):
     run = train(new_tokens=NEW_TOKENS, quantize=4)
     alone = shutil.copytree(run / "adapter", tmp_path / "alone")

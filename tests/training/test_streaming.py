@@ -43,6 +43,7 @@ def deep(tiny_model):
     return tiny_model(num_hidden_layers=6)
 
 
+@pytest.mark.slow_except("torch-cpu-llama-kept")
 @pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
 @pytest.mark.parametrize(
     "family", ["llama", "qwen3_moe", pytest.param("qwen3_5", marks=pytest.mark.slow), "nemotron_h"]
@@ -53,6 +54,7 @@ def test_a_streamed_run_is_the_resident_one_bit_for_bit(family, recompute, train
     assert_same_run(streamed, resident, machine)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "changes",
     [
@@ -67,6 +69,7 @@ def test_some_blocks_streamed_in_each_task(changes, train, deep, machine, sliced
     assert_same_run(streamed, resident, machine)
 
 
+@pytest.mark.slow
 def test_a_group_of_micro_batches_reads_each_block_at_most_twice(train, deep, machine, units_read, sliced_head):
     reads = []
 
@@ -224,6 +227,7 @@ def own_peak(monkeypatch):
     monkeypatch.setattr(MlxBackend, "peak_memory", lambda backend: peak(backend) - held)
 
 
+@pytest.mark.slow
 @needs_mlx
 def test_a_small_budget_streams_and_stays_within_it(train, tiny_model, capsys, own_peak):
     settings = {"model": tiny_model(hidden_size=256, intermediate_size=1024, num_hidden_layers=10), "train__steps": 2}
@@ -236,6 +240,7 @@ def test_a_small_budget_streams_and_stays_within_it(train, tiny_model, capsys, o
     np.testing.assert_allclose(runs.losses_of(run), runs.losses_of(train(MLX, **settings)), rtol=1e-6)
 
 
+@pytest.mark.slow
 @needs_mlx
 def test_a_run_that_outgrows_its_plan_streams_more(train, tiny_model, monkeypatch, capsys, own_peak):
     settings = {"model": tiny_model(hidden_size=256, intermediate_size=1024, num_hidden_layers=10), "train__steps": 2}
@@ -247,6 +252,7 @@ def test_a_run_that_outgrows_its_plan_streams_more(train, tiny_model, monkeypatc
     assert "Repeating with stream=" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_the_end_of_a_streamed_pass(train, deep, tmp_path, monkeypatch):
     borrowed, borrow, run = [], stream.Stream.borrowed, tmp_path / "run"
 
@@ -262,6 +268,7 @@ def test_ctrl_c_does_not_wait_for_the_end_of_a_streamed_pass(train, deep, tmp_pa
     assert borrowed == [0] and (run / "checkpoints" / "step-2").is_dir()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failing", ["_cache_streamed_blocks", "open_backend"])
 def test_a_run_is_saved_if_it_cannot_go_over_to_streaming(failing, train, deep, tmp_path, monkeypatch):
     def fail(*_):

@@ -131,6 +131,7 @@ def test_schedules(schedule, rates, warmup):
     assert [learning_rate(settings, step) for step in range(1, 7)] == pytest.approx(rates, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_float16_repeats_a_step_that_overflows(train, machine, monkeypatch):
     from macft.training import progress
 
@@ -142,6 +143,7 @@ def test_float16_repeats_a_step_that_overflows(train, machine, monkeypatch):
     assert saved["updates"] == 6 and saved["loss_scale"] < 2**30
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("bad_steps", [{3}, {3, 4, 5, 6}])
 def test_non_finite_steps_are_skipped_and_stop_the_run_if_they_repeat(bad_steps, train, machine, monkeypatch, tmp_path):
     from macft.training.step import Steps
@@ -167,6 +169,7 @@ def test_non_finite_steps_are_skipped_and_stop_the_run_if_they_repeat(bad_steps,
     assert saved and all(np.isfinite(value).all() for path in saved for value in runs.read_tensors(path).values())
 
 
+@pytest.mark.slow
 def test_torchs_global_state_is_neither_used_nor_changed(train):
     expected, random_state, level = runs.losses_of(train(lora__dropout=0.1)), torch.get_rng_state(), logging.root.level
     torch.set_default_device("meta")
@@ -204,6 +207,7 @@ def test_the_callback_and_tensorboard_get_every_record(train):
     assert events.Scalars("valid/loss")[-1].step == 6
 
 
+@pytest.mark.slow
 def test_training_from_a_notebook_thread_on_rows_in_memory(train, monkeypatch, capsys):
     from concurrent.futures import ThreadPoolExecutor
 

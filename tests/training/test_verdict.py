@@ -48,6 +48,7 @@ def words(llama, questions):
     return [f"model={llama}", f"data.train={questions}", "output=run", "data.valid=0.25", "lora.rank=4"]
 
 
+@pytest.mark.slow
 def test_answers_are_scored_before_and_after_and_the_summary_has_intervals(words, machine, monkeypatch):
     monkeypatch.setattr("macft.report.page._ANSWER_TOKENS", 8)
     settings = [f"{key.replace('__', '.')}={value}" for key, value in facts.RECIPE.items()]
@@ -64,6 +65,7 @@ def test_answers_are_scored_before_and_after_and_the_summary_has_intervals(words
     assert list(facts.rows()[int(line) - 2].values())[1:] == [prompt, expected]
 
 
+@pytest.mark.slow
 def test_wrong_answers_are_listed_with_their_lines_and_no_gain_is_called_noise(train, questions):
     run = train(
         data__train=questions,
@@ -78,6 +80,7 @@ def test_wrong_answers_are_listed_with_their_lines_and_no_gain_is_called_noise(t
     assert len(mistakes) == 10 and all(facts.rows()[int(line) - 2]["question"] == text for line, text in mistakes)
 
 
+@pytest.mark.slow
 def test_a_classifiers_mistakes_have_their_lines(train, tmp_path):
     rows = samples.labelled()
     run = train(
@@ -89,6 +92,7 @@ def test_a_classifiers_mistakes_have_their_lines(train, tmp_path):
     assert mistakes and all(rows[int(line) - 2] == {"text": text, "label": label} for line, text, label in mistakes)
 
 
+@pytest.mark.slow
 def test_best_by_chooses_the_checkpoint_and_patience_follows_it(train, questions):
     calls = []
 
@@ -120,6 +124,7 @@ def test_best_by_chooses_the_checkpoint_and_patience_follows_it(train, questions
     )
 
 
+@pytest.mark.slow
 def test_a_stored_run_never_runs_its_scorer(train, questions, tmp_path):
     (tmp_path / "check.py").write_text("open('ran', 'w').close()\ndef long(answer, row): return len(answer)")
     run = train(data__train=questions, train__score="check.py:long", train__steps=1, train__max_new_tokens=1)
@@ -151,6 +156,7 @@ def test_a_measure_that_the_run_cannot_have_is_refused_before_it_starts(changes,
     assert runs.macft_cli("train", *words, *changes).refused(phrase) and not Path("run").exists()
 
 
+@pytest.mark.slow
 def test_a_run_that_harms_validation_says_so(train, tmp_path):
     rows = samples.labelled()
     wrong = [row | {"label": other["label"]} for row, other in zip(rows, rows[1:])]  # noqa: RUF007
@@ -160,6 +166,7 @@ def test_a_run_that_harms_validation_says_so(train, tmp_path):
     assert result["measures"]["loss"]["change"] == "worse" and "got worse after step 10" in result["warnings"][-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("changes", [[], ["data.valid=none"], ["train.steps=3"]], ids=str)
 def test_a_learning_rate_of_1_stops_early_and_exits_2_each_time(changes, llama, tmp_path):
     data = samples.write_rows(tmp_path / "rows.jsonl", samples.labelled())
@@ -179,6 +186,7 @@ def test_a_learning_rate_of_1_stops_early_and_exits_2_each_time(changes, llama, 
     assert runs.macft_cli("train", *words, *changes, "train.steps=300", "--extend").refused("cannot be extended")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("valid", [0.2, "none"])
 def test_a_run_that_diverges_late_keeps_its_best_checkpoint(valid, train, monkeypatch, tmp_path):
     monkeypatch.setattr("macft.training.step.learning_rate", lambda _, step: 0.002 if step <= 12 else 3.0)
@@ -196,6 +204,7 @@ def test_a_run_that_diverges_late_keeps_its_best_checkpoint(valid, train, monkey
     assert all(np.array_equal(value, kept[name]) for name, value in runs.adapter_of(tmp_path / "run").items())
 
 
+@pytest.mark.slow
 def test_hard_rows_after_easy_ones_are_no_divergence(train, monkeypatch):
     take = Steps.take
     monkeypatch.setattr(
@@ -204,6 +213,7 @@ def test_hard_rows_after_easy_ones_are_no_divergence(train, monkeypatch):
     assert result_of(train(train__steps=14))["steps"] == 14
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lucky", ["at first", "on validation"])
 def test_a_lucky_guess_does_not_acquit_a_diverged_run(lucky, train, monkeypatch):
     from macft.training import divergence
@@ -221,6 +231,7 @@ def test_a_lucky_guess_does_not_acquit_a_diverged_run(lucky, train, monkeypatch)
         train(train__steps=30, train__eval_every=10, train__learning_rate=2, train__warmup=0)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_has_the_unbroken_ones_verdict(train, tmp_path):
     def stop(line):
         if line["step"] == 5:
@@ -277,6 +288,7 @@ NEXT = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", NEXT)
 def test_every_command_under_next_works(kind, tiny_model, monkeypatch, capsys):
     monkeypatch.setattr("macft.report.page.write_report", lambda *_: None)
