@@ -199,6 +199,7 @@ def test_doctor_explains_a_mac_with_no_backend(translated, cause, fix, monkeypat
 def test_doctor_notices_a_cpu_only_torch_beside_an_nvidia_card(monkeypatch):
     monkeypatch.setattr("shutil.which", lambda name: f"/usr/bin/{name}")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.version, "cuda", None)
     assert any(
         "NVIDIA" in entry["problem"] and "CUDA build" in entry["fix"]
         for entry in runs.macft_cli("doctor", "--json").json["problems"]
