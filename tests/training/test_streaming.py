@@ -82,6 +82,7 @@ def test_a_group_of_micro_batches_reads_each_block_at_most_twice(train, deep, ma
     assert all(count == 1 for unit, count in reads[1].items() if unit >= 6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", ["torch", pytest.param("mlx", marks=needs_mlx)])
 def test_a_killed_streamed_run_resumes_to_the_resident_ones_adapter(backend, deep, chats, tmp_path):
     context = multiprocessing.get_context("forkserver")
@@ -103,6 +104,7 @@ def test_a_killed_streamed_run_resumes_to_the_resident_ones_adapter(backend, dee
     assert_same_run(tmp_path / "killed", tmp_path / "resident", TORCH)
 
 
+@pytest.mark.slow
 def test_few_tokens_read_only_the_experts_that_they_choose(train, tiny_model, machine, monkeypatch):
     model = tiny_model(
         "qwen3_moe", num_experts=64, num_experts_per_tok=2, num_hidden_layers=3, moe_intermediate_size=64
@@ -119,6 +121,7 @@ def test_few_tokens_read_only_the_experts_that_they_choose(train, tiny_model, ma
     assert totals[5] - totals[3] < 0.4 * (totals[2] - totals[0])
 
 
+@pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
 def test_mlx_picks_experts_without_evaluating_the_backward_pass_early(recompute, train, tiny_model, monkeypatch):
@@ -143,6 +146,7 @@ def test_mlx_picks_experts_without_evaluating_the_backward_pass_early(recompute,
     assert were_known and all(were_known)
 
 
+@pytest.mark.slow
 def test_an_mlx_checkpoint_streams_from_its_own_files(train, deep, machine, sliced_head):
     macft.export(deep, to="mlx", out="packed", quantize=4)
     resident, streamed = (train(machine | {"stream": on}, model="packed", **SMALL_BATCHES) for on in (False, True))
@@ -150,6 +154,7 @@ def test_an_mlx_checkpoint_streams_from_its_own_files(train, deep, machine, slic
     assert not quantized_cache.root().exists()
 
 
+@pytest.mark.slow
 def test_a_streamed_model_answers_and_scores_as_a_resident_one(train, tiny_model, machine, sliced_head, capsys):
     run, found = train(machine, model=tiny_model("qwen3_5_moe"), quantize=4, train__steps=2), []
     for streams in (False, True):
@@ -172,6 +177,7 @@ def overwrite(path):
         file.write(bytes(64))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("fault", "cause"), [(os.remove, "No such file"), (shorten, "ends sooner|has changed"), (overwrite, "has changed")]
 )
