@@ -314,7 +314,7 @@ def test_a_key_is_needed_if_one_is_set_and_on_any_other_address(llama, monkeypat
 def test_sources_that_cannot_share_a_base_are_refused(train, tiny_model, tmp_path):
     run, rows = train(train__steps=1), samples.chats(4)
     cases = {
-        "has another than": tiny_model("qwen3"),
+        "different base models": tiny_model("qwen3"),
         "quantize=none": train(train__steps=1, quantize=4, data__train=rows),
         "is taken": run,
     }
