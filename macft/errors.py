@@ -53,8 +53,18 @@ def require_utf8(folder: Path, role: str) -> None:
         raise MacftError(f"The path of {role}, {str(folder.absolute())!a}, is not UTF-8. Rename it, or choose another.")
 
 
+def is_importable(module: str) -> bool:
+    """Tell whether a module is installed, without importing it."""
+    try:
+        spec = find_spec(module)
+    except ModuleNotFoundError:  # The package above it is missing.
+        return False
+    # Python takes any folder in the working directory for a package with no origin: an export named `peft`, say.
+    return spec is not None and spec.origin is not None
+
+
 def import_extra(module: str, extra: str, purpose: str) -> Any:
     package = module.partition(".")[0]
-    if find_spec(package) is None:
+    if not is_importable(package):
         raise MacftError(f"{purpose} needs macft's '{extra}' extra. Run: pip install {package}")
     return import_module(module)

@@ -6,7 +6,6 @@ import subprocess
 import sys
 from dataclasses import replace
 from importlib import import_module
-from importlib.util import find_spec
 from typing import Any
 
 from macft.adapters.adapter import Adapter
@@ -16,13 +15,13 @@ from macft.backends.load_checks import check_on_loading, needs_check, say_if_unv
 from macft.backends.placement import place
 from macft.backends.process_group import ProcessGroup, SingleProcess
 from macft.backends.protocol import Backend, LoadSpec
-from macft.errors import MacftError, first_line
+from macft.errors import MacftError, first_line, is_importable
 from macft.notices import notice
 from macft.recipe import Machine
 
 PREFERENCE = (("mlx", "gpu"), ("torch", "cuda"), ("torch", "mps"), ("torch", "cpu"), ("mlx", "cpu"))
 _OLDEST_MACOS = 14
-_PACKAGES = {"mlx": ("mlx", "mlx_lm"), "torch": ("torch",)}
+_PACKAGES = {"mlx": ("mlx.core", "mlx_lm"), "torch": ("torch",)}
 
 
 def choose_device(machine: Machine) -> Device:
@@ -116,7 +115,7 @@ def is_first_rank() -> bool:
 
 
 def is_installed(backend: str) -> bool:
-    return all(find_spec(package) for package in _PACKAGES[backend])
+    return all(is_importable(package) for package in _PACKAGES[backend])
 
 
 def platform_problem() -> tuple[str, str] | None:

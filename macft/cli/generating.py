@@ -3,14 +3,13 @@
 import os
 import sys
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from macft.cli.common import SETTING, Base, Json, MaxTokens, Overwrite, Source, outcome, runner_for
-from macft.errors import MacftError
+from macft.errors import MacftError, is_importable
 from macft.notices import notice, printable, tracked
 
 if TYPE_CHECKING:
@@ -87,7 +86,7 @@ def serve(
         settings = source_settings(parse_overrides([word for word in words if SETTING.match(word)]))
         if not (sources := [word for word in words if not SETTING.match(word)]):
             raise MacftError("Name a run, an adapter or a model to serve.")
-        if missing := [package for package in ("starlette", "uvicorn") if not find_spec(package)]:
+        if missing := [package for package in ("starlette", "uvicorn") if not is_importable(package)]:
             raise MacftError(f"Serving needs macft's 'serve' extra. Run: pip install {' '.join(missing)}")
         from macft.serving import server
 

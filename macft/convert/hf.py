@@ -1,7 +1,6 @@
 """A whole model for transformers, with its tensors named and laid out as its base's are."""
 
 from collections.abc import Iterator
-from importlib.util import find_spec
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +11,7 @@ from macft.convert.format import Library, ModelFormat, refuse_wrong
 from macft.convert.merging import has_classifier_class, merged_config, merged_tensors, untouched_parts
 from macft.convert.request import Request
 from macft.convert.stops import write_generation_config
-from macft.errors import MacftError
+from macft.errors import MacftError, is_importable
 from macft.files import write_json
 from macft.models.weights.quantization import Quantized
 from macft.models.weights.store import Weights
@@ -63,7 +62,7 @@ def why_transformers_cannot_load(source: Source) -> str | None:
     architecture = source.model.architecture
     if source.metadata.labels and not has_classifier_class(architecture):
         return "transformers has no classifier class for it"
-    if architecture.model_type == "gemma3n" and not find_spec("timm"):
+    if architecture.model_type == "gemma3n" and not is_importable("timm"):
         return "its vision part needs timm"
     if not source.has_lm_head and not source.metadata.labels:
         return "this encoder has no head"

@@ -1,7 +1,6 @@
 """Loading an export again, and comparing it with its source on a few inputs."""
 
 import math
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +13,7 @@ from macft.convert.format import CHECKED_TOKENS, SAMPLE_TEXTS, CheckFailed, Expo
 from macft.convert.outputs import checking_device, outputs
 from macft.convert.request import Request
 from macft.data.examples import Examples
-from macft.errors import first_line
+from macft.errors import first_line, is_importable
 from macft.models.tokenization.loading import has_tokenizer
 from macft.notices import notice
 
@@ -105,7 +104,7 @@ def _obstacle(export_format: ExportFormat, request: Request) -> str | None:
     library = export_format.library
     if not library.backend:
         return "macft read the file back with the gguf library, and did not run it or its tokenizer there"
-    if not (is_installed(library.backend) and find_spec(library.package)):
+    if not (is_installed(library.backend) and is_importable(library.package)):
         return f"it needs {library.name} and {library.backend} installed"
     parameters = sum(math.prod(weight.shape) for weight in request.base.stored.values())
     if parameters > _MOST_PARAMETERS_FOR_LIBRARY:
