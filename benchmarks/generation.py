@@ -16,8 +16,8 @@ from typing import Any
 from benchmarks.random_model import TOKENIZER
 from macft.adapters.source import open_source
 from macft.backends.choice import choose_device
+from macft.backends.decoding.sampling import Sampling
 from macft.backends.devices import Device
-from macft.backends.sampling import Sampling
 from macft.inference.runner import Runner
 from macft.recipe import Machine
 from macft.recipe_files import parse_overrides, source_settings

@@ -36,8 +36,8 @@ from macft.planning.planner import make_plan
 from macft.planning.stages import share_layers
 from macft.planning.workload import Stage
 from macft.recipe_files import load_recipe, parse_overrides
+from macft.runs.folder import read_metrics
 from macft.runtime.engine import Engine
-from macft.training.run_folder import read_metrics
 from macft.training.setup import plan_recipe
 
 _SHARE_OF_A_STEP = 0.8

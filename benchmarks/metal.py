@@ -25,10 +25,10 @@ from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load_model
 
 from benchmarks.random_model import TOKENIZER, write_random_model
+from macft.backends.decoding.sampling import Sampling
 from macft.backends.devices import Device
 from macft.backends.process_group import SingleProcess
 from macft.backends.protocol import LoadSpec, Update
-from macft.backends.sampling import Sampling
 from macft.inference.generation import Completion, Generator
 from macft.models.base import open_model
 from macft.recipe_files import load_recipe

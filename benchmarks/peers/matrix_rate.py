@@ -16,7 +16,7 @@ def product(backend: str, device: str, dtype: str) -> tuple[int, Callable[[], ob
         return size, lambda: mx.eval([first @ second.T for _ in range(10)])
     import torch
 
-    from macft.backends.torch.matmul import multiply
+    from macft.backends.torch.kernels.matmul import multiply
 
     left, right = torch.randn((2, size, size), dtype=getattr(torch, dtype), device=device)
     return size, lambda: [multiply(left, right) for _ in range(10)][-1][0, 0].item()

@@ -13,13 +13,13 @@ def differs_from_peers(device: Device) -> bool:
     """Whether macft multiplies through another library than theirs."""
     if (device.backend, device.name, device.dtype) != ("torch", "cpu", "float32"):
         return False
-    from macft.backends.torch.matmul import mkl_is_slow
+    from macft.backends.torch.kernels.matmul import mkl_is_slow
 
     return mkl_is_slow()
 
 
 if __name__ == "__main__":
-    from macft.backends.torch import matmul
+    from macft.backends.torch.kernels import matmul
 
     matmul.mkl_is_slow = lambda: False  # type: ignore[assignment]
     del sys.argv[0]

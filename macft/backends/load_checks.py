@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from macft.backends.caches import Cache, Decoding
+from macft.backends.decoding.caches import Cache, Decoding
 from macft.backends.protocol import Backend, LoadSpec
 from macft.backends.refusals import library_errors, refusal
 from macft.backends.versions import library_versions, newest_tested, untested_libraries

@@ -8,11 +8,11 @@ from typing import Any, Literal, Protocol
 import numpy as np
 
 from macft.adapters.adapter import Adapter, Tensors
-from macft.backends.caches import Cache, Decoding, Slots
+from macft.backends.decoding.caches import Cache, Decoding, Slots
+from macft.backends.decoding.sampling import Draws
 from macft.backends.devices import Device
 from macft.backends.placement import Placement, place
 from macft.backends.process_group import ProcessGroup
-from macft.backends.sampling import Draws
 from macft.data.batching.batches import MicroBatch
 from macft.models.weights.store import Weights
 from macft.recipe import Machine

@@ -13,7 +13,7 @@ from macft.errors import MacftError, is_importable
 from macft.notices import notice, printable, tracked
 
 if TYPE_CHECKING:
-    from macft.backends.sampling import Sampling
+    from macft.backends.decoding.sampling import Sampling
     from macft.inference.answers import Answer
     from macft.inference.runner import Runner
 
@@ -48,7 +48,7 @@ def generate(
     macft generate runs/quickstart --data questions.csv --out answers.csv
     """
     with outcome(as_json) as result:
-        from macft.backends.sampling import Sampling
+        from macft.backends.decoding.sampling import Sampling
 
         prompts = [word for word in words or [] if not SETTING.match(word)]
         if len(prompts) + (data is not None) > 1:

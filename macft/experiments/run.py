@@ -17,11 +17,11 @@ from macft.ownership import replacement
 from macft.recipe import Recipe
 from macft.report.progress_bar import ProgressBar
 from macft.report.tensorboard_log import TensorBoardLog, require_tensorboard
+from macft.runs.folder import starting_metrics
 from macft.tasks.classifier import Classifier
 from macft.training.awake import kept_awake
 from macft.training.loop import Loop, Observer
 from macft.training.publishing import publish
-from macft.training.run_folder import starting_metrics
 from macft.training.session import Session, open_session
 from macft.training.setup import Reuse
 from macft.training.verdict import Diverged, verdict

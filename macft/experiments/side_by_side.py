@@ -10,11 +10,11 @@ from macft.errors import MacftError
 from macft.ownership.records import current_run, run_record
 from macft.recipe import KEYS
 from macft.recipe_files import without_scorers_folders
+from macft.runs.folder import read_metrics, validation_metrics
 from macft.tasks.measures import LOWER_IS_BETTER, Measure, Measures
 from macft.tasks.questions import load_rows
 from macft.tasks.registry import stored_task
 from macft.tasks.task import Task
-from macft.training.run_folder import read_metrics, validation_metrics
 
 PAGE = "compare.html"
 _SAME_RESULT = ("output", "push", "tensorboard", "train.save_every", "machine.")

@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import islice
 
-from macft.backends.sampling import Sampling
+from macft.backends.decoding.sampling import Sampling
 from macft.data.chat.replies import open_ended
 from macft.inference.generation import Completion, Generator, not_finite
 from macft.models.tokenization.tokenizer import Tokenizer

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from macft.backends.sampling import Sampling
+from macft.backends.decoding.sampling import Sampling
 from macft.data.chat.replies import Replies
 from macft.data.examples import Examples
 from macft.errors import MacftError

@@ -10,8 +10,8 @@ from itertools import islice
 
 import numpy as np
 
-from macft.backends.caches import Cache, Decoding, Slots
-from macft.backends.sampling import NOT_FINITE, Sampling, draw
+from macft.backends.decoding.caches import Cache, Decoding, Slots
+from macft.backends.decoding.sampling import NOT_FINITE, Sampling, draw
 from macft.data.batching.batches import Continuation, continuing
 from macft.data.batching.packing import TokenSequence
 from macft.errors import MacftError

@@ -8,7 +8,7 @@ from typing import Any, Self
 import numpy as np
 
 from macft.adapters.source import refuse_untrained
-from macft.backends.sampling import Sampling
+from macft.backends.decoding.sampling import Sampling
 from macft.data.examples import ExampleBuilder
 from macft.errors import MacftError
 from macft.inference import embedding, evaluation

@@ -12,7 +12,7 @@ import numpy as np
 from macft.adapters.adapter import Unread
 from macft.adapters.source import VALID_ROWS, Source
 from macft.adapters.starting_model import starting_model
-from macft.backends.sampling import Sampling
+from macft.backends.decoding.sampling import Sampling
 from macft.data.chat.chat_template import ChatTemplate
 from macft.data.chat.chat_turns import render_prompt
 from macft.data.chat.conversations import Conversation, read_conversation

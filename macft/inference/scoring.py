@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from macft.backends.decoding.sampling import Sampling
 from macft.backends.process_group import ProcessGroup, all_gather
-from macft.backends.sampling import Sampling
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
 from macft.errors import MacftError

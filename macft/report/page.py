@@ -16,9 +16,9 @@ from macft.notices import notice
 from macft.report.charts import training_charts
 from macft.report.rendering import rendered
 from macft.report.tables import measures_table
+from macft.runs.folder import REPORT, read_metrics
 from macft.tasks.classifier import Classifier
 from macft.training.publishing import Published
-from macft.training.run_folder import REPORT, read_metrics
 from macft.training.session import Session
 
 _ANSWERS, _ANSWER_TOKENS, _MISTAKES = 3, 2048, 15

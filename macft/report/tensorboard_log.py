@@ -4,7 +4,7 @@ import time
 from typing import Any
 
 from macft.errors import import_extra
-from macft.training.run_folder import RunFolder
+from macft.runs.folder import RunFolder
 
 
 def require_tensorboard() -> Any:

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
 
-from macft.backends.sampling import Sampling
+from macft.backends.decoding.sampling import Sampling
 from macft.errors import MacftError
 
 MOST_ANSWERS, MOST_TEXTS, MOST_TOOLS, USUAL_MAX_TOKENS = 64, 2048, 128, 2048

@@ -9,9 +9,9 @@ from macft.backends.process_group import broadcast
 from macft.backends.rank_watch import LostRank
 from macft.models.weights.tensor_files import DiskError
 from macft.notices import say
+from macft.runs.checkpoints import MOMENTS, save_checkpoint
 from macft.runtime.engine import OutOfMemory
 from macft.tasks.user_functions import ScorerFailed
-from macft.training.checkpoints import MOMENTS, save_checkpoint
 from macft.training.divergence import find_divergence
 from macft.training.interrupts import Interrupted, Interrupts
 from macft.training.session import Session

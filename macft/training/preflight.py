@@ -28,8 +28,8 @@ from macft.planning.duration import in_words, run_seconds
 from macft.planning.planner import Plan
 from macft.planning.rates import measured_rates
 from macft.recipe import SCORERS, Recipe
-from macft.training import checkpoints
-from macft.training.run_folder import REWARD_COLUMNS, RunFolder
+from macft.runs import checkpoints
+from macft.runs.folder import REWARD_COLUMNS, RunFolder
 from macft.training.setup import Setup
 
 _OPERATIONS_WORTH_TIMING = 5e13  # Ten minutes on a CPU.

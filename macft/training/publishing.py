@@ -12,8 +12,8 @@ from macft.errors import MacftError
 from macft.notices import notice, say
 from macft.ownership.outputs import staged_folder
 from macft.ownership.records import result_folder
+from macft.runs.checkpoints import saved_weights
 from macft.tasks.classifier import Classifier
-from macft.training.checkpoints import saved_weights
 from macft.training.session import Session
 from macft.training.validation import Validation, validate
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from macft.backends.sampling import Sampling
+from macft.backends.decoding.sampling import Sampling
 from macft.data.batching.objectives import Objective
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.inference.answers import Answer, in_order

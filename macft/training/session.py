@@ -29,13 +29,14 @@ from macft.planning.cache_room import spare_bytes
 from macft.planning.planner import Plan, leaner
 from macft.recipe import Recipe
 from macft.recipe_files import plain_settings, without_scorers_folders
+from macft.runs import checkpoints
+from macft.runs.folder import REFERENCE, RunFolder, claim
+from macft.runs.progress import Progress
 from macft.runtime.engine import Engine
 from macft.tasks.classifier import Classifier
 from macft.tasks.questions import Question, save_rows
 from macft.tasks.scorers import Scorer, open_scorer
-from macft.training import checkpoints, preflight
-from macft.training.progress import Progress
-from macft.training.run_folder import REFERENCE, RunFolder, claim
+from macft.training import preflight
 from macft.training.setup import Begun, Reuse, Setup, set_up
 
 _EXAMPLES_AVERAGED = 32

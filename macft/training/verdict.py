@@ -6,10 +6,10 @@ from typing import Any
 
 from macft.errors import MacftError
 from macft.recipe import Train
+from macft.runs.progress import Progress
 from macft.tasks.dataset import Dataset
 from macft.tasks.measures import Measure, Measures
 from macft.tasks.reading import counted
-from macft.training.progress import Progress
 
 _SAME_AS_ANOTHER = ("perplexity", "reward_margin", "hamming_loss")
 _NEARLY_ALL, _MANY = 0.85, 0.25

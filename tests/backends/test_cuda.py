@@ -14,7 +14,8 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import macft
-from macft.backends.torch import flash, passes, quantized_matmul
+from macft.backends.torch import passes
+from macft.backends.torch.kernels import flash, quantized_matmul
 from macft.data.examples import sparse_marks
 from macft.tasks.classifier import SingleLabel
 from macft.tasks.sft import Supervised
@@ -27,7 +28,7 @@ import sys
 import numpy as np
 import torch
 from macft.backends.torch.arrays import from_host
-from macft.backends.torch.unpack_kernel import unpack
+from macft.backends.torch.kernels.unpack_kernel import unpack
 from macft.models.weights.quantization import dequantize, quantize
 
 random, device = np.random.default_rng(0), sys.argv[1]
@@ -59,7 +60,7 @@ def test_the_unpacking_kernel_compiles_for_each_card(capability, half, monkeypat
     import triton
     from triton.backends.compiler import GPUTarget
 
-    from macft.backends.torch import unpack_kernel
+    from macft.backends.torch.kernels import unpack_kernel
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
     kinds = {"words": "*i32", "scales": f"*{half}", "biases": f"*{half}", "dense": f"*{half}", "outputs": "i32"}
@@ -207,7 +208,7 @@ def test_a_step_never_waits_for_the_device(llama):
 
 @needs_cuda
 def test_without_triton_it_falls_back_with_a_notice(train, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "macft.backends.torch.unpack_kernel", None)
+    monkeypatch.setitem(sys.modules, "macft.backends.torch.kernels.unpack_kernel", None)
     monkeypatch.setenv("MACFT_CACHE", "empty")
     expected = runs.losses_of(train(TORCH, quantize=4))
     np.testing.assert_allclose(runs.losses_of(train(CUDA, quantize=4)), expected, rtol=0.01)

@@ -6,7 +6,7 @@ from transformers.models.cohere import modeling_cohere
 from transformers.models.llama import modeling_llama
 from transformers.models.olmo3 import modeling_olmo3
 
-from macft.backends.torch import elementwise
+from macft.backends.torch.kernels import elementwise
 from macft.tasks.sft import Supervised
 from tests.support import oracle
 from tests.support.machines import TORCH

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import macft
-from macft.backends.sampling import Sampling
+from macft.backends.decoding.sampling import Sampling
 from macft.data.examples import sparse_marks
 from macft.inference.loading import load_engine
 from macft.models.architecture import config_in_both_spellings, read_architecture

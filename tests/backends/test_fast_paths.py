@@ -10,7 +10,7 @@ import torch
 
 from macft.backends.process_group import SingleProcess
 from macft.backends.protocol import Update
-from macft.backends.torch import matmul
+from macft.backends.torch.kernels import matmul
 from macft.data.batching import batches
 from macft.tasks.sft import Supervised
 from tests.support import oracle

@@ -21,7 +21,7 @@ CPU = Device("mlx", "cpu", "float32", 1 << 30, "the CPU")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "qwen3_5_text", "gemma4_text", "glm4_moe_lite"])
 def test_the_gradient_is_the_same_bit_for_bit(family, dtype, tiny_model, monkeypatch):
-    monkeypatch.setattr("macft.backends.mlx.attention.TILE_HEIGHT", 16)
+    monkeypatch.setattr("macft.backends.mlx.layers.attention.TILE_HEIGHT", 16)
     examples = oracle.random_examples()
     with oracle.Harness(oracle.random_source(tiny_model(family)), MLX | {"dtype": dtype}) as ours:
         plain, kept = (ours.gradient(Supervised(), examples, keeps_attention=on) for on in (False, True))

@@ -84,7 +84,7 @@ def without_upcasting(monkeypatch):
     def sdpa(q, k, v, scale, mask, **_):
         return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
 
-    monkeypatch.setattr("macft.backends.mlx.attention.sdpa", sdpa)
+    monkeypatch.setattr("macft.backends.mlx.layers.attention.sdpa", sdpa)
 
 
 @pytest.mark.parametrize("dtype", HALF)

@@ -114,7 +114,7 @@ def test_a_head_in_slices_is_as_exact_as_a_whole_one(family, dtype, tiny_model, 
 def test_a_matrix_that_is_unpacked_in_slices_is_too(dtype, llama, machine, monkeypatch):
     source, job = oracle.random_source(llama), (Supervised(), oracle.random_examples(), 4)
     exact, whole = (whole_gradient(source, machine | {"dtype": kind}, *job) for kind in ("float32", dtype))
-    monkeypatch.setattr(backend_module(machine["backend"], "quantized_matmul"), "UNPACKED_AT_ONCE", 128 * 25)
+    monkeypatch.setattr(backend_module(machine["backend"], "kernels.quantized_matmul"), "UNPACKED_AT_ONCE", 128 * 25)
     sliced = whole_gradient(source, machine | {"dtype": dtype}, *job)
     assert error_of(sliced, whole) > 0 and error_of(sliced, exact) <= 1.3 * error_of(whole, exact) + 2e-6
 

@@ -15,7 +15,7 @@ from tests.support.machines import MLX
 mx = pytest.importorskip("mlx.core")
 from mlx_lm.models import gated_delta, ssm  # noqa: E402
 
-from macft.backends.mlx import recurrence  # noqa: E402
+from macft.backends.mlx.layers import recurrence  # noqa: E402
 
 
 def drawn(random, *shape):

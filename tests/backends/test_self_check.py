@@ -12,7 +12,8 @@ from macft.backends import versions
 from macft.backends.choice import backend_module, choose_device
 from macft.backends.devices import Device, FastPath
 from macft.backends.self_check import verdict
-from macft.backends.torch import flash, lora, quantized_matmul
+from macft.backends.torch.kernels import flash, quantized_matmul
+from macft.backends.torch.layers import lora
 from macft.recipe import Machine
 from tests.support import kernels, runs, samples
 from tests.support.machines import MLX, TORCH, needs_cuda, needs_mlx
@@ -125,14 +126,14 @@ def test_with_no_plain_way_left_it_stops(name, machine, train, monkeypatch, tmp_
     elif name == "plain attention":
         wrap(
             monkeypatch,
-            *((module("attention").Attend, "_plain") if is_mlx else (module("attention"), "attend_rows")),
+            *((module("layers.attention").Attend, "_plain") if is_mlx else (module("layers.attention"), "attend_rows")),
             a_little_more,
         )
     elif name == "plain optimizer":
         monkeypatch.setattr(module("optimizer"), "ADAM_BETAS", (0.8, 0.999))
         plant_in_fused_optimizer(monkeypatch, machine["backend"])
     else:
-        wrap(monkeypatch, module("lora").mx if is_mlx else quantized_matmul, "dequantize", a_little_more)
+        wrap(monkeypatch, module("layers.lora").mx if is_mlx else quantized_matmul, "dequantize", a_little_more)
     status, wrong = doctor(machine)
     assert status == 2 and name in wrong
     with pytest.raises(macft.MacftError, match=f"no other way to take: {name}"):

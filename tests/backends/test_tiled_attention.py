@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from macft.backends.torch import matmul, tiled_attention
-from macft.backends.torch.attention import AttentionSettings, attend_rows
+from macft.backends.torch.kernels import matmul, tiled_attention
+from macft.backends.torch.layers.attention import AttentionSettings, attend_rows
 from macft.tasks.sft import Supervised
 from tests.support import oracle
 from tests.support.machines import TORCH
@@ -25,7 +25,7 @@ def draw(rows, num_key_value_heads, group, queries, keys):
 @pytest.fixture
 def small_strips(monkeypatch):
     monkeypatch.setattr(matmul, "mkl_is_slow", torch.backends.mkldnn.is_available)
-    monkeypatch.setattr("macft.backends.torch.attention.strips_are_faster", lambda *_: True)
+    monkeypatch.setattr("macft.backends.torch.layers.attention.strips_are_faster", lambda *_: True)
     monkeypatch.setattr(tiled_attention, "_STACKED_QUERIES", 12)
 
 

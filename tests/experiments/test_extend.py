@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import macft
-from macft.training.progress import Progress
+from macft.runs.progress import Progress
 from tests.support import runs, samples
 from tests.support.released import FIXTURES
 
@@ -130,7 +130,7 @@ def test_an_extension_that_diverges_never_goes_back_past_the_result(changes, rec
     monkeypatch.setattr("macft.training.step.learning_rate", lambda *_: 3.0)
     monkeypatch.setattr("macft.training.loop.find_divergence", lambda *_: "it was planted")
     # A classifier can be right more often and yet have a higher loss.
-    monkeypatch.setattr("macft.training.progress.Progress.from_record", with_a_higher_loss)
+    monkeypatch.setattr("macft.runs.progress.Progress.from_record", with_a_higher_loss)
     with pytest.raises(macft.MacftError, match="keeps its best checkpoint"):
         macft.train(recipe, overrides=changes | {"train.steps": 60}, extend=True)
     assert same(adapter, runs.adapter_of(Path("run")))

@@ -4,7 +4,7 @@ import pytest
 
 import macft
 from macft.adapters.source import open_source
-from macft.backends.sampling import Sampling
+from macft.backends.decoding.sampling import Sampling
 from macft.inference.runner import Runner
 from macft.inference.scoring import as_attempt
 from macft.models.base import open_model

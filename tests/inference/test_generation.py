@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import macft
-from macft.backends import caches
-from macft.backends.sampling import NOT_FINITE, Sampling
+from macft.backends.decoding import caches
+from macft.backends.decoding.sampling import NOT_FINITE, Sampling
 from macft.inference import generation
 from macft.inference.answers import Answer
 from macft.inference.generation import Completion, Generator
@@ -130,7 +130,7 @@ def test_a_shared_prompt_is_computed_once_and_finished_rows_are_replaced(llama, 
 
 
 def test_rows_with_the_librarys_caches_share_each_product(tiny_model, monkeypatch):
-    from macft.backends.torch import quantized_matmul
+    from macft.backends.torch.kernels import quantized_matmul
 
     heights, multiply = [], quantized_matmul.multiply
     with engine_for(tiny_model(KINDS["library caches"]), {"backend": "torch", "device": "cpu"}) as engine:

@@ -28,7 +28,9 @@ QUICK_FAMILIES = ("llama", "qwen3_5_moe_text", "gemma3n_text", "bert")
 def release(monkeypatch):
     """Edits a method's source, as a new release might. `names` are added to its module."""
 
-    monkeypatch.setattr("macft.backends.torch.elementwise.fuse", lambda _: None)  # It keeps copies of the methods.
+    monkeypatch.setattr(
+        "macft.backends.torch.kernels.elementwise.fuse", lambda _: None
+    )  # It keeps copies of the methods.
 
     def edit(method, old, new, **names):
         module_name, class_name, name = method.rsplit(".", 2)

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from macft.backends.torch import quantized_matmul
 from macft.backends.torch.arrays import from_host
+from macft.backends.torch.kernels import quantized_matmul
 from macft.models.base import open_model
 from macft.models.weights import quantized_cache
 from macft.models.weights import store as weights

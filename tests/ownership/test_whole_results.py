@@ -63,7 +63,7 @@ def test_an_overwrite_that_fails_leaves_the_run_as_it_was(train, tmp_path, monke
     def full_disk(*_):
         raise OSError(28, "No space left on device")
 
-    monkeypatch.setattr("macft.training.checkpoints.write_tensors", full_disk)
+    monkeypatch.setattr("macft.runs.checkpoints.write_tensors", full_disk)
     with pytest.raises(MacftError, match="unharmed"):
         train(output=run, overwrite=True, train__steps=3)
     assert runs.contents(run) == before

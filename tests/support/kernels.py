@@ -4,7 +4,7 @@ from itertools import pairwise
 
 import torch
 
-from macft.backends.torch.quantized_matmul import Frozen, dequantize
+from macft.backends.torch.kernels.quantized_matmul import Frozen, dequantize
 
 _ALIGNS_AT_THE_END = True
 _SCORE_DTYPE = torch.float32  # FlashAttention sums its scores in this, and rounds only their softmax.

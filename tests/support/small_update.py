@@ -11,8 +11,8 @@ import numpy as np
 import torch
 
 from macft.adapters.adapter import B
-from macft.backends.torch.lora import AdaptedLinear
-from macft.backends.torch.quantized_matmul import dequantize
+from macft.backends.torch.kernels.quantized_matmul import dequantize
+from macft.backends.torch.layers.lora import AdaptedLinear
 from macft.tasks.sft import Supervised
 from tests.support import oracle
 

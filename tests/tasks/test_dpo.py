@@ -6,8 +6,8 @@ import transformers
 
 import macft
 from macft.recipe_files import load_recipe
+from macft.runs.folder import read_metrics
 from macft.tasks.dpo import Dpo
-from macft.training.run_folder import read_metrics
 from macft.training.setup import open_data
 from tests.support import oracle, runs, samples
 

@@ -11,8 +11,8 @@ import torch
 
 import macft
 from macft.backends.choice import backend_module
+from macft.runs.folder import read_metrics
 from macft.training import session
-from macft.training.run_folder import read_metrics
 from tests.support import runs, samples
 from tests.support.machines import MLX, TORCH, needs_mlx
 

@@ -14,8 +14,8 @@ import pytest
 from filelock import FileLock
 
 import macft
-from macft.training.checkpoints import saved_weights
-from macft.training.run_folder import read_metrics
+from macft.runs.checkpoints import saved_weights
+from macft.runs.folder import read_metrics
 from tests.support import runs, samples
 from tests.support.damage import LONGER, interrupted, signal_at, zero_half
 from tests.support.machines import MLX, TORCH, needs_mlx
@@ -130,7 +130,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_good(train, tmp_path, monkeypatc
 
     run = interrupted(train, tmp_path / "run")
     with monkeypatch.context() as patch, pytest.raises(macft.MacftError, match="No space left"):
-        patch.setattr("macft.training.checkpoints.write_tensors", full)
+        patch.setattr("macft.runs.checkpoints.write_tensors", full)
         train(output=run, **LONGER)
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-5", "step-6", "step-7"]
     assert runs.adapter_gap(train(output=run, **LONGER), train(**LONGER)) == 0

@@ -15,7 +15,7 @@ import yaml
 import macft
 from macft.data.examples import Examples
 from macft.recipe import Train
-from macft.training.run_folder import read_metrics
+from macft.runs.folder import read_metrics
 from macft.training.schedule import learning_rate
 from tests.support import oracle, runs, samples
 from tests.support.machines import MLX, TORCH, needs_mlx
@@ -133,7 +133,7 @@ def test_schedules(schedule, rates, warmup):
 
 @pytest.mark.slow
 def test_float16_repeats_a_step_that_overflows(train, machine, monkeypatch):
-    from macft.training import progress
+    from macft.runs import progress
 
     expected = runs.losses_of(train(machine))
     monkeypatch.setattr(progress.Progress, "from_record", lambda _: progress.Progress(loss_scale=2.0**30))

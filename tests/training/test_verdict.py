@@ -14,10 +14,10 @@ import pytest
 import macft
 from macft.cli import printing
 from macft.recipe import Train
+from macft.runs.folder import read_metrics
+from macft.runs.progress import Progress
 from macft.tasks.measures import mean_of
 from macft.tasks.sft import Supervised
-from macft.training.progress import Progress
-from macft.training.run_folder import read_metrics
 from macft.training.step import Steps
 from macft.training.verdict import verdict
 from tests.support import facts, runs, samples

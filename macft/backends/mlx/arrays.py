@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from macft.backends.caches import ArrayOps
+from macft.backends.decoding.caches import ArrayOps
 from macft.models.weights.tensor_files import FLOATS
 
 ARRAY_OPS = ArrayOps(lambda shape, like: mx.zeros(shape, like.dtype), mx.concatenate, mx.eval)

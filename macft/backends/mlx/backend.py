@@ -9,7 +9,8 @@ import mlx.core as mx
 import numpy as np
 
 from macft.adapters.adapter import Adapter, Tensors
-from macft.backends.caches import Cache, Decoding, Slots
+from macft.backends.decoding.caches import Cache, Decoding, Slots
+from macft.backends.decoding.sampling import Draws
 from macft.backends.mlx import losses
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
 from macft.backends.mlx.device import Limits, is_out_of_memory, on_device
@@ -22,7 +23,6 @@ from macft.backends.mlx.trained import Trained, named_pieces
 from macft.backends.mlx.trees import unflatten
 from macft.backends.process_group import ProcessGroup
 from macft.backends.protocol import Backend, BoundaryActivations, Goal, LoadSpec, RuntimeConfig, Update
-from macft.backends.sampling import Draws
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import ClassLoss, TokenLoss, Totals, mean_weights
 from macft.errors import MacftError

@@ -16,14 +16,14 @@ from mlx_lm.models import activations, base, gated_delta, ssm
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from macft.adapters.adapter import MAGNITUDE, dropout_keys
-from macft.backends.mlx import encoders, recurrence
 from macft.backends.mlx.arrays import upload
-from macft.backends.mlx.attention import Attend, attend_to_padded_rows
 from macft.backends.mlx.call import Arrays, Binding, Call
-from macft.backends.mlx.encoders import activation_of
-from macft.backends.mlx.lora import Adapted, AdaptedLinear, ExpertLinear
-from macft.backends.mlx.quantized_matmul import MATRIX_PARTS, frozen_arrays
-from macft.backends.mlx.replacements import DistinctExperts, Half, HostRope, OnRows, capped_attention, rebind
+from macft.backends.mlx.kernels.quantized_matmul import MATRIX_PARTS, frozen_arrays
+from macft.backends.mlx.layers import encoders, recurrence
+from macft.backends.mlx.layers.attention import Attend, attend_to_padded_rows
+from macft.backends.mlx.layers.encoders import activation_of
+from macft.backends.mlx.layers.lora import Adapted, AdaptedLinear, ExpertLinear
+from macft.backends.mlx.layers.replacements import DistinctExperts, Half, HostRope, OnRows, capped_attention, rebind
 from macft.backends.protocol import LoadSpec
 from macft.backends.refusals import (
     ACTIVATION,

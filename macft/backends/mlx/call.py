@@ -8,8 +8,8 @@ from typing import Any
 
 import mlx.core as mx
 
+from macft.backends.decoding.shared_matmul import SharedProducts
 from macft.backends.devices import Device
-from macft.backends.shared_products import SharedProducts
 
 Arrays = dict[str, mx.array]
 

@@ -9,15 +9,16 @@ import mlx.core as mx
 import numpy as np
 
 from macft.adapters.adapter import A, B
-from macft.backends.caches import Decoding
+from macft.backends.decoding.caches import Decoding
 from macft.backends.devices import Device, FastPath
-from macft.backends.mlx import losses, recurrence
+from macft.backends.mlx import losses
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
-from macft.backends.mlx.attention import Attend, upload_layout
 from macft.backends.mlx.call import Binding, Call
 from macft.backends.mlx.device import on_device
-from macft.backends.mlx.lora import AdaptedLinear
-from macft.backends.mlx.quantized_matmul import frozen_arrays
+from macft.backends.mlx.kernels.quantized_matmul import frozen_arrays
+from macft.backends.mlx.layers import recurrence
+from macft.backends.mlx.layers.attention import Attend, upload_layout
+from macft.backends.mlx.layers.lora import AdaptedLinear
 from macft.backends.self_check.cases import Arrays, Attention, Draw, Loss, Product, decoded
 from macft.data.batching.layouts import as_row_groups
 from macft.data.batching.objectives import LogitScaling

@@ -11,7 +11,7 @@ import numpy as np
 from mlx_lm.utils import MODEL_REMAPPING
 
 from macft.backends.mlx.arrays import to_host
-from macft.backends.mlx.encoders import make_encoder
+from macft.backends.mlx.layers.encoders import make_encoder
 from macft.backends.refusals import library_errors, refusal
 from macft.models.architecture import Architecture, config_for_mlx
 from macft.models.configs import meaning

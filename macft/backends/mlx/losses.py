@@ -9,8 +9,8 @@ import mlx.core as mx
 from macft.adapters.adapter import head_activation
 from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.call import Arrays
-from macft.backends.mlx.encoders import ACTIVATIONS
-from macft.backends.mlx.quantized_matmul import Packing, multiply, rows_of, unpacked
+from macft.backends.mlx.kernels.quantized_matmul import Packing, multiply, rows_of, unpacked
+from macft.backends.mlx.layers.encoders import ACTIVATIONS
 from macft.data.batching.objectives import Framework, LogitScaling, Totals
 from macft.models.architecture import Architecture
 

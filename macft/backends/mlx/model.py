@@ -10,15 +10,15 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from macft.backends.caches import Cache, Decoding
+from macft.backends.decoding.caches import Cache, Decoding
 from macft.backends.mlx import library
 from macft.backends.mlx.arrays import upload
-from macft.backends.mlx.attention import upload_layout
 from macft.backends.mlx.blocks import MlxBlock, fill_plain, own_slots, slot_at
 from macft.backends.mlx.buffers import SharedBuffer
 from macft.backends.mlx.call import Arrays, Binding, Call, Rows
-from macft.backends.mlx.head import Head
-from macft.backends.mlx.replacements import FlatCache, TokenTable
+from macft.backends.mlx.layers.attention import upload_layout
+from macft.backends.mlx.layers.head import Head
+from macft.backends.mlx.layers.replacements import FlatCache, TokenTable
 from macft.backends.mlx.trained import Trained, named_pieces
 from macft.backends.mlx.trees import flatten
 from macft.backends.protocol import LoadSpec

@@ -1,9 +1,9 @@
-"""Choosing each row's next token. `backends/sampling.py` has the method."""
+"""Choosing each row's next token. `backends/decoding/sampling.py` has the method."""
 
 import mlx.core as mx
 
+from macft.backends.decoding.sampling import NOT_FINITE, Draws
 from macft.backends.mlx.arrays import upload
-from macft.backends.sampling import NOT_FINITE, Draws
 
 
 def sample(logits: mx.array, draws: Draws | None) -> mx.array:

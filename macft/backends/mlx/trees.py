@@ -6,7 +6,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from macft.backends.mlx.replacements import FlatCache
+from macft.backends.mlx.layers.replacements import FlatCache
 
 
 def flatten(tree: Any) -> tuple[list[mx.array], Hashable]:

@@ -10,20 +10,20 @@ import torch
 from torch import Tensor
 
 from macft.adapters.adapter import Adapter, Tensors
-from macft.backends.caches import Cache, Decoding, Slots
+from macft.backends.decoding.caches import Cache, Decoding, Slots
+from macft.backends.decoding.sampling import Draws
 from macft.backends.process_group import ProcessGroup
 from macft.backends.protocol import Backend, BoundaryActivations, Goal, LoadSpec, RuntimeConfig, Update
-from macft.backends.sampling import Draws
 from macft.backends.torch import losses
 from macft.backends.torch.arrays import upload
-from macft.backends.torch.attention import InSequences
-from macft.backends.torch.decoding import ARRAY_OPS
 from macft.backends.torch.device import Memory, is_out_of_memory, own_state
 from macft.backends.torch.graphs import Graphs
+from macft.backends.torch.layers.attention import InSequences
+from macft.backends.torch.layers.decoding import ARRAY_OPS
+from macft.backends.torch.layers.rows import spread
 from macft.backends.torch.model import TorchModel
 from macft.backends.torch.passes import BlockPasses
 from macft.backends.torch.process_group import TorchProcessGroup
-from macft.backends.torch.rows import spread
 from macft.backends.torch.sampling import sample
 from macft.backends.torch.tape import Tape, TapedPasses
 from macft.backends.torch.trained import Trained

@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from macft.backends.refusals import ATTENTION, CONVOLUTION, not_replaced
-from macft.backends.torch.attention import Places
-from macft.backends.torch.decoding import AfterCaches
-from macft.backends.torch.lora import AdaptedExperts, AdaptedLinear
+from macft.backends.torch.layers.attention import Places
+from macft.backends.torch.layers.decoding import AfterCaches
+from macft.backends.torch.layers.lora import AdaptedExperts, AdaptedLinear
 from macft.models.architecture import Architecture
 
 

@@ -6,17 +6,17 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from macft.backends.caches import Decoding
+from macft.backends.decoding.caches import Decoding
 from macft.backends.devices import Device, FastPath
 from macft.backends.self_check.cases import Arrays, Attention, Loss, Product, decoded
 from macft.backends.torch import losses
 from macft.backends.torch.arrays import from_host
-from macft.backends.torch.attention import AttentionSettings, upload_layout
-from macft.backends.torch.decoding import ARRAY_OPS, AfterCaches
 from macft.backends.torch.device import own_state
+from macft.backends.torch.layers.attention import AttentionSettings, upload_layout
+from macft.backends.torch.layers.decoding import ARRAY_OPS, AfterCaches
+from macft.backends.torch.layers.lora import AdaptedLinear
+from macft.backends.torch.layers.rows import Call
 from macft.backends.torch.library import frozen_tensors
-from macft.backends.torch.lora import AdaptedLinear
-from macft.backends.torch.rows import Call
 from macft.data.batching.layouts import as_row_groups, as_varlen
 from macft.data.batching.objectives import LogitScaling
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from macft.backends.torch.attention import InSequences
+from macft.backends.torch.layers.attention import InSequences
 from macft.backends.torch.model import Context
 from macft.backends.torch.passes import BlockPasses
 from macft.errors import first_line

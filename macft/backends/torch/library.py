@@ -14,10 +14,10 @@ from macft.adapters.adapter import dropout_keys
 from macft.backends.devices import Device, FastPath
 from macft.backends.protocol import LoadSpec
 from macft.backends.refusals import library_errors, refusal, report_unused
-from macft.backends.torch import attention
 from macft.backends.torch.arrays import from_host, upload_together
-from macft.backends.torch.lora import MATRIX_PARTS, PARTS, Adapted, AdaptedExperts, AdaptedLinear, ExpertLinear
-from macft.backends.torch.rows import Call
+from macft.backends.torch.layers import attention
+from macft.backends.torch.layers.lora import MATRIX_PARTS, PARTS, Adapted, AdaptedExperts, AdaptedLinear, ExpertLinear
+from macft.backends.torch.layers.rows import Call
 from macft.errors import MacftError
 from macft.models.blocks import FLOAT32_TENSORS, Block
 from macft.models.weights.quantization import Quantized, Weight, as_float32

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from macft.adapters.adapter import head_activation
 from macft.backends.torch.arrays import upload
-from macft.backends.torch.matmul import multiply
+from macft.backends.torch.kernels.matmul import multiply
 from macft.data.batching.objectives import Framework, LogitScaling
 from macft.models.architecture import Architecture
 

@@ -11,20 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from macft.backends.caches import Cache, Decoding
+from macft.backends.decoding.caches import Cache, Decoding
 from macft.backends.devices import FastPath
 from macft.backends.protocol import LoadSpec
 from macft.backends.refusals import ROPE, library_errors, not_replaced
 from macft.backends.token_rows import matches
-from macft.backends.torch import attention, elementwise, library
+from macft.backends.torch import library
 from macft.backends.torch.arrays import upload
-from macft.backends.torch.attention import AttentionSettings, InSequences, Places
 from macft.backends.torch.buffers import open_stream
 from macft.backends.torch.call_check import CallCheck, find_mixer
-from macft.backends.torch.decoding import CACHE_ARGUMENTS, AfterCaches, Mixers
-from macft.backends.torch.head import Head
-from macft.backends.torch.lora import Adapted
-from macft.backends.torch.rows import Call, Rows, spread
+from macft.backends.torch.kernels import elementwise
+from macft.backends.torch.layers import attention
+from macft.backends.torch.layers.attention import AttentionSettings, InSequences, Places
+from macft.backends.torch.layers.decoding import CACHE_ARGUMENTS, AfterCaches, Mixers
+from macft.backends.torch.layers.head import Head
+from macft.backends.torch.layers.lora import Adapted
+from macft.backends.torch.layers.rows import Call, Rows, spread
 from macft.backends.torch.trained import Trained
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import padded

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from macft.backends.protocol import RuntimeConfig
-from macft.backends.torch.attention import InSequences
+from macft.backends.torch.layers.attention import InSequences
 from macft.backends.torch.model import Context, TorchModel
 
 

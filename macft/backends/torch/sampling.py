@@ -1,10 +1,10 @@
-"""Choosing each row's next token. `backends/sampling.py` has the method."""
+"""Choosing each row's next token. `backends/decoding/sampling.py` has the method."""
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from macft.backends.sampling import NOT_FINITE, Draws
+from macft.backends.decoding.sampling import NOT_FINITE, Draws
 from macft.backends.torch.arrays import upload
 
 

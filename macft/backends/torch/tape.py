@@ -17,8 +17,8 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
 from macft.backends.protocol import BoundaryActivations, LoadSpec
 from macft.backends.streaming.lockstep import EndOfStage, Wait, in_lockstep
-from macft.backends.torch import attention
 from macft.backends.torch.arrays import upload
+from macft.backends.torch.layers import attention
 from macft.backends.torch.model import Context, TorchModel
 from macft.data.batching.batches import MicroBatch
 

@@ -8,11 +8,11 @@ from typing import Any
 
 import mlx.core as mx
 
-from macft.backends.caches import Cache, Slots, keys_in_view
+from macft.backends.decoding.caches import Cache, Slots, keys_in_view
 from macft.backends.devices import TILE_HEIGHT, FastPath
 from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.call import Call, spread
-from macft.backends.mlx.sdpa import Mask, sdpa
+from macft.backends.mlx.kernels.sdpa import Mask, sdpa
 from macft.backends.refusals import ATTENTION
 from macft.data.batching.layouts import RowGroups, tiles
 from macft.models.architecture import Architecture

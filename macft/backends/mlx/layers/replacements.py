@@ -9,7 +9,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import ArraysCache
 
-from macft.backends.caches import Cache, Slots
+from macft.backends.decoding.caches import Cache, Slots
 from macft.backends.mlx.call import Call, Rows
 from macft.backends.rebinding import with_globals
 from macft.models.rope import Rope

@@ -18,7 +18,7 @@ from macft.notices import notice
 from macft.ownership.outputs import staged_folder
 from macft.ownership.records import FILES, METADATA, changed_files, own_checkpoint_files
 from macft.ownership.run_outputs import checkpoint_folders, remove_checkpoint, set_aside
-from macft.training.progress import Progress
+from macft.runs.progress import Progress
 
 KEPT = 3
 MOMENTS = {"exp_avg": "first", "exp_avg_sq": "second"}

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from macft.backends.torch import matmul
-from macft.backends.torch.matmul import multiply
+from macft.backends.torch.kernels import matmul
+from macft.backends.torch.kernels.matmul import multiply
 from macft.data.batching.layouts import tiles
 
 _LEAST_QUERIES = 512

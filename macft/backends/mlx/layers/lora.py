@@ -10,7 +10,7 @@ import numpy as np
 from macft.adapters.adapter import MAGNITUDE, A, B, dropout_threshold
 from macft.backends.devices import UNPACKED_AT_ONCE, FastPath
 from macft.backends.mlx.call import Arrays, Call
-from macft.backends.mlx.quantized_matmul import Packing, all_gather, multiply, rows_of, unpacked
+from macft.backends.mlx.kernels.quantized_matmul import Packing, all_gather, multiply, rows_of, unpacked
 
 
 class Adapted(nn.Module):

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 from transformers import DynamicCache
 
-from macft.backends.caches import ArrayOps, Cache, Decoding, Slots, keys_in_view
-from macft.backends.torch.attention import AttentionSettings, attend_rows
+from macft.backends.decoding.caches import ArrayOps, Cache, Decoding, Slots, keys_in_view
+from macft.backends.torch.layers.attention import AttentionSettings, attend_rows
 
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 ARRAY_OPS = ArrayOps(lambda shape, like: like.new_zeros(shape), torch.cat, lambda _: None)

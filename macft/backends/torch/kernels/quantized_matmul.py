@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from macft.backends.devices import UNPACKED_AT_ONCE
-from macft.backends.torch.matmul import multiply
+from macft.backends.torch.kernels.matmul import multiply
 from macft.models.weights.quantization import CODE_VALUES, SCALE_VALUES
 
 Tensor = torch.Tensor
@@ -81,7 +81,7 @@ def _values(mode: str, device: torch.device) -> tuple[Tensor, Tensor | None]:
 
 
 def _kernel() -> Callable[..., Tensor]:
-    from macft.backends.torch.unpack_kernel import unpack
+    from macft.backends.torch.kernels.unpack_kernel import unpack
 
     return unpack
 

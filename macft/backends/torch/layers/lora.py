@@ -7,8 +7,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from macft.adapters.adapter import dropout_threshold
-from macft.backends.torch.matmul import multiply
-from macft.backends.torch.quantized_matmul import (
+from macft.backends.torch.kernels.matmul import multiply
+from macft.backends.torch.kernels.quantized_matmul import (
     KERNEL_BITS,
     BorrowedProduct,
     ExpertProduct,
@@ -17,7 +17,7 @@ from macft.backends.torch.quantized_matmul import (
     LoraProduct,
     product,
 )
-from macft.backends.torch.rows import Call, spread
+from macft.backends.torch.layers.rows import Call, spread
 
 MATRIX_PARTS = ("weight", "scales", "biases", "row_scales")
 PARTS = (*MATRIX_PARTS, "bias", "feature_keys")

@@ -11,10 +11,10 @@ from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
-from macft.backends.torch import flash
 from macft.backends.torch.arrays import from_host, upload
-from macft.backends.torch.rows import spread
-from macft.backends.torch.tiled_attention import StripAttention, strips_are_faster
+from macft.backends.torch.kernels import flash
+from macft.backends.torch.kernels.tiled_attention import StripAttention, strips_are_faster
+from macft.backends.torch.layers.rows import spread
 from macft.data.batching.layouts import Layout, RowGroups
 
 NAME = "macft_flat"

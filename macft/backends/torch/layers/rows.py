@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from macft.backends.shared_products import SharedProducts
+from macft.backends.decoding.shared_matmul import SharedProducts
 
 
 class _Spread(torch.autograd.Function):

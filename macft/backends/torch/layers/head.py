@@ -14,8 +14,8 @@ from macft.backends.streaming.stream import Stream
 from macft.backends.token_rows import head_row_grads, within
 from macft.backends.torch import library, losses
 from macft.backends.torch.arrays import upload
-from macft.backends.torch.lora import Adapted
-from macft.backends.torch.rows import Call
+from macft.backends.torch.layers.lora import Adapted
+from macft.backends.torch.layers.rows import Call
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import LogitScaling
 from macft.models.weights.quantization import Quantized

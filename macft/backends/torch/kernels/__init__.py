@@ -1,0 +1,1 @@
+"""The matmul and attention operations that the layers call."""
