@@ -27,8 +27,8 @@ from benchmarks.tiny_models import VOCABULARY, language_model_loader, random_mod
 from macft.adapters.adapter import B, new_adapter
 from macft.adapters.source import AdapterMetadata, Source
 from macft.adapters.writing import write_adapter
-from macft.backends.choice import choose_device, open_backend
-from macft.backends.protocol import LoadSpec, RuntimeConfig, Update
+from macft.backends.choice import choose_device, load_model_runner
+from macft.backends.model_runner import LoadSpec, RuntimeConfig, Update
 from macft.data.batching.batches import Batcher
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.errors import MacftError, first_line
@@ -97,7 +97,10 @@ def _macft_losses(source: Source, name: str) -> list[float]:
     batch = batcher.fill(
         arranged, Embeddings(weights), Supervised().objective(examples, rows, rows, len(arranged.loss_positions))
     )
-    with quiet(True), closing(open_backend(LoadSpec(weights, source.adapter, device, has_lm_head=True))) as backend:
+    with (
+        quiet(True),
+        closing(load_model_runner(LoadSpec(weights, source.adapter, device, has_lm_head=True))) as backend,
+    ):
         backend.configure(RuntimeConfig(recompute=1))
         for step in range(_STEPS):
             backend.accumulate(batch, 1.0)

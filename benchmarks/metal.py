@@ -27,8 +27,8 @@ from mlx_lm.utils import load_model
 from benchmarks.random_model import TOKENIZER, write_random_model
 from macft.backends.decoding.sampling import Sampling
 from macft.backends.devices import Device
+from macft.backends.model_runner import LoadSpec, Update
 from macft.backends.process_group import SingleProcess
-from macft.backends.protocol import LoadSpec, Update
 from macft.inference.generation import Completion, Generator
 from macft.models.base import open_model
 from macft.recipe_files import load_recipe

@@ -113,7 +113,7 @@ def simulated_mac(monkeypatch):
     from tests.installs import macos, metal, timing
 
     def install(**settings):
-        import macft.backends.mlx.backend  # noqa: F401 (its modules must be loaded to be told)
+        import macft.backends.mlx.model_runner  # noqa: F401 (its modules must be loaded to be told)
 
         macos.install_in_loaded_modules(monkeypatch.setattr)
         macos.fcntl_calls.clear()

@@ -7,7 +7,7 @@ from typing import Any
 
 from macft.backends.choice import backend_module
 from macft.backends.devices import Device, FastPath
-from macft.backends.protocol import RuntimeConfig
+from macft.backends.model_runner import RuntimeConfig
 from macft.backends.self_check.verdict import device_key, run_checks
 from macft.backends.timing import Case, Timer
 from macft.cache import recall, remember

@@ -12,9 +12,9 @@ from macft.adapters.adapter import Adapter
 from macft.backends import host_memory
 from macft.backends.devices import Device, PassedOver
 from macft.backends.load_checks import check_on_loading, needs_check, say_if_unverified
+from macft.backends.model_runner import LoadSpec, ModelRunner
 from macft.backends.placement import place
 from macft.backends.process_group import ProcessGroup, SingleProcess
-from macft.backends.protocol import Backend, LoadSpec
 from macft.errors import MacftError, first_line, is_importable
 from macft.notices import notice
 from macft.recipe import Machine
@@ -68,16 +68,16 @@ def with_settings(device: Device, machine: Machine) -> Device:
     return replace(device, dtype=dtype, budget=device.budget if machine.memory == "auto" else int(machine.memory))
 
 
-def open_backend(load_spec: LoadSpec, *, checks: bool = True) -> Backend:
+def load_model_runner(load_spec: LoadSpec, *, checks: bool = True) -> ModelRunner:
     architecture = load_spec.weights.architecture
     if checks and len(load_spec.placed.layers) < architecture.num_layers and needs_check(load_spec):
         # This rank has only some of the blocks. For the check, it reads all of them from disk, one at a time.
         placement = replace(place(architecture, load_spec.device, architecture.num_layers), buffers=1)
-        open_backend(
+        load_model_runner(
             LoadSpec(load_spec.weights.as_stored, Adapter(), load_spec.device, False, placement=placement)
         ).close()
         checks = False
-    backend: Backend = backend_module(load_spec.device.backend, "backend").load(load_spec)
+    backend: ModelRunner = backend_module(load_spec.device.backend, "model_runner").load(load_spec)
     try:
         if checks and needs_check(load_spec):
             check_on_loading(load_spec, backend)
@@ -93,7 +93,7 @@ def process_bytes(device: Device, *libraries: str) -> int:
     """What the process adds to the peak, once the backend and any other libraries are loaded."""
     if not device.counts_the_process:
         return 0
-    for name in (f"macft.backends.{device.backend}.backend", *libraries):
+    for name in (f"macft.backends.{device.backend}.model_runner", *libraries):
         import_module(name)
     return host_memory.resident()
 

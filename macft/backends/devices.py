@@ -47,7 +47,7 @@ class Device:
     """`cpu`, `cuda:0`, `mps`, or `gpu` for MLX."""
     dtype: str
     budget: int
-    """Bytes, of the quantity that `Backend.peak_memory` measures."""
+    """Bytes, of the quantity that `ModelRunner.peak_memory` measures."""
     description: str
     has_flash_attention: bool = False
     upcasts: bool = False

@@ -3,7 +3,7 @@
 import numpy as np
 
 from macft.backends.decoding.caches import Cache, Decoding
-from macft.backends.protocol import Backend, LoadSpec
+from macft.backends.model_runner import LoadSpec, ModelRunner
 from macft.backends.refusals import library_errors, refusal
 from macft.backends.versions import library_versions, newest_tested, untested_libraries
 from macft.cache import recall, remember
@@ -29,7 +29,7 @@ def needs_check(load_spec: LoadSpec) -> bool:
     return not recall(_CACHE, _cache_key(load_spec))
 
 
-def check_on_loading(load_spec: LoadSpec, backend: Backend) -> None:
+def check_on_loading(load_spec: LoadSpec, backend: ModelRunner) -> None:
     """Refuses the model if it fails. `backend` must compute all of its blocks."""
     architecture, device = load_spec.weights.architecture, load_spec.device
     untested = untested_libraries(device.backend) if architecture.family.verified else []
@@ -69,7 +69,7 @@ def _cache_key(load_spec: LoadSpec) -> list[object]:
 class _Trial:
     """A few random rows behind a shared prefix, computed in ways that must agree."""
 
-    def __init__(self, load_spec: LoadSpec, backend: Backend) -> None:
+    def __init__(self, load_spec: LoadSpec, backend: ModelRunner) -> None:
         self._architecture = load_spec.weights.architecture
         self._backend = backend
         self._dtype = load_spec.device.dtype

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from macft.adapters.adapter import new_adapter
-from macft.backends.choice import open_backend
+from macft.backends.choice import load_model_runner
 from macft.backends.devices import Device
-from macft.backends.protocol import LoadSpec, RuntimeConfig
+from macft.backends.model_runner import LoadSpec, RuntimeConfig
 from macft.backends.self_check.small_model import random_weights
 from macft.data.batching.batches import Arrangement
 from macft.data.examples import ExampleBuilder, Tokens
@@ -40,7 +40,7 @@ class Timer:
             architecture, lambda *shape, spread=1: np.resize(pool * np.float32(spread), shape), bits
         )
         self.batcher = device.batcher(architecture, 1)
-        self._backend = open_backend(
+        self._backend = load_model_runner(
             LoadSpec(self.weights, new_adapter(architecture, Lora(), 0), device, has_lm_head=True)
         )
         self._backend.configure(runtime)

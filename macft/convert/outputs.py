@@ -7,10 +7,10 @@ from dataclasses import replace
 import numpy as np
 
 from macft.adapters.adapter import Adapter
-from macft.backends.choice import choose_device, is_installed, open_backend
+from macft.backends.choice import choose_device, is_installed, load_model_runner
 from macft.backends.devices import Device
+from macft.backends.model_runner import LoadSpec
 from macft.backends.placement import place
-from macft.backends.protocol import LoadSpec
 from macft.backends.self_check.verdict import prove
 from macft.data.batching.batches import Batcher
 from macft.data.examples import ExampleBuilder, Tokens
@@ -45,7 +45,7 @@ def outputs(
     batch = batcher.fill(arranged, Embeddings(weights), None)
     placement = replace(place(architecture, device, architecture.num_layers), buffers=1)
     with closing(
-        open_backend(LoadSpec(weights, adapter, device, False, placement=placement), checks=checks)
+        load_model_runner(LoadSpec(weights, adapter, device, False, placement=placement), checks=checks)
     ) as backend:
         found = (backend.score if adapter.head else backend.hidden)(batch)[: arranged.loss_position_count]
     return found if adapter.head or architecture.family.is_encoder else _logits(weights, found)

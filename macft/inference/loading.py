@@ -6,9 +6,9 @@ from dataclasses import replace
 
 from macft.adapters.source import Source
 from macft.backends.choice import choose_device, process_bytes
+from macft.backends.model_runner import LoadSpec, RuntimeConfig
 from macft.backends.placement import place
 from macft.backends.process_group import SingleProcess
-from macft.backends.protocol import LoadSpec, RuntimeConfig
 from macft.backends.self_check.verdict import prove
 from macft.errors import MacftError
 from macft.files import readable

@@ -3,8 +3,8 @@
 from dataclasses import dataclass
 
 from macft.backends.devices import TILE_HEIGHT, UNPACKED_AT_ONCE, Device
+from macft.backends.model_runner import RuntimeConfig
 from macft.backends.placement import Placement, buffer_bytes, head_bytes, matrix_bytes, place
-from macft.backends.protocol import RuntimeConfig
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, Arrangement
 from macft.data.batching.layouts import RowGroup, Varlen, tiles
 from macft.models.architecture import Architecture

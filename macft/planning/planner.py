@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from macft.backends.devices import Device, FastPath
+from macft.backends.model_runner import RuntimeConfig
 from macft.backends.placement import Placement, place
-from macft.backends.protocol import RuntimeConfig
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, Batcher
 from macft.data.batching.order import in_groups
 from macft.planning.memory import MIB, BatchShape, Footprint, footprint, shape_of, without_holes

@@ -12,7 +12,7 @@ import numpy as np
 
 from macft.backends.choice import backend_module
 from macft.backends.devices import Device, FastPath
-from macft.backends.protocol import RuntimeConfig
+from macft.backends.model_runner import RuntimeConfig
 from macft.backends.self_check.verdict import device_key, prove
 from macft.backends.timing import Case, Timer
 from macft.cache import cache_folder, recall, remember

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from macft.backends import host_memory
-from macft.backends.protocol import RuntimeConfig
+from macft.backends.model_runner import RuntimeConfig
 from macft.planning.memory import Footprint, footprint, mlx_unpacked_bytes
 from macft.planning.planner import Plan, buffer_cache_bytes
 from macft.planning.stages import last_cut

@@ -10,11 +10,11 @@ from typing import TypeVar
 import numpy as np
 
 from macft.adapters.adapter import Adapter, Tensors
-from macft.backends.choice import open_backend
+from macft.backends.choice import load_model_runner
 from macft.backends.devices import Device, FastPath
+from macft.backends.model_runner import BoundaryActivations, Goal, LoadSpec, RuntimeConfig
 from macft.backends.placement import place
 from macft.backends.process_group import ProcessGroup, SingleProcess, all_gather
-from macft.backends.protocol import BoundaryActivations, Goal, LoadSpec, RuntimeConfig
 from macft.backends.self_check.verdict import prove
 from macft.data.batching.batches import Batcher, MicroBatch
 from macft.data.batching.objectives import Objective
@@ -63,7 +63,7 @@ class Engine:
         engine = weakref.proxy(self)  # A cycle would hold a dropped model until a garbage collection.
         self._load_spec = replace(load_spec, between_blocks=lambda: engine.between_batches())
         _cache_streamed_blocks(load_spec)
-        self.backend = open_backend(self._load_spec)
+        self.backend = load_model_runner(self._load_spec)
         self._set_aside: dict[str, Tensors] = {}
         """The state while the model is loaded again, so that a failure there can still be followed by a save."""
         self.runtime, self._leaner = runtime, leaner
@@ -296,7 +296,12 @@ class Engine:
             raise error if self.is_pipeline_parallel else OutOfMemory(f"Out of memory. {error}") from None
         self._set_aside = {part: self.backend.state(part, copy=False) for part in self._kept_state}
         self.backend.close()
-        self.device, self._load_spec, self.runtime, self.backend = device, load_spec, runtime, open_backend(load_spec)
+        self.device, self._load_spec, self.runtime, self.backend = (
+            device,
+            load_spec,
+            runtime,
+            load_model_runner(load_spec),
+        )
         self.backend.configure(runtime)
         for part in self._kept_state:
             self.backend.restore(part, self._set_aside.pop(part))

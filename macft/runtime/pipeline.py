@@ -12,8 +12,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from macft.backends.model_runner import BoundaryActivations, Goal, ModelRunner
 from macft.backends.process_group import ProcessGroup
-from macft.backends.protocol import Backend, BoundaryActivations, Goal
 from macft.data.batching.batches import MicroBatch
 
 Result = TypeVar("Result")
@@ -26,7 +26,7 @@ _MOST_AXES = 6
 class Pipeline:
     def __init__(
         self,
-        backend: Backend,
+        backend: ModelRunner,
         ranks: ProcessGroup,
         watch: Callable[[], None],
         is_recoverable: Callable[[Exception], bool],

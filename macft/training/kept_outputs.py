@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from macft.backends.protocol import BoundaryActivations
+from macft.backends.model_runner import BoundaryActivations
 from macft.data.batching.order import Order
 from macft.data.examples import Examples
 from macft.runtime.engine import Engine

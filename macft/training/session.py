@@ -13,8 +13,8 @@ import numpy as np
 from macft.adapters.adapter import Adapter
 from macft.adapters.source import START, VALID, VALID_ROWS, AdapterMetadata, Source
 from macft.backends.choice import choose_device, join_ranks
+from macft.backends.model_runner import LoadSpec
 from macft.backends.process_group import ProcessGroup, broadcast, broadcast_tensors
-from macft.backends.protocol import LoadSpec
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row, RowError
 from macft.errors import MacftError

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from macft.backends.model_runner import Update
 from macft.backends.process_group import broadcast
-from macft.backends.protocol import Update
 from macft.data.batching.batches import MicroBatch
 from macft.notices import notice
 from macft.runtime.engine import OutOfMemory

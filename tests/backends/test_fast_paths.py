@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 
+from macft.backends.model_runner import Update
 from macft.backends.process_group import SingleProcess
-from macft.backends.protocol import Update
 from macft.backends.torch.kernels import matmul
 from macft.data.batching import batches
 from macft.tasks.sft import Supervised

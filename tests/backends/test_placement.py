@@ -8,7 +8,7 @@ import pytest
 
 from macft.adapters import expert_lora
 from macft.backends.choice import backend_module
-from macft.backends.protocol import RuntimeConfig
+from macft.backends.model_runner import RuntimeConfig
 from macft.data.examples import sparse_marks
 from macft.planning.stages import why_not_split
 from macft.tasks.classifier import SingleLabel

@@ -231,7 +231,7 @@ def test_graphs_that_replay_old_inputs(as_on_cuda, monkeypatch):
         configure(backend, runtime)
         backend._graphs = Replayed(backend._passes) if runtime.graphs else None
 
-    wrap(monkeypatch, backend_module("torch", "backend").TorchBackend, "configure", with_graphs)
+    wrap(monkeypatch, backend_module("torch", "model_runner").TorchModelRunner, "configure", with_graphs)
     device = replace(choose_device(Machine(**TORCH | {"dtype": "float16"})), has_flash_attention=True)
     for is_stale in (False, True):
         proven = verdict.run_checks(device, compiles=False, records=True, anew=True)[0]

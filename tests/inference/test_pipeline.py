@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from macft.backends.protocol import BoundaryActivations
+from macft.backends.model_runner import BoundaryActivations
 from macft.runtime.pipeline import Pipeline
 
 

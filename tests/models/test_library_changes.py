@@ -11,9 +11,9 @@ import pytest
 
 import macft
 from macft.backends import load_checks, versions
-from macft.backends.choice import choose_device, open_backend
+from macft.backends.choice import choose_device, load_model_runner
+from macft.backends.model_runner import LoadSpec
 from macft.backends.placement import place
-from macft.backends.protocol import LoadSpec
 from macft.recipe import Machine
 from macft.tasks.sft import Supervised
 from tests.support import oracle, runs, tiny
@@ -151,7 +151,7 @@ def test_tokens_that_mix_outside_attention_are_caught(layers, llama, machine, re
     source, device = oracle.random_source(llama), choose_device(Machine(**machine))
     placement = place(source.model.architecture, device, 0, layers)
     with pytest.raises(macft.MacftError, match=r"depends on the tokens after it.*not tested with"):
-        open_backend(LoadSpec(source.model.weights(4), source.adapter, device, True, placement=placement))
+        load_model_runner(LoadSpec(source.model.weights(4), source.adapter, device, True, placement=placement))
 
 
 def test_the_oldest_tested_versions_are_the_oldest_allowed():

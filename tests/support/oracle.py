@@ -12,9 +12,9 @@ from macft.adapters import expert_lora
 from macft.adapters.adapter import B, new_adapter, new_head
 from macft.adapters.source import AdapterMetadata, Source, open_source
 from macft.adapters.writing import write_adapter
-from macft.backends.choice import choose_device, open_backend
+from macft.backends.choice import choose_device, load_model_runner
+from macft.backends.model_runner import LoadSpec, RuntimeConfig
 from macft.backends.placement import place
-from macft.backends.protocol import LoadSpec, RuntimeConfig
 from macft.data.examples import ExampleBuilder, Tokens
 from macft.models.base import open_model
 from macft.models.embeddings import Embeddings
@@ -132,7 +132,7 @@ class Harness:
         weights = source.model.weights(bits)
         self.architecture, self.embeddings = weights.architecture, Embeddings(weights)
         placement = place(self.architecture, self.device, stream, layers)
-        self.backend = open_backend(
+        self.backend = load_model_runner(
             LoadSpec(weights, source.adapter, self.device, source.has_lm_head, dropout, placement)
         )
 

@@ -226,11 +226,11 @@ def test_a_full_disk_keeps_the_blocks_that_were_quantized(train, deep, monkeypat
 @pytest.fixture
 def own_peak(monkeypatch):
     """MLX's peak is the whole process's, and other tests may have left models open."""
-    from macft.backends.mlx.backend import MlxBackend, mx
+    from macft.backends.mlx.model_runner import MlxModelRunner, mx
 
     gc.collect()
-    held, peak = mx.get_active_memory(), MlxBackend.peak_memory
-    monkeypatch.setattr(MlxBackend, "peak_memory", lambda backend: peak(backend) - held)
+    held, peak = mx.get_active_memory(), MlxModelRunner.peak_memory
+    monkeypatch.setattr(MlxModelRunner, "peak_memory", lambda backend: peak(backend) - held)
 
 
 @pytest.mark.slow
@@ -275,7 +275,7 @@ def test_ctrl_c_does_not_wait_for_the_end_of_a_streamed_pass(train, deep, tmp_pa
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("failing", ["_cache_streamed_blocks", "open_backend"])
+@pytest.mark.parametrize("failing", ["_cache_streamed_blocks", "load_model_runner"])
 def test_a_run_is_saved_if_it_cannot_go_over_to_streaming(failing, train, deep, tmp_path, monkeypatch):
     def fail(*_):
         raise tensor_files.DiskError(deep, "Input/output error")

@@ -24,7 +24,7 @@ from macft.backends.mlx.layers.attention import Attend, attend_to_padded_rows
 from macft.backends.mlx.layers.encoders import activation_of
 from macft.backends.mlx.layers.lora import Adapted, AdaptedLinear, ExpertLinear
 from macft.backends.mlx.layers.replacements import DistinctExperts, Half, HostRope, OnRows, capped_attention, rebind
-from macft.backends.protocol import LoadSpec
+from macft.backends.model_runner import LoadSpec
 from macft.backends.refusals import (
     ACTIVATION,
     ATTENTION,

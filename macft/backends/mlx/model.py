@@ -21,7 +21,7 @@ from macft.backends.mlx.layers.head import Head
 from macft.backends.mlx.layers.replacements import FlatCache, TokenTable
 from macft.backends.mlx.trained import Trained, named_pieces
 from macft.backends.mlx.trees import flatten
-from macft.backends.protocol import LoadSpec
+from macft.backends.model_runner import LoadSpec
 from macft.backends.refusals import refusal
 from macft.backends.streaming.stream import Stream
 from macft.backends.token_rows import matches

@@ -8,8 +8,8 @@ import numpy as np
 from macft.adapters.adapter import Tensors
 from macft.backends.devices import Device, FastPath
 from macft.backends.mlx.arrays import upload
+from macft.backends.model_runner import ADAM_BETAS, ADAM_EPSILON, Update
 from macft.backends.parameters import Parameters
-from macft.backends.protocol import ADAM_BETAS, ADAM_EPSILON, Update
 
 
 class Optimizer:

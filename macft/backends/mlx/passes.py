@@ -18,7 +18,7 @@ from macft.backends.mlx.call import Arrays
 from macft.backends.mlx.compiled import Compiled
 from macft.backends.mlx.model import Context, MlxModel
 from macft.backends.mlx.trees import flatten, sharing_caches, unflatten
-from macft.backends.protocol import BoundaryActivations, RuntimeConfig
+from macft.backends.model_runner import BoundaryActivations, RuntimeConfig
 from macft.backends.streaming.lockstep import EndOfStage, Wait, in_lockstep
 from macft.data.batching.batches import MicroBatch
 

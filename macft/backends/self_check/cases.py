@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from macft.backends.decoding.caches import ArrayOps, Cache, Decoding, Slots
-from macft.backends.protocol import ADAM_BETAS, ADAM_EPSILON, Update
+from macft.backends.model_runner import ADAM_BETAS, ADAM_EPSILON, Update
 from macft.data.batching.packing import Packed, TokenSequence, pack, round_up
 from macft.models.weights.quantization import GROUP_SIZE, Quantized, dequantize
 from macft.models.weights.tensor_files import FLOATS

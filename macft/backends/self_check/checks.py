@@ -9,8 +9,8 @@ import numpy as np
 
 from macft.backends.choice import backend_module
 from macft.backends.devices import FLASH_MAX_HEAD_DIM, Device, FastPath
+from macft.backends.model_runner import RuntimeConfig
 from macft.backends.parameters import Parameters
-from macft.backends.protocol import RuntimeConfig
 from macft.backends.self_check import cases
 from macft.backends.self_check.cases import Arrays, Draw, gap
 from macft.backends.self_check.small_model import small_adapter, small_architecture, step_results

@@ -8,10 +8,10 @@ from functools import cache, partial
 import numpy as np
 
 from macft.adapters.adapter import Adapter, B, new_adapter
-from macft.backends.choice import open_backend
+from macft.backends.choice import load_model_runner
 from macft.backends.devices import Device
+from macft.backends.model_runner import LoadSpec, RuntimeConfig
 from macft.backends.placement import in_slices, place
-from macft.backends.protocol import LoadSpec, RuntimeConfig
 from macft.backends.self_check.cases import HEADS, KEY_HEADS, Arrays, Draw
 from macft.data.batching.batches import Batcher, MicroBatch
 from macft.data.batching.objectives import NextTokens, padded
@@ -47,7 +47,9 @@ def step_results(device: Device, runtime: RuntimeConfig, bits: int | None, value
     placement = place(weights.architecture, device, runtime.stream)
     if runtime.stream:  # With the head in slices, each buffer is filled again and again.
         placement = replace(placement, head_slices=in_slices(weights.architecture.vocab_size, 48))
-    with closing(open_backend(LoadSpec(weights, adapter, device, has_lm_head=True, placement=placement))) as backend:
+    with closing(
+        load_model_runner(LoadSpec(weights, adapter, device, has_lm_head=True, placement=placement))
+    ) as backend:
         backend.configure(runtime)
         for batch in _batches(draw, weights, device, 3):
             backend.accumulate(batch, _LOSS_SCALE)

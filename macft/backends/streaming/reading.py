@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from macft.backends.protocol import LoadSpec
+from macft.backends.model_runner import LoadSpec
 from macft.models.weights.packed_formats import InFile
 from macft.models.weights.quantization import Quantized, Weight
 from macft.models.weights.tensor_files import FLOATS, StoredTensor, streaming_reads

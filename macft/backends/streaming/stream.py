@@ -11,8 +11,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from macft.backends.model_runner import LoadSpec
 from macft.backends.placement import buffer_bytes, head_slice_bytes
-from macft.backends.protocol import LoadSpec
 from macft.backends.streaming.reading import ALIGNMENT, Contents, read_unit
 from macft.models.architecture import Architecture
 from macft.models.weights.quantization import Weight

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from macft.backends import host_memory
-from macft.backends.protocol import LoadSpec
+from macft.backends.model_runner import LoadSpec
 from macft.backends.streaming.reading import Contents
 from macft.backends.streaming.stream import Stream, stream_buffer_bytes
 from macft.backends.torch.arrays import from_host

@@ -13,7 +13,7 @@ import torch
 
 from macft.backends import host_memory
 from macft.backends.devices import METAL_HEADROOM, Device, PassedOver
-from macft.backends.protocol import RuntimeConfig
+from macft.backends.model_runner import RuntimeConfig
 from macft.errors import first_line
 from macft.files import readable
 

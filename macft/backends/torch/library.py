@@ -12,7 +12,7 @@ from transformers import AutoModel, AutoModelForCausalLM
 
 from macft.adapters.adapter import dropout_keys
 from macft.backends.devices import Device, FastPath
-from macft.backends.protocol import LoadSpec
+from macft.backends.model_runner import LoadSpec
 from macft.backends.refusals import library_errors, refusal, report_unused
 from macft.backends.torch.arrays import from_host, upload_together
 from macft.backends.torch.layers import attention

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from macft.backends.decoding.caches import Cache, Decoding
 from macft.backends.devices import FastPath
-from macft.backends.protocol import LoadSpec
+from macft.backends.model_runner import LoadSpec
 from macft.backends.refusals import ROPE, library_errors, not_replaced
 from macft.backends.token_rows import matches
 from macft.backends.torch import library

@@ -6,8 +6,8 @@ from torch.optim.adamw import adamw
 
 from macft.adapters.adapter import Tensors
 from macft.backends.devices import Device, FastPath
+from macft.backends.model_runner import ADAM_BETAS, ADAM_EPSILON, Update
 from macft.backends.parameters import Parameters, cuts
-from macft.backends.protocol import ADAM_BETAS, ADAM_EPSILON, Update
 from macft.backends.torch.arrays import from_host
 
 _ROW = 1024

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from macft.backends.protocol import RuntimeConfig
+from macft.backends.model_runner import RuntimeConfig
 from macft.backends.torch.layers.attention import InSequences
 from macft.backends.torch.model import Context, TorchModel
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from macft.backends.protocol import BoundaryActivations, LoadSpec
+from macft.backends.model_runner import BoundaryActivations, LoadSpec
 from macft.backends.streaming.lockstep import EndOfStage, Wait, in_lockstep
 from macft.backends.torch.arrays import upload
 from macft.backends.torch.layers import attention

@@ -13,7 +13,7 @@ from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.call import Arrays
 from macft.backends.mlx.compiled import Compiled
 from macft.backends.mlx.kernels.quantized_matmul import frozen_arrays, rows_of
-from macft.backends.protocol import LoadSpec
+from macft.backends.model_runner import LoadSpec
 from macft.backends.streaming.reading import HEAD
 from macft.backends.streaming.stream import Stream
 from macft.backends.token_rows import head_row_grads

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from macft.backends.protocol import LoadSpec
+from macft.backends.model_runner import LoadSpec
 from macft.backends.streaming.reading import HEAD
 from macft.backends.streaming.stream import Stream
 from macft.backends.token_rows import head_row_grads, within

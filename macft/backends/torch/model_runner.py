@@ -1,4 +1,4 @@
-"""The `Backend` protocol on torch."""
+"""The `ModelRunner` protocol on torch."""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -12,8 +12,8 @@ from torch import Tensor
 from macft.adapters.adapter import Adapter, Tensors
 from macft.backends.decoding.caches import Cache, Decoding, Slots
 from macft.backends.decoding.sampling import Draws
+from macft.backends.model_runner import BoundaryActivations, Goal, LoadSpec, ModelRunner, RuntimeConfig, Update
 from macft.backends.process_group import ProcessGroup
-from macft.backends.protocol import Backend, BoundaryActivations, Goal, LoadSpec, RuntimeConfig, Update
 from macft.backends.torch import losses
 from macft.backends.torch.arrays import upload
 from macft.backends.torch.device import Memory, is_out_of_memory, own_state
@@ -33,11 +33,11 @@ from macft.errors import MacftError, first_line
 from macft.notices import notice
 
 
-def load(load_spec: LoadSpec) -> Backend:
-    return TorchBackend(load_spec)
+def load(load_spec: LoadSpec) -> ModelRunner:
+    return TorchModelRunner(load_spec)
 
 
-class TorchBackend:
+class TorchModelRunner:
     def __init__(self, load_spec: LoadSpec) -> None:
         self._device = torch.device(load_spec.device.name)
         self._memory = Memory(self._device, load_spec.device.budget)

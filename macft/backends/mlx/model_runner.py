@@ -1,4 +1,4 @@
-"""The `Backend` protocol on MLX."""
+"""The `ModelRunner` protocol on MLX."""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -21,18 +21,18 @@ from macft.backends.mlx.process_group import MlxProcessGroup
 from macft.backends.mlx.sampling import sample
 from macft.backends.mlx.trained import Trained, named_pieces
 from macft.backends.mlx.trees import unflatten
+from macft.backends.model_runner import BoundaryActivations, Goal, LoadSpec, ModelRunner, RuntimeConfig, Update
 from macft.backends.process_group import ProcessGroup
-from macft.backends.protocol import Backend, BoundaryActivations, Goal, LoadSpec, RuntimeConfig, Update
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import ClassLoss, TokenLoss, Totals, mean_weights
 from macft.errors import MacftError
 
 
-def load(load_spec: LoadSpec) -> Backend:
-    return MlxBackend(load_spec)
+def load(load_spec: LoadSpec) -> ModelRunner:
+    return MlxModelRunner(load_spec)
 
 
-class MlxBackend:
+class MlxModelRunner:
     def __init__(self, load_spec: LoadSpec) -> None:
         self._device = load_spec.device
         self._adapters: dict[int, tuple[Trained, BlockPasses]] = {}

@@ -106,7 +106,7 @@ class Update:
     """Counts updates from 1, for Adam's bias correction."""
 
 
-class Backend(Protocol):
+class ModelRunner(Protocol):
     def configure(self, runtime: RuntimeConfig) -> None: ...
 
     def accumulate(self, batch: MicroBatch, loss_scale: float, frozen: BoundaryActivations | None = None) -> None:
