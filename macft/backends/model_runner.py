@@ -176,6 +176,9 @@ class ModelRunner(Protocol):
     def peak_memory(self) -> int:
         """The peak since the last call."""
 
+    def release_memory(self) -> None:
+        """Gives the system back the freed memory that the framework has cached for reuse."""
+
     def is_out_of_memory(self, error: Exception) -> bool: ...
 
     def close(self) -> None:

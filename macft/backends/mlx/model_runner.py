@@ -173,6 +173,9 @@ class MlxModelRunner:
         mx.reset_peak_memory()
         return peak
 
+    def release_memory(self) -> None:
+        mx.clear_cache()
+
     def is_out_of_memory(self, error: Exception) -> bool:
         return is_out_of_memory(error)
 

@@ -206,6 +206,9 @@ class TorchModelRunner:
     def peak_memory(self) -> int:
         return self._memory.take_peak()
 
+    def release_memory(self) -> None:
+        self._memory.release()
+
     def is_out_of_memory(self, error: Exception) -> bool:
         return is_out_of_memory(error)
 
