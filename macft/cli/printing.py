@@ -43,7 +43,7 @@ def scores(result: dict[str, Any], main: str) -> None:
         (main, f"{with_interval(result[main], result['interval'])}: the 95% interval, on {result['rows']:,} rows")
     )
     if base := result.get("untuned"):
-        rows.append((f"the base's {main}", with_interval(base[main], base["interval"])))
+        rows.append((f"base model {main}", with_interval(base[main], base["interval"])))
     table(rows)
     if base:
         is_noise = base["change"] == "within noise"
@@ -53,7 +53,7 @@ def scores(result: dict[str, Any], main: str) -> None:
         cells = (["–" if value is None else value for value in row.values()] for row in result["per_label"])
         table(cells, list(result["per_label"][0]))
     if "confusion" in result and len(result["labels"]) <= _MOST_LABELS_IN_MATRIX:
-        print("\nTrue labels down, predicted across")
+        print("\nConfusion matrix (rows are true labels, columns are predictions)")
         table(([label, *row] for label, row in zip(result["labels"], result["confusion"])), ["", *result["labels"]])
 
 
@@ -82,7 +82,7 @@ def runs(result: dict[str, Any]) -> None:
     _warnings(result)
     if result["best"]:
         print(printable(f"Best by validation {result['best_by']}: {result['best']}"))
-    print(printable(f"Page: {result['page']}"))
+    print(printable(f"Report: {result['page']}"))
 
 
 def plan(result: dict[str, Any]) -> None:
@@ -97,11 +97,11 @@ def plan(result: dict[str, Any]) -> None:
     longest, most = result["longest_example"], result["longest_that_fits"]
     print(f"The longest example has {longest:,} tokens, and up to {most:,} would fit.")
     if result["fits"]:
-        basis = "measured here" if result["rates"] == "measured" else "an estimate from published rates"
+        basis = "measured here" if result["rates"] == "measured" else "estimated from the hardware's specifications"
         time = f", and about {in_words(result['seconds'])} ({basis})" if result["seconds"] else ""
         print(f"It needs {readable(result['disk_bytes'])} of disk{time}.")
         streamed = result["machine"]["stream"]
-        how = f", with {streamed} of its {result['blocks']} blocks read from disk in each pass" if streamed else ""
+        how = f", with {streamed} of its {result['blocks']} layers streamed from disk" if streamed else ""
         print(f"It fits{how}.")
 
 
@@ -121,7 +121,7 @@ def data(result: dict[str, Any], tokenizer: Tokenizer) -> None:
             )
     if "trained_tokens" in result:
         marking = "green" if console.is_terminal else "between ⟦ and ⟧"
-        print(f"\nTrained tokens are {marking}: {result['trained_tokens']:,} of {result['tokens']:,}.")
+        print(f"\nTokens in the loss are {marking}: {result['trained_tokens']:,} of {result['tokens']:,}.")
     print(f"\nExamples by length in tokens (the limit is {result['max_length']:,})")
     _bars([(f"{row['from']:,}–{row['to']:,}", f"{row['examples']:,}", row["examples"]) for row in result["lengths"]])
     if "label_counts" in result:
@@ -134,7 +134,7 @@ def data(result: dict[str, Any], tokenizer: Tokenizer) -> None:
     titles = {
         "unused": "Not used",
         "skipped": "Skipped",
-        "duplicates": "Repeats of an earlier row",
+        "duplicates": "Duplicate rows",
         "in_train_and_valid": "In both train and validation",
     }
     print()
@@ -163,7 +163,7 @@ def diagnosis(result: dict[str, Any]) -> None:
     if result["backend"]:
         budget = readable(result["budget_bytes"])
         print(f"macft would use {result['backend']} on {result['device']}, in {result['dtype']}, within {budget}.")
-    print("It takes the first of these that is available:\n")
+    print("It uses the first of these that is available:\n")
     table(result["considered"].items())
     print()
     login = "yes" if result["hub_login"] else "no; gated models and push need `hf auth login`"
@@ -182,7 +182,7 @@ def checks(outcomes: list[dict[str, Any]]) -> None:
         return found["name"], verdict, gap, f"{found['tolerance']:.0e}"
 
     print()
-    table(map(row, outcomes), ("Check", "Result", "Gap", "Allowed"))
+    table(map(row, outcomes), ("Check", "Result", "Error", "Tolerance"))
 
 
 def _warnings(result: dict[str, Any]) -> None:

@@ -46,7 +46,7 @@ def train_recipe(
         if isinstance(session, Session):
             result = _run(session, callback)
         else:
-            notice(f"The run in {output} has already finished. --overwrite trains it again, and --extend further.")
+            notice(f"The run in {output} has already finished. Add --overwrite to redo it, or --extend to continue.")
             result = session | {"start": session.get("start") or starting_metrics(output)}
     result = {
         "output": recipe.output,

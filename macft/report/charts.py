@@ -45,12 +45,12 @@ def training_charts(records: list[dict[str, Any]], planned_bytes: int) -> dict[s
     lines: dict[str, dict[str, Series]] = {
         "Loss": {"training": series("loss"), "validation": series("valid_loss")},
         "Reward": {"training": series("reward"), "validation": series("valid_reward")} if is_rewarded else {},
-        "Answer length, tokens": {"mean": series("answer_tokens")} if is_rewarded else {},
+        "Completion length (tokens)": {"mean": series("answer_tokens")} if is_rewarded else {},
         "Validation scores": {name.replace("_", " "): series(f"valid_{name}") for name in scores},
         "Learning rate": {"learning rate": series("learning_rate")},
         "Gradient norm": {"gradient norm": series("grad_norm")},
-        "Tokens a second": {"speed": (steps, series("tokens")[1] / series("seconds")[1])},
-        "Memory, GiB": {
+        "Tokens per second": {"speed": (steps, series("tokens")[1] / series("seconds")[1])},
+        "Memory (GiB)": {
             "measured peak": (steps, peaks / GIB),
             "planned": (steps[[0, -1]], np.full(2, planned_bytes / GIB)),
         }

@@ -45,7 +45,7 @@ def write_report(session: Session, kept: Published, result: dict[str, Any], logi
         "Peak memory": readable(max((record["peak_memory_bytes"] for record in steps), default=0)),
     }
     if drawn := session.progress.answers.get("drawn"):
-        facts["Answers drawn"] = f"{drawn:,}, of which {session.progress.answers['cut']:,} were cut off"
+        facts["Completions sampled"] = f"{drawn:,}, of which {session.progress.answers['cut']:,} were cut off"
     findings: dict[str, Any] = dict.fromkeys(("answers", "per_label", "confusion", "labels", "mistakes", "successes"))
     try:
         findings |= _findings(session, kept, seconds, logits)

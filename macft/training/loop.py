@@ -99,7 +99,7 @@ class Loop:
         costs = {"valid_seconds": time.perf_counter() - started, "valid_peak_memory_bytes": engine.take_peak(earlier)}
         self._report({"step": progress.step, **found.metrics, **costs})
         if self._is_over and progress.step < self._session.setup.steps and not progress.divergence:
-            say(f"Stopping early: {progress.evaluations_since_best} evaluations brought no better validation {name}.")
+            say(f"Stopping early: no better validation {name} in {progress.evaluations_since_best} evaluations.")
 
     def _report(self, record: dict[str, Any]) -> None:
         if self._session.folder:

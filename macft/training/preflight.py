@@ -97,20 +97,20 @@ def announce(setup: Setup, plan: Plan, group: ProcessGroup) -> None:
     ranks = f", on {group.size} ranks" if group.size > 1 else ""
     say(
         f"Training with {device.backend} on {device.name} ({device.description}) in {device.dtype}{ranks}: "
-        f"{f'{setup.bits}-bit' if setup.bits else 'unquantized'} weights, {work.trained_parameters:,} trained "
+        f"{f'{setup.bits}-bit' if setup.bits else 'unquantized'} weights, {work.trained_parameters:,} trainable "
         f"parameters, {setup.steps:,} steps. "
-        f"Planned peak {readable(plan.footprint.total)} of {readable(device.budget)}."
+        f"Estimated peak memory: {readable(plan.footprint.total)} of {readable(device.budget)}."
     )
     if work.is_pipeline_parallel:
         counts, streamed = all_gather(group, len(work.layers), plan.runtime.stream).T.tolist()
-        reading = f", and read {listing(streamed)} of them from disk in each pass" if any(streamed) else ""
-        say(f"The model is split by layers: the ranks have {listing(counts)} blocks{reading}.")
+        reading = f", and stream {listing(streamed)} of them from disk" if any(streamed) else ""
+        say(f"The model is split by layers: the ranks have {listing(counts)} layers{reading}.")
     elif plan.runtime.stream:
         notice(streaming_notice(plan))
     operations = 4 * work.architecture.active_parameters * work.total_tokens
     may_be_long = not group.rank and (operations > _OPERATIONS_WORTH_TIMING or plan.runtime.stream)
     if may_be_long and (rates := measured_rates(plan, setup.model.files)):
-        say(f"The whole run should take about {in_words(run_seconds(plan, rates))}.")
+        say(f"The run should take about {in_words(run_seconds(plan, rates))}.")
 
 
 def disk_needs(

@@ -253,7 +253,7 @@ def _with_references(setup: Setup, engine: Engine, folder: RunFolder | None) -> 
         blank = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
         scores = broadcast_tensors(group, {name: (stored or blank)[name] for name in splits})
     else:
-        say("Scoring the examples with the model as it starts, for reference.")
+        say("Computing the reference model's log-probabilities.")
         scores = {
             name: dataset.task.reference(engine, split, reached if name == "train" else None).astype(np.float32)
             for name, split in splits.items()

@@ -70,7 +70,7 @@ def verdict(progress: Progress, settings: Train, step: int, after: Measures, dat
 def _in_a_sentence(measures: dict[str, dict[str, Any]], leading: list[str]) -> str:
     shown = {name: measures[name] for name in leading if name in measures}
     if not shown:
-        return "No rows were held out, so nothing shows whether it helped."
+        return "There was no validation data, so the effect of training was not measured."
     changes = {own["change"] for own in shown.values()} - {"within noise"}
     opening = "Validation is mixed" if len(changes) > 1 else _OPENINGS[next(iter(changes), "within noise")]
     moves = " and ".join(f"{name} went from {own['before']:.3g} to {own['after']:.3g}" for name, own in shown.items())
@@ -90,19 +90,18 @@ def about_answers(progress: Progress, settings: Train) -> Iterator[str]:
     drawn, cut, equal = (progress.answers.get(name, 0) for name in ("drawn", "cut", "equal"))
     if equal > _NEARLY_ALL * drawn:
         yield (
-            f"In {equal / drawn:.0%} of the groups, every answer got the same reward, and those teach nothing. "
-            "Try a reward with part marks, easier or harder prompts, or a higher train.temperature or train.group_size."
+            f"In {equal / drawn:.0%} of the groups, all completions got the same reward, which gives no "
+            "gradient. Try a partial-credit reward, easier or harder prompts, or a higher train.temperature or "
+            "train.group_size."
         )
     if cut > _MANY * drawn:
         limit = f"train.max_new_tokens={settings.max_new_tokens}"
-        yield f"{cut:,} of {drawn:,} answers were cut off at {limit}, and rewarded as they stood."
+        yield f"{cut:,} of {drawn:,} completions were cut off at {limit}, and rewarded unfinished."
 
 
 def _diverged(evidence: str, settings: Train, step: int) -> str:
     assert settings.learning_rate != "auto"
-    kept = (
-        f"its best checkpoint, of step {step:,}" if step else "the adapter as it began, since no checkpoint was better"
-    )
+    kept = f"its best checkpoint, of step {step:,}" if step else "the initial adapter, since no checkpoint was better"
     return (
         f"Training has diverged: {evidence}. It was stopped, and keeps {kept}. "
         f"Try train.learning_rate={min(settings.learning_rate / 10, 3e-4):g}, with another output or --overwrite."
@@ -124,7 +123,7 @@ def _since_the_start(pairs: dict[str, tuple[Measure, Measure]], settings: Train)
         elif change == "within noise" and (is_chosen or name in ("score", "reward")):
             yield (
                 f"The change is within noise: on {after.rows:,} validation rows, {moved}. "
-                "Hold more rows out (data.valid), or train for longer (--extend) or at a higher train.learning_rate."
+                "Use more validation rows (data.valid), train for longer (--extend), or raise train.learning_rate."
             )
 
 

@@ -52,7 +52,7 @@ def test_charts_are_drawn_and_users_text_stays_text(rows, sections, browser, tra
     assert page.locator("script, img, b, i, [onload]").count() == 0
     assert page.locator("h2").all_inner_texts() == ["Did it help?", "Training", *sections, "Recipe"]
     assert all(text in page.inner_text("body") for text in HOSTILE)
-    assert {"Loss", "Learning rate", "Tokens a second", "Memory, GiB"} <= set(
+    assert {"Loss", "Learning rate", "Tokens per second", "Memory (GiB)"} <= set(
         page.locator("figcaption").all_inner_texts()
     )
     for chart in page.locator("figure svg").all():

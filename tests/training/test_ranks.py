@@ -87,7 +87,7 @@ def test_a_model_split_by_layers_gives_one_ranks_run(backend, train, tiny_model,
     kill_the_second_rank(process, run)
     process = launch(backend, [*words, "machine.stream=3"])
     _, err = process.communicate(timeout=180)
-    assert process.returncode == 0 and "Resuming after step" in err and "the ranks have 4, 2 blocks" in err, err
+    assert process.returncode == 0 and "Resuming after step" in err and "the ranks have 4, 2 layers" in err, err
     assert_same_losses(run, alone := train({"backend": backend, "device": "cpu"}, **settings))
     assert runs.adapter_gap(run, alone) < 1e-3
 
