@@ -1,11 +1,11 @@
-"""The list of commands."""
+"""The `macft` application, and its list of commands."""
 
 from typing import Annotated
 
 import typer
 
 from macft import __version__
-from macft.cli import finding, generating, sharing, training, using
+from macft.cli import eval_commands, export_commands, generate_commands, info_commands, train_commands
 
 app = typer.Typer(
     add_completion=False,
@@ -16,8 +16,8 @@ app = typer.Typer(
 )
 
 
-def _print_version(wanted: bool) -> None:
-    if wanted:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         print(f"macft {__version__}")
         raise typer.Exit
 
@@ -25,7 +25,8 @@ def _print_version(wanted: bool) -> None:
 @app.callback()
 def macft(
     version: Annotated[
-        bool, typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version.")
+        bool,
+        typer.Option("--version", callback=_print_version, is_eager=True, help="Print the version."),
     ] = False,
 ) -> None:
     """LoRA fine-tuning on MLX and PyTorch, from one recipe.
@@ -37,18 +38,18 @@ def macft(
     """
 
 
-for command in (training.train, training.sweep, training.plan, training.data):
-    app.command()(command)
-app.command("eval")(using.evaluate)
-for other in (
-    generating.generate,
-    using.predict,
-    using.embed,
-    using.compare,
-    generating.serve,
-    sharing.export,
-    sharing.push,
-):
-    app.command()(other)
-for helper in (finding.doctor, finding.recipes, finding.schema):
-    app.command()(helper)
+app.command("train")(train_commands.train)
+app.command("sweep")(train_commands.sweep)
+app.command("plan")(train_commands.plan)
+app.command("data")(train_commands.data)
+app.command("eval")(eval_commands.evaluate)
+app.command("generate")(generate_commands.generate)
+app.command("predict")(eval_commands.predict)
+app.command("embed")(eval_commands.embed)
+app.command("compare")(eval_commands.compare)
+app.command("serve")(generate_commands.serve)
+app.command("export")(export_commands.export)
+app.command("push")(export_commands.push)
+app.command("doctor")(info_commands.doctor)
+app.command("recipes")(info_commands.recipes)
+app.command("schema")(info_commands.schema)

@@ -1,80 +1,130 @@
-"""What every command shares: its arguments, its exit status, and its way of printing."""
+"""What the commands share: their common arguments, their exit status, and the output of `--json`."""
 
 import json
 import re
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, redirect_stdout
-from typing import TYPE_CHECKING, Annotated, Any
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from macft.cli.signals import ending_on_signals
+from macft.cli.signals import exit_on_signals
 from macft.errors import MacftError, about_file
+from macft.json_types import JsonObject
 from macft.notices import printable
 
 if TYPE_CHECKING:
     from macft.inference.runner import Runner
-    from macft.recipe import Recipe
+    from macft.recipe import Machine, Recipe
 
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
-Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace what is there.")]
-Base = Annotated[str | None, typer.Option(metavar="MODEL", help="The adapter's base model, if it has moved.")]
-Source = Annotated[
-    str, typer.Argument(metavar="SOURCE", help="A run folder, a PEFT or mlx-lm adapter, or a plain model.")
+_USER_ERROR_STATUS = 2
+
+JsonFlag = Annotated[
+    bool,
+    typer.Option("--json", help="Print the result as one JSON object on standard output."),
 ]
-RecipeWords = Annotated[
+OverwriteFlag = Annotated[
+    bool,
+    typer.Option("--overwrite", help="Replace the output if it already exists."),
+]
+BaseOption = Annotated[
+    str | None,
+    typer.Option(metavar="MODEL", help="The adapter's base model, if it has moved."),
+]
+MaxTokensOption = Annotated[
+    int,
+    typer.Option(min=1, metavar="N", help="The maximum number of tokens to generate."),
+]
+SourceArgument = Annotated[
+    str,
+    typer.Argument(metavar="SOURCE", help="A run folder, a PEFT or mlx-lm adapter, or a model."),
+]
+RecipeArguments = Annotated[
     list[str] | None,
-    typer.Argument(metavar="[RECIPE] [key=value]...", help="A YAML file or a shipped recipe, and changes to it."),
+    typer.Argument(metavar="[RECIPE] [key=value]...", help="A YAML file or a built-in recipe, and overrides for it."),
 ]
-Settings = Annotated[
-    list[str] | None, typer.Argument(metavar="[machine.key=value]...", help="How to run, as in a recipe.")
+SettingArguments = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="[machine.key=value]...", help="Hardware settings, as in a recipe."),
 ]
-MaxTokens = Annotated[int, typer.Option(min=1, metavar="N", help="The most tokens in an answer.")]
-SETTING = re.compile(r"(machine|data)\.[\w.]+=")
 
 
 @contextmanager
-def outcome(as_json: bool) -> Iterator[dict[str, Any]]:
-    """Runs a command's body, which fills in what `--json` prints."""
-    result: dict[str, Any] = {}
-    status = 0
+def command_result(as_json: bool) -> Iterator[JsonObject]:
+    """Wraps a command's body, which fills the yielded dict with what `--json` prints.
+
+    An error that the user can fix is printed without a traceback, and gives exit status 2. With `--json`, all other
+    output goes to standard error.
+    """
+    result: JsonObject = {}
+    has_failed = False
     try:
-        with ending_on_signals(), redirect_stdout(sys.stderr) if as_json else nullcontext():
+        with exit_on_signals(), ExitStack() as stack:
+            if as_json:
+                stack.enter_context(redirect_stdout(sys.stderr))
             yield result
     except BrokenPipeError:
+        # The reader, such as `head`, has had enough. typer ends quietly on that.
         raise
     except (MacftError, OSError) as error:
-        message = printable(str(error) if isinstance(error, MacftError) else about_file(error))
+        message = str(error) if isinstance(error, MacftError) else about_file(error)
+        message = printable(message)
         print(f"Error: {message}", file=sys.stderr)
-        result["error"], status = message, 2
+        result["error"] = message
+        has_failed = True
+
     if as_json and result:
         from macft.files import json_safe
 
         print(json.dumps(json_safe(result)))
-    if status:
-        raise typer.Exit(status)
+    if has_failed:
+        raise typer.Exit(_USER_ERROR_STATUS)
 
 
-def recipe_from(words: list[str] | None) -> "Recipe":
+def recipe_from_arguments(arguments: list[str] | None) -> "Recipe":
+    """Loads the recipe that `[RECIPE] [key=value]...` describes."""
     from macft.recipe_files import load_recipe
 
-    return load_recipe(*recipe_and_changes(words))
+    name, overrides = split_recipe_arguments(arguments)
+    return load_recipe(name, overrides)
 
 
-def recipe_and_changes(words: list[str] | None) -> tuple[str | None, list[str]]:
-    if not words:
-        raise MacftError("Name a recipe, or give model=NAME data.train=FILE. `macft recipes` lists the shipped ones.")
-    has_file = "=" not in words[0] or (
-        words[0].lower().endswith((".yaml", ".yml")) and not re.match(r"[\w.]+=", words[0])
-    )
-    return (words[0], words[1:]) if has_file else (None, words)
+def split_recipe_arguments(arguments: list[str] | None) -> tuple[str | None, list[str]]:
+    """Returns the recipe's name or path, if there is one, and the `key=value` overrides."""
+    if not arguments:
+        raise MacftError("Name a recipe, or give model=NAME data.train=FILE. `macft recipes` lists the built-in ones.")
+    first = arguments[0]
+    # A recipe's path may have "=" in it too.
+    is_yaml_path = first.lower().endswith((".yaml", ".yml")) and not re.match(r"[\w.]+=", first)
+    if "=" not in first or is_yaml_path:
+        return first, arguments[1:]
+    return None, arguments
 
 
-def runner_for(source: str, base: str | None, settings: list[str] | None, *, only_measures: bool = False) -> "Runner":
-    from macft.adapters.source import open_source
-    from macft.inference.runner import Runner
+def split_off_settings(arguments: list[str] | None) -> tuple[list[str], list[str]]:
+    """Returns the other arguments, and then those that set a `machine.*` or `data.*` key."""
+    others = []
+    settings = []
+    for argument in arguments or []:
+        if re.match(r"(machine|data)\.[\w.]+=", argument):
+            settings.append(argument)
+        else:
+            others.append(argument)
+    return others, settings
+
+
+def parse_settings(settings: list[str] | None) -> tuple["Machine", JsonObject]:
+    """Returns the `machine.*` and the `data.*` settings of a command that has no recipe."""
     from macft.recipe_files import parse_overrides, source_settings
 
-    machine, data = source_settings(parse_overrides(settings or []))
-    return Runner(open_source(source, base, may_be_untrained=only_measures), machine, data)
+    return source_settings(parse_overrides(settings or []))
+
+
+def open_runner(source: str, base: str | None, settings: list[str] | None, *, only_measures: bool = False) -> "Runner":
+    """Opens a SOURCE argument. A command that `only_measures` also accepts a run that has not trained yet."""
+    from macft.adapters.source import open_source
+    from macft.inference.runner import Runner
+
+    machine, data_settings = parse_settings(settings)
+    return Runner(open_source(source, base, may_be_untrained=only_measures), machine, data_settings)

@@ -1,4 +1,4 @@
-"""Results laid out for people. Colour is used in a terminal only."""
+"""Prints each command's result for people to read. Colour is used only in a terminal."""
 
 import os
 import shlex
@@ -6,215 +6,398 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
 from macft.files import readable
+from macft.json_types import JsonObject
 from macft.models.tokenization.tokenizer import Tokenizer
 from macft.notices import printable
 from macft.ownership.records import MODEL, result_folder
 from macft.planning.duration import in_words
-from macft.report.tables import measures_table, runs_table, with_interval
+from macft.report.metric_tables import RunComparison, before_and_after_table, runs_table, with_interval
+from macft.runs.layout import REPORT
 
-_MOST_LISTED, _MOST_LABELS_IN_MATRIX, _BAR_WIDTH, _MOST_CHARACTERS = 10, 12, 30, 1200
-_MOST_LABELS = 100
+if TYPE_CHECKING:
+    from macft.report.doctor import Diagnosis
+    from macft.report.summaries import DataSummary, ShownExample
+
+_WIDTH_OUTSIDE_A_TERMINAL = 160
+_BAR_WIDTH = 30
+_MAX_ROWS_LISTED = 10
+_MAX_WORDS_LISTED = 20
+_MAX_LABELS_LISTED = 100
+_MAX_LABELS_IN_MATRIX = 12
+# The most characters that are shown of each kind of text.
+_MAX_EXAMPLE_LENGTH = 1200
+_MAX_PROMPT_LENGTH = 400
+_MAX_LABEL_LENGTH = 200
+_MAX_PREDICTED_TEXT_LENGTH = 100
+# A token's spacing may depend on the tokens before it, so a few of those are decoded with it.
+_DECODING_CONTEXT_TOKENS = 4
 
 
-def table(rows: Iterable[Sequence[Any]], header: Sequence[str] = ()) -> None:
-    grid = Table(
-        *(Column(Text(printable(title))) for title in header), box=None, show_header=bool(header), pad_edge=False
-    )
+# Tables and bar charts.
+
+
+def print_table(rows: Iterable[Sequence[object]], header: Sequence[str] = ()) -> None:
+    """Prints aligned columns with no borders. Floats get four significant digits."""
+    columns = [Column(Text(printable(title))) for title in header]
+    table = Table(*columns, box=None, show_header=bool(header), pad_edge=False)
     for row in rows:
-        grid.add_row(*(Text(printable(f"{cell:.4g}" if isinstance(cell, float) else str(cell))) for cell in row))
-    for column in grid.columns:
+        table.add_row(*map(_cell, row))
+    for column in table.columns:
         column.overflow = "fold"
-    console = Console() if Console().is_terminal else Console(width=160)
+
+    console = Console()
+    if not console.is_terminal:
+        console = Console(width=_WIDTH_OUTSIDE_A_TERMINAL)
     with console.capture() as captured:
-        console.print(grid)
+        console.print(table)
     print("\n".join(line.rstrip() for line in captured.get().splitlines()))
 
 
-def scores(result: dict[str, Any], main: str) -> None:
-    rows = [(name, f"{value:.4g}") for name, value in result.items() if isinstance(value, float) and name != main]
-    rows.append(
-        (main, f"{with_interval(result[main], result['interval'])}: the 95% interval, on {result['rows']:,} rows")
-    )
-    if base := result.get("untuned"):
-        rows.append((f"base model {main}", with_interval(base[main], base["interval"])))
-    table(rows)
-    if base:
-        is_noise = base["change"] == "within noise"
-        print("The change is within noise." if is_noise else f"The tuned model scores {base['change']} than the base.")
-    if "per_label" in result:
-        print()
-        cells = (["–" if value is None else value for value in row.values()] for row in result["per_label"])
-        table(cells, list(result["per_label"][0]))
-    if "confusion" in result and len(result["labels"]) <= _MOST_LABELS_IN_MATRIX:
-        print("\nConfusion matrix (rows are true labels, columns are predictions)")
-        table(([label, *row] for label, row in zip(result["labels"], result["confusion"])), ["", *result["labels"]])
+def _cell(value: object) -> Text:
+    if isinstance(value, float):
+        return Text(f"{value:.4g}")
+    return Text(printable(str(value)))
 
 
-def finished_run(result: dict[str, Any]) -> None:
-    path = Path(result["output"])
-    run = shlex.quote(os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path))
-    if result["verdict"]:
-        print(result["verdict"])
-    print(f"Done after {result['steps']:,} steps: {', '.join(f'{k} {v:.4g}' for k, v in result['metrics'].items())}")
-    if result["measures"]:
-        header, rows = measures_table(result["measures"])
-        table(rows, header)
-    _warnings(result)
-    print(f"Model:   {run}/model" if result_folder(path).name == MODEL else f"Adapter: {run}/adapter")
-    if (path / "report.html").is_file():
-        print(f"Report:  {run}/report.html")
-    if "url" in result:
-        print(f"Pushed:  {result['url']}")
-    if result["next"]:
-        print("\n  macft ".join(["Next:", *(command.replace("RUN", run, 1) for command in result["next"])]))
+class _Bar(NamedTuple):
+    label: str
+    value_text: str
+    value: float
 
 
-def runs(result: dict[str, Any]) -> None:
-    header, rows = runs_table(result)
-    table(rows, header)
-    _warnings(result)
-    if result["best"]:
-        print(printable(f"Best by validation {result['best_by']}: {result['best']}"))
-    print(printable(f"Report: {result['page']}"))
+def _print_bars(bars: list[_Bar]) -> None:
+    largest = max(bar.value for bar in bars) or 1
+    text_width = max(len(bar.value_text) for bar in bars)
+    rows = []
+    for bar in bars:
+        length = round(_BAR_WIDTH * bar.value / largest)
+        rows.append((bar.label, bar.value_text.rjust(text_width), "█" * length))
+    print_table(rows)
 
 
-def plan(result: dict[str, Any]) -> None:
-    weights = "unquantized" if result["quantize"] == "none" else f"{result['quantize']}-bit"
-    print(f"{result['backend']} on {result['device']}, in {result['dtype']}, with {weights} weights")
-    support = "verified" if result["support"] == "verified" else "not verified, and is checked on loading"
-    print(f"The model's family is {support}.\n")
-    parts = [(name.replace("_", " "), size) for name, size in result["memory"].items()]
-    totals = [("peak", result["peak_bytes"]), ("budget", result["budget_bytes"])]
-    _bars([(name, readable(size).rjust(10), size) for name, size in parts + totals])
-    print("\n" + " ".join(f"machine.{key}={str(value).lower()}" for key, value in result["machine"].items()))
-    longest, most = result["longest_example"], result["longest_that_fits"]
-    print(f"The longest example has {longest:,} tokens, and up to {most:,} would fit.")
-    if result["fits"]:
-        basis = "measured here" if result["rates"] == "measured" else "estimated from the hardware's specifications"
-        time = f", and about {in_words(result['seconds'])} ({basis})" if result["seconds"] else ""
-        print(f"It needs {readable(result['disk_bytes'])} of disk{time}.")
-        streamed = result["machine"]["stream"]
-        how = f", with {streamed} of its {result['blocks']} layers streamed from disk" if streamed else ""
-        print(f"It fits{how}.")
-
-
-def data(result: dict[str, Any], tokenizer: Tokenizer) -> None:
-    console = Console(soft_wrap=True)
-    for example in result["examples"]:
-        facts = [example["split"], f"{len(example['tokens'])} tokens", example.get("note")]
-        console.print(Text(printable(f"── {_place(example)} ({', '.join(filter(None, facts))})"), "dim"))
-        if "labels" in example:
-            labels = printable(", ".join(example["labels"]) or "no label")
-            console.print(Text.assemble(_shortened(tokenizer.decode(example["tokens"])), " → ", (labels, "green")))
-        else:
-            console.print(_coloured(example, tokenizer, console.is_terminal))
-        if "rejected" in example:
-            console.print(
-                Text("rejected:", "dim"), _coloured(example["rejected"], tokenizer, console.is_terminal), sep="\n"
-            )
-    if "trained_tokens" in result:
-        marking = "green" if console.is_terminal else "between ⟦ and ⟧"
-        print(f"\nTokens in the loss are {marking}: {result['trained_tokens']:,} of {result['tokens']:,}.")
-    print(f"\nExamples by length in tokens (the limit is {result['max_length']:,})")
-    _bars([(f"{row['from']:,}–{row['to']:,}", f"{row['examples']:,}", row["examples"]) for row in result["lengths"]])
-    if "label_counts" in result:
-        print("\nTraining rows by label")
-        counts = Counter(result["label_counts"])
-        shown = counts.items() if len(counts) <= _MOST_LABELS else counts.most_common(_MOST_LABELS)
-        _bars([(label[:200], f"{count:,}", count) for label, count in shown])
-        if len(counts) > _MOST_LABELS:
-            print(f"… and {len(counts) - _MOST_LABELS:,} rarer ones. --json lists them all")
-    titles = {
-        "unused": "Not used",
-        "skipped": "Skipped",
-        "duplicates": "Duplicate rows",
-        "in_train_and_valid": "In both train and validation",
-    }
-    print()
-    for key, title in titles.items():
-        print(f"{title}: {len(result[key]):,}")
-        for entry in result[key][:_MOST_LISTED]:
-            print(printable(f"  {_place(entry)}{_remark(entry)}"))
-        if len(result[key]) > _MOST_LISTED:
-            print("  … --json lists them all")
-
-
-def comparison(result: dict[str, Any]) -> None:
-    names = [name for name, value in result["tuned"].items() if isinstance(value, float)]
-    if names:
-        table(((name, result["base"][name], result["tuned"][name]) for name in names), ("", "base", "tuned"))
-    for entry in result["answers"]:
-        print(f"\n── {printable(entry['prompt'][-400:].strip())}")
-        table([(entry["base"], entry["tuned"])], ("base", "tuned"))
-    if result["drift"]:
-        print("\nWords whose contextual embeddings moved most (cosine distance)")
-        _bars([(row["word"], f"{row['distance']:.4f}", row["distance"]) for row in result["drift"][: 2 * _MOST_LISTED]])
-        print(f"Plot: {result['plot']}")
-
-
-def diagnosis(result: dict[str, Any]) -> None:
-    if result["backend"]:
-        budget = readable(result["budget_bytes"])
-        print(f"macft would use {result['backend']} on {result['device']}, in {result['dtype']}, within {budget}.")
-    print("It uses the first of these that is available:\n")
-    table(result["considered"].items())
-    print()
-    login = "yes" if result["hub_login"] else "no; gated models and push need `hf auth login`"
-    facts = {"system": result["system"], "free memory": readable(result["available_memory_bytes"]), "Hub login": login}
-    table([*result["versions"].items(), *facts.items(), ("quantized cache", result["quantized_cache"])])
-    for entry in result["problems"]:
-        print(f"\nProblem: {entry['problem']}\nFix: {entry['fix']}")
-    if not result["problems"]:
-        print("\nNo problems found.")
-
-
-def checks(outcomes: list[dict[str, Any]]) -> None:
-    def row(found: dict[str, Any]) -> tuple[str, ...]:
-        verdict = "passed" if found["passed"] else "FAILED" if found["is_fatal"] else "FAILED, and is not used"
-        gap = found["error"] or ("not finite" if found["gap"] is None else f"{found['gap']:.1e}")
-        return found["name"], verdict, gap, f"{found['tolerance']:.0e}"
-
-    print()
-    table(map(row, outcomes), ("Check", "Result", "Error", "Tolerance"))
-
-
-def _warnings(result: dict[str, Any]) -> None:
-    for warning in result["warnings"]:
+def _print_warnings(warnings: list[str]) -> None:
+    for warning in warnings:
         print(printable(f"Warning: {warning}"))
 
 
-def _bars(rows: list[tuple[str, str, float]]) -> None:
-    largest, width = max(size for _, _, size in rows) or 1, max(len(figure) for _, figure, _ in rows)
-    table((name, figure.rjust(width), "█" * round(_BAR_WIDTH * size / largest)) for name, figure, size in rows)
+# train, sweep and plan.
 
 
-def _coloured(example: dict[str, Any], tokenizer: Tokenizer, in_colour: bool) -> Text:
-    text, start = Text(), 0
-    for trained, run in groupby(example["trained"]):
-        context, end = max(0, start - 4), start + len(list(run))  # A token's spacing may depend on those before.
-        before, decoded = (tokenizer.decode(example["tokens"][context:stop]) for stop in (start, end))
-        piece, start = _shortened(decoded[len(before) :]), end
-        text.append(f"⟦{piece}⟧" if trained and not in_colour else piece, "green" if trained else None)
+def print_finished_run(result: JsonObject) -> None:
+    """Prints what `macft.train` returned: the verdict, the metrics, the files, and what to try next."""
+    path = Path(result["output"])
+    shown_path = os.path.relpath(path) if path.is_relative_to(Path.cwd()) else str(path)
+    shown_path = shlex.quote(shown_path)
+
+    if result["verdict"]:
+        print(result["verdict"])
+    metrics = ", ".join(f"{name} {value:.4g}" for name, value in result["metrics"].items())
+    print(f"Done after {result['steps']:,} steps: {metrics}")
+    if result["measures"]:
+        table = before_and_after_table(result["measures"])
+        print_table(table.rows, table.header)
+    _print_warnings(result["warnings"])
+
+    if result_folder(path).name == MODEL:
+        print(f"Model:   {shown_path}/model")
+    else:
+        print(f"Adapter: {shown_path}/adapter")
+    if (path / REPORT).is_file():
+        print(f"Report:  {shown_path}/{REPORT}")
+    if "url" in result:
+        print(f"Pushed:  {result['url']}")
+    if result["next"]:
+        print("Next:")
+        for command in result["next"]:
+            print(f"  macft {command.replace('RUN', shown_path, 1)}")
+
+
+def print_run_comparison(comparison: RunComparison) -> None:
+    """Prints a row for each run, and which is the best."""
+    table = runs_table(comparison)
+    print_table(table.rows, table.header)
+    _print_warnings(comparison["warnings"])
+    if comparison["best"]:
+        print(printable(f"Best by validation {comparison['best_by']}: {comparison['best']}"))
+    print(printable(f"Report: {comparison['page']}"))
+
+
+def print_plan(plan: JsonObject) -> None:
+    """Prints what `macft.plan` returned: where the memory goes, the chosen settings, the disk space and the time."""
+    weights = "unquantized" if plan["quantize"] == "none" else f"{plan['quantize']}-bit"
+    print(f"{plan['backend']} on {plan['device']}, in {plan['dtype']}, with {weights} weights")
+    if plan["support"] == "verified":
+        print("The model's family is verified.\n")
+    else:
+        print("The model's family is not verified, and is checked on loading.\n")
+
+    sizes = {**plan["memory"], "peak": plan["peak_bytes"], "budget": plan["budget_bytes"]}
+    _print_bars([_Bar(name.replace("_", " "), readable(size).rjust(10), size) for name, size in sizes.items()])
+    settings = [f"machine.{key}={str(value).lower()}" for key, value in plan["machine"].items()]
+    print("\n" + " ".join(settings))
+    print(
+        f"The longest example has {plan['longest_example']:,} tokens, "
+        f"and up to {plan['longest_that_fits']:,} would fit."
+    )
+    if not plan["fits"]:
+        return
+
+    needs = f"{readable(plan['disk_bytes'])} of disk"
+    if plan["seconds"]:
+        basis = "measured here" if plan["rates"] == "measured" else "estimated from the hardware's specifications"
+        needs += f", and about {in_words(plan['seconds'])} ({basis})"
+    print(f"It needs {needs}.")
+    streamed_layers = plan["machine"]["stream"]
+    if streamed_layers:
+        print(f"It fits, with {streamed_layers} of its {plan['blocks']} layers streamed from disk.")
+    else:
+        print("It fits.")
+
+
+# data.
+
+
+def print_data_summary(summary: "DataSummary", tokenizer: Tokenizer) -> None:
+    """Prints the first examples, the lengths, the labels, and the rows that need the user's attention."""
+    console = Console(soft_wrap=True)
+    for example in summary["examples"]:
+        _print_example(example, tokenizer, console)
+    if "trained_tokens" in summary:
+        marking = "green" if console.is_terminal else "between ⟦ and ⟧"
+        print(f"\nTokens in the loss are {marking}: {summary['trained_tokens']:,} of {summary['tokens']:,}.")
+
+    print(f"\nExamples by length in tokens (the limit is {summary['max_length']:,})")
+    bars = []
+    for length_bin in summary["lengths"]:
+        count = length_bin["examples"]
+        bars.append(_Bar(f"{length_bin['from']:,}–{length_bin['to']:,}", f"{count:,}", count))
+    _print_bars(bars)
+    if "label_counts" in summary:
+        _print_label_counts(summary["label_counts"])
+
+    print()
+    _print_row_list("Not used", summary["unused"])
+    _print_row_list("Skipped", summary["skipped"])
+    _print_row_list("Duplicate rows", summary["duplicates"])
+    _print_row_list("In both train and validation", summary["in_train_and_valid"])
+
+
+def _print_example(example: "ShownExample", tokenizer: Tokenizer, console: Console) -> None:
+    facts = [example["split"], f"{len(example['tokens'])} tokens"]
+    if "note" in example:
+        facts.append(example["note"])
+    heading = f"── {_place(example['file'], example['line'])} ({', '.join(facts)})"
+    console.print(Text(printable(heading), "dim"))
+
+    if "labels" in example:
+        text = _shortened(tokenizer.decode(example["tokens"]))
+        labels = printable(", ".join(example["labels"]) or "no label")
+        console.print(Text.assemble(text, " → ", (labels, "green")))
+    else:
+        console.print(_with_loss_mask_marked(example, tokenizer, console.is_terminal))
+    if "rejected" in example:
+        console.print(Text("rejected:", "dim"))
+        console.print(_with_loss_mask_marked(example["rejected"], tokenizer, console.is_terminal))
+
+
+def _with_loss_mask_marked(sequence: "ShownExample", tokenizer: Tokenizer, in_colour: bool) -> Text:
+    """Decodes a sequence, with the tokens that are in the loss in green or between brackets."""
+    tokens = sequence["tokens"]
+    text = Text()
+    start = 0
+    for is_in_loss, stretch in groupby(sequence["trained"]):
+        end = start + len(list(stretch))
+        context_start = max(0, start - _DECODING_CONTEXT_TOKENS)
+        context = tokenizer.decode(tokens[context_start:start])
+        context_and_piece = tokenizer.decode(tokens[context_start:end])
+        piece = _shortened(context_and_piece[len(context) :])
+        if not is_in_loss:
+            text.append(piece)
+        elif in_colour:
+            text.append(piece, "green")
+        else:
+            text.append(f"⟦{piece}⟧", "green")
+        start = end
     return text
 
 
 def _shortened(text: str) -> str:
-    half = _MOST_CHARACTERS // 2
-    return printable(text if len(text) <= _MOST_CHARACTERS else f"{text[:half]} […] {text[-half:]}")
+    """Leaves out the middle of a long text."""
+    if len(text) > _MAX_EXAMPLE_LENGTH:
+        half = _MAX_EXAMPLE_LENGTH // 2
+        text = f"{text[:half]} […] {text[-half:]}"
+    return printable(text)
 
 
-def _remark(entry: dict[str, Any]) -> str:
-    if "what" in entry:
-        return f": {entry['what']}" + f" ({entry['rows']:,} rows in all)" * (entry["rows"] > 1)
-    return f": {entry['reason']}" if "reason" in entry else ""
+def _print_label_counts(count_by_label: dict[str, int]) -> None:
+    print("\nTraining rows by label")
+    shown = list(count_by_label.items())
+    hidden_count = len(shown) - _MAX_LABELS_LISTED
+    if hidden_count > 0:
+        shown = Counter(count_by_label).most_common(_MAX_LABELS_LISTED)
+    _print_bars([_Bar(label[:_MAX_LABEL_LENGTH], f"{count:,}", count) for label, count in shown])
+    if hidden_count > 0:
+        print(f"… and {hidden_count:,} rarer ones. --json lists them all")
 
 
-def _place(entry: dict[str, Any]) -> str:
-    return f"{Path(entry['file']).name}, line {entry['line']}"
+def _print_row_list(title: str, entries: list[JsonObject]) -> None:
+    """Prints how many rows there are, and where the first few are, with any remark on each."""
+    print(f"{title}: {len(entries):,}")
+    for entry in entries[:_MAX_ROWS_LISTED]:
+        line = _place(entry["file"], entry["line"])
+        if "what" in entry:
+            line += f": {entry['what']}"
+            if entry["rows"] > 1:
+                line += f" ({entry['rows']:,} rows in all)"
+        elif "reason" in entry:
+            line += f": {entry['reason']}"
+        print(printable(f"  {line}"))
+    if len(entries) > _MAX_ROWS_LISTED:
+        print("  … --json lists them all")
+
+
+def _place(file: str, line: int) -> str:
+    return f"{Path(file).name}, line {line}"
+
+
+# eval, predict and compare.
+
+
+def print_evaluation(result: JsonObject, task_metric: str) -> None:
+    """Prints the result of `eval`. The interval is for a scorer's metric if there is one, or else `task_metric`."""
+    if "score" in result:
+        main_metric = "score"
+    elif "reward" in result:
+        main_metric = "reward"
+    else:
+        main_metric = task_metric
+
+    rows = []
+    for name, value in result.items():
+        if isinstance(value, float) and name != main_metric:
+            rows.append((name, f"{value:.4g}"))
+    main_value = with_interval(result[main_metric], result["interval"])
+    rows.append((main_metric, f"{main_value}: the 95% interval, on {result['rows']:,} rows"))
+    base = result.get("untuned")
+    if base:
+        rows.append((f"base model {main_metric}", with_interval(base[main_metric], base["interval"])))
+    print_table(rows)
+
+    if base and base["change"] == "within noise":
+        print("The change is within noise.")
+    elif base:
+        print(f"The tuned model scores {base['change']} than the base.")
+    if "per_label" in result:
+        print()
+        _print_per_label_metrics(result["per_label"])
+    if "confusion" in result and len(result["labels"]) <= _MAX_LABELS_IN_MATRIX:
+        print("\nConfusion matrix (rows are true labels, columns are predictions)")
+        matrix_rows = [[label, *counts] for label, counts in zip(result["labels"], result["confusion"])]
+        print_table(matrix_rows, ["", *result["labels"]])
+
+
+def _print_per_label_metrics(entries: list[JsonObject]) -> None:
+    rows = []
+    for entry in entries:
+        rows.append(["–" if value is None else value for value in entry.values()])
+    print_table(rows, list(entries[0]))
+
+
+def print_predictions(texts: Sequence[str], predictions: Sequence[JsonObject]) -> None:
+    """Prints each text's predicted labels with their probabilities, beside the start of the text."""
+    rows = []
+    for text, prediction in zip(texts, predictions):
+        labels = [prediction["label"]] if "label" in prediction else prediction["labels"]
+        scored_labels = [f"{label} ({prediction['scores'][label]:.2f})" for label in labels if label is not None]
+        text_on_one_line = " ".join(text.split())
+        rows.append((", ".join(scored_labels) or "no label", text_on_one_line[:_MAX_PREDICTED_TEXT_LENGTH]))
+    print_table(rows)
+
+
+def print_base_comparison(result: JsonObject) -> None:
+    """Prints the result of `compare` for one run: metrics, answers, and how far words' embeddings moved."""
+    metric_rows = []
+    for name, tuned_value in result["tuned"].items():
+        if isinstance(tuned_value, float):
+            metric_rows.append((name, result["base"][name], tuned_value))
+    if metric_rows:
+        print_table(metric_rows, ("", "base", "tuned"))
+
+    for answer in result["answers"]:
+        end_of_prompt = answer["prompt"][-_MAX_PROMPT_LENGTH:].strip()
+        print(f"\n── {printable(end_of_prompt)}")
+        print_table([(answer["base"], answer["tuned"])], ("base", "tuned"))
+
+    if result["drift"]:
+        print("\nWords whose contextual embeddings moved most (cosine distance)")
+        entries = result["drift"][:_MAX_WORDS_LISTED]
+        _print_bars([_Bar(entry["word"], f"{entry['distance']:.4f}", entry["distance"]) for entry in entries])
+        print(f"Plot: {result['plot']}")
+
+
+# export and doctor.
+
+
+def print_export(result: JsonObject) -> None:
+    """Prints where an export was written, and what its verification found."""
+    print(f"Wrote and checked {result['out']}")
+    rows = []
+    for name, value in result["check"].items():
+        if value is None or value == []:
+            continue
+        if isinstance(value, list):
+            value = "; ".join(value)
+        rows.append((name.replace("_", " "), value))
+    print_table(rows)
+
+
+def print_diagnosis(diagnosis: "Diagnosis") -> None:
+    """Prints the device that would be used, the installed versions, and each problem with its fix."""
+    budget_bytes = diagnosis["budget_bytes"]
+    if budget_bytes is not None:
+        device = f"{diagnosis['backend']} on {diagnosis['device']}"
+        print(f"macft would use {device}, in {diagnosis['dtype']}, within {readable(budget_bytes)}.")
+    print("It uses the first of these that is available:\n")
+    print_table(diagnosis["considered"].items())
+    print()
+    facts = {
+        **diagnosis["versions"],
+        "system": diagnosis["system"],
+        "free memory": readable(diagnosis["available_memory_bytes"]),
+        "Hub login": "yes" if diagnosis["hub_login"] else "no; gated models and push need `hf auth login`",
+        "quantized cache": diagnosis["quantized_cache"],
+    }
+    print_table(facts.items())
+    for entry in diagnosis["problems"]:
+        print(f"\nProblem: {entry['problem']}\nFix: {entry['fix']}")
+    if not diagnosis["problems"]:
+        print("\nNo problems found.")
+
+
+def print_self_checks(outcomes: list[JsonObject]) -> None:
+    """Prints how far each fast path was from its reference implementation."""
+    rows = []
+    for outcome in outcomes:
+        if outcome["passed"]:
+            status = "passed"
+        elif outcome["is_fatal"]:
+            status = "FAILED"
+        else:
+            status = "FAILED, and is not used"
+
+        if outcome["error"]:
+            error = outcome["error"]
+        elif outcome["gap"] is None:
+            error = "not finite"
+        else:
+            error = f"{outcome['gap']:.1e}"
+        rows.append((outcome["name"], status, error, f"{outcome['tolerance']:.0e}"))
+    print()
+    print_table(rows, ("Check", "Result", "Error", "Tolerance"))

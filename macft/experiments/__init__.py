@@ -1,1 +1,1 @@
-"""Whole runs: one from start to report, several side by side, and a sweep."""
+"""Whole runs: one from its recipe to its report, a sweep over settings, and a comparison of several."""

@@ -1,30 +1,38 @@
-"""The commands to offer after a run. Each must work on that run as it is."""
+"""Suggests commands to try after a run. Each must work on that run as it is."""
 
 from macft.convert.merging import has_classifier_class
 from macft.inference.scoring import can_be_scored
 from macft.tasks.scorers import Scorer
-from macft.training.session import Session
+from macft.training.training_run import TrainingRun
 
 
-def next_commands(session: Session) -> list[str]:
-    """RUN stands for the run folder."""
-    source, valid = session.source, session.valid
-    commands = ["predict RUN FILE" if source.metadata.labels else 'generate RUN "Your prompt"']
-    task = session.setup.dataset.task
-    has_only_a_loss = task.main_measure == "loss" and not session.scorers
-    if valid is not None and has_only_a_loss and can_be_scored(session.runner, valid, Scorer("f1")):
-        commands.append("eval RUN --score f1   # a lower loss does not prove that answers are right")
-    if valid is not None:
+def next_commands(run: TrainingRun) -> list[str]:
+    """Returns the commands without their `macft`. RUN stands for the run folder."""
+    commands = []
+    if run.source.metadata.labels:
+        commands.append("predict RUN FILE")
+    else:
+        commands.append('generate RUN "Your prompt"')
+
+    if run.valid_examples is not None:
+        has_only_a_loss = run.task.main_measure == "loss" and not run.scorers
+        if has_only_a_loss and can_be_scored(run.runner, run.valid_examples, Scorer("f1")):
+            commands.append("eval RUN --score f1   # a lower loss does not prove that answers are right")
         commands.append("compare RUN")
-    elif not task.samples_completions:  # Its prompts may have no answers, and its reward's code is not stored.
+    elif not run.task.samples_completions:
+        # A task that samples is left out: its prompts may have no answers, and its reward's code is not stored.
         commands.append("eval RUN --data FILE")
-    return [*commands, f"export RUN --to {_export_format(session)} --out FOLDER"]
+
+    commands.append(f"export RUN --to {_export_format(run)} --out FOLDER")
+    return commands
 
 
-def _export_format(session: Session) -> str:
-    source = session.source
-    architecture = source.model.architecture
-    if source.metadata.labels and not has_classifier_class(architecture):
+def _export_format(run: TrainingRun) -> str:
+    """Returns the most widely usable format that this run can be exported to."""
+    model = run.source.model
+    if run.source.metadata.labels and not has_classifier_class(model.architecture):
         return "peft"
-    is_only_mlx_lms = not architecture.family.verified and source.model.weights().is_mlx
-    return "mlx" if is_only_mlx_lms else "hf"
+    only_mlx_lm_can_load_it = not model.architecture.family.verified and model.weights().is_mlx
+    if only_mlx_lm_can_load_it:
+        return "mlx"
+    return "hf"

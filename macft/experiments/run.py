@@ -1,9 +1,11 @@
-"""One run, from its recipe to its report."""
+"""One whole run, from its recipe to its report. `macft train` and `macft.train` both come here."""
 
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import cast
+
+import numpy as np
 
 from macft.backends.choice import is_first_rank
 from macft.backends.host_memory import fewer_collections
@@ -17,48 +19,53 @@ from macft.ownership import replacement
 from macft.recipe import Recipe
 from macft.report.progress_bar import ProgressBar
 from macft.report.tensorboard_log import TensorBoardLog, require_tensorboard
-from macft.runs.folder import starting_metrics
+from macft.runs import migrations
 from macft.tasks.classifier import Classifier
-from macft.training.awake import kept_awake
-from macft.training.loop import Loop, Observer
-from macft.training.publishing import publish
-from macft.training.session import Session, open_session
-from macft.training.setup import Reuse
-from macft.training.verdict import Diverged, verdict
+from macft.training.assessment import assess
+from macft.training.awake import prevent_sleep
+from macft.training.final_model import FinalModel, save_final_model
+from macft.training.result import Diverged, TrainResult
+from macft.training.setup import SetupCache
+from macft.training.startup import FinishedRun, start_run
+from macft.training.trainer import Callback, Trainer
+from macft.training.training_run import TrainingRun
+from macft.training.validation import ValidationResult
 
 
 def train_recipe(
-    recipe: Recipe, *, overwrite: bool = False, extend: bool = False, callback: Observer | None = None,
-    reuse: Reuse | None = None,
-) -> dict[str, Any]:  # fmt: skip
+    recipe: Recipe,
+    *,
+    overwrite: bool = False,
+    extend: bool = False,
+    callback: Callback | None = None,
+    cache: SetupCache | None = None,
+) -> TrainResult:
+    """Trains or resumes a run, and pushes it if the recipe says so. If it diverges, this raises `Diverged`."""
     assert recipe.output
-    output, is_first = Path(recipe.output), is_first_rank()
+    output = Path(recipe.output)
+    is_rank_zero = is_first_rank()
     if overwrite and extend:
-        raise MacftError("--extend carries a run on, and --overwrite replaces it. Give one of them.")
+        raise MacftError("--extend continues a run, and --overwrite replaces it. Give one of them.")
     if recipe.tensorboard:
         require_tensorboard()
-    if recipe.push and is_first:
+    if recipe.push and is_rank_zero:
         check_login(recipe.push)
-    with quiet(not is_first), kept_awake(), ExitStack() as stack:
+
+    result = TrainResult(output=recipe.output, measures={}, warnings=[], diverged=False, verdict="", next=[])
+    with quiet(not is_rank_zero), prevent_sleep(), ExitStack() as stack:
         say("Reading the model and the data.")
         with fewer_collections():
-            session = stack.enter_context(open_session(recipe, overwrite, extend, reuse))
-        if isinstance(session, Session):
-            result = _run(session, callback)
-        else:
+            run = stack.enter_context(start_run(recipe, overwrite=overwrite, extend=extend, cache=cache))
+        if isinstance(run, FinishedRun):
             notice(f"The run in {output} has already finished. Add --overwrite to redo it, or --extend to continue.")
-            result = session | {"start": session.get("start") or starting_metrics(output)}
-    result = {
-        "output": recipe.output,
-        "measures": {},
-        "warnings": [],
-        "diverged": False,
-        "verdict": "",
-        "next": [],
-    } | result
+            result.update(cast(TrainResult, migrations.with_initial_metrics(run.result, output)))
+        else:
+            best_validation = _train(run, callback)
+            result.update(_finish(run, best_validation))
+
     if result["diverged"]:
         raise Diverged(result)
-    if recipe.push and is_first:
+    if recipe.push and is_rank_zero:
         try:
             result["url"] = push(output, recipe.push)
         except MacftError as error:
@@ -68,49 +75,83 @@ def train_recipe(
     return result
 
 
-def _run(session: Session, callback: Observer | None) -> dict[str, Any]:
-    recipe, folder, progress, device = session.setup.recipe, session.folder, session.progress, session.plan.device
-    observers: list[Observer] = []
-    loop = Loop(session, lambda record: [observe(dict(record)) for observe in observers])
+def _train(run: TrainingRun, user_callback: Callback | None) -> ValidationResult | None:
+    """Runs the trainer with a progress bar and any loggers, and returns its best evaluation."""
     with ExitStack() as stack:
-        if folder:
-            observers.append(stack.enter_context(ProgressBar(progress.step, session.setup.steps)))
-            if recipe.tensorboard:
-                observers.append(stack.enter_context(closing(TensorBoardLog(folder, progress.step))))
-            observers += [callback] if callback else []
-        loop.run()
-    result: dict[str, Any] = {
-        "backend": device.backend,
-        "device": device.name,
-        "task": recipe.task,
-        "steps": progress.step,
-    }
-    engine, task, logits = session.engine, session.setup.dataset.task, None
-    if not engine.is_pipeline_parallel:
-        engine.group = SingleProcess()  # The other ranks have finished.
-    kept = publish(session, loop.best) if folder or engine.is_pipeline_parallel else None
-    if engine.is_pipeline_parallel and isinstance(task, Classifier):  # The report needs every rank for these.
-        logits = engine.results(task, session.reported)
-    if folder is None or kept is None:
-        return result | {"metrics": {"loss": progress.loss, **progress.best_metrics}}
+        callbacks: list[Callback] = []
+        if run.folder:
+            progress_bar = ProgressBar(run.state.step, run.setup.steps)
+            callbacks.append(stack.enter_context(progress_bar))
+            if run.recipe.tensorboard:
+                tensorboard = TensorBoardLog(run.folder, run.state.step)
+                callbacks.append(stack.enter_context(closing(tensorboard)))
+            if user_callback:
+                callbacks.append(user_callback)
+        trainer = Trainer(run, callbacks)
+        trainer.train()
+    return trainer.best_validation
 
-    measures = kept.validation.measures if kept.validation else {}
-    result["best_step"] = kept.step if kept.validation or progress.divergence else None
-    result |= {"metrics": kept.source.metadata.metrics} | verdict(
-        progress, recipe.train, kept.step, measures, session.setup.dataset
+
+def _finish(run: TrainingRun, best_validation: ValidationResult | None) -> TrainResult:
+    """Saves the final weights, assesses them, writes the report, and marks the run as finished."""
+    engine = run.engine
+    state = run.state
+    result = TrainResult(
+        backend=run.plan.device.backend,
+        device=run.plan.device.name,
+        task=run.recipe.task,
+        steps=state.step,
     )
-    if progress.divergence and not kept.step and folder.replaces_a_sound_run:
-        replacement.discard(folder.output)
-        result["warnings"][0] += f" The earlier run in {folder.output} stays as it was."
-        return dict(json_safe(result))
-    result["next"] = next_commands(session)
+
+    final_model = None
+    logits = None
+    if engine.is_pipeline_parallel:
+        # Each forward pass needs every stage, so all ranks stay for the final validation and the report's logits.
+        final_model = save_final_model(run, best_validation)
+        if isinstance(run.task, Classifier):
+            logits = engine.results(run.task, run.report_examples)
+    else:
+        # Rank 0 has the whole model, and goes on alone.
+        engine.group = SingleProcess()
+        if run.folder:
+            final_model = save_final_model(run, best_validation)
+    if run.folder is None or final_model is None:
+        result["metrics"] = dict(state.best_metrics)
+        if state.loss is not None:
+            result["metrics"]["loss"] = state.loss
+        return result
+
+    measures = final_model.validation.measures if final_model.validation else {}
+    step_was_chosen = final_model.validation is not None or state.divergence
+    result["best_step"] = final_model.step if step_was_chosen else None
+    result["metrics"] = final_model.source.metadata.metrics
+    result.update(assess(state, run.recipe.train, final_model.step, measures, run.setup.dataset))
+
+    has_learned_nothing = state.divergence and final_model.step == 0
+    if has_learned_nothing and run.folder.replaces_a_good_run:
+        replacement.discard(run.folder.output)
+        result["warnings"][0] += f" The earlier run in {run.folder.output} stays as it was."
+        return json_safe(result)
+
+    result["next"] = next_commands(run)
+    _try_to_write_report(run, final_model, result, logits)
+    run.folder.finish(dict(result), {name: asdict(measure) for name, measure in measures.items()})
+    return json_safe(result)
+
+
+def _try_to_write_report(
+    run: TrainingRun, final_model: FinalModel, result: TrainResult, logits: np.ndarray | None
+) -> None:
     say("The adapter is saved. Writing its report.")
     try:
         with fewer_collections():
             from macft.report.page import write_report  # Its plotting library is slow to import.
 
-        write_report(session, kept, result, logits)
-    except Exception as error:  # noqa: BLE001 (whatever it is, the run is finished)
+        write_report(run, final_model, result, logits)
+    except MacftError as error:
         notice(f"The adapter is saved, but its report could not be written: {first_line(error)}")
-    folder.finish(result, {name: asdict(measure) for name, measure in measures.items()})
-    return dict(json_safe(result))
+    except Exception as error:  # noqa: BLE001
+        # The report depends on fonts, a plotting library and generation, which can fail in any way. If that were
+        # raised, the run would never be marked as finished, and each resume would fail at the same place.
+        cause = f"{type(error).__name__}: {first_line(error)}"
+        notice(f"The adapter is saved, but its report could not be written: {cause}")

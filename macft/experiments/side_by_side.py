@@ -1,38 +1,52 @@
-"""Several runs beside each other, from what their folders hold. No model is loaded."""
+"""Compares several runs by what their folders hold. No model is loaded."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from macft.adapters.source import VALID_ROWS, check_format
 from macft.errors import MacftError
+from macft.json_types import JsonObject
 from macft.ownership.records import current_run, run_record
 from macft.recipe import KEYS
 from macft.recipe_files import without_scorers_folders
-from macft.runs.folder import read_metrics, validation_metrics
+from macft.report.metric_tables import ComparedRun, RunComparison
+from macft.runs import migrations
+from macft.runs.metrics_log import read_metrics, validation_metrics
 from macft.tasks.measures import LOWER_IS_BETTER, Measure, Measures
 from macft.tasks.questions import load_rows
 from macft.tasks.registry import stored_task
 from macft.tasks.task import Task
 
-PAGE = "compare.html"
-_SAME_RESULT = ("output", "push", "tensorboard", "train.save_every", "machine.")
-_COLUMN_KEYS = ("data.label_column", "data.completion_column")
-_SCALED_BY_BETA = ("loss", "reward_margin")
+COMPARISON_PAGE = "compare.html"
+
+# Settings with these prefixes do not change what a run learns, so differences in them are not shown.
+_KEYS_WITHOUT_EFFECT = ("output", "push", "tensorboard", "train.save_every", "machine.")
+# These two change the rounding.
 _MACHINE_KEYS_SHOWN = ("machine.backend", "machine.dtype")
+_TARGET_COLUMN_KEYS = ("data.label_column", "data.completion_column")
+_METRICS_SCALED_BY_BETA = ("loss", "reward_margin")
+_SCORER_KEY_BY_METRIC = {"score": "train.score", "reward": "reward"}
 
 
 @dataclass(frozen=True)
 class StoredRun:
+    """A run as its folder describes it, whether it has finished or not."""
+
     path: Path
-    record: dict[str, Any]
-    lines: list[dict[str, Any]]
-    """Of metrics.jsonl."""
+    record: JsonObject
+    """The content of run.json."""
+    lines: list[JsonObject]
+    """The lines of metrics.jsonl."""
+
+    @cached_property
+    def settings(self) -> JsonObject:
+        return migrations.settings_to_compare(self.record)
 
     @property
-    def settings(self) -> dict[str, Any]:
-        return {key: self.record["settings"].get(key, field.default) for key, field in KEYS.items()}
+    def fingerprints(self) -> dict[str, str]:
+        return self.record["fingerprints"]
 
     @property
     def task(self) -> type[Task]:
@@ -40,136 +54,203 @@ class StoredRun:
 
     @property
     def status(self) -> str:
+        """One of `finished`, `unfinished` and `diverged`."""
         result = self.record.get("result")
-        return "unfinished" if not result else "diverged" if result.get("diverged") else "finished"
+        if not result:
+            return "unfinished"
+        if result.get("diverged"):
+            return "diverged"
+        return "finished"
 
     @property
     def metrics(self) -> dict[str, float]:
-        """Of its adapter or, until it has one, of its last evaluation."""
+        """The metrics of its final weights or, until it has those, of its last evaluation."""
         if "result" in self.record:
             return dict(self.record["result"]["metrics"])
-        return next(filter(None, map(validation_metrics, reversed(self.lines))), {})
+        for line in reversed(self.lines):
+            metrics = validation_metrics(line)
+            if metrics:
+                return metrics
+        return {}
 
     @property
     def measures(self) -> Measures:
+        """The final validation metrics, with their uncertainty."""
         return {name: Measure(**fields) for name, fields in self.record.get("measures", {}).items()}
-
-    @property
-    def best_by(self) -> str:
-        return "loss" if self.settings["train.best_by"] == "auto" else str(self.settings["train.best_by"])
 
 
 def runs_among(paths: Sequence[str | Path]) -> list[str]:
-    """A sweep's folder stands for its runs. Its page, which `SWEEP/*` names too, is left out."""
-    found = []
-    for given in paths:
-        path = Path(given).expanduser()
-        if (path / PAGE).is_file() and not run_record(path):
-            found += [str(inner) for inner in sorted(path.iterdir()) if run_record(inner)] or [str(given)]
-        elif path.name != PAGE or len(paths) == 1:
-            found.append(str(given))
-    return found
+    """Replaces a sweep's folder with its runs, and leaves out a sweep's page, which `SWEEP/*` names too."""
+    run_paths = []
+    for argument in paths:
+        path = Path(argument).expanduser()
+        if path.name == COMPARISON_PAGE and len(paths) > 1:
+            continue
+        is_sweep = (path / COMPARISON_PAGE).is_file() and not run_record(path)
+        sweep_runs = []
+        if is_sweep:
+            sweep_runs = [str(child) for child in sorted(path.iterdir()) if run_record(child)]
+        if sweep_runs:
+            run_paths.extend(sweep_runs)
+        else:
+            run_paths.append(str(argument))
+    return run_paths
 
 
 def read_run(path: Path) -> StoredRun:
-    if not (record := run_record(current_run(path))):
-        raise MacftError(f"{path} is not a run folder. Only runs can be set beside each other.")
+    """Reads a run folder's run.json and metrics.jsonl."""
+    folder = current_run(path)
+    record = run_record(folder)
+    if not record:
+        raise MacftError(f"{path} is not a run folder. Only runs can be compared with each other.")
     check_format(record, path)
-    return StoredRun(path, record, read_metrics(current_run(path)))
+    return StoredRun(path, record, read_metrics(folder))
 
 
-def side_by_side(runs: Sequence[StoredRun]) -> dict[str, Any]:
-    keys = [key for key in KEYS if not key.startswith(_SAME_RESULT) or key in _MACHINE_KEYS_SHOWN]
-    settings = [run.settings for run in runs]
-    differing = [key for key in keys if any(own[key] != settings[0][key] for own in settings)]
-    entries = [
-        {
-            "output": str(run.path),
-            "status": run.status,
-            "settings": {key: own[key] for key in differing},
-            "metrics": run.metrics,
-            "intervals": {f"valid_{name}": measure.interval for name, measure in run.measures.items()},
-        }
-        for run, own in zip(runs, settings)
-    ]
-    name = _measure_to_rank_by(runs)
+def side_by_side(runs: Sequence[StoredRun]) -> RunComparison:
+    """Lists the runs with the settings in which they differ, and names the best if they can be ranked fairly."""
+    differing_keys = _differing_keys(runs)
+    entries = []
+    for run in runs:
+        entry = ComparedRun(
+            output=str(run.path),
+            status=run.status,
+            settings={key: run.settings[key] for key in differing_keys},
+            metrics=run.metrics,
+            intervals={f"valid_{name}": measure.interval for name, measure in run.measures.items()},
+        )
+        entries.append(entry)
+
+    metric = _metric_to_rank_by(runs)
     finished = [run for run in runs if run.status == "finished"]
-    obstacle = _why_not_comparable(finished, name)
-    ranked = [] if obstacle else [run for run in finished if f"valid_{name}" in run.metrics]
-    sign = 1 if name in LOWER_IS_BETTER else -1
-    loss_breaks_ties = not _differ_in_beta(runs)
-    best = min(
-        ranked,
-        key=lambda run: (
-            sign * run.metrics[f"valid_{name}"],
-            run.metrics.get("valid_loss", 0) if loss_breaks_ties else 0,
-        ),
-        default=None,
-    )
-    return {
-        "runs": entries,
-        "best": str(best.path) if best else None,
-        "best_by": name,
-        "warnings": _warnings(runs, ranked, best, name)
-        + ([f"{obstacle}, so none is named the best."] if obstacle else []),
-    }
+    candidates = [run for run in finished if f"valid_{metric}" in run.metrics]
+    warnings = _status_and_data_warnings(runs)
+    obstacle = _why_not_comparable(finished, metric)
+    best_path = None
+    if obstacle:
+        warnings.append(f"{obstacle}, so none is named the best.")
+    elif candidates:
+        best = _best_run(candidates, metric, loss_breaks_ties=not _differ_in_beta(runs))
+        best_path = str(best.path)
+        warnings += _close_lead_warnings(best, candidates, metric)
+    return RunComparison(runs=entries, best=best_path, best_by=metric, warnings=warnings)
 
 
-def _measure_to_rank_by(runs: Sequence[StoredRun]) -> str:
-    name = runs[0].best_by if len({run.best_by for run in runs}) == 1 else "loss"
-    # Beta scales a margin, and leaves its sign alone.
-    return "reward_accuracy" if name in _SCALED_BY_BETA and _differ_in_beta(runs) else name
+def _differing_keys(runs: Sequence[StoredRun]) -> list[str]:
+    keys = []
+    for key in KEYS:
+        if key.startswith(_KEYS_WITHOUT_EFFECT) and key not in _MACHINE_KEYS_SHOWN:
+            continue
+        if any(run.settings[key] != runs[0].settings[key] for run in runs):
+            keys.append(key)
+    return keys
 
 
-def _why_not_comparable(runs: Sequence[StoredRun], name: str) -> str | None:
-    def differ(key: str) -> bool:
-        return len({str(without_scorers_folders(run.settings)[key]) for run in runs}) > 1
+def _metric_to_rank_by(runs: Sequence[StoredRun]) -> str:
+    """Returns the runs' `train.best_by` if they agree on it, and otherwise the loss."""
+    choices = {migrations.best_by(run.record) for run in runs}
+    metric = choices.pop() if len(choices) == 1 else "loss"
+    if metric in _METRICS_SCALED_BY_BETA and _differ_in_beta(runs):
+        # Beta scales a margin, and leaves its sign alone.
+        return "reward_accuracy"
+    return metric
 
-    fingerprints = [run.record["fingerprints"] for run in runs]
-    if len({(own["data.valid"], own.get("data.labels")) for own in fingerprints}) > 1:
-        # A mean over rows does not depend on how a model cuts them into tokens, as a language model's loss does.
-        is_by_row = name in ("score", "reward") or all(own.get("data.labels") for own in fingerprints)
-        if not is_by_row or any(map(differ, _COLUMN_KEYS)) or not _have_same_held_out_rows(runs):
-            return "These runs were not all validated on the same tokens"
-    if differ("task"):
+
+def _best_run(runs: Sequence[StoredRun], metric: str, *, loss_breaks_ties: bool) -> StoredRun:
+    def badness(run: StoredRun) -> tuple[float, float]:
+        value = run.metrics[f"valid_{metric}"]
+        if metric not in LOWER_IS_BETTER:
+            value = -value
+        if loss_breaks_ties:
+            return value, run.metrics.get("valid_loss", 0)
+        return value, 0
+
+    return min(runs, key=badness)
+
+
+def _why_not_comparable(runs: Sequence[StoredRun], metric: str) -> str | None:
+    """Returns the reason why ranking these runs by this metric would mislead, if there is one."""
+    if not _have_same_validation(runs, metric):
+        return "These runs were not all validated on the same tokens"
+    if _differ_in(runs, "task"):
         return "These runs have different tasks"
-    if name in ("score", "reward") and differ("train.score" if name == "score" else "reward"):
+    if metric in _SCORER_KEY_BY_METRIC and _differ_in(runs, _SCORER_KEY_BY_METRIC[metric]):
         return "These runs have different scorers"
-    # Such a task measures how far a model has moved from its own start.
-    is_relative = any(run.task.has_reference for run in runs) and name != "score"
-    if is_relative and len({(own.get("model"), own.get("lora.init")) for own in fingerprints}) > 1:
+    # A task with a reference model measures how far the model has moved from its own start.
+    is_relative_to_start = metric != "score" and any(run.task.has_reference for run in runs)
+    if is_relative_to_start and _differ_in_fingerprints(runs, "model", "lora.init"):
         return "These runs began from different models, each of which is its run's reference"
     return None
 
 
-def _have_same_held_out_rows(runs: Sequence[StoredRun]) -> bool:
+def _have_same_validation(runs: Sequence[StoredRun], metric: str) -> bool:
+    if not _differ_in_fingerprints(runs, "data.valid", "data.labels"):
+        return True
+    # A mean over rows does not depend on how a model tokenizes them, as a language model's loss does.
+    are_classifiers = all(run.fingerprints.get("data.labels") for run in runs)
+    is_mean_over_rows = are_classifiers or metric in _SCORER_KEY_BY_METRIC
+    if not is_mean_over_rows:
+        return False
+    if any(_differ_in(runs, key) for key in _TARGET_COLUMN_KEYS):
+        return False
+    return _have_same_validation_rows(runs)
+
+
+def _have_same_validation_rows(runs: Sequence[StoredRun]) -> bool:
     files = [current_run(run.path) / VALID_ROWS for run in runs]
     if not all(file.is_file() for file in files):
         return False
-    first, *others = ([row.fields for row in load_rows(file).values()] for file in files)
-    return all(rows == first for rows in others)
+    rows_by_run = []
+    for file in files:
+        rows_by_run.append([row.fields for row in load_rows(file).values()])
+    return all(rows == rows_by_run[0] for rows in rows_by_run[1:])
+
+
+def _differ_in(runs: Sequence[StoredRun], key: str) -> bool:
+    values = {str(without_scorers_folders(run.settings)[key]) for run in runs}
+    return len(values) > 1
+
+
+def _differ_in_fingerprints(runs: Sequence[StoredRun], *names: str) -> bool:
+    for name in names:
+        values = {run.fingerprints.get(name) for run in runs}
+        if len(values) > 1:
+            return True
+    return False
 
 
 def _differ_in_beta(runs: Sequence[StoredRun]) -> bool:
-    have_margins = all("reward_margin" in run.task.measure_names for run in runs)
-    return have_margins and len({run.settings["train.beta"] for run in runs}) > 1
+    all_have_margins = all("reward_margin" in run.task.measure_names for run in runs)
+    betas = {run.settings["train.beta"] for run in runs}
+    return all_have_margins and len(betas) > 1
 
 
-def _warnings(runs: Sequence[StoredRun], ranked: list[StoredRun], best: StoredRun | None, name: str) -> list[str]:
-    found = [
-        f"{run.path.name} {'has diverged' if run.status == 'diverged' else 'is unfinished'}."
-        for run in runs
-        if run.status != "finished"
-    ]
-    if len({run.record["fingerprints"]["data.train"] for run in runs}) > 1:
-        found.append("These runs were not all trained on the same tokens.")
-    if best and (own := best.measures.get(name)):
-        others = {run.path.name: run.measures.get(name) for run in ranked if run is not best}
-        paired = {
-            label: other for label, other in others.items() if other and len(other.replicates) == len(own.replicates)
-        }
-        close = [label for label, other in paired.items() if own.change_from(other) == "within noise"]
-        found += [
-            f"On {own.rows:,} rows, the lead of {best.path.name} over {', '.join(close)} is within noise."
-        ] * bool(close)
-    return found
+def _status_and_data_warnings(runs: Sequence[StoredRun]) -> list[str]:
+    warnings = []
+    for run in runs:
+        if run.status == "diverged":
+            warnings.append(f"{run.path.name} has diverged.")
+        elif run.status == "unfinished":
+            warnings.append(f"{run.path.name} is unfinished.")
+    if _differ_in_fingerprints(runs, "data.train"):
+        warnings.append("These runs were not all trained on the same tokens.")
+    return warnings
+
+
+def _close_lead_warnings(best: StoredRun, candidates: Sequence[StoredRun], metric: str) -> list[str]:
+    """Warns if a paired test cannot tell the best run from some of the others."""
+    best_measure = best.measures.get(metric)
+    if best_measure is None:
+        return []
+    close_runs = []
+    for run in candidates:
+        measure = run.measures.get(metric)
+        if run is best or measure is None:
+            continue
+        can_be_paired = len(measure.replicates) == len(best_measure.replicates)
+        if can_be_paired and best_measure.change_from(measure) == "within noise":
+            close_runs.append(run.path.name)
+    if not close_runs:
+        return []
+    names = ", ".join(dict.fromkeys(close_runs))
+    return [f"On {best_measure.rows:,} rows, the lead of {best.path.name} over {names} is within noise."]

@@ -1,1 +1,1 @@
-"""What the user sees: progress in the terminal, the HTML report, loggers and diagnoses."""
+"""What the user sees of a run: the progress bar, the HTML reports, TensorBoard's logs, and `macft doctor`."""

@@ -1,123 +1,210 @@
-"""report.html: one file, with no script and nothing to fetch."""
+"""Writes a run's report.html: one file, with no script and nothing to fetch."""
 
 from collections import Counter
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from macft.data.examples import Examples
 from macft.errors import MacftError
 from macft.files import encoded, readable
 from macft.inference import comparison
 from macft.inference.runner import Runner
 from macft.inference.scoring import Scored
+from macft.json_types import JsonObject
 from macft.notices import notice
 from macft.report.charts import training_charts
-from macft.report.rendering import rendered
-from macft.report.tables import measures_table
-from macft.runs.folder import REPORT, read_metrics
+from macft.report.metric_tables import before_and_after_table
+from macft.report.rendering import render_page
+from macft.runs.layout import REPORT
+from macft.runs.metrics_log import is_training_step, read_metrics
 from macft.tasks.classifier import Classifier
-from macft.training.publishing import Published
-from macft.training.session import Session
+from macft.training.final_model import FinalModel
+from macft.training.result import TrainResult
+from macft.training.training_run import TrainingRun
 
-_ANSWERS, _ANSWER_TOKENS, _MISTAKES = 3, 2048, 15
-_MOST_LABELS_IN_MATRIX = 100
-# Sample answers may take this share of the time that training took, within these bounds in seconds.
-_ANSWER_TIME_SHARE, _ANSWER_SECONDS = 0.15, (60, 300)
+_MAX_MISTAKES = 15
+_MAX_BEST_AND_WORST = 5
+_MAX_LABELS_IN_MATRIX = 100
+_MAX_SKIP_REASONS = 20
+
+_SAMPLE_ANSWERS = 3
+_ANSWER_TOKENS = 2048
+"""The most tokens in a sample answer."""
+_PLAIN_TEXT_ANSWER_TOKENS = 64
+# Sample answers may take this share of the time that training took, within these bounds.
+_ANSWER_TIME_SHARE = 0.15
+_MIN_ANSWER_SECONDS = 60
+_MAX_ANSWER_SECONDS = 300
+
+# The template's variables that need the model. A section is left out if its variable is None.
+_OPTIONAL_SECTIONS = ("answers", "per_label", "confusion", "labels", "mistakes", "successes")
 
 
-def write_report(session: Session, kept: Published, result: dict[str, Any], logits: np.ndarray | None = None) -> None:
-    """`logits` are a classifier's, where other ranks were needed for them."""
-    run, device, source = kept.source.run, session.plan.device, kept.source
-    assert run and session.folder
-    records = read_metrics(run)
-    steps = [record for record in records if "loss" in record]
-    seconds = sum(record["seconds"] for record in steps)
+def write_report(
+    run: TrainingRun, final_model: FinalModel, result: TrainResult, logits: np.ndarray | None = None
+) -> None:
+    """Writes report.html into the run folder. The engine must hold the weights of `final_model`.
+
+    `logits` are a classifier's for `run.report_examples`, if computing them needed the other ranks.
+    """
+    assert run.folder
+    lines = read_metrics(run.folder.path)
+    step_lines = [line for line in lines if is_training_step(line)]
+    training_seconds = sum(line["seconds"] for line in step_lines)
+
+    sections: dict[str, object] = dict.fromkeys(_OPTIONAL_SECTIONS)
+    try:
+        sections |= _model_output_sections(run, final_model, training_seconds, logits)
+    except MacftError as error:
+        notice(f"The report leaves out the model's answers. {error}")
+
+    reading = run.setup.dataset.reading
+    skip_reasons = Counter(entry.reason for entry in reading.skipped)
+    page = render_page(
+        "report.html",
+        name=run.folder.output.name,
+        facts=_facts(run, final_model, step_lines, training_seconds),
+        measures=before_and_after_table(result["measures"]),
+        verdict=result["verdict"],
+        warnings=result["warnings"],
+        charts=training_charts(lines, run.plan.footprint.total),
+        recipe=run.folder.recipe_text,
+        unused=list(reading.unused.values()),
+        skipped=skip_reasons.most_common(_MAX_SKIP_REASONS),
+        held_out=run.valid_examples is not None,
+        **sections,
+    )
+    with run.folder.staged(REPORT) as draft:
+        draft.write_bytes(encoded(page))
+
+
+def _facts(
+    run: TrainingRun, final_model: FinalModel, step_lines: list[JsonObject], training_seconds: float
+) -> dict[str, str]:
+    """Returns the facts at the top of the page, by title."""
+    source = final_model.source
+    device = run.plan.device
+    state = run.state
+    peak_bytes = max((line["peak_memory_bytes"] for line in step_lines), default=0)
     facts = {
         "Model": source.model.name,
         "Task": source.metadata.task,
         "Weights": f"{source.bits}-bit" if source.bits else "unquantized",
         "Ran on": f"{device.backend}, {device.description}, {device.dtype}",
-        "Steps": f"{session.progress.step:,} in {timedelta(seconds=round(seconds))}",
-        "Adapter from step": f"{kept.step:,}",
-        "Last training loss": f"{session.progress.loss or 0:.4g}",
-        "Peak memory": readable(max((record["peak_memory_bytes"] for record in steps), default=0)),
+        "Steps": f"{state.step:,} in {timedelta(seconds=round(training_seconds))}",
+        "Adapter from step": f"{final_model.step:,}",
+        "Last training loss": f"{state.loss or 0:.4g}",
+        "Peak memory": readable(peak_bytes),
     }
-    if drawn := session.progress.answers.get("drawn"):
-        facts["Completions sampled"] = f"{drawn:,}, of which {session.progress.answers['cut']:,} were cut off"
-    findings: dict[str, Any] = dict.fromkeys(("answers", "per_label", "confusion", "labels", "mistakes", "successes"))
-    try:
-        findings |= _findings(session, kept, seconds, logits)
-    except MacftError as error:
-        notice(f"The report leaves out the model's answers. {error}")
-    page = rendered(
-        "report.html",
-        name=session.folder.output.name,
-        facts=facts,
-        measures=measures_table(result["measures"]),
-        verdict=result["verdict"],
-        warnings=result["warnings"],
-        charts=training_charts(records, session.plan.footprint.total),
-        recipe=session.folder.recipe_text,
-        unused=list(session.setup.dataset.reading.unused.values()),
-        skipped=Counter(entry.reason for entry in session.setup.dataset.reading.skipped).most_common(20),
-        held_out=session.valid is not None,
-        **findings,
-    )
-    with session.folder.staged(REPORT) as draft:
-        draft.write_bytes(encoded(page))
+    counts = state.completion_counts
+    if counts.get("drawn"):
+        facts["Completions sampled"] = f"{counts['drawn']:,}, of which {counts['cut']:,} were cut off"
+    return facts
 
 
-def _findings(session: Session, kept: Published, seconds: float, logits: np.ndarray | None) -> dict[str, Any]:
-    examples, recipe = session.reported, session.setup.recipe
-    runner = Runner(kept.source, recipe.machine, {}, session.engine)
-    examples = runner.task.with_right_answers(examples) or examples
-
-    def place(index: int) -> str:
-        return _place(*session.setup.dataset.reading.place(int(examples.rows[index])))
-
+def _model_output_sections(
+    run: TrainingRun, final_model: FinalModel, training_seconds: float, logits: np.ndarray | None
+) -> dict[str, object]:
+    """Returns those of `_OPTIONAL_SECTIONS` that apply to the run."""
+    runner = Runner(final_model.source, run.recipe.machine, {}, run.engine)
+    examples = runner.task.with_right_answers(run.report_examples)
+    if not examples:
+        examples = run.report_examples
     if isinstance(runner.task, Classifier):
-        logits = runner.results(examples) if logits is None else runner.finite(logits)
-        findings: dict[str, Any] = runner.task.details(examples, logits)
-        worst = comparison.worst_mistakes(runner, examples, logits, _MISTAKES)
-        findings["mistakes"] = [mistake | {"place": place(index)} for index, mistake in worst.items()]
-        return findings | ({"confusion": None} if len(runner.task.labels) > _MOST_LABELS_IN_MATRIX else {})
-    ranked = sorted(kept.validation.answers if kept.validation else [], key=lambda own: own.score)
-    if session.setup.dataset.task.samples_completions:
-        count = min(_MISTAKES // 3, (len(ranked) + 1) // 2)
-        listed = {"mistakes": _listed(runner, ranked[:count]), "successes": _listed(runner, ranked[::-1][:count])}
+        return _classifier_sections(run, runner, runner.task, examples, logits)
+
+    completions = final_model.validation.completions if final_model.validation else []
+    sections = _scored_completion_sections(run, runner, completions)
+    if runner.engine.is_whole:
+        sections["answers"] = _sample_answers(run, runner, examples, training_seconds)
     else:
-        full = max([1.0, *(own.score for own in ranked)])
-        listed = {"mistakes": _listed(runner, [own for own in ranked if own.score < full][:_MISTAKES])}
-    if not runner.engine.is_whole:
         notice(
-            "The report has no sample answers: they are slow for a model that is not in memory. `macft compare` has."
+            "The report has no sample answers: they are slow for a model that is not in memory. "
+            "`macft compare` shows some."
         )
-        return listed
-    allowed = min(max(_ANSWER_TIME_SHARE * seconds, _ANSWER_SECONDS[0]), _ANSWER_SECONDS[1])
-    shown = comparison.spread_over(examples, _ANSWERS)
-    longest = max(int(examples.in_answer[examples.spans(index)[0]].sum()) for index in shown)
-    tokens = (
-        min(_ANSWER_TOKENS, max(recipe.train.max_new_tokens, 2 * longest))
-        if comparison.has_chats(runner, examples)
-        else min(_ANSWER_TOKENS, 64)
-    )
-    answers = comparison.answers(runner, examples, shown, tokens, allowed)
-    return listed | {"answers": [own | {"place": place(index)} for own, index in zip(answers, shown)]}
+    return sections
 
 
-def _listed(runner: Runner, scored: list[Scored]) -> list[dict[str, Any]]:
-    return [
-        {
-            "place": _place(own.question.row.file, own.question.row.line) if own.question.row else "",
-            "text": runner.replies.last_question(own.question.prompt),
-            "expected": own.expected or "",
-            "predicted": own.text + comparison.CUT_SHORT * (own.finish_reason == "length"),
-            "value": own.score,
+def _classifier_sections(
+    run: TrainingRun, runner: Runner, task: Classifier, examples: Examples, logits: np.ndarray | None
+) -> dict[str, object]:
+    """Returns the metrics for each label, the confusion matrix, and the worst mistakes."""
+    logits = runner.results(examples) if logits is None else runner.finite(logits)
+    sections = dict(task.details(examples, logits))
+    if len(task.labels) > _MAX_LABELS_IN_MATRIX:
+        sections["confusion"] = None
+    mistakes = []
+    for index, mistake in comparison.worst_mistakes(runner, examples, logits, _MAX_MISTAKES).items():
+        mistakes.append({**mistake, "place": _place_of_example(run, examples, index)})
+    sections["mistakes"] = mistakes
+    return sections
+
+
+def _scored_completion_sections(run: TrainingRun, runner: Runner, completions: list[Scored]) -> dict[str, object]:
+    """Lists the validation completions with the lowest scores and, if the task has a reward, the highest."""
+    worst_first = sorted(completions, key=lambda completion: completion.score)
+    if run.task.samples_completions:
+        count = min(_MAX_BEST_AND_WORST, (len(completions) + 1) // 2)
+        best_first = worst_first[::-1]
+        return {
+            "mistakes": _completion_rows(runner, worst_first[:count]),
+            "successes": _completion_rows(runner, best_first[:count]),
         }
-        for own in scored
-    ]
+    # A scorer of the user's may give more than 1.
+    full_score = max([1.0, *(completion.score for completion in completions)])
+    mistakes = [completion for completion in worst_first if completion.score < full_score]
+    return {"mistakes": _completion_rows(runner, mistakes[:_MAX_MISTAKES])}
+
+
+def _completion_rows(runner: Runner, completions: list[Scored]) -> list[dict[str, object]]:
+    rows: list[dict[str, object]] = []
+    for completion in completions:
+        source_row = completion.question.row
+        predicted = completion.text
+        if completion.finish_reason == "length":
+            predicted += comparison.CUT_SHORT
+        row: dict[str, object] = {
+            "place": _place(source_row.file, source_row.line) if source_row else "",
+            "text": runner.replies.last_question(completion.question.prompt),
+            "expected": completion.expected or "",
+            "predicted": predicted,
+            "value": completion.score,
+        }
+        rows.append(row)
+    return rows
+
+
+def _sample_answers(
+    run: TrainingRun, runner: Runner, examples: Examples, training_seconds: float
+) -> list[dict[str, object]]:
+    """Answers a few prompts, with the model before training and after."""
+    indices = comparison.spread_over(examples, _SAMPLE_ANSWERS)
+    if comparison.has_chats(runner, examples):
+        longest_expected = max(_expected_answer_length(examples, index) for index in indices)
+        max_tokens = max(run.recipe.train.max_new_tokens, 2 * longest_expected)
+    else:
+        max_tokens = _PLAIN_TEXT_ANSWER_TOKENS
+    max_tokens = min(max_tokens, _ANSWER_TOKENS)
+    seconds = _ANSWER_TIME_SHARE * training_seconds
+    seconds = min(max(seconds, _MIN_ANSWER_SECONDS), _MAX_ANSWER_SECONDS)
+
+    answers = comparison.answers(runner, examples, indices, max_tokens, seconds)
+    rows: list[dict[str, object]] = []
+    for index, answer in zip(indices, answers):
+        rows.append({**answer, "place": _place_of_example(run, examples, index)})
+    return rows
+
+
+def _expected_answer_length(examples: Examples, index: int) -> int:
+    first_sequence = examples.spans(index)[0]
+    return int(examples.in_answer[first_sequence].sum())
+
+
+def _place_of_example(run: TrainingRun, examples: Examples, index: int) -> str:
+    file, line = run.setup.dataset.reading.place(int(examples.rows[index]))
+    return _place(file, line)
 
 
 def _place(file: str, line: int) -> str:

@@ -1,39 +1,58 @@
-"""The page that sets several runs side by side."""
+"""Writes compare.html, the page that compares several runs."""
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from macft.checksums import checksum
 from macft.files import encoded
+from macft.json_types import JsonObject
 from macft.ownership.outputs import FileType, OutputFile
-from macft.report.charts import charts_of_runs
-from macft.report.rendering import rendered
-from macft.report.tables import runs_table
+from macft.report.charts import comparison_charts
+from macft.report.metric_tables import RunComparison, runs_table
+from macft.report.rendering import render_page
 
-_RECORD = b"<!-- Written by macft compare, which replaces this file only while it is unchanged: "
-_LARGEST_PAGE = 1 << 28
+# The page ends with its own checksum, by which macft knows that it may replace the file.
+_CHECKSUM_COMMENT = b"<!-- Written by macft compare, which replaces this file only while it is unchanged: "
+# A larger file is not one of these pages, and is not read to find out.
+_MAX_PAGE_BYTES = 1 << 28
 
 
 def page_file(path: Path, overwrite: bool, inputs: Sequence[Path], flag: str = "--out") -> OutputFile:
-    return OutputFile(path, FileType("an HTML page", (".html", ".htm")), overwrite, inputs, flag, _is_own_page)
+    """Returns the place for a comparison page. `flag` is the option by which the user can choose another."""
+    html = FileType("an HTML page", (".html", ".htm"))
+    return OutputFile(path, html, overwrite, inputs, flag, _is_unchanged_page)
 
 
-def write_runs_page(output: OutputFile, result: dict[str, Any], lines: list[list[dict[str, Any]]]) -> None:
-    """`lines` are each run's, from its metrics.jsonl."""
-    header, rows = runs_table(result)
-    best = result["best"] and next(row[0] for row, run in zip(rows, result["runs"]) if run["output"] == result["best"])
-    charts = charts_of_runs({row[0]: own for row, own in zip(rows, lines)})
-    given = {"header": header, "rows": rows, "best": best, "best_by": result["best_by"], "warnings": result["warnings"]}
-    page = encoded(rendered("runs.html", name=f"{len(rows)} runs", charts=charts, **given))
+def write_runs_page(output: OutputFile, comparison: RunComparison, lines_by_run: list[list[JsonObject]]) -> None:
+    """Writes the page. `lines_by_run` has each run's metrics.jsonl, in the comparison's order."""
+    table = runs_table(comparison)
+    labels = [row[0] for row in table.rows]
+    outputs = [run["output"] for run in comparison["runs"]]
+    best_label = None
+    if comparison["best"]:
+        best_label = labels[outputs.index(comparison["best"])]
+
+    page = render_page(
+        "runs.html",
+        name=f"{len(labels)} runs",
+        header=table.header,
+        rows=table.rows,
+        best=best_label,
+        best_by=comparison["best_by"],
+        warnings=comparison["warnings"],
+        charts=comparison_charts(dict(zip(labels, lines_by_run))),
+    )
     with output.staged() as draft:
-        draft.write_bytes(_recorded(page))
+        draft.write_bytes(_with_checksum(encoded(page)))
 
 
-def _recorded(page: bytes) -> bytes:
-    return page + _RECORD + checksum(page).encode() + b" -->\n"
+def _with_checksum(page: bytes) -> bytes:
+    return page + _CHECKSUM_COMMENT + checksum(page).encode() + b" -->\n"
 
 
-def _is_own_page(path: Path) -> bool:
-    content = path.read_bytes() if not path.is_symlink() and path.stat().st_size < _LARGEST_PAGE else b""
-    return content == _recorded(content.rpartition(_RECORD)[0])
+def _is_unchanged_page(path: Path) -> bool:
+    if path.is_symlink() or path.stat().st_size >= _MAX_PAGE_BYTES:
+        return False
+    content = path.read_bytes()
+    page, _, _ = content.rpartition(_CHECKSUM_COMMENT)
+    return content == _with_checksum(page)

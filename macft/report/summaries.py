@@ -1,89 +1,227 @@
-"""A plan and a data set, as the plain values that `--json` prints."""
+"""Summarizes a plan and a data set in the plain values that `macft plan --json` and `macft data --json` print."""
 
 from dataclasses import asdict
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import numpy as np
 
+from macft.data.examples import Examples
+from macft.json_types import JsonObject
 from macft.planning.advice import changes_that_fit, longest_that_fits
 from macft.planning.duration import Rates, run_seconds
 from macft.planning.planner import Plan
 from macft.recipe import Recipe
 from macft.tasks.dataset import Dataset
 
-_BINS = 8
+_HISTOGRAM_BINS = 8
 
 
-def plan_summary(plan: Plan, recipe: Recipe, disk_bytes: int, rates: Rates | None) -> dict[str, Any]:
+class PlanSummary(TypedDict):
+    """The result of `macft plan`."""
+
+    fits: bool
+    peak_bytes: int
+    budget_bytes: int
+    backend: str
+    device: str
+    dtype: str
+    quantize: int | str
+    """The bits of the base weights, or `none`."""
+    support: str
+    """Whether the model's family is `verified`."""
+    memory: dict[str, int]
+    """The bytes in each part of the peak."""
+    machine: JsonObject
+    """The `machine.*` settings that the planner chose."""
+    blocks: int
+    disk_bytes: int
+    seconds: float | None
+    rates: str | None
+    """Whether `seconds` comes from `measured` speeds or from `published` ones."""
+    longest_example: int
+    longest_that_fits: int
+    changes_that_fit: list[str]
+    """For a run that does not fit, the changes to its recipe that would each make it fit."""
+
+
+def plan_summary(plan: Plan, recipe: Recipe, disk_bytes: int, rates: Rates | None) -> PlanSummary:
+    """Summarizes a plan. Without `rates`, it has no duration."""
+    seconds = None
+    rates_source = None
+    if rates:
+        rates_source = "measured" if rates.is_measured else "published"
+        if plan.fits:
+            seconds = run_seconds(plan, rates)
     device = plan.device
-    return {
-        "fits": plan.fits,
-        "peak_bytes": plan.footprint.total,
-        "budget_bytes": device.budget,
-        "backend": device.backend,
-        "device": device.name,
-        "dtype": device.dtype,
-        "quantize": plan.work.bits or "none",
-        "support": plan.work.architecture.support,
-        "memory": asdict(plan.footprint),
-        "machine": plan.runtime.settings,
-        "blocks": plan.work.architecture.num_layers,
-        "disk_bytes": disk_bytes,
-        "seconds": run_seconds(plan, rates) if rates and plan.fits else None,
-        "rates": rates and ("measured" if rates.is_measured else "published"),
-        "longest_example": int(plan.work.examples.lengths.max()),
-        "longest_that_fits": longest_that_fits(plan, recipe.machine),
-        "changes_that_fit": [] if plan.fits else changes_that_fit(plan, recipe),
-    }
-
-
-def data_summary(dataset: Dataset, show: int) -> dict[str, Any]:
-    reading, train = dataset.reading, dataset.train
-    splits = [split for split in (train, dataset.valid) if split is not None]
-    firsts = [(split.rows[index], index, split) for split in splits for index in range(min(show, len(split)))]
-    lengths = np.concatenate([split.lengths.max(axis=1) for split in splits])
-    edges = np.unique(np.linspace(lengths.min(), lengths.max() + 1, _BINS + 1).astype(int))
-    duplicates, leaked = (
-        [dict(zip(("file", "line"), reading.place(row))) for row in rows.tolist()]
-        for rows in (dataset.duplicates(), dataset.overlap.rows if dataset.overlap else np.zeros(0, int))
+    workload = plan.work
+    return PlanSummary(
+        fits=plan.fits,
+        peak_bytes=plan.footprint.total,
+        budget_bytes=device.budget,
+        backend=device.backend,
+        device=device.name,
+        dtype=device.dtype,
+        quantize=workload.bits or "none",
+        support=workload.architecture.support,
+        memory=asdict(plan.footprint),
+        machine=plan.runtime.settings,
+        blocks=workload.architecture.num_layers,
+        disk_bytes=disk_bytes,
+        seconds=seconds,
+        rates=rates_source,
+        longest_example=int(workload.examples.lengths.max()),
+        longest_that_fits=longest_that_fits(plan, recipe.machine),
+        changes_that_fit=[] if plan.fits else changes_that_fit(plan, recipe),
     )
-    summary = {
-        "task": dataset.task.name,
-        "rows": dataset.row_counts,
-        "skipped": [asdict(entry) for entry in reading.skipped],
-        "unused": [asdict(entry) for entry in reading.unused.values()],
-        "labels": dataset.labels,
-        "examples": [_example(dataset, split, index) for _, index, split in sorted(firsts, key=lambda e: e[:2])[:show]],
-        "recognised": list(reading.shapes),
-        "chat_template": reading.template and reading.template.name,
-        "template_options": reading.choice.all_options if reading.choice and reading.template else {},
-        "tokens": len(train.tokens),
-        "lengths": [
-            {"from": int(low), "to": int(high) - 1, "examples": int(count)}
-            for low, high, count in zip(edges, edges[1:], np.histogram(lengths, edges)[0])
-        ],
-        "max_length": reading.max_length,
-        "cut": len(reading.cut),
-        "split": reading.split_texts,
-        "duplicates": duplicates,
-        "in_train_and_valid": leaked,
-    }
+
+
+class ShownExample(TypedDict, total=False):
+    """A tokenized example. A classifier's has `labels`, and a language model's has `trained`."""
+
+    tokens: list[int]
+    trained: list[int]
+    """The loss mask: 1 for each token that is in the loss."""
+    rejected: "ShownExample"
+    """For a preference pair, the `tokens` and `trained` of its second sequence."""
+    labels: list[str]
+    file: str
+    line: int
+    split: str
+    note: str
+
+
+LengthBin = TypedDict("LengthBin", {"from": int, "to": int, "examples": int})
+"""How many examples have a length in this range, both ends included."""
+
+
+class DataSummary(TypedDict):
+    """The result of `macft data`. A list of rows gives the `file` and the `line` of each."""
+
+    task: str
+    rows: dict[str, int]
+    """The number of rows in each split."""
+    skipped: list[JsonObject]
+    """The rows that gave no example, each with its `reason`."""
+    unused: list[JsonObject]
+    """The parts of rows that were left out, each with `what` it is and how many `rows` have it."""
+    labels: list[str] | None
+    examples: list[ShownExample]
+    recognised: list[str]
+    """The formats of the rows, in words."""
+    chat_template: str | None
+    template_options: JsonObject
+    tokens: int
+    lengths: list[LengthBin]
+    max_length: int
+    cut: int
+    """How many rows were truncated to `max_length`."""
+    split: int
+    """How many long texts were split into several examples."""
+    duplicates: list[JsonObject]
+    in_train_and_valid: list[JsonObject]
+    label_counts: NotRequired[dict[str, int]]
+    rare_labels: NotRequired[list[str]]
+    trained_tokens: NotRequired[int]
+    """For a language model, how many of the training tokens are in the loss."""
+
+
+def data_summary(dataset: Dataset, show: int) -> DataSummary:
+    """Summarizes a data set, with its first `show` examples in full."""
+    reading = dataset.reading
+    train = dataset.train
+    template_options = {}
+    if reading.choice and reading.template:
+        template_options = reading.choice.all_options
+    rows_in_both_splits = []
+    if dataset.overlap:
+        rows_in_both_splits = _places(dataset, dataset.overlap.rows)
+
+    summary = DataSummary(
+        task=dataset.task.name,
+        rows=dataset.row_counts,
+        skipped=[asdict(entry) for entry in reading.skipped],
+        unused=[asdict(entry) for entry in reading.unused.values()],
+        labels=dataset.labels,
+        examples=_first_examples(dataset, show),
+        recognised=list(reading.shapes),
+        chat_template=reading.template.name if reading.template else None,
+        template_options=template_options,
+        tokens=len(train.tokens),
+        lengths=_length_histogram(dataset),
+        max_length=reading.max_length,
+        cut=len(reading.cut),
+        split=reading.split_texts,
+        duplicates=_places(dataset, dataset.duplicates()),
+        in_train_and_valid=rows_in_both_splits,
+    )
     if dataset.labels and train.labels is not None:
-        counts = dict(zip(dataset.labels, train.labels.sum(axis=0).tolist()))
-        return summary | {"label_counts": counts, "rare_labels": reading.rare_labels}
-    return summary | {"trained_tokens": int(np.count_nonzero(train.loss_mask))}
+        counts = train.labels.sum(axis=0).tolist()
+        summary["label_counts"] = dict(zip(dataset.labels, counts))
+        summary["rare_labels"] = reading.rare_labels
+    else:
+        summary["trained_tokens"] = int(np.count_nonzero(train.loss_mask))
+    return summary
 
 
-def _example(dataset: Dataset, split: Any, index: int) -> dict[str, Any]:
-    sides = [
-        {"tokens": split.tokens[s].tolist(), "trained": split.loss_mask[s].astype(int).tolist()}
-        for s in split.spans(index)
-    ]
-    file, line = dataset.reading.place(int(split.rows[index]))
-    place = {"file": file, "line": line, "split": "train" if split is dataset.train else "valid"}
+def _splits(dataset: Dataset) -> list[Examples]:
+    if dataset.valid is None:
+        return [dataset.train]
+    return [dataset.train, dataset.valid]
+
+
+def _places(dataset: Dataset, row_numbers: np.ndarray) -> list[JsonObject]:
+    places = []
+    for number in row_numbers.tolist():
+        file, line = dataset.reading.place(number)
+        places.append({"file": file, "line": line})
+    return places
+
+
+def _length_histogram(dataset: Dataset) -> list[LengthBin]:
+    # A preference pair counts with its longer sequence.
+    lengths = np.concatenate([split.lengths.max(axis=1) for split in _splits(dataset)])
+    edges = np.linspace(lengths.min(), lengths.max() + 1, _HISTOGRAM_BINS + 1)
+    edges = np.unique(edges.astype(int))
+    counts, _ = np.histogram(lengths, edges)
+    bins: list[LengthBin] = []
+    for low, high, count in zip(edges, edges[1:], counts):
+        bins.append({"from": int(low), "to": int(high) - 1, "examples": int(count)})
+    return bins
+
+
+def _first_examples(dataset: Dataset, count: int) -> list[ShownExample]:
+    """Returns the examples that come first in the data files, whichever split they are in."""
+    candidates = []
+    for split in _splits(dataset):
+        for index in range(min(count, len(split))):
+            candidates.append((split, index))
+
+    def file_order(candidate: tuple[Examples, int]) -> tuple[int, int]:
+        split, index = candidate
+        return split.rows[index], index
+
+    candidates.sort(key=file_order)
+    return [_shown_example(dataset, split, index) for split, index in candidates[:count]]
+
+
+def _shown_example(dataset: Dataset, split: Examples, index: int) -> ShownExample:
+    spans = split.spans(index)
     if dataset.labels:
-        names = [dataset.labels[label] for label in split.labels[[index]].indices]
-        return {"tokens": sides[0]["tokens"], "labels": names, **place}
-    if note := dataset.task.example_note(split, index):
-        place["note"] = note
-    return sides[0] | ({"rejected": sides[1]} if len(sides) > 1 else {}) | place
+        assert split.labels is not None
+        labels = [dataset.labels[label] for label in split.labels[[index]].indices]
+        example = ShownExample(tokens=split.tokens[spans[0]].tolist(), labels=labels)
+    else:
+        example = _shown_sequence(split, spans[0])
+        if len(spans) > 1:
+            example["rejected"] = _shown_sequence(split, spans[1])
+
+    example["file"], example["line"] = dataset.reading.place(int(split.rows[index]))
+    example["split"] = "train" if split is dataset.train else "valid"
+    note = dataset.task.example_note(split, index)
+    if note:
+        example["note"] = note
+    return example
+
+
+def _shown_sequence(split: Examples, span: slice) -> ShownExample:
+    return ShownExample(tokens=split.tokens[span].tolist(), trained=split.loss_mask[span].astype(int).tolist())

@@ -1,40 +1,49 @@
-"""Logging to TensorBoard, with its own writer, which needs neither torch nor TensorFlow."""
+"""Logs a run to TensorBoard with TensorBoard's own writer, which needs neither torch nor TensorFlow."""
 
 import time
-from typing import Any
+from types import ModuleType
 
 from macft.errors import import_extra
+from macft.json_types import JsonObject
 from macft.runs.folder import RunFolder
 
 
-def require_tensorboard() -> Any:
+def require_tensorboard() -> ModuleType:
+    """Returns the module with TensorBoard's writer, or raises with the command that installs it."""
     return import_extra("tensorboard.summary.writer.event_file_writer", "tensorboard", "tensorboard=true")
 
 
 class TensorBoardLog:
-    def __init__(self, run: RunFolder, done: int) -> None:
-        folder = run.path / "tensorboard"
-        before = set(folder.glob("*"))
-        self._writer = require_tensorboard().EventFileWriter(str(folder))
-        run.add_logs(*(f"{folder.name}/{path.name}" for path in set(folder.glob("*")) - before))
+    """A trainer callback that writes each line of metrics to tensorboard/ in the run folder."""
+
+    def __init__(self, run_folder: RunFolder, completed_steps: int) -> None:
+        log_folder = run_folder.path / "tensorboard"
+        old_files = set(log_folder.glob("*"))
+        self._writer = require_tensorboard().EventFileWriter(str(log_folder))
+        new_files = set(log_folder.glob("*")) - old_files
+        run_folder.add_logs(*(f"{log_folder.name}/{path.name}" for path in new_files))
+
         from tensorboard.compat.proto import event_pb2, summary_pb2
 
-        self._event, self._summary = event_pb2.Event, summary_pb2.Summary
+        self._event_class = event_pb2.Event
+        self._summary_class = summary_pb2.Summary
         # This tells TensorBoard to forget the steps that a resumed run takes again.
         restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
-        self._writer.add_event(self._event(wall_time=time.time(), step=done + 1, session_log=restart))
+        self._writer.add_event(event_pb2.Event(wall_time=time.time(), step=completed_steps + 1, session_log=restart))
 
-    def __call__(self, record: dict[str, Any]) -> None:
-        values = [
-            self._summary.Value(
-                tag=f"valid/{key[6:]}" if key.startswith("valid_") else f"train/{key}", simple_value=value
-            )
-            for key, value in record.items()
-            if key != "step" and isinstance(value, int | float)
-        ]
-        self._writer.add_event(
-            self._event(wall_time=time.time(), step=record["step"], summary=self._summary(value=values))
-        )
+    def __call__(self, line: JsonObject) -> None:
+        scalars = []
+        for key, value in line.items():
+            if key != "step" and isinstance(value, int | float):
+                scalars.append(self._summary_class.Value(tag=_tag(key), simple_value=value))
+        summary = self._summary_class(value=scalars)
+        self._writer.add_event(self._event_class(wall_time=time.time(), step=line["step"], summary=summary))
 
     def close(self) -> None:
         self._writer.close()
+
+
+def _tag(key: str) -> str:
+    if key.startswith("valid_"):
+        return f"valid/{key.removeprefix('valid_')}"
+    return f"train/{key}"

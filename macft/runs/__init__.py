@@ -1,1 +1,1 @@
-"""A run as it is stored: its folder, its checkpoints, and the reading of runs that older releases wrote."""
+"""A run as it is stored on disk: its folder, its checkpoints, and the rules for runs that older versions wrote."""

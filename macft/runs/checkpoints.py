@@ -1,7 +1,7 @@
-"""A checkpoint is a PEFT adapter, Adam's moments under the same names, and the run's `Progress`."""
+"""Saves and reads checkpoints. Each is a PEFT adapter, Adam's moments under the same names, and the `TrainerState`."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -16,99 +16,129 @@ from macft.files import read_json, write_json
 from macft.models.weights.tensor_files import list_tensors, read_tensors, write_tensors
 from macft.notices import notice
 from macft.ownership.outputs import staged_folder
-from macft.ownership.records import FILES, METADATA, changed_files, own_checkpoint_files
+from macft.ownership.records import changed_files, own_checkpoint_files
 from macft.ownership.run_outputs import checkpoint_folders, remove_checkpoint, set_aside
-from macft.runs.progress import Progress
+from macft.runs import migrations
+from macft.runs.trainer_state import TrainerState
 
-KEPT = 3
-MOMENTS = {"exp_avg": "first", "exp_avg_sq": "second"}
-"""Each with the suffix that its tensors have on disk."""
-_OPTIMIZER, _PROGRESS = "optimizer.safetensors", "progress.json"
+NEWEST_KEPT = 3
+"""How many of the newest checkpoints stay on disk, so that a run can still resume if the last is damaged."""
+STATE_PARTS = ("weights", "exp_avg", "exp_avg_sq")
+"""The trained tensors and Adam's two moments, as `ModelRunner.state` names them."""
+
+_SUFFIX_BY_MOMENT = {"exp_avg": "first", "exp_avg_sq": "second"}
+_OPTIMIZER_FILE = "optimizer.safetensors"
+_TRAINER_STATE_FILE = "progress.json"
 
 
-@dataclass(frozen=True)
-class Checkpoint:
-    progress: Progress
-    read: Callable[[str], Tensors]
-    """Gives `weights`, `exp_avg` or `exp_avg_sq`."""
+class SavedCheckpoint:
+    """A checkpoint on disk that has been checked. Its moments are read on demand, to save memory."""
+
+    def __init__(self, folder: Path, initial_weights: Tensors) -> None:
+        """`initial_weights` has the names and shapes of the tensors that the checkpoint must hold."""
+        _refuse_changed_files(folder)
+        optimizer_tensors = list_tensors(folder / _OPTIMIZER_FILE)
+        self.trainer_state = TrainerState.from_json(read_json(folder / _TRAINER_STATE_FILE))
+        self._moments = {}
+        for moment, suffix in _SUFFIX_BY_MOMENT.items():
+            self._moments[moment] = {name: optimizer_tensors[f"{name}.{suffix}"] for name in initial_weights}
+        weights = _read_weights(folder, initial_weights)
+        self._weights = {name: weights[name] for name in initial_weights}
+
+        if migrations.lacks_checksums(folder) and self.trainer_state.updates:
+            exp_avg = self.take("exp_avg")
+            exp_avg_sq = self.take("exp_avg_sq")
+            migrations.refuse_zeroed_tensors(self._weights, exp_avg, exp_avg_sq, initial_weights)
+
+    def take(self, part: str) -> Tensors:
+        """Returns one of `STATE_PARTS`, and keeps no reference to it. The weights can be taken only once."""
+        if part == "weights":
+            weights = self._weights
+            del self._weights
+            return weights
+        return {name: tensor.read() for name, tensor in self._moments[part].items()}
 
 
 def save_checkpoint(
-    run: Path, progress: Progress, state: dict[str, Tensors], template: Source, dropout: float, kept: Sequence[int]
+    run: Path,
+    state: TrainerState,
+    tensors_by_part: dict[str, Tensors],
+    source: Source,
+    dropout: float,
+    protected_steps: Sequence[int],
 ) -> None:
-    """`template` is the adapter as it started. Keeps the newest few checkpoints, the best, and those of `kept`."""
-    if not all(np.isfinite(value).all() for tensors in state.values() for value in tensors.values()):
-        raise MacftError(
-            "Training has diverged: the adapter is no longer finite, and was not saved. Lower train.learning_rate."
-        )
-    with staged_folder(_folder(run, progress.step), own_checkpoint_files) as draft:
-        write_adapter(draft, replace(template, adapter=replace(template.adapter, tensors=state["weights"])), dropout)
-        write_tensors(
-            draft / _OPTIMIZER,
-            {f"{name}.{suffix}": value for part, suffix in MOMENTS.items() for name, value in state[part].items()},
-        )
-        write_json(draft / _PROGRESS, asdict(progress))
-    for folder in checkpoint_folders(run)[KEPT:]:
-        if folder not in (_folder(run, step) for step in (progress.best_step, progress.sound_step, *kept)):
+    """Writes the checkpoint of `state.step`, and removes those that are not needed any more.
+
+    `tensors_by_part` has each of `STATE_PARTS`. `source` gives the adapter's config, tokenizer and metadata.
+    The newest few checkpoints stay, with the best, the last good one and those of `protected_steps`.
+    """
+    _refuse_non_finite(tensors_by_part)
+    adapter = replace(source.adapter, tensors=tensors_by_part["weights"])
+    optimizer_tensors = {}
+    for moment, suffix in _SUFFIX_BY_MOMENT.items():
+        for name, tensor in tensors_by_part[moment].items():
+            optimizer_tensors[f"{name}.{suffix}"] = tensor
+
+    with staged_folder(_folder_of_step(run, state.step), own_checkpoint_files) as draft:
+        write_adapter(draft, replace(source, adapter=adapter), dropout)
+        write_tensors(draft / _OPTIMIZER_FILE, optimizer_tensors)
+        write_json(draft / _TRAINER_STATE_FILE, state.to_json())
+
+    needed_steps = [state.best_step, state.last_good_step, *protected_steps]
+    needed_folders = {_folder_of_step(run, step) for step in needed_steps if step is not None}
+    for folder in checkpoint_folders(run)[NEWEST_KEPT:]:
+        if folder not in needed_folders:
             remove_checkpoint(folder)
 
 
-def last_checkpoint(run: Path, like: Tensors) -> Checkpoint | None:
-    """The newest that can be read. A damaged one is set aside under another name."""
+def last_checkpoint(run: Path, initial_weights: Tensors) -> SavedCheckpoint | None:
+    """Returns the newest checkpoint that can be read. A damaged one is set aside under another name."""
     for folder in checkpoint_folders(run):
         try:
-            return _read(folder, like)
+            return SavedCheckpoint(folder, initial_weights)
         except (MacftError, KeyError, TypeError) as error:
             notice(f"The checkpoint {folder.name} is damaged ({error}). Going back to the one before.")
             set_aside(folder)
     return None
 
 
-def saved_weights(run: Path, step: int, like: Tensors) -> Tensors:
-    _check_intact(_folder(run, step))
-    return _weights(_folder(run, step), like)
+def has_checkpoint(run: Path, step: int) -> bool:
+    """Tells whether the checkpoint of this step is still on disk."""
+    return _folder_of_step(run, step) in checkpoint_folders(run)
 
 
-def _read(folder: Path, like: Tensors) -> Checkpoint:
-    _check_intact(folder)
-    moments, progress = list_tensors(folder / _OPTIMIZER), Progress.from_record(read_json(folder / _PROGRESS))
-    stored = {part: {name: moments[f"{name}.{suffix}"] for name in like} for part, suffix in MOMENTS.items()}
-    weights = _weights(folder, like)
-    held = {"weights": {name: weights[name] for name in like}}
-
-    def read(part: str) -> Tensors:
-        return held.pop(part) if part in held else {name: tensor.read() for name, tensor in stored[part].items()}
-
-    if FILES not in read_json(folder / METADATA) and progress.updates:
-        _check_not_zeroed(held | {part: read(part) for part in MOMENTS}, like)
-    return Checkpoint(progress, read)
+def saved_weights(run: Path, step: int, initial_weights: Tensors) -> Tensors:
+    """Returns the trained tensors in the checkpoint of this step, or raises if it is damaged."""
+    folder = _folder_of_step(run, step)
+    _refuse_changed_files(folder)
+    return _read_weights(folder, initial_weights)
 
 
-def _check_intact(folder: Path) -> None:
-    if changed := changed_files(folder):
+def _refuse_non_finite(tensors_by_part: dict[str, Tensors]) -> None:
+    for tensors in tensors_by_part.values():
+        if not all(np.isfinite(tensor).all() for tensor in tensors.values()):
+            raise MacftError(
+                "Training has diverged: the adapter is no longer finite, and was not saved. Lower train.learning_rate."
+            )
+
+
+def _refuse_changed_files(folder: Path) -> None:
+    changed = changed_files(folder)
+    if changed:
         raise MacftError(f"{listing(changed, 2)} is not as it was written")
 
 
-def _check_not_zeroed(state: dict[str, Tensors], start: Tensors) -> None:
-    """For a checkpoint from before checksums. A tensor that has had a gradient has values and both moments."""
-    for name, weight in state["weights"].items():
-        has_avg, has_avg_sq = (state[part][name].any() for part in MOMENTS)
-        is_gone = not weight.any() and (has_avg_sq or start[name].any())
-        # An A has no gradient until its B has moved, and the square of a tiny gradient may be rounded to zero.
-        has_moved = name.endswith(B) and weight.any() and not start[name].any()
-        if is_gone or (not has_avg and (has_avg_sq or has_moved)):
-            raise MacftError(f"{name} has been overwritten with zeros")
+def _read_weights(folder: Path, initial_weights: Tensors) -> Tensors:
+    """Reads PEFT's file, and gives its tensors the names and shapes that they have in training."""
+    peft_tensors = read_tensors(folder / PEFT_WEIGHTS)
+    tensors = {name.removeprefix(PEFT_PREFIX): tensor for name, tensor in peft_tensors.items()}
+    expert_counts = {}
+    for name, tensor in initial_weights.items():
+        # In training, the experts of a layer are stacked along a leading axis.
+        if name.endswith(B) and len(tensor.shape) == 3:
+            expert_counts[name.removesuffix(f".{B}")] = len(tensor)
+    return expert_lora.from_peft(tensors, expert_counts)
 
 
-def _weights(folder: Path, like: Tensors) -> Tensors:
-    stored = {name.removeprefix(PEFT_PREFIX): value for name, value in read_tensors(folder / PEFT_WEIGHTS).items()}
-    experts = {
-        name.removesuffix(f".{B}"): len(value)
-        for name, value in like.items()
-        if name.endswith(B) and len(value.shape) == 3
-    }
-    return expert_lora.from_peft(stored, experts)
-
-
-def _folder(run: Path, step: int | None) -> Path:
+def _folder_of_step(run: Path, step: int) -> Path:
     return run / "checkpoints" / f"step-{step}"

@@ -1,81 +1,209 @@
-"""The `lora.*` settings that an adapter named in `lora.init` decides."""
+"""Builds the adapter that a run starts from: a new one, or the one in `lora.init`, which then decides `lora.*`."""
 
 import math
+from dataclasses import asdict, dataclass, replace
+from typing import Literal
 
-from macft.adapters.adapter import Adapter, adapted_modules, chosen_layers
+from macft.adapters.adapter import (
+    MAGNITUDE,
+    Adapter,
+    Tensors,
+    adapted_modules,
+    chosen_layers,
+    new_adapter,
+    stored_head,
+)
+from macft.adapters.methods import whole_blocks, with_magnitudes
 from macft.adapters.source import Source
-from macft.errors import MacftError
+from macft.errors import MacftError, listing
 from macft.models.architecture import Architecture
-from macft.recipe import Lora
+from macft.models.base import BaseModel
+from macft.models.weights.store import Weights
+from macft.notices import notice, say
+from macft.recipe import Lora, Recipe
 
-Setting = float | bool | str | list[str] | list[int]
-
-
-def settings_of(adapter: Adapter, architecture: Architecture) -> dict[str, Setting]:
-    """As a recipe would give them. Where its modules differ in rank, that of the largest."""
-    widest = max(adapter.scales, key=adapter.rank)
-    paths_by_layer = {
-        index: [path for path in block.linears | block.fused_experts if f"{block.prefix}.{path}" in adapter.scales]
-        for index, block in enumerate(architecture.blocks)
-    }
-    layers = [index for index, paths in paths_by_layer.items() if paths]
-    linears = _linears(adapter)
-    paths = [path for index in layers for path in paths_by_layer[index] if path in architecture.blocks[index].linears]
-    targets: str | list[str] = "all"
-    if linears and linears != adapted_modules(architecture, Lora(layers=layers)).keys():
-        short_names = list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
-        are_enough = _modules_of(architecture, Lora(layers=layers, targets=short_names)) == linears
-        targets = short_names if are_enough else list(dict.fromkeys(paths))
-    return {
-        "rank": adapter.rank(widest),
-        "alpha": adapter.scales[widest] * adapter.rank(widest),
-        "layers": "all" if len(layers) == architecture.num_layers else layers,
-        "targets": targets,
-        "experts": any(map(adapter.adapts_experts, adapter.scales)),
-    }
+_MAX_LABELS_LISTED = 6
 
 
-def refuse_other_shape(lora: Lora, init: Source) -> None:
-    """Refuses a setting that the user gave, and that the adapter does not have."""
-    adapter, architecture = init.adapter, init.model.architecture
+def initial_adapter(recipe: Recipe, model: BaseModel, init: Source | None) -> Adapter:
+    """Returns the tensors to train. It reads no base weights, so DoRA's new magnitudes have only their shapes."""
+    if recipe.method == "full":
+        return whole_blocks(model, recipe.lora)
+    if init:
+        adapter = init.adapter
+    else:
+        adapter = new_adapter(model.architecture, recipe.lora, recipe.seed)
+
+    if not adapter.scales:
+        raise MacftError(f"lora.init: {recipe.lora.init} has no LoRA matrices on the model's blocks.")
+    if recipe.method == "dora" and _adapts_experts(adapter):
+        raise MacftError("lora.init adapts experts, which cannot have DoRA, as in PEFT.")
+    if _changes_embedding_or_lm_head(model):
+        notice("What lora.init changes in the embedding and the head is kept as it is, and is not trained further.")
+    if recipe.method == "dora":
+        return with_magnitudes(adapter, None)
+    return adapter
+
+
+def _changes_embedding_or_lm_head(model: BaseModel) -> bool:
+    if not model.tables:
+        return False
+    for change in (model.tables.embedding, model.tables.head):
+        if change and (change.lora or change.table is not None):
+            return True
+    return False
+
+
+def with_computed_magnitudes(adapter: Adapter, init: Source | None, weights: Weights) -> Adapter:
+    """Computes DoRA's magnitudes from the base weights, apart from those that `lora.init` has trained."""
+    trained_tensors = init.adapter.tensors if init else {}
+    tensors = {}
+    for name, tensor in adapter.tensors.items():
+        is_placeholder = name.endswith(MAGNITUDE) and name not in trained_tensors
+        if not is_placeholder:
+            tensors[name] = tensor
+    return with_magnitudes(replace(adapter, tensors=tensors), weights)
+
+
+# The classifier head.
+
+
+def existing_labels(model: BaseModel, init: Source | None) -> list[str] | None:
+    """Returns the labels of the classifier head that `lora.init` has, or else of the one that the model has."""
+    if init and init.metadata.labels:
+        return init.metadata.labels
+    return model.architecture.stored_labels
+
+
+def reusable_head(labels: list[str], model: BaseModel, init: Source | None, weights: Weights) -> Tensors:
+    """Returns the tensors of an existing classifier head that training can start from.
+
+    The output layer is among them only if it has the same labels. Its rows are then put in the order of `labels`.
+    """
+    old_labels = existing_labels(model, init) or []
+    if init and init.metadata.labels:
+        old_head = init.adapter.head
+    else:
+        old_head = stored_head(weights, len(old_labels))
+
+    output_prefix = f"{model.architecture.family.head.output}."
+    has_same_labels = bool(old_labels) and set(old_labels) == set(labels)
+    if has_same_labels and f"{output_prefix}weight" in old_head:
+        say("Keeping the classifier head that the model has, since the labels match it.")
+        rows = [old_labels.index(label) for label in labels]
+        head = dict(old_head)
+        for name in head:
+            if name.startswith(output_prefix):
+                head[name] = head[name][rows]
+        return head
+
+    if old_labels:
+        shown_labels = listing(old_labels, _MAX_LABELS_LISTED)
+        notice(f"The model's head is for other labels ({shown_labels}). It is replaced with a new one.")
+    return {name: tensor for name, tensor in old_head.items() if not name.startswith(output_prefix)}
+
+
+# The settings that `lora.init` decides.
+
+
+@dataclass(frozen=True)
+class LoraShape:
+    """The `lora.*` settings that would give an adapter of the same shape as an existing one."""
+
+    rank: int
+    alpha: float
+    layers: Literal["all"] | list[int]
+    targets: Literal["all"] | list[str]
+    experts: bool
+
+    def as_recipe_changes(self) -> dict[str, object]:
+        return {f"lora.{key}": value for key, value in asdict(self).items()}
+
+
+def lora_shape(adapter: Adapter, architecture: Architecture) -> LoraShape:
+    """Infers the settings of an adapter. If its modules differ in rank, the largest gives the rank and alpha."""
+    layers = []
+    linear_paths = []
+    for index, block in enumerate(architecture.blocks):
+        paths = [path for path in block.linears | block.fused_experts if f"{block.prefix}.{path}" in adapter.scales]
+        if paths:
+            layers.append(index)
+        linear_paths += [path for path in paths if path in block.linears]
+
+    widest_module = max(adapter.scales, key=adapter.rank)
+    rank = adapter.rank(widest_module)
+    return LoraShape(
+        rank=rank,
+        alpha=adapter.scales[widest_module] * rank,
+        layers="all" if len(layers) == architecture.num_layers else layers,
+        targets=_infer_targets(adapter, architecture, layers, linear_paths),
+        experts=_adapts_experts(adapter),
+    )
+
+
+def _infer_targets(
+    adapter: Adapter, architecture: Architecture, layers: list[int], linear_paths: list[str]
+) -> Literal["all"] | list[str]:
+    """Returns the shortest `lora.targets` that selects the adapter's linear layers: `all`, names, or paths."""
+    adapted = _adapted_linears(adapter)
+    if not adapted or adapted == adapted_modules(architecture, Lora(layers=layers)).keys():
+        return "all"
+    names = list(dict.fromkeys(path.rpartition(".")[2] for path in linear_paths))
+    try:
+        selected = set(adapted_modules(architecture, Lora(layers=layers, targets=names)))
+    except MacftError:
+        # Another tool may have adapted modules that macft would refuse as targets.
+        selected = set()
+    if selected == adapted:
+        return names
+    return list(dict.fromkeys(linear_paths))
+
+
+def refuse_other_lora_shape(lora: Lora, init: Source) -> None:
+    """Raises if the user has set a `lora.*` key to a value that the adapter in `lora.init` does not have."""
+    adapter = init.adapter
+    architecture = init.model.architecture
     if not adapter.scales:
         return
-    own = settings_of(adapter, architecture)
-    as_adapter = Lora.model_validate({"layers": own["layers"], "targets": own["targets"]})
-    agrees = {
-        "rank": lambda: lora.rank == own["rank"],
-        "alpha": lambda: math.isclose(lora.alpha, float(str(own["alpha"])), rel_tol=1e-6),
-        "layers": lambda: chosen_layers(architecture, lora) == chosen_layers(architecture, as_adapter),
-        "targets": lambda: lora.targets == own["targets"] or _has_targets(adapter, architecture, as_adapter, lora),
-        "experts": lambda: lora.experts == own["experts"],
-    }
-    for key, is_same in agrees.items():
-        if key in lora.model_fields_set and not is_same():
-            raise MacftError(
-                f"lora.{key} is {_as_typed(getattr(lora, key))}, but the adapter in lora.init has "
-                f"{_as_typed(own[key])}, and keeps its shape. Leave that out, or set lora.{key}={_as_typed(own[key])}. "
-                "For another shape, export it with --to hf, and train a new adapter on that model."
-            )
+    shape = lora_shape(adapter, architecture)
+    as_in_adapter = Lora.model_validate({"layers": shape.layers, "targets": shape.targets})
+    explicit_keys = lora.model_fields_set
+
+    if "rank" in explicit_keys and lora.rank != shape.rank:
+        raise _shape_error("rank", lora.rank, shape.rank)
+    if "alpha" in explicit_keys and not math.isclose(lora.alpha, shape.alpha, rel_tol=1e-6):
+        raise _shape_error("alpha", lora.alpha, shape.alpha)
+    if "layers" in explicit_keys and chosen_layers(architecture, lora) != chosen_layers(architecture, as_in_adapter):
+        raise _shape_error("layers", lora.layers, shape.layers)
+    if "targets" in explicit_keys and lora.targets != shape.targets:
+        # Other words may still select the same modules.
+        with_requested_targets = as_in_adapter.model_copy(update={"targets": lora.targets})
+        if adapted_modules(architecture, with_requested_targets).keys() != _adapted_linears(adapter):
+            raise _shape_error("targets", lora.targets, shape.targets)
+    if "experts" in explicit_keys and lora.experts != shape.experts:
+        raise _shape_error("experts", lora.experts, shape.experts)
 
 
-def _has_targets(adapter: Adapter, architecture: Architecture, as_adapter: Lora, asked: Lora) -> bool:
-    in_its_layers = as_adapter.model_copy(update={"targets": asked.targets})
-    return adapted_modules(architecture, in_its_layers).keys() == _linears(adapter)
+def _shape_error(key: str, requested: object, actual: object) -> MacftError:
+    actual_text = _as_on_command_line(actual)
+    return MacftError(
+        f"lora.{key} is {_as_on_command_line(requested)}, but the adapter in lora.init has {actual_text}, "
+        f"and keeps its shape. Leave that out, or set lora.{key}={actual_text}. "
+        "For another shape, export it with --to hf, and train a new adapter on that model."
+    )
 
 
-def _modules_of(architecture: Architecture, lora: Lora) -> set[str]:
-    """Empty for targets that macft would not choose itself, which another tool may have adapted."""
-    try:
-        return set(adapted_modules(architecture, lora))
-    except MacftError:
-        return set()
+def _as_on_command_line(value: object) -> str:
+    if isinstance(value, list):
+        return "[" + ",".join(map(str, value)) + "]"
+    if isinstance(value, float):
+        return f"{value:g}"
+    return str(value).lower()
 
 
-def _linears(adapter: Adapter) -> set[str]:
+def _adapted_linears(adapter: Adapter) -> set[str]:
     return {module for module in adapter.scales if not adapter.adapts_experts(module)}
 
 
-def _as_typed(value: Setting) -> str:
-    if isinstance(value, list):
-        return f"[{','.join(map(str, value))}]"
-    return f"{value:g}" if isinstance(value, float) else str(value).lower()
+def _adapts_experts(adapter: Adapter) -> bool:
+    return any(adapter.adapts_experts(module) for module in adapter.scales)

@@ -1,42 +1,52 @@
-"""Ctrl-C and SIGTERM ask the loop to stop where it can save."""
+"""Turns Ctrl-C and SIGTERM into a request to stop, which the trainer honours where it can save a checkpoint."""
 
 import signal
 import threading
+from collections.abc import Callable
 from types import FrameType
-from typing import Any, Self
+from typing import Self
 
 from macft.backends.choice import launcher_backend
 from macft.backends.rank_watch import LostRank
 
+_SignalHandler = Callable[[int, FrameType | None], object] | int | None
+
 
 class Interrupted(KeyboardInterrupt):
-    """Raised only at a point where the adapter and the optimizer are whole."""
+    """The user has stopped the run. It is never raised in the middle of an update to the weights."""
 
 
 class Interrupts:
+    """Handles SIGINT and SIGTERM within a `with` block. A second Ctrl-C stops the process at once."""
+
     def __init__(self) -> None:
         self.is_requested = False
-        self.is_agreed = False
-        """Whether every rank knows of the request."""
-        self._before: dict[signal.Signals, Any] = {}
+        """Whether this process has received a signal."""
+        self.all_ranks_should_stop = False
+        """Whether any rank had received one by the last step. All ranks have the same value."""
+        self._previous_handlers: dict[signal.Signals, _SignalHandler] = {}
 
     def __enter__(self) -> Self:
+        # Only the main thread may set a handler.
         if threading.current_thread() is threading.main_thread():
-            self._before = {number: signal.signal(number, self._request) for number in (signal.SIGINT, signal.SIGTERM)}
+            for number in (signal.SIGINT, signal.SIGTERM):
+                self._previous_handlers[number] = signal.signal(number, self._handle_signal)
         return self
 
-    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind is LostRank:  # The launcher is about to end every rank, and this one has yet to say why.
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        # The launcher is about to end every rank, and this one has yet to say why.
+        if error_type is LostRank:
             return
-        for number, handler in self._before.items():
+        for number, handler in self._previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
-    def check(self) -> None:
+    def raise_if_requested(self) -> None:
         if self.is_requested:
             raise Interrupted
 
-    def _request(self, number: int, frame: FrameType | None) -> None:
+    def _handle_signal(self, number: int, frame: FrameType | None) -> None:
+        is_second_ctrl_c = self.is_requested and number == signal.SIGINT
         # A launcher passes a signal on to ranks that may already have had it from the terminal.
-        if self.is_requested and number == signal.SIGINT and not launcher_backend():
+        if is_second_ctrl_c and not launcher_backend():
             raise KeyboardInterrupt
         self.is_requested = True

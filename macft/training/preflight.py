@@ -1,9 +1,10 @@
-"""What is settled before a run loads its model: what it reads, that its plan fits, and that the disk has room."""
+"""The checks before a run loads its model: what it reads, that its plan fits, and that the disk has space."""
 
 import hashlib
 import json
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,10 +13,10 @@ from macft.backends.devices import Device
 from macft.backends.process_group import ProcessGroup, all_gather
 from macft.backends.self_check.verdict import prove
 from macft.checksums import checksum
-from macft.data.reading.rows import Row
 from macft.data.reading.sources import local_files
 from macft.errors import MacftError, listing
 from macft.files import readable
+from macft.models.architecture import Architecture
 from macft.models.base import BaseModel
 from macft.models.hub import download_folder
 from macft.models.weights import quantized_cache
@@ -29,105 +30,176 @@ from macft.planning.planner import Plan
 from macft.planning.rates import measured_rates
 from macft.recipe import SCORERS, Recipe
 from macft.runs import checkpoints
-from macft.runs.folder import REWARD_COLUMNS, RunFolder
+from macft.runs.folder import RunFolder
+from macft.runs.layout import REWARD_COLUMNS
 from macft.training.setup import Setup
 
+# With a frozen base, the forward and the backward pass each take two operations for a parameter and a token.
+_OPERATIONS_PER_PARAMETER_AND_TOKEN = 4
 _OPERATIONS_WORTH_TIMING = 5e13  # Ten minutes on a CPU.
+# Quantization adds this to each weight, for its group's scale and bias.
+_QUANTIZATION_OVERHEAD_BITS = 0.5
+_FLOAT32_BYTES = 4
 
 
 def input_paths(recipe: Recipe) -> list[Path]:
+    """Returns the local files and folders that a run reads, none of which its output may replace."""
     assert recipe.output
     if recipe.lora.init and is_same(Path(recipe.lora.init), Path(recipe.output)):
         raise MacftError("lora.init is the run in output, which training would replace. Choose another output.")
-    folders = [Path(name) for name in (recipe.model, recipe.lora.init) if name and Path(name).is_dir()]
-    named = (recipe.data.train, recipe.data.valid, recipe.data.chat_template)
-    # A model's files may be links into the run.
-    return [*folders, *(path for folder in folders for path in folder.iterdir() if path.is_symlink())] + [
-        path for source in named for path in local_files(source)
-    ]
+    folders = []
+    for name in (recipe.model, recipe.lora.init):
+        if name and Path(name).is_dir():
+            folders.append(Path(name))
+
+    paths = list(folders)
+    for folder in folders:
+        # A model's files may be links into the run.
+        paths += [path for path in folder.iterdir() if path.is_symlink()]
+    for source in (recipe.data.train, recipe.data.valid, recipe.data.chat_template):
+        paths += local_files(source)
+    return paths
 
 
 def data_fingerprints(setup: Setup) -> dict[str, str]:
-    start, valid = hashlib.sha256(), setup.dataset.valid
-    for name, value in sorted(setup.init.adapter.tensors.items()) if setup.init else []:
-        start.update(name.encode() + value.tobytes())
-    data = {"data.train": setup.dataset.train.fingerprint(), "data.valid": valid.fingerprint() if valid else ""}
-    if rows := _rows_for_functions(setup):
-        data[REWARD_COLUMNS] = checksum(*(json.dumps(row.fields, sort_keys=True, default=str).encode() for row in rows))
-    return data | {"data.labels": "\n".join(setup.dataset.labels or ()), "lora.init": start.hexdigest()}
+    """Returns a fingerprint of each input but the base model. A run resumes only if they are all unchanged."""
+    dataset = setup.dataset
+    fingerprints = {
+        "data.train": dataset.train.fingerprint(),
+        "data.valid": dataset.valid.fingerprint() if dataset.valid else "",
+    }
+
+    # A reward or scorer of the user's may read columns that give no tokens.
+    has_custom_scorer = setup.recipe.train.score not in ("none", *SCORERS)
+    if (setup.has_custom_reward or has_custom_scorer) and setup.source_rows:
+        rows = setup.source_rows.values()
+        encoded_rows = [json.dumps(row.fields, sort_keys=True, default=str).encode() for row in rows]
+        fingerprints[REWARD_COLUMNS] = checksum(*encoded_rows)
+
+    fingerprints["data.labels"] = "\n".join(dataset.labels or ())
+    init_digest = hashlib.sha256()
+    if setup.init:
+        for name, tensor in sorted(setup.init.adapter.tensors.items()):
+            init_digest.update(name.encode() + tensor.tobytes())
+    fingerprints["lora.init"] = init_digest.hexdigest()
+    return fingerprints
 
 
-def _rows_for_functions(setup: Setup) -> list[Row]:
-    """A reward or scorer of the user's may read columns that give no tokens."""
-    recipe, dataset = setup.recipe, setup.dataset
-    has_reward = any(name not in SCORERS for name in recipe.reward)
-    has_scorer = recipe.train.score not in ("none", *SCORERS)
-    splits = [dataset.train if has_reward else None, dataset.valid if has_reward or has_scorer else None]
-    numbers = [number for split in splits if split for number in split.rows.tolist()]
-    return list(dataset.reading.rows_again(numbers).values()) if numbers else []
-
-
-def with_choices(setup: Setup, device: Device, folder: RunFolder | None, group: ProcessGroup) -> Device:
-    """A run goes on with the choices that it began with. Ranks time nothing, since they must choose alike."""
-    machine = setup.recipe.machine
-    if not folder or group.size > 1:
+def autotuned_device(setup: Setup, device: Device, folder: RunFolder | None, process_group: ProcessGroup) -> Device:
+    """Returns the device with its fastest dtype and kernels. A resumed run keeps the choices that it began with."""
+    # Several ranks time nothing, since they must all choose alike.
+    if folder is None or process_group.size > 1:
         return device
+    may_change_dtype = setup.recipe.machine.dtype == "auto"
     if folder.record:
-        choices = folder.choices_on(device)
-        chosen = replace(device, **choices if machine.dtype == "auto" else choices | {"dtype": device.dtype})
+        choices = folder.autotuned_choices(device)
+        if not may_change_dtype:
+            choices["dtype"] = device.dtype
+        autotuned = replace(device, **choices)
     else:
-        chosen = tuned(device, setup.model.architecture, setup.bits, may_change_dtype=machine.dtype == "auto")
-    return replace(chosen, fallback_dtype=device.dtype) if chosen.dtype != device.dtype else chosen
+        autotuned = tuned(device, setup.model.architecture, setup.bits, may_change_dtype=may_change_dtype)
+    if autotuned.dtype != device.dtype:
+        return replace(autotuned, fallback_dtype=device.dtype)
+    return autotuned
 
 
-def proven_plan(recipe: Recipe, setup: Setup, device: Device, group: ProcessGroup) -> Plan:
-    plan = setup.plan(device, group)
-    runtime, proven = plan.runtime, plan.device
-    if plan.fits:
-        proven = prove(proven, compiles=runtime.compile, records=runtime.graphs, streams=runtime.stream > 0)
-    if all_gather(group, proven != plan.device).any():
-        return proven_plan(recipe, setup, proven, group)
-    if (short := np.flatnonzero(all_gather(group, not plan.fits))).size:
-        raise MacftError(f"This does not fit on rank {short[0]}." if plan.fits else refusal(plan, recipe))
+def checked_plan(recipe: Recipe, setup: Setup, device: Device, process_group: ProcessGroup) -> Plan:
+    """Returns a plan that fits on every rank, and whose fast paths have passed their self-checks on the device."""
+    while True:
+        plan = setup.plan(device, process_group)
+        device = plan.device
+        if plan.fits:
+            runtime = plan.runtime
+            device = prove(device, compiles=runtime.compile, records=runtime.graphs, streams=runtime.stream > 0)
+        # A fast path that fails its check is turned off, which may change the memory that the run needs.
+        must_plan_again = all_gather(process_group, device != plan.device).any()
+        if not must_plan_again:
+            break
+
+    ranks_without_room = np.flatnonzero(all_gather(process_group, not plan.fits))
+    if not plan.fits:
+        raise MacftError(refusal(plan, recipe))
+    if ranks_without_room.size:
+        raise MacftError(f"This does not fit on rank {ranks_without_room[0]}.")
     return plan
 
 
-def announce(setup: Setup, plan: Plan, group: ProcessGroup) -> None:
-    device, work = plan.device, plan.work
-    ranks = f", on {group.size} ranks" if group.size > 1 else ""
+def announce_plan(setup: Setup, plan: Plan, process_group: ProcessGroup) -> None:
+    """Tells the user where the run will train, with how much memory and, if it may be long, for how long."""
+    device = plan.device
+    workload = plan.work
+    hardware = f"{device.backend} on {device.name} ({device.description}) in {device.dtype}"
+    if process_group.size > 1:
+        hardware += f", on {process_group.size} ranks"
+    quantization = f"{setup.bits}-bit" if setup.bits else "unquantized"
     say(
-        f"Training with {device.backend} on {device.name} ({device.description}) in {device.dtype}{ranks}: "
-        f"{f'{setup.bits}-bit' if setup.bits else 'unquantized'} weights, {work.trained_parameters:,} trainable "
-        f"parameters, {setup.steps:,} steps. "
+        f"Training with {hardware}: {quantization} weights, "
+        f"{workload.trained_parameters:,} trainable parameters, {setup.steps:,} steps. "
         f"Estimated peak memory: {readable(plan.footprint.total)} of {readable(device.budget)}."
     )
-    if work.is_pipeline_parallel:
-        counts, streamed = all_gather(group, len(work.layers), plan.runtime.stream).T.tolist()
-        reading = f", and stream {listing(streamed)} of them from disk" if any(streamed) else ""
-        say(f"The model is split by layers: the ranks have {listing(counts)} layers{reading}.")
+
+    if workload.is_pipeline_parallel:
+        counts_by_rank = all_gather(process_group, len(workload.layers), plan.runtime.stream)
+        layer_counts, streamed_counts = counts_by_rank.T.tolist()
+        message = f"The model is split by layers: the ranks have {listing(layer_counts)} layers"
+        if any(streamed_counts):
+            message += f", and stream {listing(streamed_counts)} of them from disk"
+        say(f"{message}.")
     elif plan.runtime.stream:
         notice(streaming_notice(plan))
-    operations = 4 * work.architecture.active_parameters * work.total_tokens
-    may_be_long = not group.rank and (operations > _OPERATIONS_WORTH_TIMING or plan.runtime.stream)
-    if may_be_long and (rates := measured_rates(plan, setup.model.files)):
-        say(f"The run should take about {in_words(run_seconds(plan, rates))}.")
+
+    operations = _OPERATIONS_PER_PARAMETER_AND_TOKEN * workload.architecture.active_parameters * workload.total_tokens
+    may_be_long = operations > _OPERATIONS_WORTH_TIMING or plan.runtime.stream > 0
+    if may_be_long and process_group.rank == 0:
+        rates = measured_rates(plan, setup.model.files)
+        if rates:
+            say(f"The run should take about {in_words(run_seconds(plan, rates))}.")
 
 
-def disk_needs(
-    model: BaseModel, plan: Plan, output: Path | None, *, is_here: bool = True
-) -> list[tuple[Path, int, str]]:
-    """Beyond what is there already, unless the plan is for another machine."""
-    architecture, work, needs = model.architecture, plan.work, []
+class DiskNeed(NamedTuple):
+    """Space that a run will take in a folder."""
+
+    folder: Path
+    size: int
+    """In bytes."""
+    purpose: str
+
+
+def disk_needs(model: BaseModel, plan: Plan, output: Path | None, *, is_here: bool = True) -> list[DiskNeed]:
+    """Returns the disk space that a run needs. If it is to run on this machine, what is on disk already is left out."""
+    architecture = model.architecture
+    workload = plan.work
+    needs = []
     if model.files.needs_download() or not is_here:
-        packed = architecture.stored_bits
-        width = (packed + 0.5) / 8 if packed else FLOATS.get(architecture.stored_dtype, FLOATS["float32"]).itemsize
-        needs.append((download_folder(), int(architecture.parameters * width), "the download"))
-    is_cached = architecture.parameters >= quantized_cache.FROM_PARAMETERS or plan.runtime.stream
-    if work.bits and is_cached and not architecture.stored_bits:
-        blocks = quantized_cache.missing(model.name, work.bits, work.layers) if is_here else work.layers
-        size = sum(architecture.blocks[index].parameters for index in blocks) * (work.bits + 0.5) / 8
-        needs.append((quantized_cache.root(), int(size), "the quantized weights"))
+        needs.append(DiskNeed(download_folder(), _download_bytes(architecture), "the download"))
+
+    uses_cache = architecture.parameters >= quantized_cache.FROM_PARAMETERS or plan.runtime.stream
+    if workload.bits and uses_cache and not architecture.stored_bits:
+        layers = list(workload.layers)
+        if is_here:
+            layers = list(quantized_cache.missing(model.name, workload.bits, workload.layers))
+        parameters = sum(architecture.blocks[index].parameters for index in layers)
+        size = _quantized_bytes(parameters, workload.bits)
+        needs.append(DiskNeed(quantized_cache.root(), size, "the quantized weights"))
+
     if output:
-        to_come = max(1, min(len(work.usual_steps), checkpoints.KEPT + 2) - is_here * len(checkpoint_folders(output)))
-        needs.append((output, 4 * work.trained_parameters * (3 * to_come + 1), "checkpoints"))
+        # Beside the newest checkpoints there is the best, and the one that is being written.
+        checkpoint_count = min(len(workload.usual_steps), checkpoints.NEWEST_KEPT + 2)
+        if is_here:
+            checkpoint_count -= len(checkpoint_folders(output))
+        checkpoint_count = max(1, checkpoint_count)
+        adapter_bytes = _FLOAT32_BYTES * workload.trained_parameters
+        checkpoint_bytes = len(checkpoints.STATE_PARTS) * adapter_bytes
+        needs.append(DiskNeed(output, checkpoint_count * checkpoint_bytes + adapter_bytes, "checkpoints"))
     return needs
+
+
+def _download_bytes(architecture: Architecture) -> int:
+    if architecture.stored_bits:
+        return _quantized_bytes(architecture.parameters, architecture.stored_bits)
+    dtype = FLOATS.get(architecture.stored_dtype, FLOATS["float32"])
+    return architecture.parameters * dtype.itemsize
+
+
+def _quantized_bytes(parameters: int, bits: int) -> int:
+    return int(parameters * (bits + _QUANTIZATION_OVERHEAD_BITS) / 8)

@@ -1,4 +1,4 @@
-"""What a task may ask of the trainer in a step: completions from the model, and scores from the starting model."""
+"""Lets the task put a step's batch together, with completions sampled from the model if it trains on those."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,36 +11,46 @@ from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.inference.answers import Answer, in_order
 from macft.inference.scoring import agreed, as_attempt
 from macft.runtime.engine import Engine
+from macft.tasks import user_functions
 from macft.tasks.questions import Question, question_of
-from macft.tasks.task import Rollouts, Task, target_tokens
-from macft.tasks.user_functions import TrainerState
-from macft.training.session import Session
+from macft.tasks.task import Rollouts, StepBatch, Task, target_tokens
+from macft.training.training_run import TrainingRun
 
 # The columns of the table in which the ranks share their completions. float32 holds token ids exactly.
-_REWARD, _IS_TRUNCATED, _LENGTH, _FIRST_TOKEN = range(4)
+_REWARD = 0
+_IS_TRUNCATED = 1
+_LENGTH = 2
+_FIRST_TOKEN = 3
+
+
+def step_batch(run: TrainingRun, step: int) -> StepBatch:
+    """Returns what a step trains on. For most tasks, it is simply the next examples in the data order."""
+    indices = run.setup.order.step(step)
+    return run.task.step_batch(_TrainerStepContext(run, step), indices)
 
 
 @dataclass(frozen=True)
-class TrainerStep:
-    """The `StepContext` of one step."""
+class _TrainerStepContext:
+    """Implements `StepContext`, which is all that a task may ask of the trainer."""
 
-    session: Session
-    number: int
+    run: TrainingRun
+    step: int
 
     @property
     def examples(self) -> Examples:
-        return self.session.train
+        return self.run.train_examples
 
     @property
     def model(self) -> Engine:
-        return self.session.engine
+        return self.run.engine
 
     def roll_out(self, indices: list[int]) -> Rollouts:
-        """Each rank samples for its share of the prompts, and all get the same result."""
-        session = self.session
-        tokenizer = session.source.model.tokenizer
-        questions = [question_of(session.train, index, tokenizer, session.rows) for index in indices]
-        table = session.engine.group.all_reduce(self._sample_share(indices, questions))
+        """Samples and rewards completions. Each rank takes a share of the prompts, and all get the same result."""
+        run = self.run
+        tokenizer = run.source.model.tokenizer
+        questions = [question_of(run.train_examples, index, tokenizer, run.setup.source_rows) for index in indices]
+        table = run.engine.group.all_reduce(self._sample_local_share(indices, questions))
+
         builder = ExampleBuilder()
         for index, question, group in zip(indices, questions, table):
             for row in group:
@@ -48,54 +58,64 @@ class TrainerStep:
                 completion = row[_FIRST_TOKEN : _FIRST_TOKEN + length].astype(int).tolist()
                 loss_mask = bytearray(len(question.prompt)) + b"\1" * length
                 builder.add(index, Tokens(question.prompt + completion, loss_mask))
-        return Rollouts(builder.build(), table[:, :, _REWARD].astype(float), table[:, :, _IS_TRUNCATED] > 0)
+        rewards = table[:, :, _REWARD].astype(float)
+        is_truncated = table[:, :, _IS_TRUNCATED] > 0
+        return Rollouts(builder.build(), rewards, is_truncated)
 
     def reference_log_probs(self, task: Task, examples: Examples) -> Mapping[int, np.ndarray]:
-        with self.model.with_weights(self.session.source.adapter.tensors):
+        """Returns `token_log_probs` under the initial weights."""
+        with self.model.with_weights(self.run.source.adapter.tensors):
             return token_log_probs(self.model, task, examples)
 
-    def _sample_share(self, indices: list[int], questions: list[Question]) -> np.ndarray:
-        """[prompts, completions, columns], with zeros for the other ranks' prompts."""
-        session = self.session
-        settings = session.setup.recipe.train
-        group = session.engine.group
-        my_prompts = range(group.rank, len(indices), group.size)
-        places = [(prompt, member) for prompt in my_prompts for member in range(settings.group_size)]
-        with agreed(group):
-            begun = (self._begin(questions[prompt], indices[prompt], member) for prompt, member in places)
-            answers = list(in_order(session.engine, begun))
-            attempts = [
-                as_attempt(session.runner, questions[prompt], answer) for (prompt, _), answer in zip(places, answers)
-            ]
-            rewards = session.scorers["reward"].scores(attempts, TrainerState(self.number - 1, session.setup.steps))
-        most_tokens = min(settings.max_new_tokens, session.engine.architecture.context)
-        table = np.zeros((len(indices), settings.group_size, _FIRST_TOKEN + most_tokens), np.float32)
-        for place, answer, attempt, reward in zip(places, answers, attempts, rewards):
-            row = [reward, answer.stop_token is None, len(attempt.token_ids), *attempt.token_ids]
-            table[place][: len(row)] = row
+    def _sample_local_share(self, indices: list[int], questions: list[Question]) -> np.ndarray:
+        """Returns the table of completions, (prompts, group_size, columns), with zeros for other ranks' prompts."""
+        run = self.run
+        settings = run.recipe.train
+        process_group = run.engine.group
+        local_prompts = range(process_group.rank, len(indices), process_group.size)
+        slots = [(prompt, sample) for prompt in local_prompts for sample in range(settings.group_size)]
+
+        with agreed(process_group):
+            requests = (self._start_completion(questions[prompt], indices[prompt], sample) for prompt, sample in slots)
+            completions = list(in_order(run.engine, requests))
+            attempts = []
+            for (prompt, _), completion in zip(slots, completions):
+                attempts.append(as_attempt(run.runner, questions[prompt], completion))
+            progress = user_functions.TrainerState(self.step - 1, run.setup.steps)
+            rewards = run.scorers["reward"].scores(attempts, progress)
+
+        max_length = min(settings.max_new_tokens, run.engine.architecture.context)
+        table = np.zeros((len(indices), settings.group_size, _FIRST_TOKEN + max_length), np.float32)
+        for slot, completion, attempt, reward in zip(slots, completions, attempts, rewards):
+            length = len(attempt.token_ids)
+            row = table[slot]
+            row[_REWARD] = reward
+            row[_IS_TRUNCATED] = completion.stop_token is None
+            row[_LENGTH] = length
+            row[_FIRST_TOKEN : _FIRST_TOKEN + length] = attempt.token_ids
         return table
 
-    def _begin(self, question: Question, index: int, member: int) -> Answer:
-        """Its noise follows from the seed, the step, the row and its place in the group, and so survives a resume."""
-        recipe = self.session.setup.recipe
-        entropy = np.random.SeedSequence([recipe.seed, self.number, index, member])
+    def _start_completion(self, question: Question, index: int, sample: int) -> Answer:
+        """Seeds a completion by the step, the example and its place in the group, so that a resume repeats it."""
+        recipe = self.run.recipe
+        entropy = np.random.SeedSequence([recipe.seed, self.step, index, sample])
         seed = int(entropy.generate_state(1, np.uint64)[0])
         sampling = Sampling(recipe.train.max_new_tokens, recipe.train.temperature, seed)
-        return self.session.runner.answer(question.prompt, sampling)
+        return self.run.runner.answer(question.prompt, sampling)
 
 
 def token_log_probs(engine: Engine, task: Task, examples: Examples) -> dict[int, np.ndarray]:
-    """By example, for this rank's: the log-probability at each of its loss positions."""
-    my_examples = engine.my_part(examples, range(len(examples)))
+    """Returns, for each of this rank's examples, the log-probabilities of its targets: (loss_positions,)."""
+    local_indices = engine.my_part(examples, range(len(examples)))
 
-    def objective(part: list[int], size: int) -> Objective:
-        return task.objective(examples, part, part, size)
+    def objective(indices: list[int], size: int) -> Objective:
+        return task.objective(examples, indices, indices, size)
 
-    def score() -> dict[int, np.ndarray]:
-        by_example: dict[int, np.ndarray] = {}
-        for part, log_probs in engine.outputs(examples, my_examples, task.shift, "score", objective):
-            ends = np.cumsum([len(tokens) for tokens in target_tokens(examples, part)])
-            by_example.update(zip(part, np.split(log_probs, ends[:-1])))
-        return by_example
+    def compute() -> dict[int, np.ndarray]:
+        log_probs_by_example: dict[int, np.ndarray] = {}
+        for indices, log_probs in engine.outputs(examples, local_indices, task.shift, "score", objective):
+            ends = np.cumsum([len(tokens) for tokens in target_tokens(examples, indices)])
+            log_probs_by_example.update(zip(indices, np.split(log_probs, ends[:-1])))
+        return log_probs_by_example
 
-    return engine.guarded(score)
+    return engine.guarded(compute)

@@ -6,15 +6,34 @@ from macft.recipe import Train
 
 
 def total_steps(settings: Train, steps_per_epoch: int) -> int:
-    return settings.steps or max(1, math.ceil(round(settings.epochs * steps_per_epoch, 6)))
+    """Returns `train.steps` if it is set, and otherwise the steps in `train.epochs`."""
+    if settings.steps:
+        return settings.steps
+    return max(1, _round_up(settings.epochs * steps_per_epoch))
 
 
 def learning_rate(settings: Train, step: int) -> float:
-    """Steps count from 1. Neither the first nor the last has a rate of zero, which would waste its examples."""
+    """Returns the learning rate of a step, counted from 1: a linear warm-up, and then `train.schedule`.
+
+    Neither the first step nor the last has a rate of zero, which would waste its examples.
+    """
     assert settings.steps and settings.learning_rate != "auto"
-    warmup = int(settings.warmup) if settings.warmup >= 1 else math.ceil(round(settings.warmup * settings.steps, 6))
-    if step <= warmup:
-        return settings.learning_rate * step / warmup
-    done = (step - warmup - 1) / (settings.steps - warmup)
-    factors = {"linear": 1 - done, "cosine": (1 + math.cos(math.pi * done)) / 2, "constant": 1.0}
-    return settings.learning_rate * factors[settings.schedule]
+    peak_rate = settings.learning_rate
+    if settings.warmup >= 1:
+        warmup_steps = int(settings.warmup)
+    else:
+        warmup_steps = _round_up(settings.warmup * settings.steps)
+    if step <= warmup_steps:
+        return peak_rate * step / warmup_steps
+
+    progress = (step - warmup_steps - 1) / (settings.steps - warmup_steps)
+    if settings.schedule == "linear":
+        return peak_rate * (1 - progress)
+    if settings.schedule == "cosine":
+        return peak_rate * ((1 + math.cos(math.pi * progress)) / 2)
+    return float(peak_rate)
+
+
+def _round_up(steps: float) -> int:
+    """Rounds up, but not for a floating-point error such as that in 0.07 * 100."""
+    return math.ceil(round(steps, 6))

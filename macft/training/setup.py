@@ -1,320 +1,343 @@
-"""Everything about a run that is settled before any weight is fetched."""
+"""Turns a recipe into a `Setup`: all that can be settled about a run before any weight is downloaded."""
 
 import datetime
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar, cast
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Generic, TypeVar
 
-from macft.adapters.adapter import MAGNITUDE, Adapter, Tensors, new_adapter, new_head, stored_head
-from macft.adapters.methods import whole_blocks, with_magnitudes, with_token_rows
+from macft.adapters.adapter import Adapter, Tensors, new_head
+from macft.adapters.methods import with_token_rows
 from macft.adapters.reading import CONFIG
 from macft.adapters.source import Source, open_source
-from macft.backends.choice import process_bytes
 from macft.backends.devices import Device
-from macft.backends.process_group import ProcessGroup, SingleProcess, all_gather
+from macft.backends.process_group import ProcessGroup, SingleProcess
 from macft.convert.merging import classifier_class
 from macft.data.batching.order import Order
 from macft.data.chat.template_choice import TemplateChoice
-from macft.data.examples import Examples
-from macft.errors import MacftError, listing
+from macft.data.reading.rows import Row
+from macft.errors import MacftError
 from macft.models.base import BaseModel, open_model
-from macft.models.embedding_changes import TableChange
 from macft.models.tokenization.loading import has_tokenizer
 from macft.models.weights.store import Weights, choose_bits
-from macft.notices import notice, say
-from macft.planning.cache_room import with_cache
+from macft.notices import notice
 from macft.planning.estimate import estimated_examples
-from macft.planning.planner import Plan, make_plan
-from macft.planning.spare_room import with_spare_room_used
-from macft.planning.stages import plan_stage, why_not_split
-from macft.planning.workload import Workload, describe_adapter, heaviest_steps, usual_steps
-from macft.recipe import Recipe
+from macft.planning.planner import Plan
+from macft.recipe import SCORERS, Recipe
 from macft.recipe_files import names_files
-from macft.tasks.dataset import Dataset, prepare, read_data
-from macft.tasks.grpo import longest_step
-from macft.tasks.registry import TASKS
-from macft.training.initial_adapter import refuse_other_shape, settings_of
+from macft.runs.migrations import BETA_OF_TASKS_WITHOUT_ONE, CURRENT_RULES, SetupRules
+from macft.tasks.dataset import Dataset, Splits, prepare, read_data
+from macft.training.initial_adapter import (
+    existing_labels,
+    initial_adapter,
+    lora_shape,
+    refuse_other_lora_shape,
+    reusable_head,
+    with_computed_magnitudes,
+)
+from macft.training.run_plan import PlanInputs, plan_training, plan_training_on_completions
 from macft.training.schedule import total_steps
 
-_MOST_STEPS_BETWEEN_EVALUATIONS = 500
+_MAX_STEPS_BETWEEN_EVALUATIONS = 500
+# A large validation set is evaluated less often, so that evaluation does not take most of the time.
+_MIN_TRAINED_PER_EVALUATED_EXAMPLE = 3
 _SINGLE_PROCESS = SingleProcess()
-Made = TypeVar("Made")
 
-
-@dataclass(frozen=True)
-class Begun:
-    """What a run settled when it began, and keeps to when it is resumed."""
-
-    today: datetime.date | None = None
-    """For chat templates that write the date."""
-    is_legacy: bool = False
-    """Whether its run.json has no `split`. Such a run split its rows, and took `lora.*` and `model`, by other rules."""
-
-
-_NOT_BEGUN = Begun()
+Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
 class Setup:
+    """A run's model, tokenized data and initial adapter, with no base weights loaded."""
+
     recipe: Recipe
-    """With each `auto` that bears on learning resolved."""
+    """The user's recipe, with a value in place of each `auto` that affects what is learned."""
     model: BaseModel
     bits: int | None
+    """The quantization of the base weights, if any."""
     dataset: Dataset
     start: Adapter
-    """With a new head, if there are labels. `starting_adapter` puts a trained one in its place."""
+    """The initial adapter, with placeholders for what needs the base weights. `starting_adapter` fills those in."""
     init: Source | None
+    """What `lora.init` names."""
 
-    @property
+    @cached_property
     def order(self) -> Order:
+        """The order of the training examples."""
         return Order(len(self.dataset.train), self.recipe.train.batch_size, self.recipe.seed)
 
     @property
     def steps(self) -> int:
+        """The length of the run, in optimizer steps."""
         assert self.recipe.train.steps
         return self.recipe.train.steps
 
-    def plan(self, device: Device, group: ProcessGroup = _SINGLE_PROCESS) -> Plan:
-        dataset = self.dataset
-        libraries = ["sklearn.metrics"] if dataset.labels and dataset.valid else []
-        passes = 1 + math.ceil(self.steps / int(self.recipe.train.eval_every))
-        evaluated = passes * len(dataset.valid.tokens) if dataset.valid else 0
-        if dataset.task.has_reference:
-            evaluated += round(len(dataset.train.tokens) * min(1, self.steps / self.order.steps_per_epoch))
-        if dataset.task.samples_completions:
-            return self._plan_with_answers(device, group, evaluated)
-        given = dataset.train, dataset.task.shift, evaluated
-        return _plan(self.recipe, self.model, self.start, *given, device, group, *libraries)
+    @property
+    def has_custom_reward(self) -> bool:
+        """Whether a reward is a function of the user's, which may read any column of a row."""
+        return any(name not in SCORERS for name in self.recipe.reward)
 
-    def _plan_with_answers(self, device: Device, group: ProcessGroup, evaluated_tokens: int) -> Plan:
-        """Every step is taken for the longest that could be drawn."""
-        train, architecture = self.recipe.train, self.model.architecture
-        if self.recipe.machine.split == "layers" and group.size > 1:
-            raise MacftError("GRPO needs the whole model on each rank, to draw answers. Set machine.split=data.")
-        sizes = train.batch_size, train.group_size, train.max_new_tokens, architecture.context, architecture.vocab_size
-        step = longest_step(self.dataset.train, *sizes)
-        recipe = self.recipe.with_changes({"train.batch_size": len(step), "machine.split": "data"})
-        plan = _plan(recipe, self.model, self.start, step, 1, evaluated_tokens, device, group)
-        return with_cache(plan, -(-train.batch_size // group.size) * train.group_size)
+    @cached_property
+    def source_rows(self) -> dict[int, Row]:
+        """The rows as the data files have them, by number: those of validation, and all that a reward may read."""
+        numbers = []
+        if self.dataset.valid:
+            numbers += self.dataset.valid.rows.tolist()
+        if self.has_custom_reward:
+            numbers += self.dataset.train.rows.tolist()
+        if not numbers:
+            return {}
+        return self.dataset.reading.rows_again(numbers)
+
+    def plan(self, device: Device, process_group: ProcessGroup = _SINGLE_PROCESS) -> Plan:
+        """Chooses the fastest `machine.*` settings that fit in the device's memory."""
+        dataset = self.dataset
+        needs_sklearn = bool(dataset.labels and dataset.valid)
+        inputs = PlanInputs(
+            recipe=self.recipe,
+            architecture=self.model.architecture,
+            bits=self.bits,
+            adapter=self.start,
+            examples=dataset.train,
+            shift=dataset.task.shift,
+            evaluated_tokens=self._evaluated_tokens(),
+            extra_libraries=("sklearn.metrics",) if needs_sklearn else (),
+        )
+        if dataset.task.samples_completions:
+            return plan_training_on_completions(inputs, device, process_group)
+        return plan_training(inputs, device, process_group)
+
+    def _evaluated_tokens(self) -> int:
+        """Counts the tokens of every evaluation, and of the reference model's pass over the training data."""
+        dataset = self.dataset
+        tokens = 0
+        if dataset.valid:
+            evaluations = 1 + math.ceil(self.steps / int(self.recipe.train.eval_every))
+            tokens += evaluations * len(dataset.valid.tokens)
+        if dataset.task.has_reference:
+            share_reached = min(1, self.steps / self.order.steps_per_epoch)
+            tokens += round(len(dataset.train.tokens) * share_reached)
+        return tokens
 
     def starting_adapter(self, weights: Weights) -> Adapter:
-        start = self.start
-        if self.recipe.method == "dora":
-            given = self.init.adapter.tensors if self.init else {}
-            unknown = {name for name in start.tensors if name.endswith(MAGNITUDE) and name not in given}
-            start = with_magnitudes(
-                replace(start, tensors={k: v for k, v in start.tensors.items() if k not in unknown}), weights
-            )
-        start = with_token_rows(start, self.model, not self.dataset.labels, weights)
-        return start.with_head(self._starting_head(weights))
-
-    def _starting_head(self, weights: Weights) -> Tensors:
+        """Completes `start` from the base weights: DoRA's magnitudes, new tokens' rows, and any trained head."""
         labels = self.dataset.labels
-        if labels is None:
-            return {}
-        from_init = self.init is not None and bool(self.init.metadata.labels)
-        old_labels = _existing_labels(self.model, self.init)
-        old: Tensors = (
-            self.init.adapter.head if self.init and from_init else stored_head(weights, len(old_labels or ()))
-        )
-        output = self.model.architecture.family.head.output
-        if old_labels and set(old_labels) == set(labels) and f"{output}.weight" in old:
-            say("Keeping the classifier head that the model has, since the labels match it.")
-            rows = [old_labels.index(label) for label in labels]
-            kept = {name: value[rows] if name.startswith(f"{output}.") else value for name, value in old.items()}
-        else:
-            if old_labels:
-                notice(
-                    f"The model's head is for other labels ({listing(old_labels, 6)}). It is replaced with a new one."
-                )
-            kept = {name: value for name, value in old.items() if not name.startswith(f"{output}.")}
-        return self.start.head | kept
+        adapter = self.start
+        if self.recipe.method == "dora":
+            adapter = with_computed_magnitudes(adapter, self.init, weights)
+        has_lm_head = not labels
+        adapter = with_token_rows(adapter, self.model, has_lm_head, weights)
+        head: Tensors = {}
+        if labels is not None:
+            head = self.start.head | reusable_head(labels, self.model, self.init, weights)
+        return adapter.with_head(head)
 
 
-class Reuse:
-    """The model and the data of the run before, for the next if its recipe has the same."""
+class _LastValue(Generic[Value]):
+    """A cache with room for one value."""
 
     def __init__(self) -> None:
-        self._made: dict[str, tuple[list[Any], Any]] = {}
+        self._entry: tuple[list[object], Value] | None = None
 
-    def get(self, what: str, settings: list[Any], make: Callable[[], Made]) -> Made:
-        # Rows in memory may be a table, which cannot be compared.
-        key = [
-            value if isinstance(value, str | float | int | datetime.date) or names_files(value) else id(value)
-            for value in settings
-        ]
-        if what not in self._made or self._made[what][0] != key:
-            self._made.pop(what, None)
-            self._made[what] = key, make()
-        return cast(Made, self._made[what][1])
+    def get(self, settings: list[object], compute: Callable[[], Value]) -> Value:
+        """Returns the cached value if it was computed for the same settings, and otherwise computes it anew."""
+        key = [_comparable(setting) for setting in settings]
+        if self._entry is None or self._entry[0] != key:
+            self._entry = None  # Frees the old value before the new one is computed.
+            self._entry = (key, compute())
+        return self._entry[1]
 
 
-def open_data(
-    recipe: Recipe, begun: Begun = _NOT_BEGUN, reuse: Reuse | None = None
-) -> tuple[BaseModel, Source | None, Dataset]:
-    """The model, the adapter to start from if there is one, and the data as they read it."""
-
-    def open_both() -> tuple[BaseModel, Source | None]:
-        init = open_source(recipe.lora.init, recipe.model, compares_base=False) if recipe.lora.init else None
-        model = init.model if init else open_model(recipe.model)
-        if not init and not begun.is_legacy and (model.files.folder / CONFIG).is_file():
-            raise MacftError(
-                f"{recipe.model} holds an adapter beside its weights, which eval and generate apply. To train on from "
-                f"that adapter, add lora.init={recipe.model}. To train without it, move its {CONFIG} away."
-            )
-        if (
-            recipe.new_tokens
-            and model.tables
-            and (model.tables.embedding.lora or (model.tables.head or TableChange()).lora)
-        ):
-            raise MacftError(
-                "lora.init has LoRA on the embedding or the head, which PEFT cannot hold beside new_tokens."
-            )
-        return model.with_new_tokens(recipe.new_tokens, _template_text(recipe, model)), init
-
-    reuse, of_model, data = reuse or Reuse(), [recipe.model, recipe.lora.init], recipe.data
-    of_model += [str((recipe.new_tokens, data.chat_template))] if recipe.new_tokens else []
-    model, init = reuse.get("model", of_model, open_both)
-    of_data = [
-        *of_model,
-        str(recipe.reward),
-        recipe.task,
-        begun.today,
-        data.train,
-        data.valid,
-        data.model_dump_json(exclude={"train", "valid"}),
-    ]
-    splits = reuse.get("data", of_data, lambda: read_data(recipe, model, _existing_labels(model, init), begun.today))
-    return model, init, prepare(recipe, splits, splits_by_row=begun.is_legacy)
+def _comparable(setting: object) -> object:
+    """Returns the setting, or its identity for rows in memory, which may be a table that `==` cannot compare."""
+    if isinstance(setting, str | float | int | datetime.date) or names_files(setting):
+        return setting
+    return id(setting)
 
 
-def set_up(recipe: Recipe, begun: Begun = _NOT_BEGUN, reuse: Reuse | None = None) -> Setup:
-    model, init, dataset = open_data(recipe, begun, reuse)
-    if init and not begun.is_legacy:
-        refuse_other_shape(recipe.lora, init)
-    architecture, bits = model.architecture, _bits(recipe, model)
+@dataclass(frozen=True)
+class SetupCache:
+    """Lets the next run of a sweep reuse the model and the tokenized data, if its recipe has the same."""
+
+    model: _LastValue[tuple[BaseModel, Source | None]] = field(default_factory=_LastValue)
+    data: _LastValue[Splits] = field(default_factory=_LastValue)
+
+
+def set_up(
+    recipe: Recipe,
+    started_on: datetime.date | None = None,
+    rules: SetupRules = CURRENT_RULES,
+    cache: SetupCache | None = None,
+) -> Setup:
+    """Opens the model, tokenizes the data, builds the initial adapter, and resolves the recipe's `auto` settings.
+
+    A resumed run gives the day and the rules that it began with. Some chat templates write the date.
+    """
+    model, init, dataset = open_data(recipe, started_on, rules, cache)
+    if init and rules.checks_init_settings:
+        refuse_other_lora_shape(recipe.lora, init)
+    bits = _quantization_bits(recipe, model)
     if init and init.metadata.recipe and init.metadata.quantize != bits:
         init_bits = init.metadata.quantize or "none"
         notice(f"lora.init was trained with quantize={init_bits}, and this run has {bits or 'none'}.")
-    start = with_token_rows(_start(recipe, model, init), model, not dataset.labels, None)
-    if start.whole and dataset.labels:
-        classifier_class(architecture)  # Its result must be a model that transformers can load.
-    start = start.with_head(new_head(architecture, len(dataset.labels), recipe.seed) if dataset.labels else {})
-    return Setup(_resolved(recipe, model, bits, dataset, start), model, bits, dataset, start, init)
+
+    has_lm_head = not dataset.labels
+    adapter = initial_adapter(recipe, model, init)
+    adapter = with_token_rows(adapter, model, has_lm_head, None)
+    head: Tensors = {}
+    if dataset.labels:
+        if adapter.whole:
+            # This raises unless the result of full tuning will be a model that transformers can load.
+            classifier_class(model.architecture)
+        head = new_head(model.architecture, len(dataset.labels), recipe.seed)
+    adapter = adapter.with_head(head)
+
+    resolved_recipe = _resolve_auto_settings(recipe, model, bits, dataset, adapter)
+    return Setup(resolved_recipe, model, bits, dataset, adapter, init)
+
+
+def open_data(
+    recipe: Recipe,
+    started_on: datetime.date | None = None,
+    rules: SetupRules = CURRENT_RULES,
+    cache: SetupCache | None = None,
+) -> tuple[BaseModel, Source | None, Dataset]:
+    """Returns the model, what `lora.init` names, and the data as their tokenizer reads it."""
+    if cache is None:
+        cache = SetupCache()
+
+    model_settings: list[object] = [recipe.model, recipe.lora.init]
+    if recipe.new_tokens:
+        model_settings += [str(recipe.new_tokens), recipe.data.chat_template]
+    model, init = cache.model.get(model_settings, lambda: _open_model_and_init(recipe, rules))
+
+    data_settings = [
+        *model_settings,
+        str(recipe.reward),
+        recipe.task,
+        started_on,
+        recipe.data.train,
+        recipe.data.valid,
+        recipe.data.model_dump_json(exclude={"train", "valid"}),
+    ]
+    labels = existing_labels(model, init)
+    splits = cache.data.get(data_settings, lambda: read_data(recipe, model, labels, started_on))
+    return model, init, prepare(recipe, splits, splits_by_row=rules.splits_by_row)
 
 
 def plan_recipe(recipe: Recipe, device: Device) -> tuple[Plan, BaseModel]:
+    """Plans a run for `macft plan`. For a model with no tokenizer, the examples' lengths are estimated."""
     model = open_model(recipe.model)
     if has_tokenizer(model.tokenizer_folder):
         return set_up(recipe).plan(device), model
-    return _plan(
-        recipe, model, _start(recipe, model, None), *estimated_examples(recipe, model), 0, device, _SINGLE_PROCESS
-    ), model
+    adapter = initial_adapter(recipe, model, None)
+    examples, shift = estimated_examples(recipe, model)
+    bits = _quantization_bits(recipe, model)
+    inputs = PlanInputs(recipe, model.architecture, bits, adapter, examples, shift)
+    return plan_training(inputs, device, _SINGLE_PROCESS), model
 
 
-def _plan(
-    recipe: Recipe, model: BaseModel, adapter: Adapter, train: Examples, shift: int, evaluated_tokens: float,
-    device: Device, group: ProcessGroup, *libraries: str,
-) -> Plan:  # fmt: skip
-    order, machine = Order(len(train), recipe.train.batch_size, recipe.seed), recipe.machine
-    steps = total_steps(recipe.train, order.steps_per_epoch)
+def _open_model_and_init(recipe: Recipe, rules: SetupRules) -> tuple[BaseModel, Source | None]:
+    """Opens the base model, with any new tokens added to its tokenizer, and what `lora.init` names."""
+    init = None
+    if recipe.lora.init:
+        init = open_source(recipe.lora.init, recipe.model, compares_base=False)
+        model = init.model
+    else:
+        model = open_model(recipe.model)
+        if rules.refuses_adapter_in_model and (model.files.folder / CONFIG).is_file():
+            raise MacftError(
+                f"{recipe.model} holds an adapter beside its weights, which eval and generate apply. To continue "
+                f"training that adapter, add lora.init={recipe.model}. To train without it, move its {CONFIG} away."
+            )
 
-    def work(rank: int, ranks: int) -> Workload:
-        return Workload(
-            model.architecture,
-            _bits(recipe, model),
-            *describe_adapter(adapter, model.architecture),
-            whole_layers=tuple(n for n, block in enumerate(model.architecture.blocks) if adapter.replaces(block)),
-            dropout=recipe.lora.dropout > 0,
-            shift=shift,
-            examples=train,
-            steps=heaviest_steps(train, order, steps, rank, ranks),
-            process_bytes=process_bytes(device, *libraries),
-            total_tokens=len(train.tokens) * steps / order.steps_per_epoch / ranks,
-            evaluated_tokens=evaluated_tokens / ranks,
-            usual_steps=usual_steps(train, order, steps, ranks),
-        )
-
-    if adapter.tokens and group.size > 1 and machine.split == "layers":
-        raise MacftError("new_tokens needs the embedding and the head on one rank. Set machine.split=data.")
-    if group.size == 1 or machine.split != "layers":
-        plan = make_plan(work(group.rank, group.size), device, machine)
-        may_split = group.size > 1 and machine.split == "auto" and not why_not_split(model.architecture, group.size)
-        may_split = may_split and not adapter.tokens
-        is_short = not plan.fits or (machine.stream == "auto" and plan.runtime.stream > 0)
-        if not (may_split and all_gather(group, is_short).any()):
-            is_sampled = recipe.task in TASKS and TASKS[recipe.task].samples_completions
-            may_keep = group.size == 1 and steps > order.steps_per_epoch and not is_sampled
-            return with_spare_room_used(plan, repeats_examples=may_keep)
-    return plan_stage(work(0, 1), replace(device, unpacks_from=None), machine, group)
+    chat_template = ""
+    if recipe.new_tokens:
+        if _has_lora_on_embedding_or_lm_head(model):
+            raise MacftError(
+                "lora.init has LoRA on the embedding or the head, which PEFT cannot hold beside new_tokens."
+            )
+        # The template shows which of the new tokens are chat markers.
+        chat_template = _chat_template_text(recipe, model)
+    return model.with_new_tokens(recipe.new_tokens, chat_template), init
 
 
-def _start(recipe: Recipe, model: BaseModel, init: Source | None) -> Adapter:
-    """Before the weights are fetched, so DoRA's magnitudes have only their sizes."""
-    if recipe.method == "full":
-        return whole_blocks(model, recipe.lora)
-    start = init.adapter if init else new_adapter(model.architecture, recipe.lora, recipe.seed)
-    if not start.scales:
-        raise MacftError(f"lora.init: {recipe.lora.init} has no LoRA matrices on the model's blocks.")
-    if recipe.method == "dora" and any(map(start.adapts_experts, start.scales)):
-        raise MacftError("lora.init adapts experts, which cannot have DoRA, as in PEFT.")
-    if model.tables and any(
-        change and (change.lora or change.table is not None) for change in (model.tables.embedding, model.tables.head)
-    ):
-        notice("What lora.init changes in the embedding and the head is kept as it is, and is not trained further.")
-    return with_magnitudes(start, None) if recipe.method == "dora" else start
+def _has_lora_on_embedding_or_lm_head(model: BaseModel) -> bool:
+    if not model.tables:
+        return False
+    return any(change and change.lora for change in (model.tables.embedding, model.tables.head))
 
 
-def _bits(recipe: Recipe, model: BaseModel) -> int | None:
-    return None if recipe.method == "full" else choose_bits(model.architecture, recipe.quantize)
-
-
-def _template_text(recipe: Recipe, model: BaseModel) -> str:
-    """To tell a template's markers among the new tokens."""
-    if not recipe.new_tokens:
-        return ""
+def _chat_template_text(recipe: Recipe, model: BaseModel) -> str:
     setting = recipe.data.chat_template
-    return (
-        str(model.tokenizer.library.chat_template or "") if setting == "auto" else TemplateChoice(model, setting).text
-    )
+    if setting == "auto":
+        return str(model.tokenizer.library.chat_template or "")
+    return TemplateChoice(model, setting).text
 
 
-def _existing_labels(model: BaseModel, init: Source | None) -> list[str] | None:
-    return (init and init.metadata.labels) or model.architecture.stored_labels
+def _quantization_bits(recipe: Recipe, model: BaseModel) -> int | None:
+    if recipe.method == "full":
+        return None
+    return choose_bits(model.architecture, recipe.quantize)
 
 
-def _resolved(recipe: Recipe, model: BaseModel, bits: int | None, dataset: Dataset, start: Adapter) -> Recipe:
-    train, reading = recipe.train, dataset.reading
-    per_epoch = math.ceil(len(dataset.train) / train.batch_size)
-    changes: dict[str, Any] = {
+def _resolve_auto_settings(
+    recipe: Recipe, model: BaseModel, bits: int | None, dataset: Dataset, adapter: Adapter
+) -> Recipe:
+    """Returns the recipe as the run stores it, so that a later change of a default cannot change the run."""
+    changes: dict[str, object] = {
         "model": model.name,
         "task": dataset.task.name,
-        "method": "dora" if start.is_dora else recipe.method,
+        "method": "dora" if adapter.is_dora else recipe.method,
         "quantize": bits or "none",
-        "data.labels": dataset.labels or recipe.data.labels,
-        "train.steps": total_steps(train, per_epoch),
     }
+    changes |= _resolved_data_settings(recipe, dataset)
+    changes |= _resolved_train_settings(recipe, model, dataset)
+    if recipe.lora.init:
+        changes |= lora_shape(adapter, model.architecture).as_recipe_changes()
+    return recipe.with_changes(changes)
+
+
+def _resolved_data_settings(recipe: Recipe, dataset: Dataset) -> dict[str, object]:
+    reading = dataset.reading
+    changes: dict[str, object] = {"data.labels": dataset.labels or recipe.data.labels}
     if dataset.valid is None:
         changes["data.valid"] = "none"
     if reading.template:
         changes["data.chat_template"] = reading.template.setting
     if reading.choice:
         changes["data.template_options"] = reading.choice.all_options
-    # Chats mixed with long plain text have two limits, which only `auto` can say.
-    if not (reading.template and reading.split_texts):
+    # Chats mixed with long plain text have two length limits, which only `auto` can express.
+    has_two_limits = reading.template and reading.split_texts
+    if not has_two_limits:
         changes["data.max_length"] = dataset.task.longest_example(reading)
-    if train.learning_rate == "auto":
-        changes["train.learning_rate"] = dataset.task.learning_rates.default(model.architecture, recipe.method)
-    if train.eval_every == "auto":
-        rare_enough = max(_MOST_STEPS_BETWEEN_EVALUATIONS, 3 * len(dataset.valid or ()) // train.batch_size)
-        changes["train.eval_every"] = math.ceil(per_epoch / math.ceil(per_epoch / rare_enough))
-    if train.best_by == "auto":
-        changes["train.best_by"] = dataset.task.measure_names[0] if train.score == "none" else "score"
-    if train.beta == "auto":  # Earlier runs stored 0.1 for every task.
-        changes["train.beta"] = getattr(dataset.task, "beta", 0.1)
-    if train.patience == "auto":
+    return changes
+
+
+def _resolved_train_settings(recipe: Recipe, model: BaseModel, dataset: Dataset) -> dict[str, object]:
+    settings = recipe.train
+    task = dataset.task
+    steps_per_epoch = math.ceil(len(dataset.train) / settings.batch_size)
+    changes: dict[str, object] = {"train.steps": total_steps(settings, steps_per_epoch)}
+    if settings.learning_rate == "auto":
+        changes["train.learning_rate"] = task.learning_rates.default(model.architecture, recipe.method)
+    if settings.eval_every == "auto":
+        changes["train.eval_every"] = _default_eval_every(dataset, settings.batch_size, steps_per_epoch)
+    if settings.best_by == "auto":
+        has_scorer = settings.score != "none"
+        changes["train.best_by"] = "score" if has_scorer else task.measure_names[0]
+    if settings.beta == "auto":
+        changes["train.beta"] = getattr(task, "beta", BETA_OF_TASKS_WITHOUT_ONE)
+    if settings.patience == "auto":
         changes["train.patience"] = "none"
-    if recipe.lora.init:
-        changes |= {f"lora.{key}": value for key, value in settings_of(start, model.architecture).items()}
-    return recipe.with_changes(changes)
+    return changes
+
+
+def _default_eval_every(dataset: Dataset, batch_size: int, steps_per_epoch: int) -> int:
+    """Evaluates once in each epoch, or at even intervals within a long one."""
+    valid_size = len(dataset.valid) if dataset.valid else 0
+    steps_to_outweigh_evaluation = _MIN_TRAINED_PER_EVALUATED_EXAMPLE * valid_size // batch_size
+    longest_interval = max(_MAX_STEPS_BETWEEN_EVALUATIONS, steps_to_outweigh_evaluation)
+    evaluations_per_epoch = math.ceil(steps_per_epoch / longest_interval)
+    return math.ceil(steps_per_epoch / evaluations_per_epoch)

@@ -1,54 +1,84 @@
-"""Measuring the model on the held-out rows. All ranks do it together, and get the same result."""
+"""Measures the model on the validation data. All ranks do it together, and get the same metrics."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import numpy as np
 
 from macft.inference.scoring import Scored, agreed, scored_answers
-from macft.tasks.measures import LOWER_IS_BETTER, Measures, mean_of
+from macft.tasks.measures import LOWER_IS_BETTER, Measure, Measures, mean_of
 from macft.tasks.task import Task, measured
-from macft.training.session import Session
+from macft.training.training_run import TrainingRun
 
 
 @dataclass(frozen=True)
-class Validation:
+class ValidationResult:
+    """The outcome of one evaluation."""
+
     metrics: dict[str, float]
-    """Under their names in metrics.jsonl."""
+    """The values, under their names in metrics.jsonl, such as `valid_loss`."""
     measures: Measures
-    answers: list[Scored] = field(default_factory=list)
-    """This rank's."""
+    """The finite ones with their uncertainty, under their plain names, such as `loss`."""
+    completions: list[Scored]
+    """What this rank generated for the last scorer, if the run has one."""
 
-    def beats(self, best: dict[str, float], name: str) -> bool:
-        """A tie, as between scores that are both still 0, goes to the lower loss."""
+    def is_better_than(self, best_metrics: dict[str, float], best_by: str) -> bool:
+        """Compares by the metric `best_by`. A tie, as between scores that are both still 0, goes to the lower loss."""
+        if best_by not in self.measures:
+            return False
+        if not best_metrics:
+            return True
+        return _sort_key(self.metrics, best_by) > _sort_key(best_metrics, best_by)
 
-        def merit(metrics: dict[str, float]) -> tuple[float, float]:
-            return metrics[f"valid_{name}"] * (-1 if name in LOWER_IS_BETTER else 1), -metrics.get("valid_loss", 0)
 
-        return name in self.measures and (not best or merit(self.metrics) > merit(best))
+def _sort_key(metrics: dict[str, float], best_by: str) -> tuple[float, float]:
+    """Returns a key that is larger for better metrics."""
+    value = metrics[f"valid_{best_by}"]
+    if best_by in LOWER_IS_BETTER:
+        value = -value
+    return value, -metrics.get("valid_loss", 0)
 
 
-def validate(session: Session, task: Task | None = None, results: np.ndarray | None = None) -> Validation:
-    task, valid = task or session.setup.dataset.task, session.valid
-    assert valid is not None
-    metrics, measures, answers = dict[str, float](), Measures(), list[Scored]()
+def validate(run: TrainingRun, task: Task | None = None, scores: np.ndarray | None = None) -> ValidationResult:
+    """Computes the task's metrics on the validation data, and then generates completions for each scorer.
+
+    `task` stands in for the run's task. `scores` saves a forward pass where the result of `task.score` is at hand.
+    """
+    examples = run.valid_examples
+    assert examples is not None
+    if task is None:
+        task = run.task
+
+    metrics: dict[str, float] = {}
+    measures: Measures = {}
     if "loss" in task.measure_names:
-        results = task.score(session.engine, valid) if results is None else results
-        metrics = task.metrics(valid, results)
-        measures = measured(task, valid, results, metrics)
-    for name, questions in session.questions.items() if measures or not metrics else ():
-        group, tokens = session.engine.group, session.setup.recipe.train.max_new_tokens
-        scores, mine = np.zeros(len(questions), np.float32), slice(group.rank, None, group.size)
-        with agreed(group):
-            answers = list(scored_answers(session.runner, questions[mine], session.scorers[name], tokens))
-        scores[mine] = [answer.score for answer in answers]
-        measures[name] = mean_of(
-            name, group.all_reduce(scores).astype(float), [question.group for question in questions]
-        )
-        metrics[name] = measures[name].value
-    return Validation({f"valid_{name}": value for name, value in metrics.items()}, measures, answers)
+        if scores is None:
+            scores = task.score(run.engine, examples)
+        metrics = task.metrics(examples, scores)
+        measures = measured(task, examples, scores, metrics)
+
+    completions: list[Scored] = []
+    # A model whose outputs are not finite has metrics but no measures, and cannot generate.
+    can_generate = bool(measures) or not metrics
+    if can_generate:
+        for name in run.valid_questions:
+            measures[name], completions = _score_completions(run, name)
+            metrics[name] = measures[name].value
+
+    logged_metrics = {f"valid_{name}": value for name, value in metrics.items()}
+    return ValidationResult(logged_metrics, measures, completions)
 
 
-def validate_start(session: Session) -> Measures:
-    """For a run that an earlier macft began, which kept no more than the values."""
-    with session.engine.with_weights(session.source.adapter.tensors):
-        return validate(session).measures
+def _score_completions(run: TrainingRun, name: str) -> tuple[Measure, list[Scored]]:
+    """Generates this rank's share of the completions, and returns them with a scorer's mean over all ranks."""
+    process_group = run.engine.group
+    questions = run.valid_questions[name]
+    local_share = slice(process_group.rank, None, process_group.size)
+    max_new_tokens = run.recipe.train.max_new_tokens
+    with agreed(process_group):
+        completions = list(scored_answers(run.runner, questions[local_share], run.scorers[name], max_new_tokens))
+
+    scores = np.zeros(len(questions), np.float32)
+    scores[local_share] = [completion.score for completion in completions]
+    scores = process_group.all_reduce(scores)
+    input_groups = [question.group for question in questions]
+    return mean_of(name, scores.astype(float), input_groups), completions

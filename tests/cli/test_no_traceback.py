@@ -10,7 +10,7 @@ import pytest
 from pydantic import TypeAdapter
 
 import macft
-from macft.cli.signals import ending_on_signals
+from macft.cli.signals import exit_on_signals
 from macft.recipe import KEYS
 from tests.support import runs, samples
 from tests.support.runs import macft_cli
@@ -85,11 +85,11 @@ def test_a_signal_is_not_lost_in_a_destructor_or_in_another_librarys_error(capsy
         def __del__(self):
             signal.raise_signal(signal.SIGTERM)
 
-    with pytest.raises(SystemExit, match="130"), ending_on_signals():
+    with pytest.raises(SystemExit, match="130"), exit_on_signals():
         Interrupted()
         for _ in range(500):
             time.sleep(0.01)
-    with pytest.raises(SystemExit, match="130"), ending_on_signals():
+    with pytest.raises(SystemExit, match="130"), exit_on_signals():
         try:
             signal.raise_signal(signal.SIGTERM)
         except KeyboardInterrupt:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import macft
-from macft.runs.progress import Progress
+from macft.runs.trainer_state import TrainerState
 from tests.support import runs, samples
 from tests.support.released import FIXTURES
 
@@ -47,7 +47,7 @@ def test_at_a_constant_rate_it_equals_the_longer_run(task, recipe, machine):
 def test_an_extension_that_does_harm_keeps_the_result(recipe, monkeypatch):
     changes = {"data.train": samples.labelled(), "train.steps": 12}
     first, adapter = macft.train(recipe, overrides=changes), runs.adapter_of(Path("run"))
-    monkeypatch.setattr("macft.training.step.learning_rate", lambda *_: 3.0)
+    monkeypatch.setattr("macft.training.trainer.learning_rate", lambda *_: 3.0)
     with pytest.raises(macft.MacftError, match=f"of step {first.best_step}"):
         macft.train(recipe, overrides=changes | {"train.steps": 60}, extend=True)
     assert same(adapter, runs.adapter_of(Path("run")))
@@ -127,16 +127,16 @@ def test_an_extension_that_diverges_never_goes_back_past_the_result(changes, rec
     changes = changes | {"data.train": samples.labelled(), "train.steps": 12}
     macft.train(recipe, overrides=changes)
     adapter = runs.adapter_of(Path("run"))
-    monkeypatch.setattr("macft.training.step.learning_rate", lambda *_: 3.0)
-    monkeypatch.setattr("macft.training.loop.find_divergence", lambda *_: "it was planted")
+    monkeypatch.setattr("macft.training.trainer.learning_rate", lambda *_: 3.0)
+    monkeypatch.setattr("macft.training.trainer.find_divergence", lambda *_: "it was planted")
     # A classifier can be right more often and yet have a higher loss.
-    monkeypatch.setattr("macft.runs.progress.Progress.from_record", with_a_higher_loss)
+    monkeypatch.setattr("macft.runs.trainer_state.TrainerState.from_json", with_a_higher_loss)
     with pytest.raises(macft.MacftError, match="keeps its best checkpoint"):
         macft.train(recipe, overrides=changes | {"train.steps": 60}, extend=True)
     assert same(adapter, runs.adapter_of(Path("run")))
 
 
-def with_a_higher_loss(record, read=Progress.from_record):
+def with_a_higher_loss(record, read=TrainerState.from_json):
     progress = read(record)
     progress.best_metrics["valid_loss"], progress.sound_step = 9.0, 0
     return progress

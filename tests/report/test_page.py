@@ -65,7 +65,10 @@ def test_charts_are_drawn_and_users_text_stays_text(rows, sections, browser, tra
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("failing", "error", "has_page"),
-    [("training_charts", ValueError("no font"), False), ("_findings", macft.MacftError("Out of memory."), True)],
+    [
+        ("training_charts", ValueError("no font"), False),
+        ("_model_output_sections", macft.MacftError("Out of memory."), True),
+    ],
 )
 def test_a_failure_in_the_report_never_costs_the_run(failing, error, has_page, train, monkeypatch, capsys):
     def fail(*_):

@@ -7,7 +7,7 @@ import pytest
 
 import macft
 from macft.models.weights.tensor_files import read_tensors, write_tensors
-from macft.training.step import Steps
+from macft.training.trainer import Trainer
 from tests.support import runs, samples
 from tests.support.machines import TORCH
 from tests.support.ranks import as_words, launch
@@ -43,9 +43,11 @@ def test_training(family, quantize, valid, overflowing, train, machine, capsys):
 
 @pytest.mark.slow
 def test_an_overflow_in_the_middle_of_a_run_keeps_the_optimizer(train, machine, monkeypatch):
-    expected, take = train(machine | {"dtype": "float16"}), Steps.take
+    expected, train_step = train(machine | {"dtype": "float16"}), Trainer.train_step
     monkeypatch.setattr(
-        Steps, "take", lambda steps: (steps._progress.step == 3 and steps._engine.upcast(), take(steps))[1]
+        Trainer,
+        "train_step",
+        lambda trainer: (trainer.state.step == 3 and trainer.engine.upcast(), train_step(trainer))[1],
     )
     assert 0 < runs.adapter_gap(train(machine | {"dtype": "float16"}), expected) < 0.01
 
@@ -67,9 +69,11 @@ def test_a_resumed_run_stays_in_float32_after_an_overflow(train, machine, monkey
         if line["step"] == 4:
             raise KeyboardInterrupt
 
-    narrow, take = machine | {"dtype": "float16"}, Steps.take
+    narrow, train_step = machine | {"dtype": "float16"}, Trainer.train_step
     monkeypatch.setattr(
-        Steps, "take", lambda steps: (steps._progress.step == 2 and steps._engine.upcast(), take(steps))[1]
+        Trainer,
+        "train_step",
+        lambda trainer: (trainer.state.step == 2 and trainer.engine.upcast(), train_step(trainer))[1],
     )
     with pytest.raises(KeyboardInterrupt):
         train(narrow, stop, output=tmp_path / "run", train__save_every=1)
@@ -79,10 +83,10 @@ def test_a_resumed_run_stays_in_float32_after_an_overflow(train, machine, monkey
 
 WIDENS_THE_SECOND_RANK = """
 import runpy, sys
-from macft.training.step import Steps
+from macft.training.trainer import Trainer
 
-take = Steps.take
-Steps.take = lambda steps: (steps._engine.group.rank and steps._engine.upcast(), take(steps))[1]
+train_step = Trainer.train_step
+Trainer.train_step = lambda trainer: (trainer.engine.group.rank and trainer.engine.upcast(), train_step(trainer))[1]
 sys.argv = sys.argv[2:]
 runpy.run_module("macft", run_name="__main__")
 """

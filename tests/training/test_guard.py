@@ -11,8 +11,8 @@ import torch
 
 import macft
 from macft.backends.choice import backend_module
-from macft.runs.folder import read_metrics
-from macft.training import session
+from macft.runs.metrics_log import read_metrics
+from macft.training import startup
 from tests.support import runs, samples
 from tests.support.machines import MLX, TORCH, needs_mlx
 
@@ -65,9 +65,9 @@ def test_with_no_leaner_setting_left_it_saves_and_stops(train, machine, monkeypa
 def test_a_budget_that_proves_too_small(train, monkeypatch, capsys):
     expected = train(MLX, train__batch_size=16)
     budget = int(0.7 * max(record["peak_memory_bytes"] for record in runs.steps_of(expected)))
-    load = session._load
+    load = startup._load_engine
     monkeypatch.setattr(
-        session, "_load", lambda job, *rest: load(replace(job, device=replace(job.device, budget=budget)), *rest)
+        startup, "_load_engine", lambda job, *rest: load(replace(job, device=replace(job.device, budget=budget)), *rest)
     )
     run = train(MLX, train__batch_size=16)
     assert "over the budget" in capsys.readouterr().err
@@ -108,7 +108,7 @@ def test_the_largest_micro_batch_runs_first_unless_the_run_is_sure_to_fit(train,
     train(data__train=rows, data__valid="none", train__steps=10)
     assert sizes[0] < max(sizes) and len(sizes) == 10
     sizes.clear()
-    monkeypatch.setattr("macft.training.step._SURE_TO_FIT", 0)
+    monkeypatch.setattr("macft.training.gradients._SURE_TO_FIT", 0)
     train(data__train=rows, data__valid="none", train__steps=10)
     assert sizes[0] == max(sizes) > 2 * min(sizes) and len(sizes) == 11
 

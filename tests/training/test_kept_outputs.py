@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from macft.planning import spare_room
-from macft.training.kept_outputs import KeptOutputs
+from macft.training.frozen_layer_cache import FrozenLayerCache
 from tests.support import runs, samples
 
 EPOCHS = {"lora__layers": 1, "train__steps": 9, "train__batch_size": 8, "lora__dropout": 0.1}
@@ -15,8 +15,10 @@ EPOCHS = {"lora__layers": 1, "train__steps": 9, "train__batch_size": 8, "lora__d
 @pytest.fixture
 def computed(monkeypatch):
     """The examples for which the frozen blocks ran."""
-    found, compute = [], KeptOutputs._compute_with
-    monkeypatch.setattr(KeptOutputs, "_compute_with", lambda own, index: found.append(index) or compute(own, index))
+    found, compute = [], FrozenLayerCache._compute_micro_batch_of
+    monkeypatch.setattr(
+        FrozenLayerCache, "_compute_micro_batch_of", lambda own, index: found.append(index) or compute(own, index)
+    )
     return found
 
 
@@ -44,12 +46,12 @@ def test_the_losses_are_the_plain_ones(family, rows, dtype, train, tiny_model, m
 
 @pytest.mark.slow
 def test_outputs_that_are_one_place_off_are_noticed(train, monkeypatch):
-    def shifted(own, part, of=KeptOutputs.of):
+    def shifted(own, part, of=FrozenLayerCache.outputs_for):
         found = of(own, part)
         return replace(found, values=np.roll(found.values, 1, axis=1))
 
     right = runs.losses_of(train(**EPOCHS))
-    monkeypatch.setattr(KeptOutputs, "of", shifted)
+    monkeypatch.setattr(FrozenLayerCache, "outputs_for", shifted)
     assert not np.allclose(runs.losses_of(train(**EPOCHS)), right, rtol=1e-3)
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from macft.runs.folder import read_metrics
+from macft.runs.metrics_log import read_metrics
 from tests.support import runs, samples
 from tests.support.machines import needs_mlx
 from tests.support.ranks import BACKENDS, as_words, launch

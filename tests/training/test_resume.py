@@ -15,7 +15,7 @@ from filelock import FileLock
 
 import macft
 from macft.runs.checkpoints import saved_weights
-from macft.runs.folder import read_metrics
+from macft.runs.metrics_log import read_metrics
 from tests.support import runs, samples
 from tests.support.damage import LONGER, interrupted, signal_at, zero_half
 from tests.support.machines import MLX, TORCH, needs_mlx

@@ -18,7 +18,7 @@ import macft
 from macft.backends.streaming import stream
 from macft.models.weights import quantized_cache, tensor_files
 from macft.runtime import engine
-from macft.training import session
+from macft.training import startup
 from tests.support import runs, samples
 from tests.support.machines import MLX, TORCH, needs_mlx
 from tests.support.runs import assert_same_run
@@ -250,9 +250,11 @@ def test_a_small_budget_streams_and_stays_within_it(train, tiny_model, capsys, o
 @needs_mlx
 def test_a_run_that_outgrows_its_plan_streams_more(train, tiny_model, monkeypatch, capsys, own_peak):
     settings = {"model": tiny_model(hidden_size=256, intermediate_size=1024, num_hidden_layers=10), "train__steps": 2}
-    expected, load = train(MLX, **settings), session._load
+    expected, load = train(MLX, **settings), startup._load_engine
     monkeypatch.setattr(
-        session, "_load", lambda job, *rest: load(replace(job, device=replace(job.device, budget=32 << 20)), *rest)
+        startup,
+        "_load_engine",
+        lambda job, *rest: load(replace(job, device=replace(job.device, budget=32 << 20)), *rest),
     )
     np.testing.assert_allclose(runs.losses_of(train(MLX, **settings)), runs.losses_of(expected), rtol=1e-5)
     assert "Repeating with stream=" in capsys.readouterr().err

@@ -15,7 +15,7 @@ import yaml
 import macft
 from macft.data.examples import Examples
 from macft.recipe import Train
-from macft.runs.folder import read_metrics
+from macft.runs.metrics_log import read_metrics
 from macft.training.schedule import learning_rate
 from tests.support import oracle, runs, samples
 from tests.support.machines import MLX, TORCH, needs_mlx
@@ -133,10 +133,10 @@ def test_schedules(schedule, rates, warmup):
 
 @pytest.mark.slow
 def test_float16_repeats_a_step_that_overflows(train, machine, monkeypatch):
-    from macft.runs import progress
+    from macft.runs.trainer_state import TrainerState
 
     expected = runs.losses_of(train(machine))
-    monkeypatch.setattr(progress.Progress, "from_record", lambda _: progress.Progress(loss_scale=2.0**30))
+    monkeypatch.setattr(TrainerState, "from_json", lambda _: TrainerState(loss_scale=2.0**30))
     run = train(machine | {"dtype": "float16"})
     np.testing.assert_allclose(runs.losses_of(run), expected, rtol=5e-3)
     saved = json.loads((run / "checkpoints" / "step-6" / "progress.json").read_text())
@@ -146,16 +146,16 @@ def test_float16_repeats_a_step_that_overflows(train, machine, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("bad_steps", [{3}, {3, 4, 5, 6}])
 def test_non_finite_steps_are_skipped_and_stop_the_run_if_they_repeat(bad_steps, train, machine, monkeypatch, tmp_path):
-    from macft.training.step import Steps
+    from macft.training.gradients import GradientAccumulator
 
-    make = Steps._micro_batch
+    make = GradientAccumulator._build_micro_batch
 
     def poisoned(self, number, *rest):
         batch = make(self, number, *rest)
         batch.tables[0][batch.tokens[0]] *= np.nan if number in bad_steps else 1
         return batch
 
-    monkeypatch.setattr(Steps, "_micro_batch", poisoned)
+    monkeypatch.setattr(GradientAccumulator, "_build_micro_batch", poisoned)
     settings = {"output": tmp_path / "run", "train__steps": 8, "train__save_every": 1}
     if len(bad_steps) == 1:
         assert [record["loss"] is None for record in runs.steps_of(train(machine, **settings))] == [

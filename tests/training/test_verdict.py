@@ -14,12 +14,12 @@ import pytest
 import macft
 from macft.cli import printing
 from macft.recipe import Train
-from macft.runs.folder import read_metrics
-from macft.runs.progress import Progress
+from macft.runs.metrics_log import read_metrics
+from macft.runs.trainer_state import TrainerState
 from macft.tasks.measures import mean_of
 from macft.tasks.sft import Supervised
-from macft.training.step import Steps
-from macft.training.verdict import verdict
+from macft.training.assessment import assess
+from macft.training.trainer import Trainer
 from tests.support import facts, runs, samples
 from tests.support.released import FIXTURES
 
@@ -189,7 +189,7 @@ def test_a_learning_rate_of_1_stops_early_and_exits_2_each_time(changes, llama, 
 @pytest.mark.slow
 @pytest.mark.parametrize("valid", [0.2, "none"])
 def test_a_run_that_diverges_late_keeps_its_best_checkpoint(valid, train, monkeypatch, tmp_path):
-    monkeypatch.setattr("macft.training.step.learning_rate", lambda _, step: 0.002 if step <= 12 else 3.0)
+    monkeypatch.setattr("macft.training.trainer.learning_rate", lambda _, step: 0.002 if step <= 12 else 3.0)
     with pytest.raises(macft.MacftError, match="keeps its best checkpoint"):
         train(
             data__train=samples.labelled(),
@@ -206,9 +206,11 @@ def test_a_run_that_diverges_late_keeps_its_best_checkpoint(valid, train, monkey
 
 @pytest.mark.slow
 def test_hard_rows_after_easy_ones_are_no_divergence(train, monkeypatch):
-    take = Steps.take
+    train_step = Trainer.train_step
     monkeypatch.setattr(
-        Steps, "take", lambda steps: (line := take(steps)) | {"loss": line["loss"] + 9 * (line["step"] > 1)}
+        Trainer,
+        "train_step",
+        lambda trainer: (line := train_step(trainer)) | {"loss": line["loss"] + 9 * (line["step"] > 1)},
     )
     assert result_of(train(train__steps=14))["steps"] == 14
 
@@ -220,13 +222,15 @@ def test_a_lucky_guess_does_not_acquit_a_diverged_run(lucky, train, monkeypatch)
 
     loss_on = divergence._loss_on
 
-    def guessing(session, rows):
-        is_lucky = session.progress.step < 20 if lucky == "at first" else rows is session.valid
-        return 0.0 if is_lucky else loss_on(session, rows)
+    def guessing(run, rows):
+        is_lucky = run.state.step < 20 if lucky == "at first" else rows is run.valid_examples
+        return 0.0 if is_lucky else loss_on(run, rows)
 
     monkeypatch.setattr(divergence, "_loss_on", guessing)
-    take = Steps.take
-    monkeypatch.setattr(Steps, "take", lambda steps: (line := take(steps)) | {"loss": 1 + 50 * (line["step"] > 1)})
+    train_step = Trainer.train_step
+    monkeypatch.setattr(
+        Trainer, "train_step", lambda trainer: (line := train_step(trainer)) | {"loss": 1 + 50 * (line["step"] > 1)}
+    )
     with pytest.raises(macft.MacftError, match="diverged: by step 20" if lucky == "at first" else "its first rows"):
         train(train__steps=30, train__eval_every=10, train__learning_rate=2, train__warmup=0)
 
@@ -253,7 +257,7 @@ def test_runs_in_format_1_get_their_start(tmp_path, monkeypatch):
 def test_a_small_loss_is_still_told_when_it_is_within_noise():
     before = np.random.default_rng(0).normal(2, 1, 9)
     start, after = ({"loss": mean_of("loss", values)} for values in (before, before[::-1] + 0.01))
-    (warning,) = verdict(Progress(evaluations={0: start}), Train(best_by="loss"), 5, after, NO_OVERLAP)["warnings"]
+    (warning,) = assess(TrainerState(evaluations={0: start}), Train(best_by="loss"), 5, after, NO_OVERLAP)["warnings"]
     assert "got worse" in warning and "on 9 rows that is within noise" in warning
 
 
@@ -261,9 +265,9 @@ def test_preferences_at_the_level_of_chance_are_no_gain():
     def measures(margins):
         return {"reward_margin": mean_of("reward_margin", margins), "reward_accuracy": mean_of("", 1.0 * (margins > 0))}
 
-    progress, margins = Progress(evaluations={0: measures(np.zeros(100))}), np.linspace(-0.92, 1.08, 100)
+    progress, margins = TrainerState(evaluations={0: measures(np.zeros(100))}), np.linspace(-0.92, 1.08, 100)
     for shift, change in ((0, "within noise"), (0.6, "better")):
-        found = verdict(progress, Train(best_by="loss"), 5, measures(margins + shift), NO_OVERLAP)["measures"][
+        found = assess(progress, Train(best_by="loss"), 5, measures(margins + shift), NO_OVERLAP)["measures"][
             "reward_accuracy"
         ]
         assert (found["before"], found["change"]) == (0.5, change)
@@ -271,9 +275,9 @@ def test_preferences_at_the_level_of_chance_are_no_gain():
 
 @pytest.mark.parametrize(("last", "warns"), [(1.46, False), (1.8, True)])
 def test_the_verdict_leads_and_a_slight_decline_after_the_best_step_is_no_warning(last, warns):
-    spread, progress = np.linspace(-0.2, 0.2, 6), Progress(best_step=1, evaluated_step=2)
+    spread, progress = np.linspace(-0.2, 0.2, 6), TrainerState(best_step=1, evaluated_step=2)
     progress.evaluations = {step: {"loss": mean_of("loss", spread + loss)} for step, loss in enumerate([3, 1.43, last])}
-    found = verdict(progress, Train(best_by="loss"), 1, progress.evaluations[1], NO_OVERLAP)
+    found = assess(progress, Train(best_by="loss"), 1, progress.evaluations[1], NO_OVERLAP)
     assert found["verdict"] == "Validation is better than before: on 6 rows, loss went from 3 to 1.43."
     assert bool(found["warnings"]) == warns
 
@@ -294,7 +298,7 @@ def test_every_command_under_next_works(kind, tiny_model, monkeypatch, capsys):
     monkeypatch.setattr("macft.report.page.write_report", lambda *_: None)
     recipe = {"data.train": samples.chats(12), "data.max_length": 60 if kind == "chats" else 32} | NEXT[kind]
     recipe |= {"model": tiny_model(recipe.get("model", "llama")), "output": "run", "train.steps": 1}
-    printing.finished_run(macft.train(recipe))
+    printing.print_finished_run(macft.train(recipe))
     samples.write_rows(Path("FILE.jsonl"), recipe["data.train"])
     commands = [
         shlex.split(line, comments=True)[1:] for line in capsys.readouterr().out.partition("Next:\n")[2].splitlines()

@@ -1,0 +1,261 @@
+"""The commands that run a model over data: `eval`, `predict`, `embed` and `compare`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from macft.cli.common import (
+    BaseOption,
+    JsonFlag,
+    MaxTokensOption,
+    OverwriteFlag,
+    SettingArguments,
+    SourceArgument,
+    command_result,
+    open_runner,
+)
+from macft.errors import MacftError
+from macft.json_types import JsonObject
+
+if TYPE_CHECKING:
+    from macft.inference.runner import Runner
+    from macft.report.metric_tables import RunComparison
+
+DataOption = Annotated[
+    str | None,
+    typer.Option("--data", metavar="FILE", help="The data to evaluate on. By default, the run's validation rows."),
+]
+TextFileArgument = Annotated[
+    Path,
+    typer.Argument(metavar="FILE", help="Any data file. In a .txt file, each line is a text."),
+]
+ResultFileOption = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", help="Write each row's result to a .csv, .tsv or .jsonl file."),
+]
+UntunedFlag = Annotated[
+    bool,
+    typer.Option("--untuned", help="Use the model as it was before fine-tuning."),
+]
+
+
+def evaluate(
+    source: SourceArgument,
+    settings: SettingArguments = None,
+    data: DataOption = None,
+    score: Annotated[
+        str | None,
+        typer.Option(
+            metavar="SCORER",
+            help="Generate answers, and score them with exact, contains, number, json, f1 or FILE.py:NAME.",
+        ),
+    ] = None,
+    untuned: UntunedFlag = False,
+    max_tokens: MaxTokensOption = 256,
+    out: ResultFileOption = None,
+    overwrite: OverwriteFlag = False,
+    base: BaseOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Evaluate a model on held-out data.
+
+    \b
+    macft eval runs/reviews --data test.csv
+    macft eval runs/sql --score exact --out answers.csv
+    """
+    with command_result(as_json) as result:
+        from macft.cli import printing
+        from macft.inference import evaluation
+        from macft.inference.result_files import result_file
+        from macft.tasks.scorers import open_scorer
+
+        runner = open_runner(source, base, settings, only_measures=True)
+        output = None
+        if out:
+            output = result_file(out, overwrite, runner.inputs(data))
+        scorer = None
+        if score is not None:
+            scorer = open_scorer(score)
+        result.update(evaluation.evaluate(runner, data, scorer, max_tokens, untuned, output))
+        if not as_json:
+            printing.print_evaluation(result, runner.task.main_measure)
+        if output:
+            print(f"Wrote each row's result to {out}")
+
+
+def predict(
+    source: SourceArgument,
+    file: TextFileArgument,
+    settings: SettingArguments = None,
+    out: ResultFileOption = None,
+    overwrite: OverwriteFlag = False,
+    base: BaseOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Predict the labels of each text in a file, with a classifier.
+
+    \b
+    macft predict runs/reviews new.csv --out labelled.csv
+    """
+    with command_result(as_json) as result:
+        from macft.cli import printing
+        from macft.inference.model import Model
+        from macft.inference.result_files import result_file, write_predictions
+
+        runner = open_runner(source, base, settings)
+        output = None
+        if out:
+            output = result_file(out, overwrite, runner.inputs(file))
+        inputs = runner.texts(file)
+        predictions = Model(runner).predict(inputs.texts)
+        result["predictions"] = predictions
+        if output:
+            write_predictions(output, inputs.texts, predictions, inputs.others)
+            print(f"Wrote {len(inputs.texts):,} predictions to {out}")
+        elif not as_json:
+            printing.print_predictions(inputs.texts, result["predictions"])
+
+
+def embed(
+    source: SourceArgument,
+    file: TextFileArgument,
+    out: Annotated[
+        Path,
+        typer.Option(metavar="X.npy", help="The NumPy file to write, of shape (texts, hidden size)."),
+    ],
+    settings: SettingArguments = None,
+    untuned: UntunedFlag = False,
+    overwrite: OverwriteFlag = False,
+    base: BaseOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Write contextual embeddings of words or texts.
+
+    \b
+    macft embed runs/quotes words.txt --out after.npy
+    macft embed runs/quotes words.txt --out before.npy --untuned
+    """
+    with command_result(as_json) as result:
+        from numpy.lib import format as npy_format
+
+        from macft.inference.model import Model
+        from macft.ownership.outputs import FileType, OutputFile
+
+        runner = open_runner(source, base, settings)
+        npy = FileType("a NumPy array", (".npy",), b"\x93NUMPY")
+        output = OutputFile(out, npy, overwrite, runner.inputs(file))
+        output.check()
+        embeddings = Model(runner).embed(file, tuned=not untuned)
+        with output.staged() as draft, draft.open("wb") as npy_file:
+            # np.save can lose the end of a file silently, on a full disk.
+            npy_format.write_array_header_1_0(npy_file, npy_format.header_data_from_array_1_0(embeddings))
+            npy_file.write(embeddings.data)
+        count, hidden_size = embeddings.shape
+        result["shape"] = [count, hidden_size]
+        result["out"] = str(out)
+        print(f"Wrote {count:,} embeddings of size {hidden_size:,} to {out}")
+
+
+def compare(
+    source: Annotated[
+        str,
+        typer.Argument(metavar="RUN", help="A run folder, a sweep's folder, or an adapter."),
+    ],
+    arguments: Annotated[
+        list[str] | None,
+        typer.Argument(metavar="[RUN]... [machine.key=value]...", help="More runs, or hardware settings."),
+    ] = None,
+    data: DataOption = None,
+    words: Annotated[
+        list[str] | None,
+        typer.Option(metavar="A,B", help="The words whose embeddings to compare. By default, frequent ones."),
+    ] = None,
+    plot: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The plot for one run. By default, compare.png in the run folder."),
+    ] = None,
+    max_tokens: MaxTokensOption = 64,
+    overwrite: OverwriteFlag = False,
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="The HTML report for several runs. By default, compare.html."),
+    ] = None,
+    base: BaseOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Compare several runs, or one run with its base model: metrics, answers and word embeddings.
+
+    \b
+    macft compare runs/rank-4 runs/rank-16
+    macft compare runs/quotes --words love,time,wisdom
+    """
+    with command_result(as_json) as result:
+        from macft.cli import printing
+        from macft.experiments.side_by_side import COMPARISON_PAGE, runs_among
+
+        paths = [source]
+        settings = []
+        for argument in arguments or []:
+            # A folder's name may have "=" in it too.
+            if "=" not in argument or Path(argument).is_dir():
+                paths.append(argument)
+            else:
+                settings.append(argument)
+        runs = runs_among(paths)
+
+        if len(runs) > 1:
+            if data or words or plot or base or settings:
+                raise MacftError("Several runs are compared by what they stored. Give only the runs, and --out.")
+            comparison = _compare_runs(runs, out or Path(COMPARISON_PAGE), overwrite)
+            result.update(comparison)
+            if not as_json:
+                printing.print_run_comparison(comparison)
+        else:
+            if out:
+                raise MacftError("--out is the page for several runs. For one run's plot, use --plot.")
+            runner = open_runner(runs[0], base, settings, only_measures=True)
+            result.update(_compare_with_base(runner, data, _split_words(words), plot, max_tokens, overwrite))
+            if not as_json:
+                printing.print_base_comparison(result)
+
+
+def _split_words(comma_separated_lists: list[str] | None) -> list[str]:
+    text = ",".join(comma_separated_lists or [])
+    words = [word.strip() for word in text.split(",")]
+    return [word for word in words if word]
+
+
+def _compare_runs(paths: list[str], out: Path, overwrite: bool) -> "RunComparison":
+    """Compares runs by what they stored, and writes the HTML page."""
+    from macft.experiments.side_by_side import read_run, side_by_side
+    from macft.report.runs_page import page_file, write_runs_page
+    from macft.runs.layout import REPORT
+
+    runs = [read_run(Path(path).expanduser()) for path in paths]
+    output = page_file(out, overwrite, [run.path / REPORT for run in runs])
+    output.check()
+    comparison = side_by_side(runs)
+    write_runs_page(output, comparison, [run.lines for run in runs])
+    comparison["page"] = str(out)
+    return comparison
+
+
+def _compare_with_base(
+    runner: "Runner", data: str | None, words: list[str], plot: Path | None, max_tokens: int, overwrite: bool
+) -> JsonObject:
+    """Runs the model before fine-tuning and after, and plots how far the words' embeddings moved."""
+    from macft.inference.comparison import with_the_start
+    from macft.ownership.records import PLOT
+    from macft.report.charts import plot_file, save_drift_chart
+
+    if plot is None:
+        folder = runner.source.run or Path()
+        plot = folder / PLOT
+    output = plot_file(plot, overwrite, runner.inputs(data))
+    output.check()
+    comparison: JsonObject = dict(with_the_start(runner, data, words, max_tokens))
+    if comparison["drift"]:
+        comparison["plot"] = str(output.path)
+        save_drift_chart(comparison["drift"], output)
+    return comparison

@@ -1,0 +1,105 @@
+"""The commands that take a result elsewhere: `export` and `push`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from macft.cli.common import (
+    BaseOption,
+    JsonFlag,
+    OverwriteFlag,
+    SettingArguments,
+    SourceArgument,
+    command_result,
+    parse_settings,
+)
+
+
+def export(
+    source: SourceArgument,
+    to: Annotated[
+        str,
+        typer.Option(
+            metavar="FORMAT",
+            help="For an adapter: peft, mlx-adapter or gguf-adapter. For a merged model: hf, mlx or gguf.",
+        ),
+    ],
+    out: Annotated[
+        Path,
+        typer.Option(metavar="PATH", help="The folder to write. For gguf, it may also be a .gguf file."),
+    ],
+    settings: SettingArguments = None,
+    quantize: Annotated[
+        str | None,
+        typer.Option(metavar="BITS", help="Quantize to 4 or 8 bits. A 4-bit gguf keeps the adapter as a second file."),
+    ] = None,
+    dtype: Annotated[
+        str,
+        typer.Option(help="The dtype of merged weights. auto is float32 below 500 million parameters."),
+    ] = "auto",
+    merge_into: Annotated[
+        str,
+        typer.Option(metavar="BASE", help="For a quantized run, the weights to merge into: dequantized or original."),
+    ] = "auto",
+    overwrite: OverwriteFlag = False,
+    base: BaseOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Export an adapter or a merged model, then load it again to verify it.
+
+    \b
+    macft export runs/quickstart --to gguf --quantize 8 --out quickstart-gguf
+    macft export mlx-lm-adapters --to peft --out peft-adapter
+    """
+    with command_result(as_json) as result:
+        from macft import api
+        from macft.cli import printing
+
+        machine, _ = parse_settings(settings)
+        if dtype == "auto":
+            dtype = machine.dtype
+        exported = api.export(
+            source,
+            to=to,
+            out=out,
+            quantize=quantize,
+            dtype=dtype,
+            merge_into=merge_into,
+            base=base,
+            overwrite=overwrite,
+        )
+        result.update(exported)
+        if not as_json:
+            printing.print_export(result)
+
+
+def push(
+    path: Annotated[
+        Path,
+        typer.Argument(metavar="PATH", help="A run folder, or the output of macft export."),
+    ],
+    repo: Annotated[
+        str,
+        typer.Argument(metavar="REPO", help="The repository on the Hugging Face Hub, as owner/name."),
+    ],
+    public: Annotated[
+        bool,
+        typer.Option("--public", help="Make the repository public."),
+    ] = False,
+    base: Annotated[
+        str | None,
+        typer.Option(metavar="MODEL", help="The base model's Hub id, if it was trained from a local folder."),
+    ] = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Upload to the Hugging Face Hub with a model card. The repository is private by default.
+
+    \b
+    macft push runs/quickstart you/smollm2-quickstart
+    """
+    with command_result(as_json) as result:
+        from macft.convert.push import push as push_to_hub
+
+        result["url"] = push_to_hub(path, repo, public=public, base=base)
+        print(f"Pushed to {result['url']}")

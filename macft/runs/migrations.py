@@ -1,0 +1,167 @@
+"""The rules for runs and checkpoints that older versions of macft stored.
+
+A stored run must open and resume in every later version. Stored files are never rewritten to a newer form: the rest
+of the code asks this module, or is handed plain settings by it. Here `record` is the content of a run's run.json,
+and is empty for a new run.
+
+Two kinds of rule cannot be here, because exports need them too, and `convert/` is below `runs/`: which files in an
+older folder macft wrote (`ownership/`), and how an older adapter names its base model (`adapters/source.py`).
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from macft.adapters.adapter import B, Tensors
+from macft.errors import MacftError
+from macft.files import read_json
+from macft.json_types import JsonObject
+from macft.models.identity import base_change
+from macft.models.weights.store import Weights
+from macft.ownership.records import ADAPTER, FILES, METADATA, has_result
+from macft.ownership.run_outputs import checkpoint_folders
+from macft.recipe import KEYS
+from macft.runs.layout import REWARD_COLUMNS
+from macft.runs.metrics_log import initial_metrics
+from macft.runs.trainer_state import TrainerState
+
+TOKENIZATION_VERSION = 3
+"""Stored in run.json as `reading`. Raise it whenever some rows give other tokens than they did."""
+
+BETA_OF_TASKS_WITHOUT_ONE = 0.1
+"""Older runs stored this `train.beta` for every task, and a resumed run must resolve `auto` to the same value."""
+
+# What a run did, if it was stored before these recipe keys existed.
+_ADDED_SETTINGS = {
+    "train.score": "none",
+    "train.best_by": "loss",
+    "method": "lora",
+    "new_tokens": [],
+}
+
+
+# Setting a run up.
+
+
+@dataclass(frozen=True)
+class SetupRules:
+    """The rules by which a run was set up, and which it keeps when it is resumed. The defaults are a new run's."""
+
+    splits_by_row: bool = False
+    """Whether validation rows are drawn one by one, so that copies of an input may fall on both sides."""
+    checks_init_settings: bool = True
+    """Whether `lora.*` settings that disagree with the adapter in `lora.init` are refused, and not ignored."""
+    refuses_adapter_in_model: bool = True
+    """Whether a `model` folder that also holds an adapter is refused, and not read as the base alone."""
+
+
+CURRENT_RULES = SetupRules()
+_RULES_WITHOUT_SPLIT_KEY = SetupRules(
+    splits_by_row=True,
+    checks_init_settings=False,
+    refuses_adapter_in_model=False,
+)
+
+
+def setup_rules(record: JsonObject) -> SetupRules:
+    """Returns the rules by which this run was set up. They changed together, when run.json gained `split`."""
+    if record and "split" not in record:
+        return _RULES_WITHOUT_SPLIT_KEY
+    return CURRENT_RULES
+
+
+def version_marks(record: JsonObject) -> JsonObject:
+    """Returns the entries of run.json that tell a later version which rules the run follows."""
+    if setup_rules(record) != CURRENT_RULES:
+        return {"reading": TOKENIZATION_VERSION}
+    return {"split": "by input", "reading": TOKENIZATION_VERSION}
+
+
+# Deciding whether a recipe continues a stored run.
+
+
+def stored_settings(record: JsonObject) -> JsonObject:
+    """Returns the run's settings, with the values that it had in effect for the keys that were added since."""
+    return _ADDED_SETTINGS | record["settings"]
+
+
+def stored_fingerprints(record: JsonObject, current: Mapping[str, str]) -> dict[str, str | None]:
+    """Returns the run's fingerprints. One that its version did not take counts as unchanged."""
+    return {REWARD_COLUMNS: current.get(REWARD_COLUMNS)} | record["fingerprints"]
+
+
+def base_model_change(record: JsonObject, weights: Weights) -> str | None:
+    """Describes how these weights differ from the run's base model. Older runs have only its fingerprint."""
+    if "base" not in record:
+        return None
+    return base_change(record["base"], weights)
+
+
+def older_tokenization_advice(record: JsonObject, run: Path) -> str | None:
+    """For a run whose rows were tokenized by older rules, says why it cannot resume and how to keep its progress."""
+    if not record or record.get("reading") == TOKENIZATION_VERSION:
+        return None
+    if has_result(run):
+        latest_weights = run / ADAPTER
+    else:
+        latest_weights = checkpoint_folders(run)[0]
+    return (
+        "An earlier macft began this run, and read some rows wrongly. If the data is unchanged, that is "
+        f"the cause. To continue from its weights, train to another output with lora.init={latest_weights}"
+    )
+
+
+# Checkpoints.
+
+
+def lacks_initial_evaluation(state: TrainerState) -> bool:
+    """Tells whether the evaluation at step 0 must be repeated. Older runs logged its values, but no uncertainty."""
+    return state.step > 0 and 0 not in state.evaluations
+
+
+def lacks_checksums(checkpoint: Path) -> bool:
+    """Tells whether a checkpoint is from before checksums, so that only `refuse_zeroed_tensors` can find damage."""
+    return FILES not in read_json(checkpoint / METADATA)
+
+
+def refuse_zeroed_tensors(weights: Tensors, exp_avg: Tensors, exp_avg_sq: Tensors, initial_weights: Tensors) -> None:
+    """Raises if part of a checkpoint has been overwritten with zeros, as a power cut can leave it.
+
+    A tensor that has had a gradient has nonzero values, and both of Adam's moments.
+    """
+    for name, weight in weights.items():
+        has_values = weight.any()
+        started_nonzero = initial_weights[name].any()
+        has_first_moment = exp_avg[name].any()
+        has_second_moment = exp_avg_sq[name].any()
+
+        lost_weight = not has_values and (has_second_moment or started_nonzero)
+        # An A has no gradient until its B has moved, and the square of a tiny gradient may be rounded to zero.
+        has_moved = name.endswith(B) and has_values and not started_nonzero
+        lost_moment = not has_first_moment and (has_second_moment or has_moved)
+        if lost_weight or lost_moment:
+            raise MacftError(f"{name} has been overwritten with zeros")
+
+
+# Finished runs.
+
+
+def with_initial_metrics(result: JsonObject, run: Path) -> JsonObject:
+    """Returns a stored result with its `start`, which older runs have only in metrics.jsonl."""
+    if result.get("start"):
+        return result
+    return result | {"start": initial_metrics(run)}
+
+
+def settings_to_compare(record: JsonObject) -> JsonObject:
+    """Returns a value for every current recipe key. Those that were added since the run have their defaults."""
+    settings = record["settings"]
+    return {key: settings.get(key, field.default) for key, field in KEYS.items()}
+
+
+def best_by(record: JsonObject) -> str:
+    """Returns the metric that chose the run's checkpoint. Before `train.best_by`, it was always the loss."""
+    name = record["settings"].get("train.best_by", "auto")
+    if name == "auto":
+        return "loss"
+    return str(name)

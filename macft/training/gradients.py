@@ -1,0 +1,208 @@
+"""The forward and backward pass of one step: gradient accumulation over micro-batches and ranks, and loss scaling."""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from macft.backends.process_group import ProcessGroup, broadcast
+from macft.data.batching.batches import MicroBatch
+from macft.runtime.engine import OutOfMemory
+from macft.tasks.task import StepBatch
+from macft.training.frozen_layer_cache import FrozenLayerCache
+from macft.training.interrupts import Interrupts
+from macft.training.rollouts import step_batch
+from macft.training.training_run import TrainingRun
+
+# A plan within this share of the memory budget is sure to fit: no measured peak has passed its plan by a tenth.
+_SURE_TO_FIT = 2 / 3
+# In float16, the loss scale halves at each overflow, and doubles after this many updates without one.
+_LOSS_SCALE_GROWTH_INTERVAL = 200
+_MAX_LOSS_SCALE = 65536.0
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """Describes a step's gradient. The backend holds the gradient itself, multiplied by `loss_scale`."""
+
+    totals: dict[str, float]
+    """The loss, and whatever else the task's objective sums over the step."""
+    norm: float
+    """The global L2 norm, without the loss scale."""
+    loss_scale: float
+
+    @property
+    def loss(self) -> float:
+        return self.totals["loss"]
+
+    @property
+    def is_finite(self) -> bool:
+        return math.isfinite(self.loss + self.norm)
+
+
+@dataclass(frozen=True)
+class _StepOutcome:
+    """What came of the forward and backward pass, on one rank or on all of them."""
+
+    totals: dict[str, float]
+    out_of_memory: bool
+    interrupted: bool
+
+    def all_reduce(self, process_group: ProcessGroup) -> "_StepOutcome":
+        """Sums the totals over the ranks. A flag is set if any rank has set it."""
+        local = np.array([*self.totals.values(), self.out_of_memory, self.interrupted], np.float32)
+        *sums, ranks_out_of_memory, ranks_interrupted = process_group.all_reduce(local).tolist()
+        return _StepOutcome(
+            totals=dict(zip(self.totals, sums)),
+            out_of_memory=ranks_out_of_memory > 0,
+            interrupted=ranks_interrupted > 0,
+        )
+
+
+class _MicroBatchKey(NamedTuple):
+    """All that a micro-batch depends on, so that a prefetched one is used only if it would be built the same way."""
+
+    step: int
+    step_size: int
+    indices: tuple[int, ...]
+    upcasts: bool
+
+
+class GradientAccumulator:
+    """Leaves a step's gradient in the backend, summed over all micro-batches and ranks."""
+
+    def __init__(self, run: TrainingRun, interrupts: Interrupts) -> None:
+        self._run = run
+        self._engine = run.engine
+        self._state = run.state
+        self._interrupts = interrupts
+        self._frozen_layer_cache = FrozenLayerCache(run.engine, run.train_examples, run.setup.order, run.task.shift)
+        self._prefetched: dict[_MicroBatchKey, MicroBatch] = {}
+
+    def forward_backward(self, step: int, batch: StepBatch) -> Gradient:
+        """Computes the gradient of a step.
+
+        After an overflow in float16 the step is repeated, where AMP would skip it, so that the run takes the same
+        updates in every dtype. The result is not finite only if no lower loss scale or wider dtype helps.
+        """
+        while True:
+            loss_scale = self._state.loss_scale if self._uses_loss_scaling else 1.0
+            totals = self._accumulate_on_all_ranks(step, batch, loss_scale)
+            norm = self._engine.gradient_norm() / loss_scale
+            gradient = Gradient(totals, norm, loss_scale)
+            if gradient.is_finite:
+                return gradient
+
+            lower_scale_may_help = math.isfinite(gradient.loss) and loss_scale > 1
+            if lower_scale_may_help:
+                self._state.loss_scale = loss_scale / 2
+                self._state.updates_at_this_scale = 0
+            elif not self._engine.upcast_together():
+                return gradient
+            self._engine.backend.discard()
+
+    def _accumulate_on_all_ranks(self, step: int, batch: StepBatch, loss_scale: float) -> dict[str, float]:
+        """Accumulates this rank's share of the step, and returns the totals of all the ranks."""
+        local_indices = self._engine.my_part(batch.examples, batch.indices)
+        totals: dict[str, float] = {}
+        memory_error = None
+        try:
+            # `guarded` repeats the work with settings that need less memory, for as long as there are any.
+            totals = self._engine.guarded(lambda: self._accumulate(step, batch, local_indices, loss_scale))
+        except OutOfMemory as error:
+            memory_error = error
+
+        # One all-reduce carries the flags too, so that every rank stops at the same step.
+        local = _StepOutcome(
+            totals={name: totals.get(name, 0.0) for name in batch.task.total_names},
+            out_of_memory=memory_error is not None,
+            interrupted=self._interrupts.is_requested,
+        )
+        outcome = local.all_reduce(self._engine.group)
+        if memory_error:
+            raise memory_error
+        if outcome.out_of_memory:
+            raise OutOfMemory("Another rank ran out of memory at its leanest settings.")
+        self._interrupts.all_ranks_should_stop = outcome.interrupted
+        return outcome.totals
+
+    def _accumulate(self, step: int, batch: StepBatch, indices: list[int], loss_scale: float) -> dict[str, float]:
+        """Adds the gradient of these examples, one micro-batch at a time, and returns their totals."""
+
+        def get_micro_batch(micro_batch_indices: list[int]) -> MicroBatch:
+            key = self._micro_batch_key(step, batch, micro_batch_indices)
+            if key in self._prefetched:
+                return self._prefetched.pop(key)
+            return self._build_micro_batch(step, batch, micro_batch_indices)
+
+        engine = self._engine
+        indices_by_micro_batch = self._split_into_micro_batches(batch, indices)
+        engine.accumulate(
+            batch.examples, indices_by_micro_batch, get_micro_batch, loss_scale, self._frozen_layer_cache.outputs_for
+        )
+        device_is_still_busy = engine.device.kind in ("cuda", "mps")
+        if device_is_still_busy and not self._run.task.step_runs_model:
+            self._prefetch(step + 1)
+        return engine.backend.wait()
+
+    def _split_into_micro_batches(self, batch: StepBatch, indices: list[int]) -> list[list[int]]:
+        batcher = self._engine.batcher(batch.task.shift)
+        return batcher.split(batch.examples, indices, self._engine.runtime.micro_batch_tokens)
+
+    def _build_micro_batch(self, step: int, batch: StepBatch, indices: list[int]) -> MicroBatch:
+        recipe = self._run.recipe
+        dropout_seed = None
+        if recipe.lora.dropout:
+            dropout_seed = (recipe.seed << 32) | step
+        return self._engine.training_batch(batch.task, batch.examples, indices, batch.indices, dropout_seed)
+
+    def _prefetch(self, step: int) -> None:
+        """Builds a step's first micro-batch on the host, while the device is still busy with the step before."""
+        batch = step_batch(self._run, step)
+        local_indices = self._engine.my_part(batch.examples, batch.indices)
+        indices_by_micro_batch = self._split_into_micro_batches(batch, local_indices)
+        self._prefetched = {}
+        if indices_by_micro_batch:
+            indices = indices_by_micro_batch[0]
+            key = self._micro_batch_key(step, batch, indices)
+            self._prefetched[key] = self._build_micro_batch(step, batch, indices)
+
+    def _micro_batch_key(self, step: int, batch: StepBatch, indices: list[int]) -> _MicroBatchKey:
+        return _MicroBatchKey(step, len(batch.indices), tuple(indices), self._engine.device.upcasts)
+
+    @property
+    def _uses_loss_scaling(self) -> bool:
+        return self._engine.device.dtype == "float16"
+
+    def update_loss_scale(self) -> None:
+        """Counts an update that did not overflow, and doubles the loss scale after enough of them."""
+        state = self._state
+        state.updates_at_this_scale += 1
+        if self._uses_loss_scaling and state.updates_at_this_scale >= _LOSS_SCALE_GROWTH_INTERVAL:
+            state.loss_scale = min(2 * state.loss_scale, _MAX_LOSS_SCALE)
+            state.updates_at_this_scale = 0
+
+    def try_largest_micro_batch(self) -> None:
+        """Runs the micro-batch that needs the most memory and drops its gradient, so that a run fails early."""
+        run = self._run
+        engine = self._engine
+        next_step = self._state.step + 1
+        if engine.is_pipeline_parallel:
+            # Every stage must run the same one.
+            indices = broadcast(engine.group, run.plan.largest)
+        elif run.plan.footprint.total < _SURE_TO_FIT * engine.device.budget:
+            return
+        else:
+            indices = run.plan.largest
+
+        if run.task.samples_completions:
+            # The plan has stand-ins for the longest completions that could be sampled.
+            examples = run.plan.work.examples
+        elif set(indices) <= set(run.setup.order.step(next_step)):
+            return  # The next step has these examples anyway.
+        else:
+            examples = run.train_examples
+        batch = StepBatch(run.task, examples, indices)
+        engine.guarded(lambda: self._accumulate(next_step, batch, indices, loss_scale=1.0))
+        engine.backend.discard()

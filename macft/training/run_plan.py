@@ -1,0 +1,128 @@
+"""Describes a training run to the planner, and chooses between data parallelism and pipeline parallelism."""
+
+import math
+from dataclasses import dataclass, replace
+
+from macft.adapters.adapter import Adapter
+from macft.backends.choice import process_bytes
+from macft.backends.devices import Device
+from macft.backends.process_group import ProcessGroup, all_gather
+from macft.data.batching.order import Order
+from macft.data.examples import Examples
+from macft.errors import MacftError
+from macft.models.architecture import Architecture
+from macft.planning.cache_room import with_cache
+from macft.planning.planner import Plan, make_plan
+from macft.planning.spare_room import with_spare_room_used
+from macft.planning.stages import plan_stage, why_not_split
+from macft.planning.workload import Workload, describe_adapter, heaviest_steps, usual_steps
+from macft.recipe import Recipe
+from macft.tasks.grpo import longest_step
+from macft.tasks.registry import TASKS
+from macft.training.schedule import total_steps
+
+
+@dataclass(frozen=True)
+class PlanInputs:
+    """All that the memory and the duration of a run depend on, apart from the hardware."""
+
+    recipe: Recipe
+    architecture: Architecture
+    bits: int | None
+    adapter: Adapter
+    examples: Examples
+    shift: int
+    """As `Task.shift`."""
+    evaluated_tokens: float = 0
+    """The tokens in all of the run's forward passes that have no gradient."""
+    extra_libraries: tuple[str, ...] = ()
+    """The modules that the run will import later, whose memory counts too."""
+
+    @property
+    def order(self) -> Order:
+        return Order(len(self.examples), self.recipe.train.batch_size, self.recipe.seed)
+
+
+def plan_training(inputs: PlanInputs, device: Device, process_group: ProcessGroup) -> Plan:
+    """Returns this rank's plan. With `machine.split=auto`, the layers are split only if a rank cannot hold them all."""
+    machine = inputs.recipe.machine
+    wants_pipeline = process_group.size > 1 and machine.split == "layers"
+    if wants_pipeline and inputs.adapter.tokens:
+        raise MacftError("new_tokens needs the embedding and the head on one rank. Set machine.split=data.")
+
+    if not wants_pipeline:
+        workload = _workload(inputs, device, process_group.rank, process_group.size)
+        plan = make_plan(workload, device, machine)
+        if not _falls_back_to_pipeline(inputs, plan, process_group):
+            repeats_examples = process_group.size == 1 and _repeats_examples(inputs)
+            return with_spare_room_used(plan, repeats_examples=repeats_examples)
+
+    # Every stage of a pipeline sees all of the examples.
+    workload = _workload(inputs, device, rank=0, world_size=1)
+    return plan_stage(workload, replace(device, unpacks_from=None), machine, process_group)
+
+
+def plan_training_on_completions(inputs: PlanInputs, device: Device, process_group: ProcessGroup) -> Plan:
+    """Plans a task that samples its completions, as if each step had the longest that could be sampled."""
+    settings = inputs.recipe.train
+    architecture = inputs.architecture
+    if inputs.recipe.machine.split == "layers" and process_group.size > 1:
+        raise MacftError("GRPO needs the whole model on each rank, to sample completions. Set machine.split=data.")
+    worst_case = longest_step(
+        inputs.examples,
+        settings.batch_size,
+        settings.group_size,
+        settings.max_new_tokens,
+        architecture.context,
+        architecture.vocab_size,
+    )
+    recipe = inputs.recipe.with_changes({"train.batch_size": len(worst_case), "machine.split": "data"})
+    plan = plan_training(replace(inputs, recipe=recipe, examples=worst_case), device, process_group)
+    prompts_per_rank = math.ceil(settings.batch_size / process_group.size)
+    return with_cache(plan, prompts_per_rank * settings.group_size)
+
+
+def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) -> Workload:
+    """Describes the work of one rank among `world_size` that share out the examples."""
+    architecture = inputs.architecture
+    examples = inputs.examples
+    order = inputs.order
+    steps = total_steps(inputs.recipe.train, order.steps_per_epoch)
+    trained_parameters, trained_layers = describe_adapter(inputs.adapter, architecture)
+    fully_tuned_layers = [index for index, block in enumerate(architecture.blocks) if inputs.adapter.replaces(block)]
+    return Workload(
+        architecture=architecture,
+        bits=inputs.bits,
+        trained_parameters=trained_parameters,
+        trained_layers=trained_layers,
+        whole_layers=tuple(fully_tuned_layers),
+        dropout=inputs.recipe.lora.dropout > 0,
+        shift=inputs.shift,
+        examples=examples,
+        steps=heaviest_steps(examples, order, steps, rank, world_size),
+        process_bytes=process_bytes(device, *inputs.extra_libraries),
+        total_tokens=len(examples.tokens) * steps / order.steps_per_epoch / world_size,
+        evaluated_tokens=inputs.evaluated_tokens / world_size,
+        usual_steps=usual_steps(examples, order, steps, world_size),
+    )
+
+
+def _falls_back_to_pipeline(inputs: PlanInputs, data_parallel_plan: Plan, process_group: ProcessGroup) -> bool:
+    """Tells whether the layers may be split, and some rank lacks the memory for them all. All ranks agree on it."""
+    machine = inputs.recipe.machine
+    if process_group.size == 1 or machine.split != "auto":
+        return False
+    if why_not_split(inputs.architecture, process_group.size) or inputs.adapter.tokens:
+        return False
+    has_to_stream = machine.stream == "auto" and data_parallel_plan.runtime.stream > 0
+    lacks_memory = has_to_stream or not data_parallel_plan.fits
+    return bool(all_gather(process_group, lacks_memory).any())
+
+
+def _repeats_examples(inputs: PlanInputs) -> bool:
+    """Tells whether the same tokens come up again, so that caching the frozen layers' output can pay."""
+    task_type = TASKS.get(inputs.recipe.task)
+    if task_type and task_type.samples_completions:
+        return False
+    steps_per_epoch = inputs.order.steps_per_epoch
+    return total_steps(inputs.recipe.train, steps_per_epoch) > steps_per_epoch

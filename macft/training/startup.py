@@ -1,0 +1,433 @@
+"""Starts a run: locks its folder, reads the data, plans the memory, loads the model, and resumes from a checkpoint.
+
+Every rank runs this code. Only rank 0 has the run folder, and it broadcasts whatever the others need from there.
+"""
+
+import datetime
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from macft.adapters.adapter import Adapter
+from macft.adapters.source import START, VALID, VALID_ROWS, AdapterMetadata, Source
+from macft.backends.choice import choose_device, join_ranks
+from macft.backends.model_runner import LoadSpec
+from macft.backends.process_group import ProcessGroup, broadcast, broadcast_tensors
+from macft.data.examples import Examples
+from macft.data.reading.rows import RowError
+from macft.errors import MacftError
+from macft.files import require_space
+from macft.inference.runner import Runner
+from macft.inference.scoring import questions_to_score
+from macft.json_types import JsonObject
+from macft.models.identity import BaseRecord, base_change, base_record
+from macft.models.weights.tensor_files import write_tensors
+from macft.notices import logger, notice, say
+from macft.planning.cache_room import spare_bytes
+from macft.planning.planner import Plan, leaner
+from macft.recipe import Recipe
+from macft.recipe_files import plain_settings, without_scorers_folders
+from macft.runs import checkpoints, migrations
+from macft.runs.folder import RunFolder, lock_run_folder
+from macft.runs.migrations import SetupRules
+from macft.runs.resume_check import check_same_run
+from macft.runs.trainer_state import TrainerState
+from macft.runtime.engine import Engine
+from macft.tasks.classifier import Classifier
+from macft.tasks.questions import Question, save_rows
+from macft.tasks.scorers import Scorer, open_scorer
+from macft.training import preflight
+from macft.training.reference_scores import with_reference_scores
+from macft.training.setup import Setup, SetupCache, set_up
+from macft.training.training_run import TrainingRun
+
+_EXAMPLES_IN_MEAN_HIDDEN_STATE = 32
+# An adapter may be shared, so its metadata leaves out the settings that name local paths or describe the machine.
+_PRIVATE_KEYS = ("model", "output", "push", "tensorboard", "lora.init", "data.train", "data.valid", "machine.")
+
+
+@dataclass(frozen=True)
+class FinishedRun:
+    """Stands for a run that the output folder already holds in full."""
+
+    result: JsonObject
+
+
+@dataclass(frozen=True)
+class _Inputs:
+    """A run's data and settings, which have been checked against any run that its folder holds."""
+
+    folder: RunFolder | None
+    started_on: datetime.date
+    setup: Setup
+    fingerprints: dict[str, str]
+
+
+@contextmanager
+def start_run(
+    recipe: Recipe, *, overwrite: bool, extend: bool = False, cache: SetupCache | None = None
+) -> Iterator[TrainingRun | FinishedRun]:
+    """Yields a run that is ready to train. Afterwards, it unloads the model and unlocks the folder.
+
+    Whatever can be refused without the base weights is refused before they are downloaded.
+    """
+    assert recipe.output
+    device = choose_device(recipe.machine)
+    process_group = join_ranks(device)
+    with ExitStack() as stack:
+        input_paths = preflight.input_paths(recipe)
+        folder = None
+        if process_group.rank == 0:
+            lock = lock_run_folder(
+                Path(recipe.output),
+                overwrite=overwrite,
+                extend=extend,
+                inputs=input_paths,
+                is_full_tuning=recipe.method == "full",
+            )
+            folder = stack.enter_context(lock)
+
+        # Read the data, and see whether the folder holds this run already.
+        inputs = _read_inputs(recipe, folder, process_group, extend, cache)
+        folder = inputs.folder
+        setup = inputs.setup
+        stored_result = broadcast(process_group, folder.result if folder else None)
+        if stored_result is not None:
+            _check_base_model(inputs, process_group)
+            yield FinishedRun(stored_result)
+            return
+
+        # Plan the memory and the disk.
+        device = preflight.autotuned_device(setup, device, folder, process_group)
+        plan = preflight.checked_plan(recipe, setup, device, process_group)
+        scorers = _open_scorers(setup, plan)
+        valid_questions = _validation_questions(setup, scorers)
+        preflight.announce_plan(setup, plan, process_group)
+        output = folder.path if folder else None
+        require_space(list(preflight.disk_needs(setup.model, plan, output)))
+
+        # Download and load the model.
+        weights = setup.model.weights(setup.bits)
+        if cache:
+            weights.keep_quantized()
+        fingerprints, base = _check_base_model(inputs, process_group)
+        _warn_if_init_had_another_base(setup)
+        adapter = setup.starting_adapter(weights)
+        load_spec = LoadSpec(weights, adapter, plan.device, plan.work.has_lm_head, recipe.lora.dropout, plan.placement)
+        engine = _load_engine(load_spec, plan, process_group)
+        stack.callback(engine.close)
+        if folder:
+            stored_recipe = _with_planned_machine_settings(setup.recipe, plan)
+            folder.begin(stored_recipe, fingerprints, base, inputs.started_on, plan.device, setup.dataset.overlap)
+
+        # Do all that needs the initial weights, and only then load the last checkpoint.
+        adapter = _initialize_classifier_head(setup, adapter, engine)
+        train_examples, valid_examples = with_reference_scores(setup, engine, folder)
+        if folder:
+            _save_evaluation_files(folder, setup, adapter, valid_examples)
+        source = _as_source(setup, adapter, base)
+        state = _resume_from_checkpoint(engine, folder, adapter)
+        yield TrainingRun(
+            setup=setup,
+            plan=plan,
+            engine=engine,
+            folder=folder,
+            source=source,
+            state=state,
+            train_examples=train_examples,
+            valid_examples=valid_examples,
+            scorers=scorers,
+            valid_questions=valid_questions,
+        )
+
+
+# Reading and checking the inputs.
+
+
+def _read_inputs(
+    recipe: Recipe, folder: RunFolder | None, process_group: ProcessGroup, extend: bool, cache: SetupCache | None
+) -> _Inputs:
+    """Sets the run up as its folder began it, and raises if the folder holds a run with other data or settings."""
+    inputs = None
+    if folder:
+        inputs = _inputs_of_unfinished_overwrite(recipe, folder, cache)
+    if inputs:
+        folder = inputs.folder
+
+    started_on, rules = _broadcast_date_and_rules(folder, process_group)
+    if inputs is None:
+        try:
+            setup = set_up(recipe, started_on, rules, cache)
+        except RowError as error:
+            advice = migrations.older_tokenization_advice(folder.record, folder.path) if folder else None
+            if advice:
+                raise MacftError(f"{error} {advice}") from None
+            raise
+        inputs = _Inputs(folder, started_on, setup, preflight.data_fingerprints(setup))
+
+    if folder:
+        if extend:
+            folder.extend_to(inputs.setup.steps)
+        check_same_run(folder, inputs.setup.recipe, inputs.fingerprints)
+    return inputs
+
+
+def _inputs_of_unfinished_overwrite(recipe: Recipe, folder: RunFolder, cache: SetupCache | None) -> _Inputs | None:
+    """If an interrupted --overwrite left a run in the folder, and the recipe is that run's, returns its inputs."""
+    unfinished = folder.unfinished_replacement()
+    if unfinished is None:
+        return None
+    try:
+        # If the recipe is another run's, it is set up again, and the user should hear of its data only once.
+        with _messages_only_on_success():
+            setup = set_up(recipe, unfinished.started_on, migrations.setup_rules(unfinished.record), cache)
+            fingerprints = preflight.data_fingerprints(setup)
+            check_same_run(unfinished, setup.recipe, fingerprints)
+    except MacftError:
+        return None
+    return _Inputs(unfinished, unfinished.started_on, setup, fingerprints)
+
+
+@contextmanager
+def _messages_only_on_success() -> Iterator[None]:
+    """Holds back the block's messages to the user, and shows each of them once if it ends without an error."""
+    records_by_text: dict[str, logging.LogRecord] = {}
+
+    def hold_back(record: logging.LogRecord) -> bool:
+        records_by_text.setdefault(record.getMessage(), record)
+        return False
+
+    logger.addFilter(hold_back)
+    try:
+        yield
+    finally:
+        logger.removeFilter(hold_back)
+    for record in records_by_text.values():
+        logger.handle(record)
+
+
+def _broadcast_date_and_rules(
+    folder: RunFolder | None, process_group: ProcessGroup
+) -> tuple[datetime.date, SetupRules]:
+    """Gives every rank the day on which the run began, and the rules by which it was set up."""
+    message = None
+    if folder:
+        message = [folder.started_on.isoformat(), asdict(migrations.setup_rules(folder.record))]
+    day, rules = broadcast(process_group, message)
+    return datetime.date.fromisoformat(day), SetupRules(**rules)
+
+
+def _check_base_model(inputs: _Inputs, process_group: ProcessGroup) -> tuple[dict[str, str], BaseRecord]:
+    """Raises unless the stored run and all the ranks have this base model, which is downloaded if need be.
+
+    Returns the fingerprints with the model's among them, and the record that identifies the model.
+    """
+    weights = inputs.setup.model.as_published.weights()
+    fingerprints = inputs.fingerprints | {"model": weights.fingerprint}
+    base = base_record(weights)
+    if inputs.folder:
+        check_same_run(inputs.folder, inputs.setup.recipe, fingerprints, weights)
+    first_fingerprints, first_base = broadcast(process_group, [fingerprints, base])
+    if first_fingerprints != fingerprints or base_change(first_base, weights):
+        raise MacftError(f"Rank {process_group.rank} has another model or other data than the first rank.")
+    return fingerprints, base
+
+
+def _warn_if_init_had_another_base(setup: Setup) -> None:
+    if setup.init is None or not setup.init.metadata.base:
+        return
+    change = base_change(setup.init.metadata.base, setup.model.as_published.weights())
+    if change:
+        notice(f"The model is not the one that lora.init was trained on: {change}.")
+
+
+def _open_scorers(setup: Setup, plan: Plan) -> dict[str, Scorer]:
+    """Returns the scorers of `train.score` and `reward`, by the metric that each gives."""
+    recipe = setup.recipe
+    scorers = {}
+    if recipe.train.score != "none":
+        scorers["score"] = open_scorer(recipe.train.score)
+    if recipe.reward:
+        scorers["reward"] = open_scorer(recipe.reward)
+    if scorers and plan.work.is_pipeline_parallel:
+        raise MacftError("train.score needs the whole model on each rank. Score the run afterwards, with macft eval.")
+    return scorers
+
+
+def _validation_questions(setup: Setup, scorers: dict[str, Scorer]) -> dict[str, list[Question]]:
+    """Returns, for each scorer, the validation prompts that it can score. It raises if there are none."""
+    valid = setup.dataset.valid
+    if not valid:
+        return {}
+    # The rows are read now even if no scorer needs them, since the files may change while the model is downloaded.
+    rows = setup.source_rows
+    # This runner only decodes text, and never loads the model.
+    runner = Runner(_as_source(setup, setup.start, None), setup.recipe.machine, {})
+    return {name: questions_to_score(runner, valid, rows, scorer) for name, scorer in scorers.items()}
+
+
+# Loading the model.
+
+
+def _load_engine(load_spec: LoadSpec, plan: Plan, process_group: ProcessGroup) -> Engine:
+    # Rank 0 quantizes the weights first, so that the others can read them from its cache. A broadcast is the barrier.
+    first_rank_goes_first = bool(load_spec.weights.bits) and not plan.work.is_pipeline_parallel
+    if first_rank_goes_first and process_group.rank > 0:
+        broadcast(process_group, None)
+    engine = Engine(
+        load_spec,
+        plan.runtime,
+        lambda runtime: leaner(runtime, plan),
+        process_group,
+        spare_bytes=spare_bytes(plan),
+        scoring_tokens=plan.largest_tokens,
+        kept_state=checkpoints.STATE_PARTS,
+    )
+    if first_rank_goes_first and process_group.rank == 0:
+        broadcast(process_group, None)
+    return engine
+
+
+def _initialize_classifier_head(setup: Setup, adapter: Adapter, engine: Engine) -> Adapter:
+    """Lets the task choose a new head's initial values, and loads them. A head that was trained before is kept."""
+    head = adapter.head
+    if not head:
+        return adapter
+    output_layer = engine.architecture.family.head.output
+    weight_name = f"{output_layer}.weight"
+    is_new_head = head[weight_name] is setup.start.head[weight_name]
+    if not is_new_head:
+        return adapter
+
+    examples = setup.dataset.train
+    task = setup.dataset.task
+    initial_head = task.initial_head(head, output_layer, examples, lambda: _mean_hidden_state(examples, engine))
+    if initial_head is head:
+        return adapter
+    initial_head = broadcast_tensors(engine.group, initial_head)
+    engine.backend.restore("weights", adapter.tensors | initial_head)
+    return adapter.with_head(initial_head)
+
+
+def _mean_hidden_state(examples: Examples, engine: Engine) -> np.ndarray:
+    """Returns the mean hidden state at the loss positions of a few examples: (hidden_size,)."""
+    evenly_spaced = np.linspace(0, len(examples) - 1, _EXAMPLES_IN_MEAN_HIDDEN_STATE).astype(int)
+    indices = np.unique(evenly_spaced).tolist()
+    # In data parallelism every rank computes the mean. In a pipeline, only the last stage has hidden states.
+    contributing_ranks = 1 if engine.is_pipeline_parallel else engine.group.size
+
+    def local_mean() -> np.ndarray:
+        hidden_states = [hidden for _, hidden in engine.outputs(examples, indices, 0, "hidden")]
+        if not hidden_states:
+            return np.zeros(engine.architecture.hidden_size, np.float32)
+        return np.concatenate(hidden_states).mean(axis=0)
+
+    def mean_over_ranks() -> np.ndarray:
+        total = engine.group.all_reduce(engine.guarded(local_mean))
+        return total / np.float32(contributing_ranks)
+
+    return engine.in_range(mean_over_ranks)
+
+
+def _resume_from_checkpoint(engine: Engine, folder: RunFolder | None, adapter: Adapter) -> TrainerState:
+    """Loads the last checkpoint on every rank, and returns its state. Without one, the state is a new run's."""
+    checkpoint = None
+    state_json: JsonObject = {}
+    if folder:
+        checkpoint = checkpoints.last_checkpoint(folder.path, adapter.tensors)
+    if folder and checkpoint:
+        saved_state = checkpoint.trainer_state
+        if saved_state.step in folder.steps_before_extensions:
+            # An extension starts with new patience, and its divergence is judged from what the run had learned.
+            saved_state.evaluations_since_best = 0
+            saved_state.first_loss = None
+        state_json = saved_state.to_json()
+    state_json = broadcast(engine.group, state_json)
+    state = TrainerState.from_json(state_json)
+
+    if state_json:
+        say(f"Resuming after step {state.step}.")
+        if state.has_left_float16:
+            engine.upcast()
+        # The parts are held one at a time: for a 70B model, each is 0.8 GiB.
+        for part in checkpoints.STATE_PARTS:
+            # The other ranks give only the shapes.
+            tensors = checkpoint.take(part) if checkpoint else adapter.tensors
+            tensors = broadcast_tensors(engine.group, tensors)
+            engine.backend.restore(part, tensors)
+            del tensors
+    if folder:
+        folder.truncate_log(state.step, state.evaluated_step)
+    return state
+
+
+# What is stored with the run.
+
+
+def _save_evaluation_files(folder: RunFolder, setup: Setup, adapter: Adapter, valid: Examples | None) -> None:
+    """Stores the validation data and the initial weights, so that `eval` and `compare` work wherever the run is."""
+    if valid is not None and not (folder.path / VALID).exists():
+        with folder.staged(VALID) as draft:
+            valid.save(draft)
+    if valid is not None and not (folder.path / VALID_ROWS).exists():
+        rows = {number: setup.source_rows[number] for number in valid.rows.tolist()}
+        with folder.staged(VALID_ROWS) as draft:
+            save_rows(draft, rows)
+    if not (folder.path / START).exists():
+        # New LoRA matrices change nothing, and so need not be stored.
+        initial_weights = adapter.tensors if setup.init else adapter.without_lora().tensors
+        if initial_weights:
+            with folder.staged(START) as draft:
+                write_tensors(draft, initial_weights)
+
+
+def _as_source(setup: Setup, adapter: Adapter, base: BaseRecord | None) -> Source:
+    """Joins the model and the adapter with the metadata and the chat template that are saved beside them."""
+    dataset = setup.dataset
+    template = dataset.reading.template
+    metadata = AdapterMetadata(
+        task=dataset.task.name,
+        quantize=setup.bits,
+        max_length=dataset.reading.max_length,
+        chat=template is not None,
+        recipe=_shareable_settings(setup.recipe),
+        base=base,
+    )
+    if isinstance(dataset.task, Classifier):
+        metadata = replace(
+            metadata,
+            labels=dataset.labels,
+            pooling=setup.model.architecture.pooling,
+            pad_token_id=setup.model.tokenizer.pad,
+            threshold=dataset.task.threshold,
+        )
+    template_text = template.text if template else None
+    return Source(setup.model, adapter, metadata, template_text)
+
+
+def _shareable_settings(recipe: Recipe) -> JsonObject:
+    """Returns the recipe's settings without any local path."""
+    settings = {}
+    for key, value in plain_settings(recipe).items():
+        if not key.startswith(_PRIVATE_KEYS):
+            settings[key] = value
+    template_name = Path(settings["data.chat_template"]).name
+    return without_scorers_folders(settings) | {"data.chat_template": template_name}
+
+
+def _with_planned_machine_settings(recipe: Recipe, plan: Plan) -> Recipe:
+    settings: dict[str, object] = {
+        "backend": plan.device.backend,
+        "device": plan.device.name,
+        "dtype": plan.device.dtype,
+    }
+    if plan.work.is_pipeline_parallel:
+        # Each stage has runtime settings of its own, so none are stored.
+        settings["split"] = "layers"
+    else:
+        settings.update(plan.runtime.settings)
+    return recipe.with_changes({f"machine.{key}": value for key, value in settings.items()})
