@@ -120,7 +120,7 @@ class DataSummary(TypedDict):
     duplicates: list[JsonObject]
     in_train_and_valid: list[JsonObject]
     label_counts: NotRequired[dict[str, int]]
-    rare_labels: NotRequired[list[str]]
+    rare_labels: NotRequired[list[JsonObject]]
     trained_tokens: NotRequired[int]
     """For a language model, how many of the training tokens are in the loss."""
 

@@ -101,10 +101,7 @@ def older_tokenization_advice(record: JsonObject, run: Path) -> str | None:
     """For a run whose rows were tokenized by older rules, says why it cannot resume and how to keep its progress."""
     if not record or record.get("reading") == TOKENIZATION_VERSION:
         return None
-    if has_result(run):
-        latest_weights = run / ADAPTER
-    else:
-        latest_weights = checkpoint_folders(run)[0]
+    latest_weights = run / ADAPTER if has_result(run) else checkpoint_folders(run)[0]
     return (
         "An earlier macft began this run, and read some rows wrongly. If the data is unchanged, that is "
         f"the cause. To continue from its weights, train to another output with lora.init={latest_weights}"

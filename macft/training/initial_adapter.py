@@ -29,11 +29,7 @@ def initial_adapter(recipe: Recipe, model: BaseModel, init: Source | None) -> Ad
     """Returns the tensors to train. It reads no base weights, so DoRA's new magnitudes have only their shapes."""
     if recipe.method == "full":
         return whole_blocks(model, recipe.lora)
-    if init:
-        adapter = init.adapter
-    else:
-        adapter = new_adapter(model.architecture, recipe.lora, recipe.seed)
-
+    adapter = init.adapter if init else new_adapter(model.architecture, recipe.lora, recipe.seed)
     if not adapter.scales:
         raise MacftError(f"lora.init: {recipe.lora.init} has no LoRA matrices on the model's blocks.")
     if recipe.method == "dora" and _adapts_experts(adapter):
@@ -75,16 +71,19 @@ def existing_labels(model: BaseModel, init: Source | None) -> list[str] | None:
     return model.architecture.stored_labels
 
 
+def _existing_head(init: Source | None, weights: Weights, label_count: int) -> Tensors:
+    if init and init.metadata.labels:
+        return init.adapter.head
+    return stored_head(weights, label_count)
+
+
 def reusable_head(labels: list[str], model: BaseModel, init: Source | None, weights: Weights) -> Tensors:
     """Returns the tensors of an existing classifier head that training can start from.
 
     The output layer is among them only if it has the same labels. Its rows are then put in the order of `labels`.
     """
     old_labels = existing_labels(model, init) or []
-    if init and init.metadata.labels:
-        old_head = init.adapter.head
-    else:
-        old_head = stored_head(weights, len(old_labels))
+    old_head = _existing_head(init, weights, len(old_labels))
 
     output_prefix = f"{model.architecture.family.head.output}."
     has_same_labels = bool(old_labels) and set(old_labels) == set(labels)

@@ -19,10 +19,7 @@ def learning_rate(settings: Train, step: int) -> float:
     """
     assert settings.steps and settings.learning_rate != "auto"
     peak_rate = settings.learning_rate
-    if settings.warmup >= 1:
-        warmup_steps = int(settings.warmup)
-    else:
-        warmup_steps = _round_up(settings.warmup * settings.steps)
+    warmup_steps = _warmup_steps(settings.warmup, settings.steps)
     if step <= warmup_steps:
         return peak_rate * step / warmup_steps
 
@@ -32,6 +29,13 @@ def learning_rate(settings: Train, step: int) -> float:
     if settings.schedule == "cosine":
         return peak_rate * ((1 + math.cos(math.pi * progress)) / 2)
     return float(peak_rate)
+
+
+def _warmup_steps(warmup: float, run_steps: int) -> int:
+    """Reads `train.warmup` as a number of steps from 1 up, and as a share of the run below that."""
+    if warmup >= 1:
+        return int(warmup)
+    return _round_up(warmup * run_steps)
 
 
 def _round_up(steps: float) -> int:
