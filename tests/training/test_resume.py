@@ -8,6 +8,7 @@ import random
 import signal
 import time
 from contextlib import suppress
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -16,6 +17,8 @@ from filelock import FileLock
 import macft
 from macft.runs.checkpoints import saved_weights
 from macft.runs.metrics_log import read_metrics
+from macft.tasks.reading import Reading
+from macft.training import setup
 from tests.support import runs, samples
 from tests.support.damage import LONGER, interrupted, signal_at, zero_half
 from tests.support.machines import MLX, TORCH, needs_mlx
@@ -193,3 +196,28 @@ def test_ctrl_c_exits_130(llama, chats, tmp_path):
     _, err = process.communicate(timeout=60)
     assert process.returncode == 130 and "resumes" in err and "Traceback" not in err
     assert (tmp_path / "run" / "checkpoints" / f"step-{len(runs.steps_of(tmp_path / 'run'))}").is_dir()
+
+
+def test_resuming_an_interrupted_overwrite_reads_the_data_once(train, monkeypatch, capsys):
+    run = train(train__steps=1)
+    with pytest.raises(KeyboardInterrupt):
+        train(callback=runs.stop_at(1), output=run, overwrite=True, train__steps=2)
+    capsys.readouterr()
+    read_data = mock.Mock(wraps=setup.read_data)
+    monkeypatch.setattr(setup, "read_data", read_data)
+
+    train(output=run, train__steps=1)  # This is the recipe of the run that was to be replaced.
+    assert capsys.readouterr().err.count("Task: sft") == 1
+
+    read_data.reset_mock()
+    train(output=run, train__steps=2)
+    messages = capsys.readouterr().err
+    assert read_data.call_count == 1
+    assert messages.count("Task: sft") == 1
+    assert "Resuming after step 1" in messages
+
+
+def test_the_rows_for_a_custom_scorer_are_read_back_once(train):
+    with mock.patch.object(Reading, "rows_again", autospec=True, side_effect=Reading.rows_again) as rows_again:
+        train(train__steps=1, train__score=lambda answer, row: len(answer), train__max_new_tokens=1)
+    assert rows_again.call_count == 1
