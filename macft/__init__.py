@@ -11,14 +11,16 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = ["MacftError", "Recipe", "compare", "export", "load", "plan", "sweep", "train"]
 
-_HOMES = {"MacftError": "errors", "Recipe": "recipe"}
+# Every other public name is in `macft.api`.
+_DEFINING_MODULES = {"MacftError": "macft.errors", "Recipe": "macft.recipe"}
 
 
 def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `macft --help` starts at once.
+    """Imports a public name on its first use, so that `macft --help` starts at once."""
     if name not in __all__:
         raise AttributeError(f"module 'macft' has no attribute {name!r}")
-    return getattr(import_module(f"macft.{_HOMES.get(name, 'api')}"), name)
+    module = import_module(_DEFINING_MODULES.get(name, "macft.api"))
+    return getattr(module, name)
 
 
 def __dir__() -> list[str]:

@@ -1,4 +1,7 @@
-"""The Python API."""
+"""The Python API. Each function does what the command of the same name does.
+
+Anything that the caller can fix raises `MacftError`.
+"""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +11,8 @@ from typing import Any
 
 from macft.adapters.source import Source, open_source
 from macft.backends.choice import choose_device
+from macft.convert.export import export_source
+from macft.convert.request import ExportOptions
 from macft.errors import MacftError, long_names_refused
 from macft.experiments.run import train_recipe
 from macft.experiments.side_by_side import read_run, runs_among, side_by_side
@@ -15,6 +20,7 @@ from macft.experiments.sweep import run_sweep
 from macft.inference.comparison import with_the_start
 from macft.inference.model import Model
 from macft.inference.runner import Runner
+from macft.json_types import JsonObject
 from macft.planning.duration import published_rates
 from macft.planning.hardware import named_hardware
 from macft.planning.rates import measured_rates
@@ -24,12 +30,15 @@ from macft.report.summaries import plan_summary
 from macft.training.preflight import disk_needs
 from macft.training.setup import plan_recipe
 
-Overrides = Mapping[str, Any] | None
+Overrides = Mapping[str, object] | None
 PathLike = str | os.PathLike[str]
 
+# The length of the sample completions that `compare` shows for one run.
+_COMPARED_MAX_TOKENS = 64
 
-class Result(dict[str, Any]):
-    """What the same command prints with `--json`. Its keys are attributes too."""
+
+class Result(JsonObject):
+    """A dict of what the same command prints with `--json`. Its keys are attributes too, as in `result.metrics`."""
 
     def __getattr__(self, key: str) -> Any:
         if key not in self:
@@ -39,44 +48,108 @@ class Result(dict[str, Any]):
 
 @long_names_refused()
 def train(
-    recipe: RecipeLike, *, overwrite: bool = False, callback: Callable[[dict[str, Any]], object] | None = None,
-    overrides: Overrides = None, extend: bool = False,
-) -> Result:  # fmt: skip
-    """Plans, trains and evaluates, or resumes an unfinished run. `callback` gets each line of metrics.jsonl."""
-    return Result(
-        train_recipe(load_recipe(recipe, overrides or {}), overwrite=overwrite, extend=extend, callback=callback)
-    )
+    recipe: RecipeLike,
+    *,
+    overwrite: bool = False,
+    callback: Callable[[JsonObject], object] | None = None,
+    overrides: Overrides = None,
+    extend: bool = False,
+) -> Result:
+    """Plans, trains and evaluates a run. If the recipe's `output` holds an unfinished run, it resumes that one.
+
+    Args:
+        recipe: The path of a recipe file, the name of a shipped recipe, a dict or a `Recipe`.
+        overwrite: Whether to train from the start, and replace the run in `output`.
+        callback: A function that is called with each line of metrics.jsonl as a dict, as the line is written.
+        overrides: Changes to the recipe by dotted key, such as `{"lora.rank": 8}`.
+        extend: Whether to carry a finished run on, to the recipe's greater number of steps or epochs.
+
+    Returns:
+        The run's folder as `output`, and its `metrics`, `steps`, `best_step`, `verdict` and `warnings`. It can be
+        given to `load`, `export` and `compare` in place of the folder.
+    """
+    loaded_recipe = load_recipe(recipe, overrides or {})
+    return Result(train_recipe(loaded_recipe, overwrite=overwrite, extend=extend, callback=callback))
 
 
 @long_names_refused()
 def sweep(
-    recipe: RecipeLike, tries: Mapping[str, Sequence[Any]], *, overwrite: bool = False, overrides: Overrides = None
+    recipe: RecipeLike, tries: Mapping[str, Sequence[object]], *, overwrite: bool = False, overrides: Overrides = None
 ) -> Result:
-    """One run for each combination of the values in `tries`, under the recipe's output. Calling it again resumes."""
+    """Trains one run for each combination of settings, in folders under the recipe's `output`. A second call resumes.
+
+    Args:
+        recipe: A recipe, as for `train`. It must have validation data, by which the runs are ranked.
+        tries: The values to try for each dotted key, such as `{"lora.rank": [4, 16]}`.
+        overwrite: Whether to train every run from the start.
+        overrides: Changes to the recipe that all the runs share.
+
+    Returns:
+        What `compare` returns for these runs, and the path of an HTML `page` that compares them. It can be given to
+        `load` and `export`, where it stands for the best run.
+    """
     return Result(run_sweep(recipe, tries, overrides or {}, overwrite))
 
 
 @long_names_refused()
 def compare(*runs: PathLike | Result) -> Result:
-    """Sets several runs side by side, or one beside the model that it began with. It writes no file."""
-    if not (paths := runs_among([_path_of(run) for run in runs])):
+    """Compares several runs with each other, or one with the model that it started from. It writes no file.
+
+    Args:
+        *runs: Run folders, or results of `train`. The folder of a sweep stands for all its runs.
+
+    Returns:
+        `runs`, with each one's metrics and the settings in which they differ, the folder of the `best`, the metric
+        that it is `best_by`, and `warnings`. For a single run, the model is loaded, and there are also the scores of
+        the `base` and the `tuned` model, sample `answers` from both, and the `drift` of some words' embeddings.
+    """
+    paths = runs_among([_path_of(run) for run in runs])
+    if not paths:
         raise MacftError("Name the runs to compare.")
     if len(paths) > 1:
-        return Result(side_by_side([read_run(Path(path).expanduser()) for path in paths]))
-    with closing(Runner(_open(paths[0], None, may_be_untrained=True), Machine(), {})) as runner:
-        own = side_by_side([read_run(runner.source.run)]) if runner.source.run else {}
-        return Result(own | with_the_start(runner, None, [], 64))
+        stored_runs = [read_run(Path(path).expanduser()) for path in paths]
+        return Result(side_by_side(stored_runs))
+
+    source = _open_source(paths[0], None, may_be_untrained=True)
+    result = Result()
+    if source.run:
+        result |= side_by_side([read_run(source.run)])
+    with closing(Runner(source, Machine(), {})) as runner:
+        result |= with_the_start(runner, None, [], _COMPARED_MAX_TOKENS)
+    return result
 
 
 @long_names_refused()
 def plan(recipe: RecipeLike, *, hardware: str | None = None, overrides: Overrides = None) -> Result:
-    """Whether and how the run fits here, or on the named hardware. It fetches no weights."""
-    settings = load_recipe(recipe, overrides or {})
-    named = named_hardware(hardware, settings.machine) if hardware else None
-    planned, model = plan_recipe(settings, named.device if named else choose_device(settings.machine))
-    needs = disk_needs(model, planned, Path(str(settings.output)), is_here=not named)
-    rates = published_rates(named) if named else measured_rates(planned, model.files) if planned.fits else None
-    return Result(plan_summary(planned, settings, sum(size for _, size, _ in needs), rates))
+    """Estimates a run's memory, disk space and time, and chooses its `machine` settings. It downloads no weights.
+
+    Args:
+        recipe: A recipe, as for `train`.
+        hardware: Another machine to plan for, such as `"m1-8gb"`. The default is this one.
+        overrides: Changes to the recipe by dotted key.
+
+    Returns:
+        Whether the run `fits`, its `peak_bytes` beside the device's `budget_bytes`, the chosen `machine` settings,
+        `disk_bytes`, and `seconds` where they can be estimated. If it does not fit, `changes_that_fit` lists ways out.
+    """
+    loaded_recipe = load_recipe(recipe, overrides or {})
+    other_hardware = None
+    if hardware:
+        other_hardware = named_hardware(hardware, loaded_recipe.machine)
+        device = other_hardware.device
+    else:
+        device = choose_device(loaded_recipe.machine)
+    run_plan, model = plan_recipe(loaded_recipe, device)
+
+    needs = disk_needs(model, run_plan, Path(str(loaded_recipe.output)), is_here=not other_hardware)
+    disk_bytes = sum(size for _, size, _ in needs)
+
+    rates = None
+    if other_hardware:
+        rates = published_rates(other_hardware)
+    elif run_plan.fits:
+        rates = measured_rates(run_plan, model.files)
+    return Result(plan_summary(run_plan, loaded_recipe, disk_bytes, rates))
 
 
 @long_names_refused()
@@ -84,12 +157,25 @@ def load(
     source: PathLike | Result,
     *,
     base: PathLike | None = None,
-    machine: dict[str, Any] | None = None,
-    data: dict[str, Any] | None = None,
+    machine: JsonObject | None = None,
+    data: JsonObject | None = None,
 ) -> Model:
-    """Opens a run folder, a PEFT or mlx-lm adapter, or a plain model. `machine` and `data` are as in a recipe."""
-    settings = source_settings(flattened({"machine": machine or {}, "data": data or {}}))
-    return Model(Runner(_open(source, base, may_be_untrained=True), *settings))
+    """Opens a model to generate, classify, embed or evaluate with.
+
+    Args:
+        source: The folder or Hub id of a run, a PEFT or mlx-lm adapter, or a plain model. The result of `train`,
+            `sweep` or `export` stands for its folder.
+        base: An adapter's base model, if it is no longer where the adapter says.
+        machine: Settings as in a recipe's `machine` section, such as `{"device": "cpu"}`.
+        data: Those settings of a recipe's `data` section that say how to read rows, such as `{"text_column": "body"}`.
+
+    Returns:
+        A `Model`. Its weights are loaded on first use, and freed by `close()` or at the end of a `with` block.
+    """
+    overrides = flattened({"machine": machine or {}, "data": data or {}})
+    machine_settings, data_settings = source_settings(overrides)
+    opened_source = _open_source(source, base, may_be_untrained=True)
+    return Model(Runner(opened_source, machine_settings, data_settings))
 
 
 @long_names_refused()
@@ -104,22 +190,50 @@ def export(
     base: PathLike | None = None,
     overwrite: bool = False,
 ) -> Result:
-    """Converts to `peft`, `mlx-adapter`, `gguf-adapter`, `hf`, `mlx` or `gguf`, and checks what was written."""
-    from macft.convert.export import export_source  # The gguf library is slow to import.
+    """Writes a run, an adapter or a model in another format, and checks it. If the check fails, nothing is kept.
 
-    opened, path = _open(source, base), Path(out).expanduser().absolute()
-    check = export_source(opened, to, path, quantize=quantize, dtype=dtype, merge_into=merge_into, overwrite=overwrite)
-    return Result(out=str(path), check=check)
+    Args:
+        source: What to export, as for `load`.
+        to: `"peft"`, `"mlx-adapter"` or `"gguf-adapter"` for the adapter alone, or `"hf"`, `"mlx"` or `"gguf"` for a
+            model with the adapter merged in.
+        out: The folder to write. For the GGUF formats it may also be a `.gguf` file.
+        quantize: The bits of the weights: 2, 3, 4, 5, 6 or 8 for `mlx`, and 4 or 8 for `gguf`. At 4 bits, `gguf` writes
+            the base and the adapter as two files. By default nothing is quantized.
+        dtype: `"float32"`, `"float16"` or `"bfloat16"`, for `hf` and `mlx`. The default is the base's float type, or
+            float32 for a tuned model below 500 million parameters.
+        merge_into: For a run that trained on quantized weights, the base to merge into: the `"dequantized"` weights
+            that it trained on, or the `"original"` ones. The default is the first, except for `mlx` at the run's bits.
+        base: An adapter's base model, if it is no longer where the adapter says.
+        overwrite: Whether to replace an earlier export at `out`. No other file is ever replaced.
+
+    Returns:
+        The absolute path as `out`, and the `check`. That dict says how far the export's outputs are from the source's
+        (`relative_gap`), how much of the tuning the rounding left (`tuning_survived`), and what was `not_checked`.
+    """
+    opened_source = _open_source(source, base)
+    options = ExportOptions(
+        out=Path(out).expanduser().absolute(),
+        quantize=str(quantize or "none").lower(),
+        dtype=dtype.lower(),
+        merge_into=merge_into.lower(),
+        overwrite=overwrite,
+    )
+    check = export_source(opened_source, to, options)
+    return Result(out=str(options.out), check=check)
 
 
-def _open(source: PathLike | Result, base: PathLike | None, *, may_be_untrained: bool = False) -> Source:
-    return open_source(_path_of(source), _path_of(base) if base else None, may_be_untrained=may_be_untrained)
+def _open_source(source: PathLike | Result, base: PathLike | None, *, may_be_untrained: bool = False) -> Source:
+    source_name = _path_of(source)
+    base_name = _path_of(base) if base else None
+    return open_source(source_name, base_name, may_be_untrained=may_be_untrained)
 
 
 def _path_of(source: PathLike | Result) -> str:
-    """The result of `train` or `export` stands for its folder."""
-    if isinstance(source, Result) and (path := source.get("output") or source.get("out") or source.get("best")):
-        return str(path)
+    """Returns a folder or a Hub id as a string. The result of `train`, `export` or `sweep` stands for its folder."""
+    if isinstance(source, Result):
+        for key in ("output", "out", "best"):
+            if source.get(key):
+                return str(source[key])
     if not isinstance(source, str | os.PathLike):
         raise MacftError(f"Expected a folder, a Hub id or the result of train, and got a {type(source).__name__}.")
     return os.fspath(source)

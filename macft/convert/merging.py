@@ -1,90 +1,156 @@
-"""A model's tensors with its adapter added in, one at a time."""
+"""A base model with its adapter merged in: its tensors, one at a time, and its config."""
 
+import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
 from macft.adapters.adapter import MAGNITUDE, Adapter
-from macft.convert.request import Request
+from macft.adapters.writing import write_companions
+from macft.convert.request import ExportRequest
 from macft.errors import MacftError
-from macft.models.architecture import Architecture, config_in_both_spellings
+from macft.json_types import JsonObject
+from macft.models.architecture import Architecture
 from macft.models.auto_classes import model_class_name
+from macft.models.blocks import FLOAT32_TENSORS
 from macft.models.weights.quantization import Weight, as_float32
 from macft.models.weights.store import Weights
+from macft.models.weights.tensor_files import FLOATS
 from macft.tasks.classifier import Classifier
 from macft.tasks.registry import task_for_scoring
 
-_HEADS = re.compile(r"(lm_head|embed_out|score)\.")
+_HEAD_TENSOR = re.compile(r"(lm_head|embed_out|score)\.")
+# Tensors are cast in chunks, since a 70B model's head is 4 GiB in float32.
+_VALUES_PER_CAST = 1 << 24
 
 
-def merged_block(base: Weights, adapter: Adapter, index: int) -> Iterator[tuple[str, Weight]]:
-    """What the adapter leaves alone stays as it is stored."""
-    block, interleaved = base.architecture.blocks[index], base.architecture.family.interleaved_experts
-    for name, weight in base.block(index):
-        path, outputs = block.adapted_as(name.removesuffix(".weight"), interleaved=interleaved)
-        if f"{block.prefix}.{path}" in adapter.scales:
-            total = adapter.update(f"{block.prefix}.{path}", outputs)
-            total += as_float32(weight)
-            if (magnitude := adapter.tensors.get(f"{block.prefix}.{path}.{MAGNITUDE}")) is not None:
-                total *= (magnitude / np.linalg.norm(total, axis=1))[:, None]
-            weight = total
-        elif f"{block.prefix}.{name}" in adapter.whole:
-            weight = adapter.tensors[f"{block.prefix}.{name}"]
-        yield f"{block.prefix}.{name}", weight
+def merged_tensors(request: ExportRequest) -> Iterator[tuple[str, Weight]]:
+    """Yields each tensor of the text model and its head, by name, with the adapter merged in.
 
-
-def merged_tensors(request: Request) -> Iterator[tuple[str, Weight]]:
-    """Those of the text model and its head."""
-    base, adapter = request.base, request.source.adapter
-    heads = [] if adapter.head else [name for name in base.other_parts() if _HEADS.match(name)]
-    yield from ((name, base.weight(name)) for name in [*base.outside_blocks(), *heads])
+    A tensor that the adapter leaves alone comes as it is stored, so it may be quantized.
+    """
+    base = request.base
+    adapter = request.source.adapter
+    names = base.outside_blocks()
+    if not adapter.head:
+        names = names + [name for name in base.other_parts() if _HEAD_TENSOR.match(name)]
+    for name in names:
+        yield name, base.weight(name)
     for index in range(base.architecture.num_layers):
-        yield from merged_block(base, adapter, index)
+        yield from _merged_block(base, adapter, index)
     yield from adapter.head.items()
 
 
-def untouched_parts(request: Request) -> list[str]:
-    """Such as a vision tower. A classifier's head takes the place of any other."""
+def _merged_block(base: Weights, adapter: Adapter, index: int) -> Iterator[tuple[str, Weight]]:
+    block = base.architecture.blocks[index]
+    interleaved = base.architecture.family.interleaved_experts
+    for name_in_block, weight in base.block(index):
+        name = f"{block.prefix}.{name_in_block}"
+        path, output_rows = block.adapted_as(name_in_block.removesuffix(".weight"), interleaved=interleaved)
+        module = f"{block.prefix}.{path}"
+        if module in adapter.scales:
+            weight = _with_lora(weight, adapter, module, output_rows)
+        elif name in adapter.whole:
+            weight = adapter.tensors[name]
+        yield name, weight
+
+
+def _with_lora(weight: Weight, adapter: Adapter, module: str, output_rows: slice) -> np.ndarray:
+    """Returns `weight + scale * B @ A` in float32. With DoRA, each row is then scaled to its trained magnitude."""
+    merged = adapter.update(module, output_rows)
+    merged += as_float32(weight)
+    magnitude = adapter.tensors.get(f"{module}.{MAGNITUDE}")
+    if magnitude is not None:
+        row_scales = magnitude / np.linalg.norm(merged, axis=1)
+        merged *= row_scales[:, None]
+    return merged
+
+
+def passthrough_tensor_names(request: ExportRequest) -> list[str]:
+    """Returns the base's tensors that lie outside the text model and its head, such as a vision tower's."""
     base = request.base
-    if base.is_mlx or (request.source.adapter.head and not base.architecture.mlx_layout.is_wrapped):
+    if base.is_mlx:
         return []
-    return sorted(name for name in base.other_parts() if not _HEADS.match(name))
+    if request.source.adapter.head and not base.architecture.mlx_layout.is_wrapped:
+        return []  # A classifier's head takes the place of any other.
+    return sorted(name for name in base.other_parts() if not _HEAD_TENSOR.match(name))
 
 
-def merged_config(request: Request, config: dict[str, Any] | None = None) -> dict[str, Any]:
-    source, architecture, metadata = request.source, request.base.architecture, request.source.metadata
-    config = config or config_in_both_spellings(architecture)
-    for part in (config, config.get("text_config", {})):
-        part |= {"dtype": request.dtype, "torch_dtype": request.dtype}
+def cast_weight(name: str, weight: Weight, dtype: str) -> np.ndarray:
+    """Returns a weight in the float type `dtype`, and refuses one that overflows it.
+
+    A quantized weight is dequantized. The gates that half precision would blur stay in float32.
+    """
+    if name.endswith(FLOAT32_TENSORS):
+        return as_float32(weight)
+    if isinstance(weight, np.ndarray) and weight.dtype == FLOATS[dtype]:
+        return weight
+    result = np.empty(weight.shape, FLOATS[dtype])
+    chunks = row_chunks(weight.shape, _VALUES_PER_CAST) if result.ndim else [...]
+    for rows in chunks:
+        with np.errstate(over="ignore"):
+            result[rows] = as_float32(weight[rows])
+        if not np.isfinite(result[rows]).all():
+            raise MacftError(f"{name} does not fit in {dtype}. Choose another --dtype.")
+    return result
+
+
+def row_chunks(shape: tuple[int, ...], max_values: int) -> list[slice]:
+    """Splits a tensor's first axis into slices of at most `max_values` values, or of one row if a row has more."""
+    values_per_row = max(1, math.prod(shape[1:]))
+    rows_per_chunk = max(1, max_values // values_per_row)
+    return [slice(start, start + rows_per_chunk) for start in range(0, shape[0], rows_per_chunk)]
+
+
+def merged_config(request: ExportRequest, config: JsonObject) -> JsonObject:
+    """Updates the base's `config` with the export's float type, model class and labels, and returns it."""
+    source = request.source
+    architecture = request.base.architecture
+    for section in (config, config.get("text_config", {})):
+        section["dtype"] = request.dtype
+        section["torch_dtype"] = request.dtype
     config.pop("auto_map", None)
-    task = task_for_scoring(metadata)
+
+    task = task_for_scoring(source.metadata)
     if isinstance(task, Classifier):
         config["architectures"] = [classifier_class(architecture)]
         config["id2label"] = {str(index): label for index, label in enumerate(task.labels)}
         config["label2id"] = {label: index for index, label in enumerate(task.labels)}
         config["problem_type"] = task.problem_type
-        config.get("text_config", config)["pad_token_id"] = metadata.pad_token_id
+        text_config = config.get("text_config", config)
+        text_config["pad_token_id"] = source.metadata.pad_token_id
     elif source.has_lm_head:
-        config["architectures"] = [language_model_class(architecture)]
+        config["architectures"] = [_language_model_class(architecture)]
     return config
 
 
+def write_tokenizer_and_metadata(request: ExportRequest, folder: Path) -> None:
+    """Writes a merged model's tokenizer, chat template and macft.json."""
+    write_companions(folder, replace(request.source, metadata=request.merged_metadata))
+
+
 def has_classifier_class(architecture: Architecture) -> bool:
+    """Tells whether transformers has a sequence classification class for this model type."""
     return model_class_name(architecture.model_type, "SEQUENCE_CLASSIFICATION") is not None
 
 
 def classifier_class(architecture: Architecture) -> str:
-    if name := model_class_name(architecture.model_type, "SEQUENCE_CLASSIFICATION"):
-        return name
-    raise MacftError(
-        f"transformers has no classifier class for {architecture.model_type}, so it could not load an hf export. "
-        "macft predict runs this classifier."
-    )
+    """Returns the name of transformers' sequence classification class, and refuses a model type that has none."""
+    name = model_class_name(architecture.model_type, "SEQUENCE_CLASSIFICATION")
+    if not name:
+        raise MacftError(
+            f"transformers has no classifier class for {architecture.model_type}, so it could not load an hf export. "
+            "macft predict runs this classifier."
+        )
+    return name
 
 
-def language_model_class(architecture: Architecture) -> str | None:
-    model_type = architecture.model_type
-    wrapper = model_class_name(model_type, "IMAGE_TEXT_TO_TEXT") if architecture.mlx_layout.is_wrapped else None
-    return wrapper or model_class_name(model_type, "CAUSAL_LM")
+def _language_model_class(architecture: Architecture) -> str | None:
+    if architecture.mlx_layout.is_wrapped:
+        multimodal_class = model_class_name(architecture.model_type, "IMAGE_TEXT_TO_TEXT")
+        if multimodal_class:
+            return multimodal_class
+    return model_class_name(architecture.model_type, "CAUSAL_LM")

@@ -1,96 +1,84 @@
-"""What is to be exported, with every choice made."""
+"""What is to be exported: first as the user asked for it, and then with every choice made."""
 
-import math
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
-
-import numpy as np
+from typing import Self
 
 from macft.adapters.source import AdapterMetadata, Source
-from macft.adapters.writing import write_companions
-from macft.errors import MacftError
-from macft.models.blocks import FLOAT32_TENSORS
 from macft.models.embeddings import token_tables
 from macft.models.hub import hub_id
-from macft.models.weights.quantization import GROUP_SIZE, Weight, as_float32
 from macft.models.weights.store import Weights
-from macft.models.weights.tensor_files import FLOATS
-
-_VALUES_AT_ONCE = 1 << 24
-_TABLE_BITS = 8  # The embeddings and the output head suffer most from rounding.
 
 
 @dataclass(frozen=True)
-class Request:
-    source: Source
-    quantize: int | None
+class ExportOptions:
+    """The options of `macft export` as the user gave them, in lower case. `dtype` and `merge_into` may be `auto`."""
+
+    out: Path
+    quantize: str
     dtype: str
     merge_into: str
-    """`dequantized` or `original`."""
+    overwrite: bool
+
+
+@dataclass(frozen=True)
+class ExportRequest:
+    """A source, and how to write it. `ExportFormat.make_request` builds one from the user's options."""
+
+    source: Source
+    bits: int | None
+    """The bits that the export's weights are quantized to, or None if they stay floats."""
+    dtype: str
+    """The float type of the weights that are not quantized."""
+    merge_into: str
+    """Which base the adapter of a quantized run goes into: the `dequantized` weights, or the `original` ones."""
     file_name: str | None = None
-    """Where `--out` names one file, and not a folder."""
+    """The name of the file to write, if `--out` names a file and not a folder."""
 
     @cached_property
     def base(self) -> Weights:
-        return self.source.model.weights(self.source.bits if self.merge_into == "dequantized" else None)
-
-    def cast(self, name: str, weight: Weight) -> np.ndarray:
-        """In the export's float type."""
-        if name.endswith(FLOAT32_TENSORS):
-            return as_float32(weight)
-        if isinstance(weight, np.ndarray) and weight.dtype == FLOATS[self.dtype]:
-            return weight
-        result = np.empty(weight.shape, FLOATS[self.dtype])
-        height = max(
-            1, _VALUES_AT_ONCE // max(1, math.prod(weight.shape[1:]))
-        )  # A 70B model's head is 4 GiB in float32.
-        for rows in (slice(start, start + height) for start in range(0, len(result), height)) if result.ndim else [...]:
-            with np.errstate(over="ignore"):
-                result[rows] = as_float32(weight[rows])
-            if not np.isfinite(result[rows]).all():
-                raise MacftError(f"{name} does not fit in {self.dtype}. Choose another --dtype.")
-        return result
-
-    def mlx_bits(self, name: str, inputs: int) -> int | None:
-        """What an mlx export packs this weight at."""
-        architecture, module = self.base.architecture, name.removesuffix(".weight")
-        if not self.quantize or inputs % GROUP_SIZE:
-            return None
-        if self.is_table(name):
-            return _TABLE_BITS
-        is_latent = architecture.mlx_layout.is_latent and module.endswith(
-            "kv_b_proj"
-        )  # Half of it is transposed there.
-        return self.quantize if self.is_matrix(name) and not is_latent else None
-
-    def is_table(self, name: str) -> bool:
-        """Whether it has a row for each token."""
-        return name.removesuffix(".weight") in (*token_tables(self.base), self.base.architecture.lm_head)
-
-    def is_matrix(self, name: str) -> bool:
-        """Whether it is a block's linear layer, or its experts."""
-        return name.removesuffix(".weight") in self._matrices
+        """The base model's weights, quantized as in training if `merge_into` asks for those."""
+        if self.merge_into == "dequantized":
+            return self.source.model.weights(self.source.bits)
+        return self.source.model.weights()
 
     @property
-    def keeps_codes(self) -> bool:
-        """Whether a 4-bit GGUF file can hold the base as the source has it."""
-        return self.quantize == 4 and (self.source.bits or 16) <= 4
+    def keeps_four_bit_codes(self) -> bool:
+        """Whether the export is at 4 bits and the source's base has no more, so that it need not be rounded again."""
+        return self.bits == 4 and self.source.bits is not None and self.source.bits <= 4
 
     @property
-    def unmerged(self) -> "Request":
-        return replace(self, source=replace(self.source, adapter=self.source.adapter.without_lora()))
-
-    @cached_property
-    def _matrices(self) -> set[str]:
-        return {f"{block.prefix}.{path}" for block in self.base.architecture.blocks for path in block.matrices}
+    def protected_paths(self) -> list[Path]:
+        """The folders and files that the source is made of, which the export must not replace."""
+        source = self.source
+        folders = (source.model.files.folder, source.folder, source.run)
+        return [folder for folder in folders if folder] + source.files
 
     @property
     def merged_metadata(self) -> AdapterMetadata:
+        """The macft.json of a merged model, which names the model that it came from and does not depend on it."""
         metadata = self.source.metadata
-        return replace(
-            metadata, quantize=None, base=None, base_model=metadata.base_model or hub_id(self.source.model.name)
-        )
+        base_model = metadata.base_model or hub_id(self.source.model.name)
+        return replace(metadata, quantize=None, base=None, base_model=base_model)
 
-    def write_companions(self, folder: Path) -> None:
-        write_companions(folder, replace(self.source, metadata=self.merged_metadata))
+    def without_lora(self) -> Self:
+        """Returns the same request with the adapter's changes to the blocks left out."""
+        source = replace(self.source, adapter=self.source.adapter.without_lora())
+        return replace(self, source=source)
+
+    def is_embedding_or_head(self, name: str) -> bool:
+        """Tells whether the named tensor has a row for each token of the vocabulary."""
+        module = name.removesuffix(".weight")
+        return module in token_tables(self.base) or module == self.base.architecture.lm_head
+
+    def is_block_matrix(self, name: str) -> bool:
+        """Tells whether the named tensor is the weight of a block's linear layer, or of its experts."""
+        return name.removesuffix(".weight") in self._block_matrices
+
+    @cached_property
+    def _block_matrices(self) -> set[str]:
+        return {f"{block.prefix}.{path}" for block in self.base.architecture.blocks for path in block.matrices}
+
+
+Request = ExportRequest

@@ -1,1 +1,5 @@
-"""An HTTP server with OpenAI's routes."""
+"""An HTTP server with OpenAI's routes. Start reading at `server.py`.
+
+A request passes `guard.py`, is parsed by `schemas.py`, and becomes one of the `jobs.py` in `routes.py`. The thread that
+holds the model runs the job in `worker.py`, and `responses.py` puts the result into OpenAI's form.
+"""

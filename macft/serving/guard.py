@@ -1,4 +1,4 @@
-"""What every request must pass: its host, its key, its size, and a place in the queue, held until it leaves."""
+"""The checks that every request must pass before it reaches a route: its host, its key, its size and the queue."""
 
 import asyncio
 import ipaddress
@@ -6,102 +6,127 @@ import secrets
 from urllib.parse import urlsplit
 
 from starlette.requests import ClientDisconnect, Request
-from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from macft.serving.bodies import ApiError
+from macft.serving.errors import ApiError
 
-MOST_BODY_BYTES, MOST_REQUESTS, BODY_SECONDS = 2 << 20, 256, 30
+MAX_BODY_BYTES = 2 << 20
+MAX_OPEN_REQUESTS = 256
+BODY_TIMEOUT_SECONDS = 30
 
 
 def is_loopback(host: str | None) -> bool:
+    """Tells whether a host name or an address can only mean this machine."""
+    if host == "localhost":
+        return True
     try:
-        return host == "localhost" or ipaddress.ip_address(host or "").is_loopback
+        return ipaddress.ip_address(host or "").is_loopback
     except ValueError:
         return False
 
 
-def refusal(error: ApiError) -> JSONResponse:
-    headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}.get(error.status)
-    return JSONResponse(error.body, error.status, headers)
-
-
 class Guard:
-    def __init__(self, app: ASGIApp, key: str | None, is_local: bool) -> None:
-        self._app, self._key, self._is_local, self.held = app, key, is_local, 0
+    """ASGI middleware that checks a request, reads its body, and abandons its jobs if the client disconnects.
+
+    A route finds the body in `request.state.body`, and lists the jobs that it starts in `request.state.jobs`.
+    """
+
+    def __init__(self, app: ASGIApp, api_key: str | None, is_on_loopback: bool) -> None:
+        self._app = app
+        self._api_key = api_key
+        self._is_on_loopback = is_on_loopback
+        self._open_requests = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
-        self.held += 1
+        self._open_requests += 1
         try:
-            self._check(request)
-            request.state.body, request.state.jobs = await _body(request), []
-            await self._until_it_leaves(request, send)
+            self._check_host(request)
+            self._check_api_key(request)
+            self._check_queue()
+            request.state.body = await _read_body(request)
+            request.state.jobs = []
+            await self._respond_until_disconnect(request, send)
         except ApiError as error:
-            await refusal(error)(scope, receive, send)
+            response = error.response()
+            await response(scope, receive, send)
         except ClientDisconnect:
             pass
         finally:
-            self.held -= 1
+            self._open_requests -= 1
 
-    def _check(self, request: Request) -> None:
-        # A web page can reach a port on loopback, and under a name of its own it could read the answers too.
-        places = [f"//{request.headers.get('host', '')}", *request.headers.getlist("origin")]
-        if self._is_local and not all(is_loopback(_host_of(place)) for place in places):
+    def _check_host(self, request: Request) -> None:
+        # A web page can reach a port on loopback, and under a host name of its own it could read the responses too.
+        if not self._is_on_loopback:
+            return
+        host = request.headers.get("host", "")
+        urls = [f"//{host}", *request.headers.getlist("origin")]
+        if not all(is_loopback(_host_of(url)) for url in urls):
             raise ApiError(
-                403, "This server answers only as localhost, and not to web pages from elsewhere.", "invalid_host"
+                403, "This server accepts only requests whose Host and Origin are localhost.", "invalid_host"
             )
-        scheme, _, given = request.headers.get("authorization", "").partition(" ")
-        if self._key and not (
-            scheme.lower() == "bearer" and secrets.compare_digest(given.encode("latin-1"), self._key.encode())
-        ):
-            raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
-        if self.held > MOST_REQUESTS:
-            raise ApiError(429, f"The server already holds {MOST_REQUESTS} requests. Try again soon.", "queue_full")
 
-    async def _until_it_leaves(self, request: Request, send: Send) -> None:
-        async def never() -> Message:
+    def _check_api_key(self, request: Request) -> None:
+        if not self._api_key:
+            return
+        scheme, _, sent_key = request.headers.get("authorization", "").partition(" ")
+        # Starlette decodes headers as Latin-1, so encoding the key that way gives the bytes that were sent.
+        is_right_key = secrets.compare_digest(sent_key.encode("latin-1"), self._api_key.encode())
+        if scheme.lower() != "bearer" or not is_right_key:
+            raise ApiError(401, "The API key is missing or wrong.", "invalid_api_key")
+
+    def _check_queue(self) -> None:
+        if self._open_requests > MAX_OPEN_REQUESTS:
+            raise ApiError(429, f"The server is busy with {MAX_OPEN_REQUESTS} requests. Try again soon.", "queue_full")
+
+    async def _respond_until_disconnect(self, request: Request, send: Send) -> None:
+        """Runs the route, and cancels it if the client disconnects first."""
+
+        async def receive_nothing() -> Message:
+            # The route's body has been read, and only the task below may listen for the disconnect.
             return await asyncio.Future()
 
-        async def hang_up() -> None:
+        async def wait_for_disconnect() -> None:
             while (await request.receive())["type"] != "http.disconnect":
                 pass
 
-        answering, watching = (
-            asyncio.ensure_future(self._app(request.scope, never, send)),
-            asyncio.create_task(hang_up()),
-        )
+        responding = asyncio.ensure_future(self._app(request.scope, receive_nothing, send))
+        disconnecting = asyncio.create_task(wait_for_disconnect())
         try:
-            await asyncio.wait([answering, watching], return_when=asyncio.FIRST_COMPLETED)
-            if answering.done():
-                answering.result()
+            await asyncio.wait([responding, disconnecting], return_when=asyncio.FIRST_COMPLETED)
+            if responding.done():
+                responding.result()  # This raises any error of the route's.
         finally:
             for job in request.state.jobs:
                 job.is_abandoned = True
-            answering.cancel()
-            watching.cancel()
+            responding.cancel()
+            disconnecting.cancel()
 
 
 def _host_of(url: str) -> str | None:
+    """Returns a URL's host, or None if the URL is malformed or hides its host behind a user name."""
+    if "@" in url:
+        return None
     try:
-        return None if "@" in url else urlsplit(url).hostname
+        return urlsplit(url).hostname
     except ValueError:
         return None
 
 
-async def _body(request: Request) -> bytes:
-    too_large, content = (
-        ApiError(413, f"The body is over the limit of {MOST_BODY_BYTES >> 20} MiB.", "body_too_large"),
-        bytearray(),
-    )
-    if int(request.headers.get("content-length", 0)) > MOST_BODY_BYTES:
-        raise too_large
+async def _read_body(request: Request) -> bytes:
+    """Reads a request's body, and refuses one that is too large or too slow."""
+    _check_body_size(int(request.headers.get("content-length", 0)))
+    content = bytearray()
     try:
-        async with asyncio.timeout(BODY_SECONDS):
-            async for piece in request.stream():
-                content += piece
-                if len(content) > MOST_BODY_BYTES:
-                    raise too_large
+        async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
+            async for chunk in request.stream():
+                content += chunk
+                _check_body_size(len(content))  # A chunked request has no Content-Length.
     except TimeoutError:
-        raise ApiError(408, f"The body did not arrive within {BODY_SECONDS} seconds.") from None
+        raise ApiError(408, f"The body did not arrive within {BODY_TIMEOUT_SECONDS} seconds.") from None
     return bytes(content)
+
+
+def _check_body_size(size: int) -> None:
+    if size > MAX_BODY_BYTES:
+        raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", "body_too_large")

@@ -1,9 +1,15 @@
-"""A request's work. `begin` and `advance` run in the model's thread, and the server's reads only what they publish."""
+"""The work of one request, which passes between two threads.
+
+The HTTP thread makes a job and waits for its states. The worker's thread calls `begin` and `advance`, and publishes
+those states.
+"""
 
 import asyncio
 from collections.abc import AsyncIterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Generic, TypeVar
+
+import numpy as np
 
 from macft.data.chat.conversations import read_conversation
 from macft.data.chat.replies import Reply
@@ -11,167 +17,254 @@ from macft.data.chat.turns import Tools
 from macft.data.reading.rows import BadRow, SkipRow, is_missing
 from macft.inference.answers import Answer
 from macft.inference.runner import Runner
+from macft.json_types import JsonObject
 from macft.models.tokenization.tokenizer import MOST_CHARACTERS_PER_TOKEN
-from macft.serving import bodies
-from macft.serving.bodies import ApiError, listed
+from macft.serving.errors import ApiError
+from macft.serving.schemas import MAX_COMPLETIONS, ChatBody, CompletionBody, EmbeddingsBody, TextsBody, Tool, as_batch
+
+State = TypeVar("State")
 
 
-class Job:
-    def __init__(self, model: str) -> None:
-        self.model, self.is_abandoned, self.prompt_tokens = model, False, 0
-        self._loop, self._changed = asyncio.get_running_loop(), asyncio.Event()
-        self._latest: tuple[Any, bool] = None, False
+class Job(Generic[State]):
+    """Carries a request's progress from the worker's thread to the HTTP thread, in which it must be made."""
 
-    def publish(self, state: Any, is_last: bool) -> None:
-        """Only the latest is kept, so a client that reads slowly holds no more than its answer."""
-        self._latest = state, is_last
-        self._loop.call_soon_threadsafe(self._changed.set)
+    def __init__(self, model_id: str) -> None:
+        self.model_id = model_id
+        self.prompt_tokens = 0
+        self.is_abandoned = False
+        """The HTTP thread sets this when the client has gone."""
+        self._event_loop = asyncio.get_running_loop()
+        self._changed = asyncio.Event()
+        # A state, and whether it is the last. They are one value so that the other thread sees both or neither.
+        self._latest: tuple[State | ApiError, bool] | None = None
 
-    async def states(self) -> AsyncIterator[Any]:
+    def publish(self, state: State | ApiError, is_last: bool) -> None:
+        """Replaces the latest state. None is queued, so a client that reads slowly holds no more than its result."""
+        self._latest = (state, is_last)
+        self._event_loop.call_soon_threadsafe(self._changed.set)
+
+    async def states(self) -> AsyncIterator[State]:
+        """Yields the latest state whenever it has changed, up to the last one. A published error is raised."""
         is_last = False
         while not is_last:
             await self._changed.wait()
             self._changed.clear()
+            assert self._latest
             state, is_last = self._latest
             if isinstance(state, ApiError):
-                self._latest = None, True  # Its traceback will lead back here.
+                self._latest = None  # The error's traceback will refer to this job, which would make a cycle.
                 raise state
             yield state
+
+    def cancel(self) -> None:
+        """Stops any work that the model still has for this job."""
 
 
 @dataclass(frozen=True)
 class Choice:
+    """One completion of a request, as far as it has been generated."""
+
     reply: Reply
     finish_reason: str | None
-    tokens: int
+    num_tokens: int
 
 
-class GenerationJob(Job):
-    """Its state is a `Choice` for each answer."""
+class GenerationJob(Job[list[Choice]]):
+    """A request to /v1/chat/completions or /v1/completions. Its state is a `Choice` for each completion."""
 
-    def __init__(self, body: bodies.Chat | bodies.Completion) -> None:
+    def __init__(self, body: ChatBody | CompletionBody) -> None:
         super().__init__(body.model)
-        self.body, self.answers = body, list[Answer]()
+        self.body = body
+        self.completions: list[Answer] = []
         self._tools: Tools = None
-        self._begun_with, self._asked_length = "", 0
-
-    def begin(self, runner: Runner) -> None:
-        body, samplings = self.body, self.body.samplings()
-        if isinstance(body, bodies.Chat):
-            prompts = [self._chat_prompt(runner, body)]
-        elif len(given := listed(body.prompt)) * len(samplings) > bodies.MOST_ANSWERS:
-            raise ApiError(400, f"A request may ask for up to {bodies.MOST_ANSWERS} answers.", param="prompt")
-        else:
-            prompts = [
-                _checked(runner, own, "prompt") if isinstance(own, list) else _text_prompt(runner, own) for own in given
-            ]
-        for prompt in prompts:
-            _check_length(len(prompt), runner.source.model.architecture.context - 1)
-        # A call that has been begun for the model is continued, as a plain prompt is.
-        opens_turn = isinstance(body, bodies.Chat) and not self._begun_with
-        self.answers = [
-            runner.answer(prompt, sampling, opens_turn=opens_turn) for prompt in prompts for sampling in samplings
-        ]
-        self.prompt_tokens = sum(map(len, prompts))
-
-    def advance(self, runner: Runner) -> bool:
-        """After a pass. Returns whether it is over."""
-        if any(answer.finish_reason == "error" for answer in self.answers):
-            raise ApiError(500, "The model's output is not finite. Start the server with machine.dtype=float32.")
-        is_over = all(answer.finish_reason for answer in self.answers)
-        if is_over or self.body.stream:
-            self.publish([self._choice(runner, answer) for answer in self.answers], is_over)
-        return is_over
-
-    def _choice(self, runner: Runner, answer: Answer) -> Choice:
-        reason, reply = answer.finish_reason, Reply(answer.text)
-        if isinstance(self.body, bodies.Chat):
-            prompt = answer.tokens[: self._asked_length]
-            reply = runner.replies.read(prompt, self._begun_with + answer.text, self._tools, is_whole=bool(reason))
-            del reply.calls[1 if self.body.parallel_tool_calls is False else len(reply.calls) :]
-        tokens = len(answer.tokens) - answer.prompt_length + (answer.stop_token is not None)
-        return Choice(reply, "tool_calls" if reply.calls and reason == "stop" else reason, tokens)
-
-    def _chat_prompt(self, runner: Runner, body: bodies.Chat) -> list[int]:
-        tools = [tool.model_dump() for tool in body.tools or ()] if body.tool_choice != "none" else []
-        _check_characters(runner, len(str((body.messages, tools))))
-        try:
-            chat = read_conversation(body.messages, tools=tools)
-            prompt, self._tools = runner.chat_tokens(chat), chat.tools
-        except (SkipRow, BadRow) as problem:
-            raise ApiError(400, f"Cannot use these messages: {problem}.", param="messages") from None
-        self._asked_length, choice, syntax = len(prompt), body.tool_choice, runner.replies.syntax if tools else None
-        if tools and not syntax:
-            raise ApiError(400, "macft cannot read calls in the form of this model's chat template.", param="tools")
-        if choice in ("auto", "none", None):
-            return prompt
-        name = choice.function.name if isinstance(choice, bodies.Tool) else ""
-        if not syntax or (name and name not in [tool["function"]["name"] for tool in tools]):
-            raise ApiError(
-                400, "tool_choice asks for a call of a tool that is not among the tools.", param="tool_choice"
-            )
-        self._begun_with = syntax.lead + name  # The model is left to finish a call that has been begun for it.
-        return prompt + runner.source.model.tokenizer.encode_inside([self._begun_with])[0]
-
-
-class TextsJob(Job):
-    """Its state is a prediction or a vector for each text."""
-
-    def __init__(self, body: bodies.Texts) -> None:
-        super().__init__(body.model)
-        self.body, self.texts, self.is_cut = body, list[str](), list[bool]()
-        self.results: list[Any] = []
+        # If `tool_choice` requires a call, the prompt ends with the start of one, and the model has to finish it.
+        self._forced_call_prefix = ""
+        self._length_before_forced_call = 0
 
     @property
-    def embeds(self) -> bool:
-        return isinstance(self.body, bodies.Embeddings)
+    def is_chat(self) -> bool:
+        """Whether the request has messages, and not a plain prompt."""
+        return isinstance(self.body, ChatBody)
 
     def begin(self, runner: Runner) -> None:
-        tokenizer, body, size = runner.source.model.tokenizer, self.body, runner.source.model.architecture.hidden_size
-        if isinstance(body, bodies.Embeddings) and body.dimensions not in (None, size):
-            raise ApiError(400, f"This model's embeddings have {size:,} dimensions.", param="dimensions")
-        if not self.embeds and not runner.source.metadata.labels:
-            raise ApiError(400, f"The model {self.model} is no classifier.", param="model")
-        given = listed(body.input)
-        self.texts = [own for own in given if isinstance(own, str)]
-        if len(self.texts) < len(given):
-            raise ApiError(
-                400,
-                "Send the input as text. Token ids are usually those of OpenAI's vocabulary, and not of this model's. "
-                "In LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False.",
-                param="input",
-            )
-        if any(map(is_missing, self.texts)):
-            raise ApiError(400, "An input is empty.", param="input")
-        _check_characters(runner, max(map(len, self.texts)))
-        frame, limit = sum(map(len, tokenizer.frame)), runner.reading().max_length
-        lengths = [frame + len(tokens) for tokens in tokenizer.encode(self.texts)]
-        if self.embeds:
-            _check_length(max(lengths), limit)
-        self.prompt_tokens, self.is_cut = sum(min(n, limit) for n in lengths), [n > limit for n in lengths]
+        """Tokenizes and checks the prompts, and sets `completions` up for the generator."""
+        samplings = self.body.samplings()
+        if isinstance(self.body, ChatBody):
+            prompts = [self._chat_prompt(runner, self.body)]
+        else:
+            prompts = _plain_prompts(runner, self.body, len(samplings))
+        context_length = runner.source.model.architecture.context
+        for prompt in prompts:
+            _check_length(len(prompt), context_length - 1)
+
+        # A forced call is continued as a plain prompt is, with none of the text that opens a turn.
+        opens_turn = self.is_chat and not self._forced_call_prefix
+        for prompt in prompts:
+            for sampling in samplings:
+                self.completions.append(runner.answer(prompt, sampling, opens_turn=opens_turn))
+        self.prompt_tokens = sum(len(prompt) for prompt in prompts)
+
+    def advance(self, runner: Runner) -> bool:
+        """Publishes what a decoding step has added, if the client is to see it yet. Returns whether the job is done."""
+        if any(completion.finish_reason == "error" for completion in self.completions):
+            raise ApiError(500, "The model's logits are NaN or infinite. Start the server with machine.dtype=float32.")
+        is_done = all(completion.finish_reason for completion in self.completions)
+        if is_done or self.body.stream:
+            choices = [self._choice(runner, completion) for completion in self.completions]
+            self.publish(choices, is_last=is_done)
+        return is_done
+
+    def cancel(self) -> None:
+        # The generator drops any completion that has a finish reason.
+        for completion in self.completions:
+            if not completion.finish_reason:
+                completion.finish_reason = "cancelled"
+
+    def _choice(self, runner: Runner, completion: Answer) -> Choice:
+        finish_reason = completion.finish_reason
+        if isinstance(self.body, ChatBody):
+            prompt = completion.tokens[: self._length_before_forced_call]
+            text = self._forced_call_prefix + completion.text
+            reply = runner.replies.read(prompt, text, self._tools, is_whole=bool(finish_reason))
+            if self.body.parallel_tool_calls is False:
+                del reply.calls[1:]
+        else:
+            reply = Reply(completion.text)
+
+        if reply.calls and finish_reason == "stop":
+            finish_reason = "tool_calls"
+        num_tokens = len(completion.tokens) - completion.prompt_length
+        if completion.stop_token is not None:
+            num_tokens += 1
+        return Choice(reply, finish_reason, num_tokens)
+
+    def _chat_prompt(self, runner: Runner, body: ChatBody) -> list[int]:
+        """Renders the messages and tools into token ids, followed by the start of a call if one is required."""
+        tools = []
+        if body.tools and body.tool_choice != "none":
+            tools = [tool.model_dump() for tool in body.tools]
+        _check_characters(runner, len(str((body.messages, tools))))
+        try:
+            conversation = read_conversation(body.messages, tools=tools)
+            prompt = runner.chat_tokens(conversation)
+        except (SkipRow, BadRow) as problem:
+            raise ApiError(400, f"Cannot use these messages: {problem}.", param="messages") from None
+        self._tools = conversation.tools
+        self._length_before_forced_call = len(prompt)
+
+        if tools and not runner.replies.syntax:
+            raise ApiError(400, "macft cannot parse the tool calls of this model's chat template.", param="tools")
+        if body.tool_choice in ("auto", "none", None):
+            return prompt
+        self._forced_call_prefix = _forced_call_prefix(runner, body)
+        return prompt + runner.source.model.tokenizer.encode_inside([self._forced_call_prefix])[0]
 
 
-def _text_prompt(runner: Runner, text: str) -> list[int]:
-    _check_characters(runner, len(text))
-    return runner.text_tokens(text)
+def _forced_call_prefix(runner: Runner, body: ChatBody) -> str:
+    """Returns the text that opens a tool call, with the function's name if `tool_choice` gives one."""
+    if not body.tools:
+        raise ApiError(400, "tool_choice requires a tool call, but the request has no tools.", param="tool_choice")
+    function_name = ""
+    if isinstance(body.tool_choice, Tool):
+        function_name = body.tool_choice.function.name
+        if function_name not in [tool.function.name for tool in body.tools]:
+            raise ApiError(400, f"tool_choice names {function_name}, which is not in tools.", param="tool_choice")
+    assert runner.replies.syntax
+    return runner.replies.syntax.lead + function_name
 
 
-def _checked(runner: Runner, tokens: list[int], key: str) -> list[int]:
-    if max(tokens) >= (size := runner.source.model.architecture.vocab_size):
-        raise ApiError(400, f"This model has only {size:,} tokens.", param=key)
-    return tokens
+def _plain_prompts(runner: Runner, body: CompletionBody, completions_per_prompt: int) -> list[list[int]]:
+    """Returns the token ids of each prompt, with no chat template."""
+    texts_or_ids = as_batch(body.prompt)
+    if len(texts_or_ids) * completions_per_prompt > MAX_COMPLETIONS:
+        raise ApiError(400, f"A request may ask for up to {MAX_COMPLETIONS} completions.", param="prompt")
+    vocab_size = runner.source.model.architecture.vocab_size
+    prompts = []
+    for prompt in texts_or_ids:
+        if isinstance(prompt, str):
+            _check_characters(runner, len(prompt))
+            prompts.append(runner.text_tokens(prompt))
+        elif max(prompt) >= vocab_size:
+            raise ApiError(400, f"A token id is out of range: this model has {vocab_size:,} tokens.", param="prompt")
+        else:
+            prompts.append(prompt)
+    return prompts
 
 
-def _check_characters(runner: Runner, count: int) -> None:
-    """Spares tokenizing what cannot fit."""
-    if count > MOST_CHARACTERS_PER_TOKEN * (context := runner.source.model.architecture.context):
+TextResult = np.ndarray | JsonObject
+"""A text's embedding, (hidden_size,), or its prediction as `Model.predict` gives it."""
+
+
+class TextsJob(Job[list[TextResult]]):
+    """A request to /v1/embeddings or /v1/classify. Its only state is the list of results, one for each text."""
+
+    def __init__(self, body: TextsBody) -> None:
+        super().__init__(body.model)
+        self.body = body
+        self.texts: list[str] = []
+        self.is_truncated: list[bool] = []
+        self.results: list[TextResult] = []
+        """The results of the first texts, as far as the worker has come."""
+
+    @property
+    def is_embedding(self) -> bool:
+        """Whether the request asks for embeddings, and not for labels."""
+        return isinstance(self.body, EmbeddingsBody)
+
+    def begin(self, runner: Runner) -> None:
+        """Checks the texts and counts their tokens. A text that is too long is truncated to classify it."""
+        self._check_model(runner)
+        self.texts = _input_texts(self.body)
+        _check_characters(runner, max(len(text) for text in self.texts))
+
+        tokenizer = runner.source.model.tokenizer
+        num_special_tokens = sum(len(token_ids) for token_ids in tokenizer.frame)
+        max_length = runner.reading().max_length
+        lengths = [num_special_tokens + len(token_ids) for token_ids in tokenizer.encode(self.texts)]
+        if self.is_embedding:
+            _check_length(max(lengths), max_length)
+        self.prompt_tokens = sum(min(length, max_length) for length in lengths)
+        self.is_truncated = [length > max_length for length in lengths]
+
+    def next_texts(self, count: int) -> list[str]:
+        """Returns up to `count` of the texts that have no result yet."""
+        start = len(self.results)
+        return self.texts[start : start + count]
+
+    def _check_model(self, runner: Runner) -> None:
+        if isinstance(self.body, EmbeddingsBody):
+            hidden_size = runner.source.model.architecture.hidden_size
+            if self.body.dimensions not in (None, hidden_size):
+                raise ApiError(400, f"This model's embeddings have {hidden_size:,} dimensions.", param="dimensions")
+        elif not runner.source.metadata.labels:
+            raise ApiError(400, f"The model {self.model_id} is not a classifier.", param="model")
+
+
+def _input_texts(body: TextsBody) -> list[str]:
+    """Returns a request's texts, and refuses token ids and empty texts."""
+    inputs = as_batch(body.input)
+    texts = [text for text in inputs if isinstance(text, str)]
+    if len(texts) < len(inputs):
         raise ApiError(
-            400, f"The input is far longer than the model's context of {context:,} tokens.", "context_length_exceeded"
+            400,
+            "Send the input as text. Token ids are usually those of OpenAI's vocabulary, and not of this model's. "
+            "In LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False.",
+            param="input",
         )
+    if any(is_missing(text) for text in texts):
+        raise ApiError(400, "An input is empty.", param="input")
+    return texts
 
 
-def _check_length(tokens: int, limit: int) -> None:
-    if tokens > limit:
-        raise ApiError(
-            400, f"The input has {tokens:,} tokens, and this model takes {limit:,}.", "context_length_exceeded"
-        )
+def _check_characters(runner: Runner, num_characters: int) -> None:
+    """Refuses a text so long that it cannot fit in the context, without taking the time to tokenize it."""
+    context_length = runner.source.model.architecture.context
+    if num_characters > MOST_CHARACTERS_PER_TOKEN * context_length:
+        message = f"The input is far longer than the model's context of {context_length:,} tokens."
+        raise ApiError(400, message, "context_length_exceeded")
+
+
+def _check_length(num_tokens: int, limit: int) -> None:
+    if num_tokens > limit:
+        message = f"The input has {num_tokens:,} tokens, and this model takes at most {limit:,}."
+        raise ApiError(400, message, "context_length_exceeded")

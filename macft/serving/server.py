@@ -1,4 +1,4 @@
-"""Starting a server. The model stays in the thread that calls, and HTTP gets a thread of its own."""
+"""Starting a server. The model stays in the calling thread, and HTTP gets a thread of its own."""
 
 import logging
 import os
@@ -6,51 +6,69 @@ import socket
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
-from typing import Any
 
 import uvicorn
 
 from macft.errors import MacftError, first_line
 from macft.inference.loading import load_engine
 from macft.inference.runner import Runner
+from macft.json_types import JsonObject
 from macft.notices import say
 from macft.recipe import Machine
 from macft.serving.guard import Guard, is_loopback
-from macft.serving.models import BASE, open_sources
 from macft.serving.routes import make_app
+from macft.serving.sources import BASE_ID, open_sources
 from macft.serving.worker import Worker
 
-KEY = "MACFT_API_KEY"
+API_KEY_VARIABLE = "MACFT_API_KEY"
 
 
-def serve(names: Sequence[str], base: str | None, host: str, port: int, machine: Machine, data: dict[str, Any]) -> None:
-    """Until it is interrupted."""
-    key = os.environ.get(KEY, "").strip() or None
-    with _bound(host, port, has_key=bool(key)) as listener:
+def serve(
+    names: Sequence[str], base: str | None, host: str, port: int, machine: Machine, data_settings: JsonObject
+) -> None:
+    """Serves the named runs, adapters or models until the process is interrupted."""
+    api_key = os.environ.get(API_KEY_VARIABLE, "").strip()
+    with _bound_socket(host, port, has_api_key=bool(api_key)) as listener:
         sources = open_sources(names, base)
-        first, *others = given = [source for name, source in sources.items() if name != BASE] or [sources[BASE]]
-        with closing(load_engine(first, machine, others)) as engine:
-            by_source = {id(source): Runner(source, machine, data, engine) for source in sources.values()}
-            writes = any(source.has_lm_head for source in given)
-            worker = Worker(engine, {name: by_source[id(source)] for name, source in sources.items()}, writes)
-            address, port = listener.getsockname()[:2]
-            with _answering(Guard(make_app(worker), key, is_loopback(address)), listener) as thread:
-                say(f"Serving {', '.join(sources)} at http://{f'[{address}]' if ':' in address else address}:{port}/v1")
+        # The engine is planned for the sources that the user named. The base needs no memory of its own.
+        named_sources = [source for model_id, source in sources.items() if model_id != BASE_ID]
+        if not named_sources:
+            named_sources = [sources[BASE_ID]]
+
+        with closing(load_engine(named_sources[0], machine, named_sources[1:])) as engine:
+            # A plain model has two ids, its folder's name and `base`, which share one runner.
+            runners_by_source = {
+                id(source): Runner(source, machine, data_settings, engine) for source in sources.values()
+            }
+            runners = {model_id: runners_by_source[id(source)] for model_id, source in sources.items()}
+            has_lm_head = any(source.has_lm_head for source in named_sources)
+            worker = Worker(engine, runners, has_lm_head=has_lm_head)
+
+            address, bound_port = listener.getsockname()[:2]
+            app = Guard(make_app(worker), api_key, is_loopback(address))
+            with _http_thread(app, listener) as thread:
+                url_host = f"[{address}]" if ":" in address else address
+                say(f"Serving {', '.join(sources)} at http://{url_host}:{bound_port}/v1")
                 while thread.is_alive():
                     worker.take_a_turn()
 
 
 @contextmanager
-def _bound(host: str, port: int, has_key: bool) -> Iterator[socket.socket]:
-    """Before the model loads, so that a port in use is refused at once. Nobody can connect yet."""
+def _bound_socket(host: str, port: int, *, has_api_key: bool) -> Iterator[socket.socket]:
+    """Binds the port before the model loads, so that one in use is refused at once. Nobody can connect yet."""
     try:
-        found = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
+        candidates = socket.getaddrinfo(host or "0.0.0.0", port, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
         raise MacftError(f"Cannot listen on {host[:80]}: {first_line(error)}.") from None
-    family, kind, protocol, _, address = min(found, key=lambda entry: entry[0] != socket.AF_INET)
-    if not has_key and not is_loopback(str(address[0])):
-        raise MacftError(f"On {address[0]}, other machines can reach the server, so it needs a key. Set {KEY}.")
-    with socket.socket(family, kind, protocol) as listener:
+    ipv4_candidates = [candidate for candidate in candidates if candidate[0] == socket.AF_INET]
+    family, socket_type, protocol, _, address = (ipv4_candidates or candidates)[0]
+    if not has_api_key and not is_loopback(str(address[0])):
+        raise MacftError(
+            f"Other machines can reach a server on {address[0]}, so it needs an API key. Set {API_KEY_VARIABLE}."
+        )
+
+    with socket.socket(family, socket_type, protocol) as listener:
+        # On POSIX this lets a server restart at once. On Windows it would let two servers share the port.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, os.name == "posix")
         try:
             listener.bind(address)
@@ -62,9 +80,10 @@ def _bound(host: str, port: int, has_key: bool) -> Iterator[socket.socket]:
 
 
 @contextmanager
-def _answering(app: Guard, listener: socket.socket) -> Iterator[threading.Thread]:
-    settings = uvicorn.Config(app, ws="none", lifespan="off", log_config=None, log_level="error", proxy_headers=False)
-    server = uvicorn.Server(settings)
+def _http_thread(app: Guard, listener: socket.socket) -> Iterator[threading.Thread]:
+    """Runs Uvicorn in a new thread for as long as the block lasts."""
+    config = uvicorn.Config(app, ws="none", lifespan="off", log_config=None, log_level="error", proxy_headers=False)
+    server = uvicorn.Server(config)
     listener.listen()
     thread = threading.Thread(target=server.run, args=([listener],), name="macft-http", daemon=True)
     thread.start()
@@ -72,5 +91,6 @@ def _answering(app: Guard, listener: socket.socket) -> Iterator[threading.Thread
         yield thread
     finally:
         logging.getLogger("uvicorn.error").setLevel(logging.CRITICAL)  # It would log each request that is cut short.
-        server.should_exit = server.force_exit = True
+        server.should_exit = True
+        server.force_exit = True
         thread.join()

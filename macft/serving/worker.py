@@ -1,14 +1,14 @@
-"""The one thread that uses the model. Requests for one adapter share their passes, and the adapters take turns."""
+"""The loop of the one thread that uses the model. Requests for one adapter are batched, and the adapters take turns."""
 
 import queue
 import time
 import traceback
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import chain, islice
+from itertools import islice
 
 from macft.backends import host_memory
 from macft.errors import MacftError
@@ -18,155 +18,194 @@ from macft.inference.runner import Runner
 from macft.notices import notice, quiet
 from macft.planning.cache_room import CacheRoom
 from macft.runtime.engine import Engine
-from macft.serving.bodies import ApiError
-from macft.serving.jobs import GenerationJob, Job, TextsJob
+from macft.serving.errors import ApiError
+from macft.serving.jobs import GenerationJob, TextResult, TextsJob
 
-_PASSES_IN_A_TURN = 4  # Changing the adapter costs a part of a pass.
-_TEXTS_IN_A_TURN = 64
-_IDLE_SECONDS, _SECONDS_BETWEEN_TRIMS = 0.2, 2
+AnyJob = GenerationJob | TextsJob
+
+# Switching adapters costs a part of a decoding step, so each adapter takes a few steps when others are waiting.
+_DECODING_STEPS_PER_TURN = 4
+# Texts are embedded or classified a few at a time, so that a long request holds up no other and can be abandoned.
+_TEXTS_PER_TURN = 64
+# An idle worker wakes this often, so that its caller can see whether the HTTP thread is still alive.
+_IDLE_WAIT_SECONDS = 0.2
+_SECONDS_BETWEEN_MEMORY_RELEASES = 2
 
 
 class Worker:
-    def __init__(self, engine: Engine, runners: dict[str, Runner], writes: bool) -> None:
-        """`writes` says whether the output head is loaded."""
-        self.runners, self._engine = runners, engine
-        self._trimmed_at = time.monotonic()
-        self._arrivals: queue.SimpleQueue[Job] = queue.SimpleQueue()
-        self._writers = {runner for runner in runners.values() if writes and runner.source.has_lm_head}
-        self._generators = {runner: self._generator() for runner in self._writers}
-        self._under_way: dict[Runner, list[GenerationJob]] = {runner: [] for runner in self._writers}
-        self._reading: list[TextsJob] = []
-        self._runtime, self._backend = engine.runtime, weakref.ref(engine.backend)
-        self._most_rows = max((own.room.most_rows for own in self._generators.values()), default=0)
+    """Runs the jobs that the HTTP thread submits. Only `check_model_id` and `submit` may be called from that thread."""
 
-    def check_model(self, name: str) -> None:
-        """An id is only ever looked up here, so a request cannot name a path."""
-        if name not in self.runners:
-            raise ApiError(
-                404, f"There is no such model. There are: {', '.join(self.runners)}.", "model_not_found", "model"
-            )
+    def __init__(self, engine: Engine, runners: dict[str, Runner], *, has_lm_head: bool) -> None:
+        """`runners` are by model id, and all use `engine`. `has_lm_head` says if that has loaded the output head."""
+        self.runners = runners
+        self._engine = engine
+        self._submitted: queue.SimpleQueue[AnyJob] = queue.SimpleQueue()
+        self._memory_released_at = time.monotonic()
 
-    def submit(self, job: Job) -> None:
-        """From any thread."""
-        self.check_model(job.model)
-        self._arrivals.put(job)
+        self._generating_runners = {runner for runner in runners.values() if has_lm_head and runner.source.has_lm_head}
+        self._generators = {runner: self._new_generator() for runner in self._generating_runners}
+        self._generation_jobs: dict[Runner, list[GenerationJob]] = {runner: [] for runner in self._generating_runners}
+        self._texts_jobs: list[TextsJob] = []
+
+        # Running out of memory lowers these settings, and `_restore_settings` brings them back.
+        self._initial_runtime = engine.runtime
+        self._initial_model_runner = weakref.ref(engine.backend)
+        self._initial_max_rows = max((generator.room.most_rows for generator in self._generators.values()), default=0)
+
+    def check_model_id(self, model_id: str) -> None:
+        """Refuses an unknown id. An id is only ever looked up here, so a request cannot name a path."""
+        if model_id not in self.runners:
+            raise ApiError(404, f"Unknown model. The models are {', '.join(self.runners)}.", "model_not_found", "model")
+
+    def submit(self, job: AnyJob) -> None:
+        """Queues a job for the next turn."""
+        self.check_model_id(job.model_id)
+        self._submitted.put(job)
 
     def take_a_turn(self) -> None:
-        self._begin(self._arrived())
-        self._read_texts()
-        busy = [runner for runner, jobs in self._under_way.items() if jobs]
-        for runner in busy:
-            self._engine.use(runner.source.adapter)
-            for _ in range(_PASSES_IN_A_TURN if len(busy) > 1 else 1):
-                self._pass(runner)
+        """Begins the jobs that have arrived, and does a little work for every job. If idle, it waits briefly."""
+        self._release_memory_if_due()
+        is_idle = not self._texts_jobs and not any(self._generation_jobs.values())
+        if is_idle:
+            self._restore_settings()
+        for job in self._take_submitted(wait=is_idle):
+            if not job.is_abandoned:
+                self._begin(job)
 
-    def _arrived(self) -> list[Job]:
-        jobs: list[Job] = []
-        if time.monotonic() - self._trimmed_at > _SECONDS_BETWEEN_TRIMS:
-            # Caches of ever other sizes leave buffers in MLX's pool, which configuring empties, and holes in the heap.
-            if self._engine.device.backend == "mlx":
-                self._engine.backend.configure(self._engine.runtime)
+        self._process_texts()
+
+        busy_runners = [runner for runner, jobs in self._generation_jobs.items() if jobs]
+        num_steps = _DECODING_STEPS_PER_TURN if len(busy_runners) > 1 else 1
+        for runner in busy_runners:
+            for _ in range(num_steps):
+                self._decoding_step(runner)
+
+    def _release_memory_if_due(self) -> None:
+        # KV caches of ever different sizes leave buffers in the framework's pool, and fragment the heap.
+        if time.monotonic() - self._memory_released_at > _SECONDS_BETWEEN_MEMORY_RELEASES:
+            self._engine.backend.release_memory()
             host_memory.trim()
-            self._trimmed_at = time.monotonic()
-        if is_idle := not self._reading and not any(self._under_way.values()):
-            self._recover()
-        with suppress(queue.Empty):
-            jobs.append(self._arrivals.get(is_idle, _IDLE_SECONDS))
-            jobs += [self._arrivals.get_nowait() for _ in range(self._arrivals.qsize())]
-        return jobs
+            self._memory_released_at = time.monotonic()
 
-    def _begin(self, jobs: list[Job]) -> None:
-        for job in (job for job in jobs if not job.is_abandoned):
-            runner = self.runners[job.model]
-            with _failing([job], 400), quiet(True):
-                if isinstance(job, TextsJob):
-                    job.begin(runner)
-                    self._reading.append(job)
-                elif runner not in self._writers:
-                    raise ApiError(
-                        400, f"The model {job.model} does not write. It may classify or embed.", param="model"
-                    )
-                elif isinstance(job, GenerationJob):
-                    job.begin(runner)
-                    _check_room(job, self._generators[runner].room)
-                    for answer in job.answers:
-                        self._generators[runner].add(answer)
-                    self._under_way[runner].append(job)
-
-    def _read_texts(self) -> None:
-        """A turn's worth, so that a long request holds up no other, and ends when its client leaves."""
-        together: dict[tuple[Runner, bool], list[TextsJob]] = defaultdict(list)
-        jobs, self._reading = [job for job in self._reading if not job.is_abandoned], []
-        for job in jobs:
-            together[self.runners[job.model], job.embeds].append(job)
-        for (runner, embeds), group in together.items():
-            share, model = max(1, _TEXTS_IN_A_TURN // len(group)), Model(runner)
-            with _failing(group, 500), quiet(True):
-                self._engine.use(runner.source.adapter)
-                parts = [job.texts[len(job.results) :][:share] for job in group]
-                found = iter((model.embed if embeds else model.predict)(list(chain(*parts))))
-                for job, part in zip(group, parts):
-                    job.results += islice(found, len(part))
-                    if len(job.results) < len(job.texts):
-                        self._reading.append(job)
-                    else:
-                        job.publish(job.results, is_last=True)
-
-    def _recover(self) -> None:
-        """While idle. What one request forced, by running short of memory, is not kept for all later ones."""
+    def _restore_settings(self) -> None:
+        """Undoes the smaller batches that one request forced by running out of memory, so that later ones are fast."""
         engine = self._engine
         for generator in self._generators.values():
-            generator.room = replace(generator.room, most_rows=self._most_rows)
-        if engine.runtime != self._runtime and engine.backend is self._backend():
-            engine.runtime = self._runtime
-            engine.backend.configure(self._runtime)
+            generator.room = replace(generator.room, most_rows=self._initial_max_rows)
+        # If the engine had to load the model again, the first settings are no longer for the model that it has.
+        was_reloaded = engine.backend is not self._initial_model_runner()
+        if engine.runtime != self._initial_runtime and not was_reloaded:
+            engine.runtime = self._initial_runtime
+            engine.backend.configure(self._initial_runtime)
 
-    def _pass(self, runner: Runner) -> None:
-        for job in self._under_way[runner]:
+    def _take_submitted(self, *, wait: bool) -> list[AnyJob]:
+        jobs = []
+        with suppress(queue.Empty):
+            jobs.append(self._submitted.get(block=wait, timeout=_IDLE_WAIT_SECONDS))
+            for _ in range(self._submitted.qsize()):
+                jobs.append(self._submitted.get_nowait())
+        return jobs
+
+    def _begin(self, job: AnyJob) -> None:
+        """Checks a new job, and adds it to those in progress."""
+        runner = self.runners[job.model_id]
+        with _errors_fail_jobs([job], status=400), quiet(True):
+            if isinstance(job, TextsJob):
+                job.begin(runner)
+                self._texts_jobs.append(job)
+                return
+            if runner not in self._generating_runners:
+                message = f"The model {job.model_id} cannot generate text. Use it to classify or embed."
+                raise ApiError(400, message, param="model")
+            job.begin(runner)
+            generator = self._generators[runner]
+            _check_prompts_fit(job, generator.room)
+            for completion in job.completions:
+                generator.add(completion)
+            self._generation_jobs[runner].append(job)
+
+    def _process_texts(self) -> None:
+        """Runs one batch for each model that has texts to embed, and one for each that has texts to classify."""
+        groups: dict[tuple[Runner, bool], list[TextsJob]] = defaultdict(list)
+        for job in self._texts_jobs:
+            if not job.is_abandoned:
+                groups[self.runners[job.model_id], job.is_embedding].append(job)
+        self._texts_jobs = []  # Each job that is still unfinished after its batch comes back.
+        for (runner, is_embedding), jobs in groups.items():
+            with _errors_fail_jobs(jobs, status=500), quiet(True):
+                self._process_texts_batch(runner, jobs, is_embedding=is_embedding)
+
+    def _process_texts_batch(self, runner: Runner, jobs: list[TextsJob], *, is_embedding: bool) -> None:
+        texts_per_job = max(1, _TEXTS_PER_TURN // len(jobs))
+        texts_by_job = [job.next_texts(texts_per_job) for job in jobs]
+        batch = [text for texts in texts_by_job for text in texts]
+
+        self._engine.use(runner.source.adapter)
+        model = Model(runner)
+        results: Iterable[TextResult] = model.embed(batch) if is_embedding else model.predict(batch)
+
+        remaining_results = iter(results)
+        for job, texts in zip(jobs, texts_by_job):
+            job.results.extend(islice(remaining_results, len(texts)))
+            if len(job.results) < len(job.texts):
+                self._texts_jobs.append(job)
+            else:
+                job.publish(job.results, is_last=True)
+
+    def _decoding_step(self, runner: Runner) -> None:
+        """Takes one step of continuous batching for all of a model's generation jobs."""
+        jobs = []
+        for job in self._generation_jobs[runner]:
             if job.is_abandoned:
-                _cancel(job)
-        jobs, self._under_way[runner] = [job for job in self._under_way[runner] if not job.is_abandoned], []
-        advanced = None
-        with _failing(jobs, 500):
-            advanced = set(self._generators[runner].step())
-        if advanced is None:
-            self._generators[runner] = self._generator()
+                job.cancel()
+            else:
+                jobs.append(job)
+        self._generation_jobs[runner] = []  # Each job that is still unfinished after the step comes back.
+
+        advanced_completions = None
+        with _errors_fail_jobs(jobs, status=500):
+            self._engine.use(runner.source.adapter)
+            advanced_completions = set(self._generators[runner].step())
+        if advanced_completions is None:  # The step failed, and may have left the generator's caches in any state.
+            self._generators[runner] = self._new_generator()
             return
+
         for job in jobs:
-            with _failing([job], 500):
-                if advanced.isdisjoint(job.answers) or not job.advance(runner):
-                    self._under_way[runner].append(job)
+            with _errors_fail_jobs([job], status=500):
+                has_advanced = not advanced_completions.isdisjoint(job.completions)
+                is_done = has_advanced and job.advance(runner)
+                if not is_done:
+                    self._generation_jobs[runner].append(job)
 
-    def _generator(self) -> Generator:
-        return Generator(self._engine, 1 / len(self._writers))
-
-
-def _check_room(job: GenerationJob, room: CacheRoom) -> None:
-    longest = max(answer.prompt_length for answer in job.answers)
-    if room.size_alone(longest) > room.spare_bytes > room.size_alone(1):
-        raise ApiError(
-            400, f"The input's {longest:,} tokens need more memory than this server has.", "context_length_exceeded"
-        )
+    def _new_generator(self) -> Generator:
+        """Returns a generator with one model's equal share of the memory for KV caches."""
+        return Generator(self._engine, 1 / len(self._generating_runners))
 
 
-def _cancel(job: Job) -> None:
-    for answer in job.answers if isinstance(job, GenerationJob) else ():
-        answer.finish_reason = answer.finish_reason or "cancelled"
+def _check_prompts_fit(job: GenerationJob, cache_budget: CacheRoom) -> None:
+    """Refuses a prompt whose KV cache would not fit even alone, unless by the estimate no prompt at all would."""
+    longest_prompt = max(completion.prompt_length for completion in job.completions)
+    has_any_memory = cache_budget.size_alone(1) < cache_budget.spare_bytes
+    if has_any_memory and cache_budget.size_alone(longest_prompt) > cache_budget.spare_bytes:
+        message = f"The input's {longest_prompt:,} tokens need more memory than this server has."
+        raise ApiError(400, message, "context_length_exceeded")
 
 
 @contextmanager
-def _failing(jobs: Sequence[Job], status: int) -> Iterator[None]:
-    """An error ends these jobs, and not the server. `status` is for one that the user could fix."""
+def _errors_fail_jobs(jobs: Sequence[AnyJob], status: int) -> Iterator[None]:
+    """Makes an error in the block end these jobs, and not the server. A `MacftError` gets the HTTP `status`."""
     try:
         yield
         return
     except ApiError as error:
-        failure = error.with_traceback(None)
+        failure = error.with_traceback(None)  # Its frames would keep this thread's arrays alive.
     except MacftError as error:
         failure = ApiError(status, str(error))
-    except Exception:  # noqa: BLE001 (it is logged, and the client is told)
-        notice(f"A request met a fault in macft.\n{traceback.format_exc()}")
-        failure = ApiError(500, "A fault in macft. The server's log has more.")
+    except Exception:  # noqa: BLE001
+        # Anything else is a bug, which one client's request must not turn into an outage for the others. The
+        # traceback goes to the log only, since it shows local paths. Ctrl-C is not caught, and ends the server.
+        notice(f"A request failed with an internal error.\n{traceback.format_exc()}")
+        failure = ApiError(500, "Internal error in macft. The server's log has the details.")
     for job in jobs:
-        _cancel(job)
+        job.cancel()
         job.publish(failure, is_last=True)

@@ -21,10 +21,12 @@ NO_WINDOW = {"sliding_window": None}
 
 
 def windows(period):
+    """Returns the config changes for one period of layers, of which only the last has no sliding window."""
     return {"num_hidden_layers": period, "layer_types": ["sliding_attention"] * (period - 1) + ["full_attention"]}
 
 
 GEMMA3 = windows(6) | {"query_pre_attn_scalar": 32, "head_dim": 32}
+# Each case is a tiny model's family, and the changes to its config where llama.cpp assumes the published values.
 CASES = {
     "llama": ("llama", {"rope_parameters": LLAMA3, "attention_bias": True, "mlp_bias": True}),
     "gemma3_text": ("gemma3_text", GEMMA3 | {"final_logit_softcapping": 4.0}),
@@ -76,9 +78,17 @@ def make_base(folder, family, changes):
     return tiny.make_model(folder / "base", family, tokenizer=tokenizer, **changes)
 
 
+def with_all_experts_active(family, changes):
+    """Adds config changes that send each token to every expert, since rounding can tip a near tie between two."""
+    config = tiny.make_config(family, **changes).get_text_config()
+    return changes | {key: 4 for key in ROUTING if hasattr(config, key)}
+
+
 def gaps(file, model, lora=None):
-    """Between llama.cpp's logits and transformers', for each token, as a share of their spread."""
-    tokens, found = llama_cpp_logits(Path(file), TEXT, *EXACT, *(["--lora", lora] if lora else []))
+    """Returns the distance between llama.cpp's logits and transformers' for each token, as a share of their spread."""
+    lora_flags = ["--lora", lora] if lora else []
+    tokens, actual = llama_cpp_logits(Path(file), TEXT, *EXACT, *lora_flags)
     assert len(tokens) > 3 * WINDOW
     expected = oracle.stock_logits(model, tokens).detach().numpy()
-    return np.linalg.norm(found - expected, axis=1) / np.linalg.norm(expected - expected.mean(1, keepdims=True), axis=1)
+    spread = np.linalg.norm(expected - expected.mean(1, keepdims=True), axis=1)
+    return np.linalg.norm(actual - expected, axis=1) / spread

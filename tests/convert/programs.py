@@ -28,15 +28,21 @@ def llama_cpp_tokens(file, text):
 
 
 def llama_cpp_answer(file, prompt):
-    """It must stop by itself, before its limit. llama-completion would do, but its logger can lose the last words."""
-    ended = subprocess.run(["llama-simple", "-m", file, "-n", "80", prompt], capture_output=True, text=True, check=True)
-    assert int(re.search(r"decoded (\d+) tokens", ended.stderr)[1]) < 79
-    return ended.stdout.partition(prompt)[2].strip()
+    """Returns llama.cpp's completion, which must end by itself before the limit of tokens."""
+    # llama-completion would do too, but its logger can lose the last words.
+    process = subprocess.run(
+        ["llama-simple", "-m", file, "-n", "80", prompt], capture_output=True, text=True, check=True
+    )
+    assert int(re.search(r"decoded (\d+) tokens", process.stderr)[1]) < 79
+    return process.stdout.partition(prompt)[2].strip()
 
 
 class Ollama:
+    """A client of the private server."""
+
     def __init__(self, client, environment):
-        self._client, self._environment = client, environment
+        self._client = client
+        self._environment = environment
 
     def create(self, name, modelfile):
         subprocess.run(
@@ -51,6 +57,7 @@ class Ollama:
 
 @contextmanager
 def ollama_server(home):
+    """Runs Ollama on a free port of loopback, with its models under `home`."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{probe.getsockname()[1]}"

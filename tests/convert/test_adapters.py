@@ -67,9 +67,8 @@ def test_peft_to_mlx_lm_and_back(family, config, tiny_model, tmp_path):
 @pytest.mark.parametrize("family", [family for family in DECODERS if family not in PLAIN_DECODERS])
 def test_an_adapter_with_experts_goes_to_mlx_lm_and_back(family, tiny_model, tmp_path):
     base = tiny_model(family, **as_mlx_lm_runs_it(family))
-    expected = in_peft(
-        base, oracle.saved(oracle.random_source(base, experts=oracle.has_experts(base)), tmp_path / "peft")
-    )
+    source = oracle.random_source(base, experts=oracle.has_experts(base))
+    expected = in_peft(base, oracle.saved(source, tmp_path / "peft"))
     assert macft.export("peft", to="mlx-adapter", out="mlx").check["max_gap"] < 1e-4
     (tmp_path / "mlx" / "macft.json").unlink()
     assert macft.export("mlx", to="peft", out="back").check["library"] == "peft"
@@ -92,7 +91,8 @@ def test_experts_that_peft_adapted(family, targets, tiny_model, tmp_path):
 @pytest.mark.slow
 def test_an_adapted_vision_tower_is_ignored_only_if_it_was_not_trained(tiny_model, tmp_path):
     base = tiny_model("gemma3")
-    made_by_peft(base, tmp_path / "idle", init_lora_weights=True), made_by_peft(base, tmp_path / "trained")
+    made_by_peft(base, tmp_path / "idle", init_lora_weights=True)
+    made_by_peft(base, tmp_path / "trained")
     assert macft.export("idle", to="peft", out="again").check["passed"]
     assert runs.macft_cli("export", "trained", "--to", "peft", "--out", "other").refused("vision_tower")
 
@@ -104,10 +104,10 @@ def test_any_ranks_layers_and_float_type(seed, llama, tmp_path):
     random = np.random.default_rng(seed)
     modules = [f"layers.{layer}.{path}" for layer in range(2) for path in read_architecture(llama).blocks[0].linears]
     chosen = random.choice(modules, random.integers(1, 8), replace=False).tolist()
-    patterns = {
-        key: {module: int(random.integers(1, 20)) for module in chosen} for key in ("rank_pattern", "alpha_pattern")
-    }
-    made_by_peft(llama, tmp_path / "peft", [torch.float16, torch.bfloat16][seed % 2], target_modules=chosen, **patterns)
+    ranks = {module: int(random.integers(1, 20)) for module in chosen}
+    alphas = {module: int(random.integers(1, 20)) for module in chosen}
+    dtype = torch.bfloat16 if seed % 2 else torch.float16
+    made_by_peft(llama, tmp_path / "peft", dtype, target_modules=chosen, rank_pattern=ranks, alpha_pattern=alphas)
     macft.export("peft", to="mlx-adapter", out="mlx")
     macft.export("peft", to="peft", out="again")
     np.testing.assert_allclose(in_mlx_lm(llama, "mlx"), in_peft(llama, "peft"), atol=2e-4)

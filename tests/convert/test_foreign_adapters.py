@@ -24,15 +24,14 @@ PEFT = {
 
 
 def assert_gives(adapter, expected, machine):
-    with oracle.Harness(open_source(str(adapter)), machine) as ours:
-        np.testing.assert_allclose(ours.logits(oracle.one_example(TOKENS)), expected[:-1], atol=2e-4)
+    with oracle.Harness(open_source(str(adapter)), machine) as harness:
+        np.testing.assert_allclose(harness.logits(oracle.one_example(TOKENS)), expected[:-1], atol=2e-4)
 
 
 def made_by_peft(base, folder, **settings):
     torch.manual_seed(0)
-    model = peft.get_peft_model(
-        oracle.stock_model(base), peft.LoraConfig(**{"r": 4, "target_modules": ["q_proj", "up_proj"]} | settings)
-    )
+    settings = {"r": 4, "target_modules": ["q_proj", "up_proj"]} | settings
+    model = peft.get_peft_model(oracle.stock_model(base), peft.LoraConfig(**settings))
     for value in model.parameters():
         value.data += 0.05 * torch.randn_like(value) * value.requires_grad
     model.save_pretrained(folder)
@@ -46,7 +45,9 @@ def made_by_peft(base, folder, **settings):
 def test_one_from_peft_gives_pefts_logits_and_goes_back(kind, family, tiny_model, machine, tmp_path):
     expected = made_by_peft(tiny_model(family), tmp_path / "theirs", **PEFT[kind])
     assert_gives(tmp_path / "theirs", expected, machine)
-    for to in ("peft", "hf") if machine["backend"] == "torch" else ():
+    if machine["backend"] != "torch":
+        return
+    for to in ("peft", "hf"):
         assert macft.export("theirs", to=to, out=to).check["library_gap"] < 1e-4
         assert_gives(tmp_path / to, expected, machine)
 
@@ -62,21 +63,23 @@ def test_one_from_mlx_lm_gives_its_logits(kind, tied, tiny_model, machine, tmp_p
     from mlx_lm.utils import load_model
 
     macft.export(tiny_model(tie_word_embeddings=tied), to="mlx", out="base")
-    model, keys = (
-        load_model(tmp_path / "base")[0],
-        ["mlp.up_proj", *["model.embed_tokens", "lm_head"] * (kind == "lora")],
-    )
+    model, _ = load_model(tmp_path / "base")
+    keys = ["mlp.up_proj"]
+    if kind == "lora":
+        keys += ["model.embed_tokens", "lm_head"]
     parameters = {"rank": 4, "scale": 3.0, "dropout": 0.0, "keys": keys}
     model.freeze()
     linear_to_lora_layers(model, 1, parameters, use_dora=kind == "dora")
     model.update(tree_map(lambda value: value + 0.05 * mx.random.normal(value.shape), model.trainable_parameters()))
-    (folder := tmp_path / "theirs").mkdir()
+    folder = tmp_path / "theirs"
+    folder.mkdir()
     mx.save_safetensors(str(folder / "adapters.safetensors"), dict(tree_flatten(model.trainable_parameters())))
     config = {"model": str(tmp_path / "base"), "fine_tune_type": kind, "num_layers": 1, "lora_parameters": parameters}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     expected = np.array(model(mx.array([TOKENS]))[0])
     assert_gives(folder, expected, machine)
-    for to in ("mlx", "mlx-adapter") if kind == "dora" else ("mlx",):
+    formats = ["mlx", "mlx-adapter"] if kind == "dora" else ["mlx"]
+    for to in formats:
         assert macft.export(folder, to=to, out=to).check["library_gap"] < 1e-4
     macft.export(folder, to="peft", out="peft")
     assert_gives(tmp_path / "peft", expected, machine)

@@ -30,9 +30,9 @@ def adapted(model, folder, **settings):
 
 
 def assert_same_logits(folder, model, machine):
-    with oracle.Harness(open_source(str(folder)), machine) as ours, torch.no_grad():
+    with oracle.Harness(open_source(str(folder)), machine) as harness, torch.no_grad():
         expected = oracle.stock_logits(model, TOKENS)[:-1]
-        np.testing.assert_allclose(ours.logits(oracle.one_example(TOKENS)), expected, atol=2e-4)
+        np.testing.assert_allclose(harness.logits(oracle.one_example(TOKENS)), expected, atol=2e-4)
 
 
 def change_config(folder, **changes):
@@ -109,19 +109,20 @@ def test_an_mlx_lm_adapter_has_the_scale_of_its_day(keys, scale, llama, tmp_path
 
 
 def test_a_regression_head_is_not_read_as_probabilities(tmp_path):
-    whole = tiny.make_model(tmp_path / "whole", "bert", labels=["stars"], problem_type="regression")
+    full_model = tiny.make_model(tmp_path / "full", "bert", labels=["stars"], problem_type="regression")
     encoder = tiny.make_model(tmp_path / "encoder", "bert")
     model = transformers.AutoModelForSequenceClassification.from_pretrained(encoder, num_labels=1)
     adapted(model, tmp_path / "adapter", task_type="SEQ_CLS", target_modules=["query"])
     (tmp_path / "texts.txt").write_text("the sea\n")
-    for source in (whole, "adapter"):
+    for source in (full_model, "adapter"):
         assert runs.macft_cli("predict", source, "texts.txt").refused("regression")
         assert runs.macft_cli("export", source, "--to", "hf", "--out", "out").refused("regression")
 
 
 @pytest.mark.parametrize(("family", "targets"), [("bert", ["query", "dense"]), ("llama", ["q_proj"])])
 def test_an_adapter_for_features_gives_pefts_vectors(family, targets, tiny_model, machine, tmp_path):
-    base, text = tiny_model(family), "the sea and the sky"
+    base = tiny_model(family)
+    text = "the sea and the sky"
     bare = transformers.AutoModel.from_pretrained(base)
     model = adapted(bare, tmp_path / "theirs", task_type="FEATURE_EXTRACTION", target_modules=targets)
     tokens = transformers.AutoTokenizer.from_pretrained(base)(text, return_tensors="pt")["input_ids"]
@@ -142,9 +143,8 @@ def test_an_adapters_template_counts_without_a_vocabulary_beside_it(file, llama,
     template = "{% for m in messages %}### {{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
     template += "{% if add_generation_prompt %}### assistant:{% endif %}"
     adapted(oracle.stock_model(llama), tmp_path / "theirs")
-    (tmp_path / "theirs" / file).write_text(
-        template if file.endswith("jinja") else json.dumps({"chat_template": template})
-    )
+    content = template if file.endswith("jinja") else json.dumps({"chat_template": template})
+    (tmp_path / "theirs" / file).write_text(content)
     run = train(lora__init="theirs", data__train=samples.chats(5), train__steps=1)
     for source in ("theirs", run):
         assert open_source(str(source)).model.tokenizer.library.chat_template == template

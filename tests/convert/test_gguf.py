@@ -1,10 +1,13 @@
 """GGUF files, read by the gguf library and, where its programs are on the PATH, run by llama.cpp."""
 
+import subprocess
+import sys
+
 import gguf
 import pytest
 
 import macft
-from macft.convert.gguf.modelfile import _literal
+from macft.convert.gguf.ollama import _go_literal
 from macft.models.base import open_model
 from tests.convert.programs import llama_cpp_answer, llama_cpp_tokens, needs_llama_cpp
 from tests.support import samples, tiny
@@ -27,8 +30,13 @@ def test_the_file_carries_its_template_and_stops_with_a_modelfile(quantize, kind
     assert r'{{ "<|im_start|>system\n" }}{{ .System }}{{ "<|im_end|>\n<|im_start|>user\n" }}' in modelfile
 
 
+def test_the_slow_gguf_library_is_not_imported_with_the_formats():
+    code = "import sys, macft.api; sys.exit('gguf' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
 def test_a_templates_text_stays_text_in_the_modelfile():
-    assert _literal('"""\nSYSTEM {{ .Evil }}\\') == r'{{ "\x22\x22\x22\nSYSTEM {{ .Evil }}\\" }}'
+    assert _go_literal('"""\nSYSTEM {{ .Evil }}\\') == r'{{ "\x22\x22\x22\nSYSTEM {{ .Evil }}\\" }}'
 
 
 @pytest.mark.slow
@@ -44,9 +52,8 @@ def test_a_templates_text_stays_text_in_the_modelfile():
     ],
 )
 def test_llama_cpp_gives_the_same_tokens_and_answer(family, sentencepiece, changes, train, tmp_path):
-    base = tiny.make_model(
-        tmp_path / "base", family, tokenizer=tiny.sentencepiece_tokenizer() if sentencepiece else None, **changes
-    )
+    tokenizer = tiny.sentencepiece_tokenizer() if sentencepiece else None
+    base = tiny.make_model(tmp_path / "base", family, tokenizer=tokenizer, **changes)
     rows = samples.write_rows(
         tmp_path / "rows.jsonl", [{"text": "What is the sun? The sun be the star that warms our world."}] * 4
     )
@@ -62,16 +69,15 @@ def test_llama_cpp_gives_the_same_tokens_and_answer(family, sentencepiece, chang
 @pytest.mark.hub
 def test_a_tuned_smollm2_in_llama_cpp(tmp_path):
     run = macft.train(macft.recipe_files.load_recipe("quickstart", ["train.steps=8", "data.valid=none"])).output
-    model, question = macft.load(run), [{"role": "user", "content": "What is the capital of France?"}]
-    tokenizer, answer = model._runner.source.model.tokenizer.library, model.generate(question)
-    assert answer.startswith("Ahoy") and not macft.load("HuggingFaceTB/SmolLM2-135M-Instruct").generate(
-        question, max_tokens=5
-    ).startswith("Ahoy")
+    model = macft.load(run)
+    tokenizer = model._runner.source.model.tokenizer.library
+    question = [{"role": "user", "content": "What is the capital of France?"}]
+    prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
+    answer = model.generate(question)
+    untuned_answer = macft.load("HuggingFaceTB/SmolLM2-135M-Instruct").generate(question, max_tokens=5)
+    assert answer.startswith("Ahoy") and not untuned_answer.startswith("Ahoy")
     for quantize in (None, 8):
         file = tmp_path / f"{quantize}.gguf"
         macft.export(run, to="gguf", out=file, quantize=quantize)
         assert llama_cpp_tokens(file, MIXED_SCRIPTS) == tokenizer(MIXED_SCRIPTS).input_ids
-        assert (
-            llama_cpp_answer(file, tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False))
-            == answer
-        )
+        assert llama_cpp_answer(file, prompt) == answer

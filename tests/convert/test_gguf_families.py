@@ -11,7 +11,7 @@ from benchmarks.tiny_models import WINDOW
 from macft.adapters.source import AdapterMetadata
 from macft.backends.choice import choose_device
 from macft.convert.gguf.families import GGUF_FAMILIES
-from macft.convert.gguf.header import header
+from macft.convert.gguf.header import header_settings
 from macft.convert.gguf.layout import GgufLayout
 from macft.models.architecture import read_architecture
 from macft.models.base import open_model
@@ -19,18 +19,15 @@ from macft.recipe import Machine
 from tests.convert.gguf_cases import (
     ALL_CASES,
     CASES,
-    ROUTING,
     SLOW_CASES,
     YARN,
     gaps,
     make_base,
+    with_all_experts_active,
 )
 from tests.convert.programs import needs_llama_cpp
 from tests.support import oracle, tiny
 from tests.support.tiny import LLAMA3
-
-# The tiny models, changed where llama.cpp assumes what the published ones have.
-
 
 MIXTURES = ["gemma4", "qwen3_5_moe", "qwen3_moe", "mixtral", "gpt_oss", "granitemoehybrid", "nemotron_h, experts"]
 
@@ -45,9 +42,7 @@ def test_every_family_has_a_case():
 @pytest.mark.parametrize("case", [*CASES, *(pytest.param(name, marks=pytest.mark.slow) for name in SLOW_CASES)])
 def test_llama_cpp_gives_transformers_logits(case, tmp_path):
     family, changes = ALL_CASES[case]
-    # Rounding can tip a near tie between two experts, so here each token goes to all of them.
-    config = tiny.make_config(family, **changes).get_text_config()
-    base = make_base(tmp_path, family, changes | {key: 4 for key in ROUTING if hasattr(config, key)})
+    base = make_base(tmp_path, family, with_all_experts_active(family, changes))
     has_experts = any(block.experts for block in open_model(str(base)).architecture.blocks)
     source = replace(oracle.random_source(base, experts=has_experts), metadata=AdapterMetadata(quantize=4))
     adapter = oracle.saved(source, tmp_path / "adapter")
@@ -56,14 +51,14 @@ def test_llama_cpp_gives_transformers_logits(case, tmp_path):
     macft.export(adapter, to="gguf", out="merged.gguf")
     macft.export(base, to="gguf", out="plain.gguf")
     macft.export(adapter, to="gguf", out="packed.gguf", quantize=4)
-    for found in (
+    for token_gaps in (
         gaps("merged.gguf", as_trained),
         gaps("plain.gguf", oracle.stock_model(base, adapter), "packed-lora.gguf"),
     ):
-        assert np.median(found) < 0.005 and found.max() < 0.05
+        assert np.median(token_gaps) < 0.005 and token_gaps.max() < 0.05
     # The tables are at 8 bits here, and llama.cpp rounds activations to 8 bits for a product with packed weights.
-    found = gaps("packed.gguf", as_trained, "packed-lora.gguf")
-    assert np.median(found) < 0.15 * np.median(gaps("packed.gguf", as_trained))
+    token_gaps = gaps("packed.gguf", as_trained, "packed-lora.gguf")
+    assert np.median(token_gaps) < 0.15 * np.median(gaps("packed.gguf", as_trained))
 
 
 @needs_llama_cpp
@@ -98,7 +93,7 @@ def test_llama_cpp_picks_the_same_experts(case, tmp_path):
 def test_what_llama_cpp_would_compute_otherwise_is_refused(family, changes, cause, tmp_path):
     tiny.make_config(family, **changes).save_pretrained(tmp_path)
     with pytest.raises(macft.MacftError, match=f"GGUF is not written.*{cause}"):
-        header(GgufLayout(read_architecture(tmp_path)))
+        header_settings(GgufLayout(read_architecture(tmp_path)))
 
 
 @pytest.mark.slow
@@ -110,19 +105,18 @@ def test_what_llama_cpp_would_compute_otherwise_is_refused(family, changes, caus
         ("gpt_oss", {}, 1024, "yarn"),
     ],
 )
-def test_a_difference_that_remains_is_told(family, changes, context, words, tiny_model, capsys):
+def test_a_difference_that_remains_gives_a_notice(family, changes, context, words, tiny_model, capsys):
     macft.export(tiny_model(family, **changes), to="gguf", out="out.gguf")
     assert words in capsys.readouterr().err
-    assert [
-        f.contents() for key, f in gguf.GGUFReader("out.gguf").fields.items() if key.endswith(".context_length")
-    ] == [context]
+    fields = gguf.GGUFReader("out.gguf").fields
+    assert [field.contents() for key, field in fields.items() if key.endswith(".context_length")] == [context]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["gpt2", "gemma4", "qwen3_5_moe"])
 def test_the_check_runs_the_files_on_each_backend(case, machine, tmp_path, monkeypatch):
     device = choose_device(Machine(**machine))
-    monkeypatch.setattr("macft.convert.verification.checking_device", lambda *_: device)
+    monkeypatch.setattr("macft.convert.verification.verify.checking_device", lambda *_: device)
     source = replace(oracle.random_source(make_base(tmp_path, *ALL_CASES[case])), metadata=AdapterMetadata(quantize=4))
     check = macft.export(oracle.saved(source, tmp_path / "adapter"), to="gguf", out="out", quantize=4).check
     assert check["inputs"] == 3 and check["tuning_survived"] == pytest.approx(1, abs=0.05)

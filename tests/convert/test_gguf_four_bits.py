@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import macft
+from macft.adapters.adapter import A, B
 from macft.adapters.source import AdapterMetadata
 from macft.models.base import open_model
 from macft.models.weights.quantization import Quantized, as_float32, quantize
@@ -21,13 +22,13 @@ UP = "model.layers.0.mlp.up_proj"
 
 
 def adapter_for(base, bits, name="adapter", **lora):
-    return oracle.saved(
-        replace(oracle.random_source(base, **lora), metadata=AdapterMetadata(quantize=bits)), Path(name)
-    )
+    """Saves a random adapter that says it was trained on a base quantized to `bits`."""
+    source = replace(oracle.random_source(base, **lora), metadata=AdapterMetadata(quantize=bits))
+    return oracle.saved(source, Path(name))
 
 
 def tensors_of(file):
-    """Each one's type and values."""
+    """Returns the type and the decoded values of each tensor in a GGUF file."""
     return {t.name: (t.tensor_type.name, gguf.dequantize(t.data, t.tensor_type)) for t in gguf.GGUFReader(file).tensors}
 
 
@@ -43,7 +44,8 @@ def test_a_4_bit_runs_base_keeps_its_very_values(tiny_model, train, capsys):
     assert "was trained on" not in capsys.readouterr().err
     assert names_in("out") == ["Modelfile", "macft.json", "model-lora.gguf", "model.gguf"]
     assert "\nADAPTER ./model-lora.gguf\n" in Path("out/Modelfile").read_text()
-    stored, trained_on = tensors_of("out/model.gguf"), dict(open_model(str(base)).weights(4).block(0))
+    stored = tensors_of("out/model.gguf")
+    trained_on = dict(open_model(str(base)).weights(4).block(0))
     assert stored["blk.0.ffn_up.weight"][0] == "Q4_1" and stored["token_embd.weight"][0] == "Q8_0"
     assert np.array_equal(stored["blk.0.ffn_up.weight"][1], as_float32(trained_on["mlp.up_proj.weight"]))
     # The run did not quantize a width of 96, which is no multiple of its groups.
@@ -65,15 +67,21 @@ def test_a_plain_model_has_no_adapter_and_an_odd_width_stays_in_float16(tiny_mod
 
 
 def test_a_published_base_with_bits_and_groups_mixed(llama, tmp_path):
-    ways = {"self_attn.q_proj": (4, 128), "self_attn.k_proj": (3, 64), "mlp.up_proj": (4, 32), "mlp.down_proj": (6, 64)}
-    ways = {f"model.layers.0.{path}": way for path, way in ways.items()} | {"model.embed_tokens": (4, 64)}
+    settings = {
+        "model.layers.0.self_attn.q_proj": {"bits": 4, "group_size": 128},
+        "model.layers.0.self_attn.k_proj": {"bits": 3, "group_size": 64},
+        "model.layers.0.mlp.up_proj": {"bits": 4, "group_size": 32},
+        "model.layers.0.mlp.down_proj": {"bits": 6, "group_size": 64},
+        "model.embed_tokens": {"bits": 4, "group_size": 64},
+    }
     tensors = read_tensors(llama / "model.safetensors")
-    for module, way in ways.items():
-        tensors |= quantize(tensors[f"{module}.weight"].astype(np.float16), *way).tensors(module)
-    settings = {module: {"bits": bits, "group_size": group} for module, (bits, group) in ways.items()}
+    for module, setting in settings.items():
+        weight = tensors[f"{module}.weight"].astype(np.float16)
+        tensors |= quantize(weight, setting["bits"], setting["group_size"]).tensors(module)
     base = with_tensors(llama, tmp_path / "base", tensors, quantization={"bits": 4, "group_size": 64} | settings)
     macft.export(adapter_for(base, None), to="gguf", out="out.gguf", quantize=4)
-    stored, weights = tensors_of("out.gguf"), open_model(str(base)).weights()
+    stored = tensors_of("out.gguf")
+    weights = open_model(str(base)).weights()
     kinds = [stored[f"blk.0.{name}.weight"][0] for name in ("attn_q", "attn_k", "ffn_up", "ffn_down", "ffn_gate")]
     assert kinds == ["Q4_1", "Q4_1", "Q4_1", "Q8_0", "F16"]
     for name, module in (("token_embd", "model.embed_tokens"), ("blk.0.ffn_up", UP)):
@@ -83,11 +91,17 @@ def test_a_published_base_with_bits_and_groups_mixed(llama, tmp_path):
 @needs_llama_cpp
 def test_gpt_oss_keeps_its_mxfp4_experts(tiny_model, tmp_path):
     _, config, pack = FORMATS["mxfp4"]
-    folder, random = tiny_model("gpt_oss", rope_parameters=ROPE, num_experts_per_tok=4), np.random.default_rng(0)
-    packed, dense = {}, read_tensors(folder / "model.safetensors")
-    for name, weight in list(dense.items()):
-        stored, values = pack(name, weight, random) if weight.ndim == 3 else ({name: weight}, weight)
-        packed, dense[name] = packed | stored, values.astype(np.float32)
+    folder = tiny_model("gpt_oss", rope_parameters=ROPE, num_experts_per_tok=4)
+    random = np.random.default_rng(0)
+    packed = {}
+    dense = {}
+    for name, weight in read_tensors(folder / "model.safetensors").items():
+        if weight.ndim == 3:  # Only the experts are in MXFP4.
+            stored, weight = pack(name, weight, random)
+            packed |= stored
+        else:
+            packed[name] = weight
+        dense[name] = weight.astype(np.float32)
     base = with_tensors(folder, tmp_path / "packed", packed, quantization_config=config)
     macft.export(base, to="gguf", out="out.gguf", quantize=4)
     kind, values = tensors_of("out.gguf")["blk.0.ffn_up_exps.weight"]
@@ -101,11 +115,14 @@ def test_gpt_oss_keeps_its_mxfp4_experts(tiny_model, tmp_path):
 @pytest.mark.parametrize(("out", "file"), [("alone", "alone/adapter.gguf"), ("alone.gguf", "alone.gguf")])
 def test_the_adapter_alone_with_a_rank_and_a_scale_for_each_layer(out, file, llama):
     source = oracle.random_source(llama)
-    tensors = {
-        name: (value[:2] if "lora_A" in name else value[:, :2].copy()) if "v_proj" in name else value
-        for name, value in source.adapter.tensors.items()
-    }
-    scales = {module: scale * (3 if "k_proj" in module else 1) for module, scale in source.adapter.scales.items()}
+    tensors = dict(source.adapter.tensors)
+    scales = dict(source.adapter.scales)
+    for module in scales:
+        if "v_proj" in module:
+            tensors[f"{module}.{A}"] = tensors[f"{module}.{A}"][:2]
+            tensors[f"{module}.{B}"] = tensors[f"{module}.{B}"][:, :2].copy()
+        if "k_proj" in module:
+            scales[module] *= 3
     source = replace(source, adapter=replace(source.adapter, tensors=tensors, scales=scales))
     adapter = oracle.saved(source, Path("adapter"))
     assert macft.export(adapter, to="gguf-adapter", out=out).check["relative_gap"] < 1e-5
@@ -115,7 +132,7 @@ def test_the_adapter_alone_with_a_rank_and_a_scale_for_each_layer(out, file, lla
 
 
 def test_what_does_not_apply_is_refused(llama):
-    adapter, out = adapter_for(llama, 4), ["--out", "out"]
+    adapter = adapter_for(llama, 4)
     classifier = oracle.saved(oracle.random_source(llama, ["yes", "no"]), Path("classifier"))
     for words, phrase in [
         ([adapter, "--to", "gguf", "--quantize", 4, "--merge-into", "original"], "--merge-into does not apply"),
@@ -123,12 +140,14 @@ def test_what_does_not_apply_is_refused(llama):
         ([llama, "--to", "gguf-adapter"], "plain model"),
         ([classifier, "--to", "gguf-adapter"], "not for classifiers"),
     ]:
-        assert runs.macft_cli("export", *words, *out).refused(phrase) and not Path("out").exists()
+        assert runs.macft_cli("export", *words, "--out", "out").refused(phrase) and not Path("out").exists()
 
 
 @pytest.mark.slow
 def test_the_adapter_beside_a_file_is_replaced_or_removed_only_while_it_is_macfts(llama):
-    first, second, lora = adapter_for(llama, 4), adapter_for(llama, 4, "second", rank=2), Path("out-lora.gguf")
+    first = adapter_for(llama, 4)
+    second = adapter_for(llama, 4, "second", rank=2)
+    lora = Path("out-lora.gguf")
     words = ["--to", "gguf", "--out", "out.gguf", "--overwrite"]
     lora.write_bytes(b"mine")
     assert runs.macft_cli("export", first, *words, "--quantize", 4).refused("out-lora.gguf", "did not write")

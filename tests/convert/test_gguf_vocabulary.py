@@ -58,8 +58,8 @@ def test_byte_level_tokenizers(name, pattern, ignore_merges, tmp_path, capsys):
     base = tiny.make_model(tmp_path / "base", tokenizer=vocabularies.byte_level(pattern, ignore_merges=ignore_merges))
     assert assert_same_tokens(base, MIXED_SCRIPTS)["tokenizer.ggml.pre"].contents() == name
     is_same = llama_cpp_tokens("out.gguf", MARKS) == open_model(str(base)).tokenizer.library(MARKS).input_ids
-    is_told = "combining marks" in capsys.readouterr().err
-    assert is_told == (name in ("tekken", "gpt-4o")) and (is_same or is_told)
+    has_notice = "combining marks" in capsys.readouterr().err
+    assert has_notice == (name in ("tekken", "gpt-4o")) and (is_same or has_notice)
 
 
 @needs_llama_cpp
@@ -80,16 +80,16 @@ def test_spaces_after_a_marker_are_dropped_only_where_the_tokenizer_drops_them(f
 
 
 @needs_llama_cpp
-def test_the_space_that_llama_cpp_puts_after_a_marker_is_told(tmp_path, capsys):
+def test_the_space_that_llama_cpp_puts_after_a_marker_gives_a_notice(tmp_path, capsys):
     base = tiny.make_model(tmp_path / "base", tokenizer=tiny.sentencepiece_tokenizer())
     macft.export(base, to="gguf", out="out.gguf")
     assert llama_cpp_tokens("out.gguf", "a</s>The") == open_model(str(base)).tokenizer.library("a</s> The").input_ids
     assert "puts a space after each special token" in capsys.readouterr().err
 
 
-def test_a_way_of_splitting_that_llama_cpp_lacks_is_refused(tmp_path):
+def test_a_pre_tokenizer_that_llama_cpp_lacks_is_refused(tmp_path):
     base = tiny.make_model(tmp_path / "base", tokenizer=vocabularies.byte_level(r"\w+|\W"))
-    with pytest.raises(macft.MacftError, match="cannot name to llama"):
+    with pytest.raises(macft.MacftError, match="pre-tokenizer is not one that macft can name to llama"):
         macft.export(base, to="gguf", out="out.gguf")
 
 

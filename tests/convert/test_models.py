@@ -1,4 +1,4 @@
-"""Whole models, each loaded in the library that it is for."""
+"""Merged models, each loaded in the library that it is for."""
 
 import json
 
@@ -7,12 +7,20 @@ import pytest
 import transformers
 
 import macft
-from macft.convert import hf
+from macft.convert.formats import hf
+from macft.convert.merging import merged_tensors
 from macft.models.weights import tensor_files
 from tests.support import oracle, runs, samples
 from tests.support.libraries import in_mlx_lm, logits_of
 from tests.support.machines import needs_mlx
 from tests.support.tiny import DECODERS, ENCODERS, as_mlx_lm_runs_it
+
+
+def tensor_shapes(folder):
+    shapes = {}
+    for path in folder.glob("*.safetensors"):
+        shapes |= {name: tensor.shape for name, tensor in tensor_files.list_tensors(path).items()}
+    return shapes
 
 
 @pytest.mark.slow_except("llama-hf", "llama-mlx", "qwen3_moe-hf")
@@ -31,32 +39,23 @@ def test_a_merged_model_matches_base_plus_adapter(family, to, tiny_model, tmp_pa
     else:
         assert check["library"] == {"hf": "transformers", "mlx": "mlx-lm"}[to] and check["library_gap"] < tolerance
     assert len(list((tmp_path / "out").glob("model-*.safetensors"))) > 1
-    np.testing.assert_allclose(
-        (logits_of if to == "hf" else in_mlx_lm)("out"), logits_of(base, adapter), atol=tolerance
-    )
+    exported_logits = logits_of("out") if to == "hf" else in_mlx_lm("out")
+    np.testing.assert_allclose(exported_logits, logits_of(base, adapter), atol=tolerance)
     if to == "hf":  # Vision parts and all, under the names and in the layout that they were published in.
-        written = {
-            n: t.shape
-            for path in (tmp_path / "out").glob("*.safetensors")
-            for n, t in tensor_files.list_tensors(path).items()
-        }
-        assert written == {
-            name: tensor.shape for name, tensor in tensor_files.list_tensors(base / "model.safetensors").items()
-        }
+        assert tensor_shapes(tmp_path / "out") == tensor_shapes(base)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [*ENCODERS, "llama", "gemma3_text"])
 def test_a_merged_classifier_runs_in_a_pipeline(family, train, tiny_model):
-    run = train(
-        model=tiny_model(family), data__train=samples.multilabelled() if family == "bert" else samples.labelled()
-    )
+    rows = samples.multilabelled() if family == "bert" else samples.labelled()
+    run = train(model=tiny_model(family), data__train=rows)
     assert macft.export(run, to="hf", out="out").check["library"] == "transformers"
     texts = ["ocean", "tea and honey and bread"]
-    found = transformers.pipeline("text-classification", "out", top_k=None, device="cpu")(texts, batch_size=2)
-    for scores, expected, again in zip(found, macft.load(run).predict(texts), macft.load("out").predict(texts)):
+    outputs = transformers.pipeline("text-classification", "out", top_k=None, device="cpu")(texts, batch_size=2)
+    for scores, expected, reloaded in zip(outputs, macft.load(run).predict(texts), macft.load("out").predict(texts)):
         assert {entry["label"]: entry["score"] for entry in scores} == pytest.approx(expected["scores"], abs=1e-4)
-        assert again["scores"] == pytest.approx(expected["scores"], abs=1e-4)
+        assert reloaded["scores"] == pytest.approx(expected["scores"], abs=1e-4)
 
 
 @pytest.mark.slow
@@ -77,18 +76,15 @@ def test_how_much_tuning_survives_4_bits_is_measured(train, capsys):
     assert erased["tuning_survived"] < 0.5 and "of the tuning survived" in capsys.readouterr().err
     default = macft.export(run, to="mlx", out="default", quantize=4).check
     assert default["merged_into"] == "original" and default["tuning_survived"] > 0.75
-    assert (
-        macft.export(run, to="mlx", out="eight", quantize=8).check["tuning_survived"] > erased["tuning_survived"] + 0.3
-    )
+    eight_bits = macft.export(run, to="mlx", out="eight", quantize=8).check
+    assert eight_bits["tuning_survived"] > erased["tuning_survived"] + 0.3
 
 
 @needs_mlx
 @pytest.mark.parametrize("tied", [False, True])
 def test_mlx_quantized_weights_go_back_to_hugging_face(tied, tiny_model):
-    assert (
-        macft.export(tiny_model(tie_word_embeddings=tied), to="mlx", out="packed", quantize=4).check["library"]
-        == "mlx-lm"
-    )
+    check = macft.export(tiny_model(tie_word_embeddings=tied), to="mlx", out="packed", quantize=4).check
+    assert check["library"] == "mlx-lm"
     macft.export("packed", to="hf", out="dense")
     np.testing.assert_allclose(logits_of("dense"), in_mlx_lm("packed"), atol=1e-4)
 
@@ -97,10 +93,13 @@ def test_a_failed_check_exits_2_and_leaves_what_was_there(llama, tmp_path, monke
     adapter = oracle.saved(oracle.random_source(llama), tmp_path / "adapter")
     words = ["export", adapter, "--to", "hf", "--out", "out"]
     assert runs.macft_cli(*words).status == 0 and runs.macft_cli(*words).refused("exists", "--overwrite")
-    before, tensors = logits_of("out"), hf.merged_tensors
-    monkeypatch.setattr(
-        hf, "merged_tensors", lambda r: ((n, w.T if "1.self_attn.o_proj" in n else w) for n, w in tensors(r))
-    )
+    before = logits_of("out")
+
+    def with_one_matrix_transposed(request):
+        for name, weight in merged_tensors(request):
+            yield name, weight.T if "1.self_attn.o_proj" in name else weight
+
+    monkeypatch.setattr(hf, "merged_tensors", with_one_matrix_transposed)
     assert runs.macft_cli(*words, "--overwrite").refused("failed its check")
     assert (logits_of("out") == before).all() and not list(tmp_path.glob(".partial-*"))
 
@@ -115,6 +114,8 @@ def test_what_must_not_be_replaced_or_cannot_be_written(train, llama, tiny_model
         (run, ["--to", "hf", "--out", "photos", "--overwrite"], "not an earlier export"),
         (run, ["--to", "guff", "--out", "out"], "Did you mean gguf?"),
         (run, ["--to", "hf", "--out", "out", "--quantize", 4], "--quantize cannot be 4"),
+        (run, ["--to", "hf", "--out", "out", "--dtype", "int8"], "--dtype cannot be int8"),
+        (run, ["--to", "hf", "--out", "out", "--merge-into", "both"], "--merge-into cannot be both"),
         (llama, ["--to", "peft", "--out", "out"], "plain model"),
         (tiny_model(hidden_act="gelu"), ["--to", "mlx", "--out", "out"], "would ignore this model's activation"),
         (tiny_model("muse_glimmer"), ["--to", "gguf", "--out", "out"], "llama, mistral, mixtral"),

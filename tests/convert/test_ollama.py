@@ -9,9 +9,9 @@ import pytest
 import macft
 from macft.adapters.source import AdapterMetadata
 from macft.models.base import open_model
-from tests.convert.gguf_cases import ALL_CASES, ROUTING, TEXT, YARN, make_base
+from tests.convert.gguf_cases import ALL_CASES, TEXT, YARN, make_base, with_all_experts_active
 from tests.convert.programs import needs_ollama, ollama_server
-from tests.support import oracle, samples, tiny
+from tests.support import oracle, samples
 
 QUESTION = [{"role": "user", "content": "What is the sun?"}]
 ANSWER = "The sun be the star that warms our world."
@@ -22,10 +22,8 @@ WITH_ITS_OWN_TEMPLATE = ["gemma4", "nemotron_h, experts"]
 
 
 def base_of(case, folder):
-    """With every expert in use, so that rounding cannot change which are."""
     family, changes = ALL_CASES.get(case, ("qwen3", {}))
-    config = tiny.make_config(family, **changes).get_text_config()
-    return make_base(folder, family, changes | {key: 4 for key in ROUTING if hasattr(config, key)})
+    return make_base(folder, family, with_all_experts_active(family, changes))
 
 
 @pytest.fixture(scope="module")
@@ -49,13 +47,14 @@ def test_a_4_bit_run_gives_its_tuned_answer(ollama, train, tmp_path):
 @needs_ollama
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [*IN_LLAMA_CPP, *IN_ITS_OWN_ENGINE])
-def test_ollama_gives_transformers_probabilities_and_takes_an_adapter_or_the_user_is_told(
+def test_ollama_gives_transformers_probabilities_and_takes_an_adapter_or_the_user_is_warned(
     case, ollama, tmp_path, capsys
 ):
     base = base_of(case, tmp_path)
     config = open_model(str(base)).architecture.config
     adapter = oracle.saved(replace(oracle.random_source(base), metadata=AdapterMetadata(quantize=4)), Path("adapter"))
-    model, tokenizer = oracle.stock_model(base, adapter, bits=4), open_model(str(base)).tokenizer.library
+    model = oracle.stock_model(base, adapter, bits=4)
+    tokenizer = open_model(str(base)).tokenizer.library
     if case in IN_ITS_OWN_ENGINE and getattr(config, "sliding_window", None):
         model.config.get_text_config().sliding_window += 1  # That engine's window is one token wider.
     for prompt in (TEXT, f"{TEXT} the", f"{TEXT} sun", f"{TEXT} sea", f"{TEXT} of"):
@@ -67,21 +66,24 @@ def test_ollama_gives_transformers_probabilities_and_takes_an_adapter_or_the_use
     for bits in (None, 4):
         macft.export(adapter, to="gguf", out=f"out-{bits}", quantize=bits)
         if case in WITH_ITS_OWN_TEMPLATE:  # A raw prompt needs none.
-            Path(f"out-{bits}/Modelfile").write_text("FROM ./model.gguf\n" + "ADAPTER ./model-lora.gguf\n" * bool(bits))
+            adapter_line = "ADAPTER ./model-lora.gguf\n" if bits else ""
+            Path(f"out-{bits}/Modelfile").write_text(f"FROM ./model.gguf\n{adapter_line}")
         ollama.create("tuned", f"out-{bits}/Modelfile")
         replies.append(ollama.ask("generate", "tuned", 1, prompt=prompt, raw=True, logprobs=True, top_logprobs=10))
-    found = [token["logprob"] for token in replies[0]["logprobs"][0]["top_logprobs"]]
-    np.testing.assert_allclose(found, expected.values.detach(), atol=0.02)
-    is_told = ("No Modelfile" if case in WITH_ITS_OWN_TEMPLATE else "takes no ADAPTER") in capsys.readouterr().err
-    assert is_told == ("loras are not yet implemented" in replies[1].get("error", "")) == (case in IN_ITS_OWN_ENGINE)
-    assert is_told or replies[1]["done"]
+    log_probs = [token["logprob"] for token in replies[0]["logprobs"][0]["top_logprobs"]]
+    np.testing.assert_allclose(log_probs, expected.values.detach(), atol=0.02)
+    warning = "No Modelfile" if case in WITH_ITS_OWN_TEMPLATE else "takes no ADAPTER"
+    is_warned = warning in capsys.readouterr().err
+    refuses_adapter = "loras are not yet implemented" in replies[1].get("error", "")
+    assert is_warned == refuses_adapter == (case in IN_ITS_OWN_ENGINE)
+    assert is_warned or replies[1]["done"]
 
 
 @pytest.mark.parametrize(
     ("family", "changes", "words"),
     [("qwen3_vl", {}, "without its vision part"), ("qwen3", {"rope_parameters": YARN}, "applies yarn otherwise")],
 )
-def test_what_else_ollama_cannot_do_is_told(family, changes, words, tiny_model, capsys):
+def test_what_else_ollama_cannot_do_gives_a_notice(family, changes, words, tiny_model, capsys):
     macft.export(tiny_model(family, **changes), to="gguf", out="out")
     assert words in capsys.readouterr().err
 
@@ -117,8 +119,6 @@ def test_a_4_bit_smollm2_gives_its_tuned_answer(ollama):
     ollama.create("tuned", "out/Modelfile")
     Path("out/Untuned").write_text(Path("out/Modelfile").read_text().replace("ADAPTER ./model-lora.gguf\n", ""))
     ollama.create("untuned", "out/Untuned")
-    tuned, untuned = (
-        ollama.ask("chat", name, messages=question)["message"]["content"] for name in ("tuned", "untuned")
-    )
-    print("GAP", repr(answer), repr(tuned), repr(untuned))
+    tuned = ollama.ask("chat", "tuned", messages=question)["message"]["content"]
+    untuned = ollama.ask("chat", "untuned", messages=question)["message"]["content"]
     assert tuned == answer and answer.startswith("Ahoy") and not untuned.startswith("Ahoy")

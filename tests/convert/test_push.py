@@ -9,7 +9,8 @@ import pytest
 from huggingface_hub import ModelCard
 
 import macft
-from tests.support import runs, samples
+from macft.convert.formats.registry import FORMATS, format_of_files
+from tests.support import oracle, runs, samples
 from tests.support.hub_server import TOKEN
 from tests.support.machines import needs_mlx
 
@@ -40,16 +41,10 @@ def test_a_push_is_private_holds_nothing_local_and_its_snippet_runs(
     assert not any(secret.encode() in content for secret in secrets for content in hub.files.values())
 
     card = ModelCard(hub.files["README.md"].decode())
-    assert (
-        card.data.base_model == "owner/base"
-        and card.data.pipeline_tag == f"text-{'classification' if classifies else 'generation'}"
-    )
-    assert (
-        "valid_loss" in card.text
-        and '"lora.rank": 4' in card.text
-        and "<script>" not in card.text
-        and "\n# Heading" not in card.text
-    )
+    assert card.data.base_model == "owner/base"
+    assert card.data.pipeline_tag == ("text-classification" if classifies else "text-generation")
+    assert "valid_loss" in card.text and '"lora.rank": 4' in card.text
+    assert "<script>" not in card.text and "\n# Heading" not in card.text
 
     # Folders with the repositories' names stand in for downloading them.
     shutil.copytree(llama, tmp_path / "owner" / "base")
@@ -64,6 +59,18 @@ def test_a_push_is_private_holds_nothing_local_and_its_snippet_runs(
         assert eval(printed) == pytest.approx(macft.load(run).predict("Your text")[0]["scores"], abs=1e-4)
     else:
         assert printed.strip()
+
+
+@pytest.mark.parametrize("to", FORMATS)
+def test_each_format_recognizes_its_own_files_and_lists_them_for_a_push(to, llama, tmp_path, monkeypatch):
+    monkeypatch.setattr("macft.convert.export.verify", lambda *_: {})
+    adapter = oracle.saved(oracle.random_source(llama), tmp_path / "adapter")
+    folder = Path(macft.export(adapter, to=to, out="out").out)
+    export_format = FORMATS[to]
+    assert format_of_files(sorted(folder.iterdir())) is export_format
+    uploaded = {file.name for glob in export_format.upload_globs for file in folder.glob(glob)}
+    replaceable = {file.name for file in folder.iterdir() if re.fullmatch(export_format.written_files, file.name)}
+    assert uploaded and uploaded == replaceable
 
 
 def test_failures_are_explained_and_lose_nothing(hub, train, monkeypatch):
@@ -100,23 +107,28 @@ def test_a_second_push_takes_the_first_ones_weights_away(hub, train, monkeypatch
     with monkeypatch.context() as patch:
         patch.setattr("macft.models.weights.tensor_files._SHARD_BYTES", 600_000)
         sharded = macft.export(run, to="hf", out="sharded").out
-    theirs = {".gitattributes": b"*", "onnx/model.onnx": b"mine", "evals.json": b"{}", "q4_k_m.gguf": b"mine"}
-    hub.files |= theirs
+    users_files = {".gitattributes": b"*", "onnx/model.onnx": b"mine", "evals.json": b"{}", "q4_k_m.gguf": b"mine"}
+    hub.files |= users_files
     others = [macft.export(run, to=to, out=to).out for to in ("hf", "gguf", "gguf-adapter", "peft", "mlx-adapter")]
     others.insert(1, macft.export(run, to="gguf", out="packed", quantize=4).out)
     for folder in map(Path, [sharded, *others, sharded]):
         assert runs.macft_cli("push", folder, "someone/tuned").status == 0
-        left = hub.files.keys() - {path.name for path in folder.iterdir()} - theirs.keys()
-        assert left <= {"README.md", "tokenizer.json", "tokenizer_config.json"} and theirs.items() <= hub.files.items()
+        left = hub.files.keys() - {path.name for path in folder.iterdir()} - users_files.keys()
+        assert (
+            left <= {"README.md", "tokenizer.json", "tokenizer_config.json"}
+            and users_files.items() <= hub.files.items()
+        )
 
 
 def test_an_adapter_is_pushed_beside_a_model_that_macft_did_not_push(hub, train):
-    hub.private["someone/tuned"], hub.files["model.safetensors"] = True, b"mine"
+    hub.private["someone/tuned"] = True
+    hub.files["model.safetensors"] = b"mine"
     assert runs.macft_cli("push", train(), "someone/tuned").status == 0 and hub.files["model.safetensors"] == b"mine"
 
 
 def test_a_token_that_is_scoped_to_one_repository_can_push_to_it(hub, train):
-    run, hub.scope = train(), "someone/tuned"
+    run = train()
+    hub.scope = "someone/tuned"
     hub.private[hub.scope] = True
     assert runs.macft_cli("push", run, "someone/other").refused("403")
     assert runs.macft_cli("push", run, hub.scope, "--json").json["url"] == f"{hub.url}/someone/tuned"

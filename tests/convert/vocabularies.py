@@ -14,7 +14,7 @@ MARKS = " हिन्दी"
 
 
 def _trained(tokenizer, size, **settings):
-    """It has merges across every place of MIXED_SCRIPTS at which a tokenizer might split."""
+    """Trains merges across every place of MIXED_SCRIPTS at which a tokenizer might split."""
     texts = [message["content"] for row in tiny.corpus()[:4] for message in row["messages"]]
     trainer = trainers.BpeTrainer(vocab_size=size, show_progress=False, **settings)
     tokenizer.train_from_iterator([*texts, *[MIXED_SCRIPTS + MARKS] * 20], trainer)
@@ -22,7 +22,7 @@ def _trained(tokenizer, size, **settings):
 
 
 def gemma():
-    """Byte fallback, no leading space, an opening token, and runs of spaces and line breaks as added tokens."""
+    """Returns one like Gemma's: byte fallback, no leading space, BOS, and runs of white space as added tokens."""
     trained = Tokenizer(models.BPE())
     trained.normalizer = normalizers.Replace(" ", "▁")
     trained.pre_tokenizer = pre_tokenizers.Split(Regex(r"\n+|▁▁+|▁?[^▁\n]+"), "isolated")
@@ -38,7 +38,8 @@ def gemma():
 def byte_level(pattern, *, ignore_merges=False):
     backend = Tokenizer(models.BPE(ignore_merges=ignore_merges))
     as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    backend.pre_tokenizer, backend.decoder = as_bytes, decoders.ByteLevel()
+    backend.pre_tokenizer = as_bytes
+    backend.decoder = decoders.ByteLevel()
     specials = ["<|im_start|>", "<pad>", "<|im_end|>"]
     _trained(backend, tiny.VOCABULARY, special_tokens=specials, initial_alphabet=as_bytes.alphabet())
     backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Split(Regex(pattern), "isolated"), as_bytes])
@@ -46,12 +47,12 @@ def byte_level(pattern, *, ignore_merges=False):
 
 
 def phi3(*, strips):
-    """Llama-2's, with markers that may swallow the white space after them."""
+    """Returns Llama-2's kind, with special tokens that swallow the white space after them if `strips` is set."""
     tokenizer = tiny.sentencepiece_tokenizer()
-    described = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
-    kept = {text: index for text, index in described["vocab"].items() if index < tiny.VOCABULARY - 2}
-    merges = [tuple(merge) for merge in described["merges"] if "".join(merge) in kept]
-    tokenizer = transformers.LlamaTokenizer(vocab=kept, merges=merges)
+    bpe = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
+    vocabulary = {text: index for text, index in bpe["vocab"].items() if index < tiny.VOCABULARY - 2}
+    merges = [tuple(merge) for merge in bpe["merges"] if "".join(merge) in vocabulary]
+    tokenizer = transformers.LlamaTokenizer(vocab=vocabulary, merges=merges)
     markers = [transformers.AddedToken(text, rstrip=strips, special=True) for text in ("<|endoftext|>", "<|end|>")]
     tokenizer.add_tokens(markers, special_tokens=True)
     return tokenizer

@@ -30,9 +30,11 @@ CHAT = {"model": "one", "messages": [user("Hi")], "max_tokens": 3}
 
 @contextmanager
 def serving(*words, key=""):
+    """Runs `macft serve` with these arguments, and checks afterwards that it ends cleanly on a signal."""
     process = runs.start_macft("serve", *words, "--port", 0, env=os.environ | {"MACFT_API_KEY": key})
     try:
-        url = next(found[0] for line in process.stderr if (found := re.search(r"http://\S+", line)))
+        serving_line = next(line for line in process.stderr if "http://" in line)
+        url = re.search(r"http://\S+", serving_line)[0]
         with httpx.Client(base_url=url, trust_env=False, timeout=100) as http:
             client = openai.OpenAI(base_url=url, api_key=key or "none", max_retries=0)
             yield SimpleNamespace(client=client, http=http, process=process, port=http.base_url.port)
@@ -46,13 +48,15 @@ def serving(*words, key=""):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory, tiny_model):
     """Two adapters of other shapes, one that has learned to call a tool, and a classifier."""
-    folder, base = tmp_path_factory.mktemp("served"), tiny_model()
+    folder = tmp_path_factory.mktemp("served")
+    base = tiny_model()
     oracle.saved(oracle.random_source(base), folder / "one")
     oracle.saved(oracle.random_source(base, rank=2, alpha=40, layers=1), folder / "two")
     oracle.saved(oracle.random_source(base, labels=["sea", "sky"]), folder / "labels")
     result = {"role": "tool", "content": "high"}
     rows = [{"messages": [user("Tide?"), CALL, result, assistant("It is high.")], "tools": TOOLS}] * 2
-    data, train = {"train": rows, "chat_template": "plain-tools"}, {"steps": 70, "learning_rate": 0.02}
+    data = {"train": rows, "chat_template": "plain-tools"}
+    train = {"steps": 70, "learning_rate": 0.02}
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MACFT_CACHE", str(folder / "cache"))
         patch.setattr("macft.report.page.write_report", lambda *_: None)
@@ -65,8 +69,8 @@ def server(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MACFT_CACHE", str(folder / "cache"))
         patch.setenv("NO_PROXY", "127.0.0.1")
-        with serving(*(folder / name for name in ("one", "two", "caller", "labels"))) as found:
-            yield found
+        with serving(*(folder / name for name in ("one", "two", "caller", "labels"))) as running_server:
+            yield running_server
 
 
 def assert_refused(response, status, phrase=""):
@@ -76,7 +80,9 @@ def assert_refused(response, status, phrase=""):
 
 
 def raw_request(port, body, length=None):
-    connection, content = socket.create_connection(("127.0.0.1", port)), json.dumps(body).encode()
+    """Sends a chat request and returns its open connection. A `length` beyond the body's leaves it unfinished."""
+    connection = socket.create_connection(("127.0.0.1", port))
+    content = json.dumps(body).encode()
     head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: {length or len(content)}\r\n\r\n"
     connection.sendall(head.encode() + content)
     return connection
@@ -89,12 +95,13 @@ def assert_sixteen_clients_get_their_own_answers(server, folder, machine):
         return {"max_tokens": 10 + n, "temperature": n % 3 / 2, "seed": n}
 
     def ask(name, messages, n):
-        found = server.client.chat.completions.create(model=name, messages=messages, stream=n % 4 > 1, **options(n))
-        return (
-            "".join(chunk.choices[0].delta.content or "" for chunk in found)
-            if n % 4 > 1
-            else found.choices[0].message.content
+        is_streamed = n % 4 > 1
+        response = server.client.chat.completions.create(
+            model=name, messages=messages, stream=is_streamed, **options(n)
         )
+        if is_streamed:
+            return "".join(chunk.choices[0].delta.content or "" for chunk in response)
+        return response.choices[0].message.content
 
     with ThreadPoolExecutor(16) as pool:
         together = list(pool.map(ask, *zip(*asked)))
@@ -114,48 +121,53 @@ def test_the_stock_client(server, folder, llama):
 
 
 def chats_and_streams(server, folder, llama):
-    create, messages = server.client.chat.completions.create, [user([{"type": "text", "text": "Hi"}])]
-    expected = {
-        name: macft.load(path).generate("Hi", max_tokens=9) for name, path in (("one", folder / "one"), ("base", llama))
-    }
+    create = server.client.chat.completions.create
+    messages = [user([{"type": "text", "text": "Hi"}])]
+    paths = {"one": folder / "one", "base": llama}
+    expected = {name: macft.load(path).generate("Hi", max_tokens=9) for name, path in paths.items()}
     for name, text in expected.items():
-        whole = create(model=name, messages=messages, max_completion_tokens=9)
-        assert (whole.model, whole.choices[0].message.content, whole.choices[0].finish_reason) == (name, text, "length")
+        response = create(model=name, messages=messages, max_completion_tokens=9)
+        choice = response.choices[0]
+        assert (response.model, choice.message.content, choice.finish_reason) == (name, text, "length")
         chunks = list(
             create(model=name, messages=messages, max_tokens=9, stream=True, stream_options={"include_usage": True})
         )
         assert "".join(chunk.choices[0].delta.content or "" for chunk in chunks[:-1]) == text
         assert chunks[0].choices[0].delta.role == "assistant" and chunks[-2].choices[0].finish_reason == "length"
-        assert chunks[-1].usage == whole.usage and len({chunk.id for chunk in chunks}) == 1
+        assert chunks[-1].usage == response.usage and len({chunk.id for chunk in chunks}) == 1
     prompt = tiny.byte_level_tokenizer().apply_chat_template([user("Hi")], add_generation_prompt=True)["input_ids"]
-    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt), 9) and len(
-        set(expected.values())
-    ) == 2
+    assert (response.usage.prompt_tokens, response.usage.completion_tokens) == (len(prompt), 9)
+    assert expected["one"] != expected["base"]
     stopped = create(model="base", messages=messages, max_tokens=9, stop=text[-3:]).choices[0]
     assert (stopped.message.content, stopped.finish_reason) == (text.partition(text[-3:])[0], "stop")
     assert len({choice.message.content for choice in create(**CHAT, n=3, temperature=1, seed=-1).choices}) == 3
 
 
 def completions(server, folder, llama):
-    stock, tokenizer = oracle.stock_model(llama), tiny.byte_level_tokenizer()
+    stock = oracle.stock_model(llama)
+    tokenizer = tiny.byte_level_tokenizer()
     prompts = [tokenizer.encode(text) for text in ("The sea", "What is the sun")]
     expected = [tokenizer.decode(oracle.stock_answer(stock, prompt, 4)) for prompt in prompts]
-    for given in (prompts, ["The sea", "What is the sun"]):
-        assert [
-            c.text for c in server.client.completions.create(model="base", prompt=given, max_tokens=4).choices
-        ] == expected
+    for batch in (prompts, ["The sea", "What is the sun"]):
+        response = server.client.completions.create(model="base", prompt=batch, max_tokens=4)
+        assert [choice.text for choice in response.choices] == expected
     chunks = server.client.completions.create(model="base", prompt="The sea", max_tokens=4, stream=True)
     assert "".join(chunk.choices[0].text for chunk in chunks) == expected[0]
 
 
 def tool_calls(server, folder, llama):
-    chats, asked = server.client.chat.completions, {"model": "caller", "messages": [user("Tide?")], "tools": TOOLS}
+    chats = server.client.chat.completions
+    asked = {"model": "caller", "messages": [user("Tide?")], "tools": TOOLS}
     with chats.stream(**asked) as stream:
         streamed = stream.get_final_completion()
-    for found in (streamed, *(chats.create(**asked, tool_choice=choice) for choice in ("auto", "required", TOOLS[0]))):
-        (call,), message = found.choices[0].message.tool_calls, found.choices[0].message
+    responses = [chats.create(**asked, tool_choice=choice) for choice in ("auto", "required", TOOLS[0])]
+    for response in (streamed, *responses):
+        message = response.choices[0].message
+        (call,) = message.tool_calls
         assert (call.function.name, json.loads(call.function.arguments)) == ("tide", {"at": "sea"})
-        assert found.choices[0].finish_reason == "tool_calls" and not message.content
+        assert response.choices[0].finish_reason == "tool_calls" and not message.content
+    unknown_tool = {"type": "function", "function": {"name": "moon"}}
+    assert_refused(server.http.post("chat/completions", json=asked | {"tool_choice": unknown_tool}), 400, "moon")
     asked["messages"] += [message, {"role": "tool", "tool_call_id": call.id, "content": "high"}]
     assert chats.create(**asked).choices[0].message.content == "It is high."
     (folder / "tools.json").write_text(json.dumps(TOOLS))
@@ -166,12 +178,13 @@ def tool_calls(server, folder, llama):
 def embeddings_and_labels(server, folder, llama):
     texts = ["the sea", "rows.csv"]
     for name, path, options in (("two", folder / "two", {}), ("base", llama, {"encoding_format": "float"})):
-        found = server.client.embeddings.create(model=name, input=texts, **options)
-        np.testing.assert_allclose([item.embedding for item in found.data], macft.load(path).embed(texts), atol=1e-5)
-    found = server.http.post("classify", json={"model": "labels", "input": [*texts, "é " * 2000]}).json()["data"]
-    for item, expected in zip(found, macft.load(folder / "labels").predict(texts)):
+        response = server.client.embeddings.create(model=name, input=texts, **options)
+        vectors = [item.embedding for item in response.data]
+        np.testing.assert_allclose(vectors, macft.load(path).embed(texts), atol=1e-5)
+    items = server.http.post("classify", json={"model": "labels", "input": [*texts, "é " * 2000]}).json()["data"]
+    for item, expected in zip(items, macft.load(folder / "labels").predict(texts)):
         assert item["label"] == expected["label"] and item["scores"] == pytest.approx(expected["scores"], abs=1e-5)
-    assert [item["truncated"] for item in found] == [False, False, True]
+    assert [item["truncated"] for item in items] == [False, False, True]
 
 
 BAD_CHATS = [
@@ -180,7 +193,7 @@ BAD_CHATS = [
     ({"messages": [{"role": "pirate", "content": "Hi"}]}, "pirate"),
     ({"messages": [user([{"type": "image_url", "image_url": {"url": "x"}}])]}, "not text"),
     ({"messages": [user("a"), assistant(None, tool_calls=[7])]}, "no name"),
-    ({"messages": [user("é " * 2000)]}, "this model takes 1,023"),
+    ({"messages": [user("é " * 2000)]}, "this model takes at most 1,023"),
     ({"messages": [user("a" * 99_999)]}, "far longer"),
     ({"max_tokens": 0}, "max_tokens"),
     ({"temperature": "hot"}, "temperature"),
@@ -197,8 +210,8 @@ BAD_CHATS = [
     ({"next_years_sampler": 0}, "next_years_sampler"),
     ({"tools": TOOLS}, "plain-tools"),
     ({"tools": [{"function": "f"}]}, "tools"),
-    ({"tool_choice": "required"}, "tool_choice"),
-    ({"model": "labels"}, "does not write"),
+    ({"tool_choice": "required"}, "tool_choice requires a tool call"),
+    ({"model": "labels"}, "cannot generate text"),
 ]
 
 
@@ -227,10 +240,10 @@ def refusals(server, folder, llama):
         assert_refused(response, 400, "check_embedding_ctx_length=False")
     neutral = {"repetition_penalty": 1.0, "min_p": 0, "chat_template_kwargs": {}, "guided_json": None, "store": True}
     assert http.post("chat/completions", json=CHAT | neutral).is_success
-    assert_refused(http.post("classify", json={"model": "one", "input": "a"}), 400, "no classifier")
+    assert_refused(http.post("classify", json={"model": "one", "input": "a"}), 400, "not a classifier")
     assert_refused(http.get("chat/completions"), 405)
     assert_refused(http.get("files"), 404)
-    for content in (b" " * (guard.MOST_BODY_BYTES + 1), iter([b" " * guard.MOST_BODY_BYTES, b"{}"])):
+    for content in (b" " * (guard.MAX_BODY_BYTES + 1), iter([b" " * guard.MAX_BODY_BYTES, b"{}"])):
         assert_refused(http.post("chat/completions", content=content), 413, "2 MiB")
     assert http.post("chat/completions", json=CHAT | {"presence_penalty": 0, "user": "a", "logprobs": False}).is_success
 
@@ -244,9 +257,17 @@ def hosts(server, folder, llama):
 
 def hanging_up(server, folder, llama):
     long = CHAT | {"max_tokens": 1000, "n": 64, "temperature": 0.1}
-    held = [raw_request(server.port, long | {"stream": n % 2 > 0}, 999 * (n > 8)) for n in range(guard.MOST_REQUESTS)]
-    # Each try adds a request, since one of those above may have been turned away while a try held the last place.
-    wait_until(lambda: held.append(raw_request(server.port, long, 999)) or server.http.get("models").status_code == 429)
+    held = []
+    for number in range(guard.MAX_OPEN_REQUESTS):
+        length = 999 if number > 8 else None  # Most of them hold their place by never finishing their body.
+        held.append(raw_request(server.port, long | {"stream": number % 2 > 0}, length))
+
+    def is_queue_full():
+        # Each try adds a request, since one of those above may have been turned away while a try held the last place.
+        held.append(raw_request(server.port, long, 999))
+        return server.http.get("models").status_code == 429
+
+    wait_until(is_queue_full)
     assert_refused(server.http.post("chat/completions", json=CHAT), 429)
     for connection in held:
         connection.close()
@@ -255,9 +276,9 @@ def hanging_up(server, folder, llama):
     assert server.http.post("chat/completions", json=CHAT).is_success
 
 
-def wait_until(is_so, seconds=20):
+def wait_until(condition, seconds=20):
     deadline = time.monotonic() + seconds
-    while not is_so():
+    while not condition():
         assert time.monotonic() < deadline
 
 
@@ -276,9 +297,11 @@ def test_a_thousand_requests_leave_memory_flat(folder, machine, monkeypatch):
             assert_refused(server.http.post("chat/completions", json=body | chance.choice(BAD_CHATS[:-1])[0]), 400)
         elif kind == 1:
             assert_refused(server.http.post("chat/completions", content=b" " * (3 << 20)), 413)
-        elif kind < 4:
-            with raw_request(server.port, body | {"max_tokens": 900, "stream": True}, 9999 * (kind == 2)) as connection:
-                assert kind == 2 or connection.recv(99).startswith(b"HTTP/1.1 200")
+        elif kind == 2:  # The client leaves before it has sent its body.
+            raw_request(server.port, body | {"max_tokens": 900, "stream": True}, 9999).close()
+        elif kind == 3:  # The client leaves in the middle of a stream.
+            with raw_request(server.port, body | {"max_tokens": 900, "stream": True}) as connection:
+                assert connection.recv(99).startswith(b"HTTP/1.1 200")
         elif kind == 4:
             server.client.embeddings.create(model=body["model"], input=body["messages"][0]["content"])
         else:
@@ -312,7 +335,8 @@ def test_a_key_is_needed_if_one_is_set_and_on_any_other_address(llama, monkeypat
 
 @pytest.mark.slow
 def test_sources_that_cannot_share_a_base_are_refused(train, tiny_model, tmp_path):
-    run, rows = train(train__steps=1), samples.chats(4)
+    run = train(train__steps=1)
+    rows = samples.chats(4)
     cases = {
         "different base models": tiny_model("qwen3"),
         "quantize=none": train(train__steps=1, quantize=4, data__train=rows),

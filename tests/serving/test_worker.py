@@ -1,4 +1,4 @@
-"""How the one thread shares itself among requests."""
+"""How the thread that holds the model shares itself among requests."""
 
 import asyncio
 from contextlib import closing
@@ -7,49 +7,82 @@ from dataclasses import replace
 import pytest
 
 from macft.adapters.source import open_source
+from macft.errors import MacftError
 from macft.inference.runner import Runner
 from macft.recipe import Machine
-from macft.serving import bodies
 from macft.serving.jobs import GenerationJob, TextsJob
+from macft.serving.schemas import CompletionBody, EmbeddingsBody
 from macft.serving.worker import Worker
 
 
-def job_of(kind, body):
-    async def made():
-        job = kind(body)
+def make_job(job_type, body):
+    """Returns a job that keeps what it publishes in `job.state`, and so needs no HTTP thread."""
+
+    async def in_event_loop():
+        job = job_type(body)
         job.publish = lambda state, is_last: setattr(job, "state", state)
         return job
 
-    return asyncio.run(made())
+    return asyncio.run(in_event_loop())
 
 
 @pytest.fixture
 def runner(llama):
-    with closing(Runner(open_source(str(llama)), Machine(), {})) as found:
-        yield found
+    with closing(Runner(open_source(str(llama)), Machine(), {})) as llama_runner:
+        yield llama_runner
 
 
-def test_many_texts_hold_up_no_other_request_and_end_when_their_client_leaves(runner):
-    worker = Worker(runner.engine, {"m": runner}, writes=True)
-    many, one = (job_of(TextsJob, bodies.Embeddings(model="m", input=["sea"] * count)) for count in (500, 1))
+@pytest.fixture
+def worker(runner):
+    return Worker(runner.engine, {"m": runner}, has_lm_head=True)
+
+
+def test_many_texts_hold_up_no_other_request_and_end_when_their_client_leaves(worker):
+    many = make_job(TextsJob, EmbeddingsBody(model="m", input=["sea"] * 500))
+    one = make_job(TextsJob, EmbeddingsBody(model="m", input=["sea"]))
     worker.submit(many)
     worker.take_a_turn()
     worker.submit(one)
     worker.take_a_turn()
-    assert len(one.state) == 1 and 0 < (done := len(many.results)) < 100
+    num_done = len(many.results)
+    assert len(one.state) == 1 and 0 < num_done < 100
     many.is_abandoned = True
     worker.take_a_turn()
-    assert len(many.results) == done
+    assert len(many.results) == num_done
 
 
-def test_a_prompt_too_long_for_the_memory_is_refused_and_lean_settings_do_not_last(runner):
-    engine, usual = runner.engine, runner.engine.runtime
-    worker = Worker(engine, {"m": runner}, writes=True)
+def test_a_prompt_too_long_for_the_memory_is_refused_and_lean_settings_do_not_last(runner, worker):
+    engine = runner.engine
+    usual_runtime = engine.runtime
     (generator,) = worker._generators.values()
     generator.room = replace(generator.room, spare_bytes=generator.room.size_alone(99), most_rows=1)
-    engine.runtime = replace(usual, micro_batch_tokens=16)
-    worker.submit(job := job_of(GenerationJob, bodies.Completion(model="m", prompt=[5] * 200)))
+    engine.runtime = replace(usual_runtime, micro_batch_tokens=16)
+    job = make_job(GenerationJob, CompletionBody(model="m", prompt=[5] * 200))
+    worker.submit(job)
     worker.take_a_turn()
     assert job.state.status == 400 and "more memory" in str(job.state.body)
     worker.take_a_turn()
-    assert engine.runtime == usual and generator.room.most_rows > 1
+    assert engine.runtime == usual_runtime and generator.room.most_rows > 1
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [(MacftError("Out of memory."), "Out of memory."), (RuntimeError("in /home/someone"), "Internal error")],
+)
+def test_a_failure_to_load_an_adapter_ends_its_request_and_not_the_server(error, message, runner, worker, monkeypatch):
+    def fail(_):
+        raise error
+
+    body = CompletionBody(model="m", prompt=[5, 6], max_tokens=1)
+    failed = make_job(GenerationJob, body)
+    with monkeypatch.context() as patch:
+        patch.setattr(runner.engine, "use", fail)
+        worker.submit(failed)
+        worker.take_a_turn()
+    assert failed.state.status == 500
+    assert message in str(failed.state.body) and "/home/someone" not in str(failed.state.body)
+
+    later = make_job(GenerationJob, body)
+    worker.submit(later)
+    worker.take_a_turn()
+    assert later.state[0].finish_reason

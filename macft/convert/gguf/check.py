@@ -7,130 +7,198 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from macft.adapters.adapter import A, Adapter, B
-from macft.convert.format import CheckFailed, refuse_wrong
-from macft.convert.gguf.blocks import TYPES, at_four_bits, stored_type
-from macft.convert.gguf.header import header
+from macft.adapters.adapter import A, Adapter, B, Tensors
+from macft.convert.gguf.header import header_settings
 from macft.convert.gguf.layout import GgufLayout, adapted_matrices
-from macft.convert.gguf.reading import GgufReader
-from macft.convert.request import Request
-from macft.convert.weight_check import exact_tensors, is_rounding_of, wrong_update
+from macft.convert.gguf.reader import GgufReader
+from macft.convert.gguf.tensor_types import TensorType, at_four_bits, choose_tensor_type
+from macft.convert.merging import row_chunks
+from macft.convert.request import ExportRequest
+from macft.convert.verification.contents import (
+    CheckFailed,
+    RoundingComparison,
+    WrongTensor,
+    check_adapter,
+    exact_tensors,
+)
 from macft.errors import listing
 from macft.models.architecture import Architecture
 from macft.models.rope import make_rope
 from macft.models.weights.quantization import Weight, as_float32, dequantize
 
-_VALUES_AT_ONCE = 1 << 24
-_FLOAT32_ERROR = 1e-6  # Of adding one, or of an exponential, and undoing it.
+_VALUES_PER_CHUNK = 1 << 24
+# The error of adding one to a norm, or of taking an exponential, and undoing it in float32.
+_FLOAT32_TENSOR_TOLERANCE = 1e-6
+# A header holds its floats in float32, and RoPE's frequencies are powers of one of those.
+_HEADER_TOLERANCE = 1e-7
+_ROPE_TOLERANCE = 1e-4
+# A frequency of zero reads back as one that has been divided by a huge number.
+_ZERO_TOLERANCE = 1e-20
 
 
-def wrong_settings(file: GgufReader, architecture: Architecture) -> list[str]:
+def check_header(reader: GgufReader, architecture: Architecture) -> None:
+    """Checks that the header has the intended settings, and that llama.cpp would get the source's attention from it."""
     layout = GgufLayout(architecture)
-    wanted = header(layout) | {"general.architecture": layout.family.name}
-    wrong = [key for key, value in wanted.items() if not _is_same(file.settings.get(key), value)]
-    # The rest is worked out from the file as llama.cpp does, and owes nothing to the writer.
-    for index, block in enumerate(architecture.blocks):
-        if not (attention := block.attention):
-            continue
-        get, has_window = file.settings.get, bool(attention.window) and "attention.sliding_window" in file.settings
-        num_key_value_heads = get("attention.head_count_kv")
-        size = get("attention.key_length_swa") if has_window else None
-        found = {
-            "attention.head_count": get("attention.head_count") == attention.heads,
-            "attention.head_count_kv": (
-                num_key_value_heads[index] if isinstance(num_key_value_heads, list) else num_key_value_heads
-            )
-            == attention.num_key_value_heads,
-            "attention.key_length": (size or get("attention.key_length")) == attention.head_dim,
-            "attention.sliding_window": get("attention.sliding_window") == attention.window
-            if has_window
-            else get("context_length", math.inf) <= (attention.window or architecture.context),
-            "rope": _turns_alike(file, architecture, index, has_window),
-        }
-        wrong += [key for key, is_right in found.items() if not is_right]
-    return list(dict.fromkeys(wrong))
-
-
-def wrong_tensor(file: GgufReader, request: Request) -> str | None:
-    """The first that is missing, is not as it should be, or should not be there."""
-    for name, exact in exact_tensors(request):
-        kind, shape = stored_type(request, name, exact), file.shape(name)
-        if shape is None or math.prod(shape) != math.prod(exact.shape):
-            return name
-        if kind == TYPES.F32:
-            if not np.allclose(file.weight(name, exact.shape), as_float32(exact), _FLOAT32_ERROR, _FLOAT32_ERROR):
-                return name
-            continue
-        count = exact.shape[0]
-        is_linear = len(shape) == 2 and not request.is_table(name)  # Its rows may be in another order: read it whole.
-        height = count if is_linear else max(1, _VALUES_AT_ONCE // math.prod(shape[1:]))
-        parts = (
-            (
-                file.weight(name, exact.shape, np.arange(count)[rows]),
-                _rounded(exact[rows], kind),
-                as_float32(exact[rows]),
-            )
-            for rows in (slice(start, start + height) for start in range(0, count, height))
-        )
-        if shape != tuple(exact.shape) or not is_rounding_of(parts):
-            return name
-    return min(file.unread, default=None)
-
-
-def checked_adapter(request: Request, path: Path) -> Adapter:
-    """The adapter in a file, if it is the source's."""
-    architecture = request.base.architecture
-    file = GgufReader(path, architecture)
-    family = GgufLayout(architecture).family.name
-    wanted = {"general.architecture": family, "general.type": "adapter", "adapter.type": "lora"}
-    wrong_keys = [key for key, value in wanted.items() if file.settings.get(key) != value]
+    intended = header_settings(layout) | {"general.architecture": layout.family.name}
+    wrong_keys = [key for key, value in intended.items() if not _is_same(reader.settings.get(key), value)]
+    for index in range(architecture.num_layers):
+        for key in _wrong_attention_keys(reader, architecture, index):
+            if key not in wrong_keys:
+                wrong_keys.append(key)
     if wrong_keys:
-        raise CheckFailed(f"its adapter's header has the wrong {listing(wrong_keys)}")
-    adapter = _read_adapter(file, architecture, request.source.adapter)
-    refuse_wrong(wrong_update(request.source.adapter, adapter) or min(file.unread, default=None))
-    return adapter
+        raise CheckFailed(f"its header has the wrong {listing(wrong_keys)}")
 
 
-def _read_adapter(file: GgufReader, architecture: Architecture, source: Adapter) -> Adapter:
-    """What the file has for the source's layers. A layer whose LoRA it lacks, or cuts otherwise, is left out."""
-    tensors, lost = dict[str, np.ndarray](), set[str]()
-    for name, module, outputs in adapted_matrices(architecture, source):
-        a, b = file.lora(name) or (np.empty(0), np.empty(0))
-        whole = tensors.setdefault(f"{module}.{B}", np.zeros_like(source.tensors[f"{module}.{B}"]))
-        is_shared = np.array_equal(a, tensors.setdefault(f"{module}.{A}", a))  # By experts' gate and up projections.
-        if is_shared and a.shape == source.tensors[f"{module}.{A}"].shape and b.shape == whole[..., outputs, :].shape:
-            whole[..., outputs, :] = b
-        else:
-            lost.add(f"{module}.{A}")
-    return Adapter(tensors, {module: 1.0 for module in source.scales if f"{module}.{A}" in tensors.keys() - lost})
+def _wrong_attention_keys(reader: GgufReader, architecture: Architecture, index: int) -> list[str]:
+    """Works one layer's attention out from the header as llama.cpp does, without the writer's code, and compares it."""
+    attention = architecture.blocks[index].attention
+    if not attention:
+        return []
+    settings = reader.settings
+    has_window = bool(attention.window) and "attention.sliding_window" in settings
+
+    key_value_heads = settings.get("attention.head_count_kv")
+    if isinstance(key_value_heads, list):
+        key_value_heads = key_value_heads[index]
+
+    head_dim = settings.get("attention.key_length")
+    if has_window:
+        head_dim = settings.get("attention.key_length_swa") or head_dim
+        window_matches = settings["attention.sliding_window"] == attention.window
+    else:
+        # If llama.cpp knows of no window, the context must end before the source's window would matter.
+        window_matches = settings.get("context_length", math.inf) <= (attention.window or architecture.context)
+
+    matches = {
+        "attention.head_count": settings.get("attention.head_count") == attention.heads,
+        "attention.head_count_kv": key_value_heads == attention.num_key_value_heads,
+        "attention.key_length": head_dim == attention.head_dim,
+        "attention.sliding_window": window_matches,
+        "rope": _rope_matches(reader, architecture, index, has_window),
+    }
+    return [key for key, is_match in matches.items() if not is_match]
 
 
-def _rounded(weight: Weight, kind: gguf.GGMLQuantizationType) -> np.ndarray:
-    if kind == TYPES.MXFP4:
-        return as_float32(weight)
-    if kind != TYPES.Q4_1:
-        return gguf.dequantize(gguf.quantize(as_float32(weight), kind), kind)
-    packed = at_four_bits(weight)
-    scales, biases = (None if p is None else as_float32(p).astype(np.float16) for p in (packed.scales, packed.biases))
-    assert scales is not None
-    return dequantize(replace(packed, scales=scales, biases=biases))
-
-
-def _turns_alike(file: GgufReader, architecture: Architecture, index: int, has_window: bool) -> bool:
-    wanted, parameters = architecture.rope(index), architecture.rope_parameters(index)
-    if wanted is None:
+def _rope_matches(reader: GgufReader, architecture: Architecture, index: int, has_window: bool) -> bool:
+    expected = architecture.rope(index)
+    if expected is None:
         return True
-    if parameters.get("truncate") is False:  # The user is told of this difference.
-        wanted = make_rope(parameters | {"truncate": True}, 2 * len(wanted.frequencies), architecture.context)
-    found = file.rope(has_window=has_window)
-    return all(
-        _is_same(getattr(found, part), getattr(wanted, part), 1e-4)
-        for part in ("frequencies", "magnitude", "long_frequencies")
+    parameters = architecture.rope_parameters(index)
+    if parameters.get("truncate") is False:  # llama.cpp always truncates, and the writer has warned of that.
+        expected = make_rope(parameters | {"truncate": True}, 2 * len(expected.frequencies), architecture.context)
+    actual = reader.rope(has_window=has_window)
+    return (
+        _is_same(actual.frequencies, expected.frequencies, _ROPE_TOLERANCE)
+        and _is_same(actual.magnitude, expected.magnitude, _ROPE_TOLERANCE)
+        and _is_same(actual.long_frequencies, expected.long_frequencies, _ROPE_TOLERANCE)
     )
 
 
-def _is_same(found: object, wanted: object, tolerance: float = 1e-7) -> bool:
-    if found is None or not isinstance(wanted, float | np.ndarray):
-        return bool(found is wanted or (wanted is not None and found is not None and found == wanted))
-    given = np.asarray(found)
-    return given.shape == np.shape(wanted) and np.allclose(given, wanted, tolerance, 1e-20)
+def _is_same(actual: object, expected: object, tolerance: float = _HEADER_TOLERANCE) -> bool:
+    """Compares floats and arrays within a relative tolerance, and anything else exactly."""
+    if actual is None or expected is None:
+        return actual is expected
+    if not isinstance(expected, float | np.ndarray):
+        return bool(actual == expected)
+    actual_values = np.asarray(actual)
+    if actual_values.shape != np.shape(expected):
+        return False
+    return np.allclose(actual_values, expected, rtol=tolerance, atol=_ZERO_TOLERANCE)
+
+
+def check_tensors(reader: GgufReader, request: ExportRequest) -> None:
+    """Checks that each tensor of a model file is what rounding the source's gives, and that the file has no others."""
+    for name, exact in exact_tensors(request):
+        if not _tensor_matches(reader, request, name, exact):
+            raise WrongTensor(name)
+    _check_all_were_read(reader)
+
+
+def _check_all_were_read(reader: GgufReader) -> None:
+    if reader.unread_names:
+        raise WrongTensor(min(reader.unread_names))
+
+
+def _tensor_matches(reader: GgufReader, request: ExportRequest, name: str, exact: Weight) -> bool:
+    tensor_type = choose_tensor_type(request, name, exact)
+    shape = reader.shape(name)
+    if shape is None or math.prod(shape) != math.prod(exact.shape):
+        return False
+    if tensor_type == TensorType.F32:  # Some of these are stored in another shape.
+        actual = reader.weight(name, exact.shape)
+        return np.allclose(actual, as_float32(exact), rtol=_FLOAT32_TENSOR_TOLERANCE, atol=_FLOAT32_TENSOR_TOLERANCE)
+    if shape != tuple(exact.shape):
+        return False
+
+    # A linear layer's rows may be in another order, so it is read in one piece.
+    is_linear_layer = len(shape) == 2 and not request.is_embedding_or_head(name)
+    chunks = [slice(None)] if is_linear_layer else row_chunks(shape, _VALUES_PER_CHUNK)
+    row_indices = np.arange(shape[0])
+    comparison = RoundingComparison()
+    for rows in chunks:
+        comparison.add(
+            actual=reader.weight(name, shape, row_indices[rows]),
+            expected=_rounded(exact[rows], tensor_type),
+            exact=as_float32(exact[rows]),
+        )
+    return comparison.matches
+
+
+def _rounded(weight: Weight, tensor_type: TensorType) -> np.ndarray:
+    """Returns what a weight should read back as after it is stored in this type, in float32."""
+    if tensor_type == TensorType.MXFP4:  # Only weights that were in MXFP4 already are stored so.
+        return as_float32(weight)
+    if tensor_type != TensorType.Q4_1:
+        return gguf.dequantize(gguf.quantize(as_float32(weight), tensor_type), tensor_type)
+
+    # Q4_1 keeps the codes, and holds the scales and biases in float16.
+    quantized = at_four_bits(weight)
+    scales = as_float32(quantized.scales).astype(np.float16)
+    biases = quantized.biases
+    if biases is not None:
+        biases = as_float32(biases).astype(np.float16)
+    return dequantize(replace(quantized, scales=scales, biases=biases))
+
+
+def read_checked_adapter(request: ExportRequest, path: Path) -> Adapter:
+    """Returns the adapter in a file, after checking that it makes the same updates as the source's and no others."""
+    architecture = request.base.architecture
+    reader = GgufReader(path, architecture)
+    intended = {
+        "general.architecture": GgufLayout(architecture).family.name,
+        "general.type": "adapter",
+        "adapter.type": "lora",
+    }
+    wrong_keys = [key for key, value in intended.items() if reader.settings.get(key) != value]
+    if wrong_keys:
+        raise CheckFailed(f"its adapter's header has the wrong {listing(wrong_keys)}")
+    adapter = _read_adapter(reader, architecture, request.source.adapter)
+    check_adapter(request.source.adapter, adapter)
+    _check_all_were_read(reader)
+    return adapter
+
+
+def _read_adapter(reader: GgufReader, architecture: Architecture, source: Adapter) -> Adapter:
+    """Returns the file's LoRA for the source's modules. A module that is missing or has other shapes is left out."""
+    tensors: Tensors = {}
+    broken_modules = set()
+    for matrix in adapted_matrices(architecture, source):
+        a_name = f"{matrix.module}.{A}"
+        b_name = f"{matrix.module}.{B}"
+        lora = reader.lora(matrix.name)
+        if lora is None:
+            broken_modules.add(matrix.module)
+            continue
+        a, b = lora
+
+        # The gate and up projections of experts are one module. They must have the same A, and each fills half of B.
+        module_a = tensors.setdefault(a_name, a)
+        module_b = tensors.setdefault(b_name, np.zeros_like(source.tensors[b_name]))
+        b_rows = module_b[..., matrix.output_rows, :]
+        if np.array_equal(a, module_a) and a.shape == source.tensors[a_name].shape and b.shape == b_rows.shape:
+            b_rows[...] = b
+        else:
+            broken_modules.add(matrix.module)
+
+    modules = [module for module in source.scales if f"{module}.{A}" in tensors and module not in broken_modules]
+    return Adapter(tensors, dict.fromkeys(modules, 1.0))  # The reader has folded each scale into B.

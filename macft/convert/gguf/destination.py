@@ -1,12 +1,12 @@
-"""An export to a single .gguf file, with its Modelfile and any adapter beside it."""
+"""The destination of an export to a single .gguf file, which has its Modelfile and any adapter beside it."""
 
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from macft.convert.gguf.modelfile import is_own_modelfile
-from macft.convert.gguf.pair import adapter_beside, has_own_adapter
+from macft.convert.gguf.file_names import adapter_beside, has_matching_adapter
+from macft.convert.gguf.ollama import MODELFILE, is_unedited_modelfile
 from macft.errors import MacftError
 from macft.files import drafted, move_into_place
 from macft.ownership.outputs import FileType, OutputFile, refuse_clashes
@@ -14,48 +14,68 @@ from macft.ownership.outputs import FileType, OutputFile, refuse_clashes
 _GGUF = FileType("a GGUF file", (".gguf",))
 
 
-class GgufFile:
+class GgufFileDestination:
+    """A `Destination` in a folder of the user's. Of the files beside it, only those that macft wrote are replaced."""
+
     def __init__(
-        self, path: Path, overwrite: bool, inputs: Sequence[Path], *, has_modelfile: bool, has_adapter: bool
+        self,
+        path: Path,
+        overwrite: bool,
+        protected_paths: Sequence[Path],
+        *,
+        has_modelfile: bool = False,
+        has_adapter: bool = False,
     ) -> None:
-        self._file = OutputFile(path, _GGUF, overwrite, inputs)
-        self._has_modelfile, self._has_adapter = has_modelfile, has_adapter
+        self._file = OutputFile(path, _GGUF, overwrite, protected_paths)
+        self._has_modelfile = has_modelfile
+        self._has_adapter = has_adapter
 
     def check(self) -> None:
+        """Refuses a place where the file, its Modelfile or its adapter would replace something that it may not."""
+        path = self._file.path
         self._file.check()
         if self._has_modelfile:
-            self._modelfile()
-        if self._has_adapter and not self._has_own_adapter():
-            refuse_clashes(self._file.path.parent, [adapter_beside(self._file.path).name], set())
+            self._choose_modelfile_path()
+        if self._has_adapter and not self._has_earlier_adapter():
+            refuse_clashes(path.parent, [adapter_beside(path).name], set())
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
-        """Yields a folder in which to write and check the files."""
+        """Yields an empty draft folder. Its files are put in place if the block ends without an error."""
         path = self._file.path
-        with drafted(path) as folder:
-            folder.mkdir()
-            yield folder
+        with drafted(path) as draft_folder:
+            draft_folder.mkdir()
+            yield draft_folder
             self.check()
-            if self._has_own_adapter():  # It goes before its record does, and comes after the new one.
+
+            # Only the base's header shows that an adapter is macft's. So the old adapter goes before the old base
+            # does, and the new adapter comes after the new base.
+            if self._has_earlier_adapter():
                 adapter_beside(path).unlink()
-            if (folder / "Modelfile").exists():
-                move_into_place(folder / "Modelfile", self._modelfile())
-            elif self._has_modelfile:  # Any that is there was written for the model that this one replaces.
-                self._modelfile().unlink(missing_ok=True)
-            move_into_place(folder / path.name, path)
+            if (draft_folder / MODELFILE).exists():
+                move_into_place(draft_folder / MODELFILE, self._choose_modelfile_path())
+            elif self._has_modelfile:
+                # Any Modelfile that is there was written for the model that this one replaces.
+                self._choose_modelfile_path().unlink(missing_ok=True)
+            draft_file = draft_folder / path.name
+            move_into_place(draft_file, path)
             if self._has_adapter:
-                move_into_place(adapter_beside(folder / path.name), adapter_beside(path))
+                move_into_place(adapter_beside(draft_file), adapter_beside(path))
 
-    def _has_own_adapter(self) -> bool:
-        return has_own_adapter(self._file.path) and not adapter_beside(self._file.path).is_symlink()
+    def _has_earlier_adapter(self) -> bool:
+        """Tells whether an earlier export to this path left an adapter, which macft may therefore remove."""
+        path = self._file.path
+        return has_matching_adapter(path) and not adapter_beside(path).is_symlink()
 
-    def _modelfile(self) -> Path:
-        """`Modelfile`, or a name of this file's own where that one is taken."""
-        path, overwrite = self._file.path, self._file.overwrite
-        usual, named = path.with_name("Modelfile"), path.with_suffix(".Modelfile")
-        for place in (usual, named):
-            if not os.path.lexists(place) or (overwrite and is_own_modelfile(place, path.name)):
-                return place
-        if not is_own_modelfile(named, path.name):
-            refuse_clashes(path.parent, [named.name], set())
-        raise MacftError(f"{named} exists. Choose another --out, or add --overwrite.")
+    def _choose_modelfile_path(self) -> Path:
+        """Returns `Modelfile`, or `NAME.Modelfile` if that is taken. Refuses if both are."""
+        path = self._file.path
+        fallback = path.with_suffix(f".{MODELFILE}")
+        for candidate in (path.with_name(MODELFILE), fallback):
+            if not os.path.lexists(candidate):
+                return candidate
+            if self._file.overwrite and is_unedited_modelfile(candidate, path.name):
+                return candidate
+        if not is_unedited_modelfile(fallback, path.name):
+            refuse_clashes(path.parent, [fallback.name], set())
+        raise MacftError(f"{fallback} exists. Choose another --out, or add --overwrite.")

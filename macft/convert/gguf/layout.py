@@ -1,7 +1,8 @@
-"""Where a tensor goes in a GGUF file, and in what order its rows and columns lie there."""
+"""How llama.cpp lays a model's tensors out: their names, and the order of their rows and columns."""
 
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import gguf
 import numpy as np
@@ -11,63 +12,111 @@ from macft.convert.gguf.families import gguf_family
 from macft.errors import MacftError
 from macft.models.architecture import Architecture
 
-_EXPERTS = (r"(?:.*\.)?experts\.(gate|up|down)_proj", r"ffn_\1_exps")
+_EXPERT_NAMES = (r"(?:.*\.)?experts\.(gate|up|down)_proj", r"ffn_\1_exps")
 
 
 class GgufLayout:
+    """Converts one model's tensors from transformers' layout to llama.cpp's. Each `name` is transformers'.
+
+    Making one refuses a model that llama.cpp would compute otherwise than transformers does.
+    """
+
     def __init__(self, architecture: Architecture) -> None:
-        self.architecture, self.family = architecture, gguf_family(architecture)
-        assert self.family.kind
-        self._known = gguf.get_tensor_name_map(self.family.kind, architecture.num_layers)
-        self._patterns = (*self.family.names(architecture.config), _EXPERTS)
+        self.architecture = architecture
+        self.family = gguf_family(architecture)
+        assert self.family.model_arch
+        self._library_names = gguf.get_tensor_name_map(self.family.model_arch, architecture.num_layers)
+        self._name_patterns = (*self.family.tensor_names(architecture.config), _EXPERT_NAMES)
 
-    def names(self, name: str) -> list[str]:
-        """The file's names for a tensor. Where there are two, each has half of its rows."""
-        index, _, path = name.removeprefix(self.architecture.block_prefix(0).removesuffix("0")).partition(".")
-        for pattern, ours in self._patterns if index.isdigit() else ():
-            if found := re.match(pattern, path):
-                return [f"blk.{index}.{part}" for part in (found.expand(ours) + path[found.end() :]).split()]
-        if known := self._known.get_name(name.replace("model.language_model.", "model."), (".weight", ".bias")):
-            return [known]
-        raise MacftError(f"GGUF has no place for the tensor {name}.")
+    def gguf_names(self, name: str) -> list[str]:
+        """Returns the file's names for a tensor. If there are two, each gets half of its rows."""
+        blocks_prefix = self.architecture.block_prefix(0).removesuffix("0")
+        block_index, _, name_in_block = name.removeprefix(blocks_prefix).partition(".")
+        if block_index.isdigit():
+            for pattern, replacement in self._name_patterns:
+                match = re.match(pattern, name_in_block)
+                if match:
+                    renamed = match.expand(replacement) + name_in_block[match.end() :]
+                    return [f"blk.{block_index}.{part}" for part in renamed.split()]
 
-    def small(self, name: str, values: np.ndarray) -> np.ndarray:
-        """A norm, a gate or a kernel, in float32, with the values and the shape that llama.cpp takes."""
-        if self.family.shifted and re.search(self.family.shifted, name):
+        text_model_name = name.replace("model.language_model.", "model.")
+        gguf_name = self._library_names.get_name(text_model_name, (".weight", ".bias"))
+        if not gguf_name:
+            raise MacftError(f"GGUF has no place for the tensor {name}.")
+        return [gguf_name]
+
+    def convert_small_tensor(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Returns a float32 norm, gate or convolution kernel with the values and the shape that llama.cpp takes."""
+        if self.family.norms_plus_one and re.search(self.family.norms_plus_one, name):
             return values + 1
         if name.endswith("A_log"):
             values = -np.exp(values)
         if re.search(r"\.(mamba|mixer)\.(A_log|D)$", name):
             return values[:, None]
         if re.search(r"\.(mamba|mixer)\.norm\.weight$", name):
-            return values.reshape(self.family.settings(self.architecture.config)["ssm.group_count"], -1)
-        return values[:, 0] if "conv" in name and values.ndim == 3 else values
+            groups = self.family.header_settings(self.architecture.config)["ssm.group_count"]
+            assert isinstance(groups, int)
+            return values.reshape(groups, -1)
+        if "conv" in name and values.ndim == 3:
+            return values[:, 0]  # (channels, 1, kernel_size) becomes (channels, kernel_size).
+        return values
 
-    def with_rows_in_order(self, name: str, values: np.ndarray) -> np.ndarray:
-        """`values` may be packed, or a LoRA's B: only the rows matter."""
+    def reorder_rows(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Puts a tensor's rows in llama.cpp's order. `values` may also be its encoded rows, or a LoRA's B."""
         config = self.architecture.config
-        if self.family.pairs_neighbours and re.search(r"\.[qk]_proj\.", name):
-            size = next(block.attention.head_dim for block in self.architecture.blocks if block.attention)
-            return values.reshape(len(values) // size, 2, size // 2, -1).swapaxes(1, 2).reshape(values.shape)
+        if self.family.interleaved_rope and re.search(r"\.[qk]_proj\.", name):
+            # Features i and i + head_dim / 2 of each head become features 2i and 2i + 1.
+            head_dim = attention_head_dim(self.architecture)
+            halves = values.reshape(len(values) // head_dim, 2, head_dim // 2, -1)
+            return halves.swapaxes(1, 2).reshape(values.shape)
         if re.search(r"linear_attn\.(in_proj_qkv|conv1d)", name):
-            start = 2 * config.linear_num_key_heads * config.linear_key_head_dim
-            return np.concatenate([values[:start], self._tiled(values[start:], 1)])
-        return self._tiled(values, 1) if re.search(r"linear_attn\.(in_proj_[zab]|A_log|dt_bias)", name) else values
+            # The rows of the queries and the keys come first, and keep their order.
+            values_start = 2 * config.linear_num_key_heads * config.linear_key_head_dim
+            return np.concatenate([values[:values_start], self._interleave_value_heads(values[values_start:], 1)])
+        if re.search(r"linear_attn\.(in_proj_[zab]|A_log|dt_bias)", name):
+            return self._interleave_value_heads(values, 1)
+        return values
 
-    def with_columns_in_order(self, name: str, values: np.ndarray) -> np.ndarray:
-        """`values` may be packed, or a LoRA's A."""
-        return self._tiled(values, len(values)) if "linear_attn.out_proj" in name else values
+    def reorder_columns(self, name: str, values: np.ndarray) -> np.ndarray:
+        """Puts a tensor's columns in llama.cpp's order. `values` may also be its encoded rows, or a LoRA's A."""
+        if "linear_attn.out_proj" in name:
+            return self._interleave_value_heads(values, len(values))
+        return values
 
-    def _tiled(self, values: np.ndarray, lines: int) -> np.ndarray:
-        """transformers keeps the value heads of one key head together. llama.cpp deals them out in turn."""
-        keys, heads = self.architecture.config.linear_num_key_heads, self.architecture.config.linear_num_value_heads
-        return values.reshape(lines, keys, heads // keys, -1).swapaxes(1, 2).reshape(values.shape)
+    def _interleave_value_heads(self, values: np.ndarray, outer_size: int) -> np.ndarray:
+        """Reorders the value heads of a linear attention layer, within each of `outer_size` equal parts of `values`.
+
+        transformers keeps the value heads of one key head together. In llama.cpp, the key heads take turns.
+        """
+        config = self.architecture.config
+        key_heads = config.linear_num_key_heads
+        value_heads_per_key_head = config.linear_num_value_heads // key_heads
+        heads = values.reshape(outer_size, key_heads, value_heads_per_key_head, -1)
+        return heads.swapaxes(1, 2).reshape(values.shape)
 
 
-def adapted_matrices(architecture: Architecture, adapter: Adapter) -> Iterator[tuple[str, str, slice]]:
-    """Each one's name, the module whose LoRA applies to it, and its share of that module's outputs."""
+def attention_head_dim(architecture: Architecture) -> int:
+    """Returns the head size of the first block that has attention."""
+    return next(block.attention.head_dim for block in architecture.blocks if block.attention)
+
+
+@dataclass(frozen=True)
+class AdaptedMatrix:
+    """A weight matrix that LoRA applies to. The gate and up projections of experts are two matrices of one module."""
+
+    name: str
+    module: str
+    """The adapter's name for the module."""
+    output_rows: slice
+    """The matrix's share of the rows of the module's B."""
+
+
+def adapted_matrices(architecture: Architecture, adapter: Adapter) -> Iterator[AdaptedMatrix]:
+    """Yields each matrix of the model's blocks that the adapter has LoRA for."""
+    interleaved = architecture.family.interleaved_experts
     for block in architecture.blocks:
         for path in block.matrices:
-            module, outputs = block.adapted_as(path, interleaved=architecture.family.interleaved_experts)
-            if f"{block.prefix}.{module}" in adapter.scales:
-                yield f"{block.prefix}.{path}.weight", f"{block.prefix}.{module}", outputs
+            module_path, output_rows = block.adapted_as(path, interleaved=interleaved)
+            module = f"{block.prefix}.{module_path}"
+            if module in adapter.scales:
+                yield AdaptedMatrix(f"{block.prefix}.{path}.weight", module, output_rows)

@@ -1,0 +1,181 @@
+"""`--to gguf`: a model for llama.cpp and Ollama. It is merged, or at 4 bits it is the base with its adapter beside it.
+
+The gguf library is slow to import, and every run imports the formats. So the modules that need it are imported late.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import ClassVar
+
+from macft.adapters.adapter import Adapter
+from macft.adapters.source import Source, metadata_record
+from macft.convert.formats.base import Destination, Library, ModelFormat
+from macft.convert.formats.usage import UsageContext, code_block, escaped_json
+from macft.convert.gguf import file_names, ollama
+from macft.convert.gguf.destination import GgufFileDestination
+from macft.convert.request import ExportOptions, ExportRequest
+from macft.convert.verification.contents import CheckFailed
+from macft.errors import MacftError
+from macft.files import write_json
+from macft.models.weights.store import Weights
+from macft.notices import notice
+from macft.ownership.records import METADATA
+
+LLAMA_CPP = Library("llama.cpp", hub_name="gguf")
+
+
+class GgufFormat(ModelFormat):
+    """A GGUF model in F16, Q8_0 or Q4_1, with its tokenizer, its chat template and a Modelfile."""
+
+    name = "gguf"
+    library = LLAMA_CPP
+    quantizations: ClassVar[Mapping[str, int | None]] = {
+        "4": 4,
+        "q4_1": 4,
+        "8": 8,
+        "q8_0": 8,
+        "f16": None,
+        "none": None,
+    }
+    upload_globs = ("*.gguf", ollama.MODELFILE)
+    written_files = r"(model|model-lora)\.gguf|Modelfile"
+
+    def make_request(self, source: Source, options: ExportOptions) -> ExportRequest:
+        is_merged = self.quantizations[options.quantize] != 4
+        check_llama_cpp_can_run(source, is_merged=is_merged)
+        if is_merged:
+            request = super().make_request(source, replace(options, dtype="float16"))
+        else:
+            request = _four_bit_request(source, options)
+        return replace(request, file_name=file_names.single_file_name(options.out))
+
+    def destination(self, request: ExportRequest, options: ExportOptions) -> Destination:
+        if not request.file_name:
+            return super().destination(request, options)
+        return GgufFileDestination(
+            options.out,
+            options.overwrite,
+            request.protected_paths,
+            has_modelfile=True,
+            has_adapter=_has_separate_adapter(request),
+        )
+
+    def disk_bytes(self, request: ExportRequest) -> int:
+        # A block's scale and bias add up to one bit for each weight.
+        bits_per_weight = request.bits + 1 if request.bits else 16
+        file_bytes = request.source.model.architecture.parameters * bits_per_weight / 8
+        return int(2 * file_bytes)  # The tensors go to a temporary file first.
+
+    def write(self, request: ExportRequest, folder: Path) -> None:
+        from macft.convert.gguf import writer
+        from macft.convert.gguf.layout import GgufLayout
+
+        layout = GgufLayout(request.base.architecture)
+        model_path = _model_path(request, folder)
+        adapter_path = None
+        if _has_separate_adapter(request):
+            adapter_path = file_names.adapter_beside(model_path)
+
+        ollama.write_modelfile(request.source, layout, model_path, adapter_path)
+        write_json(folder / METADATA, metadata_record(request.merged_metadata))
+        if adapter_path:
+            writer.write_adapter(request.source.adapter, layout, adapter_path)
+            request = request.without_lora()
+        writer.write_model(request, layout, model_path, adapter_path)
+
+    def read_back(self, request: ExportRequest, folder: Path) -> tuple[Weights, Adapter]:
+        from macft.convert.gguf import check
+        from macft.convert.gguf.reader import GgufReader
+
+        model_path = _model_path(request, folder)
+        reader = GgufReader(model_path, request.base.architecture)
+        check.check_header(reader, request.base.architecture)
+        adapter = Adapter()
+        if _has_separate_adapter(request):
+            _check_adapter_is_named(model_path)
+            adapter = check.read_checked_adapter(request, file_names.adapter_beside(model_path))
+            request = request.without_lora()
+        check.check_tensors(reader, request)
+        return reader.as_weights(request.base), adapter
+
+    def merges_lora(self, request: ExportRequest) -> bool:
+        return super().merges_lora(request) and not _has_separate_adapter(request)
+
+    def precision(self, request: ExportRequest) -> str | int:
+        if request.keeps_four_bit_codes:
+            return 8  # Only the embedding and the head are rounded, and they get 8 bits.
+        return super().precision(request)
+
+    def recognizes(self, files: Sequence[Path]) -> bool:
+        return any(file_names.is_gguf(file) for file in files)
+
+    def with_required_files(self, files: Sequence[Path]) -> list[Path]:
+        """Adds the adapter of each 4-bit base, which without it would be the untuned model."""
+        required = set(files)
+        for file in files:
+            if file_names.is_gguf(file) and file_names.needs_adapter(file):
+                adapter_path = file_names.adapter_beside(file)
+                if not file_names.has_matching_adapter(file):
+                    raise MacftError(
+                        f"{file} is only the base, and its adapter {adapter_path.name} is gone or has changed."
+                    )
+                required.add(adapter_path)
+        return sorted(required)
+
+    def replaces_earlier_push(self, files: Sequence[Path]) -> bool:
+        return not all(file_names.is_gguf(file) for file in files)
+
+    def usage_snippet(self, context: UsageContext) -> str:
+        gguf_files = [file for file in context.files if file_names.is_gguf(file)]
+        model_path = next(file for file in gguf_files if not file_names.is_adapter(file))
+        if file_names.needs_adapter(model_path):
+            return snippet_with_adapter(context.repo, model_path.name, file_names.adapter_beside(model_path).name)
+        return code_block("sh", f"llama-cli --hf-repo {context.repo} --hf-file {escaped_json(model_path.name)}")
+
+
+def check_llama_cpp_can_run(source: Source, *, is_merged: bool) -> None:
+    """Refuses a kind of model or of adapter that llama.cpp does not have."""
+    if not source.has_lm_head:
+        raise MacftError("GGUF is written for language models, and not for classifiers or encoders.")
+    if source.adapter.is_dora and not is_merged:
+        raise MacftError("llama.cpp has no DoRA, so it must be merged. Use --to gguf, alone or with --quantize 8.")
+
+
+def snippet_with_adapter(repo: str, model_name: str, adapter_name: str) -> str:
+    """Returns the shell commands that download a repository, and run a model file with an adapter file."""
+    download = f"hf download {repo} --local-dir ."
+    run = f"llama-cli --model {escaped_json(model_name)} --lora {escaped_json(adapter_name)}"
+    return code_block("sh", f"{download}\n{run}")
+
+
+def _four_bit_request(source: Source, options: ExportOptions) -> ExportRequest:
+    """Returns a request for the base alone at 4 bits. Rounding a merged model so far would lose much of the tuning."""
+    if options.merge_into == "original" and source.bits:
+        raise MacftError("--merge-into does not apply: a 4-bit GGUF export has its adapter beside it, unmerged.")
+    request = ExportRequest(source, bits=4, dtype="float16", merge_into="dequantized")
+    if request.keeps_four_bit_codes:
+        return request
+    if source.adapter.scales:
+        trained_on = f"{source.bits}-bit" if source.bits else "unquantized"
+        notice(f"This adapter was trained on {trained_on} weights. Its outputs differ on a base rounded to 4 bits.")
+    return replace(request, merge_into="original")
+
+
+def _has_separate_adapter(request: ExportRequest) -> bool:
+    return request.bits == 4 and bool(request.source.adapter.scales)
+
+
+def _model_path(request: ExportRequest, folder: Path) -> Path:
+    return folder / (request.file_name or file_names.MODEL_NAME)
+
+
+def _check_adapter_is_named(model_path: Path) -> None:
+    """Checks that the base's header and any Modelfile lead to the adapter. Otherwise the untuned model would run."""
+    is_named = file_names.has_matching_adapter(model_path)
+    modelfile_path = model_path.parent / ollama.MODELFILE
+    if modelfile_path.exists():
+        adapter_line = f"ADAPTER ./{file_names.adapter_beside(model_path).name}"
+        is_named &= adapter_line in modelfile_path.read_text("utf-8").split("\n")
+    if not is_named:
+        raise CheckFailed("its base or its Modelfile does not name its adapter")

@@ -1,0 +1,154 @@
+"""`--to hf`: a merged model for transformers, with its tensors named and laid out as the base's are."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from macft.adapters.adapter import Adapter
+from macft.adapters.source import Source
+from macft.convert.formats.base import Library, ModelFormat, has_config_and_weights
+from macft.convert.formats.usage import CHAT_ARGUMENTS, UsageContext, escaped_json
+from macft.convert.merging import (
+    cast_weight,
+    has_classifier_class,
+    merged_config,
+    merged_tensors,
+    passthrough_tensor_names,
+    write_tokenizer_and_metadata,
+)
+from macft.convert.request import ExportRequest
+from macft.convert.stop_tokens import write_generation_config
+from macft.convert.verification.contents import WrongTensor
+from macft.errors import MacftError, is_importable
+from macft.files import write_json
+from macft.models.architecture import config_in_both_spellings
+from macft.models.weights.quantization import Quantized
+from macft.models.weights.store import Weights
+from macft.models.weights.tensor_files import write_shards
+from macft.notices import notice
+from macft.tasks.classifier import Classifier
+from macft.tasks.registry import task_for_scoring
+
+MODEL_WEIGHT_FILES = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
+"""A regular expression for a model's weights: one file, or shards and their index."""
+
+
+class HfFormat(ModelFormat):
+    """A merged model that `from_pretrained` loads. Any vision and audio parts of the base are copied into it."""
+
+    name = "hf"
+    library = Library("transformers", hub_name="transformers", backend="torch")
+    upload_globs = ("config.json", "generation_config.json", "model*.safetensors*")
+    written_files = rf"{MODEL_WEIGHT_FILES}|(generation_)?config\.json"
+
+    def can_hold(self, source: Source) -> bool:
+        """Tells whether transformers could load this source as a merged model."""
+        if source.metadata.labels and not has_classifier_class(source.model.architecture):
+            return False
+        return source.model.architecture.family.verified or not source.model.weights().is_mlx
+
+    def write(self, request: ExportRequest, folder: Path) -> None:
+        base = request.base
+        config = merged_config(request, config_in_both_spellings(base.architecture))
+        if base.is_mlx:
+            _check_base_from_mlx_lm(base)
+        write_shards(folder, base.layout.publish(_tensors(request)), "pt")
+        write_json(folder / "config.json", config)
+        write_tokenizer_and_metadata(request, folder)
+        if request.source.has_lm_head:
+            write_generation_config(request.source, folder)
+
+    def read_back(self, request: ExportRequest, folder: Path) -> tuple[Weights, Adapter]:
+        weights, adapter = super().read_back(request, folder)
+        for name in passthrough_tensor_names(request):
+            if name not in weights or weights.stored[name].shape != request.base.stored[name].shape:
+                raise WrongTensor(name)
+        return weights, adapter
+
+    def why_library_check_is_skipped(self, request: ExportRequest) -> str | None:
+        if request.base.is_mlx and request.source.model.architecture.mlx_layout.is_wrapped:
+            return "it has only its text part"
+        return why_transformers_cannot_load(request.source)
+
+    def recognizes(self, files: Sequence[Path]) -> bool:
+        return has_config_and_weights(files, "config.json")
+
+    def usage_snippet(self, context: UsageContext) -> str:
+        loading = [f"model = {auto_class(context)}.from_pretrained(repo)"]
+        return transformers_snippet(context, [], loading)
+
+
+def _check_base_from_mlx_lm(base: Weights) -> None:
+    """Refuses a base that mlx-lm converted, unless macft knows how to undo the conversion."""
+    architecture = base.architecture
+    if not architecture.family.verified:
+        raise MacftError(
+            f"mlx-lm may have changed the values of this {architecture.model_type} base, so it cannot go to hf. "
+            "Name the original weights with --base MODEL."
+        )
+    if architecture.mlx_layout.is_wrapped:
+        notice(
+            "This base was converted for mlx-lm, so the export has only its text model. "
+            "For the other parts too, name the original weights with --base MODEL."
+        )
+
+
+def _tensors(request: ExportRequest) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the merged text model in the export's float type, and then the base's other parts as they are."""
+    for name, weight in merged_tensors(request):
+        yield name, cast_weight(name, weight, request.dtype)
+    for name in passthrough_tensor_names(request):
+        weight = request.base.weight(name)
+        if isinstance(weight, Quantized):
+            weight = cast_weight(name, weight, request.dtype)
+        yield name, weight
+
+
+def why_transformers_cannot_load(source: Source) -> str | None:
+    """Returns the reason, if the check cannot get logits for this source out of transformers."""
+    architecture = source.model.architecture
+    if source.metadata.labels and not has_classifier_class(architecture):
+        return "transformers has no classifier class for it"
+    if architecture.model_type == "gemma3n" and not is_importable("timm"):
+        return "its vision part needs timm"
+    if not source.has_lm_head and not source.metadata.labels:
+        return "this encoder has no head"
+    return None
+
+
+def auto_class(context: UsageContext) -> str:
+    """Returns the name of the transformers class with which a snippet loads the model."""
+    if context.metadata.labels:
+        return "AutoModelForSequenceClassification"
+    return "AutoModelForCausalLM"
+
+
+def transformers_snippet(context: UsageContext, imports: list[str], loading: list[str]) -> str:
+    """Returns a snippet that runs a model in transformers. The statements in `loading` must define `model`."""
+    imports = [*imports, f"from transformers import {auto_class(context)}, AutoTokenizer"]
+    statements = ["tokenizer = AutoTokenizer.from_pretrained(repo)"]
+    if context.metadata.labels:
+        statements.append(f"labels = {escaped_json(context.metadata.labels)}")
+        running = _classifying_statements(context)
+    else:
+        running = _generating_statements(context)
+    return context.python_snippet(imports, statements + loading + running)
+
+
+def _classifying_statements(context: UsageContext) -> list[str]:
+    task = task_for_scoring(context.metadata)
+    is_single_label = isinstance(task, Classifier) and task.is_single_label
+    activation = "softmax(-1)" if is_single_label else "sigmoid()"
+    return [
+        'logits = model(**tokenizer("Your text", return_tensors="pt")).logits[0]',
+        f"print(dict(zip(labels, logits.{activation}.tolist())))",
+    ]
+
+
+def _generating_statements(context: UsageContext) -> list[str]:
+    if context.is_chat:
+        encoding = f'inputs = tokenizer.apply_chat_template({CHAT_ARGUMENTS}, return_tensors="pt")'
+    else:
+        encoding = 'inputs = tokenizer("Hello", return_tensors="pt")'
+    return [encoding, "print(tokenizer.decode(model.generate(**inputs, max_new_tokens=50)[0]))"]

@@ -1,0 +1,220 @@
+"""`--to mlx`: a merged model for mlx-lm, quantized if asked."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import ClassVar
+
+import numpy as np
+from safetensors import safe_open
+
+from macft.adapters.source import Source
+from macft.convert.formats.base import Library, ModelFormat, has_config_and_weights
+from macft.convert.formats.hf import HfFormat
+from macft.convert.formats.usage import CHAT_ARGUMENTS, UsageContext
+from macft.convert.merging import cast_weight, merged_config, merged_tensors, write_tokenizer_and_metadata
+from macft.convert.request import ExportRequest
+from macft.convert.stop_tokens import stop_tokens, write_generation_config
+from macft.convert.verification.outputs import CHECKED_TOKENS
+from macft.errors import MacftError
+from macft.files import write_json
+from macft.json_types import JsonObject
+from macft.models.architecture import Architecture, config_for_mlx
+from macft.models.tokenization.loading import has_tokenizer
+from macft.models.weights.quantization import BITS, GROUP_SIZE, Quantized, as_float32, dequantize, quantize
+from macft.models.weights.store import Weights
+from macft.models.weights.tensor_files import FLOATS, list_tensors, write_shards
+from macft.notices import notice
+
+MLX_LM = Library("mlx-lm", hub_name="mlx", backend="mlx")
+# The embeddings and the output head suffer most from rounding, so they get this many bits whatever was asked for.
+_EMBEDDING_BITS = 8
+
+
+class MlxFormat(ModelFormat):
+    """A merged text model that `mlx_lm.load` loads. Its files have the same names as those of `HfFormat`."""
+
+    name = "mlx"
+    library = MLX_LM
+    quantizations: ClassVar[Mapping[str, int | None]] = {**{str(bits): bits for bits in BITS}, "none": None}
+    upload_globs = HfFormat.upload_globs
+    written_files = HfFormat.written_files
+
+    def can_hold(self, source: Source) -> bool:
+        """Tells whether this source is a language model, since mlx-lm has no classifier heads and no encoders."""
+        return source.has_lm_head
+
+    def quantizes_as_in_training(self, source: Source, bits: int | None) -> bool:
+        return bits == source.bits
+
+    def write(self, request: ExportRequest, folder: Path) -> None:
+        check_mlx_lm_can_run(request.source)
+        module_bits: dict[str, int] = {}
+        write_shards(folder, _tensors(request, module_bits), "mlx")
+        write_json(folder / "config.json", _config(request, module_bits))
+        write_tokenizer_and_metadata(request, folder)
+        write_generation_config(request.source, folder)
+
+    def exported_weights(self, request: ExportRequest, reopened: Source) -> Weights:
+        # mlx-lm holds some text models only as part of a multimodal one, where their tensors have other names.
+        exported = reopened.model.architecture
+        architecture = replace(request.base.architecture, stored=exported.stored, tied=exported.tied)
+        return Weights(reopened.model.files, architecture)
+
+    def rounded(self, request: ExportRequest, name: str, values: np.ndarray) -> np.ndarray:
+        # mlx-lm stores some norms with one added, so it is that sum which gets rounded.
+        shift = np.float32(request.base.architecture.mlx_layout.is_shifted(name))
+        if shift:
+            values = values + shift
+        stored = values.astype(FLOATS[request.dtype], copy=False)
+        bits = _bits_of_tensor(request, name, values.shape)
+        if bits:
+            return dequantize(quantize(stored, bits))
+        return as_float32(stored) - shift
+
+    def why_library_check_is_skipped(self, request: ExportRequest) -> str | None:
+        return difference_that_the_check_would_see(request.source.model.architecture)
+
+    def recognizes(self, files: Sequence[Path]) -> bool:
+        if not has_config_and_weights(files, "config.json"):
+            return False
+        first_shard = next(file for file in files if file.suffix == ".safetensors")
+        list_tensors(first_shard)  # This refuses a damaged file, with a better message than safetensors'.
+        with safe_open(first_shard, "numpy") as shard:
+            shard_metadata = shard.metadata() or {}
+        return shard_metadata.get("format") == "mlx"
+
+    def usage_snippet(self, context: UsageContext) -> str:
+        statements = ["model, tokenizer = load(repo)", generating_statement(context)]
+        return context.python_snippet(["from mlx_lm import generate, load"], statements)
+
+
+def _bits_of_tensor(request: ExportRequest, name: str, shape: tuple[int, ...]) -> int | None:
+    """Returns the bits that the named tensor is quantized to, or None if it stays in floats."""
+    if not request.bits or not shape or shape[-1] % GROUP_SIZE:
+        return None
+    if request.is_embedding_or_head(name):
+        return _EMBEDDING_BITS
+    is_latent_attention = request.base.architecture.mlx_layout.is_latent
+    if is_latent_attention and name.removesuffix(".weight").endswith("kv_b_proj"):
+        return None  # mlx-lm stores half of it transposed.
+    if request.is_block_matrix(name):
+        return request.bits
+    return None
+
+
+def _tensors(request: ExportRequest, module_bits: dict[str, int]) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the export's tensors under mlx-lm's names, and records in `module_bits` how each module is quantized."""
+    layout = request.base.architecture.mlx_layout
+    for name, weight in merged_tensors(request):
+        bits = _bits_of_tensor(request, name, weight.shape)
+        if isinstance(weight, Quantized):
+            weight = cast_weight(name, weight, request.dtype)
+        for mlx_name, values in layout.to_mlx(name, np.asarray(weight)):
+            values = cast_weight(name, values, request.dtype)
+            if bits:
+                module = mlx_name.removesuffix(".weight")
+                module_bits[module] = bits
+                yield from quantize(values, bits).tensors(module).items()
+            else:
+                yield mlx_name, values
+    if request.base.architecture.family.mlx_wants_unused:
+        yield from _placeholder_tensors(request)
+
+
+def _placeholder_tensors(request: ExportRequest) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields zeros for the tensors that a block never uses, and that mlx-lm insists on loading."""
+    architecture = request.base.architecture
+    for index, block in enumerate(architecture.blocks):
+        for name, weight in architecture.blocks[0].weights.items():
+            if architecture.is_unused(name, index):
+                mlx_name = architecture.mlx_layout.mlx_name(f"{block.prefix}.{name}")
+                yield mlx_name, np.zeros(weight.shape, FLOATS[request.dtype])
+
+
+def _config(request: ExportRequest, module_bits: Mapping[str, int]) -> JsonObject:
+    """Returns the export's config.json, which names each module whose bits are not those of the rest."""
+    source = request.source
+    config = merged_config(request, config_for_mlx(request.base.architecture))
+    if request.bits:
+        quantization = _quantization_settings(request.bits)
+        for module, bits in module_bits.items():
+            if bits != request.bits:
+                quantization[module] = _quantization_settings(bits)
+        config["quantization"] = quantization
+        config["quantization_config"] = quantization
+    if has_tokenizer(source.model.tokenizer_folder):
+        stop_ids = stop_tokens(source)
+        if len(stop_ids) > 1:
+            config["eos_token_id"] = stop_ids
+    return config
+
+
+def _quantization_settings(bits: int) -> JsonObject:
+    return {"group_size": GROUP_SIZE, "bits": bits, "mode": "affine"}
+
+
+def generating_statement(context: UsageContext) -> str:
+    """Returns the last line of a snippet for mlx-lm, which prints a completion."""
+    prompt = '"Hello"'
+    if context.is_chat:
+        prompt = f"tokenizer.apply_chat_template({CHAT_ARGUMENTS}, return_dict=False)"
+    return f"print(generate(model, tokenizer, {prompt}, max_tokens=50))"
+
+
+def check_mlx_lm_can_run(source: Source) -> None:
+    """Refuses a model that mlx-lm would run wrongly, and warns of one that it runs a little differently."""
+    if not source.has_lm_head:
+        raise MacftError(
+            "mlx-lm has no classifier head and no encoders. Export to peft or hf; macft predict runs on MLX."
+        )
+    architecture = source.model.architecture
+    ignored_setting = _setting_that_mlx_lm_ignores(architecture)
+    if ignored_setting:
+        raise MacftError(f"mlx-lm would ignore this model's {ignored_setting}, and answer wrongly.")
+    difference = _difference_from_transformers(architecture)
+    if difference:
+        notice(f"{difference.description}, so its outputs differ from macft's and transformers'.")
+
+
+def _setting_that_mlx_lm_ignores(architecture: Architecture) -> str | None:
+    family = architecture.family
+    if family.mlx_activation:
+        # The two forms of GELU differ by less than half precision does, so they count as the same.
+        assumed_activation = family.mlx_activation.removesuffix("_tanh")
+        if assumed_activation != str(architecture.activation).removesuffix("_tanh"):
+            return f"activation, {architecture.activation}"
+    for key, assumed_value in family.mlx_needs:
+        if getattr(architecture.config, key) != assumed_value:
+            return key
+    if architecture.logit_cap and architecture.config.model_type == "gemma3_text":
+        return "final_logit_softcapping"
+    return None
+
+
+@dataclass(frozen=True)
+class _Difference:
+    """A way in which mlx-lm computes a model otherwise than transformers does."""
+
+    description: str
+    after_tokens: int = 0
+    """It shows only in sequences longer than this."""
+
+
+def _difference_from_transformers(architecture: Architecture) -> _Difference | None:
+    if architecture.long_after:
+        return _Difference(f"mlx-lm uses longrope's long factors below {architecture.long_after:,} tokens too")
+    if architecture.rope_parameters(0).get("truncate") is False:
+        return _Difference("mlx-lm rounds the range over which yarn blends this model's frequencies")
+    window = architecture.least_window
+    if window < architecture.context and not architecture.family.mlx_has_window:
+        return _Difference(f"mlx-lm ignores this model's sliding window, which matters past {window:,} tokens", window)
+    return None
+
+
+def difference_that_the_check_would_see(architecture: Architecture) -> str | None:
+    """Describes how mlx-lm differs from transformers on this model, if that shows on inputs as short as the check's."""
+    difference = _difference_from_transformers(architecture)
+    if difference and difference.after_tokens < CHECKED_TOKENS:
+        return difference.description
+    return None

@@ -1,0 +1,69 @@
+"""`--to peft`: an adapter for PEFT, which is also how a run stores its result."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+
+from macft.adapters.reading import CONFIG, PEFT_WEIGHTS
+from macft.adapters.writing import write_adapter
+from macft.convert.formats.base import AdapterFormat, Library
+from macft.convert.formats.hf import auto_class, transformers_snippet, why_transformers_cannot_load
+from macft.convert.formats.usage import UsageContext
+from macft.convert.request import ExportRequest
+from macft.models.weights.tensor_files import list_tensors
+
+# The tensors in which an adapter holds a complete copy of the embedding or of the output head.
+_EMBEDDING_COPY = re.compile(r"\.(lm_head|wte|embed_\w+|\w*embeddings)(\.token_adapter)?(\.base_layer)?\.weight$")
+
+
+class PeftFormat(AdapterFormat):
+    """An adapter that `PeftModel.from_pretrained` loads."""
+
+    name = "peft"
+    library = Library("peft", hub_name="peft", backend="torch")
+    upload_globs = (CONFIG, PEFT_WEIGHTS)
+    written_files = r"adapter_model\.safetensors|adapter_config\.json"
+
+    def write(self, request: ExportRequest, folder: Path) -> None:
+        dropout = request.source.metadata.recipe.get("lora.dropout", 0.0)
+        write_adapter(folder, request.source, dropout)
+
+    def why_library_check_is_skipped(self, request: ExportRequest) -> str | None:
+        if request.source.model.architecture.stored_bits:
+            return "its base is stored quantized; export the base to hf first"
+        if request.base.is_mlx:
+            return "its base is mlx-lm's; export the base to hf first"
+        return why_transformers_cannot_load(request.source)
+
+    def recognizes(self, files: Sequence[Path]) -> bool:
+        names = {file.name for file in files}
+        return CONFIG in names and PEFT_WEIGHTS in names
+
+    def usage_snippet(self, context: UsageContext) -> str:
+        arguments = context.base_arguments()
+        if context.metadata.labels:
+            arguments += ", num_labels=len(labels), pad_token_id=tokenizer.pad_token_id, ignore_mismatched_sizes=True"
+        loading = [
+            f"base = {auto_class(context)}.from_pretrained({arguments})",
+            *_resizing_statements(context),
+            "model = PeftModel.from_pretrained(base, repo)",
+        ]
+        return transformers_snippet(context, ["from peft import PeftModel"], loading)
+
+
+def _resizing_statements(context: UsageContext) -> list[str]:
+    """Returns the statements, if any, that give the base the adapter's vocabulary size, as PEFT requires."""
+    for name, tensor in list_tensors(context.file_named(PEFT_WEIGHTS)).items():
+        if _EMBEDDING_COPY.search(name):
+            return [f"base.resize_token_embeddings({tensor.shape[0]}, mean_resizing=False)"]
+
+    # PEFT takes either one list of token ids, or a list for each module.
+    token_ids = context.adapter_config().get("trainable_token_indices") or []
+    if isinstance(token_ids, dict):
+        token_ids = [token_id for module_ids in token_ids.values() for token_id in module_ids]
+    if not token_ids:
+        return []
+    return [
+        f"size = max({int(max(token_ids)) + 1}, base.get_input_embeddings().num_embeddings)",
+        "base.resize_token_embeddings(size, mean_resizing=False)",
+    ]

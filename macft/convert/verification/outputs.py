@@ -1,0 +1,120 @@
+"""Running a model on a few inputs with one block in memory at a time, so that an export of any size can be checked."""
+
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import replace
+
+import numpy as np
+
+from macft.adapters.adapter import Adapter
+from macft.adapters.source import Source
+from macft.backends.choice import choose_device, is_installed, load_model_runner
+from macft.backends.devices import Device
+from macft.backends.model_runner import LoadSpec
+from macft.backends.placement import place
+from macft.backends.self_check.verdict import prove
+from macft.convert.verification.contents import SAMPLE_TEXTS
+from macft.data.batching.batches import Batcher
+from macft.data.examples import ExampleBuilder, Examples, Tokens
+from macft.models.embeddings import Embeddings
+from macft.models.tokenization.loading import has_tokenizer
+from macft.models.weights.quantization import as_float32
+from macft.models.weights.store import Weights
+from macft.recipe import Machine
+
+CHECKED_TOKENS = 64
+"""The greatest length of an input on which an export is compared with its source."""
+
+_NUM_INPUTS = 3
+# A model with no tokenizer gets random token ids. The lowest ids are usually special tokens, and are left out.
+_RANDOM_INPUT_TOKENS = 24
+_FIRST_RANDOM_ID = 3
+# The output head is read in chunks, since it can take gigabytes in float32.
+_HEAD_ROWS_PER_CHUNK = 8192
+
+
+def sample_inputs(source: Source) -> list[np.ndarray]:
+    """Returns a few sequences of token ids: held-out rows if there are any, since the tuning shows most on those."""
+    architecture = source.model.architecture
+    length = min(CHECKED_TOKENS, architecture.context)
+    if source.held_out:
+        examples = Examples.load(source.held_out)
+        count = min(len(examples), _NUM_INPUTS)
+        return [examples.sequences(index)[0][-length:] for index in range(count)]
+    if not has_tokenizer(source.model.tokenizer_folder):
+        shape = (_NUM_INPUTS, min(length, _RANDOM_INPUT_TOKENS))
+        return list(np.random.default_rng(0).integers(_FIRST_RANDOM_ID, architecture.vocab_size, shape))
+    tokenizer = source.model.tokenizer
+    opening_ids = tokenizer.frame[0]
+    return [np.array(opening_ids + text_ids)[:length] for text_ids in tokenizer.encode(SAMPLE_TEXTS)]
+
+
+def checking_device(weights: Weights, library_backend: str | None) -> Device | None:
+    """Returns the device to run the check on, or None if no backend is installed.
+
+    `library_backend` is the backend of the library that the export is for.
+    """
+    if not (is_installed("mlx") or is_installed("torch")):
+        return None
+    # Only mlx-lm can tell whether it reads the tensors of an unverified family as they were written.
+    involves_mlx_lm = weights.is_mlx or library_backend == "mlx"
+    needs_mlx = involves_mlx_lm and not weights.architecture.family.verified
+    machine = Machine(backend="mlx" if needs_mlx else "auto", dtype="float32")
+    return prove(choose_device(machine), streams=True)
+
+
+def model_outputs(
+    weights: Weights, adapter: Adapter, sequences: Sequence[np.ndarray], device: Device, *, load_checks: bool = False
+) -> np.ndarray:
+    """Runs a model on sequences of token ids. `load_checks` also tests that the backend computes it rightly.
+
+    Returns (sequences, labels) logits for a classifier, (tokens, hidden_size) hidden states for an encoder with no
+    head, and (tokens, vocab_size) logits for a language model.
+    """
+    architecture = weights.architecture
+    is_classifier = bool(adapter.head)
+    is_encoder = architecture.family.is_encoder
+    examples = _as_examples(sequences, is_classifier=is_classifier, is_encoder=is_encoder)
+    batcher = Batcher(architecture, 0)
+    arranged = batcher.arrange(examples, range(len(sequences)))
+    batch = batcher.fill(arranged, Embeddings(weights), None)
+
+    # Every block is streamed from disk, through one buffer.
+    placement = replace(place(architecture, device, architecture.num_layers), buffers=1)
+    load_spec = LoadSpec(weights, adapter, device, False, placement=placement)
+    with closing(load_model_runner(load_spec, checks=load_checks)) as model_runner:
+        forward = model_runner.score if is_classifier else model_runner.hidden
+        outputs = forward(batch)[: arranged.loss_position_count]
+    if is_classifier or is_encoder:
+        return outputs
+    return _logits(weights, outputs)
+
+
+def _as_examples(sequences: Sequence[np.ndarray], *, is_classifier: bool, is_encoder: bool) -> Examples:
+    """Marks the positions whose outputs are wanted: the one that a classifier pools, or else all of them."""
+    builder = ExampleBuilder()
+    pooled_position = 0 if is_encoder else -1
+    for index, token_ids in enumerate(sequences):
+        loss_mask = np.full(len(token_ids), not is_classifier)
+        loss_mask[pooled_position] = True
+        builder.add(index, Tokens(token_ids.tolist(), bytearray(loss_mask.tobytes())))
+    return builder.build()
+
+
+def _logits(weights: Weights, hidden: np.ndarray) -> np.ndarray:
+    """Applies the output head on the host: (tokens, hidden_size) gives (tokens, vocab_size)."""
+    architecture = weights.architecture
+    head_name = f"{architecture.lm_head}.weight"
+    chunks = []
+    for start in range(0, architecture.vocab_size, _HEAD_ROWS_PER_CHUNK):
+        rows = np.arange(start, min(start + _HEAD_ROWS_PER_CHUNK, architecture.vocab_size))
+        chunks.append(hidden @ as_float32(weights.weight(head_name, rows)).T)
+    logits = np.hstack(chunks)
+    chunks.clear()
+    if "lm_head.bias" in weights:
+        logits += as_float32(weights.weight("lm_head.bias"))
+    logits *= architecture.logit_scale
+    soft_cap = architecture.logit_cap
+    if soft_cap:
+        return np.tanh(logits / soft_cap) * soft_cap
+    return logits

@@ -1,0 +1,200 @@
+"""The check of an export. It is read back and compared with its source, and then loaded in its own library."""
+
+import math
+from pathlib import Path
+from typing import TypedDict
+
+import numpy as np
+
+from macft.backends.choice import backend_module, is_installed
+from macft.backends.devices import Device
+from macft.convert.formats.base import ExportFormat
+from macft.convert.request import ExportRequest
+from macft.convert.verification.contents import CheckFailed
+from macft.convert.verification.outputs import checking_device, model_outputs, sample_inputs
+from macft.errors import first_line, is_importable
+from macft.notices import notice
+
+# The largest relative gap in the outputs, by float type or by bits. Weights that are rounded as they should be can
+# still be too coarse for a model, and past these gaps it is lost.
+_TOLERANCES: dict[str | int, float] = {
+    "float32": 1e-3,
+    "float16": 0.03,
+    "bfloat16": 0.15,
+    8: 0.2,
+    6: 0.4,
+    5: 0.6,
+    4: 0.8,
+    3: 1.2,
+    2: 1.5,
+}
+# The library runs the very same weights, but mlx-lm rounds Gemma 3's embedding scale to bfloat16.
+_LIBRARY_TOLERANCE = 0.01
+# A library loads the whole model at once, which for a larger one would need more memory than training did.
+_MAX_PARAMETERS_FOR_LIBRARY = 600_000_000
+_WARN_BELOW_TUNING_SURVIVED = 0.8
+# Outputs narrower than this are taken for a classifier's logits.
+_MIN_VOCABULARY = 200
+
+
+class CheckResult(TypedDict):
+    """What the check of an export found. It is `check` in the output of `macft export --json`."""
+
+    passed: bool
+    """Always true, since a check that fails raises `CheckFailed`."""
+    max_gap: float | None
+    """The largest difference between an output of the export and the source's."""
+    relative_gap: float | None
+    """The root mean square of those differences, over that of the source's outputs."""
+    tolerance: float
+    """The largest `relative_gap` that passes at the export's precision."""
+    inputs: int
+    """How many sequences both models were run on."""
+    tuning_survived: float | None
+    """For rounded weights, the share of the tuning's effect on the outputs that the export still has."""
+    merged_into: str | None
+    """For a quantized run, the base that its adapter was merged into: `dequantized` or `original`."""
+    library: str | None
+    """The library in which the export was loaded too, if it was."""
+    library_gap: float | None
+    """The relative gap between the export's outputs in that library and in macft."""
+    not_checked: list[str]
+    """What could not be checked, and why."""
+
+
+def verify(export_format: ExportFormat, request: ExportRequest, folder: Path) -> CheckResult:
+    """Checks the export in `folder`, and raises `CheckFailed` if it differs from its source."""
+    source = request.source
+    sequences = sample_inputs(source)
+
+    # 1. Compare every tensor and setting with the source's.
+    exported_weights, exported_adapter = export_format.read_back(request, folder)
+    check = _result_without_outputs(export_format, request)
+
+    # 2. Run both models in macft, and compare their outputs.
+    device = checking_device(request.base, export_format.library.backend)
+    if not device:
+        check["not_checked"].append("Its outputs: running it needs mlx or torch installed. Each tensor was checked")
+        return check
+    source_outputs = model_outputs(request.base, source.adapter, sequences, device, load_checks=True)
+    exported_outputs = model_outputs(exported_weights, exported_adapter, sequences, device)
+    gap = _relative_gap(exported_outputs, source_outputs)
+    if not gap <= check["tolerance"]:  # Written so that NaN fails.
+        raise CheckFailed(f"its outputs are {gap:.1%} off, and {check['tolerance']:.1%} is allowed")
+    check["inputs"] = len(sequences)
+    check["max_gap"] = float(np.abs(exported_outputs - source_outputs).max())
+    check["relative_gap"] = gap
+
+    # 3. Measure how much of the tuning the rounding has left.
+    is_rounded = request.bits or request.dtype != "float32"
+    if source.adapter.changes_blocks and is_rounded:
+        check["tuning_survived"] = _tuning_survived(request, sequences, device, exported_outputs, source_outputs)
+
+    # 4. Run the same files in the library that they are for.
+    library_name = export_format.library.name
+    try:
+        library_outputs = _outputs_in_library(export_format, request, folder, sequences)
+    except _LibraryCheckSkipped as reason:
+        check["not_checked"].append(f"Loading in {library_name}: {reason}")
+        return check
+    library_gap = _relative_gap(library_outputs, exported_outputs)
+    if not library_gap <= _LIBRARY_TOLERANCE:
+        raise CheckFailed(f"in {library_name}, its outputs are {library_gap:.1%} off")
+    check["library"] = library_name
+    check["library_gap"] = library_gap
+    return check
+
+
+def _result_without_outputs(export_format: ExportFormat, request: ExportRequest) -> CheckResult:
+    """Returns the result for an export whose tensors are right, and which has not been run yet."""
+    had_two_bases = request.source.bits and export_format.merges_lora(request)
+    return CheckResult(
+        passed=True,
+        max_gap=None,
+        relative_gap=None,
+        tolerance=_TOLERANCES[export_format.precision(request)],
+        inputs=0,
+        tuning_survived=None,
+        merged_into=request.merge_into if had_two_bases else None,
+        library=None,
+        library_gap=None,
+        not_checked=[],
+    )
+
+
+def _relative_gap(actual: np.ndarray, expected: np.ndarray) -> float:
+    """Returns the root mean square of the difference over that of `expected`. Both are (rows, outputs)."""
+    # A classifier's few logits may all be near zero, and then they are no measure of scale.
+    min_scale = 1.0 if expected.shape[1] < _MIN_VOCABULARY else 1e-12
+    squared_scale = max(min_scale, np.square(expected).mean())
+    squared_error = np.square(actual - expected).mean()
+    return float(np.sqrt(squared_error / squared_scale))
+
+
+def _tuning_survived(
+    request: ExportRequest,
+    sequences: list[np.ndarray],
+    device: Device,
+    exported_outputs: np.ndarray,
+    tuned_outputs: np.ndarray,
+) -> float | None:
+    """Returns how far the export's outputs lie along the line from the untuned model's (0) to the tuned model's (1).
+
+    It is None if the tuning has no effect on these sequences.
+    """
+    source = request.source
+    base = request.base
+    if request.merge_into == "original" and source.bits and request.bits == source.bits:
+        # The adapter learned to offset this very rounding. Beside the original weights, that would count as lost.
+        base = source.model.weights(source.bits)
+        tuned_outputs = model_outputs(base, source.adapter, sequences, device)
+    untuned_outputs = model_outputs(base, source.adapter.without_lora(), sequences, device)
+
+    exported_change = exported_outputs - untuned_outputs
+    tuned_change = tuned_outputs - untuned_outputs
+    if tuned_change.shape[1] > 1:  # Adding the same amount to every logit changes nothing.
+        tuned_change = tuned_change - tuned_change.mean(axis=1, keepdims=True)
+    squared_norm = float(np.square(tuned_change).sum())
+    if not squared_norm:
+        return None
+    share = float((exported_change * tuned_change).sum()) / squared_norm
+    if share < _WARN_BELOW_TUNING_SURVIVED:
+        notice(f"Only {max(share, 0):.0%} of the tuning survived the rounding. Use more bits, or export the adapter.")
+    return share
+
+
+class _LibraryCheckSkipped(Exception):
+    """The export cannot be run in its library here, through no fault of its own. The message says why."""
+
+
+def _outputs_in_library(
+    export_format: ExportFormat, request: ExportRequest, folder: Path, sequences: list[np.ndarray]
+) -> np.ndarray:
+    """Returns the outputs of the exported files in the stock library that they are for."""
+    library = export_format.library
+    if not library.backend:
+        raise _LibraryCheckSkipped("macft read the file back itself, and did not run it or its tokenizer there")
+    if not (is_installed(library.backend) and is_importable(library.package)):
+        raise _LibraryCheckSkipped(f"it needs {library.name} and {library.backend} installed")
+    parameters = sum(math.prod(weight.shape) for weight in request.base.stored.values())
+    if parameters > _MAX_PARAMETERS_FOR_LIBRARY:
+        raise _LibraryCheckSkipped("it would load the whole model into memory")
+    reason = export_format.why_library_check_is_skipped(request)
+    if reason:
+        raise _LibraryCheckSkipped(reason)
+
+    source = request.source
+    model_folder = folder
+    adapter_folder = None
+    if export_format.is_adapter:
+        model_folder = source.model.weights().folder
+        adapter_folder = folder
+    vocab_size = source.model.architecture.vocab_size
+    try:
+        reference = backend_module(library.backend, "reference")
+        outputs = reference.outputs(model_folder, adapter_folder, source.metadata.labels, sequences, vocab_size)
+    except (ValueError, TypeError, KeyError) as error:
+        raise CheckFailed(f"{library.name} cannot load it ({first_line(error)[:150]})") from error
+    if outputs is None:
+        raise _LibraryCheckSkipped("it cannot read the base as it is stored; export the base to mlx first")
+    return outputs

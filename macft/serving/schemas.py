@@ -1,0 +1,194 @@
+"""What the body of a request may hold. Any other key might change the result, so it is refused by name."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, ValidationError
+
+from macft.backends.decoding.sampling import Sampling
+from macft.errors import MacftError
+from macft.json_types import JsonObject
+from macft.serving.errors import ApiError
+
+# Limits for one request.
+MAX_COMPLETIONS = 64
+MAX_TEXTS = 2048
+MAX_TOOLS = 128
+DEFAULT_MAX_TOKENS = 2048
+
+TokenIds = Annotated[list[NonNegativeInt], Field(min_length=1)]
+
+# Clients send these for bookkeeping. They have no effect on the result, whatever their values.
+_IGNORED_KEYS = {
+    "user",
+    "metadata",
+    "store",
+    "service_tier",
+    "safety_identifier",
+    "prompt_cache_key",
+    "prompt_cache_retention",
+    "request_id",
+    "priority",
+    "keep_alive",
+    "cache_prompt",
+    "id_slot",
+    "timings_per_token",
+}
+# Clients send these values as their defaults, and they ask for what macft does anyway.
+_NEUTRAL_VALUES: dict[str, object] = {
+    "frequency_penalty": 0,
+    "presence_penalty": 0,
+    "min_p": 0,
+    "top_a": 0,
+    "min_tokens": 0,
+    "mirostat": 0,
+    "repetition_penalty": 1,
+    "repeat_penalty": 1,
+    "length_penalty": 1,
+    "typical_p": 1,
+    "best_of": 1,
+    "logprobs": False,
+    "top_logprobs": False,
+    "echo": False,
+    "ignore_eos": False,
+    "use_beam_search": False,
+    "suffix": "",
+    "response_format": {"type": "text"},
+    "modalities": ["text"],
+}
+_TEMPLATE_OPTION_KEYS = ("chat_template_kwargs", "enable_thinking", "reasoning_effort")
+# What a client sent is cut short in an error message.
+_SHOWN_KEY_CHARACTERS = 100
+_SHOWN_PROBLEM_CHARACTERS = 200
+_SEED_RANGE = 1 << 64
+
+
+class _Schema(BaseModel):
+    """A JSON object whose values are not coerced. Unknown keys are kept, so that `Body.parse` can judge them."""
+
+    model_config = ConfigDict(strict=True, extra="allow", allow_inf_nan=False)
+
+
+class Body(_Schema):
+    """The body of any POST request."""
+
+    model: str
+
+    @classmethod
+    def parse(cls, content: bytes) -> Self:
+        """Parses a request's bytes, and raises an `ApiError` that names the first key at fault."""
+        try:
+            body = cls.model_validate_json(content)
+        except ValidationError as error:
+            problem = error.errors(include_input=False)[0]
+            key = str(problem["loc"][0]) if problem["loc"] else None
+            description = problem["msg"][:_SHOWN_PROBLEM_CHARACTERS]
+            raise ApiError(400, f"{key or 'The body'}: {description}.", param=key) from None
+        for key, value in (body.model_extra or {}).items():
+            _check_has_no_effect(key, value)
+        return body
+
+
+def _check_has_no_effect(key: str, value: object) -> None:
+    """Refuses a key that macft does not support, unless this value of it asks for nothing."""
+    if key in _IGNORED_KEYS or value in (None, [], {}) or value == _NEUTRAL_VALUES.get(key):
+        return
+    advice = "Leave it out."
+    if key in _TEMPLATE_OPTION_KEYS:
+        advice = "Set the template's variables when the server starts: data.template_options.enable_thinking=false."
+    shown_key = key[:_SHOWN_KEY_CHARACTERS]
+    raise ApiError(400, f"{shown_key} is not supported. {advice}", "unsupported_parameter", shown_key)
+
+
+class StreamOptions(_Schema):
+    """The options of a streamed response."""
+
+    include_usage: bool | None = None
+
+
+class GenerationBody(Body):
+    """The sampling settings that both generating routes take."""
+
+    max_tokens: PositiveInt | None = None
+    max_completion_tokens: PositiveInt | None = None
+    temperature: Annotated[float, Field(ge=0)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: NonNegativeInt | None = None
+    seed: int | None = None
+    stop: str | list[str] | None = None
+    n: Annotated[int, Field(ge=1, le=MAX_COMPLETIONS)] | None = None
+    stream: bool | None = None
+    stream_options: StreamOptions | None = None
+
+    def samplings(self) -> list[Sampling]:
+        """Returns the settings of each of a prompt's `n` completions, which differ only in their seeds."""
+        try:
+            return [self._sampling(index) for index in range(self.n or 1)]
+        except MacftError as error:  # The fields above have checked every other value.
+            raise ApiError(400, str(error), param="stop") from None
+
+    def _sampling(self, index: int) -> Sampling:
+        stop_strings = self.stop
+        if isinstance(stop_strings, str):
+            stop_strings = [stop_strings]
+        seed = self.seed
+        if seed is not None:
+            seed = (seed + index) % _SEED_RANGE  # OpenAI's API allows a negative seed.
+        return Sampling(
+            max_tokens=self.max_completion_tokens or self.max_tokens or DEFAULT_MAX_TOKENS,
+            temperature=self.temperature or 0.0,
+            seed=seed,
+            top_p=1.0 if self.top_p is None else self.top_p,
+            top_k=self.top_k or 0,
+            stop=tuple(stop_strings or ()),
+        )
+
+
+class Function(_Schema):
+    """A tool's function. Its description and parameters go to the chat template as they are."""
+
+    name: Annotated[str, Field(pattern=r"^[\w.-]{1,128}$")]
+
+
+class Tool(_Schema):
+    """A tool that the model may call."""
+
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class ChatBody(GenerationBody):
+    """The body for /v1/chat/completions."""
+
+    messages: Annotated[list[JsonObject], Field(min_length=1)]
+    tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] | None = None
+    tool_choice: Literal["auto", "none", "required"] | Tool | None = None
+    parallel_tool_calls: bool | None = None
+
+
+class CompletionBody(GenerationBody):
+    """The body for /v1/completions."""
+
+    prompt: str | TokenIds | Annotated[list[str] | list[TokenIds], Field(min_length=1)]
+
+
+class TextsBody(Body):
+    """The body for /v1/classify."""
+
+    input: str | TokenIds | Annotated[list[str] | list[TokenIds], Field(min_length=1, max_length=MAX_TEXTS)]
+
+
+class EmbeddingsBody(TextsBody):
+    """The body for /v1/embeddings."""
+
+    encoding_format: Literal["float", "base64"] | None = None
+    dimensions: PositiveInt | None = None
+
+
+def as_batch(value: str | list[int] | list[str] | list[list[int]]) -> list[str | list[int]]:
+    """Returns a `prompt` or an `input` as a list. It may be one item or several, each a text or a list of token ids."""
+    if isinstance(value, str):
+        return [value]
+    token_ids = [item for item in value if isinstance(item, int)]
+    if token_ids:
+        return [token_ids]
+    return [item for item in value if not isinstance(item, int)]
