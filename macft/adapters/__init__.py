@@ -1,1 +1,1 @@
-"""What is trained: LoRA, DoRA, whole blocks and new tokens' rows, and PEFT's and mlx-lm's files for them."""
+"""What is trained (LoRA, DoRA, entire blocks and new tokens' rows), and PEFT's and mlx-lm's files for it."""

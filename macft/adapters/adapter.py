@@ -1,4 +1,4 @@
-"""An adapter in memory: all that is trained, in float32, under PEFT's names."""
+"""`Adapter`: all that is trained, in memory, in float32 and under PEFT's names."""
 
 import math
 import zlib
@@ -8,20 +8,24 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from macft.errors import MacftError, listing, suggestion
-from macft.models.architecture import ACTIVATIONS, Architecture
-from macft.models.blocks import Block
-from macft.models.weights.quantization import as_float32
-from macft.models.weights.store import Weights
+from macft.models.blocks import Block, Shapes
+from macft.models.spec import ModelSpec
 from macft.recipe import Lora
 
-A, B = "lora_A.weight", "lora_B.weight"
-MAGNITUDE, ROWS = "lora_magnitude_vector", "token_adapter.trainable_tokens_delta"
+# An adapter's tensor is named by its module, a dot, and one of these.
+A = "lora_A.weight"
+B = "lora_B.weight"
+MAGNITUDE = "lora_magnitude_vector"
+ROWS = "token_adapter.trainable_tokens_delta"
+
 Tensors = dict[str, np.ndarray]
+
+_DROPOUT_KEY_RANGE = 1 << 32  # Dropout's keys and their products are 32-bit integers.
 
 
 @dataclass(frozen=True)
-class Unread:
-    """A float32 tensor of the base, which is read whenever NumPy asks for it."""
+class LazyTensor:
+    """A float32 tensor of the base, which is read whenever NumPy asks for it and is never kept."""
 
     shape: tuple[int, ...]
     read: Callable[[], np.ndarray]
@@ -36,24 +40,29 @@ class Unread:
 
 @dataclass(frozen=True)
 class Adapter:
-    tensors: Tensors = field(default_factory=dict)
-    """`MODULE.lora_A.weight` [rank, inputs], `MODULE.lora_B.weight` [outputs, rank], and the head's layers.
+    """The trained tensors of a model, and the scale of each LoRA update."""
 
-    For experts, both have a first axis of experts. DoRA adds a `MAGNITUDE` to each module, and tokens have `ROWS`.
+    tensors: Tensors = field(default_factory=dict)
+    """Each adapted module's `A` of (rank, inputs) and `B` of (outputs, rank), and a classifier head's layers.
+
+    For experts, both matrices have a first axis of experts. DoRA adds a `MAGNITUDE` of (outputs,) to each module. With
+    trained tokens, the embedding and an untied head have `ROWS` of (tokens, hidden_size).
     """
     scales: dict[str, float] = field(default_factory=dict)
-    """What each adapted module's `B @ A` is multiplied by."""
+    """The factor on each adapted module's `B @ A`."""
     whole: frozenset[str] = frozenset()
-    """The tensors that take the place of the base's own, in full tuning."""
+    """In full tuning, the names of the tensors that take the place of the base's."""
     tokens: tuple[int, ...] = ()
-    """Whose `ROWS` it has."""
+    """The ids of the tokens whose `ROWS` it has."""
 
     @property
     def head(self) -> Tensors:
-        others = (
-            name for name in self.tensors if name not in self.whole and not name.endswith((A, B, MAGNITUDE, ROWS))
-        )
-        return {name: self.tensors[name] for name in others}
+        """The tensors of the classifier head."""
+        return {
+            name: values
+            for name, values in self.tensors.items()
+            if name not in self.whole and not name.endswith((A, B, MAGNITUDE, ROWS))
+        }
 
     @property
     def is_dora(self) -> bool:
@@ -61,9 +70,11 @@ class Adapter:
 
     @property
     def changes_blocks(self) -> bool:
+        """Whether it has more than a head and tokens' rows."""
         return bool(self.scales or self.whole)
 
     def replaces(self, block: Block) -> bool:
+        """Tell whether this block is fully tuned."""
         return any(name.startswith(f"{block.prefix}.") for name in self.whole)
 
     def rank(self, module: str) -> int:
@@ -73,121 +84,135 @@ class Adapter:
         return self.tensors[f"{module}.{A}"].ndim == 3
 
     def update(self, module: str, outputs: slice = slice(None)) -> np.ndarray:
-        """What the adapter adds to a module's weight."""
-        return (self.tensors[f"{module}.{B}"][..., outputs, :] * np.float32(self.scales[module])) @ self.tensors[
-            f"{module}.{A}"
-        ]
+        """Return what LoRA adds to a module's weight, or to some of its outputs, as (..., outputs, inputs)."""
+        lora_a = self.tensors[f"{module}.{A}"]
+        lora_b = self.tensors[f"{module}.{B}"][..., outputs, :]
+        scale = np.float32(self.scales[module])
+        return (lora_b * scale) @ lora_a
 
     def with_head(self, head: Tensors) -> "Adapter":
-        old = self.head
-        return replace(self, tensors={name: own for name, own in self.tensors.items() if name not in old} | head)
+        """Return the adapter with this classifier head in the place of any that it has."""
+        old_head = self.head
+        other_tensors = {name: values for name, values in self.tensors.items() if name not in old_head}
+        return replace(self, tensors=other_tensors | head)
 
     def without_lora(self) -> "Adapter":
-        """Or any other change to the blocks."""
-        return Adapter(
-            self.head | {name: own for name, own in self.tensors.items() if name.endswith(ROWS)}, tokens=self.tokens
-        )
+        """Return only the head and the tokens' rows, with no change to the blocks of any kind."""
+        rows = {name: values for name, values in self.tensors.items() if name.endswith(ROWS)}
+        return Adapter(self.head | rows, tokens=self.tokens)
 
-    def first_layer(self, architecture: Architecture) -> int:
-        """The lowest adapted block: no gradient is needed below it."""
-        prefix = architecture.block_prefix(0).removesuffix("0")
-        layers = (int(name.removeprefix(prefix).split(".")[0]) for name in (*self.scales, *self.whole))
-        return 0 if self.tokens else min(layers, default=architecture.num_layers)
+    def without_module(self, module: str) -> "Adapter":
+        """Return the adapter without its LoRA or DoRA on one module."""
+        dropped = [f"{module}.{part}" for part in (A, B, MAGNITUDE)]
+        tensors = {name: values for name, values in self.tensors.items() if name not in dropped}
+        scales = {other: scale for other, scale in self.scales.items() if other != module}
+        return replace(self, tensors=tensors, scales=scales)
+
+    def first_layer(self, spec: ModelSpec) -> int:
+        """Return the index of the lowest block that needs a gradient, or the number of blocks if none does."""
+        if self.tokens:
+            return 0
+        first = spec.num_hidden_layers
+        for name in (*self.scales, *self.whole):
+            index, _, _ = name.removeprefix(spec.layers_prefix).partition(".")
+            first = min(first, int(index))
+        return first
 
 
-def adapted_modules(architecture: Architecture, lora: Lora) -> dict[str, tuple[int, ...]]:
-    """The modules that a recipe adapts, with their (outputs, inputs), or (experts, outputs, inputs)."""
-    blocks = architecture.blocks
-    paths = list(dict.fromkeys(path for block in blocks for path in block.linears))
-    if not paths:
-        raise MacftError(f"This {architecture.model_type} model has no linear layer that macft can adapt.")
-    short = list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
-    targets = [path for path in paths if not set(path.split(".")) & set(architecture.family.unadapted)]
-    for target in [] if lora.targets == "all" else (targets := lora.targets):
-        if not any(f".{path}".endswith(f".{target}") for path in paths):
-            raise MacftError(
-                f"lora.targets: this model has no {target}. It has {listing(short)}.{suggestion(target, short)}"
-            )
-        if target.endswith("out_proj") and "out_proj" in architecture.family.unadapted:
-            raise MacftError(f"lora.targets: PEFT cannot load an adapter on the out_proj of {architecture.model_type}.")
-    if lora.experts and not any(block.experts for block in blocks):
+def adapted_modules(spec: ModelSpec, lora: Lora) -> Shapes:
+    """Return the modules that a recipe adapts, each with (outputs, inputs) or (num_experts, outputs, inputs)."""
+    targets = _target_paths(spec, lora)
+    if lora.experts and not any(block.experts for block in spec.blocks):
         raise MacftError("lora.experts: this model has no experts.")
-    modules: dict[str, tuple[int, ...]] = {}
-    for block in (blocks[index] for index in chosen_layers(architecture, lora)):
-        chosen = {p: shape for p, shape in block.linears.items() if f".{p}".endswith(tuple(f".{t}" for t in targets))}
-        chosen = {p: shape for p, shape in chosen.items() if p in targets or lora.targets != "all"}
-        chosen |= block.fused_experts if lora.experts else {}
-        modules |= {f"{block.prefix}.{path}": shape for path, shape in chosen.items()}
+    modules: Shapes = {}
+    for index in chosen_layers(spec, lora):
+        block = spec.blocks[index]
+        shapes = {path: shape for path, shape in block.linears.items() if path in targets}
+        if lora.experts:
+            shapes |= block.fused_experts
+        for path, shape in shapes.items():
+            modules[f"{block.prefix}.{path}"] = shape
     if not modules:
-        raise MacftError(f"lora.targets: the layers in lora.layers have no {listing(targets)}.")
+        names = targets if lora.targets == "all" else lora.targets
+        raise MacftError(f"lora.targets: the layers in lora.layers have no {listing(names)}.")
     return modules
 
 
-def chosen_layers(architecture: Architecture, lora: Lora) -> list[int]:
-    depth = architecture.num_layers
-    count = depth if lora.layers == "all" else lora.layers
-    layers = sorted(set(count)) if isinstance(count, list) else range(depth - count, depth)
+def _target_paths(spec: ModelSpec, lora: Lora) -> list[str]:
+    """Return the linear layers that `lora.targets` selects, by their names within a block."""
+    paths = list(dict.fromkeys(path for block in spec.blocks for path in block.linears))
+    if not paths:
+        raise MacftError(f"This {spec.model_type} model has no linear layer that macft can adapt.")
+    unadapted = set(spec.family.unadapted)
+    if lora.targets == "all":
+        return [path for path in paths if unadapted.isdisjoint(path.split("."))]
+
+    selected = []
+    for target in lora.targets:
+        matches = [path for path in paths if path == target or path.endswith(f".{target}")]
+        if not matches:
+            names = list(dict.fromkeys(path.rpartition(".")[2] for path in paths))
+            raise MacftError(
+                f"lora.targets: this model has no {target}. It has {listing(names)}.{suggestion(target, names)}"
+            )
+        if target.endswith("out_proj") and "out_proj" in unadapted:
+            raise MacftError(f"lora.targets: PEFT cannot load an adapter on the out_proj of {spec.model_type}.")
+        selected += matches
+    return selected
+
+
+def chosen_layers(spec: ModelSpec, lora: Lora) -> list[int]:
+    """Return the indices of the blocks that `lora.layers` selects. A number selects that many from the end."""
+    depth = spec.num_hidden_layers
+    if lora.layers == "all":
+        layers = list(range(depth))
+    elif isinstance(lora.layers, list):
+        layers = sorted(set(lora.layers))
+    else:
+        first = depth - lora.layers
+        layers = list(range(max(first, -1), depth))  # One index below 0 is enough to be refused.
     if layers[0] < 0 or layers[-1] >= depth:
         raise MacftError(f"lora.layers cannot be {lora.layers}: this model has {depth} layers, numbered from 0.")
-    return list(layers)
+    return layers
 
 
-def new_adapter(architecture: Architecture, lora: Lora, seed: int) -> Adapter:
-    """Starts as PEFT does: A uniform within 1/sqrt(inputs), and B zero, so that the model is unchanged."""
+def new_adapter(spec: ModelSpec, lora: Lora, seed: int) -> Adapter:
+    """Initialize LoRA as PEFT does: A is uniform within 1/sqrt(inputs), and B is zero, so the model is unchanged."""
     tensors: Tensors = {}
-    modules = adapted_modules(architecture, lora)
-    for module, (*stack, outputs, inputs) in modules.items():
-        uniform = random_for(seed, module).random((*stack, lora.rank, inputs), np.float32)
+    modules = adapted_modules(spec, lora)
+    for module, (*experts, outputs, inputs) in modules.items():
+        uniform = random_for(seed, module).random((*experts, lora.rank, inputs), np.float32)
         tensors[f"{module}.{A}"] = (2 * uniform - 1) * np.float32(inputs**-0.5)
-        tensors[f"{module}.{B}"] = np.zeros((*stack, outputs, lora.rank), np.float32)
+        tensors[f"{module}.{B}"] = np.zeros((*experts, outputs, lora.rank), np.float32)
     return Adapter(tensors, dict.fromkeys(modules, lora.alpha / lora.rank))
 
 
-def head_shapes(architecture: Architecture, label_count: int) -> dict[str, tuple[int, ...]]:
-    head, hidden, config = architecture.family.head, architecture.hidden_size, architecture.config
-    shapes: dict[str, tuple[int, ...]] = {f"{head.output}.weight": (label_count, hidden)}
-    if head.dense:
-        shapes |= {f"{head.output}.bias": (label_count,), f"{head.dense}.weight": (hidden, hidden)}
-        shapes |= {f"{head.dense}.bias": (hidden,)} if not head.norm or config.classifier_bias else {}
-    if head.norm:
-        shapes |= {f"{head.norm}.{part}": (hidden,) for part in ("weight", "bias")[: 1 + config.norm_bias]}
-    return shapes
-
-
-def head_activation(architecture: Architecture) -> str:
-    name = architecture.family.head.activation or ""
-    if (name := getattr(architecture.config, name, name)) not in ACTIVATIONS:
-        raise MacftError(f"The activation {name} is not supported. These are: {listing(ACTIVATIONS)}.")
-    return ACTIVATIONS[name]
-
-
-def stored_head(weights: Weights, label_count: int) -> Tensors:
-    """The parts of a head of this size that the checkpoint has."""
-    shapes = head_shapes(weights.architecture, label_count)
-    present = [name for name, shape in shapes.items() if name in weights and weights.stored[name].shape == shape]
-    return {name: as_float32(weights.weight(name)) for name in present}
-
-
-def new_head(architecture: Architecture, label_count: int, seed: int) -> Tensors:
-    # A decoder's hidden states are large and wide: at the encoders' spread, its first guesses would be confident.
-    spread = np.float32(0.02 if architecture.family.is_encoder else 0.1 * architecture.hidden_size**-0.5)
-    return {
-        name: random_for(seed, name).standard_normal(shape, np.float32) * spread
-        if len(shape) == 2
-        else np.full(shape, name.endswith("weight"), np.float32)
-        for name, shape in head_shapes(architecture, label_count).items()
-    }
-
-
 def dropout_keys(module: str, inputs: int) -> np.ndarray:
-    """An odd multiplier for each input feature. Times a token's key, it decides whether the feature is dropped."""
-    return (random_for(0, module).integers(0, 1 << 32, inputs, np.uint32) | np.uint32(1)).view(np.int32)
+    """Return an odd int32 for each input feature. Its product with a token's key decides whether it is dropped."""
+    keys = random_for(0, module).integers(0, _DROPOUT_KEY_RANGE, inputs, np.uint32)
+    return (keys | np.uint32(1)).view(np.int32)
 
 
-def dropout_threshold(share: float) -> int:
-    """The int32 below which a product of keys means "dropped"."""
-    return int((share - 0.5) * (1 << 32))
+def dropout_threshold(probability: float) -> int:
+    """Return the int32 below which a product of keys means that the feature is dropped."""
+    return int((probability - 0.5) * _DROPOUT_KEY_RANGE)
 
 
 def random_for(seed: int, name: str) -> np.random.Generator:
+    """Return a generator for one tensor or module, so that its values do not depend on which others there are."""
     return np.random.default_rng([seed, zlib.crc32(name.encode())])
+
+
+# OLD NAMES BEGIN
+Unread = LazyTensor
+
+
+def __getattr__(name: str) -> Callable:
+    if name not in ("new_head", "stored_head", "head_activation"):
+        raise AttributeError(name)
+    from importlib import import_module
+
+    return getattr(import_module("macft.adapters.classifier_head"), name)
+
+
+# OLD NAMES END

@@ -1,106 +1,216 @@
-"""Changes to the embedding and the output head, as PEFT and mlx-lm store them."""
+"""Changes to `embed_tokens` and `lm_head`, as PEFT and mlx-lm store them."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from macft.adapters.adapter import ROWS, A, B, Tensors
 from macft.errors import MacftError
-from macft.models.architecture import Architecture
-from macft.models.embedding_changes import LM_HEAD, TableChange, Tables
+from macft.json_types import JsonObject
+from macft.models.embedding_changes import EmbeddingChanges, LowRank, MatrixChange
+from macft.models.spec import LM_HEAD, ModelSpec
 
-_EMBEDDING_A, _EMBEDDING_B = "lora_embedding_A", "lora_embedding_B"
-# A copy of the table that a wrapper holds. If the model is tied, it is the head too.
-_HELD = ("base_layer.weight", "token_adapter.base_layer.weight")
-# The first that is there is in use. After a resize, PEFT saves both sides of a `modules_to_save` wrapper.
-_TABLE_NAMES = (*_HELD, "modules_to_save.weight", "weight", "original_module.weight")
+_EMBEDDING_A = "lora_embedding_A"
+_EMBEDDING_B = "lora_embedding_B"
+# PEFT's wrappers for LoRA and for trained tokens may save the matrix that they wrap. If the model is tied, that
+# matrix is the head too.
+_WRAPPED_BY_LORA = "base_layer.weight"
+_WRAPPED_BY_TOKENS = "token_adapter.base_layer.weight"
+# The first of these that is there is in use. After a resize, PEFT saves both sides of a `modules_to_save` wrapper.
+_WEIGHT_NAMES = (_WRAPPED_BY_LORA, _WRAPPED_BY_TOKENS, "modules_to_save.weight", "weight", "original_module.weight")
+# An adapter may grow the vocabulary by this factor. A token id past that is taken for damage.
+_MAX_VOCAB_GROWTH = 2
+
+ScaleOf = Callable[[str, int], float]
+"""Gives the scale of a module's LoRA, from its name and its rank."""
 
 
 def take_from_peft(
-    tensors: Tensors, config: dict[str, Any], architecture: Architecture, scale_of: Callable[[str, int], float]
-) -> Tables | None:
-    """Removes them from `tensors`."""
-    indices = config.get("trainable_token_indices") or {}
-    indices = indices if isinstance(indices, dict) else {architecture.embedding: indices}
-    saved = tuple(config.get("modules_to_save") or ())
-
-    def take(module: str) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        tables = [tensors.pop(f"{module}.{name}") for name in _TABLE_NAMES if f"{module}.{name}" in tensors]
-        found |= {"table": tables[0]} if tables else {}
-        names = [f"{module}.{part}" for part in ((B, A) if module == LM_HEAD else (_EMBEDDING_A, _EMBEDDING_B))]
-        if all(name in tensors for name in names):
-            left, right = (tensors.pop(name) if module == LM_HEAD else tensors.pop(name).T for name in names)
-            found |= {"lora": (left, right), "scale": scale_of(module, len(right))}
-        if f"{module}.{ROWS}" in tensors:
-            rows = tensors.pop(f"{module}.{ROWS}")
-            tokens = next((own for name, own in indices.items() if module.endswith(name)), None)
-            if tokens is not None or not architecture.tied:  # A tied head repeats the embedding's.
-                if len(tokens or ()) != len(rows):
-                    raise MacftError(f"The adapter's trainable_token_indices do not match its rows for {module}.")
-                found["rows"] = dict(zip(tokens or (), rows))
-        return found
-
-    embedding, head = take(architecture.embedding), take(LM_HEAD)
+    tensors: Tensors, adapter_config: JsonObject, spec: ModelSpec, scale_of: ScaleOf
+) -> EmbeddingChanges | None:
+    """Remove the embedding's and the head's tensors from a PEFT adapter's, and return the changes that they make."""
+    token_indices = adapter_config.get("trainable_token_indices") or {}
+    if not isinstance(token_indices, dict):
+        token_indices = {spec.embed_tokens: token_indices}
+    embedding = _take_peft_change(tensors, spec.embed_tokens, token_indices, spec, scale_of)
+    head = _take_peft_change(tensors, LM_HEAD, token_indices, spec, scale_of)
     if not embedding and not head:
         return None
-    if not architecture.tied:
-        return Tables(TableChange(**embedding), TableChange(**head) if head else None)
-    # LoRA, and a saved copy, change only their own use of a tied table.
-    is_copied = bool(saved) and (architecture.embedding.endswith(saved) or LM_HEAD.endswith(saved))
-    shared = {
-        key: value for key, value in (head | embedding).items() if key == "rows" or (key == "table" and not is_copied)
-    }
-    is_tied = not is_copied and "lora" not in embedding | head
-    return Tables(TableChange(**shared | embedding), None if is_tied else TableChange(**shared | head))
+    if not spec.tie_word_embeddings:
+        return EmbeddingChanges(embedding or MatrixChange(), head)
+
+    saved_modules = tuple(adapter_config.get("modules_to_save") or ())
+    is_copied = spec.embed_tokens.endswith(saved_modules) or LM_HEAD.endswith(saved_modules)
+    return _changes_to_tied_model(embedding or MatrixChange(), head or MatrixChange(), is_copied)
 
 
-def take_from_mlx(tensors: Tensors, architecture: Architecture, scale: float) -> Tables | None:
-    """Its matrices have been transposed, as for a linear layer. There, a tied head shares the embedding's LoRA."""
+def _take_peft_change(
+    tensors: Tensors, module: str, token_indices: Mapping[str, list[int]], spec: ModelSpec, scale_of: ScaleOf
+) -> MatrixChange | None:
+    change = MatrixChange()
+    weights = [tensors.pop(f"{module}.{name}") for name in _WEIGHT_NAMES if f"{module}.{name}" in tensors]
+    if weights:
+        change = replace(change, weight=weights[0])
 
-    def take(module: str) -> TableChange | None:
-        a, b, table = (tensors.pop(f"{module}.{part}", None) for part in (A, B, "weight"))
-        if a is None or b is None:
-            return None if table is None else TableChange(table)
-        return TableChange(table, (b, a) if module == LM_HEAD else (a.T, b.T), scale)
+    lora = _take_peft_lora(tensors, module)
+    if lora:
+        change = replace(change, lora=lora, scale=scale_of(module, lora.rank))
 
-    embedding, head = take(architecture.embedding), take(LM_HEAD)
-    return Tables(embedding or TableChange(), head) if embedding or head else None
+    rows = tensors.pop(f"{module}.{ROWS}", None)
+    if rows is not None:
+        tokens = next((ids for name, ids in token_indices.items() if module.endswith(name)), None)
+        repeats_the_embedding = tokens is None and spec.tie_word_embeddings
+        if not repeats_the_embedding:
+            tokens = tokens or []
+            if len(tokens) != len(rows):
+                raise MacftError(f"The adapter's trainable_token_indices do not match its rows for {module}.")
+            change = replace(change, rows=dict(zip(tokens, rows)))
+
+    if weights or lora or change.rows:
+        return change
+    return None
 
 
-def check_tables(tables: Tables, architecture: Architecture) -> str | None:
-    """What is wrong with them."""
-    for change in filter(None, (tables.embedding, tables.head)):
-        wide = [values for values in (change.table, change.lora and change.lora[1]) if values is not None]
-        wide += change.rows.values()
-        if any(values.shape[-1] != architecture.hidden_size for values in wide):
+def _take_peft_lora(tensors: Tensors, module: str) -> LowRank | None:
+    if module == LM_HEAD:
+        left_name = f"{module}.{B}"
+        right_name = f"{module}.{A}"
+    else:
+        left_name = f"{module}.{_EMBEDDING_A}"
+        right_name = f"{module}.{_EMBEDDING_B}"
+    if left_name not in tensors or right_name not in tensors:
+        return None
+    left = tensors.pop(left_name)
+    right = tensors.pop(right_name)
+    if module == LM_HEAD:
+        return LowRank(left, right)
+    return LowRank(left.T, right.T)
+
+
+def _changes_to_tied_model(embedding: MatrixChange, head: MatrixChange, is_copied: bool) -> EmbeddingChanges:
+    """Work out what the two modules see of each other's changes, where the base has one matrix for both.
+
+    They share trained rows and a wrapped matrix. LoRA, a copy in `modules_to_save` (`is_copied`), and rows that were
+    trained apart change only their own module, and so untie the two.
+    """
+
+    def with_shared_changes(change: MatrixChange, other: MatrixChange) -> MatrixChange:
+        if change.weight is None and not is_copied:
+            change = replace(change, weight=other.weight)
+        return replace(change, rows=change.rows or other.rows)
+
+    changed_embedding = with_shared_changes(embedding, head)
+    changed_head = with_shared_changes(head, embedding)
+    if is_copied or embedding.lora or head.lora or _rows_differ(embedding, head):
+        return EmbeddingChanges(changed_embedding, changed_head)
+    return EmbeddingChanges(changed_embedding)
+
+
+def _rows_differ(first: MatrixChange, second: MatrixChange) -> bool:
+    """Tell whether both have a row for some token, with different values."""
+    common_tokens = first.rows.keys() & second.rows.keys()
+    return any(not np.array_equal(first.rows[token], second.rows[token]) for token in common_tokens)
+
+
+def take_from_mlx(tensors: Tensors, spec: ModelSpec, scale: float) -> EmbeddingChanges | None:
+    """Do what `take_from_peft` does, for an mlx-lm adapter whose matrices have been transposed as a linear layer's.
+
+    In mlx-lm, a tied head shares the embedding's LoRA.
+    """
+
+    def take(module: str) -> MatrixChange | None:
+        lora_a = tensors.pop(f"{module}.{A}", None)
+        lora_b = tensors.pop(f"{module}.{B}", None)
+        weight = tensors.pop(f"{module}.weight", None)
+        if lora_a is None or lora_b is None:
+            return None if weight is None else MatrixChange(weight)
+        if module == LM_HEAD:
+            return MatrixChange(weight, LowRank(lora_b, lora_a), scale)
+        return MatrixChange(weight, LowRank(lora_a.T, lora_b.T), scale)
+
+    embedding = take(spec.embed_tokens)
+    head = take(LM_HEAD)
+    if not embedding and not head:
+        return None
+    return EmbeddingChanges(embedding or MatrixChange(), head)
+
+
+def find_problem(changes: EmbeddingChanges, spec: ModelSpec) -> str | None:
+    """Say what is wrong with the changes for this base, as the end of a sentence, or return None if they fit."""
+    for change in changes.matrix_changes:
+        of_hidden_width = list(change.rows.values())
+        if change.weight is not None:
+            of_hidden_width.append(change.weight)
+        all_arrays = of_hidden_width.copy()
+        if change.lora:
+            of_hidden_width.append(change.lora.right)
+            all_arrays += change.lora
+
+        if any(values.shape[-1] != spec.hidden_size for values in of_hidden_width):
             return "has another width. It was made for another base model"
-        if not all(np.isfinite(values).all() for values in (*wide, *(change.lora or ()))):
+        if not all(np.isfinite(values).all() for values in all_arrays):
             return "holds NaN or infinity"
-        if change.lora and change.lora[0].shape[1] != len(change.lora[1]):
+        if change.lora and change.lora.left.shape[1] != change.lora.rank:
             return "has matrices that do not fit. It was made for another base model"
-        if change.size > 2 * architecture.vocab_size or any(token < 0 for token in change.rows):
+        if change.min_vocab_size > _MAX_VOCAB_GROWTH * spec.vocab_size or any(token < 0 for token in change.rows):
             return "is for tokens far outside the vocabulary"
     return None
 
 
-def to_peft(tables: Tables, base: Architecture) -> tuple[Tensors, dict[str, tuple[int, float]], dict[str, Any]]:
-    """The tensors, the rank and scale of each module with LoRA, and keys for the config."""
-    tensors: Tensors = {}
-    adapted, indices, saved = {}, {}, []
-    head = tables.head or (TableChange(lora=tables.embedding.lora, scale=tables.embedding.scale) if base.tied else None)
-    for module, change in ((base.embedding, tables.embedding), (LM_HEAD, head or TableChange())):
-        if change.lora:
-            left, right = change.lora
-            parts = {B: left, A: right} if module == LM_HEAD else {_EMBEDDING_A: left.T, _EMBEDDING_B: right.T}
-            tensors |= {f"{module}.{part}": np.ascontiguousarray(values) for part, values in parts.items()}
-            adapted[module] = len(right), change.scale
-        if change.rows and not (module == LM_HEAD and base.tied):
-            tensors[f"{module}.{ROWS}"] = np.stack(list(change.rows.values()))
-            indices[module.rpartition(".")[2]] = list(change.rows)
-        if change.table is not None:
-            is_held = change.lora or f"{module}.{ROWS}" in tensors
-            tensors[f"{module}.{_HELD[not change.lora] if is_held else 'weight'}"] = change.table
-            saved += [module.rpartition(".")[2]] * bool(not is_held and (tables.head or not base.tied))
-    return tensors, adapted, ({"trainable_token_indices": indices} if indices else {}) | {"modules_to_save": saved}
+@dataclass
+class PeftEmbeddings:
+    """What PEFT's files hold for the changes to the embedding and the head."""
+
+    tensors: Tensors = field(default_factory=dict)
+    ranks: dict[str, int] = field(default_factory=dict)
+    """The rank of each module that has LoRA."""
+    scales: dict[str, float] = field(default_factory=dict)
+    """The scale of each module that has LoRA."""
+    trainable_token_indices: dict[str, list[int]] = field(default_factory=dict)
+    modules_to_save: list[str] = field(default_factory=list)
+
+
+def to_peft(changes: EmbeddingChanges, base: ModelSpec) -> PeftEmbeddings:
+    """Return the tensors and the settings from which PEFT makes these changes to the base."""
+    is_tied = base.tie_word_embeddings
+    head = changes.lm_head or MatrixChange()
+    if is_tied and not changes.lm_head:
+        # In PEFT, a tied head does not see the embedding's LoRA, so it gets a copy.
+        head = MatrixChange(lora=changes.embed_tokens.lora, scale=changes.embed_tokens.scale)
+    if is_tied and not _rows_differ(changes.embed_tokens, head):
+        head = replace(head, rows={})  # PEFT gives a tied head the embedding's rows.
+    stays_tied = is_tied and not changes.lm_head
+
+    stored = PeftEmbeddings()
+    _add_change(stored, base.embed_tokens, changes.embed_tokens, stays_tied)
+    _add_change(stored, LM_HEAD, head, stays_tied)
+    return stored
+
+
+def _add_change(stored: PeftEmbeddings, module: str, change: MatrixChange, stays_tied: bool) -> None:
+    short_name = module.rpartition(".")[2]
+    if change.lora:
+        if module == LM_HEAD:
+            matrices = {B: change.lora.left, A: change.lora.right}
+        else:
+            matrices = {_EMBEDDING_A: change.lora.left.T, _EMBEDDING_B: change.lora.right.T}
+        for part, values in matrices.items():
+            stored.tensors[f"{module}.{part}"] = np.ascontiguousarray(values)
+        stored.ranks[module] = change.lora.rank
+        stored.scales[module] = change.scale
+
+    if change.rows:
+        stored.tensors[f"{module}.{ROWS}"] = np.stack(list(change.rows.values()))
+        stored.trainable_token_indices[short_name] = list(change.rows)
+
+    if change.weight is None:
+        return
+    if change.lora:
+        stored.tensors[f"{module}.{_WRAPPED_BY_LORA}"] = change.weight
+    elif change.rows:
+        stored.tensors[f"{module}.{_WRAPPED_BY_TOKENS}"] = change.weight
+    else:
+        stored.tensors[f"{module}.weight"] = change.weight
+        if not stays_tied:  # PEFT copies a module in `modules_to_save`, which would untie it.
+            stored.modules_to_save.append(short_name)

@@ -1,16 +1,15 @@
-"""Trained tensors that start from the base's values: DoRA's magnitudes, whole blocks, and tokens' rows."""
+"""Trained tensors that start from the base's values: fully tuned blocks, DoRA's magnitudes and tokens' rows."""
 
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import cast
 
 import numpy as np
 
-from macft.adapters.adapter import MAGNITUDE, ROWS, Adapter, B, Unread, chosen_layers
+from macft.adapters.adapter import MAGNITUDE, ROWS, Adapter, B, LazyTensor, Tensors, chosen_layers
 from macft.errors import MacftError
-from macft.models.architecture import Architecture
 from macft.models.base import BaseModel
-from macft.models.embedding_changes import LM_HEAD
+from macft.models.spec import LM_HEAD, ModelSpec
 from macft.models.weights.quantization import as_float32
 from macft.models.weights.store import Weights
 from macft.recipe import Lora
@@ -19,74 +18,96 @@ from macft.recipe import Lora
 _NOT_PARAMETERS = ("e_score_correction_bias", "expert_bias", "layer_scalar")
 
 
-def whole_blocks(model: BaseModel, lora: Lora) -> Adapter:
-    """They are read only when they are used, so that the host keeps no copy of the model."""
-    architecture = model.architecture
+def full_tuning_adapter(model: BaseModel, lora: Lora) -> Adapter:
+    """Return an adapter that holds every parameter of the blocks in `lora.layers`.
+
+    Its tensors are read only when they are used, so that the host keeps no copy of the model.
+    """
+    spec = model.spec
+    if not spec.family.verified:
+        raise MacftError(f"method=full takes only verified families, and {spec.model_type} is not one. Use lora.")
+    if spec.stored_bits:
+        raise MacftError(
+            "method=full needs unquantized weights. Use the original model, or export this one to hf first."
+        )
 
     def read(name: str) -> np.ndarray:
         return as_float32(model.weights().weight(name))
 
-    if not architecture.family.verified:
-        raise MacftError(
-            f"method=full takes only verified families, and {architecture.model_type} is not one. Use lora."
-        )
-    if architecture.stored_bits:
-        raise MacftError(
-            "method=full needs unquantized weights. Use the original model, or export this one to hf first."
-        )
-    blocks = [architecture.blocks[index] for index in chosen_layers(architecture, lora)]
-    shapes = {
-        f"{b.prefix}.{name}": w.shape
-        for b in blocks
-        for name, w in b.weights.items()
-        if not name.endswith(_NOT_PARAMETERS)
-    }
-    tensors: dict[str, Any] = {name: Unread(shape, partial(read, name)) for name, shape in shapes.items()}
-    return Adapter(tensors, whole=frozenset(tensors))
+    tensors = {}
+    for index in chosen_layers(spec, lora):
+        block = spec.blocks[index]
+        for name_in_block, weight in block.weights.items():
+            if not name_in_block.endswith(_NOT_PARAMETERS):
+                name = f"{block.prefix}.{name_in_block}"
+                tensors[name] = LazyTensor(weight.shape, partial(read, name))
+    # A `LazyTensor` has an array's `shape` and `size`, and whatever needs its values calls `np.asarray`.
+    return Adapter(cast(Tensors, tensors), whole=frozenset(tensors))
 
 
 def with_magnitudes(adapter: Adapter, weights: Weights | None) -> Adapter:
-    """DoRA that changes nothing yet. With no weights, only their sizes are right."""
-    lacking = {module for module in adapter.scales if f"{module}.{MAGNITUDE}" not in adapter.tensors}
+    """Give each module that lacks one a DoRA magnitude that changes nothing yet.
+
+    With no weights, as for a plan, the magnitudes have only the right shapes.
+    """
+    modules = {module for module in adapter.scales if f"{module}.{MAGNITUDE}" not in adapter.tensors}
     if weights is None:
-        added = {module: np.zeros(len(adapter.tensors[f"{module}.{B}"]), np.float32) for module in lacking}
+        magnitudes = {module: np.zeros(len(adapter.tensors[f"{module}.{B}"]), np.float32) for module in modules}
     else:
-        blocks = [
-            b for b in enumerate(weights.architecture.blocks) if any(m.startswith(f"{b[1].prefix}.") for m in lacking)
-        ]
-        stored = (
-            (f"{block.prefix}.{name}", weight) for index, block in blocks for name, weight in weights.block(index)
-        )
-        added = {
-            module: np.linalg.norm(as_float32(weight) + adapter.update(module), axis=1)
-            for name, weight in stored
-            if (module := name.removesuffix(".weight")) in lacking
-        }
-    return replace(
-        adapter, tensors=adapter.tensors | {f"{module}.{MAGNITUDE}": own for module, own in sorted(added.items())}
-    )
+        magnitudes = _row_norms(adapter, weights, modules)
+    tensors = dict(adapter.tensors)
+    for module in sorted(magnitudes):
+        tensors[f"{module}.{MAGNITUDE}"] = magnitudes[module]
+    return replace(adapter, tensors=tensors)
+
+
+def _row_norms(adapter: Adapter, weights: Weights, modules: set[str]) -> Tensors:
+    """Return the norm of each output's row, as (outputs,), in each module's weight with its LoRA merged in."""
+    norms = {}
+    for index, block in enumerate(weights.spec.blocks):
+        if not any(module.startswith(f"{block.prefix}.") for module in modules):
+            continue
+        for name, weight in weights.block(index):
+            module = f"{block.prefix}.{name}".removesuffix(".weight")
+            if module in modules:
+                norms[module] = np.linalg.norm(as_float32(weight) + adapter.update(module), axis=1)
+    return norms
 
 
 def with_token_rows(adapter: Adapter, model: BaseModel, has_lm_head: bool, weights: Weights | None) -> Adapter:
-    """A new token starts as the mean of the pieces that its text had. With no weights, only the sizes are right."""
-    architecture, pieces = (weights or model).architecture, model.trained_tokens
-    if not pieces:
+    """Add the rows of the model's trained tokens. A new token starts as the mean of the pieces that its text had.
+
+    With no weights, as for a plan, the rows have only the right shapes.
+    """
+    pieces_by_token = model.trained_tokens
+    if not pieces_by_token:
         return adapter
-    _check_rows_can_be_trained(architecture)
+    spec = model.spec
+    _check_rows_can_be_trained(spec)
 
-    def rows(module: str) -> np.ndarray:
-        if weights is None:
-            return np.zeros((len(pieces), architecture.hidden_size), np.float32)
-        return np.stack(
-            [as_float32(weights.weight(f"{module}.weight", np.array(own))).mean(axis=0) for own in pieces.values()]
-        )
+    is_tied = weights.spec.tie_word_embeddings if weights else spec.config_ties_embeddings
+    modules = [spec.embed_tokens]
+    if has_lm_head and not is_tied:
+        modules.append(LM_HEAD)
 
-    modules = [architecture.embedding, *[LM_HEAD] * (has_lm_head and not architecture.tied)]
-    return replace(adapter, tensors=adapter.tensors | {f"{m}.{ROWS}": rows(m) for m in modules}, tokens=tuple(pieces))
+    tensors = dict(adapter.tensors)
+    for module in modules:
+        rows = np.zeros((len(pieces_by_token), spec.hidden_size), np.float32)
+        if weights:
+            for index, pieces in enumerate(pieces_by_token.values()):
+                rows_of_pieces = weights.weight(f"{module}.weight", np.array(pieces))
+                rows[index] = as_float32(rows_of_pieces).mean(axis=0)
+        tensors[f"{module}.{ROWS}"] = rows
+    return replace(adapter, tensors=tensors, tokens=tuple(pieces_by_token))
 
 
-def _check_rows_can_be_trained(architecture: Architecture) -> None:
-    if not architecture.family.verified:
-        raise MacftError(f"new_tokens takes only verified families, and {architecture.model_type} is not one.")
-    if architecture.per_layer_width:
+def _check_rows_can_be_trained(spec: ModelSpec) -> None:
+    if not spec.family.verified:
+        raise MacftError(f"new_tokens takes only verified families, and {spec.model_type} is not one.")
+    if spec.hidden_size_per_layer_input:
         raise MacftError("new_tokens cannot be used with this model, whose blocks each have a further row for a token.")
+
+
+# OLD NAMES BEGIN
+whole_blocks = full_tuning_adapter
+# OLD NAMES END

@@ -1,95 +1,149 @@
 """Writing a source as a PEFT adapter."""
 
 from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from macft.adapters import embedding_formats, expert_lora
+from macft.adapters.embedding_formats import PeftEmbeddings
+from macft.adapters.metadata import metadata_record
 from macft.adapters.reading import CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
-from macft.adapters.source import Source, metadata_record
+from macft.adapters.source import Source
 from macft.files import write_json
+from macft.json_types import JsonObject
 from macft.models.hub import ModelFiles
 from macft.models.tokenization.loading import has_tokenizer
 from macft.models.weights.tensor_files import write_tensors
 from macft.ownership.records import METADATA
 
+_ROUNDING_ERROR = 1e-9  # `alpha / rank * rank` is this near to alpha.
+
 
 def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
-    """Writes a PEFT adapter, with its tokenizer, chat template and macft.json, into an existing folder."""
+    """Write a PEFT adapter, with its tokenizer, chat template and macft.json, into an existing folder."""
     source = source.with_rows_folded()
-    adapter, metadata, model = source.adapter, source.metadata, source.model
-    of_tables, adapted, keys = (
-        embedding_formats.to_peft(model.tables, model.as_published.architecture) if model.tables else ({}, {}, {})
-    )
-    stored = expert_lora.to_peft(adapter.tensors) | of_tables
-    named = {PEFT_PREFIX + _peft_name(source, name): np.asarray(value) for name, value in stored.items()}
-    write_tensors(folder / PEFT_WEIGHTS, named)
-    own = {"fine_tune_type": "full"} if adapter.whole else _lora_config(source, adapted, dropout)
-    saved = [
-        *source.model.architecture.family.head.saved_modules * bool(metadata.labels),
-        *keys.get("modules_to_save", ()),
-    ]
-    base = base_keys(model.files, "base_model_name_or_path")
-    write_json(folder / CONFIG, own | base | keys | {"modules_to_save": saved or None})
+    model = source.model
+    embeddings = PeftEmbeddings()
+    if model.embedding_changes:
+        embeddings = embedding_formats.to_peft(model.embedding_changes, model.as_published.spec)
+
+    tensors = expert_lora.to_peft(source.adapter.tensors) | embeddings.tensors
+    by_peft_name = {PEFT_PREFIX + _peft_name(source, name): np.asarray(values) for name, values in tensors.items()}
+    write_tensors(folder / PEFT_WEIGHTS, by_peft_name)
+    write_json(folder / CONFIG, _adapter_config(source, embeddings, dropout))
     write_companions(folder, source)
 
 
-def _peft_name(source: Source, name: str) -> str:
-    """An encoder with no labels is loaded by `AutoModel`, whose names lack the first part."""
-    has_head = source.has_lm_head or source.metadata.labels
-    return name if has_head else name.removeprefix(f"{source.model.architecture.root}.")
-
-
-def base_keys(files: ModelFiles, name_key: str) -> dict[str, str]:
-    """How an adapter's config names its base."""
-    return {name_key: files.plain_name} | ({"revision": files.revision} if files.revision else {})
-
-
-def _lora_config(source: Source, on_tables: dict[str, tuple[int, float]], dropout: float) -> dict[str, Any]:
-    adapter, metadata = source.adapter, source.metadata
-    adapted = {module: (adapter.rank(module), scale) for module, scale in adapter.scales.items()} | on_tables
-    ranks = {module: rank for module, (rank, _) in adapted.items()}
-    alphas = {module: _tidy(scale * rank) for module, (rank, scale) in adapted.items()}
-    rank, alpha = (Counter(values.values()).most_common(1)[0][0] for values in (ranks, alphas))
-    config = {
-        "peft_type": "LORA",
-        "task_type": "SEQ_CLS" if metadata.labels else "CAUSAL_LM" if source.has_lm_head else "FEATURE_EXTRACTION",
-        "r": rank,
-        "lora_alpha": alpha,
-        "lora_dropout": dropout,
-        "rank_pattern": {_peft_name(source, module): value for module, value in ranks.items() if value != rank},
-        "alpha_pattern": {_peft_name(source, module): value for module, value in alphas.items() if value != alpha},
-        "target_modules": [_peft_name(source, module) for module in (*_target_modules(source), *on_tables)],
-        "bias": "none",
-        "inference_mode": True,
-    }
-    if experts := sorted(filter(adapter.adapts_experts, adapter.scales)):
-        config["target_parameters"] = experts
-    if source.model.architecture.family.transposed:
-        config["fan_in_fan_out"] = True
-    return config | ({"use_dora": True} if adapter.is_dora else {})
-
-
 def write_companions(folder: Path, source: Source) -> None:
-    """The tokenizer, the chat template and macft.json."""
+    """Write the files that go with an adapter or a model: macft.json, the tokenizer and the chat template."""
     write_json(folder / METADATA, metadata_record(source.metadata))
     if has_tokenizer(source.model.tokenizer_folder):
         source.model.tokenizer.save(folder, source.chat_template, source.metadata.pad_token_id)
 
 
+def base_keys(files: ModelFiles, name_key: str) -> dict[str, str]:
+    """Return the keys by which an adapter's config names its base. PEFT and mlx-lm differ in the `name_key`."""
+    keys = {name_key: files.plain_name}
+    if files.revision:
+        keys["revision"] = files.revision
+    return keys
+
+
+def _peft_name(source: Source, name: str) -> str:
+    """Return PEFT's name for a module or a tensor."""
+    if source.has_lm_head or source.metadata.labels:
+        return name
+    # An encoder with no labels is loaded by `AutoModel`, whose names lack the first part.
+    return name.removeprefix(f"{source.model.spec.root}.")
+
+
+def _adapter_config(source: Source, embeddings: PeftEmbeddings, dropout: float) -> JsonObject:
+    config: JsonObject = {"fine_tune_type": "full"}
+    if not source.adapter.whole:
+        config = _lora_config(source, embeddings, dropout)
+    config |= base_keys(source.model.files, "base_model_name_or_path")
+    if embeddings.trainable_token_indices:
+        config["trainable_token_indices"] = embeddings.trainable_token_indices
+
+    modules_to_save: list[str] = []
+    if source.metadata.labels:
+        modules_to_save += source.model.spec.family.head.saved_modules
+    modules_to_save += embeddings.modules_to_save
+    config["modules_to_save"] = modules_to_save or None
+    return config
+
+
+def _lora_config(source: Source, embeddings: PeftEmbeddings, dropout: float) -> JsonObject:
+    adapter = source.adapter
+    ranks = {module: adapter.rank(module) for module in adapter.scales} | embeddings.ranks
+    scales = adapter.scales | embeddings.scales
+    alphas = {module: _int_if_near(scales[module] * rank) for module, rank in ranks.items()}
+    usual_rank, rank_pattern = _usual_value_and_exceptions(source, ranks)
+    usual_alpha, alpha_pattern = _usual_value_and_exceptions(source, alphas)
+    target_modules = [*_target_modules(source), *embeddings.ranks]
+
+    config = {
+        "peft_type": "LORA",
+        "task_type": _peft_task_type(source),
+        "r": usual_rank,
+        "lora_alpha": usual_alpha,
+        "lora_dropout": dropout,
+        "rank_pattern": rank_pattern,
+        "alpha_pattern": alpha_pattern,
+        "target_modules": [_peft_name(source, module) for module in target_modules],
+        "bias": "none",
+        "inference_mode": True,
+    }
+    experts = [module for module in adapter.scales if adapter.adapts_experts(module)]
+    if experts:
+        config["target_parameters"] = sorted(experts)
+    if source.model.spec.family.transposed:
+        config["fan_in_fan_out"] = True
+    if adapter.is_dora:
+        config["use_dora"] = True
+    return config
+
+
+def _peft_task_type(source: Source) -> str:
+    if source.metadata.labels:
+        return "SEQ_CLS"
+    if source.has_lm_head:
+        return "CAUSAL_LM"
+    return "FEATURE_EXTRACTION"
+
+
+def _usual_value_and_exceptions(source: Source, by_module: Mapping[str, float]) -> tuple[float, dict[str, float]]:
+    """Return the most common value, and a pattern that gives PEFT the value of each module that has another."""
+    usual, _ = Counter(by_module.values()).most_common(1)[0]
+    pattern = {_peft_name(source, module): value for module, value in by_module.items() if value != usual}
+    return usual, pattern
+
+
 def _target_modules(source: Source) -> list[str]:
-    """Short names where they select exactly the adapted modules, since serving tools expect them."""
-    architecture, adapter = source.model.architecture, source.adapter
+    """Return short names where they select exactly the adapted modules, since serving tools expect those."""
+    spec = source.model.spec
+    adapter = source.adapter
     modules = sorted(module for module in adapter.scales if not adapter.adapts_experts(module))
-    short = list(dict.fromkeys(module.rpartition(".")[2] for module in modules))
-    selected = [path for block in architecture.blocks for path in block.linears if path.rpartition(".")[2] in short]
-    # They would also select layers of a head or a vision tower, and PEFT takes some to mean the experts.
-    has_more = architecture.family.is_encoder or architecture.mlx_layout.is_wrapped or not architecture.family.verified
-    has_more |= any(block.experts for block in architecture.blocks)
-    return modules if has_more or len(selected) != len(modules) else short
+
+    # Short names would also select layers of a head or a vision tower, and PEFT takes some to mean the experts.
+    has_other_layers = spec.family.is_encoder or spec.is_multimodal or not spec.family.verified
+    if has_other_layers or any(block.experts for block in spec.blocks):
+        return modules
+
+    short_names = list(dict.fromkeys(_short_name(module) for module in modules))
+    num_selected = 0
+    for block in spec.blocks:
+        num_selected += sum(_short_name(path) in short_names for path in block.linears)
+    return short_names if num_selected == len(modules) else modules
 
 
-def _tidy(number: float) -> float:
-    return round(number) if abs(number - round(number)) < 1e-9 else number
+def _short_name(module: str) -> str:
+    return module.rpartition(".")[2]
+
+
+def _int_if_near(number: float) -> float:
+    if abs(number - round(number)) < _ROUNDING_ERROR:
+        return round(number)
+    return number

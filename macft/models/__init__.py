@@ -1,1 +1,1 @@
-"""Base models as files: the Hub, configs, tokenizers and weights. NumPy only."""
+"""Base models as files: the Hub, configs, tokenizers and weights. No framework is imported here, only NumPy."""

@@ -1,15 +1,15 @@
-"""The names of transformers' model classes, by model type. They can be had where torch is not installed."""
+"""The names of transformers' model classes, which can be looked up where torch is not installed."""
 
 from importlib import import_module
 from typing import Literal
 
-Head = Literal["CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQUENCE_CLASSIFICATION"]
+AutoClass = Literal["CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQUENCE_CLASSIFICATION"]
 
 
-def model_class_name(model_type: str, head: Head) -> str | None:
-    """The class that transformers' auto class for this head loads, if there is one."""
+def model_class_name(model_type: str, auto_class: AutoClass) -> str | None:
+    """Return the name of the class that one of transformers' auto classes loads for this type, if there is one."""
     # Asked for the module itself, as in `from transformers.models.auto import modeling_auto`, transformers gives a
     # placeholder where there is no torch.
     module = import_module("transformers.models.auto.modeling_auto")
-    name: str | None = getattr(module, f"MODEL_FOR_{head}_MAPPING_NAMES").get(model_type)
-    return name
+    class_names: dict[str, str] = getattr(module, f"MODEL_FOR_{auto_class}_MAPPING_NAMES")
+    return class_names.get(model_type)

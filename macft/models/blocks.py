@@ -1,4 +1,4 @@
-"""A block's shape, from the names and shapes of its weights."""
+"""The shape of a transformer block, worked out from the names and shapes of its weights."""
 
 import math
 import re
@@ -11,28 +11,35 @@ from macft.models.weights.published_layout import half_of
 from macft.models.weights.quantization import GROUP_SIZE
 
 FLOAT32_TENSORS = ("A_log", "dt_bias", "e_score_correction_bias", "expert_bias")
-"""Gates that half precision would blur."""
+"""The endings of the tensors that stay in float32. They are gates, which half precision would blur."""
+
 # Routers and their like choose, so rounding or tuning them changes much. Some are also read as bare matrices.
 _NOT_LINEAR = re.compile(r"(^|\.)(gate|router|shared_expert_gate|altup|dt_proj|indexer)\.|norm")
-
 _PER_POSITION = re.compile(
     r"(mlp|feed_forward|block_sparse_moe|shared_mlp|experts|ffn|intermediate|output)\.|"
     r"(self_attn|attention|attn|mixer)\.((q|o|out|c|up|down)_proj|(q|out)_lin|Wo|dense|self\.query|output\.dense)$"
 )
-_NORM_AFTER = re.compile(r"post_feedforward|output[._]layer_?norm", re.IGNORECASE)
+_NORM_AFTER_THE_MLP = re.compile(r"post_feedforward|output[._]layer_?norm", re.IGNORECASE)
+
+Shapes = dict[str, tuple[int, ...]]
+"""The shapes of matrices, by the names of their modules."""
 
 
 @dataclass(frozen=True)
 class Attention:
+    """The sizes of a block's attention."""
+
     heads: int
+    """The number of query heads."""
     num_key_value_heads: int
     head_dim: int
     window: int | None
+    """The length of the sliding window, or None for full attention."""
 
 
 @dataclass(frozen=True)
 class Recurrence:
-    """A gated delta or state-space layer. Each head has a state of [key size, value size]."""
+    """The sizes of a gated delta or state-space layer. Each head has a state of (key_size, value_size)."""
 
     heads: int
     key_size: int
@@ -41,84 +48,116 @@ class Recurrence:
 
 @dataclass(frozen=True)
 class MatrixSizes:
+    """The size of a block's matrices, parted by how they are stored."""
+
     packed_bytes: int
+    """The bytes of the matrices that the checkpoint holds quantized."""
     quantizable: int
-    """Parameters in matrices that are not stored packed, and could be."""
-    odd: int
-    """Those in matrices whose width is no multiple of a group."""
+    """The parameters in the other matrices that could be quantized."""
+    unquantizable: int
+    """The parameters in the matrices whose width is no multiple of the group size."""
+
+    # OLD NAMES BEGIN
+    @property
+    def odd(self) -> int:
+        return self.unquantizable
+
+    # OLD NAMES END
 
 
 @dataclass(frozen=True, eq=False)
 class Block:
+    """The shape of one transformer block. Modules and weights go by their names within it."""
+
     prefix: str
+    """The block's name in the model, such as `model.layers.0`."""
     weights: Mapping[str, StoredWeight]
-    """By name within the block."""
     attention: Attention | None
     recurrence: Recurrence | None
 
     @cached_property
-    def matrices(self) -> dict[str, tuple[int, ...]]:
-        """What may be quantized, by module: linear layers [outputs, inputs], and experts [count, outputs, inputs]."""
-        shapes = {name.removesuffix(".weight"): w.shape for name, w in self.weights.items() if name.endswith(".weight")}
-        return {
-            path: shape
-            for path, shape in shapes.items()
-            if (len(shape) == 3 and "experts." in path) or (len(shape) == 2 and not _NOT_LINEAR.search(f"{path}."))
-        }
+    def matrices(self) -> Shapes:
+        """The modules that may be quantized: the `linears` and the `experts`."""
+        matrices = {}
+        for name, weight in self.weights.items():
+            if not name.endswith(".weight"):
+                continue
+            path = name.removesuffix(".weight")
+            is_experts = len(weight.shape) == 3 and "experts." in path
+            is_linear = len(weight.shape) == 2 and not _NOT_LINEAR.search(f"{path}.")
+            if is_experts or is_linear:
+                matrices[path] = weight.shape
+        return matrices
 
     @cached_property
-    def linears(self) -> dict[str, tuple[int, ...]]:
+    def linears(self) -> Shapes:
+        """The linear layers, each of (outputs, inputs)."""
         return {path: shape for path, shape in self.matrices.items() if len(shape) == 2}
 
     @cached_property
-    def experts(self) -> dict[str, tuple[int, ...]]:
+    def experts(self) -> Shapes:
+        """The experts' projections, each of (num_experts, outputs, inputs)."""
         return {path: shape for path, shape in self.matrices.items() if len(shape) == 3}
 
     @cached_property
-    def fused_experts(self) -> dict[str, tuple[int, ...]]:
-        """As PEFT adapts them: the gate and the up projection are one."""
-        fused: dict[str, tuple[int, ...]] = {}
-        for path, (count, outputs, inputs) in self.experts.items():
-            module = self.adapted_as(path)[0]
-            fused[module] = count, outputs * (1 if module == path else 2), inputs
+    def fused_experts(self) -> Shapes:
+        """The experts' projections as PEFT adapts them, where the gate and the up projection are one."""
+        fused: Shapes = {}
+        for path, (num_experts, outputs, inputs) in self.experts.items():
+            module, _ = self.adapted_as(path)
+            if module == path:
+                fused[module] = (num_experts, outputs, inputs)
+            else:
+                fused[module] = (num_experts, 2 * outputs, inputs)
         return fused
 
     def adapted_as(self, path: str, *, interleaved: bool = False) -> tuple[str, slice]:
-        """The module whose LoRA applies to this matrix, and the matrix's share of its outputs."""
+        """Return the module whose LoRA applies to this matrix, and the matrix's share of that module's outputs."""
         parent, _, name = path.rpartition(".")
-        if name not in ("gate_proj", "up_proj") or f"{parent}.gate_proj" not in self.experts:
+        halves = ("gate_proj", "up_proj")
+        if name not in halves or f"{parent}.gate_proj" not in self.experts:
             return path, slice(None)
-        return f"{parent}.gate_up_proj", half_of(
-            2 * self.experts[path][1], int(name == "up_proj"), interleaved=interleaved
-        )
+        fused_outputs = 2 * self.experts[path][1]
+        return f"{parent}.gate_up_proj", half_of(fused_outputs, halves.index(name), interleaved=interleaved)
 
     @property
     def parameters(self) -> int:
+        """The number of parameters in the block's matrices."""
         return sum(map(math.prod, self.matrices.values()))
 
     @cached_property
+    def matrix_weights(self) -> list[StoredWeight]:
+        """The stored weight of each of the `matrices`."""
+        return [self.weights[f"{path}.weight"] for path in self.matrices]
+
+    @cached_property
     def matrix_sizes(self) -> MatrixSizes:
-        matrices = [self.weights[f"{path}.weight"] for path in self.matrices]
-        dense = [weight.shape for weight in matrices if not weight.packed_bytes]
-        return MatrixSizes(
-            sum(weight.packed_bytes or 0 for weight in matrices),
-            sum(math.prod(shape) for shape in dense if shape[-1] % GROUP_SIZE == 0),
-            sum(math.prod(shape) for shape in dense if shape[-1] % GROUP_SIZE),
-        )
+        packed_bytes = 0
+        quantizable = 0
+        unquantizable = 0
+        for weight in self.matrix_weights:
+            if weight.packed_bytes:
+                packed_bytes += weight.packed_bytes
+            elif weight.shape[-1] % GROUP_SIZE == 0:
+                quantizable += math.prod(weight.shape)
+            else:
+                unquantizable += math.prod(weight.shape)
+        return MatrixSizes(packed_bytes, quantizable, unquantizable)
 
     @cached_property
     def needs_rearranging(self) -> bool:
-        return any(self.weights[f"{path}.weight"].in_file is None for path in self.matrices)
+        """Whether some matrix is not stored as it is used, and so cannot be read straight into a buffer."""
+        return any(weight.in_file is None for weight in self.matrix_weights)
 
     @cached_property
     def reads_last_output(self) -> bool:
         """Whether the backward pass needs the last linear layer's output. It does not if that is merely added on."""
-        return bool(self.experts) or any(_NORM_AFTER.search(name) for name in self.weights)
+        return bool(self.experts) or any(_NORM_AFTER_THE_MLP.search(name) for name in self.weights)
 
     @cached_property
     def per_position(self) -> frozenset[str]:
-        """The matrices whose results reach no other position within the block. Any that is unknown counts as not."""
-        return frozenset(filter(_PER_POSITION.match, self.matrices))
+        """The matrices whose results reach no other position within the block. Any that is unknown is left out."""
+        return frozenset(path for path in self.matrices if _PER_POSITION.match(path))
 
     @cached_property
     def mixes_rows(self) -> bool:
@@ -128,21 +167,29 @@ class Block:
 
 @dataclass(frozen=True)
 class WeightSizes:
-    """Of a model, beside its blocks' matrices and a dense head."""
+    """What the planner needs to know of a model's weights, beside its blocks' matrices and a dense head."""
 
-    plain: int
-    """All other parameters."""
+    other_parameters: int
+    """The number of parameters in norms, biases and all else that is no block's matrix, embedding or head."""
     has_fp8: bool
     packed_head_bytes: int | None
+    """The size of the head, if it is stored quantized."""
+
+    # OLD NAMES BEGIN
+    @property
+    def plain(self) -> int:
+        return self.other_parameters
+
+    # OLD NAMES END
 
 
 def weight_sizes(
-    blocks: Sequence[Block], outside: Sequence[StoredWeight], packed_head_bytes: int | None
+    blocks: Sequence[Block], outside_blocks: Sequence[StoredWeight], packed_head_bytes: int | None
 ) -> WeightSizes:
-    matrices = [block.weights[f"{path}.weight"] for block in blocks for path in block.matrices]
-    everything = [*outside, *(weight for block in blocks for weight in block.weights.values())]
-    return WeightSizes(
-        sum(math.prod(weight.shape) for weight in everything) - sum(block.parameters for block in blocks),
-        any(weight.is_fp8 for weight in matrices),
-        packed_head_bytes,
-    )
+    other_parameters = sum(math.prod(weight.shape) for weight in outside_blocks)
+    has_fp8 = False
+    for block in blocks:
+        in_block = sum(math.prod(weight.shape) for weight in block.weights.values())
+        other_parameters += in_block - block.parameters
+        has_fp8 |= any(weight.is_fp8 for weight in block.matrix_weights)
+    return WeightSizes(other_parameters, has_fp8, packed_head_bytes)

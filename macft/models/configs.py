@@ -1,18 +1,27 @@
-"""config.json, read through transformers so that both backends understand it alike, and spelled for other readers."""
+"""Reading config.json through transformers, so that both backends understand it alike."""
+
+from __future__ import annotations
 
 import copy
 import dataclasses
 import re
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from huggingface_hub.errors import StrictDataclassError
 
 from macft.errors import MacftError, first_line
-from macft.models.families.family import Family
+from macft.json_types import JsonObject
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
+QUANTIZATION_KEYS = ("quantization", "quantization_config")
+"""The keys under which mlx-lm and transformers say how a checkpoint is quantized."""
+
+# This stands in for infinity, which JSON lacks. It is just under the largest float32.
 _LARGEST_FLOAT = 3e38
 # Keys that bear on training from scratch, on generating or on a head, and not on what the blocks compute.
-_HARMLESS = re.compile(
+_HARMLESS_KEY = re.compile(
     r"dropout|pdrop|jitter|initiali|_init_|init_scheme|token_id|aux_loss|output_router|use_cache|pretraining_tp|"
     r"^summary_|^mtp_|nextn|num_logits_to_keep|^time_step_(min|max|floor)$|rescale_prenorm|use_mamba|associative_scan|"
     r"^(mamba_)?chunk_size$|cache_dtype|residual_in_fp32|expert_overlap|^linear_(a_log|dt)_|max_position_embeddings|"
@@ -20,86 +29,86 @@ _HARMLESS = re.compile(
 )
 
 
-def read_config(stored: dict[str, Any], origin: str) -> Any:
+def read_config(config_json: JsonObject, origin: str) -> PreTrainedConfig:
+    """Build transformers' config object, without the quantization settings. `origin` names the config in errors."""
     from transformers import AutoConfig
 
-    settings = {key: value for key, value in stored.items() if key not in ("quantization", "quantization_config")}
+    settings = {key: value for key, value in config_json.items() if key not in QUANTIZATION_KEYS}
     try:
-        return AutoConfig.for_model(**_plain(settings))
+        return AutoConfig.for_model(**plain_json(settings))
     except (StrictDataclassError, ValueError, TypeError, KeyError, ZeroDivisionError) as error:
         raise MacftError(f"{origin} is not a valid config: {first_line(error)}") from error
 
 
-def setting(config: Any, *names: str, default: Any = None) -> Any:
-    """The first that the config has. A file may carry keys that its family ignores, as Llama does a sliding window."""
-    known = [name for name in names if hasattr(type(config), name) or name in config.attribute_map]
-    return next((value for name in known if (value := getattr(config, name, None)) is not None), default)
+def setting(config: PreTrainedConfig, *names: str, default: object = None) -> Any:
+    """Return the value of the first of these keys that the config's class declares and that is not None.
+
+    A file may carry keys that its family ignores, as Llama's may a sliding window. Those do not count.
+    """
+    for name in names:
+        is_declared = hasattr(type(config), name) or name in config.attribute_map
+        if is_declared:
+            value = getattr(config, name, None)
+            if value is not None:
+                return value
+    return default
 
 
-def uses_rope(config: Any) -> bool:
-    """Granite's hybrid models carry rope's settings even where they have no positions."""
-    return getattr(config, "position_embedding_type", "rope") == "rope"
+def uses_rope(config: PreTrainedConfig) -> bool:
+    """Tell whether the rope settings apply. Granite's hybrid models carry them even where they have no positions."""
+    return bool(getattr(config, "position_embedding_type", "rope") == "rope")
 
 
-def layer_config(config: Any, index: int) -> Any:
-    return config.per_layer_config[index] if getattr(config, "is_heterogeneous", False) else config
+def layer_config(config: PreTrainedConfig, index: int) -> PreTrainedConfig:
+    """Return the config of one layer. It is the model's, unless the layers differ in their sizes."""
+    if getattr(config, "is_heterogeneous", False):
+        return config.per_layer_config[index]
+    return config
 
 
-def meaning(config: Any) -> dict[str, Any]:
-    """The values that bear on what a text model computes."""
+def significant_settings(config: PreTrainedConfig) -> JsonObject:
+    """Return the settings that bear on what a text model computes."""
     from transformers import PreTrainedConfig
 
-    common = {item.name for item in dataclasses.fields(PreTrainedConfig)}
-    keys = {item.name for item in dataclasses.fields(config)} - common | {"per_layer_config"}
-    values = {
-        key: value for key, value in _plain(config.to_dict()).items() if key in keys and not _HARMLESS.search(key)
-    }
-    return values | ({"rope_parameters": _rope_meaning(rope)} if (rope := values.get("rope_parameters")) else {})
+    common_keys = {field.name for field in dataclasses.fields(PreTrainedConfig)}
+    family_keys = {field.name for field in dataclasses.fields(config)} - common_keys
+    family_keys.add("per_layer_config")
+
+    settings = {}
+    for key, value in plain_json(config.to_dict()).items():
+        if key in family_keys and not _HARMLESS_KEY.search(key):
+            settings[key] = value
+    if settings.get("rope_parameters"):
+        settings["rope_parameters"] = _normalized_rope(settings["rope_parameters"])
+    return settings
 
 
-def in_both_spellings(config: Any, family: Family, tied: bool) -> dict[str, Any]:
-    """As transformers 5 reads it, and as mlx-lm and transformers 4 do."""
-    spelled = {key: value for key, value in _plain(config.to_diff_dict()).items() if not key.startswith("_")}
-    if (text := config.get_text_config()) is not config:
-        spelled["text_config"] = in_both_spellings(text, family, tied) | {"model_type": text.model_type}
-        return spelled | {"tie_word_embeddings": tied, "vocab_size": text.vocab_size}
-    spelled["tie_word_embeddings"] = tied
-    spelled |= {
-        alias: spelled[key] for alias, key in config.attribute_map.items() if key in spelled and "expert" in key
-    }
-    return (
-        spelled | _older_rope(spelled.get("rope_parameters")) | (family.mlx_config(spelled) if family.verified else {})
-    )
+def _normalized_rope(rope: JsonObject) -> JsonObject:
+    """Spell rope's settings in one way, so that two spellings of the same rope are equal."""
+    stated = {key: value for key, value in rope.items() if key != "type" and value is not None}
+    if "rope_type" in stated:
+        return {"partial_rotary_factor": 1.0} | stated
+    # The settings are given for each kind of layer.
+    return {kind: _normalized_rope(settings) for kind, settings in stated.items() if isinstance(settings, dict)}
 
 
-def _older_rope(rope: dict[str, Any] | None) -> dict[str, Any]:
-    if not rope:
-        return {}
-    older = {}
-    if by_layer := [rope[kind] for kind in ("full_attention", "sliding_attention") if rope.get(kind)]:
-        rope, older["rope_local_base_freq"] = by_layer[0], by_layer[-1]["rope_theta"]
-    if len({layer.get("partial_rotary_factor") for layer in by_layer}) > 1:
-        return {}  # There is no older spelling for that.
-    outside = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
-    if rope.get("rope_type", "default") != "default":
-        scaling = {key: value for key, value in rope.items() if key not in outside}
-        older["rope_scaling"] = scaling | {"type": rope["rope_type"]}
-    return older | outside
+def plain_json(config_json: JsonObject) -> JsonObject:
+    """Return a deep copy that JSON can hold. transformers writes infinity as an object, which mlx-lm cannot read."""
+    return {key: _plain_value(value) for key, value in config_json.items()}
 
 
-def _rope_meaning(rope: dict[str, Any]) -> dict[str, Any]:
-    given = {key: value for key, value in rope.items() if key != "type" and value is not None}
-    if "rope_type" not in given:
-        return {kind: _rope_meaning(layer) for kind, layer in given.items() if isinstance(layer, dict)}
-    return {"partial_rotary_factor": 1.0} | given
-
-
-def _plain(value: Any) -> Any:
-    """A deep copy that JSON can hold. transformers writes an infinity as an object, which mlx-lm cannot read."""
+def _plain_value(value: object) -> object:
     if isinstance(value, dict):
         if "__float__" in value:
-            return _plain(float(value["__float__"]))
-        return {key: _plain(item) for key, item in value.items()}
+            return _plain_value(float(value["__float__"]))
+        return plain_json(value)
     if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    return min(value, _LARGEST_FLOAT) if isinstance(value, float) else copy.copy(value)
+        return [_plain_value(item) for item in value]
+    if isinstance(value, float):
+        return min(value, _LARGEST_FLOAT)
+    return copy.copy(value)
+
+
+# OLD NAMES BEGIN
+meaning = significant_settings
+# OLD NAMES END

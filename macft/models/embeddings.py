@@ -1,8 +1,10 @@
-"""The tables of token embeddings, looked up on the host.
+"""Looking up token embeddings on the host.
 
-They are frozen and a step touches few of their rows, so they stay in their file. For each micro-batch, the library's
-model is given a table of the rows in use, and tokens numbered to match.
+The embedding matrices are frozen and a step touches few of their rows, so the rows are read from disk for each
+micro-batch. The library's model is given a small matrix of the rows in use, and token ids renumbered to match.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,31 +13,53 @@ from macft.models.weights.quantization import Quantized, dequantize
 from macft.models.weights.store import Weights
 
 
-def token_tables(weights: Weights) -> list[str]:
-    embedding = weights.architecture.embedding
-    return [embedding, *([f"{embedding}_per_layer"] if f"{embedding}_per_layer.weight" in weights else [])]
+def embedding_modules(weights: Weights) -> list[str]:
+    """Return the names of the embeddings that token ids index: `embed_tokens`, and Gemma's per-layer one."""
+    embed_tokens = weights.spec.embed_tokens
+    per_layer = f"{embed_tokens}_per_layer"
+    if f"{per_layer}.weight" in weights:
+        return [embed_tokens, per_layer]
+    return [embed_tokens]
+
+
+class EmbeddingRows(NamedTuple):
+    """The embedding rows that some tokens use."""
+
+    row_indices: np.ndarray
+    """(tokens,): the row of each token."""
+    matrices: list[np.ndarray]
+    """(rows, width) for each of the `embedding_modules`, in whichever float type costs least to get."""
+    token_ids: np.ndarray
+    """(rows,): the token id of each row."""
 
 
 class Embeddings:
-    def __init__(self, weights: Weights) -> None:
-        self._weights, self._tables = weights, token_tables(weights)
+    """Reads the embedding rows of a micro-batch's tokens."""
 
-    def __call__(self, tokens: np.ndarray) -> tuple[np.ndarray, list[np.ndarray], np.ndarray]:
-        """Each token's row, the rows of each table in whichever float type costs least, and each row's token."""
-        size = self._weights.architecture.vocab_size
-        if tokens.max() >= size:
+    def __init__(self, weights: Weights) -> None:
+        self._weights = weights
+        self._modules = embedding_modules(weights)
+
+    def __call__(self, tokens: np.ndarray) -> EmbeddingRows:
+        vocab_size = self._weights.spec.vocab_size
+        if tokens.max() >= vocab_size:
             raise MacftError(
-                f"The tokenizer gave token {tokens.max()}, but the model has only {size:,}. "
+                f"The tokenizer gave token {tokens.max()}, but the model has only {vocab_size:,}. "
                 "They do not belong together."
             )
-        # Gemma 3n reads row 0 for a token that its smaller table lacks, so that row keeps its place.
-        distinct, places = np.unique(np.append(tokens, 0), return_inverse=True)
-        return (
-            places[:-1].astype(np.int32),
-            [self._rows(f"{table}.weight", distinct) for table in self._tables],
-            distinct,
-        )
+        # Gemma 3n reads row 0 for a token that its smaller embedding lacks, so token 0 always keeps that row.
+        token_ids, row_indices = np.unique(np.append(tokens, 0), return_inverse=True)
+        matrices = [self._rows(f"{module}.weight", token_ids) for module in self._modules]
+        return EmbeddingRows(row_indices[:-1].astype(np.int32), matrices, token_ids)
 
-    def _rows(self, name: str, tokens: np.ndarray) -> np.ndarray:
-        rows = self._weights.weight(name, np.where(tokens < self._weights.stored[name].shape[0], tokens, 0))
-        return dequantize(rows) if isinstance(rows, Quantized) else rows
+    def _rows(self, name: str, token_ids: np.ndarray) -> np.ndarray:
+        has_row = token_ids < self._weights.stored[name].shape[0]
+        rows = self._weights.weight(name, np.where(has_row, token_ids, 0))
+        if isinstance(rows, Quantized):
+            return dequantize(rows)
+        return rows
+
+
+# OLD NAMES BEGIN
+token_tables = embedding_modules
+# OLD NAMES END

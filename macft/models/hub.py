@@ -3,7 +3,7 @@
 import re
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +14,7 @@ from huggingface_hub.utils import are_progress_bars_disabled, disable_progress_b
 
 from macft.cache import recall, remember
 from macft.errors import MacftError, first_line, require_utf8
-from macft.models.weights.shards import ANY, INDEX, SINGLE, indexed_names, weight_names
+from macft.models.weights.shards import ANY_WEIGHT_FILE, INDEX_FILE, SINGLE_FILE, indexed_names, weight_names
 from macft.models.weights.tensor_files import StoredTensor, dtype_named, list_tensors
 from macft.notices import notice
 
@@ -22,10 +22,18 @@ _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja"]
 _ADAPTER_FILES = ["adapter_model.safetensors", "adapters.safetensors"]
 # Without these a model may still open, and then be another than the one on the Hub.
 _FILES_THAT_MUST_BE_CACHED = [
-    *("config.json", "generation_config.json", "adapter_config.json", "macft.json", "chat_template.jinja"),
-    *("tokenizer.json", "tokenizer_config.json", *_ADAPTER_FILES),
+    "config.json",
+    "generation_config.json",
+    "adapter_config.json",
+    "macft.json",
+    "chat_template.jinja",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    *_ADAPTER_FILES,
 ]
-_CONVERTER, _CONVERSION_TITLE = "SFconvertbot", "Adding `safetensors` variant of this model"
+# The Hub has a bot that converts pickled weights to safetensors, in a pull request of this title.
+_CONVERTER = "SFconvertbot"
+_CONVERSION_TITLE = "Adding `safetensors` variant of this model"
 # The Hub's client has changed its HTTP library before, so its base error is taken from the client.
 NETWORK_ERRORS: tuple[type[Exception], ...] = (
     OSError,
@@ -38,88 +46,118 @@ class ModelFiles:
     """A model or adapter whose small files are at hand. Its weights are fetched only when asked for."""
 
     name: str
-    """A folder, or a Hub id with any `@revision`."""
+    """The path of a folder, or a Hub id with any `@revision`."""
     folder: Path
+    """The local folder. For a model on the Hub it is a snapshot, which is named after its commit."""
     on_hub: bool
 
     @property
     def plain_name(self) -> str:
-        """Without the revision, as other libraries take it."""
-        return split_revision(self.name)[0] if self.on_hub else self.name
+        """The name without its revision, as other libraries take it."""
+        if not self.on_hub:
+            return self.name
+        repo_id, _ = split_revision(self.name)
+        return repo_id
 
     @property
     def revision(self) -> str | None:
-        return split_revision(self.name)[1] if self.on_hub else None
+        """The branch, tag or commit that the name asks for, if any."""
+        if not self.on_hub:
+            return None
+        _, revision = split_revision(self.name)
+        return revision
 
     def weight_files(self) -> list[Path]:
+        """Return the paths of the safetensors files, and download them first if need be."""
         folder = self._weights_folder
         paths = [folder / name for name in weight_names(folder)]
         missing = [path.name for path in paths if not path.is_file()]
         if missing and any(folder.glob("pytorch_model*.bin")):
-            raise _only_pickles(self.name)
+            raise _only_pickles_error(self.name)
         if missing:
             raise MacftError(f"{self.name} lacks its weights: {missing[0]} is not there.")
         return paths
 
+    def has_weights(self) -> bool:
+        """Tell whether all the weights are on this machine."""
+        if _has_weights(self.folder):
+            return True
+        return self.on_hub and self._known_conversion() is not None
+
     def needs_download(self) -> bool:
-        return self.on_hub and not _has_weights(self.folder) and not self._known_conversion()
+        return self.on_hub and not self.has_weights()
 
     def headers(self) -> dict[str, StoredTensor]:
-        """Of the weights, wherever they are. Those still on the Hub cannot be read through them."""
-        files = None
-        if self.needs_download():  # Pickled weights have no headers, until their conversion is fetched.
-            with _explained(self.name), suppress(errors.NotASafetensorsRepoError, errors.SafetensorsParsingError):
-                metadata = huggingface_hub.get_safetensors_metadata(self.plain_name, revision=self.folder.name)
-                files = metadata.files_metadata
-        if files is None:
-            return {name: tensor for path in self.weight_files() for name, tensor in list_tensors(path).items()}
-        return {
-            name: StoredTensor(
-                Path(path), 0, dtype_named(one.dtype, name, Path(path)), tuple(one.shape), file.metadata.get("format")
-            )
-            for path, file in files.items()
-            for name, one in file.tensors.items()
-        }
+        """List the weights' tensors, wherever they are. Of those still on the Hub, only the headers are fetched."""
+        if self.needs_download():
+            # Pickled weights have no headers, until their conversion is fetched.
+            no_headers = (errors.NotASafetensorsRepoError, errors.SafetensorsParsingError)
+            with _explained_hub_errors(self.name), suppress(*no_headers):
+                return self._headers_on_hub()
+        tensors: dict[str, StoredTensor] = {}
+        for path in self.weight_files():
+            tensors |= list_tensors(path)
+        return tensors
 
-    def has_weights(self) -> bool:
-        return _has_weights(self.folder) or (self.on_hub and bool(self._known_conversion()))
+    def _headers_on_hub(self) -> dict[str, StoredTensor]:
+        repository = huggingface_hub.get_safetensors_metadata(self.plain_name, revision=self.folder.name)
+        tensors = {}
+        for file_name, file in repository.files_metadata.items():
+            path = Path(file_name)
+            for name, tensor in file.tensors.items():
+                tensors[name] = StoredTensor(
+                    path,
+                    offset=0,
+                    dtype=dtype_named(tensor.dtype, name, path),
+                    shape=tuple(tensor.shape),
+                    framework=file.metadata.get("format"),
+                    is_on_hub=True,
+                )
+        return tensors
 
     @cached_property
     def _weights_folder(self) -> Path:
-        if not self.on_hub or (self.folder / SINGLE).is_file():
+        if not self.on_hub or (self.folder / SINGLE_FILE).is_file():
             return self.folder
-        with _explained(self.name):
+        with _explained_hub_errors(self.name):
             return self._known_conversion() or self._download_weights()
 
     def _download_weights(self) -> Path:
+        """Download the safetensors files, or else the Hub's conversion to them, and return their folder."""
         # The index may be stale, so a single file is asked for too, and any others if those that it names are gone.
-        for patterns in ([SINGLE, *indexed_names(self.folder)], [ANY]):
+        for patterns in ([SINGLE_FILE, *indexed_names(self.folder)], [ANY_WEIGHT_FILE]):
             # The snapshot's folder is named after its commit, which keeps the weights in step with the config.
             _download(self.plain_name, patterns, self.folder.name, quietly=_has_weights(self.folder))
             if _has_weights(self.folder):
                 return self.folder
         reference = self._find_conversion()
         notice(f"{self.name} has only pickled weights. Using the Hub's conversion, {reference}.")
-        folder = _download(self.plain_name, [INDEX, ANY], reference, quietly=False)
+        folder = _download(self.plain_name, [INDEX_FILE, ANY_WEIGHT_FILE], reference, quietly=False)
         remember("conversions", str(self.folder), {"folder": str(folder)})
         return folder
 
     def _find_conversion(self) -> str:
-        """An open pull request of the Hub's own converter, made from the commit whose config is in use."""
-        for proposal in huggingface_hub.get_repo_discussions(self.plain_name, author=_CONVERTER):
-            is_conversion = proposal.is_pull_request and proposal.title == _CONVERSION_TITLE
-            if is_conversion and proposal.author == _CONVERTER and proposal.status == "open":
-                commits = huggingface_hub.list_repo_commits(self.plain_name, revision=proposal.git_reference)
-                if [commit.commit_id for commit in commits[1:2]] == [self.folder.name]:
-                    return str(proposal.git_reference)
-        raise _only_pickles(self.name)
+        """Return the git reference of the converter's open pull request for the commit whose config is in use."""
+        for discussion in huggingface_hub.get_repo_discussions(self.plain_name, author=_CONVERTER):
+            is_conversion = discussion.is_pull_request and discussion.title == _CONVERSION_TITLE
+            if not is_conversion or discussion.author != _CONVERTER or discussion.status != "open":
+                continue
+            commits = huggingface_hub.list_repo_commits(self.plain_name, revision=discussion.git_reference)
+            # The newest commit is the conversion, and the next is the one that it was made from.
+            if len(commits) > 1 and commits[1].commit_id == self.folder.name:
+                return str(discussion.git_reference)
+        raise _only_pickles_error(self.name)
 
     def _known_conversion(self) -> Path | None:
-        known = recall("conversions", str(self.folder))
-        return Path(known["folder"]) if known and _has_weights(Path(known["folder"])) else None
+        """Return the folder of a conversion that was downloaded earlier, if it is still there."""
+        record = recall("conversions", str(self.folder))
+        if record and _has_weights(Path(record["folder"])):
+            return Path(record["folder"])
+        return None
 
 
 def locate(name: str) -> ModelFiles:
+    """Find a model or adapter by its folder or Hub id. From the Hub, fetch all but a model's weights."""
     path = Path(name).expanduser()
     if path.is_dir():
         require_utf8(path, "the model")
@@ -131,7 +169,7 @@ def locate(name: str) -> ModelFiles:
         raise MacftError(f"There is no folder {name}.")
     if revision and Path(repo_id).is_dir():
         raise MacftError(f"{repo_id} is a folder, and only a model on the Hub has revisions such as {revision}.")
-    with _explained(name):
+    with _explained_hub_errors(name):
         try:
             folder = _download(repo_id, _SMALL_FILES + _ADAPTER_FILES, revision, quietly=True)
         except errors.LocalEntryNotFoundError as error:
@@ -143,29 +181,36 @@ def locate(name: str) -> ModelFiles:
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
-    """`owner/name@revision` as its two parts. The revision is a branch, a tag or a commit."""
+    """Split `owner/name@revision` into its two parts. The revision is a branch, a tag or a commit."""
     repo_id, _, revision = name.partition("@")
     return repo_id, revision or None
 
 
 def hub_id(name: str) -> str | None:
-    """The model's name on the Hub, if it is that or a folder in the Hub's cache."""
-    if cached := re.search(r"models--([\w.-]+?)--([\w.-]+)[/\\]snapshots[/\\]", name):
-        return "/".join(cached.groups())
-    repo_id = split_revision(name)[0]
-    return repo_id if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repo_id) and not Path(name).exists() else None
+    """Return the model's id on the Hub, if `name` is one or is a folder in the Hub's cache."""
+    in_cache = re.search(r"models--(?P<owner>[\w.-]+?)--(?P<model>[\w.-]+)[/\\]snapshots[/\\]", name)
+    if in_cache:
+        return f"{in_cache['owner']}/{in_cache['model']}"
+    repo_id, _ = split_revision(name)
+    if re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", repo_id) and not Path(name).exists():
+        return repo_id
+    return None
 
 
 def download_folder() -> Path:
+    """Return the folder of the Hub's cache."""
     return Path(huggingface_hub.constants.HF_HUB_CACHE)
 
 
 def _download(name: str, patterns: list[str], revision: str | None, *, quietly: bool, offline: bool = False) -> Path:
-    with nullcontext() if not quietly or are_progress_bars_disabled() else _no_progress_bars():
-        found = huggingface_hub.snapshot_download(
+    """Download the top-level files that match `patterns`, and return their snapshot's folder."""
+    with ExitStack() as stack:
+        if quietly and not are_progress_bars_disabled():
+            stack.enter_context(_no_progress_bars())
+        folder = huggingface_hub.snapshot_download(
             name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", local_files_only=offline
         )
-    return Path(str(found))
+    return Path(str(folder))
 
 
 @contextmanager
@@ -182,7 +227,7 @@ def _has_weights(folder: Path) -> bool:
     return all((folder / name).is_file() for name in weight_names(folder))
 
 
-def _only_pickles(name: str) -> MacftError:
+def _only_pickles_error(name: str) -> MacftError:
     return MacftError(
         f"{name} has no safetensors weights, and macft opens no pickled file. "
         "If you trust it, load it in transformers and call save_pretrained."
@@ -190,7 +235,8 @@ def _only_pickles(name: str) -> MacftError:
 
 
 @contextmanager
-def _explained(name: str) -> Iterator[None]:
+def _explained_hub_errors(name: str) -> Iterator[None]:
+    """Turn the errors of the Hub's client into messages that say what to do."""
     try:
         yield
     except errors.GatedRepoError:
@@ -208,5 +254,5 @@ def _explained(name: str) -> Iterator[None]:
 
 
 def _how_to_get_access(name: str) -> str:
-    repo_id = split_revision(name)[0]
+    repo_id, _ = split_revision(name)
     return f"Request access at https://huggingface.co/{repo_id}, then log in with `hf auth login` or set HF_TOKEN."

@@ -1,93 +1,123 @@
-"""Whether a model is the base that an adapter was trained on, wherever its files lie now."""
+"""Telling whether a model is the base that an adapter was trained on, wherever its files now lie."""
 
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import NamedTuple
 
 from macft.errors import MacftError, listing
-from macft.models.architecture import Architecture, architecture_from
+from macft.json_types import JsonObject
 from macft.models.base import BaseModel
-from macft.models.configs import meaning
+from macft.models.configs import QUANTIZATION_KEYS, significant_settings
+from macft.models.spec import ModelSpec, spec_from_config
 from macft.models.weights.store import Weights
 from macft.notices import notice
 
-BaseRecord = dict[str, Any]
-"""The base's `config` and the `checksum` of its weights."""
+BaseRecord = JsonObject
+"""What a run or an adapter stores of its base: its `config`, and the `checksum` of its weights."""
 
-_PACKING_KEYS = ("quantization", "quantization_config")
 _LABEL_KEYS = ("id2label", "label2id")
+_MAX_KEYS_LISTED = 4
+_WEIGHTS_CHANGED = "its weights have changed"
 
 
 def base_record(weights: Weights) -> BaseRecord:
+    """Describe a base, so that it can be told from any other later."""
     # The config itself is kept, and not a checksum of it: a config that is merely saved again changes its spelling.
-    config = {
-        key: value
-        for key, value in weights.architecture.stored.items()
-        if key not in _LABEL_KEYS and not (isinstance(value, str) and {"/", "\\"} & set(value))  # No local path.
-    }
+    config = {}
+    for key, value in weights.spec.stored.items():
+        may_be_a_local_path = isinstance(value, str) and ("/" in value or "\\" in value)
+        if key not in _LABEL_KEYS and not may_be_a_local_path:
+            config[key] = value
     return {"checksum": weights.checksum, "config": config}
 
 
 def base_change(record: BaseRecord, weights: Weights) -> str | None:
-    weights_change = "its weights have changed" if weights.checksum != record["checksum"] else None
-    return _config_change(record, weights.architecture) or weights_change
-
-
-def _config_change(record: BaseRecord, architecture: Architecture) -> str | None:
-    """Says how the config differs, if that bears on the model's outputs."""
-    before, now = record["config"], architecture.stored
-    try:
-        if is_same_model(architecture_from(before), architecture):
-            return None
-    except MacftError:
-        pass
-    keys = sorted(key for key in before.keys() | now.keys() if before.get(key) != now.get(key))
-    return f"its config has changed ({listing([key for key in keys if key not in _LABEL_KEYS], 4)})"
+    """Say how these weights or their config differ from the recorded base, or return None if they do not."""
+    config_change = _config_change(record, weights.spec)
+    if config_change:
+        return config_change
+    if weights.checksum != record["checksum"]:
+        return _WEIGHTS_CHANGED
+    return None
 
 
 def as_recorded(model: BaseModel, record: BaseRecord) -> BaseModel:
-    """Checks the config now, and the weights when they are first used."""
-    if change := _config_change(record, model.architecture):
-        _complain(model, change)
-
-    def check(weights: Weights) -> None:
-        if any(record["config"].get(key) != model.architecture.stored.get(key) for key in _PACKING_KEYS):
-            notice(f"{model.name} is quantized otherwise than the adapter's base, so their weights cannot be compared.")
-        elif weights.checksum != record["checksum"]:
-            _complain(model, "its weights have changed")
-
-    return replace(model, check=check)
+    """Refuse a model whose config is not the recorded one. The model that is returned checks its weights on use."""
+    config_change = _config_change(record, model.spec)
+    if config_change:
+        raise wrong_base_error(model.name, config_change)
+    return replace(model, check_weights=partial(_check_checksum, record))
 
 
-def as_fingerprinted(model: BaseModel, run: dict[str, Any]) -> BaseModel:
-    """The same for a run from before checksums. It does not say whether its base was stored quantized."""
-    may_be_a_copy = bool(model.architecture.stored_bits) or run.get("settings", {}).get("quantize") != "none"
-
-    def check(weights: Weights) -> None:
-        if run.get("fingerprints", {}).get("model", weights.fingerprint) != weights.fingerprint:
-            _complain(model, "its weights have changed", refuses=not may_be_a_copy)
-
-    return model if "base" in run else replace(model, check=check)
+def base_mismatch(model_name: str, change: str) -> str:
+    """Return the sentence that says that a model is not an adapter's base."""
+    return f"{model_name} is not the base that the adapter was trained on: {change}."
 
 
-def _complain(model: BaseModel, change: str, *, refuses: bool = True) -> None:
-    message = f"{model.name} is not the base that the adapter was trained on: {change}."
-    if refuses:
-        raise MacftError(f"{message} Name the right one with --base MODEL.")
-    notice(message)
+def wrong_base_error(model_name: str, change: str) -> MacftError:
+    return MacftError(f"{base_mismatch(model_name, change)} Name the right one with --base MODEL.")
 
 
-def is_same_model(first: Architecture, second: Architecture) -> bool:
-    """Whether two configs give the same outputs from the same weights."""
-    return _meaning(first) == _meaning(second)
+def is_same_model(first: ModelSpec, second: ModelSpec) -> bool:
+    """Tell whether two configs give the same outputs from the same weights."""
+    return _computation(first) == _computation(second)
 
 
-def _meaning(architecture: Architecture) -> list[Any]:
-    # Some ropes are scaled by the context. Tying shows in the weights' checksum.
-    ropes = [
-        architecture.rope(index) for index in range(architecture.num_layers if architecture.family.verified else 0)
-    ]
-    magnitudes = [rope.magnitude for rope in ropes if rope]
-    settings = meaning(architecture.config)
+def _check_checksum(record: BaseRecord, weights: Weights) -> None:
+    if any(record["config"].get(key) != weights.spec.stored.get(key) for key in QUANTIZATION_KEYS):
+        notice(f"{weights.name} is quantized otherwise than the adapter's base, so their weights cannot be compared.")
+    elif weights.checksum != record["checksum"]:
+        raise wrong_base_error(weights.name, _WEIGHTS_CHANGED)
+
+
+def _config_change(record: BaseRecord, spec: ModelSpec) -> str | None:
+    """Say how the config differs from the recorded one, if that bears on the model's outputs."""
+    recorded = record["config"]
+    try:
+        if is_same_model(spec_from_config(recorded), spec):
+            return None
+    except MacftError:
+        pass  # A config that macft refuses is not the one that it has just opened.
+    keys = (recorded.keys() | spec.stored.keys()) - set(_LABEL_KEYS)
+    changed_keys = [key for key in sorted(keys) if recorded.get(key) != spec.stored.get(key)]
+    return f"its config has changed ({listing(changed_keys, _MAX_KEYS_LISTED)})"
+
+
+class _Computation(NamedTuple):
+    """All that a config says about a model's outputs. Tying is left out, since the weights' checksum covers it."""
+
+    model_type: str
+    settings: JsonObject
+    rope_magnitudes: list[float]
+    """Some ropes are scaled by the context length, which is not among the settings."""
+    first_position: int
+
+
+def _computation(spec: ModelSpec) -> _Computation:
+    rope_magnitudes = []
+    if spec.family.verified:
+        ropes = [spec.rope(index) for index in range(spec.num_hidden_layers)]
+        rope_magnitudes = [rope.magnitude for rope in ropes if rope]
+    settings = significant_settings(spec.config)
     if settings.get("num_local_experts") == 0 and "shared_intermediate_size" in settings:
         settings["intermediate_size"] = None  # It sizes the experts, and mlx-lm takes it for the shared MLP's.
-    return [architecture.config.model_type, settings, magnitudes, architecture.first_position]
+    return _Computation(spec.config.model_type, settings, rope_magnitudes, spec.first_position)
+
+
+def as_fingerprinted(model: BaseModel, run_record: JsonObject) -> BaseModel:
+    """Do what `as_recorded` does, for an older run that stored only a fingerprint of its base's weights."""
+    if "base" in run_record:
+        return model
+    # Such a run does not say whether its base was stored quantized, so a mismatch may be only another copy of it.
+    was_quantized = run_record.get("settings", {}).get("quantize") != "none"
+    may_be_a_copy = bool(model.spec.stored_bits) or was_quantized
+    fingerprints = run_record.get("fingerprints", {})
+
+    def check_fingerprint(weights: Weights) -> None:
+        if "model" not in fingerprints or fingerprints["model"] == weights.fingerprint:
+            return
+        if not may_be_a_copy:
+            raise wrong_base_error(weights.name, _WEIGHTS_CHANGED)
+        notice(base_mismatch(weights.name, _WEIGHTS_CHANGED))
+
+    return replace(model, check_weights=check_fingerprint)

@@ -1,4 +1,4 @@
-"""transformers' warnings about a model's files. They may bear on the result, so they are passed on as notices."""
+"""Passing on transformers' warnings about a model's files as notices, since they may bear on the result."""
 
 import logging
 from collections.abc import Iterator
@@ -6,35 +6,43 @@ from contextlib import contextmanager
 
 from macft.notices import notice
 
-# macft sees to the first itself. The second is about a tokenizer that transformers went on to load rightly.
-_SETTLED = ("fix_mistral_regex", "is ByteLevel; loading")
+_IGNORED_WARNINGS = (
+    "fix_mistral_regex",  # macft sees to that itself.
+    "is ByteLevel; loading",  # transformers goes on to load such a tokenizer rightly.
+)
+_MAX_WARNING_LENGTH = 400
 _already_said: set[str] = set()
 
 
-class _Relay(logging.Handler):
+class _NoticeHandler(logging.Handler):
+    """Turns each new warning about `subject` into a notice of one line."""
+
     def __init__(self, subject: str) -> None:
         super().__init__()
         self._subject = subject
 
     def emit(self, record: logging.LogRecord) -> None:
         warning = " ".join(record.getMessage().split())
-        message = f"transformers warns of {self._subject}: {warning[:400]}"
-        if message not in _already_said and not any(text in warning for text in _SETTLED):
+        if any(text in warning for text in _IGNORED_WARNINGS):
+            return
+        message = f"transformers warns of {self._subject}: {warning[:_MAX_WARNING_LENGTH]}"
+        if message not in _already_said:
             _already_said.add(message)
             notice(message)
 
 
 @contextmanager
 def relayed_warnings(subject: str) -> Iterator[None]:
-    """Whatever transformers' verbosity is, which the command line sets low to keep its other chatter out."""
-    from transformers.utils import logging as library_logging
+    """Relay transformers' warnings whatever its verbosity is. The command line sets that low, to keep chatter out."""
+    from transformers.utils import logging as transformers_logging
 
-    logger = library_logging.get_logger()
-    level, handlers = logger.level, logger.handlers
-    logger.handlers = [_Relay(subject)]
+    logger = transformers_logging.get_logger()
+    earlier_level = logger.level
+    earlier_handlers = logger.handlers
+    logger.handlers = [_NoticeHandler(subject)]
     logger.setLevel(logging.WARNING)
     try:
         yield
     finally:
-        logger.handlers = handlers
-        logger.setLevel(level)
+        logger.handlers = earlier_handlers
+        logger.setLevel(earlier_level)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import macft
-from macft.models.architecture import architecture_from, read_architecture
 from macft.models.families import checked as checked_families
+from macft.models.spec import read_spec, spec_from_config
 from macft.models.weights.tensor_files import read_tensors, write_tensors
 from tests.support import runs
 from tests.support.damage import edit_json
@@ -22,7 +22,7 @@ def generate(folder, machine):
 
 def wrap(monkeypatch, owner, name, change):
     original = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given, **options: change(original, *given, **options))
+    monkeypatch.setattr(owner, name, lambda *args, **options: change(original, *args, **options))
 
 
 @pytest.mark.slow
@@ -62,7 +62,8 @@ def test_logits_that_are_scaled_in_an_unknown_way(tiny_model, machine, monkeypat
 @needs_mlx
 def test_a_tensor_that_mlx_lm_changes_unknown_to_macft(tiny_model, monkeypatch):
     entry = checked_families.CHECKED_FAMILIES["qwen3_next"]
-    monkeypatch.setitem(checked_families.CHECKED_FAMILIES, "qwen3_next", replace(entry, mlx_shifted=""))
+    unshifted = replace(entry, mlx=replace(entry.mlx, shifted_norms=""))
+    monkeypatch.setitem(checked_families.CHECKED_FAMILIES, "qwen3_next", unshifted)
     assert generate(tiny_model("qwen3_next"), MLX).refused("mlx-lm changes its tensor")
 
 
@@ -114,9 +115,10 @@ def test_work_between_the_blocks_that_the_tape_would_miss(in_place, tiny_model, 
     from mlx_lm.models import olmo2
 
     def forward(model, inputs, cache=None, **_):
-        h, cache = model.embed_tokens(inputs), cache or [None] * len(model.layers)
-        for layer, own in zip(model.layers, cache):
-            h = layer(h, olmo2.create_attention_mask(h, own), own)
+        h = model.embed_tokens(inputs)
+        cache = cache or [None] * len(model.layers)
+        for layer, layer_cache in zip(model.layers, cache):
+            h = layer(h, olmo2.create_attention_mask(h, layer_cache), layer_cache)
             if in_place:
                 h *= 0.5
             else:
@@ -138,9 +140,11 @@ def test_a_plan_for_the_hub_reads_only_headers(tiny_model, hub, chats, tmp_path)
 
 @pytest.mark.parametrize("family", [*DECODERS, *ENCODERS])
 def test_a_config_alone_gives_a_verified_models_matrices(family, tiny_model):
-    read = read_architecture(tiny_model(family))
-    derived = architecture_from(read.stored)
-    assert [(b.matrices, b.mixes_rows) for b in derived.blocks] == [(b.matrices, b.mixes_rows) for b in read.blocks]
+    spec = read_spec(tiny_model(family))
+    estimate = spec_from_config(spec.stored)
+    for estimated_block, block in zip(estimate.blocks, spec.blocks, strict=True):
+        assert estimated_block.matrices == block.matrices
+        assert estimated_block.mixes_rows == block.mixes_rows
 
 
 def test_a_type_that_transformers_has_as_no_causal_model(llama, tmp_path):
@@ -156,5 +160,5 @@ def test_the_census_finds_no_type_wrong(part, tmp_path_factory):
 
     types = census.common_types()[part::4]
     outcomes = {name: list(census.try_type(name, tmp_path_factory.mktemp(name)).values()) for name in types}
-    assert not {name: found for name, found in outcomes.items() if any("WRONG" in one for one in found)}
-    assert sum(found == ["right", "right"] for found in outcomes.values()) >= 0.6 * len(types)
+    assert not {name: results for name, results in outcomes.items() if any("WRONG" in one for one in results)}
+    assert sum(results == ["right", "right"] for results in outcomes.values()) >= 0.6 * len(types)

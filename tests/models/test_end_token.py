@@ -10,7 +10,8 @@ from macft.models.base import open_model
 from macft.models.weights.tensor_files import read_tensors, write_tensors
 from tests.support import tiny
 
-DOCUMENT_END, TURN_END = 1, 2
+DOCUMENT_END = 1
+TURN_END = 2
 
 
 def make(folder, generation_stops=None, untrained=False):

@@ -28,7 +28,8 @@ def pickled(hub, llama, tmp_path):
 
 
 def test_only_an_open_conversion_of_the_current_commit_is_used(hub, pickled, llama, tiny_model):
-    (earlier, current), other = pickled, tiny_model(dtype="float16")
+    (earlier, current) = pickled
+    other = tiny_model(dtype="float16")
     for number, (parent, status, author) in enumerate(
         [(current, "closed", "SFconvertbot"), (earlier, "open", "SFconvertbot"), (current, "open", "stranger")], 1
     ):

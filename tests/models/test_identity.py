@@ -29,7 +29,8 @@ def base(llama, tmp_path):
 def change_last_value(folder):
     """In place, and with its time of change put back."""
     path = folder / "model.safetensors"
-    status, tensor = path.stat(), tensor_files.list_tensors(path)[DOWN]
+    status = path.stat()
+    tensor = tensor_files.list_tensors(path)[DOWN]
     with path.open("r+b") as file:
         file.seek(tensor.offset + 4 * np.prod(tensor.shape) - 4)
         file.write(np.float32(0.5).tobytes())
@@ -46,7 +47,8 @@ CHANGES = {
 @pytest.mark.slow
 @pytest.mark.parametrize("named", CHANGES)
 def test_a_changed_base_is_refused_on_resume_and_wherever_the_adapter_is_used(named, train, base, tmp_path):
-    finished, run = train(model=base), interrupted(train, tmp_path / "run", model=base)
+    finished = train(model=base)
+    run = interrupted(train, tmp_path / "run", model=base)
     exported = macft.export(finished, to="mlx-adapter", out="exported").out
     CHANGES[named](base)
     with pytest.raises(macft.MacftError, match=f"model has changed.*{named}"):
@@ -100,7 +102,8 @@ def test_a_tied_config_beside_a_stored_head_gives_what_transformers_does(stored,
         del tensors["model.embed_tokens.weight"]
     write_tensors(base / "model.safetensors", tensors)
     edit_json(base / "config.json", tie_word_embeddings=True)
-    source, examples = oracle.random_source(base), oracle.random_examples([12], shared=0)
+    source = oracle.random_source(base)
+    examples = oracle.random_examples([12], shared=0)
     adapter = oracle.saved(source, tmp_path / "adapter")
     expected = oracle.stock_logits(oracle.stock_model(base, adapter), examples.tokens).detach().numpy()
     with oracle.Harness(source, machine) as harness:
@@ -119,7 +122,8 @@ def test_a_tied_config_beside_a_stored_head_gives_what_transformers_does(stored,
 @pytest.mark.parametrize("stale", ["shards beside one file", "an index of lost shards", "an earlier set of shards"])
 def test_what_an_earlier_save_left_is_not_read(stale, tiny_model, tmp_path, monkeypatch):
     good = tiny_model(tie_word_embeddings=True)
-    folder, tensors = shutil.copytree(good, tmp_path / "model"), read_tensors(good / "model.safetensors")
+    folder = shutil.copytree(good, tmp_path / "model")
+    tensors = read_tensors(good / "model.safetensors")
     index = folder / "model.safetensors.index.json"
     (folder / "model.safetensors").unlink()
     monkeypatch.setattr(tensor_files, "_SHARD_BYTES", 300_000)
@@ -127,7 +131,8 @@ def test_what_an_earlier_save_left_is_not_read(stale, tiny_model, tmp_path, monk
         "lm_head.weight": -tensors["model.embed_tokens.weight"]
     }
     write_shards(folder, old.items(), "pt")
-    old_index, old_shards = index.read_text(), list(folder.glob("*.safetensors"))
+    old_index = index.read_text()
+    old_shards = list(folder.glob("*.safetensors"))
     monkeypatch.setattr(tensor_files, "_SHARD_BYTES", 1 << 30 if stale == "shards beside one file" else 700_000)
     write_shards(folder, tensors.items(), "pt")
     if stale == "an index of lost shards":

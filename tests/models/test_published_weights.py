@@ -16,26 +16,31 @@ from tests.support.tiny import as_mlx_lm_runs_it
 
 
 def assert_trains_as(packed, dense, machine, tmp_path):
-    source, examples = oracle.random_source(packed, experts=oracle.has_experts(packed)), oracle.random_examples((31, 9))
+    source = oracle.random_source(packed, experts=oracle.has_experts(packed))
+    examples = oracle.random_examples((31, 9))
     stock = oracle.stock_model(dense, oracle.saved(source, tmp_path / "adapter"))
-    (loss := oracle.stock_loss(stock, examples)).backward()
+    loss = oracle.stock_loss(stock, examples)
+    loss.backward()
     for streamed in (0, 99):
         with oracle.Harness(source, machine, stream=streamed) as ours:
-            found = ours.gradient(Supervised(), examples)
-        oracle.assert_same_gradient(found, (loss.item(), oracle.stock_gradients(stock)))
+            actual = ours.gradient(Supervised(), examples)
+        oracle.assert_same_gradient(actual, (loss.item(), oracle.stock_gradients(stock)))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", FORMATS)
 def test_small_floats(kind, tiny_model, machine, tmp_path, request):
     family, config, pack = FORMATS[kind]
-    folder, random = tiny_model(family), np.random.default_rng(0)
-    packed, dense = {}, read_tensors(folder / "model.safetensors")
+    folder = tiny_model(family)
+    random = np.random.default_rng(0)
+    packed = {}
+    dense = read_tensors(folder / "model.safetensors")
     for name, weight in list(dense.items()):
         is_matrix = weight.ndim == (3 if kind == "mxfp4" else 2) and "vision" not in name
         if is_matrix and "layers" in name and not name.endswith(".gate.weight"):
             stored, values = pack(name, weight, random)
-            packed, dense[name] = packed | stored, values.astype(np.float32)
+            packed = packed | stored
+            dense[name] = values.astype(np.float32)
         else:
             packed[name] = weight
     packed = with_tensors(folder, tmp_path / "packed", packed, quantization_config=config)
@@ -60,18 +65,18 @@ def test_what_mlx_lm_quantized_with_bits_and_groups_mixed_by_layer(family, tiny_
     from mlx_lm.utils import load_model
 
     def packing(path, layer):
-        mode, bits, group = ways[sum(path.encode()) % len(ways)]
+        mode, bits, group = packings[sum(path.encode()) % len(packings)]
         return {"mode": mode, "bits": bits, "group_size": group} if layer.weight.shape[-1] % group == 0 else False
 
-    ways = [("affine", bits, group) for bits, group in [(2, 32), (3, 64), (4, 128), (5, 32), (6, 64), (8, 64)]]
-    ways += [("mxfp4", 4, 32), ("nvfp4", 4, 16), ("mxfp8", 8, 32)]
+    packings = [("affine", bits, group) for bits, group in [(2, 32), (3, 64), (4, 128), (5, 32), (6, 64), (8, 64)]]
+    packings += [("mxfp4", 4, 32), ("nvfp4", 4, 16), ("mxfp8", 8, 32)]
     macft.export(tiny_model(family, **as_mlx_lm_runs_it(family)), to="mlx", out="plain")
     convert("plain", str(tmp_path / "packed"), quantize=True, quant_predicate=packing, dtype="float32")
     tokens = np.arange(5, 16)
     expected = np.array(load_model(tmp_path / "packed")[0](mx.array(tokens[None]))[0])
     with oracle.Harness(open_source("packed"), machine) as ours:
-        found = ours.logits(oracle.one_example([*tokens.tolist(), 0]))
-    np.testing.assert_allclose(found, expected, atol=2e-4)
+        actual = ours.logits(oracle.one_example([*tokens.tolist(), 0]))
+    np.testing.assert_allclose(actual, expected, atol=2e-4)
     if family != "qwen3_5_moe":  # It has no vision part left, for transformers to load.
         macft.export("packed", to="hf", out="dense", dtype="float32")
         assert_trains_as(tmp_path / "packed", tmp_path / "dense", machine, tmp_path)

@@ -1,3 +1,5 @@
+"""The host's quantizer, and the cache of quantized blocks."""
+
 import errno
 import os
 from concurrent.futures import ThreadPoolExecutor
@@ -21,8 +23,12 @@ from tests.support.machines import needs_mlx
 def awkward_matrix(seed, dtype):
     random = np.random.default_rng(seed)
     matrix = random.normal(0, 10.0 ** random.integers(-4, 2), (random.integers(8, 40), 128 * random.integers(1, 4)))
-    matrix[0], matrix[1], matrix[2], matrix[3] = 0, 0.37, abs(matrix[2]), -abs(matrix[3])
-    matrix[4], matrix[5, ::64] = np.resize([-1, 0.5, 1], matrix.shape[1]), 300
+    matrix[0] = 0
+    matrix[1] = 0.37
+    matrix[2] = abs(matrix[2])
+    matrix[3] = -abs(matrix[3])
+    matrix[4] = np.resize([-1, 0.5, 1], matrix.shape[1])
+    matrix[5, ::64] = 300
     return matrix.astype(FLOATS[dtype])
 
 
@@ -35,10 +41,12 @@ def test_the_quantizer_equals_mlxs_bit_for_bit(dtype, bits):
     from macft.backends.mlx.arrays import upload
 
     for seed in range(12):
-        matrix, group = awkward_matrix(seed, dtype), [32, 64, 128][seed % 3]
-        ours, theirs = quantize(matrix, bits, group), mx.quantize(upload(matrix), group, bits, stream=mx.cpu)
-        for found, expected in zip((ours.words, ours.scales, ours.biases), theirs):
-            assert mx.array_equal(upload(found), expected)
+        matrix = awkward_matrix(seed, dtype)
+        group = [32, 64, 128][seed % 3]
+        ours = quantize(matrix, bits, group)
+        theirs = mx.quantize(upload(matrix), group, bits, stream=mx.cpu)
+        for actual, expected in zip((ours.words, ours.scales, ours.biases), theirs):
+            assert mx.array_equal(upload(actual), expected)
 
 
 @pytest.mark.parametrize("bits", BITS)
@@ -56,7 +64,7 @@ def test_unpacking_is_within_a_step_and_the_same_in_torch(bits, seed):
 def test_the_cache_quantizes_once_and_survives_kills_damage_and_a_second_run(llama, monkeypatch):
     calls = []
     monkeypatch.setattr(quantized_cache, "FROM_PARAMETERS", 0)
-    monkeypatch.setattr(weights, "quantize", lambda *given: calls.append(1) or quantize(*given))
+    monkeypatch.setattr(weights, "quantize", lambda *args: calls.append(1) or quantize(*args))
 
     def load(_=None):
         model = open_model(str(llama)).weights(4)

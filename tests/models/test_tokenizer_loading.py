@@ -1,6 +1,5 @@
 """Tokenizers that transformers loads wrongly, or otherwise than with another set of packages installed."""
 
-import json
 import shutil
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,14 +11,11 @@ from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 import macft
 from macft.models.base import open_model
 from tests.support import runs, tiny
+from tests.support.damage import edit_json
 
 FIRST_PATTERN = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 )
-
-
-def edit_json(path, **changes):
-    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
 def large_tokenizer(*, specials_first):
@@ -90,8 +86,25 @@ def test_the_command_passes_on_transformers_warning_about_a_config(llama, chats)
 
 def test_many_new_tokens_are_added_in_one_call(llama, monkeypatch):
     """Each call builds the matcher of all added tokens anew."""
-    tokenizer, calls = open_model(str(llama)).tokenizer, []
+    tokenizer = open_model(str(llama)).tokenizer
+    calls = []
     add = tokenizer.library.add_tokens
     monkeypatch.setattr(tokenizer.library, "add_tokens", lambda tokens: calls.append(add(tokens)))
     tokenizer.add([(f"<new {n}>", False) for n in range(4096)])
     assert calls == [4096]
+
+
+def test_a_failed_write_is_an_os_error_and_no_other_fault_passes_for_one(llama, monkeypatch):
+    tokenizer = open_model(str(llama)).tokenizer
+    Path("adapter/tokenizer.json").mkdir(parents=True)  # The tokenizers library cannot write a file in its place.
+    with pytest.raises(OSError, match="directory"):
+        tokenizer.save(Path("adapter"), None)
+
+    def faulty_save(_folder):
+        raise TypeError("a fault in the library")
+
+    monkeypatch.setattr(tokenizer.library, "save_pretrained", faulty_save)
+    template = tokenizer.library.chat_template
+    with pytest.raises(TypeError):
+        tokenizer.save(Path("other"), "another template")
+    assert tokenizer.library.chat_template == template

@@ -1,1 +1,1 @@
-"""A model's tokenizer."""
+"""Loading a model's tokenizer, and encoding and decoding text with it."""

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from macft.errors import MacftError, first_line
 from macft.files import read_json, write_json
+from macft.json_types import JsonObject
 from macft.models.library_warnings import relayed_warnings
 
 if TYPE_CHECKING:
@@ -21,39 +22,53 @@ _VOCABULARY_FILES = (
     "vocab.json",
     "tekken.json",
 )
-_CONFIG, _TEMPLATE = "tokenizer_config.json", "chat_template.jinja"
+_CONFIG = "tokenizer_config.json"
+_TEMPLATE = "chat_template.jinja"
 _SETTINGS_FILES = (_CONFIG, _TEMPLATE, "special_tokens_map.json", "added_tokens.json")
-_SAMPLE = "the sun and the sea"
+_SAMPLE = "the sun and the sea"  # Any tokenizer for natural language should give this back.
 
 
 def has_tokenizer(folder: Path) -> bool:
+    """Tell whether the folder holds a vocabulary."""
     return any((folder / name).is_file() for name in _VOCABULARY_FILES)
 
 
 def has_tokenizer_settings(folder: Path) -> bool:
+    """Tell whether the folder holds a chat template or says which tokens are special."""
     return any((folder / name).is_file() for name in _SETTINGS_FILES)
 
 
 def load_with_settings(folder: Path, settings: Path, config: "PreTrainedConfig") -> "TokenizersBackend":
-    """The vocabulary in `folder`, under the template and special tokens of an adapter that was saved without one."""
+    """Load the vocabulary in `folder`, under the template and special tokens of an adapter that has no vocabulary."""
     if not has_tokenizer(folder):
         return load_tokenizer(folder, config)
-    theirs, own = (read_json(place / _CONFIG) if (place / _CONFIG).is_file() else {} for place in (folder, settings))
+    base_config = _read_tokenizer_config(folder)
+    adapter_config = _read_tokenizer_config(settings)
     with TemporaryDirectory() as name:
-        joined = Path(name)
-        for place, files in (
-            (folder, (*_VOCABULARY_FILES, "merges.txt", *_SETTINGS_FILES)),
-            (settings, _SETTINGS_FILES),
-        ):
-            for file in (place / file for file in files if (place / file).is_file()):
-                shutil.copyfile(file, joined / file.name)
-        if "chat_template" in own and not (settings / _TEMPLATE).is_file():
-            (joined / _TEMPLATE).unlink(missing_ok=True)  # The base's file would win over the adapter's key.
-        write_json(joined / _CONFIG, theirs | own)
-        return load_tokenizer(joined, config)
+        merged = Path(name)
+        _copy_files((*_VOCABULARY_FILES, "merges.txt", *_SETTINGS_FILES), folder, merged)
+        _copy_files(_SETTINGS_FILES, settings, merged)
+        if "chat_template" in adapter_config and not (settings / _TEMPLATE).is_file():
+            (merged / _TEMPLATE).unlink(missing_ok=True)  # The base's file would win over the adapter's key.
+        write_json(merged / _CONFIG, base_config | adapter_config)
+        return load_tokenizer(merged, config)
+
+
+def _read_tokenizer_config(folder: Path) -> JsonObject:
+    if not (folder / _CONFIG).is_file():
+        return {}
+    return read_json(folder / _CONFIG)
+
+
+def _copy_files(names: tuple[str, ...], source: Path, target: Path) -> None:
+    """Copy those of the named files that `source` has."""
+    for name in names:
+        if (source / name).is_file():
+            shutil.copyfile(source / name, target / name)
 
 
 def load_tokenizer(folder: Path, config: "PreTrainedConfig") -> "TokenizersBackend":
+    """Load the tokenizer in `folder`, and refuse it if it would corrupt text."""
     if not has_tokenizer(folder):
         raise MacftError(f"{folder} has no tokenizer. Copy the model's tokenizer files into it.")
     with relayed_warnings(f"the tokenizer in {folder}"):
@@ -84,7 +99,7 @@ def _from_pretrained(folder: Path, config: "PreTrainedConfig", **options: bool) 
 
 
 def _has_wrong_tekken_pattern(backend: "Tokenizer") -> bool:
-    """Mistral's Tekken tokenizers were first converted with another split pattern than their models learned.
+    """Tell whether this is one of Mistral's Tekken tokenizers, converted with another pattern than its model learned.
 
     transformers marks every large tokenizer of an older Mistral model as suspect. Its fix would ruin one that is not
     Tekken, which is byte-level and, unlike Llama 3's and Qwen's, begins with its special tokens.
@@ -94,16 +109,22 @@ def _has_wrong_tekken_pattern(backend: "Tokenizer") -> bool:
 
 
 def _check_round_trip(tokenizer: "TokenizersBackend", folder: Path) -> None:
-    """A tokenizer class that does not match its files can drop every space, with no error."""
+    """Raise if a sample does not survive encoding. A class that does not match its files can drop every space."""
     backend = tokenizer.backend_tokenizer
-    ids = backend.encode(_SAMPLE, add_special_tokens=False).ids
-    words = backend.encode_batch(_SAMPLE.split(), add_special_tokens=False)
-    if any(word.tokens[-1:] == [getattr(backend.model, "unk_token", tokenizer.unk_token)] for word in words):
+    words = _SAMPLE.split()
+    unknown_token = getattr(backend.model, "unk_token", tokenizer.unk_token)
+    encoded_words = backend.encode_batch(words, add_special_tokens=False)
+    if any(encoding.tokens[-1:] == [unknown_token] for encoding in encoded_words):
         return  # A vocabulary for proteins, say, cannot spell the sample.
+
+    letters = "".join(words)
+    ids = backend.encode(_SAMPLE, add_special_tokens=False).ids
     decoded = backend.decode(ids)
-    keeps_spaces = ids != backend.encode(_SAMPLE.replace(" ", ""), add_special_tokens=False).ids
-    keeps_letters = backend.decoder is None or "".join(decoded.split()) == _SAMPLE.replace(" ", "")
-    if not keeps_spaces or not keeps_letters or len(decoded.split()) < len(_SAMPLE.split()):
+    decoded_words = decoded.split()
+    encodes_spaces = ids != backend.encode(letters, add_special_tokens=False).ids
+    decodes_spaces = len(decoded_words) >= len(words)
+    keeps_letters = backend.decoder is None or "".join(decoded_words) == letters
+    if not (encodes_spaces and decodes_spaces and keeps_letters):
         raise MacftError(
             f"The tokenizer in {folder} turns {_SAMPLE!r} into {decoded!r}, so it would corrupt the data. transformers "
             f"loads it as a {type(tokenizer).__name__}: check tokenizer_class in its tokenizer_config.json."

@@ -1,31 +1,43 @@
 """Tokenizing a long text piece by piece, since the tokenizers library needs a hundred bytes for each character."""
 
 from collections.abc import Callable, Sequence
-from itertools import chain
 
 LONG = 1 << 16
-_CONTEXT, _TRIES = 256, 64
+"""The number of characters past which a text is encoded in pieces, and about the length of each piece."""
+
+_CONTEXT = 256  # The characters on each side of a cut that are taken to be able to change its tokens.
+_TRIES = 64  # The neighbouring positions that are tried for a cut, before the search moves on.
 
 Encode = Callable[[Sequence[str]], list[list[int]]]
 
 
 def encode_in_pieces(text: str, encode: Encode) -> list[int]:
-    """Each piece is encoded after the end of the one before, and cut where what follows changes no token."""
+    """Return the tokens that `encode` would give for the entire text.
+
+    Each piece is encoded after the end of the one before, and is cut where what follows changes none of its tokens.
+    """
     tokens: list[int] = []
-    shared: dict[int, int] = {}  # One int object for each distinct token: a fifth of the memory.
+    interned: dict[int, int] = {}  # With one int object for each distinct token, the list takes a fifth of the memory.
     start = 0
     while start < len(text):
-        end, context = _next_cut(text, start + LONG, encode), max(0, start - _CONTEXT)
-        before, after = encode([text[context:start], text[context:end]])
-        tokens += map(shared.setdefault, after[len(before) :], after[len(before) :])
+        end = _next_cut(text, start + LONG, encode)
+        context_start = max(0, start - _CONTEXT)
+        context_tokens, with_piece = encode([text[context_start:start], text[context_start:end]])
+        piece_tokens = with_piece[len(context_tokens) :]
+        tokens += map(interned.setdefault, piece_tokens, piece_tokens)
         start = end
     return tokens
 
 
 def _next_cut(text: str, earliest: int, encode: Encode) -> int:
-    for first in range(earliest, len(text) - _CONTEXT, LONG):
-        space = text.find(" ", first, first + LONG // 2)
-        for cut in chain(range(space, space + _TRIES) if space > 0 else (), range(first, first + _TRIES)):
+    """Return a position from `earliest` on that no token spans, or the text's end if none is found."""
+    for start in range(earliest, len(text) - _CONTEXT, LONG):
+        candidates: list[int] = []
+        space = text.find(" ", start, start + LONG // 2)
+        if space > 0:  # Most tokenizers cut at spaces, so the positions there are tried first.
+            candidates += range(space, space + _TRIES)
+        candidates += range(start, start + _TRIES)
+        for cut in candidates:
             before, around = encode([text[cut - _CONTEXT : cut], text[cut - _CONTEXT : cut + _CONTEXT]])
             if around[: len(before)] == before:
                 return cut

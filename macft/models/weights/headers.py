@@ -1,53 +1,73 @@
-"""A checkpoint's weights under macft's names, from its files' headers."""
+"""Listing a checkpoint's weights under transformers' names, from the headers of its files alone."""
 
 import re
 from collections import Counter
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
 
 from macft.errors import MacftError
+from macft.json_types import JsonObject
 from macft.models.families.family import Family
 from macft.models.weights.mlx_layout import MlxLayout
 from macft.models.weights.packed_formats import StoredWeight, find_weights
 from macft.models.weights.published_layout import PublishedLayout, from_published
-from macft.models.weights.tensor_files import StoredTensor
+from macft.models.weights.tensor_files import TensorSource
 
+# Older checkpoints hold these, which the model computes for itself.
 _DERIVED_BUFFERS = ("rotary_emb.inv_freq", "position_ids", "token_type_ids")
-_BODY = re.compile(
-    r"(layers|h|embed_tokens|wte|wpe|norm|final_layernorm|final_norm|ln_f|embeddings|encoder|pooler)\.|transformer\.layer\."
+_PART_OF_THE_ROOT = re.compile(
+    r"(layers|h|embed_tokens|wte|wpe|norm|final_layernorm|final_norm|ln_f|embeddings|encoder|pooler)\.|"
+    r"transformer\.layer\."
 )
-_BLOCKS = re.compile(r"(.*?\.(?:layers|h|blocks|layer))\.\d+\.")
+_LIST_OF_BLOCKS = re.compile(r"(.*?\.(?:layers|h|blocks|layer))\.\d+\.")
 
 
 @dataclass(frozen=True)
 class WeightHeaders:
+    """The names, shapes and places of a checkpoint's weights. No value has been read."""
+
     weights: dict[str, StoredWeight]
     layout: PublishedLayout
     is_mlx: bool
+    """Whether mlx-lm wrote the checkpoint."""
 
 
-def whole_names(tensors: dict[str, StoredTensor], root: str) -> dict[str, str]:
-    """Each stored name, by the one that it has in a model that was saved with a head, and not long ago."""
-    is_bare = not any(name.startswith(f"{root}.") for name in tensors)
+def standard_names(stored_names: Iterable[str], root: str) -> dict[str, str]:
+    """Map the name that each tensor would have in a recent checkpoint with a head to the name that it is stored by."""
+    stored_names = list(stored_names)
+    # A model that was saved without a head has no root at the start of its names.
+    lacks_root = not any(name.startswith(f"{root}.") for name in stored_names)
     names = {}
-    for stored in tensors:
-        name = stored.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
-        if not name.endswith(_DERIVED_BUFFERS):
-            names[f"{root}.{name}" if is_bare and _BODY.match(name) else name] = stored
+    for stored_name in stored_names:
+        name = stored_name.replace("LayerNorm.gamma", "LayerNorm.weight").replace("LayerNorm.beta", "LayerNorm.bias")
+        if name.endswith(_DERIVED_BUFFERS):
+            continue
+        if lacks_root and _PART_OF_THE_ROOT.match(name):
+            name = f"{root}.{name}"
+        names[name] = stored_name
     return names
 
 
-def read_checkpoint(
-    tensors: dict[str, StoredTensor], stored: dict[str, Any], family: Family, mlx: MlxLayout
+def read_headers(
+    tensors: Mapping[str, TensorSource], config_json: JsonObject, family: Family, mlx_layout: MlxLayout
 ) -> WeightHeaders:
-    found = find_weights({name: tensors[old] for name, old in whole_names(tensors, mlx.root).items()}, stored)
-    if stored.get("quantization") or any(tensor.framework == "mlx" for tensor in tensors.values()):
-        return WeightHeaders(mlx.from_mlx(found), PublishedLayout(family), is_mlx=True)
-    return WeightHeaders(*from_published(found, family), is_mlx=False)
+    """Group a checkpoint's tensors into weights, and give those transformers' names and shapes."""
+    names = standard_names(tensors, mlx_layout.root)
+    weights = find_weights({name: tensors[stored_name] for name, stored_name in names.items()}, config_json)
+    if config_json.get("quantization") or any(tensor.framework == "mlx" for tensor in tensors.values()):
+        return WeightHeaders(mlx_layout.from_mlx(weights), PublishedLayout(family), is_mlx=True)
+    weights, layout = from_published(weights, family)
+    return WeightHeaders(weights, layout, is_mlx=False)
 
 
-def blocks_prefix(names: list[str]) -> str:
-    counts = Counter(found[1] for name in names if (found := _BLOCKS.match(name)))
-    if not counts:
+def blocks_prefix(names: Iterable[str]) -> str:
+    """Return the name of the list of blocks that holds the most tensors, such as `model.layers`."""
+    tensor_counts: Counter[str] = Counter()
+    for name in names:
+        match = _LIST_OF_BLOCKS.match(name)
+        if match:
+            tensor_counts[match[1]] += 1
+    if not tensor_counts:
         raise MacftError("macft finds no list of blocks among this model's weights.")
-    return counts.most_common(1)[0][0]
+    prefix, _ = tensor_counts.most_common(1)[0]
+    return prefix

@@ -1,113 +1,176 @@
-"""Between mlx-lm's weights and macft's: other names, and for some tensors other axes or values."""
+"""Translating between mlx-lm's weights and transformers'. The names differ, and for some tensors the axes or values."""
+
+from __future__ import annotations
 
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
-from typing import Any
+from functools import cached_property
+from typing import TYPE_CHECKING, Protocol, Self, TypeVar
 
 import numpy as np
 
 from macft.models.configs import setting
-from macft.models.families.family import Family, Pairs, renamed
-from macft.models.weights.packed_formats import StoredWeight
+from macft.models.families.family import Family, Pairs, SplitLinear, renamed
+from macft.models.weights.packed_formats import StoredWeight, swap_last_axes
 from macft.models.weights.quantization import Weight, as_float32, joined
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 _CONVOLUTION = re.compile(r"conv[_\w]*\.weight$")
 
 
+class _Array(Protocol):
+    """What NumPy's arrays and MLX's have in common, as far as it is used here."""
+
+    @property
+    def ndim(self) -> int: ...
+
+    def swapaxes(self, first: int, second: int, /) -> Self: ...
+
+    def __add__(self, other: int, /) -> Self: ...
+
+
+ArrayT = TypeVar("ArrayT", bound=_Array)
+
+
 @dataclass(frozen=True)
 class MlxLayout:
+    """How mlx-lm names and arranges the weights of one model."""
+
     family: Family
     root: str
-    config: Any
-    """The text model's."""
-    is_wrapped: bool
+    """transformers' name for the text model without its head."""
+    config: PreTrainedConfig
+    """The text model's config."""
+    is_multimodal: bool
 
     @cached_property
     def mlx_root(self) -> str:
-        return self.family.mlx_root or ("language_model.model" if self.is_wrapped else self.root)
+        """mlx-lm's name for the text model without its head."""
+        if self.family.mlx.root:
+            return self.family.mlx.root
+        return "language_model.model" if self.is_multimodal else self.root
 
     @cached_property
-    def halves(self) -> tuple[str, str, str] | None:
-        """Granite's shared MLP is split only where it has no experts beside it."""
-        is_whole = not self.is_latent and setting(self.config, "num_local_experts")
-        return None if is_whole else self.family.mlx_halves
+    def halves(self) -> SplitLinear | None:
+        """The linear layer that mlx-lm holds as two, if there is one."""
+        if not self.is_latent and setting(self.config, "num_local_experts"):
+            return None  # Granite's shared MLP is split only where it has no experts beside it.
+        return self.family.mlx.split_linear
 
     @property
     def is_latent(self) -> bool:
-        """Whether the halves are latent attention's: each head's keys, transposed, and its values."""
+        """Whether the `halves` are latent attention's: each head's keys, transposed, and its values."""
         return bool(setting(self.config, "kv_lora_rank"))
 
+    # OLD NAMES BEGIN
+    def own_name(self, name: str) -> str:
+        return self.transformers_name(name)
+
+    @property
+    def is_wrapped(self) -> bool:
+        return self.is_multimodal
+
+    # OLD NAMES END
     @cached_property
-    def _pairs(self) -> Pairs:
-        pairs = list(self.family.mlx_names)
-        if not any(".experts." in ours for ours, _ in pairs):
+    def _renames(self) -> Pairs:
+        pairs = list(self.family.mlx.names)
+        if not any(".experts." in name for name, _ in pairs):
             pairs.append((".experts.", ".switch_mlp."))
         if self.halves and not self.is_latent:
             pairs.append((".shared_mlp.output_linear.", ".mlp.down_proj."))
         if self.mlx_root.startswith("language_model."):
             pairs.append(("^lm_head.", "^language_model.lm_head."))
-        return *pairs, (f"^{self.root}.", f"^{self.mlx_root}.")
+        pairs.append((f"^{self.root}.", f"^{self.mlx_root}."))
+        return tuple(pairs)
 
     def mlx_name(self, name: str) -> str:
-        return renamed(name, self._pairs)
+        """Return mlx-lm's name for a tensor."""
+        return renamed(name, self._renames)
 
-    def own_name(self, name: str) -> str:
-        return renamed(name, self._pairs, backward=True)
+    def transformers_name(self, mlx_name: str) -> str:
+        """Return transformers' name for one of mlx-lm's tensors."""
+        return renamed(mlx_name, self._renames, backward=True)
 
     def mlx_module(self, module: str) -> str:
-        return self.mlx_name(f"{module}.")[:-1]
-
-    def to_mlx(self, name: str, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-        if self.halves and name.endswith(f".{self.halves[0]}.weight"):
-            for half, part in zip(self.halves[1:], self._split(values)):
-                yield self.mlx_name(name.replace(self.halves[0], half)), part
-        else:
-            yield self.mlx_name(name), self.in_mlx_form(name, as_float32(values) if self.is_shifted(name) else values)
-
-    def in_mlx_form(self, name: str, values: Any) -> Any:
-        """For a tensor that mlx-lm holds as one. It may be MLX's own array."""
-        if values.ndim == 3 and _CONVOLUTION.search(name):
-            return values.swapaxes(1, 2)
-        return values + 1 if self.is_shifted(name) else values
-
-    def from_mlx(self, stored: dict[str, StoredWeight]) -> dict[str, StoredWeight]:
-        weights = {self.own_name(name): weight for name, weight in stored.items()}
-        for name, weight in list(weights.items()):
-            shape = weight.shape
-            if self.halves and name.endswith(f".{self.halves[1]}.weight"):
-                first, second = weights.pop(name), weights.pop(name.replace(*self.halves[1:]))
-                weights[name.replace(self.halves[1], self.halves[0])] = self._whole(first, second)
-            elif len(shape) == 3 and _CONVOLUTION.search(name):
-                weights[name] = weight.changed((shape[0], shape[2], shape[1]), partial(np.swapaxes, axis1=1, axis2=2))
-            elif self.is_shifted(name):
-                weights[name] = weight.changed(shape, lambda values: as_float32(values) - 1)
-        return weights
+        """Return mlx-lm's name for a module."""
+        return self.mlx_name(f"{module}.").removesuffix(".")
 
     def is_shifted(self, name: str) -> bool:
-        return bool(self.family.mlx_shifted and re.search(self.family.mlx_shifted, name))
+        """Tell whether this is a norm's weight to which mlx-lm adds one."""
+        pattern = self.family.mlx.shifted_norms
+        return bool(pattern and re.search(pattern, name))
+
+    def to_mlx(self, name: str, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield the tensors, by their names, that mlx-lm has for one of transformers'."""
+        halves = self.halves
+        if halves and name.endswith(f".{halves.fused}.weight"):
+            first, second = self._split(values)
+            yield self.mlx_name(name.replace(halves.fused, halves.first)), first
+            yield self.mlx_name(name.replace(halves.fused, halves.second)), second
+            return
+        if self.is_shifted(name):
+            values = as_float32(values)
+        yield self.mlx_name(name), self.in_mlx_form(name, values)
+
+    def in_mlx_form(self, name: str, values: ArrayT) -> ArrayT:
+        """Return a tensor that is not split, with mlx-lm's axes and values. It may be NumPy's array or MLX's."""
+        if values.ndim == 3 and _CONVOLUTION.search(name):
+            return values.swapaxes(1, 2)
+        if self.is_shifted(name):
+            return values + 1
+        return values
+
+    def from_mlx(self, mlx_weights: dict[str, StoredWeight]) -> dict[str, StoredWeight]:
+        """Return the weights of an mlx-lm checkpoint as transformers has them."""
+        weights = {self.transformers_name(name): weight for name, weight in mlx_weights.items()}
+        halves = self.halves
+        for name, weight in list(weights.items()):
+            if halves and name.endswith(f".{halves.first}.weight"):
+                first = weights.pop(name)
+                second = weights.pop(name.replace(halves.first, halves.second))
+                weights[name.replace(halves.first, halves.fused)] = self._fused(first, second)
+            elif len(weight.shape) == 3 and _CONVOLUTION.search(name):
+                weights[name] = swap_last_axes(weight)
+            elif self.is_shifted(name):
+                weights[name] = weight.changed(weight.shape, lambda values: as_float32(values) - 1)
+        return weights
 
     def _split(self, values: np.ndarray) -> list[np.ndarray]:
         if not self.is_latent:
             return np.split(values, 2)
-        heads = values.reshape(self.config.num_attention_heads, -1, values.shape[1])
-        keys, rest = np.split(heads, [self.config.qk_nope_head_dim], axis=1)
-        return [keys.swapaxes(1, 2), rest]
+        by_head = values.reshape(self.config.num_attention_heads, -1, values.shape[1])
+        for_keys, for_values = np.split(by_head, [self.config.qk_nope_head_dim], axis=1)
+        return [for_keys.swapaxes(1, 2), for_values]
 
-    def _whole(self, first: StoredWeight, second: StoredWeight) -> StoredWeight:
-        if not self.is_latent:
-            return replace(
-                first,
-                shape=(2 * first.shape[0], first.shape[1]),
-                read=lambda _: joined([first.read(None), second.read(None)], np.concatenate),
-                packed_bytes=first.packed_bytes and 2 * first.packed_bytes,
-                in_file=None,
-            )
-        heads, rank, key_width = first.shape
+    def _fused(self, first: StoredWeight, second: StoredWeight) -> StoredWeight:
+        if self.is_latent:
+            return _fused_latent(first, second)
+        return _concatenated(first, second)
 
-        def read(_: Any) -> Weight:  # The keys were packed along their other axis, so they cannot stay packed.
-            parts = [as_float32(first.read(None)).swapaxes(1, 2), as_float32(second.read(None))]
-            return np.concatenate(parts, axis=1).reshape(-1, rank)
 
-        return StoredWeight((heads * (key_width + second.shape[1]), rank), read)
+def _concatenated(first: StoredWeight, second: StoredWeight) -> StoredWeight:
+    """Join two matrices of (outputs, inputs) into one of (2 * outputs, inputs)."""
+
+    def read(_rows: np.ndarray | None) -> Weight:
+        return joined([first.read(None), second.read(None)], np.concatenate)
+
+    outputs, inputs = first.shape
+    packed_bytes = 2 * first.packed_bytes if first.packed_bytes else None
+    return replace(first, shape=(2 * outputs, inputs), read=read, packed_bytes=packed_bytes, in_file=None)
+
+
+def _fused_latent(for_keys: StoredWeight, for_values: StoredWeight) -> StoredWeight:
+    """Join (heads, rank, key_dim) and (heads, value_dim, rank) into (heads * (key_dim + value_dim), rank)."""
+    num_heads, rank, key_dim = for_keys.shape
+    value_dim = for_values.shape[1]
+
+    def read(_rows: np.ndarray | None) -> Weight:
+        # The keys were packed along their other axis, so they cannot stay packed.
+        keys = as_float32(for_keys.read(None)).swapaxes(1, 2)
+        values = as_float32(for_values.read(None))
+        return np.concatenate([keys, values], axis=1).reshape(-1, rank)
+
+    return StoredWeight((num_heads * (key_dim + value_dim), rank), read)

@@ -1,128 +1,188 @@
-"""Between a Hugging Face checkpoint's weights and macft's.
+"""Translating between a Hugging Face checkpoint's weights and macft's.
 
-macft's have the names that transformers gives them in memory. A linear layer is [outputs, inputs], and each
-projection of a mixture is [experts, outputs, inputs], as `experts.gate_proj.weight`.
+macft's have the names that transformers gives them in memory. A linear layer is (outputs, inputs), and each
+projection of a mixture is (num_experts, outputs, inputs), under a name such as `experts.gate_proj.weight`.
+
+A checkpoint has its experts either one at a time, or stacked with the gate and the up projection fused.
 """
 
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from macft.errors import MacftError
 from macft.models.families.family import Family, Pairs, renamed
-from macft.models.weights.packed_formats import StoredWeight
+from macft.models.weights.packed_formats import StoredWeight, swap_last_axes
 from macft.models.weights.quantization import Weight, joined
 
-_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.(weight|bias)")
-_FUSED = re.compile(r"(.*\.experts)\.(gate_up|up|down)_proj(_bias)?")
-_STACKED = re.compile(r"(.*\.experts)\.(\w+)\.(weight|bias)")
-_NUMBERED = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<index>\d+)\.(?P<projection>\w+)\.(?P<part>weight|bias)")
+_FUSED_EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.(?P<projection>(gate_up|up|down)_proj)(?P<bias>_bias)?")
+_MACFT_EXPERTS = re.compile(r"(?P<experts>.*\.experts)\.(?P<projection>\w+)\.(?P<part>weight|bias)")
+# Mixtral's checkpoints, and those modelled on them, number an expert's projections.
+_FROM_NUMBERED = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
+_TO_NUMBERED = {name: numbered for numbered, name in _FROM_NUMBERED.items()}
+
+NamedTensor = tuple[str, np.ndarray]
 
 
 @dataclass(frozen=True)
 class PublishedLayout:
-    """How a checkpoint had its weights, so that an export has them the same way."""
+    """How a checkpoint had its weights, so that an export can have them the same way."""
 
     family: Family
     names: Pairs = ()
+    """Those of the family's `checkpoint_names` that this checkpoint uses."""
     unrenamed: frozenset[str] = frozenset()
+    """The weights that it stores under macft's names."""
     separate_experts: frozenset[str] = frozenset()
-    """The projections that are stored one expert at a time."""
+    """The projections that it stores one expert at a time."""
     numbered_experts: bool = False
+    """Whether it calls those projections w1, w2 and w3."""
 
-    def publish(self, tensors: Iterable[tuple[str, np.ndarray]]) -> Iterator[tuple[str, np.ndarray]]:
-        """A gate must come before its up projection."""
-        gates: dict[str, np.ndarray] = {}
+    def publish(self, tensors: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
+        """Yield macft's tensors as the checkpoint would hold them. A gate must come before its up projection."""
+        waiting_gates: dict[str, np.ndarray] = {}
         for name, values in tensors:
-            found = _STACKED.fullmatch(name)
-            if not found:
-                published = name if name in self.unrenamed else renamed(name, self.names)
-                yield published, values.T if _is_transposed(self.family, name, values.ndim) else values
+            match = _MACFT_EXPERTS.fullmatch(name)
+            if not match:
+                yield self._publish_plain(name, values)
             elif name in self.separate_experts:
-                projection = (
-                    {ours: theirs for theirs, ours in _NUMBERED.items()}[found[2]]
-                    if self.numbered_experts
-                    else found[2]
-                )
-                for index, one in enumerate(values):
-                    yield renamed(f"{found[1]}.{index}.{projection}.{found[3]}", self.names), one
-            elif found[2] == "gate_proj":
-                gates[found[3]] = values
+                yield from self._publish_separately(match, values)
+            elif match["projection"] == "gate_proj":
+                waiting_gates[match["part"]] = values
+            elif match["projection"] == "up_proj" and match["part"] in waiting_gates:
+                values = self._fuse(waiting_gates.pop(match["part"]), values)
+                yield self._publish_stacked(match, "gate_up_proj", values)
             else:
-                projection, interleaved = found[2], self.family.interleaved_experts
-                if projection == "up_proj" and found[3] in gates:
-                    pair = np.stack([gates.pop(found[3]), values], axis=2 if interleaved else 1)
-                    projection, values = "gate_up_proj", pair.reshape(len(values), -1, *values.shape[2:])
-                name = f"{found[1]}.{projection}{'_bias' if found[3] == 'bias' else ''}"
-                yield renamed(name, self.names), values.swapaxes(1, 2) if interleaved and values.ndim == 3 else values
+                yield self._publish_stacked(match, match["projection"], values)
+
+    def _publish_plain(self, name: str, values: np.ndarray) -> NamedTensor:
+        if _is_transposed(self.family, name, values.ndim):
+            values = values.T
+        if name in self.unrenamed:
+            return name, values
+        return renamed(name, self.names), values
+
+    def _publish_separately(self, match: re.Match[str], values: np.ndarray) -> Iterator[NamedTensor]:
+        projection = match["projection"]
+        if self.numbered_experts:
+            projection = _TO_NUMBERED[projection]
+        for index, expert in enumerate(values):
+            yield renamed(f"{match['experts']}.{index}.{projection}.{match['part']}", self.names), expert
+
+    def _publish_stacked(self, match: re.Match[str], projection: str, values: np.ndarray) -> NamedTensor:
+        name = f"{match['experts']}.{projection}"
+        if match["part"] == "bias":
+            name += "_bias"
+        if self.family.interleaved_experts and values.ndim == 3:
+            values = values.swapaxes(1, 2)
+        return renamed(name, self.names), values
+
+    def _fuse(self, gate: np.ndarray, up: np.ndarray) -> np.ndarray:
+        """Join two of (num_experts, outputs, ...) into one of (num_experts, 2 * outputs, ...)."""
+        axis = 2 if self.family.interleaved_experts else 1
+        return np.stack([gate, up], axis=axis).reshape(len(up), -1, *up.shape[2:])
 
 
-def from_published(stored: dict[str, StoredWeight], family: Family) -> tuple[dict[str, StoredWeight], PublishedLayout]:
-    names = tuple(pair for pair in family.published if any(pair[1] in f"^{name}" for name in stored))
+def from_published(
+    published: dict[str, StoredWeight], family: Family
+) -> tuple[dict[str, StoredWeight], PublishedLayout]:
+    """Return a checkpoint's weights under macft's names and in its shapes, and the layout that they had."""
+    renames = _renames_in_use(family, published)
     weights: dict[str, StoredWeight] = {}
-    separate: dict[str, dict[int, StoredWeight]] = {}
+    separate_experts: dict[str, dict[int, StoredWeight]] = {}
     is_numbered = False
-    for published, weight in stored.items():
-        name = renamed(published, names, backward=True)
-        if found := _ONE_EXPERT.fullmatch(name):
-            is_numbered |= found[3] in _NUMBERED
-            separate.setdefault(f"{found[1]}.{_NUMBERED.get(found[3], found[3])}.{found[4]}", {})[int(found[2])] = (
-                weight
-            )
-        elif found := _FUSED.fullmatch(name):
-            weights |= _unfused(found[1], found[2], "bias" if found[3] else "weight", weight, family)
+    for published_name, weight in published.items():
+        name = renamed(published_name, renames, backward=True)
+        one_expert = _ONE_EXPERT.fullmatch(name)
+        fused = _FUSED_EXPERTS.fullmatch(name)
+        if one_expert:
+            projection = one_expert["projection"]
+            if projection in _FROM_NUMBERED:
+                is_numbered = True
+                projection = _FROM_NUMBERED[projection]
+            stacked_name = f"{one_expert['experts']}.{projection}.{one_expert['part']}"
+            separate_experts.setdefault(stacked_name, {})[int(one_expert["index"])] = weight
+        elif fused:
+            weights |= _unfused(fused, weight, family)
         elif _is_transposed(family, name, len(weight.shape)):
-            weights[name] = weight.changed(weight.shape[::-1], lambda values: np.ascontiguousarray(values.T))
+            weights[name] = weight.changed(weight.shape[::-1], _transpose)
         else:
             weights[name] = weight
-    weights |= {name: _stacked(name, experts) for name, experts in separate.items()}
-    return weights, PublishedLayout(
-        family, names, frozenset(weights.keys() & stored.keys()), frozenset(separate), is_numbered
+    for name, experts in separate_experts.items():
+        weights[name] = _stacked(name, experts)
+
+    layout = PublishedLayout(
+        family,
+        renames,
+        unrenamed=frozenset(weights.keys() & published.keys()),
+        separate_experts=frozenset(separate_experts),
+        numbered_experts=is_numbered,
     )
+    return weights, layout
 
 
 def half_of(size: int, index: int, *, interleaved: bool) -> slice:
-    """The gate's outputs (0) or the up projection's (1), among the `size` that they have together."""
-    return slice(index, None, 2) if interleaved else slice(index * size // 2, (index + 1) * size // 2)
+    """Return the gate's outputs (index 0) or the up projection's (1), among the `size` that they have together."""
+    if interleaved:
+        return slice(index, None, 2)
+    return slice(index * size // 2, (index + 1) * size // 2)
 
 
-def _is_transposed(family: Family, name: str, rank: int) -> bool:
-    return family.transposed and rank == 2 and f".{family.layers}." in name
+def _renames_in_use(family: Family, published: dict[str, StoredWeight]) -> Pairs:
+    renames = []
+    for usual, stored in family.checkpoint_names:
+        if any(stored in f"^{name}" for name in published):
+            renames.append((usual, stored))
+    return tuple(renames)
 
 
-def _unfused(experts: str, projection: str, part: str, weight: StoredWeight, family: Family) -> dict[str, StoredWeight]:
+def _is_transposed(family: Family, name: str, ndim: int) -> bool:
+    return family.transposed and ndim == 2 and f".{family.layers}." in name
+
+
+def _transpose(values: Weight) -> np.ndarray:
+    return np.ascontiguousarray(np.asarray(values).T)
+
+
+def _unfused(match: re.Match[str], weight: StoredWeight, family: Family) -> dict[str, StoredWeight]:
+    """Return macft's weights for one tensor of stacked experts. A fused gate and up projection gives two."""
+    experts = match["experts"]
+    part = "bias" if match["bias"] else "weight"
     if family.interleaved_experts and part == "weight" and not weight.bits:
-        weight = weight.changed((weight.shape[0], *weight.shape[:0:-1]), lambda values: values.swapaxes(1, 2))
-    if projection != "gate_up":
-        return {f"{experts}.{projection}_proj.{part}": weight}
-    count, size, *rest = weight.shape
+        weight = swap_last_axes(weight)
+    if match["projection"] != "gate_up_proj":
+        return {f"{experts}.{match['projection']}.{part}": weight}
 
-    waiting: dict[int, Weight] = {}  # Both halves are cut from one read.
+    num_experts, fused_outputs, *inputs = weight.shape
+    waiting_halves: dict[int, Weight] = {}  # Both halves are cut from one read.
 
-    def half(index: int) -> StoredWeight:
-        def read(_: np.ndarray | None) -> Weight:
-            if index not in waiting:
-                both = weight.read(None)
-                for side in (0, 1):
-                    rows = half_of(size, side, interleaved=family.interleaved_experts)
-                    waiting[side] = joined([both[:, rows]], np.concatenate)
-            return waiting.pop(index)
+    def read_half(index: int, _rows: np.ndarray | None) -> Weight:
+        if index not in waiting_halves:
+            fused = weight.read(None)
+            for half in (0, 1):
+                outputs = half_of(fused_outputs, half, interleaved=family.interleaved_experts)
+                # Joining a single piece copies it, whether it is packed or not.
+                waiting_halves[half] = joined([fused[:, outputs]], np.concatenate)
+        return waiting_halves.pop(index)
 
-        return replace(weight.changed((count, size // 2, *rest), lambda values: values), read=read)
-
-    return {f"{experts}.gate_proj.{part}": half(0), f"{experts}.up_proj.{part}": half(1)}
+    half_shape = (num_experts, fused_outputs // 2, *inputs)
+    return {
+        f"{experts}.gate_proj.{part}": weight.derived(half_shape, partial(read_half, 0)),
+        f"{experts}.up_proj.{part}": weight.derived(half_shape, partial(read_half, 1)),
+    }
 
 
 def _stacked(name: str, experts: dict[int, StoredWeight]) -> StoredWeight:
-    if sorted(experts) != list(range(len(experts))):
+    """Return one weight for a projection that is stored one expert at a time."""
+    num_experts = len(experts)
+    if sorted(experts) != list(range(num_experts)):
         raise MacftError(f"The checkpoint lacks one of the experts of {name}.")
-    first, count = experts[0], len(experts)
-    return replace(
-        first,
-        shape=(count, *first.shape),
-        read=lambda _: joined([experts[index].read(None) for index in range(count)], np.stack),
-        packed_bytes=first.packed_bytes and first.packed_bytes * count,
-        in_file=None,
-    )
+
+    def read(_rows: np.ndarray | None) -> Weight:
+        return joined([experts[index].read(None) for index in range(num_experts)], np.stack)
+
+    return experts[0].derived((num_experts, *experts[0].shape), read)

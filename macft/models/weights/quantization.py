@@ -1,31 +1,36 @@
-"""Packed weights. One quantizer on the host serves every backend and device, so all get the same model."""
+"""Quantized weights. One quantizer on the host serves every backend and device, so all get the same model."""
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from types import EllipsisType
 
 import ml_dtypes
 import numpy as np
 
 GROUP_SIZE = 64
+"""The number of inputs that share a scale and a bias. It is MLX's default."""
 BITS = (2, 3, 4, 5, 6, 8)
+WORD_BITS = 32
+"""Codes are packed into words of this many bits."""
+
+# A scale and a bias of 16 bits each, shared by a group.
+_AFFINE_SCALE_BITS = 2 * 16 / GROUP_SIZE
 _VALUES_AT_ONCE = 1 << 18  # Small enough for the work on them to stay in the processor's cache.
+_MAX_THREADS = 8
+_MIN_STEP = np.float32(1e-7)  # MLX's, for a group whose values are all the same.
 
 _BYTES = np.arange(256, dtype=np.uint8)
-_E2M1, _E4M3, _E8M0 = (
-    values.view(kind).astype(np.float32)
-    for values, kind in (
-        (_BYTES[:16], ml_dtypes.float4_e2m1fn),
-        (_BYTES, ml_dtypes.float8_e4m3fn),
-        (_BYTES, ml_dtypes.float8_e8m0fnu),
-    )
-)
+_E2M1 = _BYTES[:16].view(ml_dtypes.float4_e2m1fn).astype(np.float32)
+_E4M3 = _BYTES.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+_E8M0 = _BYTES.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
 CODE_VALUES = {"mxfp4": _E2M1, "nvfp4": _E2M1, "mxfp8": _E4M3, "fp8": _E4M3}
-"""What each code stands for, in the modes whose codes are small floats."""
+"""The value that each code stands for, in the modes whose codes are small floats."""
 SCALE_VALUES = {"mxfp4": _E8M0, "nvfp4": _E4M3, "mxfp8": _E8M0}
-"""The same for the modes whose scales are bytes."""
+"""The value that each scale stands for, in the modes whose scales are bytes."""
+
+_Index = int | slice | np.ndarray | EllipsisType
 
 
 @dataclass(frozen=True)
@@ -33,17 +38,20 @@ class Quantized:
     """A matrix, or a stack of them, as `code * scale + bias`, with a scale for each group along the input axis."""
 
     words: np.ndarray
-    """uint32 [..., outputs, inputs * bits / 32], codes packed from the low bits up."""
+    """(..., outputs, inputs * bits / 32) in uint32: the codes, packed from the low bits up."""
     scales: np.ndarray
+    """(..., outputs, groups)"""
     biases: np.ndarray | None
+    """(..., outputs, groups), in the affine mode only."""
     bits: int
     mode: str = "affine"
     row_scales: np.ndarray | None = None
-    """float32 [..., outputs, 1]: NVFP4's second scale."""
+    """(..., outputs, 1) in float32: NVFP4's second scale."""
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return *self.words.shape[:-1], self.words.shape[-1] * 32 // self.bits
+        """(..., outputs, inputs)"""
+        return *self.words.shape[:-1], self.words.shape[-1] * WORD_BITS // self.bits
 
     @property
     def group_size(self) -> int:
@@ -51,117 +59,170 @@ class Quantized:
 
     @property
     def parts(self) -> dict[str, np.ndarray]:
-        given = {"words": self.words, "scales": self.scales, "biases": self.biases, "row_scales": self.row_scales}
-        return {name: part for name, part in given.items() if part is not None}
+        """The arrays that it has, by the names of their fields."""
+        parts = {"words": self.words, "scales": self.scales, "biases": self.biases, "row_scales": self.row_scales}
+        return {name: part for name, part in parts.items() if part is not None}
+
+    def with_parts(self, parts: Mapping[str, np.ndarray]) -> "Quantized":
+        """Return a weight that is packed in the same way, and has these arrays."""
+        return Quantized(
+            parts["words"], parts["scales"], parts.get("biases"), self.bits, self.mode, parts.get("row_scales")
+        )
 
     def mapped(self, change: Callable[[np.ndarray], np.ndarray]) -> "Quantized":
-        """`change` may do anything that leaves the last axis alone."""
-        changed: dict[str, Any] = {name: change(part) for name, part in self.parts.items()}
-        return replace(self, **changed)
+        """Apply `change` to each of the arrays. It may do anything that leaves the last axis alone."""
+        return self.with_parts({name: change(part) for name, part in self.parts.items()})
 
-    def __getitem__(self, rows: Any) -> "Quantized":
+    def __getitem__(self, rows: _Index | tuple[_Index, ...]) -> "Quantized":
         return self.mapped(lambda part: part[rows])
 
     def tensors(self, module: str) -> dict[str, np.ndarray]:
-        return {f"{module}.{'weight' if name == 'words' else name}": part for name, part in self.parts.items()}
+        """Return the arrays under the names that mlx-lm stores them by."""
+        tensors = {}
+        for name, part in self.parts.items():
+            suffix = "weight" if name == "words" else name
+            tensors[f"{module}.{suffix}"] = part
+        return tensors
 
 
 Weight = np.ndarray | Quantized
 
 
+def estimated_packed_bytes(parameters: int, bits: int, scale_bits: float = _AFFINE_SCALE_BITS) -> int:
+    """Return the size of quantized parameters. `scale_bits` is each parameter's share of the scales and biases."""
+    return int(parameters * (bits + scale_bits) / 8)
+
+
 def joined(weights: Sequence[Weight], join: Callable[[list[np.ndarray]], np.ndarray]) -> Weight:
-    """Stacks or concatenates along a leading axis. The result stays packed if all are packed alike."""
+    """Stack or concatenate weights along a leading axis. The result stays packed if all are packed alike."""
     packed = [weight for weight in weights if isinstance(weight, Quantized)]
-    if len(packed) == len(weights) and len({(w.mode, w.bits, w.group_size, *w.parts) for w in packed}) == 1:
-        parts: dict[str, Any] = {name: join([weight.parts[name] for weight in packed]) for name in packed[0].parts}
-        return replace(packed[0], **parts)
-    return join([dequantize(weight) if isinstance(weight, Quantized) else weight for weight in weights])
+    packings = {(weight.mode, weight.bits, weight.group_size, *weight.parts) for weight in packed}
+    if len(packed) == len(weights) and len(packings) == 1:
+        parts = {}
+        for name in packed[0].parts:
+            parts[name] = join([weight.parts[name] for weight in packed])
+        return packed[0].with_parts(parts)
+    dense = [dequantize(weight) if isinstance(weight, Quantized) else weight for weight in weights]
+    return join(dense)
 
 
 def quantize(weight: np.ndarray, bits: int, group_size: int = GROUP_SIZE) -> Quantized:
-    """Equals `mx.quantize` on the CPU, bit for bit."""
+    """Quantize (..., outputs, inputs) in the affine mode. The result equals `mx.quantize` on the CPU, bit for bit."""
     if weight.ndim > 2:
         flat = quantize(weight.reshape(-1, weight.shape[-1]), bits, group_size)
         return flat.mapped(lambda part: part.reshape(*weight.shape[:-1], -1))
     outputs, inputs = weight.shape
-    top = np.float32(2**bits - 1)
+    max_code = np.float32(2**bits - 1)
     packed = np.empty((outputs, inputs * bits // 8), np.uint8)
     scales = np.empty((outputs, inputs // group_size), weight.dtype)
     biases = np.empty_like(scales)
 
-    def work(rows: slice) -> None:
+    def quantize_rows(rows: slice) -> None:
         groups = weight[rows].astype(np.float32).reshape(-1, group_size)
-        across = np.ascontiguousarray(groups.T)  # NumPy reduces along a long axis several times faster.
-        low, high = across.min(axis=0), across.max(axis=0)
-        low_is_edge = np.abs(low) > np.abs(high)
-        step = np.maximum((high - low) / top, np.float32(1e-7))
-        step = np.where(low_is_edge, step, -step)
-        edge = np.where(low_is_edge, low, high)
-        steps_to_zero = np.rint(edge / step)
-        scale = np.divide(edge, steps_to_zero, out=step, where=steps_to_zero != 0)
-        bias = np.where(steps_to_zero != 0, edge, np.float32(0))
+        scale, bias = _scales_and_biases(groups, max_code)
         groups -= bias[:, None]
         groups /= scale[:, None]
-        codes = np.clip(np.rint(groups, out=groups), 0, top, out=groups).astype(np.uint8).reshape(-1, inputs)
+        np.rint(groups, out=groups)
+        np.clip(groups, 0, max_code, out=groups)
+        codes = groups.astype(np.uint8).reshape(-1, inputs)
         packed[rows] = _pack(codes, bits)
-        scales[rows], biases[rows] = scale.reshape(len(codes), -1), bias.reshape(len(codes), -1)
+        scales[rows] = scale.reshape(len(codes), -1)
+        biases[rows] = bias.reshape(len(codes), -1)
 
-    _by_rows(work, outputs, inputs)
+    _for_slices_of_rows(quantize_rows, outputs, inputs)
     return Quantized(packed.view(np.uint32), scales, biases, bits)
 
 
+def _scales_and_biases(groups: np.ndarray, max_code: np.float32) -> tuple[np.ndarray, np.ndarray]:
+    """Return the scale and the bias of each of (groups, group_size).
+
+    Code 0 stands for the group's value of largest magnitude, its edge. The step from one code to the next is then
+    adjusted, so that a whole number of steps from the edge is exactly zero.
+    """
+    transposed = np.ascontiguousarray(groups.T)  # NumPy reduces along a long axis several times faster.
+    low = transposed.min(axis=0)
+    high = transposed.max(axis=0)
+    low_is_edge = np.abs(low) > np.abs(high)
+    edge = np.where(low_is_edge, low, high)
+    step = np.maximum((high - low) / max_code, _MIN_STEP)
+    step = np.where(low_is_edge, step, -step)
+    steps_to_zero = np.rint(edge / step)
+    scales = np.divide(edge, steps_to_zero, out=step, where=steps_to_zero != 0)
+    biases = np.where(steps_to_zero != 0, edge, np.float32(0))
+    return scales, biases
+
+
 def dequantize(weight: Quantized) -> np.ndarray:
-    """The matrix in float32."""
+    """Return the values of a quantized weight, in float32."""
     flat = weight.mapped(lambda part: part.reshape(-1, part.shape[-1]))
     outputs, inputs = flat.shape
     dense = np.empty((outputs, inputs), np.float32)
 
-    def work(rows: slice) -> None:
+    def dequantize_rows(rows: slice) -> None:
         part = flat[rows]
         codes = _unpack(np.ascontiguousarray(part.words).view(np.uint8), part.bits)
-        codes = CODE_VALUES[part.mode][codes] if part.mode in CODE_VALUES else codes
-        scales = SCALE_VALUES[part.mode][part.scales] if part.mode in SCALE_VALUES else part.scales.astype(np.float32)
-        scales = scales if part.row_scales is None else scales * part.row_scales
-        values = codes.reshape(*scales.shape, -1) * scales[..., None]
+        if part.mode in CODE_VALUES:
+            codes = CODE_VALUES[part.mode][codes]
+        scales = _float32_scales(part)
+        groups = codes.reshape(*scales.shape, -1) * scales[..., None]
         if part.biases is not None:
-            values += part.biases[..., None].astype(np.float32)
-        dense[rows] = values.reshape(-1, inputs)
+            groups += part.biases[..., None].astype(np.float32)
+        dense[rows] = groups.reshape(-1, inputs)
 
-    _by_rows(work, outputs, inputs)
+    _for_slices_of_rows(dequantize_rows, outputs, inputs)
     return dense.reshape(weight.shape)
 
 
 def as_float32(weight: Weight) -> np.ndarray:
-    return dequantize(weight) if isinstance(weight, Quantized) else weight.astype(np.float32, copy=False)
+    """Return a weight's values in float32. An array that has that type is not copied."""
+    if isinstance(weight, Quantized):
+        return dequantize(weight)
+    return weight.astype(np.float32, copy=False)
+
+
+def _float32_scales(weight: Quantized) -> np.ndarray:
+    if weight.mode in SCALE_VALUES:
+        scale_of_each_byte = SCALE_VALUES[weight.mode]
+        scales = scale_of_each_byte[weight.scales]
+    else:
+        scales = weight.scales.astype(np.float32)
+    if weight.row_scales is not None:
+        scales = scales * weight.row_scales
+    return scales
 
 
 def _pack(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Pack (rows, inputs) codes of one byte each into (rows, inputs * bits / 8) bytes."""
     if bits == 8:
         return codes
     if bits == 4:
         pairs = codes.view(np.uint16)
         return (pairs | (pairs >> 4)).astype(np.uint8)
-    # Eight codes fill `bits` whole bytes.
-    eights = np.bitwise_or.reduce(
-        codes.reshape(-1, 8) << np.arange(0, 8 * bits, bits, dtype=np.uint64), 1, keepdims=True
-    )
+    # Eight codes fill `bits` whole bytes, and fit in one 64-bit number.
+    shifts = np.arange(0, 8 * bits, bits, dtype=np.uint64)
+    eights = np.bitwise_or.reduce(codes.reshape(-1, 8) << shifts, axis=1, keepdims=True)
     return eights.view(np.uint8)[:, :bits].reshape(len(codes), -1)
 
 
 def _unpack(packed: np.ndarray, bits: int) -> np.ndarray:
+    """Undo `_pack`. The codes come back in order, but not always in their rows."""
     if bits == 8:
         return packed
     if bits == 4:
         pairs = packed.astype(np.uint16)
         return ((pairs | (pairs << 4)) & 0x0F0F).view(np.uint8)
     eights = np.pad(packed.reshape(-1, bits), ((0, 0), (0, 8 - bits))).view(np.uint64)
-    return (eights >> np.arange(0, 8 * bits, bits, dtype=np.uint64)).astype(np.uint8) & np.uint8(2**bits - 1)
+    shifts = np.arange(0, 8 * bits, bits, dtype=np.uint64)
+    mask = np.uint8(2**bits - 1)
+    return (eights >> shifts).astype(np.uint8) & mask
 
 
-def _by_rows(work: Callable[[slice], None], outputs: int, inputs: int) -> None:
-    count = max(1, _VALUES_AT_ONCE // inputs)
-    if outputs <= count:
+def _for_slices_of_rows(work: Callable[[slice], None], outputs: int, inputs: int) -> None:
+    """Call `work` on slices that cover a matrix's rows, in several threads if there are several slices."""
+    rows_at_once = max(1, _VALUES_AT_ONCE // inputs)
+    if outputs <= rows_at_once:
         work(slice(0, outputs))
         return
-    with ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        list(pool.map(work, (slice(start, start + count) for start in range(0, outputs, count))))
+    slices = [slice(start, start + rows_at_once) for start in range(0, outputs, rows_at_once)]
+    with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
+        list(pool.map(work, slices))  # Taking the results raises any thread's error.

@@ -1,220 +1,294 @@
-"""A checkpoint's weights under transformers' names, quantized on the way if asked."""
+"""`Weights`: a checkpoint's weights under transformers' names, read on demand and quantized on the way if asked."""
 
 import copy
 import hashlib
 import json
-from collections.abc import Iterator
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from macft.checksums import checksum
 from macft.errors import MacftError
-from macft.models.architecture import Architecture
 from macft.models.hub import ModelFiles
+from macft.models.spec import LM_HEAD, ModelSpec
 from macft.models.weights import quantized_cache
-from macft.models.weights.headers import whole_names
+from macft.models.weights.headers import standard_names
 from macft.models.weights.packed_formats import InFile, StoredWeight
-from macft.models.weights.quantization import GROUP_SIZE, Quantized, Weight, as_float32, quantize
-from macft.models.weights.tensor_files import StoredTensor, list_tensors, tensor_checksums
+from macft.models.weights.quantization import GROUP_SIZE, Quantized, Weight, quantize
+from macft.models.weights.tensor_files import StoredTensor, TensorSource, tensor_checksums
 
 QUANTIZE_FROM_PARAMETERS = 2_000_000_000
-_ROWS_COMPARED_AT_ONCE = 4096
+"""The size from which `quantize: auto` quantizes a model."""
+_AUTO_BITS = 4
+_FINGERPRINTED_VALUES = 2048  # Stored runs have fingerprints of this many values of each tensor.
+
+_BitsAndBlock = tuple[int | None, int]
 
 
-def choose_bits(architecture: Architecture, setting: str | int) -> int | None:
-    """Resolves the recipe's `quantize`. It depends on the model alone, never on the machine."""
-    if stored := architecture.stored_bits:
-        if setting not in ("auto", stored):
+def choose_bits(spec: ModelSpec, setting: str | int) -> int | None:
+    """Resolve the recipe's `quantize`. The choice depends on the model alone, never on the machine."""
+    if spec.stored_bits:
+        if setting not in ("auto", spec.stored_bits):
             raise MacftError(
-                f"This model is stored at {stored} bits, so quantize cannot be {setting}. "
+                f"This model is stored at {spec.stored_bits} bits, so quantize cannot be {setting}. "
                 "Leave it at auto, or use the original weights."
             )
-        return stored
+        return spec.stored_bits
+    if setting == "none":
+        return None
     if setting == "auto":
-        return 4 if architecture.parameters >= QUANTIZE_FROM_PARAMETERS else None
-    return None if setting == "none" else int(setting)
+        return _AUTO_BITS if spec.parameters >= QUANTIZE_FROM_PARAMETERS else None
+    return int(setting)
 
 
 class Weights:
-    """Reads tensors on demand. Once `quantized`, the blocks' linear layers and experts come back quantized."""
+    """Reads a model's tensors on demand.
 
-    def __init__(self, files: ModelFiles, architecture: Architecture) -> None:
-        self.paths = files.weight_files()
-        self._open(files.name, architecture, {n: t for path in self.paths for n, t in list_tensors(path).items()})
+    In the view that `quantized` gives, the blocks' linear layers and experts come back quantized. Views share their
+    spec and their caches.
+    """
+
+    def __init__(self, name: str | ModelFiles, spec: ModelSpec, paths: Sequence[Path] = ()) -> None:
+        """`spec` lists the tensors, and `paths` are the safetensors files that hold them, if any do."""
+        # OLD NAMES BEGIN
+        if isinstance(name, ModelFiles):
+            paths = name.weight_files()
+            spec = spec.with_tensors(name.headers())
+            name = name.name
+        # OLD NAMES END
+        if spec.headers is None:
+            raise MacftError(f"{name} lacks its weights: its files hold no tensors.")
+        self.name = name
+        self.spec = spec
+        self.paths = list(paths)
+        self.layout = spec.headers.layout
+        self.is_mlx = spec.headers.is_mlx
+        self.stored: dict[str, StoredWeight] = dict(spec.headers.weights)
+        # The bits to which this view quantizes. It is None if the weights are used as they are stored.
+        self.bits: int | None = None
+
+        self._in_disk_cache: dict[_BitsAndBlock, dict[str, InFile]] = {}
+        self._in_memory_cache: dict[_BitsAndBlock, dict[str, np.ndarray]] = {}
+        self._caches_in_memory = False
+
+        if spec.tie_word_embeddings and not spec.family.is_encoder:
+            # A tied checkpoint may hold its one matrix under either name, or under both.
+            head = self.stored.pop(f"{LM_HEAD}.weight", None)
+            if head:
+                self.stored.setdefault(f"{spec.embed_tokens}.weight", head)
 
     @classmethod
-    def held(cls, name: str, architecture: Architecture, tensors: dict[str, Any]) -> "Weights":
-        """With no safetensors file behind them."""
-        weights = cls.__new__(cls)
-        weights.paths = []
-        weights._open(name, architecture, tensors)
-        return weights
+    def from_files(cls, files: ModelFiles, spec: ModelSpec) -> "Weights":
+        """Open the files that `spec` was read from, and download them first if need be."""
+        paths = files.weight_files()
+        if spec.is_estimate:
+            spec = spec.with_tensors(files.headers())
+        return cls(files.name, spec, paths)
 
-    def _open(self, name: str, architecture: Architecture, tensors: dict[str, StoredTensor]) -> None:
-        self.name, self._tensors = name, tensors
-        self.bits: int | None = None
-        self._cached: dict[tuple[int | None, int], dict[str, InFile]] = {}
-        self._kept: dict[tuple[int | None, int], dict[str, np.ndarray]] = {}
-        self._keeps = False
-        self.architecture = replace(architecture, headers=lambda: tensors)
-        assert self.architecture.checkpoint
-        self.stored: dict[str, StoredWeight] = dict(self.architecture.checkpoint.weights)
-        self.layout, self.is_mlx = self.architecture.checkpoint.layout, self.architecture.checkpoint.is_mlx
-        if architecture.tied and not architecture.family.is_encoder and "lm_head.weight" in self.stored:
-            self._settle_tying()
+    @classmethod
+    def from_tensors(cls, name: str, spec: ModelSpec, tensors: Mapping[str, TensorSource]) -> "Weights":
+        """Make weights that have no safetensors file behind them."""
+        return cls(name, spec.with_tensors(tensors))
 
-    def _settle_tying(self) -> None:
-        """As transformers does: a stored head that differs from the embedding is used, whatever the config says."""
-        head = self.stored["lm_head.weight"]
-        table = self.stored.setdefault(f"{self.architecture.embedding}.weight", head)
-        starts = range(_ROWS_COMPARED_AT_ONCE, head.shape[0], _ROWS_COMPARED_AT_ONCE)
-        if table is head or (table.shape == head.shape and all(
-            np.array_equal(as_float32(head.read(rows)), as_float32(table.read(rows)))
-            for rows in np.split(np.arange(head.shape[0]), starts)
-        )):  # fmt: skip
-            del self.stored["lm_head.weight"]
-        else:
-            self.architecture = replace(self.architecture, tied=False)
+    # OLD NAMES BEGIN
+    held = from_tensors
 
+    @property
+    def architecture(self) -> ModelSpec:
+        return self.spec
+
+    # OLD NAMES END
     @property
     def folder(self) -> Path:
         return self.paths[0].parent
 
     def quantized(self, bits: int) -> "Weights":
+        """Return a view that quantizes the blocks' matrices, unless they are stored quantized."""
         view = copy.copy(self)
-        view.bits = None if self.architecture.stored_bits else bits
+        view.bits = None if self.spec.stored_bits else bits
         return view
 
     @property
     def as_stored(self) -> "Weights":
+        """A view that quantizes nothing."""
         view = copy.copy(self)
         view.bits = None
         return view
 
+    def with_changes(self, spec: ModelSpec, changed: Mapping[str, StoredWeight]) -> "Weights":
+        """Return a view with other weights outside the blocks. It keeps this one's checksum, and so its cache."""
+        view = copy.copy(self)
+        view.checksum = self.checksum
+        view.spec = spec
+        view.stored = {**self.stored, **changed}
+        return view
+
     def keep_quantized(self) -> None:
-        """For later runs on this model, where it is too small for the cache on disk."""
-        self._keeps = True
+        """Keep quantized blocks in memory for later runs, where the model is too small for the cache on disk."""
+        self._caches_in_memory = True
 
     def __contains__(self, name: str) -> bool:
         return name in self.stored
 
     def weight(self, name: str, rows: np.ndarray | None = None) -> Weight:
-        """As it is stored."""
-        if name not in self.stored:
-            raise MacftError(f"{self.name} lacks the tensor {name}.")
-        return self.stored[name].read(rows)
+        """Read one weight, or only some of its rows, as it is stored."""
+        return self._stored_weight(name).read(rows)
 
     def block(self, index: int, *, matrices: bool = True) -> Iterator[tuple[str, Weight]]:
-        """The weights of one block, by their names within it. Its matrices are nearly all of its size."""
-        block = self.architecture.blocks[index]
-        quantized = self._quantized_matrices(index) if self.bits and matrices else {}
+        """Yield one block's weights by their names within it. Its `matrices` are nearly all of its size."""
+        block = self.spec.blocks[index]
+        quantized = {}
+        if self.bits and matrices:
+            quantized = self._quantized_matrices(index)
         for name in block.weights:
-            if matrices or name.removesuffix(".weight") not in block.matrices:
-                yield name, quantized.pop(name) if name in quantized else self.weight(f"{block.prefix}.{name}")
+            if name in quantized:
+                yield name, quantized.pop(name)
+            elif matrices or name.removesuffix(".weight") not in block.matrices:
+                yield name, self.weight(f"{block.prefix}.{name}")
 
     def matrices(self, index: int) -> Iterator[tuple[str, InFile | Weight]]:
-        """By module: where a file holds each as it is used, or else its values."""
-        block, cached = self.architecture.blocks[index], self._cached.get((self.bits, index), {})
-        quantized = self._quantized_matrices(index) if self.bits and not cached else {}
+        """Yield each of a block's matrices by module: its place if a file holds it as it is used, else its values."""
+        block = self.spec.blocks[index]
+        cached = self._in_disk_cache.get((self.bits, index), {})
+        quantized = {}
+        if self.bits and not cached:
+            quantized = self._quantized_matrices(index)
         for path in block.matrices:
-            stored, name = block.weights[f"{path}.weight"], f"{path}.weight"
-            yield path, cached.get(path) or quantized.pop(name, None) or stored.in_file or stored.read(None)
+            name = f"{path}.weight"
+            stored = block.weights[name]
+            if path in cached:
+                yield path, cached[path]
+            elif name in quantized:
+                yield path, quantized.pop(name)
+            elif stored.in_file:
+                yield path, stored.in_file
+            else:
+                yield path, stored.read(None)
 
     def cache_on_disk(self, index: int) -> None:
-        """Makes sure that the block's quantized matrices are in a file to stream from."""
-        if self.bits and self.paths and (self.bits, index) not in self._cached:
-            stored = quantized_cache.ensure(self._cache_folder(), index, lambda: self._quantize(index))
-            names = {"words": "weight", "scales": "scales", "biases": "biases"}
-            self._cached[self.bits, index] = {
-                path: InFile({part: stored[f"{path}.{name}"] for part, name in names.items()}, self.bits)
-                for path in self._quantizable(index)
+        """Make sure that a block's quantized matrices are in a file to stream from."""
+        if not self.bits or not self.paths or (self.bits, index) in self._in_disk_cache:
+            return
+        tensors = quantized_cache.ensure(self._cache_folder(), index, partial(self._quantize, index))
+        in_file = {}
+        for path in self._quantizable(index):
+            parts = {
+                "words": tensors[f"{path}.weight"],
+                "scales": tensors[f"{path}.scales"],
+                "biases": tensors[f"{path}.biases"],
             }
+            in_file[path] = InFile(parts, self.bits)
+        self._in_disk_cache[self.bits, index] = in_file
 
     def lm_head(self, *, matrix: bool = True) -> dict[str, Weight]:
-        """The layer that turns hidden states into logits over the vocabulary."""
-        module, shape = self.architecture.lm_head, (self.architecture.vocab_size, self.architecture.hidden_size)
-        if f"{module}.weight" not in self.stored:
-            raise MacftError(f"{self.name} has no language-model head, so it can classify and embed but not write.")
-        self.require_shape(f"{module}.weight", shape)
-        bias = {"bias": self.weight("lm_head.bias")} if "lm_head.bias" in self.stored else {}
-        return {"weight": self.weight(f"{module}.weight"), **bias} if matrix else bias
+        """Read the layer that turns hidden states into logits: its `weight` if `matrix` is set, and any `bias`."""
+        name = f"{self.spec.lm_head}.weight"
+        if name not in self.stored:
+            raise MacftError(f"{self.name} has no language-model head, so it can classify and embed but not generate.")
+        self.require_shape(name, (self.spec.vocab_size, self.spec.hidden_size))
+        parts = {}
+        if matrix:
+            parts["weight"] = self.weight(name)
+        if f"{LM_HEAD}.bias" in self.stored:
+            parts["bias"] = self.weight(f"{LM_HEAD}.bias")
+        return parts
 
     def require_shape(self, name: str, shape: tuple[int, ...]) -> None:
-        if name not in self.stored:
-            raise MacftError(f"{self.name} lacks the tensor {name}.")
-        if (found := self.stored[name].shape) != tuple(shape):
+        """Raise unless the checkpoint has this weight, in this shape."""
+        stored_shape = self._stored_weight(name).shape
+        if stored_shape != tuple(shape):
             module = name.removesuffix(".weight")
-            raise MacftError(f"In {self.name}, {module} has shape {found}, but its config says {tuple(shape)}.")
+            raise MacftError(f"In {self.name}, {module} has shape {stored_shape}, but its config says {tuple(shape)}.")
 
     def outside_blocks(self) -> list[str]:
-        """Those of the text model that lie before and after its blocks. A head is not among them."""
-        architecture = self.architecture
-        blocks = architecture.block_prefix(0).removesuffix("0")
-        names = (name for name in self.stored if name.startswith(f"{architecture.root}.") and ".pooler." not in name)
-        return [name for name in names if not name.startswith(blocks) and not architecture.is_unused(name)]
+        """Return the names of the text model's weights before and after its blocks. No head is among them."""
+        spec = self.spec
+        names = []
+        for name in self.stored:
+            is_in_text_model = name.startswith(f"{spec.root}.") and ".pooler." not in name
+            if is_in_text_model and not name.startswith(spec.layers_prefix) and not spec.is_unused(name):
+                names.append(name)
+        return names
 
     def other_parts(self) -> list[str]:
-        """All that the text model does not read: heads, vision and audio, and layers that predict further tokens."""
-        read = {f"{block.prefix}.{name}" for block in self.architecture.blocks for name in block.weights}
-        read.update(self.outside_blocks())
-        return [name for name in self.stored if name not in read]
+        """Return the names that the text model does not read: heads, vision, audio and multi-token prediction."""
+        in_text_model = set(self.outside_blocks())
+        for block in self.spec.blocks:
+            in_text_model.update(f"{block.prefix}.{name}" for name in block.weights)
+        return [name for name in self.stored if name not in in_text_model]
 
     @cached_property
     def checksum(self) -> str:
-        """Of every value, however the tensors are spread over files."""
-        by_file = {path: tensor_checksums(path) for path in self.paths}
-        described = [
-            (name, tensor.dtype.name, tensor.shape, by_file[tensor.path][stored_name])
-            for name, stored_name, tensor in self._listed()
-            if not (self.architecture.tied and "lm_head." in name)
-        ]
-        return checksum(json.dumps([described, self.architecture.tied]).encode())
+        """The checksum of every value, which is the same however the tensors are spread over files."""
+        is_tied = self.spec.tie_word_embeddings
+        checksums_by_file = {path: tensor_checksums(path) for path in self.paths}
+        descriptions = []
+        for name, stored_name, tensor in self._tensors_in_files():
+            if is_tied and f"{LM_HEAD}." in name:
+                continue
+            tensor_checksum = checksums_by_file[tensor.path][stored_name]
+            descriptions.append((name, tensor.dtype.name, tensor.shape, tensor_checksum))
+        return checksum(json.dumps([descriptions, is_tied]).encode())
 
     @cached_property
     def fingerprint(self) -> str:
-        """Of each tensor's name, shape and first values: all that a run from before checksums knows of its base."""
+        """A hash of each tensor's name, shape and first values. It is all that an older run knows of its base."""
         digest = hashlib.sha256()
-        for name, _, tensor in self._listed():
+        for name, _, tensor in self._tensors_in_files():
             digest.update(f"{name}{tensor.shape}".encode())
-            digest.update(tensor.head(2048).tobytes())
+            digest.update(tensor.first_values(_FINGERPRINTED_VALUES).tobytes())
         return digest.hexdigest()
 
     @property
     def is_worth_caching(self) -> bool:
-        return bool(self.paths) and self.architecture.parameters >= quantized_cache.FROM_PARAMETERS
+        """Whether quantized blocks are kept in the cache on disk."""
+        return bool(self.paths) and self.spec.parameters >= quantized_cache.FROM_PARAMETERS
 
-    def _listed(self) -> list[tuple[str, str, StoredTensor]]:
-        names = whole_names(self._tensors, self.architecture.root)
-        return [(name, stored_name, self._tensors[stored_name]) for name, stored_name in sorted(names.items())]
+    def _stored_weight(self, name: str) -> StoredWeight:
+        if name not in self.stored:
+            raise MacftError(f"{self.name} lacks the tensor {name}.")
+        return self.stored[name]
+
+    def _tensors_in_files(self) -> Iterator[tuple[str, str, StoredTensor]]:
+        """Yield each tensor after its standard name and its stored name, in the order of the standard names."""
+        tensors = self.spec.tensors or {}
+        for name, stored_name in sorted(standard_names(tensors, self.spec.root).items()):
+            tensor = tensors[stored_name]
+            assert isinstance(tensor, StoredTensor), "Only weights in files have a checksum."
+            yield name, stored_name, tensor
 
     def _quantizable(self, index: int) -> list[str]:
-        return [path for path, shape in self.architecture.blocks[index].matrices.items() if shape[-1] % GROUP_SIZE == 0]
+        matrices = self.spec.blocks[index].matrices
+        return [path for path, shape in matrices.items() if shape[-1] % GROUP_SIZE == 0]
 
     def _quantize(self, index: int) -> dict[str, np.ndarray]:
+        """Quantize a block's matrices, and return their parts as the cache stores them."""
         assert self.bits
-        prefix, tensors = self.architecture.blocks[index].prefix, dict[str, np.ndarray]()
+        prefix = self.spec.blocks[index].prefix
+        tensors: dict[str, np.ndarray] = {}
         for path in self._quantizable(index):
-            tensors |= quantize(np.asarray(self.weight(f"{prefix}.{path}.weight")), self.bits).tensors(path)
+            # The unquantized matrix is given no name, so that it is freed before the next one is read.
+            quantized = quantize(np.asarray(self.weight(f"{prefix}.{path}.weight")), self.bits)
+            tensors |= quantized.tensors(path)
         return tensors
 
     def _quantized_matrices(self, index: int) -> dict[str, Quantized]:
+        """Return a block's quantized matrices by their weights' names, from a cache if one has them."""
         assert self.bits
-        compute = partial(self._quantize, index)
         if self.is_worth_caching:
-            tensors = quantized_cache.fetch(self._cache_folder(), index, compute)
+            tensors = quantized_cache.fetch(self._cache_folder(), index, partial(self._quantize, index))
         else:
-            tensors = self._kept.get((self.bits, index)) or compute()
-            self._kept |= {(self.bits, index): tensors} if self._keeps else {}
-        return {
-            f"{path}.weight": Quantized(
-                tensors[f"{path}.weight"], tensors[f"{path}.scales"], tensors[f"{path}.biases"], self.bits
-            )
-            for path in self._quantizable(index)
-        }
+            tensors = self._in_memory_cache.get((self.bits, index)) or self._quantize(index)
+            if self._caches_in_memory:
+                self._in_memory_cache[self.bits, index] = tensors
+        matrices = {}
+        for path in self._quantizable(index):
+            name = f"{path}.weight"
+            matrices[name] = Quantized(tensors[name], tensors[f"{path}.scales"], tensors[f"{path}.biases"], self.bits)
+        return matrices
 
     def _cache_folder(self) -> Path:
-        return quantized_cache.root() / f"{quantized_cache.label(self.name, self.bits)}-{self.checksum[:16]}"
+        assert self.bits
+        return quantized_cache.model_folder(self.name, self.bits, self.checksum)

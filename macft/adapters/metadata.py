@@ -1,0 +1,103 @@
+"""`AdapterMetadata`: macft.json, and what stands in for it where another tool made the adapter or the model."""
+
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+
+from macft.adapters.adapter import Adapter
+from macft.errors import MacftError
+from macft.files import read_json
+from macft.json_types import JsonObject
+from macft.models.base import BaseModel
+from macft.models.identity import BaseRecord
+from macft.notices import notice
+from macft.ownership.records import METADATA
+
+FORMAT = 1
+"""The version of macft.json and run.json."""
+
+_NO_REGRESSION = "macft has no such task, and would give its numbers as probabilities."
+
+
+@dataclass(frozen=True)
+class AdapterMetadata:
+    """What macft must know of an adapter or a tuned model, and PEFT's files do not hold. It is stored as macft.json."""
+
+    task: str = "sft"
+    quantize: int | None = None
+    """The bits to which the base was quantized in training."""
+    labels: list[str] | None = None
+    pooling: str | None = None
+    pad_token_id: int | None = None
+    threshold: float = 0.5
+    """The probability from which a label applies, where several may."""
+    max_length: int | None = None
+    chat: bool | None = None
+    """Whether prompts go through the chat template. It is False after training on plain text, and None if unknown."""
+    recipe: JsonObject = field(default_factory=dict)
+    """The settings of the run, with no local path."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    base_model: str | None = None
+    """For a merged model, the Hub id of what it was made from."""
+    base: BaseRecord | None = None
+    """For an adapter, what tells the model that it was trained on from any other."""
+
+
+def metadata_record(metadata: AdapterMetadata) -> JsonObject:
+    """Return the contents of macft.json."""
+    return {"format": FORMAT, **asdict(metadata)}
+
+
+def check_format(record: JsonObject, folder: Path) -> None:
+    """Refuse a macft.json or a run.json of a version that this macft does not know."""
+    if record.get("format") != FORMAT:
+        raise MacftError(f"{folder} is in format {record.get('format')}, and this macft reads {FORMAT}. Upgrade macft.")
+
+
+def read_metadata(folder: Path) -> AdapterMetadata | None:
+    """Read a folder's macft.json, if it has one. Keys that this macft does not know are ignored."""
+    if not (folder / METADATA).is_file():
+        return None
+    record = read_json(folder / METADATA)
+    check_format(record, folder)
+    keys = [item.name for item in fields(AdapterMetadata)]
+    return AdapterMetadata(**{key: record[key] for key in keys if key in record})
+
+
+def inferred_model_metadata(model: BaseModel) -> AdapterMetadata:
+    """Return the metadata of a model that has no macft.json."""
+    labels = model.spec.stored_labels
+    if not labels:
+        return AdapterMetadata()
+    return classifier_metadata(model, labels)
+
+
+def inferred_adapter_metadata(model: BaseModel, adapter: Adapter, adapter_config: JsonObject) -> AdapterMetadata:
+    """Return the metadata of an adapter that has no macft.json. It is a classifier's if the adapter has a head."""
+    spec = model.spec
+    output_weight = adapter.tensors.get(f"{spec.family.head.output}.weight")
+    if output_weight is None:
+        if adapter_config.get("task_type") == "SEQ_CLS":
+            raise MacftError("This classifier's adapter was saved without its head, so it could only guess.")
+        return AdapterMetadata()
+
+    label_count = len(output_weight)
+    if label_count == 1 and spec.full_config.problem_type != "multi_label_classification":
+        raise MacftError(
+            f"This adapter's head has one output, which transformers trains as regression. {_NO_REGRESSION}"
+        )
+    labels = spec.stored_labels
+    if not labels or len(labels) != label_count:
+        notice("This adapter does not carry its label names, so they are numbered, and one label is taken to apply.")
+        labels = [f"LABEL_{index}" for index in range(label_count)]
+    return classifier_metadata(model, labels)
+
+
+def classifier_metadata(model: BaseModel, labels: list[str]) -> AdapterMetadata:
+    """Return the metadata of a classifier that another tool trained, from the base's config."""
+    spec = model.spec
+    problem_type = spec.full_config.problem_type
+    if problem_type == "regression":
+        raise MacftError(f"{model.name} has a regression head. {_NO_REGRESSION}")
+    is_multilabel = problem_type == "multi_label_classification" or len(labels) == 1
+    task = "multilabel" if is_multilabel else "classify"
+    return AdapterMetadata(task=task, labels=labels, pooling=spec.pooling, pad_token_id=spec.config.pad_token_id)

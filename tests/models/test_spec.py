@@ -1,0 +1,83 @@
+"""A model has one spec, which its weights share, and which reads no more than it is asked for."""
+
+import shutil
+from dataclasses import FrozenInstanceError, replace
+
+import numpy as np
+import pytest
+
+from macft.adapters.adapter import ROWS
+from macft.adapters.methods import with_token_rows
+from macft.adapters.source import open_source
+from macft.models.base import open_model
+from macft.models.weights.tensor_files import read_tensors, write_tensors
+from tests.support import oracle
+from tests.support.damage import edit_json
+
+EMBEDDING = "model.embed_tokens.weight"
+HEAD = "lm_head.weight"
+IS_TIED = {"another head": False, "an equal head": True, "only the head": True, "no head": True}
+
+
+@pytest.fixture
+def with_tied_config(llama, tmp_path):
+    """Makes a model whose config says that it is tied, and whose file holds one of the cases in `IS_TIED`."""
+
+    def make(stored):
+        folder = shutil.copytree(llama, tmp_path / "base")
+        tensors = read_tensors(folder / "model.safetensors")
+        if stored == "an equal head":
+            tensors[HEAD] = tensors[EMBEDDING]
+        elif stored == "only the head":
+            del tensors[EMBEDDING]
+        elif stored == "no head":
+            del tensors[HEAD]
+        write_tensors(folder / "model.safetensors", tensors)
+        edit_json(folder / "config.json", tie_word_embeddings=True)
+        return folder
+
+    return make
+
+
+@pytest.mark.parametrize("stored", IS_TIED)
+@pytest.mark.parametrize("new_tokens", [[], ["<new>"]], ids=["as published", "with new tokens"])
+def test_a_model_and_its_weights_have_one_spec(stored, new_tokens, with_tied_config):
+    model = open_model(str(with_tied_config(stored))).with_new_tokens(new_tokens, "")
+    spec = model.spec
+    assert spec.tie_word_embeddings == IS_TIED[stored]
+
+    for weights in (model.weights(), model.weights(4), model.weights(4).as_stored):
+        assert weights.spec is spec
+        assert (HEAD in weights) != IS_TIED[stored]
+    assert model.spec is spec
+    with pytest.raises(FrozenInstanceError):
+        spec.tie_word_embeddings = not IS_TIED[stored]
+
+
+def test_the_estimate_for_a_hub_model_gives_way_to_its_weights_spec(with_tied_config, hub):
+    hub.add_commit("main", with_tied_config("another head"))
+    model = open_model("owner/model")
+    copy = replace(model)
+    estimate = model.spec
+    parameters = estimate.parameters
+    assert estimate.is_estimate and estimate.tie_word_embeddings and model.files.needs_download()
+
+    spec = model.weights().spec
+    assert model.spec is spec and copy.spec is spec and copy.weights().spec is spec
+    assert not spec.is_estimate and not spec.tie_word_embeddings
+    assert spec.parameters == parameters  # So `quantize: auto` chooses alike before and after.
+
+
+def test_the_trained_rows_of_a_head_that_overrules_the_config_are_saved(with_tied_config, hub, tmp_path):
+    base = with_tied_config("another head")
+    source = oracle.random_source(base)
+    model = source.model.with_new_tokens(["<new>"], "")
+    adapter = with_token_rows(source.adapter, model, True, model.weights())
+    trained_rows = adapter.tensors[f"lm_head.{ROWS}"]
+    trained_rows += 1
+    folder = oracle.saved(replace(source, model=model, adapter=adapter), tmp_path / "adapter")
+
+    hub.add_commit("main", base)  # There, the adapter is read before the base's weights can be compared.
+    for base_name in (str(base), "owner/model"):
+        weights = open_source(str(folder), base_name).model.weights()
+        np.testing.assert_array_equal(weights.weight(HEAD, np.array(adapter.tokens)), trained_rows)
