@@ -1,6 +1,8 @@
 """Merged models, each loaded in the library that it is for."""
 
 import json
+import re
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ import transformers
 
 import macft
 from macft.convert.formats import hf
+from macft.convert.formats.registry import FORMATS, suggested_format
 from macft.convert.merging import merged_tensors
 from macft.models.weights import tensor_files
 from tests.support import oracle, runs, samples
@@ -127,3 +130,19 @@ def test_what_must_not_be_replaced_or_cannot_be_written(train, llama, tiny_model
 def test_a_granite_with_no_experts_goes_to_mlx(tiny_model):
     base = tiny_model("granitemoehybrid", num_local_experts=0, position_embedding_type="rope")
     assert macft.export(base, to="mlx", out="out").check["library_gap"] < 1e-4
+
+
+@pytest.mark.slow
+@needs_mlx
+def test_the_suggested_format_can_hold_the_source(llama, tiny_model):
+    # This family is not verified, so what mlx-lm's layout holds of it cannot go back to transformers.
+    converted = Path(macft.export(tiny_model("qwen3_next"), to="mlx", out="converted").out)
+    cases = [(llama, None, "hf"), (llama, ["a", "b"], "hf"), (converted, None, "mlx"), (converted, ["a", "b"], "peft")]
+    for base, labels, expected in cases:
+        assert suggested_format(oracle.random_source(base, labels)).name == expected
+
+
+def test_the_commands_help_names_every_format():
+    """The help spells them out, since importing the formats would slow it down."""
+    words = re.findall(r"[\w-]+", runs.macft_cli("export", "--help").out)
+    assert set(FORMATS) <= set(words)
