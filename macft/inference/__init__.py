@@ -1,1 +1,1 @@
-"""Using a model or adapter: generating, predicting, embedding and scoring."""
+"""Uses a trained model or adapter: generation, classification, embeddings and evaluation."""

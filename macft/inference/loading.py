@@ -1,11 +1,13 @@
-"""Loading a source for forward passes only."""
+"""Loads a model for forward passes only, and fits it to the memory budget without the training planner."""
 
 from bisect import bisect_left
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 from macft.adapters.source import Source
 from macft.backends.choice import choose_device, process_bytes
+from macft.backends.devices import Device
 from macft.backends.model_runner import LoadSpec, RuntimeConfig
 from macft.backends.placement import place
 from macft.backends.process_group import SingleProcess
@@ -18,50 +20,94 @@ from macft.planning.planner import LEAST_CHUNK, LEAST_TOKENS, MOST_CHUNK, MOST_T
 from macft.recipe import Machine
 from macft.runtime.engine import Engine
 
-_SHARE_FOR_STREAMED_WEIGHTS = 0.6
-_BYTES_PER_HIDDEN_VALUE = 32  # For a token that waits in a group.
+_BYTES_PER_ADAPTER_VALUE = 4  # Adapters are float32.
+_FALLBACK_BITS = 4
+# Once some layers must be streamed, the weights take at most this share of the memory. The rest is for activations.
+_WEIGHT_SHARE_WHEN_STREAMING = 0.6
+_BYTES_PER_HIDDEN_VALUE = 32  # For a token that waits between layers in a group of micro-batches.
+_MAX_MICRO_BATCHES_IN_A_GROUP = 8
+_SHRINK_FACTOR = 4  # Each try after running out of memory has micro-batches this many times smaller.
 
 
 def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ()) -> Engine:
-    """`others` have the same base, and take turns with it."""
-    has_lm_head = any(own.has_lm_head for own in (source, *others))
-    adapters = sum(4 * value.size for own in (source, *others) for value in own.adapter.tensors.values())
-    architecture, bits, count = source.model.architecture, source.bits, source.model.architecture.num_layers
+    """Loads the source's model. `others` are adapters of the same base model that will take turns with it."""
+    sources = (source, *others)
+    has_lm_head = any(each.has_lm_head for each in sources)
+    architecture = source.model.architecture
+    num_layers = architecture.num_layers
     device = choose_device(machine).suited_to(architecture)
-    room = device.budget - process_bytes(device) - adapters
+    available_bytes = device.budget - process_bytes(device) - sum(map(_adapter_bytes, sources))
 
-    def needed(stream: int) -> int:
-        return weight_bytes(architecture, bits, device, has_lm_head, place(architecture, device, stream))
+    def weights_size(bits: int | None, streamed_layers: int) -> int:
+        placement = place(architecture, device, streamed_layers)
+        return weight_bytes(architecture, bits, device, has_lm_head, placement)
 
-    stream = asked_to_stream(machine, count)
-    # A plain model, or an adapter from elsewhere, does not say how it is to be quantized.
-    if needed(stream) > device.budget and not source.metadata.recipe and not bits:
-        size, budget = readable(needed(stream)), readable(device.budget)
-        notice(f"The weights need {size}, over the budget of {budget}. Using them at 4 bits.")
-        bits = 4
-    if machine.stream == "auto" and needed(0) > room > needed(count):
-        stream = bisect_left(range(count), True, 1, key=lambda n: needed(n) <= _SHARE_FOR_STREAMED_WEIGHTS * room)
-    if needed(stream) > device.budget:
-        raise MacftError(f"The weights need {readable(needed(stream))}, and the budget is {readable(device.budget)}.")
-    if stream:
+    bits = source.bits
+    streamed_layers = asked_to_stream(machine, num_layers)
+    # A plain model, or an adapter from another program, does not say how it is to be quantized.
+    may_quantize = not source.metadata.recipe and not bits
+    if may_quantize and weights_size(bits, streamed_layers) > device.budget:
+        size = readable(weights_size(bits, streamed_layers))
+        notice(f"The weights need {size}, over the budget of {readable(device.budget)}. Using them at 4 bits.")
+        bits = _FALLBACK_BITS
+
+    if machine.stream == "auto" and weights_size(bits, 0) > available_bytes > weights_size(bits, num_layers):
+        limit = _WEIGHT_SHARE_WHEN_STREAMING * available_bytes
+        # The fewest layers that bring the weights under the limit, or else all of them.
+        streamed_layers = bisect_left(range(num_layers), True, lo=1, key=lambda n: weights_size(bits, n) <= limit)
+    if weights_size(bits, streamed_layers) > device.budget:
+        size = readable(weights_size(bits, streamed_layers))
+        raise MacftError(f"The weights need {size}, and the budget is {readable(device.budget)}.")
+    if streamed_layers:
         notice(
-            f"{stream} of the {count} blocks are read from disk in each pass. Generating is slow: each token is one."
+            f"{streamed_layers} of the {num_layers} blocks are read from disk in each forward pass. "
+            "Generation is slow, since each token takes a pass."
         )
-    device = prove(device, streams=stream > 0)
-    tokens = MOST_TOKENS[device.kind] // 2 if machine.micro_batch_tokens == "auto" else machine.micro_batch_tokens
-    chunk = MOST_CHUNK[device.kind] // 2 if machine.loss_chunk == "auto" else machine.loss_chunk
-    waiting = max(0, room - needed(stream)) // (2 * _BYTES_PER_HIDDEN_VALUE * architecture.hidden_size)
-    runtime = RuntimeConfig(
-        tokens, loss_chunk=chunk, stream=stream, group_tokens=min(waiting, 8 * tokens) * bool(stream)
-    )
-    placement = place(architecture, device, stream)
 
-    def leaner(runtime: RuntimeConfig) -> RuntimeConfig | None:
-        if runtime.micro_batch_tokens >= LEAST_TOKENS:
-            smaller = {name: getattr(runtime, name) // 4 for name in ("micro_batch_tokens", "group_tokens")}
-            return replace(runtime, **smaller, loss_chunk=LEAST_CHUNK, cache_bytes=0)
-        may_stream = machine.stream == "auto" and runtime.stream < count and count > placement.buffers
-        return streaming_more(runtime, range(count)) if may_stream else None
-
+    device = prove(device, streams=streamed_layers > 0)
+    spare_bytes = available_bytes - weights_size(bits, streamed_layers)
+    runtime = _runtime_config(machine, device, streamed_layers, spare_bytes, architecture.hidden_size)
+    placement = place(architecture, device, streamed_layers)
     load_spec = LoadSpec(source.model.weights(bits), source.adapter, device, has_lm_head, placement=placement)
-    return Engine(load_spec, runtime, leaner, SingleProcess(), spare_bytes=room - needed(stream))
+    # Streaming saves memory only if the model has more layers than the stream has buffers.
+    may_stream = machine.stream == "auto" and num_layers > placement.buffers
+    leaner = partial(_leaner, num_layers=num_layers, may_stream=may_stream)
+    return Engine(load_spec, runtime, leaner, SingleProcess(), spare_bytes=spare_bytes)
+
+
+def _adapter_bytes(source: Source) -> int:
+    return _BYTES_PER_ADAPTER_VALUE * sum(tensor.size for tensor in source.adapter.tensors.values())
+
+
+def _runtime_config(
+    machine: Machine, device: Device, streamed_layers: int, spare_bytes: int, hidden_size: int
+) -> RuntimeConfig:
+    """Returns the first settings to try. Those left at `auto` are half of the most that training would use."""
+    micro_batch_tokens = machine.micro_batch_tokens
+    if micro_batch_tokens == "auto":
+        micro_batch_tokens = MOST_TOKENS[device.kind] // 2
+    loss_chunk = machine.loss_chunk
+    if loss_chunk == "auto":
+        loss_chunk = MOST_CHUNK[device.kind] // 2
+
+    group_tokens = 0
+    if streamed_layers:
+        # Micro-batches in a group share each read from disk. Their activations may take half of the spare memory.
+        tokens_that_fit = max(0, spare_bytes) // (2 * _BYTES_PER_HIDDEN_VALUE * hidden_size)
+        group_tokens = min(tokens_that_fit, _MAX_MICRO_BATCHES_IN_A_GROUP * micro_batch_tokens)
+    return RuntimeConfig(micro_batch_tokens, loss_chunk=loss_chunk, stream=streamed_layers, group_tokens=group_tokens)
+
+
+def _leaner(runtime: RuntimeConfig, num_layers: int, may_stream: bool) -> RuntimeConfig | None:
+    """Returns the settings to try after running out of memory: smaller micro-batches, and then more streaming."""
+    if runtime.micro_batch_tokens >= LEAST_TOKENS:
+        return replace(
+            runtime,
+            micro_batch_tokens=runtime.micro_batch_tokens // _SHRINK_FACTOR,
+            group_tokens=runtime.group_tokens // _SHRINK_FACTOR,
+            loss_chunk=LEAST_CHUNK,
+            cache_bytes=0,
+        )
+    if may_stream and runtime.stream < num_layers:
+        return streaming_more(runtime, range(num_layers))
+    return None

@@ -1,4 +1,4 @@
-"""What `macft.load` returns."""
+"""The object that `macft.load` returns."""
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -9,108 +9,139 @@ import numpy as np
 
 from macft.adapters.source import refuse_untrained
 from macft.backends.decoding.sampling import Sampling
-from macft.data.examples import ExampleBuilder
 from macft.errors import MacftError
-from macft.inference import embedding, evaluation
-from macft.inference.answers import in_order, streamed
-from macft.inference.runner import Prompt, Runner
+from macft.inference.classification import predict
+from macft.inference.embedding import embed
+from macft.inference.evaluation.evaluate import evaluate
+from macft.inference.generation.generator import generate_in_order, stream_text
+from macft.inference.inference_session import InferenceSession, Prompt, Tools
+from macft.json_types import JsonObject
 from macft.notices import said_once
 from macft.tasks.classifier import Classifier
-from macft.tasks.labelled import pooled_texts
 from macft.tasks.scorers import open_scorer
 from macft.tasks.user_functions import Function
 
-Stop = str | Sequence[str]
+Stop = str | Sequence[str] | None
+"""One stop string, or several."""
 
 
 class Model:
     """A base model with its adapter, if it has one. The weights load on first use."""
 
-    def __init__(self, runner: Runner) -> None:
-        self._runner = runner
+    def __init__(self, inference: InferenceSession) -> None:
+        self._inference = inference
+        self._runner = inference  # TEMPORARY
 
     def generate(
-        self, prompt: Prompt, *, max_tokens: int = 256, temperature: float = 0.0, seed: int | None = None,
-        top_p: float = 1.0, top_k: int = 0, stop: Stop = (), tools: Any = None,
-    ) -> str:  # fmt: skip
-        """Answers a text or a list of messages. A temperature of 0 always takes the likeliest token."""
-        return "".join(self._stream(prompt, _sampling(max_tokens, temperature, seed, top_p, top_k, stop), tools))
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        stop: Stop = (),
+        tools: Tools = None,
+    ) -> str:
+        """Returns the completion of a text or a list of messages. A temperature of 0 is greedy decoding."""
+        sampling = Sampling(max_tokens, temperature, seed, top_p, top_k, _stop_strings(stop))
+        return "".join(self._stream(prompt, sampling, tools))
 
     def stream(
-        self, prompt: Prompt, *, max_tokens: int = 256, temperature: float = 0.0, seed: int | None = None,
-        top_p: float = 1.0, top_k: int = 0, stop: Stop = (), tools: Any = None,
-    ) -> Iterator[str]:  # fmt: skip
-        """`generate`, piece by piece."""
-        return self._stream(prompt, _sampling(max_tokens, temperature, seed, top_p, top_k, stop), tools)
+        self,
+        prompt: Prompt,
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        stop: Stop = (),
+        tools: Tools = None,
+    ) -> Iterator[str]:
+        """Yields the text that `generate` returns, piece by piece."""
+        sampling = Sampling(max_tokens, temperature, seed, top_p, top_k, _stop_strings(stop))
+        return self._stream(prompt, sampling, tools)
 
     def generate_all(
-        self, prompts: Iterable[Prompt], *, max_tokens: int = 256, temperature: float = 0.0, seed: int | None = None,
-        top_p: float = 1.0, top_k: int = 0, stop: Stop = (), tools: Any = None,
-    ) -> list[str]:  # fmt: skip
-        """What `generate` gives for each prompt, computed in batches."""
-        runner, sampling = self._runner, _sampling(max_tokens, temperature, seed, top_p, top_k, stop)
-        runner.require_lm_head()
+        self,
+        prompts: Iterable[Prompt],
+        *,
+        max_tokens: int = 256,
+        temperature: float = 0.0,
+        seed: int | None = None,
+        top_p: float = 1.0,
+        top_k: int = 0,
+        stop: Stop = (),
+        tools: Tools = None,
+    ) -> list[str]:
+        """Returns what `generate` does for each prompt, computed in batches."""
+        inference = self._inference
+        sampling = Sampling(max_tokens, temperature, seed, top_p, top_k, _stop_strings(stop))
+        inference.require_lm_head()
         self._refuse_untrained()
         if isinstance(prompts, str | os.PathLike):
             raise MacftError("generate_all takes a list of prompts. For a single one, use generate.")
         if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):
             raise MacftError("generate_all takes a list of prompts, and this is a table. Give one of its columns.")
-        answers = []
+
+        completions = []
         with said_once():
             for number, prompt in enumerate(prompts, 1):
                 try:
-                    answers.append(runner.answer(runner.prompt_tokens(prompt, tools), sampling))
+                    tokens = inference.prompt_tokens(prompt, tools)
+                    completions.append(inference.new_completion(tokens, sampling))
                 except MacftError as error:
                     raise MacftError(f"Prompt {number}: {error}") from None
-        return [answer.text for answer in in_order(runner.engine, answers)] if answers else []
+        if not completions:
+            return []  # Without loading the weights.
+        return [completion.text for completion in generate_in_order(inference.engine, completions)]
 
-    def predict(self, texts: Any) -> list[dict[str, Any]]:
-        """For each text, its `label` (or `labels`) and the `scores` of all labels. An empty text has None for these."""
-        runner, task = self._runner, self._runner.task
+    def predict(self, texts: object) -> list[Any]:
+        """Classifies a text, a list of texts or rows, a table or a file.
+
+        Each text gets its `label` (or `labels`) and the `scores` of all labels. An empty text has None for these.
+        """
+        task = self._inference.task
         if not isinstance(task, Classifier):
             raise MacftError("This model has no classifier head, so it cannot predict labels. Use generate.")
         self._refuse_untrained()
-        reading, builder, given = runner.reading(), ExampleBuilder(), runner.texts(texts)
-        filled = given.filled("no label")
-        for place, tokens in zip(
-            filled, pooled_texts(reading, [given.texts[place] for place in filled], runner.source.metadata.pad_token_id)
-        ):
-            builder.add(place, tokens)
-        reading.announce()
-        logits = runner.results(builder.build()) if filled else np.zeros((0, len(task.labels)))
-        found = dict(zip(filled, zip(task.probabilities(logits).tolist(), task.decide(logits))))
-        predictions = []
-        for place in range(len(given.texts)):
-            scores, marks = found.get(place, ([None] * len(task.labels), ()))
-            names = [label for label, applies in zip(task.labels, marks) if applies]
-            chosen: dict[str, Any] = {"label": next(iter(names), None)} if task.is_single_label else {"labels": names}
-            predictions.append(chosen | {"scores": dict(zip(task.labels, scores))})
-        return predictions
+        return predict(self._inference, task, texts)
 
-    def embed(self, texts: Any, *, tuned: bool = True) -> np.ndarray:
-        """[texts, hidden size]. A row with both `word` and `text` gives that word's embedding within the text."""
-        runner = self._runner
+    def embed(self, texts: object, *, tuned: bool = True) -> np.ndarray:
+        """Returns the embeddings of a text, a list of texts or rows, a table or a file: (texts, hidden_size).
+
+        A row with both `word` and `text` gives that word's embedding within the text.
+        """
+        inference = self._inference
         if tuned:
             self._refuse_untrained()
-        reading, given = runner.reading(), runner.texts(texts)
-        filled = given.filled("a vector of NaN")
-        vectors = np.full((len(given.texts), runner.source.model.architecture.hidden_size), np.nan, np.float32)
-        if filled:
-            with nullcontext() if tuned else runner.untuned():
-                vectors[filled] = runner.finite(embedding.embed(runner.engine, reading, given, filled))
+        reading = inference.reading()
+        inputs = inference.read_texts(texts)
+        indices = inputs.non_empty_indices(empty_gets="a vector of NaN")
+        hidden_size = inference.source.model.architecture.hidden_size
+        vectors = np.full((len(inputs.texts), hidden_size), np.nan, np.float32)
+        if indices:
+            with nullcontext() if tuned else inference.untuned():
+                vectors[indices] = inference.require_finite(embed(inference.engine, reading, inputs, indices))
         reading.announce()
         return vectors
 
     def evaluate(
-        self, data: Any = None, *, score: str | Function | None = None, max_tokens: int = 256, tuned: bool = True
-    ) -> dict[str, Any]:
-        """Scores a file or rows, or by default the rows that the run held out. With `score`, also their answers."""
+        self, data: object = None, *, score: str | Function | None = None, max_tokens: int = 256, tuned: bool = True
+    ) -> JsonObject:
+        """Scores a file or rows, or by default the rows that the run held out. With `score`, also their completions.
+
+        Returns what `macft eval --json` prints: the task's metrics by name, `rows` and `interval`.
+        """
         scorer = None if score is None else open_scorer(score)
-        return evaluation.evaluate(self._runner, data, scorer, Sampling(max_tokens).max_tokens, not tuned)
+        Sampling(max_tokens)  # Checks the value before any weights are loaded.
+        return evaluate(self._inference, data, scorer, max_tokens, untuned=not tuned).as_json()
 
     def close(self) -> None:
         """Frees the weights."""
-        self._runner.close()
+        self._inference.close()
 
     def __enter__(self) -> Self:
         return self
@@ -119,18 +150,18 @@ class Model:
         self.close()
 
     def _refuse_untrained(self) -> None:
-        source = self._runner.source
+        source = self._inference.source
         refuse_untrained(source.folder or source.model.files.folder)
 
-    def _stream(self, prompt: Prompt, sampling: Sampling, tools: Any) -> Iterator[str]:
-        runner = self._runner
-        runner.require_lm_head()
+    def _stream(self, prompt: Prompt, sampling: Sampling, tools: Tools) -> Iterator[str]:
+        inference = self._inference
+        inference.require_lm_head()
         self._refuse_untrained()
-        answer = runner.answer(runner.prompt_tokens(prompt, tools), sampling)
-        return streamed(runner.engine, answer)
+        completion = inference.new_completion(inference.prompt_tokens(prompt, tools), sampling)
+        return stream_text(inference.engine, completion)
 
 
-def _sampling(max_tokens: int, temperature: float, seed: int | None, top_p: float, top_k: int, stop: Stop) -> Sampling:
-    return Sampling(
-        max_tokens, temperature, seed, top_p, top_k, (stop,) if isinstance(stop, str) else tuple(stop or ())
-    )
+def _stop_strings(stop: Stop) -> tuple[str, ...]:
+    if isinstance(stop, str):
+        return (stop,)
+    return tuple(stop or ())

@@ -1,1 +1,1 @@
-"""A loaded model: batching, pipeline parallelism and recovery from running out of memory."""
+"""Runs a loaded model for training and inference: batching, pipeline parallelism and out-of-memory recovery."""

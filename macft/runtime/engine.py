@@ -1,23 +1,21 @@
-"""A loaded model with its batcher, kept inside its memory budget."""
+"""The engine, which runs examples through a loaded model and keeps it inside its memory budget."""
 
-import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import TypeVar
+from typing import Final, NamedTuple, TypeVar
 
 import numpy as np
 
 from macft.adapters.adapter import Adapter, Tensors
 from macft.backends.choice import load_model_runner
 from macft.backends.devices import Device, FastPath
-from macft.backends.model_runner import BoundaryActivations, Goal, LoadSpec, RuntimeConfig
+from macft.backends.model_runner import BoundaryActivations, Goal, LoadSpec, ModelRunner, RuntimeConfig, Update
 from macft.backends.placement import place
 from macft.backends.process_group import ProcessGroup, SingleProcess, all_gather
 from macft.backends.self_check.verdict import prove
 from macft.data.batching.batches import Batcher, MicroBatch
-from macft.data.batching.objectives import Objective
 from macft.data.batching.order import in_groups, share_out
 from macft.data.examples import Examples
 from macft.errors import MacftError, first_line, listing
@@ -25,128 +23,493 @@ from macft.files import readable
 from macft.models.embeddings import Embeddings
 from macft.models.weights import quantized_cache
 from macft.notices import notice, say
-from macft.runtime.pipeline import Pipeline
-from macft.tasks.task import Task
+from macft.runtime.frozen_outputs import FrozenOutputCache
+from macft.runtime.pipeline import BuildGroup, Pipeline
+from macft.tasks.task import StepBatch, Task
 
-Result = TypeVar("Result")
-_EXAMPLES_SORTED_AT_ONCE = 4096
+T = TypeVar("T")
+_EXAMPLES_SORTED_AT_ONCE = 4096  # Bounds the time and the host memory of splitting a large data set.
+_MAX_CAUSE_LENGTH = 100  # An allocator's message can run to a paragraph.
 
 
 class OutOfMemory(MacftError):
-    pass
+    """The work does not fit, and no setting is left that would use less memory."""
 
 
 class _OverBudget(Exception):
-    pass
+    """The peak passed the budget, although no allocation failed."""
+
+
+@dataclass(frozen=True)
+class LocalBatch:
+    """The share of one optimizer step that this rank computes."""
+
+    step: StepBatch
+    indices: list[int]
+    """This rank's examples. Their loss is weighted over the whole step."""
+    dropout_seed: int | None = None
+    """None turns dropout off."""
+
+
+class _PrefetchKey(NamedTuple):
+    """What tells one training micro-batch from another."""
+
+    step_indices: list[int]
+    indices: list[int]
+    dropout_seed: int | None
 
 
 class Engine:
+    """A loaded model that takes whole lists of examples.
+
+    It splits them into micro-batches, and runs those on this rank or through a pipeline of ranks. When memory runs
+    out, it repeats the work with leaner settings. When float16 overflows, it loads the model again in a wider dtype.
+    So `device`, `runtime` and `model_runner` may differ after any call, and only the engine changes them.
+    """
+
     def __init__(
         self,
         load_spec: LoadSpec,
         runtime: RuntimeConfig,
         leaner: Callable[[RuntimeConfig], RuntimeConfig | None],
-        group: ProcessGroup,
+        process_group: ProcessGroup,
         *,
         spare_bytes: int = 0,
         scoring_tokens: int | None = None,
         kept_state: tuple[str, ...] = ("weights",),
+        frozen_outputs: FrozenOutputCache | None = None,
+        check_interrupt: Callable[[], None] = lambda: None,
     ) -> None:
-        """`leaner` gives the settings to try after running out of memory, or None if there are no more."""
-        self.device = load_spec.device
-        self.architecture = load_spec.weights.architecture
-        self.group = group
-        self.is_pipeline_parallel = len(load_spec.placed.layers) < self.architecture.num_layers
-        """Whether the ranks share out the blocks. If not, they share out the examples."""
-        self.embeddings = Embeddings(load_spec.weights)
-        self.between_batches: Callable[[], None] = lambda: None
-        engine = weakref.proxy(self)  # A cycle would hold a dropped model until a garbage collection.
-        self._load_spec = replace(load_spec, between_blocks=lambda: engine.between_batches())
-        _cache_streamed_blocks(load_spec)
-        self.backend = load_model_runner(self._load_spec)
-        self._set_aside: dict[str, Tensors] = {}
-        """The state while the model is loaded again, so that a failure there can still be followed by a save."""
-        self.runtime, self._leaner = runtime, leaner
-        self.backend.configure(runtime)
-        self._peak = self.backend.peak_memory()
+        """Loads the model.
+
+        leaner: returns the settings to try after running out of memory, or None if none are left.
+        spare_bytes: what the weights and the optimizer leave of the budget, for generation's KV cache.
+        scoring_tokens: the most tokens in a micro-batch that needs no gradient. By default, as in training.
+        kept_state: the parts of the model runner's state to carry over when the model is loaded again.
+        frozen_outputs: the cache to use for as long as `runtime.keeps_outputs` is set.
+        check_interrupt: raises to stop the work. It is called after each micro-batch and before each streamed layer.
+        """
+        self.architecture: Final = load_spec.weights.architecture
+        self.is_pipeline_parallel: Final = len(load_spec.placed.layers) < self.architecture.num_layers
+        """Whether the ranks divide the layers among them. If not, they divide the examples."""
+        self.spare_bytes: Final = spare_bytes
+        self._embeddings = Embeddings(load_spec.weights)
+        self._process_group = process_group
+        self._leaner = leaner
         self._scoring_tokens = scoring_tokens or runtime.micro_batch_tokens
-        """The cap on a micro-batch with no gradient."""
-        self.spare_bytes = spare_bytes
-        """What the weights and all else that lasts leave of the budget, for generation's cache."""
         self._kept_state = kept_state
-        """The parts of the backend's state that are in use."""
+        self._frozen_outputs = frozen_outputs
+        self._check_interrupt = check_interrupt
+        self._prefetched: tuple[_PrefetchKey, MicroBatch] | None = None
+        self._state_during_reload: dict[str, Tensors] = {}
+        """It is held here so that a run can still be saved if the model fails to load again."""
+
+        self._load_spec = replace(load_spec, between_blocks=check_interrupt)
+        self._hook = _Hook(check_interrupt)  # TEMPORARY
+        self._check_interrupt = self._hook  # TEMPORARY
+        self._load_spec = replace(load_spec, between_blocks=self._hook)  # TEMPORARY
+        _cache_streamed_blocks(load_spec)
+        self._model_runner = load_model_runner(self._load_spec)
+        self._configure(runtime)
+        self._initial_runtime: RuntimeConfig | None = runtime
+        """None once the model has been loaded again, since it may not suit the new placement or dtype."""
+        self._peak_memory = self._model_runner.peak_memory()
 
     @property
-    def is_whole(self) -> bool:
+    def device(self) -> Device:
+        return self._load_spec.device
+
+    @property
+    def runtime(self) -> RuntimeConfig:
+        return self._runtime
+
+    @runtime.setter  # TEMPORARY
+    def runtime(self, runtime: RuntimeConfig) -> None:  # TEMPORARY
+        self._runtime = runtime  # TEMPORARY
+
+    @property
+    def model_runner(self) -> ModelRunner:
+        return self._model_runner
+
+    @property
+    def embeddings(self) -> Embeddings:
+        return self._embeddings
+
+    @property
+    def process_group(self) -> ProcessGroup:
+        return self._process_group
+
+    @property
+    def holds_whole_model(self) -> bool:
+        """Whether every layer is in this process's memory, with none streamed or on another rank."""
         return self._load_spec.placed.is_whole
 
+    def leave_process_group(self) -> None:
+        """Goes on alone, once the other ranks of a data-parallel run have finished."""
+        assert not self.is_pipeline_parallel
+        self._process_group = SingleProcess()
+
     def close(self) -> None:
-        self.backend.close()
+        """Frees the model."""
+        self._model_runner.close()
 
-    def batcher(self, shift: int) -> Batcher:
-        return self.device.batcher(self.architecture, shift)
+    # The adapter's weights and the optimizer's state.
 
-    def use(self, adapter: Adapter) -> None:
-        """Answers with another adapter of the same base from here on."""
+    def use_adapter(self, adapter: Adapter) -> None:
+        """Switches to another adapter of the same base model."""
         if adapter is not self._load_spec.adapter:
-            self.backend.use(adapter)
+            self._model_runner.use(adapter)
             self._load_spec = replace(self._load_spec, adapter=adapter)
 
     @contextmanager
     def with_weights(self, tensors: Tensors, afterwards: Tensors | None = None) -> Iterator[None]:
-        """Within the block, the adapter has these values. Given those to have `afterwards`, no copy is made."""
-        afterwards = afterwards or self.backend.state("weights")
-        self.backend.restore("weights", tensors)
+        """Gives the adapter these weights within the block. Passing the ones to have `afterwards` saves a copy."""
+        afterwards = afterwards or self._model_runner.state("weights")
+        self.restore("weights", tensors)
         try:
             yield
         finally:
-            self.backend.restore("weights", afterwards)
+            self.restore("weights", afterwards)
 
-    def guarded(self, work: Callable[[], Result], shrink: Callable[[], bool] = lambda: False) -> Result:
-        """Repeats the work with leaner settings for as long as it runs out of memory, on any rank that it needs.
+    def state(self, part: str, *, copy: bool = True) -> Tensors:
+        """Returns `ModelRunner.state` for the whole adapter.
 
-        `shrink` is asked first, and says whether it has made the work itself smaller.
+        With pipeline parallelism every rank must call this, and only the first gets the tensors.
+        """
+        local_state = self._state_during_reload.get(part) or self._model_runner.state(part, copy=copy)
+        if not self.is_pipeline_parallel:
+            return local_state
+        gathered: Tensors = {}
+        for name, initial in self._load_spec.adapter.tensors.items():
+            # One stage has each tensor, and the others add zeros.
+            local = local_state.pop(name) if name in local_state else np.zeros(initial.shape, np.float32)
+            tensor = self._process_group.all_reduce(local)
+            if self._process_group.rank == 0:
+                gathered[name] = tensor
+        return gathered
+
+    def restore(self, part: str, tensors: Tensors) -> None:
+        """Sets the adapter's weights, or one of Adam's moments."""
+        self._model_runner.restore(part, tensors)
+
+    # Batching.
+
+    def batcher(self, shift: int) -> Batcher:
+        return self.device.batcher(self.architecture, shift)
+
+    def local_indices(self, examples: Examples, indices: Sequence[int]) -> list[int]:
+        """Returns those of the examples that this rank computes."""
+        return self.indices_by_rank(examples, indices)[self._process_group.rank]
+
+    def indices_by_rank(self, examples: Examples, indices: Sequence[int]) -> list[list[int]]:
+        """Divides the examples among the ranks, evenly by tokens. Each stage of a pipeline gets all of them."""
+        token_counts = examples.token_counts(indices)
+        if self.is_pipeline_parallel:
+            return share_out(indices, token_counts, 1) * self._process_group.size
+        return share_out(indices, token_counts, self._process_group.size)
+
+    def _group(self, examples: Examples, micro_batches: list[list[int]]) -> list[list[list[int]]]:
+        """Groups the micro-batches that go through each layer together, and so share one read of its weights."""
+        token_counts = [sum(examples.token_counts(indices)) for indices in micro_batches]
+        return in_groups(micro_batches, token_counts, self._runtime.group_tokens)
+
+    def _pipeline(self) -> Pipeline:
+        stages = self._process_group if self.is_pipeline_parallel else SingleProcess()
+        return Pipeline(self._model_runner, stages, self.after_pass, self._is_out_of_memory)
+
+    # Training.
+
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether the device works through a queue, which leaves the host time to prepare the next step."""
+        return self.device.kind in ("cuda", "mps")
+
+    def compute_gradient(
+        self, batch: LocalBatch, loss_scale: float = 1.0, next_batch: LocalBatch | None = None
+    ) -> dict[str, float]:
+        """Computes the batch's gradient, times `loss_scale`, and returns this rank's loss and the task's other totals.
+
+        The gradient must be clear at the start, since recovery from out-of-memory clears it and begins again.
+        The first micro-batch of `next_batch` is built while the device is still busy with this one.
+        """
+
+        def attempt() -> dict[str, float]:
+            self._forward_and_backward(batch, loss_scale)
+            if next_batch:
+                self._prefetch(next_batch)
+            return self._model_runner.wait()
+
+        return self.retry_on_oom(attempt)
+
+    def gradient_norm(self) -> float:
+        """Returns the norm of the whole gradient. Data-parallel ranks first sum their gradients."""
+        if not self.is_pipeline_parallel:
+            return self._model_runner.gradient_norm(self._process_group)
+        stage_norms = np.zeros(self._process_group.size, np.float32)
+        stage_norms[self._process_group.rank] = self._model_runner.gradient_norm(SingleProcess())
+        stage_norms = self._process_group.all_reduce(stage_norms)
+        return float(np.linalg.norm(stage_norms.astype(float)))
+
+    def update(self, update: Update) -> None:
+        """Takes an optimizer step, and clears the gradient."""
+        self._model_runner.update(update)
+
+    def zero_grad(self) -> None:
+        self._model_runner.discard()
+
+    def _forward_and_backward(self, batch: LocalBatch, loss_scale: float) -> None:
+        micro_batches = self._split(batch)
+        build = partial(self._training_micro_batch, batch)
+        if self.holds_whole_model:
+            for indices in micro_batches:
+                self._model_runner.accumulate(build(indices), loss_scale, self._cached_activations(batch, indices))
+                self.after_pass()
+        else:
+            groups = self._group(batch.step.examples, micro_batches)
+            self._pipeline().train(_built_lazily(groups, build), loss_scale)
+
+    def _split(self, batch: LocalBatch) -> list[list[int]]:
+        """Returns the examples of each micro-batch."""
+        batcher = self.batcher(batch.step.task.shift)
+        return batcher.split(batch.step.examples, batch.indices, self._runtime.micro_batch_tokens)
+
+    def _training_micro_batch(self, batch: LocalBatch, indices: list[int]) -> MicroBatch:
+        """Builds the micro-batch of these examples, with the task's objective, unless it has been prefetched."""
+        step = batch.step
+        if self._prefetched:
+            key, micro_batch = self._prefetched
+            self._prefetched = None
+            if key == _PrefetchKey(step.indices, indices, batch.dropout_seed):
+                return micro_batch
+        batcher = self.batcher(step.task.shift)
+        arrangement = batcher.arrange(step.examples, indices)
+        objective = step.task.objective(step.examples, indices, step.indices, len(arrangement.loss_positions))
+        return batcher.fill(arrangement, self.embeddings, objective, batch.dropout_seed)
+
+    def _prefetch(self, batch: LocalBatch) -> None:
+        micro_batches = self._split(batch)
+        if micro_batches:
+            indices = micro_batches[0]
+            key = _PrefetchKey(batch.step.indices, indices, batch.dropout_seed)
+            self._prefetched = (key, self._training_micro_batch(batch, indices))
+
+    def _cached_activations(self, batch: LocalBatch, indices: list[int]) -> BoundaryActivations | None:
+        """Returns the frozen layers' output for a micro-batch, if the settings have it cached."""
+        if self._frozen_outputs is None:
+            return None
+        if not self._runtime.keeps_outputs:
+            self._frozen_outputs.clear()
+            return None
+        batcher = self.batcher(batch.step.task.shift)
+        max_tokens = self._runtime.micro_batch_tokens
+        return self._frozen_outputs.get(indices, self._model_runner, batcher, self.embeddings, max_tokens)
+
+    # Forward passes without a gradient.
+
+    def results(self, task: Task, examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
+        """Returns the task's results, (examples, task.result_width), which all ranks compute together.
+
+        The examples that are not in `indices` get zeros.
+        """
+        if indices is None:
+            indices = range(len(examples))
+        local_indices = self.local_indices(examples, indices)
+
+        def local_results() -> np.ndarray:
+            results = np.zeros((len(examples), task.result_width), np.float32)
+            for batch_indices, outputs in self.task_outputs(task, examples, local_indices):
+                results[batch_indices] = task.results(examples, batch_indices, outputs)
+            return results
+
+        def all_results() -> np.ndarray:
+            return self._process_group.all_reduce(self.retry_on_oom(local_results))
+
+        return self.retry_on_overflow(all_results).astype(np.float64)
+
+    def task_outputs(
+        self, task: Task, examples: Examples, indices: Sequence[int]
+    ) -> Iterator[tuple[list[int], np.ndarray]]:
+        """Yields each micro-batch's examples, and its targets' log-probabilities or its classifier's logits.
+
+        Consume it within `retry_on_oom`. In a pipeline, only the last stage yields anything.
+        """
+        task_with_targets = task if task.has_lm_head else None
+        return self._forward(examples, indices, task.shift, "score", task_with_targets)
+
+    def hidden_states(self, examples: Examples, indices: Sequence[int]) -> Iterator[tuple[list[int], np.ndarray]]:
+        """Yields each micro-batch's examples, and the last hidden states of its masked tokens: (tokens, hidden_size).
+
+        Consume it within `retry_on_oom`. In a pipeline, only the last stage yields anything.
+        """
+        return self._forward(examples, indices, 0, "hidden", None)
+
+    def _forward(
+        self, examples: Examples, indices: Sequence[int], shift: int, goal: Goal, task: Task | None
+    ) -> Iterator[tuple[list[int], np.ndarray]]:
+        """Yields each micro-batch's examples, and its outputs at the loss positions. `task` supplies the targets."""
+        batcher = self.batcher(shift)
+        max_tokens = min(self._scoring_tokens, self._runtime.micro_batch_tokens)
+        micro_batches: list[list[int]] = []
+        for start in range(0, len(indices), _EXAMPLES_SORTED_AT_ONCE):
+            micro_batches += batcher.split(examples, indices[start : start + _EXAMPLES_SORTED_AT_ONCE], max_tokens)
+
+        unpadded_lengths: dict[int, int] = {}  # By each micro-batch's first example.
+
+        def build(batch_indices: list[int]) -> MicroBatch:
+            arrangement = batcher.arrange(examples, batch_indices)
+            unpadded_lengths[batch_indices[0]] = arrangement.loss_position_count
+            objective = None
+            if task is not None:
+                objective = task.objective(examples, batch_indices, batch_indices, len(arrangement.loss_positions))
+            return batcher.fill(arrangement, self.embeddings, objective)
+
+        groups = self._group(examples, micro_batches)
+        outputs_by_group = self._pipeline().results(_built_lazily(groups, build), goal)
+        # `strict` also runs the pipeline to its end, where it raises any error that it has held back.
+        for group_outputs, group in zip(outputs_by_group, groups, strict=True):
+            for batch_indices, outputs in zip(group, group_outputs):
+                yield batch_indices, outputs[: unpadded_lengths[batch_indices[0]]]
+
+    # Memory, and recovery from running out of it.
+
+    def after_pass(self) -> None:
+        """Checks the peak against the budget, since Metal and the CPU refuse no allocation, and checks for Ctrl-C."""
+        peak = self._model_runner.peak_memory()
+        budget = self.device.budget
+        if peak > budget:
+            raise _OverBudget(f"a peak of {readable(peak)}, over the budget of {readable(budget)}")
+        self._peak_memory = max(self._peak_memory, peak)
+        self._check_interrupt()
+
+    def take_peak_memory(self, start_from: int = 0) -> int:
+        """Returns the peak in bytes since the last call. The next call returns at least `start_from`."""
+        peak = max(self._peak_memory, self._model_runner.peak_memory())
+        self._peak_memory = start_from
+        return peak
+
+    def empty_cache(self) -> None:
+        """Frees the memory that the framework's allocator holds for reuse."""
+        self._model_runner.configure(self._runtime)
+
+    def restore_initial_runtime(self) -> None:
+        """Undoes the leaner settings that running out of memory forced, unless the model had to be loaded again."""
+        if self._initial_runtime is not None and self._initial_runtime != self._runtime:
+            self._configure(self._initial_runtime)
+
+    def retry_on_oom(self, work: Callable[[], T], shrink: Callable[[], bool] = lambda: False) -> T:
+        """Repeats the work with leaner settings until it fits, on every rank that it needs.
+
+        `shrink` is tried first, and returns whether it has made the work itself smaller.
         """
         while True:
             cause = None
             try:
                 result = work()
             except (_OverBudget, RuntimeError, MemoryError) as error:
-                if not self._is_recoverable(error):
+                if not self._is_out_of_memory(error):
                     raise
-                cause = first_line(error)[:100]
-            # Out here, the failed attempt's arrays are no longer held by its traceback.
-            if not (all_gather(self.group, bool(cause)).any() if self.is_pipeline_parallel else cause):
+                cause = first_line(error)[:_MAX_CAUSE_LENGTH]
+
+            # Out here, the traceback does not hold the failed attempt's arrays.
+            if not self._any_stage(bool(cause)):
                 return result
             if shrink():
                 notice(f"Short of memory ({cause}). Repeating with fewer rows at a time; the result is the same.")
-                self.backend.configure(self.runtime)  # Gives back what the allocator has kept.
-                self.backend.peak_memory()
-                continue
-            self.backend.discard()
-            lean = self._agreed(self._leaner(self.runtime) if cause else self.runtime)
-            if lean is None:
-                raise OutOfMemory(
-                    f"Out of memory on {self.device.description if cause else 'another rank'} at the leanest settings"
-                    f"{f' ({cause})' if cause else ''}. Close other programs or raise machine.memory; `macft plan` "
-                    "shows what else would fit."
-                )
-            changes = [f"{key}={value}" for key, value in vars(lean).items() if value != getattr(self.runtime, key)]
-            how = f" with {listing(changes)}" if changes else ""
-            notice(f"Short of memory ({cause or 'on another rank'}). Repeating{how}; the result is the same.")
-            if lean.stream != self.runtime.stream:
-                self._load_again(prove(self.device, streams=True), lean)
+                self.empty_cache()
             else:
-                self.runtime = lean
-                self.backend.configure(lean)
-            self.backend.peak_memory()
+                self.zero_grad()
+                self._use_leaner_runtime(cause)
+            self._model_runner.peak_memory()  # Resets the peak, which is the failed attempt's.
+
+    def _is_out_of_memory(self, error: Exception) -> bool:
+        return isinstance(error, _OverBudget) or self._model_runner.is_out_of_memory(error)
+
+    def _any_stage(self, flag: bool) -> bool:
+        """Returns whether the flag is set on this rank, or on any other stage of its pipeline."""
+        if not self.is_pipeline_parallel:
+            return flag
+        return bool(all_gather(self._process_group, flag).any())
+
+    def _use_leaner_runtime(self, cause: str | None) -> None:
+        """Moves to the next settings. `cause` is None if it was another stage that ran out of memory."""
+        proposal = self._leaner(self._runtime) if cause else self._runtime
+        runtime = self._agree_on(proposal)
+        if runtime is None:
+            place_name = self.device.description if cause else "another rank"
+            detail = f" ({cause})" if cause else ""
+            raise OutOfMemory(
+                f"Out of memory on {place_name} at the leanest settings{detail}. "
+                "Close other programs or raise machine.memory; `macft plan` shows what else would fit."
+            )
+
+        changes = [f"{key}={value}" for key, value in vars(runtime).items() if value != getattr(self._runtime, key)]
+        with_changes = f" with {listing(changes)}" if changes else ""
+        notice(f"Short of memory ({cause or 'on another rank'}). Repeating{with_changes}; the result is the same.")
+        if runtime.stream == self._runtime.stream:
+            self._configure(runtime)
+        else:
+            self._reload(prove(self.device, streams=True), runtime)
+
+    def _agree_on(self, proposal: RuntimeConfig | None) -> RuntimeConfig | None:
+        """Gives all stages of a pipeline the same micro-batches and groups. Returns None if any has no proposal."""
+        if not self.is_pipeline_parallel:
+            return proposal
+        local_sizes = (proposal.micro_batch_tokens, proposal.group_tokens) if proposal else (0, 0)
+        sizes_by_stage = all_gather(self._process_group, *local_sizes)
+        micro_batch_tokens, group_tokens = sizes_by_stage.min(axis=0).tolist()
+        if proposal is None or micro_batch_tokens == 0:
+            return None
+        return replace(proposal, micro_batch_tokens=micro_batch_tokens, group_tokens=group_tokens)
+
+    def _configure(self, runtime: RuntimeConfig) -> None:
+        self._runtime = runtime
+        self._model_runner.configure(runtime)
+
+    def _reload(self, device: Device, runtime: RuntimeConfig) -> None:
+        """Loads the model again, in another dtype or with more layers streamed, and carries its state over."""
+        placement = place(self.architecture, device, runtime.stream, self._load_spec.placed.layers)
+        load_spec = replace(self._load_spec, device=device, placement=placement)
+        try:
+            _cache_streamed_blocks(load_spec)
+        except MacftError as error:
+            # The training loop saves after OutOfMemory, and a pipeline cannot save without the other ranks.
+            if self.is_pipeline_parallel:
+                raise
+            raise OutOfMemory(f"Out of memory. {error}") from None
+
+        if device != self.device:
+            self._prefetched = None
+            if self._frozen_outputs:
+                self._frozen_outputs.clear()
+        self._state_during_reload = {part: self._model_runner.state(part, copy=False) for part in self._kept_state}
+        self._model_runner.close()
+        self._model_runner = load_model_runner(load_spec)
+        self._load_spec = load_spec
+        self._initial_runtime = None
+        self._configure(runtime)
+        for part in self._kept_state:
+            self.restore(part, self._state_during_reload.pop(part))
+
+    # Recovery from overflow in float16.
+
+    def retry_on_overflow(self, work: Callable[[], np.ndarray]) -> np.ndarray:
+        """Repeats the work in a wider dtype if its result is not finite. It must give all ranks the same result."""
+        result = work()
+        if not np.isfinite(result).all() and self.upcast_on_all_ranks():
+            return work()
+        return result
+
+    def upcast_on_all_ranks(self) -> bool:
+        """Returns whether any rank upcast. One may have done so before, alone, while sampling its completions."""
+        has_upcast = self.upcast()
+        return bool(all_gather(self._process_group, has_upcast).any())
 
     def upcast(self) -> bool:
-        """After an overflow in float16, loads the model again in a dtype with more range. False if it has one."""
+        """Loads a float16 model again in a dtype with more range. Returns False if it already has such a dtype."""
         device = self.device
         if device.activation_dtype != "float16":
             return False
-        runtime = replace(self.runtime, graphs=False)
+        runtime = replace(self._runtime, graphs=False)
         if device.fallback_dtype:  # It takes no more memory than was planned.
             notice(
                 f"This model's activations overflow float16, so it computes in {device.fallback_dtype} from here on."
@@ -157,162 +520,83 @@ class Engine:
         else:
             notice("This model's activations overflow float16, so they are held in float32 from here on.")
             device = replace(device, upcasts=True)
-        self._load_again(device, runtime)
+        self._reload(device, runtime)
         return True
 
-    def upcast_together(self) -> bool:
-        """Whether any rank did. One may have widened before, in generating its own answers."""
-        return bool(all_gather(self.group, self.upcast()).any())
+    # BEGIN TEMPORARY
+    backend = model_runner
+    is_whole = holds_whole_model
+    use = use_adapter
+    guarded = retry_on_oom
+    in_range = retry_on_overflow
+    upcast_together = upcast_on_all_ranks
+    take_peak = take_peak_memory
+    my_part = local_indices
+    parts_by_rank = indices_by_rank
+    watch = after_pass
 
-    def in_range(self, work: Callable[[], np.ndarray]) -> np.ndarray:
-        """Repeats the work if float16 overflowed in it. All ranks must get the same result from it."""
-        result = work()
-        return work() if not np.isfinite(result).all() and self.upcast_together() else result
+    @property
+    def group(self) -> ProcessGroup:
+        return self._process_group
 
-    def watch(self) -> None:
-        """Metal and the CPU refuse no allocation, so the peak is checked after each micro-batch."""
-        peak = self.backend.peak_memory()
-        if peak > self.device.budget:
-            raise _OverBudget(f"a peak of {readable(peak)}, over the budget of {readable(self.device.budget)}")
-        self._peak = max(self._peak, peak)
-        self.between_batches()
+    @group.setter
+    def group(self, group: ProcessGroup) -> None:
+        self._process_group = group
 
-    def take_peak(self, start_from: int = 0) -> int:
-        peak, self._peak = max(self._peak, self.backend.peak_memory()), start_from
-        return peak
+    @property
+    def between_batches(self) -> Callable[[], None]:
+        return self._hook.call
 
-    def my_part(self, examples: Examples, indices: Sequence[int]) -> list[int]:
-        return self.parts_by_rank(examples, indices)[self.group.rank]
+    @between_batches.setter
+    def between_batches(self, call: Callable[[], None]) -> None:
+        self._hook.call = call
 
-    def parts_by_rank(self, examples: Examples, indices: Sequence[int]) -> list[list[int]]:
-        if self.is_pipeline_parallel:
-            return share_out(indices, examples.token_counts(indices), 1) * self.group.size
-        return share_out(indices, examples.token_counts(indices), self.group.size)
-
-    def accumulate(
-        self, examples: Examples, parts: list[list[int]], make: Callable[[list[int]], MicroBatch], loss_scale: float,
-        frozen: Callable[[list[int]], BoundaryActivations | None] = lambda _: None,
-    ) -> None:  # fmt: skip
-        """Adds the gradient of these micro-batches. `frozen` may have what the frozen blocks give for one."""
-        if not self.is_whole:
-            groups = self._groups(examples, parts)
-            self._pipeline().train([partial(_made, make, group) for group in groups], loss_scale)
+    def accumulate(self, examples, parts, make, loss_scale, frozen=lambda _: None):  # type: ignore[no-untyped-def]
+        if not self.holds_whole_model:
+            self._pipeline().train(_built_lazily(self._group(examples, parts), make), loss_scale)
             return
         for part in parts:
-            self.backend.accumulate(make(part), loss_scale, frozen(part))
+            self._model_runner.accumulate(make(part), loss_scale, frozen(part))
             self.watch()
-
-    def gradient_norm(self) -> float:
-        """Ranks that share out the examples also sum their gradients."""
-        if not self.is_pipeline_parallel:
-            return self.backend.gradient_norm(self.group)
-        own = np.zeros(self.group.size, np.float32)
-        own[self.group.rank] = self.backend.gradient_norm(SingleProcess())
-        return float(np.linalg.norm(self.group.all_reduce(own).astype(float)))
-
-    def state(self, part: str, *, copy: bool = True) -> Tensors:
-        """Of the whole adapter. If the model is split, every rank must ask, and only the first is given it."""
-        own = self._set_aside.get(part) or self.backend.state(part, copy=copy)
-        if not self.is_pipeline_parallel:
-            return own
-        whole: Tensors = {}
-        for name, like in self._load_spec.adapter.tensors.items():
-            total = self.group.all_reduce(own.pop(name) if name in own else np.zeros(like.shape, np.float32))
-            whole |= {} if self.group.rank else {name: total}
-        return whole
-
-    def results(self, task: Task, examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
-        """The task's result for each example, computed by all ranks together. Those not in `indices` get zeros."""
-        mine = self.my_part(examples, range(len(examples)) if indices is None else indices)
-
-        def objective(part: list[int], size: int) -> Objective | None:
-            return task.objective(examples, part, part, size) if task.shift else None
-
-        def score() -> np.ndarray:
-            found = np.zeros((len(examples), task.result_width), np.float32)
-            for part, scores in self.outputs(examples, mine, task.shift, "score", objective):
-                found[part] = task.results(examples, part, scores)
-            return found
-
-        return self.in_range(lambda: self.group.all_reduce(self.guarded(score))).astype(np.float64)
-
-    def outputs(
-        self, examples: Examples, indices: Sequence[int], shift: int, goal: Goal,
-        objective: Callable[[list[int], int], Objective | None] = lambda *_: None,
-    ) -> Iterator[tuple[list[int], np.ndarray]]:  # fmt: skip
-        """Each micro-batch's examples, and its values at their loss positions. Training's bound their size.
-
-        If the model is split, only the last rank gets any.
-        """
-        batcher, cap = self.batcher(shift), min(self._scoring_tokens, self.runtime.micro_batch_tokens)
-        starts, counts = range(0, len(indices), _EXAMPLES_SORTED_AT_ONCE), {}
-        parts = [p for at in starts for p in batcher.split(examples, indices[at : at + _EXAMPLES_SORTED_AT_ONCE], cap)]
-
-        def make(part: list[int]) -> MicroBatch:
-            arranged = batcher.arrange(examples, part)
-            counts[part[0]] = arranged.loss_position_count
-            return batcher.fill(arranged, self.embeddings, objective(part, len(arranged.loss_positions)))
-
-        groups = self._groups(examples, parts)
-        found = self._pipeline().results([partial(_made, make, group) for group in groups], goal)
-        for results, group in zip(found, groups, strict=True):
-            yield from ((part, values[: counts[part[0]]]) for part, values in zip(group, results))
 
     def training_batch(
         self, task: Task, examples: Examples, part: list[int], step: list[int], seed: int | None
     ) -> MicroBatch:
-        batcher = self.batcher(task.shift)
-        arranged = batcher.arrange(examples, part)
-        return batcher.fill(
-            arranged, self.embeddings, task.objective(examples, part, step, len(arranged.loss_positions)), seed
-        )
+        return self._training_micro_batch(LocalBatch(StepBatch(task, examples, step), part, seed), part)
 
-    def _groups(self, examples: Examples, parts: list[list[int]]) -> list[list[list[int]]]:
-        return in_groups(parts, [sum(examples.token_counts(part)) for part in parts], self.runtime.group_tokens)
+    def outputs(
+        self, examples: Examples, indices: Sequence[int], shift: int, goal: Goal, objective: object = None
+    ) -> Iterator[tuple[list[int], np.ndarray]]:
+        from types import SimpleNamespace
 
-    def _pipeline(self) -> Pipeline:
-        return Pipeline(
-            self.backend, self.group if self.is_pipeline_parallel else SingleProcess(), self.watch, self._is_recoverable
-        )
-
-    def _is_recoverable(self, error: Exception) -> bool:
-        return isinstance(error, _OverBudget) or self.backend.is_out_of_memory(error)
-
-    def _agreed(self, lean: RuntimeConfig | None) -> RuntimeConfig | None:
-        """The parts of a split model must see the same micro-batches, in the same groups."""
-        if not self.is_pipeline_parallel:
-            return lean
-        own = (lean.micro_batch_tokens, lean.group_tokens) if lean else (0, 0)
-        tokens, in_group = all_gather(self.group, *own).min(axis=0).tolist()
-        return replace(lean, micro_batch_tokens=tokens, group_tokens=in_group) if lean and tokens else None
-
-    def _load_again(self, device: Device, runtime: RuntimeConfig) -> None:
-        placement = place(self.architecture, device, runtime.stream, self._load_spec.placed.layers)
-        load_spec = replace(self._load_spec, device=device, placement=placement)
-        try:
-            _cache_streamed_blocks(load_spec)
-        except MacftError as error:
-            # The loop saves after this, which for a split model would take the other ranks.
-            raise error if self.is_pipeline_parallel else OutOfMemory(f"Out of memory. {error}") from None
-        self._set_aside = {part: self.backend.state(part, copy=False) for part in self._kept_state}
-        self.backend.close()
-        self.device, self._load_spec, self.runtime, self.backend = (
-            device,
-            load_spec,
-            runtime,
-            load_model_runner(load_spec),
-        )
-        self.backend.configure(runtime)
-        for part in self._kept_state:
-            self.backend.restore(part, self._set_aside.pop(part))
+        task = objective and SimpleNamespace(objective=lambda _, part, __, size: objective(part, size))  # type: ignore
+        return self._forward(examples, indices, shift, goal, task)  # type: ignore
 
 
-def _made(make: Callable[[list[int]], MicroBatch], group: list[list[int]]) -> list[MicroBatch]:
-    return list(map(make, group))
+@dataclass
+class _Hook:
+    call: Callable[[], None]
+
+    def __call__(self) -> None:
+        self.call()
+
+
+# END TEMPORARY
+
+
+def _built_lazily(groups: list[list[list[int]]], build: Callable[[list[int]], MicroBatch]) -> list[BuildGroup]:
+    """Returns, for each group, a function that builds its micro-batches."""
+
+    def build_group(group: list[list[int]]) -> list[MicroBatch]:
+        return [build(indices) for indices in group]
+
+    return [partial(build_group, group) for group in groups]
 
 
 def _cache_streamed_blocks(load_spec: LoadSpec) -> None:
-    if load_spec.weights.bits and (streamed := load_spec.placed.streamed):
-        say(f"Preparing the quantized blocks to stream, in {quantized_cache.root()}. Each is quantized once.")
+    """Writes the quantized weights of the streamed layers to disk, where each pass will read them."""
+    streamed = load_spec.placed.streamed
+    if load_spec.weights.bits and streamed:
+        say(f"Quantizing the layers to stream, once each, into {quantized_cache.root()}.")
         for index in streamed:
             load_spec.weights.cache_on_disk(index)

@@ -1,14 +1,15 @@
-"""Groups of micro-batches through a model whose blocks may be streamed, or lie on several ranks.
+"""Runs groups of micro-batches through a model whose layers may be streamed from disk, or split across ranks.
 
-Each rank goes forward until the later ones have work, and then takes one group forward and one back in turn. A send
-may wait for its receive, so both ends of a link make theirs in the same order. A rank that fails still takes part,
-with empty messages, so that all reach the point where they agree on what to do.
+Training follows the 1F1B schedule: each stage runs forward passes until the later stages have work, and then takes
+one group forward and one backward in turn. A send may block until its receive, so both ends of a link make their calls
+in the same order. A stage that fails keeps taking part, with empty messages, so that all stages reach the point where
+they agree on what to do.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 
@@ -16,80 +17,111 @@ from macft.backends.model_runner import BoundaryActivations, Goal, ModelRunner
 from macft.backends.process_group import ProcessGroup
 from macft.data.batching.batches import MicroBatch
 
-Result = TypeVar("Result")
-MakeGroup = Callable[[], list[MicroBatch]]
+T = TypeVar("T")
+BuildGroup = Callable[[], list[MicroBatch]]
+"""Builds a group of micro-batches when its turn comes, so that only the groups in flight take memory."""
 Message = list[BoundaryActivations] | None
-"""None after a failure."""
-_MOST_AXES = 6
+"""Activations or their gradients, one entry for each micro-batch of a group. It is None after a failure."""
+
+_FAILED = -1  # Sent in place of a message's length.
+_MAX_AXES = 6  # A receiver must know each array's size in advance, so a shape is sent padded to this length.
 
 
 class Pipeline:
+    """This rank's stage of a pipeline, for one call of `train` or `results`."""
+
     def __init__(
         self,
-        backend: ModelRunner,
-        ranks: ProcessGroup,
-        watch: Callable[[], None],
+        model_runner: ModelRunner,
+        stages: ProcessGroup,
+        after_pass: Callable[[], None],
         is_recoverable: Callable[[Exception], bool],
     ) -> None:
-        """`ranks` are those that each hold a part of the model."""
-        self._backend, self._ranks, self._watch, self._is_recoverable = backend, ranks, watch, is_recoverable
-        self._before = ranks.rank - 1 if ranks.rank else None
-        self._after = ranks.rank + 1 if ranks.rank + 1 < ranks.size else None
+        """Each rank in `stages` holds some of the layers, in order. `after_pass` may raise, as when over budget."""
+        self._model_runner = model_runner
+        self._stages = stages
+        self._after_pass = after_pass
+        self._is_recoverable = is_recoverable
+        self._previous_rank = stages.rank - 1 if stages.rank > 0 else None
+        self._next_rank = stages.rank + 1 if stages.rank + 1 < stages.size else None
         self._is_broken = False
+        """Whether this stage has failed, or has heard that another has."""
         self._failure: Exception | None = None
 
-    def train(self, groups: Sequence[MakeGroup], loss_scale: float) -> None:
-        ahead = min(self._ranks.size - 1 - self._ranks.rank, len(groups))
-        waiting: deque[list[Any] | None] = deque()
+    def train(self, groups: Sequence[BuildGroup], loss_scale: float) -> None:
+        """Runs each group forward and backward, which adds its gradient."""
+        later_stages = self._stages.size - 1 - self._stages.rank
+        warmup_count = min(later_stages, len(groups))
+        in_flight: deque[list[object]] = deque()
 
-        def forward(make: MakeGroup, inputs: Message) -> None:
-            waiting.append(self._forward(make, inputs, "gradient"))
+        for build_group in groups[:warmup_count]:
+            inputs = self._receive(self._previous_rank)
+            in_flight.append(self._forward(build_group, inputs, "gradient"))
 
-        def backward() -> Message:
-            received, tapes = self._receive(self._after), waiting.popleft() or []
-            grads = None if self._after is None else [crossing.values for crossing in received or ()]
-            return self._attempt(
-                lambda: list(map(BoundaryActivations, self._backend.backward(tapes, grads, loss_scale)))
-            )
+        inputs = self._receive(self._previous_rank) if warmup_count < len(groups) else None
+        for number in range(warmup_count, len(groups)):
+            in_flight.append(self._forward(groups[number], inputs, "gradient"))
+            input_grads = self._backward(in_flight.popleft(), loss_scale)
+            # The previous stage sends its next activations before it receives these gradients.
+            inputs = self._receive(self._previous_rank) if number + 1 < len(groups) else None
+            self._send(input_grads, self._previous_rank)
 
-        for make in groups[:ahead]:
-            forward(make, self._receive(self._before))
-        inputs = self._receive(self._before) if ahead < len(groups) else None
-        for number in range(ahead, len(groups)):
-            forward(groups[number], inputs)
-            grads = backward()
-            inputs = self._receive(self._before) if number + 1 < len(groups) else None
-            self._send(grads, self._before)
-        for _ in range(ahead):
-            self._send(backward(), self._before)
+        while in_flight:
+            input_grads = self._backward(in_flight.popleft(), loss_scale)
+            self._send(input_grads, self._previous_rank)
         self._raise_failure()
 
-    def results(self, groups: Sequence[MakeGroup], goal: Goal) -> Iterator[list[np.ndarray]]:
-        """For each group, its micro-batches' on the last rank, and none on the others."""
-        for make in groups:
-            tapes = self._forward(make, self._receive(self._before), goal) or []
-            found = self._attempt(partial(self._backend.results, tapes, goal)) if self._after is None else None
-            del tapes
-            yield found or []
+    def results(self, groups: Sequence[BuildGroup], goal: Goal) -> Iterator[list[np.ndarray]]:
+        """Yields, for each group, the outputs of its micro-batches. Every stage but the last yields empty lists."""
+        for build_group in groups:
+            tapes = self._forward(build_group, self._receive(self._previous_rank), goal)
+            outputs = None
+            if self._next_rank is None:
+                outputs = self._attempt(partial(self._model_runner.results, tapes, goal))
+            del tapes  # They would otherwise be held through the next group's forward pass.
+            yield outputs or []
         self._raise_failure()
 
-    def _forward(self, make: MakeGroup, inputs: Message, goal: Goal) -> list[Any] | None:
-        tapes = self._attempt(lambda: self._backend.forward(make(), inputs, goal), watches=self._after is not None)
-        if self._after is not None:
-            self._send(self._attempt(lambda: self._backend.boundary_activations(tapes or [])), self._after)
+    def _forward(self, build_group: BuildGroup, inputs: Message, goal: Goal) -> list[object]:
+        """Runs a group through this stage's layers, sends the activations on, and returns the tapes."""
+
+        def forward() -> list[object]:
+            return self._model_runner.forward(build_group(), inputs, goal)
+
+        # The last stage goes straight on to the loss or the outputs, and is checked after that.
+        is_last_stage = self._next_rank is None
+        tapes = self._attempt(forward, is_checked=not is_last_stage) or []
+        if not is_last_stage:
+            activations = self._attempt(partial(self._model_runner.boundary_activations, tapes))
+            self._send(activations, self._next_rank)
         return tapes
 
-    def _attempt(self, work: Callable[[], Result], *, watches: bool = True) -> Result | None:
+    def _backward(self, tapes: list[object], loss_scale: float) -> Message:
+        """Runs a group backward, from the next stage's gradients or the loss, and returns its inputs' gradients."""
+        output_grads = None
+        if self._next_rank is not None:
+            message = self._receive(self._next_rank) or []
+            output_grads = [grad.values for grad in message]
+
+        def backward() -> Message:
+            input_grads = self._model_runner.backward(tapes, output_grads, loss_scale)
+            return [BoundaryActivations(grad) for grad in input_grads]
+
+        return self._attempt(backward)
+
+    def _attempt(self, work: Callable[[], T], *, is_checked: bool = True) -> T | None:
+        """Does the work unless the pipeline is broken. A recoverable error is held back until the schedule ends."""
         if self._is_broken:
             return None
         try:
             result = work()
-            if watches:
-                self._watch()
+            if is_checked:
+                self._after_pass()
         except Exception as error:
-            if self._ranks.size == 1 or not self._is_recoverable(error):
+            if self._stages.size == 1 or not self._is_recoverable(error):
                 raise
-            self._is_broken, self._failure = True, error.with_traceback(None)
+            self._is_broken = True
+            self._failure = error.with_traceback(None)  # The traceback would hold the failed pass's arrays.
             return None
         return result
 
@@ -97,23 +129,31 @@ class Pipeline:
         if self._failure:
             raise self._failure
 
-    def _send(self, message: Message, to: int | None) -> None:
-        if to is None:
+    def _send(self, message: Message, destination: int | None) -> None:
+        """Sends the number of arrays, and then each array behind a header with its tuple width and its shape."""
+        if destination is None:
             return
-        self._ranks.send(np.array([-1 if message is None else len(message)], np.int32), to)
-        for crossing in message or ():
-            shape = crossing.values.shape
-            self._ranks.send(np.array([crossing.width, *shape, *[0] * (_MOST_AXES - len(shape))], np.int32), to)
-            self._ranks.send(np.ascontiguousarray(crossing.values), to)
+        count = _FAILED if message is None else len(message)
+        self._stages.send(np.array([count], np.int32), destination)
+        for activations in message or ():
+            shape = activations.values.shape
+            padding = [0] * (_MAX_AXES - len(shape))
+            header = np.array([activations.width, *shape, *padding], np.int32)
+            self._stages.send(header, destination)
+            self._stages.send(np.ascontiguousarray(activations.values), destination)
 
     def _receive(self, source: int | None) -> Message:
+        """Receives what `_send` sent. The two ends of the pipeline have no source, and get None."""
         if source is None:
             return None
-        count, message = int(self._ranks.receive((1,), "int32", source)[0]), []
-        self._is_broken |= count < 0
+        count = int(self._stages.receive((1,), "int32", source)[0])
+        if count == _FAILED:
+            self._is_broken = True
+            return []
+        message = []
         for _ in range(count):
-            width, *shape = self._ranks.receive((1 + _MOST_AXES,), "int32", source).tolist()
-            message.append(
-                BoundaryActivations(self._ranks.receive(tuple(filter(None, shape)), "float32", source), width)
-            )
+            width, *padded_shape = self._stages.receive((1 + _MAX_AXES,), "int32", source).tolist()
+            shape = tuple(size for size in padded_shape if size)
+            values = self._stages.receive(shape, "float32", source)
+            message.append(BoundaryActivations(values, width))
         return message

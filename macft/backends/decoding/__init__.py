@@ -1,1 +1,1 @@
-"""The host's side of generation, which both backends share: the KV cache's layout, and sampling."""
+"""The parts of generation that both backends share: the KV cache's layout, and the random numbers for sampling."""

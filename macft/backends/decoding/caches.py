@@ -1,90 +1,140 @@
-"""What generation keeps of the tokens so far. The host decides where each row lies, and a backend fills the arrays."""
+"""The KV cache of generation. The host decides where each row's keys and values go, and a backend fills the arrays.
+
+A row has a cache of its own during prefill. For decoding it moves into a slot of one cache that the batch shares.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
-Array = Any
+from macft.data.batching.objectives import Array
 
 
 class ArrayOps(NamedTuple):
+    """The few array functions that the cache needs from a framework."""
+
     zeros: Callable[[tuple[int, ...], Array], Array]
-    """Of this shape, in that array's type."""
+    """Takes a shape, and an array whose dtype and device to copy."""
     concatenate: Callable[[list[Array]], Array]
-    evaluate: Callable[[Any], None]
+    evaluate: Callable[[list[Array]], None]
+    """Computes arrays that a lazy framework has only recorded."""
 
 
 @dataclass(eq=False)
 class Cache:
-    """Of one row, unless it is `Slots`."""
+    """What the model remembers of one row's tokens, or in `Slots` of several rows'."""
 
     keys_and_values: dict[int, list[Array]] = field(default_factory=dict)
-    """By layer, each [rows, heads, tokens, head size]."""
+    """By layer, the keys and the values, each (rows, num_key_value_heads, tokens, head_dim)."""
     states: dict[int, list[Array]] = field(default_factory=dict)
-    """By layer, of its convolution and recurrence, each [rows, ...]."""
+    """By layer, the states of its convolution and its recurrence, each (rows, ...)."""
     library: Any = None
-    """In their place, the library's own cache, where macft's attention does not serve."""
+    """transformers' or mlx-lm's own cache, which replaces both where macft's attention does not serve the model."""
 
 
 @dataclass(eq=False)
 class Slots(Cache):
-    """Of the rows that gain one token in each pass. They fill the first slots, so attention reads them with no copy."""
+    """The preallocated cache of the rows that are decoding, with one slot for each.
+
+    The rows always fill the first slots, so attention reads them without a copy.
+    """
 
     lengths: list[int] = field(default_factory=list)
+    """For each slot in use, the number of tokens in it."""
     shape: tuple[int, int] = (0, 0)
-    """The slots that are allocated, and the tokens that each can hold."""
+    """The number of slots that are allocated, and the number of tokens that each can hold."""
 
     def refill(self, sources: Sequence[int | Cache], shape: tuple[int, int], ops: ArrayOps) -> None:
-        """Each slot takes what another held, or a row's own cache."""
+        """Rearranges the rows, and resizes the cache to `shape`.
+
+        `sources` says what each slot is to hold: the row that is now in the slot of that number, or a row's own cache.
+        """
         joining = {slot: source for slot, source in enumerate(sources) if isinstance(source, Cache)}
         staying = {slot: source for slot, source in enumerate(sources) if isinstance(source, int)}
-        like = next(iter(joining.values()), self)
-        if shape != self.shape:
-            self._reallocate(like, staying, shape, ops)
-        elif moves := {slot: source for slot, source in staying.items() if slot != source}:
-            buffers = [buffer for pair in self.keys_and_values.values() for buffer in pair]
-            moved = [buffer[list(moves.values())] for buffer in buffers]
-            ops.evaluate(moved)  # MLX updates an array in place only once nothing else waits to read it.
-            for buffer, values in zip(buffers, moved):
-                buffer[list(moves)] = values
-        for slot, cache in joining.items():
-            for layer, pair in cache.keys_and_values.items():
-                for buffer, values in zip(self.keys_and_values[layer], pair):
-                    buffer[slot : slot + 1, :, : values.shape[2]] = values
-        for layer in list(like.states) if list(sources) != list(range(len(self.lengths))) else ():
-            held = self.states.get(layer, [])
-            rows = [s.states[layer] if isinstance(s, Cache) else [part[s : s + 1] for part in held] for s in sources]
-            self.states[layer] = [ops.concatenate(list(parts)) for parts in zip(*rows)]
-            ops.evaluate(self.states[layer])
+        template = next(iter(joining.values()), self)  # It shows which layers have a cache, and their shapes.
 
-    def _reallocate(self, like: Cache, staying: dict[int, int], shape: tuple[int, int], ops: ArrayOps) -> None:
-        """One layer at a time, so that the cache is never held twice."""
-        width, self.shape = min(shape[1], self.shape[1]), shape
-        for layer in list(like.keys_and_values):
-            pair = [ops.zeros((shape[0], x.shape[1], shape[1], x.shape[3]), x) for x in like.keys_and_values[layer]]
-            for buffer, old in zip(pair, self.keys_and_values[layer]) if staying else ():
-                buffer[list(staying), :, :width] = old[list(staying.values()), :, :width]
-            self.keys_and_values[layer] = pair
-            ops.evaluate(pair)
+        if shape == self.shape:
+            self._move_rows(staying, ops)
+        else:
+            self._reallocate(template, staying, shape, ops)
+        for slot, cache in joining.items():
+            self._copy_into_slot(slot, cache)
+
+        is_unchanged = list(sources) == list(range(len(self.lengths)))
+        if not is_unchanged:
+            self._gather_states(list(template.states), sources, ops)
+
+    def _move_rows(self, old_slots: dict[int, int], ops: ArrayOps) -> None:
+        """Moves keys and values in place. `old_slots` maps each row's new slot to its old one."""
+        moves = {new: old for new, old in old_slots.items() if new != old}
+        if not moves:
+            return
+        buffers = [buffer for pair in self.keys_and_values.values() for buffer in pair]
+        moved_rows = [buffer[list(moves.values())] for buffer in buffers]
+        ops.evaluate(moved_rows)  # MLX updates an array in place only once nothing else waits to read it.
+        for buffer, rows in zip(buffers, moved_rows):
+            buffer[list(moves)] = rows
+
+    def _reallocate(self, template: Cache, old_slots: dict[int, int], shape: tuple[int, int], ops: ArrayOps) -> None:
+        """Moves the rows to new buffers, one layer at a time, so that the whole cache is never held twice."""
+        slot_count, capacity = shape
+        copied_tokens = min(capacity, self.shape[1])
+        self.shape = shape
+        for layer in list(template.keys_and_values):
+            buffers = []
+            for example in template.keys_and_values[layer]:
+                _, heads, _, head_dim = example.shape
+                buffers.append(ops.zeros((slot_count, heads, capacity, head_dim), example))
+            if old_slots:
+                for new, old in zip(buffers, self.keys_and_values[layer]):
+                    new[list(old_slots), :, :copied_tokens] = old[list(old_slots.values()), :, :copied_tokens]
+            self.keys_and_values[layer] = buffers
+            ops.evaluate(buffers)
+
+    def _copy_into_slot(self, slot: int, cache: Cache) -> None:
+        for layer, pair in cache.keys_and_values.items():
+            for buffer, row in zip(self.keys_and_values[layer], pair):
+                buffer[slot : slot + 1, :, : row.shape[2]] = row
+
+    def _gather_states(self, layers: list[int], sources: Sequence[int | Cache], ops: ArrayOps) -> None:
+        """Stacks the rows' states in the order of their slots. States do not grow, so they are not preallocated."""
+        for layer in layers:
+            states_by_row = []
+            for source in sources:
+                if isinstance(source, Cache):
+                    states_by_row.append(source.states[layer])
+                else:
+                    states_by_row.append([state[source : source + 1] for state in self.states.get(layer, [])])
+            self.states[layer] = [ops.concatenate(list(rows)) for rows in zip(*states_by_row)]
+            ops.evaluate(self.states[layer])
 
 
 @dataclass(frozen=True)
 class Decoding:
-    """A pass that continues several rows. Its flat list has a token for each slot, and then each other row's tokens."""
+    """The caches that one forward pass of generation extends.
+
+    The pass's flat list of tokens has one token for each slot in use, and then the new tokens of each other row.
+    """
 
     rows: Sequence[tuple[Cache, int]]
-    """Each with how many tokens it gains."""
+    """The cache of each row that has no slot, with its number of new tokens."""
     slots: Slots = field(default_factory=Slots)
     drafted: int = 0
-    """Tokens that follow the first, if there is only one slot. Those that prove wrong are later overwritten."""
+    """The number of speculative tokens after the first, if only one slot is in use. Rejected ones are overwritten."""
 
     def parts(self) -> Iterator[tuple[Cache, slice]]:
-        caches = [(self.slots, len(self.slots.lengths) + self.drafted), *self.rows]
-        edges = pairwise(accumulate((count for _, count in caches), initial=0))
-        return ((cache, slice(*span)) for (cache, count), span in zip(caches, edges) if count)
+        """Yields each cache that gains tokens, and where those are in the flat list."""
+        slot_tokens = len(self.slots.lengths) + self.drafted
+        start = 0
+        for cache, count in [(self.slots, slot_tokens), *self.rows]:
+            if count:
+                yield cache, slice(start, start + count)
+                start += count
 
 
 def keys_in_view(lengths: Sequence[int], window: int | None) -> slice:
-    """The places in the slots that any row's new token can see."""
-    return slice(max(0, min(lengths) + 1 - window) if window else 0, max(lengths) + 1)
+    """Returns the positions in the slots that any row's new token attends to, given a sliding window or None."""
+    start = 0
+    if window:
+        start = max(0, min(lengths) + 1 - window)
+    return slice(start, max(lengths) + 1)

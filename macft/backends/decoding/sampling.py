@@ -1,8 +1,10 @@
-"""Sampling, as data for a backend. The host draws the noise, so a seed gives one answer on any device and in any batch.
+"""Sampling settings, and the random numbers that a backend samples with.
 
-The largest of the logits plus Gumbel noise is a sample of their softmax, and unlike a search in the cumulative sum, it
-is seldom changed by rounding. With the vocabulary laid out as a square, a line is drawn and then a token in it, which
-needs noise for two sides and not for every token.
+The host makes the noise, so a seed gives the same completion on any device and in any batch.
+
+Sampling uses the Gumbel-max trick: the argmax of the logits plus Gumbel noise is a sample from their softmax. Unlike a
+search in the cumulative sum, it is seldom changed by rounding. The vocabulary is laid out as a square, and a backend
+samples a line and then a token within it. That needs noise for two sides of the square, and not for every token.
 """
 
 import math
@@ -14,51 +16,73 @@ import numpy as np
 from macft.errors import MacftError
 
 NOT_FINITE = -1
-"""In a token's place, for a row whose logits overflowed."""
-MOST_STOPS, LONGEST_STOP = 16, 256
+"""Stands in for the token of a row whose logits overflowed."""
+# Every stop string is searched for after every token, so a request to the server must not bring many or long ones.
+_MAX_STOP_STRINGS = 16
+_MAX_STOP_LENGTH = 256
+_MAX_TEMPERATURE = 1e30  # Still finite in float32.
+_NO_TOP_P = 2.0  # Rounding may take a cumulative sum past 1, so a top-p of 1 could still drop tokens.
 
 
 @dataclass(frozen=True)
 class Sampling:
+    """How one completion is sampled, and when it ends."""
+
     max_tokens: int = 256
     temperature: float = 0.0
+    """0 is greedy decoding."""
     seed: int | None = None
     top_p: float = 1.0
     top_k: int = 0
+    """0 keeps every token."""
     stop: tuple[str, ...] = ()
+    """The completion ends before the first of these strings."""
 
     def __post_init__(self) -> None:
-        if self.max_tokens < 1 or not 0 <= self.temperature < math.inf or (self.seed or 0) < 0:
+        is_seed_valid = self.seed is None or self.seed >= 0
+        if self.max_tokens < 1 or not 0 <= self.temperature < math.inf or not is_seed_valid:
             raise MacftError("max_tokens must be at least 1, and temperature and seed at least 0.")
         if not 0 <= self.top_p <= 1 or self.top_k < 0:
-            raise MacftError("top_p lies between 0 and 1, and top_k is at least 0, which keeps every token.")
-        if len(self.stop) > MOST_STOPS or not all(isinstance(s, str) and 0 < len(s) <= LONGEST_STOP for s in self.stop):
-            raise MacftError(f"There may be up to {MOST_STOPS} stop strings, each of 1 to {LONGEST_STOP} characters.")
+            raise MacftError("top_p must be between 0 and 1, and top_k at least 0. A top_k of 0 keeps every token.")
+        are_stops_valid = all(isinstance(text, str) and 0 < len(text) <= _MAX_STOP_LENGTH for text in self.stop)
+        if len(self.stop) > _MAX_STOP_STRINGS or not are_stops_valid:
+            raise MacftError(
+                f"Give at most {_MAX_STOP_STRINGS} stop strings, each of 1 to {_MAX_STOP_LENGTH} characters."
+            )
 
 
 @dataclass(frozen=True)
 class Draws:
-    """For each row."""
+    """What a backend needs to sample one token for each row."""
 
     temperatures: np.ndarray
-    """[rows, 1]. 0 takes the likeliest token."""
+    """(rows, 1). A row with 0 is greedy."""
     noise: np.ndarray
-    """[rows, 2, side of the square]."""
+    """(rows, 2, side): Gumbel noise for choosing a line of the square, and for choosing a token within the line."""
     filters: tuple[np.ndarray, np.ndarray] | None
-    """Top-k and top-p, each [rows, 1]. None if no row needs its logits sorted."""
+    """Top-k and top-p, each (rows, 1). None if no row has either, which saves sorting the logits."""
 
 
 def draw(rows: Sequence[tuple[Sampling, Sequence[int]]], vocab_size: int) -> Draws | None:
-    """Each row comes with the numbers that seed this token's noise. None if all are greedy."""
-    sampled = [sampling for sampling, _ in rows if sampling.temperature]
-    if not sampled:
+    """Prepares one token's sampling, from each row's settings and noise seed. Returns None if all rows are greedy."""
+    not_greedy = [sampling for sampling, _ in rows if sampling.temperature]
+    if not not_greedy:
         return None
+
     side = math.isqrt(vocab_size - 1) + 1
-    noise = np.array([np.random.default_rng(key).gumbel(size=(2, side)) for _, key in rows], np.float32)
-    temperatures = np.array([[min(sampling.temperature, 1e30)] for sampling, _ in rows], np.float32)
-    if not any(sampling.top_k or sampling.top_p < 1 for sampling in sampled):
+    noise = np.empty((len(rows), 2, side), np.float32)
+    temperatures = np.empty((len(rows), 1), np.float32)
+    for row, (sampling, seed) in enumerate(rows):
+        noise[row] = np.random.default_rng(seed).gumbel(size=(2, side))
+        temperatures[row] = min(sampling.temperature, _MAX_TEMPERATURE)
+    if not any(sampling.top_k or sampling.top_p < 1 for sampling in not_greedy):
         return Draws(temperatures, noise, None)
-    top_k = np.array([[min(sampling.top_k or vocab_size, vocab_size)] for sampling, _ in rows], np.int32)
-    # Rounding may take a cumulative sum past 1.
-    top_p = np.array([[sampling.top_p if sampling.top_p < 1 else 2] for sampling, _ in rows], np.float32)
+
+    top_k = np.full((len(rows), 1), vocab_size, np.int32)
+    top_p = np.full((len(rows), 1), _NO_TOP_P, np.float32)
+    for row, (sampling, _) in enumerate(rows):
+        if 0 < sampling.top_k < vocab_size:
+            top_k[row] = sampling.top_k
+        if sampling.top_p < 1:
+            top_p[row] = sampling.top_p
     return Draws(temperatures, noise, (top_k, top_p))

@@ -10,7 +10,7 @@ from typing import Any
 
 from greenlet import getcurrent, greenlet
 
-from macft.backends.decoding.caches import Array
+from macft.data.batching.objectives import Array
 
 
 class SharedProducts:

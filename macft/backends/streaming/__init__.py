@@ -1,1 +1,1 @@
-"""Weights that are read from disk as each block runs."""
+"""Weight streaming: for a model that does not fit in memory, each layer's weights are read from disk as it runs."""

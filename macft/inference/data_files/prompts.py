@@ -1,0 +1,113 @@
+"""Reads the prompts of a data file, whether or not it has answers too."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import replace
+
+from macft.data.chat.chat_rows import whole_chat
+from macft.data.chat.conversations import Conversation
+from macft.data.chat.prompt_rows import PromptColumns, prompt_columns
+from macft.data.chat.templated import templated_turn
+from macft.data.chat.tool_calls import read_tools
+from macft.data.reading.columns import COMPLETION, MESSAGES, PAIR, matching
+from macft.data.reading.rows import BadRow, Row, SkipRow, is_filled
+from macft.data.reading.shapes import columns_of
+from macft.data.reading.unsupported import refuse_media
+from macft.errors import MacftError, listing
+from macft.inference.inference_session import InferenceSession, Tools, report_unused
+from macft.notices import notice
+from macft.tasks.questions import Question
+from macft.tasks.reading import counted
+
+_MAX_CAUSES_LISTED = 8
+_MAX_LINES_LISTED = 5
+
+
+def read_prompts(
+    inference: InferenceSession, rows: Sequence[Row], system: str | None = None, tools: Tools = None
+) -> list[Question]:
+    """Returns a question for each row. A row that cannot be answered gets one with an empty prompt.
+
+    `system` and `tools` are for the rows that have none of their own.
+    """
+    recipe = inference.source.metadata.recipe
+    trained_columns = [recipe.get("data.prompt_column"), recipe.get("data.text_column")]
+    columns = prompt_columns(rows, inference.data_settings(), trained_columns)
+    refuse_media(rows)
+
+    questions = []
+    skipped_lines: defaultdict[str, list[int]] = defaultdict(list)  # By the reason for skipping.
+    unused: set[str] = set()
+    for row in rows:
+        row_tools = None
+        try:
+            if inference.template or system or tools:
+                chat = _read_chat(inference, row, columns)
+                unused |= chat.unused
+                prompt = _chat_prompt(inference, chat, system, tools)
+                row_tools = chat.tools
+            else:
+                prompt = _prompt_without_template(inference, row, columns)
+            if len(prompt) >= inference.source.model.architecture.context:
+                raise SkipRow("the prompt fills the model's context")
+        except SkipRow as reason:
+            prompt = []
+            skipped_lines[str(reason)].append(row.line)
+        except BadRow as problem:
+            raise MacftError(f"{row.place}: {problem}.") from None
+        questions.append(Question(prompt, row=row, tools=row_tools))
+
+    if not any(question.prompt for question in questions):
+        first_cause = next(iter(skipped_lines))
+        raise MacftError(f"No row can be answered. For one, {rows[0].place}: {first_cause}.")
+    for cause, lines in list(skipped_lines.items())[:_MAX_CAUSES_LISTED]:
+        notice(f"No answer for {counted(len(lines), 'row')}: {cause} (line {listing(lines, _MAX_LINES_LISTED)}).")
+    report_unused(unused)
+    return questions
+
+
+def has_answers(inference: InferenceSession, rows: Sequence[Row]) -> bool:
+    """Returns whether the rows have answers of their own, and not only prompts."""
+    columns = columns_of(rows)
+    trained_column = inference.source.metadata.recipe.get("data.completion_column", "auto")
+    if inference.data_settings().completion_column != "auto" or trained_column in columns:
+        return True
+    chat_columns = matching(columns, MESSAGES)
+    if not chat_columns:
+        return bool(matching(columns, (*COMPLETION, *PAIR)))
+    try:
+        last_messages = (whole_chat(row, chat_columns[0]).messages[-1] for row in rows)
+        return any(message["role"] == "assistant" for message in last_messages)
+    except (SkipRow, BadRow, IndexError):
+        return True  # Reading the rows for their answers will then name the faulty one.
+
+
+def _read_chat(inference: InferenceSession, row: Row, columns: PromptColumns) -> Conversation:
+    is_raw = inference.template is not None and inference.template.shipped_as == "raw"
+    return columns.read(row, None, not is_raw)[0]
+
+
+def _prompt_without_template(inference: InferenceSession, row: Row, columns: PromptColumns) -> list[int]:
+    """Tokenizes a row for a model that continues plain text. Messages go through its base model's template."""
+    cell = row.cell(columns.prompt)
+    if is_filled(cell):
+        return inference.text_tokens(cell)
+    return inference.chat_tokens(_read_chat(inference, row, columns))
+
+
+def _chat_prompt(inference: InferenceSession, chat: Conversation, system: str | None, tools: Tools) -> list[int]:
+    """Tokenizes a chat without its last message, which stands for the answer."""
+    tokenizer = inference.source.model.tokenizer
+    if chat.has_text_prompt and inference.template:
+        already_rendered = templated_turn(inference.template, chat)
+        if already_rendered:
+            return tokenizer.encode_marked([already_rendered.prompt])[0]
+
+    messages = chat.messages[:-1]
+    if system and messages and messages[0]["role"] != "system":
+        messages = [{"role": "system", "content": system}, *messages]
+    chat_tools = chat.tools or read_tools(tools, chat.unused)
+    prompt = inference.chat_tokens(replace(chat, messages=messages, tools=chat_tools))
+    if chat.prefill:
+        return prompt + tokenizer.encode_inside([chat.prefill.strip()])[0]
+    return prompt

@@ -1,0 +1,114 @@
+"""Reads the texts to classify or embed, from a file or from Python objects."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from macft.data.reading.columns import NO_HEADER, find_column, is_bookkeeping
+from macft.data.reading.readers import kind_of
+from macft.data.reading.rows import BadRow, Row, SkipRow, as_text, is_missing
+from macft.data.reading.shapes import columns_of, text_column
+from macft.data.reading.sources import choose_split, find_splits, read_rows
+from macft.data.reading.unsupported import refuse_text_pairs
+from macft.errors import MacftError, listing
+from macft.notices import notice
+from macft.recipe import Data
+
+_MAX_ROWS_LISTED = 5
+
+
+@dataclass(frozen=True)
+class Texts:
+    """Texts in the order of their rows, the empty ones included."""
+
+    texts: list[str]
+    words: list[str] | None = None
+    """For each text, the word in it that is to be embedded."""
+    other_cells: list[dict[str, object]] = field(default_factory=list)
+    """For each text of a table, the rest of its row."""
+
+    @property  # TEMPORARY
+    def others(self) -> list[dict[str, object]]:  # TEMPORARY
+        return self.other_cells  # TEMPORARY
+
+    def non_empty_indices(self, empty_gets: str) -> list[int]:
+        """Returns the indices of the texts that are not empty, and tells the user what the empty ones get."""
+        indices = []
+        empty_rows = []
+        for index, text in enumerate(self.texts):
+            if is_missing(text):
+                empty_rows.append(index + 1)
+            else:
+                indices.append(index)
+        if empty_rows:
+            notice(f"An empty text gets {empty_gets}. These rows have one: {listing(empty_rows, _MAX_ROWS_LISTED)}.")
+        return indices
+
+
+def read_texts(data: object, settings: Data, trained_column: str = "auto") -> Texts:
+    """Reads a text, a list of texts or rows, a table, or a file. In a .txt file, each line is a text.
+
+    `trained_column` is the text column that training used. It is preferred if the data has it too.
+    """
+    if isinstance(data, str) and not _is_file_name(data):
+        return Texts([data])
+    if isinstance(data, list | tuple) and not any(isinstance(item, Mapping | os.PathLike) for item in data):
+        rows = [Row("the list given", number, {"text": text}) for number, text in enumerate(data, 1)]
+        return Texts([_cell_text(row, "text") for row in rows])
+
+    rows = read_all_rows(data, settings)
+    columns = columns_of(rows)
+    column = _choose_text_column(rows, columns, settings, trained_column)
+    word_column = find_column([name for name in columns if name != column], ("word",), "text_column")
+    texts = [_cell_text(row, column) for row in rows]
+    # Reading a cell marks it as used. The words are read after this, and so stay among the other cells.
+    other_cells = [_unused_cells(row) for row in rows]
+    words = [_cell_text(row, word_column) for row in rows] if word_column else None
+    return Texts(texts, words, other_cells)
+
+
+def read_all_rows(data: object, settings: Data) -> list[Row]:
+    """Reads every row, even an empty one, so that each can get a result. Of several splits, it prefers `test`."""
+    if settings.text_unit == "auto":
+        settings = settings.model_copy(update={"text_unit": "lines"})
+    split = choose_split(find_splits(data), "test", "valid", "train")
+    rows = list(read_rows(split, settings, every_row=True))
+    if not rows:
+        name = data if isinstance(data, str | os.PathLike) else "The table"
+        raise MacftError(f"{name} has no rows.")
+    return rows
+
+
+def _choose_text_column(rows: list[Row], columns: list[str], settings: Data, trained_column: str) -> str:
+    if settings.text_column == "auto":
+        if trained_column in columns:
+            return trained_column
+        refuse_text_pairs(rows)
+    column = text_column(rows, settings)
+    if column:
+        return column
+    candidates = [name for name in columns if not is_bookkeeping(name)]
+    if len(candidates) == 1:
+        return candidates[0]
+    raise MacftError(
+        f"Cannot tell which column holds the text: {listing(columns)}. Name it with data.text_column. {NO_HEADER}"
+    )
+
+
+def _is_file_name(text: str) -> bool:
+    """A single word with a data file's suffix counts even if no such file exists, so that a typo is reported."""
+    if not kind_of(Path(text)):
+        return False
+    return len(text.split()) == 1 or os.path.isfile(text)  # noqa: PTH113 (Path.is_file raises on a long text)
+
+
+def _cell_text(row: Row, column: str) -> str:
+    try:
+        return as_text(row.cell(column), "text")
+    except (SkipRow, BadRow) as problem:
+        raise MacftError(f"{row.place}: {problem}.") from None
+
+
+def _unused_cells(row: Row) -> dict[str, object]:
+    return {name: value for name, value in row.fields.items() if name not in row.used}

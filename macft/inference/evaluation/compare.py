@@ -1,0 +1,270 @@
+"""Compares a model before and after tuning: its metrics, its completions, its mistakes and its embeddings."""
+
+import math
+import re
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import NotRequired, TypedDict
+
+import numpy as np
+
+from macft.backends.decoding.sampling import Sampling
+from macft.data.chat.replies import Replies
+from macft.data.examples import Examples
+from macft.errors import MacftError
+from macft.inference.data_files.texts import Texts
+from macft.inference.embedding import embed, find_word
+from macft.inference.generation.generator import Generator, check_finite
+from macft.inference.inference_session import InferenceSession
+from macft.tasks.classifier import Classifier
+
+TRUNCATION_MARK = " […]"
+_COMPARED_COMPLETIONS = 3
+_MAX_PLAIN_TEXT_PROMPT = 64  # A plain text's prompt is its first half, up to this many tokens.
+# These bound the time that measuring drift takes.
+_TEXTS_SEARCHED = 500
+_MAX_WORDS = 60
+_CONTEXTS_PER_WORD = 3
+_CONTEXT_CHARACTERS = 120  # On each side of the word.
+_WORD = re.compile(r"[^\W\d_]{4,24}")  # Letters only. Shorter words are mostly function words.
+
+
+class ComparedCompletions(TypedDict):
+    """A prompt, the data's own answer, and what the model generates after tuning and before."""
+
+    prompt: str
+    expected: str
+    tuned: str
+    base: str
+
+
+class WordDrift(TypedDict):
+    """How far tuning has moved a word's contextual embedding."""
+
+    word: str
+    distance: float
+    """The cosine distance, averaged over the word's contexts."""
+    contexts: int
+    """The number of texts that it was embedded in. With 0, it was embedded alone."""
+
+
+class Comparison(TypedDict):
+    """What `compare` gives for one run."""
+
+    base: dict[str, object]
+    """The task's metrics and details before tuning."""
+    tuned: dict[str, object]
+    answers: list[ComparedCompletions]
+    drift: list[WordDrift]
+    plot: NotRequired[str]
+    """The path of the drift's chart, which the command writes."""
+
+
+class Mistake(TypedDict):
+    """A text that a classifier labelled wrongly."""
+
+    text: str
+    expected: str
+    predicted: str
+    value: float
+    """Its loss."""
+
+
+def compare_with_untuned(
+    inference: InferenceSession, data: str | None, words: Sequence[str], max_tokens: int
+) -> Comparison:
+    """Compares the model with the one that its run began with, on `data` or else on the run's held-out rows.
+
+    `words` are those whose drift is measured. By default they are the data's common ones.
+    """
+    source = inference.source
+    if not source.is_tuned:
+        raise MacftError("This is a plain model, with no adapter to compare it with.")
+    has_only_words = bool(words) and not data and not source.held_out
+    examples = None if has_only_words else inference.read_eval_data(data).examples
+    comparison = Comparison(base={}, tuned={}, answers=[], drift=_embedding_drift(inference, examples, words))
+    if not examples:
+        return comparison
+
+    comparison["tuned"] = inference.metrics(examples)
+    with inference.untuned():
+        comparison["base"] = inference.metrics(examples)
+    if source.has_lm_head:
+        examples = inference.task.with_right_answers(examples) or examples
+        indices = evenly_spaced(examples, _COMPARED_COMPLETIONS)
+        comparison["answers"] = compare_completions(inference, examples, indices, max_tokens)
+    return comparison
+
+
+# Completions.
+
+
+def evenly_spaced(examples: Examples, count: int) -> list[int]:
+    """Returns the indices of up to `count` examples, from the first to the last."""
+    indices = np.linspace(0, len(examples) - 1, count).astype(int)
+    return np.unique(indices).tolist()
+
+
+def has_chats(inference: InferenceSession, examples: Examples) -> bool:
+    """Returns whether the examples are prompts with answers, and not plain text."""
+    are_plain_text_pairs = inference.source.metadata.chat is False and examples.width == 2
+    if not inference.template or are_plain_text_pairs:
+        return False
+    # Plain text has a loss from its second token on.
+    second_tokens = np.minimum(examples.offsets[:-1] + 1, len(examples.tokens) - 1)
+    return not examples.in_answer[second_tokens].all()
+
+
+def compare_completions(
+    inference: InferenceSession, examples: Examples, indices: Sequence[int], max_tokens: int, seconds: float = math.inf
+) -> list[ComparedCompletions]:
+    """Completes each example's first prompt with the tuned model and with the untuned one.
+
+    Each model gets half of `seconds`. A completion that is unfinished then, or after `max_tokens`, is marked.
+    """
+    tokenizer = inference.source.model.tokenizer
+    is_chat = has_chats(inference, examples)
+    replies = inference.replies if is_chat else Replies(tokenizer, None)
+    exchanges = [_first_exchange(examples, index, is_chat) for index in indices]
+    prompts = [prompt for prompt, _ in exchanges]
+
+    def generate_texts() -> list[str]:
+        generator = Generator(inference.engine)
+        deadline = time.monotonic() + seconds / 2
+        sampling = Sampling(max_tokens)
+        completions = [inference.new_completion(prompt, sampling, opens_turn=is_chat) for prompt in prompts]
+        for completion in completions:
+            generator.add(completion)
+        while generator and time.monotonic() < deadline:
+            generator.step()
+
+        texts = []
+        for prompt, completion in zip(prompts, completions):
+            check_finite(inference.engine, completion)
+            text = replies.plain(prompt, completion.text)
+            if not text:  # It may not have got past its reasoning.
+                text = replies.read(prompt, completion.text).reasoning
+            if completion.finish_reason != "stop":
+                text += TRUNCATION_MARK
+            texts.append(text)
+        return texts
+
+    tuned_texts = generate_texts()
+    with inference.untuned():
+        base_texts = generate_texts()
+
+    compared = []
+    for (prompt, answer), tuned, base in zip(exchanges, tuned_texts, base_texts):
+        question = replies.last_question(prompt)
+        expected = replies.plain(prompt, tokenizer.decode_after(prompt, answer))
+        compared.append(ComparedCompletions(prompt=question, expected=expected, tuned=tuned, base=base))
+    return compared
+
+
+def _first_exchange(examples: Examples, index: int, is_chat: bool) -> tuple[list[int], list[int]]:
+    """Returns the tokens of an example's first prompt, and those of the answer to it."""
+    span = examples.spans(index)[0]
+    tokens = examples.tokens[span].tolist()
+    in_answer = examples.in_answer[span]
+    start = max(1, min(len(tokens) // 2, _MAX_PLAIN_TEXT_PROMPT))
+    if is_chat:
+        start = int(in_answer.argmax())
+    answer_length = int(np.append(in_answer[start:], False).argmin())
+    return tokens[:start], tokens[start : start + answer_length]
+
+
+# A classifier's mistakes.
+
+
+def worst_mistakes(
+    inference: InferenceSession, examples: Examples, logits: np.ndarray, count: int
+) -> dict[int, Mistake]:
+    """Returns the `count` wrongly labelled examples with the highest loss, by index. `logits` is (examples, labels)."""
+    task = inference.task
+    assert isinstance(task, Classifier) and examples.labels is not None
+    label_names = np.array(task.labels)
+    true_labels = examples.labels.toarray()
+    predicted_labels = task.decide(logits)
+    losses = task.losses(examples, logits)
+    wrong = np.flatnonzero((predicted_labels != true_labels).any(axis=1))
+    worst_first = wrong[np.argsort(-losses[wrong], kind="stable")]
+
+    mistakes = {}
+    for index in worst_first[:count].tolist():
+        mistakes[index] = Mistake(
+            text=_example_text(inference, examples, index),
+            expected=", ".join(label_names[true_labels[index]]) or "none",
+            predicted=", ".join(label_names[predicted_labels[index]]) or "none",
+            value=float(losses[index]),
+        )
+    return mistakes
+
+
+# Embeddings.
+
+
+def _embedding_drift(inference: InferenceSession, examples: Examples | None, words: Sequence[str]) -> list[WordDrift]:
+    """Returns the cosine distance between each word's embeddings before and after tuning, the largest first.
+
+    A word is embedded where it stands in the examples, or alone if it is not in them.
+    """
+    texts = []
+    if examples:
+        texts = [_example_text(inference, examples, index) for index in range(min(len(examples), _TEXTS_SEARCHED))]
+    if not words:
+        words = _common_words(texts)
+    # Even at one token for each character, the two sides then take no more than half of max_length.
+    margin = min(_CONTEXT_CHARACTERS, inference.reading().max_length // 4)
+    contexts_by_word = {word: _contexts(word, texts, margin) for word in words}
+    if not contexts_by_word:
+        return []
+
+    embedded_texts = []
+    embedded_words = []
+    for word, contexts in contexts_by_word.items():
+        for text in contexts or [word]:
+            embedded_texts.append(text)
+            embedded_words.append(word)
+    inputs = Texts(embedded_texts, embedded_words)
+    after = embed(inference.engine, inference.reading(), inputs)
+    with inference.untuned():
+        before = embed(inference.engine, inference.reading(), inputs)
+    norms = np.linalg.norm(before, axis=1) * np.linalg.norm(after, axis=1)
+    distances = 1 - (before * after).sum(axis=1) / norms
+
+    word_of_distance = np.array(embedded_words)
+    drift = []
+    for word, contexts in contexts_by_word.items():
+        distance = float(distances[word_of_distance == word].mean())
+        drift.append(WordDrift(word=word, distance=max(0.0, distance), contexts=len(contexts)))
+    return sorted(drift, key=lambda entry: -entry["distance"])
+
+
+def _common_words(texts: list[str]) -> list[str]:
+    """Returns the words that occur in the most texts."""
+    text_counts: Counter[str] = Counter()
+    for text in texts:
+        distinct_words = set(_WORD.findall(text.lower()))
+        text_counts.update(sorted(distinct_words))  # Sorted, so that ties fall the same way in every process.
+    # A word that is in nearly every text belongs to the chat template, or says little.
+    max_count = max(2, len(texts) // 2)
+    words = [word for word, count in text_counts.most_common() if count <= max_count]
+    return words[:_MAX_WORDS]
+
+
+def _contexts(word: str, texts: list[str], margin: int) -> list[str]:
+    """Returns the word with `margin` characters on each side, from the first few texts that have it."""
+    contexts = []
+    for text in texts:
+        match = find_word(word, text)
+        if match:
+            contexts.append(text[max(0, match.start() - margin) : match.end() + margin])
+            if len(contexts) == _CONTEXTS_PER_WORD:
+                break
+    return contexts
+
+
+def _example_text(inference: InferenceSession, examples: Examples, index: int) -> str:
+    tokens = examples.sequences(index)[0].tolist()
+    return inference.source.model.tokenizer.decode(tokens, markers=False).strip()

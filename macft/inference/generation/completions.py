@@ -1,0 +1,120 @@
+"""One prompt's completion while it is being generated, as tokens and as text."""
+
+import secrets
+import zlib
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from macft.backends.decoding.sampling import Sampling
+from macft.data.chat.replies import open_ended
+from macft.models.tokenization.tokenizer import Tokenizer
+
+_INCOMPLETE_CHARACTER = "\ufffd"  # What a tokenizer decodes the first bytes of a character to.
+
+
+class Completion:
+    """A prompt and the tokens generated for it so far.
+
+    It is under way until it has a `finish_reason`. Anyone may set one, to cancel it.
+    """
+
+    def __init__(self, prompt: Sequence[int], stop_tokens: Collection[int], sampling: Sampling) -> None:
+        self.prompt = np.array(prompt, np.int32)
+        self.prompt_length = len(prompt)
+        self.tokens = list(prompt)
+        """The prompt, and then the generated tokens. A stop token is not among them."""
+        self.sampling = sampling
+        self.stop_token: int | None = None
+        """The one that ended it, if one did."""
+        self.finish_reason: str | None = None
+        """The generator sets `stop`, `length`, or `error` if the logits were not finite."""
+        self._stop_tokens = stop_tokens
+        self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
+        # With the prompt in the seed, the rows of a file do not all get the same noise.
+        self._prompt_hash = zlib.crc32(self.prompt.data)
+
+    @property
+    def generated(self) -> list[int]:
+        return self.tokens[self.prompt_length :]
+
+    def noise_seed(self, ahead: int = 0) -> list[int]:
+        """Returns the seed for sampling the next token, or the token that is `ahead` positions after that."""
+        return [self._seed, self._prompt_hash, len(self.tokens) + ahead]
+
+    def add(self, token: int, context_length: int) -> None:
+        """Appends a sampled token, and finishes at a stop token, at `max_tokens` or at the model's context length."""
+        if token in self._stop_tokens:
+            self.stop_token = token
+            self.finish_reason = "stop"
+            return
+        self.tokens.append(token)
+        if len(self.tokens) >= min(context_length, self.prompt_length + self.sampling.max_tokens):
+            self.finish_reason = "length"
+
+
+class TextCompletion(Completion):
+    """A completion that is detokenized as it grows, so that it can be streamed and can end at a stop string.
+
+    It does not use tokenizers' `DecodeStream`, which raises when a model generates bytes that are not UTF-8.
+    """
+
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        stop_tokens: Collection[int],
+        sampling: Sampling,
+        tokenizer: Tokenizer,
+        template_space: str = "",
+    ) -> None:
+        """`template_space` is what the chat template puts before a reply. It is left out of the text."""
+        super().__init__(prompt, stop_tokens, sampling)
+        self._tokenizer = tokenizer
+        self._template_space = template_space
+        self._text = ""
+        # A token's text depends on the tokens before it, so each is decoded together with a few of those.
+        self._window = tokenizer.decoding_context(self.tokens)
+        self._decoded_count = len(self._window)
+        """How many of the window's tokens have had their text taken."""
+
+    @property
+    def text(self) -> str:
+        """The text so far, without an incomplete character or an ending that may yet become a stop string."""
+        if self.finish_reason:
+            return self._text
+        return self._text[: open_ended(self._text, self.sampling.stop)]
+
+    def add(self, token: int, context_length: int) -> None:
+        super().add(token, context_length)
+        if self.stop_token is None:
+            self._window.append(token)
+        new_text = self._take_new_text()
+        if not new_text:
+            return
+        searched_length = len(self._text)
+        self._text += new_text.removeprefix(self._template_space)
+        self._template_space = ""
+        self._cut_at_stop_string(searched_length)
+
+    def _take_new_text(self) -> str:
+        """Returns the text that the window has gained, or none while it ends in an incomplete character."""
+        old_text = self._tokenizer.decode(self._window[: self._decoded_count])
+        window_text = self._tokenizer.decode(self._window)
+        if window_text.endswith(_INCOMPLETE_CHARACTER) and not self.finish_reason:
+            return ""
+        # A decoder may strip white space at its start, so the window moves on only to tokens that have more than that.
+        if window_text.strip() != old_text.strip():
+            del self._window[: self._decoded_count]
+        self._decoded_count = len(self._window)
+        return window_text[len(old_text) :]
+
+    def _cut_at_stop_string(self, searched_length: int) -> None:
+        """Finishes before the first stop string. None lies wholly within the first `searched_length` characters."""
+        starts = []
+        for stop in self.sampling.stop:
+            start = self._text.find(stop, max(0, searched_length - len(stop)))
+            if start >= 0:
+                starts.append(start)
+        if starts:
+            self._text = self._text[: min(starts)]
+            self.finish_reason = "stop"

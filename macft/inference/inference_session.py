@@ -1,0 +1,333 @@
+"""A model or adapter that has been opened for inference."""
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import numpy as np
+
+from macft.adapters.adapter import Tensors, Unread
+from macft.adapters.source import VALID_ROWS, Source
+from macft.adapters.starting_model import starting_model
+from macft.backends.decoding.sampling import Sampling
+from macft.data.chat.chat_template import ChatTemplate
+from macft.data.chat.chat_turns import render_prompt
+from macft.data.chat.conversations import Conversation, read_conversation
+from macft.data.chat.replies import Replies
+from macft.data.chat.template_choice import TemplateChoice, has_chat_template
+from macft.data.chat.template_options import with_options
+from macft.data.examples import Examples
+from macft.data.reading.rows import BadRow, Row, SkipRow, as_text
+from macft.data.reading.sources import choose_split, find_splits, local_files
+from macft.errors import MacftError
+from macft.files import read_json
+from macft.inference.data_files.texts import Texts, read_all_rows, read_texts
+from macft.inference.generation.completions import TextCompletion
+from macft.inference.generation.generator import check_prompt_length, generate_in_order, not_finite_error
+from macft.inference.loading import load_engine
+from macft.json_types import JsonObject
+from macft.models.weights.quantization import as_float32
+from macft.notices import notice
+from macft.ownership.records import OVERLAP, RUN
+from macft.recipe import Data, Machine
+from macft.runtime.engine import Engine
+from macft.tasks.dataset import read_splits
+from macft.tasks.equal_inputs import with_groups
+from macft.tasks.questions import load_rows
+from macft.tasks.reading import Reading, counted
+from macft.tasks.registry import task_for_scoring
+
+Prompt = str | list[JsonObject]
+"""A text, or chat messages in OpenAI's form."""
+Tools = Sequence[object] | str | None
+"""The tools that a model may call: their schemas, or the JSON text of those."""
+
+_COLUMN_KEYS = ("text_column", "label_column", "prompt_column", "completion_column")
+_MAX_UNUSED_LISTED = 12
+
+
+class EvalData(NamedTuple):
+    """Examples to score, and a way to the rows that they were made from."""
+
+    examples: Examples
+    load_rows: Callable[[], dict[int, Row]]
+    """Returns the rows by number. It returns none for a run that stored its held-out rows only as tokens."""
+
+
+class InferenceSession:
+    """A source with what it takes to use it: its engine, its chat template, and the data settings of its training.
+
+    Where a method takes `data`, that is what a recipe's `data.train` may be: a file, a Hub id, rows or a table.
+    """
+
+    def __init__(
+        self, source: Source, machine: Machine, data_overrides: JsonObject, engine: Engine | None = None
+    ) -> None:
+        """`data_overrides` are the user's `data.*` settings. Without an `engine`, the weights load on first use."""
+        self.source = source
+        self.task = task_for_scoring(source.metadata)
+        self._machine = machine
+        self._data_overrides = data_overrides
+        self._engine = engine
+
+    @property
+    def engine(self) -> Engine:
+        if self._engine is None:
+            self._engine = load_engine(self.source, self._machine)
+        return self._engine
+
+    def close(self) -> None:
+        """Frees the weights. They are loaded again if the session is used further."""
+        if self._engine:
+            self._engine.close()
+            self._engine = None
+
+    # Prompts.
+
+    @cached_property
+    def template(self) -> ChatTemplate | None:
+        """The chat template, or None for a model that continues plain text."""
+        source = self.source
+        if source.chat_template:
+            template_text = with_options(source.chat_template, self._template_options)
+            return ChatTemplate(template_text, "model", source.model.tokenizer)
+        setting = self._data_overrides.get("chat_template")
+        if not setting and not has_chat_template(source):
+            return None
+        if setting == "raw" and source.metadata.chat is False:  # Prompts are then framed as its training texts were.
+            return None
+        choice = TemplateChoice(source.model, setting or "model", self._template_options)
+        choice.announce()
+        return choice.template
+
+    @cached_property
+    def replies(self) -> Replies:
+        """The parser for the model's replies, with their reasoning and tool calls."""
+        return Replies(self.source.model.tokenizer, self.template)
+
+    def prompt_tokens(self, prompt: Prompt, tools: Tools = None) -> list[int]:
+        """Tokenizes a user's prompt, through the chat template if the model or the prompt needs one."""
+        try:
+            if not self.template and isinstance(prompt, str) and not tools:
+                return self.text_tokens(prompt)
+            chat = read_conversation(prompt, tools=tools)
+            report_unused(chat.unused)
+            return self.chat_tokens(chat)
+        except (SkipRow, BadRow) as problem:
+            raise MacftError(f"Cannot use this prompt: {problem}.") from None
+
+    def text_tokens(self, text: str) -> list[int]:
+        """Tokenizes a text for the model to continue."""
+        tokenizer = self.source.model.tokenizer
+        prefix, _ = tokenizer.frame
+        tokens = prefix + tokenizer.encode([as_text(text, "prompt")])[0]
+        if not tokens:
+            return [tokenizer.eos]  # A forward pass needs at least one token.
+        return tokens
+
+    def chat_tokens(self, chat: Conversation) -> list[int]:
+        """Renders and tokenizes a chat, up to the start of the assistant's reply."""
+        template = self.template or self._base_model_template
+        if not chat.messages:
+            raise SkipRow("it has no messages")
+        return render_prompt(template, chat.messages, chat.tools)
+
+    @cached_property
+    def _base_model_template(self) -> ChatTemplate:
+        """A base model that was tuned on plain text continues a text, but takes messages as it did before."""
+        if not self.source.model.tokenizer.library.chat_template:
+            raise MacftError("This model continues plain text, and has no chat template. Give it a text.")
+        return TemplateChoice(self.source.model, "model", self._template_options).template
+
+    @property
+    def _template_options(self) -> JsonObject:
+        return self._data_overrides.get("template_options", {})
+
+    # Generation.
+
+    @property
+    def stop_tokens(self) -> set[int]:
+        if self.template:
+            return self.template.stops
+        return self.source.model.tokenizer.model_stops
+
+    def require_lm_head(self) -> None:
+        if not self.source.has_lm_head:
+            raise MacftError("This model is a classifier, and cannot generate text. Use predict.")
+
+    def new_completion(self, prompt: Sequence[int], sampling: Sampling, *, opens_turn: bool = True) -> TextCompletion:
+        """Returns a completion to give to a generator. Unless it `opens_turn`, it continues the prompt's own text."""
+        check_prompt_length(self.source.model.architecture, len(prompt))
+        template_space = self.template.gap if self.template and opens_turn else ""
+        return TextCompletion(prompt, self.stop_tokens, sampling, self.source.model.tokenizer, template_space)
+
+    def generate(self, prompts: Iterable[Sequence[int]], sampling: Sampling) -> Iterator[TextCompletion]:
+        """Generates in batches, and yields each prompt's finished completion, in order."""
+        completions = (self.new_completion(prompt, sampling) for prompt in prompts)
+        return generate_in_order(self.engine, completions)
+
+    # Reading data.
+
+    def data_settings(self, *inherited: str) -> Data:
+        """Returns the user's data settings, over the values that the `inherited` keys had in training."""
+        metadata = self.source.metadata
+        settings: JsonObject = {"train": "", "labels": metadata.labels or "auto"}
+        for key in inherited:
+            if f"data.{key}" in metadata.recipe:
+                settings[key] = metadata.recipe[f"data.{key}"]
+        return Data(**settings | self._data_overrides)
+
+    def reading(self, *inherited: str) -> Reading:
+        """Starts reading data, with the training's `max_length` and its values for the `inherited` keys."""
+        return Reading(self.source.model, self.data_settings("max_length", *inherited))
+
+    def input_files(self, data: object = None) -> list[Path]:
+        """Returns the files that a command on this data reads, and so must not overwrite."""
+        template_files = local_files(self._data_overrides.get("chat_template"))
+        return [*self.source.files, *local_files(data), *template_files]
+
+    def read_texts(self, data: object) -> Texts:
+        trained_column = self.source.metadata.recipe.get("data.text_column", "auto")
+        return read_texts(data, self.data_settings(), trained_column)
+
+    def read_rows(self, data: object) -> list[Row]:
+        return read_all_rows(data, self.data_settings(*self._inherited_header))
+
+    def read_eval_data(self, data: object) -> EvalData:
+        """Reads and tokenizes data to score. If `data` is None, it is the rows that the run held out."""
+        examples, rows = self._held_out_data() if data is None else self._tokenize_data(data)
+        # Stored reference scores may come from another device, so they are computed again. The exception is a fully
+        # tuned model, whose base would have to be loaded only for that.
+        has_usable_reference = examples.reference is not None and self.source.is_whole_run
+        if self.task.has_reference and not has_usable_reference:
+            with self.untuned():
+                reference = self.require_finite(self.task.reference(self.engine, examples))
+            examples = replace(examples, reference=reference)
+        return EvalData(examples, rows)
+
+    @property
+    def _inherited_header(self) -> tuple[str, ...]:
+        """Columns that training named by number need a table with no header, so `header: 0` is inherited."""
+        if self.source.metadata.recipe.get("data.header") == 0:
+            return ("header",)
+        return ()
+
+    def _held_out_data(self) -> EvalData:
+        if self.source.held_out is None:
+            raise MacftError("No held-out rows are stored here. Name the data to score, with --data FILE.")
+        rows_file = self.source.held_out.with_name(VALID_ROWS)
+
+        def stored_rows() -> dict[int, Row]:
+            return load_rows(rows_file) if rows_file.is_file() else {}
+
+        return EvalData(Examples.load(self.source.held_out), stored_rows)
+
+    def _tokenize_data(self, data: object) -> EvalData:
+        metadata = self.source.metadata
+        reading = self.reading(*_COLUMN_KEYS, *self._inherited_header)
+        reading.template = self.template if self.source.has_lm_head else None
+        if reading.template is None:
+            settings = reading.settings
+            reading.choice = TemplateChoice(self.source.model, settings.chat_template, settings.template_options)
+
+        knows_its_task = bool(metadata.labels or metadata.recipe)
+        task_name = metadata.task if knows_its_task else "auto"
+        split = choose_split(find_splits(data), "test", "valid", "train")
+        reading, task_data = read_splits(reading, [split], task_name)
+        (examples,) = task_data.splits
+        if task_data.task_type.name != metadata.task:
+            raise MacftError(f"This is data for {task_data.task_type.name}, and the model was not trained for that.")
+        reading.announce()
+
+        # If this is the run's own validation file, the run dropped the rows that were also in its training data.
+        overlap = read_json(self.source.run / RUN).get(OVERLAP) if self.source.run else None
+        if overlap and overlap["fingerprint"] == examples.fingerprint():
+            notice(f"As in the run, this leaves out {counted(overlap['rows'], 'row')} that the training data also has.")
+            return self._held_out_data()
+        grouped = with_groups(examples, by_prompt=self.task.has_lm_head)
+        return EvalData(grouped, partial(reading.rows_again, examples.rows.tolist()))
+
+    # Scoring.
+
+    def results(self, examples: Examples) -> np.ndarray:
+        """Returns `Task.score`: a row of numbers for each example, such as a classifier's logits."""
+        return self.require_finite(self.task.score(self.engine, examples))
+
+    def metrics(self, examples: Examples) -> dict[str, object]:
+        """Returns the task's metrics and its tables of details. There are none if no example has a loss."""
+        examples = self.task.with_loss(examples)
+        if not examples:
+            return {}
+        results = self.results(examples)
+        return {**self.task.metrics(examples, results), **self.task.details(examples, results)}
+
+    def require_finite(self, values: np.ndarray) -> np.ndarray:
+        if not np.isfinite(values).all():
+            raise not_finite_error(self.engine)
+        return values
+
+    # The model before tuning.
+
+    @contextmanager
+    def untuned(self) -> Iterator[None]:
+        """Within the block, the engine runs the model that the run began with."""
+        source = self.source
+        start = self._starting_model
+        if start.model is not source.model:
+            self.close()
+            self._engine = load_engine(start, self._machine)
+            try:
+                yield
+            finally:
+                self.close()
+        elif source.adapter.whole:
+            # Fully tuned weights are overwritten in place, since a second copy on the device might not fit.
+            starting_weights = start.adapter.tensors | self._base_values_of_tuned_weights()
+            with self.engine.with_weights(starting_weights, afterwards=source.adapter.tensors):
+                yield
+        else:
+            self.engine.use_adapter(start.adapter)
+            try:
+                yield
+            finally:
+                self.engine.use_adapter(source.adapter)
+
+    @cached_property
+    def _starting_model(self) -> Source:
+        """It is made only once, since the model runner keeps each adapter that it is given."""
+        start = starting_model(self.source)
+        if self.task.has_reference and not self.source.origin:
+            notice("Without its run folder, this adapter is compared with the plain base.")
+        return start
+
+    def _base_values_of_tuned_weights(self) -> Tensors:
+        """Returns the base model's values of the fully tuned weights. Each is read from disk only when it is used."""
+        adapter = self.source.adapter
+        weights = self.source.model.weights()
+
+        def read(name: str) -> np.ndarray:
+            return as_float32(weights.weight(name))
+
+        unread = {name: Unread(adapter.tensors[name].shape, partial(read, name)) for name in adapter.whole}
+        return cast(Tensors, unread)  # NumPy takes each for an array.
+
+    # BEGIN TEMPORARY
+    answer = new_completion
+    answers = generate
+    stops = stop_tokens
+    inputs = input_files
+    texts = read_texts
+    rows = read_rows
+    scores = metrics
+    finite = require_finite
+    # END TEMPORARY
+
+
+def report_unused(unused: set[str]) -> None:
+    """Tells the user which parts of their chats the model does not see."""
+    if unused:
+        listed = sorted(unused)[:_MAX_UNUSED_LISTED]
+        notice(f"Not used: {'; '.join(listed)}.")

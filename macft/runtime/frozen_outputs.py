@@ -1,0 +1,74 @@
+"""A cache of the activations that come out of the frozen layers below the lowest adapted one.
+
+They are the same in every epoch, so the later epochs can skip those layers.
+"""
+
+import numpy as np
+
+from macft.backends.model_runner import BoundaryActivations, ModelRunner
+from macft.data.batching.batches import Batcher
+from macft.data.batching.order import Order
+from macft.data.examples import Examples
+from macft.models.embeddings import Embeddings
+
+
+class FrozenOutputCache:
+    """Holds the frozen layers' output for each training example, in host memory.
+
+    An example's output is always computed in the micro-batch that it has in the first epoch. Another micro-batch would
+    round it differently, and a resumed run would then differ from an unbroken one.
+    """
+
+    def __init__(self, examples: Examples, order: Order) -> None:
+        self._examples = examples
+        self._first_epoch = order.epoch(0)
+        self._batch_size = order.batch_size
+        self._step_of_example = np.argsort(self._first_epoch) // order.batch_size
+        self._hidden: dict[int, list[np.ndarray]] = {}
+        """By example, a (length, hidden_size) array for each of its sequences."""
+        # The form in which the backend passes activations from one layer to the next.
+        self._tuple_width = 0
+        self._leading_axes = [-1]
+
+    def clear(self) -> None:
+        self._hidden = {}
+
+    def get(
+        self,
+        indices: list[int],
+        model_runner: ModelRunner,
+        batcher: Batcher,
+        embeddings: Embeddings,
+        micro_batch_tokens: int,
+    ) -> BoundaryActivations:
+        """Returns the activations for the micro-batch of these examples, after computing any that are missing."""
+        for index in indices:
+            if index not in self._hidden:
+                neighbours = self._first_micro_batch(index, batcher, micro_batch_tokens)
+                self._compute(neighbours, model_runner, batcher, embeddings)
+
+        arrangement = batcher.arrange(self._examples, indices)
+        hidden_size = batcher.architecture.hidden_size
+        hidden = np.zeros((arrangement.size, hidden_size), np.float32)
+        sequences = [sequence for index in indices for sequence in self._hidden[index]]
+        for positions, sequence in zip(arrangement.packed.places, sequences):
+            hidden[positions] = sequence
+        return BoundaryActivations(hidden.reshape(*self._leading_axes, hidden_size), self._tuple_width)
+
+    def _first_micro_batch(self, index: int, batcher: Batcher, micro_batch_tokens: int) -> list[int]:
+        """Returns the examples that share a micro-batch with this one in the first epoch, and itself."""
+        start = self._step_of_example[index] * self._batch_size
+        step_indices = self._first_epoch[start : start + self._batch_size].tolist()
+        micro_batches = batcher.split(self._examples, step_indices, micro_batch_tokens)
+        return next(indices for indices in micro_batches if index in indices)
+
+    def _compute(self, indices: list[int], model_runner: ModelRunner, batcher: Batcher, embeddings: Embeddings) -> None:
+        arrangement = batcher.arrange(self._examples, indices)
+        activations = model_runner.frozen_outputs(batcher.fill(arrangement, embeddings, None))
+        self._tuple_width = activations.width
+        self._leading_axes = [1 if size == 1 else -1 for size in activations.values.shape[:-1]]
+
+        hidden = activations.values.reshape(arrangement.size, -1)
+        sequence_positions = iter(arrangement.packed.places)
+        for index in indices:
+            self._hidden[index] = [hidden[next(sequence_positions)] for _ in range(self._examples.width)]
