@@ -149,7 +149,7 @@ def test_a_classifier_that_transformers_has_no_class_for(family, tiny_model, mac
     with macft.load(run, machine=machine) as model:
         found, tokens = (
             model.predict("ocean tides")[0]["scores"],
-            model._runner.source.model.tokenizer.encode(["ocean tides"])[0],
+            model._inference.source.model.tokenizer.encode(["ocean tides"])[0],
         )
     stock = oracle.stock_model(tiny_model(family))
     stock = peft.PeftModel(

@@ -10,9 +10,10 @@ import torch
 import macft
 from macft.backends.decoding import caches
 from macft.backends.decoding.sampling import NOT_FINITE, Sampling
-from macft.inference import generation
-from macft.inference.answers import Answer
-from macft.inference.generation import Completion, Generator
+from macft.inference.generation import generator as generator_module
+from macft.inference.generation.completions import Completion, TextCompletion
+from macft.inference.generation.generator import Generator
+from macft.inference.generation.prompt_lookup import draft
 from macft.inference.loading import load_engine
 from macft.models.base import open_model
 from macft.recipe import Machine
@@ -35,13 +36,13 @@ def engine_for(folder, machine, **settings):
 
 
 def spy_on_passes(engine, monkeypatch):
-    passes, run = [], engine.backend.next_tokens
+    passes, run = [], engine.model_runner.next_tokens
 
     def next_tokens(batch, decoding, draws):
         passes.append((len(batch.tokens), len(batch.loss_positions), decoding.slots.shape))
         return run(batch, decoding, draws)
 
-    monkeypatch.setattr(engine.backend, "next_tokens", next_tokens)
+    monkeypatch.setattr(engine.model_runner, "next_tokens", next_tokens)
     return passes
 
 
@@ -120,7 +121,7 @@ def test_a_streamed_model_answers_in_batches_too(kind, tiny_model, machine):
 
 
 def test_a_shared_prompt_is_computed_once_and_finished_rows_are_replaced(llama, machine, monkeypatch):
-    monkeypatch.setattr(generation, "draft", lambda *_: [])
+    monkeypatch.setattr(generator_module, "draft", lambda *_: [])
     prompts, counts = [[*range(100, 200), row] for row in range(3, 15)], [30] + [2] * 11
     with engine_for(llama, machine) as engine:
         passes = spy_on_passes(engine, monkeypatch)
@@ -142,7 +143,7 @@ def test_rows_with_the_librarys_caches_share_each_product(tiny_model, monkeypatc
 
 
 def test_the_cache_stays_within_its_room_as_rows_grow(llama, machine, monkeypatch):
-    monkeypatch.setattr("macft.inference.generation._TOKENS_FORESEEN", 1)
+    monkeypatch.setattr(generator_module, "_RESERVED_TOKENS", 1)
     prompts, samplings = [[row] * 55 for row in range(3, 9)], [Sampling(16)] * 6
     with engine_for(llama, machine) as engine:
         expected, room = generated(engine, prompts, samplings), Generator(engine).room
@@ -172,7 +173,7 @@ def test_running_out_of_memory_takes_fewer_rows_and_changes_no_answer(llama, mac
     with engine_for(llama, machine) as engine:
         expected, before = generated(engine, prompts, map(Sampling, counts)), engine.runtime
         passes = spy_on_passes(engine, monkeypatch)
-        monkeypatch.setattr(engine.backend, "peak_memory", lambda: (passes.pop()[1] > 2) << 60 if passes else 0)
+        monkeypatch.setattr(engine.model_runner, "peak_memory", lambda: (passes.pop()[1] > 2) << 60 if passes else 0)
         assert generated(engine, prompts, map(Sampling, counts)) == expected and engine.runtime == before
     assert "fewer rows at a time" in capsys.readouterr().err
 
@@ -187,13 +188,13 @@ def test_adapters_of_other_shapes_take_turns_on_one_base(llama, machine):
     assert len(set(map(str, expected))) == 3
     with closing(load_engine(sources[0], Machine(**machine), sources[1:])) as engine:
         for index in (1, 2, 0, 1):
-            engine.use(sources[index].adapter)
+            engine.use_adapter(sources[index].adapter)
             assert generated(engine, prompts, map(Sampling, counts)) == expected[index]
 
 
 def pieces_of(llama, text, **settings):
     tokenizer = open_model(str(llama)).tokenizer
-    answer, texts = Answer([0], {2}, Sampling(**settings), tokenizer), [""]
+    answer, texts = TextCompletion([0], {2}, Sampling(**settings), tokenizer), [""]
     for token in [*tokenizer.encode([text])[0], 2]:
         answer.add(token, 999)
         texts.append(answer.text)
@@ -246,27 +247,27 @@ def test_a_column_of_hardware_named_tools_and_the_tools_file_come_to_no_harm(lla
 def test_drafts_save_passes_and_change_no_answer(family, temperature, tiny_model, machine, monkeypatch):
     prompt, sampling = random_rows(1)[0][1], Sampling(40, temperature, 3)
     with engine_for(tiny_model(family), machine) as engine:
-        monkeypatch.setattr(generation, "draft", lambda *_: [])
+        monkeypatch.setattr(generator_module, "draft", lambda *_: [])
         (plain,) = generated(engine, [prompt], [sampling])
 
         def partly_right(tokens, most):
             right = plain[len(tokens) - len(prompt) :][: len(tokens) % 4]
             return [*right, 3, 4][:most]
 
-        monkeypatch.setattr(generation, "draft", partly_right)
+        monkeypatch.setattr(generator_module, "draft", partly_right)
         passes = spy_on_passes(engine, monkeypatch)
         assert generated(engine, [prompt], [sampling]) == [plain] and len(passes) < 30
 
 
 def test_a_draft_that_is_not_finite_is_no_error(llama, machine, monkeypatch):
     with engine_for(llama, machine) as engine:
-        plain, run = generated(engine, [[5, 6, 7]], [Sampling(6)]), engine.backend.next_tokens
+        plain, run = generated(engine, [[5, 6, 7]], [Sampling(6)]), engine.model_runner.next_tokens
 
         def spoiled(batch, decoding, draws):
             return run(batch, decoding, draws)[: 1 if decoding.drafted else None] + [NOT_FINITE] * decoding.drafted
 
-        monkeypatch.setattr(generation, "draft", lambda *_: [3])
-        monkeypatch.setattr(engine.backend, "next_tokens", spoiled)
+        monkeypatch.setattr(generator_module, "draft", lambda *_: [3])
+        monkeypatch.setattr(engine.model_runner, "next_tokens", spoiled)
         assert generated(engine, [[5, 6, 7]], [Sampling(6)]) == plain
 
 
@@ -282,4 +283,4 @@ def test_a_draft_that_is_not_finite_is_no_error(llama, machine, monkeypatch):
     ],
 )
 def test_a_draft_is_what_followed_the_same_tokens_before(tokens, most, drafted):
-    assert generation.draft(tokens, most) == drafted
+    assert draft(tokens, most) == drafted

@@ -12,17 +12,24 @@ LONGER = {"train__steps": 12, "train__save_every": 2, "train__eval_every": 5, "l
 
 
 def signal_at(step, number=signal.SIGINT):
-    return lambda record: os.kill(os.getpid(), number) if record["step"] == step and "loss" in record else None
+    """Returns a callback that sends this process the signal once that step is done."""
+
+    def callback(record):
+        if record["step"] == step and "loss" in record:
+            os.kill(os.getpid(), number)
+
+    return callback
 
 
 def interrupted(train, run, machine=TORCH, step=7, **changes):
+    """Trains into `run` until Ctrl-C stops it after `step`, and returns that folder."""
     with pytest.raises(KeyboardInterrupt):
         train(machine, signal_at(step), output=run, **LONGER | changes)
     return run
 
 
 def zero_half(path):
-    """As a power cut leaves a file whose size reached the disk before its content did."""
+    """Zeroes a file's second half, as a power cut does if the size reached the disk before the content."""
     content = path.read_bytes()
     path.write_bytes(content[: len(content) // 2].ljust(len(content), b"\0"))
 

@@ -7,8 +7,14 @@ RECIPE = {"train__steps": 80, "train__batch_size": 8, "train__learning_rate": 0.
 
 
 def rows(count=48):
-    words = list(ANSWERS.items())
-    return [{"id": n, "question": f"{n // 4} {words[n % 4][0]}", "answer": words[n % 4][1]} for n in range(count)]
+    """Returns distinct questions, each a number and a word. The word alone decides the answer."""
+    words = list(ANSWERS)
+    table = []
+    for number in range(count):
+        repetition, position = divmod(number, len(words))
+        word = words[position]
+        table.append({"id": number, "question": f"{repetition} {word}", "answer": ANSWERS[word]})
+    return table
 
 
 def write_csv(path, table):

@@ -9,12 +9,20 @@ from urllib.parse import unquote, urlsplit
 
 TOKEN = "hf_standInToken"
 _DATE = "2026-01-01T00:00:00.000Z"
+_USER = "someone"
 
 
 def conversion(number, status, author="SFconvertbot"):
-    title = "Adding `safetensors` variant of this model"
-    metadata = {"repo": {"name": "owner/model", "type": "model"}, "createdAt": _DATE, "isPullRequest": True}
-    return metadata | {"num": number, "title": title, "status": status, "author": {"name": author}}
+    """Returns the Hub's record of a pull request that adds safetensors weights."""
+    return {
+        "repo": {"name": "owner/model", "type": "model"},
+        "createdAt": _DATE,
+        "isPullRequest": True,
+        "num": number,
+        "title": "Adding `safetensors` variant of this model",
+        "status": status,
+        "author": {"name": author},
+    }
 
 
 def _listing(files):
@@ -25,19 +33,32 @@ def _listing(files):
 
 
 class Hub(ThreadingHTTPServer):
+    """The server's state, which a test sets up and reads."""
+
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
-        self.private, self.files, self.blobs = {}, {}, {}
+        # For uploads.
+        self.private = {}
+        """By repository, whether it is private."""
+        self.files = {}
+        self.blobs = {}
+        """Large files, by their hash."""
         self.drops_commits = False
         self.scope = None
         """The one repository that the token may use."""
-        self.commits, self.refs, self.discussions = {}, {}, []
-        """To download: each commit's parent and files, and the commit that each branch is at."""
+        # For downloads.
+        self.commits = {}
+        """Each commit's parent and files."""
+        self.refs = {}
+        """The commit that each branch is at."""
+        self.discussions = []
 
     def add_commit(self, ref, folder, parent=None):
-        commit = self.refs[ref] = f"{len(self.commits) + 1:040x}"
-        self.commits[commit] = parent, {path.name: path.read_bytes() for path in folder.iterdir()}
+        commit = f"{len(self.commits) + 1:040x}"
+        files = {path.name: path.read_bytes() for path in folder.iterdir()}
+        self.refs[ref] = commit
+        self.commits[commit] = (parent, files)
         return commit
 
 
@@ -52,79 +73,118 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.send_header("Content-Length", str(len(content)))
         self.end_headers()
-        self.wfile.write(b"" if self.command == "HEAD" else content)
+        if self.command != "HEAD":
+            self.wfile.write(content)
 
-    def answer(self):
-        hub, body = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+    def route(self):
+        hub = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         if self.command == "PUT":
             hub.blobs[self.path[1:]] = body
-            return self.reply({})
-        if self.headers.get("Authorization") != f"Bearer {TOKEN}":
-            return self.reply({"error": "Invalid credentials"}, 401)
-        if self.path == "/api/repos/create":
-            return self.create(json.loads(body))
-        if "/preupload/" in self.path:
-            modes = {
-                file["path"]: "lfs" if file["path"].endswith((".safetensors", ".gguf")) else "regular"
-                for file in json.loads(body)["files"]
-            }
-            return self.reply(
-                {"files": [{"path": path, "uploadMode": mode, "shouldIgnore": False} for path, mode in modes.items()]}
-            )
-        if self.path.endswith("/objects/batch"):
-            objects = [
-                item | {"actions": {"upload": {"href": f"{hub.url}/{item['oid']}"}}}
-                for item in json.loads(body)["objects"]
-            ]
-            return self.reply({"transfer": "basic", "objects": objects})
-        if "/commit/" in self.path:
-            return None if hub.drops_commits else self.commit(body)
-        if hub.commits:
-            return self.download(unquote(urlsplit(self.path).path))
-        if "/tree/" in self.path:
-            return self.reply(_listing(hub.files))
-        if self.path in ("/api/whoami-v2", "/api/validate-yaml"):
-            return self.reply({"name": "someone"})
-        repo = urlsplit(self.path).path.removeprefix("/api/models/")
-        return self.reply({"id": repo, "private": hub.private[repo]}) if repo in hub.private else self.reply({}, 404)
+            self.reply({})
+        elif self.headers.get("Authorization") != f"Bearer {TOKEN}":
+            self.reply({"error": "Invalid credentials"}, 401)
+        elif self.path == "/api/repos/create":
+            self.create(json.loads(body))
+        elif "/preupload/" in self.path:
+            self.choose_upload_modes(json.loads(body)["files"])
+        elif self.path.endswith("/objects/batch"):
+            self.offer_upload_addresses(json.loads(body)["objects"])
+        elif "/commit/" in self.path:
+            if not hub.drops_commits:
+                self.commit(body)
+        elif hub.commits:
+            self.download(unquote(urlsplit(self.path).path))
+        elif "/tree/" in self.path:
+            self.reply(_listing(hub.files))
+        elif self.path in ("/api/whoami-v2", "/api/validate-yaml"):
+            self.reply({"name": _USER})
+        else:
+            self.describe_repo(urlsplit(self.path).path.removeprefix("/api/models/"))
 
-    do_GET = do_HEAD = do_POST = do_PUT = answer
+    do_GET = do_HEAD = do_POST = do_PUT = route
 
-    def download(self, path):
-        hub = self.server
-        if path.endswith("/discussions"):
-            return self.reply({"count": len(hub.discussions), "start": 0, "discussions": hub.discussions})
-        if file := re.fullmatch(r".*/resolve/(\w+)/(.+)", path):
-            if (content := hub.commits[file[1]][1].get(file[2])) is None:
-                return self.reply({}, 404, [("X-Error-Code", "EntryNotFound")])
-            if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-                return self.reply(content[int(span[1]) : int(span[2]) + 1], 206)
-            return self.reply(content, 200, [("ETag", hashlib.sha1(content).hexdigest()), ("X-Repo-Commit", file[1])])
-        asked = re.fullmatch(r"/api/models/(\w+/\w+)(?:/(revision|tree|commits)/(.+))?", path)
-        commit = hub.refs.get(asked[3] or "main", asked[3])
-        if commit not in hub.commits:
-            return self.reply({}, 404, [("X-Error-Code", "RevisionNotFound")])
-        parent, files = hub.commits[commit]
-        if asked[2] == "commits":
-            entry = {"authors": [], "date": _DATE, "title": "", "message": ""}
-            return self.reply([entry | {"id": known} for known in (commit, parent) if known])
-        metadata = {"id": asked[1], "sha": commit, "siblings": [{"rfilename": name} for name in files]}
-        return self.reply(_listing(files) if asked[2] == "tree" else metadata)
+    # Uploads.
 
     def create(self, request):
-        hub, repo = self.server, f"{request['organization']}/{request['name']}"
-        status = 403 if request["organization"] != "someone" or hub.scope else 409 if repo in hub.private else 200
-        if status == 200:
+        hub = self.server
+        repo = f"{request['organization']}/{request['name']}"
+        if request["organization"] != _USER or hub.scope:
+            status = 403
+        elif repo in hub.private:
+            status = 409
+        else:
+            status = 200
             hub.private[repo] = request.get("private") or request.get("visibility") == "private"
         self.reply({"url": f"{hub.url}/{repo}"}, status)
 
+    def describe_repo(self, repo):
+        if repo in self.server.private:
+            self.reply({"id": repo, "private": self.server.private[repo]})
+        else:
+            self.reply({}, 404)
+
+    def choose_upload_modes(self, files):
+        entries = []
+        for file in files:
+            mode = "lfs" if file["path"].endswith((".safetensors", ".gguf")) else "regular"
+            entries.append({"path": file["path"], "uploadMode": mode, "shouldIgnore": False})
+        self.reply({"files": entries})
+
+    def offer_upload_addresses(self, objects):
+        for item in objects:
+            item["actions"] = {"upload": {"href": f"{self.server.url}/{item['oid']}"}}
+        self.reply({"transfer": "basic", "objects": objects})
+
     def commit(self, body):
+        hub = self.server
         for entry in map(json.loads, body.splitlines()):
+            value = entry["value"]
             if entry["key"] == "deletedFile":
-                del self.server.files[entry["value"]["path"]]
-            if entry["key"] in ("file", "lfsFile"):
-                value = entry["value"]
-                self.server.files[value["path"]] = (
-                    base64.b64decode(value["content"]) if "content" in value else self.server.blobs[value["oid"]]
-                )
-        self.reply({"commitUrl": f"{self.server.url}/someone/repo/commit/{'0' * 40}", "commitOid": "0" * 40})
+                del hub.files[value["path"]]
+            elif entry["key"] == "file":
+                hub.files[value["path"]] = base64.b64decode(value["content"])
+            elif entry["key"] == "lfsFile":
+                hub.files[value["path"]] = hub.blobs[value["oid"]]
+        commit = "0" * 40
+        self.reply({"commitUrl": f"{hub.url}/{_USER}/repo/commit/{commit}", "commitOid": commit})
+
+    # Downloads.
+
+    def download(self, path):
+        hub = self.server
+        file_request = re.fullmatch(r".*/resolve/(\w+)/(.+)", path)
+        if path.endswith("/discussions"):
+            self.reply({"count": len(hub.discussions), "start": 0, "discussions": hub.discussions})
+        elif file_request:
+            self.send_file(*file_request.groups())
+        else:
+            api_request = re.fullmatch(r"/api/models/(\w+/\w+)(?:/(revision|tree|commits)/(.+))?", path)
+            self.describe_revision(*api_request.groups())
+
+    def send_file(self, commit, name):
+        _, files = self.server.commits[commit]
+        content = files.get(name)
+        byte_range = re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", ""))
+        if content is None:
+            self.reply({}, 404, [("X-Error-Code", "EntryNotFound")])
+        elif byte_range:
+            first, last = map(int, byte_range.groups())
+            self.reply(content[first : last + 1], 206)
+        else:
+            self.reply(content, 200, [("ETag", hashlib.sha1(content).hexdigest()), ("X-Repo-Commit", commit)])
+
+    def describe_revision(self, repo, endpoint, revision):
+        hub = self.server
+        commit = hub.refs.get(revision or "main", revision)
+        if commit not in hub.commits:
+            self.reply({}, 404, [("X-Error-Code", "RevisionNotFound")])
+            return
+        parent, files = hub.commits[commit]
+        if endpoint == "commits":
+            entry = {"authors": [], "date": _DATE, "title": "", "message": ""}
+            self.reply([entry | {"id": commit_id} for commit_id in (commit, parent) if commit_id])
+        elif endpoint == "tree":
+            self.reply(_listing(files))
+        else:
+            self.reply({"id": repo, "sha": commit, "siblings": [{"rfilename": name} for name in files]})

@@ -12,6 +12,8 @@ TESTS = Path(__file__).parent.parent
 
 
 class Install:
+    """Call it with a command's words. One worker process runs all such commands, to save start-up time."""
+
     def __init__(self, kind, python=None, **variables):
         """`python` is that of an environment with only the built wheel. Without one, this checkout serves."""
         self.kind = kind
@@ -24,7 +26,8 @@ class Install:
         return subprocess.Popen([*self._command, *map(str, words)], env=self._environment, text=True, **streams)
 
     def __call__(self, *words):
-        self._worker = self._worker or self.start(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+        if self._worker is None:
+            self._worker = self.start(stdin=subprocess.PIPE, stdout=subprocess.PIPE)
         request = {"folder": str(Path.cwd()), "words": list(map(str, words))}
         print(json.dumps(request), file=self._worker.stdin, flush=True)
         return Outcome(*json.loads(self._worker.stdout.readline()))

@@ -1,4 +1,4 @@
-"""What the GPU's kernels compute, in plain torch. The two with an underscore have the signatures of torch's own."""
+"""What the GPU's kernels compute, in plain torch. The two FlashAttention functions have torch's own signatures."""
 
 from itertools import pairwise
 
@@ -28,12 +28,14 @@ def _flash_attention_backward(
     """Slots outside every sequence are left unwritten."""
     dq, dk, dv = (torch.full_like(values, torch.nan) for values in (q, k, v))
     for queries, keys in _sequences(query_starts, key_starts, longest):
-        weights, d_output = _weights(q[queries], k[keys], causal, **options), grad[queries]
+        weights = _weights(q[queries], k[keys], causal, **options)
+        d_output = grad[queries]
         d_weights = torch.einsum("qhd,khd->hqk", d_output, _for_each_head(v[keys], q))
-        d_scores = weights * (d_weights - (d_output * output[queries]).sum(2).T[..., None]) * options["scale"]
+        softmax_correction = (d_output * output[queries]).sum(2).T[..., None]
+        d_scores = weights * (d_weights - softmax_correction) * options["scale"]
         dq[queries] = torch.einsum("hqk,khd->qhd", d_scores, _for_each_head(k[keys], q))
-        for total, left, right in ((dk, d_scores, q[queries]), (dv, weights, d_output)):
-            total[keys] = torch.einsum("hqk,qhd->khd", left, right).unflatten(1, (k.shape[1], -1)).sum(2)
+        dk[keys] = _sum_over_query_heads(torch.einsum("hqk,qhd->khd", d_scores, q[queries]), k)
+        dv[keys] = _sum_over_query_heads(torch.einsum("hqk,qhd->khd", weights, d_output), k)
     return dq, dk, dv
 
 
@@ -44,12 +46,24 @@ def _sequences(query_starts, key_starts, longest):
 
 
 def _weights(q, k, causal, scale, window_size_left=None, window_size_right=None):
-    behind = torch.arange(len(q))[:, None] - torch.arange(len(k)) + (len(k) - len(q)) * _ALIGNS_AT_THE_END
-    hidden = (behind < 0) & causal | (behind > (len(k) if window_size_left is None else window_size_left))
-    hidden |= -behind > (len(k) if window_size_right is None else window_size_right)
+    """Returns the attention weights: (heads, queries, keys)."""
+    first_query_position = len(k) - len(q) if _ALIGNS_AT_THE_END else 0
+    query_positions = first_query_position + torch.arange(len(q))
+    distance_back = query_positions[:, None] - torch.arange(len(k))
+    left = len(k) if window_size_left is None else window_size_left
+    right = len(k) if window_size_right is None else window_size_right
+    is_masked = (distance_back > left) | (-distance_back > right)
+    if causal:
+        is_masked |= distance_back < 0
     scores = torch.einsum("qhd,khd->hqk", q.to(_SCORE_DTYPE), _for_each_head(k, q).to(_SCORE_DTYPE)) * scale
-    return scores.masked_fill(hidden, -torch.inf).softmax(2).to(q.dtype)
+    return scores.masked_fill(is_masked, -torch.inf).softmax(2).to(q.dtype)
 
 
 def _for_each_head(values, q):
+    """Repeats each key or value head for the query heads that share it."""
     return values.repeat_interleave(q.shape[1] // values.shape[1], dim=1)
+
+
+def _sum_over_query_heads(grads, k):
+    """The backward pass of `_for_each_head`."""
+    return grads.unflatten(1, (k.shape[1], -1)).sum(2)

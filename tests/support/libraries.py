@@ -8,7 +8,9 @@ TOKENS = np.arange(5, 16)
 
 
 def logits_of(*model, **options):
-    return oracle.stock_logits(oracle.stock_model(*model, **options), TOKENS).detach().numpy()
+    """Returns transformers' logits for `TOKENS`. The arguments are those of `oracle.stock_model`."""
+    stock = oracle.stock_model(*model, **options)
+    return oracle.stock_logits(stock, TOKENS).detach().numpy()
 
 
 def in_mlx_lm(folder):
@@ -17,4 +19,5 @@ def in_mlx_lm(folder):
     from mlx_lm.models.cache import make_prompt_cache
 
     model = load(str(folder))[0]
-    return np.array(model(mx.array(TOKENS[None]), cache=make_prompt_cache(model))[0].astype(mx.float32))
+    logits = model(mx.array(TOKENS[None]), cache=make_prompt_cache(model))[0]
+    return np.array(logits.astype(mx.float32))

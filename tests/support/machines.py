@@ -9,9 +9,10 @@ AVAILABLE = [(backend, name) for backend, name in PREFERENCE if isinstance(probe
 MACHINES = {
     f"{backend}-{name}": {"backend": backend, "device": name, "dtype": "float32"} for backend, name in AVAILABLE
 }
-TORCH, MLX = ({"backend": backend, "device": "cpu", "dtype": "float32"} for backend in ("torch", "mlx"))
+TORCH = {"backend": "torch", "device": "cpu", "dtype": "float32"}
+MLX = {"backend": "mlx", "device": "cpu", "dtype": "float32"}
 METAL = {"backend": "mlx", "device": "gpu"}
-"""With the fixture `simulated_mac`."""
+"""For use with the fixture `simulated_mac`."""
 
 needs_mlx = pytest.mark.skipif(("mlx", "cpu") not in AVAILABLE, reason="MLX is not installed")
 needs_cuda = pytest.mark.skipif(("torch", "cuda") not in AVAILABLE, reason="there is no CUDA device")

@@ -1,4 +1,4 @@
-"""Plain transformers plus PEFT, one row at a time, and macft's backends on the same rows."""
+"""The two sides of a gradient test: plain transformers plus PEFT, one row at a time, and macft's engine."""
 
 from dataclasses import replace
 
@@ -12,92 +12,127 @@ from macft.adapters import expert_lora
 from macft.adapters.adapter import B, new_adapter, new_head
 from macft.adapters.source import AdapterMetadata, Source, open_source
 from macft.adapters.writing import write_adapter
-from macft.backends.choice import choose_device, load_model_runner
+from macft.backends.choice import choose_device
 from macft.backends.model_runner import LoadSpec, RuntimeConfig
 from macft.backends.placement import place
+from macft.backends.process_group import SingleProcess
 from macft.data.examples import ExampleBuilder, Tokens
 from macft.models.base import open_model
 from macft.models.embeddings import Embeddings
 from macft.models.weights.quantization import dequantize, quantize
 from macft.recipe import Lora, Machine
+from macft.runtime.engine import Engine, LocalBatch
+from macft.tasks.task import StepBatch
 from tests.support.tiny import VOCABULARY
+
+_FIRST_ORDINARY_TOKEN = 3
+_QUANTIZATION_GROUP = 64
+
+
+# Inputs for both sides.
 
 
 def random_source(folder, labels=None, task="classify", **lora):
-    """An adapter as training might leave it: with B at zero, A would get no gradient."""
-    model, random = open_model(str(folder)), np.random.default_rng(1)
+    """Returns an adapter as training might leave it. With B at zero, as it starts, A would get no gradient."""
+    model = open_model(str(folder))
+    random = np.random.default_rng(1)
     adapter = new_adapter(model.architecture, Lora(**{"rank": 4, "alpha": 6} | lora), 0)
-    tensors = {
-        name: random.normal(0, 0.05, value.shape).astype(np.float32) if name.endswith(B) else value
-        for name, value in adapter.tensors.items()
-    }
+    tensors = dict(adapter.tensors)
+    for name, value in adapter.tensors.items():
+        if name.endswith(B):
+            tensors[name] = random.normal(0, 0.05, value.shape).astype(np.float32)
     adapter = replace(adapter, tensors=tensors)
     if not labels:
         return Source(model, adapter, AdapterMetadata())
-    head = {
-        name: random.normal(0, 0.1, v.shape).astype(np.float32)
-        for name, v in new_head(model.architecture, len(labels), 0).items()
-    }
+
+    head = {}
+    for name, value in new_head(model.architecture, len(labels), 0).items():
+        head[name] = random.normal(0, 0.1, value.shape).astype(np.float32)
     return Source(model, adapter.with_head(head), AdapterMetadata(task, labels=list(labels), pad_token_id=1))
 
 
 def saved(source, folder):
+    """Writes the source as a PEFT adapter, and returns its folder."""
     folder.mkdir(exist_ok=True)
     write_adapter(folder, source)
     return folder
 
 
 def random_examples(lengths=(31, 9, 40, 22, 31), shared=6, pooled=None, seed=0):
-    """Rows behind a common prefix. `pooled` is the place that a classifier reads."""
-    random, builder = np.random.default_rng(seed), ExampleBuilder()
-    prefix = random.integers(3, VOCABULARY, shared).tolist()
+    """Returns rows that share their first `shared` tokens. `pooled` is the position that a classifier reads."""
+    random = np.random.default_rng(seed)
+    builder = ExampleBuilder()
+    prefix = random.integers(_FIRST_ORDINARY_TOKEN, VOCABULARY, shared).tolist()
+    share_with_loss = 0.6 if pooled is None else 0
     for row, length in enumerate(lengths):
-        ids = (prefix + random.integers(3, VOCABULARY, length).tolist())[:length]
-        trained = random.random(length) < (0.6 if pooled is None else 0)
-        trained[0], trained[-1 if pooled is None else pooled] = False, True
-        builder.add(row, Tokens(ids, bytearray(trained.tobytes())))
+        token_ids = prefix + random.integers(_FIRST_ORDINARY_TOKEN, VOCABULARY, length).tolist()
+        loss_mask = random.random(length) < share_with_loss
+        loss_mask[0] = False
+        loss_mask[-1 if pooled is None else pooled] = True
+        builder.add(row, Tokens(token_ids[:length], bytearray(loss_mask.tobytes())))
     return builder.build()
 
 
 def one_example(tokens):
+    """Returns a single example with a loss on every token but the first."""
     builder = ExampleBuilder()
     builder.add(0, Tokens(tokens, bytearray([0] + [1] * (len(tokens) - 1))))
     return builder.build()
 
 
+def has_experts(folder):
+    return any(block.experts for block in open_model(str(folder)).architecture.blocks)
+
+
+# The reference: transformers and PEFT.
+
+
 def stock_model(base, adapter=None, labels=None, bits=None):
+    """Loads the model in transformers, in float32. With `bits`, its weights are rounded as macft quantizes them."""
     config = transformers.AutoConfig.from_pretrained(base)
-    loader = transformers.AutoModelForSequenceClassification if labels else language_model_loader(config)
-    head = {"num_labels": len(labels), "ignore_mismatched_sizes": True} if labels else {}
-    model = loader.from_pretrained(
-        base, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager", **head
-    )
-    for block in open_model(str(base)).architecture.blocks if bits else ():
-        for path in [*block.linears, *block.fused_experts]:
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
+    if labels:
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(
+            base, num_labels=len(labels), ignore_mismatched_sizes=True, **options
+        )
+    else:
+        model = language_model_loader(config).from_pretrained(base, **options)
+    if bits:
+        _round_weights(model, base, bits)
+    if adapter:
+        vocab_size = open_source(str(adapter), str(base)).model.architecture.vocab_size
+        if vocab_size > config.get_text_config().vocab_size:
+            model.resize_token_embeddings(vocab_size, mean_resizing=False)
+        model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
+    return model.eval()
+
+
+def _round_weights(model, base, bits):
+    for block in open_model(str(base)).architecture.blocks:
+        for path in block.linears:
+            linear = model.get_submodule(f"{block.prefix}.{path}")
+            _round_weight(linear, linear.weight, bits)
+        for path in block.fused_experts:
             name = f"{block.prefix}.{path}"
-            owner = model.get_submodule(name if path in block.linears else name.rpartition(".")[0])
-            weight = owner.weight if path in block.linears else model.get_parameter(name)
-            is_transposed = getattr(owner, "is_transposed", False) or type(owner).__name__ == "Conv1D"
-            values = weight.data.mT if is_transposed else weight.data
-            if values.shape[-1] % 64 == 0:
-                values.copy_(torch.from_numpy(dequantize(quantize(values.contiguous().numpy(), bits))))
-    if (
-        adapter
-        and (size := open_source(str(adapter), str(base)).model.architecture.vocab_size)
-        > config.get_text_config().vocab_size
-    ):
-        model.resize_token_embeddings(size, mean_resizing=False)
-    return (
-        peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu") if adapter else model
-    ).eval()
+            experts = model.get_submodule(name.rpartition(".")[0])
+            _round_weight(experts, model.get_parameter(name), bits)
+
+
+def _round_weight(module, weight, bits):
+    is_transposed = getattr(module, "is_transposed", False) or type(module).__name__ == "Conv1D"
+    values = weight.data.mT if is_transposed else weight.data
+    if values.shape[-1] % _QUANTIZATION_GROUP == 0:
+        quantized = quantize(values.contiguous().numpy(), bits)
+        values.copy_(torch.from_numpy(dequantize(quantized)))
 
 
 def stock_logits(model, tokens):
-    return model(input_ids=torch.tensor([list(map(int, tokens))]), use_cache=False).logits[0]
+    input_ids = torch.tensor([[int(token) for token in tokens]])
+    return model(input_ids=input_ids, use_cache=False).logits[0]
 
 
 def stock_answer(model, prompt, count):
-    """Greedy, from whole forward passes."""
+    """Generates `count` tokens greedily, with a whole forward pass for each and no KV cache."""
     tokens = list(prompt)
     with torch.no_grad():
         for _ in range(count):
@@ -106,72 +141,108 @@ def stock_answer(model, prompt, count):
 
 
 def stock_loss(model, examples):
+    """Returns the mean cross-entropy over the tokens in the loss mask."""
     total = 0
     for index in range(len(examples)):
         (span,) = examples.spans(index)
-        tokens, trained = torch.tensor(examples.tokens[span]).long(), torch.tensor(examples.loss_mask[span])
+        tokens = torch.tensor(examples.tokens[span]).long()
+        loss_mask = torch.tensor(examples.loss_mask[span])
         losses = torch.nn.functional.cross_entropy(stock_logits(model, tokens)[:-1], tokens[1:], reduction="none")
-        total = total + losses[trained[1:]].sum()
+        total = total + losses[loss_mask[1:]].sum()
     return total / int(examples.loss_mask.sum())
 
 
 def stock_gradients(model):
-    return {
-        name.removeprefix("base_model.model.")
-        .replace(".modules_to_save", "")
-        .replace(".default", "")
-        .replace("magnitude_vector.weight", "magnitude_vector"): value.grad.numpy()
-        for name, value in model.named_parameters()
-        if value.grad is not None
-    }
+    """Returns the gradients after a backward pass, under the names that a saved adapter has."""
+    gradients = {}
+    for name, parameter in model.named_parameters():
+        if parameter.grad is not None:
+            name = name.removeprefix("base_model.model.")
+            name = name.replace(".modules_to_save", "").replace(".default", "")
+            name = name.replace("magnitude_vector.weight", "magnitude_vector")
+            gradients[name] = parameter.grad.numpy()
+    return gradients
+
+
+# macft.
+
+
+class _HarnessEngine(Engine):
+    """The real engine, which takes its batcher and its embeddings from a harness, where a test may replace them."""
+
+    def __init__(self, load_spec, harness):
+        # With no leaner settings to fall back on, a test that runs out of memory fails.
+        super().__init__(load_spec, RuntimeConfig(), lambda _: None, SingleProcess())
+        self._harness = harness
+        self._shares_prefixes = True
+
+    def reconfigure(self, runtime, shares_prefixes):
+        """Spares a test from loading the model again for each of its settings."""
+        self._shares_prefixes = shares_prefixes
+        self._configure(runtime)
+
+    def batcher(self, shift):
+        return self._harness.batcher(shift, self._shares_prefixes)
+
+    @property
+    def embeddings(self):
+        return self._harness.embeddings
 
 
 class Harness:
+    """A source that is loaded in the engine that training uses, on a device that a test may change."""
+
     def __init__(self, source, machine, bits=None, dropout=0.0, stream=0, layers=None, **device_changes):
         self.device = replace(choose_device(Machine(**machine)), **device_changes)
         weights = source.model.weights(bits)
-        self.architecture, self.embeddings = weights.architecture, Embeddings(weights)
+        self.architecture = weights.architecture
+        self.embeddings = Embeddings(weights)
         placement = place(self.architecture, self.device, stream, layers)
-        self.backend = load_model_runner(
-            LoadSpec(weights, source.adapter, self.device, source.has_lm_head, dropout, placement)
-        )
+        load_spec = LoadSpec(weights, source.adapter, self.device, source.has_lm_head, dropout, placement)
+        self.engine = _HarnessEngine(load_spec, self)
+        self.backend = self.engine.model_runner
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self.backend.close()
+        self.engine.close()
 
     def batcher(self, shift, share=True):
         return replace(self.device.batcher(self.architecture, shift), share=share)
 
     def gradient(self, task, examples, share=True, loss_scale=1.0, seed=None, repeats=1, step=None, **runtime):
-        batcher, step = self.batcher(task.shift, share), step or list(range(len(examples)))
-        self.backend.configure(settings := RuntimeConfig(**runtime))
+        """Returns the loss of one step and its gradients, under PEFT's names.
+
+        share: whether a prefix that rows have in common is computed once.
+        seed: for dropout.
+        repeats: how often the step is computed, for paths that change after their first use.
+        step: the step's examples. By default, all.
+        runtime: fields of `RuntimeConfig`.
+        """
+        indices = step or list(range(len(examples)))
+        batch = LocalBatch(StepBatch(task, examples, indices), indices, seed)
+        self.engine.reconfigure(RuntimeConfig(**runtime), share)
         for _ in range(repeats):
-            self.backend.discard()
-            for part in batcher.split(examples, step, settings.micro_batch_tokens):
-                arranged = batcher.arrange(examples, part)
-                objective = task.objective(examples, part, step, len(arranged.loss_positions))
-                self.backend.accumulate(batcher.fill(arranged, self.embeddings, objective, seed), loss_scale)
-        loss = float(self.backend.wait()["loss"])
-        grads = expert_lora.to_peft(self.backend.state("gradient"))
-        return loss, {name: value / loss_scale for name, value in grads.items()}
+            self.engine.zero_grad()
+            totals = self.engine.compute_gradient(batch, loss_scale)
+        gradients = expert_lora.to_peft(self.engine.state("gradient"))
+        return float(totals["loss"]), {name: value / loss_scale for name, value in gradients.items()}
 
     def logits(self, examples):
-        """At the positions that predict a trained token."""
+        """Returns the logits that predict the tokens in the loss mask: (positions, vocab_size)."""
         batcher = self.batcher(1)
-        arranged = batcher.arrange(examples, range(len(examples)))
-        return self.backend.logits(batcher.fill(arranged, self.embeddings, None))[: arranged.loss_position_count]
+        arrangement = batcher.arrange(examples, range(len(examples)))
+        logits = self.backend.logits(batcher.fill(arrangement, self.embeddings, None))
+        return logits[: arrangement.loss_position_count]
 
 
 def assert_same_gradient(found, expected, tolerance=1e-4):
-    assert abs(found[0] - expected[0]) <= tolerance * abs(expected[0])
-    assert found[1].keys() == expected[1].keys()
-    for name, value in expected[1].items():
+    """Compares two pairs of a loss and its gradients. The tolerance is relative, for each tensor."""
+    loss, gradients = found
+    expected_loss, expected_gradients = expected
+    assert abs(loss - expected_loss) <= tolerance * abs(expected_loss)
+    assert gradients.keys() == expected_gradients.keys()
+    for name, value in expected_gradients.items():
         assert np.linalg.norm(value) > 0, name
-        assert np.linalg.norm(found[1][name] - value) <= tolerance * np.linalg.norm(value), name
-
-
-def has_experts(folder):
-    return any(block.experts for block in open_model(str(folder)).architecture.blocks)
+        assert np.linalg.norm(gradients[name] - value) <= tolerance * np.linalg.norm(value), name

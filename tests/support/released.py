@@ -16,22 +16,23 @@ FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 def public_surface():
-    functions = {
-        f"macft.{name}": getattr(macft, name) for name in ("train", "plan", "load", "export", "sweep", "compare")
-    }
-    functions |= {f"Model.{name}": value for name, value in vars(Model).items() if not name.startswith("_")}
-    commands = typer.main.get_command(app).commands
-    return {
+    """Returns the released names: recipe keys, each function's parameters and each command's options."""
+    surface = {
         "names": sorted(macft.__all__),
         "recipe keys": list(KEYS),
         "recipes": list(shipped_recipes()),
         "hardware": list(HARDWARE),
-        **{
-            name: [key for key in inspect.signature(value).parameters if key != "self"]
-            for name, value in functions.items()
-        },
-        **{
-            f"macft {name}": [flag for p in value.params for flag in p.opts if flag.startswith("--")]
-            for name, value in commands.items()
-        },
     }
+    for name in ("train", "plan", "load", "export", "sweep", "compare"):
+        surface[f"macft.{name}"] = _parameters(getattr(macft, name))
+    for name, method in vars(Model).items():
+        if not name.startswith("_"):
+            surface[f"Model.{name}"] = _parameters(method)
+    for name, command in typer.main.get_command(app).commands.items():
+        flags = [flag for parameter in command.params for flag in parameter.opts]
+        surface[f"macft {name}"] = [flag for flag in flags if flag.startswith("--")]
+    return surface
+
+
+def _parameters(function):
+    return [name for name in inspect.signature(function).parameters if name != "self"]

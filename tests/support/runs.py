@@ -17,6 +17,8 @@ from macft.runs.folder import read_metrics
 
 @dataclass
 class Outcome:
+    """A command's exit status, and what it printed."""
+
     status: int
     out: str
     err: str
@@ -27,9 +29,11 @@ class Outcome:
         return json.loads(self.out)
 
     def refused(self, *phrases):
+        """Asserts that the command ended with a short error message that has all these phrases."""
         assert self.status == 2, self.out + self.err
         message = self.err[self.err.index("Error:") :]
-        assert len(message) < 900 and all(phrase in message for phrase in phrases), message
+        assert len(message) < 900, message
+        assert all(phrase in message for phrase in phrases), message
         return True
 
 
@@ -67,20 +71,24 @@ def adapter_of(run):
 
 
 def adapter_gap(first, second):
-    a, b = (np.concatenate([value.ravel() for _, value in sorted(adapter_of(run).items())]) for run in (first, second))
-    return float(np.linalg.norm(a - b) / np.linalg.norm(b))
+    """Returns the distance between two runs' adapters, relative to the second's norm."""
+    reference = _flat_adapter(second)
+    return float(np.linalg.norm(_flat_adapter(first) - reference) / np.linalg.norm(reference))
+
+
+def _flat_adapter(run):
+    tensors = adapter_of(run)
+    return np.concatenate([tensors[name].ravel() for name in sorted(tensors)])
 
 
 def essence(summary):
-    return (
-        summary["task"],
-        summary["labels"],
-        [(e["tokens"], e.get("trained"), e.get("labels")) for e in summary["examples"]],
-    )
+    """Returns the parts of `macft data --json` that decide what is learned."""
+    examples = [(entry["tokens"], entry.get("trained"), entry.get("labels")) for entry in summary["examples"]]
+    return summary["task"], summary["labels"], examples
 
 
 def stop_at(step):
-    """A callback that presses Ctrl-C once that step is done."""
+    """Returns a callback that presses Ctrl-C once that step is done."""
 
     def callback(record):
         if record["step"] == step and "loss" in record:
@@ -90,13 +98,18 @@ def stop_at(step):
 
 
 def contents(folder):
+    """Returns the bytes of every file under the folder, by relative path."""
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 def assert_same_run(first, second, machine):
+    """Asserts that two runs are equal: bit for bit on a CPU, and up to rounding elsewhere."""
     if machine["device"] != "cpu":
         assert adapter_gap(first, second) < 1e-3
         return
-    ours, theirs = adapter_of(first), adapter_of(second)
-    assert ours.keys() == theirs.keys() and all(np.array_equal(ours[name], theirs[name]) for name in ours)
+    first_adapter = adapter_of(first)
+    second_adapter = adapter_of(second)
+    assert first_adapter.keys() == second_adapter.keys()
+    for name, tensor in first_adapter.items():
+        assert np.array_equal(tensor, second_adapter[name]), name
     assert np.array_equal(losses_of(first), losses_of(second))

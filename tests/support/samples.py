@@ -15,48 +15,61 @@ def write_rows(path, rows):
 
 
 def chats(count=24):
-    """Of mixed lengths, some with several turns, and most behind one system prompt."""
-    rows, system = corpus(), [{"role": "system", "content": "You are the captain of a ship, and answer briefly."}]
-    return [
-        {"messages": system * (i % 4 > 0) + rows[i % 64]["messages"] + rows[-1 - i % 64]["messages"] * (i % 3 == 0)}
-        for i in range(count)
-    ]
+    """Returns chats of mixed lengths. Some have several turns, and most share one system prompt."""
+    source_rows = corpus()
+    system = {"role": "system", "content": "You are the captain of a ship, and answer briefly."}
+    rows = []
+    for number in range(count):
+        messages = [system] if number % 4 else []
+        messages += source_rows[number % 64]["messages"]
+        if number % 3 == 0:
+            messages += source_rows[-1 - number % 64]["messages"]
+        rows.append({"messages": messages})
+    return rows
 
 
 def labelled(count=48, names=tuple(_WORDS)):
-    random, topics = np.random.default_rng(0), list(_WORDS.values())
-    return [
-        {"text": " ".join(random.choice(topics[i % len(names)].split(), 2 + i % 7)), "label": names[i % len(names)]}
-        for i in range(count)
-    ]
+    """Returns texts whose words give their label away. The labels take turns."""
+    random = np.random.default_rng(0)
+    topics = list(_WORDS.values())
+    rows = []
+    for number in range(count):
+        label = number % len(names)
+        words = random.choice(topics[label].split(), 2 + number % 7)
+        rows.append({"text": " ".join(words), "label": names[label]})
+    return rows
 
 
 def multilabelled(count=48):
+    """Returns texts that have one word for each of their labels."""
     random = np.random.default_rng(0)
-    chosen = [[name for name in _WORDS if random.random() < 0.45] for _ in range(count)]
-    return [
-        {"text": " ".join([f"{i} about", *(random.choice(_WORDS[name].split()) for name in names)]), "labels": names}
-        for i, names in enumerate(chosen)
-    ]
+    labels_by_row = []
+    for _ in range(count):
+        labels_by_row.append([name for name in _WORDS if random.random() < 0.45])
+    rows = []
+    for number, labels in enumerate(labels_by_row):
+        words = [random.choice(_WORDS[name].split()) for name in labels]
+        rows.append({"text": " ".join([f"{number} about", *words]), "labels": labels})
+    return rows
 
 
 def pairs(count=24):
-    return [
-        {
-            "prompt": row["messages"][:1],
-            "chosen": row["messages"][1:],
-            "rejected": [{"role": "assistant", "content": "I do not know" + " that" * (i % 4) + "."}],
-        }
-        for i, row in enumerate(corpus()[:count])
-    ]
+    """Returns preference pairs."""
+    rows = []
+    for number, row in enumerate(corpus()[:count]):
+        rejected = assistant("I do not know" + " that" * (number % 4) + ".")
+        rows.append({"prompt": row["messages"][:1], "chosen": row["messages"][1:], "rejected": [rejected]})
+    return rows
 
 
 def rated(count=24):
-    """Good and bad answers, in turn."""
-    return [
-        {"prompt": row["prompt"], "completion": row["rejected" if i % 2 else "chosen"], "label": i % 2 == 0}
-        for i, row in enumerate(pairs(count))
-    ]
+    """Returns good and bad answers, in turn."""
+    rows = []
+    for number, pair in enumerate(pairs(count)):
+        is_good = number % 2 == 0
+        completion = pair["chosen"] if is_good else pair["rejected"]
+        rows.append({"prompt": pair["prompt"], "completion": completion, "label": is_good})
+    return rows
 
 
 def user(text, **keys):

@@ -2,37 +2,49 @@
 
 from tests.support import samples, tiny
 
+_SENTIMENTS = ("negative", "neutral", "positive")
+
 
 def write_csvs(folder):
+    """Writes a folder with a training and a validation split of labelled texts."""
     folder.mkdir()
-    rows = samples.labelled(names=("negative", "neutral", "positive"))
-    for name, part in (("train", rows[:36]), ("validation", rows[36:])):
-        (folder / f"{name}.csv").write_text("text,label\n" + "".join(f"{row['text']},{row['label']}\n" for row in part))
+    rows = samples.labelled(names=_SENTIMENTS)
+    for name, split in (("train", rows[:36]), ("validation", rows[36:])):
+        lines = [f"{row['text']},{row['label']}\n" for row in split]
+        (folder / f"{name}.csv").write_text("text,label\n" + "".join(lines))
     return folder
 
 
 def shipped_job(recipe, tmp_path):
-    """A tiny model of the recipe's family, and data of its kind."""
-    model, path = tmp_path / "model", tmp_path / "rows.jsonl"
+    """Returns the paths of a tiny model of the recipe's family, and of data of its kind."""
+    folder = tmp_path / "model"
     if recipe == "xlmr-sentiment":
-        return tiny.make_model(model, "xlm-roberta", ["negative", "neutral", "positive"]), write_csvs(tmp_path / "csvs")
+        return tiny.make_model(folder, "xlm-roberta", list(_SENTIMENTS)), write_csvs(tmp_path / "csvs")
     if recipe == "phi2-quotes":
-        (tmp_path / "quotes.txt").write_text("\n\n".join(row["messages"][1]["content"] for row in tiny.corpus()))
-        return tiny.make_model(model, "phi"), tmp_path / "quotes.txt"
-    sharegpt = [
-        {"conversations": [{"from": m["role"], "value": m["content"]} for m in row["messages"]]}
-        for row in samples.chats()
-    ]
-    rows = {
-        "llama2-classify": [*samples.labelled(names=(0, 1)), {"text": "ocean " * 200, "label": 0}],
-        "llama2-multilabel": [
-            row | {"labels": [int((i + j) % 5 == 0) for j in range(31)]}
-            for i, row in enumerate(samples.multilabelled())
-        ],
-        "smollm2-dpo": samples.pairs(),
-        "smollm2-grpo": [{"messages": row["messages"]} for row in tiny.corpus()[:12]],
-    }.get(recipe, sharegpt)
-    family, tokenizer = "mistral" if "mistral" in recipe else "llama", tiny.sentencepiece_tokenizer()
-    return tiny.make_model(
-        model, family, tokenizer=tokenizer, pad_token_id=None, max_position_embeddings=160
-    ), samples.write_rows(path, rows)
+        quotes = tmp_path / "quotes.txt"
+        quotes.write_text("\n\n".join(row["messages"][1]["content"] for row in tiny.corpus()))
+        return tiny.make_model(folder, "phi"), quotes
+    family = "mistral" if "mistral" in recipe else "llama"
+    tokenizer = tiny.sentencepiece_tokenizer()
+    model = tiny.make_model(folder, family, tokenizer=tokenizer, pad_token_id=None, max_position_embeddings=160)
+    return model, samples.write_rows(tmp_path / "rows.jsonl", _rows_for(recipe))
+
+
+def _rows_for(recipe):
+    if recipe == "llama2-classify":
+        too_long = {"text": "ocean " * 200, "label": 0}
+        return [*samples.labelled(names=(0, 1)), too_long]
+    if recipe == "llama2-multilabel":
+        rows = samples.multilabelled()
+        for number, row in enumerate(rows):
+            row["labels"] = [int((number + label) % 5 == 0) for label in range(31)]
+        return rows
+    if recipe == "smollm2-dpo":
+        return samples.pairs()
+    if recipe == "smollm2-grpo":
+        return [{"messages": row["messages"]} for row in tiny.corpus()[:12]]
+    return [_as_sharegpt(row["messages"]) for row in samples.chats()]
+
+
+def _as_sharegpt(messages):
+    return {"conversations": [{"from": message["role"], "value": message["content"]} for message in messages]}

@@ -1,6 +1,6 @@
-"""Each path's gain in log-probability from an update of 1e-5, as JSON.
+"""Prints, as JSON, how much log-probability an update of 1e-5 gains in each dtype and on each path.
 
-A program of its own, since Triton chooses its interpreter when it is imported.
+This is a program of its own, since Triton chooses its interpreter when it is imported.
 """
 
 import json
@@ -17,14 +17,16 @@ from macft.tasks.sft import Supervised
 from tests.support import oracle
 
 model, device = sys.argv[1:]
-source, examples = oracle.random_source(model, rank=16, alpha=32), oracle.random_examples((200,) * 4, shared=0)
+source = oracle.random_source(model, rank=16, alpha=32)
+examples = oracle.random_examples((200,) * 4, shared=0)
 start = {name: 0 * value if name.endswith(B) else value for name, value in source.adapter.tensors.items()}
 
 
 def merged(linear, x):
     """The planted fault: the update is added to the weight, and the sum is rounded."""
     weight = dequantize(linear.frozen._replace(dtype=torch.float32))
-    return (x.float() @ (weight + linear.scale * linear.b @ linear.a).to(x.dtype).float().T).to(x.dtype)
+    rounded_sum = (weight + linear.scale * linear.b @ linear.a).to(x.dtype)
+    return (x.float() @ rounded_sum.float().T).to(x.dtype)
 
 
 def harness(dtype, path="plain"):
@@ -32,12 +34,15 @@ def harness(dtype, path="plain"):
     for module in torch.nn.ModuleList(ours.backend._model.blocks).modules():
         if isinstance(module, AdaptedLinear):
             module.uses_kernel = path == "kernel"
-            module.forward = partial(merged, module) if path == "merged" else module.forward
+            if path == "merged":
+                module.forward = partial(merged, module)
     return ours
 
 
 def gain(ours):
-    totals, targets = [], examples.tokens[examples.loss_mask]
+    """Returns the targets' total log-probability after the update, less that before it."""
+    targets = examples.tokens[examples.loss_mask]
+    totals = []
     for tensors in (start, moved):
         ours.backend.restore("weights", tensors)
         logits = torch.from_numpy(ours.logits(examples)).double()
@@ -48,7 +53,8 @@ def gain(ours):
 with harness("float32") as exact:
     exact.backend.restore("weights", start)
     grads = exact.gradient(Supervised(), examples)[1]
-    moved = {name: value - np.float32(1e-5) * np.sign(grads[name]) for name, value in start.items()}  # Adam's first.
+    # Adam's first step moves each value by the learning rate.
+    moved = {name: value - np.float32(1e-5) * np.sign(grads[name]) for name, value in start.items()}
     gains = {"float32": gain(exact)}
 for dtype in ("bfloat16", "float16"):
     for path in ("plain", "kernel", "merged"):

@@ -14,8 +14,12 @@ from macft.data.chat.conversations import read_conversation
 from macft.models.tokenization.tokenizer import Tokenizer
 from tests.support import tiny
 
-FOLDER = Path(find_spec("trl").origin).parent / "chat_templates" if find_spec("trl") else None
-NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if "_training" not in path.stem) if FOLDER else []
+FOLDER = None
+NAMES = []
+if find_spec("trl"):
+    FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
+    NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if "_training" not in path.stem)
+# The markers in a template that its real tokenizer has as special tokens, and as ordinary added tokens.
 _SPECIAL = r"<[|｜][\w▁\"]+[|｜]?>|<\w+\|>|<\w+_of_(?:turn|utterance)>"
 _ADDED = r"</?(?:think|tool_call|tool_response)>|\[/?THINK\]"
 
@@ -40,23 +44,25 @@ def make_template(text, folder, sentencepiece=False):
 
 
 def make_chat_model(name, folder):
-    """A tiny Llama with that template, in a folder whose name says that it is tuned."""
+    """Saves a tiny Llama with that template, in a folder whose name says that it is tuned."""
     tokenizer = make_tokenizer(template_text(name))
     return tiny.make_model(folder / f"{name}-instruct", tokenizer=tokenizer, vocab_size=len(tokenizer))
 
 
 def runs_of(ids, marks, decode):
-    """Each trained stretch as text, with all the tokens before it."""
-    found, start = [], 0
-    for trained, run in groupby(marks):
-        end = start + len(list(run))
-        found += [(ids[:start], decode(ids[start:end]))] * int(trained)
+    """Returns a pair for each stretch of the loss mask: all the tokens before it, and its own text."""
+    stretches = []
+    start = 0
+    for has_loss, stretch in groupby(marks):
+        end = start + len(list(stretch))
+        if has_loss:
+            stretches.append((ids[:start], decode(ids[start:end])))
         start = end
-    return found
+    return stretches
 
 
 def trained_runs(template, messages, tools=None):
-    """The number of examples, and each answer with all the tokens before it."""
+    """Returns the number of examples that a chat makes, and `runs_of` for all of them."""
     turns = render_turns(template, read_conversation(messages, tools=tools), 1 << 20)
     (sequences,) = encode_chats(template.tokenizer, [turns])
     decode = template.tokenizer.decode
