@@ -42,7 +42,8 @@ VARIANTS = {family: (family, {}) for family in DECODERS} | {
 def in_older_spelling(folder, copy):
     shutil.copytree(folder, copy)
     config = config_in_both_spellings(read_architecture(folder))
-    config["torch_dtype"], text = config.pop("dtype"), config.get("text_config", config)
+    config["torch_dtype"] = config.pop("dtype")
+    text = config.get("text_config", config)
     if "rope_theta" in text and not {"llama_4_scaling_beta", "mrope_section"} & set(text["rope_parameters"]):
         del text["rope_parameters"]
     if config["model_type"] in PLAIN_DECODERS:
@@ -55,7 +56,8 @@ def in_older_spelling(folder, copy):
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_decoder_matches_transformers_in_both_config_spellings(variant, tiny_model, machine, tmp_path):
     family, changes = VARIANTS[variant]
-    folder, examples = tiny_model(family, **changes), oracle.random_examples()
+    folder = tiny_model(family, **changes)
+    examples = oracle.random_examples()
     stock = oracle.stock_model(folder, oracle.saved(oracle.random_source(folder), tmp_path / "adapter"))
     loss = oracle.stock_loss(stock, examples)
     loss.backward()
@@ -74,7 +76,9 @@ def test_decoder_matches_transformers_in_both_config_spellings(variant, tiny_mod
 @pytest.mark.parametrize("exclusive", [True, False], ids=["classify", "multilabel"])
 @pytest.mark.parametrize("family", [*ENCODERS, "llama", "phi", "qwen3_5", "gpt2"])
 def test_classifier_matches_transformers(family, exclusive, tiny_model, machine, tmp_path):
-    folder, labels, weights = tiny_model(family), ["a", "b", "c"], np.array([1.0, 2.5, 0.5])
+    folder = tiny_model(family)
+    labels = ["a", "b", "c"]
+    weights = np.array([1.0, 2.5, 0.5])
     source = oracle.random_source(folder, labels)
     truth = np.eye(3, dtype=bool)[[0, 2, 1, 1, 0]] | (not exclusive and np.eye(3, dtype=bool)[[1, 2, 2, 0, 0]])
     examples = replace(oracle.random_examples(pooled=0 if family in ENCODERS else -1), labels=sparse_marks(truth))
@@ -88,23 +92,24 @@ def test_classifier_matches_transformers(family, exclusive, tiny_model, machine,
     loss.backward()
 
     with oracle.Harness(source, machine) as ours:
-        found = ours.gradient(
+        actual = ours.gradient(
             (SingleLabel if exclusive else MultiLabel)(labels, class_weights=weights), examples, micro_batch_tokens=80
         )
-    oracle.assert_same_gradient(found, (loss.item(), oracle.stock_gradients(stock)))
+    oracle.assert_same_gradient(actual, (loss.item(), oracle.stock_gradients(stock)))
 
 
 @pytest.mark.slow_except("llama", "qwen3_5_text")
 @pytest.mark.parametrize("variant", [*DECODERS, "phi3-longrope"])
 def test_batched_generation_matches_whole_forward_passes(variant, tiny_model, machine, tmp_path):
     folder = tiny_model(VARIANTS[variant][0], **VARIANTS[variant][1])
-    source, shared = oracle.random_source(folder), list(range(5, 23))
+    source = oracle.random_source(folder)
+    shared = list(range(5, 23))
     prompts = [[*shared, *range(40, 47)], [*shared, 60], [*shared, 70, 71, 72], [9], [*shared, 80, 81]]
     counts = [10, 2, 5, 4, 3]
     with closing(load_engine(source, Machine(**machine, micro_batch_tokens=16))) as engine:
-        found = generated(engine, prompts, [Sampling(count) for count in counts], most_rows=3)
+        actual = generated(engine, prompts, [Sampling(count) for count in counts], most_rows=3)
     stock = oracle.stock_model(folder, oracle.saved(source, tmp_path / "adapter"))
-    assert found == [oracle.stock_answer(stock, prompt, count) for prompt, count in zip(prompts, counts)]
+    assert actual == [oracle.stock_answer(stock, prompt, count) for prompt, count in zip(prompts, counts)]
 
 
 @needs_mlx
@@ -117,21 +122,23 @@ def test_real_encoders_match_transformers_on_mlx(name):
 
     texts = ["The ship sails at dawn.", "Makanannya enak sekali, tetapi pelayanannya lambat."]
     with macft.load(name, machine=MLX) as model:
-        found = model.embed(texts)
-    stock, tokenizer = AutoModel.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+        actual = model.embed(texts)
+    stock = AutoModel.from_pretrained(name)
+    tokenizer = AutoTokenizer.from_pretrained(name)
     expected = [stock(**tokenizer(text, return_tensors="pt")).last_hidden_state[0, 1:-1].mean(0) for text in texts]
-    np.testing.assert_allclose(found, torch.stack(expected).detach().numpy(), atol=1e-3)
+    np.testing.assert_allclose(actual, torch.stack(expected).detach().numpy(), atol=1e-3)
 
 
 @pytest.mark.hub
 def test_real_gpt2_gives_transformers_loss(machine):
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    name, text = "openai-community/gpt2", "The ship sails at dawn, and the crew is glad to leave the harbour. " * 5
+    name = "openai-community/gpt2"
+    text = "The ship sails at dawn, and the crew is glad to leave the harbour. " * 5
     with macft.load(name, machine=machine) as model:
-        found = model.evaluate([{"text": text}])["loss"]
+        actual = model.evaluate([{"text": text}])["loss"]
     tokenizer = AutoTokenizer.from_pretrained(name)
     tokens = tokenizer(text + tokenizer.eos_token, return_tensors="pt").input_ids
-    assert found == pytest.approx(
+    assert actual == pytest.approx(
         AutoModelForCausalLM.from_pretrained(name)(tokens, labels=tokens).loss.item(), rel=1e-4
     )

@@ -21,42 +21,51 @@ from tests.support.families import EVERY, KINDS, with_experts
 from tests.support.machines import MLX, TORCH, needs_mlx
 from tests.support.tiny import DECODERS, ENCODERS, PLAIN_DECODERS
 
-# One of each kind of block. The others run with --slow.
 LONG = {"lengths": (150, 9, 100, 140), "shared": 70}  # Past a chunk of a recurrence, and with a long shared prefix.
 
 
 def stock_gradient(folder, source, examples, tmp_path, bits=None):
     stock = oracle.stock_model(folder, oracle.saved(source, tmp_path / "adapter"), bits=bits)
-    (loss := oracle.stock_loss(stock, examples)).backward()
+    loss = oracle.stock_loss(stock, examples)
+    loss.backward()
     return loss.item(), oracle.stock_gradients(stock)
 
 
 @pytest.mark.slow_except("gpt_oss")
 @pytest.mark.parametrize("family", EVERY)
 def test_any_split_sharing_and_recomputing_gives_pefts_gradient(family, tiny_model, machine, tmp_path):
-    folder, examples = tiny_model(family), oracle.random_examples(**LONG)
-    expected = stock_gradient(folder, source := with_experts(folder), examples, tmp_path)
+    folder = tiny_model(family)
+    examples = oracle.random_examples(**LONG)
+    source = with_experts(folder)
+    expected = stock_gradient(folder, source, examples, tmp_path)
     with oracle.Harness(source, machine) as ours:
-        for way in ({}, {"share": False, "recompute": 4}, {"micro_batch_tokens": 1, "recompute": 1, "loss_chunk": 32}):
-            oracle.assert_same_gradient(ours.gradient(Supervised(), examples, **way), expected)
+        for settings in (
+            {},
+            {"share": False, "recompute": 4},
+            {"micro_batch_tokens": 1, "recompute": 1, "loss_chunk": 32},
+        ):
+            oracle.assert_same_gradient(ours.gradient(Supervised(), examples, **settings), expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", EVERY)
 def test_4_bits_give_pefts_gradient_on_the_rounded_weights(family, tiny_model, machine, tmp_path):
-    folder, examples = tiny_model(family), oracle.random_examples()
-    expected = stock_gradient(folder, source := with_experts(folder), examples, tmp_path, bits=4)
+    folder = tiny_model(family)
+    examples = oracle.random_examples()
+    source = with_experts(folder)
+    expected = stock_gradient(folder, source, examples, tmp_path, bits=4)
     with oracle.Harness(source, machine, 4) as ours:
         oracle.assert_same_gradient(ours.gradient(Supervised(), examples), expected)
 
 
-def relative_gap(found, expected):
-    found, expected = (np.concatenate([grads[name].ravel() for name in sorted(grads)]) for grads in (found, expected))
-    return np.linalg.norm(found - expected) / np.linalg.norm(expected)
+def relative_gap(actual, expected):
+    actual, expected = (np.concatenate([grads[name].ravel() for name in sorted(grads)]) for grads in (actual, expected))
+    return np.linalg.norm(actual - expected) / np.linalg.norm(expected)
 
 
 def gap_in_transformers(source, examples, dtype, folder):
-    adapter, gradients = oracle.saved(source, folder / "adapter"), []
+    adapter = oracle.saved(source, folder / "adapter")
+    gradients = []
     for kind in (dtype, "float32"):
         stock = oracle.stock_model(source.model.name, adapter, bits=4)
         for frozen in (value for value in stock.parameters() if not value.requires_grad):
@@ -70,12 +79,15 @@ def gap_in_transformers(source, examples, dtype, folder):
 @pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.slow)])
 @pytest.mark.parametrize("family", EVERY)
 def test_half_precision_is_near_float32(family, dtype, tiny_model, machine, as_on_a_mac, tmp_path):
-    source, examples = with_experts(tiny_model(family)), oracle.random_examples((31, 9, 22))
+    source = with_experts(tiny_model(family))
+    examples = oracle.random_examples((31, 9, 22))
     with oracle.Harness(source, machine, 4) as exact, oracle.Harness(source, machine | {"dtype": dtype}, 4) as half:
-        (wanted, expected), (loss, found) = (h.gradient(Supervised(), examples, loss_scale=64.0) for h in (exact, half))
+        expected_loss, expected = exact.gradient(Supervised(), examples, loss_scale=64.0)
+        loss, actual = half.gradient(Supervised(), examples, loss_scale=64.0)
     # Rounding sends a few tokens to other experts.
-    allowed, gap = 0.35 if oracle.has_experts(source.model.name) else 0.15, relative_gap(found, expected)
-    assert abs(loss / wanted - 1) < 0.01
+    allowed = 0.35 if oracle.has_experts(source.model.name) else 0.15
+    gap = relative_gap(actual, expected)
+    assert abs(loss / expected_loss - 1) < 0.01
     # Some random models amplify rounding in transformers too, which unlike macft does not round the scales as well.
     assert gap < allowed or gap < 2.5 * gap_in_transformers(source, examples, dtype, tmp_path)
 
@@ -84,10 +96,8 @@ def test_half_precision_is_near_float32(family, dtype, tiny_model, machine, as_o
 @pytest.mark.parametrize("family", ["qwen3_5_moe", "glm4_moe_lite", "granitemoehybrid", "deberta-v2"])
 def test_dropout_is_the_same_on_padded_rows_under_any_split(family, tiny_model, machine):
     labels = ["a", "b"] if family in ENCODERS else None
-    source, examples = (
-        oracle.random_source(tiny_model(family), labels),
-        oracle.random_examples(pooled=0 if labels else None),
-    )
+    source = oracle.random_source(tiny_model(family), labels)
+    examples = oracle.random_examples(pooled=0 if labels else None)
     task = SingleLabel(labels) if labels else Supervised()
     examples = replace(examples, labels=sparse_marks(np.eye(2)[[0, 1, 1, 0, 1]]) if labels else None)
     with oracle.Harness(source, TORCH, dropout=0.3) as plain, oracle.Harness(source, machine, dropout=0.3) as ours:
@@ -112,7 +122,8 @@ def test_compiled_blocks_give_the_plain_gradient(family, tiny_model, mlx_compile
 @pytest.mark.parametrize("family", [family for family in DECODERS if family not in PLAIN_DECODERS])
 def test_blocks_of_one_kind_may_stand_in_for_each_other(family, tiny_model):
     """As when they are compiled, which for speed is left to the slow tests."""
-    source, examples = with_experts(tiny_model(family)), oracle.random_examples((31, 9))
+    source = with_experts(tiny_model(family))
+    examples = oracle.random_examples((31, 9))
     with oracle.Harness(source, MLX) as ours:
         oracle.assert_same_gradient(
             ours.gradient(Supervised(), examples, compile=True), ours.gradient(Supervised(), examples)
@@ -138,8 +149,9 @@ def test_a_run_resumes_on_the_other_backend(family, tiny_model, train, tmp_path)
     settings |= {"train__learning_rate": 3e-4, "data__valid": "none"}
     with pytest.raises(Stop):
         train(MLX, stop, output=tmp_path / "run", **settings)
-    resumed, whole = (runs.losses_of(train(TORCH, **settings, **place)) for place in ({"output": tmp_path / "run"}, {}))
-    np.testing.assert_allclose(resumed, whole, rtol=1e-4)
+    resumed = runs.losses_of(train(TORCH, output=tmp_path / "run", **settings))
+    unbroken = runs.losses_of(train(TORCH, **settings))
+    np.testing.assert_allclose(resumed, unbroken, rtol=1e-4)
 
 
 @pytest.mark.slow
@@ -147,10 +159,8 @@ def test_a_run_resumes_on_the_other_backend(family, tiny_model, train, tmp_path)
 def test_a_classifier_that_transformers_has_no_class_for(family, tiny_model, machine, train):
     run = train(machine, model=tiny_model(family), data__train=samples.labelled(), train__steps=2)
     with macft.load(run, machine=machine) as model:
-        found, tokens = (
-            model.predict("ocean tides")[0]["scores"],
-            model._inference.source.model.tokenizer.encode(["ocean tides"])[0],
-        )
+        actual = model.predict("ocean tides")[0]["scores"]
+        tokens = model._inference.source.model.tokenizer.encode(["ocean tides"])[0]
     stock = oracle.stock_model(tiny_model(family))
     stock = peft.PeftModel(
         stock, peft.LoraConfig.from_pretrained(run / "adapter", task_type=None, modules_to_save=None)
@@ -158,7 +168,7 @@ def test_a_classifier_that_transformers_has_no_class_for(family, tiny_model, mac
     stock.load_adapter(run / "adapter", "default")
     hidden = stock.get_decoder()(input_ids=torch.tensor([tokens])).last_hidden_state[0, -1]
     logits = torch.from_numpy(runs.adapter_of(run)["base_model.model.score.weight"]) @ hidden
-    np.testing.assert_allclose(list(found.values()), logits.softmax(0).detach().numpy(), atol=1e-4)
+    np.testing.assert_allclose(list(actual.values()), logits.softmax(0).detach().numpy(), atol=1e-4)
     assert runs.macft_cli("export", run, "--to", "hf", "--out", "out").refused("no classifier class", family)
     assert "no classifier class" in macft.export(run, to="peft", out="adapter").check["not_checked"][0]
 
@@ -176,8 +186,10 @@ def test_adapters_that_cannot_be_had(family, words, named, tiny_model, chats):
 
 
 def test_latent_attention_can_be_adapted_by_name(tiny_model, machine, tmp_path):
-    folder, examples = tiny_model("glm4_moe_lite"), oracle.random_examples()
-    expected = stock_gradient(folder, source := oracle.random_source(folder, targets=["kv_b_proj"]), examples, tmp_path)
+    folder = tiny_model("glm4_moe_lite")
+    examples = oracle.random_examples()
+    source = oracle.random_source(folder, targets=["kv_b_proj"])
+    expected = stock_gradient(folder, source, examples, tmp_path)
     with oracle.Harness(source, machine) as ours:
         oracle.assert_same_gradient(ours.gradient(Supervised(), examples), expected)
     assert runs.macft_cli("export", "adapter", "--to", "mlx-adapter", "--out", "out").refused("kv_b_proj")
@@ -187,7 +199,8 @@ def test_latent_attention_can_be_adapted_by_name(tiny_model, machine, tmp_path):
 @pytest.mark.parametrize("family", ["gemma4", "gemma3n_text", "qwen3_5"])
 def test_adapting_only_some_blocks(family, tiny_model, machine, tmp_path):
     """Keys that a lower block shares with a higher one carry their gradient, or need none."""
-    folder, examples = tiny_model(family), oracle.random_examples()
+    folder = tiny_model(family)
+    examples = oracle.random_examples()
     for layers in ([1], [3]):
         source = oracle.random_source(folder, layers=layers)
         with oracle.Harness(source, machine) as ours:
@@ -199,22 +212,24 @@ def test_adapting_only_some_blocks(family, tiny_model, machine, tmp_path):
 @pytest.mark.slow
 def test_gemma_3n_beside_its_vision_and_audio_parts(tiny_model, machine, tmp_path):
     """transformers needs timm to build them, so the reference is the text model, whose tensors have the same names."""
-    text, examples = tiny_model("gemma3n_text"), oracle.random_examples()
-    whole = shutil.copytree(text, tmp_path / "whole")
+    text = tiny_model("gemma3n_text")
+    examples = oracle.random_examples()
+    multimodal = shutil.copytree(text, tmp_path / "multimodal")
     config = {
         "model_type": "gemma3n",
         "text_config": json.loads((text / "config.json").read_text()),
         "eos_token_id": [2, 9],
     }
-    (whole / "config.json").write_text(json.dumps(config))
+    (multimodal / "config.json").write_text(json.dumps(config))
     tensors = {
         re.sub(r"^model\.(language_model\.)?", "model.language_model.", name): value
         for name, value in read_tensors(text / "model.safetensors").items()
     }
-    write_tensors(whole / "model.safetensors", tensors | {"model.audio_tower.gain": np.ones(3, np.float32)})
+    write_tensors(multimodal / "model.safetensors", tensors | {"model.audio_tower.gain": np.ones(3, np.float32)})
     source = oracle.random_source(text)
     loss, grads = stock_gradient(text, source, examples, tmp_path)
-    with oracle.Harness(moved := open_source("adapter", str(whole)), machine) as ours:
+    moved = open_source("adapter", str(multimodal))
+    with oracle.Harness(moved, machine) as ours:
         renamed = {name.replace("model.", "model.language_model.", 1): value for name, value in grads.items()}
         oracle.assert_same_gradient(ours.gradient(Supervised(), examples), (loss, renamed))
     assert moved.model.tokenizer.model_stops == {2, 9}

@@ -79,7 +79,8 @@ TEXTS = [{"text": row["messages"][1]["content"]} for row in tiny.corpus()[:10]]
 def test_a_chat_model_that_was_tuned_on_plain_text_still_chats(method, train, llama):
     run = train(data__train=TEXTS, method=method, train__steps=1, train__learning_rate=0)
     merged = macft.export(run, to="hf", out="merged").out
-    base, chat = inference_for(llama), [user("What is the capital of France?")]
+    base = inference_for(llama)
+    chat = [user("What is the capital of France?")]
     for source in (run, merged):
         inference = inference_for(source)
         assert inference.prompt_tokens(chat[0]["content"]) == inference.prompt_tokens(chat) == base.prompt_tokens(chat)

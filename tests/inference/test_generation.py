@@ -24,7 +24,7 @@ KINDS = {"dense": "mistral", "mixture": "qwen3_moe", "hybrid": "qwen3_5_text", "
 
 
 def random_rows(seed, count=7):
-    """Of mixed lengths: some behind one prompt, and some the same."""
+    """Returns prompts of mixed lengths, of which some share a prefix and two are equal, and each one's max_tokens."""
     random = np.random.default_rng(seed)
     shared = random.integers(3, tiny.VOCABULARY, 40).tolist()
     prompts = [shared * (row % 4 > 0) + random.integers(3, 99, random.integers(1, 30)).tolist() for row in range(count)]
@@ -36,7 +36,9 @@ def engine_for(folder, machine, **settings):
 
 
 def spy_on_passes(engine, monkeypatch):
-    passes, run = [], engine.model_runner.next_tokens
+    """Returns a list that gains, for each pass, its number of tokens, its number of outputs and its slots' shape."""
+    passes = []
+    run = engine.model_runner.next_tokens
 
     def next_tokens(batch, decoding, draws):
         passes.append((len(batch.tokens), len(batch.loss_positions), decoding.slots.shape))
@@ -49,14 +51,15 @@ def spy_on_passes(engine, monkeypatch):
 @pytest.mark.slow_except("dense")
 @pytest.mark.parametrize("kind", KINDS)
 def test_greedy_answers_in_a_batch_are_single_ones_and_transformers(kind, tiny_model, machine, tmp_path):
-    folder, (prompts, counts) = tiny_model(KINDS[kind]), random_rows(0)
+    folder = tiny_model(KINDS[kind])
+    (prompts, counts) = random_rows(0)
     stock = oracle.stock_model(folder, oracle.saved(oracle.random_source(folder), tmp_path / "adapter"))
-    expected = [
-        stock.generate(input_ids=torch.tensor([p]), max_new_tokens=n, do_sample=False, eos_token_id=None)[
-            0, len(p) :
-        ].tolist()
-        for p, n in zip(prompts, counts)
-    ]
+    expected = []
+    for prompt, count in zip(prompts, counts):
+        tokens = stock.generate(
+            input_ids=torch.tensor([prompt]), max_new_tokens=count, do_sample=False, eos_token_id=None
+        )
+        expected.append(tokens[0, len(prompt) :].tolist())
     with engine_for(folder, machine) as engine:
         for rows in (1, 3, 64):
             assert generated(engine, prompts, map(Sampling, counts), most_rows=rows) == expected
@@ -80,7 +83,8 @@ def test_a_slot_that_shows_its_last_rows_keys_is_noticed(llama, machine, monkeyp
         refill = caches.Slots.refill
 
         def without_moves(slots, sources, *rest):
-            refill(slots, [slot if isinstance(own, int) else own for slot, own in enumerate(sources)], *rest)
+            unmoved = [slot if isinstance(source, int) else source for slot, source in enumerate(sources)]
+            refill(slots, unmoved, *rest)
 
         monkeypatch.setattr(caches.Slots, "refill", without_moves)
         assert generated(engine, prompts, map(Sampling, counts)) != expected
@@ -88,7 +92,8 @@ def test_a_slot_that_shows_its_last_rows_keys_is_noticed(llama, machine, monkeyp
 
 def test_metals_route_gives_the_same_answers(llama, request):
     pytest.importorskip("mlx.core")
-    (prompts, counts), machine = random_rows(1), {"backend": "mlx", "device": "cpu"}
+    (prompts, counts) = random_rows(1)
+    machine = {"backend": "mlx", "device": "cpu"}
     with engine_for(llama, machine) as engine:
         expected = generated(engine, prompts, map(Sampling, counts))
         request.getfixturevalue("as_on_a_mac")
@@ -99,7 +104,8 @@ def test_metals_route_gives_the_same_answers(llama, request):
 @pytest.mark.parametrize("kind", ["hybrid", "library caches"])
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 def test_half_precision_stays_near_the_likeliest_tokens(dtype, kind, tiny_model, machine, tmp_path):
-    folder, (prompts, counts) = tiny_model(KINDS[kind]), random_rows(2, 3)
+    folder = tiny_model(KINDS[kind])
+    (prompts, counts) = random_rows(2, 3)
     stock = oracle.stock_model(folder, oracle.saved(oracle.random_source(folder), tmp_path / "adapter"))
     with engine_for(folder, machine | {"dtype": dtype}) as engine:
         answers = generated(engine, prompts, map(Sampling, counts))
@@ -122,7 +128,8 @@ def test_a_streamed_model_answers_in_batches_too(kind, tiny_model, machine):
 
 def test_a_shared_prompt_is_computed_once_and_finished_rows_are_replaced(llama, machine, monkeypatch):
     monkeypatch.setattr(generator_module, "draft", lambda *_: [])
-    prompts, counts = [[*range(100, 200), row] for row in range(3, 15)], [30] + [2] * 11
+    prompts = [[*range(100, 200), row] for row in range(3, 15)]
+    counts = [30] + [2] * 11
     with engine_for(llama, machine) as engine:
         passes = spy_on_passes(engine, monkeypatch)
         generated(engine, prompts, map(Sampling, counts), most_rows=4)
@@ -133,7 +140,8 @@ def test_a_shared_prompt_is_computed_once_and_finished_rows_are_replaced(llama, 
 def test_rows_with_the_librarys_caches_share_each_product(tiny_model, monkeypatch):
     from macft.backends.torch.kernels import quantized_matmul
 
-    heights, multiply = [], quantized_matmul.multiply
+    heights = []
+    multiply = quantized_matmul.multiply
     with engine_for(tiny_model(KINDS["library caches"]), {"backend": "torch", "device": "cpu"}) as engine:
         monkeypatch.setattr(
             quantized_matmul, "multiply", lambda x, matrix: heights.append(len(x)) or multiply(x, matrix)
@@ -144,10 +152,13 @@ def test_rows_with_the_librarys_caches_share_each_product(tiny_model, monkeypatc
 
 def test_the_cache_stays_within_its_room_as_rows_grow(llama, machine, monkeypatch):
     monkeypatch.setattr(generator_module, "_RESERVED_TOKENS", 1)
-    prompts, samplings = [[row] * 55 for row in range(3, 9)], [Sampling(16)] * 6
+    prompts = [[row] * 55 for row in range(3, 9)]
+    samplings = [Sampling(16)] * 6
     with engine_for(llama, machine) as engine:
-        expected, room = generated(engine, prompts, samplings), Generator(engine).room
-        passes, spare = spy_on_passes(engine, monkeypatch), int(room.size(6, 64) / 0.6) + 1
+        expected = generated(engine, prompts, samplings)
+        room = Generator(engine).room
+        passes = spy_on_passes(engine, monkeypatch)
+        spare = int(room.size(6, 64) / 0.6) + 1
         assert generated(engine, prompts, samplings, spare_bytes=spare) == expected
     shapes = {shape for _, _, shape in passes}
     assert (6, 64) in shapes and max(room.size(*shape) for shape in shapes) <= room.size(6, 64)
@@ -161,17 +172,18 @@ def test_the_planner_counts_what_the_cache_holds(family, tiny_model, machine):
             generator.add(Completion([5 + row] * 100, (), Sampling(9)))
         for _ in range(3):
             generator.step()
-        slots, room = generator._slots, generator.room
-        keys, states = (
-            sum(x.nbytes for own in held.values() for x in own) for held in (slots.keys_and_values, slots.states)
-        )
+        slots = generator._slots
+        room = generator.room
+        keys = sum(array.nbytes for layer in slots.keys_and_values.values() for array in layer)
+        states = sum(array.nbytes for layer in slots.states.values() for array in layer)
     assert keys == 4 * 128 * room.token_bytes and states <= 4 * room.row_bytes
 
 
 def test_running_out_of_memory_takes_fewer_rows_and_changes_no_answer(llama, machine, monkeypatch, capsys):
     prompts, counts = random_rows(1)
     with engine_for(llama, machine) as engine:
-        expected, before = generated(engine, prompts, map(Sampling, counts)), engine.runtime
+        expected = generated(engine, prompts, map(Sampling, counts))
+        before = engine.runtime
         passes = spy_on_passes(engine, monkeypatch)
         monkeypatch.setattr(engine.model_runner, "peak_memory", lambda: (passes.pop()[1] > 2) << 60 if passes else 0)
         assert generated(engine, prompts, map(Sampling, counts)) == expected and engine.runtime == before
@@ -181,7 +193,8 @@ def test_running_out_of_memory_takes_fewer_rows_and_changes_no_answer(llama, mac
 def test_adapters_of_other_shapes_take_turns_on_one_base(llama, machine):
     sources = [oracle.random_source(llama), oracle.random_source(llama, rank=2, layers=1, targets=["v_proj"], alpha=90)]
     sources.append(replace(sources[0], adapter=sources[0].adapter.without_lora()))
-    prompts, counts, expected = *random_rows(0, 2), []
+    prompts, counts = random_rows(0, 2)
+    expected = []
     for source in sources:
         with closing(load_engine(source, Machine(**machine))) as engine:
             expected.append(generated(engine, prompts, map(Sampling, counts)))
@@ -194,7 +207,8 @@ def test_adapters_of_other_shapes_take_turns_on_one_base(llama, machine):
 
 def pieces_of(llama, text, **settings):
     tokenizer = open_model(str(llama)).tokenizer
-    answer, texts = TextCompletion([0], {2}, Sampling(**settings), tokenizer), [""]
+    answer = TextCompletion([0], {2}, Sampling(**settings), tokenizer)
+    texts = [""]
     for token in [*tokenizer.encode([text])[0], 2]:
         answer.add(token, 999)
         texts.append(answer.text)
@@ -213,10 +227,8 @@ def test_text_comes_in_whole_characters_and_never_shows_part_of_a_stop_string(ll
 
 
 def test_generate_all_gives_what_generate_does(llama, machine):
-    model, prompts = (
-        macft.load(llama, machine=machine),
-        ["Hi", [{"role": "user", "content": "Tell me of the sea"}], "Hi"],
-    )
+    model = macft.load(llama, machine=machine)
+    prompts = ["Hi", [{"role": "user", "content": "Tell me of the sea"}], "Hi"]
     for options in ({}, {"temperature": 0.9, "seed": 3, "top_k": 50, "top_p": 0.9, "stop": "e"}):
         alone = [model.generate(prompt, max_tokens=7, **options) for prompt in prompts]
         assert model.generate_all(iter(prompts), max_tokens=7, **options) == alone
@@ -234,7 +246,8 @@ def test_a_table_is_no_list_of_prompts(llama):
 
 def test_a_column_of_hardware_named_tools_and_the_tools_file_come_to_no_harm(llama, tmp_path):
     (tmp_path / "jobs.csv").write_text("prompt,tools\nFix a tap,wrench\nSay hi,\n")
-    (tmp_path / "tools.jsonl").write_text(tools := '[{"name": "tide"}]')
+    tools = '[{"name": "tide"}]'
+    (tmp_path / "tools.jsonl").write_text(tools)
     words = ["generate", llama, "--data", "jobs.csv", "--max-tokens", 2]
     assert len(runs.macft_cli(*words, "--json").json["answers"]) == 2
     assert runs.macft_cli(*words, "--tools", "tools.jsonl", "--out", "tools.jsonl", "--overwrite").status == 2
@@ -245,7 +258,8 @@ def test_a_column_of_hardware_named_tools_and_the_tools_file_come_to_no_harm(lla
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma3n_text"])
 @pytest.mark.parametrize("temperature", [0, 1])
 def test_drafts_save_passes_and_change_no_answer(family, temperature, tiny_model, machine, monkeypatch):
-    prompt, sampling = random_rows(1)[0][1], Sampling(40, temperature, 3)
+    prompt = random_rows(1)[0][1]
+    sampling = Sampling(40, temperature, 3)
     with engine_for(tiny_model(family), machine) as engine:
         monkeypatch.setattr(generator_module, "draft", lambda *_: [])
         (plain,) = generated(engine, [prompt], [sampling])
@@ -261,7 +275,8 @@ def test_drafts_save_passes_and_change_no_answer(family, temperature, tiny_model
 
 def test_a_draft_that_is_not_finite_is_no_error(llama, machine, monkeypatch):
     with engine_for(llama, machine) as engine:
-        plain, run = generated(engine, [[5, 6, 7]], [Sampling(6)]), engine.model_runner.next_tokens
+        plain = generated(engine, [[5, 6, 7]], [Sampling(6)])
+        run = engine.model_runner.next_tokens
 
         def spoiled(batch, decoding, draws):
             return run(batch, decoding, draws)[: 1 if decoding.drafted else None] + [NOT_FINITE] * decoding.drafted

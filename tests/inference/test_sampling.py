@@ -16,8 +16,8 @@ LOGITS = np.array([0.5, 2.0, -1.0, 1.0, 0.0, 1.5, -0.5], np.float32)
 def sampled(machine, logits, samplings):
     draws = draw([(sampling, [row]) for row, sampling in enumerate(samplings)], logits.shape[1])
     upload = backend_module(machine["backend"], "arrays").upload
-    given = upload(logits) if machine["backend"] == "mlx" else upload(logits, torch.device(machine["device"]))
-    return np.array(backend_module(machine["backend"], "sampling").sample(given, draws).tolist())
+    on_device = upload(logits) if machine["backend"] == "mlx" else upload(logits, torch.device(machine["device"]))
+    return np.array(backend_module(machine["backend"], "sampling").sample(on_device, draws).tolist())
 
 
 def stock_distribution(temperature, top_k, top_p):
@@ -30,7 +30,8 @@ def stock_distribution(temperature, top_k, top_p):
     ("temperature", "top_k", "top_p"), [(0.5, 0, 1.0), (1.0, 0, 1.0), (2.0, 4, 1.0), (1.0, 0, 0.8), (2.0, 5, 0.7)]
 )
 def test_tokens_follow_transformers_distribution(temperature, top_k, top_p, machine):
-    count, sampling = 6000, Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
+    count = 6000
+    sampling = Sampling(temperature=temperature, top_k=top_k, top_p=top_p)
     counts = np.bincount(sampled(machine, np.tile(LOGITS, (count, 1)), [sampling] * count), minlength=len(LOGITS))
     expected = stock_distribution(temperature, top_k, top_p)
     assert ((counts > 0) == (expected > 0)).all()
@@ -43,14 +44,16 @@ def test_tokens_follow_transformers_distribution(temperature, top_k, top_p, mach
 
 def test_each_row_has_its_own_settings_and_an_overflow_is_marked(machine):
     logits = np.tile(LOGITS, (6, 1))
-    logits[4, 2], logits[5, 0] = np.nan, np.inf
+    logits[4, 2] = np.nan
+    logits[5, 0] = np.inf
     hot = {"temperature": 50.0}
     samplings = [Sampling(), Sampling(top_k=1, **hot), Sampling(top_p=0, **hot), Sampling(temperature=1e-60)]
     assert sampled(machine, logits, [*samplings, Sampling(), Sampling(**hot)]).tolist() == [1] * 4 + [NOT_FINITE] * 2
 
 
 def test_a_seed_gives_the_same_answer_on_each_backend_and_no_seed_does_not(llama, machine):
-    reference, model = macft.load(llama, machine={"device": "cpu"}), macft.load(llama, machine=machine)
+    reference = macft.load(llama, machine={"device": "cpu"})
+    model = macft.load(llama, machine=machine)
     options = {"max_tokens": 12, "temperature": 1.0}
     assert model.generate("Hello", seed=1, **options) == reference.generate("Hello", seed=1, **options)
     assert len({model.generate("Hello", seed=seed, **options) for seed in (1, 2, None, None)}) == 4

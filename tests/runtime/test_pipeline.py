@@ -33,22 +33,30 @@ class Doubling:
     """A stage that doubles its input, and so its gradient. The loss's gradient is the last stage's output."""
 
     def __init__(self, fails_at):
-        self.held, self.most, self.grads, self.calls, self.fails_at = 0, 0, [], 0, fails_at
+        self.held = 0
+        self.most = 0
+        self.grads = []
+        self.calls = 0
+        self.fails_at = fails_at
 
     def forward(self, batches, inputs, goal):
         self._count(1)
-        return [2 * values for values in ([crossing.values for crossing in inputs] if inputs else batches)]
+        if inputs:
+            return [2 * activations.values for activations in inputs]
+        return [2 * values for values in batches]
 
     def boundary_activations(self, tapes):
         return list(map(BoundaryActivations, tapes))
 
     def backward(self, tapes, grads, scale):
         self._count(-1)
-        self.grads += (found := [2 * grad for grad in grads or tapes])
-        return found
+        input_grads = [2 * grad for grad in grads or tapes]
+        self.grads += input_grads
+        return input_grads
 
     def _count(self, change):
-        self.calls, self.held = self.calls + 1, self.held + change
+        self.calls = self.calls + 1
+        self.held = self.held + change
         self.most = max(self.most, self.held)
         if self.calls == self.fails_at:
             raise MemoryError
@@ -58,11 +66,13 @@ def run(ranks, groups, fails_at=None):
     stages = [Doubling((fails_at or {}).get(rank)) for rank in range(ranks)]
     wires = defaultdict(queue.Queue)
     for key in np.ndindex(ranks, ranks):
-        wires[*key, "values"], wires[*key, "taken"] = queue.Queue(), queue.Queue()
-    given = [lambda n=n: [np.full((1, n + 1), n, np.float32)] * 2 for n in range(groups)]
+        wires[*key, "values"] = queue.Queue()
+        wires[*key, "taken"] = queue.Queue()
+    build_groups = [lambda n=n: [np.full((1, n + 1), n, np.float32)] * 2 for n in range(groups)]
     with ThreadPoolExecutor(ranks) as pool:
         pipelines = (Pipeline(s, Link(r, ranks, wires), lambda: None, lambda _: True) for r, s in enumerate(stages))
-        errors = [future.exception() for future in [pool.submit(one.train, given, 1.0) for one in pipelines]]
+        futures = [pool.submit(pipeline.train, build_groups, 1.0) for pipeline in pipelines]
+        errors = [future.exception() for future in futures]
     assert all(wire.empty() for wire in wires.values())
     return stages, errors
 
