@@ -1,9 +1,18 @@
-"""A run's settings, validated."""
+"""The recipe: every setting of a run, with its type, default and validation.
 
+Each field's docstring is its description in docs/recipe.md, in `macft schema` and in error messages. A test keeps the
+page equal to them.
+
+A recipe's values often arrive as text, from YAML or the command line. The `_parse_*` functions bring them into shape
+before pydantic checks them, and pass on whatever they do not recognise for pydantic to refuse.
+"""
+
+import difflib
 import json
 import os
 import re
-from typing import Annotated, Any, Literal, Self
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
 from pydantic import (
     AfterValidator,
@@ -19,379 +28,579 @@ from pydantic import (
     WithJsonSchema,
     model_validator,
 )
+from pydantic.fields import FieldInfo
+from pydantic_core import ErrorDetails
 
 from macft.errors import MacftError, suggestion
 
+# The tasks and the built-in scorers are defined in macft/tasks/, which lies above this module in the import layers.
+TaskName = Literal["sft", "classify", "multilabel", "dpo", "orpo", "kto", "grpo"]
 SCORERS = ("exact", "contains", "number", "json", "f1")
+
 FUNCTION_IN_MEMORY = "(a function given in Python)"
-_OPTIONS = "data.template_options"
-_NOT_OPTIONS = ("messages", "tools", "documents", "add_generation_prompt", "true", "false", "none", "self", "loop")
+"""What a stored recipe has in the place of a scorer that was a Python object."""
+DEFAULT_THRESHOLD = 0.5
+
+Settings = dict[str, Any]
+"""Recipe values by key, as in `{"lora.rank": 8}`, or by section and then key. Each key has a type of its own."""
+
+_TEMPLATE_OPTIONS_KEY = "data.template_options"
+# These are variables that macft passes to a chat template itself, and Jinja's own words.
+_RESERVED_TEMPLATE_VARIABLES = (
+    "messages",
+    "tools",
+    "documents",
+    "add_generation_prompt",
+    "true",
+    "false",
+    "none",
+    "self",
+    "loop",
+)
+_JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9]\d{0,17})(\.\d+)?", re.ASCII)
+_YES_OR_NO = {"yes": True, "no": False}
+_HEADER_ROWS_BY_WORD = {"none": 0, "false": 0, "no": 0, "true": 1, "yes": 1}
 
 
-def _word(value: Any) -> Any:
-    """Lets a keyword be typed in any letter case, and a whole number arrive as text."""
-    if isinstance(value, str):
-        return int(value) if value.isdecimal() else value.strip().lower()
-    return "none" if value is None else value
+def _parse_keyword(value: object) -> object:
+    """Accepts a keyword in any letter case, a whole number as text, and null for `none`."""
+    if value is None:
+        return "none"
+    if not isinstance(value, str):
+        return value
+    if value.isdecimal():
+        return int(value)
+    return value.strip().lower()
 
 
-def _names(value: Any) -> Any:
-    """Lets a list be typed as `a,b`, and hold numbers."""
+def _parse_names(value: object) -> object:
+    """Accepts a list of names as `a,b`, and numbers among the names."""
     if isinstance(value, str) and value not in ("all", "auto"):
-        return [part.strip() for part in value.split(",")]
-    return [str(item) for item in value] if isinstance(value, list | tuple) else value
-
-
-def _layers(value: Any) -> Any:
-    return value.split(",") if isinstance(value, str) and "," in value else _word(value)
-
-
-def _path(value: Any) -> Any:
-    if isinstance(value, list | tuple) and value and isinstance(value[0], str | os.PathLike):
-        return [_path(item) for item in value]
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _column(value: Any) -> Any:
-    """Lets a column be named by a number."""
-    return [_column(item) for item in value] if isinstance(value, list) else str(value) if type(value) is int else value
-
-
-def _header(value: Any) -> Any:
-    word = str(value).strip().lower()
-    return {"none": 0, "false": 0, "no": 0, "true": 1, "yes": 1}.get(word, _word(value))
-
-
-def _option(value: Any) -> Any:
-    """A recipe's scalars arrive as text, and to a template the text "false" would be true."""
-    if isinstance(value, dict):
-        return {key: _option(item) for key, item in value.items()}
+        return [name.strip() for name in value.split(",")]
     if isinstance(value, list | tuple):
-        return [_option(item) for item in value]
-    if isinstance(value, str) and re.fullmatch(r"true|false|null|-?(0|[1-9]\d{0,17})(\.\d+)?", value.lower(), re.ASCII):
-        return json.loads(value.lower())
-    return {"yes": True, "no": False}.get(value.lower(), value) if isinstance(value, str) else value
+        return [str(name) for name in value]
+    return value
 
 
-def _variables(options: dict[str, Any]) -> dict[str, Any]:
+def _parse_layers(value: object) -> object:
+    """Accepts a list of layer indices as `0,1`."""
+    if isinstance(value, str) and "," in value:
+        return value.split(",")
+    return _parse_keyword(value)
+
+
+def _parse_paths(value: object) -> object:
+    """Turns a `Path`, or a list of them, into text."""
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, list | tuple) and value and isinstance(value[0], str | os.PathLike):
+        return [_parse_paths(path) for path in value]
+    return value
+
+
+def _parse_columns(value: object) -> object:
+    """Accepts a number as a column's name, as in a table with no header."""
+    if isinstance(value, list):
+        return [_parse_columns(column) for column in value]
+    if type(value) is int:  # A bool is no column.
+        return str(value)
+    return value
+
+
+def _parse_header(value: object) -> object:
+    """Accepts yes or no for the number of header rows."""
+    word = str(value).strip().lower()
+    if word in _HEADER_ROWS_BY_WORD:
+        return _HEADER_ROWS_BY_WORD[word]
+    return _parse_keyword(value)
+
+
+def _parse_template_options(value: object) -> object:
+    """Turns text that spells a boolean, a number or null into that. To a template, the text "false" would be true."""
+    if isinstance(value, dict):
+        return {key: _parse_template_options(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_parse_template_options(item) for item in value]
+    if not isinstance(value, str):
+        return value
+    word = value.lower()
+    if _JSON_SCALAR.fullmatch(word):
+        return json.loads(word)
+    return _YES_OR_NO.get(word, value)
+
+
+def _check_template_variables(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
     for name in options:
-        if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII) or name.lower() in _NOT_OPTIONS:
+        is_identifier = re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)
+        if not is_identifier or name.lower() in _RESERVED_TEMPLATE_VARIABLES:
             raise ValueError(f"{name[:40]} is no variable that can be set")
     return options
 
 
-def _held_out(value: Any) -> Any:
-    if value is None or value is False or (isinstance(value, str) and value.lower() in ("none", "false")):
+def _parse_validation_source(value: object) -> object:
+    """Tells apart the forms of `data.valid`: `none`, a fraction, and files or rows."""
+    if value is None or value is False:
         return "none"
-    if isinstance(value, str | int | float):
-        try:
-            share = float(value)
-        except ValueError:
-            return value
-        if not 0 <= share < 1:
-            raise ValueError("a share of the training rows lies between 0 and 1")
-        return share or "none"
-    return _path(value)
-
-
-def _scorer(value: Any) -> Any:
-    if value is None or (isinstance(value, str) and value.strip().lower() in ("none", *SCORERS)):
-        return _word(value)
-    if callable(value) or value == FUNCTION_IN_MEMORY or re.fullmatch(r".+\.py:\w+", str(value), re.IGNORECASE):
+    if not isinstance(value, str | int | float):
+        return _parse_paths(value)
+    if isinstance(value, str) and value.lower() in ("none", "false"):
+        return "none"
+    try:
+        fraction = float(value)
+    except ValueError:
         return value
-    raise ValueError("there is no such scorer")
+    if not 0 <= fraction < 1:
+        raise ValueError("a fraction of the training rows lies between 0 and 1")
+    if fraction == 0:
+        return "none"
+    return fraction
 
 
-def _scorers(value: Any) -> Any:
-    listed = value if isinstance(value, list | tuple) else [value] if callable(value) else str(value).split(",")
-    return [own.strip() if isinstance(own, str) else own for own in listed if str(own).strip().lower() != "none"]
+class _UnknownScorer(ValueError):
+    """A scorer's name is not known. Its message is complete, and is shown as it is."""
 
 
-def _tokens(value: Any) -> Any:
-    listed = value.split(",") if isinstance(value, str) else value
-    return (
-        list(dict.fromkeys(own.strip() if isinstance(value, str) else own for own in listed))
-        if isinstance(listed, list | tuple) and all(isinstance(own, str) for own in listed)
-        else value
-    )
+def _parse_scorer(value: object) -> object:
+    """Accepts `none`, a built-in scorer, a function or `FILE.py:NAME`. It does not open the file."""
+    is_keyword = isinstance(value, str) and value.strip().lower() in ("none", *SCORERS)
+    if value is None or is_keyword:
+        return _parse_keyword(value)
+    if callable(value) or value == FUNCTION_IN_MEMORY:
+        return value
+    if re.fullmatch(r".+\.py:\w+", str(value), re.IGNORECASE):
+        return value
+    raise _UnknownScorer(unknown_scorer_message(str(value)))
 
 
-def _measure(value: Any) -> Any:
-    return _word(value).removeprefix("valid_") if isinstance(value, str) and not value.isdecimal() else value
+def _parse_scorers(value: object) -> list[object]:
+    """Accepts one scorer, a list of them or `a,b`, and drops `none`."""
+    if callable(value):
+        value = [value]
+    entries = value if isinstance(value, list | tuple) else str(value).split(",")
+    scorers = []
+    for entry in entries:
+        if isinstance(entry, str):
+            entry = entry.strip()
+        if str(entry).lower() != "none":
+            scorers.append(entry)
+    return scorers
+
+
+def _parse_new_tokens(value: object) -> object:
+    """Accepts a list of tokens as `a,b`, and drops repeats. Only a real list can keep a token's outer spaces."""
+    if isinstance(value, str):
+        value = [token.strip() for token in value.split(",")]
+    if isinstance(value, list | tuple) and all(isinstance(token, str) for token in value):
+        return list(dict.fromkeys(value))
+    return value
+
+
+def _parse_metric_name(value: object) -> object:
+    """Accepts a metric as metrics.jsonl names it, so `valid_loss` for `loss`."""
+    if isinstance(value, str):
+        return value.strip().lower().removeprefix("valid_")
+    return value
 
 
 Auto = Literal["auto"]
-Word = BeforeValidator(_word)
-Names = BeforeValidator(_names)
-Column = BeforeValidator(_column)
-PathText = Annotated[str, BeforeValidator(_path), Field(min_length=1)]
+Keyword = BeforeValidator(_parse_keyword)
+Names = BeforeValidator(_parse_names)
+Columns = BeforeValidator(_parse_columns)
+PathText = Annotated[str, BeforeValidator(_parse_paths), Field(min_length=1)]
 Positive = Annotated[float, Field(gt=0, le=1e9)]
-Share = Annotated[float, Field(ge=0, lt=1)]
+NonNegative = Annotated[float, Field(ge=0, le=1e9)]
 Count = Annotated[int, Field(gt=0, le=1_000_000_000)]
-Amount = Annotated[float, Field(ge=0, le=1e9)]
-AutoCount = Annotated[Auto | Count, Word]
-Switch = Annotated[Auto | bool, Word]
-_FILES = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]
-Rows = Annotated[Any, BeforeValidator(_path), WithJsonSchema({"anyOf": _FILES})]
-HeldOut = Annotated[Any, BeforeValidator(_held_out), WithJsonSchema({"anyOf": [*_FILES, {"type": "number"}]})]
-ScorerName = Annotated[Any, BeforeValidator(_scorer), WithJsonSchema({"type": "string"})]
-TaskName = Literal["sft", "classify", "multilabel", "dpo", "orpo", "kto", "grpo"]
+CountOrAuto = Annotated[Auto | Count, Keyword]
+BoolOrAuto = Annotated[Auto | bool, Keyword]
 DType = Literal["float32", "bfloat16", "float16"]
+LayerIndices = Annotated[list[NonNegativeInt], Field(min_length=1)]
+NewToken = Annotated[str, Field(pattern=r"\S", max_length=256)]
+
+# From Python, these three may also be objects: a table of any library, or a function. The schema has only the forms
+# that a file can hold.
+_FILES_SCHEMAS = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]
+TrainingSource = Annotated[Any, BeforeValidator(_parse_paths), WithJsonSchema({"anyOf": _FILES_SCHEMAS})]
+ValidationSource = Annotated[
+    Any,
+    BeforeValidator(_parse_validation_source),
+    WithJsonSchema({"anyOf": [*_FILES_SCHEMAS, {"type": "number"}]}),
+]
+ScorerSetting = Annotated[Any, BeforeValidator(_parse_scorer), WithJsonSchema({"type": "string"})]
 
 
 class Section(BaseModel):
+    """An immutable group of settings that refuses unknown keys."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **_: object) -> None:
+        """Joins the lines of each field's docstring, for messages and tables."""
+        for field in cls.model_fields.values():
+            if field.description:
+                field.description = " ".join(field.description.split())
 
 
 class Data(Section):
-    train: Rows
-    """A file, a list of files, a folder of splits or a data set on the Hub."""
-    valid: HeldOut = "auto"
-    """A file, a share of `train`, or `none`. `auto` takes the source's validation split, or holds rows out."""
-    max_length: Annotated[Auto | Annotated[int, Field(ge=2)], Word] = "auto"
-    """The most tokens in an example. `auto` is the model's context, and at most 2,048 for plain text."""
+    """Where the rows come from, and how they are read."""
+
+    train: TrainingSource
+    """The training data: a file, a list of files, a folder of splits or a data set on the Hub."""
+    valid: ValidationSource = "auto"
+    """The validation data: a file, a fraction of the training rows to hold out, or `none`. `auto` uses the validation
+    split of `data.train` if it has one, and otherwise holds rows out."""
+    max_length: Annotated[Auto | Annotated[int, Field(ge=2)], Keyword] = "auto"
+    """The maximum number of tokens in an example. `auto` is the model's context length, and at most 2,048 for plain
+    text."""
     chat_template: PathText = "auto"
-    """`model`, `plain`, `plain-tools`, `raw` or a .jinja file. `auto` is `model`, or `plain` for a base model."""
-    template_options: Annotated[dict[str, JsonValue], BeforeValidator(_option), AfterValidator(_variables)] = {}
+    """The chat template: `model`, `plain`, `plain-tools`, `raw` or a .jinja file. `auto` is the model's own, or `plain`
+    for a base model."""
+    template_options: Annotated[
+        dict[str, JsonValue],
+        BeforeValidator(_parse_template_options),
+        AfterValidator(_check_template_variables),
+    ] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`. They are saved with the adapter."""
-    header: Annotated[Auto | Annotated[int, Field(ge=0, le=10)], BeforeValidator(_header)] = "auto"
-    """How many header rows a table has. With 0, its columns are named 1, 2, 3."""
-    text_column: Annotated[str, Column] = "auto"
+    header: Annotated[Auto | Annotated[int, Field(ge=0, le=10)], BeforeValidator(_parse_header)] = "auto"
+    """The number of header rows in a table. With 0, the columns are named 1, 2, 3 and so on."""
+    text_column: Annotated[str, Columns] = "auto"
     """The column that holds the text."""
-    label_column: Annotated[str | list[str], Column] = "auto"
+    label_column: Annotated[str | list[str], Columns] = "auto"
     """The column that holds the labels, or a list of 0/1 columns."""
-    prompt_column: Annotated[str, Column] = "auto"
+    prompt_column: Annotated[str, Columns] = "auto"
     """The column that holds the prompt."""
-    completion_column: Annotated[str, Column] = "auto"
+    completion_column: Annotated[str, Columns] = "auto"
     """The column that holds the answer."""
     labels: Annotated[Auto | list[str], Names] = "auto"
-    """The label names, in the head's order."""
+    """The label names, in the order of the classifier's outputs."""
     encoding: str = "auto"
-    """The text files' encoding. `auto` reads UTF-8, UTF-16 and Windows-1252."""
-    text_unit: Annotated[Literal["auto", "paragraphs", "lines"], Word] = "auto"
-    """What makes a row in a .txt file. `auto` is paragraphs if blank lines divide the file, or else lines."""
+    """The encoding of text files. `auto` reads UTF-8, UTF-16 and Windows-1252."""
+    text_unit: Annotated[Literal["auto", "paragraphs", "lines"], Keyword] = "auto"
+    """Whether the rows of a .txt file are its `paragraphs` or its `lines`. `auto` takes paragraphs if blank lines
+    divide the file."""
 
 
 class Lora(Section):
+    """The shape of the adapter, and what it starts from."""
+
     rank: Annotated[int, Field(gt=0, le=1024)] = 16
-    """The rank of each update."""
+    """The rank of the LoRA matrices."""
     alpha: Positive = 32
-    """The update is scaled by `alpha / rank`."""
-    dropout: Share = 0.0
-    """The share of the adapter's inputs dropped in training."""
+    """The LoRA update is scaled by `alpha / rank`."""
+    dropout: Annotated[float, Field(ge=0, lt=1)] = 0.0
+    """The dropout probability for the adapter's inputs."""
     targets: Annotated[Literal["all"] | Annotated[list[str], Field(min_length=1)], Names] = "all"
-    """Which linear layers of a block to adapt, such as `[q_proj, v_proj]`."""
-    layers: Annotated[
-        Literal["all"] | Count | Annotated[list[NonNegativeInt], Field(min_length=1)], BeforeValidator(_layers)
-    ] = "all"
-    """Which blocks to adapt: `all`, a count of the last ones, or a list of indices."""
+    """The linear layers to adapt in each block, such as `[q_proj, v_proj]`."""
+    layers: Annotated[Literal["all"] | Count | LayerIndices, BeforeValidator(_parse_layers)] = "all"
+    """The blocks to adapt: `all`, a number N for the last N, or a list of indices."""
     experts: bool = False
-    """Also adapt a mixture's routed experts. `targets: all` leaves them and the router alone."""
+    """Whether to adapt the routed experts of a mixture-of-experts model too. `targets: all` covers neither them nor the
+    router."""
     init: PathText | None = None
-    """A run, PEFT adapter or mlx-lm adapter to start from. Another rank, alpha, targets or layers is refused."""
+    """A run, PEFT adapter or mlx-lm adapter to start from. Its rank, alpha, targets and layers are kept, and a recipe
+    that sets different ones is refused."""
 
     @model_validator(mode="after")
-    def _experts_without_dropout(self) -> Self:
+    def _refuse_experts_with_dropout(self) -> Self:
         if self.experts and self.dropout:
             raise ValueError("lora.experts cannot be used with lora.dropout, as in PEFT")
         return self
 
 
 class Train(Section):
+    """The optimizer and its schedule, evaluation, and the settings of particular tasks."""
+
     epochs: Annotated[float, Field(gt=0, le=1_000_000)] = 3
-    """Passes over the data."""
+    """The number of passes over the training data."""
     steps: Count | None = None
-    """Optimizer steps, in place of `epochs`."""
+    """The number of optimizer steps. If set, it takes the place of `epochs`."""
     batch_size: Annotated[int, Field(gt=0, le=1_000_000)] = 8
-    """Examples per optimizer step, whatever the machine or the number of devices."""
-    learning_rate: Annotated[Auto | Amount, Word] = "auto"
+    """The number of examples in an optimizer step, summed over all micro-batches and devices."""
+    learning_rate: Annotated[Auto | NonNegative, Keyword] = "auto"
     """The peak learning rate. `auto` depends on the task and the model's size."""
-    schedule: Annotated[Literal["linear", "cosine", "constant"], Word] = "linear"
-    """How the learning rate falls after the warm-up."""
-    warmup: Amount = 0.05
-    """A share of the run, or whole steps."""
-    weight_decay: Amount = 0.0
+    schedule: Annotated[Literal["linear", "cosine", "constant"], Keyword] = "linear"
+    """The learning rate schedule after the warm-up: `linear`, `cosine` or `constant`."""
+    warmup: NonNegative = 0.05
+    """The length of the warm-up: a fraction of the run if below 1, and otherwise a number of steps."""
+    weight_decay: NonNegative = 0.0
     """AdamW's weight decay."""
-    max_grad_norm: Amount = 1.0
+    max_grad_norm: NonNegative = 1.0
     """The gradient is clipped to this norm. 0 turns clipping off."""
-    eval_every: AutoCount = "auto"
-    """Steps between evaluations. `auto` is once an epoch, and at least every 500 steps."""
-    save_every: AutoCount = "auto"
-    """Steps between checkpoints. `auto` saves at each evaluation, and every ten minutes or more."""
-    patience: Annotated[Literal["auto", "none"] | PositiveInt, Word] = "none"
-    """Stop after this many evaluations with no new best, by `best_by`."""
-    score: ScorerName = "none"
-    """Score generated answers at each evaluation: `exact`, `contains`, `number`, `json`, `f1` or `FILE.py:NAME`."""
-    best_by: Annotated[str, BeforeValidator(_measure)] = "auto"
-    """What chooses the checkpoint, such as `macro_f1`. `auto` is `score` if set, else GRPO's `reward`, or `loss`."""
+    eval_every: CountOrAuto = "auto"
+    """The number of steps between evaluations. `auto` evaluates once an epoch, and at least every 500 steps."""
+    save_every: CountOrAuto = "auto"
+    """The number of steps between checkpoints. `auto` saves at each evaluation, and between them at intervals of ten
+    minutes or more."""
+    patience: Annotated[Literal["auto", "none"] | PositiveInt, Keyword] = "none"
+    """Training stops early after this many evaluations in which the `best_by` metric has not improved."""
+    score: ScorerSetting = "none"
+    """A scorer for answers that are generated at each evaluation: `exact`, `contains`, `number`, `json`, `f1` or
+    `FILE.py:NAME`."""
+    best_by: Annotated[str, BeforeValidator(_parse_metric_name)] = "auto"
+    """The validation metric that chooses the best checkpoint, such as `macro_f1`. `auto` is `score` if a scorer is set,
+    `reward` for GRPO, and otherwise `loss`."""
     max_new_tokens: Count = 256
-    """The most tokens in a generated answer."""
-    class_weights: Annotated[Literal["none", "balanced"] | dict[str, Positive], Word] = "none"
-    """For classifiers and KTO: `balanced`, or a weight by label name."""
-    threshold: Annotated[Auto | Annotated[float, Field(gt=0, lt=1)], Word] = 0.5
-    """The score from which a label applies (multi-label, or the second of two classes). `auto` tunes it."""
-    beta: Annotated[Auto | Amount, Word] = "auto"
-    """The reward's scale in DPO and KTO, or ORPO's odds weight: `auto` is 0.1. GRPO's KL weight: `auto` is 0."""
+    """The maximum number of tokens in a generated answer."""
+    class_weights: Annotated[Literal["none", "balanced"] | dict[str, Positive], Keyword] = "none"
+    """The labels' weights in the loss, for classifiers and KTO: `balanced`, or a mapping from label names to
+    weights."""
+    threshold: Annotated[Auto | Annotated[float, Field(gt=0, lt=1)], Keyword] = DEFAULT_THRESHOLD
+    """The probability from which a label is predicted, in multi-label classification or for the second of two classes.
+    `auto` tunes it on the validation data."""
+    beta: Annotated[Auto | NonNegative, Keyword] = "auto"
+    """In DPO and KTO, the scale of the implicit reward. In ORPO, the weight of the odds-ratio term. In GRPO, the weight
+    of the KL penalty. `auto` is 0 for GRPO, and 0.1 for the others."""
     group_size: Annotated[int, Field(ge=2, le=1024)] = 8
-    """For GRPO: the answers drawn for each prompt. `batch_size` counts prompts."""
+    """The number of completions that GRPO samples for each prompt. `batch_size` then counts prompts."""
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
-    """For GRPO: the temperature at which they are drawn."""
+    """The temperature at which GRPO samples completions."""
 
     @model_validator(mode="after")
-    def _whole_warmup(self) -> Self:
+    def _refuse_fractional_warmup_steps(self) -> Self:
         if self.warmup >= 1 and self.warmup != int(self.warmup):
-            raise ValueError("warmup is a share below 1, or whole steps")
+            raise ValueError("warmup is a fraction below 1, or a whole number of steps")
         return self
 
 
 class Machine(Section):
-    backend: Annotated[Literal["auto", "mlx", "torch"], Word] = "auto"
-    """`auto` tries MLX on Metal, torch on CUDA, MPS and the CPU, and last MLX on the CPU."""
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?|mps|gpu)$"), Word] = "auto"
-    """`cpu`, `cuda`, `cuda:1`, `mps`, or `gpu` for MLX."""
-    dtype: Annotated[Auto | DType, Word] = "auto"
-    """`auto` is bfloat16 on a GPU that has it, float16 on one that does not, and float32 on a CPU."""
-    memory: Annotated[Auto | Annotated[ByteSize, Field(ge=1 << 20)], Word] = "auto"
-    """A budget such as `6GiB`."""
-    micro_batch_tokens: AutoCount = "auto"
-    """A cap on the distinct tokens computed at once. A longer example runs alone."""
-    recompute: Annotated[Auto | NonNegativeInt | bool, Word] = "auto"
-    """Recompute layers in the backward pass to save memory: `true`, `false` or how many."""
-    loss_chunk: AutoCount = "auto"
-    """How many positions' logits are held at once."""
-    offload: Switch = "auto"
-    """On CUDA, keep recomputed layers' inputs and the optimizer's moments in host memory."""
-    compile: Switch = "auto"
-    """Compile layers. `auto` does on Metal, and on CUDA when the run is long enough to repay it."""
-    stream: Annotated[Auto | NonNegativeInt | bool, Word] = "auto"
-    """Read blocks from disk in each pass: `true`, `false` or how many. `auto` does only if nothing else fits."""
-    split: Annotated[Literal["auto", "data", "layers"], Word] = "auto"
-    """What several ranks share out: the `data`, or the model's `layers`. `auto` is `data` if the model fits each."""
+    """How a run is computed. These settings never change what it learns."""
+
+    backend: Annotated[Literal["auto", "mlx", "torch"], Keyword] = "auto"
+    """The framework: `mlx` or `torch`. `auto` tries MLX on Metal, then torch on CUDA, MPS and the CPU, and last MLX on
+    the CPU."""
+    device: Annotated[str, Field(pattern=r"^(auto|cpu|cuda(:\d+)?|mps|gpu)$"), Keyword] = "auto"
+    """The device: `cpu`, `cuda`, `cuda:1` and so on, `mps`, or `gpu` for MLX."""
+    dtype: Annotated[Auto | DType, Keyword] = "auto"
+    """The dtype to compute in. `auto` is bfloat16 on a GPU that has it, float16 on one that does not, and float32 on a
+    CPU."""
+    memory: Annotated[Auto | Annotated[ByteSize, Field(ge=1 << 20)], Keyword] = "auto"
+    """The memory budget, such as `6GiB`."""
+    micro_batch_tokens: CountOrAuto = "auto"
+    """The maximum number of tokens in a micro-batch, counting a shared prefix once. A longer example runs alone."""
+    recompute: Annotated[Auto | NonNegativeInt | bool, Keyword] = "auto"
+    """Gradient checkpointing, which saves memory by recomputing layers in the backward pass: `true`, `false` or the
+    number of layers."""
+    loss_chunk: CountOrAuto = "auto"
+    """The number of positions whose logits are held in memory at once."""
+    offload: BoolOrAuto = "auto"
+    """Whether to keep the inputs of recomputed layers and the optimizer's moments in host memory, on CUDA."""
+    compile: BoolOrAuto = "auto"
+    """Whether to compile the layers. `auto` compiles on Metal, and on CUDA if the run is long enough to gain by it."""
+    stream: Annotated[Auto | NonNegativeInt | bool, Keyword] = "auto"
+    """Whether to read blocks from disk in each pass: `true`, `false` or the number of blocks. `auto` streams only if
+    nothing else fits."""
+    split: Annotated[Literal["auto", "data", "layers"], Keyword] = "auto"
+    """How several ranks share the work: `data` for data parallelism, or `layers` for pipeline parallelism. `auto` is
+    `data` if the model fits on each rank."""
 
 
 class Recipe(Section):
-    """Everything about a run. Only `model` and `data.train` are required."""
+    """All the settings of a run. Only `model` and `data.train` are required."""
 
     model: PathText
-    """A Hub id, which may end in `@revision`, or a folder, with Hugging Face weights or MLX-quantized ones."""
-    task: Annotated[Auto | TaskName, Word] = "auto"
-    """`sft`, `classify`, `multilabel`, `dpo`, `orpo`, `kto` or `grpo`. `auto` reads the data, for the first four."""
-    method: Annotated[Literal["lora", "dora", "full"], Word] = "lora"
-    """`lora`, `dora`, or `full` to train the blocks of `lora.layers` themselves."""
+    """The model to tune: a Hub id, which may end in `@revision`, or a folder. Its weights may be in Hugging Face's
+    format or quantized by MLX."""
+    task: Annotated[Auto | TaskName, Keyword] = "auto"
+    """What to train for: `sft`, `classify`, `multilabel`, `dpo`, `orpo`, `kto` or `grpo`. `auto` infers `sft`,
+    `classify`, `multilabel` or `dpo` from the data."""
+    method: Annotated[Literal["lora", "dora", "full"], Keyword] = "lora"
+    """The tuning method: `lora`, `dora`, or `full` to train all the weights of the blocks in `lora.layers`."""
     output: PathText | None = None
-    """The run folder. By default `runs/` and the recipe's name, or the model's."""
+    """The run folder. By default it is in `runs/`, and is named after the recipe file or else the model."""
     seed: Annotated[int, Field(ge=0, lt=1 << 32)] = 0
-    """Decides the validation split, the order of the data, the adapter's first values and dropout."""
-    quantize: Annotated[Literal["auto", "none", 2, 3, 4, 5, 6, 8], Word] = "auto"
-    """`none`, or 2, 3, 4, 5, 6 or 8 bits. `auto` is as stored if packed, else 4 from 2 billion parameters up."""
-    new_tokens: Annotated[
-        list[Annotated[str, Field(pattern=r"\S", max_length=256)]], BeforeValidator(_tokens), Field(max_length=4096)
-    ] = []
-    """Strings to add to the vocabulary, whose rows are trained. One that is a token already is only trained."""
-    reward: Annotated[list[ScorerName], BeforeValidator(_scorers)] = []
-    """For GRPO, and required there: a scorer, or a list of them, which are summed."""
+    """The random seed for the validation split, the order of the data, the adapter's initial values and dropout."""
+    quantize: Annotated[Literal["auto", "none", 2, 3, 4, 5, 6, 8], Keyword] = "auto"
+    """The bits to quantize the base model to: 2, 3, 4, 5, 6, 8 or `none`. `auto` leaves a quantized model as it is
+    stored, and takes 4 bits for any other with 2 billion parameters or more."""
+    new_tokens: Annotated[list[NewToken], BeforeValidator(_parse_new_tokens), Field(max_length=4096)] = []
+    """Tokens to add to the vocabulary, whose embeddings are trained. One that is already in the vocabulary only has its
+    embedding trained."""
+    reward: Annotated[list[ScorerSetting], BeforeValidator(_parse_scorers)] = []
+    """The reward, which GRPO requires: a scorer, or a list of scorers whose results are added."""
     push: str | None = None
-    """A Hub repository, `owner/name`, to upload the adapter to at the end, privately."""
+    """A Hub repository, as `owner/name`, that the adapter is uploaded to privately when training ends."""
     tensorboard: bool = False
-    """Also log to `tensorboard/` in the run folder."""
+    """Whether to write TensorBoard logs too, to `tensorboard/` in the run folder."""
     data: Data
     lora: Lora = Lora()
     train: Train = Train()
     machine: Machine = Machine()
 
-    def __init__(self, /, **settings: Any) -> None:
+    def __init__(self, /, **settings: object) -> None:
+        # With an empty section, the error names the missing `data.train` and not just `data`.
+        settings.setdefault("data", {})
         try:
-            super().__init__(**{"data": {}, **settings})
+            super().__init__(**settings)
         except ValidationError as error:
-            raise _explain(error) from None
+            raise MacftError(_explain(error)) from None
 
     @model_validator(mode="after")
-    def _settings_that_go_together(self) -> Self:
-        if bool(self.reward) != (self.task == "grpo"):
-            raise ValueError("reward applies to task=grpo only" if self.reward else "task=grpo needs a reward")
+    def _refuse_what_the_method_cannot_do(self) -> Self:
+        """Checks the settings against `method`. `Task.check_recipe` checks them against the task."""
         if self.method == "dora" and self.lora.experts:
             raise ValueError("lora.experts cannot be used with method=dora, as in PEFT")
-        against_full = {
-            "quantize": self.quantize not in ("auto", "none"),
-            "lora.init": self.lora.init,
-            "lora.dropout": self.lora.dropout,
-            "lora.targets": self.lora.targets != "all",
-            "machine.stream": self.machine.stream not in ("auto", 0),
-            "a KL term (train.beta)": self.task == "grpo" and self.train.beta not in ("auto", 0),
-        }
-        if self.method == "full" and (clash := next(filter(against_full.get, against_full), None)):
-            raise ValueError(f"method=full cannot be used with {clash}. Leave that out, or use method=lora")
+        if self.method == "full":
+            adapter_only_settings = {
+                "quantize": self.quantize not in ("auto", "none"),
+                "lora.init": self.lora.init is not None,
+                "lora.dropout": self.lora.dropout > 0,
+                "lora.targets": self.lora.targets != "all",
+                "machine.stream": self.machine.stream not in ("auto", 0),
+            }
+            for key, is_set in adapter_only_settings.items():
+                if is_set:
+                    raise ValueError(f"method=full cannot be used with {key}. Leave that out, or use method=lora")
         return self
 
-    def with_changes(self, changes: dict[str, Any]) -> "Recipe":
-        """A copy with the given dotted keys replaced."""
-        return Recipe(**nested({**given_settings(self), **changes}))
+    def with_changes(self, changes: Settings) -> "Recipe":
+        """Returns a copy with these dotted keys replaced."""
+        return Recipe(**nested(explicit_settings(self) | changes))
 
 
 SECTIONS: dict[str, type[Section]] = {"data": Data, "lora": Lora, "train": Train, "machine": Machine}
-KEYS = {key: field for key, field in Recipe.model_fields.items() if key not in SECTIONS} | {
-    f"{name}.{key}": field for name, section in SECTIONS.items() for key, field in section.model_fields.items()
-}
 
 
-def flattened(settings: Recipe | dict[str, Any]) -> dict[str, Any]:
-    """Settings by dotted key."""
-    flat: dict[str, Any] = {}
+def _fields_by_dotted_key() -> dict[str, FieldInfo]:
+    fields = {key: field for key, field in Recipe.model_fields.items() if key not in SECTIONS}
+    for section_name, section in SECTIONS.items():
+        for key, field in section.model_fields.items():
+            fields[f"{section_name}.{key}"] = field
+    return fields
+
+
+KEYS = _fields_by_dotted_key()
+"""Every setting's pydantic field, by dotted key."""
+
+
+def flattened(settings: Recipe | Settings) -> Settings:
+    """Returns settings by dotted key.
+
+    A `Recipe` gives every key. A `Section` inside a dict gives only the keys that were set explicitly.
+    """
+    flat: Settings = {}
     for key, value in dict(settings).items():
-        if key in SECTIONS and isinstance(value, dict | Section):
-            fields = value.model_fields_set if isinstance(value, Section) and isinstance(settings, dict) else None
-            flat |= {f"{key}.{name}": item for name, item in dict(value).items() if fields is None or name in fields}
-        else:
+        if key not in SECTIONS or not isinstance(value, dict | Section):
             flat[str(key)] = value
+            continue
+        section_values = dict(value)
+        if isinstance(value, Section) and isinstance(settings, dict):
+            section_values = {name: item for name, item in value if name in value.model_fields_set}
+        for name, item in section_values.items():
+            flat[f"{key}.{name}"] = item
     return flat
 
 
-def given_settings(recipe: Recipe) -> dict[str, Any]:
-    """By dotted key, those that were not left at their defaults."""
+def explicit_settings(recipe: Recipe) -> Settings:
+    """Returns the settings that were set and not left to their defaults, by dotted key."""
     return flattened({key: getattr(recipe, key) for key in recipe.model_fields_set})
 
 
-def nested(flat: dict[str, Any]) -> dict[str, Any]:
-    """The inverse of `flattened`. Refuses unknown keys."""
-    settings: dict[str, Any] = {}
+def nested(flat: Settings) -> Settings:
+    """Groups dotted keys into sections, which undoes `flattened`. It refuses unknown keys."""
+    settings: Settings = {}
     for key, value in flat.items():
         if key in SECTIONS:
             example = next(known for known in KEYS if known.startswith(f"{key}."))
             raise MacftError(f"{key} is a section, with keys such as {example}.")
-        if key.startswith(f"{_OPTIONS}."):
-            before = settings.get("data", {}).get("template_options")
-            key, value = _OPTIONS, (before if isinstance(before, dict) else {}) | {key[len(_OPTIONS) + 1 :]: value}
+        if key.startswith(f"{_TEMPLATE_OPTIONS_KEY}."):
+            _set_template_option(settings, key.removeprefix(f"{_TEMPLATE_OPTIONS_KEY}."), value)
+            continue
         if key not in KEYS:
-            raise MacftError(_unknown(key))
+            raise MacftError(_unknown_key_message(key))
         section, _, name = key.rpartition(".")
-        (settings.setdefault(section, {}) if section else settings)[name] = value
+        if section:
+            settings.setdefault(section, {})[name] = value
+        else:
+            settings[name] = value
     return settings
 
 
-def _unknown(key: str) -> str:
-    same_name = [known for known in KEYS if known.rpartition(".")[2] == key.rpartition(".")[2]]
-    hint = f" Did you mean {same_name[0]}?" if same_name else suggestion(key, KEYS)
-    return f"Unknown recipe key {key}.{hint}"
+def _set_template_option(settings: Settings, name: str, value: object) -> None:
+    """Applies `data.template_options.NAME=VALUE` to nested settings, and keeps the other options."""
+    data = settings.setdefault("data", {})
+    options = data.get("template_options")
+    if not isinstance(options, dict):
+        options = {}
+    data["template_options"] = options | {name: value}
 
 
-def _explain(error: ValidationError) -> MacftError:
-    """Turns pydantic's report into one line per key."""
+def unknown_scorer_message(name: str) -> str:
+    """Says that there is no such scorer, and lists those that there are."""
+    return (
+        f"Unknown scorer {name[:80]!r}.{_did_you_mean(name, SCORERS)} The scorers are {', '.join(SCORERS)}, "
+        "and FILE.py:NAME for a function of your own."
+    )
+
+
+def _explain(error: ValidationError) -> str:
+    """Turns pydantic's report into one line for each key."""
     lines: dict[str, str] = {}
     for problem in error.errors():
-        path = [str(part) for part in problem["loc"]]
-        key = ".".join(path[:2] if path and path[0] in SECTIONS else path[:1])
-        if not key:
-            lines[key] = f"{problem['msg'].removeprefix('Value error, ')}."
+        key = _key_of(problem)
+        complaint = problem["msg"].removeprefix("Value error, ")
+        if not key:  # Several settings do not go together.
+            lines[key] = f"{complaint}."
         elif problem["type"] == "missing":
             lines[key] = f"{key} is required. Set it in the recipe, or add {key}=... to the command."
         elif problem["type"] == "extra_forbidden":
-            lines[key] = _unknown(key)
-        elif key not in KEYS:
-            lines[key] = f"{key}: {problem['msg'].removeprefix('Value error, ')}."
-        else:
-            # A value is tried against each form that the key takes: the bound that it broke says the most.
-            broke_rule = problem["type"].startswith(("greater", "less", "value_error", "finite"))
-            reason = f" ({problem['msg'].removeprefix('Value error, ').lower()})" if broke_rule else ""
-            if reason or key not in lines:
-                lines[key] = f"{key} cannot be {str(problem['input'])[:80]!r}{reason}. {KEYS[key].description}"
-    return MacftError("\n".join(lines.values()))
+            lines[key] = _unknown_key_message(key)
+        elif key not in KEYS:  # It concerns a whole section.
+            lines[key] = f"{key}: {complaint}."
+        elif isinstance(problem.get("ctx", {}).get("error"), _UnknownScorer):
+            lines[key] = f"{key}: {complaint}"
+        elif problem["type"].startswith(("greater", "less", "value_error", "finite")):
+            # A value is tried against each form that its key takes. A bound or rule that it broke says the most.
+            lines[key] = _bad_value_message(key, str(problem["input"]), reason=complaint.lower())
+        elif key not in lines:
+            lines[key] = _bad_value_message(key, str(problem["input"]))
+    return "\n".join(lines.values())
+
+
+def _key_of(problem: ErrorDetails) -> str:
+    """Returns the dotted key that an error concerns, without the union member or list index that pydantic adds."""
+    path = [str(part) for part in problem["loc"]]
+    if path and path[0] in SECTIONS:
+        return ".".join(path[:2])
+    return ".".join(path[:1])
+
+
+def _unknown_key_message(key: str) -> str:
+    """Says that there is no such key. It suggests one with the same name in another section, or else the nearest."""
+    name = key.split(".")[-1]
+    for known_key in KEYS:
+        if known_key.split(".")[-1] == name:
+            return f"Unknown recipe key {key}. Did you mean {known_key}?"
+    return f"Unknown recipe key {key}.{suggestion(key, KEYS)}"
+
+
+def _bad_value_message(key: str, value: str, reason: str = "") -> str:
+    """Says that a key cannot have this value, and lists its choices or else gives its description."""
+    value = value[:80]
+    choices = _choices_of(KEYS[key].annotation)
+    if not choices:
+        bracketed_reason = f" ({reason})" if reason else ""
+        return f"{key} cannot be {value!r}{bracketed_reason}. {KEYS[key].description}"
+
+    hint = _did_you_mean(value, choices)
+    if key in ("task", "method"):  # These keys are nouns for their values.
+        return f"Unknown {key} {value!r}.{hint} The {key}s are {', '.join(choices)}."
+    return f"Unknown {key} value {value!r}.{hint} The choices are {', '.join(choices)}."
+
+
+def _choices_of(annotation: object) -> list[str]:
+    """Returns all the values of a `Literal` or a union of them. For any other type it returns none."""
+    members = get_args(annotation) if get_origin(annotation) is Union else (annotation,)
+    choices = []
+    for member in members:
+        if get_origin(member) is not Literal:
+            return []
+        choices += [str(choice) for choice in get_args(member)]
+    return choices
+
+
+def _did_you_mean(value: str, choices: Sequence[str]) -> str:
+    """Returns a sentence that quotes the nearest choice, after a space, or nothing if none is near."""
+    nearest = difflib.get_close_matches(value.lower(), choices, n=1)
+    if not nearest:
+        return ""
+    return f" Did you mean {nearest[0]!r}?"

@@ -1,7 +1,10 @@
-"""Group relative policy optimization (Shao et al., 2024), with the loss that TRL calls `dapo`.
+"""Group Relative Policy Optimization (GRPO; Shao et al., 2024), with the loss that TRL calls `dapo`.
 
-An example is a prompt, then the row's own answer if it has one, and then an end token. What is trained on is drawn
-anew in each step.
+Each step samples a group of completions for each of its prompts, rewards them, and trains towards those that did
+better than their group.
+
+A stored example is a prompt, the row's expected answer if it has one, and an end token. The expected answer is only
+there for rewards to compare with.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
@@ -15,67 +18,105 @@ from macft.data.chat.chat_tokens import encode_chats
 from macft.data.chat.prompt_rows import PromptColumns, prompt_columns
 from macft.data.chat.replies import Replies
 from macft.data.examples import ExampleBuilder, Examples, Tokens
-from macft.data.reading import columns as names
+from macft.data.reading import columns as column_names
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.columns import find_column
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import columns_of
+from macft.errors import MacftError
+from macft.models.architecture import Architecture
 from macft.recipe import SCORERS, Data, Recipe, Train
-from macft.tasks.questions import question_of
-from macft.tasks.reading import Reading
-from macft.tasks.scorers import Scorer
+from macft.tasks.common.loss_positions import completion_tokens, target_counts, target_tokens
+from macft.tasks.common.row_reader import CHARACTERS_PER_TOKEN, RowReader
+from macft.tasks.scoring.generation_prompts import question_of
+from macft.tasks.scoring.scorers import Scorer
 from macft.tasks.sft import Supervised
-from macft.tasks.task import LearningRates, StepBatch, StepContext, Task, target_counts, target_tokens
+from macft.tasks.task import LearningRates, StepBatch, StepContext, Task
 
-_ADDED_TO_STD = 1e-4
+# This is added to a group's standard deviation before dividing by it, as in TRL.
+_STD_EPSILON = 1e-4
 
 
 @dataclass(frozen=True)
 class GrpoLoss(TokenLoss):
+    """The GRPO loss for each completion token, averaged over all those of a step.
+
+        ratio = p(token) / p_sampling(token)
+        kl = p_reference(token) / p(token) - log(p_reference(token) / p(token)) - 1
+        loss = ratio * (beta * kl - advantage)
+
+    Each completion is trained on once, by the model that sampled it. So the ratio is 1 and needs no clipping, and only
+    its gradient matters.
+    """
+
     weights: np.ndarray
-    """[positions]: what averages over all completion tokens of the step."""
+    """(loss positions,): the weights that average over all completion tokens of the step."""
     advantages: np.ndarray
+    """(loss positions,): the advantage of the completion that each token belongs to."""
     reference_log_probs: np.ndarray | None
+    """(loss positions,) under the starting model, or None where there is no KL term."""
     beta: float
 
     def loss(self, framework: Framework, log_probs: Array) -> Totals:
         xp = framework.xp
         weights = framework.upload(self.weights)
-        # Each completion is trained on once, by the model that sampled it. So the ratio is 1, and needs no clipping.
+        advantages = framework.upload(self.advantages)
+
         ratios = xp.exp(log_probs - framework.stop_gradient(log_probs))
-        policy_loss = -(weights * ratios * framework.upload(self.advantages)).sum()
+        policy_loss = -(weights * ratios * advantages).sum()
         if self.reference_log_probs is None:
             return {"loss": policy_loss}
-        is_real = weights > 0  # At a padded position, the exponential could overflow.
-        log_ratios = (framework.upload(self.reference_log_probs) - log_probs) * is_real
+
+        reference_log_probs = framework.upload(self.reference_log_probs)
+        is_not_padding = weights > 0  # At a padded position, the exponential could overflow.
+        log_ratios = (reference_log_probs - log_probs) * is_not_padding
         kl = (weights * ratios * (xp.expm1(log_ratios) - log_ratios)).sum()
         return {"loss": policy_loss + self.beta * kl, "kl": kl}
 
 
 @dataclass(frozen=True)
 class Grpo(Supervised):
+    """Learns from rewards for sampled completions. It scores given tokens as SFT does, and so inherits from it."""
+
     beta: float = 0.0
+    """The weight of the KL term."""
     temperature: float = 1.0
     advantages: np.ndarray | None = None
-    """For each of one step's completions. Without them each counts as 1, which is enough to measure their memory."""
+    """(completions,) for the current step. With None each counts as 1, which is enough to measure their memory."""
     reference_log_probs: Mapping[int, np.ndarray] = field(default_factory=dict)
-    """By completion, under the starting model."""
+    """For each completion of the current step, its tokens' log-probabilities under the starting model."""
 
     name = "grpo"
     description = "learning from rewards (GRPO)"
-    learning_rates = LearningRates(adapter=(1e-4, 1e-5), full=(5e-6, 1e-6))
+    learning_rates = LearningRates(lora_small=1e-4, lora_large=1e-5, full_small=5e-6, full_large=1e-6)
+    inferred_from = None
     measure_names = ("reward",)
     main_measure = "reward"
     step_runs_model = True
     samples_completions = True
 
     @classmethod
-    def read_split(cls, reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
-        return _read_prompts(reading, sample, rows)
+    def check_recipe(cls, recipe: Recipe) -> None:
+        if not recipe.reward:
+            raise MacftError("task=grpo needs a reward. Set one, such as reward=number or reward=FILE.py:NAME.")
+        # The KL term runs the starting model in every step, and full tuning keeps no copy of it.
+        has_kl_term = recipe.train.beta not in ("auto", 0)
+        if has_kl_term and recipe.method == "full":
+            raise MacftError(
+                "method=full cannot be used with a KL term (train.beta). Leave that out, or use method=lora."
+            )
 
     @classmethod
-    def trainable(cls, reading: Reading, examples: Examples, recipe: Recipe) -> Examples:
-        return _rewardable(reading, examples, recipe.reward)
+    def read_split(cls, reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> Examples:
+        return _read_prompts(reader, sample, rows)
+
+    @classmethod
+    def trainable(cls, reader: RowReader, examples: Examples, recipe: Recipe) -> Examples:
+        """Skips the rows whose expected answer a built-in reward cannot compare with."""
+        builtin_scorers = [Scorer(name) for name in recipe.reward if isinstance(name, str) and name in SCORERS]
+        if not builtin_scorers:
+            return examples
+        return _skip_unscorable(reader, examples, builtin_scorers)
 
     @classmethod
     def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Task:
@@ -84,121 +125,167 @@ class Grpo(Supervised):
 
     @classmethod
     def for_scoring(cls, metadata: AdapterMetadata) -> Task:
-        return _OwnAnswers()
+        return _ExpectedAnswerLoss()
+
+    @property
+    def resolved_settings(self) -> dict[str, object]:
+        return {"train.beta": self.beta}
 
     @property
     def total_names(self) -> tuple[str, ...]:
-        return ("loss", "kl") if self.beta else ("loss",)
+        if self.beta:
+            return ("loss", "kl")
+        return ("loss",)
 
     def step_batch(self, context: StepContext, indices: list[int]) -> StepBatch:
+        """Samples and rewards completions for these prompts. The step trains on those."""
         rollouts = context.roll_out(indices)
         rewards = rollouts.rewards
         advantages = group_advantages(rewards)
         task = replace(self, advantages=advantages)
         if self.beta:
-            task = replace(task, reference_log_probs=context.reference_log_probs(task, rollouts.examples))
+            reference_log_probs = context.reference_log_probs(task, rollouts.examples)
+            task = replace(task, reference_log_probs=reference_log_probs)
+
         has_gradient = (advantages != 0) | (self.beta > 0)
+        has_equal_rewards = np.ptp(rewards, axis=1) == 0
         metrics = {
             "reward": float(rewards.mean()),
             "reward_std": float(rewards.std(axis=1, ddof=1).mean()),
             "answer_tokens": float(target_counts(rollouts.examples).mean()),
             "cut_answers": int(rollouts.is_truncated.sum()),
-            "equal_groups": int(np.count_nonzero(np.ptp(rewards, axis=1) == 0)),
+            "equal_groups": int(np.count_nonzero(has_equal_rewards)),
         }
         return StepBatch(task, rollouts.examples, np.flatnonzero(has_gradient).tolist(), metrics)
 
-    def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> GrpoLoss:
-        def per_position(values: np.ndarray) -> np.ndarray:
-            return padded(values.astype(np.float32), size)
+    def longest_step(self, train: Examples, settings: Train, architecture: Architecture) -> Examples:
+        """Returns the longest prompts, each with completions that share no token and run to the limit."""
+        prompt_lengths = train.lengths[:, 0] - target_counts(train)
+        longest_first = np.argsort(-prompt_lengths, kind="stable")
+        builder = ExampleBuilder()
+        for index in longest_first[: settings.batch_size].tolist():
+            (sequence,) = train.sequences(index)
+            prompt = sequence[: prompt_lengths[index]].tolist()
+            completion_length = min(settings.max_new_tokens, architecture.context - len(prompt))
+            for member in range(settings.group_size):
+                distinct_token = (index * settings.group_size + member) % architecture.vocab_size
+                completion = [distinct_token] * completion_length
+                builder.add(index, completion_tokens(prompt + completion, len(prompt)))
+        return builder.build()
 
-        targets = target_tokens(examples, part)
+    def objective(
+        self, examples: Examples, micro_batch: Sequence[int], step: Sequence[int], padded_size: int
+    ) -> GrpoLoss:
+        def padded_floats(values: np.ndarray) -> np.ndarray:
+            return padded(values.astype(np.float32), padded_size)
+
+        targets = target_tokens(examples, micro_batch)
         lengths = [len(tokens) for tokens in targets]
-        advantages = np.ones(len(part)) if self.advantages is None else self.advantages[list(part)]
-        # Completions that need no backward pass still count among the step's tokens.
-        weights = np.full(sum(lengths), 1 / np.count_nonzero(examples.loss_mask))
-        reference = None
+        advantages = np.ones(len(micro_batch)) if self.advantages is None else self.advantages[list(micro_batch)]
+        # `examples` is this step's completions. Those that need no backward pass still count among its tokens.
+        tokens_in_step = np.count_nonzero(examples.loss_mask)
+        weights = np.full(sum(lengths), 1 / tokens_in_step)
+        reference_log_probs = None
         if self.reference_log_probs:
-            reference = per_position(np.concatenate([self.reference_log_probs[index] for index in part]))
+            per_completion = [self.reference_log_probs[index] for index in micro_batch]
+            reference_log_probs = padded_floats(np.concatenate(per_completion))
         return GrpoLoss(
-            targets=padded(np.concatenate(targets), size),
-            weights=per_position(weights),
-            advantages=per_position(np.repeat(advantages, lengths)),
-            reference_log_probs=reference,
+            targets=padded(np.concatenate(targets), padded_size),
+            weights=padded_floats(weights),
+            advantages=padded_floats(np.repeat(advantages, lengths)),
+            reference_log_probs=reference_log_probs,
             beta=self.beta,
             temperature=self.temperature,
         )
 
 
-class _OwnAnswers(Supervised):
-    """A finished run's loss is that of the answers in the data, for the rows that have one."""
+class _ExpectedAnswerLoss(Supervised):
+    """Evaluates a finished GRPO run by the SFT loss of the expected answers, on the rows that have one."""
 
     def with_loss(self, examples: Examples) -> Examples:
-        return examples.take(target_counts(examples) > 1)  # Every prompt is followed by at least an end token.
+        has_answer = target_counts(examples) > 1  # Every prompt is followed by at least an end token.
+        return examples.take(has_answer)
 
 
 def group_advantages(rewards: np.ndarray) -> np.ndarray:
-    """From [prompts, completions] to [prompts * completions]. Equal rewards give exactly 0."""
-    is_varied = np.ptp(rewards, axis=1, keepdims=True) > 0
-    centred = (rewards - rewards.mean(axis=1, keepdims=True)) * is_varied
-    return (centred / (rewards.std(axis=1, ddof=1, keepdims=True) + _ADDED_TO_STD)).ravel()
+    """Standardises (prompts, group_size) rewards within each group, giving (prompts * group_size,).
+
+    A group whose rewards are all equal gets exactly 0, whatever the rounding of its mean.
+    """
+    has_spread = np.ptp(rewards, axis=1, keepdims=True) > 0
+    means = rewards.mean(axis=1, keepdims=True)
+    standard_deviations = rewards.std(axis=1, ddof=1, keepdims=True)
+    centred = (rewards - means) * has_spread
+    advantages = centred / (standard_deviations + _STD_EPSILON)
+    return advantages.ravel()
 
 
-def _read_prompts(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
-    settings, builder = reading.settings, ExampleBuilder()
-    columns_for = ByFile(sample, settings, _prompt_and_answer_columns)
+def _read_prompts(reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> Examples:
+    """Tokenizes each row's prompt, followed by its expected answer if it has one, and an end token."""
+    columns_for = ByFile(sample, reader.settings, _find_prompt_and_answer_columns)
+    uses_chat_template = reader.settings.chat_template != "raw"
 
-    def read(row: Row) -> tuple[Tokens, int]:
-        columns, answer = columns_for(row)
-        description = f"prompts in {columns.prompt or columns.chats}" + (f", answers in {answer}" if answer else "")
-        chat, has_answer = columns.read(row, answer, settings.chat_template != "raw")
-        row.used.update(row.fields)  # A reward may read any of them.
-        reading.shapes[description] += 1
+    def encode_row(row: Row) -> tuple[Tokens, int]:
+        columns, answer_column = columns_for(row)
+        chat, has_answer = columns.read(row, answer_column, uses_chat_template)
+        row.used.update(row.fields)  # A reward may read any column.
+        description = f"prompts in {columns.prompt or columns.chats}"
+        if answer_column:
+            description += f", answers in {answer_column}"
+        reader.shapes[description] += 1
+
         chat.context_only = set(range(len(chat.messages) - 1))
-        ((*_, last),) = encode_chats(reading.model.tokenizer, [reading.turns(chat)])
-        start = last.loss_mask.find(1)
-        ids = last.ids if has_answer else last.ids[:start] + last.ids[-1:]
-        return Tokens(ids, bytearray(start) + b"\1" * (len(ids) - start)), 4 * len(ids)
+        (sequences,) = encode_chats(reader.model.tokenizer, [reader.turns(chat)])
+        ids = sequences[-1].ids
+        prompt_length = sequences[-1].loss_mask.find(1)
+        if not has_answer:
+            ids = ids[:prompt_length] + ids[-1:]
+        return completion_tokens(ids, prompt_length), CHARACTERS_PER_TOKEN * len(ids)
 
-    for group in reading.in_groups(rows, read):
-        for number, tokens in group:
-            if reading.has_room(tokens):
-                builder.add(number, tokens)
+    builder = ExampleBuilder()
+    for group in reader.in_groups(rows, encode_row):
+        for row_number, tokens in group:
+            if reader.answer_starts_in_limit(tokens):
+                builder.add(row_number, tokens)
             else:
-                reading.skip_too_long(number, tokens.loss_mask.find(1) + 1)
+                prompt_length = tokens.loss_mask.find(1)
+                reader.skip_too_long(row_number, prompt_length + 1)
     return builder.build()
 
 
-def _prompt_and_answer_columns(sample: Sequence[Row], settings: Data) -> tuple[PromptColumns, str | None]:
+def _find_prompt_and_answer_columns(sample: Sequence[Row], settings: Data) -> tuple[PromptColumns, str | None]:
     columns = prompt_columns(sample, settings)
-    others = [column for column in columns_of(sample) if column not in (columns.prompt, columns.chats)]
-    answer = find_column(others, names.COMPLETION, "completion_column", settings.completion_column)
-    return columns, answer or find_column(others, ("ground_truth", "solution"), "completion_column")
+    candidates = [column for column in columns_of(sample) if column not in (columns.prompt, columns.chats)]
+    answer_column = find_column(candidates, column_names.COMPLETION, "completion_column", settings.completion_column)
+    if not answer_column:
+        answer_column = find_column(candidates, ("ground_truth", "solution"), "completion_column")
+    return columns, answer_column
 
 
-def _rewardable(reading: Reading, examples: Examples, rewards: Sequence[object]) -> Examples:
-    """Without the rows that lack what a reward compares with."""
-    scorers = [Scorer(name) for name in rewards if isinstance(name, str) and name in SCORERS]
-    replies, kept = Replies(reading.model.tokenizer, reading.template), np.ones(len(examples), bool)
-    for index in range(len(examples)) if scorers else ():
-        question = question_of(examples, index, reading.model.tokenizer)
+def _skip_unscorable(reader: RowReader, examples: Examples, scorers: list[Scorer]) -> Examples:
+    """Returns the examples whose expected answer every scorer can compare with, and records why the others fail."""
+    tokenizer = reader.model.tokenizer
+    replies = Replies(tokenizer, reader.template)
+    is_scorable = np.ones(len(examples), bool)
+    for index in range(len(examples)):
+        question = question_of(examples, index, tokenizer)
         expected = replies.plain(question.prompt, question.expected or "")
-        if unsuited := next((scorer for scorer in scorers if not scorer.can_score(expected)), None):
-            lack = unsuited.lack if expected else "is missing"
-            reading.skip(int(examples.rows[index]), f"its own answer {lack}, and the reward {unsuited.name} needs that")
-            kept[index] = False
-    return examples.take(kept)
+        for scorer in scorers:
+            if scorer.can_score(expected):
+                continue
+            problem = scorer.lack if expected else "is missing"
+            reason = f"its expected answer {problem}, and the reward {scorer.name} needs that"
+            reader.skip(int(examples.rows[index]), reason)
+            is_scorable[index] = False
+            break
+    return examples.take(is_scorable)
 
 
+# Old names, until their importers have moved.
 def longest_step(
     prompts: Examples, count: int, group_size: int, new_tokens: int, context: int, vocab_size: int
 ) -> Examples:
-    """For planning: the longest prompts, each with answers that share nothing and never end by themselves."""
-    builder = ExampleBuilder()
-    lengths = prompts.lengths[:, 0] - target_counts(prompts)
-    for index in np.argsort(-lengths, kind="stable")[:count].tolist():
-        prompt = prompts.sequences(index)[0][: lengths[index]].tolist()
-        size = min(new_tokens, context - len(prompt))
-        for member in range(group_size):
-            answer = [(index * group_size + member) % vocab_size] * size
-            builder.add(index, Tokens(prompt + answer, bytearray(len(prompt)) + b"\1" * size))
-    return builder.build()
+    from types import SimpleNamespace
+
+    settings = Train(batch_size=count, group_size=group_size, max_new_tokens=new_tokens)
+    return Grpo().longest_step(prompts, settings, SimpleNamespace(context=context, vocab_size=vocab_size))  # type: ignore

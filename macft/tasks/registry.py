@@ -1,39 +1,57 @@
-"""Every task, by the name that a recipe gives it."""
+"""Lists every task, and finds one by its name or by the rows that it is to read."""
 
 from collections.abc import Sequence
 
 from macft.adapters.source import AdapterMetadata
 from macft.data.reading.rows import Row
-from macft.data.reading.shapes import RowKind, guess_kind
+from macft.data.reading.shapes import guess_kind
 from macft.errors import MacftError
-from macft.recipe import Data
-from macft.tasks.classifier import Classifier, MultiLabel, SingleLabel
+from macft.recipe import Data, Recipe
+from macft.tasks.classify import SingleLabel
 from macft.tasks.dpo import Dpo
 from macft.tasks.grpo import Grpo
 from macft.tasks.kto import Kto
+from macft.tasks.multilabel import MultiLabel
 from macft.tasks.orpo import Orpo
 from macft.tasks.sft import Supervised
 from macft.tasks.task import Task
 
-_TASK_TYPES: list[type[Task]] = [Supervised, SingleLabel, MultiLabel, Dpo, Orpo, Kto, Grpo]
+# A new task's name also goes in `TaskName` in macft/recipe.py, which cannot import this package.
+_TASK_TYPES: list[type[Task]] = [
+    Supervised,
+    SingleLabel,
+    MultiLabel,
+    Dpo,
+    Orpo,
+    Kto,
+    Grpo,
+]
 TASKS = {task.name: task for task in _TASK_TYPES}
-_INFERRED: dict[RowKind, type[Task]] = {
-    RowKind.CHATS_OR_TEXTS: Supervised,
-    RowKind.LABELLED: Classifier,  # type: ignore[type-abstract]  # Its `read` names the subclass.
-    RowKind.PAIRS: Dpo,
-}
+_TASK_FOR_ROW_KIND = {task.inferred_from: task for task in _TASK_TYPES if task.inferred_from}
 
 
-def task_for_rows(setting: str, sample: Sequence[Row], settings: Data) -> type[Task]:
-    """`setting` is the recipe's `task`."""
-    return _INFERRED[guess_kind(sample, settings)] if setting == "auto" else TASKS[setting]
+def check_recipe(recipe: Recipe) -> None:
+    """Refuses settings that the recipe's task cannot honour. `task: auto` gets the checks that apply by default."""
+    if recipe.task == "auto":
+        Task.check_recipe(recipe)
+    else:
+        TASKS[recipe.task].check_recipe(recipe)
+
+
+def task_for_rows(task_name: str, sample: Sequence[Row], settings: Data) -> type[Task]:
+    """Returns the task that a recipe names, or for `auto` the one that a sample of the rows calls for."""
+    if task_name != "auto":
+        return TASKS[task_name]
+    return _TASK_FOR_ROW_KIND[guess_kind(sample, settings)]
 
 
 def stored_task(name: str) -> type[Task]:
+    """Returns the task that a stored run or adapter names. A later release of macft may have written it."""
     if name not in TASKS:
         raise MacftError(f"This was trained for the task {name[:40]}, which this macft does not know. Upgrade macft.")
     return TASKS[name]
 
 
 def task_for_scoring(metadata: AdapterMetadata) -> Task:
+    """Builds the task that evaluates a finished adapter or model."""
     return stored_task(metadata.task).for_scoring(metadata)

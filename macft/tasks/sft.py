@@ -1,11 +1,10 @@
-"""Supervised tuning: every assistant turn of a chat, or every token of plain text."""
+"""Supervised fine-tuning (SFT): cross-entropy on every assistant turn of a chat, or on every token of plain text."""
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from itertools import chain, pairwise
-from typing import Any, ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
@@ -17,33 +16,54 @@ from macft.data.chat.turns import Turn
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.rows import BadRow, Row, SkipRow
-from macft.data.reading.shapes import RowShape, supervised_shapes
+from macft.data.reading.shapes import RowKind, RowShape, supervised_shapes
 from macft.errors import MacftError
 from macft.models.tokenization.tokenizer import Tokenizer
 from macft.recipe import Train
-from macft.tasks.measures import Jackknife
-from macft.tasks.reading import Reading
-from macft.tasks.task import LearningRates, Task, as_rows, sequence_log_probs, target_counts, target_tokens
+from macft.tasks.common.loss_positions import (
+    completion_tokens,
+    sequence_log_probs,
+    sequence_spans,
+    target_counts,
+    target_tokens,
+)
+from macft.tasks.common.plain_text import add_special_tokens
+from macft.tasks.common.row_reader import RowReader
+from macft.tasks.metrics.confidence_intervals import MAX_EXPONENT, Jackknife
+from macft.tasks.task import ExampleMetrics, LearningRates, Task, rows_from_columns
 
-_PLAIN_TEXT_LENGTH = 2048
-_LARGEST_EXPONENT = 700  # exp() of more overflows a float.
+# With `data.max_length: auto`, plain text is split into windows of this many tokens.
+_PLAIN_TEXT_WINDOW = 2048
+# The prompts of up to this many short chats are rendered in one call of the template, which is faster.
 _ROWS_AHEAD = 64
+
+_ParsedRow = tuple[RowShape, str | Conversation]
+"""A row's shape, and the plain text or the chat that it holds."""
+_RenderedRow = str | list[Turn]
+"""Plain text, or a chat's turns as the template writes them."""
+_RenderedGroup = list[tuple[int, _RenderedRow]]
+"""Rows to tokenize together, each with its number."""
 
 
 class Supervised(Task):
+    """Minimises the mean negative log-likelihood of a step's target tokens. Its scores are (examples, 1)."""
+
     name = "sft"
     description = "supervised tuning"
-    learning_rates = LearningRates(adapter=(3e-4, 2e-4), full=(5e-5, 2e-5))
+    learning_rates = LearningRates(lora_small=3e-4, lora_large=2e-4, full_small=5e-5, full_large=2e-5)
+    inferred_from: ClassVar[RowKind | None] = RowKind.CHATS_OR_TEXTS
     measure_names: ClassVar[tuple[str, ...]] = ("loss", "perplexity")
     main_measure = "loss"
 
     @classmethod
-    def read_split(cls, reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
-        return _read_chats_and_texts(reading, sample, rows)
+    def read_split(cls, reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> Examples:
+        return _read_chats_and_texts(reader, sample, rows)
 
     @classmethod
-    def longest_example(cls, reading: Reading) -> int:
-        return reading.max_length if reading.template else _window_length(reading)
+    def longest_example(cls, reader: RowReader) -> int:
+        if reader.template:
+            return reader.max_length
+        return _window_length(reader)
 
     @classmethod
     def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Task:
@@ -53,125 +73,162 @@ class Supervised(Task):
     def for_scoring(cls, metadata: AdapterMetadata) -> Task:
         return cls()
 
-    def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> TokenLoss:
-        targets = np.concatenate(target_tokens(examples, part))
-        weights = np.full(len(targets), 1 / _count_targets(examples, step), np.float32)
-        return NextTokens(padded(targets, size), padded(weights, size))
+    def objective(
+        self, examples: Examples, micro_batch: Sequence[int], step: Sequence[int], padded_size: int
+    ) -> TokenLoss:
+        targets = np.concatenate(target_tokens(examples, micro_batch))
+        targets_in_step = _count_targets(examples, step)
+        weights = np.full(len(targets), 1 / targets_in_step, np.float32)
+        return NextTokens(padded(targets, padded_size), padded(weights, padded_size))
 
-    def results(self, examples: Examples, part: Sequence[int], outputs: np.ndarray) -> np.ndarray:
-        return sequence_log_probs(examples, part, outputs)
+    def results(self, examples: Examples, micro_batch: Sequence[int], outputs: np.ndarray) -> np.ndarray:
+        """Returns the summed log-probability of each example's target tokens."""
+        return sequence_log_probs(examples, micro_batch, outputs)
 
     def metrics(self, examples: Examples, scores: np.ndarray) -> dict[str, float]:
         loss = float(-scores.sum() / np.count_nonzero(examples.loss_mask))
-        return {"loss": loss, "perplexity": math.exp(min(loss, _LARGEST_EXPONENT))}
+        perplexity = math.exp(min(loss, MAX_EXPONENT))
+        return {"loss": loss, "perplexity": perplexity}
 
     def replicates(self, examples: Examples, scores: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
         losses = jackknife.means(-scores[:, 0], target_counts(examples))
-        return {"loss": losses, "perplexity": np.exp(np.minimum(losses, _LARGEST_EXPONENT))}
+        perplexities = np.exp(np.minimum(losses, MAX_EXPONENT))
+        return {"loss": losses, "perplexity": perplexities}
 
-    def per_example(self, examples: Examples, scores: np.ndarray) -> list[dict[str, float | str]]:
-        return as_rows({"loss": -scores[:, 0] / target_counts(examples)})
+    def per_example(self, examples: Examples, scores: np.ndarray) -> list[ExampleMetrics]:
+        losses = -scores[:, 0] / target_counts(examples)
+        return rows_from_columns({"loss": losses})
 
 
 def _count_targets(examples: Examples, indices: Sequence[int]) -> int:
-    spans = (span for index in indices for span in examples.spans(index))
-    return sum(int(np.count_nonzero(examples.loss_mask[span])) for span in spans)
+    count = 0
+    for span in sequence_spans(examples, indices):
+        count += int(np.count_nonzero(examples.loss_mask[span]))
+    return count
 
 
-def _read_chats_and_texts(reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
-    tokenizer, builder = reading.model.tokenizer, ExampleBuilder()
-    shapes_of_file = ByFile(sample, reading.settings, supervised_shapes)
+class _EncodedGroup(NamedTuple):
+    """The tokens of a group's plain texts and of its chats, each in the order of the rows."""
 
-    def shape_of(row: Row) -> RowShape:
-        return shapes_of_file(row)(row)
+    texts: list[list[int]]
+    chats: list[list[Tokens]]
 
-    ahead: dict[int, tuple[RowShape, str | Conversation]] = {}
 
-    def read(row: Row) -> tuple[str | list[Turn], int]:
-        shape, found = ahead.pop(id(row)) if id(row) in ahead else _shaped(shape_of, row)
-        reading.shapes[shape.description] += 1
-        if isinstance(found, str):
-            return found, len(found)
-        turns = reading.turns(found)
-        return turns, sum(len(turn.prompt) + len(turn.answer) for turn in turns)
+def _read_chats_and_texts(reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> Examples:
+    """Tokenizes rows that hold chats, prompts with answers, or plain text. One file may mix them."""
+    shape_finder_for = ByFile(sample, reader.settings, supervised_shapes)
+    parsed_ahead: dict[int, _ParsedRow] = {}
 
-    def encode(group: list[tuple[int, str | list[Turn]]]) -> tuple[Iterator[list[int]], Iterator[list[Tokens]]]:
-        texts = tokenizer.encode([item for _, item in group if isinstance(item, str)])
-        return iter(texts), iter(encode_chats(tokenizer, [item for _, item in group if not isinstance(item, str)]))
+    def parse(row: Row) -> _ParsedRow:
+        find_shape = shape_finder_for(row)
+        shape = find_shape(row)
+        return shape, shape.read(row)
 
-    rows = _read_ahead(reading, rows, shape_of, ahead)
-    # The tokenizer leaves Python free, so one group is encoded while the next is rendered.
+    def render(row: Row) -> tuple[_RenderedRow, int]:
+        parsed = parsed_ahead.pop(id(row), None)
+        if parsed is None:
+            parsed = parse(row)
+        shape, content = parsed
+        reader.shapes[shape.description] += 1
+        if isinstance(content, str):
+            return content, len(content)
+        turns = reader.turns(content)
+        character_count = sum(len(turn.prompt) + len(turn.answer) for turn in turns)
+        return turns, character_count
+
+    rows = _render_prompts_ahead(reader, rows, parse, parsed_ahead)
+    builder = ExampleBuilder()
+    # The tokenizer releases the GIL, so one group is encoded in a thread while the next is rendered.
     with ThreadPoolExecutor(1) as pool:
-        submitted = ((group, pool.submit(encode, group)) for group in reading.in_groups(rows, read))
-        for (group, encoded), _ in pairwise(chain(submitted, [([], Future())])):
-            texts, chats = encoded.result()
-            for number, item in group:
-                if isinstance(item, str):
-                    sequences: Iterable[Tokens] = _windows(reading, whole_text(tokenizer, next(texts)))
-                else:
-                    sequences = _fitting(reading, number, next(chats))
-                for sequence in sequences:
-                    builder.add(number, sequence)
+        previous: tuple[_RenderedGroup, Future[_EncodedGroup]] | None = None
+        for group in reader.in_groups(rows, render):
+            encoding = pool.submit(_encode_group, reader.model.tokenizer, group)
+            if previous is not None:
+                _add_group(reader, builder, *previous)
+            previous = (group, encoding)
+        if previous is not None:
+            _add_group(reader, builder, *previous)
     return builder.build()
 
 
-def _shaped(shape_of: Callable[[Row], RowShape], row: Row) -> tuple[RowShape, str | Conversation]:
-    shape = shape_of(row)
-    return shape, shape.read(row)
-
-
-def _read_ahead(
-    reading: Reading, rows: Iterable[Row], shape_of: Callable[[Row], RowShape], ahead: dict[int, Any]
+def _render_prompts_ahead(
+    reader: RowReader, rows: Iterable[Row], parse: Callable[[Row], _ParsedRow], parsed_ahead: dict[int, _ParsedRow]
 ) -> Iterator[Row]:
-    """The same rows. Each run of short exchanges is in `ahead`, by identity, and its prompts are rendered together."""
-    waiting: list[Row] = []
+    """Yields the same rows, after the template has rendered the prompts of consecutive short chats together.
+
+    Each row that was parsed for this is left in `parsed_ahead` under its `id`, so that it is not parsed twice.
+    """
+    waiting_rows: list[Row] = []
     prompts = []
     for row in rows:
-        waiting.append(row)
-        with suppress(SkipRow, BadRow, MacftError):  # Raised again in the row's turn.
-            _, found = ahead[id(row)] = _shaped(shape_of, row)
-            if isinstance(found, Conversation) and found.is_short_exchange():
-                prompts.append(found.messages[:-1])
-        if len(prompts) < len(waiting) or len(waiting) == _ROWS_AHEAD:
-            if reading.template:
-                reading.template.render.ahead(prompts)
-            yield from waiting
-            waiting, prompts = [], []
-    yield from waiting
+        waiting_rows.append(row)
+        with suppress(SkipRow, BadRow, MacftError):  # It is raised again when the row's turn comes.
+            parsed = parse(row)
+            parsed_ahead[id(row)] = parsed
+            _, content = parsed
+            if isinstance(content, Conversation) and content.is_short_exchange():
+                prompts.append(content.messages[:-1])
+        are_all_short_chats = len(prompts) == len(waiting_rows)
+        if not are_all_short_chats or len(waiting_rows) == _ROWS_AHEAD:
+            if reader.template:
+                reader.template.render.ahead(prompts)
+            yield from waiting_rows
+            waiting_rows = []
+            prompts = []
+    yield from waiting_rows
 
 
-def whole_text(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
-    """Adds the tokenizer's opening token and one end token, unless the text spells them out itself."""
-    opening = tokenizer.frame[0]
-    is_ended = len(ids) > 1 and ids[-1] == tokenizer.eos
-    # A chat template's text ends with a line break after its last end of turn.
-    has_stop = len(ids) > 1 and not is_ended and not tokenizer.model_stops.isdisjoint(ids[-4:])
-    if has_stop:
-        is_ended = tokenizer.decode(ids[-4:]).rstrip().endswith(tuple(tokenizer.stop_texts))
-    if ids[: len(opening)] != opening:
-        ids[:0] = opening
-    ids += [] if is_ended else [tokenizer.eos]
-    return ids
+def _encode_group(tokenizer: Tokenizer, group: _RenderedGroup) -> _EncodedGroup:
+    texts = [content for _, content in group if isinstance(content, str)]
+    chats = [content for _, content in group if not isinstance(content, str)]
+    return _EncodedGroup(tokenizer.encode(texts), encode_chats(tokenizer, chats))
 
 
-def _window_length(reading: Reading) -> int:
-    if reading.settings.max_length == "auto":
-        return min(reading.max_length, _PLAIN_TEXT_LENGTH)
-    return reading.max_length
+def _add_group(
+    reader: RowReader, builder: ExampleBuilder, group: _RenderedGroup, encoding: Future[_EncodedGroup]
+) -> None:
+    """Waits for a group's tokens, and adds its examples to `builder` in the order of the rows."""
+    encoded = encoding.result()
+    texts = iter(encoded.texts)
+    chats = iter(encoded.chats)
+    sequences: Iterable[Tokens]
+    for row_number, content in group:
+        if isinstance(content, str):
+            ids = add_special_tokens(reader.model.tokenizer, next(texts))
+            sequences = _split_into_windows(reader, ids)
+        else:
+            sequences = _truncate_chat(reader, row_number, next(chats))
+        for sequence in sequences:
+            builder.add(row_number, sequence)
 
 
-def _windows(reading: Reading, ids: list[int]) -> Iterator[Tokens]:
-    """Splits a text so that every token after its first is predicted exactly once."""
-    length = _window_length(reading)
-    opening = reading.model.tokenizer.frame[0][:1]
-    reading.split_texts += len(ids) > length
-    for start in range(1, len(ids), length - 1):
-        window = (opening or [ids[start - 1]]) + ids[start : start + length - 1]
-        yield Tokens(window, bytearray(b"\0" + b"\1" * (len(window) - 1)))
+def _window_length(reader: RowReader) -> int:
+    """Returns the most tokens in one example of plain text."""
+    if reader.settings.max_length == "auto":
+        return min(reader.max_length, _PLAIN_TEXT_WINDOW)
+    return reader.max_length
 
 
-def _fitting(reading: Reading, row: int, sequences: list[Tokens]) -> list[Tokens]:
-    if not any(map(reading.has_room, sequences)):
-        reading.skip_too_long(row, len(sequences[0].ids))
+def _split_into_windows(reader: RowReader, ids: list[int]) -> Iterator[Tokens]:
+    """Splits a text so that every token after its first is predicted exactly once.
+
+    A window opens with the BOS token, or with the token before it where the tokenizer has none.
+    """
+    window_length = _window_length(reader)
+    if len(ids) > window_length:
+        reader.split_texts += 1
+    opening_tokens, _ = reader.model.tokenizer.frame
+    stride = window_length - 1
+    for start in range(1, len(ids), stride):
+        first_token = opening_tokens[0] if opening_tokens else ids[start - 1]
+        window = [first_token, *ids[start : start + stride]]
+        yield completion_tokens(window, prompt_length=1)
+
+
+def _truncate_chat(reader: RowReader, row_number: int, sequences: list[Tokens]) -> list[Tokens]:
+    """Cuts a chat's sequences to the length limit, and drops those that have no target left."""
+    if not any(map(reader.answer_starts_in_limit, sequences)):
+        reader.skip_too_long(row_number, len(sequences[0].ids))
         return []
-    return [sequence for sequence in map(reading.cut_to_fit, sequences) if reading.has_room(sequence)]
+    truncated = map(reader.truncate, sequences)
+    return [sequence for sequence in truncated if reader.answer_starts_in_limit(sequence)]

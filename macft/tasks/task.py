@@ -1,6 +1,21 @@
-"""The interface of a task: how its rows are read, what it trains on in each step, its loss and its metrics.
+"""The interface of a task: how its rows are read, what each step trains on, its loss and its metrics.
 
-To add one, subclass `Task` in a file of its own and list it in `registry.py`.
+To add a task:
+
+1. Subclass `Task` in a new file beside this one, and set its class attributes. `dpo.py` is a short example.
+2. Tokenize its rows in `read_split`, and build an instance from the settings in `for_training` and `for_scoring`.
+3. Write its loss as a subclass of `TokenLoss`, which is given the log-probabilities of target tokens, or of
+   `ClassLoss`, which is given a head's logits. Return it from `objective`. Write only the formula: each backend
+   differentiates it.
+4. Write `results`, `metrics`, `replicates` and `per_example`, which validation and `macft eval` use. If a new metric
+   is better when lower, or lies between 0 and 1, say so at the top of `metrics/confidence_intervals.py`.
+5. List the class in `registry.py`, and its name in `TaskName` in `macft/recipe.py`.
+
+Every other method has a default. Override `step_batch` if a step needs more than its own examples, as in KTO and
+GRPO. Set `has_reference` if the loss compares with the model that the run began from. A task with a head of its own
+sets `has_lm_head = False`, and overrides `read` and the methods that `Task` groups under "A head of its own".
+
+Code outside this package asks a task through this interface. It never tests a task's name or its class.
 """
 
 from abc import ABC, abstractmethod
@@ -15,48 +30,59 @@ from macft.adapters.source import AdapterMetadata
 from macft.data.batching.objectives import Objective
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
+from macft.data.reading.shapes import RowKind
 from macft.errors import MacftError
+from macft.json_types import JsonObject
 from macft.models.architecture import Architecture
 from macft.recipe import Recipe, Train
-from macft.tasks.measures import Jackknife, Measures, measures_of
-from macft.tasks.reading import Reading
+from macft.tasks.common import loss_positions
+from macft.tasks.common.row_reader import OpenedRows, RowReader
+from macft.tasks.metrics.confidence_intervals import Jackknife, Measures, finite_measures
 
-OpenedRows = tuple[list[Row], Iterable[Row]]
-"""A sample to recognise a source's rows by, and then all of them."""
+ExampleMetrics = dict[str, float | str]
+"""One example's line in the file that `macft eval --out` writes, by column."""
+
 _LARGE_MODEL_PARAMETERS = 2_000_000_000
 
 
 @dataclass(frozen=True)
 class LearningRates:
-    """The default peak learning rate, for a model below 2 billion parameters and for one from there up."""
+    """A task's default peak learning rates. A model is large from 2 billion parameters up."""
 
-    adapter: tuple[float, float]
-    full: tuple[float, float]
+    lora_small: float
+    lora_large: float
+    full_small: float
+    full_large: float
 
     def default(self, architecture: Architecture, method: str) -> float:
-        small, large = self.full if method == "full" else self.adapter
-        return large if architecture.parameters >= _LARGE_MODEL_PARAMETERS else small
+        """Returns the rate for this model and the recipe's `method`. DoRA takes LoRA's rate."""
+        is_large = architecture.parameters >= _LARGE_MODEL_PARAMETERS
+        if method == "full":
+            return self.full_large if is_large else self.full_small
+        return self.lora_large if is_large else self.lora_small
 
 
 @dataclass(frozen=True)
 class TaskData:
-    """What a task has read. The rows may show it to be one of its subclasses."""
+    """The examples that a task has read."""
 
     task_type: type["Task"]
+    """The task that they are for. With `task: auto`, reading the rows can change the first guess."""
     splits: list[Examples]
+    """The training examples, followed by the validation examples if the data has its own."""
     labels: list[str] | None = None
     """The names of the head's outputs, for a task that has a head of its own."""
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    """Completions that were sampled from the model as it stands, `train.group_size` for each prompt."""
+    """Completions that were sampled from the current model, `train.group_size` for each prompt."""
 
     examples: Examples
     rewards: np.ndarray
-    """[prompts, completions]."""
+    """(prompts, group_size)"""
     is_truncated: np.ndarray
-    """[prompts, completions]: whether it reached `train.max_new_tokens`."""
+    """(prompts, group_size): whether the completion reached `train.max_new_tokens`."""
 
 
 @dataclass(frozen=True)
@@ -64,19 +90,44 @@ class StepBatch:
     """What one optimizer step trains on."""
 
     task: "Task"
-    """With anything that its loss needs for this step, such as advantages."""
+    """The task, holding anything that its loss needs for this step, such as advantages."""
     examples: Examples
     indices: list[int]
-    """The examples that have a gradient."""
+    """The examples that need a backward pass."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """For the step's line of metrics.jsonl."""
+    """Extra values for the step's line of metrics.jsonl."""
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """The outcome of fitting a task's settings, such as a decision threshold, to the validation data."""
+
+    task: "Task"
+    """The task with the fitted settings."""
+    scores: np.ndarray
+    """The validation scores that they were fitted to, so that the caller need not compute them again."""
+    description: str
+    """A sentence that tells the user what was chosen."""
+
+
+@dataclass(frozen=True)
+class Mistake:
+    """An example that the model gets wrong, as the report shows it."""
+
+    example: int
+    expected: str
+    predicted: str
+    loss: float
 
 
 class ScoringModel(Protocol):
     """A loaded model. All ranks must make the same calls, and all get the same results."""
 
     def results(self, task: "Task", examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
-        """[examples, task.result_width], with no gradient. The examples that are not in `indices` get zeros."""
+        """Runs the model with no gradient, and returns `task.results`: (examples, task.result_width).
+
+        The examples that are not in `indices` get zeros.
+        """
 
 
 class StepContext(Protocol):
@@ -84,188 +135,257 @@ class StepContext(Protocol):
 
     @property
     def examples(self) -> Examples:
-        """The training split."""
+        """The training examples."""
 
     @property
-    def model(self) -> ScoringModel: ...
+    def model(self) -> ScoringModel:
+        """The model that is being trained."""
 
     def roll_out(self, indices: list[int]) -> Rollouts:
         """Samples completions for these examples' prompts, and rewards them."""
 
     def reference_log_probs(self, task: "Task", examples: Examples) -> Mapping[int, np.ndarray]:
-        """By example, for this rank's: each loss position's log-probability under the starting model."""
+        """Returns the starting model's log-probability at each loss position, for each of this rank's examples."""
 
 
 class Task(ABC):
+    """One thing that a model can be trained to do. The class reads rows, and an instance trains and evaluates.
+
+    An instance is immutable. It holds the settings that its loss needs, and a step that needs more makes a copy.
+    """
+
     name: ClassVar[str]
-    """As in a recipe's `task`."""
+    """The value of `task` in a recipe. It is stored with every adapter."""
     description: ClassVar[str]
-    """Completes "a model for ..." in the model card."""
+    """The words that complete "a model for ..." in the model card."""
     learning_rates: ClassVar[LearningRates]
+    inferred_from: ClassVar[RowKind | None] = None
+    """The kind of rows for which `task: auto` chooses this task. With None, a recipe has to name it."""
 
     measure_names: ClassVar[tuple[str, ...]]
-    """The keys of `metrics`. By default, the first chooses the best checkpoint."""
+    """The keys that `metrics` returns. By default, the first one chooses the best checkpoint."""
     main_measure: ClassVar[str]
-    """The one that `eval` gives an interval for."""
+    """The metric that `macft eval` gives a confidence interval for."""
 
     has_lm_head: ClassVar[bool] = True
-    """Whether the loss is of target tokens' log-probabilities. If not, it is of a classifier head's logits."""
+    """Whether the loss takes the log-probabilities of target tokens. If not, it takes the logits of its own head."""
     has_reference: ClassVar[bool] = False
-    """Whether each example is scored once by the starting model, which gives `Examples.reference`."""
+    """Whether the starting model scores each example once before training, which fills `Examples.reference`."""
     step_runs_model: ClassVar[bool] = False
     """Whether `step_batch` runs the model, so that a step cannot be prepared while the one before is running."""
     samples_completions: ClassVar[bool] = False
-    """Whether it trains on completions that the model writes, and not on the data's own."""
+    """Whether it trains on completions that the model generates, and not on the answers in the data."""
 
     # Reading rows.
 
     @classmethod
-    def read(cls, reading: Reading, sources: Sequence[OpenedRows], existing_labels: list[str] | None) -> TaskData:
-        """Tokenizes the training rows and any validation rows. `existing_labels` are those of the model's own head."""
-        if reading.model.architecture.family.is_encoder:
-            raise MacftError(
-                f"{reading.model.name} is an encoder, which can classify but not write. This data has no labels."
-            )
-        return TaskData(cls, [cls.read_split(reading, sample, rows) for sample, rows in sources])
+    def check_recipe(cls, recipe: Recipe) -> None:
+        """Refuses settings that this task cannot honour. It is called before any row is read."""
+        if recipe.reward:
+            raise MacftError("reward applies to task=grpo only.")
 
     @classmethod
-    def read_split(cls, reading: Reading, sample: list[Row], rows: Iterable[Row]) -> Examples:
-        """For a task whose splits can be read one at a time. Any other overrides `read`."""
+    def read(cls, reader: RowReader, sources: Sequence[OpenedRows], existing_labels: list[str] | None) -> TaskData:
+        """Tokenizes the training rows, and the validation rows if `sources` has them.
+
+        `existing_labels` are the labels of a head that the model already has.
+        """
+        if reader.model.architecture.family.is_encoder:
+            raise MacftError(
+                f"{reader.model.name} is an encoder, which can classify but not write. This data has no labels."
+            )
+        splits = [cls.read_split(reader, source.sample, source.rows) for source in sources]
+        return TaskData(cls, splits)
+
+    @classmethod
+    def read_inferred(
+        cls, reader: RowReader, sources: Sequence[OpenedRows], existing_labels: list[str] | None
+    ) -> TaskData:
+        """Does what `read` does, when `task: auto` chose this task. It may hand the rows to a task that fits better."""
+        return cls.read(reader, sources, existing_labels)
+
+    @classmethod
+    def read_split(cls, reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> Examples:
+        """Tokenizes one split's `rows`. `sample` is a few of them, to recognise the columns by.
+
+        A task that has to see all splits together, to collect their labels for example, overrides `read` instead.
+        """
         raise NotImplementedError
 
     @classmethod
-    def trainable(cls, reading: Reading, examples: Examples, recipe: Recipe) -> Examples:
-        """Leaves out the examples that this recipe cannot train on, and tells `reading` why."""
+    def trainable(cls, reader: RowReader, examples: Examples, recipe: Recipe) -> Examples:
+        """Returns the examples that this recipe can train on, and tells `reader` why each other one is skipped."""
         return examples
 
     @classmethod
-    def longest_example(cls, reading: Reading) -> int:
-        """The limit on an example's tokens that applied in reading."""
-        return reading.max_length
+    def longest_example(cls, reader: RowReader) -> int:
+        """Returns the limit on an example's tokens that applied while reading."""
+        return reader.max_length
 
-    # Making an instance.
+    # Making an instance, and its settings.
 
     @classmethod
     @abstractmethod
-    def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> "Task": ...
+    def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> "Task":
+        """Builds the task for a run, from the recipe's `train` section, the head's labels and the training examples."""
 
     @classmethod
     @abstractmethod
     def for_scoring(cls, metadata: AdapterMetadata) -> "Task":
-        """For a finished adapter or model."""
+        """Builds the task for evaluating a finished adapter or model, from what was stored with it."""
+
+    def with_stored_settings(self, metadata: AdapterMetadata) -> AdapterMetadata:
+        """Returns `metadata` with whatever `for_scoring` will need beside the recipe."""
+        return metadata
 
     @property
     def used_settings(self) -> set[str]:
-        """Which of `train.class_weights` and `train.threshold` it applies. Setting another is refused."""
+        """Which of `class_weights` and `threshold` in `train` it applies. A recipe that sets another is refused."""
         return set()
+
+    @property
+    def resolved_settings(self) -> dict[str, object]:
+        """The values that it uses for recipe keys that may be `auto`, by dotted key. The run stores them."""
+        return {}
+
+    def check_validation(self, settings: Train, valid: Examples) -> None:
+        """Refuses settings that these validation examples cannot serve."""
+        return None
 
     # Training.
 
     @property
     def shift(self) -> int:
-        """How many positions before its target an output is read: 1 for a language model."""
+        """How many positions before its target an output is read: 1 for a language model, and 0 for another head."""
         return int(self.has_lm_head)
 
     @property
     def total_names(self) -> tuple[str, ...]:
-        """The keys of its objective's totals, which each step reports."""
+        """The keys that its loss returns. Each is summed over a step's micro-batches, and logged."""
         return ("loss",)
+
+    def step_batch(self, context: StepContext, indices: list[int]) -> StepBatch:
+        """Puts one optimizer step together. `indices` are the training examples whose turn it is."""
+        return StepBatch(self, context.examples, indices)
+
+    def longest_step(self, train: Examples, settings: Train, architecture: Architecture) -> Examples:
+        """Returns the largest step that could be sampled, to plan memory for. `samples_completions` requires it."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def objective(
+        self, examples: Examples, micro_batch: Sequence[int], step: Sequence[int], padded_size: int
+    ) -> Objective:
+        """Returns one micro-batch's loss, with its arrays padded to `padded_size` loss positions.
+
+        `micro_batch` and `step` are indices into `examples`. Normalise the loss over all of `step`: the micro-batches'
+        gradients are only added, and their sum must not depend on how the step was split.
+        """
+
+    # Evaluating.
+
+    @property
+    def result_width(self) -> int:
+        """How many numbers `results` gives for each example."""
+        return 1
+
+    @abstractmethod
+    def results(self, examples: Examples, micro_batch: Sequence[int], outputs: np.ndarray) -> np.ndarray:
+        """Reduces a micro-batch's outputs to (len(micro_batch), result_width).
+
+        outputs: (loss positions,) log-probabilities, or (loss positions, labels) logits from a head of its own.
+        """
+
+    def score(self, model: ScoringModel, examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
+        """Runs the model, and returns the `scores` that the methods below take: one row for each example."""
+        return model.results(self, examples, indices)
+
+    def reference(self, model: ScoringModel, examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
+        """Computes `Examples.reference` with the starting model. The examples that are not in `indices` get zeros."""
+        return self.score(model, examples, indices)
+
+    def with_loss(self, examples: Examples) -> Examples:
+        """Returns the examples that `metrics` applies to."""
+        return examples
+
+    def with_right_answers(self, examples: Examples) -> Examples:
+        """Returns the examples whose answer is one to imitate, so that a generated answer can be compared with it."""
+        return examples
+
+    @abstractmethod
+    def metrics(self, examples: Examples, scores: np.ndarray) -> dict[str, float]:
+        """Returns each metric over all the examples."""
+
+    @abstractmethod
+    def replicates(self, examples: Examples, scores: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
+        """Returns each metric with each of the jackknife's groups left out in turn: (groups,)."""
+
+    @abstractmethod
+    def per_example(self, examples: Examples, scores: np.ndarray) -> list[ExampleMetrics]:
+        """Returns what `macft eval --out` writes for each example."""
+
+    def calibrate(self, settings: Train, model: ScoringModel, valid: Examples) -> Calibration | None:
+        """Fits settings to the validation data after training. It returns None if there is nothing to fit."""
+        return None
+
+    # Reporting.
+
+    def details(self, examples: Examples, scores: np.ndarray) -> dict[str, object]:
+        """Returns the tables that `macft eval` and the report show beside the metrics."""
+        return {}
+
+    def example_note(self, examples: Examples, index: int) -> str:
+        """Returns what `macft data` says of an example beside its tokens."""
+        return ""
+
+    # A head of its own. These matter only where `has_lm_head` is false.
+
+    head_activation: ClassVar[str] = ""
+    """The torch method that turns the head's logits into scores, as the model card's example calls it."""
 
     def initial_head(
         self, head: Tensors, output: str, train: Examples, mean_input: Callable[[], np.ndarray]
     ) -> Tensors:
-        """A new classifier head's first values. `mean_input` gives the mean input of the layer `output`."""
+        """Returns a new head's initial values, given random ones in `head`.
+
+        `output` names the head's last layer. `mean_input` runs the model to get that layer's mean input.
+        """
         return head
 
-    def step_batch(self, context: StepContext, indices: list[int]) -> StepBatch:
-        """`indices` are the step's examples in the data order."""
-        return StepBatch(self, context.examples, indices)
-
-    @abstractmethod
-    def objective(self, examples: Examples, part: Sequence[int], step: Sequence[int], size: int) -> Objective:
-        """The loss of the micro-batch `part`, weighted as its share of `step`, and padded to `size` loss positions."""
-
-    # Measuring.
-
-    @property
-    def result_width(self) -> int:
-        """How many numbers `results` gives for an example."""
-        return 1
-
-    @abstractmethod
-    def results(self, examples: Examples, part: Sequence[int], outputs: np.ndarray) -> np.ndarray:
-        """[len(part), result_width], from the log-probabilities or the logits at a micro-batch's loss positions."""
-
-    def score(self, model: ScoringModel, examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
-        """What `metrics` takes: a row of numbers for each example."""
-        return model.results(self, examples, indices)
-
-    def reference(self, model: ScoringModel, examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
-        """`Examples.reference`, given the starting model. The examples that are not in `indices` get zeros."""
-        return self.score(model, examples, indices)
-
-    def with_loss(self, examples: Examples) -> Examples:
-        """The examples that `metrics` applies to."""
-        return examples
-
-    def with_right_answers(self, examples: Examples) -> Examples:
-        """The examples whose own answer a generated one can be compared with."""
-        return examples
-
-    @abstractmethod
-    def metrics(self, examples: Examples, scores: np.ndarray) -> dict[str, float]: ...
-
-    @abstractmethod
-    def replicates(self, examples: Examples, scores: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
-        """Each metric again, with each of the jackknife's groups left out in turn."""
-
-    @abstractmethod
-    def per_example(self, examples: Examples, scores: np.ndarray) -> list[dict[str, float | str]]:
-        """The columns that `eval --out` writes."""
-
-    def details(self, examples: Examples, scores: np.ndarray) -> dict[str, object]:
-        """Tables for `eval` and the report, beside the metrics."""
+    def head_config(self) -> JsonObject:
+        """Returns the entries of an exported config.json that describe the head to transformers."""
         return {}
 
-    def example_note(self, examples: Examples, index: int) -> str:
-        """What `macft data` says of an example, beside its tokens."""
-        return ""
+    def predictions(self, scores: np.ndarray) -> list[JsonObject]:
+        """Returns what `predict` gives for each row of `scores`."""
+        raise NotImplementedError
+
+    def empty_prediction(self) -> JsonObject:
+        """Returns what `predict` gives for an empty text."""
+        raise NotImplementedError
+
+    def worst_mistakes(self, examples: Examples, scores: np.ndarray, count: int) -> list[Mistake]:
+        """Returns up to `count` wrongly predicted examples for the report, the highest loss first."""
+        return []
 
 
-def measured(task: Task, examples: Examples, scores: np.ndarray, metrics: dict[str, float]) -> Measures:
-    """The metrics with their uncertainty. There are none if the model's outputs are not finite."""
+def with_intervals(task: Task, examples: Examples, scores: np.ndarray, metrics: dict[str, float]) -> Measures:
+    """Adds a confidence interval to each of `task.metrics`. There are none if the model's outputs are not finite."""
     if not np.isfinite(scores).all():
         return {}
     jackknife = Jackknife(examples.independent_units)
+    replicates = task.replicates(examples, scores, jackknife)
     row_count = len(np.unique(examples.rows))
-    return measures_of(metrics, task.replicates(examples, scores, jackknife), row_count)
+    return finite_measures(metrics, replicates, row_count)
 
 
-def target_tokens(examples: Examples, part: Sequence[int]) -> list[np.ndarray]:
-    """For each sequence, the tokens to predict."""
-    return [examples.tokens[span][examples.loss_mask[span]] for index in part for span in examples.spans(index)]
-
-
-def target_counts(examples: Examples) -> np.ndarray:
-    """[sequences]: how many tokens each has to predict."""
-    return np.add.reduceat(examples.loss_mask, examples.offsets[:-1], dtype=np.int64)
-
-
-def sequence_masks(targets: Sequence[np.ndarray], size: int) -> np.ndarray:
-    """[sequences, size]: 1 at each sequence's own loss positions, given its targets."""
-    owners = np.repeat(np.arange(len(targets)), [len(tokens) for tokens in targets])
-    masks = np.zeros((len(targets), size), np.float32)
-    masks[owners, np.arange(len(owners))] = 1
-    return masks
-
-
-def sequence_log_probs(examples: Examples, part: Sequence[int], log_probs: np.ndarray) -> np.ndarray:
-    """[len(part), examples.width]: the sum over each sequence's loss positions."""
-    counts = [len(tokens) for tokens in target_tokens(examples, part)]
-    starts = np.cumsum([0, *counts[:-1]])
-    return np.add.reduceat(log_probs.astype(np.float64), starts).reshape(len(part), -1)
-
-
-def as_rows(columns: Mapping[str, np.ndarray]) -> list[dict[str, float | str]]:
+def rows_from_columns(columns: Mapping[str, np.ndarray]) -> list[ExampleMetrics]:
+    """Turns named (examples,) arrays into what `Task.per_example` returns."""
     table = np.column_stack(list(columns.values()))
     return [dict(zip(columns, row)) for row in table.tolist()]
+
+
+# Old names, until their importers have moved.
+measured = with_intervals
+target_tokens = loss_positions.target_tokens
+target_counts = loss_positions.target_counts

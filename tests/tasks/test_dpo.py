@@ -1,3 +1,5 @@
+"""DPO, against TRL."""
+
 import signal
 
 import numpy as np
@@ -19,8 +21,10 @@ def examples_of(rows, model):
 def test_loss_and_gradients_match_trls_dpo_trainer(llama, machine, tmp_path):
     from dataclasses import replace
 
-    datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
-    rows, source = samples.pairs(4), oracle.random_source(llama)
+    datasets = pytest.importorskip("datasets")
+    trl = pytest.importorskip("trl")
+    rows = samples.pairs(4)
+    source = oracle.random_source(llama)
     tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
     plain = [
         {"prompt": tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, tokenize=False)}
@@ -38,14 +42,15 @@ def test_loss_and_gradients_match_trls_dpo_trainer(llama, machine, tmp_path):
     loss = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
     loss.backward()
 
-    examples, task = examples_of(rows, llama), Dpo(0.2)
+    examples = examples_of(rows, llama)
+    task = Dpo(0.2)
     with macft.load(llama, machine=machine) as base:
         examples = replace(examples, reference=base._runner.engine.results(task, examples)[:, 0])
-    with oracle.Harness(source, machine) as ours:
+    with oracle.Harness(source, machine) as harness:
         for tokens in (1, 2048):
-            found = ours.gradient(task, examples, micro_batch_tokens=tokens, loss_chunk=16)
-            oracle.assert_same_gradient(found, (loss.item(), oracle.stock_gradients(policy)))
-        pair = ours.batcher(1).arrange(examples, [0])
+            gradient = harness.gradient(task, examples, micro_batch_tokens=tokens, loss_chunk=16)
+            oracle.assert_same_gradient(gradient, (loss.item(), oracle.stock_gradients(policy)))
+        pair = harness.batcher(1).arrange(examples, [0])
     assert pair.packed.shared[1] >= len(tokenizer(plain[0]["prompt"]).input_ids)
 
 
@@ -90,7 +95,8 @@ def test_a_run_from_a_supervised_one_learns_and_resumes_exactly(train, machine, 
     unbroken = train(machine, **settings)
     assert runs.losses_of(unbroken)[0] == pytest.approx(np.log(2), abs=1e-4)
     last = read_metrics(unbroken)[-1]
-    assert last["valid_reward_accuracy"] == 1 and runs.steps_of(unbroken)[-1]["reward_margin"] > 0
+    assert last["valid_reward_accuracy"] == 1
+    assert runs.steps_of(unbroken)[-1]["reward_margin"] > 0
 
     with pytest.raises(KeyboardInterrupt):
         train(

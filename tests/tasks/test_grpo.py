@@ -20,7 +20,7 @@ from macft.recipe import Machine
 from macft.recipe_files import load_recipe
 from macft.runtime.engine import Engine
 from macft.tasks.grpo import Grpo
-from macft.tasks.questions import question_of
+from macft.tasks.scoring.generation_prompts import question_of
 from macft.tasks.task import Rollouts
 from macft.training.rollouts import token_log_probs
 from macft.training.setup import open_data
@@ -44,16 +44,16 @@ def words(llama, tmp_path):
 
 def trls_gradient(base, adapter, prompts, answers, folder, **settings):
     """TRL's own advantages, masks and reference, for answers that it is handed in the place of drawing them."""
-    datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
-    policy, rows = oracle.stock_model(base, adapter), [{"prompt": prompt} for prompt in prompts for _ in range(3)]
+    datasets = pytest.importorskip("datasets")
+    trl = pytest.importorskip("trl")
+    policy = oracle.stock_model(base, adapter)
+    rows = [{"prompt": prompt} for prompt in prompts for _ in range(3)]
     padded = torch.tensor([answer + [1] * (7 - len(answer)) for answer in answers])
     policy.generate = lambda input_ids, **_: torch.cat([input_ids, padded], 1)
     settings |= {"num_generations": 3, "per_device_train_batch_size": 9, "gradient_checkpointing": False}
     config = trl.GRPOConfig(str(folder), use_cpu=True, bf16=False, report_to="none", **settings)
-    tokenizer, data = (
-        transformers.AutoTokenizer.from_pretrained(base, padding_side="left"),
-        datasets.Dataset.from_list(rows),
-    )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(base, padding_side="left")
+    data = datasets.Dataset.from_list(rows)
     trainer = trl.GRPOTrainer(policy, lambda **_: REWARDS.ravel().tolist(), config, data, processing_class=tokenizer)
     if "ref" in policy.peft_config:  # It would keep the adapter as it came for the reference.
         policy.delete_adapter("ref")
@@ -68,16 +68,15 @@ def trls_gradient(base, adapter, prompts, answers, folder, **settings):
     ("family", "beta", "temperature"), [("llama", 0.0, 1.0), ("llama", 0.3, 0.7), ("gemma2", 0.3, 1.6)]
 )
 def test_loss_and_gradients_match_trls(family, beta, temperature, tiny_model, machine, tmp_path, request):
-    base, prompts, random = (
-        tiny_model(family),
-        ["What is the sun?", "Hi", "Tell me of the sea"],
-        np.random.default_rng(0),
-    )
+    base = tiny_model(family)
+    prompts = ["What is the sun?", "Hi", "Tell me of the sea"]
+    random = np.random.default_rng(0)
     answers = [
         random.integers(3, 300, 7).tolist() if n % 4 == 0 else [*random.integers(3, 300, n % 5).tolist(), 2]
         for n in range(9)
     ]
-    source, builder = oracle.random_source(base), ExampleBuilder()
+    source = oracle.random_source(base)
+    builder = ExampleBuilder()
     expected = trls_gradient(
         base, oracle.saved(source, tmp_path / "a"), prompts, answers, tmp_path, beta=beta, temperature=temperature
     )
@@ -93,12 +92,13 @@ def test_loss_and_gradients_match_trls(family, beta, temperature, tiny_model, ma
             reference_log_probs=partial(token_log_probs, engine),
         )
         step = Grpo(beta, temperature).step_batch(context, [0, 1, 2])
-    task, trained = step.task, step.indices
+    task = step.task
+    trained = step.indices
     assert trained == (list(range(9)) if beta else [0, 1, 6, 7, 8])
-    with oracle.Harness(source, machine) as ours:
+    with oracle.Harness(source, machine) as harness:
         for tokens in (1, 30, 2048):
             oracle.assert_same_gradient(
-                ours.gradient(task, examples, step=trained, micro_batch_tokens=tokens), expected
+                harness.gradient(task, examples, step=trained, micro_batch_tokens=tokens), expected
             )
 
 
@@ -111,9 +111,11 @@ def test_a_run_learns_its_reward_and_the_report_shows_its_answers(words, machine
         "output=run",
         *runs.machine_words(machine),
     ]
-    result, lines = runs.macft_cli("train", *words, "--json").json, runs.steps_of(Path("run"))
+    result = runs.macft_cli("train", *words, "--json").json
+    lines = runs.steps_of(Path("run"))
     assert result["metrics"]["valid_reward"] > result["start"]["valid_reward"] + 0.1
-    assert {"reward", "reward_std", "answer_tokens"} <= lines[0].keys() and "were cut off" in result["warnings"][-1]
+    assert {"reward", "reward_std", "answer_tokens"} <= lines[0].keys()
+    assert "were cut off" in result["warnings"][-1]
     page = html.unescape(Path("run/report.html").read_text())
     assert all(
         text in page for text in ("Best answers", "Worst answers", "Answer length", ">Reward<", "prompts.csv, line")
@@ -122,7 +124,8 @@ def test_a_run_learns_its_reward_and_the_report_shows_its_answers(words, machine
     scored = runs.macft_cli(
         "eval", "run", "--score", "rewards.py:letters", "--max-tokens", 5, *runs.machine_words(machine), "--json"
     )
-    assert scored.json["score"] == pytest.approx(result["metrics"]["valid_reward"]) and "loss" not in scored.json
+    assert scored.json["score"] == pytest.approx(result["metrics"]["valid_reward"])
+    assert "loss" not in scored.json
     assert (
         runs.macft_cli("compare", "run", "--max-tokens", 2).status
         == runs.macft_cli("compare", "run", "run").status
@@ -145,8 +148,10 @@ def test_a_killed_run_resumes_bit_for_bit(words, machine):
     killed.communicate()
     assert not Path("run/adapter").exists()
     for process in [runs.start_macft("train", *words, f"output={name}") for name in ("run", "whole")]:
-        assert process.communicate() and process.returncode == 0
-    assert runs.adapter_gap(Path("run"), Path("whole")) == 0 and runs.steps_of(Path("run"))[-1]["kl"] > 0
+        assert process.communicate()
+        assert process.returncode == 0
+    assert runs.adapter_gap(Path("run"), Path("whole")) == 0
+    assert runs.steps_of(Path("run"))[-1]["kl"] > 0
 
 
 @pytest.mark.slow
@@ -155,7 +160,8 @@ def test_two_ranks_give_one_ranks_run(backend, words):
     words += ["train.steps=4", "train.beta=0.1", f"machine.backend={backend}", "machine.device=cpu"]
     alone = runs.macft_cli("train", *words, "output=alone", "--json").json
     process = launch(backend, [*words, "output=both"])
-    assert process.communicate() and process.returncode == 0
+    assert process.communicate()
+    assert process.returncode == 0
     for key in ("reward", "loss", "grad_norm"):
         np.testing.assert_allclose(
             *([line[key] for line in runs.steps_of(Path(run))] for run in ("both", "alone")), atol=1e-4
@@ -167,18 +173,18 @@ def test_two_ranks_give_one_ranks_run(backend, words):
 
 @pytest.mark.slow
 def test_groups_with_equal_rewards_cost_no_backward_pass_and_the_run_says_so(train, machine, monkeypatch):
-    counts, accumulate = [], Engine.accumulate
+    counts = []
+    accumulate = Engine.accumulate
     monkeypatch.setattr(
-        Engine, "accumulate", lambda own, *given: counts.append(len(given[1])) or accumulate(own, *given)
+        Engine, "accumulate", lambda engine, *args: counts.append(len(args[1])) or accumulate(engine, *args)
     )
     run = train(machine, data__train=facts.rows(), reward=["exact", "f1"], train__steps=2, **SMALL)
+    assert counts == [0, 0]
     assert (
-        counts == [0, 0]
-        and "In 100% of the groups"
-        in macft.train(run / "recipe.yaml", overrides={"data.train": facts.rows()}).warnings[-2]
+        "In 100% of the groups" in macft.train(run / "recipe.yaml", overrides={"data.train": facts.rows()}).warnings[-2]
     )
-    found = macft.load(run).evaluate(max_tokens=3)
-    assert found["reward"] == found["untuned"]["reward"] == 0 < found["loss"]
+    evaluation = macft.load(run).evaluate(max_tokens=3)
+    assert evaluation["reward"] == evaluation["untuned"]["reward"] == 0 < evaluation["loss"]
 
 
 @pytest.mark.slow
@@ -188,7 +194,8 @@ def test_a_reward_that_fails_names_its_row_and_the_run_resumes(failure, words):
     counting = f"calls = []\ndef letters(answer, row):\n    calls.append(1)\n    if len(calls) > 40: return {failure}\n"
     Path("rewards.py").write_text(counting + "    " + LETTERS.partition(": ")[2])
     outcome = runs.macft_cli("train", *words, "output=run")
-    assert outcome.refused("prompts.csv, line", "rewards.py:letters") and "after step 3, which is saved" in outcome.err
+    assert outcome.refused("prompts.csv, line", "rewards.py:letters")
+    assert "after step 3, which is saved" in outcome.err
     Path("rewards.py").write_text(LETTERS)
     assert "Resuming after step 3" in runs.macft_cli("train", *words, "output=run").err
     assert runs.adapter_gap(Path("run"), Path("whole")) == 0
@@ -220,5 +227,5 @@ def test_rows_that_a_reward_cannot_use_are_skipped_and_wrong_settings_refused(ll
     ]  # fmt: skip
     assert runs.macft_cli(*words, "task=grpo").refused("needs a reward")
     assert runs.macft_cli(*words, "reward=f1").refused("task=grpo only")
-    assert runs.macft_cli(*words, "task=grpo", "reward=[f1, exakt]").refused("no such scorer")
+    assert runs.macft_cli(*words, "task=grpo", "reward=[f1, exakt]").refused("Unknown scorer 'exakt'")
     assert runs.macft_cli(*words, "task=grpo", "reward=f1", "train.group_size=1").refused("train.group_size")

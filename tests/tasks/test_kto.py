@@ -15,7 +15,7 @@ from macft.adapters.starting_model import starting_model
 from macft.inference.loading import load_engine
 from macft.recipe import Machine
 from macft.recipe_files import load_recipe
-from macft.tasks.kto import Kto, _mismatched
+from macft.tasks.kto import Kto, _mismatched_examples
 from macft.training.setup import open_data
 from tests.support import oracle, runs, samples
 from tests.support.samples import assistant, user
@@ -27,7 +27,8 @@ def dataset_of(rows, model):
 
 def trls_gradient(base, adapter, rows, folder):
     """Also what it logs, and the rows in the order in which it pairs them."""
-    datasets, trl = pytest.importorskip("datasets"), pytest.importorskip("trl")
+    datasets = pytest.importorskip("datasets")
+    trl = pytest.importorskip("trl")
     tokenizer = transformers.AutoTokenizer.from_pretrained(base)
     plain = [
         row
@@ -45,7 +46,8 @@ def trls_gradient(base, adapter, rows, folder):
         gradient_checkpointing=False,
         report_to="none",
     )
-    policy, data = oracle.stock_model(base, adapter), datasets.Dataset.from_list(plain)
+    policy = oracle.stock_model(base, adapter)
+    data = datasets.Dataset.from_list(plain)
     trainer = trl.KTOTrainer(policy, oracle.stock_model(base), settings, train_dataset=data, processing_class=tokenizer)
     with torch.enable_grad():
         loss = trainer.compute_loss(trainer.model, trainer.data_collator(list(trainer.train_dataset)))
@@ -70,17 +72,18 @@ def test_loss_and_gradients_match_trls_under_any_split(sign, llama, machine, tmp
     expected, logged, rows = trls_gradient(llama, oracle.saved(source, tmp_path / "adapter"), rows, tmp_path)
     assert (logged["kl"] > 0) == (sign == 1)
 
-    examples, task = dataset_of(rows, llama).train, Kto(0.2, np.array([0.7, 1.5]))
+    examples = dataset_of(rows, llama).train
+    task = Kto(0.2, np.array([0.7, 1.5]))
     with closing(load_engine(starting_model(source), Machine(**machine))) as engine:
         examples = replace(examples, reference=task.reference(engine, examples))
     with closing(load_engine(source, Machine(**machine))) as engine:
         step = task.step_batch(SimpleNamespace(examples=examples, model=engine), [3, 0, 4, 1, 2])
         margin = task.metrics(examples, task.score(engine, examples))["reward_margin"]
     assert (step.metrics["kl"], margin) == pytest.approx((logged["kl"], logged["rewards/margins"]), abs=1e-4)
-    with oracle.Harness(source, machine) as ours:
+    with oracle.Harness(source, machine) as harness:
         for tokens in (1, 60, 2048):
-            found = ours.gradient(step.task, examples, step=step.indices, micro_batch_tokens=tokens)
-            oracle.assert_same_gradient(found, expected)
+            gradient = harness.gradient(step.task, examples, step=step.indices, micro_batch_tokens=tokens)
+            oracle.assert_same_gradient(gradient, expected)
 
 
 @pytest.mark.slow
@@ -88,10 +91,8 @@ def test_a_run_raises_the_good_answers_and_lowers_the_bad(train, machine):
     settings = {"task": "kto", "data__train": samples.rated(40), "data__valid": 0.4, "train__steps": 8}
     run = train(machine, report=True, train__class_weights={"true": 1, "false": 1.2}, **settings)
     result = json.loads((run / "run.json").read_text())["result"]
-    assert (
-        result["start"]["valid_loss"] == pytest.approx(0.5)
-        and result["measures"]["reward_margin"]["change"] == "better"
-    )
+    assert result["start"]["valid_loss"] == pytest.approx(0.5)
+    assert result["measures"]["reward_margin"]["change"] == "better"
     assert {"kl", "reward_margin"} <= runs.steps_of(run)[0].keys()
     assert "I do not know" not in (run / "report.html").read_text()  # No bad answer is shown as the one to give.
     scored = macft.load(run, machine=machine).evaluate(score="f1", max_tokens=2)
@@ -119,7 +120,7 @@ def test_only_a_chats_last_answer_has_the_label(llama):
 @pytest.mark.parametrize(
     ("row", "phrase"),
     [
-        ({"prompt": "Hi", "completion": "Ahoy"}, "needs a column label"),
+        ({"prompt": "Hi", "completion": "Ahoy"}, "needs a label column"),
         ({"prompt": "Hi", "completion": "Ahoy", "label": "good"}, "line 1: the label 'good'"),
         ({"text": "Ahoy", "label": True}, "plain text"),
     ],
@@ -132,5 +133,6 @@ def test_other_rows_are_refused(row, phrase, llama):
 def test_another_answer_to_the_same_prompt_is_no_mismatch(llama):
     rows = [{"prompt": prompt, "completion": f"{prompt}{n}", "label": n} for prompt in "ab" for n in (0, 1)]
     dataset = dataset_of(rows, llama)
-    mismatched, decode = _mismatched(dataset.train, range(4)), dataset.reading.model.tokenizer.decode
+    mismatched = _mismatched_examples(dataset.train, range(4))
+    decode = dataset.reading.model.tokenizer.decode
     assert decode(mismatched.tokens[mismatched.loss_mask].tolist(), markers=False) == "b1b1a1a1"

@@ -5,7 +5,7 @@ from fractions import Fraction
 
 import pytest
 
-from macft.tasks.scorers import open_scorer
+from macft.tasks.scoring.scorers import open_scorer
 
 number = open_scorer("number")
 
@@ -90,8 +90,8 @@ def test_random_numbers_match_only_when_they_are_equal():
         lambda a, b: (chr(0x966 + b), b),
     ]
     for _ in range(3000):
-        (given, value), (expected, right) = (
+        (number_text, value), (expected, right) = (
             draw.choice(forms)(draw.randint(1, 4), draw.randint(1, 4)) for _ in range(2)
         )
-        answer = draw.choice(["{}", "So 12 gives {}.", "It is ${}$", r"\boxed{{{}}}", "{} apples"]).format(given)
+        answer = draw.choice(["{}", "So 12 gives {}.", "It is ${}$", r"\boxed{{{}}}", "{} apples"]).format(number_text)
         assert number(answer, expected, None) == (value == right), (answer, expected)

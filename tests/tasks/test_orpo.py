@@ -12,12 +12,11 @@ from tests.support import oracle, runs, samples
 
 
 def test_loss_and_gradients_match_trls_orpo_trainer(llama, machine, tmp_path):
-    datasets, orpo = pytest.importorskip("datasets"), pytest.importorskip("trl.experimental.orpo")
-    rows, source, tokenizer = (
-        samples.pairs(4),
-        oracle.random_source(llama),
-        transformers.AutoTokenizer.from_pretrained(llama),
-    )
+    datasets = pytest.importorskip("datasets")
+    orpo = pytest.importorskip("trl.experimental.orpo")
+    rows = samples.pairs(4)
+    source = oracle.random_source(llama)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(llama)
     plain = [
         {"prompt": tokenizer.apply_chat_template(row["prompt"], add_generation_prompt=True, tokenize=False)}
         | {side: row[side][0]["content"] for side in ("chosen", "rejected")}
@@ -31,32 +30,36 @@ def test_loss_and_gradients_match_trls_orpo_trainer(llama, machine, tmp_path):
     trainer = orpo.ORPOTrainer(
         policy, settings, train_dataset=datasets.Dataset.from_list(plain), processing_class=tokenizer
     )
-    loss, theirs = trainer.get_batch_loss_metrics(policy, trainer.data_collator(list(trainer.train_dataset)))
+    loss, trl_metrics = trainer.get_batch_loss_metrics(policy, trainer.data_collator(list(trainer.train_dataset)))
     loss.backward()
 
     recipe = load_recipe({"model": llama, "task": "orpo", "data.train": rows, "data.valid": "none"})
-    examples, task = open_data(recipe)[2].train, Orpo(0.7)
-    with oracle.Harness(source, machine) as ours:
+    examples = open_data(recipe)[2].train
+    task = Orpo(0.7)
+    with oracle.Harness(source, machine) as harness:
         for tokens in (1, 2048):
-            found = ours.gradient(task, examples, micro_batch_tokens=tokens, loss_chunk=16)
-            oracle.assert_same_gradient(found, (loss.item(), oracle.stock_gradients(policy)))
-        totals = ours.backend.wait()
+            gradient = harness.gradient(task, examples, micro_batch_tokens=tokens, loss_chunk=16)
+            oracle.assert_same_gradient(gradient, (loss.item(), oracle.stock_gradients(policy)))
+        totals = harness.backend.wait()
     with macft.load(adapter, machine=machine) as model:
         metrics = task.metrics(examples, model._runner.engine.results(task, examples))
     expected = {
         "loss": loss.item(),
-        "reward_margin": theirs["rewards/margins"],
-        "reward_accuracy": theirs["rewards/accuracies"],
+        "reward_margin": trl_metrics["rewards/margins"],
+        "reward_accuracy": trl_metrics["rewards/accuracies"],
     }
-    assert totals == pytest.approx(expected, abs=1e-4) and metrics == pytest.approx(expected, abs=1e-4)
+    assert totals == pytest.approx(expected, abs=1e-4)
+    assert metrics == pytest.approx(expected, abs=1e-4)
 
 
 @pytest.mark.slow
 def test_a_run_learns_its_preferences_and_eval_gives_its_measures(train, machine, tmp_path):
     data = samples.write_rows(tmp_path / "pairs.jsonl", samples.pairs())
     run = train(machine, task="orpo", data__train=data, train__steps=12, train__beta=1, report=True)
-    margins, result = [line["reward_margin"] for line in runs.steps_of(run)], macft.train(run / "recipe.yaml")
-    assert np.mean(margins[-3:]) > np.mean(margins[:3]) and "<|im_" not in (run / "report.html").read_text()
+    margins = [line["reward_margin"] for line in runs.steps_of(run)]
+    result = macft.train(run / "recipe.yaml")
+    assert np.mean(margins[-3:]) > np.mean(margins[:3])
+    assert "<|im_" not in (run / "report.html").read_text()
     model = macft.load(run, machine=machine)
     assert model.evaluate()["loss"] == pytest.approx(result.metrics["valid_loss"], rel=1e-5)
     assert model.evaluate(data)["rows"] == 24

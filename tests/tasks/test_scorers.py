@@ -5,8 +5,8 @@ import pytest
 
 from macft import MacftError
 from macft.data.reading.rows import Row
-from macft.tasks.scorers import open_scorer
-from macft.tasks.user_functions import Attempt, TrainerState
+from macft.tasks.scoring.scorers import open_scorer
+from macft.tasks.scoring.user_functions import ScorerInput, TrainerState
 
 ROW = Row("rows.csv", 7, {"city": "Oslo", "tags": ["a"]})
 
@@ -58,7 +58,8 @@ def test_a_function_gets_the_answer_and_a_copy_of_the_row(tmp_path):
     (tmp_path / "my checks.py").write_text(
         "def has(answer, row):\n    row['tags'].clear()\n    return row['city'] in answer\n"
     )
-    assert open_scorer("my checks.py:has")("In Oslo", None, ROW) == 1 and ROW.fields["tags"] == ["a"]
+    assert open_scorer("my checks.py:has")("In Oslo", None, ROW) == 1
+    assert ROW.fields["tags"] == ["a"]
     assert open_scorer(lambda *_: np.float32(2.5))("", None, ROW) == 2.5
     assert [path.name for path in tmp_path.iterdir()] == ["my checks.py"]
 
@@ -77,7 +78,7 @@ def test_a_function_that_fails_names_the_row(result):
 @pytest.mark.parametrize(
     ("name", "phrase"),
     [
-        ("exakt", "Did you mean exact"),
+        ("exakt", "Unknown scorer 'exakt'. Did you mean 'exact'"),
         ("a.py", "FILE.py:NAME"),
         ("b.py:f", "no file"),
         ("a.py:chek", "Did you mean check"),
@@ -98,7 +99,7 @@ def test_a_function_may_import_the_file_beside_it(tmp_path):
     assert open_scorer(f"{folder}/mine.py:mark")("", None, Row("f", 1, {})) == 7
 
 
-THOUGHT = Attempt("4", "4", Row("rows.jsonl", 1, {"prompt": "2+2?", "n": 4}), "<think>Two twos.</think>\n4", [5, 6])
+THOUGHT = ScorerInput("4", "4", Row("rows.jsonl", 1, {"prompt": "2+2?", "n": 4}), "<think>Two twos.</think>\n4", [5, 6])
 
 
 def test_a_function_can_have_the_answer_as_it_was_written():
@@ -122,7 +123,7 @@ def test_a_reward_function_for_trl_gets_what_trl_gives():
         return [0.5, None]
 
     chat = [{"role": "user", "content": "3+3?"}]
-    other = Attempt("6", None, Row("rows.jsonl", 2, {"prompt": chat}), "6", [7])
+    other = ScorerInput("6", None, Row("rows.jsonl", 2, {"prompt": chat}), "6", [7])
     assert open_scorer(reward).scores([THOUGHT, other], TrainerState(3, 10)) == [0.5, 0]
     completions = [THOUGHT.raw_answer, [{"role": "assistant", "content": "6"}]]
     assert calls == [(["2+2?", chat], completions, [4, None], [[5, 6], [7]], 3)]

@@ -1,0 +1,1 @@
+"""The base classes, readers and array helpers that several tasks share."""

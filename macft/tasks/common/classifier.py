@@ -1,0 +1,204 @@
+"""What `classify` and `multilabel` share: a head with one logit for each label, its predictions and its threshold."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar
+
+import numpy as np
+
+from macft.adapters.source import AdapterMetadata
+from macft.data.examples import Examples
+from macft.errors import MacftError, listing
+from macft.json_types import JsonObject
+from macft.recipe import DEFAULT_THRESHOLD, Train
+from macft.tasks.common.labelled_texts import read_labelled_splits
+from macft.tasks.common.row_reader import OpenedRows, RowReader
+from macft.tasks.metrics.classification import per_label_metrics
+from macft.tasks.task import Calibration, ExampleMetrics, Mistake, ScoringModel, Task, TaskData
+
+# What `train.threshold: auto` tries: 0.05 to 0.95. The nearest to a half come first, and so win a tie.
+_CANDIDATE_THRESHOLDS = sorted(np.arange(5, 96) / 100, key=lambda threshold: abs(threshold - 0.5))
+
+
+@dataclass(frozen=True)
+class Classifier(Task):
+    """A task that labels whole texts. Its scores are the head's logits: (examples, labels)."""
+
+    labels: list[str]
+    """The label names, in the order of the head's outputs."""
+    threshold: float = DEFAULT_THRESHOLD
+    """The probability from which a label applies. With one label of three or more, the likeliest is taken instead."""
+    class_weights: np.ndarray | None = None
+    """(labels,): each label's weight in the training loss."""
+
+    has_lm_head = False
+    is_single_label: ClassVar[bool]
+    problem_type: ClassVar[str]
+    """The value of `problem_type` in transformers' config."""
+
+    @classmethod
+    def read(cls, reader: RowReader, sources: Sequence[OpenedRows], existing_labels: list[str] | None) -> TaskData:
+        data = read_labelled_splits(reader, sources, existing_labels, is_multilabel=not cls.is_single_label)
+        return TaskData(cls, data.splits, data.labels)
+
+    @classmethod
+    def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Task:
+        assert labels
+        # `auto` is settled after training, by `calibrate`.
+        threshold = DEFAULT_THRESHOLD if settings.threshold == "auto" else settings.threshold
+        weights = class_weights(settings.class_weights, labels, train, cls.is_single_label)
+        return cls(labels, threshold, weights)
+
+    @classmethod
+    def for_scoring(cls, metadata: AdapterMetadata) -> Task:
+        assert metadata.labels
+        return cls(metadata.labels, metadata.threshold)
+
+    def with_stored_settings(self, metadata: AdapterMetadata) -> AdapterMetadata:
+        return replace(metadata, labels=self.labels, threshold=self.threshold)
+
+    def head_config(self) -> JsonObject:
+        return {
+            "id2label": {str(index): label for index, label in enumerate(self.labels)},
+            "label2id": {label: index for index, label in enumerate(self.labels)},
+            "problem_type": self.problem_type,
+        }
+
+    @property
+    def result_width(self) -> int:
+        return len(self.labels)
+
+    def results(self, examples: Examples, micro_batch: Sequence[int], outputs: np.ndarray) -> np.ndarray:
+        return outputs
+
+    @abstractmethod
+    def probabilities(self, logits: np.ndarray) -> np.ndarray:
+        """Returns each label's probability: (examples, labels)."""
+
+    @abstractmethod
+    def decide(self, logits: np.ndarray) -> np.ndarray:
+        """Returns which labels are predicted: bool (examples, labels)."""
+
+    @abstractmethod
+    def losses(self, examples: Examples, logits: np.ndarray) -> np.ndarray:
+        """Returns each example's loss, with no class weights: (examples,)."""
+
+    @abstractmethod
+    def _threshold_f1(self, truth: np.ndarray, predicted: np.ndarray) -> float:
+        """Returns the F1 that `train.threshold: auto` maximises. Both arguments are bool (examples, labels)."""
+
+    @abstractmethod
+    def _label_entry(self, names: list[str]) -> JsonObject:
+        """Returns the entry of a prediction that names its labels."""
+
+    def predictions(self, scores: np.ndarray) -> list[JsonObject]:
+        probabilities = self.probabilities(scores).tolist()
+        predicted = self.decide(scores)
+        predictions = []
+        for text_probabilities, is_predicted in zip(probabilities, predicted):
+            prediction = self._label_entry(self._label_names(is_predicted))
+            prediction["scores"] = dict(zip(self.labels, text_probabilities))
+            predictions.append(prediction)
+        return predictions
+
+    def empty_prediction(self) -> JsonObject:
+        prediction = self._label_entry([])
+        prediction["scores"] = dict.fromkeys(self.labels)
+        return prediction
+
+    def per_example(self, examples: Examples, scores: np.ndarray) -> list[ExampleMetrics]:
+        predicted = self.decide(scores)
+        truth = true_labels(examples)
+        rows: list[ExampleMetrics] = []
+        for index, loss in enumerate(self.losses(examples, scores).tolist()):
+            row: ExampleMetrics = {
+                "predicted": "|".join(self._label_names(predicted[index])),
+                "expected": "|".join(self._label_names(truth[index])),
+                "loss": loss,
+            }
+            rows.append(row)
+        return rows
+
+    def details(self, examples: Examples, scores: np.ndarray) -> dict[str, object]:
+        """Returns the label names, and each label's precision, recall, F1 and support."""
+        per_label = per_label_metrics(self.labels, true_labels(examples), self.decide(scores))
+        return {"labels": self.labels, "per_label": per_label}
+
+    def worst_mistakes(self, examples: Examples, scores: np.ndarray, count: int) -> list[Mistake]:
+        truth = true_labels(examples)
+        predicted = self.decide(scores)
+        losses = self.losses(examples, scores)
+        wrong_examples = np.flatnonzero((predicted != truth).any(axis=1))
+        worst_first = wrong_examples[np.argsort(-losses[wrong_examples], kind="stable")]
+        return [
+            Mistake(
+                example=index,
+                expected=", ".join(self._label_names(truth[index])) or "none",
+                predicted=", ".join(self._label_names(predicted[index])) or "none",
+                loss=float(losses[index]),
+            )
+            for index in worst_first[:count].tolist()
+        ]
+
+    def calibrate(self, settings: Train, model: ScoringModel, valid: Examples) -> Calibration | None:
+        """Chooses the threshold with the best validation F1, if the recipe has `train.threshold: auto`."""
+        if settings.threshold != "auto":
+            return None
+        logits = self.score(model, valid)
+        threshold = self.best_threshold(valid, logits)
+        description = f"Chose the threshold {threshold:g} on the validation data."
+        return Calibration(replace(self, threshold=threshold), logits, description)
+
+    def best_threshold(self, examples: Examples, logits: np.ndarray) -> float:
+        """Returns the threshold with the best F1. Of several that tie, it takes the nearest to a half."""
+        truth = true_labels(examples)
+
+        def f1_at(threshold: float) -> float:
+            predicted = replace(self, threshold=threshold).decide(logits)
+            return self._threshold_f1(truth, predicted)
+
+        return float(max(_CANDIDATE_THRESHOLDS, key=f1_at))
+
+    def _weighted(self, truth: np.ndarray) -> np.ndarray:
+        """Turns bool (examples, labels) into floats, with each true label's class weight in its place."""
+        if self.class_weights is None:
+            return truth.astype(np.float64)
+        return truth * self.class_weights
+
+    def _label_names(self, is_set: np.ndarray) -> list[str]:
+        """Returns the names of the labels that a bool (labels,) array marks."""
+        return [self.labels[index] for index in np.flatnonzero(is_set).tolist()]
+
+
+def class_weights(
+    setting: str | dict[str, float], labels: list[str], train: Examples, is_single_label: bool
+) -> np.ndarray | None:
+    """Turns `train.class_weights` into (labels,), or None for no weights.
+
+    For multi-label data, a label's weight applies to its positive examples only, as torch's `pos_weight` does.
+    """
+    if isinstance(setting, dict):
+        for name in setting:
+            if name not in labels:
+                raise MacftError(f"train.class_weights: {name} is not one of the labels, {listing(labels)}.")
+        return np.array([setting.get(label, 1.0) for label in labels])
+    if setting == "none":
+        return None
+
+    # The setting is `balanced`.
+    assert train.labels is not None
+    positive_counts = np.maximum(1, train.labels.sum(axis=0))
+    if is_single_label:
+        return len(train) / (len(labels) * positive_counts)
+    negative_counts = np.maximum(1, len(train) - positive_counts)
+    return negative_counts / positive_counts
+
+
+def true_labels(examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
+    """Returns the labels of these examples, or of all, as a dense bool (examples, labels) array."""
+    labels = examples.labels
+    assert labels is not None
+    if indices is not None:
+        labels = labels[list(indices)]
+    return np.asarray(labels.toarray())

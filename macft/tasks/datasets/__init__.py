@@ -1,0 +1,1 @@
+"""Turns a recipe into training and validation examples, for any task."""

@@ -1,0 +1,285 @@
+"""Turns a recipe into examples that are ready to train on. This needs the model's tokenizer, but no weights.
+
+`read_data` tokenizes the rows, which is the slow part, and a sweep reuses its result. `prepare_dataset` then holds out
+validation rows, builds the task and checks the recipe's settings against the data.
+"""
+
+import datetime
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from macft.data.chat.template_choice import TemplateChoice
+from macft.data.examples import Examples
+from macft.data.reading.sources import choose_split, find_splits
+from macft.data.reading.unsupported import refuse_unsupported
+from macft.errors import MacftError, listing, suggestion
+from macft.models.base import BaseModel
+from macft.notices import notice, said_once, say
+from macft.recipe import DEFAULT_THRESHOLD, Data, Recipe, Train
+from macft.tasks.common.row_reader import RowReader, SplitParts, TemplateChanged, counted
+from macft.tasks.datasets.duplicates import group_duplicates, rows_seen_in_training
+from macft.tasks.datasets.validation_split import hold_out, share_of_format_1
+from macft.tasks.registry import TASKS, check_recipe, task_for_rows
+from macft.tasks.task import Task, TaskData
+
+
+@dataclass(frozen=True)
+class Overlap:
+    """The validation rows whose inputs are also in the training data."""
+
+    rows: np.ndarray
+    """The numbers of those rows."""
+    are_left_out: bool
+    """Whether they were removed from the validation data. They stay if nothing else would be left."""
+    fingerprint: str
+    """The fingerprint of the validation data before they were removed."""
+
+    @property
+    def description(self) -> str:
+        if self.are_left_out:
+            return f"Validation leaves out {counted(len(self.rows), 'row')} that the training data also has."
+        return (
+            f"The training data also has {counted(len(self.rows), 'validation row')}, so the metrics show what was "
+            "memorised. For a true test, set data.valid to other rows or to a fraction, in a new run."
+        )
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """A run's training and validation examples, with the task that trains on them."""
+
+    task: Task
+    train: Examples
+    valid: Examples | None
+    labels: list[str] | None
+    """The names of the head's outputs, for a task that has a head of its own."""
+    reading: RowReader
+    """The reader, which knows where each row came from and what was skipped or cut."""
+    overlap: Overlap | None = None
+
+    @property
+    def row_counts(self) -> dict[str, int]:
+        """How many rows each split has. One row may have given several examples."""
+        train_rows = len(np.unique(self.train.rows))
+        valid_rows = 0 if self.valid is None else len(np.unique(self.valid.rows))
+        return {"train": train_rows, "valid": valid_rows}
+
+    def duplicates(self) -> np.ndarray:
+        """Returns the numbers of the training rows that repeat an earlier one."""
+        _, first_copies = np.unique(self.train.row_hashes(), return_index=True)
+        return np.delete(np.unique(self.train.rows), first_copies)
+
+
+class TokenizedData(NamedTuple):
+    """The examples as they were read, before any are held out."""
+
+    reader: RowReader
+    task_data: TaskData
+
+
+class _TrainAndValid(NamedTuple):
+    train: Examples
+    valid: Examples | None
+    overlap: Overlap | None = None
+
+
+def read_data(
+    recipe: Recipe, model: BaseModel, existing_labels: list[str] | None, today: datetime.date | None
+) -> TokenizedData:
+    """Tokenizes the recipe's training rows, and its validation rows if it has separate ones.
+
+    `existing_labels` are those of a head that training may continue from. `today` is the date for chat templates.
+    """
+    check_recipe(recipe)
+    sources = _find_sources(recipe.data)
+    choice = TemplateChoice(model, recipe.data.chat_template, recipe.data.template_options, today)
+    reader = RowReader(model, recipe.data, choice=choice)
+    reader, task_data = read_splits(reader, sources, recipe.task, existing_labels)
+    task_type = task_data.task_type
+    if model.tokenizer.has_other_end and task_type.has_lm_head:
+        notice(
+            "The tokenizer's end token is a chat marker that this base model never learned. "
+            f"Its end token is {model.tokenizer.eos_text} instead, which is saved with the adapter."
+        )
+    trainable_splits = [task_type.trainable(reader, examples, recipe) for examples in task_data.splits]
+    _refuse_empty(reader, trainable_splits)
+    return TokenizedData(reader, replace(task_data, splits=trainable_splits))
+
+
+def _find_sources(settings: Data) -> list[SplitParts]:
+    """Returns the files or tables of the training split, followed by those of the validation split if there is one."""
+    splits = find_splits(settings.train)
+    train = choose_split(splits, "train")
+    if isinstance(settings.valid, float):  # That share of the training rows will be held out.
+        return [train]
+    # The type is tested first, since a table in memory cannot be compared with a string.
+    if isinstance(settings.valid, str) and settings.valid in ("auto", "none"):
+        if settings.valid == "auto" and "valid" in splits:
+            return [train, splits["valid"]]
+        return [train]
+    valid = choose_split(find_splits(settings.valid), "valid", "train", "test")
+    return [train, valid]
+
+
+def read_splits(
+    reader: RowReader, sources: list[SplitParts], task_name: str, existing_labels: list[str] | None = None
+) -> TokenizedData:
+    """Tokenizes each source for the named task, or for the one that the rows call for if the name is `auto`.
+
+    If a row needs another chat template, all rows are read again with a new reader, and that one is returned.
+    """
+    with said_once():
+        while True:
+            try:
+                task_data = _read_splits_once(reader, sources, task_name, existing_labels)
+            except TemplateChanged as change:
+                reader = RowReader(reader.model, reader.settings, choice=change.choice)
+            else:
+                return TokenizedData(reader, task_data)
+
+
+def _read_splits_once(
+    reader: RowReader, sources: list[SplitParts], task_name: str, existing_labels: list[str] | None
+) -> TaskData:
+    opened_splits = [reader.rows(parts) for parts in sources]
+    is_inferred = task_name == "auto"
+    may_be_labelled = is_inferred or not TASKS[task_name].has_lm_head
+    for split in opened_splits:
+        refuse_unsupported(split.sample, reader.settings, is_inferred=is_inferred, may_be_labelled=may_be_labelled)
+
+    task_type = task_for_rows(task_name, opened_splits[0].sample, reader.settings)
+    if is_inferred:
+        task_data = task_type.read_inferred(reader, opened_splits, existing_labels)
+    else:
+        task_data = task_type.read(reader, opened_splits, existing_labels)
+    _refuse_empty(reader, task_data.splits)
+    reader.skipped.sort(key=lambda row: (row.file, row.line))
+    return task_data
+
+
+def _refuse_empty(reader: RowReader, splits: list[Examples]) -> None:
+    for examples, split_name in zip(splits, ("training", "validation")):
+        if len(examples) == 0:
+            raise reader.no_usable_rows_error(split_name)
+
+
+def prepare_dataset(recipe: Recipe, tokenized: TokenizedData, *, splits_by_row: bool = False) -> Dataset:
+    """Settles the validation rows, builds the task, checks the recipe against both, and tells the user what it found.
+
+    `splits_by_row` is for resuming a stored run that was split before duplicates were kept together.
+    """
+    task_data = tokenized.task_data
+    split = _split_by_row if splits_by_row else _split_by_input
+    train, valid, overlap = split(recipe, task_data)
+    task = task_data.task_type.for_training(recipe.train, task_data.labels, train)
+    dataset = Dataset(task, train, valid, task_data.labels, tokenized.reader, overlap)
+    _check_settings(recipe.train, dataset)
+    _check_score_and_best_by(recipe.train, dataset)
+    if valid is not None:
+        task.check_validation(recipe.train, valid)
+    _announce(dataset, is_inferred=recipe.task == "auto")
+    return dataset
+
+
+def _split_by_input(recipe: Recipe, task_data: TaskData) -> _TrainAndValid:
+    """Returns training and validation examples that share no input, as far as the data allows."""
+    by_prompt = task_data.task_type.has_lm_head
+    if len(task_data.splits) == 1:
+        (examples,) = task_data.splits
+        if recipe.data.valid == "none":
+            return _TrainAndValid(examples, None)
+        share = None if recipe.data.valid == "auto" else recipe.data.valid
+        grouped = group_duplicates(examples, by_prompt=by_prompt)
+        return _TrainAndValid(*hold_out(grouped, share, recipe.seed))
+
+    train, valid = task_data.splits
+    overlap = None
+    seen_rows = rows_seen_in_training(train, valid, by_prompt=by_prompt)
+    if len(seen_rows):
+        is_unseen = ~np.isin(valid.rows, seen_rows)
+        overlap = Overlap(seen_rows, are_left_out=bool(is_unseen.any()), fingerprint=valid.fingerprint())
+        if overlap.are_left_out:
+            valid = valid.take(is_unseen)
+    return _TrainAndValid(train, group_duplicates(valid, by_prompt=by_prompt), overlap)
+
+
+def _split_by_row(recipe: Recipe, task_data: TaskData) -> _TrainAndValid:
+    """Returns the validation rows that an older run began with, even those that copy a training row."""
+    train = task_data.splits[0]
+    valid = None
+    if len(task_data.splits) > 1:
+        valid = task_data.splits[1]
+    elif recipe.data.valid != "none":
+        share = share_of_format_1(train) if recipe.data.valid == "auto" else recipe.data.valid
+        train, valid = hold_out(train, share, recipe.seed)
+    if valid is None:
+        return _TrainAndValid(train, None)
+
+    overlap = None
+    seen_rows = rows_seen_in_training(train, valid, by_prompt=task_data.task_type.has_lm_head)
+    if len(seen_rows):
+        overlap = Overlap(seen_rows, are_left_out=False, fingerprint=valid.fingerprint())
+    return _TrainAndValid(train, valid, overlap)
+
+
+def _check_settings(settings: Train, dataset: Dataset) -> None:
+    """Refuses settings that the task would ignore, or that need validation data where there is none."""
+    used_settings = dataset.task.used_settings
+    if settings.threshold != DEFAULT_THRESHOLD and "threshold" not in used_settings:
+        raise MacftError("train.threshold applies to multi-label data, or to two classes.")
+    if settings.class_weights != "none" and "class_weights" not in used_settings:
+        raise MacftError("train.class_weights applies to KTO and to classifiers only.")
+    if dataset.valid is None and settings.threshold == "auto":
+        raise MacftError("train.threshold=auto needs validation data.")
+    if dataset.valid is None and isinstance(settings.patience, int):
+        raise MacftError("train.patience needs validation data.")
+
+
+def _check_score_and_best_by(settings: Train, dataset: Dataset) -> None:
+    """Refuses a scorer, or a metric to choose the checkpoint by, that this run cannot compute."""
+    metric_names = list(dataset.task.measure_names)
+    if settings.score != "none":
+        if dataset.labels:
+            raise MacftError(
+                "train.score is for generated answers. A classifier is chosen by train.best_by, such as macro_f1."
+            )
+        if not dataset.reading.template:
+            raise MacftError("train.score needs rows with a prompt and an answer, and these are plain text.")
+        metric_names.append("score")
+
+    best_by = settings.best_by
+    if best_by != "auto" and best_by not in metric_names:
+        hint = " Set train.score." if best_by == "score" else suggestion(best_by, metric_names)
+        raise MacftError(f"train.best_by cannot be {best_by[:40]}. This run has {listing(metric_names)}.{hint}")
+
+    if dataset.valid is None:
+        if settings.score != "none":
+            raise MacftError("train.score needs validation data.")
+        # A stored recipe names the default metric even where the run had no validation data.
+        if best_by not in ("auto", metric_names[0]):
+            raise MacftError("train.best_by needs validation data.")
+
+
+def _announce(dataset: Dataset, is_inferred: bool) -> None:
+    """Tells the user the task, the number of rows, the labels, and whatever was left out."""
+    task_name = dataset.task.name
+    if is_inferred:
+        task_name += ", inferred from the data"
+    row_layouts = "; ".join(dataset.reading.shapes)
+    row_counts = dataset.row_counts
+    say(
+        f"Task: {task_name}: {row_layouts}. "
+        f"{counted(row_counts['train'], 'row')} to train on, {row_counts['valid']:,} for validation."
+    )
+    dataset.reading.announce()
+
+    if dataset.labels and dataset.train.labels is not None:
+        say(f"{counted(len(dataset.labels), 'label')}: {listing(dataset.labels)}")
+        label_counts = dataset.train.labels.sum(axis=0)
+        absent_labels = [label for label, count in zip(dataset.labels, label_counts) if count == 0]
+        if absent_labels:
+            notice(f"No training row has these labels, so they cannot be learned: {listing(absent_labels)}.")
+    if dataset.overlap:
+        notice(dataset.overlap.description)

@@ -1,0 +1,75 @@
+"""Finds rows with the same input. A model that was trained on one of them has in effect seen the others.
+
+With `by_prompt`, a row's input is what comes before its last answer. Without, it is all of the row's tokens.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from macft.data.examples import Examples, token_hash
+
+# A prompt with this many different answers, such as "Write a poem", is an instruction for all rows and not an input.
+_COMMON_PROMPT_SHARE = 0.2
+_COMMON_PROMPT_MIN_ANSWERS = 5
+
+
+def group_duplicates(examples: Examples, *, by_prompt: bool) -> Examples:
+    """Fills in `Examples.groups`: each example's group is the number of the first row that has its input."""
+    row_numbers, row_of_example = np.unique(examples.rows, return_inverse=True)
+    (input_hashes,) = _input_hashes([examples], by_prompt)
+    _, first_row_of_input, input_of_row = np.unique(input_hashes, return_index=True, return_inverse=True)
+    group_of_input = row_numbers[first_row_of_input]
+    group_of_row = group_of_input[input_of_row]
+    return replace(examples, groups=group_of_row[row_of_example])
+
+
+def rows_seen_in_training(train: Examples, valid: Examples, *, by_prompt: bool) -> np.ndarray:
+    """Returns the numbers of the validation rows whose input a training row also has."""
+    train_hashes, valid_hashes = _input_hashes([train, valid], by_prompt)
+    is_seen = np.isin(valid_hashes, train_hashes)
+    return np.unique(valid.rows)[is_seen]
+
+
+def _input_hashes(splits: list[Examples], by_prompt: bool) -> list[np.ndarray]:
+    """Hashes each row's input, giving (rows,) for each split. The first split decides what is a common prompt."""
+    row_hashes = [split.row_hashes() for split in splits]
+    if not by_prompt:
+        return row_hashes
+    prompt_hashes = [_prompt_hashes(split, hashes) for split, hashes in zip(splits, row_hashes)]
+    common_prompts = _common_prompts(prompt_hashes[0], row_hashes[0])
+    input_hashes = []
+    for split_prompt_hashes, split_row_hashes in zip(prompt_hashes, row_hashes):
+        has_common_prompt = np.isin(split_prompt_hashes, common_prompts)
+        input_hashes.append(np.where(has_common_prompt, split_row_hashes, split_prompt_hashes))
+    return input_hashes
+
+
+def _common_prompts(prompt_hashes: np.ndarray, row_hashes: np.ndarray) -> np.ndarray:
+    """Returns the hashes of the prompts that have so many different answers that they identify no row."""
+    _, distinct_rows = np.unique(row_hashes, return_index=True)
+    prompts, answer_counts = np.unique(prompt_hashes[distinct_rows], return_counts=True)
+    has_large_share = answer_counts > _COMMON_PROMPT_SHARE * len(distinct_rows)
+    has_many_answers = answer_counts >= _COMMON_PROMPT_MIN_ANSWERS
+    return prompts[has_large_share & has_many_answers]
+
+
+def _prompt_hashes(examples: Examples, row_hashes: np.ndarray) -> np.ndarray:
+    """Hashes the tokens before each row's last answer: (rows,). Plain text has no prompt, and keeps its row's hash."""
+    last_example_of_row = np.flatnonzero(np.diff(examples.rows, append=-1))
+    sequence_of_row = last_example_of_row * examples.width  # Of a pair, this is the chosen side.
+    starts = examples.offsets[sequence_of_row]
+    ends = examples.offsets[sequence_of_row + 1]
+
+    in_answer = examples.in_answer
+    answer_starts = np.flatnonzero(in_answer[1:] & ~in_answer[:-1]) + 1
+    answers_before_end = np.searchsorted(answer_starts, ends)
+    # The 0 in front serves a sequence that no answer starts in or before.
+    last_answer_starts = np.append(0, answer_starts)[answers_before_end]
+    has_prompt = last_answer_starts > starts + 1  # Plain text is trained from its second token.
+
+    hashes = row_hashes.copy()
+    for row in np.flatnonzero(has_prompt).tolist():
+        prompt = examples.tokens[starts[row] : last_answer_starts[row]]
+        hashes[row] = token_hash(prompt)
+    return hashes

@@ -1,0 +1,1 @@
+"""Computes classification metrics, and the confidence interval of any metric."""

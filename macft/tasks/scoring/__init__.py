@@ -1,0 +1,1 @@
+"""Scores generated answers, for `train.score`, `eval --score` and rewards."""
