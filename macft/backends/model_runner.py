@@ -1,185 +1,384 @@
-"""What the loop asks of a backend."""
+"""`ModelRunner`: a model that is loaded on a device, as training and inference see it.
 
-from collections.abc import Callable, Sequence
+A training step is `forward_backward` for each micro-batch, and then `gradient_norm` and `optimizer_step`. With streamed
+blocks or pipeline parallelism, the caller drives `forward` and `backward` itself, for groups of micro-batches.
+
+Everything here takes and returns host data. `mlx/model_runner.py` and `torch/model_runner.py` supply the arithmetic.
+"""
+
+import gc
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 import numpy as np
 
 from macft.adapters.adapter import Adapter, Tensors
-from macft.backends.decoding.caches import Cache, Decoding, Slots
+from macft.backends.decoding.caches import ArrayOps, Cache, Decoding, Slots
 from macft.backends.decoding.sampling import Draws
-from macft.backends.devices import Device
-from macft.backends.placement import Placement, place
+from macft.backends.load_spec import LoadSpec
+from macft.backends.model import ArrayT, DeviceAdapter, FrozenModel, TargetScores
+from macft.backends.optimizer import OptimizerStep
 from macft.backends.process_group import ProcessGroup
+from macft.backends.runtime_config import RuntimeConfig
 from macft.data.batching.batches import MicroBatch
-from macft.models.weights.store import Weights
-from macft.recipe import Machine
+from macft.data.batching.objectives import ClassLoss, TokenLoss
 
-Goal = Literal["gradient", "score", "hidden"]
-ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
+if TYPE_CHECKING:
+    from macft.backends.tape import Tape, TapePasses
 
+ForwardMode = Literal["gradient", "score", "hidden"]
+"""What follows a forward pass: a backward pass, the LM head or classifier, or nothing but reading the hidden states."""
 
-@dataclass(frozen=True)
-class RuntimeConfig:
-    """How a step is run. None of it changes what is learned."""
-
-    micro_batch_tokens: int = 2048
-    recompute: int = 0
-    """How many of the lowest trained layers keep only their input."""
-    loss_chunk: int = 256
-    offload: bool = False
-    compile: bool = False
-    stream: int = 0
-    """How many blocks are read from disk in each pass."""
-    group_tokens: int = 0
-    """Micro-batches go through each block together, up to this many tokens. A larger one goes alone."""
-    graphs: bool = False
-    """Replay small micro-batches as CUDA graphs."""
-    queues: bool = False
-    """Have MLX queue a whole step, and not wait after each block to get its memory back."""
-    keeps_attention: bool = False
-    """Have MLX keep the weights of attention that is not fused, and not compute them again in the backward pass."""
-    keeps_outputs: bool = False
-    """Hold what the blocks below the lowest adapted one give for each example, for the later epochs."""
-    reuses_heap: bool = False
-    """For torch on a CPU: keep freed memory in the process, up to `trim_above`."""
-    cache_bytes: int = 1 << 28
-    """How much freed memory MLX may hold for reuse."""
-    trim_above: int | None = None
-    """The resident size past which torch on a CPU has the heap give back its holes."""
-
-    strict: bool = False
-    """Whether a failure to compile or record is an error, and not a reason to do without."""
-
-    @property
-    def settings(self) -> dict[str, Any]:
-        """Those that a recipe can set."""
-        return {key: value for key, value in vars(self).items() if key in Machine.model_fields}
-
-
-@dataclass(frozen=True)
-class LoadSpec:
-    """What a backend loads."""
-
-    weights: Weights
-    adapter: Adapter
-    device: Device
-    has_lm_head: bool
-    """Whether the head over the vocabulary is needed."""
-    dropout: float = 0.0
-    placement: Placement | None = None
-    """By default the whole model is in memory."""
-    between_blocks: Callable[[], None] = lambda: None
-    """Called before each streamed block, since one pass may take many minutes. It may raise."""
-
-    def holds_matrices(self, index: int) -> bool:
-        """Frozen ones, in memory."""
-        return self.placed.holds(index) and not self.adapter.replaces(self.weights.architecture.blocks[index])
-
-    @cached_property
-    def placed(self) -> Placement:
-        return self.placement or place(self.weights.architecture, self.device)
+TapeT = TypeVar("TapeT", bound="Tape")
 
 
 @dataclass(frozen=True)
 class BoundaryActivations:
-    """A block's hidden states, on their way to the next rank or to the adapted blocks."""
+    """A block's output on the host, on its way to the next rank or to the cache of the frozen blocks' outputs."""
 
     values: np.ndarray
+    """The hidden states, in float32 and in the shape that the block gave them."""
     width: int = 0
-    """The length of the tuple that they lead, where the block returns one."""
+    """The length of the tuple that the hidden states lead, or 0 if the block returns them bare."""
 
-    def result(self, states: Any) -> Any:
-        """In the place of a block's that another rank computes."""
-        return (states, *[None] * (self.width - 1)) if self.width else states
-
-
-@dataclass(frozen=True)
-class Update:
-    learning_rate: float
-    weight_decay: float
-    gradient_factor: float
-    """Undoes the loss scale, and clips."""
-    number: int
-    """Counts updates from 1, for Adam's bias correction."""
+    def as_block_output(self, hidden: ArrayT) -> ArrayT | tuple[ArrayT | None, ...]:
+        """Wraps the uploaded `values` as the block would have returned them."""
+        if not self.width:
+            return hidden
+        placeholders = [None] * (self.width - 1)
+        return (hidden, *placeholders)
 
 
-class ModelRunner(Protocol):
-    def configure(self, runtime: RuntimeConfig) -> None: ...
+class ModelRunner(ABC, Generic[TapeT, ArrayT]):
+    """Accumulates gradients, steps the optimizer, scores and decodes, for one model on one device."""
 
-    def accumulate(self, batch: MicroBatch, loss_scale: float, frozen: BoundaryActivations | None = None) -> None:
-        """Adds the batch's gradient, times `loss_scale`. It need not wait for the device.
+    _model: FrozenModel[ArrayT]
+    _tape_passes: "TapePasses[TapeT, ArrayT]"
+    _cache_ops: ArrayOps
 
-        Given what `frozen_outputs` gives, it leaves those blocks out.
+    def __init__(self, load_spec: LoadSpec) -> None:
+        self._load_spec = load_spec
+        self._runtime = RuntimeConfig()
+        self._adapters: dict[int, DeviceAdapter[ArrayT]] = {}
+        """Every adapter that has been used, by the `id` of its host form."""
+
+    def configure(self, runtime: RuntimeConfig) -> None:
+        """Applies these settings from the next pass on, and releases cached memory."""
+        self._runtime = runtime
+        self._tape_passes.configure(runtime)
+
+    # Training
+
+    def forward_backward(self, batch: MicroBatch, loss_scale: float, frozen: BoundaryActivations | None = None) -> None:
+        """Adds the micro-batch's gradient, times `loss_scale`, to the sum. It need not wait for the device.
+
+        If `frozen` is what `frozen_outputs` returned for this micro-batch, those blocks are skipped.
         """
+        inputs = [frozen] if frozen else None
+        tapes = self.forward([batch], inputs, "gradient")
+        self.backward(tapes, None, loss_scale)
 
     def frozen_outputs(self, batch: MicroBatch) -> BoundaryActivations:
-        """Of the last block below the lowest adapted one."""
+        """Runs only the blocks below the lowest adapted one, and returns their output."""
+        with self._on_device():
+            (tape,) = self._tape_passes.forward([batch], None, training=False, stop=self._first_trained_layer)
+            return self._tape_passes.boundary_activations(tape)
 
-    def forward(
-        self, batches: Sequence[MicroBatch], inputs: Sequence[BoundaryActivations] | None, goal: Goal
-    ) -> list[Any]:
-        """A group of micro-batches through this rank's blocks. Returns their tapes, for one of the next three."""
-
-    def boundary_activations(self, tapes: list[Any]) -> list[BoundaryActivations]:
-        """What the next rank takes as its `inputs`. It leaves the tapes for `backward`."""
-
-    def results(self, tapes: list[Any], goal: Goal) -> list[np.ndarray]:
-        """On the last rank: what `score` or `hidden` gives."""
-
-    def backward(self, tapes: list[Any], grads: Sequence[np.ndarray] | None, loss_scale: float) -> list[np.ndarray]:
-        """Adds the gradient, from the loss or from the next rank's `grads`. Returns those that the one before needs."""
-
-    def wait(self) -> dict[str, float]:
-        """The loss and the objective's other totals so far, once the device is done."""
+    @abstractmethod
+    def loss_totals(self) -> dict[str, float]:
+        """Waits for the device, and returns the loss and the objective's other sums since the gradient was cleared."""
 
     def gradient_norm(self, group: ProcessGroup) -> float:
-        """Sums the gradient across the ranks, and measures it."""
+        """All-reduces the gradient across the group, and returns its L2 norm."""
+        with self._on_device():
+            self._all_reduce_gradient(group)
+            return self._model.adapter.optimizer.gradient_norm()
 
-    def update(self, update: Update) -> None:
-        """Takes an AdamW step, and clears the gradient."""
+    def optimizer_step(self, step: OptimizerStep) -> None:
+        """Takes an AdamW step, and clears the gradient and the loss totals."""
+        with self._on_device():
+            self._model.adapter.optimizer.step(step)
+            self._model.weights_changed()
+        self._clear_totals()
 
-    def discard(self) -> None:
-        """Clears the gradient."""
+    def zero_grad(self) -> None:
+        """Clears the gradient and the loss totals."""
+        with self._on_device():
+            self._model.adapter.optimizer.zero_grad()
+        self._clear_totals()
+
+    # Groups of micro-batches, for streamed blocks and pipeline parallelism
+
+    def forward(
+        self, batches: Sequence[MicroBatch], inputs: Sequence[BoundaryActivations] | None, mode: ForwardMode
+    ) -> list[TapeT]:
+        """Runs the micro-batches through this rank's blocks, from the previous rank's `inputs` if there are any.
+
+        Returns a tape for each, to be given to `boundary_activations`, `outputs` or `backward`.
+        """
+        training = mode == "gradient"
+        self._prefetch_for_forward(batches, mode)
+        with self._on_device():
+            if training:
+                self._allocate_optimizer()
+            return self._tape_passes.forward(batches, inputs, training)
+
+    def boundary_activations(self, tapes: list[TapeT]) -> list[BoundaryActivations]:
+        """Returns what the next rank takes as its `inputs`. The tapes stay valid for `backward`."""
+        with self._on_device():
+            return [self._tape_passes.boundary_activations(tape) for tape in tapes]
+
+    def outputs(self, tapes: list[TapeT], mode: ForwardMode) -> list[np.ndarray]:
+        """On the last rank, returns for each micro-batch what `score` or `hidden_states` would."""
+        batches = [tape.batch for tape in tapes]
+        hiddens = [self._final_hidden(tape) for tape in tapes]
+        with self._on_device():
+            if mode == "hidden":
+                outputs = map(self._at_loss_positions, batches, hiddens)
+                return list(map(self._to_host, outputs))
+            if isinstance(batches[0].objective, TokenLoss):
+                all_scores = self._score_targets(batches, hiddens, with_grads=False)
+                return [self._to_host(scores.log_probs) for scores in all_scores]
+            outputs = map(self._classifier_logits, batches, hiddens)
+            return list(map(self._to_host, outputs))
+
+    def backward(self, tapes: list[TapeT], grads: Sequence[np.ndarray] | None, loss_scale: float) -> list[np.ndarray]:
+        """Adds the micro-batches' gradient to the sum, starting from the next rank's `grads` or else from the loss.
+
+        Returns the `grads` for the previous rank, each shaped as the `inputs` that came from it.
+        """
+        with self._on_device():
+            if grads is None:
+                self._start_backward_from_loss(tapes, loss_scale)
+            else:
+                for tape, grad in zip(tapes, grads):
+                    self._tape_passes.start_backward(tape, self._upload(grad))
+            self._model.stream.expect_backward(self._first_trained_layer)
+            return self._tape_passes.backward(tapes)
+
+    # Inference
 
     def score(self, batch: MicroBatch) -> np.ndarray:
-        """At each loss position: the target's log-probability, or with no targets the classifier's logits."""
+        """Returns the targets' log-probabilities, (positions,), or a classifier's logits, (positions, labels)."""
+        tapes = self.forward([batch], None, "score")
+        return self.outputs(tapes, "score")[0]
 
-    def hidden(self, batch: MicroBatch, decoding: Decoding | None = None) -> np.ndarray:
-        """The last hidden states at the loss positions. With `decoding`, the tokens are added to its caches."""
+    def hidden_states(self, batch: MicroBatch, decoding: Decoding | None = None) -> np.ndarray:
+        """Returns the final hidden states at the loss positions, (positions, hidden_size).
+
+        With `decoding`, the tokens continue its KV caches and are added to them.
+        """
+        with self._on_device():
+            return self._to_host(self._infer_hidden(batch, decoding, "hidden"))
 
     def logits(self, batch: MicroBatch) -> np.ndarray:
-        """Over the vocabulary, at the loss positions."""
+        """Returns the logits at the loss positions, (positions, vocab_size)."""
+        with self._on_device():
+            return self._to_host(self._infer_logits(batch, None))
 
     def next_tokens(self, batch: MicroBatch, decoding: Decoding, draws: Draws | None) -> list[int]:
-        """The token that follows each loss position."""
+        """Adds the tokens to the KV caches, and samples the token that follows each loss position."""
+        with self._on_device():
+            return self._sample(self._infer_logits(batch, decoding), draws).tolist()
 
-    def refill(self, slots: Slots, sources: Sequence[int | Cache], shape: tuple[int, int]) -> None:
-        """See `Slots.refill`."""
+    def reorder_cache(self, slots: Slots, sources: Sequence[int | Cache], shape: tuple[int, int]) -> None:
+        """Moves sequences into and within the batched KV cache, and resizes it to `shape`."""
+        with self._on_device():
+            slots.refill(sources, shape, self._cache_ops)
 
-    def use(self, adapter: Adapter) -> None:
-        """Answers with another adapter of the same base from here on. Each stays on the device."""
+    # The adapter and its state
 
-    def fault(self, batch: MicroBatch) -> str | None:
-        """How the library's code uses the model's layers otherwise than macft counts on, if it does."""
+    def set_adapter(self, adapter: Adapter) -> None:
+        """Switches to another adapter of the same base model. Every adapter stays on the device once it is used."""
+        with self._on_device():
+            if id(adapter) not in self._adapters:
+                self._adapters[id(adapter)] = self._upload_adapter(adapter)
+            self._activate_adapter(self._adapters[id(adapter)])
 
-    def state(self, part: str, *, copy: bool = True) -> Tensors:
-        """`weights`, `gradient`, or Adam's `exp_avg` or `exp_avg_sq`, of this rank's blocks, under the adapter's names.
+    def state_dict(self, part: str, *, copy: bool = True) -> Tensors:
+        """Returns this rank's `weights`, `gradient`, `exp_avg` or `exp_avg_sq`, under the adapter's names.
 
-        Without `copy`, they may be the backend's own memory, to be read before the next step.
+        Without `copy`, the arrays may be the backend's own memory, and must be read before the next step.
         """
+        with self._on_device():
+            return self._model.adapter.optimizer.state_dict(part, copy)
 
-    def restore(self, part: str, tensors: Tensors) -> None: ...
+    def load_state_dict(self, part: str, tensors: Tensors) -> None:
+        """Replaces one of the parts that `state_dict` returns."""
+        with self._on_device():
+            self._model.adapter.optimizer.load_state_dict(part, tensors)
+            self._model.weights_changed()
 
+    # Checks and memory
+
+    @abstractmethod
+    def find_incompatibility(self, batch: MicroBatch) -> str | None:
+        """Runs the batch, and describes any way in which the library's code breaks macft's assumptions about it."""
+
+    @abstractmethod
     def peak_memory(self) -> int:
-        """The peak since the last call."""
+        """Returns the peak, in bytes, since the last call."""
 
+    @abstractmethod
     def release_memory(self) -> None:
         """Gives the system back the freed memory that the framework has cached for reuse."""
 
-    def is_out_of_memory(self, error: Exception) -> bool: ...
+    @abstractmethod
+    def is_out_of_memory(self, error: Exception) -> bool:
+        """Says whether this is the framework's way of reporting a failed allocation."""
 
     def close(self) -> None:
-        """Frees the model, and gives back any limit that was set."""
+        """Frees the model, and restores the framework's memory limits. It may be called twice."""
+        if not hasattr(self, "_model"):
+            return
+        self._model.stream.close()
+        self._drop_model()
+        gc.collect()
+        self._restore_memory_limits()
+
+    # Steps that both backends share
+
+    @property
+    def _first_trained_layer(self) -> int:
+        return self._model.adapter.layout.first_layer
+
+    def _prefetch_for_forward(self, batches: Sequence[MicroBatch], mode: ForwardMode) -> None:
+        """Tells the stream what the coming pass needs, so that it reads ahead."""
+        num_tokens = sum(len(batch.tokens) for batch in batches)
+        needs_head = mode != "hidden"
+        backward_ends_at = self._first_trained_layer if mode == "gradient" else None
+        self._model.stream.expect_forward(num_tokens, needs_head, backward_ends_at)
+
+    def _allocate_optimizer(self) -> None:
+        self._model.adapter.optimizer.allocate()
+
+    def _final_hidden(self, tape: TapeT) -> ArrayT:
+        assert tape.hidden is not None, "only the last rank has the final hidden states"
+        return tape.hidden
+
+    def _start_backward_from_loss(self, tapes: list[TapeT], loss_scale: float) -> None:
+        # No variable holds a hidden state, a score or a gradient, so that each is freed as soon as it is used.
+        batches = [tape.batch for tape in tapes]
+        scores = self._scores_for_loss(batches, [self._final_hidden(tape) for tape in tapes])
+        for tape in tapes:
+            self._tape_passes.start_backward(
+                tape, self._loss_gradient(tape.batch, self._final_hidden(tape), scores.pop(0), loss_scale)
+            )
+
+    def _scores_for_loss(self, batches: list[MicroBatch], hiddens: list[ArrayT]) -> list[TargetScores[ArrayT] | None]:
+        """Runs the LM head for a whole group, so that a streamed head is read once. A classifier gets None."""
+        if isinstance(batches[0].objective, ClassLoss):
+            return [None] * len(batches)
+        return list(self._score_targets(batches, hiddens, with_grads=True))
+
+    def _infer_logits(self, batch: MicroBatch, decoding: Decoding | None) -> ArrayT:
+        return self._model.lm_head.logits(self._infer_hidden(batch, decoding, "score"))
+
+    def _drop_model(self) -> None:
+        """Deletes every reference to the model and its adapters."""
+        del self._tape_passes, self._model, self._adapters
+
+    # What a backend supplies. `hidden` is always a micro-batch's final hidden states, (tokens, hidden_size).
+
+    @abstractmethod
+    def _on_device(self) -> AbstractContextManager[None]:
+        """Selects the device, and sets aside whatever modes the calling program has turned on."""
+
+    @abstractmethod
+    def _upload(self, values: np.ndarray) -> ArrayT:
+        """Copies an array to the device."""
+
+    @abstractmethod
+    def _to_host(self, values: ArrayT) -> np.ndarray:
+        """Brings an array to the host, as float32."""
+
+    @abstractmethod
+    def _upload_adapter(self, adapter: Adapter) -> DeviceAdapter[ArrayT]:
+        """Puts an adapter's tensors on the device."""
+
+    @abstractmethod
+    def _activate_adapter(self, adapter: DeviceAdapter[ArrayT]) -> None:
+        """Has the model compute with an adapter that `_upload_adapter` returned."""
+
+    @abstractmethod
+    def _infer_hidden(self, batch: MicroBatch, decoding: Decoding | None, mode: ForwardMode) -> ArrayT:
+        """Runs the whole model with no gradient, and returns (positions, hidden_size)."""
+
+    @abstractmethod
+    def _at_loss_positions(self, batch: MicroBatch, hidden: ArrayT) -> ArrayT:
+        """Selects (positions, hidden_size)."""
+
+    @abstractmethod
+    def _score_targets(
+        self, batches: list[MicroBatch], hiddens: list[ArrayT], with_grads: bool
+    ) -> list[TargetScores[ArrayT]]:
+        """Runs the LM head at each micro-batch's loss positions."""
+
+    @abstractmethod
+    def _classifier_logits(self, batch: MicroBatch, hidden: ArrayT) -> ArrayT:
+        """Pools the hidden states, and runs the classifier's head. Returns (positions, labels)."""
+
+    @abstractmethod
+    def _loss_gradient(
+        self, batch: MicroBatch, hidden: ArrayT, scores: TargetScores[ArrayT] | None, loss_scale: float
+    ) -> ArrayT:
+        """Returns the scaled loss's gradient by `hidden`, and adds to the loss totals and to the head's gradient."""
+
+    @abstractmethod
+    def _sample(self, logits: ArrayT, draws: Draws | None) -> ArrayT:
+        """Chooses a token for each row of `logits`, (rows, vocab_size)."""
+
+    @abstractmethod
+    def _all_reduce_gradient(self, group: ProcessGroup) -> None:
+        """Sums the gradient across the ranks. A single process has nothing to do."""
+
+    @abstractmethod
+    def _clear_totals(self) -> None:
+        """Forgets the loss totals."""
+
+    @abstractmethod
+    def _restore_memory_limits(self) -> None:
+        """Gives the framework back the limits that it had before the model was loaded."""
+
+    # Former names.
+    def accumulate(self, batch: MicroBatch, loss_scale: float, frozen: BoundaryActivations | None = None) -> None:
+        self.forward_backward(batch, loss_scale, frozen)
+
+    def results(self, tapes: list[TapeT], mode: ForwardMode) -> list[np.ndarray]:
+        return self.outputs(tapes, mode)
+
+    def wait(self) -> dict[str, float]:
+        return self.loss_totals()
+
+    def update(self, step: OptimizerStep) -> None:
+        self.optimizer_step(step)
+
+    def discard(self) -> None:
+        self.zero_grad()
+
+    def hidden(self, batch: MicroBatch, decoding: Decoding | None = None) -> np.ndarray:
+        return self.hidden_states(batch, decoding)
+
+    def refill(self, slots: Slots, sources: Sequence[int | Cache], shape: tuple[int, int]) -> None:
+        self.reorder_cache(slots, sources, shape)
+
+    def use(self, adapter: Adapter) -> None:
+        self.set_adapter(adapter)
+
+    def fault(self, batch: MicroBatch) -> str | None:
+        return self.find_incompatibility(batch)
+
+    def state(self, part: str, *, copy: bool = True) -> Tensors:
+        return self.state_dict(part, copy=copy)
+
+    def restore(self, part: str, tensors: Tensors) -> None:
+        self.load_state_dict(part, tensors)
+
+
+from macft.backends.optimizer import ADAM_BETAS, ADAM_EPSILON  # noqa: E402, F401
+
+Goal = ForwardMode
+Update = OptimizerStep

@@ -1,4 +1,7 @@
-"""The trained tensors as one flat vector for each block, and one for the head: few buffers, and few kernels."""
+"""The layout of the trained tensors: one flat vector for each block, and one for all that lies outside the blocks.
+
+Flat vectors need few buffers, and the optimizer needs few kernels for them.
+"""
 
 import math
 
@@ -7,47 +10,96 @@ import numpy as np
 from macft.adapters.adapter import MAGNITUDE, A, Adapter, B, Tensors
 from macft.errors import MacftError
 from macft.models.architecture import Architecture
+from macft.models.blocks import Block
+
+Shapes = dict[str, tuple[int, ...]]
+"""The shapes of the tensors in one vector, by name and in their order."""
+
+OUTSIDE_BLOCKS = -1
+"""The index of the last vector, which holds a classifier's head and the rows of new tokens."""
 
 
-class Parameters:
+class ParameterLayout:
+    """Says where each of an adapter's tensors lies in the flat vectors.
+
+    With pipeline parallelism, `layers` are this rank's blocks. The other blocks' vectors are then empty, and so is the
+    last vector on every rank but the last.
+    """
+
     def __init__(self, adapter: Adapter, architecture: Architecture, layers: range | None = None) -> None:
-        """Given `layers`, the others' tensors are left out, and so is the head unless the last block is there."""
         self.first_layer = adapter.first_layer(architecture)
-        self.scales: list[dict[str, float]] = []
-        """For each block, its adapted layers' scales by their path within it."""
-        self.shapes: list[dict[str, tuple[int, ...]]] = []
-        """For each block and then the head, its tensors' shapes by their name within it."""
-        self.whole: list[list[str]] = []
-        """For each block, those of its tensors that take the place of the base's."""
-        self._prefixes = [f"{block.prefix}." for block in architecture.blocks] + [""]
-        parts = (A, B, MAGNITUDE) if adapter.is_dora else (A, B)
-        for prefix, block in zip(self._prefixes, architecture.blocks):
-            paths = [path for path in (*block.linears, *block.fused_experts) if prefix + path in adapter.scales]
-            self.scales.append({path: adapter.scales[prefix + path] for path in paths})
-            self.whole.append([name for name in block.weights if prefix + name in adapter.whole])
-            names = [f"{path}.{part}" for path in paths for part in parts] + self.whole[-1]
-            self.shapes.append({name: adapter.tensors[prefix + name].shape for name in names})
-        if sum(map(len, self.scales)) != len(adapter.scales):
+        """The lowest block that the backward pass must reach."""
+        self.lora_scales: list[dict[str, float]] = []
+        """For each block, the LoRA scale of each adapted layer, by its path within the block."""
+        self.fully_trained: list[list[str]] = []
+        """For each block, the names of the trained tensors that replace the base model's."""
+        self.shapes: list[Shapes] = []
+        """For each vector, its tensors' shapes, by their names within the block."""
+        self._prefixes: list[str] = []
+
+        for block in architecture.blocks:
+            self._add_block(adapter, block)
+        if sum(map(len, self.lora_scales)) != len(adapter.scales):
             raise MacftError("The model's weights lack linear layers that its config says it has.")
-        self.shapes.append({name: value.shape for name, value in sorted(adapter.without_lora().tensors.items())})
+
+        outside_blocks = adapter.without_lora().tensors
+        self._prefixes.append("")
+        self.shapes.append({name: outside_blocks[name].shape for name in sorted(outside_blocks)})
+
         if layers:
-            for index in set(range(architecture.num_layers)) - set(layers):
-                self.scales[index], self.shapes[index], self.whole[index] = {}, {}, []
-            self.shapes[-1] = self.shapes[-1] if layers.stop == architecture.num_layers else {}
+            self._keep_only(layers, architecture.num_layers)
         self.sizes = [sum(map(math.prod, shapes.values())) for shapes in self.shapes]
+        """The length of each vector."""
 
-    def vector(self, index: int, tensors: Tensors) -> np.ndarray:
-        parts = [np.ravel(tensors[self._prefixes[index] + name]) for name in self.shapes[index]]
-        return np.concatenate([np.empty(0, np.float32), *parts], dtype=np.float32)
+    def flatten(self, index: int, tensors: Tensors) -> np.ndarray:
+        """Builds one float32 vector from the adapter's tensors."""
+        prefix = self._prefixes[index]
+        pieces = [np.ravel(tensors[prefix + name]) for name in self.shapes[index]]
+        if not pieces:
+            return np.empty(0, np.float32)
+        return np.concatenate(pieces, dtype=np.float32)
 
-    def tensors(self, vectors: list[np.ndarray]) -> Tensors:
-        return {
-            prefix + name: piece.reshape(shape)
-            for prefix, shapes, vector in zip(self._prefixes, self.shapes, vectors)
-            for (name, shape), piece in zip(shapes.items(), np.split(vector, cuts(shapes)))
-        }
+    def unflatten(self, vectors: list[np.ndarray]) -> Tensors:
+        """Returns views of all the vectors, under the adapter's names."""
+        tensors: Tensors = {}
+        for prefix, shapes, vector in zip(self._prefixes, self.shapes, vectors):
+            pieces = np.split(vector, split_points(shapes))
+            for name, piece in zip(shapes, pieces):
+                tensors[prefix + name] = piece.reshape(shapes[name])
+        return tensors
+
+    def _add_block(self, adapter: Adapter, block: Block) -> None:
+        prefix = f"{block.prefix}."
+        lora_parts = (A, B, MAGNITUDE) if adapter.is_dora else (A, B)
+
+        lora_scales = {}
+        lora_names = []
+        for path in (*block.linears, *block.fused_experts):
+            if prefix + path in adapter.scales:
+                lora_scales[path] = adapter.scales[prefix + path]
+                lora_names += [f"{path}.{part}" for part in lora_parts]
+        fully_trained = [name for name in block.weights if prefix + name in adapter.whole]
+
+        self._prefixes.append(prefix)
+        self.lora_scales.append(lora_scales)
+        self.fully_trained.append(fully_trained)
+        self.shapes.append({name: adapter.tensors[prefix + name].shape for name in lora_names + fully_trained})
+
+    def _keep_only(self, layers: range, num_layers: int) -> None:
+        for index in range(num_layers):
+            if index not in layers:
+                self.lora_scales[index] = {}
+                self.fully_trained[index] = []
+                self.shapes[index] = {}
+        if layers.stop != num_layers:
+            self.shapes[OUTSIDE_BLOCKS] = {}
 
 
-def cuts(shapes: dict[str, tuple[int, ...]]) -> list[int]:
-    """Where one tensor ends and the next begins."""
-    return np.cumsum([math.prod(shape) for shape in shapes.values()], dtype=int)[:-1].tolist()
+def split_points(shapes: Shapes) -> list[int]:
+    """Returns the offsets in a vector at which one tensor ends and the next begins."""
+    sizes = [math.prod(shape) for shape in shapes.values()]
+    return np.cumsum(sizes, dtype=int)[:-1].tolist()
+
+
+# Former names.
+Parameters = ParameterLayout

@@ -1,13 +1,14 @@
-"""Having one of a library's functions call another of ours, with no change to the library itself."""
+"""Making one of a library's functions call one of macft's, without changing the library."""
 
+from collections.abc import Mapping
 from types import FunctionType
-from typing import Any
 
 
-def with_globals(function: Any, replaced: dict[str, Any]) -> FunctionType:
+def with_globals(function: FunctionType, replacements: Mapping[str, object]) -> FunctionType:
+    """Returns a copy of the function, in which these global names have other values."""
     copy = FunctionType(
         function.__code__,
-        function.__globals__ | replaced,
+        {**function.__globals__, **replacements},
         function.__name__,
         function.__defaults__,
         function.__closure__,

@@ -1,34 +1,64 @@
-"""The rows of the embedding and the output head that are trained for new tokens."""
+"""Finding and differentiating the rows of the embedding and of the LM head that are trained for new tokens."""
 
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
-from macft.data.batching.objectives import Array, LogitScaling, Upload
+from macft.backends.model import TargetScores
+from macft.data.batching.objectives import Array, Framework, LogitScaling
 
 
-def matches(held: np.ndarray, tokens: tuple[int, ...]) -> tuple[np.ndarray, np.ndarray]:
-    """Where a table that holds these tokens has the trained ones, and which of them each is."""
-    ids = np.array(tokens)
-    held_places = np.flatnonzero(np.isin(held, ids))
-    order = np.argsort(ids)
-    return held_places.astype(np.int64), order[np.searchsorted(ids, held[held_places], sorter=order)].astype(np.int64)
+class RowMatches(NamedTuple):
+    """Pairs the rows of a frozen table with the trained rows that replace them. Both are int64, (matches,)."""
+
+    in_table: np.ndarray
+    in_adapter: np.ndarray
 
 
-def within(tokens: tuple[int, ...], held: range) -> tuple[np.ndarray, np.ndarray]:
-    """Which of the trained tokens lie in this slice of the vocabulary, and where in it."""
-    ids = np.array(tokens, np.int64)
-    places = np.flatnonzero((ids >= held.start) & (ids < held.stop))
-    return places, ids[places] - held.start
+def match_rows(table_tokens: np.ndarray, new_tokens: tuple[int, ...]) -> RowMatches:
+    """Finds the new tokens in a table whose rows belong to `table_tokens`, (rows,)."""
+    new_ids = np.array(new_tokens)
+    in_table = np.flatnonzero(np.isin(table_tokens, new_ids))
+    order = np.argsort(new_ids)
+    in_adapter = order[np.searchsorted(new_ids, table_tokens[in_table], sorter=order)]
+    return RowMatches(in_table.astype(np.int64), in_adapter.astype(np.int64))
 
 
-def head_row_grads(
-    xp: Any, upload: Upload, scaling: LogitScaling, hidden: Array, products: Array, is_target: np.ndarray,
-    log_probs: Array, logsumexp: Array, pulls: Array,
-) -> Array:  # fmt: skip
-    """From each loss position's products with the rows, its softmax's log-sum, and the loss's pull on its target."""
-    logits, cap = products * scaling.logit_scale, scaling.logit_cap
-    logits = xp.tanh(logits / cap) * cap if cap else logits
-    errors = xp.where(upload(is_target), -xp.expm1(log_probs)[:, None], -xp.exp(logits - logsumexp[:, None]))
-    errors = errors * (1 - xp.square(logits / cap)) if cap else errors
-    return (errors * (pulls * scaling.logit_scale)[:, None]).T @ hidden
+def match_rows_in_slice(token_ids: range, new_tokens: tuple[int, ...]) -> RowMatches:
+    """Finds the new tokens in a slice of the vocabulary."""
+    new_ids = np.array(new_tokens, np.int64)
+    in_adapter = np.flatnonzero((new_ids >= token_ids.start) & (new_ids < token_ids.stop))
+    return RowMatches(new_ids[in_adapter] - token_ids.start, in_adapter)
+
+
+def lm_head_row_grads(
+    framework: Framework,
+    scaling: LogitScaling,
+    hidden: Array,
+    raw_logits: Array,
+    is_target: np.ndarray,
+    scores: TargetScores,
+    log_prob_grads: Array,
+) -> Array:
+    """Returns the loss's gradient by the trained rows of the LM head, (new tokens, hidden_size).
+
+    hidden: (positions, hidden_size), in float32.
+    raw_logits: (positions, new tokens), the new tokens' logits before any scale or cap.
+    is_target: (positions, new tokens), whether that new token is the position's target.
+    log_prob_grads: (positions,), the loss's gradient by each target's log-probability.
+    """
+    assert scores.logsumexp is not None
+    xp = framework.xp
+    cap = scaling.logit_cap
+    logits = raw_logits * scaling.logit_scale
+    if cap:
+        logits = xp.tanh(logits / cap) * cap
+
+    # A log-probability's gradient by a logit is 1 - p for the target, and -p for any other token.
+    for_target = -xp.expm1(scores.log_probs)[:, None]
+    for_others = -xp.exp(logits - scores.logsumexp[:, None])
+    logit_grads = xp.where(framework.upload(is_target), for_target, for_others)
+    if cap:
+        logit_grads = logit_grads * (1 - xp.square(logits / cap))
+    logit_grads = logit_grads * (log_prob_grads * scaling.logit_scale)[:, None]
+    return logit_grads.T @ hidden

@@ -160,7 +160,7 @@ def test_a_prefix_shared_by_512_rows_sums_its_gradient_in_float32(tiny_model, ma
 def test_each_processors_route_gives_the_same_product(through_onednn, dtype, monkeypatch):
     monkeypatch.setattr(matmul, "mkl_is_slow", lambda: through_onednn)
     monkeypatch.setattr(matmul, "_is_emulated", lambda kind: kind != torch.float32)
-    monkeypatch.setattr(matmul, "_WIDENED_AT_ONCE", 1000)
+    monkeypatch.setattr(matmul, "_VALUES_UPCAST_AT_ONCE", 1000)
     x, matrix = torch.randn((2, 70, 70), generator=torch.manual_seed(0)).to(dtype)
     for rows, factor in ((x, matrix), (x, matrix.T), (x[:1], matrix[:45])):
         expected = (rows.double() @ factor.double().T).to(dtype)
@@ -195,7 +195,7 @@ def test_updates_are_torch_adamw(llama, machine):
 
 
 def test_compiled_functions_take_new_indices_and_stay_few(llama, monkeypatch, mlx_compiles):
-    monkeypatch.setattr("macft.backends.mlx.compiled.MOST_COMPILED", 6)
+    monkeypatch.setattr("macft.backends.mlx.compiled.MAX_COMPILED", 6)
     source = oracle.random_source(llama)
     with oracle.Harness(source, MLX) as plain, oracle.Harness(source, MLX) as ours:
         expected = plain.gradient(Supervised(), examples := oracle.random_examples())
@@ -204,14 +204,14 @@ def test_compiled_functions_take_new_indices_and_stay_few(llama, monkeypatch, ml
         for seed, lengths in enumerate([(31, 40, 9, 22, 31), (40, 31, 22, 31, 9), (70, 9), (150,), (20, 20)]):
             examples = oracle.random_examples(lengths, seed=seed)
             oracle.assert_same_gradient(ours.gradient(Supervised(), examples), plain.gradient(Supervised(), examples))
-        assert len(ours.backend._passes.compiled) == 6
+        assert len(ours.backend._tape_passes.compiled) == 6
 
 
 @pytest.mark.slow
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
 def test_the_kernels_for_many_shapes_take_bounded_memory():
     script = (
-        "import torch; from macft.backends import host_memory; from macft.backends.torch import matmul\n"
+        "import torch; from macft.backends import host_memory; from macft.backends.torch.kernels import matmul\n"
         "matmul.mkl_is_slow = lambda: True\n"
         "for rows in range(1, 1001):\n"
         "    matmul.multiply(torch.ones(rows, 64), torch.ones(96, 64))\n"

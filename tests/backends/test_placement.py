@@ -140,7 +140,7 @@ def test_a_device_with_memory_of_its_own_is_sent_each_block(keeps, tiny_model, s
     expected, keep = whole_gradient(*given, 4), (lambda size: np.empty(size, np.uint8)) if keeps else None
     monkeypatch.setattr(
         "macft.backends.torch.model.open_stream",
-        lambda job: Stream(job, lambda size: Buffer(size, "cpu", is_apart=True), keep),
+        lambda job: Stream(job, lambda size: Buffer(size, "cpu", has_staging=True), keep),
     )
     assert_identical(staged_gradient(*given, [{"stream": 5}], 4), expected, TORCH)
 

@@ -13,8 +13,8 @@ from tests.support import oracle
 from tests.support.machines import TORCH
 
 
-def takes_strips(output):
-    return type(output.grad_fn).__name__ == "StripAttentionBackward"
+def is_tiled(output):
+    return type(output.grad_fn).__name__ == "TiledAttentionBackward"
 
 
 def draw(rows, num_key_value_heads, group, queries, keys):
@@ -23,14 +23,14 @@ def draw(rows, num_key_value_heads, group, queries, keys):
 
 
 @pytest.fixture
-def small_strips(monkeypatch):
+def small_tiles(monkeypatch):
     monkeypatch.setattr(matmul, "mkl_is_slow", torch.backends.mkldnn.is_available)
-    monkeypatch.setattr("macft.backends.torch.layers.attention.strips_are_faster", lambda *_: True)
-    monkeypatch.setattr(tiled_attention, "_STACKED_QUERIES", 12)
+    monkeypatch.setattr("macft.backends.torch.layers.attention.tiling_is_faster", lambda *_: True)
+    monkeypatch.setattr(tiled_attention, "_QUERIES_IN_A_TILE", 12)
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_any_shape_and_window(seed, small_strips):
+def test_any_shape_and_window(seed, small_tiles):
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
     queries = int(rng.integers(1, 40))
@@ -38,7 +38,7 @@ def test_any_shape_and_window(seed, small_strips):
     settings = AttentionSettings(int(rng.integers(1, 30)) if seed % 3 else None, None, causal=True)
     found, plain = (attend_rows(*given, None, replace(settings, fused=on), 0.4, None) for on in (True, False))
     grad = torch.randn_like(plain)
-    assert takes_strips(found) and not takes_strips(plain)
+    assert is_tiled(found) and not is_tiled(plain)
     torch.testing.assert_close(*([y, *torch.autograd.grad(y, given, grad)] for y in (found, plain)))
 
 
@@ -48,7 +48,7 @@ def test_a_models_gradient(family, tiny_model, request):
     examples = oracle.random_examples()
     with oracle.Harness(oracle.random_source(tiny_model(family)), TORCH) as ours:
         expected = ours.gradient(Supervised(), examples)
-        request.getfixturevalue("small_strips")
+        request.getfixturevalue("small_tiles")
         for recompute in (0, 2):
             oracle.assert_same_gradient(ours.gradient(Supervised(), examples, recompute=recompute), expected)
 
@@ -61,4 +61,4 @@ def test_only_long_rows_take_them(is_slow, length, window, expected, monkeypatch
     monkeypatch.setattr(matmul, "mkl_is_slow", lambda: is_slow)
     monkeypatch.setattr(tiled_attention, "multiply", torch.nn.functional.linear)
     output = attend_rows(*draw(1, 1, 2, length, length), None, AttentionSettings(window, None, True), 1.0, None)
-    assert takes_strips(output) == expected
+    assert is_tiled(output) == expected

@@ -1,4 +1,8 @@
-"""MLX on Metal and the CPU, with the blocks of mlx-lm."""
+"""The MLX backend, for Metal and the CPU. It runs mlx-lm's models.
+
+Start at `model_runner.py`. `model.py` and `blocks.py` put macft's `layers/` into the model that `builder.py` gets from
+mlx-lm, and `passes.py` runs it forward and backward one block at a time.
+"""
 
 import os
 

@@ -1,367 +1,269 @@
-"""One of the library's blocks, with macft's layers in it and a checkpoint's weights."""
+"""One of mlx-lm's blocks, with macft's layers in it and a checkpoint's weights."""
 
 import dataclasses
 import re
-from collections.abc import Callable, Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import cached_property, partial, partialmethod
-from types import SimpleNamespace
-from typing import Any, TypeVar
+from functools import cached_property
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
-from mlx.utils import tree_flatten
-from mlx_lm.models import activations, base, gated_delta, ssm
 from mlx_lm.models.switch_layers import SwitchLinear
 
 from macft.adapters.adapter import MAGNITUDE, dropout_keys
-from macft.backends.mlx.arrays import upload
-from macft.backends.mlx.call import Arrays, Binding, Call
+from macft.backends.load_spec import LoadSpec
+from macft.backends.mlx.arrays import Arrays, upload
+from macft.backends.mlx.forward_context import BlockContext, ForwardContext
 from macft.backends.mlx.kernels.quantized_matmul import MATRIX_PARTS, frozen_arrays
-from macft.backends.mlx.layers import encoders, recurrence
-from macft.backends.mlx.layers.attention import Attend, attend_to_padded_rows
-from macft.backends.mlx.layers.encoders import activation_of
-from macft.backends.mlx.layers.lora import Adapted, AdaptedLinear, ExpertLinear
-from macft.backends.mlx.layers.replacements import DistinctExperts, Half, HostRope, OnRows, capped_attention, rebind
-from macft.backends.model_runner import LoadSpec
-from macft.backends.refusals import (
-    ACTIVATION,
-    ATTENTION,
-    CONVOLUTION,
-    RECURRENCE,
-    ROPE,
-    not_replaced,
-    refusal,
-    report_unused,
-)
-from macft.errors import MacftError
-from macft.models.blocks import FLOAT32_TENSORS
-from macft.models.configs import uses_rope
-from macft.models.rope import make_rope
-from macft.models.weights.quantization import Weight, as_float32
+from macft.backends.mlx.layers.experts import DistinctTokenExperts, LoraExpertLinear
+from macft.backends.mlx.layers.lora import LinearHalf, LoraLayer, LoraLinear
+from macft.backends.mlx.layers.mixer import PaddedRowsMixer
+from macft.backends.mlx.module_tree import ItemRef, array_refs, find_item, load_parameters, parameter_refs
+from macft.backends.mlx.patching import patch_block
+from macft.backends.refusals import CONVOLUTION, not_replaced, refusal
+from macft.models.weights.quantization import Weight
 
-Slot = tuple[Any, Any]
-"""A container and a key in it."""
-Replacements = list[tuple[object, object]]
-"""What the library's code names, each with what macft puts in its place."""
-Result = TypeVar("Result")
-
-_ATTENTION_LAYER = re.compile(r"(self_attn|attention|attn)\.")
 _QUERY_OR_KEY = re.compile(r"\.(q_proj|k_proj|qkv_proj|c_attn)$")
 _LARGE_BIAS = 16  # From here on, bfloat16 holds no finer step than 1/8.
 
 
-def slot_at(module: Any, path: str) -> Slot | None:
-    """Where the module or array of this name is held."""
-    holder, key = None, None
-    for name in path.split("."):
-        holder = module if key is None else holder[key]  # type: ignore[index]
-        key = int(name) if isinstance(holder, list) and name.isdecimal() else name
-        if not (key in holder if isinstance(holder, dict) else isinstance(key, int) and key < len(holder)):
-            return None
-    return holder, key
-
-
-def own_slots(module: nn.Module, prefix: str) -> dict[str, Slot]:
-    """Of the weights that the library's own layers need, by mlx-lm's full name."""
-    return {
-        f"{prefix}.{name}": slot for name, _ in tree_flatten(module.parameters()) if (slot := slot_at(module, name))
-    }
-
-
-def fill_plain(slots: dict[str, Slot], weights: Iterable[tuple[str, Weight]], load_spec: LoadSpec) -> None:
-    architecture, missing, unused = load_spec.weights.architecture, dict(slots), []
-    for name, weight in weights:
-        dtype = mx.float32 if name.endswith(FLOAT32_TENSORS) else getattr(mx, load_spec.device.activation_dtype)
-        for mlx_name, values in architecture.mlx_layout.to_mlx(name, as_float32(weight)):
-            if mlx_name not in missing:
-                unused.append(name)
-                continue
-            holder, key = missing.pop(mlx_name)
-            values = values.reshape(holder[key].shape) if values.size == holder[key].size == 1 else values
-            if (wanted := tuple(holder[key].shape)) != values.shape:
-                raise MacftError(
-                    f"In {load_spec.weights.name}, {name} has shape {values.shape}, but its config says {wanted}."
-                )
-            holder[key] = upload(values, dtype)
-            mx.eval(holder[key])
-    if missing:
-        raise MacftError(
-            f"{load_spec.weights.name} lacks the tensor {architecture.mlx_layout.own_name(next(iter(missing)))}."
-        )
-    report_unused(architecture, "MLX", unused)
-
-
 class MlxBlock:
-    def __init__(self, module: nn.Module, index: int, load_spec: LoadSpec, call: Call) -> None:
-        self.module, self._index, self._load_spec, self._call = module, index, load_spec, call
-        self._architecture = architecture = load_spec.weights.architecture
-        self._block = architecture.blocks[index]
-        self._prefix = architecture.mlx_layout.mlx_module(self._block.prefix)
-        self.layers = {path: self._adapted(path) for path in self._block.matrices}
-        for path in self._block.per_position:
+    """Adapts `module`, which is block `index` of mlx-lm's model, in place. `load_weights` then fills it."""
+
+    def __init__(self, module: nn.Module, index: int, load_spec: LoadSpec, context: ForwardContext) -> None:
+        self.module = module
+        self._index = index
+        self._load_spec = load_spec
+        self._context = context
+        self._architecture = load_spec.weights.architecture
+        self._spec = self._architecture.blocks[index]
+        self._mlx_prefix = self._architecture.mlx_layout.mlx_module(self._spec.prefix)
+
+        self.layers = {path: self._replace_linear(path) for path in self._spec.matrices}
+        """macft's linear layers, by their paths in transformers."""
+        for path in self._spec.per_position:
             self.layers[path].is_per_position = True
-        for holder, key in self._unread_layers():
-            del holder[key]
-        self._plain = own_slots(module, self._prefix)
-        self._must_call: set[str] = set()
-        self._replace_functions()
-        self._wrap_mixers()
+        self._delete_unused_layers()
+        # macft's layers have no arrays yet, so these are the parameters of the layers that remain mlx-lm's.
+        self._library_parameters = parameter_refs(module, self._mlx_prefix)
+        self._required_replacements = patch_block(module, self._architecture, index, context)
 
-    def fill(self) -> None:
-        """With its matrices, unless they are streamed or another rank's."""
+        is_flat = self._architecture.family.flat
+        is_last = self._spec is self._architecture.blocks[-1]
+        if is_flat:
+            self._wrap_mixers()
+        if is_last or not is_flat:
+            self._wrap_experts()
 
-        def plain() -> Iterator[tuple[str, Weight]]:
-            for name, weight in self._load_spec.weights.block(
-                self._index, matrices=self._load_spec.holds_matrices(self._index)
-            ):
-                path, _, part = name.rpartition(".")
-                if path in self.layers and part in ("weight", "bias"):
-                    self._fill_layer(path, part, weight)
-                else:
-                    yield f"{self._block.prefix}.{name}", weight
+    # Weights
 
-        fill_plain(self._plain, plain(), self._load_spec)
+    def load_weights(self) -> None:
+        """Reads the block's tensors. Its matrices are left out if they are streamed, or another rank's."""
+        load_parameters(self._library_parameters, self._load_linear_layers(), self._load_spec)
         self._upcast_large_biases()
-        for path, shape in self._block.matrices.items():
-            if self._load_spec.dropout and (name := f"{self._block.prefix}.{path}") in self._load_spec.adapter.scales:
-                dict.update(self.layers[path], feature_keys=upload(dropout_keys(name, shape[-1])))
+        if not self._load_spec.dropout:
+            return
+        for path, shape in self._spec.matrices.items():
+            name = f"{self._spec.prefix}.{path}"
+            if name in self._load_spec.adapter.scales:
+                self.layers[path].set_arrays({"feature_keys": upload(dropout_keys(name, shape[-1]))})
 
-    def check_calls(self, binding: Binding) -> None:
-        """After a pass through the block: refuses the model if the library went round any replacement."""
-        missed = sorted(self._must_call - binding.called)
-        if not self._call.shared.is_running:  # There, only one of the rows' bindings gets a layer's output.
-            missed += [f"its layer {path}" for path in self.layers if path not in binding.outputs]
-        if missed:
-            raise not_replaced(self._architecture, "mlx", missed[0])
-
-    def lend(self, matrices: dict[str, Weight], view: Callable[[np.ndarray], mx.array]) -> None:
+    def attach_streamed(self, matrices: dict[str, Weight], view: Callable[[np.ndarray], mx.array]) -> None:
+        """Gives the linear layers the matrices that the stream has read."""
         for path, weight in matrices.items():
-            arrays, self.layers[path].packing = frozen_arrays("weight", weight, self._load_spec.device, view)
-            dict.update(self.layers[path], arrays)
+            layer = self.layers[path]
+            arrays, layer.quantization = frozen_arrays("weight", weight, self._load_spec.device, view)
+            layer.set_arrays(arrays)
 
-    def take_back(self) -> None:
-        """Empty arrays keep the places, for `holding`. Any product with them fails."""
+    def detach_streamed(self) -> None:
+        """Leaves empty arrays in the matrices' places, which `using_arrays` needs. Any matmul with them fails."""
         for layer in self.layers.values():
-            dict.update(layer, {name: mx.zeros(0) for name in MATRIX_PARTS if name in layer})
+            layer.set_arrays({name: mx.zeros(0) for name in MATRIX_PARTS if name in layer})
 
-    def measure(self, trained: Arrays, scales: dict[str, float]) -> Arrays:
-        """DoRA's norms, by layer."""
-        return {
-            path: self.layers[path].row_norms(trained, scale)
-            for path, scale in scales.items()
-            if f"{path}.{MAGNITUDE}" in trained
-        }
+    def dora_norms(self, trained: Arrays, lora_scales: dict[str, float]) -> Arrays:
+        """Computes DoRA's row norms for each layer that has a magnitude, by path."""
+        norms = {}
+        for path, scale in lora_scales.items():
+            if f"{path}.{MAGNITUDE}" in trained:
+                norms[path] = self.layers[path].dora_norms(trained, scale)
+        return norms
+
+    # Running
 
     @contextmanager
-    def with_whole_tensors(self, trained: Arrays, names: list[str]) -> Iterator[None]:
-        """For full tuning. The linear layers and experts take theirs from the binding."""
-        layout, held = self._architecture.mlx_layout, []
-        for name in (name for name in names if name.rpartition(".")[0] not in self.layers):
-            holder, key = self._plain[layout.mlx_name(whole_name := f"{self._block.prefix}.{name}")]
-            held.append((holder, key, frozen := holder[key]))
-            holder[key] = layout.in_mlx_form(whole_name, trained[name]).reshape(frozen.shape).astype(frozen.dtype)
+    def using_fully_trained(self, trained: Arrays, names: list[str]) -> Iterator[None]:
+        """Puts these trained tensors into mlx-lm's own layers, such as the norms, for full fine-tuning.
+
+        macft's linear layers take theirs from the forward context.
+        """
+        layout = self._architecture.mlx_layout
+        originals = []
+        for name in names:
+            if name.rpartition(".")[0] in self.layers:
+                continue
+            full_name = f"{self._spec.prefix}.{name}"
+            parameter = self._library_parameters[layout.mlx_name(full_name)]
+            frozen = parameter.get()
+            originals.append((parameter, frozen))
+            parameter.set(layout.in_mlx_form(full_name, trained[name]).reshape(frozen.shape).astype(frozen.dtype))
         try:
             yield
         finally:
-            for holder, key, frozen in held:
-                holder[key] = frozen
+            for parameter, frozen in originals:
+                parameter.set(frozen)
+
+    def check_replacements_ran(self, finished: BlockContext) -> None:
+        """Refuses the model if mlx-lm's code bypassed one of macft's layers or functions in this call."""
+        bypassed = sorted(self._required_replacements - finished.called_replacements)
+        # In batched decoding, only one of the sequences' contexts records a layer's output.
+        if not self._context.batched_decoding.is_running:
+            bypassed += [f"its layer {path}" for path in self.layers if path not in finished.outputs]
+        if bypassed:
+            raise not_replaced(self._architecture, "MLX", "mlx-lm", bypassed[0])
+
+    # Sharing one compiled function among blocks
 
     @cached_property
-    def slots(self) -> list[Slot]:
-        """Of every array in the block."""
-        return list(_array_slots(self.module))
+    def signature(self) -> Hashable:
+        """Everything about the block but its arrays' values. Blocks that agree in it can share a compiled function."""
+        return self._spec.attention, _signature(self.module)
 
     @property
     def arrays(self) -> list[mx.array]:
-        return [holder[key] for holder, key in self.slots]
+        """Every array in the block, in an order that is the same for blocks with the same `signature`."""
+        return [container[key] for container, key in self._array_refs]
 
     @contextmanager
-    def holding(self, arrays: list[mx.array] | None) -> Iterator[None]:
-        """With the arrays of another block of its kind."""
-        own = self.arrays if arrays else []
+    def using_arrays(self, arrays: list[mx.array] | None) -> Iterator[None]:
+        """Swaps in the `arrays` of another block with the same `signature`. Given none, it does nothing."""
+        if not arrays:
+            yield
+            return
+        originals = self.arrays
         try:
-            for (holder, key), array in zip(self.slots, arrays, strict=True) if arrays else ():
-                holder[key] = array
+            self._set_arrays(arrays)
             yield
         finally:
-            for (holder, key), array in zip(self.slots, own):
-                holder[key] = array
+            self._set_arrays(originals)
 
     @cached_property
-    def kind(self) -> Hashable:
-        """Everything about the block that is not an array's values."""
-        return self._block.attention, _described(self.module)
+    def _array_refs(self) -> list[ItemRef]:
+        return list(array_refs(self.module))
 
-    def _adapted(self, path: str) -> Adapted:
-        architecture, layout, name = self._architecture, self._architecture.mlx_layout, f"{self._block.prefix}.{path}"
+    def _set_arrays(self, arrays: list[mx.array]) -> None:
+        for item, array in zip(self._array_refs, arrays, strict=True):
+            item.set(array)
+
+    # Putting macft's layers in
+
+    def _replace_linear(self, path: str) -> LoraLayer:
+        layout = self._architecture.mlx_layout
         if layout.halves and path == layout.halves[0]:
-            return self._in_halves(path, layout.halves[1:])
-        slot, is_stack = self._slot(name), path in self._block.experts
-        if not slot or type(slot[0][slot[1]]) is not (SwitchLinear if is_stack else nn.Linear):
-            raise refusal(architecture, "MLX", f"{path} is not a linear layer in mlx-lm")
-        self._load_spec.weights.require_shape(f"{name}.weight", slot[0][slot[1]].weight.shape)
-        adapted_as = self._block.adapted_as(path, interleaved=architecture.family.interleaved_experts)
-        slot[0][slot[1]] = layer = (ExpertLinear if is_stack else AdaptedLinear)(path, self._call, adapted_as)
+            return self._replace_halves(path, layout.halves[1:])
+
+        name = f"{self._spec.prefix}.{path}"
+        is_experts = path in self._spec.experts
+        library_class = SwitchLinear if is_experts else nn.Linear
+        item = find_item(self.module, layout.mlx_module(name).removeprefix(f"{self._mlx_prefix}."))
+        if not item or type(item.get()) is not library_class:
+            raise refusal(self._architecture, "MLX", f"{path} is not a linear layer in mlx-lm")
+        self._load_spec.weights.require_shape(f"{name}.weight", item.get().weight.shape)
+
+        layer_class = LoraExpertLinear if is_experts else LoraLinear
+        adapted_as = self._spec.adapted_as(path, interleaved=self._architecture.family.interleaved_experts)
+        layer = layer_class(path, self._context, adapted_as)
+        item.set(layer)
         return layer
 
-    def _in_halves(self, path: str, halves: tuple[str, ...]) -> Adapted:
-        config, layer = self._architecture.config, AdaptedLinear(path, self._call)
-        layer.inputs = self._block.linears[path][1]
-        latent = (
-            (config.num_attention_heads, config.qk_nope_head_dim) if self._architecture.mlx_layout.is_latent else None
-        )
-        for index, half in enumerate(halves):
-            if not (slot := slot_at(self.module, half)):
-                raise refusal(self._architecture, "MLX", f"mlx-lm has no {half}")
-            slot[0][slot[1]] = Half(layer, index, latent)
-            slot[0]["whole"] = layer
-        return layer
+    def _replace_halves(self, path: str, half_paths: tuple[str, ...]) -> LoraLayer:
+        """Puts one fused layer behind the two that mlx-lm has for transformers' `path`."""
+        fused = LoraLinear(path, self._context)
+        _, in_features = self._spec.linears[path]
+        num_heads = 0
+        key_dim = 0
+        if self._architecture.mlx_layout.is_latent:
+            num_heads = self._architecture.config.num_attention_heads
+            key_dim = self._architecture.config.qk_nope_head_dim
 
-    def _slot(self, module: str) -> Slot | None:
-        return slot_at(self.module, self._architecture.mlx_layout.mlx_module(module).removeprefix(f"{self._prefix}."))
+        for index, half_path in enumerate(half_paths):
+            item = find_item(self.module, half_path)
+            if not item:
+                raise refusal(self._architecture, "MLX", f"mlx-lm has no {half_path}")
+            item.set(LinearHalf(fused, in_features, index, num_heads, key_dim))
+            item.container["fused_linear"] = fused  # So that its arrays are among the block's.
+        return fused
 
-    def _unread_layers(self) -> list[Slot]:
-        names = (name for name, _ in self.module.named_modules() if self._architecture.is_unused(name, self._index))
-        return [slot for name in names if (slot := slot_at(self.module, name))]
+    def _delete_unused_layers(self) -> None:
+        """Removes the layers that mlx-lm builds but never calls, so that their weights are not asked for."""
+        names = [name for name, _ in self.module.named_modules() if self._architecture.is_unused(name, self._index)]
+        items = [find_item(self.module, name) for name in names]
+        for item in items:
+            if item:
+                item.delete()
 
-    def _fill_layer(self, path: str, part: str, weight: Weight) -> None:
-        layer = self.layers[path]
-        arrays, packing = frozen_arrays(part, weight, self._load_spec.device)
-        layer.packing = packing or layer.packing
-        mx.eval(arrays)
-        dict.update(layer, arrays)
+    def _wrap_mixers(self) -> None:
+        mixers = {name: child for name, child in self.module.children().items() if _holds_convolution(child)}
+        if self._spec.mixes_rows and not mixers:
+            raise not_replaced(self._architecture, "MLX", "mlx-lm", CONVOLUTION)
+        for name, mixer in mixers.items():
+            self.module[name] = PaddedRowsMixer(mixer, self._context)
+
+    def _wrap_experts(self) -> None:
+        for name, submodule in self.module.named_modules():
+            if any(isinstance(child, LoraExpertLinear) for child in submodule.values()):
+                item = find_item(self.module, name)
+                if item:
+                    item.set(DistinctTokenExperts(submodule, self._context))
+
+    def _load_linear_layers(self) -> Iterator[tuple[str, Weight]]:
+        """Reads the block's tensors one at a time, fills macft's linear layers, and yields the rest by full name."""
+        with_matrices = self._load_spec.holds_matrices(self._index)
+        for name, weight in self._load_spec.weights.block(self._index, matrices=with_matrices):
+            path, _, part = name.rpartition(".")
+            if path not in self.layers or part not in ("weight", "bias"):
+                yield f"{self._spec.prefix}.{name}", weight
+                continue
+            layer = self.layers[path]
+            arrays, quantization = frozen_arrays(part, weight, self._load_spec.device)
+            mx.eval(arrays)
+            layer.set_arrays(arrays)
+            if quantization:
+                layer.quantization = quantization
 
     def _upcast_large_biases(self) -> None:
-        """Qwen2's query and key biases reach hundreds. In half precision, adding them would round a token's share away.
+        """Holds large query and key biases in float32, which keeps the queries and keys so through rope and attention.
 
-        With float32 biases, such a block's queries and keys stay float32 through rope and attention.
+        Qwen2's reach hundreds. In half precision, adding them would round away what depends on the token.
         """
         if not self._architecture.family.flat or self._load_spec.device.activation_dtype == "float32":
             return
         layers = [layer for path, layer in self.layers.items() if _QUERY_OR_KEY.search(path) and "bias" in layer]
         if any(mx.abs(layer["bias"]).max() > _LARGE_BIAS for layer in layers):
             for layer in layers:
-                dict.update(layer, bias=layer["bias"].astype(mx.float32))
-
-    def _replace_functions(self) -> None:
-        architecture, family = self._architecture, self._architecture.family
-        replacements = [*self._attention_replacements(), *self._recurrence_replacements()]
-        replaces_activation = family.mlx_activation not in (None, architecture.activation)
-        if replaces_activation:
-            self._must_call.add(ACTIVATION)
-        for name, module in self.module.named_modules():
-            rebind(module, replacements)
-            if name == "mlp" and replaces_activation:
-                rebind(module, self._activation_replacements())
-            for ending, eps in family.mlx_norm_eps:
-                if name.endswith(ending):
-                    self._replace_epsilon(module, name, eps)
-        self._replace_ropes()
-
-    def _attention_replacements(self) -> Replacements:
-        architecture, block = self._architecture, self._block
-        attend: Callable[..., mx.array] = partial(attend_to_padded_rows, self._call)
-        if architecture.family.flat and block.attention:
-            attend = Attend(architecture, block.attention, self._call)
-            self._must_call.add(ATTENTION)
-            if architecture.attention_cap or architecture.model_type == "gemma2":
-                kind = type(self.module.self_attn)
-                own = type(kind.__name__, (kind,), {"__call__": partialmethod(capped_attention, attend=attend)})
-                object.__setattr__(self.module.self_attn, "__class__", own)
-        elif not architecture.family.is_encoder and any(map(_ATTENTION_LAYER.match, block.linears)):
-            self._must_call.add(ATTENTION)
-        return [(base.scaled_dot_product_attention, attend), (encoders.scaled_dot_product_attention, attend)]
-
-    def _recurrence_replacements(self) -> Replacements:
-        if self._block.recurrence and self._architecture.family.verified:
-            self._must_call.add(RECURRENCE)
-        gated_delta_update = partial(recurrence.gated_delta_update, self._load_spec.device)
-        return [
-            (ssm.ssm_update, self._noted(RECURRENCE, recurrence.ssm_update)),
-            (gated_delta.gated_delta_update, self._noted(RECURRENCE, gated_delta_update)),
-        ]
-
-    def _activation_replacements(self) -> Replacements:
-        activation = self._noted(ACTIVATION, activation_of(self._architecture))
-        return [
-            (activations.swiglu, lambda gate, x: activation(gate) * x),
-            (nn, SimpleNamespace(gelu=activation, gelu_approx=activation)),
-        ]
-
-    def _noted(self, part: str, function: Callable[..., Result]) -> Callable[..., Result]:
-        call = self._call  # Not `self`, whose module would then hold it in a cycle.
-
-        def noted(*args: object, **kwargs: object) -> Result:
-            call.binding.called.add(part)
-            return function(*args, **kwargs)
-
-        return noted
-
-    def _replace_epsilon(self, norm: nn.Module, name: str, eps: float) -> None:
-        if not hasattr(norm, "eps"):
-            raise not_replaced(self._architecture, "mlx", f"the epsilon of {name}")
-        norm.eps = eps
-
-    def _replace_ropes(self) -> None:
-        architecture, family = self._architecture, self._architecture.family
-        holders = [module for module in self.module.modules() if "rope" in module]
-        is_switched_off = any(getattr(module, "use_rope", True) is False for module in self.module.modules())
-        has_rope = architecture.rope(self._index) and uses_rope(architecture.config) and not is_switched_off
-        # mlx-lm was given a config without its rope scaling, so a rope that stays in place would be wrong.
-        if family.verified and has_rope and not holders:
-            raise not_replaced(architecture, "mlx", ROPE)
-        for module in holders:
-            self._replace_rope(module)
-
-    def _replace_rope(self, module: nn.Module) -> None:
-        architecture, kind = self._architecture, type(module.rope).__name__
-        rope = architecture.rope(self._index) if not architecture.family.mlx_keeps_rope and kind != "NoPE" else None
-        if architecture.family.mlx_keeps_rope and kind == "YarnRoPE":  # It ignores some of yarn's settings.
-            parameters = architecture.rope_parameters(self._index) | {"partial_rotary_factor": 1.0}
-            rope = make_rope(parameters, module.rope.dims, architecture.context)
-        if rope:
-            is_interleaved = getattr(architecture.config, "rope_interleave", getattr(module.rope, "traditional", False))
-            module.rope = HostRope(rope, is_interleaved, self._call)
-
-    def _wrap_mixers(self) -> None:
-        if self._architecture.family.flat:
-            mixers = {name: child for name, child in self.module.children().items() if _holds_convolution(child)}
-            if self._block.mixes_rows and not mixers:
-                raise not_replaced(self._architecture, "mlx", CONVOLUTION)
-            for name, mixer in mixers.items():
-                self.module[name] = OnRows(mixer, self._call)
-            if self._block is not self._architecture.blocks[-1]:
-                return
-        for name, module in self.module.named_modules():
-            if any(isinstance(part, ExpertLinear) for part in module.values()) and (slot := slot_at(self.module, name)):
-                slot[0][slot[1]] = DistinctExperts(module, self._call)
+                layer.set_arrays({"bias": layer["bias"].astype(mx.float32)})
 
 
 def _holds_convolution(module: object) -> bool:
-    return isinstance(module, nn.Module) and any(isinstance(part, nn.Conv1d) for part in module.values())
+    return isinstance(module, nn.Module) and any(isinstance(child, nn.Conv1d) for child in module.values())
 
 
-def _array_slots(holder: Any) -> Iterator[Slot]:
-    for key, value in holder.items() if isinstance(holder, dict) else enumerate(holder):
-        if isinstance(value, mx.array):
-            yield holder, key
-        elif isinstance(value, dict | list):
-            yield from _array_slots(value)
-
-
-def _described(value: Any) -> Hashable:
+def _signature(value: object) -> Hashable:
+    """Describes a module's tree by its classes, its settings, and its arrays' shapes and dtypes."""
     if isinstance(value, mx.array):
         return tuple(value.shape), str(value.dtype)
     if isinstance(value, dict):
-        items = value | {key: item for key, item in getattr(value, "__dict__", {}).items() if key != "layer_idx"}
-        return type(value).__name__, tuple((key, _described(item)) for key, item in items.items())
+        attributes = dict(getattr(value, "__dict__", {}))
+        attributes.pop("layer_idx", None)
+        members = value | attributes
+        return type(value).__name__, tuple((key, _signature(member)) for key, member in members.items())
     if isinstance(value, list | tuple):
-        return tuple(map(_described, value))
-    is_shared = (
-        callable(value)
-        or (dataclasses.is_dataclass(value) and not isinstance(value, Hashable))
-        or isinstance(value, set)
-    )
-    return None if is_shared else repr(value) if isinstance(value, slice) else value
+        return tuple(map(_signature, value))
+    if isinstance(value, slice):
+        return repr(value)
+
+    # Functions, sets and the model's `ModelArgs` cannot be compared or hashed, and are alike in all blocks.
+    is_model_args = dataclasses.is_dataclass(value) and not isinstance(value, Hashable)
+    if is_model_args or callable(value) or isinstance(value, set):
+        return None
+    return value

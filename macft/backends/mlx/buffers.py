@@ -1,4 +1,4 @@
-"""A buffer that streamed weights are read into. MLX's memory is the host's too, so nothing is copied."""
+"""The buffer that streamed weights are read into."""
 
 import mlx.core as mx
 import numpy as np
@@ -6,12 +6,17 @@ import numpy as np
 from macft.backends.mlx.arrays import upload
 from macft.backends.streaming.reading import Contents
 
+_WORD_BYTES = 4
+
 
 class SharedBuffer:
+    """Implements the stream's `Buffer` in unified memory: the host reads into it, and MLX uses it with no copy."""
+
     sends_in_background = False
 
     def __init__(self, size: int) -> None:
-        self._words = mx.contiguous(mx.zeros(size // 4, mx.uint32))  # As bytes, its length could pass int32's range.
+        # Counted in bytes, its length could pass int32's range.
+        self._words = mx.contiguous(mx.zeros(size // _WORD_BYTES, mx.uint32))
         mx.eval(self._words)
         self.host = np.array(self._words, copy=False).view(np.uint8)
 
@@ -19,10 +24,12 @@ class SharedBuffer:
         contents.unsent.clear()
 
     def view(self, contents: Contents, array: np.ndarray) -> mx.array:
-        if (start := contents.offset(array)) is None or array.nbytes % 4:
+        start = contents.offset(array)
+        if start is None or array.nbytes % _WORD_BYTES:
             return upload(array)
-        words = self._words[start // 4 : (start + array.nbytes) // 4]
+        stop = start + array.nbytes
+        words = self._words[start // _WORD_BYTES : stop // _WORD_BYTES]
         return words.view(getattr(mx, array.dtype.name)).reshape(array.shape)
 
     def release(self) -> None:
-        """Each block has been evaluated by now."""
+        """Has nothing to wait for, since each block is evaluated before its buffer is released."""

@@ -1,9 +1,12 @@
-"""The self-check's cases, through the code that training runs. On a CPU too, attention is routed as on a Mac."""
+"""Running the self-check's cases through the code that training runs. On a CPU too, they take Metal's routes.
+
+Each function returns host arrays, which `backends/self_check/` compares with a reference.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
 from types import SimpleNamespace
-from typing import Any
+from typing import cast
 
 import mlx.core as mx
 import numpy as np
@@ -13,100 +16,128 @@ from macft.backends.decoding.caches import Decoding
 from macft.backends.devices import Device, FastPath
 from macft.backends.mlx import losses
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
-from macft.backends.mlx.call import Binding, Call
 from macft.backends.mlx.device import on_device
+from macft.backends.mlx.forward_context import BlockContext, DeviceBatch, ForwardContext
 from macft.backends.mlx.kernels.quantized_matmul import frozen_arrays
 from macft.backends.mlx.layers import recurrence
-from macft.backends.mlx.layers.attention import Attend, upload_layout
-from macft.backends.mlx.layers.lora import AdaptedLinear
+from macft.backends.mlx.layers.attention import FlatAttention, upload_layout
+from macft.backends.mlx.layers.lora import LoraLinear
 from macft.backends.self_check.cases import Arrays, Attention, Draw, Loss, Product, decoded
 from macft.data.batching.layouts import as_row_groups
 from macft.data.batching.objectives import LogitScaling
 from macft.models import blocks
+from macft.models.architecture import Architecture
 from macft.models.families.family import Family
+
+_GATED_DELTA_LENGTH = 21
 
 
 def forget_compiled() -> None:
-    """Nothing is left to forget: compiled functions go with their model."""
+    """Has nothing to do, since MLX's compiled functions go with their model."""
 
 
 def product(device: Device, case: Product, fast: bool) -> Arrays:
-    call = Call(_as_metal(device, without=None if fast else FastPath.QUANTIZED_MATMUL))
-    layer = AdaptedLinear("", call)
+    """Returns a quantized LoRA layer's output, and its gradients by the input, A and B."""
+    routed_as = _as_metal(device)
+    if not fast:
+        routed_as = replace(routed_as, failed=device.failed | {FastPath.QUANTIZED_MATMUL})
+    context = ForwardContext(routed_as)
+    layer = LoraLinear("layer", context)
 
-    def linear(x: mx.array, a: mx.array, b: mx.array) -> mx.array:
-        call.binding = Binding(trained={f".{A}": a, f".{B}": b}, scales={"": case.scale})
+    def linear(x: mx.array, lora_a: mx.array, lora_b: mx.array) -> mx.array:
+        trained = {f"layer.{A}": lora_a, f"layer.{B}": lora_b}
+        context.block = BlockContext(trained=trained, lora_scales={"layer": case.scale})
         return layer(x)
 
     with on_device(device):
-        arrays, layer.packing = frozen_arrays("weight", case.weight, device)
-        dict.update(layer, arrays)
-        y, grads = mx.vjp(
-            linear, [_upload(device, case.x), upload(case.a), upload(case.b)], [_upload(device, case.grad)]
-        )
-        return [to_host(values) for values in (*y, *grads)]
+        arrays, layer.quantization = frozen_arrays("weight", case.weight, device)
+        layer.set_arrays(arrays)
+        inputs = [_upload(device, case.x), upload(case.a), upload(case.b)]
+        outputs, grads = mx.vjp(linear, inputs, [_upload(device, case.grad)])
+        return [to_host(values) for values in (*outputs, *grads)]
 
 
 def attention(device: Device, case: Attention, varlen: bool) -> Arrays:
+    """Returns attention's output, and its gradients by q, k and v. MLX has no variable-length form."""
     with on_device(device):
-        context = upload_layout(as_row_groups(case.packed, len(case.q), case.causal))
-        attend = _attend(device, case, context, forward_only=False)
+        device_batch = upload_layout(as_row_groups(case.packed, len(case.q), case.causal))
         q, k, v, grad = (_upload(device, values) for values in (case.q, case.k, case.v, case.grad))
-        output, grads = mx.vjp(attend, [q, k, v], [grad])
+        attend = _attention_function(device, case, device_batch, forward_only=False)
+        outputs, grads = mx.vjp(attend, [q, k, v], [grad])
         if device.activation_dtype != "float32":  # With no gradient, half precision goes to other kernels.
-            output = [_attend(device, case, context, forward_only=True)(q, k, v)]
-        return [to_host(values) for values in (*output, *grads)]
+            attend = _attention_function(device, case, device_batch, forward_only=True)
+            outputs = [attend(q, k, v)]
+        return [to_host(values) for values in (*outputs, *grads)]
 
 
 def decoding(device: Device, case: Attention) -> np.ndarray:
-    def attend(decoding: Decoding, places: np.ndarray) -> np.ndarray:
-        given = (_upload(device, values[places]) for values in (case.q, case.k, case.v))
-        return to_host(_attend(device, case, {"decoding": decoding, "masks": {}}, forward_only=True)(*given))
+    """Returns attention's output when the case's tokens are decoded through KV caches."""
+
+    def decode_step(decoding: Decoding, tokens: np.ndarray) -> np.ndarray:
+        q, k, v = (_upload(device, values[tokens]) for values in (case.q, case.k, case.v))
+        attend = _attention_function(device, case, {"decoding": decoding, "decoding_masks": {}}, forward_only=True)
+        return to_host(attend(q, k, v))
 
     with on_device(device):
-        return decoded(len(case.q), ARRAY_OPS, attend)
+        return decoded(len(case.q), ARRAY_OPS, decode_step)
 
 
 def gated_delta(device: Device, draw: Draw) -> tuple[Arrays, Arrays]:
-    """Metal's fused call, and the chunks in float32 on the CPU."""
-    (num_key_value_heads, heads), size, length = recurrence.FUSED_HEADS[1], recurrence.FUSED_HEAD_SIZE, 21
-    given = [draw.normal(1, length, num_key_value_heads, size, spread=size**-0.5) for _ in "qk"]
-    given += [draw.normal(1, length, heads, size), draw.normal(1, length, heads), draw.normal(1, length, heads)]
-    grad = draw.normal(1, length, heads, size)
+    """Returns the gated delta rule's output and gradients twice: from Metal's fused call, and in float32 on the CPU."""
+    num_key_heads, num_value_heads = recurrence.FUSED_HEADS[1]
+    head_dim = recurrence.FUSED_HEAD_DIM
+    key_shape = (1, _GATED_DELTA_LENGTH, num_key_heads, head_dim)
+    gate_shape = (1, _GATED_DELTA_LENGTH, num_value_heads)
+    q = draw.normal(*key_shape, spread=head_dim**-0.5)
+    k = draw.normal(*key_shape, spread=head_dim**-0.5)
+    v = draw.normal(*gate_shape, head_dim)
+    decay_gate = draw.normal(*gate_shape)
+    write_gate = draw.normal(*gate_shape)
+    grad = draw.normal(*gate_shape, head_dim)
 
-    def results(device: Device, routed_as: Device) -> Arrays:
-        def update(*arrays: Any) -> mx.array:
-            return recurrence.gated_delta_update(routed_as, *arrays, *[mx.full(heads, -1.0)] * 2)[0]
+    def run(device: Device, routed_as: Device) -> Arrays:
+        def update(q: mx.array, k: mx.array, v: mx.array, a: mx.array, b: mx.array) -> mx.array:
+            per_head = mx.full(num_value_heads, -1.0)
+            output, _ = recurrence.gated_delta_update(routed_as, q, k, v, a, b, A_log=per_head, dt_bias=per_head)
+            return output
 
         with on_device(device):
-            y, grads = mx.vjp(update, [_upload(device, values) for values in given], [_upload(device, grad)])
-            return [to_host(values[0]) for values in (*y, *grads)]
+            inputs = [_upload(device, values) for values in (q, k, v, decay_gate, write_gate)]
+            outputs, grads = mx.vjp(update, inputs, [_upload(device, grad)])
+            return [to_host(values[0]) for values in (*outputs, *grads)]
 
-    plain = Device("mlx", "cpu", "float32", device.budget, "the CPU", failed=frozenset(FastPath))
-    return results(device, _as_metal(device)), results(plain, plain)
+    cpu = Device("mlx", "cpu", "float32", device.budget, "the CPU", failed=frozenset(FastPath))
+    return run(device, _as_metal(device)), run(cpu, cpu)
 
 
 def loss(device: Device, case: Loss) -> Arrays:
+    """Returns the targets' log-probabilities, (positions, 1), and their gradients by the hidden states."""
     with on_device(device):
-        scaling = LogitScaling(1.0, case.cap)
-        head, hidden = {"weight": _upload(device, case.head, device.dtype)}, _upload(device, case.hidden)
-        found, grads, _ = losses.chunk_log_probabilities(
-            losses.HeadForm(scaling), True, head, hidden, upload(case.targets)
-        )
-        return [to_host(found[:, None]), to_host(grads)]
+        config = losses.HeadConfig(LogitScaling(1.0, case.cap))
+        head = {"weight": _upload(device, case.head, device.dtype)}
+        hidden = _upload(device, case.hidden)
+        log_probs, hidden_grads, _ = losses.score_targets(config, True, head, hidden, upload(case.targets))
+        return [to_host(log_probs[:, None]), to_host(hidden_grads)]
 
 
-def _attend(device: Device, case: Attention, context: dict[str, Any], *, forward_only: bool) -> Callable[..., mx.array]:
-    shape: Any = SimpleNamespace(attention_cap=case.cap, family=Family(is_encoder=not case.causal))
-    settings = blocks.Attention(case.q.shape[1], case.k.shape[1], case.head_dim, case.window)
-    attend = Attend(
-        shape, settings, Call(_as_metal(device), binding=Binding(context=context, forward_only=forward_only))
-    )
-    return lambda q, k, v: attend(q[:, :, None], k[:, :, None], v[:, :, None], None, case.scale, None)[:, :, 0]
+def _attention_function(
+    device: Device, case: Attention, device_batch: DeviceBatch, *, forward_only: bool
+) -> Callable[[mx.array, mx.array, mx.array], mx.array]:
+    """Returns attention as a function of q, k and v, each (tokens, heads, head_dim)."""
+    # Attention reads only these two of an architecture's facts.
+    architecture = SimpleNamespace(attention_cap=case.cap, family=Family(is_encoder=not case.causal))
+    shape = blocks.Attention(case.q.shape[1], case.k.shape[1], case.head_dim, case.window)
+    context = ForwardContext(_as_metal(device), block=BlockContext(batch=device_batch, forward_only=forward_only))
+    layer = FlatAttention(cast(Architecture, architecture), shape, context)
+
+    def attend(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
+        return layer(q[:, :, None], k[:, :, None], v[:, :, None], None, case.scale, None)[:, :, 0]
+
+    return attend
 
 
-def _as_metal(device: Device, without: FastPath | None = None) -> Device:
-    return replace(device, name="gpu", failed=device.failed | ({without} if without else set()))
+def _as_metal(device: Device) -> Device:
+    return replace(device, name="gpu")
 
 
 def _upload(device: Device, values: np.ndarray, dtype: str | None = None) -> mx.array:

@@ -1,4 +1,8 @@
-"""The heads and their losses. Logits over the vocabulary exist for one chunk of positions at a time."""
+"""The arithmetic of the LM head and of a classifier's head. Logits exist for only one chunk of positions at a time.
+
+The LM head's gradient is written out by hand, so that it is computed while the chunk's logits are still there. The
+task's own loss is a formula over the log-probabilities, and MLX differentiates that.
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,9 +11,8 @@ from typing import NamedTuple
 import mlx.core as mx
 
 from macft.adapters.adapter import head_activation
-from macft.backends.mlx.arrays import upload
-from macft.backends.mlx.call import Arrays
-from macft.backends.mlx.kernels.quantized_matmul import Packing, multiply, rows_of, unpacked
+from macft.backends.mlx.arrays import Arrays, upload
+from macft.backends.mlx.kernels.quantized_matmul import QuantizationFormat, dequantize, frozen_matmul, select_rows
 from macft.backends.mlx.layers.encoders import ACTIVATIONS
 from macft.data.batching.objectives import Framework, LogitScaling, Totals
 from macft.models.architecture import Architecture
@@ -18,115 +21,155 @@ FRAMEWORK = Framework(mx, upload, mx.stop_gradient)
 
 
 @dataclass(frozen=True)
-class HeadForm:
-    """What a compiled function may take as fixed about the output head."""
+class HeadConfig:
+    """What a compiled function may take as constant about the LM head."""
 
     scaling: LogitScaling
-    packing: Packing | None = None
+    quantization: QuantizationFormat | None = None
     fused: bool = False
+    """Whether a quantized head is multiplied by MLX's quantized kernel."""
 
 
-def vocabulary_logits(form: HeadForm, head: Arrays, hidden: mx.array) -> mx.array:
-    logits = multiply(hidden, head, form.packing, form.fused).astype(mx.float32)
-    return finished_logits(form.scaling, logits + head["bias"] if "bias" in head else logits)
+def vocabulary_logits(config: HeadConfig, head: Arrays, hidden: mx.array) -> mx.array:
+    """Maps `hidden`, (positions, hidden_size), to float32 logits, (positions, rows of `head`)."""
+    logits = frozen_matmul(hidden, head, config.quantization, config.fused).astype(mx.float32)
+    if "bias" in head:
+        logits = logits + head["bias"]
+    return scale_and_cap(config.scaling, logits)
 
 
-def finished_logits(scaling: LogitScaling, logits: mx.array) -> mx.array:
-    scale, cap = scaling.logit_scale, scaling.logit_cap
-    logits = logits if scale == 1 else logits * scale
-    return mx.tanh(logits / cap) * cap if cap else logits
+def scale_and_cap(scaling: LogitScaling, logits: mx.array) -> mx.array:
+    """Applies the model's logit scale and soft cap, to an array of any shape."""
+    if scaling.logit_scale != 1:
+        logits = logits * scaling.logit_scale
+    cap = scaling.logit_cap
+    if cap:
+        logits = mx.tanh(logits / cap) * cap
+    return logits
 
 
-def chunk_log_probabilities(
-    form: HeadForm, with_grads: bool, head: Arrays, hidden: mx.array, targets: mx.array
+def score_targets(
+    config: HeadConfig, with_grads: bool, head: Arrays, hidden: mx.array, targets: mx.array
 ) -> list[mx.array]:
-    """The targets' log-probabilities and, if asked, each one's gradient by its hidden state and its log-sum."""
-    logits = vocabulary_logits(form, head, hidden)
-    own = mx.take_along_axis(logits, targets[:, None], axis=1)[:, 0]
+    """Returns the fields of a `TargetScores` as a list, which `mx.compile` can return. Without grads there is one.
+
+    hidden: (positions, hidden_size).
+    targets: (positions,).
+    """
+    logits = vocabulary_logits(config, head, hidden)
+    target_logits = mx.take_along_axis(logits, targets[:, None], axis=1)[:, 0]
     if not with_grads:
-        return [own - mx.logsumexp(logits, axis=1)]
+        return [target_logits - mx.logsumexp(logits, axis=1)]
+
     probabilities = mx.softmax(logits, axis=1)
-    logsumexp = logits.max(1) - mx.log(probabilities.max(1))  # With no second exponential of each logit.
-    errors = (mx.arange(logits.shape[1]) == targets[:, None]) - probabilities
-    if cap := form.scaling.logit_cap:
-        errors = errors * (1 - mx.square(logits / cap))
-    grads = multiply(errors.astype(hidden.dtype), head, form.packing, form.fused, transpose=False)
-    return [own - logsumexp, grads * form.scaling.logit_scale, logsumexp]
+    logsumexp = logits.max(1) - mx.log(probabilities.max(1))  # This takes no second exponential of each logit.
+    is_target = mx.arange(logits.shape[1]) == targets[:, None]
+    logit_grads = _through_cap(config.scaling, is_target - probabilities, logits)
+    hidden_grads = _to_hidden(config, head, logit_grads.astype(hidden.dtype))
+    return [target_logits - logsumexp, hidden_grads * config.scaling.logit_scale, logsumexp]
 
 
-class Sums(NamedTuple):
-    """A softmax over the slices of the vocabulary so far, for each position.
+class OnlineSoftmax(NamedTuple):
+    """Each position's softmax over the slices of the vocabulary so far.
 
-    The target is kept apart: where it is nearly certain, its gradient would be lost in a difference.
+    The target is kept apart from the other tokens: where it is nearly certain, a difference would lose its gradient.
     """
 
-    top: mx.array
-    others: mx.array
-    """The sum of `exp(logit - top)` over the other tokens."""
-    own: mx.array
-    """The target's logit."""
-    pull: mx.array
-    """The other tokens' rows of the head, weighted as in `others`."""
-    row: mx.array
-    """The target's."""
+    max_logit: mx.array
+    """(positions, 1)"""
+    others_sum: mx.array
+    """(positions, 1): the sum of `exp(logit - max_logit)` over the other tokens."""
+    target_logit: mx.array
+    """(positions, 1)"""
+    others_rows: mx.array
+    """(positions, hidden_size): the sum of the other tokens' rows of the head, weighted as in `others_sum`."""
+    target_row: mx.array
+    """(positions, hidden_size): the target's row of the head."""
 
     @staticmethod
-    def start(count: int) -> "Sums":
-        return Sums(mx.full((count, 1), -mx.inf), *[mx.zeros((count, 1))] * 4)
+    def start(num_positions: int) -> "OnlineSoftmax":
+        zeros = mx.zeros((num_positions, 1))
+        return OnlineSoftmax(mx.full((num_positions, 1), -mx.inf), zeros, zeros, zeros, zeros)
 
 
-def with_slice(
-    form: HeadForm, with_grads: bool, head: Arrays, hidden: mx.array, places: mx.array, before: list[mx.array]
+def add_vocabulary_slice(
+    config: HeadConfig, with_grads: bool, head: Arrays, hidden: mx.array, targets: mx.array, fields: list[mx.array]
 ) -> list[mx.array]:
-    """The `Sums` after one more slice. `places` are the targets' within it."""
-    sums, logits = Sums(*before), vocabulary_logits(form, head, hidden)
-    is_target = mx.arange(logits.shape[1]) == places[:, None]
-    top = mx.maximum(sums.top, logits.max(1, keepdims=True))
-    shares, decay = mx.where(is_target, 0, mx.exp(logits - top)), mx.exp(sums.top - top)
-    others = sums.others * decay + shares.sum(1, keepdims=True)
-    own = sums.own + mx.where(is_target, logits, 0).sum(1, keepdims=True)
+    """Takes the fields of an `OnlineSoftmax`, and returns them after one more slice of the head.
+
+    hidden: (positions, hidden_size).
+    targets: (positions,), counted from the slice's first token. Most lie outside it.
+    """
+    before = OnlineSoftmax(*fields)
+    logits = vocabulary_logits(config, head, hidden)
+    is_target = mx.arange(logits.shape[1]) == targets[:, None]
+    max_logit = mx.maximum(before.max_logit, logits.max(1, keepdims=True))
+    rescale = mx.exp(before.max_logit - max_logit)
+    weights = mx.where(is_target, 0, mx.exp(logits - max_logit))
+    others_sum = before.others_sum * rescale + weights.sum(1, keepdims=True)
+    target_logit = before.target_logit + mx.where(is_target, logits, 0).sum(1, keepdims=True)
     if not with_grads:
-        return [top, others, own, sums.pull, sums.row]
-    if cap := form.scaling.logit_cap:
-        shares = shares * (1 - mx.square(logits / cap))
-    pull = sums.pull * decay + multiply(shares.astype(hidden.dtype), head, form.packing, form.fused, transpose=False)
-    rows = rows_of(head, mx.clip(places, 0, logits.shape[1] - 1))
-    row = unpacked(rows, form.packing, hidden.dtype) * rows.get("row_scales", 1)
-    return [top, others, own, pull, mx.where(is_target.any(1, keepdims=True), row, sums.row)]
+        return [max_logit, others_sum, target_logit, before.others_rows, before.target_row]
+
+    weights = _through_cap(config.scaling, weights, logits)
+    others_rows = before.others_rows * rescale + _to_hidden(config, head, weights.astype(hidden.dtype))
+    nearest = select_rows(head, mx.clip(targets, 0, logits.shape[1] - 1))
+    nearest_rows = dequantize(nearest, config.quantization, hidden.dtype) * nearest.get("row_scales", 1)
+    target_row = mx.where(is_target.any(1, keepdims=True), nearest_rows, before.target_row)
+    return [max_logit, others_sum, target_logit, others_rows, target_row]
 
 
-def from_sums(scaling: LogitScaling, with_grads: bool, sums: Sums) -> list[mx.array]:
-    """What `chunk_log_probabilities` gives."""
-    found = -mx.logaddexp(0, mx.log(sums.others) + sums.top - sums.own)[:, 0]
+def finish_softmax(scaling: LogitScaling, with_grads: bool, softmax: OnlineSoftmax) -> list[mx.array]:
+    """Returns what `score_targets` does, once every slice has been added."""
+    log_odds_against = mx.log(softmax.others_sum) + softmax.max_logit - softmax.target_logit
+    log_probs = -mx.logaddexp(0, log_odds_against)[:, 0]
     if not with_grads:
-        return [found]
-    through_cap = 1 - mx.square(sums.own / cap) if (cap := scaling.logit_cap) else 1
-    grads = (sums.others * through_cap * sums.row - sums.pull) / (sums.others + mx.exp(sums.own - sums.top))
-    return [found, grads * scaling.logit_scale, sums.own[:, 0] - found]
+        return [log_probs]
+
+    target_weight = _through_cap(scaling, softmax.others_sum, softmax.target_logit)
+    total = softmax.others_sum + mx.exp(softmax.target_logit - softmax.max_logit)
+    hidden_grads = (target_weight * softmax.target_row - softmax.others_rows) / total
+    return [log_probs, hidden_grads * scaling.logit_scale, softmax.target_logit[:, 0] - log_probs]
 
 
-def class_logits(architecture: Architecture, tensors: Arrays, hidden: mx.array) -> mx.array:
+def classifier_logits(architecture: Architecture, tensors: Arrays, pooled: mx.array) -> mx.array:
+    """Maps `pooled`, (examples, hidden_size), to (examples, labels), with the head's trained `tensors`."""
+
     def linear(x: mx.array, module: str) -> mx.array:
         return x @ tensors[f"{module}.weight"].T + tensors.get(f"{module}.bias", 0)
 
-    x, head = hidden.astype(mx.float32), architecture.family.head
+    head = architecture.family.head
+    x = pooled.astype(mx.float32)
     if head.dense:
-        x = ACTIVATIONS[head_activation(architecture)](linear(x, head.dense))
+        activation = ACTIVATIONS[head_activation(architecture)]
+        x = activation(linear(x, head.dense))
     if head.norm:
-        x = mx.fast.layer_norm(
-            x, tensors[f"{head.norm}.weight"], tensors.get(f"{head.norm}.bias"), architecture.config.norm_eps
-        )
+        weight = tensors[f"{head.norm}.weight"]
+        bias = tensors.get(f"{head.norm}.bias")
+        x = mx.fast.layer_norm(x, weight, bias, architecture.config.norm_eps)
     return linear(x, head.output)
 
 
-def with_gradient(
+def totals_and_grads(
     loss: Callable[..., Totals], inputs: list[mx.array], scale: float = 1.0
 ) -> tuple[Totals, list[mx.array]]:
-    """A loss's totals, and the gradient of `scale` times its `loss` by each input."""
+    """Returns `loss(*inputs)`, and the gradient of `scale` times its entry `loss` by each input."""
 
-    def with_totals(arrays: list[mx.array]) -> tuple[mx.array, Totals]:
+    def scaled_loss(arrays: list[mx.array]) -> tuple[mx.array, Totals]:
         totals = loss(*arrays)
         return totals["loss"] * scale, totals
 
-    (_, totals), gradients = mx.value_and_grad(with_totals)(inputs)
-    return totals, gradients
+    (_, totals), grads = mx.value_and_grad(scaled_loss)(inputs)
+    return totals, grads
+
+
+def _through_cap(scaling: LogitScaling, grads: mx.array, capped_logits: mx.array) -> mx.array:
+    """Carries a gradient back through the soft cap, if there is one. The two arrays have the same shape."""
+    if not scaling.logit_cap:
+        return grads
+    return grads * (1 - mx.square(capped_logits / scaling.logit_cap))
+
+
+def _to_hidden(config: HeadConfig, head: Arrays, logit_grads: mx.array) -> mx.array:
+    """Carries a gradient back through the head's matrix, from (positions, its rows) to (positions, hidden_size)."""
+    return frozen_matmul(logit_grads, head, config.quantization, config.fused, transpose=False)

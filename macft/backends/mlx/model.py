@@ -1,9 +1,13 @@
-"""The frozen model: mlx-lm's text model, with macft's layers in it and a proxy in each block's place."""
+"""The frozen model on MLX: mlx-lm's text model, with macft's layers in it.
+
+mlx-lm's code owns the loop over the blocks. For each pass, a proxy takes each block's place and hands its call to a
+function of the caller's, which may compile the block, record it on a tape, or skip it.
+"""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -11,232 +15,347 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from macft.backends.decoding.caches import Cache, Decoding
-from macft.backends.mlx import library
-from macft.backends.mlx.arrays import upload
-from macft.backends.mlx.blocks import MlxBlock, fill_plain, own_slots, slot_at
+from macft.backends.load_spec import LoadSpec
+from macft.backends.mlx.adapter import MlxAdapter, split_vector
+from macft.backends.mlx.arrays import Arrays, upload
+from macft.backends.mlx.blocks import MlxBlock
 from macft.backends.mlx.buffers import SharedBuffer
-from macft.backends.mlx.call import Arrays, Binding, Call, Rows
+from macft.backends.mlx.builder import build_model
+from macft.backends.mlx.forward_context import BlockContext, DeviceBatch, ForwardContext
 from macft.backends.mlx.layers.attention import upload_layout
-from macft.backends.mlx.layers.head import Head
-from macft.backends.mlx.layers.replacements import FlatCache, TokenTable
-from macft.backends.mlx.trained import Trained, named_pieces
-from macft.backends.mlx.trees import flatten
-from macft.backends.model_runner import LoadSpec
+from macft.backends.mlx.layers.embedding import BatchEmbedding
+from macft.backends.mlx.layers.flat_cache import POSITIONS, SHARED_KV, FlatCache
+from macft.backends.mlx.layers.lm_head import MlxLmHead
+from macft.backends.mlx.module_tree import ItemRef, find_item, load_parameters, parameter_refs
+from macft.backends.mlx.padded_rows import PaddedRows
+from macft.backends.mlx.pytree import FlatTree, flatten
+from macft.backends.model import FrozenModel
 from macft.backends.refusals import refusal
 from macft.backends.streaming.stream import Stream
-from macft.backends.token_rows import matches
+from macft.backends.token_rows import match_rows
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.layouts import RowGroups
 from macft.models.embeddings import token_tables
 
-Context = dict[str, Any]
+
+class BlockArguments(NamedTuple):
+    """What mlx-lm called a block with. The first array in them is the hidden states."""
+
+    args: tuple[object, ...]
+    kwargs: dict[str, object]
+
+    def flatten(self) -> FlatTree:
+        return flatten((self.args, self.kwargs))
 
 
-class _Proxy:
-    """Has a block's attributes, and hands its call to macft."""
+class ModelInputs(NamedTuple):
+    """The arguments of the text model."""
 
-    def __init__(self, block: nn.Module, run: Callable[..., Any]) -> None:
-        self._block, self._run = block, run
+    tokens: mx.array
+    """Indices into the batch's embedding rows: (tokens, 1) for the flat list, and otherwise (rows, length)."""
+    cache_or_mask: list[FlatCache] | mx.array | None
+    """The caches that carry the flat list's positions or, for an encoder on padded rows, which tokens are real."""
+
+
+BlockOutput: TypeAlias = mx.array | tuple
+"""The hidden states, or a tuple that begins with them."""
+RunBlock = Callable[[int, BlockArguments], BlockOutput]
+"""Is called in each block's place, with its index."""
+MakeInputs = Callable[..., ModelInputs]
+"""See `MlxModel.input_factory`."""
+
+
+class _BlockProxy:
+    """Has a block's attributes, and hands its call to `run`."""
+
+    def __init__(self, block: nn.Module, run: Callable[[BlockArguments], BlockOutput]) -> None:
+        self._block = block
+        self._run = run
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._block, name)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(args, kwargs)
+    def __call__(self, *args: object, **kwargs: object) -> BlockOutput:
+        return self._run(BlockArguments(args, kwargs))
 
 
-class MlxModel:
-    trained: Trained
+class MlxModel(FrozenModel[mx.array]):
+    """Builds the model and loads its weights. It needs `set_adapter` before it can run."""
+
+    adapter: MlxAdapter
+    lm_head: MlxLmHead
 
     def __init__(self, load_spec: LoadSpec) -> None:
-        self.architecture = architecture = load_spec.weights.architecture
-        self.load_spec, self.call = load_spec, Call(load_spec.device, load_spec.dropout)
+        super().__init__(load_spec)
+        architecture = self.architecture
+        self.context = ForwardContext(load_spec.device, load_spec.dropout)
         self.activation_dtype = getattr(mx, load_spec.device.activation_dtype)
-        self.whole = library.build(architecture)
-        self.backbone, self._layers = (
-            self._at(architecture.root),
-            self._at(architecture.block_prefix(0).removesuffix(".0")),
-        )
-        if len(self._layers) != architecture.num_layers:
-            raise refusal(architecture, "MLX", f"mlx-lm gives it {len(self._layers)} blocks")
-        self._tables = [self._token_table(name) for name in token_tables(load_spec.weights)]
-        # macft applies the head itself, in chunks.
-        head = "lm_head" if architecture.tied else architecture.lm_head
-        if slot := slot_at(self.whole, architecture.mlx_layout.mlx_module(head)):
-            slot[0][slot[1]] = nn.Identity()
-        self._load_outside()
-        self.blocks = [MlxBlock(module, index, load_spec, self.call) for index, module in enumerate(self._layers)]
+        self.library_model = build_model(architecture)
+        self.backbone = self._find_module(architecture.root).get()
+        """The text model, which ends at the final hidden states."""
+        self._block_list = self._find_module(architecture.block_prefix(0).removesuffix(".0")).get()
+        """The list that mlx-lm loops over."""
+        if len(self._block_list) != architecture.num_layers:
+            raise refusal(architecture, "MLX", f"mlx-lm gives it {len(self._block_list)} blocks")
+
+        self._embeddings = [self._replace_embedding(name) for name in token_tables(load_spec.weights)]
+        self._remove_library_head()
+        self._load_outside_blocks()
+        self.blocks = [
+            MlxBlock(module, index, load_spec, self.context) for index, module in enumerate(self._block_list)
+        ]
         for block in self.blocks:
-            block.fill()
+            block.load_weights()
         self.stream = Stream(load_spec, SharedBuffer)
-        self.head = Head(load_spec, self.stream)
+        self.lm_head = MlxLmHead(load_spec, self.stream)
+
+    # Weights
+
+    def set_adapter(self, adapter: MlxAdapter) -> None:
+        self.adapter = adapter
+        self._update_head_rows()
+
+    def weights_changed(self) -> None:
+        self.adapter.dora_norms.clear()
+        self._update_head_rows()
 
     @contextmanager
-    def set_aside(self) -> Iterator[None]:
-        """Other passes may run meanwhile, each with proxies of its own."""
-        own = list(self._layers)
-        yield
-        self._layers[:] = own
-
-    @contextmanager
-    def holding(self, index: int) -> Iterator[None]:
-        """With the block's matrices in it. All that reads them must be evaluated within."""
+    def block_loaded(self, index: int) -> Iterator[None]:
+        """Has the block's matrices in place. All that reads a streamed block must be evaluated within the `with`."""
         if index not in self.load_spec.placed.streamed:
-            self._give_norms(index)
+            self._update_dora_norms(index)
             yield
             return
-        picks = self.stream.picks_experts and self.architecture.blocks[index].experts
+        block = self.blocks[index]
+        reads_experts_on_demand = self.stream.picks_experts and self.architecture.blocks[index].experts
         try:
-            with self.stream.borrowed(index, self.blocks[index].lend):
-                self.call.need_experts = self.stream.need_experts if picks else None
-                self._give_norms(index)
+            with self.stream.borrowed(index, block.attach_streamed):
+                if reads_experts_on_demand:
+                    self.context.need_experts = self.stream.need_experts
+                self._update_dora_norms(index)
                 yield
         finally:
-            self.call.need_experts = None
-            self.blocks[index].take_back()
+            self.context.need_experts = None
+            block.detach_streamed()
 
-    def context(self, batch: MicroBatch) -> Context:
-        """What the micro-batch gives to each block."""
-        context = (
-            upload_layout(batch.layout) if isinstance(batch.layout, RowGroups) and self.architecture.family.flat else {}
-        )
+    # Inputs
+
+    def upload_batch(self, batch: MicroBatch) -> DeviceBatch:
+        """Puts on the device what the blocks need of the micro-batch."""
+        device_batch: DeviceBatch = {}
+        if isinstance(batch.layout, RowGroups) and self.architecture.family.flat:
+            device_batch = upload_layout(batch.layout)
         if batch.rows:
-            context["rows"] = [upload(batch.rows.groups[0].keys), upload(batch.rows.back)]
+            device_batch["padded_rows"] = [upload(batch.rows.groups[0].keys), upload(batch.rows.back)]
         if batch.dropout_keys is not None:
-            context["token_keys"] = upload(batch.dropout_keys)
+            device_batch["dropout_keys"] = upload(batch.dropout_keys)
         if self.architecture.long_after:
-            context["is_long"] = upload(batch.is_long)
-        return context
+            device_batch["is_long"] = upload(batch.is_long)
+        return device_batch
 
-    def inputs(self, batch: MicroBatch, context: Context) -> Callable[..., tuple[Any, ...]]:
-        """Makes the text model's arguments, anew for each pass, since it may change them. It can take trained rows."""
-        tables = [upload(rows, self.activation_dtype) for rows in batch.tables]
-        if (factor := self.architecture.family.mlx_embedding_factor(self.architecture.config)) != 1:
-            tables[0] = (upload(batch.tables[0], mx.float32) * factor).astype(self.activation_dtype)
-        arguments, present = self._arguments(batch, context), self.trained.token_rows(self.architecture.embedding)
+    def input_factory(self, batch: MicroBatch, device_batch: DeviceBatch) -> MakeInputs:
+        """Returns a function that gives the embeddings this micro-batch's rows, and returns the model's inputs.
 
-        def make(trained: mx.array | None = present) -> tuple[Any, ...]:
-            for table, rows in zip(self._tables, tables):
-                table.weight = rows
-            if trained is not None:
-                places, own = matches(batch.table_tokens, self.trained.adapter.tokens)
-                order = np.arange(len(tables[0]))
-                order[places] = len(order) + own
-                self._tables[0].weight = mx.concatenate([tables[0], (trained * factor).astype(self.activation_dtype)])[
-                    upload(order)
-                ]
-            return arguments()
+        It must be called for each pass, since mlx-lm may change its inputs. To differentiate by the new tokens' rows,
+        pass them to it, (new tokens, hidden_size).
+        """
+        dtype = self.activation_dtype
+        factor = self.architecture.family.mlx_embedding_factor(self.architecture.config)
+        embedding_rows = [upload(rows, dtype) for rows in batch.tables]
+        if factor != 1:
+            embedding_rows[0] = (upload(batch.tables[0], mx.float32) * factor).astype(dtype)
+        make_arguments = self._argument_factory(batch, device_batch)
+        current_rows = self.adapter.token_rows(self.architecture.embedding)
 
-        return make
+        def make_inputs(trained_rows: mx.array | None = current_rows) -> ModelInputs:
+            for embedding, rows in zip(self._embeddings, embedding_rows):
+                embedding.weight = rows
+            if trained_rows is not None:
+                # A gather from the frozen and the trained rows together, so that a gradient reaches the latter.
+                all_rows = mx.concatenate([embedding_rows[0], (trained_rows * factor).astype(dtype)])
+                matches = match_rows(batch.table_tokens, self.adapter.new_tokens)
+                sources = np.arange(len(embedding_rows[0]))
+                sources[matches.in_table] = len(sources) + matches.in_adapter
+                self._embeddings[0].weight = all_rows[upload(sources)]
+            return make_arguments()
 
-    def _arguments(self, batch: MicroBatch, context: Context) -> Callable[[], tuple[Any, ...]]:
-        architecture, tokens = self.architecture, upload(batch.tokens)
+        return make_inputs
+
+    def _argument_factory(self, batch: MicroBatch, device_batch: DeviceBatch) -> Callable[[], ModelInputs]:
+        architecture = self.architecture
+        tokens = upload(batch.tokens)
         if architecture.family.flat:
-            held: dict[str, Any] = {"positions": upload(batch.positions + architecture.first_position)}
-            if architecture.streams > 1:  # Gemma 3n shares keys through its caches.
-                held["shared"] = None
-            return lambda: (tokens[:, None], [FlatCache(held) for _ in range(architecture.num_layers + 1)])
-        if not batch.rows:
-            return lambda: (tokens[None], None)
-        real = batch.rows.groups[0].real_keys
-        return lambda: (tokens[context["rows"][0]], None if real is None else upload(real))
+            cache_items = {POSITIONS: upload(batch.positions + architecture.first_position)}
+            if architecture.streams > 1:  # Gemma 3n shares keys and values through its caches.
+                cache_items[SHARED_KV] = None
+            num_caches = architecture.num_layers + 1
+            return lambda: ModelInputs(tokens[:, None], [FlatCache(cache_items) for _ in range(num_caches)])
+        if not batch.rows:  # Decoding, with mlx-lm's own caches.
+            return lambda: ModelInputs(tokens[None], None)
 
-    def hidden(
-        self, inputs: tuple[Any, ...], context: Context, run_block: Callable[..., Any], through: Any = None
+        slot_tokens, _ = device_batch["padded_rows"]
+        real_keys = batch.rows.groups[0].real_keys
+        if real_keys is None:
+            return lambda: ModelInputs(tokens[slot_tokens], None)
+        return lambda: ModelInputs(tokens[slot_tokens], upload(real_keys))
+
+    # Running the model
+
+    def forward(
+        self, inputs: ModelInputs, device_batch: DeviceBatch, run_block: RunBlock, through: nn.Module | None = None
     ) -> mx.array:
-        """The last hidden state of each distinct token. Each block is `run_block(index, args, kwargs)`."""
-        tokens, second = inputs
-        with self._proxied(run_block):
-            model = through or self.backbone
-            states = model(tokens, second) if self.architecture.family.is_encoder else model(tokens, cache=second)
-        states = states.reshape(-1, states.shape[-1])
-        return states[context["rows"][1]] if "rows" in context and not self.architecture.family.flat else states
+        """Returns the final hidden states, (tokens, hidden_size). `through` is called in the backbone's place."""
+        model = through or self.backbone
+        with self._blocks_replaced_by(run_block):
+            if self.architecture.family.is_encoder:
+                hidden = model(inputs.tokens, inputs.cache_or_mask)
+            else:
+                hidden = model(inputs.tokens, cache=inputs.cache_or_mask)
+        hidden = hidden.reshape(-1, hidden.shape[-1])
+        padded_rows = self._rows_seen_by_blocks(device_batch)
+        if padded_rows:
+            return hidden[padded_rows.token_slots]
+        return hidden
 
-    def decode(self, batch: MicroBatch, decoding: Decoding, vectors: list[mx.array]) -> mx.array:
-        """The same, for rows that continue their caches."""
-        context = self.context(batch) | {"decoding": decoding, "masks": {}}
-        inputs = self.inputs(batch, context)()
+    def decode(self, batch: MicroBatch, decoding: Decoding) -> mx.array:
+        """Returns the final hidden states, (tokens, hidden_size), of tokens that continue their KV caches."""
+        device_batch = self.upload_batch(batch)
+        device_batch["decoding"] = decoding
+        device_batch["decoding_masks"] = {}
+        inputs = self.input_factory(batch, device_batch)()
 
-        def run_block(index: int, args: Any, kwargs: Any) -> Any:
-            return self.run_alone(index, vectors[index], context, args, kwargs)[0]
-
-        def continued(cache: Cache, span: slice) -> mx.array:
-            cache.library = cache.library or make_prompt_cache(self.whole)
-            return self.backbone(inputs[0][:, span], cache=cache.library)[0]
+        def run_block(index: int, arguments: BlockArguments) -> BlockOutput:
+            return self.run_block_eagerly(index, device_batch, arguments)
 
         if self.architecture.family.flat:
-            return self.hidden(inputs, context, run_block)
-        passes = [partial(continued, *part) for part in decoding.parts()]
-        with self._proxied(run_block):  # Streamed or trained weights are lent to one pass at a time.
-            return mx.concatenate(
-                [run() for run in passes]
-                if self.load_spec.placed.streamed or self.trained.adapter.whole
-                else self.call.shared.run(passes)
-            )
+            return self.forward(inputs, device_batch, run_block)
 
-    def run(
-        self, index: int, vector: mx.array, context: Context, known: Arrays | None, args: Any, kwargs: Any
-    ) -> tuple[Any, Arrays]:
-        """A block's result, and the outputs of its linear layers. Only the backward pass gives `known` ones."""
-        parameters = self.trained.parameters
-        trained, scales = named_pieces(vector, parameters.shapes[index]), parameters.scales[index]
-        rows = Rows(*context["rows"]) if "rows" in context and not self.architecture.family.flat else None
-        binding = self.call.binding = Binding(
-            index, context, trained, scales, known or {}, rows=rows, forward_only=known is None
+        # Only mlx-lm knows the form of this family's caches, so each sequence needs a pass of its own.
+        def continue_sequence(cache: Cache, span: slice) -> mx.array:
+            cache.library = cache.library or make_prompt_cache(self.library_model)
+            return self.backbone(inputs.tokens[:, span], cache=cache.library)[0]
+
+        passes = [partial(continue_sequence, cache, span) for cache, span in decoding.parts()]
+        with self._blocks_replaced_by(run_block):
+            # Streamed or fully trained weights are in place for only one pass at a time.
+            if self.load_spec.placed.streamed or self.adapter.on_host.whole:
+                return mx.concatenate([run_pass() for run_pass in passes])
+            return mx.concatenate(self.context.batched_decoding.run(passes))
+
+    def run_block(
+        self,
+        index: int,
+        vector: mx.array,
+        device_batch: DeviceBatch,
+        arguments: BlockArguments,
+        saved_outputs: Arrays | None = None,
+    ) -> tuple[BlockOutput, Arrays]:
+        """Calls a block with the trained tensors in `vector`, and returns its output and its linear layers' outputs.
+
+        The backward pass gives the latter back as `saved_outputs`. Without them, no gradient may be taken.
+        """
+        layout = self.adapter.layout
+        block = self.blocks[index]
+        block_context = BlockContext(
+            layer_index=index,
+            batch=device_batch,
+            trained=split_vector(vector, layout.shapes[index]),
+            lora_scales=layout.lora_scales[index],
+            saved_outputs=saved_outputs or {},
+            padded_rows=self._rows_seen_by_blocks(device_batch),
+            forward_only=saved_outputs is None,
         )
+        self.context.block = block_context
         try:
-            with self.blocks[index].with_whole_tensors(trained, parameters.whole[index]):
-                result = self.blocks[index].module(*args, **kwargs)
-            self.blocks[index].check_calls(binding)
-            return result, binding.outputs
+            with block.using_fully_trained(block_context.trained, layout.fully_trained[index]):
+                output = block.module(*arguments.args, **arguments.kwargs)
+            block.check_replacements_ran(block_context)
+            return output, block_context.outputs
         finally:
-            self.call.binding = Binding()
+            self.context.block = BlockContext()
 
-    def run_alone(self, index: int, vector: mx.array, context: Context, args: Any, kwargs: Any) -> tuple[Any, Arrays]:
-        """With no tape and no compiling, as in decoding."""
-        with self.holding(index):
-            result, outputs = self.run(index, vector, context, None, args, kwargs)
+    def run_block_eagerly(self, index: int, device_batch: DeviceBatch, arguments: BlockArguments) -> BlockOutput:
+        """Loads and runs a block with no tape and no compiling, as in decoding."""
+        with self.block_loaded(index):
+            output, layer_outputs = self.run_block(index, self.adapter.vector(index), device_batch, arguments)
             if self.load_spec.placed.holds(index):
-                mx.async_eval(flatten(result)[0])
-            else:
-                mx.eval(flatten(result)[0], outputs)
-        return result, outputs
-
-    def _give_norms(self, index: int) -> None:
-        trained, block = self.trained, self.blocks[index]
-        if trained.is_dora and index not in trained.norms:
-            trained.norms[index] = block.measure(trained.tensors(index), trained.parameters.scales[index])
-        for path, norms in trained.norms.get(index, {}).items():
-            dict.update(block.layers[path], norms=norms)
+                mx.async_eval(flatten(output).arrays)
+            else:  # Anything that is still lazy would read the buffer after the next block has overwritten it.
+                mx.eval(flatten(output).arrays, layer_outputs)
+        return output
 
     @contextmanager
-    def _proxied(self, run_block: Callable[..., Any]) -> Iterator[None]:
-        self._layers[:] = [_Proxy(block.module, partial(run_block, index)) for index, block in enumerate(self.blocks)]
+    def pass_suspended(self) -> Iterator[None]:
+        """Lets other passes run within the `with`, each with its own proxies, and then puts this one's back."""
+        proxies = list(self._block_list)
+        yield
+        self._block_list[:] = proxies
+
+    @contextmanager
+    def _blocks_replaced_by(self, run_block: RunBlock) -> Iterator[None]:
+        self._block_list[:] = [
+            _BlockProxy(block.module, partial(run_block, index)) for index, block in enumerate(self.blocks)
+        ]
         try:
             yield
         finally:
-            self._layers[:] = [block.module for block in self.blocks]
+            self._block_list[:] = [block.module for block in self.blocks]
 
-    def _at(self, module: str) -> Any:
-        name = self.architecture.mlx_layout.mlx_module(module)
-        if not (slot := slot_at(self.whole, name)):
-            raise refusal(self.architecture, "MLX", f"mlx-lm has no {name}")
-        return slot[0][slot[1]]
+    def _rows_seen_by_blocks(self, device_batch: DeviceBatch) -> PaddedRows | None:
+        """Returns the padded rows, for a family whose whole blocks run on them and not on the flat list."""
+        if "padded_rows" not in device_batch or self.architecture.family.flat:
+            return None
+        return PaddedRows(*device_batch["padded_rows"])
 
-    def _token_table(self, module: str) -> TokenTable:
-        self.load_spec.weights.require_shape(f"{module}.weight", self._at(module).weight.shape)
-        slot = slot_at(self.whole, self.architecture.mlx_layout.mlx_module(module))
-        assert slot
-        slot[0][slot[1]] = table = TokenTable()
-        return table
+    def _update_dora_norms(self, index: int) -> None:
+        adapter = self.adapter
+        if not adapter.is_dora:
+            return
+        block = self.blocks[index]
+        if index not in adapter.dora_norms:
+            adapter.dora_norms[index] = block.dora_norms(adapter.tensors(index), adapter.layout.lora_scales[index])
+        for path, norms in adapter.dora_norms[index].items():
+            block.layers[path].set_arrays({"dora_norms": norms})
 
-    def _load_outside(self) -> None:
-        weights, layout = self.load_spec.weights, self.architecture.mlx_layout
-        blocks, tables = layout.mlx_name(self.architecture.block_prefix(0)).removesuffix("0"), token_tables(weights)
-        slots = {
-            name: slot
-            for name, slot in own_slots(self.backbone, layout.mlx_root).items()
-            if not name.startswith(blocks)
-        }
-        names = (name for name in weights.outside_blocks() if name.removesuffix(".weight") not in tables)
-        fill_plain(slots, ((name, weights.weight(name)) for name in names), self.load_spec)
+    def _update_head_rows(self) -> None:
+        if not self.load_spec.has_lm_head:
+            return
+        rows = self.adapter.token_rows(self.architecture.lm_head)
+        if rows is not None:
+            self.lm_head.set_trained_rows(self.adapter.new_tokens, rows)
+
+    # Loading
+
+    def _find_module(self, name: str) -> ItemRef:
+        """Finds a module by its name in transformers."""
+        mlx_name = self.architecture.mlx_layout.mlx_module(name)
+        item = find_item(self.library_model, mlx_name)
+        if not item:
+            raise refusal(self.architecture, "MLX", f"mlx-lm has no {mlx_name}")
+        return item
+
+    def _replace_embedding(self, name: str) -> BatchEmbedding:
+        item = self._find_module(name)
+        self.load_spec.weights.require_shape(f"{name}.weight", item.get().weight.shape)
+        embedding = BatchEmbedding()
+        item.set(embedding)
+        return embedding
+
+    def _remove_library_head(self) -> None:
+        """Puts the identity in the place of mlx-lm's LM head, since macft applies the head itself, in chunks."""
+        name = "lm_head" if self.architecture.tied else self.architecture.lm_head
+        item = find_item(self.library_model, self.architecture.mlx_layout.mlx_module(name))
+        if item:
+            item.set(nn.Identity())
+
+    def _load_outside_blocks(self) -> None:
+        """Loads the backbone's other tensors, such as its final norm. The embeddings stay on disk."""
+        weights = self.load_spec.weights
+        layout = self.architecture.mlx_layout
+        blocks_prefix = layout.mlx_name(self.architecture.block_prefix(0)).removesuffix("0")
+        all_refs = parameter_refs(self.backbone, layout.mlx_root)
+        refs = {name: item for name, item in all_refs.items() if not name.startswith(blocks_prefix)}
+
+        embedding_names = token_tables(weights)
+        names = [name for name in weights.outside_blocks() if name.removesuffix(".weight") not in embedding_names]
+        load_parameters(refs, ((name, weights.weight(name)) for name in names), self.load_spec)

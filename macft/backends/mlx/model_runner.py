@@ -1,172 +1,80 @@
-"""The `ModelRunner` protocol on MLX."""
+"""`ModelRunner` on MLX."""
 
-import gc
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
 
 import mlx.core as mx
 import numpy as np
 
-from macft.adapters.adapter import Adapter, Tensors
-from macft.backends.decoding.caches import Cache, Decoding, Slots
+from macft.adapters.adapter import Adapter
+from macft.backends.decoding.caches import Decoding
 from macft.backends.decoding.sampling import Draws
-from macft.backends.mlx import losses
+from macft.backends.load_spec import LoadSpec
+from macft.backends.mlx import compatibility, losses
+from macft.backends.mlx.adapter import MlxAdapter, split_vector
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
 from macft.backends.mlx.device import Limits, is_out_of_memory, on_device
-from macft.backends.mlx.faults import find_fault
 from macft.backends.mlx.model import MlxModel
-from macft.backends.mlx.passes import BlockPasses, Tape
+from macft.backends.mlx.passes import MlxTape, MlxTapePasses
 from macft.backends.mlx.process_group import MlxProcessGroup
 from macft.backends.mlx.sampling import sample
-from macft.backends.mlx.trained import Trained, named_pieces
-from macft.backends.mlx.trees import unflatten
-from macft.backends.model_runner import BoundaryActivations, Goal, LoadSpec, ModelRunner, RuntimeConfig, Update
+from macft.backends.model import DeviceAdapter, TargetScores
+from macft.backends.model_runner import ForwardMode, ModelRunner
+from macft.backends.parameters import OUTSIDE_BLOCKS
 from macft.backends.process_group import ProcessGroup
+from macft.backends.runtime_config import RuntimeConfig
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import ClassLoss, TokenLoss, Totals, mean_weights
 from macft.errors import MacftError
+
+# Metal's error, in its two spellings, when macOS ends GPU work that keeps the display waiting.
+_WATCHDOG_MESSAGES = ("Impacting Interactivity", "ImpactingInteractivity")
 
 
 def load(load_spec: LoadSpec) -> ModelRunner:
     return MlxModelRunner(load_spec)
 
 
-class MlxModelRunner:
+class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
+    """Loads a model onto Metal or the CPU, and holds MLX's memory limits for it until it is closed."""
+
+    _model: MlxModel
+    _tape_passes: MlxTapePasses
+    _cache_ops = ARRAY_OPS
+
     def __init__(self, load_spec: LoadSpec) -> None:
-        self._device = load_spec.device
-        self._adapters: dict[int, tuple[Trained, BlockPasses]] = {}
-        self._runtime = RuntimeConfig()
+        super().__init__(load_spec)
+        self._totals: list[Totals] = []
+        """Each micro-batch's totals, which are summed on the host."""
         self._limits = Limits(load_spec.device)
         mx.reset_peak_memory()
         try:
             with self._on_device():
                 self._model = MlxModel(load_spec)
-            self.use(load_spec.adapter)
+            self._tape_passes = MlxTapePasses(self._model)
+            self.set_adapter(load_spec.adapter)
         except BaseException:
             self._limits.close()
             raise
-        self._totals: list[dict[str, mx.array]] = []
-        self.configure(RuntimeConfig())
+        self.configure(self._runtime)
 
     def configure(self, runtime: RuntimeConfig) -> None:
-        self._runtime = runtime
-        self._passes.configure(runtime)
+        super().configure(runtime)
+        self._model.adapter.optimizer.evaluate = self._tape_passes.evaluate
         mx.set_cache_limit(runtime.cache_bytes)
-        mx.clear_cache()
+        self.release_memory()
 
-    def accumulate(self, batch: MicroBatch, loss_scale: float, frozen: BoundaryActivations | None = None) -> None:
-        self.backward(self.forward([batch], [frozen] if frozen else None, "gradient"), None, loss_scale)
-
-    def frozen_outputs(self, batch: MicroBatch) -> BoundaryActivations:
+    def loss_totals(self) -> dict[str, float]:
         with self._on_device():
-            return self.boundary_activations(self._passes.forward([batch], None, False, self._parameters.first_layer))[
-                0
-            ]
+            mx.eval(self._totals, self._model.adapter.optimizer.vectors("gradient"))
+        if not self._totals:
+            return {}
+        return {name: sum(float(totals[name]) for totals in self._totals) for name in self._totals[0]}
 
-    def forward(
-        self, batches: Sequence[MicroBatch], inputs: Sequence[BoundaryActivations] | None, goal: Goal
-    ) -> list[Tape]:
-        down_to = self._parameters.first_layer if goal == "gradient" else None
-        self._model.stream.expect_forward(sum(len(batch.tokens) for batch in batches), goal != "hidden", down_to)
+    def find_incompatibility(self, batch: MicroBatch) -> str | None:
         with self._on_device():
-            if goal == "gradient":
-                self._optimizer.prepare()
-            return self._passes.forward(batches, inputs, training=goal == "gradient")
-
-    def boundary_activations(self, tapes: list[Tape]) -> list[BoundaryActivations]:
-        with self._on_device():
-            results = [unflatten(*tape.last)[0] for tape in tapes]
-            return [
-                BoundaryActivations(to_host(r[0]), len(r)) if isinstance(r, tuple) else BoundaryActivations(to_host(r))
-                for r in results
-            ]
-
-    def results(self, tapes: list[Tape], goal: Goal) -> list[np.ndarray]:
-        with self._on_device():
-            if goal == "hidden":
-                return [to_host(tape.hidden[upload(tape.batch.loss_positions)]) for tape in tapes]
-            if isinstance(tapes[0].batch.objective, TokenLoss):
-                return [to_host(found) for (found,) in self._log_probabilities(tapes, with_grads=False)]
-            head = self._optimizer.vectors("weights")[-1]
-            return [to_host(self._class_logits(head, tape.hidden, tape.batch)) for tape in tapes]
-
-    def backward(self, tapes: list[Tape], grads: Sequence[np.ndarray] | None, loss_scale: float) -> list[np.ndarray]:
-        with self._on_device():
-            if grads is None:
-                is_classes = isinstance(tapes[0].batch.objective, ClassLoss)
-                scored = [[]] * len(tapes) if is_classes else self._log_probabilities(tapes, with_grads=True)
-                for tape in tapes:
-                    self._passes.start_back(tape, self._loss_grad(tape, scored.pop(0), loss_scale))
-            for tape, grad in zip(tapes, grads or ()):
-                self._passes.start_back(tape, upload(grad))
-            self._model.stream.expect_backward(self._parameters.first_layer)
-            return list(map(to_host, self._passes.backward(tapes)))
-
-    def wait(self) -> dict[str, float]:
-        with self._on_device():
-            mx.eval(self._totals, self._optimizer.vectors("gradient"))
-        return {name: sum(float(own[name]) for own in self._totals) for name in (self._totals or [{}])[0]}
-
-    def gradient_norm(self, group: ProcessGroup) -> float:
-        with self._on_device():
-            if isinstance(group, MlxProcessGroup):
-                gradient = self._optimizer.vectors("gradient")
-                gradient[:] = group.all_reduce_arrays(gradient)
-            return self._optimizer.norm(self._passes.evaluate)
-
-    def update(self, update: Update) -> None:
-        with self._on_device():
-            self._optimizer.update(update, self._passes.evaluate)
-            self._weights_changed()
-        self.discard()
-
-    def discard(self) -> None:
-        self._optimizer.clear()
-        self._totals = []
-
-    def score(self, batch: MicroBatch) -> np.ndarray:
-        return self.results(self.forward([batch], None, "score"), "score")[0]
-
-    def hidden(self, batch: MicroBatch, decoding: Decoding | None = None) -> np.ndarray:
-        with self._on_device():
-            return to_host(self._hidden(batch, decoding, "hidden"))
-
-    def logits(self, batch: MicroBatch) -> np.ndarray:
-        with self._on_device():
-            return to_host(self._model.head.logits(self._hidden(batch, None, "score")))
-
-    def next_tokens(self, batch: MicroBatch, decoding: Decoding, draws: Draws | None) -> list[int]:
-        with self._on_device():
-            return sample(self._model.head.logits(self._hidden(batch, decoding, "score")), draws).tolist()
-
-    def refill(self, slots: Slots, sources: Sequence[int | Cache], shape: tuple[int, int]) -> None:
-        with self._on_device():
-            slots.refill(sources, shape, ARRAY_OPS)
-
-    def use(self, adapter: Adapter) -> None:
-        model, load_spec = self._model, self._model.load_spec
-        with self._on_device():
-            if id(adapter) not in self._adapters:
-                model.trained = Trained(adapter, model.architecture, load_spec.device, load_spec.placed.layers)
-                self._adapters[id(adapter)] = model.trained, BlockPasses(model)
-            model.trained, self._passes = self._adapters[id(adapter)]
-            self._parameters, self._optimizer = model.trained.parameters, model.trained.optimizer
-            self._passes.configure(self._runtime)
-            self._give_rows_to_head()
-
-    def fault(self, batch: MicroBatch) -> str | None:
-        with self._on_device():
-            return find_fault(self._model, self._optimizer.vectors("weights"), batch)
-
-    def state(self, part: str, *, copy: bool = True) -> Tensors:
-        with self._on_device():
-            return self._optimizer.state(part, copy)
-
-    def restore(self, part: str, tensors: Tensors) -> None:
-        with self._on_device():
-            self._optimizer.restore(part, tensors)
-            self._weights_changed()
+            return compatibility.find_incompatibility(self._model, batch)
 
     def peak_memory(self) -> int:
         peak = max(mx.get_peak_memory(), mx.get_active_memory())
@@ -179,81 +87,129 @@ class MlxModelRunner:
     def is_out_of_memory(self, error: Exception) -> bool:
         return is_out_of_memory(error)
 
-    def close(self) -> None:
-        if not hasattr(self, "_model"):
-            return
-        self._model.stream.close()
-        del self._passes, self._model, self._optimizer, self._adapters
-        gc.collect()
-        self._limits.close()
+    # The loss
+
+    def _loss_gradient(
+        self, batch: MicroBatch, hidden: mx.array, scores: TargetScores[mx.array] | None, loss_scale: float
+    ) -> mx.array:
+        if scores is None:
+            totals, grad = self._classifier_loss(batch, hidden, loss_scale)
+        else:
+            totals, grad = self._token_loss(batch, hidden, scores, loss_scale)
+        grad = grad.astype(hidden.dtype)
+        self._tape_passes.evaluate(grad, totals, self._model.adapter.gradient(OUTSIDE_BLOCKS))
+        self._totals.append(totals)
+        return grad
+
+    def _token_loss(
+        self, batch: MicroBatch, hidden: mx.array, scores: TargetScores[mx.array], loss_scale: float
+    ) -> tuple[Totals, mx.array]:
+        """Returns the totals and the float32 gradient by `hidden`, and adds to the LM head's trained rows' gradient."""
+        assert isinstance(batch.objective, TokenLoss)
+        model = self._model
+        loss_positions = upload(batch.loss_positions)
+        loss = partial(batch.objective.loss, losses.FRAMEWORK)
+        totals, (log_prob_grads,) = losses.totals_and_grads(loss, [scores.log_probs])
+        log_prob_grads = log_prob_grads * loss_scale
+
+        if model.adapter.new_tokens:
+            row_grads = model.lm_head.trained_row_grads(batch, hidden[loss_positions], scores, log_prob_grads)
+            model.adapter.add_row_grads(model.architecture.lm_head, row_grads)
+
+        # A token that sequences share may be a loss position several times, so its gradients are added.
+        position_grads = scores.hidden_grads * log_prob_grads[:, None]
+        return totals, mx.zeros(hidden.shape, mx.float32).at[loss_positions].add(position_grads)
+
+    def _classifier_loss(self, batch: MicroBatch, hidden: mx.array, loss_scale: float) -> tuple[Totals, mx.array]:
+        """Returns the totals and the gradient by `hidden`, and adds to the classifier's gradient."""
+        objective = batch.objective
+        assert isinstance(objective, ClassLoss)
+        adapter = self._model.adapter
+
+        def loss(head_vector: mx.array, hidden: mx.array) -> Totals:
+            return objective.loss(losses.FRAMEWORK, self._classify(batch, hidden, head_vector))
+
+        inputs = [adapter.vector(OUTSIDE_BLOCKS), hidden]
+        totals, (head_grad, hidden_grad) = losses.totals_and_grads(loss, inputs, loss_scale)
+        adapter.add_gradient(OUTSIDE_BLOCKS, head_grad)
+        return totals, hidden_grad
+
+    def _score_targets(
+        self, batches: list[MicroBatch], hiddens: list[mx.array], with_grads: bool
+    ) -> list[TargetScores[mx.array]]:
+        return self._model.lm_head.score_targets(
+            list(map(self._at_loss_positions, batches, hiddens)),
+            [batch.targets for batch in batches],
+            self._runtime.loss_chunk,
+            with_grads,
+            batches[0].temperature,
+            self._tape_passes.compiled,
+            self._tape_passes.evaluate,
+        )
+
+    def _classifier_logits(self, batch: MicroBatch, hidden: mx.array) -> mx.array:
+        return self._classify(batch, hidden, self._model.adapter.vector(OUTSIDE_BLOCKS))
+
+    def _classify(self, batch: MicroBatch, hidden: mx.array, head_vector: mx.array) -> mx.array:
+        """Computes `_classifier_logits` from the head's flat vector, so that they can be differentiated by it."""
+        hidden = hidden.astype(mx.float32)
+        if batch.owners is None:
+            pooled = self._at_loss_positions(batch, hidden)
+        else:
+            pooled = upload(mean_weights(batch.owners, len(batch.loss_positions))) @ hidden
+        head = split_vector(head_vector, self._model.adapter.layout.shapes[OUTSIDE_BLOCKS])
+        return losses.classifier_logits(self._model.architecture, head, pooled)
+
+    def _clear_totals(self) -> None:
+        self._totals = []
+
+    # The rest of what `ModelRunner` asks for
 
     @contextmanager
     def _on_device(self) -> Iterator[None]:
         try:
-            with on_device(self._device):
+            with on_device(self._load_spec.device):
                 yield
         except RuntimeError as error:
-            if "Impacting Interactivity" not in str(error) and "ImpactingInteractivity" not in str(error):
+            if not any(message in str(error) for message in _WATCHDOG_MESSAGES):
                 raise
             raise MacftError(
                 "macOS stopped the GPU's work because it kept the display waiting. Let the display sleep, or lower "
                 "machine.micro_batch_tokens. The same command resumes from the last checkpoint."
             ) from error
 
-    def _weights_changed(self) -> None:
-        self._model.trained.norms.clear()
-        self._give_rows_to_head()
+    def _upload(self, values: np.ndarray) -> mx.array:
+        return upload(values)
 
-    def _give_rows_to_head(self) -> None:
-        model = self._model
-        if model.load_spec.has_lm_head and (rows := model.trained.token_rows(model.architecture.lm_head)) is not None:
-            model.head.use_rows(model.trained.adapter.tokens, rows)
+    def _to_host(self, values: mx.array) -> np.ndarray:
+        return to_host(values)
 
-    def _loss_grad(self, tape: Tape, scored: list[mx.array], loss_scale: float) -> mx.array:
-        """Adds to the totals and to the head's gradient, and returns the gradient by the last hidden states."""
-        batch, hidden = tape.batch, tape.hidden
-        objective, gradient = batch.objective, self._optimizer.vectors("gradient")
-        if isinstance(objective, ClassLoss):
-            head = self._optimizer.vectors("weights")[-1]
+    def _upload_adapter(self, adapter: Adapter) -> MlxAdapter:
+        return MlxAdapter(adapter, self._load_spec)
 
-            def class_loss(head: mx.array, hidden: mx.array) -> Totals:
-                return objective.loss(losses.FRAMEWORK, self._class_logits(head, hidden, batch))
+    def _activate_adapter(self, adapter: DeviceAdapter[mx.array]) -> None:
+        assert isinstance(adapter, MlxAdapter)
+        self._tape_passes.configure(self._runtime)  # The compiled blocks have the former adapter's shapes in them.
+        adapter.optimizer.evaluate = self._tape_passes.evaluate
+        self._model.set_adapter(adapter)
 
-            totals, (head_grad, grad) = losses.with_gradient(class_loss, [head, hidden], loss_scale)
-            gradient[-1] = gradient[-1] + head_grad
-        else:
-            assert objective is not None
-            loss_positions, (found, grads, logsumexp) = upload(batch.loss_positions), scored
-            totals, (weights,) = losses.with_gradient(partial(objective.loss, losses.FRAMEWORK), [found])
-            if self._model.trained.adapter.tokens:
-                of_rows = self._model.head.row_grads(
-                    batch, hidden[loss_positions], found, logsumexp, weights * loss_scale
-                )
-                self._model.trained.add_row_grads(self._model.architecture.lm_head, of_rows)
-            grad = mx.zeros(hidden.shape, mx.float32).at[loss_positions].add(grads * (weights[:, None] * loss_scale))
-        grad = grad.astype(hidden.dtype)
-        self._passes.evaluate(grad, totals, gradient[-1])
-        self._totals.append(totals)
-        return grad
-
-    def _log_probabilities(self, tapes: list[Tape], with_grads: bool) -> list[list[mx.array]]:
-        hiddens = [tape.hidden[upload(tape.batch.loss_positions)] for tape in tapes]
-        targets = [tape.batch.targets for tape in tapes]
-        chunk, compiled, evaluate = self._passes.runtime.loss_chunk, self._passes.compiled, self._passes.evaluate
-        return self._model.head.log_probabilities(
-            hiddens, targets, chunk, compiled, with_grads, tapes[0].batch.temperature, evaluate
-        )
-
-    def _hidden(self, batch: MicroBatch, decoding: Decoding | None, goal: Goal) -> mx.array:
+    def _infer_hidden(self, batch: MicroBatch, decoding: Decoding | None, mode: ForwardMode) -> mx.array:
         if decoding is None:
-            return self.forward([batch], None, goal)[0].hidden[upload(batch.loss_positions)]
-        self._model.stream.expect_forward(len(batch.tokens), goal != "hidden", None)
-        return self._model.decode(batch, decoding, self._optimizer.vectors("weights"))[upload(batch.loss_positions)]
+            (tape,) = self.forward([batch], None, mode)
+            return self._at_loss_positions(batch, tape.hidden)
+        self._prefetch_for_forward([batch], mode)
+        return self._at_loss_positions(batch, self._model.decode(batch, decoding))
 
-    def _class_logits(self, head: mx.array, hidden: mx.array, batch: MicroBatch) -> mx.array:
-        hidden = hidden.astype(mx.float32)
-        if batch.owners is None:
-            pooled = hidden[upload(batch.loss_positions)]
-        else:
-            pooled = upload(mean_weights(batch.owners, len(batch.loss_positions))) @ hidden
-        return losses.class_logits(self._model.architecture, named_pieces(head, self._parameters.shapes[-1]), pooled)
+    def _at_loss_positions(self, batch: MicroBatch, hidden: mx.array) -> mx.array:
+        return hidden[upload(batch.loss_positions)]
+
+    def _sample(self, logits: mx.array, draws: Draws | None) -> mx.array:
+        return sample(logits, draws)
+
+    def _all_reduce_gradient(self, group: ProcessGroup) -> None:
+        if isinstance(group, MlxProcessGroup):
+            gradient = self._model.adapter.optimizer.vectors("gradient")
+            gradient[:] = group.all_reduce_arrays(gradient)
+
+    def _restore_memory_limits(self) -> None:
+        self._limits.close()

@@ -1,6 +1,10 @@
-"""The trained tensors, their gradient and Adam's moments, each as one float32 vector for each block."""
+"""AdamW on MLX.
 
-from collections.abc import Callable
+It is written out here, since mlx.optimizers would leave out the bias correction, and would make each hyperparameter a
+constant of the compiled graph.
+"""
+
+from collections.abc import Callable, Iterator
 
 import mlx.core as mx
 import numpy as np
@@ -8,73 +12,97 @@ import numpy as np
 from macft.adapters.adapter import Tensors
 from macft.backends.devices import Device, FastPath
 from macft.backends.mlx.arrays import upload
-from macft.backends.model_runner import ADAM_BETAS, ADAM_EPSILON, Update
-from macft.backends.parameters import Parameters
+from macft.backends.optimizer import ADAM_BETAS, ADAM_EPSILON, ADAM_MOMENTS, FlatAdamW, OptimizerStep
+from macft.backends.parameters import ParameterLayout
 
 
-class Optimizer:
-    def __init__(self, parameters: Parameters, tensors: Tensors, device: Device) -> None:
-        self._parameters = parameters
+class MlxAdamW(FlatAdamW):
+    """Holds each part of the state as a list of vectors, one for each block and one for what lies outside them."""
+
+    def __init__(self, layout: ParameterLayout, tensors: Tensors, device: Device) -> None:
+        super().__init__(layout)
+        self.evaluate: Callable[..., object] = mx.eval
+        """Is called on each block's results. It is `mx.async_eval` where a whole step is queued."""
         self._adamw = _compiled_adamw if device.uses(FastPath.FUSED_OPTIMIZER) else _adamw
         self._vectors: dict[str, list[mx.array]] = {}
-        self.restore("weights", tensors)
+        self.load_state_dict("weights", tensors)
 
     def vectors(self, part: str) -> list[mx.array]:
-        """Made on first use, so that a model that only answers holds no gradient."""
+        """Returns the optimizer's own list for this part, which starts as zeros. Callers assign to its items."""
         if part not in self._vectors:
-            self._vectors[part] = [mx.zeros(size, mx.float32) for size in self._parameters.sizes]
+            self._vectors[part] = [mx.zeros(size, mx.float32) for size in self._layout.sizes]
             mx.async_eval(self._vectors[part])
         return self._vectors[part]
 
-    def prepare(self) -> None:
-        """Claims all of training's lasting memory, so that the first micro-batch meets it."""
-        for part in ("exp_avg", "exp_avg_sq"):
-            if part not in self._vectors:  # `zeros` alone would hold one number, and spread it when read.
+    def allocate(self) -> None:
+        for part in ADAM_MOMENTS:
+            if part not in self._vectors:
+                # `mx.zeros` alone would hold one number, and broadcast it when read.
                 self._vectors[part] = [mx.contiguous(vector) for vector in self.vectors(part)]
                 mx.eval(self._vectors[part])
 
-    def clear(self) -> None:
+    def zero_grad(self) -> None:
         self._vectors.pop("gradient", None)
 
-    def norm(self, evaluate: Callable[..., object] = mx.eval) -> float:
-        squares = [mx.square(vector).sum() for vector in self.vectors("gradient") if vector.size]
-        for square in squares:  # Evaluated together, they would be a second copy of the whole gradient.
-            evaluate(square)
-        return float(mx.sqrt(mx.stack(squares).sum())) if squares else 0.0
+    def gradient_norm(self) -> float:
+        sums_of_squares = [mx.square(vector).sum() for vector in self.vectors("gradient") if vector.size]
+        if not sums_of_squares:
+            return 0.0
+        # Evaluated together, the squares would be a second copy of the whole gradient.
+        for block_sum in sums_of_squares:
+            self.evaluate(block_sum)
+        return float(mx.sqrt(mx.stack(sums_of_squares).sum()))
 
-    def update(self, update: Update, evaluate: Callable[..., object] = mx.eval) -> None:
-        # mlx.optimizers would leave out the bias correction, and make each number a constant of the compiled graph.
-        corrections = [1 - beta**update.number for beta in ADAM_BETAS]
-        rate = update.learning_rate
-        numbers = list(
-            mx.array([update.gradient_factor, 1 - rate * update.weight_decay, rate / corrections[0], corrections[1]])
-        )
-        weights, gradient, exp_avg, exp_avg_sq = map(self.vectors, ("weights", "gradient", "exp_avg", "exp_avg_sq"))
-        for index, size in enumerate(self._parameters.sizes):
+    def step(self, step: OptimizerStep) -> None:
+        beta1, beta2 = ADAM_BETAS
+        decay_factor = 1 - step.learning_rate * step.weight_decay
+        step_size = step.learning_rate / (1 - beta1**step.number)
+        bias_correction2 = 1 - beta2**step.number
+        # As arrays, since a compiled function is traced again for each new Python number.
+        scalars = list(mx.array([step.gradient_factor, decay_factor, step_size, bias_correction2]))
+
+        weights = self.vectors("weights")
+        gradient = self.vectors("gradient")
+        exp_avg = self.vectors("exp_avg")
+        exp_avg_sq = self.vectors("exp_avg_sq")
+        for index, size in enumerate(self._layout.sizes):
             if size:
-                found = weights[index], exp_avg[index], exp_avg_sq[index] = self._adamw(
-                    weights[index], gradient[index], exp_avg[index], exp_avg_sq[index], *numbers
-                )
-                evaluate(found)
+                updated = self._adamw(weights[index], gradient[index], exp_avg[index], exp_avg_sq[index], *scalars)
+                weights[index], exp_avg[index], exp_avg_sq[index] = updated
+                self.evaluate(updated)
         mx.eval(weights)
-        self.clear()
+        self.zero_grad()
 
-    def state(self, part: str, copy: bool = True) -> Tensors:
-        return self._parameters.tensors([np.array(vector, copy=copy) for vector in self.vectors(part)])
+    def _read_vectors(self, part: str, copy: bool) -> list[np.ndarray]:
+        return [np.array(vector, copy=copy) for vector in self.vectors(part)]
 
-    def restore(self, part: str, tensors: Tensors) -> None:
-        self._vectors.pop(part, None)
-        self._vectors[part] = [upload(self._parameters.vector(i, tensors)) for i in range(len(self._parameters.sizes))]
+    def _write_vectors(self, part: str, vectors: Iterator[np.ndarray]) -> None:
+        self._vectors.pop(part, None)  # So that the old and the new are never held together.
+        self._vectors[part] = list(map(upload, vectors))
 
 
 def _adamw(
-    weights: mx.array, gradient: mx.array, exp_avg: mx.array, exp_avg_sq: mx.array,
-    factor: mx.array, kept: mx.array, rate: mx.array, correction: mx.array,
-) -> tuple[mx.array, mx.array, mx.array]:  # fmt: skip
-    gradient = gradient * factor
-    exp_avg = ADAM_BETAS[0] * exp_avg + (1 - ADAM_BETAS[0]) * gradient
-    exp_avg_sq = ADAM_BETAS[1] * exp_avg_sq + (1 - ADAM_BETAS[1]) * mx.square(gradient)
-    return weights * kept - rate * exp_avg / (mx.sqrt(exp_avg_sq / correction) + ADAM_EPSILON), exp_avg, exp_avg_sq
+    weights: mx.array,
+    gradient: mx.array,
+    exp_avg: mx.array,
+    exp_avg_sq: mx.array,
+    gradient_factor: mx.array,
+    decay_factor: mx.array,
+    step_size: mx.array,
+    bias_correction2: mx.array,
+) -> tuple[mx.array, mx.array, mx.array]:
+    """Returns the new weights and moments. The first four arguments are (size,), and the others are scalars."""
+    beta1, beta2 = ADAM_BETAS
+    gradient = gradient * gradient_factor
+    exp_avg = beta1 * exp_avg + (1 - beta1) * gradient
+    exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * mx.square(gradient)
+    denominator = mx.sqrt(exp_avg_sq / bias_correction2) + ADAM_EPSILON
+    weights = weights * decay_factor - step_size * exp_avg / denominator
+    return weights, exp_avg, exp_avg_sq
 
 
 _compiled_adamw = mx.compile(_adamw)
+
+
+# Former names.
+Optimizer = MlxAdamW

@@ -1,240 +1,380 @@
-"""Forward through the library's model with a tape, and back through its blocks one at a time.
+"""The forward and backward pass on MLX, one block at a time.
 
-MLX frees memory only where its lazy graph is evaluated, so each block is compiled and evaluated on its own. A block
-that is not recomputed keeps only its linear layers' outputs: the rest of its forward pass is cheap to run again.
-The tape knows a block's inputs by identity, so whatever one block hands to a later one gets its gradient.
+MLX frees memory only where its lazy graph is evaluated, so each block is compiled, evaluated and differentiated on its
+own. A block that is not recomputed saves only its linear layers' outputs, since the rest is cheap to run again.
+
+The tape recognises a block's inputs by identity. So whatever one block hands to a later one gets its gradient, be it
+the hidden states or shared keys and values.
 """
 
-from collections.abc import Callable, Hashable, Sequence
+import copy
+from collections.abc import Callable, Hashable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from typing import NamedTuple, TypeVar
 
 import mlx.core as mx
+import numpy as np
 
-from macft.backends.mlx.arrays import upload
-from macft.backends.mlx.call import Arrays
-from macft.backends.mlx.compiled import Compiled
-from macft.backends.mlx.model import Context, MlxModel
-from macft.backends.mlx.trees import flatten, sharing_caches, unflatten
-from macft.backends.model_runner import BoundaryActivations, RuntimeConfig
-from macft.backends.streaming.lockstep import EndOfStage, Wait, in_lockstep
+from macft.backends.mlx.arrays import Arrays, to_host, upload
+from macft.backends.mlx.compiled import CompileCache
+from macft.backends.mlx.forward_context import DeviceBatch
+from macft.backends.mlx.layers.flat_cache import SHARED_KV, KeysAndValues, caches_that_share_kv
+from macft.backends.mlx.model import BlockArguments, BlockOutput, MakeInputs, MlxModel
+from macft.backends.mlx.pytree import FlatTree, Structure, flatten, unflatten
+from macft.backends.model_runner import BoundaryActivations
+from macft.backends.runtime_config import RuntimeConfig
+from macft.backends.streaming.lockstep import EndOfStage, Wait
+from macft.backends.tape import BlockSchedule, Tape, TapePasses
 from macft.data.batching.batches import MicroBatch
 
-Place = tuple[int, int]
-"""A block, and one of its outputs."""
-_EMBEDDED: Place = -1, 0
+Result = TypeVar("Result")
+
+_AllOutputs = tuple[BlockOutput, list[KeysAndValues]]
+"""What a block returns, and the keys and values that it leaves in its caches for later blocks."""
+
+
+class _OutputId(NamedTuple):
+    """Names one of the arrays in a block's flattened `_AllOutputs`. The hidden states are at position 0."""
+
+    layer_index: int
+    position: int = 0
+
+
+_EMBEDDINGS = _OutputId(-1)
+"""The first block's input, which needs a gradient if new tokens' embeddings are trained."""
 
 
 @dataclass
 class _Entry:
-    index: int
-    inputs: list[mx.array]
-    description: Hashable
-    sources: dict[int, Place]
-    """Where those inputs came from that need a gradient."""
-    kept: Arrays | None
+    """All that one block's backward pass needs."""
+
+    layer_index: int
+    inputs: FlatTree
+    sources: dict[int, _OutputId]
+    """Where each of the inputs that need a gradient came from, by its position."""
+    saved_outputs: Arrays | None
+    """The outputs of its linear layers, or None if the block is to be recomputed."""
 
 
 @dataclass
-class Tape:
-    batch: MicroBatch
-    context: Context
-    make_inputs: Callable[..., tuple[Any, ...]]
-    entries: list[_Entry] = field(default_factory=list)
-    last: tuple[list[mx.array], Hashable] = ([], None)
-    """The last block's outputs."""
-    hidden: Any = None
-    """The last hidden states, on the last rank."""
-    grads: dict[Place, mx.array] = field(default_factory=dict)
+class MlxTape(Tape[mx.array, _Entry]):
+    """Also carries the gradients from block to block, as MLX keeps no graph between them."""
+
+    device_batch: DeviceBatch
+    make_inputs: MakeInputs
+    last_outputs: FlatTree | None = None
+    """The `_AllOutputs` of the last block that ran."""
+    grads: dict[_OutputId, mx.array] = field(default_factory=dict)
+    """The loss's gradient by the outputs of the blocks that the backward pass has not reached yet."""
 
 
-class BlockPasses:
+class _ForwardOptions(NamedTuple):
+    """Says which results of a block's forward pass are wanted. A compiled function computes no others."""
+
+    returns_outputs: bool
+    saves_activations: bool
+
+
+class _BackwardOptions(NamedTuple):
+    """Says, by position, which of a block's inputs need a gradient, and which of its outputs have one."""
+
+    input_positions: tuple[int, ...]
+    output_positions: tuple[int, ...]
+
+
+class MlxTapePasses(TapePasses[MlxTape, mx.array]):
+    """Runs every forward and backward pass on MLX, but for decoding."""
+
+    _model: MlxModel
+
     def __init__(self, model: MlxModel) -> None:
-        self._model, self._optimizer, self._first = model, model.trained.optimizer, model.trained.parameters.first_layer
-        self._layers = model.load_spec.placed.layers
-        self.configure(RuntimeConfig())
+        super().__init__(model)
+        self.configure(self.runtime)
 
     def configure(self, runtime: RuntimeConfig) -> None:
-        self.runtime, self.compiled = runtime, Compiled(runtime.compile)
-        self._model.call.keeps_attention = runtime.keeps_attention
-        self.evaluate: Callable[..., Any] = mx.async_eval if runtime.queues else mx.eval
-        self._stand_ins: dict[int, int] = {}
-        self._firsts: dict[Hashable, int] = {}
+        """Applies the settings, and forgets the compiled functions."""
+        super().configure(runtime)
+        self.compiled = CompileCache(runtime.compile)
+        self.evaluate: Callable[..., object] = mx.async_eval if runtime.queues else mx.eval
+        self._templates: dict[int, int] = {}
+        self._first_with_signature: dict[Hashable, int] = {}
 
-    def forward(
-        self,
-        batches: Sequence[MicroBatch],
-        inputs: Sequence[BoundaryActivations] | None,
-        training: bool,
-        stop: int | None = None,
-    ) -> list[Tape]:
-        """The first rank's `inputs` stand for its frozen blocks. `stop` is a block to end before."""
-        start = self._layers.start or (self._first if inputs else 0)
-        run = partial(self._pass, range(start, stop or self._layers.stop), training)
-        contexts = list(map(self._model.context, batches))
-        tapes = [Tape(batch, context, self._model.inputs(batch, context)) for batch, context in zip(batches, contexts)]
-        passes = [partial(run, tape, inputs[n] if inputs else None) for n, tape in enumerate(tapes)]
-        in_lockstep(passes, self._model.holding)
-        return tapes
+    # Forward
 
-    def start_back(self, tape: Tape, grad: mx.array) -> None:
-        """`grad` is by the last hidden states, or by those that went to the next rank."""
-        (outputs, description), tape.last, tape.hidden = tape.last, ([], None), None
+    def _new_tape(self, batch: MicroBatch) -> MlxTape:
+        device_batch = self._model.upload_batch(batch)
+        return MlxTape(batch, device_batch, self._model.input_factory(batch, device_batch))
 
-        def ending(states: mx.array) -> mx.array:
-            """The library's model again with no blocks. Only what follows the last one is evaluated."""
-            given = [states, *outputs[1:]]
-            return self._model.hidden(tape.make_inputs(), tape.context, lambda *_: unflatten(given, description)[0])
-
-        if self._model.load_spec.placed.is_last:
-            (grad,) = mx.vjp(ending, outputs[:1], [grad])[1]
-        tape.grads = {(self._layers.stop - 1, 0): grad.astype(outputs[0].dtype)}
-        self.evaluate(list(tape.grads.values()))
-
-    def backward(self, tapes: list[Tape]) -> list[mx.array]:
-        """Returns the gradients by the hidden states that came from the rank before, if it trains any block."""
-        while tapes[0].entries:
-            with self._model.holding(tapes[0].entries[-1].index):
-                for tape in tapes:
-                    self._back_through_block(tape)
-        for tape in tapes if self._model.trained.adapter.tokens else ():
-            self._back_to_rows(tape)
-        return [tape.grads.pop((self._layers.start - 1, 0)) for tape in tapes if self._layers.start > self._first]
-
-    def _pass(
-        self, layers: range, training: bool, tape: Tape, received: BoundaryActivations | None, wait: Wait
-    ) -> None:
-        model, lowest = self._model, max(self._first, layers.start)
-        handed: dict[int, tuple[mx.array, Place]] = {}
+    def _record(self, schedule: BlockSchedule, tape: MlxTape, received: BoundaryActivations | None, wait: Wait) -> None:
+        model = self._model
+        layers = schedule.layers
+        # The arrays that need a gradient, by `id`. Each is held too, so that its id is not used again.
+        sources: dict[int, tuple[mx.array, _OutputId]] = {}
         if received:
-            states = upload(received.values, model.activation_dtype)
-            handed |= {id(states): (states, (layers.start - 1, 0))} if layers.start > self._first else {}
+            received_hidden = upload(received.values, model.activation_dtype)
+            if schedule.input_needs_grad:
+                sources[id(received_hidden)] = (received_hidden, _OutputId(layers.start - 1))
 
-        def run_block(index: int, args: Any, kwargs: Any) -> Any:
+        def run_block(index: int, arguments: BlockArguments) -> BlockOutput:
             if received and index < layers.start:
-                return received.result(states)
+                return received.as_block_output(received_hidden)
             if index >= layers.stop:
                 raise EndOfStage
-            with model.set_aside():
+            with model.pass_suspended():
                 wait(index)
-            given, description = flatten((args, kwargs))
-            if not index and model.trained.adapter.tokens:
-                handed[id(given[0])] = given[0], _EMBEDDED
-            keeps = training and index >= lowest + self.runtime.recompute
-            outputs, kept = self._call(_forward, index, description, (True, keeps), given, self._context(tape, index))
-            self.evaluate(outputs, kept)
-            tape.last = flatten(outputs)
-            result, shared = outputs = unflatten(*tape.last)
-            for cache, values in zip(sharing_caches(args, kwargs), shared):
-                cache["shared"] = values
-            if training and index >= self._first:
-                sources = {number: handed[id(array)][1] for number, array in enumerate(given) if id(array) in handed}
-                tape.entries.append(
-                    _Entry(index, unflatten(*flatten(given)), description, sources, kept if keeps else None)
-                )
-                for number, array in enumerate(flatten(outputs)[0]):
-                    if _is_float(array):
-                        handed[id(array)] = array, (index, number)
-            return result
+            return self._record_block(schedule, tape, sources, index, arguments)
 
         with suppress(EndOfStage):
-            tape.hidden = model.hidden(tape.make_inputs(), tape.context, run_block)
+            tape.hidden = model.forward(tape.make_inputs(), tape.device_batch, run_block)
 
-    def _back_through_block(self, tape: Tape) -> None:
-        gradient, entry, grads = self._optimizer.vectors("gradient"), tape.entries.pop(), tape.grads
-        index, kept, context = entry.index, entry.kept, self._context(tape, entry.index)
-        if kept is None:
-            kept = self._call(_forward, index, entry.description, (False, True), entry.inputs, context)[1]
-            self.evaluate(kept)
-        used = tuple(sorted(number for block, number in grads if block == index))
-        flags, given = (tuple(entry.sources), used), [grads.pop((index, number)) for number in used]
-        found, *of_inputs = self._call(_backward, index, entry.description, flags, entry.inputs, context, kept, given)
-        gradient[index] = gradient[index] + found
-        for place, one in zip(entry.sources.values(), of_inputs):
-            grads[place] = grads[place] + one if place in grads else one
-        del entry, kept, found, given, of_inputs
-        self.evaluate(gradient[index], list(grads.values()))
+    def _record_block(
+        self,
+        schedule: BlockSchedule,
+        tape: MlxTape,
+        sources: dict[int, tuple[mx.array, _OutputId]],
+        index: int,
+        arguments: BlockArguments,
+    ) -> BlockOutput:
+        """Runs and evaluates one block, adds its entry to the tape, and adds its outputs to `sources`."""
+        inputs = arguments.flatten()
+        if index == 0 and self._model.adapter.new_tokens:
+            embeddings = inputs.arrays[0]
+            sources[id(embeddings)] = (embeddings, _EMBEDDINGS)
 
-    def _back_to_rows(self, tape: Tape) -> None:
-        """Through what the library does before its first block, to the trained rows of the embedding."""
-        model, found = self._model, []
+        saves_activations = schedule.saves_activations(index)
+        options = _ForwardOptions(returns_outputs=True, saves_activations=saves_activations)
+        outputs, saved_outputs = self._call(_block_forward, tape, index, inputs, options)
+        self.evaluate(outputs, saved_outputs)
 
-        def first_block(_: int, args: Any, kwargs: Any) -> None:
-            found.append(flatten((args, kwargs))[0][0])
+        # mlx-lm's code may assign to the arrays that it holds, so it and the tape never share a handle.
+        tape.last_outputs = flatten(outputs)
+        outputs = unflatten(*tape.last_outputs)
+        block_output, shared_kv = outputs
+        for cache, keys_and_values in zip(caches_that_share_kv(*arguments), shared_kv):
+            cache[SHARED_KV] = keys_and_values
+        if not schedule.is_recorded(index):
+            return block_output
+
+        input_sources = {}
+        for position, array in enumerate(inputs.arrays):
+            if id(array) in sources:
+                _, input_sources[position] = sources[id(array)]
+        saved_inputs = FlatTree([copy.copy(array) for array in inputs.arrays], inputs.structure)
+        tape.entries.append(_Entry(index, saved_inputs, input_sources, saved_outputs if saves_activations else None))
+        for position, array in enumerate(flatten(outputs).arrays):
+            if mx.issubdtype(array.dtype, mx.floating):
+                sources[id(array)] = (array, _OutputId(index, position))
+        return block_output
+
+    def boundary_activations(self, tape: MlxTape) -> BoundaryActivations:
+        assert tape.last_outputs
+        block_output, _ = unflatten(*tape.last_outputs)
+        if isinstance(block_output, tuple):
+            return BoundaryActivations(to_host(block_output[0]), len(block_output))
+        return BoundaryActivations(to_host(block_output))
+
+    # Backward
+
+    def start_backward(self, tape: MlxTape, grad: mx.array) -> None:
+        assert tape.last_outputs
+        (last_hidden, *other_outputs), structure = tape.last_outputs
+        tape.last_outputs = None
+        tape.hidden = None
+
+        def after_last_block(hidden: mx.array) -> mx.array:
+            # The model again, with every block skipped. Only what follows them, such as the final norm, is evaluated.
+            def skip_block(_index: int, _arguments: BlockArguments) -> BlockOutput:
+                block_output, _ = unflatten([hidden, *other_outputs], structure)
+                return block_output
+
+            return self._model.forward(tape.make_inputs(), tape.device_batch, skip_block)
+
+        if self._model.load_spec.placed.is_last:
+            (grad,) = mx.vjp(after_last_block, [last_hidden], [grad])[1]
+        tape.grads = {_OutputId(self._layers.stop - 1): grad.astype(last_hidden.dtype)}
+        self.evaluate(list(tape.grads.values()))
+
+    def _backward_last_block(self, tape: MlxTape) -> None:
+        index = tape.entries[-1].layer_index
+        # The entry is gone before the evaluation, so that MLX can free each of its arrays after their last use.
+        self._add_block_gradients(tape, tape.entries.pop())
+        self.evaluate(self._model.adapter.gradient(index), list(tape.grads.values()))
+
+    def _add_block_gradients(self, tape: MlxTape, entry: _Entry) -> None:
+        """Adds, without evaluating them, the gradients by the block's trained tensors and by its inputs."""
+        index = entry.layer_index
+        saved_outputs = entry.saved_outputs
+        if saved_outputs is None:
+            recompute = _ForwardOptions(returns_outputs=False, saves_activations=True)
+            _, saved_outputs = self._call(_block_forward, tape, index, entry.inputs, recompute)
+            self.evaluate(saved_outputs)
+
+        output_ids = sorted(output_id for output_id in tape.grads if output_id.layer_index == index)
+        output_grads = [tape.grads.pop(output_id) for output_id in output_ids]
+        options = _BackwardOptions(tuple(entry.sources), tuple(output_id.position for output_id in output_ids))
+        vector_grad, *input_grads = self._call(
+            _block_backward, tape, index, entry.inputs, options, saved_outputs, output_grads
+        )
+
+        self._model.adapter.add_gradient(index, vector_grad)
+        for source, grad in zip(entry.sources.values(), input_grads):
+            if source in tape.grads:
+                grad = tape.grads[source] + grad
+            tape.grads[source] = grad
+
+    def _finish_backward(self, tapes: list[MlxTape]) -> list[np.ndarray]:
+        adapter = self._model.adapter
+        if adapter.new_tokens:
+            for tape in tapes:
+                self._backward_embeddings(tape)
+        if self._layers.start <= adapter.layout.first_layer:
+            return []
+        received = _OutputId(self._layers.start - 1)
+        return [to_host(tape.grads.pop(received)) for tape in tapes]
+
+    def _backward_embeddings(self, tape: MlxTape) -> None:
+        """Differentiates what mlx-lm does before its first block, by the embedding's trained rows."""
+        model = self._model
+        first_inputs = []
+
+        def stop_at_first_block(_index: int, arguments: BlockArguments) -> BlockOutput:
+            first_inputs.append(arguments.flatten().arrays[0])
             raise EndOfStage
 
-        def embedded(rows: mx.array) -> mx.array:
+        def embed(trained_rows: mx.array) -> mx.array:
             with suppress(EndOfStage):
-                model.hidden(tape.make_inputs(rows), tape.context, first_block)
-            return found.pop()
+                model.forward(tape.make_inputs(trained_rows), tape.device_batch, stop_at_first_block)
+            return first_inputs.pop()
 
-        table = model.architecture.embedding
-        (grad,) = mx.vjp(embedded, [model.trained.token_rows(table)], [tape.grads.pop(_EMBEDDED)])[1]
-        model.trained.add_row_grads(table, grad)
+        module = model.architecture.embedding
+        (grad,) = mx.vjp(embed, [model.adapter.token_rows(module)], [tape.grads.pop(_EMBEDDINGS)])[1]
+        model.adapter.add_row_grads(module, grad)
 
-    def _context(self, tape: Tape, index: int) -> Context:
-        is_last, needed = index == self._model.architecture.num_layers - 1, tape.batch.needed
-        return tape.context | {"needed": upload(needed)} if is_last and needed is not None else tape.context
+    # Compiling
 
-    def _call(self, function: Any, index: int, description: Hashable, flags: Hashable, *arrays: Any) -> Any:
-        model, vector = self._model, self._optimizer.vectors("weights")[index]
-        # A compiled function cannot look at values, as unverified code and the picking of experts may.
-        if model.call.need_experts or not (self.compiled.enabled and model.architecture.family.verified):
-            return function(model, index, description, flags, None, vector, *arrays)
-        shapes = tuple(tuple(array.shape) for array in flatten(arrays[:2])[0])
-        ready = self.compiled.get(shapes, function, model, self._stand_in(index), description, flags)
-        return ready(model.blocks[index].arrays, vector, *arrays)
+    def _call(
+        self,
+        function: Callable[..., Result],
+        tape: MlxTape,
+        index: int,
+        inputs: FlatTree,
+        options: _ForwardOptions | _BackwardOptions,
+        *more_arrays: Arrays | list[mx.array],
+    ) -> Result:
+        """Calls `_block_forward` or `_block_backward` for this block, compiled if it can be."""
+        model = self._model
+        device_batch = self._batch_for_block(tape, index)
+        arrays = (model.adapter.vector(index), inputs.arrays, device_batch, *more_arrays)
 
-    def _stand_in(self, index: int) -> int:
-        """The first block of its kind, whose compiled functions serve it too."""
-        if index not in self._stand_ins:
-            parameters, block = self._model.trained.parameters, self._model.blocks[index]
-            kind = block.kind, tuple(parameters.scales[index].items()), tuple(parameters.shapes[index].items())
-            self._stand_ins[index] = self._firsts.setdefault(kind, index)
-        return self._stand_ins[index]
+        # A compiled function cannot look at values, as unverified code may, and as reading experts on demand does.
+        can_compile = model.architecture.family.verified and not model.context.need_experts
+        if not (self.compiled.enabled and can_compile):
+            return function(model, index, inputs.structure, options, None, *arrays)
 
+        shapes = tuple(tuple(array.shape) for array in flatten((inputs.arrays, device_batch)).arrays)
+        compiled = self.compiled.get(shapes, function, model, self._template(index), inputs.structure, options)
+        return compiled(model.blocks[index].arrays, *arrays)
 
-def _is_float(array: mx.array) -> bool:
-    return mx.issubdtype(array.dtype, mx.floating)
+    def _batch_for_block(self, tape: MlxTape, index: int) -> DeviceBatch:
+        is_last = index == self._model.architecture.num_layers - 1
+        if not is_last or tape.batch.needed is None:
+            return tape.device_batch
+        device_batch = tape.device_batch.copy()
+        device_batch["needed"] = upload(tape.batch.needed)
+        return device_batch
 
-
-def _run(
-    model: MlxModel, index: int, description: Hashable, vector: mx.array, inputs: list[mx.array], context: Context,
-    known: Arrays | None,
-) -> tuple[Any, Arrays]:  # fmt: skip
-    args, kwargs = unflatten(inputs, description)
-    result, outputs = model.run(index, vector, context, known, args, kwargs)
-    if not model.architecture.family.verified and isinstance(result, mx.array):
-        result = result.astype(inputs[0].dtype)
-    found = flatten(result)[0][0].dtype
-    assert found == inputs[0].dtype, f"a block turned {inputs[0].dtype} into {found}"
-    return (result, [cache["shared"] for cache in sharing_caches(args, kwargs)]), outputs
-
-
-def _forward(
-    model: MlxModel, index: int, description: Hashable, flags: tuple[bool, bool], frozen: list[mx.array] | None,
-    vector: mx.array, inputs: list[mx.array], context: Context,
-) -> tuple[Any, Arrays]:  # fmt: skip
-    gives_output, keeps = flags
-    with model.blocks[index].holding(frozen):
-        result, outputs = _run(model, index, description, vector, inputs, context, None)
-    kept = list(outputs.items())[: None if model.architecture.blocks[index].reads_last_output else -1]
-    return result if gives_output else None, dict(kept) if keeps else {}
+    def _template(self, index: int) -> int:
+        """Returns the first block that differs from this one only in its arrays, so that its compiled code serves."""
+        if index not in self._templates:
+            layout = self._model.adapter.layout
+            signature = (
+                self._model.blocks[index].signature,
+                tuple(layout.lora_scales[index].items()),
+                tuple(layout.shapes[index].items()),
+            )
+            self._templates[index] = self._first_with_signature.setdefault(signature, index)
+        return self._templates[index]
 
 
-def _backward(
-    model: MlxModel, index: int, description: Hashable, flags: tuple[tuple[int, ...], ...],
-    frozen: list[mx.array] | None, vector: mx.array, inputs: list[mx.array], context: Context, kept: Arrays,
-    grads: list[mx.array],
-) -> list[mx.array]:  # fmt: skip
-    varied, used = flags
+# The next two functions are the ones that are compiled. Their first four arguments are constants. `block_arrays` are
+# the frozen arrays of the block that is meant, if `index` is only its template, and `vector` is its trained tensors.
 
-    def block(vector: mx.array, *varying: mx.array) -> list[mx.array]:
-        given = dict(enumerate(inputs)) | dict(zip(varied, varying))
-        outputs = flatten(_run(model, index, description, vector, list(given.values()), context, kept)[0])[0]
-        return [outputs[number] for number in used]
 
-    with model.blocks[index].holding(frozen):
-        return mx.vjp(block, [vector, *(inputs[number] for number in varied)], grads)[1]
+def _block_forward(
+    model: MlxModel,
+    index: int,
+    structure: Structure,
+    options: _ForwardOptions,
+    block_arrays: list[mx.array] | None,
+    vector: mx.array,
+    inputs: list[mx.array],
+    device_batch: DeviceBatch,
+) -> tuple[_AllOutputs | None, Arrays]:
+    """Returns the block's outputs, and the linear layers' outputs that its backward pass will need."""
+    with model.blocks[index].using_arrays(block_arrays):
+        outputs, layer_outputs = _run_block(model, index, vector, FlatTree(inputs, structure), device_batch, None)
+
+    saved_outputs = {}
+    if options.saves_activations:
+        saved_outputs = dict(layer_outputs)
+        # The last layer's output is usually just added to the residual stream, and no gradient needs its value.
+        if saved_outputs and not model.architecture.blocks[index].reads_last_output:
+            saved_outputs.popitem()
+    if not options.returns_outputs:
+        return None, saved_outputs
+    return outputs, saved_outputs
+
+
+def _block_backward(
+    model: MlxModel,
+    index: int,
+    structure: Structure,
+    options: _BackwardOptions,
+    block_arrays: list[mx.array] | None,
+    vector: mx.array,
+    inputs: list[mx.array],
+    device_batch: DeviceBatch,
+    saved_outputs: Arrays,
+    output_grads: list[mx.array],
+) -> list[mx.array]:
+    """Returns the gradient by `vector`, followed by those by the inputs at `options.input_positions`."""
+
+    def block(vector: mx.array, *differentiated: mx.array) -> list[mx.array]:
+        all_inputs = list(inputs)
+        for position, array in zip(options.input_positions, differentiated):
+            all_inputs[position] = array
+        outputs, _ = _run_block(model, index, vector, FlatTree(all_inputs, structure), device_batch, saved_outputs)
+        output_arrays = flatten(outputs).arrays
+        return [output_arrays[position] for position in options.output_positions]
+
+    primals = [vector] + [inputs[position] for position in options.input_positions]
+    with model.blocks[index].using_arrays(block_arrays):
+        _, grads = mx.vjp(block, primals, output_grads)
+    return grads
+
+
+def _run_block(
+    model: MlxModel,
+    index: int,
+    vector: mx.array,
+    inputs: FlatTree,
+    device_batch: DeviceBatch,
+    saved_outputs: Arrays | None,
+) -> tuple[_AllOutputs, Arrays]:
+    """Runs a block as a pure function of its flattened inputs. Also returns its linear layers' outputs."""
+    arguments = BlockArguments(*unflatten(*inputs))
+    output, layer_outputs = model.run_block(index, vector, device_batch, arguments, saved_outputs)
+
+    input_dtype = inputs.arrays[0].dtype
+    if not model.architecture.family.verified and isinstance(output, mx.array):
+        output = output.astype(input_dtype)
+    output_dtype = flatten(output).arrays[0].dtype
+    assert output_dtype == input_dtype, f"a block turned {input_dtype} into {output_dtype}"
+
+    shared_kv = [cache[SHARED_KV] for cache in caches_that_share_kv(*arguments)]
+    return (output, shared_kv), layer_outputs
+
+
+# Former names.
+BlockPasses = MlxTapePasses

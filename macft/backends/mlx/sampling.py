@@ -1,4 +1,4 @@
-"""Choosing each row's next token. `backends/decoding/sampling.py` has the method."""
+"""Choosing each row's next token on MLX. `backends/decoding/sampling.py` explains the method."""
 
 import mlx.core as mx
 
@@ -7,26 +7,46 @@ from macft.backends.mlx.arrays import upload
 
 
 def sample(logits: mx.array, draws: Draws | None) -> mx.array:
+    """Maps `logits`, (rows, vocab_size), to a token for each row, or `NOT_FINITE`. With no `draws`, it is greedy."""
     tokens = logits.argmax(1)
     if draws:
-        temperatures, noise = upload(draws.temperatures), upload(draws.noise)
-        scores, side = (
-            (logits - logits.max(1, keepdims=True)) / mx.where(temperatures > 0, temperatures, 1),
-            noise.shape[2],
-        )
+        temperatures = upload(draws.temperatures)
+        is_sampled = temperatures > 0
+        scores = (logits - logits.max(1, keepdims=True)) / mx.where(is_sampled, temperatures, 1)
         if draws.filters:
-            scores = _filtered(scores, *map(upload, draws.filters))
-        square = mx.pad(scores, [(0, 0), (0, side * side - scores.shape[1])], constant_values=-mx.inf)
-        square = square.reshape(-1, side, side)
-        lines = (square.exp().sum(2).log() + noise[:, 0]).argmax(1)
-        places = (square[mx.arange(len(lines)), lines] + noise[:, 1]).argmax(1)
-        tokens = mx.where(temperatures[:, 0] > 0, lines * side + places, tokens)
-    return mx.where(mx.isfinite(logits.sum(1)), tokens.astype(mx.int32), NOT_FINITE)
+            top_k, top_p = draws.filters
+            scores = _top_k_top_p(scores, upload(top_k), upload(top_p))
+        tokens = mx.where(is_sampled[:, 0], _gumbel_max(scores, upload(draws.noise)), tokens)
+    is_finite = mx.isfinite(logits.sum(1))
+    return mx.where(is_finite, tokens.astype(mx.int32), NOT_FINITE)
 
 
-def _filtered(scores: mx.array, top_k: mx.array, top_p: mx.array) -> mx.array:
-    """As in transformers, top-p is a share of what top-k leaves."""
-    ranked = -mx.sort(-scores, axis=1)
-    shares = mx.softmax(mx.where(mx.arange(ranked.shape[1]) < top_k, ranked, -mx.inf), axis=1)
-    last = mx.minimum((shares.cumsum(1) < top_p).sum(1, keepdims=True), top_k - 1)
-    return mx.where(scores < mx.take_along_axis(ranked, last, axis=1), -mx.inf, scores)
+def _gumbel_max(scores: mx.array, noise: mx.array) -> mx.array:
+    """Lays each row of `scores` out as a square, and draws a line of it and then a column.
+
+    scores: (rows, vocab_size).
+    noise: (rows, 2, side of the square).
+    """
+    side = noise.shape[2]
+    padding = side * side - scores.shape[1]
+    square = mx.pad(scores, [(0, 0), (0, padding)], constant_values=-mx.inf).reshape(-1, side, side)
+
+    line_scores = square.exp().sum(2).log()
+    lines = (line_scores + noise[:, 0]).argmax(1)
+    column_scores = square[mx.arange(len(lines)), lines]
+    columns = (column_scores + noise[:, 1]).argmax(1)
+    return lines * side + columns
+
+
+def _top_k_top_p(scores: mx.array, top_k: mx.array, top_p: mx.array) -> mx.array:
+    """Sets the scores of the excluded tokens to -inf. As in transformers, top-p applies to what top-k leaves.
+
+    scores: (rows, vocab_size).
+    top_k, top_p: (rows, 1).
+    """
+    descending = -mx.sort(-scores, axis=1)
+    is_in_top_k = mx.arange(descending.shape[1]) < top_k
+    probabilities = mx.softmax(mx.where(is_in_top_k, descending, -mx.inf), axis=1)
+    last_in_top_p = (probabilities.cumsum(1) < top_p).sum(1, keepdims=True)
+    threshold = mx.take_along_axis(descending, mx.minimum(last_in_top_p, top_k - 1), axis=1)
+    return mx.where(scores < threshold, -mx.inf, scores)

@@ -1,71 +1,80 @@
-"""Seeing, in a block's first pass, that transformers calls all that macft has put into it.
+"""Checking, in each block's first pass, that transformers calls all that macft has put into it.
 
-If a release went round macft's attention, the flat list of tokens would be read as one sequence, with no error.
+If a release bypassed macft's attention, the flat list of tokens would be read as one sequence, with no error.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor, nn
 
 from macft.backends.refusals import ATTENTION, CONVOLUTION, not_replaced
-from macft.backends.torch.layers.attention import Places
-from macft.backends.torch.layers.decoding import AfterCaches
-from macft.backends.torch.layers.lora import AdaptedExperts, AdaptedLinear
+from macft.backends.torch.blocks import BlockForward, BlockOutput
+from macft.backends.torch.layers.attention import AttentionLayout, AttentionSettings
+from macft.backends.torch.layers.experts import LoraExperts
+from macft.backends.torch.layers.lora import LoraLinear
 from macft.models.architecture import Architecture
 
 
 @dataclass(frozen=True)
-class _WatchedAttention:
-    places: Places | AfterCaches
+class _WatchedLayout:
+    """Wraps an `AttentionLayout`, and strikes attention off `uncalled` when it is used."""
+
+    layout: AttentionLayout
     uncalled: set[str]
 
-    def attend(self, *args: Any) -> Tensor:
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
         self.uncalled.discard(ATTENTION)
-        return self.places.attend(*args)
+        return self.layout.attend(q, k, v, settings, scale, sinks)
 
 
 class CallCheck:
+    """Watches each block until it has passed once."""
+
     def __init__(self, architecture: Architecture) -> None:
         self._architecture = architecture
         self.unchecked = set(range(architecture.num_layers))
         """The blocks that have not run yet."""
 
-    def run(self, index: int, forward: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        """`forward(module, ...)`. Refuses the model if that leaves out a replacement."""
-        block = self._architecture.blocks[index]
-        watched: dict[str, nn.Module] = {
-            f"its layer {path}": layer
-            for path, layer in module.named_modules()
-            if isinstance(layer, AdaptedLinear | AdaptedExperts)
-        }
+    def run(self, index: int, forward: BlockForward, block: nn.Module, *args: object, **kwargs: Any) -> BlockOutput:
+        """Calls `forward(block, ...)`, and refuses the model if that leaves out one of macft's replacements."""
+        spec = self._architecture.blocks[index]
+        is_flat = self._architecture.family.flat
+        watched: dict[str, nn.Module] = {}
+        for path, layer in block.named_modules():
+            if isinstance(layer, LoraLinear | LoraExperts):
+                watched[f"its layer {path}"] = layer
         uncalled = set(watched)
-        if self._architecture.family.flat and block.mixes_rows:
+
+        if is_flat and spec.mixes_rows:
             uncalled.add(CONVOLUTION)
-            if mixer := find_mixer(module):
+            mixer = find_mixer(block)
+            if mixer:
                 watched[CONVOLUTION] = mixer
-        if self._architecture.family.flat and block.attention:
+        if is_flat and spec.attention:
             uncalled.add(ATTENTION)
-            kwargs["places"] = _WatchedAttention(kwargs["places"], uncalled)
-        hooks = [
-            layer.register_forward_pre_hook(lambda *_, part=part: uncalled.discard(part))
-            for part, layer in watched.items()
-        ]
+            kwargs["attention_layout"] = _WatchedLayout(kwargs["attention_layout"], uncalled)
+
+        hooks = []
+        for part, layer in watched.items():
+            hooks.append(layer.register_forward_pre_hook(lambda *_, part=part: uncalled.discard(part)))
         try:
-            result = forward(module, *args, **kwargs)
+            output = forward(block, *args, **kwargs)
         finally:
             for hook in hooks:
                 hook.remove()
+
         if uncalled:
-            raise not_replaced(self._architecture, "torch", min(uncalled))
+            raise not_replaced(self._architecture, "torch", "transformers", min(uncalled))
         self.unchecked.discard(index)
-        return result
+        return output
 
 
 def find_mixer(block: nn.Module) -> nn.Module | None:
-    """The layer that holds the block's convolution, and any recurrence after it."""
+    """Returns the layer that holds the block's convolution, and any recurrence after it."""
     for child in block.children():
-        if any(isinstance(part, nn.Conv1d) for part in child.children()):
+        if any(isinstance(grandchild, nn.Conv1d) for grandchild in child.children()):
             return child
     return None

@@ -1,4 +1,7 @@
-"""The self-check's cases, through the code that training runs."""
+"""Running the self-check's cases through the code that training runs.
+
+Each function returns host arrays, which `backends/self_check/` compares with a reference.
+"""
 
 from contextlib import AbstractContextManager
 
@@ -10,15 +13,18 @@ from macft.backends.decoding.caches import Decoding
 from macft.backends.devices import Device, FastPath
 from macft.backends.self_check.cases import Arrays, Attention, Loss, Product, decoded
 from macft.backends.torch import losses
-from macft.backends.torch.arrays import from_host
+from macft.backends.torch.arrays import ARRAY_OPS, from_host, to_host
+from macft.backends.torch.blocks import frozen_tensors
 from macft.backends.torch.device import own_state
+from macft.backends.torch.forward_context import ForwardContext
 from macft.backends.torch.layers.attention import AttentionSettings, upload_layout
-from macft.backends.torch.layers.decoding import ARRAY_OPS, AfterCaches
-from macft.backends.torch.layers.lora import AdaptedLinear
-from macft.backends.torch.layers.rows import Call
-from macft.backends.torch.library import frozen_tensors
-from macft.data.batching.layouts import as_row_groups, as_varlen
+from macft.backends.torch.layers.decoding import DecodingLayout
+from macft.backends.torch.layers.lora import LoraLinear
+from macft.data.batching.layouts import Layout, as_row_groups, as_varlen
 from macft.data.batching.objectives import LogitScaling
+
+_LOSS_CHUNK = 16
+_SIZES_PER_DOUBLING = 2
 
 
 def on_device(device: Device) -> AbstractContextManager[None]:
@@ -26,49 +32,64 @@ def on_device(device: Device) -> AbstractContextManager[None]:
 
 
 def forget_compiled() -> None:
-    """Having seen the small block's sizes, the compiler would treat the real block's as variable."""
+    """Resets the compiler, which having seen the small block's sizes would treat the real block's as dynamic."""
     torch.compiler.reset()
 
 
 def product(device: Device, case: Product, fast: bool) -> Arrays:
+    """Returns a quantized LoRA layer's output, and its gradients by the input, A and B."""
     with on_device(device), torch.enable_grad():
-        linear = AdaptedLinear(Call(0.0), getattr(torch, device.dtype))
+        linear = LoraLinear(ForwardContext(dropout=0.0), getattr(torch, device.dtype))
         for name, tensor in frozen_tensors("weight", case.weight, device).items():
             setattr(linear, name, tensor.to(device.name))
-        linear.pack_as(case.weight.bits, case.weight.mode, fast)
-        a, b = (nn.Parameter(_upload(device, values, "float32")) for values in (case.a, case.b))
-        linear.a, linear.b, linear.scale = a, b, case.scale
+        linear.set_quantization(case.weight.bits, case.weight.mode, has_kernel=fast)
+        linear.a = nn.Parameter(_upload(device, case.a, "float32"))
+        linear.b = nn.Parameter(_upload(device, case.b, "float32"))
+        linear.scale = case.scale
+
         x = _upload(device, case.x).requires_grad_()
         y = linear(x)
-        return _to_host(y, *torch.autograd.grad(y, [x, a, b], _upload(device, case.grad)))
+        grads = torch.autograd.grad(y, [x, linear.a, linear.b], _upload(device, case.grad))
+        return [to_host(tensor) for tensor in (y, *grads)]
 
 
 def attention(device: Device, case: Attention, varlen: bool) -> Arrays:
-    layout = as_varlen(case.packed, len(case.q), 2) if varlen else as_row_groups(case.packed, len(case.q), case.causal)
+    """Returns attention's output, and its gradients by q, k and v."""
+    host_layout: Layout
+    if varlen:
+        host_layout = as_varlen(case.packed, len(case.q), _SIZES_PER_DOUBLING)
+    else:
+        host_layout = as_row_groups(case.packed, len(case.q), case.causal)
     with on_device(device), torch.enable_grad():
-        q, k, v = given = [_upload(device, values).requires_grad_() for values in (case.q, case.k, case.v)]
-        output = upload_layout(layout, torch.device(device.name)).attend(q, k, v, _settings(device, case), case.scale)
-        return _to_host(output, *torch.autograd.grad(output, given, _upload(device, case.grad)))
+        layout = upload_layout(host_layout, torch.device(device.name))
+        q, k, v = (_upload(device, values).requires_grad_() for values in (case.q, case.k, case.v))
+        output = layout.attend(q, k, v, _settings(device, case), case.scale)
+        grads = torch.autograd.grad(output, [q, k, v], _upload(device, case.grad))
+        return [to_host(tensor) for tensor in (output, *grads)]
 
 
 def decoding(device: Device, case: Attention) -> np.ndarray:
-    def attend(decoding: Decoding, places: np.ndarray) -> np.ndarray:
-        q, k, v = (_upload(device, values[places]) for values in (case.q, case.k, case.v))
-        after = AfterCaches(decoding, from_host(places).to(device.name))
-        return _to_host(after.attend(q, k, v, _settings(device, case), case.scale))[0]
+    """Returns attention's output when the case's tokens are decoded through KV caches."""
+
+    def decode_step(decoding: Decoding, positions: np.ndarray) -> np.ndarray:
+        q, k, v = (_upload(device, values[positions]) for values in (case.q, case.k, case.v))
+        layout = DecodingLayout(decoding, from_host(positions).to(device.name))
+        return to_host(layout.attend(q, k, v, _settings(device, case), case.scale))
 
     with on_device(device):
-        return decoded(len(case.q), ARRAY_OPS, attend)
+        return decoded(len(case.q), ARRAY_OPS, decode_step)
 
 
 def loss(device: Device, case: Loss) -> Arrays:
+    """Returns the targets' log-probabilities, (positions, 1), and their gradients by the hidden states."""
     with on_device(device):
         scaling = LogitScaling(1.0, case.cap)
-        head = _upload(device, case.head, device.dtype), None
-        hidden, targets = _upload(device, case.hidden), from_host(case.targets).to(device.name)
-        found, grads, _ = losses.target_log_probabilities(scaling, head, hidden, targets, 16, with_grads=True)
-        assert grads is not None
-        return _to_host(found[:, None], grads)
+        head = losses.HeadTensors(_upload(device, case.head, device.dtype))
+        hidden = _upload(device, case.hidden)
+        targets = from_host(case.targets).to(device.name)
+        scores = losses.score_targets(scaling, head, hidden, targets, _LOSS_CHUNK, with_grads=True)
+        assert scores.hidden_grads is not None
+        return [to_host(scores.log_probs[:, None]), to_host(scores.hidden_grads)]
 
 
 def _settings(device: Device, case: Attention) -> AttentionSettings:
@@ -77,7 +98,3 @@ def _settings(device: Device, case: Attention) -> AttentionSettings:
 
 def _upload(device: Device, values: np.ndarray, dtype: str | None = None) -> Tensor:
     return from_host(values).to(device.name, getattr(torch, dtype or device.activation_dtype), copy=True)
-
-
-def _to_host(*tensors: Tensor) -> Arrays:
-    return [tensor.detach().float().cpu().numpy() for tensor in tensors]

@@ -1,6 +1,9 @@
-"""The frozen model: transformers' text model, with macft's linear layers, experts and attention in it."""
+"""The frozen model on torch: transformers' text model, with macft's linear layers, experts and attention in it.
 
-import re
+transformers' code owns the loop over the blocks. Each block's `forward` is replaced, and hands its call to a `RunBlock`
+of the caller's, which may compile the block, checkpoint it, record it on a tape, or skip it.
+"""
+
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,277 +16,337 @@ from torch import Tensor, nn
 
 from macft.backends.decoding.caches import Cache, Decoding
 from macft.backends.devices import FastPath
-from macft.backends.model_runner import LoadSpec
+from macft.backends.load_spec import LoadSpec
+from macft.backends.model import FrozenModel
 from macft.backends.refusals import ROPE, library_errors, not_replaced
-from macft.backends.token_rows import matches
-from macft.backends.torch import library
+from macft.backends.token_rows import match_rows
+from macft.backends.torch import blocks
+from macft.backends.torch.adapter import TorchAdapter
 from macft.backends.torch.arrays import upload
+from macft.backends.torch.blocks import BlockForward, BlockOutput
 from macft.backends.torch.buffers import open_stream
+from macft.backends.torch.builder import build_model
 from macft.backends.torch.call_check import CallCheck, find_mixer
-from macft.backends.torch.kernels import elementwise
+from macft.backends.torch.forward_context import ForwardContext
 from macft.backends.torch.layers import attention
-from macft.backends.torch.layers.attention import AttentionSettings, InSequences, Places
-from macft.backends.torch.layers.decoding import CACHE_ARGUMENTS, AfterCaches, Mixers
-from macft.backends.torch.layers.head import Head
-from macft.backends.torch.layers.lora import Adapted
-from macft.backends.torch.layers.rows import Call, Rows, spread
-from macft.backends.torch.trained import Trained
+from macft.backends.torch.layers.attention import AttentionSettings, RowGroupLayout, VarlenLayout
+from macft.backends.torch.layers.decoding import CACHE_ARGUMENTS, DecodingLayout, MixerDecoder
+from macft.backends.torch.layers.lm_head import TorchLmHead
+from macft.backends.torch.layers.lora import LoraLayer
+from macft.backends.torch.layers.rope import LongRope
+from macft.backends.torch.padded_rows import PaddedRows
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import padded
+from macft.models.blocks import Block
 from macft.models.embeddings import token_tables
 
-_FEW = 16
-BlockRunner = Callable[[int, Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-"""Runs a block, given its index, its forward function and its arguments."""
+_MAX_TOKENS_IN_A_SMALL_STEP = 16
+
+BlockKwargs = dict[str, Any]
+RunBlock = Callable[[int, BlockForward, tuple, BlockKwargs], BlockOutput]
+"""Is called in each block's place, with its index, its forward function, and the arguments for that.
+
+The first two positional arguments are the block's module and the hidden states.
+"""
 
 
 @dataclass(frozen=True)
-class Context:
+class DeviceBatch:
     """A micro-batch on the device."""
 
     tokens: Tensor
+    """(tokens,): each token's index into `embedding_rows`."""
     positions: Tensor
-    tables: list[Tensor]
-    places: Places | None
-    rows: Rows | None
-    token_keys: Tensor | None
+    """(tokens,)"""
+    embedding_rows: list[Tensor]
+    """For each of the model's token embeddings, only the rows that this micro-batch uses."""
+    layout: RowGroupLayout | VarlenLayout | None
+    """How macft's attention finds the sequences. It is None in decoding, and where whole blocks see padded rows."""
+    padded_rows: PaddedRows | None
+    dropout_keys: Tensor | None
+    """(tokens,): each token's share of the hash that decides dropout."""
     is_long: Tensor | None
-    caches: AfterCaches | None = None
-    trained_rows: tuple[Tensor, ...] = ()
-    """Their places in the first table, and in the adapter."""
-    needed: Tensor | None = None
-
-    @property
-    def tensors(self) -> list[Tensor]:
-        """All that a recorded graph reads."""
-        assert isinstance(self.places, InSequences)
-        given = [self.tokens, self.positions, *self.tables, self.token_keys, self.is_long]
-        return [
-            t for t in (*given, self.places.keys, self.places.query_starts, self.places.key_starts) if t is not None
-        ]
+    """(tokens,): whether the token's sequence is past longrope's threshold."""
+    decoding_layout: DecodingLayout | None
+    new_token_rows: tuple[Tensor, Tensor] | None
+    """Where the new tokens are in the first of `embedding_rows`, and where their trained rows are in the adapter."""
+    needed: Tensor | None
+    """The tokens whose final hidden states are read, if the last block is to skip the others."""
 
 
-class _LongRope(nn.Module):
-    """transformers' own switches a whole batch by its longest row."""
+class TorchModel(FrozenModel[Tensor]):
+    """Builds the model and loads its weights. It needs `set_adapter` before it can run."""
 
-    def __init__(self, model: "TorchModel") -> None:
-        super().__init__()
-        rope = model.architecture.rope(0)
-        assert rope and rope.long_frequencies is not None
-        self.frequencies = upload(np.stack([rope.frequencies, rope.long_frequencies]).astype(np.float32), model.device)
-        self.magnitude, self.is_long = rope.magnitude, lambda: model.context_in_use.is_long
-
-    def forward(self, x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
-        turns = (position_ids[..., None] * self.frequencies[self.is_long()]).repeat(1, 1, 2)
-        return tuple((part * self.magnitude).to(x.dtype) for part in (turns.cos(), turns.sin()))
-
-
-class TorchModel:
-    context_in_use: Context
-    trained: Trained
+    adapter: TorchAdapter
+    lm_head: TorchLmHead
+    current_batch: DeviceBatch
+    """The micro-batch that the layers see."""
 
     def __init__(self, load_spec: LoadSpec) -> None:
-        self.architecture = architecture = load_spec.weights.architecture
-        self.device, self.activation_dtype = (
-            torch.device(load_spec.device.name),
-            getattr(torch, load_spec.device.activation_dtype),
-        )
+        super().__init__(load_spec)
+        architecture = self.architecture
+        self.device = torch.device(load_spec.device.name)
+        self.activation_dtype = getattr(torch, load_spec.device.activation_dtype)
         self.stream = open_stream(load_spec)
-        self._load_spec, self.call = load_spec, Call(load_spec.dropout, self.stream.need_experts)
-        self.backbone, self.whole = library.build(load_spec)
-        self._tables = [name.removeprefix(f"{architecture.root}.") for name in token_tables(load_spec.weights)]
-        layers = architecture.block_prefix(0).removeprefix(f"{architecture.root}.").removesuffix(".0")
-        with library_errors(architecture, "torch", "finding its blocks"):
-            self.blocks = [self.backbone.get_submodule(f"{layers}.{index}") for index in range(architecture.num_layers)]
-            self._load_outside(layers)
-        is_fused = (load_spec.device.kind, load_spec.device.dtype) == ("cpu", "float32")
-        is_fused = is_fused and architecture.family.verified and not load_spec.adapter.whole
-        for index, (module, block) in enumerate(zip(self.blocks, architecture.blocks)):
-            library.adapt(module, block, load_spec, self.call)
-            wanted = {name for name in module.state_dict() if not re.search(r"activation\.|feature_keys$", name)}
-            library.fill(
-                module,
-                block.prefix,
-                load_spec.weights.block(index, matrices=load_spec.holds_matrices(index)),
-                wanted,
-                load_spec,
-            )
-            if is_fused:
-                elementwise.fuse(module)
-            if architecture.family.flat and (mixer := find_mixer(module)):
-                mixer.forward = partial(self._mix_rows, index, mixer.forward)
-            module.forward = partial(self._run_block, index, type(module).forward)
-        if architecture.long_after:
-            if not hasattr(self.backbone, "rotary_emb"):
-                raise not_replaced(architecture, "torch", ROPE)
-            self.backbone.rotary_emb = _LongRope(self)
-        causal, fused = not architecture.family.is_encoder, load_spec.device.uses(FastPath.FUSED_ATTENTION)
-        self._settings = [
-            AttentionSettings(
-                block.attention.window if block.attention else None, architecture.attention_cap, causal, fused
-            )
-            for block in architecture.blocks
-        ]
-        self.call_check = CallCheck(architecture)
-        self.head = Head(load_spec, self.stream)
-        self.runner: BlockRunner = self._plainly
+        self.context = ForwardContext(load_spec.dropout, self.stream.need_experts)
+        self.backbone, self.language_model = build_model(load_spec)
 
-    @property
-    def can_compile(self) -> bool:
-        """Without the kernel, the compiler would keep each unpacked matrix. Experts and rows vary too much in shape."""
-        layers = [layer for block in self.blocks for layer in block.modules() if isinstance(layer, Adapted)]
-        has_kernel = all(layer.scales is None or layer.uses_kernel for layer in layers)
-        return (
-            has_kernel and self.architecture.is_dense_attention and self._load_spec.placed.is_whole and self.is_static
-        )
+        root_prefix = f"{architecture.root}."
+        self._embedding_paths = [name.removeprefix(root_prefix) for name in token_tables(load_spec.weights)]
+        blocks_path = architecture.block_prefix(0).removeprefix(root_prefix).removesuffix(".0")
+        with library_errors(architecture, "torch", "finding its blocks"):
+            self.blocks: list[nn.Module] = [
+                self.backbone.get_submodule(f"{blocks_path}.{index}") for index in range(architecture.num_layers)
+            ]
+            self._load_outside_blocks(blocks_path)
+        for index, module in enumerate(self.blocks):
+            self._prepare_block(index, module)
+        if architecture.long_after:
+            self._replace_long_rope()
+
+        self._attention_settings = [self._settings_for(spec) for spec in architecture.blocks]
+        self.call_check = CallCheck(architecture)
+        self.lm_head = TorchLmHead(load_spec, self.stream)
+        self.run_block: RunBlock = self._run_block_eagerly
 
     @property
     def is_static(self) -> bool:
-        """Whether each pass reads the same tensors, as a compiled or recorded one must."""
-        return not self._load_spec.adapter.whole and not self._load_spec.adapter.tokens
+        """Whether each pass reads the same tensors, as a compiled block or a CUDA graph must."""
+        adapter = self.load_spec.adapter
+        return not adapter.whole and not adapter.tokens
 
-    def use(self, trained: Trained) -> None:
-        self.trained = trained
-        trained.attach(self.blocks)
+    @property
+    def can_compile(self) -> bool:
+        """Whether `torch.compile` suits these blocks. Experts and padded rows vary too much in shape for it."""
+        if not (self.architecture.is_dense_attention and self.load_spec.placed.is_whole and self.is_static):
+            return False
+        # Without the Triton kernel, the compiler would keep each dequantized matrix for the backward pass.
+        layers = [layer for block in self.blocks for layer in block.modules() if isinstance(layer, LoraLayer)]
+        return all(layer.scales is None or layer.uses_kernel for layer in layers)
+
+    # Weights
+
+    def set_adapter(self, adapter: TorchAdapter) -> None:
+        self.adapter = adapter
+        adapter.attach(self.blocks)
+        self.lm_head.set_trained_rows(adapter.new_tokens, adapter.token_rows(self.architecture.lm_head))
+
+    def weights_changed(self) -> None:
+        self.adapter.invalidate_dora_norms()
 
     @contextmanager
-    def holding(self, index: int) -> Iterator[None]:
-        """With the block's matrices in it."""
-        if index not in self._load_spec.placed.streamed:
+    def block_loaded(self, index: int) -> Iterator[None]:
+        if index not in self.load_spec.placed.streamed:
             yield
             return
+        block = self.blocks[index]
         try:
-            with self.stream.borrowed(index, partial(library.lend, self.blocks[index], self._load_spec.device)):
-                self.trained.measure(index, self.blocks[index])
+            with self.stream.borrowed(index, partial(blocks.attach_streamed, block, self.load_spec.device)):
+                self.adapter.update_dora_norms(index, block)
                 yield
         finally:
-            library.take_back(self.blocks[index])
+            blocks.detach_streamed(block)
 
-    def turn_to(self, context: Context, runner: BlockRunner | None = None) -> None:
-        """Makes it the micro-batch that the layers see."""
-        self.context_in_use, self.runner, self.call.token_keys = context, runner or self._plainly, context.token_keys
-        self.call.needed = context.needed
-        self.call.is_decoding = bool(context.caches) and self.architecture.family.flat and len(context.tokens) <= _FEW
+    # Inputs
 
-    def context(self, batch: MicroBatch, decoding: Decoding | None = None) -> Context:
-        def moved(values: np.ndarray | None) -> Any:
-            return None if values is None else upload(values, self.device)
+    def upload_batch(self, batch: MicroBatch, decoding: Decoding | None = None) -> DeviceBatch:
+        """Puts the micro-batch on the device, and renews DoRA's norms, which no compiled or captured pass may do."""
+        for index, block in enumerate(self.blocks):
+            if self.load_spec.placed.holds(index):
+                self.adapter.update_dora_norms(index, block)
 
-        for index in filter(self._load_spec.placed.holds, range(len(self.blocks))):
-            self.trained.measure(index, self.blocks[index])
-        is_flat, rows = self.architecture.family.flat, None
+        layout = None
+        if batch.layout and self.architecture.family.flat:
+            layout = attention.upload_layout(batch.layout, self.device)
+        padded_rows = None
         if batch.rows:
-            rows = Rows(*map(moved, (batch.rows.groups[0].keys, batch.rows.back, batch.rows.groups[0].real_keys)))
-        places = attention.upload_layout(batch.layout, self.device) if batch.layout and is_flat else None
-        # A recorded graph needs sizes that do not depend on the tokens.
-        tables = [
-            padded(table, len(batch.tokens) + 1) if isinstance(places, InSequences) else table for table in batch.tables
-        ]
-        positions = moved(batch.positions.astype(np.int64) + self.architecture.first_position)
-        return Context(
-            moved(batch.tokens.astype(np.int64)),
-            positions,
-            [upload(table, self.device, self.activation_dtype) for table in tables],
-            places,
-            rows,
-            moved(batch.dropout_keys),
-            moved(batch.is_long.astype(np.int64) if self.architecture.long_after else None),
-            AfterCaches(decoding, positions) if decoding else None,
-            tuple(map(moved, matches(batch.table_tokens, tokens))) if (tokens := self.trained.adapter.tokens) else (),
-            None if batch.needed is None else moved(batch.needed.astype(np.int64)),
+            group = batch.rows.groups[0]
+            padded_rows = PaddedRows(
+                slot_tokens=upload(group.keys, self.device),
+                token_slots=upload(batch.rows.back, self.device),
+                is_real=self._upload_optional(group.real_keys),
+            )
+
+        embedding_rows = batch.tables
+        if isinstance(layout, VarlenLayout):  # A CUDA graph needs sizes that do not depend on which tokens there are.
+            embedding_rows = [padded(rows, len(batch.tokens) + 1) for rows in embedding_rows]
+        new_token_rows = None
+        if self.adapter.new_tokens:
+            matches = match_rows(batch.table_tokens, self.adapter.new_tokens)
+            new_token_rows = (upload(matches.in_table, self.device), upload(matches.in_adapter, self.device))
+
+        positions = self._upload_indices(batch.positions.astype(np.int64) + self.architecture.first_position)
+        return DeviceBatch(
+            tokens=self._upload_indices(batch.tokens),
+            positions=positions,
+            embedding_rows=[upload(rows, self.device, self.activation_dtype) for rows in embedding_rows],
+            layout=layout,
+            padded_rows=padded_rows,
+            dropout_keys=self._upload_optional(batch.dropout_keys),
+            is_long=self._upload_indices(batch.is_long) if self.architecture.long_after else None,
+            decoding_layout=DecodingLayout(decoding, positions) if decoding else None,
+            new_token_rows=new_token_rows,
+            needed=None if batch.needed is None else self._upload_indices(batch.needed),
         )
 
-    def hidden(self, context: Context, runner: BlockRunner | None = None, through: Any = None) -> Tensor:
-        """The last hidden state of each distinct token. `through` is a model to call in the text model's place."""
-        self.turn_to(context, runner)
-        tables = list(context.tables)
-        if (own := self.trained.token_rows(self.architecture.embedding)) is not None:
-            tables[0] = tables[0].index_copy(
-                0, context.trained_rows[0], own[context.trained_rows[1]].to(tables[0].dtype)
-            )
-        for name, table in zip(self._tables, tables):
-            self.backbone.get_submodule(name).weight = table
-        given: dict[str, Any] = {} if self.architecture.family.is_encoder else {"use_cache": False}
-        rows = None if self.architecture.family.flat else context.rows
-        if rows:
-            given |= {"input_ids": context.tokens[rows.places]} | (
-                {} if rows.real is None else {"attention_mask": rows.real}
-            )
-        elif self.architecture.family.flat:
-            given |= {"input_ids": context.tokens[None], "position_ids": context.positions[None]}
-        else:
-            assert context.caches
-            with attention.lean_kernels():
-                return self._after_library_caches(context.caches.decoding)
-        with attention.lean_kernels():
-            states = (through or self.backbone)(**given)[0]
-        return rows.distinct(states) if rows else states[0]
+    def _upload_indices(self, indices: np.ndarray) -> Tensor:
+        return upload(indices.astype(np.int64), self.device)
 
-    def _run_block(self, index: int, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        context, is_flat = self.context_in_use, self.architecture.family.flat
+    def _upload_optional(self, values: np.ndarray | None) -> Tensor | None:
+        if values is None:
+            return None
+        return upload(values, self.device)
+
+    # Running the model
+
+    def switch_to(self, batch: DeviceBatch, run_block: RunBlock | None = None) -> None:
+        """Makes this the micro-batch that the layers see, and `run_block` the way that the blocks are run."""
+        self.current_batch = batch
+        self.run_block = run_block or self._run_block_eagerly
+        self.context.dropout_keys = batch.dropout_keys
+        self.context.needed = batch.needed
+        is_flat_decoding = batch.decoding_layout is not None and self.architecture.family.flat
+        self.context.is_small_decoding_step = is_flat_decoding and len(batch.tokens) <= _MAX_TOKENS_IN_A_SMALL_STEP
+
+    def forward(
+        self, batch: DeviceBatch, run_block: RunBlock | None = None, through: nn.Module | None = None
+    ) -> Tensor:
+        """Returns the final hidden states, (tokens, hidden_size). `through` is called in the backbone's place."""
+        self.switch_to(batch, run_block)
+        self._set_embeddings(batch)
+        model = through or self.backbone
+        options: dict[str, object] = {}
+        if not self.architecture.family.is_encoder:
+            options["use_cache"] = False
+
+        with attention.without_cudnn():
+            if self.architecture.family.flat:
+                output = model(input_ids=batch.tokens[None], position_ids=batch.positions[None], **options)
+                return output[0][0]
+            padded_rows = batch.padded_rows
+            if padded_rows:
+                if padded_rows.is_real is not None:
+                    options["attention_mask"] = padded_rows.is_real
+                output = model(input_ids=batch.tokens[padded_rows.slot_tokens], **options)
+                return padded_rows.unpad(output[0])
+            assert batch.decoding_layout
+            return self._decode_with_library_caches(batch.decoding_layout.decoding)
+
+    def _set_embeddings(self, batch: DeviceBatch) -> None:
+        """Gives each embedding this micro-batch's rows as its weight, with those of new tokens from the adapter."""
+        weights = list(batch.embedding_rows)
+        trained_rows = self.adapter.token_rows(self.architecture.embedding)
+        if trained_rows is not None:
+            assert batch.new_token_rows
+            in_table, in_adapter = batch.new_token_rows
+            weights[0] = weights[0].index_copy(0, in_table, trained_rows[in_adapter].to(weights[0].dtype))
+        for path, weight in zip(self._embedding_paths, weights):
+            self.backbone.get_submodule(path).weight = weight
+
+    def _intercept_block(self, index: int, forward: BlockForward, *args: object, **kwargs: object) -> BlockOutput:
+        """Is each block's `forward`. It wraps the original as this pass needs, and hands that to `run_block`."""
+        batch = self.current_batch
         if index in self.call_check.unchecked:
             forward = partial(self.call_check.run, index, forward)
-        if self.trained.parameters.whole[index]:
-            forward = partial(self.trained.with_whole_tensors, index, forward)
-        if is_flat:
-            places = replace(context.caches, layer=index) if context.caches else context.places
-            kwargs |= {"places": places, "settings": self._settings[index]}
-        else:
-            forward = partial(self._in_rows, forward)
-        return self.runner(index, forward, (self.blocks[index], *args), kwargs)
+        if self.adapter.layout.fully_trained[index]:
+            forward = partial(self.adapter.run_fully_trained, index, forward)
 
-    def _plainly(self, index: int, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self.holding(index):
+        if self.architecture.family.flat:
+            kwargs["attention_layout"] = batch.layout
+            if batch.decoding_layout:
+                kwargs["attention_layout"] = replace(batch.decoding_layout, layer_index=index)
+            kwargs["attention_settings"] = self._attention_settings[index]
+        else:
+            forward = partial(self._run_on_padded_rows, forward)
+        return self.run_block(index, forward, (self.blocks[index], *args), kwargs)
+
+    def _run_block_eagerly(self, index: int, forward: BlockForward, args: tuple, kwargs: BlockKwargs) -> BlockOutput:
+        """Is the `RunBlock` for inference: it only loads the block."""
+        with self.block_loaded(index):
             return forward(*args, **kwargs)
 
-    def _in_rows(self, forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-        self.call.rows, self.call.seen = self.context_in_use.rows, set()
+    def _run_on_padded_rows(self, forward: Callable[..., Any], *args: object, **kwargs: object) -> Any:
+        """Calls `forward`, and meanwhile tells the linear layers that their inputs are padded rows."""
+        self.context.padded_rows = self.current_batch.padded_rows
+        self.context.layers_called = set()
         try:
             return forward(*args, **kwargs)
         finally:
-            self.call.rows = None
+            self.context.padded_rows = None
 
-    def _mix_rows(self, index: int, forward: Callable[..., Tensor], hidden_states: Tensor, **_: Any) -> Tensor:
-        """A convolution or recurrence, in a block that otherwise sees the flat list."""
-        rows, caches = self.context_in_use.rows, self.context_in_use.caches
-        if caches:
-            return self._mixers.mix(caches.decoding, index, forward, hidden_states)
-        assert rows
-        return rows.distinct(self._in_rows(forward, spread(hidden_states[0], rows.places)))[None]
+    def _intercept_mixer(
+        self, index: int, forward: Callable[..., Tensor], hidden_states: Tensor, **_kwargs: object
+    ) -> Tensor:
+        """Is the `forward` of a convolution or recurrence, which needs each sequence in order, in a flat block.
+
+        hidden_states, and the result: (1, tokens, hidden_size).
+        """
+        batch = self.current_batch
+        if batch.decoding_layout:
+            return self._mixer_decoder.decode(batch.decoding_layout.decoding, index, forward, hidden_states)
+        assert batch.padded_rows
+        output = self._run_on_padded_rows(forward, batch.padded_rows.pad(hidden_states[0]))
+        return batch.padded_rows.unpad(output)[None]
 
     @cached_property
-    def _mixers(self) -> Mixers:
-        return Mixers(self.backbone.config)
+    def _mixer_decoder(self) -> MixerDecoder:
+        return MixerDecoder(self.backbone.config)
 
-    def _after_library_caches(self, decoding: Decoding) -> Tensor:
-        def continued(cache: Cache, span: slice) -> Tensor:
-            output = self.backbone(
-                input_ids=self.context_in_use.tokens[None, span], use_cache=True, **cache.library or {}
-            )
-            # The model makes a cache of the kind that it needs.
-            cache.library = dict([(name, output[name]) for name in CACHE_ARGUMENTS if name in output][:1])
+    def _decode_with_library_caches(self, decoding: Decoding) -> Tensor:
+        """Decodes for a family whose caches only transformers knows, so that each sequence needs a pass of its own."""
+
+        def continue_sequence(cache: Cache, span: slice) -> Tensor:
+            tokens = self.current_batch.tokens[None, span]
+            output = self.backbone(input_ids=tokens, use_cache=True, **cache.library or {})
+            # In the first pass, the model makes a cache of the kind that it needs.
+            cache_names = [name for name in CACHE_ARGUMENTS if name in output]
+            cache.library = {name: output[name] for name in cache_names[:1]}
             return output[0][0]
 
-        passes = [partial(continued, *part) for part in decoding.parts()]
-        # Streamed or trained weights are lent to one pass at a time.
-        return torch.cat(
-            [run() for run in passes]
-            if self._load_spec.placed.streamed or self.trained.adapter.whole
-            else self.call.shared.run(passes)
-        )
+        passes = [partial(continue_sequence, cache, span) for cache, span in decoding.parts()]
+        # Streamed or fully trained weights are in place for only one pass at a time.
+        if self.load_spec.placed.streamed or self.adapter.on_host.whole:
+            return torch.cat([run_pass() for run_pass in passes])
+        return torch.cat(self.context.batched_decoding.run(passes))
 
-    def _load_outside(self, layers: str) -> None:
-        weights, root = self._load_spec.weights, self.architecture.root
-        for name in self._tables:
-            table = self.backbone.get_submodule(name)
-            weights.require_shape(f"{root}.{name}.weight", table.weight.shape)
-            del table.weight
-            table.padding_idx = None
-        wanted = {name for name in self.backbone.state_dict() if not name.startswith(f"{layers}.")}
+    # Loading
+
+    def _load_outside_blocks(self, blocks_path: str) -> None:
+        """Loads the backbone's other tensors, such as its final norm. The embeddings stay on disk."""
+        weights = self.load_spec.weights
+        root = self.architecture.root
+        for path in self._embedding_paths:
+            embedding = self.backbone.get_submodule(path)
+            weights.require_shape(f"{root}.{path}.weight", embedding.weight.shape)
+            del embedding.weight
+            embedding.padding_idx = None  # It would mean another token among a micro-batch's rows.
+
+        required = {name for name in self.backbone.state_dict() if not name.startswith(f"{blocks_path}.")}
         names = [name.removeprefix(f"{root}.") for name in weights.outside_blocks()]
-        given = (
-            (name, weights.weight(f"{root}.{name}"))
-            for name in names
-            if name.removesuffix(".weight") not in self._tables
+        names = [name for name in names if name.removesuffix(".weight") not in self._embedding_paths]
+        named_weights = ((name, weights.weight(f"{root}.{name}")) for name in names)
+        blocks.load_weights(self.backbone, root, named_weights, required, self.load_spec)
+
+    def _prepare_block(self, index: int, module: nn.Module) -> None:
+        blocks.replace_layers(module, self.architecture.blocks[index], self.load_spec, self.context)
+        blocks.load_block(module, index, self.load_spec)
+        mixer = find_mixer(module)
+        if mixer and self.architecture.family.flat:
+            mixer.forward = partial(self._intercept_mixer, index, mixer.forward)
+        # The class's function, and not a bound method, so that one compiled function serves every block.
+        module.forward = partial(self._intercept_block, index, type(module).forward)
+
+    def _replace_long_rope(self) -> None:
+        if not hasattr(self.backbone, "rotary_emb"):
+            raise not_replaced(self.architecture, "torch", "transformers", ROPE)
+        rope = self.architecture.rope(0)
+        assert rope
+        self.backbone.rotary_emb = LongRope(rope, self.device, lambda: self.current_batch.is_long)
+
+    def _settings_for(self, spec: Block) -> AttentionSettings:
+        return AttentionSettings(
+            window=spec.attention.window if spec.attention else None,
+            cap=self.architecture.attention_cap,
+            causal=not self.architecture.family.is_encoder,
+            fused=self.load_spec.device.uses(FastPath.FUSED_ATTENTION),
         )
-        library.fill(self.backbone, root, given, wanted, self._load_spec)

@@ -1,4 +1,4 @@
-"""Choosing each row's next token. `backends/decoding/sampling.py` has the method."""
+"""Choosing each row's next token on torch. `backends/decoding/sampling.py` explains the method."""
 
 import torch
 from torch import Tensor
@@ -9,22 +9,47 @@ from macft.backends.torch.arrays import upload
 
 
 def sample(logits: Tensor, draws: Draws | None) -> Tensor:
-    top, tokens = logits.max(1)
+    """Maps `logits`, (rows, vocab_size), to a token for each row, or `NOT_FINITE`. With no `draws`, it is greedy."""
+    max_logits, tokens = logits.max(1)
     if draws:
-        temperatures, noise = (upload(values, logits.device) for values in (draws.temperatures, draws.noise))
-        scores, side = (logits - top[:, None]).div_(temperatures.where(temperatures > 0, 1)), noise.shape[2]
+        device = logits.device
+        temperatures = upload(draws.temperatures, device)
+        is_sampled = temperatures > 0
+        scores = (logits - max_logits[:, None]).div_(temperatures.where(is_sampled, 1))
         if draws.filters:
-            scores = _filtered(scores, *(upload(values, logits.device) for values in draws.filters))
-        square = functional.pad(scores, (0, side * side - scores.shape[1]), value=-torch.inf).view(-1, side, side)
-        lines = (square.exp().sum(2).log() + noise[:, 0]).argmax(1)
-        places = (square[torch.arange(len(lines), device=logits.device), lines] + noise[:, 1]).argmax(1)
-        tokens = torch.where(temperatures[:, 0] > 0, lines * side + places, tokens)
-    return tokens.where(logits.sum(1).isfinite(), NOT_FINITE)
+            top_k, top_p = draws.filters
+            _top_k_top_p_(scores, upload(top_k, device), upload(top_p, device))
+        tokens = torch.where(is_sampled[:, 0], _gumbel_max(scores, upload(draws.noise, device)), tokens)
+    is_finite = logits.sum(1).isfinite()
+    return tokens.where(is_finite, NOT_FINITE)
 
 
-def _filtered(scores: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-    """As in transformers, top-p is a share of what top-k leaves."""
-    ranked = scores.sort(1, descending=True).values
-    shares = ranked.masked_fill(torch.arange(ranked.shape[1], device=ranked.device) >= top_k, -torch.inf).softmax(1)
-    last = (shares.cumsum(1) < top_p).sum(1, keepdim=True).minimum(top_k - 1)
-    return scores.masked_fill_(scores < ranked.gather(1, last), -torch.inf)
+def _gumbel_max(scores: Tensor, noise: Tensor) -> Tensor:
+    """Lays each row of `scores` out as a square, and draws a line of it and then a column.
+
+    scores: (rows, vocab_size).
+    noise: (rows, 2, side of the square).
+    """
+    side = noise.shape[2]
+    padding = side * side - scores.shape[1]
+    square = functional.pad(scores, (0, padding), value=-torch.inf).view(-1, side, side)
+
+    line_scores = square.exp().sum(2).log()
+    lines = (line_scores + noise[:, 0]).argmax(1)
+    column_scores = square[torch.arange(len(lines), device=scores.device), lines]
+    columns = (column_scores + noise[:, 1]).argmax(1)
+    return lines * side + columns
+
+
+def _top_k_top_p_(scores: Tensor, top_k: Tensor, top_p: Tensor) -> None:
+    """Sets the excluded tokens' scores to -inf, in place. As in transformers, top-p applies to what top-k leaves.
+
+    scores: (rows, vocab_size).
+    top_k, top_p: (rows, 1).
+    """
+    descending = scores.sort(1, descending=True).values
+    ranks = torch.arange(descending.shape[1], device=descending.device)
+    probabilities = descending.masked_fill(ranks >= top_k, -torch.inf).softmax(1)
+    last_in_top_p = (probabilities.cumsum(1) < top_p).sum(1, keepdim=True)
+    threshold = descending.gather(1, last_in_top_p.minimum(top_k - 1))
+    scores.masked_fill_(scores < threshold, -torch.inf)

@@ -1,64 +1,69 @@
-"""Blocks that are streamed or split across ranks. Each is cut from autograd's graph, and differentiated on its own.
+"""The passes for blocks that are streamed or split across ranks, and for scoring: one block at a time.
 
-A block's outputs are new leaves, and so is whatever it leaves in a mapping for later blocks, as with Gemma's shared
-keys. Anything that the library computes between blocks stays in the graph, and leads back to those leaves.
+Each block is cut from autograd's graph and differentiated on its own, so that the host can load the next one's weights
+in between. A block's outputs become new leaves, and so does whatever it leaves in a mapping for later blocks, as with
+Gemma's shared keys. Anything that transformers computes between blocks stays in the graph, and leads to those leaves.
 """
 
 import copy
 from collections.abc import Callable, MutableMapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from macft.backends.model_runner import BoundaryActivations, LoadSpec
-from macft.backends.streaming.lockstep import EndOfStage, Wait, in_lockstep
-from macft.backends.torch.arrays import upload
+from macft.backends.model_runner import BoundaryActivations
+from macft.backends.streaming.lockstep import EndOfStage, Wait
+from macft.backends.tape import BlockSchedule, Tape, TapePasses
+from macft.backends.torch.arrays import to_host, upload
+from macft.backends.torch.blocks import BlockForward, BlockOutput
 from macft.backends.torch.layers import attention
-from macft.backends.torch.model import Context, TorchModel
+from macft.backends.torch.model import BlockKwargs, DeviceBatch, TorchModel
 from macft.data.batching.batches import MicroBatch
 
 
 @dataclass
 class _Entry:
-    index: int
-    leaves: list[Any]
-    outputs: Callable[[], list[Any]]
-    """The tensors that the leaves were cut from: kept, or computed again."""
+    """All that one block's backward pass needs."""
+
+    layer_index: int
+    leaves: list[object]
+    """The block's flattened outputs as later blocks got them. Autograd leaves their gradients on them."""
+    get_outputs: Callable[[], list[Tensor]]
+    """Returns the same outputs with the block's graph behind them, either saved or recomputed."""
 
 
 @dataclass
-class Tape:
-    batch: MicroBatch
-    context: Context
-    entries: list[_Entry] = field(default_factory=list)
+class TorchTape(Tape[Tensor, _Entry]):
+    """Also holds the two ends of this rank's blocks."""
+
+    device_batch: DeviceBatch
     received: Tensor | None = None
-    last: Any = None
-    """The last block's result."""
-    hidden: Any = None
-    """The last hidden states, on the last rank."""
+    """The hidden states that came from the previous rank."""
+    last_output: BlockOutput | None = None
+    """What the last block that ran returned."""
 
     @property
     def end(self) -> Tensor:
-        """Where its backward pass begins."""
-        return self.hidden if self.hidden is not None else tree_leaves(self.last)[0]
+        """The tensor at which the backward pass begins."""
+        if self.hidden is not None:
+            return self.hidden
+        return tree_leaves(self.last_output)[0]
 
 
-class TapedPasses:
-    def __init__(
-        self, load_spec: LoadSpec, model: TorchModel, first_layer: int, watch_memory: Callable[[], None]
-    ) -> None:
-        self._model, self._layers, self._first, self._watch_memory = (
-            model,
-            load_spec.placed.layers,
-            first_layer,
-            watch_memory,
-        )
-        self.recompute = 0
+class TorchTapePasses(TapePasses[TorchTape, Tensor]):
+    """Runs groups of micro-batches block by block. `sample_memory` is called at each block, both ways."""
+
+    _model: TorchModel
+
+    def __init__(self, model: TorchModel, sample_memory: Callable[[], None]) -> None:
+        super().__init__(model)
+        self._sample_memory = sample_memory
+
+    # Forward
 
     def forward(
         self,
@@ -66,90 +71,136 @@ class TapedPasses:
         inputs: Sequence[BoundaryActivations] | None,
         training: bool,
         stop: int | None = None,
-    ) -> list[Tape]:
-        """`stop` is a block to end before."""
-        tapes = [Tape(batch, self._model.context(batch)) for batch in batches]
-        run = partial(self._pass, range(self._layers.start, stop or self._layers.stop), training)
-        passes = [partial(run, tape, inputs[n] if inputs else None) for n, tape in enumerate(tapes)]
-        # The passes do not end in the reverse of their order, so none can be left to restore a mode.
-        with torch.set_grad_enabled(training), attention.lean_kernels():
-            in_lockstep(passes, self._model.holding)
-        return tapes
+    ) -> list[TorchTape]:
+        # The micro-batches' passes do not end in the reverse of their order, so none can be left to restore a mode.
+        with torch.set_grad_enabled(training), attention.without_cudnn():
+            return super().forward(batches, inputs, training, stop)
 
-    def start_back(self, tape: Tape, grad: Tensor) -> None:
-        if tape.end.requires_grad:
-            tape.end.backward(grad.to(tape.end.dtype))
-        tape.hidden = tape.last = None
+    def _new_tape(self, batch: MicroBatch) -> TorchTape:
+        return TorchTape(batch, self._model.upload_batch(batch))
 
-    def backward(self, tapes: list[Tape]) -> list[Tensor]:
-        """Returns the gradients by the hidden states that came from the rank before, if it trains any block."""
-        while tapes[0].entries:
-            with self._model.holding(tapes[0].entries[-1].index), attention.lean_kernels():
-                for tape in tapes:
-                    self._back_through_block(tape)
-        return [grad for tape in tapes if tape.received is not None and (grad := tape.received.grad) is not None]
-
-    def _pass(
-        self, layers: range, training: bool, tape: Tape, received: BoundaryActivations | None, wait: Wait
+    def _record(
+        self, schedule: BlockSchedule, tape: TorchTape, received: BoundaryActivations | None, wait: Wait
     ) -> None:
-        model, lowest = self._model, max(self._first, layers.start)
+        model = self._model
         if received:
             tape.received = upload(received.values, model.device, model.activation_dtype)
-            tape.received.requires_grad_(training and layers.start > self._first)
+            tape.received.requires_grad_(schedule.input_needs_grad)
 
-        def run_block(index: int, forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if received and index < layers.start:
-                return received.result(tape.received)
-            if index >= layers.stop:
+        def run_block(index: int, forward: BlockForward, args: tuple, kwargs: BlockKwargs) -> BlockOutput:
+            if received and index < schedule.layers.start:
+                assert tape.received is not None
+                return received.as_block_output(tape.received)
+            if index >= schedule.layers.stop:
                 raise EndOfStage
-            own = model.runner
+            # Other micro-batches run during the wait. Naming `run_block` here would make a cycle that holds the tape.
+            this_function = model.run_block
             wait(index)
-            model.turn_to(tape.context, own)  # Other passes have run meanwhile.
-            self._watch_memory()
-            is_taped = training and index >= lowest
-            keeps = is_taped and index >= lowest + self.recompute
-            again = partial(_outputs, forward, args, {name: _copied(value) for name, value in kwargs.items()})
-            with torch.set_grad_enabled(keeps):
-                outputs, form = tree_flatten(_outputs(forward, args, kwargs))
-            leaves = [_leaf(value) for value in outputs] if is_taped else outputs
-            tape.last, added = tree_unflatten(leaves, form)
-            for name, entries in added.items():
-                kwargs[name].update(entries)
-            if is_taped:
-                tape.entries.append(_Entry(index, leaves, outputs.copy if keeps else lambda: tree_leaves(again())))
-            return tape.last
+            model.switch_to(tape.device_batch, this_function)
+            self._sample_memory()
+            return self._record_block(schedule, tape, index, forward, args, kwargs)
 
         try:
             with suppress(EndOfStage):
-                tape.hidden = model.hidden(tape.context, run_block)
+                tape.hidden = model.forward(tape.device_batch, run_block)
         finally:
-            model.turn_to(tape.context)
+            model.switch_to(tape.device_batch)
 
-    def _back_through_block(self, tape: Tape) -> None:
-        self._model.turn_to(tape.context)
-        entry = tape.entries.pop()
-        with torch.enable_grad():
-            pairs = zip(entry.outputs(), entry.leaves, strict=True)
-            used = [(output, leaf.grad) for output, leaf in pairs if getattr(leaf, "grad", None) is not None]
-        del entry, pairs
-        self._watch_memory()
-        if used := [pair for pair in used if pair[0].requires_grad]:
+    def _record_block(
+        self,
+        schedule: BlockSchedule,
+        tape: TorchTape,
+        index: int,
+        forward: BlockForward,
+        args: tuple,
+        kwargs: BlockKwargs,
+    ) -> BlockOutput:
+        """Runs one block, cuts its outputs from the graph, and adds its entry to the tape."""
+        # A recomputed block must see the mappings as they are now, before it or a later block adds to them.
+        original_kwargs = {name: _copy_if_mapping(value) for name, value in kwargs.items()}
+        saves_activations = schedule.saves_activations(index)
+        with torch.set_grad_enabled(saves_activations):
+            outputs, structure = tree_flatten(_run_block(forward, args, kwargs))
+
+        def recompute() -> list[Tensor]:
+            return tree_leaves(_run_block(forward, args, original_kwargs))
+
+        leaves = outputs
+        if schedule.is_recorded(index):
+            leaves = [_as_leaf(output) for output in outputs]
+            tape.entries.append(_Entry(index, leaves, outputs.copy if saves_activations else recompute))
+
+        block_output, additions = tree_unflatten(leaves, structure)
+        for name, items in additions.items():
+            kwargs[name].update(items)
+        tape.last_output = block_output
+        return block_output
+
+    def boundary_activations(self, tape: TorchTape) -> BoundaryActivations:
+        if isinstance(tape.last_output, tuple):
+            return BoundaryActivations(to_host(tape.end), len(tape.last_output))
+        return BoundaryActivations(to_host(tape.end))
+
+    # Backward
+
+    def start_backward(self, tape: TorchTape, grad: Tensor) -> None:
+        if tape.end.requires_grad:
+            tape.end.backward(grad.to(tape.end.dtype))
+        tape.hidden = None
+        tape.last_output = None
+
+    def backward(self, tapes: list[TorchTape]) -> list[np.ndarray]:
+        with attention.without_cudnn():
+            return super().backward(tapes)
+
+    def _backward_last_block(self, tape: TorchTape) -> None:
+        self._model.switch_to(tape.device_batch)
+        # No variable holds the entry, so that its leaves and inputs are freed before the block's backward pass.
+        outputs, grads = _outputs_with_grads(tape.entries.pop())
+        self._sample_memory()
+        if outputs:
             # Unverified code may compute one thing between its blocks for several of them.
-            outputs, grads = zip(*used)
-            torch.autograd.backward(outputs, grads, retain_graph=not self._model.architecture.family.verified)
+            retain_graph = not self._model.architecture.family.verified
+            torch.autograd.backward(outputs, grads, retain_graph=retain_graph)
+
+    def _finish_backward(self, tapes: list[TorchTape]) -> list[np.ndarray]:
+        grads = []
+        for tape in tapes:
+            if tape.received is not None and tape.received.grad is not None:
+                grads.append(to_host(tape.received.grad))
+        return grads
 
 
-def _outputs(forward: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
-    """The block's result, and what it has put into each of its arguments that is a mapping."""
-    before = {name: dict(value) for name, value in kwargs.items() if isinstance(value, MutableMapping)}
-    result = forward(*args, **kwargs)
-    added = {name: {k: v for k, v in kwargs[name].items() if held.get(k) is not v} for name, held in before.items()}
-    return result, added
+def _run_block(forward: BlockForward, args: tuple, kwargs: BlockKwargs) -> tuple[BlockOutput, dict[str, dict]]:
+    """Returns the block's output, and the items that it has put into each of its arguments that is a mapping."""
+    mappings_before = {name: dict(value) for name, value in kwargs.items() if isinstance(value, MutableMapping)}
+    output = forward(*args, **kwargs)
+    additions = {}
+    for name, before in mappings_before.items():
+        additions[name] = {key: item for key, item in kwargs[name].items() if before.get(key) is not item}
+    return output, additions
 
 
-def _copied(value: Any) -> Any:
-    return copy.copy(value) if isinstance(value, MutableMapping) else value
+def _outputs_with_grads(entry: _Entry) -> tuple[list[Tensor], list[Tensor]]:
+    """Returns those of a block's outputs that the loss depends on, and the gradient by each."""
+    with torch.enable_grad():
+        all_outputs = entry.get_outputs()
+    outputs = []
+    grads = []
+    for output, leaf in zip(all_outputs, entry.leaves, strict=True):
+        if isinstance(leaf, Tensor) and leaf.grad is not None and output.requires_grad:
+            outputs.append(output)
+            grads.append(leaf.grad)
+    return outputs, grads
 
 
-def _leaf(value: Any) -> Any:
-    return value.detach().requires_grad_() if isinstance(value, Tensor) and value.is_floating_point() else value
+def _copy_if_mapping(value: object) -> object:
+    if isinstance(value, MutableMapping):
+        return copy.copy(value)
+    return value
+
+
+def _as_leaf(value: object) -> object:
+    if isinstance(value, Tensor) and value.is_floating_point():
+        return value.detach().requires_grad_()
+    return value

@@ -1,104 +1,169 @@
-"""Multiplying by a frozen matrix, or a stack of them, dense or packed."""
+"""Multiplying by a frozen matrix, or by a stack of experts' matrices, dense or quantized.
+
+A frozen matrix is a mapping of arrays. A dense one has only `weight`, (out_features, in_features). In a quantized one,
+`weight` is packed into uint32 words, with `scales` and perhaps `biases` for each group, and perhaps `row_scales`.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import TypedDict
 
 import mlx.core as mx
 import numpy as np
 
 from macft.backends.devices import UNPACKED_AT_ONCE, Device
-from macft.backends.mlx.arrays import upload
-from macft.backends.mlx.call import Arrays
+from macft.backends.mlx.arrays import Arrays, upload
 from macft.models.weights.quantization import Quantized, Weight
 
+FrozenMatrix = Mapping[str, mx.array]
 MATRIX_PARTS = ("weight", "scales", "biases", "row_scales")
+_WORD_BITS = 32
 
 
 @dataclass(frozen=True)
-class Packing:
+class QuantizationFormat:
+    """Says how a matrix is packed. The fields are named as MLX's quantized operations name their arguments."""
+
     bits: int
     group_size: int
     mode: str
 
 
+class Routing(TypedDict):
+    """Says which expert each row goes to, as the keyword arguments of `mx.gather_mm`."""
+
+    rhs_indices: mx.array
+    sorted_indices: bool
+
+
 def frozen_arrays(
     part: str, weight: Weight, device: Device, view: Callable[[np.ndarray], mx.array] | None = None
-) -> tuple[Arrays, Packing | None]:
-    """`view` is for a streamed weight, which lies in its buffer in the types that it is needed in."""
-    dtype = getattr(mx, device.dtype)
+) -> tuple[Arrays, QuantizationFormat | None]:
+    """Puts a layer's `weight` or `bias` on the device, and returns its arrays by name with their format.
+
+    `view` is for a streamed weight, which already lies in a buffer on the device in the dtypes that it is needed in.
+    """
+    weight_dtype = getattr(mx, device.dtype)
     if not isinstance(weight, Quantized):
-        wanted = dtype if part == "weight" else getattr(mx, device.activation_dtype)
-        return {part: view(weight) if view else upload(weight, wanted)}, None
-    arrays = {name[1:]: (view or upload)(values) for name, values in weight.tensors("").items()}
-    if weight.mode == "affine" and dtype != mx.float32:  # Under float32 they stay narrow, which loses nothing.
-        arrays |= {name: arrays[name].astype(dtype) for name in ("scales", "biases")}
-    return arrays, Packing(weight.bits, weight.group_size, weight.mode)
+        if view:
+            return {part: view(weight)}, None
+        dtype = weight_dtype if part == "weight" else getattr(mx, device.activation_dtype)
+        return {part: upload(weight, dtype)}, None
+
+    to_device = view or upload
+    arrays = {name.removeprefix("."): to_device(values) for name, values in weight.tensors("").items()}
+    # Under float32 they stay in their stored dtype, which loses nothing.
+    if weight.mode == "affine" and weight_dtype != mx.float32:
+        for name in ("scales", "biases"):
+            arrays[name] = arrays[name].astype(weight_dtype)
+    return arrays, QuantizationFormat(weight.bits, weight.group_size, weight.mode)
 
 
-def multiply(
-    x: mx.array, frozen: Mapping[str, Any], packing: Packing | None, fused: bool, *, transpose: bool = True,
-    routing: Mapping[str, Any] | None = None,
-) -> mx.array:  # fmt: skip
-    """`x @ W.T`, or `x @ W`. `fused` is Metal's way: on a CPU it is 25 times slower than unpacking first."""
-    row_scales = frozen.get("row_scales")
+def frozen_matmul(
+    x: mx.array,
+    matrix: FrozenMatrix,
+    quantization: QuantizationFormat | None,
+    fused: bool,
+    *,
+    transpose: bool = True,
+    routing: Routing | None = None,
+) -> mx.array:
+    """Returns `x @ W.T` for `x` of (..., in_features), or without `transpose`, `x @ W` for (..., out_features).
+
+    `fused` asks for MLX's quantized kernel, as on Metal. On a CPU that is 25 times slower than dequantizing first.
+    """
+    row_scales = matrix.get("row_scales")
     if row_scales is not None:
-        row_scales = (row_scales[routing["rhs_indices"]] if routing else row_scales).swapaxes(-1, -2)
-        x = x if transpose else (x * row_scales).astype(x.dtype)
-    if packing and fused and packing.mode != "fp8":
-        product, parts = mx.gather_qmm if routing else mx.quantized_matmul, _scales(frozen, x.dtype)
-        y = product(x, frozen["weight"], *parts, transpose=transpose, **vars(packing), **(routing or {}))
-    elif packing and not routing and frozen["weight"].size * 32 // packing.bits > 2 * UNPACKED_AT_ONCE:
-        y = _in_slices(frozen, packing, transpose)(x)
+        if routing:
+            row_scales = row_scales[routing["rhs_indices"]]
+        row_scales = row_scales.swapaxes(-1, -2)
+        if not transpose:
+            x = (x * row_scales).astype(x.dtype)
+
+    if quantization and fused and quantization.mode != "fp8":
+        y = _fused_matmul(x, matrix, quantization, transpose, routing)
+    elif quantization and not routing and _is_large(matrix, quantization):
+        y = _sliced_matmul(x, matrix, quantization, transpose)
     else:
-        weight = unpacked(frozen, packing, x.dtype)
-        weight = weight.swapaxes(-1, -2) if transpose else weight
-        y = all_gather(x, weight, routing) if routing else x @ weight
-    return (y * row_scales).astype(y.dtype) if row_scales is not None and transpose else y
+        weight = dequantize(matrix, quantization, x.dtype)
+        if transpose:
+            weight = weight.swapaxes(-1, -2)
+        y = expert_matmul(x, weight, routing) if routing else x @ weight
+
+    if row_scales is not None and transpose:
+        y = (y * row_scales).astype(y.dtype)
+    return y
 
 
-def unpacked(frozen: Mapping[str, Any], packing: Packing | None, dtype: mx.Dtype) -> mx.array:
-    """Without its `row_scales`."""
-    if not packing:
-        return frozen["weight"]
-    if packing.mode != "fp8":
-        return mx.dequantize(frozen["weight"], *_scales(frozen, dtype), dtype=dtype, **vars(packing))
-    groups = mx.unflatten(mx.from_fp8(frozen["weight"].view(mx.uint8), dtype), -1, (-1, packing.group_size))
-    return (groups * frozen["scales"][..., None].astype(dtype)).flatten(-2)
-
-
-def rows_of(frozen: Mapping[str, Any], rows: slice | mx.array) -> Arrays:
-    return {name: frozen[name][rows] for name in MATRIX_PARTS if name in frozen}
-
-
-def all_gather(x: mx.array, matrices: mx.array, routing: Mapping[str, Any]) -> mx.array:
-    dtype = mx.float32 if mx.default_device() == mx.cpu else x.dtype  # A CPU has no other kernel.
+def expert_matmul(x: mx.array, matrices: mx.array, routing: Routing) -> mx.array:
+    """Multiplies each row of `x`, (..., 1, inputs), by its expert's one of `matrices`, (experts, inputs, outputs)."""
+    dtype = x.dtype
+    if mx.default_device() == mx.cpu:
+        dtype = mx.float32  # A CPU has no other kernel for this.
     return mx.gather_mm(x.astype(dtype), matrices.astype(dtype), **routing).astype(x.dtype)
 
 
-def _scales(frozen: Mapping[str, Any], dtype: mx.Dtype) -> list[mx.array]:
-    """Scales in another float type would silently turn the result into float32."""
-    return [frozen[name].astype(dtype) for name in ("scales", "biases")] if "biases" in frozen else [frozen["scales"]]
+def dequantize(matrix: FrozenMatrix, quantization: QuantizationFormat | None, dtype: mx.Dtype) -> mx.array:
+    """Returns the dense matrix, without applying its `row_scales`. One that is dense already keeps its dtype."""
+    if not quantization:
+        return matrix["weight"]
+    if quantization.mode != "fp8":
+        return mx.dequantize(matrix["weight"], *_scales_and_biases(matrix, dtype), dtype=dtype, **vars(quantization))
+    values = mx.from_fp8(matrix["weight"].view(mx.uint8), dtype)
+    groups = mx.unflatten(values, -1, (-1, quantization.group_size))
+    return (groups * matrix["scales"][..., None].astype(dtype)).flatten(-2)
 
 
-def _in_slices(frozen: Mapping[str, Any], packing: Packing, transpose: bool) -> Callable[[mx.array], mx.array]:
-    """Each slice is unpacked after the product before it. Left alone, MLX would unpack a whole block beforehand."""
-    outputs, words = frozen["weight"].shape
-    height = max(1, UNPACKED_AT_ONCE * packing.bits // (32 * words))
+def select_rows(matrix: FrozenMatrix, rows: slice | mx.array) -> Arrays:
+    """Returns the frozen matrix that has only these of the output features."""
+    return {name: matrix[name][rows] for name in MATRIX_PARTS if name in matrix}
 
-    def product(x: mx.array, transpose: bool) -> mx.array:
-        last, pieces = x, []
-        for start in range(0, outputs, height):
-            part = rows_of(frozen, slice(start, start + height))
-            part["weight"] = mx.depends(part["weight"], last)
-            weight = unpacked(part, packing, x.dtype)
+
+def _scales_and_biases(matrix: FrozenMatrix, dtype: mx.Dtype) -> list[mx.array]:
+    if "biases" not in matrix:
+        return [matrix["scales"]]
+    # Scales in another float dtype than the input's would silently turn the result into float32.
+    return [matrix["scales"].astype(dtype), matrix["biases"].astype(dtype)]
+
+
+def _fused_matmul(
+    x: mx.array, matrix: FrozenMatrix, quantization: QuantizationFormat, transpose: bool, routing: Routing | None
+) -> mx.array:
+    operands = (x, matrix["weight"], *_scales_and_biases(matrix, x.dtype))
+    if routing:
+        return mx.gather_qmm(*operands, transpose=transpose, **vars(quantization), **routing)
+    return mx.quantized_matmul(*operands, transpose=transpose, **vars(quantization))
+
+
+def _is_large(matrix: FrozenMatrix, quantization: QuantizationFormat) -> bool:
+    num_values = matrix["weight"].size * _WORD_BITS // quantization.bits
+    return num_values > 2 * UNPACKED_AT_ONCE
+
+
+def _sliced_matmul(x: mx.array, matrix: FrozenMatrix, quantization: QuantizationFormat, transpose: bool) -> mx.array:
+    """Dequantizes a few rows of the matrix at a time, in the backward pass too."""
+    out_features, words_per_row = matrix["weight"].shape
+    rows_at_once = max(1, UNPACKED_AT_ONCE * quantization.bits // (_WORD_BITS * words_per_row))
+
+    def matmul(x: mx.array, transpose: bool) -> mx.array:
+        previous = x
+        output_slices = []
+        for start in range(0, out_features, rows_at_once):
+            rows = slice(start, start + rows_at_once)
+            packed = select_rows(matrix, rows)
+            # Each slice waits for the matmul before it. Left alone, MLX would dequantize a whole block beforehand.
+            packed["weight"] = mx.depends(packed["weight"], previous)
+            weight = dequantize(packed, quantization, x.dtype)
             if transpose:
-                pieces.append(last := x @ weight.T)
+                previous = x @ weight.T
+                output_slices.append(previous)
             else:
-                piece = (x[..., start : start + height] @ weight).astype(mx.float32)
-                last = last + piece if start else piece
-        return mx.concatenate(pieces, axis=-1) if transpose else last.astype(x.dtype)
+                term = (x[..., rows] @ weight).astype(mx.float32)
+                previous = previous + term if start else term
+        if transpose:
+            return mx.concatenate(output_slices, axis=-1)
+        return previous.astype(x.dtype)
 
-    function = mx.custom_function(lambda x: product(x, transpose))
-    function.vjp(lambda _, grad, __: product(grad, not transpose))
-    return function
+    function = mx.custom_function(lambda x: matmul(x, transpose))
+    function.vjp(lambda _x, grad, _output: matmul(grad, not transpose))
+    return function(x)

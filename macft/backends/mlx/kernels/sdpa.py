@@ -32,9 +32,14 @@ def sdpa(
     forward_only: bool,
     sinks: mx.array | None = None,
 ) -> mx.array:
-    """q, k and v are [rows, heads, length, head_dim]. `forward_only` promises that no gradient is taken."""
+    """Attends. `forward_only` promises that no gradient is taken.
+
+    q, and the result: (rows, heads, queries, head_dim).
+    k, v: (rows, key_value_heads, keys, head_dim).
+    sinks: (heads,).
+    """
     num_queries, head_dim = q.shape[2:]
-    if forward_only and _has_forward_kernel(q, k, v, mask):
+    if forward_only and _has_forward_kernel(q, k, v):
         # At this head_dim MLX would rather build the whole score matrix, which the plan does not allow for.
         must_ask = head_dim == _HEAD_DIM_FUSED_ON_REQUEST and num_queries > _VECTOR_MAX_QUERIES
         options = {"force_fused": True} if must_ask else {}
@@ -47,7 +52,8 @@ def sdpa(
     return mx.fast.scaled_dot_product_attention(*upcast, scale=scale, mask=mask, sinks=sinks).astype(v.dtype)
 
 
-def _has_forward_kernel(q: mx.array, k: mx.array, v: mx.array, mask: Mask) -> bool:
+def _has_forward_kernel(q: mx.array, k: mx.array, v: mx.array) -> bool:
+    """Says whether Metal has a fused forward kernel for these shapes."""
     _, num_heads, num_queries, head_dim = q.shape
     if mx.default_device() != mx.gpu or v.shape[3] != head_dim:
         return False
@@ -58,6 +64,7 @@ def _has_forward_kernel(q: mx.array, k: mx.array, v: mx.array, mask: Mask) -> bo
 
 
 def _as_array(mask: str | None, num_queries: int, num_keys: int) -> mx.array:
+    """Writes out a causal mask, or the absence of one, as (queries, keys)."""
     if mask is None:
         return mx.ones((num_queries, num_keys), mx.bool_)
     return mx.arange(num_keys - num_queries, num_keys)[:, None] >= mx.arange(num_keys)

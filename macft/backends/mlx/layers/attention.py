@@ -1,167 +1,259 @@
 """Attention over the flat list of distinct tokens, in the place of the function that mlx-lm's models call.
 
-The window is transformers', since mlx-lm ignores it for many families.
+The sliding window follows transformers, since mlx-lm ignores it for many families.
 """
 
 from dataclasses import dataclass
-from typing import Any
 
 import mlx.core as mx
+import mlx.nn as nn
 
 from macft.backends.decoding.caches import Cache, Slots, keys_in_view
 from macft.backends.devices import TILE_HEIGHT, FastPath
 from macft.backends.mlx.arrays import upload
-from macft.backends.mlx.call import Call, spread
+from macft.backends.mlx.forward_context import DecodingMask, DeviceBatch, ForwardContext
 from macft.backends.mlx.kernels.sdpa import Mask, sdpa
+from macft.backends.mlx.layers.flat_cache import FlatCache
+from macft.backends.mlx.padded_rows import gather
 from macft.backends.refusals import ATTENTION
 from macft.data.batching.layouts import RowGroups, tiles
 from macft.models.architecture import Architecture
 from macft.models.blocks import Attention
 
-_WEIGHTS = "attention weights"
 
-
-def upload_layout(layout: RowGroups) -> dict[str, Any]:
-    parts = [(block.queries, block.keys, block.real_keys) for block in layout.groups]
-    groups = [[upload(array) for array in arrays if array is not None] for arrays in parts]
-    return {"groups": groups, "back": upload(layout.back)}
+def upload_layout(layout: RowGroups) -> DeviceBatch:
+    """Puts the indices that `FlatAttention` needs on the device."""
+    row_groups = []
+    for group in layout.groups:
+        arrays = [upload(group.queries), upload(group.keys)]
+        if group.real_keys is not None:
+            arrays.append(upload(group.real_keys))
+        row_groups.append(arrays)
+    return {"row_groups": row_groups, "group_slots": upload(layout.back)}
 
 
 @dataclass(frozen=True, eq=False)
-class Attend:
+class FlatAttention:
+    """One block's attention. It gathers the tokens into groups of padded rows, or in decoding reads the KV caches.
+
+    Throughout, `sinks` are gpt-oss's attention sinks, (heads,): for each head, a logit that joins its softmax.
+    """
+
     architecture: Architecture
     attention: Attention
-    call: Call
+    context: ForwardContext
 
     def __call__(
-        self, q: mx.array, k: mx.array, v: mx.array, cache: Any, scale: float, mask: Any, sinks: mx.array | None = None
+        self,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        cache: object,
+        scale: float,
+        mask: object,
+        sinks: mx.array | None = None,
     ) -> mx.array:
-        """Each is [tokens, heads, 1, head size]."""
-        binding = self.call.binding
-        binding.called.add(ATTENTION)
-        output_dtype = getattr(mx, self.call.device.activation_dtype)
-        dtype = k.dtype  # float32 where the projections have large biases.
-        if "decoding" in binding.context:
-            outputs = [
-                (self._in_slots if isinstance(held, Slots) else self._in_row)(
-                    held, scale, sinks, *(values[span].astype(dtype) for values in (q, k, v))
-                )
-                for held, span in binding.context["decoding"].parts()
-            ]
+        """Has the signature of mlx-lm's function, and ignores its `cache` and `mask`.
+
+        q, and the result: (tokens, heads, 1, head_dim).
+        k, v: (tokens, key_value_heads, 1, head_dim).
+        """
+        block = self.context.block
+        block.called_replacements.add(ATTENTION)
+        output_dtype = getattr(mx, self.context.device.activation_dtype)
+        dtype = k.dtype  # It is float32 where the projections have large biases.
+        outputs = []
+
+        if "decoding" in block.batch:
+            for kv_cache, span in block.batch["decoding"].parts():
+                new_q, new_k, new_v = (values[span].astype(dtype) for values in (q, k, v))
+                if isinstance(kv_cache, Slots):
+                    outputs.append(self._decode(kv_cache, new_q, new_k, new_v, scale, sinks))
+                else:
+                    outputs.append(self._prefill(kv_cache, new_q, new_k, new_v, scale, sinks))
             return mx.concatenate(outputs).astype(output_dtype)
 
-        outputs, (q, k, v) = [], (values.squeeze(2).astype(dtype) for values in (q, k, v))
-        for queries, keys, *real_keys in binding.context["groups"]:
-            # A token is a key in many rows, but a query only in one that counts.
-            rows = (values.swapaxes(1, 2) for values in (q[queries], spread(k, keys), spread(v, keys)))
-            output = self._rows(scale, sinks, *rows, *real_keys).astype(output_dtype)
+        q, k, v = (values.squeeze(2).astype(dtype) for values in (q, k, v))
+        for query_tokens, key_tokens, *real_keys in block.batch["row_groups"]:
+            # A token is a key in many rows, but only one of its queries is read. So only k and v sum gradients.
+            group_q = q[query_tokens].swapaxes(1, 2)
+            group_k = gather(k, key_tokens).swapaxes(1, 2)
+            group_v = gather(v, key_tokens).swapaxes(1, 2)
+            output = self._attend_rows(group_q, group_k, group_v, scale, sinks, *real_keys).astype(output_dtype)
             outputs.append(output.swapaxes(1, 2).flatten(0, 1))
-        return mx.concatenate(outputs)[binding.context["back"]][:, :, None]
+        return mx.concatenate(outputs)[block.batch["group_slots"]][:, :, None]
 
-    def _in_row(self, cache: Cache, scale: float, sinks: mx.array | None, *new: mx.array) -> mx.array:
-        layer, (q, k, v) = self.call.binding.layer, (values.swapaxes(0, 2) for values in new)
-        if layer in cache.keys_and_values:
-            k, v = (mx.concatenate(list(pair), axis=2) for pair in zip(cache.keys_and_values[layer], (k, v)))
-        cache.keys_and_values[layer] = [k, v]
-        return self._rows(scale, sinks, q, k, v).swapaxes(0, 2)
+    def _prefill(
+        self, cache: Cache, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: mx.array | None
+    ) -> mx.array:
+        """Appends one sequence's tokens to its own cache, and attends. The shapes are as in `__call__`."""
+        layer_index = self.context.block.layer_index
+        q, k, v = (values.swapaxes(0, 2) for values in (q, k, v))
+        if layer_index in cache.keys_and_values:
+            past_k, past_v = cache.keys_and_values[layer_index]
+            k = mx.concatenate([past_k, k], axis=2)
+            v = mx.concatenate([past_v, v], axis=2)
+        cache.keys_and_values[layer_index] = [k, v]
+        return self._attend_rows(q, k, v, scale, sinks).swapaxes(0, 2)
 
-    def _in_slots(self, slots: Slots, scale: float, sinks: mx.array | None, q: mx.array, *new: mx.array) -> mx.array:
-        binding, count, window = self.call.binding, len(q), self.attention.window
-        seen, masks = keys_in_view(slots.lengths, window), binding.context["masks"]
-        if len(slots.lengths) == 1:
-            start, buffers = slots.lengths[0], slots.keys_and_values[binding.layer]
-            for buffer, values in zip(buffers, new):
-                buffer[:1, :, start : start + count] = values.swapaxes(0, 2)
-            k, v = (buffer[:1, :, seen.start : start + count] for buffer in buffers)
-            return self._rows(scale, sinks, q.swapaxes(0, 2), k, v).swapaxes(0, 2)
+    def _decode(
+        self, slots: Slots, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: mx.array | None
+    ) -> mx.array:
+        """Writes the new keys and values into the batched cache, and attends. The shapes are as in `__call__`."""
+        key_cache, value_cache = slots.keys_and_values[self.context.block.layer_index]
+        num_tokens = len(q)
+        in_view = keys_in_view(slots.lengths, self.attention.window)
+
+        if len(slots.lengths) == 1:  # A single sequence may bring several tokens, in speculative decoding.
+            start = slots.lengths[0]
+            stop = start + num_tokens
+            key_cache[:1, :, start:stop] = k.swapaxes(0, 2)
+            value_cache[:1, :, start:stop] = v.swapaxes(0, 2)
+            k = key_cache[:1, :, in_view.start : stop]
+            v = value_cache[:1, :, in_view.start : stop]
+            return self._attend_rows(q.swapaxes(0, 2), k, v, scale, sinks).swapaxes(0, 2)
+
+        mask = self._decoding_mask(slots, num_tokens, in_view)
+        key_cache[mask.slots, :, mask.positions] = k.squeeze(2)
+        value_cache[mask.slots, :, mask.positions] = v.squeeze(2)
+        k = key_cache[:num_tokens, :, in_view]
+        v = value_cache[:num_tokens, :, in_view]
+        if self.context.device.holds_scores(self.architecture, self.attention, 1, 1):
+            return self._unfused(q, k, v, scale, sinks, mask.visible)
+        if len(set(slots.lengths)) == 1:  # With equal lengths, every key in view is visible.
+            return self._fused(q, k, v, scale, None)
+        return self._fused(q, k, v, scale, mask.visible)
+
+    def _decoding_mask(self, slots: Slots, num_tokens: int, in_view: slice) -> DecodingMask:
+        """Returns this step's mask, which all layers with the same window share."""
+        window = self.attention.window
+        masks = self.context.block.batch["decoding_masks"]
         if window not in masks:
             positions = mx.array(slots.lengths)
-            behind = positions[:, None, None, None] - mx.arange(seen.start, seen.stop)
-            masks[window] = mx.arange(count), positions, (behind >= 0) & (behind < (window or seen.stop))
-        rows, positions, visible = masks[window]
-        for buffer, values in zip(slots.keys_and_values[binding.layer], new):
-            buffer[rows, :, positions] = values.squeeze(2)
-        k, v = (buffer[:count, :, seen] for buffer in slots.keys_and_values[binding.layer])
-        if self.call.device.holds_scores(self.architecture, self.attention, 1, 1):
-            return self._plain(scale, sinks, q, k, v, visible)
-        is_level = len(set(slots.lengths)) == 1  # Then every key in view is visible.
-        return self._fused(scale, q, k, v, None if is_level else visible)
+            distance = positions[:, None, None, None] - mx.arange(in_view.start, in_view.stop)
+            visible = (distance >= 0) & (distance < (window or in_view.stop))
+            masks[window] = DecodingMask(mx.arange(num_tokens), positions, visible)
+        return masks[window]
 
-    def _rows(
-        self, scale: float, sinks: mx.array | None, q: mx.array, k: mx.array, v: mx.array, real: mx.array | None = None
+    def _attend_rows(
+        self,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        scale: float,
+        sinks: mx.array | None,
+        real_keys: mx.array | None = None,
     ) -> mx.array:
-        """[rows, heads, length, head size]. The queries are the last of the keys."""
-        device, window, queries, keys = self.call.device, self.attention.window, q.shape[2], k.shape[2]
-        if real is not None:
-            visible = real[:, None, None, :]
-            if window and keys > window:  # Padding may see padding, so that a window never leaves it with nothing.
-                is_near = mx.abs(mx.arange(keys)[:, None] - mx.arange(keys)) < window
-                visible = (visible | ~visible.swapaxes(2, 3)) & is_near
-            if not device.uses(FastPath.FUSED_ATTENTION):
-                return self._plain(scale, None, q, k, v, visible)
-            return self._fused(scale, q, k, v, visible)
-        if not device.holds_scores(self.architecture, self.attention, queries, keys):
-            return self._fused(scale, q, k, v, "causal")
-        if queries == 1 and keys <= (window or keys):
-            return self._plain(scale, sinks, q, k, v, None)
-        k, v = k.astype(mx.float32), v.astype(mx.float32)  # Once, and not in each tile.
-        strips, outputs = tiles(queries, keys, window, TILE_HEIGHT), []
-        parts = mx.split(q, [rows.start for rows, _ in strips[1:]], axis=2) if len(strips) > 1 else [q]
-        for part, (_, seen) in zip(parts, strips):
-            width = seen.stop - seen.start
-            behind = mx.arange(width - part.shape[2], width)[:, None] - mx.arange(width)
-            visible = (behind >= 0) & (behind < (window or width))
-            outputs.append(self._plain(scale, sinks, part, k[:, :, seen], v[:, :, seen], visible))
+        """Attends within padded rows, whose queries are the last of their keys.
+
+        q, and the result: (rows, heads, queries, head_dim).
+        k, v: (rows, key_value_heads, keys, head_dim).
+        real_keys: (rows, keys), False for padding. Only an encoder gives it, and attention is then bidirectional.
+        """
+        if real_keys is not None:
+            return self._bidirectional(q, k, v, scale, real_keys)
+        num_queries = q.shape[2]
+        num_keys = k.shape[2]
+        if not self.context.device.holds_scores(self.architecture, self.attention, num_queries, num_keys):
+            return self._fused(q, k, v, scale, "causal")
+        if num_queries == 1 and num_keys <= (self.attention.window or num_keys):
+            return self._unfused(q, k, v, scale, sinks, None)
+        return self._tiled(q, k, v, scale, sinks)
+
+    def _bidirectional(self, q: mx.array, k: mx.array, v: mx.array, scale: float, real_keys: mx.array) -> mx.array:
+        """Attends to both sides. The shapes are as in `_attend_rows`."""
+        window = self.attention.window
+        num_keys = k.shape[2]
+        visible = real_keys[:, None, None, :]
+        if window and num_keys > window:
+            is_near = mx.abs(mx.arange(num_keys)[:, None] - mx.arange(num_keys)) < window
+            # Padding may see padding, so that a window never leaves it with nothing.
+            is_padding_query = ~visible.swapaxes(2, 3)
+            visible = (visible | is_padding_query) & is_near
+        if self.context.device.uses(FastPath.FUSED_ATTENTION):
+            return self._fused(q, k, v, scale, visible)
+        return self._unfused(q, k, v, scale, None, visible)
+
+    def _tiled(self, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: mx.array | None) -> mx.array:
+        """Attends causally, in tiles of queries that each score only the keys they can see. See `_attend_rows`."""
+        window = self.attention.window
+        # Upcast once, and not in each tile.
+        k = k.astype(mx.float32)
+        v = v.astype(mx.float32)
+        spans = tiles(q.shape[2], k.shape[2], window, TILE_HEIGHT)
+        query_tiles = [q]
+        if len(spans) > 1:
+            query_tiles = mx.split(q, [query_span.start for query_span, _ in spans[1:]], axis=2)
+
+        outputs = []
+        for tile_q, (_, key_span) in zip(query_tiles, spans):
+            num_keys = key_span.stop - key_span.start
+            query_positions = mx.arange(num_keys - tile_q.shape[2], num_keys)
+            distance = query_positions[:, None] - mx.arange(num_keys)
+            visible = (distance >= 0) & (distance < (window or num_keys))
+            outputs.append(self._unfused(tile_q, k[:, :, key_span], v[:, :, key_span], scale, sinks, visible))
         return mx.concatenate(outputs, axis=2)
 
-    def _fused(self, scale: float, q: mx.array, k: mx.array, v: mx.array, mask: Mask) -> mx.array:
-        return sdpa(q, k, v, scale, mask, forward_only=self.call.binding.forward_only)
+    def _fused(self, q: mx.array, k: mx.array, v: mx.array, scale: float, mask: Mask) -> mx.array:
+        """Calls MLX's attention kernel. The shapes are as in `_attend_rows`."""
+        return sdpa(q, k, v, scale, mask, forward_only=self.context.block.forward_only)
 
-    def _plain(
-        self, scale: float, sinks: mx.array | None, q: mx.array, k: mx.array, v: mx.array, visible: mx.array | None
+    def _unfused(
+        self, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: mx.array | None, visible: mx.array | None
     ) -> mx.array:
-        """In float32, since half precision cannot tell large scores apart."""
+        """Builds the score matrix, in float32, since half precision cannot tell large scores apart.
+
+        The shapes are as in `_attend_rows`, and `visible` broadcasts to (rows, heads, queries, keys).
+        """
         q, k, v = (values.astype(mx.float32) for values in (q, k, v))
-        cap, (rows, heads, queries, size), (_, num_key_value_heads, keys, _) = (
-            self.architecture.attention_cap,
-            q.shape,
-            k.shape,
-        )
+        num_rows, num_heads, num_queries, head_dim = q.shape
+        _, num_key_value_heads, num_keys, _ = k.shape
 
-        def score(q: mx.array, k: mx.array) -> mx.array:
-            # The heads that share keys are stacked, which makes one large product of several small ones.
-            scores = (q * scale).reshape(rows, num_key_value_heads, -1, size) @ k.swapaxes(2, 3)
-            scores = mx.tanh(scores / cap) * cap if cap else scores
-            scores = scores.reshape(rows, heads, queries, keys)
-            return scores if visible is None else scores + mx.where(visible, 0, -mx.inf)
+        # The heads that share keys are stacked, which makes one large matmul of several small ones.
+        stacked_q = (q * scale).reshape(num_rows, num_key_value_heads, -1, head_dim)
+        scores = stacked_q @ k.swapaxes(2, 3)
+        cap = self.architecture.attention_cap
+        if cap:
+            scores = mx.tanh(scores / cap) * cap
+        scores = scores.reshape(num_rows, num_heads, num_queries, num_keys)
+        if visible is not None:
+            scores = scores + mx.where(visible, 0, -mx.inf)
 
-        def mix(weights: mx.array, v: mx.array) -> mx.array:
-            return (weights.reshape(rows, num_key_value_heads, -1, keys) @ v).reshape(q.shape)
-
-        binding = self.call.binding
-        if self.call.keeps_attention and sinks is None and "decoding" not in binding.context:
-            known = binding.known.get(binding.next_key(_WEIGHTS))
-            weights = binding.once(_WEIGHTS, lambda q, k: _softmax(score(q, k), known), q, k)
-            return binding.once("attention", mix, weights, v)
-        output = mix(_softmax(scores := score(q, k)), v)
+        weights = mx.softmax(scores, axis=-1, precise=True)
+        stacked_weights = weights.reshape(num_rows, num_key_value_heads, -1, num_keys)
+        output = (stacked_weights @ v).reshape(q.shape)
         if sinks is None:
             return output
+        # A sink has no value, so it only scales the output down, by the softmax's share that the real keys keep.
         return output * mx.sigmoid(mx.logsumexp(scores, axis=-1, keepdims=True) - sinks[:, None, None])
 
 
-def attend_to_padded_rows(
-    call: Call, q: mx.array, k: mx.array, v: mx.array, cache: object, scale: float, mask: Mask,
+def padded_rows_attention(
+    context: ForwardContext,
+    q: mx.array,
+    k: mx.array,
+    v: mx.array,
+    cache: object,
+    scale: float,
+    mask: Mask,
     sinks: mx.array | None = None,
-) -> mx.array:  # fmt: skip
-    """As mlx-lm's own function, for a family whose blocks see padded rows. Only the precision differs."""
-    call.binding.called.add(ATTENTION)
-    return sdpa(q, k, v, scale, mask, forward_only=call.binding.forward_only, sinks=sinks)
+) -> mx.array:
+    """Does what mlx-lm's function does, in a safe precision, for a family whose whole blocks see padded rows.
+
+    q, k, v: (rows, heads, length, head_dim).
+    """
+    context.block.called_replacements.add(ATTENTION)
+    return sdpa(q, k, v, scale, mask, forward_only=context.block.forward_only, sinks=sinks)
 
 
-def _softmax(scores: mx.array, known: mx.array | None = None) -> mx.array:
-    """Its gradient needs only its result, so where that is `known`, the scores are never computed."""
-    if known is None:
-        return mx.softmax(scores, axis=-1, precise=True)
-    softmax = mx.custom_function(lambda _: known)
-    softmax.vjp(lambda _, grad, __: (weighted := known * grad) - known * weighted.sum(-1, keepdims=True))
-    return softmax(scores)
+def gemma2_attention(self: nn.Module, x: mx.array, _mask: object, cache: FlatCache, attend: FlatAttention) -> mx.array:
+    """Replaces `__call__` in Gemma 2's attention layer, which in mlx-lm holds every score and calls no function.
+
+    x, and the result: (tokens, 1, hidden_size).
+    """
+    by_head = (len(x), -1, 1, self.head_dim)
+    q = self.q_proj(x).reshape(by_head)
+    k = self.k_proj(x).reshape(by_head)
+    v = self.v_proj(x).reshape(by_head)
+    output = attend(self.rope(q, cache.offset), self.rope(k, cache.offset), v, cache, self.scale, None)
+    return self.o_proj(output.reshape(len(x), 1, -1))

@@ -1,25 +1,34 @@
-"""The encoders, which mlx-lm lacks, in its style and under transformers' names."""
+"""BERT, DeBERTa and ModernBERT, which mlx-lm lacks. They are written in its style, under transformers' names."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
+from macft.backends.mlx.layers.flat_cache import FlatCache
 from macft.errors import MacftError, listing
 from macft.models.architecture import Architecture
 
 ACTIVATIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx, "relu": nn.relu, "tanh": mx.tanh}
+_BERT_LAYER_NORM_EPS = 1e-12
 
 
-def scaled_dot_product_attention(*_: Any, **__: Any) -> mx.array:
-    """As in mlx-lm's models, macft's attention is bound to this name."""
+def make_encoder(architecture: Architecture) -> nn.Module:
+    """Builds the encoder with random weights, under the name that it has in the checkpoint."""
+    encoder_class = {"modernbert": ModernBert, "deberta-v2": Deberta}.get(architecture.model_type, Bert)
+    return ModuleTree({architecture.root: encoder_class(architecture)})
+
+
+def scaled_dot_product_attention(*_args: object, **_kwargs: object) -> mx.array:
+    """Marks where attention is called. As in mlx-lm's models, macft's attention is bound to this name."""
     raise NotImplementedError
 
 
 def activation_of(architecture: Architecture) -> Callable[[mx.array], mx.array]:
+    """Returns the activation function that the model's config names."""
     if architecture.activation not in ACTIVATIONS:
         raise MacftError(
             f"The activation {architecture.activation} is not supported. These are: {listing(ACTIVATIONS)}."
@@ -27,179 +36,248 @@ def activation_of(architecture: Architecture) -> Callable[[mx.array], mx.array]:
     return ACTIVATIONS[architecture.activation]
 
 
-class Parts(nn.Module):
-    def __init__(self, parts: dict[str, Any]) -> None:
+class ModuleTree(nn.Module):
+    """A module whose descendants are given by their dotted paths, so that they can have a checkpoint's names."""
+
+    def __init__(self, descendants: Mapping[str, nn.Module | list[nn.Module]]) -> None:
         super().__init__()
-        for path, part in parts.items():
-            *parents, name = path.split(".")
-            holder: Any = self
-            for parent in parents:
-                holder = holder.setdefault(parent, Parts({}))
-            holder[name] = part
+        for path, descendant in descendants.items():
+            *parent_names, name = path.split(".")
+            parent = self
+            for parent_name in parent_names:
+                parent = parent.setdefault(parent_name, ModuleTree({}))
+            parent[name] = descendant
 
-    def at(self, path: str) -> Any:
-        found: Any = self
+    def get_submodule(self, path: str) -> Any:
+        module = self
         for name in path.split("."):
-            found = found[name]
-        return found
+            module = module[name]
+        return module
 
 
-class BertBlock(Parts):
-    """RoBERTa, XLM-R, DistilBERT and DeBERTa share it, under other names."""
+class BertBlock(ModuleTree):
+    """BERT's block. RoBERTa, XLM-R, DistilBERT and DeBERTa share it, under other names."""
 
     def __init__(self, architecture: Architecture, eps: float) -> None:
-        hidden, config = architecture.hidden_size, architecture.config
-        inner = getattr(config, "intermediate_size", None) or config.hidden_dim
-        linears = [name for _, name in architecture.family.modules[1:]]
-        is_distilled = architecture.model_type == "distilbert"
-        norms = (
-            ["sa_layer_norm", "output_layer_norm"]
-            if is_distilled
-            else ["attention.output.LayerNorm", "output.LayerNorm"]
+        config = architecture.config
+        hidden_size = architecture.hidden_size
+        intermediate_size = getattr(config, "intermediate_size", None) or config.hidden_dim
+
+        # In order: query, key, value, attention's output, and the MLP's two layers.
+        linear_paths = [path for _, path in architecture.family.modules[1:]]
+        linear_sizes = [(hidden_size, hidden_size)] * 4
+        linear_sizes += [(hidden_size, intermediate_size), (intermediate_size, hidden_size)]
+        norm_paths = ["attention.output.LayerNorm", "output.LayerNorm"]
+        if architecture.model_type == "distilbert":
+            norm_paths = ["sa_layer_norm", "output_layer_norm"]
+
+        linears = {path: nn.Linear(*size) for path, size in zip(linear_paths, linear_sizes)}
+        norms = {path: nn.LayerNorm(hidden_size, eps) for path in norm_paths}
+        super().__init__(linears | norms)
+        self.paths = " ".join(linear_paths + norm_paths)  # `nn.Module` would take a list for one of its children.
+        self.num_heads = config.num_attention_heads
+        self.activation = activation_of(architecture)
+
+    def __call__(self, x: mx.array, *attention_inputs: mx.array) -> mx.array:
+        """Maps (rows, length, hidden_size) to the same shape."""
+        *qkv_projections, o_proj, up_proj, down_proj, attention_norm, mlp_norm = map(
+            self.get_submodule, self.paths.split()
         )
-        sizes = [(hidden, hidden)] * 4 + [(hidden, inner), (inner, hidden)]
-        super().__init__(
-            {path: nn.Linear(*size) for path, size in zip(linears, sizes)}
-            | {path: nn.LayerNorm(hidden, eps) for path in norms}
-        )
-        self.paths, self.heads, self.activation = (
-            " ".join(linears + norms),
-            config.num_attention_heads,
-            activation_of(architecture),
-        )
+        attended = self.attend(qkv_projections, x, *attention_inputs)
+        x = attention_norm(x + o_proj(_merge_heads(attended)))
+        return mlp_norm(x + down_proj(self.activation(up_proj(x))))
 
-    def __call__(self, x: mx.array, *more: Any) -> mx.array:
-        *projections, output, up, down, first_norm, second_norm = map(self.at, self.paths.split())
-        x = first_norm(x + output(self.attend(projections, x, *more).swapaxes(1, 2).flatten(2)))
-        return second_norm(x + down(self.activation(up(x))))
-
-    def attend(self, projections: list[Any], x: mx.array, *_: Any) -> mx.array:
-        q, k, v = (self.as_heads(linear(x)) for linear in projections)
-        return scaled_dot_product_attention(q, k, v, None, q.shape[3] ** -0.5, None)
-
-    def as_heads(self, x: mx.array) -> mx.array:
-        return mx.unflatten(x, 2, (self.heads, -1)).swapaxes(1, 2)
+    def attend(self, qkv_projections: list[nn.Module], x: mx.array, *_inputs: mx.array) -> mx.array:
+        """Maps (rows, length, hidden_size) to (rows, heads, length, head_dim)."""
+        q, k, v = (_split_heads(projection(x), self.num_heads) for projection in qkv_projections)
+        scale = q.shape[3] ** -0.5
+        return scaled_dot_product_attention(q, k, v, None, scale, None)
 
 
-class DebertaBlock(BertBlock):
-    def attend(self, projections: list[Any], x: mx.array, *more: Any) -> mx.array:
-        """A score adds what the query makes of the key's relative position, and the key of the query's."""
-        relative, buckets, real = more
-        q, k, v = (self.as_heads(linear(x)).astype(mx.float32) for linear in projections)
-        position_queries, position_keys = (self.as_heads(linear(relative[None])) for linear in projections[:2])
-        scale, buckets = (3 * q.shape[3]) ** -0.5, mx.stop_gradient(buckets)
-        to_position = mx.take_along_axis((q * scale) @ position_keys.swapaxes(2, 3), buckets[None, None], axis=3)
-        from_position = mx.take_along_axis((k * scale) @ position_queries.swapaxes(2, 3), buckets.T[None, None], axis=3)
-        scores = (q * scale) @ k.swapaxes(2, 3) + to_position + from_position.swapaxes(2, 3)
-        return (mx.softmax(mx.where(real[:, None, None], scores, -mx.inf), axis=-1) @ v).astype(x.dtype)
+class Bert(ModuleTree):
+    """An encoder with learned absolute positions. It runs on the flat list of tokens."""
 
-
-class Bert(Parts):
     def __init__(self, architecture: Architecture) -> None:
-        config, hidden = architecture.config, architecture.hidden_size
-        eps = getattr(config, "layer_norm_eps", 1e-12)
-        rows = {"word": config.vocab_size, "position": config.max_position_embeddings}
-        rows |= {"token_type": config.type_vocab_size} if hasattr(config, "type_vocab_size") else {}
-        parts: dict[str, Any] = {
-            f"embeddings.{kind}_embeddings": nn.Embedding(size, hidden) for kind, size in rows.items()
+        config = architecture.config
+        hidden_size = architecture.hidden_size
+        eps = getattr(config, "layer_norm_eps", _BERT_LAYER_NORM_EPS)
+
+        modules = {
+            "embeddings.word_embeddings": nn.Embedding(config.vocab_size, hidden_size),
+            "embeddings.position_embeddings": nn.Embedding(config.max_position_embeddings, hidden_size),
         }
-        blocks = [BertBlock(architecture, eps) for _ in range(architecture.num_layers)]
-        super().__init__(
-            parts | {"embeddings.LayerNorm": nn.LayerNorm(hidden, eps), architecture.family.layers: blocks}
-        )
+        if hasattr(config, "type_vocab_size"):
+            modules["embeddings.token_type_embeddings"] = nn.Embedding(config.type_vocab_size, hidden_size)
+        modules["embeddings.LayerNorm"] = nn.LayerNorm(hidden_size, eps)
+        modules[architecture.family.layers] = [BertBlock(architecture, eps) for _ in range(architecture.num_layers)]
+        super().__init__(modules)
         self.layers_path = architecture.family.layers
 
-    def __call__(self, tokens: mx.array, cache: list[Any]) -> mx.array:
+    def __call__(self, tokens: mx.array, cache: list[FlatCache]) -> mx.array:
+        """Maps (tokens, 1) to (tokens, 1, hidden_size)."""
         embeddings = self.embeddings
-        x = embeddings.word_embeddings(tokens) + embeddings.position_embeddings(cache[0].offset[:, None])
+        positions = cache[0].offset[:, None]
+        x = embeddings.word_embeddings(tokens) + embeddings.position_embeddings(positions)
         if "token_type_embeddings" in embeddings:
             x = x + embeddings.token_type_embeddings.weight[0]
         x = embeddings.LayerNorm(x)
-        for block in self.at(self.layers_path):
+        for block in self.get_submodule(self.layers_path):
             x = block(x)
         return x
 
 
-class Deberta(Parts):
-    def __init__(self, architecture: Architecture) -> None:
-        config, hidden, eps = architecture.config, architecture.hidden_size, architecture.config.layer_norm_eps
-        wanted = {"relative_attention": True, "share_att_key": True, "norm_rel_ebd": "layer_norm"}
-        wrong = [key for key, value in wanted.items() if getattr(config, key, None) != value]
-        wrong += ["pos_att_type"] * (set(config.pos_att_type or ()) != {"c2p", "p2c"})
-        if wrong or getattr(config, "position_buckets", -1) < 1:
-            raise MacftError(f"On MLX, macft runs DeBERTa-v3, whose {listing(wrong or ['position_buckets'])} differs.")
-        parts = {
-            "embeddings.word_embeddings": nn.Embedding(config.vocab_size, hidden),
-            "embeddings.LayerNorm": nn.LayerNorm(hidden, eps),
-            "encoder.rel_embeddings": nn.Embedding(2 * config.position_buckets, hidden),
-            "encoder.LayerNorm": nn.LayerNorm(hidden, eps),
-            "encoder.layer": [DebertaBlock(architecture, eps) for _ in range(architecture.num_layers)],
-        }
-        super().__init__(parts)
-        self.span = config.position_buckets
-        self.furthest = config.max_relative_positions if config.max_relative_positions > 0 else architecture.context
+class DebertaBlock(BertBlock):
+    """BERT's block with disentangled attention."""
 
-    def __call__(self, tokens: mx.array, real: mx.array) -> mx.array:
-        x, encoder = self.embeddings.LayerNorm(self.embeddings.word_embeddings(tokens)), self.encoder
-        relative, buckets = encoder.LayerNorm(encoder.rel_embeddings.weight), mx.array(self._buckets(tokens.shape[1]))
-        for block in encoder.layer:
-            x = block(x, relative, buckets, real)
+    def attend(self, qkv_projections: list[nn.Module], x: mx.array, *inputs: mx.array) -> mx.array:
+        """Adds to each score a content-to-position term and a position-to-content term.
+
+        `inputs` are the relative positions' embeddings, (2 * position_buckets, hidden_size), each pair of tokens'
+        bucket, (length, length), and which tokens are real, (rows, length).
+        """
+        relative_embeddings, buckets, is_real = inputs
+        buckets = mx.stop_gradient(buckets)
+        q, k, v = (_split_heads(projection(x), self.num_heads).astype(mx.float32) for projection in qkv_projections)
+        q_proj, k_proj, _ = qkv_projections
+        position_q = _split_heads(q_proj(relative_embeddings[None]), self.num_heads)
+        position_k = _split_heads(k_proj(relative_embeddings[None]), self.num_heads)
+        scale = (3 * q.shape[3]) ** -0.5  # A score is the sum of three terms.
+
+        query_by_bucket = (q * scale) @ position_k.swapaxes(2, 3)
+        content_to_position = mx.take_along_axis(query_by_bucket, buckets[None, None], axis=3)
+        key_by_bucket = (k * scale) @ position_q.swapaxes(2, 3)
+        position_to_content = mx.take_along_axis(key_by_bucket, buckets.T[None, None], axis=3)
+
+        scores = (q * scale) @ k.swapaxes(2, 3) + content_to_position + position_to_content.swapaxes(2, 3)
+        scores = mx.where(is_real[:, None, None], scores, -mx.inf)
+        return (mx.softmax(scores, axis=-1) @ v).astype(x.dtype)
+
+
+class Deberta(ModuleTree):
+    """DeBERTa-v3, which runs on padded rows."""
+
+    def __init__(self, architecture: Architecture) -> None:
+        _require_deberta_v3(architecture)
+        config = architecture.config
+        hidden_size = architecture.hidden_size
+        eps = config.layer_norm_eps
+        super().__init__(
+            {
+                "embeddings.word_embeddings": nn.Embedding(config.vocab_size, hidden_size),
+                "embeddings.LayerNorm": nn.LayerNorm(hidden_size, eps),
+                "encoder.rel_embeddings": nn.Embedding(2 * config.position_buckets, hidden_size),
+                "encoder.LayerNorm": nn.LayerNorm(hidden_size, eps),
+                "encoder.layer": [DebertaBlock(architecture, eps) for _ in range(architecture.num_layers)],
+            }
+        )
+        self.position_buckets = config.position_buckets
+        self.max_distance = config.max_relative_positions
+        if self.max_distance <= 0:
+            self.max_distance = architecture.context
+
+    def __call__(self, tokens: mx.array, is_real: mx.array) -> mx.array:
+        """Maps `tokens` and `is_real`, both (rows, length), to (rows, length, hidden_size)."""
+        x = self.embeddings.LayerNorm(self.embeddings.word_embeddings(tokens))
+        relative_embeddings = self.encoder.LayerNorm(self.encoder.rel_embeddings.weight)
+        buckets = mx.array(self._relative_buckets(tokens.shape[1]))
+        for block in self.encoder.layer:
+            x = block(x, relative_embeddings, buckets, is_real)
         return x
 
-    def _buckets(self, length: int) -> np.ndarray:
-        """[queries, keys]. Near positions have one each, and far ones share theirs, on a log scale."""
-        behind, near = np.arange(length)[:, None] - np.arange(length), self.span // 2
-        ratio = np.maximum(np.abs(behind), near).astype(np.float32) / np.float32(near)
-        far = np.ceil(np.log(ratio) / np.float32(math.log((self.furthest - 1) / near)) * np.float32(near - 1)) + near
-        buckets = np.where(np.abs(behind) <= near, behind, far * np.sign(behind))
-        return np.clip(buckets + self.span, 0, 2 * self.span - 1).astype(np.int32)
+    def _relative_buckets(self, length: int) -> np.ndarray:
+        """Returns (queries, keys). Each short distance has a bucket, and long ones share theirs on a log scale."""
+        offset = np.arange(length)[:, None] - np.arange(length)
+        distance = np.abs(offset)
+        max_exact = self.position_buckets // 2
+
+        # In float32, as in transformers, since rounding decides which side of a boundary a distance falls on.
+        ratio = np.maximum(distance, max_exact).astype(np.float32) / np.float32(max_exact)
+        max_log_ratio = np.float32(math.log((self.max_distance - 1) / max_exact))
+        log_bucket = np.ceil(np.log(ratio) / max_log_ratio * np.float32(max_exact - 1)) + max_exact
+
+        buckets = np.where(distance <= max_exact, offset, log_bucket * np.sign(offset))
+        return np.clip(buckets + self.position_buckets, 0, 2 * self.position_buckets - 1).astype(np.int32)
 
 
-class ModernBertBlock(Parts):
+class ModernBertBlock(ModuleTree):
+    """A pre-norm block with RoPE and a gated MLP."""
+
     def __init__(self, architecture: Architecture, index: int) -> None:
-        config, hidden, inner = architecture.config, architecture.hidden_size, architecture.config.intermediate_size
-        sizes = {"attn.Wqkv": (hidden, 3 * hidden), "attn.Wo": (hidden, hidden)}
-        sizes |= {"mlp.Wi": (hidden, 2 * inner), "mlp.Wo": (inner, hidden)}
-        norms = {
-            name: nn.LayerNorm(hidden, config.norm_eps, bias=config.norm_bias) for name in ("attn_norm", "mlp_norm")
-        }
-        super().__init__({path: nn.Linear(*size) for path, size in sizes.items()} | norms)
-        if index == 0:  # The embeddings have just been normed.
+        config = architecture.config
+        hidden_size = architecture.hidden_size
+        super().__init__(
+            {
+                "attn.Wqkv": nn.Linear(hidden_size, 3 * hidden_size),
+                "attn.Wo": nn.Linear(hidden_size, hidden_size),
+                "mlp.Wi": nn.Linear(hidden_size, 2 * config.intermediate_size),
+                "mlp.Wo": nn.Linear(config.intermediate_size, hidden_size),
+                "attn_norm": _modernbert_norm(architecture),
+                "mlp_norm": _modernbert_norm(architecture),
+            }
+        )
+        if index == 0:  # The embeddings have just been normalized.
             self.attn_norm = nn.Identity()
-        self.heads, self.activation = config.num_attention_heads, activation_of(architecture)
-        self.rope = nn.RoPE(hidden // self.heads)
+        self.num_heads = config.num_attention_heads
+        self.activation = activation_of(architecture)
+        self.rope = nn.RoPE(hidden_size // self.num_heads)
 
     def __call__(self, x: mx.array, positions: mx.array) -> mx.array:
-        q, k, v = mx.split(
-            mx.unflatten(self.attn.Wqkv(self.attn_norm(x)), 2, (3 * self.heads, -1)).swapaxes(1, 2), 3, 1
-        )
-        q, k = self.rope(q, positions), self.rope(k, positions)
-        x = x + self.attn.Wo(
-            scaled_dot_product_attention(q, k, v, None, q.shape[3] ** -0.5, None).swapaxes(1, 2).flatten(2)
-        )
-        value, gate = mx.split(self.mlp.Wi(self.mlp_norm(x)), 2, axis=-1)
-        return x + self.mlp.Wo(self.activation(value) * gate)
+        """Maps `x`, (tokens, 1, hidden_size), at `positions`, (tokens,), to the same shape."""
+        qkv = _split_heads(self.attn.Wqkv(self.attn_norm(x)), 3 * self.num_heads)
+        q, k, v = mx.split(qkv, 3, axis=1)
+        q = self.rope(q, positions)
+        k = self.rope(k, positions)
+        scale = q.shape[3] ** -0.5
+        attended = scaled_dot_product_attention(q, k, v, None, scale, None)
+        x = x + self.attn.Wo(_merge_heads(attended))
+
+        activated, gate = mx.split(self.mlp.Wi(self.mlp_norm(x)), 2, axis=-1)
+        return x + self.mlp.Wo(self.activation(activated) * gate)
 
 
-class ModernBert(Parts):
+class ModernBert(ModuleTree):
+    """ModernBERT, which runs on the flat list of tokens."""
+
     def __init__(self, architecture: Architecture) -> None:
-        config, hidden = architecture.config, architecture.hidden_size
-        norms = {
-            name: nn.LayerNorm(hidden, config.norm_eps, bias=config.norm_bias)
-            for name in ("embeddings.norm", "final_norm")
-        }
-        blocks = [ModernBertBlock(architecture, index) for index in range(architecture.num_layers)]
         super().__init__(
-            norms | {"embeddings.tok_embeddings": nn.Embedding(config.vocab_size, hidden), "layers": blocks}
+            {
+                "embeddings.norm": _modernbert_norm(architecture),
+                "final_norm": _modernbert_norm(architecture),
+                "embeddings.tok_embeddings": nn.Embedding(architecture.config.vocab_size, architecture.hidden_size),
+                "layers": [ModernBertBlock(architecture, index) for index in range(architecture.num_layers)],
+            }
         )
 
-    def __call__(self, tokens: mx.array, cache: list[Any]) -> mx.array:
+    def __call__(self, tokens: mx.array, cache: list[FlatCache]) -> mx.array:
+        """Maps (tokens, 1) to (tokens, 1, hidden_size)."""
         x = self.embeddings.norm(self.embeddings.tok_embeddings(tokens))
         for block in self.layers:
             x = block(x, cache[0].offset)
         return self.final_norm(x)
 
 
-def make_encoder(architecture: Architecture) -> nn.Module:
-    kind = {"modernbert": ModernBert, "deberta-v2": Deberta}.get(architecture.model_type, Bert)
-    return Parts({architecture.root: kind(architecture)})
+def _modernbert_norm(architecture: Architecture) -> nn.LayerNorm:
+    config = architecture.config
+    return nn.LayerNorm(architecture.hidden_size, config.norm_eps, bias=config.norm_bias)
+
+
+def _require_deberta_v3(architecture: Architecture) -> None:
+    config = architecture.config
+    required = {"relative_attention": True, "share_att_key": True, "norm_rel_ebd": "layer_norm"}
+    differing = [key for key, value in required.items() if getattr(config, key, None) != value]
+    if set(config.pos_att_type or ()) != {"c2p", "p2c"}:
+        differing.append("pos_att_type")
+    if not differing and getattr(config, "position_buckets", -1) < 1:
+        differing.append("position_buckets")
+    if differing:
+        raise MacftError(f"On MLX, macft runs DeBERTa-v3, whose {listing(differing)} differs.")
+
+
+def _split_heads(x: mx.array, num_heads: int) -> mx.array:
+    """Maps (rows, length, heads * head_dim) to (rows, heads, length, head_dim)."""
+    return mx.unflatten(x, 2, (num_heads, -1)).swapaxes(1, 2)
+
+
+def _merge_heads(x: mx.array) -> mx.array:
+    """Maps (rows, heads, length, head_dim) to (rows, length, heads * head_dim)."""
+    return x.swapaxes(1, 2).flatten(2)

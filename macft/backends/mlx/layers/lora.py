@@ -1,122 +1,199 @@
-"""Frozen linear layers and experts, dense or quantized, with an optional LoRA update."""
+"""Frozen linear layers, dense or quantized, with an optional LoRA or DoRA update."""
 
 from collections.abc import Callable
-from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
-import numpy as np
 
 from macft.adapters.adapter import MAGNITUDE, A, B, dropout_threshold
-from macft.backends.devices import UNPACKED_AT_ONCE, FastPath
-from macft.backends.mlx.call import Arrays, Call
-from macft.backends.mlx.kernels.quantized_matmul import Packing, all_gather, multiply, rows_of, unpacked
+from macft.backends.devices import UNPACKED_AT_ONCE
+from macft.backends.mlx.arrays import Arrays
+from macft.backends.mlx.forward_context import ForwardContext
+from macft.backends.mlx.kernels.quantized_matmul import QuantizationFormat, dequantize, frozen_matmul, select_rows
 
 
-class Adapted(nn.Module):
-    def __init__(self, path: str, call: Call, adapted_as: tuple[str, slice] | None = None) -> None:
+class LoraLayer(nn.Module):
+    """Holds a frozen matrix's arrays as its own items, and finds its trained tensors in the forward context.
+
+    `path` is the layer's name within its block. `adapted_as` is for a layer that shares its LoRA tensors with another:
+    it gives their path, and this layer's share of their outputs.
+    """
+
+    def __init__(self, path: str, context: ForwardContext, adapted_as: tuple[str, slice] | None = None) -> None:
         super().__init__()
-        self.path, self.call = path, call
-        self.adapted, self.outputs = adapted_as or (path, slice(None))
-        self.packing: Packing | None = None
+        self.path = path
+        self.context = context
+        self.lora_path, self.lora_outputs = adapted_as or (path, slice(None))
+        self.quantization: QuantizationFormat | None = None
         self.is_per_position = False
+        """Whether a token's output matters only to that token, so that the last block may skip some."""
 
-    @property
-    def whole(self) -> dict[str, mx.array]:
-        """Its own tensors that are trained in full."""
-        trained = self.call.binding.trained
-        return {part: trained[f"{self.path}.{part}"] for part in ("weight", "bias") if f"{self.path}.{part}" in trained}
+    def set_arrays(self, arrays: Arrays) -> None:
+        """Adds or replaces frozen arrays. `nn.Module.update` would refuse names that it does not have yet."""
+        dict.update(self, arrays)
 
-    def row_norms(self, trained: Arrays, scale: float) -> mx.array:
-        """Of the matrix with its update, a slice at a time."""
-        (a, b), norms = (trained[f"{self.path}.{part}"] for part in (A, B)), []
-        for start in range(0, len(b), height := max(1, UNPACKED_AT_ONCE // a.shape[1])):
-            part = rows_of(self, slice(start, start + height))
-            weight = unpacked(part, self.packing, getattr(mx, self.call.device.dtype)).astype(mx.float32) * part.get(
-                "row_scales", 1
-            )
-            norms.append(mx.linalg.norm(weight + scale * b[start : start + height] @ a, axis=1))
+    def dora_norms(self, trained: Arrays, scale: float) -> mx.array:
+        """Returns the norm of each row of the matrix with its update, (out_features,). It takes a slice at a time."""
+        lora_a = trained[f"{self.path}.{A}"]
+        lora_b = trained[f"{self.path}.{B}"]
+        dtype = getattr(mx, self.context.device.dtype)
+        rows_at_once = max(1, UNPACKED_AT_ONCE // lora_a.shape[1])
+
+        norms = []
+        for start in range(0, len(lora_b), rows_at_once):
+            rows = slice(start, start + rows_at_once)
+            frozen = select_rows(self, rows)
+            weight = dequantize(frozen, self.quantization, dtype).astype(mx.float32) * frozen.get("row_scales", 1)
+            norms.append(mx.linalg.norm(weight + scale * lora_b[rows] @ lora_a, axis=1))
             mx.eval(norms[-1])
         return mx.concatenate(norms)
 
-    def once(self, project: Callable[..., mx.array], x: mx.array) -> mx.array:
-        """`project(x, *trained)`, which the backward pass does not compute again."""
-        binding = self.call.binding
-        trained = (
-            [binding.trained[f"{self.adapted}.{part}"] for part in (A, B)] if self.adapted in binding.scales else []
-        )
-        return binding.once(self.path, project, x, *trained or self.whole.values())
+    def _lora_tensors(self) -> list[mx.array]:
+        """Returns LoRA's A and B, or nothing if this layer is not adapted."""
+        block = self.context.block
+        if self.lora_path not in block.lora_scales:
+            return []
+        return [block.trained[f"{self.lora_path}.{A}"], block.trained[f"{self.lora_path}.{B}"]]
+
+    def _fully_trained(self) -> Arrays:
+        """Returns this layer's `weight` and `bias`, where full fine-tuning trains them."""
+        trained = self.context.block.trained
+        tensors = {}
+        for part in ("weight", "bias"):
+            name = f"{self.path}.{part}"
+            if name in trained:
+                tensors[part] = trained[name]
+        return tensors
+
+    def _compute_or_reuse(self, project: Callable[..., mx.array], x: mx.array, fully_trained: Arrays) -> mx.array:
+        """Returns `project(x, *trained tensors)`, which the backward pass does not compute again.
+
+        The trained tensors must be arguments, since only those get a gradient when the saved output is reused.
+        """
+        trained = self._lora_tensors() or fully_trained.values()
+        return self.context.block.compute_or_reuse(self.path, project, x, *trained)
 
 
-class AdaptedLinear(Adapted):
+class LoraLinear(LoraLayer):
+    """Takes the place of `nn.Linear`."""
+
     def __call__(self, x: mx.array) -> mx.array:
-        if self.call.shared.is_running:
-            return self.call.shared_product(self, lambda rows: self._project(rows, None), x)
-        binding, keys = self.call.binding, self.call.binding.context.get("token_keys")
-        of_tokens = partial(binding.only_where_needed, self._project) if self.is_per_position else self._project
+        """Maps (..., in_features) to (..., out_features), and computes each distinct token once."""
+        if self.context.batched_decoding.is_running:
+            return self.context.batched_matmul(self, self._project, x)
+
+        block = self.context.block
+        padded_rows = block.padded_rows
         # A layer's second use in a block is for something other than tokens, such as DeBERTa's relative positions.
-        if self.path in binding.outputs or (binding.rows and not binding.rows.holds(x)):
-            y = self._project(x.reshape(-1, x.shape[-1]), None)
-        elif binding.rows:
-            y = binding.rows.spread(of_tokens(binding.rows.distinct(x), keys))
+        is_second_use = self.path in block.outputs
+        if is_second_use or (padded_rows and not padded_rows.matches(x)):
+            y = self._project(x.reshape(-1, x.shape[-1]))
+        elif padded_rows:
+            y = padded_rows.pad(self._project_tokens(padded_rows.unpad(x)))
         else:
-            y = of_tokens(x.reshape(-1, x.shape[-1]), keys)
+            y = self._project_tokens(x.reshape(-1, x.shape[-1]))
         return y.reshape(*x.shape[:-1], -1)
 
-    def _project(self, x: mx.array, keys: mx.array | None) -> mx.array:
-        frozen, scale, dropout = dict(self), self.call.binding.scales.get(self.adapted, 0.0), self.call.dropout
-        fused = self.call.device.multiplies_packed(len(x))
+    def _project_tokens(self, x: mx.array) -> mx.array:
+        """Projects the micro-batch's distinct tokens, (tokens, in_features), with dropout if there is any."""
+        block = self.context.block
+        dropout_keys = block.batch.get("dropout_keys")
+        if self.is_per_position:
+            return block.only_where_needed(self._project, x, dropout_keys)
+        return self._project(x, dropout_keys)
 
-        binding, whole = self.call.binding, list(self.whole)
-        magnitude = binding.trained.get(f"{self.path}.{MAGNITUDE}") if self.path in binding.scales else None
+    def _project(self, x: mx.array, dropout_keys: mx.array | None = None) -> mx.array:
+        """Maps `x`, (tokens, in_features), to (tokens, out_features). `dropout_keys` is (tokens,)."""
+        # The functions below may be traced again in the backward pass, so they take copies of all that can change.
+        block = self.context.block
+        frozen = dict(self)
+        fully_trained = self._fully_trained()
+        fused = self.context.device.multiplies_packed(len(x))
+        dropout = self.context.dropout
+        scale = block.lora_scales.get(self.lora_path, 0.0)
+        if dropout_keys is not None:
+            scale = scale / (1 - dropout)
+        magnitude = None
+        if self.path in block.lora_scales:
+            magnitude = block.trained.get(f"{self.path}.{MAGNITUDE}")
 
-        def dropped(x: mx.array) -> mx.array:
-            return x if keys is None else x * (keys[:, None] * frozen["feature_keys"] >= dropout_threshold(dropout))
+        def drop(x: mx.array) -> mx.array:
+            if dropout_keys is None:
+                return x
+            hashes = dropout_keys[:, None] * frozen["feature_keys"]
+            return x * (hashes >= dropout_threshold(dropout))
 
-        def update(x: mx.array, a: mx.array, b: mx.array) -> mx.array:
-            return ((x @ a.astype(x.dtype).T) * (scale if keys is None else scale / (1 - dropout))) @ b.astype(
-                x.dtype
-            ).T
+        def lora_update(x: mx.array, lora_a: mx.array, lora_b: mx.array) -> mx.array:
+            low_rank = (x @ lora_a.astype(x.dtype).T) * scale
+            return low_rank @ lora_b.astype(x.dtype).T
 
         def project(x: mx.array, *trained: mx.array) -> mx.array:
-            dtypes = {"weight": x.dtype, "bias": frozen.get("bias", x).dtype}
-            own = frozen | {part: values.astype(dtypes[part]) for part, values in zip(whole, trained)}
-            y = multiply(x, own, self.packing, fused)
-            y = y + update(dropped(x), *trained) if trained and not whole else y
-            return y + own["bias"] if "bias" in own and magnitude is None else y
+            arrays = dict(frozen)
+            for part, tensor in zip(fully_trained, trained):
+                dtype = frozen.get("bias", x).dtype if part == "bias" else x.dtype
+                arrays[part] = tensor.astype(dtype)
+            y = frozen_matmul(x, arrays, self.quantization, fused)
+            if trained and not fully_trained:
+                y = y + lora_update(drop(x), *trained)
+            if "bias" in arrays and magnitude is None:
+                y = y + arrays["bias"]
+            return y
 
-        y = self.once(project, x)
+        y = self._compute_or_reuse(project, x, fully_trained)
         if magnitude is None:
             return y
-        scaled = y
-        if keys is not None:  # As in PEFT, dropout applies to all that DoRA adds.
-            lora = (binding.trained[f"{self.path}.{part}"] for part in (A, B))
-            scaled = multiply(dropped(x), frozen, self.packing, fused) / (1 - dropout) + update(dropped(x), *lora)
-        y = y + scaled * (magnitude / frozen["norms"] - 1).astype(y.dtype)
-        return y + frozen["bias"] if "bias" in frozen else y
+
+        # DoRA rescales each output feature, before the bias. As in PEFT, dropout applies to all that it adds.
+        rescaled = y
+        if dropout_keys is not None:
+            rescaled = frozen_matmul(drop(x), frozen, self.quantization, fused) / (1 - dropout)
+            rescaled = rescaled + lora_update(drop(x), *self._lora_tensors())
+        y = y + rescaled * (magnitude / frozen["dora_norms"] - 1).astype(y.dtype)
+        if "bias" in frozen:
+            y = y + frozen["bias"]
+        return y
 
 
-class ExpertLinear(Adapted):
-    """In the place of mlx-lm's `SwitchLinear`."""
+class LinearHalf(nn.Module):
+    """Stands for one of two layers in mlx-lm that are a single linear layer in transformers and in the adapter.
 
-    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        if self.call.need_experts:
-            # MLX lays out a product's gradient, and so rounds it, by whether its operands have been evaluated.
-            indices = self.call.binding.as_in_forward("experts", indices)
-            self.call.need_experts(np.unique(np.array(indices)).tolist())
-        frozen, scale = dict(self), self.call.binding.scales.get(self.adapted, 0.0)
-        routing = {"rhs_indices": indices, "sorted_indices": sorted_indices}
-        # Even on a CPU: unpacking first would hold every expert, and not only those in use.
-        fused = FastPath.QUANTIZED_MATMUL not in self.call.device.failed
+    `index` says which half. The outputs are simply cut in two, unless the layer is latent attention's up-projection.
+    Then `num_heads` is given, and each head's outputs are `key_dim` for its key, followed by its value.
+    """
 
-        whole = list(self.whole)
+    def __init__(self, fused: LoraLinear, in_features: int, index: int, num_heads: int = 0, key_dim: int = 0) -> None:
+        super().__init__()
+        self.in_features = in_features
+        self.index = index
+        self.num_heads = num_heads
+        self.key_dim = key_dim
+        self.get_fused = lambda: fused  # As an attribute, the layer would become a child of both halves.
 
-        def project(x: mx.array, *trained: mx.array) -> mx.array:
-            own = frozen | {part: values.astype(x.dtype) for part, values in zip(whole, trained)}
-            y = multiply(x, own, self.packing, fused, routing=routing)
-            if trained and not whole:
-                low = all_gather(x, trained[0].swapaxes(1, 2), routing) * scale
-                y = y + all_gather(low, trained[1][:, self.outputs].swapaxes(1, 2), routing)
-            return y + own["bias"][indices][..., None, :] if "bias" in own else y
+    def __call__(self, x: mx.array, transpose: bool = True) -> mx.array:
+        """`transpose` is in mlx-lm's signature. The shape of `x` and `index` already say what is wanted."""
+        if not self.num_heads:
+            return mx.split(self._fused_output(x), 2, axis=-1)[self.index]
 
-        return self.once(project, x)
+        # Latents, (rows, 1, length, rank), become each head's keys or values, (rows, heads, length, dim).
+        if x.shape[1] == 1 and x.shape[2] > 1:
+            return self._per_head(self._fused_output(x[:, 0])).swapaxes(1, 2)
+
+        # For one token, mlx-lm moves the query into the latent space and the result out of it, which takes the matrix.
+        identity = mx.eye(self.in_features, dtype=x.dtype)
+        matrices = self._per_head(self._fused_output(identity)).swapaxes(0, 1)
+        if self.index == 0:
+            matrices = matrices.swapaxes(1, 2)
+        return x @ matrices
+
+    def _per_head(self, output: mx.array) -> mx.array:
+        """Picks this half, (..., heads, dim), from the fused layer's `output`, (..., out_features)."""
+        by_head = mx.unflatten(output, -1, (self.num_heads, -1))
+        return mx.split(by_head, [self.key_dim], axis=-1)[self.index]
+
+    def _fused_output(self, x: mx.array) -> mx.array:
+        """Runs the fused layer for whichever half is called first, and keeps the output for the other."""
+        fused = self.get_fused()
+        outputs = fused.context.block.fused_outputs
+        if fused.path not in outputs:
+            outputs[fused.path] = fused(x)
+        return outputs[fused.path]

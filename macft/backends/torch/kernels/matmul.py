@@ -1,4 +1,4 @@
-"""The product with a large matrix, by the route that is fastest on this processor."""
+"""Multiplying by a large matrix, by the route that is fastest on this processor."""
 
 import os
 from functools import cache
@@ -7,10 +7,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-_WIDENED_AT_ONCE = 1 << 22
-_ROWS_THAT_REPAY_WIDENING = 32
-_LARGEST_INPUT = 64  # Leaves float16 room above for the sums, and below for a row's small values.
-_NATIVE = {torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"), torch.float16: ("avx512_fp16", "fp16_arith")}
+_VALUES_UPCAST_AT_ONCE = 1 << 22
+_MIN_ROWS_TO_UPCAST = 32  # With fewer, upcasting the matrix costs more than it saves.
+_MAX_RESCALED_INPUT = 64  # Leaves float16 headroom above for the sums, and below for a row's small values.
+_NATIVE_INSTRUCTIONS = {
+    torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
+    torch.float16: ("avx512_fp16", "fp16_arith"),
+}
 
 # oneDNN generates half a MiB of code for each shape, and it and torch would each keep that of 1,024 shapes.
 for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
@@ -18,28 +21,42 @@ for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
 
 
 def multiply(x: Tensor, matrix: Tensor) -> Tensor:
-    """`x @ matrix.T`, in the matrix's type. x may be float32 beside a float16 matrix, and far out of its range."""
+    """Returns `x @ matrix.T`, for `x` of (rows, in_features) and `matrix` of (out_features, in_features).
+
+    It is computed in the matrix's dtype. `x` may be float32 beside a float16 matrix, and far out of float16's range.
+    """
     if x.dtype != matrix.dtype:
-        scale = x.abs().amax(-1, keepdim=True).clamp_min(torch.finfo(x.dtype).tiny * _LARGEST_INPUT) / _LARGEST_INPUT
-        return multiply((x / scale).to(matrix.dtype), matrix) * scale
+        smallest_peak = torch.finfo(x.dtype).tiny * _MAX_RESCALED_INPUT
+        row_scales = x.abs().amax(-1, keepdim=True).clamp_min(smallest_peak) / _MAX_RESCALED_INPUT
+        return multiply((x / row_scales).to(matrix.dtype), matrix) * row_scales
     if x.is_cpu and x.dtype == torch.float32 and mkl_is_slow():
         return torch.ops.mkldnn._linear_pointwise(x, matrix, None, "none", [], "")
-    if x.is_cpu and _is_emulated(x.dtype) and len(x) >= _ROWS_THAT_REPAY_WIDENING:
-        wide, y = x.float(), x.new_empty((len(x), len(matrix)))
-        height = max(1, _WIDENED_AT_ONCE // matrix.shape[1])
-        for rows, columns in zip(matrix.split(height), y.split(height, dim=1)):
-            columns.copy_(multiply(wide, rows.float()))
-        return y
+    if x.is_cpu and _is_emulated(x.dtype) and len(x) >= _MIN_ROWS_TO_UPCAST:
+        return _multiply_in_float32(x, matrix)
     return functional.linear(x, matrix)
+
+
+def _multiply_in_float32(x: Tensor, matrix: Tensor) -> Tensor:
+    """Does what `multiply` does, upcasting a slice of the matrix at a time."""
+    upcast_x = x.float()
+    y = x.new_empty((len(x), len(matrix)))
+    rows_at_once = max(1, _VALUES_UPCAST_AT_ONCE // matrix.shape[1])
+    for matrix_rows, y_columns in zip(matrix.split(rows_at_once), y.split(rows_at_once, dim=1)):
+        y_columns.copy_(multiply(upcast_x, matrix_rows.float()))
+    return y
 
 
 @cache
 def mkl_is_slow() -> bool:
-    """On AMD's processors it runs at half the speed of oneDNN. On Intel's it is the faster one."""
-    return "AMD" in torch.cpu.get_capabilities().get("cpu_name", "") and torch.backends.mkldnn.is_available()
+    """Says whether to use oneDNN. On AMD's processors MKL runs at half its speed, and on Intel's MKL is the faster."""
+    cpu_name = torch.cpu.get_capabilities().get("cpu_name", "")
+    return "AMD" in cpu_name and torch.backends.mkldnn.is_available()
 
 
 @cache
 def _is_emulated(dtype: torch.dtype) -> bool:
-    """Emulated half precision takes at least four times as long as float32."""
-    return dtype in _NATIVE and not any(map(torch.cpu.get_capabilities().get, _NATIVE[dtype]))
+    """Says whether this CPU emulates the dtype, which then takes at least four times as long as float32."""
+    if dtype not in _NATIVE_INSTRUCTIONS:
+        return False
+    capabilities = torch.cpu.get_capabilities()
+    return not any(capabilities.get(name) for name in _NATIVE_INSTRUCTIONS[dtype])

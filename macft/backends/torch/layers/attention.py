@@ -1,170 +1,309 @@
-"""Attention over the flat list of distinct tokens, given to transformers through its attention interface."""
+"""Attention over the flat list of distinct tokens, given to transformers through its attention interface.
 
+The model passes each block an `AttentionLayout` and its `AttentionSettings` as keyword arguments, which transformers
+hands on to the attention function.
+
+Throughout, `sinks` are gpt-oss's attention sinks, (heads,): for each head, a logit that joins its softmax.
+"""
+
+import math
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any
+from typing import Protocol
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from transformers import AttentionInterface
 
 from macft.backends.torch.arrays import from_host, upload
 from macft.backends.torch.kernels import flash
-from macft.backends.torch.kernels.tiled_attention import StripAttention, strips_are_faster
-from macft.backends.torch.layers.rows import spread
+from macft.backends.torch.kernels.tiled_attention import TiledAttention, tiling_is_faster
+from macft.backends.torch.padded_rows import gather
 from macft.data.batching.layouts import Layout, RowGroups
 
-NAME = "macft_flat"
-_LONG_ROW = 256
-_KEYS_THAT_REPAY_HALF = 512  # With fewer, a CPU's backward pass takes up to ten times as long as in float32.
-_FEATURES_ADDED = 8  # The kernels need a multiple of it.
+IMPLEMENTATION_NAME = "macft_flat"
+
 # Not cuDNN's, which an H100 prefers: it plans anew for each shape, and so for each micro-batch and decoded token.
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
+_SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
+_MIN_KEYS_FOR_HALF = 512  # With fewer, a CPU's backward pass takes up to ten times as long as in float32.
+_LONG_ROW = 256
+_MIN_CORE_UTILIZATION = 0.8
+_SINK_FEATURES = 8  # A sink needs one more feature, and the kernels need a multiple of 8.
 
 
 @dataclass(frozen=True)
 class AttentionSettings:
-    """How one layer attends."""
+    """Says how one layer attends."""
 
     window: int | None
+    """The sliding window."""
     cap: float | None
+    """The soft cap on the scores."""
     causal: bool
     fused: bool = True
+    """Whether torch's fused kernels passed the self-check."""
+
+
+class AttentionLayout(Protocol):
+    """Knows which of a micro-batch's flat tokens form each sequence."""
+
+    def attend(
+        self, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings, scale: float, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Attends within each sequence.
+
+        q, and the result: (tokens, heads, head_dim).
+        k, v: (tokens, key_value_heads, head_dim).
+        """
 
 
 @dataclass(frozen=True)
-class InRowGroups:
-    shapes: list[tuple[int, int, int]]
-    """Each group's rows, queries and keys."""
+class RowGroupLayout:
+    """Gathers the tokens into a few groups of right-padded rows, for `scaled_dot_product_attention`.
+
+    The three index tensors are None if the flat list already is the only row.
+    """
+
+    query_shapes: list[tuple[int, ...]]
+    """For each group, (rows, queries)."""
+    key_shapes: list[tuple[int, ...]]
+    """For each group, (rows, keys)."""
     real_keys: list[Tensor | None]
-    queries: Tensor | None
-    """The flat token in each slot of all groups. None if the tokens lie so already."""
-    keys: Tensor | None
-    back: Tensor | None
+    """For each group, which keys are not padding. Only an encoder needs that."""
+    query_tokens: Tensor | None = None
+    """The token in each query slot of all groups."""
+    key_tokens: Tensor | None = None
+    """The token in each key slot of all groups."""
+    token_slots: Tensor | None = None
+    """(tokens,): each token's query slot."""
 
     @torch.compiler.disable  # The groups' number and shapes vary too much to compile.
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings, scale: float, sinks: Tensor | None = None
     ) -> Tensor:
-        groups = self._in_groups(q, self.queries, 1), self._in_groups(k, self.keys, 2), self._in_groups(v, self.keys, 2)
+        q_by_group = _split_into_groups(q, self.query_tokens, self.query_shapes)
+        k_by_group = _split_into_groups(k, self.key_tokens, self.key_shapes)
+        v_by_group = _split_into_groups(v, self.key_tokens, self.key_shapes)
         outputs = [
-            attend_rows(rows[0], rows[1], rows[2], real_keys, settings, scale, sinks).transpose(1, 2).flatten(0, 1)
-            for real_keys, *rows in zip(self.real_keys, *groups)
+            attend_rows(group_q, group_k, group_v, real_keys, settings, scale, sinks).transpose(1, 2).flatten(0, 1)
+            for group_q, group_k, group_v, real_keys in zip(q_by_group, k_by_group, v_by_group, self.real_keys)
         ]
-        slots = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-        return slots if self.back is None else slots.index_select(0, self.back)
-
-    def _in_groups(self, values: Tensor, places: Tensor | None, axis: int) -> list[Tensor]:
-        slots, sizes = values if places is None else spread(values, places), [s[0] * s[axis] for s in self.shapes]
-        parts = slots.split(sizes) if len(sizes) > 1 else [slots]
-        return [part.unflatten(0, (shape[0], -1)).transpose(1, 2) for part, shape in zip(parts, self.shapes)]
+        output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        if self.token_slots is None:
+            return output
+        return output.index_select(0, self.token_slots)
 
 
 @dataclass(frozen=True)
-class InSequences:
-    keys: Tensor
+class VarlenLayout:
+    """Describes the sequences to FlashAttention, with no padding. `kernels/flash.py` explains the fields."""
+
+    key_tokens: Tensor
     query_starts: Tensor
     key_starts: Tensor
     sizes: Tensor
 
+    @property
+    def index_tensors(self) -> list[Tensor]:
+        """Those of the fields that are on the device."""
+        return [self.key_tokens, self.query_starts, self.key_starts]
+
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings, scale: float, sinks: Tensor | None = None
     ) -> Tensor:
-        indices = self.keys, self.query_starts, self.key_starts, self.sizes
-        return flash.attend(q, k, v, *indices, scale, settings.window or 0, settings.causal)[0]
+        window = settings.window or 0
+        output, _ = flash.attend(q, k, v, *self.index_tensors, self.sizes, scale, window, settings.causal)
+        return output
 
 
-Places = InRowGroups | InSequences
-
-
-def upload_layout(layout: Layout, device: torch.device) -> Places:
+def upload_layout(layout: Layout, device: torch.device) -> RowGroupLayout | VarlenLayout:
+    """Puts the indices that attention needs on the device."""
     if isinstance(layout, RowGroups):
-        groups = layout.groups
-        queries, keys = (np.concatenate([getattr(own, name).ravel() for own in groups]) for name in ("queries", "keys"))
-        # One row that fills the flat list needs no moving. Its padding lies to the right of every real token.
-        is_in_place = len(groups) == 1 and len(groups[0].keys) == 1 and len(keys) == len(queries) == len(layout.back)
-        return InRowGroups(
-            [(len(own.keys), own.queries.shape[1], own.keys.shape[1]) for own in groups],
-            [None if own.real_keys is None else upload(own.real_keys, device) for own in groups],
-            *(None if is_in_place else upload(places, device) for places in (queries, keys, layout.back)),
-        )
-    keys = np.zeros(2, np.int32) if layout.keys is None else layout.keys
-    sizes = from_host(np.array([layout.longest, layout.keys is not None]))
-    return InSequences(
-        upload(keys, device), upload(layout.query_starts, device), upload(layout.key_starts, device), sizes
+        return _upload_row_groups(layout, device)
+    has_shared_tokens = layout.keys is not None
+    key_tokens = layout.keys
+    if key_tokens is None:
+        key_tokens = np.zeros(2, np.int32)  # It is not read. The compiler would take a length of 0 or 1 as fixed.
+    return VarlenLayout(
+        key_tokens=upload(key_tokens, device),
+        query_starts=upload(layout.query_starts, device),
+        key_starts=upload(layout.key_starts, device),
+        sizes=from_host(np.array([layout.longest, has_shared_tokens])),
     )
 
 
-def lean_kernels() -> AbstractContextManager[Any]:
-    return sdpa_kernel(_KERNELS)
+def _upload_row_groups(layout: RowGroups, device: torch.device) -> RowGroupLayout:
+    groups = layout.groups
+    query_shapes = [group.queries.shape for group in groups]
+    key_shapes = [group.keys.shape for group in groups]
+    real_keys = [None if group.real_keys is None else upload(group.real_keys, device) for group in groups]
+
+    # One row that fills the flat list needs no gather. Its padding lies to the right of every real token.
+    if query_shapes == key_shapes == [(1, len(layout.back))]:
+        return RowGroupLayout(query_shapes, key_shapes, real_keys)
+    return RowGroupLayout(
+        query_shapes,
+        key_shapes,
+        real_keys,
+        query_tokens=upload(np.concatenate([group.queries.ravel() for group in groups]), device),
+        key_tokens=upload(np.concatenate([group.keys.ravel() for group in groups]), device),
+        token_slots=upload(layout.back, device),
+    )
+
+
+def _split_into_groups(values: Tensor, slot_tokens: Tensor | None, shapes: list[tuple[int, ...]]) -> list[Tensor]:
+    """Maps (tokens, heads, head_dim) to (rows, heads, length, head_dim) for each group's (rows, length)."""
+    if slot_tokens is not None:
+        values = gather(values, slot_tokens)
+    pieces = [values]
+    if len(shapes) > 1:
+        pieces = values.split([math.prod(shape) for shape in shapes])
+    return [piece.unflatten(0, (num_rows, -1)).transpose(1, 2) for piece, (num_rows, _) in zip(pieces, shapes)]
+
+
+def without_cudnn() -> AbstractContextManager[object]:
+    """Keeps `scaled_dot_product_attention` from choosing cuDNN's kernel, within the `with`."""
+    return sdpa_kernel(_SDPA_KERNELS)
 
 
 def attend_rows(
-    q: Tensor, k: Tensor, v: Tensor, real_keys: Tensor | None, settings: AttentionSettings, scale: float,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    real_keys: Tensor | None,
+    settings: AttentionSettings,
+    scale: float,
     sinks: Tensor | None,
-) -> Tensor:  # fmt: skip
-    """[rows, heads, length, head size]. The queries are the last of the keys."""
-    queries, keys, size = q.shape[2], k.shape[2], v.shape[3]
-    is_plain = bool(settings.cap) or not settings.fused
-    # The fused kernels of CUDA and the CPU hold the scores in float32. Half precision cannot tell large ones apart.
-    rounds_scores = is_plain or q.is_mps
-    is_slow_in_half = q.is_cpu and q.requires_grad and keys < _KEYS_THAT_REPAY_HALF
-    if q.dtype != torch.float32 and (rounds_scores or is_slow_in_half):
-        wide = attend_rows(q.float(), k.float(), v.float(), real_keys, settings, scale, sinks)
-        return wide.to(q.dtype)
-    window = settings.window if settings.window and keys > settings.window else None
+) -> Tensor:
+    """Attends within padded rows, whose queries are the last of their keys.
+
+    q, and the result: (rows, heads, queries, head_dim).
+    k, v: (rows, key_value_heads, keys, head_dim).
+    real_keys: (rows, keys), False for padding.
+    """
+    num_queries = q.shape[2]
+    num_keys = k.shape[2]
+    value_dim = v.shape[3]
+    is_unfused = bool(settings.cap) or not settings.fused
+    if q.dtype != torch.float32 and _needs_float32(q, num_keys, is_unfused):
+        return attend_rows(q.float(), k.float(), v.float(), real_keys, settings, scale, sinks).to(q.dtype)
+
+    window = None
+    if settings.window and num_keys > settings.window:
+        window = settings.window
+    can_tile = settings.causal and not is_unfused and real_keys is None and sinks is None
+    if can_tile and tiling_is_faster(q, num_keys, window):
+        return TiledAttention.apply(q, k, v, scale, window)
+
+    # The kernel's own causal mask starts at the top left, so it serves only as many queries as keys.
+    sees_every_key = num_queries == 1 and sinks is None
+    kernel_can_mask = not is_unfused and (num_queries == num_keys or sees_every_key)
     mask = None
-    is_usual = settings.causal and not is_plain and real_keys is None and sinks is None
-    if is_usual and strips_are_faster(q, keys, window):
-        return StripAttention.apply(q, k, v, scale, window)
-    sees_all = queries == 1 and sinks is None
-    if window or (settings.causal and (is_plain or (queries != keys and not sees_all))):
-        mask = torch.ones((queries, keys), dtype=torch.bool, device=q.device)
-        mask = mask.tril_(keys - queries + (window - 1 if window and not settings.causal else 0))
-        mask = mask.triu_(keys - queries - window + 1) if window else mask
-    if real_keys is not None:  # Padding may see padding, so that a window never leaves it with nothing.
-        real = real_keys[:, None, None, :]
-        mask = real if mask is None else mask & (real | ~real.mT)
+    if window or (settings.causal and not kernel_can_mask):
+        mask = _position_mask(num_queries, num_keys, window, settings.causal, q.device)
+    if real_keys is not None:
+        is_real = real_keys[:, None, None, :]
+        # Padding may see padding, so that a window never leaves it with nothing.
+        mask = is_real if mask is None else mask & (is_real | ~is_real.mT)
     if sinks is not None:
-        q, k, v = _with_sink_token(q, k, v, sinks / scale)
-        mask = None if mask is None else functional.pad(mask, (1, 0, 1, 0), value=True)
-    # On a GPU, grouped heads rule out the lean kernel.
-    if q.shape[1] != k.shape[1] and (is_plain or not q.is_cpu or _leaves_cores_idle(q, k)):
-        k, v = (values.repeat_interleave(q.shape[1] // k.shape[1], dim=1) for values in (k, v))
-    if is_plain and mask is not None:
-        scores = (q * scale) @ k.mT
-        scores = torch.tanh(scores / settings.cap) * settings.cap if settings.cap else scores
-        output = scores.masked_fill_(~mask, -torch.inf).softmax(-1) @ v
+        q, k, v = _prepend_sink_token(q, k, v, sinks / scale)
+        if mask is not None:
+            mask = functional.pad(mask, (1, 0, 1, 0), value=True)
+
+    # On a GPU, grouped heads rule out the memory-efficient kernel.
+    if q.shape[1] != k.shape[1] and (is_unfused or not q.is_cpu or _leaves_cores_idle(q, k)):
+        group_size = q.shape[1] // k.shape[1]
+        k = k.repeat_interleave(group_size, dim=1)
+        v = v.repeat_interleave(group_size, dim=1)
+
+    if is_unfused and mask is not None:
+        output = _unfused_attention(q, k, v, mask, scale, settings.cap)
     else:
-        # Again, for a block that is recomputed.
-        with lean_kernels() if torch.backends.cuda.cudnn_sdp_enabled() else nullcontext():
-            output = functional.scaled_dot_product_attention(
-                q, k, v, mask, is_causal=mask is None and not sees_all, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
-            )
-    return output if sinks is None else output[:, :, 1:, :size]
+        output = _fused_attention(q, k, v, mask, scale, is_causal=mask is None and not sees_every_key)
+    if sinks is not None:
+        output = output[:, :, 1:, :value_dim]
+    return output
+
+
+def _needs_float32(q: Tensor, num_keys: int, is_unfused: bool) -> bool:
+    """Says whether attention in half precision would be inexact or slow here."""
+    # Half precision cannot tell large scores apart. Only CUDA's and the CPU's fused kernels hold them in float32.
+    rounds_scores = is_unfused or q.is_mps
+    is_slow = q.is_cpu and q.requires_grad and num_keys < _MIN_KEYS_FOR_HALF
+    return rounds_scores or is_slow
+
+
+def _position_mask(num_queries: int, num_keys: int, window: int | None, causal: bool, device: torch.device) -> Tensor:
+    """Returns (queries, keys), True where causality and the window let a query see a key."""
+    first_query = num_keys - num_queries
+    keys_ahead = 0
+    if window and not causal:
+        keys_ahead = window - 1
+    mask = torch.ones((num_queries, num_keys), dtype=torch.bool, device=device).tril_(first_query + keys_ahead)
+    if window:
+        mask.triu_(first_query - window + 1)
+    return mask
+
+
+def _unfused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float, cap: float | None) -> Tensor:
+    """Builds the score matrix. q, k and v are (rows, heads, length, head_dim)."""
+    scores = (q * scale) @ k.mT
+    if cap:
+        scores = torch.tanh(scores / cap) * cap
+    return scores.masked_fill_(~mask, -torch.inf).softmax(-1) @ v
+
+
+def _fused_attention(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None, scale: float, is_causal: bool) -> Tensor:
+    """Calls torch's kernel. The shapes are as in `attend_rows`."""
+    # The model rules cuDNN out for its whole forward pass, but a recomputed block runs outside of that.
+    kernel_choice = without_cudnn() if torch.backends.cuda.cudnn_sdp_enabled() else nullcontext()
+    with kernel_choice:
+        return functional.scaled_dot_product_attention(
+            q, k, v, mask, is_causal=is_causal, scale=scale, enable_gqa=q.shape[1] != k.shape[1]
+        )
 
 
 def _leaves_cores_idle(q: Tensor, k: Tensor) -> bool:
-    """A CPU shares out the backward pass by rows and key heads, of which a long row has few."""
-    tasks, threads = k.shape[0] * k.shape[1], torch.get_num_threads()
-    return q.requires_grad and q.shape[2] >= _LONG_ROW and tasks < 0.8 * -(-tasks // threads) * threads
+    """Says whether a CPU's backward pass has too few tasks. It makes one for each row and key head."""
+    if not q.requires_grad or q.shape[2] < _LONG_ROW:
+        return False
+    num_tasks = k.shape[0] * k.shape[1]
+    num_threads = torch.get_num_threads()
+    num_rounds = -(-num_tasks // num_threads)
+    return num_tasks < _MIN_CORE_UTILIZATION * num_rounds * num_threads
 
 
-def _with_sink_token(q: Tensor, k: Tensor, v: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A first token with no value, which each head scores by a feature of its own. So the lean kernels serve."""
-    size = q.shape[3]
-    q, k, v = (functional.pad(values, (0, _FEATURES_ADDED, 1, 0)) for values in (q, k, v))
-    q[..., size], k[:, :, 0, size] = scores[:, None], 1
+def _prepend_sink_token(q: Tensor, k: Tensor, v: Tensor, sink_scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Turns the sinks into a first token with no value, so that the fused kernels serve.
+
+    Each query gets its head's score from `sink_scores`, (heads,), as an extra feature, which only that token's key has.
+    """
+    extra_feature = q.shape[3]
+    q, k, v = (functional.pad(values, (0, _SINK_FEATURES, 1, 0)) for values in (q, k, v))
+    q[..., extra_feature] = sink_scores[:, None]
+    k[:, :, 0, extra_feature] = 1
     return q, k, v
 
 
-def _flat_attention(module: Any, q: Tensor, k: Tensor, v: Tensor, *_: Any, **given: Any) -> tuple[Tensor, None]:
-    """transformers passes one row of [1, heads, tokens, head size], and takes [1, tokens, heads, head size]."""
-    flat = (values.squeeze(0).transpose(0, 1) for values in (q, k, v))
-    return given["places"].attend(*flat, given["settings"], given["scaling"], given.get("s_aux"))[None], None
+def _flat_attention(
+    _module: nn.Module,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *_args: object,
+    attention_layout: AttentionLayout,
+    attention_settings: AttentionSettings,
+    scaling: float,
+    s_aux: Tensor | None = None,
+    **_kwargs: object,
+) -> tuple[Tensor, None]:
+    """Is what transformers calls. It passes (1, heads, tokens, head_dim), and takes (1, tokens, heads, head_dim)."""
+    q, k, v = (values.squeeze(0).transpose(0, 1) for values in (q, k, v))
+    output = attention_layout.attend(q, k, v, attention_settings, scaling, s_aux)
+    return output[None], None
 
 
-AttentionInterface.register(NAME, _flat_attention)
+AttentionInterface.register(IMPLEMENTATION_NAME, _flat_attention)

@@ -1,100 +1,153 @@
-"""Attention, convolutions and recurrences for rows that continue their caches."""
+"""Attention, convolutions and recurrences for sequences that continue their caches."""
 
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import DynamicCache
+from torch.utils._pytree import tree_leaves
+from transformers import DynamicCache, PreTrainedConfig
 
-from macft.backends.decoding.caches import ArrayOps, Cache, Decoding, Slots, keys_in_view
+from macft.backends.decoding.caches import Cache, Decoding, Slots, keys_in_view
 from macft.backends.torch.layers.attention import AttentionSettings, attend_rows
 
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
-ARRAY_OPS = ArrayOps(lambda shape, like: like.new_zeros(shape), torch.cat, lambda _: None)
+"""The names under which transformers' models take and return a cache."""
 
 
 @dataclass(frozen=True)
-class AfterCaches:
+class DecodingLayout:
+    """An `AttentionLayout` that adds the new keys and values to the KV caches, and attends to all that those hold."""
+
     decoding: Decoding
     positions: Tensor
-    layer: int = 0
+    """(tokens,)"""
+    layer_index: int = 0
     masks: dict[int | None, Tensor] = field(default_factory=dict)
-    """By window, for all layers."""
+    """Which keys each slot sees, by sliding window. All layers share it, and the first that needs a mask makes it."""
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings, scale: float, sinks: Tensor | None = None
     ) -> Tensor:
-        outputs = [
-            self._in_slots(cache, q[span], k[span], v[span], settings, scale, sinks)
-            if isinstance(cache, Slots)
-            else self._in_row(cache, q[span], k[span], v[span], settings, scale, sinks)
-            for cache, span in self.decoding.parts()
-        ]
-        return torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+        """`q` and the result are (tokens, heads, head_dim), and `k` and `v` (tokens, key_value_heads, head_dim).
 
-    def _in_row(
-        self, cache: Cache, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings, scale: float,
+        The other methods take the same shapes, for their own tokens.
+        """
+        outputs = []
+        for cache, span in self.decoding.parts():
+            inputs = (q[span], k[span], v[span], settings, scale, sinks)
+            if not isinstance(cache, Slots):
+                outputs.append(self._prefill(cache, *inputs))
+            elif len(cache.lengths) == 1:
+                outputs.append(self._decode_one_sequence(cache, *inputs))
+            else:
+                outputs.append(self._decode_batch(cache, *inputs))
+        if len(outputs) == 1:
+            return outputs[0]
+        return torch.cat(outputs)
+
+    def _prefill(
+        self,
+        cache: Cache,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        settings: AttentionSettings,
+        scale: float,
         sinks: Tensor | None,
-    ) -> Tensor:  # fmt: skip
+    ) -> Tensor:
+        """Appends one sequence's tokens to its own cache."""
         q, k, v = (values.transpose(0, 1)[None] for values in (q, k, v))
-        if self.layer in cache.keys_and_values:
-            k, v = (torch.cat(pair, dim=2) for pair in zip(cache.keys_and_values[self.layer], (k, v)))
-        cache.keys_and_values[self.layer] = [k, v]
+        if self.layer_index in cache.keys_and_values:
+            k = torch.cat([cache.keys_and_values[self.layer_index][0], k], dim=2)
+            v = torch.cat([cache.keys_and_values[self.layer_index][1], v], dim=2)
+        cache.keys_and_values[self.layer_index] = [k, v]
         return attend_rows(q, k, v, None, settings, scale, sinks)[0].transpose(0, 1)
 
-    def _in_slots(
-        self, slots: Slots, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings, scale: float,
+    def _decode_one_sequence(
+        self,
+        slots: Slots,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        settings: AttentionSettings,
+        scale: float,
         sinks: Tensor | None,
-    ) -> Tensor:  # fmt: skip
-        count, window = len(q), settings.window
-        if len(slots.lengths) == 1:
-            start, (keys, values) = slots.lengths[0], slots.keys_and_values[self.layer]
-            keys[0, :, start : start + count], values[0, :, start : start + count] = (
-                k.transpose(0, 1),
-                v.transpose(0, 1),
-            )
-            seen = slice(keys_in_view(slots.lengths, window).start, start + count)
-            found = attend_rows(
-                q.transpose(0, 1)[None], keys[:1, :, seen], values[:1, :, seen], None, settings, scale, sinks
-            )
-            return found[0].transpose(0, 1)
-        positions, seen = self.positions[:count], keys_in_view(slots.lengths, window)
-        for buffer, new in zip(slots.keys_and_values[self.layer], (k, v)):
-            buffer[:count].scatter_(2, positions.view(-1, 1, 1, 1).expand_as(new[:, :, None]), new[:, :, None])
+    ) -> Tensor:
+        """Writes into the only slot in use. There may be several tokens, in speculative decoding."""
+        key_cache, value_cache = slots.keys_and_values[self.layer_index]
+        start = slots.lengths[0]
+        stop = start + len(q)
+        key_cache[0, :, start:stop] = k.transpose(0, 1)
+        value_cache[0, :, start:stop] = v.transpose(0, 1)
+
+        in_view = slice(keys_in_view(slots.lengths, settings.window).start, stop)
+        k = key_cache[:1, :, in_view]
+        v = value_cache[:1, :, in_view]
+        return attend_rows(q.transpose(0, 1)[None], k, v, None, settings, scale, sinks)[0].transpose(0, 1)
+
+    def _decode_batch(
+        self,
+        slots: Slots,
+        q: Tensor,
+        k: Tensor,
+        v: Tensor,
+        settings: AttentionSettings,
+        scale: float,
+        sinks: Tensor | None,
+    ) -> Tensor:
+        """Writes one token into each slot."""
+        num_sequences = len(q)
+        positions = self.positions[:num_sequences]
+        key_cache, value_cache = slots.keys_and_values[self.layer_index]
+        for buffer, new_values in ((key_cache, k[:, :, None]), (value_cache, v[:, :, None])):
+            buffer[:num_sequences].scatter_(2, positions.view(-1, 1, 1, 1).expand_as(new_values), new_values)
+
+        window = settings.window
+        in_view = keys_in_view(slots.lengths, window)
         if window not in self.masks:
-            behind = positions[:, None] - torch.arange(seen.start, seen.stop, device=q.device)
-            self.masks[window] = (behind >= 0) & (behind < (window or seen.stop))
-        keys, values = (buffer[:count, :, seen] for buffer in slots.keys_and_values[self.layer])
-        # The heads that share keys pass for several queries, so that the keys are not repeated for them.
-        queries = q.unflatten(1, (k.shape[1] if sinks is None else q.shape[1], -1))
-        masked = replace(settings, window=None, causal=False)
-        return attend_rows(queries, keys, values, self.masks[window], masked, scale, sinks).flatten(1, 2)
+            distance = positions[:, None] - torch.arange(in_view.start, in_view.stop, device=q.device)
+            self.masks[window] = (distance >= 0) & (distance < (window or in_view.stop))
+
+        # The heads that share keys pass for several queries, so that the keys are not repeated for them. That cannot
+        # be done where each head has a sink of its own.
+        num_heads = k.shape[1] if sinks is None else q.shape[1]
+        q = q.unflatten(1, (num_heads, -1))
+        k = key_cache[:num_sequences, :, in_view]
+        v = value_cache[:num_sequences, :, in_view]
+        by_mask_alone = replace(settings, window=None, causal=False)
+        return attend_rows(q, k, v, self.masks[window], by_mask_alone, scale, sinks).flatten(1, 2)
 
 
-class Mixers:
-    """Lends macft's states to the library's convolutions and recurrences, in a cache of the library's kind."""
+class MixerDecoder:
+    """Runs transformers' convolutions and recurrences on macft's states, by way of a cache of transformers' kind."""
 
-    def __init__(self, config: Any) -> None:
-        self._lent = DynamicCache(config=config)
+    def __init__(self, config: PreTrainedConfig) -> None:
+        self._library_cache = DynamicCache(config=config)
 
-    def mix(self, decoding: Decoding, layer: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
-        argument = next(name for name in CACHE_ARGUMENTS if name in inspect.signature(forward).parameters)
-        lent, outputs = self._lent, []
+    def decode(self, decoding: Decoding, layer_index: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+        """Maps `x`, (1, tokens, hidden_size), to the same shape, and updates each sequence's states."""
+        parameters = inspect.signature(forward).parameters
+        cache_argument = next(name for name in CACHE_ARGUMENTS if name in parameters)
+        library_cache = self._library_cache
+        state_setters = (library_cache.update_conv_state, library_cache.update_recurrent_state)
+
+        outputs = []
         for cache, span in decoding.parts():
+            # The slots are rows of one token each. Any other sequence is one row.
+            rows = x[0, span, None] if isinstance(cache, Slots) else x[:, span]
             try:
-                for update, state in zip(
-                    (lent.update_conv_state, lent.update_recurrent_state), cache.states.get(layer, ())
-                ):
-                    update(state, layer)
-                rows = x[0, span, None] if isinstance(cache, Slots) else x[:, span]
-                outputs.append(forward(rows, **{argument: lent}).flatten(0, 1))
-                held = torch.utils._pytree.tree_leaves(
-                    [lent.layers[layer].conv_states, lent.layers[layer].recurrent_states]
-                )
-                cache.states[layer] = [state for state in held if state is not None]
+                for set_state, state in zip(state_setters, cache.states.get(layer_index, ())):
+                    set_state(state, layer_index)
+                outputs.append(forward(rows, **{cache_argument: library_cache}).flatten(0, 1))
+                cache.states[layer_index] = self._states(layer_index)
             finally:
-                lent.layers[layer] = type(lent.layers[layer])()
+                empty_layer = type(library_cache.layers[layer_index])()
+                library_cache.layers[layer_index] = empty_layer
         return torch.cat(outputs)[None]
+
+    def _states(self, layer_index: int) -> list[Tensor]:
+        layer = self._library_cache.layers[layer_index]
+        states = tree_leaves([layer.conv_states, layer.recurrent_states])
+        return [state for state in states if state is not None]

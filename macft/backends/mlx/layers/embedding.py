@@ -1,0 +1,57 @@
+"""The token embedding, and the rotary position embedding."""
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+
+from macft.backends.mlx.forward_context import ForwardContext
+from macft.models.rope import Rope
+
+
+class BatchEmbedding(nn.Module):
+    """Takes the place of `nn.Embedding`. Its `weight` is set, for each micro-batch, to only the rows that it uses."""
+
+    def __call__(self, tokens: mx.array) -> mx.array:
+        """Maps indices into those rows, of any shape, to (..., hidden_size)."""
+        return self.weight[tokens]
+
+    def as_linear(self, hidden: mx.array) -> mx.array:
+        """Stands for a tied LM head. It does nothing, since macft applies the head itself."""
+        return hidden
+
+
+class RotaryEmbedding(nn.Module):
+    """Applies RoPE with the frequencies that the host computed as transformers does."""
+
+    def __init__(self, rope: Rope, traditional: bool, context: ForwardContext) -> None:
+        super().__init__()
+        self.magnitude = rope.magnitude
+        self.traditional = traditional
+        self.context = context
+        # MLX's `freqs` are the frequencies' reciprocals. The underscore keeps them out of the module's parameters.
+        self._periods = [_reciprocals(rope.frequencies)]
+        if rope.long_frequencies is not None:
+            self._periods.append(_reciprocals(rope.long_frequencies))
+
+    def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
+        """Rotates `x`, (rows, heads, length, head_dim). `offset` is the first position, of all rows or of each."""
+        rotary_dim = 2 * len(self._periods[0])
+
+        def rotate(periods: mx.array) -> mx.array:
+            return mx.fast.rope(
+                x, rotary_dim, traditional=self.traditional, base=None, scale=1.0, offset=offset, freqs=periods
+            )
+
+        y = rotate(self._periods[0])
+        if len(self._periods) > 1:  # Longrope has other frequencies for a long sequence.
+            is_long = self.context.block.batch["is_long"]
+            y = mx.where(is_long[:, None, None, None], rotate(self._periods[1]), y)
+        if self.magnitude != 1:
+            is_rotated = mx.arange(x.shape[-1]) < rotary_dim
+            y = y * mx.where(is_rotated, self.magnitude, 1).astype(x.dtype)
+        return y
+
+
+def _reciprocals(frequencies: np.ndarray) -> mx.array:
+    with np.errstate(divide="ignore"):  # A feature that is not rotated has a frequency of zero.
+        return mx.array((1 / frequencies).astype(np.float32))

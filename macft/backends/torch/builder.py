@@ -1,0 +1,65 @@
+"""Building transformers' model with no weights."""
+
+import copy
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from transformers import AutoModel, AutoModelForCausalLM, PreTrainedModel
+
+from macft.backends.devices import FastPath
+from macft.backends.load_spec import LoadSpec
+from macft.backends.refusals import library_errors, refusal
+from macft.backends.torch.layers import attention
+
+_STANDS_FOR_INFINITY = 1e38  # JSON has no infinity, so a config holds a larger number than this in its place.
+
+
+def build_model(load_spec: LoadSpec) -> tuple[PreTrainedModel, PreTrainedModel | None]:
+    """Returns the text model, with its parameters on the meta device.
+
+    For a family that is not verified, it also returns the language model around it, whose logits will be checked.
+    """
+    architecture = load_spec.weights.architecture
+    family = architecture.family
+    if load_spec.weights.is_mlx and not family.verified:
+        raise refusal(architecture, "torch", "its weights are mlx-lm's, which may have changed their values")
+
+    config = copy.deepcopy(architecture.config)
+    time_step_limit = getattr(config, "time_step_limit", None)
+    if time_step_limit:
+        lowest, highest = time_step_limit
+        if highest > _STANDS_FOR_INFINITY:  # float16 can hold infinity, but not that number.
+            highest = math.inf
+        config.time_step_limit = (lowest, highest)
+
+    can_fuse = not architecture.attention_cap and load_spec.device.uses(FastPath.FUSED_ATTENTION)
+    attn_implementation = None if can_fuse and not family.flat else "eager"
+    auto_class = AutoModel if family.verified else AutoModelForCausalLM
+    with library_errors(architecture, "torch", "building it"):
+        with torch.device("meta"):
+            model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attn_implementation)
+        # As in from_pretrained: buffers that no checkpoint holds, such as rope's, are computed by the initializer.
+        _map_non_persistent_buffers(model, lambda buffer: torch.empty_like(buffer, device="cpu"))
+        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+            model.initialize_weights()
+        backbone = model if family.verified else model.base_model
+    _map_non_persistent_buffers(model, lambda buffer: buffer.to(load_spec.device.name))
+
+    if family.flat:
+        config._attn_implementation = attention.IMPLEMENTATION_NAME
+    if family.is_encoder and hasattr(backbone, "pooler"):
+        backbone.pooler = None
+    model.eval().requires_grad_(False)
+    if family.verified:
+        return backbone, None
+    return backbone, model
+
+
+def _map_non_persistent_buffers(model: nn.Module, change: Callable[[Tensor], Tensor]) -> None:
+    for module in model.modules():
+        for name in module._non_persistent_buffers_set:
+            buffer = module._buffers.get(name)
+            if buffer is not None:
+                module._buffers[name] = change(buffer)

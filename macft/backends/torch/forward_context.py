@@ -1,0 +1,78 @@
+"""The state that macft's layers read while a micro-batch runs.
+
+transformers' code calls those layers, and passes on nothing of macft's. So each holds the model's `ForwardContext`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from macft.backends.decoding.shared_matmul import SharedProducts
+from macft.backends.torch.padded_rows import PaddedRows
+
+
+class TokenwiseLayer(Protocol):
+    """A layer that treats each token by itself."""
+
+    skips_unread_tokens: bool
+    """Whether its output for a token matters only if that token's final hidden state is read."""
+
+
+@dataclass
+class ForwardContext:
+    """What all of a model's layers share. The model updates it for each micro-batch and each block."""
+
+    dropout: float
+    need_experts: Callable[[list[int]], None] = lambda _: None
+    """Has these experts read from disk, where a streamed block's experts are read only on demand."""
+    dropout_keys: Tensor | None = None
+    """(tokens,): each token's share of the hash that decides dropout."""
+    needed: Tensor | None = None
+    """The tokens whose final hidden states are read, if the last block is to skip the others."""
+    is_small_decoding_step: bool = False
+    """Whether the pass has only the next tokens of a few sequences, in the flat list."""
+    padded_rows: PaddedRows | None = None
+    """Is set while the code that runs sees padded rows, and not the flat list of tokens."""
+    layers_called: set[int] = field(default_factory=set)
+    """The `id` of each layer that has run on those rows."""
+    batched_decoding: SharedProducts = field(default_factory=lambda: SharedProducts(torch.cat))
+    """Batches the matmuls of sequences that each decode in a pass of their own."""
+
+    def tokenwise(self, layer: TokenwiseLayer, compute: Callable[..., Tensor], x: Tensor, *more: Tensor) -> Tensor:
+        """Runs `compute(dropout_keys, x, *more)` on each distinct token once, whatever form the tokens are in.
+
+        `x` and the result are (..., features). `compute` is given (tokens, features), and returns the like.
+        """
+        output_shape = (*x.shape[:-1], -1)
+        if self.batched_decoding.is_running:
+            flat_inputs = [values.reshape(-1, values.shape[-1]) for values in (x, *more)]
+            return self.batched_decoding.product(layer, partial(compute, None), *flat_inputs).view(output_shape)
+
+        compute_tokens = compute
+        if self.needed is not None and layer.skips_unread_tokens:
+            compute_tokens = partial(_only_where_needed, self.needed, compute)
+        padded_rows = self.padded_rows
+        if padded_rows is None:
+            return compute_tokens(self.dropout_keys, x.flatten(0, -2), *more).view(output_shape)
+
+        # A layer's second use in a block is for something other than tokens, such as DeBERTa's relative positions.
+        if id(layer) in self.layers_called or not padded_rows.matches(x):
+            return compute(None, x.reshape(-1, x.shape[-1]), *more).view(output_shape)
+        self.layers_called.add(id(layer))
+        y = compute_tokens(self.dropout_keys, *map(padded_rows.unpad, (x, *more)))
+        return padded_rows.pad(y).view(output_shape)
+
+
+def _only_where_needed(
+    needed: Tensor, compute: Callable[..., Tensor], dropout_keys: Tensor | None, *inputs: Tensor
+) -> Tensor:
+    """Runs `compute` on the `needed` tokens of inputs that are (tokens, features). The other tokens get zeros."""
+    if dropout_keys is not None:
+        dropout_keys = dropout_keys[needed]
+    y = compute(dropout_keys, *(values.index_select(0, needed) for values in inputs))
+    num_tokens = len(inputs[0])
+    return y.new_zeros((num_tokens, y.shape[1])).index_copy_(0, needed, y)
