@@ -33,7 +33,8 @@ def test_a_finished_run_in_format_1_opens(format_1, machine):
 
 def test_an_interrupted_run_in_format_1_resumes(format_1, machine):
     outcome = runs.macft_cli("train", "interrupted/recipe.yaml", *runs.machine_words(machine))
-    assert outcome.status == 0 and "Resuming after step 3" in outcome.err
+    assert outcome.status == 0
+    assert "Resuming after step 3" in outcome.err
     np.testing.assert_allclose(runs.losses_of(Path("interrupted")), format_1["losses"], atol=1e-4)
 
 
@@ -42,7 +43,8 @@ def test_an_interrupted_run_in_format_1_resumes(format_1, machine):
 def test_a_checkpoint_in_format_1_that_is_half_zeros_is_set_aside(name, format_1):
     zero_half(Path("interrupted/checkpoints/step-3") / name)
     outcome = runs.macft_cli("train", "interrupted/recipe.yaml")
-    assert outcome.status == 0 and "step-3 is damaged" in outcome.err
+    assert outcome.status == 0
+    assert "step-3 is damaged" in outcome.err
     np.testing.assert_allclose(runs.losses_of(Path("interrupted")), format_1["losses"], atol=1e-4)
 
 
@@ -78,12 +80,14 @@ def train_again(name, settings, *words):
 @pytest.mark.slow_except("torch-cpu-default-split", "mlx-cpu-new-tokens")
 @pytest.mark.parametrize("name", ["dora", "full", "new-tokens", "grpo", "dpo", "extended", "default-split", "overlap"])
 def test_a_run_of_each_method_in_format_1_opens_and_resumes_on_its_own_rows(name, methods, machine):
-    expected, held_out = methods[name], Path(name, "valid.safetensors").read_bytes()
+    expected = methods[name]
+    held_out = Path(name, "valid.safetensors").read_bytes()
     with macft.load(name, machine=machine) as model:
         assert model.evaluate(max_tokens=2)["loss"] == pytest.approx(expected["stored"], rel=1e-4)
     outcome = train_again(name, expected["settings"], *runs.machine_words(machine))
     assert outcome.json["metrics"] == pytest.approx(expected["metrics"], rel=2e-4, abs=1e-5)
-    assert "Resuming after step" in outcome.err and Path(name, "valid.safetensors").read_bytes() == held_out
+    assert "Resuming after step" in outcome.err
+    assert Path(name, "valid.safetensors").read_bytes() == held_out
     np.testing.assert_allclose(runs.losses_of(Path(name)), expected["losses"], atol=1e-4)
 
 
@@ -91,9 +95,8 @@ def test_a_run_of_each_method_in_format_1_opens_and_resumes_on_its_own_rows(name
 def test_a_run_in_format_1_keeps_its_split_through_resuming_and_extending(methods):
     settings = methods["default-split"]["settings"]
     rows = train_again("default-split", settings).json["measures"]["loss"]["rows"]
-    assert (
-        train_again("default-split", settings | {"train.steps": 5}, "--extend").json["measures"]["loss"]["rows"] == rows
-    )
+    extended = train_again("default-split", settings | {"train.steps": 5}, "--extend")
+    assert extended.json["measures"]["loss"]["rows"] == rows
     assert train_again("anew", settings).json["measures"]["loss"]["rows"] != rows
 
 

@@ -53,10 +53,9 @@ def test_a_rows_context_and_system_prompt_are_read_as_in_training(llama, tmp_pat
         {"instruction": "Say it", "input": "sea", "system": "Be brief"},
         {"instruction": "Say it", "input": "", "system": ""},
     ]
-    found = answers(
-        llama, facts.write_csv(tmp_path / "a.csv", rows), "--system", "Sing", "--temperature", 1, "--seed", 4
-    )
-    for answer, (system, text) in zip(found, [("Be brief", "Say it\n\nsea"), ("Sing", "Say it")]):
+    data = facts.write_csv(tmp_path / "a.csv", rows)
+    generated = answers(llama, data, "--system", "Sing", "--temperature", 1, "--seed", 4)
+    for answer, (system, text) in zip(generated, [("Be brief", "Say it\n\nsea"), ("Sing", "Say it")]):
         chat = [{"role": "system", "content": system}, user(text)]
         assert answer["text"] == macft.load(llama).generate(chat, max_tokens=5, temperature=1, seed=4)
 
@@ -67,43 +66,49 @@ def test_out_keeps_each_row_and_its_columns(suffix, tuned, tmp_path):
     rows = [
         {"question": q, "Text": "=é", "input_text": "x", "cost": "-1.5"} for q in ("1 sea", "", "é " * 2000, "2 sun")
     ]
-    outcome = runs.macft_cli(
-        "generate", tuned, "--data", facts.write_csv(tmp_path / "in.csv", rows), "--out", f"o.{suffix}"
-    )
-    assert "4/4" in outcome.err and "prompt is empty (line 3)" in outcome.err and "context (line 4)" in outcome.err
+    data = facts.write_csv(tmp_path / "in.csv", rows)
+    outcome = runs.macft_cli("generate", tuned, "--data", data, "--out", f"o.{suffix}")
+    assert "4/4" in outcome.err
+    assert "prompt is empty (line 3)" in outcome.err
+    assert "context (line 4)" in outcome.err
     if suffix == "jsonl":
-        found = list(map(json.loads, Path("o.jsonl").read_text().splitlines()))
+        written = list(map(json.loads, Path("o.jsonl").read_text().splitlines()))
     else:
-        found = facts.read_csv(Path(f"o.{suffix}"), delimiter="," if suffix == "csv" else "\t")
-    assert [row["text"] for row in found] == ["water", "", "", "fire"] and found[1]["finish_reason"] == "skipped"
-    kept = {
+        written = facts.read_csv(Path(f"o.{suffix}"), delimiter="," if suffix == "csv" else "\t")
+    assert [row["text"] for row in written] == ["water", "", "", "fire"]
+    assert written[1]["finish_reason"] == "skipped"
+    input_columns = {
         "question": "1 sea",
         "input_input_Text": "=é" if suffix == "jsonl" else "'=é",
         "input_text": "x",
         "cost": "-1.5",
     }
-    assert list(found[0].items()) == list(({"text": "water", "finish_reason": "stop"} | kept).items())
+    assert list(written[0].items()) == list(({"text": "water", "finish_reason": "stop"} | input_columns).items())
 
 
 def test_out_is_written_as_it_goes_and_bad_input_loses_nothing(llama, tmp_path, monkeypatch):
-    data, step = samples.write_rows(tmp_path / "in.jsonl", [{"prompt": f"{n}"} for n in range(150)]), Generator.step
+    data = samples.write_rows(tmp_path / "in.jsonl", [{"prompt": f"{n}"} for n in range(150)])
+    step = Generator.step
     Path("out.jsonl").write_text("mine")
     words = ["generate", llama, "--max-tokens", 2, "--out", "out.jsonl", "--data"]
     assert runs.macft_cli(*words, data).refused("--overwrite")
     bad = samples.write_rows(
         tmp_path / "bad.jsonl", [{"messages": [user("a")]}, {"messages": [{"role": "x", "content": "a"}]}]
     )
-    assert runs.macft_cli(*words, bad, "--overwrite").refused("line 2") and Path("out.jsonl").read_text() == "mine"
+    assert runs.macft_cli(*words, bad, "--overwrite").refused("line 2")
+    assert Path("out.jsonl").read_text() == "mine"
     assert runs.macft_cli(*words, data, "--out", data, "--overwrite").refused("an input")
     seen = []
     monkeypatch.setattr(
-        Generator, "step", lambda own: seen.append(Path("out.jsonl").read_text().count("\n")) or step(own)
+        Generator, "step", lambda generator: seen.append(Path("out.jsonl").read_text().count("\n")) or step(generator)
     )
-    assert runs.macft_cli(*words, data, "--overwrite").status == 0 and 0 == seen[0] < seen[-1] < 150
+    assert runs.macft_cli(*words, data, "--overwrite").status == 0
+    assert 0 == seen[0] < seen[-1] < 150
 
 
 def test_predict_keeps_the_other_columns_after_its_own(train, tmp_path):
-    run, rows = train(data__train=samples.labelled()), [{"id": "7", "review": "sun", "Label": "sky", "score_sea": "a"}]
+    run = train(data__train=samples.labelled())
+    rows = [{"id": "7", "review": "sun", "Label": "sky", "score_sea": "a"}]
     for name in ("out.csv", "out.jsonl"):
         assert runs.macft_cli("predict", run, facts.write_csv(tmp_path / "in.csv", rows), "--out", name).status == 0
     assert list(json.loads(Path("out.jsonl").read_text())) == [
@@ -114,8 +119,8 @@ def test_predict_keeps_the_other_columns_after_its_own(train, tmp_path):
         "input_Label",
         "score_sea",
     ]
-    (found,) = facts.read_csv(Path("out.csv"))
-    assert list(found) == [
+    (written,) = facts.read_csv(Path("out.csv"))
+    assert list(written) == [
         "text",
         "label",
         "score_food",
@@ -125,11 +130,12 @@ def test_predict_keeps_the_other_columns_after_its_own(train, tmp_path):
         "input_Label",
         "input_score_sea",
     ]
-    assert (found["text"], found["id"], found["input_Label"]) == ("sun", "7", "sky")
+    assert (written["text"], written["id"], written["input_Label"]) == ("sun", "7", "sky")
     result = runs.macft_cli("eval", run, "--out", "rows.csv", "--json").json
     scored = facts.read_csv(Path("rows.csv"))
     assert sum(row["predicted"] == row["expected"] for row in scored) / result["rows"] == result["accuracy"]
-    assert all(row["expected"] == row["label"] for row in scored) and result["interval"][0] <= result["accuracy"]
+    assert all(row["expected"] == row["label"] for row in scored)
+    assert result["interval"][0] <= result["accuracy"]
 
 
 def test_a_files_name_and_piped_lines_get_a_notice(llama):
@@ -141,7 +147,8 @@ def test_a_files_name_and_piped_lines_get_a_notice(llama):
         ([], "a\n", False),
     ]:
         outcome = runs.macft_cli("generate", llama, *words, "--max-tokens", 1, stdin=stdin)
-        assert outcome.status == 0 and ("--data" in outcome.err) == is_noted
+        assert outcome.status == 0
+        assert ("--data" in outcome.err) == is_noted
     assert runs.macft_cli("generate", llama, "Hi", "--data", "q.txt").refused("one prompt")
     assert runs.macft_cli("generate", llama, "Hi", "--out", "o.csv").refused("--data")
     assert runs.macft_cli("generate", llama, "Hi", "--tools", "q.txt").refused("JSON list of tools")
@@ -156,14 +163,17 @@ def test_eval_scores_answers_beside_the_bases(tuned):
     for row in facts.read_csv(Path("rows.csv")):
         assert row["text"] == row["expected"] == row["answer"] == facts.rows()[int(row["line"]) - 2]["answer"]
     base = runs.macft_cli("eval", tuned, "--score", "exact", "--max-tokens", 6, "--untuned", "--json")
-    assert base.json["score"] == 0 and base.json["loss"] > result["loss"] and "12 answers of 12 did not end" in base.err
+    assert base.json["score"] == 0
+    assert base.json["loss"] > result["loss"]
+    assert "12 answers of 12 did not end" in base.err
     assert "scores better than the base" in runs.macft_cli("eval", tuned, "--score", "f1", "--max-tokens", 6).out
 
 
 def test_eval_takes_other_data_and_functions(tuned, tmp_path):
     rows = facts.rows(4)
     rows[1]["answer"] = "ice"
-    model, options = macft.load(tuned), {"max_tokens": 6}
+    model = macft.load(tuned)
+    options = {"max_tokens": 6}
     assert model.evaluate(rows, score="exact", **options)["score"] == 0.75
     assert model.evaluate(score=lambda answer, row: answer == row["answer"], **options)["score"] == 1
     Path("check.py").write_text("def length(answer, row): return len(answer) * int(row['weight'])")

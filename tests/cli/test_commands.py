@@ -1,3 +1,5 @@
+"""The commands, run as a user runs them."""
+
 import json
 import subprocess
 import sys
@@ -21,7 +23,8 @@ def test_help_and_version_import_no_framework():
             [sys.executable, "-X", "importtime", "-m", "macft", flag], capture_output=True, text=True, check=True
         )
         imported = {line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()}
-        assert expected in ended.stdout and not imported & {"torch", "mlx", "transformers", "numpy"}
+        assert expected in ended.stdout
+        assert not imported & {"torch", "mlx", "transformers", "numpy"}
 
 
 @pytest.mark.slow
@@ -31,11 +34,9 @@ def test_piped_output_is_one_json_object_and_plain_progress(llama, chats):
     assert {"output", "backend", "device", "steps", "metrics"} <= json.loads(out).keys()
     starts = ("Task:", "Training with", "Validation", "Step", "Done", "Adapter:", "Report:", "Next:", "  macft ")
     starts += ("loss ", "perplexity ", "Warning: ", "Reading the model", "The adapter is saved")
-    assert (
-        all(line.startswith(starts) for line in err.splitlines())
-        and "\x1b" not in err
-        and "macft generate runs/" in err
-    )
+    assert all(line.startswith(starts) for line in err.splitlines())
+    assert "\x1b" not in err
+    assert "macft generate runs/" in err
 
 
 @pytest.mark.parametrize(
@@ -73,9 +74,9 @@ def test_paths_are_relative_to_the_recipe_or_to_the_working_folder(tmp_path):
     recipe.write_bytes(
         "model: a/b\r\ndata:\r\n  train: t.csv\r\ntrain:\r\n  learning_rate: 1e-4\r\n".encode("utf-8-sig")
     )
-    found = load_recipe(recipe, ["data.valid=v.csv"])
-    assert (found.data.train, found.data.valid) == (str(tmp_path / "sub" / "t.csv"), str(tmp_path / "v.csv"))
-    assert (found.model, found.output, found.train.learning_rate) == ("a/b", str(tmp_path / "runs" / "mine"), 1e-4)
+    loaded = load_recipe(recipe, ["data.valid=v.csv"])
+    assert (loaded.data.train, loaded.data.valid) == (str(tmp_path / "sub" / "t.csv"), str(tmp_path / "v.csv"))
+    assert (loaded.model, loaded.output, loaded.train.learning_rate) == ("a/b", str(tmp_path / "runs" / "mine"), 1e-4)
     recipe.write_text("model: a/b\nlora:\n  rank: 4\n  rank: 8\n")
     assert runs.macft_cli("plan", recipe).refused("line 4", "given twice")
     recipe.write_text("a: &a [x, x]\nb: &b [*a, *a]\nmodel: [*b, *b]\n")
@@ -86,26 +87,26 @@ def test_paths_are_relative_to_the_recipe_or_to_the_working_folder(tmp_path):
 @pytest.mark.parametrize("recipe", shipped_recipes())
 def test_each_shipped_recipe_runs_end_to_end(recipe, machine, tmp_path):
     model, data = shipped_job(recipe, tmp_path)
-    words, run = runs.machine_words(machine), tmp_path / "runs" / recipe
+    words = runs.machine_words(machine)
+    run = tmp_path / "runs" / recipe
     result = runs.macft_cli(
         "train", recipe, f"model={model}", f"data.train={data}", "train.steps=2", *words, "--json"
     ).json
     if result["task"] == "grpo":
-        found = runs.macft_cli("eval", run, "--max-tokens", 16, *words, "--json").json
-        assert found["reward"] == pytest.approx(result["metrics"]["valid_reward"]) and (run / "report.html").is_file()
+        evaluated = runs.macft_cli("eval", run, "--max-tokens", 16, *words, "--json").json
+        assert evaluated["reward"] == pytest.approx(result["metrics"]["valid_reward"])
+        assert (run / "report.html").is_file()
         return
-    assert (result["backend"], result["output"]) == (machine["backend"], str(run)) and (run / "report.html").is_file()
-    assert runs.macft_cli("eval", run, *words, "--json").json["loss"] == pytest.approx(
-        result["metrics"]["valid_loss"], rel=1e-4
-    )
+    assert (result["backend"], result["output"]) == (machine["backend"], str(run))
+    assert (run / "report.html").is_file()
+    evaluated = runs.macft_cli("eval", run, *words, "--json").json
+    assert evaluated["loss"] == pytest.approx(result["metrics"]["valid_loss"], rel=1e-4)
     if result["task"] in ("classify", "multilabel"):
         assert runs.macft_cli("predict", run, data, *words, "--json").json["predictions"][0]["scores"]
     else:
         compared = runs.macft_cli("compare", run, "--words", "water,captain", "--max-tokens", 3, *words, "--json").json
-        assert compared["tuned"]["loss"] < compared["base"]["loss"] and {row["word"] for row in compared["drift"]} == {
-            "water",
-            "captain",
-        }
+        assert compared["tuned"]["loss"] < compared["base"]["loss"]
+        assert {row["word"] for row in compared["drift"]} == {"water", "captain"}
         assert (run / "compare.png").read_bytes().startswith(b"\x89PNG")
 
 
@@ -120,7 +121,8 @@ def test_recipes_are_listed_and_copied_with_their_data(tmp_path, llama):
 @pytest.mark.slow
 def test_the_schema_accepts_a_resolved_recipe_and_refuses_a_typo(train):
     jsonschema = pytest.importorskip("jsonschema")
-    schema, resolved = runs.macft_cli("schema").json, yaml.safe_load((train() / "recipe.yaml").read_text())
+    schema = runs.macft_cli("schema").json
+    resolved = yaml.safe_load((train() / "recipe.yaml").read_text())
     jsonschema.validate(resolved, schema)
     jsonschema.validate({"model": "a/b", "data": {"train": ["a.csv"]}, "machine": {"memory": "6GiB"}}, schema)
     with pytest.raises(jsonschema.ValidationError):
@@ -160,17 +162,17 @@ def test_embed_gives_transformers_hidden_states_before_and_after(train, llama, m
             ("words.txt", [rows.mean(0) for rows in states]),
             ("placed.csv", [states[1][len(tokenizer("Fair").input_ids) :].mean(0)]),
         ):
-            found = runs.macft_cli(
+            embedded = runs.macft_cli(
                 "embed", run, file, "--out", "x.npy", "--overwrite", "--json", *flags, *runs.machine_words(machine)
             ).json
-            assert found["shape"] == [len(expected), 128]
+            assert embedded["shape"] == [len(expected), 128]
             np.testing.assert_allclose(np.load("x.npy"), torch.stack(expected), atol=1e-4)
 
 
 def test_doctor_names_the_device_and_why():
-    found = runs.macft_cli("doctor", "--json").json
-    first = next(name for name, verdict in found["considered"].items() if verdict.startswith("available"))
-    assert first == f"{found['backend']} on {found['device'].partition(':')[0]}"
+    diagnosis = runs.macft_cli("doctor", "--json").json
+    first = next(name for name, verdict in diagnosis["considered"].items() if verdict.startswith("available"))
+    assert first == f"{diagnosis['backend']} on {diagnosis['device'].partition(':')[0]}"
     assert "Hub login" in runs.macft_cli("doctor").out
 
 
@@ -186,24 +188,20 @@ def test_doctor_explains_a_mac_with_no_backend(translated, cause, fix, monkeypat
         "subprocess",
         type("Sysctl", (), {"run": lambda *_, **__: subprocess.CompletedProcess([], 0, translated)}),
     )
-    found = runs.macft_cli("doctor", "--json").json
-    assert found["backend"] is None and any(
-        cause in entry["problem"] and fix in entry["fix"] for entry in found["problems"]
-    )
+    diagnosis = runs.macft_cli("doctor", "--json").json
+    assert diagnosis["backend"] is None
+    assert any(cause in entry["problem"] and fix in entry["fix"] for entry in diagnosis["problems"])
     assert runs.macft_cli("train", f"model={llama}", f"data.train={chats}").refused(cause)
-    assert runs.macft_cli("plan", f"model={llama}", f"data.train={chats}", "--hardware", "m1-8gb", "--json").json[
-        "fits"
-    ]
+    plan = runs.macft_cli("plan", f"model={llama}", f"data.train={chats}", "--hardware", "m1-8gb", "--json").json
+    assert plan["fits"]
 
 
 def test_doctor_notices_a_cpu_only_torch_beside_an_nvidia_card(monkeypatch):
     monkeypatch.setattr("shutil.which", lambda name: f"/usr/bin/{name}")
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", None)
-    assert any(
-        "NVIDIA" in entry["problem"] and "CUDA build" in entry["fix"]
-        for entry in runs.macft_cli("doctor", "--json").json["problems"]
-    )
+    problems = runs.macft_cli("doctor", "--json").json["problems"]
+    assert any("NVIDIA" in entry["problem"] and "CUDA build" in entry["fix"] for entry in problems)
 
 
 def test_doctor_says_that_pips_torch_for_windows_has_no_cuda(monkeypatch):

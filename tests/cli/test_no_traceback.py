@@ -15,15 +15,16 @@ from macft.recipe import KEYS
 from tests.support import runs, samples
 from tests.support.runs import macft_cli
 
-LONG, LATIN_1 = "n" * 300, os.fsdecode(b"caf\xe9")
+LONG = "n" * 300
+LATIN_1 = os.fsdecode(b"caf\xe9")
 needs_any_bytes = pytest.mark.skipif(sys.platform != "linux", reason="other systems' names are always Unicode")
 
 
 def test_a_name_that_is_too_long(train, llama, chats):
     run = train(data__train=samples.labelled())
-    given = [f"model={llama}", f"data.train={chats}", "train.steps=1"]
+    settings = [f"model={llama}", f"data.train={chats}", "train.steps=1"]
     for words in [
-        *(["train", *given, f"{key}={LONG}"] for key in ("output", "data.train", "data.chat_template", "lora.init")),
+        *(["train", *settings, f"{key}={LONG}"] for key in ("output", "data.train", "data.chat_template", "lora.init")),
         ["train", f"{LONG}.yaml"],
         ["eval", LONG],
         ["eval", run, "--data", f"{LONG}.csv"],
@@ -52,7 +53,8 @@ def test_data_and_results_may_have_names_that_are_not_utf8(llama, tmp_path):
         process = runs.start_macft(*command, env=os.environ | {"PYTHONIOENCODING": "utf-8"})
         _, err = process.communicate(timeout=120)
         assert process.returncode == 0, err
-    assert (tmp_path / "run" / "report.html").is_file() and (tmp_path / f"{LATIN_1}.csv").is_file()
+    assert (tmp_path / "run" / "report.html").is_file()
+    assert (tmp_path / f"{LATIN_1}.csv").is_file()
     assert "already finished" in macft_cli("train", "run/recipe.yaml").err
 
 
@@ -64,7 +66,8 @@ def test_a_folder_that_other_libraries_must_open_is_refused_at_once(llama, chats
         ["export", llama, "--to", "hf", "--out", LATIN_1],
         ["generate", f"{LATIN_1}-model", "Hello"],
     ]:
-        assert macft_cli(*words).refused("not UTF-8") and not (tmp_path / LATIN_1).exists()
+        assert macft_cli(*words).refused("not UTF-8")
+        assert not (tmp_path / LATIN_1).exists()
 
 
 @pytest.mark.slow
@@ -76,8 +79,11 @@ def test_sigterm_outside_the_loop(moment, llama, tmp_path):
     time.sleep(1 if moment == "while it starts" else 0)
     process.terminate()
     _, err = process.communicate(timeout=60)
-    assert process.returncode == 130 and err.endswith("Interrupted.\n") and "Traceback" not in err, err
-    assert not list(tmp_path.glob(".partial-*")) and not (tmp_path / "out").exists()
+    assert process.returncode == 130, err
+    assert err.endswith("Interrupted.\n"), err
+    assert "Traceback" not in err, err
+    assert not list(tmp_path.glob(".partial-*"))
+    assert not (tmp_path / "out").exists()
 
 
 def test_a_signal_is_not_lost_in_a_destructor_or_in_another_librarys_error(capsys):
@@ -113,6 +119,7 @@ def test_a_huge_number_is_refused_at_once_or_does_no_harm(key, llama, chats):
 @pytest.mark.slow
 def test_the_largest_batch_and_a_result_as_a_source_work(llama, chats):
     result = macft.train({"model": llama, "data": {"train": chats}, "train": {"batch_size": 10**6, "epochs": 1}})
-    assert result.steps == 1 and macft.load(result).evaluate()["loss"] == pytest.approx(result.metrics["valid_loss"])
+    assert result.steps == 1
+    assert macft.load(result).evaluate()["loss"] == pytest.approx(result.metrics["valid_loss"])
     with pytest.raises(macft.MacftError, match="Expected a folder"):
         macft.load(result.metrics)

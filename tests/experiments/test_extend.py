@@ -1,4 +1,4 @@
-"""Carrying a finished run on."""
+"""Extending a finished run with --extend."""
 
 import os
 import shutil
@@ -18,7 +18,8 @@ STEADY = {"train.schedule": "constant", "train.warmup": 1, "train.eval_every": 1
 @pytest.fixture
 def recipe(llama, chats, monkeypatch):
     monkeypatch.setattr("macft.report.page.write_report", lambda *_: None)
-    data, train = {"train": str(chats), "valid": 0.2}, {"steps": 3, "batch_size": 4, "learning_rate": 3e-3}
+    data = {"train": str(chats), "valid": 0.2}
+    train = {"steps": 3, "batch_size": 4, "learning_rate": 3e-3}
     return {"model": str(llama), "output": "run", "data": data, "train": train, "lora": {"rank": 4}}
 
 
@@ -29,16 +30,17 @@ def same(first, second):
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["sft", "dpo"])
 def test_at_a_constant_rate_it_equals_the_longer_run(task, recipe, machine):
-    changes = (
-        STEADY | {"machine": machine, "train.steps": 2} | ({"data.train": samples.pairs()} if task == "dpo" else {})
-    )
+    changes = STEADY | {"machine": machine, "train.steps": 2}
+    if task == "dpo":
+        changes["data.train"] = samples.pairs()
     first = macft.train(recipe, overrides=changes)
     macft.train(recipe, overrides=changes | {"train.steps": 4}, extend=True)
     extended = macft.train(recipe, overrides=changes | {"train.steps": 8}, extend=True)
-    whole = macft.train(recipe, overrides=changes | {"train.steps": 8, "output": "whole"})
-    assert extended.steps == 8 and extended.start == first.start
+    long_run = macft.train(recipe, overrides=changes | {"train.steps": 8, "output": "whole"})
+    assert extended.steps == 8
+    assert extended.start == first.start
     np.testing.assert_allclose(runs.losses_of(Path("run")), runs.losses_of(Path("whole")), rtol=1e-5)
-    assert extended.metrics == pytest.approx(whole.metrics, rel=1e-4)
+    assert extended.metrics == pytest.approx(long_run.metrics, rel=1e-4)
     assert Path(f"run/checkpoints/step-{first.best_step}").is_dir()
     assert macft.train(recipe, overrides=changes | {"train.steps": 8}, extend=True) == extended
 
@@ -46,7 +48,8 @@ def test_at_a_constant_rate_it_equals_the_longer_run(task, recipe, machine):
 @pytest.mark.slow
 def test_an_extension_that_does_harm_keeps_the_result(recipe, monkeypatch):
     changes = {"data.train": samples.labelled(), "train.steps": 12}
-    first, adapter = macft.train(recipe, overrides=changes), runs.adapter_of(Path("run"))
+    first = macft.train(recipe, overrides=changes)
+    adapter = runs.adapter_of(Path("run"))
     monkeypatch.setattr("macft.training.trainer.learning_rate", lambda *_: 3.0)
     with pytest.raises(macft.MacftError, match=f"of step {first.best_step}"):
         macft.train(recipe, overrides=changes | {"train.steps": 60}, extend=True)
@@ -58,7 +61,10 @@ def test_an_extension_that_does_harm_keeps_the_result(recipe, monkeypatch):
 def test_a_kill_at_any_rename_leaves_the_old_result_or_the_new_and_the_run_resumes(valid, recipe, chats, monkeypatch):
     changes = {"data.valid": valid, "train.eval_every": 4}
     macft.train(recipe, overrides=changes | {"output": "short"})
-    longer, moments, rename, replace = changes | {"train.steps": 5}, [], os.rename, os.replace
+    longer = changes | {"train.steps": 5}
+    moments = []
+    rename = os.rename
+    replace = os.replace
 
     def snapshot(move):
         def moved(source, target):
@@ -74,10 +80,11 @@ def test_a_kill_at_any_rename_leaves_the_old_result_or_the_new_and_the_run_resum
         patch.setattr(os, "replace", snapshot(replace))
         macft.train(recipe, overrides=longer, extend=True)
     old, new = (macft.load(name)._runner.source.adapter.tensors for name in ("short", "run"))
-    assert not same(old, new) and any(not Path(moment, "adapter").exists() for moment in moments)
+    assert not same(old, new)
+    assert any(not Path(moment, "adapter").exists() for moment in moments)
     for moment in moments:
-        found = macft.load(moment)._runner.source.adapter.tensors
-        assert same(old, found) or same(new, found), moment
+        weights = macft.load(moment)._runner.source.adapter.tensors
+        assert same(old, weights) or same(new, weights), moment
         macft.train(recipe, overrides=longer | {"output": moment}, extend=True)
         assert same(runs.adapter_of(Path("run")), runs.adapter_of(Path(moment))), moment
         assert [line["step"] for line in runs.steps_of(Path(moment))] == [1, 2, 3, 4, 5]
@@ -116,7 +123,8 @@ def test_a_finished_run_in_format_1_is_extended_or_told_the_way_on(tmp_path, mon
     for name in ("interrupted", "finished"):
         outcome = runs.macft_cli("train", f"{name}/recipe.yaml", "train.steps=9", "--extend", "--json")
         if Path(name, "checkpoints").is_dir():
-            assert outcome.json["steps"] == 9 and outcome.json["measures"]["loss"]["before"] > 0
+            assert outcome.json["steps"] == 9
+            assert outcome.json["measures"]["loss"]["before"] > 0
         else:
             assert outcome.refused("lora.init=")
 
@@ -137,9 +145,10 @@ def test_an_extension_that_diverges_never_goes_back_past_the_result(changes, rec
 
 
 def with_a_higher_loss(record, read=TrainerState.from_json):
-    progress = read(record)
-    progress.best_metrics["valid_loss"], progress.sound_step = 9.0, 0
-    return progress
+    state = read(record)
+    state.best_metrics["valid_loss"] = 9.0
+    state.last_good_step = 0
+    return state
 
 
 @pytest.mark.slow

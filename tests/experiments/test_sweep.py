@@ -26,8 +26,9 @@ def words(llama, chats, monkeypatch):
 
 
 def counting(monkeypatch, owner, name):
-    calls, original = [], getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *given: calls.append(given) or original(*given))
+    calls = []
+    original = getattr(owner, name)
+    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or original(*arguments))
     return calls
 
 
@@ -36,17 +37,16 @@ def test_each_combination_is_the_run_that_train_makes_from_data_and_weights_prep
     runs.macft_cli(
         "train", *words, "quantize=4", "output=alone", "train.learning_rate=0.003", "lora.targets=q_proj,v_proj"
     )
-    reads, blocks = counting(monkeypatch, setup, "read_data"), counting(monkeypatch, weights.Weights, "_quantize")
+    reads = counting(monkeypatch, setup, "read_data")
+    blocks = counting(monkeypatch, weights.Weights, "_quantize")
     tries = ["--try", "train.learning_rate=3e-3, 1e-5", "--try", "lora.targets=[q_proj,v_proj],all"]
     result = runs.macft_cli("sweep", *words, "quantize=4", *tries, "--json").json
     assert (len(result["runs"]), len(reads), len(blocks)) == (4, 1, 2)
     assert result["runs"][0]["settings"] == {"lora.targets": ["q_proj", "v_proj"], "train.learning_rate": 0.003}
     assert runs.adapter_gap(Path(result["runs"][0]["output"]), Path("alone")) == 0
     assert result["best"] == min(result["runs"], key=lambda run: run["metrics"]["valid_loss"])["output"]
-    assert (
-        Path(result["best"]) == Path("out/learning_rate-0.003_targets-all").absolute()
-        and Path("out/compare.html").is_file()
-    )
+    assert Path(result["best"]) == Path("out/learning_rate-0.003_targets-all").absolute()
+    assert Path("out/compare.html").is_file()
 
 
 @pytest.mark.slow
@@ -58,7 +58,9 @@ def test_a_killed_sweep_resumes_and_more_values_keep_its_runs(words):
     process.communicate()
     finished = Path("out/rank-2/metrics.jsonl").read_text()
     outcome = runs.macft_cli("sweep", *words, "--try", "lora.rank=1,2,3")
-    assert outcome.status == 0 and "Resuming after step" in outcome.err and "Best by validation loss" in outcome.out
+    assert outcome.status == 0
+    assert "Resuming after step" in outcome.err
+    assert "Best by validation loss" in outcome.out
     runs.macft_cli("train", *words, "lora.rank=3", "output=alone")
     assert Path("out/rank-2/metrics.jsonl").read_text() == finished
     assert runs.adapter_gap(Path("out/rank-3"), Path("alone")) < 1e-5
@@ -74,16 +76,18 @@ def test_a_run_that_diverges_does_not_end_the_sweep_and_other_data_is_read_anew(
     }
     result = macft.sweep(recipe, {"train.learning_rate": [2, 0.01], "data.max_length": [3, 99]})
     assert [run["status"] for run in result.runs] == ["diverged", "finished"] * 2
-    assert result.best is None and "not all validated on the same tokens" in result.warnings[-1]
-    for given in (["out"], sorted(Path("out").iterdir())):
-        assert len(macft.compare(*given).runs) == 4
+    assert result.best is None
+    assert "not all validated on the same tokens" in result.warnings[-1]
+    for paths in (["out"], sorted(Path("out").iterdir())):
+        assert len(macft.compare(*paths).runs) == 4
     assert "learning_rate-0.01" in macft.compare(*Path("out").glob("*-99")).best
 
 
 @pytest.mark.slow
 def test_no_run_is_the_best_unless_all_took_the_same_test(words, train, tiny_model):
     outcome = runs.macft_cli("sweep", *words, "--try", "seed=1,2", "--json")
-    assert outcome.json["best"] is None and "none is named the best" in outcome.json["warnings"][-1]
+    assert outcome.json["best"] is None
+    assert "none is named the best" in outcome.json["warnings"][-1]
 
     other = tiny.make_model(Path("other").absolute(), tokenizer=tiny.sentencepiece_tokenizer())
     for rows, is_comparable in ((samples.labelled(), True), (samples.chats(), False)):
@@ -100,7 +104,8 @@ def test_a_sweep_over_beta_is_ranked_by_what_beta_does_not_scale(words):
     pairs = samples.write_rows(Path("pairs.jsonl"), samples.pairs())
     result = runs.macft_cli("sweep", *words, f"data.train={pairs}", "--try", "train.beta=0.01,5", "--json").json
     accuracies = {run["output"]: run["metrics"]["valid_reward_accuracy"] for run in result["runs"]}
-    assert result["best_by"] == "reward_accuracy" and result["best"] == max(accuracies, key=accuracies.get)
+    assert result["best_by"] == "reward_accuracy"
+    assert result["best"] == max(accuracies, key=accuracies.get)
 
 
 @pytest.mark.parametrize(
@@ -117,24 +122,28 @@ def test_a_sweep_over_beta_is_ranked_by_what_beta_does_not_scale(words):
     ],
 )
 def test_a_bad_sweep_is_refused_before_any_run(more, phrase, words):
-    assert runs.macft_cli("sweep", *words, *more).refused(phrase) and not Path("out").exists()
+    assert runs.macft_cli("sweep", *words, *more).refused(phrase)
+    assert not Path("out").exists()
 
 
 @pytest.mark.slow
 def test_compare_gives_what_differs_and_a_page_in_which_names_stay_text(train, tmp_path):
-    first, second = train(output=tmp_path / "_<script>$a$"), train(lora__rank=2, output=tmp_path / "rank=2")
+    first = train(output=tmp_path / "_<script>$a$")
+    second = train(lora__rank=2, output=tmp_path / "rank=2")
     result = runs.macft_cli("compare", first, second, "--json").json
     assert [run["settings"] for run in result["runs"]] == [{"lora.rank": 4}, {"lora.rank": 2}]
     assert result["runs"][1]["metrics"] == json.loads((second / "run.json").read_text())["result"]["metrics"]
-    assert result == macft.compare(first, second) | {"page": "compare.html"} and "within noise" in result["warnings"][0]
+    assert result == macft.compare(first, second) | {"page": "compare.html"}
+    assert "within noise" in result["warnings"][0]
     page = Path("compare.html").read_text()
-    assert "<script" not in page and page.count("_&lt;script&gt;$a$") >= 3 and page.count("<svg") == 2
+    assert "<script" not in page
+    assert page.count("_&lt;script&gt;$a$") >= 3
+    assert page.count("<svg") == 2
     assert "lora.rank" in runs.macft_cli("compare", second, first).out
 
     Path("compare.html").write_text(page.replace("Training", "Mine"))
-    assert (
-        runs.macft_cli("compare", first, second).refused("--overwrite") and "Mine" in Path("compare.html").read_text()
-    )
+    assert runs.macft_cli("compare", first, second).refused("--overwrite")
+    assert "Mine" in Path("compare.html").read_text()
     assert runs.macft_cli("compare", first, second, "--overwrite").status == 0
     assert runs.macft_cli("compare", first, second / "adapter").refused("not a run folder")
     assert runs.macft_cli("compare", first, second, "--words", "sea").refused("only the runs")

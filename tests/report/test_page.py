@@ -43,18 +43,20 @@ def test_charts_are_drawn_and_users_text_stays_text(rows, sections, browser, tra
     data = samples.write_rows(tmp_path / "<i onclick=x>.jsonl", rows)
     report = train(data__train=data, output=tmp_path / "<b>run", report=True) / "report.html"
     # The page's own content policy is set aside, so that it cannot hide a fault in the escaping.
-    page, events = browser.new_page(bypass_csp=True), []
+    page = browser.new_page(bypass_csp=True)
+    events = []
     page.on("request", lambda request: events.append(request.url))
     page.on("dialog", lambda dialog: events.append(dialog.message))
     page.goto(report.as_uri(), wait_until="networkidle")
 
-    assert len(events) == 1 and events[0].startswith("file:") and page.title() == "<b>run · macft"
+    assert len(events) == 1
+    assert events[0].startswith("file:")
+    assert page.title() == "<b>run · macft"
     assert page.locator("script, img, b, i, [onload]").count() == 0
     assert page.locator("h2").all_inner_texts() == ["Did it help?", "Training", *sections, "Recipe"]
     assert all(text in page.inner_text("body") for text in HOSTILE)
-    assert {"Loss", "Learning rate", "Tokens per second", "Memory (GiB)"} <= set(
-        page.locator("figcaption").all_inner_texts()
-    )
+    captions = set(page.locator("figcaption").all_inner_texts())
+    assert {"Loss", "Learning rate", "Tokens per second", "Memory (GiB)"} <= captions
     for chart in page.locator("figure svg").all():
         widths = chart.locator("path[style*='#2563eb']").evaluate_all(
             "paths => paths.map(p => p.getBoundingClientRect().width)"
@@ -76,5 +78,7 @@ def test_a_failure_in_the_report_never_costs_the_run(failing, error, has_page, t
 
     monkeypatch.setattr(f"macft.report.page.{failing}", fail)
     run = train(report=True)
-    assert str(error) in capsys.readouterr().err and (run / "report.html").is_file() == has_page
-    assert train(output=run) and "already finished" in capsys.readouterr().err
+    assert str(error) in capsys.readouterr().err
+    assert (run / "report.html").is_file() == has_page
+    assert train(output=run)
+    assert "already finished" in capsys.readouterr().err

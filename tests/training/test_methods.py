@@ -20,41 +20,40 @@ from macft.tasks.sft import Supervised
 from tests.support import facts, oracle, runs, samples, tiny
 from tests.support.machines import needs_mlx
 
-WAYS = [{}, {"micro_batch_tokens": 40, "recompute": 1, "loss_chunk": 16}]
-NEW = [*(f"<new{n}>" for n in range(10)), "<|im_end|>"]  # The tiny models have 8 spare rows.
+RUNTIME_SETTINGS = [{}, {"micro_batch_tokens": 40, "recompute": 1, "loss_chunk": 16}]
+NEW_TOKENS = [*(f"<new{n}>" for n in range(10)), "<|im_end|>"]  # The tiny models have 8 spare rows.
 METHODS = {
     "dora": {"method": "dora"},
     "dora at 4 bits": {"method": "dora", "quantize": 4, "lora__dropout": 0.1},
     "full": {"method": "full", "train__learning_rate": 3e-4},
-    "full, in part, with tokens": {"method": "full", "lora__layers": 1, "new_tokens": [*NEW, "matey"]},
-    "tokens": {"new_tokens": [*NEW, "matey"], "lora__layers": 1},
+    "full, in part, with tokens": {"method": "full", "lora__layers": 1, "new_tokens": [*NEW_TOKENS, "matey"]},
+    "tokens": {"new_tokens": [*NEW_TOKENS, "matey"], "lora__layers": 1},
 }
 
 
-def shaken(source, ending):
-    random, tensors = np.random.default_rng(2), source.adapter.tensors
-    moved = {
-        name: own * random.uniform(0.7, 1.3, own.shape).astype(np.float32)
-        for name, own in tensors.items()
-        if name.endswith(ending)
-    }
+def perturbed(source, ending):
+    random = np.random.default_rng(2)
+    tensors = source.adapter.tensors
+    moved = {}
+    for name, tensor in tensors.items():
+        if name.endswith(ending):
+            moved[name] = tensor * random.uniform(0.7, 1.3, tensor.shape).astype(np.float32)
     return replace(source, adapter=replace(source.adapter, tensors=tensors | moved))
 
 
 def dora_source(folder, bits=None):
     source = oracle.random_source(folder)
-    return shaken(replace(source, adapter=with_magnitudes(source.adapter, source.model.weights(bits))), MAGNITUDE)
+    return perturbed(replace(source, adapter=with_magnitudes(source.adapter, source.model.weights(bits))), MAGNITUDE)
 
 
 def token_source(folder):
     source = oracle.random_source(folder, layers=1)
-    model = source.model.with_new_tokens(NEW, "")
-    return shaken(
-        replace(source, model=model, adapter=with_token_rows(source.adapter, model, True, model.weights())), ROWS
-    )
+    model = source.model.with_new_tokens(NEW_TOKENS, "")
+    adapter = with_token_rows(source.adapter, model, True, model.weights())
+    return perturbed(replace(source, model=model, adapter=adapter), ROWS)
 
 
-def stock_gradient(model, examples):
+def reference_gradient(model, examples):
     loss = oracle.stock_loss(model, examples)
     loss.backward()
     return loss.item(), oracle.stock_gradients(model)
@@ -63,48 +62,50 @@ def stock_gradient(model, examples):
 @pytest.mark.slow_except("llama-4")
 @pytest.mark.parametrize(("family", "bits"), [("qwen2", None), ("llama", 4), ("qwen3_5_text", None), ("gpt2", None)])
 def test_dora_has_pefts_gradients(family, bits, tiny_model, machine, tmp_path):
-    source, examples = dora_source(folder := tiny_model(family), bits), oracle.random_examples()
-    expected = stock_gradient(oracle.stock_model(folder, oracle.saved(source, tmp_path / "a"), bits=bits), examples)
+    folder = tiny_model(family)
+    source = dora_source(folder, bits)
+    examples = oracle.random_examples()
+    expected = reference_gradient(oracle.stock_model(folder, oracle.saved(source, tmp_path / "a"), bits=bits), examples)
     for stream in (0, 9):
         with oracle.Harness(source, machine, bits, stream=stream) as ours:
-            for way in WAYS:
-                oracle.assert_same_gradient(ours.gradient(Supervised(), examples, **way), expected)
+            for runtime in RUNTIME_SETTINGS:
+                oracle.assert_same_gradient(ours.gradient(Supervised(), examples, **runtime), expected)
 
 
 def test_dora_under_dropout_has_pefts_gradients(llama, machine, tmp_path):
     from macft.adapters.adapter import dropout_keys, dropout_threshold
     from macft.data.batching.batches import _prefix_keys
 
-    source, examples = dora_source(llama), oracle.random_examples((20,))
-    stock, keys = (
-        oracle.stock_model(llama, oracle.saved(source, tmp_path / "a")).train(),
-        _prefix_keys(examples.tokens, 7),
-    )
+    source = dora_source(llama)
+    examples = oracle.random_examples((20,))
+    stock = oracle.stock_model(llama, oracle.saved(source, tmp_path / "a")).train()
+    keys = _prefix_keys(examples.tokens, 7)
     for name in source.adapter.scales:
         layer = stock.base_model.model.get_submodule(name)
         mask = torch.tensor(keys[:, None] * dropout_keys(name, layer.in_features) >= dropout_threshold(0.3)) / 0.7
         layer.lora_dropout["default"] = torch.nn.Dropout(0)
         layer.lora_dropout["default"].forward = mask.mul
     with oracle.Harness(source, machine, dropout=0.3) as ours:
-        oracle.assert_same_gradient(ours.gradient(Supervised(), examples, seed=7), stock_gradient(stock, examples))
+        oracle.assert_same_gradient(ours.gradient(Supervised(), examples, seed=7), reference_gradient(stock, examples))
 
 
-def whole_gradients(stock, source):
+def full_tuning_gradients(stock, source):
     """Under macft's names, where each expert's gate and up projection are apart."""
-    found, architecture = oracle.stock_gradients(stock), source.model.architecture
+    gradients = oracle.stock_gradients(stock)
+    architecture = source.model.architecture
     family = architecture.family
     for block in architecture.blocks:
         for path in block.experts:
             fused, rows = block.adapted_as(path, interleaved=family.interleaved_experts)
-            grad = found[f"{block.prefix}.{fused}"]
-            found[f"{block.prefix}.{path}.weight"] = (grad.swapaxes(1, 2) if family.interleaved_experts else grad)[
-                :, rows
-            ]
+            grad = gradients[f"{block.prefix}.{fused}"]
+            if family.interleaved_experts:
+                grad = grad.swapaxes(1, 2)
+            gradients[f"{block.prefix}.{path}.weight"] = grad[:, rows]
             if f"{path}.bias" in block.weights:
-                found[f"{block.prefix}.{path}.bias"] = found[f"{block.prefix}.{fused}_bias"][:, rows]
+                gradients[f"{block.prefix}.{path}.bias"] = gradients[f"{block.prefix}.{fused}_bias"][:, rows]
         for path in block.linears if family.transposed else ():
-            found[f"{block.prefix}.{path}.weight"] = found[f"{block.prefix}.{path}.weight"].T
-    return {name: found[name] for name in source.adapter.whole}
+            gradients[f"{block.prefix}.{path}.weight"] = gradients[f"{block.prefix}.{path}.weight"].T
+    return {name: gradients[name] for name in source.adapter.whole}
 
 
 QUICK = ("llama", "qwen3_5_moe_text", "gpt_oss")
@@ -115,16 +116,22 @@ QUICK = ("llama", "qwen3_5_moe_text", "gpt_oss")
     "family", [*QUICK, *(pytest.param(f, marks=pytest.mark.slow) for f in tiny.DECODERS if f not in QUICK)]
 )
 def test_full_tuning_has_transformers_gradients(family, tiny_model, machine):
-    model, examples = open_model(str(folder := tiny_model(family))), oracle.random_examples()
-    source, stock = Source(model, whole_blocks(model, Lora()), AdapterMetadata()), oracle.stock_model(folder)
-    loss, expected = stock_gradient(stock, examples)[0], whole_gradients(stock, source)
-    floor = 1e-2 * np.median([np.linalg.norm(own) for own in expected.values()])  # A key's bias has no true gradient.
+    folder = tiny_model(family)
+    model = open_model(str(folder))
+    examples = oracle.random_examples()
+    source = Source(model, whole_blocks(model, Lora()), AdapterMetadata())
+    stock = oracle.stock_model(folder)
+    loss = reference_gradient(stock, examples)[0]
+    expected = full_tuning_gradients(stock, source)
+    # A key's bias has no true gradient.
+    floor = 1e-2 * np.median([np.linalg.norm(gradient) for gradient in expected.values()])
     with oracle.Harness(source, machine) as ours:
-        for way in WAYS:
-            found = ours.gradient(Supervised(), examples, **way)
-            assert found[0] == pytest.approx(loss, rel=1e-4) and found[1].keys() == expected.keys()
-            for name, own in expected.items():
-                assert np.linalg.norm(found[1][name] - own) <= 1e-4 * max(np.linalg.norm(own), floor), name
+        for runtime in RUNTIME_SETTINGS:
+            actual_loss, actual = ours.gradient(Supervised(), examples, **runtime)
+            assert actual_loss == pytest.approx(loss, rel=1e-4)
+            assert actual.keys() == expected.keys()
+            for name, gradient in expected.items():
+                assert np.linalg.norm(actual[name] - gradient) <= 1e-4 * max(np.linalg.norm(gradient), floor), name
 
 
 @pytest.mark.slow_except("llama-changes0")
@@ -139,14 +146,16 @@ def test_full_tuning_has_transformers_gradients(family, tiny_model, machine):
     ],
 )
 def test_new_tokens_have_pefts_gradients(family, changes, tiny_model, machine, tmp_path, request):
-    source, examples = token_source(folder := tiny_model(family, **changes)), oracle.random_examples()
+    folder = tiny_model(family, **changes)
+    source = token_source(folder)
+    examples = oracle.random_examples()
     examples.tokens[2::3] = np.resize(source.adapter.tokens, len(examples.tokens[2::3]))
     assert max(source.adapter.tokens) >= tiny.VOCABULARY
-    expected = stock_gradient(oracle.stock_model(folder, oracle.saved(source, tmp_path / "a")), examples)
+    expected = reference_gradient(oracle.stock_model(folder, oracle.saved(source, tmp_path / "a")), examples)
     for stream in (0, 0, 9):
         with oracle.Harness(source, machine, stream=stream) as ours:
-            for way in WAYS:
-                oracle.assert_same_gradient(ours.gradient(Supervised(), examples, **way), expected)
+            for runtime in RUNTIME_SETTINGS:
+                oracle.assert_same_gradient(ours.gradient(Supervised(), examples, **runtime), expected)
         request.getfixturevalue("sliced_head")
 
 
@@ -160,12 +169,13 @@ def test_half_precision_stays_near_float32(method, dtype, llama, machine, as_on_
         "tokens": token_source,
         "full": lambda _: Source(model, whole_blocks(model, Lora()), AdapterMetadata()),
     }[method](llama)
-    examples, found = oracle.random_examples(), []
+    examples = oracle.random_examples()
+    gradients = []
     examples.tokens[2::3] = np.resize(source.adapter.tokens or 7, len(examples.tokens[2::3]))
-    for own in ("float32", dtype):
-        with oracle.Harness(source, machine | {"dtype": own}) as ours:
-            found.append(ours.gradient(Supervised(), examples, loss_scale=256.0))
-    oracle.assert_same_gradient(found[1], found[0], {"bfloat16": 0.15, "float16": 0.02}[dtype])
+    for compute_dtype in ("float32", dtype):
+        with oracle.Harness(source, machine | {"dtype": compute_dtype}) as ours:
+            gradients.append(ours.gradient(Supervised(), examples, loss_scale=256.0))
+    oracle.assert_same_gradient(gradients[1], gradients[0], {"bfloat16": 0.15, "float16": 0.02}[dtype])
 
 
 @needs_mlx
@@ -177,12 +187,11 @@ def test_compiled_blocks_follow_the_weights_as_they_change(method, train, mlx_co
     np.testing.assert_allclose(runs.losses_of(compiled), runs.losses_of(plain), rtol=1e-4)
 
 
-def stock_result(run, base):
+def load_in_reference_library(run, base):
     if (run / "model").is_dir():
         return transformers.AutoModelForCausalLM.from_pretrained(run / "model")
-    return oracle.stock_model(
-        base, run / "adapter", bits=json.loads((run / "adapter" / "macft.json").read_text())["quantize"]
-    )
+    bits = json.loads((run / "adapter" / "macft.json").read_text())["quantize"]
+    return oracle.stock_model(base, run / "adapter", bits=bits)
 
 
 @pytest.mark.slow
@@ -194,28 +203,26 @@ def test_a_run_resumes_on_the_other_backend_and_its_result_has_its_loss_in_the_s
         if line["step"] == 4:
             raise KeyboardInterrupt
 
-    settings, run = METHODS[method] | {"train__save_every": 3}, tmp_path / "run"
+    settings = METHODS[method] | {"train__save_every": 3}
+    run = tmp_path / "run"
     with pytest.raises(KeyboardInterrupt):
         train(callback=stop, output=run, **settings)
     assert macft.load(run).evaluate()["loss"] > 0
     train(machine, output=run, report=True, **settings)
     np.testing.assert_allclose(runs.losses_of(run), runs.losses_of(train(**settings)), rtol=2e-4)
-    result, model = macft.train(run / "recipe.yaml"), macft.load(run, machine=machine)
-    loss = oracle.stock_loss(stock_result(run, llama), Examples.load(run / "valid.safetensors")).item()
-    assert (
-        model.evaluate()["loss"]
-        == pytest.approx(loss, rel=1e-4)
-        == result.metrics["valid_loss"]
-        < result.start["valid_loss"]
-    )
-    assert (run / "report.html").is_file() and (run / "adapter").exists() != ("full" in method) == (
-        run / "model"
-    ).exists()
+    result = macft.train(run / "recipe.yaml")
+    model = macft.load(run, machine=machine)
+    loss = oracle.stock_loss(load_in_reference_library(run, llama), Examples.load(run / "valid.safetensors")).item()
+    assert model.evaluate()["loss"] == pytest.approx(loss, rel=1e-4) == result.metrics["valid_loss"]
+    assert result.metrics["valid_loss"] < result.start["valid_loss"]
+    is_full_tuning = "full" in method
+    assert (run / "report.html").is_file()
+    assert (run / "adapter").exists() != is_full_tuning
+    assert (run / "model").exists() == is_full_tuning
     compared = runs.macft_cli("compare", run, "--max-tokens", 2, "--words", "sea", "--json").json
     assert compared["tuned"]["loss"] == pytest.approx(loss, rel=1e-4)
-    assert compared["base"]["loss"] == pytest.approx(
-        result.start["valid_loss"], rel=0.02 if "tokens" in method else 1e-4
-    )
+    tolerance = 0.02 if "tokens" in method else 1e-4
+    assert compared["base"]["loss"] == pytest.approx(result.start["valid_loss"], rel=tolerance)
 
 
 @pytest.mark.slow
@@ -223,7 +230,8 @@ def test_a_run_resumes_on_the_other_backend_and_its_result_has_its_loss_in_the_s
 @pytest.mark.parametrize("method", ["dora", "full", "tokens"])
 def test_each_result_reaches_every_export_that_can_hold_it(method, tied, train, tiny_model):
     run = train(model=tiny_model(tie_word_embeddings=tied), **METHODS[method] | {"lora__layers": [0]})
-    loss, held_out = macft.load(run).evaluate()["loss"], Examples.load(run / "valid.safetensors")
+    loss = macft.load(run).evaluate()["loss"]
+    held_out = Examples.load(run / "valid.safetensors")
     refused = ["gguf-adapter", *{"dora": [], "tokens": ["mlx-adapter"], "full": ["peft", "mlx-adapter"]}[method]]
     for to in ("peft", "mlx-adapter", "hf", "mlx", "gguf", "gguf-adapter"):
         outcome = runs.macft_cli("export", run, "--to", to, "--out", to, "--json")
@@ -253,14 +261,8 @@ def test_a_base_model_learns_a_chat_templates_markers(tmp_path, train):
         train__steps=1,
         train__learning_rate=1e-6,
     )
-    assert (
-        len(
-            json.loads((again / "adapter" / "adapter_config.json").read_text())["trainable_token_indices"][
-                "embed_tokens"
-            ]
-        )
-        == 4
-    )
+    config = json.loads((again / "adapter" / "adapter_config.json").read_text())
+    assert len(config["trainable_token_indices"]["embed_tokens"]) == 4
 
 
 @pytest.mark.slow
@@ -271,18 +273,17 @@ def test_a_classifier_takes_each_method(method, family, train, tiny_model, machi
     run = train(machine, model=tiny_model(family), data__train=samples.labelled(), **settings)
     result = json.loads((run / "run.json").read_text())["result"]
     assert macft.load(run).evaluate()["loss"] == pytest.approx(result["metrics"]["valid_loss"], rel=1e-4)
-    assert macft.load(run).evaluate(tuned=False)["loss"] == pytest.approx(
-        result["start"]["valid_loss"], rel=0.1 if method == "tokens" else 1e-4
-    )
+    tolerance = 0.1 if method == "tokens" else 1e-4
+    untuned_loss = macft.load(run).evaluate(tuned=False)["loss"]
+    assert untuned_loss == pytest.approx(result["start"]["valid_loss"], rel=tolerance)
     assert macft.export(run, to="hf" if method == "full" else "peft", out="out").check["library_gap"] < 1e-4
 
 
 @pytest.mark.slow
 def test_dora_starts_as_the_model_that_it_was_given(train):
     lora = train()
-    start = runs.macft_cli(
-        "train", lora / "recipe.yaml", "method=dora", f"lora.init={lora}", "output=on", "--json"
-    ).json["start"]
+    outcome = runs.macft_cli("train", lora / "recipe.yaml", "method=dora", f"lora.init={lora}", "output=on", "--json")
+    start = outcome.json["start"]
     assert start["valid_loss"] == pytest.approx(macft.load(lora).evaluate()["loss"], rel=1e-5)
     assert runs.losses_of(train(method="dora"))[0] == pytest.approx(runs.losses_of(lora)[0], rel=1e-5)
 
@@ -320,6 +321,7 @@ def test_the_plan_counts_full_tuning_and_names_lora_where_it_does_not_fit(chats,
     words = ["plan", f"model={tmp_path / '7b'}", f"data.train={chats}", "method=full", "--hardware", "rtx-3090"]
     outcome = runs.macft_cli(*words, "--json")
     memory = json.loads(outcome.out)["memory"]
-    assert outcome.refused("method=lora", "lora.layers=") and memory["weights"] < 1e9
+    assert outcome.refused("method=lora", "lora.layers=")
+    assert memory["weights"] < 1e9
     assert memory["adapter_and_optimizer"] == pytest.approx(8 * 32 * 202.4e6, rel=0.01)  # Adam is offloaded.
     assert runs.macft_cli(*words, outcome.err.rstrip(".\n").rpartition(" ")[2]).status == 0

@@ -25,9 +25,10 @@ from tests.support.machines import MLX, TORCH, needs_mlx
 
 
 def history(run):
-    return [
-        {key: value for key, value in r.items() if not key.endswith(("seconds", "bytes"))} for r in read_metrics(run)
-    ]
+    lines = []
+    for line in read_metrics(run):
+        lines.append({key: value for key, value in line.items() if not key.endswith(("seconds", "bytes"))})
+    return lines
 
 
 @pytest.mark.slow_except("torch-cpu-2-7")
@@ -38,8 +39,10 @@ def test_a_signal_saves_first_and_the_run_resumes_exactly(number, step, train, m
     with pytest.raises(KeyboardInterrupt):
         train(machine, signal_at(step, number), output=tmp_path / "run", **LONGER)
     assert (tmp_path / "run" / "checkpoints" / f"step-{step}").is_dir()
-    resumed, unbroken = train(machine, output=tmp_path / "run", **LONGER), train(machine, **LONGER)
-    assert runs.adapter_gap(resumed, unbroken) == 0 and history(resumed) == history(unbroken)
+    resumed = train(machine, output=tmp_path / "run", **LONGER)
+    unbroken = train(machine, **LONGER)
+    assert runs.adapter_gap(resumed, unbroken) == 0
+    assert history(resumed) == history(unbroken)
 
 
 @pytest.mark.slow
@@ -61,7 +64,9 @@ def test_sigkill_at_20_random_moments(backend, llama, chats, tmp_path):
     recipe = {"model": str(llama), "data.train": str(chats), "data.valid": 0.2, "lora.dropout": 0.1, "lora.rank": 4}
     recipe |= {"train.steps": 40, "train.batch_size": 2, "train.save_every": 1, "train.eval_every": 7}
     recipe |= {"machine.backend": backend, "machine.device": "cpu"}
-    run, moments, during_a_save = tmp_path / "killed", random.Random(0), 0
+    run = tmp_path / "killed"
+    moments = random.Random(0)
+    during_a_save = 0
 
     def drafts(process):
         with suppress(FileNotFoundError):  # A run that starts afresh clears the folder.
@@ -78,13 +83,15 @@ def test_sigkill_at_20_random_moments(backend, llama, chats, tmp_path):
         process.join()
         assert process.exitcode == -signal.SIGKILL
         during_a_save += bool(drafts(process))
-    assert during_a_save >= 3 and list((run / "checkpoints").glob("step-*"))
+    assert during_a_save >= 3
+    assert list((run / "checkpoints").glob("step-*"))
 
     for output in (run, tmp_path / "unbroken"):
         process = context.Process(target=macft.train, args=[recipe | {"output": str(output)}])
         process.start()
         process.join()
-    assert runs.adapter_gap(run, tmp_path / "unbroken") == 0 and history(run) == history(tmp_path / "unbroken")
+    assert runs.adapter_gap(run, tmp_path / "unbroken") == 0
+    assert history(run) == history(tmp_path / "unbroken")
     assert not list(run.glob("**/.partial-*"))
 
 
@@ -95,7 +102,8 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train, tmp_path, capsy
     with (run / "metrics.jsonl").open("a") as file:
         file.write('{"step": 8, "lo')
     unbroken = train(**LONGER)
-    assert runs.adapter_gap(train(output=run, **LONGER), unbroken) == 0 and history(run) == history(unbroken)
+    assert runs.adapter_gap(train(output=run, **LONGER), unbroken) == 0
+    assert history(run) == history(unbroken)
     assert "step-7 is damaged" in capsys.readouterr().err
 
 
@@ -175,7 +183,8 @@ def test_a_finished_run_is_left_alone_unless_overwritten(train, tmp_path):
             train(output=run, **changes)
     assert (run / "adapter" / "adapter_model.safetensors").stat().st_mtime_ns == written
     assert len(runs.steps_of(train(output=run, overwrite=True, train__steps=3))) == 3
-    assert (run / "notes.txt").read_text() == "mine" and [p.name for p in (run / "checkpoints").iterdir()] == ["step-3"]
+    assert (run / "notes.txt").read_text() == "mine"
+    assert [p.name for p in (run / "checkpoints").iterdir()] == ["step-3"]
 
 
 def test_a_folder_in_use_or_of_other_files_is_refused(train, tmp_path):
@@ -194,7 +203,9 @@ def test_ctrl_c_exits_130(llama, chats, tmp_path):
     runs.wait_for_step(process, tmp_path / "run", 2)
     process.send_signal(signal.SIGINT)
     _, err = process.communicate(timeout=60)
-    assert process.returncode == 130 and "resumes" in err and "Traceback" not in err
+    assert process.returncode == 130
+    assert "resumes" in err
+    assert "Traceback" not in err
     assert (tmp_path / "run" / "checkpoints" / f"step-{len(runs.steps_of(tmp_path / 'run'))}").is_dir()
 
 

@@ -26,9 +26,10 @@ ROWS = {
 NEW_TOKENS = ["Arr, matey", "know that", "ocean tides", "e"]
 
 
-def drawn(seed):
+def random_case(seed):
     """Each task comes in turn, and the rest is drawn."""
-    draw, task = random.Random(seed), list(ROWS)[seed % len(ROWS)]
+    draw = random.Random(seed)
+    task = list(ROWS)[seed % len(ROWS)]
     method = ("lora", "dora", "full")[(seed + seed // len(ROWS)) % 3]
     return {
         "task": task,
@@ -50,8 +51,10 @@ def numbers(measures):
     "seed", [seed if seed == 3 else pytest.param(seed, marks=pytest.mark.slow) for seed in range(21)]
 )
 def test_any_combination_has_one_start_and_one_result(seed, train, tiny_model, tmp_path):
-    case = drawn(seed)
-    task, machine, base = case["task"], dict(MACHINES[case["machine"]]), tiny_model(tie_word_embeddings=case["is_tied"])
+    case = random_case(seed)
+    task = case["task"]
+    machine = dict(MACHINES[case["machine"]])
+    base = tiny_model(tie_word_embeddings=case["is_tied"])
     valid = samples.write_rows(tmp_path / "valid.jsonl", ROWS[task][12:])
     settings = {key: case[key] for key in ("task", "method", "new_tokens", "quantize")}
     settings |= {"model": base, "data__train": ROWS[task][:12], "data__valid": valid, "train__batch_size": 2}
@@ -63,24 +66,24 @@ def test_any_combination_has_one_start_and_one_result(seed, train, tiny_model, t
         settings |= {"train__beta": 0.1} if case["method"] != "full" else {}
 
     has_reference = task in ("dpo", "kto")
-    still = train(machine, **settings | {"train__learning_rate": 0, "train__steps": 2})
-    for name, measure in json.loads((still / "run.json").read_text())["result"]["measures"].items():
+    untrained = train(machine, **settings | {"train__learning_rate": 0, "train__steps": 2})
+    for name, measure in json.loads((untrained / "run.json").read_text())["result"]["measures"].items():
         was_tied = has_reference and name == "reward_accuracy"  # The verdict takes a tie at the start for chance.
         assert measure["after"] == pytest.approx(0 if was_tied else measure["before"], rel=1e-5, abs=1e-6), name
-    for step in runs.steps_of(still):
+    for step in runs.steps_of(untrained):
         assert abs(step["reward_margin"] if has_reference else step.get("kl", 0)) < 1e-5
-    with macft.load(still, machine=machine) as model:
+    with macft.load(untrained, machine=machine) as model:
         tuned = numbers(model.evaluate(valid, max_tokens=6))
         assert tuned == pytest.approx(numbers(model.evaluate(max_tokens=6, tuned=False)), rel=1e-4, abs=1e-5)
 
-    whole = train(machine, **settings)
-    result = json.loads((whole / "run.json").read_text())["result"]
-    with macft.load(whole, machine=machine) as model:
+    unbroken = train(machine, **settings)
+    result = json.loads((unbroken / "run.json").read_text())["result"]
+    with macft.load(unbroken, machine=machine) as model:
         after, before = (numbers(model.evaluate(max_tokens=6, tuned=tuned)) for tuned in (True, False))
         assert numbers(model.evaluate(valid, max_tokens=6)) == pytest.approx(after, rel=1e-4, abs=1e-5)
-    for found, recorded in ((after, result["metrics"]), (before, result["start"])):
+    for evaluated, recorded in ((after, result["metrics"]), (before, result["start"])):
         expected = {key.removeprefix("valid_"): value for key, value in recorded.items() if key.startswith("valid_")}
-        assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
+        assert {name: evaluated[name] for name in expected} == pytest.approx(expected, rel=1e-4, abs=1e-5)
 
     # It is interrupted, extended before it has finished, interrupted again, finished, and extended once more.
     broken = settings | {"output": tmp_path / "broken"}
@@ -90,8 +93,8 @@ def test_any_combination_has_one_start_and_one_result(seed, train, tiny_model, t
         train(machine, runs.stop_at(case["stops"][1]), extend=True, **broken | {"train__steps": 4})
     train(machine, **broken | {"train__steps": 4})
     train(machine, extend=True, **broken)
-    np.testing.assert_allclose(runs.losses_of(broken["output"]), runs.losses_of(whole), rtol=1e-5, atol=1e-6)
-    ends = [read_tensors(run / "checkpoints/step-5/adapter_model.safetensors") for run in (whole, broken["output"])]
+    np.testing.assert_allclose(runs.losses_of(broken["output"]), runs.losses_of(unbroken), rtol=1e-5, atol=1e-6)
+    ends = [read_tensors(run / "checkpoints/step-5/adapter_model.safetensors") for run in (unbroken, broken["output"])]
     for name, values in ends[0].items():
         np.testing.assert_allclose(ends[1][name], values, atol=2e-5 if has_reference else 0, err_msg=name)
 
@@ -102,8 +105,9 @@ def test_dpo_with_new_tokens_that_learns_nothing_prefers_nothing(method, train, 
     pairs = samples.write_rows(tmp_path / "pairs.jsonl", samples.pairs())
     run = train(data__train=pairs, method=method, new_tokens=NEW_TOKENS, train__learning_rate=0, train__steps=1)
     for source in (run, run / ("model" if method == "full" else "adapter")):
-        found = macft.load(source).evaluate(pairs)
-        assert found["reward_accuracy"] == 0 and found["loss"] == pytest.approx(np.log(2), abs=1e-5)
+        metrics = macft.load(source).evaluate(pairs)
+        assert metrics["reward_accuracy"] == 0
+        assert metrics["loss"] == pytest.approx(np.log(2), abs=1e-5)
 
 
 @pytest.mark.slow
@@ -132,17 +136,17 @@ def init(llama, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("setting", "own"),
+    ("setting", "adapters_value"),
     [("rank=8", "4"), ("rank=16", "4"), ("alpha=32", "6"), ("layers=all", "[1]"), ("targets=all", "[q_proj,v_proj]")],
 )
-def test_lora_init_refuses_another_shape(setting, own, init, llama, chats):
+def test_lora_init_refuses_another_shape(setting, adapters_value, init, llama, chats):
     words = ["train", f"model={llama}", f"data.train={chats}", f"lora.init={init}", "output=run"]
-    assert runs.macft_cli(*words, f"lora.{setting}").refused(f"lora.{setting.partition('=')[0]}={own}")
+    assert runs.macft_cli(*words, f"lora.{setting}").refused(f"lora.{setting.partition('=')[0]}={adapters_value}")
 
 
 def test_lora_init_takes_its_own_shape_however_it_is_spelled_and_records_it(init, train):
-    for given in ({}, {"lora__layers": 1, "lora__targets": ["self_attn.v_proj", "q_proj"], "lora__alpha": 6}):
-        run = train(lora__init=init, train__steps=1, **given)
+    for settings in ({}, {"lora__layers": 1, "lora__targets": ["self_attn.v_proj", "q_proj"], "lora__alpha": 6}):
+        run = train(lora__init=init, train__steps=1, **settings)
         recorded = yaml.safe_load((run / "recipe.yaml").read_text())["lora"]
         assert recorded.items() >= {"rank": 4, "alpha": 6, "layers": [1], "targets": ["q_proj", "v_proj"]}.items()
     assert runs.macft_cli("train", run / "recipe.yaml", "--json").json["steps"] == 1

@@ -28,11 +28,12 @@ SMALL_BATCHES = {"machine__micro_batch_tokens": 64, "train__steps": 3, "train__b
 
 @pytest.fixture
 def units_read(monkeypatch):
-    units, read = [], stream.read_unit
+    units = []
+    read = stream.read_unit
 
-    def noted(job, unit, *rest):
+    def noted(load_spec, unit, *rest):
         units.append(unit)
-        return read(job, unit, *rest)
+        return read(load_spec, unit, *rest)
 
     monkeypatch.setattr(stream, "read_unit", noted)
     return units
@@ -78,7 +79,8 @@ def test_a_group_of_micro_batches_reads_each_block_at_most_twice(train, deep, ma
         units_read.clear()
 
     train(machine | {"stream": True}, count, model=deep, data__valid="none", **SMALL_BATCHES)
-    assert set(range(6)) < set(reads[1]) and max(reads[1].values()) == 2
+    assert set(range(6)) < set(reads[1])
+    assert max(reads[1].values()) == 2
     assert all(count == 1 for unit, count in reads[1].items() if unit >= 6)
 
 
@@ -92,15 +94,19 @@ def test_a_killed_streamed_run_resumes_to_the_resident_ones_adapter(backend, dee
 
     def start(name, streamed):
         changes = {"output": str(tmp_path / name), "machine.stream": streamed, "machine.device": "cpu"}
-        (process := context.Process(target=macft.train, args=[recipe | changes])).start()
+        process = context.Process(target=macft.train, args=[recipe | changes])
+        process.start()
         return process
 
     process = start("killed", True)
     while process.is_alive() and len(runs.steps_of(tmp_path / "killed")) < 3:
         time.sleep(0.005)
-    process.kill(), process.join()
-    assert process.exitcode == -signal.SIGKILL and not (tmp_path / "killed" / "adapter").exists()
-    start("killed", 3).join(), start("resident", False).join()
+    process.kill()
+    process.join()
+    assert process.exitcode == -signal.SIGKILL
+    assert not (tmp_path / "killed" / "adapter").exists()
+    start("killed", 3).join()
+    start("resident", False).join()
     assert_same_run(tmp_path / "killed", tmp_path / "resident", TORCH)
 
 
@@ -112,8 +118,13 @@ def test_few_tokens_read_only_the_experts_that_they_choose(train, tiny_model, ma
     rows = [{"text": word} for word in ("the sea", "a ship", "rum")]
     settings = {"model": model, "data__train": rows, "data__valid": "none", "quantize": 4}
     settings |= {"train__batch_size": 1, "train__steps": 3}
-    resident, fill, read, totals = train(machine, **settings), tensor_files.fill_from, [], []
-    monkeypatch.setattr(tensor_files, "fill_from", lambda file, room: read.append(room.nbytes) or fill(file, room))
+    resident = train(machine, **settings)
+    fill = tensor_files.fill_from
+    read = []
+    totals = []
+    monkeypatch.setattr(
+        tensor_files, "fill_from", lambda file, buffer: read.append(buffer.nbytes) or fill(file, buffer)
+    )
     for share in (0, 0.5):
         monkeypatch.setattr(stream, "_SHARE_OF_EXPERTS_WORTH_PICKING", share)
         run = train(machine | {"stream": True}, lambda _: totals.append(sum(read)), **settings)
@@ -128,12 +139,14 @@ def test_mlx_picks_experts_without_evaluating_the_backward_pass_early(recompute,
     """Only some BLAS kernels show the rounding that it would change."""
     from macft.backends.mlx import call, passes
 
-    backward, noted, were_known = passes._backward, call.Binding.as_in_forward, []
+    backward = passes._backward
+    noted = call.Binding.as_in_forward
+    were_known = []
 
     def watched(binding, name, indices):
-        found = noted(binding, name, indices)
-        were_known.append(any(found is known for known in binding.known.values()))
-        return found
+        value = noted(binding, name, indices)
+        were_known.append(any(value is known for known in binding.known.values()))
+        return value
 
     def watched_backward(*args):
         with monkeypatch.context() as patch:
@@ -143,7 +156,8 @@ def test_mlx_picks_experts_without_evaluating_the_backward_pass_early(recompute,
     monkeypatch.setattr(passes, "_backward", watched_backward)
     monkeypatch.setattr(stream, "_SHARE_OF_EXPERTS_WORTH_PICKING", 2)
     train(MLX | {"stream": True, "recompute": recompute}, model=tiny_model("qwen3_moe"), quantize=4, train__steps=1)
-    assert were_known and all(were_known)
+    assert were_known
+    assert all(were_known)
 
 
 @pytest.mark.slow
@@ -156,14 +170,18 @@ def test_an_mlx_checkpoint_streams_from_its_own_files(train, deep, machine, slic
 
 @pytest.mark.slow
 def test_a_streamed_model_answers_and_scores_as_a_resident_one(train, tiny_model, machine, sliced_head, capsys):
-    run, found = train(machine, model=tiny_model("qwen3_5_moe"), quantize=4, train__steps=2), []
+    run = train(machine, model=tiny_model("qwen3_5_moe"), quantize=4, train__steps=2)
+    answers = []
+    losses = []
+    embeddings = []
     for streams in (False, True):
         with macft.load(run, machine=machine | {"stream": streams, "micro_batch_tokens": 64}) as model:
-            found.append(
-                (model.generate("Hello", max_tokens=5), model.evaluate()["loss"], model.embed(["a", "the sea"]))
-            )
-    assert found[0][0] == found[1][0] and found[0][1] == pytest.approx(found[1][1], rel=1e-5)
-    np.testing.assert_allclose(found[0][2], found[1][2], atol=1e-5)
+            answers.append(model.generate("Hello", max_tokens=5))
+            losses.append(model.evaluate()["loss"])
+            embeddings.append(model.embed(["a", "the sea"]))
+    assert answers[0] == answers[1]
+    assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+    np.testing.assert_allclose(embeddings[0], embeddings[1], atol=1e-5)
     assert capsys.readouterr().err.count("Generating is slow") == 1
 
 
@@ -183,7 +201,8 @@ def overwrite(path):
 )
 @pytest.mark.parametrize("bits", ["none", 4], ids=["the model's file", "the cache's"])
 def test_a_failing_disk_ends_in_a_clear_error_and_a_run_that_resumes(fault, cause, bits, train, deep, tmp_path, capsys):
-    model, machine = shutil.copytree(deep, tmp_path / "model"), TORCH | {"stream": True}
+    model = shutil.copytree(deep, tmp_path / "model")
+    machine = TORCH | {"stream": True}
     settings = {"model": model, "quantize": bits, "train__steps": 4, "data__valid": "none"}
 
     def damage(record):
@@ -199,16 +218,18 @@ def test_a_failing_disk_ends_in_a_clear_error_and_a_run_that_resumes(fault, caus
 
 def test_a_read_that_comes_in_pieces_is_completed(tmp_path):
     class Slow(io.BytesIO):
-        def readinto(self, room):
-            return super().readinto(room[:3])
+        def readinto(self, buffer):
+            return super().readinto(buffer[:3])
 
-    room = bytearray(10)
-    assert tensor_files.fill_from(Slow(bytes(range(10))), memoryview(room)) and room == bytes(range(10))
-    assert not tensor_files.fill_from(Slow(bytes(9)), memoryview(room))
+    buffer = bytearray(10)
+    assert tensor_files.fill_from(Slow(bytes(range(10))), memoryview(buffer))
+    assert buffer == bytes(range(10))
+    assert not tensor_files.fill_from(Slow(bytes(9)), memoryview(buffer))
 
 
 def test_a_full_disk_keeps_the_blocks_that_were_quantized(train, deep, monkeypatch):
-    write, written = quantized_cache.write_tensors, []
+    write = quantized_cache.write_tensors
+    written = []
 
     def filling(path, *rest):
         written.append(path)
@@ -224,23 +245,26 @@ def test_a_full_disk_keeps_the_blocks_that_were_quantized(train, deep, monkeypat
 
 
 @pytest.fixture
-def own_peak(monkeypatch):
+def peak_of_this_test(monkeypatch):
     """MLX's peak is the whole process's, and other tests may have left models open."""
     from macft.backends.mlx.model_runner import MlxModelRunner, mx
 
     gc.collect()
-    held, peak = mx.get_active_memory(), MlxModelRunner.peak_memory
+    held = mx.get_active_memory()
+    peak = MlxModelRunner.peak_memory
     monkeypatch.setattr(MlxModelRunner, "peak_memory", lambda backend: peak(backend) - held)
 
 
 @pytest.mark.slow
 @needs_mlx
-def test_a_small_budget_streams_and_stays_within_it(train, tiny_model, capsys, own_peak):
+def test_a_small_budget_streams_and_stays_within_it(train, tiny_model, capsys, peak_of_this_test):
     settings = {"model": tiny_model(hidden_size=256, intermediate_size=1024, num_hidden_layers=10), "train__steps": 2}
     settings |= {"machine__micro_batch_tokens": 64}
     run = train(MLX | {"memory": "30MiB"}, report=True, **settings)
-    said = capsys.readouterr().err
-    assert "blocks are read from disk" in said and "should take about" in said and "Short of memory" not in said
+    messages = capsys.readouterr().err
+    assert "blocks are read from disk" in messages
+    assert "should take about" in messages
+    assert "Short of memory" not in messages
     assert max(record["peak_memory_bytes"] for record in runs.steps_of(run)) <= 30 << 20
     assert (run / "report.html").is_file()
     np.testing.assert_allclose(runs.losses_of(run), runs.losses_of(train(MLX, **settings)), rtol=1e-6)
@@ -248,21 +272,24 @@ def test_a_small_budget_streams_and_stays_within_it(train, tiny_model, capsys, o
 
 @pytest.mark.slow
 @needs_mlx
-def test_a_run_that_outgrows_its_plan_streams_more(train, tiny_model, monkeypatch, capsys, own_peak):
+def test_a_run_that_outgrows_its_plan_streams_more(train, tiny_model, monkeypatch, capsys, peak_of_this_test):
     settings = {"model": tiny_model(hidden_size=256, intermediate_size=1024, num_hidden_layers=10), "train__steps": 2}
-    expected, load = train(MLX, **settings), startup._load_engine
-    monkeypatch.setattr(
-        startup,
-        "_load_engine",
-        lambda job, *rest: load(replace(job, device=replace(job.device, budget=32 << 20)), *rest),
-    )
+    expected = train(MLX, **settings)
+    load = startup._load_engine
+
+    def load_with_small_budget(load_spec, *rest):
+        return load(replace(load_spec, device=replace(load_spec.device, budget=32 << 20)), *rest)
+
+    monkeypatch.setattr(startup, "_load_engine", load_with_small_budget)
     np.testing.assert_allclose(runs.losses_of(train(MLX, **settings)), runs.losses_of(expected), rtol=1e-5)
     assert "Repeating with stream=" in capsys.readouterr().err
 
 
 @pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_the_end_of_a_streamed_pass(train, deep, tmp_path, monkeypatch):
-    borrowed, borrow, run = [], stream.Stream.borrowed, tmp_path / "run"
+    borrowed = []
+    borrow = stream.Stream.borrowed
+    run = tmp_path / "run"
 
     def interrupted(self, unit, lend):
         if len(runs.steps_of(run)) == 2:
@@ -273,7 +300,8 @@ def test_ctrl_c_does_not_wait_for_the_end_of_a_streamed_pass(train, deep, tmp_pa
     monkeypatch.setattr(stream.Stream, "borrowed", interrupted)
     with pytest.raises(KeyboardInterrupt):
         train(TORCH | {"stream": True}, model=deep, output=run)
-    assert borrowed == [0] and (run / "checkpoints" / "step-2").is_dir()
+    assert borrowed == [0]
+    assert (run / "checkpoints" / "step-2").is_dir()
 
 
 @pytest.mark.slow

@@ -27,9 +27,8 @@ from tests.support.machines import MLX, TORCH, needs_mlx
 def test_mlx_and_torch_agree_on_each_of_20_steps(compiles, quantize, train, request):
     for fixture in ("mlx_compiles", "as_on_a_mac") if compiles else ():
         request.getfixturevalue(fixture)
-    on_torch, on_mlx = (
-        train(machine, quantize=quantize, train__steps=20) for machine in (TORCH, MLX | {"compile": compiles})
-    )
+    on_torch = train(TORCH, quantize=quantize, train__steps=20)
+    on_mlx = train(MLX | {"compile": compiles}, quantize=quantize, train__steps=20)
     np.testing.assert_allclose(runs.losses_of(on_mlx), runs.losses_of(on_torch), atol=1e-4)
     assert runs.losses_of(on_torch)[-1] < runs.losses_of(on_torch)[0] - 1
 
@@ -38,14 +37,12 @@ def test_mlx_and_torch_agree_on_each_of_20_steps(compiles, quantize, train, requ
 def test_the_adapter_gives_the_reported_loss_in_stock_peft(bits, train, machine, llama, chats):
     run = train(machine, quantize=bits or "none")
     reported = runs.macft_cli("eval", run, "--json", *runs.machine_words(machine)).json
-    loss = oracle.stock_loss(
-        oracle.stock_model(llama, run / "adapter", bits=bits), Examples.load(run / "valid.safetensors")
-    )
+    peft_model = oracle.stock_model(llama, run / "adapter", bits=bits)
+    loss = oracle.stock_loss(peft_model, Examples.load(run / "valid.safetensors"))
     assert reported["loss"] == pytest.approx(loss.item(), rel=1e-5)
     assert reported["perplexity"] == pytest.approx(np.exp(loss.item()), rel=1e-4)
-    assert reported["loss"] == pytest.approx(
-        min(r["valid_loss"] for r in read_metrics(run) if "valid_loss" in r), rel=1e-5
-    )
+    best_loss = min(line["valid_loss"] for line in read_metrics(run) if "valid_loss" in line)
+    assert reported["loss"] == pytest.approx(best_loss, rel=1e-5)
 
 
 @needs_mlx
@@ -61,17 +58,19 @@ def test_a_model_that_mlx_lm_quantized_trains_on_both_backends(train, tiny_model
 
 
 def test_every_split_of_a_step_gives_the_same_run(train, machine):
-    whole = train(machine)
+    unsplit = train(machine)
     split = train(machine | {"micro_batch_tokens": 1, "recompute": True, "loss_chunk": 5})
-    np.testing.assert_allclose(runs.losses_of(split), runs.losses_of(whole), rtol=1e-5)
-    assert runs.adapter_gap(split, whole) < 1e-3
+    np.testing.assert_allclose(runs.losses_of(split), runs.losses_of(unsplit), rtol=1e-5)
+    assert runs.adapter_gap(split, unsplit) < 1e-3
 
 
 def test_every_row_is_used_once_an_epoch_and_once_an_evaluation(train, llama, chats):
     run = train(data__valid=chats, train__steps=None, train__epochs=2, train__batch_size=7, train__learning_rate=0)
     examples = Examples.load(run / "valid.safetensors")
     tokens = [record["tokens"] for record in runs.steps_of(run)]
-    assert len(tokens) == 8 and sum(tokens[:4]) == sum(tokens[4:]) == len(examples.tokens) and tokens[:4] != tokens[4:]
+    assert len(tokens) == 8
+    assert sum(tokens[:4]) == sum(tokens[4:]) == len(examples.tokens)
+    assert tokens[:4] != tokens[4:]
     alone = oracle.stock_loss(oracle.stock_model(llama), examples).item()
     assert read_metrics(run)[-1]["valid_loss"] == pytest.approx(alone, rel=1e-5)
 
@@ -79,9 +78,8 @@ def test_every_row_is_used_once_an_epoch_and_once_an_evaluation(train, llama, ch
 def test_the_tuned_model_stops_when_its_pad_token_is_its_end_token(train, tmp_path, machine):
     from tests.support import tiny
 
-    model = tiny.make_model(
-        tmp_path / "model", tokenizer=tiny.byte_level_tokenizer(pad_token="<|im_end|>"), pad_token_id=2
-    )
+    tokenizer = tiny.byte_level_tokenizer(pad_token="<|im_end|>")
+    model = tiny.make_model(tmp_path / "model", tokenizer=tokenizer, pad_token_id=2)
     data = samples.write_rows(tmp_path / "one.jsonl", [{"prompt": f"Say {i}", "completion": "Ahoy!"} for i in range(8)])
     run = train(machine, model=model, data__train=data, data__valid="none", train__steps=40, train__learning_rate=0.007)
     with macft.load(run, machine=machine) as tuned:
@@ -90,9 +88,8 @@ def test_the_tuned_model_stops_when_its_pad_token_is_its_end_token(train, tmp_pa
 
 def test_the_run_folder_is_whole_and_works_after_a_move(train, tmp_path):
     run = train(report=True, train__save_every=1)
-    assert {"recipe.yaml", "metrics.jsonl", "adapter", "checkpoints", "report.html", "run.json"} <= {
-        p.name for p in run.iterdir()
-    }
+    names = {path.name for path in run.iterdir()}
+    assert {"recipe.yaml", "metrics.jsonl", "adapter", "checkpoints", "report.html", "run.json"} <= names
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-4", "step-5", "step-6"]
     keys = {"step", "loss", "grad_norm", "learning_rate", "tokens", "seconds", "peak_memory_bytes"}
     assert [record["step"] for record in runs.steps_of(run) if record.keys() == keys] == [1, 2, 3, 4, 5, 6]
@@ -104,7 +101,9 @@ def test_the_run_folder_is_whole_and_works_after_a_move(train, tmp_path):
 
 def test_the_best_checkpoint_is_kept_and_patience_stops_early(train):
     run = train(train__steps=200, train__eval_every=4, train__patience=2, train__learning_rate=0.02)
-    evaluations = {r["step"]: r["valid_loss"] for r in read_metrics(run) if "valid_loss" in r and r["step"]}
+    evaluations = {
+        line["step"]: line["valid_loss"] for line in read_metrics(run) if "valid_loss" in line and line["step"]
+    }
     best = min(evaluations, key=evaluations.get)
     assert len(runs.steps_of(run)) == best + 8 < 200
     assert macft.load(run).evaluate()["loss"] == pytest.approx(evaluations[best], rel=1e-5)
@@ -114,7 +113,8 @@ def test_clipping_bounds_the_update(train):
     run = train(train__steps=1, train__max_grad_norm=1e-3, data__valid="none")
     moments = runs.read_tensors(run / "checkpoints" / "step-1" / "optimizer.safetensors")
     norm = np.sqrt(sum(np.square(value).sum() for name, value in moments.items() if name.endswith("first")))
-    assert runs.steps_of(run)[0]["grad_norm"] > 0.1 and norm == pytest.approx(0.1 * 1e-3, rel=1e-3)
+    assert runs.steps_of(run)[0]["grad_norm"] > 0.1
+    assert norm == pytest.approx(0.1 * 1e-3, rel=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -140,7 +140,8 @@ def test_float16_repeats_a_step_that_overflows(train, machine, monkeypatch):
     run = train(machine | {"dtype": "float16"})
     np.testing.assert_allclose(runs.losses_of(run), expected, rtol=5e-3)
     saved = json.loads((run / "checkpoints" / "step-6" / "progress.json").read_text())
-    assert saved["updates"] == 6 and saved["loss_scale"] < 2**30
+    assert saved["updates"] == 6
+    assert saved["loss_scale"] < 2**30
 
 
 @pytest.mark.slow
@@ -158,32 +159,35 @@ def test_non_finite_steps_are_skipped_and_stop_the_run_if_they_repeat(bad_steps,
     monkeypatch.setattr(GradientAccumulator, "_build_micro_batch", poisoned)
     settings = {"output": tmp_path / "run", "train__steps": 8, "train__save_every": 1}
     if len(bad_steps) == 1:
-        assert [record["loss"] is None for record in runs.steps_of(train(machine, **settings))] == [
-            s == 3 for s in range(1, 9)
-        ]
+        was_skipped = [record["loss"] is None for record in runs.steps_of(train(machine, **settings))]
+        assert was_skipped == [step == 3 for step in range(1, 9)]
     else:
         with pytest.raises(macft.MacftError, match="diverged"):
             train(machine, **settings)
         assert json.loads((tmp_path / "run" / "run.json").read_text())["result"]["diverged"]
     saved = list((tmp_path / "run").glob("**/adapter_model.safetensors"))
-    assert saved and all(np.isfinite(value).all() for path in saved for value in runs.read_tensors(path).values())
+    assert saved
+    assert all(np.isfinite(value).all() for path in saved for value in runs.read_tensors(path).values())
 
 
 @pytest.mark.slow
 def test_torchs_global_state_is_neither_used_nor_changed(train):
-    expected, random_state, level = runs.losses_of(train(lora__dropout=0.1)), torch.get_rng_state(), logging.root.level
+    expected = runs.losses_of(train(lora__dropout=0.1))
+    random_state = torch.get_rng_state()
+    level = logging.root.level
     torch.set_default_device("meta")
     torch.set_default_dtype(torch.float64)
     try:
         with torch.inference_mode(), torch.autocast("cpu", torch.bfloat16):
-            found = runs.losses_of(train(lora__dropout=0.1, report=True))
-            assert torch.is_inference_mode_enabled() and torch.empty(1).is_meta
+            actual = runs.losses_of(train(lora__dropout=0.1, report=True))
+            assert torch.is_inference_mode_enabled()
+            assert torch.empty(1).is_meta
     finally:
         torch.set_default_device(None)
         torch.set_default_dtype(torch.float32)
-    assert (
-        (found == expected).all() and torch.equal(torch.get_rng_state(), random_state) and logging.root.level == level
-    )
+    assert (actual == expected).all()
+    assert torch.equal(torch.get_rng_state(), random_state)
+    assert logging.root.level == level
 
 
 @needs_mlx
@@ -191,10 +195,12 @@ def test_mlxs_global_state_is_given_back(train):
     import mlx.core as mx
 
     mx.random.seed(7)
-    expected, limit = mx.random.uniform().item(), mx.set_cache_limit(12345)
+    expected = mx.random.uniform().item()
+    limit = mx.set_cache_limit(12345)
     mx.random.seed(7)
     train(MLX)
-    assert mx.set_cache_limit(limit) == 12345 and mx.random.uniform().item() == expected
+    assert mx.set_cache_limit(limit) == 12345
+    assert mx.random.uniform().item() == expected
 
 
 def test_the_callback_and_tensorboard_get_every_record(train):
@@ -215,7 +221,10 @@ def test_training_from_a_notebook_thread_on_rows_in_memory(train, monkeypatch, c
     with ThreadPoolExecutor(1) as pool:
         run = pool.submit(train, data__train=samples.chats()).result()
     shown = capsys.readouterr().err
-    assert "\r" + "█" * 20 + " 6/6" in shown and "tokens/s" in shown and "left" in shown and "torch on cpu" in shown
+    assert "\r" + "█" * 20 + " 6/6" in shown
+    assert "tokens/s" in shown
+    assert "left" in shown
+    assert "torch on cpu" in shown
     assert (runs.losses_of(run) == runs.losses_of(train())).all()
 
 
@@ -228,4 +237,6 @@ def test_a_mac_is_kept_awake_while_it_trains(train, tmp_path, monkeypatch):
     was_running = []
     train(callback=lambda _: was_running.append(psutil.pid_exists(int((tmp_path / "asked").read_text().split()[0]))))
     helper, *flags = (tmp_path / "asked").read_text().split()
-    assert flags == ["-i", "-w", str(os.getpid())] and all(was_running) and not psutil.pid_exists(int(helper))
+    assert flags == ["-i", "-w", str(os.getpid())]
+    assert all(was_running)
+    assert not psutil.pid_exists(int(helper))

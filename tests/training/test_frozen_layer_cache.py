@@ -15,11 +15,15 @@ EPOCHS = {"lora__layers": 1, "train__steps": 9, "train__batch_size": 8, "lora__d
 @pytest.fixture
 def computed(monkeypatch):
     """The examples for which the frozen blocks ran."""
-    found, compute = [], FrozenLayerCache._compute_micro_batch_of
-    monkeypatch.setattr(
-        FrozenLayerCache, "_compute_micro_batch_of", lambda own, index: found.append(index) or compute(own, index)
-    )
-    return found
+    indices = []
+    compute = FrozenLayerCache._compute_micro_batch_of
+
+    def record_and_compute(cache, index):
+        indices.append(index)
+        compute(cache, index)
+
+    monkeypatch.setattr(FrozenLayerCache, "_compute_micro_batch_of", record_and_compute)
+    return indices
 
 
 @pytest.mark.slow
@@ -36,19 +40,19 @@ def computed(monkeypatch):
 )
 def test_the_losses_are_the_plain_ones(family, rows, dtype, train, tiny_model, machine, computed, monkeypatch):
     settings = EPOCHS | {"model": tiny_model(family), "data__train": rows, "data__valid": "none"}
-    kept = runs.losses_of(train(machine | {"dtype": dtype}, **settings))
+    cached = runs.losses_of(train(machine | {"dtype": dtype}, **settings))
     assert len(computed) == 2  # One for each micro-batch of the first epoch.
     monkeypatch.setattr("macft.planning.spare_room.with_kept_outputs", lambda plan: plan)
     plain = runs.losses_of(train(machine | {"dtype": dtype}, **settings))
     assert len(computed) == 2
-    np.testing.assert_allclose(kept, plain, rtol=1e-4 if dtype == "float32" else 0.02)
+    np.testing.assert_allclose(cached, plain, rtol=1e-4 if dtype == "float32" else 0.02)
 
 
 @pytest.mark.slow
 def test_outputs_that_are_one_place_off_are_noticed(train, monkeypatch):
-    def shifted(own, part, of=FrozenLayerCache.outputs_for):
-        found = of(own, part)
-        return replace(found, values=np.roll(found.values, 1, axis=1))
+    def shifted(cache, indices, outputs_for=FrozenLayerCache.outputs_for):
+        outputs = outputs_for(cache, indices)
+        return replace(outputs, values=np.roll(outputs.values, 1, axis=1))
 
     right = runs.losses_of(train(**EPOCHS))
     monkeypatch.setattr(FrozenLayerCache, "outputs_for", shifted)
@@ -61,13 +65,14 @@ def test_a_run_resumed_in_a_later_epoch_is_the_unbroken_one_bit_for_bit(train, m
         if line["step"] == 5:
             raise KeyboardInterrupt
 
-    machine, settings = machine | {"micro_batch_tokens": 128}, EPOCHS | {"train__save_every": 1}
-    whole = runs.adapter_of(train(machine, **settings))
+    machine = machine | {"micro_batch_tokens": 128}
+    settings = EPOCHS | {"train__save_every": 1}
+    unbroken = runs.adapter_of(train(machine, **settings))
     with pytest.raises(KeyboardInterrupt):
         train(machine, callback=stop, output=tmp_path / "run", **settings)
     resumed = runs.adapter_of(train(machine, output=tmp_path / "run", **settings))
     check = np.testing.assert_array_equal if machine["device"] == "cpu" else np.testing.assert_allclose
-    for name, value in whole.items():
+    for name, value in unbroken.items():
         check(resumed[name], value, **{} if machine["device"] == "cpu" else {"atol": 1e-3})
     assert computed
 

@@ -38,6 +38,17 @@ def evaluations_of(run):
     return [line for line in read_metrics(run) if "valid_loss" in line]
 
 
+def replace_logged_loss(new_loss, monkeypatch):
+    """Makes each step report the loss that `new_loss` gives for its line of metrics."""
+    train_step = Trainer.train_step
+
+    def step_with_other_loss(trainer):
+        line = train_step(trainer)
+        return line | {"loss": new_loss(line)}
+
+    monkeypatch.setattr(Trainer, "train_step", step_with_other_loss)
+
+
 @pytest.fixture
 def questions(tmp_path):
     return facts.write_csv(tmp_path / "facts.csv", facts.rows())
@@ -54,11 +65,14 @@ def test_answers_are_scored_before_and_after_and_the_summary_has_intervals(words
     settings = [f"{key.replace('__', '.')}={value}" for key, value in facts.RECIPE.items()]
     words += [*settings, "train.score=exact", "train.eval_every=40", *runs.machine_words(machine)]
     assert re.search(r"score +0 \(0 to 0.24\d\) +1 \(0.75\d to 1\) +12 +better", runs.macft_cli("train", *words).out)
-    result, page = runs.macft_cli("train", *words, "--json").json, page_of(Path("run"))
+    result = runs.macft_cli("train", *words, "--json").json
+    page = page_of(Path("run"))
     assert (result["start"]["valid_score"], result["metrics"]["valid_score"], result["warnings"]) == (0, 1, [])
     assert [line["valid_score"] for line in evaluations_of(Path("run"))][::2] == [0, 1]
     shown = page.partition("Answers before and after")[2]
-    assert "1 (0.75" in page and "<|im_" not in page and "assistant" not in shown
+    assert "1 (0.75" in page
+    assert "<|im_" not in page
+    assert "assistant" not in shown
     line, prompt, expected = re.search(
         r"facts.csv, line (\d+)</p>\s*<pre>(.*?)</pre>.*?\">(\w+)</td></tr>", shown, re.S
     ).groups()
@@ -75,9 +89,11 @@ def test_wrong_answers_are_listed_with_their_lines_and_no_gain_is_called_noise(t
         train__max_new_tokens=3,
         report=True,
     )
-    assert "within noise" in result_of(run)["warnings"][0] and "within noise" in page_of(run)
+    assert "within noise" in result_of(run)["warnings"][0]
+    assert "within noise" in page_of(run)
     mistakes = re.findall(r"<td>facts.csv, line (\d+)</td><td class=\"text\">(.*?)</td>", page_of(run))
-    assert len(mistakes) == 10 and all(facts.rows()[int(line) - 2]["question"] == text for line, text in mistakes)
+    assert len(mistakes) == 10
+    assert all(facts.rows()[int(line) - 2]["question"] == text for line, text in mistakes)
 
 
 @pytest.mark.slow
@@ -89,7 +105,8 @@ def test_a_classifiers_mistakes_have_their_lines(train, tmp_path):
     mistakes = re.findall(
         r"<td>l.csv, line (\d+)</td><td class=\"text\">(.*?)</td><td class=\"text\">(\w+)", page_of(run)
     )
-    assert mistakes and all(rows[int(line) - 2] == {"text": text, "label": label} for line, text, label in mistakes)
+    assert mistakes
+    assert all(rows[int(line) - 2] == {"text": text, "label": label} for line, text, label in mistakes)
 
 
 @pytest.mark.slow
@@ -103,10 +120,10 @@ def test_best_by_chooses_the_checkpoint_and_patience_follows_it(train, questions
     run = train(
         data__train=questions, train__score=falling, train__eval_every=1, train__patience=2, train__max_new_tokens=1
     )
-    result, losses = result_of(run), [line["valid_loss"] for line in evaluations_of(run)]
-    assert (result["steps"], result["best_step"], result["metrics"]["valid_score"]) == (4, 2, 9) and losses[4] < losses[
-        2
-    ]
+    result = result_of(run)
+    losses = [line["valid_loss"] for line in evaluations_of(run)]
+    assert (result["steps"], result["best_step"], result["metrics"]["valid_score"]) == (4, 2, 9)
+    assert losses[4] < losses[2]
     assert macft.load(run).evaluate()["loss"] == pytest.approx(losses[2])
     calls.clear()
     run = train(
@@ -117,11 +134,9 @@ def test_best_by_chooses_the_checkpoint_and_patience_follows_it(train, questions
         train__max_new_tokens=1,
     )
     (warning,) = result_of(run)["warnings"]
-    assert (
-        result_of(run)["best_step"] == 6
-        and "Step 4 had a clearly better score" in warning
-        and "train.best_by=score" in warning
-    )
+    assert result_of(run)["best_step"] == 6
+    assert "Step 4 had a clearly better score" in warning
+    assert "train.best_by=score" in warning
 
 
 @pytest.mark.slow
@@ -136,7 +151,8 @@ def test_a_stored_run_never_runs_its_scorer(train, questions, tmp_path):
         ["compare", run, run],
         ["plan", run / "recipe.yaml"],
     ):
-        assert runs.macft_cli(*words).status == 0 and not Path("ran").exists()
+        assert runs.macft_cli(*words).status == 0
+        assert not Path("ran").exists()
     assert runs.macft_cli("train", run / "recipe.yaml", "train.score=f1").refused("train.score was check.py:long")
 
 
@@ -153,7 +169,8 @@ def test_a_stored_run_never_runs_its_scorer(train, questions, tmp_path):
     ],
 )
 def test_a_measure_that_the_run_cannot_have_is_refused_before_it_starts(changes, phrase, words):
-    assert runs.macft_cli("train", *words, *changes).refused(phrase) and not Path("run").exists()
+    assert runs.macft_cli("train", *words, *changes).refused(phrase)
+    assert not Path("run").exists()
 
 
 @pytest.mark.slow
@@ -162,8 +179,10 @@ def test_a_run_that_harms_validation_says_so(train, tmp_path):
     wrong = [row | {"label": other["label"]} for row, other in zip(rows, rows[1:])]  # noqa: RUF007
     run = train(data__train=rows, data__valid=wrong, train__steps=30, train__eval_every=10, train__learning_rate=0.01)
     result = result_of(run)
-    assert result["warnings"][0].startswith("Validation got worse: loss went from") and not result["diverged"]
-    assert result["measures"]["loss"]["change"] == "worse" and "got worse after step 10" in result["warnings"][-1]
+    assert result["warnings"][0].startswith("Validation got worse: loss went from")
+    assert not result["diverged"]
+    assert result["measures"]["loss"]["change"] == "worse"
+    assert "got worse after step 10" in result["warnings"][-1]
 
 
 @pytest.mark.slow
@@ -180,9 +199,12 @@ def test_a_learning_rate_of_1_stops_early_and_exits_2_each_time(changes, llama, 
     ]
     for _ in range(2):
         outcome = runs.macft_cli("train", *words, *changes, "--json")
-        assert outcome.refused("has diverged", "had risen from", "train.learning_rate=") and "Done" not in outcome.err
-        assert json.loads(outcome.out)["diverged"] and len(runs.steps_of(Path("run"))) < 40
-    assert "has diverged" in page_of(Path("run")) and macft.load("run").evaluate(data)["loss"] < 1.5
+        assert outcome.refused("has diverged", "had risen from", "train.learning_rate=")
+        assert "Done" not in outcome.err
+        assert json.loads(outcome.out)["diverged"]
+        assert len(runs.steps_of(Path("run"))) < 40
+    assert "has diverged" in page_of(Path("run"))
+    assert macft.load("run").evaluate(data)["loss"] < 1.5
     assert runs.macft_cli("train", *words, *changes, "train.steps=300", "--extend").refused("cannot be extended")
 
 
@@ -200,18 +222,13 @@ def test_a_run_that_diverges_late_keeps_its_best_checkpoint(valid, train, monkey
         )
     lines = evaluations_of(tmp_path / "run")
     step = min(lines, key=lambda line: line["valid_loss"])["step"] if lines else 12
-    kept = runs.read_tensors(tmp_path / "run" / "checkpoints" / f"step-{step}" / "adapter_model.safetensors")
-    assert all(np.array_equal(value, kept[name]) for name, value in runs.adapter_of(tmp_path / "run").items())
+    checkpoint = runs.read_tensors(tmp_path / "run" / "checkpoints" / f"step-{step}" / "adapter_model.safetensors")
+    assert all(np.array_equal(value, checkpoint[name]) for name, value in runs.adapter_of(tmp_path / "run").items())
 
 
 @pytest.mark.slow
 def test_hard_rows_after_easy_ones_are_no_divergence(train, monkeypatch):
-    train_step = Trainer.train_step
-    monkeypatch.setattr(
-        Trainer,
-        "train_step",
-        lambda trainer: (line := train_step(trainer)) | {"loss": line["loss"] + 9 * (line["step"] > 1)},
-    )
+    replace_logged_loss(lambda line: line["loss"] + 9 * (line["step"] > 1), monkeypatch)
     assert result_of(train(train__steps=14))["steps"] == 14
 
 
@@ -227,10 +244,7 @@ def test_a_lucky_guess_does_not_acquit_a_diverged_run(lucky, train, monkeypatch)
         return 0.0 if is_lucky else loss_on(run, rows)
 
     monkeypatch.setattr(divergence, "_loss_on", guessing)
-    train_step = Trainer.train_step
-    monkeypatch.setattr(
-        Trainer, "train_step", lambda trainer: (line := train_step(trainer)) | {"loss": 1 + 50 * (line["step"] > 1)}
-    )
+    replace_logged_loss(lambda line: 1 + 50 * (line["step"] > 1), monkeypatch)
     with pytest.raises(macft.MacftError, match="diverged: by step 20" if lucky == "at first" else "its first rows"):
         train(train__steps=30, train__eval_every=10, train__learning_rate=2, train__warmup=0)
 
@@ -243,8 +257,10 @@ def test_a_resumed_run_has_the_unbroken_ones_verdict(train, tmp_path):
 
     with pytest.raises(KeyboardInterrupt):
         train(callback=stop, train__eval_every=2, output=tmp_path / "run")
-    resumed, unbroken = train(train__eval_every=2, output=tmp_path / "run"), train(train__eval_every=2)
-    assert result_of(resumed) == result_of(unbroken) and result_of(resumed)["measures"]
+    resumed = train(train__eval_every=2, output=tmp_path / "run")
+    unbroken = train(train__eval_every=2)
+    assert result_of(resumed) == result_of(unbroken)
+    assert result_of(resumed)["measures"]
 
 
 def test_runs_in_format_1_get_their_start(tmp_path, monkeypatch):
@@ -258,28 +274,30 @@ def test_a_small_loss_is_still_told_when_it_is_within_noise():
     before = np.random.default_rng(0).normal(2, 1, 9)
     start, after = ({"loss": mean_of("loss", values)} for values in (before, before[::-1] + 0.01))
     (warning,) = assess(TrainerState(evaluations={0: start}), Train(best_by="loss"), 5, after, NO_OVERLAP)["warnings"]
-    assert "got worse" in warning and "on 9 rows that is within noise" in warning
+    assert "got worse" in warning
+    assert "on 9 rows that is within noise" in warning
 
 
 def test_preferences_at_the_level_of_chance_are_no_gain():
     def measures(margins):
         return {"reward_margin": mean_of("reward_margin", margins), "reward_accuracy": mean_of("", 1.0 * (margins > 0))}
 
-    progress, margins = TrainerState(evaluations={0: measures(np.zeros(100))}), np.linspace(-0.92, 1.08, 100)
+    state = TrainerState(evaluations={0: measures(np.zeros(100))})
+    margins = np.linspace(-0.92, 1.08, 100)
     for shift, change in ((0, "within noise"), (0.6, "better")):
-        found = assess(progress, Train(best_by="loss"), 5, measures(margins + shift), NO_OVERLAP)["measures"][
-            "reward_accuracy"
-        ]
-        assert (found["before"], found["change"]) == (0.5, change)
+        assessment = assess(state, Train(best_by="loss"), 5, measures(margins + shift), NO_OVERLAP)
+        accuracy = assessment["measures"]["reward_accuracy"]
+        assert (accuracy["before"], accuracy["change"]) == (0.5, change)
 
 
 @pytest.mark.parametrize(("last", "warns"), [(1.46, False), (1.8, True)])
 def test_the_verdict_leads_and_a_slight_decline_after_the_best_step_is_no_warning(last, warns):
-    spread, progress = np.linspace(-0.2, 0.2, 6), TrainerState(best_step=1, evaluated_step=2)
-    progress.evaluations = {step: {"loss": mean_of("loss", spread + loss)} for step, loss in enumerate([3, 1.43, last])}
-    found = assess(progress, Train(best_by="loss"), 1, progress.evaluations[1], NO_OVERLAP)
-    assert found["verdict"] == "Validation is better than before: on 6 rows, loss went from 3 to 1.43."
-    assert bool(found["warnings"]) == warns
+    spread = np.linspace(-0.2, 0.2, 6)
+    state = TrainerState(best_step=1, evaluated_step=2)
+    state.evaluations = {step: {"loss": mean_of("loss", spread + loss)} for step, loss in enumerate([3, 1.43, last])}
+    assessment = assess(state, Train(best_by="loss"), 1, state.evaluations[1], NO_OVERLAP)
+    assert assessment["verdict"] == "Validation is better than before: on 6 rows, loss went from 3 to 1.43."
+    assert bool(assessment["warnings"]) == warns
 
 
 NEXT = {
@@ -300,9 +318,8 @@ def test_every_command_under_next_works(kind, tiny_model, monkeypatch, capsys):
     recipe |= {"model": tiny_model(recipe.get("model", "llama")), "output": "run", "train.steps": 1}
     printing.print_finished_run(macft.train(recipe))
     samples.write_rows(Path("FILE.jsonl"), recipe["data.train"])
-    commands = [
-        shlex.split(line, comments=True)[1:] for line in capsys.readouterr().out.partition("Next:\n")[2].splitlines()
-    ]
+    _, _, suggestions = capsys.readouterr().out.partition("Next:\n")
+    commands = [shlex.split(line, comments=True)[1:] for line in suggestions.splitlines()]
     assert len(commands) > 1
     for words in commands:
         short = ["--max-tokens", 2] * (words[0] in ("generate", "eval", "compare"))
