@@ -1,4 +1,4 @@
-"""CUDA's own fast paths against the plain way on the CPU. The kernel's logic is also tested with no GPU."""
+"""CUDA's fast paths give what the CPU gives. The kernels' logic is also tested with no GPU."""
 
 import json
 import os
@@ -83,7 +83,8 @@ def plain_kernels(monkeypatch):
 def test_the_code_around_the_kernels(family, dropout, tiny_model, plain_kernels, monkeypatch):
     labels = ["a", "b"] if family == "bert" else None
     source = oracle.random_source(tiny_model(family), labels)
-    task, seed = SingleLabel(labels) if labels else Supervised(), 3 if dropout else None
+    task = task_for(labels)
+    seed = 3 if dropout else None
     counter = CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
     monkeypatch.setattr(
@@ -116,22 +117,33 @@ def test_a_small_update_counts_for_as_much_with_the_kernel_as_without(device, ti
 
 
 def test_attention_never_goes_to_cudnn(llama, monkeypatch):
-    attend, allowed = torch.nn.functional.scaled_dot_product_attention, []
+    attend = torch.nn.functional.scaled_dot_product_attention
+    cudnn_was_enabled = []
 
-    def watched(*given, **options):
-        allowed.append(torch.backends.cuda.cudnn_sdp_enabled())
-        return attend(*given, **options)
+    def watched(*args, **options):
+        cudnn_was_enabled.append(torch.backends.cuda.cudnn_sdp_enabled())
+        return attend(*args, **options)
 
     monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", watched)
     model = macft.load(llama, machine={"backend": "torch"})
-    model.generate("Hello", max_tokens=3), model.embed(["Hello", "Ahoy there"])
-    assert allowed and not any(allowed) and torch.backends.cuda.cudnn_sdp_enabled()
+    model.generate("Hello", max_tokens=3)
+    model.embed(["Hello", "Ahoy there"])
+    assert cudnn_was_enabled and not any(cudnn_was_enabled)
+    assert torch.backends.cuda.cudnn_sdp_enabled()
+
+
+def task_for(labels):
+    return SingleLabel(labels) if labels else Supervised()
 
 
 def varied_examples(labels):
+    """Yields micro-batches with a short shared prefix, a long one, and none."""
     for lengths, shared in [((31, 9, 40, 22, 31), 6), ((300, 290, 290, 280, 64), 270), ((64, 64, 64, 64, 64), 0)]:
-        examples = oracle.random_examples(lengths, shared, pooled=0 if labels else None)
-        yield replace(examples, labels=sparse_marks(np.eye(2)[[0, 1, 1, 0, 1]]) if labels else None)
+        if labels:
+            examples = oracle.random_examples(lengths, shared, pooled=0)
+            yield replace(examples, labels=sparse_marks(np.eye(2)[[0, 1, 1, 0, 1]]))
+        else:
+            yield oracle.random_examples(lengths, shared)
 
 
 @needs_cuda
@@ -143,10 +155,8 @@ def varied_examples(labels):
 def test_flash_attention_compiling_and_graphs(family, bits, dropout, compiles, tiny_model, capsys):
     torch.compiler.reset()
     labels = ["a", "b"] if family == "bert" else None
-    source, task = (
-        oracle.random_source(tiny_model(family), labels),
-        SingleLabel(labels) if labels else Supervised(),
-    )
+    source = oracle.random_source(tiny_model(family), labels)
+    task = task_for(labels)
     options = {"seed": 3 if dropout else None, "compile": compiles}
     with (
         oracle.Harness(source, TORCH, bits, dropout) as plain,
@@ -160,9 +170,8 @@ def test_flash_attention_compiling_and_graphs(family, bits, dropout, compiles, t
                 {"recompute": 2, "offload": True},
                 {"graphs": True, "repeats": 3, "micro_batch_tokens": 320},
             ):
-                oracle.assert_same_gradient(
-                    ours.gradient(task, examples, loss_scale=256.0, **options, **runtime), expected, 0.03
-                )
+                actual = ours.gradient(task, examples, loss_scale=256.0, **options, **runtime)
+                oracle.assert_same_gradient(actual, expected, 0.03)
     assert "does not work" not in capsys.readouterr().err
 
 
@@ -170,34 +179,32 @@ def test_flash_attention_compiling_and_graphs(family, bits, dropout, compiles, t
 @pytest.mark.parametrize("compiles", [False, True], ids=["eager", "compiled"])
 def test_the_path_of_a_card_without_flash_attention_or_bfloat16(llama, compiles):
     torch.compiler.reset()
-    source, examples = oracle.random_source(llama), oracle.random_examples((300, 290, 280), 270)
+    source = oracle.random_source(llama)
+    examples = oracle.random_examples((300, 290, 280), 270)
     with (
         oracle.Harness(source, TORCH, 4) as plain,
         oracle.Harness(source, CUDA | {"dtype": "float16"}, 4, has_flash_attention=False) as ours,
     ):
-        found = ours.gradient(Supervised(), examples, loss_scale=256.0, compile=compiles)
-        oracle.assert_same_gradient(found, plain.gradient(Supervised(), examples), 0.02)
+        actual = ours.gradient(Supervised(), examples, loss_scale=256.0, compile=compiles)
+        oracle.assert_same_gradient(actual, plain.gradient(Supervised(), examples), 0.02)
 
 
 @needs_cuda
 def test_a_run_with_graphs_follows_the_cpu(train):
     expected = runs.losses_of(train(TORCH, quantize=4, train__steps=20))
-    np.testing.assert_allclose(
-        runs.losses_of(train(CUDA, quantize=4, train__steps=20, report=True)), expected, rtol=0.01
-    )
+    actual = runs.losses_of(train(CUDA, quantize=4, train__steps=20, report=True))
+    np.testing.assert_allclose(actual, expected, rtol=0.01)
 
 
 @needs_cuda
 def test_a_step_never_waits_for_the_device(llama):
     with oracle.Harness(oracle.random_source(llama), CUDA, 4) as ours:
-        examples, batcher = oracle.random_examples(), ours.batcher(1)
+        examples = oracle.random_examples()
+        batcher = ours.batcher(1)
         ours.gradient(Supervised(), examples)
         arranged = batcher.arrange(examples, range(5))
-        batch = batcher.fill(
-            arranged,
-            ours.embeddings,
-            Supervised().objective(examples, range(5), range(5), len(arranged.loss_positions)),
-        )
+        objective = Supervised().objective(examples, range(5), range(5), len(arranged.loss_positions))
+        batch = batcher.fill(arranged, ours.embeddings, objective)
         torch.cuda.set_sync_debug_mode("error")
         try:
             ours.backend.accumulate(batch, 1.0)

@@ -1,4 +1,4 @@
-"""However a step is run, its loss and gradient are those of the plain way."""
+"""However a step is run, its loss and gradient are those of transformers and PEFT."""
 
 import os
 import subprocess
@@ -16,7 +16,7 @@ from macft.tasks.sft import Supervised
 from tests.support import oracle
 from tests.support.machines import MLX, TORCH, needs_mlx
 
-EXECUTIONS = [
+RUNTIME_SETTINGS = [
     {},
     {"micro_batch_tokens": 1},
     {"micro_batch_tokens": 64},
@@ -27,19 +27,20 @@ EXECUTIONS = [
 ]
 
 
-def expected_for(folder, source, examples, tmp_path, bits=None):
-    stock = oracle.stock_model(folder, oracle.saved(source, tmp_path / "adapter"), bits=bits)
-    loss = oracle.stock_loss(stock, examples)
+def reference_gradient(folder, source, examples, tmp_path, bits=None):
+    reference = oracle.stock_model(folder, oracle.saved(source, tmp_path / "adapter"), bits=bits)
+    loss = oracle.stock_loss(reference, examples)
     loss.backward()
-    return loss.item(), oracle.stock_gradients(stock)
+    return loss.item(), oracle.stock_gradients(reference)
 
 
 @pytest.mark.parametrize("bits", [None, 8, 4])
 def test_no_setting_changes_the_gradient(bits, llama, machine, tmp_path):
-    source, examples = oracle.random_source(llama), oracle.random_examples()
-    expected = expected_for(llama, source, examples, tmp_path, bits)
+    source = oracle.random_source(llama)
+    examples = oracle.random_examples()
+    expected = reference_gradient(llama, source, examples, tmp_path, bits)
     with oracle.Harness(source, machine, bits) as ours:
-        for runtime in EXECUTIONS:
+        for runtime in RUNTIME_SETTINGS:
             oracle.assert_same_gradient(ours.gradient(Supervised(), examples, **runtime), expected)
 
 
@@ -47,13 +48,13 @@ def test_no_setting_changes_the_gradient(bits, llama, machine, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("bits", [None, 8, 4])
 def test_compiling_on_a_macs_route_does_not_change_the_gradient(bits, llama, tmp_path, mlx_compiles, as_on_a_mac):
-    source, examples = oracle.random_source(llama), oracle.random_examples()
-    expected = expected_for(llama, source, examples, tmp_path, bits)
+    source = oracle.random_source(llama)
+    examples = oracle.random_examples()
+    expected = reference_gradient(llama, source, examples, tmp_path, bits)
     with oracle.Harness(source, MLX, bits) as ours:
         for recompute in (0, 1):
-            oracle.assert_same_gradient(
-                ours.gradient(Supervised(), examples, compile=True, recompute=recompute), expected
-            )
+            actual = ours.gradient(Supervised(), examples, compile=True, recompute=recompute)
+            oracle.assert_same_gradient(actual, expected)
 
 
 LAYOUTS = {
@@ -78,14 +79,20 @@ LAYOUTS = {
 def test_a_macs_routing_of_attention(family, layout, fused_calls, tiny_model, tmp_path, as_on_a_mac, monkeypatch):
     import mlx.core as mx
 
-    fused, shapes, folder = mx.fast.scaled_dot_product_attention, set(), tiny_model(family)
-    monkeypatch.setattr(
-        mx.fast, "scaled_dot_product_attention", lambda q, *rest, **more: shapes.add(q.shape) or fused(q, *rest, **more)
-    )
-    source, examples = oracle.random_source(folder), oracle.random_examples(*LAYOUTS[layout])
+    fused = mx.fast.scaled_dot_product_attention
+    shapes = set()
+    folder = tiny_model(family)
+
+    def watched(q, *args, **kwargs):
+        shapes.add(q.shape)
+        return fused(q, *args, **kwargs)
+
+    monkeypatch.setattr(mx.fast, "scaled_dot_product_attention", watched)
+    source = oracle.random_source(folder)
+    examples = oracle.random_examples(*LAYOUTS[layout])
     with oracle.Harness(source, MLX) as ours:
-        found = ours.gradient(Supervised(), examples)
-    oracle.assert_same_gradient(found, expected_for(folder, source, examples, tmp_path))
+        actual = ours.gradient(Supervised(), examples)
+    oracle.assert_same_gradient(actual, reference_gradient(folder, source, examples, tmp_path))
     assert len(shapes) == fused_calls
 
 
@@ -94,10 +101,11 @@ def test_a_macs_routing_of_attention(family, layout, fused_calls, tiny_model, tm
 @pytest.mark.parametrize(("lengths", "shared"), LAYOUTS.values(), ids=LAYOUTS)
 def test_each_layout_of_attention(family, lengths, shared, tiny_model, machine, tmp_path):
     folder = tiny_model(family)
-    source, examples = oracle.random_source(folder), oracle.random_examples(lengths, shared)
+    source = oracle.random_source(folder)
+    examples = oracle.random_examples(lengths, shared)
     with oracle.Harness(source, machine) as ours:
-        found = ours.gradient(Supervised(), examples)
-    oracle.assert_same_gradient(found, expected_for(folder, source, examples, tmp_path))
+        actual = ours.gradient(Supervised(), examples)
+    oracle.assert_same_gradient(actual, reference_gradient(folder, source, examples, tmp_path))
 
 
 @pytest.mark.slow
@@ -105,16 +113,19 @@ def test_each_layout_of_attention(family, lengths, shared, tiny_model, machine, 
 @pytest.mark.parametrize("length", [62, 65])
 def test_one_row_that_fills_the_flat_list(family, length, tiny_model, machine, tmp_path):
     folder = tiny_model(family)
-    source, examples = oracle.random_source(folder), oracle.random_examples([length])
+    source = oracle.random_source(folder)
+    examples = oracle.random_examples([length])
     with oracle.Harness(source, machine) as ours:
-        found = ours.gradient(Supervised(), examples)
-    oracle.assert_same_gradient(found, expected_for(folder, source, examples, tmp_path))
+        actual = ours.gradient(Supervised(), examples)
+    oracle.assert_same_gradient(actual, reference_gradient(folder, source, examples, tmp_path))
 
 
 def test_padding_of_any_width_or_value_changes_nothing(llama, machine, monkeypatch):
-    source, examples = oracle.random_source(llama), oracle.random_examples()
+    source = oracle.random_source(llama)
+    examples = oracle.random_examples()
     with oracle.Harness(source, machine) as ours:
-        expected, embed = ours.gradient(Supervised(), examples), ours.embeddings
+        expected = ours.gradient(Supervised(), examples)
+        embed = ours.embeddings
         for module in ("batches", "layouts"):
             monkeypatch.setattr(f"macft.data.batching.{module}.round_up", lambda count, *_: count + 37)
         ours.embeddings = lambda tokens: embed(np.where(tokens == 0, 77, tokens))
@@ -124,8 +135,9 @@ def test_padding_of_any_width_or_value_changes_nothing(llama, machine, monkeypat
 
 @pytest.mark.parametrize("lora", [{"layers": 1}, {"layers": [0], "targets": ["v_proj", "down_proj"]}])
 def test_some_layers_only(lora, llama, machine, tmp_path):
-    source, examples = oracle.random_source(llama, **lora), oracle.random_examples()
-    expected = expected_for(llama, source, examples, tmp_path)
+    source = oracle.random_source(llama, **lora)
+    examples = oracle.random_examples()
+    expected = reference_gradient(llama, source, examples, tmp_path)
     with oracle.Harness(source, machine) as ours:
         for recompute in (0, 1):
             oracle.assert_same_gradient(ours.gradient(Supervised(), examples, recompute=recompute), expected)
@@ -140,22 +152,24 @@ def test_half_precision_on_float16_weights(compiles, dtype, tolerance, bits, tin
         pytest.skip("torch compiles on CUDA, and test_cuda.py has that")
     if compiles:
         request.getfixturevalue("mlx_compiles")
-    source, examples = oracle.random_source(tiny_model(dtype="float16")), oracle.random_examples()
+    source = oracle.random_source(tiny_model(dtype="float16"))
+    examples = oracle.random_examples()
     with oracle.Harness(source, TORCH, bits) as plain, oracle.Harness(source, machine | {"dtype": dtype}, bits) as ours:
-        found = ours.gradient(Supervised(), examples, loss_scale=256.0, compile=compiles)
-        oracle.assert_same_gradient(found, plain.gradient(Supervised(), examples), tolerance)
+        actual = ours.gradient(Supervised(), examples, loss_scale=256.0, compile=compiles)
+        oracle.assert_same_gradient(actual, plain.gradient(Supervised(), examples), tolerance)
 
 
 def test_a_prefix_shared_by_512_rows_sums_its_gradient_in_float32(tiny_model, machine):
     source = oracle.random_source(tiny_model(hidden_size=64, intermediate_size=64, num_attention_heads=1))
     examples = oracle.random_examples([7] * 512, shared=4)
     # With one target for all rows, their gradients pile up: summed in bfloat16, the result is 10% off.
-    examples.tokens[6::7], examples.loss_mask[:] = 9, np.arange(7 * 512) % 7 == 6
+    examples.tokens[6::7] = 9
+    examples.loss_mask[:] = np.arange(7 * 512) % 7 == 6
     with oracle.Harness(source, TORCH) as plain, oracle.Harness(source, machine | {"dtype": "bfloat16"}) as ours:
         oracle.assert_same_gradient(ours.gradient(Supervised(), examples), plain.gradient(Supervised(), examples), 0.05)
 
 
-@pytest.mark.parametrize("through_onednn", [False, True][: 1 + torch.backends.mkldnn.is_available()])
+@pytest.mark.parametrize("through_onednn", sorted({False, torch.backends.mkldnn.is_available()}))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 def test_each_processors_route_gives_the_same_product(through_onednn, dtype, monkeypatch):
     monkeypatch.setattr(matmul, "mkl_is_slow", lambda: through_onednn)
@@ -169,16 +183,18 @@ def test_each_processors_route_gives_the_same_product(through_onednn, dtype, mon
 
 @pytest.mark.slow
 def test_dropout_follows_the_step_alone(llama, machine):
-    source, examples = oracle.random_source(llama), oracle.random_examples()
+    source = oracle.random_source(llama)
+    examples = oracle.random_examples()
     with oracle.Harness(source, TORCH, dropout=0.3) as plain, oracle.Harness(source, machine, dropout=0.3) as ours:
         expected = plain.gradient(Supervised(), examples, seed=5, share=False)
-        for runtime in EXECUTIONS:
+        for runtime in RUNTIME_SETTINGS:
             oracle.assert_same_gradient(ours.gradient(Supervised(), examples, seed=5, **runtime), expected)
         assert abs(ours.gradient(Supervised(), examples, seed=6)[0] - expected[0]) > 1e-3
 
 
 def test_updates_are_torch_adamw(llama, machine):
-    source, examples = oracle.random_source(llama), oracle.random_examples()
+    source = oracle.random_source(llama)
+    examples = oracle.random_examples()
     expected = {name: torch.tensor(value, requires_grad=True) for name, value in source.adapter.tensors.items()}
     optimizer = torch.optim.AdamW(expected.values(), lr=0.01, weight_decay=0.1)
     with oracle.Harness(source, machine) as ours:
@@ -198,7 +214,8 @@ def test_compiled_functions_take_new_indices_and_stay_few(llama, monkeypatch, ml
     monkeypatch.setattr("macft.backends.mlx.compiled.MAX_COMPILED", 6)
     source = oracle.random_source(llama)
     with oracle.Harness(source, MLX) as plain, oracle.Harness(source, MLX) as ours:
-        expected = plain.gradient(Supervised(), examples := oracle.random_examples())
+        examples = oracle.random_examples()
+        expected = plain.gradient(Supervised(), examples)
         oracle.assert_same_gradient(ours.gradient(Supervised(), examples, compile=True, recompute=1), expected)
         monkeypatch.setattr(ours.backend, "configure", lambda _: None)
         for seed, lengths in enumerate([(31, 40, 9, 22, 31), (40, 31, 22, 31, 9), (70, 9), (150,), (20, 20)]):

@@ -1,4 +1,4 @@
-"""The last block finishes only the tokens whose states are needed."""
+"""The last block skips the tokens whose final hidden states nothing reads."""
 
 import numpy as np
 import pytest
@@ -14,35 +14,38 @@ FAMILIES = [*QUICK, *(pytest.param(name, marks=pytest.mark.slow) for name in tin
 
 
 def short_answers():
+    """Returns examples that have a loss only among their last three tokens."""
     examples = oracle.random_examples()
     for (span,) in map(examples.spans, range(len(examples))):
         examples.loss_mask[span.start : span.stop - 3] = False
     return examples
 
 
-def both_ways(folder, machine, monkeypatch, **runtime):
+def gradients_with_and_without_skipping(folder, machine, monkeypatch, **runtime):
     examples = short_answers()
     with oracle.Harness(oracle.random_source(folder), machine, dropout=0.1) as ours:
         batcher = ours.batcher(1)
         assert len(batcher.needed(batcher.arrange(examples, range(len(examples))))) == 16
-        fast = ours.gradient(Supervised(), examples, seed=1, **runtime)
+        skipping = ours.gradient(Supervised(), examples, seed=1, **runtime)
         monkeypatch.setattr(Batcher, "needed", lambda *_: None)
-        return fast, ours.gradient(Supervised(), examples, seed=1, **runtime)
+        return skipping, ours.gradient(Supervised(), examples, seed=1, **runtime)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES)
 def test_the_gradient_is_the_plain_one(family, tiny_model, machine, monkeypatch):
-    oracle.assert_same_gradient(*both_ways(tiny_model(family), machine, monkeypatch, recompute=9 * (family == "llama")))
+    recompute = 9 if family == "llama" else 0
+    skipping, plain = gradients_with_and_without_skipping(tiny_model(family), machine, monkeypatch, recompute=recompute)
+    oracle.assert_same_gradient(skipping, plain)
 
 
 def test_keys_that_are_left_out_are_noticed(llama, machine, monkeypatch):
     monkeypatch.setattr(Block, "per_position", property(lambda block: frozenset(block.linears)))
-    fast, plain = both_ways(llama, machine, monkeypatch)
-    assert not np.isclose(fast[0], plain[0], rtol=1e-3)
+    skipping, plain = gradients_with_and_without_skipping(llama, machine, monkeypatch)
+    assert not np.isclose(skipping[0], plain[0], rtol=1e-3)
 
 
-@pytest.mark.parametrize(("family", "mixing"), [("llama", 2), ("phi3", 1), ("bert", 2), ("distilbert", 2)])
-def test_only_keys_and_values_are_computed_for_all(family, mixing, tiny_model):
+@pytest.mark.parametrize(("family", "num_unskipped"), [("llama", 2), ("phi3", 1), ("bert", 2), ("distilbert", 2)])
+def test_only_keys_and_values_are_computed_for_all(family, num_unskipped, tiny_model):
     block = open_model(str(tiny_model(family))).architecture.blocks[-1]
-    assert len(block.linears.keys() - block.per_position) == mixing
+    assert len(block.linears.keys() - block.per_position) == num_unskipped

@@ -43,8 +43,12 @@ def changed_copy(model, change):
     return folder
 
 
-def gradient_error(found, expected):
-    ours, theirs = (np.concatenate([own[1][name].ravel() for name in expected[1]]) for own in (found, expected))
+def gradient_error(actual, expected):
+    """Returns the relative error of one (loss, gradients) pair's gradients against another's."""
+    _, actual_grads = actual
+    _, expected_grads = expected
+    ours = np.concatenate([actual_grads[name].ravel() for name in expected_grads])
+    theirs = np.concatenate([grad.ravel() for grad in expected_grads.values()])
     return np.linalg.norm(ours - theirs) / np.linalg.norm(theirs)
 
 
@@ -58,7 +62,10 @@ def gradient(folder, machine, **changes):
 
 
 def damp_large_features(rows):
-    """A change in one is multiplied by the other's 300. So damped, it moves a score as much as any feature does."""
+    """Scales down the rows of the features that have large biases, so that they move a score as much as any other.
+
+    A change in such a feature of a query is multiplied by the key's 300, and the other way round.
+    """
     rows.reshape(-1, 64, rows.shape[1])[:, [31, 63]] *= 0.02
 
 
@@ -72,9 +79,10 @@ def large_scores(tiny_model):
     """A Qwen2 whose q·k reaches 90,000, from biases on the feature that rope turns least."""
 
     def add_biases(tensors):
-        for name in (name for name in tensors if name.endswith(("q_proj.bias", "k_proj.bias"))):
-            tensors[name].reshape(-1, 64)[:, 31] = 300
-            damp_large_features(tensors[name.replace("bias", "weight")])
+        for name in tensors:
+            if name.endswith(("q_proj.bias", "k_proj.bias")):
+                tensors[name].reshape(-1, 64)[:, 31] = 300
+                damp_large_features(tensors[name.replace("bias", "weight")])
 
     rope = {"rope_type": "default", "rope_theta": 1e6}
     return changed_copy(tiny_model("qwen2", use_sliding_window=False, rope_parameters=rope), add_biases)
@@ -90,7 +98,8 @@ def without_upcasting(monkeypatch):
 @pytest.mark.parametrize("dtype", HALF)
 @pytest.mark.parametrize("failed", [(), (FastPath.FUSED_ATTENTION,)], ids=["fused", "plain"])
 def test_large_scores_get_float32s_gradient(dtype, failed, large_scores, simulated_mac, monkeypatch):
-    expected, machine = gradient(large_scores, TORCH), METAL | {"dtype": dtype}
+    expected = gradient(large_scores, TORCH)
+    machine = METAL | {"dtype": dtype}
     metal = simulated_mac()
     error = gradient_error(gradient(large_scores, machine, failed=frozenset(failed)), expected)
     print(f"GAP {dtype} {failed}: {error:.4f}")
@@ -136,7 +145,8 @@ def test_the_self_check_sees_rounded_scores_on_torch_too(dtype, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "gpt_neox", "bert"])
 def test_only_the_backward_pass_pays_for_float32(family, tiny_model, simulated_mac, train):
-    model = tiny_model(family, **{"num_attention_heads": 2} if family == "gpt_neox" else {})
+    changes = {"num_attention_heads": 2} if family == "gpt_neox" else {}
+    model = tiny_model(family, **changes)
     metal = simulated_mac()
     verdict.prove(choose_device(Machine(dtype="bfloat16")), compiles=True)
     metal.attention_calls.clear()
@@ -149,7 +159,8 @@ def test_only_the_backward_pass_pays_for_float32(family, tiny_model, simulated_m
 @pytest.mark.parametrize("head_dim", [80, 128, 192, 256])
 def test_no_score_matrix_is_built_that_the_plan_does_not_count(head_dim, tiny_model, simulated_mac):
     folder = tiny_model(head_dim=head_dim)
-    expected, metal = gradient(folder, TORCH), simulated_mac()
+    expected = gradient(folder, TORCH)
+    metal = simulated_mac()
     assert gradient_error(gradient(folder, METAL), expected) < USUAL_ERROR["bfloat16"]
     architecture = read_architecture(folder)
     is_counted = choose_device(Machine()).holds_scores(architecture, architecture.blocks[0].attention, 40, 40)
@@ -182,14 +193,16 @@ def test_tf32_is_off_for_macft_and_stays_on_for_its_caller(llama, simulated_mac,
 )
 def test_mlx_lms_kernels_decode_only_what_they_can(family, changes, kernel, tiny_model, simulated_mac):
     folder = tiny_model(family, **changes)
-    expected, metal = macft.load(folder, machine=MLX).generate("The sea", max_tokens=12), simulated_mac()
+    expected = macft.load(folder, machine=MLX).generate("The sea", max_tokens=12)
+    metal = simulated_mac()
     assert macft.load(folder, machine=FLOAT32).generate("The sea", max_tokens=12) == expected
     assert set(metal.kernel_calls) == {kernel} - {None}
 
 
 def test_a_tight_plan_keeps_a_buffer_cache_for_a_steps_arrays(llama, chats, simulated_mac):
     simulated_mac()
-    setup, device = set_up(load_recipe({"model": llama, "data.train": chats})), choose_device(Machine())
+    setup = set_up(load_recipe({"model": llama, "data.train": chats}))
+    device = choose_device(Machine())
     tight = setup.plan(replace(device, budget=setup.plan(device).footprint.total // 2))
     assert tight.device.budget - tight.footprint.total < tight.footprint.activations < tight.runtime.cache_bytes
 
@@ -226,17 +239,16 @@ def test_float16_that_was_chosen_for_speed_gives_way_to_bfloat16(
 
     simulated_mac()
     monkeypatch.setattr(autotune, "_faster_dtype", lambda _: "float16")
-    monkeypatch.setattr(
-        autotune, "_share_that_repays", lambda _: 0.0
-    )  # It is timed for each dtype, and moves rounding.
+    # It is timed for each dtype, and would change the rounding.
+    monkeypatch.setattr(autotune, "_share_that_repays", lambda _: 0.0)
     settings = {"model": overflowing, "train__steps": 3, "train__save_every": 1}
     expected = train(METAL | {"dtype": "bfloat16"}, **settings)
     with pytest.raises(KeyboardInterrupt):
         train(METAL, stop_after_a_step, output=Path("run"), **settings)
     assert json.loads(Path("run/checkpoints/step-1/progress.json").read_text())["widened"]
     assert runs.adapter_gap(train(METAL, output=Path("run"), **settings), expected) == 0
-    said = capsys.readouterr().err
-    assert said.count("computes in bfloat16 from here on") == 2 and "held in float32" not in said
+    stderr = capsys.readouterr().err
+    assert stderr.count("computes in bfloat16 from here on") == 2 and "held in float32" not in stderr
 
 
 @pytest.mark.slow

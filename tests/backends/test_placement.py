@@ -17,117 +17,134 @@ from tests.support import oracle, tiny
 from tests.support.families import EVERY, with_experts
 from tests.support.machines import MLX, TORCH, needs_cuda, needs_mlx
 
-CAP = 48
+MICRO_BATCH_TOKENS = 48
 
 
 def staged_gradient(source, machine, task, examples, stages, bits=None, **runtime):
-    """All micro-batches as one group, through backends that each have some of the blocks."""
+    """Runs all micro-batches as one group, through a pipeline of model runners that each have some of the blocks."""
     with ExitStack() as stack:
-        parts = [stack.enter_context(oracle.Harness(source, machine, bits, **stage)) for stage in stages]
-        batcher, step, batches = parts[0].batcher(task.shift), list(range(len(examples))), []
-        for part in batcher.split(examples, step, CAP):
-            arranged = batcher.arrange(examples, part)
-            objective = task.objective(examples, part, step, len(arranged.loss_positions))
-            batches.append(batcher.fill(arranged, parts[0].embeddings, objective))
+        ranks = [stack.enter_context(oracle.Harness(source, machine, bits, **stage)) for stage in stages]
+        batcher = ranks[0].batcher(task.shift)
+        step = list(range(len(examples)))
+        batches = []
+        for indices in batcher.split(examples, step, MICRO_BATCH_TOKENS):
+            arranged = batcher.arrange(examples, indices)
+            objective = task.objective(examples, indices, step, len(arranged.loss_positions))
+            batches.append(batcher.fill(arranged, ranks[0].embeddings, objective))
         assert len(batches) > 1
-        tapes, boundary_activations, grads = [], None, None
-        for part in parts:
-            part.backend.configure(RuntimeConfig(**runtime))
-            tapes.append(part.backend.forward(batches, boundary_activations, "gradient"))
-            boundary_activations = part is not parts[-1] and part.backend.boundary_activations(tapes[-1])
-        for part in reversed(parts):
-            grads = part.backend.backward(tapes.pop(), grads, 1.0)
-        gradient = {name: value for part in parts for name, value in part.backend.state("gradient").items()}
-        return float(parts[-1].backend.wait()["loss"]), expert_lora.to_peft(gradient)
+        tapes = []
+        boundary_activations = None
+        grads = None
+        for rank in ranks:
+            rank.backend.configure(RuntimeConfig(**runtime))
+            tapes.append(rank.backend.forward(batches, boundary_activations, "gradient"))
+            if rank is not ranks[-1]:
+                boundary_activations = rank.backend.boundary_activations(tapes[-1])
+        for rank in reversed(ranks):
+            grads = rank.backend.backward(tapes.pop(), grads, 1.0)
+        gradient = {name: value for rank in ranks for name, value in rank.backend.state("gradient").items()}
+        return float(ranks[-1].backend.wait()["loss"]), expert_lora.to_peft(gradient)
 
 
-def whole_gradient(source, machine, task, examples, bits=None, **runtime):
+def resident_gradient(source, machine, task, examples, bits=None, **runtime):
     with oracle.Harness(source, machine, bits) as ours:
-        return ours.gradient(task, examples, micro_batch_tokens=CAP, **runtime)
+        return ours.gradient(task, examples, micro_batch_tokens=MICRO_BATCH_TOKENS, **runtime)
 
 
-def assert_identical(found, expected, machine):
-    oracle.assert_same_gradient(found, expected, 0 if machine["device"] == "cpu" else 1e-4)
+def assert_identical(actual, expected, machine):
+    oracle.assert_same_gradient(actual, expected, 0 if machine["device"] == "cpu" else 1e-4)
 
 
 @pytest.mark.slow_except("nemotron_h")
 @pytest.mark.parametrize("family", EVERY)
 def test_a_decoder_streamed_and_split(family, tiny_model, machine, sliced_head):
-    source, task, examples = with_experts(tiny_model(family)), Supervised(), oracle.random_examples()
+    source = with_experts(tiny_model(family))
+    task = Supervised()
+    examples = oracle.random_examples()
     architecture = source.model.architecture
-    expected, count = whole_gradient(source, machine, task, examples, 4, recompute=1), architecture.num_layers
-    assert_identical(
-        staged_gradient(source, machine, task, examples, [{"stream": count}], 4, recompute=1), expected, machine
-    )
+    expected = resident_gradient(source, machine, task, examples, 4, recompute=1)
+    num_layers = architecture.num_layers
+    streamed = staged_gradient(source, machine, task, examples, [{"stream": num_layers}], 4, recompute=1)
+    assert_identical(streamed, expected, machine)
     if not why_not_split(architecture, 2):
-        stages = [{"layers": range(1)}, {"layers": range(1, count), "stream": 1}]
+        stages = [{"layers": range(1)}, {"layers": range(1, num_layers), "stream": 1}]
         oracle.assert_same_gradient(staged_gradient(source, machine, task, examples, stages, 4), expected)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", [*tiny.ENCODERS, "gpt2"])
 def test_a_classifier_streamed_and_split(family, tiny_model, machine):
-    source, task = oracle.random_source(tiny_model(family), ["a", "b"]), SingleLabel(["a", "b"])
+    source = oracle.random_source(tiny_model(family), ["a", "b"])
+    task = SingleLabel(["a", "b"])
     truth = sparse_marks(np.eye(2, dtype=bool)[[0, 1, 1, 0, 1]])
     examples = replace(oracle.random_examples(pooled=0 if family in tiny.ENCODERS else -1), labels=truth)
     stages = range(1), range(1, source.model.architecture.num_layers)
-    found = staged_gradient(source, machine, task, examples, [{"layers": own, "stream": 1} for own in stages])
-    expected = whole_gradient(source, machine, task, examples)
-    assert found[0] == pytest.approx(expected[0], rel=1e-6) and found[1].keys() == expected[1].keys()
+    actual = staged_gradient(source, machine, task, examples, [{"layers": layers, "stream": 1} for layers in stages])
+    expected = resident_gradient(source, machine, task, examples)
+    assert actual[0] == pytest.approx(expected[0], rel=1e-6) and actual[1].keys() == expected[1].keys()
     for name, value in expected[1].items():
-        np.testing.assert_allclose(found[1][name], value, rtol=1e-4, atol=1e-7)
+        np.testing.assert_allclose(actual[1][name], value, rtol=1e-4, atol=1e-7)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["olmo2", "granitemoe", "mamba"])
 def test_a_checked_family_streams(family, tiny_model, machine):
-    given = oracle.random_source(tiny_model(family)), machine, Supervised(), oracle.random_examples()
-    oracle.assert_same_gradient(staged_gradient(*given, [{"stream": 9}], recompute=1), whole_gradient(*given), 1e-5)
+    case = oracle.random_source(tiny_model(family)), machine, Supervised(), oracle.random_examples()
+    oracle.assert_same_gradient(staged_gradient(*case, [{"stream": 9}], recompute=1), resident_gradient(*case), 1e-5)
 
 
 @pytest.mark.slow
 def test_a_rank_below_the_lowest_adapted_block_takes_no_gradient(tiny_model, machine):
     source = oracle.random_source(tiny_model(num_hidden_layers=6), layers=3)
-    given, stages = (source, machine, Supervised(), oracle.random_examples()), [range(n, n + 2) for n in (0, 2, 4)]
-    assert_identical(staged_gradient(*given, [{"layers": r} for r in stages]), whole_gradient(*given), machine)
+    case = (source, machine, Supervised(), oracle.random_examples())
+    stages = [range(n, n + 2) for n in (0, 2, 4)]
+    assert_identical(staged_gradient(*case, [{"layers": r} for r in stages]), resident_gradient(*case), machine)
 
 
-def error_of(found, exact):
-    """Of the loss and the gradient together."""
-    found, exact = (np.hstack([loss, *(grads[n].ravel() for n in sorted(grads))]) for loss, grads in (found, exact))
-    return np.linalg.norm(found - exact) / np.linalg.norm(exact)
+def error_of(actual, exact):
+    """Returns the relative error of the loss and the gradient together."""
+    return np.linalg.norm(as_vector(*actual) - as_vector(*exact)) / np.linalg.norm(as_vector(*exact))
+
+
+def as_vector(loss, grads):
+    return np.hstack([loss, *(grads[name].ravel() for name in sorted(grads))])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16", "float16"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "granite"], ids=["plain", "cap", "bias", "scale"])
 def test_a_head_in_slices_is_as_exact_as_a_whole_one(family, dtype, tiny_model, machine, request):
-    source, job = oracle.random_source(tiny_model(family)), (Supervised(), oracle.random_examples())
-    exact, whole = (whole_gradient(source, machine | {"dtype": kind}, *job) for kind in ("float32", dtype))
+    source = oracle.random_source(tiny_model(family))
+    work = (Supervised(), oracle.random_examples())
+    exact, unsliced = (resident_gradient(source, machine | {"dtype": kind}, *work) for kind in ("float32", dtype))
     request.getfixturevalue("sliced_head")
-    sliced = staged_gradient(source, machine | {"dtype": dtype}, *job, [{"stream": 1}], loss_chunk=16)
-    assert error_of(sliced, exact) <= 1.3 * error_of(whole, exact) + 2e-6
+    sliced = staged_gradient(source, machine | {"dtype": dtype}, *work, [{"stream": 1}], loss_chunk=16)
+    assert error_of(sliced, exact) <= 1.3 * error_of(unsliced, exact) + 2e-6
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_matrix_that_is_unpacked_in_slices_is_too(dtype, llama, machine, monkeypatch):
-    source, job = oracle.random_source(llama), (Supervised(), oracle.random_examples(), 4)
-    exact, whole = (whole_gradient(source, machine | {"dtype": kind}, *job) for kind in ("float32", dtype))
+    source = oracle.random_source(llama)
+    work = (Supervised(), oracle.random_examples(), 4)
+    exact, unsliced = (resident_gradient(source, machine | {"dtype": kind}, *work) for kind in ("float32", dtype))
     monkeypatch.setattr(backend_module(machine["backend"], "kernels.quantized_matmul"), "UNPACKED_AT_ONCE", 128 * 25)
-    sliced = whole_gradient(source, machine | {"dtype": dtype}, *job)
-    assert error_of(sliced, whole) > 0 and error_of(sliced, exact) <= 1.3 * error_of(whole, exact) + 2e-6
+    sliced = resident_gradient(source, machine | {"dtype": dtype}, *work)
+    assert error_of(sliced, unsliced) > 0
+    assert error_of(sliced, exact) <= 1.3 * error_of(unsliced, exact) + 2e-6
 
 
 @pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize("family", ["llama", pytest.param("qwen3_5_moe", marks=pytest.mark.slow)])
 def test_compiled_blocks_take_streamed_weights_by_a_macs_route(family, tiny_model, sliced_head, request):
-    source = oracle.random_source(tiny_model(family, **{"num_hidden_layers": 6} if family == "llama" else {}))
-    given = source, MLX, Supervised(), oracle.random_examples()
-    expected = whole_gradient(*given, 4)
-    request.getfixturevalue("as_on_a_mac"), request.getfixturevalue("mlx_compiles")
-    oracle.assert_same_gradient(staged_gradient(*given, [{"stream": 4}], 4, compile=True, recompute=3), expected)
+    changes = {"num_hidden_layers": 6} if family == "llama" else {}
+    source = oracle.random_source(tiny_model(family, **changes))
+    case = source, MLX, Supervised(), oracle.random_examples()
+    expected = resident_gradient(*case, 4)
+    request.getfixturevalue("as_on_a_mac")
+    request.getfixturevalue("mlx_compiles")
+    oracle.assert_same_gradient(staged_gradient(*case, [{"stream": 4}], 4, compile=True, recompute=3), expected)
 
 
 @pytest.mark.slow
@@ -136,13 +153,14 @@ def test_a_device_with_memory_of_its_own_is_sent_each_block(keeps, tiny_model, s
     from macft.backends.streaming.stream import Stream
     from macft.backends.torch.buffers import Buffer
 
-    given = oracle.random_source(tiny_model(num_hidden_layers=6)), TORCH, Supervised(), oracle.random_examples()
-    expected, keep = whole_gradient(*given, 4), (lambda size: np.empty(size, np.uint8)) if keeps else None
+    case = oracle.random_source(tiny_model(num_hidden_layers=6)), TORCH, Supervised(), oracle.random_examples()
+    expected = resident_gradient(*case, 4)
+    keep = (lambda size: np.empty(size, np.uint8)) if keeps else None
     monkeypatch.setattr(
         "macft.backends.torch.model.open_stream",
-        lambda job: Stream(job, lambda size: Buffer(size, "cpu", has_staging=True), keep),
+        lambda load_spec: Stream(load_spec, lambda size: Buffer(size, "cpu", has_staging=True), keep),
     )
-    assert_identical(staged_gradient(*given, [{"stream": 5}], 4), expected, TORCH)
+    assert_identical(staged_gradient(*case, [{"stream": 5}], 4), expected, TORCH)
 
 
 @needs_cuda
@@ -150,5 +168,5 @@ def test_a_device_with_memory_of_its_own_is_sent_each_block(keeps, tiny_model, s
 def test_cuda_copies_beside_its_work(share, tiny_model, sliced_head, monkeypatch):
     monkeypatch.setattr("macft.backends.torch.buffers._SHARE_OF_HOST_TO_PIN", share)
     machine = {"backend": "torch", "device": "cuda", "dtype": "float32"}
-    given = oracle.random_source(tiny_model(num_hidden_layers=6)), machine, Supervised(), oracle.random_examples()
-    oracle.assert_same_gradient(staged_gradient(*given, [{"stream": 5}], 4), whole_gradient(*given, 4))
+    case = oracle.random_source(tiny_model(num_hidden_layers=6)), machine, Supervised(), oracle.random_examples()
+    oracle.assert_same_gradient(staged_gradient(*case, [{"stream": 5}], 4), resident_gradient(*case, 4))

@@ -1,4 +1,4 @@
-"""With memory to spare, MLX queues a whole step."""
+"""With memory to spare, MLX queues a whole step and does not wait after each block."""
 
 from dataclasses import replace
 
@@ -21,7 +21,9 @@ def test_the_gradient_is_the_same(family, tiny_model, as_on_a_mac, sliced_head):
     examples = oracle.random_examples()
     with oracle.Harness(oracle.random_source(tiny_model(family)), MLX) as ours:
         plain, queued = (ours.gradient(Supervised(), examples, queues=on, micro_batch_tokens=40) for on in (0, 1))
-    assert queued[0] == plain[0] and all(np.array_equal(queued[1][name], own) for name, own in plain[1].items())
+    assert queued[0] == plain[0]
+    for name, grad in plain[1].items():
+        assert np.array_equal(queued[1][name], grad)
 
 
 @pytest.mark.slow

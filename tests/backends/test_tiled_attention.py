@@ -1,4 +1,4 @@
-"""torch's attention in strips gives what its plain attention gives."""
+"""torch's tiled attention gives what its unfused attention gives."""
 
 from dataclasses import replace
 
@@ -17,8 +17,10 @@ def is_tiled(output):
     return type(output.grad_fn).__name__ == "TiledAttentionBackward"
 
 
-def draw(rows, num_key_value_heads, group, queries, keys):
-    shapes = [(rows, queries, num_key_value_heads * group, 8), *[(rows, keys, num_key_value_heads, 8)] * 2]
+def random_qkv(rows, num_key_value_heads, group, queries, keys):
+    query_shape = (rows, queries, num_key_value_heads * group, 8)
+    key_shape = (rows, keys, num_key_value_heads, 8)
+    shapes = [query_shape, key_shape, key_shape]
     return [torch.randn(shape).transpose(1, 2).requires_grad_() for shape in shapes]
 
 
@@ -34,12 +36,13 @@ def test_any_shape_and_window(seed, small_tiles):
     rng = np.random.default_rng(seed)
     torch.manual_seed(seed)
     queries = int(rng.integers(1, 40))
-    given = draw(*rng.integers(1, 4, 3).tolist(), queries, queries + int(rng.integers(20)) * (seed % 2))
+    qkv = random_qkv(*rng.integers(1, 4, 3).tolist(), queries, queries + int(rng.integers(20)) * (seed % 2))
     settings = AttentionSettings(int(rng.integers(1, 30)) if seed % 3 else None, None, causal=True)
-    found, plain = (attend_rows(*given, None, replace(settings, fused=on), 0.4, None) for on in (True, False))
+    tiled, plain = (attend_rows(*qkv, None, replace(settings, fused=on), 0.4, None) for on in (True, False))
     grad = torch.randn_like(plain)
-    assert is_tiled(found) and not is_tiled(plain)
-    torch.testing.assert_close(*([y, *torch.autograd.grad(y, given, grad)] for y in (found, plain)))
+    assert is_tiled(tiled) and not is_tiled(plain)
+    torch.testing.assert_close(tiled, plain)
+    torch.testing.assert_close(torch.autograd.grad(tiled, qkv, grad), torch.autograd.grad(plain, qkv, grad))
 
 
 @pytest.mark.slow
@@ -60,5 +63,5 @@ def test_a_models_gradient(family, tiny_model, request):
 def test_only_long_rows_take_them(is_slow, length, window, expected, monkeypatch):
     monkeypatch.setattr(matmul, "mkl_is_slow", lambda: is_slow)
     monkeypatch.setattr(tiled_attention, "multiply", torch.nn.functional.linear)
-    output = attend_rows(*draw(1, 1, 2, length, length), None, AttentionSettings(window, None, True), 1.0, None)
+    output = attend_rows(*random_qkv(1, 1, 2, length, length), None, AttentionSettings(window, None, True), 1.0, None)
     assert is_tiled(output) == expected
