@@ -4,10 +4,11 @@ from pathlib import Path
 
 import xxhash
 
-_BYTES_AT_ONCE = 1 << 22
+_CHUNK_BYTES = 1 << 22
 
 
 def checksum(*parts: bytes | memoryview) -> str:
+    """Return the XXH3 hash of the parts, joined, in hexadecimal."""
     digest = xxhash.xxh3_128()
     for part in parts:
         digest.update(part)
@@ -15,11 +16,12 @@ def checksum(*parts: bytes | memoryview) -> str:
 
 
 def file_checksum(path: Path, start: int = 0, size: int | None = None) -> str:
-    """Of the whole file, or of `size` bytes from `start`."""
-    digest, left = xxhash.xxh3_128(), path.stat().st_size if size is None else size
+    """Return the checksum of a whole file, or of `size` bytes from `start`."""
+    digest = xxhash.xxh3_128()
+    remaining = path.stat().st_size if size is None else size
     with path.open("rb", buffering=0) as file:
         file.seek(start)
-        while piece := file.read(min(left, _BYTES_AT_ONCE)):
-            digest.update(piece)
-            left -= len(piece)
+        while chunk := file.read(min(remaining, _CHUNK_BYTES)):
+            digest.update(chunk)
+            remaining -= len(chunk)
     return digest.hexdigest()

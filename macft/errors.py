@@ -1,4 +1,4 @@
-"""Errors that a user can act on."""
+"""Defines the error that a user can act on, and helps to word its messages."""
 
 import difflib
 import errno
@@ -7,7 +7,12 @@ from contextlib import contextmanager
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from types import ModuleType
+
+# How many characters of another's text a message shows.
+_MAX_NAME_LENGTH = 60
+_MAX_PATH_LENGTH = 200
+_MAX_QUOTE_LENGTH = 300
 
 
 class MacftError(Exception):
@@ -15,42 +20,58 @@ class MacftError(Exception):
 
 
 def suggestion(wrong: str, choices: Iterable[str]) -> str:
-    """A sentence that names the nearest choice, or nothing if none is near."""
+    """Return a sentence that names the nearest choice, with a space before it, or nothing if none is near."""
     nearest = difflib.get_close_matches(wrong.lower(), list(choices), n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""
+    if not nearest:
+        return ""
+    return f" Did you mean {nearest[0]}?"
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:
-    shown = [str(name)[:60] for name in names]
-    return ", ".join(shown[:most]) + (f" and {len(shown) - most} more" if len(shown) > most else "")
+    """Join names with commas for a message. Past the first `most`, they are only counted."""
+    texts = [str(name)[:_MAX_NAME_LENGTH] for name in names]
+    joined = ", ".join(texts[:most])
+    if len(texts) > most:
+        return f"{joined} and {len(texts) - most} more"
+    return joined
 
 
 def first_line(error: BaseException) -> str:
-    """Another library's complaint, cut to fit in a message of ours."""
-    return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+    """Return the start of another library's error message, to quote in one of ours."""
+    message = str(error).strip() or type(error).__name__
+    return message.splitlines()[0][:_MAX_QUOTE_LENGTH]
 
 
-def about_file(error: OSError) -> str:
+def describe_os_error(error: OSError) -> str:
+    """Return a message that names the file and the cause. A very long name loses its middle."""
     name = str(error.filename or "")
-    shown = f"{name[:60]}…{name[-40:]}" if len(name) > 200 else name
-    return f"Cannot use {shown}: {error.strerror}." if name and error.strerror else first_line(error)
+    if not name or not error.strerror:
+        return first_line(error)
+    if len(name) > _MAX_PATH_LENGTH:
+        name = f"{name[:60]}…{name[-40:]}"
+    return f"Cannot use {name}: {error.strerror}."
 
 
 @contextmanager
 def long_names_refused() -> Iterator[None]:
-    """Even asking whether such a file exists raises, so it can happen wherever a path is looked at."""
+    """Turn the error for a file name that is too long into a `MacftError`.
+
+    Even asking whether such a file exists raises, so it can happen wherever a path is looked at.
+    """
     try:
         yield
     except OSError as error:
         if error.errno != errno.ENAMETOOLONG:
             raise
-        raise MacftError(about_file(error)) from None
+        raise MacftError(describe_os_error(error)) from None
 
 
 def require_utf8(folder: Path, role: str) -> None:
-    """For a folder that the tokenizers and safetensors libraries must open."""
-    if any("\ud800" <= letter <= "\udfff" for letter in str(folder.absolute())):
-        raise MacftError(f"The path of {role}, {str(folder.absolute())!a}, is not UTF-8. Rename it, or choose another.")
+    """Refuse a folder whose path is not UTF-8, which the tokenizers and safetensors libraries cannot open."""
+    path = str(folder.absolute())
+    # Python holds the bytes that it could not decode as lone surrogates.
+    if any("\ud800" <= character <= "\udfff" for character in path):
+        raise MacftError(f"The path of {role}, {path!a}, is not UTF-8. Rename it, or choose another.")
 
 
 def is_importable(module: str) -> bool:
@@ -63,7 +84,8 @@ def is_importable(module: str) -> bool:
     return spec is not None and spec.origin is not None
 
 
-def import_extra(module: str, extra: str, purpose: str) -> Any:
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Import a module of an optional extra. If it is missing, say that `purpose` needs it and how to install it."""
     package = module.partition(".")[0]
     if not is_importable(package):
         raise MacftError(f"{purpose} needs macft's '{extra}' extra. Run: pip install {package}")

@@ -1,4 +1,7 @@
-"""Writing files and folders so that they appear whole or not at all."""
+"""Writes files and folders atomically, so that they appear whole or not at all.
+
+Each is first written as a draft, under a hidden name beside its target, and is then flushed and renamed.
+"""
 
 import json
 import math
@@ -9,27 +12,29 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 
 from macft.errors import MacftError, first_line
+from macft.json_types import JsonObject
 
 if sys.platform != "win32":
     import fcntl
 
+MIB = 1 << 20
 GIB = 1 << 30
-_DRAFT = re.compile(r"\.partial-(\d{1,9})-(?:old-)?(.+)", re.DOTALL)
-_LONGEST_DRAFT_NAME = 50  # In characters. With its prefix, it stays within any file system's 255 bytes.
+_DRAFT = re.compile(r"\.partial-(?P<pid>\d{1,9})-(?:old-)?(?P<target>.+)", re.DOTALL)
+_MAX_DRAFT_NAME_LENGTH = 50  # In characters. With its prefix, it stays within any file system's 255 bytes.
 
 
 @contextmanager
 def drafted(target: Path) -> Iterator[Path]:
-    """Yields a hidden path beside `target`. Whatever is still there at the end is removed."""
+    """Yield a hidden path beside `target`. Whatever is still there at the end is removed."""
     draft = _draft_path(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
-        sweep_drafts(target.parent, re.escape(target.name[:_LONGEST_DRAFT_NAME]))
+        sweep_drafts(target.parent, re.escape(target.name[:_MAX_DRAFT_NAME_LENGTH]))
         try:
             yield draft
         finally:
@@ -40,14 +45,14 @@ def drafted(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """Yields a draft of a file, which takes its place if the block ends well. `ownership` says whether it may."""
+    """Yield a draft that replaces `target` unless the block raises. The caller asks `ownership` whether it may."""
     with drafted(target) as draft:
         yield draft
         move_into_place(draft, target)
 
 
 def move_into_place(draft: Path, target: Path) -> None:
-    """After a power cut, the target is whole or is as it was."""
+    """Flush a draft and rename it, so that after a power cut the target is either whole or as it was."""
     for path in [*draft.rglob("*"), draft]:
         flush(path)
     draft.replace(target)
@@ -55,15 +60,15 @@ def move_into_place(draft: Path, target: Path) -> None:
 
 
 def flush(path: Path) -> None:
-    """Waits until a file, or a folder's list of names, is on the medium."""
+    """Wait until a file, or a folder's list of names, is on the disk."""
     if path.is_dir():
         with suppress(OSError):  # Windows and some network disks cannot flush a folder.
-            _flush_with(path, os.O_RDONLY)
+            _fsync(path, os.O_RDONLY)
     else:
-        _flush_with(path, os.O_RDWR)
+        _fsync(path, os.O_RDWR)
 
 
-def _flush_with(path: Path, mode: int) -> None:
+def _fsync(path: Path, mode: int) -> None:
     descriptor = os.open(path, mode)
     try:
         os.fsync(descriptor)
@@ -76,20 +81,20 @@ def _flush_with(path: Path, mode: int) -> None:
 
 
 def bypass_mac_file_cache(descriptor: int) -> None:
-    """Keeps what is read or written through this descriptor out of macOS's file cache, where its file system can."""
+    """Keep what is read or written through this descriptor out of macOS's file cache, where its file system can."""
     if sys.platform == "darwin":
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
 
 
 def write_error(target: Path, error: OSError) -> MacftError:
-    return MacftError(
-        f"Cannot write {target}: {error.strerror or first_line(error)}. What was saved before is unharmed."
-    )
+    """Return the error to show for a write that failed."""
+    cause = error.strerror or first_line(error)
+    return MacftError(f"Cannot write {target}: {cause}. What was saved before is unharmed.")
 
 
-def remove_at_once(folder: Path) -> None:
-    """Removes a folder in such a way that a kill cannot leave half of it under its name."""
+def remove_atomically(folder: Path) -> None:
+    """Remove a folder in such a way that a kill cannot leave half of it under its name."""
     hidden = _draft_path(folder, "old-")
     folder.rename(hidden)
     try:
@@ -99,18 +104,22 @@ def remove_at_once(folder: Path) -> None:
 
 
 def sweep_drafts(folder: Path, names: str, *, has_lock: bool = False) -> None:
-    """Removes the drafts that killed processes left, of the targets whose names match the pattern."""
+    """Remove the drafts that killed processes left, of the targets whose names match the pattern `names`.
+
+    `has_lock` says that the caller has locked the folder, so that no draft in it can be a live process's.
+    """
     for path in folder.glob(".partial-*"):
         draft = _DRAFT.fullmatch(path.name)
-        if not draft or not re.fullmatch(names, draft[2]):
+        if not draft or not re.fullmatch(names, draft["target"]):
             continue
+        pid = int(draft["pid"])
         # In a container, a process often has the same id as the one before it.
-        if has_lock or int(draft[1]) == os.getpid() or not psutil.pid_exists(int(draft[1])):
+        if has_lock or pid == os.getpid() or not psutil.pid_exists(pid):
             _remove(path)
 
 
-def _draft_path(target: Path, mark: str = "") -> Path:
-    return target.with_name(f".partial-{os.getpid()}-{mark}{target.name[:_LONGEST_DRAFT_NAME]}")
+def _draft_path(target: Path, prefix: str = "") -> Path:
+    return target.with_name(f".partial-{os.getpid()}-{prefix}{target.name[:_MAX_DRAFT_NAME_LENGTH]}")
 
 
 def _remove(path: Path) -> None:
@@ -125,16 +134,17 @@ def write_text(target: Path, text: str) -> None:
         draft.write_bytes(encoded(text))
 
 
-def write_json(target: Path, value: Any) -> None:
+def write_json(target: Path, value: object) -> None:
     write_text(target, json.dumps(value, indent=2, ensure_ascii=False) + "\n")
 
 
 def encoded(text: str) -> bytes:
-    """A file name that is not UTF-8 comes out as escapes, which JSON reads back as the same name."""
+    """Encode text as UTF-8. A file name that is not UTF-8 becomes escapes, which JSON reads back as that name."""
     return text.encode("utf-8", "backslashreplace")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> JsonObject:
+    """Read a file that holds one JSON object, or raise `MacftError`."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -144,28 +154,46 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
+class _SpaceNeed(NamedTuple):
+    path: Path
+    size: int
+    purpose: str
+
+
 def require_space(needs: list[tuple[Path, int, str]]) -> None:
-    """Refuses if the (place, bytes, purpose) entries that share a disk exceed its free space."""
-    disks: dict[int, list[tuple[Path, int, str]]] = {}
+    """Refuse if the (path, bytes, purpose) entries that share a disk add up to more than its free space."""
+    needs_by_disk: dict[int, list[_SpaceNeed]] = {}
     for path, size, purpose in needs:
-        existing = next(place for place in (path.absolute(), *path.absolute().parents) if place.exists())
+        existing = _nearest_existing(path)
         if size:
-            disks.setdefault(existing.stat().st_dev, []).append((existing, size, purpose))
-    for entries in disks.values():
-        free = psutil.disk_usage(str(entries[0][0])).free
-        if sum(size for _, size, _ in entries) > free:
-            wanted = " and ".join(f"{readable(size)} for {purpose}" for _, size, purpose in entries)
-            raise MacftError(f"The disk of {entries[0][0]} has {readable(free)} free, and this needs {wanted}.")
+            disk = existing.stat().st_dev
+            needs_by_disk.setdefault(disk, []).append(_SpaceNeed(existing, size, purpose))
+    for disk_needs in needs_by_disk.values():
+        path = disk_needs[0].path
+        free = psutil.disk_usage(str(path)).free
+        if sum(need.size for need in disk_needs) > free:
+            needed = " and ".join(f"{readable(need.size)} for {need.purpose}" for need in disk_needs)
+            raise MacftError(f"The disk of {path} has {readable(free)} free, and this needs {needed}.")
+
+
+def _nearest_existing(path: Path) -> Path:
+    path = path.absolute()
+    return next(ancestor for ancestor in (path, *path.parents) if ancestor.exists())
 
 
 def readable(size: float) -> str:
-    return f"{size / GIB:.2f} GiB" if size >= GIB else f"{size / (1 << 20):.0f} MiB"
+    """Format a number of bytes in GiB or MiB."""
+    if size >= GIB:
+        return f"{size / GIB:.2f} GiB"
+    return f"{size / MIB:.0f} MiB"
 
 
 def json_safe(value: Any) -> Any:
-    """JSON has no NaN or infinity, so they become null."""
+    """Return a JSON value with None in place of each NaN and infinity, which JSON cannot hold."""
     if isinstance(value, dict):
         return {key: json_safe(item) for key, item in value.items()}
     if isinstance(value, list):
         return [json_safe(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+    if isinstance(value, float) and not math.isfinite(value):
+        return None
+    return value

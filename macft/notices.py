@@ -1,4 +1,4 @@
-"""Things that the user should know. They go to the `macft` logger, and so to standard error by default."""
+"""Tells the user what they should know. Messages go to the `macft` logger, and so to standard error by default."""
 
 import logging
 import re
@@ -10,34 +10,35 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 SECONDS_BETWEEN_LINES = 30
-_CONTROLS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
-class _StandardError(logging.Handler):
-    # Looks the stream up each time: progress bars and notebooks replace it.
+class _StderrHandler(logging.Handler):
+    """Prints to `sys.stderr`, which it looks up each time, since progress bars and notebooks replace it."""
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "Note: " if record.levelno >= logging.WARNING else ""
         print(prefix + record.getMessage(), file=sys.stderr, flush=True)
 
 
 logger = logging.getLogger("macft")
-logger.addHandler(_StandardError())
+logger.addHandler(_StderrHandler())
 logger.setLevel(logging.INFO)
 logger.propagate = False
 
 
 def say(message: str) -> None:
-    """Reports progress."""
+    """Report progress."""
     logger.info(printable(message))
 
 
 def notice(message: str) -> None:
-    """Reports something that macft decided, changed or left out."""
+    """Report something that macft decided, changed or left out."""
     logger.warning(printable(message))
 
 
 def tracked(items: Iterable[Item], total: int, title: str) -> Iterator[Item]:
-    """Shows how many have come: as a bar in a terminal, and as a line now and then in a log."""
+    """Yield the items and show progress: as a bar in a terminal, and as a line now and then in a log."""
     if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress
@@ -55,19 +56,20 @@ def tracked(items: Iterable[Item], total: int, title: str) -> Iterator[Item]:
 
 
 def printable(text: str) -> str:
-    """Users' text must not drive the terminal, so its control characters are spelled out."""
-    return _CONTROLS.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+    """Escape the control characters in a text, so that a user's data cannot drive the terminal."""
+    return _CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 @contextmanager
 def said_once() -> Iterator[None]:
-    """Within the block, a message is not repeated."""
+    """Drop any message that has already been shown within the block."""
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
-        before = len(seen)
+        if record.msg in seen:
+            return False
         seen.add(record.msg)
-        return len(seen) > before
+        return True
 
     logger.addFilter(is_new)
     try:
@@ -77,9 +79,11 @@ def said_once() -> Iterator[None]:
 
 
 @contextmanager
-def quiet(wanted: bool) -> Iterator[None]:
-    before, logger.disabled = logger.disabled, logger.disabled or wanted
+def quiet(enabled: bool) -> Iterator[None]:
+    """Drop all messages within the block, if `enabled`."""
+    was_disabled = logger.disabled
+    logger.disabled = was_disabled or enabled
     try:
         yield
     finally:
-        logger.disabled = before
+        logger.disabled = was_disabled

@@ -1,11 +1,12 @@
-"""Tokenized examples, in flat arrays: five bytes a token, however many rows there are."""
+"""Holds a tokenized data set in flat arrays, at five bytes a token however many rows there are."""
 
 import hashlib
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 import xxhash
@@ -15,115 +16,160 @@ from macft.models.weights.tensor_files import read_tensors, write_tensors
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
 
-_CELLS_AT_ONCE = 1 << 24
+# The sparse labels are hashed in dense chunks of this many cells.
+_LABEL_CELLS_PER_CHUNK = 1 << 24
+_PER_TOKEN_FIELDS = ("tokens", "loss_mask", "answers", "prefix_keys")
+_FIELDS_OUTSIDE_FINGERPRINT = ("rows", "reference", "groups")
+_STORED_LOSS_MASK = "trained"
 
 
 @dataclass(slots=True)
 class Tokens:
+    """One tokenized sequence."""
+
     ids: list[int]
     loss_mask: bytearray
     """1 for each token that the model learns to predict."""
+    prefix_keys: list[int] | None = None
+    """A signed 64-bit key for each token's input, which is by default its id.
+
+    Prefix sharing and dropout go by these. Inputs that have the same ids and differ, as the placeholder tokens of two
+    images do, need different keys, or else they would be computed once.
+    """
+
+    def truncated(self, max_length: int) -> "Tokens":
+        """Return the first `max_length` tokens."""
+        prefix_keys = None
+        if self.prefix_keys is not None:
+            prefix_keys = self.prefix_keys[:max_length]
+        return Tokens(self.ids[:max_length], self.loss_mask[:max_length], prefix_keys)
 
 
 @dataclass(frozen=True)
 class Examples:
+    """A tokenized data set. An example is one sequence, or two for a preference pair, and all lie end to end."""
+
     tokens: np.ndarray
+    """int32 (tokens,): the token ids."""
     loss_mask: np.ndarray
-    """bool [tokens]. It is stored as `trained`."""
+    """bool (tokens,): marks the tokens that the model learns to predict."""
     offsets: np.ndarray
-    """Where each sequence starts, and then where the last one ends."""
+    """(sequences + 1,): where each sequence starts, and then where the last one ends."""
     rows: np.ndarray
-    """For each example, the number of the row that it came from. A long text gives several."""
+    """(examples,): the number of the row that each came from. A long text gives several examples."""
     labels: "csr_array | None" = None
-    """bool [examples, labels]. Sparse, since both may run to many thousands."""
+    """bool (examples, labels). It is sparse, since both may run to many thousands."""
     reference: np.ndarray | None = None
-    """For preference pairs: how much the model preferred the chosen answer when training began."""
+    """(examples,), for preference pairs: how much the model preferred the chosen answer when training began."""
     answers: np.ndarray | None = None
-    """Marks the answers' tokens, where more than those are trained."""
+    """bool (tokens,): marks the answers' tokens, where the loss mask holds more than those."""
     groups: np.ndarray | None = None
-    """For each example, the number of the first row with the same input."""
+    """(examples,): the number of the first row with the same input."""
+    prefix_keys: np.ndarray | None = None
+    """int64 (tokens,), or None if every key is its token's id. See `Tokens.prefix_keys`."""
 
     def __len__(self) -> int:
         return len(self.rows)
 
     @property
     def in_answer(self) -> np.ndarray:
-        return self.loss_mask if self.answers is None else self.answers
+        """bool (tokens,): marks the answers' tokens."""
+        if self.answers is None:
+            return self.loss_mask
+        return self.answers
 
     @property
     def independent_units(self) -> np.ndarray:
-        """For each example, a number that it shares with those whose results go with its own."""
-        return self.rows if self.groups is None else self.groups
+        """(examples,): a number that is equal for examples whose results are correlated, as for standard errors."""
+        if self.groups is None:
+            return self.rows
+        return self.groups
 
     @property
     def width(self) -> int:
-        """Sequences per example: 2 for preference pairs, else 1."""
+        """The number of sequences in an example: 2 for preference pairs, and otherwise 1."""
         return (len(self.offsets) - 1) // max(1, len(self))
 
     @property
     def lengths(self) -> np.ndarray:
-        """[examples, width]."""
+        """(examples, width): each sequence's number of tokens."""
         return np.diff(self.offsets).reshape(len(self), self.width)
 
     def spans(self, example: int) -> list[slice]:
-        edges = self.offsets[example * self.width : (example + 1) * self.width + 1].tolist()
-        return [slice(start, end) for start, end in zip(edges, edges[1:])]  # noqa: RUF007
+        """Return where each of an example's sequences lies in the per-token arrays."""
+        width = self.width
+        edges = self.offsets[example * width : (example + 1) * width + 1].tolist()
+        return [slice(start, end) for start, end in pairwise(edges)]
 
     def token_counts(self, examples: Sequence[int]) -> list[int]:
-        firsts = np.asarray(examples, np.int64) * self.width
-        return (self.offsets[firsts + self.width] - self.offsets[firsts]).tolist()
+        """Return the number of tokens in each of these examples."""
+        first_sequences = np.asarray(examples, np.int64) * self.width
+        starts = self.offsets[first_sequences]
+        ends = self.offsets[first_sequences + self.width]
+        return (ends - starts).tolist()
 
     def sequences(self, example: int) -> list[np.ndarray]:
+        """Return the token ids of each of an example's sequences."""
         return [self.tokens[span] for span in self.spans(example)]
 
-    def take(self, chosen: np.ndarray) -> "Examples":
-        """The examples where `chosen` is true, in their order."""
+    def take(self, mask: np.ndarray) -> "Examples":
+        """Return the examples for which `mask: (examples,)` is true, in their order."""
         lengths = self.lengths
-        kept = np.repeat(chosen, lengths.sum(axis=1))
-        offsets = np.concatenate([[0], np.cumsum(lengths[chosen])])
-        labels, reference, groups = (
-            None if values is None else values[chosen] for values in (self.labels, self.reference, self.groups)
-        )
-        answers = None if self.answers is None else self.answers[kept]
-        rows = self.rows[chosen]
-        return Examples(self.tokens[kept], self.loss_mask[kept], offsets, rows, labels, reference, answers, groups)
+        token_mask = np.repeat(mask, lengths.sum(axis=1))
+        arrays = {}
+        for name, values in self._arrays().items():
+            if name == "offsets":
+                arrays[name] = np.concatenate([[0], np.cumsum(lengths[mask])])
+            elif name in _PER_TOKEN_FIELDS:
+                arrays[name] = values[token_mask]
+            else:
+                arrays[name] = values[mask]
+        return Examples(**arrays)
 
     def first(self, count: int) -> "Examples":
         return self.take(np.arange(len(self)) < count)
 
     def row_hashes(self) -> np.ndarray:
-        """A hash of each row's tokens, for finding repeats."""
-        starts = self.offsets[np.flatnonzero(np.diff(self.rows, prepend=-1)) * self.width].tolist()
-        ends = [*starts[1:], len(self.tokens)]
-        return np.fromiter((token_hash(self.tokens[a:b]) for a, b in zip(starts, ends)), np.uint64, len(starts))
+        """Hash each row's inputs, for finding duplicates."""
+        keys = self.tokens if self.prefix_keys is None else self.prefix_keys
+        first_examples = np.flatnonzero(np.diff(self.rows, prepend=-1))
+        starts = self.offsets[first_examples * self.width].tolist()
+        hashes = (token_hash(keys[start:end]) for start, end in pairwise([*starts, len(keys)]))
+        return np.fromiter(hashes, np.uint64, len(starts))
 
     def fingerprint(self) -> str:
+        """Hash all that the model is trained on. A run stores this, and resumes only on data that matches it."""
         digest = hashlib.sha256()
         for name, values in self._arrays().items():
             if name == "labels":
-                rows = _CELLS_AT_ONCE // values.shape[1]
-                for start in range(0, len(self), rows):
-                    digest.update(values[start : start + rows].toarray().data)
-            elif name not in ("rows", "reference", "groups"):
+                assert self.labels is not None
+                chunk_rows = _LABEL_CELLS_PER_CHUNK // self.labels.shape[1]
+                for start in range(0, len(self), chunk_rows):
+                    digest.update(self.labels[start : start + chunk_rows].toarray().data)
+            elif name not in _FIELDS_OUTSIDE_FINGERPRINT:
                 digest.update(np.ascontiguousarray(values).data)
         return digest.hexdigest()
 
     def save(self, path: Path) -> None:
+        """Write the examples to a safetensors file."""
         arrays = self._arrays()
-        arrays["trained"] = arrays.pop("loss_mask")
+        arrays[_STORED_LOSS_MASK] = arrays.pop("loss_mask")
         if self.labels is not None:
             arrays["labels"] = self.labels.toarray()
         write_tensors(path, arrays)
 
     @staticmethod
     def load(path: Path) -> "Examples":
-        arrays: dict[str, Any] = read_tensors(path)
-        arrays["loss_mask"] = arrays.pop("trained")
+        """Read the examples that `save` wrote."""
+        arrays = read_tensors(path)
+        arrays["loss_mask"] = arrays.pop(_STORED_LOSS_MASK)
+        examples = Examples(**arrays)
         if "labels" in arrays:
-            arrays["labels"] = sparse_marks(arrays["labels"])
-        return Examples(**arrays)
+            return replace(examples, labels=sparse_labels(arrays["labels"]))
+        return examples
 
-    def _arrays(self) -> dict[str, Any]:
+    def _arrays(self) -> dict[str, np.ndarray]:
+        """Return the fields that are set, by name."""
         return {name: values for name, values in vars(self).items() if values is not None}
 
 
@@ -131,25 +177,50 @@ def token_hash(tokens: np.ndarray) -> int:
     return xxhash.xxh3_64_intdigest(tokens.tobytes())
 
 
-def sparse_marks(*marks: Any) -> "csr_array":
-    """From whatever `csr_array` takes."""
-    from scipy.sparse import csr_array  # Slow to import, and only classifiers need it.
+def sparse_labels(*arguments: object) -> "csr_array":
+    """Build a sparse bool matrix of labels from the positional arguments of SciPy's `csr_array`."""
+    from scipy.sparse import csr_array  # It is slow to import, and only classifiers need it.
 
-    return csr_array(*marks, dtype=bool)
+    return csr_array(*arguments, dtype=bool)
 
 
 class ExampleBuilder:
+    """Collects examples one at a time, in compact buffers."""
+
     def __init__(self) -> None:
-        self._tokens, self._loss_mask = array("i"), bytearray()
-        self._offsets, self._rows = array("q", [0]), array("q")
+        self._tokens = array("i")
+        self._loss_mask = bytearray()
+        self._offsets = array("q", [0])
+        self._rows = array("q")
+        self._prefix_keys: array[int] | None = None
 
     def add(self, row: int, *sequences: Tokens) -> None:
+        """Add one example, which came from the row with this number."""
         for sequence in sequences:
+            if sequence.prefix_keys is not None or self._prefix_keys is not None:
+                self._add_prefix_keys(sequence)
             self._tokens.fromlist(sequence.ids)
             self._loss_mask += sequence.loss_mask
             self._offsets.append(len(self._tokens))
         self._rows.append(row)
 
     def build(self) -> Examples:
-        offsets, rows = np.array(self._offsets, np.int64), np.array(self._rows, np.int64)
-        return Examples(np.frombuffer(self._tokens, np.int32), np.frombuffer(self._loss_mask, bool), offsets, rows)
+        prefix_keys = None
+        if self._prefix_keys is not None:
+            prefix_keys = np.frombuffer(self._prefix_keys, np.int64)
+        return Examples(
+            tokens=np.frombuffer(self._tokens, np.int32),
+            loss_mask=np.frombuffer(self._loss_mask, bool),
+            offsets=np.array(self._offsets, np.int64),
+            rows=np.array(self._rows, np.int64),
+            prefix_keys=prefix_keys,
+        )
+
+    def _add_prefix_keys(self, sequence: Tokens) -> None:
+        keys = sequence.ids if sequence.prefix_keys is None else sequence.prefix_keys
+        if len(keys) != len(sequence.ids):
+            raise ValueError(f"A sequence of {len(sequence.ids)} tokens has {len(keys)} prefix keys.")
+        if self._prefix_keys is None:
+            # Keys are stored only once a sequence has some, so that text costs no memory for them.
+            self._prefix_keys = array("q", self._tokens)
+        self._prefix_keys.fromlist(keys)

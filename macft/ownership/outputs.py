@@ -1,4 +1,4 @@
-"""Putting a file or a folder in place, and removing one, at the cost of nothing but macft's own files."""
+"""Puts a file or a folder in place, or removes one, without losing any file that macft did not write."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -7,51 +7,52 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from macft.errors import MacftError, listing
-from macft.files import drafted, move_into_place, remove_at_once, staged
-from macft.ownership.records import (
-    CONFIGS,
-    LOADED_NAMES,
-    METADATA,
-    RUN,
-    add_record,
-    file_names,
-    matching,
-    metadata_record,
-    own_files,
-)
+from macft.files import drafted, move_into_place, remove_atomically, staged
+from macft.ownership import records
+from macft.ownership.records import CONFIGS, LOADED_NAMES, METADATA, RUN
 
 
 @dataclass(frozen=True)
 class FileType:
+    """A kind of file, known by its suffix or by its first bytes."""
+
     name: str
+    """What messages call such a file."""
     suffixes: tuple[str, ...]
     magic: bytes | None = None
     """How such a file starts, under any name."""
 
     def describes(self, path: Path) -> bool:
+        """Tell whether an existing file is of this type."""
         with path.open("rb") as file:
-            return path.suffix.lower() in self.suffixes or file.read(len(self.magic or b"")) == self.magic
+            if path.suffix.lower() in self.suffixes:
+                return True
+            return self.magic is not None and file.read(len(self.magic)) == self.magic
 
 
 @dataclass(frozen=True)
 class OutputFile:
-    """A single file that the user names. With `overwrite`, any file of its type may give way to it."""
+    """A single file that the user names. With `overwrite`, it may replace any file of its type."""
 
     path: Path
     type: FileType
     overwrite: bool
     inputs: Sequence[Path] = ()
+    """The command's inputs, which are never replaced."""
     flag: str = "--out"
+    """The option that names the file, for messages."""
     is_own: Callable[[Path], bool] = lambda _: False
-    """Whether an existing file is macft's own, to replace unasked."""
+    """Tells whether macft wrote an existing file, which may then be replaced without `overwrite`."""
 
     def check(self) -> None:
-        path, advice = self.path, f"Choose another {self.flag}"
+        """Refuse if something is at the path that may not be replaced."""
+        path = self.path
+        advice = f"Choose another {self.flag}"
         if path.is_dir():
             raise MacftError(f"{path} is a folder. Name a file.")
         if not _exists(path):
             return
-        if any(is_same(path, given) for given in self.inputs):
+        if any(is_same(path, input_path) for input_path in self.inputs):
             raise MacftError(f"{path} is an input of this command, so even --overwrite will not replace it. {advice}.")
         if not path.is_file() or not self.type.describes(path):
             raise MacftError(
@@ -62,6 +63,7 @@ class OutputFile:
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
+        """Yield a draft to write, which then takes the file's place."""
         with staged(self.path) as draft:
             yield draft
             self.check()  # The work may have taken hours.
@@ -69,19 +71,22 @@ class OutputFile:
 
 @dataclass(frozen=True)
 class OutputFolder:
-    """An export's folder. With `overwrite`, an earlier export gives way to it, and other files stay."""
+    """An export's folder. With `overwrite`, it replaces an earlier export's files, and any other files stay."""
 
     path: Path
     overwrite: bool
     inputs: Sequence[Path] = ()
+    """The command's inputs, which may not lie in the folder."""
 
     def check(self) -> None:
+        """Refuse if something is at the path that may not be replaced."""
         path = self.path
-        if any(is_within(given, path) for given in self.inputs):
+        if any(is_within(input_path, path) for input_path in self.inputs):
             raise MacftError(f"{path} holds the source, its base or the working folder. Choose another --out.")
-        if not _exists(path) or (path.is_dir() and not any(path.iterdir())):
+        if not _exists(path) or is_empty_folder(path):
             return
-        if not path.is_dir() or metadata_record(path) is None or (path / RUN).exists():
+        is_export = path.is_dir() and records.metadata_record(path) is not None and not (path / RUN).exists()
+        if not is_export:
             raise MacftError(
                 f"{path} exists and is not an earlier export, so even --overwrite will not replace it. "
                 "Choose another --out."
@@ -91,6 +96,7 @@ class OutputFolder:
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
+        """Yield an empty draft folder to fill, which then takes the export's place."""
         with staged_folder(self.path) as draft:
             yield draft
             self.check()
@@ -98,35 +104,37 @@ class OutputFolder:
 
 @contextmanager
 def staged_folder(
-    target: Path, own: Callable[[Path], set[str]] = own_files, *, is_recorded: bool = False
+    target: Path, find_owned: Callable[[Path], set[str]] = records.owned_files, *, is_recorded: bool = False
 ) -> Iterator[Path]:
-    """Yields an empty draft, to be filled with macft.json and more. It takes the place of macft's files in `target`.
+    """Yield an empty draft, to be filled with macft.json and more. It then replaces macft's files in `target`.
 
-    The draft's files are then listed in its macft.json, unless it `is_recorded` already, as a copy is.
+    `find_owned` says which files those are. The draft's files are listed in its macft.json, unless it `is_recorded`
+    already, as a copy is.
     """
     target = target.resolve()
     with drafted(target) as draft:
         draft.mkdir()
         yield draft
         if not is_recorded:
-            add_record(draft)
-        old, new = own(target), file_names(draft)
-        refuse_clashes(target, [*new, *matching(target, LOADED_NAMES)], old)
-        if not target.exists() or old == {path.name for path in target.iterdir()}:
-            remove_files(target, old)
+            records.add_record(draft)
+        old_names = find_owned(target)
+        new_names = records.file_names(draft)
+        refuse_clashes(target, [*new_names, *records.matching_files(target, LOADED_NAMES)], old_names)
+        if not target.exists() or _holds_only(target, old_names):
+            remove_files(target, old_names)
             move_into_place(draft, target)
             return
-        # Other files stay, so the folder cannot be swapped at once. After a kill at any point, its record still
-        # covers what macft has put there, and without a config nothing takes it for whole.
-        remove_files(target, old - {METADATA}, keeps_folder=True)
-        for name in sorted(new, key=lambda name: (name != METADATA, name in CONFIGS)):
+        # Other files stay, so the folder cannot be swapped at once. The record comes first, so that after a kill it
+        # covers what macft has put there. The config comes last, since without it nothing takes the folder for whole.
+        remove_files(target, old_names - {METADATA}, keeps_folder=True)
+        for name in sorted(new_names, key=lambda name: (name != METADATA, name in CONFIGS)):
             (target / name).parent.mkdir(exist_ok=True)
             move_into_place(draft / name, target / name)
 
 
-def refuse_clashes(folder: Path, names: Iterable[str], own: set[str]) -> None:
-    """Refuses if a file that is not macft's has one of the names."""
-    clashes = sorted({name for name in names if name not in own and os.path.lexists(folder / name)})
+def refuse_clashes(folder: Path, names: Iterable[str], owned_names: set[str]) -> None:
+    """Refuse if the folder holds something under one of `names` that is not among macft's `owned_names`."""
+    clashes = sorted(name for name in set(names) - owned_names if os.path.lexists(folder / name))
     if clashes:
         raise MacftError(
             f"{folder} holds {listing(clashes, 3)}, which macft did not write or which has changed since. "
@@ -135,22 +143,25 @@ def refuse_clashes(folder: Path, names: Iterable[str], own: set[str]) -> None:
 
 
 def remove_files(folder: Path, names: set[str], *, keeps_folder: bool = False) -> None:
-    """Removes these files, and the folder too if it holds nothing else."""
+    """Remove these files, and the folder too if it holds nothing else."""
     if not names:
         return
-    if not keeps_folder and not folder.is_symlink() and names == {path.name for path in folder.iterdir()}:
-        remove_at_once(folder)
+    if not keeps_folder and not folder.is_symlink() and _holds_only(folder, names):
+        remove_atomically(folder)
         return
+    # The config goes first and the record last, which is the reverse of how they came.
     for name in sorted(names, key=lambda name: (name in (METADATA, RUN), name not in CONFIGS)):
         (folder / name).unlink()
-    for emptied in sorted({(folder / name).parent for name in names}, reverse=True):
-        if emptied != folder or not keeps_folder:
-            with suppress(OSError):
-                emptied.rmdir()
+    parents = {(folder / name).parent for name in names}
+    if keeps_folder:
+        parents.discard(folder)
+    for parent in sorted(parents, reverse=True):
+        with suppress(OSError):  # It still holds something.
+            parent.rmdir()
 
 
 def is_same(first: Path, second: Path) -> bool:
-    """By identity: a Mac's disk ignores case, and links give a file other names."""
+    """Tell whether two paths are one file. Names would not do: a Mac's disk ignores case, and there are links."""
     try:
         return first.samefile(second)
     except OSError:
@@ -158,9 +169,19 @@ def is_same(first: Path, second: Path) -> bool:
 
 
 def is_within(path: Path, folder: Path) -> bool:
-    """Whether the path is the folder, or lies in it, by its name or behind a link."""
-    spellings = (Path(os.path.abspath(path)), path.resolve())  # noqa: PTH100 (it drops ".." and keeps links)
-    return any(is_same(place, folder) for spelling in spellings for place in (spelling, *spelling.parents))
+    """Tell whether the path is the folder or lies in it, by its name or behind a link."""
+    with_links = Path(os.path.abspath(path))  # noqa: PTH100 (it drops ".." and keeps links)
+    resolved = path.resolve()
+    ancestors = [with_links, *with_links.parents, resolved, *resolved.parents]
+    return any(is_same(ancestor, folder) for ancestor in ancestors)
+
+
+def is_empty_folder(path: Path) -> bool:
+    return path.is_dir() and not any(path.iterdir())
+
+
+def _holds_only(folder: Path, names: set[str]) -> bool:
+    return names == {path.name for path in folder.iterdir()}
 
 
 def _exists(path: Path) -> bool:

@@ -1,131 +1,178 @@
-"""Which files in a folder macft wrote.
+"""Tells which files in a folder macft wrote. Those are the files that it owns.
 
-A run's run.json, and the macft.json of an export, adapter or checkpoint, list them under `files`, each with its
-checksum. A file that has changed since is the user's. Folders from before that list are known by their layout.
+A run's run.json, and the macft.json of an export, adapter or checkpoint, are the folder's record. It lists the files
+under `files`, each with its checksum, and a file that has changed since is the user's. Format 1 had no such list,
+so its folders are known by their layout.
 """
 
 import re
 from pathlib import Path
-from typing import Any
 
-from macft.cache import of_file
+from macft.cache import cached_for_file
 from macft.checksums import checksum, file_checksum
 from macft.errors import MacftError
 from macft.files import read_json, write_json
+from macft.json_types import JsonObject
 
-METADATA, RUN, FILES, EXTENDED = "macft.json", "run.json", "files", "extended"
-OVERLAP = "left_out_of_validation"
-ADAPTER, MODEL, RECIPE = "adapter", "model", "recipe.yaml"
+# The names of files and folders.
+METADATA = "macft.json"
+RUN = "run.json"
+RECIPE = "recipe.yaml"
+ADAPTER = "adapter"
+MODEL = "model"
+CHECKPOINTS = "checkpoints"
 CONFIGS = ("adapter_config.json", "config.json")
 REPLACEMENT = ".replacement"
-"""Within a run folder: where `train --overwrite` works until it has a result."""
-PLOT, PLOT_MAKER = "compare.png", "Drawn by macft compare"
-Checksums = dict[str, str | None]
-"""By path within the folder. A log, which grows, has none."""
+"""The folder within a run in which `train --overwrite` works until it has a result."""
+PLOT = "compare.png"
 
+# The keys of a record.
+FILES = "files"
+EXTENDED = "extended"
+OVERLAP = "left_out_of_validation"
+
+PLOT_MAKER = "Drawn by macft compare"
+"""The text in a plot's own metadata that shows it to be macft's."""
+Checksums = dict[str, str | None]
+"""Checksums by path within the folder. A log, which grows, has none."""
+
+# Regular expressions for the names of the files in each kind of folder.
 _TOKENIZER = r"tokenizer\.json|tokenizer_config\.json|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
 ADAPTER_NAMES = rf"macft\.json|adapter_config\.json|adapter_model\.safetensors|{_TOKENIZER}"
 CHECKPOINT_NAMES = rf"{ADAPTER_NAMES}|optimizer\.safetensors|progress\.json"
 LOADED_NAMES = r"model.*\.safetensors(\.index\.json)?|adapter_config\.json"
 """Left beside a new model, such files would be loaded with it or in its place."""
-_UNLISTED_RUN = r"run\.json|recipe\.yaml|metrics\.jsonl|report\.html|(valid|start|reference)\.safetensors"
-RUN_NAMES = rf"{_UNLISTED_RUN}|held-out\.jsonl"
-_LARGEST_PLOT = 1 << 22
-_WORTH_REMEMBERING = 1 << 28
-# What format 1 wrote with no list, by the file that tells the kind of folder.
-_UNLISTED = {
+_FORMAT_1_RUN_NAMES = r"run\.json|recipe\.yaml|metrics\.jsonl|report\.html|(valid|start|reference)\.safetensors"
+RUN_NAMES = rf"{_FORMAT_1_RUN_NAMES}|held-out\.jsonl"
+_TENSORBOARD_NAMES = r"tensorboard/events\.out\.tfevents\.[^/]+"
+# What format 1 wrote, by the file that tells the kind of folder.
+_FORMAT_1_NAMES = {
     "progress.json": CHECKPOINT_NAMES,
     "adapter_model.safetensors": ADAPTER_NAMES,
     "adapters.safetensors": rf"adapter_config\.json|adapters\.safetensors|{_TOKENIZER}",
     "config.json": rf"(generation_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|{_TOKENIZER}",
     "model.gguf": r"model\.gguf|Modelfile",
 }
+_FORMAT_1_PLOT_TITLE = b">cosine distance between the base's and the tuned embedding<"
+
+_MAX_PLOT_BYTES = 1 << 22
+# A smaller file is quick to read again.
+_MIN_BYTES_TO_CACHE_CHECKSUM = 1 << 28
 
 
 def add_record(folder: Path) -> None:
-    """Lists, in its macft.json, every other file of a folder that macft has just written."""
+    """List in its macft.json every other file of a folder that macft has just written."""
     checksums = {name: file_checksum(folder / name) for name in file_names(folder) if name != METADATA}
-    write_json(folder / METADATA, read_json(folder / METADATA) | {FILES: checksums})
+    record = read_json(folder / METADATA)
+    record[FILES] = checksums
+    write_json(folder / METADATA, record)
 
 
-def run_record(folder: Path) -> dict[str, Any] | None:
-    """run.json, unless it is another program's."""
-    return _record(folder / RUN, "fingerprints", "settings")
+def run_record(folder: Path) -> JsonObject | None:
+    """Return the folder's run.json, unless it is missing, damaged or another program's."""
+    return _read_record(folder / RUN, "fingerprints", "settings")
+
+
+def metadata_record(folder: Path) -> JsonObject | None:
+    """Return the folder's macft.json, unless it is missing, damaged or another program's."""
+    return _read_record(folder / METADATA, "task", "recipe")
 
 
 def result_folder(run: Path) -> Path:
-    """A run of full tuning has a model in its adapter's place."""
-    return run / (MODEL if (run_record(run) or {}).get("settings", {}).get("method") == "full" else ADAPTER)
+    """Return the folder of a run's adapter or, for full tuning, of its model."""
+    record = run_record(run)
+    if record is not None and record["settings"].get("method") == "full":
+        return run / MODEL
+    return run / ADAPTER
 
 
 def has_result(run: Path) -> bool:
-    """The config is the last of a result's files to come, and the first to go."""
-    return any((result_folder(run) / name).is_file() for name in CONFIGS)
+    """Tell whether a run holds a whole result. Its config is the last of its files to come, and the first to go."""
+    folder = result_folder(run)
+    return any((folder / name).is_file() for name in CONFIGS)
 
 
 def is_finished(run: Path) -> bool:
-    return "result" in (run_record(run) or {}) and has_result(run)
+    record = run_record(run)
+    return record is not None and "result" in record and has_result(run)
 
 
 def current_run(output: Path) -> Path:
-    """The folder itself, unless a kill came while a finished replacement was being put in its place."""
-    return output / REPLACEMENT if is_finished(output / REPLACEMENT) else output
+    """Return the folder to read a run from.
+
+    That is `output`, unless a kill came while a finished replacement was being put in its place.
+    """
+    if is_finished(output / REPLACEMENT):
+        return output / REPLACEMENT
+    return output
 
 
-def metadata_record(folder: Path) -> dict[str, Any] | None:
-    return _record(folder / METADATA, "task", "recipe")
-
-
-def own_files(folder: Path) -> set[str]:
-    """The files of an export or adapter that macft wrote, and that are still as it left them."""
+def owned_files(folder: Path) -> set[str]:
+    """Return the files of an export or adapter that macft wrote, and that are still as it left them."""
     record = metadata_record(folder)
     if record is None:
         return set()
     if FILES in record:
         return {METADATA} | unchanged(folder, record[FILES])
-    names = next((names for telling, names in _UNLISTED.items() if (folder / telling).is_file()), "")
-    return {METADATA} | matching(folder, names)
+    for telltale, pattern in _FORMAT_1_NAMES.items():
+        if (folder / telltale).is_file():
+            return {METADATA} | matching_files(folder, pattern)
+    return {METADATA}
 
 
-def own_run_files(run: Path) -> set[str]:
-    """The same for a run folder, apart from its adapter and its checkpoints."""
+def owned_run_files(run: Path) -> set[str]:
+    """Return the unchanged files that macft wrote in a run folder, apart from its result and its checkpoints."""
     record = run_record(run)
     if record is None:
         return set()
-    plot = {PLOT} if is_own_plot(run / PLOT) else set()
     if FILES in record:
-        return {RUN} | unchanged(run, record[FILES]) | plot
-    logs = r"|tensorboard/events\.out\.tfevents\.[^/]+" if record["settings"].get("tensorboard") else ""
-    return matching(run, _UNLISTED_RUN + logs) | plot
+        names = {RUN} | unchanged(run, record[FILES])
+    else:
+        names = matching_files(run, _FORMAT_1_RUN_NAMES)
+        if record["settings"].get("tensorboard"):
+            names |= matching_files(run, _TENSORBOARD_NAMES)
+    if is_own_plot(run / PLOT):
+        names.add(PLOT)
+    return names
 
 
-def own_checkpoint_files(folder: Path) -> set[str]:
-    """By name, since a damaged checkpoint, whose record may be lost too, is still macft's."""
-    listed = (metadata_record(folder) or {}).get(FILES, {})
-    return matching(folder, "|".join([CHECKPOINT_NAMES, *map(re.escape, listed)]))
+def owned_checkpoint_files(folder: Path) -> set[str]:
+    """Return a checkpoint's files by name alone: a damaged one, whose record may be lost too, is still macft's."""
+    listed_names = map(re.escape, _listed_checksums(folder))
+    return matching_files(folder, "|".join([CHECKPOINT_NAMES, *listed_names]))
 
 
 def is_own_plot(path: Path) -> bool:
-    """A plot may lie anywhere, so its record is in its own metadata. Format 1's is known by its place, or its title."""
-    if not path.is_file() or path.is_symlink() or path.stat().st_size > _LARGEST_PLOT:
+    """Tell whether macft drew a plot. One may lie anywhere, so its record is in its own metadata.
+
+    A plot of format 1 is known by its title, or by its place in a run.
+    """
+    if not path.is_file() or path.is_symlink() or path.stat().st_size > _MAX_PLOT_BYTES:
         return False
     content = path.read_bytes()
-    if PLOT_MAKER.encode() in content or b">cosine distance between the base's and the tuned embedding<" in content:
+    if PLOT_MAKER.encode() in content or _FORMAT_1_PLOT_TITLE in content:
         return True
-    run = run_record(path.parent) if path.name == PLOT and b"Matplotlib version" in content else None
-    return run is not None and (FILES not in run or run[FILES].get(PLOT) == checksum(content))
+    if path.name != PLOT or b"Matplotlib version" not in content:
+        return False
+    record = run_record(path.parent)
+    if record is None:
+        return False
+    return FILES not in record or record[FILES].get(PLOT) == checksum(content)
 
 
 def changed_files(folder: Path, only: str = ".*") -> list[str]:
-    """Those that macft.json lists, and that are gone or differ."""
-    listed = (metadata_record(folder) or {}).get(FILES, {})
-    wanted = {name: value for name, value in listed.items() if re.fullmatch(only, name)}
-    return sorted(wanted.keys() - {name for name in wanted if _is_intact(folder / name, wanted[name])})
+    """Return the files that macft.json lists and that are gone or differ, of those that match the pattern `only`."""
+    changed = []
+    for name, recorded in _listed_checksums(folder).items():
+        if re.fullmatch(only, name) and not _is_intact(folder / name, recorded):
+            changed.append(name)
+    return sorted(changed)
 
 
 def refuse_damaged_weights(folder: Path) -> None:
-    """Of a folder that macft wrote. Those from elsewhere have no checksums."""
-    if changed := changed_files(folder, r".*\.(safetensors|gguf)"):
+    """Refuse a folder that macft wrote if its weights have changed. One from elsewhere has no checksums."""
+    changed = changed_files(folder, r".*\.(safetensors|gguf)")
+    if changed:
         raise MacftError(
             f"{folder / changed[0]} is not as macft wrote it: it is damaged, replaced or gone. Copy or export it "
             f"again. If you changed it on purpose, remove the entry {FILES!r} from the {METADATA} beside it."
@@ -133,36 +180,55 @@ def refuse_damaged_weights(folder: Path) -> None:
 
 
 def unchanged(folder: Path, checksums: Checksums) -> set[str]:
+    """Return the names of the folder's files that match their checksums."""
+    names = set()
     # Going by what is in the folder keeps a record from naming anything outside it.
-    listed = (name for name in file_names(folder) if name in checksums and not (folder / name).is_symlink())
-    return {name for name in listed if _is_intact(folder / name, checksums[name])}
+    for name in file_names(folder):
+        path = folder / name
+        if name in checksums and not path.is_symlink() and _is_intact(path, checksums[name]):
+            names.add(name)
+    return names
 
 
-def matching(folder: Path, pattern: str) -> set[str]:
+def matching_files(folder: Path, pattern: str) -> set[str]:
+    """Return the names of the folder's files that match a regular expression. Links are left out."""
     return {name for name in file_names(folder) if re.fullmatch(pattern, name) and not (folder / name).is_symlink()}
 
 
 def file_names(folder: Path) -> list[str]:
-    """As deep as macft writes: a run's output may be a folder with a great many other things in it."""
+    """List a folder's files only as deep as macft writes, since it may hold a great many other things."""
     paths = [*folder.glob("*"), *folder.glob("tensorboard/*"), *folder.glob("additional_chat_templates/*")]
     return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 
+def _listed_checksums(folder: Path) -> Checksums:
+    record = metadata_record(folder) or {}
+    return record.get(FILES, {})
+
+
 def _is_intact(path: Path, recorded: str | None) -> bool:
-    return path.is_file() and (recorded is None or remembered_checksum(path) == recorded)
+    if not path.is_file():
+        return False
+    return recorded is None or _cached_checksum(path) == recorded
 
 
-def remembered_checksum(path: Path) -> str:
-    """A model's weights are checked at each load, and read for that only once."""
-    if path.stat().st_size < _WORTH_REMEMBERING:
+def _cached_checksum(path: Path) -> str:
+    """Return a file's checksum. A model's weights are checked at each load, and read for that only once."""
+    if path.stat().st_size < _MIN_BYTES_TO_CACHE_CHECKSUM:
         return file_checksum(path)
-    return of_file("file-checksums", path, lambda: {"checksum": file_checksum(path)})["checksum"]
+    entry = cached_for_file("file-checksums", path, lambda: {"checksum": file_checksum(path)})
+    return entry["checksum"]
 
 
-def _record(path: Path, *keys: str) -> dict[str, Any] | None:
+def _read_record(path: Path, *required_keys: str) -> JsonObject | None:
+    if not path.is_file():
+        return None
     try:
-        record = read_json(path) if path.is_file() else {}
+        record = read_json(path)
     except MacftError:
         return None
-    is_whole = all(key in record for key in ("format", *keys))
-    return record if is_whole and all(isinstance(record.get(key, {}), dict) for key in (FILES, "settings")) else None
+    if not all(key in record for key in ("format", *required_keys)):
+        return None
+    if not all(isinstance(record.get(key, {}), dict) for key in (FILES, "settings")):
+        return None
+    return record

@@ -1,6 +1,5 @@
-"""The rule applied to a run folder, which may hold the user's files at any depth."""
+"""Checks and clears a run folder, which may hold the user's files at any depth."""
 
-import itertools
 import os
 import re
 from collections.abc import Sequence
@@ -9,79 +8,113 @@ from pathlib import Path
 from macft.errors import MacftError
 from macft.ownership import records
 from macft.ownership.outputs import is_same, refuse_clashes, remove_files
+from macft.ownership.records import CHECKPOINTS
 
-_CHECKPOINTS = "checkpoints"
-_STEP, _DAMAGED = r"step-\d+", r"damaged-step-\d+(-\d+)?"
+# Regular expressions for the names of checkpoints' folders.
+_STEP = r"step-\d+"
+_STEP_OR_DAMAGED = rf"{_STEP}|damaged-step-\d+(-\d+)?"
+_CHECKPOINT_TELLTALES = (records.METADATA, "progress.json", "optimizer.safetensors")
 
 
 def checkpoint_folders(run: Path) -> list[Path]:
-    """Newest first."""
-    return sorted(_own_folders(run, _STEP), key=lambda path: -int(path.name.removeprefix("step-")))
+    """Return a run's checkpoints, the newest first."""
+    folders = _find_checkpoints(run, _STEP)
+    return sorted(folders, key=lambda folder: int(folder.name.removeprefix("step-")), reverse=True)
 
 
 def check(run: Path, inputs: Sequence[Path], result: str) -> None:
-    """Refuses, before any work, a folder in which training would replace an input or a file of the user's."""
-    is_run, own = records.run_record(run) is not None, records.own_run_files(run)
-    checkpoints = _own_folders(run, f"{_STEP}|{_DAMAGED}") if is_run else []
-    adapter, earlier = run / result, records.result_folder(run)
-    own_adapter = records.own_files(adapter) if result == records.ADAPTER or earlier == adapter else set()
-    replaced = [
-        adapter,
-        earlier,
-        *checkpoints,
-        *(run / name for name in own),
-        *(adapter / name for name in own_adapter),
-    ]
-    replaced += [folder / name for folder in checkpoints for name in records.own_checkpoint_files(folder)]
-    for given in inputs:
-        if any(is_same(given, path) for path in replaced):
-            raise MacftError(f"Training would replace {given}, which is one of its inputs. Choose another output.")
+    """Refuse, before any work, a folder in which training would replace an input or a file of the user's.
 
-    # A run can do without its recipe.yaml, so an edited one is left as it is.
-    wanted = _named(run, records.RUN_NAMES) - ({"recipe.yaml"} if is_run else set())
-    blocked = {name for name in (result, _CHECKPOINTS) if not (run / name).is_dir()}
-    refuse_clashes(run, wanted | blocked, own)
-    configs = r"|(generation_)?config\.json" * (result == records.MODEL)
-    refuse_clashes(adapter, _named(adapter, f"{records.ADAPTER_NAMES}|{records.LOADED_NAMES}{configs}"), own_adapter)
-    for name in _named(run / _CHECKPOINTS, _STEP):
-        folder = run / _CHECKPOINTS / name
-        if not folder.is_dir():
-            refuse_clashes(folder.parent, [name], set())
-        if folder not in checkpoints:
-            refuse_clashes(folder, _named(folder, f"{records.CHECKPOINT_NAMES}|{records.LOADED_NAMES}"), set())
+    `result` is the name of the folder that the new run's result will go to: `ADAPTER` or `MODEL`.
+    """
+    is_run = records.run_record(run) is not None
+    run_files = records.owned_run_files(run)
+    checkpoints = _owned_checkpoints(run)
+    new_result = run / result
+    old_result = records.result_folder(run)
+    result_files: set[str] = set()
+    if result == records.ADAPTER or old_result == new_result:
+        result_files = records.owned_files(new_result)
+
+    replaced = [new_result, old_result, *checkpoints]
+    replaced += [run / name for name in run_files]
+    replaced += [new_result / name for name in result_files]
+    for checkpoint in checkpoints:
+        replaced += [checkpoint / name for name in records.owned_checkpoint_files(checkpoint)]
+    for input_path in inputs:
+        if any(is_same(input_path, path) for path in replaced):
+            raise MacftError(f"Training would replace {input_path}, which is one of its inputs. Choose another output.")
+
+    needed_names = _matching_names(run, records.RUN_NAMES)
+    if is_run:
+        # A run can do without its recipe.yaml, so an edited one is left as it is.
+        needed_names.discard(records.RECIPE)
+    # A file may stand where the run needs a folder.
+    needed_names |= {name for name in (result, CHECKPOINTS) if not (run / name).is_dir()}
+    refuse_clashes(run, needed_names, run_files)
+
+    result_pattern = f"{records.ADAPTER_NAMES}|{records.LOADED_NAMES}"
+    if result == records.MODEL:
+        result_pattern += r"|(generation_)?config\.json"
+    refuse_clashes(new_result, _matching_names(new_result, result_pattern), result_files)
+    _refuse_foreign_checkpoints(run, checkpoints)
 
 
-def clear(run: Path, own: set[str]) -> None:
-    """Removes what an earlier run wrote, given those of its files that lie outside its adapter and checkpoints."""
-    remove_files(result := records.result_folder(run), records.own_files(result))
-    for folder in _own_folders(run, f"{_STEP}|{_DAMAGED}") if records.run_record(run) else []:
-        remove_checkpoint(folder)
-    remove_files(run, own)
+def clear(run: Path, run_files: set[str]) -> None:
+    """Remove an earlier run's result and checkpoints, and then these other files of its folder."""
+    result = records.result_folder(run)
+    remove_files(result, records.owned_files(result))
+    for checkpoint in _owned_checkpoints(run):
+        remove_checkpoint(checkpoint)
+    remove_files(run, run_files)
 
 
 def remove_checkpoint(folder: Path) -> None:
-    remove_files(folder, records.own_checkpoint_files(folder))
+    remove_files(folder, records.owned_checkpoint_files(folder))
 
 
 def set_aside(folder: Path) -> None:
-    """Renames a damaged checkpoint, so that the step can be saved again."""
-    aside = folder.with_name(f"damaged-{folder.name}")
-    if _is_checkpoint(aside):
-        remove_checkpoint(aside)
-    names = itertools.chain([aside], (aside.with_name(f"{aside.name}-{number}") for number in itertools.count(2)))
-    folder.rename(next(path for path in names if not os.path.lexists(path)))
+    """Rename a damaged checkpoint, so that the step can be saved again."""
+    name = f"damaged-{folder.name}"
+    target = folder.with_name(name)
+    if _is_checkpoint(target):
+        remove_checkpoint(target)
+    number = 1
+    while os.path.lexists(target):
+        number += 1
+        target = folder.with_name(f"{name}-{number}")
+    folder.rename(target)
 
 
-def _own_folders(run: Path, pattern: str) -> list[Path]:
-    folders = (run / _CHECKPOINTS / name for name in _named(run / _CHECKPOINTS, pattern))
+def _refuse_foreign_checkpoints(run: Path, owned_checkpoints: list[Path]) -> None:
+    """Refuse if something of the user's lies where a checkpoint's files could go."""
+    pattern = f"{records.CHECKPOINT_NAMES}|{records.LOADED_NAMES}"
+    for name in _matching_names(run / CHECKPOINTS, _STEP):
+        folder = run / CHECKPOINTS / name
+        if not folder.is_dir():
+            refuse_clashes(folder.parent, [name], set())
+        if folder not in owned_checkpoints:
+            refuse_clashes(folder, _matching_names(folder, pattern), set())
+
+
+def _owned_checkpoints(run: Path) -> list[Path]:
+    """Return a run's checkpoints, with the damaged ones. A folder that is not a run of macft's has none."""
+    if records.run_record(run) is None:
+        return []
+    return _find_checkpoints(run, _STEP_OR_DAMAGED)
+
+
+def _find_checkpoints(run: Path, pattern: str) -> list[Path]:
+    folders = [run / CHECKPOINTS / name for name in _matching_names(run / CHECKPOINTS, pattern)]
     return [folder for folder in folders if _is_checkpoint(folder)]
 
 
 def _is_checkpoint(folder: Path) -> bool:
-    """Damage may have taken one of these files. With no more than that, only the name is a checkpoint's."""
-    return sum((folder / name).is_file() for name in (records.METADATA, "progress.json", "optimizer.safetensors")) > 1
+    """Tell a checkpoint from a folder that is only named like one. Damage may have taken one of its three files."""
+    return sum((folder / name).is_file() for name in _CHECKPOINT_TELLTALES) >= 2
 
 
-def _named(folder: Path, pattern: str) -> set[str]:
-    """In any letter case, as a Mac's disk sees them. `refuse_clashes` then asks the disk itself."""
-    return {path.name.lower() for path in folder.glob("*") if re.fullmatch(pattern, path.name.lower())}
+def _matching_names(folder: Path, pattern: str) -> set[str]:
+    """Return the matching names in lower case, as a Mac's disk sees them. `refuse_clashes` then asks the disk."""
+    names = {path.name.lower() for path in folder.glob("*")}
+    return {name for name in names if re.fullmatch(pattern, name)}

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from macft.adapters.adapter import dropout_keys, dropout_threshold
-from macft.data.batching.batches import Batcher, _prefix_keys
-from macft.data.batching.order import Order, cheapest_cuts, share_out
-from macft.data.batching.packing import COARSE, FINE, USUAL, round_up
-from macft.data.examples import ExampleBuilder, Tokens
+from macft.data.batching.batches import Batcher, cheapest_cuts, prefix_hashes
+from macft.data.batching.order import DataOrder, assign_to_ranks
+from macft.data.batching.padding import COARSE, FINE, USUAL, round_up
+from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.models.architecture import read_architecture
 
 
@@ -31,12 +31,12 @@ def test_each_token_attends_to_its_own_prefix_and_nothing_else(rounding, seed, l
         Batcher(architecture, 1, varlen, rounding=rounding).arrange(examples, range(len(examples)))
         for varlen in (False, True)
     )
-    packed = blocks.packed
-    prefixes = {tuple(sequence.tokens[: n + 1]) for sequence in packed.sequences for n in range(len(sequence.tokens))}
-    assert packed.count == len(prefixes) or not any(packed.shared)
-    expected = {int(place): row[: n + 1].tolist() for row in packed.places for n, place in enumerate(row)}
-    tokens = packed.flatten([sequence.tokens for sequence in packed.sequences], blocks.size)
-    assert all((tokens[places] == sequence.tokens).all() for places, sequence in zip(packed.places, packed.sequences))
+    tree = blocks.prefix_tree
+    prefixes = {tuple(sequence.tokens[: n + 1]) for sequence in tree.sequences for n in range(len(sequence.tokens))}
+    assert tree.token_count == len(prefixes) or not any(tree.shared_lengths)
+    expected = {int(place): row[: n + 1].tolist() for row in tree.flat_indices for n, place in enumerate(row)}
+    tokens = tree.flatten([sequence.tokens for sequence in tree.sequences], blocks.size)
+    assert all((tokens[places] == sequence.tokens).all() for places, sequence in zip(tree.flat_indices, tree.sequences))
 
     slots = [
         keys[: n + 1].tolist()
@@ -44,15 +44,15 @@ def test_each_token_attends_to_its_own_prefix_and_nothing_else(rounding, seed, l
         for keys in b.keys
         for n in range(len(keys) - b.queries.shape[1], len(keys))
     ]
-    assert {place: slots[blocks.layout.back[place]] for place in expected} == expected
+    assert {place: slots[blocks.layout.token_slots[place]] for place in expected} == expected
 
     layout, seen = varlen.layout, {}
     keys = np.arange(varlen.size) if layout.keys is None else layout.keys
     for first, last, start, end in zip(
-        layout.query_starts, layout.query_starts[1:], layout.key_starts, layout.key_starts[1:]
+        layout.cu_seqlens_q, layout.cu_seqlens_q[1:], layout.cu_seqlens_k, layout.cu_seqlens_k[1:]
     ):
         seen |= {place: keys[start : end - (last - place) + 1].tolist() for place in range(first, last)}
-        assert end - start <= layout.longest
+        assert end - start <= layout.max_seqlen
     assert len(seen) == varlen.size and {place: seen[place] for place in expected} == expected
 
 
@@ -63,7 +63,7 @@ def test_a_split_keeps_every_example_and_respects_the_cap(least_share, seed, lla
     batcher = Batcher(read_architecture(llama), 1, least_share=least_share)
     parts = batcher.split(examples, range(len(examples)), cap)
     assert sorted(index for part in parts for index in part) == list(range(len(examples)))
-    assert all(len(part) == 1 or batcher.arrange(examples, part).packed.count <= cap for part in parts)
+    assert all(len(part) == 1 or batcher.arrange(examples, part).prefix_tree.token_count <= cap for part in parts)
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -87,20 +87,20 @@ def test_rows_with_one_prompt_stay_together_where_they_fit(llama):
 
 @pytest.mark.parametrize("rounding", [FINE, COARSE])
 @pytest.mark.parametrize("seed", range(10))
-def test_the_last_block_finishes_each_picked_token_once(seed, rounding, llama):
+def test_the_last_block_finishes_each_loss_position_once(seed, rounding, llama):
     examples, batcher = branching_examples(seed), Batcher(read_architecture(llama), 1, rounding=rounding)
     examples.loss_mask[:] &= np.random.default_rng(seed).random(len(examples.loss_mask)) < 0.02 * seed
     examples.loss_mask[[examples.spans(index)[0].stop - 1 for index in range(len(examples))]] = True
-    needed = batcher.needed(arranged := batcher.arrange(examples, range(len(examples)))).tolist()
+    needed = batcher.last_layer_positions(arranged := batcher.arrange(examples, range(len(examples)))).tolist()
     assert set(arranged.loss_positions.tolist()) <= set(needed) and len(set(needed)) == len(needed) < arranged.size
 
 
 @pytest.mark.parametrize(("count", "batch_size", "ranks"), [(1, 8, 2), (10, 3, 2), (64, 8, 3), (17, 16, 4)])
 def test_each_epoch_uses_every_example_once_over_all_ranks(count, batch_size, ranks):
-    order = Order(count, batch_size, seed=count)
+    order = DataOrder(count, batch_size, seed=count)
     for epoch in range(3):
         steps = [order.step(epoch * order.steps_per_epoch + step + 1) for step in range(order.steps_per_epoch)]
-        shares = [share_out(step, [index + 1 for index in step], ranks) for step in steps]
+        shares = [assign_to_ranks(step, [index + 1 for index in step], ranks) for step in steps]
         assert sorted(index for parts in shares for part in parts for index in part) == list(range(count))
         assert all(np.ptp([sum(part) + len(part) for part in parts]) <= count for parts in shares)
 
@@ -114,8 +114,50 @@ def test_sizes_are_few_and_waste_little():
 
 def test_dropout_masks_have_the_right_rate_and_no_pattern():
     tokens, features = np.full(2000, 7, np.int32), dropout_keys("layer", 256)
-    first, second = (_prefix_keys(tokens, seed)[:, None] * features < dropout_threshold(0.25) for seed in (1, 2))
+    first, second = (prefix_hashes(tokens, seed)[:, None] * features < dropout_threshold(0.25) for seed in (1, 2))
     assert first.mean() == pytest.approx(0.25, abs=0.003) and (first & second).mean() == pytest.approx(
         0.0625, abs=0.003
     )
     assert first.mean(axis=0).std() < 0.012 and first.mean(axis=1).std() < 0.035
+
+
+def examples_with_images(*images):
+    """Each row has two tokens of text, three placeholders for its image, and three more tokens. None is plain text."""
+    builder = ExampleBuilder()
+    for row, image in enumerate(images):
+        ids = [1, 2, 9, 9, 9, 3, 4, 5]
+        keys = None if image is None else [1, 2, image, image, image, 3, 4, 5]
+        builder.add(row, Tokens(ids, bytearray(6) + b"\1\1", keys))
+    return builder.build()
+
+
+def test_the_same_placeholders_are_shared_only_under_the_same_keys(llama):
+    batcher = Batcher(read_architecture(llama), 1)
+    cat, dog = 1 << 40, -(1 << 41)  # Their low 32 bits are the same.
+    examples = examples_with_images(None, cat, dog, cat)
+    arrangement = batcher.arrange(examples, range(4))
+    text, first_cat, first_dog, second_cat = arrangement.prefix_tree.flat_indices
+    assert first_cat.tolist() == second_cat.tolist()
+    assert set(first_cat) & set(first_dog) == set(first_cat) & set(text) == set(text[:2])
+    assert [1, 3] in batcher.split(examples, range(4), max_tokens=7)
+
+    def dropout_hashes(examples, arrangement):
+        return batcher.fill(arrangement, lambda ids: (ids, [], ids), None, dropout_seed=1).dropout_keys
+
+    hashes = dropout_hashes(examples, arrangement)
+    assert (hashes[first_cat[2:]] != hashes[first_dog[2:]]).all()
+    plain = examples_with_images(None)
+    assert plain.prefix_keys is None
+    assert hashes[text].tolist() == dropout_hashes(plain, batcher.arrange(plain, [0]))[:7].tolist()
+
+
+def test_prefix_keys_stay_with_their_examples(tmp_path):
+    examples = examples_with_images(None, 100, 200)
+    examples.take(np.array([False, True, True])).save(tmp_path / "examples.safetensors")
+    loaded = Examples.load(tmp_path / "examples.safetensors")
+    assert loaded.fingerprint() == examples_with_images(100, 200).fingerprint()
+    assert loaded.fingerprint() != examples_with_images(100, 300).fingerprint()
+    assert len(set(examples.row_hashes())) == 3
+    assert Tokens([1, 9, 9], bytearray(3), [1, 7, 8]).truncated(2) == Tokens([1, 9], bytearray(2), [1, 7])
+    with pytest.raises(ValueError, match="3 tokens has 2 prefix keys"):
+        ExampleBuilder().add(0, Tokens([1, 9, 9], bytearray(3), [1, 7]))

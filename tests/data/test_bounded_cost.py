@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import macft
-from macft.data.chat import chat_turns
-from macft.data.chat.rendering import Renderer
+from macft.data.chat import rendering
+from macft.data.chat.sandbox import Renderer
 from macft.models.tokenization import long_texts
 from tests.support import samples, templates, tiny
 from tests.support.samples import assistant, user
@@ -29,7 +29,7 @@ RUNAWAYS = {
 
 @pytest.fixture
 def little_patience(monkeypatch):
-    monkeypatch.setattr("macft.data.chat.template_limits._SPARE_SECONDS", 0.5)
+    monkeypatch.setattr("macft.data.chat.sandbox._SPARE_SECONDS", 0.5)
 
 
 @pytest.mark.slow
@@ -56,7 +56,7 @@ def test_windows_give_what_rendering_each_turn_gives(name, tmp_path, monkeypatch
     template, chat = templates.make_template(templates.template_text(name), tmp_path), long_chat(14)
     chat[9] |= {"weight": 0}
     found = templates.trained_runs(template, chat)
-    monkeypatch.setattr(chat_turns, "_in_windows", lambda *_: None)
+    monkeypatch.setattr(rendering, "_render_in_windows", lambda *_: None)
     assert found == templates.trained_runs(template, chat) and len(found[1]) == 13
 
 
@@ -98,5 +98,5 @@ def test_prompts_rendered_together_are_those_rendered_alone(look, tmp_path, monk
     rows[30]["messages"][0]["content"], rows[31]["messages"][1]["content"] = "<|im_end|>", ""
     monkeypatch.setattr("macft.tasks.sft._ROWS_AHEAD", 4)
     found = look(rows, data__chat_template=path)
-    monkeypatch.setattr(Renderer, "ahead", lambda *_: None)
+    monkeypatch.setattr(Renderer, "prefetch", lambda *_: None)
     assert found == look(rows, data__chat_template=path) and [row["line"] for row in found["skipped"]] == [10, 32]

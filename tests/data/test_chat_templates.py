@@ -7,10 +7,10 @@ import re
 import pytest
 
 import macft
-from macft.data.chat.chat_template import SHIPPED, ChatTemplate
-from macft.data.chat.chat_turns import render_prompt
-from macft.data.chat.rendering import Refused
-from macft.data.chat.spelling import spelled
+from macft.data.chat.normalization import normalize_messages
+from macft.data.chat.rendering import render_prompt
+from macft.data.chat.sandbox import TemplateRefusal
+from macft.data.chat.template import SHIPPED, ChatTemplate
 from macft.data.reading.rows import BadRow
 from tests.support import runs, templates, tiny
 from tests.support.templates import make_template, trained_runs
@@ -76,7 +76,7 @@ def test_each_answer_and_its_end_are_trained_after_generations_prompt(name, sent
     assert count == examples and len(found) == 3
     for turn, (prompt, answer) in enumerate(found):
         assert re.fullmatch(rf"\s*(<think>\s*</think>\s*)?{re.escape(ANSWERS[turn])} ?{re.escape(end)}", answer)
-        before = spelled(template, CHAT[: 2 * turn + 2])
+        before = normalize_messages(template, CHAT[: 2 * turn + 2])
         stock = template.tokenizer.library.apply_chat_template(
             before, chat_template=template.text, add_generation_prompt=True
         )
@@ -94,7 +94,7 @@ def tool_chat(arguments):
 def test_tool_calls_are_trained_or_the_template_is_refused(name, tmp_path):
     template = make_template(template_text(name), tmp_path)
     if not FAMILIES[name][1]:
-        with pytest.raises((BadRow, Refused), match="plain-tools"):
+        with pytest.raises((BadRow, TemplateRefusal), match="plain-tools"):
             trained_runs(template, tool_chat({"city": "Oslo"}), TOOLS)
         return
     _, found = trained_runs(template, tool_chat({"city": "Oslo"}), TOOLS)

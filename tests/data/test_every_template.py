@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from macft.data.chat.conversations import read_conversation
-from macft.data.chat.spelling import spelled
+from macft.data.chat.normalization import normalize_messages
 from macft.errors import MacftError
 from macft.models.base import open_model
 from macft.recipe_files import load_recipe
@@ -148,7 +148,10 @@ def check_pair(model, path, kind):
     for index, (prompt_ids, text) in zip(answers, found):
         check_turn(tokenizer, template, chat, index, tools, prompt_ids, text)
         stock = tokenizer.library.apply_chat_template(
-            spelled(template, stock_chat[:index]), tools, chat_template=template.text, add_generation_prompt=True
+            normalize_messages(template, stock_chat[:index]),
+            tools,
+            chat_template=template.text,
+            add_generation_prompt=True,
         )
         assert prompt_ids == stock["input_ids"]
     return True
@@ -181,13 +184,19 @@ def test_every_template_is_right_or_refused_with_a_way_out(base, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "fault", ["reasoning.Tags.continuing", "turn_ends.End.cut", "chat_turns._check_marks"], ids=lambda name: name
+    "fault",
+    ["reasoning.ReasoningTags.continuation", "template.TurnEnd.cut", "rendering._check_sentinels"],
+    ids=lambda name: name,
 )
 def test_that_test_catches_a_planted_fault(fault, base, tmp_path, monkeypatch):
     name, kind, planted = {
-        "reasoning.Tags.continuing": ("olmo3_think", "system prompt", lambda self, prompt, turn, reasoning: turn),
-        "turn_ends.End.cut": ("phi3", "system prompt", lambda self, answer, tokenizer: answer),
-        "chat_turns._check_marks": ("gptoss", "two calls", lambda *_: set()),
+        "reasoning.ReasoningTags.continuation": (
+            "olmo3_think",
+            "system prompt",
+            lambda self, prompt, turn, reasoning: turn,
+        ),
+        "template.TurnEnd.cut": ("phi3", "system prompt", lambda self, answer, tokenizer: answer),
+        "rendering._check_sentinels": ("gptoss", "two calls", lambda *_: set()),
     }[fault]
     templates.make_tokenizer(templates.template_text(name)).save_pretrained(tmp_path)
     monkeypatch.setattr(f"macft.data.chat.{fault}", planted)

@@ -201,6 +201,20 @@ def test_what_cannot_be_read_is_named(name, content, phrases, llama, tmp_path):
     assert runs.macft_cli("data", f"model={llama}", f"data.train={name}").refused(*phrases)
 
 
+@pytest.mark.parametrize("name", ["rows.csv", "rows.xlsx"])
+def test_a_file_that_cannot_be_opened_is_not_called_damaged(name, tmp_path):
+    (tmp_path / name).mkdir()
+    with pytest.raises(macft.MacftError, match=rf"Cannot read \S*{name}: Is a directory"):
+        list(readers.read_file(tmp_path / name, Data(train="")))
+
+
+def test_a_fault_in_a_reader_is_not_blamed_on_the_file(tmp_path, monkeypatch):
+    (tmp_path / "rows.csv").write_text(table())
+    monkeypatch.setattr(readers, "delimited_rows", lambda *_: [][0])
+    with pytest.raises(IndexError):
+        list(readers.read_file(tmp_path / "rows.csv", Data(train="")))
+
+
 def zipped_zeros():
     file = io.BytesIO()
     with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:

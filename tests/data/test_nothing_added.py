@@ -10,7 +10,7 @@ import pytest
 import transformers
 
 import macft
-from macft.data.chat.chat_turns import render_prompt
+from macft.data.chat.rendering import render_prompt
 from macft.models.base import open_model
 from tests.support import templates, tiny
 from tests.support.samples import assistant, user

@@ -2,10 +2,10 @@
 
 import pytest
 
-from macft.data.chat.chat_template import ChatTemplate
-from macft.data.chat.chat_turns import render_prompt
 from macft.data.chat.conversations import read_conversation
-from macft.data.chat.replies import Replies
+from macft.data.chat.rendering import render_prompt
+from macft.data.chat.replies import ReplyParser
+from macft.data.chat.template import ChatTemplate
 from macft.data.reading.rows import BadRow, SkipRow
 from macft.models.tokenization.tokenizer import Tokenizer
 from tests.support import templates, tiny
@@ -45,7 +45,7 @@ def test_calls_reasoning_and_text_read_back(name, tmp_path):
     library.add_tokens(["</assistant>"], special_tokens=True)
     library.save_pretrained(tmp_path)
     template = ChatTemplate(text, "model", Tokenizer(tmp_path, tiny.make_config("llama")))
-    replies = Replies(template.tokenizer, template)
+    replies = ReplyParser(template.tokenizer, template)
     for calls in (CALLS[:1], CALLS[1:], CALLS):
         if shown := written(template, assistant("", tool_calls=calls), TOOLS):
             reply = replies.read(*shown, TOOLS)
@@ -66,7 +66,10 @@ def test_calls_reasoning_and_text_read_back(name, tmp_path):
 
 def test_text_before_a_call_is_kept_and_a_malformed_call_stays_text(tmp_path):
     template = templates.make_template(templates.template_text("plain-tools"), tmp_path)
-    replies, call = Replies(template.tokenizer, template), '<tool_call>\n{"name":"a", "arguments":{"b":1}}</tool_call>'
+    replies, call = (
+        ReplyParser(template.tokenizer, template),
+        '<tool_call>\n{"name":"a", "arguments":{"b":1}}</tool_call>',
+    )
     reply = replies.read([0], f"One moment.\n{call}", TOOLS)
     assert (reply.content, reply.calls) == ("One moment.", [{"name": "a", "arguments": {"b": 1}}])
     for text in (call.replace("1", "one"), call + call[:-20], 'As in {"name": "a", "arguments": {}}'):
@@ -79,4 +82,4 @@ def test_an_answer_in_json_is_no_call_where_calls_are_bare_json(name, tmp_path):
     templates.make_tokenizer(text := templates.template_text(name)).save_pretrained(tmp_path)
     template = ChatTemplate(text, "model", Tokenizer(tmp_path, tiny.make_config("llama")))
     answer = '{"name": "Ann", "age": 3, "address": {"city": "Rome"}}'
-    assert Replies(template.tokenizer, template).plain([], answer) == answer
+    assert ReplyParser(template.tokenizer, template).plain([], answer) == answer

@@ -4,7 +4,7 @@ import pytest
 import transformers
 
 import macft
-from macft.data.chat.template_options import with_options
+from macft.data.chat.template import with_options
 from tests.support import runs, samples, templates
 from tests.support.samples import assistant, user
 

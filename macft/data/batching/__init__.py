@@ -1,1 +1,9 @@
-"""The order of examples, and micro-batches of their distinct tokens."""
+"""Turns examples into micro-batches, on the host and in NumPy.
+
+- `order` chooses the examples of each optimizer step, and of each rank.
+- `batches` splits a step into micro-batches, and builds the arrays of each.
+- `prefix_tree` lays out a micro-batch's tokens so that a shared prefix is computed once.
+- `layouts` tells attention where each sequence lies among those tokens.
+- `padding` rounds sizes up, so that a device meets few distinct shapes.
+- `objectives` defines the losses that a micro-batch can carry.
+"""

@@ -1,6 +1,6 @@
-"""Micro-batches: splitting a step by tokens, and making everything on the host that a backend needs for one."""
+"""Splits a step into micro-batches by tokens, and builds on the host all that a backend needs for each."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -8,213 +8,340 @@ from typing import NamedTuple
 import numpy as np
 
 from macft.data.batching.layouts import Layout, RowGroups, as_padded_rows, as_row_groups, as_varlen
-from macft.data.batching.objectives import Objective, TokenLoss, padded
-from macft.data.batching.order import cheapest_cuts
-from macft.data.batching.packing import COARSE, LEAST_SHARE, USUAL, Packed, Rounding, TokenSequence, pack, round_up
+from macft.data.batching.objectives import Objective, TokenLoss
+from macft.data.batching.padding import COARSE, USUAL, Buckets, Rounding, padded, round_up
+from macft.data.batching.prefix_tree import LEAST_SHARE, PrefixTree, TokenSequence, build_prefix_tree
 from macft.data.examples import Examples
 from macft.models.architecture import Architecture
 from macft.models.embeddings import Embeddings
 
-# Attention still sees every sequence whole, so sharing may not stretch a micro-batch without end.
-_SLOTS_PER_DISTINCT_TOKEN, _SLOTS_IN_ROWS = 4, 2
-_TOKENS_FOR_A_PASS = 64  # What one more micro-batch costs, whatever is in it.
 SMALL_BATCH_TOKENS = 2048
-_MOST_NEEDED = 0.75  # Past this share of the tokens, picking them out costs about what it saves.
+"""Up to this many tokens, a micro-batch on CUDA is replayed as a graph."""
+
+# Attention still sees every sequence whole, so sharing may not stretch a micro-batch without end. These limit its
+# slots, as a multiple of its distinct tokens. The second is for models whose blocks run on padded rows.
+_MAX_SLOTS_PER_TOKEN = 4
+_MAX_PADDED_SLOTS_PER_TOKEN = 2
+# What one more micro-batch costs, whatever is in it, in tokens.
+_MICRO_BATCH_OVERHEAD = 64
+# Past this fraction of the tokens, selecting those that the last layer must compute costs about what it saves.
+_MAX_LAST_LAYER_FRACTION = 0.75
+# On a GPU each small shape is worth a CUDA graph of its own, and padding it costs next to nothing.
+_VARLEN_TOKEN_BUCKETS = Buckets(16, 64)
+_LAST_LAYER_BUCKETS = Buckets(8, 8)
 
 
 @dataclass(frozen=True)
 class Arrangement:
     """A micro-batch's shapes and indices, which are enough to plan its memory."""
 
-    packed: Packed
+    prefix_tree: PrefixTree
     size: int
-    """Distinct tokens, rounded up."""
+    """The number of distinct tokens, rounded up."""
     layout: Layout
-    rows: RowGroups | None
-    """Where blocks, or their convolutions and recurrences, see padded rows."""
+    padded_rows: RowGroups | None
+    """Set if blocks, or their convolutions and recurrences, run on padded rows."""
     loss_positions: np.ndarray
-    """The flat places whose outputs are needed, rounded up."""
+    """The flat indices whose outputs are needed, padded with zeros."""
     loss_position_count: int
+    """How many of those are not padding."""
 
 
 @dataclass(frozen=True)
 class MicroBatch:
-    tokens: np.ndarray
-    """Each distinct token's row in the tables."""
-    tables: list[np.ndarray]
-    """The rows in use of each table of token embeddings."""
-    table_tokens: np.ndarray
-    """The token of each of those rows."""
-    positions: np.ndarray
+    """The inputs of one forward pass. `tokens` in a shape is the length of the padded, flat list of distinct tokens.
+
+    The embedding matrices stay on disk, so a micro-batch brings the rows that it uses.
+    """
+
+    embedding_indices: np.ndarray
+    """(tokens,): each token's row in `embedding_rows`."""
+    embedding_rows: list[np.ndarray]
+    """For each embedding matrix of the model, (rows, width): the rows in use."""
+    embedding_token_ids: np.ndarray
+    """(rows,): the token id of each of those rows."""
+    position_ids: np.ndarray
+    """(tokens,): each token's position in its sequence."""
     is_long: np.ndarray
-    """Marks the tokens of sequences that are past longrope's threshold."""
+    """bool (tokens,): marks the tokens of sequences that are past longrope's threshold."""
     layout: Layout | None
-    """None for rows that continue their caches."""
-    rows: RowGroups | None
+    """Where attention finds each sequence. It is None for rows that continue their KV caches."""
+    padded_rows: RowGroups | None
+    """Set if blocks, or their convolutions and recurrences, run on padded rows."""
     loss_positions: np.ndarray
+    """The flat indices whose outputs are needed, padded with zeros."""
     objective: Objective | None = None
     dropout_keys: np.ndarray | None = None
-    owners: np.ndarray | None = None
-    """For a classifier that reads the mean: each token's sequence, counted from 1, and 0 for padding."""
-    needed: np.ndarray | None = None
-    """Distinct flat places, the loss positions among them. The last block may leave the others unfinished."""
+    """int32 (tokens,): a hash of each token's prefix, from which its dropout mask is drawn."""
+    sequence_ids: np.ndarray | None = None
+    """(tokens,), for mean pooling: each token's sequence, counted from 1, with 0 for padding."""
+    last_layer_positions: np.ndarray | None = None
+    """Distinct flat indices that include the loss positions. The last layer may skip all others."""
 
     @property
     def targets(self) -> np.ndarray:
+        """(loss_positions,): the token to predict at each loss position."""
         assert isinstance(self.objective, TokenLoss)
         return self.objective.targets
 
     @property
     def temperature(self) -> float:
-        return self.objective.temperature if isinstance(self.objective, TokenLoss) else 1.0
+        if isinstance(self.objective, TokenLoss):
+            return self.objective.temperature
+        return 1.0
 
 
 @dataclass(frozen=True)
 class Batcher:
+    """Makes micro-batches for one model on one device, in three stages: `split`, `arrange` and `fill`."""
+
     architecture: Architecture
     shift: int
-    """1 where a marked token is predicted from the position before it, and 0 where its own output is wanted."""
+    """1 where a token in the loss mask is predicted from the position before it, and 0 where its own output is read."""
     varlen: bool = False
+    """Whether attention takes FlashAttention's variable-length layout."""
     share: bool = True
+    """Whether common prefixes are computed once."""
     rounding: Rounding = USUAL
     least_share: float = LEAST_SHARE
 
     def sequences(self, examples: Examples, index: int) -> list[TokenSequence]:
+        """Return an example's sequences. For a causal model, each ends at its last loss position."""
         long_after = self.architecture.long_after
         sequences = []
         for span in examples.spans(index):
-            tokens, loss_positions = examples.tokens[span], np.flatnonzero(examples.loss_mask[span]) - self.shift
-            needed = tokens if self.architecture.family.is_encoder else tokens[: loss_positions[-1] + 1]
-            sequences.append(TokenSequence(needed, loss_positions, long_after is not None and len(tokens) > long_after))
+            is_long = long_after is not None and span.stop - span.start > long_after
+            loss_positions = np.flatnonzero(examples.loss_mask[span]) - self.shift
+            if not self.architecture.family.is_encoder:
+                span = slice(span.start, span.start + loss_positions[-1] + 1)
+            prefix_keys = None
+            if examples.prefix_keys is not None:
+                prefix_keys = examples.prefix_keys[span]
+            sequences.append(TokenSequence(examples.tokens[span], loss_positions, is_long, prefix_keys))
         return sequences
 
-    def split(self, examples: Examples, indices: Sequence[int], cap: int) -> list[list[int]]:
-        """Groups examples that share the most, up to `cap` distinct tokens. A longer example goes alone."""
-        sequences = {index: sorted(self.sequences(examples, index), key=lambda s: s.sort_key) for index in indices}
+    def split(self, examples: Examples, indices: Sequence[int], max_tokens: int) -> list[list[int]]:
+        """Split examples into micro-batches of up to `max_tokens` distinct tokens. A longer example goes alone.
+
+        The examples are sorted so that those with a common prefix are neighbours, and cut where that loses least.
+        """
+        sequences = {}
+        for index in indices:
+            sequences[index] = sorted(self.sequences(examples, index), key=lambda sequence: sequence.sort_key)
         order = sorted(indices, key=lambda index: sequences[index][0].sort_key)
-        rows = [sequences[index] for index in order]
-        alone = np.array([self._added(own, None) for own in rows], int)
-        added = np.array([self._added(own, rows[at - 1][-1] if at else None) for at, own in enumerate(rows)], int)
-        lengths = np.array([[len(s.tokens) for s in own] for own in rows], int).reshape(len(rows), examples.width)
-        distinct, slots = np.cumsum(added), np.cumsum(lengths.sum(axis=1))
 
-        def reach(start: int) -> int:
-            stop = int(np.searchsorted(distinct, cap + distinct[start] - alone[start], "right"))
-            whole = slots[start:stop] - slots[start] + lengths[start].sum()
-            if self.needs_rows:
+        # How many distinct tokens each example has at the start of a micro-batch, and adds after its neighbour.
+        tokens_alone = np.zeros(len(order), int)
+        tokens_added = np.zeros(len(order), int)
+        lengths = np.zeros((len(order), examples.width), int)
+        previous = None
+        for number, index in enumerate(order):
+            tokens_alone[number] = self._count_new_tokens(sequences[index], None)
+            tokens_added[number] = self._count_new_tokens(sequences[index], previous)
+            lengths[number] = [len(sequence.tokens) for sequence in sequences[index]]
+            previous = sequences[index][-1]
+        cumulative_tokens = np.cumsum(tokens_added)
+        cumulative_slots = np.cumsum(lengths.sum(axis=1))
+
+        def furthest_stop(start: int) -> int:
+            # The arrays below have one entry for each example at which a micro-batch from `start` could end.
+            tokens_before = cumulative_tokens[start] - tokens_alone[start]
+            stop = int(np.searchsorted(cumulative_tokens, tokens_before + max_tokens, "right"))
+            distinct_tokens = cumulative_tokens[start:stop] - tokens_before
+            slots = cumulative_slots[start:stop] - cumulative_slots[start] + lengths[start].sum()
+            if self._needs_padded_rows:
                 widths = np.maximum.accumulate(lengths[start:stop].max(axis=1))
-                fits = widths * np.arange(1, len(widths) + 1) * examples.width <= _SLOTS_IN_ROWS * cap
+                row_counts = np.arange(1, len(widths) + 1) * examples.width
+                fits = widths * row_counts <= _MAX_PADDED_SLOTS_PER_TOKEN * max_tokens
             else:
-                fits = whole <= _SLOTS_PER_DISTINCT_TOKEN * cap
-            is_shared = distinct[start:stop] - distinct[start] + alone[start] <= (1 - self.least_share) * whole
-            return start + max(1, int(np.logical_and.accumulate(fits & (is_shared | (whole <= cap))).sum()))
+                fits = slots <= _MAX_SLOTS_PER_TOKEN * max_tokens
+            # Where sharing saves too little, the prefix tree shares nothing, and then every slot is a token.
+            is_shared = distinct_tokens <= (1 - self.least_share) * slots
+            fits &= is_shared | (slots <= max_tokens)
+            example_count = int(np.logical_and.accumulate(fits).sum())
+            return start + max(1, example_count)
 
-        return [order[span] for span in cheapest_cuts(alone - added + _TOKENS_FOR_A_PASS, reach)]
+        cut_costs = tokens_alone - tokens_added + _MICRO_BATCH_OVERHEAD
+        return [order[span] for span in cheapest_cuts(cut_costs, furthest_stop)]
 
-    @cached_property
-    def needs_rows(self) -> bool:
-        return not self.architecture.family.flat or any(block.mixes_rows for block in self.architecture.blocks)
+    def arrange(self, examples: Examples, indices: Sequence[int]) -> Arrangement:
+        """Work out the shapes and indices of the micro-batch that holds these examples."""
+        sequences = []
+        for index in indices:
+            sequences += self.sequences(examples, index)
+        tree = build_prefix_tree(sequences, self._shares_prefixes, self.least_share)
+        token_buckets = _VARLEN_TOKEN_BUCKETS if self.varlen else self.rounding.tokens
+        size = round_up(tree.token_count, *token_buckets)
 
-    def arrange(self, examples: Examples, part: Sequence[int]) -> Arrangement:
-        sequences = [sequence for index in part for sequence in self.sequences(examples, index)]
-        packed = pack(sequences, self._shares, self.least_share)
-        causal, rounding = not self.architecture.family.is_encoder, self.rounding
-        # On a GPU each small shape is worth a CUDA graph of its own, and padding it costs next to nothing.
-        size = round_up(packed.count, *(16, 64) if self.varlen else rounding.tokens)
-        rows = as_padded_rows(packed, size, causal, self.architecture.context, rounding) if self.needs_rows else None
+        causal = not self.architecture.family.is_encoder
+        padded_rows = None
+        if self._needs_padded_rows:
+            padded_rows = as_padded_rows(tree, size, causal, self.architecture.context, self.rounding)
         layout: Layout
-        if rows and not self.architecture.family.flat:
-            layout = rows
+        if padded_rows and not self.architecture.family.flat:
+            layout = padded_rows
         elif self.varlen:
-            layout = as_varlen(packed, size, 2 if size <= SMALL_BATCH_TOKENS else 16)
+            # Each shape of a small micro-batch takes a CUDA graph, so those get few shapes.
+            sizes_per_doubling = 2 if size <= SMALL_BATCH_TOKENS else 16
+            layout = as_varlen(tree, size, sizes_per_doubling)
         else:
-            layout = as_row_groups(packed, size, causal, rounding)
-        count = len(loss_positions := packed.loss_positions)
-        return Arrangement(
-            packed, size, layout, rows, padded(loss_positions, round_up(count, *rounding.loss_positions)), count
-        )
+            layout = as_row_groups(tree, size, causal, self.rounding)
+
+        loss_positions = tree.loss_positions
+        padded_count = round_up(len(loss_positions), *self.rounding.loss_positions)
+        return Arrangement(tree, size, layout, padded_rows, padded(loss_positions, padded_count), len(loss_positions))
 
     def fill(
         self,
-        arranged: Arrangement,
+        arrangement: Arrangement,
         embeddings: Embeddings,
         objective: Objective | None,
         dropout_seed: int | None = None,
     ) -> MicroBatch:
-        packed, size = arranged.packed, arranged.size
-        tokens = packed.flatten([sequence.tokens for sequence in packed.sequences], size)
-        positions = packed.flatten([np.arange(len(sequence.tokens)) for sequence in packed.sequences], size)
-        long = packed.flatten([np.full(len(sequence.tokens), sequence.is_long) for sequence in packed.sequences], size)
-        keys = None
+        """Build the micro-batch's arrays, and read the embedding rows that it uses."""
+        tree = arrangement.prefix_tree
+        size = arrangement.size
+        sequences = tree.sequences
+        token_ids = tree.flatten([sequence.tokens for sequence in sequences], size)
+        position_ids = tree.flatten([np.arange(len(sequence.tokens)) for sequence in sequences], size)
+        is_long = tree.flatten([np.full(len(sequence.tokens), sequence.is_long) for sequence in sequences], size)
+
+        dropout_keys = None
         if dropout_seed is not None:
-            keys = packed.flatten([_prefix_keys(sequence.tokens, dropout_seed) for sequence in packed.sequences], size)
-        owners = None
+            hashes = [prefix_hashes(sequence.keys, dropout_seed) for sequence in sequences]
+            dropout_keys = tree.flatten(hashes, size)
+        sequence_ids = None
         if self.architecture.pooling == "mean":
-            owners = packed.flatten(
-                [np.full(len(s.tokens), n, np.int32) for n, s in enumerate(packed.sequences, 1)], size
-            )
+            ids = [np.full(len(sequence.tokens), number, np.int32) for number, sequence in enumerate(sequences, 1)]
+            sequence_ids = tree.flatten(ids, size)
+
+        embedding_indices, embedding_rows, embedding_token_ids = embeddings(token_ids)
         return MicroBatch(
-            *embeddings(tokens),
-            positions.astype(np.int32),
-            long,
-            arranged.layout,
-            arranged.rows,
-            arranged.loss_positions,
-            objective,
-            keys,
-            owners,
-            needed=self.needed(arranged),
+            embedding_indices=embedding_indices,
+            embedding_rows=embedding_rows,
+            embedding_token_ids=embedding_token_ids,
+            position_ids=position_ids.astype(np.int32),
+            is_long=is_long,
+            layout=arrangement.layout,
+            padded_rows=arrangement.padded_rows,
+            loss_positions=arrangement.loss_positions,
+            objective=objective,
+            dropout_keys=dropout_keys,
+            sequence_ids=sequence_ids,
+            last_layer_positions=self.last_layer_positions(arrangement),
         )
 
-    def needed(self, arranged: Arrangement) -> np.ndarray | None:
+    def last_layer_positions(self, arrangement: Arrangement) -> np.ndarray | None:
+        """Return the sorted flat indices that the last layer must compute, or None if it should compute them all."""
         if self.architecture.pooling == "mean" or not self.architecture.family.verified:
             return None
-        size, is_picked = arranged.size, np.zeros(arranged.size, bool)
-        is_picked[arranged.loss_positions] = True  # With the place that pads them.
-        count = int(is_picked.sum())
-        sizes = (size // 8, size // 2) if self.rounding is COARSE else (round_up(count, 8, 8),)
-        length = next((length for length in sizes if count <= length <= _MOST_NEEDED * size), None)
-        return np.sort(np.argsort(~is_picked, kind="stable")[:length]).astype(np.int32) if length else None
+        size = arrangement.size
+        is_loss_position = np.zeros(size, bool)
+        is_loss_position[arrangement.loss_positions] = True  # This includes index 0 if it pads them.
+        count = int(is_loss_position.sum())
+        if self.rounding is COARSE:
+            lengths = [size // 8, size // 2]
+        else:
+            lengths = [round_up(count, *_LAST_LAYER_BUCKETS)]
+        for length in lengths:
+            if count <= length <= _MAX_LAST_LAYER_FRACTION * size:
+                # Other tokens make up the length, so that no index comes twice.
+                loss_positions_first = np.argsort(~is_loss_position, kind="stable")
+                return np.sort(loss_positions_first[:length]).astype(np.int32)
+        return None
+
+    @cached_property
+    def _needs_padded_rows(self) -> bool:
+        return not self.architecture.family.flat or any(block.mixes_rows for block in self.architecture.blocks)
 
     @property
-    def _shares(self) -> bool:
+    def _shares_prefixes(self) -> bool:
         return self.share and not self.architecture.family.is_encoder
 
-    def _added(self, sequences: list[TokenSequence], previous: TokenSequence | None) -> int:
+    def _count_new_tokens(self, sequences: list[TokenSequence], previous: TokenSequence | None) -> int:
+        """Count the distinct tokens that sorted sequences add to a prefix tree whose last sequence is `previous`."""
         count = 0
         for sequence in sequences:
-            count += len(sequence.tokens) - (sequence.shared_with(previous) if previous and self._shares else 0)
+            count += len(sequence.tokens)
+            if previous and self._shares_prefixes:
+                count -= sequence.shared_with(previous)
             previous = sequence
         return count
 
 
+def cheapest_cuts(costs: np.ndarray, furthest_stop: Callable[[int], int]) -> list[slice]:
+    """Cut a list into spans at the least total cost, by dynamic programming.
+
+    A span that begins at `start` costs `costs[start]`, and may end anywhere up to `furthest_stop(start)`.
+    """
+    count = len(costs)
+    if not count:
+        return []
+    if furthest_stop(0) == count:
+        return [slice(0, count)]
+
+    cost_from = np.zeros(count + 1)
+    best_stops = [0] * count
+    for start in reversed(range(count)):
+        stop = furthest_stop(start)
+        # Searching backward picks the longest of the spans that cost the same.
+        best_stops[start] = stop - int(cost_from[stop:start:-1].argmin())
+        cost_from[start] = costs[start] + cost_from[best_stops[start]]
+
+    spans = []
+    start = 0
+    while start < count:
+        spans.append(slice(start, best_stops[start]))
+        start = best_stops[start]
+    return spans
+
+
 class Continuation(NamedTuple):
-    """The next tokens of a row whose first `start` are in a cache."""
+    """The next tokens of a row whose first `start` tokens are in a KV cache."""
 
     tokens: Sequence[int]
     start: int
     is_long: bool = False
 
 
-def continuing(embeddings: Embeddings, rows: Sequence[Continuation], loss_positions: Sequence[int]) -> MicroBatch:
-    """`loss_positions` numbers the rows whose last token's output is needed."""
-    counts = [len(row.tokens) for row in rows]
-    tokens = np.array([token for row in rows for token in row.tokens])
-    positions = np.array([row.start + place for row in rows for place in range(len(row.tokens))], np.int32)
-    is_long, ends = np.repeat([row.is_long for row in rows], counts), np.cumsum(counts, dtype=np.int32) - 1
-    return MicroBatch(*embeddings(tokens), positions, is_long, None, None, ends[list(loss_positions)])
+def continuation_batch(embeddings: Embeddings, rows: Sequence[Continuation], output_rows: Sequence[int]) -> MicroBatch:
+    """Build a micro-batch for generation. `output_rows` numbers the rows whose last token's output is needed."""
+    token_ids: list[int] = []
+    position_ids: list[int] = []
+    for row in rows:
+        token_ids.extend(row.tokens)
+        position_ids.extend(range(row.start, row.start + len(row.tokens)))
+    lengths = [len(row.tokens) for row in rows]
+    last_tokens = np.cumsum(lengths, dtype=np.int32) - 1
+    embedding_indices, embedding_rows, embedding_token_ids = embeddings(np.array(token_ids))
+    return MicroBatch(
+        embedding_indices=embedding_indices,
+        embedding_rows=embedding_rows,
+        embedding_token_ids=embedding_token_ids,
+        position_ids=np.array(position_ids, np.int32),
+        is_long=np.repeat([row.is_long for row in rows], lengths),
+        layout=None,
+        padded_rows=None,
+        loss_positions=last_tokens[list(output_rows)],
+    )
 
 
-def _prefix_keys(tokens: np.ndarray, seed: int) -> np.ndarray:
-    """A hash of each prefix. Dropout drawn from it is the same under any split, sharing, backend or resume."""
-    places = np.arange(len(tokens), dtype=np.uint64) << np.uint64(32)
-    prefixes = np.cumsum(_mixed(places | tokens.astype(np.uint64)), dtype=np.uint64)
-    return (_mixed(prefixes ^ _mixed(np.array([seed], np.uint64))) >> np.uint64(32)).astype(np.uint32).view(np.int32)
+def prefix_hashes(keys: np.ndarray, seed: int) -> np.ndarray:
+    """Hash each prefix of `keys: (length,)` to an int32.
+
+    Dropout that is drawn from these is the same under any split, sharing, backend or resume.
+    """
+    positions = np.arange(len(keys), dtype=np.uint64)
+    token_hashes = _splitmix64((positions << np.uint64(32)) ^ keys.astype(np.uint64))
+    prefix_sums = np.cumsum(token_hashes, dtype=np.uint64)
+    seed_hash = _splitmix64(np.array([seed], np.uint64))
+    high_bits = _splitmix64(prefix_sums ^ seed_hash) >> np.uint64(32)
+    return high_bits.astype(np.uint32).view(np.int32)
 
 
-def _mixed(values: np.ndarray) -> np.ndarray:
-    """SplitMix64's finalizer."""
+def _splitmix64(values: np.ndarray) -> np.ndarray:
+    """Scramble uint64 values with SplitMix64's finalizer."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        values = (values ^ (values >> np.uint64(shift))) * np.uint64(factor)
+    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))

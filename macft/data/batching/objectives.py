@@ -1,4 +1,4 @@
-"""What a backend needs to compute a micro-batch's loss.
+"""Defines what a backend needs to compute a micro-batch's loss.
 
 Each loss is a formula over the framework's arrays, which the backend differentiates. Its weights are normalised over
 the whole optimizer step, so the micro-batches' gradients only need to be added.
@@ -8,20 +8,24 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+if TYPE_CHECKING:
+    from macft.models.architecture import Architecture
+
 Array = Any
-"""A torch.Tensor or an mlx.core.array."""
+"""A torch.Tensor or an mlx.core.array. This layer may import neither."""
 Upload = Callable[[np.ndarray], Array]
+"""Copies an array from the host to the device."""
 Totals = dict[str, Array]
 """Scalars by name, which are summed over a step. `loss` is the one that is differentiated."""
 
 
 @dataclass(frozen=True)
 class Framework:
-    """What a loss needs of torch or MLX."""
+    """The operations that a loss needs from torch or MLX."""
 
     xp: ModuleType
     """torch or mlx.core, for the functions that both have under one name."""
@@ -29,31 +33,31 @@ class Framework:
     stop_gradient: Callable[[Array], Array]
 
     def softplus(self, x: Array) -> Array:
-        """log(1 + exp(x)), which is -log(sigmoid(-x))."""
+        """Return log(1 + exp(x)), which is -log(sigmoid(-x))."""
         return self.xp.logaddexp(self.xp.zeros_like(x), x)
 
 
 @dataclass(frozen=True)
 class TokenLoss(ABC):
-    """A loss of the log-probabilities that the model gives to target tokens."""
+    """A loss that is a function of the log-probabilities that the model gives to target tokens."""
 
     targets: np.ndarray
-    """[positions]: the token to predict at each loss position."""
+    """(loss_positions,): the token to predict at each loss position."""
     _: KW_ONLY
     temperature: float = 1.0
 
     @abstractmethod
     def loss(self, framework: Framework, log_probs: Array) -> Totals:
-        """`log_probs` is [positions]."""
+        """Compute the loss and its metrics from the targets' `log_probs: (loss_positions,)`."""
 
 
 @dataclass(frozen=True)
 class ClassLoss(ABC):
-    """A loss of the logits of a classifier's head."""
+    """A loss that is a function of the logits of a classifier's head."""
 
     @abstractmethod
     def loss(self, framework: Framework, logits: Array) -> Totals:
-        """`logits` is [examples, labels]."""
+        """Compute the loss and its metrics from `logits: (examples, labels)`."""
 
 
 Objective = TokenLoss | ClassLoss
@@ -61,35 +65,37 @@ Objective = TokenLoss | ClassLoss
 
 @dataclass(frozen=True)
 class NextTokens(TokenLoss):
-    """Cross-entropy."""
+    """The weighted cross-entropy of next-token prediction."""
 
     weights: np.ndarray
-    """[positions]."""
+    """(loss_positions,)."""
 
     def loss(self, framework: Framework, log_probs: Array) -> Totals:
-        return {"loss": -(framework.upload(self.weights) * log_probs).sum()}
+        weights = framework.upload(self.weights)
+        return {"loss": -(weights * log_probs).sum()}
 
 
 class LogitScaling(NamedTuple):
-    """logits = cap * tanh(scale * product / cap), or with no cap scale * product."""
+    """How the output `x` of `lm_head` becomes logits: `cap * tanh(scale * x / cap)`, or `scale * x` with no cap."""
 
     logit_scale: float
     logit_cap: float | None
 
     @staticmethod
-    def of(architecture: Any, temperature: float = 1.0) -> "LogitScaling":
+    def of(architecture: "Architecture", temperature: float = 1.0) -> "LogitScaling":
+        """Return a model's scaling, with the sampling temperature folded in."""
         cap = architecture.logit_cap
-        return LogitScaling(architecture.logit_scale / temperature, cap and cap / temperature)
+        if cap:
+            cap = cap / temperature
+        return LogitScaling(architecture.logit_scale / temperature, cap)
 
 
-def padded(values: np.ndarray, size: int) -> np.ndarray:
-    """Zeros after the real entries, along the first axis: they weigh nothing."""
-    result = np.zeros((size, *values.shape[1:]), values.dtype)
-    result[: len(values)] = values
-    return result
+def mean_weights(sequence_ids: np.ndarray, size: int) -> np.ndarray:
+    """Return the (size, tokens) matrix that averages each sequence's tokens, for mean pooling.
 
-
-def mean_weights(owners: np.ndarray, size: int) -> np.ndarray:
-    """[size, tokens]: what averages each sequence's tokens. Sequences are counted from 1."""
-    members = (owners == np.arange(1, size + 1)[:, None]).astype(np.float32)
-    return members / np.maximum(members.sum(axis=1, keepdims=True), 1)
+    sequence_ids: (tokens,), counted from 1, with 0 for padding.
+    """
+    ids = np.arange(1, size + 1)
+    members = (sequence_ids == ids[:, None]).astype(np.float32)
+    lengths = members.sum(axis=1, keepdims=True)
+    return members / np.maximum(lengths, 1)

@@ -1,140 +1,263 @@
-"""One message as people store it (OpenAI's, ShareGPT's), brought to the form that chat templates take.
+"""Brings one message, as people store it (OpenAI's form, ShareGPT's), to the form that chat templates take.
 
-Whatever it holds beyond that form is added to `unused`.
+Whatever a message holds beyond that form is described in the set `unused`, so that the user can be told.
 """
 
 import json
 import re
 from collections.abc import Iterable
-from typing import Any
+from functools import lru_cache
+from typing import TypeGuard
 
-from macft.data.chat.tool_calls import read_calls
-from macft.data.chat.turn_flags import is_trained
-from macft.data.reading.rows import BadRow, SkipRow, as_text, is_filled
+from macft.data.chat.tools import read_calls
+from macft.data.reading.labels import as_number
+from macft.data.reading.rows import BadRow, SkipRow, as_text, is_filled, is_missing
 from macft.errors import listing
+from macft.json_types import JsonObject
 
-Message = dict[str, Any]
+Message = JsonObject
+"""A message as templates take it: `role` and `content`, and perhaps `reasoning_content` and `tool_calls`.
+
+A tool's result may have `name` and `tool_call_id`. A key with nothing to hold is left out.
+"""
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 
-_ROLES = dict.fromkeys(("user", "human", "prompter"), "user")
-_ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant")
-_ROLES |= dict.fromkeys(("system", "developer"), "system")
-_ROLES |= dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool")
-_ROLE_KEYS, _CONTENT_KEYS = ("role", "from", "speaker"), ("content", "value", "text")
+_ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai", "function_call"), "assistant"),
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
+}
+_ROLE_KEYS = ("role", "from", "speaker")
+_CONTENT_KEYS = ("content", "value", "text")
 _CALL_KEYS = ("tool_calls", "function_call")
-_TEXT_PARTS, _REASONING_PARTS = ("text", "input_text", "output_text"), ("thinking", "reasoning", "reasoning_text")
-_MEDIA_PARTS, _OTHER_PARTS = ("image", "audio", "video", "file", "document"), ("tool_", "refusal", "redacted_")
-_SWITCHES = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high", "enabled", "disabled")
-_THOUGHT_FIRST = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
+
+# The types of the parts that a message's content may be a list of. The last two are prefixes.
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
+_MEDIA_PARTS = ("image", "audio", "video", "file", "document")
+_OTHER_PARTS = ("tool_", "refusal", "redacted_")
+
+_SWITCH_WORDS = ("on", "off", "true", "false", "yes", "no", "none", "low", "medium", "high", "enabled", "disabled")
+_LEADING_THINK_BLOCK = re.compile(r"\s*<think>.*?</think>", re.DOTALL)
+
+# The keys with which data sets say whether a turn is trained, such as `weight`, `train_on_turn` and `loss_mask`,
+# without separators or letter case. A bare `mask` is used with both meanings.
+_LOSS_FLAG = re.compile(
+    r"(?P<negated>no|not|dont|donot|skip|ignore|exclude|disable|mask)?"
+    r"(?:do|is|should|has|use|compute|calc|calculate|with|step|turn|include)?"
+    r"(?:in|for|from|on)?"
+    r"(?:train(?:ing|able|ed)?|loss|weight|learn(?:able)?|supervised?)"
+    r"(?:on|this|turn|message|mask|weight|scale|flag)*"
+    r"|(?P<excluded>(?:is)?(?:masked|ignored?|skip(?:ped)?|excluded?))"
+    r"|(?P<ambiguous>mask)"
+)
+_FLAG_WORDS = {"yes": 1, "y": 1, "on": 1, "no": 0, "n": 0, "off": 0}
 
 
-def is_message(value: Any) -> bool:
-    """As against an answer that is an object, which may well have a key such as `role` or `text`."""
-    keys = {str(key).lower() for key in value} if isinstance(value, dict) else set()
-    return not keys.isdisjoint(_ROLE_KEYS) and (len(keys) == 1 or not keys.isdisjoint((*_CONTENT_KEYS, *_CALL_KEYS)))
-
-
-def is_chat(value: Any) -> bool:
-    """Whether it is a list that starts with a message in a known role."""
-    if not (isinstance(value, list) and value and is_message(value[0])):
+def is_message(value: object) -> bool:
+    """Tell a message from an answer that is an object, which may well have a key such as `role` or `text`."""
+    if not isinstance(value, dict):
         return False
-    return any(str(key).lower() in _ROLE_KEYS and str(item).strip().lower() in _ROLES for key, item in value[0].items())
+    keys = {str(key).lower() for key in value}
+    has_role = not keys.isdisjoint(_ROLE_KEYS)
+    has_body = not keys.isdisjoint((*_CONTENT_KEYS, *_CALL_KEYS))
+    return has_role and (has_body or len(keys) == 1)
 
 
-def is_answer(value: Any) -> bool:
-    roles = (item for key, item in value.items() if str(key).lower() in _ROLE_KEYS) if isinstance(value, dict) else ()
-    return any(_ROLES.get(str(role).strip().lower()) == "assistant" for role in roles)
+def is_chat(value: object) -> TypeGuard[list[JsonObject]]:
+    """Tell whether a value is a list that starts with a message in a known role."""
+    if not isinstance(value, list) or not value:
+        return False
+    return is_message(value[0]) and bool(_known_roles(value[0]))
 
 
-def read_message(entry: dict[Any, Any], unused: set[str]) -> tuple[Message, bool]:
-    """The message, and whether it may be trained."""
-    if len(entry) == 2 and entry.get("role") in ("user", "assistant") and type(entry.get("content")) is str:
-        return {"role": entry["role"], "content": as_text(entry["content"], f"{entry['role']} message")}, True
-    rest = {str(key).lower(): item for key, item in entry.items() if item is not None}
-    given = str(_take(rest, _ROLE_KEYS) or "").strip().lower()
-    if given not in _ROLES:
-        problem = f"the role {given[:40]!r} is unknown" if given else f"a message has no role, only {listing(rest)}"
-        raise BadRow(f"{problem}. The roles are system, user (or human), assistant (or gpt) and tool")
-    role, content = _ROLES[given], _take(rest, _CONTENT_KEYS)
-    content, calls = (None, content) if given == "function_call" else (content, _take(rest, _CALL_KEYS))
-    if content is None and isinstance(calls, str) and (thought := _THOUGHT_FIRST.match(calls)):
-        content, calls = thought[0], calls[thought.end() :]
-    text, reasoning = _content(content, role, unused)
-    message: Message = {"role": role, "content": text}
-    if calls := read_calls(calls, unused):
-        message["tool_calls"] = calls
-    keys = [key for key in REASONING_KEYS if not is_switch(rest.get(key))]
-    if role == "assistant" and (reasoning := reasoning or _reasoning(_take(rest, keys))):
-        message["reasoning_content"] = reasoning
-    if role == "tool":
-        message |= {key: as_text(rest.pop(key), key) for key in ("name", "tool_call_id") if key in rest}
-    trained = is_trained(rest, role == "assistant", unused)
-    unused.update(f"the key {key[:60]} of a message" for key, item in rest.items() if is_filled(item))
-    return message, trained
+def is_answer(value: object) -> bool:
+    """Tell whether a value is a message of the assistant's."""
+    return isinstance(value, dict) and "assistant" in _known_roles(value)
 
 
-def _take(rest: dict[str, Any], keys: Iterable[str]) -> Any:
-    """The first of these that holds something. Another that differs from it is left, to be named as unused."""
-    present = [key for key in keys if key in rest]
-    value = next((rest[key] for key in present if is_filled(rest[key])), rest[present[0]] if present else None)
-    for key in present:
-        if rest[key] is value or rest[key] == value:
-            del rest[key]
-    return value
+def is_content_parts(content: object, role: str, *, need_types: bool = False) -> bool:
+    """Tell a list of content parts from a list that is itself the content, such as the files that a tool found.
 
-
-def _content(content: Any, role: str, unused: set[str]) -> tuple[str, str]:
-    """Its text, and any reasoning among its parts."""
-    if isinstance(content, dict) and content.keys() == {"type", "text"} and content["type"] in _TEXT_PARTS:
-        content = [content]
-    if not isinstance(content, dict | list):
-        return as_text(content, f"{role} message"), ""
-    if len(content) == 1 and isinstance(content, list) and isinstance(content[0], str) and role in ("user", "system"):
-        return as_text(content[0], f"{role} message"), ""
-    if not are_parts(content, role):
-        return as_json_text(content), ""
-    texts, reasonings = [], []
-    for part in content:
-        rest = {"text": part} if isinstance(part, str) else dict(part)
-        kind = rest.pop("type", None) or "text"
-        if kind in _TEXT_PARTS:
-            texts.append(as_text(rest.pop("text", None), f"{role} message"))
-        elif kind in _REASONING_PARTS and role == "assistant":
-            reasonings.append(_reasoning(_take(rest, (*REASONING_KEYS, "text"))))
-        else:
-            raise SkipRow(f"a message has a part that is not text ({str(kind)[:40]})")
-        if not is_trained(rest, role == "assistant", unused):
-            raise BadRow("a part of an answer is marked as not to be trained, and only a whole turn can be")
-        unused.update(f"the key {str(key)[:60]} of a message's part" for key, item in rest.items() if is_filled(item))
-    return "".join(texts), "".join(reasonings)
-
-
-def are_parts(content: Any, role: str, *, need_types: bool = False) -> bool:
-    """As against a list that is the content itself, such as files that a tool found."""
-
-    def is_part(item: Any) -> bool:
-        if not isinstance(item, dict):
-            return False
-        kind = str(item.get("type") or "").removeprefix("input_")
-        is_media = kind.startswith(_MEDIA_PARTS) and (role == "user" or bool(item.keys() & {kind, "source", "url"}))
-        is_bare = item.keys() == {"text"} and not need_types
-        return kind in (*_TEXT_PARTS, *_REASONING_PARTS) or kind.startswith(_OTHER_PARTS) or is_media or is_bare
-
+    With `need_types`, an object that has only a `text` does not count as a part.
+    """
     if not isinstance(content, list) or not all(isinstance(item, str | dict) for item in content):
         return False
-    return any(map(is_part, content)) or (not content and role != "tool")
+    if not content:
+        return role != "tool"
+    return any(isinstance(item, dict) and _is_part(item, role, need_types) for item in content)
 
 
-def is_switch(value: Any) -> bool:
-    """Under a name such as `reasoning`, some data sets say only whether there is any."""
-    return isinstance(value, bool | int | float) or (isinstance(value, str) and value.strip().lower() in _SWITCHES)
+def is_switch(value: object) -> bool:
+    """Tell whether a value only says if there is reasoning, as some data sets do under a name such as `reasoning`."""
+    if isinstance(value, str):
+        return value.strip().lower() in _SWITCH_WORDS
+    return isinstance(value, bool | int | float)
 
 
-def as_json_text(value: Any) -> str:
+@lru_cache(1024)
+def match_loss_flag(key: str) -> re.Match[str] | None:
+    """Return a match if a key says whether a turn is trained. Its groups tell which way it is meant."""
+    return _LOSS_FLAG.fullmatch(re.sub(r"[\s_-]", "", key[:60].lower()))
+
+
+def as_json_text(value: object) -> str:
     return as_text(json.dumps(value, ensure_ascii=False, default=str), "message")
 
 
-def _reasoning(value: Any) -> str:
+def read_message(entry: JsonObject, unused: set[str]) -> tuple[Message, bool]:
+    """Return a stored message in the templates' form, and whether its flags let it be trained."""
+    # Most messages are in that form already.
+    if len(entry) == 2 and entry.get("role") in ("user", "assistant") and type(entry.get("content")) is str:
+        return {"role": entry["role"], "content": as_text(entry["content"], f"{entry['role']} message")}, True
+
+    # Each key is taken out of these as it is read, so that what is left is unused.
+    fields = {str(key).lower(): value for key, value in entry.items() if value is not None}
+    stored_role = _pop_role(fields)
+    role = _ROLES[stored_role]
+    if stored_role == "function_call":
+        content = None
+        stored_calls = _pop_first(fields, _CONTENT_KEYS)
+    else:
+        content = _pop_first(fields, _CONTENT_KEYS)
+        stored_calls = _pop_first(fields, _CALL_KEYS)
+    if content is None and isinstance(stored_calls, str):
+        think_block = _LEADING_THINK_BLOCK.match(stored_calls)
+        if think_block:
+            content = think_block[0]
+            stored_calls = stored_calls[think_block.end() :]
+
+    text, reasoning = _read_content(content, role, unused)
+    message: Message = {"role": role, "content": text}
+    calls = read_calls(stored_calls, unused)
+    if calls:
+        message["tool_calls"] = calls
+    if role == "assistant":
+        if not reasoning:
+            reasoning_keys = [key for key in REASONING_KEYS if not is_switch(fields.get(key))]
+            reasoning = _read_reasoning(_pop_first(fields, reasoning_keys))
+        if reasoning:
+            message["reasoning_content"] = reasoning
+    if role == "tool":
+        for key in ("name", "tool_call_id"):
+            if key in fields:
+                message[key] = as_text(fields.pop(key), key)
+
+    is_trained = _pop_loss_flags(fields, role, unused)
+    _report_unused(fields, "a message", unused)
+    return message, is_trained
+
+
+def _known_roles(entry: JsonObject) -> list[str]:
+    """Return the known roles under an entry's role keys, by the names that templates use."""
+    names = [str(value).strip().lower() for key, value in entry.items() if str(key).lower() in _ROLE_KEYS]
+    return [_ROLES[name] for name in names if name in _ROLES]
+
+
+def _is_part(item: JsonObject, role: str, need_types: bool) -> bool:
+    kind = str(item.get("type") or "").removeprefix("input_")
+    if kind in _TEXT_PARTS or kind in _REASONING_PARTS or kind.startswith(_OTHER_PARTS):
+        return True
+    if kind.startswith(_MEDIA_PARTS):
+        return role == "user" or bool(item.keys() & {kind, "source", "url"})
+    return item.keys() == {"text"} and not need_types
+
+
+def _pop_role(fields: JsonObject) -> str:
+    role = str(_pop_first(fields, _ROLE_KEYS) or "").strip().lower()
+    if role in _ROLES:
+        return role
+    problem = f"the role {role[:40]!r} is unknown" if role else f"a message has no role, only {listing(fields)}"
+    raise BadRow(f"{problem}. The roles are system, user (or human), assistant (or gpt) and tool")
+
+
+def _pop_first(fields: JsonObject, keys: Iterable[str]) -> object:
+    """Take out the first of these keys that holds something. One that differs from it stays, to be named as unused."""
+    present = [key for key in keys if key in fields]
+    if not present:
+        return None
+    filled = [key for key in present if is_filled(fields[key])]
+    value = fields[(filled or present)[0]]
+    for key in present:
+        if fields[key] is value or fields[key] == value:
+            del fields[key]
+    return value
+
+
+def _read_content(content: object, role: str, unused: set[str]) -> tuple[str, str]:
+    """Return the text of a message's content, and any reasoning among its parts."""
+    if isinstance(content, dict):
+        if content.keys() == {"type", "text"} and content["type"] in _TEXT_PARTS:
+            return _read_parts([content], role, unused)
+        return as_json_text(content), ""
+    if not isinstance(content, list):
+        return as_text(content, f"{role} message"), ""
+    if len(content) == 1 and isinstance(content[0], str) and role in ("user", "system"):
+        return as_text(content[0], f"{role} message"), ""
+    if is_content_parts(content, role):
+        return _read_parts(content, role, unused)
+    return as_json_text(content), ""
+
+
+def _read_parts(parts: list[str | JsonObject], role: str, unused: set[str]) -> tuple[str, str]:
+    text = ""
+    reasoning = ""
+    for part in parts:
+        fields: JsonObject = {"text": part} if isinstance(part, str) else dict(part)
+        kind = fields.pop("type", None) or "text"
+        if kind in _TEXT_PARTS:
+            text += as_text(fields.pop("text", None), f"{role} message")
+        elif kind in _REASONING_PARTS and role == "assistant":
+            reasoning += _read_reasoning(_pop_first(fields, (*REASONING_KEYS, "text")))
+        else:
+            raise SkipRow(f"a message has a part that is not text ({str(kind)[:40]})")
+        if not _pop_loss_flags(fields, role, unused):
+            raise BadRow("a part of an answer is marked as not to be trained, and only a whole turn can be")
+        _report_unused(fields, "a message's part", unused)
+    return text, reasoning
+
+
+def _read_reasoning(value: object) -> str:
     if isinstance(value, list) and all(isinstance(step, str) for step in value):
         value = "\n".join(value)
-    return _content(value, "reasoning", set())[0] if is_filled(value) else ""
+    if not is_filled(value):
+        return ""
+    text, _ = _read_content(value, "reasoning", set())
+    return text
+
+
+def _pop_loss_flags(fields: JsonObject, role: str, unused: set[str]) -> bool:
+    """Take out the keys that say whether a turn is trained, and return whether it is."""
+    is_trained = True
+    if role == "assistant" and isinstance(fields.get("label"), bool):
+        is_trained = fields.pop("label")
+    for key in list(fields):
+        flag = match_loss_flag(str(key))
+        if not flag:
+            continue
+        value = fields.pop(key)
+        if is_missing(value):
+            continue
+        number = _FLAG_WORDS.get(str(value).strip().lower(), as_number(value))
+        is_inverted = bool(flag["negated"] or flag["excluded"])
+        asks_for_loss = bool(number) != is_inverted
+        if role != "assistant":
+            if asks_for_loss or flag["ambiguous"]:
+                unused.add(f"the key {key} of a message that is no answer")
+            continue
+        if flag["ambiguous"] or number is None or number < 0:
+            raise BadRow(
+                f"an answer has {key}={str(value)[:40]}, which may or may not mean that it is to be trained. "
+                "Mark the answers to leave out with weight=0, and remove that key"
+            )
+        if number not in (0, 1):
+            unused.add(f"the size of a {key} that is neither 0 nor 1")
+        is_trained &= asks_for_loss
+    return is_trained
+
+
+def _report_unused(fields: JsonObject, owner: str, unused: set[str]) -> None:
+    for key, value in fields.items():
+        if is_filled(value):
+            unused.add(f"the key {str(key)[:60]} of {owner}")

@@ -1,101 +1,144 @@
-"""What a model wrote, parted into its reasoning, its text and its tool calls."""
+"""Parses what a model wrote into its reasoning, its text and its tool calls."""
 
 import json
-import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from macft.data.chat.call_syntax import Call, CallSyntax, call_syntax
-from macft.data.chat.chat_template import ChatTemplate
-from macft.data.chat.reasoning import after_reasoning
-from macft.data.chat.rendering import MARK, QUESTION
-from macft.data.chat.turns import Tools
+from macft.data.chat.probes import QUESTION, QUESTION_TEXT, SENTINEL
+from macft.data.chat.reasoning import ReasoningTags, after_reasoning
+from macft.data.chat.template import ChatTemplate, common_suffix
+from macft.data.chat.tool_call_parser import ToolCall, ToolCallParser, learn_tool_call_parser
+from macft.data.chat.tools import Tools
 from macft.models.tokenization.tokenizer import Tokenizer
 
-_TOKENS_OF_A_TAG = 16
+# This many tokens at the end of a prompt are enough to hold a tag that opens reasoning.
+_MAX_TAG_TOKENS = 16
 
 
 @dataclass(frozen=True)
 class Reply:
+    """The parts of a model's output."""
+
     content: str
     reasoning: str = ""
-    calls: list[Call] = field(default_factory=list)
+    calls: list[ToolCall] = field(default_factory=list)
 
 
-class Replies:
+class ReplyParser:
+    """Parses one model's outputs. A model with no chat template writes only text."""
+
     def __init__(self, tokenizer: Tokenizer, template: ChatTemplate | None) -> None:
-        self._tokenizer, self._template = tokenizer, template
+        self._tokenizer = tokenizer
+        self._template = template
 
     @cached_property
-    def syntax(self) -> CallSyntax | None:
-        return call_syntax(self._template) if self._template else None
+    def tool_call_parser(self) -> ToolCallParser | None:
+        """The parser of the model's tool calls, or None if they cannot be read."""
+        if not self._template:
+            return None
+        return learn_tool_call_parser(self._template)
 
     def read(self, prompt: Sequence[int], text: str, tools: Tools = None, *, is_whole: bool = True) -> Reply:
-        """Until the text is whole, each part holds only what more text cannot change. Calls are read given `tools`."""
-        reasoning, content = self._without_reasoning(prompt, text, is_whole)
-        if tools is None or not (syntax := self.syntax):
+        """Parse the text that followed a prompt. Tool calls are read only if `tools` is not None.
+
+        While the text is streamed, `is_whole` is false, and each part holds only what more text cannot change.
+        """
+        reasoning, content = self._split_reasoning(prompt, text, is_whole)
+        if tools is None or not self.tool_call_parser:
             return Reply(content, reasoning)
         if is_whole:
-            before, calls = syntax.read(content, tools)
-            return Reply(self._unmarked(before).rstrip() if calls else content, reasoning, calls)
-        # A call's opening may be spaced in any way, so its first word is enough to wait.
-        word = syntax.opening.split()[0].split('"')[0] or syntax.opening[0]
-        sure = content.partition(word)[0]
-        sure = self._tokenizer.ending_markers.split(sure[: open_ended(sure, [word])])[0]
-        return Reply(sure.rstrip(), reasoning)
+            before_calls, calls = self.tool_call_parser.parse(content, tools)
+            if calls:
+                content = self._without_markers(before_calls).rstrip()
+            return Reply(content, reasoning, calls)
+
+        # A call's opening may be spaced in any way, so its first word is enough to hold the text back.
+        opening = self.tool_call_parser.opening
+        first_word = opening.split()[0].split('"')[0] or opening[0]
+        content = content.partition(first_word)[0]
+        content = content[: partial_match_start(content, [first_word])]
+        content = self._tokenizer.ending_markers.split(content)[0]
+        return Reply(content.rstrip(), reasoning)
 
     def plain(self, prompt: Sequence[int], text: str) -> str:
-        """To score or to show: with no reasoning and no markers, and with any calls as JSON."""
-        reply = self.read(prompt, text, [])
-        calls = json.dumps(reply.calls, ensure_ascii=False) if reply.calls else ""
+        """Return an output as it is scored or shown: without reasoning or markers, and with any calls as JSON."""
+        reply = self.read(prompt, text, tools=[])
         content = after_reasoning(reply.content)  # A model may be taught tags that its template does not know.
-        return "\n".join(filter(None, (self._unmarked(content).strip(), calls)))
+        parts = [self._without_markers(content).strip()]
+        if reply.calls:
+            parts.append(json.dumps(reply.calls, ensure_ascii=False))
+        return "\n".join(filter(None, parts))
 
     def last_question(self, prompt: Sequence[int]) -> str:
-        """The text of a prompt's last message, without the template around it."""
+        """Return the text of a prompt's last message, without the template around it."""
         text = self._tokenizer.decode(prompt)
-        if template := self._template:
-            first, _, tail = template.prompt.partition(QUESTION["content"])
-            chat = [QUESTION, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": MARK}]
-            later = template.render.probe(chat, prompt=True).partition(MARK)[0]
-            opening = os.path.commonprefix([first[::-1], later[::-1]])[::-1].strip()  # noqa: RUF071
-            text = (text.rpartition(opening)[2] if opening else text).rstrip().removesuffix(tail.strip())
-        return self._unmarked(text).strip()
+        if self._template:
+            before_first, _, after_question = self._template.sample_prompt.partition(QUESTION_TEXT)
+            chat = [QUESTION, {"role": "assistant", "content": "Yes"}, {"role": "user", "content": SENTINEL}]
+            before_later = self._template.render.probe(chat, prompt=True).partition(SENTINEL)[0]
+            user_header = common_suffix(before_first, before_later).strip()
+            if user_header:
+                text = text.rpartition(user_header)[2]
+            text = text.rstrip().removesuffix(after_question.strip())
+        return self._without_markers(text).strip()
 
-    def _unmarked(self, text: str) -> str:
+    def _without_markers(self, text: str) -> str:
         return self._tokenizer.ending_markers.sub("", text)
 
-    def _without_reasoning(self, prompt: Sequence[int], text: str, is_whole: bool) -> tuple[str, str]:
+    def _split_reasoning(self, prompt: Sequence[int], text: str, is_whole: bool) -> tuple[str, str]:
+        """Return an output's reasoning, and the rest of it."""
         template = self._template
-        if not template or not (tags := template.tags or template.channels):
+        if not template:
             return "", text
-        lead, start = template.answer_lead, text.lstrip()
-        if not tags.leaves_open(self._tokenizer.decode(prompt[-_TOKENS_OF_A_TAG:])):
-            if not is_whole and any(mark.startswith(start) for mark in (tags.opening, lead)):
-                return "", ""
-            if not start.startswith(tags.opening):
-                return "", start.removeprefix(lead) if lead else text
-            start = start.removeprefix(tags.opening)
-        # A channel's closing also opens the answer's channel, which a call does not.
-        marker = self._tokenizer.ending_markers.match(tags.closing) if template.channels else None
-        closing = marker[0] if marker else tags.closing
-        reasoning, is_closed, rest = start.partition(closing)
-        if not is_closed and not is_whole:
-            reasoning = reasoning[: open_ended(reasoning, [closing])]
+        tags = template.tags or template.channels
+        if not tags:
+            return "", text
+
+        stripped = text.lstrip()
+        if tags.leaves_open(self._tokenizer.decode(prompt[-_MAX_TAG_TOKENS:])):
+            return self._split_open_block(template, tags, stripped, is_whole)
+        final_header = template.final_channel_header
+        if not is_whole and (tags.opening.startswith(stripped) or final_header.startswith(stripped)):
+            return "", ""  # It is too early to tell whether a block is opening.
+        if stripped.startswith(tags.opening):
+            return self._split_open_block(template, tags, stripped.removeprefix(tags.opening), is_whole)
+        if final_header:
+            return "", stripped.removeprefix(final_header)
+        return "", text
+
+    def _split_open_block(
+        self, template: ChatTemplate, tags: ReasoningTags, text: str, is_whole: bool
+    ) -> tuple[str, str]:
+        """Split a text that starts inside a block of reasoning."""
+        # A channel's closing also holds the header of the answer's channel, which a tool call does not have.
+        closing = tags.closing
+        if template.channels:
+            first_marker = self._tokenizer.ending_markers.match(closing)
+            if first_marker:
+                closing = first_marker[0]
         header = tags.closing.removeprefix(closing)
-        if header and not rest.startswith(header):
-            call = self.syntax.start(rest) if self.syntax and is_whole else None
-            rest = rest[call.start() :] if call else rest if is_whole else ""
+
+        reasoning, is_closed, rest = text.partition(closing)
+        if not is_closed and not is_whole:
+            reasoning = reasoning[: partial_match_start(reasoning, [closing])]
+        if not rest.startswith(header):
+            if not is_whole:
+                rest = ""
+            elif self.tool_call_parser:
+                rest = self.tool_call_parser.from_first_call(rest)
         return reasoning.strip(), rest.removeprefix(header).lstrip("\n")
 
 
-def open_ended(text: str, marks: Iterable[str]) -> int:
-    """Where the longest end of the text starts that could still grow into one of the marks."""
-    starts = (
-        place
-        for mark in marks
-        for place in range(max(0, len(text) - len(mark) + 1), len(text))
-        if mark.startswith(text[place:])
-    )
-    return min(starts, default=len(text))
+def partial_match_start(text: str, patterns: Iterable[str]) -> int:
+    """Return where the longest end of the text starts that could still grow into one of the strings `patterns`.
+
+    If there is none, return the text's length. Streaming holds back what follows that index.
+    """
+    earliest = len(text)
+    for pattern in patterns:
+        for start in range(max(0, len(text) - len(pattern) + 1), earliest):
+            if pattern.startswith(text[start:]):
+                earliest = start
+                break
+    return earliest

@@ -1,53 +1,60 @@
-"""Files that are read together may each have columns of their own."""
+"""Recognises the columns of each file separately, since files that are read together may have different ones."""
 
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
 
-from macft.data.reading.columns import matching, plain_name
+from macft.data.reading.columns import COLUMN_KEYS, matching, plain_name
 from macft.data.reading.rows import Row
 from macft.errors import MacftError
 from macft.recipe import Data
 
-Recognised = TypeVar("Recognised")
-_COLUMN_KEYS = ("text_column", "label_column", "prompt_column", "completion_column")
+Shape = TypeVar("Shape")
 
 
-class ByFile(Generic[Recognised]):
-    """Gives for each row what `recognise` makes of its own file's sample."""
+class ByFile(Generic[Shape]):
+    """Maps each row to what `recognise` makes of the sampled rows of that row's file."""
 
     def __init__(
-        self, sample: Sequence[Row], settings: Data, recognise: Callable[[Sequence[Row], Data], Recognised]
+        self, sample: Sequence[Row], settings: Data, recognise: Callable[[Sequence[Row], Data], Shape]
     ) -> None:
         self._sample = sample
         self._settings = settings
         self._recognise = recognise
-        self._samples: dict[str, list[Row]] = {}
+        rows_by_file: dict[str, list[Row]] = {}
         for row in sample:
-            self._samples.setdefault(row.file, []).append(row)
-        self.shapes = {file: self._shape(rows) for file, rows in self._samples.items()}
+            rows_by_file.setdefault(row.file, []).append(row)
+        self._file_count = len(rows_by_file)
+        self.shapes = {file: self._recognise_file(rows) for file, rows in rows_by_file.items()}
 
-    def __call__(self, row: Row) -> Recognised:
-        if row.file not in self.shapes:  # It was left out of the sample for having an earlier file's columns.
-            alike = next((known for known in self._sample if known.fields.keys() == row.fields.keys()), None)
-            self.shapes[row.file] = self.shapes[alike.file] if alike else self._shape([row])
+    def __call__(self, row: Row) -> Shape:
+        if row.file not in self.shapes:
+            self.shapes[row.file] = self._shape_of_unsampled_file(row)
         return self.shapes[row.file]
 
-    def _shape(self, rows: Sequence[Row]) -> Recognised:
-        """A setting that names a column applies to the files that have it."""
-        elsewhere = {
-            key: "auto"
-            for key in _COLUMN_KEYS
-            if not _has_column(rows, getattr(self._settings, key))
-            and _has_column(self._sample, getattr(self._settings, key))
-        }
+    def _shape_of_unsampled_file(self, row: Row) -> Shape:
+        """A file is left out of the sample if it has an earlier file's columns, so it takes that file's shape."""
+        for sampled_row in self._sample:
+            if sampled_row.fields.keys() == row.fields.keys():
+                return self.shapes[sampled_row.file]
+        return self._recognise_file([row])
+
+    def _recognise_file(self, rows: Sequence[Row]) -> Shape:
+        # A setting that names a column applies only to the files that have that column.
+        overrides = {}
+        for key in COLUMN_KEYS:
+            column = getattr(self._settings, key)
+            if not _has_column(rows, column) and _has_column(self._sample, column):
+                overrides[key] = "auto"
         try:
-            return self._recognise(rows, self._settings.model_copy(update=elsewhere))
+            return self._recognise(rows, self._settings.model_copy(update=overrides))
         except MacftError:
-            if len(self._samples) == 1:
+            if self._file_count == 1:
                 raise
             # It may only lack a column that the others have. Its rows are then skipped, with that as the reason.
             return self._recognise(self._sample, self._settings)
 
 
 def _has_column(rows: Sequence[Row], name: str | list[str]) -> bool:
-    return isinstance(name, str) and any(matching(row.fields, [plain_name(name)]) for row in rows)
+    if not isinstance(name, str):
+        return False
+    return any(matching(row.fields, [plain_name(name)]) for row in rows)

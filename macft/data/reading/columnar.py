@@ -1,9 +1,10 @@
-"""Rows from Parquet, a `datasets.Dataset`, a DataFrame or a list, as the JSON values that they stand for."""
+"""Reads rows from Parquet, a `datasets.Dataset`, a DataFrame or a list, as the JSON values that they stand for."""
 
 import json
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,98 +13,151 @@ from macft.data.reading.rows import (
     MAX_NESTING,
     MAX_ROW_CHARACTERS,
     Row,
-    check_unpacked,
-    too_deep,
-    too_long,
+    check_unpacked_size,
+    too_deep_error,
+    too_long_error,
 )
 from macft.errors import MacftError, import_extra
+from macft.json_types import JsonObject
 
-_PARQUET_ROWS_AT_ONCE = 64
+if TYPE_CHECKING:
+    from pyarrow.parquet import ParquetFile
+
+_PARQUET_BATCH_ROWS = 64
 
 
 def table_rows(table: Any, name: str) -> Iterator[Row]:
-    """From a list of dicts or texts, a pandas DataFrame or a `datasets.Dataset`."""
+    """Read a list of dicts or texts, a pandas DataFrame or Series, or a `datasets.Dataset`.
+
+    The libraries are optional, so their classes are known by their attributes.
+    """
+    is_dataset = hasattr(table, "column_names")
     if hasattr(table, "iloc"):
-        present = table.astype(object).where(table.notna(), None)
+        cells = table.astype(object).where(table.notna(), None)
         # pandas gives Arrow's lists as arrays.
-        from_arrow = any(isinstance(cell, np.ndarray) and cell.dtype == object for cell in present.to_numpy().flat)
-        from_arrow |= "pyarrow" in str(table.dtypes)
-        records = present.to_dict("records") if table.ndim == 2 else list(present)
-        rows = _rows(records, name, {}, from_arrow)
-        return _with_integers(list(rows)) if from_arrow else rows
+        has_arrays = any(isinstance(cell, np.ndarray) and cell.dtype == object for cell in cells.to_numpy().flat)
+        is_from_arrow = has_arrays or "pyarrow" in str(table.dtypes)
+        records = cells.to_dict("records") if table.ndim == 2 else list(cells)
+        rows = _RecordReader(name, {}, has_schema=is_from_arrow).rows(records)
+        if is_from_arrow:
+            return _restore_integers(list(rows))
+        return rows
+
+    features = {}
+    if is_dataset and table.features:
+        features = table.features.to_dict()
     if isinstance(table, Mapping) or not isinstance(table, Iterable):
         raise MacftError(f"{name} should be a file, a list of dicts, a DataFrame or a Dataset.")
-    is_dataset = hasattr(table, "column_names")
-    features = table.features.to_dict() if is_dataset and table.features else {}  # type: ignore[attr-defined]
-    return _rows(table, name, features, is_dataset)
+    return _RecordReader(name, features, has_schema=is_dataset).rows(table)
 
 
 def parquet_rows(path: Path) -> Iterator[Row]:
-    file = import_extra("pyarrow.parquet", "data", "Reading Parquet").ParquetFile(path)
-    packed = path.stat().st_size
-    declared = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
-    check_unpacked(str(path), packed, max(declared, file.metadata.num_rows))
+    """Read a Parquet file, with the names of its class labels if `datasets` wrote it."""
+    parquet = import_extra("pyarrow.parquet", "data", "Reading Parquet")
+    file = parquet.ParquetFile(path)
+    declared_bytes = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
+    check_unpacked_size(str(path), path.stat().st_size, max(declared_bytes, file.metadata.num_rows))
 
-    def records() -> Iterator[dict[str, Any]]:
-        unpacked = 0  # A value that is stored once and repeated is declared at its size once.
-        for batch in file.iter_batches(_PARQUET_ROWS_AT_ONCE):
-            unpacked += batch.nbytes
-            check_unpacked(str(path), MAX_FILE_BYTES, unpacked)
-            yield from batch.to_pylist(maps_as_pydicts="strict")
-
-    metadata = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
-    return _rows(records(), str(path), metadata.get("info", {}).get("features", {}), has_schema=True, is_encoded=True)
+    schema_metadata = file.schema_arrow.metadata or {}
+    datasets_metadata = json.loads(schema_metadata.get(b"huggingface", b"{}"))
+    features = datasets_metadata.get("info", {}).get("features", {})
+    reader = _RecordReader(str(path), features, has_schema=True, json_is_text=True)
+    return reader.rows(_parquet_records(file, str(path)))
 
 
-def _rows(
-    records: Iterable[Any], name: str, features: dict[str, Any], has_schema: bool, is_encoded: bool = False
-) -> Iterator[Row]:
-    def plain(value: Any, feature: Any, depth: int, has_schema: bool) -> Any:
-        feature = feature if isinstance(feature, dict) else {}
+def _parquet_records(file: "ParquetFile", name: str) -> Iterator[JsonObject]:
+    # A value that is stored once and repeated is declared at its size once, so the real size is counted too.
+    unpacked_bytes = 0
+    for batch in file.iter_batches(_PARQUET_BATCH_ROWS):
+        unpacked_bytes += batch.nbytes
+        check_unpacked_size(name, MAX_FILE_BYTES, unpacked_bytes)
+        yield from batch.to_pylist(maps_as_pydicts="strict")
+
+
+@dataclass
+class _RecordReader:
+    """Turns a table's records into rows of plain JSON values."""
+
+    name: str
+    features: JsonObject
+    """The columns' types, as `datasets` describes them."""
+    has_schema: bool
+    """Whether an Arrow schema has given each nested object the keys of all the others, with null where it had none."""
+    json_is_text: bool = False
+    """Whether the values of a `Json` feature are still to be parsed."""
+    _row_number: int = 0
+
+    def rows(self, records: Iterable[object]) -> Iterator[Row]:
+        for number, record in enumerate(records, 1):
+            self._row_number = number
+            if not isinstance(record, Mapping | str | None):
+                kind = type(record).__name__
+                raise MacftError(f"{self.name}, line {number}: a row should be a dict or a text, not a {kind}.")
+            if not isinstance(record, Mapping):
+                record = {"text": record}
+            row = Row(self.name, number, self._to_json(record, self.features, 0, self.has_schema))
+            if _count_characters(row.fields) > MAX_ROW_CHARACTERS:
+                raise too_long_error(row.place)
+            yield row
+
+    def _to_json(self, value: Any, feature: object, depth: int, has_schema: bool) -> Any:
         if depth >= MAX_NESTING:
-            raise too_deep(f"{name}, line {number}")
+            raise too_deep_error(f"{self.name}, line {self._row_number}")
+        if not isinstance(feature, dict):
+            feature = {}
         if feature.get("_type") == "ClassLabel":  # `datasets` stores these as numbers, and their names apart.
-            return feature["names"][value] if value is not None and 0 <= value < len(feature["names"]) else None
+            if value is None or not 0 <= value < len(feature["names"]):
+                return None
+            return feature["names"][value]
         if feature.get("_type") == "Json":
-            value, has_schema = json.loads(value) if is_encoded and isinstance(value, str) else value, False
-        value = value.tolist() if hasattr(value, "tolist") else value
+            has_schema = False
+            if self.json_is_text and isinstance(value, str):
+                value = json.loads(value)
+
+        if hasattr(value, "tolist"):
+            value = value.tolist()
         if isinstance(value, list | tuple):
-            return [plain(item, feature.get("feature"), depth + 1, has_schema) for item in value]
+            return [self._to_json(item, feature.get("feature"), depth + 1, has_schema) for item in value]
         if not isinstance(value, Mapping):
             return value
-        # A schema gives each object the keys of all the others, with null where it had none.
-        kept = {key: item for key, item in value.items() if item is not None or not (has_schema and depth)}
-        return {str(key): plain(item, feature.get(key), depth + 1, has_schema) for key, item in kept.items()}
-
-    for number, record in enumerate(records, 1):
-        if not isinstance(record, Mapping | str | None):
-            raise MacftError(f"{name}, line {number}: a row should be a dict or a text, not a {type(record).__name__}.")
-        row = Row(
-            name, number, plain(record if isinstance(record, Mapping) else {"text": record}, features, 0, has_schema)
-        )
-        if _characters(row.fields) > MAX_ROW_CHARACTERS:
-            raise too_long(row.place)
-        yield row
+        drops_nulls = has_schema and depth > 0
+        result = {}
+        for key, item in value.items():
+            if item is not None or not drops_nulls:
+                result[str(key)] = self._to_json(item, feature.get(key), depth + 1, has_schema)
+        return result
 
 
-def _with_integers(rows: list[Row]) -> Iterator[Row]:
-    """pandas turns a field of integers into floats as soon as one object lacks it."""
-
-    def floats(value: Any) -> Iterator[tuple[dict[Any, Any], Any]]:
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if isinstance(item, dict | list):
-                yield from floats(item)
-            elif isinstance(item, float) and isinstance(value, dict):
-                yield value, key
-
-    found = [place for row in rows for place in floats(row.fields)]
-    fractional = {key for owner, key in found if not owner[key].is_integer()}
-    for owner, key in found:
-        owner[key] = owner[key] if key in fractional else int(owner[key])
+def _restore_integers(rows: list[Row]) -> Iterator[Row]:
+    """Undo pandas' turning a field of integers into floats, which it does as soon as one object lacks the field."""
+    float_fields: list[tuple[JsonObject, str]] = []
+    for row in rows:
+        float_fields.extend(_float_fields(row.fields))
+    fractional_keys = {key for parent, key in float_fields if not parent[key].is_integer()}
+    for parent, key in float_fields:
+        if key not in fractional_keys:
+            parent[key] = int(parent[key])
     return iter(rows)
 
 
-def _characters(value: Any) -> int:
-    if isinstance(value, dict | list):
-        return sum(map(_characters, value.values() if isinstance(value, dict) else value))
-    return len(value) if isinstance(value, str) else 1
+def _float_fields(value: object) -> Iterator[tuple[JsonObject, str]]:
+    """Yield the object and the key of each field, at any depth, that holds a float."""
+    if isinstance(value, list):
+        for item in value:
+            yield from _float_fields(item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if isinstance(item, float):
+                yield value, key
+            else:
+                yield from _float_fields(item)
+
+
+def _count_characters(value: object) -> int:
+    if isinstance(value, str):
+        return len(value)
+    if isinstance(value, dict):
+        return sum(map(_count_characters, value.values()))
+    if isinstance(value, list):
+        return sum(map(_count_characters, value))
+    return 1

@@ -1,4 +1,4 @@
-"""The usual names of columns, and finding the one that is meant."""
+"""Lists the usual names of columns, and finds the column that is meant."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -12,56 +12,82 @@ TEXT = ("text", "sentence", "content", "review", "comment", "comment_text", "twe
 LABEL = ("label", "labels", "category", "categories", "class", "sentiment", "intent", "intents", "target", "tags",
          "topic", "topics", "emotion")  # fmt: skip
 MESSAGES = ("messages", "conversations", "conversation", "chat", "dialogue", "dialog")
-PROMPT = ("prompt", "instruction", "question", "query", "user", "human")
+QUESTION = ("prompt", "instruction", "question", "query")
+PROMPT = (*QUESTION, "user", "human")
 CONTEXT = ("input", "context")
 COMPLETION = ("completion", "output", "response", "answer", "assistant")
 SYSTEM = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
 PAIR = ("chosen", "rejected")
 USUAL = {*TEXT, *LABEL, *MESSAGES, *PROMPT, *CONTEXT, *COMPLETION, *SYSTEM, *PAIR}
+
+COLUMN_KEYS = ("text_column", "label_column", "prompt_column", "completion_column")
+"""The recipe's keys under `data` that name a column."""
 NO_HEADER = "If the table has no header, set data.header=0: its columns are then named 1, 2, 3."
-_BOOKKEEPING = re.compile(r"(.*_)?(id|idx|index|uid)|unnamed.*|__index_level.*|#|no\.?|")
+
+_ID_COLUMN = re.compile(r"(.*_)?(id|idx|index|uid)|unnamed.*|__index_level.*|#|no\.?|")
+_TABLE_SUFFIX = re.compile(r"\.(csv|tsv|tab|xlsx)(\.gz)?$")
 
 
 @lru_cache(4096)
 def plain_name(name: str) -> str:
+    """Normalise a column's name: lower case, no byte-order mark, and one underscore between words."""
     return re.sub(r"[\s_-]+", "_", name.strip().lstrip("\ufeff").lower())
 
 
-def is_bookkeeping(name: str) -> bool:
-    return bool(_BOOKKEEPING.fullmatch(plain_name(name)))
+def is_id_column(name: str) -> bool:
+    """Tell whether a column's name says that it only numbers or identifies the rows."""
+    return bool(_ID_COLUMN.fullmatch(plain_name(name)))
 
 
 def chosen_names(settings: Data) -> set[str]:
-    labels = [settings.label_column] if isinstance(settings.label_column, str) else settings.label_column
-    chosen = {settings.text_column, settings.prompt_column, settings.completion_column, *labels} - {"auto"}
-    return set(map(plain_name, chosen))
+    """Return the normalised names of the columns that the recipe chooses."""
+    names = {settings.text_column, settings.prompt_column, settings.completion_column}
+    if isinstance(settings.label_column, str):
+        names.add(settings.label_column)
+    else:
+        names.update(settings.label_column)
+    names.discard("auto")
+    return set(map(plain_name, names))
 
 
 def known_names(settings: Data) -> set[str]:
+    """Return the names by which a header is recognised: the usual ones, and those that the recipe chooses."""
     # A number that names a column of a table with no header must not find a header among its rows.
     return USUAL | {name for name in chosen_names(settings) if not name.isdecimal()}
 
 
 def matching(columns: Iterable[str], names: Sequence[str]) -> list[str]:
+    """Return the columns whose normalised name is one of `names`."""
     return [column for column in columns if plain_name(column) in names]
 
 
 def find_column(columns: Sequence[str], names: Sequence[str], key: str, setting: str = "auto") -> str | None:
-    """The column that `data.KEY` names, or else the only one with a usual name."""
-    found = matching(columns, names if setting == "auto" else [plain_name(setting)])
-    if setting != "auto" and not found:
-        hint = f" {NO_HEADER}" if setting.isdecimal() else suggestion(setting, columns)
-        raise MacftError(f"data.{key}: there is no column {setting}. The columns are {listing(columns)}.{hint}")
-    if len(set(map(plain_name, found))) > 1:
-        raise MacftError(f"Both {found[0]} and {found[1]} could be meant. Choose one with data.{key}.")
-    return found[0] if found else None
+    """Return the column that `setting` names or, if that is `auto`, the only column with one of the usual `names`.
+
+    `key` is the setting's key under `data`, for messages.
+    """
+    if setting == "auto":
+        candidates = matching(columns, names)
+    else:
+        candidates = matching(columns, [plain_name(setting)])
+        if not candidates:
+            hint = f" {NO_HEADER}" if setting.isdecimal() else suggestion(setting, columns)
+            raise MacftError(f"data.{key}: there is no column {setting}. The columns are {listing(columns)}.{hint}")
+    if not candidates:
+        return None
+    if len(set(map(plain_name, candidates))) > 1:
+        raise MacftError(f"Both {candidates[0]} and {candidates[1]} could be meant. Choose one with data.{key}.")
+    return candidates[0]
 
 
-def unrecognised(columns: Sequence[str], origin: str) -> MacftError:
-    return MacftError(
-        f"Cannot tell what to train on in {origin}, whose columns are {listing(columns, 30)}. "
+def unknown_columns_error(columns: Sequence[str], file: str) -> MacftError:
+    """Return the error for a file in which no column has a usual name."""
+    message = (
+        f"Cannot tell what to train on in {file}, whose columns are {listing(columns, 30)}. "
         "For a classifier, set data.text_column and data.label_column. For answers, set data.prompt_column and "
         "data.completion_column. For plain text, set data.text_column and task=sft."
-        + (f" {NO_HEADER}" if re.search(r"\.(csv|tsv|tab|xlsx)(\.gz)?$", origin.lower()) and "1" not in columns else "")
     )
+    if _TABLE_SUFFIX.search(file.lower()) and "1" not in columns:
+        message += f" {NO_HEADER}"
+    return MacftError(message)

@@ -1,4 +1,4 @@
-"""Rows from JSON Lines or a JSON array, whichever the file is called, with the line on which each starts."""
+"""Reads rows from JSON Lines or a JSON array, whichever the file is called, with the line on which each starts."""
 
 import io
 import json
@@ -7,127 +7,170 @@ from collections import Counter
 from collections.abc import Iterator
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 from macft.data.chat.messages import is_chat
 from macft.data.reading.columns import LABEL, MESSAGES, matching, plain_name
-from macft.data.reading.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Row, is_too_deep, too_deep, too_long
+from macft.data.reading.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Row, is_too_deep, too_deep_error, too_long_error
 from macft.errors import MacftError, first_line, listing
+from macft.json_types import JsonObject
 from macft.notices import notice
 
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
-_OPENS_AN_OBJECT = re.compile(r"\[\s*(?=\{)")
-_WRAPPERS = ("data", "rows", "examples", "records", "items", "train")
+_ARRAY_OF_OBJECTS = re.compile(r"\[\s*(?=\{)")
+_WRAPPER_KEYS = ("data", "rows", "examples", "records", "items", "train")
 
 
-def json_rows(stream: io.TextIOWrapper, name: str, known: set[str]) -> Iterator[Row]:
-    values = _values(stream, name)
-    first = list(islice(values, 2))
-    if len(first) == 1 and (listed := _rows_of_lists(first[0][1], known)):
-        yield from (Row(name, number, fields) for number, fields in enumerate(listed, 1))
-        return
-    if first and isinstance(outer := first[0][1], dict) and (inner := _wrapped_rows(outer)):
-        names = [key for key in outer if plain_name(key) in known and not _is_column(outer[key])]
-        if len(first) == 1 and len(names) < 2 and not matching(names, MESSAGES):
-            if others := [key for key, value in outer.items() if value is not inner and not _is_column(value)]:
-                notice(f"{Path(name).name}: these keys beside its rows are not used: {listing(others)}.")
-            yield from (Row(name, number, fields) for number, fields in enumerate(inner, 1))
+class _Item(NamedTuple):
+    """A value at the top level of a file, or directly in its outer array."""
+
+    line: int
+    value: object
+
+
+def json_rows(stream: io.TextIOWrapper, name: str, known_names: set[str]) -> Iterator[Row]:
+    """Yield a file's rows. A bare text becomes the column `text`, and a bare list the column `messages`."""
+    items = _decode_items(stream, name)
+    head = list(islice(items, 2))
+    if len(head) == 1 and isinstance(head[0].value, dict):
+        table = _rows_from_column_lists(head[0].value, known_names) or _unwrap_rows(head[0].value, name, known_names)
+        if table:
+            for number, fields in enumerate(table, 1):
+                yield Row(name, number, fields)
             return
-    for line, value in chain(first, values):
-        if not isinstance(value, dict | list | str):
+
+    for line, value in chain(head, items):
+        if isinstance(value, dict):
+            yield Row(name, line, value)
+        elif isinstance(value, str):
+            yield Row(name, line, {"text": value})
+        elif isinstance(value, list):
+            yield Row(name, line, {"messages": value})
+        else:
             raise MacftError(f"{name}, line {line}: a row should be a JSON object, not {json.dumps(value)[:40]}.")
-        fields = value if isinstance(value, dict) else {"text" if isinstance(value, str) else "messages": value}
-        yield Row(name, line, fields)
 
 
-def _values(stream: io.TextIOWrapper, name: str) -> Iterator[tuple[int, Any]]:
-    """Decodes through a window that always holds the longest row allowed."""
-    text, at, line = "", 0, 1
-    in_array = ended = False
-    repeated: set[str] = set()
+def _decode_items(stream: io.TextIOWrapper, name: str) -> Iterator[_Item]:
+    """Decode a file one item at a time, through a buffer that always holds the longest row allowed."""
+    buffer = ""
+    position = 0
+    line = 1
+    in_array = False
+    at_end_of_file = False
+    has_noticed_duplicate = False
 
-    def as_object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found = dict(pairs)
-        if len(found) < len(pairs) and not repeated:
-            repeated.add(key := Counter(key for key, _ in pairs).most_common(1)[0][0])
+    def build_object(pairs: list[tuple[str, object]]) -> JsonObject:
+        nonlocal has_noticed_duplicate
+        fields = dict(pairs)
+        if len(fields) < len(pairs) and not has_noticed_duplicate:
+            has_noticed_duplicate = True
+            key, _ = Counter(key for key, _ in pairs).most_common(1)[0]
             notice(f"{Path(name).name}, line {line}: the key {key[:60]} is given twice. The last value is used.")
-        return found
+        return fields
 
-    decoder = json.JSONDecoder(object_pairs_hook=as_object)
+    decoder = json.JSONDecoder(object_pairs_hook=build_object)
     while True:
-        if not ended and len(text) - at <= MAX_ROW_CHARACTERS:
-            more = stream.read(2 * MAX_ROW_CHARACTERS - len(text) + at)
-            text, at, ended = text[at:] + more, 0, not more
-        gap = _BETWEEN_ROWS.match(text, at)
-        if gap and gap.end() > at:
-            line, at = line + text.count("\n", at, gap.end()), gap.end()
-        elif at == len(text):
+        unread = len(buffer) - position
+        if not at_end_of_file and unread <= MAX_ROW_CHARACTERS:
+            more = stream.read(2 * MAX_ROW_CHARACTERS - unread)
+            at_end_of_file = not more
+            buffer = buffer[position:] + more
+            position = 0
+
+        gap = _BETWEEN_ROWS.match(buffer, position)
+        if gap and gap.end() > position:
+            end = gap.end()
+        elif position == len(buffer):
             if in_array:
                 raise MacftError(f"{name}, line {line}: the file ends inside its array. It may have been cut short.")
             return
-        elif text[at] == ("]" if in_array else "[") and (in_array or not _opens_a_chat(text, at)):
-            in_array, at = not in_array, at + 1
+        elif in_array and buffer[position] == "]":
+            in_array = False
+            end = position + 1
+        elif not in_array and buffer[position] == "[" and not _opens_a_chat(buffer, position):
+            in_array = True
+            end = position + 1
         else:
-            value, end = _decode(decoder, text, at, f"{name}, line {line}")
-            yield line, value
-            line, at = line + text.count("\n", at, end), end
+            value, end = _decode_value(decoder, buffer, position, f"{name}, line {line}")
+            yield _Item(line, value)
+        line += buffer.count("\n", position, end)
+        position = end
 
 
-def _opens_a_chat(text: str, at: int) -> bool:
-    """An array of messages is one row. Any other array holds the rows."""
-    opening = _OPENS_AN_OBJECT.match(text, at)
+def _opens_a_chat(text: str, position: int) -> bool:
+    """Tell whether the array at `position` holds messages, and so is one row. Any other array holds the rows."""
+    opening = _ARRAY_OF_OBJECTS.match(text, position)
+    if not opening:
+        return False
     try:
-        first = json.JSONDecoder().raw_decode(text, opening.end())[0] if opening else None
+        first_object, _ = json.JSONDecoder().raw_decode(text, opening.end())
     except (ValueError, RecursionError):  # Decoding it as a row will say what is wrong.
         return False
-    return is_chat([first]) and not matching(first or (), LABEL)
+    return is_chat([first_object]) and not matching(first_object, LABEL)
 
 
-def _decode(decoder: json.JSONDecoder, text: str, at: int, place: str) -> tuple[Any, int]:
+def _decode_value(decoder: json.JSONDecoder, text: str, start: int, place: str) -> tuple[object, int]:
+    """Return the value at `start` and where it ends. `place` is the file and line, for messages."""
     try:
-        value, end = decoder.raw_decode(text, at)
+        value, end = decoder.raw_decode(text, start)
     except RecursionError:
-        raise too_deep(place) from None
+        raise too_deep_error(place) from None
     except json.JSONDecodeError as error:
         reached = len(text) if error.msg.startswith("Unterminated") else error.pos
-        if reached - at > MAX_ROW_CHARACTERS:
-            raise too_long(place) from None
-        near = text[max(at, error.pos - 30) : error.pos + 10]
-        raise MacftError(
-            f"{place}: this row is not valid JSON ({error.msg.removesuffix(' at')}, near {near!r})."
-        ) from None
+        if reached - start > MAX_ROW_CHARACTERS:
+            raise too_long_error(place) from None
+        cause = error.msg.removesuffix(" at")
+        excerpt = text[max(start, error.pos - 30) : error.pos + 10]
+        raise MacftError(f"{place}: this row is not valid JSON ({cause}, near {excerpt!r}).") from None
     except ValueError as error:
         raise MacftError(f"{place}: {first_line(error)}") from None
-    if end - at > MAX_ROW_CHARACTERS:
-        raise too_long(place)
-    brackets = text.count("[", at, end) + text.count("{", at, end)
-    if brackets > MAX_NESTING and isinstance(value, dict | list) and is_too_deep(value):
-        raise too_deep(place)
+    if end - start > MAX_ROW_CHARACTERS:
+        raise too_long_error(place)
+    # Counting brackets is quick, and spares most rows the walk through their values.
+    brackets = text.count("[", start, end) + text.count("{", start, end)
+    if brackets > MAX_NESTING and is_too_deep(value):
+        raise too_deep_error(place)
     return value, end
 
 
-def _wrapped_rows(value: dict[str, Any]) -> list[dict[str, Any]]:
-    """The rows of `{"data": [...]}`, or of the table by columns that pandas writes."""
-    for key in _WRAPPERS:
-        inner = value.get(key)
-        if isinstance(inner, list) and all(isinstance(item, dict) for item in inner) and not is_chat(inner):
-            return inner
-    columns = list(value.values())
-    if columns and all(map(_is_column, columns)):
-        return [{key: column.get(index) for key, column in value.items()} for index in columns[0]]
-    return []
-
-
-def _rows_of_lists(value: Any, known: set[str]) -> list[dict[str, Any]]:
-    """Of a table with one list for each column, as `to_dict("list")` gives it."""
-    columns = list(value.values()) if isinstance(value, dict) else []
-    if not columns or not all(
-        isinstance(c, list) and len(c) == len(columns[0]) > 1 and not is_chat(c) for c in columns
-    ):
+def _unwrap_rows(document: JsonObject, name: str, known_names: set[str]) -> list[JsonObject]:
+    """Return the rows that a file's only object holds, or nothing if that object is itself a row."""
+    rows = _inner_rows(document)
+    other_keys = [key for key, value in document.items() if not _is_pandas_column(value)]
+    known_keys = [key for key in other_keys if plain_name(key) in known_names]
+    if not rows or len(known_keys) > 1 or matching(known_keys, MESSAGES):
         return []
-    has_names = sum(plain_name(key) in known for key in value) > 1
-    return [dict(zip(value, cells)) for cells in zip(*columns)] if has_names else []
+    unused_keys = [key for key in other_keys if document[key] is not rows]
+    if unused_keys:
+        notice(f"{Path(name).name}: these keys beside its rows are not used: {listing(unused_keys)}.")
+    return rows
 
 
-def _is_column(value: Any) -> bool:
+def _inner_rows(document: JsonObject) -> list[JsonObject]:
+    """Return the rows of `{"data": [...]}`, or of the table by columns that pandas' `to_json` writes."""
+    for key in _WRAPPER_KEYS:
+        rows = document.get(key)
+        if isinstance(rows, list) and all(isinstance(row, dict) for row in rows) and not is_chat(rows):
+            return rows
+    columns = list(document.values())
+    if not columns or not all(map(_is_pandas_column, columns)):
+        return []
+    return [{key: column.get(index) for key, column in document.items()} for index in columns[0]]
+
+
+def _rows_from_column_lists(document: JsonObject, known_names: set[str]) -> list[JsonObject]:
+    """Return the rows of a table with one list for each column, as pandas' `to_dict("list")` gives it."""
+    columns = list(document.values())
+    if not all(isinstance(column, list) and not is_chat(column) for column in columns):
+        return []
+    lengths = set(map(len, columns))
+    if len(lengths) != 1 or max(lengths) < 2:
+        return []
+    if sum(plain_name(key) in known_names for key in document) < 2:
+        return []
+    return [dict(zip(document, cells)) for cells in zip(*columns)]
+
+
+def _is_pandas_column(value: object) -> bool:
+    """Tell whether a value maps row numbers to cells."""
     return isinstance(value, dict) and bool(value) and all(map(str.isdecimal, value))

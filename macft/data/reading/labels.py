@@ -1,14 +1,13 @@
-"""Labels as people write them (names, numbers, lists, joined names, 0/1 lists), brought to lists of names."""
+"""Parses labels as people write them (names, numbers, lists, joined names, 0/1 lists) into lists of names."""
 
 import math
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
-from typing import Any
 
-from macft.data.reading.rows import QUOTED, BadRow, SkipRow, as_text, is_missing, parsed
+from macft.data.reading.rows import QUOTED, BadRow, SkipRow, as_text, is_missing, parse_cell
 from macft.errors import MacftError, listing
 from macft.notices import notice
 
@@ -18,53 +17,67 @@ Label = str | tuple[str, ...] | None
 _LIST_ITEM = re.compile(rf"""({QUOTED})|([^,'"\s][^,]*)""")
 _QUOTED_ITEMS = re.compile(rf"\s*(({QUOTED})[\s,]*)+")
 _NUMBERS = re.compile(r"[\d.,\s]*")
+_INTEGER = re.compile(r"-?\d{1,18}")
 _SEPARATORS = ("|", ";", ",")
+_BOOLEANS = {"false": "0", "true": "1"}
+_USUAL_DECIMALS = {"0", "5", "25", "50", "75"}
 
 
-def as_flag(value: Any) -> bool | None:
+def as_flag(value: object) -> bool | None:
+    """Return a cell that holds 0, 1, false or true as a bool, and any other as None."""
     number = as_number(value)
-    return bool(number) if number in (0, 1) else None
+    if number in (0, 1):
+        return bool(number)
+    return None
 
 
-def as_number(value: Any) -> float | None:
-    text = str(value).strip().lower() if isinstance(value, str | int | float) else ""
+def as_number(value: object) -> float | None:
+    """Return a cell as a finite number, or None. False and true count as 0 and 1."""
+    if not isinstance(value, str | int | float):
+        return None
+    text = str(value).strip().lower()
     try:
-        number = float({"false": "0", "true": "1"}.get(text, text))
+        number = float(_BOOLEANS.get(text, text))
     except ValueError:
         return None
     return number if math.isfinite(number) else None
 
 
-def read_label(value: Any) -> Label:
-    """Text is a list where pandas or NumPy could have printed it. A bare `[Bug]` waits for `bracketed_lists`."""
-    if isinstance(value, str) and (inner := _inside_brackets(value, "[{(")) is not None:
-        if _NUMBERS.fullmatch(inner) and (value.lstrip()[0] == "[" or "," in inner or not inner):
-            value = inner.replace(",", " ").split()
-        elif _QUOTED_ITEMS.fullmatch(inner):
-            value = _items(inner)
+def read_label(value: object) -> Label:
+    """Read a cell of labels. Text is a list where pandas or NumPy could have printed it.
+
+    A bare `[Bug]` stays a name, until `bracketed_lists` has seen the other labels.
+    """
+    if isinstance(value, str):
+        value = _parse_printed_list(value)
     if isinstance(value, list | tuple):
-        return tuple(_name(item) for item in value if not is_missing(item))
-    return None if is_missing(value) else _name(value)
+        return tuple(as_text(item, "label") for item in value if not is_missing(item))
+    if is_missing(value):
+        return None
+    return as_text(value, "label")
 
 
 def bracketed_lists(labels: Iterable[Label], task: str) -> dict[Label, Label]:
-    """Labels such as `[Bug]` as lists, if others beside them are lists. Otherwise they are names."""
+    """Map labels such as `[Bug]` to lists, if others beside them are lists. Otherwise they stay names."""
     distinct = set(labels)
-    found: dict[Label, Label] = {
-        label: tuple(item.strip() for item in _items(inner))
-        for label in distinct
-        if isinstance(label, str) and (inner := _inside_brackets(label)) is not None and "]" not in inner
-    }
-    uses = Counter(item for items in found.values() for item in items or ())
-    is_combined = any(len(items or ()) > 1 and any(uses[item] > 1 for item in items or ()) for items in found.values())
-    has_lists = is_combined or any(isinstance(label, tuple) for label in distinct)
-    if task == "multilabel" or (has_lists and task == "auto"):
-        return found
+    lists: dict[str, tuple[str, ...]] = {}
+    for label in distinct:
+        if isinstance(label, str):
+            inner = _inside_brackets(label, ("[]", "{}"))
+            if inner is not None and "]" not in inner:
+                lists[label] = tuple(item.strip() for item in _split_items(inner))
+
+    uses = Counter(item for items in lists.values() for item in items)
+    # `[Bug, Feature]` is a list if Bug or Feature comes elsewhere too. `[Help, please]` alone is a name.
+    combines_names = any(len(items) > 1 and _has_reused_name(items, uses) for items in lists.values())
+    has_lists = combines_names or any(isinstance(label, tuple) for label in distinct)
+    if task == "multilabel" or (task == "auto" and has_lists):
+        return dict(lists.items())
     return {}
 
 
-def read_flags(values: dict[str, Any]) -> tuple[str, ...]:
-    """The names of the 0/1 columns that are set."""
+def read_flags(values: Mapping[str, object]) -> tuple[str, ...]:
+    """Return the names of the 0/1 columns that are set."""
     for column, value in values.items():
         if not is_missing(value) and as_flag(value) is None:
             raise BadRow(f"the column {column} should hold 0 or 1, not {str(value)[:40]!r}")
@@ -72,86 +85,73 @@ def read_flags(values: dict[str, Any]) -> tuple[str, ...]:
 
 
 def vector_width(labels: Sequence[Label]) -> int | None:
-    """The length of the lists, if they mark labels by position with 0 and 1."""
+    """Return the length of the lists if they are multi-hot vectors, which mark labels by position with 0 and 1."""
     lists = {label for label in labels if isinstance(label, tuple) and label}
     if not lists or any(as_flag(item) is None for label in lists for item in label):
         return None
     widths = {len(label) for label in lists}
-    if len(widths) > 1 and max(widths) > 2:
+    widest = max(widths)
+    # Lists of one or two items may name the labels 0 and 1.
+    if len(widths) > 1 and widest > 2:
         raise MacftError(f"The 0/1 lists of labels differ in length: {listing(sorted(widths))}.")
-    return max(widths) if len(widths) == 1 and max(widths) > 1 else None
+    if len(widths) == 1 and widest > 1:
+        return widest
+    return None
 
 
 def find_separator(labels: Sequence[Label], task: str) -> str | None:
-    """What joins several labels in one cell, if anything does."""
-    whole = {label for label in labels if isinstance(label, str)}
-    separator = next((mark for mark in _SEPARATORS if any(mark in label for label in whole)), None)
-    if separator is None or task != "auto":
-        return separator if task == "multilabel" else None
-    parts = {label: set(split_joined(label, separator)) for label in whole}
-    uses = Counter(part for found in parts.values() for part in found)
-    joined = sorted(label for label in whole if separator in label)
-    reused = [label for label in joined if any(uses[part] > 1 for part in parts[label])]
+    """Return the character that joins several labels in one cell, if any does. Refuse where that is unclear."""
+    if task not in ("auto", "multilabel"):
+        return None
+    cells = {label for label in labels if isinstance(label, str)}
+    separators = [separator for separator in _SEPARATORS if any(separator in cell for cell in cells)]
+    if not separators:
+        return None
+    separator = separators[0]
+    if task == "multilabel":
+        return separator
+
+    parts = {cell: set(split_joined(cell, separator)) for cell in cells}
+    uses = Counter(part for cell_parts in parts.values() for part in cell_parts)
+    joined = sorted(cell for cell in cells if separator in cell)
+    reused = [cell for cell in joined if _has_reused_name(parts[cell], uses)]
     if not reused:
         notice(f"Labels such as {joined[0]!r} are taken as one name. If they join several, set task=multilabel.")
         return None
-    if len(reused) > len(joined) / 2 and any(part in whole for label in joined for part in parts[label]):
+    a_part_stands_alone = any(parts[cell] & cells for cell in joined)
+    if len(reused) > len(joined) / 2 and a_part_stands_alone:
         return separator
     raise MacftError(f"The label {reused[0]!r} may be one name or several. Set task=classify or task=multilabel.")
 
 
 def refuse_numbers(labels: Sequence[Label], task: str) -> None:
-    """A score is no class, and a list of probabilities is no list of names. Whole numbers are classes."""
-    items = {item for label in set(labels) if isinstance(label, tuple) for item in label}
-    shares = [as_number(item) for item in items]
-    fractions = [] if None in shares else sorted(share for share in shares if share and share % 1)
-    if fractions and (task == "auto" or 0 < fractions[0] <= fractions[-1] < 1):
-        raise MacftError(
-            f"The labels are lists of numbers such as {fractions[0]:g}. No task of macft's learns soft labels or "
-            "several scores. Give each row the names of its labels, with task=classify or task=multilabel."
-        )
-    names = sorted({label.strip() for label in labels if isinstance(label, str)})
-    if task != "auto" or not names:
-        return
-    numbers = {name: as_number(name.replace(",", ".")) for name in names}
-    fractional = [name for name, number in numbers.items() if number and number % 1]
-    # A stray word among scores, such as "n/a", does not make them classes.
-    if not fractional or 2 * sum(number is None for number in numbers.values()) >= len(names):
-        return
-    if all("," in name for name in fractional) and _are_joined_ids(names):
-        return
-    several = ", task=multilabel if a comma joins several" if "," in fractional[0] else ""
-    raise MacftError(
-        f"The labels are numbers such as {fractional[0]}, which call for regression, and macft has no such task. "
-        f"Set task=classify to make each a class{several}, or round them to whole numbers."
-    )
-
-
-def _are_joined_ids(names: list[str]) -> bool:
-    """Whether labels such as `2,14` can only be lists of ids, and not numbers with a decimal comma."""
-    lists = [[part.strip() for part in name.split(",")] for name in names if "," in name]
-    if any(len(parts) > 2 for parts in lists) or any(", " in name for name in names):
-        return True
-    firsts, lasts = ({parts[side] for parts in lists} for side in (0, 1))
-    has_usual_fractions = lasts <= {"0", "5", "25", "50", "75"} or any(re.match(r"0\d", last) for last in lasts)
-    are_sorted = all(len(first) < len(last) or (len(first) == len(last) and first < last) for first, last in lists)
-    occur_elsewhere = len(lasts & {*names, *firsts}) > len(lasts) / 2
-    return not has_usual_fractions and (are_sorted or len(lists) == 1) and occur_elsewhere
+    """Refuse labels that are scores or lists of probabilities. Integers are classes."""
+    _refuse_soft_labels(labels, task)
+    if task == "auto":
+        _refuse_scores(labels)
 
 
 def split_joined(label: str, separator: str | None) -> tuple[str, ...]:
-    return tuple(part.strip() for part in (label.split(separator) if separator else [label]) if part.strip())
+    """Split a cell into the names that `separator` joins."""
+    parts = label.split(separator) if separator else [label]
+    return tuple(part.strip() for part in parts if part.strip())
 
 
 def folded(name: str) -> str:
-    """What is left of a name without letter case, spaces, a full stop, or a table's ".0" after a whole number."""
-    return re.sub(r"\s+|(?<=\d)\.0$|(?<=\w)\.\s*$", "", unicodedata.normalize("NFKC", name)).casefold()
+    """Return a name without letter case, spaces, a final full stop, or a table's ".0" after an integer."""
+    name = unicodedata.normalize("NFKC", name)
+    return re.sub(r"\s+|(?<=\d)\.0$|(?<=\w)\.\s*$", "", name).casefold()
 
 
 def distinct_names(uses: Counter[str]) -> list[str]:
-    """One spelling for each label, the most used, in the order of their values or of the alphabet."""
+    """Return the most used spelling of each label, in the order of their values or of the alphabet."""
+
+    def preference(name: str) -> tuple[int, bool, str]:
+        # Of spellings that are used equally often, one without padding comes first, and then one in lower case.
+        return -uses[name], name != name.strip(), name.swapcase()
+
     spellings: dict[str, list[str]] = {}
-    for name in sorted(uses, key=lambda name: (-uses[name], name != name.strip(), name.swapcase())):
+    for name in sorted(uses, key=preference):
         spellings.setdefault(folded(name), []).append(name)
     for group in spellings.values():
         if len(group) > 1:
@@ -160,36 +160,111 @@ def distinct_names(uses: Counter[str]) -> list[str]:
                 f"are taken as {group[0].strip()!r}. To keep them apart, list each in data.labels."
             )
     names = [group[0].strip() for group in spellings.values()]
-    if all(re.fullmatch(r"-?\d{1,18}", folded(name)) for name in names):
-        return [str(name) for name in sorted((name.removesuffix(".0") for name in names), key=lambda n: int(folded(n)))]
+    if all(_INTEGER.fullmatch(folded(name)) for name in names):
+        integers = [name.removesuffix(".0") for name in names]
+        return sorted(integers, key=lambda name: int(folded(name)))
     return sorted(names)
 
 
-def match_names(used: Sequence[str], names: Sequence[str]) -> dict[str, int]:
-    """The place in `names` of each label that has one: by name, or else with all of them taken as indices."""
-    exact = {name: index for index, name in enumerate(names)}
-    loose = {folded(name): index for index, name in enumerate(names)}
-    places = {label: exact.get(label.strip(), loose.get(folded(label))) for label in used}
-    by_name = {label: place for label, place in places.items() if place is not None}
+def match_names(labels: Sequence[str], names: Sequence[str]) -> dict[str, int]:
+    """Map each label to its index in `names`, if it has one. If none matches by name, all are taken as indices."""
+    exact_indices = {name: index for index, name in enumerate(names)}
+    folded_indices = {folded(name): index for index, name in enumerate(names)}
+    by_name = {}
+    for label in labels:
+        if label.strip() in exact_indices:
+            by_name[label] = exact_indices[label.strip()]
+        elif folded(label) in folded_indices:
+            by_name[label] = folded_indices[folded(label)]
+    if by_name:
+        return by_name
     indices = {str(index): index for index in range(len(names))}
-    return by_name or {label: indices[folded(label)] for label in used if folded(label) in indices}
+    return {label: indices[folded(label)] for label in labels if folded(label) in indices}
 
 
-def _inside_brackets(text: str, openings: str = "[{") -> str | None:
+def _refuse_soft_labels(labels: Sequence[Label], task: str) -> None:
+    numbers = []
+    for label in set(labels):
+        if isinstance(label, tuple):
+            numbers += [as_number(item) for item in label]
+    if None in numbers:
+        return
+    fractions = sorted(number for number in numbers if number and number % 1)
+    if not fractions:
+        return
+    are_probabilities = fractions[0] > 0 and fractions[-1] < 1
+    if task == "auto" or are_probabilities:
+        raise MacftError(
+            f"The labels are lists of numbers such as {fractions[0]:g}. No task of macft's learns soft labels or "
+            "several scores. Give each row the names of its labels, with task=classify or task=multilabel."
+        )
+
+
+def _refuse_scores(labels: Sequence[Label]) -> None:
+    names = sorted({label.strip() for label in labels if isinstance(label, str)})
+    numbers = {name: as_number(name.replace(",", ".")) for name in names}
+    fractional = [name for name, number in numbers.items() if number and number % 1]
+    # A stray word among scores, such as "n/a", does not make them classes.
+    word_count = sum(number is None for number in numbers.values())
+    if not fractional or word_count >= len(names) / 2:
+        return
+    if all("," in name for name in fractional) and _are_joined_ids(names):
+        return
+    alternative = ", task=multilabel if a comma joins several" if "," in fractional[0] else ""
+    raise MacftError(
+        f"The labels are numbers such as {fractional[0]}, which call for regression, and macft has no such task. "
+        f"Set task=classify to make each a class{alternative}, or round them to whole numbers."
+    )
+
+
+def _are_joined_ids(names: list[str]) -> bool:
+    """Tell whether labels such as `2,14` can only be lists of ids, and not numbers with a decimal comma."""
+    pairs = []
+    for name in names:
+        if name.count(",") > 1 or ", " in name:
+            return True
+        if "," in name:
+            first, last = name.split(",")
+            pairs.append((first.strip(), last.strip()))
+
+    firsts = {first for first, _ in pairs}
+    lasts = {last for _, last in pairs}
+    look_like_decimals = lasts <= _USUAL_DECIMALS or any(re.match(r"0\d", last) for last in lasts)
+    are_ascending = all((len(first), first) < (len(last), last) for first, last in pairs)
+    occur_elsewhere = len(lasts & {*names, *firsts}) > len(lasts) / 2
+    return not look_like_decimals and (are_ascending or len(pairs) == 1) and occur_elsewhere
+
+
+def _has_reused_name(names: Iterable[str], uses: Counter[str]) -> bool:
+    return any(uses[name] > 1 for name in names)
+
+
+def _parse_printed_list(text: str) -> str | list[str]:
+    """Return the items of a list of numbers or of quoted names, and any other text as it is."""
+    inner = _inside_brackets(text, ("[]", "{}", "()"))
+    if inner is None:
+        return text
+    # `(1)` is more likely a name than a list.
+    if _NUMBERS.fullmatch(inner) and (text.lstrip().startswith("[") or "," in inner or not inner):
+        return inner.replace(",", " ").split()
+    if _QUOTED_ITEMS.fullmatch(inner):
+        return _split_items(inner)
+    return text
+
+
+def _inside_brackets(text: str, bracket_pairs: tuple[str, ...]) -> str | None:
     text = text.strip()
-    return text[1:-1] if text[:1] + text[-1:] in ("[]", "{}", "()") and text[0] in openings else None
+    if text[:1] + text[-1:] in bracket_pairs:
+        return text[1:-1]
+    return None
 
 
-def _items(inner: str) -> list[str]:
-    return [bare or _unquoted(quoted) for quoted, bare in _LIST_ITEM.findall(inner)]
+def _split_items(inner: str) -> list[str]:
+    return [bare or _unquote(quoted) for quoted, bare in _LIST_ITEM.findall(inner)]
 
 
-def _unquoted(item: str) -> str:
+def _unquote(item: str) -> str:
     if "\\" in item:
         with suppress(SkipRow):
-            return str(parsed(item, "labels"))
+            return str(parse_cell(item, "labels"))
     return item[1:-1]
-
-
-def _name(value: Any) -> str:
-    return as_text(value, "label")

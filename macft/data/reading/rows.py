@@ -1,25 +1,32 @@
-"""A row of data, where it came from, and the limits on its size."""
+"""Defines a row of data, the ways in which one can be unfit, and the limits on its size."""
 
 import ast
 import json
 import math
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from macft.data.reading.columns import matching, plain_name
 from macft.errors import MacftError
-from macft.files import GIB, readable
+from macft.files import GIB, MIB, readable
+from macft.json_types import JsonObject
 
+# These limits lie far above real data. They keep a damaged or hostile file from using up time and memory.
 MAX_FILE_BYTES = 2 * GIB
-MAX_UNPACKING_RATIO = 500
 MAX_ROW_CHARACTERS = 1 << 24
 MAX_NESTING = 64
 MAX_MESSAGES = 1000
-_ALWAYS_UNPACKED_BYTES = 1 << 26
-_MAX_PYTHON_LITERAL = 1 << 20
+_MAX_COMPRESSION_RATIO = 500
+_ALWAYS_ALLOWED_BYTES = 64 * MIB
+_MAX_PYTHON_LITERAL_CHARACTERS = 1 << 20
+
 QUOTED = r"'(?:[^'\\]|\\.)*+'|\"(?:[^\"\\]|\\.)*+\""
-_NUMPY_GAP = re.compile(rf"({QUOTED})|\}}\s+(?=\{{)")  # NumPy prints no commas between objects.
+"""A regular expression for a string literal, in either kind of quotation marks."""
+PARSE_ERRORS = (ValueError, SyntaxError, TypeError, RecursionError, MemoryError)
+"""What `json.loads` and `ast.literal_eval` raise on malformed text."""
+_STRING_OR_MISSING_COMMA = re.compile(rf"({QUOTED})|\}}\s+(?=\{{)")
 
 
 class ErrorValue(str):
@@ -28,27 +35,37 @@ class ErrorValue(str):
 
 @dataclass(slots=True)
 class Row:
+    """One row of a data file, with where it came from and which of its columns have been read."""
+
     file: str
     line: int
     """The line on which the row starts. Where there are no lines, its number from 1."""
-    fields: dict[str, Any]
+    fields: JsonObject
     used: set[str] = field(default_factory=set)
-    """The columns that have been read."""
+    """The columns that have been read. The others are reported as unused."""
 
     def cell(self, column: str | None) -> Any:
-        """Also where one file spells the column's name otherwise than the first did."""
-        if column not in self.fields:
-            column = next(iter(matching(self.fields, [plain_name(column)])), None) if column else None
+        """Return a column's value, or None, and mark the column as used.
+
+        It is found even if this row's file spells its name differently, as in another letter case.
+        """
         if column is None:
             return None
+        if column not in self.fields:
+            spellings = matching(self.fields, [plain_name(column)])
+            if not column or not spellings:
+                return None
+            column = spellings[0]
         self.used.add(column)
         return self.fields[column]
 
     def unused_columns(self) -> list[str]:
+        """Return the columns that hold something and have not been read."""
         return [column for column, value in self.fields.items() if column not in self.used and is_filled(value)]
 
     @property
     def place(self) -> str:
+        """The file and the line, for messages."""
         return f"{self.file}, line {self.line}"
 
 
@@ -64,18 +81,30 @@ class RowError(MacftError):
     """The rows cannot be trained on as they are."""
 
 
-def is_missing(value: Any) -> bool:
+def columns_of(rows: Sequence[Row]) -> list[str]:
+    """Return every column of the rows, in the order in which they first appear."""
+    return list(dict.fromkeys(column for row in rows for column in row.fields))
+
+
+def is_missing(value: object) -> bool:
+    """Tell whether a cell is None, NaN or blank text."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
-def is_filled(value: Any) -> bool:
-    return bool(value) if isinstance(value, dict | list) else not is_missing(value)
+def is_filled(value: object) -> bool:
+    """Tell whether a cell holds something: it is neither missing, nor an empty list or object."""
+    if isinstance(value, dict | list):
+        return bool(value)
+    return not is_missing(value)
 
 
-def as_text(value: Any, what: str) -> str:
-    """A cell as text. A number is taken as it would be typed, and a missing value as empty."""
+def as_text(value: object, what: str) -> str:
+    """Return a cell as text. A number is taken as it would be typed, and a missing value as empty.
+
+    `what` names the cell in messages.
+    """
     if isinstance(value, str):
         if not value.isascii():
             try:
@@ -87,53 +116,71 @@ def as_text(value: Any, what: str) -> str:
         return ""
     if isinstance(value, bool):
         return str(value).lower()
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
     if isinstance(value, int | float):
-        return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+        return str(value)
     raise BadRow(f"the {what} should be text, but is a {type(value).__name__}")
 
 
-def parsed(value: Any, what: str) -> Any:
-    """A structure that a table holds as text: in JSON, or as pandas prints it."""
+def parse_cell(value: object, what: str) -> object:
+    """Parse a structure that a table holds as text: in JSON, or as pandas prints it. Other values pass through.
+
+    `what` names the cell in messages, in the plural.
+    """
     if not isinstance(value, str):
         return value
     try:
-        try:
-            found = json.loads(value)
-        except json.JSONDecodeError:
-            found = ast.literal_eval(_NUMPY_GAP.sub(lambda gap: gap[1] or "}, ", value[:_MAX_PYTHON_LITERAL].strip()))
-            json.dumps(found)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+        structure = _parse_json_or_python(value)
+    except PARSE_ERRORS:
         raise SkipRow(f"the {what} are not valid JSON") from None
-    if isinstance(found, dict | list) and is_too_deep(found):
+    if is_too_deep(structure):
         raise BadRow(f"the {what} are nested deeper than the limit of {MAX_NESTING} levels")
-    return found
+    return structure
 
 
-def unpacking_limit(packed_bytes: int) -> int:
-    return min(MAX_FILE_BYTES, max(_ALWAYS_UNPACKED_BYTES, MAX_UNPACKING_RATIO * packed_bytes))
+def _parse_json_or_python(text: str) -> object:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError:
+        literal = text[:_MAX_PYTHON_LITERAL_CHARACTERS].strip()
+    # NumPy prints no commas between objects. Strings are matched only so that they stay as they are.
+    literal = _STRING_OR_MISSING_COMMA.sub(lambda match: match[1] or "}, ", literal)
+    structure = ast.literal_eval(literal)
+    json.dumps(structure)  # This raises for what JSON cannot hold, such as a set or bytes.
+    return structure
 
 
-def check_unpacked(name: str, packed_bytes: int, unpacked_bytes: int) -> None:
-    if unpacked_bytes > (limit := unpacking_limit(packed_bytes)):
+def check_unpacked_size(name: str, packed_bytes: int, unpacked_bytes: int) -> None:
+    """Refuse a compressed file that unpacks to far more than real data would."""
+    limit = max(_ALWAYS_ALLOWED_BYTES, _MAX_COMPRESSION_RATIO * packed_bytes)
+    limit = min(limit, MAX_FILE_BYTES)
+    if unpacked_bytes > limit:
         raise MacftError(
-            f"{name} unpacks to more than {readable(limit)}. The limit is {MAX_UNPACKING_RATIO} times a file's size, "
-            f"and {readable(MAX_FILE_BYTES)}. If the data is real, unpack it or split it into several files."
+            f"{name} unpacks to more than {readable(limit)}. The limit is {_MAX_COMPRESSION_RATIO} times a file's "
+            f"size, and {readable(MAX_FILE_BYTES)}. If the data is real, unpack it or split it into several files."
         )
 
 
-def too_long(place: str) -> MacftError:
+def too_long_error(place: str) -> MacftError:
     return MacftError(f"{place}: this row is over the limit of {MAX_ROW_CHARACTERS:,} characters.")
 
 
-def too_deep(place: str) -> MacftError:
+def too_deep_error(place: str) -> MacftError:
     return MacftError(f"{place}: this row is nested deeper than the limit of {MAX_NESTING} levels.")
 
 
-def is_too_deep(value: Any) -> bool:
+def is_too_deep(value: object) -> bool:
+    """Tell whether lists and objects are nested past the limit. It goes level by level, without recursion."""
     level = [value]
     for _ in range(MAX_NESTING):
-        inner = (item for outer in level for item in (outer.values() if isinstance(outer, dict) else outer))
-        level = [item for item in inner if isinstance(item, dict | list)]
+        children: list[object] = []
+        for parent in level:
+            if isinstance(parent, dict):
+                children.extend(parent.values())
+            elif isinstance(parent, list):
+                children.extend(parent)
+        level = [child for child in children if isinstance(child, dict | list)]
         if not level:
             return False
     return True

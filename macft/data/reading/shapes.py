@@ -1,4 +1,4 @@
-"""Recognising what a data set's rows are, from its columns and its first rows."""
+"""Recognises what a data set's rows are, from its columns and a sample of its rows."""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
@@ -7,20 +7,28 @@ from enum import Enum, auto
 from functools import lru_cache
 from typing import Any
 
-from macft.data.chat.chat_rows import answered_prompt, preference_pair, whole_chat
+from macft.data.chat.from_rows import read_chat, read_preference_pair, read_prompt_and_answer
 from macft.data.reading import columns as names
 from macft.data.reading.by_file import ByFile
-from macft.data.reading.columns import find_column, matching, plain_name, unrecognised
+from macft.data.reading.columns import find_column, is_id_column, matching, plain_name, unknown_columns_error
 from macft.data.reading.labels import as_flag, as_number
-from macft.data.reading.rows import Row, SkipRow, as_text, is_missing
+from macft.data.reading.rows import Row, SkipRow, as_text, columns_of, is_missing
 from macft.errors import MacftError, listing
 from macft.recipe import Data
 
 SAMPLE_ROWS = 1000
-_SAMPLE_CHARACTERS, _ROWS_FOR_A_LATE_COLUMN, _MOST_LATE_COLUMNS = 1 << 22, 50, 200
+_SAMPLE_CHARACTERS = 1 << 22
+# Past the first rows, the sample takes this many rows for each new column or set of columns, of which it follows
+# only so many.
+_ROWS_PER_NOVELTY = 50
+_MAX_NOVELTIES = 200
+# A column may hold labels if its distinct values number less than this fraction of its rows.
+_MAX_DISTINCT_LABEL_FRACTION = 0.7
 
 
 class RowKind(Enum):
+    """What rows hold, which decides the task when the recipe does not."""
+
     CHATS_OR_TEXTS = auto()
     LABELLED = auto()
     PAIRS = auto()
@@ -28,12 +36,17 @@ class RowKind(Enum):
 
 @dataclass(frozen=True)
 class RowShape:
+    """One way to read a row, with a description of it for the user."""
+
     description: str
     read: Callable[[Row], Any]
+    """Returns a `Conversation` or a plain text. For a preference pair, it returns two."""
 
 
 @dataclass(frozen=True)
 class LabelledColumns:
+    """The columns that a classifier is trained on."""
+
     text: str
     labels: str | list[str]
     """One column of labels, or several of 0 and 1."""
@@ -46,178 +59,228 @@ class LabelledColumns:
 
 
 def sample_of(rows: Iterable[Row]) -> tuple[list[Row], bool]:
-    """The first rows, the first of each file with other columns, and the first that fill a column that was empty.
+    """Return a sample that shows every column, and whether it holds all of the rows.
 
-    Also whether that is all rows.
+    It has the first rows, the first of each file with other columns, and the first that fill a column that was empty.
     """
     sample: list[Row] = []
-    early: set[str] = set()
-    late: Counter[str] = Counter()
-    size = count = 0
-    file, layouts = None, set[frozenset[str]]()
-    for count, row in enumerate(rows, 1):
+    early_columns: set[str] = set()
+    late_column_uses: Counter[str] = Counter()
+    column_sets: set[frozenset[str]] = set()
+    file = None
+    file_sampled_until = 0
+    characters = 0
+    row_count = 0
+    for row in rows:
+        row_count += 1
         if row.file != file:
             file = row.file
-            is_new_layout = frozenset(row.fields) not in layouts and len(layouts) < _MOST_LATE_COLUMNS
-            layouts.add(frozenset(row.fields))
-            wanted_of_file = _ROWS_FOR_A_LATE_COLUMN if is_new_layout else 0
-        wanted_of_file -= 1
-        if count <= SAMPLE_ROWS and size <= _SAMPLE_CHARACTERS:
-            size += len(str(row.fields))
-            early.update(column for column, value in row.fields.items() if not is_missing(value))
-            sample.append(row)
-        elif not early.issuperset(row.fields):
-            new = [column for column, value in row.fields.items() if column not in early and not is_missing(value)]
-            late.update(column for column in new if column in late or len(late) < _MOST_LATE_COLUMNS)
-            if wanted_of_file >= 0 or any(0 < late[column] <= _ROWS_FOR_A_LATE_COLUMN for column in new):
-                sample.append(row)
-        elif wanted_of_file >= 0:
-            sample.append(row)
-    return sample, len(sample) == count
+            column_set = frozenset(row.fields)
+            is_new = column_set not in column_sets and len(column_sets) < _MAX_NOVELTIES
+            column_sets.add(column_set)
+            file_sampled_until = row_count + _ROWS_PER_NOVELTY if is_new else 0
 
-
-def columns_of(sample: Sequence[Row]) -> list[str]:
-    return list(dict.fromkeys(column for row in sample for column in row.fields))
+        is_sampled = row_count < file_sampled_until
+        if row_count <= SAMPLE_ROWS and characters <= _SAMPLE_CHARACTERS:
+            characters += len(str(row.fields))
+            early_columns.update(_filled_columns(row))
+            is_sampled = True
+        elif not early_columns.issuperset(row.fields):
+            for column in _filled_columns(row):
+                is_followed = column in late_column_uses or len(late_column_uses) < _MAX_NOVELTIES
+                if column not in early_columns and is_followed:
+                    late_column_uses[column] += 1
+                    is_sampled |= late_column_uses[column] <= _ROWS_PER_NOVELTY
+        if is_sampled:
+            sample.append(row)
+    return sample, len(sample) == row_count
 
 
 def guess_kind(sample: Sequence[Row], settings: Data) -> RowKind:
-    """Refuses where two kinds are plausible."""
-    kinds = ByFile(sample, settings, _kind_of_file).shapes
+    """Tell what the rows hold, and refuse where two kinds are plausible."""
+    kinds = set(ByFile(sample, settings, _kind_of_rows).shapes.values())
+    if len(kinds) == 1:
+        return kinds.pop()
     # Files of different kinds are one data set with cells missing, as far as any reader can tell.
-    return next(iter(kinds.values())) if len(set(kinds.values())) == 1 else _kind_of_file(sample, settings)
+    return _kind_of_rows(sample, settings)
 
 
-def _kind_of_file(sample: Sequence[Row], settings: Data) -> RowKind:
+def text_column(sample: Sequence[Row], settings: Data) -> str | None:
+    """Find the column to classify or embed."""
+    columns = columns_of(sample)
+    column = find_column(columns, names.TEXT, "text_column", settings.text_column)
+    return column or find_column(columns, (*names.QUESTION, "input", "word", "words"), "text_column")
+
+
+def labelled_columns(sample: Sequence[Row], settings: Data) -> LabelledColumns:
+    """Find a classifier's columns, or refuse."""
+    text = text_column(sample, settings)
+    labels = _label_columns(sample, settings.label_column)
+    if text is None or labels is None or text == labels:
+        raise unknown_columns_error(columns_of(sample), sample[0].file)
+    return LabelledColumns(text, labels)
+
+
+def supervised_shapes(sample: Sequence[Row], settings: Data) -> Callable[[Row], RowShape]:
+    """Return a function that finds a row's shape from the columns that it fills, since one file may mix several."""
+    all_columns = columns_of(sample)
+    default_shape = _supervised_shape(all_columns, settings)
+    if default_shape is None:
+        raise unknown_columns_error(all_columns, sample[0].file)
+    recipe_chooses = {settings.text_column, settings.prompt_column, settings.completion_column} != {"auto"}
+
+    @lru_cache(256)
+    def shape_of_columns(columns: tuple[str, ...]) -> RowShape:
+        # A row whose answer is missing must not pass for plain text.
+        is_partial = not _has_answers(columns) and matching(columns, names.PROMPT + names.COMPLETION)
+        if recipe_chooses or (is_partial and not matching(columns, names.MESSAGES)):
+            return default_shape
+        return _supervised_shape(columns, settings) or default_shape
+
+    return lambda row: shape_of_columns(_filled_columns(row))
+
+
+def pair_shape(sample: Sequence[Row], settings: Data) -> RowShape:
+    """Return the way to read the rows as preference pairs, or refuse."""
+    columns = columns_of(sample)
+    if not _has_pairs(columns):
+        raise MacftError(f"Preference pairs need the columns chosen and rejected. These rows have {listing(columns)}.")
+    prompt = find_column(columns, names.PROMPT, "prompt_column", settings.prompt_column)
+    prompt = prompt or find_column(columns, (*names.MESSAGES, "input"), "prompt_column")
+    description = "preference pairs"
+    if prompt:
+        description += f" with the prompt in {prompt}"
+    reads_transcripts = settings.chat_template != "raw"
+    return RowShape(description, lambda row: read_preference_pair(row, prompt, reads_transcripts))
+
+
+def _kind_of_rows(sample: Sequence[Row], settings: Data) -> RowKind:
     columns = columns_of(sample)
     if settings.label_column != "auto":
         return RowKind.LABELLED
     if settings.completion_column != "auto":
         return RowKind.CHATS_OR_TEXTS
-    if len(set(map(plain_name, matching(columns, names.PAIR)))) == 2:
+    if _has_pairs(columns):
         return RowKind.PAIRS
     if settings.text_column == "auto" and (matching(columns, names.MESSAGES) or _has_answers(columns)):
-        if label := matching(columns, ("label", "labels")):
-            if all(as_flag(row.fields[label[0]]) is not None for row in sample if row.fields.get(label[0])):
-                raise MacftError(
-                    f"These rows mark each answer as good or bad, in {label[0]}. Set task=kto to learn from both "
-                    "kinds: SFT would learn the bad answers too. To classify, set data.text_column and "
-                    "data.label_column."
-                )
-            raise MacftError(
-                f"These rows hold answers and also a {label[0]} column. Set task=sft to train the answers, or "
-                "data.text_column and data.label_column to classify."
-            )
+        _refuse_labelled_answers(sample, columns)
         return RowKind.CHATS_OR_TEXTS
     if matching(columns, names.LABEL) or len(_flag_columns(sample)) > 1:
         return RowKind.LABELLED
+
     text = find_column(columns, names.TEXT, "text_column", settings.text_column)
     if text is None:
-        raise unrecognised(columns, sample[0].file)
-    if maybe := [column for column in columns if column != text and _looks_like_labels(sample, column)]:
-        raise MacftError(
-            f"The column {maybe[0]} may hold labels. Set data.label_column={maybe[0]} to classify, or task=sft to "
-            f"train on {text} alone. The columns are {listing(columns, 30)}."
-        )
+        raise unknown_columns_error(columns, sample[0].file)
+    for column in columns:
+        if column != text and _looks_like_labels(sample, column):
+            raise MacftError(
+                f"The column {column} may hold labels. Set data.label_column={column} to classify, or task=sft to "
+                f"train on {text} alone. The columns are {listing(columns, 30)}."
+            )
     return RowKind.CHATS_OR_TEXTS
 
 
-def text_column(sample: Sequence[Row], settings: Data) -> str | None:
-    """The column to classify or embed."""
+def _refuse_labelled_answers(sample: Sequence[Row], columns: list[str]) -> None:
+    """Refuse answers that have a label too, since they may be meant for any of three tasks."""
+    label_columns = matching(columns, ("label", "labels"))
+    if not label_columns:
+        return
+    column = label_columns[0]
+    labels = [row.fields[column] for row in sample if row.fields.get(column)]
+    if all(as_flag(label) is not None for label in labels):
+        raise MacftError(
+            f"These rows mark each answer as good or bad, in {column}. Set task=kto to learn from both kinds: SFT "
+            "would learn the bad answers too. To classify, set data.text_column and data.label_column."
+        )
+    raise MacftError(
+        f"These rows hold answers and also a {column} column. Set task=sft to train the answers, or "
+        "data.text_column and data.label_column to classify."
+    )
+
+
+def _label_columns(sample: Sequence[Row], setting: str | list[str]) -> str | list[str] | None:
+    """Find the one column of labels, or the several of 0 and 1. `setting` is `data.label_column`."""
     columns = columns_of(sample)
-    usual = find_column(columns, names.TEXT, "text_column", settings.text_column)
-    return usual or find_column(columns, (*names.PROMPT[:4], "input", "word", "words"), "text_column")
-
-
-def labelled_columns(sample: Sequence[Row], settings: Data) -> LabelledColumns:
-    columns, chosen = columns_of(sample), settings.label_column
-    text = text_column(sample, settings)
-    labels: str | list[str] | None
-    if isinstance(chosen, list) or ("," in chosen and chosen not in columns):
-        listed = chosen if isinstance(chosen, list) else chosen.split(",")
-        labels = [str(find_column(columns, (), "label_column", name)) for name in listed]
-    else:
-        flags, named = _flag_columns(sample), matching(columns, names.LABEL)
+    if isinstance(setting, str) and "," in setting and setting not in columns:
+        setting = setting.split(",")
+    if isinstance(setting, list):
+        return [str(find_column(columns, (), "label_column", name)) for name in setting]
+    if setting == "auto":
+        flag_columns = _flag_columns(sample)
         # One of many 0/1 columns may happen to have a name such as "sentiment".
-        by_flags = chosen == "auto" and len(flags) > 1 and set(named) <= set(flags) and not matching(named, ["label"])
-        labels = flags if by_flags else find_column(columns, names.LABEL, "label_column", chosen)
-    if text is None or labels is None or text == labels:
-        raise unrecognised(columns, sample[0].file)
-    return LabelledColumns(text, labels)
-
-
-def supervised_shapes(sample: Sequence[Row], settings: Data) -> Callable[[Row], RowShape]:
-    """Finds each row's shape from the columns that it fills, since one file may mix several."""
-    everything = columns_of(sample)
-    usual = _supervised_shape(everything, settings)
-    if usual is None:
-        raise unrecognised(everything, sample[0].file)
-    is_chosen = {settings.text_column, settings.prompt_column, settings.completion_column} != {"auto"}
-
-    @lru_cache(256)
-    def shape_of(filled: tuple[str, ...]) -> RowShape:
-        # A row whose answer is missing must not pass for plain text.
-        is_partial = not _has_answers(filled) and matching(filled, names.PROMPT + names.COMPLETION)
-        if is_chosen or (is_partial and not matching(filled, names.MESSAGES)):
-            return usual
-        return _supervised_shape(filled, settings) or usual
-
-    return lambda row: shape_of(tuple([column for column, value in row.fields.items() if not is_missing(value)]))
-
-
-def pair_shape(sample: Sequence[Row], settings: Data) -> RowShape:
-    columns = columns_of(sample)
-    if len(set(map(plain_name, matching(columns, names.PAIR)))) < 2:
-        raise MacftError(f"Preference pairs need the columns chosen and rejected. These rows have {listing(columns)}.")
-    prompt = find_column(columns, names.PROMPT, "prompt_column", settings.prompt_column)
-    prompt = prompt or find_column(columns, (*names.MESSAGES, "input"), "prompt_column")
-
-    description = "preference pairs" + (f" with the prompt in {prompt}" if prompt else "")
-    return RowShape(description, lambda row: preference_pair(row, prompt, settings.chat_template != "raw"))
+        named_are_flags = set(matching(columns, names.LABEL)) <= set(flag_columns)
+        if len(flag_columns) > 1 and named_are_flags and not matching(columns, ["label"]):
+            return flag_columns
+    return find_column(columns, names.LABEL, "label_column", setting)
 
 
 def _supervised_shape(columns: Sequence[str], settings: Data) -> RowShape | None:
-    wants_answers = settings.prompt_column != "auto" or settings.completion_column != "auto"
-    if settings.text_column == "auto" or wants_answers:
-        if not wants_answers and (chat := matching(columns, names.MESSAGES)):
-            return RowShape(f"chats in {chat[0]}", lambda row: whole_chat(row, chat[0]))
-        if wants_answers or _has_answers(columns):
-            answer = find_column(columns, names.COMPLETION, "completion_column", settings.completion_column)
-            others = [column for column in columns if column != answer]
-            prompt = find_column(others, names.PROMPT, "prompt_column", settings.prompt_column)
-            prompt = prompt or find_column(others, ("input", *names.TEXT), "prompt_column")
-            if prompt is None or answer is None:
-                return None
-            context = "".join(f" and {column}" for column in matching(others, names.CONTEXT) if column != prompt)
-            return RowShape(
-                f"prompts in {prompt}{context}, answers in {answer}",
-                lambda row: answered_prompt(row, prompt, answer, settings.chat_template != "raw"),
-            )
+    if settings.prompt_column != "auto" or settings.completion_column != "auto":
+        return _prompt_and_answer_shape(columns, settings)
+    if settings.text_column == "auto":
+        chat_columns = matching(columns, names.MESSAGES)
+        if chat_columns:
+            return RowShape(f"chats in {chat_columns[0]}", lambda row: read_chat(row, chat_columns[0]))
+        if _has_answers(columns):
+            return _prompt_and_answer_shape(columns, settings)
     text = find_column(columns, names.TEXT, "text_column", settings.text_column)
-    return RowShape(f"plain text in {text}", lambda row: _plain_text(row.cell(text))) if text else None
+    if not text:
+        return None
+    return RowShape(f"plain text in {text}", lambda row: _read_plain_text(row.cell(text)))
+
+
+def _prompt_and_answer_shape(columns: Sequence[str], settings: Data) -> RowShape | None:
+    answer = find_column(columns, names.COMPLETION, "completion_column", settings.completion_column)
+    other_columns = [column for column in columns if column != answer]
+    prompt = find_column(other_columns, names.PROMPT, "prompt_column", settings.prompt_column)
+    prompt = prompt or find_column(other_columns, ("input", *names.TEXT), "prompt_column")
+    if prompt is None or answer is None:
+        return None
+    context_columns = [column for column in matching(other_columns, names.CONTEXT) if column != prompt]
+    description = f"prompts in {' and '.join([prompt, *context_columns])}, answers in {answer}"
+    reads_transcripts = settings.chat_template != "raw"
+    return RowShape(description, lambda row: read_prompt_and_answer(row, prompt, answer, reads_transcripts))
 
 
 def _has_answers(columns: Sequence[str]) -> bool:
     return bool(matching(columns, (*names.PROMPT, "input")) and matching(columns, names.COMPLETION))
 
 
-def _plain_text(value: Any) -> str:
+def _has_pairs(columns: Sequence[str]) -> bool:
+    return set(names.PAIR) <= set(map(plain_name, columns))
+
+
+def _read_plain_text(value: object) -> str:
     if is_missing(value):
         raise SkipRow("the text is empty")
     return as_text(value, "text")
 
 
 def _flag_columns(sample: Sequence[Row]) -> list[str]:
-    def is_flags(column: str) -> bool:
-        values = [row.fields[column] for row in sample if not is_missing(row.fields.get(column))]
-        numbers = [number for value in values if (number := as_number(value)) is not None]
+    """Return the columns that hold 0 and 1."""
+    flag_columns = []
+    for column in columns_of(sample):
+        if is_id_column(column):
+            continue
+        values = _present_values(sample, column)
+        numbers = [number for number in map(as_number, values) if number is not None]
         # A stray "n/a" must not make it another kind of column: reading will name its line.
-        return len(numbers) > len(values) / 2 and set(numbers) <= {0, 1}
-
-    return [column for column in columns_of(sample) if not names.is_bookkeeping(column) and is_flags(column)]
+        if len(numbers) > len(values) / 2 and set(numbers) <= {0, 1}:
+            flag_columns.append(column)
+    return flag_columns
 
 
 def _looks_like_labels(sample: Sequence[Row], column: str) -> bool:
-    values = [row.fields[column] for row in sample if not is_missing(row.fields.get(column))]
-    if names.is_bookkeeping(column) or any(isinstance(value, dict) for value in values):
+    values = _present_values(sample, column)
+    if is_id_column(column) or any(isinstance(value, dict) for value in values):
         return False
-    return 1 < len(set(map(str, values))) < max(3, 0.7 * len(values))
+    distinct_count = len(set(map(str, values)))
+    return 1 < distinct_count < max(3, _MAX_DISTINCT_LABEL_FRACTION * len(values))
+
+
+def _present_values(sample: Sequence[Row], column: str) -> list[object]:
+    return [row.fields[column] for row in sample if not is_missing(row.fields.get(column))]
+
+
+def _filled_columns(row: Row) -> tuple[str, ...]:
+    return tuple([column for column, value in row.fields.items() if not is_missing(value)])

@@ -1,11 +1,11 @@
-"""What `data.train` names: files, a folder of splits, a data set on the Hub, or rows in memory."""
+"""Resolves what `data.train` names: files, a folder of splits, a data set on the Hub, or rows in memory."""
 
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
 from macft.data.reading.columnar import table_rows
 from macft.data.reading.readers import KINDS, kind_of, read_file
@@ -15,112 +15,159 @@ from macft.models.hub import NETWORK_ERRORS
 from macft.recipe import Data
 from macft.recipe_files import ROWS_IN_MEMORY, names_files
 
-Splits = dict[str, list[Any]]
-"""For `train`, `valid` and `test`, the files or tables that make up each."""
+Splits = dict[str, list[object]]
+"""For `train`, `valid` and `test`, the parts that make up each. A part is a `Path` or a table in memory."""
+Part = TypeVar("Part")
 
-_SPLIT_WORDS = {"train": "train", "training": "train", "test": "test", "testing": "test"}
-_SPLIT_WORDS |= dict.fromkeys(("valid", "validation", "val", "dev", "eval"), "valid")
+_SPLIT_WORDS = {
+    "train": "train",
+    "training": "train",
+    "valid": "valid",
+    "validation": "valid",
+    "val": "valid",
+    "dev": "valid",
+    "eval": "valid",
+    "test": "test",
+    "testing": "test",
+}
 _NOT_DATA = re.compile(r"\.|~\$|__MACOSX|(readme|licen[sc]e|notice|sources|dataset_infos?)\b", re.IGNORECASE)
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]+)?")
 
 
-def find_splits(source: Any) -> Splits:
-    """A source with no splits of its own is all `train`."""
+def find_splits(source: object) -> Splits:
+    """Find the parts of each split of a source. A source with no splits of its own is all `train`."""
     if isinstance(source, Mapping) and source and all(_split_of(str(name)) for name in source):
-        return _by_split({str(name): _repeatable(table) for name, table in source.items()})
+        return _group_by_split({str(name): _repeatable(table) for name, table in source.items()})
     if not names_files(source):
         return {"train": [_repeatable(source)]}
     splits: Splits = {}
-    for name in source if isinstance(source, list | tuple) else [source]:
-        for split, parts in _named(os.fspath(name)).items():
+    for name in _names_in(source):
+        for split, parts in _resolve(name).items():
             splits.setdefault(split, []).extend(parts)
     return splits
 
 
-def local_files(source: Any) -> list[Path]:
-    """The files that a source may be read from, found without reading or fetching any."""
+def local_files(source: object) -> list[Path]:
+    """Return the files that a source may be read from, without reading or fetching any."""
     if not names_files(source):
         return []
-    paths = [Path(name).expanduser() for name in (source if isinstance(source, list | tuple) else [source])]
-    found = [Path(match) for path in paths for match in glob.glob(str(path))] + paths  # noqa: PTH207
-    inside = [file for path in paths if path.is_dir() for file in _data_files(path).values()]
-    return [path for path in found + inside if path.is_file()]
+    paths = [Path(name).expanduser() for name in _names_in(source)]
+    candidates = []
+    for path in paths:
+        candidates += _glob(path)
+    candidates += paths
+    for path in paths:
+        if path.is_dir():
+            candidates += _data_files(path).values()
+    return [path for path in candidates if path.is_file()]
 
 
-def choose_split(splits: Splits, *preferred: str) -> list[Any]:
-    chosen = next((split for split in preferred if split in splits), None)
-    if chosen is None:
-        raise MacftError(f"This data has no {preferred[0]} split, only {listing(splits)}. Name the file to use.")
-    return splits[chosen]
+def choose_split(splits: Splits, *preferred: str) -> list[object]:
+    """Return the parts of the first of the `preferred` splits that the data has."""
+    for split in preferred:
+        if split in splits:
+            return splits[split]
+    raise MacftError(f"This data has no {preferred[0]} split, only {listing(splits)}. Name the file to use.")
 
 
-def read_rows(parts: list[Any], settings: Data, every_row: bool = False) -> Iterator[Row]:
+def read_rows(parts: Sequence[object], settings: Data, every_row: bool = False) -> Iterator[Row]:
+    """Yield the rows of a split's parts. See `read_file` for `every_row`."""
     for part in parts:
-        yield from (
-            read_file(part, settings, every_row) if isinstance(part, Path) else table_rows(part, "the table given")
-        )
+        if isinstance(part, Path):
+            yield from read_file(part, settings, every_row)
+        else:
+            yield from table_rows(part, "the table given")
 
 
-def _repeatable(table: Any) -> Any:
-    """Rows are read more than once."""
-    return list(table) if isinstance(table, Iterator) else table
+def _names_in(source: object) -> list[str]:
+    """Return the names in a source that is one path or a list of them."""
+    if isinstance(source, list | tuple):
+        return [os.fspath(name) for name in source]
+    assert isinstance(source, str | os.PathLike)
+    return [os.fspath(source)]
 
 
-def _named(name: str) -> Splits:
+def _repeatable(table: object) -> object:
+    """Return an iterator as a list, since rows are read more than once."""
+    if isinstance(table, Iterator):
+        return list(table)
+    return table
+
+
+def _glob(pattern: Path) -> list[Path]:
+    return [Path(match) for match in sorted(glob.glob(str(pattern)))]  # noqa: PTH207 (the pattern is absolute)
+
+
+def _resolve(name: str) -> Mapping[str, Sequence[object]]:
+    """Find the splits of one file, folder, glob pattern or data set on the Hub."""
     path = Path(name).expanduser()
     if path.is_file():
         return {"train": [path]}
     if (path / "dataset_dict.json").is_file() or (path / "state.json").is_file():
-        return _from_datasets("load_from_disk", str(path))
+        return _load_with_datasets("load_from_disk", str(path))
     if path.is_dir():
-        return _folder(path)
-    if matches := sorted(glob.glob(str(path))):  # noqa: PTH207 (the pattern is absolute)
-        return {"train": [Path(match) for match in matches]}
+        return _splits_of_folder(path)
+    matches = _glob(path)
+    if matches:
+        return {"train": matches}
     if name == ROWS_IN_MEMORY:
         raise MacftError("This run's rows were given in Python. Give them again, or name a file.")
     if _HUB_ID.fullmatch(name) and not kind_of(path):
-        return _from_datasets("load_dataset", *name.split(":"))
-    neighbours = [other.name for other in path.parent.iterdir()] if path.parent.is_dir() else []
+        return _load_with_datasets("load_dataset", *name.split(":"))
+
+    neighbours = []
+    if path.parent.is_dir():
+        neighbours = [neighbour.name for neighbour in path.parent.iterdir()]
     raise MacftError(f"There is no file or folder {name}.{suggestion(path.name, neighbours)}")
 
 
 def _data_files(folder: Path) -> dict[str, Path]:
-    found = {str(path.relative_to(folder)): path for path in sorted([*folder.glob("*"), *folder.glob("*/*")])}
-    return {
-        name: path
-        for name, path in found.items()
-        if path.is_file() and kind_of(path) and not any(_NOT_DATA.match(part) for part in Path(name).parts)
-    }
+    """Return the data files in a folder and in its subfolders, by relative name."""
+    files = {}
+    for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):
+        relative = path.relative_to(folder)
+        if path.is_file() and kind_of(path) and not any(map(_NOT_DATA.match, relative.parts)):
+            files[str(relative)] = path
+    return files
 
 
-def _folder(folder: Path) -> Splits:
+def _splits_of_folder(folder: Path) -> dict[str, list[Path]]:
     files = _data_files(folder)
     if not files:
         raise MacftError(f"{folder} has no data files. They end in {listing(KINDS)}.")
-    splits = _by_split(files)
+    splits = _group_by_split(files)
     for split, paths in splits.items():
-        if len({path.parent for path in paths}) > 1 or len({kind_of(path) for path in paths}) > 1:
+        parents = {path.parent for path in paths}
+        kinds = {kind_of(path) for path in paths}
+        if len(parents) > 1 or len(kinds) > 1:
             names = listing((path.relative_to(folder) for path in paths), 4)
             raise MacftError(f"{folder} has {split} files that may not belong together: {names}. Name those to use.")
     return splits
 
 
-def _by_split(parts: dict[str, Any]) -> Splits:
-    splits: Splits = {}
+def _group_by_split(parts: Mapping[str, Part]) -> dict[str, list[Part]]:
+    """Group parts by the split in their names. Those that name none are `train`, unless another part is."""
     has_train = any(_split_of(name) == "train" for name in parts)
+    default_split = None if has_train else "train"
+    splits: dict[str, list[Part]] = {}
     for name, part in parts.items():
-        if split := _split_of(name) or (None if has_train else "train"):
+        split = _split_of(name) or default_split
+        if split:
             splits.setdefault(split, []).append(part)
     return splits
 
 
 def _split_of(name: str) -> str | None:
-    words = re.findall("[a-z]+", name.lower())
-    return next((_SPLIT_WORDS[word] for word in reversed(words) if word in _SPLIT_WORDS), None)
+    """Return the split that a name mentions last, if it mentions any."""
+    for word in reversed(re.findall("[a-z]+", name.lower())):
+        if word in _SPLIT_WORDS:
+            return _SPLIT_WORDS[word]
+    return None
 
 
-def _from_datasets(loader: str, *arguments: str) -> Splits:
-    datasets = import_extra("datasets", "data", f"{arguments[0]} is no plain file here. Opening it as a data set")
+def _load_with_datasets(loader: str, name: str, *config: str) -> Splits:
+    """Open a data set with the function of `datasets` that `loader` names."""
+    datasets = import_extra("datasets", "data", f"{name} is not a local file. Opening it as a data set")
     failures: tuple[type[Exception], ...] = (
         *NETWORK_ERRORS,
         ValueError,
@@ -128,9 +175,9 @@ def _from_datasets(loader: str, *arguments: str) -> Splits:
         datasets.exceptions.DatasetsError,
     )
     try:
-        loaded = getattr(datasets, loader)(*arguments)
+        dataset = getattr(datasets, loader)(name, *config)
     except failures as error:
-        raise MacftError(
-            f"{arguments[0]} is neither a data file nor a data set that opens: {first_line(error)}"
-        ) from error
-    return _by_split(dict(loaded)) if isinstance(loaded, Mapping) else {"train": [loaded]}
+        raise MacftError(f"{name} is neither a data file nor a data set that opens: {first_line(error)}") from error
+    if isinstance(dataset, Mapping):
+        return _group_by_split(dataset)
+    return {"train": [dataset]}

@@ -1,4 +1,4 @@
-"""Rows for jobs that macft does not do. Read as its own kinds of row, they would train the wrong thing."""
+"""Refuses rows for tasks that macft does not have. Read as its own kinds of row, they would train the wrong thing."""
 
 import re
 from collections.abc import Sequence
@@ -6,29 +6,40 @@ from collections.abc import Sequence
 from macft.data.reading import columns as names
 from macft.data.reading.columns import matching, plain_name
 from macft.data.reading.labels import read_label
-from macft.data.reading.rows import Row, is_filled
-from macft.data.reading.shapes import columns_of
+from macft.data.reading.rows import Row, columns_of, is_filled
 from macft.errors import MacftError
 from macft.recipe import Data
 
-_MEDIA = re.compile(r"(?:.*_)?(image|img|picture|photo|audio|video)(?:s|_?\d+|_(?:path|file|url|name)s?)?")
+_MEDIA_COLUMN = re.compile(r"(?:.*_)?(image|img|picture|photo|audio|video)(?:s|_?\d+|_(?:path|file|url|name)s?)?")
 _MEDIA_FILE = re.compile(r"(?i)^(?:data:|https?://)|\.(?:png|jpe?g|webp|gif|bmp|tiff?|heic|wav|mp3|flac|mp4)\b")
-_NUMBERED_TEXTS = [
+_NUMBERED_TEXT_PAIRS = [
     (f"{name}{first}", f"{name}{second}")
     for name in ("sentence", "text", "question")
     for first, second in (("1", "2"), ("_1", "_2"), ("_a", "_b"))
 ]
 _TEXT_PAIRS = [
-    *_NUMBERED_TEXTS,
-    *(("text", "text_pair"), ("text", "text2"), ("text", "hypothesis"), ("premise", "hypothesis")),
-    *(("question", "sentence"), ("question", "passage"), ("query", "passage"), ("query", "document")),
+    *_NUMBERED_TEXT_PAIRS,
+    ("text", "text_pair"),
+    ("text", "text2"),
+    ("text", "hypothesis"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("question", "passage"),
+    ("query", "passage"),
+    ("query", "document"),
 ]
-_WORD_TAG = re.compile(r"O|[BIESLU][-_]\S+")
+_BIO_TAG = re.compile(r"O|[BIESLU][-_]\S+")
 _TAG_COLUMNS = ("ner_tags", "pos_tags", "chunk_tags", "upos", "ner", "entities", "spans")
+# Lists are taken for word tags if in more than this fraction of the rows they have one item for each word.
+_MIN_ALIGNED_FRACTION = 0.9
 
 
 def refuse_unsupported(sample: Sequence[Row], settings: Data, *, is_inferred: bool, may_be_labelled: bool) -> None:
-    """Before the rows are matched with any of macft's shapes. A column that the user has chosen is taken alone."""
+    """Refuse media, text pairs and word tags, before the rows are matched with any of macft's shapes.
+
+    `is_inferred` says that the recipe names no task, and `may_be_labelled` that the task may be a classifier.
+    A text column that the user has chosen is taken alone, whatever is beside it.
+    """
     if settings.text_column == "auto":
         refuse_media(sample)
     columns = columns_of(sample)
@@ -38,12 +49,9 @@ def refuse_unsupported(sample: Sequence[Row], settings: Data, *, is_inferred: bo
         return
     if settings.text_column == "auto":
         refuse_text_pairs(sample)
-    chosen = [plain_name(settings.label_column)] if isinstance(settings.label_column, str) else []
-    label_columns = matching(columns, names.LABEL if chosen == ["auto"] else chosen)
-    tag_columns = matching(columns, _TAG_COLUMNS) if chosen == ["auto"] and not label_columns else []
-    for column in [*label_columns, *tag_columns]:
+    for column in _possible_tag_columns(columns, settings.label_column):
         rows = [row for row in sample if is_filled(row.fields.get(column))]
-        if _holds_word_tags(rows, column, may_guess=is_inferred):
+        if _has_bio_tags_or_spans(rows, column) or (is_inferred and _has_a_tag_for_each_word(rows, column)):
             raise MacftError(
                 f"The column {column} has a tag for each word or span, as for named entities, and macft has no task "
                 "for that. Its classifiers label whole texts."
@@ -51,16 +59,21 @@ def refuse_unsupported(sample: Sequence[Row], settings: Data, *, is_inferred: bo
 
 
 def refuse_media(rows: Sequence[Row]) -> None:
+    """Refuse rows that hold images, sound or video."""
     for row in rows:
-        if column := _media_column(row):
-            raise MacftError(
-                f"{row.place}: the column {column} holds images, sound or video, and macft reads only text. If "
-                "nothing depends on them, remove that column."
-            )
+        for column, value in row.fields.items():
+            if _MEDIA_COLUMN.fullmatch(plain_name(column)) and _is_media(value):
+                raise MacftError(
+                    f"{row.place}: the column {column} holds images, sound or video, and macft reads only text. If "
+                    "nothing depends on them, remove that column."
+                )
 
 
 def refuse_text_pairs(rows: Sequence[Row]) -> None:
-    columns = {plain_name(column) for row in rows for column, value in row.fields.items() if is_filled(value)}
+    """Refuse rows that hold two texts to compare, as for entailment or reranking."""
+    columns: set[str] = set()
+    for row in rows:
+        columns.update(plain_name(column) for column, value in row.fields.items() if is_filled(value))
     for first, second in _TEXT_PAIRS:
         if first in columns and second in columns:
             raise MacftError(
@@ -69,44 +82,69 @@ def refuse_text_pairs(rows: Sequence[Row]) -> None:
             )
 
 
-def _holds_word_tags(rows: Sequence[Row], column: str, *, may_guess: bool) -> bool:
-    tagged = repeats = 0
+def _possible_tag_columns(columns: list[str], label_column: str | list[str]) -> list[str]:
+    if not isinstance(label_column, str):
+        return []
+    if plain_name(label_column) != "auto":
+        return matching(columns, [plain_name(label_column)])
+    return matching(columns, names.LABEL) or matching(columns, _TAG_COLUMNS)
+
+
+def _has_bio_tags_or_spans(rows: Sequence[Row], column: str) -> bool:
     for row in rows:
         value = row.fields[column]
         if isinstance(value, list) and any(map(_is_span, value)):
             return True
-        tags = _tags(value)
-        if len(tags) > 1 and all(map(_WORD_TAG.fullmatch, tags)) and "O" in tags and len(set(tags)) > 1:
+        tags = set(_items_or_words(value))
+        if len(tags) > 1 and "O" in tags and all(map(_BIO_TAG.fullmatch, tags)):
             return True
-        word_counts = {len(_tags(text)) for name, text in row.fields.items() if name != column}
-        tagged += len(tags) in word_counts
-        repeats += len(set(tags)) < len(tags)
-    # A list of labels has each once. Lists that mark labels with 0 and 1 all have one length.
-    lengths = {len(_tags(row.fields[column])) for row in rows}
-    are_marks = len(lengths) == 1 and all(set(_tags(row.fields[column])) <= {"0", "1"} for row in rows)
-    return may_guess and repeats > 0 and tagged > 0.9 * len(rows) and not are_marks
+    return False
 
 
-def _tags(value: object) -> list[str]:
-    """The items of a list, or the words of a text."""
-    if isinstance(value, str) and not value.lstrip().startswith("["):
-        return value.split()
+def _has_a_tag_for_each_word(rows: Sequence[Row], column: str) -> bool:
+    """Guess whether a column's lists are word tags, in any scheme, from their lengths."""
+    tag_lists = [_items_or_words(row.fields[column]) for row in rows]
+    # A list of labels has each once.
+    if all(len(set(tags)) == len(tags) for tags in tag_lists):
+        return False
+    # Lists that mark labels with 0 and 1 all have one length.
+    lengths = set(map(len, tag_lists))
+    if len(lengths) == 1 and all(set(tags) <= {"0", "1"} for tags in tag_lists):
+        return False
+
+    aligned_rows = 0
+    for row, tags in zip(rows, tag_lists):
+        word_counts = {len(_items_or_words(value)) for name, value in row.fields.items() if name != column}
+        if len(tags) in word_counts:
+            aligned_rows += 1
+    return aligned_rows > _MIN_ALIGNED_FRACTION * len(rows)
+
+
+def _items_or_words(value: object) -> list[str]:
+    """Return the items of a list, which may be printed as text, or the words of any other text."""
     if isinstance(value, list):
         return list(map(str, value))
-    items = read_label(value) if isinstance(value, str) else None
+    if not isinstance(value, str):
+        return []
+    if not value.lstrip().startswith("["):
+        return value.split()
+    items = read_label(value)
     return list(items) if isinstance(items, tuple) else []
 
 
 def _is_span(item: object) -> bool:
+    """Tell whether an item is an object with a start, or is spaCy's (start, end, label)."""
     if isinstance(item, dict):
         return any(str(key).startswith("start") for key in item)
     return isinstance(item, list | tuple) and len(item) == 3 and isinstance(item[0], int)
 
 
-def _media_column(row: Row) -> str | None:
-    for column, value in row.fields.items():
-        if _MEDIA.fullmatch(plain_name(column)) and is_filled(value):
-            item = value[0] if isinstance(value, list) else value
-            if _MEDIA_FILE.search(item) if isinstance(item, str) else not isinstance(item, int | float):
-                return column
-    return None
+def _is_media(value: object) -> bool:
+    """Tell whether a cell holds media or names a media file, as against a caption or a count."""
+    if not is_filled(value):
+        return False
+    if isinstance(value, list):
+        value = value[0]
+    if isinstance(value, str):
+        return bool(_MEDIA_FILE.search(value))
+    return not isinstance(value, int | float)
