@@ -104,6 +104,11 @@ def test_with_no_header_two_possible_separators_are_named(look):
         look("rows.csv", "good,a|b\nbad,a|c\n", data__header=0, data__text_column=1, data__label_column=2)
 
 
+def test_a_header_that_fits_two_separators_is_not_guessed(look):
+    with pytest.raises(macft.MacftError, match=r"separated by , or by ;"):
+        look("rows.csv", "text,id;label\ngood,1;a\nbad,2;b\n")
+
+
 def test_an_error_value_does_not_mean_that_no_label_applies(table, look):
     found = look(table([["text", "sea", "sky"], ["A", 1, 0], ["B", "#N/A", 1], ["C", 0, 1], ["D", 0, 0]]))
     assert [entry["line"] for entry in found["skipped"]] == [3] and found["rows"]["train"] == 3

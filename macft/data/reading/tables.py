@@ -49,7 +49,7 @@ def delimited_rows(stream: io.TextIOWrapper, name: str, settings: Data, every_ro
     if settings.header == 0:
         separator = _separator_without_header(sample, name)
     else:
-        separator = _detect_separator(sample, header_lines or sample[:HEADER_SEARCH_LINES])
+        separator = _detect_separator(sample, header_lines or sample[:HEADER_SEARCH_LINES], name)
 
     # Many tab-separated files quote nothing, so that a quotation mark in them is part of the text.
     is_quoted = separator != "\t" or _is_quoted_tsv(stream, name)
@@ -106,7 +106,7 @@ def _lines_with_known_names(sample: list[str], known: set[str]) -> list[str]:
     return lines
 
 
-def _detect_separator(sample: list[str], header_lines: list[str]) -> str:
+def _detect_separator(sample: list[str], header_lines: list[str], name: str) -> str:
     """Have CleverCSV choose among the separators that the header holds.
 
     Left to choose among all, it takes the commas and semicolons of prose for separators.
@@ -115,13 +115,15 @@ def _detect_separator(sample: list[str], header_lines: list[str]) -> str:
     candidates = [separator for separator in _SEPARATORS if separator in header]
     if not candidates:
         return _NO_SEPARATOR
-    if len(candidates) > 1:
-        import clevercsv
+    if len(candidates) == 1:
+        return candidates[0]
 
-        dialect = clevercsv.Detector().detect("\n".join(sample), candidates)
-        if dialect and dialect.delimiter in candidates:
-            return dialect.delimiter
-    return candidates[0]
+    import clevercsv
+
+    dialect = clevercsv.Detector().detect("\n".join(sample), candidates)
+    if dialect is None or dialect.delimiter not in candidates:
+        raise _unclear_separator_error(name, candidates)
+    return dialect.delimiter
 
 
 def _separator_without_header(sample: list[str], name: str) -> str:
@@ -138,10 +140,16 @@ def _separator_without_header(sample: list[str], name: str) -> str:
     if not candidates:
         return _NO_SEPARATOR
     if len(candidates) > 1 and candidates[0] != "\t":  # Texts seldom hold tabs.
-        raise MacftError(
-            f"{name} may be separated by {candidates[0]} or by {candidates[1]}. Give it a header, which shows which."
-        )
+        raise _unclear_separator_error(name, candidates)
     return candidates[0]
+
+
+def _unclear_separator_error(name: str, candidates: list[str]) -> MacftError:
+    choices = " or by ".join(candidates).replace("\t", "tabs")
+    return MacftError(
+        f"{name} may be separated by {choices}. Give it a header with usual names, such as text and label, in which "
+        "only its separator occurs."
+    )
 
 
 def _is_quoted_tsv(stream: io.TextIOWrapper, name: str) -> bool:
