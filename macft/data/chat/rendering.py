@@ -260,7 +260,7 @@ def _with_sentinels(messages: list[Message], has_tools: bool) -> _SentinelChat:
 def _check_sentinels(template: ChatTemplate, descriptions: dict[str, str], texts: Iterable[str]) -> set[str]:
     """Raise if a sentinel is missing from the rendered texts, unless it is reasoning. Return what may be missing.
 
-    Many templates keep reasoning for the last turn alone. With no texts, the template has refused, and nothing is known.
+    Many templates keep reasoning for the last turn alone. With no texts, the template refused the chat.
     """
     rendered = "\n".join(filter(None, texts))
     if not rendered:
@@ -271,3 +271,10 @@ def _check_sentinels(template: ChatTemplate, descriptions: dict[str, str], texts
         if description != _EARLIER_REASONING:
             raise dropped_text_error(template, description)
     return set(missing)
+
+
+# BEGIN old names
+from macft.data.chat.probes import SENTINEL as MARK  # noqa: E402, F401, I001, RUF100
+from macft.data.chat.sandbox import TemplateRefusal as Refused  # noqa: E402, F401, I001, RUF100
+from macft.data.chat.sandbox import Renderer  # noqa: E402, F401, I001, RUF100
+# END old names

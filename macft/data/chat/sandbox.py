@@ -147,6 +147,10 @@ class Renderer:
         except _TEMPLATE_ERRORS as error:
             raise TemplateRefusal(first_line(error)) from None
 
+    # BEGIN old names
+    ahead = prefetch
+    # END old names
+
 
 @dataclass
 class _TimeBudget:

@@ -77,7 +77,8 @@ class TemplateChoice:
             if self._model_template:
                 reason = "seems to be a base model, which never learned its template's end of turn"
             notice(
-                f"This model {reason}. Using macft's {self._resolved_setting} template, which is saved with the adapter."
+                f"This model {reason}. Using macft's {self._resolved_setting} template, "
+                "which is saved with the adapter."
             )
         if self.thinking_option:
             notice(

@@ -8,7 +8,6 @@ import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import TypedDict
 
 from macft.data.chat.normalization import normalize_messages
 from macft.data.chat.probes import QUESTION, calling_answer, probe_call, probe_tool
@@ -26,10 +25,8 @@ _STRING = "MacftText"
 
 _IDENTIFIER = r"[\w.-]+"
 
-
-class ToolCall(TypedDict):
-    name: str
-    arguments: JsonObject
+ToolCall = JsonObject
+"""A call's `name` and `arguments`."""
 
 
 @dataclass(frozen=True)
@@ -158,11 +155,18 @@ class ToolCallParser:
                     arguments, end = json.JSONDecoder().raw_decode(text, call.end())
             except PARSE_ERRORS:
                 return text, []
-            calls.append(ToolCall(name=name, arguments=arguments))
+            calls.append({"name": name, "arguments": arguments})
             call = later_call.search(text, end)
         if len(calls) < len(re.findall(opening, text)):
             return text, []
         return before_calls, calls
+
+    # BEGIN old names
+    @property
+    def lead(self) -> str:
+        return self.prefill
+
+    # END old names
 
 
 def learn_tool_call_parser(template: ChatTemplate) -> ToolCallParser | None:
