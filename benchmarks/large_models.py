@@ -24,6 +24,7 @@ from unittest.mock import patch
 
 import numpy as np
 import psutil
+from macft.planning.stages import share_layers
 
 import macft
 from benchmarks.memory import data_settings, ensure_model
@@ -33,7 +34,6 @@ from macft.backends.choice import choose_device
 from macft.models.weights import tensor_files
 from macft.planning.memory import weight_bytes
 from macft.planning.planner import make_plan
-from macft.planning.stages import share_layers
 from macft.planning.workload import Stage
 from macft.recipe_files import load_recipe, parse_overrides
 from macft.runs.folder import read_metrics

@@ -1,95 +1,126 @@
-"""Where the faster way depends on the chip, a GPU times both. Its verdicts are kept with the self-check's."""
+"""Where the faster of two implementations depends on the chip, a GPU times both once, and the result is cached."""
 
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
-from typing import Any
 
-from macft.backends.choice import backend_module
 from macft.backends.devices import Device, FastPath
 from macft.backends.model_runner import RuntimeConfig
-from macft.backends.self_check.verdict import device_key, run_checks
-from macft.backends.timing import Case, Timer
+from macft.backends.registry import backend_of
+from macft.backends.self_check.runner import CACHE_TOPIC, device_key, run_checks
+from macft.backends.timing import UNLIMITED_BUDGET, BatchTimer, TimedBatch
 from macft.cache import recall, remember
+from macft.json_types import JsonObject
 from macft.models.architecture import Architecture, architecture_from
 from macft.notices import say
 
 CHOICES = {
-    "dtype": "float16 beside bfloat16",
-    "unpacks_from": "packed matrices beside unpacked ones",
+    "dtype": "float16 against bfloat16",
+    "unpacks_from": "quantized matmul against dequantizing first",
     "least_share": "the sharing of short prefixes",
 }
-"""The fields of a `Device` that are chosen here, and what is timed for each."""
-_CONFIG = {"model_type": "llama", "hidden_size": 2048, "intermediate_size": 4096, "num_attention_heads": 16}
-_CONFIG |= {"num_hidden_layers": 1, "vocab_size": 256}
-_ROW, _ROW_COUNTS, _PREFIXES = 256, (1, 2, 8), (16, 32, 64)
-_SECONDS_FOR_A_CASE = 0.25
-_CLEARLY_FASTER = 0.9  # A smaller lead may be noise, so the usual way stays.
+"""The fields of a `Device` that are tuned, and what is timed for each."""
+
+_CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 2048,
+    "intermediate_size": 4096,
+    "num_attention_heads": 16,
+    "num_hidden_layers": 1,
+    "vocab_size": 256,
+}
+_ROW_TOKENS = 256
+_ROW_COUNTS = (1, 2, 8)
+_PREFIX_LENGTHS = (16, 32, 64)
+_SECONDS_PER_BATCH = 0.25
+# An alternative must take under this share of the default's time, since a smaller lead may be noise.
+_CLEARLY_FASTER = 0.9
+# The threshold for sharing is put this far above the longest prefix that lost time.
+_PREFIX_MARGIN = 1.5
 
 
-def choices_of(device: Device) -> dict[str, Any]:
+def choices_of(device: Device) -> JsonObject:
+    """Return the tuned fields, for a run to store, so that it resumes with the same ones."""
     return {name: getattr(device, name) for name in CHOICES}
 
 
-def tuned(device: Device, architecture: Architecture, bits: int | None, *, may_change_dtype: bool) -> Device:
-    """Only what this model can use is timed."""
+def autotune(device: Device, architecture: Architecture, bits: int | None, *, may_change_dtype: bool) -> Device:
+    """Return the device with the fastest choices. Only what this model can use is timed."""
     if device.kind == "cpu":
         return device
-    is_apple = device.kind in ("gpu", "mps") and device.dtype == "bfloat16"
-    if may_change_dtype and is_apple and architecture.family.verified and not architecture.family.overflows_float16:
-        device = _chosen(device, "dtype", _faster_dtype)
-    if bits and device.backend == "mlx":
-        device = _chosen(device, "unpacks_from", _rows_that_repay_unpacking)
-    return device if architecture.family.is_encoder else _chosen(device, "least_share", _share_that_repays)
+    family = architecture.family
+    is_apple_bfloat16 = device.kind in ("gpu", "mps") and device.dtype == "bfloat16"
+    if may_change_dtype and is_apple_bfloat16 and family.verified and not family.overflows_float16:
+        device = _tune(device, "dtype", _faster_dtype)
+    if bits and backend_of(device).quantized_matmul is FastPath.QUANTIZED_MATMUL:
+        device = _tune(device, "unpacks_from", _tokens_that_repay_dequantizing)
+    if not family.is_encoder:
+        device = _tune(device, "least_share", _prefix_share_that_repays)
+    return device
 
 
-def _chosen(device: Device, name: str, measure: Callable[[Device], Any]) -> Device:
-    key = [name, device_key(device)]
-    if (known := recall("self-check", key)) is None:
-        say(f"Timing {CHOICES[name]} on {device.description}. This is done once.")
+def _tune(device: Device, field: str, measure: Callable[[Device], object]) -> Device:
+    """Set one field from the cache, or else by measuring. If there is no room to measure, the default stays."""
+    key = [field, device_key(device)]
+    cached = recall(CACHE_TOPIC, key)
+    if cached is None:
+        say(f"Timing {CHOICES[field]} on {device.description}. This is done once.")
         try:
-            known = {"value": measure(replace(_checked(device), budget=1 << 40))}
+            checked, _ = run_checks(device, compiles=False, cuda_graphs=False, streams=False, use_cache=True)
+            cached = {"value": measure(replace(checked, budget=UNLIMITED_BUDGET))}
         except (RuntimeError, MemoryError) as error:
-            if not backend_module(device.backend, "device").is_out_of_memory(error):
+            if not backend_of(device).is_out_of_memory(error):
                 raise
             return device
-        remember("self-check", key, known)
-    return replace(device, **{name: known["value"]})
+        remember(CACHE_TOPIC, key, cached)
+    return replace(device, **{field: cached["value"]})
 
 
 def _faster_dtype(device: Device) -> str:
-    """An M1 or M2 only emulates bfloat16."""
-    half, outcomes = run_checks(replace(device, dtype="float16"), compiles=False, records=False, anew=False)
-    if not all(outcome.passed for outcome in outcomes):
+    """An M1 or M2 only emulates bfloat16, so float16 may be faster there."""
+    in_float16 = replace(device, dtype="float16")
+    in_float16, results = run_checks(in_float16, compiles=False, cuda_graphs=False, use_cache=True)
+    if not all(result.passed for result in results):
         return device.dtype
-    usual, other = (_seconds(own, None, [Case(2, 0, _ROW, _ROW)])[0] for own in (device, half))
-    return half.dtype if other < _CLEARLY_FASTER * usual else device.dtype
+    batches = [TimedBatch(2, 0, _ROW_TOKENS, _ROW_TOKENS)]
+    (bfloat16_seconds,) = _seconds(device, None, batches)
+    (float16_seconds,) = _seconds(in_float16, None, batches)
+    if float16_seconds < _CLEARLY_FASTER * bfloat16_seconds:
+        return in_float16.dtype
+    return device.dtype
 
 
-def _rows_that_repay_unpacking(device: Device) -> int | None:
-    """The fewest tokens from which on it is faster to unpack a matrix than to multiply it packed."""
+def _tokens_that_repay_dequantizing(device: Device) -> int | None:
+    """Find the fewest tokens from which on dequantizing a matrix first is faster than the quantized matmul."""
     if not device.uses(FastPath.QUANTIZED_MATMUL):
         return None
-    cases = [Case(count, 0, _ROW, _ROW) for count in _ROW_COUNTS]
-    packed, unpacked = (_seconds(replace(device, unpacks_from=start), 4, cases) for start in (None, 1))
-    wins = [other < _CLEARLY_FASTER * usual for usual, other in zip(packed, unpacked)]
-    return next((_ROW * count for at, count in enumerate(_ROW_COUNTS) if all(wins[at:])), None)
+    batches = [TimedBatch(rows, 0, _ROW_TOKENS, _ROW_TOKENS) for rows in _ROW_COUNTS]
+    quantized = _seconds(replace(device, unpacks_from=None), 4, batches)
+    dequantized = _seconds(replace(device, unpacks_from=1), 4, batches)
+    threshold = None
+    for index in reversed(range(len(batches))):
+        if dequantized[index] >= _CLEARLY_FASTER * quantized[index]:
+            break
+        threshold = _ROW_TOKENS * _ROW_COUNTS[index]
+    return threshold
 
 
-def _share_that_repays(device: Device) -> float:
-    """Keys must be gathered for a shared prefix, which can cost more than a short one saves."""
-    count = _ROW_COUNTS[-1]
-    cases = [Case(count, prefix, _ROW - prefix, _ROW // 2) for prefix in _PREFIXES]
-    shared, apart = (_seconds(replace(device, least_share=least), None, cases) for least in (0.0, 1.0))
-    lost = [prefix for prefix, usual, other in zip(_PREFIXES, shared, apart) if other < _CLEARLY_FASTER * usual]
-    return 1.5 * max(lost) / _ROW * (count - 1) / count if lost else device.least_share
+def _prefix_share_that_repays(device: Device) -> float:
+    """A shared prefix's keys must be gathered for each row, which can cost more than a short prefix saves."""
+    rows = _ROW_COUNTS[-1]
+    batches = [TimedBatch(rows, prefix, _ROW_TOKENS - prefix, _ROW_TOKENS // 2) for prefix in _PREFIX_LENGTHS]
+    shared = _seconds(replace(device, least_share=0.0), None, batches)
+    unshared = _seconds(replace(device, least_share=1.0), None, batches)
+    losing_prefixes = [
+        prefix for index, prefix in enumerate(_PREFIX_LENGTHS) if unshared[index] < _CLEARLY_FASTER * shared[index]
+    ]
+    if not losing_prefixes:
+        return device.least_share
+    # All rows but one save the prefix.
+    return _PREFIX_MARGIN * max(losing_prefixes) / _ROW_TOKENS * (rows - 1) / rows
 
 
-def _checked(device: Device) -> Device:
-    return run_checks(device, compiles=False, records=False, anew=False, streams=False)[0]
-
-
-def _seconds(device: Device, bits: int | None, cases: list[Case]) -> list[float]:
-    runtime = RuntimeConfig(queues=device.backend == "mlx")
-    with closing(Timer(architecture_from(_CONFIG), device, bits, runtime)) as timer:
-        return [timer.time(case, _SECONDS_FOR_A_CASE)[1] for case in cases]
+def _seconds(device: Device, bits: int | None, batches: list[TimedBatch]) -> list[float]:
+    runtime = RuntimeConfig(queues=True)
+    with closing(BatchTimer(architecture_from(_CONFIG), device, bits, runtime)) as timer:
+        return [timer.time(batch, _SECONDS_PER_BATCH).seconds for batch in batches]

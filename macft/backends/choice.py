@@ -1,143 +1,161 @@
-"""Choosing the backend and the device, and loading the one chosen."""
+"""Choosing the device to run on, and loading a model onto it."""
 
-import os
 import platform
 import subprocess
 import sys
 from dataclasses import replace
 from importlib import import_module
-from typing import Any
 
 from macft.adapters.adapter import Adapter
 from macft.backends import host_memory
-from macft.backends.devices import Device, PassedOver
+from macft.backends.backend import Backend, InstallProblem
+from macft.backends.devices import Device, UnusableDevice
 from macft.backends.load_checks import check_on_loading, needs_check, say_if_unverified
 from macft.backends.model_runner import LoadSpec, ModelRunner
 from macft.backends.placement import place
 from macft.backends.process_group import ProcessGroup, SingleProcess
-from macft.errors import MacftError, first_line, is_importable
+from macft.backends.registry import BACKENDS, DEVICE_PREFERENCE, any_backend_installed, backend_of
+from macft.errors import MacftError
 from macft.notices import notice
 from macft.recipe import Machine
 
-PREFERENCE = (("mlx", "gpu"), ("torch", "cuda"), ("torch", "mps"), ("torch", "cpu"), ("mlx", "cpu"))
 _OLDEST_MACOS = 14
-_PACKAGES = {"mlx": ("mlx.core", "mlx_lm"), "torch": ("torch",)}
 
 
 def choose_device(machine: Machine) -> Device:
-    launched = launcher_backend()
-    if launched and machine.backend not in ("auto", launched):
-        raise MacftError(f"This launcher starts ranks for {launched}, but machine.backend is {machine.backend}.")
-    backend = launched or machine.backend
-    candidates = [
-        (name, kind if machine.device == "auto" else machine.device)
-        for name, kind in PREFERENCE
-        if backend in ("auto", name) and machine.device.partition(":")[0] in ("auto", kind)
-    ]
-    if not candidates:
-        offered = " or ".join(kind for name, kind in PREFERENCE if name == backend)
-        raise MacftError(f"The {backend} backend has no device {machine.device}. It has {offered}.")
+    """Return the best device that works and that the `machine.*` settings allow."""
     reasons: list[str] = []
-    for name, wanted in candidates:
-        found = probe(name, wanted)
-        if isinstance(found, Device):
-            for reason in [*(reason for reason in reasons if isinstance(reason, PassedOver)), *found.passed_over]:
-                notice(f"Using {found.name}, since {reason}.")
-            return with_settings(found, machine)
-        reasons.append(found)
-    hint = "" if any(map(is_installed, _PACKAGES)) else "".join(f" {part}" for part in platform_problem() or ())
-    raise MacftError(
-        f"There is nothing to run on: {'; '.join(dict.fromkeys(reasons))}.{hint} `macft doctor` says more."
-    )
+    for backend, device_name in _candidates(machine):
+        device = backend.probe(device_name)
+        if not isinstance(device, Device):
+            reasons.append(device)
+            continue
+        unusable = [reason for reason in reasons if isinstance(reason, UnusableDevice)]
+        for reason in [*unusable, *device.skipped_cards]:
+            notice(f"Using {device.name}, since {reason}.")
+        return with_settings(device, machine)
+
+    message = f"There is nothing to run on: {'; '.join(dict.fromkeys(reasons))}."
+    if not any_backend_installed():
+        problem = platform_problem()
+        if problem:
+            message += f" {problem.problem} {problem.fix}"
+    raise MacftError(f"{message} `macft doctor` says more.")
 
 
-def probe(backend: str, device: str) -> Device | str:
-    """The device, or the reason why it cannot be used."""
-    if not is_installed(backend):
-        return f"{backend} is not installed (macft's '{backend}' extra has it)"
-    try:
-        return backend_module(backend, "device").probe(device)
-    except (ImportError, OSError) as error:
-        return f"{backend} is installed but does not load ({first_line(error)})"
+def _candidates(machine: Machine) -> list[tuple[Backend, str]]:
+    """List the backends and device names to try, the best first."""
+    wanted_backend: str = machine.backend
+    launcher = launcher_backend()
+    if launcher:
+        if machine.backend not in ("auto", launcher.name):
+            raise MacftError(
+                f"This launcher starts ranks for {launcher.name}, but machine.backend is {machine.backend}."
+            )
+        wanted_backend = launcher.name
+
+    allowed = [(backend, kind) for backend, kind in DEVICE_PREFERENCE if wanted_backend in ("auto", backend.name)]
+    if machine.device == "auto":
+        return allowed
+    wanted_kind = machine.device.partition(":")[0]
+    candidates = [(backend, machine.device) for backend, kind in allowed if kind == wanted_kind]
+    if not candidates:
+        offered = " or ".join(kind for _, kind in allowed)
+        raise MacftError(f"The {wanted_backend} backend has no device {machine.device}. It has {offered}.")
+    return candidates
 
 
 def with_settings(device: Device, machine: Machine) -> Device:
+    """Apply `machine.dtype` and `machine.memory` to a device."""
     if machine.dtype == "bfloat16" and device.dtype == "float16":
         raise MacftError(f"{device.description} has no real bfloat16. Use machine.dtype=float16, or leave it at auto.")
-    dtype = device.dtype if machine.dtype == "auto" else machine.dtype
-    return replace(device, dtype=dtype, budget=device.budget if machine.memory == "auto" else int(machine.memory))
+    if machine.dtype != "auto":
+        device = replace(device, dtype=machine.dtype)
+    if machine.memory != "auto":
+        device = replace(device, budget=int(machine.memory))
+    return device
 
 
 def load_model_runner(load_spec: LoadSpec, *, checks: bool = True) -> ModelRunner:
-    architecture = load_spec.weights.architecture
-    if checks and len(load_spec.placed.layers) < architecture.num_layers and needs_check(load_spec):
-        # This rank has only some of the blocks. For the check, it reads all of them from disk, one at a time.
-        placement = replace(place(architecture, load_spec.device, architecture.num_layers), buffers=1)
-        load_model_runner(
-            LoadSpec(load_spec.weights.as_stored, Adapter(), load_spec.device, False, placement=placement)
-        ).close()
+    """Load a model onto its device. With `checks`, a model that macft's tests do not cover must pass a trial first."""
+    has_all_layers = len(load_spec.placed.layers) == load_spec.weights.architecture.num_layers
+    if checks and not has_all_layers and needs_check(load_spec):
+        _check_whole_model(load_spec)
         checks = False
-    backend: ModelRunner = backend_module(load_spec.device.backend, "model_runner").load(load_spec)
+
+    model_runner = backend_of(load_spec.device).model_runner_class()(load_spec)
+    if not checks:
+        return model_runner
     try:
-        if checks and needs_check(load_spec):
-            check_on_loading(load_spec, backend)
+        if needs_check(load_spec):
+            check_on_loading(load_spec, model_runner)
     except BaseException:
-        backend.close()
+        model_runner.close()
         raise
-    if checks:
-        say_if_unverified(load_spec)
-    return backend
+    say_if_unverified(load_spec)
+    return model_runner
+
+
+def _check_whole_model(load_spec: LoadSpec) -> None:
+    """Run the load checks on a rank that holds only some of the blocks, by streaming all of them from disk."""
+    architecture = load_spec.weights.architecture
+    all_streamed = place(architecture, load_spec.device, stream=architecture.num_layers)
+    placement = replace(all_streamed, buffers=1)
+    whole_model = LoadSpec(
+        load_spec.weights.as_stored, Adapter(), load_spec.device, has_lm_head=False, placement=placement
+    )
+    load_model_runner(whole_model).close()
 
 
 def process_bytes(device: Device, *libraries: str) -> int:
-    """What the process adds to the peak, once the backend and any other libraries are loaded."""
-    if not device.counts_the_process:
+    """Return what the process itself adds to the peak, once the backend and these other libraries are imported."""
+    if not device.peak_is_resident_size:
         return 0
-    for name in (f"macft.backends.{device.backend}.model_runner", *libraries):
-        import_module(name)
+    backend_of(device).model_runner_class()
+    for library in libraries:
+        import_module(library)
     return host_memory.resident()
 
 
-def join_ranks(device: Device) -> ProcessGroup:
-    return backend_module(device.backend, "process_group").join(device) if launcher_backend() else SingleProcess()
-
-
-def launcher_backend() -> str | None:
-    """The backend whose launcher started this process as one of several."""
-    if "MLX_RANK" in os.environ or int(os.environ.get("OMPI_COMM_WORLD_SIZE", "1")) > 1:
-        return "mlx"
-    return "torch" if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ else None
+def launcher_backend() -> Backend | None:
+    """Return the backend whose launcher started this process as one of several ranks."""
+    for backend in BACKENDS.values():
+        if backend.launched_rank() is not None:
+            return backend
+    return None
 
 
 def is_first_rank() -> bool:
-    names = ("MLX_RANK", "OMPI_COMM_WORLD_RANK") if launcher_backend() == "mlx" else ("RANK",)
-    return not launcher_backend() or all(os.environ.get(name, "0") == "0" for name in names)
+    launcher = launcher_backend()
+    return launcher is None or launcher.launched_rank() == 0
 
 
-def is_installed(backend: str) -> bool:
-    return all(is_importable(package) for package in _PACKAGES[backend])
+def join_process_group(device: Device) -> ProcessGroup:
+    if launcher_backend() is None:
+        return SingleProcess()
+    return backend_of(device).join_process_group(device)
 
 
-def platform_problem() -> tuple[str, str] | None:
-    """Why pip finds no backend on some Macs, and the fix."""
+def platform_problem() -> InstallProblem | None:
+    """Explain why pip finds no backend on some Macs."""
     if sys.platform != "darwin":
         return None
     if platform.machine() == "arm64":
         version = platform.mac_ver()[0]
-        is_old = int(version.partition(".")[0] or _OLDEST_MACOS) < _OLDEST_MACOS
-        problem = f"This is macOS {version}, and MLX needs macOS {_OLDEST_MACOS} or newer."
-        return (problem, "Update macOS, and install macft again.") if is_old else None
+        major = version.partition(".")[0]
+        if not major or int(major) >= _OLDEST_MACOS:
+            return None
+        return InstallProblem(
+            f"This is macOS {version}, and MLX needs macOS {_OLDEST_MACOS} or newer.",
+            "Update macOS, and install macft again.",
+        )
     translated = subprocess.run(["/usr/sbin/sysctl", "-in", "sysctl.proc_translated"], capture_output=True, text=True)
     if translated.stdout.strip() == "1":
-        return (
+        return InstallProblem(
             "This Python runs under Rosetta, as an Intel program, so pip finds no MLX for it.",
             "Install an arm64 Python, make a new environment with it, and install macft again.",
         )
-    return (
+    return InstallProblem(
         "This is an Intel Mac. MLX does not run on it, and pip's torch for it ends at 2.2.2, which is too old.",
         "conda-forge builds newer ones: try `conda install -c conda-forge pytorch`, then machine.device=cpu.",
     )
-
-
-def backend_module(backend: str, name: str) -> Any:
-    return import_module(f"macft.backends.{backend}.{name}")

@@ -1,4 +1,4 @@
-"""A device, and which of the fast paths it takes."""
+"""`Device`: where a model runs, in which dtype, with how much memory, and on which fast paths."""
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
@@ -10,20 +10,21 @@ from macft.models.blocks import Attention
 from macft.models.families.verified import LATENT_HALVES
 
 TILE_HEIGHT = 256
+"""The queries in a tile of MLX's attention, where it is not fused."""
 UNPACKED_AT_ONCE = 1 << 22
-"""The values of a large matrix that are unpacked for one product, where no kernel multiplies it packed."""
+"""How many values of a large matrix are dequantized for one matmul, where no kernel multiplies it quantized."""
 METAL_HEADROOM = 384 << 20
-"""Python, the tokenizer and the window server also draw on the GPU's working set."""
+"""Bytes of the GPU's working set that are left to Python, the tokenizer and the window server."""
 FLASH_MAX_HEAD_DIM = 128
 METAL_HEAD_DIMS = (64, 72, 80, 96, 128, 256)
-"""Those for which Metal needs no score matrix, forward or backward. At 192, its float32 kernel does not load."""
+"""Metal's attention is fused, forward and backward, at these sizes. At 192, its float32 kernel does not load."""
 
 
 class FastPath(StrEnum):
-    """Each has a plain way to take its place, should it fail the device's self-check."""
+    """An optimized kernel or mode. If it fails the device's self-check, a plain implementation takes its place."""
 
-    QUANTIZED_MATMUL = "fused quantized product with LoRA"
-    TRITON = "Triton quantized product with LoRA"
+    QUANTIZED_MATMUL = "fused quantized matmul with LoRA"
+    TRITON = "Triton quantized matmul with LoRA"
     FUSED_ATTENTION = "fused attention"
     FLASH_ATTENTION = "FlashAttention"
     FUSED_GATED_DELTA = "fused gated delta rule"
@@ -32,39 +33,49 @@ class FastPath(StrEnum):
     CUDA_GRAPHS = "CUDA graphs"
 
 
-_ONLY_ON = dict.fromkeys((FastPath.QUANTIZED_MATMUL, FastPath.FUSED_GATED_DELTA), "gpu")
-_ONLY_ON |= dict.fromkeys((FastPath.TRITON, FastPath.CUDA_GRAPHS), "cuda")
+_REQUIRED_DEVICE_KIND = {
+    FastPath.QUANTIZED_MATMUL: "gpu",
+    FastPath.FUSED_GATED_DELTA: "gpu",
+    FastPath.TRITON: "cuda",
+    FastPath.CUDA_GRAPHS: "cuda",
+}
+# Metal compiles a block anew for each shape, so it gets few. A CPU pays only for padding, so it gets little.
+_SHAPE_ROUNDING = {"gpu": COARSE, "cpu": FINE}
 
 
-class PassedOver(str):
-    """Why a device that is there cannot be used. Unlike one that is absent, it is worth a notice."""
+class UnusableDevice(str):
+    """The reason why a device that is present cannot be used. Unlike an absent device, it is worth a notice."""
 
 
 @dataclass(frozen=True)
 class Device:
     backend: str
     name: str
-    """`cpu`, `cuda:0`, `mps`, or `gpu` for MLX."""
+    """`cpu`, `cuda:0`, `mps`, or `gpu`, which is MLX's name for Metal."""
     dtype: str
+    """The dtype of the frozen weights."""
     budget: int
-    """Bytes, of the quantity that `ModelRunner.peak_memory` measures."""
+    """The most bytes that `ModelRunner.peak_memory` may report."""
     description: str
     has_flash_attention: bool = False
     upcasts: bool = False
     """Whether activations are float32 beside float16 weights, for a model that overflows float16."""
     fallback_dtype: str | None = None
-    """What takes the place of a float16 that was chosen only for its speed, should it overflow."""
+    """The dtype to change to if float16, chosen only for its speed, overflows."""
     failed: frozenset[FastPath] = frozenset()
-    passed_over: tuple[str, ...] = ()
-    """Why the cards before this one were not taken."""
+    """The fast paths that failed the self-check."""
+    skipped_cards: tuple[str, ...] = ()
+    """Why the CUDA cards before this one were not taken."""
     unpacks_from: int | None = None
-    """With so many tokens or more, MLX unpacks a quantized matrix before it multiplies."""
+    """From this many tokens on, MLX dequantizes a matrix and then multiplies. Runs store it under this name."""
     least_share: float = LEAST_SHARE
-    has_unlike_ranks: bool = False
-    """Whether it shares micro-batches with devices of another kind, and so must round as they do."""
+    """The least share of a micro-batch's tokens that prefix sharing must save. Runs store it under this name."""
+    has_mixed_ranks: bool = False
+    """Whether its pipeline has devices of another kind. All must then pad their micro-batches alike."""
 
     @property
     def kind(self) -> str:
+        """The name without a card's index."""
         return self.name.partition(":")[0]
 
     @property
@@ -72,51 +83,85 @@ class Device:
         return "float32" if self.upcasts else self.dtype
 
     @property
+    def is_half_precision(self) -> bool:
+        """Whether activations are float16 or bfloat16."""
+        return self.activation_dtype != "float32"
+
+    @property
+    def activation_bytes(self) -> int:
+        """The size of one activation value."""
+        return 2 if self.is_half_precision else 4
+
+    @property
+    def weight_bytes(self) -> int:
+        """The size of one frozen weight that is not quantized."""
+        return 4 if self.dtype == "float32" else 2
+
+    @property
     def has_left_float16(self) -> bool:
+        """Whether it has changed to a dtype with a wider range than float16."""
         return self.upcasts or self.dtype == self.fallback_dtype
 
     @property
-    def counts_the_process(self) -> bool:
-        """torch has no allocator of its own on a CPU, so there the peak is the process's resident size."""
-        return (self.backend, self.name) == ("torch", "cpu")
+    def peak_is_resident_size(self) -> bool:
+        """torch has no allocator of its own on a CPU, so there the peak is the resident size of the whole process."""
+        return self.backend == "torch" and self.name == "cpu"
 
     def suited_to(self, architecture: Architecture) -> "Device":
-        return replace(
-            self, upcasts=self.upcasts or (self.dtype == "float16" and architecture.family.overflows_float16)
-        )
+        """Return the device with float32 activations, if this model is known to overflow its float16."""
+        if self.dtype == "float16" and architecture.family.overflows_float16:
+            return replace(self, upcasts=True)
+        return self
 
     def uses(self, path: FastPath) -> bool:
-        if path is FastPath.FLASH_ATTENTION and (not self.has_flash_attention or self.activation_dtype == "float32"):
+        if path in self.failed:
             return False
-        return _ONLY_ON.get(path, self.kind) == self.kind and path not in self.failed
+        if path is FastPath.FLASH_ATTENTION:
+            return self.has_flash_attention and self.is_half_precision
+        return _REQUIRED_DEVICE_KIND.get(path, self.kind) == self.kind
+
+    def without(self, path: FastPath) -> "Device":
+        return replace(self, failed=self.failed | {path})
+
+    def plain_cpu(self) -> "Device":
+        """Return the same backend's CPU, in float32 and with no fast path: the reference for the self-check."""
+        return Device(self.backend, "cpu", "float32", self.budget, "the CPU", failed=frozenset(FastPath))
 
     def batcher(self, architecture: Architecture, shift: int) -> Batcher:
+        """Return a batcher that lays micro-batches out as this device computes them fastest."""
+        rounding = _SHAPE_ROUNDING.get(self.kind, USUAL)
+        if self.has_mixed_ranks:
+            rounding = USUAL
         varlen = self.takes_varlen(architecture)
-        rounding = USUAL if self.has_unlike_ranks else {"cpu": FINE, "gpu": COARSE}.get(self.kind, USUAL)
         return Batcher(architecture, shift, varlen, rounding=rounding, least_share=self.least_share)
 
-    def multiplies_packed(self, tokens: int) -> bool:
-        return self.uses(FastPath.QUANTIZED_MATMUL) and (self.unpacks_from is None or tokens < self.unpacks_from)
+    def uses_quantized_matmul(self, tokens: int) -> bool:
+        """Tell whether MLX multiplies this many tokens by a quantized matrix without dequantizing it first."""
+        if not self.uses(FastPath.QUANTIZED_MATMUL):
+            return False
+        return self.unpacks_from is None or tokens < self.unpacks_from
 
     def takes_varlen(self, architecture: Architecture) -> bool:
-        family, sizes = (
-            architecture.family,
-            {block.attention.head_dim for block in architecture.blocks if block.attention},
-        )
-        is_plain = family.flat and not family.has_sinks and not architecture.attention_cap
-        return (
-            self.uses(FastPath.FLASH_ATTENTION)
-            and is_plain
-            and all(size % 8 == 0 and size <= FLASH_MAX_HEAD_DIM for size in sizes)
-        )
+        """Tell whether this model's attention runs as FlashAttention over sequences of variable length."""
+        family = architecture.family
+        if not self.uses(FastPath.FLASH_ATTENTION):
+            return False
+        if not family.flat or family.has_sinks or architecture.attention_cap:
+            return False
+        head_dims = {block.attention.head_dim for block in architecture.blocks if block.attention}
+        return all(head_dim % 8 == 0 and head_dim <= FLASH_MAX_HEAD_DIM for head_dim in head_dims)
 
-    def holds_scores(self, architecture: Architecture, attention: Attention, queries: int, keys: int) -> bool:
-        """Whether attention of this shape keeps its queries-by-keys matrix for the backward pass."""
+    def materializes_scores(self, architecture: Architecture, attention: Attention, queries: int, keys: int) -> bool:
+        """Tell whether attention of this shape builds its (queries, keys) matrix, since no fused kernel serves it."""
         family = architecture.family
         if architecture.attention_cap or self.kind == "mps" or not self.uses(FastPath.FUSED_ATTENTION):
             return True
         if self.backend == "torch":
             return family.is_encoder and not family.flat
-        needs_mask = family.is_encoder or (attention.window is not None and keys > attention.window)
-        is_unusual = family.has_sinks or family.mlx_halves == LATENT_HALVES or attention.head_dim not in METAL_HEAD_DIMS
-        return self.kind == "cpu" or needs_mask or is_unusual
+        if self.kind == "cpu":
+            return True
+        # Metal's fused backward pass takes only a causal mask, no sinks, and keys as wide as the values.
+        has_window = attention.window is not None and keys > attention.window
+        if family.is_encoder or has_window or family.has_sinks:
+            return True
+        return family.mlx_halves == LATENT_HALVES or attention.head_dim not in METAL_HEAD_DIMS

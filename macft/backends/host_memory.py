@@ -1,4 +1,4 @@
-"""This process's memory, and how much more it may take."""
+"""This process's memory: how much it holds, how much more it may take, and how glibc's heap treats freed memory."""
 
 import ctypes
 import gc
@@ -7,64 +7,98 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 
 _CGROUPS = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+
+# The parameters of mallopt, from glibc's malloc.h.
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_THRESHOLD = -3
+_M_MMAP_MAX = -4
+# Where glibc's own, growing thresholds end up. Any call of mallopt stops them from growing.
+_MMAP_THRESHOLD = 32 << 20
+_TRIM_THRESHOLD = 64 << 20
+_DEFAULT_MMAP_MAX = 65536
+
+_GC_THRESHOLD_DURING_IMPORTS = 50_000
 
 
 def resident() -> int:
+    """Return the process's resident size in bytes."""
     return int(psutil.Process().memory_info().rss)
 
 
 def available() -> int:
-    return min([int(psutil.virtual_memory().available), *_cgroup_room()])
+    """Return how many more bytes the process may take: the least that the system and each cgroup above it allow."""
+    return min([int(psutil.virtual_memory().available), *_cgroup_headrooms()])
 
 
 def trim() -> None:
-    """Has glibc give freed memory back to the system, which it otherwise keeps for reuse."""
-    if platform.libc_ver()[0] == "glibc":
+    """Call `malloc_trim`, which gives back to the system the freed memory that glibc keeps for reuse."""
+    if _has_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def reuse_freed(wanted: bool) -> None:
-    """glibc gives large arrays back as soon as they are freed, so each step would fault their pages in anew."""
-    if platform.libc_ver()[0] == "glibc":
-        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-        ctypes.CDLL(None).mallopt(_M_MMAP_MAX, 0 if wanted else 65536)
-        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, -1 if wanted else 64 << 20)
+    """Have glibc keep large arrays' memory when they are freed. Otherwise each step faults their pages in anew."""
+    if not _has_glibc():
+        return
+    mallopt = ctypes.CDLL(None).mallopt
+    mallopt(_M_MMAP_THRESHOLD, _MMAP_THRESHOLD)
+    if wanted:
+        mallopt(_M_MMAP_MAX, 0)  # Every array comes from the heap,
+        mallopt(_M_TRIM_THRESHOLD, -1)  # and the heap never shrinks by itself.
+    else:
+        mallopt(_M_MMAP_MAX, _DEFAULT_MMAP_MAX)
+        mallopt(_M_TRIM_THRESHOLD, _TRIM_THRESHOLD)
+
+
+def _has_glibc() -> bool:
+    return platform.libc_ver()[0] == "glibc"
 
 
 @contextmanager
 def fewer_collections() -> Iterator[None]:
-    """While the libraries are imported. They make a million lasting objects, which Python would search many times."""
-    before = gc.get_threshold()
-    gc.set_threshold(max(before[0], 50_000) if before[0] else 0)
+    """Collect garbage less often. The libraries' imports make a million objects, which each collection scans."""
+    thresholds = gc.get_threshold()
+    if thresholds[0]:  # Zero turns collection off, and then it stays off.
+        gc.set_threshold(max(thresholds[0], _GC_THRESHOLD_DURING_IMPORTS))
     try:
         yield
     finally:
-        gc.set_threshold(*before)
+        gc.set_threshold(*thresholds)
 
 
 class ResidentPeak:
-    """The system keeps only the peak of the process's whole life, so between records it is sampled."""
+    """The peak resident size since it was last taken.
+
+    The system keeps only the peak of the process's whole life. That is exact when it has risen since the last call.
+    Otherwise the largest sample must do.
+    """
 
     def __init__(self) -> None:
         self._process = psutil.Process()
-        self._record, self._sampled = self._lifetime_peak(), 0
+        self._last_lifetime_peak = self._lifetime_peak()
+        self._largest_sample = 0
 
     def sample(self) -> int:
-        now = int(self._process.memory_info().rss)
-        self._sampled = max(self._sampled, now)
-        return now
+        """Note the present resident size, and return it."""
+        size = int(self._process.memory_info().rss)
+        self._largest_sample = max(self._largest_sample, size)
+        return size
 
     def take(self) -> int:
+        """Return the peak, and start again."""
         self.sample()
-        record = self._lifetime_peak()
-        peak = max(self._sampled, record if record > self._record else 0)
-        self._record, self._sampled = record, 0
+        peak = self._largest_sample
+        lifetime_peak = self._lifetime_peak()
+        if lifetime_peak > self._last_lifetime_peak:
+            peak = max(peak, lifetime_peak)
+        self._last_lifetime_peak = lifetime_peak
+        self._largest_sample = 0
         return peak
 
     def _lifetime_peak(self) -> int:
@@ -72,29 +106,50 @@ class ResidentPeak:
             return int(self._process.memory_info().peak_wset)
         import resource
 
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+        return peak if sys.platform == "darwin" else peak * 1024  # macOS counts bytes, and Linux kibibytes.
 
 
-def _cgroup_room() -> list[int]:
-    """What each limit above this process leaves. Cached files count as free, since the kernel evicts them."""
-    rooms = []
-    for line in _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.is_file() else []:
+class _CgroupFiles(NamedTuple):
+    """Where one version of cgroups keeps its memory figures."""
+
+    subfolder: str
+    limit: str
+    usage: str
+    stat_prefix: str
+
+
+_CGROUP_V1 = _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
+_CGROUP_V2 = _CgroupFiles("", "memory.max", "memory.current", "")
+
+
+def _cgroup_headrooms() -> Iterator[int]:
+    """Yield the bytes left under the limit of this process's cgroup, and under that of each of its parents."""
+    if not _OWN_CGROUP.is_file():
+        return
+    for line in _OWN_CGROUP.read_text().splitlines():
         _, controllers, name = line.split(":", 2)
-        if controllers == "":
-            root, limit_file, usage_file, prefix = _CGROUPS, "memory.max", "memory.current", ""
+        if not controllers:
+            files = _CGROUP_V2
         elif "memory" in controllers.split(","):
-            root, limit_file, usage_file, prefix = (
-                _CGROUPS / "memory",
-                "memory.limit_in_bytes",
-                "memory.usage_in_bytes",
-                "total_",
-            )
+            files = _CGROUP_V1
         else:
             continue
-        own = Path(name.lstrip("/"))
-        for folder in (root / level for level in (own, *own.parents)):
-            if (folder / limit_file).is_file() and (limit := (folder / limit_file).read_text().strip()).isdecimal():
-                stats = dict(entry.split() for entry in (folder / "memory.stat").read_text().splitlines())
-                cached = sum(int(stats.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
-                rooms.append(int(limit) - int((folder / usage_file).read_text()) + cached)
-    return rooms
+        cgroup = Path(name.lstrip("/"))
+        for level in (cgroup, *cgroup.parents):
+            headroom = _cgroup_headroom(_CGROUPS / files.subfolder / level, files)
+            if headroom is not None:
+                yield headroom
+
+
+def _cgroup_headroom(folder: Path, files: _CgroupFiles) -> int | None:
+    """Return None if the cgroup has no limit. Cached files count as free, since the kernel evicts them."""
+    if not (folder / files.limit).is_file():
+        return None
+    limit = (folder / files.limit).read_text().strip()
+    if not limit.isdecimal():
+        return None
+    usage = int((folder / files.usage).read_text())
+    stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+    page_cache = sum(int(stats.get(files.stat_prefix + name, 0)) for name in ("active_file", "inactive_file"))
+    return int(limit) - usage + page_cache

@@ -1,11 +1,12 @@
-"""The checks that a model takes when it is loaded, unless macft's tests cover its family with these libraries."""
+"""The checks that a model must pass when it is loaded, unless macft's tests cover its family with these libraries."""
 
 import numpy as np
 
 from macft.backends.decoding.caches import Cache, Decoding
 from macft.backends.model_runner import LoadSpec, ModelRunner
 from macft.backends.refusals import library_errors, refusal
-from macft.backends.versions import library_versions, newest_tested, untested_libraries
+from macft.backends.registry import backend_of
+from macft.backends.versions import library_versions, newest_tested, untested_versions
 from macft.cache import recall, remember
 from macft.data.batching.batches import Batcher, Continuation, MicroBatch, continuing
 from macft.data.examples import ExampleBuilder, Tokens
@@ -13,39 +14,47 @@ from macft.errors import listing
 from macft.models.embeddings import Embeddings
 from macft.notices import notice, say
 
-_CACHE = "checked-models"
+_CACHE_TOPIC = "checked-models"
 _TOLERANCES = {"float32": 1e-3, "float16": 0.03, "bfloat16": 0.15}
+# In half precision, rounding may route a few tokens to other experts, so only this share of tokens must agree.
+_SHARE_THAT_MUST_AGREE_IN_HALF_PRECISION = 0.6
 _ROW_LENGTHS = (21, 9, 14)
 _SHARED_TOKENS = 5
 _DECODED_TOKENS = 5
+_FIRST_ORDINARY_TOKEN = 3  # Lower ids are often padding and other special tokens.
 
 
 def needs_check(load_spec: LoadSpec) -> bool:
-    """A pass is kept for as long as the model, the backend and the libraries stay the same."""
-    if not load_spec.weights.paths:  # The self-check's model, or a GGUF export that is compared with its source anyway.
+    """A pass is cached for as long as the model, the backend and the libraries stay the same."""
+    # Weights with no files are the self-check's, or a GGUF export's, which is compared with its source anyway.
+    if not load_spec.weights.paths:
         return False
-    if load_spec.weights.architecture.family.verified and not untested_libraries(load_spec.device.backend):
+    if load_spec.weights.architecture.family.verified and not _untested_libraries(load_spec):
         return False
-    return not recall(_CACHE, _cache_key(load_spec))
+    return not recall(_CACHE_TOPIC, _cache_key(load_spec))
 
 
-def check_on_loading(load_spec: LoadSpec, backend: ModelRunner) -> None:
-    """Refuses the model if it fails. `backend` must compute all of its blocks."""
-    architecture, device = load_spec.weights.architecture, load_spec.device
-    untested = untested_libraries(device.backend) if architecture.family.verified else []
+def check_on_loading(load_spec: LoadSpec, model_runner: ModelRunner) -> None:
+    """Refuse the model if it fails a trial pass. `model_runner` must compute all of its blocks."""
+    architecture = load_spec.weights.architecture
+    device = load_spec.device
+    # For a verified family, the only reason to check is a library's version.
+    untested = _untested_libraries(load_spec) if architecture.family.verified else {}
+    untested_names = listing(f"{name} {version}" for name, version in untested.items())
     if untested:
-        say(f"Checking the model, since macft was not tested with {listing(untested)}. This is done once.")
-    trial = _Trial(load_spec, backend)
+        say(f"Checking the model, since macft was not tested with {untested_names}. This is done once.")
+
+    trial = _Trial(load_spec, model_runner)
     with library_errors(architecture, device.backend, "a trial pass"):
         if device.activation_dtype == "float16" and trial.overflows():
             return  # The first real pass will overflow too, and have the model loaded and checked in another dtype.
-        fault = trial.find_fault()
-    if fault and untested:
-        requirements = " ".join(newest_tested(library.split()[0]) for library in untested)
-        fault += f". macft was not tested with {listing(untested)}. Try: pip install {requirements}"
-    if fault:
-        raise refusal(architecture, device.backend, fault)
-    remember(_CACHE, _cache_key(load_spec), {"passed": True})
+        problem = trial.find_problem()
+    if problem:
+        if untested:
+            requirements = " ".join(newest_tested(name) for name in untested)
+            problem += f". macft was not tested with {untested_names}. Try: pip install {requirements}"
+        raise refusal(architecture, device.backend, problem)
+    remember(_CACHE_TOPIC, _cache_key(load_spec), {"passed": True})
 
 
 def say_if_unverified(load_spec: LoadSpec) -> None:
@@ -55,6 +64,10 @@ def say_if_unverified(load_spec: LoadSpec) -> None:
             f"The model family {architecture.model_type} is checked, and not verified: this model passed macft's "
             "checks on loading, but its family is not compared with transformers and PEFT in macft's tests."
         )
+
+
+def _untested_libraries(load_spec: LoadSpec) -> dict[str, str]:
+    return untested_versions(backend_of(load_spec.device).model_libraries)
 
 
 def _cache_key(load_spec: LoadSpec) -> list[object]:
@@ -67,58 +80,76 @@ def _cache_key(load_spec: LoadSpec) -> list[object]:
 
 
 class _Trial:
-    """A few random rows behind a shared prefix, computed in ways that must agree."""
+    """A few random rows with a shared prefix, computed in several ways that must agree."""
 
-    def __init__(self, load_spec: LoadSpec, backend: ModelRunner) -> None:
+    def __init__(self, load_spec: LoadSpec, model_runner: ModelRunner) -> None:
         self._architecture = load_spec.weights.architecture
-        self._backend = backend
+        self._model_runner = model_runner
         self._dtype = load_spec.device.dtype
         self._embeddings = Embeddings(load_spec.weights)
-        tokens = np.random.default_rng(0).integers(3, self._architecture.vocab_size, (len(_ROW_LENGTHS), 32))
-        tokens[:, :_SHARED_TOKENS] = tokens[0, :_SHARED_TOKENS]
-        self._rows = [row[:length].tolist() for row, length in zip(tokens, _ROW_LENGTHS)]
+
+        rng = np.random.default_rng(0)
+        token_ids = rng.integers(_FIRST_ORDINARY_TOKEN, self._architecture.vocab_size, (len(_ROW_LENGTHS), 32))
+        token_ids[:, :_SHARED_TOKENS] = token_ids[0, :_SHARED_TOKENS]
+        self._rows = [row[:length].tolist() for row, length in zip(token_ids, _ROW_LENGTHS)]
 
     def overflows(self) -> bool:
-        return not np.isfinite(self._hidden(self._rows)).all()
+        return not np.isfinite(self._hidden_states(self._rows)).all()
 
-    def find_fault(self) -> str | None:
+    def find_problem(self) -> str | None:
+        """Describe the first way in which the model breaks what macft's batching and generation count on."""
         rows = self._rows
-        if fault := self._backend.fault(self._batch(rows)):
-            return fault
+        problem = self._model_runner.fault(self._micro_batch(rows))
+        if problem:
+            return problem
         is_causal = not self._architecture.family.is_encoder
-        alone = [self._hidden([row]) for row in rows]
-        if is_causal and self._differ(self._hidden([rows[0][:_SHARED_TOKENS]]), alone[0][:_SHARED_TOKENS]):
-            return "a token's result depends on the tokens after it"
-        if self._differ(self._hidden(rows), np.concatenate(alone)):
+        unbatched = [self._hidden_states([row]) for row in rows]
+
+        if is_causal:
+            prefix_alone = self._hidden_states([rows[0][:_SHARED_TOKENS]])
+            if self._differ(prefix_alone, unbatched[0][:_SHARED_TOKENS]):
+                return "a token's result depends on the tokens after it"
+        if self._differ(self._hidden_states(rows), np.concatenate(unbatched)):
             return "a row's result depends on its padding or on the rows beside it"
-        if is_causal and self._differ(self._decoded(), np.concatenate([row[-_DECODED_TOKENS:] for row in alone])):
-            return "decoding with a cache gives other results than a full pass"
+        if is_causal:
+            last_tokens = np.concatenate([hidden[-_DECODED_TOKENS:] for hidden in unbatched])
+            if self._differ(self._decoded_hidden_states(), last_tokens):
+                return "decoding with a cache gives other results than a full pass"
         return None
 
-    def _batch(self, rows: list[list[int]]) -> MicroBatch:
+    def _micro_batch(self, rows: list[list[int]]) -> MicroBatch:
         builder = ExampleBuilder()
         for number, row in enumerate(rows):
             builder.add(number, Tokens(row, bytearray([1] * len(row))))
         batcher = Batcher(self._architecture, 0)
-        return batcher.fill(batcher.arrange(builder.build(), range(len(rows))), self._embeddings, None)
+        arrangement = batcher.arrange(builder.build(), range(len(rows)))
+        return batcher.fill(arrangement, self._embeddings, None)
 
-    def _hidden(self, rows: list[list[int]]) -> np.ndarray:
-        """[all rows' tokens, hidden size]."""
-        return self._backend.hidden(self._batch(rows))[: sum(map(len, rows))]
+    def _hidden_states(self, rows: list[list[int]]) -> np.ndarray:
+        """Return the last hidden states of all rows, one after another: (tokens, hidden_size)."""
+        token_count = sum(len(row) for row in rows)
+        return self._model_runner.hidden(self._micro_batch(rows))[:token_count]
 
-    def _decoded(self) -> np.ndarray:
-        """The hidden states of each row's last tokens: after its prompt, and then a token at a time."""
+    def _decoded_hidden_states(self) -> np.ndarray:
+        """Return the hidden states of each row's last tokens, from a prefill and then one token at a time."""
         caches = [Cache() for _ in self._rows]
         passes: list[np.ndarray] = []
-        for left in reversed(range(_DECODED_TOKENS)):
-            starts = [len(row) - left - 1 if passes else 0 for row in self._rows]
-            pieces = [Continuation(row[start : len(row) - left], start) for row, start in zip(self._rows, starts)]
-            decoding = Decoding([(cache, len(piece.tokens)) for cache, piece in zip(caches, pieces)])
-            passes.append(self._backend.hidden(continuing(self._embeddings, pieces, range(len(pieces))), decoding))
-        return np.concatenate(np.stack(passes, 1))
+        for remaining in reversed(range(_DECODED_TOKENS)):
+            continuations = []
+            for row in self._rows:
+                stop = len(row) - remaining
+                start = stop - 1 if passes else 0
+                continuations.append(Continuation(row[start:stop], start))
+            decoding = Decoding([(cache, len(part.tokens)) for cache, part in zip(caches, continuations)])
+            batch = continuing(self._embeddings, continuations, range(len(continuations)))
+            passes.append(self._model_runner.hidden(batch, decoding))
+        by_row = np.stack(passes, axis=1)  # (rows, decoded tokens, hidden_size)
+        return np.concatenate(by_row)
 
     def _differ(self, actual: np.ndarray, expected: np.ndarray) -> bool:
-        errors = np.linalg.norm(actual[: len(expected)] - expected, axis=1) / np.linalg.norm(expected, axis=1)
-        # In half precision, rounding may send a few tokens to other experts.
-        error = np.quantile(errors, 1 if self._dtype == "float32" else 0.6)
-        return not error <= _TOLERANCES[self._dtype]
+        """Compare two arrays of shape (tokens, hidden_size). `actual` may end in padding."""
+        differences = actual[: len(expected)] - expected
+        errors = np.linalg.norm(differences, axis=1) / np.linalg.norm(expected, axis=1)
+        share = 1.0 if self._dtype == "float32" else _SHARE_THAT_MUST_AGREE_IN_HALF_PRECISION
+        error = np.quantile(errors, share)
+        return not error <= _TOLERANCES[self._dtype]  # A NaN differs too.

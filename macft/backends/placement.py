@@ -8,6 +8,7 @@ from macft.models.architecture import Architecture
 from macft.models.weights.quantization import GROUP_SIZE
 
 HEAD_SLICE_VALUES = 1 << 24
+"""The most parameters in one slice of a sliced lm_head."""
 _SLICES_IN_A_LARGE_HEAD = 8
 
 
@@ -16,61 +17,79 @@ class Placement:
     layers: range
     """The blocks that this rank computes."""
     is_last: bool
+    """Whether this rank has the last block, and so the final norm and the head."""
     streamed: tuple[int, ...] = ()
+    """The blocks whose matrices are read from disk in each pass."""
     head_slices: tuple[range, ...] = ()
-    """Of the vocabulary, where the output head is not multiplied as a whole."""
+    """Ranges of the vocabulary, if the lm_head is multiplied in slices."""
     buffers: int = 2
+    """How many buffers streamed blocks are read into. With two, one is filled while the other is in use."""
 
     @property
-    def is_whole(self) -> bool:
+    def is_fully_resident(self) -> bool:
         """Whether the whole model is in this process's memory."""
-        return not self.streamed and self.is_last and not self.layers.start
+        return not self.streamed and self.is_last and self.layers.start == 0
 
     @property
     def streams_head(self) -> bool:
         return bool(self.streamed and self.head_slices)
 
-    def holds(self, index: int) -> bool:
-        return index in self.layers and index not in self.streamed
+    def is_resident(self, layer: int) -> bool:
+        return layer in self.layers and layer not in self.streamed
 
 
 def place(architecture: Architecture, device: Device, stream: int = 0, layers: range | None = None) -> Placement:
-    """The streamed blocks are spread evenly, so that the resident ones give their reads time."""
-    own, size = layers or range(architecture.num_layers), architecture.vocab_size
-    count, is_last = min(stream, len(own)), own.stop == architecture.num_layers
-    streamed = tuple(own[(2 * number + 1) * len(own) // (2 * count)] for number in range(count))
-    # A CPU slices a resident head too, so that there streaming changes no bit.
-    is_large = size * architecture.hidden_size > _SLICES_IN_A_LARGE_HEAD * HEAD_SLICE_VALUES
-    is_sliced = is_large and is_last and (streamed or device.kind == "cpu")
-    slices = in_slices(size, max(1, HEAD_SLICE_VALUES // architecture.hidden_size)) if is_sliced else ()
-    return Placement(own, is_last, streamed, slices)
+    """Place this rank's `layers`, by default all, with `stream` of them read from disk."""
+    layers = layers or range(architecture.num_layers)
+    is_last = layers.stop == architecture.num_layers
+
+    # The streamed blocks are spread evenly, so that the resident ones between them give each read time to finish.
+    count = min(stream, len(layers))
+    midpoints = [(2 * number + 1) * len(layers) // (2 * count) for number in range(count)]
+    streamed = tuple(layers[midpoint] for midpoint in midpoints)
+
+    head_slices: tuple[range, ...] = ()
+    head_parameters = architecture.vocab_size * architecture.hidden_size
+    has_large_head = is_last and head_parameters > _SLICES_IN_A_LARGE_HEAD * HEAD_SLICE_VALUES
+    # A CPU slices a resident head too, so that there a streamed run equals a resident one bit for bit.
+    if has_large_head and (streamed or device.kind == "cpu"):
+        rows_per_slice = max(1, HEAD_SLICE_VALUES // architecture.hidden_size)
+        head_slices = in_slices(architecture.vocab_size, rows_per_slice)
+    return Placement(layers, is_last, streamed, head_slices)
 
 
-def in_slices(size: int, height: int) -> tuple[range, ...]:
-    return tuple(range(start, min(start + height, size)) for start in range(0, size, height))
+def in_slices(size: int, rows_per_slice: int) -> tuple[range, ...]:
+    return tuple(range(start, min(start + rows_per_slice, size)) for start in range(0, size, rows_per_slice))
 
 
-def matrix_bytes(architecture: Architecture, index: int, bits: int | None, device: Device) -> int:
-    """What a device holds of one block's matrices."""
-    sizes, width = architecture.blocks[index].matrix_sizes, 4 if device.dtype == "float32" else 2
-    scale_width = 4 if width == 4 and architecture.stored_dtype == "float32" else 2
-    is_quantized = bits and not architecture.stored_bits
-    each = bits / 8 + 2 * scale_width / GROUP_SIZE if bits and is_quantized else width
-    return sizes.packed_bytes + sizes.odd * width + int(sizes.quantizable * each)
+def matrix_bytes(architecture: Architecture, layer: int, bits: int | None, device: Device) -> int:
+    """Return the size on the device of one block's matrices, with those that can be quantized at `bits`."""
+    sizes = architecture.blocks[layer].matrix_sizes
+    bytes_per_weight: float = device.weight_bytes
+    if bits and not architecture.stored_bits:
+        has_float32_scales = device.dtype == "float32" and architecture.stored_dtype == "float32"
+        scale_bytes = 4 if has_float32_scales else 2
+        # Each group of weights has a scale and a bias.
+        bytes_per_weight = bits / 8 + 2 * scale_bytes / GROUP_SIZE
+    return sizes.packed_bytes + sizes.odd * device.weight_bytes + int(sizes.quantizable * bytes_per_weight)
 
 
 def buffer_bytes(
     architecture: Architecture, placement: Placement, bits: int | None, device: Device, has_lm_head: bool
 ) -> int:
-    """Of each buffer that streamed blocks, and slices of the head, are read into."""
-    sizes = [matrix_bytes(architecture, index, bits, device) for index in placement.streamed]
-    sizes += [head_slice_bytes(architecture, placement, device)] if has_lm_head and placement.streams_head else []
+    """Return the size of each buffer that streamed blocks, and slices of the lm_head, are read into."""
+    sizes = [matrix_bytes(architecture, layer, bits, device) for layer in placement.streamed]
+    if has_lm_head and placement.streams_head:
+        sizes.append(head_slice_bytes(architecture, placement, device))
     return max(sizes, default=0)
 
 
-def head_bytes(architecture: Architecture, device: Device, *, stays_packed: bool = True) -> int:
-    dense = architecture.vocab_size * architecture.hidden_size * (4 if device.dtype == "float32" else 2)
-    return (architecture.weight_sizes.packed_head_bytes if stays_packed else None) or dense
+def head_bytes(architecture: Architecture, device: Device, *, stays_quantized: bool = True) -> int:
+    """Return the size on the device of the lm_head."""
+    quantized_bytes = architecture.weight_sizes.packed_head_bytes
+    if quantized_bytes and stays_quantized:
+        return quantized_bytes
+    return architecture.vocab_size * architecture.hidden_size * device.weight_bytes
 
 
 def head_slice_bytes(architecture: Architecture, placement: Placement, device: Device) -> int:

@@ -1,4 +1,4 @@
-"""Timing micro-batches of a random Llama on a device."""
+"""Timing the forward and backward pass of a random Llama on a device."""
 
 import time
 from dataclasses import replace
@@ -10,61 +10,83 @@ from macft.adapters.adapter import new_adapter
 from macft.backends.choice import load_model_runner
 from macft.backends.devices import Device
 from macft.backends.model_runner import LoadSpec, RuntimeConfig
-from macft.backends.self_check.small_model import random_weights
+from macft.backends.self_check.small_model import mean_next_token_loss, random_llama_weights
 from macft.data.batching.batches import Arrangement
-from macft.data.examples import ExampleBuilder, Tokens
+from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.models.architecture import Architecture
 from macft.models.embeddings import Embeddings
 from macft.recipe import Lora
-from macft.tasks.sft import Supervised
 
-_MOST_REPEATS = 5
+UNLIMITED_BUDGET = 1 << 40
+"""A measurement is not held to `machine.memory`, which is for the user's model."""
+_MAX_REPEATS = 5
+# Drawing every weight would take longer than the timing. The length is odd, so that no two rows of a matrix are equal.
+_RANDOM_POOL_SIZE = (1 << 16) - 3
 
 
-class Case(NamedTuple):
-    """A micro-batch of rows that are alike."""
+class TimedBatch(NamedTuple):
+    """The shape of a micro-batch whose rows all have one length."""
 
     rows: int
-    shared: int
-    """The leading tokens that all rows have in common."""
-    own: int
-    trained: int
-    """Each row's last tokens."""
+    shared_tokens: int
+    """The prefix that all rows have in common."""
+    unique_tokens: int
+    """The rest of each row."""
+    loss_tokens: int
+    """How many of each row's last tokens have a loss."""
 
 
-class Timer:
+class Timing(NamedTuple):
+    arrangement: Arrangement
+    seconds: float
+
+
+class BatchTimer:
+    """A loaded random model that times micro-batches. Close it after use."""
+
     def __init__(self, architecture: Architecture, device: Device, bits: int | None, runtime: RuntimeConfig) -> None:
-        self._random = np.random.default_rng(0)
-        pool = self._random.standard_normal(1 << 16, np.float32)[:-3]
-        self.weights = random_weights(
-            architecture, lambda *shape, spread=1: np.resize(pool * np.float32(spread), shape), bits
-        )
-        self.batcher = device.batcher(architecture, 1)
-        self._backend = load_model_runner(
-            LoadSpec(self.weights, new_adapter(architecture, Lora(), 0), device, has_lm_head=True)
-        )
-        self._backend.configure(runtime)
+        self._rng = np.random.default_rng(0)
+        pool = self._rng.standard_normal(_RANDOM_POOL_SIZE, np.float32)
+
+        def normal(*shape: int, std: float = 1.0) -> np.ndarray:
+            return np.resize(pool * np.float32(std), shape)
+
+        self.weights = random_llama_weights(architecture, normal, bits)
+        self._batcher = device.batcher(architecture, 1)
+        adapter = new_adapter(architecture, Lora(), 0)
+        self._model_runner = load_model_runner(LoadSpec(self.weights, adapter, device, has_lm_head=True))
+        self._model_runner.configure(runtime)
 
     def close(self) -> None:
-        self._backend.close()
+        self._model_runner.close()
 
-    def time(self, case: Case, budget: float) -> tuple[Arrangement, float]:
-        """The median seconds for its gradient, of as many repeats as `budget` seconds allow."""
-        drawn = self._random.integers(
-            self.weights.architecture.vocab_size, size=(case.rows, case.shared + case.own + 1)
-        )
-        drawn[:, : case.shared] = drawn[0, : case.shared]
-        builder, part = ExampleBuilder(), range(case.rows)
-        for number, tokens in enumerate(drawn.tolist()):
-            builder.add(number, Tokens(tokens, bytearray(len(tokens) - case.trained) + b"\1" * case.trained))
-        arranged = self.batcher.arrange(examples := builder.build(), part)
-        objective = Supervised().objective(examples, part, part, len(arranged.loss_positions))
-        # Its last block stands for a whole model's others, which finish every token.
-        batch = replace(self.batcher.fill(arranged, Embeddings(self.weights), objective), needed=None)
-        taken: list[float] = []
-        while len(taken) < 2 or (len(taken) <= _MOST_REPEATS and sum(taken[1:]) < budget):
+    def time(self, shape: TimedBatch, time_limit: float) -> Timing:
+        """Return the median time of a forward and backward pass, repeated for up to `time_limit` seconds."""
+        examples = self._random_examples(shape)
+        arrangement = self._batcher.arrange(examples, range(shape.rows))
+        objective = mean_next_token_loss(examples, arrangement)
+        batch = self._batcher.fill(arrangement, Embeddings(self.weights), objective)
+        # This model's last block stands for a real model's other blocks, which compute every position.
+        batch = replace(batch, needed=None)
+
+        def run_once() -> float:
             started = time.perf_counter()
-            self._backend.accumulate(batch, 1.0)
-            self._backend.wait()
-            taken.append(time.perf_counter() - started)
-        return arranged, float(np.median(taken[1:]))  # The first compiles, and claims memory.
+            self._model_runner.accumulate(batch, 1.0)
+            self._model_runner.wait()
+            return time.perf_counter() - started
+
+        run_once()  # The first pass compiles, and allocates memory.
+        seconds = [run_once()]
+        while len(seconds) < _MAX_REPEATS and sum(seconds) < time_limit:
+            seconds.append(run_once())
+        return Timing(arrangement, float(np.median(seconds)))
+
+    def _random_examples(self, shape: TimedBatch) -> Examples:
+        length = shape.shared_tokens + shape.unique_tokens + 1
+        token_ids = self._rng.integers(self.weights.architecture.vocab_size, size=(shape.rows, length))
+        token_ids[:, : shape.shared_tokens] = token_ids[0, : shape.shared_tokens]
+        loss_mask = [0] * (length - shape.loss_tokens) + [1] * shape.loss_tokens
+        builder = ExampleBuilder()
+        for number, row in enumerate(token_ids.tolist()):
+            builder.add(number, Tokens(row, bytearray(loss_mask)))
+        return builder.build()

@@ -1,5 +1,6 @@
 """The versions of the libraries: those that are installed, and those that macft's tests have passed with."""
 
+from collections.abc import Iterable
 from importlib import metadata
 
 TESTED = {
@@ -8,27 +9,29 @@ TESTED = {
     "torch": ("2.11.0", "2.13.0", "2.16.0"),
     "transformers": ("5.25.0", "5.27.1"),
 }
-"""From the oldest that pyproject.toml allows to the newest."""
+"""Each library's tested versions, from the oldest that pyproject.toml allows to the newest."""
 
 _PACKAGES = ("macft", "mlx", "mlx-lm", "torch", "triton", "transformers")
-_MODEL_LIBRARIES = {"mlx": ("mlx", "mlx-lm", "transformers"), "torch": ("torch", "transformers")}
 
 
 def library_versions() -> list[str]:
-    """What a remembered verdict holds for."""
-    return [found.version for name in _PACKAGES for found in metadata.distributions(name=name)]
+    """Return the installed versions, for the key of a cached check or timing."""
+    versions = []
+    for name in _PACKAGES:
+        versions += [distribution.version for distribution in metadata.distributions(name=name)]
+    return versions
 
 
-def untested_libraries(backend: str) -> list[str]:
-    """Each library that builds this backend's model and is not at a tested version, with its version."""
-    untested = []
-    for name in _MODEL_LIBRARIES[backend]:
+def untested_versions(libraries: Iterable[str]) -> dict[str, str]:
+    """Return the installed version of each of these libraries that macft was not tested with."""
+    untested = {}
+    for name in libraries:
         version = metadata.version(name).partition("+")[0]  # Without the build, as in 2.13.0+cpu.
         if version not in TESTED[name]:
-            untested.append(f"{name} {version}")
+            untested[name] = version
     return untested
 
 
 def newest_tested(name: str) -> str:
-    """As a requirement for pip."""
+    """Return a pip requirement for the newest tested version."""
     return f"{name}=={TESTED[name][-1]}"

@@ -1,1 +1,1 @@
-"""Hardware, the memory model, and the choice of settings."""
+"""The planner: it predicts a run's peak memory and duration from shapes, and picks the fastest settings that fit."""

@@ -1,93 +1,138 @@
-"""What would fit: the longest sequence, and the smallest changes to a job that does not."""
+"""Telling the user what would fit: the longest sequence, and the smallest changes to a run that does not fit."""
 
 import math
 from bisect import bisect_left
 from dataclasses import replace
 
 from macft.adapters.adapter import adapted_modules
+from macft.backends.devices import Device
 from macft.files import readable
 from macft.models.weights.store import choose_bits
 from macft.planning.planner import Plan, make_plan
 from macft.planning.workload import Workload
 from macft.recipe import Machine, Recipe
 
+_LENGTH_STEP = 16
+_MEMORY_SETTINGS = ("micro_batch_tokens", "recompute", "loss_chunk", "offload")
 
-def longest_that_fits(plan: Plan, machine: Machine, work: Workload | None = None) -> int:
-    """In tokens, up to the model's context. 0 if none does."""
-    load_spec = work or plan.work
+
+def longest_that_fits(plan: Plan, machine: Machine, workload: Workload | None = None) -> int:
+    """Return the most tokens that one example may have, up to the model's context, or 0 if no length fits."""
+    changed = workload or plan.workload
     if machine.stream == "auto" and plan.fits and not plan.runtime.stream:
-        machine = machine.model_copy(update={"stream": False})
-    lengths = sorted({*range(16, load_spec.architecture.context, 16), load_spec.architecture.context})
-    count = bisect_left(lengths, True, key=lambda n: not make_plan(load_spec.one_example(n), plan.device, machine).fits)
-    return lengths[count - 1] if count else 0
+        machine = machine.model_copy(update={"stream": False})  # A run that needs no streaming is not advised to.
+    context = changed.architecture.context
+    lengths = [*range(_LENGTH_STEP, context, _LENGTH_STEP), context]
+
+    def is_too_long(length: int) -> bool:
+        return not _fits(changed.one_example(length), plan.device, machine)
+
+    count_that_fit = bisect_left(lengths, True, key=is_too_long)
+    return lengths[count_that_fit - 1] if count_that_fit else 0
 
 
 def changes_that_fit(plan: Plan, recipe: Recipe) -> list[str]:
-    work, device, free = plan.work, plan.device, Machine(stream=recipe.machine.stream)
-    pinned = [
-        key
-        for key in ("micro_batch_tokens", "recompute", "loss_chunk", "offload")
-        if getattr(recipe.machine, key) != "auto"
-    ]
-    if pinned and make_plan(work, device, free).fits:
+    """List settings, as typed on the command line, of which any one would make the run fit."""
+    workload = plan.workload
+    device = plan.device
+    automatic = Machine(stream=recipe.machine.stream)
+    pinned = [key for key in _MEMORY_SETTINGS if getattr(recipe.machine, key) != "auto"]
+    if pinned and _fits(workload, device, automatic):
         return [" ".join(f"machine.{key}=auto" for key in pinned)]
-
-    if work.whole_layers:
+    if workload.fully_trained_layers:
         return _instead_of_full_tuning(plan, recipe)
-    changes: dict[str, Workload] = {}
-    if not work.architecture.stored_bits:
-        changes |= {f"quantize={bits}": replace(work, bits=bits) for bits in (8, 4) if bits < (work.bits or 16)}
-    lean_name, lean = next(reversed(changes.items()), ("", work))
-    if not recipe.lora.init:
-        for divisor in (2, 4):
-            if rank := recipe.lora.rank // divisor:
-                changes[f"lora.rank={rank}"] = replace(work, trained_parameters=work.trained_parameters // divisor)
-    found: dict[str, str] = {}
-    if free.stream != "auto" and make_plan(work, device, Machine()).fits:
-        found["stream"] = "machine.stream=auto"
-    for name, changed in changes.items():
-        if make_plan(changed, device, free).fits:
-            found.setdefault(name.partition("=")[0], name)
-    if device.dtype == "float32" and make_plan(work, replace(device, dtype="bfloat16"), free).fits:
-        found["dtype"] = "machine.dtype=bfloat16"
-    if length := longest_that_fits(plan, free):
-        found["length"] = f"data.max_length={length}"
-    elif not found.keys() - {"stream"} and (length := longest_that_fits(plan, free, lean)):
-        found["length"] = f"{lean_name} with data.max_length={length}"
-    return list(found.values())
+
+    quantized = _with_fewer_bits(workload)
+    changes = []
+    for alternatives in (quantized, _with_lower_ranks(workload, recipe)):
+        mildest = next((name for name, changed in alternatives.items() if _fits(changed, device, automatic)), None)
+        if mildest:
+            changes.append(mildest)
+    if device.dtype == "float32" and _fits(workload, replace(device, dtype="bfloat16"), automatic):
+        changes.append("machine.dtype=bfloat16")
+
+    length = longest_that_fits(plan, automatic)
+    if length:
+        changes.append(f"data.max_length={length}")
+    elif quantized and not changes:  # No single change is enough, so two are tried together.
+        fewest_bits = list(quantized)[-1]
+        length = longest_that_fits(plan, automatic, quantized[fewest_bits])
+        if length:
+            changes.append(f"{fewest_bits} with data.max_length={length}")
+
+    if automatic.stream != "auto" and _fits(workload, device, Machine()):
+        changes.insert(0, "machine.stream=auto")
+    return changes
+
+
+def _fits(workload: Workload, device: Device, machine: Machine) -> bool:
+    return make_plan(workload, device, machine).fits
+
+
+def _with_fewer_bits(workload: Workload) -> dict[str, Workload]:
+    if workload.architecture.stored_bits:
+        return {}
+    present_bits = workload.bits or 16
+    return {f"quantize={bits}": replace(workload, bits=bits) for bits in (8, 4) if bits < present_bits}
+
+
+def _with_lower_ranks(workload: Workload, recipe: Recipe) -> dict[str, Workload]:
+    if recipe.lora.init:  # That adapter fixes the rank.
+        return {}
+    alternatives = {}
+    for divisor in (2, 4):
+        rank = recipe.lora.rank // divisor
+        if rank:
+            parameters = workload.trained_parameters // divisor
+            alternatives[f"lora.rank={rank}"] = replace(workload, trained_parameters=parameters)
+    return alternatives
 
 
 def _instead_of_full_tuning(plan: Plan, recipe: Recipe) -> list[str]:
-    work, architecture, free = plan.work, plan.work.architecture, Machine()
-    shapes = adapted_modules(architecture, recipe.lora).values()
-    size = sum(recipe.lora.rank * sum(shape[-2:]) * math.prod(shape[:-2]) for shape in shapes)
-    lora = replace(work, trained_parameters=size, whole_layers=(), bits=choose_bits(architecture, "auto"))
-    found = ["method=lora"] if make_plan(lora, plan.device, free).fits else []
+    workload = plan.workload
+    architecture = workload.architecture
+    changes = []
 
-    def last(count: int) -> Workload:
-        layers, share = tuple(range(architecture.num_layers))[-count:], count / len(work.whole_layers)
-        return replace(
-            work, trained_parameters=int(work.trained_parameters * share), trained_layers=count, whole_layers=layers
+    lora_parameters = 0
+    for *experts, out_features, in_features in adapted_modules(architecture, recipe.lora).values():
+        lora_parameters += math.prod(experts) * recipe.lora.rank * (out_features + in_features)
+    bits = choose_bits(architecture, "auto")
+    with_lora = replace(workload, trained_parameters=lora_parameters, fully_trained_layers=(), bits=bits)
+    if _fits(with_lora, plan.device, Machine()):
+        changes.append("method=lora")
+
+    def is_too_many(count: int) -> bool:
+        share = count / len(workload.fully_trained_layers)
+        last_layers = replace(
+            workload,
+            trained_parameters=int(workload.trained_parameters * share),
+            trained_layers=count,
+            fully_trained_layers=tuple(range(architecture.num_layers))[-count:],
         )
+        return not _fits(last_layers, plan.device, Machine())
 
-    count = bisect_left(
-        range(1, len(work.whole_layers)), True, key=lambda n: not make_plan(last(n), plan.device, free).fits
-    )
-    return found + ([f"lora.layers={count}"] if count else [])
+    most_layers = bisect_left(range(1, len(workload.fully_trained_layers)), True, key=is_too_many)
+    if most_layers:
+        changes.append(f"lora.layers={most_layers}")
+    return changes
 
 
-def refusal(plan: Plan, recipe: Recipe) -> str:
+def does_not_fit_message(plan: Plan, recipe: Recipe) -> str:
     return (
         f"This does not fit: it needs {readable(plan.footprint.total)}, of which {readable(plan.footprint.weights)} "
         f"is weights, and the budget on {plan.device.description} is {readable(plan.device.budget)}. "
-        + way_out(changes_that_fit(plan, recipe))
+        + advice_sentence(changes_that_fit(plan, recipe))
     )
 
 
-def way_out(changes: list[str]) -> str:
-    return f"Any of these would fit: {'; '.join(changes)}." if changes else "It needs a smaller model, or more memory."
+def advice_sentence(changes: list[str]) -> str:
+    if not changes:
+        return "It needs a smaller model, or more memory."
+    return f"Any of these would fit: {'; '.join(changes)}."
 
 
 def streaming_notice(plan: Plan) -> str:
-    why = f"The model does not fit in {readable(plan.device.budget)}, so " if plan.may_stream else ""
-    return f"{why}{plan.runtime.stream} of the {len(plan.work.layers)} blocks are read from disk in each pass."
+    message = f"{plan.runtime.stream} of the {len(plan.workload.layers)} blocks are read from disk in each pass."
+    if plan.may_stream:
+        return f"The model does not fit in {readable(plan.device.budget)}, so {message}"
+    return message

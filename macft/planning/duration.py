@@ -3,6 +3,7 @@
 import math
 from collections import Counter
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,95 +16,164 @@ from macft.models.architecture import Architecture
 from macft.planning.hardware import Hardware
 from macft.planning.planner import Plan, batcher_for
 
-# Of a training pass that recomputes nothing. The backward pass has as many products, and more of everything else.
+# Of a training pass that recomputes nothing. The backward pass has as many matmuls, and more of everything else.
 _FORWARD_SHARE = 0.45
-# Of a GPU's peak rate, as in the runs of other trainers that docs/large-models.md lists.
+# The share of a GPU's peak rate that published runs of other trainers reach.
 _SHARE_OF_PEAK = 0.45
-# Unpacking a weight, or reading it from memory, costs a GPU about as much as multiplying this many tokens by it.
+# Dequantizing a weight, or reading it from memory, costs a GPU about as much as multiplying this many tokens by it.
 _TOKENS_FOR_A_WEIGHT = {"gpu": 16, "cuda": 256}
+
+
+class Work(NamedTuple):
+    """The five kinds of work in a micro-batch. The same fields hold the seconds for one unit of each."""
+
+    weights: float
+    """Weights that are read."""
+    block_matmuls: float
+    """Multiply-adds in the blocks' linear layers."""
+    lm_head: float
+    """Multiply-adds in the lm_head."""
+    attention: float
+    """Query-key pairs times the query size, within rows."""
+    prefix_attention: float
+    """The same, for rows that continue a shared prefix."""
 
 
 @dataclass(frozen=True)
 class Rates:
-    seconds: tuple[float, ...]
-    """For one of each of `work_of`'s counts, forward and back."""
+    seconds: Work
+    """For one unit of each kind of work, forward and backward."""
     disk: float = math.inf
     """Bytes a second."""
     is_measured: bool = True
 
 
+class _Phases(NamedTuple):
+    """Seconds or bytes, for each phase of one group of micro-batches."""
+
+    forward: float
+    lm_head: float
+    backward: float
+
+
 def published_rates(hardware: Hardware) -> Rates:
-    product = 4 / (_SHARE_OF_PEAK * hardware.teraflops * 1e12)
-    seconds = _TOKENS_FOR_A_WEIGHT[hardware.device.kind] * product, product, product, 3.5 * product, 7 * product
+    # A multiply-add is two operations, and is done once forward and once backward.
+    multiply_add = 4 / (_SHARE_OF_PEAK * hardware.teraflops * 1e12)
+    seconds = Work(
+        weights=_TOKENS_FOR_A_WEIGHT[hardware.device.kind] * multiply_add,
+        block_matmuls=multiply_add,
+        lm_head=multiply_add,
+        attention=3.5 * multiply_add,  # Attention has seven matmuls, where a linear layer has two.
+        prefix_attention=7 * multiply_add,
+    )
     return Rates(seconds, hardware.disk_rate, is_measured=False)
 
 
-def work_of(architecture: Architecture, arranged: Arrangement, has_lm_head: bool) -> np.ndarray:
-    """A micro-batch's weights, and its products: with the blocks, the head, its own rows' keys and a prefix's."""
-    tables = 1 if architecture.tied or architecture.family.is_encoder else 2
-    head = architecture.vocab_size * architecture.hidden_size
-    active = architecture.active_parameters - tables * head
-    idle = architecture.parameters - architecture.active_parameters
-    kinds = Counter(block.attention for block in architecture.blocks if block.attention)
-    attention = np.zeros(2)
-    for kind, count in kinds.items():
-        attention += count * kind.heads * kind.head_dim * _pairs(arranged, kind.window, architecture.family.is_encoder)
-    touched = active + idle * expected_share(architecture, arranged.size)
-    return np.array([touched, arranged.size * active, len(arranged.loss_positions) * head * has_lm_head, *attention])
+def count_work(architecture: Architecture, arrangement: Arrangement, has_lm_head: bool) -> Work:
+    embedding_parameters = architecture.vocab_size * architecture.hidden_size
+    active_parameters = architecture.active_parameters - embedding_parameters
+    if not architecture.tied and not architecture.family.is_encoder:  # The lm_head is counted apart.
+        active_parameters -= embedding_parameters
+    idle_expert_parameters = architecture.parameters - architecture.active_parameters
+    weights = active_parameters + idle_expert_parameters * expected_share(architecture, arrangement.size)
+
+    in_rows = 0.0
+    after_prefix = 0.0
+    attention_kinds = Counter(block.attention for block in architecture.blocks if block.attention)
+    for attention, block_count in attention_kinds.items():
+        query_size = block_count * attention.heads * attention.head_dim
+        for rows, queries, keys in _attention_shapes(arrangement):
+            visible_keys: float = keys
+            if queries == keys and not architecture.family.is_encoder:  # The causal mask hides half.
+                visible_keys = keys / 2
+            work = query_size * rows * queries * min(visible_keys, attention.window or keys)
+            if queries == keys:
+                in_rows += work
+            else:
+                after_prefix += work
+
+    lm_head = len(arrangement.loss_positions) * embedding_parameters if has_lm_head else 0
+    return Work(weights, arrangement.size * active_parameters, lm_head, in_rows, after_prefix)
 
 
-def _pairs(arranged: Arrangement, window: int | None, is_encoder: bool) -> np.ndarray:
-    """Of queries and keys, with their padding: in whole rows, where a causal model skips half, and after a prefix."""
-    if isinstance(layout := arranged.layout, Varlen):
-        rows = [
-            (1, *sizes) for sizes in zip(np.diff(layout.query_starts).tolist(), np.diff(layout.key_starts).tolist())
-        ]
-    else:
-        rows = [(*group.queries.shape, group.keys.shape[1]) for group in layout.groups]
-    pairs = np.zeros(2)
-    for count, queries, keys in rows:
-        seen = keys / 2 if queries == keys and not is_encoder else keys
-        pairs[int(queries != keys)] += count * queries * min(seen, window or keys)
-    return pairs
+def _attention_shapes(arrangement: Arrangement) -> list[tuple[int, ...]]:
+    """Return (rows, queries, keys) for each call of attention, with its padding."""
+    layout = arrangement.layout
+    if isinstance(layout, Varlen):
+        query_lengths = np.diff(layout.query_starts).tolist()
+        key_lengths = np.diff(layout.key_starts).tolist()
+        return [(1, queries, keys) for queries, keys in zip(query_lengths, key_lengths)]
+    return [(*group.queries.shape, group.keys.shape[1]) for group in layout.groups]
 
 
 def run_seconds(plan: Plan, rates: Rates) -> float:
-    """Of its steps and evaluations. A download and the first quantization come on top."""
-    work, runtime, architecture = plan.work, plan.runtime, plan.work.architecture
-    batcher, examples, count = batcher_for(work, plan.device), work.examples, architecture.num_layers
-    trained = work.trained_layers / count
-    recomputed = runtime.recompute / len(work.layers)
-    blocks = _FORWARD_SHARE * (1 + recomputed) + (1 - _FORWARD_SHARE) * trained
-    ranks = work.stage.ranks if work.stage else 1
-    tokens, training, evaluating = 0, 0.0, 0.0
-    for step in work.usual_steps:
-        parts = batcher.split(examples, step, runtime.micro_batch_tokens)
-        counts, stages = [sum(examples.token_counts(part)) for part in parts], []
-        for group in in_groups(parts, counts, runtime.group_tokens):
-            arranged = [batcher.arrange(examples, part) for part in group]
-            seconds = (
-                sum(work_of(architecture, one, work.has_lm_head) for one in arranged) * np.array(rates.seconds) / ranks
-            )
-            head, forward = seconds[2], _FORWARD_SHARE * (seconds.sum() - seconds[2])
-            there, of_head, back = (size / rates.disk for size in _read_bytes(plan, sum(one.size for one in arranged)))
-            stages.append(max(forward, there) + max(head, of_head) + max(forward * (blocks / _FORWARD_SHARE - 1), back))
-            evaluating += max(forward, there) + max(head / 2, of_head)
-        tokens, training = tokens + sum(counts), training + sum(stages) + (ranks - 1) * max(stages)
-    return (training * work.total_tokens + evaluating * work.evaluated_tokens) / tokens
+    """Predict the time of a run's steps and evaluations. A download and the first quantization come on top."""
+    workload = plan.workload
+    examples = workload.examples
+    batcher = batcher_for(workload, plan.device)
+    ranks = workload.stage.ranks if workload.stage else 1
+
+    tokens = 0
+    training_seconds = 0.0
+    evaluation_seconds = 0.0
+    for step in workload.typical_steps:
+        micro_batches = batcher.split(examples, step, plan.runtime.micro_batch_tokens)
+        token_counts = [sum(examples.token_counts(indices)) for indices in micro_batches]
+        tokens += sum(token_counts)
+        group_seconds = []
+        for group in in_groups(micro_batches, token_counts, plan.runtime.group_tokens):
+            arrangements = [batcher.arrange(examples, indices) for indices in group]
+            compute = _compute_seconds(plan, rates, arrangements, ranks)
+            read_bytes = _streamed_bytes(plan, sum(arrangement.size for arrangement in arrangements))
+            reads = _Phases(*(size / rates.disk for size in read_bytes))
+            # Reads overlap with compute, so each phase takes the longer of the two.
+            group_seconds.append(sum(max(pair) for pair in zip(compute, reads)))
+            evaluation_seconds += max(compute.forward, reads.forward) + max(compute.lm_head / 2, reads.lm_head)
+        pipeline_bubble = (ranks - 1) * max(group_seconds)
+        training_seconds += sum(group_seconds) + pipeline_bubble
+    return (training_seconds * workload.total_tokens + evaluation_seconds * workload.evaluated_tokens) / tokens
 
 
-def _read_bytes(plan: Plan, tokens: int) -> tuple[float, float, float]:
-    """For a group: going forward, for the head, and going back."""
-    work, placement, architecture = plan.work, plan.placement, plan.work.architecture
+def _compute_seconds(plan: Plan, rates: Rates, arrangements: list[Arrangement], ranks: int) -> _Phases:
+    workload = plan.workload
+    architecture = workload.architecture
+    counts = [count_work(architecture, arrangement, workload.has_lm_head) for arrangement in arrangements]
+    seconds = Work(*(np.sum(counts, axis=0) * rates.seconds / ranks))
+    in_blocks = sum(seconds) - seconds.lm_head
+
+    forward = _FORWARD_SHARE * in_blocks
+    recomputed_share = plan.runtime.recompute / len(workload.layers)
+    trained_share = workload.trained_layers / architecture.num_layers
+    backward = forward * recomputed_share + (1 - _FORWARD_SHARE) * in_blocks * trained_share
+    return _Phases(forward, seconds.lm_head, backward)
+
+
+def _streamed_bytes(plan: Plan, tokens: int) -> _Phases:
+    """Count what a group of this many tokens reads from disk."""
+    workload = plan.workload
+    architecture = workload.architecture
+    placement = plan.placement
+    # For a few tokens, only the experts that they are routed to are read.
     share = expected_share(architecture, tokens) if picks_experts(architecture, tokens) else 1
-    sizes = {index: share * matrix_bytes(architecture, index, work.bits, plan.device) for index in placement.streamed}
-    head = head_slice_bytes(architecture, placement, plan.device) * len(placement.head_slices)
-    back = sum(size for index, size in sizes.items() if index in work.own_trained_layers)
-    return sum(sizes.values()), head * (placement.streams_head and work.has_lm_head), back
+    forward = 0.0
+    backward = 0.0
+    for layer in placement.streamed:
+        size = share * matrix_bytes(architecture, layer, workload.bits, plan.device)
+        forward += size
+        if layer in workload.local_trained_layers:
+            backward += size
+    lm_head = 0
+    if placement.streams_head and workload.has_lm_head:
+        lm_head = head_slice_bytes(architecture, placement, plan.device) * len(placement.head_slices)
+    return _Phases(forward, lm_head, backward)
 
 
-def in_words(seconds: float) -> str:
-    for unit, size in (("day", 86400), ("hour", 3600), ("minute", 60)):
-        if seconds >= 2 * size:
-            return f"{seconds / size:,.{int(seconds < 10 * size)}f} {unit}s"
+def format_duration(seconds: float) -> str:
+    """Say a duration in the largest unit of which it has at least two."""
+    for unit, unit_seconds in (("day", 86400), ("hour", 3600), ("minute", 60)):
+        count = seconds / unit_seconds
+        if count >= 10:
+            return f"{count:,.0f} {unit}s"
+        if count >= 2:
+            return f"{count:.1f} {unit}s"
     return f"{max(2, round(seconds))} seconds"

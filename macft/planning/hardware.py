@@ -1,20 +1,25 @@
-"""Machines that can be planned for from anywhere."""
+"""The machines that `macft plan --hardware` can plan for from anywhere."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from macft.backends.choice import with_settings
 from macft.backends.devices import METAL_HEADROOM, Device
+from macft.backends.registry import MLX, TORCH
 from macft.errors import MacftError, listing, suggestion
 from macft.files import GIB
 from macft.recipe import Machine
 
-# Trillions of half-precision operations a second. From the M3 on, each of a chip's cores is counted as an M2's.
-_CHIPS = {"m1": (2.6, 5.2, 10.4, 21), "m2": (3.6, 6.8, 13.6, 27.2), "m3": (3.6, 6.5, 14.4, 28.8)}
-_LATER_CHIPS = 3.6, 7.2, 14.4, 28.8
-_SIZES = ("", "pro", "max", "ultra")
-_MAC = re.compile(r"(m[1-9]\d?)-?(pro|max|ultra|)-(\d{1,4})-?gi?b")
-_CUDA = re.compile(r"cuda-(\d{1,4}(?:\.\d)?)-?gi?b")
+_CHIP_SIZES = ("", "pro", "max", "ultra")
+# Half-precision TFLOP/s for each of those sizes. From the M3 on, each of a chip's cores is counted as an M2's.
+_CHIP_TERAFLOPS = {
+    "m1": (2.6, 5.2, 10.4, 21),
+    "m2": (3.6, 6.8, 13.6, 27.2),
+    "m3": (3.6, 6.5, 14.4, 28.8),
+}
+_LATER_CHIP_TERAFLOPS = (3.6, 7.2, 14.4, 28.8)
+_MAC_NAME = re.compile(r"(?P<chip>m[1-9]\d?)-?(?P<size>pro|max|ultra|)-(?P<memory>\d{1,4})-?gi?b")
+_CUDA_NAME = re.compile(r"cuda-(?P<memory>\d{1,4}(?:\.\d)?)-?gi?b")
 
 
 @dataclass(frozen=True)
@@ -25,17 +30,23 @@ class Hardware:
     """Bytes a second."""
 
 
-def _mac(chip: str, size: str, memory: int, gibibytes: float | None = None) -> Hardware:
-    """macOS lets the GPU have two thirds of a smaller memory, and three quarters of a larger one."""
-    budget = int((gibibytes or memory * (2 / 3 if memory <= 32 else 3 / 4)) * GIB) - METAL_HEADROOM
-    name = f"{'an' if memory in (8, 18) else 'a'} {memory} GB {chip.upper()} {size.title()}".strip()
-    teraflops = _CHIPS.get(chip, _LATER_CHIPS)[_SIZES.index(size)]
-    return Hardware(Device("mlx", "gpu", "bfloat16", budget, name), teraflops, 5e9 if size else 2.5e9)
+def _mac(chip: str, size: str, memory_gib: int, working_set_gib: float | None = None) -> Hardware:
+    if working_set_gib is None:
+        # macOS lets the GPU have two thirds of a smaller memory, and three quarters of a larger one.
+        share = 2 / 3 if memory_gib <= 32 else 3 / 4
+        working_set_gib = memory_gib * share
+    budget = int(working_set_gib * GIB) - METAL_HEADROOM
+    article = "an" if memory_gib in (8, 18) else "a"
+    description = f"{article} {memory_gib} GB {chip.upper()} {size.title()}".strip()
+    teraflops = _CHIP_TERAFLOPS.get(chip, _LATER_CHIP_TERAFLOPS)[_CHIP_SIZES.index(size)]
+    disk_rate = 5e9 if size else 2.5e9
+    return Hardware(Device(MLX.name, "gpu", "bfloat16", budget, description), teraflops, disk_rate)
 
 
-def _nvidia(gibibytes: float, description: str, teraflops: float, *, is_ampere: bool = True) -> Hardware:
-    dtype = "bfloat16" if is_ampere else "float16"
-    return Hardware(Device("torch", "cuda", dtype, int(gibibytes * GIB), description, is_ampere), teraflops)
+def _nvidia(usable_gib: float, description: str, teraflops: float, *, is_ampere_or_later: bool = True) -> Hardware:
+    dtype = "bfloat16" if is_ampere_or_later else "float16"
+    device = Device(TORCH.name, "cuda", dtype, int(usable_gib * GIB), description, is_ampere_or_later)
+    return Hardware(device, teraflops)
 
 
 HARDWARE = {
@@ -43,7 +54,7 @@ HARDWARE = {
     "m2-16gb": _mac("m2", "", 16, 10.6),
     "m2-max-32gb": _mac("m2", "max", 32, 21.3),
     "m3-max-64gb": _mac("m3", "max", 64, 47),
-    "t4": _nvidia(14.5, "a T4", 65, is_ampere=False),
+    "t4": _nvidia(14.5, "a T4", 65, is_ampere_or_later=False),
     "rtx-3060": _nvidia(11, "a 12 GB RTX 3060", 25),
     "rtx-3090": _nvidia(23, "an RTX 3090", 71),
     "rtx-4090": _nvidia(23, "an RTX 4090", 165),
@@ -53,16 +64,24 @@ HARDWARE = {
 
 
 def named_hardware(name: str, machine: Machine) -> Hardware:
-    plain = re.sub(r"[\s_]+", "-", name.strip().lower())
-    if plain in HARDWARE:
-        found = HARDWARE[plain]
-    elif (mac := _MAC.fullmatch(plain)) and int(mac[3]):
-        found = _mac(mac[1], mac[2], int(mac[3]))
-    elif (card := _CUDA.fullmatch(plain)) and float(card[1]) > 1:  # The driver and the display take about a GiB.
-        found = _nvidia(float(card[1]) - 1, f"a CUDA card of {card[1]} GB", HARDWARE["rtx-3060"].teraflops)
-    else:
+    """Return the machine of this name, with `machine.dtype` and `machine.memory` applied."""
+    hardware = _parse(re.sub(r"[\s_]+", "-", name.strip().lower()))
+    if hardware is None:
         raise MacftError(
             f"There is no hardware named {name}. Name a Mac, as in m4-pro-24gb, or a card, as in cuda-12gb, or one of "
             f"{listing(HARDWARE)}.{suggestion(name, HARDWARE)}"
         )
-    return Hardware(with_settings(found.device, machine), found.teraflops, found.disk_rate)
+    return replace(hardware, device=with_settings(hardware.device, machine))
+
+
+def _parse(name: str) -> Hardware | None:
+    if name in HARDWARE:
+        return HARDWARE[name]
+    mac = _MAC_NAME.fullmatch(name)
+    if mac and int(mac["memory"]) > 0:
+        return _mac(mac["chip"], mac["size"], int(mac["memory"]))
+    card = _CUDA_NAME.fullmatch(name)
+    if card and float(card["memory"]) > 1:
+        usable_gib = float(card["memory"]) - 1  # The driver and the display take about a GiB.
+        return _nvidia(usable_gib, f"a CUDA card of {card['memory']} GB", HARDWARE["rtx-3060"].teraflops)
+    return None

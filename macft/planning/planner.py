@@ -1,41 +1,59 @@
-"""Choosing the fastest settings that fit. Only `machine.*` is chosen, so what is learned never changes."""
+"""Choosing the fastest settings that fit. Only `machine.*` is chosen, so what is learned never changes.
+
+The planner splits the run's heaviest steps into micro-batches under several token limits. For each split it finds the
+fastest `RuntimeConfig` whose predicted peak fits the budget, and then it takes the candidate with the lowest cost.
+"""
 
 from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from macft.backends.devices import Device, FastPath
+from macft.backends.memory_model import BatchShape
 from macft.backends.model_runner import RuntimeConfig
 from macft.backends.placement import Placement, place
+from macft.backends.registry import backend_of
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, Batcher
 from macft.data.batching.order import in_groups
-from macft.planning.memory import MIB, BatchShape, Footprint, footprint, shape_of, without_holes
+from macft.planning.memory import MIB, Footprint, batch_shape, footprint, without_fragmentation
 from macft.planning.workload import Workload
 from macft.recipe import Machine
 
-LEAST_TOKENS, LEAST_CHUNK = 64, 32
-# Past these, a larger micro-batch or chunk is no faster.
-MOST_TOKENS = {"cuda": 16384, "gpu": 4096, "mps": 4096, "cpu": 2048}
-MOST_CHUNK = {"cuda": 2048, "gpu": 512, "mps": 512, "cpu": 256}
-# What one more micro-batch costs, in tokens: reading or unpacking every weight, and launching every kernel.
-_OVERHEAD_TOKENS = {"cuda": 512, "gpu": 64, "mps": 256, "cpu": 48}
-# The same for reading every block twice.
-_READING_TOKENS = {"cuda": 2048, "gpu": 512, "mps": 512, "cpu": 32}
+MIN_MICRO_BATCH_TOKENS = 64
+MIN_LOSS_CHUNK = 32
+# By device kind. Past these, a larger micro-batch or loss chunk is no faster.
+MAX_MICRO_BATCH_TOKENS = {"cuda": 16384, "gpu": 4096, "mps": 4096, "cpu": 2048}
+MAX_LOSS_CHUNK = {"cuda": 2048, "gpu": 512, "mps": 512, "cpu": 256}
+
+# Costs are times, in units of one token's forward and backward pass.
+# Each micro-batch reads or dequantizes every weight, and launches every kernel.
+_COST_OF_A_MICRO_BATCH = {"cuda": 512, "gpu": 64, "mps": 256, "cpu": 48}
+# Each group of micro-batches reads every streamed block twice.
+_COST_OF_STREAMING_ALL_BLOCKS = {"cuda": 2048, "gpu": 512, "mps": 512, "cpu": 32}
+# Each loss chunk reads the lm_head.
+_COST_OF_A_LOSS_CHUNK = 4
+_SLOWDOWN_OF_RECOMPUTING_ALL_BLOCKS = 0.5
+_SLOWDOWN_OF_OFFLOADING = 0.1
+_SHARE_OF_READS_NOT_OVERLAPPED = 0.1
+
 # Compiling takes half a minute and saves a quarter of each step: two minutes of work on a fast GPU repay it.
-_OPERATIONS_THAT_REPAY_COMPILING = 2e16
-_USES_OF_SPARE_ROOM = ("graphs", "keeps_attention", "keeps_outputs", "queues", "reuses_heap")
+_FLOPS_THAT_REPAY_COMPILING = 2e16
+# With frozen weights there is one matmul forward and one backward, each of two operations for a parameter.
+_FLOPS_PER_PARAMETER_AND_TOKEN = 4
+_BUFFER_CACHE_MARGIN = 256 * MIB
 
 
 @dataclass(frozen=True)
 class Plan:
-    work: Workload
+    workload: Workload
     device: Device
     runtime: RuntimeConfig
     footprint: Footprint
-    largest: list[int]
-    """The examples of the micro-batch that needs the most memory."""
+    largest_batch: list[int]
+    """The example indices of the micro-batch that needs the most memory."""
     shapes: tuple[BatchShape, ...]
-    """Of the micro-batches that are the largest by some measure."""
+    """The shapes of the micro-batches that are the largest by some measure."""
     may_stream: bool = False
     """Whether more blocks may be streamed, should memory run out."""
 
@@ -44,51 +62,101 @@ class Plan:
         return self.footprint.total <= self.device.budget
 
     @property
+    def headroom(self) -> int:
+        """The bytes of the budget that the plan leaves unused."""
+        return self.device.budget - self.footprint.total
+
+    @property
     def largest_tokens(self) -> int:
         return max(shape.tokens for shape in self.shapes)
 
     @property
     def placement(self) -> Placement:
-        return place(self.work.architecture, self.device, self.runtime.stream, self.work.layers)
+        return place(self.workload.architecture, self.device, self.runtime.stream, self.workload.layers)
 
 
-def batcher_for(work: Workload, device: Device) -> Batcher:
-    return device.batcher(work.architecture, work.shift)
+class _Candidate(NamedTuple):
+    plan: Plan
+    cost: float
 
 
-def asked_to_stream(machine: Machine, count: int) -> int:
-    """How many of `count` blocks the recipe names. `auto` names none."""
-    return count if machine.stream is True else 0 if machine.stream == "auto" else min(int(machine.stream), count)
+class _SimulatedBatch(NamedTuple):
+    shape: BatchShape
+    indices: list[int]
+    """The examples in it."""
+    unshared_tokens: int
+    """Its tokens before shared prefixes are merged."""
 
 
-def make_plan(work: Workload, device: Device, machine: Machine, group_tokens: int | None = None) -> Plan:
-    """The fastest plan that fits, or else the leanest. Blocks are streamed only if asked, or if nothing else fits."""
-    device, count = device.suited_to(work.architecture), len(work.layers)
-    machine = machine.model_copy(update={"stream": False}) if work.whole_layers else machine
-    splits = list(_splits(work, device, machine))
-    asked = asked_to_stream(machine, count)
-    if asked:
-        options = _streamed(work, device, machine, splits, range(asked, asked + 1), group_tokens)
+@dataclass(frozen=True)
+class _Split:
+    """The heaviest steps, split into micro-batches of at most `max_tokens`."""
+
+    max_tokens: int
+    steps: list[list[_SimulatedBatch]]
+
+    @property
+    def batches(self) -> list[_SimulatedBatch]:
+        return [batch for step in self.steps for batch in step]
+
+    def group_sizes(self, group_tokens: int) -> list[list[int]]:
+        """Return, for each step, the distinct tokens in each group of micro-batches that pass a block together."""
+        sizes = []
+        for step in self.steps:
+            tokens = [[batch.shape.tokens] for batch in step]
+            groups = in_groups(tokens, [batch.unshared_tokens for batch in step], group_tokens)
+            sizes.append([sum(size for (size,) in group) for group in groups])
+        return sizes
+
+
+def make_plan(workload: Workload, device: Device, machine: Machine, group_tokens: int | None = None) -> Plan:
+    """Return the fastest plan that fits, or else the smallest.
+
+    Blocks are streamed only if asked, or if nothing else fits. `group_tokens` fixes that setting, for ranks that
+    must agree on it.
+    """
+    device = device.suited_to(workload.architecture)
+    if workload.fully_trained_layers:
+        machine = machine.model_copy(update={"stream": False})
+    layer_count = len(workload.layers)
+    splits = list(_splits(workload, device, machine))
+
+    requested = requested_stream_count(machine, layer_count)
+    if requested:
+        candidates = _streamed(workload, device, machine, splits, range(requested, requested + 1), group_tokens)
     else:
-        options = _resident(work, device, machine, splits, group_tokens or 0)
-    if machine.stream == "auto" and not any(plan.fits for _, plan in options):
-        options += _streamed(work, device, machine, splits, range(1, count + 1), group_tokens)
-    fitting = [(cost, plan) for cost, plan in options if plan.fits]
-    plan = (
-        min(fitting, key=lambda pair: pair[0])[1]
-        if fitting
-        else min((p for _, p in options), key=lambda p: p.footprint.total)
-    )
-    cache_bytes = buffer_cache_bytes(
-        device, plan.footprint, plan.footprint.activations + plan.footprint.loss + 256 * MIB
-    )
-    trim_above = without_holes(plan.footprint) if device.counts_the_process else None
-    runtime = replace(plan.runtime, cache_bytes=cache_bytes, trim_above=trim_above)
+        candidates = _resident(workload, device, machine, splits, group_tokens or 0)
+    if machine.stream == "auto" and not any(candidate.plan.fits for candidate in candidates):
+        candidates += _streamed(workload, device, machine, splits, range(1, layer_count + 1), group_tokens)
+
+    fitting = [candidate for candidate in candidates if candidate.plan.fits]
+    if fitting:
+        plan = min(fitting, key=lambda candidate: candidate.cost).plan
+    else:
+        plan = min(candidates, key=lambda candidate: candidate.plan.footprint.total).plan
+
+    cache_bytes = buffer_cache_bytes(device, plan.footprint, plan.footprint.temporary + _BUFFER_CACHE_MARGIN)
+    runtime = replace(plan.runtime, cache_bytes=cache_bytes)
+    if device.peak_is_resident_size:
+        runtime = replace(runtime, trim_above=without_fragmentation(plan.footprint, device))
     return replace(plan, runtime=runtime, may_stream=machine.stream == "auto")
 
 
+def batcher_for(workload: Workload, device: Device) -> Batcher:
+    return device.batcher(workload.architecture, workload.shift)
+
+
+def requested_stream_count(machine: Machine, layer_count: int) -> int:
+    """Return how many blocks `machine.stream` asks to stream. `auto` asks for none."""
+    if machine.stream == "auto":
+        return 0
+    if machine.stream is True:
+        return layer_count
+    return min(int(machine.stream), layer_count)
+
+
 def buffer_cache_bytes(device: Device, planned: Footprint, wanted: int) -> int:
-    """How much freed memory MLX may keep for reuse, where a step has use for `wanted`.
+    """Return how much freed memory MLX may keep for reuse, where a step has use for `wanted`.
 
     On Metal, each array that misses the cache costs a new wired buffer. The cache needs no room of its own there, since
     MLX empties it at its memory limit, which lies below the budget.
@@ -98,181 +166,222 @@ def buffer_cache_bytes(device: Device, planned: Footprint, wanted: int) -> int:
     return max(0, min(wanted, device.budget - planned.total))
 
 
-def leaner(runtime: RuntimeConfig, plan: Plan) -> RuntimeConfig | None:
-    """The next settings to try when memory runs out after all."""
-    tokens, layers = min(runtime.micro_batch_tokens, plan.largest_tokens), len(plan.work.own_trained_layers)
-    longest = int(plan.work.examples.lengths.sum(axis=1).max())
-    spent = [name for name in _USES_OF_SPARE_ROOM if getattr(runtime, name)]
-    cache_bytes = runtime.cache_bytes // 2 if plan.device.kind == "gpu" else 0
-    bare = replace(runtime, **dict.fromkeys(spent, False), cache_bytes=cache_bytes)
-    if runtime.reuses_heap:
-        bare = replace(bare, trim_above=without_holes(plan.footprint))
-    halved = replace(bare, micro_batch_tokens=tokens // 2)
-    ladder = [
-        (bool(spent), bare),
-        (plan.may_stream and 0 < runtime.stream < len(plan.work.layers), streaming_more(bare, plan.work.layers)),
-        (runtime.group_tokens > tokens, replace(bare, group_tokens=runtime.group_tokens // 2)),
-        (tokens // 2 >= max(longest, LEAST_TOKENS), halved),
-        (runtime.recompute < layers, replace(bare, recompute=layers)),
-        (runtime.loss_chunk > LEAST_CHUNK and plan.work.has_lm_head, replace(bare, loss_chunk=LEAST_CHUNK)),
-        (plan.device.kind == "cuda" and not runtime.offload, replace(bare, offload=True)),
-        (tokens > 1, halved if tokens > LEAST_TOKENS else replace(bare, micro_batch_tokens=1)),
-        (
-            plan.may_stream and not runtime.stream and len(plan.work.layers) > 2,
-            streaming_more(bare, plan.work.layers),
-        ),
-    ]
-    return next((option for applies, option in ladder if applies), None)
-
-
-def streaming_more(runtime: RuntimeConfig, layers: range) -> RuntimeConfig:
-    """At least three more, since two buffers take the place of two blocks."""
-    return replace(runtime, stream=min(len(layers), runtime.stream + max(3, len(layers) // 4)))
-
-
-Batches = list[tuple[BatchShape, list[int]]]
-Options = list[tuple[float, Plan]]
-"""Plans, each with its cost: the time that it takes, counted in tokens."""
-
-
-@dataclass(frozen=True)
-class _Split:
-    """The simulated steps' micro-batches under one cap."""
-
-    cap: int
-    steps: list[Batches]
-    counts: list[list[int]]
-    """Each micro-batch's tokens, shared or not."""
-
-    @property
-    def batches(self) -> Batches:
-        return [batch for step in self.steps for batch in step]
-
-    def groups(self, group_tokens: int) -> list[list[int]]:
-        """For each step, the distinct tokens in each of its groups."""
-        sized = (([[shape.tokens] for shape, _ in step], counts) for step, counts in zip(self.steps, self.counts))
-        return [[sum(size for (size,) in group) for group in in_groups(*pair, group_tokens)] for pair in sized]
-
-
-def _splits(work: Workload, device: Device, machine: Machine) -> Iterator[_Split]:
-    """Under each cap that is worth trying."""
-    batcher, examples = batcher_for(work, device), work.examples
-    cap = MOST_TOKENS[device.kind] if machine.micro_batch_tokens == "auto" else machine.micro_batch_tokens
+def _splits(workload: Workload, device: Device, machine: Machine) -> Iterator[_Split]:
+    """Split the steps under each token limit that is worth trying, from the largest down."""
+    if machine.micro_batch_tokens != "auto":
+        yield _split(workload, device, machine.micro_batch_tokens)
+        return
+    max_tokens = MAX_MICRO_BATCH_TOKENS[device.kind]
     while True:
-        steps = [batcher.split(examples, step, cap) for step in work.steps]
-        shaped = [[(shape_of(batcher.arrange(examples, p), work.architecture, device), p) for p in s] for s in steps]
-        yield (split := _Split(cap, shaped, [[sum(examples.token_counts(part)) for part in step] for step in steps]))
-        shared = [shape.tokens for shape, part in split.batches if len(part) > 1]
-        if machine.micro_batch_tokens != "auto" or not shared or cap <= LEAST_TOKENS:
+        split = _split(workload, device, max_tokens)
+        yield split
+        # A lower limit changes only the micro-batches that hold several examples.
+        divisible_sizes = [batch.shape.tokens for batch in split.batches if len(batch.indices) > 1]
+        if not divisible_sizes or max_tokens <= MIN_MICRO_BATCH_TOKENS:
             return
-        cap = max(LEAST_TOKENS, 1 << (min(cap, max(shared)) - 1).bit_length() - 1)
+        largest = min(max_tokens, max(divisible_sizes))
+        max_tokens = max(MIN_MICRO_BATCH_TOKENS, _power_of_two_below(largest))
 
 
-def _resident(work: Workload, device: Device, machine: Machine, splits: list[_Split], group_tokens: int) -> Options:
-    options: Options = []
+def _power_of_two_below(number: int) -> int:
+    return 2 ** ((number - 1).bit_length() - 1)
+
+
+def _split(workload: Workload, device: Device, max_tokens: int) -> _Split:
+    batcher = batcher_for(workload, device)
+    examples = workload.examples
+    steps = []
+    for step in workload.steps:
+        batches = []
+        for indices in batcher.split(examples, step, max_tokens):
+            shape = batch_shape(batcher.arrange(examples, indices), workload.architecture, device)
+            batches.append(_SimulatedBatch(shape, indices, sum(examples.token_counts(indices))))
+        steps.append(batches)
+    return _Split(max_tokens, steps)
+
+
+def _resident(
+    workload: Workload, device: Device, machine: Machine, splits: list[_Split], group_tokens: int
+) -> list[_Candidate]:
+    """With every block in memory: for each split, try ever leaner settings until one fits."""
+    candidates = []
     for split in splits:
-        costing = _Costing(work, device, split, group_tokens)
-        for runtime in _executions(work, device, machine, split.cap, split.batches[0][0].is_varlen):
-            options.append(costing.option(runtime))
-            if options[-1][1].fits:
+        estimator = _Estimator(workload, device, split, group_tokens)
+        is_varlen = split.batches[0].shape.is_varlen
+        for runtime in _runtime_configs(workload, device, machine, split.max_tokens, is_varlen):
+            candidate = estimator.candidate(runtime)
+            candidates.append(candidate)
+            if candidate.plan.fits:
                 break
-    return options
+    return candidates
 
 
 def _streamed(
-    work: Workload, device: Device, machine: Machine, splits: list[_Split], counts: range, group_tokens: int | None
-) -> Options:
-    """For each way to split and group a step, as few streamed blocks as will do."""
-    options: Options = []
+    workload: Workload,
+    device: Device,
+    machine: Machine,
+    splits: list[_Split],
+    stream_counts: range,
+    group_tokens: int | None,
+) -> list[_Candidate]:
+    """For each way to split a step and group its micro-batches, stream as few blocks as will fit."""
+    candidates = []
     for split in splits:
-        most = max(map(sum, split.counts))
-        halves = [
-            most * 3 // 4,
-            *(most >> shift for shift in range(1, (most // min(map(min, split.counts))).bit_length())),
-        ]
-        executions = list(_executions(work, device, machine, split.cap, is_varlen=False))
-        ends = {executions[0].recompute, executions[-1].recompute}
-        for size in [most, *halves, 0] if group_tokens is None else [group_tokens]:
-            costing = _Costing(work, device, split, size)
-            for runtime in (runtime for runtime in executions if runtime.recompute in ends):
-                options.append(costing.streaming_fewest(runtime, counts))
-    return options
+        runtimes = list(_runtime_configs(workload, device, machine, split.max_tokens, is_varlen=False))
+        # To keep the search short, only the least and the most recomputation are tried.
+        extremes = {runtimes[0].recompute, runtimes[-1].recompute}
+        runtimes = [runtime for runtime in runtimes if runtime.recompute in extremes]
+        group_sizes = _group_sizes_to_try(split) if group_tokens is None else [group_tokens]
+        for group_size in group_sizes:
+            estimator = _Estimator(workload, device, split, group_size)
+            candidates += [estimator.with_fewest_streamed(runtime, stream_counts) for runtime in runtimes]
+    return candidates
 
 
-class _Costing:
-    """The memory and the cost of one way to split a step and group its micro-batches."""
+def _group_sizes_to_try(split: _Split) -> list[int]:
+    """Return a whole step, three quarters of it, its halvings down to one micro-batch, and 0 for no grouping."""
+    whole_step = max(sum(batch.unshared_tokens for batch in step) for step in split.steps)
+    smallest_batch = min(batch.unshared_tokens for batch in split.batches)
+    halvings = range(1, (whole_step // smallest_batch).bit_length())
+    return [whole_step, whole_step * 3 // 4, *(whole_step >> count for count in halvings), 0]
 
-    def __init__(self, work: Workload, device: Device, split: _Split, group_tokens: int) -> None:
-        self._work, self._device, self._group_tokens = work, device, group_tokens
-        self._largest, steps = _not_dominated(split.batches), split.groups(group_tokens)
-        ranks, at_once = (work.stage.ranks, work.stage.ranks - work.stage.rank) if work.stage else (1, 1)
-        self._under_way = max(sum(groups[at : at + at_once]) for groups in steps for at in range(len(groups)))
-        self._groups = sum(map(len, steps))
-        # Each further rank waits for one group at the start of a step, and for one at its end.
-        self._waiting = sum((ranks - 1) * max(groups) for groups in steps)
-        self._tokens = sum(shape.tokens + _OVERHEAD_TOKENS[device.kind] for shape, _ in split.batches)
 
-    def streaming_fewest(self, runtime: RuntimeConfig, counts: range) -> tuple[float, Plan]:
-        """Or the most, if even that does not fit."""
-        compiles = runtime.compile and self._device.backend == "mlx"
+class _Estimator:
+    """Predicts the memory and the cost of any settings, for one way to split a step and group its micro-batches."""
 
-        def option(count: int) -> tuple[float, Plan]:
-            return self.option(replace(runtime, stream=count, compile=compiles))
+    def __init__(self, workload: Workload, device: Device, split: _Split, group_tokens: int) -> None:
+        self._workload = workload
+        self._device = device
+        self._group_tokens = group_tokens
+        self._largest_batches = _largest_by_each_measure(split.batches)
 
-        leanest = option(counts[-1])
-        return (
-            option(counts[bisect_left(counts, True, key=lambda n: option(n)[1].fits)]) if leanest[1].fits else leanest
-        )
+        # A pipeline's stage holds one group for itself, and one for each stage after it.
+        stage = workload.stage
+        ranks = stage.ranks if stage else 1
+        groups_in_flight = ranks - stage.rank if stage else 1
 
-    def option(self, runtime: RuntimeConfig) -> tuple[float, Plan]:
-        work, device = self._work, self._device
+        self._tokens_in_flight = 0
+        self._group_count = 0
+        self._cost = sum(batch.shape.tokens + _COST_OF_A_MICRO_BATCH[device.kind] for batch in split.batches)
+        for group_sizes in split.group_sizes(group_tokens):
+            for start in range(len(group_sizes)):
+                in_flight = sum(group_sizes[start : start + groups_in_flight])
+                self._tokens_in_flight = max(self._tokens_in_flight, in_flight)
+            self._group_count += len(group_sizes)
+            # The pipeline's bubble: each further rank waits for one group.
+            self._cost += (ranks - 1) * max(group_sizes)
+
+    def with_fewest_streamed(self, runtime: RuntimeConfig, stream_counts: range) -> _Candidate:
+        """Return the candidate that streams the fewest blocks and fits, or else the one that streams the most."""
+        if not backend_of(self._device).compiles_partial_models:
+            runtime = replace(runtime, compile=False)
+
+        def streaming(count: int) -> _Candidate:
+            return self.candidate(replace(runtime, stream=count))
+
+        leanest = streaming(stream_counts[-1])
+        if not leanest.plan.fits:
+            return leanest
+        first_that_fits = bisect_left(stream_counts, True, key=lambda count: streaming(count).plan.fits)
+        return streaming(stream_counts[first_that_fits])
+
+    def candidate(self, runtime: RuntimeConfig) -> _Candidate:
+        workload = self._workload
         runtime = replace(runtime, group_tokens=self._group_tokens)
-        if work.is_pipeline_parallel and device.backend == "torch":
+        if workload.is_pipeline_parallel and not backend_of(self._device).compiles_partial_models:
             runtime = replace(runtime, compile=False, graphs=False)
-        is_grouped = bool(self._group_tokens) or work.is_pipeline_parallel
-        sized = [
-            (footprint(work, device, runtime, shape, max(0, self._under_way - shape.tokens) * is_grouped), part)
-            for shape, part in self._largest
-        ]
-        peak, part = max(sized, key=lambda pair: pair[0].total)
-        plan = Plan(work, device, runtime, peak, part, tuple(shape for shape, _ in self._largest))
-        slowdown = 1 + 0.5 * runtime.recompute / len(work.layers) + 0.1 * runtime.offload
-        arithmetic = (self._tokens + self._waiting) * slowdown * (1 + 4 / runtime.loss_chunk)
-        reading = self._groups * _READING_TOKENS[device.kind] * runtime.stream / len(work.layers)
-        return max(arithmetic, reading) + 0.1 * reading, plan
+
+        footprints = {shape: self._footprint(runtime, shape) for shape in self._largest_batches}
+        worst = max(footprints, key=lambda shape: footprints[shape].total)
+        plan = Plan(workload, self._device, runtime, footprints[worst], self._largest_batches[worst], tuple(footprints))
+        return _Candidate(plan, self._cost_of(runtime))
+
+    def _footprint(self, runtime: RuntimeConfig, shape: BatchShape) -> Footprint:
+        other_tokens = 0
+        if self._group_tokens or self._workload.is_pipeline_parallel:
+            other_tokens = max(0, self._tokens_in_flight - shape.tokens)
+        return footprint(self._workload, self._device, runtime, shape, other_tokens)
+
+    def _cost_of(self, runtime: RuntimeConfig) -> float:
+        layer_count = len(self._workload.layers)
+        slowdown = 1 + _SLOWDOWN_OF_RECOMPUTING_ALL_BLOCKS * runtime.recompute / layer_count
+        if runtime.offload:
+            slowdown += _SLOWDOWN_OF_OFFLOADING
+        compute = self._cost * slowdown * (1 + _COST_OF_A_LOSS_CHUNK / runtime.loss_chunk)
+        reads = self._group_count * _COST_OF_STREAMING_ALL_BLOCKS[self._device.kind] * runtime.stream / layer_count
+        return max(compute, reads) + _SHARE_OF_READS_NOT_OVERLAPPED * reads
 
 
-def _executions(work: Workload, device: Device, machine: Machine, cap: int, is_varlen: bool) -> Iterator[RuntimeConfig]:
-    """From the fastest to the leanest."""
-    layers, is_cuda = len(work.own_trained_layers), device.kind == "cuda"
-    repays = 4 * work.architecture.active_parameters * work.total_tokens > _OPERATIONS_THAT_REPAY_COMPILING
-    compiles = device.kind == "gpu" or (is_cuda and repays) if machine.compile == "auto" else machine.compile
-    compiles = compiles and device.uses(FastPath.COMPILED_BLOCK)
-    counts = (
-        [layers if machine.recompute is True else min(int(machine.recompute), layers)]
-        if machine.recompute != "auto"
-        else range(layers + 1)
+def _runtime_configs(
+    workload: Workload, device: Device, machine: Machine, max_tokens: int, is_varlen: bool
+) -> Iterator[RuntimeConfig]:
+    """Yield the settings that `machine.*` allows, from the fastest to the leanest."""
+    recompute_counts = _recompute_counts(workload, machine)
+    if machine.loss_chunk == "auto":
+        largest_chunk = MAX_LOSS_CHUNK[device.kind]
+        loss_chunks = [largest_chunk, largest_chunk // 4, MIN_LOSS_CHUNK]
+    else:
+        loss_chunks = [machine.loss_chunk]
+    can_offload = device.kind == "cuda"
+    fastest = RuntimeConfig(
+        micro_batch_tokens=max_tokens,
+        recompute=recompute_counts[0],
+        loss_chunk=loss_chunks[0],
+        offload=can_offload and machine.offload is True,
+        compile=_should_compile(workload, device, machine),
     )
-    most = MOST_CHUNK[device.kind]
-    chunks = [most, most // 4, LEAST_CHUNK] if machine.loss_chunk == "auto" else [machine.loss_chunk]
-    fastest = RuntimeConfig(cap, counts[0], chunks[0], is_cuda and machine.offload is True, compiles)
-    may_record = is_varlen and machine.compile is not False and device.uses(FastPath.CUDA_GRAPHS)
-    if may_record and work.architecture.is_dense_attention and not fastest.recompute and not fastest.offload:
-        batcher = batcher_for(work, device)
-        sizes = (batcher.arrange(work.examples, batcher.split(work.examples, step, cap)[0]).size for step in work.steps)
-        if min(sizes) <= SMALL_BATCH_TOKENS:
-            yield replace(fastest, graphs=True)
-    for count in counts:
-        for chunk in chunks[:2]:
-            yield replace(fastest, recompute=count, loss_chunk=chunk)
-    leanest = replace(fastest, recompute=counts[-1], loss_chunk=chunks[-1])
+
+    if is_varlen and machine.compile is not False and _cuda_graphs_help(workload, device, fastest):
+        yield replace(fastest, graphs=True)
+    for recompute in recompute_counts:
+        for loss_chunk in loss_chunks[:2]:
+            yield replace(fastest, recompute=recompute, loss_chunk=loss_chunk)
+    leanest = replace(fastest, recompute=recompute_counts[-1], loss_chunk=loss_chunks[-1])
     yield leanest
-    if is_cuda and machine.offload == "auto":
-        yield from (replace(leanest, offload=True, loss_chunk=chunk) for chunk in chunks[1:] or chunks)
+    if can_offload and machine.offload == "auto":
+        for loss_chunk in loss_chunks[-2:]:
+            yield replace(leanest, offload=True, loss_chunk=loss_chunk)
 
 
-def _not_dominated(batches: Batches) -> Batches:
-    """The largest micro-batch by each measure."""
-    measures = ("tokens", "loss_positions", "key_slots", "scores", "tiles", "row_slots")
-    largest = (max(batches, key=lambda batch: (getattr(batch[0], name), batch[0].tokens)) for name in measures)
-    return list(dict(largest).items())
+def _recompute_counts(workload: Workload, machine: Machine) -> list[int]:
+    trained_layers = len(workload.local_trained_layers)
+    if machine.recompute == "auto":
+        return list(range(trained_layers + 1))
+    if machine.recompute is True:
+        return [trained_layers]
+    return [min(int(machine.recompute), trained_layers)]
+
+
+def _should_compile(workload: Workload, device: Device, machine: Machine) -> bool:
+    if not device.uses(FastPath.COMPILED_BLOCK):
+        return False
+    if machine.compile != "auto":
+        return machine.compile
+    if device.kind == "cuda":
+        flops = _FLOPS_PER_PARAMETER_AND_TOKEN * workload.architecture.active_parameters * workload.total_tokens
+        return flops > _FLOPS_THAT_REPAY_COMPILING
+    return device.kind == "gpu"
+
+
+def _cuda_graphs_help(workload: Workload, device: Device, runtime: RuntimeConfig) -> bool:
+    """Tell whether CUDA graphs can be recorded with these settings, and some micro-batch is small enough to gain."""
+    if not device.uses(FastPath.CUDA_GRAPHS) or not workload.architecture.is_dense_attention:
+        return False
+    if runtime.recompute or runtime.offload:
+        return False
+    batcher = batcher_for(workload, device)
+    for step in workload.steps:
+        first_batch = batcher.split(workload.examples, step, runtime.micro_batch_tokens)[0]
+        if batcher.arrange(workload.examples, first_batch).size <= SMALL_BATCH_TOKENS:
+            return True
+    return False
+
+
+def _largest_by_each_measure(batches: list[_SimulatedBatch]) -> dict[BatchShape, list[int]]:
+    """Return the few micro-batches among which the peak is looked for, each with its example indices."""
+    largest = {}
+    for measure in ("tokens", "loss_positions", "key_slots", "scores", "tiles", "row_slots"):
+        sizes = [(getattr(batch.shape, measure), batch.shape.tokens) for batch in batches]
+        batch = batches[sizes.index(max(sizes))]
+        largest[batch.shape] = batch.indices
+    return largest

@@ -1,4 +1,4 @@
-"""Measuring this machine: a few steps of a short model as wide as the user's, and a read from its disk."""
+"""Measuring this machine's speed: a few passes of a shallow model as wide as the user's, and a read from its disk."""
 
 import os
 import sys
@@ -10,113 +10,159 @@ from pathlib import Path
 
 import numpy as np
 
-from macft.backends.choice import backend_module
 from macft.backends.devices import Device, FastPath
 from macft.backends.model_runner import RuntimeConfig
-from macft.backends.self_check.verdict import device_key, prove
-from macft.backends.timing import Case, Timer
+from macft.backends.registry import backend_of
+from macft.backends.self_check.runner import CACHE_TOPIC, device_key, self_checked
+from macft.backends.timing import UNLIMITED_BUDGET, BatchTimer, TimedBatch
 from macft.cache import cache_folder, recall, remember
 from macft.errors import MacftError
 from macft.files import bypass_mac_file_cache
 from macft.models.architecture import Architecture, architecture_from
 from macft.models.hub import ModelFiles
 from macft.models.weights.tensor_files import fill_from
-from macft.planning.duration import Rates, work_of
+from macft.planning.duration import Rates, Work, count_work
+from macft.planning.memory import MIB
 from macft.planning.planner import Plan
 
-_WIDEST, _NARROW, _HEAD_SIZE = 2048, 1024, 64
-_SHORT_ROW, _SECONDS_FOR_A_CASE = 32, 0.6
-_BYTES_READ, _ASSUMED_DISK_RATE = 1 << 27, 1e9
+_MAX_HIDDEN_SIZE = 2048
+_MAX_LM_HEAD_PARAMETERS = 1 << 23
+_HEAD_DIM = 64
+# Above this hidden size, a CPU times one block and fewer tokens.
+_WIDE_FOR_A_CPU = 1024
+_SHORT_ROW = 32
+_SECONDS_PER_BATCH = 0.6
+# Noise may hide a small share of the time, so each rate is at least this multiple of a plain pass's for a multiply-add.
+_LOWEST_RELATIVE_RATES = Work(weights=0, block_matmuls=0.25, lm_head=0.25, attention=1, prefix_attention=1)
+
+_DISK_SAMPLE_BYTES = 128 * MIB
+_ASSUMED_DISK_RATE = 1e9
 
 
 def measured_rates(plan: Plan, files: ModelFiles) -> Rates | None:
-    """They take some seconds, and are kept for as long as the device and its libraries stay the same.
+    """Return this machine's rates, or None if the device has no room to measure them.
 
-    None if the device has no room for the measurement.
+    Measuring takes some seconds, so the rates are cached for as long as the device and its libraries stay the same.
     """
-    config, compiles = (
-        _config(plan.work.architecture, plan.device),
-        plan.runtime.compile and plan.device.backend == "mlx",
-    )
-    key = ["rates", device_key(plan.device), config, plan.work.bits, compiles, _cores()]
-    if not (known := recall("self-check", key)):
-        device = replace(prove(plan.device, compiles=compiles), budget=1 << 40)
+    backend = backend_of(plan.device)
+    bits = plan.workload.bits
+    config = _proxy_config(plan.workload.architecture, plan.device)
+    compiles = plan.runtime.compile and backend.compiles_quickly
+    key = ["rates", device_key(plan.device), config, bits, compiles, _usable_cores()]
+    cached = recall(CACHE_TOPIC, key)
+    if not cached:
+        device = replace(self_checked(plan.device, compiles=compiles), budget=UNLIMITED_BUDGET)
         runtime = RuntimeConfig(compile=compiles and device.uses(FastPath.COMPILED_BLOCK))
         try:
-            known = {"seconds": _arithmetic(architecture_from(config), device, plan.work.bits, runtime)}
+            cached = {"seconds": _fit_compute_rates(architecture_from(config), device, bits, runtime)}
         except (RuntimeError, MemoryError) as error:
-            if not backend_module(device.backend, "device").is_out_of_memory(error):
+            if not backend.is_out_of_memory(error):
                 raise
             return None
-        remember("self-check", key, known)
-    rates = Rates(tuple(known["seconds"]))
-    return replace(rates, disk=_disk_rate(plan, files)) if plan.runtime.stream else rates
+        remember(CACHE_TOPIC, key, cached)
+    rates = Rates(Work(*cached["seconds"]))
+    if plan.runtime.stream:
+        return replace(rates, disk=_disk_rate(plan, files))
+    return rates
 
 
-def _config(architecture: Architecture, device: Device) -> dict[str, object]:
-    """A Llama of the model's width, as far as that is quick, and with as much work for each token in a block."""
-    hidden = min(_WIDEST, max(1, architecture.hidden_size // _HEAD_SIZE) * _HEAD_SIZE)
-    block = architecture.active_parameters - architecture.parameters + sum(b.parameters for b in architecture.blocks)
-    ratio = block / architecture.num_layers / architecture.hidden_size**2
-    inner = min(4, max(1, (ratio - 4) / 3)) * hidden
+def _proxy_config(architecture: Architecture, device: Device) -> dict[str, object]:
+    """Describe a Llama of the model's width, as far as that is quick, with as much work for a token in each block."""
+    num_heads = max(1, min(_MAX_HIDDEN_SIZE, architecture.hidden_size) // _HEAD_DIM)
+    hidden_size = num_heads * _HEAD_DIM
+
+    idle_expert_parameters = architecture.parameters - architecture.active_parameters
+    active_block_parameters = sum(block.parameters for block in architecture.blocks) - idle_expert_parameters
+    # A Llama's block has 4 + 3 * mlp_ratio squares of its hidden size.
+    squares = active_block_parameters / architecture.num_layers / architecture.hidden_size**2
+    mlp_ratio = min(4, max(1, (squares - 4) / 3))
+
+    is_slow = device.kind == "cpu" and hidden_size > _WIDE_FOR_A_CPU
     return {
         "model_type": "llama",
-        "hidden_size": hidden,
-        "intermediate_size": round(inner / _HEAD_SIZE) * _HEAD_SIZE,
-        "num_attention_heads": hidden // _HEAD_SIZE,
-        "num_hidden_layers": 1 if hidden > _NARROW and device.kind == "cpu" else 2,
-        "vocab_size": min(architecture.vocab_size, (1 << 23) // hidden),
+        "hidden_size": hidden_size,
+        "intermediate_size": round(mlp_ratio * num_heads) * _HEAD_DIM,
+        "num_attention_heads": num_heads,
+        "num_hidden_layers": 1 if is_slow else 2,
+        "vocab_size": min(architecture.vocab_size, _MAX_LM_HEAD_PARAMETERS // hidden_size),
     }
 
 
-def _arithmetic(architecture: Architecture, device: Device, bits: int | None, runtime: RuntimeConfig) -> list[float]:
-    """Five micro-batches, each with much of one kind of work, settle the five rates."""
-    tokens = 2048 if device.kind != "cpu" else 256 if architecture.hidden_size > _NARROW else 512
-    many = tokens // _SHORT_ROW
-    cases = [Case(1, 0, _SHORT_ROW, 1), Case(many, 0, _SHORT_ROW, 1), Case(many, 0, _SHORT_ROW, _SHORT_ROW)]
-    cases += [Case(1, 0, 2 * tokens, 1), Case(many // 2, tokens, 2 * _SHORT_ROW, 1)]
-    with closing(Timer(architecture, device, bits, runtime)) as timer:
-        arranged, times = zip(*(timer.time(case, _SECONDS_FOR_A_CASE) for case in cases))
-    counts = [work_of(timer.weights.architecture, own, has_lm_head=True) for own in arranged]
+def _fit_compute_rates(
+    architecture: Architecture, device: Device, bits: int | None, runtime: RuntimeConfig
+) -> list[float]:
+    """Time five micro-batches, each with much of one kind of `Work`, and solve for the five rates."""
+    if device.kind != "cpu":
+        tokens = 2048
+    elif architecture.hidden_size > _WIDE_FOR_A_CPU:
+        tokens = 256
+    else:
+        tokens = 512
+    rows = tokens // _SHORT_ROW
+    batches = [
+        TimedBatch(1, 0, _SHORT_ROW, 1),  # Reading the weights.
+        TimedBatch(rows, 0, _SHORT_ROW, 1),  # The blocks' matmuls.
+        TimedBatch(rows, 0, _SHORT_ROW, _SHORT_ROW),  # The lm_head.
+        TimedBatch(1, 0, 2 * tokens, 1),  # Attention in a long row.
+        TimedBatch(rows // 2, tokens, 2 * _SHORT_ROW, 1),  # Attention to a shared prefix.
+    ]
+    with closing(BatchTimer(architecture, device, bits, runtime)) as timer:
+        timings = [timer.time(batch, _SECONDS_PER_BATCH) for batch in batches]
+    counts = [count_work(architecture, timing.arrangement, has_lm_head=True) for timing in timings]
+    seconds = [timing.seconds for timing in timings]
+
+    # The kinds of work differ by orders of magnitude, so each is scaled to at most 1 for the fit.
     scale = np.maximum(1, np.max(counts, axis=0))
-    found = np.linalg.lstsq(np.array(counts) / scale, times, rcond=None)[0] / scale
-    least = times[1] / counts[1][1] * np.array([0, 0.25, 0.25, 1, 1])  # Noise may hide a small share.
-    return np.maximum(found, least).tolist()
+    scaled_rates, *_ = np.linalg.lstsq(np.array(counts) / scale, seconds, rcond=None)
+    plain_rate = seconds[1] / counts[1].block_matmuls
+    return np.maximum(scaled_rates / scale, plain_rate * np.array(_LOWEST_RELATIVE_RATES)).tolist()
 
 
-def _cores() -> list[object]:
-    return [len(os.sched_getaffinity(0)) if sys.platform == "linux" else None, os.environ.get("OMP_NUM_THREADS")]
+def _usable_cores() -> list[object]:
+    affinity = len(os.sched_getaffinity(0)) if sys.platform == "linux" else None
+    return [affinity, os.environ.get("OMP_NUM_THREADS")]
 
 
 def _disk_rate(plan: Plan, files: ModelFiles) -> float:
-    """Of the disk that blocks will stream from: the model's own, or else the cache's."""
+    """Measure the disk that blocks will stream from: the model's own, or else that of the quantized cache."""
+    workload = plan.workload
+    streams_own_files = workload.architecture.stored_bits or not workload.bits
     with suppress(OSError, MacftError):
-        if (plan.work.architecture.stored_bits or not plan.work.bits) and not files.needs_download():
+        if streams_own_files and not files.needs_download():
             return _read_rate(max(files.weight_files(), key=lambda path: path.stat().st_size))
     with suppress(OSError):
-        cache_folder().mkdir(parents=True, exist_ok=True)
-        key = ["disk", device_key(plan.device), str(cache_folder()), cache_folder().stat().st_dev]
-        if not (known := recall("self-check", key)):
-            with tempfile.TemporaryDirectory(dir=cache_folder()) as folder, Path(folder, "sample").open("wb") as file:
-                _bypass_cache(file.fileno())
-                file.write(os.urandom(1 << 20) * (_BYTES_READ >> 20))
-                os.fsync(file.fileno())
-                remember("self-check", key, known := {"rate": _read_rate(Path(file.name))})
-        return float(known["rate"])
+        return _cache_disk_rate(plan.device)
     return _ASSUMED_DISK_RATE
 
 
+def _cache_disk_rate(device: Device) -> float:
+    folder = cache_folder()
+    folder.mkdir(parents=True, exist_ok=True)
+    key = ["disk", device_key(device), str(folder), folder.stat().st_dev]
+    cached = recall(CACHE_TOPIC, key)
+    if not cached:
+        with tempfile.TemporaryDirectory(dir=folder) as scratch, Path(scratch, "sample").open("wb") as file:
+            _bypass_page_cache(file.fileno())
+            file.write(os.urandom(MIB) * (_DISK_SAMPLE_BYTES // MIB))
+            os.fsync(file.fileno())
+            cached = {"rate": _read_rate(Path(file.name))}
+        remember(CACHE_TOPIC, key, cached)
+    return float(cached["rate"])
+
+
 def _read_rate(path: Path) -> float:
+    """Time a read from the middle of a file, in bytes a second."""
+    file_size = path.stat().st_size
+    buffer = np.ones(min(_DISK_SAMPLE_BYTES, file_size), np.uint8)  # Written to, so that no page faults are timed.
     with path.open("rb", buffering=0) as file:
-        _bypass_cache(file.fileno())
-        room = np.ones(min(_BYTES_READ, path.stat().st_size), np.uint8)
-        file.seek((path.stat().st_size - len(room)) // 2)
+        _bypass_page_cache(file.fileno())
+        file.seek((file_size - len(buffer)) // 2)
         started = time.perf_counter()
-        fill_from(file, room.data)
-    return len(room) / (time.perf_counter() - started)
+        fill_from(file, buffer.data)
+    return len(buffer) / (time.perf_counter() - started)
 
 
-def _bypass_cache(descriptor: int) -> None:
+def _bypass_page_cache(descriptor: int) -> None:
     bypass_mac_file_cache(descriptor)
     if sys.platform == "linux":
         os.posix_fadvise(descriptor, 0, 0, os.POSIX_FADV_DONTNEED)

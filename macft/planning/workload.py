@@ -1,26 +1,39 @@
-"""A job as far as memory and time depend on it."""
+"""`Workload`: what the planner knows of a run, which is only what its memory and duration depend on."""
 
 import math
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
 from macft.adapters.adapter import Adapter
+from macft.backends.block_sizes import BlockSizes, block_sizes
 from macft.data.batching.order import Order, share_out
 from macft.data.examples import Examples
 from macft.models.architecture import Architecture
-from macft.planning.block_sizes import BlockSizes, sizes_of
 
-_STEPS_SIMULATED, _STEPS_TIMED = 48, 24
+_STEPS_WITH_MOST_TOKENS = 48
+_STEPS_WITH_LONGEST_EXAMPLES = 4
+_TYPICAL_STEPS = 24
 _EPOCHS_SEARCHED = 20
 
 
 @dataclass(frozen=True)
 class Stage:
+    """One rank's part of a pipeline-parallel model."""
+
     layers: range
     rank: int
     ranks: int
+
+
+class BlockKinds(NamedTuple):
+    """Most blocks of a model are alike, so each kind's memory is counted once."""
+
+    sizes: list[BlockSizes]
+    kind_of_layer: list[int]
+    """An index into `sizes` for each block, from the lowest trained one up."""
 
 
 @dataclass(frozen=True)
@@ -29,22 +42,23 @@ class Workload:
     bits: int | None
     trained_parameters: int
     trained_layers: int
-    """From the lowest adapted block up."""
+    """How many blocks the backward pass goes through: those from the lowest trained one up."""
     dropout: bool
     shift: int
+    """1 where each position predicts the next token, and 0 for a classifier."""
     examples: Examples
     steps: list[list[int]]
-    """The heaviest steps, or this rank's part of them."""
+    """The example indices of the heaviest steps, or of this rank's part of them. They decide the peak."""
     total_tokens: float
     process_bytes: int
-    """Resident before the model loads, where that is part of the peak."""
+    """The resident size before the model loads, on a device where that is part of the peak."""
     evaluated_tokens: float = 0
-    """In all the passes that go only forward."""
-    usual_steps: list[list[int]] = field(default_factory=list)
+    """The tokens in all passes that go only forward."""
+    typical_steps: list[list[int]] = field(default_factory=list)
+    """The example indices of a random sample of steps. They decide the duration."""
     stage: Stage | None = None
-    """This rank's part of a model that is split by layers."""
-    whole_layers: tuple[int, ...] = ()
-    """Those that are trained in full, and so have no frozen matrices."""
+    fully_trained_layers: tuple[int, ...] = ()
+    """The blocks that full fine-tuning trains, which have no frozen matrices."""
 
     @property
     def is_pipeline_parallel(self) -> bool:
@@ -52,60 +66,78 @@ class Workload:
 
     @property
     def layers(self) -> range:
-        return self.stage.layers if self.stage else range(self.architecture.num_layers)
+        """The blocks on this rank."""
+        if self.stage:
+            return self.stage.layers
+        return range(self.architecture.num_layers)
 
     @property
-    def own_trained_layers(self) -> range:
-        return range(max(self.layers.start, self.architecture.num_layers - self.trained_layers), self.layers.stop)
+    def local_trained_layers(self) -> range:
+        """The blocks on this rank that the backward pass goes through."""
+        first_trained = self.architecture.num_layers - self.trained_layers
+        return range(max(self.layers.start, first_trained), self.layers.stop)
 
     @property
-    def own_parameters(self) -> int:
-        return self.trained_parameters * len(self.own_trained_layers) // self.trained_layers
+    def local_trained_parameters(self) -> int:
+        return self.trained_parameters * len(self.local_trained_layers) // self.trained_layers
 
     @cached_property
-    def blocks(self) -> tuple[list[BlockSizes], list[int]]:
-        """The kinds of block, and the kind of each from the lowest adapted one up. If none is adapted, the last."""
-        indices = self.own_trained_layers or self.layers[-1:]
-        sizes = [sizes_of(self.architecture.blocks[index], self.architecture) for index in indices]
+    def block_kinds(self) -> BlockKinds:
+        # A rank that trains nothing still holds one block's activations at a time.
+        layers = self.local_trained_layers or self.layers[-1:]
+        sizes = [block_sizes(self.architecture.blocks[layer], self.architecture) for layer in layers]
         kinds = list(dict.fromkeys(sizes))
-        return kinds, [kinds.index(one) for one in sizes]
+        return BlockKinds(kinds, [kinds.index(size) for size in sizes])
 
     @property
     def has_lm_head(self) -> bool:
         return self.shift == 1
 
     def one_example(self, length: int) -> "Workload":
-        """The same job on a single example of this length, with nothing shared and all of it trained."""
-        width = self.examples.width
-        trained = np.tile(np.arange(length) >= (1 if self.has_lm_head else length - 1), width)
-        single = Examples(
-            np.arange(width * length, dtype=np.int32), trained, np.arange(width + 1) * length, np.zeros(1, int)
-        )
-        return replace(self, examples=single, steps=[[0]])
+        """Return the same run on a single example of this length, with nothing shared and the most loss positions."""
+        sequences = self.examples.width
+        first_loss_position = 1 if self.has_lm_head else length - 1
+        loss_mask = np.tile(np.arange(length) >= first_loss_position, sequences)
+        token_ids = np.arange(sequences * length, dtype=np.int32)
+        offsets = np.arange(sequences + 1) * length
+        return replace(self, examples=Examples(token_ids, loss_mask, offsets, np.zeros(1, int)), steps=[[0]])
 
 
-def describe_adapter(adapter: Adapter, architecture: Architecture) -> tuple[int, int]:
-    """Its parameter count, and how many layers the backward pass goes through."""
-    return sum(value.size for value in adapter.tensors.values()), architecture.num_layers - adapter.first_layer(
-        architecture
-    )
+def adapter_size(adapter: Adapter, architecture: Architecture) -> tuple[int, int]:
+    """Return a workload's `trained_parameters` and `trained_layers`."""
+    parameters = sum(tensor.size for tensor in adapter.tensors.values())
+    layers = architecture.num_layers - adapter.first_layer(architecture)
+    return parameters, layers
 
 
 def heaviest_steps(examples: Examples, order: Order, steps: int, rank: int = 0, ranks: int = 1) -> list[list[int]]:
-    """Those with the most tokens, and those with the longest examples."""
+    """Return this rank's part of the steps with the most tokens, and of those with the longest examples."""
     lengths = examples.lengths.sum(axis=1)
-    starts = np.arange(order.steps_per_epoch) * order.batch_size
-    epochs = (lengths[order.epoch(n)] for n in range(min(_EPOCHS_SEARCHED, math.ceil(steps / order.steps_per_epoch))))
-    loads = np.hstack([[np.add.reduceat(epoch, starts), np.maximum.reduceat(epoch, starts)] for epoch in epochs])
-    by_total, by_longest = np.argsort(-loads[:, :steps], kind="stable")
-    chosen = [
-        order.step(index + 1) for index in sorted({*by_total[:_STEPS_SIMULATED].tolist(), *by_longest[:4].tolist()})
-    ]
-    parts = [share_out(step, lengths[step].tolist(), ranks) for step in chosen]
-    return [shares[rank] or shares[0] for shares in parts]
+    step_starts = np.arange(order.steps_per_epoch) * order.batch_size
+    total_by_epoch = []
+    longest_by_epoch = []
+    for epoch in range(min(_EPOCHS_SEARCHED, math.ceil(steps / order.steps_per_epoch))):
+        shuffled_lengths = lengths[order.epoch(epoch)]
+        total_by_epoch.append(np.add.reduceat(shuffled_lengths, step_starts))
+        longest_by_epoch.append(np.maximum.reduceat(shuffled_lengths, step_starts))
+
+    def top(by_epoch: list[np.ndarray], count: int) -> set[int]:
+        by_step = np.concatenate(by_epoch)[:steps]
+        return set(np.argsort(-by_step, kind="stable")[:count].tolist())
+
+    heaviest = top(total_by_epoch, _STEPS_WITH_MOST_TOKENS) | top(longest_by_epoch, _STEPS_WITH_LONGEST_EXAMPLES)
+    parts = []
+    for index in sorted(heaviest):
+        step = order.step(index + 1)
+        shares = share_out(step, lengths[step].tolist(), ranks)
+        parts.append(shares[rank] or shares[0])  # A small step may leave this rank nothing.
+    return parts
 
 
-def usual_steps(examples: Examples, order: Order, steps: int, ranks: int = 1) -> list[list[int]]:
-    """The first rank's part of the first ones, which are a random sample."""
-    chosen = [order.step(number + 1) for number in range(min(steps, _STEPS_TIMED))]
-    return [share_out(step, examples.token_counts(step), ranks)[0] for step in chosen]
+def typical_steps(examples: Examples, order: Order, steps: int, ranks: int = 1) -> list[list[int]]:
+    """Return rank 0's part of the first steps, which are a random sample since the examples are shuffled."""
+    parts = []
+    for index in range(min(steps, _TYPICAL_STEPS)):
+        step = order.step(index + 1)
+        parts.append(share_out(step, examples.token_counts(step), ranks)[0])
+    return parts

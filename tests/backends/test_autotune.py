@@ -4,11 +4,11 @@ import json
 from dataclasses import replace
 
 import pytest
+from macft.planning.spare_room import with_unpacking
 
 from macft.backends import autotune
 from macft.backends.devices import Device
 from macft.models.architecture import read_architecture
-from macft.planning.spare_room import with_unpacking
 from macft.recipe_files import load_recipe
 from macft.tasks.sft import Supervised
 from macft.training.setup import set_up

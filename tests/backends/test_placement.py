@@ -5,12 +5,12 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from macft.planning.stages import why_not_split
 
 from macft.adapters import expert_lora
 from macft.backends.choice import backend_module
 from macft.backends.model_runner import RuntimeConfig
 from macft.data.examples import sparse_marks
-from macft.planning.stages import why_not_split
 from macft.tasks.classifier import SingleLabel
 from macft.tasks.sft import Supervised
 from tests.support import oracle, tiny

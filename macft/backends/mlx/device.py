@@ -11,26 +11,30 @@ from macft.backends import host_memory
 from macft.backends.devices import METAL_HEADROOM, Device, FastPath
 
 # Queued work may pass MLX's limit by a little before MLX waits for it.
-_SHARE_FOR_QUEUED_WORK, _MOST_FOR_QUEUED_WORK = 0.1, 1 << 30
-_OUT_OF_MEMORY = ("malloc]", "Insufficient Memory", "OutOfMemory", "Resource limit", "bad_alloc")
+_SHARE_FOR_QUEUED_WORK = 0.1
+_MAX_BYTES_FOR_QUEUED_WORK = 1 << 30
+_OUT_OF_MEMORY_MESSAGES = ("malloc]", "Insufficient Memory", "OutOfMemory", "Resource limit", "bad_alloc")
 
 
 def probe(name: str) -> Device | str:
+    """Return the device `cpu` or `gpu`, or the reason why it cannot be used."""
     if name == "cpu":
-        # For a CPU, MLX compiles with g++, which a Mac has only with working Command Line Tools.
-        compiled = frozenset((FastPath.COMPILED_BLOCK, FastPath.FUSED_OPTIMIZER) if sys.platform == "darwin" else ())
         budget = host_memory.available() + mx.get_active_memory()
-        return Device("mlx", "cpu", "float32", budget, "the CPU", failed=compiled)
+        cpu = Device("mlx", "cpu", "float32", budget, "the CPU")
+        if sys.platform == "darwin":
+            # For a CPU, MLX compiles with g++, which a Mac has only with working Command Line Tools.
+            return cpu.without(FastPath.COMPILED_BLOCK).without(FastPath.FUSED_OPTIMIZER)
+        return cpu
     if not mx.metal.is_available():
         return "MLX finds no Metal device"
-    metadata = mx.device_info(mx.gpu)
-    budget = int(metadata["max_recommended_working_set_size"]) - METAL_HEADROOM
-    return Device("mlx", "gpu", "bfloat16", budget, str(metadata.get("device_name", "Apple's GPU")))
+    device_info = mx.device_info(mx.gpu)
+    budget = int(device_info["max_recommended_working_set_size"]) - METAL_HEADROOM
+    return Device("mlx", "gpu", "bfloat16", budget, str(device_info.get("device_name", "Apple's GPU")))
 
 
 @contextmanager
 def on_device(device: Device) -> Iterator[None]:
-    """Runs the block on this device, in true float32, whatever the calling program has set."""
+    """Run the block on this device, in true float32, whatever the calling program has set."""
     with ExitStack() as stack:
         stack.enter_context(mx.stream(getattr(mx, device.name)))
         stack.enter_context(mx.config.scoped_update(MLX_ENABLE_TF32=0))  # An M5 would keep only 10 bits of precision.
@@ -42,7 +46,7 @@ def on_device(device: Device) -> Iterator[None]:
 
 
 def _is_compiling() -> bool:
-    """MLX has no way to ask. A compiled function is traced once, however often it is called."""
+    """Tell whether `mx.compile` is on. MLX has no way to ask, but a compiled function is traced only once."""
     traces = []
 
     @mx.compile
@@ -55,36 +59,39 @@ def _is_compiling() -> bool:
 
 
 def is_out_of_memory(error: Exception) -> bool:
-    return isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY)
+    return isinstance(error, MemoryError) or any(text in str(error) for text in _OUT_OF_MEMORY_MESSAGES)
 
 
-def cpu_matrix_rate() -> float:
-    """Floating-point operations a second, in float32."""
+def cpu_matmul_flops() -> float:
+    """Measure the CPU's float32 matmul, in floating-point operations a second."""
+    size = 512
+    seconds = []
     with mx.stream(mx.cpu):
-        square, seconds = mx.ones((512, 512)), []
+        square = mx.ones((size, size))
         for _ in range(4):
             start = time.perf_counter()
             mx.eval(square @ square)
             seconds.append(time.perf_counter() - start)
-    return 2 * 512**3 / min(seconds)
+    return 2 * size**3 / min(seconds)
 
 
-class Limits:
-    """Holds MLX's process-wide limits for one model, and gives the former ones back."""
+class MemoryLimits:
+    """Sets MLX's process-wide memory limits for one model. `close` restores the former ones."""
 
     def __init__(self, device: Device) -> None:
-        # This limit refuses nothing. Only on reaching it does MLX wait for queued work, so it lies below the budget.
-        limit = device.budget - min(int(_SHARE_FOR_QUEUED_WORK * device.budget), _MOST_FOR_QUEUED_WORK)
-        self._before = [
-            (mx.set_memory_limit, mx.set_memory_limit(limit)),
-            (mx.set_cache_limit, mx.set_cache_limit(0)),
-        ]
+        # MLX's memory limit refuses nothing. On reaching it, MLX waits for queued work, so it lies below the budget.
+        headroom = min(int(_SHARE_FOR_QUEUED_WORK * device.budget), _MAX_BYTES_FOR_QUEUED_WORK)
+        self._former_memory_limit = mx.set_memory_limit(device.budget - headroom)
+        self._former_cache_limit = mx.set_cache_limit(0)
+        self._former_wired_limit: int | None = None
         if device.name == "gpu":
             recommended = int(mx.device_info(mx.gpu)["max_recommended_working_set_size"])
-            self._before.append((mx.set_wired_limit, mx.set_wired_limit(min(device.budget, recommended))))
+            self._former_wired_limit = mx.set_wired_limit(min(device.budget, recommended))
 
     def close(self) -> None:
         mx.synchronize()
         mx.clear_cache()
-        for setter, value in self._before:
-            setter(value)
+        mx.set_memory_limit(self._former_memory_limit)
+        mx.set_cache_limit(self._former_cache_limit)
+        if self._former_wired_limit is not None:
+            mx.set_wired_limit(self._former_wired_limit)

@@ -1,46 +1,48 @@
-"""The ranks that mlx.launch started."""
+"""`ProcessGroup` over `mx.distributed`, for the ranks that mlx.launch started."""
 
 import mlx.core as mx
 import numpy as np
 
-from macft.backends.devices import Device
-from macft.backends.process_group import ProcessGroup
-from macft.backends.rank_watch import deadline, lost_rank
+from macft.backends.process_group import LostRank, exit_after_timeout
 from macft.errors import MacftError, first_line
 
 
-def join(device: Device) -> ProcessGroup:
-    return MlxProcessGroup(device)
-
-
 class MlxProcessGroup:
-    def __init__(self, device: Device) -> None:
+    def __init__(self) -> None:
         try:
-            with deadline():
+            with exit_after_timeout():
                 self._group = mx.distributed.init(strict=True)
         except RuntimeError as error:
             raise MacftError(f"Cannot reach the other ranks: {first_line(error)}") from error
-        self.rank, self.size = self._group.rank(), self._group.size()
+        self.rank = self._group.rank()
+        self.size = self._group.size()
 
     def all_reduce(self, values: np.ndarray) -> np.ndarray:
-        return np.array(self.all_reduce_arrays([mx.array(values)])[0])
+        (total,) = self.all_reduce_arrays([mx.array(values)])
+        return np.array(total)
 
     def all_reduce_arrays(self, arrays: list[mx.array]) -> list[mx.array]:
-        totals = [mx.distributed.all_sum(a, group=self._group, stream=mx.cpu) if a.size else a for a in arrays]
-        return list(map(_awaited, totals))  # One at a time, so that every rank sends them in the same order.
+        """Sum arrays that are on the device, such as the gradient's, with no copy to NumPy."""
+        totals = []
+        for array in arrays:
+            if array.size:
+                array = mx.distributed.all_sum(array, group=self._group, stream=mx.cpu)
+            totals.append(_evaluate(array))  # One at a time, so that every rank sends them in the same order.
+        return totals
 
     def send(self, values: np.ndarray, to: int) -> None:
-        _awaited(mx.distributed.send(mx.array(values), to, group=self._group, stream=mx.cpu))
+        _evaluate(mx.distributed.send(mx.array(values), to, group=self._group, stream=mx.cpu))
 
     def receive(self, shape: tuple[int, ...], dtype: str, source: int) -> np.ndarray:
-        coming = mx.distributed.recv(shape, getattr(mx, dtype), source, group=self._group, stream=mx.cpu)
-        return np.array(_awaited(coming))
+        received = mx.distributed.recv(shape, getattr(mx, dtype), source, group=self._group, stream=mx.cpu)
+        return np.array(_evaluate(received))
 
 
-def _awaited(array: mx.array) -> mx.array:
+def _evaluate(array: mx.array) -> mx.array:
+    """MLX is lazy, so this is where a rank waits for the others."""
     try:
-        with deadline():
+        with exit_after_timeout():
             mx.eval(array)
     except RuntimeError as error:
-        raise lost_rank() from error
+        raise LostRank from error
     return array

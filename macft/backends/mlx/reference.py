@@ -1,4 +1,4 @@
-"""An export as plain mlx-lm runs it, with nothing of macft's."""
+"""Running an export in plain mlx-lm, with none of macft's layers, to check that it loads there and agrees."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,29 +13,27 @@ from macft.backends.mlx.device import on_device, probe
 from macft.models.architecture import config_for_mlx, read_architecture
 
 
-def outputs(
-    base: Path, adapter: Path | None, labels: None, sequences: Sequence[np.ndarray], _: int
-) -> np.ndarray | None:
-    """None if mlx-lm cannot read an adapter's base, which is no fault of the export."""
+def mlx_lm_logits(base: Path, adapter: Path | None, sequences: Sequence[np.ndarray]) -> np.ndarray | None:
+    """Return the logits of all sequences, (tokens, vocab_size), or None if mlx-lm cannot read an adapter's base."""
     device = probe("gpu" if mx.metal.is_available() else "cpu")
     assert isinstance(device, Device)
+    # A whole model's config must work as it was exported. An adapter's base may spell keys as mlx-lm would misread.
+    config_overrides = config_for_mlx(read_architecture(base)) if adapter else None
     with on_device(device):
-        return _outputs(base, adapter, sequences)
-
-
-def _outputs(base: Path, adapter: Path | None, sequences: Sequence[np.ndarray]) -> np.ndarray | None:
-    # An export's own config must stand as it is. An adapter's base may be in a spelling that mlx-lm misreads.
-    try:
-        model, _ = load_model(base, model_config=config_for_mlx(read_architecture(base)) if adapter else None)
-    except ValueError:
+        try:
+            model, _ = load_model(base, model_config=config_overrides)
+        except ValueError:
+            if adapter:
+                return None
+            raise
+        model.set_dtype(mx.float32)
         if adapter:
-            return None
-        raise
-    model.set_dtype(mx.float32)
-    if adapter:
-        load_adapters(model, str(adapter))
-    model.eval()
-    # With no cache, mlx-lm does not share Gemma 3n's keys between layers.
-    return np.concatenate(
-        [np.array(model(mx.array(tokens[None]), cache=make_prompt_cache(model))[0]) for tokens in sequences]
-    )
+            load_adapters(model, str(adapter))
+        model.eval()
+
+        logits = []
+        for token_ids in sequences:
+            # With no cache, mlx-lm does not share Gemma 3n's keys between layers.
+            batch_logits = model(mx.array(token_ids[None]), cache=make_prompt_cache(model))
+            logits.append(np.array(batch_logits[0]))
+    return np.concatenate(logits)

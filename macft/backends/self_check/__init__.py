@@ -1,1 +1,1 @@
-"""A device proves itself: each path runs forward and backward on small inputs, beside a plain reference."""
+"""The self-check: at a device's first use, each kernel runs forward and backward on small inputs beside a reference."""

@@ -1,6 +1,6 @@
-"""Small inputs for each operation, with what NumPy makes of them. A backend's `checks.py` runs the same on its device.
+"""Small inputs for each operation, with the results that NumPy computes from them in float64.
 
-Every input is a value that the device's float type holds exactly, so a gap is the operation's own.
+Every input is a value that the device's dtype holds exactly, so any difference comes from the operation itself.
 """
 
 from collections.abc import Callable
@@ -9,84 +9,120 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
+from macft.adapters.adapter import Tensors
 from macft.backends.decoding.caches import ArrayOps, Cache, Decoding, Slots
 from macft.backends.model_runner import ADAM_BETAS, ADAM_EPSILON, Update
+from macft.backends.parameters import Parameters
 from macft.data.batching.packing import Packed, TokenSequence, pack, round_up
 from macft.models.weights.quantization import GROUP_SIZE, Quantized, dequantize
 from macft.models.weights.tensor_files import FLOATS
 
 Arrays = list[np.ndarray]
-HEADS, KEY_HEADS = 4, 2
+NUM_HEADS = 4
+NUM_KEY_VALUE_HEADS = 2
+_LORA_RANK = 8
 # As large as keeps float32's own rounding of the scores well within each tolerance.
 _LARGE_QUERY = {"float32": 32, "float16": 2048, "bfloat16": 8192}
+# For each 4-bit float format: its group size, and three codes of its scales that stand for powers of two.
+_FP4_FORMATS = {"mxfp4": (32, (122, 123, 124)), "nvfp4": (16, (16, 24, 32))}
 
 
-class Draw:
+class RandomInputs:
+    """A seeded source of values that `dtype` holds exactly."""
+
     def __init__(self, dtype: str) -> None:
-        self.random = np.random.default_rng(0)
+        self.rng = np.random.default_rng(0)
         self.dtype = dtype
 
-    def normal(self, *shape: int, spread: float = 1.0) -> np.ndarray:
-        return self.random.normal(0, spread, shape).astype(FLOATS[self.dtype]).astype(np.float32)
+    def normal(self, *shape: int, std: float = 1.0) -> np.ndarray:
+        return self.rng.normal(0, std, shape).astype(FLOATS[self.dtype]).astype(np.float32)
 
-    def quantized(self, outputs: int, inputs: int, bits: int, mode: str = "affine") -> Quantized:
-        """Its scales are powers of two, so that it unpacks exactly."""
-        words = self.random.integers(0, 1 << 32, (outputs, inputs * bits // 32), np.uint32)
-        if mode != "affine":
-            group, middle, step = (32, 122, 1) if mode == "mxfp4" else (16, 16, 8)
-            scales = middle + step * self.random.integers(0, 3, (outputs, inputs // group), np.uint8)
-            return Quantized(words, scales, None, bits, mode)
-        scales = self.random.choice(np.array([1, -1, 0.5], np.float32), (outputs, inputs // GROUP_SIZE)) / (4 << bits)
-        return Quantized(words, scales, -scales * (1 << bits - 1), bits)
+    def quantized(self, out_features: int, in_features: int, bits: int, mode: str = "affine") -> Quantized:
+        """Return a matrix whose scales are powers of two, so that it dequantizes exactly."""
+        words = self.rng.integers(0, 1 << 32, (out_features, in_features * bits // 32), np.uint32)
+        if mode in _FP4_FORMATS:
+            group_size, scale_codes = _FP4_FORMATS[mode]
+            picks = self.rng.integers(0, len(scale_codes), (out_features, in_features // group_size), np.uint8)
+            return Quantized(words, np.array(scale_codes, np.uint8)[picks], None, bits, mode)
+        levels = 1 << bits
+        factors = self.rng.choice(np.array([1, -1, 0.5], np.float32), (out_features, in_features // GROUP_SIZE))
+        scales = factors / (4 * levels)
+        biases = -scales * (levels // 2)
+        return Quantized(words, scales, biases, bits)
 
 
 @dataclass(frozen=True)
-class Product:
-    """y = x @ W.T + scale * x @ A.T @ B.T, and the gradients by x, A and B."""
+class MatmulCase:
+    """y = x @ W.T + scale * x @ A.T @ B.T"""
 
     weight: Quantized
+    """(out_features, in_features)"""
     x: np.ndarray
+    """(tokens, in_features)"""
     a: np.ndarray
+    """(rank, in_features)"""
     b: np.ndarray
+    """(out_features, rank)"""
     grad: np.ndarray
+    """The gradient by y: (tokens, out_features)"""
     scale: float = 2.0
 
     def expected(self) -> Arrays:
-        x, grad, weight = self.x.astype(float), self.grad.astype(float), dequantize(self.weight)
-        low, low_grad = self.scale * x @ self.a.T, self.scale * grad @ self.b
-        return [x @ weight.T + low @ self.b.T, grad @ weight + low_grad @ self.a, low_grad.T @ x, grad.T @ low]
+        """Return y, and the gradients by x, A and B."""
+        x = self.x.astype(float)
+        grad = self.grad.astype(float)
+        weight = dequantize(self.weight)
+        low_rank = self.scale * x @ self.a.T
+        low_rank_grad = self.scale * grad @ self.b
+
+        y = x @ weight.T + low_rank @ self.b.T
+        x_grad = grad @ weight + low_rank_grad @ self.a
+        a_grad = low_rank_grad.T @ x
+        b_grad = grad.T @ low_rank
+        return [y, x_grad, a_grad, b_grad]
 
 
-def products(draw: Draw) -> list[Product]:
-    """A GPU has other kernels for one row, for a few and for many."""
+def matmul_cases(inputs: RandomInputs) -> list[MatmulCase]:
+    def case(weight: Quantized, x: np.ndarray, b_std: float = 0.1) -> MatmulCase:
+        tokens, in_features = x.shape
+        out_features = weight.shape[0]
+        a = inputs.normal(_LORA_RANK, in_features, std=0.1)
+        b = inputs.normal(out_features, _LORA_RANK, std=b_std)
+        return MatmulCase(weight, x, a, b, grad=inputs.normal(tokens, out_features))
 
-    def product(weight: Quantized, x: np.ndarray, update: float) -> Product:
-        a, b = draw.normal(8, x.shape[1], spread=0.1), draw.normal(weight.shape[0], 8, spread=update)
-        return Product(weight, x, a, b, draw.normal(len(x), weight.shape[0]))
+    cases = []
+    # A GPU has different kernels for one token, for a few and for many.
+    for tokens, bits in ((1, 4), (5, 8), (70, 4)):
+        cases.append(case(inputs.quantized(72, 192, bits), inputs.normal(tokens, 192)))
+    for bits in (2, 3, 5, 6):
+        cases.append(case(inputs.quantized(64, 128, bits), inputs.normal(40, 128)))
+    for mode in _FP4_FORMATS:
+        cases.append(case(inputs.quantized(64, 128, 4, mode), inputs.normal(40, 128)))
 
-    cases = [
-        product(draw.quantized(72, 192, bits), draw.normal(rows, 192), 0.1) for rows, bits in ((1, 4), (5, 8), (70, 4))
-    ]
-    others = [*((bits, "affine") for bits in (2, 3, 5, 6)), (4, "mxfp4"), (4, "nvfp4")]
-    cases += [product(draw.quantized(64, 128, *packing), draw.normal(40, 128), 0.1) for packing in others]
-    # Here the weight's share cancels exactly, which leaves an update too small to survive being added to the weight.
-    half, picks = draw.quantized(72, 64, 4), np.eye(64, dtype=np.float32)[:40]
-    twice = half.mapped(lambda part: np.tile(part, 2))
-    return [*cases, product(twice, np.hstack([picks, -picks]), 5e-4)]
+    # With W = [V, V] and x = [e, -e], W's part of y cancels exactly. What is left is a LoRA update so small that it
+    # would be lost if a kernel added it to the weight in half precision.
+    repeated = inputs.quantized(72, 64, 4).mapped(lambda part: np.tile(part, 2))
+    one_hot = np.eye(64, dtype=np.float32)[:40]
+    cases.append(case(repeated, np.hstack([one_hot, -one_hot]), b_std=5e-4))
+    return cases
 
 
 @dataclass(frozen=True)
-class Attention:
-    """The output for [tokens, heads, head size] of distinct tokens, and the gradients by q, k and v."""
+class AttentionCase:
+    """Grouped-query attention over the distinct tokens of some rows. The arrays end in padding."""
 
     packed: Packed
     q: np.ndarray
+    """(tokens, NUM_HEADS, head_dim)"""
     k: np.ndarray
+    """(tokens, NUM_KEY_VALUE_HEADS, head_dim)"""
     v: np.ndarray
     grad: np.ndarray
+    """The gradient by the output, shaped like q."""
     causal: bool
     window: int | None
     cap: float | None
+    """The soft cap on the scores."""
 
     @property
     def head_dim(self) -> int:
@@ -97,114 +133,200 @@ class Attention:
         return float(self.head_dim**-0.5)
 
     def expected(self) -> Arrays:
+        """Return the output, and the gradients by q, k and v, without the padding."""
         count = self.packed.count
-        visible = np.zeros((count, count), bool)
-        for places in self.packed.places:
-            behind = np.arange(len(places))[:, None] - np.arange(len(places))
-            visible[np.ix_(places, places)] = (behind >= 0) & (behind < (self.window or count)) | (not self.causal)
-        shared = (np.repeat(values, HEADS // KEY_HEADS, axis=1) for values in (self.k, self.v))
-        q, grad, k, v = (values[:count].swapaxes(0, 1).astype(float) for values in (self.q, self.grad, *shared))
+        repeats = NUM_HEADS // NUM_KEY_VALUE_HEADS
+
+        def heads_first(values: np.ndarray) -> np.ndarray:
+            return values[:count].swapaxes(0, 1).astype(float)
+
+        def sum_over_repeats(values: np.ndarray) -> np.ndarray:
+            return values.reshape(NUM_KEY_VALUE_HEADS, repeats, count, self.head_dim).sum(axis=1)
+
+        q = heads_first(self.q)
+        k = heads_first(np.repeat(self.k, repeats, axis=1))
+        v = heads_first(np.repeat(self.v, repeats, axis=1))
+        grad = heads_first(self.grad)
+
         scores = q @ k.swapaxes(1, 2) * self.scale
-        scores = np.tanh(scores / self.cap) * self.cap if self.cap else scores
-        weights = special.softmax(np.where(visible, scores, -np.inf), axis=2)
+        if self.cap:
+            scores = np.tanh(scores / self.cap) * self.cap
+        weights = special.softmax(np.where(self._mask(), scores, -np.inf), axis=2)
         output = weights @ v
-        d_scores = weights * (grad @ v.swapaxes(1, 2) - (grad * output).sum(2, keepdims=True)) * self.scale
-        d_scores *= 1 - np.square(scores / self.cap) if self.cap else 1
-        spread = (d_scores.swapaxes(1, 2) @ q, weights.swapaxes(1, 2) @ grad)
-        summed = (values.reshape(KEY_HEADS, -1, count, self.head_dim).sum(1) for values in spread)
-        return [values.swapaxes(0, 1) for values in (output, d_scores @ k, *summed)]
+
+        weights_grad = grad @ v.swapaxes(1, 2)
+        scores_grad = weights * (weights_grad - (grad * output).sum(axis=2, keepdims=True)) * self.scale
+        if self.cap:
+            scores_grad *= 1 - np.square(scores / self.cap)
+        q_grad = scores_grad @ k
+        k_grad = sum_over_repeats(scores_grad.swapaxes(1, 2) @ q)
+        v_grad = sum_over_repeats(weights.swapaxes(1, 2) @ grad)
+        return [values.swapaxes(0, 1) for values in (output, q_grad, k_grad, v_grad)]
+
+    def _mask(self) -> np.ndarray:
+        """Return which distinct token attends to which: (tokens, tokens)."""
+        count = self.packed.count
+        mask = np.zeros((count, count), bool)
+        for token_indices in self.packed.places:
+            positions = np.arange(len(token_indices))
+            distance = positions[:, None] - positions
+            is_before = (distance >= 0) & (distance < (self.window or count))
+            mask[np.ix_(token_indices, token_indices)] = is_before if self.causal else True
+        return mask
 
 
-def attentions(draw: Draw, *, with_cap: bool) -> list[Attention]:
-    """The first is one sequence, which is also decoded over a cache."""
+def attention_cases(inputs: RandomInputs, *, with_cap: bool) -> list[AttentionCase]:
+    """The first case is a single sequence, which is also decoded over a KV cache."""
 
-    def attention(
-        lengths: list[int], shared: int = 0, size: int = 64, causal: bool = True, window: int | None = None,
+    def case(
+        lengths: list[int],
+        shared_prefix: int = 0,
+        head_dim: int = 64,
+        causal: bool = True,
+        window: int | None = None,
         cap: float | None = None,
-    ) -> Attention:  # fmt: skip
-        rows = [np.where(np.arange(length) < shared, 0, number + 1) for number, length in enumerate(lengths)]
-        packed = pack([TokenSequence(row, np.zeros(1, int)) for row in rows], share=True)
+    ) -> AttentionCase:
+        sequences = []
+        for number, length in enumerate(lengths, start=1):
+            token_ids = np.where(np.arange(length) < shared_prefix, 0, number)
+            sequences.append(TokenSequence(token_ids, np.zeros(1, int)))
+        packed = pack(sequences, share=True)
         tokens = round_up(packed.count, 16, 16)
-        q, k, v, grad = (draw.normal(tokens, heads, size) for heads in (HEADS, KEY_HEADS, KEY_HEADS, HEADS))
+        q = inputs.normal(tokens, NUM_HEADS, head_dim)
+        k = inputs.normal(tokens, NUM_KEY_VALUE_HEADS, head_dim)
+        v = inputs.normal(tokens, NUM_KEY_VALUE_HEADS, head_dim)
+        grad = inputs.normal(tokens, NUM_HEADS, head_dim)
         grad[packed.count :] = 0
-        return Attention(packed, q, k, v, grad, causal, window, cap)
+        return AttentionCase(packed, q, k, v, grad, causal, window, cap)
 
-    cases = [attention([48]), attention([40, 27], size=128), attention([80, 75, 70], shared=66)]
-    cases += [attention([40, 27], shared=5, window=12), attention([30, 17], causal=False)]
-    cases += [attention([24], size=256), _with_large_scores(attention([40, 27]), _LARGE_QUERY[draw.dtype])]
-    return cases + ([attention([30, 17], cap=2.0)] if with_cap else [])
+    cases = [
+        case([48]),
+        case([40, 27], head_dim=128),
+        case([80, 75, 70], shared_prefix=66),
+        case([40, 27], shared_prefix=5, window=12),
+        case([30, 17], causal=False),
+        case([24], head_dim=256),
+        _with_large_scores(case([40, 27]), _LARGE_QUERY[inputs.dtype]),
+    ]
+    if with_cap:
+        cases.append(case([30, 17], cap=2.0))
+    return cases
 
 
-def _with_large_scores(case: Attention, large: float) -> Attention:
-    """Adds the same to every score, as Qwen2's biases do. A kernel that rounds its scores loses their differences.
+def _with_large_scores(case: AttentionCase, large: float) -> AttentionCase:
+    """Add a large constant to every score, as Qwen2's biases do. A kernel that rounds scores loses their differences.
 
-    The size lies in the queries. In the keys, it would magnify the rounding that even FlashAttention has.
+    The large factor is in the queries. In the keys, it would magnify the rounding that even FlashAttention has.
     """
     case.q[..., 0] = large
     case.k[..., 0] = 4
     return case
 
 
-@dataclass(frozen=True)
-class Loss:
-    """Each target's log-probability, and its gradient by its hidden state."""
+def decode_in_parts(length: int, ops: ArrayOps, attend: Callable[[Decoding, np.ndarray], np.ndarray]) -> np.ndarray:
+    """Compute one sequence's attention in each way that generation does, and put the outputs back in order.
 
+    Two rows, which are both prefixes of the sequence, do the work. `attend` takes the positions of the new tokens.
+    """
+    long_row = Cache()
+    short_row = Cache()
+    # Chunked prefill: both rows together, and then the rest of the long one.
+    prefill = attend(Decoding([(long_row, 30), (short_row, 7)]), np.r_[:30, :7])
+    second_chunk = attend(Decoding([(long_row, length - 31)]), np.r_[30 : length - 1])
+
+    # One batched decoding step.
+    slots = Slots()
+    slots.refill([short_row, long_row], (3, length + 5), ops)
+    slots.lengths = [7, length - 1]
+    batched = attend(Decoding([], slots), np.array(slots.lengths))
+
+    # The short row goes on alone, with two speculated tokens and then with none.
+    slots.lengths = [8]
+    speculative = attend(Decoding([], slots, 2), np.r_[8:11])
+    slots.lengths = [11]
+    single = attend(Decoding([], slots), np.r_[11:12])
+
+    from_short_row = [prefill[30:], batched[:1], speculative, single]
+    from_long_row = [prefill[12:30], second_chunk, batched[1:]]
+    return np.concatenate(from_short_row + from_long_row)
+
+
+@dataclass(frozen=True)
+class LossCase:
     hidden: np.ndarray
+    """(positions, hidden_size)"""
     head: np.ndarray
+    """The lm_head: (vocab_size, hidden_size)"""
     targets: np.ndarray
+    """(positions,)"""
     cap: float | None
+    """The soft cap on the logits."""
 
     def expected(self) -> Arrays:
+        """Return each target's log-probability, and its gradient by its hidden state."""
         logits = self.hidden.astype(float) @ self.head.T
-        logits = np.tanh(logits / self.cap) * self.cap if self.cap else logits
-        is_target, log_probabilities = np.eye(len(self.head))[self.targets], special.log_softmax(logits, axis=1)
-        errors = (is_target - np.exp(log_probabilities)) * (1 - np.square(logits / self.cap) if self.cap else 1)
-        return [(is_target * log_probabilities).sum(1, keepdims=True), errors @ self.head]
+        if self.cap:
+            logits = np.tanh(logits / self.cap) * self.cap
+        log_probs = special.log_softmax(logits, axis=1)
+        one_hot = np.eye(len(self.head))[self.targets]
+        logits_grad = one_hot - np.exp(log_probs)
+        if self.cap:
+            logits_grad *= 1 - np.square(logits / self.cap)
+        target_log_probs = (one_hot * log_probs).sum(axis=1, keepdims=True)
+        return [target_log_probs, logits_grad @ self.head]
 
 
-def losses(draw: Draw) -> list[Loss]:
-    return [
-        Loss(draw.normal(24, 64), draw.normal(300, 64, spread=0.2), draw.random.integers(0, 300, 24, np.int32), cap)
-        for cap in (None, 4.0)
-    ]
+def loss_cases(inputs: RandomInputs) -> list[LossCase]:
+    cases = []
+    for cap in (None, 4.0):
+        hidden = inputs.normal(24, 64)
+        head = inputs.normal(300, 64, std=0.2)
+        targets = inputs.rng.integers(0, len(head), len(hidden), np.int32)
+        cases.append(LossCase(hidden, head, targets, cap))
+    return cases
 
 
-UPDATES = [Update(0.05, 0.5, 0.25, number) for number in (1, 2, 3)]
+@dataclass(frozen=True)
+class OptimizerCase:
+    """Some AdamW steps, each with its own gradient."""
+
+    parameters: Parameters
+    weights: Tensors
+    steps: list[tuple[Update, Tensors]]
+
+    def expected_change(self, name: str) -> np.ndarray:
+        """Return what the steps add to one tensor."""
+        beta1, beta2 = ADAM_BETAS
+        weight = self.weights[name].astype(float)
+        exp_avg = np.zeros_like(weight)
+        exp_avg_sq = np.zeros_like(weight)
+        for update, grads in self.steps:
+            grad = grads[name].astype(float) * update.gradient_factor
+            exp_avg = beta1 * exp_avg + (1 - beta1) * grad
+            exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad**2
+            mean = exp_avg / (1 - beta1**update.number)
+            variance = exp_avg_sq / (1 - beta2**update.number)
+            weight -= update.learning_rate * (update.weight_decay * weight + mean / (np.sqrt(variance) + ADAM_EPSILON))
+        return weight - self.weights[name]
+
+    def expected_norm(self) -> float:
+        """Return the norm of the last gradient."""
+        _, grads = self.steps[-1]
+        flat = np.concatenate([grad.ravel() for grad in grads.values()])
+        return float(np.linalg.norm(flat.astype(float)))
 
 
-def adamw_change(weights: np.ndarray, grads: Arrays) -> np.ndarray:
-    """What `UPDATES` add to the weights."""
-    moved, exp_avg, exp_avg_sq = weights.astype(float), np.zeros(1), np.zeros(1)
-    for update, grad in zip(UPDATES, grads):
-        grad = grad.astype(float) * update.gradient_factor
-        exp_avg = ADAM_BETAS[0] * exp_avg + (1 - ADAM_BETAS[0]) * grad
-        exp_avg_sq = ADAM_BETAS[1] * exp_avg_sq + (1 - ADAM_BETAS[1]) * grad**2
-        mean, square = (moment / (1 - beta**update.number) for moment, beta in zip((exp_avg, exp_avg_sq), ADAM_BETAS))
-        moved -= update.learning_rate * (update.weight_decay * moved + mean / (np.sqrt(square) + ADAM_EPSILON))
-    return moved - weights
+def relative_error(actual: Arrays, expected: Arrays) -> float:
+    """Return the worst row's error, so that one wrong row cannot hide in a mean.
 
-
-def gap(found: Arrays, expected: Arrays) -> float:
-    """The worst row's error, against the size of that row and of a usual one. One wrong row cannot hide in a mean."""
-    gaps = []
-    for given, wanted in zip(found, expected, strict=True):
-        errors, sizes = (
-            np.linalg.norm(x.reshape(len(wanted), -1), axis=1) for x in (given[: len(wanted)] - wanted, wanted)
-        )
-        gaps.append(np.max(errors / np.maximum(sizes, np.sqrt(np.mean(sizes**2)))))
-    return float(np.max(gaps))
-
-
-def decoded(length: int, ops: ArrayOps, attend: Callable[[Decoding, np.ndarray], np.ndarray]) -> np.ndarray:
-    """A sequence's outputs, from two rows that are starts of it: their prompts in parts, and then a token in slots."""
-    long, short, slots = Cache(), Cache(), Slots()
-    first = attend(Decoding([(long, 30), (short, 7)]), np.r_[:30, :7])
-    second = attend(Decoding([(long, length - 31)]), np.r_[30 : length - 1])
-    slots.refill([short, long], (3, length + 5), ops)
-    slots.lengths = [7, length - 1]
-    last = attend(Decoding([], slots), np.array(slots.lengths))
-    slots.lengths = [8]  # The short row goes on alone, with two drafted tokens and then with none.
-    drafted = attend(Decoding([], slots, 2), np.r_[8:11])
-    slots.lengths = [11]
-    alone = attend(Decoding([], slots), np.r_[11:12])
-    return np.concatenate([first[30:], last[:1], drafted, alone, first[12:30], second, last[1:]])
+    Each row's error is relative to its own norm, or to the typical row's if that is larger.
+    """
+    worst_errors = []
+    for actual_array, expected_array in zip(actual, expected, strict=True):
+        rows = len(expected_array)
+        difference = actual_array[:rows] - expected_array
+        errors = np.linalg.norm(difference.reshape(rows, -1), axis=1)
+        norms = np.linalg.norm(expected_array.reshape(rows, -1), axis=1)
+        typical_norm = np.sqrt(np.mean(norms**2))
+        worst_errors.append(np.max(errors / np.maximum(norms, typical_norm)))
+    return float(np.max(worst_errors))

@@ -1,21 +1,21 @@
-"""The checks that a device takes, and how close each must come."""
+"""The list of checks that a device takes, and how close each must come to its reference."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
 
 import numpy as np
 
-from macft.backends.choice import backend_module
+from macft.backends.backend import PairedCheck
 from macft.backends.devices import FLASH_MAX_HEAD_DIM, Device, FastPath
-from macft.backends.model_runner import RuntimeConfig
+from macft.backends.model_runner import RuntimeConfig, Update
 from macft.backends.parameters import Parameters
+from macft.backends.registry import backend_of
 from macft.backends.self_check import cases
-from macft.backends.self_check.cases import Arrays, Draw, gap
-from macft.backends.self_check.small_model import small_adapter, small_architecture, step_results
+from macft.backends.self_check.cases import Arrays, RandomInputs, relative_error
+from macft.backends.self_check.small_model import loss_and_gradients, small_adapter, small_architecture
 
-# In half precision, three to four times what right kernels give. In float32, a tenth of what TF32 would.
+# In half precision, three to four times what correct kernels give. In float32, a tenth of what TF32 would give.
 _OPERATION_TOLERANCES = {"float32": 3e-5, "float16": 4e-3, "bfloat16": 0.03}
 _STEP_TOLERANCES = {"float32": 1e-4, "float16": 0.015, "bfloat16": 0.1}
 _OPTIMIZER_TOLERANCE = 5e-5
@@ -24,110 +24,140 @@ _OPTIMIZER_TOLERANCE = 5e-5
 @dataclass(frozen=True)
 class Check:
     name: str
-    """A `FastPath`, or the name of a plain way, which nothing can replace."""
+    """A `FastPath`, or the name of a plain implementation, which has no fallback."""
     measure: Callable[[Device], float]
+    """Runs the check, and returns its relative error."""
     tolerance: float
-    instead_of: FastPath | None = None
-    """For a plain way that runs only where this fast path has failed."""
+    fallback_for: FastPath | None = None
+    """For a plain implementation that is needed only where this fast path is not used."""
 
 
-def checks_for(device: Device, *, compiles: bool, records: bool, streams: bool) -> Iterator[Check]:
-    """Operations come before the steps that are made of them, so a step is tried with only those that passed."""
-    close, near = _OPERATION_TOLERANCES[device.dtype], _STEP_TOLERANCES[device.dtype]
-    fast_product = FastPath.QUANTIZED_MATMUL if device.backend == "mlx" else FastPath.TRITON
-    if device.backend == "mlx" or device.uses(fast_product):
-        yield Check(fast_product, partial(_product, fast=True), close)
-    yield Check(
-        "plain quantized product with LoRA",
-        partial(_product, fast=False),
-        close,
-        None if device.unpacks_from else fast_product,
-    )
+def checks_for(device: Device, *, compiles: bool, cuda_graphs: bool, streams: bool) -> Iterator[Check]:
+    """Single operations come first, so that a whole step is then tried with only the fast paths that passed."""
+    yield from _operation_checks(device)
+    yield from _step_checks(device, compiles=compiles, cuda_graphs=cuda_graphs, streams=streams)
+
+
+def _operation_checks(device: Device) -> Iterator[Check]:
+    backend = backend_of(device)
+    tolerance = _OPERATION_TOLERANCES[device.dtype]
+
+    fast_matmul = backend.quantized_matmul
+    if fast_matmul in backend.always_checked or device.uses(fast_matmul):
+        yield Check(fast_matmul, partial(_matmul_error, fast=True), tolerance)
+    # A device that dequantizes for large micro-batches needs the plain matmul even where the fast one works.
+    fallback_for = None if device.unpacks_from else fast_matmul
+    yield Check("plain quantized matmul with LoRA", partial(_matmul_error, fast=False), tolerance, fallback_for)
+
     if device.uses(FastPath.FLASH_ATTENTION):
-        yield Check(FastPath.FLASH_ATTENTION, partial(_attention, route="flash"), close)
-    yield Check(FastPath.FUSED_ATTENTION, partial(_attention, route="fused"), close)
-    yield Check("plain attention", partial(_attention, route="plain"), close)
-    if device.backend == "mlx":
-        yield Check(FastPath.FUSED_GATED_DELTA, _gated_delta, close)
-    yield Check("loss", _loss, close)
-    yield Check(FastPath.FUSED_OPTIMIZER, _optimizer, _OPTIMIZER_TOLERANCE)
-    yield Check("plain optimizer", _plain_optimizer, _OPTIMIZER_TOLERANCE, FastPath.FUSED_OPTIMIZER)
-    reference = cache(partial(_reference_step, device))
+        yield Check(FastPath.FLASH_ATTENTION, _flash_attention_error, tolerance)
+    yield Check(FastPath.FUSED_ATTENTION, partial(_attention_error, with_cap=False), tolerance)
+    yield Check("plain attention", _plain_attention_error, tolerance)
+    for path, paired_check in backend.paired_checks().items():
+        yield Check(path, partial(_paired_error, paired_check), tolerance)
+    yield Check("loss", _loss_error, tolerance)
+    yield Check(FastPath.FUSED_OPTIMIZER, _optimizer_error, _OPTIMIZER_TOLERANCE)
+    yield Check("plain optimizer", _plain_optimizer_error, _OPTIMIZER_TOLERANCE, FastPath.FUSED_OPTIMIZER)
 
-    def step(device: Device, **settings: Any) -> float:
-        runtime = RuntimeConfig(recompute=0 if settings.get("graphs") else 1, loss_chunk=16, strict=True, **settings)
-        # Without its kernel, torch compiles only unquantized blocks.
-        bits = None if runtime.compile and device.backend == "torch" and not device.uses(FastPath.TRITON) else 4
+
+def _step_checks(device: Device, *, compiles: bool, cuda_graphs: bool, streams: bool) -> Iterator[Check]:
+    """Compare a small model's loss and gradients with those from the CPU in float32."""
+    backend = backend_of(device)
+    tolerance = _STEP_TOLERANCES[device.dtype]
+
+    @cache
+    def reference(bits: int | None) -> Arrays:
+        return loss_and_gradients(device.plain_cpu(), RuntimeConfig(), bits, device.dtype)
+
+    def step_error(runtime: RuntimeConfig, checked_device: Device) -> float:
+        bits: int | None = 4
+        if runtime.compile and not backend.can_compile_quantized_blocks(checked_device):
+            bits = None
         try:
-            return gap(step_results(device, runtime, bits, device.dtype), reference(bits))
+            actual = loss_and_gradients(checked_device, runtime, bits, device.dtype)
+            return relative_error(actual, reference(bits))
         finally:
             if runtime.compile:
-                backend_module(device.backend, "checks").forget_compiled()
+                backend.self_check_operations().forget_compiled()
 
-    yield Check("block", step, near)
-    if compiles:  # That is no quicker for a small block, so it is tried only where a run would do it.
-        yield Check(FastPath.COMPILED_BLOCK, partial(step, compile=True), near)
+    runtime = RuntimeConfig(recompute=1, loss_chunk=16, strict=True)
+    yield Check("block", partial(step_error, runtime), tolerance)
+    if compiles:  # A small block is no quicker to compile, so it is tried only where a run would compile.
+        yield Check(FastPath.COMPILED_BLOCK, partial(step_error, replace(runtime, compile=True)), tolerance)
     if streams:
-        yield Check("streamed block", lambda device: step(device, stream=2), near)
-    if records and device.uses(FastPath.CUDA_GRAPHS) and device.uses(FastPath.FLASH_ATTENTION):
-        yield Check(FastPath.CUDA_GRAPHS, partial(step, graphs=True), near)
+        yield Check("streamed block", partial(step_error, replace(runtime, stream=2)), tolerance)
+    if cuda_graphs and device.uses(FastPath.CUDA_GRAPHS) and device.uses(FastPath.FLASH_ATTENTION):
+        yield Check(FastPath.CUDA_GRAPHS, partial(step_error, replace(runtime, graphs=True, recompute=0)), tolerance)
 
 
-def _product(device: Device, fast: bool) -> float:
-    run = backend_module(device.backend, "checks").product
-    return _worst([gap(run(device, case, fast), case.expected()) for case in cases.products(Draw(device.dtype))])
+def _matmul_error(device: Device, fast: bool) -> float:
+    operations = backend_of(device).self_check_operations()
+    errors = []
+    for case in cases.matmul_cases(RandomInputs(device.dtype)):
+        errors.append(relative_error(operations.quantized_matmul(device, case, fast), case.expected()))
+    return _worst(errors)
 
 
-def _attention(device: Device, route: str) -> float:
-    runs = backend_module(device.backend, "checks")
-    device = _without(device, FastPath.FUSED_ATTENTION) if route == "plain" else device
-    given = cases.attentions(Draw(device.dtype), with_cap=route == "plain")
-    if route == "flash":
-        given = [case for case in given if case.head_dim <= FLASH_MAX_HEAD_DIM]
-    gaps = [gap(runs.attention(device, case, varlen=route == "flash"), case.expected()) for case in given]
-    return _worst([*gaps, gap([runs.decoding(device, given[0])], given[0].expected()[:1]) if route != "flash" else 0])
+def _flash_attention_error(device: Device) -> float:
+    operations = backend_of(device).self_check_operations()
+    errors = []
+    for case in cases.attention_cases(RandomInputs(device.dtype), with_cap=False):
+        if case.head_dim <= FLASH_MAX_HEAD_DIM:
+            errors.append(relative_error(operations.attention(device, case, varlen=True), case.expected()))
+    return _worst(errors)
 
 
-def _gated_delta(device: Device) -> float:
-    return gap(*backend_module(device.backend, "checks").gated_delta(device, Draw(device.dtype)))
+def _attention_error(device: Device, with_cap: bool) -> float:
+    operations = backend_of(device).self_check_operations()
+    attention_cases = cases.attention_cases(RandomInputs(device.dtype), with_cap=with_cap)
+    errors = []
+    for case in attention_cases:
+        errors.append(relative_error(operations.attention(device, case, varlen=False), case.expected()))
+    single_sequence = attention_cases[0]
+    expected_output = single_sequence.expected()[0]
+    errors.append(relative_error([operations.decoding(device, single_sequence)], [expected_output]))
+    return _worst(errors)
 
 
-def _loss(device: Device) -> float:
-    run = backend_module(device.backend, "checks").loss
-    return _worst([gap(run(device, case), case.expected()) for case in cases.losses(Draw(device.dtype))])
+def _plain_attention_error(device: Device) -> float:
+    """Only plain attention can cap its scores."""
+    return _attention_error(device.without(FastPath.FUSED_ATTENTION), with_cap=True)
 
 
-def _optimizer(device: Device) -> float:
-    draw, runs = Draw("float32"), backend_module(device.backend, "checks")
-    adapter = small_adapter(draw)
-    start = adapter.tensors
-    grads = [{name: draw.normal(*value.shape) for name, value in start.items()} for _ in cases.UPDATES]
-    with runs.on_device(device):
-        parameters = Parameters(adapter, small_architecture())
-        optimizer = backend_module(device.backend, "optimizer").Optimizer(parameters, start, device)
-        for update, grad in zip(cases.UPDATES, grads):
-            optimizer.restore("gradient", grad)
-            norm = optimizer.norm()
-            optimizer.update(update)
-        moved = optimizer.state("weights")
-    found = [moved[name] - value for name, value in start.items()]
-    expected = [cases.adamw_change(value, [grad[name] for grad in grads]) for name, value in start.items()]
-    last = np.concatenate([value.ravel() for value in grads[-1].values()]).astype(float)
-    return gap([*found, np.full((1, 1), norm)], [*expected, np.full((1, 1), np.linalg.norm(last))])
+def _paired_error(paired_check: PairedCheck, device: Device) -> float:
+    actual, expected = paired_check(device, RandomInputs(device.dtype))
+    return relative_error(actual, expected)
 
 
-def _plain_optimizer(device: Device) -> float:
-    return _optimizer(_without(device, FastPath.FUSED_OPTIMIZER))
+def _loss_error(device: Device) -> float:
+    operations = backend_of(device).self_check_operations()
+    errors = []
+    for case in cases.loss_cases(RandomInputs(device.dtype)):
+        errors.append(relative_error(operations.loss(device, case), case.expected()))
+    return _worst(errors)
 
 
-def _reference_step(device: Device, bits: int | None) -> Arrays:
-    plain = Device(device.backend, "cpu", "float32", device.budget, "the CPU", failed=frozenset(FastPath))
-    return step_results(plain, RuntimeConfig(), bits, device.dtype)
+def _optimizer_error(device: Device) -> float:
+    inputs = RandomInputs("float32")
+    adapter = small_adapter(inputs)
+    steps = []
+    for number in (1, 2, 3):
+        update = Update(learning_rate=0.05, weight_decay=0.5, gradient_factor=0.25, number=number)
+        grads = {name: inputs.normal(*weight.shape) for name, weight in adapter.tensors.items()}
+        steps.append((update, grads))
+    case = cases.OptimizerCase(Parameters(adapter, small_architecture()), adapter.tensors, steps)
+
+    weights, norm = backend_of(device).self_check_operations().adamw(device, case)
+    actual = [weights[name] - initial for name, initial in case.weights.items()]
+    expected = [case.expected_change(name) for name in case.weights]
+    actual.append(np.full((1, 1), norm))
+    expected.append(np.full((1, 1), case.expected_norm()))
+    return relative_error(actual, expected)
 
 
-def _without(device: Device, path: FastPath) -> Device:
-    return replace(device, failed=device.failed | {path})
+def _plain_optimizer_error(device: Device) -> float:
+    return _optimizer_error(device.without(FastPath.FUSED_OPTIMIZER))
 
 
-def _worst(gaps: list[float]) -> float:
-    return float(np.max(gaps))  # Python's own would pass over a NaN.
+def _worst(errors: list[float]) -> float:
+    return float(np.max(errors))  # Python's own `max` would pass over a NaN.

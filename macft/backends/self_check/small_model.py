@@ -1,6 +1,6 @@
-"""A small random model in memory, and a step of it through the backend's own interface."""
+"""A small random Llama, held in memory, and a training step of it through a `ModelRunner`."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
 from functools import cache, partial
@@ -12,19 +12,32 @@ from macft.backends.choice import load_model_runner
 from macft.backends.devices import Device
 from macft.backends.model_runner import LoadSpec, RuntimeConfig
 from macft.backends.placement import in_slices, place
-from macft.backends.self_check.cases import HEADS, KEY_HEADS, Arrays, Draw
-from macft.data.batching.batches import Batcher, MicroBatch
+from macft.backends.self_check.cases import NUM_HEADS, NUM_KEY_VALUE_HEADS, Arrays, RandomInputs
+from macft.data.batching.batches import Arrangement, Batcher, MicroBatch
 from macft.data.batching.objectives import NextTokens, padded
-from macft.data.examples import ExampleBuilder, Tokens
+from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.models.architecture import Architecture, architecture_from
 from macft.models.embeddings import Embeddings
 from macft.models.weights.store import Weights
 from macft.models.weights.tensor_files import HeldTensor
 from macft.recipe import Lora
 
-_CONFIG = {"model_type": "llama", "hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 64}
-_CONFIG |= {"num_attention_heads": HEADS, "num_key_value_heads": KEY_HEADS, "vocab_size": 128}
+_CONFIG = {
+    "model_type": "llama",
+    "hidden_size": 64,
+    "intermediate_size": 128,
+    "num_hidden_layers": 2,
+    "head_dim": 64,
+    "num_attention_heads": NUM_HEADS,
+    "num_key_value_heads": NUM_KEY_VALUE_HEADS,
+    "vocab_size": 128,
+}
 _LOSS_SCALE = 256.0
+# All have one shape, so that a CUDA graph is recorded and then replayed on new data.
+_MICRO_BATCHES = 3
+_ROW_LENGTHS = (17, 12)
+_SHARED_PREFIX = (1, 2, 3)
+_ROWS_PER_HEAD_SLICE = 48
 
 
 @cache
@@ -32,58 +45,79 @@ def small_architecture() -> Architecture:
     return architecture_from(_CONFIG)
 
 
-def small_adapter(draw: Draw) -> Adapter:
+def small_adapter(inputs: RandomInputs) -> Adapter:
+    """Return an adapter whose B matrices are not zero, so that every tensor has a gradient."""
     adapter = new_adapter(small_architecture(), Lora(rank=4, alpha=8), 0)
-    moved = {
-        name: draw.normal(*value.shape, spread=0.05) for name, value in adapter.tensors.items() if name.endswith(B)
-    }
-    return replace(adapter, tensors=adapter.tensors | moved)
+    tensors = dict(adapter.tensors)
+    for name, tensor in adapter.tensors.items():
+        if name.endswith(B):
+            tensors[name] = inputs.normal(*tensor.shape, std=0.05)
+    return replace(adapter, tensors=tensors)
 
 
-def step_results(device: Device, runtime: RuntimeConfig, bits: int | None, values_in: str) -> Arrays:
-    """The loss and the gradients of micro-batches of one shape, so that a recorded graph is replayed on new data."""
-    draw = Draw(values_in)
-    weights, adapter = random_weights(small_architecture(), draw.normal, bits), small_adapter(draw)
+def loss_and_gradients(device: Device, runtime: RuntimeConfig, bits: int | None, exact_in: str) -> Arrays:
+    """Run a few micro-batches. The model's values are ones that the dtype `exact_in` holds exactly."""
+    inputs = RandomInputs(exact_in)
+    weights = random_llama_weights(small_architecture(), inputs.normal, bits)
+    adapter = small_adapter(inputs)
     placement = place(weights.architecture, device, runtime.stream)
-    if runtime.stream:  # With the head in slices, each buffer is filled again and again.
-        placement = replace(placement, head_slices=in_slices(weights.architecture.vocab_size, 48))
-    with closing(
-        load_model_runner(LoadSpec(weights, adapter, device, has_lm_head=True, placement=placement))
-    ) as backend:
-        backend.configure(runtime)
-        for batch in _batches(draw, weights, device, 3):
-            backend.accumulate(batch, _LOSS_SCALE)
-        grads = [value.reshape(1, -1) for _, value in sorted(backend.state("gradient").items())]
-        return [np.array([[backend.wait()["loss"]]]), *grads]
+    if runtime.stream:  # With the lm_head in slices, each buffer is filled again and again.
+        placement = replace(placement, head_slices=in_slices(weights.architecture.vocab_size, _ROWS_PER_HEAD_SLICE))
+
+    load_spec = LoadSpec(weights, adapter, device, has_lm_head=True, placement=placement)
+    with closing(load_model_runner(load_spec)) as model_runner:
+        model_runner.configure(runtime)
+        for _ in range(_MICRO_BATCHES):
+            model_runner.accumulate(_random_micro_batch(inputs, weights, device), _LOSS_SCALE)
+        grads = model_runner.state("gradient")
+        loss = model_runner.wait()["loss"]
+    return [np.array([[loss]]), *(grads[name].reshape(1, -1) for name in sorted(grads))]
 
 
-def _batches(draw: Draw, weights: Weights, device: Device, count: int) -> Iterator[MicroBatch]:
-    batcher = Batcher(weights.architecture, 1, device.takes_varlen(weights.architecture))
-    for _ in range(count):
-        builder = ExampleBuilder()
-        for row, length in enumerate((17, 12)):
-            tokens = [1, 2, 3, row, *draw.random.integers(0, weights.architecture.vocab_size, length - 4).tolist()]
-            builder.add(row, Tokens(tokens, bytearray([0] + [1] * (length - 1))))
-        examples = builder.build()
-        arranged = batcher.arrange(examples, [0, 1])
-        targets = examples.tokens[examples.loss_mask]
-        shares = np.full(len(targets), 1 / len(targets), np.float32)
-        objective = NextTokens(*(padded(values, len(arranged.loss_positions)) for values in (targets, shares)))
-        yield batcher.fill(arranged, Embeddings(weights), objective)
+def _random_micro_batch(inputs: RandomInputs, weights: Weights, device: Device) -> MicroBatch:
+    architecture = weights.architecture
+    builder = ExampleBuilder()
+    for row, length in enumerate(_ROW_LENGTHS):
+        token_ids = [*_SHARED_PREFIX, row]
+        token_ids += inputs.rng.integers(0, architecture.vocab_size, length - len(token_ids)).tolist()
+        loss_mask = [0] + [1] * (length - 1)
+        builder.add(row, Tokens(token_ids, bytearray(loss_mask)))
+    examples = builder.build()
+    batcher = Batcher(architecture, 1, device.takes_varlen(architecture))
+    arrangement = batcher.arrange(examples, range(len(_ROW_LENGTHS)))
+    return batcher.fill(arrangement, Embeddings(weights), mean_next_token_loss(examples, arrangement))
 
 
-def random_weights(shape: Architecture, normal: Callable[..., np.ndarray], bits: int | None) -> Weights:
-    """Of a Llama."""
-    tensors = {f"{shape.embedding}.weight": normal(shape.vocab_size, shape.hidden_size)}
-    tensors["lm_head.weight"] = normal(shape.vocab_size, shape.hidden_size, spread=shape.hidden_size**-0.5)
-    tensors["model.norm.weight"] = np.ones(shape.hidden_size, np.float32)
-    for block in shape.blocks:
-        for name, size in ((f"{block.prefix}.{name}", weight.shape) for name, weight in block.weights.items()):
-            tensors[name] = np.ones(size, np.float32) if len(size) == 1 else normal(*size, spread=size[1] ** -0.5)
-    held = {name: HeldTensor(values.shape, partial(_rows, values)) for name, values in tensors.items()}
-    weights = Weights.held("the self-check's model", shape, held)
+def mean_next_token_loss(examples: Examples, arrangement: Arrangement) -> NextTokens:
+    """Return the mean cross-entropy, for a micro-batch that holds all of the examples in their order."""
+    targets = examples.tokens[examples.loss_mask]
+    loss_weights = np.full(len(targets), 1 / len(targets), np.float32)
+    size = len(arrangement.loss_positions)
+    return NextTokens(padded(targets, size), padded(loss_weights, size))
+
+
+def random_llama_weights(architecture: Architecture, normal: Callable[..., np.ndarray], bits: int | None) -> Weights:
+    """Make a Llama's weights in memory, from `normal(*shape, std=...)`."""
+    vocab_size = architecture.vocab_size
+    hidden_size = architecture.hidden_size
+    tensors = {
+        f"{architecture.embedding}.weight": normal(vocab_size, hidden_size),
+        "lm_head.weight": normal(vocab_size, hidden_size, std=hidden_size**-0.5),
+        "model.norm.weight": np.ones(hidden_size, np.float32),
+    }
+    for block in architecture.blocks:
+        for name, weight in block.weights.items():
+            is_norm = len(weight.shape) == 1
+            if is_norm:
+                tensor = np.ones(weight.shape, np.float32)
+            else:
+                tensor = normal(*weight.shape, std=weight.shape[1] ** -0.5)
+            tensors[f"{block.prefix}.{name}"] = tensor
+
+    in_memory = {name: HeldTensor(tensor.shape, partial(_select_rows, tensor)) for name, tensor in tensors.items()}
+    weights = Weights.held("the self-check's model", architecture, in_memory)
     return weights.quantized(bits) if bits else weights
 
 
-def _rows(values: np.ndarray, rows: np.ndarray | None) -> np.ndarray:
-    return values if rows is None else values[rows]
+def _select_rows(tensor: np.ndarray, rows: np.ndarray | None) -> np.ndarray:
+    return tensor if rows is None else tensor[rows]

@@ -1,40 +1,65 @@
-"""An export as plain transformers and PEFT run it, with nothing of macft's."""
+"""Running an export in plain transformers and PEFT, with none of macft's layers, to check that it loads and agrees."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import torch
-from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoModelForSequenceClassification
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoModelForSequenceClassification,
+    PreTrainedModel,
+)
 from transformers.utils import logging
 
 from macft.files import read_json
 
 
-def outputs(
+def transformers_logits(
     base: Path, adapter: Path | None, labels: list[str] | None, sequences: Sequence[np.ndarray], vocab_size: int
 ) -> np.ndarray:
-    is_wrapped = "text_config" in read_json(base / "config.json")
-    language_model = AutoModelForImageTextToText if is_wrapped else AutoModelForCausalLM
-    loader = AutoModelForSequenceClassification if labels else language_model
-    head = {"num_labels": len(labels), "ignore_mismatched_sizes": True} if labels and adapter else {}
-    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    """Return the logits of all sequences: (tokens, vocab_size), or (sequences, labels) for a classifier."""
+    with _quiet_transformers(), torch.device("cpu"), torch.no_grad(), torch.random.fork_rng(devices=[]):
+        model = _load_base(base, labels, has_adapter=adapter is not None)
+        if adapter:
+            from peft import PeftModel
+
+            if vocab_size != model.get_input_embeddings().num_embeddings:
+                model.resize_token_embeddings(vocab_size, mean_resizing=False)
+            model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
+        model.eval()
+
+        logits = []
+        for token_ids in sequences:
+            output = model(input_ids=torch.tensor([token_ids.tolist()]))
+            logits.append(output.logits.flatten(0, -2))
+    return torch.cat(logits).numpy()
+
+
+def _load_base(folder: Path, labels: list[str] | None, *, has_adapter: bool) -> PreTrainedModel:
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "use_safetensors": True}
+    if labels and has_adapter:  # The adapter brings the head, so any head that the base has may differ in size.
+        return AutoModelForSequenceClassification.from_pretrained(
+            folder, num_labels=len(labels), ignore_mismatched_sizes=True, **options
+        )
+    if labels:
+        return AutoModelForSequenceClassification.from_pretrained(folder, **options)
+    if "text_config" in read_json(folder / "config.json"):
+        return AutoModelForImageTextToText.from_pretrained(folder, **options)
+    return AutoModelForCausalLM.from_pretrained(folder, **options)
+
+
+@contextmanager
+def _quiet_transformers() -> Iterator[None]:
+    verbosity = logging.get_verbosity()
+    had_progress_bars = logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
     logging.disable_progress_bar()
     try:
-        with torch.device("cpu"), torch.no_grad(), torch.random.fork_rng(devices=[]):
-            model = loader.from_pretrained(
-                base, dtype=torch.float32, attn_implementation="eager", use_safetensors=True, **head
-            )
-            if adapter:
-                from peft import PeftModel
-
-                if vocab_size != model.get_input_embeddings().num_embeddings:
-                    model.resize_token_embeddings(vocab_size, mean_resizing=False)
-                model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
-            found = [model.eval()(input_ids=torch.tensor([tokens.tolist()])).logits for tokens in sequences]
+        yield
     finally:
         logging.set_verbosity(verbosity)
-        if had_bars:
+        if had_progress_bars:
             logging.enable_progress_bar()
-    return torch.cat([logits.flatten(0, -2) for logits in found]).numpy()

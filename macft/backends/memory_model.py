@@ -1,0 +1,120 @@
+"""`MemoryModel`: how many bytes a backend's arrays take in a training step. The planner adds these up to a peak.
+
+The counts follow the arrays that each backend really holds. `python -m benchmarks.memory` compares them with
+measured peaks.
+"""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+from macft.backends.block_sizes import BlockSizes
+from macft.backends.devices import Device
+from macft.backends.model_runner import RuntimeConfig
+from macft.backends.placement import Placement
+from macft.models.architecture import Architecture
+
+FLOAT32_BYTES = 4
+SCAN_CHUNK = 64
+"""The tokens in a chunk of a recurrence that is computed chunk by chunk."""
+DEQUANTIZED_SLICES_IN_FLIGHT = 4
+"""MLX allocates ahead of the work that frees, so about this many dequantized slices of a matrix are alive at once."""
+
+
+@dataclass(frozen=True)
+class BatchShape:
+    """The sizes in a micro-batch that memory depends on. A slot is a position in a padded array."""
+
+    tokens: int
+    """Distinct tokens, after shared prefixes are merged and the count is rounded up."""
+    loss_positions: int
+    query_slots: int
+    key_slots: int
+    scores: int
+    """Entries of the attention matrices that are materialized, for one head."""
+    is_varlen: bool
+    """Whether attention takes unpadded sequences, as FlashAttention does."""
+    tiles: int = 0
+    """Entries of the tiles in which Metal's fused attention works in its backward pass, for one head."""
+    row_slots: int = 0
+    """The size of the padded rows, for a model whose blocks or recurrences need such rows."""
+    chunk_slots: int = 0
+    """The same, with each row padded to a multiple of `SCAN_CHUNK`."""
+
+    def block_slots(self, architecture: Architecture) -> int:
+        """Count the positions that a block computes."""
+        if architecture.family.flat:
+            return self.tokens
+        return max(self.tokens, self.row_slots)
+
+    def hidden_state_bytes(self, architecture: Architecture, device: Device) -> int:
+        """Return the size of the hidden states that go from one block to the next."""
+        values = self.block_slots(architecture) * architecture.hidden_size * architecture.streams
+        return values * device.activation_bytes
+
+    def scan_bytes(self, block: BlockSizes) -> int:
+        """Return the size of one float32 copy of a chunked scan's intermediate results."""
+        recurrence = block.recurrence
+        if not recurrence:
+            return 0
+        if recurrence.value_size == 1:  # The first Mamba is not chunked, and holds a state for each token.
+            return FLOAT32_BYTES * self.row_slots * recurrence.heads * recurrence.key_size
+        # Each token and head has its scores within the chunk, its values, and a share of the chunk's state.
+        state_share = recurrence.key_size * recurrence.value_size // SCAN_CHUNK // 2
+        values_per_head = SCAN_CHUNK + recurrence.value_size + state_share
+        return FLOAT32_BYTES * self.chunk_slots * recurrence.heads * values_per_head
+
+
+@dataclass(frozen=True)
+class StepSetting:
+    """What a block's memory depends on, apart from its own sizes and the micro-batch's."""
+
+    architecture: Architecture
+    device: Device
+    runtime: RuntimeConfig
+    is_quantized: bool
+    has_dropout: bool
+    trained_parameters_per_block: float
+
+    def dropout_bytes_per_token(self, block: BlockSizes) -> int:
+        """LoRA's dropout keeps each linear layer's dropped input, and a mask of one byte for each value."""
+        if not self.has_dropout:
+            return 0
+        return (self.device.activation_bytes + 1) * block.linear_inputs
+
+
+@dataclass(frozen=True)
+class BlockMemory:
+    saved: int
+    """Bytes that are held from the block's forward pass until its backward pass."""
+    working: int
+    """Further bytes that are held during its backward pass."""
+
+
+class MemoryModel(ABC):
+    @abstractmethod
+    def block_memory(self, setting: StepSetting, block: BlockSizes, batch: BatchShape) -> BlockMemory:
+        """Count the activations of one block that is not recomputed."""
+
+    @abstractmethod
+    def materialized_scores(self, architecture: Architecture, queries: int, keys: int, window: int | None) -> int:
+        """Count the attention scores of one row and one head, where attention is not fused."""
+
+    @abstractmethod
+    def bytes_per_logit(self, setting: StepSetting) -> int:
+        """Count what the loss holds for each logit of a chunk."""
+
+    @abstractmethod
+    def keeps_lm_head_quantized(self, placement: Placement) -> bool:
+        """Tell whether an lm_head that is stored quantized stays so in memory."""
+
+    @abstractmethod
+    def dequantizes_lm_head(self, device: Device, placement: Placement) -> bool:
+        """Tell whether the loss dequantizes slices of a quantized lm_head, and does not multiply them as they are."""
+
+    @abstractmethod
+    def dequantized_bytes(self, block: BlockSizes, device: Device) -> int:
+        """Count a block's dequantized matrices that are alive at once, where no kernel multiplies them quantized."""
+
+    @abstractmethod
+    def allocator_overhead(self, device: Device) -> float:
+        """Return what the allocator holds beyond a step's temporary arrays, as a share of them."""

@@ -1,0 +1,96 @@
+"""MLX as a `Backend`. MLX itself is imported only inside the methods, since it may not be installed."""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from macft.backends.backend import Backend, InstallProblem, PairedCheck
+from macft.backends.devices import Device, FastPath
+from macft.backends.mlx.memory import MlxMemoryModel
+from macft.backends.model_runner import LoadSpec, ModelRunner
+from macft.backends.process_group import ProcessGroup
+
+if TYPE_CHECKING:
+    from macft.backends.self_check.operations import Operations
+
+# MLX's own BLAS on Linux does about 2 GFLOP/s, and OpenBLAS some forty times that.
+_SLOW_BLAS_FLOPS = 10e9
+
+
+class MlxBackend(Backend):
+    name = "mlx"
+    required_modules = ("mlx.core", "mlx_lm")
+    model_libraries = ("mlx", "mlx-lm", "transformers")
+    memory_model = MlxMemoryModel()
+    quantized_matmul = FastPath.QUANTIZED_MATMUL
+    always_checked = frozenset({FastPath.QUANTIZED_MATMUL})
+    compiles_quickly = True
+    compiles_partial_models = True
+
+    def _probe(self, device_name: str) -> Device | str:
+        from macft.backends.mlx.device import probe
+
+        return probe(device_name)
+
+    def install_problems(self, probes: Mapping[str, Device | str]) -> list[InstallProblem]:
+        if sys.platform != "linux" or not isinstance(probes["cpu"], Device):
+            return []
+        from macft.backends.mlx.device import cpu_matmul_flops
+
+        flops = cpu_matmul_flops()
+        if flops >= _SLOW_BLAS_FLOPS:
+            return []
+        problem = f"MLX's own BLAS on Linux is slow: {flops / 1e9:.1f} GFLOP/s."
+        fix = "For MLX, install libopenblas0-pthread and set LD_PRELOAD=libopenblas.so.0. torch is not affected."
+        return [InstallProblem(problem, fix)]
+
+    def model_runner_class(self) -> Callable[[LoadSpec], ModelRunner]:
+        from macft.backends.mlx.model_runner import MlxModelRunner
+
+        return MlxModelRunner
+
+    def is_out_of_memory(self, error: Exception) -> bool:
+        from macft.backends.mlx.device import is_out_of_memory
+
+        return is_out_of_memory(error)
+
+    def launched_rank(self) -> int | None:
+        """`mlx.launch` sets MLX_RANK, or starts the ranks through Open MPI."""
+        if "MLX_RANK" in os.environ:
+            return int(os.environ["MLX_RANK"])
+        if int(os.environ.get("OMPI_COMM_WORLD_SIZE", "1")) > 1:
+            return int(os.environ.get("OMPI_COMM_WORLD_RANK", "0"))
+        return None
+
+    def join_process_group(self, device: Device) -> ProcessGroup:
+        from macft.backends.mlx.process_group import MlxProcessGroup
+
+        return MlxProcessGroup()
+
+    def self_check_operations(self) -> Operations:
+        from macft.backends.mlx import checks
+
+        return checks
+
+    def paired_checks(self) -> Mapping[FastPath, PairedCheck]:
+        from macft.backends.mlx import checks
+
+        return {FastPath.FUSED_GATED_DELTA: checks.gated_delta}
+
+    def reference_outputs(
+        self,
+        base: Path,
+        adapter: Path | None,
+        labels: list[str] | None,
+        sequences: Sequence[np.ndarray],
+        vocab_size: int,
+    ) -> np.ndarray | None:
+        from macft.backends.mlx.reference import mlx_lm_logits
+
+        return mlx_lm_logits(base, adapter, sequences)

@@ -1,0 +1,97 @@
+"""The memory that a training step takes on MLX. It imports no MLX, so any machine can plan for a Mac."""
+
+from macft.backends.block_sizes import BlockSizes
+from macft.backends.devices import TILE_HEIGHT, UNPACKED_AT_ONCE, Device
+from macft.backends.memory_model import (
+    DEQUANTIZED_SLICES_IN_FLIGHT,
+    FLOAT32_BYTES,
+    BatchShape,
+    BlockMemory,
+    MemoryModel,
+    StepSetting,
+)
+from macft.backends.placement import Placement
+from macft.data.batching.layouts import tiles
+from macft.models.architecture import Architecture
+
+# How many arrays of each size the backward pass holds at once, as measured.
+_ROUTED_COPIES = 3
+_CONVOLUTION_COPIES = 5
+_SCAN_COPIES = 6
+# Metal's fused attention works on four float32 arrays for each tile in its backward pass.
+_BYTES_PER_TILE_ENTRY = 4 * FLOAT32_BYTES
+
+
+class MlxMemoryModel(MemoryModel):
+    def block_memory(self, setting: StepSetting, block: BlockSizes, batch: BatchShape) -> BlockMemory:
+        architecture = setting.architecture
+        device = setting.device
+        value_bytes = device.activation_bytes
+
+        # The tape keeps the block's input, and the outputs of the linear layers that the backward pass reads.
+        saved = batch.hidden_state_bytes(architecture, device)
+        saved += batch.tokens * value_bytes * block.saved_outputs
+
+        # The backward pass is one graph, in which each linear layer's input and both its gradients may be alive.
+        hidden_values = architecture.hidden_size * architecture.streams
+        values_per_token = 4 * block.intermediate_size + 6 * hidden_values + _ROUTED_COPIES * block.routed
+        bytes_per_token = value_bytes * values_per_token + setting.dropout_bytes_per_token(block)
+        working = batch.block_slots(architecture) * bytes_per_token
+
+        # The backward pass attends in float32, on copies of the queries, keys and values.
+        queries = batch.query_slots * block.query_size
+        keys = batch.key_slots * block.key_size
+        working += FLOAT32_BYTES * (2 * queries + 4 * keys)
+        score_bytes = FLOAT32_BYTES * batch.scores * block.num_attention_heads
+        working += 2 * score_bytes
+        if architecture.attention_cap:
+            working += score_bytes
+        working += batch.tiles * block.num_attention_heads * _BYTES_PER_TILE_ENTRY
+
+        working += _CONVOLUTION_COPIES * value_bytes * batch.row_slots * block.convolution_size
+        working += _SCAN_COPIES * batch.scan_bytes(block)
+
+        # A CPU dequantizes a matrix before it multiplies, and so does any device for FP8.
+        has_fp8 = architecture.weight_sizes.has_fp8
+        if has_fp8 or (setting.is_quantized and device.kind == "cpu"):
+            working += self.dequantized_bytes(block, device)
+        if has_fp8:
+            working += block.expert_parameters * value_bytes
+
+        # The block's trained tensors, their new gradient, and its sum with the old one.
+        working += int(3 * FLOAT32_BYTES * setting.trained_parameters_per_block)
+        return BlockMemory(saved, working)
+
+    def materialized_scores(self, architecture: Architecture, queries: int, keys: int, window: int | None) -> int:
+        family = architecture.family
+        if family.is_encoder or not family.flat:
+            return queries * keys
+        # Causal attention is tiled, and leaves out what the mask hides from a whole tile.
+        count = 0
+        for query_slice, key_slice in tiles(queries, keys, window, TILE_HEIGHT):
+            count += (query_slice.stop - query_slice.start) * (key_slice.stop - key_slice.start)
+        return count
+
+    def bytes_per_logit(self, setting: StepSetting) -> int:
+        size = 2 * FLOAT32_BYTES  # The logits and their softmax.
+        if setting.device.is_half_precision:
+            size += setting.device.activation_bytes
+        if setting.runtime.compile:  # The operations between those arrays are fused.
+            return size
+        size += FLOAT32_BYTES + 1  # One more intermediate result, and the targets' mask.
+        if setting.architecture.logit_cap:
+            size += FLOAT32_BYTES
+        return size
+
+    def keeps_lm_head_quantized(self, placement: Placement) -> bool:
+        return True
+
+    def dequantizes_lm_head(self, device: Device, placement: Placement) -> bool:
+        return device.kind == "cpu"
+
+    def dequantized_bytes(self, block: BlockSizes, device: Device) -> int:
+        in_slices = min(block.largest_matrix, DEQUANTIZED_SLICES_IN_FLIGHT * UNPACKED_AT_ONCE)
+        return device.activation_bytes * (block.small_matrix_parameters + in_slices)
+
+    def allocator_overhead(self, device: Device) -> float:
+        return 0.18  # MLX allocates ahead of the work that frees.

@@ -1,0 +1,93 @@
+"""Spending a plan's headroom, the memory that it leaves unused, on speed. Each is given up first if memory runs out."""
+
+from dataclasses import replace
+
+from macft.backends import host_memory
+from macft.backends.memory_model import FLOAT32_BYTES
+from macft.backends.model_runner import RuntimeConfig
+from macft.backends.registry import backend_of
+from macft.planning.memory import Footprint
+from macft.planning.pipeline_stages import last_cut
+from macft.planning.planner import Plan, buffer_cache_bytes
+
+
+def with_headroom_spent(plan: Plan, *, repeats_examples: bool) -> Plan:
+    if repeats_examples:
+        plan = with_kept_outputs(plan)
+    plan = with_reused_heap(plan)
+    plan = with_dequantizing(plan)
+    return with_queued_steps(plan)
+
+
+def with_kept_outputs(plan: Plan) -> Plan:
+    """Cache the frozen lower blocks' outputs for later epochs, in host memory and in float32. For one rank only."""
+    workload = plan.workload
+    architecture = workload.architecture
+    device = plan.device
+    runtime = plan.runtime
+    frozen_layers = architecture.num_layers - workload.trained_layers
+    has_plain_blocks = architecture.family.verified and architecture.family.flat and architecture.streams == 1
+    if not has_plain_blocks or not 0 < frozen_layers <= last_cut(architecture):
+        return plan
+    if runtime.stream or runtime.graphs:
+        return plan
+
+    size = FLOAT32_BYTES * architecture.hidden_size * int(workload.examples.lengths.sum())
+    shares_host_memory = device.kind != "cuda"
+    room = host_memory.available()
+    if shares_host_memory:
+        room = min(room, plan.headroom)
+    if size > room / 2:
+        return plan
+
+    runtime = replace(runtime, keeps_outputs=True)
+    if device.peak_is_resident_size:  # The cache is part of the peak.
+        if runtime.trim_above:
+            runtime = replace(runtime, trim_above=runtime.trim_above + size)
+        planned = replace(plan.footprint, slack=plan.footprint.slack + size)
+        return replace(plan, runtime=runtime, footprint=planned)
+    if shares_host_memory:  # The device's allocator does not count the cache, so the budget shrinks instead.
+        device = replace(device, budget=device.budget - size)
+        runtime = replace(runtime, cache_bytes=buffer_cache_bytes(device, plan.footprint, runtime.cache_bytes))
+    return replace(plan, runtime=runtime, device=device)
+
+
+def with_reused_heap(plan: Plan) -> Plan:
+    """For torch on a CPU: let the heap fragment as far as the plan allows for, and do not trim it sooner."""
+    runtime = plan.runtime
+    if not runtime.trim_above or not _has_room_for_two_steps(plan):
+        return plan
+    return replace(plan, runtime=replace(runtime, reuses_heap=True, trim_above=plan.footprint.total))
+
+
+def with_dequantizing(plan: Plan) -> Plan:
+    """A GPU on which it is faster to dequantize a matrix before the matmul does so only if there is room."""
+    device = plan.device
+    if device.unpacks_from is None:
+        return plan
+    memory_model = backend_of(device).memory_model
+    size = max(memory_model.dequantized_bytes(block, device) for block in plan.workload.block_kinds.sizes)
+    if 2 * size > plan.headroom:
+        return replace(plan, device=replace(device, unpacks_from=None))
+    planned = replace(plan.footprint, activations=plan.footprint.activations + size)
+    return _with_footprint(plan, plan.runtime, planned)
+
+
+def with_queued_steps(plan: Plan) -> Plan:
+    """Let Metal queue a whole step. MLX allocates as it queues and frees as work ends, so arrays may be held twice."""
+    if plan.device.kind != "gpu" or not _has_room_for_two_steps(plan):
+        return plan
+    planned = replace(plan.footprint, slack=plan.footprint.slack + plan.footprint.temporary)
+    return _with_footprint(plan, replace(plan.runtime, queues=True), planned)
+
+
+def _has_room_for_two_steps(plan: Plan) -> bool:
+    """Tell whether the plan saves memory nowhere, and a step's temporary arrays would fit a second time."""
+    if plan.runtime.stream or plan.runtime.recompute:
+        return False
+    return plan.footprint.temporary <= plan.headroom
+
+
+def _with_footprint(plan: Plan, runtime: RuntimeConfig, planned: Footprint) -> Plan:
+    cache_bytes = buffer_cache_bytes(plan.device, planned, runtime.cache_bytes)
+    return replace(plan, runtime=replace(runtime, cache_bytes=cache_bytes), footprint=planned)
