@@ -24,7 +24,6 @@ from unittest.mock import patch
 
 import numpy as np
 import psutil
-from macft.planning.stages import share_layers
 
 import macft
 from benchmarks.memory import data_settings, ensure_model
@@ -33,6 +32,7 @@ from benchmarks.workloads import write_job
 from macft.backends.choice import choose_device
 from macft.models.weights import tensor_files
 from macft.planning.memory import weight_bytes
+from macft.planning.pipeline_stages import partition_layers
 from macft.planning.planner import make_plan
 from macft.planning.workload import Stage
 from macft.recipe_files import load_recipe, parse_overrides
@@ -119,7 +119,7 @@ def ranks(given: argparse.Namespace, folder: Path, changes: dict[str, Any]) -> N
                 os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
         seconds.append(np.median([line["seconds"] for line in read_metrics(run)][1:]))
     whole = plan_recipe(settings, device)[0]
-    stages = [Stage(layers, rank, 2) for rank, layers in enumerate(share_layers(whole.work, device, [1, 1]))]
+    stages = [Stage(layers, rank, 2) for rank, layers in enumerate(partition_layers(whole.work, device, [1, 1]))]
     plans = [whole, *(make_plan(replace(whole.work, stage=stage), device, settings.machine) for stage in stages)]
     held = [weight_bytes(whole.work.architecture, whole.work.bits, device, True, plan.placement) for plan in plans]
     print(

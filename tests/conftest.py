@@ -95,7 +95,7 @@ def mlx_compiles():
 @pytest.fixture
 def as_on_a_mac(monkeypatch):
     """MLX on a CPU takes Metal's route for each product and each shape of attention."""
-    for method in (Device.uses, Device.holds_scores, Device.batcher):
+    for method in (Device.uses, Device.materializes_scores, Device.batcher):
 
         def on_metal(device, *given, method=method):
             return method(replace(device, name="gpu") if device.backend == "mlx" else device, *given)

@@ -34,4 +34,4 @@ class LoadSpec:
     def holds_matrices(self, index: int) -> bool:
         """Says whether this block's frozen matrices stay in memory. A block that is trained in full needs none."""
         block = self.weights.architecture.blocks[index]
-        return self.placed.holds(index) and not self.adapter.replaces(block)
+        return self.placed.is_resident(index) and not self.adapter.replaces(block)

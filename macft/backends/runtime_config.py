@@ -27,8 +27,6 @@ class RuntimeConfig:
     """Whether small micro-batches are replayed as CUDA graphs."""
     queues: bool = False
     """Whether MLX queues a whole step, instead of waiting after each block to get its memory back."""
-    keeps_attention: bool = False
-    """Whether MLX saves the weights of unfused attention, instead of computing them again in the backward pass."""
     keeps_outputs: bool = False
     """Whether each example's output of the blocks below the lowest adapted one is cached for later epochs."""
     reuses_heap: bool = False

@@ -22,7 +22,7 @@ def doctor(
 ) -> None:
     """Show which backend and device would be used, and any problems with the install."""
     with command_result(as_json) as result:
-        from macft.backends.self_check.verdict import refuse_if_fatal
+        from macft.backends.self_check.runner import refuse_if_fatal
         from macft.cli import printing
         from macft.report.doctor import diagnose, self_check
 

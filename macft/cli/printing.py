@@ -17,7 +17,7 @@ from macft.json_types import JsonObject
 from macft.models.tokenization.tokenizer import Tokenizer
 from macft.notices import printable
 from macft.ownership.records import MODEL, result_folder
-from macft.planning.duration import in_words
+from macft.planning.duration import format_duration
 from macft.report.metric_tables import RunComparison, before_and_after_table, runs_table, with_interval
 from macft.runs.layout import REPORT
 
@@ -152,7 +152,7 @@ def print_plan(plan: JsonObject) -> None:
     needs = f"{readable(plan['disk_bytes'])} of disk"
     if plan["seconds"]:
         basis = "measured here" if plan["rates"] == "measured" else "estimated from the hardware's specifications"
-        needs += f", and about {in_words(plan['seconds'])} ({basis})"
+        needs += f", and about {format_duration(plan['seconds'])} ({basis})"
     print(f"It needs {needs}.")
     streamed_layers = plan["machine"]["stream"]
     if streamed_layers:

@@ -98,13 +98,13 @@ def plan(
         recipe = recipe_from_arguments(arguments)
         from macft import api
         from macft.cli import printing
-        from macft.planning.advice import way_out
+        from macft.planning.advice import advice_sentence
 
         result.update(api.plan(recipe, hardware=hardware))
         if not as_json:
             printing.print_plan(result)
         if not result["fits"]:
-            raise MacftError(f"This does not fit. {way_out(result['changes_that_fit'])}")
+            raise MacftError(f"This does not fit. {advice_sentence(result['changes_that_fit'])}")
 
 
 def data(

@@ -11,12 +11,19 @@ from macft.backends.devices import Device
 from macft.backends.model_runner import LoadSpec, RuntimeConfig
 from macft.backends.placement import place
 from macft.backends.process_group import SingleProcess
-from macft.backends.self_check.verdict import prove
+from macft.backends.self_check.runner import self_checked
 from macft.errors import MacftError
 from macft.files import readable
 from macft.notices import notice
+from macft.planning.fallback import streaming_more
 from macft.planning.memory import weight_bytes
-from macft.planning.planner import LEAST_CHUNK, LEAST_TOKENS, MOST_CHUNK, MOST_TOKENS, asked_to_stream, streaming_more
+from macft.planning.planner import (
+    MAX_LOSS_CHUNK,
+    MAX_MICRO_BATCH_TOKENS,
+    MIN_LOSS_CHUNK,
+    MIN_MICRO_BATCH_TOKENS,
+    requested_stream_count,
+)
 from macft.recipe import Machine
 from macft.runtime.engine import Engine
 
@@ -43,7 +50,7 @@ def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ())
         return weight_bytes(architecture, bits, device, has_lm_head, placement)
 
     bits = source.bits
-    streamed_layers = asked_to_stream(machine, num_layers)
+    streamed_layers = requested_stream_count(machine, num_layers)
     # A plain model, or an adapter from another program, does not say how it is to be quantized.
     may_quantize = not source.metadata.recipe and not bits
     if may_quantize and weights_size(bits, streamed_layers) > device.budget:
@@ -64,7 +71,7 @@ def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ())
             "Generation is slow, since each token takes a pass."
         )
 
-    device = prove(device, streams=streamed_layers > 0)
+    device = self_checked(device, streams=streamed_layers > 0)
     spare_bytes = available_bytes - weights_size(bits, streamed_layers)
     runtime = _runtime_config(machine, device, streamed_layers, spare_bytes, architecture.hidden_size)
     placement = place(architecture, device, streamed_layers)
@@ -85,10 +92,10 @@ def _runtime_config(
     """Returns the first settings to try. Those left at `auto` are half of the most that training would use."""
     micro_batch_tokens = machine.micro_batch_tokens
     if micro_batch_tokens == "auto":
-        micro_batch_tokens = MOST_TOKENS[device.kind] // 2
+        micro_batch_tokens = MAX_MICRO_BATCH_TOKENS[device.kind] // 2
     loss_chunk = machine.loss_chunk
     if loss_chunk == "auto":
-        loss_chunk = MOST_CHUNK[device.kind] // 2
+        loss_chunk = MAX_LOSS_CHUNK[device.kind] // 2
 
     group_tokens = 0
     if streamed_layers:
@@ -100,12 +107,12 @@ def _runtime_config(
 
 def _leaner(runtime: RuntimeConfig, num_layers: int, may_stream: bool) -> RuntimeConfig | None:
     """Returns the settings to try after running out of memory: smaller micro-batches, and then more streaming."""
-    if runtime.micro_batch_tokens >= LEAST_TOKENS:
+    if runtime.micro_batch_tokens >= MIN_MICRO_BATCH_TOKENS:
         return replace(
             runtime,
             micro_batch_tokens=runtime.micro_batch_tokens // _SHRINK_FACTOR,
             group_tokens=runtime.group_tokens // _SHRINK_FACTOR,
-            loss_chunk=LEAST_CHUNK,
+            loss_chunk=MIN_LOSS_CHUNK,
             cache_bytes=0,
         )
     if may_stream and runtime.stream < num_layers:

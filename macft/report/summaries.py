@@ -53,7 +53,7 @@ def plan_summary(plan: Plan, recipe: Recipe, disk_bytes: int, rates: Rates | Non
         if plan.fits:
             seconds = run_seconds(plan, rates)
     device = plan.device
-    workload = plan.work
+    workload = plan.workload
     return PlanSummary(
         fits=plan.fits,
         peak_bytes=plan.footprint.total,

@@ -14,7 +14,7 @@ from macft.backends.devices import Device, FastPath
 from macft.backends.model_runner import BoundaryActivations, Goal, LoadSpec, ModelRunner, RuntimeConfig, Update
 from macft.backends.placement import place
 from macft.backends.process_group import ProcessGroup, SingleProcess, all_gather
-from macft.backends.self_check.verdict import prove
+from macft.backends.self_check.runner import self_checked
 from macft.data.batching.batches import Batcher, MicroBatch
 from macft.data.batching.order import in_groups, share_out
 from macft.data.examples import Examples
@@ -92,7 +92,7 @@ class Engine:
         self.architecture: Final = load_spec.weights.architecture
         self.is_pipeline_parallel: Final = len(load_spec.placed.layers) < self.architecture.num_layers
         """Whether the ranks divide the layers among them. If not, they divide the examples."""
-        self.spare_bytes: Final = spare_bytes
+        self.free_bytes: Final = spare_bytes
         self._embeddings = Embeddings(load_spec.weights)
         self._process_group = process_group
         self._leaner = leaner
@@ -142,7 +142,7 @@ class Engine:
     @property
     def holds_whole_model(self) -> bool:
         """Whether every layer is in this process's memory, with none streamed or on another rank."""
-        return self._load_spec.placed.is_whole
+        return self._load_spec.placed.is_fully_resident
 
     def leave_process_group(self) -> None:
         """Goes on alone, once the other ranks of a data-parallel run have finished."""
@@ -448,7 +448,7 @@ class Engine:
         if runtime.stream == self._runtime.stream:
             self._configure(runtime)
         else:
-            self._reload(prove(self.device, streams=True), runtime)
+            self._reload(self_checked(self.device, streams=True), runtime)
 
     def _agree_on(self, proposal: RuntimeConfig | None) -> RuntimeConfig | None:
         """Gives all stages of a pipeline the same micro-batches and groups. Returns None if any has no proposal."""
@@ -515,7 +515,7 @@ class Engine:
                 f"This model's activations overflow float16, so it computes in {device.fallback_dtype} from here on."
             )
             device = replace(device, dtype=device.fallback_dtype)
-            device = prove(device, compiles=runtime.compile, streams=runtime.stream > 0)
+            device = self_checked(device, compiles=runtime.compile, streams=runtime.stream > 0)
             runtime = replace(runtime, compile=runtime.compile and device.uses(FastPath.COMPILED_BLOCK))
         else:
             notice("This model's activations overflow float16, so they are held in float32 from here on.")

@@ -16,7 +16,7 @@ from macft.inference.generation import Generator
 from macft.inference.model import Model
 from macft.inference.runner import Runner
 from macft.notices import notice, quiet
-from macft.planning.cache_room import CacheRoom
+from macft.planning.kv_cache import KvCacheBudget
 from macft.runtime.engine import Engine
 from macft.serving.errors import ApiError
 from macft.serving.jobs import GenerationJob, TextResult, TextsJob
@@ -50,7 +50,7 @@ class Worker:
         # Running out of memory lowers these settings, and `_restore_settings` brings them back.
         self._initial_runtime = engine.runtime
         self._initial_model_runner = weakref.ref(engine.backend)
-        self._initial_max_rows = max((generator.room.most_rows for generator in self._generators.values()), default=0)
+        self._initial_max_rows = max((generator.room.max_rows for generator in self._generators.values()), default=0)
 
     def check_model_id(self, model_id: str) -> None:
         """Refuses an unknown id. An id is only ever looked up here, so a request cannot name a path."""
@@ -91,7 +91,7 @@ class Worker:
         """Undoes the smaller batches that one request forced by running out of memory, so that later ones are fast."""
         engine = self._engine
         for generator in self._generators.values():
-            generator.room = replace(generator.room, most_rows=self._initial_max_rows)
+            generator.room = replace(generator.room, max_rows=self._initial_max_rows)
         # If the engine had to load the model again, the first settings are no longer for the model that it has.
         was_reloaded = engine.backend is not self._initial_model_runner()
         if engine.runtime != self._initial_runtime and not was_reloaded:
@@ -182,11 +182,11 @@ class Worker:
         return Generator(self._engine, 1 / len(self._generating_runners))
 
 
-def _check_prompts_fit(job: GenerationJob, cache_budget: CacheRoom) -> None:
+def _check_prompts_fit(job: GenerationJob, cache_budget: KvCacheBudget) -> None:
     """Refuses a prompt whose KV cache would not fit even alone, unless by the estimate no prompt at all would."""
     longest_prompt = max(completion.prompt_length for completion in job.completions)
-    has_any_memory = cache_budget.size_alone(1) < cache_budget.spare_bytes
-    if has_any_memory and cache_budget.size_alone(longest_prompt) > cache_budget.spare_bytes:
+    has_any_memory = cache_budget.size_alone(1) < cache_budget.free_bytes
+    if has_any_memory and cache_budget.size_alone(longest_prompt) > cache_budget.free_bytes:
         message = f"The input's {longest_prompt:,} tokens need more memory than this server has."
         raise ApiError(400, message, "context_length_exceeded")
 

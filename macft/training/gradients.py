@@ -190,15 +190,15 @@ class GradientAccumulator:
         next_step = self._state.step + 1
         if engine.is_pipeline_parallel:
             # Every stage must run the same one.
-            indices = broadcast(engine.group, run.plan.largest)
+            indices = broadcast(engine.group, run.plan.largest_batch)
         elif run.plan.footprint.total < _SURE_TO_FIT * engine.device.budget:
             return
         else:
-            indices = run.plan.largest
+            indices = run.plan.largest_batch
 
         if run.task.samples_completions:
             # The plan has stand-ins for the longest completions that could be sampled.
-            examples = run.plan.work.examples
+            examples = run.plan.workload.examples
         elif set(indices) <= set(run.setup.order.step(next_step)):
             return  # The next step has these examples anyway.
         else:

@@ -7,7 +7,7 @@ from types import FrameType
 from typing import Self
 
 from macft.backends.choice import launcher_backend
-from macft.backends.rank_watch import LostRank
+from macft.backends.process_group import LostRank
 
 _SignalHandler = Callable[[int, FrameType | None], object] | int | None
 

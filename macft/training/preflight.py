@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from macft.backends.autotune import tuned
+from macft.backends.autotune import autotune
 from macft.backends.devices import Device
 from macft.backends.process_group import ProcessGroup, all_gather
-from macft.backends.self_check.verdict import prove
+from macft.backends.self_check.runner import self_checked
 from macft.checksums import checksum
 from macft.data.reading.sources import local_files
 from macft.errors import MacftError, listing
@@ -24,8 +24,8 @@ from macft.models.weights.tensor_files import FLOATS
 from macft.notices import notice, say
 from macft.ownership.outputs import is_same
 from macft.ownership.run_outputs import checkpoint_folders
-from macft.planning.advice import refusal, streaming_notice
-from macft.planning.duration import in_words, run_seconds
+from macft.planning.advice import does_not_fit_message, streaming_notice
+from macft.planning.duration import format_duration, run_seconds
 from macft.planning.planner import Plan
 from macft.planning.rates import measured_rates
 from macft.recipe import SCORERS, Recipe
@@ -97,7 +97,7 @@ def autotuned_device(setup: Setup, device: Device, folder: RunFolder | None, pro
             choices["dtype"] = device.dtype
         autotuned = replace(device, **choices)
     else:
-        autotuned = tuned(device, setup.model.architecture, setup.bits, may_change_dtype=may_change_dtype)
+        autotuned = autotune(device, setup.model.architecture, setup.bits, may_change_dtype=may_change_dtype)
     if autotuned.dtype != device.dtype:
         return replace(autotuned, fallback_dtype=device.dtype)
     return autotuned
@@ -110,7 +110,9 @@ def checked_plan(recipe: Recipe, setup: Setup, device: Device, process_group: Pr
         device = plan.device
         if plan.fits:
             runtime = plan.runtime
-            device = prove(device, compiles=runtime.compile, records=runtime.graphs, streams=runtime.stream > 0)
+            device = self_checked(
+                device, compiles=runtime.compile, cuda_graphs=runtime.graphs, streams=runtime.stream > 0
+            )
         # A fast path that fails its check is turned off, which may change the memory that the run needs.
         must_plan_again = all_gather(process_group, device != plan.device).any()
         if not must_plan_again:
@@ -118,7 +120,7 @@ def checked_plan(recipe: Recipe, setup: Setup, device: Device, process_group: Pr
 
     ranks_without_room = np.flatnonzero(all_gather(process_group, not plan.fits))
     if not plan.fits:
-        raise MacftError(refusal(plan, recipe))
+        raise MacftError(does_not_fit_message(plan, recipe))
     if ranks_without_room.size:
         raise MacftError(f"This does not fit on rank {ranks_without_room[0]}.")
     return plan
@@ -127,7 +129,7 @@ def checked_plan(recipe: Recipe, setup: Setup, device: Device, process_group: Pr
 def announce_plan(setup: Setup, plan: Plan, process_group: ProcessGroup) -> None:
     """Tells the user where the run will train, with how much memory and, if it may be long, for how long."""
     device = plan.device
-    workload = plan.work
+    workload = plan.workload
     hardware = f"{device.backend} on {device.name} ({device.description}) in {device.dtype}"
     if process_group.size > 1:
         hardware += f", on {process_group.size} ranks"
@@ -153,7 +155,7 @@ def announce_plan(setup: Setup, plan: Plan, process_group: ProcessGroup) -> None
     if may_be_long and process_group.rank == 0:
         rates = measured_rates(plan, setup.model.files)
         if rates:
-            say(f"The run should take about {in_words(run_seconds(plan, rates))}.")
+            say(f"The run should take about {format_duration(run_seconds(plan, rates))}.")
 
 
 class DiskNeed(NamedTuple):
@@ -168,7 +170,7 @@ class DiskNeed(NamedTuple):
 def disk_needs(model: BaseModel, plan: Plan, output: Path | None, *, is_here: bool = True) -> list[DiskNeed]:
     """Returns the disk space that a run needs. If it is to run on this machine, what is on disk already is left out."""
     architecture = model.architecture
-    workload = plan.work
+    workload = plan.workload
     needs = []
     if model.files.needs_download() or not is_here:
         needs.append(DiskNeed(download_folder(), _download_bytes(architecture), "the download"))
@@ -184,7 +186,7 @@ def disk_needs(model: BaseModel, plan: Plan, output: Path | None, *, is_here: bo
 
     if output:
         # Beside the newest checkpoints there is the best, and the one that is being written.
-        checkpoint_count = min(len(workload.usual_steps), checkpoints.NEWEST_KEPT + 2)
+        checkpoint_count = min(len(workload.typical_steps), checkpoints.NEWEST_KEPT + 2)
         if is_here:
             checkpoint_count -= len(checkpoint_folders(output))
         checkpoint_count = max(1, checkpoint_count)

@@ -11,11 +11,11 @@ from macft.data.batching.order import Order
 from macft.data.examples import Examples
 from macft.errors import MacftError
 from macft.models.architecture import Architecture
-from macft.planning.cache_room import with_cache
+from macft.planning.headroom import with_headroom_spent
+from macft.planning.kv_cache import with_kv_cache
+from macft.planning.pipeline_stages import plan_stage, why_not_pipeline
 from macft.planning.planner import Plan, make_plan
-from macft.planning.spare_room import with_spare_room_used
-from macft.planning.stages import plan_stage, why_not_split
-from macft.planning.workload import Workload, describe_adapter, heaviest_steps, usual_steps
+from macft.planning.workload import Workload, adapter_size, heaviest_steps, typical_steps
 from macft.recipe import Recipe
 from macft.tasks.grpo import longest_step
 from macft.tasks.registry import TASKS
@@ -55,7 +55,7 @@ def plan_training(inputs: PlanInputs, device: Device, process_group: ProcessGrou
         plan = make_plan(workload, device, machine)
         if not _falls_back_to_pipeline(inputs, plan, process_group):
             repeats_examples = process_group.size == 1 and _repeats_examples(inputs)
-            return with_spare_room_used(plan, repeats_examples=repeats_examples)
+            return with_headroom_spent(plan, repeats_examples=repeats_examples)
 
     # Every stage of a pipeline sees all of the examples.
     workload = _workload(inputs, device, rank=0, world_size=1)
@@ -79,7 +79,7 @@ def plan_training_on_completions(inputs: PlanInputs, device: Device, process_gro
     recipe = inputs.recipe.with_changes({"train.batch_size": len(worst_case), "machine.split": "data"})
     plan = plan_training(replace(inputs, recipe=recipe, examples=worst_case), device, process_group)
     prompts_per_rank = math.ceil(settings.batch_size / process_group.size)
-    return with_cache(plan, prompts_per_rank * settings.group_size)
+    return with_kv_cache(plan, prompts_per_rank * settings.group_size)
 
 
 def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) -> Workload:
@@ -88,14 +88,14 @@ def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) ->
     examples = inputs.examples
     order = inputs.order
     steps = total_steps(inputs.recipe.train, order.steps_per_epoch)
-    trained_parameters, trained_layers = describe_adapter(inputs.adapter, architecture)
+    trained_parameters, trained_layers = adapter_size(inputs.adapter, architecture)
     fully_tuned_layers = [index for index, block in enumerate(architecture.blocks) if inputs.adapter.replaces(block)]
     return Workload(
         architecture=architecture,
         bits=inputs.bits,
         trained_parameters=trained_parameters,
         trained_layers=trained_layers,
-        whole_layers=tuple(fully_tuned_layers),
+        fully_trained_layers=tuple(fully_tuned_layers),
         dropout=inputs.recipe.lora.dropout > 0,
         shift=inputs.shift,
         examples=examples,
@@ -103,7 +103,7 @@ def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) ->
         process_bytes=process_bytes(device, *inputs.extra_libraries),
         total_tokens=len(examples.tokens) * steps / order.steps_per_epoch / world_size,
         evaluated_tokens=inputs.evaluated_tokens / world_size,
-        usual_steps=usual_steps(examples, order, steps, world_size),
+        typical_steps=typical_steps(examples, order, steps, world_size),
     )
 
 
@@ -112,7 +112,7 @@ def _falls_back_to_pipeline(inputs: PlanInputs, data_parallel_plan: Plan, proces
     machine = inputs.recipe.machine
     if process_group.size == 1 or machine.split != "auto":
         return False
-    if why_not_split(inputs.architecture, process_group.size) or inputs.adapter.tokens:
+    if why_not_pipeline(inputs.architecture, process_group.size) or inputs.adapter.tokens:
         return False
     has_to_stream = machine.stream == "auto" and data_parallel_plan.runtime.stream > 0
     lacks_memory = has_to_stream or not data_parallel_plan.fits

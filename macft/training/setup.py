@@ -22,7 +22,7 @@ from macft.models.base import BaseModel, open_model
 from macft.models.tokenization.loading import has_tokenizer
 from macft.models.weights.store import Weights, choose_bits
 from macft.notices import notice
-from macft.planning.estimate import estimated_examples
+from macft.planning.estimated_examples import estimated_examples
 from macft.planning.planner import Plan
 from macft.recipe import SCORERS, Recipe
 from macft.recipe_files import names_files

@@ -14,7 +14,7 @@ import numpy as np
 
 from macft.adapters.adapter import Adapter
 from macft.adapters.source import START, VALID, VALID_ROWS, AdapterMetadata, Source
-from macft.backends.choice import choose_device, join_ranks
+from macft.backends.choice import choose_device, join_process_group
 from macft.backends.model_runner import LoadSpec
 from macft.backends.process_group import ProcessGroup, broadcast, broadcast_tensors
 from macft.data.examples import Examples
@@ -27,8 +27,9 @@ from macft.json_types import JsonObject
 from macft.models.identity import BaseRecord, base_change, base_record
 from macft.models.weights.tensor_files import write_tensors
 from macft.notices import logger, notice, say
-from macft.planning.cache_room import spare_bytes
-from macft.planning.planner import Plan, leaner
+from macft.planning.fallback import leaner
+from macft.planning.kv_cache import free_bytes_between_steps
+from macft.planning.planner import Plan
 from macft.recipe import Recipe
 from macft.recipe_files import plain_settings, without_scorers_folders
 from macft.runs import checkpoints, migrations
@@ -77,7 +78,7 @@ def start_run(
     """
     assert recipe.output
     device = choose_device(recipe.machine)
-    process_group = join_ranks(device)
+    process_group = join_process_group(device)
     with ExitStack() as stack:
         input_paths = preflight.input_paths(recipe)
         folder = None
@@ -117,7 +118,9 @@ def start_run(
         fingerprints, base = _check_base_model(inputs, process_group)
         _warn_if_init_had_another_base(setup)
         adapter = setup.starting_adapter(weights)
-        load_spec = LoadSpec(weights, adapter, plan.device, plan.work.has_lm_head, recipe.lora.dropout, plan.placement)
+        load_spec = LoadSpec(
+            weights, adapter, plan.device, plan.workload.has_lm_head, recipe.lora.dropout, plan.placement
+        )
         engine = _load_engine(load_spec, plan, process_group)
         stack.callback(engine.close)
         if folder:
@@ -214,11 +217,11 @@ def _broadcast_date_and_rules(
     folder: RunFolder | None, process_group: ProcessGroup
 ) -> tuple[datetime.date, SetupRules]:
     """Gives every rank the day on which the run began, and the rules by which it was set up."""
-    message = None
+    message: JsonObject = {}
     if folder:
-        message = [folder.started_on.isoformat(), asdict(migrations.setup_rules(folder.record))]
-    day, rules = broadcast(process_group, message)
-    return datetime.date.fromisoformat(day), SetupRules(**rules)
+        message = {"day": folder.started_on.isoformat(), "rules": asdict(migrations.setup_rules(folder.record))}
+    message = broadcast(process_group, message)
+    return datetime.date.fromisoformat(message["day"]), SetupRules(**message["rules"])
 
 
 def _check_base_model(inputs: _Inputs, process_group: ProcessGroup) -> tuple[dict[str, str], BaseRecord]:
@@ -253,7 +256,7 @@ def _open_scorers(setup: Setup, plan: Plan) -> dict[str, Scorer]:
         scorers["score"] = open_scorer(recipe.train.score)
     if recipe.reward:
         scorers["reward"] = open_scorer(recipe.reward)
-    if scorers and plan.work.is_pipeline_parallel:
+    if scorers and plan.workload.is_pipeline_parallel:
         raise MacftError("train.score needs the whole model on each rank. Score the run afterwards, with macft eval.")
     return scorers
 
@@ -275,7 +278,7 @@ def _validation_questions(setup: Setup, scorers: dict[str, Scorer]) -> dict[str,
 
 def _load_engine(load_spec: LoadSpec, plan: Plan, process_group: ProcessGroup) -> Engine:
     # Rank 0 quantizes the weights first, so that the others can read them from its cache. A broadcast is the barrier.
-    first_rank_goes_first = bool(load_spec.weights.bits) and not plan.work.is_pipeline_parallel
+    first_rank_goes_first = bool(load_spec.weights.bits) and not plan.workload.is_pipeline_parallel
     if first_rank_goes_first and process_group.rank > 0:
         broadcast(process_group, None)
     engine = Engine(
@@ -283,7 +286,7 @@ def _load_engine(load_spec: LoadSpec, plan: Plan, process_group: ProcessGroup) -
         plan.runtime,
         lambda runtime: leaner(runtime, plan),
         process_group,
-        spare_bytes=spare_bytes(plan),
+        spare_bytes=free_bytes_between_steps(plan),
         scoring_tokens=plan.largest_tokens,
         kept_state=checkpoints.STATE_PARTS,
     )
@@ -425,7 +428,7 @@ def _with_planned_machine_settings(recipe: Recipe, plan: Plan) -> Recipe:
         "device": plan.device.name,
         "dtype": plan.device.dtype,
     }
-    if plan.work.is_pipeline_parallel:
+    if plan.workload.is_pipeline_parallel:
         # Each stage has runtime settings of its own, so none are stored.
         settings["split"] = "layers"
     else:

@@ -5,8 +5,7 @@ import time
 from collections.abc import Callable
 
 from macft.backends.model_runner import Update
-from macft.backends.process_group import broadcast
-from macft.backends.rank_watch import LostRank
+from macft.backends.process_group import LostRank, broadcast
 from macft.json_types import JsonObject
 from macft.models.weights.tensor_files import DiskError
 from macft.notices import notice, say
@@ -49,7 +48,7 @@ class Trainer:
         self._gradients = GradientAccumulator(run, self._interrupts)
         self._last_saved_step = run.state.step
         self._last_save_time = time.monotonic()
-        checkpoint_bytes = _CHECKPOINT_BYTES_PER_PARAMETER * run.plan.work.trained_parameters
+        checkpoint_bytes = _CHECKPOINT_BYTES_PER_PARAMETER * run.plan.workload.trained_parameters
         self._seconds_between_saves = max(_MIN_SECONDS_BETWEEN_SAVES, checkpoint_bytes / _MAX_SAVED_BYTES_PER_SECOND)
 
     def train(self) -> None:

@@ -4,11 +4,11 @@ import json
 from dataclasses import replace
 
 import pytest
-from macft.planning.spare_room import with_unpacking
 
 from macft.backends import autotune
 from macft.backends.devices import Device
 from macft.models.architecture import read_architecture
+from macft.planning.headroom import with_dequantizing
 from macft.recipe_files import load_recipe
 from macft.tasks.sft import Supervised
 from macft.training.setup import set_up
@@ -24,14 +24,14 @@ def mac(monkeypatch, tmp_path):
     monkeypatch.setenv("MACFT_CACHE", str(tmp_path / "timed"))
     monkeypatch.setattr(Device, "kind", "gpu")
     monkeypatch.setattr(autotune, "_CONFIG", autotune._CONFIG | SMALL)
-    monkeypatch.setattr(autotune, "_SECONDS_FOR_A_CASE", 0)
+    monkeypatch.setattr(autotune, "_SECONDS_PER_BATCH", 0)
     return Device("mlx", "cpu", "bfloat16", 1 << 30, "an M1")
 
 
 def as_on_an_m1(device, bits, cases):
     def seconds(case):
         unpacking = 0.5 if case.rows >= 2 else 2
-        sharing = 1.5 if 0 < case.shared <= 32 and not device.least_share else 1
+        sharing = 1.5 if 0 < case.shared_tokens <= 32 and not device.least_share else 1
         return (unpacking if device.unpacks_from else 1) * sharing * (0.7 if device.dtype == "float16" else 1)
 
     return list(map(seconds, cases))
@@ -41,12 +41,12 @@ def as_on_an_m1(device, bits, cases):
 def test_each_clearly_faster_way_is_chosen_and_timed_once(mac, tiny_model, monkeypatch):
     llama, gemma = (read_architecture(tiny_model(family)) for family in ("llama", "gemma3_text"))
     monkeypatch.setattr(autotune, "_seconds", as_on_an_m1)
-    chosen = autotune.tuned(mac, llama, 4, may_change_dtype=True)
+    chosen = autotune.autotune(mac, llama, 4, may_change_dtype=True)
     assert (chosen.dtype, chosen.unpacks_from) == ("float16", 512) and 32 / 256 < chosen.least_share < 7 / 8 * 64 / 256
-    assert autotune.tuned(mac, gemma, None, may_change_dtype=True).dtype == "bfloat16"  # It would overflow.
-    assert autotune.tuned(mac, llama, None, may_change_dtype=False) == replace(mac, least_share=chosen.least_share)
+    assert autotune.autotune(mac, gemma, None, may_change_dtype=True).dtype == "bfloat16"  # It would overflow.
+    assert autotune.autotune(mac, llama, None, may_change_dtype=False) == replace(mac, least_share=chosen.least_share)
     monkeypatch.setattr(autotune, "_seconds", lambda *_: pytest.fail("It was timed again."))
-    assert autotune.tuned(mac, llama, 4, may_change_dtype=True) == chosen
+    assert autotune.autotune(mac, llama, 4, may_change_dtype=True) == chosen
 
 
 @pytest.mark.slow
@@ -55,12 +55,12 @@ def test_a_small_lead_changes_nothing(mac, llama, monkeypatch):
         return [0.95 if device.dtype == "float16" or device.unpacks_from or device.least_share == 1 else 1] * len(cases)
 
     monkeypatch.setattr(autotune, "_seconds", nearly_level)
-    assert autotune.tuned(mac, read_architecture(llama), 4, may_change_dtype=True) == mac
+    assert autotune.autotune(mac, read_architecture(llama), 4, may_change_dtype=True) == mac
 
 
 @pytest.mark.slow
 def test_real_timings_find_that_a_cpu_should_unpack(mac):
-    assert autotune._rows_that_repay_unpacking(replace(mac, dtype="float32")) is not None
+    assert autotune._tokens_that_repay_dequantizing(replace(mac, dtype="float32")) is not None
 
 
 def test_the_timed_block_finishes_every_token(mac, monkeypatch):
@@ -68,7 +68,7 @@ def test_the_timed_block_finishes_every_token(mac, monkeypatch):
     monkeypatch.setattr(
         "macft.backends.mlx.model_runner.MlxModelRunner.accumulate", lambda _, batch, __: given.append(batch.needed)
     )
-    autotune._seconds(mac, None, [autotune.Case(2, 0, 64, 1)])
+    autotune._seconds(mac, None, [autotune.TimedBatch(2, 0, 64, 1)])
     assert given == [None, None]
 
 
@@ -88,8 +88,8 @@ def test_no_choice_changes_the_gradient(llama, as_on_a_mac, monkeypatch):
 def test_unpacking_is_planned_and_gives_way_to_fitting(mac, llama, chats):
     plan = set_up(load_recipe({"model": llama, "data.train": chats, "quantize": 4})).plan(mac)
     roomy, tight = (replace(mac, unpacks_from=256, budget=budget) for budget in (mac.budget, plan.footprint.total))
-    assert with_unpacking(replace(plan, device=roomy)).footprint.total > plan.footprint.total
-    assert with_unpacking(replace(plan, device=tight)) == replace(plan, device=replace(tight, unpacks_from=None))
+    assert with_dequantizing(replace(plan, device=roomy)).footprint.total > plan.footprint.total
+    assert with_dequantizing(replace(plan, device=tight)) == replace(plan, device=replace(tight, unpacks_from=None))
 
 
 @pytest.mark.slow
@@ -98,9 +98,9 @@ def test_a_run_goes_on_with_the_choices_that_it_began_with(mac, llama, chats, tm
         return replace(device, dtype="float16", least_share=0.2)
 
     words = f"model={llama}", f"data.train={chats}", "output=run", "machine.backend=mlx", "machine.compile=false"
-    monkeypatch.setattr("macft.training.preflight.tuned", chosen)
+    monkeypatch.setattr("macft.training.preflight.autotune", chosen)
     assert "in float16" in runs.macft_cli("train", *words, "train.steps=1").err
-    monkeypatch.setattr("macft.training.preflight.tuned", lambda *_, **__: pytest.fail("It chose again."))
+    monkeypatch.setattr("macft.training.preflight.autotune", lambda *_, **__: pytest.fail("It chose again."))
     assert "in float16" in runs.macft_cli("train", *words, "train.steps=2", "--extend").err
     (recorded,) = json.loads((tmp_path / "run" / "run.json").read_text())["choices"].values()
     assert recorded == {"dtype": "float16", "unpacks_from": None, "least_share": 0.2}

@@ -8,7 +8,7 @@ import torch
 
 import macft
 from macft.backends.choice import choose_device
-from macft.backends.torch.device import Memory
+from macft.backends.torch.device import MemoryTracker
 from macft.recipe import Machine
 from tests.support import runs
 
@@ -93,7 +93,7 @@ def test_the_cache_of_mps_does_not_count_against_the_budget(monkeypatch):
     held = {"tensors": 3 * GIB, "cache": 6 * GIB}
     monkeypatch.setattr(torch.mps, "driver_allocated_memory", lambda: sum(held.values()))
     monkeypatch.setattr(torch.mps, "empty_cache", lambda: held.update(cache=0))
-    memory = Memory(torch.device("mps"), 8 * GIB)
+    memory = MemoryTracker(torch.device("mps"), 8 * GIB)
     memory.sample()
     assert memory.take_peak() == 3 * GIB
 

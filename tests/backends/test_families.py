@@ -107,7 +107,7 @@ def test_batched_generation_matches_whole_forward_passes(variant, tiny_model, ma
     prompts = [[*shared, *range(40, 47)], [*shared, 60], [*shared, 70, 71, 72], [9], [*shared, 80, 81]]
     counts = [10, 2, 5, 4, 3]
     with closing(load_engine(source, Machine(**machine, micro_batch_tokens=16))) as engine:
-        actual = generated(engine, prompts, [Sampling(count) for count in counts], most_rows=3)
+        actual = generated(engine, prompts, [Sampling(count) for count in counts], max_rows=3)
     stock = oracle.stock_model(folder, oracle.saved(source, tmp_path / "adapter"))
     assert actual == [oracle.stock_answer(stock, prompt, count) for prompt, count in zip(prompts, counts)]
 

@@ -13,7 +13,7 @@ import macft
 from macft.backends import autotune
 from macft.backends.choice import choose_device
 from macft.backends.devices import FastPath
-from macft.backends.self_check import verdict
+from macft.backends.self_check import runner
 from macft.models.architecture import read_architecture
 from macft.models.weights.tensor_files import read_tensors, write_tensors
 from macft.recipe import Machine
@@ -70,7 +70,7 @@ def damp_large_features(rows):
 
 
 def failed_checks(machine):
-    outcomes = verdict.run_checks(choose_device(Machine(**machine)), compiles=False, records=False, anew=True)[1]
+    outcomes = runner.run_checks(choose_device(Machine(**machine)), compiles=False, records=False, use_cache=False)[1]
     return {outcome.name for outcome in outcomes if not outcome.passed}
 
 
@@ -148,7 +148,7 @@ def test_only_the_backward_pass_pays_for_float32(family, tiny_model, simulated_m
     changes = {"num_attention_heads": 2} if family == "gpt_neox" else {}
     model = tiny_model(family, **changes)
     metal = simulated_mac()
-    verdict.prove(choose_device(Machine(dtype="bfloat16")), compiles=True)
+    runner.prove(choose_device(Machine(dtype="bfloat16")), compiles=True)
     metal.attention_calls.clear()
     rows = samples.labelled() if family == "bert" else samples.chats()
     train(METAL | {"dtype": "bfloat16"}, model=model, data__train=rows, train__steps=1)
@@ -163,7 +163,7 @@ def test_no_score_matrix_is_built_that_the_plan_does_not_count(head_dim, tiny_mo
     metal = simulated_mac()
     assert gradient_error(gradient(folder, METAL), expected) < USUAL_ERROR["bfloat16"]
     architecture = read_architecture(folder)
-    is_counted = choose_device(Machine()).holds_scores(architecture, architecture.blocks[0].attention, 40, 40)
+    is_counted = choose_device(Machine()).materializes_scores(architecture, architecture.blocks[0].attention, 40, 40)
     assert is_counted == (head_dim == 192) == (not metal.attention_calls)
     assert all(call.is_fused for call in metal.attention_calls if call.queries > 8)
 

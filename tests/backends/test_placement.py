@@ -5,17 +5,16 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from macft.planning.stages import why_not_split
 
 from macft.adapters import expert_lora
-from macft.backends.choice import backend_module
 from macft.backends.model_runner import RuntimeConfig
 from macft.data.examples import sparse_marks
+from macft.planning.pipeline_stages import why_not_pipeline
 from macft.tasks.classifier import SingleLabel
 from macft.tasks.sft import Supervised
 from tests.support import oracle, tiny
 from tests.support.families import EVERY, with_experts
-from tests.support.machines import MLX, TORCH, needs_cuda, needs_mlx
+from tests.support.machines import MLX, TORCH, backend_module, needs_cuda, needs_mlx
 
 MICRO_BATCH_TOKENS = 48
 
@@ -66,7 +65,7 @@ def test_a_decoder_streamed_and_split(family, tiny_model, machine, sliced_head):
     num_layers = architecture.num_layers
     streamed = staged_gradient(source, machine, task, examples, [{"stream": num_layers}], 4, recompute=1)
     assert_identical(streamed, expected, machine)
-    if not why_not_split(architecture, 2):
+    if not why_not_pipeline(architecture, 2):
         stages = [{"layers": range(1)}, {"layers": range(1, num_layers), "stream": 1}]
         oracle.assert_same_gradient(staged_gradient(source, machine, task, examples, stages, 4), expected)
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from macft.planning.planner import leaner
+from macft.planning.fallback import leaner
 from macft.recipe_files import load_recipe
 from macft.tasks.sft import Supervised
 from macft.training.setup import set_up
@@ -38,5 +38,5 @@ def test_a_step_waits_three_times_only_where_the_plan_has_room(tiny_model, chats
     plan = setup_for(5).plan(metal.DEVICE)
     assert plan.fits and not leaner(plan.runtime, plan).queues
     assert not setup_for(5).plan(replace(metal.DEVICE, budget=plan.footprint.total - 1)).runtime.queues
-    monkeypatch.setattr("macft.planning.spare_room.with_queued_steps", lambda plan: plan)
+    monkeypatch.setattr("macft.planning.headroom.with_queued_steps", lambda plan: plan)
     assert metal.with_macft(setup_for(5))[0].waits > 10

@@ -9,14 +9,14 @@ import torch
 
 import macft
 from macft.backends import versions
-from macft.backends.choice import backend_module, choose_device
+from macft.backends.choice import choose_device
 from macft.backends.devices import Device, FastPath
-from macft.backends.self_check import verdict
+from macft.backends.self_check import runner
 from macft.backends.torch.kernels import flash, quantized_matmul
 from macft.backends.torch.layers import lora
 from macft.recipe import Machine
 from tests.support import kernels, runs, samples
-from tests.support.machines import MLX, TORCH, needs_cuda, needs_mlx
+from tests.support.machines import MLX, TORCH, backend_module, needs_cuda, needs_mlx
 
 DTYPES = ["float32", "bfloat16", "float16"]
 
@@ -33,7 +33,7 @@ def doctor(machine):
 
 def failed(machine, **changes):
     device = replace(choose_device(Machine(**machine)), **changes)
-    outcomes = verdict.run_checks(device, compiles=machine["backend"] == "mlx", records=False, anew=True)[1]
+    outcomes = runner.run_checks(device, compiles=machine["backend"] == "mlx", cuda_graphs=False, use_cache=False)[1]
     return {outcome.name for outcome in outcomes if not outcome.passed}
 
 
@@ -117,7 +117,7 @@ def test_a_run_takes_the_plain_ways_and_says_so(machine, family, train, tiny_mod
 
 @pytest.mark.slow
 @pytest.mark.parametrize("machine", [TORCH, pytest.param(MLX, marks=needs_mlx)], ids=["torch", "mlx"])
-@pytest.mark.parametrize("name", ["loss", "plain attention", "plain quantized product with LoRA", "plain optimizer"])
+@pytest.mark.parametrize("name", ["loss", "plain attention", "plain quantized matmul with LoRA", "plain optimizer"])
 def test_with_no_plain_way_left_it_stops(name, machine, train, monkeypatch, tmp_path):
     is_mlx, module = machine["backend"] == "mlx", lambda part: backend_module(machine["backend"], part)
     a_little_more = lambda original, *given, **options: 1.001 * original(*given, **options)  # noqa: E731
@@ -234,7 +234,7 @@ def test_graphs_that_replay_old_inputs(as_on_cuda, monkeypatch):
     wrap(monkeypatch, backend_module("torch", "model_runner").TorchModelRunner, "configure", with_graphs)
     device = replace(choose_device(Machine(**TORCH | {"dtype": "float16"})), has_flash_attention=True)
     for is_stale in (False, True):
-        proven = verdict.run_checks(device, compiles=False, records=True, anew=True)[0]
+        proven = runner.run_checks(device, compiles=False, cuda_graphs=True, use_cache=False)[0]
         assert proven.failed == ({FastPath.CUDA_GRAPHS} if is_stale else set())
 
 
@@ -248,7 +248,7 @@ def test_real_graphs_that_skip_their_backward_pass(monkeypatch):
 @pytest.mark.slow
 def test_passes_are_kept_for_one_device_dtype_and_set_of_versions(llama, monkeypatch):
     ran = []
-    wrap(monkeypatch, verdict, "_run", lambda run, check, device: ran.append(check.name) or run(check, device))
+    wrap(monkeypatch, runner, "_run", lambda run, check, device: ran.append(check.name) or run(check, device))
 
     def checks_run(**changes):
         ran.clear()

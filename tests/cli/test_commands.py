@@ -180,7 +180,7 @@ def test_doctor_names_the_device_and_why():
     ("translated", "cause", "fix"), [("1", "Rosetta", "arm64 Python"), ("", "Intel Mac", "conda-forge")]
 )
 def test_doctor_explains_a_mac_with_no_backend(translated, cause, fix, monkeypatch, chats, llama):
-    monkeypatch.setattr(choice, "is_installed", lambda _: False)
+    monkeypatch.setattr("macft.backends.backend.Backend.is_installed", lambda _: False)
     monkeypatch.setattr(choice, "sys", type("Mac", (), {"platform": "darwin"}))
     monkeypatch.setattr(choice.platform, "machine", lambda: "x86_64")
     monkeypatch.setattr(

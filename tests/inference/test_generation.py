@@ -62,7 +62,7 @@ def test_greedy_answers_in_a_batch_are_single_ones_and_transformers(kind, tiny_m
         expected.append(tokens[0, len(prompt) :].tolist())
     with engine_for(folder, machine) as engine:
         for rows in (1, 3, 64):
-            assert generated(engine, prompts, map(Sampling, counts), most_rows=rows) == expected
+            assert generated(engine, prompts, map(Sampling, counts), max_rows=rows) == expected
 
 
 @pytest.mark.slow
@@ -71,15 +71,15 @@ def test_any_mix_of_rows_and_sampling_in_any_room(seed, tiny_model, machine):
     prompts, counts = random_rows(seed, 10)
     samplings = [Sampling(4 * n, row % 3 / 2, seed, 1 - row % 2 / 5, row % 4 * 9) for row, n in enumerate(counts)]
     with engine_for(tiny_model(["mistral", "lfm2"][seed % 2]), machine, micro_batch_tokens=16 << seed) as engine:
-        alone = generated(engine, prompts, samplings, range(3, 20), most_rows=1)
-        assert generated(engine, prompts, samplings, range(3, 20), most_rows=2 + 2 * seed) == alone
+        alone = generated(engine, prompts, samplings, range(3, 20), max_rows=1)
+        assert generated(engine, prompts, samplings, range(3, 20), max_rows=2 + 2 * seed) == alone
         assert generated(engine, prompts[::-1], samplings[::-1], range(3, 20))[::-1] == alone
 
 
 def test_a_slot_that_shows_its_last_rows_keys_is_noticed(llama, machine, monkeypatch):
     prompts, counts = random_rows(0)
     with engine_for(llama, machine) as engine:
-        expected = generated(engine, prompts, map(Sampling, counts), most_rows=1)
+        expected = generated(engine, prompts, map(Sampling, counts), max_rows=1)
         refill = caches.Slots.refill
 
         def without_moves(slots, sources, *rest):
@@ -132,7 +132,7 @@ def test_a_shared_prompt_is_computed_once_and_finished_rows_are_replaced(llama, 
     counts = [30] + [2] * 11
     with engine_for(llama, machine) as engine:
         passes = spy_on_passes(engine, monkeypatch)
-        generated(engine, prompts, map(Sampling, counts), most_rows=4)
+        generated(engine, prompts, map(Sampling, counts), max_rows=4)
     assert sum(tokens for tokens, _, _ in passes) == 100 + sum(counts)
     assert len(passes) == 1 + max(counts) and max(rows for _, rows, _ in passes) == 4
 

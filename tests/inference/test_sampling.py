@@ -7,8 +7,8 @@ from scipy import stats
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import macft
-from macft.backends.choice import backend_module
 from macft.backends.decoding.sampling import NOT_FINITE, Sampling, draw
+from tests.support.machines import backend_module
 
 LOGITS = np.array([0.5, 2.0, -1.0, 1.0, 0.0, 1.5, -0.5], np.float32)
 

@@ -7,7 +7,7 @@ import pytest
 import macft
 from macft.backends.choice import choose_device
 from macft.files import GIB
-from macft.planning import stages
+from macft.planning import pipeline_stages
 from macft.recipe import Machine
 from macft.recipe_files import load_recipe
 from macft.training.setup import plan_recipe
@@ -82,7 +82,10 @@ def test_blocks_are_shared_in_proportion_to_budgets(tmp_path):
     plan(tmp_path, LLAMA_70B, samples.chats(), "--hardware", "m2-16gb")
     device = replace(choose_device(Machine(**TORCH)), dtype="bfloat16")
     work = plan_recipe(load_recipe({"model": "model", "data.train": "rows.jsonl"}), device)[0].work
-    shares = [list(map(len, stages.share_layers(work, device, b))) for b in ([1, 1], [1, 3], [2, 1, 1], [1, 999, 1])]
+    shares = [
+        list(map(len, pipeline_stages.partition_layers(work, device, b)))
+        for b in ([1, 1], [1, 3], [2, 1, 1], [1, 999, 1])
+    ]
     assert shares == [[42, 38], [21, 59], [42, 21, 17], [1, 78, 1]]  # The output head is as large as four blocks.
 
 
@@ -92,5 +95,7 @@ def test_a_model_is_not_cut_between_blocks_that_share_keys(tiny_model):
 
     kinds = ["sliding_attention", "full_attention"] * 3
     gemma = architecture("gemma4_text", num_hidden_layers=6, layer_types=kinds, num_kv_shared_layers=2)
-    assert stages.why_not_split(gemma, 3) is None and "at most 3 parts" in stages.why_not_split(gemma, 4)
-    assert "not verified" in stages.why_not_split(architecture("olmo2"), 2)
+    assert pipeline_stages.why_not_pipeline(gemma, 3) is None and "at most 3 parts" in pipeline_stages.why_not_pipeline(
+        gemma, 4
+    )
+    assert "not verified" in pipeline_stages.why_not_pipeline(architecture("olmo2"), 2)

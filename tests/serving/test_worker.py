@@ -55,14 +55,14 @@ def test_a_prompt_too_long_for_the_memory_is_refused_and_lean_settings_do_not_la
     engine = runner.engine
     usual_runtime = engine.runtime
     (generator,) = worker._generators.values()
-    generator.room = replace(generator.room, spare_bytes=generator.room.size_alone(99), most_rows=1)
+    generator.room = replace(generator.room, spare_bytes=generator.room.size_alone(99), max_rows=1)
     engine.runtime = replace(usual_runtime, micro_batch_tokens=16)
     job = make_job(GenerationJob, CompletionBody(model="m", prompt=[5] * 200))
     worker.submit(job)
     worker.take_a_turn()
     assert job.state.status == 400 and "more memory" in str(job.state.body)
     worker.take_a_turn()
-    assert engine.runtime == usual_runtime and generator.room.most_rows > 1
+    assert engine.runtime == usual_runtime and generator.room.max_rows > 1
 
 
 @pytest.mark.parametrize(

@@ -10,11 +10,10 @@ import pytest
 import torch
 
 import macft
-from macft.backends.choice import backend_module
 from macft.runs.metrics_log import read_metrics
 from macft.training import startup
 from tests.support import runs, samples
-from tests.support.machines import MLX, TORCH, needs_mlx
+from tests.support.machines import MLX, TORCH, backend_module, needs_mlx
 
 
 def fail_in_backward(monkeypatch, machine, should_fail, error=None):

@@ -1,6 +1,6 @@
 """Running the self-check's cases through the code that training runs. On a CPU too, they take Metal's routes.
 
-Each function returns host arrays, which `backends/self_check/` compares with a reference.
+This module implements `self_check.operations.Operations`.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ from typing import cast
 import mlx.core as mx
 import numpy as np
 
-from macft.adapters.adapter import A, B
+from macft.adapters.adapter import A, B, Tensors
 from macft.backends.decoding.caches import Decoding
 from macft.backends.devices import Device, FastPath
 from macft.backends.mlx import losses
@@ -22,7 +22,16 @@ from macft.backends.mlx.kernels.quantized_matmul import frozen_arrays
 from macft.backends.mlx.layers import recurrence
 from macft.backends.mlx.layers.attention import FlatAttention, upload_layout
 from macft.backends.mlx.layers.lora import LoraLinear
-from macft.backends.self_check.cases import Arrays, Attention, Draw, Loss, Product, decoded
+from macft.backends.mlx.optimizer import MlxAdamW
+from macft.backends.self_check.cases import (
+    Arrays,
+    AttentionCase,
+    LossCase,
+    MatmulCase,
+    OptimizerCase,
+    RandomInputs,
+    decode_in_parts,
+)
 from macft.data.batching.layouts import as_row_groups
 from macft.data.batching.objectives import LogitScaling
 from macft.models import blocks
@@ -36,11 +45,11 @@ def forget_compiled() -> None:
     """Has nothing to do, since MLX's compiled functions go with their model."""
 
 
-def product(device: Device, case: Product, fast: bool) -> Arrays:
+def quantized_matmul(device: Device, case: MatmulCase, fast: bool) -> Arrays:
     """Returns a quantized LoRA layer's output, and its gradients by the input, A and B."""
     routed_as = _as_metal(device)
     if not fast:
-        routed_as = replace(routed_as, failed=device.failed | {FastPath.QUANTIZED_MATMUL})
+        routed_as = routed_as.without(FastPath.QUANTIZED_MATMUL)
     context = ForwardContext(routed_as)
     layer = LoraLinear("layer", context)
 
@@ -57,7 +66,7 @@ def product(device: Device, case: Product, fast: bool) -> Arrays:
         return [to_host(values) for values in (*outputs, *grads)]
 
 
-def attention(device: Device, case: Attention, varlen: bool) -> Arrays:
+def attention(device: Device, case: AttentionCase, varlen: bool) -> Arrays:
     """Returns attention's output, and its gradients by q, k and v. MLX has no variable-length form."""
     with on_device(device):
         device_batch = upload_layout(as_row_groups(case.packed, len(case.q), case.causal))
@@ -70,8 +79,8 @@ def attention(device: Device, case: Attention, varlen: bool) -> Arrays:
         return [to_host(values) for values in (*outputs, *grads)]
 
 
-def decoding(device: Device, case: Attention) -> np.ndarray:
-    """Returns attention's output when the case's tokens are decoded through KV caches."""
+def decoding(device: Device, case: AttentionCase) -> np.ndarray:
+    """Returns attention's output when the case's tokens are decode_in_parts through KV caches."""
 
     def decode_step(decoding: Decoding, tokens: np.ndarray) -> np.ndarray:
         q, k, v = (_upload(device, values[tokens]) for values in (case.q, case.k, case.v))
@@ -79,21 +88,21 @@ def decoding(device: Device, case: Attention) -> np.ndarray:
         return to_host(attend(q, k, v))
 
     with on_device(device):
-        return decoded(len(case.q), ARRAY_OPS, decode_step)
+        return decode_in_parts(len(case.q), ARRAY_OPS, decode_step)
 
 
-def gated_delta(device: Device, draw: Draw) -> tuple[Arrays, Arrays]:
+def gated_delta(device: Device, inputs: RandomInputs) -> tuple[Arrays, Arrays]:
     """Returns the gated delta rule's output and gradients twice: from Metal's fused call, and in float32 on the CPU."""
     num_key_heads, num_value_heads = recurrence.FUSED_HEADS[1]
     head_dim = recurrence.FUSED_HEAD_DIM
     key_shape = (1, _GATED_DELTA_LENGTH, num_key_heads, head_dim)
     gate_shape = (1, _GATED_DELTA_LENGTH, num_value_heads)
-    q = draw.normal(*key_shape, spread=head_dim**-0.5)
-    k = draw.normal(*key_shape, spread=head_dim**-0.5)
-    v = draw.normal(*gate_shape, head_dim)
-    decay_gate = draw.normal(*gate_shape)
-    write_gate = draw.normal(*gate_shape)
-    grad = draw.normal(*gate_shape, head_dim)
+    q = inputs.normal(*key_shape, std=head_dim**-0.5)
+    k = inputs.normal(*key_shape, std=head_dim**-0.5)
+    v = inputs.normal(*gate_shape, head_dim)
+    decay_gate = inputs.normal(*gate_shape)
+    write_gate = inputs.normal(*gate_shape)
+    grad = inputs.normal(*gate_shape, head_dim)
 
     def run(device: Device, routed_as: Device) -> Arrays:
         def update(q: mx.array, k: mx.array, v: mx.array, a: mx.array, b: mx.array) -> mx.array:
@@ -102,15 +111,15 @@ def gated_delta(device: Device, draw: Draw) -> tuple[Arrays, Arrays]:
             return output
 
         with on_device(device):
-            inputs = [_upload(device, values) for values in (q, k, v, decay_gate, write_gate)]
-            outputs, grads = mx.vjp(update, inputs, [_upload(device, grad)])
+            arrays = [_upload(device, values) for values in (q, k, v, decay_gate, write_gate)]
+            outputs, grads = mx.vjp(update, arrays, [_upload(device, grad)])
             return [to_host(values[0]) for values in (*outputs, *grads)]
 
-    cpu = Device("mlx", "cpu", "float32", device.budget, "the CPU", failed=frozenset(FastPath))
+    cpu = device.plain_cpu()
     return run(device, _as_metal(device)), run(cpu, cpu)
 
 
-def loss(device: Device, case: Loss) -> Arrays:
+def loss(device: Device, case: LossCase) -> Arrays:
     """Returns the targets' log-probabilities, (positions, 1), and their gradients by the hidden states."""
     with on_device(device):
         config = losses.HeadConfig(LogitScaling(1.0, case.cap))
@@ -120,11 +129,17 @@ def loss(device: Device, case: Loss) -> Arrays:
         return [to_host(log_probs[:, None]), to_host(hidden_grads)]
 
 
+def adamw(device: Device, case: OptimizerCase) -> tuple[Tensors, float]:
+    """Returns the weights after the case's steps, and the last gradient's norm."""
+    with on_device(device):
+        return case.run(MlxAdamW(case.layout, case.weights, device))
+
+
 def _attention_function(
-    device: Device, case: Attention, device_batch: DeviceBatch, *, forward_only: bool
+    device: Device, case: AttentionCase, device_batch: DeviceBatch, *, forward_only: bool
 ) -> Callable[[mx.array, mx.array, mx.array], mx.array]:
     """Returns attention as a function of q, k and v, each (tokens, heads, head_dim)."""
-    # Attention reads only these two of an architecture's facts.
+    # AttentionCase reads only these two of an architecture's facts.
     architecture = SimpleNamespace(attention_cap=case.cap, family=Family(is_encoder=not case.causal))
     shape = blocks.Attention(case.q.shape[1], case.k.shape[1], case.head_dim, case.window)
     context = ForwardContext(_as_metal(device), block=BlockContext(batch=device_batch, forward_only=forward_only))

@@ -278,7 +278,7 @@ class MlxModel(FrozenModel[mx.array]):
         """Loads and runs a block with no tape and no compiling, as in decoding."""
         with self.block_loaded(index):
             output, layer_outputs = self.run_block(index, self.adapter.vector(index), device_batch, arguments)
-            if self.load_spec.placed.holds(index):
+            if self.load_spec.placed.is_resident(index):
                 mx.async_eval(flatten(output).arrays)
             else:  # Anything that is still lazy would read the buffer after the next block has overwritten it.
                 mx.eval(flatten(output).arrays, layer_outputs)

@@ -14,7 +14,7 @@ from macft.backends.load_spec import LoadSpec
 from macft.backends.mlx import compatibility, losses
 from macft.backends.mlx.adapter import MlxAdapter, split_vector
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
-from macft.backends.mlx.device import Limits, is_out_of_memory, on_device
+from macft.backends.mlx.device import MemoryLimits, is_out_of_memory, on_device
 from macft.backends.mlx.model import MlxModel
 from macft.backends.mlx.passes import MlxTape, MlxTapePasses
 from macft.backends.mlx.process_group import MlxProcessGroup
@@ -47,7 +47,7 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
         super().__init__(load_spec)
         self._totals: list[Totals] = []
         """Each micro-batch's totals, which are summed on the host."""
-        self._limits = Limits(load_spec.device)
+        self._limits = MemoryLimits(load_spec.device)
         mx.reset_peak_memory()
         try:
             with self._on_device():

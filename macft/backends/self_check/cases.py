@@ -11,8 +11,7 @@ from scipy import special
 
 from macft.adapters.adapter import Tensors
 from macft.backends.decoding.caches import ArrayOps, Cache, Decoding, Slots
-from macft.backends.model_runner import ADAM_BETAS, ADAM_EPSILON, Update
-from macft.backends.parameters import Parameters
+from macft.backends.optimizer import ADAM_BETAS, ADAM_EPSILON, FlatAdamW, OptimizerStep, ParameterLayout
 from macft.data.batching.packing import Packed, TokenSequence, pack, round_up
 from macft.models.weights.quantization import GROUP_SIZE, Quantized, dequantize
 from macft.models.weights.tensor_files import FLOATS
@@ -290,9 +289,17 @@ def loss_cases(inputs: RandomInputs) -> list[LossCase]:
 class OptimizerCase:
     """Some AdamW steps, each with its own gradient."""
 
-    parameters: Parameters
+    layout: ParameterLayout
     weights: Tensors
-    steps: list[tuple[Update, Tensors]]
+    steps: list[tuple[OptimizerStep, Tensors]]
+
+    def run(self, optimizer: FlatAdamW) -> tuple[Tensors, float]:
+        """Takes the steps with a backend's optimizer. Returns the weights after them, and the last gradient's norm."""
+        for step, grads in self.steps:
+            optimizer.load_state_dict("gradient", grads)
+            norm = optimizer.gradient_norm()
+            optimizer.step(step)
+        return optimizer.state_dict("weights", copy=True), norm
 
     def expected_change(self, name: str) -> np.ndarray:
         """Return what the steps add to one tensor."""
@@ -300,13 +307,13 @@ class OptimizerCase:
         weight = self.weights[name].astype(float)
         exp_avg = np.zeros_like(weight)
         exp_avg_sq = np.zeros_like(weight)
-        for update, grads in self.steps:
-            grad = grads[name].astype(float) * update.gradient_factor
+        for step, grads in self.steps:
+            grad = grads[name].astype(float) * step.gradient_factor
             exp_avg = beta1 * exp_avg + (1 - beta1) * grad
             exp_avg_sq = beta2 * exp_avg_sq + (1 - beta2) * grad**2
-            mean = exp_avg / (1 - beta1**update.number)
-            variance = exp_avg_sq / (1 - beta2**update.number)
-            weight -= update.learning_rate * (update.weight_decay * weight + mean / (np.sqrt(variance) + ADAM_EPSILON))
+            mean = exp_avg / (1 - beta1**step.number)
+            variance = exp_avg_sq / (1 - beta2**step.number)
+            weight -= step.learning_rate * (step.weight_decay * weight + mean / (np.sqrt(variance) + ADAM_EPSILON))
         return weight - self.weights[name]
 
     def expected_norm(self) -> float:

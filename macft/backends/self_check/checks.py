@@ -8,8 +8,8 @@ import numpy as np
 
 from macft.backends.backend import PairedCheck
 from macft.backends.devices import FLASH_MAX_HEAD_DIM, Device, FastPath
-from macft.backends.model_runner import RuntimeConfig, Update
-from macft.backends.parameters import Parameters
+from macft.backends.model_runner import RuntimeConfig
+from macft.backends.optimizer import OptimizerStep, ParameterLayout
 from macft.backends.registry import backend_of
 from macft.backends.self_check import cases
 from macft.backends.self_check.cases import Arrays, RandomInputs, relative_error
@@ -142,10 +142,10 @@ def _optimizer_error(device: Device) -> float:
     adapter = small_adapter(inputs)
     steps = []
     for number in (1, 2, 3):
-        update = Update(learning_rate=0.05, weight_decay=0.5, gradient_factor=0.25, number=number)
+        step = OptimizerStep(learning_rate=0.05, weight_decay=0.5, gradient_factor=0.25, number=number)
         grads = {name: inputs.normal(*weight.shape) for name, weight in adapter.tensors.items()}
-        steps.append((update, grads))
-    case = cases.OptimizerCase(Parameters(adapter, small_architecture()), adapter.tensors, steps)
+        steps.append((step, grads))
+    case = cases.OptimizerCase(ParameterLayout(adapter, small_architecture()), adapter.tensors, steps)
 
     weights, norm = backend_of(device).self_check_operations().adamw(device, case)
     actual = [weights[name] - initial for name, initial in case.weights.items()]

@@ -1,25 +1,25 @@
 """Running the self-check's cases through the code that training runs.
 
-Each function returns host arrays, which `backends/self_check/` compares with a reference.
+This module implements `self_check.operations.Operations`.
 """
-
-from contextlib import AbstractContextManager
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from macft.adapters.adapter import Tensors
 from macft.backends.decoding.caches import Decoding
 from macft.backends.devices import Device, FastPath
-from macft.backends.self_check.cases import Arrays, Attention, Loss, Product, decoded
+from macft.backends.self_check.cases import Arrays, AttentionCase, LossCase, MatmulCase, OptimizerCase, decode_in_parts
 from macft.backends.torch import losses
 from macft.backends.torch.arrays import ARRAY_OPS, from_host, to_host
 from macft.backends.torch.blocks import frozen_tensors
-from macft.backends.torch.device import own_state
+from macft.backends.torch.device import on_device
 from macft.backends.torch.forward_context import ForwardContext
 from macft.backends.torch.layers.attention import AttentionSettings, upload_layout
 from macft.backends.torch.layers.decoding import DecodingLayout
 from macft.backends.torch.layers.lora import LoraLinear
+from macft.backends.torch.optimizer import TorchAdamW
 from macft.data.batching.layouts import Layout, as_row_groups, as_varlen
 from macft.data.batching.objectives import LogitScaling
 
@@ -27,18 +27,14 @@ _LOSS_CHUNK = 16
 _SIZES_PER_DOUBLING = 2
 
 
-def on_device(device: Device) -> AbstractContextManager[None]:
-    return own_state(torch.device(device.name))
-
-
 def forget_compiled() -> None:
     """Resets the compiler, which having seen the small block's sizes would treat the real block's as dynamic."""
     torch.compiler.reset()
 
 
-def product(device: Device, case: Product, fast: bool) -> Arrays:
+def quantized_matmul(device: Device, case: MatmulCase, fast: bool) -> Arrays:
     """Returns a quantized LoRA layer's output, and its gradients by the input, A and B."""
-    with on_device(device), torch.enable_grad():
+    with on_device(torch.device(device.name)), torch.enable_grad():
         linear = LoraLinear(ForwardContext(dropout=0.0), getattr(torch, device.dtype))
         for name, tensor in frozen_tensors("weight", case.weight, device).items():
             setattr(linear, name, tensor.to(device.name))
@@ -53,14 +49,14 @@ def product(device: Device, case: Product, fast: bool) -> Arrays:
         return [to_host(tensor) for tensor in (y, *grads)]
 
 
-def attention(device: Device, case: Attention, varlen: bool) -> Arrays:
+def attention(device: Device, case: AttentionCase, varlen: bool) -> Arrays:
     """Returns attention's output, and its gradients by q, k and v."""
     host_layout: Layout
     if varlen:
         host_layout = as_varlen(case.packed, len(case.q), _SIZES_PER_DOUBLING)
     else:
         host_layout = as_row_groups(case.packed, len(case.q), case.causal)
-    with on_device(device), torch.enable_grad():
+    with on_device(torch.device(device.name)), torch.enable_grad():
         layout = upload_layout(host_layout, torch.device(device.name))
         q, k, v = (_upload(device, values).requires_grad_() for values in (case.q, case.k, case.v))
         output = layout.attend(q, k, v, _settings(device, case), case.scale)
@@ -68,21 +64,21 @@ def attention(device: Device, case: Attention, varlen: bool) -> Arrays:
         return [to_host(tensor) for tensor in (output, *grads)]
 
 
-def decoding(device: Device, case: Attention) -> np.ndarray:
-    """Returns attention's output when the case's tokens are decoded through KV caches."""
+def decoding(device: Device, case: AttentionCase) -> np.ndarray:
+    """Returns attention's output when the case's tokens are decode_in_parts through KV caches."""
 
     def decode_step(decoding: Decoding, positions: np.ndarray) -> np.ndarray:
         q, k, v = (_upload(device, values[positions]) for values in (case.q, case.k, case.v))
         layout = DecodingLayout(decoding, from_host(positions).to(device.name))
         return to_host(layout.attend(q, k, v, _settings(device, case), case.scale))
 
-    with on_device(device):
-        return decoded(len(case.q), ARRAY_OPS, decode_step)
+    with on_device(torch.device(device.name)):
+        return decode_in_parts(len(case.q), ARRAY_OPS, decode_step)
 
 
-def loss(device: Device, case: Loss) -> Arrays:
+def loss(device: Device, case: LossCase) -> Arrays:
     """Returns the targets' log-probabilities, (positions, 1), and their gradients by the hidden states."""
-    with on_device(device):
+    with on_device(torch.device(device.name)):
         scaling = LogitScaling(1.0, case.cap)
         head = losses.HeadTensors(_upload(device, case.head, device.dtype))
         hidden = _upload(device, case.hidden)
@@ -92,7 +88,13 @@ def loss(device: Device, case: Loss) -> Arrays:
         return [to_host(scores.log_probs[:, None]), to_host(scores.hidden_grads)]
 
 
-def _settings(device: Device, case: Attention) -> AttentionSettings:
+def adamw(device: Device, case: OptimizerCase) -> tuple[Tensors, float]:
+    """Returns the weights after the case's steps, and the last gradient's norm."""
+    with on_device(torch.device(device.name)):
+        return case.run(TorchAdamW(case.layout, case.weights, device))
+
+
+def _settings(device: Device, case: AttentionCase) -> AttentionSettings:
     return AttentionSettings(case.window, case.cap, case.causal, device.uses(FastPath.FUSED_ATTENTION))
 
 

@@ -118,7 +118,7 @@ class TorchModel(FrozenModel[Tensor]):
     @property
     def can_compile(self) -> bool:
         """Whether `torch.compile` suits these blocks. Experts and padded rows vary too much in shape for it."""
-        if not (self.architecture.is_dense_attention and self.load_spec.placed.is_whole and self.is_static):
+        if not (self.architecture.is_dense_attention and self.load_spec.placed.is_fully_resident and self.is_static):
             return False
         # Without the Triton kernel, the compiler would keep each dequantized matrix for the backward pass.
         layers = [layer for block in self.blocks for layer in block.modules() if isinstance(layer, LoraLayer)]
@@ -152,7 +152,7 @@ class TorchModel(FrozenModel[Tensor]):
     def upload_batch(self, batch: MicroBatch, decoding: Decoding | None = None) -> DeviceBatch:
         """Puts the micro-batch on the device, and renews DoRA's norms, which no compiled or captured pass may do."""
         for index, block in enumerate(self.blocks):
-            if self.load_spec.placed.holds(index):
+            if self.load_spec.placed.is_resident(index):
                 self.adapter.update_dora_norms(index, block)
 
         layout = None

@@ -19,7 +19,7 @@ from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.torch import compatibility, losses
 from macft.backends.torch.adapter import TorchAdapter
 from macft.backends.torch.arrays import ARRAY_OPS, to_host, upload
-from macft.backends.torch.device import Memory, is_out_of_memory, own_state
+from macft.backends.torch.device import MemoryTracker, is_out_of_memory, on_device
 from macft.backends.torch.graphs import CudaGraphs
 from macft.backends.torch.layers.attention import VarlenLayout
 from macft.backends.torch.model import TorchModel
@@ -49,8 +49,8 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
     def __init__(self, load_spec: LoadSpec) -> None:
         super().__init__(load_spec)
         self._device = torch.device(load_spec.device.name)
-        self._memory = Memory(self._device, load_spec.device.budget)
-        self._is_resident = load_spec.placed.is_whole
+        self._memory = MemoryTracker(self._device, load_spec.device.budget)
+        self._is_resident = load_spec.placed.is_fully_resident
         """Whether every block is in this process's memory."""
         self._is_ready_to_train = False
         self._cuda_graphs: CudaGraphs | None = None
@@ -225,7 +225,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
     # The rest of what `ModelRunner` asks for
 
     def _on_device(self) -> AbstractContextManager[None]:
-        return own_state(self._device)
+        return on_device(self._device)
 
     def _upload(self, values: np.ndarray) -> Tensor:
         return upload(values, self._device)

@@ -8,11 +8,12 @@ import numpy as np
 
 from macft.adapters.adapter import Adapter
 from macft.adapters.source import Source
-from macft.backends.choice import choose_device, is_installed, load_model_runner
+from macft.backends.choice import choose_device, load_model_runner
 from macft.backends.devices import Device
 from macft.backends.model_runner import LoadSpec
 from macft.backends.placement import place
-from macft.backends.self_check.verdict import prove
+from macft.backends.registry import any_backend_installed
+from macft.backends.self_check.runner import self_checked
 from macft.convert.verification.contents import SAMPLE_TEXTS
 from macft.data.batching.batches import Batcher
 from macft.data.examples import ExampleBuilder, Examples, Tokens
@@ -54,13 +55,13 @@ def checking_device(weights: Weights, library_backend: str | None) -> Device | N
 
     `library_backend` is the backend of the library that the export is for.
     """
-    if not (is_installed("mlx") or is_installed("torch")):
+    if not any_backend_installed():
         return None
     # Only mlx-lm can tell whether it reads the tensors of an unverified family as they were written.
     involves_mlx_lm = weights.is_mlx or library_backend == "mlx"
     needs_mlx = involves_mlx_lm and not weights.architecture.family.verified
     machine = Machine(backend="mlx" if needs_mlx else "auto", dtype="float32")
-    return prove(choose_device(machine), streams=True)
+    return self_checked(choose_device(machine), streams=True)
 
 
 def model_outputs(

@@ -6,8 +6,8 @@ from typing import TypedDict
 
 import numpy as np
 
-from macft.backends.choice import backend_module, is_installed
 from macft.backends.devices import Device
+from macft.backends.registry import BACKENDS
 from macft.convert.formats.base import ExportFormat
 from macft.convert.request import ExportRequest
 from macft.convert.verification.contents import CheckFailed
@@ -174,7 +174,7 @@ def _outputs_in_library(
     library = export_format.library
     if not library.backend:
         raise _LibraryCheckSkipped("macft read the file back itself, and did not run it or its tokenizer there")
-    if not (is_installed(library.backend) and is_importable(library.package)):
+    if not (BACKENDS[library.backend].is_installed() and is_importable(library.package)):
         raise _LibraryCheckSkipped(f"it needs {library.name} and {library.backend} installed")
     parameters = sum(math.prod(weight.shape) for weight in request.base.stored.values())
     if parameters > _MAX_PARAMETERS_FOR_LIBRARY:
@@ -191,8 +191,8 @@ def _outputs_in_library(
         adapter_folder = folder
     vocab_size = source.model.architecture.vocab_size
     try:
-        reference = backend_module(library.backend, "reference")
-        outputs = reference.outputs(model_folder, adapter_folder, source.metadata.labels, sequences, vocab_size)
+        backend = BACKENDS[library.backend]
+        outputs = backend.reference_outputs(model_folder, adapter_folder, source.metadata.labels, sequences, vocab_size)
     except (ValueError, TypeError, KeyError) as error:
         raise CheckFailed(f"{library.name} cannot load it ({first_line(error)[:150]})") from error
     if outputs is None:

@@ -28,7 +28,7 @@ from macft.inference.generation.completions import Completion, TextCompletion
 from macft.inference.generation.prompt_lookup import draft
 from macft.models.architecture import Architecture
 from macft.notices import notice
-from macft.planning.cache_room import cache_room
+from macft.planning.kv_cache import kv_cache_budget
 from macft.runtime.engine import Engine
 
 # Prompt tokens in one pass. More would stall the rows that are decoding, and fewer would hardly save memory.
@@ -78,8 +78,8 @@ class Generator:
         """`memory_share` is the fraction of the engine's spare memory that the KV cache may take."""
         self._engine = engine
         self._architecture = engine.architecture
-        self.room = cache_room(engine.architecture, engine.device, int(memory_share * engine.spare_bytes))
-        self._initial_max_rows = self.room.most_rows
+        self.room = kv_cache_budget(engine.architecture, engine.device, int(memory_share * engine.free_bytes))
+        self._initial_max_rows = self.room.max_rows
         self._waiting: deque[Completion] = deque()
         self._active: list[_Row] = []
         """The rows that are in prefill or decoding, the oldest first."""
@@ -108,7 +108,7 @@ class Generator:
         if [NOT_FINITE] in new_tokens.values():
             self._preempt_all()  # Such values would spoil the next row in the slot, even behind a mask.
             if self._engine.upcast():
-                self.room = cache_room(self._architecture, self._engine.device, self.room.spare_bytes)
+                self.room = kv_cache_budget(self._architecture, self._engine.device, self.room.free_bytes)
                 return []
 
         for completion, tokens in new_tokens.items():
@@ -123,7 +123,7 @@ class Generator:
 
     def restore_batch_size(self) -> None:
         """Undoes the smaller batches that running out of memory forced."""
-        self.room = replace(self.room, most_rows=self._initial_max_rows)
+        self.room = replace(self.room, max_rows=self._initial_max_rows)
 
     # One forward pass.
 
@@ -314,7 +314,7 @@ class Generator:
 
         It is the start of the row's prompt that saves the most tokens, over this row and the ones that wait behind it.
         """
-        if not self._architecture.family.verified or self.room.most_rows == 1:
+        if not self._architecture.family.verified or self.room.max_rows == 1:
             return None
         shareable = row.completion.prompt[:-1]  # The row needs the last token's logits, so it computes that itself.
         prefix = self._prefix
@@ -367,7 +367,7 @@ class Generator:
         """Halves the number of rows after running out of memory. Returns False if there was only one."""
         if self._rows_at_failure <= 1:
             return False
-        self.room = replace(self.room, most_rows=self._rows_at_failure // 2)
+        self.room = replace(self.room, max_rows=self._rows_at_failure // 2)
         return True
 
     def _is_long(self, tokens: list[int]) -> bool:
@@ -404,7 +404,7 @@ def generate_in_order(engine: Engine, completions: Iterable[TextCompletion]) -> 
     started: deque[TextCompletion] = deque()
     while True:
         # One batch waits behind the active one, so that free slots are refilled and shared prefixes are seen.
-        vacancies = max(0, 2 * generator.room.most_rows - len(generator))
+        vacancies = max(0, 2 * generator.room.max_rows - len(generator))
         for completion in islice(not_started, vacancies):
             generator.add(completion)
             started.append(completion)

@@ -118,7 +118,7 @@ class FlatAttention:
         value_cache[mask.slots, :, mask.positions] = v.squeeze(2)
         k = key_cache[:num_tokens, :, in_view]
         v = value_cache[:num_tokens, :, in_view]
-        if self.context.device.holds_scores(self.architecture, self.attention, 1, 1):
+        if self.context.device.materializes_scores(self.architecture, self.attention, 1, 1):
             return self._unfused(q, k, v, scale, sinks, mask.visible)
         if len(set(slots.lengths)) == 1:  # With equal lengths, every key in view is visible.
             return self._fused(q, k, v, scale, None)
@@ -154,7 +154,7 @@ class FlatAttention:
             return self._bidirectional(q, k, v, scale, real_keys)
         num_queries = q.shape[2]
         num_keys = k.shape[2]
-        if not self.context.device.holds_scores(self.architecture, self.attention, num_queries, num_keys):
+        if not self.context.device.materializes_scores(self.architecture, self.attention, num_queries, num_keys):
             return self._fused(q, k, v, scale, "causal")
         if num_queries == 1 and num_keys <= (self.attention.window or num_keys):
             return self._unfused(q, k, v, scale, sinks, None)

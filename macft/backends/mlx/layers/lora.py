@@ -108,7 +108,7 @@ class LoraLinear(LoraLayer):
         block = self.context.block
         frozen = dict(self)
         fully_trained = self._fully_trained()
-        fused = self.context.device.multiplies_packed(len(x))
+        fused = self.context.device.uses_quantized_matmul(len(x))
         dropout = self.context.dropout
         scale = block.lora_scales.get(self.lora_path, 0.0)
         if dropout_keys is not None:
