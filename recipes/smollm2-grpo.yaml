@@ -1,7 +1,7 @@
-# A small chat model learns from rewards to answer briefly and rightly, in a few minutes on a CPU.
+# A small chat model learns from rewards (GRPO) to answer briefly and correctly, in a few minutes on a CPU.
 model: HuggingFaceTB/SmolLM2-135M-Instruct
 task: grpo
-reward: [f1, exact]  # f1 gives part marks, so there is something to learn from the first step
+reward: [f1, exact]  # f1 gives partial credit, so there is something to learn from the first step
 data:
   train: data/neighbours.csv  # 240 questions, made from model-written patterns
   valid: 0.2
