@@ -36,13 +36,13 @@ def chat_model(tmp_path_factory):
 def shown(look, llama):
     """Each example as text, with its trained tokens between ⟦ and ⟧."""
 
-    def texts(*given, **changes):
+    def texts(*arguments, **changes):
         decode = open_model(str(changes.get("model", llama))).tokenizer.decode
 
         def text(example):
             pieces = groupby(zip(example["tokens"], example["trained"]), key=lambda pair: pair[1])
             return "".join(("⟦{}⟧" if on else "{}").format(decode([t for t, _ in run])) for on, run in pieces)
 
-        return list(map(text, look(*given, **changes)["examples"]))
+        return list(map(text, look(*arguments, **changes)["examples"]))
 
     return texts

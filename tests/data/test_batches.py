@@ -15,7 +15,8 @@ from macft.models.architecture import read_architecture
 
 def branching_examples(seed):
     """From a vocabulary of three, so that rows share prefixes of every length."""
-    random, builder = np.random.default_rng(seed), ExampleBuilder()
+    random = np.random.default_rng(seed)
+    builder = ExampleBuilder()
     trunk = random.integers(0, 3, random.choice([0, 100])).tolist()
     for row in range(random.integers(1, 14)):
         ids = trunk + random.integers(0, 3, random.integers(2, random.choice([6, 200]))).tolist()
@@ -26,7 +27,8 @@ def branching_examples(seed):
 @pytest.mark.parametrize("seed", range(40))
 @pytest.mark.parametrize("rounding", [FINE, USUAL, COARSE], ids=["fine", "usual", "coarse"])
 def test_each_token_attends_to_its_own_prefix_and_nothing_else(rounding, seed, llama):
-    examples, architecture = branching_examples(seed), read_architecture(llama)
+    examples = branching_examples(seed)
+    architecture = read_architecture(llama)
     blocks, varlen = (
         Batcher(architecture, 1, varlen, rounding=rounding).arrange(examples, range(len(examples)))
         for varlen in (False, True)
@@ -46,20 +48,23 @@ def test_each_token_attends_to_its_own_prefix_and_nothing_else(rounding, seed, l
     ]
     assert {place: slots[blocks.layout.token_slots[place]] for place in expected} == expected
 
-    layout, seen = varlen.layout, {}
+    layout = varlen.layout
+    seen = {}
     keys = np.arange(varlen.size) if layout.keys is None else layout.keys
     for first, last, start, end in zip(
         layout.cu_seqlens_q, layout.cu_seqlens_q[1:], layout.cu_seqlens_k, layout.cu_seqlens_k[1:]
     ):
         seen |= {place: keys[start : end - (last - place) + 1].tolist() for place in range(first, last)}
         assert end - start <= layout.max_seqlen
-    assert len(seen) == varlen.size and {place: seen[place] for place in expected} == expected
+    assert len(seen) == varlen.size
+    assert {place: seen[place] for place in expected} == expected
 
 
 @pytest.mark.parametrize("seed", range(20))
 @pytest.mark.parametrize("least_share", [0.02, 0.5])
 def test_a_split_keeps_every_example_and_respects_the_cap(least_share, seed, llama):
-    examples, cap = branching_examples(seed), 40 * (seed + 1)
+    examples = branching_examples(seed)
+    cap = 40 * (seed + 1)
     batcher = Batcher(read_architecture(llama), 1, least_share=least_share)
     parts = batcher.split(examples, range(len(examples)), cap)
     assert sorted(index for part in parts for index in part) == list(range(len(examples)))
@@ -74,7 +79,8 @@ def test_no_other_cuts_are_cheaper(seed):
     every = ([0, *cuts, count] for size in range(count) for cuts in combinations(range(1, count), size))
     allowed = [edges for edges in every if all(stop <= reach[start] for start, stop in pairwise(edges))]
     edges = [0, *(span.stop for span in cheapest_cuts(costs, reach.__getitem__))]
-    assert edges in allowed and costs[edges[:-1]].sum() == min(costs[own[:-1]].sum() for own in allowed)
+    assert edges in allowed
+    assert costs[edges[:-1]].sum() == min(costs[other_edges[:-1]].sum() for other_edges in allowed)
 
 
 def test_rows_with_one_prompt_stay_together_where_they_fit(llama):
@@ -88,11 +94,13 @@ def test_rows_with_one_prompt_stay_together_where_they_fit(llama):
 @pytest.mark.parametrize("rounding", [FINE, COARSE])
 @pytest.mark.parametrize("seed", range(10))
 def test_the_last_block_finishes_each_loss_position_once(seed, rounding, llama):
-    examples, batcher = branching_examples(seed), Batcher(read_architecture(llama), 1, rounding=rounding)
+    examples = branching_examples(seed)
+    batcher = Batcher(read_architecture(llama), 1, rounding=rounding)
     examples.loss_mask[:] &= np.random.default_rng(seed).random(len(examples.loss_mask)) < 0.02 * seed
     examples.loss_mask[[examples.spans(index)[0].stop - 1 for index in range(len(examples))]] = True
     needed = batcher.last_layer_positions(arranged := batcher.arrange(examples, range(len(examples)))).tolist()
-    assert set(arranged.loss_positions.tolist()) <= set(needed) and len(set(needed)) == len(needed) < arranged.size
+    assert set(arranged.loss_positions.tolist()) <= set(needed)
+    assert len(set(needed)) == len(needed) < arranged.size
 
 
 @pytest.mark.parametrize(("count", "batch_size", "ranks"), [(1, 8, 2), (10, 3, 2), (64, 8, 3), (17, 16, 4)])
@@ -107,18 +115,18 @@ def test_each_epoch_uses_every_example_once_over_all_ranks(count, batch_size, ra
 
 def test_sizes_are_few_and_waste_little():
     sizes = {count: round_up(count, 16, 16) for count in range(1, 4097)}
-    assert len(set(sizes.values())) == 80 and all(
-        0 <= size - count < max(16, count / 16) for count, size in sizes.items()
-    )
+    assert len(set(sizes.values())) == 80
+    assert all(0 <= size - count < max(16, count / 16) for count, size in sizes.items())
 
 
 def test_dropout_masks_have_the_right_rate_and_no_pattern():
-    tokens, features = np.full(2000, 7, np.int32), dropout_keys("layer", 256)
+    tokens = np.full(2000, 7, np.int32)
+    features = dropout_keys("layer", 256)
     first, second = (prefix_hashes(tokens, seed)[:, None] * features < dropout_threshold(0.25) for seed in (1, 2))
-    assert first.mean() == pytest.approx(0.25, abs=0.003) and (first & second).mean() == pytest.approx(
-        0.0625, abs=0.003
-    )
-    assert first.mean(axis=0).std() < 0.012 and first.mean(axis=1).std() < 0.035
+    assert first.mean() == pytest.approx(0.25, abs=0.003)
+    assert (first & second).mean() == pytest.approx(0.0625, abs=0.003)
+    assert first.mean(axis=0).std() < 0.012
+    assert first.mean(axis=1).std() < 0.035
 
 
 def examples_with_images(*images):

@@ -53,11 +53,13 @@ def long_chat(turns):
 
 @pytest.mark.parametrize("name", ["qwen2_5", "llama3_2", "gemma3", "qwen3", "gptoss", "mistral"])
 def test_windows_give_what_rendering_each_turn_gives(name, tmp_path, monkeypatch):
-    template, chat = templates.make_template(templates.template_text(name), tmp_path), long_chat(14)
+    template = templates.make_template(templates.template_text(name), tmp_path)
+    chat = long_chat(14)
     chat[9] |= {"weight": 0}
-    found = templates.trained_runs(template, chat)
+    windowed = templates.trained_runs(template, chat)
     monkeypatch.setattr(rendering, "_render_in_windows", lambda *_: None)
-    assert found == templates.trained_runs(template, chat) and len(found[1]) == 13
+    assert windowed == templates.trained_runs(template, chat)
+    assert len(windowed[1]) == 13
 
 
 def test_a_template_that_numbers_its_turns_is_not_cut_into_windows(tmp_path):
@@ -68,7 +70,9 @@ def test_a_template_that_numbers_its_turns_is_not_cut_into_windows(tmp_path):
 
 
 def test_ten_times_the_turns_render_about_ten_times_the_messages(tmp_path, monkeypatch):
-    template, rendered, render = templates.make_template(tiny.CHATML, tmp_path), [], Renderer.__call__
+    template = templates.make_template(tiny.CHATML, tmp_path)
+    rendered = []
+    render = Renderer.__call__
     monkeypatch.setattr(Renderer, "__call__", lambda s, m, *a, **k: rendered.append(len(m)) or render(s, m, *a, **k))
 
     def cost(turns):
@@ -81,13 +85,14 @@ def test_ten_times_the_turns_render_about_ten_times_the_messages(tmp_path, monke
 
 @pytest.mark.parametrize("sentencepiece", [False, True], ids=["bytes", "sentencepiece"])
 def test_a_long_text_in_pieces_gives_the_tokens_of_the_whole(sentencepiece, tmp_path, monkeypatch):
-    tokenizer, chance = templates.make_template(tiny.CHATML, tmp_path, sentencepiece).tokenizer, random.Random(0)
+    tokenizer = templates.make_template(tiny.CHATML, tmp_path, sentencepiece).tokenizer
+    rng = random.Random(0)
     monkeypatch.setattr(long_texts, "LONG", 700)
     words = [word for row in tiny.corpus() for word in row["messages"][1]["content"].split()]
     for pieces in ([*words, *[" "] * len(words), "\n\n", "<|im_end|>", "海", "🌊"], words, ["a"], [" ", "\n"]):
-        text = "".join(chance.choices(pieces, k=3000))
-        whole = tokenizer.library(text, add_special_tokens=False)["input_ids"]
-        assert long_texts.encode_in_pieces(text, tokenizer.encode) == whole
+        text = "".join(rng.choices(pieces, k=3000))
+        expected = tokenizer.library(text, add_special_tokens=False)["input_ids"]
+        assert long_texts.encode_in_pieces(text, tokenizer.encode) == expected
 
 
 def test_prompts_rendered_together_are_those_rendered_alone(look, tmp_path, monkeypatch):
@@ -97,6 +102,7 @@ def test_prompts_rendered_together_are_those_rendered_alone(look, tmp_path, monk
     rows = [{"messages": long_chat(90)[2 * n : 2 * n + 2 + 2 * (n % 20 == 0)]} for n in range(80)]
     rows[30]["messages"][0]["content"], rows[31]["messages"][1]["content"] = "<|im_end|>", ""
     monkeypatch.setattr("macft.tasks.sft._ROWS_AHEAD", 4)
-    found = look(rows, data__chat_template=path)
+    summary = look(rows, data__chat_template=path)
     monkeypatch.setattr(Renderer, "prefetch", lambda *_: None)
-    assert found == look(rows, data__chat_template=path) and [row["line"] for row in found["skipped"]] == [10, 32]
+    assert summary == look(rows, data__chat_template=path)
+    assert [row["line"] for row in summary["skipped"]] == [10, 32]

@@ -72,16 +72,18 @@ def template_text(name):
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_answer_and_its_end_are_trained_after_generations_prompt(name, sentencepiece, tmp_path):
     template, (end, _, examples) = make_template(template_text(name), tmp_path, sentencepiece), FAMILIES[name]
-    count, found = trained_runs(template, CHAT)
-    assert count == examples and len(found) == 3
-    for turn, (prompt, answer) in enumerate(found):
+    count, trained_turns = trained_runs(template, CHAT)
+    assert count == examples
+    assert len(trained_turns) == 3
+    for turn, (prompt, answer) in enumerate(trained_turns):
         assert re.fullmatch(rf"\s*(<think>\s*</think>\s*)?{re.escape(ANSWERS[turn])} ?{re.escape(end)}", answer)
         before = normalize_messages(template, CHAT[: 2 * turn + 2])
         stock = template.tokenizer.library.apply_chat_template(
             before, chat_template=template.text, add_generation_prompt=True
         )
         assert prompt == stock["input_ids"] == render_prompt(template, CHAT[: 2 * turn + 2])
-        assert prompt[:2] != [0, 0] and "Be a captain." in template.tokenizer.decode(prompt)
+        assert prompt[:2] != [0, 0]
+        assert "Be a captain." in template.tokenizer.decode(prompt)
 
 
 def tool_chat(arguments):
@@ -97,26 +99,29 @@ def test_tool_calls_are_trained_or_the_template_is_refused(name, tmp_path):
         with pytest.raises((BadRow, TemplateRefusal), match="plain-tools"):
             trained_runs(template, tool_chat({"city": "Oslo"}), TOOLS)
         return
-    _, found = trained_runs(template, tool_chat({"city": "Oslo"}), TOOLS)
-    (_, call), (prompt, answer) = found
-    assert '{"city": "Oslo"}' in call and "weather" in call and "Stormy" not in call + answer and ANSWERS[0] in answer
+    _, trained_turns = trained_runs(template, tool_chat({"city": "Oslo"}), TOOLS)
+    (_, call), (prompt, answer) = trained_turns
+    assert '{"city": "Oslo"}' in call
+    assert "weather" in call
+    assert "Stormy" not in call + answer
+    assert ANSWERS[0] in answer
     assert all(word in template.tokenizer.decode(prompt) for word in ("Stormy", "The weather"))
-    assert trained_runs(template, tool_chat('{"city":"Oslo"}'), TOOLS)[1] == found
+    assert trained_runs(template, tool_chat('{"city":"Oslo"}'), TOOLS)[1] == trained_turns
     turns = zip(
         ["human", "function_call", "observation", "gpt"],
         ["Hi", '{"name": "weather", "arguments": {"city": "Oslo"}}', "Stormy", ANSWERS[0]],
     )
     assert (
         trained_runs(template, [{"from": a, "value": b} for a, b in turns], json.dumps([TOOLS[0]["function"]]))[1]
-        == found
+        == trained_turns
     )
 
 
 def test_a_template_that_takes_arguments_only_as_text(tmp_path):
     calls = "{% for c in m.tool_calls or [] %}{{ c.function.name + c.function.arguments }}{% endfor %}"
     text = "{% for m in messages %}{{ m.content }}" + calls + ";{% endfor %}"
-    _, found = trained_runs(make_template(text, tmp_path), tool_chat({"city": "Oslo"}))
-    assert [answer for _, answer in found] == ['weather{"city": "Oslo"};</s>', "Ahoy, matey!;</s>"]
+    _, trained_turns = trained_runs(make_template(text, tmp_path), tool_chat({"city": "Oslo"}))
+    assert [answer for _, answer in trained_turns] == ['weather{"city": "Oslo"};</s>', "Ahoy, matey!;</s>"]
 
 
 @pytest.mark.parametrize(
@@ -124,11 +129,11 @@ def test_a_template_that_takes_arguments_only_as_text(tmp_path):
 )
 def test_reasoning_is_trained_or_the_template_is_refused(answer, tmp_path):
     chat = [CHAT[1], {"role": "assistant"} | answer] * 2
-    _, found = trained_runs(make_template(template_text("qwen3"), tmp_path), chat)
-    assert [text for _, text in found] == ["<think>\nHm\n</think>\n\nYes<|im_end|>"] * 2
+    _, trained_turns = trained_runs(make_template(template_text("qwen3"), tmp_path), chat)
+    assert [text for _, text in trained_turns] == ["<think>\nHm\n</think>\n\nYes<|im_end|>"] * 2
     # This one opens the block in its prompt, and strips it from every answer.
-    _, found = trained_runs(make_template(template_text("deepseek_r1_distill"), tmp_path), chat)
-    assert [text for _, text in found] == ["Hm\n</think>\n\nYes<｜end▁of▁sentence｜>"] * 2
+    _, trained_turns = trained_runs(make_template(template_text("deepseek_r1_distill"), tmp_path), chat)
+    assert [text for _, text in trained_turns] == ["Hm\n</think>\n\nYes<｜end▁of▁sentence｜>"] * 2
     without = make_template(template_text("qwen2_5"), tmp_path)
     if "reasoning_content" in answer:
         with pytest.raises(BadRow, match="drops this answer's reasoning"):
@@ -154,7 +159,8 @@ def test_an_answer_that_would_merge_with_its_prompt(sentencepiece, tmp_path):
     ((prompt, answer),) = trained_runs(
         template, [{"role": "user", "content": "Ahoy, ma"}, {"role": "assistant", "content": "tey"}]
     )[1]
-    assert prompt == template.tokenizer.encode(["<s>Ahoy, ma"])[0] and answer == "tey</s>"
+    assert prompt == template.tokenizer.encode(["<s>Ahoy, ma"])[0]
+    assert answer == "tey</s>"
 
 
 @pytest.mark.slow

@@ -103,10 +103,12 @@ def marks_in(value):
 
 
 def check_turn(tokenizer, template, chat, index, tools, prompt_ids, text):
-    prompt, message = tokenizer.decode(prompt_ids), chat[index]
+    prompt = tokenizer.decode(prompt_ids)
+    message = chat[index]
     assert marks_in(text) and Counter(marks_in(text)) == Counter(marks_in(message)), text
     shown = Counter(marks_in(prompt))
-    assert set(shown.values()) == {1} and set(shown) <= set(marks_in([chat[:index], tools]))
+    assert set(shown.values()) == {1}
+    assert set(shown) <= set(marks_in([chat[:index], tools]))
     # Templates may leave reasoning out of earlier turns, and gpt-oss takes the text beside a call for that.
     assert {mark for mark in marks_in([chat[:index], tools]) if not mark.startswith("Why")} <= set(shown), prompt
 
@@ -128,27 +130,30 @@ def check_turn(tokenizer, template, chat, index, tools, prompt_ids, text):
 
 
 def check_pair(model, path, kind):
-    chat, tools = CHATS[kind], TOOLS if kind in CALLS else None
-    given = list(map(tagged, chat)) if "tags" in kind else chat
+    chat = CHATS[kind]
+    tools = TOOLS if kind in CALLS else None
+    stored_chat = list(map(tagged, chat)) if "tags" in kind else chat
     settings = {"model": model.name, "data.chat_template": path, "data.valid": "none"}
-    recipe = load_recipe(settings | {"data.train": [{"messages": given, "tools": tools}]})
+    recipe = load_recipe(settings | {"data.train": [{"messages": stored_chat, "tools": tools}]})
     try:
         dataset = prepare(recipe, read_data(recipe, model, None, None))
     except MacftError as error:
         assert re.search(r"data\.(chat_template|template_options)", str(error)), error
         return False
-    train, template, tokenizer = dataset.train, dataset.reading.template, model.tokenizer
+    train = dataset.train
+    template = dataset.reading.template
+    tokenizer = model.tokenizer
     spans = [train.spans(example)[0] for example in range(len(train))]
-    found = [
+    trained_turns = [
         run for s in spans for run in templates.runs_of(train.tokens[s].tolist(), train.loss_mask[s], tokenizer.decode)
     ]
     answers = [index for index, message in enumerate(chat) if message["role"] == "assistant"]
-    assert len(found) == len(answers)
-    stock_chat = read_conversation(chat if template.takes_reasoning else given).messages
-    for index, (prompt_ids, text) in zip(answers, found):
+    assert len(trained_turns) == len(answers)
+    reference_chat = read_conversation(chat if template.takes_reasoning else stored_chat).messages
+    for index, (prompt_ids, text) in zip(answers, trained_turns):
         check_turn(tokenizer, template, chat, index, tools, prompt_ids, text)
         stock = tokenizer.library.apply_chat_template(
-            normalize_messages(template, stock_chat[:index]),
+            normalize_messages(template, reference_chat[:index]),
             tools,
             chat_template=template.text,
             add_generation_prompt=True,
@@ -166,10 +171,12 @@ def base(tmp_path_factory):
 def test_every_template_is_right_or_refused_with_a_way_out(base, tmp_path):
     if not templates.NAMES:
         pytest.skip("trl is not installed")
-    counts, problems = Counter(), []
+    counts = Counter()
+    problems = []
     for name in templates.NAMES:
         templates.make_tokenizer(templates.template_text(name)).save_pretrained(tmp_path / name)
-        model, path = replace(base, tokenizer_folder=tmp_path / name), templates.FOLDER / f"{name}.jinja"
+        model = replace(base, tokenizer_folder=tmp_path / name)
+        path = templates.FOLDER / f"{name}.jinja"
         cannot = next((kinds for pattern, kinds in CANNOT.items() if re.fullmatch(pattern, name)), set(CHATS))
         for kind in CHATS:
             try:
@@ -180,7 +187,8 @@ def test_every_template_is_right_or_refused_with_a_way_out(base, tmp_path):
                 problems.append(f"{name}, {kind}: {str(error)[:300]!r}")
     print(f"{len(templates.NAMES)} templates, {len(CHATS)} chats: {dict(counts)}")
     assert not problems, "\n".join(problems)
-    assert len(templates.NAMES) > 50 and counts["right"] > 2 * counts["refused"]
+    assert len(templates.NAMES) > 50
+    assert counts["right"] > 2 * counts["refused"]
 
 
 @pytest.mark.parametrize(

@@ -75,7 +75,8 @@ SAVED_TABLES = {
 @pytest.mark.parametrize("name", SAVED_TABLES)
 def test_tables(name, look):
     expected = essence(look(RECORDS))
-    assert expected[:2] == ("classify", ["NA", "no", "yes"]) and essence(look(name, SAVED_TABLES[name])) == expected
+    assert expected[:2] == ("classify", ["NA", "no", "yes"])
+    assert essence(look(name, SAVED_TABLES[name])) == expected
 
 
 @pytest.mark.parametrize("separator", ",;\t|")
@@ -84,12 +85,13 @@ def test_tables(name, look):
 )
 def test_punctuation_in_the_texts_is_never_taken_for_the_separator(separator, header, tmp_path):
     texts = ["Well, no, not yet, sir", "for (i; j; k) { a|b; }", "x = 1; y = 2; z = 3", "it's 'a', b | c", 'a "b", c']
-    chance, path = random.Random(0), tmp_path / "rows.csv"
+    rng = random.Random(0)
+    path = tmp_path / "rows.csv"
     for count, title in itertools.product((1, 2, 5, 40), ("", "Export of 3 May, 2026; final\n\n", "Tickets\n")):
-        rows = [chance.choices(texts, k=len(header)) for _ in range(count)]
+        rows = [rng.choices(texts, k=len(header)) for _ in range(count)]
         path.write_text(title + table(header, rows, delimiter=separator))
-        found = [row.fields for row in readers.read_file(path, Data(train=path))]
-        assert found == [dict(zip(header, row)) for row in rows], path.read_text()
+        fields = [row.fields for row in readers.read_file(path, Data(train=path))]
+        assert fields == [dict(zip(header, row)) for row in rows], path.read_text()
 
 
 def test_quotation_marks_in_an_unquoted_tsv_are_text(look):
@@ -144,7 +146,8 @@ def test_plain_text_by_paragraphs_or_lines(look):
 
 def test_several_files_folders_of_splits_and_tables_in_memory(look, tmp_path, monkeypatch):
     datasets = pytest.importorskip("datasets")
-    expected, folder = essence(look(RECORDS)), tmp_path / "splits"
+    expected = essence(look(RECORDS))
+    folder = tmp_path / "splits"
     folder.mkdir()
     for name, rows in {
         "Train-1": LABELLED[:3],
@@ -170,8 +173,9 @@ def test_several_files_folders_of_splits_and_tables_in_memory(look, tmp_path, mo
     for source in [*sources, pd.DataFrame(RECORDS), encoded, tmp_path / "encoded.parquet"]:
         assert essence(look(source)) == expected
     for source in (folder, tmp_path / "saved"):
-        found = look(source, data__valid="auto")
-        assert found["rows"] == {"train": 5, "valid": 2} and len(found["in_train_and_valid"]) == 2
+        summary = look(source, data__valid="auto")
+        assert summary["rows"] == {"train": 5, "valid": 2}
+        assert len(summary["in_train_and_valid"]) == 2
 
 
 @pytest.mark.parametrize(
@@ -252,11 +256,15 @@ def zipped_zeros():
 def test_input_past_a_limit_is_refused_quickly_and_in_little_memory(name, make, phrase, look):
     from macft.backends.host_memory import ResidentPeak, resident
 
-    content, _ = make(), look(RECORDS)
-    peak, before, started = ResidentPeak(), resident(), time.process_time()
+    content = make()
+    _ = look(RECORDS)
+    peak = ResidentPeak()
+    before = resident()
+    started = time.process_time()
     with pytest.raises(macft.MacftError, match=phrase):
         look(name, content)
-    assert time.process_time() - started < 10 and peak.take() - before < 600 << 20
+    assert time.process_time() - started < 10
+    assert peak.take() - before < 600 << 20
 
 
 def test_a_file_past_the_size_limit_is_not_opened(look, tmp_path):
@@ -271,12 +279,14 @@ def test_damaged_files_give_rows_or_a_clear_error(name, llama, tmp_path):
     from macft.models.base import open_model
     from macft.tasks.dataset import prepare, read_data
 
-    whole, chance, model = (SAVED_TABLES | SAVED_CHATS)[name], random.Random(name), open_model(str(llama))
+    undamaged = (SAVED_TABLES | SAVED_CHATS)[name]
+    rng = random.Random(name)
+    model = open_model(str(llama))
     for _ in range(25):
-        content = bytearray(whole if isinstance(whole, bytes) else whole.encode())
-        for _ in range(chance.randint(1, 3)):
-            at = chance.randrange(len(content) + 1)
-            content[at : at + chance.choice([0, 1, 9, 10**6])] = chance.choice(
+        content = bytearray(undamaged if isinstance(undamaged, bytes) else undamaged.encode())
+        for _ in range(rng.randint(1, 3)):
+            at = rng.randrange(len(content) + 1)
+            content[at : at + rng.choice([0, 1, 9, 10**6])] = rng.choice(
                 [b"", b'"', b"\0", b"[", b"}", b",", b"\n", b"null", b"\xff", b"\\ud800"]
             )
         (tmp_path / name).write_bytes(content)

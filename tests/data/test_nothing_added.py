@@ -25,9 +25,11 @@ def calling(name, **arguments):
 
 
 def test_a_schema_adds_no_nulls_and_json_keeps_its_own(shown, chat_model, tmp_path):
-    rows, model = [calling("weather", city="Oslo"), calling("timer", minutes=4)], chat_model("qwen2_5")
+    rows = [calling("weather", city="Oslo"), calling("timer", minutes=4)]
+    model = chat_model("qwen2_5")
     expected = shown(rows, model=model)
-    assert '{"minutes": 4}' in expected[1] and "null" not in "".join(expected)
+    assert '{"minutes": 4}' in expected[1]
+    assert "null" not in "".join(expected)
     pq.write_table(pa.Table.from_pylist(rows), path := tmp_path / "rows.parquet")
     for source in (path, pd.read_parquet(path), datasets.Dataset(pq.read_table(path))):
         assert shown(source, model=model) == expected
@@ -50,7 +52,8 @@ def test_markers_in_any_text_stay_text_in_training_and_generation(sentencepiece,
 
     clean, typed = (templates.trained_runs(template, chat(text))[1] for text in ("Hi", BREAK_OUT))
     assert [t for t in typed[1][0] if t in markers] == [t for t in clean[1][0] if t in markers]
-    assert template.tokenizer.decode(typed[1][0]).count(BREAK_OUT) == 4 and typed[1][1] == BREAK_OUT + ".<|im_end|>"
+    assert template.tokenizer.decode(typed[1][0]).count(BREAK_OUT) == 4
+    assert typed[1][1] == BREAK_OUT + ".<|im_end|>"
     assert render_prompt(template, chat(BREAK_OUT)[:2]) == typed[0][0]
     assert capsys.readouterr().err.count("kept as plain text") == 1
 
@@ -65,8 +68,8 @@ def test_plain_text_keeps_its_markers_and_gets_no_second_end(look, llama):
 def test_a_prompt_that_has_the_template_gets_no_second_one(end, look, llama):
     expected = open_model(str(llama)).tokenizer.encode([OPENED + "The Baltic.<|im_end|>"])[0]
     for changes in ({}, {"data__chat_template": "raw"}):
-        (found,) = look([{"prompt": OPENED, "completion": "The Baltic." + end}], **changes)["examples"]
-        assert found["tokens"] == expected
+        (example,) = look([{"prompt": OPENED, "completion": "The Baltic." + end}], **changes)["examples"]
+        assert example["tokens"] == expected
 
 
 @pytest.mark.parametrize("prompt", ["<s>[INST] Name a sea. [/INST]", "<start_of_turn>user\nName a sea.<end_of_turn>"])
@@ -91,8 +94,8 @@ def test_raw_texts_that_end_at_another_stop_token_get_no_second_end(shown, tmp_p
     tokenizer = tiny.byte_level_tokenizer(("<s>", "<end>", "</s>"), None)
     model = tiny.make_model(tmp_path / "model", tokenizer=tokenizer, eos_token_id=[1, 2])
     rows = [{"prompt": "Sea? ", "completion": f"Baltic{end}"} for end in ("<end>\n", "</s>", "")]
-    found = shown(rows, model=model, data__chat_template="raw")
-    assert found == [f"<s>Sea? ⟦Baltic{end}⟧" for end in ("<end>", "</s>", "</s>")]
+    texts = shown(rows, model=model, data__chat_template="raw")
+    assert texts == [f"<s>Sea? ⟦Baltic{end}⟧" for end in ("<end>", "</s>", "</s>")]
 
 
 def test_outside_quotes_an_indent_is_kept_and_padding_is_not(shown):

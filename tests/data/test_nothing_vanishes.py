@@ -28,7 +28,8 @@ def test_a_turn_that_is_marked_in_any_spelling_is_context(shown):
     rows = [{"messages": [CHAT[0], assistant("Wrong.", **flag), *CHAT]} for flag in OFF]
     rows += [{"messages": [CHAT[0], assistant("Wrong."), *CHAT], "loss_mask": [0, 0, 0, 1]}]
     texts = shown(rows)
-    assert list(map(trained, texts)) == [["The Baltic.<|im_end|>"]] * len(rows) and all("Wrong." in t for t in texts)
+    assert list(map(trained, texts)) == [["The Baltic.<|im_end|>"]] * len(rows)
+    assert all("Wrong." in t for t in texts)
 
 
 def test_a_turn_that_is_marked_to_be_trained_is(shown):
@@ -56,8 +57,10 @@ def test_a_flag_that_could_mean_either_stops_the_run(flag, look):
     ],
 )
 def test_what_is_left_out_is_named_once(row, what, look, capsys):
-    ((found, line, rows),) = unused(look([row, row | ({"label": "bad"} if "label" in row else {})]))
-    assert what in found and (line, rows) == (1, 2) and capsys.readouterr().err.count(what) == 1
+    ((description, line, rows),) = unused(look([row, row | ({"label": "bad"} if "label" in row else {})]))
+    assert what in description
+    assert (line, rows) == (1, 2)
+    assert capsys.readouterr().err.count(what) == 1
 
 
 @pytest.mark.slow
@@ -71,9 +74,10 @@ def test_a_key_that_first_appears_late_counts(look, monkeypatch):
     monkeypatch.setattr("macft.data.reading.shapes.SAMPLE_ROWS", 3)
     plain = [{"instruction": f"Add {number}", "output": "Done"} for number in range(6)]
     late = {"instruction": "Add", "input": "2 and 3", "system": "Be exact.", "output": "5", "grade": "A"}
-    found, alone = look([*plain, late]), look([late])
-    assert found["examples"][-1]["tokens"] == alone["examples"][0]["tokens"]
-    assert unused(found) == [("the column grade", 7, 1)]
+    summary = look([*plain, late])
+    alone = look([late])
+    assert summary["examples"][-1]["tokens"] == alone["examples"][0]["tokens"]
+    assert unused(summary) == [("the column grade", 7, 1)]
     flags = [{"text": "A", "sea": number % 2, "sky": 1} for number in range(6)] + [{"text": "B", "food": 1}]
     assert look(flags)["labels"] == ["food", "sea", "sky"]
 
@@ -126,8 +130,9 @@ def test_flags_may_stand_for_a_row_or_for_each_answer(look, shown):
     twice = [CHAT[0], assistant("Wrong."), *CHAT]
     rows = [{"messages": twice, "loss_mask": [0, 1]}, {"messages": [CHAT[0], twice[1] | {"label": False}, *CHAT]}]
     assert list(map(trained, shown(rows))) == [["The Baltic.<|im_end|>"]] * 2
-    found = look([{"messages": CHAT, "weight": 1}, {"messages": twice, "weight": 0}])
-    assert [entry["line"] for entry in found["skipped"]] == [2] and not found["unused"]
+    summary = look([{"messages": CHAT, "weight": 1}, {"messages": twice, "weight": 0}])
+    assert [entry["line"] for entry in summary["skipped"]] == [2]
+    assert not summary["unused"]
 
 
 @pytest.mark.parametrize("value", [["apple", "pear"], ["apple"], [{"type": "file", "name": "a.txt"}]])
@@ -146,7 +151,10 @@ def test_results_are_in_their_calls_order_and_in_one_pair_of_tags(shown, chat_mo
         {"role": "tool", "tool_call_id": city, "content": text} for city, text in (("Oslo", "4"), ("Rome", "20"))
     ]
     stored = [results[1], results[0] | {"content": "<tool_response>\n4\n</tool_response>"}]
-    rows = [{"messages": [CHAT[0], assistant("", tool_calls=calls), *given, CHAT[1]]} for given in (results, stored)]
+    rows = [
+        {"messages": [CHAT[0], assistant("", tool_calls=calls), *tool_messages, CHAT[1]]}
+        for tool_messages in (results, stored)
+    ]
     assert len(set(shown(rows, model=chat_model("qwen2_5")))) == 1
 
 

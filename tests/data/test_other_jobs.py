@@ -63,7 +63,8 @@ def test_each_file_has_a_shape_of_its_own(shown, tmp_path):
 
 
 def test_a_prompt_that_an_answer_repeats_is_there_once_or_the_row_is_skipped(look, shown):
-    question, system = user("Is it open?"), {"role": "system", "content": "Be polite."}
+    question = user("Is it open?")
+    system = {"role": "system", "content": "Be polite."}
     plain = {"prompt": "Is it open?", "chosen": "Yes.", "rejected": "No."}
     assert shown([plain | {"chosen": [question, assistant("Yes.")]}]) == shown([plain])
     one_sided = plain | {"chosen": [system, question, assistant("Yes.")], "rejected": [question, assistant("No.")]}
@@ -73,7 +74,8 @@ def test_a_prompt_that_an_answer_repeats_is_there_once_or_the_row_is_skipped(loo
 def test_grpo_compares_with_the_answer_column_and_not_with_the_chats_last_turn(shown):
     rows = [{"messages": [user("6 times 7?"), assistant("Maybe 41.")], "ground_truth": "42"}]
     (text,) = shown(rows, task="grpo", reward="number")
-    assert text.endswith("assistant\n⟦42<|im_end|>⟧") and "41" not in text
+    assert text.endswith("assistant\n⟦42<|im_end|>⟧")
+    assert "41" not in text
 
 
 def test_an_answer_that_the_prompt_has_begun_is_continued(shown):

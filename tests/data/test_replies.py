@@ -32,11 +32,13 @@ def written(template, message, tools=None):
     return prompt, template.tokenizer.decode(template.tokenizer.encode([text])[0][:-1])
 
 
-def assert_grows_into(replies, prompt, text, tools, whole):
+def assert_grows_into(replies, prompt, text, tools, final_reply):
     for end in range(len(text) + 1):
         if not any(mark.start() < end < mark.end() for mark in replies._tokenizer.ending_markers.finditer(text)):
             part = replies.read(prompt, text[:end], tools, is_whole=False)
-            assert whole.content.startswith(part.content) and whole.reasoning.startswith(part.reasoning), text[:end]
+            assert final_reply.content.startswith(part.content) and final_reply.reasoning.startswith(part.reasoning), (
+                text[:end]
+            )
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -66,14 +68,13 @@ def test_calls_reasoning_and_text_read_back(name, tmp_path):
 
 def test_text_before_a_call_is_kept_and_a_malformed_call_stays_text(tmp_path):
     template = templates.make_template(templates.template_text("plain-tools"), tmp_path)
-    replies, call = (
-        ReplyParser(template.tokenizer, template),
-        '<tool_call>\n{"name":"a", "arguments":{"b":1}}</tool_call>',
-    )
+    replies = ReplyParser(template.tokenizer, template)
+    call = '<tool_call>\n{"name":"a", "arguments":{"b":1}}</tool_call>'
     reply = replies.read([0], f"One moment.\n{call}", TOOLS)
     assert (reply.content, reply.calls) == ("One moment.", [{"name": "a", "arguments": {"b": 1}}])
     for text in (call.replace("1", "one"), call + call[:-20], 'As in {"name": "a", "arguments": {}}'):
-        assert replies.read([0], text, TOOLS).content == text and not replies.read([0], text, TOOLS).calls
+        assert replies.read([0], text, TOOLS).content == text
+        assert not replies.read([0], text, TOOLS).calls
     assert replies.read([0], call).content == call
 
 

@@ -68,11 +68,12 @@ def in_each_format(rows, folder):
 @pytest.mark.parametrize("seed", range(3))
 @pytest.mark.parametrize("kind", KINDS)
 def test_each_format_gives_the_same_examples(kind, seed, look, chat_model, tmp_path):
-    chance, model = random.Random(seed), chat_model("qwen3")
+    chance = random.Random(seed)
+    model = chat_model("qwen3")
     rows = [KINDS[kind](chance) for _ in range(25)]
     expected = look(rows, model=model)
     assert expected["rows"]["train"] > 12
     for source in in_each_format(rows, tmp_path):
-        found = look(source, model=model)
-        assert essence(found) == essence(expected), source
-        assert [e.get("rejected") for e in found["examples"]] == [e.get("rejected") for e in expected["examples"]]
+        summary = look(source, model=model)
+        assert essence(summary) == essence(expected), source
+        assert [e.get("rejected") for e in summary["examples"]] == [e.get("rejected") for e in expected["examples"]]

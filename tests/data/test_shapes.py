@@ -9,7 +9,9 @@ import macft
 from tests.support import runs, samples, tiny
 from tests.support.runs import essence
 
-QUESTION, CONTEXT, ANSWER = "Name the sea.", "It is the largest.", "The Pacific."
+QUESTION = "Name the sea."
+CONTEXT = "It is the largest."
+ANSWER = "The Pacific."
 WHOLE = f"{QUESTION}\n\n{CONTEXT}"
 CHAT = [{"role": "user", "content": WHOLE}, {"role": "assistant", "content": ANSWER}]
 SAME_CHAT = [
@@ -54,9 +56,11 @@ def test_rows_with_nothing_to_train_are_counted_by_line(look, capsys):
         [CHAT[0] | {"content": "\ud83d"}, CHAT[1]],
         CHAT,
     ]
-    found = look([{"messages": messages} for messages in rows])
-    assert found["rows"]["train"] == 2 and [entry["line"] for entry in found["skipped"]] == [2, 3, 4, 5]
-    assert [entry["line"] for entry in found["duplicates"]] == [6] and "an answer is empty" in capsys.readouterr().err
+    summary = look([{"messages": messages} for messages in rows])
+    assert summary["rows"]["train"] == 2
+    assert [entry["line"] for entry in summary["skipped"]] == [2, 3, 4, 5]
+    assert [entry["line"] for entry in summary["duplicates"]] == [6]
+    assert "an answer is empty" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -81,7 +85,8 @@ def test_no_guess_between_two_readings(rows, message, look):
 
 
 def test_each_way_of_writing_several_labels(look):
-    names, chosen = ["card", "fee", "loan"], [["card", "fee"], ["loan"], [], ["card", "loan"], ["card"]]
+    names = ["card", "fee", "loan"]
+    chosen = [["card", "fee"], ["loan"], [], ["card", "loan"], ["card"]]
     marks = [[int(name in labels) for name in names] for labels in chosen]
 
     def read(values, **changes):
@@ -93,7 +98,8 @@ def test_each_way_of_writing_several_labels(look):
         )
 
     expected = read(chosen)
-    assert expected[:2] == ("multilabel", names) and [example[2] for example in expected[2]] == chosen
+    assert expected[:2] == ("multilabel", names)
+    assert [example[2] for example in expected[2]] == chosen
     for join in (str, lambda labels: str(labels).replace(",", ""), "|".join, ", ".join, lambda labels: labels or {}):
         assert read([join(labels) for labels in chosen]) == expected
     assert (
@@ -131,25 +137,21 @@ def test_the_validation_split_is_stratified(look):
 
 def test_long_plain_text_is_split_with_every_token_trained_once(look, llama):
     text = "The ship sailed on through the night. " * 20
-    found, tokens = (
-        look([{"text": text}], data__max_length=50),
-        transformers.AutoTokenizer.from_pretrained(llama)(text).input_ids,
-    )
-    trained = [token for e in found["examples"] for token, wanted in zip(e["tokens"], e["trained"]) if wanted]
-    assert (
-        trained == [*tokens[1:], 2] and found["split"] == 1 and max(len(e["tokens"]) for e in found["examples"]) == 50
-    )
+    summary = look([{"text": text}], data__max_length=50)
+    tokens = transformers.AutoTokenizer.from_pretrained(llama)(text).input_ids
+    trained = [token for e in summary["examples"] for token, wanted in zip(e["tokens"], e["trained"]) if wanted]
+    assert trained == [*tokens[1:], 2]
+    assert summary["split"] == 1
+    assert max(len(e["tokens"]) for e in summary["examples"]) == 50
 
 
 def test_long_chats_are_cut_or_skipped_with_a_count(look, capsys):
     long = "The ship sailed on. " * 30
     rows = [{"prompt": "Hi", "completion": long}, {"prompt": long, "completion": "Hi"}]
-    found = look(rows, data__max_length=40)
-    assert (
-        found["cut"] == 1
-        and [entry["line"] for entry in found["skipped"]] == [2]
-        and found["examples"][0]["tokens"][-1] != 2
-    )
+    summary = look(rows, data__max_length=40)
+    assert summary["cut"] == 1
+    assert [entry["line"] for entry in summary["skipped"]] == [2]
+    assert summary["examples"][0]["tokens"][-1] != 2
     assert "Cut 1 text to 40 tokens" in capsys.readouterr().err
     needed = len(look(rows[1:])["examples"][0]["tokens"])
     with pytest.raises(macft.MacftError, match=f"No answer fits.*data.max_length={needed}"):
@@ -157,17 +159,18 @@ def test_long_chats_are_cut_or_skipped_with_a_count(look, capsys):
 
 
 def test_a_text_past_the_models_context_is_cut_and_keeps_its_frame(look, tiny_model, capsys):
-    found = look(
+    summary = look(
         [{"text": "sea " * 2000, "label": 0}, {"text": "sky", "label": 1}],
         model=tiny_model("roberta"),
         data__max_length=5000,
     )
-    tokens = found["examples"][0]["tokens"]
+    tokens = summary["examples"][0]["tokens"]
     assert (len(tokens), tokens[0], tokens[-1]) == (
         1022,
         0,
         2,
-    ) and "Cut 1 text to 1,022 tokens: by " in capsys.readouterr().err
+    )
+    assert "Cut 1 text to 1,022 tokens: by " in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -176,7 +179,8 @@ def test_rows_of_any_json_give_examples_or_a_clear_error(llama):
     from macft.recipe_files import load_recipe
     from macft.tasks.dataset import prepare, read_data
 
-    chance, model = random.Random(0), open_model(str(llama))
+    chance = random.Random(0)
+    model = open_model(str(llama))
     call = {"role": "assistant", "tool_calls": [{"id": "1", "function": {"name": "f", "arguments": "{}"}}]}
     tools = {"messages": [CHAT[0], call, {"role": "tool", "content": "1"}, CHAT[1]], "tools": [{"name": "f"}]}
     seeds = [
@@ -221,5 +225,5 @@ def test_0_and_1_in_any_spelling_and_a_stray_value_among_them(look):
 
 
 def test_a_chat_with_an_empty_question_is_skipped(look):
-    found = look([{"messages": CHAT}, {"messages": [{"role": "user", "content": None}, CHAT[1]]}])
-    assert [(entry["line"], entry["reason"]) for entry in found["skipped"]] == [(2, "a user's message is empty")]
+    summary = look([{"messages": CHAT}, {"messages": [{"role": "user", "content": None}, CHAT[1]]}])
+    assert [(entry["line"], entry["reason"]) for entry in summary["skipped"]] == [(2, "a user's message is empty")]

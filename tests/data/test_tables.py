@@ -49,17 +49,17 @@ def test_a_table_with_two_header_rows(order, table, look):
 
 
 def test_a_label_that_occurs_once_is_pointed_out(table, look, capsys):
-    found = look(table([["text", "label"], ["Open-ended response", "Response"], *ROWS * 2, ["Nice", "godo"]]))
-    assert [(entry["label"], entry["line"]) for entry in found["rare_labels"]] == [("Response", 2), ("godo", 11)]
+    summary = look(table([["text", "label"], ["Open-ended response", "Response"], *ROWS * 2, ["Nice", "godo"]]))
+    assert [(entry["label"], entry["line"]) for entry in summary["rare_labels"]] == [("Response", 2), ("godo", 11)]
     assert "data.header=2" in capsys.readouterr().err
     assert look(CLEAN[:2])["rare_labels"] == []
 
 
 def test_error_values_are_missing_and_na_is_a_label(table, look):
     broken = [["#REF!", "good"], ["Fine", "#N/A"], ["Fine", "#DIV/0!"], ["#WERT!", "bad"]]
-    found = look(table([["text", "label"], *ROWS, *broken, ["#1 hotel", "N/A"]]))
-    assert [entry["line"] for entry in found["skipped"]] == [6, 7, 8, 9]
-    assert essence(found) == essence(look([*CLEAN, {"text": "#1 hotel", "label": "N/A"}]))
+    summary = look(table([["text", "label"], *ROWS, *broken, ["#1 hotel", "N/A"]]))
+    assert [entry["line"] for entry in summary["skipped"]] == [6, 7, 8, 9]
+    assert essence(summary) == essence(look([*CLEAN, {"text": "#1 hotel", "label": "N/A"}]))
 
 
 def test_brackets_make_a_list_only_beside_lists(table, look):
@@ -77,10 +77,12 @@ def test_predict_and_embed_give_one_result_for_each_row(table, train, tmp_path):
     run = train(data__train=samples.write_rows(tmp_path / "rows.jsonl", samples.labelled()))
     path = table([["id", "text"], [1, "ocean"], [2, ""], [], ["id", "text"], [4, "#N/A"], [5, "moon"]])
     with macft.load(run) as model:
-        found, vectors = model.predict(path), model.embed(path)
-        assert [row["label"] is None for row in found] == [False, True, False, True, False]
-        assert found[::2] == model.predict(["ocean", "text", "moon"])
-        assert np.isnan(vectors[1::2]).all() and np.array_equal(vectors[::2], model.embed(["ocean", "text", "moon"]))
+        predictions = model.predict(path)
+        vectors = model.embed(path)
+        assert [row["label"] is None for row in predictions] == [False, True, False, True, False]
+        assert predictions[::2] == model.predict(["ocean", "text", "moon"])
+        assert np.isnan(vectors[1::2]).all()
+        assert np.array_equal(vectors[::2], model.embed(["ocean", "text", "moon"]))
         assert [row["label"] is None for row in model.predict(table([["text"], ["text"], ["label"]]))] == [False] * 2
     assert runs.macft_cli("predict", run, table([["id", "text"], [1, ""]]), "--out", "out.csv").status == 0
     assert Path("out.csv").read_text(encoding="utf-8-sig").replace('"', "").splitlines()[1:] == [",,,,,1"]
@@ -92,7 +94,8 @@ def test_escape_codes_are_shown_as_text(llama, tmp_path):
     for data in (rows, [{"prompt": code, "completion": code}]):
         path = samples.write_rows(tmp_path / "rows.jsonl", data)
         outcome = runs.macft_cli("data", f"model={llama}", f"data.train={path}")
-        assert "\\x1b[2J" in outcome.out and not set("\x1b\x07\x9b") & set(outcome.out + outcome.err)
+        assert "\\x1b[2J" in outcome.out
+        assert not set("\x1b\x07\x9b") & set(outcome.out + outcome.err)
 
 
 def test_a_merged_cell_above_the_names_is_a_header_row(table, look):
@@ -110,8 +113,9 @@ def test_a_header_that_fits_two_separators_is_not_guessed(look):
 
 
 def test_an_error_value_does_not_mean_that_no_label_applies(table, look):
-    found = look(table([["text", "sea", "sky"], ["A", 1, 0], ["B", "#N/A", 1], ["C", 0, 1], ["D", 0, 0]]))
-    assert [entry["line"] for entry in found["skipped"]] == [3] and found["rows"]["train"] == 3
+    summary = look(table([["text", "sea", "sky"], ["A", 1, 0], ["B", "#N/A", 1], ["C", 0, 1], ["D", 0, 0]]))
+    assert [entry["line"] for entry in summary["skipped"]] == [3]
+    assert summary["rows"]["train"] == 3
 
 
 def test_a_familiar_word_among_bare_texts_is_a_text(table, capsys):

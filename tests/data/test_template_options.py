@@ -18,11 +18,13 @@ def test_a_block_that_the_prompt_opens_is_closed_before_a_plain_answer(shown, ch
 
 
 def test_reasoning_turns_on_a_switch_that_is_off_by_default(look, shown, chat_model):
-    model, plain = chat_model("qwen3_5_nothink"), {"messages": [QUESTION, assistant("42")]}
+    model = chat_model("qwen3_5_nothink")
+    plain = {"messages": [QUESTION, assistant("42")]}
     assert look([plain], model=model)["template_options"] == {}
     assert look([plain, *REASONED], model=model)["template_options"] == {"enable_thinking": True}
     first, second = shown([plain, *REASONED], model=model)
-    assert "<think>\n⟦" in first and second.endswith("<think>\n⟦Six sevens.\n</think>\n\n42<|im_end|>⟧")
+    assert "<think>\n⟦" in first
+    assert second.endswith("<think>\n⟦Six sevens.\n</think>\n\n42<|im_end|>⟧")
     with pytest.raises(macft.MacftError, match=r"line 1: .*data\.template_options"):
         look(REASONED, model=model, data__template_options={"enable_thinking": False})
 
@@ -55,7 +57,8 @@ def test_an_option_that_the_template_does_not_read_is_named(look, capsys):
 def test_options_are_saved_and_used_by_generation_and_exports(chat_model, chats, tmp_path):
     from mlx_lm.utils import load_tokenizer
 
-    model, run = chat_model("qwen3"), tmp_path / "run"
+    model = chat_model("qwen3")
+    run = tmp_path / "run"
     words = [f"model={model}", f"data.train={chats}", f"output={run}", "train.steps=2", "machine.backend=torch"]
     assert runs.macft_cli("train", *words, "data.template_options.enable_thinking=False").status == 0
     stock = transformers.AutoTokenizer.from_pretrained(model)
@@ -71,7 +74,8 @@ def test_options_are_saved_and_used_by_generation_and_exports(chat_model, chats,
 
 
 def test_a_switch_is_no_reasoning_and_tags_are_not_doubled(look, shown, chat_model):
-    model, tagged = chat_model("qwen3"), "<think>Six sevens.</think>"
+    model = chat_model("qwen3")
+    tagged = "<think>Six sevens.</think>"
     rows = [{"input": QUESTION["content"], "output": f"{tagged}42", "reasoning": "on"}]
     rows += [{"messages": [QUESTION, assistant("42", reasoning_content=tagged, thinking=True)]}]
     assert shown(rows, model=model) == shown(REASONED, model=model) * 2

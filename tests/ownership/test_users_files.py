@@ -68,7 +68,8 @@ def commands(adapter, llama, chats, tiny_model, tmp_path, monkeypatch):
     """Each writing command, given the place to write to, with the suffix of the file that it writes."""
     monkeypatch.setattr("macft.report.page.training_charts", lambda *_: {})
     (tmp_path / "texts.txt").write_text("ocean\ntea\n")
-    classifier, steps = tiny_model(labels=["a", "b"]), ["train.steps=2", "train.batch_size=2", "train.save_every=1"]
+    classifier = tiny_model(labels=["a", "b"])
+    steps = ["train.steps=2", "train.batch_size=2", "train.save_every=1"]
     return {
         "train": (lambda to: ["train", f"model={llama}", f"data.train={chats}", f"output={to}", *steps], None),
         "export peft": (lambda to: ["export", adapter, "--to", "peft", "--out", to], None),
@@ -87,16 +88,17 @@ def commands(adapter, llama, chats, tiny_model, tmp_path, monkeypatch):
 )
 def test_unrelated_files_are_unchanged_whatever_a_command_is_aimed_at(command, commands, tmp_path):
     words, suffix = commands[command]
-    chance, statuses = random.Random(command), set()
+    rng = random.Random(command)
+    statuses = set()
     for trial in range(12):
         folder = tmp_path / f"folder-{trial}"
         if trial % 3 == 0:  # Among the command's own earlier output.
             assert macft_cli(*words(folder / f"new{suffix}" if suffix else folder)).status == 0
-        names = [name for name in chance.sample(NAMES, chance.choice([1, 2, 8])) if not (folder / name).exists()]
+        names = [name for name in rng.sample(NAMES, rng.choice([1, 2, 8])) if not (folder / name).exists()]
         theirs = put(folder, "kept.txt", *names)
         # A file of the command's own type is not unrelated: --overwrite may replace it.
         others = [path for path in theirs if path.suffix not in (suffix, ".jsonl" if command == "predict" else None)]
-        for target in (folder / f"new{suffix}" if suffix else folder, chance.choice([folder, *others])):
+        for target in (folder / f"new{suffix}" if suffix else folder, rng.choice([folder, *others])):
             for flags in ([], ["--overwrite"]):
                 statuses.add(macft_cli(*words(target), *flags).status)
                 assert is_intact(theirs) and not drafts(tmp_path), (target, flags)
@@ -108,13 +110,16 @@ def test_a_file_of_the_commands_type_gives_way_to_overwrite_alone(command, comma
     words, suffix = commands[command]
     theirs = put(tmp_path, f"old{suffix.upper()}")
     (path,) = theirs
-    assert macft_cli(*words(path)).refused("exists", "--overwrite") and is_intact(theirs)
-    assert macft_cli(*words(path), "--overwrite").status == 0 and path.read_bytes() != theirs[path]
+    assert macft_cli(*words(path)).refused("exists", "--overwrite")
+    assert is_intact(theirs)
+    assert macft_cli(*words(path), "--overwrite").status == 0
+    assert path.read_bytes() != theirs[path]
 
 
 def test_an_array_under_any_name_can_be_written_again(commands, tmp_path):
     words = commands["embed"][0]("vectors.bin")
-    assert macft_cli(*words).status == 0 and macft_cli(*words, "--overwrite").status == 0
+    assert macft_cli(*words).status == 0
+    assert macft_cli(*words, "--overwrite").status == 0
     assert np.load("vectors.bin").shape == (2, 128)
 
 
@@ -122,7 +127,8 @@ def test_an_array_under_any_name_can_be_written_again(commands, tmp_path):
 @pytest.mark.parametrize("name", ["plot.png", "plot.svg", "plot.SVG"])
 def test_compare_replaces_its_own_plot_unasked(name, commands, tmp_path):
     words = commands["compare"][0](name)
-    assert macft_cli(*words).status == 0 and macft_cli(*words).status == 0
+    assert macft_cli(*words).status == 0
+    assert macft_cli(*words).status == 0
     assert (tmp_path / name).read_bytes().startswith(b"\x89PNG" if name.endswith("png") else b"<?xml")
 
 
@@ -133,7 +139,7 @@ def test_no_output_replaces_an_input_under_any_of_its_names(link, train, tiny_mo
     (tmp_path / "new").mkdir()
     texts = samples.write_rows(tmp_path / "new" / "texts.jsonl", [{"text": "ocean"}])
     before = snapshot(run) | snapshot(texts.parent)
-    for command, given, replaced, suffix in [
+    for command, input_file, replaced, suffix in [
         ("embed", texts, texts, ".npy"),
         ("predict", texts, texts, ".csv"),
         ("predict", texts.parent, texts, ".tsv"),
@@ -141,7 +147,7 @@ def test_no_output_replaces_an_input_under_any_of_its_names(link, train, tiny_mo
     ]:
         out = tmp_path / f"alias{suffix}" if link else replaced
         link and link(replaced, out)
-        assert macft_cli(command, run, given, "--out", out, "--overwrite").refused("is an input")
+        assert macft_cli(command, run, input_file, "--out", out, "--overwrite").refused("is an input")
     assert is_intact(before)
 
 
@@ -170,15 +176,17 @@ def test_an_earlier_export_goes_and_what_the_user_added_stays(
     theirs = put(tmp_path / "out", "README.md", ".git/HEAD", "evals/scores.json")
     macft.export(adapter, to=second, out="out", overwrite=True)
     macft.export(adapter, to=second, out="fresh")
-    found = {path.name for path in (tmp_path / "out").iterdir()} - {"README.md", ".git", "evals"}
-    assert is_intact(theirs) and found == {path.name for path in (tmp_path / "fresh").iterdir()}
+    written_names = {path.name for path in (tmp_path / "out").iterdir()} - {"README.md", ".git", "evals"}
+    assert is_intact(theirs)
+    assert written_names == {path.name for path in (tmp_path / "fresh").iterdir()}
 
 
 def test_an_export_follows_a_link_to_its_folder(adapter, tmp_path):
     macft.export(adapter, to="peft", out="elsewhere")
     (tmp_path / "link").symlink_to("elsewhere")
     macft.export(adapter, to="hf", out="link", overwrite=True)
-    assert (tmp_path / "link").is_symlink() and (tmp_path / "elsewhere" / "config.json").is_file()
+    assert (tmp_path / "link").is_symlink()
+    assert (tmp_path / "elsewhere" / "config.json").is_file()
 
 
 def test_an_edited_file_of_an_export_is_the_users(adapter, tmp_path):
@@ -199,11 +207,13 @@ def test_a_modelfile_beside_a_gguf_file_is_replaced_only_while_it_is_macfts(is_f
     if is_format_1:
         modelfile.write_text("".join(line for line in written.splitlines(True) if not line.startswith("#")))
     macft.export(adapter, to="gguf", out="tuned.gguf", overwrite=True)
-    assert modelfile.read_text() == written and not (tmp_path / "tuned.Modelfile").exists()
+    assert modelfile.read_text() == written
+    assert not (tmp_path / "tuned.Modelfile").exists()
     for mine in ("FROM ./tuned.gguf\nSYSTEM You are a pirate.\n", written + 'PARAMETER stop "Arr"\n'):
         modelfile.write_text(mine)
         macft.export(adapter, to="gguf", out="tuned.gguf", overwrite=True)
-        assert modelfile.read_text() == mine and (tmp_path / "tuned.Modelfile").read_text() == written
+        assert modelfile.read_text() == mine
+        assert (tmp_path / "tuned.Modelfile").read_text() == written
 
 
 def test_the_draft_of_a_killed_export_goes_with_the_next_one(adapter, tmp_path):
@@ -211,9 +221,8 @@ def test_the_draft_of_a_killed_export_goes_with_the_next_one(adapter, tmp_path):
     put(tmp_path, f".partial-{int(dead.stdout)}-out/model.safetensors")
     running = put(tmp_path, f".partial-{os.getppid()}-out/model.safetensors")
     macft.export(adapter, to="peft", out="out")
-    assert [path.name for path in tmp_path.glob(".partial-*")] == [f".partial-{os.getppid()}-out"] and is_intact(
-        running
-    )
+    assert [path.name for path in tmp_path.glob(".partial-*")] == [f".partial-{os.getppid()}-out"]
+    assert is_intact(running)
 
 
 @pytest.mark.slow
@@ -249,9 +258,8 @@ def test_a_run_is_replaced_around_what_the_user_keeps_in_it(train, tmp_path):
     shutil.copytree(run / "checkpoints" / "step-6", run / "checkpoints" / "keep")
     theirs |= snapshot(run / "checkpoints" / "keep")
     train(output=run, overwrite=True, train__steps=8, train__save_every=1, data__valid="none")
-    assert is_intact(theirs) and not any(
-        path.exists() for path in (old_log, run / "compare.png", run / "valid.safetensors")
-    )
+    assert is_intact(theirs)
+    assert not any(path.exists() for path in (old_log, run / "compare.png", run / "valid.safetensors"))
     assert [path.name for path in (run / "checkpoints" / "step-4").iterdir()] == ["notes.txt"]
     assert macft.load(run).generate("Hello", max_tokens=3)
 
@@ -262,7 +270,8 @@ def test_an_edited_recipe_in_a_run_is_used_and_kept(train, capsys):
     edited = "# My notes.\n" + (run / "recipe.yaml").read_text().replace("steps: 6", "steps: 2")
     (run / "recipe.yaml").write_text(edited)
     assert macft.train(run / "recipe.yaml", overwrite=True).steps == 2
-    assert (run / "recipe.yaml").read_text() == edited and "has been edited" in capsys.readouterr().err
+    assert (run / "recipe.yaml").read_text() == edited
+    assert "has been edited" in capsys.readouterr().err
 
 
 @pytest.mark.slow
@@ -272,12 +281,15 @@ def test_overwrite_replaces_a_run_in_format_1(name, tmp_path):
     theirs = put(run, "notes.txt", "checkpoints/notes.txt")
     assert macft_cli("train", run / "recipe.yaml", "train.steps=2", "data.valid=none", "--overwrite").status == 0
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["notes.txt", "step-2"]
-    assert is_intact(theirs) and len(runs.steps_of(run)) == 2 and not (run / "valid.safetensors").exists()
+    assert is_intact(theirs)
+    assert len(runs.steps_of(run)) == 2
+    assert not (run / "valid.safetensors").exists()
 
 
 def test_a_record_cannot_name_a_file_outside_its_folder(adapter, tmp_path):
     macft.export(adapter, to="peft", out="out")
-    theirs, record = put(tmp_path, "notes.txt"), json.loads((tmp_path / "out" / "macft.json").read_text())
+    theirs = put(tmp_path, "notes.txt")
+    record = json.loads((tmp_path / "out" / "macft.json").read_text())
     record["files"] |= {"../notes.txt": None, str(tmp_path / "notes.txt"): None}
     (tmp_path / "out" / "macft.json").write_text(json.dumps(record))
     macft.export(adapter, to="peft", out="out", overwrite=True)
@@ -285,7 +297,8 @@ def test_a_record_cannot_name_a_file_outside_its_folder(adapter, tmp_path):
 
 
 def test_a_checkpoint_is_flushed_to_a_macs_medium_before_it_gets_its_name(train, tmp_path, monkeypatch):
-    fcntl, flushed = pytest.importorskip("fcntl"), set()
+    fcntl = pytest.importorskip("fcntl")
+    flushed = set()
     checkpoint = tmp_path / "run" / "checkpoints" / "step-6"
     monkeypatch.setattr(fcntl, "F_FULLFSYNC", 51, raising=False)
     monkeypatch.setattr(

@@ -18,13 +18,15 @@ DIVERGING = {"data__train": samples.labelled(), "train__learning_rate": 2, "trai
 @contextmanager
 def states_after_a_kill(folder, monkeypatch):
     """Yields a list, which gets a copy of the folder as it is before each rename or removal in it."""
-    copies, seen, is_copying = [], [], []
+    copies = []
+    seen = []
+    is_copying = []
 
     def watched(function):
         def call(path, *args, **kwargs):
             if not is_copying and str(path).startswith(str(folder)):
                 is_copying.append(True)
-                state = {name: own for name, own in runs.contents(folder).items() if ".partial-" not in name}
+                state = {name: value for name, value in runs.contents(folder).items() if ".partial-" not in name}
                 if state not in seen:
                     seen.append(state)
                     copies.append(shutil.copytree(folder, folder.parent / f"killed-{len(copies)}"))
@@ -71,16 +73,20 @@ def test_an_overwrite_that_fails_leaves_the_run_as_it_was(train, tmp_path, monke
 
 @pytest.mark.slow
 def test_an_interrupted_overwrite_serves_the_old_result_and_resumes(train, capsys):
-    run, unbroken = train(train__steps=2), train(seed=1)
+    run = train(train__steps=2)
+    unbroken = train(seed=1)
     old = weights_of(run)
     with pytest.raises(KeyboardInterrupt):
         train(callback=runs.stop_at(3), output=run, overwrite=True, seed=1)
-    assert "without --overwrite" in capsys.readouterr().err and weights_of(run) == old
+    assert "without --overwrite" in capsys.readouterr().err
+    assert weights_of(run) == old
     train(output=run, train__steps=2)
     assert "already finished" in capsys.readouterr().err
     train(output=run, seed=1)
-    assert "Resuming after step 3" in capsys.readouterr().err and weights_of(run) == weights_of(unbroken)
-    assert not (run / ".replacement").exists() and not (run / "checkpoints/step-2").exists()
+    assert "Resuming after step 3" in capsys.readouterr().err
+    assert weights_of(run) == weights_of(unbroken)
+    assert not (run / ".replacement").exists()
+    assert not (run / "checkpoints/step-2").exists()
 
 
 @pytest.mark.slow
@@ -92,13 +98,16 @@ def test_a_kill_at_any_point_leaves_a_result_and_a_run_that_can_be_finished(how,
     old = weights_of(run)
     with states_after_a_kill(run, monkeypatch) as killed:
         train(output=run, train__steps=2, **settings, **{how: True})
-    new, files = weights_of(run), runs.contents(run).keys()
-    assert len(killed) > 10 and new != old
+    new = weights_of(run)
+    files = runs.contents(run).keys()
+    assert len(killed) > 10
+    assert new != old
     for copy in killed:
         assert weights_of(copy) in (old, new)
     for copy in killed[::-3]:
         train(output=copy, train__steps=2, **settings, **{how: True})
-        assert weights_of(copy) == new and runs.contents(copy).keys() == files
+        assert weights_of(copy) == new
+        assert runs.contents(copy).keys() == files
 
 
 @pytest.mark.slow
@@ -112,7 +121,9 @@ def test_a_kill_while_a_report_is_replaced_leaves_it_the_runs_own(train, monkeyp
 
 
 def test_a_kill_in_an_export_beside_a_users_file_can_be_made_good(train, monkeypatch, tmp_path):
-    first, second, out = train(train__steps=1), train(train__steps=2), tmp_path / "exports" / "out"
+    first = train(train__steps=1)
+    second = train(train__steps=2)
+    out = tmp_path / "exports" / "out"
     monkeypatch.setattr("macft.convert.export.verify", lambda *_: {})  # It is the writing that is on trial.
     macft.export(first, to="peft", out=out)
     (out / "notes.txt").write_text("mine")
@@ -139,7 +150,7 @@ def test_weights_that_were_changed_on_purpose_are_used_once_their_record_is_gone
     adapter = train(train__steps=1) / "adapter"
     damage(adapter / "adapter_model.safetensors")
     record = json.loads((adapter / "macft.json").read_text())
-    (adapter / "macft.json").write_text(json.dumps({key: own for key, own in record.items() if key != "files"}))
+    (adapter / "macft.json").write_text(json.dumps({key: value for key, value in record.items() if key != "files"}))
     assert weights_of(adapter)
 
 
@@ -154,7 +165,7 @@ def test_a_full_runs_base_is_checked_and_may_move(train, llama, tmp_path):
 
 def test_a_run_that_diverged_and_learned_nothing_is_measured_and_not_used(train, chats, tmp_path, hub):
     run = tmp_path / "run"
-    with pytest.raises(MacftError, match="as it began"):
+    with pytest.raises(MacftError, match="keeps the initial adapter"):
         train(output=run, **DIVERGING)
     for source in (run, run / "adapter"):
         for words in (["predict", chats], ["export", "--to", "hf", "--out", "out"], ["push", "someone/tuned"]):
@@ -162,7 +173,8 @@ def test_a_run_that_diverged_and_learned_nothing_is_measured_and_not_used(train,
     with pytest.raises(MacftError, match="diverged"):
         macft.load(run).embed(["sea"])
     outcome = runs.macft_cli("eval", run, "--json")
-    assert outcome.json["loss"] > 0 and "diverged" in outcome.err
+    assert outcome.json["loss"] > 0
+    assert "diverged" in outcome.err
 
 
 def test_grpo_does_not_resume_once_a_column_that_only_its_reward_reads_has_changed(train, tmp_path):
