@@ -1,7 +1,7 @@
 """The recipe: every setting of a run, with its type, default and validation.
 
-Each field's docstring is its description in docs/recipe.md, in `macft schema` and in error messages. A test keeps the
-page equal to them.
+Each field's docstring is its description in docs/reference/recipe.md, in `macft schema` and in error messages.
+A test keeps the page equal to them.
 
 A recipe's values often arrive as text, from YAML or the command line. The `_parse_*` functions bring them into shape
 before pydantic checks them, and pass on whatever they do not recognise for pydantic to refuse.
