@@ -36,6 +36,13 @@ def listing(names: Iterable[object], most: int = 12) -> str:
     return joined
 
 
+def counted(count: int, noun: str) -> str:
+    """Writes a count with its noun, as in "1 row" and "1,200 rows"."""
+    if count == 1:
+        return f"1 {noun}"
+    return f"{count:,} {noun}s"
+
+
 def first_line(error: BaseException) -> str:
     """Return the start of another library's error message, to quote in one of ours."""
     message = str(error).strip() or type(error).__name__

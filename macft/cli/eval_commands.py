@@ -68,7 +68,7 @@ def evaluate(
         from macft.cli import printing
         from macft.inference import evaluation
         from macft.inference.result_files import result_file
-        from macft.tasks.scorers import open_scorer
+        from macft.tasks.scoring.scorers import open_scorer
 
         runner = open_runner(source, base, settings, only_measures=True)
         output = None
@@ -79,7 +79,7 @@ def evaluate(
             scorer = open_scorer(score)
         result.update(evaluation.evaluate(runner, data, scorer, max_tokens, untuned, output))
         if not as_json:
-            printing.print_evaluation(result, runner.task.main_measure)
+            printing.print_evaluation(result, runner.task.main_metric)
         if output:
             print(f"Wrote each row's result to {out}")
 

@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from macft.backends.decoding.sampling import Sampling
     from macft.inference.answers import Answer
     from macft.inference.runner import Runner
-    from macft.tasks.questions import Question
+    from macft.tasks.scoring.generation_prompts import Question
 
 
 def generate(

@@ -19,7 +19,6 @@ from macft.models.blocks import FLOAT32_TENSORS
 from macft.models.weights.quantization import Weight, as_float32
 from macft.models.weights.store import Weights
 from macft.models.weights.tensor_files import FLOATS
-from macft.tasks.classifier import Classifier
 from macft.tasks.registry import task_for_scoring
 
 _HEAD_TENSOR = re.compile(r"(lm_head|embed_out|score)\.")
@@ -115,11 +114,9 @@ def merged_config(request: ExportRequest, config: JsonObject) -> JsonObject:
     config.pop("auto_map", None)
 
     task = task_for_scoring(source.metadata)
-    if isinstance(task, Classifier):
+    if not task.has_lm_head:
         config["architectures"] = [classifier_class(architecture)]
-        config["id2label"] = {str(index): label for index, label in enumerate(task.labels)}
-        config["label2id"] = {label: index for index, label in enumerate(task.labels)}
-        config["problem_type"] = task.problem_type
+        config.update(task.head_config())
         text_config = config.get("text_config", config)
         text_config["pad_token_id"] = source.metadata.pad_token_id
     elif source.has_lm_head:

@@ -2,7 +2,7 @@
 
 from macft.convert.merging import has_classifier_class
 from macft.inference.scoring import can_be_scored
-from macft.tasks.scorers import Scorer
+from macft.tasks.scoring.scorers import Scorer
 from macft.training.training_run import TrainingRun
 
 
@@ -15,7 +15,7 @@ def next_commands(run: TrainingRun) -> list[str]:
         commands.append('generate RUN "Your prompt"')
 
     if run.valid_examples is not None:
-        has_only_a_loss = run.task.main_measure == "loss" and not run.scorers
+        has_only_a_loss = run.task.main_metric == "loss" and not run.scorers
         if has_only_a_loss and can_be_scored(run.runner, run.valid_examples, Scorer("f1")):
             commands.append("eval RUN --score f1   # a lower loss does not prove that answers are right")
         commands.append("compare RUN")

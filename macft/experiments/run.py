@@ -20,7 +20,6 @@ from macft.recipe import Recipe
 from macft.report.progress_bar import ProgressBar
 from macft.report.tensorboard_log import TensorBoardLog, require_tensorboard
 from macft.runs import migrations
-from macft.tasks.classifier import Classifier
 from macft.training.assessment import assess
 from macft.training.awake import prevent_sleep
 from macft.training.final_model import FinalModel, save_final_model
@@ -108,7 +107,7 @@ def _finish(run: TrainingRun, best_validation: ValidationResult | None) -> Train
     if engine.is_pipeline_parallel:
         # Each forward pass needs every stage, so all ranks stay for the final validation and the report's logits.
         final_model = save_final_model(run, best_validation)
-        if isinstance(run.task, Classifier):
+        if not run.task.has_lm_head:
             logits = engine.results(run.task, run.report_examples)
     else:
         # Rank 0 has the whole model, and goes on alone.

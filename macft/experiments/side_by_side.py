@@ -14,8 +14,8 @@ from macft.recipe_files import without_scorers_folders
 from macft.report.metric_tables import ComparedRun, RunComparison
 from macft.runs import migrations
 from macft.runs.metrics_log import read_metrics, validation_metrics
-from macft.tasks.measures import LOWER_IS_BETTER, Measure, Measures
-from macft.tasks.questions import load_rows
+from macft.tasks.datasets.stored_rows import load_rows
+from macft.tasks.metrics.confidence_intervals import LOWER_IS_BETTER, Measure, Measures
 from macft.tasks.registry import stored_task
 from macft.tasks.task import Task
 
@@ -220,7 +220,7 @@ def _differ_in_fingerprints(runs: Sequence[StoredRun], *names: str) -> bool:
 
 
 def _differ_in_beta(runs: Sequence[StoredRun]) -> bool:
-    all_have_margins = all("reward_margin" in run.task.measure_names for run in runs)
+    all_have_margins = all("reward_margin" in run.task.metric_names for run in runs)
     betas = {run.settings["train.beta"] for run in runs}
     return all_have_margins and len(betas) > 1
 

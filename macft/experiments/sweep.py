@@ -17,6 +17,7 @@ from macft.ownership.records import run_record
 from macft.recipe import Recipe, flattened
 from macft.recipe_files import RecipeLike, load_recipe
 from macft.report.metric_tables import RunComparison
+from macft.tasks.registry import check_recipe
 from macft.training.result import Diverged
 from macft.training.setup import SetupCache
 
@@ -88,7 +89,9 @@ def _recipes_for_grid(
     recipes = []
     for values in itertools.product(*grid.values()):
         combination = dict(zip(grid, values))
-        recipes.append(load_recipe(source, {**overrides, **combination}))
+        recipe = load_recipe(source, {**overrides, **combination})
+        check_recipe(recipe)
+        recipes.append(recipe)
     if recipes[0].push or any(_has_no_validation(recipe) for recipe in recipes):
         raise MacftError(
             "A sweep needs validation data to choose by, and does not push. Remove data.valid=none or push."

@@ -10,17 +10,17 @@ from macft.errors import MacftError
 from macft.inference.data_files.texts import Texts
 from macft.models.tokenization.tokenizer import MOST_CHARACTERS_PER_TOKEN
 from macft.runtime.engine import Engine
-from macft.tasks.reading import Reading
+from macft.tasks.common.row_reader import RowReader
 
 
-def embed(engine: Engine, reading: Reading, inputs: Texts, indices: Iterable[int] | None = None) -> np.ndarray:
+def embed(engine: Engine, reader: RowReader, inputs: Texts, indices: Iterable[int] | None = None) -> np.ndarray:
     """Returns the embeddings of the texts at `indices`, or of all: (texts, hidden_size)."""
     if indices is None:
         indices = range(len(inputs.texts))
     builder = ExampleBuilder()
     for index in indices:
         word = inputs.words[index] if inputs.words else None
-        builder.add(index, _tokenize(reading, index, inputs.texts[index], word))
+        builder.add(index, _tokenize(reader, index, inputs.texts[index], word))
     examples = builder.build()
 
     def pooled_count(index: int) -> int:
@@ -46,11 +46,11 @@ def find_word(word: str, text: str) -> re.Match[str] | None:
     return match
 
 
-def _tokenize(reading: Reading, index: int, text: str, word: str | None) -> Tokens:
+def _tokenize(reader: RowReader, index: int, text: str, word: str | None) -> Tokens:
     """Returns the text's tokens, truncated to fit, with a mask on those to pool: the word's, or else all the text's."""
-    tokenizer = reading.model.tokenizer
+    tokenizer = reader.model.tokenizer
     prefix, suffix = tokenizer.frame
-    max_tokens = reading.max_length - len(prefix) - len(suffix)
+    max_tokens = reader.max_length - len(prefix) - len(suffix)
     if word:
         token_ids, spans = tokenizer.encode_with_spans(text[: max_tokens * MOST_CHARACTERS_PER_TOKEN])
         match = find_word(word, text)
@@ -61,10 +61,10 @@ def _tokenize(reading: Reading, index: int, text: str, word: str | None) -> Toke
         mask = [True] * min(len(token_ids), max_tokens)
 
     if len(token_ids) > max_tokens:
-        reading.cut.append(len(prefix) + len(token_ids) + len(suffix))
+        reader.cut.append(len(prefix) + len(token_ids) + len(suffix))
     if not any(mask):
         if word:
-            raise MacftError(f"Text {index + 1} does not hold the word {word!r} within {reading.max_length:,} tokens.")
+            raise MacftError(f"Text {index + 1} does not hold the word {word!r} within {reader.max_length:,} tokens.")
         raise MacftError(f"Text {index + 1} is empty.")
     loss_mask = bytearray(len(prefix)) + bytearray(mask) + bytearray(len(suffix))
     return Tokens(prefix + token_ids[:max_tokens] + suffix, loss_mask)

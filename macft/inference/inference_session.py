@@ -22,7 +22,7 @@ from macft.data.chat.template_options import with_options
 from macft.data.examples import Examples
 from macft.data.reading.rows import BadRow, Row, SkipRow, as_text
 from macft.data.reading.sources import choose_split, find_splits, local_files
-from macft.errors import MacftError
+from macft.errors import MacftError, counted
 from macft.files import read_json
 from macft.inference.data_files.texts import Texts, read_all_rows, read_texts
 from macft.inference.generation.completions import TextCompletion
@@ -34,10 +34,10 @@ from macft.notices import notice
 from macft.ownership.records import OVERLAP, RUN
 from macft.recipe import Data, Machine
 from macft.runtime.engine import Engine
-from macft.tasks.dataset import read_splits
-from macft.tasks.equal_inputs import with_groups
-from macft.tasks.questions import load_rows
-from macft.tasks.reading import Reading, counted
+from macft.tasks.common.row_reader import RowReader
+from macft.tasks.datasets.dataset import read_splits
+from macft.tasks.datasets.duplicates import group_duplicates
+from macft.tasks.datasets.stored_rows import load_rows
 from macft.tasks.registry import task_for_scoring
 
 Prompt = str | list[JsonObject]
@@ -180,9 +180,9 @@ class InferenceSession:
                 settings[key] = metadata.recipe[f"data.{key}"]
         return Data(**settings | self._data_overrides)
 
-    def reading(self, *inherited: str) -> Reading:
+    def row_reader(self, *inherited: str) -> RowReader:
         """Starts reading data, with the training's `max_length` and its values for the `inherited` keys."""
-        return Reading(self.source.model, self.data_settings("max_length", *inherited))
+        return RowReader(self.source.model, self.data_settings("max_length", *inherited))
 
     def input_files(self, data: object = None) -> list[Path]:
         """Returns the files that a command on this data reads, and so must not overwrite."""
@@ -227,28 +227,28 @@ class InferenceSession:
 
     def _tokenize_data(self, data: object) -> EvalData:
         metadata = self.source.metadata
-        reading = self.reading(*_COLUMN_KEYS, *self._inherited_header)
-        reading.template = self.template if self.source.has_lm_head else None
-        if reading.template is None:
-            settings = reading.settings
-            reading.choice = TemplateChoice(self.source.model, settings.chat_template, settings.template_options)
+        reader = self.row_reader(*_COLUMN_KEYS, *self._inherited_header)
+        reader.template = self.template if self.source.has_lm_head else None
+        if reader.template is None:
+            settings = reader.settings
+            reader.choice = TemplateChoice(self.source.model, settings.chat_template, settings.template_options)
 
         knows_its_task = bool(metadata.labels or metadata.recipe)
         task_name = metadata.task if knows_its_task else "auto"
         split = choose_split(find_splits(data), "test", "valid", "train")
-        reading, task_data = read_splits(reading, [split], task_name)
+        reader, task_data = read_splits(reader, [split], task_name)
         (examples,) = task_data.splits
         if task_data.task_type.name != metadata.task:
             raise MacftError(f"This is data for {task_data.task_type.name}, and the model was not trained for that.")
-        reading.announce()
+        reader.announce()
 
         # If this is the run's own validation file, the run dropped the rows that were also in its training data.
         overlap = read_json(self.source.run / RUN).get(OVERLAP) if self.source.run else None
         if overlap and overlap["fingerprint"] == examples.fingerprint():
             notice(f"As in the run, this leaves out {counted(overlap['rows'], 'row')} that the training data also has.")
             return self._held_out_data()
-        grouped = with_groups(examples, by_prompt=self.task.has_lm_head)
-        return EvalData(grouped, partial(reading.rows_again, examples.rows.tolist()))
+        grouped = group_duplicates(examples, by_prompt=self.task.has_lm_head)
+        return EvalData(grouped, partial(reader.rows_again, examples.rows.tolist()))
 
     # Scoring.
 

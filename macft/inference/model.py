@@ -17,9 +17,8 @@ from macft.inference.generation.generator import generate_in_order, stream_text
 from macft.inference.inference_session import InferenceSession, Prompt, Tools
 from macft.json_types import JsonObject
 from macft.notices import said_once
-from macft.tasks.classifier import Classifier
-from macft.tasks.scorers import open_scorer
-from macft.tasks.user_functions import Function
+from macft.tasks.scoring.scorers import open_scorer
+from macft.tasks.scoring.user_functions import ScorerFunction
 
 Stop = str | Sequence[str] | None
 """One stop string, or several."""
@@ -103,11 +102,10 @@ class Model:
 
         Each text gets its `label` (or `labels`) and the `scores` of all labels. An empty text has None for these.
         """
-        task = self._inference.task
-        if not isinstance(task, Classifier):
+        if self._inference.task.has_lm_head:
             raise MacftError("This model has no classifier head, so it cannot predict labels. Use generate.")
         self._refuse_untrained()
-        return predict(self._inference, task, texts)
+        return predict(self._inference, texts)
 
     def embed(self, texts: object, *, tuned: bool = True) -> np.ndarray:
         """Returns the embeddings of a text, a list of texts or rows, a table or a file: (texts, hidden_size).
@@ -117,19 +115,24 @@ class Model:
         inference = self._inference
         if tuned:
             self._refuse_untrained()
-        reading = inference.reading()
+        reader = inference.row_reader()
         inputs = inference.read_texts(texts)
         indices = inputs.non_empty_indices(empty_gets="a vector of NaN")
         hidden_size = inference.source.model.architecture.hidden_size
         vectors = np.full((len(inputs.texts), hidden_size), np.nan, np.float32)
         if indices:
             with nullcontext() if tuned else inference.untuned():
-                vectors[indices] = inference.require_finite(embed(inference.engine, reading, inputs, indices))
-        reading.announce()
+                vectors[indices] = inference.require_finite(embed(inference.engine, reader, inputs, indices))
+        reader.announce()
         return vectors
 
     def evaluate(
-        self, data: object = None, *, score: str | Function | None = None, max_tokens: int = 256, tuned: bool = True
+        self,
+        data: object = None,
+        *,
+        score: str | ScorerFunction | None = None,
+        max_tokens: int = 256,
+        tuned: bool = True,
     ) -> JsonObject:
         """Scores a file or rows, or by default the rows that the run held out. With `score`, also their completions.
 

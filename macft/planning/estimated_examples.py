@@ -7,7 +7,7 @@ from macft.data.reading.sources import choose_split, find_splits
 from macft.models.base import BaseModel
 from macft.notices import notice
 from macft.recipe import Recipe
-from macft.tasks.reading import Reading
+from macft.tasks.common.row_reader import RowReader
 from macft.tasks.registry import task_for_rows
 
 _BYTES_PER_TOKEN = 3
@@ -17,12 +17,12 @@ _TEMPLATE_TOKENS = 16
 def estimated_examples(recipe: Recipe, model: BaseModel) -> tuple[Examples, int]:
     """Return examples of about the data's lengths that share no prefix, and their `Workload.shift`."""
     notice(f"{model.name} has no tokenizer, so lengths are estimated at {_BYTES_PER_TOKEN} bytes a token.")
-    reading = Reading(model, recipe.data)
-    sample, rows = reading.rows(choose_split(find_splits(recipe.data.train), "train"))
+    reader = RowReader(model, recipe.data)
+    sample, rows = reader.rows(choose_split(find_splits(recipe.data.train), "train"))
     has_lm_head = task_for_rows(recipe.task, sample, recipe.data).has_lm_head
 
     text_bytes = np.fromiter((_text_bytes(row.fields) for row in rows), np.int64)
-    lengths = np.minimum(text_bytes // _BYTES_PER_TOKEN + _TEMPLATE_TOKENS, reading.max_length)
+    lengths = np.minimum(text_bytes // _BYTES_PER_TOKEN + _TEMPLATE_TOKENS, reader.max_length)
     offsets = np.cumsum([0, *lengths])
     token_count = offsets[-1]
     if has_lm_head:  # Every token but each example's first has a loss.

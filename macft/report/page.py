@@ -19,7 +19,6 @@ from macft.report.metric_tables import before_and_after_table
 from macft.report.rendering import render_page
 from macft.runs.layout import REPORT
 from macft.runs.metrics_log import is_training_step, read_metrics
-from macft.tasks.classifier import Classifier
 from macft.training.final_model import FinalModel
 from macft.training.result import TrainResult
 from macft.training.training_run import TrainingRun
@@ -60,8 +59,8 @@ def write_report(
     except MacftError as error:
         notice(f"The report leaves out the model's answers. {error}")
 
-    reading = run.setup.dataset.reading
-    skip_reasons = Counter(entry.reason for entry in reading.skipped)
+    reader = run.setup.dataset.reader
+    skip_reasons = Counter(entry.reason for entry in reader.skipped)
     page = render_page(
         "report.html",
         name=run.folder.output.name,
@@ -71,7 +70,7 @@ def write_report(
         warnings=result["warnings"],
         charts=training_charts(lines, run.plan.footprint.total),
         recipe=run.folder.recipe_text,
-        unused=list(reading.unused.values()),
+        unused=list(reader.unused.values()),
         skipped=skip_reasons.most_common(_MAX_SKIP_REASONS),
         held_out=run.valid_examples is not None,
         **sections,
@@ -112,8 +111,8 @@ def _model_output_sections(
     examples = runner.task.with_right_answers(run.report_examples)
     if not examples:
         examples = run.report_examples
-    if isinstance(runner.task, Classifier):
-        return _classifier_sections(run, runner, runner.task, examples, logits)
+    if not runner.task.has_lm_head:
+        return _classifier_sections(run, runner, examples, logits)
 
     completions = final_model.validation.completions if final_model.validation else []
     sections = _scored_completion_sections(run, runner, completions)
@@ -128,12 +127,12 @@ def _model_output_sections(
 
 
 def _classifier_sections(
-    run: TrainingRun, runner: Runner, task: Classifier, examples: Examples, logits: np.ndarray | None
+    run: TrainingRun, runner: Runner, examples: Examples, logits: np.ndarray | None
 ) -> dict[str, object]:
     """Returns the metrics for each label, the confusion matrix, and the worst mistakes."""
     logits = runner.results(examples) if logits is None else runner.finite(logits)
-    sections = dict(task.details(examples, logits))
-    if len(task.labels) > _MAX_LABELS_IN_MATRIX:
+    sections = dict(runner.task.details(examples, logits))
+    if runner.task.result_width > _MAX_LABELS_IN_MATRIX:
         sections["confusion"] = None
     mistakes = []
     for index, mistake in comparison.worst_mistakes(runner, examples, logits, _MAX_MISTAKES).items():
@@ -203,7 +202,7 @@ def _expected_answer_length(examples: Examples, index: int) -> int:
 
 
 def _place_of_example(run: TrainingRun, examples: Examples, index: int) -> str:
-    file, line = run.setup.dataset.reading.place(int(examples.rows[index]))
+    file, line = run.setup.dataset.reader.place(int(examples.rows[index]))
     return _place(file, line)
 
 

@@ -11,7 +11,8 @@ from macft.planning.advice import changes_that_fit, longest_that_fits
 from macft.planning.duration import Rates, run_seconds
 from macft.planning.planner import Plan
 from macft.recipe import Recipe
-from macft.tasks.dataset import Dataset
+from macft.tasks.common.row_reader import RareLabel
+from macft.tasks.datasets.dataset import Dataset
 
 _HISTOGRAM_BINS = 8
 
@@ -120,18 +121,18 @@ class DataSummary(TypedDict):
     duplicates: list[JsonObject]
     in_train_and_valid: list[JsonObject]
     label_counts: NotRequired[dict[str, int]]
-    rare_labels: NotRequired[list[JsonObject]]
+    rare_labels: NotRequired[list[RareLabel]]
     trained_tokens: NotRequired[int]
     """For a language model, how many of the training tokens are in the loss."""
 
 
 def data_summary(dataset: Dataset, show: int) -> DataSummary:
     """Summarizes a data set, with its first `show` examples in full."""
-    reading = dataset.reading
+    reader = dataset.reader
     train = dataset.train
     template_options = {}
-    if reading.choice and reading.template:
-        template_options = reading.choice.all_options
+    if reader.choice and reader.template:
+        template_options = reader.choice.all_options
     rows_in_both_splits = []
     if dataset.overlap:
         rows_in_both_splits = _places(dataset, dataset.overlap.rows)
@@ -139,25 +140,25 @@ def data_summary(dataset: Dataset, show: int) -> DataSummary:
     summary = DataSummary(
         task=dataset.task.name,
         rows=dataset.row_counts,
-        skipped=[asdict(entry) for entry in reading.skipped],
-        unused=[asdict(entry) for entry in reading.unused.values()],
+        skipped=[asdict(entry) for entry in reader.skipped],
+        unused=[asdict(entry) for entry in reader.unused.values()],
         labels=dataset.labels,
         examples=_first_examples(dataset, show),
-        recognised=list(reading.shapes),
-        chat_template=reading.template.name if reading.template else None,
+        recognised=list(reader.shapes),
+        chat_template=reader.template.name if reader.template else None,
         template_options=template_options,
         tokens=len(train.tokens),
         lengths=_length_histogram(dataset),
-        max_length=reading.max_length,
-        cut=len(reading.cut),
-        split=reading.split_texts,
+        max_length=reader.max_length,
+        cut=len(reader.cut),
+        split=reader.split_texts,
         duplicates=_places(dataset, dataset.duplicates()),
         in_train_and_valid=rows_in_both_splits,
     )
     if dataset.labels and train.labels is not None:
         counts = train.labels.sum(axis=0).tolist()
         summary["label_counts"] = dict(zip(dataset.labels, counts))
-        summary["rare_labels"] = reading.rare_labels
+        summary["rare_labels"] = reader.rare_labels
     else:
         summary["trained_tokens"] = int(np.count_nonzero(train.loss_mask))
     return summary
@@ -172,7 +173,7 @@ def _splits(dataset: Dataset) -> list[Examples]:
 def _places(dataset: Dataset, row_numbers: np.ndarray) -> list[JsonObject]:
     places = []
     for number in row_numbers.tolist():
-        file, line = dataset.reading.place(number)
+        file, line = dataset.reader.place(number)
         places.append({"file": file, "line": line})
     return places
 
@@ -215,7 +216,7 @@ def _shown_example(dataset: Dataset, split: Examples, index: int) -> ShownExampl
         if len(spans) > 1:
             example["rejected"] = _shown_sequence(split, spans[1])
 
-    example["file"], example["line"] = dataset.reading.place(int(split.rows[index]))
+    example["file"], example["line"] = dataset.reader.place(int(split.rows[index]))
     example["split"] = "train" if split is dataset.train else "valid"
     note = dataset.task.example_note(split, index)
     if note:

@@ -40,7 +40,7 @@ from macft.runs import migrations
 from macft.runs.checkpoints import has_checkpoint
 from macft.runs.layout import LOCK, METRICS
 from macft.runs.metrics_log import is_training_step, read_metrics
-from macft.tasks.dataset import Overlap
+from macft.tasks.datasets.dataset import Overlap
 
 
 class RunFolder:

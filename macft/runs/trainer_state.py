@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 
 from macft.json_types import JsonObject
-from macft.tasks.measures import Measure, Measures
+from macft.tasks.metrics.confidence_intervals import Measure, Measures
 
 # The fields that have another name in progress.json.
 _KEY_BY_FIELD = {

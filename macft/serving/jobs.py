@@ -219,7 +219,7 @@ class TextsJob(Job[list[TextResult]]):
 
         tokenizer = runner.source.model.tokenizer
         num_special_tokens = sum(len(token_ids) for token_ids in tokenizer.frame)
-        max_length = runner.reading().max_length
+        max_length = runner.row_reader().max_length
         lengths = [num_special_tokens + len(token_ids) for token_ids in tokenizer.encode(self.texts)]
         if self.is_embedding:
             _check_length(max(lengths), max_length)

@@ -41,8 +41,8 @@ class SingleLabel(Classifier):
     description = "classification"
     learning_rates = LearningRates(lora_small=5e-4, lora_large=1e-4, full_small=5e-5, full_large=1e-5)
     inferred_from = RowKind.LABELLED
-    measure_names = ("loss", "accuracy", "macro_f1")
-    main_measure = "accuracy"
+    metric_names = ("loss", "accuracy", "macro_f1")
+    main_metric = "accuracy"
     is_single_label = True
     problem_type = "single_label_classification"
     head_activation = "softmax(-1)"

@@ -90,8 +90,8 @@ class Grpo(Supervised):
     description = "learning from rewards (GRPO)"
     learning_rates = LearningRates(lora_small=1e-4, lora_large=1e-5, full_small=5e-6, full_large=1e-6)
     inferred_from = None
-    measure_names = ("reward",)
-    main_measure = "reward"
+    metric_names = ("reward",)
+    main_metric = "reward"
     step_runs_model = True
     samples_completions = True
 
@@ -273,19 +273,9 @@ def _skip_unscorable(reader: RowReader, examples: Examples, scorers: list[Scorer
         for scorer in scorers:
             if scorer.can_score(expected):
                 continue
-            problem = scorer.lack if expected else "is missing"
+            problem = scorer.unscorable_reason if expected else "is missing"
             reason = f"its expected answer {problem}, and the reward {scorer.name} needs that"
             reader.skip(int(examples.rows[index]), reason)
             is_scorable[index] = False
             break
     return examples.take(is_scorable)
-
-
-# Old names, until their importers have moved.
-def longest_step(
-    prompts: Examples, count: int, group_size: int, new_tokens: int, context: int, vocab_size: int
-) -> Examples:
-    from types import SimpleNamespace
-
-    settings = Train(batch_size=count, group_size=group_size, max_new_tokens=new_tokens)
-    return Grpo().longest_step(prompts, settings, SimpleNamespace(context=context, vocab_size=vocab_size))  # type: ignore

@@ -94,7 +94,7 @@ class Kto(PreferenceTask):
     name = "kto"
     description = "learning from good and bad answers (KTO)"
     learning_rates = LearningRates(lora_small=5e-5, lora_large=1e-5, full_small=2e-6, full_large=5e-7)
-    main_measure = "reward_margin"
+    main_metric = "reward_margin"
     has_reference = True
     step_runs_model = True
 

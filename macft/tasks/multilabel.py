@@ -43,8 +43,8 @@ class MultiLabel(Classifier):
     name = "multilabel"
     description = "multi-label classification"
     learning_rates = LearningRates(lora_small=1e-3, lora_large=2e-4, full_small=1e-4, full_large=2e-5)
-    measure_names = ("loss", "micro_f1", "macro_f1", "roc_auc", "hamming_loss")
-    main_measure = "micro_f1"
+    metric_names = ("loss", "micro_f1", "macro_f1", "roc_auc", "hamming_loss")
+    main_metric = "micro_f1"
     is_single_label = False
     problem_type = "multi_label_classification"
     head_activation = "sigmoid()"

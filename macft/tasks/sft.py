@@ -52,8 +52,8 @@ class Supervised(Task):
     description = "supervised tuning"
     learning_rates = LearningRates(lora_small=3e-4, lora_large=2e-4, full_small=5e-5, full_large=2e-5)
     inferred_from: ClassVar[RowKind | None] = RowKind.CHATS_OR_TEXTS
-    measure_names: ClassVar[tuple[str, ...]] = ("loss", "perplexity")
-    main_measure = "loss"
+    metric_names: ClassVar[tuple[str, ...]] = ("loss", "perplexity")
+    main_metric = "loss"
 
     @classmethod
     def read_split(cls, reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> Examples:

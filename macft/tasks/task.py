@@ -35,12 +35,13 @@ from macft.errors import MacftError
 from macft.json_types import JsonObject
 from macft.models.architecture import Architecture
 from macft.recipe import Recipe, Train
-from macft.tasks.common import loss_positions
 from macft.tasks.common.row_reader import OpenedRows, RowReader
 from macft.tasks.metrics.confidence_intervals import Jackknife, Measures, finite_measures
 
 ExampleMetrics = dict[str, float | str]
 """One example's line in the file that `macft eval --out` writes, by column."""
+Prediction = JsonObject
+"""What `predict` gives for one text, such as its `label` and the `scores` of all labels."""
 
 _LARGE_MODEL_PARAMETERS = 2_000_000_000
 
@@ -111,7 +112,7 @@ class Calibration:
 
 
 @dataclass(frozen=True)
-class Mistake:
+class WrongExample:
     """An example that the model gets wrong, as the report shows it."""
 
     example: int
@@ -162,9 +163,9 @@ class Task(ABC):
     inferred_from: ClassVar[RowKind | None] = None
     """The kind of rows for which `task: auto` chooses this task. With None, a recipe has to name it."""
 
-    measure_names: ClassVar[tuple[str, ...]]
+    metric_names: ClassVar[tuple[str, ...]]
     """The keys that `metrics` returns. By default, the first one chooses the best checkpoint."""
-    main_measure: ClassVar[str]
+    main_metric: ClassVar[str]
     """The metric that `macft eval` gives a confidence interval for."""
 
     has_lm_head: ClassVar[bool] = True
@@ -356,15 +357,15 @@ class Task(ABC):
         """Returns the entries of an exported config.json that describe the head to transformers."""
         return {}
 
-    def predictions(self, scores: np.ndarray) -> list[JsonObject]:
+    def predictions(self, scores: np.ndarray) -> list[Prediction]:
         """Returns what `predict` gives for each row of `scores`."""
         raise NotImplementedError
 
-    def empty_prediction(self) -> JsonObject:
+    def empty_prediction(self) -> Prediction:
         """Returns what `predict` gives for an empty text."""
         raise NotImplementedError
 
-    def worst_mistakes(self, examples: Examples, scores: np.ndarray, count: int) -> list[Mistake]:
+    def worst_mistakes(self, examples: Examples, scores: np.ndarray, count: int) -> list[WrongExample]:
         """Returns up to `count` wrongly predicted examples for the report, the highest loss first."""
         return []
 
@@ -383,9 +384,3 @@ def rows_from_columns(columns: Mapping[str, np.ndarray]) -> list[ExampleMetrics]
     """Turns named (examples,) arrays into what `Task.per_example` returns."""
     table = np.column_stack(list(columns.values()))
     return [dict(zip(columns, row)) for row in table.tolist()]
-
-
-# Old names, until their importers have moved.
-measured = with_intervals
-target_tokens = loss_positions.target_tokens
-target_counts = loss_positions.target_counts

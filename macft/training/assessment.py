@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple, TypedDict
 
+from macft.errors import counted
 from macft.recipe import Train
 from macft.runs.trainer_state import TrainerState
-from macft.tasks.dataset import Dataset
-from macft.tasks.measures import Measure, Measures
-from macft.tasks.reading import counted
+from macft.tasks.datasets.dataset import Dataset
+from macft.tasks.metrics.confidence_intervals import Measure, Measures
 
 # Each of these moves with another metric, so a warning about it would only repeat that one's.
 _REDUNDANT_METRICS = ("perplexity", "reward_margin", "hamming_loss")
@@ -83,7 +83,7 @@ def assess(state: TrainerState, settings: Train, kept_step: int, final: Measures
         warnings.extend(_checkpoint_choice_warnings(state, settings, kept_step))
         warnings.extend(sampling_warnings(state, settings))
 
-    headline_metrics = [settings.best_by, dataset.task.main_measure, "score"]
+    headline_metrics = [settings.best_by, dataset.task.main_metric, "score"]
     return Assessment(
         verdict=_verdict(changes, headline_metrics),
         start={f"valid_{name}": measure.value for name, measure in initial.items()},

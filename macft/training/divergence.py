@@ -13,7 +13,7 @@ import numpy as np
 
 from macft.data.examples import Examples
 from macft.runs.trainer_state import TrainerState
-from macft.tasks.measures import Measure
+from macft.tasks.metrics.confidence_intervals import Measure
 from macft.training.training_run import TrainingRun
 
 _MAX_SKIPPED_IN_A_ROW = 4
@@ -38,7 +38,7 @@ def find_divergence(run: TrainingRun, loss: float) -> str | None:
         return f"the loss or its gradient was not finite in {skipped} steps in a row, and none of those was applied"
 
     # A policy-gradient loss stays near 0, and says nothing of how good the model is.
-    if not math.isfinite(loss) or "loss" not in run.task.measure_names:
+    if not math.isfinite(loss) or "loss" not in run.task.metric_names:
         return None
     return _find_risen_loss(run, loss)
 

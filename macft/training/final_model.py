@@ -13,7 +13,6 @@ from macft.notices import notice, say
 from macft.ownership.outputs import staged_folder
 from macft.ownership.records import result_folder
 from macft.runs.checkpoints import saved_weights
-from macft.tasks.classifier import Classifier
 from macft.training.training_run import TrainingRun
 from macft.training.validation import ValidationResult, validate
 
@@ -42,13 +41,11 @@ def save_final_model(run: TrainingRun, best_validation: ValidationResult | None)
     metadata = run.source.metadata
     validation = best_validation if step == run.state.best_step else None
     if run.valid_examples is not None:
-        task = run.task
-        if run.recipe.train.threshold == "auto" and isinstance(task, Classifier):
-            logits = engine.results(task, run.valid_examples)
-            threshold = task.best_threshold(run.valid_examples, logits)
-            metadata = replace(metadata, threshold=threshold)
-            validation = validate(run, replace(task, threshold=threshold), logits)
-            say(f"Chose the threshold {threshold:g} on the validation data.")
+        calibration = run.task.calibrate(run.recipe.train, engine, run.valid_examples)
+        if calibration:
+            metadata = calibration.task.with_stored_settings(metadata)
+            validation = validate(run, calibration.task, calibration.scores)
+            say(calibration.description)
         elif validation is None:
             validation = validate(run)
     metadata = replace(metadata, metrics=_finite_metrics(run.state.loss, validation))

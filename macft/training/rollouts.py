@@ -11,9 +11,10 @@ from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.inference.answers import Answer, in_order
 from macft.inference.scoring import agreed, as_attempt
 from macft.runtime.engine import Engine
-from macft.tasks import user_functions
-from macft.tasks.questions import Question, question_of
-from macft.tasks.task import Rollouts, StepBatch, Task, target_tokens
+from macft.tasks.common.loss_positions import target_tokens
+from macft.tasks.scoring import user_functions
+from macft.tasks.scoring.generation_prompts import Question, question_of
+from macft.tasks.task import Rollouts, StepBatch, Task
 from macft.training.training_run import TrainingRun
 
 # The columns of the table in which the ranks share their completions. float32 holds token ids exactly.

@@ -17,8 +17,8 @@ from macft.planning.pipeline_stages import plan_stage, why_not_pipeline
 from macft.planning.planner import Plan, make_plan
 from macft.planning.workload import Workload, adapter_size, heaviest_steps, typical_steps
 from macft.recipe import Recipe
-from macft.tasks.grpo import longest_step
 from macft.tasks.registry import TASKS
+from macft.tasks.task import Task
 from macft.training.schedule import total_steps
 
 
@@ -62,20 +62,12 @@ def plan_training(inputs: PlanInputs, device: Device, process_group: ProcessGrou
     return plan_stage(workload, replace(device, unpacks_from=None), machine, process_group)
 
 
-def plan_training_on_completions(inputs: PlanInputs, device: Device, process_group: ProcessGroup) -> Plan:
+def plan_training_on_completions(task: Task, inputs: PlanInputs, device: Device, process_group: ProcessGroup) -> Plan:
     """Plans a task that samples its completions, as if each step had the longest that could be sampled."""
     settings = inputs.recipe.train
-    architecture = inputs.architecture
     if inputs.recipe.machine.split == "layers" and process_group.size > 1:
         raise MacftError("GRPO needs the whole model on each rank, to sample completions. Set machine.split=data.")
-    worst_case = longest_step(
-        inputs.examples,
-        settings.batch_size,
-        settings.group_size,
-        settings.max_new_tokens,
-        architecture.context,
-        architecture.vocab_size,
-    )
+    worst_case = task.longest_step(inputs.examples, settings, inputs.architecture)
     recipe = inputs.recipe.with_changes({"train.batch_size": len(worst_case), "machine.split": "data"})
     plan = plan_training(replace(inputs, recipe=recipe, examples=worst_case), device, process_group)
     prompts_per_rank = math.ceil(settings.batch_size / process_group.size)

@@ -27,7 +27,8 @@ from macft.planning.planner import Plan
 from macft.recipe import SCORERS, Recipe
 from macft.recipe_files import names_files
 from macft.runs.migrations import BETA_OF_TASKS_WITHOUT_ONE, CURRENT_RULES, SetupRules
-from macft.tasks.dataset import Dataset, Splits, prepare, read_data
+from macft.tasks.datasets.dataset import Dataset, TokenizedData, prepare_dataset, read_data
+from macft.tasks.registry import check_recipe
 from macft.training.initial_adapter import (
     existing_labels,
     initial_adapter,
@@ -88,7 +89,7 @@ class Setup:
             numbers += self.dataset.train.rows.tolist()
         if not numbers:
             return {}
-        return self.dataset.reading.rows_again(numbers)
+        return self.dataset.reader.rows_again(numbers)
 
     def plan(self, device: Device, process_group: ProcessGroup = _SINGLE_PROCESS) -> Plan:
         """Chooses the fastest `machine.*` settings that fit in the device's memory."""
@@ -105,7 +106,7 @@ class Setup:
             extra_libraries=("sklearn.metrics",) if needs_sklearn else (),
         )
         if dataset.task.samples_completions:
-            return plan_training_on_completions(inputs, device, process_group)
+            return plan_training_on_completions(self.dataset.task, inputs, device, process_group)
         return plan_training(inputs, device, process_group)
 
     def _evaluated_tokens(self) -> int:
@@ -161,7 +162,7 @@ class SetupCache:
     """Lets the next run of a sweep reuse the model and the tokenized data, if its recipe has the same."""
 
     model: _LastValue[tuple[BaseModel, Source | None]] = field(default_factory=_LastValue)
-    data: _LastValue[Splits] = field(default_factory=_LastValue)
+    data: _LastValue[TokenizedData] = field(default_factory=_LastValue)
 
 
 def set_up(
@@ -204,6 +205,7 @@ def open_data(
     cache: SetupCache | None = None,
 ) -> tuple[BaseModel, Source | None, Dataset]:
     """Returns the model, what `lora.init` names, and the data as their tokenizer reads it."""
+    check_recipe(recipe)
     if cache is None:
         cache = SetupCache()
 
@@ -223,11 +225,12 @@ def open_data(
     ]
     labels = existing_labels(model, init)
     splits = cache.data.get(data_settings, lambda: read_data(recipe, model, labels, started_on))
-    return model, init, prepare(recipe, splits, splits_by_row=rules.splits_by_row)
+    return model, init, prepare_dataset(recipe, splits, splits_by_row=rules.splits_by_row)
 
 
 def plan_recipe(recipe: Recipe, device: Device) -> tuple[Plan, BaseModel]:
     """Plans a run for `macft plan`. For a model with no tokenizer, the examples' lengths are estimated."""
+    check_recipe(recipe)
     model = open_model(recipe.model)
     if has_tokenizer(model.tokenizer_folder):
         return set_up(recipe).plan(device), model
@@ -300,18 +303,18 @@ def _resolve_auto_settings(
 
 
 def _resolved_data_settings(recipe: Recipe, dataset: Dataset) -> dict[str, object]:
-    reading = dataset.reading
+    reader = dataset.reader
     changes: dict[str, object] = {"data.labels": dataset.labels or recipe.data.labels}
     if dataset.valid is None:
         changes["data.valid"] = "none"
-    if reading.template:
-        changes["data.chat_template"] = reading.template.setting
-    if reading.choice:
-        changes["data.template_options"] = reading.choice.all_options
+    if reader.template:
+        changes["data.chat_template"] = reader.template.setting
+    if reader.choice:
+        changes["data.template_options"] = reader.choice.all_options
     # Chats mixed with long plain text have two length limits, which only `auto` can express.
-    has_two_limits = reading.template and reading.split_texts
+    has_two_limits = reader.template and reader.split_texts
     if not has_two_limits:
-        changes["data.max_length"] = dataset.task.longest_example(reading)
+        changes["data.max_length"] = dataset.task.longest_example(reader)
     return changes
 
 
@@ -326,12 +329,12 @@ def _resolved_train_settings(recipe: Recipe, model: BaseModel, dataset: Dataset)
         changes["train.eval_every"] = _default_eval_every(dataset, settings.batch_size, steps_per_epoch)
     if settings.best_by == "auto":
         has_scorer = settings.score != "none"
-        changes["train.best_by"] = "score" if has_scorer else task.measure_names[0]
+        changes["train.best_by"] = "score" if has_scorer else task.metric_names[0]
     if settings.beta == "auto":
-        changes["train.beta"] = getattr(task, "beta", BETA_OF_TASKS_WITHOUT_ONE)
+        changes["train.beta"] = BETA_OF_TASKS_WITHOUT_ONE
     if settings.patience == "auto":
         changes["train.patience"] = "none"
-    return changes
+    return changes | task.resolved_settings
 
 
 def _default_eval_every(dataset: Dataset, batch_size: int, steps_per_epoch: int) -> int:

@@ -38,9 +38,9 @@ from macft.runs.migrations import SetupRules
 from macft.runs.resume_check import check_same_run
 from macft.runs.trainer_state import TrainerState
 from macft.runtime.engine import Engine
-from macft.tasks.classifier import Classifier
-from macft.tasks.questions import Question, save_rows
-from macft.tasks.scorers import Scorer, open_scorer
+from macft.tasks.datasets.stored_rows import save_rows
+from macft.tasks.scoring.generation_prompts import Question
+from macft.tasks.scoring.scorers import Scorer, open_scorer
 from macft.training import preflight
 from macft.training.reference_scores import with_reference_scores
 from macft.training.setup import Setup, SetupCache, set_up
@@ -391,22 +391,21 @@ def _save_evaluation_files(folder: RunFolder, setup: Setup, adapter: Adapter, va
 def _as_source(setup: Setup, adapter: Adapter, base: BaseRecord | None) -> Source:
     """Joins the model and the adapter with the metadata and the chat template that are saved beside them."""
     dataset = setup.dataset
-    template = dataset.reading.template
+    template = dataset.reader.template
     metadata = AdapterMetadata(
         task=dataset.task.name,
         quantize=setup.bits,
-        max_length=dataset.reading.max_length,
+        max_length=dataset.reader.max_length,
         chat=template is not None,
         recipe=_shareable_settings(setup.recipe),
         base=base,
     )
-    if isinstance(dataset.task, Classifier):
+    metadata = dataset.task.with_stored_settings(metadata)
+    if not dataset.task.has_lm_head:
         metadata = replace(
             metadata,
-            labels=dataset.labels,
             pooling=setup.model.architecture.pooling,
             pad_token_id=setup.model.tokenizer.pad,
-            threshold=dataset.task.threshold,
         )
     template_text = template.text if template else None
     return Source(setup.model, adapter, metadata, template_text)

@@ -11,8 +11,8 @@ from macft.models.weights.tensor_files import DiskError
 from macft.notices import notice, say
 from macft.runs import checkpoints, migrations
 from macft.runtime.engine import OutOfMemory
+from macft.tasks.scoring.user_functions import ScorerFailed
 from macft.tasks.task import StepBatch
-from macft.tasks.user_functions import ScorerFailed
 from macft.training.assessment import sampling_warnings
 from macft.training.divergence import find_divergence
 from macft.training.gradients import Gradient, GradientAccumulator

@@ -11,8 +11,8 @@ from macft.recipe import Recipe
 from macft.runs.folder import RunFolder
 from macft.runs.trainer_state import TrainerState
 from macft.runtime.engine import Engine
-from macft.tasks.questions import Question
-from macft.tasks.scorers import Scorer
+from macft.tasks.scoring.generation_prompts import Question
+from macft.tasks.scoring.scorers import Scorer
 from macft.tasks.task import Task
 from macft.training.setup import Setup
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from macft.inference.scoring import Scored, agreed, scored_answers
-from macft.tasks.measures import LOWER_IS_BETTER, Measure, Measures, mean_of
-from macft.tasks.task import Task, measured
+from macft.tasks.metrics.confidence_intervals import LOWER_IS_BETTER, Measure, Measures, mean_with_interval
+from macft.tasks.task import Task, with_intervals
 from macft.training.training_run import TrainingRun
 
 
@@ -50,11 +50,11 @@ def validate(run: TrainingRun, task: Task | None = None, scores: np.ndarray | No
 
     metrics: dict[str, float] = {}
     measures: Measures = {}
-    if "loss" in task.measure_names:
+    if "loss" in task.metric_names:
         if scores is None:
             scores = task.score(run.engine, examples)
         metrics = task.metrics(examples, scores)
-        measures = measured(task, examples, scores, metrics)
+        measures = with_intervals(task, examples, scores, metrics)
 
     completions: list[Scored] = []
     # A model whose outputs are not finite has metrics but no measures, and cannot generate.
@@ -81,4 +81,4 @@ def _score_completions(run: TrainingRun, name: str) -> tuple[Measure, list[Score
     scores[local_share] = [completion.score for completion in completions]
     scores = process_group.all_reduce(scores)
     input_groups = [question.group for question in questions]
-    return mean_of(name, scores.astype(float), input_groups), completions
+    return mean_with_interval(name, scores.astype(float), input_groups), completions

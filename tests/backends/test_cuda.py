@@ -17,7 +17,7 @@ import macft
 from macft.backends.torch import passes
 from macft.backends.torch.kernels import flash, quantized_matmul
 from macft.data.examples import sparse_marks
-from macft.tasks.classifier import SingleLabel
+from macft.tasks.classify import SingleLabel
 from macft.tasks.sft import Supervised
 from tests.support import kernels, oracle, runs
 from tests.support.machines import TORCH, needs_cuda

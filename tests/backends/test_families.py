@@ -15,7 +15,8 @@ from macft.data.examples import sparse_marks
 from macft.inference.loading import load_engine
 from macft.models.architecture import config_in_both_spellings, read_architecture
 from macft.recipe import Machine
-from macft.tasks.classifier import MultiLabel, SingleLabel
+from macft.tasks.classify import SingleLabel
+from macft.tasks.multilabel import MultiLabel
 from macft.tasks.sft import Supervised
 from tests.support import oracle
 from tests.support.generating import generated

@@ -14,7 +14,7 @@ import macft
 from macft.adapters.source import open_source
 from macft.data.examples import sparse_marks
 from macft.models.weights.tensor_files import read_tensors, write_tensors
-from macft.tasks.classifier import SingleLabel
+from macft.tasks.classify import SingleLabel
 from macft.tasks.sft import Supervised
 from tests.support import oracle, runs, samples
 from tests.support.families import EVERY, KINDS, with_experts

@@ -10,7 +10,7 @@ from macft.adapters import expert_lora
 from macft.backends.model_runner import RuntimeConfig
 from macft.data.examples import sparse_marks
 from macft.planning.pipeline_stages import why_not_pipeline
-from macft.tasks.classifier import SingleLabel
+from macft.tasks.classify import SingleLabel
 from macft.tasks.sft import Supervised
 from tests.support import oracle, tiny
 from tests.support.families import EVERY, with_experts

@@ -47,7 +47,7 @@ def test_piped_output_is_one_json_object_and_plain_progress(llama, chats):
         (["lora.rank=0"], "lora.rank cannot be '0'"),
         (["lora.targets=qproj"], "Did you mean q_proj?"),
         (["lora.layers=9"], "2 layers"),
-        (["quantize=7"], "quantize cannot be"),
+        (["quantize=7"], "Unknown quantize value '7'"),
         (["train.learning_rate=nan"], "train.learning_rate"),
         (["train.class_weights=balanced"], "classifiers only"),
         (["train.patience=2", "data.valid=none"], "needs validation"),

@@ -14,7 +14,7 @@ from macft.data.chat.normalization import normalize_messages
 from macft.errors import MacftError
 from macft.models.base import open_model
 from macft.recipe_files import load_recipe
-from macft.tasks.dataset import prepare, read_data
+from macft.tasks.datasets.dataset import prepare_dataset, read_data
 from tests.support import templates, tiny
 
 
@@ -136,12 +136,12 @@ def check_pair(model, path, kind):
     settings = {"model": model.name, "data.chat_template": path, "data.valid": "none"}
     recipe = load_recipe(settings | {"data.train": [{"messages": stored_chat, "tools": tools}]})
     try:
-        dataset = prepare(recipe, read_data(recipe, model, None, None))
+        dataset = prepare_dataset(recipe, read_data(recipe, model, None, None))
     except MacftError as error:
         assert re.search(r"data\.(chat_template|template_options)", str(error)), error
         return False
     train = dataset.train
-    template = dataset.reading.template
+    template = dataset.reader.template
     tokenizer = model.tokenizer
     spans = [train.spans(example)[0] for example in range(len(train))]
     trained_turns = [

@@ -277,7 +277,7 @@ def test_a_file_past_the_size_limit_is_not_opened(look, tmp_path):
 @pytest.mark.parametrize("name", [*SAVED_TABLES, *SAVED_CHATS])
 def test_damaged_files_give_rows_or_a_clear_error(name, llama, tmp_path):
     from macft.models.base import open_model
-    from macft.tasks.dataset import prepare, read_data
+    from macft.tasks.datasets.dataset import prepare_dataset, read_data
 
     undamaged = (SAVED_TABLES | SAVED_CHATS)[name]
     rng = random.Random(name)
@@ -292,6 +292,6 @@ def test_damaged_files_give_rows_or_a_clear_error(name, llama, tmp_path):
         (tmp_path / name).write_bytes(content)
         try:
             recipe = load_recipe({"model": llama, "data.train": tmp_path / name})
-            assert len(prepare(recipe, read_data(recipe, model, None, None)).train)
+            assert len(prepare_dataset(recipe, read_data(recipe, model, None, None)).train)
         except macft.MacftError as error:
             assert 10 < len(str(error)) < 1000

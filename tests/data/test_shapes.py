@@ -177,7 +177,7 @@ def test_a_text_past_the_models_context_is_cut_and_keeps_its_frame(look, tiny_mo
 def test_rows_of_any_json_give_examples_or_a_clear_error(llama):
     from macft.models.base import open_model
     from macft.recipe_files import load_recipe
-    from macft.tasks.dataset import prepare, read_data
+    from macft.tasks.datasets.dataset import prepare_dataset, read_data
 
     chance = random.Random(0)
     model = open_model(str(llama))
@@ -207,7 +207,7 @@ def test_rows_of_any_json_give_examples_or_a_clear_error(llama):
         rows = chance.sample([row, {key: damaged(value) for key, value in row.items()}], 2)
         try:
             recipe = load_recipe({"model": llama, "data.train": rows, "data.chat_template": "plain-tools"})
-            assert len(prepare(recipe, read_data(recipe, model, None, None)).train)
+            assert len(prepare_dataset(recipe, read_data(recipe, model, None, None)).train)
         except macft.MacftError as error:
             assert 10 < len(str(error)) < 1000
 

@@ -10,7 +10,7 @@ from macft.inference.evaluation.scoring import as_attempt
 from macft.inference.inference_session import InferenceSession
 from macft.models.base import open_model
 from macft.recipe import Machine
-from macft.tasks.questions import Question
+from macft.tasks.scoring.generation_prompts import Question
 from tests.support import runs, samples, tiny
 from tests.support.samples import user
 

@@ -80,7 +80,7 @@ def test_replicates_are_the_metrics_without_each_row(exclusive):
     task, examples, logits = classified(0, exclusive, 60)
     measures = measures_of(task, examples, logits)
     groups = Jackknife(examples.rows)._group_of_example
-    assert tuple(measures) == task.measure_names
+    assert tuple(measures) == task.metric_names
     for group in range(0, 60, 9):
         for name, value in task.metrics(examples.take(groups != group), logits[groups != group]).items():
             assert measures[name].replicates[group] == pytest.approx(value, abs=1.5e-3 if name == "roc_auc" else 1e-9)

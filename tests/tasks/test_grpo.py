@@ -215,7 +215,7 @@ def test_every_way_of_writing_a_prompt_gives_the_same_question(llama):
         )
         question = question_of(dataset.train, 0, model.tokenizer)
         assert (question.prompt, question.expected) == (macft.load(llama)._runner.prompt_tokens("Two and two?"), "4")
-        assert not dataset.reading.unused
+        assert not dataset.reader.unused
 
 
 def test_rows_that_a_reward_cannot_use_are_skipped_and_wrong_settings_refused(llama, tmp_path):
@@ -229,3 +229,9 @@ def test_rows_that_a_reward_cannot_use_are_skipped_and_wrong_settings_refused(ll
     assert runs.macft_cli(*words, "reward=f1").refused("task=grpo only")
     assert runs.macft_cli(*words, "task=grpo", "reward=[f1, exakt]").refused("Unknown scorer 'exakt'")
     assert runs.macft_cli(*words, "task=grpo", "reward=f1", "train.group_size=1").refused("train.group_size")
+
+
+def test_a_sweep_refuses_a_task_that_lacks_its_reward_before_it_trains_any(llama, chats):
+    outcome = runs.macft_cli("sweep", f"model={llama}", f"data.train={chats}", "output=run", "--try", "task=sft,grpo")
+    assert outcome.refused("needs a reward")
+    assert not Path("run").exists()

@@ -114,7 +114,7 @@ def test_only_a_chats_last_answer_has_the_label(llama):
     rows = [{"messages": [user("Hi"), assistant("Ahoy"), user("Well?"), assistant("No")], "label": False}]
     dataset = dataset_of(rows, llama)
     trained = dataset.train.tokens[dataset.train.loss_mask].tolist()
-    assert dataset.reading.model.tokenizer.decode(trained) == "No<|im_end|>"
+    assert dataset.reader.model.tokenizer.decode(trained) == "No<|im_end|>"
 
 
 @pytest.mark.parametrize(
@@ -134,5 +134,5 @@ def test_another_answer_to_the_same_prompt_is_no_mismatch(llama):
     rows = [{"prompt": prompt, "completion": f"{prompt}{n}", "label": n} for prompt in "ab" for n in (0, 1)]
     dataset = dataset_of(rows, llama)
     mismatched = _mismatched_examples(dataset.train, range(4))
-    decode = dataset.reading.model.tokenizer.decode
+    decode = dataset.reader.model.tokenizer.decode
     assert decode(mismatched.tokens[mismatched.loss_mask].tolist(), markers=False) == "b1b1a1a1"

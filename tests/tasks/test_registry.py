@@ -1,9 +1,12 @@
 """The lists of tasks and scorers, and what a recipe is told when it names something that is not on them."""
 
+import re
+from pathlib import Path
 from typing import get_args
 
 import pytest
 
+import macft
 from macft import MacftError
 from macft.data.reading.shapes import RowKind
 from macft.recipe import KEYS, SCORERS, TaskName
@@ -17,6 +20,17 @@ def test_the_recipe_lists_every_task_and_scorer():
     assert tuple(BUILTIN_SCORERS) == SCORERS
     for name in TASKS:
         assert f"`{name}`" in KEYS["task"].description
+
+
+def test_no_code_outside_the_package_tests_a_tasks_name_or_class():
+    names = "|".join(TASKS)
+    classes = "|".join(["Classifier", "PreferenceTask", *(task.__name__ for task in TASKS.values())])
+    name_test = rf"""(==|!=| in) [(\[{{]?["']({names})["']"""
+    class_test = rf"(isinstance\(.*, |issubclass\(.*, | is (not )?)({classes})\b"
+    package = Path(macft.__file__).parent
+    for path in package.rglob("*.py"):
+        if not path.is_relative_to(package / "tasks"):
+            assert not re.search(f"{name_test}|{class_test}", path.read_text("utf-8")), path
 
 
 @pytest.mark.parametrize("kind", RowKind)

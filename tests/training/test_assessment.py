@@ -16,7 +16,7 @@ from macft.cli import printing
 from macft.recipe import Train
 from macft.runs.metrics_log import read_metrics
 from macft.runs.trainer_state import TrainerState
-from macft.tasks.measures import mean_of
+from macft.tasks.metrics.confidence_intervals import mean_with_interval
 from macft.tasks.sft import Supervised
 from macft.training.assessment import assess
 from macft.training.trainer import Trainer
@@ -159,8 +159,8 @@ def test_a_stored_run_never_runs_its_scorer(train, questions, tmp_path):
 @pytest.mark.parametrize(
     ("changes", "phrase"),
     [
-        (["train.score=exakt"], "no such scorer"),
-        (["train.score=number"], "each row's own answer has no number"),
+        (["train.score=exakt"], "Unknown scorer 'exakt'"),
+        (["train.score=number"], "each expected answer has no number"),
         (["train.best_by=score"], "Set train.score"),
         (["train.best_by=macro_f1"], "This run has loss, perplexity"),
         (["train.score=f1", "data.valid=none"], "needs validation data"),
@@ -272,7 +272,7 @@ def test_runs_in_format_1_get_their_start(tmp_path, monkeypatch):
 
 def test_a_small_loss_is_still_told_when_it_is_within_noise():
     before = np.random.default_rng(0).normal(2, 1, 9)
-    start, after = ({"loss": mean_of("loss", values)} for values in (before, before[::-1] + 0.01))
+    start, after = ({"loss": mean_with_interval("loss", values)} for values in (before, before[::-1] + 0.01))
     (warning,) = assess(TrainerState(evaluations={0: start}), Train(best_by="loss"), 5, after, NO_OVERLAP)["warnings"]
     assert "got worse" in warning
     assert "on 9 rows that is within noise" in warning
@@ -280,7 +280,10 @@ def test_a_small_loss_is_still_told_when_it_is_within_noise():
 
 def test_preferences_at_the_level_of_chance_are_no_gain():
     def measures(margins):
-        return {"reward_margin": mean_of("reward_margin", margins), "reward_accuracy": mean_of("", 1.0 * (margins > 0))}
+        return {
+            "reward_margin": mean_with_interval("reward_margin", margins),
+            "reward_accuracy": mean_with_interval("", 1.0 * (margins > 0)),
+        }
 
     state = TrainerState(evaluations={0: measures(np.zeros(100))})
     margins = np.linspace(-0.92, 1.08, 100)
@@ -294,7 +297,9 @@ def test_preferences_at_the_level_of_chance_are_no_gain():
 def test_the_verdict_leads_and_a_slight_decline_after_the_best_step_is_no_warning(last, warns):
     spread = np.linspace(-0.2, 0.2, 6)
     state = TrainerState(best_step=1, evaluated_step=2)
-    state.evaluations = {step: {"loss": mean_of("loss", spread + loss)} for step, loss in enumerate([3, 1.43, last])}
+    state.evaluations = {
+        step: {"loss": mean_with_interval("loss", spread + loss)} for step, loss in enumerate([3, 1.43, last])
+    }
     assessment = assess(state, Train(best_by="loss"), 1, state.evaluations[1], NO_OVERLAP)
     assert assessment["verdict"] == "Validation is better than before: on 6 rows, loss went from 3 to 1.43."
     assert bool(assessment["warnings"]) == warns

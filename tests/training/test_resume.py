@@ -17,7 +17,7 @@ from filelock import FileLock
 import macft
 from macft.runs.checkpoints import saved_weights
 from macft.runs.metrics_log import read_metrics
-from macft.tasks.reading import Reading
+from macft.tasks.common.row_reader import RowReader
 from macft.training import setup
 from tests.support import runs, samples
 from tests.support.damage import LONGER, interrupted, signal_at, zero_half
@@ -229,6 +229,6 @@ def test_resuming_an_interrupted_overwrite_reads_the_data_once(train, monkeypatc
 
 
 def test_the_rows_for_a_custom_scorer_are_read_back_once(train):
-    with mock.patch.object(Reading, "rows_again", autospec=True, side_effect=Reading.rows_again) as rows_again:
+    with mock.patch.object(RowReader, "rows_again", autospec=True, side_effect=RowReader.rows_again) as rows_again:
         train(train__steps=1, train__score=lambda answer, row: len(answer), train__max_new_tokens=1)
     assert rows_again.call_count == 1

@@ -27,7 +27,6 @@ from macft.models.weights.quantization import Quantized
 from macft.models.weights.store import Weights
 from macft.models.weights.tensor_files import write_shards
 from macft.notices import notice
-from macft.tasks.classifier import Classifier
 from macft.tasks.registry import task_for_scoring
 
 MODEL_WEIGHT_FILES = r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?"
@@ -137,9 +136,7 @@ def transformers_snippet(context: UsageContext, imports: list[str], loading: lis
 
 
 def _classifying_statements(context: UsageContext) -> list[str]:
-    task = task_for_scoring(context.metadata)
-    is_single_label = isinstance(task, Classifier) and task.is_single_label
-    activation = "softmax(-1)" if is_single_label else "sigmoid()"
+    activation = task_for_scoring(context.metadata).head_activation
     return [
         'logits = model(**tokenizer("Your text", return_tensors="pt")).logits[0]',
         f"print(dict(zip(labels, logits.{activation}.tolist())))",

@@ -1,4 +1,7 @@
-"""Parses labels as people write them (names, numbers, lists, joined names, 0/1 lists) into lists of names."""
+"""Parses labels as people write them (names, numbers, lists, joined names, 0/1 lists) into lists of names.
+
+`is_multilabel` says whether a row may have several labels. It is None where the labels themselves are to show that.
+"""
 
 import math
 import re
@@ -57,7 +60,7 @@ def read_label(value: object) -> Label:
     return as_text(value, "label")
 
 
-def bracketed_lists(labels: Iterable[Label], task: str) -> dict[Label, Label]:
+def bracketed_lists(labels: Iterable[Label], is_multilabel: bool | None) -> dict[Label, Label]:
     """Map labels such as `[Bug]` to lists, if others beside them are lists. Otherwise they stay names."""
     distinct = set(labels)
     lists: dict[str, tuple[str, ...]] = {}
@@ -71,7 +74,7 @@ def bracketed_lists(labels: Iterable[Label], task: str) -> dict[Label, Label]:
     # `[Bug, Feature]` is a list if Bug or Feature comes elsewhere too. `[Help, please]` alone is a name.
     combines_names = any(len(items) > 1 and _has_reused_name(items, uses) for items in lists.values())
     has_lists = combines_names or any(isinstance(label, tuple) for label in distinct)
-    if task == "multilabel" or (task == "auto" and has_lists):
+    if is_multilabel or (is_multilabel is None and has_lists):
         return dict(lists.items())
     return {}
 
@@ -99,16 +102,16 @@ def vector_width(labels: Sequence[Label]) -> int | None:
     return None
 
 
-def find_separator(labels: Sequence[Label], task: str) -> str | None:
+def find_separator(labels: Sequence[Label], is_multilabel: bool | None) -> str | None:
     """Return the character that joins several labels in one cell, if any does. Refuse where that is unclear."""
-    if task not in ("auto", "multilabel"):
+    if is_multilabel is False:
         return None
     cells = {label for label in labels if isinstance(label, str)}
     separators = [separator for separator in _SEPARATORS if any(separator in cell for cell in cells)]
     if not separators:
         return None
     separator = separators[0]
-    if task == "multilabel":
+    if is_multilabel:
         return separator
 
     parts = {cell: set(split_joined(cell, separator)) for cell in cells}
@@ -124,10 +127,10 @@ def find_separator(labels: Sequence[Label], task: str) -> str | None:
     raise MacftError(f"The label {reused[0]!r} may be one name or several. Set task=classify or task=multilabel.")
 
 
-def refuse_numbers(labels: Sequence[Label], task: str) -> None:
+def refuse_numbers(labels: Sequence[Label], is_multilabel: bool | None) -> None:
     """Refuse labels that are scores or lists of probabilities. Integers are classes."""
-    _refuse_soft_labels(labels, task)
-    if task == "auto":
+    _refuse_soft_labels(labels, is_multilabel)
+    if is_multilabel is None:
         _refuse_scores(labels)
 
 
@@ -182,7 +185,7 @@ def match_names(labels: Sequence[str], names: Sequence[str]) -> dict[str, int]:
     return {label: indices[folded(label)] for label in labels if folded(label) in indices}
 
 
-def _refuse_soft_labels(labels: Sequence[Label], task: str) -> None:
+def _refuse_soft_labels(labels: Sequence[Label], is_multilabel: bool | None) -> None:
     numbers = []
     for label in set(labels):
         if isinstance(label, tuple):
@@ -193,7 +196,7 @@ def _refuse_soft_labels(labels: Sequence[Label], task: str) -> None:
     if not fractions:
         return
     are_probabilities = fractions[0] > 0 and fractions[-1] < 1
-    if task == "auto" or are_probabilities:
+    if is_multilabel is None or are_probabilities:
         raise MacftError(
             f"The labels are lists of numbers such as {fractions[0]:g}. No task of macft's learns soft labels or "
             "several scores. Give each row the names of its labels, with task=classify or task=multilabel."

@@ -13,11 +13,10 @@ from macft.data.reading.columns import COMPLETION, MESSAGES, PAIR, matching
 from macft.data.reading.rows import BadRow, Row, SkipRow, is_filled
 from macft.data.reading.shapes import columns_of
 from macft.data.reading.unsupported import refuse_media
-from macft.errors import MacftError, listing
+from macft.errors import MacftError, counted, listing
 from macft.inference.inference_session import InferenceSession, Tools, report_unused
 from macft.notices import notice
-from macft.tasks.questions import Question
-from macft.tasks.reading import counted
+from macft.tasks.scoring.generation_prompts import Question
 
 _MAX_CAUSES_LISTED = 8
 _MAX_LINES_LISTED = 5

@@ -17,7 +17,6 @@ from macft.inference.data_files.texts import Texts
 from macft.inference.embedding import embed, find_word
 from macft.inference.generation.generator import Generator, check_finite
 from macft.inference.inference_session import InferenceSession
-from macft.tasks.classifier import Classifier
 
 TRUNCATION_MARK = " […]"
 _COMPARED_COMPLETIONS = 3
@@ -181,22 +180,13 @@ def worst_mistakes(
     inference: InferenceSession, examples: Examples, logits: np.ndarray, count: int
 ) -> dict[int, Mistake]:
     """Returns the `count` wrongly labelled examples with the highest loss, by index. `logits` is (examples, labels)."""
-    task = inference.task
-    assert isinstance(task, Classifier) and examples.labels is not None
-    label_names = np.array(task.labels)
-    true_labels = examples.labels.toarray()
-    predicted_labels = task.decide(logits)
-    losses = task.losses(examples, logits)
-    wrong = np.flatnonzero((predicted_labels != true_labels).any(axis=1))
-    worst_first = wrong[np.argsort(-losses[wrong], kind="stable")]
-
     mistakes = {}
-    for index in worst_first[:count].tolist():
-        mistakes[index] = Mistake(
-            text=_example_text(inference, examples, index),
-            expected=", ".join(label_names[true_labels[index]]) or "none",
-            predicted=", ".join(label_names[predicted_labels[index]]) or "none",
-            value=float(losses[index]),
+    for wrong in inference.task.worst_mistakes(examples, logits, count):
+        mistakes[wrong.example] = Mistake(
+            text=_example_text(inference, examples, wrong.example),
+            expected=wrong.expected,
+            predicted=wrong.predicted,
+            value=wrong.loss,
         )
     return mistakes
 
@@ -215,7 +205,7 @@ def _embedding_drift(inference: InferenceSession, examples: Examples | None, wor
     if not words:
         words = _common_words(texts)
     # Even at one token for each character, the two sides then take no more than half of max_length.
-    margin = min(_CONTEXT_CHARACTERS, inference.reading().max_length // 4)
+    margin = min(_CONTEXT_CHARACTERS, inference.row_reader().max_length // 4)
     contexts_by_word = {word: _contexts(word, texts, margin) for word in words}
     if not contexts_by_word:
         return []
@@ -227,9 +217,9 @@ def _embedding_drift(inference: InferenceSession, examples: Examples | None, wor
             embedded_texts.append(text)
             embedded_words.append(word)
     inputs = Texts(embedded_texts, embedded_words)
-    after = embed(inference.engine, inference.reading(), inputs)
+    after = embed(inference.engine, inference.row_reader(), inputs)
     with inference.untuned():
-        before = embed(inference.engine, inference.reading(), inputs)
+        before = embed(inference.engine, inference.row_reader(), inputs)
     norms = np.linalg.norm(before, axis=1) * np.linalg.norm(after, axis=1)
     distances = 1 - (before * after).sum(axis=1) / norms
 

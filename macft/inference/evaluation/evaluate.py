@@ -9,7 +9,7 @@ import numpy as np
 
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
-from macft.errors import MacftError
+from macft.errors import MacftError, counted
 from macft.inference.data_files.prompts import has_answers, read_prompts
 from macft.inference.data_files.results import Cells, write_as_they_come, write_results
 from macft.inference.evaluation.scoring import ScoredCompletion, questions_to_score, score_completions
@@ -18,11 +18,10 @@ from macft.json_types import JsonObject
 from macft.notices import notice, tracked
 from macft.ownership.outputs import OutputFile
 from macft.recipe import SCORERS
-from macft.tasks.measures import Measure, mean_of
-from macft.tasks.questions import Question
-from macft.tasks.reading import counted
-from macft.tasks.scorers import Scorer, open_scorer
-from macft.tasks.task import measured
+from macft.tasks.metrics.confidence_intervals import Measure, mean_with_interval
+from macft.tasks.scoring.generation_prompts import Question
+from macft.tasks.scoring.scorers import Scorer, open_scorer
+from macft.tasks.task import with_intervals
 
 
 @dataclass(frozen=True)
@@ -139,8 +138,8 @@ def _task_metrics(
         write_results(output, cells, [_input_cells(row) for row in example_rows])
     metrics = task.metrics(examples, results)
     details = task.details(examples, results)
-    measures = measured(task, examples, results, metrics)
-    return Evaluation(metrics, details, measures[task.main_measure])
+    measures = with_intervals(task, examples, results, metrics)
+    return Evaluation(metrics, details, measures[task.main_metric])
 
 
 def _mean_score(
@@ -175,7 +174,7 @@ def _mean_score(
         how_many = f"{counted(truncated_count, 'answer')} of {len(completions):,}"
         notice(f"{title}: {how_many} did not end within {max_tokens:,} tokens (--max-tokens).")
     scores = np.array([completion.score for completion in completions])
-    return mean_of("score", scores, [question.group for question in questions])
+    return mean_with_interval("score", scores, [question.group for question in questions])
 
 
 def _line(row: Row | None) -> int | None:

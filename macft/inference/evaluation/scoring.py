@@ -10,14 +10,13 @@ from macft.backends.decoding.sampling import Sampling
 from macft.backends.process_group import ProcessGroup, all_gather
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
-from macft.errors import MacftError
+from macft.errors import MacftError, counted
 from macft.inference.generation.completions import TextCompletion
 from macft.inference.inference_session import InferenceSession
 from macft.notices import notice
-from macft.tasks.questions import Question, last_answers
-from macft.tasks.reading import counted
-from macft.tasks.scorers import Scorer
-from macft.tasks.user_functions import Attempt, ScorerFailed
+from macft.tasks.scoring.generation_prompts import Question, answered_questions
+from macft.tasks.scoring.scorers import Scorer
+from macft.tasks.scoring.user_functions import ScorerFailed, ScorerInput
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,7 @@ def questions_to_score(
 ) -> list[Question]:
     """Returns a question for each row that the scorer can score, and tells the user how many are left out."""
     examples = inference.task.with_right_answers(examples)
-    questions = last_answers(examples, inference.source.model.tokenizer, inference.stop_tokens, rows)
+    questions = answered_questions(examples, inference.source.model.tokenizer, inference.stop_tokens, rows)
     if not questions:
         raise MacftError(
             "These rows have no whole answer to score: they are plain text, or were truncated by data.max_length."
@@ -52,16 +51,19 @@ def questions_to_score(
 
     scorable = [question for question in questions if scorer.can_score(_expected_answer(inference, question))]
     if not scorable:
-        raise MacftError(f"The scorer {scorer.name} does not suit this data: each row's own answer {scorer.lack}.")
+        raise MacftError(
+            f"The scorer {scorer.name} does not suit this data: each expected answer {scorer.unscorable_reason}."
+        )
     if len(scorable) < len(questions):
-        notice(f"Not scored: {counted(len(questions) - len(scorable), 'row')} whose own answer {scorer.lack}.")
+        unscorable_rows = counted(len(questions) - len(scorable), "row")
+        notice(f"Not scored: {unscorable_rows} whose expected answer {scorer.unscorable_reason}.")
     return scorable
 
 
 def can_be_scored(inference: InferenceSession, examples: Examples, scorer: Scorer) -> bool:
     """Returns whether the scorer can score any of the examples."""
     examples = inference.task.with_right_answers(examples)
-    questions = last_answers(examples, inference.source.model.tokenizer, inference.stop_tokens, {})
+    questions = answered_questions(examples, inference.source.model.tokenizer, inference.stop_tokens, {})
     return any(scorer.can_score(_expected_answer(inference, question)) for question in questions)
 
 
@@ -76,13 +78,13 @@ def score_completions(
         yield ScoredCompletion(question, attempt.answer, attempt.expected, completion.finish_reason, score)
 
 
-def as_attempt(inference: InferenceSession, question: Question, completion: TextCompletion) -> Attempt:
+def as_attempt(inference: InferenceSession, question: Question, completion: TextCompletion) -> ScorerInput:
     """Returns a finished completion in the form that a scorer takes."""
     text = inference.replies.plain(question.prompt, completion.text)
     token_ids = completion.generated
     if completion.stop_token is not None:
         token_ids.append(completion.stop_token)
-    return Attempt(text, _expected_answer(inference, question), question.row, completion.text, token_ids)
+    return ScorerInput(text, _expected_answer(inference, question), question.row, completion.text, token_ids)
 
 
 @contextmanager

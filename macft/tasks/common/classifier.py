@@ -15,7 +15,7 @@ from macft.recipe import DEFAULT_THRESHOLD, Train
 from macft.tasks.common.labelled_texts import read_labelled_splits
 from macft.tasks.common.row_reader import OpenedRows, RowReader
 from macft.tasks.metrics.classification import per_label_metrics
-from macft.tasks.task import Calibration, ExampleMetrics, Mistake, ScoringModel, Task, TaskData
+from macft.tasks.task import Calibration, ExampleMetrics, Prediction, ScoringModel, Task, TaskData, WrongExample
 
 # What `train.threshold: auto` tries: 0.05 to 0.95. The nearest to a half come first, and so win a tie.
 _CANDIDATE_THRESHOLDS = sorted(np.arange(5, 96) / 100, key=lambda threshold: abs(threshold - 0.5))
@@ -92,7 +92,7 @@ class Classifier(Task):
     def _label_entry(self, names: list[str]) -> JsonObject:
         """Returns the entry of a prediction that names its labels."""
 
-    def predictions(self, scores: np.ndarray) -> list[JsonObject]:
+    def predictions(self, scores: np.ndarray) -> list[Prediction]:
         probabilities = self.probabilities(scores).tolist()
         predicted = self.decide(scores)
         predictions = []
@@ -102,7 +102,7 @@ class Classifier(Task):
             predictions.append(prediction)
         return predictions
 
-    def empty_prediction(self) -> JsonObject:
+    def empty_prediction(self) -> Prediction:
         prediction = self._label_entry([])
         prediction["scores"] = dict.fromkeys(self.labels)
         return prediction
@@ -125,14 +125,14 @@ class Classifier(Task):
         per_label = per_label_metrics(self.labels, true_labels(examples), self.decide(scores))
         return {"labels": self.labels, "per_label": per_label}
 
-    def worst_mistakes(self, examples: Examples, scores: np.ndarray, count: int) -> list[Mistake]:
+    def worst_mistakes(self, examples: Examples, scores: np.ndarray, count: int) -> list[WrongExample]:
         truth = true_labels(examples)
         predicted = self.decide(scores)
         losses = self.losses(examples, scores)
         wrong_examples = np.flatnonzero((predicted != truth).any(axis=1))
         worst_first = wrong_examples[np.argsort(-losses[wrong_examples], kind="stable")]
         return [
-            Mistake(
+            WrongExample(
                 example=index,
                 expected=", ".join(self._label_names(truth[index])) or "none",
                 predicted=", ".join(self._label_names(predicted[index])) or "none",
@@ -146,11 +146,11 @@ class Classifier(Task):
         if settings.threshold != "auto":
             return None
         logits = self.score(model, valid)
-        threshold = self.best_threshold(valid, logits)
+        threshold = self._best_threshold(valid, logits)
         description = f"Chose the threshold {threshold:g} on the validation data."
         return Calibration(replace(self, threshold=threshold), logits, description)
 
-    def best_threshold(self, examples: Examples, logits: np.ndarray) -> float:
+    def _best_threshold(self, examples: Examples, logits: np.ndarray) -> float:
         """Returns the threshold with the best F1. Of several that tie, it takes the nearest to a half."""
         truth = true_labels(examples)
 

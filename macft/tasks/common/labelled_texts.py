@@ -16,9 +16,9 @@ from macft.data.reading.labels import Label
 from macft.data.reading.readers import TABLES, kind_of
 from macft.data.reading.rows import ErrorValue, Row, SkipRow, as_text, is_missing
 from macft.data.reading.shapes import labelled_columns
-from macft.errors import MacftError, listing
+from macft.errors import MacftError, counted, listing
 from macft.notices import notice
-from macft.tasks.common.row_reader import OpenedRows, RareLabel, RowReader, counted
+from macft.tasks.common.row_reader import OpenedRows, RareLabel, RowReader
 
 MAX_LABELS = 10_000
 
@@ -92,9 +92,8 @@ def read_labelled_splits(
         raise reader.no_usable_rows_error("training")
     flag_columns = splits[0].flag_columns
     infers_labels = reader.settings.labels == "auto"
-    task = {None: "auto", True: "multilabel", False: "classify"}[is_multilabel]
 
-    bracketed_lists = label_parsing.bracketed_lists(_all_labels(splits), task)
+    bracketed_lists = label_parsing.bracketed_lists(_all_labels(splits), is_multilabel)
     if bracketed_lists:
         splits = [_with_labels_replaced(split, bracketed_lists) for split in splits]
     labels = _all_labels(splits)
@@ -102,8 +101,8 @@ def read_labelled_splits(
     label_format = _LabelFormat()
     if not flag_columns:
         if infers_labels:
-            label_parsing.refuse_numbers(labels, task)
-        separator = label_parsing.find_separator(labels, task)
+            label_parsing.refuse_numbers(labels, is_multilabel)
+        separator = label_parsing.find_separator(labels, is_multilabel)
         label_format = _LabelFormat(separator, label_parsing.vector_width(labels))
     if is_multilabel is None:
         has_lists = any(isinstance(label, tuple) for label in labels)

@@ -30,8 +30,8 @@ class PreferenceTask(Task):
 
     beta: float
 
-    measure_names = ("loss", "reward_accuracy", "reward_margin")
-    main_measure = "reward_accuracy"
+    metric_names = ("loss", "reward_accuracy", "reward_margin")
+    main_metric = "reward_accuracy"
 
     @classmethod
     def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Self:

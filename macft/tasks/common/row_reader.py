@@ -18,7 +18,7 @@ from macft.data.examples import Tokens
 from macft.data.reading.rows import BadRow, Row, RowError, SkipRow
 from macft.data.reading.shapes import sample_of
 from macft.data.reading.sources import read_rows
-from macft.errors import MacftError, listing
+from macft.errors import MacftError, counted, listing
 from macft.models.base import BaseModel
 from macft.notices import notice, quiet
 from macft.recipe import Data
@@ -104,7 +104,7 @@ class RowReader:
     """How many rows had each layout, by its description, such as "chats in messages"."""
     skipped: list[Skipped] = field(default_factory=list)
     unused: dict[str, Unused] = field(default_factory=dict)
-    rare_labels: list = field(default_factory=list)
+    rare_labels: list[RareLabel] = field(default_factory=list)
     cut: list[int] = field(default_factory=list)
     """The original length of each sequence that was truncated."""
     split_texts: int = 0
@@ -330,10 +330,3 @@ def _has_reasoning_in_messages(chat: Conversation) -> bool:
     if chat.reasoning_column:
         return False
     return any("reasoning_content" in message for message in chat.messages)
-
-
-def counted(count: int, noun: str) -> str:
-    """Writes a count with its noun, as in "1 row" and "1,200 rows"."""
-    if count == 1:
-        return f"1 {noun}"
-    return f"{count:,} {noun}s"

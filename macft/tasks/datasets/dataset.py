@@ -14,14 +14,14 @@ from macft.data.chat.template_choice import TemplateChoice
 from macft.data.examples import Examples
 from macft.data.reading.sources import choose_split, find_splits
 from macft.data.reading.unsupported import refuse_unsupported
-from macft.errors import MacftError, listing, suggestion
+from macft.errors import MacftError, counted, listing, suggestion
 from macft.models.base import BaseModel
 from macft.notices import notice, said_once, say
 from macft.recipe import DEFAULT_THRESHOLD, Data, Recipe, Train
-from macft.tasks.common.row_reader import RowReader, SplitParts, TemplateChanged, counted
+from macft.tasks.common.row_reader import RowReader, SplitParts, TemplateChanged
 from macft.tasks.datasets.duplicates import group_duplicates, rows_seen_in_training
 from macft.tasks.datasets.validation_split import hold_out, share_of_format_1
-from macft.tasks.registry import TASKS, check_recipe, task_for_rows
+from macft.tasks.registry import TASKS, task_for_rows
 from macft.tasks.task import Task, TaskData
 
 
@@ -55,7 +55,7 @@ class Dataset:
     valid: Examples | None
     labels: list[str] | None
     """The names of the head's outputs, for a task that has a head of its own."""
-    reading: RowReader
+    reader: RowReader
     """The reader, which knows where each row came from and what was skipped or cut."""
     overlap: Overlap | None = None
 
@@ -92,7 +92,6 @@ def read_data(
 
     `existing_labels` are those of a head that training may continue from. `today` is the date for chat templates.
     """
-    check_recipe(recipe)
     sources = _find_sources(recipe.data)
     choice = TemplateChoice(model, recipe.data.chat_template, recipe.data.template_options, today)
     reader = RowReader(model, recipe.data, choice=choice)
@@ -239,13 +238,13 @@ def _check_settings(settings: Train, dataset: Dataset) -> None:
 
 def _check_score_and_best_by(settings: Train, dataset: Dataset) -> None:
     """Refuses a scorer, or a metric to choose the checkpoint by, that this run cannot compute."""
-    metric_names = list(dataset.task.measure_names)
+    metric_names = list(dataset.task.metric_names)
     if settings.score != "none":
         if dataset.labels:
             raise MacftError(
                 "train.score is for generated answers. A classifier is chosen by train.best_by, such as macro_f1."
             )
-        if not dataset.reading.template:
+        if not dataset.reader.template:
             raise MacftError("train.score needs rows with a prompt and an answer, and these are plain text.")
         metric_names.append("score")
 
@@ -267,13 +266,13 @@ def _announce(dataset: Dataset, is_inferred: bool) -> None:
     task_name = dataset.task.name
     if is_inferred:
         task_name += ", inferred from the data"
-    row_layouts = "; ".join(dataset.reading.shapes)
+    row_layouts = "; ".join(dataset.reader.shapes)
     row_counts = dataset.row_counts
     say(
         f"Task: {task_name}: {row_layouts}. "
         f"{counted(row_counts['train'], 'row')} to train on, {row_counts['valid']:,} for validation."
     )
-    dataset.reading.announce()
+    dataset.reader.announce()
 
     if dataset.labels and dataset.train.labels is not None:
         say(f"{counted(len(dataset.labels), 'label')}: {listing(dataset.labels)}")

@@ -32,7 +32,7 @@ class Scorer:
         return self.function is not None
 
     @property
-    def lack(self) -> str:
+    def unscorable_reason(self) -> str:
         """The words that complete "the expected answer ..." where `can_score` is false."""
         if self.name in BUILTIN_SCORERS:
             return BUILTIN_SCORERS[self.name].unscorable_reason
