@@ -28,7 +28,9 @@ from macft.adapters.adapter import B, new_adapter
 from macft.adapters.source import AdapterMetadata, Source
 from macft.adapters.writing import write_adapter
 from macft.backends.choice import choose_device, load_model_runner
-from macft.backends.model_runner import LoadSpec, RuntimeConfig, Update
+from macft.backends.load_spec import LoadSpec
+from macft.backends.optimizer import OptimizerStep
+from macft.backends.runtime_config import RuntimeConfig
 from macft.data.batching.batches import Batcher
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.errors import MacftError, first_line
@@ -103,9 +105,9 @@ def _macft_losses(source: Source, name: str) -> list[float]:
     ):
         backend.configure(RuntimeConfig(recompute=1))
         for step in range(_STEPS):
-            backend.accumulate(batch, 1.0)
-            losses.append(float(backend.wait()["loss"]))
-            backend.update(Update(_RATE, 0.0, _GRADIENT_FACTOR, step + 1))
+            backend.forward_backward(batch, 1.0)
+            losses.append(float(backend.loss_totals()["loss"]))
+            backend.optimizer_step(OptimizerStep(_RATE, 0.0, _GRADIENT_FACTOR, step + 1))
     return losses
 
 

@@ -27,7 +27,8 @@ from mlx_lm.utils import load_model
 from benchmarks.random_model import TOKENIZER, write_random_model
 from macft.backends.decoding.sampling import Sampling
 from macft.backends.devices import Device
-from macft.backends.model_runner import LoadSpec, Update
+from macft.backends.load_spec import LoadSpec
+from macft.backends.optimizer import OptimizerStep
 from macft.backends.process_group import SingleProcess
 from macft.inference.generation import Completion, Generator
 from macft.models.base import open_model
@@ -92,9 +93,9 @@ def with_macft(setup: Setup) -> tuple[Counts, Counts]:
                 engine.accumulate(
                     dataset.train, parts, lambda p: engine.training_batch(dataset.task, dataset.train, p, step, None), 1
                 )
-                engine.backend.wait()
+                engine.backend.loss_totals()
                 engine.gradient_norm()
-                engine.backend.update(Update(1e-4, 0, 1, number))
+                engine.backend.optimizer_step(OptimizerStep(1e-4, 0, 1, number))
         (generator := Generator(engine)).add(Completion([5, 6, 7], (), Sampling(9)))
         for _ in range(3):
             with counting() as decoding:

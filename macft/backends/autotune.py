@@ -5,8 +5,8 @@ from contextlib import closing
 from dataclasses import replace
 
 from macft.backends.devices import Device, FastPath
-from macft.backends.model_runner import RuntimeConfig
 from macft.backends.registry import backend_of
+from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check.runner import CACHE_TOPIC, device_key, run_checks
 from macft.backends.timing import UNLIMITED_BUDGET, BatchTimer, TimedBatch
 from macft.cache import recall, remember
@@ -121,6 +121,6 @@ def _prefix_share_that_repays(device: Device) -> float:
 
 
 def _seconds(device: Device, bits: int | None, batches: list[TimedBatch]) -> list[float]:
-    runtime = RuntimeConfig(queues=True)
+    runtime = RuntimeConfig(async_eval=True)
     with closing(BatchTimer(architecture_from(_CONFIG), device, bits, runtime)) as timer:
         return [timer.time(batch, _SECONDS_PER_BATCH).seconds for batch in batches]

@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING, NamedTuple
 import numpy as np
 
 from macft.backends.devices import Device, FastPath
+from macft.backends.load_spec import LoadSpec
 from macft.backends.memory_model import MemoryModel
-from macft.backends.model_runner import LoadSpec, ModelRunner
+from macft.backends.model_runner import ModelRunner
 from macft.backends.process_group import ProcessGroup
 from macft.errors import first_line, is_importable
 

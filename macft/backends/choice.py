@@ -11,7 +11,8 @@ from macft.backends import host_memory
 from macft.backends.backend import Backend, InstallProblem
 from macft.backends.devices import Device, UnusableDevice
 from macft.backends.load_checks import check_on_loading, needs_check, say_if_unverified
-from macft.backends.model_runner import LoadSpec, ModelRunner
+from macft.backends.load_spec import LoadSpec
+from macft.backends.model_runner import ModelRunner
 from macft.backends.placement import place
 from macft.backends.process_group import ProcessGroup, SingleProcess
 from macft.backends.registry import BACKENDS, DEVICE_PREFERENCE, any_backend_installed, backend_of

@@ -3,7 +3,8 @@
 import numpy as np
 
 from macft.backends.decoding.caches import Cache, Decoding
-from macft.backends.model_runner import LoadSpec, ModelRunner
+from macft.backends.load_spec import LoadSpec
+from macft.backends.model_runner import ModelRunner
 from macft.backends.refusals import library_errors, refusal
 from macft.backends.registry import backend_of
 from macft.backends.versions import library_versions, newest_tested, untested_versions
@@ -99,7 +100,7 @@ class _Trial:
     def find_problem(self) -> str | None:
         """Describe the first way in which the model breaks what macft's batching and generation count on."""
         rows = self._rows
-        problem = self._model_runner.fault(self._micro_batch(rows))
+        problem = self._model_runner.find_incompatibility(self._micro_batch(rows))
         if problem:
             return problem
         is_causal = not self._architecture.family.is_encoder
@@ -128,7 +129,7 @@ class _Trial:
     def _hidden_states(self, rows: list[list[int]]) -> np.ndarray:
         """Return the last hidden states of all rows, one after another: (tokens, hidden_size)."""
         token_count = sum(len(row) for row in rows)
-        return self._model_runner.hidden(self._micro_batch(rows))[:token_count]
+        return self._model_runner.hidden_states(self._micro_batch(rows))[:token_count]
 
     def _decoded_hidden_states(self) -> np.ndarray:
         """Return the hidden states of each row's last tokens, from a prefill and then one token at a time."""
@@ -142,7 +143,7 @@ class _Trial:
                 continuations.append(Continuation(row[start:stop], start))
             decoding = Decoding([(cache, len(part.tokens)) for cache, part in zip(caches, continuations)])
             batch = continuing(self._embeddings, continuations, range(len(continuations)))
-            passes.append(self._model_runner.hidden(batch, decoding))
+            passes.append(self._model_runner.hidden_states(batch, decoding))
         by_row = np.stack(passes, axis=1)  # (rows, decoded tokens, hidden_size)
         return np.concatenate(by_row)
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass
 
 from macft.backends.block_sizes import BlockSizes
 from macft.backends.devices import Device
-from macft.backends.model_runner import RuntimeConfig
 from macft.backends.placement import Placement
+from macft.backends.runtime_config import RuntimeConfig
 from macft.models.architecture import Architecture
 
 FLOAT32_BYTES = 4

@@ -29,7 +29,7 @@ from macft.data.batching.objectives import ClassLoss, TokenLoss
 if TYPE_CHECKING:
     from macft.backends.tape import Tape, TapePasses
 
-ForwardMode = Literal["gradient", "score", "hidden"]
+ForwardMode = Literal["train", "score", "hidden"]
 """What follows a forward pass: a backward pass, the LM head or classifier, or nothing but reading the hidden states."""
 
 TapeT = TypeVar("TapeT", bound="Tape")
@@ -41,14 +41,14 @@ class BoundaryActivations:
 
     values: np.ndarray
     """The hidden states, in float32 and in the shape that the block gave them."""
-    width: int = 0
+    tuple_length: int = 0
     """The length of the tuple that the hidden states lead, or 0 if the block returns them bare."""
 
     def as_block_output(self, hidden: ArrayT) -> ArrayT | tuple[ArrayT | None, ...]:
         """Wraps the uploaded `values` as the block would have returned them."""
-        if not self.width:
+        if not self.tuple_length:
             return hidden
-        placeholders = [None] * (self.width - 1)
+        placeholders = [None] * (self.tuple_length - 1)
         return (hidden, *placeholders)
 
 
@@ -78,7 +78,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         If `frozen` is what `frozen_outputs` returned for this micro-batch, those blocks are skipped.
         """
         inputs = [frozen] if frozen else None
-        tapes = self.forward([batch], inputs, "gradient")
+        tapes = self.forward([batch], inputs, "train")
         self.backward(tapes, None, loss_scale)
 
     def frozen_outputs(self, batch: MicroBatch) -> BoundaryActivations:
@@ -119,7 +119,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
 
         Returns a tape for each, to be given to `boundary_activations`, `outputs` or `backward`.
         """
-        training = mode == "gradient"
+        training = mode == "train"
         self._prefetch_for_forward(batches, mode)
         with self._on_device():
             if training:
@@ -249,7 +249,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         """Tells the stream what the coming pass needs, so that it reads ahead."""
         num_tokens = sum(len(batch.tokens) for batch in batches)
         needs_head = mode != "hidden"
-        backward_ends_at = self._first_trained_layer if mode == "gradient" else None
+        backward_ends_at = self._first_trained_layer if mode == "train" else None
         self._model.stream.expect_forward(num_tokens, needs_head, backward_ends_at)
 
     def _allocate_optimizer(self) -> None:
@@ -342,43 +342,3 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
     @abstractmethod
     def _restore_memory_limits(self) -> None:
         """Gives the framework back the limits that it had before the model was loaded."""
-
-    # Former names.
-    def accumulate(self, batch: MicroBatch, loss_scale: float, frozen: BoundaryActivations | None = None) -> None:
-        self.forward_backward(batch, loss_scale, frozen)
-
-    def results(self, tapes: list[TapeT], mode: ForwardMode) -> list[np.ndarray]:
-        return self.outputs(tapes, mode)
-
-    def wait(self) -> dict[str, float]:
-        return self.loss_totals()
-
-    def update(self, step: OptimizerStep) -> None:
-        self.optimizer_step(step)
-
-    def discard(self) -> None:
-        self.zero_grad()
-
-    def hidden(self, batch: MicroBatch, decoding: Decoding | None = None) -> np.ndarray:
-        return self.hidden_states(batch, decoding)
-
-    def refill(self, slots: Slots, sources: Sequence[int | Cache], shape: tuple[int, int]) -> None:
-        self.reorder_cache(slots, sources, shape)
-
-    def use(self, adapter: Adapter) -> None:
-        self.set_adapter(adapter)
-
-    def fault(self, batch: MicroBatch) -> str | None:
-        return self.find_incompatibility(batch)
-
-    def state(self, part: str, *, copy: bool = True) -> Tensors:
-        return self.state_dict(part, copy=copy)
-
-    def restore(self, part: str, tensors: Tensors) -> None:
-        self.load_state_dict(part, tensors)
-
-
-from macft.backends.optimizer import ADAM_BETAS, ADAM_EPSILON  # noqa: E402, F401
-
-Goal = ForwardMode
-Update = OptimizerStep

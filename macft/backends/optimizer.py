@@ -69,16 +69,3 @@ class FlatAdamW(ABC):
     @abstractmethod
     def _write_vectors(self, part: str, vectors: Iterator[np.ndarray]) -> None:
         """Puts one part's vectors on the device."""
-
-    # Former names.
-    def norm(self) -> float:
-        return self.gradient_norm()
-
-    def update(self, step: OptimizerStep) -> None:
-        self.step(step)
-
-    def state(self, part: str) -> Tensors:
-        return self.state_dict(part)
-
-    def restore(self, part: str, tensors: Tensors) -> None:
-        self.load_state_dict(part, tensors)

@@ -99,7 +99,3 @@ def split_points(shapes: Shapes) -> list[int]:
     """Returns the offsets in a vector at which one tensor ends and the next begins."""
     sizes = [math.prod(shape) for shape in shapes.values()]
     return np.cumsum(sizes, dtype=int)[:-1].tolist()
-
-
-# Former names.
-Parameters = ParameterLayout

@@ -23,17 +23,17 @@ class RuntimeConfig:
     """How many blocks are read from disk in each pass."""
     group_tokens: int = 0
     """Micro-batches go through each block together, up to this many tokens. A larger one goes alone."""
-    graphs: bool = False
+    cuda_graphs: bool = False
     """Whether small micro-batches are replayed as CUDA graphs."""
-    queues: bool = False
+    async_eval: bool = False
     """Whether MLX queues a whole step, instead of waiting after each block to get its memory back."""
-    keeps_outputs: bool = False
+    caches_frozen_outputs: bool = False
     """Whether each example's output of the blocks below the lowest adapted one is cached for later epochs."""
     reuses_heap: bool = False
-    """Whether torch on a CPU keeps freed memory in the process, up to `trim_above`."""
+    """Whether torch on a CPU keeps freed memory in the process, up to `malloc_trim_above`."""
     cache_bytes: int = 1 << 28
     """How much freed memory MLX may hold for reuse."""
-    trim_above: int | None = None
+    malloc_trim_above: int | None = None
     """The resident size, in bytes, past which torch on a CPU calls `malloc_trim`."""
     strict: bool = False
     """Whether a failure to compile or to capture a CUDA graph is an error, instead of a reason to do without."""

@@ -9,7 +9,8 @@ import numpy as np
 from macft.adapters.adapter import new_adapter
 from macft.backends.choice import load_model_runner
 from macft.backends.devices import Device
-from macft.backends.model_runner import LoadSpec, RuntimeConfig
+from macft.backends.load_spec import LoadSpec
+from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check.small_model import mean_next_token_loss, random_llama_weights
 from macft.data.batching.batches import Arrangement
 from macft.data.examples import ExampleBuilder, Examples, Tokens
@@ -71,8 +72,8 @@ class BatchTimer:
 
         def run_once() -> float:
             started = time.perf_counter()
-            self._model_runner.accumulate(batch, 1.0)
-            self._model_runner.wait()
+            self._model_runner.forward_backward(batch, 1.0)
+            self._model_runner.loss_totals()
             return time.perf_counter() - started
 
         run_once()  # The first pass compiles, and allocates memory.

@@ -8,9 +8,10 @@ from functools import partial
 from macft.adapters.source import Source
 from macft.backends.choice import choose_device, process_bytes
 from macft.backends.devices import Device
-from macft.backends.model_runner import LoadSpec, RuntimeConfig
+from macft.backends.load_spec import LoadSpec
 from macft.backends.placement import place
 from macft.backends.process_group import SingleProcess
+from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check.runner import self_checked
 from macft.errors import MacftError
 from macft.files import readable

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from macft.backends.model_runner import RuntimeConfig
+from macft.backends.runtime_config import RuntimeConfig
 from macft.planning.memory import without_fragmentation
 from macft.planning.planner import MIN_LOSS_CHUNK, MIN_MICRO_BATCH_TOKENS, Plan
 
@@ -13,7 +13,7 @@ _STREAM_BUFFERS = 2
 def leaner(runtime: RuntimeConfig, plan: Plan) -> RuntimeConfig | None:
     """Return the next settings to try, or None if nothing is left to give up."""
     workload = plan.workload
-    spent_headroom = runtime.graphs or runtime.keeps_outputs or runtime.queues or runtime.reuses_heap
+    spent_headroom = runtime.cuda_graphs or runtime.caches_frozen_outputs or runtime.async_eval or runtime.reuses_heap
     runtime = _without_extras(runtime, plan)
     if spent_headroom:
         return runtime
@@ -45,14 +45,14 @@ def leaner(runtime: RuntimeConfig, plan: Plan) -> RuntimeConfig | None:
 def _without_extras(runtime: RuntimeConfig, plan: Plan) -> RuntimeConfig:
     """Turn off all that only spends spare memory on speed."""
     if runtime.reuses_heap:
-        runtime = replace(runtime, trim_above=without_fragmentation(plan.footprint, plan.device))
+        runtime = replace(runtime, malloc_trim_above=without_fragmentation(plan.footprint, plan.device))
     # On Metal, a step with no buffer cache at all is very slow.
     cache_bytes = runtime.cache_bytes // 2 if plan.device.kind == "gpu" else 0
     return replace(
         runtime,
-        graphs=False,
-        keeps_outputs=False,
-        queues=False,
+        cuda_graphs=False,
+        caches_frozen_outputs=False,
+        async_eval=False,
         reuses_heap=False,
         cache_bytes=cache_bytes,
     )

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from macft.backends import host_memory
 from macft.backends.memory_model import FLOAT32_BYTES
-from macft.backends.model_runner import RuntimeConfig
 from macft.backends.registry import backend_of
+from macft.backends.runtime_config import RuntimeConfig
 from macft.planning.memory import Footprint
 from macft.planning.pipeline_stages import last_cut
 from macft.planning.planner import Plan, buffer_cache_bytes
@@ -29,7 +29,7 @@ def with_kept_outputs(plan: Plan) -> Plan:
     has_plain_blocks = architecture.family.verified and architecture.family.flat and architecture.streams == 1
     if not has_plain_blocks or not 0 < frozen_layers <= last_cut(architecture):
         return plan
-    if runtime.stream or runtime.graphs:
+    if runtime.stream or runtime.cuda_graphs:
         return plan
 
     size = FLOAT32_BYTES * architecture.hidden_size * int(workload.examples.lengths.sum())
@@ -40,10 +40,10 @@ def with_kept_outputs(plan: Plan) -> Plan:
     if size > room / 2:
         return plan
 
-    runtime = replace(runtime, keeps_outputs=True)
+    runtime = replace(runtime, caches_frozen_outputs=True)
     if device.peak_is_resident_size:  # The cache is part of the peak.
-        if runtime.trim_above:
-            runtime = replace(runtime, trim_above=runtime.trim_above + size)
+        if runtime.malloc_trim_above:
+            runtime = replace(runtime, malloc_trim_above=runtime.malloc_trim_above + size)
         planned = replace(plan.footprint, slack=plan.footprint.slack + size)
         return replace(plan, runtime=runtime, footprint=planned)
     if shares_host_memory:  # The device's allocator does not count the cache, so the budget shrinks instead.
@@ -55,9 +55,9 @@ def with_kept_outputs(plan: Plan) -> Plan:
 def with_reused_heap(plan: Plan) -> Plan:
     """For torch on a CPU: let the heap fragment as far as the plan allows for, and do not trim it sooner."""
     runtime = plan.runtime
-    if not runtime.trim_above or not _has_room_for_two_steps(plan):
+    if not runtime.malloc_trim_above or not _has_room_for_two_steps(plan):
         return plan
-    return replace(plan, runtime=replace(runtime, reuses_heap=True, trim_above=plan.footprint.total))
+    return replace(plan, runtime=replace(runtime, reuses_heap=True, malloc_trim_above=plan.footprint.total))
 
 
 def with_dequantizing(plan: Plan) -> Plan:
@@ -78,7 +78,7 @@ def with_queued_steps(plan: Plan) -> Plan:
     if plan.device.kind != "gpu" or not _has_room_for_two_steps(plan):
         return plan
     planned = replace(plan.footprint, slack=plan.footprint.slack + plan.footprint.temporary)
-    return _with_footprint(plan, replace(plan.runtime, queues=True), planned)
+    return _with_footprint(plan, replace(plan.runtime, async_eval=True), planned)
 
 
 def _has_room_for_two_steps(plan: Plan) -> bool:

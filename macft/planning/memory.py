@@ -11,9 +11,9 @@ from macft.backends.memory_model import (
     BatchShape,
     StepSetting,
 )
-from macft.backends.model_runner import RuntimeConfig
 from macft.backends.placement import Placement, buffer_bytes, head_bytes, matrix_bytes, place
 from macft.backends.registry import backend_of
+from macft.backends.runtime_config import RuntimeConfig
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, Arrangement
 from macft.data.batching.layouts import Varlen
 from macft.models.architecture import Architecture
@@ -165,7 +165,7 @@ def _activation_bytes(
         peak = max(peak, saved + saved_by_other_batches + block.saved + block.working)
         saved += int(batches_in_flight * saved_by_block)
 
-    if runtime.graphs:  # The pool of the CUDA graphs cannot lend its memory to a larger micro-batch.
+    if runtime.cuda_graphs:  # The pool of the CUDA graphs cannot lend its memory to a larger micro-batch.
         pool = peak * min(batch.tokens, SMALL_BATCH_TOKENS) // batch.tokens
         return saved + pool, peak + pool
     return saved, peak

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from macft.backends.devices import Device, FastPath
 from macft.backends.memory_model import BatchShape
-from macft.backends.model_runner import RuntimeConfig
 from macft.backends.placement import Placement, place
 from macft.backends.registry import backend_of
+from macft.backends.runtime_config import RuntimeConfig
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, Batcher
 from macft.data.batching.order import in_groups
 from macft.planning.memory import MIB, Footprint, batch_shape, footprint, without_fragmentation
@@ -138,7 +138,7 @@ def make_plan(workload: Workload, device: Device, machine: Machine, group_tokens
     cache_bytes = buffer_cache_bytes(device, plan.footprint, plan.footprint.temporary + _BUFFER_CACHE_MARGIN)
     runtime = replace(plan.runtime, cache_bytes=cache_bytes)
     if device.peak_is_resident_size:
-        runtime = replace(runtime, trim_above=without_fragmentation(plan.footprint, device))
+        runtime = replace(runtime, malloc_trim_above=without_fragmentation(plan.footprint, device))
     return replace(plan, runtime=runtime, may_stream=machine.stream == "auto")
 
 
@@ -289,7 +289,7 @@ class _Estimator:
         workload = self._workload
         runtime = replace(runtime, group_tokens=self._group_tokens)
         if workload.is_pipeline_parallel and not backend_of(self._device).compiles_partial_models:
-            runtime = replace(runtime, compile=False, graphs=False)
+            runtime = replace(runtime, compile=False, cuda_graphs=False)
 
         footprints = {shape: self._footprint(runtime, shape) for shape in self._largest_batches}
         worst = max(footprints, key=lambda shape: footprints[shape].total)
@@ -332,7 +332,7 @@ def _runtime_configs(
     )
 
     if is_varlen and machine.compile is not False and _cuda_graphs_help(workload, device, fastest):
-        yield replace(fastest, graphs=True)
+        yield replace(fastest, cuda_graphs=True)
     for recompute in recompute_counts:
         for loss_chunk in loss_chunks[:2]:
             yield replace(fastest, recompute=recompute, loss_chunk=loss_chunk)

@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 
 from macft.backends.devices import Device, FastPath
-from macft.backends.model_runner import RuntimeConfig
 from macft.backends.registry import backend_of
+from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check.runner import CACHE_TOPIC, device_key, self_checked
 from macft.backends.timing import UNLIMITED_BUDGET, BatchTimer, TimedBatch
 from macft.cache import cache_folder, recall, remember

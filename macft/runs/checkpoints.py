@@ -24,7 +24,7 @@ from macft.runs.trainer_state import TrainerState
 NEWEST_KEPT = 3
 """How many of the newest checkpoints stay on disk, so that a run can still resume if the last is damaged."""
 STATE_PARTS = ("weights", "exp_avg", "exp_avg_sq")
-"""The trained tensors and Adam's two moments, as `ModelRunner.state` names them."""
+"""The trained tensors and Adam's two moments, as `ModelRunner.state_dict` names them."""
 
 _SUFFIX_BY_MOMENT = {"exp_avg": "first", "exp_avg_sq": "second"}
 _OPTIMIZER_FILE = "optimizer.safetensors"

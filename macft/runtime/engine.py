@@ -11,9 +11,12 @@ import numpy as np
 from macft.adapters.adapter import Adapter, Tensors
 from macft.backends.choice import load_model_runner
 from macft.backends.devices import Device, FastPath
-from macft.backends.model_runner import BoundaryActivations, Goal, LoadSpec, ModelRunner, RuntimeConfig, Update
+from macft.backends.load_spec import LoadSpec
+from macft.backends.model_runner import BoundaryActivations, ForwardMode, ModelRunner
+from macft.backends.optimizer import OptimizerStep
 from macft.backends.placement import place
 from macft.backends.process_group import ProcessGroup, SingleProcess, all_gather
+from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check.runner import self_checked
 from macft.data.batching.batches import Batcher, MicroBatch
 from macft.data.batching.order import in_groups, share_out
@@ -86,7 +89,7 @@ class Engine:
         spare_bytes: what the weights and the optimizer leave of the budget, for generation's KV cache.
         scoring_tokens: the most tokens in a micro-batch that needs no gradient. By default, as in training.
         kept_state: the parts of the model runner's state to carry over when the model is loaded again.
-        frozen_outputs: the cache to use for as long as `runtime.keeps_outputs` is set.
+        frozen_outputs: the cache to use for as long as `runtime.caches_frozen_outputs` is set.
         check_interrupt: raises to stop the work. It is called after each micro-batch and before each streamed layer.
         """
         self.architecture: Final = load_spec.weights.architecture
@@ -158,13 +161,13 @@ class Engine:
     def use_adapter(self, adapter: Adapter) -> None:
         """Switches to another adapter of the same base model."""
         if adapter is not self._load_spec.adapter:
-            self._model_runner.use(adapter)
+            self._model_runner.set_adapter(adapter)
             self._load_spec = replace(self._load_spec, adapter=adapter)
 
     @contextmanager
     def with_weights(self, tensors: Tensors, afterwards: Tensors | None = None) -> Iterator[None]:
         """Gives the adapter these weights within the block. Passing the ones to have `afterwards` saves a copy."""
-        afterwards = afterwards or self._model_runner.state("weights")
+        afterwards = afterwards or self._model_runner.state_dict("weights")
         self.restore("weights", tensors)
         try:
             yield
@@ -172,11 +175,11 @@ class Engine:
             self.restore("weights", afterwards)
 
     def state(self, part: str, *, copy: bool = True) -> Tensors:
-        """Returns `ModelRunner.state` for the whole adapter.
+        """Returns `ModelRunner.state_dict` for the whole adapter.
 
         With pipeline parallelism every rank must call this, and only the first gets the tensors.
         """
-        local_state = self._state_during_reload.get(part) or self._model_runner.state(part, copy=copy)
+        local_state = self._state_during_reload.get(part) or self._model_runner.state_dict(part, copy=copy)
         if not self.is_pipeline_parallel:
             return local_state
         gathered: Tensors = {}
@@ -190,7 +193,7 @@ class Engine:
 
     def restore(self, part: str, tensors: Tensors) -> None:
         """Sets the adapter's weights, or one of Adam's moments."""
-        self._model_runner.restore(part, tensors)
+        self._model_runner.load_state_dict(part, tensors)
 
     # Batching.
 
@@ -237,7 +240,7 @@ class Engine:
             self._forward_and_backward(batch, loss_scale)
             if next_batch:
                 self._prefetch(next_batch)
-            return self._model_runner.wait()
+            return self._model_runner.loss_totals()
 
         return self.retry_on_oom(attempt)
 
@@ -250,19 +253,21 @@ class Engine:
         stage_norms = self._process_group.all_reduce(stage_norms)
         return float(np.linalg.norm(stage_norms.astype(float)))
 
-    def update(self, update: Update) -> None:
+    def update(self, update: OptimizerStep) -> None:
         """Takes an optimizer step, and clears the gradient."""
-        self._model_runner.update(update)
+        self._model_runner.optimizer_step(update)
 
     def zero_grad(self) -> None:
-        self._model_runner.discard()
+        self._model_runner.zero_grad()
 
     def _forward_and_backward(self, batch: LocalBatch, loss_scale: float) -> None:
         micro_batches = self._split(batch)
         build = partial(self._training_micro_batch, batch)
         if self.holds_whole_model:
             for indices in micro_batches:
-                self._model_runner.accumulate(build(indices), loss_scale, self._cached_activations(batch, indices))
+                self._model_runner.forward_backward(
+                    build(indices), loss_scale, self._cached_activations(batch, indices)
+                )
                 self.after_pass()
         else:
             groups = self._group(batch.step.examples, micro_batches)
@@ -297,7 +302,7 @@ class Engine:
         """Returns the frozen layers' output for a micro-batch, if the settings have it cached."""
         if self._frozen_outputs is None:
             return None
-        if not self._runtime.keeps_outputs:
+        if not self._runtime.caches_frozen_outputs:
             self._frozen_outputs.clear()
             return None
         batcher = self.batcher(batch.step.task.shift)
@@ -344,7 +349,7 @@ class Engine:
         return self._forward(examples, indices, 0, "hidden", None)
 
     def _forward(
-        self, examples: Examples, indices: Sequence[int], shift: int, goal: Goal, task: Task | None
+        self, examples: Examples, indices: Sequence[int], shift: int, mode: ForwardMode, task: Task | None
     ) -> Iterator[tuple[list[int], np.ndarray]]:
         """Yields each micro-batch's examples, and its outputs at the loss positions. `task` supplies the targets."""
         batcher = self.batcher(shift)
@@ -364,7 +369,7 @@ class Engine:
             return batcher.fill(arrangement, self.embeddings, objective)
 
         groups = self._group(examples, micro_batches)
-        outputs_by_group = self._pipeline().results(_built_lazily(groups, build), goal)
+        outputs_by_group = self._pipeline().results(_built_lazily(groups, build), mode)
         # `strict` also runs the pipeline to its end, where it raises any error that it has held back.
         for group_outputs, group in zip(outputs_by_group, groups, strict=True):
             for batch_indices, outputs in zip(group, group_outputs):
@@ -481,7 +486,7 @@ class Engine:
             self._prefetched = None
             if self._frozen_outputs:
                 self._frozen_outputs.clear()
-        self._state_during_reload = {part: self._model_runner.state(part, copy=False) for part in self._kept_state}
+        self._state_during_reload = {part: self._model_runner.state_dict(part, copy=False) for part in self._kept_state}
         self._model_runner.close()
         self._model_runner = load_model_runner(load_spec)
         self._load_spec = load_spec
@@ -509,7 +514,7 @@ class Engine:
         device = self.device
         if device.activation_dtype != "float16":
             return False
-        runtime = replace(self._runtime, graphs=False)
+        runtime = replace(self._runtime, cuda_graphs=False)
         if device.fallback_dtype:  # It takes no more memory than was planned.
             notice(
                 f"This model's activations overflow float16, so it computes in {device.fallback_dtype} from here on."
@@ -556,7 +561,7 @@ class Engine:
             self._pipeline().train(_built_lazily(self._group(examples, parts), make), loss_scale)
             return
         for part in parts:
-            self._model_runner.accumulate(make(part), loss_scale, frozen(part))
+            self._model_runner.forward_backward(make(part), loss_scale, frozen(part))
             self.watch()
 
     def training_batch(
@@ -565,12 +570,12 @@ class Engine:
         return self._training_micro_batch(LocalBatch(StepBatch(task, examples, step), part, seed), part)
 
     def outputs(
-        self, examples: Examples, indices: Sequence[int], shift: int, goal: Goal, objective: object = None
+        self, examples: Examples, indices: Sequence[int], shift: int, mode: ForwardMode, objective: object = None
     ) -> Iterator[tuple[list[int], np.ndarray]]:
         from types import SimpleNamespace
 
         task = objective and SimpleNamespace(objective=lambda _, part, __, size: objective(part, size))  # type: ignore
-        return self._forward(examples, indices, shift, goal, task)  # type: ignore
+        return self._forward(examples, indices, shift, mode, task)  # type: ignore
 
 
 @dataclass

@@ -65,7 +65,7 @@ class FrozenOutputCache:
     def _compute(self, indices: list[int], model_runner: ModelRunner, batcher: Batcher, embeddings: Embeddings) -> None:
         arrangement = batcher.arrange(self._examples, indices)
         activations = model_runner.frozen_outputs(batcher.fill(arrangement, embeddings, None))
-        self._tuple_width = activations.width
+        self._tuple_width = activations.tuple_length
         self._leading_axes = [1 if size == 1 else -1 for size in activations.values.shape[:-1]]
 
         hidden = activations.values.reshape(arrangement.size, -1)

@@ -13,7 +13,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from macft.backends.model_runner import BoundaryActivations, Goal, ModelRunner
+from macft.backends.model_runner import BoundaryActivations, ForwardMode, ModelRunner
 from macft.backends.process_group import ProcessGroup
 from macft.data.batching.batches import MicroBatch
 
@@ -56,11 +56,11 @@ class Pipeline:
 
         for build_group in groups[:warmup_count]:
             inputs = self._receive(self._previous_rank)
-            in_flight.append(self._forward(build_group, inputs, "gradient"))
+            in_flight.append(self._forward(build_group, inputs, "train"))
 
         inputs = self._receive(self._previous_rank) if warmup_count < len(groups) else None
         for number in range(warmup_count, len(groups)):
-            in_flight.append(self._forward(groups[number], inputs, "gradient"))
+            in_flight.append(self._forward(groups[number], inputs, "train"))
             input_grads = self._backward(in_flight.popleft(), loss_scale)
             # The previous stage sends its next activations before it receives these gradients.
             inputs = self._receive(self._previous_rank) if number + 1 < len(groups) else None
@@ -71,22 +71,22 @@ class Pipeline:
             self._send(input_grads, self._previous_rank)
         self._raise_failure()
 
-    def results(self, groups: Sequence[BuildGroup], goal: Goal) -> Iterator[list[np.ndarray]]:
+    def results(self, groups: Sequence[BuildGroup], mode: ForwardMode) -> Iterator[list[np.ndarray]]:
         """Yields, for each group, the outputs of its micro-batches. Every stage but the last yields empty lists."""
         for build_group in groups:
-            tapes = self._forward(build_group, self._receive(self._previous_rank), goal)
+            tapes = self._forward(build_group, self._receive(self._previous_rank), mode)
             outputs = None
             if self._next_rank is None:
-                outputs = self._attempt(partial(self._model_runner.results, tapes, goal))
+                outputs = self._attempt(partial(self._model_runner.outputs, tapes, mode))
             del tapes  # They would otherwise be held through the next group's forward pass.
             yield outputs or []
         self._raise_failure()
 
-    def _forward(self, build_group: BuildGroup, inputs: Message, goal: Goal) -> list[object]:
+    def _forward(self, build_group: BuildGroup, inputs: Message, mode: ForwardMode) -> list[object]:
         """Runs a group through this stage's layers, sends the activations on, and returns the tapes."""
 
         def forward() -> list[object]:
-            return self._model_runner.forward(build_group(), inputs, goal)
+            return self._model_runner.forward(build_group(), inputs, mode)
 
         # The last stage goes straight on to the loss or the outputs, and is checked after that.
         is_last_stage = self._next_rank is None
@@ -138,7 +138,7 @@ class Pipeline:
         for activations in message or ():
             shape = activations.values.shape
             padding = [0] * (_MAX_AXES - len(shape))
-            header = np.array([activations.width, *shape, *padding], np.int32)
+            header = np.array([activations.tuple_length, *shape, *padding], np.int32)
             self._stages.send(header, destination)
             self._stages.send(np.ascontiguousarray(activations.values), destination)
 

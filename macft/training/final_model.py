@@ -113,7 +113,7 @@ def _restore_weights(run: TrainingRun, step: int) -> bool:
 
     # Every rank must take the tensors in the same order.
     sorted_weights = dict(sorted(weights.items()))
-    engine.backend.restore("weights", broadcast_tensors(engine.group, sorted_weights))
+    engine.backend.load_state_dict("weights", broadcast_tensors(engine.group, sorted_weights))
     if not run.state.divergence:
         best_by = run.recipe.train.best_by
         superlative = "lowest" if best_by == "loss" else "best"

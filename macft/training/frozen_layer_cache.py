@@ -33,10 +33,10 @@ class FrozenLayerCache:
         """Returns the frozen layers' output for a micro-batch, or None if the plan has no memory for the cache."""
         engine = self._engine
         # The device changes when the model is upcast after an overflow, and the hidden states change with it.
-        if not engine.runtime.keeps_outputs or engine.device != self._device:
+        if not engine.runtime.caches_frozen_outputs or engine.device != self._device:
             self._hidden_by_example = {}
             self._device = engine.device
-        if not engine.runtime.keeps_outputs:
+        if not engine.runtime.caches_frozen_outputs:
             return None
 
         sequences = []
@@ -64,7 +64,7 @@ class FrozenLayerCache:
 
         arranged = batcher.arrange(examples, indices)
         output = engine.backend.frozen_outputs(batcher.fill(arranged, engine.embeddings, None))
-        self._backend_width = output.width
+        self._backend_width = output.tuple_length
         self._backend_leading_shape = [1 if size == 1 else -1 for size in output.values.shape[:-1]]
 
         hidden = output.values.reshape(arranged.size, -1)

@@ -100,7 +100,7 @@ class GradientAccumulator:
                 self._state.updates_at_this_scale = 0
             elif not self._engine.upcast_together():
                 return gradient
-            self._engine.backend.discard()
+            self._engine.backend.zero_grad()
 
     def _accumulate_on_all_ranks(self, step: int, batch: StepBatch, loss_scale: float) -> dict[str, float]:
         """Accumulates this rank's share of the step, and returns the totals of all the ranks."""
@@ -144,7 +144,7 @@ class GradientAccumulator:
         device_is_still_busy = engine.device.kind in ("cuda", "mps")
         if device_is_still_busy and not self._run.task.step_runs_model:
             self._prefetch(step + 1)
-        return engine.backend.wait()
+        return engine.backend.loss_totals()
 
     def _split_into_micro_batches(self, batch: StepBatch, indices: list[int]) -> list[list[int]]:
         batcher = self._engine.batcher(batch.task.shift)
@@ -205,4 +205,4 @@ class GradientAccumulator:
             examples = run.train_examples
         batch = StepBatch(run.task, examples, indices)
         engine.guarded(lambda: self._accumulate(next_step, batch, indices, loss_scale=1.0))
-        engine.backend.discard()
+        engine.backend.zero_grad()

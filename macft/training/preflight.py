@@ -111,7 +111,7 @@ def checked_plan(recipe: Recipe, setup: Setup, device: Device, process_group: Pr
         if plan.fits:
             runtime = plan.runtime
             device = self_checked(
-                device, compiles=runtime.compile, cuda_graphs=runtime.graphs, streams=runtime.stream > 0
+                device, compiles=runtime.compile, cuda_graphs=runtime.cuda_graphs, streams=runtime.stream > 0
             )
         # A fast path that fails its check is turned off, which may change the memory that the run needs.
         must_plan_again = all_gather(process_group, device != plan.device).any()

@@ -15,7 +15,7 @@ import numpy as np
 from macft.adapters.adapter import Adapter
 from macft.adapters.source import START, VALID, VALID_ROWS, AdapterMetadata, Source
 from macft.backends.choice import choose_device, join_process_group
-from macft.backends.model_runner import LoadSpec
+from macft.backends.load_spec import LoadSpec
 from macft.backends.process_group import ProcessGroup, broadcast, broadcast_tensors
 from macft.data.examples import Examples
 from macft.data.reading.rows import RowError
@@ -312,7 +312,7 @@ def _initialize_classifier_head(setup: Setup, adapter: Adapter, engine: Engine) 
     if initial_head is head:
         return adapter
     initial_head = broadcast_tensors(engine.group, initial_head)
-    engine.backend.restore("weights", adapter.tensors | initial_head)
+    engine.backend.load_state_dict("weights", adapter.tensors | initial_head)
     return adapter.with_head(initial_head)
 
 
@@ -361,7 +361,7 @@ def _resume_from_checkpoint(engine: Engine, folder: RunFolder | None, adapter: A
             # The other ranks give only the shapes.
             tensors = checkpoint.take(part) if checkpoint else adapter.tensors
             tensors = broadcast_tensors(engine.group, tensors)
-            engine.backend.restore(part, tensors)
+            engine.backend.load_state_dict(part, tensors)
             del tensors
     if folder:
         folder.truncate_log(state.step, state.evaluated_step)

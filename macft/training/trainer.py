@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Callable
 
-from macft.backends.model_runner import Update
+from macft.backends.optimizer import OptimizerStep
 from macft.backends.process_group import LostRank, broadcast
 from macft.json_types import JsonObject
 from macft.models.weights.tensor_files import DiskError
@@ -134,8 +134,8 @@ class Trainer:
             # The epsilon is that of torch's clip_grad_norm_.
             clip_factor = min(1.0, self.settings.max_grad_norm / (gradient.norm + 1e-6))
         gradient_scale = clip_factor / gradient.loss_scale
-        update = Update(rate, self.settings.weight_decay, gradient_scale, self.state.updates + 1)
-        self.engine.backend.update(update)
+        update = OptimizerStep(rate, self.settings.weight_decay, gradient_scale, self.state.updates + 1)
+        self.engine.backend.optimizer_step(update)
 
         self.state.updates += 1
         self.state.loss = gradient.loss
@@ -143,7 +143,7 @@ class Trainer:
         self._gradients.update_loss_scale()
 
     def _skip_update(self, step: int) -> None:
-        self.engine.backend.discard()
+        self.engine.backend.zero_grad()
         self.state.skipped_in_a_row += 1
         notice(f"Step {step} gave a loss or gradient that is not finite. Its update is skipped.")
 

@@ -66,7 +66,8 @@ def test_real_timings_find_that_a_cpu_should_unpack(mac):
 def test_the_timed_block_finishes_every_token(mac, monkeypatch):
     given = []
     monkeypatch.setattr(
-        "macft.backends.mlx.model_runner.MlxModelRunner.accumulate", lambda _, batch, __: given.append(batch.needed)
+        "macft.backends.mlx.model_runner.MlxModelRunner.forward_backward",
+        lambda _, batch, __: given.append(batch.needed),
     )
     autotune._seconds(mac, None, [autotune.TimedBatch(2, 0, 64, 1)])
     assert given == [None, None]

@@ -14,7 +14,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import macft
-from macft.backends.torch import passes
+from macft.backends.torch import resident
 from macft.backends.torch.kernels import flash, quantized_matmul
 from macft.data.examples import sparse_marks
 from macft.tasks.classify import SingleLabel
@@ -88,7 +88,7 @@ def test_the_code_around_the_kernels(family, dropout, tiny_model, plain_kernels,
     counter = CompileCounterWithBackend("aot_eager")
     torch.compiler.reset()
     monkeypatch.setattr(
-        passes, "_compiled_block", lambda forward: torch.compile(forward, backend=counter, fullgraph=True)
+        resident, "_compiled_block", lambda forward: torch.compile(forward, backend=counter, fullgraph=True)
     )
     with oracle.Harness(source, TORCH, 4, dropout) as plain, oracle.Harness(source, TORCH, 4, dropout) as ours:
         ours.batcher = lambda shift, share: replace(plain.batcher(shift), varlen=True)
@@ -168,7 +168,7 @@ def test_flash_attention_compiling_and_graphs(family, bits, dropout, compiles, t
             for runtime in (
                 {},
                 {"recompute": 2, "offload": True},
-                {"graphs": True, "repeats": 3, "micro_batch_tokens": 320},
+                {"cuda_graphs": True, "repeats": 3, "micro_batch_tokens": 320},
             ):
                 actual = ours.gradient(task, examples, loss_scale=256.0, **options, **runtime)
                 oracle.assert_same_gradient(actual, expected, 0.03)
@@ -207,10 +207,10 @@ def test_a_step_never_waits_for_the_device(llama):
         batch = batcher.fill(arranged, ours.embeddings, objective)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            ours.backend.accumulate(batch, 1.0)
+            ours.backend.forward_backward(batch, 1.0)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert ours.backend.wait()["loss"] > 0
+        assert ours.backend.loss_totals()["loss"] > 0
 
 
 @needs_cuda

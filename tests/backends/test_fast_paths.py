@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import torch
 
-from macft.backends.model_runner import Update
+from macft.backends.optimizer import OptimizerStep
 from macft.backends.process_group import SingleProcess
 from macft.backends.torch.kernels import matmul
 from macft.data.batching import batches
@@ -205,8 +205,8 @@ def test_updates_are_torch_adamw(llama, machine):
             for name, value in expected.items():
                 value.grad = torch.tensor(gradient[name]) * 0.5
             optimizer.step()
-            ours.backend.update(Update(0.01, 0.1, 0.5, number))
-        for name, value in ours.backend.state("weights").items():
+            ours.backend.optimizer_step(OptimizerStep(0.01, 0.1, 0.5, number))
+        for name, value in ours.backend.state_dict("weights").items():
             np.testing.assert_allclose(value, expected[name].detach().numpy(), atol=1e-6)
 
 

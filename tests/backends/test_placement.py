@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from macft.adapters import expert_lora
-from macft.backends.model_runner import RuntimeConfig
+from macft.backends.runtime_config import RuntimeConfig
 from macft.data.examples import sparse_marks
 from macft.planning.pipeline_stages import why_not_pipeline
 from macft.tasks.classify import SingleLabel
@@ -36,13 +36,13 @@ def staged_gradient(source, machine, task, examples, stages, bits=None, **runtim
         grads = None
         for rank in ranks:
             rank.backend.configure(RuntimeConfig(**runtime))
-            tapes.append(rank.backend.forward(batches, boundary_activations, "gradient"))
+            tapes.append(rank.backend.forward(batches, boundary_activations, "train"))
             if rank is not ranks[-1]:
                 boundary_activations = rank.backend.boundary_activations(tapes[-1])
         for rank in reversed(ranks):
             grads = rank.backend.backward(tapes.pop(), grads, 1.0)
-        gradient = {name: value for rank in ranks for name, value in rank.backend.state("gradient").items()}
-        return float(ranks[-1].backend.wait()["loss"]), expert_lora.to_peft(gradient)
+        gradient = {name: value for rank in ranks for name, value in rank.backend.state_dict("gradient").items()}
+        return float(ranks[-1].backend.loss_totals()["loss"]), expert_lora.to_peft(gradient)
 
 
 def resident_gradient(source, machine, task, examples, bits=None, **runtime):

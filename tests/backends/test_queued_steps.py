@@ -20,7 +20,7 @@ pytestmark = needs_mlx
 def test_the_gradient_is_the_same(family, tiny_model, as_on_a_mac, sliced_head):
     examples = oracle.random_examples()
     with oracle.Harness(oracle.random_source(tiny_model(family)), MLX) as ours:
-        plain, queued = (ours.gradient(Supervised(), examples, queues=on, micro_batch_tokens=40) for on in (0, 1))
+        plain, queued = (ours.gradient(Supervised(), examples, async_eval=on, micro_batch_tokens=40) for on in (0, 1))
     assert queued[0] == plain[0]
     for name, grad in plain[1].items():
         assert np.array_equal(queued[1][name], grad)
@@ -36,7 +36,7 @@ def test_a_step_waits_three_times_only_where_the_plan_has_room(tiny_model, chats
 
     assert [metal.with_macft(setup_for(layers))[0].waits for layers in (2, 5)] == [3, 3]
     plan = setup_for(5).plan(metal.DEVICE)
-    assert plan.fits and not leaner(plan.runtime, plan).queues
-    assert not setup_for(5).plan(replace(metal.DEVICE, budget=plan.footprint.total - 1)).runtime.queues
+    assert plan.fits and not leaner(plan.runtime, plan).async_eval
+    assert not setup_for(5).plan(replace(metal.DEVICE, budget=plan.footprint.total - 1)).runtime.async_eval
     monkeypatch.setattr("macft.planning.headroom.with_queued_steps", lambda plan: plan)
     assert metal.with_macft(setup_for(5))[0].waits > 10

@@ -126,7 +126,11 @@ def test_with_no_plain_way_left_it_stops(name, machine, train, monkeypatch, tmp_
     elif name == "plain attention":
         wrap(
             monkeypatch,
-            *((module("layers.attention").Attend, "_plain") if is_mlx else (module("layers.attention"), "attend_rows")),
+            *(
+                (module("layers.attention").FlatAttention, "_unfused")
+                if is_mlx
+                else (module("layers.attention"), "attend_rows")
+            ),
             a_little_more,
         )
     elif name == "plain optimizer":
@@ -144,10 +148,13 @@ def test_with_no_plain_way_left_it_stops(name, machine, train, monkeypatch, tmp_
 @pytest.mark.slow
 @pytest.mark.parametrize("machine", [TORCH, pytest.param(MLX, marks=needs_mlx)], ids=["torch", "mlx"])
 def test_a_block_that_is_wrong_in_half_precision(machine, monkeypatch):
-    def with_a_wrong_grad(backward, sweep, tape, grad):
-        return backward(sweep, tape, grad if "float32" in str(grad.dtype) else 1.05 * grad)
+    def with_a_wrong_grad(backward, passes, start, grad):
+        return backward(passes, start, grad if "float32" in str(grad.dtype) else 1.05 * grad)
 
-    wrap(monkeypatch, backend_module(machine["backend"], "passes").BlockPasses, "backward", with_a_wrong_grad)
+    if machine["backend"] == "mlx":
+        wrap(monkeypatch, backend_module("mlx", "tape").MlxTapePasses, "start_backward", with_a_wrong_grad)
+    else:
+        wrap(monkeypatch, backend_module("torch", "resident").ResidentPasses, "backward", with_a_wrong_grad)
     status, wrong = doctor(machine | {"dtype": "float16"})
     assert status == 2 and "block" in wrong
 
@@ -172,8 +179,8 @@ def test_a_missing_compiler_fails_torchs_compiled_block(monkeypatch):
     def no_compiler(*_):
         raise FileNotFoundError("g++")
 
-    sweep = backend_module("torch", "passes")
-    monkeypatch.setattr(sweep, "_compiled_block", lambda: torch.compile(sweep.run_block, backend=no_compiler))
+    resident = backend_module("torch", "resident")
+    monkeypatch.setattr(resident, "_compiled_block", lambda forward: torch.compile(forward, backend=no_compiler))
     assert doctor(TORCH | {"compile": True}) == (0, {FastPath.COMPILED_BLOCK})
 
 
@@ -192,21 +199,24 @@ def as_on_cuda(monkeypatch):
 )
 def test_cudas_kernels(fault, dtype, as_on_cuda, monkeypatch):
     def merged(forward, linear, x):
-        if not linear.uses_kernel or linear.a is None:
+        if not linear.uses_kernel or linear.lora_a is None:
             return forward(linear, x)
         weight = kernels.unpack(linear.weight, linear.scales, linear.biases, linear.bits, torch.float32)
-        return x @ (weight + linear.scale * linear.b @ linear.a).to(x.dtype).T
+        return x @ (weight + linear.scale * linear.lora_b @ linear.lora_a).to(x.dtype).T
+
+    def with_a_wider_window(options, scale, window, causal):
+        return options(scale, window + 1 if window else 0, causal)
 
     if fault == "misaligned mask":
         monkeypatch.setattr(kernels, "_ALIGNS_AT_THE_END", False)
     elif fault == "lost window":
-        wrap(monkeypatch, flash, "_options", lambda options, scale, window: options(scale, window and window + 1))
+        wrap(monkeypatch, flash, "_options", with_a_wider_window)
     elif fault == "rounded scores":
         monkeypatch.setattr(kernels, "_SCORE_DTYPE", getattr(torch, dtype))
     elif fault == "swapped codes":
         wrap(monkeypatch, kernels, "unpack", lambda unpack, *given: unpack(*given).roll(1, 1))
     elif fault:
-        wrap(monkeypatch, lora.AdaptedLinear, "forward", merged)
+        wrap(monkeypatch, lora.LoraLinear, "forward", merged)
     path = (
         FastPath.FLASH_ATTENTION if fault in ("misaligned mask", "lost window", "rounded scores") else FastPath.TRITON
     )
@@ -218,18 +228,18 @@ def test_graphs_that_replay_old_inputs(as_on_cuda, monkeypatch):
     """A stand-in for the recording, whose real form needs a card."""
 
     class Replayed:
-        def __init__(self, sweep):
-            self.sweep, self.first = sweep, None
+        def __init__(self, passes):
+            self.passes, self.first = passes, None
 
         def run(self, context, loss):
             self.first = context if self.first is None or not is_stale else self.first
-            hidden = self.sweep.forward(self.first)
-            self.sweep.backward(hidden, loss(hidden))
+            hidden = self.passes.forward(self.first)
+            self.passes.backward(hidden, loss(hidden))
             return True
 
     def with_graphs(configure, backend, runtime):
         configure(backend, runtime)
-        backend._graphs = Replayed(backend._passes) if runtime.graphs else None
+        backend._cuda_graphs = Replayed(backend._resident_passes) if runtime.cuda_graphs else None
 
     wrap(monkeypatch, backend_module("torch", "model_runner").TorchModelRunner, "configure", with_graphs)
     device = replace(choose_device(Machine(**TORCH | {"dtype": "float16"})), has_flash_attention=True)
@@ -240,7 +250,7 @@ def test_graphs_that_replay_old_inputs(as_on_cuda, monkeypatch):
 
 @needs_cuda
 def test_real_graphs_that_skip_their_backward_pass(monkeypatch):
-    graphs = backend_module("torch", "graphs").Graphs
+    graphs = backend_module("torch", "cuda_graphs").CudaGraphs
     wrap(monkeypatch, graphs, "_record", lambda record, *given: replace(made := record(*given), backward=made.forward))
     assert doctor({"device": "cuda"}) == (0, {FastPath.CUDA_GRAPHS})
 

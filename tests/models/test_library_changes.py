@@ -12,7 +12,7 @@ import pytest
 import macft
 from macft.backends import load_checks, versions
 from macft.backends.choice import choose_device, load_model_runner
-from macft.backends.model_runner import LoadSpec
+from macft.backends.load_spec import LoadSpec
 from macft.backends.placement import place
 from macft.recipe import Machine
 from macft.tasks.sft import Supervised
@@ -27,10 +27,6 @@ QUICK_FAMILIES = ("llama", "qwen3_5_moe_text", "gemma3n_text", "bert")
 @pytest.fixture
 def release(monkeypatch):
     """Edits a method's source, as a new release might. `names` are added to its module."""
-
-    monkeypatch.setattr(
-        "macft.backends.torch.kernels.elementwise.fuse", lambda _: None
-    )  # It keeps copies of the methods.
 
     def edit(method, old, new, **names):
         module_name, class_name, name = method.rsplit(".", 2)

@@ -57,7 +57,7 @@ def test_unpacking_is_within_a_step_and_the_same_in_torch(bits, seed):
     dense = dequantize(packed)
     assert (abs(dense - matrix) <= np.repeat(abs(packed.scales), 64, axis=1) * 1.001 + 1e-6).all()
     parts = (from_host(part) for part in (packed.words, packed.scales, packed.biases))
-    frozen = quantized_matmul.Frozen(*parts, None, bits, "affine", torch.float32, False)
+    frozen = quantized_matmul.FrozenMatrix(*parts, None, bits, "affine", torch.float32, False)
     np.testing.assert_allclose(quantized_matmul.dequantize(frozen), dense, rtol=1e-5, atol=1e-4)
 
 

@@ -168,7 +168,7 @@ def test_the_heap_is_trimmed_only_past_the_planned_size(llama, monkeypatch):
         counts = []
         for limit in (None, 1 << 50, 1):
             trims.clear()
-            ours.gradient(Supervised(), oracle.random_examples(), trim_above=limit)
+            ours.gradient(Supervised(), oracle.random_examples(), malloc_trim_above=limit)
             counts.append(len(trims))
     assert counts[0] == counts[1] <= counts[2] - 2 * ours.architecture.num_layers
 

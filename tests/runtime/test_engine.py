@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from macft.backends.choice import choose_device
-from macft.backends.model_runner import LoadSpec, RuntimeConfig
+from macft.backends.load_spec import LoadSpec
 from macft.backends.process_group import SingleProcess
+from macft.backends.runtime_config import RuntimeConfig
 from macft.recipe import Machine
 from macft.runtime.engine import Engine, LocalBatch
 from macft.tasks.sft import Supervised

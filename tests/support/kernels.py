@@ -4,14 +4,14 @@ from itertools import pairwise
 
 import torch
 
-from macft.backends.torch.kernels.quantized_matmul import Frozen, dequantize
+from macft.backends.torch.kernels.quantized_matmul import FrozenMatrix, dequantize
 
 _ALIGNS_AT_THE_END = True
 _SCORE_DTYPE = torch.float32  # FlashAttention sums its scores in this, and rounds only their softmax.
 
 
 def unpack(words, scales, biases, bits, dtype):
-    return dequantize(Frozen(words, scales, biases, None, bits, "affine", torch.float32, False)).to(dtype)
+    return dequantize(FrozenMatrix(words, scales, biases, None, bits, "affine", torch.float32, False)).to(dtype)
 
 
 def _flash_attention_forward(q, k, v, query_starts, key_starts, longest, _, dropout, causal, debug, **options):

@@ -13,9 +13,10 @@ from macft.adapters.adapter import B, new_adapter, new_head
 from macft.adapters.source import AdapterMetadata, Source, open_source
 from macft.adapters.writing import write_adapter
 from macft.backends.choice import choose_device
-from macft.backends.model_runner import LoadSpec, RuntimeConfig
+from macft.backends.load_spec import LoadSpec
 from macft.backends.placement import place
 from macft.backends.process_group import SingleProcess
+from macft.backends.runtime_config import RuntimeConfig
 from macft.data.examples import ExampleBuilder, Tokens
 from macft.models.base import open_model
 from macft.models.embeddings import Embeddings

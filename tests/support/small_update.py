@@ -12,7 +12,7 @@ import torch
 
 from macft.adapters.adapter import B
 from macft.backends.torch.kernels.quantized_matmul import dequantize
-from macft.backends.torch.layers.lora import AdaptedLinear
+from macft.backends.torch.layers.lora import LoraLinear
 from macft.tasks.sft import Supervised
 from tests.support import oracle
 
@@ -25,14 +25,14 @@ start = {name: 0 * value if name.endswith(B) else value for name, value in sourc
 def merged(linear, x):
     """The planted fault: the update is added to the weight, and the sum is rounded."""
     weight = dequantize(linear.frozen._replace(dtype=torch.float32))
-    rounded_sum = (weight + linear.scale * linear.b @ linear.a).to(x.dtype)
+    rounded_sum = (weight + linear.scale * linear.lora_b @ linear.lora_a).to(x.dtype)
     return (x.float() @ rounded_sum.float().T).to(x.dtype)
 
 
 def harness(dtype, path="plain"):
     ours = oracle.Harness(source, {"backend": "torch", "device": device, "dtype": dtype}, 4)
     for module in torch.nn.ModuleList(ours.backend._model.blocks).modules():
-        if isinstance(module, AdaptedLinear):
+        if isinstance(module, LoraLinear):
             module.uses_kernel = path == "kernel"
             if path == "merged":
                 module.forward = partial(merged, module)
@@ -44,14 +44,14 @@ def gain(ours):
     targets = examples.tokens[examples.loss_mask]
     totals = []
     for tensors in (start, moved):
-        ours.backend.restore("weights", tensors)
+        ours.backend.load_state_dict("weights", tensors)
         logits = torch.from_numpy(ours.logits(examples)).double()
         totals.append(float(logits.log_softmax(1)[range(len(targets)), targets].sum()))
     return totals[1] - totals[0]
 
 
 with harness("float32") as exact:
-    exact.backend.restore("weights", start)
+    exact.backend.load_state_dict("weights", start)
     grads = exact.gradient(Supervised(), examples)[1]
     # Adam's first step moves each value by the learning rate.
     moved = {name: value - np.float32(1e-5) * np.sign(grads[name]) for name, value in start.items()}

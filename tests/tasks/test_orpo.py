@@ -40,7 +40,7 @@ def test_loss_and_gradients_match_trls_orpo_trainer(llama, machine, tmp_path):
         for tokens in (1, 2048):
             gradient = harness.gradient(task, examples, micro_batch_tokens=tokens, loss_chunk=16)
             oracle.assert_same_gradient(gradient, (loss.item(), oracle.stock_gradients(policy)))
-        totals = harness.backend.wait()
+        totals = harness.backend.loss_totals()
     with macft.load(adapter, machine=machine) as model:
         metrics = task.metrics(examples, model._runner.engine.results(task, examples))
     expected = {

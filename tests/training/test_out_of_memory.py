@@ -18,12 +18,14 @@ from tests.support.machines import MLX, TORCH, backend_module, needs_mlx
 
 def fail_in_backward(monkeypatch, machine, should_fail, error=None):
     """Raises after part of the micro-batch's gradient has been added."""
-    passes_class = backend_module(machine["backend"], "passes").BlockPasses
-    calls = []
-    backward = passes_class.backward
-    out_of_memory = torch.OutOfMemoryError("CUDA")
     if machine["backend"] == "mlx":
+        passes_class = backend_module("mlx", "tape").MlxTapePasses
         out_of_memory = RuntimeError("[metal::malloc] Attempting to allocate")
+    else:
+        passes_class = backend_module("torch", "resident").ResidentPasses
+        out_of_memory = torch.OutOfMemoryError("CUDA")
+    backward = passes_class.backward
+    calls = []
 
     def failing(self, *arguments):
         result = backward(self, *arguments)

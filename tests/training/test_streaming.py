@@ -137,27 +137,28 @@ def test_few_tokens_read_only_the_experts_that_they_choose(train, tiny_model, ma
 @pytest.mark.parametrize("recompute", [False, True], ids=["kept", "recomputed"])
 def test_mlx_picks_experts_without_evaluating_the_backward_pass_early(recompute, train, tiny_model, monkeypatch):
     """Only some BLAS kernels show the rounding that it would change."""
-    from macft.backends.mlx import call, passes
+    from macft.backends.mlx import tape
+    from macft.backends.mlx.forward_context import BlockContext
 
-    backward = passes._backward
-    noted = call.Binding.as_in_forward
-    were_known = []
+    backward = tape._block_backward
+    reuse_indices = BlockContext.reuse_indices
+    were_saved = []
 
-    def watched(binding, name, indices):
-        value = noted(binding, name, indices)
-        were_known.append(any(value is known for known in binding.known.values()))
+    def watched(block, name, indices):
+        value = reuse_indices(block, name, indices)
+        were_saved.append(any(value is saved for saved in block.saved_outputs.values()))
         return value
 
     def watched_backward(*args):
         with monkeypatch.context() as patch:
-            patch.setattr(call.Binding, "as_in_forward", watched)
+            patch.setattr(BlockContext, "reuse_indices", watched)
             return backward(*args)
 
-    monkeypatch.setattr(passes, "_backward", watched_backward)
+    monkeypatch.setattr(tape, "_block_backward", watched_backward)
     monkeypatch.setattr(stream, "_SHARE_OF_EXPERTS_WORTH_PICKING", 2)
     train(MLX | {"stream": True, "recompute": recompute}, model=tiny_model("qwen3_moe"), quantize=4, train__steps=1)
-    assert were_known
-    assert all(were_known)
+    assert were_saved
+    assert all(were_saved)
 
 
 @pytest.mark.slow

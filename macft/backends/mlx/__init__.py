@@ -1,7 +1,7 @@
 """The MLX backend, for Metal and the CPU. It runs mlx-lm's models.
 
 Start at `model_runner.py`. `model.py` and `blocks.py` put macft's `layers/` into the model that `builder.py` gets from
-mlx-lm, and `passes.py` runs it forward and backward one block at a time.
+mlx-lm, and `tape.py` runs it forward and backward one block at a time.
 """
 
 import os

@@ -12,8 +12,9 @@ import numpy as np
 
 from macft.backends.backend import Backend, InstallProblem, PairedCheck
 from macft.backends.devices import Device, FastPath
+from macft.backends.load_spec import LoadSpec
 from macft.backends.mlx.memory import MlxMemoryModel
-from macft.backends.model_runner import LoadSpec, ModelRunner
+from macft.backends.model_runner import ModelRunner
 from macft.backends.process_group import ProcessGroup
 
 if TYPE_CHECKING:

@@ -16,9 +16,9 @@ from macft.backends.mlx.adapter import MlxAdapter, split_vector
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
 from macft.backends.mlx.device import MemoryLimits, is_out_of_memory, on_device
 from macft.backends.mlx.model import MlxModel
-from macft.backends.mlx.passes import MlxTape, MlxTapePasses
 from macft.backends.mlx.process_group import MlxProcessGroup
 from macft.backends.mlx.sampling import sample
+from macft.backends.mlx.tape import MlxTape, MlxTapePasses
 from macft.backends.model import DeviceAdapter, TargetScores
 from macft.backends.model_runner import ForwardMode, ModelRunner
 from macft.backends.parameters import OUTSIDE_BLOCKS
@@ -30,10 +30,6 @@ from macft.errors import MacftError
 
 # Metal's error, in its two spellings, when macOS ends GPU work that keeps the display waiting.
 _WATCHDOG_MESSAGES = ("Impacting Interactivity", "ImpactingInteractivity")
-
-
-def load(load_spec: LoadSpec) -> ModelRunner:
-    return MlxModelRunner(load_spec)
 
 
 class MlxModelRunner(ModelRunner[MlxTape, mx.array]):

@@ -102,7 +102,3 @@ def _adamw(
 
 
 _compiled_adamw = mx.compile(_adamw)
-
-
-# Former names.
-Optimizer = MlxAdamW

@@ -8,9 +8,9 @@ import numpy as np
 
 from macft.backends.backend import PairedCheck
 from macft.backends.devices import FLASH_MAX_HEAD_DIM, Device, FastPath
-from macft.backends.model_runner import RuntimeConfig
 from macft.backends.optimizer import OptimizerStep, ParameterLayout
 from macft.backends.registry import backend_of
+from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check import cases
 from macft.backends.self_check.cases import Arrays, RandomInputs, relative_error
 from macft.backends.self_check.small_model import loss_and_gradients, small_adapter, small_architecture
@@ -87,7 +87,9 @@ def _step_checks(device: Device, *, compiles: bool, cuda_graphs: bool, streams: 
     if streams:
         yield Check("streamed block", partial(step_error, replace(runtime, stream=2)), tolerance)
     if cuda_graphs and device.uses(FastPath.CUDA_GRAPHS) and device.uses(FastPath.FLASH_ATTENTION):
-        yield Check(FastPath.CUDA_GRAPHS, partial(step_error, replace(runtime, graphs=True, recompute=0)), tolerance)
+        yield Check(
+            FastPath.CUDA_GRAPHS, partial(step_error, replace(runtime, cuda_graphs=True, recompute=0)), tolerance
+        )
 
 
 def _matmul_error(device: Device, fast: bool) -> float:

@@ -10,8 +10,9 @@ import numpy as np
 from macft.adapters.adapter import Adapter, B, new_adapter
 from macft.backends.choice import load_model_runner
 from macft.backends.devices import Device
-from macft.backends.model_runner import LoadSpec, RuntimeConfig
+from macft.backends.load_spec import LoadSpec
 from macft.backends.placement import in_slices, place
+from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check.cases import NUM_HEADS, NUM_KEY_VALUE_HEADS, Arrays, RandomInputs
 from macft.data.batching.batches import Arrangement, Batcher, MicroBatch
 from macft.data.batching.objectives import NextTokens, padded
@@ -68,9 +69,9 @@ def loss_and_gradients(device: Device, runtime: RuntimeConfig, bits: int | None,
     with closing(load_model_runner(load_spec)) as model_runner:
         model_runner.configure(runtime)
         for _ in range(_MICRO_BATCHES):
-            model_runner.accumulate(_random_micro_batch(inputs, weights, device), _LOSS_SCALE)
-        grads = model_runner.state("gradient")
-        loss = model_runner.wait()["loss"]
+            model_runner.forward_backward(_random_micro_batch(inputs, weights, device), _LOSS_SCALE)
+        grads = model_runner.state_dict("gradient")
+        loss = model_runner.loss_totals()["loss"]
     return [np.array([[loss]]), *(grads[name].reshape(1, -1) for name in sorted(grads))]
 
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from macft.backends.model_runner import LoadSpec
+from macft.backends.load_spec import LoadSpec
 from macft.models.weights.packed_formats import InFile
 from macft.models.weights.quantization import Quantized, Weight
 from macft.models.weights.tensor_files import FLOATS, StoredTensor, streaming_reads

@@ -12,7 +12,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from macft.backends.model_runner import LoadSpec
+from macft.backends.load_spec import LoadSpec
 from macft.backends.placement import buffer_bytes, head_slice_bytes
 from macft.backends.streaming.reading import ALIGNMENT, Contents, read_unit
 from macft.data.batching.objectives import Array

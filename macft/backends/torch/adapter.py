@@ -40,8 +40,8 @@ class TorchAdapter(DeviceAdapter[Tensor]):
             for path in spec.matrices:
                 layer = lora_layer(module, path)
                 lora_path, layer.lora_outputs = spec.adapted_as(path, interleaved=interleaved)
-                layer.a = trained.get(f"{lora_path}.{A}")
-                layer.b = trained.get(f"{lora_path}.{B}")
+                layer.lora_a = trained.get(f"{lora_path}.{A}")
+                layer.lora_b = trained.get(f"{lora_path}.{B}")
                 layer.magnitude = trained.get(f"{lora_path}.{MAGNITUDE}")
                 layer.scale = self.layout.lora_scales[index].get(lora_path, 0.0)
                 if layer.magnitude is not None:
@@ -58,12 +58,12 @@ class TorchAdapter(DeviceAdapter[Tensor]):
             return
         for path in self.layout.lora_scales[index]:
             layer = lora_layer(block, path)
-            assert layer.a is not None and layer.b is not None and layer.dora_norms is not None
-            rows_at_once = max(1, UNPACKED_AT_ONCE // layer.a.shape[1])
+            assert layer.lora_a is not None and layer.lora_b is not None and layer.dora_norms is not None
+            rows_at_once = max(1, UNPACKED_AT_ONCE // layer.lora_a.shape[1])
             for start in range(0, len(layer.dora_norms), rows_at_once):
                 rows = slice(start, start + rows_at_once)
                 weight = layer.frozen.select(rows).dense().float()
-                weight = torch.addmm(weight, layer.b[rows], layer.a, alpha=layer.scale)
+                weight = torch.addmm(weight, layer.lora_b[rows], layer.lora_a, alpha=layer.scale)
                 layer.dora_norms[rows] = weight.norm(dim=1)
         self._blocks_with_fresh_norms.add(index)
 

@@ -12,7 +12,8 @@ import numpy as np
 
 from macft.backends.backend import Backend, InstallProblem
 from macft.backends.devices import Device, FastPath, UnusableDevice
-from macft.backends.model_runner import LoadSpec, ModelRunner
+from macft.backends.load_spec import LoadSpec
+from macft.backends.model_runner import ModelRunner
 from macft.backends.process_group import ProcessGroup
 from macft.backends.torch.memory import TorchMemoryModel
 

@@ -39,13 +39,13 @@ def quantized_matmul(device: Device, case: MatmulCase, fast: bool) -> Arrays:
         for name, tensor in frozen_tensors("weight", case.weight, device).items():
             setattr(linear, name, tensor.to(device.name))
         linear.set_quantization(case.weight.bits, case.weight.mode, has_kernel=fast)
-        linear.a = nn.Parameter(_upload(device, case.a, "float32"))
-        linear.b = nn.Parameter(_upload(device, case.b, "float32"))
+        linear.lora_a = nn.Parameter(_upload(device, case.a, "float32"))
+        linear.lora_b = nn.Parameter(_upload(device, case.b, "float32"))
         linear.scale = case.scale
 
         x = _upload(device, case.x).requires_grad_()
         y = linear(x)
-        grads = torch.autograd.grad(y, [x, linear.a, linear.b], _upload(device, case.grad))
+        grads = torch.autograd.grad(y, [x, linear.lora_a, linear.lora_b], _upload(device, case.grad))
         return [to_host(tensor) for tensor in (y, *grads)]
 
 

@@ -13,7 +13,7 @@ import torch
 
 from macft.backends import host_memory
 from macft.backends.devices import METAL_HEADROOM, Device, UnusableDevice
-from macft.backends.model_runner import RuntimeConfig
+from macft.backends.runtime_config import RuntimeConfig
 from macft.errors import first_line
 from macft.files import readable
 
@@ -165,7 +165,7 @@ class MemoryTracker:
         self._budget = budget
         self._resident = host_memory.ResidentPeak()
         self._mps_peak = 0
-        self._trim_above: int | None = None
+        self._malloc_trim_above: int | None = None
         self._reuses_heap = False
         if device.type == "cuda":
             self._fraction_before = torch.cuda.get_per_process_memory_fraction(device)
@@ -176,14 +176,14 @@ class MemoryTracker:
             torch.cuda.reset_peak_memory_stats(device)
 
     def configure(self, runtime: RuntimeConfig) -> None:
-        self._trim_above = runtime.trim_above
+        self._malloc_trim_above = runtime.malloc_trim_above
         self._reuse_freed(runtime.reuses_heap)
         self.release()
 
     def sample(self) -> None:
         """Note the present size. Only CUDA's allocator keeps a peak by itself."""
         if self._device.type == "cpu":
-            if self._resident.sample() > (self._trim_above or math.inf):
+            if self._resident.sample() > (self._malloc_trim_above or math.inf):
                 host_memory.trim()
         elif self._device.type == "mps":
             self._mps_peak = max(self._mps_peak, self._mps_in_use())

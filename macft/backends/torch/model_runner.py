@@ -19,13 +19,13 @@ from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.torch import compatibility, losses
 from macft.backends.torch.adapter import TorchAdapter
 from macft.backends.torch.arrays import ARRAY_OPS, to_host, upload
+from macft.backends.torch.cuda_graphs import CudaGraphs
 from macft.backends.torch.device import MemoryTracker, is_out_of_memory, on_device
-from macft.backends.torch.graphs import CudaGraphs
 from macft.backends.torch.layers.attention import VarlenLayout
 from macft.backends.torch.model import TorchModel
 from macft.backends.torch.padded_rows import gather
-from macft.backends.torch.passes import ResidentPasses
 from macft.backends.torch.process_group import TorchProcessGroup
+from macft.backends.torch.resident import ResidentPasses
 from macft.backends.torch.sampling import sample
 from macft.backends.torch.tape import TorchTape, TorchTapePasses
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, MicroBatch
@@ -34,10 +34,6 @@ from macft.errors import MacftError, first_line
 from macft.notices import notice
 
 _MAX_QUOTED_CHARACTERS = 120
-
-
-def load(load_spec: LoadSpec) -> ModelRunner:
-    return TorchModelRunner(load_spec)
 
 
 class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
@@ -73,7 +69,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         is_cuda = self._device.type == "cuda"
         offload = runtime.offload and is_cuda
         compiles = runtime.compile and self._model.can_compile
-        uses_graphs = runtime.graphs and is_cuda and self._is_resident and self._model.is_static
+        uses_graphs = runtime.cuda_graphs and is_cuda and self._is_resident and self._model.is_static
         self._resident_passes.runtime = replace(runtime, compile=compiles, offload=offload)
         with self._on_device():
             self._model.adapter.optimizer.place_moments(offload)

@@ -125,7 +125,3 @@ class TorchAdamW(FlatAdamW):
             pieces = vector.tensor_split(split_points(shapes))
             named_views.append({name: piece.view(shapes[name]) for name, piece in zip(shapes, pieces)})
         return named_views
-
-
-# Former names.
-Optimizer = TorchAdamW

@@ -10,7 +10,7 @@ from macft.adapters.adapter import Adapter
 from macft.adapters.source import Source
 from macft.backends.choice import choose_device, load_model_runner
 from macft.backends.devices import Device
-from macft.backends.model_runner import LoadSpec
+from macft.backends.load_spec import LoadSpec
 from macft.backends.placement import place
 from macft.backends.registry import any_backend_installed
 from macft.backends.self_check.runner import self_checked
@@ -84,7 +84,7 @@ def model_outputs(
     placement = replace(place(architecture, device, architecture.num_layers), buffers=1)
     load_spec = LoadSpec(weights, adapter, device, False, placement=placement)
     with closing(load_model_runner(load_spec, checks=load_checks)) as model_runner:
-        forward = model_runner.score if is_classifier else model_runner.hidden
+        forward = model_runner.score if is_classifier else model_runner.hidden_states
         outputs = forward(batch)[: arranged.loss_position_count]
     if is_classifier or is_encoder:
         return outputs

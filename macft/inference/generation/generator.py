@@ -299,7 +299,7 @@ class Generator:
         if row_count > slot_count or longest > capacity or not self.room.fits(slot_count, capacity):
             shape = self.room.shape(len(self._active), longest)
         sources = [old_slots.get(row, row.cache) for row in self._slotted]
-        self._model_runner.refill(self._slots, sources, shape)
+        self._model_runner.reorder_cache(self._slots, sources, shape)
         for row in joining:
             row.cache = self._slots  # This frees the cache of its prefill.
 

@@ -254,7 +254,3 @@ def _matmul_by_expert(x: Tensor, matrices: FrozenMatrix, counts: list[int], back
         if len(rows):
             outputs.append(frozen_matmul(rows, matrices.select(expert), backward))
     return torch.cat(outputs)
-
-
-# Former names.
-Frozen = FrozenMatrix

@@ -42,8 +42,8 @@ class LoraExpertLinear(LoraLayer):
             y = torch.cat([rows @ weight.to(x.dtype).T for rows, weight in by_expert if len(rows)])
         else:
             y = ExpertMatmul.apply(x, get_matrices, counts)
-        if self.a is not None and self.b is not None:
-            y = y + self._lora_update(x, counts, self.a, self.b[:, self.lora_outputs])
+        if self.lora_a is not None and self.lora_b is not None:
+            y = y + self._lora_update(x, counts, self.lora_a, self.lora_b[:, self.lora_outputs])
         if self.bias is not None:
             y = y + self.bias[experts]
         return y

@@ -44,9 +44,9 @@ class LoraLayer(nn.Module):
         self.uses_kernel = False
         self.is_streamed = False
 
-        self.a: nn.Parameter | None = None
+        self.lora_a: nn.Parameter | None = None
         """(rank, in_features)"""
-        self.b: nn.Parameter | None = None
+        self.lora_b: nn.Parameter | None = None
         """(out_features, rank)"""
         self.scale = 0.0
         self.lora_outputs = slice(None)
@@ -84,8 +84,8 @@ class LoraLinear(LoraLayer):
     def _project_few(self, x: Tensor, weight: Tensor) -> Tensor:
         """Is the short way for a few tokens, where the calls around a matmul would cost half as much as it does."""
         y = multiply(x, weight)
-        lora_a = self.a
-        lora_b = self.b
+        lora_a = self.lora_a
+        lora_b = self.lora_b
         if lora_a is not None and lora_b is not None:
             low_rank = functional.linear(x, lora_a.to(x.dtype)).mul_(self.scale)
             y += functional.linear(low_rank, lora_b.to(x.dtype))
@@ -94,8 +94,8 @@ class LoraLinear(LoraLayer):
 
     def _project(self, dropout_keys: Tensor | None, x: Tensor) -> Tensor:
         """Maps `x`, (tokens, in_features), to (tokens, out_features). `dropout_keys` is (tokens,)."""
-        lora_a = self.a
-        lora_b = self.b
+        lora_a = self.lora_a
+        lora_b = self.lora_b
         is_plain_lora = dropout_keys is None and self.magnitude is None
         if lora_a is None or lora_b is None:
             y = self._frozen_matmul(x)
@@ -140,7 +140,3 @@ class LoraLinear(LoraLayer):
         if self.is_streamed:
             return StreamedMatmul.apply(x, lambda: self.frozen)
         return FrozenMatmul.apply(x, *self.frozen)
-
-
-# Former names.
-AdaptedLinear = LoraLinear

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from macft.backends.torch.layers.attention import VarlenLayout
 from macft.backends.torch.model import DeviceBatch
-from macft.backends.torch.passes import ResidentPasses
+from macft.backends.torch.resident import ResidentPasses
 from macft.errors import first_line
 from macft.notices import notice
 

@@ -96,7 +96,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         """Applies the settings, and forgets the compiled functions."""
         super().configure(runtime)
         self.compiled = CompileCache(runtime.compile)
-        self.evaluate: Callable[..., object] = mx.async_eval if runtime.queues else mx.eval
+        self.evaluate: Callable[..., object] = mx.async_eval if runtime.async_eval else mx.eval
         self._templates: dict[int, int] = {}
         self._first_with_signature: dict[Hashable, int] = {}
 
@@ -374,7 +374,3 @@ def _run_block(
 
     shared_kv = [cache[SHARED_KV] for cache in caches_that_share_kv(*arguments)]
     return (output, shared_kv), layer_outputs
-
-
-# Former names.
-BlockPasses = MlxTapePasses

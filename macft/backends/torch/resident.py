@@ -91,7 +91,3 @@ class ResidentPasses:
 def _compiled_block(forward: BlockForward) -> BlockForward:
     """Compiles a block class's `forward`. That serves every block, since their weights are its inputs."""
     return torch.compile(forward)
-
-
-# Former names.
-BlockPasses = ResidentPasses
