@@ -131,13 +131,15 @@ def shapes_and_padding(setup: Setup) -> tuple[int, int, float]:
     loss_positions = 4 * architecture.vocab_size * architecture.hidden_size
     of_blocks, of_head, needed, done = set(), set(), 0.0, 0.0
     for batch in (batcher.arrange(examples, part) for part in parts[:_MICRO_BATCHES]):
-        packed, count = batch.packed, len(batch.loss_positions)
+        tree, count = batch.prefix_tree, len(batch.loss_positions)
         groups = tuple((*group.queries.shape, group.keys.shape[1]) for group in getattr(batch.layout, "groups", ()))
-        in_last = batcher.needed(batch)
+        in_last = batcher.last_layer_positions(batch)
         of_blocks |= {(batch.size, groups, None), (batch.size, groups, None if in_last is None else len(in_last))}
         of_head |= {min(chunk, count - start) for start in range(0, count, chunk)}
-        pairs = sum(len(packed.places[n]) ** 2 - shared**2 for n, shared in zip(packed.order, packed.shared)) / 2
-        needed += token * packed.count + loss_positions * batch.loss_position_count + pair * pairs
+        pairs = (
+            sum(len(tree.flat_indices[n]) ** 2 - shared**2 for n, shared in zip(tree.order, tree.shared_lengths)) / 2
+        )
+        needed += token * tree.token_count + loss_positions * batch.loss_position_count + pair * pairs
         done += (
             token * batch.size + loss_positions * count + pair * sum(rows * q * (k - q / 2) for rows, q, k in groups)
         )

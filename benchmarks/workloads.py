@@ -100,12 +100,14 @@ def _operations(setup: Setup, indices: list[int]) -> int:
     """The arithmetic that a step cannot do without: each distinct token forward, and its input gradient back."""
     shape, shift = setup.model.architecture, setup.dataset.task.shift
     arranged = Batcher(shape, shift).arrange(setup.dataset.train, indices)
-    packed = arranged.packed
-    pairs = sum((len(packed.places[index]) ** 2 - shared**2) // 2 for index, shared in zip(packed.order, packed.shared))
+    tree = arranged.prefix_tree
+    pairs = sum(
+        (len(tree.flat_indices[index]) ** 2 - shared**2) // 2 for index, shared in zip(tree.order, tree.shared_lengths)
+    )
     queries = sum(block.attention.heads * block.attention.head_dim for block in shape.blocks if block.attention)
     in_blocks = shape.active_parameters - shape.parameters + sum(block.parameters for block in shape.blocks)
     head = 4 * shape.vocab_size * shape.hidden_size * arranged.loss_position_count * shift
     last = shape.blocks[-1]
     in_last = sum(math.prod(size) for path, size in last.linears.items() if path in last.per_position)
-    unneeded = 0 if shape.pooling == "mean" else packed.count - len(set(packed.loss_positions.tolist()))
-    return 4 * (in_blocks * packed.count - in_last * unneeded) + 12 * queries * pairs + head
+    unneeded = 0 if shape.pooling == "mean" else tree.token_count - len(set(tree.loss_positions.tolist()))
+    return 4 * (in_blocks * tree.token_count - in_last * unneeded) + 12 * queries * pairs + head

@@ -62,8 +62,3 @@ def cached_for_file(topic: str, path: Path, compute: Callable[[], dict[str, str]
 def _entry_path(topic: str, key: object) -> Path:
     name = checksum(json.dumps(key, sort_keys=True).encode())
     return cache_folder() / topic / f"{name}.json"
-
-
-# BEGIN old names
-of_file = cached_for_file
-# END old names

@@ -97,8 +97,3 @@ def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
     if not is_importable(package):
         raise MacftError(f"{purpose} needs macft's '{extra}' extra. Run: pip install {package}")
     return import_module(module)
-
-
-# BEGIN old names
-about_file = describe_os_error
-# END old names

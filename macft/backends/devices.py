@@ -4,7 +4,8 @@ from dataclasses import dataclass, replace
 from enum import StrEnum
 
 from macft.data.batching.batches import Batcher
-from macft.data.batching.packing import COARSE, FINE, LEAST_SHARE, USUAL
+from macft.data.batching.padding import COARSE, FINE, USUAL
+from macft.data.batching.prefix_tree import LEAST_SHARE
 from macft.models.architecture import Architecture
 from macft.models.blocks import Attention
 from macft.models.families.verified import LATENT_HALVES

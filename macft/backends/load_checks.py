@@ -9,7 +9,7 @@ from macft.backends.refusals import library_errors, refusal
 from macft.backends.registry import backend_of
 from macft.backends.versions import library_versions, newest_tested, untested_versions
 from macft.cache import recall, remember
-from macft.data.batching.batches import Batcher, Continuation, MicroBatch, continuing
+from macft.data.batching.batches import Batcher, Continuation, MicroBatch, continuation_batch
 from macft.data.examples import ExampleBuilder, Tokens
 from macft.errors import listing
 from macft.models.embeddings import Embeddings
@@ -142,7 +142,7 @@ class _Trial:
                 start = stop - 1 if passes else 0
                 continuations.append(Continuation(row[start:stop], start))
             decoding = Decoding([(cache, len(part.tokens)) for cache, part in zip(caches, continuations)])
-            batch = continuing(self._embeddings, continuations, range(len(continuations)))
+            batch = continuation_batch(self._embeddings, continuations, range(len(continuations)))
             passes.append(self._model_runner.hidden_states(batch, decoding))
         by_row = np.stack(passes, axis=1)  # (rows, decoded tokens, hidden_size)
         return np.concatenate(by_row)

@@ -247,7 +247,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
 
     def _prefetch_for_forward(self, batches: Sequence[MicroBatch], mode: ForwardMode) -> None:
         """Tells the stream what the coming pass needs, so that it reads ahead."""
-        num_tokens = sum(len(batch.tokens) for batch in batches)
+        num_tokens = sum(len(batch.embedding_indices) for batch in batches)
         needs_head = mode != "hidden"
         backward_ends_at = self._first_trained_layer if mode == "train" else None
         self._model.stream.expect_forward(num_tokens, needs_head, backward_ends_at)

@@ -68,7 +68,7 @@ class BatchTimer:
         objective = mean_next_token_loss(examples, arrangement)
         batch = self._batcher.fill(arrangement, Embeddings(self.weights), objective)
         # This model's last block stands for a real model's other blocks, which compute every position.
-        batch = replace(batch, needed=None)
+        batch = replace(batch, last_layer_positions=None)
 
         def run_once() -> float:
             started = time.perf_counter()

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from macft.cli.signals import exit_on_signals
-from macft.errors import MacftError, about_file
+from macft.errors import MacftError, describe_os_error
 from macft.json_types import JsonObject
 from macft.notices import printable
 
@@ -68,7 +68,7 @@ def command_result(as_json: bool) -> Iterator[JsonObject]:
         # The reader, such as `head`, has had enough. typer ends quietly on that.
         raise
     except (MacftError, OSError) as error:
-        message = str(error) if isinstance(error, MacftError) else about_file(error)
+        message = str(error) if isinstance(error, MacftError) else describe_os_error(error)
         message = printable(message)
         print(f"Error: {message}", file=sys.stderr)
         result["error"] = message

@@ -281,7 +281,7 @@ def _read_tools(path: Path | None) -> list[JsonObject] | None:
     """Reads the file of --tools: a list of tools, or an object that has one under `tools`."""
     if path is None:
         return None
-    from macft.data.chat.tool_calls import read_tools
+    from macft.data.chat.tools import read_tools
     from macft.data.reading.rows import BadRow, SkipRow
 
     try:

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from macft.adapters.source import Source
-from macft.data.chat.chat_template import ChatTemplate
+from macft.data.chat.template import ChatTemplate
 from macft.data.chat.template_choice import TemplateChoice, has_chat_template
 from macft.files import read_json, write_json
 from macft.models.tokenization.loading import has_tokenizer

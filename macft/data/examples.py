@@ -224,8 +224,3 @@ class ExampleBuilder:
             # Keys are stored only once a sequence has some, so that text costs no memory for them.
             self._prefix_keys = array("q", self._tokens)
         self._prefix_keys.fromlist(keys)
-
-
-# BEGIN old names
-sparse_marks = sparse_labels
-# END old names

@@ -13,13 +13,13 @@ from macft.adapters.adapter import Tensors, Unread
 from macft.adapters.source import VALID_ROWS, Source
 from macft.adapters.starting_model import starting_model
 from macft.backends.decoding.sampling import Sampling
-from macft.data.chat.chat_template import ChatTemplate
-from macft.data.chat.chat_turns import render_prompt
 from macft.data.chat.conversations import Conversation, read_conversation
-from macft.data.chat.replies import Replies
+from macft.data.chat.rendering import render_prompt
+from macft.data.chat.replies import ReplyParser
+from macft.data.chat.template import ChatTemplate, with_options
 from macft.data.chat.template_choice import TemplateChoice, has_chat_template
-from macft.data.chat.template_options import with_options
 from macft.data.examples import Examples
+from macft.data.reading.columns import COLUMN_KEYS
 from macft.data.reading.rows import BadRow, Row, SkipRow, as_text
 from macft.data.reading.sources import choose_split, find_splits, local_files
 from macft.errors import MacftError, counted
@@ -45,7 +45,6 @@ Prompt = str | list[JsonObject]
 Tools = Sequence[object] | str | None
 """The tools that a model may call: their schemas, or the JSON text of those."""
 
-_COLUMN_KEYS = ("text_column", "label_column", "prompt_column", "completion_column")
 _MAX_UNUSED_LISTED = 12
 
 
@@ -104,9 +103,9 @@ class InferenceSession:
         return choice.template
 
     @cached_property
-    def replies(self) -> Replies:
+    def replies(self) -> ReplyParser:
         """The parser for the model's replies, with their reasoning and tool calls."""
-        return Replies(self.source.model.tokenizer, self.template)
+        return ReplyParser(self.source.model.tokenizer, self.template)
 
     def prompt_tokens(self, prompt: Prompt, tools: Tools = None) -> list[int]:
         """Tokenizes a user's prompt, through the chat template if the model or the prompt needs one."""
@@ -161,7 +160,7 @@ class InferenceSession:
     def new_completion(self, prompt: Sequence[int], sampling: Sampling, *, opens_turn: bool = True) -> TextCompletion:
         """Returns a completion to give to a generator. Unless it `opens_turn`, it continues the prompt's own text."""
         check_prompt_length(self.source.model.architecture, len(prompt))
-        template_space = self.template.gap if self.template and opens_turn else ""
+        template_space = self.template.space_before_answer if self.template and opens_turn else ""
         return TextCompletion(prompt, self.stop_tokens, sampling, self.source.model.tokenizer, template_space)
 
     def generate(self, prompts: Iterable[Sequence[int]], sampling: Sampling) -> Iterator[TextCompletion]:
@@ -227,7 +226,7 @@ class InferenceSession:
 
     def _tokenize_data(self, data: object) -> EvalData:
         metadata = self.source.metadata
-        reader = self.row_reader(*_COLUMN_KEYS, *self._inherited_header)
+        reader = self.row_reader(*COLUMN_KEYS, *self._inherited_header)
         reader.template = self.template if self.source.has_lm_head else None
         if reader.template is None:
             settings = reader.settings

@@ -232,9 +232,3 @@ def _read_record(path: Path, *required_keys: str) -> JsonObject | None:
     if not all(isinstance(record.get(key, {}), dict) for key in (FILES, "settings")):
         return None
     return record
-
-
-# BEGIN old names
-own_checkpoint_files = owned_checkpoint_files
-own_run_files = owned_run_files
-# END old names

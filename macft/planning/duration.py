@@ -11,7 +11,7 @@ from macft.backends.placement import head_slice_bytes, matrix_bytes
 from macft.backends.streaming.stream import expected_share, picks_experts
 from macft.data.batching.batches import Arrangement
 from macft.data.batching.layouts import Varlen
-from macft.data.batching.order import in_groups
+from macft.data.batching.order import group_micro_batches
 from macft.models.architecture import Architecture
 from macft.planning.hardware import Hardware
 from macft.planning.planner import Plan, batcher_for
@@ -100,8 +100,8 @@ def _attention_shapes(arrangement: Arrangement) -> list[tuple[int, ...]]:
     """Return (rows, queries, keys) for each call of attention, with its padding."""
     layout = arrangement.layout
     if isinstance(layout, Varlen):
-        query_lengths = np.diff(layout.query_starts).tolist()
-        key_lengths = np.diff(layout.key_starts).tolist()
+        query_lengths = np.diff(layout.cu_seqlens_q).tolist()
+        key_lengths = np.diff(layout.cu_seqlens_k).tolist()
         return [(1, queries, keys) for queries, keys in zip(query_lengths, key_lengths)]
     return [(*group.queries.shape, group.keys.shape[1]) for group in layout.groups]
 
@@ -121,7 +121,7 @@ def run_seconds(plan: Plan, rates: Rates) -> float:
         token_counts = [sum(examples.token_counts(indices)) for indices in micro_batches]
         tokens += sum(token_counts)
         group_seconds = []
-        for group in in_groups(micro_batches, token_counts, plan.runtime.group_tokens):
+        for group in group_micro_batches(micro_batches, token_counts, plan.runtime.group_tokens):
             arrangements = [batcher.arrange(examples, indices) for indices in group]
             compute = _compute_seconds(plan, rates, arrangements, ranks)
             read_bytes = _streamed_bytes(plan, sum(arrangement.size for arrangement in arrangements))

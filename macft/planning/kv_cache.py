@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from macft.backends.block_sizes import block_sizes
 from macft.backends.devices import Device
 from macft.backends.memory_model import FLOAT32_BYTES
-from macft.data.batching.packing import round_up
+from macft.data.batching.padding import round_up
 from macft.models.architecture import Architecture
 from macft.planning.planner import Plan
 

@@ -61,8 +61,8 @@ def batch_shape(arrangement: Arrangement, architecture: Architecture, device: De
     """Measure a micro-batch, as this device would compute it."""
     row_slots = 0
     chunk_slots = 0
-    if arrangement.rows:
-        row_count, row_length = arrangement.rows.groups[0].keys.shape
+    if arrangement.padded_rows:
+        row_count, row_length = arrangement.padded_rows.groups[0].keys.shape
         row_slots = row_count * row_length
         chunk_slots = row_count * math.ceil(row_length / SCAN_CHUNK) * SCAN_CHUNK
 

@@ -15,7 +15,7 @@ from macft.backends.placement import Placement, place
 from macft.backends.registry import backend_of
 from macft.backends.runtime_config import RuntimeConfig
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, Batcher
-from macft.data.batching.order import in_groups
+from macft.data.batching.order import group_micro_batches
 from macft.planning.memory import MIB, Footprint, batch_shape, footprint, without_fragmentation
 from macft.planning.workload import Workload
 from macft.recipe import Machine
@@ -104,7 +104,7 @@ class _Split:
         sizes = []
         for step in self.steps:
             tokens = [[batch.shape.tokens] for batch in step]
-            groups = in_groups(tokens, [batch.unshared_tokens for batch in step], group_tokens)
+            groups = group_micro_batches(tokens, [batch.unshared_tokens for batch in step], group_tokens)
             sizes.append([sum(size for (size,) in group) for group in groups])
         return sizes
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from macft.adapters.adapter import Adapter
 from macft.backends.block_sizes import BlockSizes, block_sizes
-from macft.data.batching.order import Order, share_out
+from macft.data.batching.order import DataOrder, assign_to_ranks
 from macft.data.examples import Examples
 from macft.models.architecture import Architecture
 
@@ -110,7 +110,7 @@ def adapter_size(adapter: Adapter, architecture: Architecture) -> tuple[int, int
     return parameters, layers
 
 
-def heaviest_steps(examples: Examples, order: Order, steps: int, rank: int = 0, ranks: int = 1) -> list[list[int]]:
+def heaviest_steps(examples: Examples, order: DataOrder, steps: int, rank: int = 0, ranks: int = 1) -> list[list[int]]:
     """Return this rank's part of the steps with the most tokens, and of those with the longest examples."""
     lengths = examples.lengths.sum(axis=1)
     step_starts = np.arange(order.steps_per_epoch) * order.batch_size
@@ -129,15 +129,15 @@ def heaviest_steps(examples: Examples, order: Order, steps: int, rank: int = 0, 
     parts = []
     for index in sorted(heaviest):
         step = order.step(index + 1)
-        shares = share_out(step, lengths[step].tolist(), ranks)
+        shares = assign_to_ranks(step, lengths[step].tolist(), ranks)
         parts.append(shares[rank] or shares[0])  # A small step may leave this rank nothing.
     return parts
 
 
-def typical_steps(examples: Examples, order: Order, steps: int, ranks: int = 1) -> list[list[int]]:
+def typical_steps(examples: Examples, order: DataOrder, steps: int, ranks: int = 1) -> list[list[int]]:
     """Return rank 0's part of the first steps, which are a random sample since the examples are shuffled."""
     parts = []
     for index in range(min(steps, _TYPICAL_STEPS)):
         step = order.step(index + 1)
-        parts.append(share_out(step, examples.token_counts(step), ranks)[0])
+        parts.append(assign_to_ranks(step, examples.token_counts(step), ranks)[0])
     return parts

@@ -16,7 +16,7 @@ from macft.files import read_json, write_json
 from macft.models.weights.tensor_files import list_tensors, read_tensors, write_tensors
 from macft.notices import notice
 from macft.ownership.outputs import staged_folder
-from macft.ownership.records import changed_files, own_checkpoint_files
+from macft.ownership.records import changed_files, owned_checkpoint_files
 from macft.ownership.run_outputs import checkpoint_folders, remove_checkpoint, set_aside
 from macft.runs import migrations
 from macft.runs.trainer_state import TrainerState
@@ -79,7 +79,7 @@ def save_checkpoint(
         for name, tensor in tensors_by_part[moment].items():
             optimizer_tensors[f"{name}.{suffix}"] = tensor
 
-    with staged_folder(_folder_of_step(run, state.step), own_checkpoint_files) as draft:
+    with staged_folder(_folder_of_step(run, state.step), owned_checkpoint_files) as draft:
         write_adapter(draft, replace(source, adapter=adapter), dropout)
         write_tensors(draft / _OPTIMIZER_FILE, optimizer_tensors)
         write_json(draft / _TRAINER_STATE_FILE, state.to_json())

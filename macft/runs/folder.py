@@ -155,7 +155,7 @@ class RunFolder:
         overlap: Overlap | None,
     ) -> None:
         """Removes what any other run left in the folder, and writes this run's run.json and recipe.yaml."""
-        macft_files = records.own_run_files(self.path)
+        macft_files = records.owned_run_files(self.path)
         if not self.record:
             run_outputs.clear(self.path, macft_files - {RUN, RECIPE})
             macft_files &= {RECIPE}
@@ -197,7 +197,7 @@ class RunFolder:
         """
         with staged(self.path / name) as draft:
             yield draft
-            refuse_clashes(self.path, [name], records.own_run_files(self.path))
+            refuse_clashes(self.path, [name], records.owned_run_files(self.path))
             # It has no checksum yet: until it is in place, the file there may be an earlier one.
             self._add_files({name: None})
         self._add_files({name: file_checksum(self.path / name)})

@@ -19,7 +19,7 @@ from macft.backends.process_group import ProcessGroup, SingleProcess, all_gather
 from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check.runner import self_checked
 from macft.data.batching.batches import Batcher, MicroBatch
-from macft.data.batching.order import in_groups, share_out
+from macft.data.batching.order import assign_to_ranks, group_micro_batches
 from macft.data.examples import Examples
 from macft.errors import MacftError, first_line, listing
 from macft.files import readable
@@ -208,13 +208,13 @@ class Engine:
         """Divides the examples among the ranks, evenly by tokens. Each stage of a pipeline gets all of them."""
         token_counts = examples.token_counts(indices)
         if self.is_pipeline_parallel:
-            return share_out(indices, token_counts, 1) * self._process_group.size
-        return share_out(indices, token_counts, self._process_group.size)
+            return assign_to_ranks(indices, token_counts, 1) * self._process_group.size
+        return assign_to_ranks(indices, token_counts, self._process_group.size)
 
     def _group(self, examples: Examples, micro_batches: list[list[int]]) -> list[list[list[int]]]:
         """Groups the micro-batches that go through each layer together, and so share one read of its weights."""
         token_counts = [sum(examples.token_counts(indices)) for indices in micro_batches]
-        return in_groups(micro_batches, token_counts, self._runtime.group_tokens)
+        return group_micro_batches(micro_batches, token_counts, self._runtime.group_tokens)
 
     def _pipeline(self) -> Pipeline:
         stages = self._process_group if self.is_pipeline_parallel else SingleProcess()

@@ -7,7 +7,7 @@ import numpy as np
 
 from macft.backends.model_runner import BoundaryActivations, ModelRunner
 from macft.data.batching.batches import Batcher
-from macft.data.batching.order import Order
+from macft.data.batching.order import DataOrder
 from macft.data.examples import Examples
 from macft.models.embeddings import Embeddings
 
@@ -19,7 +19,7 @@ class FrozenOutputCache:
     round it differently, and a resumed run would then differ from an unbroken one.
     """
 
-    def __init__(self, examples: Examples, order: Order) -> None:
+    def __init__(self, examples: Examples, order: DataOrder) -> None:
         self._examples = examples
         self._first_epoch = order.epoch(0)
         self._batch_size = order.batch_size
@@ -51,7 +51,7 @@ class FrozenOutputCache:
         hidden_size = batcher.architecture.hidden_size
         hidden = np.zeros((arrangement.size, hidden_size), np.float32)
         sequences = [sequence for index in indices for sequence in self._hidden[index]]
-        for positions, sequence in zip(arrangement.packed.places, sequences):
+        for positions, sequence in zip(arrangement.prefix_tree.flat_indices, sequences):
             hidden[positions] = sequence
         return BoundaryActivations(hidden.reshape(*self._leading_axes, hidden_size), self._tuple_width)
 
@@ -69,6 +69,6 @@ class FrozenOutputCache:
         self._leading_axes = [1 if size == 1 else -1 for size in activations.values.shape[:-1]]
 
         hidden = activations.values.reshape(arrangement.size, -1)
-        sequence_positions = iter(arrangement.packed.places)
+        sequence_positions = iter(arrangement.prefix_tree.flat_indices)
         for index in indices:
             self._hidden[index] = [hidden[next(sequence_positions)] for _ in range(self._examples.width)]

@@ -13,7 +13,7 @@ import numpy as np
 
 from macft.data.chat.conversations import read_conversation
 from macft.data.chat.replies import Reply
-from macft.data.chat.turns import Tools
+from macft.data.chat.tools import Tools
 from macft.data.reading.rows import BadRow, SkipRow, is_missing
 from macft.inference.answers import Answer
 from macft.inference.runner import Runner
@@ -152,7 +152,7 @@ class GenerationJob(Job[list[Choice]]):
         self._tools = conversation.tools
         self._length_before_forced_call = len(prompt)
 
-        if tools and not runner.replies.syntax:
+        if tools and not runner.replies.tool_call_parser:
             raise ApiError(400, "macft cannot parse the tool calls of this model's chat template.", param="tools")
         if body.tool_choice in ("auto", "none", None):
             return prompt
@@ -169,8 +169,8 @@ def _forced_call_prefix(runner: Runner, body: ChatBody) -> str:
         function_name = body.tool_choice.function.name
         if function_name not in [tool.function.name for tool in body.tools]:
             raise ApiError(400, f"tool_choice names {function_name}, which is not in tools.", param="tool_choice")
-    assert runner.replies.syntax
-    return runner.replies.syntax.lead + function_name
+    assert runner.replies.tool_call_parser
+    return runner.replies.tool_call_parser.prefill + function_name
 
 
 def _plain_prompts(runner: Runner, body: CompletionBody, completions_per_prompt: int) -> list[list[int]]:

@@ -8,8 +8,8 @@ from collections.abc import AsyncIterator
 
 import numpy as np
 
-from macft.data.chat.call_syntax import Call
 from macft.data.chat.replies import Reply
+from macft.data.chat.tool_call_parser import ToolCall
 from macft.json_types import JsonObject
 from macft.serving.errors import ApiError
 from macft.serving.jobs import Choice, GenerationJob, TextResult, TextsJob
@@ -155,6 +155,6 @@ def _choice_chunk(job: GenerationJob, index: int, choice: Choice, sent: Reply) -
     return chunk
 
 
-def _tool_call(call: Call) -> JsonObject:
+def _tool_call(call: ToolCall) -> JsonObject:
     arguments = json.dumps(call["arguments"], ensure_ascii=False)
     return {"id": _new_id("call_"), "type": "function", "function": {"name": call["name"], "arguments": arguments}}

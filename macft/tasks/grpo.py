@@ -13,16 +13,16 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from macft.adapters.source import AdapterMetadata
-from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
-from macft.data.chat.chat_tokens import encode_chats
-from macft.data.chat.prompt_rows import PromptColumns, prompt_columns
-from macft.data.chat.replies import Replies
+from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals
+from macft.data.batching.padding import padded
+from macft.data.chat.from_rows import PromptColumns, prompt_columns
+from macft.data.chat.replies import ReplyParser
+from macft.data.chat.tokenization import encode_chats
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.data.reading import columns as column_names
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.columns import find_column
-from macft.data.reading.rows import Row
-from macft.data.reading.shapes import columns_of
+from macft.data.reading.rows import Row, columns_of
 from macft.errors import MacftError
 from macft.models.architecture import Architecture
 from macft.recipe import SCORERS, Data, Recipe, Train
@@ -265,7 +265,7 @@ def _find_prompt_and_answer_columns(sample: Sequence[Row], settings: Data) -> tu
 def _skip_unscorable(reader: RowReader, examples: Examples, scorers: list[Scorer]) -> Examples:
     """Returns the examples whose expected answer every scorer can compare with, and records why the others fail."""
     tokenizer = reader.model.tokenizer
-    replies = Replies(tokenizer, reader.template)
+    replies = ReplyParser(tokenizer, reader.template)
     is_scorable = np.ones(len(examples), bool)
     for index in range(len(examples)):
         question = question_of(examples, index, tokenizer)

@@ -14,15 +14,16 @@ from typing import Self
 import numpy as np
 from scipy.special import expit
 
-from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
-from macft.data.chat.chat_tokens import encode_chats
+from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals
+from macft.data.batching.padding import padded
 from macft.data.chat.conversations import Conversation
-from macft.data.examples import ExampleBuilder, Examples, Tokens, sparse_marks
+from macft.data.chat.tokenization import encode_chats
+from macft.data.examples import ExampleBuilder, Examples, Tokens, sparse_labels
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.columns import find_column
 from macft.data.reading.labels import as_flag
-from macft.data.reading.rows import BadRow, Row, SkipRow, is_missing
-from macft.data.reading.shapes import columns_of, supervised_shapes
+from macft.data.reading.rows import BadRow, Row, SkipRow, columns_of, is_missing
+from macft.data.reading.shapes import supervised_shapes
 from macft.errors import MacftError, listing
 from macft.recipe import Data, Train
 from macft.tasks.common.classifier import class_weights, true_labels
@@ -280,7 +281,7 @@ def _read_labelled_answers(reader: RowReader, sample: list[Row], rows: Iterable[
             else:
                 reader.skip_too_long(row_number, len(tokens.ids))
     labels = np.reshape(one_hot_labels, (-1, len(_LABELS)))
-    return replace(builder.build(), labels=sparse_marks(labels))
+    return replace(builder.build(), labels=sparse_labels(labels))
 
 
 def _last_answer_index(chat: Conversation) -> int:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from macft.adapters.adapter import Tensors
-from macft.data.batching.objectives import Array, ClassLoss, Framework, Totals, padded
+from macft.data.batching.objectives import Array, ClassLoss, Framework, Totals
+from macft.data.batching.padding import padded
 from macft.data.examples import Examples
 from macft.errors import MacftError
 from macft.json_types import JsonObject

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals, padded
+from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals
+from macft.data.batching.padding import padded
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
 from macft.tasks.common.loss_positions import sequence_masks, sequence_spans, target_tokens

@@ -9,9 +9,10 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from macft.adapters.source import AdapterMetadata
-from macft.data.batching.objectives import NextTokens, TokenLoss, padded
-from macft.data.chat.chat_tokens import encode_chats
+from macft.data.batching.objectives import NextTokens, TokenLoss
+from macft.data.batching.padding import padded
 from macft.data.chat.conversations import Conversation
+from macft.data.chat.tokenization import encode_chats
 from macft.data.chat.turns import Turn
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.data.reading.by_file import ByFile
@@ -171,7 +172,7 @@ def _render_prompts_ahead(
         are_all_short_chats = len(prompts) == len(waiting_rows)
         if not are_all_short_chats or len(waiting_rows) == _ROWS_AHEAD:
             if reader.template:
-                reader.template.render.ahead(prompts)
+                reader.template.render.prefetch(prompts)
             yield from waiting_rows
             waiting_rows = []
             prompts = []

@@ -3,7 +3,7 @@
 import numpy as np
 
 from macft.backends.model_runner import BoundaryActivations
-from macft.data.batching.order import Order
+from macft.data.batching.order import DataOrder
 from macft.data.examples import Examples
 from macft.runtime.engine import Engine
 
@@ -15,7 +15,7 @@ class FrozenLayerCache:
     micro-batch would round them differently, and a resumed run would then differ from an uninterrupted one.
     """
 
-    def __init__(self, engine: Engine, examples: Examples, order: Order, shift: int) -> None:
+    def __init__(self, engine: Engine, examples: Examples, order: DataOrder, shift: int) -> None:
         self._engine = engine
         self._examples = examples
         self._shift = shift
@@ -48,7 +48,7 @@ class FrozenLayerCache:
         arranged = engine.batcher(self._shift).arrange(self._examples, indices)
         hidden_size = engine.architecture.hidden_size
         hidden = np.zeros((arranged.size, hidden_size), np.float32)
-        for positions, sequence in zip(arranged.packed.places, sequences):
+        for positions, sequence in zip(arranged.prefix_tree.flat_indices, sequences):
             hidden[positions] = sequence
         return BoundaryActivations(hidden.reshape(*self._backend_leading_shape, hidden_size), self._backend_width)
 
@@ -68,6 +68,6 @@ class FrozenLayerCache:
         self._backend_leading_shape = [1 if size == 1 else -1 for size in output.values.shape[:-1]]
 
         hidden = output.values.reshape(arranged.size, -1)
-        positions_by_sequence = iter(arranged.packed.places)
+        positions_by_sequence = iter(arranged.prefix_tree.flat_indices)
         for example in indices:
             self._hidden_by_example[example] = [hidden[next(positions_by_sequence)] for _ in range(examples.width)]

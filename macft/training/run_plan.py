@@ -7,7 +7,7 @@ from macft.adapters.adapter import Adapter
 from macft.backends.choice import process_bytes
 from macft.backends.devices import Device
 from macft.backends.process_group import ProcessGroup, all_gather
-from macft.data.batching.order import Order
+from macft.data.batching.order import DataOrder
 from macft.data.examples import Examples
 from macft.errors import MacftError
 from macft.models.architecture import Architecture
@@ -39,8 +39,8 @@ class PlanInputs:
     """The modules that the run will import later, whose memory counts too."""
 
     @property
-    def order(self) -> Order:
-        return Order(len(self.examples), self.recipe.train.batch_size, self.recipe.seed)
+    def order(self) -> DataOrder:
+        return DataOrder(len(self.examples), self.recipe.train.batch_size, self.recipe.seed)
 
 
 def plan_training(inputs: PlanInputs, device: Device, process_group: ProcessGroup) -> Plan:

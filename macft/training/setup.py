@@ -14,7 +14,7 @@ from macft.adapters.source import Source, open_source
 from macft.backends.devices import Device
 from macft.backends.process_group import ProcessGroup, SingleProcess
 from macft.convert.merging import classifier_class
-from macft.data.batching.order import Order
+from macft.data.batching.order import DataOrder
 from macft.data.chat.template_choice import TemplateChoice
 from macft.data.reading.rows import Row
 from macft.errors import MacftError
@@ -64,9 +64,9 @@ class Setup:
     """What `lora.init` names."""
 
     @cached_property
-    def order(self) -> Order:
+    def order(self) -> DataOrder:
         """The order of the training examples."""
-        return Order(len(self.dataset.train), self.recipe.train.batch_size, self.recipe.seed)
+        return DataOrder(len(self.dataset.train), self.recipe.train.batch_size, self.recipe.seed)
 
     @property
     def steps(self) -> int:

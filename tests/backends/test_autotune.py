@@ -67,7 +67,7 @@ def test_the_timed_block_finishes_every_token(mac, monkeypatch):
     given = []
     monkeypatch.setattr(
         "macft.backends.mlx.model_runner.MlxModelRunner.forward_backward",
-        lambda _, batch, __: given.append(batch.needed),
+        lambda _, batch, __: given.append(batch.last_layer_positions),
     )
     autotune._seconds(mac, None, [autotune.TimedBatch(2, 0, 64, 1)])
     assert given == [None, None]

@@ -16,7 +16,7 @@ from torch._dynamo.testing import CompileCounterWithBackend
 import macft
 from macft.backends.torch import resident
 from macft.backends.torch.kernels import flash, quantized_matmul
-from macft.data.examples import sparse_marks
+from macft.data.examples import sparse_labels
 from macft.tasks.classify import SingleLabel
 from macft.tasks.sft import Supervised
 from tests.support import kernels, oracle, runs
@@ -141,7 +141,7 @@ def varied_examples(labels):
     for lengths, shared in [((31, 9, 40, 22, 31), 6), ((300, 290, 290, 280, 64), 270), ((64, 64, 64, 64, 64), 0)]:
         if labels:
             examples = oracle.random_examples(lengths, shared, pooled=0)
-            yield replace(examples, labels=sparse_marks(np.eye(2)[[0, 1, 1, 0, 1]]))
+            yield replace(examples, labels=sparse_labels(np.eye(2)[[0, 1, 1, 0, 1]]))
         else:
             yield oracle.random_examples(lengths, shared)
 

@@ -11,7 +11,7 @@ import torch
 
 import macft
 from macft.backends.decoding.sampling import Sampling
-from macft.data.examples import sparse_marks
+from macft.data.examples import sparse_labels
 from macft.inference.loading import load_engine
 from macft.models.architecture import config_in_both_spellings, read_architecture
 from macft.recipe import Machine
@@ -82,7 +82,7 @@ def test_classifier_matches_transformers(family, exclusive, tiny_model, machine,
     weights = np.array([1.0, 2.5, 0.5])
     source = oracle.random_source(folder, labels)
     truth = np.eye(3, dtype=bool)[[0, 2, 1, 1, 0]] | (not exclusive and np.eye(3, dtype=bool)[[1, 2, 2, 0, 0]])
-    examples = replace(oracle.random_examples(pooled=0 if family in ENCODERS else -1), labels=sparse_marks(truth))
+    examples = replace(oracle.random_examples(pooled=0 if family in ENCODERS else -1), labels=sparse_labels(truth))
 
     stock = oracle.stock_model(folder, oracle.saved(source, tmp_path / "adapter"), labels)
     logits = torch.stack([oracle.stock_logits(stock, examples.sequences(index)[0]) for index in range(5)])

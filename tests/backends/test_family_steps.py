@@ -12,7 +12,7 @@ import torch
 
 import macft
 from macft.adapters.source import open_source
-from macft.data.examples import sparse_marks
+from macft.data.examples import sparse_labels
 from macft.models.weights.tensor_files import read_tensors, write_tensors
 from macft.tasks.classify import SingleLabel
 from macft.tasks.sft import Supervised
@@ -99,7 +99,7 @@ def test_dropout_is_the_same_on_padded_rows_under_any_split(family, tiny_model, 
     source = oracle.random_source(tiny_model(family), labels)
     examples = oracle.random_examples(pooled=0 if labels else None)
     task = SingleLabel(labels) if labels else Supervised()
-    examples = replace(examples, labels=sparse_marks(np.eye(2)[[0, 1, 1, 0, 1]]) if labels else None)
+    examples = replace(examples, labels=sparse_labels(np.eye(2)[[0, 1, 1, 0, 1]]) if labels else None)
     with oracle.Harness(source, TORCH, dropout=0.3) as plain, oracle.Harness(source, machine, dropout=0.3) as ours:
         expected = plain.gradient(task, examples, seed=3)
         assert abs(expected[0] - plain.gradient(task, examples)[0]) > 1e-3

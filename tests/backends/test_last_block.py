@@ -25,7 +25,7 @@ def gradients_with_and_without_skipping(folder, machine, monkeypatch, **runtime)
     examples = short_answers()
     with oracle.Harness(oracle.random_source(folder), machine, dropout=0.1) as ours:
         batcher = ours.batcher(1)
-        assert len(batcher.needed(batcher.arrange(examples, range(len(examples))))) == 16
+        assert len(batcher.last_layer_positions(batcher.arrange(examples, range(len(examples))))) == 16
         skipping = ours.gradient(Supervised(), examples, seed=1, **runtime)
         monkeypatch.setattr(Batcher, "needed", lambda *_: None)
         return skipping, ours.gradient(Supervised(), examples, seed=1, **runtime)

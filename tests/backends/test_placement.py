@@ -8,7 +8,7 @@ import pytest
 
 from macft.adapters import expert_lora
 from macft.backends.runtime_config import RuntimeConfig
-from macft.data.examples import sparse_marks
+from macft.data.examples import sparse_labels
 from macft.planning.pipeline_stages import why_not_pipeline
 from macft.tasks.classify import SingleLabel
 from macft.tasks.sft import Supervised
@@ -75,7 +75,7 @@ def test_a_decoder_streamed_and_split(family, tiny_model, machine, sliced_head):
 def test_a_classifier_streamed_and_split(family, tiny_model, machine):
     source = oracle.random_source(tiny_model(family), ["a", "b"])
     task = SingleLabel(["a", "b"])
-    truth = sparse_marks(np.eye(2, dtype=bool)[[0, 1, 1, 0, 1]])
+    truth = sparse_labels(np.eye(2, dtype=bool)[[0, 1, 1, 0, 1]])
     examples = replace(oracle.random_examples(pooled=0 if family in tiny.ENCODERS else -1), labels=truth)
     stages = range(1), range(1, source.model.architecture.num_layers)
     actual = staged_gradient(source, machine, task, examples, [{"layers": layers, "stream": 1} for layers in stages])

@@ -41,7 +41,7 @@ def spy_on_passes(engine, monkeypatch):
     run = engine.model_runner.next_tokens
 
     def next_tokens(batch, decoding, draws):
-        passes.append((len(batch.tokens), len(batch.loss_positions), decoding.slots.shape))
+        passes.append((len(batch.embedding_indices), len(batch.loss_positions), decoding.slots.shape))
         return run(batch, decoding, draws)
 
     monkeypatch.setattr(engine.model_runner, "next_tokens", next_tokens)

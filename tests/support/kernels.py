@@ -14,20 +14,20 @@ def unpack(words, scales, biases, bits, dtype):
     return dequantize(FrozenMatrix(words, scales, biases, None, bits, "affine", torch.float32, False)).to(dtype)
 
 
-def _flash_attention_forward(q, k, v, query_starts, key_starts, longest, _, dropout, causal, debug, **options):
+def _flash_attention_forward(q, k, v, cu_seqlens_q, cu_seqlens_k, longest, _, dropout, causal, debug, **options):
     output = torch.full_like(q, torch.nan)
-    for queries, keys in _sequences(query_starts, key_starts, longest):
+    for queries, keys in _sequences(cu_seqlens_q, cu_seqlens_k, longest):
         weights = _weights(q[queries], k[keys], causal, **options)
         output[queries] = torch.einsum("hqk,khd->qhd", weights, _for_each_head(v[keys], q))
     return output, q.new_zeros(q.shape[1], len(q), dtype=torch.float32)
 
 
 def _flash_attention_backward(
-    grad, q, k, v, output, log_sums, query_starts, key_starts, longest, _, dropout, causal, state, unused, **options
+    grad, q, k, v, output, log_sums, cu_seqlens_q, cu_seqlens_k, longest, _, dropout, causal, state, unused, **options
 ):
     """Slots outside every sequence are left unwritten."""
     dq, dk, dv = (torch.full_like(values, torch.nan) for values in (q, k, v))
-    for queries, keys in _sequences(query_starts, key_starts, longest):
+    for queries, keys in _sequences(cu_seqlens_q, cu_seqlens_k, longest):
         weights = _weights(q[queries], k[keys], causal, **options)
         d_output = grad[queries]
         d_weights = torch.einsum("qhd,khd->hqk", d_output, _for_each_head(v[keys], q))
@@ -39,9 +39,9 @@ def _flash_attention_backward(
     return dq, dk, dv
 
 
-def _sequences(query_starts, key_starts, longest):
-    assert query_starts.dtype == key_starts.dtype == torch.int32 and key_starts.diff().max() <= longest
-    pairs = zip(pairwise(query_starts.tolist()), pairwise(key_starts.tolist()), strict=True)
+def _sequences(cu_seqlens_q, cu_seqlens_k, longest):
+    assert cu_seqlens_q.dtype == cu_seqlens_k.dtype == torch.int32 and cu_seqlens_k.diff().max() <= longest
+    pairs = zip(pairwise(cu_seqlens_q.tolist()), pairwise(cu_seqlens_k.tolist()), strict=True)
     return [(slice(*queries), slice(*keys)) for queries, keys in pairs]
 
 

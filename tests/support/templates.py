@@ -7,10 +7,10 @@ from pathlib import Path
 
 import pytest
 
-from macft.data.chat.chat_template import SHIPPED, ChatTemplate
-from macft.data.chat.chat_tokens import encode_chats
-from macft.data.chat.chat_turns import render_turns
 from macft.data.chat.conversations import read_conversation
+from macft.data.chat.rendering import render_turns
+from macft.data.chat.template import SHIPPED, ChatTemplate
+from macft.data.chat.tokenization import encode_chats
 from macft.models.tokenization.tokenizer import Tokenizer
 from tests.support import tiny
 

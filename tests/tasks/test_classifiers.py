@@ -10,7 +10,7 @@ import transformers
 from sklearn import metrics
 
 import macft
-from macft.data.examples import Examples, sparse_marks
+from macft.data.examples import Examples, sparse_labels
 from macft.models.weights.tensor_files import read_tensors, write_tensors
 from macft.ownership.records import add_record
 from macft.tasks.classify import SingleLabel
@@ -107,7 +107,7 @@ def test_a_trained_head_is_kept_when_the_labels_match(written, changes, keeps_he
 
 def with_labels(truth):
     count = len(truth)
-    marks = sparse_marks(truth)
+    marks = sparse_labels(truth)
     return Examples(np.zeros(count, np.int32), np.ones(count, bool), np.arange(count + 1), np.arange(count), marks)
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 from sklearn import metrics
 
-from macft.data.examples import Examples, sparse_marks
+from macft.data.examples import Examples, sparse_labels
 from macft.tasks.classify import SingleLabel
 from macft.tasks.metrics.confidence_intervals import Jackknife, mean_with_interval
 from macft.tasks.multilabel import MultiLabel
@@ -17,7 +17,7 @@ from tests.support import oracle
 def labelled(truth):
     count = len(truth)
     return Examples(
-        np.zeros(count, np.int32), np.ones(count, bool), np.arange(count + 1), np.arange(count), sparse_marks(truth)
+        np.zeros(count, np.int32), np.ones(count, bool), np.arange(count + 1), np.arange(count), sparse_labels(truth)
     )
 
 

@@ -74,12 +74,12 @@ def test_dora_has_pefts_gradients(family, bits, tiny_model, machine, tmp_path):
 
 def test_dora_under_dropout_has_pefts_gradients(llama, machine, tmp_path):
     from macft.adapters.adapter import dropout_keys, dropout_threshold
-    from macft.data.batching.batches import _prefix_keys
+    from macft.data.batching.batches import prefix_hashes
 
     source = dora_source(llama)
     examples = oracle.random_examples((20,))
     stock = oracle.stock_model(llama, oracle.saved(source, tmp_path / "a")).train()
-    keys = _prefix_keys(examples.tokens, 7)
+    keys = prefix_hashes(examples.tokens, 7)
     for name in source.adapter.scales:
         layer = stock.base_model.model.get_submodule(name)
         mask = torch.tensor(keys[:, None] * dropout_keys(name, layer.in_features) >= dropout_threshold(0.3)) / 0.7

@@ -153,7 +153,7 @@ def test_non_finite_steps_are_skipped_and_stop_the_run_if_they_repeat(bad_steps,
 
     def poisoned(self, number, *rest):
         batch = make(self, number, *rest)
-        batch.tables[0][batch.tokens[0]] *= np.nan if number in bad_steps else 1
+        batch.embedding_rows[0][batch.embedding_indices[0]] *= np.nan if number in bad_steps else 1
         return batch
 
     monkeypatch.setattr(GradientAccumulator, "_build_micro_batch", poisoned)

@@ -69,7 +69,7 @@ def quantized_matmul(device: Device, case: MatmulCase, fast: bool) -> Arrays:
 def attention(device: Device, case: AttentionCase, varlen: bool) -> Arrays:
     """Returns attention's output, and its gradients by q, k and v. MLX has no variable-length form."""
     with on_device(device):
-        device_batch = upload_layout(as_row_groups(case.packed, len(case.q), case.causal))
+        device_batch = upload_layout(as_row_groups(case.prefix_tree, len(case.q), case.causal))
         q, k, v, grad = (_upload(device, values) for values in (case.q, case.k, case.v, case.grad))
         attend = _attention_function(device, case, device_batch, forward_only=False)
         outputs, grads = mx.vjp(attend, [q, k, v], [grad])

@@ -145,8 +145,11 @@ class MlxModel(FrozenModel[mx.array]):
         device_batch: DeviceBatch = {}
         if isinstance(batch.layout, RowGroups) and self.architecture.family.flat:
             device_batch = upload_layout(batch.layout)
-        if batch.rows:
-            device_batch["padded_rows"] = [upload(batch.rows.groups[0].keys), upload(batch.rows.back)]
+        if batch.padded_rows:
+            device_batch["padded_rows"] = [
+                upload(batch.padded_rows.groups[0].keys),
+                upload(batch.padded_rows.token_slots),
+            ]
         if batch.dropout_keys is not None:
             device_batch["dropout_keys"] = upload(batch.dropout_keys)
         if self.architecture.long_after:
@@ -161,9 +164,9 @@ class MlxModel(FrozenModel[mx.array]):
         """
         dtype = self.activation_dtype
         factor = self.architecture.family.mlx_embedding_factor(self.architecture.config)
-        embedding_rows = [upload(rows, dtype) for rows in batch.tables]
+        embedding_rows = [upload(rows, dtype) for rows in batch.embedding_rows]
         if factor != 1:
-            embedding_rows[0] = (upload(batch.tables[0], mx.float32) * factor).astype(dtype)
+            embedding_rows[0] = (upload(batch.embedding_rows[0], mx.float32) * factor).astype(dtype)
         make_arguments = self._argument_factory(batch, device_batch)
         current_rows = self.adapter.token_rows(self.architecture.embedding)
 
@@ -173,7 +176,7 @@ class MlxModel(FrozenModel[mx.array]):
             if trained_rows is not None:
                 # A gather from the frozen and the trained rows together, so that a gradient reaches the latter.
                 all_rows = mx.concatenate([embedding_rows[0], (trained_rows * factor).astype(dtype)])
-                matches = match_rows(batch.table_tokens, self.adapter.new_tokens)
+                matches = match_rows(batch.embedding_token_ids, self.adapter.new_tokens)
                 sources = np.arange(len(embedding_rows[0]))
                 sources[matches.in_table] = len(sources) + matches.in_adapter
                 self._embeddings[0].weight = all_rows[upload(sources)]
@@ -183,21 +186,21 @@ class MlxModel(FrozenModel[mx.array]):
 
     def _argument_factory(self, batch: MicroBatch, device_batch: DeviceBatch) -> Callable[[], ModelInputs]:
         architecture = self.architecture
-        tokens = upload(batch.tokens)
+        tokens = upload(batch.embedding_indices)
         if architecture.family.flat:
-            cache_items = {POSITIONS: upload(batch.positions + architecture.first_position)}
+            cache_items = {POSITIONS: upload(batch.position_ids + architecture.first_position)}
             if architecture.streams > 1:  # Gemma 3n shares keys and values through its caches.
                 cache_items[SHARED_KV] = None
             num_caches = architecture.num_layers + 1
             return lambda: ModelInputs(tokens[:, None], [FlatCache(cache_items) for _ in range(num_caches)])
-        if not batch.rows:  # Decoding, with mlx-lm's own caches.
+        if not batch.padded_rows:  # Decoding, with mlx-lm's own caches.
             return lambda: ModelInputs(tokens[None], None)
 
         slot_tokens, _ = device_batch["padded_rows"]
-        real_keys = batch.rows.groups[0].real_keys
-        if real_keys is None:
+        key_mask = batch.padded_rows.groups[0].key_mask
+        if key_mask is None:
             return lambda: ModelInputs(tokens[slot_tokens], None)
-        return lambda: ModelInputs(tokens[slot_tokens], upload(real_keys))
+        return lambda: ModelInputs(tokens[slot_tokens], upload(key_mask))
 
     # Running the model
 

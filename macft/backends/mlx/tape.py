@@ -278,10 +278,10 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
 
     def _batch_for_block(self, tape: MlxTape, index: int) -> DeviceBatch:
         is_last = index == self._model.architecture.num_layers - 1
-        if not is_last or tape.batch.needed is None:
+        if not is_last or tape.batch.last_layer_positions is None:
             return tape.device_batch
         device_batch = tape.device_batch.copy()
-        device_batch["needed"] = upload(tape.batch.needed)
+        device_batch["needed"] = upload(tape.batch.last_layer_positions)
         return device_batch
 
     def _template(self, index: int) -> int:

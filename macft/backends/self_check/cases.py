@@ -12,7 +12,8 @@ from scipy import special
 from macft.adapters.adapter import Tensors
 from macft.backends.decoding.caches import ArrayOps, Cache, Decoding, Slots
 from macft.backends.optimizer import ADAM_BETAS, ADAM_EPSILON, FlatAdamW, OptimizerStep, ParameterLayout
-from macft.data.batching.packing import Packed, TokenSequence, pack, round_up
+from macft.data.batching.padding import round_up
+from macft.data.batching.prefix_tree import PrefixTree, TokenSequence, build_prefix_tree
 from macft.models.weights.quantization import GROUP_SIZE, Quantized, dequantize
 from macft.models.weights.tensor_files import FLOATS
 
@@ -110,7 +111,7 @@ def matmul_cases(inputs: RandomInputs) -> list[MatmulCase]:
 class AttentionCase:
     """Grouped-query attention over the distinct tokens of some rows. The arrays end in padding."""
 
-    packed: Packed
+    prefix_tree: PrefixTree
     q: np.ndarray
     """(tokens, NUM_HEADS, head_dim)"""
     k: np.ndarray
@@ -133,7 +134,7 @@ class AttentionCase:
 
     def expected(self) -> Arrays:
         """Return the output, and the gradients by q, k and v, without the padding."""
-        count = self.packed.count
+        count = self.prefix_tree.token_count
         repeats = NUM_HEADS // NUM_KEY_VALUE_HEADS
 
         def heads_first(values: np.ndarray) -> np.ndarray:
@@ -164,9 +165,9 @@ class AttentionCase:
 
     def _mask(self) -> np.ndarray:
         """Return which distinct token attends to which: (tokens, tokens)."""
-        count = self.packed.count
+        count = self.prefix_tree.token_count
         mask = np.zeros((count, count), bool)
-        for token_indices in self.packed.places:
+        for token_indices in self.prefix_tree.flat_indices:
             positions = np.arange(len(token_indices))
             distance = positions[:, None] - positions
             is_before = (distance >= 0) & (distance < (self.window or count))
@@ -189,14 +190,14 @@ def attention_cases(inputs: RandomInputs, *, with_cap: bool) -> list[AttentionCa
         for number, length in enumerate(lengths, start=1):
             token_ids = np.where(np.arange(length) < shared_prefix, 0, number)
             sequences.append(TokenSequence(token_ids, np.zeros(1, int)))
-        packed = pack(sequences, share=True)
-        tokens = round_up(packed.count, 16, 16)
+        prefix_tree = build_prefix_tree(sequences, share=True)
+        tokens = round_up(prefix_tree.token_count, 16, 16)
         q = inputs.normal(tokens, NUM_HEADS, head_dim)
         k = inputs.normal(tokens, NUM_KEY_VALUE_HEADS, head_dim)
         v = inputs.normal(tokens, NUM_KEY_VALUE_HEADS, head_dim)
         grad = inputs.normal(tokens, NUM_HEADS, head_dim)
-        grad[packed.count :] = 0
-        return AttentionCase(packed, q, k, v, grad, causal, window, cap)
+        grad[prefix_tree.token_count :] = 0
+        return AttentionCase(prefix_tree, q, k, v, grad, causal, window, cap)
 
     cases = [
         case([48]),

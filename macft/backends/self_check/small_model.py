@@ -15,7 +15,8 @@ from macft.backends.placement import in_slices, place
 from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check.cases import NUM_HEADS, NUM_KEY_VALUE_HEADS, Arrays, RandomInputs
 from macft.data.batching.batches import Arrangement, Batcher, MicroBatch
-from macft.data.batching.objectives import NextTokens, padded
+from macft.data.batching.objectives import NextTokens
+from macft.data.batching.padding import padded
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.models.architecture import Architecture, architecture_from
 from macft.models.embeddings import Embeddings

@@ -53,9 +53,9 @@ def attention(device: Device, case: AttentionCase, varlen: bool) -> Arrays:
     """Returns attention's output, and its gradients by q, k and v."""
     host_layout: Layout
     if varlen:
-        host_layout = as_varlen(case.packed, len(case.q), _SIZES_PER_DOUBLING)
+        host_layout = as_varlen(case.prefix_tree, len(case.q), _SIZES_PER_DOUBLING)
     else:
-        host_layout = as_row_groups(case.packed, len(case.q), case.causal)
+        host_layout = as_row_groups(case.prefix_tree, len(case.q), case.causal)
     with on_device(torch.device(device.name)), torch.enable_grad():
         layout = upload_layout(host_layout, torch.device(device.name))
         q, k, v = (_upload(device, values).requires_grad_() for values in (case.q, case.k, case.v))

@@ -36,7 +36,7 @@ from macft.backends.torch.layers.lora import LoraLayer
 from macft.backends.torch.layers.rope import LongRope
 from macft.backends.torch.padded_rows import PaddedRows
 from macft.data.batching.batches import MicroBatch
-from macft.data.batching.objectives import padded
+from macft.data.batching.padding import padded
 from macft.models.blocks import Block
 from macft.models.embeddings import token_tables
 
@@ -159,25 +159,25 @@ class TorchModel(FrozenModel[Tensor]):
         if batch.layout and self.architecture.family.flat:
             layout = attention.upload_layout(batch.layout, self.device)
         padded_rows = None
-        if batch.rows:
-            group = batch.rows.groups[0]
+        if batch.padded_rows:
+            group = batch.padded_rows.groups[0]
             padded_rows = PaddedRows(
                 slot_tokens=upload(group.keys, self.device),
-                token_slots=upload(batch.rows.back, self.device),
-                is_real=self._upload_optional(group.real_keys),
+                token_slots=upload(batch.padded_rows.token_slots, self.device),
+                is_real=self._upload_optional(group.key_mask),
             )
 
-        embedding_rows = batch.tables
+        embedding_rows = batch.embedding_rows
         if isinstance(layout, VarlenLayout):  # A CUDA graph needs sizes that do not depend on which tokens there are.
-            embedding_rows = [padded(rows, len(batch.tokens) + 1) for rows in embedding_rows]
+            embedding_rows = [padded(rows, len(batch.embedding_indices) + 1) for rows in embedding_rows]
         new_token_rows = None
         if self.adapter.new_tokens:
-            matches = match_rows(batch.table_tokens, self.adapter.new_tokens)
+            matches = match_rows(batch.embedding_token_ids, self.adapter.new_tokens)
             new_token_rows = (upload(matches.in_table, self.device), upload(matches.in_adapter, self.device))
 
-        positions = self._upload_indices(batch.positions.astype(np.int64) + self.architecture.first_position)
+        positions = self._upload_indices(batch.position_ids.astype(np.int64) + self.architecture.first_position)
         return DeviceBatch(
-            tokens=self._upload_indices(batch.tokens),
+            tokens=self._upload_indices(batch.embedding_indices),
             positions=positions,
             embedding_rows=[upload(rows, self.device, self.activation_dtype) for rows in embedding_rows],
             layout=layout,
@@ -186,7 +186,7 @@ class TorchModel(FrozenModel[Tensor]):
             is_long=self._upload_indices(batch.is_long) if self.architecture.long_after else None,
             decoding_layout=DecodingLayout(decoding, positions) if decoding else None,
             new_token_rows=new_token_rows,
-            needed=None if batch.needed is None else self._upload_indices(batch.needed),
+            needed=None if batch.last_layer_positions is None else self._upload_indices(batch.last_layer_positions),
         )
 
     def _upload_indices(self, indices: np.ndarray) -> Tensor:

@@ -113,7 +113,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         passes = self._resident_passes
         if self._cuda_graphs or passes.runtime.compile:
             # A last block that skips tokens is unlike the others, and would be compiled and captured once more.
-            batch = replace(batch, needed=None)
+            batch = replace(batch, last_layer_positions=None)
         device_batch = self._model.upload_batch(batch)
 
         def loss_gradient(hidden: Tensor) -> Tensor:
@@ -121,7 +121,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
             (scores,) = self._scores_for_loss([batch], [hidden])
             return self._loss_gradient(batch, hidden, scores, loss_scale)
 
-        is_small = len(batch.tokens) <= SMALL_BATCH_TOKENS
+        is_small = len(batch.embedding_indices) <= SMALL_BATCH_TOKENS
         suits_a_graph = is_small and not frozen and isinstance(device_batch.layout, VarlenLayout)
         if self._cuda_graphs and suits_a_graph and self._cuda_graphs.run(device_batch, loss_gradient):
             return
@@ -208,10 +208,10 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         )
 
     def _classifier_logits(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
-        if batch.owners is None:
+        if batch.sequence_ids is None:
             pooled = gather(hidden, upload(batch.loss_positions, self._device))
         else:
-            pooled = upload(mean_weights(batch.owners, len(batch.loss_positions)), self._device) @ hidden.float()
+            pooled = upload(mean_weights(batch.sequence_ids, len(batch.loss_positions)), self._device) @ hidden.float()
         head = self._model.adapter.tensors(OUTSIDE_BLOCKS)
         return losses.classifier_logits(self._model.architecture, head, pooled)
 

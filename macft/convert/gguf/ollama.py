@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 from macft.adapters.source import Source
 from macft.checksums import checksum
 from macft.convert.stop_tokens import chat_template, stop_tokens
-from macft.data.chat.chat_template import ChatTemplate
-from macft.data.chat.rendering import MARK
+from macft.data.chat.probes import SENTINEL
+from macft.data.chat.template import ChatTemplate
 from macft.data.reading.rows import SkipRow
 from macft.errors import MacftError
 from macft.files import encoded
@@ -155,10 +155,10 @@ def _go_template(template: ChatTemplate) -> str:
 def _text_around(template: ChatTemplate, roles: list[str]) -> list[str]:
     """Renders a prompt with one message for each role, and returns the text before, between and after the messages."""
     try:
-        prompt = template.render([{"role": role, "content": MARK} for role in roles], prompt=True)
+        prompt = template.render([{"role": role, "content": SENTINEL} for role in roles], prompt=True)
     except SkipRow as error:
         raise MacftError(f"Cannot write a Modelfile for a chat of several turns: {error}.") from None
-    pieces = prompt.split(MARK)
+    pieces = prompt.split(SENTINEL)
     if len(pieces) != len(roles) + 1 and roles[0] != "system":
         raise MacftError("Cannot write a Modelfile: the chat template leaves out or repeats turns.")
     return pieces

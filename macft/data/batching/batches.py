@@ -46,17 +46,6 @@ class Arrangement:
     loss_position_count: int
     """How many of those are not padding."""
 
-    # BEGIN old names
-    @property
-    def packed(self) -> PrefixTree:
-        return self.prefix_tree
-
-    @property
-    def rows(self) -> RowGroups | None:
-        return self.padded_rows
-
-    # END old names
-
 
 @dataclass(frozen=True)
 class MicroBatch:
@@ -86,7 +75,7 @@ class MicroBatch:
     """int32 (tokens,): a hash of each token's prefix, from which its dropout mask is drawn."""
     sequence_ids: np.ndarray | None = None
     """(tokens,), for mean pooling: each token's sequence, counted from 1, with 0 for padding."""
-    needed: np.ndarray | None = None
+    last_layer_positions: np.ndarray | None = None
     """Distinct flat indices that include the loss positions. The last layer may skip all others."""
 
     @property
@@ -100,33 +89,6 @@ class MicroBatch:
         if isinstance(self.objective, TokenLoss):
             return self.objective.temperature
         return 1.0
-
-    # BEGIN old names
-    @property
-    def tokens(self) -> np.ndarray:
-        return self.embedding_indices
-
-    @property
-    def tables(self) -> list[np.ndarray]:
-        return self.embedding_rows
-
-    @property
-    def table_tokens(self) -> np.ndarray:
-        return self.embedding_token_ids
-
-    @property
-    def positions(self) -> np.ndarray:
-        return self.position_ids
-
-    @property
-    def rows(self) -> RowGroups | None:
-        return self.padded_rows
-
-    @property
-    def owners(self) -> np.ndarray | None:
-        return self.sequence_ids
-
-    # END old names
 
 
 @dataclass(frozen=True)
@@ -266,7 +228,7 @@ class Batcher:
             objective=objective,
             dropout_keys=dropout_keys,
             sequence_ids=sequence_ids,
-            needed=self.last_layer_positions(arrangement),
+            last_layer_positions=self.last_layer_positions(arrangement),
         )
 
     def last_layer_positions(self, arrangement: Arrangement) -> np.ndarray | None:
@@ -304,10 +266,6 @@ class Batcher:
                 count -= sequence.shared_with(previous)
             previous = sequence
         return count
-
-    # BEGIN old names
-    needed = last_layer_positions
-    # END old names
 
 
 def cheapest_cuts(costs: np.ndarray, furthest_stop: Callable[[int], int]) -> list[slice]:
@@ -386,9 +344,3 @@ def _splitmix64(values: np.ndarray) -> np.ndarray:
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return values ^ (values >> np.uint64(31))
-
-
-# BEGIN old names
-continuing = continuation_batch
-_prefix_keys = prefix_hashes
-# END old names

@@ -33,13 +33,6 @@ class RowGroup:
     key_mask: np.ndarray | None
     """bool (rows, key_length), false at padding. Only an encoder needs it: causal attention never looks right."""
 
-    # BEGIN old names
-    @property
-    def real_keys(self) -> np.ndarray | None:
-        return self.key_mask
-
-    # END old names
-
 
 @dataclass(frozen=True)
 class RowGroups:
@@ -48,13 +41,6 @@ class RowGroups:
     groups: list[RowGroup]
     token_slots: np.ndarray
     """(tokens,): each token's slot among all groups' queries. It gathers the outputs back into the flat list."""
-
-    # BEGIN old names
-    @property
-    def back(self) -> np.ndarray:
-        return self.token_slots
-
-    # END old names
 
 
 @dataclass(frozen=True)
@@ -71,21 +57,6 @@ class Varlen:
     cu_seqlens_k: np.ndarray
     """(sequences + 1,): the same for the keys."""
     max_seqlen: int
-
-    # BEGIN old names
-    @property
-    def query_starts(self) -> np.ndarray:
-        return self.cu_seqlens_q
-
-    @property
-    def key_starts(self) -> np.ndarray:
-        return self.cu_seqlens_k
-
-    @property
-    def longest(self) -> int:
-        return self.max_seqlen
-
-    # END old names
 
 
 Layout = RowGroups | Varlen

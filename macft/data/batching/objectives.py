@@ -99,8 +99,3 @@ def mean_weights(sequence_ids: np.ndarray, size: int) -> np.ndarray:
     members = (sequence_ids == ids[:, None]).astype(np.float32)
     lengths = members.sum(axis=1, keepdims=True)
     return members / np.maximum(lengths, 1)
-
-
-# BEGIN old names
-from macft.data.batching.padding import padded  # noqa: E402, F401, I001, RUF100
-# END old names

@@ -56,10 +56,3 @@ def group_micro_batches(
             group_tokens = token_count
         groups[-1].append(micro_batch)
     return groups
-
-
-# BEGIN old names
-Order = DataOrder
-share_out = assign_to_ranks
-in_groups = group_micro_batches
-# END old names

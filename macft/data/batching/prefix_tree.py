@@ -80,21 +80,6 @@ class PrefixTree:
         pairs = zip(self.flat_indices, self.sequences)
         return np.concatenate([indices[sequence.loss_positions] for indices, sequence in pairs])
 
-    # BEGIN old names
-    @property
-    def places(self) -> list[np.ndarray]:
-        return self.flat_indices
-
-    @property
-    def shared(self) -> list[int]:
-        return self.shared_lengths
-
-    @property
-    def count(self) -> int:
-        return self.token_count
-
-    # END old names
-
 
 def build_prefix_tree(sequences: Sequence[TokenSequence], share: bool, least_share: float = LEAST_SHARE) -> PrefixTree:
     """Lay the sequences out in one flat list. Without `share`, they are only concatenated."""

@@ -271,10 +271,3 @@ def _check_sentinels(template: ChatTemplate, descriptions: dict[str, str], texts
         if description != _EARLIER_REASONING:
             raise dropped_text_error(template, description)
     return set(missing)
-
-
-# BEGIN old names
-from macft.data.chat.probes import SENTINEL as MARK  # noqa: E402, F401, I001, RUF100
-from macft.data.chat.sandbox import TemplateRefusal as Refused  # noqa: E402, F401, I001, RUF100
-from macft.data.chat.sandbox import Renderer  # noqa: E402, F401, I001, RUF100
-# END old names

@@ -129,13 +129,6 @@ class ReplyParser:
                 rest = self.tool_call_parser.from_first_call(rest)
         return reasoning.strip(), rest.removeprefix(header).lstrip("\n")
 
-    # BEGIN old names
-    @property
-    def syntax(self) -> ToolCallParser | None:
-        return self.tool_call_parser
-
-    # END old names
-
 
 def partial_match_start(text: str, patterns: Iterable[str]) -> int:
     """Return where the longest end of the text starts that could still grow into one of the strings `patterns`.
@@ -149,9 +142,3 @@ def partial_match_start(text: str, patterns: Iterable[str]) -> int:
                 earliest = start
                 break
     return earliest
-
-
-# BEGIN old names
-Replies = ReplyParser
-open_ended = partial_match_start
-# END old names

@@ -147,10 +147,6 @@ class Renderer:
         except _TEMPLATE_ERRORS as error:
             raise TemplateRefusal(first_line(error)) from None
 
-    # BEGIN old names
-    ahead = prefetch
-    # END old names
-
 
 @dataclass
 class _TimeBudget:

@@ -310,13 +310,6 @@ class ChatTemplate:
             return TurnEnd(marker[0], is_written=False)
         return TurnEnd(None)
 
-    # BEGIN old names
-    @property
-    def gap(self) -> str:
-        return self.space_before_answer
-
-    # END old names
-
 
 def common_prefix(*texts: str) -> str:
     return os.path.commonprefix(texts)  # noqa: RUF071 (these are not paths)

@@ -161,13 +161,6 @@ class ToolCallParser:
             return text, []
         return before_calls, calls
 
-    # BEGIN old names
-    @property
-    def lead(self) -> str:
-        return self.prefill
-
-    # END old names
-
 
 def learn_tool_call_parser(template: ChatTemplate) -> ToolCallParser | None:
     """Build the parser for a template. Return None if it shows no calls, or shows them in a way that cannot be read."""

@@ -91,8 +91,3 @@ def unknown_columns_error(columns: Sequence[str], file: str) -> MacftError:
     if _TABLE_SUFFIX.search(file.lower()) and "1" not in columns:
         message += f" {NO_HEADER}"
     return MacftError(message)
-
-
-# BEGIN old names
-is_bookkeeping = is_id_column
-# END old names

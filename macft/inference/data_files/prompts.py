@@ -4,14 +4,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
-from macft.data.chat.chat_rows import whole_chat
 from macft.data.chat.conversations import Conversation
-from macft.data.chat.prompt_rows import PromptColumns, prompt_columns
-from macft.data.chat.templated import templated_turn
-from macft.data.chat.tool_calls import read_tools
+from macft.data.chat.from_rows import PromptColumns, prompt_columns, read_chat
+from macft.data.chat.tools import read_tools
+from macft.data.chat.turns import preformatted_turn
 from macft.data.reading.columns import COMPLETION, MESSAGES, PAIR, matching
-from macft.data.reading.rows import BadRow, Row, SkipRow, is_filled
-from macft.data.reading.shapes import columns_of
+from macft.data.reading.rows import BadRow, Row, SkipRow, columns_of, is_filled
 from macft.data.reading.unsupported import refuse_media
 from macft.errors import MacftError, counted, listing
 from macft.inference.inference_session import InferenceSession, Tools, report_unused
@@ -75,7 +73,7 @@ def has_answers(inference: InferenceSession, rows: Sequence[Row]) -> bool:
     if not chat_columns:
         return bool(matching(columns, (*COMPLETION, *PAIR)))
     try:
-        last_messages = (whole_chat(row, chat_columns[0]).messages[-1] for row in rows)
+        last_messages = (read_chat(row, chat_columns[0]).messages[-1] for row in rows)
         return any(message["role"] == "assistant" for message in last_messages)
     except (SkipRow, BadRow, IndexError):
         return True  # Reading the rows for their answers will then name the faulty one.
@@ -98,7 +96,7 @@ def _chat_prompt(inference: InferenceSession, chat: Conversation, system: str | 
     """Tokenizes a chat without its last message, which stands for the answer."""
     tokenizer = inference.source.model.tokenizer
     if chat.has_text_prompt and inference.template:
-        already_rendered = templated_turn(inference.template, chat)
+        already_rendered = preformatted_turn(inference.template, chat)
         if already_rendered:
             return tokenizer.encode_marked([already_rendered.prompt])[0]
 

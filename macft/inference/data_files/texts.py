@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from macft.data.reading.columns import NO_HEADER, find_column, is_bookkeeping
+from macft.data.reading.columns import NO_HEADER, find_column, is_id_column
 from macft.data.reading.readers import kind_of
-from macft.data.reading.rows import BadRow, Row, SkipRow, as_text, is_missing
-from macft.data.reading.shapes import columns_of, text_column
+from macft.data.reading.rows import BadRow, Row, SkipRow, as_text, columns_of, is_missing
+from macft.data.reading.shapes import text_column
 from macft.data.reading.sources import choose_split, find_splits, read_rows
 from macft.data.reading.unsupported import refuse_text_pairs
 from macft.errors import MacftError, listing
@@ -88,7 +88,7 @@ def _choose_text_column(rows: list[Row], columns: list[str], settings: Data, tra
     column = text_column(rows, settings)
     if column:
         return column
-    candidates = [name for name in columns if not is_bookkeeping(name)]
+    candidates = [name for name in columns if not is_id_column(name)]
     if len(candidates) == 1:
         return candidates[0]
     raise MacftError(

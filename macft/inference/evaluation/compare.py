@@ -10,7 +10,7 @@ from typing import NotRequired, TypedDict
 import numpy as np
 
 from macft.backends.decoding.sampling import Sampling
-from macft.data.chat.replies import Replies
+from macft.data.chat.replies import ReplyParser
 from macft.data.examples import Examples
 from macft.errors import MacftError
 from macft.inference.data_files.texts import Texts
@@ -124,7 +124,7 @@ def compare_completions(
     """
     tokenizer = inference.source.model.tokenizer
     is_chat = has_chats(inference, examples)
-    replies = inference.replies if is_chat else Replies(tokenizer, None)
+    replies = inference.replies if is_chat else ReplyParser(tokenizer, None)
     exchanges = [_first_exchange(examples, index, is_chat) for index in indices]
     prompts = [prompt for prompt, _ in exchanges]
 

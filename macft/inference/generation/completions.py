@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from macft.backends.decoding.sampling import Sampling
-from macft.data.chat.replies import open_ended
+from macft.data.chat.replies import partial_match_start
 from macft.models.tokenization.tokenizer import Tokenizer
 
 _INCOMPLETE_CHARACTER = "\ufffd"  # What a tokenizer decodes the first bytes of a character to.
@@ -82,7 +82,7 @@ class TextCompletion(Completion):
         """The text so far, without an incomplete character or an ending that may yet become a stop string."""
         if self.finish_reason:
             return self._text
-        return self._text[: open_ended(self._text, self.sampling.stop)]
+        return self._text[: partial_match_start(self._text, self.sampling.stop)]
 
     def add(self, token: int, context_length: int) -> None:
         super().add(token, context_length)

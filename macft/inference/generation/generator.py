@@ -21,8 +21,8 @@ import numpy as np
 
 from macft.backends.decoding.caches import Cache, Decoding, Slots
 from macft.backends.decoding.sampling import NOT_FINITE, draw
-from macft.data.batching.batches import Continuation, continuing
-from macft.data.batching.packing import TokenSequence
+from macft.data.batching.batches import Continuation, continuation_batch
+from macft.data.batching.prefix_tree import TokenSequence
 from macft.errors import MacftError
 from macft.inference.generation.completions import Completion, TextCompletion
 from macft.inference.generation.prompt_lookup import draft
@@ -167,7 +167,7 @@ class Generator:
                 to_sample[number] = sequence.completion
 
         # A pass needs at least one output, even if it is all prefill.
-        batch = continuing(self._engine.embeddings, continuations, list(to_sample) or [0])
+        batch = continuation_batch(self._engine.embeddings, continuations, list(to_sample) or [0])
         self._slots.lengths = [row.cached_count for row in self._slotted]
         decoding = Decoding([(sequence.cache, size) for sequence, size in unslotted_chunks], self._slots)
         samplings = [(completion.sampling, completion.noise_seed()) for completion in to_sample.values()]
@@ -195,7 +195,7 @@ class Generator:
         completion = row.completion
         position_count = len(drafted) + 1
         continuation = Continuation([row.tokens[-1], *drafted], row.cached_count, row.is_long)
-        batch = continuing(self._engine.embeddings, [continuation], [0])
+        batch = continuation_batch(self._engine.embeddings, [continuation], [0])
         batch = replace(batch, loss_positions=np.arange(position_count, dtype=np.int32))
         self._slots.lengths = [row.cached_count]
         decoding = Decoding([], self._slots, len(drafted))

@@ -15,7 +15,7 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
 
-from macft.cache import of_file
+from macft.cache import cached_for_file
 from macft.checksums import file_checksum
 from macft.errors import MacftError, first_line
 from macft.files import bypass_mac_file_cache, write_json
@@ -195,7 +195,7 @@ def tensor_checksums(path: Path) -> dict[str, str]:
     def compute() -> dict[str, str]:
         return {name: file_checksum(path, tensor.offset, tensor.nbytes) for name, tensor in list_tensors(path).items()}
 
-    return of_file("checksums", path, compute)
+    return cached_for_file("checksums", path, compute)
 
 
 def read_tensors(path: Path) -> dict[str, np.ndarray]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from macft.data.examples import ExampleBuilder, Examples, Tokens, sparse_marks
+from macft.data.examples import ExampleBuilder, Examples, Tokens, sparse_labels
 from macft.data.reading import labels as label_parsing
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.labels import Label
@@ -295,7 +295,7 @@ def _attach_labels(reader: RowReader, split: _RawSplit, index: _LabelIndex, is_m
 
     compressed_rows = (np.ones(len(outputs)), np.array(outputs), np.array(offsets))
     shape = (len(split.labels), len(index.head_labels))
-    examples = replace(split.examples, labels=sparse_marks(compressed_rows, shape))
+    examples = replace(split.examples, labels=sparse_labels(compressed_rows, shape))
     if is_multilabel:
         return examples
     has_label = np.diff(offsets) > 0

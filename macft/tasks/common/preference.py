@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from macft.adapters.source import AdapterMetadata
-from macft.data.chat.chat_tokens import encode_chats
+from macft.data.chat.tokenization import encode_chats
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.rows import Row

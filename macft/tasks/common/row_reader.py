@@ -9,9 +9,9 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import NamedTuple, TypedDict, TypeVar
 
-from macft.data.chat.chat_template import ChatTemplate
-from macft.data.chat.chat_turns import render_turns
 from macft.data.chat.conversations import Conversation
+from macft.data.chat.rendering import render_turns
+from macft.data.chat.template import ChatTemplate
 from macft.data.chat.template_choice import TemplateChoice
 from macft.data.chat.turns import ReasoningIsOff, Turn
 from macft.data.examples import Tokens
@@ -249,7 +249,7 @@ class RowReader:
         if len(sequence.ids) <= self.max_length:
             return sequence
         self.cut.append(len(sequence.ids))
-        return Tokens(sequence.ids[: self.max_length], sequence.loss_mask[: self.max_length])
+        return sequence.truncated(self.max_length)
 
     def skip_too_long(self, row_number: int, needed_length: int) -> None:
         """Records that a row's prompt fills the limit, and what limit the row would need."""

@@ -26,10 +26,10 @@ def upload_layout(layout: RowGroups) -> DeviceBatch:
     row_groups = []
     for group in layout.groups:
         arrays = [upload(group.queries), upload(group.keys)]
-        if group.real_keys is not None:
-            arrays.append(upload(group.real_keys))
+        if group.key_mask is not None:
+            arrays.append(upload(group.key_mask))
         row_groups.append(arrays)
-    return {"row_groups": row_groups, "group_slots": upload(layout.back)}
+    return {"row_groups": row_groups, "group_slots": upload(layout.token_slots)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,12 +74,12 @@ class FlatAttention:
             return mx.concatenate(outputs).astype(output_dtype)
 
         q, k, v = (values.squeeze(2).astype(dtype) for values in (q, k, v))
-        for query_tokens, key_tokens, *real_keys in block.batch["row_groups"]:
+        for query_tokens, key_tokens, *key_mask in block.batch["row_groups"]:
             # A token is a key in many rows, but only one of its queries is read. So only k and v sum gradients.
             group_q = q[query_tokens].swapaxes(1, 2)
             group_k = gather(k, key_tokens).swapaxes(1, 2)
             group_v = gather(v, key_tokens).swapaxes(1, 2)
-            output = self._attend_rows(group_q, group_k, group_v, scale, sinks, *real_keys).astype(output_dtype)
+            output = self._attend_rows(group_q, group_k, group_v, scale, sinks, *key_mask).astype(output_dtype)
             outputs.append(output.swapaxes(1, 2).flatten(0, 1))
         return mx.concatenate(outputs)[block.batch["group_slots"]][:, :, None]
 
@@ -142,16 +142,16 @@ class FlatAttention:
         v: mx.array,
         scale: float,
         sinks: mx.array | None,
-        real_keys: mx.array | None = None,
+        key_mask: mx.array | None = None,
     ) -> mx.array:
         """Attends within padded rows, whose queries are the last of their keys.
 
         q, and the result: (rows, heads, queries, head_dim).
         k, v: (rows, key_value_heads, keys, head_dim).
-        real_keys: (rows, keys), False for padding. Only an encoder gives it, and attention is then bidirectional.
+        key_mask: (rows, keys), False for padding. Only an encoder gives it, and attention is then bidirectional.
         """
-        if real_keys is not None:
-            return self._bidirectional(q, k, v, scale, real_keys)
+        if key_mask is not None:
+            return self._bidirectional(q, k, v, scale, key_mask)
         num_queries = q.shape[2]
         num_keys = k.shape[2]
         if not self.context.device.materializes_scores(self.architecture, self.attention, num_queries, num_keys):
@@ -160,11 +160,11 @@ class FlatAttention:
             return self._unfused(q, k, v, scale, sinks, None)
         return self._tiled(q, k, v, scale, sinks)
 
-    def _bidirectional(self, q: mx.array, k: mx.array, v: mx.array, scale: float, real_keys: mx.array) -> mx.array:
+    def _bidirectional(self, q: mx.array, k: mx.array, v: mx.array, scale: float, key_mask: mx.array) -> mx.array:
         """Attends to both sides. The shapes are as in `_attend_rows`."""
         window = self.attention.window
         num_keys = k.shape[2]
-        visible = real_keys[:, None, None, :]
+        visible = key_mask[:, None, None, :]
         if window and num_keys > window:
             is_near = mx.abs(mx.arange(num_keys)[:, None] - mx.arange(num_keys)) < window
             # Padding may see padding, so that a window never leaves it with nothing.

@@ -6,7 +6,7 @@ are saved. The arguments are:
 q: (tokens, heads, head_dim). A sequence's queries are the last of its keys.
 k, v: (tokens, key_value_heads, head_dim).
 key_tokens: (key slots,), the token in each slot of all sequences' keys. Unused slots point one past the last token.
-query_starts, key_starts: (sequences + 1,), FlashAttention's cumulative lengths.
+cu_seqlens_q, cu_seqlens_k: (sequences + 1,), FlashAttention's cumulative lengths.
 sizes: a host tensor of the longest sequence's length, and of whether any token is shared. As plain numbers, each new
     value would recompile the block.
 window: the sliding window, or 0 for none.
@@ -30,8 +30,8 @@ def attend(
     k: Tensor,
     v: Tensor,
     key_tokens: Tensor,
-    query_starts: Tensor,
-    key_starts: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
     sizes: Tensor,
     scale: float,
     window: int,
@@ -42,8 +42,8 @@ def attend(
     output, logsumexp, *_ = _ATEN._flash_attention_forward(
         q,
         *_gather_shared(k, v, key_tokens, sizes),
-        query_starts,
-        key_starts,
+        cu_seqlens_q,
+        cu_seqlens_k,
         max_length,
         max_length,
         _NO_DROPOUT,
@@ -63,8 +63,8 @@ def _attend_backward(
     k: Tensor,
     v: Tensor,
     key_tokens: Tensor,
-    query_starts: Tensor,
-    key_starts: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
     sizes: Tensor,
     scale: float,
     window: int,
@@ -79,8 +79,8 @@ def _attend_backward(
         *_gather_shared(k, v, key_tokens, sizes),
         output,
         logsumexp,
-        query_starts,
-        key_starts,
+        cu_seqlens_q,
+        cu_seqlens_k,
         max_length,
         max_length,
         _NO_DROPOUT,

@@ -71,7 +71,7 @@ class RowGroupLayout:
     """For each group, (rows, queries)."""
     key_shapes: list[tuple[int, ...]]
     """For each group, (rows, keys)."""
-    real_keys: list[Tensor | None]
+    key_mask: list[Tensor | None]
     """For each group, which keys are not padding. Only an encoder needs that."""
     query_tokens: Tensor | None = None
     """The token in each query slot of all groups."""
@@ -88,8 +88,8 @@ class RowGroupLayout:
         k_by_group = _split_into_groups(k, self.key_tokens, self.key_shapes)
         v_by_group = _split_into_groups(v, self.key_tokens, self.key_shapes)
         outputs = [
-            attend_rows(group_q, group_k, group_v, real_keys, settings, scale, sinks).transpose(1, 2).flatten(0, 1)
-            for group_q, group_k, group_v, real_keys in zip(q_by_group, k_by_group, v_by_group, self.real_keys)
+            attend_rows(group_q, group_k, group_v, key_mask, settings, scale, sinks).transpose(1, 2).flatten(0, 1)
+            for group_q, group_k, group_v, key_mask in zip(q_by_group, k_by_group, v_by_group, self.key_mask)
         ]
         output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         if self.token_slots is None:
@@ -102,14 +102,14 @@ class VarlenLayout:
     """Describes the sequences to FlashAttention, with no padding. `kernels/flash.py` explains the fields."""
 
     key_tokens: Tensor
-    query_starts: Tensor
-    key_starts: Tensor
+    cu_seqlens_q: Tensor
+    cu_seqlens_k: Tensor
     sizes: Tensor
 
     @property
     def index_tensors(self) -> list[Tensor]:
         """Those of the fields that are on the device."""
-        return [self.key_tokens, self.query_starts, self.key_starts]
+        return [self.key_tokens, self.cu_seqlens_q, self.cu_seqlens_k]
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings, scale: float, sinks: Tensor | None = None
@@ -129,9 +129,9 @@ def upload_layout(layout: Layout, device: torch.device) -> RowGroupLayout | Varl
         key_tokens = np.zeros(2, np.int32)  # It is not read. The compiler would take a length of 0 or 1 as fixed.
     return VarlenLayout(
         key_tokens=upload(key_tokens, device),
-        query_starts=upload(layout.query_starts, device),
-        key_starts=upload(layout.key_starts, device),
-        sizes=from_host(np.array([layout.longest, has_shared_tokens])),
+        cu_seqlens_q=upload(layout.cu_seqlens_q, device),
+        cu_seqlens_k=upload(layout.cu_seqlens_k, device),
+        sizes=from_host(np.array([layout.max_seqlen, has_shared_tokens])),
     )
 
 
@@ -139,18 +139,18 @@ def _upload_row_groups(layout: RowGroups, device: torch.device) -> RowGroupLayou
     groups = layout.groups
     query_shapes = [group.queries.shape for group in groups]
     key_shapes = [group.keys.shape for group in groups]
-    real_keys = [None if group.real_keys is None else upload(group.real_keys, device) for group in groups]
+    key_mask = [None if group.key_mask is None else upload(group.key_mask, device) for group in groups]
 
     # One row that fills the flat list needs no gather. Its padding lies to the right of every real token.
-    if query_shapes == key_shapes == [(1, len(layout.back))]:
-        return RowGroupLayout(query_shapes, key_shapes, real_keys)
+    if query_shapes == key_shapes == [(1, len(layout.token_slots))]:
+        return RowGroupLayout(query_shapes, key_shapes, key_mask)
     return RowGroupLayout(
         query_shapes,
         key_shapes,
-        real_keys,
+        key_mask,
         query_tokens=upload(np.concatenate([group.queries.ravel() for group in groups]), device),
         key_tokens=upload(np.concatenate([group.keys.ravel() for group in groups]), device),
-        token_slots=upload(layout.back, device),
+        token_slots=upload(layout.token_slots, device),
     )
 
 
@@ -173,7 +173,7 @@ def attend_rows(
     q: Tensor,
     k: Tensor,
     v: Tensor,
-    real_keys: Tensor | None,
+    key_mask: Tensor | None,
     settings: AttentionSettings,
     scale: float,
     sinks: Tensor | None,
@@ -182,19 +182,19 @@ def attend_rows(
 
     q, and the result: (rows, heads, queries, head_dim).
     k, v: (rows, key_value_heads, keys, head_dim).
-    real_keys: (rows, keys), False for padding.
+    key_mask: (rows, keys), False for padding.
     """
     num_queries = q.shape[2]
     num_keys = k.shape[2]
     value_dim = v.shape[3]
     is_unfused = bool(settings.cap) or not settings.fused
     if q.dtype != torch.float32 and _needs_float32(q, num_keys, is_unfused):
-        return attend_rows(q.float(), k.float(), v.float(), real_keys, settings, scale, sinks).to(q.dtype)
+        return attend_rows(q.float(), k.float(), v.float(), key_mask, settings, scale, sinks).to(q.dtype)
 
     window = None
     if settings.window and num_keys > settings.window:
         window = settings.window
-    can_tile = settings.causal and not is_unfused and real_keys is None and sinks is None
+    can_tile = settings.causal and not is_unfused and key_mask is None and sinks is None
     if can_tile and tiling_is_faster(q, num_keys, window):
         return TiledAttention.apply(q, k, v, scale, window)
 
@@ -204,8 +204,8 @@ def attend_rows(
     mask = None
     if window or (settings.causal and not kernel_can_mask):
         mask = _position_mask(num_queries, num_keys, window, settings.causal, q.device)
-    if real_keys is not None:
-        is_real = real_keys[:, None, None, :]
+    if key_mask is not None:
+        is_real = key_mask[:, None, None, :]
         # Padding may see padding, so that a window never leaves it with nothing.
         mask = is_real if mask is None else mask & (is_real | ~is_real.mT)
     if sinks is not None:
