@@ -16,7 +16,7 @@ from scipy.special import log_softmax
 import macft
 from benchmarks.random_model import TOKENIZER
 from macft.adapters.source import Source, open_source
-from macft.convert.gguf.pair import adapter_beside
+from macft.convert.gguf.file_names import adapter_beside
 from macft.data.examples import Examples
 from macft.recipe_files import load_recipe
 

@@ -99,7 +99,7 @@ def push(
     macft push runs/quickstart you/smollm2-quickstart
     """
     with command_result(as_json) as result:
-        from macft.convert.push import push as push_to_hub
+        from macft.convert.hub.push import push as push_to_hub
 
         result["url"] = push_to_hub(path, repo, public=public, base=base)
         print(f"Pushed to {result['url']}")

@@ -1,7 +1,7 @@
 """The steps of an export: validate the request, write a draft, verify the draft, and only then put it in place."""
 
 from macft.adapters.source import Source
-from macft.convert.formats.registry import FORMATS, format_named  # noqa: F401
+from macft.convert.formats.registry import format_named
 from macft.convert.request import ExportOptions
 from macft.convert.verification.verify import CheckResult, verify
 from macft.errors import require_utf8

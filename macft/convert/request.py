@@ -79,6 +79,3 @@ class ExportRequest:
     @cached_property
     def _block_matrices(self) -> set[str]:
         return {f"{block.prefix}.{path}" for block in self.base.architecture.blocks for path in block.matrices}
-
-
-Request = ExportRequest

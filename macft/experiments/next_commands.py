@@ -1,6 +1,6 @@
 """Suggests commands to try after a run. Each must work on that run as it is."""
 
-from macft.convert.merging import has_classifier_class
+from macft.convert.formats.registry import suggested_format
 from macft.inference.scoring import can_be_scored
 from macft.tasks.scoring.scorers import Scorer
 from macft.training.training_run import TrainingRun
@@ -23,16 +23,5 @@ def next_commands(run: TrainingRun) -> list[str]:
         # A task that samples is left out: its prompts may have no answers, and its reward's code is not stored.
         commands.append("eval RUN --data FILE")
 
-    commands.append(f"export RUN --to {_export_format(run)} --out FOLDER")
+    commands.append(f"export RUN --to {suggested_format(run.source).name} --out FOLDER")
     return commands
-
-
-def _export_format(run: TrainingRun) -> str:
-    """Returns the most widely usable format that this run can be exported to."""
-    model = run.source.model
-    if run.source.metadata.labels and not has_classifier_class(model.architecture):
-        return "peft"
-    only_mlx_lm_can_load_it = not model.architecture.family.verified and model.weights().is_mlx
-    if only_mlx_lm_can_load_it:
-        return "mlx"
-    return "hf"

@@ -10,7 +10,7 @@ import numpy as np
 from macft.backends.choice import is_first_rank
 from macft.backends.host_memory import fewer_collections
 from macft.backends.process_group import SingleProcess
-from macft.convert.push import check_login, push
+from macft.convert.hub.push import check_login, push
 from macft.errors import MacftError, first_line
 from macft.experiments.next_commands import next_commands
 from macft.files import json_safe

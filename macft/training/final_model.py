@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from macft.adapters.source import Source
 from macft.adapters.writing import write_adapter
 from macft.backends.process_group import broadcast, broadcast_tensors
-from macft.convert.hf import HfFormat
-from macft.convert.request import Request
+from macft.convert.formats.hf import HfFormat
+from macft.convert.request import ExportRequest
 from macft.errors import MacftError
 from macft.notices import notice, say
 from macft.ownership.outputs import staged_folder
@@ -59,7 +59,9 @@ def save_final_model(run: TrainingRun, best_validation: ValidationResult | None)
     with staged_folder(result_folder(run.folder.path)) as draft:
         if adapter.whole:
             # It is saved in the dtype that it computed in, so it is the very model that was validated.
-            request = Request(source.with_rows_folded(), None, engine.device.dtype, "original")
+            request = ExportRequest(
+                source.with_rows_folded(), bits=None, dtype=engine.device.dtype, merge_into="original"
+            )
             HfFormat().write(request, draft)
         else:
             write_adapter(draft, source, run.recipe.lora.dropout)

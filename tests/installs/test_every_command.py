@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from macft.cli.app import app
-from macft.convert.export import FORMATS
+from macft.convert.formats.registry import FORMATS
 from macft.data.examples import Examples
 from tests.support import oracle, samples
 from tests.support.hub_server import TOKEN, Hub
