@@ -55,7 +55,7 @@ def test_a_prompt_too_long_for_the_memory_is_refused_and_lean_settings_do_not_la
     engine = runner.engine
     usual_runtime = engine.runtime
     (generator,) = worker._generators.values()
-    generator.room = replace(generator.room, spare_bytes=generator.room.size_alone(99), max_rows=1)
+    generator.room = replace(generator.room, free_bytes=generator.room.size_alone(99), max_rows=1)
     engine.runtime = replace(usual_runtime, micro_batch_tokens=16)
     job = make_job(GenerationJob, CompletionBody(model="m", prompt=[5] * 200))
     worker.submit(job)
