@@ -36,7 +36,7 @@ from macft.planning.pipeline_stages import partition_layers
 from macft.planning.planner import make_plan
 from macft.planning.workload import Stage
 from macft.recipe_files import load_recipe, parse_overrides
-from macft.runs.folder import read_metrics
+from macft.runs.metrics_log import read_metrics
 from macft.runtime.engine import Engine
 from macft.training.setup import plan_recipe
 

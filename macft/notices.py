@@ -87,3 +87,21 @@ def quiet(enabled: bool) -> Iterator[None]:
         yield
     finally:
         logger.disabled = was_disabled
+
+
+@contextmanager
+def messages_only_on_success() -> Iterator[None]:
+    """Holds back the block's messages to the user, and shows each of them once if it ends without an error."""
+    records_by_text: dict[str, logging.LogRecord] = {}
+
+    def hold_back(record: logging.LogRecord) -> bool:
+        records_by_text.setdefault(record.getMessage(), record)
+        return False
+
+    logger.addFilter(hold_back)
+    try:
+        yield
+    finally:
+        logger.removeFilter(hold_back)
+    for record in records_by_text.values():
+        logger.handle(record)

@@ -4,15 +4,21 @@ A stored run must open and resume in every later version. Stored files are never
 of the code asks this module, or is handed plain settings by it. Here `record` is the content of a run's run.json,
 and is empty for a new run.
 
-Two kinds of rule cannot be here, because exports need them too, and `convert/` is below `runs/`: which files in an
-older folder macft wrote (`ownership/`), and how an older adapter names its base model (`adapters/source.py`).
+Three rules cannot be here. Exports and `macft.load` apply them too, from packages that are below `runs/`:
+
+- `ownership/records.py` knows the files of a folder that has no list of them by their names.
+- `models/identity.py` checks the base model of a run that stored only its fingerprint.
+- `adapters/starting_model.py` rebuilds the initial rows of new tokens for a run that did not store them.
 """
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
 from macft.adapters.adapter import B, Tensors
+from macft.data.examples import Examples
 from macft.errors import MacftError
 from macft.files import read_json
 from macft.json_types import JsonObject
@@ -20,10 +26,14 @@ from macft.models.identity import base_change
 from macft.models.weights.store import Weights
 from macft.ownership.records import ADAPTER, FILES, METADATA, has_result
 from macft.ownership.run_outputs import checkpoint_folders
-from macft.recipe import KEYS
+from macft.recipe import KEYS, Recipe
 from macft.runs.layout import REWARD_COLUMNS
 from macft.runs.metrics_log import initial_metrics
 from macft.runs.trainer_state import TrainerState
+from macft.tasks.datasets.dataset import Overlap, TrainAndValid, ValidationSplitter, split_by_input
+from macft.tasks.datasets.duplicates import rows_seen_in_training
+from macft.tasks.datasets.validation_split import hold_out
+from macft.tasks.task import TaskData
 
 TOKENIZATION_VERSION = 3
 """Stored in run.json as `reading`. Raise it whenever some rows give other tokens than they did."""
@@ -68,6 +78,38 @@ def setup_rules(record: JsonObject) -> SetupRules:
     if record and "split" not in record:
         return _RULES_WITHOUT_SPLIT_KEY
     return CURRENT_RULES
+
+
+def validation_splitter(rules: SetupRules) -> ValidationSplitter:
+    """Returns the function that chooses the run's validation rows."""
+    return _split_by_row if rules.splits_by_row else split_by_input
+
+
+def _split_by_row(recipe: Recipe, task_data: TaskData) -> TrainAndValid:
+    """Returns the validation rows that an older run began with, even those that copy a training row."""
+    train = task_data.splits[0]
+    valid = None
+    if len(task_data.splits) > 1:
+        valid = task_data.splits[1]
+    elif recipe.data.valid != "none":
+        share = _default_share_by_row(train) if recipe.data.valid == "auto" else recipe.data.valid
+        train, valid = hold_out(train, share, recipe.seed)
+    if valid is None:
+        return TrainAndValid(train, None)
+
+    overlap = None
+    seen_rows = rows_seen_in_training(train, valid, by_prompt=task_data.task_type.has_lm_head)
+    if len(seen_rows):
+        overlap = Overlap(seen_rows, are_left_out=False, fingerprint=valid.fingerprint())
+    return TrainAndValid(train, valid, overlap)
+
+
+def _default_share_by_row(examples: Examples) -> float | None:
+    """Returns the share that `data.valid: auto` held out: 5%, up to 2,000 rows, and none of fewer than 10."""
+    row_count = len(np.unique(examples.rows))
+    if row_count < 10:
+        return None
+    return min(0.05, 2000 / row_count)
 
 
 def version_marks(record: JsonObject) -> JsonObject:

@@ -12,8 +12,8 @@ from macft.inference.answers import Answer, in_order
 from macft.inference.scoring import agreed, as_attempt
 from macft.runtime.engine import Engine
 from macft.tasks.common.loss_positions import target_tokens
-from macft.tasks.scoring import user_functions
 from macft.tasks.scoring.generation_prompts import Question, question_of
+from macft.tasks.scoring.user_functions import TrainingProgress
 from macft.tasks.task import Rollouts, StepBatch, Task
 from macft.training.training_run import TrainingRun
 
@@ -82,7 +82,7 @@ class _TrainerStepContext:
             attempts = []
             for (prompt, _), completion in zip(slots, completions):
                 attempts.append(as_attempt(run.runner, questions[prompt], completion))
-            progress = user_functions.TrainerState(self.step - 1, run.setup.steps)
+            progress = TrainingProgress(self.step - 1, run.setup.steps)
             rewards = run.scorers["reward"].scores(attempts, progress)
 
         max_length = min(settings.max_new_tokens, run.engine.architecture.context)

@@ -26,7 +26,7 @@ from macft.planning.estimated_examples import estimated_examples
 from macft.planning.planner import Plan
 from macft.recipe import SCORERS, Recipe
 from macft.recipe_files import names_files
-from macft.runs.migrations import BETA_OF_TASKS_WITHOUT_ONE, CURRENT_RULES, SetupRules
+from macft.runs.migrations import BETA_OF_TASKS_WITHOUT_ONE, CURRENT_RULES, SetupRules, validation_splitter
 from macft.tasks.datasets.dataset import Dataset, TokenizedData, prepare_dataset, read_data
 from macft.tasks.registry import check_recipe
 from macft.training.initial_adapter import (
@@ -225,7 +225,7 @@ def open_data(
     ]
     labels = existing_labels(model, init)
     splits = cache.data.get(data_settings, lambda: read_data(recipe, model, labels, started_on))
-    return model, init, prepare_dataset(recipe, splits, splits_by_row=rules.splits_by_row)
+    return model, init, prepare_dataset(recipe, splits, validation_splitter(rules))
 
 
 def plan_recipe(recipe: Recipe, device: Device) -> tuple[Plan, BaseModel]:

@@ -4,7 +4,6 @@ Every rank runs this code. Only rank 0 has the run folder, and it broadcasts wha
 """
 
 import datetime
-import logging
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
@@ -26,7 +25,7 @@ from macft.inference.scoring import questions_to_score
 from macft.json_types import JsonObject
 from macft.models.identity import BaseRecord, base_change, base_record
 from macft.models.weights.tensor_files import write_tensors
-from macft.notices import logger, notice, say
+from macft.notices import messages_only_on_success, notice, say
 from macft.planning.fallback import leaner
 from macft.planning.kv_cache import free_bytes_between_steps
 from macft.planning.planner import Plan
@@ -186,31 +185,13 @@ def _inputs_of_unfinished_overwrite(recipe: Recipe, folder: RunFolder, cache: Se
         return None
     try:
         # If the recipe is another run's, it is set up again, and the user should hear of its data only once.
-        with _messages_only_on_success():
+        with messages_only_on_success():
             setup = set_up(recipe, unfinished.started_on, migrations.setup_rules(unfinished.record), cache)
             fingerprints = preflight.data_fingerprints(setup)
             check_same_run(unfinished, setup.recipe, fingerprints)
     except MacftError:
         return None
     return _Inputs(unfinished, unfinished.started_on, setup, fingerprints)
-
-
-@contextmanager
-def _messages_only_on_success() -> Iterator[None]:
-    """Holds back the block's messages to the user, and shows each of them once if it ends without an error."""
-    records_by_text: dict[str, logging.LogRecord] = {}
-
-    def hold_back(record: logging.LogRecord) -> bool:
-        records_by_text.setdefault(record.getMessage(), record)
-        return False
-
-    logger.addFilter(hold_back)
-    try:
-        yield
-    finally:
-        logger.removeFilter(hold_back)
-    for record in records_by_text.values():
-        logger.handle(record)
 
 
 def _broadcast_date_and_rules(

@@ -39,7 +39,7 @@ def test_the_plan_gives_the_disk_and_the_time(tmp_path):
     assert 2.5 < three["seconds"] / one["seconds"] <= 3.1 and one["rates"] == "published"
     assert 141e9 + 38e9 < one["disk_bytes"] < three["disk_bytes"] < 141e9 + 39e9 + 14e9
     said = runs.macft_cli("plan", "model=model", "data.train=rows.jsonl", "--hardware", "m2-16gb").out
-    assert "minutes (an estimate" in said and "of its 80 blocks read from disk" in said
+    assert "minutes (estimated from" in said and "of its 80 layers streamed from disk" in said
 
 
 def test_the_estimate_is_near_a_published_run(tmp_path):

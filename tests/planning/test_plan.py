@@ -131,7 +131,7 @@ def test_torchs_plan_covers_the_measured_peak(words, tiny_model, tmp_path):
     samples.write_rows(tmp_path / "rows.jsonl", [{"text": f"{i} {LONG[:1200]}"} for i in range(4)])
     words = [f"model={model}", "data.train=rows.jsonl", "data.valid=none", "train.steps=2", "output=run", *words]
     _, err = runs.start_macft("train", *words, *runs.machine_words(TORCH)).communicate(timeout=300)
-    size, unit = re.search(r"Planned peak ([\d.]+) (.)iB", err).groups()
+    size, unit = re.search(r"Estimated peak memory: ([\d.]+) (.)iB", err).groups()
     peak = max(record["peak_memory_bytes"] for record in runs.steps_of(tmp_path / "run"))
     assert 1.0 <= float(size) * {"M": 1 << 20, "G": GIB}[unit] / peak <= 1.3
 

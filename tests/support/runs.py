@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from macft.cli.app import app
 from macft.models.weights.tensor_files import read_tensors
-from macft.runs.folder import read_metrics
+from macft.runs.metrics_log import read_metrics
 
 
 @dataclass

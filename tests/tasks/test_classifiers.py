@@ -183,7 +183,8 @@ def test_predictions_keep_formulas_as_text_and_one_row_for_each_text(train, tmp_
 def test_eval_prints_the_tables_and_names_an_unknown_label(train, tmp_path):
     run = train(data__train=samples.labelled())
     assert all(
-        word in runs.macft_cli("eval", run).out for word in ("accuracy", "macro_f1", "precision", "predicted across")
+        word in runs.macft_cli("eval", run).out
+        for word in ("accuracy", "macro_f1", "precision", "columns are predictions")
     )
     samples.write_rows(tmp_path / "new.jsonl", [{"text": "tea", "label": "Food"}, {"text": "tea", "label": "drink"}])
     assert runs.macft_cli("eval", run, "--data", "new.jsonl").refused("line 2", "'drink'")

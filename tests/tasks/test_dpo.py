@@ -8,7 +8,7 @@ import transformers
 
 import macft
 from macft.recipe_files import load_recipe
-from macft.runs.folder import read_metrics
+from macft.runs.metrics_log import read_metrics
 from macft.tasks.dpo import Dpo
 from macft.training.setup import open_data
 from tests.support import oracle, runs, samples

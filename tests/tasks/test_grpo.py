@@ -118,7 +118,7 @@ def test_a_run_learns_its_reward_and_the_report_shows_its_answers(words, machine
     assert "were cut off" in result["warnings"][-1]
     page = html.unescape(Path("run/report.html").read_text())
     assert all(
-        text in page for text in ("Best answers", "Worst answers", "Answer length", ">Reward<", "prompts.csv, line")
+        text in page for text in ("Best answers", "Worst answers", "Completion length", ">Reward<", "prompts.csv, line")
     )
     assert runs.macft_cli("eval", "run").refused("--score")
     scored = runs.macft_cli(

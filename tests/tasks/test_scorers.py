@@ -6,7 +6,7 @@ import pytest
 from macft import MacftError
 from macft.data.reading.rows import Row
 from macft.tasks.scoring.scorers import open_scorer
-from macft.tasks.scoring.user_functions import ScorerInput, TrainerState
+from macft.tasks.scoring.user_functions import ScorerInput, TrainingProgress
 
 ROW = Row("rows.csv", 7, {"city": "Oslo", "tags": ["a"]})
 
@@ -124,7 +124,7 @@ def test_a_reward_function_for_trl_gets_what_trl_gives():
 
     chat = [{"role": "user", "content": "3+3?"}]
     other = ScorerInput("6", None, Row("rows.jsonl", 2, {"prompt": chat}), "6", [7])
-    assert open_scorer(reward).scores([THOUGHT, other], TrainerState(3, 10)) == [0.5, 0]
+    assert open_scorer(reward).scores([THOUGHT, other], TrainingProgress(3, 10)) == [0.5, 0]
     completions = [THOUGHT.raw_answer, [{"role": "assistant", "content": "6"}]]
     assert calls == [(["2+2?", chat], completions, [4, None], [[5, 6], [7]], 3)]
 

@@ -5,6 +5,7 @@ validation rows, builds the task and checks the recipe's settings against the da
 """
 
 import datetime
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from macft.notices import notice, said_once, say
 from macft.recipe import DEFAULT_THRESHOLD, Data, Recipe, Train
 from macft.tasks.common.row_reader import RowReader, SplitParts, TemplateChanged
 from macft.tasks.datasets.duplicates import group_duplicates, rows_seen_in_training
-from macft.tasks.datasets.validation_split import hold_out, share_of_format_1
+from macft.tasks.datasets.validation_split import hold_out
 from macft.tasks.registry import TASKS, task_for_rows
 from macft.tasks.task import Task, TaskData
 
@@ -79,10 +80,15 @@ class TokenizedData(NamedTuple):
     task_data: TaskData
 
 
-class _TrainAndValid(NamedTuple):
+class TrainAndValid(NamedTuple):
+    """The examples once the validation rows are settled."""
+
     train: Examples
     valid: Examples | None
     overlap: Overlap | None = None
+
+
+ValidationSplitter = Callable[[Recipe, TaskData], TrainAndValid]
 
 
 def read_data(
@@ -164,34 +170,16 @@ def _refuse_empty(reader: RowReader, splits: list[Examples]) -> None:
             raise reader.no_usable_rows_error(split_name)
 
 
-def prepare_dataset(recipe: Recipe, tokenized: TokenizedData, *, splits_by_row: bool = False) -> Dataset:
-    """Settles the validation rows, builds the task, checks the recipe against both, and tells the user what it found.
-
-    `splits_by_row` is for resuming a stored run that was split before duplicates were kept together.
-    """
-    task_data = tokenized.task_data
-    split = _split_by_row if splits_by_row else _split_by_input
-    train, valid, overlap = split(recipe, task_data)
-    task = task_data.task_type.for_training(recipe.train, task_data.labels, train)
-    dataset = Dataset(task, train, valid, task_data.labels, tokenized.reader, overlap)
-    _check_settings(recipe.train, dataset)
-    _check_score_and_best_by(recipe.train, dataset)
-    if valid is not None:
-        task.check_validation(recipe.train, valid)
-    _announce(dataset, is_inferred=recipe.task == "auto")
-    return dataset
-
-
-def _split_by_input(recipe: Recipe, task_data: TaskData) -> _TrainAndValid:
+def split_by_input(recipe: Recipe, task_data: TaskData) -> TrainAndValid:
     """Returns training and validation examples that share no input, as far as the data allows."""
     by_prompt = task_data.task_type.has_lm_head
     if len(task_data.splits) == 1:
         (examples,) = task_data.splits
         if recipe.data.valid == "none":
-            return _TrainAndValid(examples, None)
+            return TrainAndValid(examples, None)
         share = None if recipe.data.valid == "auto" else recipe.data.valid
         grouped = group_duplicates(examples, by_prompt=by_prompt)
-        return _TrainAndValid(*hold_out(grouped, share, recipe.seed))
+        return TrainAndValid(*hold_out(grouped, share, recipe.seed))
 
     train, valid = task_data.splits
     overlap = None
@@ -201,26 +189,24 @@ def _split_by_input(recipe: Recipe, task_data: TaskData) -> _TrainAndValid:
         overlap = Overlap(seen_rows, are_left_out=bool(is_unseen.any()), fingerprint=valid.fingerprint())
         if overlap.are_left_out:
             valid = valid.take(is_unseen)
-    return _TrainAndValid(train, group_duplicates(valid, by_prompt=by_prompt), overlap)
+    return TrainAndValid(train, group_duplicates(valid, by_prompt=by_prompt), overlap)
 
 
-def _split_by_row(recipe: Recipe, task_data: TaskData) -> _TrainAndValid:
-    """Returns the validation rows that an older run began with, even those that copy a training row."""
-    train = task_data.splits[0]
-    valid = None
-    if len(task_data.splits) > 1:
-        valid = task_data.splits[1]
-    elif recipe.data.valid != "none":
-        share = share_of_format_1(train) if recipe.data.valid == "auto" else recipe.data.valid
-        train, valid = hold_out(train, share, recipe.seed)
-    if valid is None:
-        return _TrainAndValid(train, None)
+def prepare_dataset(recipe: Recipe, tokenized: TokenizedData, split: ValidationSplitter = split_by_input) -> Dataset:
+    """Settles the validation rows, builds the task, checks the recipe against both, and tells the user what it found.
 
-    overlap = None
-    seen_rows = rows_seen_in_training(train, valid, by_prompt=task_data.task_type.has_lm_head)
-    if len(seen_rows):
-        overlap = Overlap(seen_rows, are_left_out=False, fingerprint=valid.fingerprint())
-    return _TrainAndValid(train, valid, overlap)
+    A stored run gives the `split` that it began with.
+    """
+    task_data = tokenized.task_data
+    train, valid, overlap = split(recipe, task_data)
+    task = task_data.task_type.for_training(recipe.train, task_data.labels, train)
+    dataset = Dataset(task, train, valid, task_data.labels, tokenized.reader, overlap)
+    _check_settings(recipe.train, dataset)
+    _check_score_and_best_by(recipe.train, dataset)
+    if valid is not None:
+        task.check_validation(recipe.train, valid)
+    _announce(dataset, is_inferred=recipe.task == "auto")
+    return dataset
 
 
 def _check_settings(settings: Train, dataset: Dataset) -> None:

@@ -76,14 +76,6 @@ def hold_out(examples: Examples, share: float | None, seed: int) -> tuple[Exampl
     return examples.take(~is_held_out), examples.take(is_held_out)
 
 
-def share_of_format_1(examples: Examples) -> float | None:
-    """Returns the default share of the runs that have no `split` in their run.json, which resume on the same rows."""
-    row_count = len(np.unique(examples.rows))
-    if row_count < _MIN_ROWS_TO_SPLIT:
-        return None
-    return min(_USUAL_SHARE, _MAX_GROUPS / row_count)
-
-
 def _rarest_label(labels: "csr_array") -> np.ndarray:
     """Returns the rank by frequency of each row's rarest label, from 0, or -1 where it has none: (rows,)."""
     rarest_first = np.argsort(labels.sum(axis=0), kind="stable")

@@ -10,9 +10,9 @@ from macft.data.reading.rows import Row
 from macft.errors import MacftError, first_line, suggestion
 from macft.recipe import FUNCTION_IN_MEMORY, SCORERS, unknown_scorer_message
 from macft.tasks.scoring.builtin_scorers import BUILTIN_SCORERS
-from macft.tasks.scoring.user_functions import ScorerFunction, ScorerInput, TrainerState, UserFunction
+from macft.tasks.scoring.user_functions import ScorerFunction, ScorerInput, TrainingProgress, UserFunction
 
-_NOT_TRAINING = TrainerState()
+_NOT_TRAINING = TrainingProgress()
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Scorer:
             return True
         return expected is not None and BUILTIN_SCORERS[self.name].can_score(expected)
 
-    def scores(self, inputs: Sequence[ScorerInput], state: TrainerState = _NOT_TRAINING) -> list[float]:
+    def scores(self, inputs: Sequence[ScorerInput], state: TrainingProgress = _NOT_TRAINING) -> list[float]:
         """Returns one score for each answer."""
         if self.terms:
             scores_by_term = [term.scores(inputs, state) for term in self.terms]

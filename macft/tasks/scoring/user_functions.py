@@ -47,7 +47,7 @@ class ScorerInput:
 
 
 @dataclass(frozen=True)
-class TrainerState:
+class TrainingProgress:
     """The fields of transformers' `TrainerState` that reward functions read."""
 
     global_step: int = 0
@@ -77,7 +77,7 @@ class UserFunction:
         # for both, it is given the raw answer instead.
         self._wants_raw_as_answer = not self._takes_raw_answer and _mentions_reasoning_tag(function)
 
-    def __call__(self, inputs: Sequence[ScorerInput], state: TrainerState) -> list[float]:
+    def __call__(self, inputs: Sequence[ScorerInput], state: TrainingProgress) -> list[float]:
         """Returns one score for each answer. The function gets copies of the rows, so that it cannot change them."""
         if not inputs:
             return []
@@ -99,7 +99,7 @@ class UserFunction:
         return self._checked(score, row)
 
     def _score_all_as_trl_does(
-        self, inputs: Sequence[ScorerInput], rows: list[Row], state: TrainerState
+        self, inputs: Sequence[ScorerInput], rows: list[Row], state: TrainingProgress
     ) -> list[float]:
         """Makes one call for all answers. A None among the results adds nothing to that answer's reward."""
         arguments = _trl_arguments(inputs, rows, state)
@@ -167,7 +167,7 @@ def _strings_used_by(function: ScorerFunction) -> Iterator[str]:
                 yield text
 
 
-def _trl_arguments(inputs: Sequence[ScorerInput], rows: list[Row], state: TrainerState) -> dict[str, object]:
+def _trl_arguments(inputs: Sequence[ScorerInput], rows: list[Row], state: TrainingProgress) -> dict[str, object]:
     """Returns the keyword arguments that TRL's `GRPOTrainer` gives a reward function."""
     arguments: dict[str, object] = {}
     for row in rows:
