@@ -18,7 +18,7 @@ from macft.adapters.source import open_source
 from macft.backends.choice import choose_device
 from macft.backends.decoding.sampling import Sampling
 from macft.backends.devices import Device
-from macft.inference.runner import Runner
+from macft.inference.session import InferenceSession
 from macft.recipe import Machine
 from macft.recipe_files import parse_overrides, source_settings
 
@@ -26,16 +26,16 @@ Answering = Callable[[list[list[int]], int], list[list[int]]]
 """From prompts and the most tokens to each answer's tokens, without the one that ends it."""
 
 
-def with_macft(runner: Runner, _: Device) -> Answering:
-    return lambda prompts, most: [answer.generated for answer in runner.answers(prompts, Sampling(most))]
+def with_macft(session: InferenceSession, _: Device) -> Answering:
+    return lambda prompts, most: [answer.generated for answer in session.generate(prompts, Sampling(most))]
 
 
-def with_transformers(runner: Runner, device: Device) -> Answering:
+def with_transformers(session: InferenceSession, device: Device) -> Answering:
     import torch
     from transformers import AutoModelForCausalLM
 
-    model = AutoModelForCausalLM.from_pretrained(runner.source.model.name, dtype=device.dtype).to(device.name)
-    stops = sorted(runner.stops)
+    model = AutoModelForCausalLM.from_pretrained(session.source.model.name, dtype=device.dtype).to(device.name)
+    stops = sorted(session.stop_tokens)
 
     def answer(prompts: list[list[int]], most: int) -> list[list[int]]:
         width = max(map(len, prompts))
@@ -47,18 +47,18 @@ def with_transformers(runner: Runner, device: Device) -> Answering:
     return answer
 
 
-def with_mlx_lm(runner: Runner, device: Device) -> Answering:
+def with_mlx_lm(session: InferenceSession, device: Device) -> Answering:
     import mlx.core as mx
     import mlx_lm
 
     mx.set_default_device(getattr(mx, device.name))
-    model, tokenizer = mlx_lm.load(runner.source.model.name)
+    model, tokenizer = mlx_lm.load(session.source.model.name)
     model.set_dtype(getattr(mx, device.dtype))
 
     def answer(prompts: list[list[int]], most: int) -> list[list[int]]:
         if len(prompts) == 1:
             pieces = mlx_lm.stream_generate(model, tokenizer, prompts[0], max_tokens=most)
-            return [[piece.token for piece in pieces if piece.token not in runner.stops]]
+            return [[piece.token for piece in pieces if piece.token not in session.stop_tokens]]
         options = {"max_tokens": most, "completion_batch_size": len(prompts), "return_token_ids": True}
         return mlx_lm.batch_generate(model, tokenizer, prompts, **options).token_ids
 
@@ -67,11 +67,11 @@ def with_mlx_lm(runner: Runner, device: Device) -> Answering:
 
 def timed(contender: Any, at_once: int, given: argparse.Namespace, machine: Machine) -> tuple[float, list[list[int]]]:
     """Tokens a second, with the prompts' time counted and their tokens not."""
-    runner = Runner(open_source(given.model), machine, {})
+    session = InferenceSession(open_source(given.model), machine, {})
     rows = json.loads((given.data / "alpaca_style" / "instruction-data.json").read_text())[: given.prompts]
-    prompts = [runner.prompt_tokens("\n\n".join(filter(None, (row["instruction"], row["input"])))) for row in rows]
+    prompts = [session.prompt_tokens("\n\n".join(filter(None, (row["instruction"], row["input"])))) for row in rows]
     prompts = prompts[: given.singles] if at_once == 1 else prompts
-    answer = contender(runner, choose_device(machine))
+    answer = contender(session, choose_device(machine))
     answer(prompts[: min(2, at_once)], 4)
     started = time.perf_counter()
     groups = (prompts[start : start + at_once] for start in range(0, len(prompts), at_once))

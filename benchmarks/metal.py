@@ -30,10 +30,12 @@ from macft.backends.devices import Device
 from macft.backends.load_spec import LoadSpec
 from macft.backends.optimizer import OptimizerStep
 from macft.backends.process_group import SingleProcess
-from macft.inference.generation import Completion, Generator
+from macft.inference.generation.completions import Completion
+from macft.inference.generation.generator import Generator
 from macft.models.base import open_model
 from macft.recipe_files import load_recipe
-from macft.runtime.engine import Engine
+from macft.runtime.engine import Engine, LocalBatch
+from macft.tasks.task import StepBatch
 from macft.training.setup import Setup, set_up
 
 _LAYERS, _MICRO_BATCHES = (2, 4), 500
@@ -86,16 +88,13 @@ def with_macft(setup: Setup) -> tuple[Counts, Counts]:
     plan, dataset, step = setup.plan(DEVICE), setup.dataset, setup.order.step(1)
     runtime, job = replace(plan.runtime, compile=False), LoadSpec(setup.model.weights(), setup.start, DEVICE, True)
     with closing(Engine(job, runtime, lambda _: None, SingleProcess())) as engine:
-        parts = engine.batcher(1).split(dataset.train, step, runtime.micro_batch_tokens)
+        batch = LocalBatch(StepBatch(dataset.task, dataset.train, step), step)
         for number in (1, 2):
             with counting() as training:
-                engine.backend.configure(runtime)
-                engine.accumulate(
-                    dataset.train, parts, lambda p: engine.training_batch(dataset.task, dataset.train, p, step, None), 1
-                )
-                engine.backend.loss_totals()
+                engine.model_runner.configure(runtime)
+                engine.compute_gradient(batch)
                 engine.gradient_norm()
-                engine.backend.optimizer_step(OptimizerStep(1e-4, 0, 1, number))
+                engine.optimizer_step(OptimizerStep(1e-4, 0, 1, number))
         (generator := Generator(engine)).add(Completion([5, 6, 7], (), Sampling(9)))
         for _ in range(3):
             with counting() as decoding:

@@ -117,7 +117,7 @@ PATHS = {
     "prompt-lookup": SpeedPath(single_completions, "macft.inference.generation.draft", lambda *_: []),
     "shared-matmul": SpeedPath(
         olmo2_batch,
-        "macft.backends.decoding.shared_matmul.SharedProducts.run",
+        "macft.backends.decoding.shared_matmul.SharedMatmul.run",
         lambda _, passes: [run() for run in passes],
     ),
 }

@@ -17,9 +17,9 @@ from macft.errors import MacftError, long_names_refused
 from macft.experiments.run import train_recipe
 from macft.experiments.side_by_side import read_run, runs_among, side_by_side
 from macft.experiments.sweep import run_sweep
-from macft.inference.comparison import with_the_start
+from macft.inference.evaluation.compare import compare_with_untuned
 from macft.inference.model import Model
-from macft.inference.runner import Runner
+from macft.inference.session import InferenceSession
 from macft.json_types import JsonObject
 from macft.planning.duration import published_rates
 from macft.planning.hardware import named_hardware
@@ -114,8 +114,8 @@ def compare(*runs: PathLike | Result) -> Result:
     result = Result()
     if source.run:
         result |= side_by_side([read_run(source.run)])
-    with closing(Runner(source, Machine(), {})) as runner:
-        result |= with_the_start(runner, None, [], _COMPARED_MAX_TOKENS)
+    with closing(InferenceSession(source, Machine(), {})) as session:
+        result |= compare_with_untuned(session, None, [], _COMPARED_MAX_TOKENS)
     return result
 
 
@@ -175,7 +175,7 @@ def load(
     overrides = flattened({"machine": machine or {}, "data": data or {}})
     machine_settings, data_settings = source_settings(overrides)
     opened_source = _open_source(source, base, may_be_untrained=True)
-    return Model(Runner(opened_source, machine_settings, data_settings))
+    return Model(InferenceSession(opened_source, machine_settings, data_settings))
 
 
 @long_names_refused()

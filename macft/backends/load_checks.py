@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from macft.backends.decoding.caches import Cache, Decoding
+from macft.backends.decoding.kv_cache import DecodeBatch, KVCache
 from macft.backends.load_spec import LoadSpec
 from macft.backends.model_runner import ModelRunner
 from macft.backends.refusals import library_errors, refusal
@@ -133,7 +133,7 @@ class _Trial:
 
     def _decoded_hidden_states(self) -> np.ndarray:
         """Return the hidden states of each row's last tokens, from a prefill and then one token at a time."""
-        caches = [Cache() for _ in self._rows]
+        caches = [KVCache() for _ in self._rows]
         passes: list[np.ndarray] = []
         for remaining in reversed(range(_DECODED_TOKENS)):
             continuations = []
@@ -141,7 +141,7 @@ class _Trial:
                 stop = len(row) - remaining
                 start = stop - 1 if passes else 0
                 continuations.append(Continuation(row[start:stop], start))
-            decoding = Decoding([(cache, len(part.tokens)) for cache, part in zip(caches, continuations)])
+            decoding = DecodeBatch([(cache, len(part.tokens)) for cache, part in zip(caches, continuations)])
             batch = continuation_batch(self._embeddings, continuations, range(len(continuations)))
             passes.append(self._model_runner.hidden_states(batch, decoding))
         by_row = np.stack(passes, axis=1)  # (rows, decoded tokens, hidden_size)

@@ -18,7 +18,7 @@ from macft.data.batching.objectives import LogitScaling
 from macft.models.weights.quantization import Weight
 
 if TYPE_CHECKING:
-    from macft.backends.streaming.stream import Stream
+    from macft.backends.streaming.stream import WeightStream
 
 
 class DeviceArray(Protocol):
@@ -72,7 +72,7 @@ class LmHead(ABC, Generic[ArrayT, SliceT]):
     A large head is multiplied in slices of the vocabulary, and those may be streamed from disk.
     """
 
-    def __init__(self, load_spec: LoadSpec, stream: "Stream") -> None:
+    def __init__(self, load_spec: LoadSpec, stream: "WeightStream") -> None:
         self._load_spec = load_spec
         self._stream = stream
         self._is_needed = load_spec.has_lm_head and load_spec.placed.is_last
@@ -100,7 +100,7 @@ class LmHead(ABC, Generic[ArrayT, SliceT]):
         vocab_size = self._load_spec.weights.architecture.vocab_size
         for number, token_ids in enumerate(self._load_spec.placed.head_slices or [range(vocab_size)]):
             if self._is_streamed:
-                with self._stream.borrowed(self._stream.head_units[number], self._attach_streamed):
+                with self._stream.load(self._stream.head_units[number], self._attach_streamed):
                     yield token_ids.start, self._streamed_slice(token_ids)
             else:
                 yield token_ids.start, self._resident_slice(token_ids)
@@ -121,7 +121,7 @@ class LmHead(ABC, Generic[ArrayT, SliceT]):
 class FrozenModel(ABC, Generic[ArrayT]):
     """The text model of mlx-lm or transformers, with macft's layers in it and the checkpoint's weights."""
 
-    stream: "Stream"
+    stream: "WeightStream"
     lm_head: LmHead
     adapter: DeviceAdapter[ArrayT]
     """The adapter that is in use."""

@@ -16,8 +16,8 @@ from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 import numpy as np
 
 from macft.adapters.adapter import Adapter, Tensors
-from macft.backends.decoding.caches import ArrayOps, Cache, Decoding, Slots
-from macft.backends.decoding.sampling import Draws
+from macft.backends.decoding.kv_cache import ArrayOps, DecodeBatch, KVCache, SlottedKVCache
+from macft.backends.decoding.sampling import SamplingInputs
 from macft.backends.load_spec import LoadSpec
 from macft.backends.model import ArrayT, DeviceAdapter, FrozenModel, TargetScores
 from macft.backends.optimizer import OptimizerStep
@@ -166,7 +166,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         tapes = self.forward([batch], None, "score")
         return self.outputs(tapes, "score")[0]
 
-    def hidden_states(self, batch: MicroBatch, decoding: Decoding | None = None) -> np.ndarray:
+    def hidden_states(self, batch: MicroBatch, decoding: DecodeBatch | None = None) -> np.ndarray:
         """Returns the final hidden states at the loss positions, (positions, hidden_size).
 
         With `decoding`, the tokens continue its KV caches and are added to them.
@@ -179,12 +179,14 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         with self._on_device():
             return self._to_host(self._infer_logits(batch, None))
 
-    def next_tokens(self, batch: MicroBatch, decoding: Decoding, draws: Draws | None) -> list[int]:
+    def next_tokens(
+        self, batch: MicroBatch, decoding: DecodeBatch, sampling_inputs: SamplingInputs | None
+    ) -> list[int]:
         """Adds the tokens to the KV caches, and samples the token that follows each loss position."""
         with self._on_device():
-            return self._sample(self._infer_logits(batch, decoding), draws).tolist()
+            return self._sample(self._infer_logits(batch, decoding), sampling_inputs).tolist()
 
-    def reorder_cache(self, slots: Slots, sources: Sequence[int | Cache], shape: tuple[int, int]) -> None:
+    def reorder_cache(self, slots: SlottedKVCache, sources: Sequence[int | KVCache], shape: tuple[int, int]) -> None:
         """Moves sequences into and within the batched KV cache, and resizes it to `shape`."""
         with self._on_device():
             slots.refill(sources, shape, self._cache_ops)
@@ -274,7 +276,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
             return [None] * len(batches)
         return list(self._score_targets(batches, hiddens, with_grads=True))
 
-    def _infer_logits(self, batch: MicroBatch, decoding: Decoding | None) -> ArrayT:
+    def _infer_logits(self, batch: MicroBatch, decoding: DecodeBatch | None) -> ArrayT:
         return self._model.lm_head.logits(self._infer_hidden(batch, decoding, "score"))
 
     def _drop_model(self) -> None:
@@ -304,7 +306,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         """Has the model compute with an adapter that `_upload_adapter` returned."""
 
     @abstractmethod
-    def _infer_hidden(self, batch: MicroBatch, decoding: Decoding | None, mode: ForwardMode) -> ArrayT:
+    def _infer_hidden(self, batch: MicroBatch, decoding: DecodeBatch | None, mode: ForwardMode) -> ArrayT:
         """Runs the whole model with no gradient, and returns (positions, hidden_size)."""
 
     @abstractmethod
@@ -328,7 +330,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         """Returns the scaled loss's gradient by `hidden`, and adds to the loss totals and to the head's gradient."""
 
     @abstractmethod
-    def _sample(self, logits: ArrayT, draws: Draws | None) -> ArrayT:
+    def _sample(self, logits: ArrayT, sampling_inputs: SamplingInputs | None) -> ArrayT:
         """Chooses a token for each row of `logits`, (rows, vocab_size)."""
 
     @abstractmethod

@@ -15,7 +15,7 @@ from macft.json_types import JsonObject
 from macft.notices import printable
 
 if TYPE_CHECKING:
-    from macft.inference.runner import Runner
+    from macft.inference.session import InferenceSession
     from macft.recipe import Machine, Recipe
 
 _USER_ERROR_STATUS = 2
@@ -121,10 +121,12 @@ def parse_settings(settings: list[str] | None) -> tuple["Machine", JsonObject]:
     return source_settings(parse_overrides(settings or []))
 
 
-def open_runner(source: str, base: str | None, settings: list[str] | None, *, only_measures: bool = False) -> "Runner":
+def open_session(
+    source: str, base: str | None, settings: list[str] | None, *, only_measures: bool = False
+) -> "InferenceSession":
     """Opens a SOURCE argument. A command that `only_measures` also accepts a run that has not trained yet."""
     from macft.adapters.source import open_source
-    from macft.inference.runner import Runner
+    from macft.inference.session import InferenceSession
 
     machine, data_settings = parse_settings(settings)
-    return Runner(open_source(source, base, may_be_untrained=only_measures), machine, data_settings)
+    return InferenceSession(open_source(source, base, may_be_untrained=only_measures), machine, data_settings)

@@ -13,13 +13,13 @@ from macft.cli.common import (
     SettingArguments,
     SourceArgument,
     command_result,
-    open_runner,
+    open_session,
 )
 from macft.errors import MacftError
-from macft.json_types import JsonObject
 
 if TYPE_CHECKING:
-    from macft.inference.runner import Runner
+    from macft.inference.evaluation.compare import Comparison
+    from macft.inference.session import InferenceSession
     from macft.report.metric_tables import RunComparison
 
 DataOption = Annotated[
@@ -66,20 +66,20 @@ def evaluate(
     """
     with command_result(as_json) as result:
         from macft.cli import printing
-        from macft.inference import evaluation
-        from macft.inference.result_files import result_file
+        from macft.inference.data_files.results import result_file
+        from macft.inference.evaluation.evaluate import evaluate as run_evaluation
         from macft.tasks.scoring.scorers import open_scorer
 
-        runner = open_runner(source, base, settings, only_measures=True)
+        session = open_session(source, base, settings, only_measures=True)
         output = None
         if out:
-            output = result_file(out, overwrite, runner.inputs(data))
+            output = result_file(out, overwrite, session.input_files(data))
         scorer = None
         if score is not None:
             scorer = open_scorer(score)
-        result.update(evaluation.evaluate(runner, data, scorer, max_tokens, untuned, output))
+        result.update(run_evaluation(session, data, scorer, max_tokens, untuned, output).as_json())
         if not as_json:
-            printing.print_evaluation(result, runner.task.main_metric)
+            printing.print_evaluation(result, session.task.main_metric)
         if output:
             print(f"Wrote each row's result to {out}")
 
@@ -100,18 +100,18 @@ def predict(
     """
     with command_result(as_json) as result:
         from macft.cli import printing
+        from macft.inference.data_files.results import result_file, write_predictions
         from macft.inference.model import Model
-        from macft.inference.result_files import result_file, write_predictions
 
-        runner = open_runner(source, base, settings)
+        session = open_session(source, base, settings)
         output = None
         if out:
-            output = result_file(out, overwrite, runner.inputs(file))
-        inputs = runner.texts(file)
-        predictions = Model(runner).predict(inputs.texts)
+            output = result_file(out, overwrite, session.input_files(file))
+        inputs = session.read_texts(file)
+        predictions = Model(session).predict(inputs.texts)
         result["predictions"] = predictions
         if output:
-            write_predictions(output, inputs.texts, predictions, inputs.others)
+            write_predictions(output, inputs.texts, predictions, inputs.other_cells)
             print(f"Wrote {len(inputs.texts):,} predictions to {out}")
         elif not as_json:
             printing.print_predictions(inputs.texts, result["predictions"])
@@ -142,11 +142,11 @@ def embed(
         from macft.inference.model import Model
         from macft.ownership.outputs import FileType, OutputFile
 
-        runner = open_runner(source, base, settings)
+        session = open_session(source, base, settings)
         npy = FileType("a NumPy array", (".npy",), b"\x93NUMPY")
-        output = OutputFile(out, npy, overwrite, runner.inputs(file))
+        output = OutputFile(out, npy, overwrite, session.input_files(file))
         output.check()
-        embeddings = Model(runner).embed(file, tuned=not untuned)
+        embeddings = Model(session).embed(file, tuned=not untuned)
         with output.staged() as draft, draft.open("wb") as npy_file:
             # np.save can lose the end of a file silently, on a full disk.
             npy_format.write_array_header_1_0(npy_file, npy_format.header_data_from_array_1_0(embeddings))
@@ -214,8 +214,8 @@ def compare(
         else:
             if out:
                 raise MacftError("--out is the page for several runs. For one run's plot, use --plot.")
-            runner = open_runner(runs[0], base, settings, only_measures=True)
-            result.update(_compare_with_base(runner, data, _split_words(words), plot, max_tokens, overwrite))
+            session = open_session(runs[0], base, settings, only_measures=True)
+            result.update(_compare_with_base(session, data, _split_words(words), plot, max_tokens, overwrite))
             if not as_json:
                 printing.print_base_comparison(result)
 
@@ -242,19 +242,19 @@ def _compare_runs(paths: list[str], out: Path, overwrite: bool) -> "RunCompariso
 
 
 def _compare_with_base(
-    runner: "Runner", data: str | None, words: list[str], plot: Path | None, max_tokens: int, overwrite: bool
-) -> JsonObject:
+    session: "InferenceSession", data: str | None, words: list[str], plot: Path | None, max_tokens: int, overwrite: bool
+) -> "Comparison":
     """Runs the model before fine-tuning and after, and plots how far the words' embeddings moved."""
-    from macft.inference.comparison import with_the_start
+    from macft.inference.evaluation.compare import compare_with_untuned
     from macft.ownership.records import PLOT
     from macft.report.charts import plot_file, save_drift_chart
 
     if plot is None:
-        folder = runner.source.run or Path()
+        folder = session.source.run or Path()
         plot = folder / PLOT
-    output = plot_file(plot, overwrite, runner.inputs(data))
+    output = plot_file(plot, overwrite, session.input_files(data))
     output.check()
-    comparison: JsonObject = dict(with_the_start(runner, data, words, max_tokens))
+    comparison = compare_with_untuned(session, data, words, max_tokens)
     if comparison["drift"]:
         comparison["plot"] = str(output.path)
         save_drift_chart(comparison["drift"], output)

@@ -16,7 +16,7 @@ from macft.cli.common import (
     OverwriteFlag,
     SourceArgument,
     command_result,
-    open_runner,
+    open_session,
     parse_settings,
     split_off_settings,
 )
@@ -26,8 +26,8 @@ from macft.notices import notice, printable, tracked
 
 if TYPE_CHECKING:
     from macft.backends.decoding.sampling import Sampling
-    from macft.inference.answers import Answer
-    from macft.inference.runner import Runner
+    from macft.inference.generation.completions import TextCompletion
+    from macft.inference.session import InferenceSession
     from macft.tasks.scoring.generation_prompts import Question
 
 
@@ -98,13 +98,13 @@ def generate(
         if temperature == 0 and (top_k > 0 or top_p < 1):
             notice("--top-p and --top-k change nothing at a temperature of 0. Set --temperature to sample.")
 
-        runner = open_runner(source, base, settings)
-        runner.require_lm_head()
+        session = open_session(source, base, settings)
+        session.require_lm_head()
         if data is None:
-            result.update(_chat(runner, prompts, sampling, system, _read_tools(tools)))
+            result.update(_chat(session, prompts, sampling, system, _read_tools(tools)))
         else:
             result["answers"] = _answer_file(
-                runner,
+                session,
                 data,
                 sampling,
                 system=system,
@@ -152,10 +152,14 @@ def serve(
 
 
 def _chat(
-    runner: "Runner", prompts: list[str], sampling: "Sampling", system: str | None, tools: list[JsonObject] | None
+    session: "InferenceSession",
+    prompts: list[str],
+    sampling: "Sampling",
+    system: str | None,
+    tools: list[JsonObject] | None,
 ) -> JsonObject:
     """Streams an answer to the prompt or, without one, to each line of standard input. Returns the last answer."""
-    from macft.inference.answers import streamed
+    from macft.inference.generation.generator import stream_text
 
     # Unlike Path.is_file, this never raises for a prompt that is too long to be a file's name.
     if prompts and os.path.isfile(prompts[0]):  # noqa: PTH113
@@ -172,17 +176,17 @@ def _chat(
         if turn == 1 and not sys.stdin.isatty():
             notice("Each line of the input is a turn in one chat. To answer each line by itself, use --data FILE.")
         messages.append({"role": "user", "content": prompt})
-        if runner.template or system:
-            prompt_tokens = runner.prompt_tokens(messages, tools)
+        if session.template or system:
+            prompt_tokens = session.prompt_tokens(messages, tools)
         else:
             # A model that was trained on plain text simply continues the prompt.
-            prompt_tokens = runner.prompt_tokens(prompt, tools)
+            prompt_tokens = session.prompt_tokens(prompt, tools)
 
-        answer = runner.answer(prompt_tokens, sampling)
-        for piece in streamed(runner.engine, answer):
+        answer = session.new_completion(prompt_tokens, sampling)
+        for piece in stream_text(session.engine, answer):
             print(printable(piece), end="", flush=True)
         print()
-        last_answer = _answer_as_json(runner, answer, tools)
+        last_answer = _answer_as_json(session, answer, tools)
         messages.append({"role": "assistant", "content": answer.text})
     return last_answer
 
@@ -200,7 +204,7 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _answer_file(
-    runner: "Runner",
+    session: "InferenceSession",
     data: str,
     sampling: "Sampling",
     *,
@@ -211,22 +215,22 @@ def _answer_file(
     prints_answers: bool,
 ) -> list[JsonObject]:
     """Answers each row of a data file. Every answer is written or printed as soon as it is ready."""
-    from macft.inference.prompts import read_prompts
-    from macft.inference.result_files import result_file, write_as_they_come
+    from macft.inference.data_files.prompts import read_prompts
+    from macft.inference.data_files.results import result_file, write_as_they_come
 
     tools = _read_tools(tools_file)
     output = None
     if out:
-        input_files = list(runner.inputs(data))
+        input_files = list(session.input_files(data))
         if tools_file:
             input_files.append(tools_file)
         output = result_file(out, overwrite, input_files)
-    rows = runner.rows(data)
-    questions = read_prompts(runner, rows, system, tools)
+    rows = session.read_rows(data)
+    questions = read_prompts(session, rows, system, tools)
     answers: list[JsonObject] = []
 
     def generate_and_collect() -> Iterator[JsonObject]:
-        for answer in _answer_questions(runner, questions, sampling, tools):
+        for answer in _answer_questions(session, questions, sampling, tools):
             answers.append(answer)
             yield answer
 
@@ -249,11 +253,11 @@ def _answer_file(
 
 
 def _answer_questions(
-    runner: "Runner", questions: list["Question"], sampling: "Sampling", tools: list[JsonObject] | None
+    session: "InferenceSession", questions: list["Question"], sampling: "Sampling", tools: list[JsonObject] | None
 ) -> Iterator[JsonObject]:
     """Yields an answer for each question, in order. One without a prompt is marked as skipped."""
     prompts = (question.prompt for question in questions if question.prompt)
-    generated = runner.answers(prompts, sampling)
+    generated = session.generate(prompts, sampling)
     has_tools = bool(tools) or any(question.tools for question in questions)
     for question in questions:
         # Every answer has the same keys, since they may become the columns of a table.
@@ -261,16 +265,18 @@ def _answer_questions(
         if has_tools:
             answer["tool_calls"] = []
         if question.prompt:
-            answer.update(_answer_as_json(runner, next(generated), question.tools or tools))
+            answer.update(_answer_as_json(session, next(generated), question.tools or tools))
         yield answer
 
 
-def _answer_as_json(runner: "Runner", answer: "Answer", tools: list[JsonObject] | None) -> JsonObject:
+def _answer_as_json(
+    session: "InferenceSession", answer: "TextCompletion", tools: list[JsonObject] | None
+) -> JsonObject:
     """Returns an answer's `text` and `finish_reason` and, if it was offered tools, its `tool_calls`."""
     fields: JsonObject = {"text": answer.text, "finish_reason": answer.finish_reason}
     if tools:
         prompt_tokens = answer.tokens[: answer.prompt_length]
-        tool_calls = runner.replies.read(prompt_tokens, answer.text, tools).calls
+        tool_calls = session.replies.read(prompt_tokens, answer.text, tools).calls
         fields["tool_calls"] = tool_calls
         if tool_calls and answer.finish_reason == "stop":
             fields["finish_reason"] = "tool_calls"

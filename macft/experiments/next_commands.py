@@ -1,7 +1,7 @@
 """Suggests commands to try after a run. Each must work on that run as it is."""
 
 from macft.convert.formats.registry import suggested_format
-from macft.inference.scoring import can_be_scored
+from macft.inference.evaluation.scoring import can_be_scored
 from macft.tasks.scoring.scorers import Scorer
 from macft.training.training_run import TrainingRun
 
@@ -16,7 +16,7 @@ def next_commands(run: TrainingRun) -> list[str]:
 
     if run.valid_examples is not None:
         has_only_a_loss = run.task.main_metric == "loss" and not run.scorers
-        if has_only_a_loss and can_be_scored(run.runner, run.valid_examples, Scorer("f1")):
+        if has_only_a_loss and can_be_scored(run.inference_session, run.valid_examples, Scorer("f1")):
             commands.append("eval RUN --score f1   # a lower loss does not prove that answers are right")
         commands.append("compare RUN")
     elif not run.task.samples_completions:

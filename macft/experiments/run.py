@@ -9,7 +9,6 @@ import numpy as np
 
 from macft.backends.choice import is_first_rank
 from macft.backends.host_memory import fewer_collections
-from macft.backends.process_group import SingleProcess
 from macft.convert.hub.push import check_login, push
 from macft.errors import MacftError, first_line
 from macft.experiments.next_commands import next_commands
@@ -111,7 +110,7 @@ def _finish(run: TrainingRun, best_validation: ValidationResult | None) -> Train
             logits = engine.results(run.task, run.report_examples)
     else:
         # Rank 0 has the whole model, and goes on alone.
-        engine.group = SingleProcess()
+        engine.leave_process_group()
         if run.folder:
             final_model = save_final_model(run, best_validation)
     if run.folder is None or final_model is None:

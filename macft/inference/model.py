@@ -3,18 +3,18 @@
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 
 from macft.adapters.source import refuse_untrained
 from macft.backends.decoding.sampling import Sampling
 from macft.errors import MacftError
-from macft.inference.classification import predict
+from macft.inference.classification import Prediction, predict
 from macft.inference.embedding import embed
 from macft.inference.evaluation.evaluate import evaluate
 from macft.inference.generation.generator import generate_in_order, stream_text
-from macft.inference.inference_session import InferenceSession, Prompt, Tools
+from macft.inference.session import InferenceSession, Prompt, Tools
 from macft.json_types import JsonObject
 from macft.notices import said_once
 from macft.tasks.scoring.scorers import open_scorer
@@ -27,9 +27,8 @@ Stop = str | Sequence[str] | None
 class Model:
     """A base model with its adapter, if it has one. The weights load on first use."""
 
-    def __init__(self, inference: InferenceSession) -> None:
-        self._inference = inference
-        self._runner = inference  # TEMPORARY
+    def __init__(self, session: InferenceSession) -> None:
+        self._session = session
 
     def generate(
         self,
@@ -76,9 +75,9 @@ class Model:
         tools: Tools = None,
     ) -> list[str]:
         """Returns what `generate` does for each prompt, computed in batches."""
-        inference = self._inference
+        session = self._session
         sampling = Sampling(max_tokens, temperature, seed, top_p, top_k, _stop_strings(stop))
-        inference.require_lm_head()
+        session.require_lm_head()
         self._refuse_untrained()
         if isinstance(prompts, str | os.PathLike):
             raise MacftError("generate_all takes a list of prompts. For a single one, use generate.")
@@ -89,40 +88,40 @@ class Model:
         with said_once():
             for number, prompt in enumerate(prompts, 1):
                 try:
-                    tokens = inference.prompt_tokens(prompt, tools)
-                    completions.append(inference.new_completion(tokens, sampling))
+                    tokens = session.prompt_tokens(prompt, tools)
+                    completions.append(session.new_completion(tokens, sampling))
                 except MacftError as error:
                     raise MacftError(f"Prompt {number}: {error}") from None
         if not completions:
             return []  # Without loading the weights.
-        return [completion.text for completion in generate_in_order(inference.engine, completions)]
+        return [completion.text for completion in generate_in_order(session.engine, completions)]
 
-    def predict(self, texts: object) -> list[Any]:
+    def predict(self, texts: object) -> list[Prediction]:
         """Classifies a text, a list of texts or rows, a table or a file.
 
         Each text gets its `label` (or `labels`) and the `scores` of all labels. An empty text has None for these.
         """
-        if self._inference.task.has_lm_head:
+        if self._session.task.has_lm_head:
             raise MacftError("This model has no classifier head, so it cannot predict labels. Use generate.")
         self._refuse_untrained()
-        return predict(self._inference, texts)
+        return predict(self._session, texts)
 
     def embed(self, texts: object, *, tuned: bool = True) -> np.ndarray:
         """Returns the embeddings of a text, a list of texts or rows, a table or a file: (texts, hidden_size).
 
         A row with both `word` and `text` gives that word's embedding within the text.
         """
-        inference = self._inference
+        session = self._session
         if tuned:
             self._refuse_untrained()
-        reader = inference.row_reader()
-        inputs = inference.read_texts(texts)
+        reader = session.row_reader()
+        inputs = session.read_texts(texts)
         indices = inputs.non_empty_indices(empty_gets="a vector of NaN")
-        hidden_size = inference.source.model.architecture.hidden_size
+        hidden_size = session.source.model.architecture.hidden_size
         vectors = np.full((len(inputs.texts), hidden_size), np.nan, np.float32)
         if indices:
-            with nullcontext() if tuned else inference.untuned():
-                vectors[indices] = inference.require_finite(embed(inference.engine, reader, inputs, indices))
+            with nullcontext() if tuned else session.untuned():
+                vectors[indices] = session.require_finite(embed(session.engine, reader, inputs, indices))
         reader.announce()
         return vectors
 
@@ -140,11 +139,11 @@ class Model:
         """
         scorer = None if score is None else open_scorer(score)
         Sampling(max_tokens)  # Checks the value before any weights are loaded.
-        return evaluate(self._inference, data, scorer, max_tokens, untuned=not tuned).as_json()
+        return evaluate(self._session, data, scorer, max_tokens, untuned=not tuned).as_json()
 
     def close(self) -> None:
         """Frees the weights."""
-        self._inference.close()
+        self._session.close()
 
     def __enter__(self) -> Self:
         return self
@@ -153,15 +152,15 @@ class Model:
         self.close()
 
     def _refuse_untrained(self) -> None:
-        source = self._inference.source
+        source = self._session.source
         refuse_untrained(source.folder or source.model.files.folder)
 
     def _stream(self, prompt: Prompt, sampling: Sampling, tools: Tools) -> Iterator[str]:
-        inference = self._inference
-        inference.require_lm_head()
+        session = self._session
+        session.require_lm_head()
         self._refuse_untrained()
-        completion = inference.new_completion(inference.prompt_tokens(prompt, tools), sampling)
-        return stream_text(inference.engine, completion)
+        completion = session.new_completion(session.prompt_tokens(prompt, tools), sampling)
+        return stream_text(session.engine, completion)
 
 
 def _stop_strings(stop: Stop) -> tuple[str, ...]:

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from macft.backends.placement import head_slice_bytes, matrix_bytes
-from macft.backends.streaming.stream import expected_share, picks_experts
+from macft.backends.streaming.stream import expected_expert_fraction, reads_experts_on_demand
 from macft.data.batching.batches import Arrangement
 from macft.data.batching.layouts import Varlen
 from macft.data.batching.order import group_micro_batches
@@ -75,7 +75,7 @@ def count_work(architecture: Architecture, arrangement: Arrangement, has_lm_head
     if not architecture.tied and not architecture.family.is_encoder:  # The lm_head is counted apart.
         active_parameters -= embedding_parameters
     idle_expert_parameters = architecture.parameters - architecture.active_parameters
-    weights = active_parameters + idle_expert_parameters * expected_share(architecture, arrangement.size)
+    weights = active_parameters + idle_expert_parameters * expected_expert_fraction(architecture, arrangement.size)
 
     in_rows = 0.0
     after_prefix = 0.0
@@ -154,7 +154,7 @@ def _streamed_bytes(plan: Plan, tokens: int) -> _Phases:
     architecture = workload.architecture
     placement = plan.placement
     # For a few tokens, only the experts that they are routed to are read.
-    share = expected_share(architecture, tokens) if picks_experts(architecture, tokens) else 1
+    share = expected_expert_fraction(architecture, tokens) if reads_experts_on_demand(architecture, tokens) else 1
     forward = 0.0
     backward = 0.0
     for layer in placement.streamed:

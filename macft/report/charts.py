@@ -14,6 +14,7 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
 from macft.files import GIB
+from macft.inference.evaluation.compare import WordDrift
 from macft.json_types import JsonObject
 from macft.ownership.outputs import FileType, OutputFile
 from macft.ownership.records import PLOT_MAKER, is_own_plot
@@ -106,7 +107,7 @@ def plot_file(path: Path, overwrite: bool, inputs: list[Path]) -> OutputFile:
     return OutputFile(path, image, overwrite, inputs, "--plot", is_own_plot)
 
 
-def save_drift_chart(drift: list[JsonObject], output: OutputFile) -> None:
+def save_drift_chart(drift: list[WordDrift], output: OutputFile) -> None:
     """Saves a bar chart of how far each word's embedding moved. `drift` has the words that moved most first."""
     # matplotlib draws the first bar at the bottom.
     bars = list(reversed(drift[:_MAX_BARS]))

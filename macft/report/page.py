@@ -9,9 +9,9 @@ import numpy as np
 from macft.data.examples import Examples
 from macft.errors import MacftError
 from macft.files import encoded, readable
-from macft.inference import comparison
-from macft.inference.runner import Runner
-from macft.inference.scoring import Scored
+from macft.inference.evaluation import compare
+from macft.inference.evaluation.scoring import ScoredCompletion
+from macft.inference.session import InferenceSession
 from macft.json_types import JsonObject
 from macft.notices import notice
 from macft.report.charts import training_charts
@@ -107,17 +107,17 @@ def _model_output_sections(
     run: TrainingRun, final_model: FinalModel, training_seconds: float, logits: np.ndarray | None
 ) -> dict[str, object]:
     """Returns those of `_OPTIONAL_SECTIONS` that apply to the run."""
-    runner = Runner(final_model.source, run.recipe.machine, {}, run.engine)
-    examples = runner.task.with_right_answers(run.report_examples)
+    session = InferenceSession(final_model.source, run.recipe.machine, {}, run.engine)
+    examples = session.task.with_right_answers(run.report_examples)
     if not examples:
         examples = run.report_examples
-    if not runner.task.has_lm_head:
-        return _classifier_sections(run, runner, examples, logits)
+    if not session.task.has_lm_head:
+        return _classifier_sections(run, session, examples, logits)
 
     completions = final_model.validation.completions if final_model.validation else []
-    sections = _scored_completion_sections(run, runner, completions)
-    if runner.engine.is_whole:
-        sections["answers"] = _sample_answers(run, runner, examples, training_seconds)
+    sections = _scored_completion_sections(run, session, completions)
+    if session.engine.holds_whole_model:
+        sections["answers"] = _sample_answers(run, session, examples, training_seconds)
     else:
         notice(
             "The report has no sample answers: they are slow for a model that is not in memory. "
@@ -127,46 +127,48 @@ def _model_output_sections(
 
 
 def _classifier_sections(
-    run: TrainingRun, runner: Runner, examples: Examples, logits: np.ndarray | None
+    run: TrainingRun, session: InferenceSession, examples: Examples, logits: np.ndarray | None
 ) -> dict[str, object]:
     """Returns the metrics for each label, the confusion matrix, and the worst mistakes."""
-    logits = runner.results(examples) if logits is None else runner.finite(logits)
-    sections = dict(runner.task.details(examples, logits))
-    if runner.task.result_width > _MAX_LABELS_IN_MATRIX:
+    logits = session.results(examples) if logits is None else session.require_finite(logits)
+    sections = dict(session.task.details(examples, logits))
+    if session.task.result_width > _MAX_LABELS_IN_MATRIX:
         sections["confusion"] = None
     mistakes = []
-    for index, mistake in comparison.worst_mistakes(runner, examples, logits, _MAX_MISTAKES).items():
+    for index, mistake in compare.worst_mistakes(session, examples, logits, _MAX_MISTAKES).items():
         mistakes.append({**mistake, "place": _place_of_example(run, examples, index)})
     sections["mistakes"] = mistakes
     return sections
 
 
-def _scored_completion_sections(run: TrainingRun, runner: Runner, completions: list[Scored]) -> dict[str, object]:
+def _scored_completion_sections(
+    run: TrainingRun, session: InferenceSession, completions: list[ScoredCompletion]
+) -> dict[str, object]:
     """Lists the validation completions with the lowest scores and, if the task has a reward, the highest."""
     worst_first = sorted(completions, key=lambda completion: completion.score)
     if run.task.samples_completions:
         count = min(_MAX_BEST_AND_WORST, (len(completions) + 1) // 2)
         best_first = worst_first[::-1]
         return {
-            "mistakes": _completion_rows(runner, worst_first[:count]),
-            "successes": _completion_rows(runner, best_first[:count]),
+            "mistakes": _completion_rows(session, worst_first[:count]),
+            "successes": _completion_rows(session, best_first[:count]),
         }
     # A scorer of the user's may give more than 1.
     full_score = max([1.0, *(completion.score for completion in completions)])
     mistakes = [completion for completion in worst_first if completion.score < full_score]
-    return {"mistakes": _completion_rows(runner, mistakes[:_MAX_MISTAKES])}
+    return {"mistakes": _completion_rows(session, mistakes[:_MAX_MISTAKES])}
 
 
-def _completion_rows(runner: Runner, completions: list[Scored]) -> list[dict[str, object]]:
+def _completion_rows(session: InferenceSession, completions: list[ScoredCompletion]) -> list[dict[str, object]]:
     rows: list[dict[str, object]] = []
     for completion in completions:
         source_row = completion.question.row
         predicted = completion.text
         if completion.finish_reason == "length":
-            predicted += comparison.CUT_SHORT
+            predicted += compare.TRUNCATION_MARK
         row: dict[str, object] = {
             "place": _place(source_row.file, source_row.line) if source_row else "",
-            "text": runner.replies.last_question(completion.question.prompt),
+            "text": session.replies.last_question(completion.question.prompt),
             "expected": completion.expected or "",
             "predicted": predicted,
             "value": completion.score,
@@ -176,11 +178,11 @@ def _completion_rows(runner: Runner, completions: list[Scored]) -> list[dict[str
 
 
 def _sample_answers(
-    run: TrainingRun, runner: Runner, examples: Examples, training_seconds: float
+    run: TrainingRun, session: InferenceSession, examples: Examples, training_seconds: float
 ) -> list[dict[str, object]]:
     """Answers a few prompts, with the model before training and after."""
-    indices = comparison.spread_over(examples, _SAMPLE_ANSWERS)
-    if comparison.has_chats(runner, examples):
+    indices = compare.evenly_spaced(examples, _SAMPLE_ANSWERS)
+    if compare.has_chats(session, examples):
         longest_expected = max(_expected_answer_length(examples, index) for index in indices)
         max_tokens = max(run.recipe.train.max_new_tokens, 2 * longest_expected)
     else:
@@ -189,7 +191,7 @@ def _sample_answers(
     seconds = _ANSWER_TIME_SHARE * training_seconds
     seconds = min(max(seconds, _MIN_ANSWER_SECONDS), _MAX_ANSWER_SECONDS)
 
-    answers = comparison.answers(runner, examples, indices, max_tokens, seconds)
+    answers = compare.compare_completions(session, examples, indices, max_tokens, seconds)
     rows: list[dict[str, object]] = []
     for index, answer in zip(indices, answers):
         rows.append({**answer, "place": _place_of_example(run, examples, index)})

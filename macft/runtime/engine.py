@@ -26,7 +26,7 @@ from macft.files import readable
 from macft.models.embeddings import Embeddings
 from macft.models.weights import quantized_cache
 from macft.notices import notice, say
-from macft.runtime.frozen_outputs import FrozenOutputCache
+from macft.runtime.frozen_layer_cache import FrozenLayerCache
 from macft.runtime.pipeline import BuildGroup, Pipeline
 from macft.tasks.task import StepBatch, Task
 
@@ -80,7 +80,7 @@ class Engine:
         spare_bytes: int = 0,
         scoring_tokens: int | None = None,
         kept_state: tuple[str, ...] = ("weights",),
-        frozen_outputs: FrozenOutputCache | None = None,
+        frozen_layer_cache: FrozenLayerCache | None = None,
         check_interrupt: Callable[[], None] = lambda: None,
     ) -> None:
         """Loads the model.
@@ -89,7 +89,7 @@ class Engine:
         spare_bytes: what the weights and the optimizer leave of the budget, for generation's KV cache.
         scoring_tokens: the most tokens in a micro-batch that needs no gradient. By default, as in training.
         kept_state: the parts of the model runner's state to carry over when the model is loaded again.
-        frozen_outputs: the cache to use for as long as `runtime.caches_frozen_outputs` is set.
+        frozen_layer_cache: the cache to use for as long as `runtime.caches_frozen_outputs` is set.
         check_interrupt: raises to stop the work. It is called after each micro-batch and before each streamed layer.
         """
         self.architecture: Final = load_spec.weights.architecture
@@ -101,16 +101,13 @@ class Engine:
         self._leaner = leaner
         self._scoring_tokens = scoring_tokens or runtime.micro_batch_tokens
         self._kept_state = kept_state
-        self._frozen_outputs = frozen_outputs
+        self._frozen_layer_cache = frozen_layer_cache
         self._check_interrupt = check_interrupt
         self._prefetched: tuple[_PrefetchKey, MicroBatch] | None = None
         self._state_during_reload: dict[str, Tensors] = {}
         """It is held here so that a run can still be saved if the model fails to load again."""
 
         self._load_spec = replace(load_spec, between_blocks=check_interrupt)
-        self._hook = _Hook(check_interrupt)  # TEMPORARY
-        self._check_interrupt = self._hook  # TEMPORARY
-        self._load_spec = replace(load_spec, between_blocks=self._hook)  # TEMPORARY
         _cache_streamed_blocks(load_spec)
         self._model_runner = load_model_runner(self._load_spec)
         self._configure(runtime)
@@ -125,10 +122,6 @@ class Engine:
     @property
     def runtime(self) -> RuntimeConfig:
         return self._runtime
-
-    @runtime.setter  # TEMPORARY
-    def runtime(self, runtime: RuntimeConfig) -> None:  # TEMPORARY
-        self._runtime = runtime  # TEMPORARY
 
     @property
     def model_runner(self) -> ModelRunner:
@@ -168,13 +161,13 @@ class Engine:
     def with_weights(self, tensors: Tensors, afterwards: Tensors | None = None) -> Iterator[None]:
         """Gives the adapter these weights within the block. Passing the ones to have `afterwards` saves a copy."""
         afterwards = afterwards or self._model_runner.state_dict("weights")
-        self.restore("weights", tensors)
+        self.load_state_dict("weights", tensors)
         try:
             yield
         finally:
-            self.restore("weights", afterwards)
+            self.load_state_dict("weights", afterwards)
 
-    def state(self, part: str, *, copy: bool = True) -> Tensors:
+    def state_dict(self, part: str, *, copy: bool = True) -> Tensors:
         """Returns `ModelRunner.state_dict` for the whole adapter.
 
         With pipeline parallelism every rank must call this, and only the first gets the tensors.
@@ -191,7 +184,7 @@ class Engine:
                 gathered[name] = tensor
         return gathered
 
-    def restore(self, part: str, tensors: Tensors) -> None:
+    def load_state_dict(self, part: str, tensors: Tensors) -> None:
         """Sets the adapter's weights, or one of Adam's moments."""
         self._model_runner.load_state_dict(part, tensors)
 
@@ -253,7 +246,7 @@ class Engine:
         stage_norms = self._process_group.all_reduce(stage_norms)
         return float(np.linalg.norm(stage_norms.astype(float)))
 
-    def update(self, update: OptimizerStep) -> None:
+    def optimizer_step(self, update: OptimizerStep) -> None:
         """Takes an optimizer step, and clears the gradient."""
         self._model_runner.optimizer_step(update)
 
@@ -300,14 +293,14 @@ class Engine:
 
     def _cached_activations(self, batch: LocalBatch, indices: list[int]) -> BoundaryActivations | None:
         """Returns the frozen layers' output for a micro-batch, if the settings have it cached."""
-        if self._frozen_outputs is None:
+        if self._frozen_layer_cache is None:
             return None
         if not self._runtime.caches_frozen_outputs:
-            self._frozen_outputs.clear()
+            self._frozen_layer_cache.clear()
             return None
         batcher = self.batcher(batch.step.task.shift)
         max_tokens = self._runtime.micro_batch_tokens
-        return self._frozen_outputs.get(indices, self._model_runner, batcher, self.embeddings, max_tokens)
+        return self._frozen_layer_cache.get(indices, self._model_runner, batcher, self.embeddings, max_tokens)
 
     # Forward passes without a gradient.
 
@@ -392,9 +385,9 @@ class Engine:
         self._peak_memory = start_from
         return peak
 
-    def empty_cache(self) -> None:
+    def release_memory(self) -> None:
         """Frees the memory that the framework's allocator holds for reuse."""
-        self._model_runner.configure(self._runtime)
+        self._model_runner.release_memory()
 
     def restore_initial_runtime(self) -> None:
         """Undoes the leaner settings that running out of memory forced, unless the model had to be loaded again."""
@@ -420,7 +413,7 @@ class Engine:
                 return result
             if shrink():
                 notice(f"Short of memory ({cause}). Repeating with fewer rows at a time; the result is the same.")
-                self.empty_cache()
+                self._configure(self._runtime)  # This frees what the allocator has kept.
             else:
                 self.zero_grad()
                 self._use_leaner_runtime(cause)
@@ -484,8 +477,8 @@ class Engine:
 
         if device != self.device:
             self._prefetched = None
-            if self._frozen_outputs:
-                self._frozen_outputs.clear()
+            if self._frozen_layer_cache:
+                self._frozen_layer_cache.clear()
         self._state_during_reload = {part: self._model_runner.state_dict(part, copy=False) for part in self._kept_state}
         self._model_runner.close()
         self._model_runner = load_model_runner(load_spec)
@@ -493,7 +486,7 @@ class Engine:
         self._initial_runtime = None
         self._configure(runtime)
         for part in self._kept_state:
-            self.restore(part, self._state_during_reload.pop(part))
+            self.load_state_dict(part, self._state_during_reload.pop(part))
 
     # Recovery from overflow in float16.
 
@@ -527,66 +520,6 @@ class Engine:
             device = replace(device, upcasts=True)
         self._reload(device, runtime)
         return True
-
-    # BEGIN TEMPORARY
-    backend = model_runner
-    is_whole = holds_whole_model
-    use = use_adapter
-    guarded = retry_on_oom
-    in_range = retry_on_overflow
-    upcast_together = upcast_on_all_ranks
-    take_peak = take_peak_memory
-    my_part = local_indices
-    parts_by_rank = indices_by_rank
-    watch = after_pass
-
-    @property
-    def group(self) -> ProcessGroup:
-        return self._process_group
-
-    @group.setter
-    def group(self, group: ProcessGroup) -> None:
-        self._process_group = group
-
-    @property
-    def between_batches(self) -> Callable[[], None]:
-        return self._hook.call
-
-    @between_batches.setter
-    def between_batches(self, call: Callable[[], None]) -> None:
-        self._hook.call = call
-
-    def accumulate(self, examples, parts, make, loss_scale, frozen=lambda _: None):  # type: ignore[no-untyped-def]
-        if not self.holds_whole_model:
-            self._pipeline().train(_built_lazily(self._group(examples, parts), make), loss_scale)
-            return
-        for part in parts:
-            self._model_runner.forward_backward(make(part), loss_scale, frozen(part))
-            self.watch()
-
-    def training_batch(
-        self, task: Task, examples: Examples, part: list[int], step: list[int], seed: int | None
-    ) -> MicroBatch:
-        return self._training_micro_batch(LocalBatch(StepBatch(task, examples, step), part, seed), part)
-
-    def outputs(
-        self, examples: Examples, indices: Sequence[int], shift: int, mode: ForwardMode, objective: object = None
-    ) -> Iterator[tuple[list[int], np.ndarray]]:
-        from types import SimpleNamespace
-
-        task = objective and SimpleNamespace(objective=lambda _, part, __, size: objective(part, size))  # type: ignore
-        return self._forward(examples, indices, shift, mode, task)  # type: ignore
-
-
-@dataclass
-class _Hook:
-    call: Callable[[], None]
-
-    def __call__(self) -> None:
-        self.call()
-
-
-# END TEMPORARY
 
 
 def _built_lazily(groups: list[list[list[int]]], build: Callable[[list[int]], MicroBatch]) -> list[BuildGroup]:

@@ -15,9 +15,9 @@ from macft.data.chat.conversations import read_conversation
 from macft.data.chat.replies import Reply
 from macft.data.chat.tools import Tools
 from macft.data.reading.rows import BadRow, SkipRow, is_missing
-from macft.inference.answers import Answer
-from macft.inference.runner import Runner
-from macft.json_types import JsonObject
+from macft.inference.classification import Prediction
+from macft.inference.generation.completions import TextCompletion
+from macft.inference.session import InferenceSession
 from macft.models.tokenization.tokenizer import MOST_CHARACTERS_PER_TOKEN
 from macft.serving.errors import ApiError
 from macft.serving.schemas import MAX_COMPLETIONS, ChatBody, CompletionBody, EmbeddingsBody, TextsBody, Tool, as_batch
@@ -75,7 +75,7 @@ class GenerationJob(Job[list[Choice]]):
     def __init__(self, body: ChatBody | CompletionBody) -> None:
         super().__init__(body.model)
         self.body = body
-        self.completions: list[Answer] = []
+        self.completions: list[TextCompletion] = []
         self._tools: Tools = None
         # If `tool_choice` requires a call, the prompt ends with the start of one, and the model has to finish it.
         self._forced_call_prefix = ""
@@ -86,14 +86,14 @@ class GenerationJob(Job[list[Choice]]):
         """Whether the request has messages, and not a plain prompt."""
         return isinstance(self.body, ChatBody)
 
-    def begin(self, runner: Runner) -> None:
+    def begin(self, session: InferenceSession) -> None:
         """Tokenizes and checks the prompts, and sets `completions` up for the generator."""
         samplings = self.body.samplings()
         if isinstance(self.body, ChatBody):
-            prompts = [self._chat_prompt(runner, self.body)]
+            prompts = [self._chat_prompt(session, self.body)]
         else:
-            prompts = _plain_prompts(runner, self.body, len(samplings))
-        context_length = runner.source.model.architecture.context
+            prompts = _plain_prompts(session, self.body, len(samplings))
+        context_length = session.source.model.architecture.context
         for prompt in prompts:
             _check_length(len(prompt), context_length - 1)
 
@@ -101,16 +101,16 @@ class GenerationJob(Job[list[Choice]]):
         opens_turn = self.is_chat and not self._forced_call_prefix
         for prompt in prompts:
             for sampling in samplings:
-                self.completions.append(runner.answer(prompt, sampling, opens_turn=opens_turn))
+                self.completions.append(session.new_completion(prompt, sampling, opens_turn=opens_turn))
         self.prompt_tokens = sum(len(prompt) for prompt in prompts)
 
-    def advance(self, runner: Runner) -> bool:
+    def advance(self, session: InferenceSession) -> bool:
         """Publishes what a decoding step has added, if the client is to see it yet. Returns whether the job is done."""
         if any(completion.finish_reason == "error" for completion in self.completions):
             raise ApiError(500, "The model's logits are NaN or infinite. Start the server with machine.dtype=float32.")
         is_done = all(completion.finish_reason for completion in self.completions)
         if is_done or self.body.stream:
-            choices = [self._choice(runner, completion) for completion in self.completions]
+            choices = [self._choice(session, completion) for completion in self.completions]
             self.publish(choices, is_last=is_done)
         return is_done
 
@@ -120,12 +120,12 @@ class GenerationJob(Job[list[Choice]]):
             if not completion.finish_reason:
                 completion.finish_reason = "cancelled"
 
-    def _choice(self, runner: Runner, completion: Answer) -> Choice:
+    def _choice(self, session: InferenceSession, completion: TextCompletion) -> Choice:
         finish_reason = completion.finish_reason
         if isinstance(self.body, ChatBody):
             prompt = completion.tokens[: self._length_before_forced_call]
             text = self._forced_call_prefix + completion.text
-            reply = runner.replies.read(prompt, text, self._tools, is_whole=bool(finish_reason))
+            reply = session.replies.read(prompt, text, self._tools, is_whole=bool(finish_reason))
             if self.body.parallel_tool_calls is False:
                 del reply.calls[1:]
         else:
@@ -138,29 +138,29 @@ class GenerationJob(Job[list[Choice]]):
             num_tokens += 1
         return Choice(reply, finish_reason, num_tokens)
 
-    def _chat_prompt(self, runner: Runner, body: ChatBody) -> list[int]:
+    def _chat_prompt(self, session: InferenceSession, body: ChatBody) -> list[int]:
         """Renders the messages and tools into token ids, followed by the start of a call if one is required."""
         tools = []
         if body.tools and body.tool_choice != "none":
             tools = [tool.model_dump() for tool in body.tools]
-        _check_characters(runner, len(str((body.messages, tools))))
+        _check_characters(session, len(str((body.messages, tools))))
         try:
             conversation = read_conversation(body.messages, tools=tools)
-            prompt = runner.chat_tokens(conversation)
+            prompt = session.chat_tokens(conversation)
         except (SkipRow, BadRow) as problem:
             raise ApiError(400, f"Cannot use these messages: {problem}.", param="messages") from None
         self._tools = conversation.tools
         self._length_before_forced_call = len(prompt)
 
-        if tools and not runner.replies.tool_call_parser:
+        if tools and not session.replies.tool_call_parser:
             raise ApiError(400, "macft cannot parse the tool calls of this model's chat template.", param="tools")
         if body.tool_choice in ("auto", "none", None):
             return prompt
-        self._forced_call_prefix = _forced_call_prefix(runner, body)
-        return prompt + runner.source.model.tokenizer.encode_inside([self._forced_call_prefix])[0]
+        self._forced_call_prefix = _forced_call_prefix(session, body)
+        return prompt + session.source.model.tokenizer.encode_inside([self._forced_call_prefix])[0]
 
 
-def _forced_call_prefix(runner: Runner, body: ChatBody) -> str:
+def _forced_call_prefix(session: InferenceSession, body: ChatBody) -> str:
     """Returns the text that opens a tool call, with the function's name if `tool_choice` gives one."""
     if not body.tools:
         raise ApiError(400, "tool_choice requires a tool call, but the request has no tools.", param="tool_choice")
@@ -169,21 +169,21 @@ def _forced_call_prefix(runner: Runner, body: ChatBody) -> str:
         function_name = body.tool_choice.function.name
         if function_name not in [tool.function.name for tool in body.tools]:
             raise ApiError(400, f"tool_choice names {function_name}, which is not in tools.", param="tool_choice")
-    assert runner.replies.tool_call_parser
-    return runner.replies.tool_call_parser.prefill + function_name
+    assert session.replies.tool_call_parser
+    return session.replies.tool_call_parser.prefill + function_name
 
 
-def _plain_prompts(runner: Runner, body: CompletionBody, completions_per_prompt: int) -> list[list[int]]:
+def _plain_prompts(session: InferenceSession, body: CompletionBody, completions_per_prompt: int) -> list[list[int]]:
     """Returns the token ids of each prompt, with no chat template."""
     texts_or_ids = as_batch(body.prompt)
     if len(texts_or_ids) * completions_per_prompt > MAX_COMPLETIONS:
         raise ApiError(400, f"A request may ask for up to {MAX_COMPLETIONS} completions.", param="prompt")
-    vocab_size = runner.source.model.architecture.vocab_size
+    vocab_size = session.source.model.architecture.vocab_size
     prompts = []
     for prompt in texts_or_ids:
         if isinstance(prompt, str):
-            _check_characters(runner, len(prompt))
-            prompts.append(runner.text_tokens(prompt))
+            _check_characters(session, len(prompt))
+            prompts.append(session.text_tokens(prompt))
         elif max(prompt) >= vocab_size:
             raise ApiError(400, f"A token id is out of range: this model has {vocab_size:,} tokens.", param="prompt")
         else:
@@ -191,7 +191,7 @@ def _plain_prompts(runner: Runner, body: CompletionBody, completions_per_prompt:
     return prompts
 
 
-TextResult = np.ndarray | JsonObject
+TextResult = np.ndarray | Prediction
 """A text's embedding, (hidden_size,), or its prediction as `Model.predict` gives it."""
 
 
@@ -211,15 +211,15 @@ class TextsJob(Job[list[TextResult]]):
         """Whether the request asks for embeddings, and not for labels."""
         return isinstance(self.body, EmbeddingsBody)
 
-    def begin(self, runner: Runner) -> None:
+    def begin(self, session: InferenceSession) -> None:
         """Checks the texts and counts their tokens. A text that is too long is truncated to classify it."""
-        self._check_model(runner)
+        self._check_model(session)
         self.texts = _input_texts(self.body)
-        _check_characters(runner, max(len(text) for text in self.texts))
+        _check_characters(session, max(len(text) for text in self.texts))
 
-        tokenizer = runner.source.model.tokenizer
+        tokenizer = session.source.model.tokenizer
         num_special_tokens = sum(len(token_ids) for token_ids in tokenizer.frame)
-        max_length = runner.row_reader().max_length
+        max_length = session.row_reader().max_length
         lengths = [num_special_tokens + len(token_ids) for token_ids in tokenizer.encode(self.texts)]
         if self.is_embedding:
             _check_length(max(lengths), max_length)
@@ -231,12 +231,12 @@ class TextsJob(Job[list[TextResult]]):
         start = len(self.results)
         return self.texts[start : start + count]
 
-    def _check_model(self, runner: Runner) -> None:
+    def _check_model(self, session: InferenceSession) -> None:
         if isinstance(self.body, EmbeddingsBody):
-            hidden_size = runner.source.model.architecture.hidden_size
+            hidden_size = session.source.model.architecture.hidden_size
             if self.body.dimensions not in (None, hidden_size):
                 raise ApiError(400, f"This model's embeddings have {hidden_size:,} dimensions.", param="dimensions")
-        elif not runner.source.metadata.labels:
+        elif not session.source.metadata.labels:
             raise ApiError(400, f"The model {self.model_id} is not a classifier.", param="model")
 
 
@@ -256,9 +256,9 @@ def _input_texts(body: TextsBody) -> list[str]:
     return texts
 
 
-def _check_characters(runner: Runner, num_characters: int) -> None:
+def _check_characters(session: InferenceSession, num_characters: int) -> None:
     """Refuses a text so long that it cannot fit in the context, without taking the time to tokenize it."""
-    context_length = runner.source.model.architecture.context
+    context_length = session.source.model.architecture.context
     if num_characters > MOST_CHARACTERS_PER_TOKEN * context_length:
         message = f"The input is far longer than the model's context of {context_length:,} tokens."
         raise ApiError(400, message, "context_length_exceeded")

@@ -37,7 +37,7 @@ class _Endpoints:
         self._started_at = int(time.time())
 
     async def list_models(self, _: Request) -> Response:
-        models = [responses.model_object(model_id, self._started_at) for model_id in self._worker.runners]
+        models = [responses.model_object(model_id, self._started_at) for model_id in self._worker.sessions]
         return JSONResponse({"object": "list", "data": models})
 
     async def retrieve_model(self, request: Request) -> Response:

@@ -11,7 +11,7 @@ import uvicorn
 
 from macft.errors import MacftError, first_line
 from macft.inference.loading import load_engine
-from macft.inference.runner import Runner
+from macft.inference.session import InferenceSession
 from macft.json_types import JsonObject
 from macft.notices import say
 from macft.recipe import Machine
@@ -36,13 +36,13 @@ def serve(
             named_sources = [sources[BASE_ID]]
 
         with closing(load_engine(named_sources[0], machine, named_sources[1:])) as engine:
-            # A plain model has two ids, its folder's name and `base`, which share one runner.
-            runners_by_source = {
-                id(source): Runner(source, machine, data_settings, engine) for source in sources.values()
+            # A plain model has two ids, its folder's name and `base`, which share one session.
+            sessions_by_source = {
+                id(source): InferenceSession(source, machine, data_settings, engine) for source in sources.values()
             }
-            runners = {model_id: runners_by_source[id(source)] for model_id, source in sources.items()}
+            sessions = {model_id: sessions_by_source[id(source)] for model_id, source in sources.items()}
             has_lm_head = any(source.has_lm_head for source in named_sources)
-            worker = Worker(engine, runners, has_lm_head=has_lm_head)
+            worker = Worker(engine, sessions, has_lm_head=has_lm_head)
 
             address, bound_port = listener.getsockname()[:2]
             app = Guard(make_app(worker), api_key, is_loopback(address))

@@ -3,18 +3,16 @@
 import queue
 import time
 import traceback
-import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from itertools import islice
 
 from macft.backends import host_memory
 from macft.errors import MacftError
-from macft.inference.generation import Generator
+from macft.inference.generation.generator import Generator
 from macft.inference.model import Model
-from macft.inference.runner import Runner
+from macft.inference.session import InferenceSession
 from macft.notices import notice, quiet
 from macft.planning.kv_cache import KvCacheBudget
 from macft.runtime.engine import Engine
@@ -35,27 +33,28 @@ _SECONDS_BETWEEN_MEMORY_RELEASES = 2
 class Worker:
     """Runs the jobs that the HTTP thread submits. Only `check_model_id` and `submit` may be called from that thread."""
 
-    def __init__(self, engine: Engine, runners: dict[str, Runner], *, has_lm_head: bool) -> None:
-        """`runners` are by model id, and all use `engine`. `has_lm_head` says if that has loaded the output head."""
-        self.runners = runners
+    def __init__(self, engine: Engine, sessions: dict[str, InferenceSession], *, has_lm_head: bool) -> None:
+        """`sessions` are by model id, and all use `engine`. `has_lm_head` says if that has loaded the output head."""
+        self.sessions = sessions
         self._engine = engine
         self._submitted: queue.SimpleQueue[AnyJob] = queue.SimpleQueue()
         self._memory_released_at = time.monotonic()
 
-        self._generating_runners = {runner for runner in runners.values() if has_lm_head and runner.source.has_lm_head}
-        self._generators = {runner: self._new_generator() for runner in self._generating_runners}
-        self._generation_jobs: dict[Runner, list[GenerationJob]] = {runner: [] for runner in self._generating_runners}
+        self._generating_sessions = {
+            session for session in sessions.values() if has_lm_head and session.source.has_lm_head
+        }
+        self._generators = {session: self._new_generator() for session in self._generating_sessions}
+        self._generation_jobs: dict[InferenceSession, list[GenerationJob]] = {
+            session: [] for session in self._generating_sessions
+        }
         self._texts_jobs: list[TextsJob] = []
-
-        # Running out of memory lowers these settings, and `_restore_settings` brings them back.
-        self._initial_runtime = engine.runtime
-        self._initial_model_runner = weakref.ref(engine.backend)
-        self._initial_max_rows = max((generator.room.max_rows for generator in self._generators.values()), default=0)
 
     def check_model_id(self, model_id: str) -> None:
         """Refuses an unknown id. An id is only ever looked up here, so a request cannot name a path."""
-        if model_id not in self.runners:
-            raise ApiError(404, f"Unknown model. The models are {', '.join(self.runners)}.", "model_not_found", "model")
+        if model_id not in self.sessions:
+            raise ApiError(
+                404, f"Unknown model. The models are {', '.join(self.sessions)}.", "model_not_found", "model"
+            )
 
     def submit(self, job: AnyJob) -> None:
         """Queues a job for the next turn."""
@@ -74,29 +73,24 @@ class Worker:
 
         self._process_texts()
 
-        busy_runners = [runner for runner, jobs in self._generation_jobs.items() if jobs]
-        num_steps = _DECODING_STEPS_PER_TURN if len(busy_runners) > 1 else 1
-        for runner in busy_runners:
+        busy_sessions = [session for session, jobs in self._generation_jobs.items() if jobs]
+        num_steps = _DECODING_STEPS_PER_TURN if len(busy_sessions) > 1 else 1
+        for session in busy_sessions:
             for _ in range(num_steps):
-                self._decoding_step(runner)
+                self._decoding_step(session)
 
     def _release_memory_if_due(self) -> None:
         # KV caches of ever different sizes leave buffers in the framework's pool, and fragment the heap.
         if time.monotonic() - self._memory_released_at > _SECONDS_BETWEEN_MEMORY_RELEASES:
-            self._engine.backend.release_memory()
+            self._engine.release_memory()
             host_memory.trim()
             self._memory_released_at = time.monotonic()
 
     def _restore_settings(self) -> None:
         """Undoes the smaller batches that one request forced by running out of memory, so that later ones are fast."""
-        engine = self._engine
         for generator in self._generators.values():
-            generator.room = replace(generator.room, max_rows=self._initial_max_rows)
-        # If the engine had to load the model again, the first settings are no longer for the model that it has.
-        was_reloaded = engine.backend is not self._initial_model_runner()
-        if engine.runtime != self._initial_runtime and not was_reloaded:
-            engine.runtime = self._initial_runtime
-            engine.backend.configure(self._initial_runtime)
+            generator.restore_batch_size()
+        self._engine.restore_initial_runtime()
 
     def _take_submitted(self, *, wait: bool) -> list[AnyJob]:
         jobs = []
@@ -108,40 +102,40 @@ class Worker:
 
     def _begin(self, job: AnyJob) -> None:
         """Checks a new job, and adds it to those in progress."""
-        runner = self.runners[job.model_id]
+        session = self.sessions[job.model_id]
         with _errors_fail_jobs([job], status=400), quiet(True):
             if isinstance(job, TextsJob):
-                job.begin(runner)
+                job.begin(session)
                 self._texts_jobs.append(job)
                 return
-            if runner not in self._generating_runners:
+            if session not in self._generating_sessions:
                 message = f"The model {job.model_id} cannot generate text. Use it to classify or embed."
                 raise ApiError(400, message, param="model")
-            job.begin(runner)
-            generator = self._generators[runner]
-            _check_prompts_fit(job, generator.room)
+            job.begin(session)
+            generator = self._generators[session]
+            _check_prompts_fit(job, generator.cache_budget)
             for completion in job.completions:
                 generator.add(completion)
-            self._generation_jobs[runner].append(job)
+            self._generation_jobs[session].append(job)
 
     def _process_texts(self) -> None:
         """Runs one batch for each model that has texts to embed, and one for each that has texts to classify."""
-        groups: dict[tuple[Runner, bool], list[TextsJob]] = defaultdict(list)
+        groups: dict[tuple[InferenceSession, bool], list[TextsJob]] = defaultdict(list)
         for job in self._texts_jobs:
             if not job.is_abandoned:
-                groups[self.runners[job.model_id], job.is_embedding].append(job)
+                groups[self.sessions[job.model_id], job.is_embedding].append(job)
         self._texts_jobs = []  # Each job that is still unfinished after its batch comes back.
-        for (runner, is_embedding), jobs in groups.items():
+        for (session, is_embedding), jobs in groups.items():
             with _errors_fail_jobs(jobs, status=500), quiet(True):
-                self._process_texts_batch(runner, jobs, is_embedding=is_embedding)
+                self._process_texts_batch(session, jobs, is_embedding=is_embedding)
 
-    def _process_texts_batch(self, runner: Runner, jobs: list[TextsJob], *, is_embedding: bool) -> None:
+    def _process_texts_batch(self, session: InferenceSession, jobs: list[TextsJob], *, is_embedding: bool) -> None:
         texts_per_job = max(1, _TEXTS_PER_TURN // len(jobs))
         texts_by_job = [job.next_texts(texts_per_job) for job in jobs]
         batch = [text for texts in texts_by_job for text in texts]
 
-        self._engine.use(runner.source.adapter)
-        model = Model(runner)
+        self._engine.use_adapter(session.source.adapter)
+        model = Model(session)
         results: Iterable[TextResult] = model.embed(batch) if is_embedding else model.predict(batch)
 
         remaining_results = iter(results)
@@ -152,34 +146,34 @@ class Worker:
             else:
                 job.publish(job.results, is_last=True)
 
-    def _decoding_step(self, runner: Runner) -> None:
+    def _decoding_step(self, session: InferenceSession) -> None:
         """Takes one step of continuous batching for all of a model's generation jobs."""
         jobs = []
-        for job in self._generation_jobs[runner]:
+        for job in self._generation_jobs[session]:
             if job.is_abandoned:
                 job.cancel()
             else:
                 jobs.append(job)
-        self._generation_jobs[runner] = []  # Each job that is still unfinished after the step comes back.
+        self._generation_jobs[session] = []  # Each job that is still unfinished after the step comes back.
 
         advanced_completions = None
         with _errors_fail_jobs(jobs, status=500):
-            self._engine.use(runner.source.adapter)
-            advanced_completions = set(self._generators[runner].step())
+            self._engine.use_adapter(session.source.adapter)
+            advanced_completions = set(self._generators[session].step())
         if advanced_completions is None:  # The step failed, and may have left the generator's caches in any state.
-            self._generators[runner] = self._new_generator()
+            self._generators[session] = self._new_generator()
             return
 
         for job in jobs:
             with _errors_fail_jobs([job], status=500):
                 has_advanced = not advanced_completions.isdisjoint(job.completions)
-                is_done = has_advanced and job.advance(runner)
+                is_done = has_advanced and job.advance(session)
                 if not is_done:
-                    self._generation_jobs[runner].append(job)
+                    self._generation_jobs[session].append(job)
 
     def _new_generator(self) -> Generator:
         """Returns a generator with one model's equal share of the memory for KV caches."""
-        return Generator(self._engine, 1 / len(self._generating_runners))
+        return Generator(self._engine, 1 / len(self._generating_sessions))
 
 
 def _check_prompts_fit(job: GenerationJob, cache_budget: KvCacheBudget) -> None:

@@ -51,7 +51,7 @@ def save_final_model(run: TrainingRun, best_validation: ValidationResult | None)
     metadata = replace(metadata, metrics=_finite_metrics(run.state.loss, validation))
 
     # Only a report with sample answers changes the weights again, and it needs the whole model in memory.
-    weights = engine.state("weights", copy=engine.is_whole)
+    weights = engine.state_dict("weights", copy=engine.holds_whole_model)
     if run.folder is None:
         return None
     adapter = replace(run.source.adapter, tensors=weights)
@@ -85,7 +85,7 @@ def _step_to_keep_after_divergence(run: TrainingRun) -> int:
     state = run.state
     # An extended run never goes back past the result that it had.
     earlier_results = run.folder.steps_kept_before_extensions if run.folder else []
-    earlier_results = broadcast(run.engine.group, earlier_results)
+    earlier_results = broadcast(run.engine.process_group, earlier_results)
     if run.valid_examples is None:
         return max([state.last_good_step, *earlier_results])
 
@@ -110,12 +110,12 @@ def _restore_weights(run: TrainingRun, step: int) -> bool:
         except MacftError as error:
             notice(f"The best checkpoint is lost ({error}). Keeping the last one.")
             is_readable = False
-    if not broadcast(engine.group, is_readable):
+    if not broadcast(engine.process_group, is_readable):
         return False
 
     # Every rank must take the tensors in the same order.
     sorted_weights = dict(sorted(weights.items()))
-    engine.backend.load_state_dict("weights", broadcast_tensors(engine.group, sorted_weights))
+    engine.load_state_dict("weights", broadcast_tensors(engine.process_group, sorted_weights))
     if not run.state.divergence:
         best_by = run.recipe.train.best_by
         superlative = "lowest" if best_by == "loss" else "best"

@@ -1,17 +1,13 @@
-"""The forward and backward pass of one step: gradient accumulation over micro-batches and ranks, and loss scaling."""
+"""The forward and backward pass of one step on all ranks, with loss scaling in float16."""
 
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
 from macft.backends.process_group import ProcessGroup, broadcast
-from macft.data.batching.batches import MicroBatch
-from macft.runtime.engine import OutOfMemory
+from macft.runtime.engine import LocalBatch, OutOfMemory
 from macft.tasks.task import StepBatch
-from macft.training.frozen_layer_cache import FrozenLayerCache
-from macft.training.interrupts import Interrupts
 from macft.training.rollouts import step_batch
 from macft.training.training_run import TrainingRun
 
@@ -60,25 +56,14 @@ class _StepOutcome:
         )
 
 
-class _MicroBatchKey(NamedTuple):
-    """All that a micro-batch depends on, so that a prefetched one is used only if it would be built the same way."""
-
-    step: int
-    step_size: int
-    indices: tuple[int, ...]
-    upcasts: bool
-
-
 class GradientAccumulator:
     """Leaves a step's gradient in the backend, summed over all micro-batches and ranks."""
 
-    def __init__(self, run: TrainingRun, interrupts: Interrupts) -> None:
+    def __init__(self, run: TrainingRun) -> None:
         self._run = run
         self._engine = run.engine
         self._state = run.state
-        self._interrupts = interrupts
-        self._frozen_layer_cache = FrozenLayerCache(run.engine, run.train_examples, run.setup.order, run.task.shift)
-        self._prefetched: dict[_MicroBatchKey, MicroBatch] = {}
+        self._interrupts = run.interrupts
 
     def forward_backward(self, step: int, batch: StepBatch) -> Gradient:
         """Computes the gradient of a step.
@@ -98,18 +83,20 @@ class GradientAccumulator:
             if lower_scale_may_help:
                 self._state.loss_scale = loss_scale / 2
                 self._state.updates_at_this_scale = 0
-            elif not self._engine.upcast_together():
+            elif not self._engine.upcast_on_all_ranks():
                 return gradient
-            self._engine.backend.zero_grad()
+            self._engine.model_runner.zero_grad()
 
     def _accumulate_on_all_ranks(self, step: int, batch: StepBatch, loss_scale: float) -> dict[str, float]:
         """Accumulates this rank's share of the step, and returns the totals of all the ranks."""
-        local_indices = self._engine.my_part(batch.examples, batch.indices)
+        local_batch = self._local_batch(step, batch)
+        next_batch = None
+        if self._engine.is_asynchronous and not self._run.task.step_runs_model:
+            next_batch = self._local_batch(step + 1, step_batch(self._run, step + 1))
         totals: dict[str, float] = {}
         memory_error = None
         try:
-            # `guarded` repeats the work with settings that need less memory, for as long as there are any.
-            totals = self._engine.guarded(lambda: self._accumulate(step, batch, local_indices, loss_scale))
+            totals = self._engine.compute_gradient(local_batch, loss_scale, next_batch)
         except OutOfMemory as error:
             memory_error = error
 
@@ -119,7 +106,7 @@ class GradientAccumulator:
             out_of_memory=memory_error is not None,
             interrupted=self._interrupts.is_requested,
         )
-        outcome = local.all_reduce(self._engine.group)
+        outcome = local.all_reduce(self._engine.process_group)
         if memory_error:
             raise memory_error
         if outcome.out_of_memory:
@@ -127,49 +114,15 @@ class GradientAccumulator:
         self._interrupts.all_ranks_should_stop = outcome.interrupted
         return outcome.totals
 
-    def _accumulate(self, step: int, batch: StepBatch, indices: list[int], loss_scale: float) -> dict[str, float]:
-        """Adds the gradient of these examples, one micro-batch at a time, and returns their totals."""
+    def _local_batch(self, step: int, batch: StepBatch) -> LocalBatch:
+        indices = self._engine.local_indices(batch.examples, batch.indices)
+        return LocalBatch(batch, indices, self._dropout_seed(step))
 
-        def get_micro_batch(micro_batch_indices: list[int]) -> MicroBatch:
-            key = self._micro_batch_key(step, batch, micro_batch_indices)
-            if key in self._prefetched:
-                return self._prefetched.pop(key)
-            return self._build_micro_batch(step, batch, micro_batch_indices)
-
-        engine = self._engine
-        indices_by_micro_batch = self._split_into_micro_batches(batch, indices)
-        engine.accumulate(
-            batch.examples, indices_by_micro_batch, get_micro_batch, loss_scale, self._frozen_layer_cache.outputs_for
-        )
-        device_is_still_busy = engine.device.kind in ("cuda", "mps")
-        if device_is_still_busy and not self._run.task.step_runs_model:
-            self._prefetch(step + 1)
-        return engine.backend.loss_totals()
-
-    def _split_into_micro_batches(self, batch: StepBatch, indices: list[int]) -> list[list[int]]:
-        batcher = self._engine.batcher(batch.task.shift)
-        return batcher.split(batch.examples, indices, self._engine.runtime.micro_batch_tokens)
-
-    def _build_micro_batch(self, step: int, batch: StepBatch, indices: list[int]) -> MicroBatch:
+    def _dropout_seed(self, step: int) -> int | None:
         recipe = self._run.recipe
-        dropout_seed = None
-        if recipe.lora.dropout:
-            dropout_seed = (recipe.seed << 32) | step
-        return self._engine.training_batch(batch.task, batch.examples, indices, batch.indices, dropout_seed)
-
-    def _prefetch(self, step: int) -> None:
-        """Builds a step's first micro-batch on the host, while the device is still busy with the step before."""
-        batch = step_batch(self._run, step)
-        local_indices = self._engine.my_part(batch.examples, batch.indices)
-        indices_by_micro_batch = self._split_into_micro_batches(batch, local_indices)
-        self._prefetched = {}
-        if indices_by_micro_batch:
-            indices = indices_by_micro_batch[0]
-            key = self._micro_batch_key(step, batch, indices)
-            self._prefetched[key] = self._build_micro_batch(step, batch, indices)
-
-    def _micro_batch_key(self, step: int, batch: StepBatch, indices: list[int]) -> _MicroBatchKey:
-        return _MicroBatchKey(step, len(batch.indices), tuple(indices), self._engine.device.upcasts)
+        if not recipe.lora.dropout:
+            return None
+        return (recipe.seed << 32) | step
 
     @property
     def _uses_loss_scaling(self) -> bool:
@@ -190,7 +143,7 @@ class GradientAccumulator:
         next_step = self._state.step + 1
         if engine.is_pipeline_parallel:
             # Every stage must run the same one.
-            indices = broadcast(engine.group, run.plan.largest_batch)
+            indices = broadcast(engine.process_group, run.plan.largest_batch)
         elif run.plan.footprint.total < _SURE_TO_FIT * engine.device.budget:
             return
         else:
@@ -204,5 +157,5 @@ class GradientAccumulator:
         else:
             examples = run.train_examples
         batch = StepBatch(run.task, examples, indices)
-        engine.guarded(lambda: self._accumulate(next_step, batch, indices, loss_scale=1.0))
-        engine.backend.zero_grad()
+        engine.compute_gradient(LocalBatch(batch, indices, self._dropout_seed(next_step)))
+        engine.zero_grad()

@@ -39,6 +39,8 @@ class Interrupts:
             return
         for number, handler in self._previous_handlers.items():
             signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        # The engine goes on checking, and must not stop what follows the block for a signal that came too late.
+        self.is_requested = False
 
     def raise_if_requested(self) -> None:
         if self.is_requested:

@@ -56,9 +56,9 @@ def _stored_scores(setup: Setup, engine: Engine, folder: RunFolder | None, reach
         if stored and stored["train"][reached].all():
             scores = {name: stored[name] for name in split_names}
 
-    shapes = broadcast(engine.group, {name: values.shape for name, values in scores.items()})
+    shapes = broadcast(engine.process_group, {name: values.shape for name, values in scores.items()})
     if not shapes:
         return None
     if not scores:
         scores = {name: np.zeros(shape, np.float32) for name, shape in shapes.items()}
-    return broadcast_tensors(engine.group, scores)
+    return broadcast_tensors(engine.process_group, scores)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from macft.backends.decoding.sampling import Sampling
-from macft.data.batching.objectives import Objective
 from macft.data.examples import ExampleBuilder, Examples, Tokens
-from macft.inference.answers import Answer, in_order
-from macft.inference.scoring import agreed, as_attempt
+from macft.inference.evaluation.scoring import as_attempt, scorer_failures_shared
+from macft.inference.generation.completions import TextCompletion
+from macft.inference.generation.generator import generate_in_order
 from macft.runtime.engine import Engine
 from macft.tasks.common.loss_positions import target_tokens
 from macft.tasks.scoring.generation_prompts import Question, question_of
@@ -50,7 +50,7 @@ class _TrainerStepContext:
         run = self.run
         tokenizer = run.source.model.tokenizer
         questions = [question_of(run.train_examples, index, tokenizer, run.setup.source_rows) for index in indices]
-        table = run.engine.group.all_reduce(self._sample_local_share(indices, questions))
+        table = run.engine.process_group.all_reduce(self._sample_local_share(indices, questions))
 
         builder = ExampleBuilder()
         for index, question, group in zip(indices, questions, table):
@@ -72,16 +72,16 @@ class _TrainerStepContext:
         """Returns the table of completions, (prompts, group_size, columns), with zeros for other ranks' prompts."""
         run = self.run
         settings = run.recipe.train
-        process_group = run.engine.group
+        process_group = run.engine.process_group
         local_prompts = range(process_group.rank, len(indices), process_group.size)
         slots = [(prompt, sample) for prompt in local_prompts for sample in range(settings.group_size)]
 
-        with agreed(process_group):
+        with scorer_failures_shared(process_group):
             requests = (self._start_completion(questions[prompt], indices[prompt], sample) for prompt, sample in slots)
-            completions = list(in_order(run.engine, requests))
+            completions = list(generate_in_order(run.engine, requests))
             attempts = []
             for (prompt, _), completion in zip(slots, completions):
-                attempts.append(as_attempt(run.runner, questions[prompt], completion))
+                attempts.append(as_attempt(run.inference_session, questions[prompt], completion))
             progress = TrainingProgress(self.step - 1, run.setup.steps)
             rewards = run.scorers["reward"].scores(attempts, progress)
 
@@ -96,27 +96,24 @@ class _TrainerStepContext:
             row[_FIRST_TOKEN : _FIRST_TOKEN + length] = attempt.token_ids
         return table
 
-    def _start_completion(self, question: Question, index: int, sample: int) -> Answer:
+    def _start_completion(self, question: Question, index: int, sample: int) -> TextCompletion:
         """Seeds a completion by the step, the example and its place in the group, so that a resume repeats it."""
         recipe = self.run.recipe
         entropy = np.random.SeedSequence([recipe.seed, self.step, index, sample])
         seed = int(entropy.generate_state(1, np.uint64)[0])
         sampling = Sampling(recipe.train.max_new_tokens, recipe.train.temperature, seed)
-        return self.run.runner.answer(question.prompt, sampling)
+        return self.run.inference_session.new_completion(question.prompt, sampling)
 
 
 def token_log_probs(engine: Engine, task: Task, examples: Examples) -> dict[int, np.ndarray]:
     """Returns, for each of this rank's examples, the log-probabilities of its targets: (loss_positions,)."""
-    local_indices = engine.my_part(examples, range(len(examples)))
-
-    def objective(indices: list[int], size: int) -> Objective:
-        return task.objective(examples, indices, indices, size)
+    local_indices = engine.local_indices(examples, range(len(examples)))
 
     def compute() -> dict[int, np.ndarray]:
         log_probs_by_example: dict[int, np.ndarray] = {}
-        for indices, log_probs in engine.outputs(examples, local_indices, task.shift, "score", objective):
+        for indices, log_probs in engine.task_outputs(task, examples, local_indices):
             ends = np.cumsum([len(tokens) for tokens in target_tokens(examples, indices)])
             log_probs_by_example.update(zip(indices, np.split(log_probs, ends[:-1])))
         return log_probs_by_example
 
-    return engine.guarded(compute)
+    return engine.retry_on_oom(compute)

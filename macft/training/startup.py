@@ -20,8 +20,8 @@ from macft.data.examples import Examples
 from macft.data.reading.rows import RowError
 from macft.errors import MacftError
 from macft.files import require_space
-from macft.inference.runner import Runner
-from macft.inference.scoring import questions_to_score
+from macft.inference.evaluation.scoring import questions_to_score
+from macft.inference.session import InferenceSession
 from macft.json_types import JsonObject
 from macft.models.identity import BaseRecord, base_change, base_record
 from macft.models.weights.tensor_files import write_tensors
@@ -37,10 +37,12 @@ from macft.runs.migrations import SetupRules
 from macft.runs.resume_check import check_same_run
 from macft.runs.trainer_state import TrainerState
 from macft.runtime.engine import Engine
+from macft.runtime.frozen_layer_cache import FrozenLayerCache
 from macft.tasks.datasets.stored_rows import save_rows
 from macft.tasks.scoring.generation_prompts import Question
 from macft.tasks.scoring.scorers import Scorer, open_scorer
 from macft.training import preflight
+from macft.training.interrupts import Interrupts
 from macft.training.reference_scores import with_reference_scores
 from macft.training.setup import Setup, SetupCache, set_up
 from macft.training.training_run import TrainingRun
@@ -120,7 +122,8 @@ def start_run(
         load_spec = LoadSpec(
             weights, adapter, plan.device, plan.workload.has_lm_head, recipe.lora.dropout, plan.placement
         )
-        engine = _load_engine(load_spec, plan, process_group)
+        interrupts = Interrupts()
+        engine = _load_engine(load_spec, setup, plan, process_group, interrupts)
         stack.callback(engine.close)
         if folder:
             stored_recipe = _with_planned_machine_settings(setup.recipe, plan)
@@ -137,6 +140,7 @@ def start_run(
             setup=setup,
             plan=plan,
             engine=engine,
+            interrupts=interrupts,
             folder=folder,
             source=source,
             state=state,
@@ -249,15 +253,22 @@ def _validation_questions(setup: Setup, scorers: dict[str, Scorer]) -> dict[str,
         return {}
     # The rows are read now even if no scorer needs them, since the files may change while the model is downloaded.
     rows = setup.source_rows
-    # This runner only decodes text, and never loads the model.
-    runner = Runner(_as_source(setup, setup.start, None), setup.recipe.machine, {})
-    return {name: questions_to_score(runner, valid, rows, scorer) for name, scorer in scorers.items()}
+    # This session only decodes text, and never loads the model.
+    session = InferenceSession(_as_source(setup, setup.start, None), setup.recipe.machine, {})
+    return {name: questions_to_score(session, valid, rows, scorer) for name, scorer in scorers.items()}
 
 
 # Loading the model.
 
 
-def _load_engine(load_spec: LoadSpec, plan: Plan, process_group: ProcessGroup) -> Engine:
+def _load_engine(
+    load_spec: LoadSpec, setup: Setup, plan: Plan, process_group: ProcessGroup, interrupts: Interrupts
+) -> Engine:
+    def check_interrupt() -> None:
+        # One process can stop between micro-batches. Several must agree, which they do once in each step.
+        if process_group.size == 1:
+            interrupts.raise_if_requested()
+
     # Rank 0 quantizes the weights first, so that the others can read them from its cache. A broadcast is the barrier.
     first_rank_goes_first = bool(load_spec.weights.bits) and not plan.workload.is_pipeline_parallel
     if first_rank_goes_first and process_group.rank > 0:
@@ -270,6 +281,8 @@ def _load_engine(load_spec: LoadSpec, plan: Plan, process_group: ProcessGroup) -
         spare_bytes=free_bytes_between_steps(plan),
         scoring_tokens=plan.largest_tokens,
         kept_state=checkpoints.STATE_PARTS,
+        frozen_layer_cache=FrozenLayerCache(setup.dataset.train, setup.order),
+        check_interrupt=check_interrupt,
     )
     if first_rank_goes_first and process_group.rank == 0:
         broadcast(process_group, None)
@@ -292,8 +305,8 @@ def _initialize_classifier_head(setup: Setup, adapter: Adapter, engine: Engine) 
     initial_head = task.initial_head(head, output_layer, examples, lambda: _mean_hidden_state(examples, engine))
     if initial_head is head:
         return adapter
-    initial_head = broadcast_tensors(engine.group, initial_head)
-    engine.backend.load_state_dict("weights", adapter.tensors | initial_head)
+    initial_head = broadcast_tensors(engine.process_group, initial_head)
+    engine.load_state_dict("weights", adapter.tensors | initial_head)
     return adapter.with_head(initial_head)
 
 
@@ -302,19 +315,19 @@ def _mean_hidden_state(examples: Examples, engine: Engine) -> np.ndarray:
     evenly_spaced = np.linspace(0, len(examples) - 1, _EXAMPLES_IN_MEAN_HIDDEN_STATE).astype(int)
     indices = np.unique(evenly_spaced).tolist()
     # In data parallelism every rank computes the mean. In a pipeline, only the last stage has hidden states.
-    contributing_ranks = 1 if engine.is_pipeline_parallel else engine.group.size
+    contributing_ranks = 1 if engine.is_pipeline_parallel else engine.process_group.size
 
     def local_mean() -> np.ndarray:
-        hidden_states = [hidden for _, hidden in engine.outputs(examples, indices, 0, "hidden")]
+        hidden_states = [hidden for _, hidden in engine.hidden_states(examples, indices)]
         if not hidden_states:
             return np.zeros(engine.architecture.hidden_size, np.float32)
         return np.concatenate(hidden_states).mean(axis=0)
 
     def mean_over_ranks() -> np.ndarray:
-        total = engine.group.all_reduce(engine.guarded(local_mean))
+        total = engine.process_group.all_reduce(engine.retry_on_oom(local_mean))
         return total / np.float32(contributing_ranks)
 
-    return engine.in_range(mean_over_ranks)
+    return engine.retry_on_overflow(mean_over_ranks)
 
 
 def _resume_from_checkpoint(engine: Engine, folder: RunFolder | None, adapter: Adapter) -> TrainerState:
@@ -330,7 +343,7 @@ def _resume_from_checkpoint(engine: Engine, folder: RunFolder | None, adapter: A
             saved_state.evaluations_since_best = 0
             saved_state.first_loss = None
         state_json = saved_state.to_json()
-    state_json = broadcast(engine.group, state_json)
+    state_json = broadcast(engine.process_group, state_json)
     state = TrainerState.from_json(state_json)
 
     if state_json:
@@ -341,8 +354,8 @@ def _resume_from_checkpoint(engine: Engine, folder: RunFolder | None, adapter: A
         for part in checkpoints.STATE_PARTS:
             # The other ranks give only the shapes.
             tensors = checkpoint.take(part) if checkpoint else adapter.tensors
-            tensors = broadcast_tensors(engine.group, tensors)
-            engine.backend.load_state_dict(part, tensors)
+            tensors = broadcast_tensors(engine.process_group, tensors)
+            engine.load_state_dict(part, tensors)
             del tensors
     if folder:
         folder.truncate_log(state.step, state.evaluated_step)

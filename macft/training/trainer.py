@@ -16,7 +16,7 @@ from macft.tasks.task import StepBatch
 from macft.training.assessment import sampling_warnings
 from macft.training.divergence import find_divergence
 from macft.training.gradients import Gradient, GradientAccumulator
-from macft.training.interrupts import Interrupted, Interrupts
+from macft.training.interrupts import Interrupted
 from macft.training.rollouts import step_batch
 from macft.training.schedule import learning_rate
 from macft.training.training_run import TrainingRun
@@ -44,8 +44,7 @@ class Trainer:
         """The evaluation of `state.best_step`, unless the run was resumed after that step."""
 
         self._callbacks = callbacks
-        self._interrupts = Interrupts()
-        self._gradients = GradientAccumulator(run, self._interrupts)
+        self._gradients = GradientAccumulator(run)
         self._last_saved_step = run.state.step
         self._last_save_time = time.monotonic()
         checkpoint_bytes = _CHECKPOINT_BYTES_PER_PARAMETER * run.plan.workload.trained_parameters
@@ -53,17 +52,12 @@ class Trainer:
 
     def train(self) -> None:
         """Runs the training loop. If Ctrl-C or a recoverable failure stops it, a checkpoint is saved first."""
-        with self._interrupts:
-            # One process can stop between micro-batches. Several must agree, which they do once in each step.
-            if self.engine.group.size == 1:
-                self.engine.between_batches = self._interrupts.raise_if_requested
+        with self.run.interrupts:
             try:
                 self._training_loop()
             except (Interrupted, OutOfMemory, LostRank, DiskError, ScorerFailed) as error:
                 self._save_before_stopping(error)
                 raise
-            finally:
-                self.engine.between_batches = lambda: None
 
     def _training_loop(self) -> None:
         if not self._is_finished:
@@ -78,7 +72,7 @@ class Trainer:
             self._log(metrics)
             self._maybe_warn_about_sampling()
             self.state.divergence = find_divergence(self.run, metrics["loss"])
-            if self._interrupts.all_ranks_should_stop:
+            if self.run.interrupts.all_ranks_should_stop:
                 raise Interrupted
             self._maybe_evaluate_and_save()
 
@@ -119,7 +113,7 @@ class Trainer:
             "learning_rate": rate,
             "tokens": sum(tokens_by_rank),
             "seconds": time.perf_counter() - start_time,
-            "peak_memory_bytes": self.engine.take_peak(),
+            "peak_memory_bytes": self.engine.take_peak_memory(),
             **gradient.totals,
             **batch.metrics,
         }
@@ -135,7 +129,7 @@ class Trainer:
             clip_factor = min(1.0, self.settings.max_grad_norm / (gradient.norm + 1e-6))
         gradient_scale = clip_factor / gradient.loss_scale
         update = OptimizerStep(rate, self.settings.weight_decay, gradient_scale, self.state.updates + 1)
-        self.engine.backend.optimizer_step(update)
+        self.engine.optimizer_step(update)
 
         self.state.updates += 1
         self.state.loss = gradient.loss
@@ -143,7 +137,7 @@ class Trainer:
         self._gradients.update_loss_scale()
 
     def _skip_update(self, step: int) -> None:
-        self.engine.backend.zero_grad()
+        self.engine.zero_grad()
         self.state.skipped_in_a_row += 1
         notice(f"Step {step} gave a loss or gradient that is not finite. Its update is skipped.")
 
@@ -155,7 +149,7 @@ class Trainer:
             indices = list(range(len(batch.examples)))
         if self.engine.is_pipeline_parallel:
             return [sum(batch.examples.token_counts(indices))]
-        indices_by_rank = self.engine.parts_by_rank(batch.examples, indices)
+        indices_by_rank = self.engine.indices_by_rank(batch.examples, indices)
         return [sum(batch.examples.token_counts(rank_indices)) for rank_indices in indices_by_rank]
 
     def _maybe_warn_about_sampling(self) -> None:
@@ -196,7 +190,7 @@ class Trainer:
         is_due = is_evaluation_step or seconds_since_save > self._seconds_between_saves
         if self.engine.is_pipeline_parallel:
             # Every stage takes part in saving, so they all go by rank 0's clock.
-            return broadcast(self.engine.group, is_due)
+            return broadcast(self.engine.process_group, is_due)
         return is_due
 
     def evaluate(self) -> None:
@@ -205,7 +199,7 @@ class Trainer:
         best_by = self.settings.best_by
         start_time = time.perf_counter()
         # The peak so far, of loading and of the trial micro-batch, is reported with the next training step.
-        peak_before = self.engine.take_peak()
+        peak_before = self.engine.take_peak_memory()
         validation = validate(self.run)
 
         state.evaluated_step = state.step
@@ -222,7 +216,7 @@ class Trainer:
             "step": state.step,
             **validation.metrics,
             "valid_seconds": time.perf_counter() - start_time,
-            "valid_peak_memory_bytes": self.engine.take_peak(peak_before),
+            "valid_peak_memory_bytes": self.engine.take_peak_memory(peak_before),
         }
         self._log(line)
         is_out_of_patience = self._is_finished and state.step < self.run.setup.steps and not state.divergence
@@ -243,7 +237,7 @@ class Trainer:
         tensors_by_part = {}
         if run.folder or self.engine.is_pipeline_parallel:
             for part in checkpoints.STATE_PARTS:
-                tensors_by_part[part] = self.engine.state(part, copy=False)
+                tensors_by_part[part] = self.engine.state_dict(part, copy=False)
         if run.folder:
             checkpoints.save_checkpoint(
                 run.folder.path,

@@ -5,7 +5,7 @@ from functools import cached_property
 
 from macft.adapters.source import Source
 from macft.data.examples import Examples
-from macft.inference.runner import Runner
+from macft.inference.session import InferenceSession
 from macft.planning.planner import Plan
 from macft.recipe import Recipe
 from macft.runs.folder import RunFolder
@@ -14,6 +14,7 @@ from macft.runtime.engine import Engine
 from macft.tasks.scoring.generation_prompts import Question
 from macft.tasks.scoring.scorers import Scorer
 from macft.tasks.task import Task
+from macft.training.interrupts import Interrupts
 from macft.training.setup import Setup
 
 _TRAINING_EXAMPLES_IN_REPORT = 200
@@ -26,6 +27,8 @@ class TrainingRun:
     setup: Setup
     plan: Plan
     engine: Engine
+    interrupts: Interrupts
+    """The trainer installs its signal handlers, and both the trainer and the engine check it."""
     folder: RunFolder | None
     """Only rank 0 has the folder, so the ranks need no shared disk."""
     source: Source
@@ -48,9 +51,9 @@ class TrainingRun:
         return self.setup.dataset.task
 
     @cached_property
-    def runner(self) -> Runner:
+    def inference_session(self) -> InferenceSession:
         """Generates text with the model that is being trained."""
-        return Runner(self.source, self.recipe.machine, {}, self.engine)
+        return InferenceSession(self.source, self.recipe.machine, {}, self.engine)
 
     @property
     def report_examples(self) -> Examples:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from macft.inference.scoring import Scored, agreed, scored_answers
+from macft.inference.evaluation.scoring import ScoredCompletion, score_completions, scorer_failures_shared
 from macft.tasks.metrics.confidence_intervals import LOWER_IS_BETTER, Measure, Measures, mean_with_interval
 from macft.tasks.task import Task, with_intervals
 from macft.training.training_run import TrainingRun
@@ -18,7 +18,7 @@ class ValidationResult:
     """The values, under their names in metrics.jsonl, such as `valid_loss`."""
     measures: Measures
     """The finite ones with their uncertainty, under their plain names, such as `loss`."""
-    completions: list[Scored]
+    completions: list[ScoredCompletion]
     """What this rank generated for the last scorer, if the run has one."""
 
     def is_better_than(self, best_metrics: dict[str, float], best_by: str) -> bool:
@@ -56,7 +56,7 @@ def validate(run: TrainingRun, task: Task | None = None, scores: np.ndarray | No
         metrics = task.metrics(examples, scores)
         measures = with_intervals(task, examples, scores, metrics)
 
-    completions: list[Scored] = []
+    completions: list[ScoredCompletion] = []
     # A model whose outputs are not finite has metrics but no measures, and cannot generate.
     can_generate = bool(measures) or not metrics
     if can_generate:
@@ -68,14 +68,16 @@ def validate(run: TrainingRun, task: Task | None = None, scores: np.ndarray | No
     return ValidationResult(logged_metrics, measures, completions)
 
 
-def _score_completions(run: TrainingRun, name: str) -> tuple[Measure, list[Scored]]:
+def _score_completions(run: TrainingRun, name: str) -> tuple[Measure, list[ScoredCompletion]]:
     """Generates this rank's share of the completions, and returns them with a scorer's mean over all ranks."""
-    process_group = run.engine.group
+    process_group = run.engine.process_group
     questions = run.valid_questions[name]
     local_share = slice(process_group.rank, None, process_group.size)
     max_new_tokens = run.recipe.train.max_new_tokens
-    with agreed(process_group):
-        completions = list(scored_answers(run.runner, questions[local_share], run.scorers[name], max_new_tokens))
+    with scorer_failures_shared(process_group):
+        completions = list(
+            score_completions(run.inference_session, questions[local_share], run.scorers[name], max_new_tokens)
+        )
 
     scores = np.zeros(len(questions), np.float32)
     scores[local_share] = [completion.score for completion in completions]

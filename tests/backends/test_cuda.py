@@ -92,7 +92,7 @@ def test_the_code_around_the_kernels(family, dropout, tiny_model, plain_kernels,
     )
     with oracle.Harness(source, TORCH, 4, dropout) as plain, oracle.Harness(source, TORCH, 4, dropout) as ours:
         ours.batcher = lambda shift, share: replace(plain.batcher(shift), varlen=True)
-        for module in torch.nn.ModuleList(ours.backend._model.blocks).modules():
+        for module in torch.nn.ModuleList(ours.model_runner._model.blocks).modules():
             module.uses_kernel = True
         for examples in varied_examples(labels):
             expected = plain.gradient(task, examples, seed=seed)
@@ -207,10 +207,10 @@ def test_a_step_never_waits_for_the_device(llama):
         batch = batcher.fill(arranged, ours.embeddings, objective)
         torch.cuda.set_sync_debug_mode("error")
         try:
-            ours.backend.forward_backward(batch, 1.0)
+            ours.model_runner.forward_backward(batch, 1.0)
         finally:
             torch.cuda.set_sync_debug_mode("default")
-        assert ours.backend.loss_totals()["loss"] > 0
+        assert ours.model_runner.loss_totals()["loss"] > 0
 
 
 @needs_cuda

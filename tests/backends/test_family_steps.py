@@ -160,7 +160,7 @@ def test_a_classifier_that_transformers_has_no_class_for(family, tiny_model, mac
     run = train(machine, model=tiny_model(family), data__train=samples.labelled(), train__steps=2)
     with macft.load(run, machine=machine) as model:
         actual = model.predict("ocean tides")[0]["scores"]
-        tokens = model._inference.source.model.tokenizer.encode(["ocean tides"])[0]
+        tokens = model._session.source.model.tokenizer.encode(["ocean tides"])[0]
     stock = oracle.stock_model(tiny_model(family))
     stock = peft.PeftModel(
         stock, peft.LoraConfig.from_pretrained(run / "adapter", task_type=None, modules_to_save=None)

@@ -201,12 +201,12 @@ def test_updates_are_torch_adamw(llama, machine):
         for number in range(1, 5):
             gradient = ours.gradient(Supervised(), examples, offload=number > 2)[1]
             norm = np.sqrt(sum(np.square(value).sum() for value in gradient.values()))
-            assert ours.backend.gradient_norm(SingleProcess()) == pytest.approx(norm, rel=1e-5)
+            assert ours.model_runner.gradient_norm(SingleProcess()) == pytest.approx(norm, rel=1e-5)
             for name, value in expected.items():
                 value.grad = torch.tensor(gradient[name]) * 0.5
             optimizer.step()
-            ours.backend.optimizer_step(OptimizerStep(0.01, 0.1, 0.5, number))
-        for name, value in ours.backend.state_dict("weights").items():
+            ours.model_runner.optimizer_step(OptimizerStep(0.01, 0.1, 0.5, number))
+        for name, value in ours.model_runner.state_dict("weights").items():
             np.testing.assert_allclose(value, expected[name].detach().numpy(), atol=1e-6)
 
 
@@ -217,11 +217,11 @@ def test_compiled_functions_take_new_indices_and_stay_few(llama, monkeypatch, ml
         examples = oracle.random_examples()
         expected = plain.gradient(Supervised(), examples)
         oracle.assert_same_gradient(ours.gradient(Supervised(), examples, compile=True, recompute=1), expected)
-        monkeypatch.setattr(ours.backend, "configure", lambda _: None)
+        monkeypatch.setattr(ours.model_runner, "configure", lambda _: None)
         for seed, lengths in enumerate([(31, 40, 9, 22, 31), (40, 31, 22, 31, 9), (70, 9), (150,), (20, 20)]):
             examples = oracle.random_examples(lengths, seed=seed)
             oracle.assert_same_gradient(ours.gradient(Supervised(), examples), plain.gradient(Supervised(), examples))
-        assert len(ours.backend._tape_passes.compiled) == 6
+        assert len(ours.model_runner._tape_passes.compiled) == 6
 
 
 @pytest.mark.slow

@@ -149,7 +149,7 @@ def test_compiled_blocks_take_streamed_weights_by_a_macs_route(family, tiny_mode
 @pytest.mark.slow
 @pytest.mark.parametrize("keeps", [False, True], ids=["from disk", "from host memory"])
 def test_a_device_with_memory_of_its_own_is_sent_each_block(keeps, tiny_model, sliced_head, monkeypatch):
-    from macft.backends.streaming.stream import Stream
+    from macft.backends.streaming.stream import WeightStream
     from macft.backends.torch.buffers import Buffer
 
     case = oracle.random_source(tiny_model(num_hidden_layers=6)), TORCH, Supervised(), oracle.random_examples()
@@ -157,7 +157,7 @@ def test_a_device_with_memory_of_its_own_is_sent_each_block(keeps, tiny_model, s
     keep = (lambda size: np.empty(size, np.uint8)) if keeps else None
     monkeypatch.setattr(
         "macft.backends.torch.model.open_stream",
-        lambda load_spec: Stream(load_spec, lambda size: Buffer(size, "cpu", has_staging=True), keep),
+        lambda load_spec: WeightStream(load_spec, lambda size: Buffer(size, "cpu", has_staging=True), keep),
     )
     assert_identical(staged_gradient(*case, [{"stream": 5}], 4), expected, TORCH)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 import macft
-from macft.inference.generation import Generator
+from macft.inference.generation.generator import Generator
 from tests.support import facts, runs, samples, tiny
 from tests.support.samples import assistant, user
 

@@ -147,7 +147,7 @@ def test_a_classifier_that_peft_made_predicts_the_same(tiny_model, tmp_path):
     stock = peft.get_peft_model(oracle.stock_model(base, labels="abc"), config).eval()
     stock.save_pretrained(tmp_path / "peft")
     model = macft.load("peft")
-    tokens = model._runner.source.model.tokenizer.library("ocean tides").input_ids
+    tokens = model._session.source.model.tokenizer.library("ocean tides").input_ids
     expected = oracle.stock_logits(stock, tokens).softmax(-1).tolist()
     assert list(model.predict("ocean tides")[0]["scores"].values()) == pytest.approx(expected, abs=1e-5)
     assert runs.macft_cli("export", "peft", "--to", "mlx-adapter", "--out", "mlx").refused("no classifier head")

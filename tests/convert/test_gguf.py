@@ -70,7 +70,7 @@ def test_llama_cpp_gives_the_same_tokens_and_answer(family, sentencepiece, chang
 def test_a_tuned_smollm2_in_llama_cpp(tmp_path):
     run = macft.train(macft.recipe_files.load_recipe("quickstart", ["train.steps=8", "data.valid=none"])).output
     model = macft.load(run)
-    tokenizer = model._runner.source.model.tokenizer.library
+    tokenizer = model._session.source.model.tokenizer.library
     question = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(question, add_generation_prompt=True, tokenize=False)
     answer = model.generate(question)

@@ -170,9 +170,9 @@ def test_a_base_model_gets_a_plain_template_which_is_saved(template, train, tmp_
     run = train(model=tiny.make_model(tmp_path / "base", tokenizer=tokenizer))
     assert "Using macft's plain template" in capsys.readouterr().err
     assert (run / "adapter" / "chat_template.jinja").read_text() == SHIPPED["plain"].read_text()
-    runner = macft.load(run)._runner
-    assert runner.source.model.tokenizer.decode(runner.prompt_tokens("Hi")) == "<s>### User:\nHi\n### Assistant:\n"
-    assert runner.template.stops == {2}
+    session = macft.load(run)._session
+    assert session.source.model.tokenizer.decode(session.prompt_tokens("Hi")) == "<s>### User:\nHi\n### Assistant:\n"
+    assert session.template.stops == {2}
 
 
 def test_the_command_stops_at_a_template_that_drops_tool_calls(llama, tmp_path):

@@ -8,7 +8,7 @@ import openpyxl
 import pytest
 
 import macft
-from macft.inference.inputs import read_texts
+from macft.inference.data_files.texts import read_texts
 from macft.recipe import Data
 from tests.support import runs, samples
 from tests.support.runs import essence

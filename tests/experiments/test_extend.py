@@ -79,11 +79,11 @@ def test_a_kill_at_any_rename_leaves_the_old_result_or_the_new_and_the_run_resum
         patch.setattr(os, "rename", snapshot(rename))
         patch.setattr(os, "replace", snapshot(replace))
         macft.train(recipe, overrides=longer, extend=True)
-    old, new = (macft.load(name)._runner.source.adapter.tensors for name in ("short", "run"))
+    old, new = (macft.load(name)._session.source.adapter.tensors for name in ("short", "run"))
     assert not same(old, new)
     assert any(not Path(moment, "adapter").exists() for moment in moments)
     for moment in moments:
-        weights = macft.load(moment)._runner.source.adapter.tensors
+        weights = macft.load(moment)._session.source.adapter.tensors
         assert same(old, weights) or same(new, weights), moment
         macft.train(recipe, overrides=longer | {"output": moment}, extend=True)
         assert same(runs.adapter_of(Path("run")), runs.adapter_of(Path(moment))), moment

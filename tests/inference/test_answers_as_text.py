@@ -7,7 +7,7 @@ from macft.adapters.source import open_source
 from macft.backends.decoding.sampling import Sampling
 from macft.inference.data_files.prompts import read_prompts
 from macft.inference.evaluation.scoring import as_attempt
-from macft.inference.inference_session import InferenceSession
+from macft.inference.session import InferenceSession
 from macft.models.base import open_model
 from macft.recipe import Machine
 from macft.tasks.scoring.generation_prompts import Question
@@ -20,48 +20,48 @@ INSTRUCT = (
 )
 
 
-def written(inference, prompt, text):
+def written(session, prompt, text):
     """The answer of a model that writes this after the prompt."""
-    tokenizer = inference.source.model.tokenizer
-    answer = inference.new_completion(prompt, Sampling())
+    tokenizer = session.source.model.tokenizer
+    answer = session.new_completion(prompt, Sampling())
     for token in [*tokenizer.encode_inside([text])[0], tokenizer.eos]:
         answer.add(token, 1000)
     return answer
 
 
-def inference_for(folder, **data):
+def session_for(folder, **data):
     return InferenceSession(open_source(str(folder)), Machine(), data)
 
 
 def test_an_answer_keeps_its_indent_and_loses_only_the_templates_space(llama, tmp_path):
     code = "    m = n * 2\n    return m"
-    inference = inference_for(llama)
-    assert written(inference, inference.prompt_tokens("Write it."), code).text == code
-    inference = inference_for(tiny.make_model(tmp_path / "spaced", tokenizer=tiny.sentencepiece_tokenizer(INSTRUCT)))
-    assert written(inference, inference.prompt_tokens("Write it."), f" {code}").text == code
+    session = session_for(llama)
+    assert written(session, session.prompt_tokens("Write it."), code).text == code
+    session = session_for(tiny.make_model(tmp_path / "spaced", tokenizer=tiny.sentencepiece_tokenizer(INSTRUCT)))
+    assert written(session, session.prompt_tokens("Write it."), f" {code}").text == code
 
 
 @pytest.mark.parametrize("prompt", ["오늘은 맑습", "sea 🌊", "a é"])
 def test_a_text_that_ends_in_byte_tokens_is_continued(prompt, tmp_path):
-    inference = inference_for(tiny.make_model(tmp_path / "bytes", tokenizer=tiny.sentencepiece_tokenizer()))
-    assert written(inference, inference.prompt_tokens(prompt), "니다. OK").text == "니다. OK"
+    session = session_for(tiny.make_model(tmp_path / "bytes", tokenizer=tiny.sentencepiece_tokenizer()))
+    assert written(session, session.prompt_tokens(prompt), "니다. OK").text == "니다. OK"
 
 
 @pytest.mark.parametrize(
     ("text", "scored"), [("<think>Two twos.</think>\n4", "4"), ("<think>It is 4", ""), ("4 <b>", "4 <b>")]
 )
 def test_reasoning_is_not_scored_although_the_template_has_no_tags_for_it(text, scored, llama):
-    inference = inference_for(llama)
-    question = Question(inference.prompt_tokens("2+2?"), "<think>Sum.</think> 4")
-    attempt = as_attempt(inference, question, written(inference, question.prompt, text))
+    session = session_for(llama)
+    question = Question(session.prompt_tokens("2+2?"), "<think>Sum.</think> 4")
+    attempt = as_attempt(session, question, written(session, question.prompt, text))
     assert (attempt.answer, attempt.expected, attempt.raw_answer) == (scored, "4", text)
 
 
 def test_a_prompt_that_has_begun_its_answer_is_continued_in_generating_too(llama, tmp_path):
-    inference = inference_for(llama)
-    rows = inference.read_rows([{"prompt": [user("6 times 7?"), samples.assistant("Working it out:")]}])
-    (question,) = read_prompts(inference, rows)
-    assert inference.source.model.tokenizer.decode(question.prompt).endswith("<|im_start|>assistant\nWorking it out:")
+    session = session_for(llama)
+    rows = session.read_rows([{"prompt": [user("6 times 7?"), samples.assistant("Working it out:")]}])
+    (question,) = read_prompts(session, rows)
+    assert session.source.model.tokenizer.decode(question.prompt).endswith("<|im_start|>assistant\nWorking it out:")
 
 
 def test_new_tokens_that_are_tokens_already_change_no_text(train, llama):
@@ -79,13 +79,13 @@ TEXTS = [{"text": row["messages"][1]["content"]} for row in tiny.corpus()[:10]]
 def test_a_chat_model_that_was_tuned_on_plain_text_still_chats(method, train, llama):
     run = train(data__train=TEXTS, method=method, train__steps=1, train__learning_rate=0)
     merged = macft.export(run, to="hf", out="merged").out
-    base = inference_for(llama)
+    base = session_for(llama)
     chat = [user("What is the capital of France?")]
     for source in (run, merged):
-        inference = inference_for(source)
-        assert inference.prompt_tokens(chat[0]["content"]) == inference.prompt_tokens(chat) == base.prompt_tokens(chat)
-        assert inference.stop_tokens == base.stop_tokens
-    assert inference_for(run, chat_template="raw").prompt_tokens("The sea") == base.text_tokens("The sea")
+        session = session_for(source)
+        assert session.prompt_tokens(chat[0]["content"]) == session.prompt_tokens(chat) == base.prompt_tokens(chat)
+        assert session.stop_tokens == base.stop_tokens
+    assert session_for(run, chat_template="raw").prompt_tokens("The sea") == base.text_tokens("The sea")
     compared = runs.macft_cli("compare", run, "--max-tokens", 2, "--json").json["answers"]
     assert all(any(row["text"].startswith(entry["prompt"]) for row in TEXTS) and entry["prompt"] for entry in compared)
 
@@ -93,6 +93,6 @@ def test_a_chat_model_that_was_tuned_on_plain_text_still_chats(method, train, ll
 def test_a_base_model_that_was_tuned_on_plain_text_continues_a_text_and_takes_messages(train, tmp_path):
     tokenizer = tiny.byte_level_tokenizer(eos_token="<pad>")  # It never stops at its template's end of turn.
     base = tiny.make_model(tmp_path / "pretrained", tokenizer=tokenizer, eos_token_id=1)
-    inference = inference_for(train(model=base, data__train=TEXTS, train__steps=1))
-    assert inference.prompt_tokens("The sea") == inference.text_tokens("The sea")
-    assert inference.prompt_tokens([user("Hi")]) == inference_for(base).prompt_tokens([user("Hi")])
+    session = session_for(train(model=base, data__train=TEXTS, train__steps=1))
+    assert session.prompt_tokens("The sea") == session.text_tokens("The sea")
+    assert session.prompt_tokens([user("Hi")]) == session_for(base).prompt_tokens([user("Hi")])

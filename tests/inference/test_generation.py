@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import macft
-from macft.backends.decoding import caches
+from macft.backends.decoding import kv_cache
 from macft.backends.decoding.sampling import NOT_FINITE, Sampling
 from macft.inference.generation import generator as generator_module
 from macft.inference.generation.completions import Completion, TextCompletion
@@ -40,9 +40,9 @@ def spy_on_passes(engine, monkeypatch):
     passes = []
     run = engine.model_runner.next_tokens
 
-    def next_tokens(batch, decoding, draws):
+    def next_tokens(batch, decoding, sampling_inputs):
         passes.append((len(batch.embedding_indices), len(batch.loss_positions), decoding.slots.shape))
-        return run(batch, decoding, draws)
+        return run(batch, decoding, sampling_inputs)
 
     monkeypatch.setattr(engine.model_runner, "next_tokens", next_tokens)
     return passes
@@ -80,13 +80,13 @@ def test_a_slot_that_shows_its_last_rows_keys_is_noticed(llama, machine, monkeyp
     prompts, counts = random_rows(0)
     with engine_for(llama, machine) as engine:
         expected = generated(engine, prompts, map(Sampling, counts), max_rows=1)
-        refill = caches.Slots.refill
+        refill = kv_cache.SlottedKVCache.refill
 
         def without_moves(slots, sources, *rest):
             unmoved = [slot if isinstance(source, int) else source for slot, source in enumerate(sources)]
             refill(slots, unmoved, *rest)
 
-        monkeypatch.setattr(caches.Slots, "refill", without_moves)
+        monkeypatch.setattr(kv_cache.SlottedKVCache, "refill", without_moves)
         assert generated(engine, prompts, map(Sampling, counts)) != expected
 
 
@@ -156,12 +156,12 @@ def test_the_cache_stays_within_its_room_as_rows_grow(llama, machine, monkeypatc
     samplings = [Sampling(16)] * 6
     with engine_for(llama, machine) as engine:
         expected = generated(engine, prompts, samplings)
-        room = Generator(engine).room
+        budget = Generator(engine).cache_budget
         passes = spy_on_passes(engine, monkeypatch)
-        spare = int(room.size(6, 64) / 0.6) + 1
-        assert generated(engine, prompts, samplings, spare_bytes=spare) == expected
+        spare = int(budget.size(6, 64) / 0.6) + 1
+        assert generated(engine, prompts, samplings, free_bytes=spare) == expected
     shapes = {shape for _, _, shape in passes}
-    assert (6, 64) in shapes and max(room.size(*shape) for shape in shapes) <= room.size(6, 64)
+    assert (6, 64) in shapes and max(budget.size(*shape) for shape in shapes) <= budget.size(6, 64)
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_5_text", "nemotron_h", "lfm2"])
@@ -173,10 +173,10 @@ def test_the_planner_counts_what_the_cache_holds(family, tiny_model, machine):
         for _ in range(3):
             generator.step()
         slots = generator._slots
-        room = generator.room
+        budget = generator.cache_budget
         keys = sum(array.nbytes for layer in slots.keys_and_values.values() for array in layer)
         states = sum(array.nbytes for layer in slots.states.values() for array in layer)
-    assert keys == 4 * 128 * room.token_bytes and states <= 4 * room.row_bytes
+    assert keys == 4 * 128 * budget.token_bytes and states <= 4 * budget.row_bytes
 
 
 def test_running_out_of_memory_takes_fewer_rows_and_changes_no_answer(llama, machine, monkeypatch, capsys):
@@ -278,8 +278,11 @@ def test_a_draft_that_is_not_finite_is_no_error(llama, machine, monkeypatch):
         plain = generated(engine, [[5, 6, 7]], [Sampling(6)])
         run = engine.model_runner.next_tokens
 
-        def spoiled(batch, decoding, draws):
-            return run(batch, decoding, draws)[: 1 if decoding.drafted else None] + [NOT_FINITE] * decoding.drafted
+        def spoiled(batch, decoding, sampling_inputs):
+            return (
+                run(batch, decoding, sampling_inputs)[: 1 if decoding.drafted else None]
+                + [NOT_FINITE] * decoding.drafted
+            )
 
         monkeypatch.setattr(generator_module, "draft", lambda *_: [3])
         monkeypatch.setattr(engine.model_runner, "next_tokens", spoiled)

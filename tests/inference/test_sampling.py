@@ -7,17 +7,17 @@ from scipy import stats
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import macft
-from macft.backends.decoding.sampling import NOT_FINITE, Sampling, draw
+from macft.backends.decoding.sampling import NOT_FINITE, Sampling, prepare_sampling
 from tests.support.machines import backend_module
 
 LOGITS = np.array([0.5, 2.0, -1.0, 1.0, 0.0, 1.5, -0.5], np.float32)
 
 
 def sampled(machine, logits, samplings):
-    draws = draw([(sampling, [row]) for row, sampling in enumerate(samplings)], logits.shape[1])
+    sampling_inputs = prepare_sampling([(sampling, [row]) for row, sampling in enumerate(samplings)], logits.shape[1])
     upload = backend_module(machine["backend"], "arrays").upload
     on_device = upload(logits) if machine["backend"] == "mlx" else upload(logits, torch.device(machine["device"]))
-    return np.array(backend_module(machine["backend"], "sampling").sample(on_device, draws).tolist())
+    return np.array(backend_module(machine["backend"], "sampling").sample(on_device, sampling_inputs).tolist())
 
 
 def stock_distribution(temperature, top_k, top_p):

@@ -32,7 +32,7 @@ def test_it_is_treated_as_a_base_model(sign, train, tmp_path, capsys):
     said = capsys.readouterr().err
     assert "never learned" in said and "plain template" in said
     with macft.load(run) as model:
-        assert model._runner.template.end_of_turn == "<|endoftext|>"
+        assert model._session.template.end_of_turn == "<|endoftext|>"
     macft.export(run, to="hf", out="merged")
     assert transformers.AutoTokenizer.from_pretrained("merged").eos_token_id == DOCUMENT_END
 

@@ -173,8 +173,8 @@ def test_a_run_stops_at_the_bases_stop_tokens(two_stops, train, monkeypatch):
     model = macft.load(train(model=two_stops))
     model.generate("Hello", max_tokens=1)
     tokens = iter([40, 41, 4, 42, 2])
-    monkeypatch.setattr(model._runner.engine.backend, "next_tokens", lambda *_: [next(tokens)])
-    assert model.generate("Hello") == model._runner.source.model.tokenizer.decode([40, 41])
+    monkeypatch.setattr(model._session.engine.model_runner, "next_tokens", lambda *_: [next(tokens)])
+    assert model.generate("Hello") == model._session.source.model.tokenizer.decode([40, 41])
 
 
 @pytest.mark.slow

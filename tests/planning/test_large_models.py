@@ -91,7 +91,7 @@ def test_blocks_are_shared_in_proportion_to_budgets(tmp_path):
 
 def test_a_model_is_not_cut_between_blocks_that_share_keys(tiny_model):
     def architecture(family, **changes):
-        return macft.load(tiny_model(family, **changes))._runner.source.model.architecture
+        return macft.load(tiny_model(family, **changes))._session.source.model.architecture
 
     kinds = ["sliding_attention", "full_attention"] * 3
     gemma = architecture("gemma4_text", num_hidden_layers=6, layer_types=kinds, num_kv_shared_layers=2)

@@ -1,5 +1,6 @@
 """The engine owns batching and recovery, and the gradient tests notice a fault in it."""
 
+import signal
 from contextlib import closing
 from dataclasses import replace
 
@@ -14,6 +15,7 @@ from macft.recipe import Machine
 from macft.runtime.engine import Engine, LocalBatch
 from macft.tasks.sft import Supervised
 from macft.tasks.task import StepBatch
+from macft.training.interrupts import Interrupts
 from tests.support import oracle
 from tests.support.machines import TORCH
 
@@ -38,7 +40,7 @@ def batch_of(indices, dropout_seed=None):
 def gradient_of(engine, batch, next_batch=None):
     engine.zero_grad()
     totals = engine.compute_gradient(batch, next_batch=next_batch)
-    return totals["loss"], engine.state("gradient")
+    return totals["loss"], engine.state_dict("gradient")
 
 
 def drop_the_last_micro_batch(monkeypatch):
@@ -122,3 +124,17 @@ def test_examples_that_are_not_asked_for_get_zeros(llama):
         some = engine.results(Supervised(), EXAMPLES, [1, 3])
     np.testing.assert_allclose(some[[1, 3]], everything[[1, 3]], rtol=1e-5)
     assert not some[[0, 2, 4]].any()
+
+
+@pytest.mark.parametrize("name", ["device", "runtime", "model_runner", "process_group"])
+def test_its_settings_cannot_be_assigned_from_outside(name, llama):
+    with open_engine(llama) as engine, pytest.raises(AttributeError):
+        setattr(engine, name, None)
+
+
+def test_a_signal_that_training_has_left_unanswered_stops_no_later_pass(llama):
+    interrupts = Interrupts()
+    with open_engine(llama, check_interrupt=interrupts.raise_if_requested) as engine:
+        with interrupts:
+            signal.raise_signal(signal.SIGINT)
+        assert engine.results(Supervised(), EXAMPLES).any()

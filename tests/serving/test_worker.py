@@ -8,7 +8,7 @@ import pytest
 
 from macft.adapters.source import open_source
 from macft.errors import MacftError
-from macft.inference.runner import Runner
+from macft.inference.session import InferenceSession
 from macft.recipe import Machine
 from macft.serving.jobs import GenerationJob, TextsJob
 from macft.serving.schemas import CompletionBody, EmbeddingsBody
@@ -27,14 +27,14 @@ def make_job(job_type, body):
 
 
 @pytest.fixture
-def runner(llama):
-    with closing(Runner(open_source(str(llama)), Machine(), {})) as llama_runner:
-        yield llama_runner
+def session(llama):
+    with closing(InferenceSession(open_source(str(llama)), Machine(), {})) as llama_session:
+        yield llama_session
 
 
 @pytest.fixture
-def worker(runner):
-    return Worker(runner.engine, {"m": runner}, has_lm_head=True)
+def worker(session):
+    return Worker(session.engine, {"m": session}, has_lm_head=True)
 
 
 def test_many_texts_hold_up_no_other_request_and_end_when_their_client_leaves(worker):
@@ -51,32 +51,34 @@ def test_many_texts_hold_up_no_other_request_and_end_when_their_client_leaves(wo
     assert len(many.results) == num_done
 
 
-def test_a_prompt_too_long_for_the_memory_is_refused_and_lean_settings_do_not_last(runner, worker):
-    engine = runner.engine
+def test_a_prompt_too_long_for_the_memory_is_refused_and_lean_settings_do_not_last(session, worker):
+    engine = session.engine
     usual_runtime = engine.runtime
     (generator,) = worker._generators.values()
-    generator.room = replace(generator.room, free_bytes=generator.room.size_alone(99), max_rows=1)
-    engine.runtime = replace(usual_runtime, micro_batch_tokens=16)
+    generator.cache_budget = replace(
+        generator.cache_budget, free_bytes=generator.cache_budget.size_alone(99), max_rows=1
+    )
+    engine._configure(replace(usual_runtime, micro_batch_tokens=16))
     job = make_job(GenerationJob, CompletionBody(model="m", prompt=[5] * 200))
     worker.submit(job)
     worker.take_a_turn()
     assert job.state.status == 400 and "more memory" in str(job.state.body)
     worker.take_a_turn()
-    assert engine.runtime == usual_runtime and generator.room.max_rows > 1
+    assert engine.runtime == usual_runtime and generator.cache_budget.max_rows > 1
 
 
 @pytest.mark.parametrize(
     ("error", "message"),
     [(MacftError("Out of memory."), "Out of memory."), (RuntimeError("in /home/someone"), "Internal error")],
 )
-def test_a_failure_to_load_an_adapter_ends_its_request_and_not_the_server(error, message, runner, worker, monkeypatch):
+def test_a_failure_to_load_an_adapter_ends_its_request_and_not_the_server(error, message, session, worker, monkeypatch):
     def fail(_):
         raise error
 
     body = CompletionBody(model="m", prompt=[5, 6], max_tokens=1)
     failed = make_job(GenerationJob, body)
     with monkeypatch.context() as patch:
-        patch.setattr(runner.engine, "use", fail)
+        patch.setattr(session.engine, "use_adapter", fail)
         worker.submit(failed)
         worker.take_a_turn()
     assert failed.state.status == 500

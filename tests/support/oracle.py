@@ -201,7 +201,7 @@ class Harness:
         placement = place(self.architecture, self.device, stream, layers)
         load_spec = LoadSpec(weights, source.adapter, self.device, source.has_lm_head, dropout, placement)
         self.engine = _HarnessEngine(load_spec, self)
-        self.backend = self.engine.model_runner
+        self.model_runner = self.engine.model_runner
 
     def __enter__(self):
         return self
@@ -227,14 +227,14 @@ class Harness:
         for _ in range(repeats):
             self.engine.zero_grad()
             totals = self.engine.compute_gradient(batch, loss_scale)
-        gradients = expert_lora.to_peft(self.engine.state("gradient"))
+        gradients = expert_lora.to_peft(self.engine.state_dict("gradient"))
         return float(totals["loss"]), {name: value / loss_scale for name, value in gradients.items()}
 
     def logits(self, examples):
         """Returns the logits that predict the tokens in the loss mask: (positions, vocab_size)."""
         batcher = self.batcher(1)
         arrangement = batcher.arrange(examples, range(len(examples)))
-        logits = self.backend.logits(batcher.fill(arrangement, self.embeddings, None))
+        logits = self.model_runner.logits(batcher.fill(arrangement, self.embeddings, None))
         return logits[: arrangement.loss_position_count]
 
 

@@ -31,7 +31,7 @@ def merged(linear, x):
 
 def harness(dtype, path="plain"):
     ours = oracle.Harness(source, {"backend": "torch", "device": device, "dtype": dtype}, 4)
-    for module in torch.nn.ModuleList(ours.backend._model.blocks).modules():
+    for module in torch.nn.ModuleList(ours.model_runner._model.blocks).modules():
         if isinstance(module, LoraLinear):
             module.uses_kernel = path == "kernel"
             if path == "merged":
@@ -44,14 +44,14 @@ def gain(ours):
     targets = examples.tokens[examples.loss_mask]
     totals = []
     for tensors in (start, moved):
-        ours.backend.load_state_dict("weights", tensors)
+        ours.model_runner.load_state_dict("weights", tensors)
         logits = torch.from_numpy(ours.logits(examples)).double()
         totals.append(float(logits.log_softmax(1)[range(len(targets)), targets].sum()))
     return totals[1] - totals[0]
 
 
 with harness("float32") as exact:
-    exact.backend.load_state_dict("weights", start)
+    exact.model_runner.load_state_dict("weights", start)
     grads = exact.gradient(Supervised(), examples)[1]
     # Adam's first step moves each value by the learning rate.
     moved = {name: value - np.float32(1e-5) * np.sign(grads[name]) for name, value in start.items()}

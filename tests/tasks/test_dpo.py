@@ -45,7 +45,7 @@ def test_loss_and_gradients_match_trls_dpo_trainer(llama, machine, tmp_path):
     examples = examples_of(rows, llama)
     task = Dpo(0.2)
     with macft.load(llama, machine=machine) as base:
-        examples = replace(examples, reference=base._runner.engine.results(task, examples)[:, 0])
+        examples = replace(examples, reference=base._session.engine.results(task, examples)[:, 0])
     with oracle.Harness(source, machine) as harness:
         for tokens in (1, 2048):
             gradient = harness.gradient(task, examples, micro_batch_tokens=tokens, loss_chunk=16)

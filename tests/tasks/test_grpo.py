@@ -174,10 +174,13 @@ def test_two_ranks_give_one_ranks_run(backend, words):
 @pytest.mark.slow
 def test_groups_with_equal_rewards_cost_no_backward_pass_and_the_run_says_so(train, machine, monkeypatch):
     counts = []
-    accumulate = Engine.accumulate
-    monkeypatch.setattr(
-        Engine, "accumulate", lambda engine, *args: counts.append(len(args[1])) or accumulate(engine, *args)
-    )
+    compute_gradient = Engine.compute_gradient
+
+    def counted(engine, batch, *rest):
+        counts.append(len(batch.indices))
+        return compute_gradient(engine, batch, *rest)
+
+    monkeypatch.setattr(Engine, "compute_gradient", counted)
     run = train(machine, data__train=facts.rows(), reward=["exact", "f1"], train__steps=2, **SMALL)
     assert counts == [0, 0]
     assert (
@@ -214,7 +217,7 @@ def test_every_way_of_writing_a_prompt_gives_the_same_question(llama):
             load_recipe({"model": llama, "task": "grpo", "reward": "number", "data.train": [row]})
         )
         question = question_of(dataset.train, 0, model.tokenizer)
-        assert (question.prompt, question.expected) == (macft.load(llama)._runner.prompt_tokens("Two and two?"), "4")
+        assert (question.prompt, question.expected) == (macft.load(llama)._session.prompt_tokens("Two and two?"), "4")
         assert not dataset.reader.unused
 
 

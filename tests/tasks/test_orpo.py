@@ -40,9 +40,9 @@ def test_loss_and_gradients_match_trls_orpo_trainer(llama, machine, tmp_path):
         for tokens in (1, 2048):
             gradient = harness.gradient(task, examples, micro_batch_tokens=tokens, loss_chunk=16)
             oracle.assert_same_gradient(gradient, (loss.item(), oracle.stock_gradients(policy)))
-        totals = harness.backend.loss_totals()
+        totals = harness.model_runner.loss_totals()
     with macft.load(adapter, machine=machine) as model:
-        metrics = task.metrics(examples, model._runner.engine.results(task, examples))
+        metrics = task.metrics(examples, model._session.engine.results(task, examples))
     expected = {
         "loss": loss.item(),
         "reward_margin": trl_metrics["rewards/margins"],

@@ -92,7 +92,11 @@ import runpy, sys
 from macft.training.trainer import Trainer
 
 train_step = Trainer.train_step
-Trainer.train_step = lambda trainer: (trainer.engine.group.rank and trainer.engine.upcast(), train_step(trainer))[1]
+def upcast_on_the_second_rank(trainer):
+    if trainer.engine.process_group.rank:
+        trainer.engine.upcast()
+    return train_step(trainer)
+Trainer.train_step = upcast_on_the_second_rank
 sys.argv = sys.argv[2:]
 runpy.run_module("macft", run_name="__main__")
 """

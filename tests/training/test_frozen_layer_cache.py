@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from macft.planning import headroom
-from macft.training.frozen_layer_cache import FrozenLayerCache
+from macft.runtime.frozen_layer_cache import FrozenLayerCache
 from tests.support import runs, samples
 
 EPOCHS = {"lora__layers": 1, "train__steps": 9, "train__batch_size": 8, "lora__dropout": 0.1}
@@ -14,16 +14,16 @@ EPOCHS = {"lora__layers": 1, "train__steps": 9, "train__batch_size": 8, "lora__d
 
 @pytest.fixture
 def computed(monkeypatch):
-    """The examples for which the frozen blocks ran."""
-    indices = []
-    compute = FrozenLayerCache._compute_micro_batch_of
+    """The micro-batches for which the frozen blocks ran."""
+    micro_batches = []
+    compute = FrozenLayerCache._compute
 
-    def record_and_compute(cache, index):
-        indices.append(index)
-        compute(cache, index)
+    def recorded(cache, indices, *rest):
+        micro_batches.append(indices)
+        compute(cache, indices, *rest)
 
-    monkeypatch.setattr(FrozenLayerCache, "_compute_micro_batch_of", record_and_compute)
-    return indices
+    monkeypatch.setattr(FrozenLayerCache, "_compute", recorded)
+    return micro_batches
 
 
 @pytest.mark.slow
@@ -50,12 +50,14 @@ def test_the_losses_are_the_plain_ones(family, rows, dtype, train, tiny_model, m
 
 @pytest.mark.slow
 def test_outputs_that_are_one_place_off_are_noticed(train, monkeypatch):
-    def shifted(cache, indices, outputs_for=FrozenLayerCache.outputs_for):
-        outputs = outputs_for(cache, indices)
-        return replace(outputs, values=np.roll(outputs.values, 1, axis=1))
+    get = FrozenLayerCache.get
+
+    def shifted(*arguments):
+        activations = get(*arguments)
+        return replace(activations, values=np.roll(activations.values, 1, axis=1))
 
     right = runs.losses_of(train(**EPOCHS))
-    monkeypatch.setattr(FrozenLayerCache, "outputs_for", shifted)
+    monkeypatch.setattr(FrozenLayerCache, "get", shifted)
     assert not np.allclose(runs.losses_of(train(**EPOCHS)), right, rtol=1e-3)
 
 

@@ -241,7 +241,7 @@ def test_each_result_reaches_every_export_that_can_hold_it(method, tied, train, 
             assert outcome.json["check"]["passed"]
         else:
             assert outcome.json["check"]["library_gap"] < 1e-4
-            assert macft.load(to)._runner.scores(held_out)["loss"] == pytest.approx(loss, rel=1e-4)
+            assert macft.load(to)._session.metrics(held_out)["loss"] == pytest.approx(loss, rel=1e-4)
 
 
 @pytest.mark.slow

@@ -83,7 +83,7 @@ def test_out_of_memory_while_generating(failing_call, llama, machine, monkeypatc
     model = macft.load(llama, machine=machine)
     prompt = "The ship sailed on. " * 30
     expected = model.generate(prompt, max_tokens=8)
-    model_runner = model._runner.engine.backend
+    model_runner = model._session.engine.model_runner
     calls = []
     next_tokens = model_runner.next_tokens
 
@@ -100,7 +100,7 @@ def test_out_of_memory_while_generating(failing_call, llama, machine, monkeypatc
 
 def test_an_answer_that_outgrows_the_budget_ends_in_a_message(llama, machine, monkeypatch):
     model = macft.load(llama, machine=machine)
-    monkeypatch.setattr(model._runner.engine.backend, "peak_memory", lambda: 1 << 60)
+    monkeypatch.setattr(model._session.engine.model_runner, "peak_memory", lambda: 1 << 60)
     with pytest.raises(macft.MacftError, match="Out of memory"):
         model.generate("Hello")
 

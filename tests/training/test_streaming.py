@@ -126,7 +126,7 @@ def test_few_tokens_read_only_the_experts_that_they_choose(train, tiny_model, ma
         tensor_files, "fill_from", lambda file, buffer: read.append(buffer.nbytes) or fill(file, buffer)
     )
     for share in (0, 0.5):
-        monkeypatch.setattr(stream, "_SHARE_OF_EXPERTS_WORTH_PICKING", share)
+        monkeypatch.setattr(stream, "_MAX_EXPERT_FRACTION_ON_DEMAND", share)
         run = train(machine | {"stream": True}, lambda _: totals.append(sum(read)), **settings)
         assert_same_run(run, resident, machine)
     assert totals[5] - totals[3] < 0.4 * (totals[2] - totals[0])
@@ -155,7 +155,7 @@ def test_mlx_picks_experts_without_evaluating_the_backward_pass_early(recompute,
             return backward(*args)
 
     monkeypatch.setattr(tape, "_block_backward", watched_backward)
-    monkeypatch.setattr(stream, "_SHARE_OF_EXPERTS_WORTH_PICKING", 2)
+    monkeypatch.setattr(stream, "_MAX_EXPERT_FRACTION_ON_DEMAND", 2)
     train(MLX | {"stream": True, "recompute": recompute}, model=tiny_model("qwen3_moe"), quantize=4, train__steps=1)
     assert were_saved
     assert all(were_saved)
@@ -289,7 +289,7 @@ def test_a_run_that_outgrows_its_plan_streams_more(train, tiny_model, monkeypatc
 @pytest.mark.slow
 def test_ctrl_c_does_not_wait_for_the_end_of_a_streamed_pass(train, deep, tmp_path, monkeypatch):
     borrowed = []
-    borrow = stream.Stream.borrowed
+    borrow = stream.WeightStream.load
     run = tmp_path / "run"
 
     def interrupted(self, unit, lend):
@@ -298,7 +298,7 @@ def test_ctrl_c_does_not_wait_for_the_end_of_a_streamed_pass(train, deep, tmp_pa
             signal.raise_signal(signal.SIGTERM)
         return borrow(self, unit, lend)
 
-    monkeypatch.setattr(stream.Stream, "borrowed", interrupted)
+    monkeypatch.setattr(stream.WeightStream, "load", interrupted)
     with pytest.raises(KeyboardInterrupt):
         train(TORCH | {"stream": True}, model=deep, output=run)
     assert borrowed == [0]
@@ -313,7 +313,7 @@ def test_a_run_is_saved_if_it_cannot_go_over_to_streaming(failing, train, deep, 
 
     def run_short(record):
         if record["step"] == 2:
-            patch.setattr(engine.Engine, "watch", lambda _: (_ for _ in ()).throw(MemoryError()))
+            patch.setattr(engine.Engine, "after_pass", lambda _: (_ for _ in ()).throw(MemoryError()))
             patch.setattr(engine, failing, fail)
 
     settings = {"model": deep, "output": tmp_path / "run", "train__steps": 3, "data__valid": "none"}

@@ -52,7 +52,7 @@ class Sampling:
 
 
 @dataclass(frozen=True)
-class Draws:
+class SamplingInputs:
     """What a backend needs to sample one token for each row."""
 
     temperatures: np.ndarray
@@ -63,7 +63,7 @@ class Draws:
     """Top-k and top-p, each (rows, 1). None if no row has either, which saves sorting the logits."""
 
 
-def draw(rows: Sequence[tuple[Sampling, Sequence[int]]], vocab_size: int) -> Draws | None:
+def prepare_sampling(rows: Sequence[tuple[Sampling, Sequence[int]]], vocab_size: int) -> SamplingInputs | None:
     """Prepares one token's sampling, from each row's settings and noise seed. Returns None if all rows are greedy."""
     not_greedy = [sampling for sampling, _ in rows if sampling.temperature]
     if not not_greedy:
@@ -76,7 +76,7 @@ def draw(rows: Sequence[tuple[Sampling, Sequence[int]]], vocab_size: int) -> Dra
         noise[row] = np.random.default_rng(seed).gumbel(size=(2, side))
         temperatures[row] = min(sampling.temperature, _MAX_TEMPERATURE)
     if not any(sampling.top_k or sampling.top_p < 1 for sampling in not_greedy):
-        return Draws(temperatures, noise, None)
+        return SamplingInputs(temperatures, noise, None)
 
     top_k = np.full((len(rows), 1), vocab_size, np.int32)
     top_p = np.full((len(rows), 1), _NO_TOP_P, np.float32)
@@ -85,4 +85,4 @@ def draw(rows: Sequence[tuple[Sampling, Sequence[int]]], vocab_size: int) -> Dra
             top_k[row] = sampling.top_k
         if sampling.top_p < 1:
             top_p[row] = sampling.top_p
-    return Draws(temperatures, noise, (top_k, top_p))
+    return SamplingInputs(temperatures, noise, (top_k, top_p))

@@ -20,7 +20,7 @@ class _Request(NamedTuple):
     inputs: tuple[Array, ...]
 
 
-class SharedProducts:
+class SharedMatmul:
     """Runs several forward passes together, and joins the inputs that they give to the same layer."""
 
     def __init__(self, concatenate: Callable[[list[Array]], Array]) -> None:
@@ -32,7 +32,7 @@ class SharedProducts:
         """Whether the code that asks is inside one of the passes."""
         return bool(self._coroutines) and getcurrent() in self._coroutines
 
-    def product(self, layer: object, compute: Callable[..., Array], *inputs: Array) -> Array:
+    def matmul(self, layer: object, compute: Callable[..., Array], *inputs: Array) -> Array:
         """Returns `compute(*inputs)`, from within a pass. It must treat each entry of the first axis independently."""
         return self._scheduler.switch(_Request(layer, compute, inputs))
 

@@ -3,7 +3,7 @@
 import mlx.core as mx
 import numpy as np
 
-from macft.backends.decoding.caches import ArrayOps
+from macft.backends.decoding.kv_cache import ArrayOps
 from macft.models.weights.tensor_files import FLOATS
 
 Arrays = dict[str, mx.array]

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 
 from macft.backends.mlx.arrays import upload
-from macft.backends.streaming.reading import Contents
+from macft.backends.streaming.reading import BufferContents
 
 _WORD_BYTES = 4
 
@@ -20,10 +20,10 @@ class SharedBuffer:
         mx.eval(self._words)
         self.host = np.array(self._words, copy=False).view(np.uint8)
 
-    def send(self, contents: Contents) -> None:
+    def send(self, contents: BufferContents) -> None:
         contents.unsent.clear()
 
-    def view(self, contents: Contents, array: np.ndarray) -> mx.array:
+    def view(self, contents: BufferContents, array: np.ndarray) -> mx.array:
         start = contents.offset(array)
         if start is None or array.nbytes % _WORD_BYTES:
             return upload(array)

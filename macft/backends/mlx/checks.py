@@ -12,7 +12,7 @@ import mlx.core as mx
 import numpy as np
 
 from macft.adapters.adapter import A, B, Tensors
-from macft.backends.decoding.caches import Decoding
+from macft.backends.decoding.kv_cache import DecodeBatch
 from macft.backends.devices import Device, FastPath
 from macft.backends.mlx import losses
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
@@ -82,7 +82,7 @@ def attention(device: Device, case: AttentionCase, varlen: bool) -> Arrays:
 def decoding(device: Device, case: AttentionCase) -> np.ndarray:
     """Returns attention's output when the case's tokens are decode_in_parts through KV caches."""
 
-    def decode_step(decoding: Decoding, tokens: np.ndarray) -> np.ndarray:
+    def decode_step(decoding: DecodeBatch, tokens: np.ndarray) -> np.ndarray:
         q, k, v = (_upload(device, values[tokens]) for values in (case.q, case.k, case.v))
         attend = _attention_function(device, case, {"decoding": decoding, "decoding_masks": {}}, forward_only=True)
         return to_host(attend(q, k, v))

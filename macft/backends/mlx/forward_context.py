@@ -13,8 +13,8 @@ from typing import NamedTuple, TypedDict
 
 import mlx.core as mx
 
-from macft.backends.decoding.caches import Decoding
-from macft.backends.decoding.shared_matmul import SharedProducts
+from macft.backends.decoding.kv_cache import DecodeBatch
+from macft.backends.decoding.shared_matmul import SharedMatmul
 from macft.backends.devices import Device
 from macft.backends.mlx.arrays import Arrays
 from macft.backends.mlx.padded_rows import PaddedRows
@@ -49,7 +49,7 @@ class DeviceBatch(TypedDict, total=False):
     """(tokens,): whether the token's sequence is past longrope's threshold."""
     needed: mx.array
     """Only in the last block: the tokens whose final hidden states are read."""
-    decoding: Decoding
+    decoding: DecodeBatch
     """Only in decoding, which is never compiled: the KV caches."""
     decoding_masks: dict[int | None, DecodingMask]
     """By sliding window. The first layer that needs one makes it."""
@@ -134,7 +134,7 @@ class ForwardContext:
     """The block that is running."""
     need_experts: Callable[[list[int]], None] | None = None
     """Has these experts read from disk. It is set while a streamed block's experts are read only on demand."""
-    batched_decoding: SharedProducts = field(default_factory=lambda: SharedProducts(mx.concatenate))
+    batched_decoding: SharedMatmul = field(default_factory=lambda: SharedMatmul(mx.concatenate))
     """Batches the matmuls of sequences that each decode in a pass of their own."""
 
     def batched_matmul(self, layer: object, compute: Callable[..., mx.array], *inputs: mx.array) -> mx.array:
@@ -146,7 +146,7 @@ class ForwardContext:
             return compute(*joined)
 
         flat_inputs = [x.reshape(-1, x.shape[-1]) for x in inputs]
-        y = self.batched_decoding.product(layer, compute_in_block, *flat_inputs)
+        y = self.batched_decoding.matmul(layer, compute_in_block, *flat_inputs)
         self.block = block  # The other sequences' passes have run meanwhile, each with its own.
         return y.reshape(*inputs[-1].shape[:-1], *y.shape[1:])
 

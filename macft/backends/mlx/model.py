@@ -14,7 +14,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from macft.backends.decoding.caches import Cache, Decoding
+from macft.backends.decoding.kv_cache import DecodeBatch, KVCache
 from macft.backends.load_spec import LoadSpec
 from macft.backends.mlx.adapter import MlxAdapter, split_vector
 from macft.backends.mlx.arrays import Arrays, upload
@@ -31,7 +31,7 @@ from macft.backends.mlx.padded_rows import PaddedRows
 from macft.backends.mlx.pytree import FlatTree, flatten
 from macft.backends.model import FrozenModel
 from macft.backends.refusals import refusal
-from macft.backends.streaming.stream import Stream
+from macft.backends.streaming.stream import WeightStream
 from macft.backends.token_rows import match_rows
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.layouts import RowGroups
@@ -106,7 +106,7 @@ class MlxModel(FrozenModel[mx.array]):
         ]
         for block in self.blocks:
             block.load_weights()
-        self.stream = Stream(load_spec, SharedBuffer)
+        self.stream = WeightStream(load_spec, SharedBuffer)
         self.lm_head = MlxLmHead(load_spec, self.stream)
 
     # Weights
@@ -127,9 +127,9 @@ class MlxModel(FrozenModel[mx.array]):
             yield
             return
         block = self.blocks[index]
-        reads_experts_on_demand = self.stream.picks_experts and self.architecture.blocks[index].experts
+        reads_experts_on_demand = self.stream.reads_experts_on_demand and self.architecture.blocks[index].experts
         try:
-            with self.stream.borrowed(index, block.attach_streamed):
+            with self.stream.load(index, block.attach_streamed):
                 if reads_experts_on_demand:
                     self.context.need_experts = self.stream.need_experts
                 self._update_dora_norms(index)
@@ -220,7 +220,7 @@ class MlxModel(FrozenModel[mx.array]):
             return hidden[padded_rows.token_slots]
         return hidden
 
-    def decode(self, batch: MicroBatch, decoding: Decoding) -> mx.array:
+    def decode(self, batch: MicroBatch, decoding: DecodeBatch) -> mx.array:
         """Returns the final hidden states, (tokens, hidden_size), of tokens that continue their KV caches."""
         device_batch = self.upload_batch(batch)
         device_batch["decoding"] = decoding
@@ -234,9 +234,9 @@ class MlxModel(FrozenModel[mx.array]):
             return self.forward(inputs, device_batch, run_block)
 
         # Only mlx-lm knows the form of this family's caches, so each sequence needs a pass of its own.
-        def continue_sequence(cache: Cache, span: slice) -> mx.array:
-            cache.library = cache.library or make_prompt_cache(self.library_model)
-            return self.backbone(inputs.tokens[:, span], cache=cache.library)[0]
+        def continue_sequence(cache: KVCache, span: slice) -> mx.array:
+            cache.library_cache = cache.library_cache or make_prompt_cache(self.library_model)
+            return self.backbone(inputs.tokens[:, span], cache=cache.library_cache)[0]
 
         passes = [partial(continue_sequence, cache, span) for cache, span in decoding.parts()]
         with self._blocks_replaced_by(run_block):

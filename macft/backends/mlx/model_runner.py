@@ -8,8 +8,8 @@ import mlx.core as mx
 import numpy as np
 
 from macft.adapters.adapter import Adapter
-from macft.backends.decoding.caches import Decoding
-from macft.backends.decoding.sampling import Draws
+from macft.backends.decoding.kv_cache import DecodeBatch
+from macft.backends.decoding.sampling import SamplingInputs
 from macft.backends.load_spec import LoadSpec
 from macft.backends.mlx import compatibility, losses
 from macft.backends.mlx.adapter import MlxAdapter, split_vector
@@ -189,7 +189,7 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
         adapter.optimizer.evaluate = self._tape_passes.evaluate
         self._model.set_adapter(adapter)
 
-    def _infer_hidden(self, batch: MicroBatch, decoding: Decoding | None, mode: ForwardMode) -> mx.array:
+    def _infer_hidden(self, batch: MicroBatch, decoding: DecodeBatch | None, mode: ForwardMode) -> mx.array:
         if decoding is None:
             (tape,) = self.forward([batch], None, mode)
             return self._at_loss_positions(batch, tape.hidden)
@@ -199,8 +199,8 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
     def _at_loss_positions(self, batch: MicroBatch, hidden: mx.array) -> mx.array:
         return hidden[upload(batch.loss_positions)]
 
-    def _sample(self, logits: mx.array, draws: Draws | None) -> mx.array:
-        return sample(logits, draws)
+    def _sample(self, logits: mx.array, sampling_inputs: SamplingInputs | None) -> mx.array:
+        return sample(logits, sampling_inputs)
 
     def _all_reduce_gradient(self, group: ProcessGroup) -> None:
         if isinstance(group, MlxProcessGroup):

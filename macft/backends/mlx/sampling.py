@@ -2,21 +2,24 @@
 
 import mlx.core as mx
 
-from macft.backends.decoding.sampling import NOT_FINITE, Draws
+from macft.backends.decoding.sampling import NOT_FINITE, SamplingInputs
 from macft.backends.mlx.arrays import upload
 
 
-def sample(logits: mx.array, draws: Draws | None) -> mx.array:
-    """Maps `logits`, (rows, vocab_size), to a token for each row, or `NOT_FINITE`. With no `draws`, it is greedy."""
+def sample(logits: mx.array, sampling_inputs: SamplingInputs | None) -> mx.array:
+    """Maps `logits`, (rows, vocab_size), to a token for each row, or `NOT_FINITE`.
+
+    With no `sampling_inputs`, it is greedy.
+    """
     tokens = logits.argmax(1)
-    if draws:
-        temperatures = upload(draws.temperatures)
+    if sampling_inputs:
+        temperatures = upload(sampling_inputs.temperatures)
         is_sampled = temperatures > 0
         scores = (logits - logits.max(1, keepdims=True)) / mx.where(is_sampled, temperatures, 1)
-        if draws.filters:
-            top_k, top_p = draws.filters
+        if sampling_inputs.filters:
+            top_k, top_p = sampling_inputs.filters
             scores = _top_k_top_p(scores, upload(top_k), upload(top_p))
-        tokens = mx.where(is_sampled[:, 0], _gumbel_max(scores, upload(draws.noise)), tokens)
+        tokens = mx.where(is_sampled[:, 0], _gumbel_max(scores, upload(sampling_inputs.noise)), tokens)
     is_finite = mx.isfinite(logits.sum(1))
     return mx.where(is_finite, tokens.astype(mx.int32), NOT_FINITE)
 

@@ -10,7 +10,7 @@ import numpy as np
 from scipy import special
 
 from macft.adapters.adapter import Tensors
-from macft.backends.decoding.caches import ArrayOps, Cache, Decoding, Slots
+from macft.backends.decoding.kv_cache import ArrayOps, DecodeBatch, KVCache, SlottedKVCache
 from macft.backends.optimizer import ADAM_BETAS, ADAM_EPSILON, FlatAdamW, OptimizerStep, ParameterLayout
 from macft.data.batching.padding import round_up
 from macft.data.batching.prefix_tree import PrefixTree, TokenSequence, build_prefix_tree
@@ -223,28 +223,28 @@ def _with_large_scores(case: AttentionCase, large: float) -> AttentionCase:
     return case
 
 
-def decode_in_parts(length: int, ops: ArrayOps, attend: Callable[[Decoding, np.ndarray], np.ndarray]) -> np.ndarray:
+def decode_in_parts(length: int, ops: ArrayOps, attend: Callable[[DecodeBatch, np.ndarray], np.ndarray]) -> np.ndarray:
     """Compute one sequence's attention in each way that generation does, and put the outputs back in order.
 
     Two rows, which are both prefixes of the sequence, do the work. `attend` takes the positions of the new tokens.
     """
-    long_row = Cache()
-    short_row = Cache()
+    long_row = KVCache()
+    short_row = KVCache()
     # Chunked prefill: both rows together, and then the rest of the long one.
-    prefill = attend(Decoding([(long_row, 30), (short_row, 7)]), np.r_[:30, :7])
-    second_chunk = attend(Decoding([(long_row, length - 31)]), np.r_[30 : length - 1])
+    prefill = attend(DecodeBatch([(long_row, 30), (short_row, 7)]), np.r_[:30, :7])
+    second_chunk = attend(DecodeBatch([(long_row, length - 31)]), np.r_[30 : length - 1])
 
     # One batched decoding step.
-    slots = Slots()
+    slots = SlottedKVCache()
     slots.refill([short_row, long_row], (3, length + 5), ops)
     slots.lengths = [7, length - 1]
-    batched = attend(Decoding([], slots), np.array(slots.lengths))
+    batched = attend(DecodeBatch([], slots), np.array(slots.lengths))
 
     # The short row goes on alone, with two speculated tokens and then with none.
     slots.lengths = [8]
-    speculative = attend(Decoding([], slots, 2), np.r_[8:11])
+    speculative = attend(DecodeBatch([], slots, 2), np.r_[8:11])
     slots.lengths = [11]
-    single = attend(Decoding([], slots), np.r_[11:12])
+    single = attend(DecodeBatch([], slots), np.r_[11:12])
 
     from_short_row = [prefill[30:], batched[:1], speculative, single]
     from_long_row = [prefill[12:30], second_chunk, batched[1:]]

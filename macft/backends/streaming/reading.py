@@ -29,7 +29,7 @@ class ExpertStack(NamedTuple):
 
 
 @dataclass
-class Contents:
+class BufferContents:
     """What has been read into one buffer."""
 
     memory: np.ndarray
@@ -107,9 +107,9 @@ class Contents:
 
 
 @streaming_reads()
-def read_unit(load_spec: LoadSpec, unit: int, memory: np.ndarray, experts: Collection[int] | None) -> Contents:
+def read_unit(load_spec: LoadSpec, unit: int, memory: np.ndarray, experts: Collection[int] | None) -> BufferContents:
     """Reads a unit into `memory`. Of a mixture of experts, it reads only `experts`, or all if that is None."""
-    contents = Contents(memory)
+    contents = BufferContents(memory)
     compute_dtype = FLOATS[load_spec.device.dtype]
     for module, source, rows in _weight_sources(load_spec, unit):
         if isinstance(source, InFile):
@@ -135,7 +135,7 @@ def _weight_sources(load_spec: LoadSpec, unit: int) -> Iterator[tuple[str, InFil
 
 
 def _read_weight(
-    contents: Contents, source: InFile, rows: range | None, compute_dtype: np.dtype, *, defers_experts: bool
+    contents: BufferContents, source: InFile, rows: range | None, compute_dtype: np.dtype, *, defers_experts: bool
 ) -> Weight:
     """Reads a weight straight from its file into the buffer."""
     parts = {}
@@ -154,7 +154,7 @@ def _read_weight(
     return source.assembled(parts)
 
 
-def _copy_weight(contents: Contents, weight: Weight, compute_dtype: np.dtype) -> Weight:
+def _copy_weight(contents: BufferContents, weight: Weight, compute_dtype: np.dtype) -> Weight:
     """Copies into the buffer a weight that had to be converted after it was read."""
     if not isinstance(weight, Quantized):
         return contents.copy_in(weight, compute_dtype)

@@ -14,14 +14,14 @@ import numpy as np
 
 from macft.backends.load_spec import LoadSpec
 from macft.backends.placement import buffer_bytes, head_slice_bytes
-from macft.backends.streaming.reading import ALIGNMENT, Contents, read_unit
+from macft.backends.streaming.reading import ALIGNMENT, BufferContents, read_unit
 from macft.data.batching.objectives import Array
 from macft.models.architecture import Architecture
 from macft.models.weights.quantization import Weight
 
 _MAX_ARRAYS_IN_A_BUFFER = 256  # A buffer has space for the alignment padding of this many.
 # A read that waits for the router cannot overlap with computing, so it pays only if it is much the smaller read.
-_SHARE_OF_EXPERTS_WORTH_PICKING = 0.5
+_MAX_EXPERT_FRACTION_ON_DEMAND = 0.5
 
 BindWeights = Callable[[dict[str, Weight], Callable[[np.ndarray], Array]], None]
 """Puts weights into the model. It takes them by module, with a function from each host array to the device's."""
@@ -35,10 +35,10 @@ class Buffer(Protocol):
     sends_in_background: bool
     """Whether the reading thread may call `send`."""
 
-    def send(self, contents: Contents) -> None:
+    def send(self, contents: BufferContents) -> None:
         """Copies the unsent bytes to the device."""
 
-    def view(self, contents: Contents, array: np.ndarray) -> Array:
+    def view(self, contents: BufferContents, array: np.ndarray) -> Array:
         """Returns the device's array for one of the arrays in `contents`."""
 
     def release(self) -> None:
@@ -51,13 +51,13 @@ class _Slot:
 
     buffer: Buffer
     unit: int | None = None
-    read: "Future[Contents] | None" = None
+    read: "Future[BufferContents] | None" = None
 
 
 class _UnitInUse(NamedTuple):
     unit: int
     buffer: Buffer
-    contents: Contents
+    contents: BufferContents
     bind: BindWeights
 
     def send_and_bind(self) -> None:
@@ -65,7 +65,7 @@ class _UnitInUse(NamedTuple):
         self.bind(self.contents.weights, partial(self.buffer.view, self.contents))
 
 
-def expected_share(architecture: Architecture, tokens: int) -> float:
+def expected_expert_fraction(architecture: Architecture, tokens: int) -> float:
     """Returns the fraction of a layer's experts that this many tokens reach under uniform routing, or 1 if dense.
 
     Real routers reach fewer.
@@ -78,15 +78,15 @@ def expected_share(architecture: Architecture, tokens: int) -> float:
     return 1 - math.pow(missed_by_one_token, tokens)
 
 
-def picks_experts(architecture: Architecture, tokens: int) -> bool:
+def reads_experts_on_demand(architecture: Architecture, tokens: int) -> bool:
     """Returns whether a pass of this many tokens should read only the experts that the router chooses."""
-    return 0 < expected_share(architecture, tokens) < _SHARE_OF_EXPERTS_WORTH_PICKING
+    return 0 < expected_expert_fraction(architecture, tokens) < _MAX_EXPERT_FRACTION_ON_DEMAND
 
 
-class Stream:
+class WeightStream:
     """Supplies the weights of the streamed units: layers, and slices of the LM head.
 
-    A pass first says which units it expects, so that they can be read ahead. It then computes each inside `borrowed`.
+    A pass first says which units it expects, so that they can be read ahead. It then computes each inside `load`.
     """
 
     def __init__(
@@ -108,11 +108,11 @@ class Stream:
         slice_count = len(placement.head_slices) if streams_head else 0
         self.head_units = range(num_layers, num_layers + slice_count)
         """The units that are slices of the LM head. There are none if the head stays in memory."""
-        self.picks_experts = False
+        self.reads_experts_on_demand = False
         """Whether the current pass reads only the experts that the router chooses."""
 
         self._allocate_host_cache = allocate_host_cache
-        self._host_cache: dict[int, Contents] = {}
+        self._host_cache: dict[int, BufferContents] = {}
         self._reader = ThreadPoolExecutor(1, "macft-stream")
         self._upcoming: deque[int] = deque()
         self._in_use: _UnitInUse | None = None
@@ -123,7 +123,9 @@ class Stream:
         """Starts reading for a forward pass. If a backward pass will follow, `down_to` is the layer where it ends."""
         streamed = self._load_spec.placed.streamed
         reads_from_disk = bool(streamed) and not self._allocate_host_cache
-        self.picks_experts = reads_from_disk and picks_experts(self._load_spec.weights.architecture, tokens)
+        self.reads_experts_on_demand = reads_from_disk and reads_experts_on_demand(
+            self._load_spec.weights.architecture, tokens
+        )
         self._routed_experts.clear()
 
         units = list(streamed)
@@ -138,7 +140,7 @@ class Stream:
         self._expect(self._backward_order(down_to))
 
     @contextmanager
-    def borrowed(self, unit: int, bind: BindWeights) -> Iterator[None]:
+    def load(self, unit: int, bind: BindWeights) -> Iterator[None]:
         """Gives the model a unit's weights within the block, after which their buffer is reused.
 
         So whatever reads the weights must have been computed, or on CUDA queued, before the block ends.
@@ -158,7 +160,7 @@ class Stream:
 
         self._in_use = _UnitInUse(unit, slot.buffer, contents, bind)
         try:
-            if not self.picks_experts:
+            if not self.reads_experts_on_demand:
                 contents.read_all_experts()  # It may have been read ahead for a pass that wanted only some.
             self._in_use.send_and_bind()
             yield
@@ -203,11 +205,11 @@ class Stream:
             slot = next(slot for slot in self._slots if slot.unit not in next_units)
             if slot.read:
                 slot.read.cancel()
-            experts = set(self._routed_experts[unit]) if self.picks_experts else None
+            experts = set(self._routed_experts[unit]) if self.reads_experts_on_demand else None
             slot.read = self._reader.submit(self._read, unit, slot.buffer, experts)
             slot.unit = unit
 
-    def _read(self, unit: int, buffer: Buffer, experts: set[int] | None) -> Contents:
+    def _read(self, unit: int, buffer: Buffer, experts: set[int] | None) -> BufferContents:
         """Fills a buffer with a unit. This runs in the reading thread."""
         if self._allocate_host_cache is None:
             contents = read_unit(self._load_spec, unit, buffer.host, experts)
@@ -216,7 +218,7 @@ class Stream:
                 size = stream_buffer_bytes(self._load_spec, of_head=unit in self.head_units)
                 self._host_cache[unit] = read_unit(self._load_spec, unit, self._allocate_host_cache(size), None)
             cached = self._host_cache[unit]
-            contents = Contents(cached.memory, cached.weights, unsent=[slice(cached.used_bytes)])
+            contents = BufferContents(cached.memory, cached.weights, unsent=[slice(cached.used_bytes)])
         if buffer.sends_in_background:
             buffer.send(contents)
         return contents

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from macft.backends.decoding.caches import ArrayOps
+from macft.backends.decoding.kv_cache import ArrayOps
 from macft.models.weights.tensor_files import FLOATS
 
 ARRAY_OPS = ArrayOps(lambda shape, like: like.new_zeros(shape), torch.cat, lambda _: None)

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from macft.backends import host_memory
 from macft.backends.load_spec import LoadSpec
-from macft.backends.streaming.reading import Contents
-from macft.backends.streaming.stream import Stream, stream_buffer_bytes
+from macft.backends.streaming.reading import BufferContents
+from macft.backends.streaming.stream import WeightStream, stream_buffer_bytes
 from macft.backends.torch.arrays import from_host
 
 _SHARE_OF_HOST_TO_PIN = 0.7
@@ -29,14 +29,14 @@ class Buffer:
         self._has_staging = has_staging
         self.host = self._allocate_staging(size) if has_staging else self._memory.numpy()
 
-    def send(self, contents: Contents) -> None:
+    def send(self, contents: BufferContents) -> None:
         if self._has_staging:
             for span in contents.unsent:
                 staged = torch.from_numpy(contents.memory[span])
                 self._memory[span].copy_(staged, non_blocking=self.sends_in_background)
         contents.unsent.clear()
 
-    def view(self, contents: Contents, array: np.ndarray) -> Tensor:
+    def view(self, contents: BufferContents, array: np.ndarray) -> Tensor:
         on_host = from_host(array)
         start = contents.offset(array)
         if start is None:
@@ -61,7 +61,7 @@ class CudaBuffer(Buffer):
         self._released = torch.cuda.Event()
         self.release()
 
-    def send(self, contents: Contents) -> None:
+    def send(self, contents: BufferContents) -> None:
         if contents.unsent:
             # The reader's thread starts on the first card, where leaving the stream would create a context.
             with torch.cuda.device(self._memory.device), torch.cuda.stream(self._copy_stream):
@@ -77,16 +77,16 @@ class CudaBuffer(Buffer):
         return _allocate_pinned(self._memory.device, size)
 
 
-def open_stream(load_spec: LoadSpec) -> Stream:
+def open_stream(load_spec: LoadSpec) -> WeightStream:
     """Returns the stream for this model. On CUDA, it keeps the blocks in pinned host memory if they fit there."""
     device = torch.device(load_spec.device.name)
     if device.type != "cuda":
-        return Stream(load_spec, partial(Buffer, device=device, has_staging=device.type != "cpu"))
+        return WeightStream(load_spec, partial(Buffer, device=device, has_staging=device.type != "cpu"))
     make_buffer = partial(CudaBuffer, device=device)
     is_read_again = load_spec.placed.buffers > 1  # With one buffer, the model is read for a single pass.
     if _fits_in_pinned_memory(load_spec) and is_read_again:
-        return Stream(load_spec, make_buffer, partial(_allocate_pinned, device))
-    return Stream(load_spec, make_buffer)
+        return WeightStream(load_spec, make_buffer, partial(_allocate_pinned, device))
+    return WeightStream(load_spec, make_buffer)
 
 
 def _fits_in_pinned_memory(load_spec: LoadSpec) -> bool:

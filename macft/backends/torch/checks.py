@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from macft.adapters.adapter import Tensors
-from macft.backends.decoding.caches import Decoding
+from macft.backends.decoding.kv_cache import DecodeBatch
 from macft.backends.devices import Device, FastPath
 from macft.backends.self_check.cases import Arrays, AttentionCase, LossCase, MatmulCase, OptimizerCase, decode_in_parts
 from macft.backends.torch import losses
@@ -67,7 +67,7 @@ def attention(device: Device, case: AttentionCase, varlen: bool) -> Arrays:
 def decoding(device: Device, case: AttentionCase) -> np.ndarray:
     """Returns attention's output when the case's tokens are decode_in_parts through KV caches."""
 
-    def decode_step(decoding: Decoding, positions: np.ndarray) -> np.ndarray:
+    def decode_step(decoding: DecodeBatch, positions: np.ndarray) -> np.ndarray:
         q, k, v = (_upload(device, values[positions]) for values in (case.q, case.k, case.v))
         layout = DecodingLayout(decoding, from_host(positions).to(device.name))
         return to_host(layout.attend(q, k, v, _settings(device, case), case.scale))

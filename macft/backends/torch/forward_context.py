@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from macft.backends.decoding.shared_matmul import SharedProducts
+from macft.backends.decoding.shared_matmul import SharedMatmul
 from macft.backends.torch.padded_rows import PaddedRows
 
 
@@ -39,7 +39,7 @@ class ForwardContext:
     """Is set while the code that runs sees padded rows, and not the flat list of tokens."""
     layers_called: set[int] = field(default_factory=set)
     """The `id` of each layer that has run on those rows."""
-    batched_decoding: SharedProducts = field(default_factory=lambda: SharedProducts(torch.cat))
+    batched_decoding: SharedMatmul = field(default_factory=lambda: SharedMatmul(torch.cat))
     """Batches the matmuls of sequences that each decode in a pass of their own."""
 
     def tokenwise(self, layer: TokenwiseLayer, compute: Callable[..., Tensor], x: Tensor, *more: Tensor) -> Tensor:
@@ -50,7 +50,7 @@ class ForwardContext:
         output_shape = (*x.shape[:-1], -1)
         if self.batched_decoding.is_running:
             flat_inputs = [values.reshape(-1, values.shape[-1]) for values in (x, *more)]
-            return self.batched_decoding.product(layer, partial(compute, None), *flat_inputs).view(output_shape)
+            return self.batched_decoding.matmul(layer, partial(compute, None), *flat_inputs).view(output_shape)
 
         compute_tokens = compute
         if self.needed is not None and layer.skips_unread_tokens:

@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from macft.backends.decoding.caches import Cache, Decoding
+from macft.backends.decoding.kv_cache import DecodeBatch, KVCache
 from macft.backends.devices import FastPath
 from macft.backends.load_spec import LoadSpec
 from macft.backends.model import FrozenModel
@@ -141,7 +141,7 @@ class TorchModel(FrozenModel[Tensor]):
             return
         block = self.blocks[index]
         try:
-            with self.stream.borrowed(index, partial(blocks.attach_streamed, block, self.load_spec.device)):
+            with self.stream.load(index, partial(blocks.attach_streamed, block, self.load_spec.device)):
                 self.adapter.update_dora_norms(index, block)
                 yield
         finally:
@@ -149,7 +149,7 @@ class TorchModel(FrozenModel[Tensor]):
 
     # Inputs
 
-    def upload_batch(self, batch: MicroBatch, decoding: Decoding | None = None) -> DeviceBatch:
+    def upload_batch(self, batch: MicroBatch, decoding: DecodeBatch | None = None) -> DeviceBatch:
         """Puts the micro-batch on the device, and renews DoRA's norms, which no compiled or captured pass may do."""
         for index, block in enumerate(self.blocks):
             if self.load_spec.placed.is_resident(index):
@@ -292,15 +292,15 @@ class TorchModel(FrozenModel[Tensor]):
     def _mixer_decoder(self) -> MixerDecoder:
         return MixerDecoder(self.backbone.config)
 
-    def _decode_with_library_caches(self, decoding: Decoding) -> Tensor:
+    def _decode_with_library_caches(self, decoding: DecodeBatch) -> Tensor:
         """Decodes for a family whose caches only transformers knows, so that each sequence needs a pass of its own."""
 
-        def continue_sequence(cache: Cache, span: slice) -> Tensor:
+        def continue_sequence(cache: KVCache, span: slice) -> Tensor:
             tokens = self.current_batch.tokens[None, span]
-            output = self.backbone(input_ids=tokens, use_cache=True, **cache.library or {})
+            output = self.backbone(input_ids=tokens, use_cache=True, **cache.library_cache or {})
             # In the first pass, the model makes a cache of the kind that it needs.
             cache_names = [name for name in CACHE_ARGUMENTS if name in output]
-            cache.library = {name: output[name] for name in cache_names[:1]}
+            cache.library_cache = {name: output[name] for name in cache_names[:1]}
             return output[0][0]
 
         passes = [partial(continue_sequence, cache, span) for cache, span in decoding.parts()]

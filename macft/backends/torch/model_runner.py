@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from macft.adapters.adapter import Adapter
-from macft.backends.decoding.caches import Decoding
-from macft.backends.decoding.sampling import Draws
+from macft.backends.decoding.kv_cache import DecodeBatch
+from macft.backends.decoding.sampling import SamplingInputs
 from macft.backends.load_spec import LoadSpec
 from macft.backends.model import DeviceAdapter, TargetScores
 from macft.backends.model_runner import BoundaryActivations, ForwardMode, ModelRunner
@@ -241,7 +241,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
             super()._allocate_optimizer()
             self._is_ready_to_train = True
 
-    def _infer_hidden(self, batch: MicroBatch, decoding: Decoding | None, mode: ForwardMode) -> Tensor:
+    def _infer_hidden(self, batch: MicroBatch, decoding: DecodeBatch | None, mode: ForwardMode) -> Tensor:
         self._prefetch_for_forward([batch], mode)
         hidden = self._model.forward(self._model.upload_batch(batch, decoding))
         self._memory.sample()
@@ -250,8 +250,8 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
     def _at_loss_positions(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
         return hidden.index_select(0, upload(batch.loss_positions, self._device))
 
-    def _sample(self, logits: Tensor, draws: Draws | None) -> Tensor:
-        return sample(logits, draws)
+    def _sample(self, logits: Tensor, sampling_inputs: SamplingInputs | None) -> Tensor:
+        return sample(logits, sampling_inputs)
 
     def _all_reduce_gradient(self, group: ProcessGroup) -> None:
         if isinstance(group, TorchProcessGroup):

@@ -4,22 +4,25 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from macft.backends.decoding.sampling import NOT_FINITE, Draws
+from macft.backends.decoding.sampling import NOT_FINITE, SamplingInputs
 from macft.backends.torch.arrays import upload
 
 
-def sample(logits: Tensor, draws: Draws | None) -> Tensor:
-    """Maps `logits`, (rows, vocab_size), to a token for each row, or `NOT_FINITE`. With no `draws`, it is greedy."""
+def sample(logits: Tensor, sampling_inputs: SamplingInputs | None) -> Tensor:
+    """Maps `logits`, (rows, vocab_size), to a token for each row, or `NOT_FINITE`.
+
+    With no `sampling_inputs`, it is greedy.
+    """
     max_logits, tokens = logits.max(1)
-    if draws:
+    if sampling_inputs:
         device = logits.device
-        temperatures = upload(draws.temperatures, device)
+        temperatures = upload(sampling_inputs.temperatures, device)
         is_sampled = temperatures > 0
         scores = (logits - max_logits[:, None]).div_(temperatures.where(is_sampled, 1))
-        if draws.filters:
-            top_k, top_p = draws.filters
+        if sampling_inputs.filters:
+            top_k, top_p = sampling_inputs.filters
             _top_k_top_p_(scores, upload(top_k, device), upload(top_p, device))
-        tokens = torch.where(is_sampled[:, 0], _gumbel_max(scores, upload(draws.noise, device)), tokens)
+        tokens = torch.where(is_sampled[:, 0], _gumbel_max(scores, upload(sampling_inputs.noise, device)), tokens)
     is_finite = logits.sum(1).isfinite()
     return tokens.where(is_finite, NOT_FINITE)
 

@@ -12,7 +12,7 @@ from macft.data.reading.columns import COMPLETION, MESSAGES, PAIR, matching
 from macft.data.reading.rows import BadRow, Row, SkipRow, columns_of, is_filled
 from macft.data.reading.unsupported import refuse_media
 from macft.errors import MacftError, counted, listing
-from macft.inference.inference_session import InferenceSession, Tools, report_unused
+from macft.inference.session import InferenceSession, Tools, report_unused
 from macft.notices import notice
 from macft.tasks.scoring.generation_prompts import Question
 
@@ -21,15 +21,15 @@ _MAX_LINES_LISTED = 5
 
 
 def read_prompts(
-    inference: InferenceSession, rows: Sequence[Row], system: str | None = None, tools: Tools = None
+    session: InferenceSession, rows: Sequence[Row], system: str | None = None, tools: Tools = None
 ) -> list[Question]:
     """Returns a question for each row. A row that cannot be answered gets one with an empty prompt.
 
     `system` and `tools` are for the rows that have none of their own.
     """
-    recipe = inference.source.metadata.recipe
+    recipe = session.source.metadata.recipe
     trained_columns = [recipe.get("data.prompt_column"), recipe.get("data.text_column")]
-    columns = prompt_columns(rows, inference.data_settings(), trained_columns)
+    columns = prompt_columns(rows, session.data_settings(), trained_columns)
     refuse_media(rows)
 
     questions = []
@@ -38,14 +38,14 @@ def read_prompts(
     for row in rows:
         row_tools = None
         try:
-            if inference.template or system or tools:
-                chat = _read_chat(inference, row, columns)
+            if session.template or system or tools:
+                chat = _read_chat(session, row, columns)
                 unused |= chat.unused
-                prompt = _chat_prompt(inference, chat, system, tools)
+                prompt = _chat_prompt(session, chat, system, tools)
                 row_tools = chat.tools
             else:
-                prompt = _prompt_without_template(inference, row, columns)
-            if len(prompt) >= inference.source.model.architecture.context:
+                prompt = _prompt_without_template(session, row, columns)
+            if len(prompt) >= session.source.model.architecture.context:
                 raise SkipRow("the prompt fills the model's context")
         except SkipRow as reason:
             prompt = []
@@ -63,11 +63,11 @@ def read_prompts(
     return questions
 
 
-def has_answers(inference: InferenceSession, rows: Sequence[Row]) -> bool:
+def has_answers(session: InferenceSession, rows: Sequence[Row]) -> bool:
     """Returns whether the rows have answers of their own, and not only prompts."""
     columns = columns_of(rows)
-    trained_column = inference.source.metadata.recipe.get("data.completion_column", "auto")
-    if inference.data_settings().completion_column != "auto" or trained_column in columns:
+    trained_column = session.source.metadata.recipe.get("data.completion_column", "auto")
+    if session.data_settings().completion_column != "auto" or trained_column in columns:
         return True
     chat_columns = matching(columns, MESSAGES)
     if not chat_columns:
@@ -79,24 +79,24 @@ def has_answers(inference: InferenceSession, rows: Sequence[Row]) -> bool:
         return True  # Reading the rows for their answers will then name the faulty one.
 
 
-def _read_chat(inference: InferenceSession, row: Row, columns: PromptColumns) -> Conversation:
-    is_raw = inference.template is not None and inference.template.shipped_as == "raw"
+def _read_chat(session: InferenceSession, row: Row, columns: PromptColumns) -> Conversation:
+    is_raw = session.template is not None and session.template.shipped_as == "raw"
     return columns.read(row, None, not is_raw)[0]
 
 
-def _prompt_without_template(inference: InferenceSession, row: Row, columns: PromptColumns) -> list[int]:
+def _prompt_without_template(session: InferenceSession, row: Row, columns: PromptColumns) -> list[int]:
     """Tokenizes a row for a model that continues plain text. Messages go through its base model's template."""
     cell = row.cell(columns.prompt)
     if is_filled(cell):
-        return inference.text_tokens(cell)
-    return inference.chat_tokens(_read_chat(inference, row, columns))
+        return session.text_tokens(cell)
+    return session.chat_tokens(_read_chat(session, row, columns))
 
 
-def _chat_prompt(inference: InferenceSession, chat: Conversation, system: str | None, tools: Tools) -> list[int]:
+def _chat_prompt(session: InferenceSession, chat: Conversation, system: str | None, tools: Tools) -> list[int]:
     """Tokenizes a chat without its last message, which stands for the answer."""
-    tokenizer = inference.source.model.tokenizer
-    if chat.has_text_prompt and inference.template:
-        already_rendered = preformatted_turn(inference.template, chat)
+    tokenizer = session.source.model.tokenizer
+    if chat.has_text_prompt and session.template:
+        already_rendered = preformatted_turn(session.template, chat)
         if already_rendered:
             return tokenizer.encode_marked([already_rendered.prompt])[0]
 
@@ -104,7 +104,7 @@ def _chat_prompt(inference: InferenceSession, chat: Conversation, system: str | 
     if system and messages and messages[0]["role"] != "system":
         messages = [{"role": "system", "content": system}, *messages]
     chat_tools = chat.tools or read_tools(tools, chat.unused)
-    prompt = inference.chat_tokens(replace(chat, messages=messages, tools=chat_tools))
+    prompt = session.chat_tokens(replace(chat, messages=messages, tools=chat_tools))
     if chat.prefill:
         return prompt + tokenizer.encode_inside([chat.prefill.strip()])[0]
     return prompt

@@ -28,10 +28,6 @@ class Texts:
     other_cells: list[dict[str, object]] = field(default_factory=list)
     """For each text of a table, the rest of its row."""
 
-    @property  # TEMPORARY
-    def others(self) -> list[dict[str, object]]:  # TEMPORARY
-        return self.other_cells  # TEMPORARY
-
     def non_empty_indices(self, empty_gets: str) -> list[int]:
         """Returns the indices of the texts that are not empty, and tells the user what the empty ones get."""
         indices = []

@@ -16,7 +16,7 @@ from macft.errors import MacftError
 from macft.inference.data_files.texts import Texts
 from macft.inference.embedding import embed, find_word
 from macft.inference.generation.generator import Generator, check_finite
-from macft.inference.inference_session import InferenceSession
+from macft.inference.session import InferenceSession
 
 TRUNCATION_MARK = " […]"
 _COMPARED_COMPLETIONS = 3
@@ -71,28 +71,28 @@ class Mistake(TypedDict):
 
 
 def compare_with_untuned(
-    inference: InferenceSession, data: str | None, words: Sequence[str], max_tokens: int
+    session: InferenceSession, data: str | None, words: Sequence[str], max_tokens: int
 ) -> Comparison:
     """Compares the model with the one that its run began with, on `data` or else on the run's held-out rows.
 
     `words` are those whose drift is measured. By default they are the data's common ones.
     """
-    source = inference.source
+    source = session.source
     if not source.is_tuned:
         raise MacftError("This is a plain model, with no adapter to compare it with.")
     has_only_words = bool(words) and not data and not source.held_out
-    examples = None if has_only_words else inference.read_eval_data(data).examples
-    comparison = Comparison(base={}, tuned={}, answers=[], drift=_embedding_drift(inference, examples, words))
+    examples = None if has_only_words else session.read_eval_data(data).examples
+    comparison = Comparison(base={}, tuned={}, answers=[], drift=_embedding_drift(session, examples, words))
     if not examples:
         return comparison
 
-    comparison["tuned"] = inference.metrics(examples)
-    with inference.untuned():
-        comparison["base"] = inference.metrics(examples)
+    comparison["tuned"] = session.metrics(examples)
+    with session.untuned():
+        comparison["base"] = session.metrics(examples)
     if source.has_lm_head:
-        examples = inference.task.with_right_answers(examples) or examples
+        examples = session.task.with_right_answers(examples) or examples
         indices = evenly_spaced(examples, _COMPARED_COMPLETIONS)
-        comparison["answers"] = compare_completions(inference, examples, indices, max_tokens)
+        comparison["answers"] = compare_completions(session, examples, indices, max_tokens)
     return comparison
 
 
@@ -105,10 +105,10 @@ def evenly_spaced(examples: Examples, count: int) -> list[int]:
     return np.unique(indices).tolist()
 
 
-def has_chats(inference: InferenceSession, examples: Examples) -> bool:
+def has_chats(session: InferenceSession, examples: Examples) -> bool:
     """Returns whether the examples are prompts with answers, and not plain text."""
-    are_plain_text_pairs = inference.source.metadata.chat is False and examples.width == 2
-    if not inference.template or are_plain_text_pairs:
+    are_plain_text_pairs = session.source.metadata.chat is False and examples.width == 2
+    if not session.template or are_plain_text_pairs:
         return False
     # Plain text has a loss from its second token on.
     second_tokens = np.minimum(examples.offsets[:-1] + 1, len(examples.tokens) - 1)
@@ -116,23 +116,23 @@ def has_chats(inference: InferenceSession, examples: Examples) -> bool:
 
 
 def compare_completions(
-    inference: InferenceSession, examples: Examples, indices: Sequence[int], max_tokens: int, seconds: float = math.inf
+    session: InferenceSession, examples: Examples, indices: Sequence[int], max_tokens: int, seconds: float = math.inf
 ) -> list[ComparedCompletions]:
     """Completes each example's first prompt with the tuned model and with the untuned one.
 
     Each model gets half of `seconds`. A completion that is unfinished then, or after `max_tokens`, is marked.
     """
-    tokenizer = inference.source.model.tokenizer
-    is_chat = has_chats(inference, examples)
-    replies = inference.replies if is_chat else ReplyParser(tokenizer, None)
+    tokenizer = session.source.model.tokenizer
+    is_chat = has_chats(session, examples)
+    replies = session.replies if is_chat else ReplyParser(tokenizer, None)
     exchanges = [_first_exchange(examples, index, is_chat) for index in indices]
     prompts = [prompt for prompt, _ in exchanges]
 
     def generate_texts() -> list[str]:
-        generator = Generator(inference.engine)
+        generator = Generator(session.engine)
         deadline = time.monotonic() + seconds / 2
         sampling = Sampling(max_tokens)
-        completions = [inference.new_completion(prompt, sampling, opens_turn=is_chat) for prompt in prompts]
+        completions = [session.new_completion(prompt, sampling, opens_turn=is_chat) for prompt in prompts]
         for completion in completions:
             generator.add(completion)
         while generator and time.monotonic() < deadline:
@@ -140,7 +140,7 @@ def compare_completions(
 
         texts = []
         for prompt, completion in zip(prompts, completions):
-            check_finite(inference.engine, completion)
+            check_finite(session.engine, completion)
             text = replies.plain(prompt, completion.text)
             if not text:  # It may not have got past its reasoning.
                 text = replies.read(prompt, completion.text).reasoning
@@ -150,7 +150,7 @@ def compare_completions(
         return texts
 
     tuned_texts = generate_texts()
-    with inference.untuned():
+    with session.untuned():
         base_texts = generate_texts()
 
     compared = []
@@ -176,14 +176,12 @@ def _first_exchange(examples: Examples, index: int, is_chat: bool) -> tuple[list
 # A classifier's mistakes.
 
 
-def worst_mistakes(
-    inference: InferenceSession, examples: Examples, logits: np.ndarray, count: int
-) -> dict[int, Mistake]:
+def worst_mistakes(session: InferenceSession, examples: Examples, logits: np.ndarray, count: int) -> dict[int, Mistake]:
     """Returns the `count` wrongly labelled examples with the highest loss, by index. `logits` is (examples, labels)."""
     mistakes = {}
-    for wrong in inference.task.worst_mistakes(examples, logits, count):
+    for wrong in session.task.worst_mistakes(examples, logits, count):
         mistakes[wrong.example] = Mistake(
-            text=_example_text(inference, examples, wrong.example),
+            text=_example_text(session, examples, wrong.example),
             expected=wrong.expected,
             predicted=wrong.predicted,
             value=wrong.loss,
@@ -194,18 +192,18 @@ def worst_mistakes(
 # Embeddings.
 
 
-def _embedding_drift(inference: InferenceSession, examples: Examples | None, words: Sequence[str]) -> list[WordDrift]:
+def _embedding_drift(session: InferenceSession, examples: Examples | None, words: Sequence[str]) -> list[WordDrift]:
     """Returns the cosine distance between each word's embeddings before and after tuning, the largest first.
 
     A word is embedded where it stands in the examples, or alone if it is not in them.
     """
     texts = []
     if examples:
-        texts = [_example_text(inference, examples, index) for index in range(min(len(examples), _TEXTS_SEARCHED))]
+        texts = [_example_text(session, examples, index) for index in range(min(len(examples), _TEXTS_SEARCHED))]
     if not words:
         words = _common_words(texts)
     # Even at one token for each character, the two sides then take no more than half of max_length.
-    margin = min(_CONTEXT_CHARACTERS, inference.row_reader().max_length // 4)
+    margin = min(_CONTEXT_CHARACTERS, session.row_reader().max_length // 4)
     contexts_by_word = {word: _contexts(word, texts, margin) for word in words}
     if not contexts_by_word:
         return []
@@ -217,9 +215,9 @@ def _embedding_drift(inference: InferenceSession, examples: Examples | None, wor
             embedded_texts.append(text)
             embedded_words.append(word)
     inputs = Texts(embedded_texts, embedded_words)
-    after = embed(inference.engine, inference.row_reader(), inputs)
-    with inference.untuned():
-        before = embed(inference.engine, inference.row_reader(), inputs)
+    after = embed(session.engine, session.row_reader(), inputs)
+    with session.untuned():
+        before = embed(session.engine, session.row_reader(), inputs)
     norms = np.linalg.norm(before, axis=1) * np.linalg.norm(after, axis=1)
     distances = 1 - (before * after).sum(axis=1) / norms
 
@@ -255,6 +253,6 @@ def _contexts(word: str, texts: list[str], margin: int) -> list[str]:
     return contexts
 
 
-def _example_text(inference: InferenceSession, examples: Examples, index: int) -> str:
+def _example_text(session: InferenceSession, examples: Examples, index: int) -> str:
     tokens = examples.sequences(index)[0].tolist()
-    return inference.source.model.tokenizer.decode(tokens, markers=False).strip()
+    return session.source.model.tokenizer.decode(tokens, markers=False).strip()

@@ -13,7 +13,7 @@ from macft.errors import MacftError, counted
 from macft.inference.data_files.prompts import has_answers, read_prompts
 from macft.inference.data_files.results import Cells, write_as_they_come, write_results
 from macft.inference.evaluation.scoring import ScoredCompletion, questions_to_score, score_completions
-from macft.inference.inference_session import InferenceSession
+from macft.inference.session import InferenceSession
 from macft.json_types import JsonObject
 from macft.notices import notice, tracked
 from macft.ownership.outputs import OutputFile
@@ -62,7 +62,7 @@ class _Inputs(NamedTuple):
 
 
 def evaluate(
-    inference: InferenceSession,
+    session: InferenceSession,
     data: object,
     scorer: Scorer | None,
     max_tokens: int,
@@ -75,62 +75,62 @@ def evaluate(
     `output` gets each row's result.
     """
     score_name = "score" if scorer else "reward"
-    scorer = scorer or _stored_reward(inference)
-    examples, rows, questions = _read_inputs(inference, data, scorer, needs_rows=bool(scorer or output))
+    scorer = scorer or _stored_reward(session)
+    examples, rows, questions = _read_inputs(session, data, scorer, needs_rows=bool(scorer or output))
     if scorer is None:
         if not examples:
             raise MacftError(
                 "These prompts have no answers, and a stored run's code is never run. Name its reward with --score."
             )
-        with inference.untuned() if untuned else nullcontext():
-            return _task_metrics(inference, examples, rows, output)
+        with session.untuned() if untuned else nullcontext():
+            return _task_metrics(session, examples, rows, output)
 
-    with inference.untuned() if untuned else nullcontext():
-        task_evaluation = _task_metrics(inference, examples, rows, None) if examples else None
-        score = _mean_score(inference, questions, scorer, max_tokens, output, "Scoring answers")
+    with session.untuned() if untuned else nullcontext():
+        task_evaluation = _task_metrics(session, examples, rows, None) if examples else None
+        score = _mean_score(session, questions, scorer, max_tokens, output, "Scoring answers")
 
     untuned_score = None
-    if inference.source.is_tuned and not untuned:
-        with inference.untuned():
+    if session.source.is_tuned and not untuned:
+        with session.untuned():
             title = "Scoring the base's answers"
-            untuned_score = _mean_score(inference, questions, scorer, max_tokens, None, title)
+            untuned_score = _mean_score(session, questions, scorer, max_tokens, None, title)
     score = replace(score, name=score_name)
     if task_evaluation:
         return replace(task_evaluation, main=score, untuned=untuned_score)
     return Evaluation({}, {}, score, untuned_score)
 
 
-def _stored_reward(inference: InferenceSession) -> Scorer | None:
+def _stored_reward(session: InferenceSession) -> Scorer | None:
     """Returns the reward that the run trained on, if it is built in. A stored run's own code is never run."""
-    names = inference.source.metadata.recipe.get("reward")
+    names = session.source.metadata.recipe.get("reward")
     if names and all(name in SCORERS for name in names):
         return open_scorer(names)
     return None
 
 
-def _read_inputs(inference: InferenceSession, data: object, scorer: Scorer | None, needs_rows: bool) -> _Inputs:
+def _read_inputs(session: InferenceSession, data: object, scorer: Scorer | None, needs_rows: bool) -> _Inputs:
     if scorer:
-        inference.require_lm_head()
+        session.require_lm_head()
     # A function of the user's can score the completions of prompts that have no answers of their own.
     if scorer and scorer.reads_rows and data is not None:
-        data_rows = inference.read_rows(data)
-        if not has_answers(inference, data_rows):
-            questions = [question for question in read_prompts(inference, data_rows) if question.prompt]
+        data_rows = session.read_rows(data)
+        if not has_answers(session, data_rows):
+            questions = [question for question in read_prompts(session, data_rows) if question.prompt]
             return _Inputs(None, {}, questions)
 
-    examples, load_rows = inference.read_eval_data(data)
+    examples, load_rows = session.read_eval_data(data)
     rows = load_rows() if needs_rows else {}
-    questions = questions_to_score(inference, examples, rows, scorer) if scorer else []
+    questions = questions_to_score(session, examples, rows, scorer) if scorer else []
     if examples:
-        examples = inference.task.with_loss(examples)
+        examples = session.task.with_loss(examples)
     return _Inputs(examples, rows, questions)
 
 
 def _task_metrics(
-    inference: InferenceSession, examples: Examples, rows: Mapping[int, Row], output: OutputFile | None
+    session: InferenceSession, examples: Examples, rows: Mapping[int, Row], output: OutputFile | None
 ) -> Evaluation:
-    task = inference.task
-    results = inference.results(examples)
+    task = session.task
+    results = session.results(examples)
     if output:
         example_rows = [rows.get(number) for number in examples.rows.tolist()]
         per_example = task.per_example(examples, results)
@@ -143,7 +143,7 @@ def _task_metrics(
 
 
 def _mean_score(
-    inference: InferenceSession,
+    session: InferenceSession,
     questions: list[Question],
     scorer: Scorer,
     max_tokens: int,
@@ -154,7 +154,7 @@ def _mean_score(
     completions: list[ScoredCompletion] = []
 
     def result_rows() -> Iterator[Cells]:
-        for completion in tracked(score_completions(inference, questions, scorer, max_tokens), len(questions), title):
+        for completion in tracked(score_completions(session, questions, scorer, max_tokens), len(questions), title):
             completions.append(completion)
             yield {
                 "text": completion.text,

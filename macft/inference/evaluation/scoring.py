@@ -12,7 +12,7 @@ from macft.data.examples import Examples
 from macft.data.reading.rows import Row
 from macft.errors import MacftError, counted
 from macft.inference.generation.completions import TextCompletion
-from macft.inference.inference_session import InferenceSession
+from macft.inference.session import InferenceSession
 from macft.notices import notice
 from macft.tasks.scoring.generation_prompts import Question, answered_questions
 from macft.tasks.scoring.scorers import Scorer
@@ -33,11 +33,11 @@ class ScoredCompletion:
 
 
 def questions_to_score(
-    inference: InferenceSession, examples: Examples, rows: Mapping[int, Row], scorer: Scorer
+    session: InferenceSession, examples: Examples, rows: Mapping[int, Row], scorer: Scorer
 ) -> list[Question]:
     """Returns a question for each row that the scorer can score, and tells the user how many are left out."""
-    examples = inference.task.with_right_answers(examples)
-    questions = answered_questions(examples, inference.source.model.tokenizer, inference.stop_tokens, rows)
+    examples = session.task.with_right_answers(examples)
+    questions = answered_questions(examples, session.source.model.tokenizer, session.stop_tokens, rows)
     if not questions:
         raise MacftError(
             "These rows have no whole answer to score: they are plain text, or were truncated by data.max_length."
@@ -49,7 +49,7 @@ def questions_to_score(
         row_count = counted(without_answer, "row")
         notice(f"Not scored: {row_count} of plain text, or with an answer that data.max_length truncated.")
 
-    scorable = [question for question in questions if scorer.can_score(_expected_answer(inference, question))]
+    scorable = [question for question in questions if scorer.can_score(_expected_answer(session, question))]
     if not scorable:
         raise MacftError(
             f"The scorer {scorer.name} does not suit this data: each expected answer {scorer.unscorable_reason}."
@@ -60,31 +60,31 @@ def questions_to_score(
     return scorable
 
 
-def can_be_scored(inference: InferenceSession, examples: Examples, scorer: Scorer) -> bool:
+def can_be_scored(session: InferenceSession, examples: Examples, scorer: Scorer) -> bool:
     """Returns whether the scorer can score any of the examples."""
-    examples = inference.task.with_right_answers(examples)
-    questions = answered_questions(examples, inference.source.model.tokenizer, inference.stop_tokens, {})
-    return any(scorer.can_score(_expected_answer(inference, question)) for question in questions)
+    examples = session.task.with_right_answers(examples)
+    questions = answered_questions(examples, session.source.model.tokenizer, session.stop_tokens, {})
+    return any(scorer.can_score(_expected_answer(session, question)) for question in questions)
 
 
 def score_completions(
-    inference: InferenceSession, questions: Sequence[Question], scorer: Scorer, max_tokens: int
+    session: InferenceSession, questions: Sequence[Question], scorer: Scorer, max_tokens: int
 ) -> Iterator[ScoredCompletion]:
     """Generates greedily, and yields each question's scored completion, in order."""
     prompts = (question.prompt for question in questions)
-    for question, completion in zip(questions, inference.generate(prompts, Sampling(max_tokens))):
-        attempt = as_attempt(inference, question, completion)
+    for question, completion in zip(questions, session.generate(prompts, Sampling(max_tokens))):
+        attempt = as_attempt(session, question, completion)
         (score,) = scorer.scores([attempt])
         yield ScoredCompletion(question, attempt.answer, attempt.expected, completion.finish_reason, score)
 
 
-def as_attempt(inference: InferenceSession, question: Question, completion: TextCompletion) -> ScorerInput:
+def as_attempt(session: InferenceSession, question: Question, completion: TextCompletion) -> ScorerInput:
     """Returns a finished completion in the form that a scorer takes."""
-    text = inference.replies.plain(question.prompt, completion.text)
+    text = session.replies.plain(question.prompt, completion.text)
     token_ids = completion.generated
     if completion.stop_token is not None:
         token_ids.append(completion.stop_token)
-    return ScorerInput(text, _expected_answer(inference, question), question.row, completion.text, token_ids)
+    return ScorerInput(text, _expected_answer(session, question), question.row, completion.text, token_ids)
 
 
 @contextmanager
@@ -99,7 +99,7 @@ def scorer_failures_shared(process_group: ProcessGroup) -> Iterator[None]:
         raise ScorerFailed("A scorer failed on another rank, whose message names the row.")
 
 
-def _expected_answer(inference: InferenceSession, question: Question) -> str | None:
+def _expected_answer(session: InferenceSession, question: Question) -> str | None:
     if question.expected is None:
         return None
-    return inference.replies.plain(question.prompt, question.expected)
+    return session.replies.plain(question.prompt, question.expected)

@@ -19,8 +19,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from macft.backends.decoding.caches import Cache, Decoding, Slots
-from macft.backends.decoding.sampling import NOT_FINITE, draw
+from macft.backends.decoding.kv_cache import DecodeBatch, KVCache, SlottedKVCache
+from macft.backends.decoding.sampling import NOT_FINITE, prepare_sampling
 from macft.data.batching.batches import Continuation, continuation_batch
 from macft.data.batching.prefix_tree import TokenSequence
 from macft.errors import MacftError
@@ -49,7 +49,7 @@ class _Sequence:
     tokens: list[int]
     is_long: bool
     """Whether its keys are rotated as for a sequence past LongRoPE's threshold."""
-    cache: Cache = field(default_factory=Cache)
+    cache: KVCache = field(default_factory=KVCache)
     cached_count: int = 0
 
     @property
@@ -78,12 +78,12 @@ class Generator:
         """`memory_share` is the fraction of the engine's spare memory that the KV cache may take."""
         self._engine = engine
         self._architecture = engine.architecture
-        self.room = kv_cache_budget(engine.architecture, engine.device, int(memory_share * engine.free_bytes))
-        self._initial_max_rows = self.room.max_rows
+        self.cache_budget = kv_cache_budget(engine.architecture, engine.device, int(memory_share * engine.free_bytes))
+        self._initial_max_rows = self.cache_budget.max_rows
         self._waiting: deque[Completion] = deque()
         self._active: list[_Row] = []
         """The rows that are in prefill or decoding, the oldest first."""
-        self._slots = Slots()
+        self._slots = SlottedKVCache()
         self._slotted: list[_Row] = []
         """The active rows that decode from `_slots`, in the order of their slots."""
         self._prefix: _Sequence | None = None
@@ -108,7 +108,9 @@ class Generator:
         if [NOT_FINITE] in new_tokens.values():
             self._preempt_all()  # Such values would spoil the next row in the slot, even behind a mask.
             if self._engine.upcast():
-                self.room = kv_cache_budget(self._architecture, self._engine.device, self.room.free_bytes)
+                self.cache_budget = kv_cache_budget(
+                    self._architecture, self._engine.device, self.cache_budget.free_bytes
+                )
                 return []
 
         for completion, tokens in new_tokens.items():
@@ -123,7 +125,7 @@ class Generator:
 
     def restore_batch_size(self) -> None:
         """Undoes the smaller batches that running out of memory forced."""
-        self.room = replace(self.room, max_rows=self._initial_max_rows)
+        self.cache_budget = replace(self.cache_budget, max_rows=self._initial_max_rows)
 
     # One forward pass.
 
@@ -169,9 +171,11 @@ class Generator:
         # A pass needs at least one output, even if it is all prefill.
         batch = continuation_batch(self._engine.embeddings, continuations, list(to_sample) or [0])
         self._slots.lengths = [row.cached_count for row in self._slotted]
-        decoding = Decoding([(sequence.cache, size) for sequence, size in unslotted_chunks], self._slots)
+        decoding = DecodeBatch([(sequence.cache, size) for sequence, size in unslotted_chunks], self._slots)
         samplings = [(completion.sampling, completion.noise_seed()) for completion in to_sample.values()]
-        tokens = self._model_runner.next_tokens(batch, decoding, draw(samplings, self._architecture.vocab_size))
+        tokens = self._model_runner.next_tokens(
+            batch, decoding, prepare_sampling(samplings, self._architecture.vocab_size)
+        )
 
         for sequence, size in chunks:
             sequence.cached_count += size
@@ -198,9 +202,11 @@ class Generator:
         batch = continuation_batch(self._engine.embeddings, [continuation], [0])
         batch = replace(batch, loss_positions=np.arange(position_count, dtype=np.int32))
         self._slots.lengths = [row.cached_count]
-        decoding = Decoding([], self._slots, len(drafted))
+        decoding = DecodeBatch([], self._slots, len(drafted))
         samplings = [(completion.sampling, completion.noise_seed(ahead)) for ahead in range(position_count)]
-        tokens = self._model_runner.next_tokens(batch, decoding, draw(samplings, self._architecture.vocab_size))
+        tokens = self._model_runner.next_tokens(
+            batch, decoding, prepare_sampling(samplings, self._architecture.vocab_size)
+        )
         if NOT_FINITE in tokens:  # The cause may be a drafted token that the model would never generate.
             self._may_speculate = False
             self._preempt_all()
@@ -261,7 +267,7 @@ class Generator:
         while self._waiting and prefill_tokens < self._prefill_budget:
             completion = self._waiting[0]
             longest = max(longest, _reserved_length(completion))
-            if not self.room.fits(len(self._active) + 1, longest):
+            if not self.cache_budget.fits(len(self._active) + 1, longest):
                 return
             row = _Row(tokens=completion.tokens, is_long=self._is_long(completion.tokens), completion=completion)
             prefix = self._choose_prefix(row)
@@ -296,15 +302,15 @@ class Generator:
         shape = self._slots.shape
         slot_count, capacity = shape
         longest = max(len(row.tokens) for row in self._slotted)
-        if row_count > slot_count or longest > capacity or not self.room.fits(slot_count, capacity):
-            shape = self.room.shape(len(self._active), longest)
+        if row_count > slot_count or longest > capacity or not self.cache_budget.fits(slot_count, capacity):
+            shape = self.cache_budget.shape(len(self._active), longest)
         sources = [old_slots.get(row, row.cache) for row in self._slotted]
         self._model_runner.reorder_cache(self._slots, sources, shape)
         for row in joining:
             row.cache = self._slots  # This frees the cache of its prefill.
 
     def _free_slots(self) -> None:
-        self._slots = Slots()
+        self._slots = SlottedKVCache()
         self._slotted = []
 
     # Prefix caching.
@@ -314,7 +320,7 @@ class Generator:
 
         It is the start of the row's prompt that saves the most tokens, over this row and the ones that wait behind it.
         """
-        if not self._architecture.family.verified or self.room.max_rows == 1:
+        if not self._architecture.family.verified or self.cache_budget.max_rows == 1:
             return None
         shareable = row.completion.prompt[:-1]  # The row needs the last token's logits, so it computes that itself.
         prefix = self._prefix
@@ -348,7 +354,7 @@ class Generator:
                 self._preempt(row)
         while True:
             longest = max((len(row.tokens) for row in self._active), default=0)
-            if self.room.fits(len(self._active), longest):
+            if self.cache_budget.fits(len(self._active), longest):
                 return
             self._preempt(self._active[-1])
 
@@ -367,7 +373,7 @@ class Generator:
         """Halves the number of rows after running out of memory. Returns False if there was only one."""
         if self._rows_at_failure <= 1:
             return False
-        self.room = replace(self.room, max_rows=self._rows_at_failure // 2)
+        self.cache_budget = replace(self.cache_budget, max_rows=self._rows_at_failure // 2)
         return True
 
     def _is_long(self, tokens: list[int]) -> bool:
@@ -404,7 +410,7 @@ def generate_in_order(engine: Engine, completions: Iterable[TextCompletion]) -> 
     started: deque[TextCompletion] = deque()
     while True:
         # One batch waits behind the active one, so that free slots are refilled and shared prefixes are seen.
-        vacancies = max(0, 2 * generator.room.max_rows - len(generator))
+        vacancies = max(0, 2 * generator.cache_budget.max_rows - len(generator))
         for completion in islice(not_started, vacancies):
             generator.add(completion)
             started.append(completion)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.nn as nn
 
-from macft.backends.decoding.caches import Cache, Slots, keys_in_view
+from macft.backends.decoding.kv_cache import KVCache, SlottedKVCache, keys_in_view
 from macft.backends.devices import TILE_HEIGHT, FastPath
 from macft.backends.mlx.arrays import upload
 from macft.backends.mlx.forward_context import DecodingMask, DeviceBatch, ForwardContext
@@ -67,7 +67,7 @@ class FlatAttention:
         if "decoding" in block.batch:
             for kv_cache, span in block.batch["decoding"].parts():
                 new_q, new_k, new_v = (values[span].astype(dtype) for values in (q, k, v))
-                if isinstance(kv_cache, Slots):
+                if isinstance(kv_cache, SlottedKVCache):
                     outputs.append(self._decode(kv_cache, new_q, new_k, new_v, scale, sinks))
                 else:
                     outputs.append(self._prefill(kv_cache, new_q, new_k, new_v, scale, sinks))
@@ -84,7 +84,7 @@ class FlatAttention:
         return mx.concatenate(outputs)[block.batch["group_slots"]][:, :, None]
 
     def _prefill(
-        self, cache: Cache, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: mx.array | None
+        self, cache: KVCache, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
         """Appends one sequence's tokens to its own cache, and attends. The shapes are as in `__call__`."""
         layer_index = self.context.block.layer_index
@@ -97,7 +97,7 @@ class FlatAttention:
         return self._attend_rows(q, k, v, scale, sinks).swapaxes(0, 2)
 
     def _decode(
-        self, slots: Slots, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: mx.array | None
+        self, slots: SlottedKVCache, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
         """Writes the new keys and values into the batched cache, and attends. The shapes are as in `__call__`."""
         key_cache, value_cache = slots.keys_and_values[self.context.block.layer_index]
@@ -124,7 +124,7 @@ class FlatAttention:
             return self._fused(q, k, v, scale, None)
         return self._fused(q, k, v, scale, mask.visible)
 
-    def _decoding_mask(self, slots: Slots, num_tokens: int, in_view: slice) -> DecodingMask:
+    def _decoding_mask(self, slots: SlottedKVCache, num_tokens: int, in_view: slice) -> DecodingMask:
         """Returns this step's mask, which all layers with the same window share."""
         window = self.attention.window
         masks = self.context.block.batch["decoding_masks"]

@@ -16,7 +16,7 @@ from macft.backends.mlx.compiled import CompileCache
 from macft.backends.mlx.kernels.quantized_matmul import frozen_arrays, select_rows
 from macft.backends.model import LmHead, TargetScores
 from macft.backends.streaming.reading import HEAD
-from macft.backends.streaming.stream import Stream
+from macft.backends.streaming.stream import WeightStream
 from macft.backends.token_rows import lm_head_row_grads, match_rows_in_slice
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import LogitScaling
@@ -36,7 +36,7 @@ class _Chunk(NamedTuple):
 class MlxLmHead(LmHead[mx.array, Arrays]):
     """Holds the head's frozen arrays, with the trained rows of any new tokens written into them."""
 
-    def __init__(self, load_spec: LoadSpec, stream: Stream) -> None:
+    def __init__(self, load_spec: LoadSpec, stream: WeightStream) -> None:
         super().__init__(load_spec, stream)
         self._config = losses.HeadConfig(self._scaling(), fused=load_spec.device.uses(FastPath.QUANTIZED_MATMUL))
         self._arrays: Arrays = {}

@@ -4,7 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models.cache import ArraysCache
 
-from macft.backends.decoding.caches import Cache, Slots
+from macft.backends.decoding.kv_cache import KVCache, SlottedKVCache
 from macft.backends.mlx.forward_context import ForwardContext
 from macft.backends.mlx.padded_rows import PaddedRows
 
@@ -33,14 +33,14 @@ class PaddedRowsMixer(nn.Module):
             y = self.mixer(padded_rows.pad(x[:, 0]), None, None)
             return padded_rows.unpad(y)[:, None]
 
-    def _decode(self, cache: Cache, x: mx.array) -> mx.array:
+    def _decode(self, cache: KVCache, x: mx.array) -> mx.array:
         """Continues from the cache's states. `x`, (tokens, 1, hidden_size), is a token a slot, or one sequence."""
         layer_index = self.context.block.layer_index
         library_cache = ArraysCache(_STATES_PER_LAYER)
         for index, state in enumerate(cache.states.get(layer_index, ())):
             library_cache[index] = state
 
-        rows = x if isinstance(cache, Slots) else x.swapaxes(0, 1)
+        rows = x if isinstance(cache, SlottedKVCache) else x.swapaxes(0, 1)
         y = self.mixer(rows, None, library_cache)
         cache.states[layer_index] = [state for state in library_cache.cache if state is not None]
         return y.reshape(len(x), 1, -1)

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, PreTrainedConfig
 
-from macft.backends.decoding.caches import Cache, Decoding, Slots, keys_in_view
+from macft.backends.decoding.kv_cache import DecodeBatch, KVCache, SlottedKVCache, keys_in_view
 from macft.backends.torch.layers.attention import AttentionSettings, attend_rows
 
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
@@ -20,7 +20,7 @@ CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 class DecodingLayout:
     """An `AttentionLayout` that adds the new keys and values to the KV caches, and attends to all that those hold."""
 
-    decoding: Decoding
+    decoding: DecodeBatch
     positions: Tensor
     """(tokens,)"""
     layer_index: int = 0
@@ -37,7 +37,7 @@ class DecodingLayout:
         outputs = []
         for cache, span in self.decoding.parts():
             inputs = (q[span], k[span], v[span], settings, scale, sinks)
-            if not isinstance(cache, Slots):
+            if not isinstance(cache, SlottedKVCache):
                 outputs.append(self._prefill(cache, *inputs))
             elif len(cache.lengths) == 1:
                 outputs.append(self._decode_one_sequence(cache, *inputs))
@@ -49,7 +49,7 @@ class DecodingLayout:
 
     def _prefill(
         self,
-        cache: Cache,
+        cache: KVCache,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -67,7 +67,7 @@ class DecodingLayout:
 
     def _decode_one_sequence(
         self,
-        slots: Slots,
+        slots: SlottedKVCache,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -89,7 +89,7 @@ class DecodingLayout:
 
     def _decode_batch(
         self,
-        slots: Slots,
+        slots: SlottedKVCache,
         q: Tensor,
         k: Tensor,
         v: Tensor,
@@ -126,7 +126,7 @@ class MixerDecoder:
     def __init__(self, config: PreTrainedConfig) -> None:
         self._library_cache = DynamicCache(config=config)
 
-    def decode(self, decoding: Decoding, layer_index: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
+    def decode(self, decoding: DecodeBatch, layer_index: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
         """Maps `x`, (1, tokens, hidden_size), to the same shape, and updates each sequence's states."""
         parameters = inspect.signature(forward).parameters
         cache_argument = next(name for name in CACHE_ARGUMENTS if name in parameters)
@@ -136,7 +136,7 @@ class MixerDecoder:
         outputs = []
         for cache, span in decoding.parts():
             # The slots are rows of one token each. Any other sequence is one row.
-            rows = x[0, span, None] if isinstance(cache, Slots) else x[:, span]
+            rows = x[0, span, None] if isinstance(cache, SlottedKVCache) else x[:, span]
             try:
                 for set_state, state in zip(state_setters, cache.states.get(layer_index, ())):
                     set_state(state, layer_index)

@@ -10,7 +10,7 @@ from torch import Tensor
 from macft.backends.load_spec import LoadSpec
 from macft.backends.model import LmHead, TargetScores
 from macft.backends.streaming.reading import HEAD
-from macft.backends.streaming.stream import Stream
+from macft.backends.streaming.stream import WeightStream
 from macft.backends.token_rows import lm_head_row_grads, match_rows_in_slice
 from macft.backends.torch import blocks, losses
 from macft.backends.torch.arrays import upload
@@ -24,7 +24,7 @@ from macft.models.weights.quantization import Quantized, Weight
 class TorchLmHead(LmHead[Tensor, HeadTensors]):
     """Holds the head's frozen matrix. The trained rows of any new tokens are written into it before each use."""
 
-    def __init__(self, load_spec: LoadSpec, stream: Stream) -> None:
+    def __init__(self, load_spec: LoadSpec, stream: WeightStream) -> None:
         super().__init__(load_spec, stream)
         self._new_tokens: tuple[int, ...] = ()
         self._trained_rows: Tensor | None = None

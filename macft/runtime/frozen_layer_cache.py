@@ -12,7 +12,7 @@ from macft.data.examples import Examples
 from macft.models.embeddings import Embeddings
 
 
-class FrozenOutputCache:
+class FrozenLayerCache:
     """Holds the frozen layers' output for each training example, in host memory.
 
     An example's output is always computed in the micro-batch that it has in the first epoch. Another micro-batch would

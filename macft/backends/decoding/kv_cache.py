@@ -21,19 +21,19 @@ class ArrayOps(NamedTuple):
 
 
 @dataclass(eq=False)
-class Cache:
-    """What the model remembers of one row's tokens, or in `Slots` of several rows'."""
+class KVCache:
+    """What the model remembers of one row's tokens, or in `SlottedKVCache` of several rows'."""
 
     keys_and_values: dict[int, list[Array]] = field(default_factory=dict)
     """By layer, the keys and the values, each (rows, num_key_value_heads, tokens, head_dim)."""
     states: dict[int, list[Array]] = field(default_factory=dict)
     """By layer, the states of its convolution and its recurrence, each (rows, ...)."""
-    library: Any = None
+    library_cache: Any = None
     """transformers' or mlx-lm's own cache, which replaces both where macft's attention does not serve the model."""
 
 
 @dataclass(eq=False)
-class Slots(Cache):
+class SlottedKVCache(KVCache):
     """The preallocated cache of the rows that are decoding, with one slot for each.
 
     The rows always fill the first slots, so attention reads them without a copy.
@@ -44,12 +44,12 @@ class Slots(Cache):
     shape: tuple[int, int] = (0, 0)
     """The number of slots that are allocated, and the number of tokens that each can hold."""
 
-    def refill(self, sources: Sequence[int | Cache], shape: tuple[int, int], ops: ArrayOps) -> None:
+    def refill(self, sources: Sequence[int | KVCache], shape: tuple[int, int], ops: ArrayOps) -> None:
         """Rearranges the rows, and resizes the cache to `shape`.
 
         `sources` says what each slot is to hold: the row that is now in the slot of that number, or a row's own cache.
         """
-        joining = {slot: source for slot, source in enumerate(sources) if isinstance(source, Cache)}
+        joining = {slot: source for slot, source in enumerate(sources) if isinstance(source, KVCache)}
         staying = {slot: source for slot, source in enumerate(sources) if isinstance(source, int)}
         template = next(iter(joining.values()), self)  # It shows which layers have a cache, and their shapes.
 
@@ -75,7 +75,7 @@ class Slots(Cache):
         for buffer, rows in zip(buffers, moved_rows):
             buffer[list(moves)] = rows
 
-    def _reallocate(self, template: Cache, old_slots: dict[int, int], shape: tuple[int, int], ops: ArrayOps) -> None:
+    def _reallocate(self, template: KVCache, old_slots: dict[int, int], shape: tuple[int, int], ops: ArrayOps) -> None:
         """Moves the rows to new buffers, one layer at a time, so that the whole cache is never held twice."""
         slot_count, capacity = shape
         copied_tokens = min(capacity, self.shape[1])
@@ -91,17 +91,17 @@ class Slots(Cache):
             self.keys_and_values[layer] = buffers
             ops.evaluate(buffers)
 
-    def _copy_into_slot(self, slot: int, cache: Cache) -> None:
+    def _copy_into_slot(self, slot: int, cache: KVCache) -> None:
         for layer, pair in cache.keys_and_values.items():
             for buffer, row in zip(self.keys_and_values[layer], pair):
                 buffer[slot : slot + 1, :, : row.shape[2]] = row
 
-    def _gather_states(self, layers: list[int], sources: Sequence[int | Cache], ops: ArrayOps) -> None:
+    def _gather_states(self, layers: list[int], sources: Sequence[int | KVCache], ops: ArrayOps) -> None:
         """Stacks the rows' states in the order of their slots. States do not grow, so they are not preallocated."""
         for layer in layers:
             states_by_row = []
             for source in sources:
-                if isinstance(source, Cache):
+                if isinstance(source, KVCache):
                     states_by_row.append(source.states[layer])
                 else:
                     states_by_row.append([state[source : source + 1] for state in self.states.get(layer, [])])
@@ -110,19 +110,19 @@ class Slots(Cache):
 
 
 @dataclass(frozen=True)
-class Decoding:
+class DecodeBatch:
     """The caches that one forward pass of generation extends.
 
     The pass's flat list of tokens has one token for each slot in use, and then the new tokens of each other row.
     """
 
-    rows: Sequence[tuple[Cache, int]]
+    rows: Sequence[tuple[KVCache, int]]
     """The cache of each row that has no slot, with its number of new tokens."""
-    slots: Slots = field(default_factory=Slots)
+    slots: SlottedKVCache = field(default_factory=SlottedKVCache)
     drafted: int = 0
     """The number of speculative tokens after the first, if only one slot is in use. Rejected ones are overwritten."""
 
-    def parts(self) -> Iterator[tuple[Cache, slice]]:
+    def parts(self) -> Iterator[tuple[KVCache, slice]]:
         """Yields each cache that gains tokens, and where those are in the flat list."""
         slot_tokens = len(self.slots.lengths) + self.drafted
         start = 0

@@ -313,17 +313,6 @@ class InferenceSession:
         unread = {name: Unread(adapter.tensors[name].shape, partial(read, name)) for name in adapter.whole}
         return cast(Tensors, unread)  # NumPy takes each for an array.
 
-    # BEGIN TEMPORARY
-    answer = new_completion
-    answers = generate
-    stops = stop_tokens
-    inputs = input_files
-    texts = read_texts
-    rows = read_rows
-    scores = metrics
-    finite = require_finite
-    # END TEMPORARY
-
 
 def report_unused(unused: set[str]) -> None:
     """Tells the user which parts of their chats the model does not see."""
