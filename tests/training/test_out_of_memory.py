@@ -163,7 +163,7 @@ def test_metal_gets_headroom_and_a_wired_limit_within_its_working_set(monkeypatc
     monkeypatch.setattr(mx, "device_info", lambda _: {"max_recommended_working_set_size": 8 << 30})
     monkeypatch.setattr(mx, "set_wired_limit", lambda limit: wired.append(limit) or 0)
     gpu = device.probe("gpu")
-    device.Limits(replace(gpu, budget=16 << 30)).close()
+    device.MemoryLimits(replace(gpu, budget=16 << 30)).close()
     assert 7 << 30 < gpu.budget < 8 << 30
     assert wired == [8 << 30, 0]
 
