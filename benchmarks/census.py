@@ -25,7 +25,8 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from benchmarks.tiny_models import VOCABULARY, language_model_loader, random_model, tiny_config
 from macft.adapters.adapter import B, new_adapter
-from macft.adapters.source import AdapterMetadata, Source
+from macft.adapters.metadata import AdapterMetadata
+from macft.adapters.source import Source
 from macft.adapters.writing import write_adapter
 from macft.backends.choice import choose_device, load_model_runner
 from macft.backends.load_spec import LoadSpec
@@ -77,7 +78,7 @@ def try_type(model_type: str, folder: Path, **changes: object) -> dict[str, str]
 
 def _source(folder: Path) -> Source:
     model, random = open_model(str(folder / "base")), np.random.default_rng(1)
-    adapter = new_adapter(model.architecture, Lora(rank=4, alpha=8), 0)
+    adapter = new_adapter(model.spec, Lora(rank=4, alpha=8), 0)
     moved = {n: random.normal(0, 0.05, t.shape).astype(np.float32) for n, t in adapter.tensors.items() if n.endswith(B)}
     return Source(model, replace(adapter, tensors=adapter.tensors | moved), AdapterMetadata())
 
@@ -94,7 +95,7 @@ def _examples() -> Examples:
 def _macft_losses(source: Source, name: str) -> list[float]:
     weights, examples, losses = source.model.weights(), _examples(), []
     device = choose_device(Machine.model_validate({"backend": name, "device": "cpu", "dtype": "float32"}))
-    batcher, rows = Batcher(weights.architecture, 1), range(len(examples))
+    batcher, rows = Batcher(weights.spec, 1), range(len(examples))
     arranged = batcher.arrange(examples, rows)
     batch = batcher.fill(
         arranged, Embeddings(weights), Supervised().objective(examples, rows, rows, len(arranged.loss_positions))
@@ -114,7 +115,7 @@ def _macft_losses(source: Source, name: str) -> list[float]:
 def _stock_losses(folder: Path, source: Source) -> list[float]:
     (folder / "adapter").mkdir()
     write_adapter(folder / "adapter", source)
-    loader = language_model_loader(source.model.architecture.whole_config)
+    loader = language_model_loader(source.model.spec.full_config)
     base = loader.from_pretrained(folder / "base", attn_implementation="eager", experts_implementation="eager")
     model = peft.PeftModel.from_pretrained(base, folder / "adapter", is_trainable=True).eval()
     optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], _RATE, weight_decay=0)

@@ -18,7 +18,8 @@ from pathlib import Path
 
 from benchmarks.random_model import TOKENIZER
 from macft.adapters.adapter import A, B, new_adapter
-from macft.adapters.source import AdapterMetadata, Source
+from macft.adapters.metadata import AdapterMetadata
+from macft.adapters.source import Source
 from macft.adapters.writing import write_adapter
 from macft.files import readable
 from macft.models.base import open_model
@@ -79,7 +80,7 @@ def growth(folder: Path) -> None:
 
 def merge(folder: Path, model_folder: str, *flags: str) -> None:
     model = open_model(model_folder)
-    adapter = new_adapter(model.architecture, Lora(), 0)
+    adapter = new_adapter(model.spec, Lora(), 0)
     for module in adapter.scales:
         adapter.tensors[f"{module}.{B}"].flat = adapter.tensors[f"{module}.{A}"].ravel() / 10
     write_adapter(folder, Source(model, adapter, AdapterMetadata(quantize=4)))

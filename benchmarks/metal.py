@@ -121,13 +121,13 @@ def with_mlx_lm(setup: Setup) -> tuple[Counts, Counts]:
 
 def shapes_and_padding(setup: Setup) -> tuple[int, int, float]:
     """The blocks' shapes, the head's, and the share of the arithmetic that goes to padding."""
-    architecture, examples, runtime = setup.model.architecture, setup.dataset.train, setup.plan(DEVICE).runtime
-    batcher, chunk = DEVICE.batcher(architecture, 1), runtime.loss_chunk
+    spec, examples, runtime = setup.model.spec, setup.dataset.train, setup.plan(DEVICE).runtime
+    batcher, chunk = DEVICE.batcher(spec, 1), runtime.loss_chunk
     steps = (setup.order.step(number + 1) for number in range(_MICRO_BATCHES))
     parts = [part for step in steps for part in batcher.split(examples, step, runtime.micro_batch_tokens)]
-    token = 4 * sum(block.parameters for block in architecture.blocks)
-    pair = 12 * sum(own.heads * own.head_dim for block in architecture.blocks if (own := block.attention))
-    loss_positions = 4 * architecture.vocab_size * architecture.hidden_size
+    token = 4 * sum(block.parameters for block in spec.blocks)
+    pair = 12 * sum(own.heads * own.head_dim for block in spec.blocks if (own := block.attention))
+    loss_positions = 4 * spec.vocab_size * spec.hidden_size
     of_blocks, of_head, needed, done = set(), set(), 0.0, 0.0
     for batch in (batcher.arrange(examples, part) for part in parts[:_MICRO_BATCHES]):
         tree, count = batch.prefix_tree, len(batch.loss_positions)

@@ -13,11 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from macft.models.architecture import Architecture, architecture_from, config_for_mlx
 from macft.models.hub import locate
+from macft.models.portable_configs import config_for_mlx
+from macft.models.spec import ModelSpec, spec_from_config
 from macft.models.weights.quantization import GROUP_SIZE, Quantized
 from macft.models.weights.store import Weights
-from macft.models.weights.tensor_files import HeldTensor, write_shards
+from macft.models.weights.tensor_files import ComputedTensor, write_shards
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -25,30 +26,30 @@ TOKENIZER = "HuggingFaceTB/SmolLM2-135M-Instruct"
 def write_random_model(config: dict[str, Any], out: Path, tokenizer: str = TOKENIZER, packed: bool = False) -> Path:
     out.mkdir(parents=True, exist_ok=True)
     config = {key: value for key, value in config.items() if key not in ("quantization_config", "auto_map")}
-    architecture = architecture_from(config)
+    spec = spec_from_config(config)
     if packed:
-        config = config_for_mlx(architecture) | {"quantization": {"group_size": GROUP_SIZE, "bits": 4}}
+        config = config_for_mlx(spec) | {"quantization": {"group_size": GROUP_SIZE, "bits": 4}}
     (out / "config.json").write_text(json.dumps(config | {"dtype": "float16", "torch_dtype": "float16"}))
-    tensors = _tensors(architecture)
+    tensors = _tensors(spec)
     if packed:
-        write_shards(out, _packed(Weights.held("random", architecture, tensors)), "mlx")
+        write_shards(out, _packed(Weights.from_tensors("random", spec, tensors)), "mlx")
     else:
         write_shards(out, ((name, tensor.read()) for name, tensor in tensors.items()), "pt")
-    _write_tokenizer(locate(tokenizer).folder, out, architecture.vocab_size)
+    _write_tokenizer(locate(tokenizer).folder, out, spec.vocab_size)
     return out
 
 
-def _tensors(architecture: Architecture) -> dict[str, HeldTensor]:
+def _tensors(spec: ModelSpec) -> dict[str, ComputedTensor]:
     """Of the text model, as transformers has them in memory, except for experts that are published one by one."""
     import torch
     from transformers import AutoModel
 
     with torch.device("meta"):
-        model = AutoModel.from_config(architecture.config)
-    shapes = {f"{architecture.root}.{name}": tuple(value.shape) for name, value in model.state_dict().items()}
-    if not architecture.tied and not architecture.family.is_encoder:
-        shapes["lm_head.weight"] = architecture.vocab_size, architecture.hidden_size
-    if architecture.model_type == "qwen3_moe":  # mlx-lm reads them in no other form.
+        model = AutoModel.from_config(spec.config)
+    shapes = {f"{spec.root}.{name}": tuple(value.shape) for name, value in model.state_dict().items()}
+    if not spec.tie_word_embeddings and not spec.family.is_encoder:
+        shapes["lm_head.weight"] = spec.vocab_size, spec.hidden_size
+    if spec.model_type == "qwen3_moe":  # mlx-lm reads them in no other form.
         shapes = dict(_one_by_one(shapes))
     random = np.random.default_rng(0)
     # Drawing billions of normal numbers would take longer than the benchmark, so each tensor is cut from one pool.
@@ -57,19 +58,19 @@ def _tensors(architecture: Architecture) -> dict[str, HeldTensor]:
     def values(name: str, shape: tuple[int, ...], _: object) -> np.ndarray:
         if len(shape) > 1:
             return np.resize(np.roll(pool[:-3], random.integers(len(pool))), shape)
-        is_zero = name.endswith("bias") or architecture.mlx_layout.is_shifted(name)
+        is_zero = name.endswith("bias") or spec.mlx_layout.is_shifted(name)
         return np.full(shape, not is_zero, np.float16)
 
-    return {name: HeldTensor(shape, partial(values, name, shape)) for name, shape in shapes.items()}
+    return {name: ComputedTensor(shape, partial(values, name, shape)) for name, shape in shapes.items()}
 
 
 def _packed(weights: Weights) -> Iterator[tuple[str, np.ndarray]]:
     """Random codes, with the scale that gives each matrix's outputs about the size of its inputs."""
-    architecture, random = weights.architecture, np.random.default_rng(0)
-    pool, layout = random.integers(1 << 32, size=(1 << 22) - 3, dtype=np.uint32), architecture.mlx_layout
-    modules = {f"{block.prefix}.{path}" for block in architecture.blocks for path in block.matrices}
+    spec, random = weights.spec, np.random.default_rng(0)
+    pool, layout = random.integers(1 << 32, size=(1 << 22) - 3, dtype=np.uint32), spec.mlx_layout
+    modules = {f"{block.prefix}.{path}" for block in spec.blocks for path in block.matrices}
     for name, stored in weights.stored.items():
-        if name.removesuffix(".weight") not in {*modules, architecture.embedding, architecture.lm_head}:
+        if name.removesuffix(".weight") not in {*modules, spec.embed_tokens, spec.lm_head}:
             yield from ((n, v.astype(np.float16)) for n, v in layout.to_mlx(name, np.asarray(stored.read(None))))
             continue
         *leading, inputs = stored.shape

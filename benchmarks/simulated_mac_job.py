@@ -47,7 +47,7 @@ def in_peft(adapter: Path) -> Logits:
     """On the dequantized base, which is what the adapter was trained on."""
     base = transformers.AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     weights = open_model(MODEL).weights(4)
-    for index, block in enumerate(weights.architecture.blocks):
+    for index, block in enumerate(weights.spec.blocks):
         for name, weight in weights.block(index):
             base.get_parameter(f"{block.prefix}.{name}").data = torch.from_numpy(as_float32(weight))
     return in_torch(peft.PeftModel.from_pretrained(base, adapter))

@@ -6,11 +6,12 @@ import math
 from pathlib import Path
 from typing import Any
 
-from macft.adapters.source import AdapterMetadata, Source
+from macft.adapters.metadata import AdapterMetadata
+from macft.adapters.source import Source
 from macft.adapters.writing import write_adapter
 from macft.data.batching.batches import Batcher
-from macft.models.architecture import config_for_mlx
 from macft.models.base import open_model
+from macft.models.portable_configs import config_for_mlx
 from macft.recipe import Recipe
 from macft.recipe_files import load_recipe, plain_settings
 from macft.training.setup import Setup, set_up
@@ -55,7 +56,7 @@ def write_job(name: str, data: Path, folder: Path, common: dict[str, Any], full_
         setup.dataset.task.name, labels=setup.dataset.labels, pad_token_id=setup.model.tokenizer.pad
     )
     write_adapter(folder / "adapter", Source(setup.model, setup.start, metadata))
-    shape, layout = setup.model.architecture, setup.model.architecture.mlx_layout
+    shape, layout = setup.model.spec, setup.model.spec.mlx_layout
     return {
         "mlx_names": {module: layout.mlx_module(module) for module in setup.start.scales},
         # mlx-lm would not read the rope as transformers 5 saves it.
@@ -98,7 +99,7 @@ def _step(setup: Setup, number: int) -> dict[str, Any]:
 
 def _operations(setup: Setup, indices: list[int]) -> int:
     """The arithmetic that a step cannot do without: each distinct token forward, and its input gradient back."""
-    shape, shift = setup.model.architecture, setup.dataset.task.shift
+    shape, shift = setup.model.spec, setup.dataset.task.shift
     arranged = Batcher(shape, shift).arrange(setup.dataset.train, indices)
     tree = arranged.prefix_tree
     pairs = sum(

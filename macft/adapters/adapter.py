@@ -50,7 +50,7 @@ class Adapter:
     """
     scales: dict[str, float] = field(default_factory=dict)
     """The factor on each adapted module's `B @ A`."""
-    whole: frozenset[str] = frozenset()
+    fully_tuned: frozenset[str] = frozenset()
     """In full tuning, the names of the tensors that take the place of the base's."""
     tokens: tuple[int, ...] = ()
     """The ids of the tokens whose `ROWS` it has."""
@@ -61,7 +61,7 @@ class Adapter:
         return {
             name: values
             for name, values in self.tensors.items()
-            if name not in self.whole and not name.endswith((A, B, MAGNITUDE, ROWS))
+            if name not in self.fully_tuned and not name.endswith((A, B, MAGNITUDE, ROWS))
         }
 
     @property
@@ -71,11 +71,11 @@ class Adapter:
     @property
     def changes_blocks(self) -> bool:
         """Whether it has more than a head and tokens' rows."""
-        return bool(self.scales or self.whole)
+        return bool(self.scales or self.fully_tuned)
 
     def replaces(self, block: Block) -> bool:
         """Tell whether this block is fully tuned."""
-        return any(name.startswith(f"{block.prefix}.") for name in self.whole)
+        return any(name.startswith(f"{block.prefix}.") for name in self.fully_tuned)
 
     def rank(self, module: str) -> int:
         return self.tensors[f"{module}.{A}"].shape[-2]
@@ -113,7 +113,7 @@ class Adapter:
         if self.tokens:
             return 0
         first = spec.num_hidden_layers
-        for name in (*self.scales, *self.whole):
+        for name in (*self.scales, *self.fully_tuned):
             index, _, _ = name.removeprefix(spec.layers_prefix).partition(".")
             first = min(first, int(index))
         return first
@@ -201,18 +201,3 @@ def dropout_threshold(probability: float) -> int:
 def random_for(seed: int, name: str) -> np.random.Generator:
     """Return a generator for one tensor or module, so that its values do not depend on which others there are."""
     return np.random.default_rng([seed, zlib.crc32(name.encode())])
-
-
-# OLD NAMES BEGIN
-Unread = LazyTensor
-
-
-def __getattr__(name: str) -> Callable:
-    if name not in ("new_head", "stored_head", "head_activation"):
-        raise AttributeError(name)
-    from importlib import import_module
-
-    return getattr(import_module("macft.adapters.classifier_head"), name)
-
-
-# OLD NAMES END

@@ -42,7 +42,7 @@ def full_tuning_adapter(model: BaseModel, lora: Lora) -> Adapter:
                 name = f"{block.prefix}.{name_in_block}"
                 tensors[name] = LazyTensor(weight.shape, partial(read, name))
     # A `LazyTensor` has an array's `shape` and `size`, and whatever needs its values calls `np.asarray`.
-    return Adapter(cast(Tensors, tensors), whole=frozenset(tensors))
+    return Adapter(cast(Tensors, tensors), fully_tuned=frozenset(tensors))
 
 
 def with_magnitudes(adapter: Adapter, weights: Weights | None) -> Adapter:
@@ -106,8 +106,3 @@ def _check_rows_can_be_trained(spec: ModelSpec) -> None:
         raise MacftError(f"new_tokens takes only verified families, and {spec.model_type} is not one.")
     if spec.hidden_size_per_layer_input:
         raise MacftError("new_tokens cannot be used with this model, whose blocks each have a further row for a token.")
-
-
-# OLD NAMES BEGIN
-whole_blocks = full_tuning_adapter
-# OLD NAMES END

@@ -36,7 +36,7 @@ def usable_result(run: Path) -> Path:
         if not changed_files(checkpoint):
             notice(f"The run in {run} is unfinished. Using its checkpoint {checkpoint.name}.")
             return checkpoint
-    raise MacftError(f"The run in {run} has no whole checkpoint yet. Run its train command again.")
+    raise MacftError(f"The run in {run} has no complete checkpoint yet. Run its train command again.")
 
 
 def run_around(folder: Path) -> Path | None:

@@ -57,12 +57,6 @@ class Source:
             files += [self.run / name for name in ("metrics.jsonl", "recipe.yaml", VALID_ROWS)]
         return files
 
-    # OLD NAMES BEGIN
-    @property
-    def is_whole_run(self) -> bool:
-        return self.is_full_tuning_run
-
-    # OLD NAMES END
     @property
     def is_tuned(self) -> bool:
         """Whether it has a base to be compared with."""
@@ -234,9 +228,3 @@ def _open_named_base(
         return open_model(str(name), tokenizer_folder)
     except MacftError as error:
         raise MacftError(f"Cannot open this adapter's base. {error} If it has moved, use --base MODEL.") from error
-
-
-# OLD NAMES BEGIN
-from macft.adapters.metadata import FORMAT, metadata_record  # noqa: E402, F401
-from macft.adapters.run_results import START  # noqa: E402, F401
-# OLD NAMES END

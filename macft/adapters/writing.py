@@ -61,7 +61,7 @@ def _peft_name(source: Source, name: str) -> str:
 
 def _adapter_config(source: Source, embeddings: PeftEmbeddings, dropout: float) -> JsonObject:
     config: JsonObject = {"fine_tune_type": "full"}
-    if not source.adapter.whole:
+    if not source.adapter.fully_tuned:
         config = _lora_config(source, embeddings, dropout)
     config |= base_keys(source.model.files, "base_model_name_or_path")
     if embeddings.trainable_token_indices:

@@ -11,7 +11,7 @@ from macft.backends.self_check.runner import CACHE_TOPIC, device_key, run_checks
 from macft.backends.timing import UNLIMITED_BUDGET, BatchTimer, TimedBatch
 from macft.cache import recall, remember
 from macft.json_types import JsonObject
-from macft.models.architecture import Architecture, architecture_from
+from macft.models.spec import ModelSpec, spec_from_config
 from macft.notices import say
 
 CHOICES = {
@@ -44,11 +44,11 @@ def choices_of(device: Device) -> JsonObject:
     return {name: getattr(device, name) for name in CHOICES}
 
 
-def autotune(device: Device, architecture: Architecture, bits: int | None, *, may_change_dtype: bool) -> Device:
+def autotune(device: Device, spec: ModelSpec, bits: int | None, *, may_change_dtype: bool) -> Device:
     """Return the device with the fastest choices. Only what this model can use is timed."""
     if device.kind == "cpu":
         return device
-    family = architecture.family
+    family = spec.family
     is_apple_bfloat16 = device.kind in ("gpu", "mps") and device.dtype == "bfloat16"
     if may_change_dtype and is_apple_bfloat16 and family.verified and not family.overflows_float16:
         device = _tune(device, "dtype", _faster_dtype)
@@ -122,5 +122,5 @@ def _prefix_share_that_repays(device: Device) -> float:
 
 def _seconds(device: Device, bits: int | None, batches: list[TimedBatch]) -> list[float]:
     runtime = RuntimeConfig(async_eval=True)
-    with closing(BatchTimer(architecture_from(_CONFIG), device, bits, runtime)) as timer:
+    with closing(BatchTimer(spec_from_config(_CONFIG), device, bits, runtime)) as timer:
         return [timer.time(batch, _SECONDS_PER_BATCH).seconds for batch in batches]

@@ -5,9 +5,9 @@ import re
 from dataclasses import dataclass
 
 from macft.backends.devices import UNPACKED_AT_ONCE
-from macft.models.architecture import Architecture
 from macft.models.blocks import Attention, Block, Recurrence
 from macft.models.configs import setting
+from macft.models.spec import ModelSpec
 
 # The linear layers of attention, convolutions and recurrences. All others belong to an MLP.
 _TOKEN_MIXER = re.compile(r"attn|attention|mamba|conv|mixer\.([qkvo]|in|out)_proj")
@@ -51,10 +51,10 @@ class BlockSizes:
         return self.attention.num_key_value_heads * self.attention.head_dim if self.attention else 0
 
 
-def block_sizes(block: Block, architecture: Architecture) -> BlockSizes:
+def block_sizes(block: Block, spec: ModelSpec) -> BlockSizes:
     """A linear layer's shape is (out_features, in_features), and an expert stack's has the experts before those."""
-    hidden_size = architecture.hidden_size
-    top_k = architecture.experts_per_token
+    hidden_size = spec.hidden_size
+    top_k = spec.experts_per_token
 
     mlp_shapes = [shape for path, shape in block.linears.items() if not _TOKEN_MIXER.search(path)]
     dense_intermediate = sum(in_features for out_features, in_features in mlp_shapes if out_features == hidden_size)
@@ -83,7 +83,7 @@ def block_sizes(block: Block, architecture: Architecture) -> BlockSizes:
         is_gated=is_gated,
         routed=top_k * sum(shape[1] for shape in expert_down_shapes),
         norm_sizes=_norm_sizes(block),
-        has_rms_norms=setting(architecture.config, "rms_norm_eps") is not None,
+        has_rms_norms=setting(spec.config, "rms_norm_eps") is not None,
         small_matrix_parameters=sum(count for count in linear_parameters if count <= 2 * UNPACKED_AT_ONCE),
         largest_matrix=max((math.prod(shape[-2:]) for shape in block.matrices.values()), default=0),
         expert_parameters=sum(math.prod(shape) for shape in block.experts.values()),

@@ -79,7 +79,7 @@ def with_settings(device: Device, machine: Machine) -> Device:
 
 def load_model_runner(load_spec: LoadSpec, *, checks: bool = True) -> ModelRunner:
     """Load a model onto its device. With `checks`, a model that macft's tests do not cover must pass a trial first."""
-    has_all_layers = len(load_spec.placed.layers) == load_spec.weights.architecture.num_layers
+    has_all_layers = len(load_spec.placed.layers) == load_spec.weights.spec.num_hidden_layers
     if checks and not has_all_layers and needs_check(load_spec):
         _check_whole_model(load_spec)
         checks = False
@@ -99,8 +99,8 @@ def load_model_runner(load_spec: LoadSpec, *, checks: bool = True) -> ModelRunne
 
 def _check_whole_model(load_spec: LoadSpec) -> None:
     """Run the load checks on a rank that holds only some of the blocks, by streaming all of them from disk."""
-    architecture = load_spec.weights.architecture
-    all_streamed = place(architecture, load_spec.device, stream=architecture.num_layers)
+    model_spec = load_spec.weights.spec
+    all_streamed = place(model_spec, load_spec.device, stream=model_spec.num_hidden_layers)
     placement = replace(all_streamed, buffers=1)
     whole_model = LoadSpec(
         load_spec.weights.as_stored, Adapter(), load_spec.device, has_lm_head=False, placement=placement

@@ -6,9 +6,9 @@ from enum import StrEnum
 from macft.data.batching.batches import Batcher
 from macft.data.batching.padding import COARSE, FINE, USUAL
 from macft.data.batching.prefix_tree import LEAST_SHARE
-from macft.models.architecture import Architecture
 from macft.models.blocks import Attention
 from macft.models.families.verified import LATENT_HALVES
+from macft.models.spec import ModelSpec
 
 TILE_HEIGHT = 256
 """The queries in a tile of MLX's attention, where it is not fused."""
@@ -108,9 +108,9 @@ class Device:
         """torch has no allocator of its own on a CPU, so there the peak is the resident size of the whole process."""
         return self.backend == "torch" and self.name == "cpu"
 
-    def suited_to(self, architecture: Architecture) -> "Device":
+    def suited_to(self, spec: ModelSpec) -> "Device":
         """Return the device with float32 activations, if this model is known to overflow its float16."""
-        if self.dtype == "float16" and architecture.family.overflows_float16:
+        if self.dtype == "float16" and spec.family.overflows_float16:
             return replace(self, upcasts=True)
         return self
 
@@ -128,13 +128,13 @@ class Device:
         """Return the same backend's CPU, in float32 and with no fast path: the reference for the self-check."""
         return Device(self.backend, "cpu", "float32", self.budget, "the CPU", failed=frozenset(FastPath))
 
-    def batcher(self, architecture: Architecture, shift: int) -> Batcher:
+    def batcher(self, spec: ModelSpec, shift: int) -> Batcher:
         """Return a batcher that lays micro-batches out as this device computes them fastest."""
         rounding = _SHAPE_ROUNDING.get(self.kind, USUAL)
         if self.has_mixed_ranks:
             rounding = USUAL
-        varlen = self.takes_varlen(architecture)
-        return Batcher(architecture, shift, varlen, rounding=rounding, least_share=self.least_share)
+        varlen = self.takes_varlen(spec)
+        return Batcher(spec, shift, varlen, rounding=rounding, least_share=self.least_share)
 
     def uses_quantized_matmul(self, tokens: int) -> bool:
         """Tell whether MLX multiplies this many tokens by a quantized matrix without dequantizing it first."""
@@ -142,20 +142,20 @@ class Device:
             return False
         return self.unpacks_from is None or tokens < self.unpacks_from
 
-    def takes_varlen(self, architecture: Architecture) -> bool:
+    def takes_varlen(self, spec: ModelSpec) -> bool:
         """Tell whether this model's attention runs as FlashAttention over sequences of variable length."""
-        family = architecture.family
+        family = spec.family
         if not self.uses(FastPath.FLASH_ATTENTION):
             return False
-        if not family.flat or family.has_sinks or architecture.attention_cap:
+        if not family.flat or family.has_sinks or spec.attention_cap:
             return False
-        head_dims = {block.attention.head_dim for block in architecture.blocks if block.attention}
+        head_dims = {block.attention.head_dim for block in spec.blocks if block.attention}
         return all(head_dim % 8 == 0 and head_dim <= FLASH_MAX_HEAD_DIM for head_dim in head_dims)
 
-    def materializes_scores(self, architecture: Architecture, attention: Attention, queries: int, keys: int) -> bool:
+    def materializes_scores(self, spec: ModelSpec, attention: Attention, queries: int, keys: int) -> bool:
         """Tell whether attention of this shape builds its (queries, keys) matrix, since no fused kernel serves it."""
-        family = architecture.family
-        if architecture.attention_cap or self.kind == "mps" or not self.uses(FastPath.FUSED_ATTENTION):
+        family = spec.family
+        if spec.attention_cap or self.kind == "mps" or not self.uses(FastPath.FUSED_ATTENTION):
             return True
         if self.backend == "torch":
             return family.is_encoder and not family.flat
@@ -165,4 +165,4 @@ class Device:
         has_window = attention.window is not None and keys > attention.window
         if family.is_encoder or has_window or family.has_sinks:
             return True
-        return family.mlx_halves == LATENT_HALVES or attention.head_dim not in METAL_HEAD_DIMS
+        return family.mlx.split_linear == LATENT_HALVES or attention.head_dim not in METAL_HEAD_DIMS

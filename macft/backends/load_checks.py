@@ -30,23 +30,23 @@ def needs_check(load_spec: LoadSpec) -> bool:
     # Weights with no files are the self-check's, or a GGUF export's, which is compared with its source anyway.
     if not load_spec.weights.paths:
         return False
-    if load_spec.weights.architecture.family.verified and not _untested_libraries(load_spec):
+    if load_spec.weights.spec.family.verified and not _untested_libraries(load_spec):
         return False
     return not recall(_CACHE_TOPIC, _cache_key(load_spec))
 
 
 def check_on_loading(load_spec: LoadSpec, model_runner: ModelRunner) -> None:
     """Refuse the model if it fails a trial pass. `model_runner` must compute all of its blocks."""
-    architecture = load_spec.weights.architecture
+    model_spec = load_spec.weights.spec
     device = load_spec.device
     # For a verified family, the only reason to check is a library's version.
-    untested = _untested_libraries(load_spec) if architecture.family.verified else {}
+    untested = _untested_libraries(load_spec) if model_spec.family.verified else {}
     untested_names = listing(f"{name} {version}" for name, version in untested.items())
     if untested:
         say(f"Checking the model, since macft was not tested with {untested_names}. This is done once.")
 
     trial = _Trial(load_spec, model_runner)
-    with library_errors(architecture, device.backend, "a trial pass"):
+    with library_errors(model_spec, device.backend, "a trial pass"):
         if device.activation_dtype == "float16" and trial.overflows():
             return  # The first real pass will overflow too, and have the model loaded and checked in another dtype.
         problem = trial.find_problem()
@@ -54,15 +54,15 @@ def check_on_loading(load_spec: LoadSpec, model_runner: ModelRunner) -> None:
         if untested:
             requirements = " ".join(newest_tested(name) for name in untested)
             problem += f". macft was not tested with {untested_names}. Try: pip install {requirements}"
-        raise refusal(architecture, device.backend, problem)
+        raise refusal(model_spec, device.backend, problem)
     remember(_CACHE_TOPIC, _cache_key(load_spec), {"passed": True})
 
 
 def say_if_unverified(load_spec: LoadSpec) -> None:
-    architecture = load_spec.weights.architecture
-    if not architecture.family.verified:
+    model_spec = load_spec.weights.spec
+    if not model_spec.family.verified:
         notice(
-            f"The model family {architecture.model_type} is checked, and not verified: this model passed macft's "
+            f"The model family {model_spec.model_type} is checked, and not verified: this model passed macft's "
             "checks on loading, but its family is not compared with transformers and PEFT in macft's tests."
         )
 
@@ -74,7 +74,7 @@ def _untested_libraries(load_spec: LoadSpec) -> dict[str, str]:
 def _cache_key(load_spec: LoadSpec) -> list[object]:
     return [
         load_spec.weights.checksum,
-        load_spec.weights.architecture.stored,
+        load_spec.weights.spec.config_json,
         load_spec.device.backend,
         library_versions(),
     ]
@@ -84,13 +84,13 @@ class _Trial:
     """A few random rows with a shared prefix, computed in several ways that must agree."""
 
     def __init__(self, load_spec: LoadSpec, model_runner: ModelRunner) -> None:
-        self._architecture = load_spec.weights.architecture
+        self._spec = load_spec.weights.spec
         self._model_runner = model_runner
         self._dtype = load_spec.device.dtype
         self._embeddings = Embeddings(load_spec.weights)
 
         rng = np.random.default_rng(0)
-        token_ids = rng.integers(_FIRST_ORDINARY_TOKEN, self._architecture.vocab_size, (len(_ROW_LENGTHS), 32))
+        token_ids = rng.integers(_FIRST_ORDINARY_TOKEN, self._spec.vocab_size, (len(_ROW_LENGTHS), 32))
         token_ids[:, :_SHARED_TOKENS] = token_ids[0, :_SHARED_TOKENS]
         self._rows = [row[:length].tolist() for row, length in zip(token_ids, _ROW_LENGTHS)]
 
@@ -103,7 +103,7 @@ class _Trial:
         problem = self._model_runner.find_incompatibility(self._micro_batch(rows))
         if problem:
             return problem
-        is_causal = not self._architecture.family.is_encoder
+        is_causal = not self._spec.family.is_encoder
         unbatched = [self._hidden_states([row]) for row in rows]
 
         if is_causal:
@@ -122,7 +122,7 @@ class _Trial:
         builder = ExampleBuilder()
         for number, row in enumerate(rows):
             builder.add(number, Tokens(row, bytearray([1] * len(row))))
-        batcher = Batcher(self._architecture, 0)
+        batcher = Batcher(self._spec, 0)
         arrangement = batcher.arrange(builder.build(), range(len(rows)))
         return batcher.fill(arrangement, self._embeddings, None)
 

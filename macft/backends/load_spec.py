@@ -29,9 +29,9 @@ class LoadSpec:
     @cached_property
     def placed(self) -> Placement:
         """The placement, with the default filled in."""
-        return self.placement or place(self.weights.architecture, self.device)
+        return self.placement or place(self.weights.spec, self.device)
 
     def holds_matrices(self, index: int) -> bool:
         """Says whether this block's frozen matrices stay in memory. A block that is trained in full needs none."""
-        block = self.weights.architecture.blocks[index]
+        block = self.weights.spec.blocks[index]
         return self.placed.is_resident(index) and not self.adapter.replaces(block)

@@ -11,7 +11,7 @@ from macft.backends.block_sizes import BlockSizes
 from macft.backends.devices import Device
 from macft.backends.placement import Placement
 from macft.backends.runtime_config import RuntimeConfig
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 
 FLOAT32_BYTES = 4
 SCAN_CHUNK = 64
@@ -40,15 +40,15 @@ class BatchShape:
     chunk_slots: int = 0
     """The same, with each row padded to a multiple of `SCAN_CHUNK`."""
 
-    def block_slots(self, architecture: Architecture) -> int:
+    def block_slots(self, spec: ModelSpec) -> int:
         """Count the positions that a block computes."""
-        if architecture.family.flat:
+        if spec.family.flat:
             return self.tokens
         return max(self.tokens, self.row_slots)
 
-    def hidden_state_bytes(self, architecture: Architecture, device: Device) -> int:
+    def hidden_state_bytes(self, spec: ModelSpec, device: Device) -> int:
         """Return the size of the hidden states that go from one block to the next."""
-        values = self.block_slots(architecture) * architecture.hidden_size * architecture.streams
+        values = self.block_slots(spec) * spec.hidden_size * spec.num_residual_streams
         return values * device.activation_bytes
 
     def scan_bytes(self, block: BlockSizes) -> int:
@@ -68,7 +68,7 @@ class BatchShape:
 class StepSetting:
     """What a block's memory depends on, apart from its own sizes and the micro-batch's."""
 
-    architecture: Architecture
+    spec: ModelSpec
     device: Device
     runtime: RuntimeConfig
     is_quantized: bool
@@ -96,7 +96,7 @@ class MemoryModel(ABC):
         """Count the activations of one block that is not recomputed."""
 
     @abstractmethod
-    def materialized_scores(self, architecture: Architecture, queries: int, keys: int, window: int | None) -> int:
+    def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None) -> int:
         """Count the attention scores of one row and one head, where attention is not fused."""
 
     @abstractmethod

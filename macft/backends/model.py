@@ -40,7 +40,7 @@ class DeviceAdapter(ABC, Generic[ArrayT]):
     def __init__(self, adapter: Adapter, load_spec: LoadSpec) -> None:
         self.on_host = adapter
         """The adapter as it was loaded. Its tensors do not follow training."""
-        self.layout = ParameterLayout(adapter, load_spec.weights.architecture, load_spec.placed.layers)
+        self.layout = ParameterLayout(adapter, load_spec.weights.spec, load_spec.placed.layers)
         self.new_tokens = adapter.tokens
         """The tokens whose rows of the embedding and of the LM head are trained."""
 
@@ -90,14 +90,14 @@ class LmHead(ABC, Generic[ArrayT, SliceT]):
         return self._load_spec.weights.lm_head(matrix=not self._is_streamed)
 
     def _scaling(self, temperature: float = 1.0) -> LogitScaling:
-        return LogitScaling.of(self._load_spec.weights.architecture, temperature)
+        return LogitScaling.of(self._load_spec.weights.spec, temperature)
 
     def _slices(self) -> Generator[tuple[int, SliceT]]:
         """Yields each slice after its first token id. A head that is not sliced is one slice.
 
         The next streamed slice may overwrite this one, so whatever reads it must have been computed by then.
         """
-        vocab_size = self._load_spec.weights.architecture.vocab_size
+        vocab_size = self._load_spec.weights.spec.vocab_size
         for number, token_ids in enumerate(self._load_spec.placed.head_slices or [range(vocab_size)]):
             if self._is_streamed:
                 with self._stream.load(self._stream.head_units[number], self._attach_streamed):
@@ -128,7 +128,7 @@ class FrozenModel(ABC, Generic[ArrayT]):
 
     def __init__(self, load_spec: LoadSpec) -> None:
         self.load_spec = load_spec
-        self.architecture = load_spec.weights.architecture
+        self.spec = load_spec.weights.spec
 
     @abstractmethod
     def weights_changed(self) -> None:

@@ -9,8 +9,8 @@ import numpy as np
 
 from macft.adapters.adapter import MAGNITUDE, A, Adapter, B, Tensors
 from macft.errors import MacftError
-from macft.models.architecture import Architecture
 from macft.models.blocks import Block
+from macft.models.spec import ModelSpec
 
 Shapes = dict[str, tuple[int, ...]]
 """The shapes of the tensors in one vector, by name and in their order."""
@@ -26,8 +26,8 @@ class ParameterLayout:
     last vector on every rank but the last.
     """
 
-    def __init__(self, adapter: Adapter, architecture: Architecture, layers: range | None = None) -> None:
-        self.first_layer = adapter.first_layer(architecture)
+    def __init__(self, adapter: Adapter, spec: ModelSpec, layers: range | None = None) -> None:
+        self.first_layer = adapter.first_layer(spec)
         """The lowest block that the backward pass must reach."""
         self.lora_scales: list[dict[str, float]] = []
         """For each block, the LoRA scale of each adapted layer, by its path within the block."""
@@ -37,7 +37,7 @@ class ParameterLayout:
         """For each vector, its tensors' shapes, by their names within the block."""
         self._prefixes: list[str] = []
 
-        for block in architecture.blocks:
+        for block in spec.blocks:
             self._add_block(adapter, block)
         if sum(map(len, self.lora_scales)) != len(adapter.scales):
             raise MacftError("The model's weights lack linear layers that its config says it has.")
@@ -47,7 +47,7 @@ class ParameterLayout:
         self.shapes.append({name: outside_blocks[name].shape for name in sorted(outside_blocks)})
 
         if layers:
-            self._keep_only(layers, architecture.num_layers)
+            self._keep_only(layers, spec.num_hidden_layers)
         self.sizes = [sum(map(math.prod, shapes.values())) for shapes in self.shapes]
         """The length of each vector."""
 
@@ -78,7 +78,7 @@ class ParameterLayout:
             if prefix + path in adapter.scales:
                 lora_scales[path] = adapter.scales[prefix + path]
                 lora_names += [f"{path}.{part}" for part in lora_parts]
-        fully_trained = [name for name in block.weights if prefix + name in adapter.whole]
+        fully_trained = [name for name in block.weights if prefix + name in adapter.fully_tuned]
 
         self._prefixes.append(prefix)
         self.lora_scales.append(lora_scales)

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 
 from macft.backends.devices import Device
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 from macft.models.weights.quantization import GROUP_SIZE
 
 HEAD_SLICE_VALUES = 1 << 24
@@ -38,10 +38,10 @@ class Placement:
         return layer in self.layers and layer not in self.streamed
 
 
-def place(architecture: Architecture, device: Device, stream: int = 0, layers: range | None = None) -> Placement:
+def place(spec: ModelSpec, device: Device, stream: int = 0, layers: range | None = None) -> Placement:
     """Place this rank's `layers`, by default all, with `stream` of them read from disk."""
-    layers = layers or range(architecture.num_layers)
-    is_last = layers.stop == architecture.num_layers
+    layers = layers or range(spec.num_hidden_layers)
+    is_last = layers.stop == spec.num_hidden_layers
 
     # The streamed blocks are spread evenly, so that the resident ones between them give each read time to finish.
     count = min(stream, len(layers))
@@ -49,12 +49,12 @@ def place(architecture: Architecture, device: Device, stream: int = 0, layers: r
     streamed = tuple(layers[midpoint] for midpoint in midpoints)
 
     head_slices: tuple[range, ...] = ()
-    head_parameters = architecture.vocab_size * architecture.hidden_size
+    head_parameters = spec.vocab_size * spec.hidden_size
     has_large_head = is_last and head_parameters > _SLICES_IN_A_LARGE_HEAD * HEAD_SLICE_VALUES
     # A CPU slices a resident head too, so that there a streamed run equals a resident one bit for bit.
     if has_large_head and (streamed or device.kind == "cpu"):
-        rows_per_slice = max(1, HEAD_SLICE_VALUES // architecture.hidden_size)
-        head_slices = in_slices(architecture.vocab_size, rows_per_slice)
+        rows_per_slice = max(1, HEAD_SLICE_VALUES // spec.hidden_size)
+        head_slices = in_slices(spec.vocab_size, rows_per_slice)
     return Placement(layers, is_last, streamed, head_slices)
 
 
@@ -62,36 +62,34 @@ def in_slices(size: int, rows_per_slice: int) -> tuple[range, ...]:
     return tuple(range(start, min(start + rows_per_slice, size)) for start in range(0, size, rows_per_slice))
 
 
-def matrix_bytes(architecture: Architecture, layer: int, bits: int | None, device: Device) -> int:
+def matrix_bytes(spec: ModelSpec, layer: int, bits: int | None, device: Device) -> int:
     """Return the size on the device of one block's matrices, with those that can be quantized at `bits`."""
-    sizes = architecture.blocks[layer].matrix_sizes
+    sizes = spec.blocks[layer].matrix_sizes
     bytes_per_weight: float = device.weight_bytes
-    if bits and not architecture.stored_bits:
-        has_float32_scales = device.dtype == "float32" and architecture.stored_dtype == "float32"
+    if bits and not spec.stored_bits:
+        has_float32_scales = device.dtype == "float32" and spec.stored_dtype == "float32"
         scale_bytes = 4 if has_float32_scales else 2
         # Each group of weights has a scale and a bias.
         bytes_per_weight = bits / 8 + 2 * scale_bytes / GROUP_SIZE
-    return sizes.packed_bytes + sizes.odd * device.weight_bytes + int(sizes.quantizable * bytes_per_weight)
+    return sizes.packed_bytes + sizes.unquantizable * device.weight_bytes + int(sizes.quantizable * bytes_per_weight)
 
 
-def buffer_bytes(
-    architecture: Architecture, placement: Placement, bits: int | None, device: Device, has_lm_head: bool
-) -> int:
+def buffer_bytes(spec: ModelSpec, placement: Placement, bits: int | None, device: Device, has_lm_head: bool) -> int:
     """Return the size of each buffer that streamed blocks, and slices of the lm_head, are read into."""
-    sizes = [matrix_bytes(architecture, layer, bits, device) for layer in placement.streamed]
+    sizes = [matrix_bytes(spec, layer, bits, device) for layer in placement.streamed]
     if has_lm_head and placement.streams_head:
-        sizes.append(head_slice_bytes(architecture, placement, device))
+        sizes.append(head_slice_bytes(spec, placement, device))
     return max(sizes, default=0)
 
 
-def head_bytes(architecture: Architecture, device: Device, *, stays_quantized: bool = True) -> int:
+def head_bytes(spec: ModelSpec, device: Device, *, stays_quantized: bool = True) -> int:
     """Return the size on the device of the lm_head."""
-    quantized_bytes = architecture.weight_sizes.packed_head_bytes
+    quantized_bytes = spec.weight_sizes.packed_head_bytes
     if quantized_bytes and stays_quantized:
         return quantized_bytes
-    return architecture.vocab_size * architecture.hidden_size * device.weight_bytes
+    return spec.vocab_size * spec.hidden_size * device.weight_bytes
 
 
-def head_slice_bytes(architecture: Architecture, placement: Placement, device: Device) -> int:
+def head_slice_bytes(spec: ModelSpec, placement: Placement, device: Device) -> int:
     rows = max(map(len, placement.head_slices), default=0)
-    return math.ceil(head_bytes(architecture, device) * rows / architecture.vocab_size)
+    return math.ceil(head_bytes(spec, device) * rows / spec.vocab_size)

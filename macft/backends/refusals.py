@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from macft.backends.versions import newest_tested
 from macft.errors import MacftError, first_line, listing
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 from macft.notices import notice
 
 # What macft replaces in a library's block, beside its linear layers, in the words of the error.
@@ -23,30 +23,30 @@ LOGITS_ATOL = 1e-3
 _MAX_QUOTED_CHARACTERS = 200
 
 
-def refusal(architecture: Architecture, backend: str, reason: str) -> MacftError:
+def refusal(spec: ModelSpec, backend: str, reason: str) -> MacftError:
     """Returns the error that says why this backend cannot run the model."""
-    return MacftError(f"This {architecture.model_type} model cannot run on {backend}: {reason}.")
+    return MacftError(f"This {spec.model_type} model cannot run on {backend}: {reason}.")
 
 
-def not_replaced(architecture: Architecture, backend: str, library: str, part: str) -> MacftError:
+def not_replaced(spec: ModelSpec, backend: str, library: str, part: str) -> MacftError:
     """Returns the error for a library that bypasses one of macft's replacements, and so computes another model."""
     reason = f"{library} does not call {part}, which macft replaces"
-    if architecture.family.verified:
+    if spec.family.verified:
         reason += f". Install a version that macft was tested with: pip install {newest_tested(library)}"
-    return refusal(architecture, backend, reason)
+    return refusal(spec, backend, reason)
 
 
-def report_unused(architecture: Architecture, backend: str, names: Collection[str]) -> None:
+def report_unused(spec: ModelSpec, backend: str, names: Collection[str]) -> None:
     """Reports stored tensors that the model has no place for. For a family that is not verified, that is an error."""
     if not names:
         return
-    if not architecture.family.verified:
-        raise refusal(architecture, backend, f"the library has no place for its tensor {listing(names, 2)}")
+    if not spec.family.verified:
+        raise refusal(spec, backend, f"the library has no place for its tensor {listing(names, 2)}")
     notice(f"The model does not use these stored tensors: {listing(names, 3)}.")
 
 
 @contextmanager
-def library_errors(architecture: Architecture, backend: str, doing: str) -> Iterator[None]:
+def library_errors(spec: ModelSpec, backend: str, doing: str) -> Iterator[None]:
     """Turns any failure into a refusal, since model code that nobody has tried with macft may fail in any way."""
     try:
         yield
@@ -54,4 +54,4 @@ def library_errors(architecture: Architecture, backend: str, doing: str) -> Iter
         raise
     except (Exception, SystemExit) as error:
         cause = first_line(error)[:_MAX_QUOTED_CHARACTERS]
-        raise refusal(architecture, backend, f"{doing} failed ({cause})") from error
+        raise refusal(spec, backend, f"{doing} failed ({cause})") from error

@@ -14,8 +14,8 @@ from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check.small_model import mean_next_token_loss, random_llama_weights
 from macft.data.batching.batches import Arrangement
 from macft.data.examples import ExampleBuilder, Examples, Tokens
-from macft.models.architecture import Architecture
 from macft.models.embeddings import Embeddings
+from macft.models.spec import ModelSpec
 from macft.recipe import Lora
 
 UNLIMITED_BUDGET = 1 << 40
@@ -45,16 +45,16 @@ class Timing(NamedTuple):
 class BatchTimer:
     """A loaded random model that times micro-batches. Close it after use."""
 
-    def __init__(self, architecture: Architecture, device: Device, bits: int | None, runtime: RuntimeConfig) -> None:
+    def __init__(self, spec: ModelSpec, device: Device, bits: int | None, runtime: RuntimeConfig) -> None:
         self._rng = np.random.default_rng(0)
         pool = self._rng.standard_normal(_RANDOM_POOL_SIZE, np.float32)
 
         def normal(*shape: int, std: float = 1.0) -> np.ndarray:
             return np.resize(pool * np.float32(std), shape)
 
-        self.weights = random_llama_weights(architecture, normal, bits)
-        self._batcher = device.batcher(architecture, 1)
-        adapter = new_adapter(architecture, Lora(), 0)
+        self.weights = random_llama_weights(spec, normal, bits)
+        self._batcher = device.batcher(spec, 1)
+        adapter = new_adapter(spec, Lora(), 0)
         self._model_runner = load_model_runner(LoadSpec(self.weights, adapter, device, has_lm_head=True))
         self._model_runner.configure(runtime)
 
@@ -84,7 +84,7 @@ class BatchTimer:
 
     def _random_examples(self, shape: TimedBatch) -> Examples:
         length = shape.shared_tokens + shape.unique_tokens + 1
-        token_ids = self._rng.integers(self.weights.architecture.vocab_size, size=(shape.rows, length))
+        token_ids = self._rng.integers(self.weights.spec.vocab_size, size=(shape.rows, length))
         token_ids[:, : shape.shared_tokens] = token_ids[0, : shape.shared_tokens]
         loss_mask = [0] * (length - shape.loss_tokens) + [1] * shape.loss_tokens
         builder = ExampleBuilder()

@@ -13,9 +13,9 @@ from macft.adapters.writing import write_companions
 from macft.convert.request import ExportRequest
 from macft.errors import MacftError
 from macft.json_types import JsonObject
-from macft.models.architecture import Architecture
 from macft.models.auto_classes import model_class_name
 from macft.models.blocks import FLOAT32_TENSORS
+from macft.models.spec import ModelSpec
 from macft.models.weights.quantization import Weight, as_float32
 from macft.models.weights.store import Weights
 from macft.models.weights.tensor_files import FLOATS
@@ -38,21 +38,21 @@ def merged_tensors(request: ExportRequest) -> Iterator[tuple[str, Weight]]:
         names = names + [name for name in base.other_parts() if _HEAD_TENSOR.match(name)]
     for name in names:
         yield name, base.weight(name)
-    for index in range(base.architecture.num_layers):
+    for index in range(base.spec.num_hidden_layers):
         yield from _merged_block(base, adapter, index)
     yield from adapter.head.items()
 
 
 def _merged_block(base: Weights, adapter: Adapter, index: int) -> Iterator[tuple[str, Weight]]:
-    block = base.architecture.blocks[index]
-    interleaved = base.architecture.family.interleaved_experts
+    block = base.spec.blocks[index]
+    interleaved = base.spec.family.interleaved_experts
     for name_in_block, weight in base.block(index):
         name = f"{block.prefix}.{name_in_block}"
         path, output_rows = block.adapted_as(name_in_block.removesuffix(".weight"), interleaved=interleaved)
         module = f"{block.prefix}.{path}"
         if module in adapter.scales:
             weight = _with_lora(weight, adapter, module, output_rows)
-        elif name in adapter.whole:
+        elif name in adapter.fully_tuned:
             weight = adapter.tensors[name]
         yield name, weight
 
@@ -73,7 +73,7 @@ def passthrough_tensor_names(request: ExportRequest) -> list[str]:
     base = request.base
     if base.is_mlx:
         return []
-    if request.source.adapter.head and not base.architecture.mlx_layout.is_wrapped:
+    if request.source.adapter.head and not base.spec.is_multimodal:
         return []  # A classifier's head takes the place of any other.
     return sorted(name for name in base.other_parts() if not _HEAD_TENSOR.match(name))
 
@@ -107,7 +107,7 @@ def row_chunks(shape: tuple[int, ...], max_values: int) -> list[slice]:
 def merged_config(request: ExportRequest, config: JsonObject) -> JsonObject:
     """Updates the base's `config` with the export's float type, model class and labels, and returns it."""
     source = request.source
-    architecture = request.base.architecture
+    spec = request.base.spec
     for section in (config, config.get("text_config", {})):
         section["dtype"] = request.dtype
         section["torch_dtype"] = request.dtype
@@ -115,12 +115,12 @@ def merged_config(request: ExportRequest, config: JsonObject) -> JsonObject:
 
     task = task_for_scoring(source.metadata)
     if not task.has_lm_head:
-        config["architectures"] = [classifier_class(architecture)]
+        config["architectures"] = [classifier_class(spec)]
         config.update(task.head_config())
         text_config = config.get("text_config", config)
         text_config["pad_token_id"] = source.metadata.pad_token_id
     elif source.has_lm_head:
-        config["architectures"] = [_language_model_class(architecture)]
+        config["architectures"] = [_language_model_class(spec)]
     return config
 
 
@@ -129,25 +129,25 @@ def write_tokenizer_and_metadata(request: ExportRequest, folder: Path) -> None:
     write_companions(folder, replace(request.source, metadata=request.merged_metadata))
 
 
-def has_classifier_class(architecture: Architecture) -> bool:
+def has_classifier_class(spec: ModelSpec) -> bool:
     """Tells whether transformers has a sequence classification class for this model type."""
-    return model_class_name(architecture.model_type, "SEQUENCE_CLASSIFICATION") is not None
+    return model_class_name(spec.model_type, "SEQUENCE_CLASSIFICATION") is not None
 
 
-def classifier_class(architecture: Architecture) -> str:
+def classifier_class(spec: ModelSpec) -> str:
     """Returns the name of transformers' sequence classification class, and refuses a model type that has none."""
-    name = model_class_name(architecture.model_type, "SEQUENCE_CLASSIFICATION")
+    name = model_class_name(spec.model_type, "SEQUENCE_CLASSIFICATION")
     if not name:
         raise MacftError(
-            f"transformers has no classifier class for {architecture.model_type}, so it could not load an hf export. "
+            f"transformers has no classifier class for {spec.model_type}, so it could not load an hf export. "
             "macft predict runs this classifier."
         )
     return name
 
 
-def _language_model_class(architecture: Architecture) -> str | None:
-    if architecture.mlx_layout.is_wrapped:
-        multimodal_class = model_class_name(architecture.model_type, "IMAGE_TEXT_TO_TEXT")
+def _language_model_class(spec: ModelSpec) -> str | None:
+    if spec.is_multimodal:
+        multimodal_class = model_class_name(spec.model_type, "IMAGE_TEXT_TO_TEXT")
         if multimodal_class:
             return multimodal_class
-    return model_class_name(architecture.model_type, "CAUSAL_LM")
+    return model_class_name(spec.model_type, "CAUSAL_LM")

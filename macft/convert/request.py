@@ -5,8 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Self
 
-from macft.adapters.source import AdapterMetadata, Source
-from macft.models.embeddings import token_tables
+from macft.adapters.metadata import AdapterMetadata
+from macft.adapters.source import Source
+from macft.models.embeddings import embedding_modules
 from macft.models.hub import hub_id
 from macft.models.weights.store import Weights
 
@@ -70,7 +71,7 @@ class ExportRequest:
     def is_embedding_or_head(self, name: str) -> bool:
         """Tells whether the named tensor has a row for each token of the vocabulary."""
         module = name.removesuffix(".weight")
-        return module in token_tables(self.base) or module == self.base.architecture.lm_head
+        return module in embedding_modules(self.base) or module == self.base.spec.lm_head
 
     def is_block_matrix(self, name: str) -> bool:
         """Tells whether the named tensor is the weight of a block's linear layer, or of its experts."""
@@ -78,4 +79,4 @@ class ExportRequest:
 
     @cached_property
     def _block_matrices(self) -> set[str]:
-        return {f"{block.prefix}.{path}" for block in self.base.architecture.blocks for path in block.matrices}
+        return {f"{block.prefix}.{path}" for block in self.base.spec.blocks for path in block.matrices}

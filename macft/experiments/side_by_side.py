@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-from macft.adapters.source import VALID_ROWS, check_format
+from macft.adapters.metadata import check_format
+from macft.adapters.run_results import VALID_ROWS
 from macft.errors import MacftError
 from macft.json_types import JsonObject
 from macft.ownership.records import current_run, run_record

@@ -28,7 +28,7 @@ def embed(engine: Engine, reader: RowReader, inputs: Texts, indices: Iterable[in
         return int(np.count_nonzero(examples.loss_mask[span]))
 
     def mean_pool() -> np.ndarray:
-        vectors = np.zeros((len(examples), engine.architecture.hidden_size), np.float32)
+        vectors = np.zeros((len(examples), engine.spec.hidden_size), np.float32)
         for batch_indices, hidden in engine.hidden_states(examples, range(len(examples))):
             counts = np.array([pooled_count(index) for index in batch_indices])
             starts = np.cumsum(counts) - counts

@@ -41,14 +41,14 @@ def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ())
     """Loads the source's model. `others` are adapters of the same base model that will take turns with it."""
     sources = (source, *others)
     has_lm_head = any(each.has_lm_head for each in sources)
-    architecture = source.model.architecture
-    num_layers = architecture.num_layers
-    device = choose_device(machine).suited_to(architecture)
+    model_spec = source.model.spec
+    num_layers = model_spec.num_hidden_layers
+    device = choose_device(machine).suited_to(model_spec)
     available_bytes = device.budget - process_bytes(device) - sum(map(_adapter_bytes, sources))
 
     def weights_size(bits: int | None, streamed_layers: int) -> int:
-        placement = place(architecture, device, streamed_layers)
-        return weight_bytes(architecture, bits, device, has_lm_head, placement)
+        placement = place(model_spec, device, streamed_layers)
+        return weight_bytes(model_spec, bits, device, has_lm_head, placement)
 
     bits = source.bits
     streamed_layers = requested_stream_count(machine, num_layers)
@@ -74,8 +74,8 @@ def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ())
 
     device = self_checked(device, streams=streamed_layers > 0)
     spare_bytes = available_bytes - weights_size(bits, streamed_layers)
-    runtime = _runtime_config(machine, device, streamed_layers, spare_bytes, architecture.hidden_size)
-    placement = place(architecture, device, streamed_layers)
+    runtime = _runtime_config(machine, device, streamed_layers, spare_bytes, model_spec.hidden_size)
+    placement = place(model_spec, device, streamed_layers)
     load_spec = LoadSpec(source.model.weights(bits), source.adapter, device, has_lm_head, placement=placement)
     # Streaming saves memory only if the model has more layers than the stream has buffers.
     may_stream = machine.stream == "auto" and num_layers > placement.buffers

@@ -7,7 +7,7 @@ from typing import Self
 
 import numpy as np
 
-from macft.adapters.source import refuse_untrained
+from macft.adapters.run_results import refuse_untrained
 from macft.backends.decoding.sampling import Sampling
 from macft.errors import MacftError
 from macft.inference.classification import Prediction, predict
@@ -117,7 +117,7 @@ class Model:
         reader = session.row_reader()
         inputs = session.read_texts(texts)
         indices = inputs.non_empty_indices(empty_gets="a vector of NaN")
-        hidden_size = session.source.model.architecture.hidden_size
+        hidden_size = session.source.model.spec.hidden_size
         vectors = np.full((len(inputs.texts), hidden_size), np.nan, np.float32)
         if indices:
             with nullcontext() if tuned else session.untuned():

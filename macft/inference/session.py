@@ -9,8 +9,9 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from macft.adapters.adapter import Tensors, Unread
-from macft.adapters.source import VALID_ROWS, Source
+from macft.adapters.adapter import LazyTensor, Tensors
+from macft.adapters.run_results import VALID_ROWS
+from macft.adapters.source import Source
 from macft.adapters.starting_model import starting_model
 from macft.backends.decoding.sampling import Sampling
 from macft.data.chat.conversations import Conversation, read_conversation
@@ -159,7 +160,7 @@ class InferenceSession:
 
     def new_completion(self, prompt: Sequence[int], sampling: Sampling, *, opens_turn: bool = True) -> TextCompletion:
         """Returns a completion to give to a generator. Unless it `opens_turn`, it continues the prompt's own text."""
-        check_prompt_length(self.source.model.architecture, len(prompt))
+        check_prompt_length(self.source.model.spec, len(prompt))
         template_space = self.template.space_before_answer if self.template and opens_turn else ""
         return TextCompletion(prompt, self.stop_tokens, sampling, self.source.model.tokenizer, template_space)
 
@@ -200,7 +201,7 @@ class InferenceSession:
         examples, rows = self._held_out_data() if data is None else self._tokenize_data(data)
         # Stored reference scores may come from another device, so they are computed again. The exception is a fully
         # tuned model, whose base would have to be loaded only for that.
-        has_usable_reference = examples.reference is not None and self.source.is_whole_run
+        has_usable_reference = examples.reference is not None and self.source.is_full_tuning_run
         if self.task.has_reference and not has_usable_reference:
             with self.untuned():
                 reference = self.require_finite(self.task.reference(self.engine, examples))
@@ -282,7 +283,7 @@ class InferenceSession:
                 yield
             finally:
                 self.close()
-        elif source.adapter.whole:
+        elif source.adapter.fully_tuned:
             # Fully tuned weights are overwritten in place, since a second copy on the device might not fit.
             starting_weights = start.adapter.tensors | self._base_values_of_tuned_weights()
             with self.engine.with_weights(starting_weights, afterwards=source.adapter.tensors):
@@ -310,7 +311,7 @@ class InferenceSession:
         def read(name: str) -> np.ndarray:
             return as_float32(weights.weight(name))
 
-        unread = {name: Unread(adapter.tensors[name].shape, partial(read, name)) for name in adapter.whole}
+        unread = {name: LazyTensor(adapter.tensors[name].shape, partial(read, name)) for name in adapter.fully_tuned}
         return cast(Tensors, unread)  # NumPy takes each for an array.
 
 

@@ -62,16 +62,6 @@ class BaseModel:
             return self.embedding_changes.changed_spec(self.pretrained.spec)
         return self.pretrained.spec
 
-    # OLD NAMES BEGIN
-    @property
-    def architecture(self) -> ModelSpec:
-        return self.spec
-
-    @property
-    def tables(self) -> EmbeddingChanges | None:
-        return self.embedding_changes
-
-    # OLD NAMES END
     @property
     def as_published(self) -> BaseModel:
         """The model with the embedding and the head that its files hold."""

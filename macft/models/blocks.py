@@ -57,13 +57,6 @@ class MatrixSizes:
     unquantizable: int
     """The parameters in the matrices whose width is no multiple of the group size."""
 
-    # OLD NAMES BEGIN
-    @property
-    def odd(self) -> int:
-        return self.unquantizable
-
-    # OLD NAMES END
-
 
 @dataclass(frozen=True, eq=False)
 class Block:
@@ -174,13 +167,6 @@ class WeightSizes:
     has_fp8: bool
     packed_head_bytes: int | None
     """The size of the head, if it is stored quantized."""
-
-    # OLD NAMES BEGIN
-    @property
-    def plain(self) -> int:
-        return self.other_parameters
-
-    # OLD NAMES END
 
 
 def weight_sizes(

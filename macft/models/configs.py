@@ -107,8 +107,3 @@ def _plain_value(value: object) -> object:
     if isinstance(value, float):
         return min(value, _LARGEST_FLOAT)
     return copy.copy(value)
-
-
-# OLD NAMES BEGIN
-meaning = significant_settings
-# OLD NAMES END

@@ -47,12 +47,6 @@ class MatrixChange:
     rows: Mapping[int, np.ndarray] = field(default_factory=dict)
     """The rows that take the place of some tokens', each of (hidden_size,)."""
 
-    # OLD NAMES BEGIN
-    @property
-    def table(self) -> np.ndarray | None:
-        return self.weight
-
-    # OLD NAMES END
     @property
     def resized_to(self) -> int:
         """The vocabulary size that its `weight` or its `lora` covers, or 0 if it has only some tokens' rows."""
@@ -87,16 +81,6 @@ class EmbeddingChanges:
             return [self.embed_tokens, self.lm_head]
         return [self.embed_tokens]
 
-    # OLD NAMES BEGIN
-    @property
-    def embedding(self) -> MatrixChange:
-        return self.embed_tokens
-
-    @property
-    def head(self) -> MatrixChange | None:
-        return self.lm_head
-
-    # OLD NAMES END
     def changed_spec(self, base: ModelSpec) -> ModelSpec:
         """Return the spec of the changed model. For one base, it is always the same object."""
         if base not in self._changed_specs:
@@ -190,8 +174,3 @@ class _ChangedMatrix:
         """The row for tokens past the base's. A row of zeros could outscore every real token."""
         first_tokens = np.arange(min(_ROWS_AVERAGED, self._base.shape[0]))
         return np.asarray(as_float32(self._base.read(first_tokens)).mean(axis=0))
-
-
-# OLD NAMES BEGIN
-TableChange = MatrixChange
-# OLD NAMES END

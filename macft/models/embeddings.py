@@ -58,8 +58,3 @@ class Embeddings:
         if isinstance(rows, Quantized):
             return dequantize(rows)
         return rows
-
-
-# OLD NAMES BEGIN
-token_tables = embedding_modules
-# OLD NAMES END

@@ -24,7 +24,7 @@ def base_record(weights: Weights) -> BaseRecord:
     """Describe a base, so that it can be told from any other later."""
     # The config itself is kept, and not a checksum of it: a config that is merely saved again changes its spelling.
     config = {}
-    for key, value in weights.spec.stored.items():
+    for key, value in weights.spec.config_json.items():
         may_be_a_local_path = isinstance(value, str) and ("/" in value or "\\" in value)
         if key not in _LABEL_KEYS and not may_be_a_local_path:
             config[key] = value
@@ -64,7 +64,7 @@ def is_same_model(first: ModelSpec, second: ModelSpec) -> bool:
 
 
 def _check_checksum(record: BaseRecord, weights: Weights) -> None:
-    if any(record["config"].get(key) != weights.spec.stored.get(key) for key in QUANTIZATION_KEYS):
+    if any(record["config"].get(key) != weights.spec.config_json.get(key) for key in QUANTIZATION_KEYS):
         notice(f"{weights.name} is quantized otherwise than the adapter's base, so their weights cannot be compared.")
     elif weights.checksum != record["checksum"]:
         raise wrong_base_error(weights.name, _WEIGHTS_CHANGED)
@@ -78,8 +78,8 @@ def _config_change(record: BaseRecord, spec: ModelSpec) -> str | None:
             return None
     except MacftError:
         pass  # A config that macft refuses is not the one that it has just opened.
-    keys = (recorded.keys() | spec.stored.keys()) - set(_LABEL_KEYS)
-    changed_keys = [key for key in sorted(keys) if recorded.get(key) != spec.stored.get(key)]
+    keys = (recorded.keys() | spec.config_json.keys()) - set(_LABEL_KEYS)
+    changed_keys = [key for key in sorted(keys) if recorded.get(key) != spec.config_json.get(key)]
     return f"its config has changed ({listing(changed_keys, _MAX_KEYS_LISTED)})"
 
 

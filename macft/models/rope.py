@@ -28,13 +28,6 @@ class Rope:
     """With longrope, the frequencies for every position of a sequence that is longer than the threshold."""
     longrope_threshold: int | None = None
 
-    # OLD NAMES BEGIN
-    @property
-    def long_after(self) -> int | None:
-        return self.longrope_threshold
-
-    # OLD NAMES END
-
 
 def make_rope(parameters: JsonObject, head_dim: int, max_position_embeddings: int) -> Rope:
     """Build the rotary embedding that transformers' `rope_parameters` describe."""

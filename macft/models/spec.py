@@ -52,16 +52,6 @@ _NAME_IN_A_BLOCK = re.compile(r"(?P<block>.*?\.\d+)\.(?P<name>.*)")
 ListTensors = Callable[[], Mapping[str, TensorSource] | None]
 
 
-# OLD NAMES BEGIN
-class _Tied:
-    def __get__(self, spec: ModelSpec | None, _owner: object) -> bool:
-        return bool(spec and spec.tie_word_embeddings)
-
-    def __set__(self, _spec: object, _value: object) -> None:
-        pass
-
-
-# OLD NAMES END
 def _no_tensors() -> None:
     return None
 
@@ -80,7 +70,7 @@ class ModelSpec:
     family: Family
     full_config: PreTrainedConfig
     """transformers' config of the entire model, with any vision or audio parts."""
-    stored: JsonObject
+    config_json: JsonObject
     """config.json as it is on disk."""
     config_ties_embeddings: bool
     """Whether the config asks for the head to be tied to the embedding. The weights may overrule it."""
@@ -91,10 +81,6 @@ class ModelSpec:
     before_changes: ModelSpec | None = field(default=None, repr=False)
     """If an adapter has changed the embedding or the head, the spec of the checkpoint that it changed."""
 
-    # OLD NAMES BEGIN
-    tied: bool = _Tied()  # type: ignore[assignment]
-
-    # OLD NAMES END
     def with_tensors(self, tensors: Mapping[str, TensorSource]) -> ModelSpec:
         """Return the spec of the same model as another checkpoint holds it, such as an export."""
         return replace(
@@ -104,49 +90,11 @@ class ModelSpec:
             before_changes=None,
         )
 
-    # OLD NAMES BEGIN
-    @property
-    def whole_config(self) -> PreTrainedConfig:
-        return self.full_config
-
-    @property
-    def num_layers(self) -> int:
-        return self.num_hidden_layers
-
-    @property
-    def context(self) -> int:
-        return self.max_position_embeddings
-
-    @property
-    def streams(self) -> int:
-        return self.num_residual_streams
-
-    @property
-    def per_layer_width(self) -> int:
-        return self.hidden_size_per_layer_input
-
-    @property
-    def long_after(self) -> int | None:
-        return self.longrope_threshold
-
-    @property
-    def checkpoint(self) -> WeightHeaders | None:
-        return self.headers
-
-    @property
-    def embedding(self) -> str:
-        return self.embed_tokens
-
-    @property
-    def least_window(self) -> int:
-        return self.smallest_window
-
-    # OLD NAMES END
     # What the config says.
 
     @property
     def model_type(self) -> str:
-        return str(self.stored["model_type"])
+        return str(self.config_json["model_type"])
 
     @cached_property
     def config(self) -> PreTrainedConfig:
@@ -239,8 +187,8 @@ class ModelSpec:
     @cached_property
     def stored_dtype(self) -> str:
         """The name of the float type that the config says the weights have."""
-        text_config = self.stored.get("text_config") or {}
-        for section in (self.stored, text_config):
+        text_config = self.config_json.get("text_config") or {}
+        for section in (self.config_json, text_config):
             dtype = section.get("dtype") or section.get("torch_dtype")
             if dtype:
                 return str(dtype)
@@ -249,7 +197,7 @@ class ModelSpec:
     @property
     def stored_labels(self) -> list[str] | None:
         """The labels of the classifier head that the checkpoint comes with, if it has one."""
-        class_names = self.stored.get("architectures") or []
+        class_names = self.config_json.get("architectures") or []
         if not any(name.endswith("ForSequenceClassification") for name in class_names):
             return None
         id2label = self.full_config.id2label
@@ -306,7 +254,7 @@ class ModelSpec:
         """The checkpoint's weights under transformers' names, or None if only the config is at hand."""
         if not self.tensors:
             return None
-        return read_headers(self.tensors, self.stored, self.family, self.mlx_layout)
+        return read_headers(self.tensors, self.config_json, self.family, self.mlx_layout)
 
     @cached_property
     def tie_word_embeddings(self) -> bool:
@@ -331,7 +279,7 @@ class ModelSpec:
     def stored_bits(self) -> int | None:
         """The bits at which the checkpoint is quantized, if it is. Some checkpoints show it only in their tensors."""
         bits_of_tensors = [weight.bits for weight in self._weights.values() if weight.bits]
-        return stated_bits(self.stored) or min(bits_of_tensors, default=None)
+        return stated_bits(self.config_json) or min(bits_of_tensors, default=None)
 
     @property
     def _weights(self) -> Mapping[str, StoredWeight]:
@@ -456,7 +404,7 @@ class ModelSpec:
     def _packed_head_bytes(self) -> int | None:
         if self.has_dense_head:
             return None
-        if not self._weights and self.stored.get("quantization"):
+        if not self._weights and self.config_json.get("quantization"):
             return estimated_packed_bytes(self.vocab_size * self.hidden_size, self.stored_bits or 0)
         # A stored head is either the one in use or equal to it, so its size needs no comparison of values.
         head = self._weights.get(f"{self._untied_head}.weight")
@@ -478,7 +426,7 @@ class ModelSpec:
         return list(by_block.values())
 
     def _estimated_block_weights(self, index: int) -> dict[str, StoredWeight]:
-        quantization = self.stored.get("quantization_config") or {}
+        quantization = self.config_json.get("quantization_config") or {}
         is_mxfp4 = quantization.get("quant_method") == "mxfp4"
         return config_shapes.block_weights(self.config, self.family, index, self.stored_bits, is_mxfp4)
 

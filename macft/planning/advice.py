@@ -21,7 +21,7 @@ def longest_that_fits(plan: Plan, machine: Machine, workload: Workload | None = 
     changed = workload or plan.workload
     if machine.stream == "auto" and plan.fits and not plan.runtime.stream:
         machine = machine.model_copy(update={"stream": False})  # A run that needs no streaming is not advised to.
-    context = changed.architecture.context
+    context = changed.spec.max_position_embeddings
     lengths = [*range(_LENGTH_STEP, context, _LENGTH_STEP), context]
 
     def is_too_long(length: int) -> bool:
@@ -70,7 +70,7 @@ def _fits(workload: Workload, device: Device, machine: Machine) -> bool:
 
 
 def _with_fewer_bits(workload: Workload) -> dict[str, Workload]:
-    if workload.architecture.stored_bits:
+    if workload.spec.stored_bits:
         return {}
     present_bits = workload.bits or 16
     return {f"quantize={bits}": replace(workload, bits=bits) for bits in (8, 4) if bits < present_bits}
@@ -90,13 +90,13 @@ def _with_lower_ranks(workload: Workload, recipe: Recipe) -> dict[str, Workload]
 
 def _instead_of_full_tuning(plan: Plan, recipe: Recipe) -> list[str]:
     workload = plan.workload
-    architecture = workload.architecture
+    spec = workload.spec
     changes = []
 
     lora_parameters = 0
-    for *experts, out_features, in_features in adapted_modules(architecture, recipe.lora).values():
+    for *experts, out_features, in_features in adapted_modules(spec, recipe.lora).values():
         lora_parameters += math.prod(experts) * recipe.lora.rank * (out_features + in_features)
-    bits = choose_bits(architecture, "auto")
+    bits = choose_bits(spec, "auto")
     with_lora = replace(workload, trained_parameters=lora_parameters, fully_trained_layers=(), bits=bits)
     if _fits(with_lora, plan.device, Machine()):
         changes.append("method=lora")
@@ -107,7 +107,7 @@ def _instead_of_full_tuning(plan: Plan, recipe: Recipe) -> list[str]:
             workload,
             trained_parameters=int(workload.trained_parameters * share),
             trained_layers=count,
-            fully_trained_layers=tuple(range(architecture.num_layers))[-count:],
+            fully_trained_layers=tuple(range(spec.num_hidden_layers))[-count:],
         )
         return not _fits(last_layers, plan.device, Machine())
 

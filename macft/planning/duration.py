@@ -12,7 +12,7 @@ from macft.backends.streaming.stream import expected_expert_fraction, reads_expe
 from macft.data.batching.batches import Arrangement
 from macft.data.batching.layouts import Varlen
 from macft.data.batching.order import group_micro_batches
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 from macft.planning.hardware import Hardware
 from macft.planning.planner import Plan, batcher_for
 
@@ -69,22 +69,22 @@ def published_rates(hardware: Hardware) -> Rates:
     return Rates(seconds, hardware.disk_rate, is_measured=False)
 
 
-def count_work(architecture: Architecture, arrangement: Arrangement, has_lm_head: bool) -> Work:
-    embedding_parameters = architecture.vocab_size * architecture.hidden_size
-    active_parameters = architecture.active_parameters - embedding_parameters
-    if not architecture.tied and not architecture.family.is_encoder:  # The lm_head is counted apart.
+def count_work(spec: ModelSpec, arrangement: Arrangement, has_lm_head: bool) -> Work:
+    embedding_parameters = spec.vocab_size * spec.hidden_size
+    active_parameters = spec.active_parameters - embedding_parameters
+    if not spec.config_ties_embeddings and not spec.family.is_encoder:  # The lm_head is counted apart.
         active_parameters -= embedding_parameters
-    idle_expert_parameters = architecture.parameters - architecture.active_parameters
-    weights = active_parameters + idle_expert_parameters * expected_expert_fraction(architecture, arrangement.size)
+    idle_expert_parameters = spec.parameters - spec.active_parameters
+    weights = active_parameters + idle_expert_parameters * expected_expert_fraction(spec, arrangement.size)
 
     in_rows = 0.0
     after_prefix = 0.0
-    attention_kinds = Counter(block.attention for block in architecture.blocks if block.attention)
+    attention_kinds = Counter(block.attention for block in spec.blocks if block.attention)
     for attention, block_count in attention_kinds.items():
         query_size = block_count * attention.heads * attention.head_dim
         for rows, queries, keys in _attention_shapes(arrangement):
             visible_keys: float = keys
-            if queries == keys and not architecture.family.is_encoder:  # The causal mask hides half.
+            if queries == keys and not spec.family.is_encoder:  # The causal mask hides half.
                 visible_keys = keys / 2
             work = query_size * rows * queries * min(visible_keys, attention.window or keys)
             if queries == keys:
@@ -136,14 +136,14 @@ def run_seconds(plan: Plan, rates: Rates) -> float:
 
 def _compute_seconds(plan: Plan, rates: Rates, arrangements: list[Arrangement], ranks: int) -> _Phases:
     workload = plan.workload
-    architecture = workload.architecture
-    counts = [count_work(architecture, arrangement, workload.has_lm_head) for arrangement in arrangements]
+    spec = workload.spec
+    counts = [count_work(spec, arrangement, workload.has_lm_head) for arrangement in arrangements]
     seconds = Work(*(np.sum(counts, axis=0) * rates.seconds / ranks))
     in_blocks = sum(seconds) - seconds.lm_head
 
     forward = _FORWARD_SHARE * in_blocks
     recomputed_share = plan.runtime.recompute / len(workload.layers)
-    trained_share = workload.trained_layers / architecture.num_layers
+    trained_share = workload.trained_layers / spec.num_hidden_layers
     backward = forward * recomputed_share + (1 - _FORWARD_SHARE) * in_blocks * trained_share
     return _Phases(forward, seconds.lm_head, backward)
 
@@ -151,20 +151,20 @@ def _compute_seconds(plan: Plan, rates: Rates, arrangements: list[Arrangement], 
 def _streamed_bytes(plan: Plan, tokens: int) -> _Phases:
     """Count what a group of this many tokens reads from disk."""
     workload = plan.workload
-    architecture = workload.architecture
+    spec = workload.spec
     placement = plan.placement
     # For a few tokens, only the experts that they are routed to are read.
-    share = expected_expert_fraction(architecture, tokens) if reads_experts_on_demand(architecture, tokens) else 1
+    share = expected_expert_fraction(spec, tokens) if reads_experts_on_demand(spec, tokens) else 1
     forward = 0.0
     backward = 0.0
     for layer in placement.streamed:
-        size = share * matrix_bytes(architecture, layer, workload.bits, plan.device)
+        size = share * matrix_bytes(spec, layer, workload.bits, plan.device)
         forward += size
         if layer in workload.local_trained_layers:
             backward += size
     lm_head = 0
     if placement.streams_head and workload.has_lm_head:
-        lm_head = head_slice_bytes(architecture, placement, plan.device) * len(placement.head_slices)
+        lm_head = head_slice_bytes(spec, placement, plan.device) * len(placement.head_slices)
     return _Phases(forward, lm_head, backward)
 
 

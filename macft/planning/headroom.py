@@ -22,17 +22,17 @@ def with_headroom_spent(plan: Plan, *, repeats_examples: bool) -> Plan:
 def with_kept_outputs(plan: Plan) -> Plan:
     """Cache the frozen lower blocks' outputs for later epochs, in host memory and in float32. For one rank only."""
     workload = plan.workload
-    architecture = workload.architecture
+    spec = workload.spec
     device = plan.device
     runtime = plan.runtime
-    frozen_layers = architecture.num_layers - workload.trained_layers
-    has_plain_blocks = architecture.family.verified and architecture.family.flat and architecture.streams == 1
-    if not has_plain_blocks or not 0 < frozen_layers <= last_cut(architecture):
+    frozen_layers = spec.num_hidden_layers - workload.trained_layers
+    has_plain_blocks = spec.family.verified and spec.family.flat and spec.num_residual_streams == 1
+    if not has_plain_blocks or not 0 < frozen_layers <= last_cut(spec):
         return plan
     if runtime.stream or runtime.cuda_graphs:
         return plan
 
-    size = FLOAT32_BYTES * architecture.hidden_size * int(workload.examples.lengths.sum())
+    size = FLOAT32_BYTES * spec.hidden_size * int(workload.examples.lengths.sum())
     shares_host_memory = device.kind != "cuda"
     room = host_memory.available()
     if shares_host_memory:

@@ -6,7 +6,7 @@ from macft.backends.block_sizes import block_sizes
 from macft.backends.devices import Device
 from macft.backends.memory_model import FLOAT32_BYTES
 from macft.data.batching.padding import round_up
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 from macft.planning.planner import Plan
 
 _MAX_ROWS = 64
@@ -52,17 +52,17 @@ class KvCacheBudget:
         return rows <= self.max_rows and self.size(rows, longest) <= _SHARE_FOR_THE_CACHE * self.free_bytes
 
 
-def kv_cache_budget(architecture: Architecture, device: Device, free_bytes: int) -> KvCacheBudget:
+def kv_cache_budget(spec: ModelSpec, device: Device, free_bytes: int) -> KvCacheBudget:
     """`free_bytes` is what the weights, and all else that stays allocated, leave of the budget."""
     values_per_token = 0
     state_sizes = []
-    for block in architecture.blocks:
+    for block in spec.blocks:
         if block.attention:
             values_per_token += 2 * block.attention.num_key_value_heads * block.attention.head_dim
-        elif not architecture.family.flat and not block.mixes_rows:  # Attention of a shape that is not known.
-            values_per_token += 2 * architecture.hidden_size
+        elif not spec.family.flat and not block.mixes_rows:  # Attention of a shape that is not known.
+            values_per_token += 2 * spec.hidden_size
 
-        convolution_size = block_sizes(block, architecture).convolution_size
+        convolution_size = block_sizes(block, spec).convolution_size
         state_size = convolution_size * _CONVOLUTION_KERNEL_SIZE * device.activation_bytes
         recurrence = block.recurrence
         if recurrence:
@@ -70,7 +70,7 @@ def kv_cache_budget(architecture: Architecture, device: Device, free_bytes: int)
         state_sizes.append(state_size)
 
     row_bytes = sum(state_sizes) + _WORKING_COPIES_OF_A_STATE * max(state_sizes)
-    row_bytes += _COPIES_OF_LOGITS * FLOAT32_BYTES * architecture.vocab_size
+    row_bytes += _COPIES_OF_LOGITS * FLOAT32_BYTES * spec.vocab_size
     max_rows = _MAX_ROWS_ON_CUDA if device.kind == "cuda" else _MAX_ROWS
     return KvCacheBudget(values_per_token * device.activation_bytes, row_bytes, free_bytes, max_rows)
 
@@ -81,7 +81,7 @@ def free_bytes_between_steps(plan: Plan) -> int:
 
 def with_kv_cache(plan: Plan, rows: int) -> Plan:
     """Allow for sampling `rows` completions before each step. Their cache is freed before the step's forward pass."""
-    budget = kv_cache_budget(plan.workload.architecture, plan.device, free_bytes_between_steps(plan))
+    budget = kv_cache_budget(plan.workload.spec, plan.device, free_bytes_between_steps(plan))
     longest = int(plan.workload.examples.lengths.max())
     rows_at_once = max(count for count in range(1, rows + 1) if budget.fits(count, longest))
     size = budget.size(rows_at_once, longest) if rows_at_once > 1 else budget.size_alone(longest)

@@ -16,7 +16,7 @@ from macft.backends.registry import backend_of
 from macft.backends.runtime_config import RuntimeConfig
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, Arrangement
 from macft.data.batching.layouts import Varlen
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 from macft.planning.workload import Workload
 
 MIB = 1 << 20
@@ -57,7 +57,7 @@ class Footprint:
         return self.weights + self.adapter_and_optimizer + self.temporary + self.slack
 
 
-def batch_shape(arrangement: Arrangement, architecture: Architecture, device: Device) -> BatchShape:
+def batch_shape(arrangement: Arrangement, spec: ModelSpec, device: Device) -> BatchShape:
     """Measure a micro-batch, as this device would compute it."""
     row_slots = 0
     chunk_slots = 0
@@ -76,7 +76,7 @@ def batch_shape(arrangement: Arrangement, architecture: Architecture, device: De
         query_slots = sum(group.queries.size for group in layout.groups)
         key_slots = sum(group.keys.size for group in layout.groups)
         row_groups = [(*group.queries.shape, group.keys.shape[1]) for group in layout.groups]
-        scores, tiles = _attention_entries(row_groups, architecture, device)
+        scores, tiles = _attention_entries(row_groups, spec, device)
 
     return BatchShape(
         tokens=arrangement.size,
@@ -91,19 +91,17 @@ def batch_shape(arrangement: Arrangement, architecture: Architecture, device: De
     )
 
 
-def _attention_entries(
-    row_groups: list[tuple[int, ...]], architecture: Architecture, device: Device
-) -> tuple[int, int]:
+def _attention_entries(row_groups: list[tuple[int, ...]], spec: ModelSpec, device: Device) -> tuple[int, int]:
     """Return `BatchShape`'s `scores` and `tiles`, for groups of (rows, queries, keys), in the block that has most."""
     memory_model = backend_of(device).memory_model
     most_scores = 0
     most_tiles = 0
-    for attention in {block.attention for block in architecture.blocks if block.attention}:
+    for attention in {block.attention for block in spec.blocks if block.attention}:
         scores = 0
         tiles = 0
         for rows, queries, keys in row_groups:
-            if device.materializes_scores(architecture, attention, queries, keys):
-                scores += rows * memory_model.materialized_scores(architecture, queries, keys, attention.window)
+            if device.materializes_scores(spec, attention, queries, keys):
+                scores += rows * memory_model.materialized_scores(spec, queries, keys, attention.window)
             elif device.kind == "gpu":
                 tiles += rows * min(queries, _METAL_TILE) * min(keys, _METAL_TILE)
         most_scores = max(most_scores, scores)
@@ -115,10 +113,10 @@ def footprint(
     workload: Workload, device: Device, runtime: RuntimeConfig, batch: BatchShape, other_tokens: int = 0
 ) -> Footprint:
     """Predict the peak for one micro-batch. `other_tokens` are in the micro-batches that are in flight beside it."""
-    architecture = workload.architecture
-    placement = place(architecture, device, runtime.stream, workload.layers)
+    spec = workload.spec
+    placement = place(spec, device, runtime.stream, workload.layers)
     setting = StepSetting(
-        architecture,
+        spec,
         device,
         runtime,
         is_quantized=bool(workload.bits),
@@ -131,10 +129,10 @@ def footprint(
     peak_in_loss = saved + _loss_bytes(workload, setting, placement, batch, batches_in_flight)
     loss = max(0, peak_in_loss - activations)
 
-    weights = weight_bytes(architecture, workload.bits, device, workload.has_lm_head, placement)
+    weights = weight_bytes(spec, workload.bits, device, workload.has_lm_head, placement)
     for layer in workload.fully_trained_layers:
         if layer in workload.layers:  # Its matrices are counted with the adapter.
-            weights -= matrix_bytes(architecture, layer, None, device)
+            weights -= matrix_bytes(spec, layer, None, device)
 
     adapter = _adapter_bytes(workload, device, runtime)
     slack = _slack(workload, device, persistent=weights + adapter, temporary=activations + loss)
@@ -145,12 +143,12 @@ def _activation_bytes(
     workload: Workload, setting: StepSetting, placement: Placement, batch: BatchShape, batches_in_flight: float
 ) -> tuple[int, int]:
     """Return what is saved at the end of the forward pass, and the peak of the backward pass."""
-    architecture = setting.architecture
+    spec = setting.spec
     runtime = setting.runtime
     memory_model = backend_of(setting.device).memory_model
     kinds = [memory_model.block_memory(setting, sizes, batch) for sizes in workload.block_kinds.sizes]
 
-    block_input = batch.hidden_state_bytes(architecture, setting.device)
+    block_input = batch.hidden_state_bytes(spec, setting.device)
     saved_if_recomputed = block_input
     if runtime.offload and placement.is_fully_resident:
         saved_if_recomputed = 0
@@ -173,30 +171,30 @@ def _activation_bytes(
 
 def _per_layer_input_bytes(setting: StepSetting, batch: BatchShape) -> int:
     """Count Gemma's per-layer embeddings, and the two arrays that they are made from."""
-    values_per_token = setting.architecture.num_layers * setting.architecture.per_layer_width
+    values_per_token = setting.spec.num_hidden_layers * setting.spec.hidden_size_per_layer_input
     return 3 * batch.tokens * values_per_token * setting.device.activation_bytes
 
 
 def _loss_bytes(
     workload: Workload, setting: StepSetting, placement: Placement, batch: BatchShape, batches_in_flight: float
 ) -> int:
-    architecture = setting.architecture
+    spec = setting.spec
     device = setting.device
     memory_model = backend_of(device).memory_model
     # The gradient by all hidden states is summed in float32, and then cast.
-    hidden_gradient = batch.tokens * architecture.hidden_size * (FLOAT32_BYTES + device.activation_bytes)
+    hidden_gradient = batch.tokens * spec.hidden_size * (FLOAT32_BYTES + device.activation_bytes)
     if not workload.has_lm_head or not placement.is_last:
         return hidden_gradient
 
-    vocab_rows = len(placement.head_slices[0]) if placement.head_slices else architecture.vocab_size
+    vocab_rows = len(placement.head_slices[0]) if placement.head_slices else spec.vocab_size
     chunk_positions = min(setting.runtime.loss_chunk, batch.loss_positions)
     chunk = chunk_positions * vocab_rows * memory_model.bytes_per_logit(setting)
-    if architecture.weight_sizes.packed_head_bytes and memory_model.dequantizes_lm_head(device, placement):
-        values = min(vocab_rows * architecture.hidden_size, DEQUANTIZED_SLICES_IN_FLIGHT * UNPACKED_AT_ONCE)
+    if spec.weight_sizes.packed_head_bytes and memory_model.dequantizes_lm_head(device, placement):
+        values = min(vocab_rows * spec.hidden_size, DEQUANTIZED_SLICES_IN_FLIGHT * UNPACKED_AT_ONCE)
         chunk += values * device.activation_bytes
 
     # The hidden states at the loss positions and their gradients last from the first chunk to the last.
-    hidden_values = batch.loss_positions * architecture.hidden_size
+    hidden_values = batch.loss_positions * spec.hidden_size
     gathered = int(batches_in_flight * hidden_values * (3 * device.activation_bytes + FLOAT32_BYTES))
     weighted_gradients = 3 * FLOAT32_BYTES * hidden_values
     return gathered + max(chunk, weighted_gradients, hidden_gradient)
@@ -229,32 +227,30 @@ def without_fragmentation(planned: Footprint, device: Device) -> int:
     return planned.total - int(overhead * planned.temporary)
 
 
-def weight_bytes(
-    architecture: Architecture, bits: int | None, device: Device, has_lm_head: bool, placement: Placement
-) -> int:
+def weight_bytes(spec: ModelSpec, bits: int | None, device: Device, has_lm_head: bool, placement: Placement) -> int:
     """Count the frozen weights in memory. The rows of `embed_tokens` are read from disk for each batch instead."""
-    total = architecture.weight_sizes.plain * device.activation_bytes
+    total = spec.weight_sizes.other_parameters * device.activation_bytes
     for layer in set(placement.layers) - set(placement.streamed):
-        total += matrix_bytes(architecture, layer, bits, device)
-    total += placement.buffers * buffer_bytes(architecture, placement, bits, device, has_lm_head)
+        total += matrix_bytes(spec, layer, bits, device)
+    total += placement.buffers * buffer_bytes(spec, placement, bits, device, has_lm_head)
 
     shares_host_memory = device.peak_is_resident_size or device.kind in ("gpu", "mps")
     if placement.streamed and shares_host_memory:
-        total += _rearranging_bytes(architecture, placement, bits, device)
+        total += _rearranging_bytes(spec, placement, bits, device)
 
     if has_lm_head and placement.is_last and not placement.streams_head:
         stays_quantized = backend_of(device).memory_model.keeps_lm_head_quantized(placement)
-        total += head_bytes(architecture, device, stays_quantized=stays_quantized)
+        total += head_bytes(spec, device, stays_quantized=stays_quantized)
     return total
 
 
-def _rearranging_bytes(architecture: Architecture, placement: Placement, bits: int | None, device: Device) -> int:
+def _rearranging_bytes(spec: ModelSpec, placement: Placement, bits: int | None, device: Device) -> int:
     """A streamed matrix that its file holds in another layout is read whole, and rearranged on its way to a buffer."""
-    is_read_from_quantized_cache = bits and not architecture.stored_bits
-    if not architecture.checkpoint or is_read_from_quantized_cache:
+    is_read_from_quantized_cache = bits and not spec.stored_bits
+    if not spec.headers or is_read_from_quantized_cache:
         return 0
     largest = 0
     for layer in placement.streamed:
-        if architecture.blocks[layer].needs_rearranging:
-            largest = max(largest, matrix_bytes(architecture, layer, bits, device))
+        if spec.blocks[layer].needs_rearranging:
+            largest = max(largest, matrix_bytes(spec, layer, bits, device))
     return 4 * largest // 3  # Two copies of its largest matrix, which is at most about two thirds of a block.

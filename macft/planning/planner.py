@@ -72,7 +72,7 @@ class Plan:
 
     @property
     def placement(self) -> Placement:
-        return place(self.workload.architecture, self.device, self.runtime.stream, self.workload.layers)
+        return place(self.workload.spec, self.device, self.runtime.stream, self.workload.layers)
 
 
 class _Candidate(NamedTuple):
@@ -115,7 +115,7 @@ def make_plan(workload: Workload, device: Device, machine: Machine, group_tokens
     Blocks are streamed only if asked, or if nothing else fits. `group_tokens` fixes that setting, for ranks that
     must agree on it.
     """
-    device = device.suited_to(workload.architecture)
+    device = device.suited_to(workload.spec)
     if workload.fully_trained_layers:
         machine = machine.model_copy(update={"stream": False})
     layer_count = len(workload.layers)
@@ -143,7 +143,7 @@ def make_plan(workload: Workload, device: Device, machine: Machine, group_tokens
 
 
 def batcher_for(workload: Workload, device: Device) -> Batcher:
-    return device.batcher(workload.architecture, workload.shift)
+    return device.batcher(workload.spec, workload.shift)
 
 
 def requested_stream_count(machine: Machine, layer_count: int) -> int:
@@ -194,7 +194,7 @@ def _split(workload: Workload, device: Device, max_tokens: int) -> _Split:
     for step in workload.steps:
         batches = []
         for indices in batcher.split(examples, step, max_tokens):
-            shape = batch_shape(batcher.arrange(examples, indices), workload.architecture, device)
+            shape = batch_shape(batcher.arrange(examples, indices), workload.spec, device)
             batches.append(_SimulatedBatch(shape, indices, sum(examples.token_counts(indices))))
         steps.append(batches)
     return _Split(max_tokens, steps)
@@ -358,14 +358,14 @@ def _should_compile(workload: Workload, device: Device, machine: Machine) -> boo
     if machine.compile != "auto":
         return machine.compile
     if device.kind == "cuda":
-        flops = _FLOPS_PER_PARAMETER_AND_TOKEN * workload.architecture.active_parameters * workload.total_tokens
+        flops = _FLOPS_PER_PARAMETER_AND_TOKEN * workload.spec.active_parameters * workload.total_tokens
         return flops > _FLOPS_THAT_REPAY_COMPILING
     return device.kind == "gpu"
 
 
 def _cuda_graphs_help(workload: Workload, device: Device, runtime: RuntimeConfig) -> bool:
     """Tell whether CUDA graphs can be recorded with these settings, and some micro-batch is small enough to gain."""
-    if not device.uses(FastPath.CUDA_GRAPHS) or not workload.architecture.is_dense_attention:
+    if not device.uses(FastPath.CUDA_GRAPHS) or not workload.spec.is_dense_attention:
         return False
     if runtime.recompute or runtime.offload:
         return False

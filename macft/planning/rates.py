@@ -18,8 +18,8 @@ from macft.backends.timing import UNLIMITED_BUDGET, BatchTimer, TimedBatch
 from macft.cache import cache_folder, recall, remember
 from macft.errors import MacftError
 from macft.files import bypass_mac_file_cache
-from macft.models.architecture import Architecture, architecture_from
 from macft.models.hub import ModelFiles
+from macft.models.spec import ModelSpec, spec_from_config
 from macft.models.weights.tensor_files import fill_from
 from macft.planning.duration import Rates, Work, count_work
 from macft.planning.memory import MIB
@@ -46,7 +46,7 @@ def measured_rates(plan: Plan, files: ModelFiles) -> Rates | None:
     """
     backend = backend_of(plan.device)
     bits = plan.workload.bits
-    config = _proxy_config(plan.workload.architecture, plan.device)
+    config = _proxy_config(plan.workload.spec, plan.device)
     compiles = plan.runtime.compile and backend.compiles_quickly
     key = ["rates", device_key(plan.device), config, bits, compiles, _usable_cores()]
     cached = recall(CACHE_TOPIC, key)
@@ -54,7 +54,7 @@ def measured_rates(plan: Plan, files: ModelFiles) -> Rates | None:
         device = replace(self_checked(plan.device, compiles=compiles), budget=UNLIMITED_BUDGET)
         runtime = RuntimeConfig(compile=compiles and device.uses(FastPath.COMPILED_BLOCK))
         try:
-            cached = {"seconds": _fit_compute_rates(architecture_from(config), device, bits, runtime)}
+            cached = {"seconds": _fit_compute_rates(spec_from_config(config), device, bits, runtime)}
         except (RuntimeError, MemoryError) as error:
             if not backend.is_out_of_memory(error):
                 raise
@@ -66,15 +66,15 @@ def measured_rates(plan: Plan, files: ModelFiles) -> Rates | None:
     return rates
 
 
-def _proxy_config(architecture: Architecture, device: Device) -> dict[str, object]:
+def _proxy_config(spec: ModelSpec, device: Device) -> dict[str, object]:
     """Describe a Llama of the model's width, as far as that is quick, with as much work for a token in each block."""
-    num_heads = max(1, min(_MAX_HIDDEN_SIZE, architecture.hidden_size) // _HEAD_DIM)
+    num_heads = max(1, min(_MAX_HIDDEN_SIZE, spec.hidden_size) // _HEAD_DIM)
     hidden_size = num_heads * _HEAD_DIM
 
-    idle_expert_parameters = architecture.parameters - architecture.active_parameters
-    active_block_parameters = sum(block.parameters for block in architecture.blocks) - idle_expert_parameters
+    idle_expert_parameters = spec.parameters - spec.active_parameters
+    active_block_parameters = sum(block.parameters for block in spec.blocks) - idle_expert_parameters
     # A Llama's block has 4 + 3 * mlp_ratio squares of its hidden size.
-    squares = active_block_parameters / architecture.num_layers / architecture.hidden_size**2
+    squares = active_block_parameters / spec.num_hidden_layers / spec.hidden_size**2
     mlp_ratio = min(4, max(1, (squares - 4) / 3))
 
     is_slow = device.kind == "cpu" and hidden_size > _WIDE_FOR_A_CPU
@@ -84,17 +84,15 @@ def _proxy_config(architecture: Architecture, device: Device) -> dict[str, objec
         "intermediate_size": round(mlp_ratio * num_heads) * _HEAD_DIM,
         "num_attention_heads": num_heads,
         "num_hidden_layers": 1 if is_slow else 2,
-        "vocab_size": min(architecture.vocab_size, _MAX_LM_HEAD_PARAMETERS // hidden_size),
+        "vocab_size": min(spec.vocab_size, _MAX_LM_HEAD_PARAMETERS // hidden_size),
     }
 
 
-def _fit_compute_rates(
-    architecture: Architecture, device: Device, bits: int | None, runtime: RuntimeConfig
-) -> list[float]:
+def _fit_compute_rates(spec: ModelSpec, device: Device, bits: int | None, runtime: RuntimeConfig) -> list[float]:
     """Time five micro-batches, each with much of one kind of `Work`, and solve for the five rates."""
     if device.kind != "cpu":
         tokens = 2048
-    elif architecture.hidden_size > _WIDE_FOR_A_CPU:
+    elif spec.hidden_size > _WIDE_FOR_A_CPU:
         tokens = 256
     else:
         tokens = 512
@@ -106,9 +104,9 @@ def _fit_compute_rates(
         TimedBatch(1, 0, 2 * tokens, 1),  # Attention in a long row.
         TimedBatch(rows // 2, tokens, 2 * _SHORT_ROW, 1),  # Attention to a shared prefix.
     ]
-    with closing(BatchTimer(architecture, device, bits, runtime)) as timer:
+    with closing(BatchTimer(spec, device, bits, runtime)) as timer:
         timings = [timer.time(batch, _SECONDS_PER_BATCH) for batch in batches]
-    counts = [count_work(architecture, timing.arrangement, has_lm_head=True) for timing in timings]
+    counts = [count_work(spec, timing.arrangement, has_lm_head=True) for timing in timings]
     seconds = [timing.seconds for timing in timings]
 
     # The kinds of work differ by orders of magnitude, so each is scaled to at most 1 for the fit.
@@ -126,7 +124,7 @@ def _usable_cores() -> list[object]:
 def _disk_rate(plan: Plan, files: ModelFiles) -> float:
     """Measure the disk that blocks will stream from: the model's own, or else that of the quantized cache."""
     workload = plan.workload
-    streams_own_files = workload.architecture.stored_bits or not workload.bits
+    streams_own_files = workload.spec.stored_bits or not workload.bits
     with suppress(OSError, MacftError):
         if streams_own_files and not files.needs_download():
             return _read_rate(max(files.weight_files(), key=lambda path: path.stat().st_size))

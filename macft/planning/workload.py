@@ -11,7 +11,7 @@ from macft.adapters.adapter import Adapter
 from macft.backends.block_sizes import BlockSizes, block_sizes
 from macft.data.batching.order import DataOrder, assign_to_ranks
 from macft.data.examples import Examples
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 
 _STEPS_WITH_MOST_TOKENS = 48
 _STEPS_WITH_LONGEST_EXAMPLES = 4
@@ -38,7 +38,7 @@ class BlockKinds(NamedTuple):
 
 @dataclass(frozen=True)
 class Workload:
-    architecture: Architecture
+    spec: ModelSpec
     bits: int | None
     trained_parameters: int
     trained_layers: int
@@ -69,12 +69,12 @@ class Workload:
         """The blocks on this rank."""
         if self.stage:
             return self.stage.layers
-        return range(self.architecture.num_layers)
+        return range(self.spec.num_hidden_layers)
 
     @property
     def local_trained_layers(self) -> range:
         """The blocks on this rank that the backward pass goes through."""
-        first_trained = self.architecture.num_layers - self.trained_layers
+        first_trained = self.spec.num_hidden_layers - self.trained_layers
         return range(max(self.layers.start, first_trained), self.layers.stop)
 
     @property
@@ -85,7 +85,7 @@ class Workload:
     def block_kinds(self) -> BlockKinds:
         # A rank that trains nothing still holds one block's activations at a time.
         layers = self.local_trained_layers or self.layers[-1:]
-        sizes = [block_sizes(self.architecture.blocks[layer], self.architecture) for layer in layers]
+        sizes = [block_sizes(self.spec.blocks[layer], self.spec) for layer in layers]
         kinds = list(dict.fromkeys(sizes))
         return BlockKinds(kinds, [kinds.index(size) for size in sizes])
 
@@ -103,10 +103,10 @@ class Workload:
         return replace(self, examples=Examples(token_ids, loss_mask, offsets, np.zeros(1, int)), steps=[[0]])
 
 
-def adapter_size(adapter: Adapter, architecture: Architecture) -> tuple[int, int]:
+def adapter_size(adapter: Adapter, spec: ModelSpec) -> tuple[int, int]:
     """Return a workload's `trained_parameters` and `trained_layers`."""
     parameters = sum(tensor.size for tensor in adapter.tensors.values())
-    layers = architecture.num_layers - adapter.first_layer(architecture)
+    layers = spec.num_hidden_layers - adapter.first_layer(spec)
     return parameters, layers
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from macft.adapters.source import FORMAT, check_format
+from macft.adapters.metadata import FORMAT, check_format
 from macft.backends.autotune import CHOICES, choices_of
 from macft.backends.devices import Device
 from macft.checksums import file_checksum

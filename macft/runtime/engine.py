@@ -92,8 +92,8 @@ class Engine:
         frozen_layer_cache: the cache to use for as long as `runtime.caches_frozen_outputs` is set.
         check_interrupt: raises to stop the work. It is called after each micro-batch and before each streamed layer.
         """
-        self.architecture: Final = load_spec.weights.architecture
-        self.is_pipeline_parallel: Final = len(load_spec.placed.layers) < self.architecture.num_layers
+        self.spec: Final = load_spec.weights.spec
+        self.is_pipeline_parallel: Final = len(load_spec.placed.layers) < self.spec.num_hidden_layers
         """Whether the ranks divide the layers among them. If not, they divide the examples."""
         self.free_bytes: Final = spare_bytes
         self._embeddings = Embeddings(load_spec.weights)
@@ -191,7 +191,7 @@ class Engine:
     # Batching.
 
     def batcher(self, shift: int) -> Batcher:
-        return self.device.batcher(self.architecture, shift)
+        return self.device.batcher(self.spec, shift)
 
     def local_indices(self, examples: Examples, indices: Sequence[int]) -> list[int]:
         """Returns those of the examples that this rank computes."""
@@ -465,7 +465,7 @@ class Engine:
 
     def _reload(self, device: Device, runtime: RuntimeConfig) -> None:
         """Loads the model again, in another dtype or with more layers streamed, and carries its state over."""
-        placement = place(self.architecture, device, runtime.stream, self._load_spec.placed.layers)
+        placement = place(self.spec, device, runtime.stream, self._load_spec.placed.layers)
         load_spec = replace(self._load_spec, device=device, placement=placement)
         try:
             _cache_streamed_blocks(load_spec)

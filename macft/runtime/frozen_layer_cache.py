@@ -48,7 +48,7 @@ class FrozenLayerCache:
                 self._compute(neighbours, model_runner, batcher, embeddings)
 
         arrangement = batcher.arrange(self._examples, indices)
-        hidden_size = batcher.architecture.hidden_size
+        hidden_size = batcher.spec.hidden_size
         hidden = np.zeros((arrangement.size, hidden_size), np.float32)
         sequences = [sequence for index in indices for sequence in self._hidden[index]]
         for positions, sequence in zip(arrangement.prefix_tree.flat_indices, sequences):

@@ -93,7 +93,7 @@ class GenerationJob(Job[list[Choice]]):
             prompts = [self._chat_prompt(session, self.body)]
         else:
             prompts = _plain_prompts(session, self.body, len(samplings))
-        context_length = session.source.model.architecture.context
+        context_length = session.source.model.spec.max_position_embeddings
         for prompt in prompts:
             _check_length(len(prompt), context_length - 1)
 
@@ -178,7 +178,7 @@ def _plain_prompts(session: InferenceSession, body: CompletionBody, completions_
     texts_or_ids = as_batch(body.prompt)
     if len(texts_or_ids) * completions_per_prompt > MAX_COMPLETIONS:
         raise ApiError(400, f"A request may ask for up to {MAX_COMPLETIONS} completions.", param="prompt")
-    vocab_size = session.source.model.architecture.vocab_size
+    vocab_size = session.source.model.spec.vocab_size
     prompts = []
     for prompt in texts_or_ids:
         if isinstance(prompt, str):
@@ -233,7 +233,7 @@ class TextsJob(Job[list[TextResult]]):
 
     def _check_model(self, session: InferenceSession) -> None:
         if isinstance(self.body, EmbeddingsBody):
-            hidden_size = session.source.model.architecture.hidden_size
+            hidden_size = session.source.model.spec.hidden_size
             if self.body.dimensions not in (None, hidden_size):
                 raise ApiError(400, f"This model's embeddings have {hidden_size:,} dimensions.", param="dimensions")
         elif not session.source.metadata.labels:
@@ -258,7 +258,7 @@ def _input_texts(body: TextsBody) -> list[str]:
 
 def _check_characters(session: InferenceSession, num_characters: int) -> None:
     """Refuses a text so long that it cannot fit in the context, without taking the time to tokenize it."""
-    context_length = session.source.model.architecture.context
+    context_length = session.source.model.spec.max_position_embeddings
     if num_characters > MOST_CHARACTERS_PER_TOKEN * context_length:
         message = f"The input is far longer than the model's context of {context_length:,} tokens."
         raise ApiError(400, message, "context_length_exceeded")

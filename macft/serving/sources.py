@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from macft.adapters.adapter import Adapter
-from macft.adapters.source import AdapterMetadata, Source, open_source
+from macft.adapters.metadata import AdapterMetadata
+from macft.adapters.source import Source, open_source
 from macft.errors import MacftError
 from macft.models.base import open_model
 from macft.models.identity import is_same_model
@@ -48,7 +49,7 @@ def _base_source(sources: list[Source]) -> Source:
 
 
 def _leaves_base_unchanged(source: Source) -> bool:
-    return not (source.model.tables or source.adapter.whole or source.is_whole_run)
+    return not (source.model.embedding_changes or source.adapter.fully_tuned or source.is_full_tuning_run)
 
 
 def _check_can_share_a_base(first_name: str, first: Source, second_name: str, second: Source) -> None:
@@ -67,6 +68,6 @@ def _check_can_share_a_base(first_name: str, first: Source, second_name: str, se
 def _have_same_base(first: Source, second: Source) -> bool:
     if first.model.name == second.model.name:
         return True
-    if not is_same_model(second.model.architecture, first.model.architecture):
+    if not is_same_model(second.model.spec, first.model.spec):
         return False
     return second.model.weights().checksum == first.model.weights().checksum

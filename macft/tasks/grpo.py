@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from macft.adapters.source import AdapterMetadata
+from macft.adapters.metadata import AdapterMetadata
 from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals
 from macft.data.batching.padding import padded
 from macft.data.chat.from_rows import PromptColumns, prompt_columns
@@ -24,7 +24,7 @@ from macft.data.reading.by_file import ByFile
 from macft.data.reading.columns import find_column
 from macft.data.reading.rows import Row, columns_of
 from macft.errors import MacftError
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 from macft.recipe import SCORERS, Data, Recipe, Train
 from macft.tasks.common.loss_positions import completion_tokens, target_counts, target_tokens
 from macft.tasks.common.row_reader import CHARACTERS_PER_TOKEN, RowReader
@@ -158,7 +158,7 @@ class Grpo(Supervised):
         }
         return StepBatch(task, rollouts.examples, np.flatnonzero(has_gradient).tolist(), metrics)
 
-    def longest_step(self, train: Examples, settings: Train, architecture: Architecture) -> Examples:
+    def longest_step(self, train: Examples, settings: Train, spec: ModelSpec) -> Examples:
         """Returns the longest prompts, each with completions that share no token and run to the limit."""
         prompt_lengths = train.lengths[:, 0] - target_counts(train)
         longest_first = np.argsort(-prompt_lengths, kind="stable")
@@ -166,9 +166,9 @@ class Grpo(Supervised):
         for index in longest_first[: settings.batch_size].tolist():
             (sequence,) = train.sequences(index)
             prompt = sequence[: prompt_lengths[index]].tolist()
-            completion_length = min(settings.max_new_tokens, architecture.context - len(prompt))
+            completion_length = min(settings.max_new_tokens, spec.max_position_embeddings - len(prompt))
             for member in range(settings.group_size):
-                distinct_token = (index * settings.group_size + member) % architecture.vocab_size
+                distinct_token = (index * settings.group_size + member) % spec.vocab_size
                 completion = [distinct_token] * completion_length
                 builder.add(index, completion_tokens(prompt + completion, len(prompt)))
         return builder.build()

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from macft.adapters.source import AdapterMetadata
+from macft.adapters.metadata import AdapterMetadata
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import guess_kind
 from macft.errors import MacftError

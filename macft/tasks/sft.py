@@ -8,7 +8,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from macft.adapters.source import AdapterMetadata
+from macft.adapters.metadata import AdapterMetadata
 from macft.data.batching.objectives import NextTokens, TokenLoss
 from macft.data.batching.padding import padded
 from macft.data.chat.conversations import Conversation

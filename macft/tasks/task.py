@@ -26,14 +26,14 @@ from typing import ClassVar, Protocol
 import numpy as np
 
 from macft.adapters.adapter import Tensors
-from macft.adapters.source import AdapterMetadata
+from macft.adapters.metadata import AdapterMetadata
 from macft.data.batching.objectives import Objective
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import RowKind
 from macft.errors import MacftError
 from macft.json_types import JsonObject
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 from macft.recipe import Recipe, Train
 from macft.tasks.common.row_reader import OpenedRows, RowReader
 from macft.tasks.metrics.confidence_intervals import Jackknife, Measures, finite_measures
@@ -55,9 +55,9 @@ class LearningRates:
     full_small: float
     full_large: float
 
-    def default(self, architecture: Architecture, method: str) -> float:
+    def default(self, spec: ModelSpec, method: str) -> float:
         """Returns the rate for this model and the recipe's `method`. DoRA takes LoRA's rate."""
-        is_large = architecture.parameters >= _LARGE_MODEL_PARAMETERS
+        is_large = spec.parameters >= _LARGE_MODEL_PARAMETERS
         if method == "full":
             return self.full_large if is_large else self.full_small
         return self.lora_large if is_large else self.lora_small
@@ -191,7 +191,7 @@ class Task(ABC):
 
         `existing_labels` are the labels of a head that the model already has.
         """
-        if reader.model.architecture.family.is_encoder:
+        if reader.model.spec.family.is_encoder:
             raise MacftError(
                 f"{reader.model.name} is an encoder, which can classify but not write. This data has no labels."
             )
@@ -269,7 +269,7 @@ class Task(ABC):
         """Puts one optimizer step together. `indices` are the training examples whose turn it is."""
         return StepBatch(self, context.examples, indices)
 
-    def longest_step(self, train: Examples, settings: Train, architecture: Architecture) -> Examples:
+    def longest_step(self, train: Examples, settings: Train, spec: ModelSpec) -> Examples:
         """Returns the largest step that could be sampled, to plan memory for. `samples_completions` requires it."""
         raise NotImplementedError
 

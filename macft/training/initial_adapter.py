@@ -4,20 +4,13 @@ import math
 from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
-from macft.adapters.adapter import (
-    MAGNITUDE,
-    Adapter,
-    Tensors,
-    adapted_modules,
-    chosen_layers,
-    new_adapter,
-    stored_head,
-)
-from macft.adapters.methods import whole_blocks, with_magnitudes
+from macft.adapters.adapter import MAGNITUDE, Adapter, Tensors, adapted_modules, chosen_layers, new_adapter
+from macft.adapters.classifier_head import stored_head
+from macft.adapters.methods import full_tuning_adapter, with_magnitudes
 from macft.adapters.source import Source
 from macft.errors import MacftError, listing
-from macft.models.architecture import Architecture
 from macft.models.base import BaseModel
+from macft.models.spec import ModelSpec
 from macft.models.weights.store import Weights
 from macft.notices import notice, say
 from macft.recipe import Lora, Recipe
@@ -28,8 +21,8 @@ _MAX_LABELS_LISTED = 6
 def initial_adapter(recipe: Recipe, model: BaseModel, init: Source | None) -> Adapter:
     """Returns the tensors to train. It reads no base weights, so DoRA's new magnitudes have only their shapes."""
     if recipe.method == "full":
-        return whole_blocks(model, recipe.lora)
-    adapter = init.adapter if init else new_adapter(model.architecture, recipe.lora, recipe.seed)
+        return full_tuning_adapter(model, recipe.lora)
+    adapter = init.adapter if init else new_adapter(model.spec, recipe.lora, recipe.seed)
     if not adapter.scales:
         raise MacftError(f"lora.init: {recipe.lora.init} has no LoRA matrices on the model's blocks.")
     if recipe.method == "dora" and _adapts_experts(adapter):
@@ -42,12 +35,10 @@ def initial_adapter(recipe: Recipe, model: BaseModel, init: Source | None) -> Ad
 
 
 def _changes_embedding_or_lm_head(model: BaseModel) -> bool:
-    if not model.tables:
+    if not model.embedding_changes:
         return False
-    for change in (model.tables.embedding, model.tables.head):
-        if change and (change.lora or change.table is not None):
-            return True
-    return False
+    changes = model.embedding_changes.matrix_changes
+    return any(change.lora or change.weight is not None for change in changes)
 
 
 def with_computed_magnitudes(adapter: Adapter, init: Source | None, weights: Weights) -> Adapter:
@@ -68,7 +59,7 @@ def existing_labels(model: BaseModel, init: Source | None) -> list[str] | None:
     """Returns the labels of the classifier head that `lora.init` has, or else of the one that the model has."""
     if init and init.metadata.labels:
         return init.metadata.labels
-    return model.architecture.stored_labels
+    return model.spec.stored_labels
 
 
 def _existing_head(init: Source | None, weights: Weights, label_count: int) -> Tensors:
@@ -85,7 +76,7 @@ def reusable_head(labels: list[str], model: BaseModel, init: Source | None, weig
     old_labels = existing_labels(model, init) or []
     old_head = _existing_head(init, weights, len(old_labels))
 
-    output_prefix = f"{model.architecture.family.head.output}."
+    output_prefix = f"{model.spec.family.head.output}."
     has_same_labels = bool(old_labels) and set(old_labels) == set(labels)
     if has_same_labels and f"{output_prefix}weight" in old_head:
         say("Keeping the classifier head that the model has, since the labels match it.")
@@ -119,11 +110,11 @@ class LoraShape:
         return {f"lora.{key}": value for key, value in asdict(self).items()}
 
 
-def lora_shape(adapter: Adapter, architecture: Architecture) -> LoraShape:
+def lora_shape(adapter: Adapter, spec: ModelSpec) -> LoraShape:
     """Infers the settings of an adapter. If its modules differ in rank, the largest gives the rank and alpha."""
     layers = []
     linear_paths = []
-    for index, block in enumerate(architecture.blocks):
+    for index, block in enumerate(spec.blocks):
         paths = [path for path in block.linears | block.fused_experts if f"{block.prefix}.{path}" in adapter.scales]
         if paths:
             layers.append(index)
@@ -134,22 +125,22 @@ def lora_shape(adapter: Adapter, architecture: Architecture) -> LoraShape:
     return LoraShape(
         rank=rank,
         alpha=adapter.scales[widest_module] * rank,
-        layers="all" if len(layers) == architecture.num_layers else layers,
-        targets=_infer_targets(adapter, architecture, layers, linear_paths),
+        layers="all" if len(layers) == spec.num_hidden_layers else layers,
+        targets=_infer_targets(adapter, spec, layers, linear_paths),
         experts=_adapts_experts(adapter),
     )
 
 
 def _infer_targets(
-    adapter: Adapter, architecture: Architecture, layers: list[int], linear_paths: list[str]
+    adapter: Adapter, spec: ModelSpec, layers: list[int], linear_paths: list[str]
 ) -> Literal["all"] | list[str]:
     """Returns the shortest `lora.targets` that selects the adapter's linear layers: `all`, names, or paths."""
     adapted = _adapted_linears(adapter)
-    if not adapted or adapted == adapted_modules(architecture, Lora(layers=layers)).keys():
+    if not adapted or adapted == adapted_modules(spec, Lora(layers=layers)).keys():
         return "all"
     names = list(dict.fromkeys(path.rpartition(".")[2] for path in linear_paths))
     try:
-        selected = set(adapted_modules(architecture, Lora(layers=layers, targets=names)))
+        selected = set(adapted_modules(spec, Lora(layers=layers, targets=names)))
     except MacftError:
         # Another tool may have adapted modules that macft would refuse as targets.
         selected = set()
@@ -161,10 +152,10 @@ def _infer_targets(
 def refuse_other_lora_shape(lora: Lora, init: Source) -> None:
     """Raises if the user has set a `lora.*` key to a value that the adapter in `lora.init` does not have."""
     adapter = init.adapter
-    architecture = init.model.architecture
+    spec = init.model.spec
     if not adapter.scales:
         return
-    shape = lora_shape(adapter, architecture)
+    shape = lora_shape(adapter, spec)
     as_in_adapter = Lora.model_validate({"layers": shape.layers, "targets": shape.targets})
     explicit_keys = lora.model_fields_set
 
@@ -172,12 +163,12 @@ def refuse_other_lora_shape(lora: Lora, init: Source) -> None:
         raise _shape_error("rank", lora.rank, shape.rank)
     if "alpha" in explicit_keys and not math.isclose(lora.alpha, shape.alpha, rel_tol=1e-6):
         raise _shape_error("alpha", lora.alpha, shape.alpha)
-    if "layers" in explicit_keys and chosen_layers(architecture, lora) != chosen_layers(architecture, as_in_adapter):
+    if "layers" in explicit_keys and chosen_layers(spec, lora) != chosen_layers(spec, as_in_adapter):
         raise _shape_error("layers", lora.layers, shape.layers)
     if "targets" in explicit_keys and lora.targets != shape.targets:
         # Other words may still select the same modules.
         with_requested_targets = as_in_adapter.model_copy(update={"targets": lora.targets})
-        if adapted_modules(architecture, with_requested_targets).keys() != _adapted_linears(adapter):
+        if adapted_modules(spec, with_requested_targets).keys() != _adapted_linears(adapter):
             raise _shape_error("targets", lora.targets, shape.targets)
     if "experts" in explicit_keys and lora.experts != shape.experts:
         raise _shape_error("experts", lora.experts, shape.experts)

@@ -16,9 +16,9 @@ from macft.checksums import checksum
 from macft.data.reading.sources import local_files
 from macft.errors import MacftError, listing
 from macft.files import readable
-from macft.models.architecture import Architecture
 from macft.models.base import BaseModel
 from macft.models.hub import download_folder
+from macft.models.spec import ModelSpec
 from macft.models.weights import quantized_cache
 from macft.models.weights.tensor_files import FLOATS
 from macft.notices import notice, say
@@ -97,7 +97,7 @@ def autotuned_device(setup: Setup, device: Device, folder: RunFolder | None, pro
             choices["dtype"] = device.dtype
         autotuned = replace(device, **choices)
     else:
-        autotuned = autotune(device, setup.model.architecture, setup.bits, may_change_dtype=may_change_dtype)
+        autotuned = autotune(device, setup.model.spec, setup.bits, may_change_dtype=may_change_dtype)
     if autotuned.dtype != device.dtype:
         return replace(autotuned, fallback_dtype=device.dtype)
     return autotuned
@@ -150,7 +150,7 @@ def announce_plan(setup: Setup, plan: Plan, process_group: ProcessGroup) -> None
     elif plan.runtime.stream:
         notice(streaming_notice(plan))
 
-    operations = _OPERATIONS_PER_PARAMETER_AND_TOKEN * workload.architecture.active_parameters * workload.total_tokens
+    operations = _OPERATIONS_PER_PARAMETER_AND_TOKEN * workload.spec.active_parameters * workload.total_tokens
     may_be_long = operations > _OPERATIONS_WORTH_TIMING or plan.runtime.stream > 0
     if may_be_long and process_group.rank == 0:
         rates = measured_rates(plan, setup.model.files)
@@ -169,18 +169,18 @@ class DiskNeed(NamedTuple):
 
 def disk_needs(model: BaseModel, plan: Plan, output: Path | None, *, is_here: bool = True) -> list[DiskNeed]:
     """Returns the disk space that a run needs. If it is to run on this machine, what is on disk already is left out."""
-    architecture = model.architecture
+    spec = model.spec
     workload = plan.workload
     needs = []
     if model.files.needs_download() or not is_here:
-        needs.append(DiskNeed(download_folder(), _download_bytes(architecture), "the download"))
+        needs.append(DiskNeed(download_folder(), _download_bytes(spec), "the download"))
 
-    uses_cache = architecture.parameters >= quantized_cache.FROM_PARAMETERS or plan.runtime.stream
-    if workload.bits and uses_cache and not architecture.stored_bits:
+    uses_cache = spec.parameters >= quantized_cache.FROM_PARAMETERS or plan.runtime.stream
+    if workload.bits and uses_cache and not spec.stored_bits:
         layers = list(workload.layers)
         if is_here:
             layers = list(quantized_cache.missing(model.name, workload.bits, workload.layers))
-        parameters = sum(architecture.blocks[index].parameters for index in layers)
+        parameters = sum(spec.blocks[index].parameters for index in layers)
         size = _quantized_bytes(parameters, workload.bits)
         needs.append(DiskNeed(quantized_cache.root(), size, "the quantized weights"))
 
@@ -196,11 +196,11 @@ def disk_needs(model: BaseModel, plan: Plan, output: Path | None, *, is_here: bo
     return needs
 
 
-def _download_bytes(architecture: Architecture) -> int:
-    if architecture.stored_bits:
-        return _quantized_bytes(architecture.parameters, architecture.stored_bits)
-    dtype = FLOATS.get(architecture.stored_dtype, FLOATS["float32"])
-    return architecture.parameters * dtype.itemsize
+def _download_bytes(spec: ModelSpec) -> int:
+    if spec.stored_bits:
+        return _quantized_bytes(spec.parameters, spec.stored_bits)
+    dtype = FLOATS.get(spec.stored_dtype, FLOATS["float32"])
+    return spec.parameters * dtype.itemsize
 
 
 def _quantized_bytes(parameters: int, bits: int) -> int:

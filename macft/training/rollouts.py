@@ -85,7 +85,7 @@ class _TrainerStepContext:
             progress = TrainingProgress(self.step - 1, run.setup.steps)
             rewards = run.scorers["reward"].scores(attempts, progress)
 
-        max_length = min(settings.max_new_tokens, run.engine.architecture.context)
+        max_length = min(settings.max_new_tokens, run.engine.spec.max_position_embeddings)
         table = np.zeros((len(indices), settings.group_size, _FIRST_TOKEN + max_length), np.float32)
         for slot, completion, attempt, reward in zip(slots, completions, attempts, rewards):
             length = len(attempt.token_ids)

@@ -10,7 +10,7 @@ from macft.backends.process_group import ProcessGroup, all_gather
 from macft.data.batching.order import DataOrder
 from macft.data.examples import Examples
 from macft.errors import MacftError
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 from macft.planning.headroom import with_headroom_spent
 from macft.planning.kv_cache import with_kv_cache
 from macft.planning.pipeline_stages import plan_stage, why_not_pipeline
@@ -27,7 +27,7 @@ class PlanInputs:
     """All that the memory and the duration of a run depend on, apart from the hardware."""
 
     recipe: Recipe
-    architecture: Architecture
+    spec: ModelSpec
     bits: int | None
     adapter: Adapter
     examples: Examples
@@ -67,7 +67,7 @@ def plan_training_on_completions(task: Task, inputs: PlanInputs, device: Device,
     settings = inputs.recipe.train
     if inputs.recipe.machine.split == "layers" and process_group.size > 1:
         raise MacftError("GRPO needs the whole model on each rank, to sample completions. Set machine.split=data.")
-    worst_case = task.longest_step(inputs.examples, settings, inputs.architecture)
+    worst_case = task.longest_step(inputs.examples, settings, inputs.spec)
     recipe = inputs.recipe.with_changes({"train.batch_size": len(worst_case), "machine.split": "data"})
     plan = plan_training(replace(inputs, recipe=recipe, examples=worst_case), device, process_group)
     prompts_per_rank = math.ceil(settings.batch_size / process_group.size)
@@ -76,14 +76,14 @@ def plan_training_on_completions(task: Task, inputs: PlanInputs, device: Device,
 
 def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) -> Workload:
     """Describes the work of one rank among `world_size` that share out the examples."""
-    architecture = inputs.architecture
+    spec = inputs.spec
     examples = inputs.examples
     order = inputs.order
     steps = total_steps(inputs.recipe.train, order.steps_per_epoch)
-    trained_parameters, trained_layers = adapter_size(inputs.adapter, architecture)
-    fully_tuned_layers = [index for index, block in enumerate(architecture.blocks) if inputs.adapter.replaces(block)]
+    trained_parameters, trained_layers = adapter_size(inputs.adapter, spec)
+    fully_tuned_layers = [index for index, block in enumerate(spec.blocks) if inputs.adapter.replaces(block)]
     return Workload(
-        architecture=architecture,
+        spec=spec,
         bits=inputs.bits,
         trained_parameters=trained_parameters,
         trained_layers=trained_layers,
@@ -104,7 +104,7 @@ def _falls_back_to_pipeline(inputs: PlanInputs, data_parallel_plan: Plan, proces
     machine = inputs.recipe.machine
     if process_group.size == 1 or machine.split != "auto":
         return False
-    if why_not_pipeline(inputs.architecture, process_group.size) or inputs.adapter.tokens:
+    if why_not_pipeline(inputs.spec, process_group.size) or inputs.adapter.tokens:
         return False
     has_to_stream = machine.stream == "auto" and data_parallel_plan.runtime.stream > 0
     lacks_memory = has_to_stream or not data_parallel_plan.fits

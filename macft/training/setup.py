@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Generic, TypeVar
 
-from macft.adapters.adapter import Adapter, Tensors, new_head
+from macft.adapters.adapter import Adapter, Tensors
+from macft.adapters.classifier_head import new_head
 from macft.adapters.methods import with_token_rows
 from macft.adapters.reading import CONFIG
 from macft.adapters.source import Source, open_source
@@ -97,7 +98,7 @@ class Setup:
         needs_sklearn = bool(dataset.labels and dataset.valid)
         inputs = PlanInputs(
             recipe=self.recipe,
-            architecture=self.model.architecture,
+            spec=self.model.spec,
             bits=self.bits,
             adapter=self.start,
             examples=dataset.train,
@@ -188,10 +189,10 @@ def set_up(
     adapter = with_token_rows(adapter, model, has_lm_head, None)
     head: Tensors = {}
     if dataset.labels:
-        if adapter.whole:
+        if adapter.fully_tuned:
             # This raises unless the result of full tuning will be a model that transformers can load.
-            classifier_class(model.architecture)
-        head = new_head(model.architecture, len(dataset.labels), recipe.seed)
+            classifier_class(model.spec)
+        head = new_head(model.spec, len(dataset.labels), recipe.seed)
     adapter = adapter.with_head(head)
 
     resolved_recipe = _resolve_auto_settings(recipe, model, bits, dataset, adapter)
@@ -237,7 +238,7 @@ def plan_recipe(recipe: Recipe, device: Device) -> tuple[Plan, BaseModel]:
     adapter = initial_adapter(recipe, model, None)
     examples, shift = estimated_examples(recipe, model)
     bits = _quantization_bits(recipe, model)
-    inputs = PlanInputs(recipe, model.architecture, bits, adapter, examples, shift)
+    inputs = PlanInputs(recipe, model.spec, bits, adapter, examples, shift)
     return plan_training(inputs, device, _SINGLE_PROCESS), model
 
 
@@ -267,9 +268,9 @@ def _open_model_and_init(recipe: Recipe, rules: SetupRules) -> tuple[BaseModel, 
 
 
 def _has_lora_on_embedding_or_lm_head(model: BaseModel) -> bool:
-    if not model.tables:
+    if not model.embedding_changes:
         return False
-    return any(change and change.lora for change in (model.tables.embedding, model.tables.head))
+    return any(change.lora for change in model.embedding_changes.matrix_changes)
 
 
 def _chat_template_text(recipe: Recipe, model: BaseModel) -> str:
@@ -282,7 +283,7 @@ def _chat_template_text(recipe: Recipe, model: BaseModel) -> str:
 def _quantization_bits(recipe: Recipe, model: BaseModel) -> int | None:
     if recipe.method == "full":
         return None
-    return choose_bits(model.architecture, recipe.quantize)
+    return choose_bits(model.spec, recipe.quantize)
 
 
 def _resolve_auto_settings(
@@ -298,7 +299,7 @@ def _resolve_auto_settings(
     changes |= _resolved_data_settings(recipe, dataset)
     changes |= _resolved_train_settings(recipe, model, dataset)
     if recipe.lora.init:
-        changes |= lora_shape(adapter, model.architecture).as_recipe_changes()
+        changes |= lora_shape(adapter, model.spec).as_recipe_changes()
     return recipe.with_changes(changes)
 
 
@@ -324,7 +325,7 @@ def _resolved_train_settings(recipe: Recipe, model: BaseModel, dataset: Dataset)
     steps_per_epoch = math.ceil(len(dataset.train) / settings.batch_size)
     changes: dict[str, object] = {"train.steps": total_steps(settings, steps_per_epoch)}
     if settings.learning_rate == "auto":
-        changes["train.learning_rate"] = task.learning_rates.default(model.architecture, recipe.method)
+        changes["train.learning_rate"] = task.learning_rates.default(model.spec, recipe.method)
     if settings.eval_every == "auto":
         changes["train.eval_every"] = _default_eval_every(dataset, settings.batch_size, steps_per_epoch)
     if settings.best_by == "auto":

@@ -12,7 +12,9 @@ from pathlib import Path
 import numpy as np
 
 from macft.adapters.adapter import Adapter
-from macft.adapters.source import START, VALID, VALID_ROWS, AdapterMetadata, Source
+from macft.adapters.metadata import AdapterMetadata
+from macft.adapters.run_results import START, VALID, VALID_ROWS
+from macft.adapters.source import Source
 from macft.backends.choice import choose_device, join_process_group
 from macft.backends.load_spec import LoadSpec
 from macft.backends.process_group import ProcessGroup, broadcast, broadcast_tensors
@@ -294,7 +296,7 @@ def _initialize_classifier_head(setup: Setup, adapter: Adapter, engine: Engine) 
     head = adapter.head
     if not head:
         return adapter
-    output_layer = engine.architecture.family.head.output
+    output_layer = engine.spec.family.head.output
     weight_name = f"{output_layer}.weight"
     is_new_head = head[weight_name] is setup.start.head[weight_name]
     if not is_new_head:
@@ -320,7 +322,7 @@ def _mean_hidden_state(examples: Examples, engine: Engine) -> np.ndarray:
     def local_mean() -> np.ndarray:
         hidden_states = [hidden for _, hidden in engine.hidden_states(examples, indices)]
         if not hidden_states:
-            return np.zeros(engine.architecture.hidden_size, np.float32)
+            return np.zeros(engine.spec.hidden_size, np.float32)
         return np.concatenate(hidden_states).mean(axis=0)
 
     def mean_over_ranks() -> np.ndarray:
@@ -398,7 +400,7 @@ def _as_source(setup: Setup, adapter: Adapter, base: BaseRecord | None) -> Sourc
     if not dataset.task.has_lm_head:
         metadata = replace(
             metadata,
-            pooling=setup.model.architecture.pooling,
+            pooling=setup.model.spec.pooling,
             pad_token_id=setup.model.tokenizer.pad,
         )
     template_text = template.text if template else None

@@ -7,7 +7,7 @@ import pytest
 
 from macft.backends import autotune
 from macft.backends.devices import Device
-from macft.models.architecture import read_architecture
+from macft.models.spec import read_spec
 from macft.planning.headroom import with_dequantizing
 from macft.recipe_files import load_recipe
 from macft.tasks.sft import Supervised
@@ -39,7 +39,7 @@ def as_on_an_m1(device, bits, cases):
 
 @pytest.mark.slow
 def test_each_clearly_faster_way_is_chosen_and_timed_once(mac, tiny_model, monkeypatch):
-    llama, gemma = (read_architecture(tiny_model(family)) for family in ("llama", "gemma3_text"))
+    llama, gemma = (read_spec(tiny_model(family)) for family in ("llama", "gemma3_text"))
     monkeypatch.setattr(autotune, "_seconds", as_on_an_m1)
     chosen = autotune.autotune(mac, llama, 4, may_change_dtype=True)
     assert (chosen.dtype, chosen.unpacks_from) == ("float16", 512) and 32 / 256 < chosen.least_share < 7 / 8 * 64 / 256
@@ -55,7 +55,7 @@ def test_a_small_lead_changes_nothing(mac, llama, monkeypatch):
         return [0.95 if device.dtype == "float16" or device.unpacks_from or device.least_share == 1 else 1] * len(cases)
 
     monkeypatch.setattr(autotune, "_seconds", nearly_level)
-    assert autotune.autotune(mac, read_architecture(llama), 4, may_change_dtype=True) == mac
+    assert autotune.autotune(mac, read_spec(llama), 4, may_change_dtype=True) == mac
 
 
 @pytest.mark.slow

@@ -13,7 +13,8 @@ import macft
 from macft.backends.decoding.sampling import Sampling
 from macft.data.examples import sparse_labels
 from macft.inference.loading import load_engine
-from macft.models.architecture import config_in_both_spellings, read_architecture
+from macft.models.portable_configs import config_in_both_spellings
+from macft.models.spec import read_spec
 from macft.recipe import Machine
 from macft.tasks.classify import SingleLabel
 from macft.tasks.multilabel import MultiLabel
@@ -42,7 +43,7 @@ VARIANTS = {family: (family, {}) for family in DECODERS} | {
 
 def in_older_spelling(folder, copy):
     shutil.copytree(folder, copy)
-    config = config_in_both_spellings(read_architecture(folder))
+    config = config_in_both_spellings(read_spec(folder))
     config["torch_dtype"] = config.pop("dtype")
     text = config.get("text_config", config)
     if "rope_theta" in text and not {"llama_4_scaling_beta", "mrope_section"} & set(text["rope_parameters"]):

@@ -47,5 +47,5 @@ def test_keys_that_are_left_out_are_noticed(llama, machine, monkeypatch):
 
 @pytest.mark.parametrize(("family", "num_unskipped"), [("llama", 2), ("phi3", 1), ("bert", 2), ("distilbert", 2)])
 def test_only_keys_and_values_are_computed_for_all(family, num_unskipped, tiny_model):
-    block = open_model(str(tiny_model(family))).architecture.blocks[-1]
+    block = open_model(str(tiny_model(family))).spec.blocks[-1]
     assert len(block.linears.keys() - block.per_position) == num_unskipped

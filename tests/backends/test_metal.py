@@ -14,7 +14,7 @@ from macft.backends import autotune
 from macft.backends.choice import choose_device
 from macft.backends.devices import FastPath
 from macft.backends.self_check import runner
-from macft.models.architecture import read_architecture
+from macft.models.spec import read_spec
 from macft.models.weights.tensor_files import read_tensors, write_tensors
 from macft.recipe import Machine
 from macft.recipe_files import load_recipe
@@ -162,8 +162,8 @@ def test_no_score_matrix_is_built_that_the_plan_does_not_count(head_dim, tiny_mo
     expected = gradient(folder, TORCH)
     metal = simulated_mac()
     assert gradient_error(gradient(folder, METAL), expected) < USUAL_ERROR["bfloat16"]
-    architecture = read_architecture(folder)
-    is_counted = choose_device(Machine()).materializes_scores(architecture, architecture.blocks[0].attention, 40, 40)
+    spec = read_spec(folder)
+    is_counted = choose_device(Machine()).materializes_scores(spec, spec.blocks[0].attention, 40, 40)
     assert is_counted == (head_dim == 192) == (not metal.attention_calls)
     assert all(call.is_fused for call in metal.attention_calls if call.queries > 8)
 

@@ -60,12 +60,12 @@ def test_a_decoder_streamed_and_split(family, tiny_model, machine, sliced_head):
     source = with_experts(tiny_model(family))
     task = Supervised()
     examples = oracle.random_examples()
-    architecture = source.model.architecture
+    spec = source.model.spec
     expected = resident_gradient(source, machine, task, examples, 4, recompute=1)
-    num_layers = architecture.num_layers
+    num_layers = spec.num_hidden_layers
     streamed = staged_gradient(source, machine, task, examples, [{"stream": num_layers}], 4, recompute=1)
     assert_identical(streamed, expected, machine)
-    if not why_not_pipeline(architecture, 2):
+    if not why_not_pipeline(spec, 2):
         stages = [{"layers": range(1)}, {"layers": range(1, num_layers), "stream": 1}]
         oracle.assert_same_gradient(staged_gradient(source, machine, task, examples, stages, 4), expected)
 
@@ -77,7 +77,7 @@ def test_a_classifier_streamed_and_split(family, tiny_model, machine):
     task = SingleLabel(["a", "b"])
     truth = sparse_labels(np.eye(2, dtype=bool)[[0, 1, 1, 0, 1]])
     examples = replace(oracle.random_examples(pooled=0 if family in tiny.ENCODERS else -1), labels=truth)
-    stages = range(1), range(1, source.model.architecture.num_layers)
+    stages = range(1), range(1, source.model.spec.num_hidden_layers)
     actual = staged_gradient(source, machine, task, examples, [{"layers": layers, "stream": 1} for layers in stages])
     expected = resident_gradient(source, machine, task, examples)
     assert actual[0] == pytest.approx(expected[0], rel=1e-6) and actual[1].keys() == expected[1].keys()

@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import macft
-from macft.models.architecture import read_architecture
+from macft.models.spec import read_spec
 from tests.support import oracle, runs, samples
 from tests.support.machines import needs_mlx
 from tests.support.tiny import DECODERS, PLAIN_DECODERS, as_mlx_lm_runs_it
@@ -102,7 +102,7 @@ def test_an_adapted_vision_tower_is_ignored_only_if_it_was_not_trained(tiny_mode
 @pytest.mark.parametrize("seed", range(4))
 def test_any_ranks_layers_and_float_type(seed, llama, tmp_path):
     random = np.random.default_rng(seed)
-    modules = [f"layers.{layer}.{path}" for layer in range(2) for path in read_architecture(llama).blocks[0].linears]
+    modules = [f"layers.{layer}.{path}" for layer in range(2) for path in read_spec(llama).blocks[0].linears]
     chosen = random.choice(modules, random.integers(1, 8), replace=False).tolist()
     ranks = {module: int(random.integers(1, 20)) for module in chosen}
     alphas = {module: int(random.integers(1, 20)) for module in chosen}

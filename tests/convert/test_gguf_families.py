@@ -8,13 +8,13 @@ import pytest
 
 import macft
 from benchmarks.tiny_models import WINDOW
-from macft.adapters.source import AdapterMetadata
+from macft.adapters.metadata import AdapterMetadata
 from macft.backends.choice import choose_device
 from macft.convert.gguf.families import GGUF_FAMILIES
 from macft.convert.gguf.header import header_settings
 from macft.convert.gguf.layout import GgufLayout
-from macft.models.architecture import read_architecture
 from macft.models.base import open_model
+from macft.models.spec import read_spec
 from macft.recipe import Machine
 from tests.convert.gguf_cases import (
     ALL_CASES,
@@ -43,7 +43,7 @@ def test_every_family_has_a_case():
 def test_llama_cpp_gives_transformers_logits(case, tmp_path):
     family, changes = ALL_CASES[case]
     base = make_base(tmp_path, family, with_all_experts_active(family, changes))
-    has_experts = any(block.experts for block in open_model(str(base)).architecture.blocks)
+    has_experts = any(block.experts for block in open_model(str(base)).spec.blocks)
     source = replace(oracle.random_source(base, experts=has_experts), metadata=AdapterMetadata(quantize=4))
     adapter = oracle.saved(source, tmp_path / "adapter")
     as_trained = oracle.stock_model(base, adapter, bits=4)
@@ -93,7 +93,7 @@ def test_llama_cpp_picks_the_same_experts(case, tmp_path):
 def test_what_llama_cpp_would_compute_otherwise_is_refused(family, changes, cause, tmp_path):
     tiny.make_config(family, **changes).save_pretrained(tmp_path)
     with pytest.raises(macft.MacftError, match=f"GGUF is not written.*{cause}"):
-        header_settings(GgufLayout(read_architecture(tmp_path)))
+        header_settings(GgufLayout(read_spec(tmp_path)))
 
 
 @pytest.mark.slow

@@ -9,7 +9,7 @@ import pytest
 
 import macft
 from macft.adapters.adapter import A, B
-from macft.adapters.source import AdapterMetadata
+from macft.adapters.metadata import AdapterMetadata
 from macft.models.base import open_model
 from macft.models.weights.quantization import Quantized, as_float32, quantize
 from macft.models.weights.tensor_files import read_tensors

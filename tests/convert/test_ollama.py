@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import macft
-from macft.adapters.source import AdapterMetadata
+from macft.adapters.metadata import AdapterMetadata
 from macft.models.base import open_model
 from tests.convert.gguf_cases import ALL_CASES, TEXT, YARN, make_base, with_all_experts_active
 from tests.convert.programs import needs_ollama, ollama_server
@@ -51,7 +51,7 @@ def test_ollama_gives_transformers_probabilities_and_takes_an_adapter_or_the_use
     case, ollama, tmp_path, capsys
 ):
     base = base_of(case, tmp_path)
-    config = open_model(str(base)).architecture.config
+    config = open_model(str(base)).spec.config
     adapter = oracle.saved(replace(oracle.random_source(base), metadata=AdapterMetadata(quantize=4)), Path("adapter"))
     model = oracle.stock_model(base, adapter, bits=4)
     tokenizer = open_model(str(base)).tokenizer.library

@@ -10,7 +10,7 @@ from macft.data.batching.batches import Batcher, cheapest_cuts, prefix_hashes
 from macft.data.batching.order import DataOrder, assign_to_ranks
 from macft.data.batching.padding import COARSE, FINE, USUAL, round_up
 from macft.data.examples import ExampleBuilder, Examples, Tokens
-from macft.models.architecture import read_architecture
+from macft.models.spec import read_spec
 
 
 def branching_examples(seed):
@@ -28,10 +28,9 @@ def branching_examples(seed):
 @pytest.mark.parametrize("rounding", [FINE, USUAL, COARSE], ids=["fine", "usual", "coarse"])
 def test_each_token_attends_to_its_own_prefix_and_nothing_else(rounding, seed, llama):
     examples = branching_examples(seed)
-    architecture = read_architecture(llama)
+    spec = read_spec(llama)
     blocks, varlen = (
-        Batcher(architecture, 1, varlen, rounding=rounding).arrange(examples, range(len(examples)))
-        for varlen in (False, True)
+        Batcher(spec, 1, varlen, rounding=rounding).arrange(examples, range(len(examples))) for varlen in (False, True)
     )
     tree = blocks.prefix_tree
     prefixes = {tuple(sequence.tokens[: n + 1]) for sequence in tree.sequences for n in range(len(sequence.tokens))}
@@ -65,7 +64,7 @@ def test_each_token_attends_to_its_own_prefix_and_nothing_else(rounding, seed, l
 def test_a_split_keeps_every_example_and_respects_the_cap(least_share, seed, llama):
     examples = branching_examples(seed)
     cap = 40 * (seed + 1)
-    batcher = Batcher(read_architecture(llama), 1, least_share=least_share)
+    batcher = Batcher(read_spec(llama), 1, least_share=least_share)
     parts = batcher.split(examples, range(len(examples)), cap)
     assert sorted(index for part in parts for index in part) == list(range(len(examples)))
     assert all(len(part) == 1 or batcher.arrange(examples, part).prefix_tree.token_count <= cap for part in parts)
@@ -87,7 +86,7 @@ def test_rows_with_one_prompt_stay_together_where_they_fit(llama):
     builder = ExampleBuilder()
     for row in range(12):
         builder.add(row, Tokens([3 + row // 4] * 100 + [10 + row] * 21, bytearray(100) + b"\1" * 21))
-    parts = Batcher(read_architecture(llama), 1).split(builder.build(), range(12), 310)
+    parts = Batcher(read_spec(llama), 1).split(builder.build(), range(12), 310)
     assert parts == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
 
 
@@ -95,7 +94,7 @@ def test_rows_with_one_prompt_stay_together_where_they_fit(llama):
 @pytest.mark.parametrize("seed", range(10))
 def test_the_last_block_finishes_each_loss_position_once(seed, rounding, llama):
     examples = branching_examples(seed)
-    batcher = Batcher(read_architecture(llama), 1, rounding=rounding)
+    batcher = Batcher(read_spec(llama), 1, rounding=rounding)
     examples.loss_mask[:] &= np.random.default_rng(seed).random(len(examples.loss_mask)) < 0.02 * seed
     examples.loss_mask[[examples.spans(index)[0].stop - 1 for index in range(len(examples))]] = True
     needed = batcher.last_layer_positions(arranged := batcher.arrange(examples, range(len(examples)))).tolist()
@@ -140,7 +139,7 @@ def examples_with_images(*images):
 
 
 def test_the_same_placeholders_are_shared_only_under_the_same_keys(llama):
-    batcher = Batcher(read_architecture(llama), 1)
+    batcher = Batcher(read_spec(llama), 1)
     cat, dog = 1 << 40, -(1 << 41)  # Their low 32 bits are the same.
     examples = examples_with_images(None, cat, dog, cat)
     arrangement = batcher.arrange(examples, range(4))

@@ -141,7 +141,7 @@ def test_a_plan_for_the_hub_reads_only_headers(tiny_model, hub, chats, tmp_path)
 @pytest.mark.parametrize("family", [*DECODERS, *ENCODERS])
 def test_a_config_alone_gives_a_verified_models_matrices(family, tiny_model):
     spec = read_spec(tiny_model(family))
-    estimate = spec_from_config(spec.stored)
+    estimate = spec_from_config(spec.config_json)
     for estimated_block, block in zip(estimate.blocks, spec.blocks, strict=True):
         assert estimated_block.matrices == block.matrices
         assert estimated_block.mixes_rows == block.mixes_rows

@@ -145,7 +145,7 @@ def test_tokens_that_mix_outside_attention_are_caught(layers, llama, machine, re
         method = "transformers.models.llama.modeling_llama.LlamaMLP.forward"
         release(method, "self.up_proj(x)", "self.up_proj(x - x.mean(1))")
     source, device = oracle.random_source(llama), choose_device(Machine(**machine))
-    placement = place(source.model.architecture, device, 0, layers)
+    placement = place(source.model.spec, device, 0, layers)
     with pytest.raises(macft.MacftError, match=r"depends on the tokens after it.*not tested with"):
         load_model_runner(LoadSpec(source.model.weights(4), source.adapter, device, True, placement=placement))
 

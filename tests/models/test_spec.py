@@ -6,13 +6,15 @@ from dataclasses import FrozenInstanceError, replace
 import numpy as np
 import pytest
 
+import macft
 from macft.adapters.adapter import ROWS
 from macft.adapters.methods import with_token_rows
 from macft.adapters.source import open_source
 from macft.models.base import open_model
-from macft.models.weights.tensor_files import read_tensors, write_tensors
+from macft.models.weights.tensor_files import StoredTensor, read_tensors, write_tensors
 from tests.support import oracle
 from tests.support.damage import edit_json
+from tests.support.machines import MLX, needs_mlx
 
 EMBEDDING = "model.embed_tokens.weight"
 HEAD = "lm_head.weight"
@@ -81,3 +83,20 @@ def test_the_trained_rows_of_a_head_that_overrules_the_config_are_saved(with_tie
     for base_name in (str(base), "owner/model"):
         weights = open_source(str(folder), base_name).model.weights()
         np.testing.assert_array_equal(weights.weight(HEAD, np.array(adapter.tokens)), trained_rows)
+
+
+@pytest.mark.parametrize("new_tokens", [[], ["<new>"]], ids=["as published", "with new tokens"])
+def test_a_plan_reads_no_values_to_settle_tying(new_tokens, with_tied_config, chats, monkeypatch):
+    base = with_tied_config("an equal head")
+    # With that name, nothing looks at the embedding to see whether the end token was trained.
+    base = base.rename(base.with_name("base-instruct"))
+    monkeypatch.setattr(StoredTensor, "read_into", None)
+    recipe = {"model": base, "data.train": chats, "new_tokens": new_tokens, "machine": MLX}
+    assert macft.plan(recipe, hardware="m2-16gb").peak_bytes
+
+
+@needs_mlx
+def test_an_mlx_adapter_says_that_mlx_lm_would_ignore_the_stored_head(with_tied_config, tmp_path, capsys):
+    adapter = oracle.saved(oracle.random_source(with_tied_config("another head")), tmp_path / "adapter")
+    macft.export(adapter, to="mlx-adapter", out="out")
+    assert "mlx-lm ignores the base's own lm_head" in capsys.readouterr().err

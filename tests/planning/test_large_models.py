@@ -90,12 +90,12 @@ def test_blocks_are_shared_in_proportion_to_budgets(tmp_path):
 
 
 def test_a_model_is_not_cut_between_blocks_that_share_keys(tiny_model):
-    def architecture(family, **changes):
-        return macft.load(tiny_model(family, **changes))._session.source.model.architecture
+    def spec(family, **changes):
+        return macft.load(tiny_model(family, **changes))._session.source.model.spec
 
     kinds = ["sliding_attention", "full_attention"] * 3
-    gemma = architecture("gemma4_text", num_hidden_layers=6, layer_types=kinds, num_kv_shared_layers=2)
+    gemma = spec("gemma4_text", num_hidden_layers=6, layer_types=kinds, num_kv_shared_layers=2)
     assert pipeline_stages.why_not_pipeline(gemma, 3) is None and "at most 3 parts" in pipeline_stages.why_not_pipeline(
         gemma, 4
     )
-    assert "not verified" in pipeline_stages.why_not_pipeline(architecture("olmo2"), 2)
+    assert "not verified" in pipeline_stages.why_not_pipeline(spec("olmo2"), 2)

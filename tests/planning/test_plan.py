@@ -170,7 +170,7 @@ def test_the_heap_is_trimmed_only_past_the_planned_size(llama, monkeypatch):
             trims.clear()
             ours.gradient(Supervised(), oracle.random_examples(), malloc_trim_above=limit)
             counts.append(len(trims))
-    assert counts[0] == counts[1] <= counts[2] - 2 * ours.architecture.num_layers
+    assert counts[0] == counts[1] <= counts[2] - 2 * ours.spec.num_hidden_layers
 
 
 def test_the_cpu_budget_stays_within_a_cgroup(tmp_path, monkeypatch):

@@ -9,8 +9,10 @@ import transformers
 
 from benchmarks.tiny_models import language_model_loader
 from macft.adapters import expert_lora
-from macft.adapters.adapter import B, new_adapter, new_head
-from macft.adapters.source import AdapterMetadata, Source, open_source
+from macft.adapters.adapter import B, new_adapter
+from macft.adapters.classifier_head import new_head
+from macft.adapters.metadata import AdapterMetadata
+from macft.adapters.source import Source, open_source
 from macft.adapters.writing import write_adapter
 from macft.backends.choice import choose_device
 from macft.backends.load_spec import LoadSpec
@@ -37,7 +39,7 @@ def random_source(folder, labels=None, task="classify", **lora):
     """Returns an adapter as training might leave it. With B at zero, as it starts, A would get no gradient."""
     model = open_model(str(folder))
     random = np.random.default_rng(1)
-    adapter = new_adapter(model.architecture, Lora(**{"rank": 4, "alpha": 6} | lora), 0)
+    adapter = new_adapter(model.spec, Lora(**{"rank": 4, "alpha": 6} | lora), 0)
     tensors = dict(adapter.tensors)
     for name, value in adapter.tensors.items():
         if name.endswith(B):
@@ -47,7 +49,7 @@ def random_source(folder, labels=None, task="classify", **lora):
         return Source(model, adapter, AdapterMetadata())
 
     head = {}
-    for name, value in new_head(model.architecture, len(labels), 0).items():
+    for name, value in new_head(model.spec, len(labels), 0).items():
         head[name] = random.normal(0, 0.1, value.shape).astype(np.float32)
     return Source(model, adapter.with_head(head), AdapterMetadata(task, labels=list(labels), pad_token_id=1))
 
@@ -82,7 +84,7 @@ def one_example(tokens):
 
 
 def has_experts(folder):
-    return any(block.experts for block in open_model(str(folder)).architecture.blocks)
+    return any(block.experts for block in open_model(str(folder)).spec.blocks)
 
 
 # The reference: transformers and PEFT.
@@ -101,7 +103,7 @@ def stock_model(base, adapter=None, labels=None, bits=None):
     if bits:
         _round_weights(model, base, bits)
     if adapter:
-        vocab_size = open_source(str(adapter), str(base)).model.architecture.vocab_size
+        vocab_size = open_source(str(adapter), str(base)).model.spec.vocab_size
         if vocab_size > config.get_text_config().vocab_size:
             model.resize_token_embeddings(vocab_size, mean_resizing=False)
         model = peft.PeftModel.from_pretrained(model, adapter, is_trainable=True, torch_device="cpu")
@@ -109,7 +111,7 @@ def stock_model(base, adapter=None, labels=None, bits=None):
 
 
 def _round_weights(model, base, bits):
-    for block in open_model(str(base)).architecture.blocks:
+    for block in open_model(str(base)).spec.blocks:
         for path in block.linears:
             linear = model.get_submodule(f"{block.prefix}.{path}")
             _round_weight(linear, linear.weight, bits)
@@ -196,9 +198,9 @@ class Harness:
     def __init__(self, source, machine, bits=None, dropout=0.0, stream=0, layers=None, **device_changes):
         self.device = replace(choose_device(Machine(**machine)), **device_changes)
         weights = source.model.weights(bits)
-        self.architecture = weights.architecture
+        self.spec = weights.spec
         self.embeddings = Embeddings(weights)
-        placement = place(self.architecture, self.device, stream, layers)
+        placement = place(self.spec, self.device, stream, layers)
         load_spec = LoadSpec(weights, source.adapter, self.device, source.has_lm_head, dropout, placement)
         self.engine = _HarnessEngine(load_spec, self)
         self.model_runner = self.engine.model_runner
@@ -210,7 +212,7 @@ class Harness:
         self.engine.close()
 
     def batcher(self, shift, share=True):
-        return replace(self.device.batcher(self.architecture, shift), share=share)
+        return replace(self.device.batcher(self.spec, shift), share=share)
 
     def gradient(self, task, examples, share=True, loss_scale=1.0, seed=None, repeats=1, step=None, **runtime):
         """Returns the loss of one step and its gradients, under PEFT's names.

@@ -11,8 +11,9 @@ import transformers
 
 import macft
 from macft.adapters.adapter import MAGNITUDE, ROWS
-from macft.adapters.methods import whole_blocks, with_magnitudes, with_token_rows
-from macft.adapters.source import AdapterMetadata, Source
+from macft.adapters.metadata import AdapterMetadata
+from macft.adapters.methods import full_tuning_adapter, with_magnitudes, with_token_rows
+from macft.adapters.source import Source
 from macft.data.examples import Examples
 from macft.models.base import open_model
 from macft.recipe import Lora
@@ -92,9 +93,9 @@ def test_dora_under_dropout_has_pefts_gradients(llama, machine, tmp_path):
 def full_tuning_gradients(stock, source):
     """Under macft's names, where each expert's gate and up projection are apart."""
     gradients = oracle.stock_gradients(stock)
-    architecture = source.model.architecture
-    family = architecture.family
-    for block in architecture.blocks:
+    spec = source.model.spec
+    family = spec.family
+    for block in spec.blocks:
         for path in block.experts:
             fused, rows = block.adapted_as(path, interleaved=family.interleaved_experts)
             grad = gradients[f"{block.prefix}.{fused}"]
@@ -105,7 +106,7 @@ def full_tuning_gradients(stock, source):
                 gradients[f"{block.prefix}.{path}.bias"] = gradients[f"{block.prefix}.{fused}_bias"][:, rows]
         for path in block.linears if family.transposed else ():
             gradients[f"{block.prefix}.{path}.weight"] = gradients[f"{block.prefix}.{path}.weight"].T
-    return {name: gradients[name] for name in source.adapter.whole}
+    return {name: gradients[name] for name in source.adapter.fully_tuned}
 
 
 QUICK = ("llama", "qwen3_5_moe_text", "gpt_oss")
@@ -119,7 +120,7 @@ def test_full_tuning_has_transformers_gradients(family, tiny_model, machine):
     folder = tiny_model(family)
     model = open_model(str(folder))
     examples = oracle.random_examples()
-    source = Source(model, whole_blocks(model, Lora()), AdapterMetadata())
+    source = Source(model, full_tuning_adapter(model, Lora()), AdapterMetadata())
     stock = oracle.stock_model(folder)
     loss = reference_gradient(stock, examples)[0]
     expected = full_tuning_gradients(stock, source)
@@ -167,7 +168,7 @@ def test_half_precision_stays_near_float32(method, dtype, llama, machine, as_on_
     source = {
         "dora": dora_source,
         "tokens": token_source,
-        "full": lambda _: Source(model, whole_blocks(model, Lora()), AdapterMetadata()),
+        "full": lambda _: Source(model, full_tuning_adapter(model, Lora()), AdapterMetadata()),
     }[method](llama)
     examples = oracle.random_examples()
     gradients = []

@@ -36,21 +36,21 @@ class MlxBlock:
         self._index = index
         self._load_spec = load_spec
         self._context = context
-        self._architecture = load_spec.weights.architecture
-        self._spec = self._architecture.blocks[index]
-        self._mlx_prefix = self._architecture.mlx_layout.mlx_module(self._spec.prefix)
+        self._spec = load_spec.weights.spec
+        self._block_spec = self._spec.blocks[index]
+        self._mlx_prefix = self._spec.mlx_layout.mlx_module(self._block_spec.prefix)
 
-        self.layers = {path: self._replace_linear(path) for path in self._spec.matrices}
+        self.layers = {path: self._replace_linear(path) for path in self._block_spec.matrices}
         """macft's linear layers, by their paths in transformers."""
-        for path in self._spec.per_position:
+        for path in self._block_spec.per_position:
             self.layers[path].is_per_position = True
         self._delete_unused_layers()
         # macft's layers have no arrays yet, so these are the parameters of the layers that remain mlx-lm's.
         self._library_parameters = parameter_refs(module, self._mlx_prefix)
-        self._required_replacements = patch_block(module, self._architecture, index, context)
+        self._required_replacements = patch_block(module, self._spec, index, context)
 
-        is_flat = self._architecture.family.flat
-        is_last = self._spec is self._architecture.blocks[-1]
+        is_flat = self._spec.family.flat
+        is_last = self._block_spec is self._spec.blocks[-1]
         if is_flat:
             self._wrap_mixers()
         if is_last or not is_flat:
@@ -64,8 +64,8 @@ class MlxBlock:
         self._upcast_large_biases()
         if not self._load_spec.dropout:
             return
-        for path, shape in self._spec.matrices.items():
-            name = f"{self._spec.prefix}.{path}"
+        for path, shape in self._block_spec.matrices.items():
+            name = f"{self._block_spec.prefix}.{path}"
             if name in self._load_spec.adapter.scales:
                 self.layers[path].set_arrays({"feature_keys": upload(dropout_keys(name, shape[-1]))})
 
@@ -97,12 +97,12 @@ class MlxBlock:
 
         macft's linear layers take theirs from the forward context.
         """
-        layout = self._architecture.mlx_layout
+        layout = self._spec.mlx_layout
         originals = []
         for name in names:
             if name.rpartition(".")[0] in self.layers:
                 continue
-            full_name = f"{self._spec.prefix}.{name}"
+            full_name = f"{self._block_spec.prefix}.{name}"
             parameter = self._library_parameters[layout.mlx_name(full_name)]
             frozen = parameter.get()
             originals.append((parameter, frozen))
@@ -120,14 +120,14 @@ class MlxBlock:
         if not self._context.batched_decoding.is_running:
             bypassed += [f"its layer {path}" for path in self.layers if path not in finished.outputs]
         if bypassed:
-            raise not_replaced(self._architecture, "MLX", "mlx-lm", bypassed[0])
+            raise not_replaced(self._spec, "MLX", "mlx-lm", bypassed[0])
 
     # Sharing one compiled function among blocks
 
     @cached_property
     def signature(self) -> Hashable:
         """Everything about the block but its arrays' values. Blocks that agree in it can share a compiled function."""
-        return self._spec.attention, _signature(self.module)
+        return self._block_spec.attention, _signature(self.module)
 
     @property
     def arrays(self) -> list[mx.array]:
@@ -158,20 +158,20 @@ class MlxBlock:
     # Putting macft's layers in
 
     def _replace_linear(self, path: str) -> LoraLayer:
-        layout = self._architecture.mlx_layout
+        layout = self._spec.mlx_layout
         if layout.halves and path == layout.halves[0]:
             return self._replace_halves(path, layout.halves[1:])
 
-        name = f"{self._spec.prefix}.{path}"
-        is_experts = path in self._spec.experts
+        name = f"{self._block_spec.prefix}.{path}"
+        is_experts = path in self._block_spec.experts
         library_class = SwitchLinear if is_experts else nn.Linear
         item = find_item(self.module, layout.mlx_module(name).removeprefix(f"{self._mlx_prefix}."))
         if not item or type(item.get()) is not library_class:
-            raise refusal(self._architecture, "MLX", f"{path} is not a linear layer in mlx-lm")
+            raise refusal(self._spec, "MLX", f"{path} is not a linear layer in mlx-lm")
         self._load_spec.weights.require_shape(f"{name}.weight", item.get().weight.shape)
 
         layer_class = LoraExpertLinear if is_experts else LoraLinear
-        adapted_as = self._spec.adapted_as(path, interleaved=self._architecture.family.interleaved_experts)
+        adapted_as = self._block_spec.adapted_as(path, interleaved=self._spec.family.interleaved_experts)
         layer = layer_class(path, self._context, adapted_as)
         item.set(layer)
         return layer
@@ -179,24 +179,24 @@ class MlxBlock:
     def _replace_halves(self, path: str, half_paths: tuple[str, ...]) -> LoraLayer:
         """Puts one fused layer behind the two that mlx-lm has for transformers' `path`."""
         fused = LoraLinear(path, self._context)
-        _, in_features = self._spec.linears[path]
+        _, in_features = self._block_spec.linears[path]
         num_heads = 0
         key_dim = 0
-        if self._architecture.mlx_layout.is_latent:
-            num_heads = self._architecture.config.num_attention_heads
-            key_dim = self._architecture.config.qk_nope_head_dim
+        if self._spec.mlx_layout.is_latent:
+            num_heads = self._spec.config.num_attention_heads
+            key_dim = self._spec.config.qk_nope_head_dim
 
         for index, half_path in enumerate(half_paths):
             item = find_item(self.module, half_path)
             if not item:
-                raise refusal(self._architecture, "MLX", f"mlx-lm has no {half_path}")
+                raise refusal(self._spec, "MLX", f"mlx-lm has no {half_path}")
             item.set(LinearHalf(fused, in_features, index, num_heads, key_dim))
             item.container["fused_linear"] = fused  # So that its arrays are among the block's.
         return fused
 
     def _delete_unused_layers(self) -> None:
         """Removes the layers that mlx-lm builds but never calls, so that their weights are not asked for."""
-        names = [name for name, _ in self.module.named_modules() if self._architecture.is_unused(name, self._index)]
+        names = [name for name, _ in self.module.named_modules() if self._spec.is_unused(name, self._index)]
         items = [find_item(self.module, name) for name in names]
         for item in items:
             if item:
@@ -204,8 +204,8 @@ class MlxBlock:
 
     def _wrap_mixers(self) -> None:
         mixers = {name: child for name, child in self.module.children().items() if _holds_convolution(child)}
-        if self._spec.mixes_rows and not mixers:
-            raise not_replaced(self._architecture, "MLX", "mlx-lm", CONVOLUTION)
+        if self._block_spec.mixes_rows and not mixers:
+            raise not_replaced(self._spec, "MLX", "mlx-lm", CONVOLUTION)
         for name, mixer in mixers.items():
             self.module[name] = PaddedRowsMixer(mixer, self._context)
 
@@ -222,7 +222,7 @@ class MlxBlock:
         for name, weight in self._load_spec.weights.block(self._index, matrices=with_matrices):
             path, _, part = name.rpartition(".")
             if path not in self.layers or part not in ("weight", "bias"):
-                yield f"{self._spec.prefix}.{name}", weight
+                yield f"{self._block_spec.prefix}.{name}", weight
                 continue
             layer = self.layers[path]
             arrays, quantization = frozen_arrays(part, weight, self._load_spec.device)
@@ -236,7 +236,7 @@ class MlxBlock:
 
         Qwen2's reach hundreds. In half precision, adding them would round away what depends on the token.
         """
-        if not self._architecture.family.flat or self._load_spec.device.activation_dtype == "float32":
+        if not self._spec.family.flat or self._load_spec.device.activation_dtype == "float32":
             return
         layers = [layer for path, layer in self.layers.items() if _QUERY_OR_KEY.search(path) and "bias" in layer]
         if any(mx.abs(layer["bias"]).max() > _LARGE_BIAS for layer in layers):

@@ -11,8 +11,9 @@ from mlx_lm.utils import MODEL_REMAPPING
 
 from macft.backends.mlx.layers.encoders import make_encoder
 from macft.backends.refusals import library_errors, refusal
-from macft.models.architecture import Architecture, config_for_mlx
-from macft.models.configs import meaning
+from macft.models.configs import significant_settings
+from macft.models.portable_configs import config_for_mlx
+from macft.models.spec import ModelSpec
 
 # Config keys that mlx-lm need not read. The tensors' shapes show whether the sizes were heeded, and macft itself sees
 # to biases, ropes, windows and the head.
@@ -23,82 +24,82 @@ _CHECKED_ELSEWHERE = re.compile(
 _ACTIVATION_KEYS = ("hidden_act", "hidden_activation", "activation_function")
 
 
-def build_model(architecture: Architecture) -> nn.Module:
+def build_model(spec: ModelSpec) -> nn.Module:
     """Returns the whole model. Its random weights are never evaluated, so they take no memory."""
     # The layers draw their first values from the global random state, which belongs to the calling program.
     high_word, low_word = mx.random.state[0].tolist()
     try:
-        if architecture.family.is_encoder:
-            return make_encoder(architecture)
-        return _build_language_model(architecture)
+        if spec.family.is_encoder:
+            return make_encoder(spec)
+        return _build_language_model(spec)
     finally:
         mx.random.seed(high_word << 32 | low_word)
 
 
-def _build_language_model(architecture: Architecture) -> nn.Module:
-    family = architecture.family
-    config = config_for_mlx(architecture)
-    if family.mlx_refusal:
-        raise refusal(architecture, "MLX", family.mlx_refusal)
+def _build_language_model(spec: ModelSpec) -> nn.Module:
+    family = spec.family
+    config = config_for_mlx(spec)
+    if family.mlx.refusal:
+        raise refusal(spec, "MLX", family.mlx.refusal)
     model_type = MODEL_REMAPPING.get(config["model_type"], config["model_type"])
     module_name = f"mlx_lm.models.{model_type}"
     if not find_spec(module_name):
-        raise refusal(architecture, "MLX", "this version of mlx-lm does not have it")
+        raise refusal(spec, "MLX", "this version of mlx-lm does not have it")
 
     if family.verified:  # macft applies these settings itself, and mlx-lm fails on some of their values.
         text_config = config.get("text_config", config)
         text_config["rope_scaling"] = None
         text_config["final_logit_softcapping"] = None
-        if family.mlx_activation:
+        if family.mlx.activation:
             text_config.pop("layer_types", None)
 
-    with library_errors(architecture, "MLX", "building it"):
+    with library_errors(spec, "MLX", "building it"):
         module = import_module(module_name)
         model = module.Model(module.ModelArgs.from_dict(config))
-    ignored = _ignored_setting(architecture, model)
+    ignored = _ignored_setting(spec, model)
     if ignored:
-        raise refusal(architecture, "MLX", f"mlx-lm would ignore its {ignored}")
+        raise refusal(spec, "MLX", f"mlx-lm would ignore its {ignored}")
     return model.eval()
 
 
-def _ignored_setting(architecture: Architecture, model: nn.Module) -> str | None:
+def _ignored_setting(spec: ModelSpec, model: nn.Module) -> str | None:
     """Names a setting in the config that changes the model in transformers, but not in mlx-lm."""
-    config = architecture.config
-    for key, required in architecture.family.mlx_needs:
+    config = spec.config
+    for key, required in spec.family.mlx.required_values:
         if getattr(config, key) != required:
             return key
 
-    heeded = _heeded_keys(architecture, model)
-    defaults = meaning(type(config)())
-    for key, value in meaning(config).items():
+    heeded = _heeded_keys(spec, model)
+    defaults = significant_settings(type(config)())
+    for key, value in significant_settings(config).items():
         if value != defaults.get(key) and key not in heeded and not _CHECKED_ELSEWHERE.search(key):
             return key
 
-    if architecture.family.verified:
+    if spec.family.verified:
         return None
-    if architecture.least_window < architecture.context and "sliding_window" not in heeded:
+    if spec.smallest_window < spec.max_position_embeddings and "sliding_window" not in heeded:
         return "sliding_window"
-    return _ignored_rope_setting(architecture, heeded)
+    return _ignored_rope_setting(spec, heeded)
 
 
-def _heeded_keys(architecture: Architecture, model: nn.Module) -> set[str]:
+def _heeded_keys(spec: ModelSpec, model: nn.Module) -> set[str]:
     """Returns the config keys that mlx-lm's `ModelArgs` have, or that macft applies for it."""
-    heeded = set(architecture.family.mlx_handled)
+    heeded = set(spec.family.mlx.handled_keys)
     for module in model.modules():
         for attribute in vars(module).values():
             if dataclasses.is_dataclass(attribute):
                 heeded.update(field.name for field in dataclasses.fields(attribute))
-    heeded |= {key for alias, key in architecture.config.attribute_map.items() if alias in heeded}
-    if architecture.family.mlx_activation:
+    heeded |= {key for alias, key in spec.config.attribute_map.items() if alias in heeded}
+    if spec.family.mlx.activation:
         heeded.update(_ACTIVATION_KEYS)
     return heeded
 
 
-def _ignored_rope_setting(architecture: Architecture, heeded: set[str]) -> str | None:
-    if not architecture.family.mlx_keeps_rope or "rope_parameters" in heeded:
+def _ignored_rope_setting(spec: ModelSpec, heeded: set[str]) -> str | None:
+    if not spec.family.mlx.keeps_rope or "rope_parameters" in heeded:
         return None
-    for index in range(architecture.num_layers):
-        rope = architecture.rope_parameters(index)
+    for index in range(spec.num_hidden_layers):
+        rope = spec.rope_parameters(index)
         if rope.get("rope_type", "default") != "default" and "rope_scaling" not in heeded:
             return f"rope type, {rope['rope_type']}"
         if rope.get("partial_rotary_factor", 1) != 1 and "partial_rotary_factor" not in heeded:

@@ -35,8 +35,8 @@ from macft.backends.self_check.cases import (
 from macft.data.batching.layouts import as_row_groups
 from macft.data.batching.objectives import LogitScaling
 from macft.models import blocks
-from macft.models.architecture import Architecture
 from macft.models.families.family import Family
+from macft.models.spec import ModelSpec
 
 _GATED_DELTA_LENGTH = 21
 
@@ -139,11 +139,11 @@ def _attention_function(
     device: Device, case: AttentionCase, device_batch: DeviceBatch, *, forward_only: bool
 ) -> Callable[[mx.array, mx.array, mx.array], mx.array]:
     """Returns attention as a function of q, k and v, each (tokens, heads, head_dim)."""
-    # AttentionCase reads only these two of an architecture's facts.
-    architecture = SimpleNamespace(attention_cap=case.cap, family=Family(is_encoder=not case.causal))
+    # AttentionCase reads only these two of a spec's facts.
+    spec = SimpleNamespace(attention_cap=case.cap, family=Family(is_encoder=not case.causal))
     shape = blocks.Attention(case.q.shape[1], case.k.shape[1], case.head_dim, case.window)
     context = ForwardContext(_as_metal(device), block=BlockContext(batch=device_batch, forward_only=forward_only))
-    layer = FlatAttention(cast(Architecture, architecture), shape, context)
+    layer = FlatAttention(cast(ModelSpec, spec), shape, context)
 
     def attend(q: mx.array, k: mx.array, v: mx.array) -> mx.array:
         return layer(q[:, :, None], k[:, :, None], v[:, :, None], None, case.scale, None)[:, :, 0]

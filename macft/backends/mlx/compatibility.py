@@ -44,10 +44,10 @@ def find_incompatibility(model: MlxModel, batch: MicroBatch) -> str | None:
     if len(block_outputs) != len(model.blocks):
         return "mlx-lm does not call each of its blocks once"
 
-    if not model.architecture.family.verified:  # A verified family's head is macft's own, whatever mlx-lm's does.
+    if not model.spec.family.verified:  # A verified family's head is macft's own, whatever mlx-lm's does.
         # The head's matrix has been taken out, so mlx-lm's logits are just its scaling of the hidden states.
         logits = model.forward(make_inputs(), device_batch, replay, through=model.library_model)
-        expected = losses.scale_and_cap(LogitScaling.of(model.architecture), hidden)
+        expected = losses.scale_and_cap(LogitScaling.of(model.spec), hidden)
         if not mx.allclose(logits.astype(mx.float32), expected, LOGITS_RTOL, LOGITS_ATOL):
             return UNKNOWN_LOGIT_SCALING
 
@@ -91,10 +91,10 @@ def _computes_between_blocks(
 
 def _tensor_changed_on_loading(weights: Weights) -> str | None:
     """Names a tensor that mlx-lm's `sanitize` changes otherwise than macft does."""
-    architecture = weights.architecture
-    if weights.is_mlx or architecture.stored_bits or architecture.family.is_encoder:
+    spec = weights.spec
+    if weights.is_mlx or spec.stored_bits or spec.family.is_encoder:
         return None
-    model = build_model(architecture)
+    model = build_model(spec)
     sanitized = {}
     for path in weights.paths:
         sanitized.update(mx.load(str(path)))
@@ -102,7 +102,7 @@ def _tensor_changed_on_loading(weights: Weights) -> str | None:
         sanitized = model.sanitize(sanitized)
 
     for name in _tensors_to_compare(weights):
-        for mlx_name, ours in architecture.mlx_layout.to_mlx(name, as_float32(weights.weight(name))):
+        for mlx_name, ours in spec.mlx_layout.to_mlx(name, as_float32(weights.weight(name))):
             # A name that mlx-lm would not find is no danger, since macft has found the tensor's place.
             theirs = to_host(sanitized.pop(mlx_name)) if mlx_name in sanitized else ours
             has_same_shape = theirs.squeeze().shape == ours.squeeze().shape
@@ -113,7 +113,7 @@ def _tensor_changed_on_loading(weights: Weights) -> str | None:
 
 def _tensors_to_compare(weights: Weights) -> list[str]:
     """Returns every block's small tensors, the matrices of the first and last block, and the vectors outside them."""
-    blocks = weights.architecture.blocks
+    blocks = weights.spec.blocks
     names = []
     for block in blocks:
         is_first_or_last = block in (blocks[0], blocks[-1])

@@ -10,12 +10,12 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from macft.adapters.adapter import head_activation
+from macft.adapters.classifier_head import head_activation
 from macft.backends.mlx.arrays import Arrays, upload
 from macft.backends.mlx.kernels.quantized_matmul import QuantizationFormat, dequantize, frozen_matmul, select_rows
 from macft.backends.mlx.layers.encoders import ACTIVATIONS
 from macft.data.batching.objectives import Framework, LogitScaling, Totals
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 
 FRAMEWORK = Framework(mx, upload, mx.stop_gradient)
 
@@ -132,21 +132,21 @@ def finish_softmax(scaling: LogitScaling, with_grads: bool, softmax: OnlineSoftm
     return [log_probs, hidden_grads * scaling.logit_scale, softmax.target_logit[:, 0] - log_probs]
 
 
-def classifier_logits(architecture: Architecture, tensors: Arrays, pooled: mx.array) -> mx.array:
+def classifier_logits(spec: ModelSpec, tensors: Arrays, pooled: mx.array) -> mx.array:
     """Maps `pooled`, (examples, hidden_size), to (examples, labels), with the head's trained `tensors`."""
 
     def linear(x: mx.array, module: str) -> mx.array:
         return x @ tensors[f"{module}.weight"].T + tensors.get(f"{module}.bias", 0)
 
-    head = architecture.family.head
+    head = spec.family.head
     x = pooled.astype(mx.float32)
     if head.dense:
-        activation = ACTIVATIONS[head_activation(architecture)]
+        activation = ACTIVATIONS[head_activation(spec)]
         x = activation(linear(x, head.dense))
     if head.norm:
         weight = tensors[f"{head.norm}.weight"]
         bias = tensors.get(f"{head.norm}.bias")
-        x = mx.fast.layer_norm(x, weight, bias, architecture.config.norm_eps)
+        x = mx.fast.layer_norm(x, weight, bias, spec.config.norm_eps)
     return linear(x, head.output)
 
 

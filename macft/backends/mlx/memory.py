@@ -12,7 +12,7 @@ from macft.backends.memory_model import (
 )
 from macft.backends.placement import Placement
 from macft.data.batching.layouts import tiles
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 
 # How many arrays of each size the backward pass holds at once, as measured.
 _ROUTED_COPIES = 3
@@ -24,19 +24,19 @@ _BYTES_PER_TILE_ENTRY = 4 * FLOAT32_BYTES
 
 class MlxMemoryModel(MemoryModel):
     def block_memory(self, setting: StepSetting, block: BlockSizes, batch: BatchShape) -> BlockMemory:
-        architecture = setting.architecture
+        spec = setting.spec
         device = setting.device
         value_bytes = device.activation_bytes
 
         # The tape keeps the block's input, and the outputs of the linear layers that the backward pass reads.
-        saved = batch.hidden_state_bytes(architecture, device)
+        saved = batch.hidden_state_bytes(spec, device)
         saved += batch.tokens * value_bytes * block.saved_outputs
 
         # The backward pass is one graph, in which each linear layer's input and both its gradients may be alive.
-        hidden_values = architecture.hidden_size * architecture.streams
+        hidden_values = spec.hidden_size * spec.num_residual_streams
         values_per_token = 4 * block.intermediate_size + 6 * hidden_values + _ROUTED_COPIES * block.routed
         bytes_per_token = value_bytes * values_per_token + setting.dropout_bytes_per_token(block)
-        working = batch.block_slots(architecture) * bytes_per_token
+        working = batch.block_slots(spec) * bytes_per_token
 
         # The backward pass attends in float32, on copies of the queries, keys and values.
         queries = batch.query_slots * block.query_size
@@ -44,7 +44,7 @@ class MlxMemoryModel(MemoryModel):
         working += FLOAT32_BYTES * (2 * queries + 4 * keys)
         score_bytes = FLOAT32_BYTES * batch.scores * block.num_attention_heads
         working += 2 * score_bytes
-        if architecture.attention_cap:
+        if spec.attention_cap:
             working += score_bytes
         working += batch.tiles * block.num_attention_heads * _BYTES_PER_TILE_ENTRY
 
@@ -52,7 +52,7 @@ class MlxMemoryModel(MemoryModel):
         working += _SCAN_COPIES * batch.scan_bytes(block)
 
         # A CPU dequantizes a matrix before it multiplies, and so does any device for FP8.
-        has_fp8 = architecture.weight_sizes.has_fp8
+        has_fp8 = spec.weight_sizes.has_fp8
         if has_fp8 or (setting.is_quantized and device.kind == "cpu"):
             working += self.dequantized_bytes(block, device)
         if has_fp8:
@@ -62,8 +62,8 @@ class MlxMemoryModel(MemoryModel):
         working += int(3 * FLOAT32_BYTES * setting.trained_parameters_per_block)
         return BlockMemory(saved, working)
 
-    def materialized_scores(self, architecture: Architecture, queries: int, keys: int, window: int | None) -> int:
-        family = architecture.family
+    def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None) -> int:
+        family = spec.family
         if family.is_encoder or not family.flat:
             return queries * keys
         # Causal attention is tiled, and leaves out what the mask hides from a whole tile.
@@ -79,7 +79,7 @@ class MlxMemoryModel(MemoryModel):
         if setting.runtime.compile:  # The operations between those arrays are fused.
             return size
         size += FLOAT32_BYTES + 1  # One more intermediate result, and the targets' mask.
-        if setting.architecture.logit_cap:
+        if setting.spec.logit_cap:
             size += FLOAT32_BYTES
         return size
 

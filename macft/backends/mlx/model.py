@@ -35,7 +35,7 @@ from macft.backends.streaming.stream import WeightStream
 from macft.backends.token_rows import match_rows
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.layouts import RowGroups
-from macft.models.embeddings import token_tables
+from macft.models.embeddings import embedding_modules
 
 
 class BlockArguments(NamedTuple):
@@ -87,18 +87,18 @@ class MlxModel(FrozenModel[mx.array]):
 
     def __init__(self, load_spec: LoadSpec) -> None:
         super().__init__(load_spec)
-        architecture = self.architecture
+        model_spec = self.spec
         self.context = ForwardContext(load_spec.device, load_spec.dropout)
         self.activation_dtype = getattr(mx, load_spec.device.activation_dtype)
-        self.library_model = build_model(architecture)
-        self.backbone = self._find_module(architecture.root).get()
+        self.library_model = build_model(model_spec)
+        self.backbone = self._find_module(model_spec.root).get()
         """The text model, which ends at the final hidden states."""
-        self._block_list = self._find_module(architecture.block_prefix(0).removesuffix(".0")).get()
+        self._block_list = self._find_module(model_spec.block_prefix(0).removesuffix(".0")).get()
         """The list that mlx-lm loops over."""
-        if len(self._block_list) != architecture.num_layers:
-            raise refusal(architecture, "MLX", f"mlx-lm gives it {len(self._block_list)} blocks")
+        if len(self._block_list) != model_spec.num_hidden_layers:
+            raise refusal(model_spec, "MLX", f"mlx-lm gives it {len(self._block_list)} blocks")
 
-        self._embeddings = [self._replace_embedding(name) for name in token_tables(load_spec.weights)]
+        self._embeddings = [self._replace_embedding(name) for name in embedding_modules(load_spec.weights)]
         self._remove_library_head()
         self._load_outside_blocks()
         self.blocks = [
@@ -127,7 +127,7 @@ class MlxModel(FrozenModel[mx.array]):
             yield
             return
         block = self.blocks[index]
-        reads_experts_on_demand = self.stream.reads_experts_on_demand and self.architecture.blocks[index].experts
+        reads_experts_on_demand = self.stream.reads_experts_on_demand and self.spec.blocks[index].experts
         try:
             with self.stream.load(index, block.attach_streamed):
                 if reads_experts_on_demand:
@@ -143,7 +143,7 @@ class MlxModel(FrozenModel[mx.array]):
     def upload_batch(self, batch: MicroBatch) -> DeviceBatch:
         """Puts on the device what the blocks need of the micro-batch."""
         device_batch: DeviceBatch = {}
-        if isinstance(batch.layout, RowGroups) and self.architecture.family.flat:
+        if isinstance(batch.layout, RowGroups) and self.spec.family.flat:
             device_batch = upload_layout(batch.layout)
         if batch.padded_rows:
             device_batch["padded_rows"] = [
@@ -152,7 +152,7 @@ class MlxModel(FrozenModel[mx.array]):
             ]
         if batch.dropout_keys is not None:
             device_batch["dropout_keys"] = upload(batch.dropout_keys)
-        if self.architecture.long_after:
+        if self.spec.longrope_threshold:
             device_batch["is_long"] = upload(batch.is_long)
         return device_batch
 
@@ -163,12 +163,12 @@ class MlxModel(FrozenModel[mx.array]):
         pass them to it, (new tokens, hidden_size).
         """
         dtype = self.activation_dtype
-        factor = self.architecture.family.mlx_embedding_factor(self.architecture.config)
+        factor = self.spec.family.mlx.embedding_factor(self.spec.config)
         embedding_rows = [upload(rows, dtype) for rows in batch.embedding_rows]
         if factor != 1:
             embedding_rows[0] = (upload(batch.embedding_rows[0], mx.float32) * factor).astype(dtype)
         make_arguments = self._argument_factory(batch, device_batch)
-        current_rows = self.adapter.token_rows(self.architecture.embedding)
+        current_rows = self.adapter.token_rows(self.spec.embed_tokens)
 
         def make_inputs(trained_rows: mx.array | None = current_rows) -> ModelInputs:
             for embedding, rows in zip(self._embeddings, embedding_rows):
@@ -185,13 +185,13 @@ class MlxModel(FrozenModel[mx.array]):
         return make_inputs
 
     def _argument_factory(self, batch: MicroBatch, device_batch: DeviceBatch) -> Callable[[], ModelInputs]:
-        architecture = self.architecture
+        spec = self.spec
         tokens = upload(batch.embedding_indices)
-        if architecture.family.flat:
-            cache_items = {POSITIONS: upload(batch.position_ids + architecture.first_position)}
-            if architecture.streams > 1:  # Gemma 3n shares keys and values through its caches.
+        if spec.family.flat:
+            cache_items = {POSITIONS: upload(batch.position_ids + spec.first_position)}
+            if spec.num_residual_streams > 1:  # Gemma 3n shares keys and values through its caches.
                 cache_items[SHARED_KV] = None
-            num_caches = architecture.num_layers + 1
+            num_caches = spec.num_hidden_layers + 1
             return lambda: ModelInputs(tokens[:, None], [FlatCache(cache_items) for _ in range(num_caches)])
         if not batch.padded_rows:  # Decoding, with mlx-lm's own caches.
             return lambda: ModelInputs(tokens[None], None)
@@ -210,7 +210,7 @@ class MlxModel(FrozenModel[mx.array]):
         """Returns the final hidden states, (tokens, hidden_size). `through` is called in the backbone's place."""
         model = through or self.backbone
         with self._blocks_replaced_by(run_block):
-            if self.architecture.family.is_encoder:
+            if self.spec.family.is_encoder:
                 hidden = model(inputs.tokens, inputs.cache_or_mask)
             else:
                 hidden = model(inputs.tokens, cache=inputs.cache_or_mask)
@@ -230,7 +230,7 @@ class MlxModel(FrozenModel[mx.array]):
         def run_block(index: int, arguments: BlockArguments) -> BlockOutput:
             return self.run_block_eagerly(index, device_batch, arguments)
 
-        if self.architecture.family.flat:
+        if self.spec.family.flat:
             return self.forward(inputs, device_batch, run_block)
 
         # Only mlx-lm knows the form of this family's caches, so each sequence needs a pass of its own.
@@ -241,7 +241,7 @@ class MlxModel(FrozenModel[mx.array]):
         passes = [partial(continue_sequence, cache, span) for cache, span in decoding.parts()]
         with self._blocks_replaced_by(run_block):
             # Streamed or fully trained weights are in place for only one pass at a time.
-            if self.load_spec.placed.streamed or self.adapter.on_host.whole:
+            if self.load_spec.placed.streamed or self.adapter.on_host.fully_tuned:
                 return mx.concatenate([run_pass() for run_pass in passes])
             return mx.concatenate(self.context.batched_decoding.run(passes))
 
@@ -306,7 +306,7 @@ class MlxModel(FrozenModel[mx.array]):
 
     def _rows_seen_by_blocks(self, device_batch: DeviceBatch) -> PaddedRows | None:
         """Returns the padded rows, for a family whose whole blocks run on them and not on the flat list."""
-        if "padded_rows" not in device_batch or self.architecture.family.flat:
+        if "padded_rows" not in device_batch or self.spec.family.flat:
             return None
         return PaddedRows(*device_batch["padded_rows"])
 
@@ -323,7 +323,7 @@ class MlxModel(FrozenModel[mx.array]):
     def _update_head_rows(self) -> None:
         if not self.load_spec.has_lm_head:
             return
-        rows = self.adapter.token_rows(self.architecture.lm_head)
+        rows = self.adapter.token_rows(self.spec.lm_head)
         if rows is not None:
             self.lm_head.set_trained_rows(self.adapter.new_tokens, rows)
 
@@ -331,10 +331,10 @@ class MlxModel(FrozenModel[mx.array]):
 
     def _find_module(self, name: str) -> ItemRef:
         """Finds a module by its name in transformers."""
-        mlx_name = self.architecture.mlx_layout.mlx_module(name)
+        mlx_name = self.spec.mlx_layout.mlx_module(name)
         item = find_item(self.library_model, mlx_name)
         if not item:
-            raise refusal(self.architecture, "MLX", f"mlx-lm has no {mlx_name}")
+            raise refusal(self.spec, "MLX", f"mlx-lm has no {mlx_name}")
         return item
 
     def _replace_embedding(self, name: str) -> BatchEmbedding:
@@ -346,19 +346,19 @@ class MlxModel(FrozenModel[mx.array]):
 
     def _remove_library_head(self) -> None:
         """Puts the identity in the place of mlx-lm's LM head, since macft applies the head itself, in chunks."""
-        name = "lm_head" if self.architecture.tied else self.architecture.lm_head
-        item = find_item(self.library_model, self.architecture.mlx_layout.mlx_module(name))
+        name = "lm_head" if self.spec.tie_word_embeddings else self.spec.lm_head
+        item = find_item(self.library_model, self.spec.mlx_layout.mlx_module(name))
         if item:
             item.set(nn.Identity())
 
     def _load_outside_blocks(self) -> None:
         """Loads the backbone's other tensors, such as its final norm. The embeddings stay on disk."""
         weights = self.load_spec.weights
-        layout = self.architecture.mlx_layout
-        blocks_prefix = layout.mlx_name(self.architecture.block_prefix(0)).removesuffix("0")
+        layout = self.spec.mlx_layout
+        blocks_prefix = layout.mlx_name(self.spec.block_prefix(0)).removesuffix("0")
         all_refs = parameter_refs(self.backbone, layout.mlx_root)
         refs = {name: item for name, item in all_refs.items() if not name.startswith(blocks_prefix)}
 
-        embedding_names = token_tables(weights)
+        embedding_names = embedding_modules(weights)
         names = [name for name in weights.outside_blocks() if name.removesuffix(".weight") not in embedding_names]
         load_parameters(refs, ((name, weights.weight(name)) for name in names), self.load_spec)

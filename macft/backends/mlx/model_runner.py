@@ -110,7 +110,7 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
 
         if model.adapter.new_tokens:
             row_grads = model.lm_head.trained_row_grads(batch, hidden[loss_positions], scores, log_prob_grads)
-            model.adapter.add_row_grads(model.architecture.lm_head, row_grads)
+            model.adapter.add_row_grads(model.spec.lm_head, row_grads)
 
         # A token that sequences share may be a loss position several times, so its gradients are added.
         position_grads = scores.hidden_grads * log_prob_grads[:, None]
@@ -154,7 +154,7 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
         else:
             pooled = upload(mean_weights(batch.sequence_ids, len(batch.loss_positions))) @ hidden
         head = split_vector(head_vector, self._model.adapter.layout.shapes[OUTSIDE_BLOCKS])
-        return losses.classifier_logits(self._model.architecture, head, pooled)
+        return losses.classifier_logits(self._model.spec, head, pooled)
 
     def _clear_totals(self) -> None:
         self._totals = []

@@ -67,7 +67,7 @@ def array_refs(container: dict | list) -> Iterator[ItemRef]:
 
 def load_parameters(refs: dict[str, ItemRef], weights: Iterable[tuple[str, Weight]], load_spec: LoadSpec) -> None:
     """Fills the parameters of mlx-lm's own layers. `refs` go by mlx-lm's names, and `weights` by transformers'."""
-    architecture = load_spec.weights.architecture
+    model_spec = load_spec.weights.spec
     model_name = load_spec.weights.name
     activation_dtype = getattr(mx, load_spec.device.activation_dtype)
     missing = dict(refs)
@@ -75,7 +75,7 @@ def load_parameters(refs: dict[str, ItemRef], weights: Iterable[tuple[str, Weigh
 
     for name, weight in weights:
         dtype = mx.float32 if name.endswith(FLOAT32_TENSORS) else activation_dtype
-        for mlx_name, values in architecture.mlx_layout.to_mlx(name, as_float32(weight)):
+        for mlx_name, values in model_spec.mlx_layout.to_mlx(name, as_float32(weight)):
             if mlx_name not in missing:
                 unused.append(name)
                 continue
@@ -89,6 +89,6 @@ def load_parameters(refs: dict[str, ItemRef], weights: Iterable[tuple[str, Weigh
             mx.eval(parameter.get())
 
     if missing:
-        first_missing = architecture.mlx_layout.own_name(next(iter(missing)))
+        first_missing = model_spec.mlx_layout.transformers_name(next(iter(missing)))
         raise MacftError(f"{model_name} lacks the tensor {first_missing}.")
-    report_unused(architecture, "MLX", unused)
+    report_unused(model_spec, "MLX", unused)

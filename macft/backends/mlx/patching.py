@@ -18,9 +18,9 @@ from macft.backends.mlx.layers.attention import FlatAttention, gemma2_attention,
 from macft.backends.mlx.layers.embedding import RotaryEmbedding
 from macft.backends.rebinding import with_globals
 from macft.backends.refusals import ACTIVATION, ATTENTION, RECURRENCE, ROPE, not_replaced
-from macft.models.architecture import Architecture
 from macft.models.configs import uses_rope
 from macft.models.rope import make_rope
+from macft.models.spec import ModelSpec
 
 Result = TypeVar("Result")
 
@@ -34,49 +34,47 @@ class _Replacement(NamedTuple):
     substitute: object
 
 
-def patch_block(module: nn.Module, architecture: Architecture, index: int, context: ForwardContext) -> set[str]:
+def patch_block(module: nn.Module, spec: ModelSpec, index: int, context: ForwardContext) -> set[str]:
     """Patches block `index`, and returns the names of the replacements that every pass through it must call."""
-    family = architecture.family
-    replacements = _patch_attention(module, architecture, index, context) + _recurrence_replacements(context)
-    replaces_activation = family.mlx_activation not in (None, architecture.activation)
+    family = spec.family
+    replacements = _patch_attention(module, spec, index, context) + _recurrence_replacements(context)
+    replaces_activation = family.mlx.activation not in (None, spec.activation)
 
     for name, submodule in module.named_modules():
         _rebind(submodule, replacements)
         if name == "mlp" and replaces_activation:
-            _rebind(submodule, _activation_replacements(architecture, context))
-        for suffix, eps in family.mlx_norm_eps:
+            _rebind(submodule, _activation_replacements(spec, context))
+        for suffix, eps in family.mlx.norm_eps:
             if name.endswith(suffix):
                 if not hasattr(submodule, "eps"):
-                    raise not_replaced(architecture, "MLX", "mlx-lm", f"the epsilon of {name}")
+                    raise not_replaced(spec, "MLX", "mlx-lm", f"the epsilon of {name}")
                 submodule.eps = eps
-    _replace_ropes(module, architecture, index, context)
+    _replace_ropes(module, spec, index, context)
 
     required = set()
-    if _calls_attention(architecture, index):
+    if _calls_attention(spec, index):
         required.add(ATTENTION)
-    if architecture.blocks[index].recurrence and family.verified:
+    if spec.blocks[index].recurrence and family.verified:
         required.add(RECURRENCE)
     if replaces_activation:
         required.add(ACTIVATION)
     return required
 
 
-def _calls_attention(architecture: Architecture, index: int) -> bool:
-    block = architecture.blocks[index]
-    if architecture.family.flat and block.attention:
+def _calls_attention(spec: ModelSpec, index: int) -> bool:
+    block = spec.blocks[index]
+    if spec.family.flat and block.attention:
         return True
-    return not architecture.family.is_encoder and any(map(_ATTENTION_LAYER.match, block.linears))
+    return not spec.family.is_encoder and any(map(_ATTENTION_LAYER.match, block.linears))
 
 
-def _patch_attention(
-    module: nn.Module, architecture: Architecture, index: int, context: ForwardContext
-) -> list[_Replacement]:
+def _patch_attention(module: nn.Module, spec: ModelSpec, index: int, context: ForwardContext) -> list[_Replacement]:
     """Returns the attention function's replacements. Gemma 2 calls none, so its attention layer is patched here."""
-    attention = architecture.blocks[index].attention
+    attention = spec.blocks[index].attention
     attend: Callable = partial(padded_rows_attention, context)
-    if architecture.family.flat and attention:
-        attend = FlatAttention(architecture, attention, context)
-        if architecture.attention_cap or architecture.model_type == "gemma2":
+    if spec.family.flat and attention:
+        attend = FlatAttention(spec, attention, context)
+        if spec.attention_cap or spec.model_type == "gemma2":
             _override_methods(module.self_attn, {"__call__": partialmethod(gemma2_attention, attend=attend)})
     return [
         _Replacement(base.scaled_dot_product_attention, attend),
@@ -92,9 +90,9 @@ def _recurrence_replacements(context: ForwardContext) -> list[_Replacement]:
     ]
 
 
-def _activation_replacements(architecture: Architecture, context: ForwardContext) -> list[_Replacement]:
+def _activation_replacements(spec: ModelSpec, context: ForwardContext) -> list[_Replacement]:
     """Returns the replacements for an MLP that has its activation fixed in mlx-lm's code, whatever the config says."""
-    activation = _tracked(encoders.activation_of(architecture), ACTIVATION, context)
+    activation = _tracked(encoders.activation_of(spec), ACTIVATION, context)
     return [
         _Replacement(activations.swiglu, lambda gate, x: activation(gate) * x),
         _Replacement(nn, SimpleNamespace(gelu=activation, gelu_approx=activation)),
@@ -111,25 +109,25 @@ def _tracked(function: Callable[..., Result], part: str, context: ForwardContext
     return tracked
 
 
-def _replace_ropes(module: nn.Module, architecture: Architecture, index: int, context: ForwardContext) -> None:
+def _replace_ropes(module: nn.Module, spec: ModelSpec, index: int, context: ForwardContext) -> None:
     parents = [submodule for submodule in module.modules() if "rope" in submodule]
     is_switched_off = any(getattr(submodule, "use_rope", True) is False for submodule in module.modules())
-    has_rope = architecture.rope(index) and uses_rope(architecture.config) and not is_switched_off
+    has_rope = spec.rope(index) and uses_rope(spec.config) and not is_switched_off
     # mlx-lm was given a config without its rope scaling, so a rope that stays in place would be wrong.
-    if architecture.family.verified and has_rope and not parents:
-        raise not_replaced(architecture, "MLX", "mlx-lm", ROPE)
+    if spec.family.verified and has_rope and not parents:
+        raise not_replaced(spec, "MLX", "mlx-lm", ROPE)
 
     for parent in parents:
         class_name = type(parent.rope).__name__
         rope = None
-        if not architecture.family.mlx_keeps_rope and class_name != "NoPE":
-            rope = architecture.rope(index)
-        elif architecture.family.mlx_keeps_rope and class_name == "YarnRoPE":  # It ignores some of YaRN's settings.
-            parameters = architecture.rope_parameters(index) | {"partial_rotary_factor": 1.0}
-            rope = make_rope(parameters, parent.rope.dims, architecture.context)
+        if not spec.family.mlx.keeps_rope and class_name != "NoPE":
+            rope = spec.rope(index)
+        elif spec.family.mlx.keeps_rope and class_name == "YarnRoPE":  # It ignores some of YaRN's settings.
+            parameters = spec.rope_parameters(index) | {"partial_rotary_factor": 1.0}
+            rope = make_rope(parameters, parent.rope.dims, spec.max_position_embeddings)
         if rope:
             traditional = getattr(parent.rope, "traditional", False)
-            is_interleaved = getattr(architecture.config, "rope_interleave", traditional)
+            is_interleaved = getattr(spec.config, "rope_interleave", traditional)
             parent.rope = RotaryEmbedding(rope, is_interleaved, context)
 
 

@@ -10,7 +10,9 @@ from mlx_lm.utils import load_adapters, load_model
 
 from macft.backends.devices import Device
 from macft.backends.mlx.device import on_device, probe
-from macft.models.architecture import config_for_mlx, read_architecture
+from macft.files import read_json
+from macft.models.portable_configs import config_for_mlx
+from macft.models.spec import spec_from_config
 
 
 def mlx_lm_logits(base: Path, adapter: Path | None, sequences: Sequence[np.ndarray]) -> np.ndarray | None:
@@ -18,7 +20,7 @@ def mlx_lm_logits(base: Path, adapter: Path | None, sequences: Sequence[np.ndarr
     device = probe("gpu" if mx.metal.is_available() else "cpu")
     assert isinstance(device, Device)
     # A whole model's config must work as it was exported. An adapter's base may spell keys as mlx-lm would misread.
-    config_overrides = config_for_mlx(read_architecture(base)) if adapter else None
+    config_overrides = config_for_mlx(spec_from_config(read_json(base / "config.json"))) if adapter else None
     with on_device(device):
         try:
             model, _ = load_model(base, model_config=config_overrides)

@@ -247,7 +247,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
                 model.forward(tape.make_inputs(trained_rows), tape.device_batch, stop_at_first_block)
             return first_inputs.pop()
 
-        module = model.architecture.embedding
+        module = model.spec.embed_tokens
         (grad,) = mx.vjp(embed, [model.adapter.token_rows(module)], [tape.grads.pop(_EMBEDDINGS)])[1]
         model.adapter.add_row_grads(module, grad)
 
@@ -268,7 +268,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         arrays = (model.adapter.vector(index), inputs.arrays, device_batch, *more_arrays)
 
         # A compiled function cannot look at values, as unverified code may, and as reading experts on demand does.
-        can_compile = model.architecture.family.verified and not model.context.need_experts
+        can_compile = model.spec.family.verified and not model.context.need_experts
         if not (self.compiled.enabled and can_compile):
             return function(model, index, inputs.structure, options, None, *arrays)
 
@@ -277,7 +277,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         return compiled(model.blocks[index].arrays, *arrays)
 
     def _batch_for_block(self, tape: MlxTape, index: int) -> DeviceBatch:
-        is_last = index == self._model.architecture.num_layers - 1
+        is_last = index == self._model.spec.num_hidden_layers - 1
         if not is_last or tape.batch.last_layer_positions is None:
             return tape.device_batch
         device_batch = tape.device_batch.copy()
@@ -319,7 +319,7 @@ def _block_forward(
     if options.saves_activations:
         saved_outputs = dict(layer_outputs)
         # The last layer's output is usually just added to the residual stream, and no gradient needs its value.
-        if saved_outputs and not model.architecture.blocks[index].reads_last_output:
+        if saved_outputs and not model.spec.blocks[index].reads_last_output:
             saved_outputs.popitem()
     if not options.returns_outputs:
         return None, saved_outputs
@@ -367,7 +367,7 @@ def _run_block(
     output, layer_outputs = model.run_block(index, vector, device_batch, arguments, saved_outputs)
 
     input_dtype = inputs.arrays[0].dtype
-    if not model.architecture.family.verified and isinstance(output, mx.array):
+    if not model.spec.family.verified and isinstance(output, mx.array):
         output = output.astype(input_dtype)
     output_dtype = flatten(output).arrays[0].dtype
     assert output_dtype == input_dtype, f"a block turned {input_dtype} into {output_dtype}"

@@ -13,7 +13,7 @@ from macft.backends.registry import backend_of
 from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check import cases
 from macft.backends.self_check.cases import Arrays, RandomInputs, relative_error
-from macft.backends.self_check.small_model import loss_and_gradients, small_adapter, small_architecture
+from macft.backends.self_check.small_model import loss_and_gradients, small_adapter, small_spec
 
 # In half precision, three to four times what correct kernels give. In float32, a tenth of what TF32 would give.
 _OPERATION_TOLERANCES = {"float32": 3e-5, "float16": 4e-3, "bfloat16": 0.03}
@@ -147,7 +147,7 @@ def _optimizer_error(device: Device) -> float:
         step = OptimizerStep(learning_rate=0.05, weight_decay=0.5, gradient_factor=0.25, number=number)
         grads = {name: inputs.normal(*weight.shape) for name, weight in adapter.tensors.items()}
         steps.append((step, grads))
-    case = cases.OptimizerCase(ParameterLayout(adapter, small_architecture()), adapter.tensors, steps)
+    case = cases.OptimizerCase(ParameterLayout(adapter, small_spec()), adapter.tensors, steps)
 
     weights, norm = backend_of(device).self_check_operations().adamw(device, case)
     actual = [weights[name] - initial for name, initial in case.weights.items()]

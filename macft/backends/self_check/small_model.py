@@ -18,10 +18,10 @@ from macft.data.batching.batches import Arrangement, Batcher, MicroBatch
 from macft.data.batching.objectives import NextTokens
 from macft.data.batching.padding import padded
 from macft.data.examples import ExampleBuilder, Examples, Tokens
-from macft.models.architecture import Architecture, architecture_from
 from macft.models.embeddings import Embeddings
+from macft.models.spec import ModelSpec, spec_from_config
 from macft.models.weights.store import Weights
-from macft.models.weights.tensor_files import HeldTensor
+from macft.models.weights.tensor_files import ComputedTensor
 from macft.recipe import Lora
 
 _CONFIG = {
@@ -43,13 +43,13 @@ _ROWS_PER_HEAD_SLICE = 48
 
 
 @cache
-def small_architecture() -> Architecture:
-    return architecture_from(_CONFIG)
+def small_spec() -> ModelSpec:
+    return spec_from_config(_CONFIG)
 
 
 def small_adapter(inputs: RandomInputs) -> Adapter:
     """Return an adapter whose B matrices are not zero, so that every tensor has a gradient."""
-    adapter = new_adapter(small_architecture(), Lora(rank=4, alpha=8), 0)
+    adapter = new_adapter(small_spec(), Lora(rank=4, alpha=8), 0)
     tensors = dict(adapter.tensors)
     for name, tensor in adapter.tensors.items():
         if name.endswith(B):
@@ -60,11 +60,11 @@ def small_adapter(inputs: RandomInputs) -> Adapter:
 def loss_and_gradients(device: Device, runtime: RuntimeConfig, bits: int | None, exact_in: str) -> Arrays:
     """Run a few micro-batches. The model's values are ones that the dtype `exact_in` holds exactly."""
     inputs = RandomInputs(exact_in)
-    weights = random_llama_weights(small_architecture(), inputs.normal, bits)
+    weights = random_llama_weights(small_spec(), inputs.normal, bits)
     adapter = small_adapter(inputs)
-    placement = place(weights.architecture, device, runtime.stream)
+    placement = place(weights.spec, device, runtime.stream)
     if runtime.stream:  # With the lm_head in slices, each buffer is filled again and again.
-        placement = replace(placement, head_slices=in_slices(weights.architecture.vocab_size, _ROWS_PER_HEAD_SLICE))
+        placement = replace(placement, head_slices=in_slices(weights.spec.vocab_size, _ROWS_PER_HEAD_SLICE))
 
     load_spec = LoadSpec(weights, adapter, device, has_lm_head=True, placement=placement)
     with closing(load_model_runner(load_spec)) as model_runner:
@@ -77,15 +77,15 @@ def loss_and_gradients(device: Device, runtime: RuntimeConfig, bits: int | None,
 
 
 def _random_micro_batch(inputs: RandomInputs, weights: Weights, device: Device) -> MicroBatch:
-    architecture = weights.architecture
+    spec = weights.spec
     builder = ExampleBuilder()
     for row, length in enumerate(_ROW_LENGTHS):
         token_ids = [*_SHARED_PREFIX, row]
-        token_ids += inputs.rng.integers(0, architecture.vocab_size, length - len(token_ids)).tolist()
+        token_ids += inputs.rng.integers(0, spec.vocab_size, length - len(token_ids)).tolist()
         loss_mask = [0] + [1] * (length - 1)
         builder.add(row, Tokens(token_ids, bytearray(loss_mask)))
     examples = builder.build()
-    batcher = Batcher(architecture, 1, device.takes_varlen(architecture))
+    batcher = Batcher(spec, 1, device.takes_varlen(spec))
     arrangement = batcher.arrange(examples, range(len(_ROW_LENGTHS)))
     return batcher.fill(arrangement, Embeddings(weights), mean_next_token_loss(examples, arrangement))
 
@@ -98,16 +98,16 @@ def mean_next_token_loss(examples: Examples, arrangement: Arrangement) -> NextTo
     return NextTokens(padded(targets, size), padded(loss_weights, size))
 
 
-def random_llama_weights(architecture: Architecture, normal: Callable[..., np.ndarray], bits: int | None) -> Weights:
+def random_llama_weights(spec: ModelSpec, normal: Callable[..., np.ndarray], bits: int | None) -> Weights:
     """Make a Llama's weights in memory, from `normal(*shape, std=...)`."""
-    vocab_size = architecture.vocab_size
-    hidden_size = architecture.hidden_size
+    vocab_size = spec.vocab_size
+    hidden_size = spec.hidden_size
     tensors = {
-        f"{architecture.embedding}.weight": normal(vocab_size, hidden_size),
+        f"{spec.embed_tokens}.weight": normal(vocab_size, hidden_size),
         "lm_head.weight": normal(vocab_size, hidden_size, std=hidden_size**-0.5),
         "model.norm.weight": np.ones(hidden_size, np.float32),
     }
-    for block in architecture.blocks:
+    for block in spec.blocks:
         for name, weight in block.weights.items():
             is_norm = len(weight.shape) == 1
             if is_norm:
@@ -116,8 +116,8 @@ def random_llama_weights(architecture: Architecture, normal: Callable[..., np.nd
                 tensor = normal(*weight.shape, std=weight.shape[1] ** -0.5)
             tensors[f"{block.prefix}.{name}"] = tensor
 
-    in_memory = {name: HeldTensor(tensor.shape, partial(_select_rows, tensor)) for name, tensor in tensors.items()}
-    weights = Weights.held("the self-check's model", architecture, in_memory)
+    in_memory = {name: ComputedTensor(tensor.shape, partial(_select_rows, tensor)) for name, tensor in tensors.items()}
+    weights = Weights.from_tensors("the self-check's model", spec, in_memory)
     return weights.quantized(bits) if bits else weights
 
 

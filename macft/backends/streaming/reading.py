@@ -124,13 +124,13 @@ def read_unit(load_spec: LoadSpec, unit: int, memory: np.ndarray, experts: Colle
 def _weight_sources(load_spec: LoadSpec, unit: int) -> Iterator[tuple[str, InFile | Weight, range | None]]:
     """Yields each module of a unit, its weight in a file or in memory, and for the LM head the rows to take."""
     weights = load_spec.weights
-    architecture = weights.architecture
-    if unit < architecture.num_layers:
+    model_spec = weights.spec
+    if unit < model_spec.num_hidden_layers:
         for module, source in weights.matrices(unit):
             yield module, source, None
     else:
-        rows = load_spec.placed.head_slices[unit - architecture.num_layers]
-        head = weights.stored[f"{architecture.lm_head}.weight"]
+        rows = load_spec.placed.head_slices[unit - model_spec.num_hidden_layers]
+        head = weights.stored[f"{model_spec.lm_head}.weight"]
         yield HEAD, head.in_file or head.read(np.array(rows)), rows
 
 

@@ -16,7 +16,7 @@ from macft.backends.load_spec import LoadSpec
 from macft.backends.placement import buffer_bytes, head_slice_bytes
 from macft.backends.streaming.reading import ALIGNMENT, BufferContents, read_unit
 from macft.data.batching.objectives import Array
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 from macft.models.weights.quantization import Weight
 
 _MAX_ARRAYS_IN_A_BUFFER = 256  # A buffer has space for the alignment padding of this many.
@@ -65,22 +65,22 @@ class _UnitInUse(NamedTuple):
         self.bind(self.contents.weights, partial(self.buffer.view, self.contents))
 
 
-def expected_expert_fraction(architecture: Architecture, tokens: int) -> float:
+def expected_expert_fraction(spec: ModelSpec, tokens: int) -> float:
     """Returns the fraction of a layer's experts that this many tokens reach under uniform routing, or 1 if dense.
 
     Real routers reach fewer.
     """
-    expert_counts = [shape[0] for block in architecture.blocks for shape in block.experts.values()]
+    expert_counts = [shape[0] for block in spec.blocks for shape in block.experts.values()]
     expert_count = max(expert_counts, default=0)
     if not expert_count:
         return 1.0
-    missed_by_one_token = 1 - architecture.experts_per_token / expert_count
+    missed_by_one_token = 1 - spec.experts_per_token / expert_count
     return 1 - math.pow(missed_by_one_token, tokens)
 
 
-def reads_experts_on_demand(architecture: Architecture, tokens: int) -> bool:
+def reads_experts_on_demand(spec: ModelSpec, tokens: int) -> bool:
     """Returns whether a pass of this many tokens should read only the experts that the router chooses."""
-    return 0 < expected_expert_fraction(architecture, tokens) < _MAX_EXPERT_FRACTION_ON_DEMAND
+    return 0 < expected_expert_fraction(spec, tokens) < _MAX_EXPERT_FRACTION_ON_DEMAND
 
 
 class WeightStream:
@@ -103,7 +103,7 @@ class WeightStream:
             size = stream_buffer_bytes(load_spec)
             self._slots = [_Slot(make_buffer(size)) for _ in range(placement.buffers)]
 
-        num_layers = load_spec.weights.architecture.num_layers
+        num_layers = load_spec.weights.spec.num_hidden_layers
         streams_head = placement.streams_head and load_spec.has_lm_head
         slice_count = len(placement.head_slices) if streams_head else 0
         self.head_units = range(num_layers, num_layers + slice_count)
@@ -123,9 +123,7 @@ class WeightStream:
         """Starts reading for a forward pass. If a backward pass will follow, `down_to` is the layer where it ends."""
         streamed = self._load_spec.placed.streamed
         reads_from_disk = bool(streamed) and not self._allocate_host_cache
-        self.reads_experts_on_demand = reads_from_disk and reads_experts_on_demand(
-            self._load_spec.weights.architecture, tokens
-        )
+        self.reads_experts_on_demand = reads_from_disk and reads_experts_on_demand(self._load_spec.weights.spec, tokens)
         self._routed_experts.clear()
 
         units = list(streamed)
@@ -226,10 +224,10 @@ class WeightStream:
 
 def stream_buffer_bytes(load_spec: LoadSpec, of_head: bool = False) -> int:
     """Returns the size of a buffer that holds any unit, or with `of_head` any slice of the LM head."""
-    architecture = load_spec.weights.architecture
+    model_spec = load_spec.weights.spec
     placement = load_spec.placed
     if of_head:
-        size = head_slice_bytes(architecture, placement, load_spec.device)
+        size = head_slice_bytes(model_spec, placement, load_spec.device)
     else:
-        size = buffer_bytes(architecture, placement, load_spec.weights.bits, load_spec.device, load_spec.has_lm_head)
+        size = buffer_bytes(model_spec, placement, load_spec.weights.bits, load_spec.device, load_spec.has_lm_head)
     return (size // ALIGNMENT + _MAX_ARRAYS_IN_A_BUFFER) * ALIGNMENT

@@ -23,7 +23,7 @@ class TorchAdapter(DeviceAdapter[Tensor]):
     def __init__(self, adapter: Adapter, load_spec: LoadSpec) -> None:
         super().__init__(adapter, load_spec)
         self.optimizer = TorchAdamW(self.layout, adapter.tensors, load_spec.device)
-        self._architecture = load_spec.weights.architecture
+        self._spec = load_spec.weights.spec
         self._device = load_spec.device
         self._dora_norms: dict[tuple[int, str], Tensor] = {}
         """By block and layer."""
@@ -34,12 +34,12 @@ class TorchAdapter(DeviceAdapter[Tensor]):
 
     def attach(self, blocks: list[nn.Module]) -> None:
         """Gives every linear layer this adapter's tensors, or none, in the place of any that it had."""
-        interleaved = self._architecture.family.interleaved_experts
-        for index, (module, spec) in enumerate(zip(blocks, self._architecture.blocks)):
+        interleaved = self._spec.family.interleaved_experts
+        for index, (module, block_spec) in enumerate(zip(blocks, self._spec.blocks)):
             trained = self.tensors(index)
-            for path in spec.matrices:
+            for path in block_spec.matrices:
                 layer = lora_layer(module, path)
-                lora_path, layer.lora_outputs = spec.adapted_as(path, interleaved=interleaved)
+                lora_path, layer.lora_outputs = block_spec.adapted_as(path, interleaved=interleaved)
                 layer.lora_a = trained.get(f"{lora_path}.{A}")
                 layer.lora_b = trained.get(f"{lora_path}.{B}")
                 layer.magnitude = trained.get(f"{lora_path}.{MAGNITUDE}")
@@ -93,6 +93,6 @@ class TorchAdapter(DeviceAdapter[Tensor]):
     def _compute_dtype(self, index: int, path: str, part: str) -> torch.dtype:
         if part in FLOAT32_TENSORS:
             return torch.float32
-        if part == "weight" and path in self._architecture.blocks[index].matrices:
+        if part == "weight" and path in self._spec.blocks[index].matrices:
             return getattr(torch, self._device.dtype)
         return getattr(torch, self._device.activation_dtype)

@@ -29,41 +29,45 @@ def hidden_states_of(output: BlockOutput) -> Tensor:
     return output if isinstance(output, Tensor) else output[0]
 
 
-def replace_layers(module: nn.Module, spec: Block, load_spec: LoadSpec, context: ForwardContext) -> None:
+def replace_layers(module: nn.Module, block_spec: Block, load_spec: LoadSpec, context: ForwardContext) -> None:
     """Puts macft's linear layers and experts, still without weights, in the place of the block's own."""
     originals = dict(module.named_modules())
-    for path in spec.linears:
-        module.set_submodule(path, _make_linear(originals.get(path), path, spec, load_spec, context))
-    experts_paths = dict.fromkeys(path.rpartition(".")[0] for path in spec.experts)
+    for path in block_spec.linears:
+        module.set_submodule(path, _make_linear(originals.get(path), path, block_spec, load_spec, context))
+    experts_paths = dict.fromkeys(path.rpartition(".")[0] for path in block_spec.experts)
     for path in experts_paths:
-        module.set_submodule(path, _make_experts(originals.get(path), path, spec, load_spec, context))
+        module.set_submodule(path, _make_experts(originals.get(path), path, block_spec, load_spec, context))
 
 
-def _make_linear(original: Any, path: str, spec: Block, load_spec: LoadSpec, context: ForwardContext) -> LoraLinear:
-    architecture = load_spec.weights.architecture
-    name = f"{spec.prefix}.{path}"
+def _make_linear(
+    original: Any, path: str, block_spec: Block, load_spec: LoadSpec, context: ForwardContext
+) -> LoraLinear:
+    model_spec = load_spec.weights.spec
+    name = f"{block_spec.prefix}.{path}"
     class_name = type(original).__name__
     if class_name not in ("Linear", "Conv1D"):
-        raise refusal(architecture, "torch", f"{path} is not a linear layer in transformers")
+        raise refusal(model_spec, "torch", f"{path} is not a linear layer in transformers")
     shape = original.weight.shape
     if class_name == "Conv1D":  # GPT-2's linear layer holds its matrix transposed.
         shape = shape[::-1]
     load_spec.weights.require_shape(f"{name}.weight", shape)
 
     linear = LoraLinear(context, getattr(torch, load_spec.device.dtype))
-    linear.skips_unread_tokens = spec is architecture.blocks[-1] and path in spec.per_position
+    linear.skips_unread_tokens = block_spec is model_spec.blocks[-1] and path in block_spec.per_position
     if load_spec.dropout and name in load_spec.adapter.scales:
-        _, in_features = spec.linears[path]
+        _, in_features = block_spec.linears[path]
         linear.feature_keys = from_host(dropout_keys(name, in_features)).to(load_spec.device.name)
     return linear
 
 
-def _make_experts(original: Any, path: str, spec: Block, load_spec: LoadSpec, context: ForwardContext) -> LoraExperts:
-    architecture = load_spec.weights.architecture
+def _make_experts(
+    original: Any, path: str, block_spec: Block, load_spec: LoadSpec, context: ForwardContext
+) -> LoraExperts:
+    model_spec = load_spec.weights.spec
     if not hasattr(original, "has_gate") or getattr(original, "has_post_expert_norm", False):
-        raise refusal(architecture, "torch", "its experts do not follow transformers' interface for them")
+        raise refusal(model_spec, "torch", "its experts do not follow transformers' interface for them")
     experts = LoraExperts(original, context)
-    experts.skips_unread_tokens = spec is architecture.blocks[-1]
+    experts.skips_unread_tokens = block_spec is model_spec.blocks[-1]
 
     down_proj = original.down_proj.mT if original.is_transposed else original.down_proj
     num_experts, hidden_size, intermediate_size = down_proj.shape
@@ -74,7 +78,7 @@ def _make_experts(original: Any, path: str, spec: Block, load_spec: LoadSpec, co
     if original.has_gate:
         shapes["gate_proj"] = shapes["up_proj"]
     for name, shape in shapes.items():
-        load_spec.weights.require_shape(f"{spec.prefix}.{path}.{name}.weight", shape)
+        load_spec.weights.require_shape(f"{block_spec.prefix}.{path}.{name}.weight", shape)
         experts.add_module(name, LoraExpertLinear(context, getattr(torch, load_spec.device.dtype)))
     return experts
 
@@ -84,7 +88,7 @@ def load_block(module: nn.Module, index: int, load_spec: LoadSpec) -> None:
     # The experts' activation and the dropout keys are in the state dict, but are not the checkpoint's.
     required = {name for name in module.state_dict() if "activation." not in name and not name.endswith("feature_keys")}
     weights = load_spec.weights.block(index, matrices=load_spec.holds_matrices(index))
-    load_weights(module, load_spec.weights.architecture.blocks[index].prefix, weights, required, load_spec)
+    load_weights(module, load_spec.weights.spec.blocks[index].prefix, weights, required, load_spec)
 
 
 def load_weights(
@@ -116,7 +120,7 @@ def load_weights(
     missing = required - on_host.keys()
     if missing:
         raise MacftError(f"{load_spec.weights.name} lacks the tensor {prefix}.{min(missing)}.")
-    report_unused(load_spec.weights.architecture, "torch", unused)
+    report_unused(load_spec.weights.spec, "torch", unused)
 
     for name, tensor in upload_together(on_host, torch.device(device.name)).items():
         path, _, part = name.rpartition(".")

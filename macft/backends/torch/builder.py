@@ -21,12 +21,12 @@ def build_model(load_spec: LoadSpec) -> tuple[PreTrainedModel, PreTrainedModel |
 
     For a family that is not verified, it also returns the language model around it, whose logits will be checked.
     """
-    architecture = load_spec.weights.architecture
-    family = architecture.family
+    model_spec = load_spec.weights.spec
+    family = model_spec.family
     if load_spec.weights.is_mlx and not family.verified:
-        raise refusal(architecture, "torch", "its weights are mlx-lm's, which may have changed their values")
+        raise refusal(model_spec, "torch", "its weights are mlx-lm's, which may have changed their values")
 
-    config = copy.deepcopy(architecture.config)
+    config = copy.deepcopy(model_spec.config)
     time_step_limit = getattr(config, "time_step_limit", None)
     if time_step_limit:
         lowest, highest = time_step_limit
@@ -34,10 +34,10 @@ def build_model(load_spec: LoadSpec) -> tuple[PreTrainedModel, PreTrainedModel |
             highest = math.inf
         config.time_step_limit = (lowest, highest)
 
-    can_fuse = not architecture.attention_cap and load_spec.device.uses(FastPath.FUSED_ATTENTION)
+    can_fuse = not model_spec.attention_cap and load_spec.device.uses(FastPath.FUSED_ATTENTION)
     attn_implementation = None if can_fuse and not family.flat else "eager"
     auto_class = AutoModel if family.verified else AutoModelForCausalLM
-    with library_errors(architecture, "torch", "building it"):
+    with library_errors(model_spec, "torch", "building it"):
         with torch.device("meta"):
             model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attn_implementation)
         # As in from_pretrained: buffers that no checkpoint holds, such as rope's, are computed by the initializer.

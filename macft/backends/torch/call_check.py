@@ -13,7 +13,7 @@ from macft.backends.torch.blocks import BlockForward, BlockOutput
 from macft.backends.torch.layers.attention import AttentionLayout, AttentionSettings
 from macft.backends.torch.layers.experts import LoraExperts
 from macft.backends.torch.layers.lora import LoraLinear
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -33,27 +33,27 @@ class _WatchedLayout:
 class CallCheck:
     """Watches each block until it has passed once."""
 
-    def __init__(self, architecture: Architecture) -> None:
-        self._architecture = architecture
-        self.unchecked = set(range(architecture.num_layers))
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self.unchecked = set(range(spec.num_hidden_layers))
         """The blocks that have not run yet."""
 
     def run(self, index: int, forward: BlockForward, block: nn.Module, *args: object, **kwargs: Any) -> BlockOutput:
         """Calls `forward(block, ...)`, and refuses the model if that leaves out one of macft's replacements."""
-        spec = self._architecture.blocks[index]
-        is_flat = self._architecture.family.flat
+        block_spec = self._spec.blocks[index]
+        is_flat = self._spec.family.flat
         watched: dict[str, nn.Module] = {}
         for path, layer in block.named_modules():
             if isinstance(layer, LoraLinear | LoraExperts):
                 watched[f"its layer {path}"] = layer
         uncalled = set(watched)
 
-        if is_flat and spec.mixes_rows:
+        if is_flat and block_spec.mixes_rows:
             uncalled.add(CONVOLUTION)
             mixer = find_mixer(block)
             if mixer:
                 watched[CONVOLUTION] = mixer
-        if is_flat and spec.attention:
+        if is_flat and block_spec.attention:
             uncalled.add(ATTENTION)
             kwargs["attention_layout"] = _WatchedLayout(kwargs["attention_layout"], uncalled)
 
@@ -67,7 +67,7 @@ class CallCheck:
                 hook.remove()
 
         if uncalled:
-            raise not_replaced(self._architecture, "torch", "transformers", min(uncalled))
+            raise not_replaced(self._spec, "torch", "transformers", min(uncalled))
         self.unchecked.discard(index)
         return output
 

@@ -24,7 +24,7 @@ def find_incompatibility(model: TorchModel, batch: MicroBatch) -> str | None:
     model.language_model.set_output_embeddings(head)
     head.weight = device_batch.embedding_rows[0]  # Some models ask for its dtype.
     logits = model.forward(device_batch, through=model.language_model).float()
-    expected = losses.scale_and_cap_(LogitScaling.of(model.architecture), hidden)
+    expected = losses.scale_and_cap_(LogitScaling.of(model.spec), hidden)
     if not torch.allclose(logits, expected, LOGITS_RTOL, LOGITS_ATOL):
         return UNKNOWN_LOGIT_SCALING
     return None

@@ -12,12 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from macft.adapters.adapter import head_activation
+from macft.adapters.classifier_head import head_activation
 from macft.backends.model import TargetScores
 from macft.backends.torch.arrays import upload
 from macft.backends.torch.kernels.matmul import multiply
 from macft.data.batching.objectives import Framework, LogitScaling
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "tanh": torch.tanh,
@@ -148,19 +148,19 @@ class OnlineSoftmax:
         return TargetScores(log_probs, hidden_grads, logsumexp)
 
 
-def classifier_logits(architecture: Architecture, tensors: Mapping[str, Tensor], pooled: Tensor) -> Tensor:
+def classifier_logits(spec: ModelSpec, tensors: Mapping[str, Tensor], pooled: Tensor) -> Tensor:
     """Maps `pooled`, (examples, hidden_size), to (examples, labels), with the head's trained `tensors`."""
 
     def weight_and_bias(module: str) -> tuple[Tensor, Tensor | None]:
         return tensors[f"{module}.weight"], tensors.get(f"{module}.bias")
 
-    head = architecture.family.head
+    head = spec.family.head
     x = pooled.float()
     if head.dense:
-        activation = _ACTIVATIONS[head_activation(architecture)]
+        activation = _ACTIVATIONS[head_activation(spec)]
         x = activation(functional.linear(x, *weight_and_bias(head.dense)))
     if head.norm:
-        x = functional.layer_norm(x, x.shape[1:], *weight_and_bias(head.norm), architecture.config.norm_eps)
+        x = functional.layer_norm(x, x.shape[1:], *weight_and_bias(head.norm), spec.config.norm_eps)
     return functional.linear(x, *weight_and_bias(head.output))
 
 

@@ -4,7 +4,7 @@ from macft.backends.block_sizes import BlockSizes
 from macft.backends.devices import UNPACKED_AT_ONCE, Device
 from macft.backends.memory_model import FLOAT32_BYTES, BatchShape, BlockMemory, MemoryModel, StepSetting
 from macft.backends.placement import Placement
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 
 # How many arrays of each size autograd holds, as measured.
 _CONVOLUTION_COPIES = 4
@@ -20,11 +20,11 @@ _ALLOCATOR_OVERHEAD = {
 
 class TorchMemoryModel(MemoryModel):
     def block_memory(self, setting: StepSetting, block: BlockSizes, batch: BatchShape) -> BlockMemory:
-        architecture = setting.architecture
+        spec = setting.spec
         device = setting.device
         value_bytes = device.activation_bytes
-        hidden_size = architecture.hidden_size
-        tokens = batch.block_slots(architecture)
+        hidden_size = spec.hidden_size
+        tokens = batch.block_slots(spec)
 
         mlp_saved = tokens * _saved_mlp_arrays(setting, block) * block.intermediate_size * value_bytes
         attention = _attention_memory(device, block, batch)
@@ -33,7 +33,7 @@ class TorchMemoryModel(MemoryModel):
 
         saved = mlp_saved + attention.saved + recurrence
         saved += tokens * _other_saved_bytes_per_token(setting, block)
-        saved += (architecture.streams - 1) * _EXTRA_STREAM_COPIES * tokens * hidden_size * FLOAT32_BYTES
+        saved += (spec.num_residual_streams - 1) * _EXTRA_STREAM_COPIES * tokens * hidden_size * FLOAT32_BYTES
         if device.is_half_precision:  # Each float32 LoRA matrix is cast for its matmul.
             saved += int(value_bytes * setting.trained_parameters_per_block)
 
@@ -48,14 +48,14 @@ class TorchMemoryModel(MemoryModel):
             working += self.dequantized_bytes(block, device)
         return BlockMemory(saved, working)
 
-    def materialized_scores(self, architecture: Architecture, queries: int, keys: int, window: int | None) -> int:
+    def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None) -> int:
         return queries * keys
 
     def bytes_per_logit(self, setting: StepSetting) -> int:
         size = 2 * FLOAT32_BYTES  # The logits and their softmax.
         if setting.device.is_half_precision:
             size += setting.device.activation_bytes
-        if setting.architecture.logit_cap:
+        if setting.spec.logit_cap:
             size += FLOAT32_BYTES
         return size
 
@@ -86,7 +86,7 @@ def _saved_mlp_arrays(setting: StepSetting, block: BlockSizes) -> int:
 def _other_saved_bytes_per_token(setting: StepSetting, block: BlockSizes) -> int:
     """Count what the norms, LoRA's inputs and the routing to experts save."""
     value_bytes = setting.device.activation_bytes
-    hidden_size = setting.architecture.hidden_size
+    hidden_size = setting.spec.hidden_size
     # transformers' RMS norm works in float32, unless the compiler fuses the casts.
     upcasts_norms = block.has_rms_norms and not setting.runtime.compile
     norm_bytes = FLOAT32_BYTES if upcasts_norms else value_bytes

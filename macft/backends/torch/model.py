@@ -38,7 +38,7 @@ from macft.backends.torch.padded_rows import PaddedRows
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.padding import padded
 from macft.models.blocks import Block
-from macft.models.embeddings import token_tables
+from macft.models.embeddings import embedding_modules
 
 _MAX_TOKENS_IN_A_SMALL_STEP = 16
 
@@ -84,28 +84,28 @@ class TorchModel(FrozenModel[Tensor]):
 
     def __init__(self, load_spec: LoadSpec) -> None:
         super().__init__(load_spec)
-        architecture = self.architecture
+        model_spec = self.spec
         self.device = torch.device(load_spec.device.name)
         self.activation_dtype = getattr(torch, load_spec.device.activation_dtype)
         self.stream = open_stream(load_spec)
         self.context = ForwardContext(load_spec.dropout, self.stream.need_experts)
         self.backbone, self.language_model = build_model(load_spec)
 
-        root_prefix = f"{architecture.root}."
-        self._embedding_paths = [name.removeprefix(root_prefix) for name in token_tables(load_spec.weights)]
-        blocks_path = architecture.block_prefix(0).removeprefix(root_prefix).removesuffix(".0")
-        with library_errors(architecture, "torch", "finding its blocks"):
+        root_prefix = f"{model_spec.root}."
+        self._embedding_paths = [name.removeprefix(root_prefix) for name in embedding_modules(load_spec.weights)]
+        blocks_path = model_spec.block_prefix(0).removeprefix(root_prefix).removesuffix(".0")
+        with library_errors(model_spec, "torch", "finding its blocks"):
             self.blocks: list[nn.Module] = [
-                self.backbone.get_submodule(f"{blocks_path}.{index}") for index in range(architecture.num_layers)
+                self.backbone.get_submodule(f"{blocks_path}.{index}") for index in range(model_spec.num_hidden_layers)
             ]
             self._load_outside_blocks(blocks_path)
         for index, module in enumerate(self.blocks):
             self._prepare_block(index, module)
-        if architecture.long_after:
+        if model_spec.longrope_threshold:
             self._replace_long_rope()
 
-        self._attention_settings = [self._settings_for(spec) for spec in architecture.blocks]
-        self.call_check = CallCheck(architecture)
+        self._attention_settings = [self._settings_for(block_spec) for block_spec in model_spec.blocks]
+        self.call_check = CallCheck(model_spec)
         self.lm_head = TorchLmHead(load_spec, self.stream)
         self.run_block: RunBlock = self._run_block_eagerly
 
@@ -113,12 +113,12 @@ class TorchModel(FrozenModel[Tensor]):
     def is_static(self) -> bool:
         """Whether each pass reads the same tensors, as a compiled block or a CUDA graph must."""
         adapter = self.load_spec.adapter
-        return not adapter.whole and not adapter.tokens
+        return not adapter.fully_tuned and not adapter.tokens
 
     @property
     def can_compile(self) -> bool:
         """Whether `torch.compile` suits these blocks. Experts and padded rows vary too much in shape for it."""
-        if not (self.architecture.is_dense_attention and self.load_spec.placed.is_fully_resident and self.is_static):
+        if not (self.spec.is_dense_attention and self.load_spec.placed.is_fully_resident and self.is_static):
             return False
         # Without the Triton kernel, the compiler would keep each dequantized matrix for the backward pass.
         layers = [layer for block in self.blocks for layer in block.modules() if isinstance(layer, LoraLayer)]
@@ -129,7 +129,7 @@ class TorchModel(FrozenModel[Tensor]):
     def set_adapter(self, adapter: TorchAdapter) -> None:
         self.adapter = adapter
         adapter.attach(self.blocks)
-        self.lm_head.set_trained_rows(adapter.new_tokens, adapter.token_rows(self.architecture.lm_head))
+        self.lm_head.set_trained_rows(adapter.new_tokens, adapter.token_rows(self.spec.lm_head))
 
     def weights_changed(self) -> None:
         self.adapter.invalidate_dora_norms()
@@ -156,7 +156,7 @@ class TorchModel(FrozenModel[Tensor]):
                 self.adapter.update_dora_norms(index, block)
 
         layout = None
-        if batch.layout and self.architecture.family.flat:
+        if batch.layout and self.spec.family.flat:
             layout = attention.upload_layout(batch.layout, self.device)
         padded_rows = None
         if batch.padded_rows:
@@ -175,7 +175,7 @@ class TorchModel(FrozenModel[Tensor]):
             matches = match_rows(batch.embedding_token_ids, self.adapter.new_tokens)
             new_token_rows = (upload(matches.in_table, self.device), upload(matches.in_adapter, self.device))
 
-        positions = self._upload_indices(batch.position_ids.astype(np.int64) + self.architecture.first_position)
+        positions = self._upload_indices(batch.position_ids.astype(np.int64) + self.spec.first_position)
         return DeviceBatch(
             tokens=self._upload_indices(batch.embedding_indices),
             positions=positions,
@@ -183,7 +183,7 @@ class TorchModel(FrozenModel[Tensor]):
             layout=layout,
             padded_rows=padded_rows,
             dropout_keys=self._upload_optional(batch.dropout_keys),
-            is_long=self._upload_indices(batch.is_long) if self.architecture.long_after else None,
+            is_long=self._upload_indices(batch.is_long) if self.spec.longrope_threshold else None,
             decoding_layout=DecodingLayout(decoding, positions) if decoding else None,
             new_token_rows=new_token_rows,
             needed=None if batch.last_layer_positions is None else self._upload_indices(batch.last_layer_positions),
@@ -205,7 +205,7 @@ class TorchModel(FrozenModel[Tensor]):
         self.run_block = run_block or self._run_block_eagerly
         self.context.dropout_keys = batch.dropout_keys
         self.context.needed = batch.needed
-        is_flat_decoding = batch.decoding_layout is not None and self.architecture.family.flat
+        is_flat_decoding = batch.decoding_layout is not None and self.spec.family.flat
         self.context.is_small_decoding_step = is_flat_decoding and len(batch.tokens) <= _MAX_TOKENS_IN_A_SMALL_STEP
 
     def forward(
@@ -216,11 +216,11 @@ class TorchModel(FrozenModel[Tensor]):
         self._set_embeddings(batch)
         model = through or self.backbone
         options: dict[str, object] = {}
-        if not self.architecture.family.is_encoder:
+        if not self.spec.family.is_encoder:
             options["use_cache"] = False
 
         with attention.without_cudnn():
-            if self.architecture.family.flat:
+            if self.spec.family.flat:
                 output = model(input_ids=batch.tokens[None], position_ids=batch.positions[None], **options)
                 return output[0][0]
             padded_rows = batch.padded_rows
@@ -235,7 +235,7 @@ class TorchModel(FrozenModel[Tensor]):
     def _set_embeddings(self, batch: DeviceBatch) -> None:
         """Gives each embedding this micro-batch's rows as its weight, with those of new tokens from the adapter."""
         weights = list(batch.embedding_rows)
-        trained_rows = self.adapter.token_rows(self.architecture.embedding)
+        trained_rows = self.adapter.token_rows(self.spec.embed_tokens)
         if trained_rows is not None:
             assert batch.new_token_rows
             in_table, in_adapter = batch.new_token_rows
@@ -251,7 +251,7 @@ class TorchModel(FrozenModel[Tensor]):
         if self.adapter.layout.fully_trained[index]:
             forward = partial(self.adapter.run_fully_trained, index, forward)
 
-        if self.architecture.family.flat:
+        if self.spec.family.flat:
             kwargs["attention_layout"] = batch.layout
             if batch.decoding_layout:
                 kwargs["attention_layout"] = replace(batch.decoding_layout, layer_index=index)
@@ -305,7 +305,7 @@ class TorchModel(FrozenModel[Tensor]):
 
         passes = [partial(continue_sequence, cache, span) for cache, span in decoding.parts()]
         # Streamed or fully trained weights are in place for only one pass at a time.
-        if self.load_spec.placed.streamed or self.adapter.on_host.whole:
+        if self.load_spec.placed.streamed or self.adapter.on_host.fully_tuned:
             return torch.cat([run_pass() for run_pass in passes])
         return torch.cat(self.context.batched_decoding.run(passes))
 
@@ -314,7 +314,7 @@ class TorchModel(FrozenModel[Tensor]):
     def _load_outside_blocks(self, blocks_path: str) -> None:
         """Loads the backbone's other tensors, such as its final norm. The embeddings stay on disk."""
         weights = self.load_spec.weights
-        root = self.architecture.root
+        root = self.spec.root
         for path in self._embedding_paths:
             embedding = self.backbone.get_submodule(path)
             weights.require_shape(f"{root}.{path}.weight", embedding.weight.shape)
@@ -328,25 +328,25 @@ class TorchModel(FrozenModel[Tensor]):
         blocks.load_weights(self.backbone, root, named_weights, required, self.load_spec)
 
     def _prepare_block(self, index: int, module: nn.Module) -> None:
-        blocks.replace_layers(module, self.architecture.blocks[index], self.load_spec, self.context)
+        blocks.replace_layers(module, self.spec.blocks[index], self.load_spec, self.context)
         blocks.load_block(module, index, self.load_spec)
         mixer = find_mixer(module)
-        if mixer and self.architecture.family.flat:
+        if mixer and self.spec.family.flat:
             mixer.forward = partial(self._intercept_mixer, index, mixer.forward)
         # The class's function, and not a bound method, so that one compiled function serves every block.
         module.forward = partial(self._intercept_block, index, type(module).forward)
 
     def _replace_long_rope(self) -> None:
         if not hasattr(self.backbone, "rotary_emb"):
-            raise not_replaced(self.architecture, "torch", "transformers", ROPE)
-        rope = self.architecture.rope(0)
+            raise not_replaced(self.spec, "torch", "transformers", ROPE)
+        rope = self.spec.rope(0)
         assert rope
         self.backbone.rotary_emb = LongRope(rope, self.device, lambda: self.current_batch.is_long)
 
-    def _settings_for(self, spec: Block) -> AttentionSettings:
+    def _settings_for(self, block_spec: Block) -> AttentionSettings:
         return AttentionSettings(
-            window=spec.attention.window if spec.attention else None,
-            cap=self.architecture.attention_cap,
-            causal=not self.architecture.family.is_encoder,
+            window=block_spec.attention.window if block_spec.attention else None,
+            cap=self.spec.attention_cap,
+            causal=not self.spec.family.is_encoder,
             fused=self.load_spec.device.uses(FastPath.FUSED_ATTENTION),
         )

@@ -213,7 +213,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         else:
             pooled = upload(mean_weights(batch.sequence_ids, len(batch.loss_positions)), self._device) @ hidden.float()
         head = self._model.adapter.tensors(OUTSIDE_BLOCKS)
-        return losses.classifier_logits(self._model.architecture, head, pooled)
+        return losses.classifier_logits(self._model.spec, head, pooled)
 
     def _clear_totals(self) -> None:
         self._totals = {}

@@ -160,7 +160,7 @@ class TorchTapePasses(TapePasses[TorchTape, Tensor]):
         self._sample_memory()
         if outputs:
             # Unverified code may compute one thing between its blocks for several of them.
-            retain_graph = not self._model.architecture.family.verified
+            retain_graph = not self._model.spec.family.verified
             torch.autograd.backward(outputs, grads, retain_graph=retain_graph)
 
     def _finish_backward(self, tapes: list[TorchTape]) -> list[np.ndarray]:

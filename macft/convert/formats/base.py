@@ -143,13 +143,13 @@ class AdapterFormat(ExportFormat):
     is_adapter = True
 
     def make_request(self, source: Source, options: ExportOptions) -> ExportRequest:
-        has_adapter = source.adapter.scales or source.model.tables
-        if source.adapter.whole or not has_adapter:
+        has_adapter = source.adapter.scales or source.model.embedding_changes
+        if source.adapter.fully_tuned or not has_adapter:
             kind = "fully tuned" if source.is_tuned else "plain"
             raise MacftError(
                 f"This is a {kind} model, so it has no adapter to write as {self.name}. Export it to hf, mlx or gguf."
             )
-        if source.bits and not source.model.architecture.stored_bits:
+        if source.bits and not source.model.spec.stored_bits:
             notice(
                 f"This adapter was trained on {source.bits}-bit weights. Its outputs differ a little on the originals."
             )
@@ -184,7 +184,7 @@ class ModelFormat(ExportFormat):
         """Resolves `--merge-into` to `original` or `dequantized`."""
         if not source.bits:
             return "original"
-        has_original = not source.model.architecture.stored_bits
+        has_original = not source.model.spec.stored_bits
         if merge_into == "original" and not has_original:
             raise MacftError("This adapter's base is stored quantized. Name the original weights with --base MODEL.")
         if merge_into == "auto":
@@ -197,7 +197,7 @@ class ModelFormat(ExportFormat):
         return merge_into
 
     def disk_bytes(self, request: ExportRequest) -> int:
-        parameters = request.source.model.architecture.parameters
+        parameters = request.source.model.spec.parameters
         if request.bits:
             return int(parameters * (request.bits + _SCALE_BITS_PER_WEIGHT) / 8)
         return parameters * FLOATS[request.dtype].itemsize
@@ -227,12 +227,12 @@ class ModelFormat(ExportFormat):
 
 def _default_dtype(source: Source, bits: int | None) -> str:
     """Returns float32 for a small tuned model that is not to be quantized, and otherwise the base's float type."""
-    architecture = source.model.architecture
-    is_small = architecture.parameters < _FLOAT32_BELOW_PARAMETERS
+    spec = source.model.spec
+    is_small = spec.parameters < _FLOAT32_BELOW_PARAMETERS
     if is_small and source.is_tuned and not bits:
         return "float32"
-    if architecture.stored_dtype in FLOATS:
-        return architecture.stored_dtype
+    if spec.stored_dtype in FLOATS:
+        return spec.stored_dtype
     return "float32"
 
 

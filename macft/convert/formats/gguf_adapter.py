@@ -8,7 +8,8 @@ from dataclasses import replace
 from pathlib import Path
 
 from macft.adapters.adapter import Adapter
-from macft.adapters.source import Source, metadata_record
+from macft.adapters.metadata import metadata_record
+from macft.adapters.source import Source
 from macft.convert.formats.base import AdapterFormat, Destination
 from macft.convert.formats.gguf_model import LLAMA_CPP, check_llama_cpp_can_run, snippet_with_adapter
 from macft.convert.formats.usage import UsageContext
@@ -31,7 +32,7 @@ class GgufAdapterFormat(AdapterFormat):
 
     def make_request(self, source: Source, options: ExportOptions) -> ExportRequest:
         check_llama_cpp_can_run(source, is_merged=False)
-        if source.model.tables:
+        if source.model.embedding_changes:
             raise MacftError("This adapter changes the embedding or the head, which a GGUF base holds. Use --to gguf.")
         request = super().make_request(source, options)
         return replace(request, file_name=file_names.single_file_name(options.out))
@@ -45,7 +46,7 @@ class GgufAdapterFormat(AdapterFormat):
         from macft.convert.gguf import writer
         from macft.convert.gguf.layout import GgufLayout
 
-        layout = GgufLayout(request.base.architecture)
+        layout = GgufLayout(request.base.spec)
         ollama.warn_of_limits(layout, has_adapter=True)
         write_json(folder / METADATA, metadata_record(request.source.metadata))
         writer.write_adapter(request.source.adapter, layout, _adapter_path(request, folder))

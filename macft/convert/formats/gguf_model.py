@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import ClassVar
 
 from macft.adapters.adapter import Adapter
-from macft.adapters.source import Source, metadata_record
+from macft.adapters.metadata import metadata_record
+from macft.adapters.source import Source
 from macft.convert.formats.base import Destination, Library, ModelFormat
 from macft.convert.formats.usage import UsageContext, code_block, escaped_json
 from macft.convert.gguf import file_names, ollama
@@ -64,14 +65,14 @@ class GgufFormat(ModelFormat):
     def disk_bytes(self, request: ExportRequest) -> int:
         # A block's scale and bias add up to one bit for each weight.
         bits_per_weight = request.bits + 1 if request.bits else 16
-        file_bytes = request.source.model.architecture.parameters * bits_per_weight / 8
+        file_bytes = request.source.model.spec.parameters * bits_per_weight / 8
         return int(2 * file_bytes)  # The tensors go to a temporary file first.
 
     def write(self, request: ExportRequest, folder: Path) -> None:
         from macft.convert.gguf import writer
         from macft.convert.gguf.layout import GgufLayout
 
-        layout = GgufLayout(request.base.architecture)
+        layout = GgufLayout(request.base.spec)
         model_path = _model_path(request, folder)
         adapter_path = None
         if _has_separate_adapter(request):
@@ -89,8 +90,8 @@ class GgufFormat(ModelFormat):
         from macft.convert.gguf.reader import GgufReader
 
         model_path = _model_path(request, folder)
-        reader = GgufReader(model_path, request.base.architecture)
-        check.check_header(reader, request.base.architecture)
+        reader = GgufReader(model_path, request.base.spec)
+        check.check_header(reader, request.base.spec)
         adapter = Adapter()
         if _has_separate_adapter(request):
             _check_adapter_is_named(model_path)

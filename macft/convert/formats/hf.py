@@ -22,7 +22,7 @@ from macft.convert.stop_tokens import write_generation_config
 from macft.convert.verification.contents import WrongTensor
 from macft.errors import MacftError, is_importable
 from macft.files import write_json
-from macft.models.architecture import config_in_both_spellings
+from macft.models.portable_configs import config_in_both_spellings
 from macft.models.weights.quantization import Quantized
 from macft.models.weights.store import Weights
 from macft.models.weights.tensor_files import write_shards
@@ -43,13 +43,13 @@ class HfFormat(ModelFormat):
 
     def can_hold(self, source: Source) -> bool:
         """Tells whether transformers could load this source as a merged model."""
-        if source.metadata.labels and not has_classifier_class(source.model.architecture):
+        if source.metadata.labels and not has_classifier_class(source.model.spec):
             return False
-        return source.model.architecture.family.verified or not source.model.weights().is_mlx
+        return source.model.spec.family.verified or not source.model.weights().is_mlx
 
     def write(self, request: ExportRequest, folder: Path) -> None:
         base = request.base
-        config = merged_config(request, config_in_both_spellings(base.architecture))
+        config = merged_config(request, config_in_both_spellings(base.spec))
         if base.is_mlx:
             _check_base_from_mlx_lm(base)
         write_shards(folder, base.layout.publish(_tensors(request)), "pt")
@@ -66,7 +66,7 @@ class HfFormat(ModelFormat):
         return weights, adapter
 
     def why_library_check_is_skipped(self, request: ExportRequest) -> str | None:
-        if request.base.is_mlx and request.source.model.architecture.mlx_layout.is_wrapped:
+        if request.base.is_mlx and request.source.model.spec.is_multimodal:
             return "it has only its text part"
         return why_transformers_cannot_load(request.source)
 
@@ -80,13 +80,13 @@ class HfFormat(ModelFormat):
 
 def _check_base_from_mlx_lm(base: Weights) -> None:
     """Refuses a base that mlx-lm converted, unless macft knows how to undo the conversion."""
-    architecture = base.architecture
-    if not architecture.family.verified:
+    spec = base.spec
+    if not spec.family.verified:
         raise MacftError(
-            f"mlx-lm may have changed the values of this {architecture.model_type} base, so it cannot go to hf. "
+            f"mlx-lm may have changed the values of this {spec.model_type} base, so it cannot go to hf. "
             "Name the original weights with --base MODEL."
         )
-    if architecture.mlx_layout.is_wrapped:
+    if spec.is_multimodal:
         notice(
             "This base was converted for mlx-lm, so the export has only its text model. "
             "For the other parts too, name the original weights with --base MODEL."
@@ -106,10 +106,10 @@ def _tensors(request: ExportRequest) -> Iterator[tuple[str, np.ndarray]]:
 
 def why_transformers_cannot_load(source: Source) -> str | None:
     """Returns the reason, if the check cannot get logits for this source out of transformers."""
-    architecture = source.model.architecture
-    if source.metadata.labels and not has_classifier_class(architecture):
+    spec = source.model.spec
+    if source.metadata.labels and not has_classifier_class(spec):
         return "transformers has no classifier class for it"
-    if architecture.model_type == "gemma3n" and not is_importable("timm"):
+    if spec.model_type == "gemma3n" and not is_importable("timm"):
         return "its vision part needs timm"
     if not source.has_lm_head and not source.metadata.labels:
         return "this encoder has no head"

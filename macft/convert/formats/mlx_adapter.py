@@ -46,7 +46,7 @@ class MlxAdapterFormat(AdapterFormat):
         check_mlx_lm_can_run(source)
         _check_is_plain_lora(request)
         settings = _shared_settings(request)
-        layout = source.model.architecture.mlx_layout
+        layout = source.model.spec.mlx_layout
 
         tensors: Tensors = {}
         keys: list[str] = []  # The adapted layers, by mlx-lm's names within a block.
@@ -71,7 +71,7 @@ class MlxAdapterFormat(AdapterFormat):
     def why_library_check_is_skipped(self, request: ExportRequest) -> str | None:
         if _has_ignored_head(request):
             return _IGNORED_HEAD
-        return difference_that_the_check_would_see(request.source.model.architecture)
+        return difference_that_the_check_would_see(request.source.model.spec)
 
     def recognizes(self, files: Sequence[Path]) -> bool:
         return has_config_and_weights(files, CONFIG)
@@ -93,7 +93,7 @@ class MlxAdapterFormat(AdapterFormat):
 def _check_is_plain_lora(request: ExportRequest) -> None:
     """Refuses an adapter that is more than LoRA on blocks. mlx-lm reads no other tensor from it, and no tokenizer."""
     source = request.source
-    if source.model.tables:
+    if source.model.embedding_changes:
         raise MacftError(
             "mlx-lm cannot load an adapter that changes the embedding or the head. Export to mlx, which merges it."
         )
@@ -105,7 +105,8 @@ def _check_is_plain_lora(request: ExportRequest) -> None:
 
 def _has_ignored_head(request: ExportRequest) -> bool:
     """Tells whether the base stores a head that differs from its embedding, although its config ties the two."""
-    return request.base.architecture.tied != request.source.model.architecture.tied
+    spec = request.base.spec
+    return spec.config_ties_embeddings and not spec.tie_word_embeddings
 
 
 @dataclass(frozen=True)
@@ -124,14 +125,14 @@ class _SharedSettings:
 def _shared_settings(request: ExportRequest) -> _SharedSettings:
     """Chooses the settings, and refuses an adapter on a layer that mlx-lm stores in another shape."""
     adapter = request.source.adapter
-    architecture = request.source.model.architecture
-    blocks = architecture.blocks[adapter.first_layer(architecture) :]
+    spec = request.source.model.spec
+    blocks = spec.blocks[adapter.first_layer(spec) :]
     paths = set()
     for block in blocks:
         prefix = f"{block.prefix}."
         paths |= {module.removeprefix(prefix) for module in adapter.scales if module.startswith(prefix)}
 
-    layout = architecture.mlx_layout
+    layout = spec.mlx_layout
     if layout.is_latent and layout.halves and layout.halves[0] in paths:
         raise MacftError("mlx-lm cannot load an adapter on kv_b_proj. Export to mlx, which merges it.")
 
@@ -170,8 +171,8 @@ class _LayerLora:
 
 def _block_loras(request: ExportRequest, block: Block, settings: _SharedSettings) -> Iterator[tuple[str, _LayerLora]]:
     """Yields the LoRA of each adapted layer of a block, by its name there. A layer that mlx-lm splits gives two."""
-    architecture = request.source.model.architecture
-    split_layers = mlx_halves(block, architecture)
+    spec = request.source.model.spec
+    split_layers = mlx_halves(block, spec)
     for path, weight_shape in (block.linears | block.fused_experts).items():
         if path not in settings.paths:
             continue
@@ -181,7 +182,7 @@ def _block_loras(request: ExportRequest, block: Block, settings: _SharedSettings
             continue
         half_paths = split_layers[path][0]
         for index, half_path in enumerate(half_paths):
-            rows = half_of(weight_shape[-2], index, interleaved=architecture.family.interleaved_experts)
+            rows = half_of(weight_shape[-2], index, interleaved=spec.family.interleaved_experts)
             yield half_path, lora.for_outputs(rows)
 
 

@@ -19,7 +19,8 @@ from macft.convert.verification.outputs import CHECKED_TOKENS
 from macft.errors import MacftError
 from macft.files import write_json
 from macft.json_types import JsonObject
-from macft.models.architecture import Architecture, config_for_mlx
+from macft.models.portable_configs import config_for_mlx
+from macft.models.spec import ModelSpec
 from macft.models.tokenization.loading import has_tokenizer
 from macft.models.weights.quantization import BITS, GROUP_SIZE, Quantized, as_float32, dequantize, quantize
 from macft.models.weights.store import Weights
@@ -57,13 +58,17 @@ class MlxFormat(ModelFormat):
 
     def exported_weights(self, request: ExportRequest, reopened: Source) -> Weights:
         # mlx-lm holds some text models only as part of a multimodal one, where their tensors have other names.
-        exported = reopened.model.architecture
-        architecture = replace(request.base.architecture, stored=exported.stored, tied=exported.tied)
-        return Weights(reopened.model.files, architecture)
+        exported = reopened.model.spec
+        spec = replace(
+            request.base.spec.with_tensors(reopened.model.files.headers()),
+            config_json=exported.config_json,
+            config_ties_embeddings=exported.config_ties_embeddings,
+        )
+        return Weights.from_files(reopened.model.files, spec)
 
     def rounded(self, request: ExportRequest, name: str, values: np.ndarray) -> np.ndarray:
         # mlx-lm stores some norms with one added, so it is that sum which gets rounded.
-        shift = np.float32(request.base.architecture.mlx_layout.is_shifted(name))
+        shift = np.float32(request.base.spec.mlx_layout.is_shifted(name))
         if shift:
             values = values + shift
         stored = values.astype(FLOATS[request.dtype], copy=False)
@@ -73,7 +78,7 @@ class MlxFormat(ModelFormat):
         return as_float32(stored) - shift
 
     def why_library_check_is_skipped(self, request: ExportRequest) -> str | None:
-        return difference_that_the_check_would_see(request.source.model.architecture)
+        return difference_that_the_check_would_see(request.source.model.spec)
 
     def recognizes(self, files: Sequence[Path]) -> bool:
         if not has_config_and_weights(files, "config.json"):
@@ -95,7 +100,7 @@ def _bits_of_tensor(request: ExportRequest, name: str, shape: tuple[int, ...]) -
         return None
     if request.is_embedding_or_head(name):
         return _EMBEDDING_BITS
-    is_latent_attention = request.base.architecture.mlx_layout.is_latent
+    is_latent_attention = request.base.spec.mlx_layout.is_latent
     if is_latent_attention and name.removesuffix(".weight").endswith("kv_b_proj"):
         return None  # mlx-lm stores half of it transposed.
     if request.is_block_matrix(name):
@@ -105,7 +110,7 @@ def _bits_of_tensor(request: ExportRequest, name: str, shape: tuple[int, ...]) -
 
 def _tensors(request: ExportRequest, module_bits: dict[str, int]) -> Iterator[tuple[str, np.ndarray]]:
     """Yields the export's tensors under mlx-lm's names, and records in `module_bits` how each module is quantized."""
-    layout = request.base.architecture.mlx_layout
+    layout = request.base.spec.mlx_layout
     for name, weight in merged_tensors(request):
         bits = _bits_of_tensor(request, name, weight.shape)
         if isinstance(weight, Quantized):
@@ -118,24 +123,24 @@ def _tensors(request: ExportRequest, module_bits: dict[str, int]) -> Iterator[tu
                 yield from quantize(values, bits).tensors(module).items()
             else:
                 yield mlx_name, values
-    if request.base.architecture.family.mlx_wants_unused:
+    if request.base.spec.family.mlx.needs_unused_tensors:
         yield from _placeholder_tensors(request)
 
 
 def _placeholder_tensors(request: ExportRequest) -> Iterator[tuple[str, np.ndarray]]:
     """Yields zeros for the tensors that a block never uses, and that mlx-lm insists on loading."""
-    architecture = request.base.architecture
-    for index, block in enumerate(architecture.blocks):
-        for name, weight in architecture.blocks[0].weights.items():
-            if architecture.is_unused(name, index):
-                mlx_name = architecture.mlx_layout.mlx_name(f"{block.prefix}.{name}")
+    spec = request.base.spec
+    for index, block in enumerate(spec.blocks):
+        for name, weight in spec.blocks[0].weights.items():
+            if spec.is_unused(name, index):
+                mlx_name = spec.mlx_layout.mlx_name(f"{block.prefix}.{name}")
                 yield mlx_name, np.zeros(weight.shape, FLOATS[request.dtype])
 
 
 def _config(request: ExportRequest, module_bits: Mapping[str, int]) -> JsonObject:
     """Returns the export's config.json, which names each module whose bits are not those of the rest."""
     source = request.source
-    config = merged_config(request, config_for_mlx(request.base.architecture))
+    config = merged_config(request, config_for_mlx(request.base.spec))
     if request.bits:
         quantization = _quantization_settings(request.bits)
         for module, bits in module_bits.items():
@@ -168,26 +173,26 @@ def check_mlx_lm_can_run(source: Source) -> None:
         raise MacftError(
             "mlx-lm has no classifier head and no encoders. Export to peft or hf; macft predict runs on MLX."
         )
-    architecture = source.model.architecture
-    ignored_setting = _setting_that_mlx_lm_ignores(architecture)
+    spec = source.model.spec
+    ignored_setting = _setting_that_mlx_lm_ignores(spec)
     if ignored_setting:
         raise MacftError(f"mlx-lm would ignore this model's {ignored_setting}, and answer wrongly.")
-    difference = _difference_from_transformers(architecture)
+    difference = _difference_from_transformers(spec)
     if difference:
         notice(f"{difference.description}, so its outputs differ from macft's and transformers'.")
 
 
-def _setting_that_mlx_lm_ignores(architecture: Architecture) -> str | None:
-    family = architecture.family
-    if family.mlx_activation:
+def _setting_that_mlx_lm_ignores(spec: ModelSpec) -> str | None:
+    family = spec.family
+    if family.mlx.activation:
         # The two forms of GELU differ by less than half precision does, so they count as the same.
-        assumed_activation = family.mlx_activation.removesuffix("_tanh")
-        if assumed_activation != str(architecture.activation).removesuffix("_tanh"):
-            return f"activation, {architecture.activation}"
-    for key, assumed_value in family.mlx_needs:
-        if getattr(architecture.config, key) != assumed_value:
+        assumed_activation = family.mlx.activation.removesuffix("_tanh")
+        if assumed_activation != str(spec.activation).removesuffix("_tanh"):
+            return f"activation, {spec.activation}"
+    for key, assumed_value in family.mlx.required_values:
+        if getattr(spec.config, key) != assumed_value:
             return key
-    if architecture.logit_cap and architecture.config.model_type == "gemma3_text":
+    if spec.logit_cap and spec.config.model_type == "gemma3_text":
         return "final_logit_softcapping"
     return None
 
@@ -201,20 +206,20 @@ class _Difference:
     """It shows only in sequences longer than this."""
 
 
-def _difference_from_transformers(architecture: Architecture) -> _Difference | None:
-    if architecture.long_after:
-        return _Difference(f"mlx-lm uses longrope's long factors below {architecture.long_after:,} tokens too")
-    if architecture.rope_parameters(0).get("truncate") is False:
+def _difference_from_transformers(spec: ModelSpec) -> _Difference | None:
+    if spec.longrope_threshold:
+        return _Difference(f"mlx-lm uses longrope's long factors below {spec.longrope_threshold:,} tokens too")
+    if spec.rope_parameters(0).get("truncate") is False:
         return _Difference("mlx-lm rounds the range over which yarn blends this model's frequencies")
-    window = architecture.least_window
-    if window < architecture.context and not architecture.family.mlx_has_window:
+    window = spec.smallest_window
+    if window < spec.max_position_embeddings and not spec.family.mlx.has_sliding_window:
         return _Difference(f"mlx-lm ignores this model's sliding window, which matters past {window:,} tokens", window)
     return None
 
 
-def difference_that_the_check_would_see(architecture: Architecture) -> str | None:
+def difference_that_the_check_would_see(spec: ModelSpec) -> str | None:
     """Describes how mlx-lm differs from transformers on this model, if that shows on inputs as short as the check's."""
-    difference = _difference_from_transformers(architecture)
+    difference = _difference_from_transformers(spec)
     if difference and difference.after_tokens < CHECKED_TOKENS:
         return difference.description
     return None

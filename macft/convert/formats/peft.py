@@ -29,7 +29,7 @@ class PeftFormat(AdapterFormat):
         write_adapter(folder, request.source, dropout)
 
     def why_library_check_is_skipped(self, request: ExportRequest) -> str | None:
-        if request.source.model.architecture.stored_bits:
+        if request.source.model.spec.stored_bits:
             return "its base is stored quantized; export the base to hf first"
         if request.base.is_mlx:
             return "its base is mlx-lm's; export the base to hf first"

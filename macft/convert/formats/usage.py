@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from macft.adapters.metadata import AdapterMetadata
 from macft.adapters.reading import CONFIG
-from macft.adapters.source import AdapterMetadata
 from macft.files import read_json
 from macft.json_types import JsonObject
 

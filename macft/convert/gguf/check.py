@@ -22,8 +22,8 @@ from macft.convert.verification.contents import (
     exact_tensors,
 )
 from macft.errors import listing
-from macft.models.architecture import Architecture
 from macft.models.rope import make_rope
+from macft.models.spec import ModelSpec
 from macft.models.weights.quantization import Weight, as_float32, dequantize
 
 _VALUES_PER_CHUNK = 1 << 24
@@ -36,22 +36,22 @@ _ROPE_TOLERANCE = 1e-4
 _ZERO_TOLERANCE = 1e-20
 
 
-def check_header(reader: GgufReader, architecture: Architecture) -> None:
+def check_header(reader: GgufReader, spec: ModelSpec) -> None:
     """Checks that the header has the intended settings, and that llama.cpp would get the source's attention from it."""
-    layout = GgufLayout(architecture)
+    layout = GgufLayout(spec)
     intended = header_settings(layout) | {"general.architecture": layout.family.name}
     wrong_keys = [key for key, value in intended.items() if not _is_same(reader.settings.get(key), value)]
-    for index in range(architecture.num_layers):
-        for key in _wrong_attention_keys(reader, architecture, index):
+    for index in range(spec.num_hidden_layers):
+        for key in _wrong_attention_keys(reader, spec, index):
             if key not in wrong_keys:
                 wrong_keys.append(key)
     if wrong_keys:
         raise CheckFailed(f"its header has the wrong {listing(wrong_keys)}")
 
 
-def _wrong_attention_keys(reader: GgufReader, architecture: Architecture, index: int) -> list[str]:
+def _wrong_attention_keys(reader: GgufReader, spec: ModelSpec, index: int) -> list[str]:
     """Works one layer's attention out from the header as llama.cpp does, without the writer's code, and compares it."""
-    attention = architecture.blocks[index].attention
+    attention = spec.blocks[index].attention
     if not attention:
         return []
     settings = reader.settings
@@ -67,25 +67,27 @@ def _wrong_attention_keys(reader: GgufReader, architecture: Architecture, index:
         window_matches = settings["attention.sliding_window"] == attention.window
     else:
         # If llama.cpp knows of no window, the context must end before the source's window would matter.
-        window_matches = settings.get("context_length", math.inf) <= (attention.window or architecture.context)
+        window_matches = settings.get("context_length", math.inf) <= (attention.window or spec.max_position_embeddings)
 
     matches = {
         "attention.head_count": settings.get("attention.head_count") == attention.heads,
         "attention.head_count_kv": key_value_heads == attention.num_key_value_heads,
         "attention.key_length": head_dim == attention.head_dim,
         "attention.sliding_window": window_matches,
-        "rope": _rope_matches(reader, architecture, index, has_window),
+        "rope": _rope_matches(reader, spec, index, has_window),
     }
     return [key for key, is_match in matches.items() if not is_match]
 
 
-def _rope_matches(reader: GgufReader, architecture: Architecture, index: int, has_window: bool) -> bool:
-    expected = architecture.rope(index)
+def _rope_matches(reader: GgufReader, spec: ModelSpec, index: int, has_window: bool) -> bool:
+    expected = spec.rope(index)
     if expected is None:
         return True
-    parameters = architecture.rope_parameters(index)
+    parameters = spec.rope_parameters(index)
     if parameters.get("truncate") is False:  # llama.cpp always truncates, and the writer has warned of that.
-        expected = make_rope(parameters | {"truncate": True}, 2 * len(expected.frequencies), architecture.context)
+        expected = make_rope(
+            parameters | {"truncate": True}, 2 * len(expected.frequencies), spec.max_position_embeddings
+        )
     actual = reader.rope(has_window=has_window)
     return (
         _is_same(actual.frequencies, expected.frequencies, _ROPE_TOLERANCE)
@@ -162,27 +164,27 @@ def _rounded(weight: Weight, tensor_type: TensorType) -> np.ndarray:
 
 def read_checked_adapter(request: ExportRequest, path: Path) -> Adapter:
     """Returns the adapter in a file, after checking that it makes the same updates as the source's and no others."""
-    architecture = request.base.architecture
-    reader = GgufReader(path, architecture)
+    spec = request.base.spec
+    reader = GgufReader(path, spec)
     intended = {
-        "general.architecture": GgufLayout(architecture).family.name,
+        "general.architecture": GgufLayout(spec).family.name,
         "general.type": "adapter",
         "adapter.type": "lora",
     }
     wrong_keys = [key for key, value in intended.items() if reader.settings.get(key) != value]
     if wrong_keys:
         raise CheckFailed(f"its adapter's header has the wrong {listing(wrong_keys)}")
-    adapter = _read_adapter(reader, architecture, request.source.adapter)
+    adapter = _read_adapter(reader, spec, request.source.adapter)
     check_adapter(request.source.adapter, adapter)
     _check_all_were_read(reader)
     return adapter
 
 
-def _read_adapter(reader: GgufReader, architecture: Architecture, source: Adapter) -> Adapter:
+def _read_adapter(reader: GgufReader, spec: ModelSpec, source: Adapter) -> Adapter:
     """Returns the file's LoRA for the source's modules. A module that is missing or has other shapes is left out."""
     tensors: Tensors = {}
     broken_modules = set()
-    for matrix in adapted_matrices(architecture, source):
+    for matrix in adapted_matrices(spec, source):
         a_name = f"{matrix.module}.{A}"
         b_name = f"{matrix.module}.{B}"
         lora = reader.lora(matrix.name)

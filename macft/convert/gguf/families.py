@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING
 import gguf
 
 from macft.errors import MacftError, listing
-from macft.models.architecture import Architecture
 from macft.models.configs import setting
 from macft.models.families.family import Pairs
-from macft.models.families.verified import interval
+from macft.models.families.verified import full_attention_interval
+from macft.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -63,39 +63,39 @@ class GgufFamily:
         return None
 
 
-def gguf_family(architecture: Architecture) -> GgufFamily:
+def gguf_family(spec: ModelSpec) -> GgufFamily:
     """Returns how llama.cpp runs a model, and refuses one that it would compute otherwise than transformers does."""
-    refusal = f"GGUF is not written for this {architecture.model_type} model"
-    family = GGUF_FAMILIES.get(architecture.config.model_type)
-    if not family or not architecture.family.verified:
+    refusal = f"GGUF is not written for this {spec.model_type} model"
+    family = GGUF_FAMILIES.get(spec.config.model_type)
+    if not family or not spec.family.verified:
         names = [name.removesuffix("_text") for name in GGUF_FAMILIES]
         raise MacftError(f"{refusal}. It is for the families {listing(names, len(names))}.")
-    family = replace(family, name=_architecture_name(family, architecture))
+    family = replace(family, name=_architecture_name(family, spec))
     if family.model_arch is None:
-        raise MacftError(f"The gguf package is too old for {architecture.model_type}. Upgrade it.")
+        raise MacftError(f"The gguf package is too old for {spec.model_type}. Upgrade it.")
 
-    ignored_keys = _ignored_config_keys(family, architecture)
+    ignored_keys = _ignored_config_keys(family, spec)
     if ignored_keys:
         raise MacftError(f"{refusal}: llama.cpp would ignore its {listing(ignored_keys)}.")
-    if architecture.activation != family.activation:
-        raise MacftError(f"{refusal}: llama.cpp would ignore its activation, {architecture.activation}.")
-    if family.name == "gemma2" and not (architecture.tied and architecture.attention_cap and architecture.logit_cap):
+    if spec.activation != family.activation:
+        raise MacftError(f"{refusal}: llama.cpp would ignore its activation, {spec.activation}.")
+    if family.name == "gemma2" and not (spec.tie_word_embeddings and spec.attention_cap and spec.logit_cap):
         raise MacftError(f"{refusal}: llama.cpp needs both of its soft caps, and a tied head.")
     return family
 
 
-def _architecture_name(family: GgufFamily, architecture: Architecture) -> str:
+def _architecture_name(family: GgufFamily, spec: ModelSpec) -> str:
     """Returns llama.cpp's name for a model. In two families, that depends on the kinds of block that it has."""
-    if family.name == "nemotron_h" and any(block.experts for block in architecture.blocks):
+    if family.name == "nemotron_h" and any(block.experts for block in spec.blocks):
         return "nemotron_h_moe"
-    if family.name == "granitehybrid" and all(block.attention for block in architecture.blocks):
-        return "granitemoe" if architecture.config.num_local_experts else "granite"
+    if family.name == "granitehybrid" and all(block.attention for block in spec.blocks):
+        return "granitemoe" if spec.config.num_local_experts else "granite"
     return family.name
 
 
-def _ignored_config_keys(family: GgufFamily, architecture: Architecture) -> list[str]:
+def _ignored_config_keys(family: GgufFamily, spec: ModelSpec) -> list[str]:
     """Returns the keys whose values in the model's config are not those that llama.cpp assumes."""
-    config = architecture.config
+    config = spec.config
     assumed: dict[str, object] = {}
     for key in _BIAS_SWITCHES:
         if key not in family.bias_switches and setting(config, key):
@@ -103,7 +103,7 @@ def _ignored_config_keys(family: GgufFamily, architecture: Architecture) -> list
     assumed.update(family.assumed_config(config))
     if family.full_attention_interval:
         assumed["layer_types"] = _layer_types(
-            architecture.num_layers, family.full_attention_interval, "sliding_attention"
+            spec.num_hidden_layers, family.full_attention_interval, "sliding_attention"
         )
     return [key for key, value in assumed.items() if getattr(config, key, value) != value]
 
@@ -323,18 +323,18 @@ def _qwen3_5_header(config: PreTrainedConfig) -> HeaderSettings:
         conv_kernel=config.linear_conv_kernel_dim,
     )
     settings |= _mrope_header(config)
-    settings |= interval(config.to_dict())
+    settings |= full_attention_interval(config.to_dict())
     settings["attention.head_count_kv"] = config.num_key_value_heads
     return settings
 
 
 def _qwen3_5_assumed_config(config: PreTrainedConfig) -> AssumedConfig:
-    full_attention_interval = interval(config.to_dict())["full_attention_interval"]
+    period = full_attention_interval(config.to_dict())["full_attention_interval"]
     # The value heads are reordered after quantization, so each must fill whole blocks.
     block_size, _ = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType.Q4_1]
     head_dim = math.ceil(config.linear_value_head_dim / block_size) * block_size
     return {
-        "layer_types": _layer_types(config.num_hidden_layers, full_attention_interval, "linear_attention"),
+        "layer_types": _layer_types(config.num_hidden_layers, period, "linear_attention"),
         "linear_value_head_dim": head_dim,
         "linear_key_head_dim": head_dim,
     }

@@ -8,9 +8,9 @@ from macft.convert.gguf.families import HeaderSettings
 from macft.convert.gguf.layout import GgufLayout
 from macft.errors import MacftError
 from macft.json_types import JsonObject
-from macft.models.architecture import Architecture
 from macft.models.configs import setting
 from macft.models.rope import Rope
+from macft.models.spec import ModelSpec
 
 # Dividing a frequency by this stops its rotation.
 _NO_ROTATION_DIVISOR = 1e30
@@ -21,39 +21,39 @@ _YARN_BETA_SLOW = 1
 
 def header_settings(layout: GgufLayout) -> HeaderSettings:
     """Returns the model's settings, and refuses a kind of RoPE that llama.cpp does not have for its family."""
-    architecture = layout.architecture
+    spec = layout.spec
     settings: HeaderSettings = {
         "context_length": _context_length(layout),
-        "vocab_size": architecture.vocab_size,
-        "embedding_length": architecture.hidden_size,
-        "block_count": architecture.num_layers,
+        "vocab_size": spec.vocab_size,
+        "embedding_length": spec.hidden_size,
+        "block_count": spec.num_hidden_layers,
     }
-    settings |= _attention_settings(architecture)
+    settings |= _attention_settings(spec)
 
-    epsilon = setting(architecture.config, "rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon")
+    epsilon = setting(spec.config, "rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon")
     if layout.family.name in ("gpt2", "phi2"):
         settings["attention.layer_norm_epsilon"] = float(epsilon)
     else:
         settings["attention.layer_norm_rms_epsilon"] = float(epsilon)
-    if architecture.attention_cap is not None:
-        settings["attn_logit_softcapping"] = float(architecture.attention_cap)
-    if architecture.logit_cap is not None:
-        settings["final_logit_softcapping"] = float(architecture.logit_cap)
+    if spec.attention_cap is not None:
+        settings["attn_logit_softcapping"] = float(spec.attention_cap)
+    if spec.logit_cap is not None:
+        settings["final_logit_softcapping"] = float(spec.logit_cap)
 
     settings |= _feed_forward_settings(layout)
     settings |= _rope_settings(layout)
     if layout.family.has_sliding_window:
         settings |= _sliding_window_settings(layout)
-    settings |= layout.family.header_settings(architecture.config)
+    settings |= layout.family.header_settings(spec.config)
     return {key: value for key, value in settings.items() if value is not None}
 
 
 def rope_tensors(layout: GgufLayout) -> dict[str, np.ndarray]:
     """Returns the divisors of each unscaled RoPE frequency, for the kinds of scaling that a header cannot describe."""
-    architecture = layout.architecture
-    layer = _full_attention_layer(architecture)
-    parameters = architecture.rope_parameters(layer)
-    rope = architecture.rope(layer)
+    spec = layout.spec
+    layer = _full_attention_layer(spec)
+    parameters = spec.rope_parameters(layer)
+    rope = spec.rope(layer)
     if rope is None:
         return {}
     if rope.long_frequencies is not None:
@@ -77,16 +77,16 @@ def _frequency_divisors(parameters: JsonObject, frequencies: np.ndarray) -> np.n
 
 def differences_from_transformers(layout: GgufLayout) -> list[str]:
     """Returns a message for each way in which llama.cpp runs this model otherwise than transformers does."""
-    architecture = layout.architecture
+    spec = layout.spec
     messages = []
     context_length = _context_length(layout)
-    if context_length < architecture.context:
-        if context_length == architecture.long_after:
+    if context_length < spec.max_position_embeddings:
+        if context_length == spec.longrope_threshold:
             cause = "picks longrope's factors by the context and not by the text"
         else:
             cause = "ignores this family's sliding window"
         messages.append(f"llama.cpp {cause}, so the file gives its context as {context_length:,} tokens.")
-    if architecture.rope_parameters(_full_attention_layer(architecture)).get("truncate") is False:
+    if spec.rope_parameters(_full_attention_layer(spec)).get("truncate") is False:
         messages.append(
             "llama.cpp rounds the range over which yarn blends frequencies, so its outputs differ a little."
         )
@@ -95,38 +95,38 @@ def differences_from_transformers(layout: GgufLayout) -> list[str]:
 
 def _context_length(layout: GgufLayout) -> int:
     """Returns the longest context within which llama.cpp computes what transformers does."""
-    architecture = layout.architecture
-    length = architecture.context
+    spec = layout.spec
+    length = spec.max_position_embeddings
     if not layout.family.has_sliding_window:
-        length = min(length, architecture.least_window)
-    if architecture.long_after:
-        length = min(length, architecture.long_after)
+        length = min(length, spec.smallest_window)
+    if spec.longrope_threshold:
+        length = min(length, spec.longrope_threshold)
     return length
 
 
-def _full_attention_layer(architecture: Architecture) -> int:
+def _full_attention_layer(spec: ModelSpec) -> int:
     """Returns the first layer whose attention has no sliding window, or if all have one the first with attention."""
-    windows = {index: block.attention.window for index, block in enumerate(architecture.blocks) if block.attention}
+    windows = {index: block.attention.window for index, block in enumerate(spec.blocks) if block.attention}
     if not windows:
-        raise MacftError(f"GGUF is not written for a {architecture.model_type} model that has no attention.")
+        raise MacftError(f"GGUF is not written for a {spec.model_type} model that has no attention.")
     for index, window in windows.items():
         if not window:
             return index
     return min(windows)
 
 
-def _sliding_window_layer(architecture: Architecture) -> int | None:
+def _sliding_window_layer(spec: ModelSpec) -> int | None:
     """Returns the first layer whose attention has a sliding window, if any has."""
-    for index, block in enumerate(architecture.blocks):
+    for index, block in enumerate(spec.blocks):
         if block.attention and block.attention.window:
             return index
     return None
 
 
-def _attention_settings(architecture: Architecture) -> HeaderSettings:
-    attention = architecture.blocks[_full_attention_layer(architecture)].attention
+def _attention_settings(spec: ModelSpec) -> HeaderSettings:
+    attention = spec.blocks[_full_attention_layer(spec)].attention
     assert attention
-    key_value_heads = [block.attention.num_key_value_heads if block.attention else 0 for block in architecture.blocks]
+    key_value_heads = [block.attention.num_key_value_heads if block.attention else 0 for block in spec.blocks]
     return {
         "attention.head_count": attention.heads,
         "attention.head_count_kv": _one_or_per_layer(key_value_heads),
@@ -149,7 +149,7 @@ def _feed_forward_settings(layout: GgufLayout) -> HeaderSettings:
         shapes = blocks_with_experts[0]
         expert_count, _, expert_width = shapes["ffn_down_exps"]
         settings["expert_count"] = expert_count
-        settings["expert_used_count"] = layout.architecture.experts_per_token
+        settings["expert_used_count"] = layout.spec.experts_per_token
         settings["expert_feed_forward_length"] = expert_width
         if "ffn_down_shexp" in shapes:
             settings["expert_shared_feed_forward_length"] = shapes["ffn_down_shexp"][-1]
@@ -159,7 +159,7 @@ def _feed_forward_settings(layout: GgufLayout) -> HeaderSettings:
 def _matrix_shapes(layout: GgufLayout) -> list[dict[str, tuple[int, ...]]]:
     """Returns the shapes of each block's matrices, by llama.cpp's names within a block, such as `ffn_down`."""
     shapes_by_block = []
-    for block in layout.architecture.blocks:
+    for block in layout.spec.blocks:
         shapes = {}
         for path, shape in block.matrices.items():
             gguf_name = layout.gguf_names(f"{block.prefix}.{path}.weight")[0]
@@ -170,10 +170,10 @@ def _matrix_shapes(layout: GgufLayout) -> list[dict[str, tuple[int, ...]]]:
 
 def _rope_settings(layout: GgufLayout) -> HeaderSettings:
     """Returns the RoPE settings of the layers with full attention."""
-    architecture = layout.architecture
-    layer = _full_attention_layer(architecture)
-    parameters = architecture.rope_parameters(layer)
-    rope = architecture.rope(layer)
+    spec = layout.spec
+    layer = _full_attention_layer(spec)
+    parameters = spec.rope_parameters(layer)
+    rope = spec.rope(layer)
     if rope is None:
         return {}
     rope_type = _checked_rope_type(parameters, layout.family.rope_types)
@@ -185,10 +185,10 @@ def _rope_settings(layout: GgufLayout) -> HeaderSettings:
         settings["rope.scaling.type"] = rope_type
         settings["rope.scaling.factor"] = float(parameters["factor"])
     elif rope_type == "longrope":
-        settings["rope.scaling.original_context_length"] = rope.long_after
+        settings["rope.scaling.original_context_length"] = rope.longrope_threshold
         settings["rope.scaling.attn_factor"] = float(rope.magnitude)
     elif rope_type == "yarn":
-        settings |= _yarn_settings(parameters, rope, architecture.context)
+        settings |= _yarn_settings(parameters, rope, spec.max_position_embeddings)
     return settings
 
 
@@ -211,19 +211,19 @@ def _yarn_settings(parameters: JsonObject, rope: Rope, context_length: int) -> H
 
 def _sliding_window_settings(layout: GgufLayout) -> HeaderSettings:
     """Returns the settings of the layers that have a sliding window, whose keys end in `_swa`."""
-    architecture = layout.architecture
-    layer = _sliding_window_layer(architecture)
+    spec = layout.spec
+    layer = _sliding_window_layer(spec)
     if layer is None:
         return {}
-    attention = architecture.blocks[layer].attention
+    attention = spec.blocks[layer].attention
     assert attention
-    parameters = architecture.rope_parameters(layer)
+    parameters = spec.rope_parameters(layer)
     family_name = layout.family.name
 
     settings: HeaderSettings = {"attention.sliding_window": attention.window}
     if family_name != "gpt-oss":  # Only in that family does llama.cpp scale the RoPE of a layer with a window.
         _checked_rope_type(parameters, supported=())
-        full_parameters = architecture.rope_parameters(_full_attention_layer(architecture))
+        full_parameters = spec.rope_parameters(_full_attention_layer(spec))
         if family_name == "olmo2" and parameters["rope_theta"] != full_parameters["rope_theta"]:
             raise MacftError("GGUF is not written for an olmo3 model whose layers differ in rope_theta.")
         settings["rope.freq_base_swa"] = float(parameters["rope_theta"])

@@ -10,7 +10,7 @@ import numpy as np
 from macft.adapters.adapter import Adapter
 from macft.convert.gguf.families import gguf_family
 from macft.errors import MacftError
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 
 _EXPERT_NAMES = (r"(?:.*\.)?experts\.(gate|up|down)_proj", r"ffn_\1_exps")
 
@@ -21,16 +21,16 @@ class GgufLayout:
     Making one refuses a model that llama.cpp would compute otherwise than transformers does.
     """
 
-    def __init__(self, architecture: Architecture) -> None:
-        self.architecture = architecture
-        self.family = gguf_family(architecture)
+    def __init__(self, spec: ModelSpec) -> None:
+        self.spec = spec
+        self.family = gguf_family(spec)
         assert self.family.model_arch
-        self._library_names = gguf.get_tensor_name_map(self.family.model_arch, architecture.num_layers)
-        self._name_patterns = (*self.family.tensor_names(architecture.config), _EXPERT_NAMES)
+        self._library_names = gguf.get_tensor_name_map(self.family.model_arch, spec.num_hidden_layers)
+        self._name_patterns = (*self.family.tensor_names(spec.config), _EXPERT_NAMES)
 
     def gguf_names(self, name: str) -> list[str]:
         """Returns the file's names for a tensor. If there are two, each gets half of its rows."""
-        blocks_prefix = self.architecture.block_prefix(0).removesuffix("0")
+        blocks_prefix = self.spec.layers_prefix
         block_index, _, name_in_block = name.removeprefix(blocks_prefix).partition(".")
         if block_index.isdigit():
             for pattern, replacement in self._name_patterns:
@@ -54,7 +54,7 @@ class GgufLayout:
         if re.search(r"\.(mamba|mixer)\.(A_log|D)$", name):
             return values[:, None]
         if re.search(r"\.(mamba|mixer)\.norm\.weight$", name):
-            groups = self.family.header_settings(self.architecture.config)["ssm.group_count"]
+            groups = self.family.header_settings(self.spec.config)["ssm.group_count"]
             assert isinstance(groups, int)
             return values.reshape(groups, -1)
         if "conv" in name and values.ndim == 3:
@@ -63,10 +63,10 @@ class GgufLayout:
 
     def reorder_rows(self, name: str, values: np.ndarray) -> np.ndarray:
         """Puts a tensor's rows in llama.cpp's order. `values` may also be its encoded rows, or a LoRA's B."""
-        config = self.architecture.config
+        config = self.spec.config
         if self.family.interleaved_rope and re.search(r"\.[qk]_proj\.", name):
             # Features i and i + head_dim / 2 of each head become features 2i and 2i + 1.
-            head_dim = attention_head_dim(self.architecture)
+            head_dim = attention_head_dim(self.spec)
             halves = values.reshape(len(values) // head_dim, 2, head_dim // 2, -1)
             return halves.swapaxes(1, 2).reshape(values.shape)
         if re.search(r"linear_attn\.(in_proj_qkv|conv1d)", name):
@@ -88,16 +88,16 @@ class GgufLayout:
 
         transformers keeps the value heads of one key head together. In llama.cpp, the key heads take turns.
         """
-        config = self.architecture.config
+        config = self.spec.config
         key_heads = config.linear_num_key_heads
         value_heads_per_key_head = config.linear_num_value_heads // key_heads
         heads = values.reshape(outer_size, key_heads, value_heads_per_key_head, -1)
         return heads.swapaxes(1, 2).reshape(values.shape)
 
 
-def attention_head_dim(architecture: Architecture) -> int:
+def attention_head_dim(spec: ModelSpec) -> int:
     """Returns the head size of the first block that has attention."""
-    return next(block.attention.head_dim for block in architecture.blocks if block.attention)
+    return next(block.attention.head_dim for block in spec.blocks if block.attention)
 
 
 @dataclass(frozen=True)
@@ -111,10 +111,10 @@ class AdaptedMatrix:
     """The matrix's share of the rows of the module's B."""
 
 
-def adapted_matrices(architecture: Architecture, adapter: Adapter) -> Iterator[AdaptedMatrix]:
+def adapted_matrices(spec: ModelSpec, adapter: Adapter) -> Iterator[AdaptedMatrix]:
     """Yields each matrix of the model's blocks that the adapter has LoRA for."""
-    interleaved = architecture.family.interleaved_experts
-    for block in architecture.blocks:
+    interleaved = spec.family.interleaved_experts
+    for block in spec.blocks:
         for path in block.matrices:
             module_path, output_rows = block.adapted_as(path, interleaved=interleaved)
             module = f"{block.prefix}.{module_path}"

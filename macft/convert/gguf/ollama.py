@@ -52,7 +52,7 @@ def write_modelfile(source: Source, layout: "GgufLayout", model_path: Path, adap
     renderer = _BUILT_IN_RENDERERS.get(layout.family.name)
     if renderer:
         notice(
-            f"No Modelfile is written. Ollama ignores a Modelfile's template for {layout.architecture.model_type}, "
+            f"No Modelfile is written. Ollama ignores a Modelfile's template for {layout.spec.model_type}, "
             f"and prompts with its own for {renderer}, which need not be the one that this model learned. "
             "llama.cpp and LM Studio use the template in the GGUF file."
         )
@@ -66,8 +66,8 @@ def write_modelfile(source: Source, layout: "GgufLayout", model_path: Path, adap
 def warn_of_limits(layout: "GgufLayout", *, has_adapter: bool) -> None:
     """Warns if Ollama cannot load this export, or would compute it otherwise than llama.cpp does."""
     gguf_architecture = layout.family.name
-    model_type = layout.architecture.model_type
-    rope_type = layout.architecture.rope_parameters(0).get("rope_type")
+    model_type = layout.spec.model_type
+    rope_type = layout.spec.rope_parameters(0).get("rope_type")
     if gguf_architecture == "qwen3vl":
         notice(f"Ollama 0.24 cannot load {model_type} without its vision part, which is not written. llama.cpp can.")
     elif has_adapter and gguf_architecture in _IN_OLLAMAS_ENGINE:

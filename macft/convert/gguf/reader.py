@@ -10,10 +10,10 @@ import numpy as np
 
 from macft.convert.gguf.layout import GgufLayout, attention_head_dim
 from macft.json_types import JsonObject
-from macft.models.architecture import Architecture
 from macft.models.rope import Rope, make_rope
+from macft.models.spec import ModelSpec
 from macft.models.weights.store import Weights
-from macft.models.weights.tensor_files import HeldTensor, StoredTensor
+from macft.models.weights.tensor_files import ComputedTensor, StoredTensor
 
 # These repeat facts from `families.py` on purpose, by llama.cpp's names for the architectures.
 _HAS_INTERLEAVED_ROPE = ("llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid")
@@ -32,10 +32,10 @@ class _EncodedTensor:
 class GgufReader:
     """Reads a model or an adapter back in float32. Each `name` is transformers', and so is the layout of the values."""
 
-    def __init__(self, path: Path, architecture: Architecture) -> None:
+    def __init__(self, path: Path, spec: ModelSpec) -> None:
         self._path = path
-        self._architecture = architecture
-        self._gguf_names = GgufLayout(architecture).gguf_names
+        self._spec = spec
+        self._gguf_names = GgufLayout(spec).gguf_names
         try:
             file = gguf.GGUFReader(path)
         except (ValueError, IndexError) as error:
@@ -132,15 +132,15 @@ class GgufReader:
         left_out = {name for name in base.other_parts() if not name.startswith("lm_head.")}
         tensors = {name: self._lazy_tensor(name, base.stored[name].shape) for name in base.stored.keys() - left_out}
         # The base's config.json may describe a quantization, which these values no longer have.
-        architecture = replace(self._architecture, stored={"model_type": self._architecture.model_type})
-        return Weights.held(str(self._path), architecture, tensors)
+        spec = replace(self._spec.with_tensors(tensors), config_json={"model_type": self._spec.model_type})
+        return Weights(str(self._path), spec)
 
-    def _lazy_tensor(self, name: str, shape: tuple[int, ...]) -> HeldTensor:
+    def _lazy_tensor(self, name: str, shape: tuple[int, ...]) -> ComputedTensor:
         """Returns a tensor that is read when it is needed, in the layout of a Hugging Face checkpoint."""
-        is_transposed = self._architecture.family.transposed and len(shape) == 2
+        is_transposed = self._spec.family.transposed and len(shape) == 2
         if is_transposed and self._gguf_names(name)[0].startswith("blk."):
-            return HeldTensor(shape[::-1], lambda _: self.weight(name, shape).T)
-        return HeldTensor(shape, partial(self.weight, name, shape))
+            return ComputedTensor(shape[::-1], lambda _: self.weight(name, shape).T)
+        return ComputedTensor(shape, partial(self.weight, name, shape))
 
     def _restore_values(self, name: str, values: np.ndarray) -> np.ndarray:
         """Undoes what llama.cpp's files fold into norms and into a state-space layer's decay."""
@@ -157,13 +157,13 @@ class GgufReader:
         gguf_name = self._gguf_names(name)[0]
         if self._gguf_architecture in _HAS_INTERLEAVED_ROPE and re.search(r"attn_[qk]\.", gguf_name):
             # In the file, a head's features 2i and 2i + 1 rotate together. In transformers, the ith of each half do.
-            heads = values.reshape(-1, attention_head_dim(self._architecture), *values.shape[1:])
+            heads = values.reshape(-1, attention_head_dim(self._spec), *values.shape[1:])
             return np.concatenate([heads[:, 0::2], heads[:, 1::2]], axis=1).reshape(values.shape)
         if ".linear_attn." not in name or re.search("ssm_(out|norm)", gguf_name):
             return values
 
         # The rows of the value heads come last.
-        config = self._architecture.config
+        config = self._spec.config
         rows_per_head = 1 if re.search("ssm_(a|dt|beta)", gguf_name) else config.linear_value_head_dim
         values_start = len(values) - config.linear_num_value_heads * rows_per_head
         return np.concatenate([values[:values_start], self._group_by_key_head(values[values_start:], axis=0)])
@@ -175,7 +175,7 @@ class GgufReader:
 
     def _group_by_key_head(self, values: np.ndarray, axis: int) -> np.ndarray:
         """Brings the value heads of each key head together. In the file, value head i has key head i % key_heads."""
-        config = self._architecture.config
+        config = self._spec.config
         key_heads = config.linear_num_key_heads
         value_heads = np.split(values, config.linear_num_value_heads, axis)
         grouped = []

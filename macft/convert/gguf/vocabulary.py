@@ -74,7 +74,7 @@ def add_vocabulary(writer: gguf.GGUFWriter, source: Source) -> None:
     if model_type != "BPE":
         raise MacftError(f"llama.cpp cannot reproduce this model's {model_type} tokenizer, so GGUF is refused.")
 
-    token_texts, token_types = _tokens(tokenizer_json, source.model.architecture.vocab_size, writer.arch)
+    token_texts, token_types = _tokens(tokenizer_json, source.model.spec.vocab_size, writer.arch)
     writer.add_token_list(token_texts)
     writer.add_token_types(token_types)
     if _is_sentencepiece(tokenizer_json):

@@ -57,7 +57,7 @@ def write_adapter(adapter: Adapter, layout: GgufLayout, path: Path) -> None:
         writer.add_type(gguf.GGUFType.ADAPTER)
         writer.add_string(gguf.Keys.Adapter.TYPE, "lora")
         writer.add_float32(gguf.Keys.Adapter.LORA_ALPHA, alpha)
-        for matrix in adapted_matrices(layout.architecture, adapter):
+        for matrix in adapted_matrices(layout.spec, adapter):
             a = adapter.tensors[f"{matrix.module}.{A}"]
             b = adapter.tensors[f"{matrix.module}.{B}"][..., matrix.output_rows, :]
             b = b * np.float32(_alpha_of(adapter, matrix.module) / alpha)

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from macft.adapters.source import AdapterMetadata
+from macft.adapters.metadata import AdapterMetadata
 from macft.convert.formats.base import ExportFormat
 from macft.convert.formats.usage import UsageContext, code_block, escaped_json
 from macft.tasks.registry import stored_task

@@ -11,8 +11,9 @@ import huggingface_hub
 from huggingface_hub import errors
 from huggingface_hub.utils import validate_repo_id
 
+from macft.adapters.metadata import AdapterMetadata, read_metadata
 from macft.adapters.reading import CONFIG
-from macft.adapters.source import AdapterMetadata, read_metadata, refuse_untrained, say_if_diverged
+from macft.adapters.run_results import refuse_untrained, say_if_diverged
 from macft.convert.formats.hf import MODEL_WEIGHT_FILES
 from macft.convert.formats.registry import FORMATS, format_of_files
 from macft.convert.hub.card import model_card

@@ -59,7 +59,7 @@ def check_tokenizer_and_config(source: Source, exported: Source) -> None:
         exported_ids = exported.model.tokenizer.encode(SAMPLE_TEXTS)
         if exported_ids != source.model.tokenizer.encode(SAMPLE_TEXTS):
             raise CheckFailed("its tokenizer gives other tokens")
-    if not is_same_model(exported.model.architecture, source.model.architecture):
+    if not is_same_model(exported.model.spec, source.model.spec):
         raise CheckFailed("its config describes another model")
 
 
@@ -153,18 +153,18 @@ def exact_tensors(request: ExportRequest) -> Iterator[tuple[str, Weight]]:
     """
     base = request.base
     adapter = request.source.adapter
-    architecture = base.architecture
+    spec = base.spec
 
     names = list(base.outside_blocks())
     if not adapter.head:
-        for name in (f"{architecture.lm_head}.weight", "lm_head.bias"):
+        for name in (f"{spec.lm_head}.weight", "lm_head.bias"):
             if name in base and name not in names:
                 names.append(name)
     for name in names:
         yield name, base.weight(name)
 
-    interleaved = architecture.family.interleaved_experts
-    for index, block in enumerate(architecture.blocks):
+    interleaved = spec.family.interleaved_experts
+    for index, block in enumerate(spec.blocks):
         for name_in_block, weight in base.block(index):
             path, output_rows = block.adapted_as(name_in_block.removesuffix(".weight"), interleaved=interleaved)
             module = f"{block.prefix}.{path}"

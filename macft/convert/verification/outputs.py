@@ -36,15 +36,15 @@ _HEAD_ROWS_PER_CHUNK = 8192
 
 def sample_inputs(source: Source) -> list[np.ndarray]:
     """Returns a few sequences of token ids: held-out rows if there are any, since the tuning shows most on those."""
-    architecture = source.model.architecture
-    length = min(CHECKED_TOKENS, architecture.context)
+    spec = source.model.spec
+    length = min(CHECKED_TOKENS, spec.max_position_embeddings)
     if source.held_out:
         examples = Examples.load(source.held_out)
         count = min(len(examples), _NUM_INPUTS)
         return [examples.sequences(index)[0][-length:] for index in range(count)]
     if not has_tokenizer(source.model.tokenizer_folder):
         shape = (_NUM_INPUTS, min(length, _RANDOM_INPUT_TOKENS))
-        return list(np.random.default_rng(0).integers(_FIRST_RANDOM_ID, architecture.vocab_size, shape))
+        return list(np.random.default_rng(0).integers(_FIRST_RANDOM_ID, spec.vocab_size, shape))
     tokenizer = source.model.tokenizer
     opening_ids = tokenizer.frame[0]
     return [np.array(opening_ids + text_ids)[:length] for text_ids in tokenizer.encode(SAMPLE_TEXTS)]
@@ -59,7 +59,7 @@ def checking_device(weights: Weights, library_backend: str | None) -> Device | N
         return None
     # Only mlx-lm can tell whether it reads the tensors of an unverified family as they were written.
     involves_mlx_lm = weights.is_mlx or library_backend == "mlx"
-    needs_mlx = involves_mlx_lm and not weights.architecture.family.verified
+    needs_mlx = involves_mlx_lm and not weights.spec.family.verified
     machine = Machine(backend="mlx" if needs_mlx else "auto", dtype="float32")
     return self_checked(choose_device(machine), streams=True)
 
@@ -72,16 +72,16 @@ def model_outputs(
     Returns (sequences, labels) logits for a classifier, (tokens, hidden_size) hidden states for an encoder with no
     head, and (tokens, vocab_size) logits for a language model.
     """
-    architecture = weights.architecture
+    model_spec = weights.spec
     is_classifier = bool(adapter.head)
-    is_encoder = architecture.family.is_encoder
+    is_encoder = model_spec.family.is_encoder
     examples = _as_examples(sequences, is_classifier=is_classifier, is_encoder=is_encoder)
-    batcher = Batcher(architecture, 0)
+    batcher = Batcher(model_spec, 0)
     arranged = batcher.arrange(examples, range(len(sequences)))
     batch = batcher.fill(arranged, Embeddings(weights), None)
 
     # Every block is streamed from disk, through one buffer.
-    placement = replace(place(architecture, device, architecture.num_layers), buffers=1)
+    placement = replace(place(model_spec, device, model_spec.num_hidden_layers), buffers=1)
     load_spec = LoadSpec(weights, adapter, device, False, placement=placement)
     with closing(load_model_runner(load_spec, checks=load_checks)) as model_runner:
         forward = model_runner.score if is_classifier else model_runner.hidden_states
@@ -104,18 +104,18 @@ def _as_examples(sequences: Sequence[np.ndarray], *, is_classifier: bool, is_enc
 
 def _logits(weights: Weights, hidden: np.ndarray) -> np.ndarray:
     """Applies the output head on the host: (tokens, hidden_size) gives (tokens, vocab_size)."""
-    architecture = weights.architecture
-    head_name = f"{architecture.lm_head}.weight"
+    spec = weights.spec
+    head_name = f"{spec.lm_head}.weight"
     chunks = []
-    for start in range(0, architecture.vocab_size, _HEAD_ROWS_PER_CHUNK):
-        rows = np.arange(start, min(start + _HEAD_ROWS_PER_CHUNK, architecture.vocab_size))
+    for start in range(0, spec.vocab_size, _HEAD_ROWS_PER_CHUNK):
+        rows = np.arange(start, min(start + _HEAD_ROWS_PER_CHUNK, spec.vocab_size))
         chunks.append(hidden @ as_float32(weights.weight(head_name, rows)).T)
     logits = np.hstack(chunks)
     chunks.clear()
     if "lm_head.bias" in weights:
         logits += as_float32(weights.weight("lm_head.bias"))
-    logits *= architecture.logit_scale
-    soft_cap = architecture.logit_cap
+    logits *= spec.logit_scale
+    soft_cap = spec.logit_cap
     if soft_cap:
         return np.tanh(logits / soft_cap) * soft_cap
     return logits

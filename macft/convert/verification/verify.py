@@ -189,7 +189,7 @@ def _outputs_in_library(
     if export_format.is_adapter:
         model_folder = source.model.weights().folder
         adapter_folder = folder
-    vocab_size = source.model.architecture.vocab_size
+    vocab_size = source.model.spec.vocab_size
     try:
         backend = BACKENDS[library.backend]
         outputs = backend.reference_outputs(model_folder, adapter_folder, source.metadata.labels, sequences, vocab_size)

@@ -12,8 +12,8 @@ from macft.data.batching.objectives import Objective, TokenLoss
 from macft.data.batching.padding import COARSE, USUAL, Buckets, Rounding, padded, round_up
 from macft.data.batching.prefix_tree import LEAST_SHARE, PrefixTree, TokenSequence, build_prefix_tree
 from macft.data.examples import Examples
-from macft.models.architecture import Architecture
 from macft.models.embeddings import Embeddings
+from macft.models.spec import ModelSpec
 
 SMALL_BATCH_TOKENS = 2048
 """Up to this many tokens, a micro-batch on CUDA is replayed as a graph."""
@@ -95,7 +95,7 @@ class MicroBatch:
 class Batcher:
     """Makes micro-batches for one model on one device, in three stages: `split`, `arrange` and `fill`."""
 
-    architecture: Architecture
+    spec: ModelSpec
     shift: int
     """1 where a token in the loss mask is predicted from the position before it, and 0 where its own output is read."""
     varlen: bool = False
@@ -107,12 +107,12 @@ class Batcher:
 
     def sequences(self, examples: Examples, index: int) -> list[TokenSequence]:
         """Return an example's sequences. For a causal model, each ends at its last loss position."""
-        long_after = self.architecture.long_after
+        longrope_threshold = self.spec.longrope_threshold
         sequences = []
         for span in examples.spans(index):
-            is_long = long_after is not None and span.stop - span.start > long_after
+            is_long = longrope_threshold is not None and span.stop - span.start > longrope_threshold
             loss_positions = np.flatnonzero(examples.loss_mask[span]) - self.shift
-            if not self.architecture.family.is_encoder:
+            if not self.spec.family.is_encoder:
                 span = slice(span.start, span.start + loss_positions[-1] + 1)
             prefix_keys = None
             if examples.prefix_keys is not None:
@@ -173,12 +173,12 @@ class Batcher:
         token_buckets = _VARLEN_TOKEN_BUCKETS if self.varlen else self.rounding.tokens
         size = round_up(tree.token_count, *token_buckets)
 
-        causal = not self.architecture.family.is_encoder
+        causal = not self.spec.family.is_encoder
         padded_rows = None
         if self._needs_padded_rows:
-            padded_rows = as_padded_rows(tree, size, causal, self.architecture.context, self.rounding)
+            padded_rows = as_padded_rows(tree, size, causal, self.spec.max_position_embeddings, self.rounding)
         layout: Layout
-        if padded_rows and not self.architecture.family.flat:
+        if padded_rows and not self.spec.family.flat:
             layout = padded_rows
         elif self.varlen:
             # Each shape of a small micro-batch takes a CUDA graph, so those get few shapes.
@@ -211,7 +211,7 @@ class Batcher:
             hashes = [prefix_hashes(sequence.keys, dropout_seed) for sequence in sequences]
             dropout_keys = tree.flatten(hashes, size)
         sequence_ids = None
-        if self.architecture.pooling == "mean":
+        if self.spec.pooling == "mean":
             ids = [np.full(len(sequence.tokens), number, np.int32) for number, sequence in enumerate(sequences, 1)]
             sequence_ids = tree.flatten(ids, size)
 
@@ -233,7 +233,7 @@ class Batcher:
 
     def last_layer_positions(self, arrangement: Arrangement) -> np.ndarray | None:
         """Return the sorted flat indices that the last layer must compute, or None if it should compute them all."""
-        if self.architecture.pooling == "mean" or not self.architecture.family.verified:
+        if self.spec.pooling == "mean" or not self.spec.family.verified:
             return None
         size = arrangement.size
         is_loss_position = np.zeros(size, bool)
@@ -251,11 +251,11 @@ class Batcher:
 
     @cached_property
     def _needs_padded_rows(self) -> bool:
-        return not self.architecture.family.flat or any(block.mixes_rows for block in self.architecture.blocks)
+        return not self.spec.family.flat or any(block.mixes_rows for block in self.spec.blocks)
 
     @property
     def _shares_prefixes(self) -> bool:
-        return self.share and not self.architecture.family.is_encoder
+        return self.share and not self.spec.family.is_encoder
 
     def _count_new_tokens(self, sequences: list[TokenSequence], previous: TokenSequence | None) -> int:
         """Count the distinct tokens that sorted sequences add to a prefix tree whose last sequence is `previous`."""

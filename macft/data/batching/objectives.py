@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 if TYPE_CHECKING:
-    from macft.models.architecture import Architecture
+    from macft.models.spec import ModelSpec
 
 Array = Any
 """A torch.Tensor or an mlx.core.array. This layer may import neither."""
@@ -82,12 +82,12 @@ class LogitScaling(NamedTuple):
     logit_cap: float | None
 
     @staticmethod
-    def of(architecture: "Architecture", temperature: float = 1.0) -> "LogitScaling":
+    def of(spec: "ModelSpec", temperature: float = 1.0) -> "LogitScaling":
         """Return a model's scaling, with the sampling temperature folded in."""
-        cap = architecture.logit_cap
+        cap = spec.logit_cap
         if cap:
             cap = cap / temperature
-        return LogitScaling(architecture.logit_scale / temperature, cap)
+        return LogitScaling(spec.logit_scale / temperature, cap)
 
 
 def mean_weights(sequence_ids: np.ndarray, size: int) -> np.ndarray:

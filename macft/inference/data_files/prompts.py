@@ -45,7 +45,7 @@ def read_prompts(
                 row_tools = chat.tools
             else:
                 prompt = _prompt_without_template(session, row, columns)
-            if len(prompt) >= session.source.model.architecture.context:
+            if len(prompt) >= session.source.model.spec.max_position_embeddings:
                 raise SkipRow("the prompt fills the model's context")
         except SkipRow as reason:
             prompt = []

@@ -26,7 +26,7 @@ from macft.data.batching.prefix_tree import TokenSequence
 from macft.errors import MacftError
 from macft.inference.generation.completions import Completion, TextCompletion
 from macft.inference.generation.prompt_lookup import draft
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 from macft.notices import notice
 from macft.planning.kv_cache import kv_cache_budget
 from macft.runtime.engine import Engine
@@ -77,8 +77,8 @@ class Generator:
     def __init__(self, engine: Engine, memory_share: float = 1.0) -> None:
         """`memory_share` is the fraction of the engine's spare memory that the KV cache may take."""
         self._engine = engine
-        self._architecture = engine.architecture
-        self.cache_budget = kv_cache_budget(engine.architecture, engine.device, int(memory_share * engine.free_bytes))
+        self._spec = engine.spec
+        self.cache_budget = kv_cache_budget(engine.spec, engine.device, int(memory_share * engine.free_bytes))
         self._initial_max_rows = self.cache_budget.max_rows
         self._waiting: deque[Completion] = deque()
         self._active: list[_Row] = []
@@ -92,14 +92,14 @@ class Generator:
         self._last_admitted: Completion | None = None
         self._rows_at_failure = 0
         # A recurrent state cannot take rejected tokens back, and in a mixture each drafted token needs other experts.
-        self._may_speculate = self._architecture.is_dense_attention
+        self._may_speculate = self._spec.is_dense_attention
 
     def __len__(self) -> int:
         """Returns the number of completions that are waiting or active."""
         return len(self._waiting) + len(self._active)
 
     def add(self, completion: Completion) -> None:
-        check_prompt_length(self._architecture, completion.prompt_length)
+        check_prompt_length(self._spec, completion.prompt_length)
         self._waiting.append(completion)
 
     def step(self) -> list[Completion]:
@@ -108,9 +108,7 @@ class Generator:
         if [NOT_FINITE] in new_tokens.values():
             self._preempt_all()  # Such values would spoil the next row in the slot, even behind a mask.
             if self._engine.upcast():
-                self.cache_budget = kv_cache_budget(
-                    self._architecture, self._engine.device, self.cache_budget.free_bytes
-                )
+                self.cache_budget = kv_cache_budget(self._spec, self._engine.device, self.cache_budget.free_bytes)
                 return []
 
         for completion, tokens in new_tokens.items():
@@ -119,7 +117,7 @@ class Generator:
             for token in tokens:
                 if completion.finish_reason:
                     break
-                completion.add(token, self._architecture.context)
+                completion.add(token, self._spec.max_position_embeddings)
         self._drop_finished()
         return list(new_tokens)
 
@@ -173,9 +171,7 @@ class Generator:
         self._slots.lengths = [row.cached_count for row in self._slotted]
         decoding = DecodeBatch([(sequence.cache, size) for sequence, size in unslotted_chunks], self._slots)
         samplings = [(completion.sampling, completion.noise_seed()) for completion in to_sample.values()]
-        tokens = self._model_runner.next_tokens(
-            batch, decoding, prepare_sampling(samplings, self._architecture.vocab_size)
-        )
+        tokens = self._model_runner.next_tokens(batch, decoding, prepare_sampling(samplings, self._spec.vocab_size))
 
         for sequence, size in chunks:
             sequence.cached_count += size
@@ -186,9 +182,9 @@ class Generator:
     def _max_draft_tokens(self, row: _Row) -> int:
         """A draft must stay within the row's slot and the context, and must not cross LongRoPE's threshold."""
         _, slot_capacity = self._slots.shape
-        max_length = min(slot_capacity, self._architecture.context)
-        if self._architecture.long_after and not row.is_long:
-            max_length = min(max_length, self._architecture.long_after)
+        max_length = min(slot_capacity, self._spec.max_position_embeddings)
+        if self._spec.longrope_threshold and not row.is_long:
+            max_length = min(max_length, self._spec.longrope_threshold)
         return max_length - len(row.tokens)
 
     def _verify_draft(self, row: _Row, drafted: list[int]) -> _NewTokens:
@@ -204,9 +200,7 @@ class Generator:
         self._slots.lengths = [row.cached_count]
         decoding = DecodeBatch([], self._slots, len(drafted))
         samplings = [(completion.sampling, completion.noise_seed(ahead)) for ahead in range(position_count)]
-        tokens = self._model_runner.next_tokens(
-            batch, decoding, prepare_sampling(samplings, self._architecture.vocab_size)
-        )
+        tokens = self._model_runner.next_tokens(batch, decoding, prepare_sampling(samplings, self._spec.vocab_size))
         if NOT_FINITE in tokens:  # The cause may be a drafted token that the model would never generate.
             self._may_speculate = False
             self._preempt_all()
@@ -240,7 +234,7 @@ class Generator:
     def _unslotted_chunks(self) -> list[_Chunk]:
         """Spends the prefill budget on the unslotted sequences, the oldest first."""
         budget = self._prefill_budget
-        can_chunk = self._architecture.family.verified  # Some libraries' caches take a prompt only in one piece.
+        can_chunk = self._spec.family.verified  # Some libraries' caches take a prompt only in one piece.
         chunks = []
         for sequence in self._unslotted():
             size = sequence.uncached_count
@@ -282,7 +276,7 @@ class Generator:
 
     def _assign_slots(self) -> None:
         """Gives slots to the rows that have finished prefill. Rows in the last slots move down to close any gaps."""
-        if not self._architecture.family.flat:
+        if not self._spec.family.flat:
             return
         active = set(self._active)
         old_slots = {row: slot for slot, row in enumerate(self._slotted)}
@@ -320,7 +314,7 @@ class Generator:
 
         It is the start of the row's prompt that saves the most tokens, over this row and the ones that wait behind it.
         """
-        if not self._architecture.family.verified or self.cache_budget.max_rows == 1:
+        if not self._spec.family.verified or self.cache_budget.max_rows == 1:
             return None
         shareable = row.completion.prompt[:-1]  # The row needs the last token's logits, so it computes that itself.
         prefix = self._prefix
@@ -377,7 +371,7 @@ class Generator:
         return True
 
     def _is_long(self, tokens: list[int]) -> bool:
-        threshold = self._architecture.long_after
+        threshold = self._spec.longrope_threshold
         return threshold is not None and len(tokens) > threshold
 
 
@@ -399,7 +393,7 @@ def stream_text(engine: Engine, completion: TextCompletion) -> Iterator[str]:
             sent_length += len(piece)
             yield piece
     check_finite(engine, completion)
-    if completion.finish_reason == "length" and len(completion.tokens) >= engine.architecture.context:
+    if completion.finish_reason == "length" and len(completion.tokens) >= engine.spec.max_position_embeddings:
         notice("The answer has reached the model's context length, and stops here.")
 
 
@@ -423,10 +417,12 @@ def generate_in_order(engine: Engine, completions: Iterable[TextCompletion]) -> 
             yield finished
 
 
-def check_prompt_length(architecture: Architecture, length: int) -> None:
+def check_prompt_length(spec: ModelSpec, length: int) -> None:
     """Raises if a prompt of this many tokens leaves no space in the context for a completion."""
-    if length >= architecture.context:
-        raise MacftError(f"The prompt has {length:,} tokens, and the model's context is {architecture.context:,}.")
+    if length >= spec.max_position_embeddings:
+        raise MacftError(
+            f"The prompt has {length:,} tokens, and the model's context is {spec.max_position_embeddings:,}."
+        )
 
 
 def check_finite(engine: Engine, completion: Completion) -> None:

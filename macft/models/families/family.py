@@ -145,52 +145,6 @@ class Family:
     shapes: ShapeHints = ShapeHints()
     mlx: MlxFamily = MlxFamily()
 
-    # OLD NAMES BEGIN
-    @property
-    def mlx_halves(self) -> SplitLinear | None:
-        return self.mlx.split_linear
-
-    @property
-    def mlx_activation(self) -> str | None:
-        return self.mlx.activation
-
-    @property
-    def mlx_norm_eps(self) -> tuple[tuple[str, float], ...]:
-        return self.mlx.norm_eps
-
-    @property
-    def mlx_keeps_rope(self) -> bool:
-        return self.mlx.keeps_rope
-
-    @property
-    def mlx_refusal(self) -> str | None:
-        return self.mlx.refusal
-
-    @property
-    def mlx_handled(self) -> tuple[str, ...]:
-        return self.mlx.handled_keys
-
-    @property
-    def mlx_needs(self) -> tuple[tuple[str, object], ...]:
-        return self.mlx.required_values
-
-    @property
-    def mlx_embedding_factor(self) -> Callable[[PreTrainedConfig], float]:
-        return self.mlx.embedding_factor
-
-    @property
-    def mlx_wants_unused(self) -> bool:
-        return self.mlx.needs_unused_tensors
-
-    @property
-    def mlx_has_window(self) -> bool:
-        return self.mlx.has_sliding_window
-
-    @property
-    def modules(self) -> Pairs:
-        return self.shapes.modules
-
-    # OLD NAMES END
     def is_unused(self, config: PreTrainedConfig, name: str, layer: int) -> bool:
         """Tell whether the model never reads this tensor. `layer` is -1 for one outside the blocks."""
         pattern = self.unused(config, layer)

@@ -407,8 +407,3 @@ _ENCODERS = {
 
 FAMILIES = _DECODERS | _ENCODERS
 """Each verified family, by its `model_type`."""
-
-
-# OLD NAMES BEGIN
-interval = full_attention_interval
-# OLD NAMES END

@@ -65,15 +65,6 @@ class MlxLayout:
         """Whether the `halves` are latent attention's: each head's keys, transposed, and its values."""
         return bool(setting(self.config, "kv_lora_rank"))
 
-    # OLD NAMES BEGIN
-    def own_name(self, name: str) -> str:
-        return self.transformers_name(name)
-
-    @property
-    def is_wrapped(self) -> bool:
-        return self.is_multimodal
-
-    # OLD NAMES END
     @cached_property
     def _renames(self) -> Pairs:
         pairs = list(self.family.mlx.names)

@@ -50,14 +50,8 @@ class Weights:
     spec and their caches.
     """
 
-    def __init__(self, name: str | ModelFiles, spec: ModelSpec, paths: Sequence[Path] = ()) -> None:
+    def __init__(self, name: str, spec: ModelSpec, paths: Sequence[Path] = ()) -> None:
         """`spec` lists the tensors, and `paths` are the safetensors files that hold them, if any do."""
-        # OLD NAMES BEGIN
-        if isinstance(name, ModelFiles):
-            paths = name.weight_files()
-            spec = spec.with_tensors(name.headers())
-            name = name.name
-        # OLD NAMES END
         if spec.headers is None:
             raise MacftError(f"{name} lacks its weights: its files hold no tensors.")
         self.name = name
@@ -92,14 +86,6 @@ class Weights:
         """Make weights that have no safetensors file behind them."""
         return cls(name, spec.with_tensors(tensors))
 
-    # OLD NAMES BEGIN
-    held = from_tensors
-
-    @property
-    def architecture(self) -> ModelSpec:
-        return self.spec
-
-    # OLD NAMES END
     @property
     def folder(self) -> Path:
         return self.paths[0].parent

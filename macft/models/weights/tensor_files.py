@@ -243,8 +243,3 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], framew
         draft.rename(folder / file_name)
         weight_map |= dict.fromkeys(tensor_names, file_name)
     write_json(folder / INDEX_FILE, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map})
-
-
-# OLD NAMES BEGIN
-HeldTensor = ComputedTensor
-# OLD NAMES END

@@ -7,7 +7,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from macft.adapters.source import AdapterMetadata
+from macft.adapters.metadata import AdapterMetadata
 from macft.data.examples import Examples
 from macft.errors import MacftError, listing
 from macft.json_types import JsonObject

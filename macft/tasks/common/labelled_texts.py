@@ -128,7 +128,7 @@ def encode_for_classifier(reader: RowReader, texts: Sequence[str], pad_token: in
     That is the first token for an encoder, and the last one that is not `pad_token` for a decoder.
     """
     tokenizer = reader.model.tokenizer
-    is_encoder = reader.model.architecture.family.is_encoder
+    is_encoder = reader.model.spec.family.is_encoder
     if pad_token is None:
         pad_token = tokenizer.pad
     opening_tokens, closing_tokens = tokenizer.frame

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Self
 
-from macft.adapters.source import AdapterMetadata
+from macft.adapters.metadata import AdapterMetadata
 from macft.data.chat.tokenization import encode_chats
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.data.reading.by_file import ByFile

@@ -119,7 +119,7 @@ class RowReader:
     _first_row_of_file: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        context = self.model.architecture.context
+        context = self.model.spec.max_position_embeddings
         requested = self.settings.max_length
         if requested == "auto":
             self.max_length = context
@@ -271,7 +271,7 @@ class RowReader:
             f"No answer fits within {self.max_length:,} tokens: every prompt is longer. The shortest example "
             f"needs data.max_length={shortest}, and all would fit in {longest}."
         )
-        if shortest > self.model.architecture.context:
+        if shortest > self.model.spec.max_position_embeddings:
             message += " That is past this model's context."
         return MacftError(message)
 

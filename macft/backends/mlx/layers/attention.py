@@ -17,8 +17,8 @@ from macft.backends.mlx.layers.flat_cache import FlatCache
 from macft.backends.mlx.padded_rows import gather
 from macft.backends.refusals import ATTENTION
 from macft.data.batching.layouts import RowGroups, tiles
-from macft.models.architecture import Architecture
 from macft.models.blocks import Attention
+from macft.models.spec import ModelSpec
 
 
 def upload_layout(layout: RowGroups) -> DeviceBatch:
@@ -39,7 +39,7 @@ class FlatAttention:
     Throughout, `sinks` are gpt-oss's attention sinks, (heads,): for each head, a logit that joins its softmax.
     """
 
-    architecture: Architecture
+    spec: ModelSpec
     attention: Attention
     context: ForwardContext
 
@@ -118,7 +118,7 @@ class FlatAttention:
         value_cache[mask.slots, :, mask.positions] = v.squeeze(2)
         k = key_cache[:num_tokens, :, in_view]
         v = value_cache[:num_tokens, :, in_view]
-        if self.context.device.materializes_scores(self.architecture, self.attention, 1, 1):
+        if self.context.device.materializes_scores(self.spec, self.attention, 1, 1):
             return self._unfused(q, k, v, scale, sinks, mask.visible)
         if len(set(slots.lengths)) == 1:  # With equal lengths, every key in view is visible.
             return self._fused(q, k, v, scale, None)
@@ -154,7 +154,7 @@ class FlatAttention:
             return self._bidirectional(q, k, v, scale, key_mask)
         num_queries = q.shape[2]
         num_keys = k.shape[2]
-        if not self.context.device.materializes_scores(self.architecture, self.attention, num_queries, num_keys):
+        if not self.context.device.materializes_scores(self.spec, self.attention, num_queries, num_keys):
             return self._fused(q, k, v, scale, "causal")
         if num_queries == 1 and num_keys <= (self.attention.window or num_keys):
             return self._unfused(q, k, v, scale, sinks, None)
@@ -212,7 +212,7 @@ class FlatAttention:
         # The heads that share keys are stacked, which makes one large matmul of several small ones.
         stacked_q = (q * scale).reshape(num_rows, num_key_value_heads, -1, head_dim)
         scores = stacked_q @ k.swapaxes(2, 3)
-        cap = self.architecture.attention_cap
+        cap = self.spec.attention_cap
         if cap:
             scores = mx.tanh(scores / cap) * cap
         scores = scores.reshape(num_rows, num_heads, num_queries, num_keys)

@@ -10,16 +10,16 @@ import numpy as np
 
 from macft.backends.mlx.layers.flat_cache import FlatCache
 from macft.errors import MacftError, listing
-from macft.models.architecture import Architecture
+from macft.models.spec import ModelSpec
 
 ACTIVATIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx, "relu": nn.relu, "tanh": mx.tanh}
 _BERT_LAYER_NORM_EPS = 1e-12
 
 
-def make_encoder(architecture: Architecture) -> nn.Module:
+def make_encoder(spec: ModelSpec) -> nn.Module:
     """Builds the encoder with random weights, under the name that it has in the checkpoint."""
-    encoder_class = {"modernbert": ModernBert, "deberta-v2": Deberta}.get(architecture.model_type, Bert)
-    return ModuleTree({architecture.root: encoder_class(architecture)})
+    encoder_class = {"modernbert": ModernBert, "deberta-v2": Deberta}.get(spec.model_type, Bert)
+    return ModuleTree({spec.root: encoder_class(spec)})
 
 
 def scaled_dot_product_attention(*_args: object, **_kwargs: object) -> mx.array:
@@ -27,13 +27,11 @@ def scaled_dot_product_attention(*_args: object, **_kwargs: object) -> mx.array:
     raise NotImplementedError
 
 
-def activation_of(architecture: Architecture) -> Callable[[mx.array], mx.array]:
+def activation_of(spec: ModelSpec) -> Callable[[mx.array], mx.array]:
     """Returns the activation function that the model's config names."""
-    if architecture.activation not in ACTIVATIONS:
-        raise MacftError(
-            f"The activation {architecture.activation} is not supported. These are: {listing(ACTIVATIONS)}."
-        )
-    return ACTIVATIONS[architecture.activation]
+    if spec.activation not in ACTIVATIONS:
+        raise MacftError(f"The activation {spec.activation} is not supported. These are: {listing(ACTIVATIONS)}.")
+    return ACTIVATIONS[spec.activation]
 
 
 class ModuleTree(nn.Module):
@@ -58,17 +56,17 @@ class ModuleTree(nn.Module):
 class BertBlock(ModuleTree):
     """BERT's block. RoBERTa, XLM-R, DistilBERT and DeBERTa share it, under other names."""
 
-    def __init__(self, architecture: Architecture, eps: float) -> None:
-        config = architecture.config
-        hidden_size = architecture.hidden_size
+    def __init__(self, spec: ModelSpec, eps: float) -> None:
+        config = spec.config
+        hidden_size = spec.hidden_size
         intermediate_size = getattr(config, "intermediate_size", None) or config.hidden_dim
 
         # In order: query, key, value, attention's output, and the MLP's two layers.
-        linear_paths = [path for _, path in architecture.family.modules[1:]]
+        linear_paths = [path for _, path in spec.family.shapes.modules[1:]]
         linear_sizes = [(hidden_size, hidden_size)] * 4
         linear_sizes += [(hidden_size, intermediate_size), (intermediate_size, hidden_size)]
         norm_paths = ["attention.output.LayerNorm", "output.LayerNorm"]
-        if architecture.model_type == "distilbert":
+        if spec.model_type == "distilbert":
             norm_paths = ["sa_layer_norm", "output_layer_norm"]
 
         linears = {path: nn.Linear(*size) for path, size in zip(linear_paths, linear_sizes)}
@@ -76,7 +74,7 @@ class BertBlock(ModuleTree):
         super().__init__(linears | norms)
         self.paths = " ".join(linear_paths + norm_paths)  # `nn.Module` would take a list for one of its children.
         self.num_heads = config.num_attention_heads
-        self.activation = activation_of(architecture)
+        self.activation = activation_of(spec)
 
     def __call__(self, x: mx.array, *attention_inputs: mx.array) -> mx.array:
         """Maps (rows, length, hidden_size) to the same shape."""
@@ -97,9 +95,9 @@ class BertBlock(ModuleTree):
 class Bert(ModuleTree):
     """An encoder with learned absolute positions. It runs on the flat list of tokens."""
 
-    def __init__(self, architecture: Architecture) -> None:
-        config = architecture.config
-        hidden_size = architecture.hidden_size
+    def __init__(self, spec: ModelSpec) -> None:
+        config = spec.config
+        hidden_size = spec.hidden_size
         eps = getattr(config, "layer_norm_eps", _BERT_LAYER_NORM_EPS)
 
         modules = {
@@ -109,9 +107,9 @@ class Bert(ModuleTree):
         if hasattr(config, "type_vocab_size"):
             modules["embeddings.token_type_embeddings"] = nn.Embedding(config.type_vocab_size, hidden_size)
         modules["embeddings.LayerNorm"] = nn.LayerNorm(hidden_size, eps)
-        modules[architecture.family.layers] = [BertBlock(architecture, eps) for _ in range(architecture.num_layers)]
+        modules[spec.family.layers] = [BertBlock(spec, eps) for _ in range(spec.num_hidden_layers)]
         super().__init__(modules)
-        self.layers_path = architecture.family.layers
+        self.layers_path = spec.family.layers
 
     def __call__(self, tokens: mx.array, cache: list[FlatCache]) -> mx.array:
         """Maps (tokens, 1) to (tokens, 1, hidden_size)."""
@@ -156,10 +154,10 @@ class DebertaBlock(BertBlock):
 class Deberta(ModuleTree):
     """DeBERTa-v3, which runs on padded rows."""
 
-    def __init__(self, architecture: Architecture) -> None:
-        _require_deberta_v3(architecture)
-        config = architecture.config
-        hidden_size = architecture.hidden_size
+    def __init__(self, spec: ModelSpec) -> None:
+        _require_deberta_v3(spec)
+        config = spec.config
+        hidden_size = spec.hidden_size
         eps = config.layer_norm_eps
         super().__init__(
             {
@@ -167,13 +165,13 @@ class Deberta(ModuleTree):
                 "embeddings.LayerNorm": nn.LayerNorm(hidden_size, eps),
                 "encoder.rel_embeddings": nn.Embedding(2 * config.position_buckets, hidden_size),
                 "encoder.LayerNorm": nn.LayerNorm(hidden_size, eps),
-                "encoder.layer": [DebertaBlock(architecture, eps) for _ in range(architecture.num_layers)],
+                "encoder.layer": [DebertaBlock(spec, eps) for _ in range(spec.num_hidden_layers)],
             }
         )
         self.position_buckets = config.position_buckets
         self.max_distance = config.max_relative_positions
         if self.max_distance <= 0:
-            self.max_distance = architecture.context
+            self.max_distance = spec.max_position_embeddings
 
     def __call__(self, tokens: mx.array, is_real: mx.array) -> mx.array:
         """Maps `tokens` and `is_real`, both (rows, length), to (rows, length, hidden_size)."""
@@ -202,23 +200,23 @@ class Deberta(ModuleTree):
 class ModernBertBlock(ModuleTree):
     """A pre-norm block with RoPE and a gated MLP."""
 
-    def __init__(self, architecture: Architecture, index: int) -> None:
-        config = architecture.config
-        hidden_size = architecture.hidden_size
+    def __init__(self, spec: ModelSpec, index: int) -> None:
+        config = spec.config
+        hidden_size = spec.hidden_size
         super().__init__(
             {
                 "attn.Wqkv": nn.Linear(hidden_size, 3 * hidden_size),
                 "attn.Wo": nn.Linear(hidden_size, hidden_size),
                 "mlp.Wi": nn.Linear(hidden_size, 2 * config.intermediate_size),
                 "mlp.Wo": nn.Linear(config.intermediate_size, hidden_size),
-                "attn_norm": _modernbert_norm(architecture),
-                "mlp_norm": _modernbert_norm(architecture),
+                "attn_norm": _modernbert_norm(spec),
+                "mlp_norm": _modernbert_norm(spec),
             }
         )
         if index == 0:  # The embeddings have just been normalized.
             self.attn_norm = nn.Identity()
         self.num_heads = config.num_attention_heads
-        self.activation = activation_of(architecture)
+        self.activation = activation_of(spec)
         self.rope = nn.RoPE(hidden_size // self.num_heads)
 
     def __call__(self, x: mx.array, positions: mx.array) -> mx.array:
@@ -238,13 +236,13 @@ class ModernBertBlock(ModuleTree):
 class ModernBert(ModuleTree):
     """ModernBERT, which runs on the flat list of tokens."""
 
-    def __init__(self, architecture: Architecture) -> None:
+    def __init__(self, spec: ModelSpec) -> None:
         super().__init__(
             {
-                "embeddings.norm": _modernbert_norm(architecture),
-                "final_norm": _modernbert_norm(architecture),
-                "embeddings.tok_embeddings": nn.Embedding(architecture.config.vocab_size, architecture.hidden_size),
-                "layers": [ModernBertBlock(architecture, index) for index in range(architecture.num_layers)],
+                "embeddings.norm": _modernbert_norm(spec),
+                "final_norm": _modernbert_norm(spec),
+                "embeddings.tok_embeddings": nn.Embedding(spec.config.vocab_size, spec.hidden_size),
+                "layers": [ModernBertBlock(spec, index) for index in range(spec.num_hidden_layers)],
             }
         )
 
@@ -256,13 +254,13 @@ class ModernBert(ModuleTree):
         return self.final_norm(x)
 
 
-def _modernbert_norm(architecture: Architecture) -> nn.LayerNorm:
-    config = architecture.config
-    return nn.LayerNorm(architecture.hidden_size, config.norm_eps, bias=config.norm_bias)
+def _modernbert_norm(spec: ModelSpec) -> nn.LayerNorm:
+    config = spec.config
+    return nn.LayerNorm(spec.hidden_size, config.norm_eps, bias=config.norm_bias)
 
 
-def _require_deberta_v3(architecture: Architecture) -> None:
-    config = architecture.config
+def _require_deberta_v3(spec: ModelSpec) -> None:
+    config = spec.config
     required = {"relative_attention": True, "share_att_key": True, "norm_rel_ebd": "layer_norm"}
     differing = [key for key, value in required.items() if getattr(config, key, None) != value]
     if set(config.pos_att_type or ()) != {"c2p", "p2c"}:
