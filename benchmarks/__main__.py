@@ -16,7 +16,7 @@ TORCH = "machine.backend=torch"
 
 
 def sections(data: str, configs: str, scratch: str) -> dict[str, list[str]]:
-    """Return each heading's benchmarks, as typed after `python -m benchmarks.`. The paths are already quoted."""
+    """Returns each heading's benchmarks, as typed after `python -m benchmarks.`. The paths are already quoted."""
     speed = f"speed {data} --out {scratch}/speed.json --rounds 1"
     memory = f"memory {data} {configs} --models {scratch}/models --at-once 2"
     return {

@@ -19,7 +19,7 @@ _FINE_TICK_NS = _SECOND_NS // 50
 
 
 def cache_folder() -> Path:
-    """Return $MACFT_CACHE, or else the folder `macft` in the user's cache directory."""
+    """Returns $MACFT_CACHE, or else the folder `macft` in the user's cache directory."""
     folder = os.environ.get("MACFT_CACHE")
     if folder:
         return Path(folder).expanduser()
@@ -28,7 +28,7 @@ def cache_folder() -> Path:
 
 
 def recall(topic: str, key: object) -> JsonObject | None:
-    """Return what `remember` stored under this topic and key, or None. The key is any JSON value."""
+    """Returns what `remember` stored under this topic and key, or None. The key is any JSON value."""
     try:
         return read_json(_entry_path(topic, key))
     except MacftError:
@@ -36,13 +36,13 @@ def recall(topic: str, key: object) -> JsonObject | None:
 
 
 def remember(topic: str, key: object, value: JsonObject) -> None:
-    """Store a value for `recall`, if the cache can be written."""
+    """Stores a value for `recall`, if the cache can be written."""
     with suppress(MacftError):
         write_json(_entry_path(topic, key), value)
 
 
 def cached_for_file(topic: str, path: Path, compute: Callable[[], dict[str, str]]) -> dict[str, str]:
-    """Return what `compute` reads from a file. It is called again only after the file's size, inode or times change."""
+    """Returns what `compute` reads from a file. It runs again only after the file's size, inode or times change."""
     status = path.stat()
     key = [str(path.resolve()), status.st_size, status.st_ino, status.st_mtime_ns, status.st_ctime_ns]
     cached = recall(topic, key)

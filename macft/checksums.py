@@ -8,7 +8,7 @@ _CHUNK_BYTES = 1 << 22
 
 
 def checksum(*parts: bytes | memoryview) -> str:
-    """Return the XXH3 hash of the parts, joined, in hexadecimal."""
+    """Returns the XXH3 hash of the parts, joined, in hexadecimal."""
     digest = xxhash.xxh3_128()
     for part in parts:
         digest.update(part)
@@ -16,7 +16,7 @@ def checksum(*parts: bytes | memoryview) -> str:
 
 
 def file_checksum(path: Path, start: int = 0, size: int | None = None) -> str:
-    """Return the checksum of a whole file, or of `size` bytes from `start`."""
+    """Returns the checksum of a whole file, or of `size` bytes from `start`."""
     digest = xxhash.xxh3_128()
     remaining = path.stat().st_size if size is None else size
     with path.open("rb", buffering=0) as file:

@@ -20,7 +20,7 @@ class MacftError(Exception):
 
 
 def suggestion(wrong: str, choices: Iterable[str]) -> str:
-    """Return a sentence that names the nearest choice, with a space before it, or nothing if none is near."""
+    """Returns a sentence that names the nearest choice, with a space before it, or nothing if none is near."""
     nearest = difflib.get_close_matches(wrong.lower(), list(choices), n=1)
     if not nearest:
         return ""
@@ -28,7 +28,7 @@ def suggestion(wrong: str, choices: Iterable[str]) -> str:
 
 
 def listing(names: Iterable[object], most: int = 12) -> str:
-    """Join names with commas for a message. Past the first `most`, they are only counted."""
+    """Joins names with commas for a message. Past the first `most`, they are only counted."""
     texts = [str(name)[:_MAX_NAME_LENGTH] for name in names]
     joined = ", ".join(texts[:most])
     if len(texts) > most:
@@ -44,13 +44,13 @@ def counted(count: int, noun: str) -> str:
 
 
 def first_line(error: BaseException) -> str:
-    """Return the start of another library's error message, to quote in one of ours."""
+    """Returns the start of another library's error message, to quote in one of ours."""
     message = str(error).strip() or type(error).__name__
     return message.splitlines()[0][:_MAX_QUOTE_LENGTH]
 
 
 def describe_os_error(error: OSError) -> str:
-    """Return a message that names the file and the cause. A very long name loses its middle."""
+    """Returns a message that names the file and the cause. A very long name loses its middle."""
     name = str(error.filename or "")
     if not name or not error.strerror:
         return first_line(error)
@@ -61,7 +61,7 @@ def describe_os_error(error: OSError) -> str:
 
 @contextmanager
 def long_names_refused() -> Iterator[None]:
-    """Turn the error for a file name that is too long into a `MacftError`.
+    """Turns the error for a file name that is too long into a `MacftError`.
 
     Even asking whether such a file exists raises, so it can happen wherever a path is looked at.
     """
@@ -74,7 +74,7 @@ def long_names_refused() -> Iterator[None]:
 
 
 def require_utf8(folder: Path, role: str) -> None:
-    """Refuse a folder whose path is not UTF-8, which the tokenizers and safetensors libraries cannot open."""
+    """Refuses a folder whose path is not UTF-8, which the tokenizers and safetensors libraries cannot open."""
     path = str(folder.absolute())
     # Python holds the bytes that it could not decode as lone surrogates.
     if any("\ud800" <= character <= "\udfff" for character in path):
@@ -82,7 +82,7 @@ def require_utf8(folder: Path, role: str) -> None:
 
 
 def is_importable(module: str) -> bool:
-    """Tell whether a module is installed, without importing it."""
+    """Tells whether a module is installed, without importing it."""
     try:
         spec = find_spec(module)
     except ModuleNotFoundError:  # The package above it is missing.
@@ -92,7 +92,7 @@ def is_importable(module: str) -> bool:
 
 
 def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Import a module of an optional extra. If it is missing, say that `purpose` needs it and how to install it."""
+    """Imports a module of an optional extra. If it is missing, say that `purpose` needs it and how to install it."""
     package = module.partition(".")[0]
     if not is_importable(package):
         raise MacftError(f"{purpose} needs macft's '{extra}' extra. Run: pip install {package}")

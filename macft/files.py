@@ -30,7 +30,7 @@ _MAX_DRAFT_NAME_LENGTH = 50  # In characters. With its prefix, it stays within a
 
 @contextmanager
 def drafted(target: Path) -> Iterator[Path]:
-    """Yield a hidden path beside `target`. Whatever is still there at the end is removed."""
+    """Yields a hidden path beside `target`. Whatever is still there at the end is removed."""
     draft = _draft_path(target)
     try:
         target.parent.mkdir(parents=True, exist_ok=True)
@@ -45,14 +45,14 @@ def drafted(target: Path) -> Iterator[Path]:
 
 @contextmanager
 def staged(target: Path) -> Iterator[Path]:
-    """Yield a draft that replaces `target` unless the block raises. The caller asks `ownership` whether it may."""
+    """Yields a draft that replaces `target` unless the block raises. The caller asks `ownership` whether it may."""
     with drafted(target) as draft:
         yield draft
         move_into_place(draft, target)
 
 
 def move_into_place(draft: Path, target: Path) -> None:
-    """Flush a draft and rename it, so that after a power cut the target is either whole or as it was."""
+    """Flushes a draft and renames it, so that after a power cut the target is either whole or as it was."""
     for path in [*draft.rglob("*"), draft]:
         flush(path)
     draft.replace(target)
@@ -60,7 +60,7 @@ def move_into_place(draft: Path, target: Path) -> None:
 
 
 def flush(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, is on the disk."""
+    """Waits until a file, or a folder's list of names, is on the disk."""
     if path.is_dir():
         with suppress(OSError):  # Windows and some network disks cannot flush a folder.
             _fsync(path, os.O_RDONLY)
@@ -81,20 +81,20 @@ def _fsync(path: Path, mode: int) -> None:
 
 
 def bypass_mac_file_cache(descriptor: int) -> None:
-    """Keep what is read or written through this descriptor out of macOS's file cache, where its file system can."""
+    """Keeps what is read or written through this descriptor out of macOS's file cache, where its file system can."""
     if sys.platform == "darwin":
         with suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_NOCACHE, 1)
 
 
 def write_error(target: Path, error: OSError) -> MacftError:
-    """Return the error to show for a write that failed."""
+    """Returns the error to show for a write that failed."""
     cause = error.strerror or first_line(error)
     return MacftError(f"Cannot write {target}: {cause}. What was saved before is unharmed.")
 
 
 def remove_atomically(folder: Path) -> None:
-    """Remove a folder in such a way that a kill cannot leave half of it under its name."""
+    """Removes a folder in such a way that a kill cannot leave half of it under its name."""
     hidden = _draft_path(folder, "old-")
     folder.rename(hidden)
     try:
@@ -104,7 +104,7 @@ def remove_atomically(folder: Path) -> None:
 
 
 def sweep_drafts(folder: Path, names: str, *, has_lock: bool = False) -> None:
-    """Remove the drafts that killed processes left, of the targets whose names match the pattern `names`.
+    """Removes the drafts that killed processes left, of the targets whose names match the pattern `names`.
 
     `has_lock` says that the caller has locked the folder, so that no draft in it can be a live process's.
     """
@@ -139,12 +139,12 @@ def write_json(target: Path, value: object) -> None:
 
 
 def encoded(text: str) -> bytes:
-    """Encode text as UTF-8. A file name that is not UTF-8 becomes escapes, which JSON reads back as that name."""
+    """Encodes text as UTF-8. A file name that is not UTF-8 becomes escapes, which JSON reads back as that name."""
     return text.encode("utf-8", "backslashreplace")
 
 
 def read_json(path: Path) -> JsonObject:
-    """Read a file that holds one JSON object, or raise `MacftError`."""
+    """Reads a file that holds one JSON object, or raise `MacftError`."""
     try:
         value = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
@@ -161,7 +161,7 @@ class _SpaceNeed(NamedTuple):
 
 
 def require_space(needs: list[tuple[Path, int, str]]) -> None:
-    """Refuse if the (path, bytes, purpose) entries that share a disk add up to more than its free space."""
+    """Refuses if the (path, bytes, purpose) entries that share a disk add up to more than its free space."""
     needs_by_disk: dict[int, list[_SpaceNeed]] = {}
     for path, size, purpose in needs:
         existing = _nearest_existing(path)
@@ -182,14 +182,14 @@ def _nearest_existing(path: Path) -> Path:
 
 
 def readable(size: float) -> str:
-    """Format a number of bytes in GiB or MiB."""
+    """Formats a number of bytes in GiB or MiB."""
     if size >= GIB:
         return f"{size / GIB:.2f} GiB"
     return f"{size / MIB:.0f} MiB"
 
 
 def json_safe(value: Any) -> Any:
-    """Return a JSON value with None in place of each NaN and infinity, which JSON cannot hold."""
+    """Returns a JSON value with None in place of each NaN and infinity, which JSON cannot hold."""
     if isinstance(value, dict):
         return {key: json_safe(item) for key, item in value.items()}
     if isinstance(value, list):

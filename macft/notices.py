@@ -28,17 +28,17 @@ logger.propagate = False
 
 
 def say(message: str) -> None:
-    """Report progress."""
+    """Reports progress."""
     logger.info(printable(message))
 
 
 def notice(message: str) -> None:
-    """Report something that macft decided, changed or left out."""
+    """Reports something that macft decided, changed or left out."""
     logger.warning(printable(message))
 
 
 def tracked(items: Iterable[Item], total: int, title: str) -> Iterator[Item]:
-    """Yield the items and show progress: as a bar in a terminal, and as a line now and then in a log."""
+    """Yields the items and show progress: as a bar in a terminal, and as a line now and then in a log."""
     if sys.stderr.isatty() and logger.isEnabledFor(logging.INFO):
         from rich.console import Console
         from rich.progress import MofNCompleteColumn, Progress
@@ -56,13 +56,13 @@ def tracked(items: Iterable[Item], total: int, title: str) -> Iterator[Item]:
 
 
 def printable(text: str) -> str:
-    """Escape the control characters in a text, so that a user's data cannot drive the terminal."""
+    """Escapes the control characters in a text, so that a user's data cannot drive the terminal."""
     return _CONTROL_CHARACTERS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 @contextmanager
 def said_once() -> Iterator[None]:
-    """Drop any message that has already been shown within the block."""
+    """Drops any message that has already been shown within the block."""
     seen: set[str] = set()
 
     def is_new(record: logging.LogRecord) -> bool:
@@ -80,7 +80,7 @@ def said_once() -> Iterator[None]:
 
 @contextmanager
 def quiet(enabled: bool) -> Iterator[None]:
-    """Drop all messages within the block, if `enabled`."""
+    """Drops all messages within the block, if `enabled`."""
     was_disabled = logger.disabled
     logger.disabled = was_disabled or enabled
     try:

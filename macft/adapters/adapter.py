@@ -74,7 +74,7 @@ class Adapter:
         return bool(self.scales or self.fully_tuned)
 
     def replaces(self, block: Block) -> bool:
-        """Tell whether this block is fully tuned."""
+        """Tells whether this block is fully tuned."""
         return any(name.startswith(f"{block.prefix}.") for name in self.fully_tuned)
 
     def rank(self, module: str) -> int:
@@ -84,32 +84,32 @@ class Adapter:
         return self.tensors[f"{module}.{A}"].ndim == 3
 
     def update(self, module: str, outputs: slice = slice(None)) -> np.ndarray:
-        """Return what LoRA adds to a module's weight, or to some of its outputs, as (..., outputs, inputs)."""
+        """Returns what LoRA adds to a module's weight, or to some of its outputs, as (..., outputs, inputs)."""
         lora_a = self.tensors[f"{module}.{A}"]
         lora_b = self.tensors[f"{module}.{B}"][..., outputs, :]
         scale = np.float32(self.scales[module])
         return (lora_b * scale) @ lora_a
 
     def with_head(self, head: Tensors) -> "Adapter":
-        """Return the adapter with this classifier head in the place of any that it has."""
+        """Returns the adapter with this classifier head in the place of any that it has."""
         old_head = self.head
         other_tensors = {name: values for name, values in self.tensors.items() if name not in old_head}
         return replace(self, tensors=other_tensors | head)
 
     def without_lora(self) -> "Adapter":
-        """Return only the head and the tokens' rows, with no change to the blocks of any kind."""
+        """Returns only the head and the tokens' rows, with no change to the blocks of any kind."""
         rows = {name: values for name, values in self.tensors.items() if name.endswith(ROWS)}
         return Adapter(self.head | rows, tokens=self.tokens)
 
     def without_module(self, module: str) -> "Adapter":
-        """Return the adapter without its LoRA or DoRA on one module."""
+        """Returns the adapter without its LoRA or DoRA on one module."""
         dropped = [f"{module}.{part}" for part in (A, B, MAGNITUDE)]
         tensors = {name: values for name, values in self.tensors.items() if name not in dropped}
         scales = {other: scale for other, scale in self.scales.items() if other != module}
         return replace(self, tensors=tensors, scales=scales)
 
     def first_layer(self, spec: ModelSpec) -> int:
-        """Return the index of the lowest block that needs a gradient, or the number of blocks if none does."""
+        """Returns the index of the lowest block that needs a gradient, or the number of blocks if none does."""
         if self.tokens:
             return 0
         first = spec.num_hidden_layers
@@ -120,7 +120,7 @@ class Adapter:
 
 
 def adapted_modules(spec: ModelSpec, lora: Lora) -> Shapes:
-    """Return the modules that a recipe adapts, each with (outputs, inputs) or (num_experts, outputs, inputs)."""
+    """Returns the modules that a recipe adapts, each with (outputs, inputs) or (num_experts, outputs, inputs)."""
     targets = _target_paths(spec, lora)
     if lora.experts and not any(block.experts for block in spec.blocks):
         raise MacftError("lora.experts: this model has no experts.")
@@ -139,7 +139,7 @@ def adapted_modules(spec: ModelSpec, lora: Lora) -> Shapes:
 
 
 def _target_paths(spec: ModelSpec, lora: Lora) -> list[str]:
-    """Return the linear layers that `lora.targets` selects, by their names within a block."""
+    """Returns the linear layers that `lora.targets` selects, by their names within a block."""
     paths = list(dict.fromkeys(path for block in spec.blocks for path in block.linears))
     if not paths:
         raise MacftError(f"This {spec.model_type} model has no linear layer that macft can adapt.")
@@ -162,7 +162,7 @@ def _target_paths(spec: ModelSpec, lora: Lora) -> list[str]:
 
 
 def chosen_layers(spec: ModelSpec, lora: Lora) -> list[int]:
-    """Return the indices of the blocks that `lora.layers` selects. A number selects that many from the end."""
+    """Returns the indices of the blocks that `lora.layers` selects. A number selects that many from the end."""
     depth = spec.num_hidden_layers
     if lora.layers == "all":
         layers = list(range(depth))
@@ -177,7 +177,7 @@ def chosen_layers(spec: ModelSpec, lora: Lora) -> list[int]:
 
 
 def new_adapter(spec: ModelSpec, lora: Lora, seed: int) -> Adapter:
-    """Initialize LoRA as PEFT does: A is uniform within 1/sqrt(inputs), and B is zero, so the model is unchanged."""
+    """Initializes LoRA as PEFT does: A is uniform within 1/sqrt(inputs), and B is zero, so the model is unchanged."""
     tensors: Tensors = {}
     modules = adapted_modules(spec, lora)
     for module, (*experts, outputs, inputs) in modules.items():
@@ -188,16 +188,16 @@ def new_adapter(spec: ModelSpec, lora: Lora, seed: int) -> Adapter:
 
 
 def dropout_keys(module: str, inputs: int) -> np.ndarray:
-    """Return an odd int32 for each input feature. Its product with a token's key decides whether it is dropped."""
+    """Returns an odd int32 for each input feature. Its product with a token's key decides whether it is dropped."""
     keys = random_for(0, module).integers(0, _DROPOUT_KEY_RANGE, inputs, np.uint32)
     return (keys | np.uint32(1)).view(np.int32)
 
 
 def dropout_threshold(probability: float) -> int:
-    """Return the int32 below which a product of keys means that the feature is dropped."""
+    """Returns the int32 below which a product of keys means that the feature is dropped."""
     return int((probability - 0.5) * _DROPOUT_KEY_RANGE)
 
 
 def random_for(seed: int, name: str) -> np.random.Generator:
-    """Return a generator for one tensor or module, so that its values do not depend on which others there are."""
+    """Returns a generator for one tensor or module, so that its values do not depend on which others there are."""
     return np.random.default_rng([seed, zlib.crc32(name.encode())])

@@ -18,7 +18,7 @@ _DECODER_INIT_GAIN = 0.1
 
 
 def head_shapes(spec: ModelSpec, label_count: int) -> Shapes:
-    """Return the shape of each tensor in the family's head, by its name."""
+    """Returns the shape of each tensor in the family's head, by its name."""
     head = spec.family.head
     hidden_size = spec.hidden_size
     shapes: Shapes = {f"{head.output}.weight": (label_count, hidden_size)}
@@ -36,7 +36,7 @@ def head_shapes(spec: ModelSpec, label_count: int) -> Shapes:
 
 
 def head_activation(spec: ModelSpec) -> str:
-    """Return macft's name for the activation function after the head's dense layer."""
+    """Returns macft's name for the activation function after the head's dense layer."""
     name_or_key = spec.family.head.activation or ""
     name = getattr(spec.config, name_or_key, name_or_key)
     if name not in ACTIVATIONS:
@@ -45,7 +45,7 @@ def head_activation(spec: ModelSpec) -> str:
 
 
 def stored_head(weights: Weights, label_count: int) -> Tensors:
-    """Return the parts of a head of this size that the checkpoint has."""
+    """Returns the parts of a head of this size that the checkpoint has."""
     head = {}
     for name, shape in head_shapes(weights.spec, label_count).items():
         if name in weights and weights.stored[name].shape == shape:
@@ -54,7 +54,7 @@ def stored_head(weights: Weights, label_count: int) -> Tensors:
 
 
 def new_head(spec: ModelSpec, label_count: int, seed: int) -> Tensors:
-    """Initialize a head: its matrices are normal, its norm's weight is one, and its biases are zero."""
+    """Initializes a head: its matrices are normal, its norm's weight is one, and its biases are zero."""
     if spec.family.is_encoder:
         std = np.float32(_ENCODER_INIT_STD)
     else:
@@ -71,7 +71,7 @@ def new_head(spec: ModelSpec, label_count: int, seed: int) -> Tensors:
 
 
 def with_complete_head(adapter: Adapter, model: BaseModel, label_count: int, folder: Path) -> Adapter:
-    """Return an adapter that was read from `folder` with all of its head, as plain tensors.
+    """Returns an adapter that was read from `folder` with all of its head, as plain tensors.
 
     The head's frozen layers are taken from the base, and any LoRA on them is merged in.
     """

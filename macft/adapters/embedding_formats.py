@@ -29,7 +29,7 @@ ScaleOf = Callable[[str, int], float]
 def take_from_peft(
     tensors: Tensors, adapter_config: JsonObject, spec: ModelSpec, scale_of: ScaleOf
 ) -> EmbeddingChanges | None:
-    """Remove the embedding's and the head's tensors from a PEFT adapter's, and return the changes that they make."""
+    """Removes the embedding's and the head's tensors from a PEFT adapter's, and returns the changes that they make."""
     token_indices = adapter_config.get("trainable_token_indices") or {}
     if not isinstance(token_indices, dict):
         token_indices = {spec.embed_tokens: token_indices}
@@ -89,7 +89,7 @@ def _take_peft_lora(tensors: Tensors, module: str) -> LowRank | None:
 
 
 def _changes_to_tied_model(embedding: MatrixChange, head: MatrixChange, is_copied: bool) -> EmbeddingChanges:
-    """Work out what the two modules see of each other's changes, where the base has one matrix for both.
+    """Works out what the two modules see of each other's changes, where the base has one matrix for both.
 
     They share trained rows and a wrapped matrix. LoRA, a copy in `modules_to_save` (`is_copied`), and rows that were
     trained apart change only their own module, and so untie the two.
@@ -108,13 +108,13 @@ def _changes_to_tied_model(embedding: MatrixChange, head: MatrixChange, is_copie
 
 
 def _rows_differ(first: MatrixChange, second: MatrixChange) -> bool:
-    """Tell whether both have a row for some token, with different values."""
+    """Tells whether both have a row for some token, with different values."""
     common_tokens = first.rows.keys() & second.rows.keys()
     return any(not np.array_equal(first.rows[token], second.rows[token]) for token in common_tokens)
 
 
 def take_from_mlx(tensors: Tensors, spec: ModelSpec, scale: float) -> EmbeddingChanges | None:
-    """Do what `take_from_peft` does, for an mlx-lm adapter whose matrices have been transposed as a linear layer's.
+    """Does what `take_from_peft` does, for an mlx-lm adapter whose matrices have been transposed as a linear layer's.
 
     In mlx-lm, a tied head shares the embedding's LoRA.
     """
@@ -137,7 +137,7 @@ def take_from_mlx(tensors: Tensors, spec: ModelSpec, scale: float) -> EmbeddingC
 
 
 def find_problem(changes: EmbeddingChanges, spec: ModelSpec) -> str | None:
-    """Say what is wrong with the changes for this base, as the end of a sentence, or return None if they fit."""
+    """Says what is wrong with the changes for this base, as the end of a sentence, or returns None if they fit."""
     for change in changes.matrix_changes:
         of_hidden_width = list(change.rows.values())
         if change.weight is not None:
@@ -172,7 +172,7 @@ class PeftEmbeddings:
 
 
 def to_peft(changes: EmbeddingChanges, base: ModelSpec) -> PeftEmbeddings:
-    """Return the tensors and the settings from which PEFT makes these changes to the base."""
+    """Returns the tensors and the settings from which PEFT makes these changes to the base."""
     is_tied = base.tie_word_embeddings
     head = changes.lm_head or MatrixChange()
     if is_tied and not changes.lm_head:

@@ -13,7 +13,7 @@ from macft.adapters.adapter import A, B, Tensors
 
 
 def to_peft(tensors: Tensors) -> Tensors:
-    """Return the tensors with the experts' matrices in PEFT's form. All others pass through."""
+    """Returns the tensors with the experts' matrices in PEFT's form. All others pass through."""
     modules = {name.removesuffix(f".{A}") for name in tensors if name.endswith(A)}
     stored = {}
     for name, values in tensors.items():
@@ -32,7 +32,7 @@ def to_peft(tensors: Tensors) -> Tensors:
 
 
 def from_peft(stored: Tensors, expert_counts: dict[str, int]) -> Tensors:
-    """Undo `to_peft`. `expert_counts` has each adapted projection's number of experts.
+    """Undoes `to_peft`. `expert_counts` has each adapted projection's number of experts.
 
     Matrices that do not fit are left as they are, for the caller's checks to refuse.
     """
@@ -54,7 +54,7 @@ def from_peft(stored: Tensors, expert_counts: dict[str, int]) -> Tensors:
 
 
 def _wrapper(module: str, adapted_modules: Container[str]) -> str:
-    """Return the name of PEFT's wrapper for one projection of the experts."""
+    """Returns the name of PEFT's wrapper for one projection of the experts."""
     # PEFT wraps the experts' module once for each parameter, so the down projection's wrapper holds the other's.
     experts, _, projection = module.rpartition(".")
     if projection != "down_proj" and f"{experts}.down_proj" in adapted_modules:

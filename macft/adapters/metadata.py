@@ -43,18 +43,18 @@ class AdapterMetadata:
 
 
 def metadata_record(metadata: AdapterMetadata) -> JsonObject:
-    """Return the contents of macft.json."""
+    """Returns the contents of macft.json."""
     return {"format": FORMAT, **asdict(metadata)}
 
 
 def check_format(record: JsonObject, folder: Path) -> None:
-    """Refuse a macft.json or a run.json of a version that this macft does not know."""
+    """Refuses a macft.json or a run.json of a version that this macft does not know."""
     if record.get("format") != FORMAT:
         raise MacftError(f"{folder} is in format {record.get('format')}, and this macft reads {FORMAT}. Upgrade macft.")
 
 
 def read_metadata(folder: Path) -> AdapterMetadata | None:
-    """Read a folder's macft.json, if it has one. Keys that this macft does not know are ignored."""
+    """Reads a folder's macft.json, if it has one. Keys that this macft does not know are ignored."""
     if not (folder / METADATA).is_file():
         return None
     record = read_json(folder / METADATA)
@@ -64,7 +64,7 @@ def read_metadata(folder: Path) -> AdapterMetadata | None:
 
 
 def inferred_model_metadata(model: BaseModel) -> AdapterMetadata:
-    """Return the metadata of a model that has no macft.json."""
+    """Returns the metadata of a model that has no macft.json."""
     labels = model.spec.stored_labels
     if not labels:
         return AdapterMetadata()
@@ -72,7 +72,7 @@ def inferred_model_metadata(model: BaseModel) -> AdapterMetadata:
 
 
 def inferred_adapter_metadata(model: BaseModel, adapter: Adapter, adapter_config: JsonObject) -> AdapterMetadata:
-    """Return the metadata of an adapter that has no macft.json. It is a classifier's if the adapter has a head."""
+    """Returns the metadata of an adapter that has no macft.json. It is a classifier's if the adapter has a head."""
     spec = model.spec
     output_weight = adapter.tensors.get(f"{spec.family.head.output}.weight")
     if output_weight is None:
@@ -93,7 +93,7 @@ def inferred_adapter_metadata(model: BaseModel, adapter: Adapter, adapter_config
 
 
 def classifier_metadata(model: BaseModel, labels: list[str]) -> AdapterMetadata:
-    """Return the metadata of a classifier that another tool trained, from the base's config."""
+    """Returns the metadata of a classifier that another tool trained, from the base's config."""
     spec = model.spec
     problem_type = spec.full_config.problem_type
     if problem_type == "regression":

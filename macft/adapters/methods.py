@@ -19,7 +19,7 @@ _NOT_PARAMETERS = ("e_score_correction_bias", "expert_bias", "layer_scalar")
 
 
 def full_tuning_adapter(model: BaseModel, lora: Lora) -> Adapter:
-    """Return an adapter that holds every parameter of the blocks in `lora.layers`.
+    """Returns an adapter that holds every parameter of the blocks in `lora.layers`.
 
     Its tensors are read only when they are used, so that the host keeps no copy of the model.
     """
@@ -46,7 +46,7 @@ def full_tuning_adapter(model: BaseModel, lora: Lora) -> Adapter:
 
 
 def with_magnitudes(adapter: Adapter, weights: Weights | None) -> Adapter:
-    """Give each module that lacks one a DoRA magnitude that changes nothing yet.
+    """Gives each module that lacks one a DoRA magnitude that changes nothing yet.
 
     With no weights, as for a plan, the magnitudes have only the right shapes.
     """
@@ -62,7 +62,7 @@ def with_magnitudes(adapter: Adapter, weights: Weights | None) -> Adapter:
 
 
 def _row_norms(adapter: Adapter, weights: Weights, modules: set[str]) -> Tensors:
-    """Return the norm of each output's row, as (outputs,), in each module's weight with its LoRA merged in."""
+    """Returns the norm of each output's row, as (outputs,), in each module's weight with its LoRA merged in."""
     norms = {}
     for index, block in enumerate(weights.spec.blocks):
         if not any(module.startswith(f"{block.prefix}.") for module in modules):
@@ -75,7 +75,7 @@ def _row_norms(adapter: Adapter, weights: Weights, modules: set[str]) -> Tensors
 
 
 def with_token_rows(adapter: Adapter, model: BaseModel, has_lm_head: bool, weights: Weights | None) -> Adapter:
-    """Add the rows of the model's trained tokens. A new token starts as the mean of the pieces that its text had.
+    """Adds the rows of the model's trained tokens. A new token starts as the mean of the pieces that its text had.
 
     With no weights, as for a plan, the rows have only the right shapes.
     """

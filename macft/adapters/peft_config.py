@@ -73,7 +73,7 @@ _MAX_VALUE_LENGTH = 40
 
 
 def check_peft_config(folder: Path, config: JsonObject) -> None:
-    """Raise unless macft gives the same model for this adapter as PEFT does."""
+    """Raises unless macft gives the same model for this adapter as PEFT does."""
     if str(config.get("peft_type", "LORA")).upper() != "LORA":
         raise MacftError(f"{folder} is a {config['peft_type']} adapter. Only LoRA is supported.")
 

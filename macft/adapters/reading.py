@@ -41,7 +41,7 @@ class StoredAdapter(NamedTuple):
 
 
 def read_adapter(folder: Path, config: JsonObject, spec: ModelSpec) -> StoredAdapter:
-    """Read the adapter in `folder`, whose adapter_config.json is `config`, and check that it fits the base."""
+    """Reads the adapter in `folder`, whose adapter_config.json is `config`, and check that it fits the base."""
     if (folder / PEFT_WEIGHTS).is_file():
         if config.get("fine_tune_type") == "full":
             return _read_full_tuning_checkpoint(folder, config, spec)
@@ -78,7 +78,7 @@ def _lora_modules(tensors: Tensors) -> list[str]:
 
 
 def _without_untrained_towers(adapter: Adapter, spec: ModelSpec) -> Adapter:
-    """Drop LoRA outside the text model whose B is zero. PEFT's `all-linear` also adapts a vision tower."""
+    """Drops LoRA outside the text model whose B is zero. PEFT's `all-linear` also adapts a vision tower."""
     if not spec.is_multimodal:
         return adapter
     untrained = set()
@@ -135,7 +135,7 @@ def _read_peft(folder: Path, config: JsonObject, spec: ModelSpec) -> StoredAdapt
 
 
 def _adapted_experts(config: JsonObject, spec: ModelSpec) -> dict[str, int]:
-    """Return the number of experts in each projection that `target_parameters` names."""
+    """Returns the number of experts in each projection that `target_parameters` names."""
     # The last two parts of a name, such as `experts.down_proj`, are the same in every version of transformers.
     endings = tuple(".".join(name.split(".")[-2:]) for name in config.get("target_parameters") or ())
     expert_counts = {}
@@ -147,7 +147,7 @@ def _adapted_experts(config: JsonObject, spec: ModelSpec) -> dict[str, int]:
 
 
 def _from_peft_name(name: str, spec: ModelSpec) -> str:
-    """Return macft's name for a PEFT adapter's tensor. An older transformers or PEFT may have named it."""
+    """Returns macft's name for a PEFT adapter's tensor. An older transformers or PEFT may have named it."""
     if name.endswith(f"{MAGNITUDE}.weight"):
         name = name.removesuffix(".weight")
     name = renamed(name.removeprefix(PEFT_PREFIX), spec.family.checkpoint_names, backward=True)
@@ -166,7 +166,7 @@ def _from_peft_name(name: str, spec: ModelSpec) -> str:
 
 
 def _value_for_module(patterns: dict[str, float] | None, module: str, default: float) -> float:
-    """Look a module up in `rank_pattern` or `alpha_pattern`. PEFT takes the first that matches its name's end."""
+    """Looks a module up in `rank_pattern` or `alpha_pattern`. PEFT takes the first that matches its name's end."""
     for pattern, value in (patterns or {}).items():
         if re.fullmatch(rf"(.*\.)?({pattern})", module):
             return value
@@ -186,7 +186,7 @@ class MlxHalves(NamedTuple):
 
 
 def mlx_halves(block: Block, spec: ModelSpec) -> dict[str, MlxHalves]:
-    """Return the block's modules that mlx-lm adapts as two."""
+    """Returns the block's modules that mlx-lm adapts as two."""
     halves = {}
     for path, (_, outputs, _) in block.fused_experts.items():
         if path not in block.experts:
@@ -233,7 +233,7 @@ def _read_mlx(folder: Path, config: JsonObject, spec: ModelSpec) -> StoredAdapte
 
 
 def _mlx_scale(folder: Path, config: JsonObject) -> float:
-    """Return the scale with which mlx-lm trained an adapter.
+    """Returns the scale with which mlx-lm trained an adapter.
 
     Until June 2024, mlx-lm multiplied `scale` by `alpha / rank`. Later configs may hold an `alpha` that is unused.
     A config is dated by its keys: `use_dora` came in mid-May 2024, and `fine_tune_type` and `num_layers` later.
@@ -255,7 +255,7 @@ def _mlx_scale(folder: Path, config: JsonObject) -> float:
 
 
 def _fuse_halves(tensors: Tensors, fused: str, halves: list[str], outputs: int, interleaved: bool) -> None:
-    """Replace the LoRA of two modules with the same update on their fused module, which has `outputs` outputs."""
+    """Replaces the LoRA of two modules with the same update on their fused module, which has `outputs` outputs."""
     all_a = []
     all_b = []  # Each has all of the fused module's outputs, with zeros for the other half's.
     for index, half in enumerate(halves):
@@ -286,7 +286,7 @@ def _fuse_halves(tensors: Tensors, fused: str, halves: list[str], outputs: int, 
 
 
 def _check_tensors(folder: Path, adapter: Adapter, spec: ModelSpec) -> None:
-    """Raise unless each tensor is finite, and belongs to the head or to a complete LoRA that fits its module."""
+    """Raises unless each tensor is finite, and belongs to the head or to a complete LoRA that fits its module."""
     module_shapes = _adaptable_modules(spec)
     head = spec.family.head
     head_names: set[str] = set()

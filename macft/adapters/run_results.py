@@ -17,7 +17,7 @@ START = "start.safetensors"
 
 
 def usable_result(run: Path) -> Path:
-    """Return the folder of a run's result or, if it is unfinished, of its latest intact checkpoint."""
+    """Returns the folder of a run's result or, if it is unfinished, of its latest intact checkpoint."""
     record = read_json(run / RUN)
     if checkpoint_folders(run / REPLACEMENT):
         notice(f"A run that is to replace the one in {run} is unfinished. Using the earlier one.")
@@ -40,7 +40,7 @@ def usable_result(run: Path) -> Path:
 
 
 def run_around(folder: Path) -> Path | None:
-    """Return the run that has this folder as its result or as a checkpoint, if there is one."""
+    """Returns the run that has this folder as its result or as a checkpoint, if there is one."""
     run = folder.parent
     if run.name == "checkpoints":
         run = run.parent
@@ -52,7 +52,7 @@ def run_around(folder: Path) -> Path | None:
 
 
 def refuse_untrained(folder: Path) -> None:
-    """Refuse the result of a run that diverged before any checkpoint was better than its start."""
+    """Refuses the result of a run that diverged before any checkpoint was better than its start."""
     if _step_kept_after_divergence(folder) == 0:
         raise MacftError(
             f"The run in {folder.parent} diverged, and kept the model as it began, with nothing learned. "
@@ -61,7 +61,7 @@ def refuse_untrained(folder: Path) -> None:
 
 
 def say_if_diverged(folder: Path) -> None:
-    """Give a notice if this is the result of a run that diverged."""
+    """Gives a notice if this is the result of a run that diverged."""
     step = _step_kept_after_divergence(folder)
     if step == 0:
         notice(f"The run in {folder.parent} diverged. This is the model as it began, with nothing learned.")
@@ -70,7 +70,7 @@ def say_if_diverged(folder: Path) -> None:
 
 
 def _step_kept_after_divergence(folder: Path) -> int | None:
-    """Return the step of a diverged run's result, or None if the folder is no such result."""
+    """Returns the step of a diverged run's result, or None if the folder is no such result."""
     run = run_around(folder)
     if not run or folder != result_folder(run):
         return None

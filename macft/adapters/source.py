@@ -96,7 +96,7 @@ class Source:
         return None
 
     def with_rows_folded(self) -> "Source":
-        """Move the trained tokens' rows from the adapter into the model, where they are once it is opened again."""
+        """Moves the trained tokens' rows from the adapter into the model, where they are once it is opened again."""
         adapter = self.adapter
         changes = self.model.embedding_changes
         if not adapter.tokens or not changes:
@@ -119,7 +119,7 @@ class Source:
 def open_source(
     name: str, base: str | None = None, *, compares_base: bool = True, may_be_untrained: bool = False
 ) -> Source:
-    """Open a run, an adapter or a model, by its folder or its Hub id.
+    """Opens a run, an adapter or a model, by its folder or its Hub id.
 
     `base` takes the place of the base model that an adapter names. With `compares_base`, a base that is not the one
     that the adapter was trained on is refused. With `may_be_untrained`, a run that diverged and learned nothing is
@@ -178,7 +178,7 @@ def _open_adapter(
 
 
 def _compared_with_record(model: BaseModel, metadata: AdapterMetadata | None, run: Path | None) -> BaseModel:
-    """Return the model, set to check itself against whatever the adapter or its run recorded of the base."""
+    """Returns the model, set to check itself against whatever the adapter or its run recorded of the base."""
     if metadata and metadata.base:
         return as_recorded(model, metadata.base)
     if run:
@@ -187,7 +187,7 @@ def _compared_with_record(model: BaseModel, metadata: AdapterMetadata | None, ru
 
 
 def _check_vocab_size(folder: Path, model: BaseModel) -> None:
-    """Refuse an adapter that shrinks the vocabulary too far. A base may be cut to its tokenizer's size, and no more."""
+    """Refuses an adapter that shrinks the vocabulary too far. A base may be cut to its tokenizer's size at most."""
     vocab_size = model.spec.vocab_size
     if vocab_size >= model.as_published.spec.vocab_size:
         return
@@ -200,7 +200,7 @@ def _check_vocab_size(folder: Path, model: BaseModel) -> None:
 
 
 def open_base(folder: Path, base: str | None, adapter_config: JsonObject) -> BaseModel:
-    """Open the base of what `folder` holds, with the tokenizer that lies there, or as much of one as lies there."""
+    """Opens the base of what `folder` holds, with the tokenizer that lies there, or as much of one as lies there."""
     if has_tokenizer(folder):
         return _open_named_base(folder, base, adapter_config, tokenizer_folder=folder)
     model = _open_named_base(folder, base, adapter_config, tokenizer_folder=None)

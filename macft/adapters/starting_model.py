@@ -17,7 +17,7 @@ from macft.ownership.records import FILES, RUN, unchanged
 
 
 def starting_model(source: Source) -> Source:
-    """Return the base with the adapter of `lora.init`, and with any head and any new tokens' rows as they started.
+    """Returns the base with the adapter of `lora.init`, and with any head and any new tokens' rows as they started.
 
     The result's `model` is the source's own object if only the adapter differs.
     """
@@ -58,7 +58,7 @@ def _base_of_fully_tuned_model(source: Source, run: Path) -> BaseModel:
 
 
 def _with_starting_rows(source: Source, base: BaseModel, first_values: Tensors) -> BaseModel:
-    """Return the base with the source's vocabulary size, and with the trained tokens' rows as they started."""
+    """Returns the base with the source's vocabulary size, and with the trained tokens' rows as they started."""
     vocab_size = source.model.spec.vocab_size
     new_tokens = source.metadata.recipe.get("new_tokens", [])
     first_rows = {name: values for name, values in first_values.items() if name.endswith(ROWS)}

@@ -22,7 +22,7 @@ _ROUNDING_ERROR = 1e-9  # `alpha / rank * rank` is this near to alpha.
 
 
 def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
-    """Write a PEFT adapter, with its tokenizer, chat template and macft.json, into an existing folder."""
+    """Writes a PEFT adapter, with its tokenizer, chat template and macft.json, into an existing folder."""
     source = source.with_rows_folded()
     model = source.model
     embeddings = PeftEmbeddings()
@@ -37,14 +37,14 @@ def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
 
 
 def write_companions(folder: Path, source: Source) -> None:
-    """Write the files that go with an adapter or a model: macft.json, the tokenizer and the chat template."""
+    """Writes the files that go with an adapter or a model: macft.json, the tokenizer and the chat template."""
     write_json(folder / METADATA, metadata_record(source.metadata))
     if has_tokenizer(source.model.tokenizer_folder):
         source.model.tokenizer.save(folder, source.chat_template, source.metadata.pad_token_id)
 
 
 def base_keys(files: ModelFiles, name_key: str) -> dict[str, str]:
-    """Return the keys by which an adapter's config names its base. PEFT and mlx-lm differ in the `name_key`."""
+    """Returns the keys by which an adapter's config names its base. PEFT and mlx-lm differ in the `name_key`."""
     keys = {name_key: files.plain_name}
     if files.revision:
         keys["revision"] = files.revision
@@ -52,7 +52,7 @@ def base_keys(files: ModelFiles, name_key: str) -> dict[str, str]:
 
 
 def _peft_name(source: Source, name: str) -> str:
-    """Return PEFT's name for a module or a tensor."""
+    """Returns PEFT's name for a module or a tensor."""
     if source.has_lm_head or source.metadata.labels:
         return name
     # An encoder with no labels is loaded by `AutoModel`, whose names lack the first part.
@@ -115,14 +115,14 @@ def _peft_task_type(source: Source) -> str:
 
 
 def _usual_value_and_exceptions(source: Source, by_module: Mapping[str, float]) -> tuple[float, dict[str, float]]:
-    """Return the most common value, and a pattern that gives PEFT the value of each module that has another."""
+    """Returns the most common value, and a pattern that gives PEFT the value of each module that has another."""
     usual, _ = Counter(by_module.values()).most_common(1)[0]
     pattern = {_peft_name(source, module): value for module, value in by_module.items() if value != usual}
     return usual, pattern
 
 
 def _target_modules(source: Source) -> list[str]:
-    """Return short names where they select exactly the adapted modules, since serving tools expect those."""
+    """Returns short names where they select exactly the adapted modules, since serving tools expect those."""
     spec = source.model.spec
     adapter = source.adapter
     modules = sorted(module for module in adapter.scales if not adapter.adapts_experts(module))

@@ -40,12 +40,12 @@ _PREFIX_MARGIN = 1.5
 
 
 def choices_of(device: Device) -> JsonObject:
-    """Return the tuned fields, for a run to store, so that it resumes with the same ones."""
+    """Returns the tuned fields, for a run to store, so that it resumes with the same ones."""
     return {name: getattr(device, name) for name in CHOICES}
 
 
 def autotune(device: Device, spec: ModelSpec, bits: int | None, *, may_change_dtype: bool) -> Device:
-    """Return the device with the fastest choices. Only what this model can use is timed."""
+    """Returns the device with the fastest choices. Only what this model can use is timed."""
     if device.kind == "cpu":
         return device
     family = spec.family
@@ -60,7 +60,7 @@ def autotune(device: Device, spec: ModelSpec, bits: int | None, *, may_change_dt
 
 
 def _tune(device: Device, field: str, measure: Callable[[Device], object]) -> Device:
-    """Set one field from the cache, or else by measuring. If there is no room to measure, the default stays."""
+    """Sets one field from the cache, or else by measuring. If there is no room to measure, the default stays."""
     key = [field, device_key(device)]
     cached = recall(CACHE_TOPIC, key)
     if cached is None:
@@ -91,7 +91,7 @@ def _faster_dtype(device: Device) -> str:
 
 
 def _tokens_that_repay_dequantizing(device: Device) -> int | None:
-    """Find the fewest tokens from which on dequantizing a matrix first is faster than the quantized matmul."""
+    """Finds the fewest tokens from which on dequantizing a matrix first is faster than the quantized matmul."""
     if not device.uses(FastPath.QUANTIZED_MATMUL):
         return None
     batches = [TimedBatch(rows, 0, _ROW_TOKENS, _ROW_TOKENS) for rows in _ROW_COUNTS]

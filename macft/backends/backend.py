@@ -57,7 +57,7 @@ class Backend(ABC):
         return all(is_importable(module) for module in self.required_modules)
 
     def probe(self, device_name: str) -> Device | str:
-        """Return the device of this name, or the reason why it cannot be used."""
+        """Returns the device of this name, or the reason why it cannot be used."""
         if not self.is_installed():
             return f"{self.name} is not installed (macft's '{self.name}' extra has it)"
         try:
@@ -67,34 +67,34 @@ class Backend(ABC):
 
     @abstractmethod
     def _probe(self, device_name: str) -> Device | str:
-        """Ask the framework, which is known to be installed."""
+        """Asks the framework, which is known to be installed."""
 
     @abstractmethod
     def install_problems(self, probes: Mapping[str, Device | str]) -> list[InstallProblem]:
-        """List what is wrong with this framework's install, given `probe`'s result for each of its devices."""
+        """Lists what is wrong with this framework's install, given `probe`'s result for each of its devices."""
 
     @abstractmethod
     def model_runner_class(self) -> Callable[[LoadSpec], ModelRunner]:
-        """Import the framework and its model library, and return the class that loads a model."""
+        """Imports the framework and its model library, and returns the class that loads a model."""
 
     @abstractmethod
     def is_out_of_memory(self, error: Exception) -> bool:
-        """Tell whether the framework raised this error because the device's memory ran out."""
+        """Tells whether the framework raised this error because the device's memory ran out."""
 
     @abstractmethod
     def launched_rank(self) -> int | None:
-        """Return this process's rank if the framework's launcher started it as one of several, and else None."""
+        """Returns this process's rank if the framework's launcher started it as one of several, and else None."""
 
     @abstractmethod
     def join_process_group(self, device: Device) -> ProcessGroup:
-        """Connect to the other ranks that the launcher started."""
+        """Connects to the other ranks that the launcher started."""
 
     @abstractmethod
     def self_check_operations(self) -> Operations:
-        """Return the operations that the self-check compares with NumPy."""
+        """Returns the operations that the self-check compares with NumPy."""
 
     def paired_checks(self) -> Mapping[FastPath, PairedCheck]:
-        """Return the self-checks of kernels that only this backend has."""
+        """Returns the self-checks of kernels that only this backend has."""
         return {}
 
     def can_compile_quantized_blocks(self, device: Device) -> bool:
@@ -109,7 +109,7 @@ class Backend(ABC):
         sequences: Sequence[np.ndarray],
         vocab_size: int,
     ) -> np.ndarray | None:
-        """Load an export in the library that it is meant for, with none of macft's code, and return its logits.
+        """Loads an export in the library that it is meant for, with none of macft's code, and returns its logits.
 
         The result is (tokens, vocab_size), or (sequences, labels) for a classifier. It is None if the library cannot
         read an adapter's base model, which is no fault of the export.

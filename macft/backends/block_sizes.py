@@ -91,7 +91,7 @@ def block_sizes(block: Block, spec: ModelSpec) -> BlockSizes:
 
 
 def _norm_sizes(block: Block) -> tuple[int, ...]:
-    """Return the size of each norm's input. A q_norm or k_norm is applied to every head."""
+    """Returns the size of each norm's input. A q_norm or k_norm is applied to every head."""
     attention = block.attention
     sizes = []
     for name, weight in block.weights.items():

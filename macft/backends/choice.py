@@ -24,7 +24,7 @@ _OLDEST_MACOS = 14
 
 
 def choose_device(machine: Machine) -> Device:
-    """Return the best device that works and that the `machine.*` settings allow."""
+    """Returns the best device that works and that the `machine.*` settings allow."""
     reasons: list[str] = []
     for backend, device_name in _candidates(machine):
         device = backend.probe(device_name)
@@ -45,7 +45,7 @@ def choose_device(machine: Machine) -> Device:
 
 
 def _candidates(machine: Machine) -> list[tuple[Backend, str]]:
-    """List the backends and device names to try, the best first."""
+    """Lists the backends and device names to try, the best first."""
     wanted_backend: str = machine.backend
     launcher = launcher_backend()
     if launcher:
@@ -67,7 +67,7 @@ def _candidates(machine: Machine) -> list[tuple[Backend, str]]:
 
 
 def with_settings(device: Device, machine: Machine) -> Device:
-    """Apply `machine.dtype` and `machine.memory` to a device."""
+    """Applies `machine.dtype` and `machine.memory` to a device."""
     if machine.dtype == "bfloat16" and device.dtype == "float16":
         raise MacftError(f"{device.description} has no real bfloat16. Use machine.dtype=float16, or leave it at auto.")
     if machine.dtype != "auto":
@@ -78,7 +78,7 @@ def with_settings(device: Device, machine: Machine) -> Device:
 
 
 def load_model_runner(load_spec: LoadSpec, *, checks: bool = True) -> ModelRunner:
-    """Load a model onto its device. With `checks`, a model that macft's tests do not cover must pass a trial first."""
+    """Loads a model onto its device. With `checks`, a model that macft's tests do not cover must pass a trial first."""
     has_all_layers = len(load_spec.placed.layers) == load_spec.weights.spec.num_hidden_layers
     if checks and not has_all_layers and needs_check(load_spec):
         _check_whole_model(load_spec)
@@ -98,7 +98,7 @@ def load_model_runner(load_spec: LoadSpec, *, checks: bool = True) -> ModelRunne
 
 
 def _check_whole_model(load_spec: LoadSpec) -> None:
-    """Run the load checks on a rank that holds only some of the blocks, by streaming all of them from disk."""
+    """Runs the load checks on a rank that holds only some of the blocks, by streaming all of them from disk."""
     model_spec = load_spec.weights.spec
     all_streamed = place(model_spec, load_spec.device, stream=model_spec.num_hidden_layers)
     placement = replace(all_streamed, buffers=1)
@@ -109,7 +109,7 @@ def _check_whole_model(load_spec: LoadSpec) -> None:
 
 
 def process_bytes(device: Device, *libraries: str) -> int:
-    """Return what the process itself adds to the peak, once the backend and these other libraries are imported."""
+    """Returns what the process itself adds to the peak, once the backend and these other libraries are imported."""
     if not device.peak_is_resident_size:
         return 0
     backend_of(device).model_runner_class()
@@ -119,7 +119,7 @@ def process_bytes(device: Device, *libraries: str) -> int:
 
 
 def launcher_backend() -> Backend | None:
-    """Return the backend whose launcher started this process as one of several ranks."""
+    """Returns the backend whose launcher started this process as one of several ranks."""
     for backend in BACKENDS.values():
         if backend.launched_rank() is not None:
             return backend
@@ -138,7 +138,7 @@ def join_process_group(device: Device) -> ProcessGroup:
 
 
 def platform_problem() -> InstallProblem | None:
-    """Explain why pip finds no backend on some Macs."""
+    """Explains why pip finds no backend on some Macs."""
     if sys.platform != "darwin":
         return None
     if platform.machine() == "arm64":

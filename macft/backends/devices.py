@@ -109,7 +109,7 @@ class Device:
         return self.backend == "torch" and self.name == "cpu"
 
     def suited_to(self, spec: ModelSpec) -> "Device":
-        """Return the device with float32 activations, if this model is known to overflow its float16."""
+        """Returns the device with float32 activations, if this model is known to overflow its float16."""
         if self.dtype == "float16" and spec.family.overflows_float16:
             return replace(self, upcasts=True)
         return self
@@ -125,11 +125,11 @@ class Device:
         return replace(self, failed=self.failed | {path})
 
     def plain_cpu(self) -> "Device":
-        """Return the same backend's CPU, in float32 and with no fast path: the reference for the self-check."""
+        """Returns the same backend's CPU, in float32 and with no fast path: the reference for the self-check."""
         return Device(self.backend, "cpu", "float32", self.budget, "the CPU", failed=frozenset(FastPath))
 
     def batcher(self, spec: ModelSpec, shift: int) -> Batcher:
-        """Return a batcher that lays micro-batches out as this device computes them fastest."""
+        """Returns a batcher that lays micro-batches out as this device computes them fastest."""
         rounding = _SHAPE_ROUNDING.get(self.kind, USUAL)
         if self.has_mixed_ranks:
             rounding = USUAL
@@ -137,13 +137,13 @@ class Device:
         return Batcher(spec, shift, varlen, rounding=rounding, least_share=self.least_share)
 
     def uses_quantized_matmul(self, tokens: int) -> bool:
-        """Tell whether MLX multiplies this many tokens by a quantized matrix without dequantizing it first."""
+        """Tells whether MLX multiplies this many tokens by a quantized matrix without dequantizing it first."""
         if not self.uses(FastPath.QUANTIZED_MATMUL):
             return False
         return self.unpacks_from is None or tokens < self.unpacks_from
 
     def takes_varlen(self, spec: ModelSpec) -> bool:
-        """Tell whether this model's attention runs as FlashAttention over sequences of variable length."""
+        """Tells whether this model's attention runs as FlashAttention over sequences of variable length."""
         family = spec.family
         if not self.uses(FastPath.FLASH_ATTENTION):
             return False
@@ -153,7 +153,7 @@ class Device:
         return all(head_dim % 8 == 0 and head_dim <= FLASH_MAX_HEAD_DIM for head_dim in head_dims)
 
     def materializes_scores(self, spec: ModelSpec, attention: Attention, queries: int, keys: int) -> bool:
-        """Tell whether attention of this shape builds its (queries, keys) matrix, since no fused kernel serves it."""
+        """Tells whether attention of this shape builds its (queries, keys) matrix, since no fused kernel serves it."""
         family = spec.family
         if spec.attention_cap or self.kind == "mps" or not self.uses(FastPath.FUSED_ATTENTION):
             return True

@@ -27,23 +27,23 @@ _GC_THRESHOLD_DURING_IMPORTS = 50_000
 
 
 def resident() -> int:
-    """Return the process's resident size in bytes."""
+    """Returns the process's resident size in bytes."""
     return int(psutil.Process().memory_info().rss)
 
 
 def available() -> int:
-    """Return how many more bytes the process may take: the least that the system and each cgroup above it allow."""
+    """Returns how many more bytes the process may take: the least that the system and each cgroup above it allow."""
     return min([int(psutil.virtual_memory().available), *_cgroup_headrooms()])
 
 
 def trim() -> None:
-    """Call `malloc_trim`, which gives back to the system the freed memory that glibc keeps for reuse."""
+    """Calls `malloc_trim`, which gives back to the system the freed memory that glibc keeps for reuse."""
     if _has_glibc():
         ctypes.CDLL(None).malloc_trim(0)
 
 
 def reuse_freed(wanted: bool) -> None:
-    """Have glibc keep large arrays' memory when they are freed. Otherwise each step faults their pages in anew."""
+    """Has glibc keep large arrays' memory when they are freed. Otherwise each step faults their pages in anew."""
     if not _has_glibc():
         return
     mallopt = ctypes.CDLL(None).mallopt
@@ -62,7 +62,7 @@ def _has_glibc() -> bool:
 
 @contextmanager
 def fewer_collections() -> Iterator[None]:
-    """Collect garbage less often. The libraries' imports make a million objects, which each collection scans."""
+    """Collects garbage less often. The libraries' imports make a million objects, which each collection scans."""
     thresholds = gc.get_threshold()
     if thresholds[0]:  # Zero turns collection off, and then it stays off.
         gc.set_threshold(max(thresholds[0], _GC_THRESHOLD_DURING_IMPORTS))
@@ -85,13 +85,13 @@ class ResidentPeak:
         self._largest_sample = 0
 
     def sample(self) -> int:
-        """Note the present resident size, and return it."""
+        """Notes the present resident size, and returns it."""
         size = int(self._process.memory_info().rss)
         self._largest_sample = max(self._largest_sample, size)
         return size
 
     def take(self) -> int:
-        """Return the peak, and start again."""
+        """Returns the peak, and starts again."""
         self.sample()
         peak = self._largest_sample
         lifetime_peak = self._lifetime_peak()
@@ -124,7 +124,7 @@ _CGROUP_V2 = _CgroupFiles("", "memory.max", "memory.current", "")
 
 
 def _cgroup_headrooms() -> Iterator[int]:
-    """Yield the bytes left under the limit of this process's cgroup, and under that of each of its parents."""
+    """Yields the bytes left under the limit of this process's cgroup, and under that of each of its parents."""
     if not _OWN_CGROUP.is_file():
         return
     for line in _OWN_CGROUP.read_text().splitlines():
@@ -143,7 +143,7 @@ def _cgroup_headrooms() -> Iterator[int]:
 
 
 def _cgroup_headroom(folder: Path, files: _CgroupFiles) -> int | None:
-    """Return None if the cgroup has no limit. Cached files count as free, since the kernel evicts them."""
+    """Returns None if the cgroup has no limit. Cached files count as free, since the kernel evicts them."""
     if not (folder / files.limit).is_file():
         return None
     limit = (folder / files.limit).read_text().strip()

@@ -36,7 +36,7 @@ def needs_check(load_spec: LoadSpec) -> bool:
 
 
 def check_on_loading(load_spec: LoadSpec, model_runner: ModelRunner) -> None:
-    """Refuse the model if it fails a trial pass. `model_runner` must compute all of its blocks."""
+    """Refuses the model if it fails a trial pass. `model_runner` must compute all of its blocks."""
     model_spec = load_spec.weights.spec
     device = load_spec.device
     # For a verified family, the only reason to check is a library's version.
@@ -98,7 +98,7 @@ class _Trial:
         return not np.isfinite(self._hidden_states(self._rows)).all()
 
     def find_problem(self) -> str | None:
-        """Describe the first way in which the model breaks what macft's batching and generation count on."""
+        """Describes the first way in which the model breaks what macft's batching and generation count on."""
         rows = self._rows
         problem = self._model_runner.find_incompatibility(self._micro_batch(rows))
         if problem:
@@ -127,12 +127,12 @@ class _Trial:
         return batcher.fill(arrangement, self._embeddings, None)
 
     def _hidden_states(self, rows: list[list[int]]) -> np.ndarray:
-        """Return the last hidden states of all rows, one after another: (tokens, hidden_size)."""
+        """Returns the last hidden states of all rows, one after another: (tokens, hidden_size)."""
         token_count = sum(len(row) for row in rows)
         return self._model_runner.hidden_states(self._micro_batch(rows))[:token_count]
 
     def _decoded_hidden_states(self) -> np.ndarray:
-        """Return the hidden states of each row's last tokens, from a prefill and then one token at a time."""
+        """Returns the hidden states of each row's last tokens, from a prefill and then one token at a time."""
         caches = [KVCache() for _ in self._rows]
         passes: list[np.ndarray] = []
         for remaining in reversed(range(_DECODED_TOKENS)):
@@ -148,7 +148,7 @@ class _Trial:
         return np.concatenate(by_row)
 
     def _differ(self, actual: np.ndarray, expected: np.ndarray) -> bool:
-        """Compare two arrays of shape (tokens, hidden_size). `actual` may end in padding."""
+        """Compares two arrays of shape (tokens, hidden_size). `actual` may end in padding."""
         differences = actual[: len(expected)] - expected
         errors = np.linalg.norm(differences, axis=1) / np.linalg.norm(expected, axis=1)
         share = 1.0 if self._dtype == "float32" else _SHARE_THAT_MUST_AGREE_IN_HALF_PRECISION

@@ -41,18 +41,18 @@ class BatchShape:
     """The same, with each row padded to a multiple of `SCAN_CHUNK`."""
 
     def block_slots(self, spec: ModelSpec) -> int:
-        """Count the positions that a block computes."""
+        """Counts the positions that a block computes."""
         if spec.family.flat:
             return self.tokens
         return max(self.tokens, self.row_slots)
 
     def hidden_state_bytes(self, spec: ModelSpec, device: Device) -> int:
-        """Return the size of the hidden states that go from one block to the next."""
+        """Returns the size of the hidden states that go from one block to the next."""
         values = self.block_slots(spec) * spec.hidden_size * spec.num_residual_streams
         return values * device.activation_bytes
 
     def scan_bytes(self, block: BlockSizes) -> int:
-        """Return the size of one float32 copy of a chunked scan's intermediate results."""
+        """Returns the size of one float32 copy of a chunked scan's intermediate results."""
         recurrence = block.recurrence
         if not recurrence:
             return 0
@@ -93,28 +93,28 @@ class BlockMemory:
 class MemoryModel(ABC):
     @abstractmethod
     def block_memory(self, setting: StepSetting, block: BlockSizes, batch: BatchShape) -> BlockMemory:
-        """Count the activations of one block that is not recomputed."""
+        """Counts the activations of one block that is not recomputed."""
 
     @abstractmethod
     def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None) -> int:
-        """Count the attention scores of one row and one head, where attention is not fused."""
+        """Counts the attention scores of one row and one head, where attention is not fused."""
 
     @abstractmethod
     def bytes_per_logit(self, setting: StepSetting) -> int:
-        """Count what the loss holds for each logit of a chunk."""
+        """Counts what the loss holds for each logit of a chunk."""
 
     @abstractmethod
     def keeps_lm_head_quantized(self, placement: Placement) -> bool:
-        """Tell whether an lm_head that is stored quantized stays so in memory."""
+        """Tells whether an lm_head that is stored quantized stays so in memory."""
 
     @abstractmethod
     def dequantizes_lm_head(self, device: Device, placement: Placement) -> bool:
-        """Tell whether the loss dequantizes slices of a quantized lm_head, and does not multiply them as they are."""
+        """Tells whether the loss dequantizes slices of a quantized lm_head, and does not multiply them as they are."""
 
     @abstractmethod
     def dequantized_bytes(self, block: BlockSizes, device: Device) -> int:
-        """Count a block's dequantized matrices that are alive at once, where no kernel multiplies them quantized."""
+        """Counts a block's dequantized matrices that are alive at once, where no kernel multiplies them quantized."""
 
     @abstractmethod
     def allocator_overhead(self, device: Device) -> float:
-        """Return what the allocator holds beyond a step's temporary arrays, as a share of them."""
+        """Returns what the allocator holds beyond a step's temporary arrays, as a share of them."""

@@ -39,7 +39,7 @@ class Placement:
 
 
 def place(spec: ModelSpec, device: Device, stream: int = 0, layers: range | None = None) -> Placement:
-    """Place this rank's `layers`, by default all, with `stream` of them read from disk."""
+    """Places this rank's `layers`, by default all, with `stream` of them read from disk."""
     layers = layers or range(spec.num_hidden_layers)
     is_last = layers.stop == spec.num_hidden_layers
 
@@ -63,7 +63,7 @@ def in_slices(size: int, rows_per_slice: int) -> tuple[range, ...]:
 
 
 def matrix_bytes(spec: ModelSpec, layer: int, bits: int | None, device: Device) -> int:
-    """Return the size on the device of one block's matrices, with those that can be quantized at `bits`."""
+    """Returns the size on the device of one block's matrices, with those that can be quantized at `bits`."""
     sizes = spec.blocks[layer].matrix_sizes
     bytes_per_weight: float = device.weight_bytes
     if bits and not spec.stored_bits:
@@ -75,7 +75,7 @@ def matrix_bytes(spec: ModelSpec, layer: int, bits: int | None, device: Device) 
 
 
 def buffer_bytes(spec: ModelSpec, placement: Placement, bits: int | None, device: Device, has_lm_head: bool) -> int:
-    """Return the size of each buffer that streamed blocks, and slices of the lm_head, are read into."""
+    """Returns the size of each buffer that streamed blocks, and slices of the lm_head, are read into."""
     sizes = [matrix_bytes(spec, layer, bits, device) for layer in placement.streamed]
     if has_lm_head and placement.streams_head:
         sizes.append(head_slice_bytes(spec, placement, device))
@@ -83,7 +83,7 @@ def buffer_bytes(spec: ModelSpec, placement: Placement, bits: int | None, device
 
 
 def head_bytes(spec: ModelSpec, device: Device, *, stays_quantized: bool = True) -> int:
-    """Return the size on the device of the lm_head."""
+    """Returns the size on the device of the lm_head."""
     quantized_bytes = spec.weight_sizes.packed_head_bytes
     if quantized_bytes and stays_quantized:
         return quantized_bytes

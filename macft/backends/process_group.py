@@ -28,13 +28,13 @@ class ProcessGroup(Protocol):
     size: int
 
     def all_reduce(self, values: np.ndarray) -> np.ndarray:
-        """Sum a float32 or int32 array across the ranks."""
+        """Sums a float32 or int32 array across the ranks."""
 
     def send(self, values: np.ndarray, to: int) -> None:
-        """Send an array to a neighbouring rank. It may block until that rank receives it."""
+        """Sends an array to a neighbouring rank. It may block until that rank receives it."""
 
     def receive(self, shape: tuple[int, ...], dtype: str, source: int) -> np.ndarray:
-        """Receive an array that a neighbouring rank sends."""
+        """Receives an array that a neighbouring rank sends."""
 
 
 class SingleProcess:
@@ -59,14 +59,14 @@ class LostRank(MacftError):
 
 
 def all_gather(group: ProcessGroup, *values: int) -> np.ndarray:
-    """Return every rank's values as an int32 array of shape (ranks, len(values))."""
+    """Returns every rank's values as an int32 array of shape (ranks, len(values))."""
     table = np.zeros((group.size, len(values)), np.int32)
     table[group.rank] = values
     return group.all_reduce(table)
 
 
 def broadcast(group: ProcessGroup, value: T) -> T:
-    """Return rank 0's value, which must survive a round trip through JSON. The other ranks wait for rank 0 here."""
+    """Returns rank 0's value, which must survive a round trip through JSON. The other ranks wait for rank 0 here."""
     encoded = b""
     if group.rank == 0:
         encoded = json.dumps(value).encode()
@@ -78,7 +78,7 @@ def broadcast(group: ProcessGroup, value: T) -> T:
 
 
 def broadcast_tensors(group: ProcessGroup, tensors: Tensors) -> Tensors:
-    """Return rank 0's tensors. The other ranks pass any tensors of the same names and shapes."""
+    """Returns rank 0's tensors. The other ranks pass any tensors of the same names and shapes."""
     received = {}
     for name, tensor in tensors.items():
         if group.rank == 0:
@@ -90,7 +90,7 @@ def broadcast_tensors(group: ProcessGroup, tensors: Tensors) -> Tensors:
 
 @contextmanager
 def exit_after_timeout() -> Iterator[None]:
-    """End the process if the block outlasts `RANK_TIMEOUT`, since a blocked collective cannot be interrupted."""
+    """Ends the process if the block outlasts `RANK_TIMEOUT`, since a blocked collective cannot be interrupted."""
 
     def give_up() -> None:
         print(f"Error: {LostRank()}", file=sys.stderr, flush=True)

@@ -62,7 +62,7 @@ class BatchTimer:
         self._model_runner.close()
 
     def time(self, shape: TimedBatch, time_limit: float) -> Timing:
-        """Return the median time of a forward and backward pass, repeated for up to `time_limit` seconds."""
+        """Returns the median time of a forward and backward pass, repeated for up to `time_limit` seconds."""
         examples = self._random_examples(shape)
         arrangement = self._batcher.arrange(examples, range(shape.rows))
         objective = mean_next_token_loss(examples, arrangement)

@@ -15,7 +15,7 @@ _PACKAGES = ("macft", "mlx", "mlx-lm", "torch", "triton", "transformers")
 
 
 def library_versions() -> list[str]:
-    """Return the installed versions, for the key of a cached check or timing."""
+    """Returns the installed versions, for the key of a cached check or timing."""
     versions = []
     for name in _PACKAGES:
         versions += [distribution.version for distribution in metadata.distributions(name=name)]
@@ -23,7 +23,7 @@ def library_versions() -> list[str]:
 
 
 def untested_versions(libraries: Iterable[str]) -> dict[str, str]:
-    """Return the installed version of each of these libraries that macft was not tested with."""
+    """Returns the installed version of each of these libraries that macft was not tested with."""
     untested = {}
     for name in libraries:
         version = metadata.version(name).partition("+")[0]  # Without the build, as in 2.13.0+cpu.
@@ -33,5 +33,5 @@ def untested_versions(libraries: Iterable[str]) -> dict[str, str]:
 
 
 def newest_tested(name: str) -> str:
-    """Return a pip requirement for the newest tested version."""
+    """Returns a pip requirement for the newest tested version."""
     return f"{name}=={TESTED[name][-1]}"

@@ -38,7 +38,7 @@ class Tokens:
     """
 
     def truncated(self, max_length: int) -> "Tokens":
-        """Return the first `max_length` tokens."""
+        """Returns the first `max_length` tokens."""
         prefix_keys = None
         if self.prefix_keys is not None:
             prefix_keys = self.prefix_keys[:max_length]
@@ -96,24 +96,24 @@ class Examples:
         return np.diff(self.offsets).reshape(len(self), self.width)
 
     def spans(self, example: int) -> list[slice]:
-        """Return where each of an example's sequences lies in the per-token arrays."""
+        """Returns where each of an example's sequences lies in the per-token arrays."""
         width = self.width
         edges = self.offsets[example * width : (example + 1) * width + 1].tolist()
         return [slice(start, end) for start, end in pairwise(edges)]
 
     def token_counts(self, examples: Sequence[int]) -> list[int]:
-        """Return the number of tokens in each of these examples."""
+        """Returns the number of tokens in each of these examples."""
         first_sequences = np.asarray(examples, np.int64) * self.width
         starts = self.offsets[first_sequences]
         ends = self.offsets[first_sequences + self.width]
         return (ends - starts).tolist()
 
     def sequences(self, example: int) -> list[np.ndarray]:
-        """Return the token ids of each of an example's sequences."""
+        """Returns the token ids of each of an example's sequences."""
         return [self.tokens[span] for span in self.spans(example)]
 
     def take(self, mask: np.ndarray) -> "Examples":
-        """Return the examples for which `mask: (examples,)` is true, in their order."""
+        """Returns the examples for which `mask: (examples,)` is true, in their order."""
         lengths = self.lengths
         token_mask = np.repeat(mask, lengths.sum(axis=1))
         arrays = {}
@@ -130,7 +130,7 @@ class Examples:
         return self.take(np.arange(len(self)) < count)
 
     def row_hashes(self) -> np.ndarray:
-        """Hash each row's inputs, for finding duplicates."""
+        """Hashes each row's inputs, for finding duplicates."""
         keys = self.tokens if self.prefix_keys is None else self.prefix_keys
         first_examples = np.flatnonzero(np.diff(self.rows, prepend=-1))
         starts = self.offsets[first_examples * self.width].tolist()
@@ -138,7 +138,7 @@ class Examples:
         return np.fromiter(hashes, np.uint64, len(starts))
 
     def fingerprint(self) -> str:
-        """Hash all that the model is trained on. A run stores this, and resumes only on data that matches it."""
+        """Hashes all that the model is trained on. A run stores this, and resumes only on data that matches it."""
         digest = hashlib.sha256()
         for name, values in self._arrays().items():
             if name == "labels":
@@ -151,7 +151,7 @@ class Examples:
         return digest.hexdigest()
 
     def save(self, path: Path) -> None:
-        """Write the examples to a safetensors file."""
+        """Writes the examples to a safetensors file."""
         arrays = self._arrays()
         arrays[_STORED_LOSS_MASK] = arrays.pop("loss_mask")
         if self.labels is not None:
@@ -160,7 +160,7 @@ class Examples:
 
     @staticmethod
     def load(path: Path) -> "Examples":
-        """Read the examples that `save` wrote."""
+        """Reads the examples that `save` wrote."""
         arrays = read_tensors(path)
         arrays["loss_mask"] = arrays.pop(_STORED_LOSS_MASK)
         examples = Examples(**arrays)
@@ -169,7 +169,7 @@ class Examples:
         return examples
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        """Return the fields that are set, by name."""
+        """Returns the fields that are set, by name."""
         return {name: values for name, values in vars(self).items() if values is not None}
 
 
@@ -178,7 +178,7 @@ def token_hash(tokens: np.ndarray) -> int:
 
 
 def sparse_labels(*arguments: object) -> "csr_array":
-    """Build a sparse bool matrix of labels from the positional arguments of SciPy's `csr_array`."""
+    """Builds a sparse bool matrix of labels from the positional arguments of SciPy's `csr_array`."""
     from scipy.sparse import csr_array  # It is slow to import, and only classifiers need it.
 
     return csr_array(*arguments, dtype=bool)
@@ -195,7 +195,7 @@ class ExampleBuilder:
         self._prefix_keys: array[int] | None = None
 
     def add(self, row: int, *sequences: Tokens) -> None:
-        """Add one example, which came from the row with this number."""
+        """Adds one example, which came from the row with this number."""
         for sequence in sequences:
             if sequence.prefix_keys is not None or self._prefix_keys is not None:
                 self._add_prefix_keys(sequence)

@@ -7,7 +7,7 @@ AutoClass = Literal["CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQUENCE_CLASSIFICATION"
 
 
 def model_class_name(model_type: str, auto_class: AutoClass) -> str | None:
-    """Return the name of the class that one of transformers' auto classes loads for this type, if there is one."""
+    """Returns the name of the class that one of transformers' auto classes loads for this type, if there is one."""
     # Asked for the module itself, as in `from transformers.models.auto import modeling_auto`, transformers gives a
     # placeholder where there is no torch.
     module = import_module("transformers.models.auto.modeling_auto")

@@ -25,7 +25,7 @@ class Pretrained:
         self.spec = read_spec(files.folder, files)
 
     def open_weights(self) -> Weights:
-        """Fetch the weights if need be. If the spec was only an estimate, theirs takes its place."""
+        """Fetches the weights if need be. If the spec was only an estimate, theirs takes its place."""
         weights = Weights.from_files(self.files, self.spec)
         self.spec = weights.spec
         return weights
@@ -68,18 +68,18 @@ class BaseModel:
         return self.before_changes or self
 
     def with_embedding_changes(self, changes: EmbeddingChanges | None) -> BaseModel:
-        """Return the model with these changes in the place of any earlier ones. None leaves it as it is."""
+        """Returns the model with these changes in the place of any earlier ones. None leaves it as it is."""
         if changes is None:
             return self
         return replace(self, embedding_changes=changes, before_changes=self.as_published)
 
     def with_min_vocab_size(self, vocab_size: int) -> BaseModel:
-        """Return the model with an embedding and a head of at least this many rows."""
+        """Returns the model with an embedding and a head of at least this many rows."""
         changes = self.embedding_changes or EmbeddingChanges()
         return self.with_embedding_changes(replace(changes, min_vocab_size=vocab_size))
 
     def with_new_tokens(self, texts: Sequence[str], template: str) -> BaseModel:
-        """Return the model with a token for each text. Those that the chat template uses as markers are special."""
+        """Returns the model with a token for each text. Those that the chat template uses as markers are special."""
         if not texts:
             return self
         new_tokens = tuple(NewToken(text, _is_marker(text, template)) for text in texts)
@@ -118,7 +118,7 @@ class BaseModel:
         return tokenizer
 
     def weights(self, bits: int | None = None) -> Weights:
-        """Return the weights, with the blocks' matrices quantized to `bits`. The first call may download them."""
+        """Returns the weights, with the blocks' matrices quantized to `bits`. The first call may download them."""
         if bits is None:
             return self._checked_weights
         return self._checked_weights.quantized(bits)
@@ -135,13 +135,13 @@ class BaseModel:
 
 
 def open_model(name: str, tokenizer_folder: Path | None = None) -> BaseModel:
-    """Open a model by its folder or its Hub id. Only its small files are downloaded."""
+    """Opens a model by its folder or its Hub id. Only its small files are downloaded."""
     files = locate(name)
     return BaseModel(Pretrained(files), tokenizer_folder or files.folder)
 
 
 def _is_marker(text: str, template: str) -> bool:
-    """Tell whether a new token is one of the chat template's markers, such as `<|tool|>`."""
+    """Tells whether a new token is one of the chat template's markers, such as `<|tool|>`."""
     # A word may occur in a template's source by chance. As a special token, it would vanish from every answer.
     is_bracketed = re.fullmatch(r"<.+>|\[.+\]", text) is not None
     return is_bracketed and text in template

@@ -105,7 +105,7 @@ class Block:
         return fused
 
     def adapted_as(self, path: str, *, interleaved: bool = False) -> tuple[str, slice]:
-        """Return the module whose LoRA applies to this matrix, and the matrix's share of that module's outputs."""
+        """Returns the module whose LoRA applies to this matrix, and the matrix's share of that module's outputs."""
         parent, _, name = path.rpartition(".")
         halves = ("gate_proj", "up_proj")
         if name not in halves or f"{parent}.gate_proj" not in self.experts:

@@ -30,7 +30,7 @@ _HARMLESS_KEY = re.compile(
 
 
 def read_config(config_json: JsonObject, origin: str) -> PreTrainedConfig:
-    """Build transformers' config object, without the quantization settings. `origin` names the config in errors."""
+    """Builds transformers' config object, without the quantization settings. `origin` names the config in errors."""
     from transformers import AutoConfig
 
     settings = {key: value for key, value in config_json.items() if key not in QUANTIZATION_KEYS}
@@ -41,7 +41,7 @@ def read_config(config_json: JsonObject, origin: str) -> PreTrainedConfig:
 
 
 def setting(config: PreTrainedConfig, *names: str, default: object = None) -> Any:
-    """Return the value of the first of these keys that the config's class declares and that is not None.
+    """Returns the value of the first of these keys that the config's class declares and that is not None.
 
     A file may carry keys that its family ignores, as Llama's may a sliding window. Those do not count.
     """
@@ -55,19 +55,19 @@ def setting(config: PreTrainedConfig, *names: str, default: object = None) -> An
 
 
 def uses_rope(config: PreTrainedConfig) -> bool:
-    """Tell whether the rope settings apply. Granite's hybrid models carry them even where they have no positions."""
+    """Tells whether the rope settings apply. Granite's hybrid models carry them even where they have no positions."""
     return bool(getattr(config, "position_embedding_type", "rope") == "rope")
 
 
 def layer_config(config: PreTrainedConfig, index: int) -> PreTrainedConfig:
-    """Return the config of one layer. It is the model's, unless the layers differ in their sizes."""
+    """Returns the config of one layer. It is the model's, unless the layers differ in their sizes."""
     if getattr(config, "is_heterogeneous", False):
         return config.per_layer_config[index]
     return config
 
 
 def significant_settings(config: PreTrainedConfig) -> JsonObject:
-    """Return the settings that bear on what a text model computes."""
+    """Returns the settings that bear on what a text model computes."""
     from transformers import PreTrainedConfig
 
     common_keys = {field.name for field in dataclasses.fields(PreTrainedConfig)}
@@ -84,7 +84,7 @@ def significant_settings(config: PreTrainedConfig) -> JsonObject:
 
 
 def _normalized_rope(rope: JsonObject) -> JsonObject:
-    """Spell rope's settings in one way, so that two spellings of the same rope are equal."""
+    """Spells rope's settings in one way, so that two spellings of the same rope are equal."""
     stated = {key: value for key, value in rope.items() if key != "type" and value is not None}
     if "rope_type" in stated:
         return {"partial_rotary_factor": 1.0} | stated
@@ -93,7 +93,7 @@ def _normalized_rope(rope: JsonObject) -> JsonObject:
 
 
 def plain_json(config_json: JsonObject) -> JsonObject:
-    """Return a deep copy that JSON can hold. transformers writes infinity as an object, which mlx-lm cannot read."""
+    """Returns a deep copy that JSON can hold. transformers writes infinity as an object, which mlx-lm cannot read."""
     return {key: _plain_value(value) for key, value in config_json.items()}
 
 

@@ -82,13 +82,13 @@ class EmbeddingChanges:
         return [self.embed_tokens]
 
     def changed_spec(self, base: ModelSpec) -> ModelSpec:
-        """Return the spec of the changed model. For one base, it is always the same object."""
+        """Returns the spec of the changed model. For one base, it is always the same object."""
         if base not in self._changed_specs:
             self._changed_specs[base] = self._make_spec(base)
         return self._changed_specs[base]
 
     def folded_into(self, base: Weights) -> Weights:
-        """Return the weights of the changed model. Nothing is computed until its rows are read."""
+        """Returns the weights of the changed model. Nothing is computed until its rows are read."""
         spec = self.changed_spec(base.spec)
         vocab_size = spec.vocab_size
 
@@ -138,7 +138,7 @@ class _ChangedMatrix:
         self._change = change
 
     def read(self, tokens: np.ndarray | None) -> np.ndarray:
-        """Return these tokens' rows, as (tokens, hidden_size), or with None the entire matrix."""
+        """Returns these tokens' rows, as (tokens, hidden_size), or with None the entire matrix."""
         if tokens is not None:
             return self._rows(np.asarray(tokens))
         matrix = np.empty(self.shape, np.float32)

@@ -14,7 +14,7 @@ from macft.models.weights.store import Weights
 
 
 def embedding_modules(weights: Weights) -> list[str]:
-    """Return the names of the embeddings that token ids index: `embed_tokens`, and Gemma's per-layer one."""
+    """Returns the names of the embeddings that token ids index: `embed_tokens`, and Gemma's per-layer one."""
     embed_tokens = weights.spec.embed_tokens
     per_layer = f"{embed_tokens}_per_layer"
     if f"{per_layer}.weight" in weights:

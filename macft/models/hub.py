@@ -68,7 +68,7 @@ class ModelFiles:
         return revision
 
     def weight_files(self) -> list[Path]:
-        """Return the paths of the safetensors files, and download them first if need be."""
+        """Returns the paths of the safetensors files, and downloads them first if need be."""
         folder = self._weights_folder
         paths = [folder / name for name in weight_names(folder)]
         missing = [path.name for path in paths if not path.is_file()]
@@ -79,7 +79,7 @@ class ModelFiles:
         return paths
 
     def has_weights(self) -> bool:
-        """Tell whether all the weights are on this machine."""
+        """Tells whether all the weights are on this machine."""
         if _has_weights(self.folder):
             return True
         return self.on_hub and self._known_conversion() is not None
@@ -88,7 +88,7 @@ class ModelFiles:
         return self.on_hub and not self.has_weights()
 
     def headers(self) -> dict[str, StoredTensor]:
-        """List the weights' tensors, wherever they are. Of those still on the Hub, only the headers are fetched."""
+        """Lists the weights' tensors, wherever they are. Of those still on the Hub, only the headers are fetched."""
         if self.needs_download():
             # Pickled weights have no headers, until their conversion is fetched.
             no_headers = (errors.NotASafetensorsRepoError, errors.SafetensorsParsingError)
@@ -123,7 +123,7 @@ class ModelFiles:
             return self._known_conversion() or self._download_weights()
 
     def _download_weights(self) -> Path:
-        """Download the safetensors files, or else the Hub's conversion to them, and return their folder."""
+        """Downloads the safetensors files, or else the Hub's conversion to them, and returns their folder."""
         # The index may be stale, so a single file is asked for too, and any others if those that it names are gone.
         for patterns in ([SINGLE_FILE, *indexed_names(self.folder)], [ANY_WEIGHT_FILE]):
             # The snapshot's folder is named after its commit, which keeps the weights in step with the config.
@@ -137,7 +137,7 @@ class ModelFiles:
         return folder
 
     def _find_conversion(self) -> str:
-        """Return the git reference of the converter's open pull request for the commit whose config is in use."""
+        """Returns the git reference of the converter's open pull request for the commit whose config is in use."""
         for discussion in huggingface_hub.get_repo_discussions(self.plain_name, author=_CONVERTER):
             is_conversion = discussion.is_pull_request and discussion.title == _CONVERSION_TITLE
             if not is_conversion or discussion.author != _CONVERTER or discussion.status != "open":
@@ -149,7 +149,7 @@ class ModelFiles:
         raise _only_pickles_error(self.name)
 
     def _known_conversion(self) -> Path | None:
-        """Return the folder of a conversion that was downloaded earlier, if it is still there."""
+        """Returns the folder of a conversion that was downloaded earlier, if it is still there."""
         record = recall("conversions", str(self.folder))
         if record and _has_weights(Path(record["folder"])):
             return Path(record["folder"])
@@ -157,7 +157,7 @@ class ModelFiles:
 
 
 def locate(name: str) -> ModelFiles:
-    """Find a model or adapter by its folder or Hub id. From the Hub, fetch all but a model's weights."""
+    """Finds a model or adapter by its folder or Hub id. From the Hub, fetches all but a model's weights."""
     path = Path(name).expanduser()
     if path.is_dir():
         require_utf8(path, "the model")
@@ -181,13 +181,13 @@ def locate(name: str) -> ModelFiles:
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
-    """Split `owner/name@revision` into its two parts. The revision is a branch, a tag or a commit."""
+    """Splits `owner/name@revision` into its two parts. The revision is a branch, a tag or a commit."""
     repo_id, _, revision = name.partition("@")
     return repo_id, revision or None
 
 
 def hub_id(name: str) -> str | None:
-    """Return the model's id on the Hub, if `name` is one or is a folder in the Hub's cache."""
+    """Returns the model's id on the Hub, if `name` is one or is a folder in the Hub's cache."""
     in_cache = re.search(r"models--(?P<owner>[\w.-]+?)--(?P<model>[\w.-]+)[/\\]snapshots[/\\]", name)
     if in_cache:
         return f"{in_cache['owner']}/{in_cache['model']}"
@@ -198,12 +198,12 @@ def hub_id(name: str) -> str | None:
 
 
 def download_folder() -> Path:
-    """Return the folder of the Hub's cache."""
+    """Returns the folder of the Hub's cache."""
     return Path(huggingface_hub.constants.HF_HUB_CACHE)
 
 
 def _download(name: str, patterns: list[str], revision: str | None, *, quietly: bool, offline: bool = False) -> Path:
-    """Download the top-level files that match `patterns`, and return their snapshot's folder."""
+    """Downloads the top-level files that match `patterns`, and returns their snapshot's folder."""
     with ExitStack() as stack:
         if quietly and not are_progress_bars_disabled():
             stack.enter_context(_no_progress_bars())
@@ -236,7 +236,7 @@ def _only_pickles_error(name: str) -> MacftError:
 
 @contextmanager
 def _explained_hub_errors(name: str) -> Iterator[None]:
-    """Turn the errors of the Hub's client into messages that say what to do."""
+    """Turns the errors of the Hub's client into messages that say what to do."""
     try:
         yield
     except errors.GatedRepoError:

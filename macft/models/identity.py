@@ -21,7 +21,7 @@ _WEIGHTS_CHANGED = "its weights have changed"
 
 
 def base_record(weights: Weights) -> BaseRecord:
-    """Describe a base, so that it can be told from any other later."""
+    """Describes a base, so that it can be told from any other later."""
     # The config itself is kept, and not a checksum of it: a config that is merely saved again changes its spelling.
     config = {}
     for key, value in weights.spec.config_json.items():
@@ -32,7 +32,7 @@ def base_record(weights: Weights) -> BaseRecord:
 
 
 def base_change(record: BaseRecord, weights: Weights) -> str | None:
-    """Say how these weights or their config differ from the recorded base, or return None if they do not."""
+    """Says how these weights or their config differ from the recorded base, or returns None if they do not."""
     config_change = _config_change(record, weights.spec)
     if config_change:
         return config_change
@@ -42,7 +42,7 @@ def base_change(record: BaseRecord, weights: Weights) -> str | None:
 
 
 def as_recorded(model: BaseModel, record: BaseRecord) -> BaseModel:
-    """Refuse a model whose config is not the recorded one. The model that is returned checks its weights on use."""
+    """Refuses a model whose config is not the recorded one. The model that is returned checks its weights on use."""
     config_change = _config_change(record, model.spec)
     if config_change:
         raise wrong_base_error(model.name, config_change)
@@ -50,7 +50,7 @@ def as_recorded(model: BaseModel, record: BaseRecord) -> BaseModel:
 
 
 def base_mismatch(model_name: str, change: str) -> str:
-    """Return the sentence that says that a model is not an adapter's base."""
+    """Returns the sentence that says that a model is not an adapter's base."""
     return f"{model_name} is not the base that the adapter was trained on: {change}."
 
 
@@ -59,7 +59,7 @@ def wrong_base_error(model_name: str, change: str) -> MacftError:
 
 
 def is_same_model(first: ModelSpec, second: ModelSpec) -> bool:
-    """Tell whether two configs give the same outputs from the same weights."""
+    """Tells whether two configs give the same outputs from the same weights."""
     return _computation(first) == _computation(second)
 
 
@@ -71,7 +71,7 @@ def _check_checksum(record: BaseRecord, weights: Weights) -> None:
 
 
 def _config_change(record: BaseRecord, spec: ModelSpec) -> str | None:
-    """Say how the config differs from the recorded one, if that bears on the model's outputs."""
+    """Says how the config differs from the recorded one, if that bears on the model's outputs."""
     recorded = record["config"]
     try:
         if is_same_model(spec_from_config(recorded), spec):
@@ -105,7 +105,7 @@ def _computation(spec: ModelSpec) -> _Computation:
 
 
 def as_fingerprinted(model: BaseModel, run_record: JsonObject) -> BaseModel:
-    """Do what `as_recorded` does, for an older run that stored only a fingerprint of its base's weights."""
+    """Does what `as_recorded` does, for an older run that stored only a fingerprint of its base's weights."""
     if "base" in run_record:
         return model
     # Such a run does not say whether its base was stored quantized, so a mismatch may be only another copy of it.

@@ -33,7 +33,7 @@ class _NoticeHandler(logging.Handler):
 
 @contextmanager
 def relayed_warnings(subject: str) -> Iterator[None]:
-    """Relay transformers' warnings whatever its verbosity is. The command line sets that low, to keep chatter out."""
+    """Relays transformers' warnings whatever its verbosity is. The command line sets that low, to keep chatter out."""
     from transformers.utils import logging as transformers_logging
 
     logger = transformers_logging.get_logger()

@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 
 
 def config_in_both_spellings(spec: ModelSpec) -> JsonObject:
-    """Return a config.json with the keys that transformers 5 reads, and those that mlx-lm and transformers 4 do."""
+    """Returns a config.json with the keys that transformers 5 reads, and those that mlx-lm and transformers 4 do."""
     return _in_both_spellings(spec.full_config, spec.family, spec.tie_word_embeddings)
 
 
 def config_for_mlx(spec: ModelSpec) -> JsonObject:
-    """Return the config from which mlx-lm builds this model."""
+    """Returns the config from which mlx-lm builds this model."""
     config = config_in_both_spellings(spec)
     if not spec.family.verified:
         # These keys are not known to be harmless to transformers, so only mlx-lm gets them.
@@ -62,7 +62,7 @@ def _in_both_spellings(config: PreTrainedConfig, family: Family, tie_word_embedd
 
 
 def _older_rope_keys(rope: JsonObject | None) -> JsonObject:
-    """Spell `rope_parameters` as transformers 4 did: `rope_theta`, `rope_scaling` and their like."""
+    """Spells `rope_parameters` as transformers 4 did: `rope_theta`, `rope_scaling` and their like."""
     if not rope:
         return {}
     keys: JsonObject = {}

@@ -30,7 +30,7 @@ class Rope:
 
 
 def make_rope(parameters: JsonObject, head_dim: int, max_position_embeddings: int) -> Rope:
-    """Build the rotary embedding that transformers' `rope_parameters` describe."""
+    """Builds the rotary embedding that transformers' `rope_parameters` describe."""
     rope_type = parameters.get("rope_type") or "default"
     if rope_type != "proportional" and rope_type not in _SCALINGS:
         raise MacftError(f"This model's rope type, {rope_type}, is not supported. These are: {listing(_SCALINGS)}.")
@@ -47,7 +47,7 @@ def make_rope(parameters: JsonObject, head_dim: int, max_position_embeddings: in
 
 
 def _proportional(parameters: JsonObject, head_dim: int, rotary_dim: int) -> Rope:
-    """Pair up the entire head, and rotate only its first pairs."""
+    """Pairs up the entire head, and rotate only its first pairs."""
     pair_starts = np.arange(0, head_dim, 2)
     frequencies = float(parameters["rope_theta"]) ** -(pair_starts / head_dim)
     is_rotated = pair_starts < rotary_dim // 2 * 2
@@ -78,7 +78,7 @@ def _yarn(frequencies: np.ndarray, parameters: JsonObject) -> Rope:
     num_pairs = len(frequencies)
 
     def pair_that_rotates(rotations: float) -> float:
-        """Return the index of the pair that rotates this many times within the original context."""
+        """Returns the index of the pair that rotates this many times within the original context."""
         inverse_frequency = parameters["original_max_position_embeddings"] / (rotations * 2 * math.pi)
         return num_pairs * math.log(inverse_frequency) / math.log(parameters["rope_theta"])
 
@@ -104,7 +104,7 @@ def _yarn(frequencies: np.ndarray, parameters: JsonObject) -> Rope:
 
 
 def _longrope(frequencies: np.ndarray, parameters: JsonObject) -> Rope:
-    """Divide each frequency by a factor of its own, from one list for short sequences and another for long ones."""
+    """Divides each frequency by a factor of its own, from one list for short sequences and another for long ones."""
     original_length = parameters["original_max_position_embeddings"]
     magnitude = math.sqrt(1 + math.log(max(parameters["factor"], 1.0)) / math.log(original_length))
     return Rope(

@@ -82,7 +82,7 @@ class ModelSpec:
     """If an adapter has changed the embedding or the head, the spec of the checkpoint that it changed."""
 
     def with_tensors(self, tensors: Mapping[str, TensorSource]) -> ModelSpec:
-        """Return the spec of the same model as another checkpoint holds it, such as an export."""
+        """Returns the spec of the same model as another checkpoint holds it, such as an export."""
         return replace(
             self,
             config_ties_embeddings=self.tie_word_embeddings,
@@ -204,13 +204,13 @@ class ModelSpec:
         return [str(id2label[index]) for index in range(len(id2label))]
 
     def rope_parameters(self, index: int) -> JsonObject:
-        """Return the rotary embedding's settings for one block. They may differ with the block's kind."""
+        """Returns the rotary embedding's settings for one block. They may differ with the block's kind."""
         parameters = setting(self.config, "rope_parameters", default={})
         kind = config_shapes.layer_kind(self.config, index)
         return dict(parameters.get(kind) or parameters)
 
     def rope(self, index: int) -> Rope | None:
-        """Return one block's rotary embedding, or None if it has none."""
+        """Returns one block's rotary embedding, or None if it has none."""
         parameters = self.rope_parameters(index)
         attention = config_shapes.attention_of(self.config, index)
         if not parameters or not attention:
@@ -230,7 +230,7 @@ class ModelSpec:
         return rope.longrope_threshold if rope else None
 
     def is_unused(self, name: str, layer: int = -1) -> bool:
-        """Tell whether the model never reads this tensor. `layer` is -1 for one outside the blocks."""
+        """Tells whether the model never reads this tensor. `layer` is -1 for one outside the blocks."""
         return self.family.is_unused(self.config, name, layer)
 
     # The checkpoint.
@@ -307,7 +307,7 @@ class ModelSpec:
         return f"{self.root}.{layers}."
 
     def block_prefix(self, index: int) -> str:
-        """Return the name of one block, such as `model.layers.0`."""
+        """Returns the name of one block, such as `model.layers.0`."""
         return f"{self.layers_prefix}{index}"
 
     @cached_property
@@ -439,7 +439,7 @@ class ModelSpec:
 
 
 def read_spec(folder: Path, files: ModelFiles | None = None) -> ModelSpec:
-    """Read the spec of the model whose config.json is in `folder`. `files` says where a Hub model's weights are."""
+    """Reads the spec of the model whose config.json is in `folder`. `files` says where a Hub model's weights are."""
     path = folder / "config.json"
     if not path.is_file():
         message = f"{folder} has no config.json, so it is not a model."
@@ -456,7 +456,7 @@ def read_spec(folder: Path, files: ModelFiles | None = None) -> ModelSpec:
 def spec_from_config(
     config_json: JsonObject, origin: str = "This", list_tensors: ListTensors = _no_tensors
 ) -> ModelSpec:
-    """Make a spec from the contents of a config.json, or refuse the model. `origin` names the config in errors."""
+    """Makes a spec from the contents of a config.json, or refuses the model. `origin` names the config in errors."""
     family = family_of(str(config_json.get("model_type")))
     stated_bits(config_json)  # It refuses the quantization formats that macft cannot read.
     config = read_config(config_json, origin)

@@ -23,7 +23,7 @@ class FileType:
     """How such a file starts, under any name."""
 
     def describes(self, path: Path) -> bool:
-        """Tell whether an existing file is of this type."""
+        """Tells whether an existing file is of this type."""
         with path.open("rb") as file:
             if path.suffix.lower() in self.suffixes:
                 return True
@@ -45,7 +45,7 @@ class OutputFile:
     """Tells whether macft wrote an existing file, which may then be replaced without `overwrite`."""
 
     def check(self) -> None:
-        """Refuse if something is at the path that may not be replaced."""
+        """Refuses if something is at the path that may not be replaced."""
         path = self.path
         advice = f"Choose another {self.flag}"
         if path.is_dir():
@@ -63,7 +63,7 @@ class OutputFile:
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
-        """Yield a draft to write, which then takes the file's place."""
+        """Yields a draft to write, which then takes the file's place."""
         with staged(self.path) as draft:
             yield draft
             self.check()  # The work may have taken hours.
@@ -79,7 +79,7 @@ class OutputFolder:
     """The command's inputs, which may not lie in the folder."""
 
     def check(self) -> None:
-        """Refuse if something is at the path that may not be replaced."""
+        """Refuses if something is at the path that may not be replaced."""
         path = self.path
         if any(is_within(input_path, path) for input_path in self.inputs):
             raise MacftError(f"{path} holds the source, its base or the working folder. Choose another --out.")
@@ -96,7 +96,7 @@ class OutputFolder:
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
-        """Yield an empty draft folder to fill, which then takes the export's place."""
+        """Yields an empty draft folder to fill, which then takes the export's place."""
         with staged_folder(self.path) as draft:
             yield draft
             self.check()
@@ -106,7 +106,7 @@ class OutputFolder:
 def staged_folder(
     target: Path, find_owned: Callable[[Path], set[str]] = records.owned_files, *, is_recorded: bool = False
 ) -> Iterator[Path]:
-    """Yield an empty draft, to be filled with macft.json and more. It then replaces macft's files in `target`.
+    """Yields an empty draft, to be filled with macft.json and more. It then replaces macft's files in `target`.
 
     `find_owned` says which files those are. The draft's files are listed in its macft.json, unless it `is_recorded`
     already, as a copy is.
@@ -133,7 +133,7 @@ def staged_folder(
 
 
 def refuse_clashes(folder: Path, names: Iterable[str], owned_names: set[str]) -> None:
-    """Refuse if the folder holds something under one of `names` that is not among macft's `owned_names`."""
+    """Refuses if the folder holds something under one of `names` that is not among macft's `owned_names`."""
     clashes = sorted(name for name in set(names) - owned_names if os.path.lexists(folder / name))
     if clashes:
         raise MacftError(
@@ -143,7 +143,7 @@ def refuse_clashes(folder: Path, names: Iterable[str], owned_names: set[str]) ->
 
 
 def remove_files(folder: Path, names: set[str], *, keeps_folder: bool = False) -> None:
-    """Remove these files, and the folder too if it holds nothing else."""
+    """Removes these files, and the folder too if it holds nothing else."""
     if not names:
         return
     if not keeps_folder and not folder.is_symlink() and _holds_only(folder, names):
@@ -161,7 +161,7 @@ def remove_files(folder: Path, names: set[str], *, keeps_folder: bool = False) -
 
 
 def is_same(first: Path, second: Path) -> bool:
-    """Tell whether two paths are one file. Names would not do: a Mac's disk ignores case, and there are links."""
+    """Tells whether two paths are one file. Names would not do: a Mac's disk ignores case, and there are links."""
     try:
         return first.samefile(second)
     except OSError:
@@ -169,7 +169,7 @@ def is_same(first: Path, second: Path) -> bool:
 
 
 def is_within(path: Path, folder: Path) -> bool:
-    """Tell whether the path is the folder or lies in it, by its name or behind a link."""
+    """Tells whether the path is the folder or lies in it, by its name or behind a link."""
     with_links = Path(os.path.abspath(path))  # noqa: PTH100 (it drops ".." and keeps links)
     resolved = path.resolve()
     ancestors = [with_links, *with_links.parents, resolved, *resolved.parents]

@@ -61,7 +61,7 @@ _MIN_BYTES_TO_CACHE_CHECKSUM = 1 << 28
 
 
 def add_record(folder: Path) -> None:
-    """List in its macft.json every other file of a folder that macft has just written."""
+    """Lists in its macft.json every other file of a folder that macft has just written."""
     checksums = {name: file_checksum(folder / name) for name in file_names(folder) if name != METADATA}
     record = read_json(folder / METADATA)
     record[FILES] = checksums
@@ -69,17 +69,17 @@ def add_record(folder: Path) -> None:
 
 
 def run_record(folder: Path) -> JsonObject | None:
-    """Return the folder's run.json, unless it is missing, damaged or another program's."""
+    """Returns the folder's run.json, unless it is missing, damaged or another program's."""
     return _read_record(folder / RUN, "fingerprints", "settings")
 
 
 def metadata_record(folder: Path) -> JsonObject | None:
-    """Return the folder's macft.json, unless it is missing, damaged or another program's."""
+    """Returns the folder's macft.json, unless it is missing, damaged or another program's."""
     return _read_record(folder / METADATA, "task", "recipe")
 
 
 def result_folder(run: Path) -> Path:
-    """Return the folder of a run's adapter or, for full tuning, of its model."""
+    """Returns the folder of a run's adapter or, for full tuning, of its model."""
     record = run_record(run)
     if record is not None and record["settings"].get("method") == "full":
         return run / MODEL
@@ -87,7 +87,7 @@ def result_folder(run: Path) -> Path:
 
 
 def has_result(run: Path) -> bool:
-    """Tell whether a run holds a whole result. Its config is the last of its files to come, and the first to go."""
+    """Tells whether a run holds a whole result. Its config is the last of its files to come, and the first to go."""
     folder = result_folder(run)
     return any((folder / name).is_file() for name in CONFIGS)
 
@@ -98,7 +98,7 @@ def is_finished(run: Path) -> bool:
 
 
 def current_run(output: Path) -> Path:
-    """Return the folder to read a run from.
+    """Returns the folder to read a run from.
 
     That is `output`, unless a kill came while a finished replacement was being put in its place.
     """
@@ -108,7 +108,7 @@ def current_run(output: Path) -> Path:
 
 
 def owned_files(folder: Path) -> set[str]:
-    """Return the files of an export or adapter that macft wrote, and that are still as it left them."""
+    """Returns the files of an export or adapter that macft wrote, and that are still as it left them."""
     record = metadata_record(folder)
     if record is None:
         return set()
@@ -121,7 +121,7 @@ def owned_files(folder: Path) -> set[str]:
 
 
 def owned_run_files(run: Path) -> set[str]:
-    """Return the unchanged files that macft wrote in a run folder, apart from its result and its checkpoints."""
+    """Returns the unchanged files that macft wrote in a run folder, apart from its result and its checkpoints."""
     record = run_record(run)
     if record is None:
         return set()
@@ -137,13 +137,13 @@ def owned_run_files(run: Path) -> set[str]:
 
 
 def owned_checkpoint_files(folder: Path) -> set[str]:
-    """Return a checkpoint's files by name alone: a damaged one, whose record may be lost too, is still macft's."""
+    """Returns a checkpoint's files by name alone: a damaged one, whose record may be lost too, is still macft's."""
     listed_names = map(re.escape, _listed_checksums(folder))
     return matching_files(folder, "|".join([CHECKPOINT_NAMES, *listed_names]))
 
 
 def is_own_plot(path: Path) -> bool:
-    """Tell whether macft drew a plot. One may lie anywhere, so its record is in its own metadata.
+    """Tells whether macft drew a plot. One may lie anywhere, so its record is in its own metadata.
 
     A plot of format 1 is known by its title, or by its place in a run.
     """
@@ -161,7 +161,7 @@ def is_own_plot(path: Path) -> bool:
 
 
 def changed_files(folder: Path, only: str = ".*") -> list[str]:
-    """Return the files that macft.json lists and that are gone or differ, of those that match the pattern `only`."""
+    """Returns the files that macft.json lists and that are gone or differ, of those that match the pattern `only`."""
     changed = []
     for name, recorded in _listed_checksums(folder).items():
         if re.fullmatch(only, name) and not _is_intact(folder / name, recorded):
@@ -170,7 +170,7 @@ def changed_files(folder: Path, only: str = ".*") -> list[str]:
 
 
 def refuse_damaged_weights(folder: Path) -> None:
-    """Refuse a folder that macft wrote if its weights have changed. One from elsewhere has no checksums."""
+    """Refuses a folder that macft wrote if its weights have changed. One from elsewhere has no checksums."""
     changed = changed_files(folder, r".*\.(safetensors|gguf)")
     if changed:
         raise MacftError(
@@ -180,7 +180,7 @@ def refuse_damaged_weights(folder: Path) -> None:
 
 
 def unchanged(folder: Path, checksums: Checksums) -> set[str]:
-    """Return the names of the folder's files that match their checksums."""
+    """Returns the names of the folder's files that match their checksums."""
     names = set()
     # Going by what is in the folder keeps a record from naming anything outside it.
     for name in file_names(folder):
@@ -191,12 +191,12 @@ def unchanged(folder: Path, checksums: Checksums) -> set[str]:
 
 
 def matching_files(folder: Path, pattern: str) -> set[str]:
-    """Return the names of the folder's files that match a regular expression. Links are left out."""
+    """Returns the names of the folder's files that match a regular expression. Links are left out."""
     return {name for name in file_names(folder) if re.fullmatch(pattern, name) and not (folder / name).is_symlink()}
 
 
 def file_names(folder: Path) -> list[str]:
-    """List a folder's files only as deep as macft writes, since it may hold a great many other things."""
+    """Lists a folder's files only as deep as macft writes, since it may hold a great many other things."""
     paths = [*folder.glob("*"), *folder.glob("tensorboard/*"), *folder.glob("additional_chat_templates/*")]
     return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
@@ -213,7 +213,7 @@ def _is_intact(path: Path, recorded: str | None) -> bool:
 
 
 def _cached_checksum(path: Path) -> str:
-    """Return a file's checksum. A model's weights are checked at each load, and read for that only once."""
+    """Returns a file's checksum. A model's weights are checked at each load, and reads for that only once."""
     if path.stat().st_size < _MIN_BYTES_TO_CACHE_CHECKSUM:
         return file_checksum(path)
     entry = cached_for_file("file-checksums", path, lambda: {"checksum": file_checksum(path)})

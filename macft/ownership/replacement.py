@@ -13,7 +13,7 @@ from macft.ownership.records import CHECKPOINTS, RECIPE, REPLACEMENT, RUN
 
 
 def put_in_place(output: Path) -> None:
-    """Make a finished replacement the run in `output`.
+    """Makes a finished replacement the run in `output`.
 
     The replacement stays whole until the end, so after a kill it serves readers, and this can be done again.
     """
@@ -38,7 +38,7 @@ def put_in_place(output: Path) -> None:
 
 
 def discard(output: Path) -> None:
-    """Remove the replacement in `output`, apart from any files of the user's in it."""
+    """Removes the replacement in `output`, apart from any files of the user's in it."""
     replacement = output / REPLACEMENT
     run_outputs.clear(replacement, records.owned_run_files(replacement))
     for folder in (replacement / CHECKPOINTS, replacement):

@@ -17,13 +17,13 @@ _CHECKPOINT_TELLTALES = (records.METADATA, "progress.json", "optimizer.safetenso
 
 
 def checkpoint_folders(run: Path) -> list[Path]:
-    """Return a run's checkpoints, the newest first."""
+    """Returns a run's checkpoints, the newest first."""
     folders = _find_checkpoints(run, _STEP)
     return sorted(folders, key=lambda folder: int(folder.name.removeprefix("step-")), reverse=True)
 
 
 def check(run: Path, inputs: Sequence[Path], result: str) -> None:
-    """Refuse, before any work, a folder in which training would replace an input or a file of the user's.
+    """Refuses, before any work, a folder in which training would replace an input or a file of the user's.
 
     `result` is the name of the folder that the new run's result will go to: `ADAPTER` or `MODEL`.
     """
@@ -61,7 +61,7 @@ def check(run: Path, inputs: Sequence[Path], result: str) -> None:
 
 
 def clear(run: Path, run_files: set[str]) -> None:
-    """Remove an earlier run's result and checkpoints, and then these other files of its folder."""
+    """Removes an earlier run's result and checkpoints, and then these other files of its folder."""
     result = records.result_folder(run)
     remove_files(result, records.owned_files(result))
     for checkpoint in _owned_checkpoints(run):
@@ -74,7 +74,7 @@ def remove_checkpoint(folder: Path) -> None:
 
 
 def set_aside(folder: Path) -> None:
-    """Rename a damaged checkpoint, so that the step can be saved again."""
+    """Renames a damaged checkpoint, so that the step can be saved again."""
     name = f"damaged-{folder.name}"
     target = folder.with_name(name)
     if _is_checkpoint(target):
@@ -87,7 +87,7 @@ def set_aside(folder: Path) -> None:
 
 
 def _refuse_foreign_checkpoints(run: Path, owned_checkpoints: list[Path]) -> None:
-    """Refuse if something of the user's lies where a checkpoint's files could go."""
+    """Refuses if something of the user's lies where a checkpoint's files could go."""
     pattern = f"{records.CHECKPOINT_NAMES}|{records.LOADED_NAMES}"
     for name in _matching_names(run / CHECKPOINTS, _STEP):
         folder = run / CHECKPOINTS / name
@@ -98,7 +98,7 @@ def _refuse_foreign_checkpoints(run: Path, owned_checkpoints: list[Path]) -> Non
 
 
 def _owned_checkpoints(run: Path) -> list[Path]:
-    """Return a run's checkpoints, with the damaged ones. A folder that is not a run of macft's has none."""
+    """Returns a run's checkpoints, with the damaged ones. A folder that is not a run of macft's has none."""
     if records.run_record(run) is None:
         return []
     return _find_checkpoints(run, _STEP_OR_DAMAGED)
@@ -110,11 +110,11 @@ def _find_checkpoints(run: Path, pattern: str) -> list[Path]:
 
 
 def _is_checkpoint(folder: Path) -> bool:
-    """Tell a checkpoint from a folder that is only named like one. Damage may have taken one of its three files."""
+    """Tells a checkpoint from a folder that is only named like one. Damage may have taken one of its three files."""
     return sum((folder / name).is_file() for name in _CHECKPOINT_TELLTALES) >= 2
 
 
 def _matching_names(folder: Path, pattern: str) -> set[str]:
-    """Return the matching names in lower case, as a Mac's disk sees them. `refuse_clashes` then asks the disk."""
+    """Returns the matching names in lower case, as a Mac's disk sees them. `refuse_clashes` then asks the disk."""
     names = {path.name.lower() for path in folder.glob("*")}
     return {name for name in names if re.fullmatch(pattern, name)}

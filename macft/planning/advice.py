@@ -17,7 +17,7 @@ _MEMORY_SETTINGS = ("micro_batch_tokens", "recompute", "loss_chunk", "offload")
 
 
 def longest_that_fits(plan: Plan, machine: Machine, workload: Workload | None = None) -> int:
-    """Return the most tokens that one example may have, up to the model's context, or 0 if no length fits."""
+    """Returns the most tokens that one example may have, up to the model's context, or 0 if no length fits."""
     changed = workload or plan.workload
     if machine.stream == "auto" and plan.fits and not plan.runtime.stream:
         machine = machine.model_copy(update={"stream": False})  # A run that needs no streaming is not advised to.
@@ -32,7 +32,7 @@ def longest_that_fits(plan: Plan, machine: Machine, workload: Workload | None = 
 
 
 def changes_that_fit(plan: Plan, recipe: Recipe) -> list[str]:
-    """List settings, as typed on the command line, of which any one would make the run fit."""
+    """Lists settings, as typed on the command line, of which any one would make the run fit."""
     workload = plan.workload
     device = plan.device
     automatic = Machine(stream=recipe.machine.stream)

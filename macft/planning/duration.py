@@ -97,7 +97,7 @@ def count_work(spec: ModelSpec, arrangement: Arrangement, has_lm_head: bool) -> 
 
 
 def _attention_shapes(arrangement: Arrangement) -> list[tuple[int, ...]]:
-    """Return (rows, queries, keys) for each call of attention, with its padding."""
+    """Returns (rows, queries, keys) for each call of attention, with its padding."""
     layout = arrangement.layout
     if isinstance(layout, Varlen):
         query_lengths = np.diff(layout.cu_seqlens_q).tolist()
@@ -107,7 +107,7 @@ def _attention_shapes(arrangement: Arrangement) -> list[tuple[int, ...]]:
 
 
 def run_seconds(plan: Plan, rates: Rates) -> float:
-    """Predict the time of a run's steps and evaluations. A download and the first quantization come on top."""
+    """Predicts the time of a run's steps and evaluations. A download and the first quantization come on top."""
     workload = plan.workload
     examples = workload.examples
     batcher = batcher_for(workload, plan.device)
@@ -149,7 +149,7 @@ def _compute_seconds(plan: Plan, rates: Rates, arrangements: list[Arrangement], 
 
 
 def _streamed_bytes(plan: Plan, tokens: int) -> _Phases:
-    """Count what a group of this many tokens reads from disk."""
+    """Counts what a group of this many tokens reads from disk."""
     workload = plan.workload
     spec = workload.spec
     placement = plan.placement
@@ -169,7 +169,7 @@ def _streamed_bytes(plan: Plan, tokens: int) -> _Phases:
 
 
 def format_duration(seconds: float) -> str:
-    """Say a duration in the largest unit of which it has at least two."""
+    """Says a duration in the largest unit of which it has at least two."""
     for unit, unit_seconds in (("day", 86400), ("hour", 3600), ("minute", 60)):
         count = seconds / unit_seconds
         if count >= 10:

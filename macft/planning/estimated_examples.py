@@ -15,7 +15,7 @@ _TEMPLATE_TOKENS = 16
 
 
 def estimated_examples(recipe: Recipe, model: BaseModel) -> tuple[Examples, int]:
-    """Return examples of about the data's lengths that share no prefix, and their `Workload.shift`."""
+    """Returns examples of about the data's lengths that share no prefix, and their `Workload.shift`."""
     notice(f"{model.name} has no tokenizer, so lengths are estimated at {_BYTES_PER_TOKEN} bytes a token.")
     reader = RowReader(model, recipe.data)
     sample, rows = reader.rows(choose_split(find_splits(recipe.data.train), "train"))
@@ -36,7 +36,7 @@ def estimated_examples(recipe: Recipe, model: BaseModel) -> tuple[Examples, int]
 
 
 def _text_bytes(value: object) -> int:
-    """Count the UTF-8 bytes of all strings in a row, however they are nested."""
+    """Counts the UTF-8 bytes of all strings in a row, however they are nested."""
     if isinstance(value, str):
         return len(value.encode(errors="replace"))
     if isinstance(value, dict):

@@ -11,7 +11,7 @@ _STREAM_BUFFERS = 2
 
 
 def leaner(runtime: RuntimeConfig, plan: Plan) -> RuntimeConfig | None:
-    """Return the next settings to try, or None if nothing is left to give up."""
+    """Returns the next settings to try, or None if nothing is left to give up."""
     workload = plan.workload
     spent_headroom = runtime.cuda_graphs or runtime.caches_frozen_outputs or runtime.async_eval or runtime.reuses_heap
     runtime = _without_extras(runtime, plan)
@@ -43,7 +43,7 @@ def leaner(runtime: RuntimeConfig, plan: Plan) -> RuntimeConfig | None:
 
 
 def _without_extras(runtime: RuntimeConfig, plan: Plan) -> RuntimeConfig:
-    """Turn off all that only spends spare memory on speed."""
+    """Turns off all that only spends spare memory on speed."""
     if runtime.reuses_heap:
         runtime = replace(runtime, malloc_trim_above=without_fragmentation(plan.footprint, plan.device))
     # On Metal, a step with no buffer cache at all is very slow.
@@ -59,6 +59,6 @@ def _without_extras(runtime: RuntimeConfig, plan: Plan) -> RuntimeConfig:
 
 
 def streaming_more(runtime: RuntimeConfig, layers: range) -> RuntimeConfig:
-    """Stream another quarter of the blocks, and at least enough to save memory."""
+    """Streams another quarter of the blocks, and at least enough to save memory."""
     more = max(_STREAM_BUFFERS + 1, len(layers) // 4)
     return replace(runtime, stream=min(len(layers), runtime.stream + more))

@@ -64,7 +64,7 @@ HARDWARE = {
 
 
 def named_hardware(name: str, machine: Machine) -> Hardware:
-    """Return the machine of this name, with `machine.dtype` and `machine.memory` applied."""
+    """Returns the machine of this name, with `machine.dtype` and `machine.memory` applied."""
     hardware = _parse(re.sub(r"[\s_]+", "-", name.strip().lower()))
     if hardware is None:
         raise MacftError(

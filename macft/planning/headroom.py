@@ -20,7 +20,7 @@ def with_headroom_spent(plan: Plan, *, repeats_examples: bool) -> Plan:
 
 
 def with_kept_outputs(plan: Plan) -> Plan:
-    """Cache the frozen lower blocks' outputs for later epochs, in host memory and in float32. For one rank only."""
+    """Caches the frozen lower blocks' outputs for later epochs, in host memory and in float32. For one rank only."""
     workload = plan.workload
     spec = workload.spec
     device = plan.device
@@ -74,7 +74,7 @@ def with_dequantizing(plan: Plan) -> Plan:
 
 
 def with_queued_steps(plan: Plan) -> Plan:
-    """Let Metal queue a whole step. MLX allocates as it queues and frees as work ends, so arrays may be held twice."""
+    """Lets Metal queue a whole step. MLX allocates as it queues and frees as work ends, so arrays may be held twice."""
     if plan.device.kind != "gpu" or not _has_room_for_two_steps(plan):
         return plan
     planned = replace(plan.footprint, slack=plan.footprint.slack + plan.footprint.temporary)
@@ -82,7 +82,7 @@ def with_queued_steps(plan: Plan) -> Plan:
 
 
 def _has_room_for_two_steps(plan: Plan) -> bool:
-    """Tell whether the plan saves memory nowhere, and a step's temporary arrays would fit a second time."""
+    """Tells whether the plan saves memory nowhere, and a step's temporary arrays would fit a second time."""
     if plan.runtime.stream or plan.runtime.recompute:
         return False
     return plan.footprint.temporary <= plan.headroom

@@ -31,22 +31,22 @@ class KvCacheBudget:
     max_rows: int
 
     def shape(self, rows: int, longest: int) -> tuple[int, int]:
-        """Return the slots to allocate, and the tokens in each. They leave room to grow, since growing is a copy."""
+        """Returns the slots to allocate, and the tokens in each. They leave room to grow, since growing is a copy."""
         slots = min(round_up(rows, 2), max(rows, self.max_rows))
         capacity = round_up(longest, 4, _MIN_CAPACITY)
         return slots, capacity
 
     def size(self, rows: int, longest: int) -> int:
-        """Return the bytes that batched generation takes."""
+        """Returns the bytes that batched generation takes."""
         slots, capacity = self.shape(rows, longest)
         return (slots + _EXTRA_ROWS) * (capacity * self.token_bytes + self.row_bytes)
 
     def size_alone(self, length: int) -> int:
-        """Return the bytes that a single sequence takes."""
+        """Returns the bytes that a single sequence takes."""
         return self.size(1, length) // (1 + _EXTRA_ROWS)
 
     def fits(self, rows: int, longest: int) -> bool:
-        """Tell whether this many rows may decode together. One always may."""
+        """Tells whether this many rows may decode together. One always may."""
         if rows <= 1:
             return True
         return rows <= self.max_rows and self.size(rows, longest) <= _SHARE_FOR_THE_CACHE * self.free_bytes
@@ -80,7 +80,7 @@ def free_bytes_between_steps(plan: Plan) -> int:
 
 
 def with_kv_cache(plan: Plan, rows: int) -> Plan:
-    """Allow for sampling `rows` completions before each step. Their cache is freed before the step's forward pass."""
+    """Allows for sampling `rows` completions before each step. Their cache is freed before the step's forward pass."""
     budget = kv_cache_budget(plan.workload.spec, plan.device, free_bytes_between_steps(plan))
     longest = int(plan.workload.examples.lengths.max())
     rows_at_once = max(count for count in range(1, rows + 1) if budget.fits(count, longest))

@@ -58,7 +58,7 @@ class Footprint:
 
 
 def batch_shape(arrangement: Arrangement, spec: ModelSpec, device: Device) -> BatchShape:
-    """Measure a micro-batch, as this device would compute it."""
+    """Measures a micro-batch, as this device would compute it."""
     row_slots = 0
     chunk_slots = 0
     if arrangement.padded_rows:
@@ -92,7 +92,7 @@ def batch_shape(arrangement: Arrangement, spec: ModelSpec, device: Device) -> Ba
 
 
 def _attention_entries(row_groups: list[tuple[int, ...]], spec: ModelSpec, device: Device) -> tuple[int, int]:
-    """Return `BatchShape`'s `scores` and `tiles`, for groups of (rows, queries, keys), in the block that has most."""
+    """Returns `BatchShape`'s `scores` and `tiles`, for groups of (rows, queries, keys), in the block that has most."""
     memory_model = backend_of(device).memory_model
     most_scores = 0
     most_tiles = 0
@@ -112,7 +112,7 @@ def _attention_entries(row_groups: list[tuple[int, ...]], spec: ModelSpec, devic
 def footprint(
     workload: Workload, device: Device, runtime: RuntimeConfig, batch: BatchShape, other_tokens: int = 0
 ) -> Footprint:
-    """Predict the peak for one micro-batch. `other_tokens` are in the micro-batches that are in flight beside it."""
+    """Predicts the peak for one micro-batch. `other_tokens` are in the micro-batches that are in flight beside it."""
     spec = workload.spec
     placement = place(spec, device, runtime.stream, workload.layers)
     setting = StepSetting(
@@ -142,7 +142,7 @@ def footprint(
 def _activation_bytes(
     workload: Workload, setting: StepSetting, placement: Placement, batch: BatchShape, batches_in_flight: float
 ) -> tuple[int, int]:
-    """Return what is saved at the end of the forward pass, and the peak of the backward pass."""
+    """Returns what is saved at the end of the forward pass, and the peak of the backward pass."""
     spec = setting.spec
     runtime = setting.runtime
     memory_model = backend_of(setting.device).memory_model
@@ -170,7 +170,7 @@ def _activation_bytes(
 
 
 def _per_layer_input_bytes(setting: StepSetting, batch: BatchShape) -> int:
-    """Count Gemma's per-layer embeddings, and the two arrays that they are made from."""
+    """Counts Gemma's per-layer embeddings, and the two arrays that they are made from."""
     values_per_token = setting.spec.num_hidden_layers * setting.spec.hidden_size_per_layer_input
     return 3 * batch.tokens * values_per_token * setting.device.activation_bytes
 
@@ -222,13 +222,13 @@ def _slack(workload: Workload, device: Device, persistent: int, temporary: int) 
 
 
 def without_fragmentation(planned: Footprint, device: Device) -> int:
-    """Return what the peak would be if the allocator wasted nothing on a step's temporary arrays."""
+    """Returns what the peak would be if the allocator wasted nothing on a step's temporary arrays."""
     overhead = backend_of(device).memory_model.allocator_overhead(device)
     return planned.total - int(overhead * planned.temporary)
 
 
 def weight_bytes(spec: ModelSpec, bits: int | None, device: Device, has_lm_head: bool, placement: Placement) -> int:
-    """Count the frozen weights in memory. The rows of `embed_tokens` are read from disk for each batch instead."""
+    """Counts the frozen weights in memory. The rows of `embed_tokens` are read from disk for each batch instead."""
     total = spec.weight_sizes.other_parameters * device.activation_bytes
     for layer in set(placement.layers) - set(placement.streamed):
         total += matrix_bytes(spec, layer, bits, device)

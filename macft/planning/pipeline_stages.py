@@ -21,7 +21,7 @@ _DTYPES = ("float32", "float16", "bfloat16")
 
 
 def plan_stage(workload: Workload, device: Device, machine: Machine, group: ProcessGroup) -> Plan:
-    """Return this rank's plan. Every rank must call it, since they agree on the micro-batches and their groups."""
+    """Returns this rank's plan. Every rank must call it, since they agree on the micro-batches and their groups."""
     reason = why_not_pipeline(workload.spec, group.size)
     if reason:
         raise MacftError(f"machine.split cannot be layers: {reason}. Use machine.split=data, which can stream.")
@@ -45,7 +45,7 @@ def plan_stage(workload: Workload, device: Device, machine: Machine, group: Proc
 
 
 def _agree_on_devices(workload: Workload, device: Device, group: ProcessGroup) -> tuple[Device, list[int]]:
-    """Return this device, set to lay micro-batches out as all ranks can, and each rank's budget in MiB."""
+    """Returns this device, set to lay micro-batches out as all ranks can, and each rank's budget in MiB."""
     budget = max(1, (device.budget - workload.process_bytes) // MIB)
     dtype = _DTYPES.index(device.dtype)
     gathered = all_gather(group, budget, dtype, device.takes_varlen(workload.spec), device.kind == "cpu")
@@ -58,7 +58,7 @@ def _agree_on_devices(workload: Workload, device: Device, group: ProcessGroup) -
 
 
 def why_not_pipeline(spec: ModelSpec, ranks: int) -> str | None:
-    """Return the reason why this model cannot be split by layers over this many ranks, if there is one."""
+    """Returns the reason why this model cannot be split by layers over this many ranks, if there is one."""
     if not spec.family.verified:
         return f"the family {spec.model_type} is not verified, and its blocks may hand each other anything"
     max_stages = last_cut(spec) + 1
@@ -68,7 +68,7 @@ def why_not_pipeline(spec: ModelSpec, ranks: int) -> str | None:
 
 
 def partition_layers(workload: Workload, device: Device, budgets: list[int]) -> list[range]:
-    """Give each rank at least one block, in proportion to its budget. The last has the lm_head too, and so fewer."""
+    """Gives each rank at least one block, in proportion to its budget. The last has the lm_head too, and so fewer."""
     spec = workload.spec
     first_trained = spec.num_hidden_layers - workload.trained_layers
     adapter_bytes = BYTES_PER_TRAINED_PARAMETER * workload.trained_parameters // workload.trained_layers
@@ -94,7 +94,7 @@ def partition_layers(workload: Workload, device: Device, budgets: list[int]) -> 
 
 
 def last_cut(spec: ModelSpec) -> int:
-    """Return the last block at which a stage may start. Blocks that reuse keys stay with the block that made them."""
+    """Returns the last block at which a stage may start. Blocks that reuse keys stay with the block that made them."""
     config = spec.config
     first_sharing = spec.num_hidden_layers - setting(config, "num_kv_shared_layers", default=0)
     # A sharing block takes its keys and values from the last block of its own kind before the sharing begins.

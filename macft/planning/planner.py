@@ -100,7 +100,7 @@ class _Split:
         return [batch for step in self.steps for batch in step]
 
     def group_sizes(self, group_tokens: int) -> list[list[int]]:
-        """Return, for each step, the distinct tokens in each group of micro-batches that pass a block together."""
+        """Returns, for each step, the distinct tokens in each group of micro-batches that pass a block together."""
         sizes = []
         for step in self.steps:
             tokens = [[batch.shape.tokens] for batch in step]
@@ -110,7 +110,7 @@ class _Split:
 
 
 def make_plan(workload: Workload, device: Device, machine: Machine, group_tokens: int | None = None) -> Plan:
-    """Return the fastest plan that fits, or else the smallest.
+    """Returns the fastest plan that fits, or else the smallest.
 
     Blocks are streamed only if asked, or if nothing else fits. `group_tokens` fixes that setting, for ranks that
     must agree on it.
@@ -147,7 +147,7 @@ def batcher_for(workload: Workload, device: Device) -> Batcher:
 
 
 def requested_stream_count(machine: Machine, layer_count: int) -> int:
-    """Return how many blocks `machine.stream` asks to stream. `auto` asks for none."""
+    """Returns how many blocks `machine.stream` asks to stream. `auto` asks for none."""
     if machine.stream == "auto":
         return 0
     if machine.stream is True:
@@ -156,7 +156,7 @@ def requested_stream_count(machine: Machine, layer_count: int) -> int:
 
 
 def buffer_cache_bytes(device: Device, planned: Footprint, wanted: int) -> int:
-    """Return how much freed memory MLX may keep for reuse, where a step has use for `wanted`.
+    """Returns how much freed memory MLX may keep for reuse, where a step has use for `wanted`.
 
     On Metal, each array that misses the cache costs a new wired buffer. The cache needs no room of its own there, since
     MLX empties it at its memory limit, which lies below the budget.
@@ -167,7 +167,7 @@ def buffer_cache_bytes(device: Device, planned: Footprint, wanted: int) -> int:
 
 
 def _splits(workload: Workload, device: Device, machine: Machine) -> Iterator[_Split]:
-    """Split the steps under each token limit that is worth trying, from the largest down."""
+    """Splits the steps under each token limit that is worth trying, from the largest down."""
     if machine.micro_batch_tokens != "auto":
         yield _split(workload, device, machine.micro_batch_tokens)
         return
@@ -239,7 +239,7 @@ def _streamed(
 
 
 def _group_sizes_to_try(split: _Split) -> list[int]:
-    """Return a whole step, three quarters of it, its halvings down to one micro-batch, and 0 for no grouping."""
+    """Returns a whole step, three quarters of it, its halvings down to one micro-batch, and 0 for no grouping."""
     whole_step = max(sum(batch.unshared_tokens for batch in step) for step in split.steps)
     smallest_batch = min(batch.unshared_tokens for batch in split.batches)
     halvings = range(1, (whole_step // smallest_batch).bit_length())
@@ -272,7 +272,7 @@ class _Estimator:
             self._cost += (ranks - 1) * max(group_sizes)
 
     def with_fewest_streamed(self, runtime: RuntimeConfig, stream_counts: range) -> _Candidate:
-        """Return the candidate that streams the fewest blocks and fits, or else the one that streams the most."""
+        """Returns the candidate that streams the fewest blocks and fits, or else the one that streams the most."""
         if not backend_of(self._device).compiles_partial_models:
             runtime = replace(runtime, compile=False)
 
@@ -315,7 +315,7 @@ class _Estimator:
 def _runtime_configs(
     workload: Workload, device: Device, machine: Machine, max_tokens: int, is_varlen: bool
 ) -> Iterator[RuntimeConfig]:
-    """Yield the settings that `machine.*` allows, from the fastest to the leanest."""
+    """Yields the settings that `machine.*` allows, from the fastest to the leanest."""
     recompute_counts = _recompute_counts(workload, machine)
     if machine.loss_chunk == "auto":
         largest_chunk = MAX_LOSS_CHUNK[device.kind]
@@ -364,7 +364,7 @@ def _should_compile(workload: Workload, device: Device, machine: Machine) -> boo
 
 
 def _cuda_graphs_help(workload: Workload, device: Device, runtime: RuntimeConfig) -> bool:
-    """Tell whether CUDA graphs can be recorded with these settings, and some micro-batch is small enough to gain."""
+    """Tells whether CUDA graphs can be recorded with these settings, and some micro-batch is small enough to gain."""
     if not device.uses(FastPath.CUDA_GRAPHS) or not workload.spec.is_dense_attention:
         return False
     if runtime.recompute or runtime.offload:
@@ -378,7 +378,7 @@ def _cuda_graphs_help(workload: Workload, device: Device, runtime: RuntimeConfig
 
 
 def _largest_by_each_measure(batches: list[_SimulatedBatch]) -> dict[BatchShape, list[int]]:
-    """Return the few micro-batches among which the peak is looked for, each with its example indices."""
+    """Returns the few micro-batches among which the peak is looked for, each with its example indices."""
     largest = {}
     for measure in ("tokens", "loss_positions", "key_slots", "scores", "tiles", "row_slots"):
         sizes = [(getattr(batch.shape, measure), batch.shape.tokens) for batch in batches]

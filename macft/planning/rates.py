@@ -40,7 +40,7 @@ _ASSUMED_DISK_RATE = 1e9
 
 
 def measured_rates(plan: Plan, files: ModelFiles) -> Rates | None:
-    """Return this machine's rates, or None if the device has no room to measure them.
+    """Returns this machine's rates, or None if the device has no room to measure them.
 
     Measuring takes some seconds, so the rates are cached for as long as the device and its libraries stay the same.
     """
@@ -67,7 +67,7 @@ def measured_rates(plan: Plan, files: ModelFiles) -> Rates | None:
 
 
 def _proxy_config(spec: ModelSpec, device: Device) -> dict[str, object]:
-    """Describe a Llama of the model's width, as far as that is quick, with as much work for a token in each block."""
+    """Describes a Llama of the model's width, as far as that is quick, with as much work for a token in each block."""
     num_heads = max(1, min(_MAX_HIDDEN_SIZE, spec.hidden_size) // _HEAD_DIM)
     hidden_size = num_heads * _HEAD_DIM
 
@@ -89,7 +89,7 @@ def _proxy_config(spec: ModelSpec, device: Device) -> dict[str, object]:
 
 
 def _fit_compute_rates(spec: ModelSpec, device: Device, bits: int | None, runtime: RuntimeConfig) -> list[float]:
-    """Time five micro-batches, each with much of one kind of `Work`, and solve for the five rates."""
+    """Times five micro-batches, each with much of one kind of `Work`, and solves for the five rates."""
     if device.kind != "cpu":
         tokens = 2048
     elif spec.hidden_size > _WIDE_FOR_A_CPU:
@@ -122,7 +122,7 @@ def _usable_cores() -> list[object]:
 
 
 def _disk_rate(plan: Plan, files: ModelFiles) -> float:
-    """Measure the disk that blocks will stream from: the model's own, or else that of the quantized cache."""
+    """Measures the disk that blocks will stream from: the model's own, or else that of the quantized cache."""
     workload = plan.workload
     streams_own_files = workload.spec.stored_bits or not workload.bits
     with suppress(OSError, MacftError):
@@ -149,7 +149,7 @@ def _cache_disk_rate(device: Device) -> float:
 
 
 def _read_rate(path: Path) -> float:
-    """Time a read from the middle of a file, in bytes a second."""
+    """Times a read from the middle of a file, in bytes a second."""
     file_size = path.stat().st_size
     buffer = np.ones(min(_DISK_SAMPLE_BYTES, file_size), np.uint8)  # Written to, so that no page faults are timed.
     with path.open("rb", buffering=0) as file:

@@ -94,7 +94,7 @@ class Workload:
         return self.shift == 1
 
     def one_example(self, length: int) -> "Workload":
-        """Return the same run on a single example of this length, with nothing shared and the most loss positions."""
+        """Returns the same run on a single example of this length, with nothing shared and the most loss positions."""
         sequences = self.examples.width
         first_loss_position = 1 if self.has_lm_head else length - 1
         loss_mask = np.tile(np.arange(length) >= first_loss_position, sequences)
@@ -104,14 +104,14 @@ class Workload:
 
 
 def adapter_size(adapter: Adapter, spec: ModelSpec) -> tuple[int, int]:
-    """Return a workload's `trained_parameters` and `trained_layers`."""
+    """Returns a workload's `trained_parameters` and `trained_layers`."""
     parameters = sum(tensor.size for tensor in adapter.tensors.values())
     layers = spec.num_hidden_layers - adapter.first_layer(spec)
     return parameters, layers
 
 
 def heaviest_steps(examples: Examples, order: DataOrder, steps: int, rank: int = 0, ranks: int = 1) -> list[list[int]]:
-    """Return this rank's part of the steps with the most tokens, and of those with the longest examples."""
+    """Returns this rank's part of the steps with the most tokens, and of those with the longest examples."""
     lengths = examples.lengths.sum(axis=1)
     step_starts = np.arange(order.steps_per_epoch) * order.batch_size
     total_by_epoch = []
@@ -135,7 +135,7 @@ def heaviest_steps(examples: Examples, order: DataOrder, steps: int, rank: int =
 
 
 def typical_steps(examples: Examples, order: DataOrder, steps: int, ranks: int = 1) -> list[list[int]]:
-    """Return rank 0's part of the first steps, which are a random sample since the examples are shuffled."""
+    """Returns rank 0's part of the first steps, which are a random sample since the examples are shuffled."""
     parts = []
     for index in range(min(steps, _TYPICAL_STEPS)):
         step = order.step(index + 1)

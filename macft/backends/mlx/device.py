@@ -17,7 +17,7 @@ _OUT_OF_MEMORY_MESSAGES = ("malloc]", "Insufficient Memory", "OutOfMemory", "Res
 
 
 def probe(name: str) -> Device | str:
-    """Return the device `cpu` or `gpu`, or the reason why it cannot be used."""
+    """Returns the device `cpu` or `gpu`, or the reason why it cannot be used."""
     if name == "cpu":
         budget = host_memory.available() + mx.get_active_memory()
         cpu = Device("mlx", "cpu", "float32", budget, "the CPU")
@@ -34,7 +34,7 @@ def probe(name: str) -> Device | str:
 
 @contextmanager
 def on_device(device: Device) -> Iterator[None]:
-    """Run the block on this device, in true float32, whatever the calling program has set."""
+    """Runs the block on this device, in true float32, whatever the calling program has set."""
     with ExitStack() as stack:
         stack.enter_context(mx.stream(getattr(mx, device.name)))
         stack.enter_context(mx.config.scoped_update(MLX_ENABLE_TF32=0))  # An M5 would keep only 10 bits of precision.
@@ -46,7 +46,7 @@ def on_device(device: Device) -> Iterator[None]:
 
 
 def _is_compiling() -> bool:
-    """Tell whether `mx.compile` is on. MLX has no way to ask, but a compiled function is traced only once."""
+    """Tells whether `mx.compile` is on. MLX has no way to ask, but a compiled function is traced only once."""
     traces = []
 
     @mx.compile
@@ -63,7 +63,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 
 def cpu_matmul_flops() -> float:
-    """Measure the CPU's float32 matmul, in floating-point operations a second."""
+    """Measures the CPU's float32 matmul, in floating-point operations a second."""
     size = 512
     seconds = []
     with mx.stream(mx.cpu):

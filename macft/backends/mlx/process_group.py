@@ -22,7 +22,7 @@ class MlxProcessGroup:
         return np.array(total)
 
     def all_reduce_arrays(self, arrays: list[mx.array]) -> list[mx.array]:
-        """Sum arrays that are on the device, such as the gradient's, with no copy to NumPy."""
+        """Sums arrays that are on the device, such as the gradient's, with no copy to NumPy."""
         totals = []
         for array in arrays:
             if array.size:

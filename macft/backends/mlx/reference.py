@@ -16,7 +16,7 @@ from macft.models.spec import spec_from_config
 
 
 def mlx_lm_logits(base: Path, adapter: Path | None, sequences: Sequence[np.ndarray]) -> np.ndarray | None:
-    """Return the logits of all sequences, (tokens, vocab_size), or None if mlx-lm cannot read an adapter's base."""
+    """Returns the logits of all sequences, (tokens, vocab_size), or None if mlx-lm cannot read an adapter's base."""
     device = probe("gpu" if mx.metal.is_available() else "cpu")
     assert isinstance(device, Device)
     # A whole model's config must work as it was exported. An adapter's base may spell keys as mlx-lm would misread.

@@ -38,7 +38,7 @@ class RandomInputs:
         return self.rng.normal(0, std, shape).astype(FLOATS[self.dtype]).astype(np.float32)
 
     def quantized(self, out_features: int, in_features: int, bits: int, mode: str = "affine") -> Quantized:
-        """Return a matrix whose scales are powers of two, so that it dequantizes exactly."""
+        """Returns a matrix whose scales are powers of two, so that it dequantizes exactly."""
         words = self.rng.integers(0, 1 << 32, (out_features, in_features * bits // 32), np.uint32)
         if mode in _FP4_FORMATS:
             group_size, scale_codes = _FP4_FORMATS[mode]
@@ -68,7 +68,7 @@ class MatmulCase:
     scale: float = 2.0
 
     def expected(self) -> Arrays:
-        """Return y, and the gradients by x, A and B."""
+        """Returns y, and the gradients by x, A and B."""
         x = self.x.astype(float)
         grad = self.grad.astype(float)
         weight = dequantize(self.weight)
@@ -133,7 +133,7 @@ class AttentionCase:
         return float(self.head_dim**-0.5)
 
     def expected(self) -> Arrays:
-        """Return the output, and the gradients by q, k and v, without the padding."""
+        """Returns the output, and the gradients by q, k and v, without the padding."""
         count = self.prefix_tree.token_count
         repeats = NUM_HEADS // NUM_KEY_VALUE_HEADS
 
@@ -164,7 +164,7 @@ class AttentionCase:
         return [values.swapaxes(0, 1) for values in (output, q_grad, k_grad, v_grad)]
 
     def _mask(self) -> np.ndarray:
-        """Return which distinct token attends to which: (tokens, tokens)."""
+        """Returns which distinct token attends to which: (tokens, tokens)."""
         count = self.prefix_tree.token_count
         mask = np.zeros((count, count), bool)
         for token_indices in self.prefix_tree.flat_indices:
@@ -214,7 +214,7 @@ def attention_cases(inputs: RandomInputs, *, with_cap: bool) -> list[AttentionCa
 
 
 def _with_large_scores(case: AttentionCase, large: float) -> AttentionCase:
-    """Add a large constant to every score, as Qwen2's biases do. A kernel that rounds scores loses their differences.
+    """Adds a large constant to every score, as Qwen2's biases do. A kernel that rounds scores loses their differences.
 
     The large factor is in the queries. In the keys, it would magnify the rounding that even FlashAttention has.
     """
@@ -224,7 +224,7 @@ def _with_large_scores(case: AttentionCase, large: float) -> AttentionCase:
 
 
 def decode_in_parts(length: int, ops: ArrayOps, attend: Callable[[DecodeBatch, np.ndarray], np.ndarray]) -> np.ndarray:
-    """Compute one sequence's attention in each way that generation does, and put the outputs back in order.
+    """Computes one sequence's attention in each way that generation does, and puts the outputs back in order.
 
     Two rows, which are both prefixes of the sequence, do the work. `attend` takes the positions of the new tokens.
     """
@@ -263,7 +263,7 @@ class LossCase:
     """The soft cap on the logits."""
 
     def expected(self) -> Arrays:
-        """Return each target's log-probability, and its gradient by its hidden state."""
+        """Returns each target's log-probability, and its gradient by its hidden state."""
         logits = self.hidden.astype(float) @ self.head.T
         if self.cap:
             logits = np.tanh(logits / self.cap) * self.cap
@@ -303,7 +303,7 @@ class OptimizerCase:
         return optimizer.state_dict("weights", copy=True), norm
 
     def expected_change(self, name: str) -> np.ndarray:
-        """Return what the steps add to one tensor."""
+        """Returns what the steps add to one tensor."""
         beta1, beta2 = ADAM_BETAS
         weight = self.weights[name].astype(float)
         exp_avg = np.zeros_like(weight)
@@ -318,14 +318,14 @@ class OptimizerCase:
         return weight - self.weights[name]
 
     def expected_norm(self) -> float:
-        """Return the norm of the last gradient."""
+        """Returns the norm of the last gradient."""
         _, grads = self.steps[-1]
         flat = np.concatenate([grad.ravel() for grad in grads.values()])
         return float(np.linalg.norm(flat.astype(float)))
 
 
 def relative_error(actual: Arrays, expected: Arrays) -> float:
-    """Return the worst row's error, so that one wrong row cannot hide in a mean.
+    """Returns the worst row's error, so that one wrong row cannot hide in a mean.
 
     Each row's error is relative to its own norm, or to the typical row's if that is larger.
     """

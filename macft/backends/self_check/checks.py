@@ -61,7 +61,7 @@ def _operation_checks(device: Device) -> Iterator[Check]:
 
 
 def _step_checks(device: Device, *, compiles: bool, cuda_graphs: bool, streams: bool) -> Iterator[Check]:
-    """Compare a small model's loss and gradients with those from the CPU in float32."""
+    """Compares a small model's loss and gradients with those from the CPU in float32."""
     backend = backend_of(device)
     tolerance = _STEP_TOLERANCES[device.dtype]
 

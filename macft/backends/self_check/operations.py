@@ -15,19 +15,19 @@ from macft.backends.self_check.cases import Arrays, AttentionCase, LossCase, Mat
 
 class Operations(Protocol):
     def quantized_matmul(self, device: Device, case: MatmulCase, fast: bool) -> Arrays:
-        """Run a quantized linear layer with LoRA, with the fast kernel or without."""
+        """Runs a quantized linear layer with LoRA, with the fast kernel or without."""
 
     def attention(self, device: Device, case: AttentionCase, varlen: bool) -> Arrays:
-        """Run attention over padded rows, or with `varlen` over sequences of variable length."""
+        """Runs attention over padded rows, or with `varlen` over sequences of variable length."""
 
     def decoding(self, device: Device, case: AttentionCase) -> np.ndarray:
-        """Run the same attention over a KV cache, through `cases.decode_in_parts`."""
+        """Runs the same attention over a KV cache, through `cases.decode_in_parts`."""
 
     def loss(self, device: Device, case: LossCase) -> Arrays:
-        """Run the chunked lm_head."""
+        """Runs the chunked lm_head."""
 
     def adamw(self, device: Device, case: OptimizerCase) -> tuple[Tensors, float]:
-        """Take the case's optimizer steps. Return the weights after them, and the last gradient's norm."""
+        """Takes the case's optimizer steps. Returns the weights after them, and the last gradient's norm."""
 
     def forget_compiled(self) -> None:
-        """Drop whatever compiling the self-check's model has left in the framework."""
+        """Drops whatever compiling the self-check's model has left in the framework."""

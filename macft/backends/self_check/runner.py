@@ -48,7 +48,7 @@ class CheckResult:
 
 
 def self_checked(device: Device, *, compiles: bool = False, cuda_graphs: bool = False, streams: bool = False) -> Device:
-    """Return the device without the fast paths that are wrong on it. Refuse it if a plain implementation is wrong."""
+    """Returns the device without the fast paths that are wrong on it. Refuses it if a plain implementation is wrong."""
     device, results = run_checks(device, compiles=compiles, cuda_graphs=cuda_graphs, streams=streams, use_cache=True)
     refuse_if_fatal(device, results)
     for result in results:
@@ -70,7 +70,7 @@ def refuse_if_fatal(device: Device, results: list[CheckResult]) -> None:
 def run_checks(
     device: Device, *, compiles: bool, cuda_graphs: bool, use_cache: bool, streams: bool = True
 ) -> tuple[Device, list[CheckResult]]:
-    """Return the device without the fast paths that failed, and the result of each check that was run.
+    """Returns the device without the fast paths that failed, and the result of each check that was run.
 
     A failure is never cached, since its cause, such as a missing compiler, may be mended with no change of version.
     """
@@ -115,7 +115,7 @@ def _run(check: Check, device: Device) -> CheckResult:
 
 
 def device_key(device: Device) -> list[object]:
-    """Return all that a cached check or timing of this device depends on."""
+    """Returns all that a cached check or timing of this device depends on."""
     variables = {name: value for name, value in os.environ.items() if name.startswith(_KERNEL_VARIABLES)}
     machine = [platform.node(), platform.platform(), device.description]  # A cluster's machines may share a home.
     return [device.backend, device.kind, device.dtype, device.upcasts, machine, library_versions(), variables]

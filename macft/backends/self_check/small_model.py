@@ -48,7 +48,7 @@ def small_spec() -> ModelSpec:
 
 
 def small_adapter(inputs: RandomInputs) -> Adapter:
-    """Return an adapter whose B matrices are not zero, so that every tensor has a gradient."""
+    """Returns an adapter whose B matrices are not zero, so that every tensor has a gradient."""
     adapter = new_adapter(small_spec(), Lora(rank=4, alpha=8), 0)
     tensors = dict(adapter.tensors)
     for name, tensor in adapter.tensors.items():
@@ -58,7 +58,7 @@ def small_adapter(inputs: RandomInputs) -> Adapter:
 
 
 def loss_and_gradients(device: Device, runtime: RuntimeConfig, bits: int | None, exact_in: str) -> Arrays:
-    """Run a few micro-batches. The model's values are ones that the dtype `exact_in` holds exactly."""
+    """Runs a few micro-batches. The model's values are ones that the dtype `exact_in` holds exactly."""
     inputs = RandomInputs(exact_in)
     weights = random_llama_weights(small_spec(), inputs.normal, bits)
     adapter = small_adapter(inputs)
@@ -91,7 +91,7 @@ def _random_micro_batch(inputs: RandomInputs, weights: Weights, device: Device) 
 
 
 def mean_next_token_loss(examples: Examples, arrangement: Arrangement) -> NextTokens:
-    """Return the mean cross-entropy, for a micro-batch that holds all of the examples in their order."""
+    """Returns the mean cross-entropy, for a micro-batch that holds all of the examples in their order."""
     targets = examples.tokens[examples.loss_mask]
     loss_weights = np.full(len(targets), 1 / len(targets), np.float32)
     size = len(arrangement.loss_positions)
@@ -99,7 +99,7 @@ def mean_next_token_loss(examples: Examples, arrangement: Arrangement) -> NextTo
 
 
 def random_llama_weights(spec: ModelSpec, normal: Callable[..., np.ndarray], bits: int | None) -> Weights:
-    """Make a Llama's weights in memory, from `normal(*shape, std=...)`."""
+    """Makes a Llama's weights in memory, from `normal(*shape, std=...)`."""
     vocab_size = spec.vocab_size
     hidden_size = spec.hidden_size
     tensors = {

@@ -28,7 +28,7 @@ _CUDA_TARGET = re.compile(r"(?P<kind>sm|compute)_(?P<major>\d+)(?P<minor>\d)(?P<
 
 
 def probe(name: str) -> Device | str:
-    """Return the device `cpu`, `mps`, `cuda` or `cuda:N`, or the reason why it cannot be used."""
+    """Returns the device `cpu`, `mps`, `cuda` or `cuda:N`, or the reason why it cannot be used."""
     if name == "cpu":
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", "1"))
         budget = host_memory.resident() + host_memory.available() // local_ranks
@@ -39,7 +39,7 @@ def probe(name: str) -> Device | str:
 
 
 def _probe_cuda(name: str) -> Device | str:
-    """Take the card that the name or torchrun gives, or else the first that works."""
+    """Takes the card that the name or torchrun gives, or else the first that works."""
     card_count = torch.cuda.device_count()
     indices = list(range(card_count))
     wanted = name.partition(":")[2] or os.environ.get("LOCAL_RANK")
@@ -57,7 +57,7 @@ def _probe_cuda(name: str) -> Device | str:
 
 
 def _why_no_cuda() -> str | None:
-    """Return None if CUDA works. If NVIDIA's driver is there and torch cannot use it, the user must be told."""
+    """Returns None if CUDA works. If NVIDIA's driver is there and torch cannot use it, the user must be told."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         if torch.cuda.is_available():
@@ -114,7 +114,7 @@ def _probe_card(index: int) -> Device | str:
 
 
 def _has_kernels(capability: tuple[int, int], built_for: list[str]) -> bool:
-    """Tell whether a card of this compute capability can run a torch built for targets such as `sm_86`."""
+    """Tells whether a card of this compute capability can run a torch built for targets such as `sm_86`."""
     matches = [_CUDA_TARGET.fullmatch(name) for name in built_for]
     targets = [match for match in matches if match]
     if not targets:  # A ROCm build names its targets otherwise.
@@ -140,7 +140,7 @@ def is_out_of_memory(error: Exception) -> bool:
 
 @contextmanager
 def on_device(device: torch.device) -> Iterator[None]:
-    """Run the block on this device, in true float32 and with no gradient, whatever the calling program has set."""
+    """Runs the block on this device, in true float32 and with no gradient, whatever the calling program has set."""
     with ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.no_grad())
@@ -181,7 +181,7 @@ class MemoryTracker:
         self.release()
 
     def sample(self) -> None:
-        """Note the present size. Only CUDA's allocator keeps a peak by itself."""
+        """Notes the present size. Only CUDA's allocator keeps a peak by itself."""
         if self._device.type == "cpu":
             if self._resident.sample() > (self._malloc_trim_above or math.inf):
                 host_memory.trim()
@@ -189,7 +189,7 @@ class MemoryTracker:
             self._mps_peak = max(self._mps_peak, self._mps_in_use())
 
     def take_peak(self) -> int:
-        """Return the peak since the last call."""
+        """Returns the peak since the last call."""
         if self._device.type == "cuda":
             peak = torch.cuda.max_memory_reserved(self._device)
             torch.cuda.reset_peak_memory_stats(self._device)
@@ -201,7 +201,7 @@ class MemoryTracker:
         return peak
 
     def release(self) -> None:
-        """Give freed memory back to the system."""
+        """Gives freed memory back to the system."""
         if self._device.type == "cpu":
             host_memory.trim()
         else:

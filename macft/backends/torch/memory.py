@@ -76,7 +76,7 @@ class TorchMemoryModel(MemoryModel):
 
 
 def _saved_mlp_arrays(setting: StepSetting, block: BlockSizes) -> int:
-    """Count the arrays of the MLP's intermediate size that autograd saves."""
+    """Counts the arrays of the MLP's intermediate size that autograd saves."""
     if not block.is_gated:
         return 2
     # A gated MLP saves both factors, the activation and the product. The compiler fuses the activation away.
@@ -84,7 +84,7 @@ def _saved_mlp_arrays(setting: StepSetting, block: BlockSizes) -> int:
 
 
 def _other_saved_bytes_per_token(setting: StepSetting, block: BlockSizes) -> int:
-    """Count what the norms, LoRA's inputs and the routing to experts save."""
+    """Counts what the norms, LoRA's inputs and the routing to experts save."""
     value_bytes = setting.device.activation_bytes
     hidden_size = setting.spec.hidden_size
     # transformers' RMS norm works in float32, unless the compiler fuses the casts.

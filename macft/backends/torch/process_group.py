@@ -38,7 +38,7 @@ class TorchProcessGroup:
         return total
 
     def all_reduce_in_place(self, tensor: torch.Tensor) -> None:
-        """Sum a tensor that may be on a GPU, such as the gradient's."""
+        """Sums a tensor that may be on a GPU, such as the gradient's."""
         if tensor.is_cpu:
             self._reduce(tensor, self._gloo)
         elif self._nccl is not None:

@@ -20,7 +20,7 @@ from macft.files import read_json
 def transformers_logits(
     base: Path, adapter: Path | None, labels: list[str] | None, sequences: Sequence[np.ndarray], vocab_size: int
 ) -> np.ndarray:
-    """Return the logits of all sequences: (tokens, vocab_size), or (sequences, labels) for a classifier."""
+    """Returns the logits of all sequences: (tokens, vocab_size), or (sequences, labels) for a classifier."""
     with _quiet_transformers(), torch.device("cpu"), torch.no_grad(), torch.random.fork_rng(devices=[]):
         model = _load_base(base, labels, has_adapter=adapter is not None)
         if adapter:

@@ -106,7 +106,7 @@ class Batcher:
     least_share: float = LEAST_SHARE
 
     def sequences(self, examples: Examples, index: int) -> list[TokenSequence]:
-        """Return an example's sequences. For a causal model, each ends at its last loss position."""
+        """Returns an example's sequences. For a causal model, each ends at its last loss position."""
         longrope_threshold = self.spec.longrope_threshold
         sequences = []
         for span in examples.spans(index):
@@ -121,7 +121,7 @@ class Batcher:
         return sequences
 
     def split(self, examples: Examples, indices: Sequence[int], max_tokens: int) -> list[list[int]]:
-        """Split examples into micro-batches of up to `max_tokens` distinct tokens. A longer example goes alone.
+        """Splits examples into micro-batches of up to `max_tokens` distinct tokens. A longer example goes alone.
 
         The examples are sorted so that those with a common prefix are neighbours, and cut where that loses least.
         """
@@ -165,7 +165,7 @@ class Batcher:
         return [order[span] for span in cheapest_cuts(cut_costs, furthest_stop)]
 
     def arrange(self, examples: Examples, indices: Sequence[int]) -> Arrangement:
-        """Work out the shapes and indices of the micro-batch that holds these examples."""
+        """Works out the shapes and indices of the micro-batch that holds these examples."""
         sequences = []
         for index in indices:
             sequences += self.sequences(examples, index)
@@ -198,7 +198,7 @@ class Batcher:
         objective: Objective | None,
         dropout_seed: int | None = None,
     ) -> MicroBatch:
-        """Build the micro-batch's arrays, and read the embedding rows that it uses."""
+        """Builds the micro-batch's arrays, and reads the embedding rows that it uses."""
         tree = arrangement.prefix_tree
         size = arrangement.size
         sequences = tree.sequences
@@ -232,7 +232,7 @@ class Batcher:
         )
 
     def last_layer_positions(self, arrangement: Arrangement) -> np.ndarray | None:
-        """Return the sorted flat indices that the last layer must compute, or None if it should compute them all."""
+        """Returns the sorted flat indices that the last layer must compute, or None if it should compute them all."""
         if self.spec.pooling == "mean" or not self.spec.family.verified:
             return None
         size = arrangement.size
@@ -258,7 +258,7 @@ class Batcher:
         return self.share and not self.spec.family.is_encoder
 
     def _count_new_tokens(self, sequences: list[TokenSequence], previous: TokenSequence | None) -> int:
-        """Count the distinct tokens that sorted sequences add to a prefix tree whose last sequence is `previous`."""
+        """Counts the distinct tokens that sorted sequences add to a prefix tree whose last sequence is `previous`."""
         count = 0
         for sequence in sequences:
             count += len(sequence.tokens)
@@ -269,7 +269,7 @@ class Batcher:
 
 
 def cheapest_cuts(costs: np.ndarray, furthest_stop: Callable[[int], int]) -> list[slice]:
-    """Cut a list into spans at the least total cost, by dynamic programming.
+    """Cuts a list into spans at the least total cost, by dynamic programming.
 
     A span that begins at `start` costs `costs[start]`, and may end anywhere up to `furthest_stop(start)`.
     """
@@ -304,7 +304,7 @@ class Continuation(NamedTuple):
 
 
 def continuation_batch(embeddings: Embeddings, rows: Sequence[Continuation], output_rows: Sequence[int]) -> MicroBatch:
-    """Build a micro-batch for generation. `output_rows` numbers the rows whose last token's output is needed."""
+    """Builds a micro-batch for generation. `output_rows` numbers the rows whose last token's output is needed."""
     token_ids: list[int] = []
     position_ids: list[int] = []
     for row in rows:
@@ -326,7 +326,7 @@ def continuation_batch(embeddings: Embeddings, rows: Sequence[Continuation], out
 
 
 def prefix_hashes(keys: np.ndarray, seed: int) -> np.ndarray:
-    """Hash each prefix of `keys: (length,)` to an int32.
+    """Hashes each prefix of `keys: (length,)` to an int32.
 
     Dropout that is drawn from these is the same under any split, sharing, backend or resume.
     """
@@ -339,7 +339,7 @@ def prefix_hashes(keys: np.ndarray, seed: int) -> np.ndarray:
 
 
 def _splitmix64(values: np.ndarray) -> np.ndarray:
-    """Scramble uint64 values with SplitMix64's finalizer."""
+    """Scrambles uint64 values with SplitMix64's finalizer."""
     values = values + np.uint64(0x9E3779B97F4A7C15)
     values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)

@@ -70,7 +70,7 @@ class _UnpaddedGroup(NamedTuple):
 
 
 def as_row_groups(tree: PrefixTree, size: int, causal: bool, rounding: Rounding = USUAL) -> RowGroups:
-    """Group the sequences by length. A long prefix that all of them share becomes a group of its own."""
+    """Groups the sequences by length. A long prefix that all of them share becomes a group of its own."""
     rows = sorted(tree.flat_indices, key=len, reverse=True)
     prefix_length = _common_prefix_length(tree, len(rows[0]), rounding)
     groups = []
@@ -82,13 +82,13 @@ def as_row_groups(tree: PrefixTree, size: int, causal: bool, rounding: Rounding 
 
 
 def as_padded_rows(tree: PrefixTree, size: int, causal: bool, max_width: int, rounding: Rounding = USUAL) -> RowGroups:
-    """Make one group of whole sequences, for the libraries' own code that mixes positions."""
+    """Makes one group of whole sequences, for the libraries' own code that mixes positions."""
     rows = sorted(tree.flat_indices, key=len, reverse=True)
     return _pad_groups([_UnpaddedGroup(0, rows)], size, causal, rounding, max_width)
 
 
 def as_varlen(tree: PrefixTree, size: int, sizes_per_doubling: int) -> Varlen:
-    """Lay the sequences end to end. `sizes_per_doubling` says how finely the number of keys is rounded up."""
+    """Lays the sequences end to end. `sizes_per_doubling` says how finely the number of keys is rounded up."""
     rows = []
     query_lengths = []
     for index, shared_length in zip(tree.order, tree.shared_lengths):
@@ -116,7 +116,7 @@ def as_varlen(tree: PrefixTree, size: int, sizes_per_doubling: int) -> Varlen:
 
 
 def tiles(queries: int, keys: int, window: int | None, height: int) -> list[tuple[slice, slice]]:
-    """Cut causal attention into tiles of `height` queries. Return each one's queries, and the keys that they see."""
+    """Cuts causal attention into tiles of `height` queries. Returns each one's queries, and the keys that they see."""
     offset = keys - queries
     spans = []
     for start in range(0, queries, height):
@@ -129,7 +129,7 @@ def tiles(queries: int, keys: int, window: int | None, height: int) -> list[tupl
 
 
 def _common_prefix_length(tree: PrefixTree, longest: int, rounding: Rounding) -> int:
-    """Return the length of the prefix that all sequences share, or 0 if it is too short to pay for its own group."""
+    """Returns the length of the prefix that all sequences share, or 0 if it is too short to pay for its own group."""
     if rounding is FINE:
         step = 4
         min_length = max(16, longest // 6)
@@ -143,7 +143,7 @@ def _common_prefix_length(tree: PrefixTree, longest: int, rounding: Rounding) ->
 
 
 def _group_by_length(longest_first: list[np.ndarray], query_start: int, rounding: Rounding) -> list[_UnpaddedGroup]:
-    """Start a new group at each row that is so much shorter than its group's first that the saving pays for it."""
+    """Starts a new group at each row that is so much shorter than its group's first that the saving pays for it."""
     groups: list[_UnpaddedGroup] = []
     group_width = 0
     for number, row in enumerate(longest_first):
@@ -166,7 +166,7 @@ def _group_by_length(longest_first: list[np.ndarray], query_start: int, rounding
 def _pad_groups(
     groups: list[_UnpaddedGroup], size: int, causal: bool, rounding: Rounding, max_width: int | None = None
 ) -> RowGroups:
-    """Pad each group to a rectangle. Rounding up does not take a row past `max_width`."""
+    """Pads each group to a rectangle. Rounding up does not take a row past `max_width`."""
     padded_groups = []
     token_slots = np.zeros(size, np.int32)
     first_slot = 0

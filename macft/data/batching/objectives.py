@@ -33,7 +33,7 @@ class Framework:
     stop_gradient: Callable[[Array], Array]
 
     def softplus(self, x: Array) -> Array:
-        """Return log(1 + exp(x)), which is -log(sigmoid(-x))."""
+        """Returns log(1 + exp(x)), which is -log(sigmoid(-x))."""
         return self.xp.logaddexp(self.xp.zeros_like(x), x)
 
 
@@ -48,7 +48,7 @@ class TokenLoss(ABC):
 
     @abstractmethod
     def loss(self, framework: Framework, log_probs: Array) -> Totals:
-        """Compute the loss and its metrics from the targets' `log_probs: (loss_positions,)`."""
+        """Computes the loss and its metrics from the targets' `log_probs: (loss_positions,)`."""
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ class ClassLoss(ABC):
 
     @abstractmethod
     def loss(self, framework: Framework, logits: Array) -> Totals:
-        """Compute the loss and its metrics from `logits: (examples, labels)`."""
+        """Computes the loss and its metrics from `logits: (examples, labels)`."""
 
 
 Objective = TokenLoss | ClassLoss
@@ -83,7 +83,7 @@ class LogitScaling(NamedTuple):
 
     @staticmethod
     def of(spec: "ModelSpec", temperature: float = 1.0) -> "LogitScaling":
-        """Return a model's scaling, with the sampling temperature folded in."""
+        """Returns a model's scaling, with the sampling temperature folded in."""
         cap = spec.logit_cap
         if cap:
             cap = cap / temperature
@@ -91,7 +91,7 @@ class LogitScaling(NamedTuple):
 
 
 def mean_weights(sequence_ids: np.ndarray, size: int) -> np.ndarray:
-    """Return the (size, tokens) matrix that averages each sequence's tokens, for mean pooling.
+    """Returns the (size, tokens) matrix that averages each sequence's tokens, for mean pooling.
 
     sequence_ids: (tokens,), counted from 1, with 0 for padding.
     """

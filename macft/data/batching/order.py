@@ -18,7 +18,7 @@ class DataOrder:
         self._permutation = np.empty(0, int)
 
     def epoch(self, number: int) -> np.ndarray:
-        """Return the examples' indices in this epoch's order. Epochs count from 0."""
+        """Returns the examples' indices in this epoch's order. Epochs count from 0."""
         if number != self._epoch:
             generator = np.random.default_rng([self._seed, 1, number])
             self._permutation = generator.permutation(self._count)
@@ -26,14 +26,14 @@ class DataOrder:
         return self._permutation
 
     def step(self, step: int) -> list[int]:
-        """Return the indices of this step's examples. Steps count from 1."""
+        """Returns the indices of this step's examples. Steps count from 1."""
         epoch, step_in_epoch = divmod(step - 1, self.steps_per_epoch)
         start = step_in_epoch * self.batch_size
         return self.epoch(epoch)[start : start + self.batch_size].tolist()
 
 
 def assign_to_ranks(examples: Sequence[int], token_counts: Sequence[int], ranks: int) -> list[list[int]]:
-    """Give each example, the longest first, to the rank with the fewest tokens so far. Return each rank's examples."""
+    """Gives each example, the longest first, to the rank with the fewest tokens so far. Returns each rank's part."""
     assigned: list[list[int]] = [[] for _ in range(ranks)]
     loads = [0] * ranks
     for token_count, example in sorted(zip(token_counts, examples), reverse=True):
@@ -46,7 +46,7 @@ def assign_to_ranks(examples: Sequence[int], token_counts: Sequence[int], ranks:
 def group_micro_batches(
     micro_batches: Sequence[list[int]], token_counts: Sequence[int], max_tokens: int
 ) -> list[list[list[int]]]:
-    """Group consecutive micro-batches, with up to `max_tokens` in each group. A larger one goes alone."""
+    """Groups consecutive micro-batches, with up to `max_tokens` in each group. A larger one goes alone."""
     groups: list[list[list[int]]] = []
     group_tokens = 0
     for micro_batch, token_count in zip(micro_batches, token_counts):

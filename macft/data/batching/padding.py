@@ -33,14 +33,14 @@ COARSE = Rounding(tokens=Buckets(8, 32), loss_positions=Buckets(8, 16), width=Bu
 
 
 def round_up(count: int, sizes_per_doubling: int, min_step: int = 1) -> int:
-    """Round `count` up to one of `sizes_per_doubling` evenly spaced sizes between two powers of two."""
+    """Rounds `count` up to one of `sizes_per_doubling` evenly spaced sizes between two powers of two."""
     exponent = max(count - 1, 1).bit_length() - 1
     step = max(min_step, (1 << exponent) // sizes_per_doubling)
     return (count + step - 1) // step * step
 
 
 def padded(values: np.ndarray, size: int) -> np.ndarray:
-    """Pad `values` with zeros to `size` along the first axis. As loss weights, the zeros add nothing."""
+    """Pads `values` with zeros to `size` along the first axis. As loss weights, the zeros add nothing."""
     result = np.zeros((size, *values.shape[1:]), values.dtype)
     result[: len(values)] = values
     return result

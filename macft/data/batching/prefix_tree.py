@@ -40,7 +40,7 @@ class TokenSequence:
         return self.is_long, self.keys.tobytes()
 
     def shared_with(self, other: "TokenSequence") -> int:
-        """Return the length of the prefix that the two sequences have in common."""
+        """Returns the length of the prefix that the two sequences have in common."""
         if self.is_long != other.is_long:
             return 0
         length = min(len(self.tokens), len(other.tokens))
@@ -68,7 +68,7 @@ class PrefixTree:
     """The length of the flat list."""
 
     def flatten(self, values: Sequence[np.ndarray], size: int) -> np.ndarray:
-        """Turn one (length,) array for each sequence into one (size,) array by flat index, padded with zeros."""
+        """Turns one (length,) array for each sequence into one (size,) array by flat index, padded with zeros."""
         unshared = [values[index][start:] for index, start in zip(self.order, self.shared_lengths)]
         flat = np.zeros(size, values[0].dtype)
         flat[: self.token_count] = np.concatenate(unshared)
@@ -82,7 +82,7 @@ class PrefixTree:
 
 
 def build_prefix_tree(sequences: Sequence[TokenSequence], share: bool, least_share: float = LEAST_SHARE) -> PrefixTree:
-    """Lay the sequences out in one flat list. Without `share`, they are only concatenated."""
+    """Lays the sequences out in one flat list. Without `share`, they are only concatenated."""
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].sort_key)
     shared_lengths = [0]
     for previous, index in pairwise(order):

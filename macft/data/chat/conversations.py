@@ -39,7 +39,7 @@ class Conversation:
     """The start of the last answer, which belongs to the prompt."""
 
     def is_short_exchange(self) -> bool:
-        """Tell whether this is one short question and its answer, whose prompt can be rendered along with others."""
+        """Tells whether this is one short question and its answer, whose prompt can be rendered along with others."""
         if self.tools or not 2 <= len(self.messages) <= 3:
             return False
         return all(len(message["content"]) < _MAX_SHORT_MESSAGE_CHARACTERS for message in self.messages)
@@ -48,7 +48,7 @@ class Conversation:
 def read_conversation(
     prompt: object, answer: object = None, system: object = None, tools: object = None
 ) -> Conversation:
-    """Build a conversation. `prompt` is a whole chat, or the part of one that leads to `answer`.
+    """Builds a conversation. `prompt` is a whole chat, or the part of one that leads to `answer`.
 
     Each of those two is a text or a list of messages.
     """
@@ -77,7 +77,7 @@ def read_conversation(
 
 
 def continue_last_answer(chat: Conversation) -> None:
-    """Join the answer to one that its prompt has begun, as transformers' `continue_final_message` does."""
+    """Joins the answer to one that its prompt has begun, as transformers' `continue_final_message` does."""
     if len(chat.messages) < 3:
         return
     prefill, answer = chat.messages[-2:]
@@ -91,7 +91,7 @@ def continue_last_answer(chat: Conversation) -> None:
 
 
 def read_transcript(text: object) -> list[Message] | None:
-    """Return the messages of a transcript, or None if the value is not one.
+    """Returns the messages of a transcript, or None if the value is not one.
 
     Only the names and the separator that it starts with open a turn, so a line that quotes another speaker does not.
     """
@@ -126,7 +126,7 @@ def _add_system_prompt(chat: Conversation, text: str) -> None:
 
 
 def _as_entries(value: object, role: str, is_whole_chat: bool) -> list[JsonObject]:
-    """Return the stored messages that a value holds. Any other value is the content of one message in `role`."""
+    """Returns the stored messages that a value holds. Any other value is the content of one message in `role`."""
     if not isinstance(value, list | tuple | dict):
         return [{"role": role, "content": value}]
     entries = [value] if isinstance(value, dict) else list(value)
@@ -148,7 +148,7 @@ def _find_assistant_label(text: str, start: int) -> re.Match[str] | None:
 
 
 def _separator_pattern(first_separator: str) -> str:
-    """Return a regular expression for what stands between turns, from what stood before the first answer."""
+    """Returns a regular expression for what stands between turns, from what stood before the first answer."""
     if first_separator.count("\n") > 1:
         return r"\n\r?\n"
     if first_separator == "\r\n":

@@ -38,7 +38,7 @@ _ANSWER_COLUMN = "\0answer"  # No real column has this name.
 
 
 def read_chat(row: Row, column: str) -> Conversation:
-    """Read a row whose `column` holds a whole chat, as messages, as their JSON text or as a transcript."""
+    """Reads a row whose `column` holds a whole chat, as messages, as their JSON text or as a transcript."""
     messages = row.cell(column)
     if is_missing(messages):
         raise SkipRow("it has no messages")
@@ -50,7 +50,7 @@ def read_chat(row: Row, column: str) -> Conversation:
 
 
 def read_prompt_and_answer(row: Row, prompt_column: str, answer_column: str, reads_transcripts: bool) -> Conversation:
-    """Read a row that has a prompt and an answer, with any history, context and reasoning in its other columns."""
+    """Reads a row that has a prompt and an answer, with any history, context and reasoning in its other columns."""
     answer = _parse_if_messages(row.cell(answer_column))
     prompt = _read_prompt(row, prompt_column, reads_transcripts)
     if not is_filled(prompt):
@@ -76,7 +76,7 @@ def read_prompt_and_answer(row: Row, prompt_column: str, answer_column: str, rea
 def read_preference_pair(
     row: Row, prompt_column: str | None, reads_transcripts: bool
 ) -> tuple[Conversation, Conversation] | tuple[str, str]:
-    """Read the chosen and the rejected side: two conversations that differ in their last answer, or two plain texts."""
+    """Reads the chosen and the rejected side: two chats that differ in their last answer, or two plain texts."""
     chosen = _parse_if_messages(row.cell("chosen"))
     rejected = _parse_if_messages(row.cell("rejected"))
     if not is_filled(chosen) or not is_filled(rejected):
@@ -115,7 +115,7 @@ class PromptColumns:
     prompt: str | None
 
     def read(self, row: Row, answer_column: str | None, reads_transcripts: bool) -> tuple[Conversation, bool]:
-        """Read a row as training would. Return a chat that ends with an answer, and whether that is the row's own.
+        """Reads a row as training would. Returns a chat that ends with an answer, and whether that is the row's own.
 
         A row with no answer gets a placeholder.
         """
@@ -140,7 +140,7 @@ class PromptColumns:
 
 
 def prompt_columns(rows: Sequence[Row], settings: Data, trained_on: Sequence[object] = ()) -> PromptColumns:
-    """Find the columns that hold prompts. `trained_on` has the names that a run's prompts had in training."""
+    """Finds the columns that hold prompts. `trained_on` has the names that a run's prompts had in training."""
     columns = columns_of(rows)
     if settings.prompt_column != "auto":
         return PromptColumns(None, find_column(columns, (), "prompt_column", settings.prompt_column))
@@ -166,7 +166,7 @@ def prompt_columns(rows: Sequence[Row], settings: Data, trained_on: Sequence[obj
 
 
 def _build_conversation(row: Row, prompt: object, answer: object) -> Conversation:
-    """Build the conversation, with the row's columns of a system prompt and of tools."""
+    """Builds the conversation, with the row's columns of a system prompt and of tools."""
     if len(row.fields) == 1:
         return read_conversation(prompt, answer)
     system = _first_filled_cell(row, names.SYSTEM)
@@ -185,7 +185,7 @@ def _first_filled_cell(row: Row, usual_names: Sequence[str]) -> object:
 
 
 def _read_prompt(row: Row, column: str | None, reads_transcripts: bool) -> str | list[JsonObject]:
-    """Return the prompt, as messages or as text. Alpaca's `input` and Dolly's `context` follow the instruction."""
+    """Returns the prompt, as messages or as text. Alpaca's `input` and Dolly's `context` follow the instruction."""
     if not column:
         return ""
     prompt = _parse_if_messages(row.cell(column))
@@ -205,7 +205,7 @@ def _read_prompt(row: Row, column: str | None, reads_transcripts: bool) -> str |
 
 
 def _read_history(row: Row) -> list[JsonObject]:
-    """Return the messages in a `history` column, which holds messages or pairs of a prompt and an answer."""
+    """Returns the messages in a `history` column, which holds messages or pairs of a prompt and an answer."""
     for column in matching(row.fields, ("history",)):
         history = row.fields[column]
         if isinstance(history, str) and _NESTED_LIST_START.match(history):
@@ -224,7 +224,7 @@ def _read_history(row: Row) -> list[JsonObject]:
 
 
 def _add_reasoning_column(row: Row, chat: Conversation) -> None:
-    """Give the last answer the reasoning that a column holds, unless it has its own."""
+    """Gives the last answer the reasoning that a column holds, unless it has its own."""
     answer = chat.messages[-1]
     if answer["role"] != "assistant" or "reasoning_content" in answer:
         return
@@ -237,7 +237,7 @@ def _add_reasoning_column(row: Row, chat: Conversation) -> None:
 
 
 def _apply_loss_flag_columns(row: Row, messages: list[JsonObject]) -> list[JsonObject]:
-    """Copy the flags of a column such as `loss_mask` into the messages.
+    """Copies the flags of a column such as `loss_mask` into the messages.
 
     It may hold a flag for each message, one for each answer, or one for the row.
     """
@@ -262,7 +262,7 @@ def _apply_loss_flag_columns(row: Row, messages: list[JsonObject]) -> list[JsonO
 
 
 def _count_shared_messages(chosen: list[JsonObject], rejected: list[JsonObject]) -> int:
-    """Count the leading messages that two chats have in common, leaving at least one to each."""
+    """Counts the leading messages that two chats have in common, leaving at least one to each."""
     count = 0
     for first, second in zip(chosen[:-1], rejected[:-1]):
         if first != second:
@@ -274,7 +274,7 @@ def _count_shared_messages(chosen: list[JsonObject], rejected: list[JsonObject])
 def _prompt_of_whole_chats(
     row: Row, column: str | None, prompt: str | list[JsonObject], chosen: list[JsonObject], shared_count: int
 ) -> list[JsonObject]:
-    """Return the prompt of a pair whose sides are whole chats, with their first `shared_count` messages in common.
+    """Returns the prompt of a pair whose sides are whole chats, with their first `shared_count` messages in common.
 
     The prompt column may hold messages that come before those. Otherwise it is unused, unless it only repeats them.
     """
@@ -291,7 +291,7 @@ def _prompt_of_whole_chats(
 
 
 def _without_repeated_prompt(prompt: object, answer: object) -> object:
-    """Drop the prompt from an answer that is given as a whole chat."""
+    """Drops the prompt from an answer that is given as a whole chat."""
     if not is_chat(answer) or is_answer(answer[0]):
         return answer
     prompt_messages = read_conversation(prompt).messages
@@ -304,7 +304,7 @@ def _without_repeated_prompt(prompt: object, answer: object) -> object:
 
 
 def _continue_transcript(stored_prompt: object, prompt: object, answer: object) -> object:
-    """Read an answer that carries on a prompt's transcript. It is in the same form, and may hold further turns."""
+    """Reads an answer that carries on a prompt's transcript. It is in the same form, and may hold further turns."""
     if not isinstance(answer, str) or not isinstance(stored_prompt, str):
         return answer
     if not is_chat(prompt) or not read_transcript(stored_prompt):
@@ -317,7 +317,7 @@ def _continue_transcript(stored_prompt: object, prompt: object, answer: object) 
 
 
 def _parse_if_messages(value: object) -> object:
-    """Parse messages that a table holds as text. Any other text, JSON included, stays text."""
+    """Parses messages that a table holds as text. Any other text, JSON included, stays text."""
     if not isinstance(value, str) or not _NESTED_LIST_START.match(value):
         return value
     try:

@@ -56,7 +56,7 @@ _FLAG_WORDS = {"yes": 1, "y": 1, "on": 1, "no": 0, "n": 0, "off": 0}
 
 
 def is_message(value: object) -> bool:
-    """Tell a message from an answer that is an object, which may well have a key such as `role` or `text`."""
+    """Tells a message from an answer that is an object, which may well have a key such as `role` or `text`."""
     if not isinstance(value, dict):
         return False
     keys = {str(key).lower() for key in value}
@@ -66,19 +66,19 @@ def is_message(value: object) -> bool:
 
 
 def is_chat(value: object) -> TypeGuard[list[JsonObject]]:
-    """Tell whether a value is a list that starts with a message in a known role."""
+    """Tells whether a value is a list that starts with a message in a known role."""
     if not isinstance(value, list) or not value:
         return False
     return is_message(value[0]) and bool(_known_roles(value[0]))
 
 
 def is_answer(value: object) -> bool:
-    """Tell whether a value is a message of the assistant's."""
+    """Tells whether a value is a message of the assistant's."""
     return isinstance(value, dict) and "assistant" in _known_roles(value)
 
 
 def is_content_parts(content: object, role: str, *, need_types: bool = False) -> bool:
-    """Tell a list of content parts from a list that is itself the content, such as the files that a tool found.
+    """Tells a list of content parts from a list that is itself the content, such as the files that a tool found.
 
     With `need_types`, an object that has only a `text` does not count as a part.
     """
@@ -90,7 +90,7 @@ def is_content_parts(content: object, role: str, *, need_types: bool = False) ->
 
 
 def is_switch(value: object) -> bool:
-    """Tell whether a value only says if there is reasoning, as some data sets do under a name such as `reasoning`."""
+    """Tells whether a value only says if there is reasoning, as some data sets do under a name such as `reasoning`."""
     if isinstance(value, str):
         return value.strip().lower() in _SWITCH_WORDS
     return isinstance(value, bool | int | float)
@@ -98,7 +98,7 @@ def is_switch(value: object) -> bool:
 
 @lru_cache(1024)
 def match_loss_flag(key: str) -> re.Match[str] | None:
-    """Return a match if a key says whether a turn is trained. Its groups tell which way it is meant."""
+    """Returns a match if a key says whether a turn is trained. Its groups tell which way it is meant."""
     return _LOSS_FLAG.fullmatch(re.sub(r"[\s_-]", "", key[:60].lower()))
 
 
@@ -107,7 +107,7 @@ def as_json_text(value: object) -> str:
 
 
 def read_message(entry: JsonObject, unused: set[str]) -> tuple[Message, bool]:
-    """Return a stored message in the templates' form, and whether its flags let it be trained."""
+    """Returns a stored message in the templates' form, and whether its flags let it be trained."""
     # Most messages are in that form already.
     if len(entry) == 2 and entry.get("role") in ("user", "assistant") and type(entry.get("content")) is str:
         return {"role": entry["role"], "content": as_text(entry["content"], f"{entry['role']} message")}, True
@@ -150,7 +150,7 @@ def read_message(entry: JsonObject, unused: set[str]) -> tuple[Message, bool]:
 
 
 def _known_roles(entry: JsonObject) -> list[str]:
-    """Return the known roles under an entry's role keys, by the names that templates use."""
+    """Returns the known roles under an entry's role keys, by the names that templates use."""
     names = [str(value).strip().lower() for key, value in entry.items() if str(key).lower() in _ROLE_KEYS]
     return [_ROLES[name] for name in names if name in _ROLES]
 
@@ -173,7 +173,7 @@ def _pop_role(fields: JsonObject) -> str:
 
 
 def _pop_first(fields: JsonObject, keys: Iterable[str]) -> object:
-    """Take out the first of these keys that holds something. One that differs from it stays, to be named as unused."""
+    """Takes out the first of these keys that holds something. One that differs from it stays, to be named as unused."""
     present = [key for key in keys if key in fields]
     if not present:
         return None
@@ -186,7 +186,7 @@ def _pop_first(fields: JsonObject, keys: Iterable[str]) -> object:
 
 
 def _read_content(content: object, role: str, unused: set[str]) -> tuple[str, str]:
-    """Return the text of a message's content, and any reasoning among its parts."""
+    """Returns the text of a message's content, and any reasoning among its parts."""
     if isinstance(content, dict):
         if content.keys() == {"type", "text"} and content["type"] in _TEXT_PARTS:
             return _read_parts([content], role, unused)
@@ -228,7 +228,7 @@ def _read_reasoning(value: object) -> str:
 
 
 def _pop_loss_flags(fields: JsonObject, role: str, unused: set[str]) -> bool:
-    """Take out the keys that say whether a turn is trained, and return whether it is."""
+    """Takes out the keys that say whether a turn is trained, and returns whether it is."""
     is_trained = True
     if role == "assistant" and isinstance(fields.get("label"), bool):
         is_trained = fields.pop("label")

@@ -22,7 +22,7 @@ _ANSWER_TAIL = 200
 
 
 def normalize_answer(template: ChatTemplate, answer: Message) -> Message:
-    """Drop an answer's end token, which the template would add again, and move reasoning in its text to its field."""
+    """Drops an answer's end token, which the template would add again, and move reasoning in its text to its field."""
     content = answer["content"]
     while content[-_ANSWER_TAIL:].rstrip().endswith(template.end_texts):
         content = content.rstrip()
@@ -37,7 +37,7 @@ def normalize_answer(template: ChatTemplate, answer: Message) -> Message:
 
 
 def normalize_messages(template: ChatTemplate, messages: list[Message]) -> list[Message]:
-    """Move the system prompts that the template has no place for, and escape the markers in each message."""
+    """Moves the system prompts that the template has no place for, and escapes the markers in each message."""
     system_indices = [index for index, message in enumerate(messages) if message["role"] == "system"]
     if system_indices and not template.takes_system:
         template.notice_once(
@@ -53,14 +53,14 @@ def normalize_messages(template: ChatTemplate, messages: list[Message]) -> list[
 
 
 def normalize_tools(template: ChatTemplate, tools: Tools) -> Tools:
-    """Escape the markers in tools' definitions."""
+    """Escapes the markers in tools' definitions."""
     if tools and template.control_markers.search(str(tools)):
         return _escape_json(template, tools)
     return tools
 
 
 def _untag_reasoning_field(template: ChatTemplate, answer: Message) -> Message:
-    """Remove tags that are stored within the reasoning's own field."""
+    """Removes tags that are stored within the reasoning's own field."""
     for tags in (template.tags or THINK_TAGS, THINK_TAGS):
         parts = tags.split(answer.get("reasoning_content", ""), is_open=False)
         if parts:
@@ -69,7 +69,7 @@ def _untag_reasoning_field(template: ChatTemplate, answer: Message) -> Message:
 
 
 def _extract_reasoning(template: ChatTemplate, answer: Message) -> Message:
-    """Move a block of reasoning, in the template's tags or in `<think>`, from an answer's text to its field."""
+    """Moves a block of reasoning, in the template's tags or in `<think>`, from an answer's text to its field."""
     content = answer["content"]
     for tags in (template.tags, template.channels, THINK_TAGS):
         if tags is None:
@@ -93,7 +93,7 @@ def _extract_reasoning(template: ChatTemplate, answer: Message) -> Message:
 
 
 def _with_reasoning(answer: Message, reasoning: str, content: str) -> Message:
-    """Return the answer with this content, and with this reasoning after any other that it has."""
+    """Returns the answer with this content, and with this reasoning after any other that it has."""
     reasonings = [answer.get("reasoning_content", "")]
     if reasoning not in reasonings:
         reasonings.append(reasoning)
@@ -105,7 +105,7 @@ def _with_reasoning(answer: Message, reasoning: str, content: str) -> Message:
 
 
 def _normalize_message(template: ChatTemplate, message: Message) -> Message:
-    """Return the same object where nothing needs to change, since `Renderer.prefetch` goes by identity."""
+    """Returns the same object where nothing needs to change, since `Renderer.prefetch` goes by identity."""
     if message["role"] == "tool" and _TOOL_RESPONSE_TAG in template.text:
         # The template would add these tags again.
         tagged = _TAGGED_TOOL_RESPONSE.fullmatch(message["content"])
@@ -129,7 +129,7 @@ def _normalize_message(template: ChatTemplate, message: Message) -> Message:
 
 
 def _escape_json(template: ChatTemplate, value: object) -> Any:
-    """Return a JSON value of the same structure, in whose strings the template's markers are plain text."""
+    """Returns a JSON value of the same structure, in whose strings the template's markers are plain text."""
     if isinstance(value, str):
         return _escape_text(template, value, template.control_markers)
     if isinstance(value, dict):
@@ -155,7 +155,7 @@ def _with_text_arguments(call: JsonObject) -> JsonObject:
 
 
 def _merge_system_prompts(messages: list[Message], keeps_first: bool) -> list[Message]:
-    """Put each system prompt before the user's next text, or after the last one if an answer comes sooner.
+    """Puts each system prompt before the user's next text, or after the last one if an answer comes sooner.
 
     With `keeps_first`, those that open the chat become one system message.
     """

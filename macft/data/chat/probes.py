@@ -16,21 +16,21 @@ SENTINEL_ANSWER: Message = {"role": "assistant", "content": SENTINEL}
 
 
 def probe_tool(name: str = "tool") -> JsonObject:
-    """Return the definition of a tool with one parameter."""
+    """Returns the definition of a tool with one parameter."""
     parameters = {"type": "object", "properties": {"key": {"type": "string", "description": "A key"}}, "required": []}
     return {"type": "function", "function": {"name": name, "description": "A tool", "parameters": parameters}}
 
 
 def probe_call(arguments: JsonObject | str, name: str = "tool", call_id: str = "call00001") -> JsonObject:
-    """Return a call of a tool."""
+    """Returns a call of a tool."""
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
 
 
 def calling_answer(*calls: JsonObject) -> Message:
-    """Return an answer that holds only these calls."""
+    """Returns an answer that holds only these calls."""
     return {"role": "assistant", "content": "", "tool_calls": list(calls)}
 
 
 def after_question(rendered: str) -> str:
-    """Return what follows the text of `QUESTION` in a rendered chat."""
+    """Returns what follows the text of `QUESTION` in a rendered chat."""
     return rendered.partition(QUESTION_TEXT)[2]

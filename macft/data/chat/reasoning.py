@@ -26,15 +26,15 @@ class ReasoningTags:
     after_closing: str = "\n\n"
 
     def leaves_open(self, prompt: str) -> bool:
-        """Tell whether a prompt ends by opening a block, so that the model starts inside it."""
+        """Tells whether a prompt ends by opening a block, so that the model starts inside it."""
         return prompt[-_PROMPT_TAIL:].rstrip().endswith(self.opening)
 
     def leaves_closed(self, prompt: str) -> bool:
-        """Tell whether a prompt ends by closing a block, so that the model answers without reasoning."""
+        """Tells whether a prompt ends by closing a block, so that the model answers without reasoning."""
         return prompt[-_PROMPT_TAIL:].rstrip().endswith(self.closing)
 
     def split(self, content: str, is_open: bool) -> tuple[str, str] | None:
-        """Return a text's reasoning and its answer, or None if it has no block. `is_open` says that one is begun."""
+        """Returns a text's reasoning and its answer, or None if it has no block. `is_open` says that one is begun."""
         reasoning, closing, answer = content.partition(self.closing)
         if not closing:
             return None
@@ -48,7 +48,7 @@ class ReasoningTags:
         return reasoning.strip("\n"), answer.lstrip("\n")
 
     def continuation(self, prompt: str, turn: str, reasoning: str) -> str:
-        """Return what the model should write after `prompt`, which may have opened or closed the block.
+        """Returns what the model should write after `prompt`, which may have opened or closed the block.
 
         `turn` is the whole turn as the template writes it, which may have dropped the `reasoning`.
         """
@@ -80,7 +80,7 @@ _THOUGHT_CHANNEL_TAGS = ReasoningTags("<|channel>thought", "<channel|>", after_c
 
 
 def find_tags(template: str, prompt: str, samples: list[str]) -> ReasoningTags | None:
-    """Find the tags that a template writes, strips or prompts with.
+    """Finds the tags that a template writes, strips or prompts with.
 
     `samples` are rendered answers whose reasoning is `SENTINEL`. They show the white space beside the tags.
     """
@@ -101,7 +101,7 @@ def find_tags(template: str, prompt: str, samples: list[str]) -> ReasoningTags |
 
 
 def after_reasoning(text: str) -> str:
-    """Return a text without the block of reasoning that it opens with. A block that is never closed leaves nothing."""
+    """Returns a text without the block of reasoning that it opens with. A block that is never closed leaves nothing."""
     opening = re.match(r"\s*" + _OPENING_TAG, text, re.IGNORECASE)
     if not opening:
         return text
@@ -109,10 +109,10 @@ def after_reasoning(text: str) -> str:
 
 
 def reasoning_fields(reasoning: str) -> dict[str, str]:
-    """Return a message's reasoning under each key that templates read it by."""
+    """Returns a message's reasoning under each key that templates read it by."""
     return dict.fromkeys(("reasoning_content", "reasoning", "thinking"), reasoning)
 
 
 def appears_in(text: str, rendered: str) -> bool:
-    """Tell whether a template has kept a text. It may have trimmed it, or changed its line ends."""
+    """Tells whether a template has kept a text. It may have trimmed it, or changed its line ends."""
     return text.strip() in rendered or re.sub(r"\s", "", text) in re.sub(r"\s", "", rendered)

@@ -43,7 +43,7 @@ class _SentinelChat(NamedTuple):
 
 
 def render_prompt(template: ChatTemplate, messages: list[Message], tools: Tools = None) -> list[int]:
-    """Return the token ids from which generation answers these messages."""
+    """Returns the token ids from which generation answers these messages."""
     messages = [_normalize_earlier_message(template, message) for message in messages]
     sentinels = _with_sentinels(messages, bool(tools))
     rendered = template.render.probe(normalize_messages(template, sentinels.messages), sentinels.tools, prompt=True)
@@ -54,7 +54,7 @@ def render_prompt(template: ChatTemplate, messages: list[Message], tools: Tools 
 
 
 def render_turns(template: ChatTemplate, chat: Conversation, max_length: int) -> list[Turn]:
-    """Return a turn for each trained answer, and add to `chat.unused` what those leave out."""
+    """Returns a turn for each trained answer, and add to `chat.unused` what those leave out."""
     answers = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
     # A greeting that opens the chat follows no prompt, so generation could never be asked for it.
     is_trained = [index > 0 and index not in chat.context_only for index in answers]
@@ -97,7 +97,7 @@ def render_turns(template: ChatTemplate, chat: Conversation, max_length: int) ->
 
 
 def _move_prefill_to_prompt(turn: Turn, prefill: str) -> None:
-    """Move a prefill, and all that the template writes before it. A space at its end stays with the next word."""
+    """Moves a prefill, and all that the template writes before it. A space at its end stays with the next word."""
     before, begun, rest = turn.answer.partition(prefill.strip())
     if not begun:
         raise SkipRow("the chat template changes the answer that its prompt has begun")
@@ -124,7 +124,7 @@ def _normalize_earlier_message(template: ChatTemplate, message: Message) -> Mess
 
 
 def _trained_ends(messages: list[Message], is_trained: list[bool]) -> list[int]:
-    """Return the end of each trained answer. `is_trained` has an entry for each answer."""
+    """Returns the end of each trained answer. `is_trained` has an entry for each answer."""
     answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
     return [index + 1 for index, trained in zip(answers, is_trained) if trained]
 
@@ -132,7 +132,7 @@ def _trained_ends(messages: list[Message], is_trained: list[bool]) -> list[int]:
 def _render_each(
     template: ChatTemplate, messages: list[Message], ends: list[int], tools: Tools, max_length: float = math.inf
 ) -> list[Turn]:
-    """Render each answer after all the messages before it. The time grows with the square of their number.
+    """Renders each answer after all the messages before it. The time grows with the square of their number.
 
     Once a prompt is surely longer than `max_length` tokens, only the last answer is still rendered.
     """
@@ -153,7 +153,7 @@ def _render_each(
 
 
 def _windows(messages: list[Message], ends: list[int]) -> Iterator[_Window]:
-    """Cut a chat into windows of a few answers each. All but the first begin with the last answer of the one before."""
+    """Cuts a chat into windows of a few answers each. Each later one begins with the last answer of the one before."""
     first_ends = ends[:_ANSWERS_PER_WINDOW]
     yield _Window(messages[: first_ends[-1]], first_ends)
 
@@ -173,7 +173,7 @@ def _windows(messages: list[Message], ends: list[int]) -> Iterator[_Window]:
 def _render_in_windows(
     template: ChatTemplate, messages: list[Message], ends: list[int], tools: Tools
 ) -> list[Turn] | None:
-    """Render a long chat window by window, in linear time.
+    """Renders a long chat window by window, in linear time.
 
     Return None unless the turns join up to exactly the whole chat, which shows that no earlier turn is rewritten.
     """
@@ -199,7 +199,7 @@ def _render_in_windows(
 def _find_omissions(
     template: ChatTemplate, messages: list[Message], is_trained: list[bool], has_tools: bool
 ) -> set[str]:
-    """Return what the template harmlessly leaves out of a chat, and raise if it leaves out anything else.
+    """Returns what the template harmlessly leaves out of a chat, and raise if it leaves out anything else.
 
     That depends only on the chat's shape, so each shape is checked once.
     """
@@ -258,7 +258,7 @@ def _with_sentinels(messages: list[Message], has_tools: bool) -> _SentinelChat:
 
 
 def _check_sentinels(template: ChatTemplate, descriptions: dict[str, str], texts: Iterable[str]) -> set[str]:
-    """Raise if a sentinel is missing from the rendered texts, unless it is reasoning. Return what may be missing.
+    """Raises if a sentinel is missing from the rendered texts, unless it is reasoning. Returns what may be missing.
 
     Many templates keep reasoning for the last turn alone. With no texts, the template refused the chat.
     """

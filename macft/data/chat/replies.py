@@ -40,7 +40,7 @@ class ReplyParser:
         return learn_tool_call_parser(self._template)
 
     def read(self, prompt: Sequence[int], text: str, tools: Tools = None, *, is_whole: bool = True) -> Reply:
-        """Parse the text that followed a prompt. Tool calls are read only if `tools` is not None.
+        """Parses the text that followed a prompt. Tool calls are read only if `tools` is not None.
 
         While the text is streamed, `is_whole` is false, and each part holds only what more text cannot change.
         """
@@ -62,7 +62,7 @@ class ReplyParser:
         return Reply(content.rstrip(), reasoning)
 
     def plain(self, prompt: Sequence[int], text: str) -> str:
-        """Return an output as it is scored or shown: without reasoning or markers, and with any calls as JSON."""
+        """Returns an output as it is scored or shown: without reasoning or markers, and with any calls as JSON."""
         reply = self.read(prompt, text, tools=[])
         content = after_reasoning(reply.content)  # A model may be taught tags that its template does not know.
         parts = [self._without_markers(content).strip()]
@@ -71,7 +71,7 @@ class ReplyParser:
         return "\n".join(filter(None, parts))
 
     def last_question(self, prompt: Sequence[int]) -> str:
-        """Return the text of a prompt's last message, without the template around it."""
+        """Returns the text of a prompt's last message, without the template around it."""
         text = self._tokenizer.decode(prompt)
         if self._template:
             before_first, _, after_question = self._template.sample_prompt.partition(QUESTION_TEXT)
@@ -87,7 +87,7 @@ class ReplyParser:
         return self._tokenizer.ending_markers.sub("", text)
 
     def _split_reasoning(self, prompt: Sequence[int], text: str, is_whole: bool) -> tuple[str, str]:
-        """Return an output's reasoning, and the rest of it."""
+        """Returns an output's reasoning, and the rest of it."""
         template = self._template
         if not template:
             return "", text
@@ -110,7 +110,7 @@ class ReplyParser:
     def _split_open_block(
         self, template: ChatTemplate, tags: ReasoningTags, text: str, is_whole: bool
     ) -> tuple[str, str]:
-        """Split a text that starts inside a block of reasoning."""
+        """Splits a text that starts inside a block of reasoning."""
         # A channel's closing also holds the header of the answer's channel, which a tool call does not have.
         closing = tags.closing
         if template.channels:
@@ -131,7 +131,7 @@ class ReplyParser:
 
 
 def partial_match_start(text: str, patterns: Iterable[str]) -> int:
-    """Return where the longest end of the text starts that could still grow into one of the strings `patterns`.
+    """Returns where the longest end of the text starts that could still grow into one of the strings `patterns`.
 
     If there is none, return the text's length. Streaming holds back what follows that index.
     """

@@ -89,7 +89,7 @@ class Renderer:
         self._text = _DATE_CALL.sub(lambda call: json.dumps(day.strftime(call["format"])), text)
 
     def __call__(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
-        """Render the messages. `prompt` is transformers' `add_generation_prompt`."""
+        """Renders the messages. `prompt` is transformers' `add_generation_prompt`."""
         if prompt and not tools:
             prefetched = self._prefetched.get(tuple(map(id, messages)))
             if prefetched:
@@ -108,14 +108,14 @@ class Renderer:
         return self._run_within_limits(render, len(messages) + len(tools or ()))
 
     def probe(self, messages: list[Message], tools: Tools = None, *, prompt: bool = False) -> str:
-        """Render the messages, or return an empty text if the template refuses them."""
+        """Renders the messages, or returns an empty text if the template refuses them."""
         try:
             return self(messages, tools, prompt=prompt)
         except SkipRow:
             return ""
 
     def prefetch(self, prompts: list[list[Message]]) -> None:
-        """Render short prompts in one call, which takes a third less time, for when these very messages come."""
+        """Renders short prompts in one call, which takes a third less time, for when these very messages come."""
         self._prefetched = {}
         if not prompts:
             return
@@ -212,13 +212,13 @@ _WATCHDOG = _Watchdog()
 
 
 def _set_async_exception(thread: int, error: type[BaseException] | None) -> None:
-    """Have another thread raise `error`. None cancels one that it has not raised yet."""
+    """Has another thread raise `error`. None cancels one that it has not raised yet."""
     exception = None if error is None else ctypes.py_object(error)
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), exception)
 
 
 def _check_operations(template: str) -> None:
-    """Raise `_Runaway` if a template's own numbers make a power, a repetition or a padding enormous."""
+    """Raises `_Runaway` if a template's own numbers make a power, a repetition or a padding enormous."""
     if len(template) > _MAX_TEMPLATE_CHARACTERS or _WIDE_FORMAT.search(template):
         raise _Runaway
     if re.search(r"\*|\d{5}", template):
@@ -227,7 +227,7 @@ def _check_operations(template: str) -> None:
 
 
 def _checked_size(node: nodes.Node, variable_sizes: dict[str, float]) -> float:
-    """Return the largest number or length that literals give to a node. What comes from the chat counts as 1."""
+    """Returns the largest number or length that literals give to a node. What comes from the chat counts as 1."""
     child_sizes = [_checked_size(child, variable_sizes) for child in node.iter_child_nodes()]
     size = max(child_sizes, default=1.0)
     if isinstance(node, nodes.Const):

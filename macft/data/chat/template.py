@@ -59,7 +59,7 @@ class TurnEnd:
     """If false, the template writes no end, and the model stops at the marker that opens the next turn."""
 
     def cut(self, answer: str, tokenizer: Tokenizer) -> str:
-        """Drop what follows the end of the turn, or add an end where the template gives none."""
+        """Drops what follows the end of the turn, or adds an end where the template gives none."""
         if self.marker and self.is_written and self.marker in answer:
             return answer[: answer.rindex(self.marker) + len(self.marker)]
         end = self.marker or tokenizer.decode([tokenizer.eos])
@@ -93,7 +93,7 @@ class ChatTemplate:
         self._noticed_topics: set[str] = set()
 
     def notice_once(self, topic: str, message: str) -> None:
-        """Show a notice, unless one on this topic has been shown."""
+        """Shows a notice, unless one on this topic has been shown."""
         if topic not in self._noticed_topics:
             self._noticed_topics.add(topic)
             notice(message)
@@ -278,18 +278,18 @@ class ChatTemplate:
         return self.render.probe([QUESTION, ANSWER | reasoning_fields(SENTINEL)])
 
     def _before_answer(self, rendered: str) -> str:
-        """Return what lies between the prompt and the text of `ANSWER` in a rendered chat."""
+        """Returns what lies between the prompt and the text of `ANSWER` in a rendered chat."""
         return rendered.removeprefix(self.sample_prompt).partition(ANSWER_TEXT)[0]
 
     def _calling_answer(self, value: str) -> Message:
-        """Return an answer that calls a tool with this value, in the form that the template takes."""
+        """Returns an answer that calls a tool with this value, in the form that the template takes."""
         arguments = {"key": value}
         if self.wants_arguments_as_text:
             return calling_answer(probe_call(json.dumps(arguments)))
         return calling_answer(probe_call(arguments))
 
     def _after_sentinel(self, answer: Message, next_message: Message, tools: Tools) -> tuple[str, str]:
-        """Return what follows the `SENTINEL` in an answer: at the end of a chat, and up to the next message's text."""
+        """Returns what follows the `SENTINEL` in an answer: at the end of a chat, and up to the next message's text."""
         as_last = self.render.probe([QUESTION, answer], tools)
         as_earlier = self.render.probe([QUESTION, answer, next_message], tools)
         at_chat_end = as_last.partition(SENTINEL)[2]
@@ -321,7 +321,7 @@ def common_suffix(*texts: str) -> str:
 
 
 def with_options(template: str, options: Mapping[str, object]) -> str:
-    """Write `data.template_options` into a template, as lines at its top that set its variables.
+    """Writes `data.template_options` into a template, as lines at its top that set its variables.
 
     That way they travel wherever the template does. Defaults would not do: mlx-lm passes its own `enable_thinking`.
     """
@@ -332,18 +332,18 @@ def with_options(template: str, options: Mapping[str, object]) -> str:
 
 
 def without_options(template: str) -> str:
-    """Return a template without the lines that `with_options` added."""
+    """Returns a template without the lines that `with_options` added."""
     _, body = _split_options(template)
     return body
 
 
 def reads_variable(template: str, name: str) -> bool:
-    """Tell whether a template mentions a variable, other than as an attribute or at the start of a string."""
+    """Tells whether a template mentions a variable, other than as an attribute or at the start of a string."""
     return bool(re.search(rf"(?<![\w.'\"]){name}\b", without_options(template)))
 
 
 def _split_options(template: str) -> tuple[dict[str, str], str]:
-    """Return the lines that set options, by the option's name, and the rest of the template."""
+    """Returns the lines that set options, by the option's name, and the rest of the template."""
     lines = {}
     position = 0
     while line := _OPTION_LINE.match(template, position):

@@ -61,7 +61,7 @@ class TemplateChoice:
             raise MacftError(f"{path} should be saved as UTF-8.") from None
 
     def with_reasoning_on(self) -> "TemplateChoice | None":
-        """Return this choice with reasoning turned on, or None if the user has decided that or no option does it."""
+        """Returns this choice with reasoning turned on, or None if the user has decided that or no option does it."""
         if self.thinking_option or self.options.keys() & _THINKING_OPTIONS:
             return None
         for name in _THINKING_OPTIONS:
@@ -71,7 +71,7 @@ class TemplateChoice:
         return None
 
     def announce(self) -> None:
-        """Tell the user what macft chose for them, and which of their options have no effect."""
+        """Tells the user what macft chose for them, and which of their options have no effect."""
         if self.setting == "auto" and self._resolved_setting != "model":
             reason = "has no chat template"
             if self._model_template:
@@ -113,7 +113,7 @@ class TemplateChoice:
         return "plain"
 
     def _knows_its_end_of_turn(self, text: str) -> bool:
-        """Tell whether the model was trained with this template.
+        """Tells whether the model was trained with this template.
 
         A base model may ship its tuned sibling's template. Its configs then never stop at that end of turn.
         """
@@ -124,7 +124,7 @@ class TemplateChoice:
 
 
 def has_chat_template(source: Source) -> bool:
-    """Tell whether a prompt goes through a template. After tuning on plain text, it does if the base could chat."""
+    """Tells whether a prompt goes through a template. After tuning on plain text, it does if the base could chat."""
     model = source.model
     if not has_tokenizer(model.tokenizer_folder) or not model.tokenizer.library.chat_template:
         return False

@@ -12,7 +12,7 @@ from macft.models.tokenization.tokenizer import Tokenizer
 
 
 def encode_chats(tokenizer: Tokenizer, chats: Sequence[list[Turn]]) -> list[list[Tokens]]:
-    """Return each chat's sequences: one, unless its template rewrites earlier turns."""
+    """Returns each chat's sequences: one, unless its template rewrites earlier turns."""
     # All texts go to the tokenizer in one batch, and each chat then takes its own from the results.
     texts = []
     for turns in chats:
@@ -22,7 +22,7 @@ def encode_chats(tokenizer: Tokenizer, chats: Sequence[list[Turn]]) -> list[list
 
 
 def _texts_to_encode(tokenizer: Tokenizer, turns: list[Turn]) -> list[str]:
-    """List each turn's prompt, and then its prompt with its answer.
+    """Lists each turn's prompt, and then its prompt with its answer.
 
     A turn that continues another is encoded from that one's last marker on, since no token before that can change.
     This overlap is listed first, and starts both of the turn's texts.
@@ -40,7 +40,7 @@ def _texts_to_encode(tokenizer: Tokenizer, turns: list[Turn]) -> list[str]:
 
 
 def _build_sequences(tokenizer: Tokenizer, turns: list[Turn], encoded: Iterator[list[int]]) -> list[Tokens]:
-    """Assemble one chat's sequences. `encoded` yields the ids of its `_texts_to_encode`."""
+    """Assembles one chat's sequences. `encoded` yields the ids of its `_texts_to_encode`."""
     sequences: list[Tokens] = []
     # The earlier turns as the tokenizer encodes their text, which is how the next prompt will have them.
     history_ids: list[int] = []
@@ -77,7 +77,7 @@ def _build_sequences(tokenizer: Tokenizer, turns: list[Turn], encoded: Iterator[
 
 
 def _encode_answer_alone(tokenizer: Tokenizer, prompt_ids: list[int], turn_ids: list[int], answer: str) -> list[int]:
-    """Return the answer's ids, where encoding it together with its prompt would merge a token across the two."""
+    """Returns the answer's ids, where encoding it together with its prompt would merge a token across the two."""
     turn_text = tokenizer.decode(turn_ids)
     for prefix in ("", "\n", tokenizer.eos_text):  # A prefix keeps a tokenizer from adding its leading space.
         prefix_ids, prefixed_ids = tokenizer.encode_marked([prefix, prefix + answer])

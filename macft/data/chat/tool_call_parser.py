@@ -45,7 +45,7 @@ class KeyValueSyntax:
     """What stands around a string. If nothing does, only a tool's schema tells a string from a number."""
 
     def parse(self, text: str, position: int, string_keys: set[str]) -> tuple[JsonObject, int]:
-        """Return the arguments that start at `position`, and where they end. Raise `ValueError` if malformed."""
+        """Returns the arguments that start at `position`, and where they end. Raise `ValueError` if malformed."""
         # White space after the key's closing text belongs to the value.
         before_value = _any_spacing(self.before_value).removesuffix(r"\s*")
         before_string = _any_spacing(self.before_string).removesuffix(r"\s*")
@@ -71,7 +71,7 @@ class KeyValueSyntax:
     def _parse_bare_value(
         self, text: str, start: int, value_end: re.Pattern[str], is_string: bool
     ) -> tuple[object, int]:
-        """Read a value in a syntax that quotes nothing. It is a string unless it parses as something else."""
+        """Reads a value in a syntax that quotes nothing. It is a string unless it parses as something else."""
         end = value_end.search(text, start)
         if not end:
             raise ValueError("A value is never closed.")
@@ -84,7 +84,7 @@ class KeyValueSyntax:
         return value, end.start()
 
     def _parse_quoted_value(self, text: str, start: int, value_end: re.Pattern[str]) -> tuple[object, int]:
-        """Read a value in a syntax that quotes its strings, by bringing those and any bare keys to JSON's form."""
+        """Reads a value in a syntax that quotes its strings, by bringing those and any bare keys to JSON's form."""
         quote_is_marker = len(self.quote) > 1
         string = QUOTED
         if quote_is_marker:
@@ -129,14 +129,14 @@ class ToolCallParser:
     """None if the arguments are one JSON object."""
 
     def from_first_call(self, text: str) -> str:
-        """Return a text from its first call on, or all of it if it has none."""
+        """Returns a text from its first call on, or all of it if it has none."""
         opening = re.search(_any_spacing(self.opening), text)
         if not opening:
             return text
         return text[opening.start() :]
 
     def parse(self, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
-        """Return the text before the calls, and the calls. If one of them is malformed, all is text."""
+        """Returns the text before the calls, and the calls. If one of them is malformed, all is text."""
         opening = _any_spacing(self.opening)
         name_pattern = f"({_IDENTIFIER}){self.after_name}"
         later_call = re.compile(_any_spacing(self.before_name) + name_pattern)
@@ -163,7 +163,7 @@ class ToolCallParser:
 
 
 def learn_tool_call_parser(template: ChatTemplate) -> ToolCallParser | None:
-    """Build the parser for a template. Return None if it shows no calls, or shows them in a way that cannot be read."""
+    """Builds the parser for a template. Returns None if it shows no calls, or shows them in an unreadable way."""
     arguments = dict(zip(_KEYS, _NUMBERS))
     one_call = _render_calls(template, arguments)
     prefill, _, after_name = one_call.partition(_NAME)
@@ -195,7 +195,7 @@ def learn_tool_call_parser(template: ChatTemplate) -> ToolCallParser | None:
 
 
 def _before_json_pattern(opening: str, before_first_key: str) -> str:
-    """Return a regular expression for what lies between a call's name and the JSON object of its arguments."""
+    """Returns a regular expression for what lies between a call's name and the JSON object of its arguments."""
     if _NAME in before_first_key or opening.startswith("{"):
         # Where a call is bare JSON, only its keys tell it from an answer in JSON.
         gap = _any_spacing(before_first_key.rpartition("{")[0])
@@ -225,7 +225,7 @@ def _learn_key_value_syntax(
 
 
 def _render_calls(template: ChatTemplate, *argument_sets: JsonObject) -> str:
-    """Return what the model is to write for calls with these arguments, without the token that ends them."""
+    """Returns what the model is to write for calls with these arguments, without the token that ends them."""
     calls = [probe_call(arguments, _NAME, f"call0000{number}") for number, arguments in enumerate(argument_sets)]
     try:
         messages = normalize_messages(template, [QUESTION, calling_answer(*calls)])
@@ -242,7 +242,7 @@ def _without_reasoning(template: ChatTemplate, text: str) -> str:
 
 
 def _any_spacing(text: str) -> str:
-    """Return a regular expression for a text, with any white space or none after each word and punctuation mark."""
+    """Returns a regular expression for a text, with any white space or none after each word and punctuation mark."""
     pattern = ""
     for part in re.findall(r"\w+|\S", text):
         # Some templates repeat the call's name.
@@ -252,7 +252,7 @@ def _any_spacing(text: str) -> str:
 
 
 def _string_parameters(tools: Tools, name: str) -> set[str]:
-    """Return the parameters that a tool's schema declares as strings. The schema is the user's, and may be anything."""
+    """Returns the parameters that a tool's schema declares as strings. The user's schema may be anything."""
     with suppress(AttributeError, KeyError, TypeError):
         for tool in tools or ():
             if tool["function"]["name"] == name:
@@ -262,7 +262,7 @@ def _string_parameters(tools: Tools, name: str) -> set[str]:
 
 
 def _parse_literal(text: str) -> object:
-    """Parse a value that is in JSON, or is printed as Python prints it."""
+    """Parses a value that is in JSON, or is printed as Python prints it."""
     try:
         return json.loads(text)
     except ValueError:

@@ -14,7 +14,7 @@ _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 
 
 def read_calls(value: object, unused: set[str]) -> list[JsonObject]:
-    """Read a message's tool calls, from one call, a list, or the JSON text of either."""
+    """Reads a message's tool calls, from one call, a list, or the JSON text of either."""
     if not is_filled(value):
         return []
     calls = _as_list(parse_cell(value, "tool calls"))
@@ -22,7 +22,7 @@ def read_calls(value: object, unused: set[str]) -> list[JsonObject]:
 
 
 def read_tools(value: object, unused: set[str]) -> Tools:
-    """Read tool definitions, from one, a list, or the JSON text of either."""
+    """Reads tool definitions, from one, a list, or the JSON text of either."""
     if is_missing(value):
         return None
     entries = [parse_cell(entry, "tools") for entry in _as_list(parse_cell(value, "tools"))]
@@ -43,7 +43,7 @@ def read_tools(value: object, unused: set[str]) -> Tools:
 
 
 def link_calls(messages: list[JsonObject]) -> None:
-    """Give each call an id that any template takes, and each result the id and name of its call.
+    """Gives each call an id that any template takes, and each result the id and name of its call.
 
     Results are put in their calls' order, since most templates show no ids.
     """

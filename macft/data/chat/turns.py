@@ -46,7 +46,7 @@ class ReasoningIsOff(BadRow):
 
 
 def dropped_text_error(template: ChatTemplate, what: str) -> BadRow:
-    """Return the error for a template that leaves out a part of a row."""
+    """Returns the error for a template that leaves out a part of a row."""
     return BadRow(
         f"the chat template ({template.name}) drops {what}, so the wrong thing would be trained. "
         f"{USE_PLAIN_TOOLS} that does"
@@ -54,7 +54,7 @@ def dropped_text_error(template: ChatTemplate, what: str) -> BadRow:
 
 
 def render_turn(template: ChatTemplate, messages: list[Message], tools: Tools) -> Turn:
-    """Render the last message as an answer to those before it."""
+    """Renders the last message as an answer to those before it."""
     message = messages[-1]
     content = message["content"]
     has_calls = "tool_calls" in message
@@ -73,7 +73,7 @@ def render_turn(template: ChatTemplate, messages: list[Message], tools: Tools) -
 
 
 def preformatted_turn(template: ChatTemplate, chat: Conversation) -> Turn | None:
-    """Handle a prompt that has been put through a chat template already, and return None for any other.
+    """Handles a prompt that has been put through a chat template already, and returns None for any other.
 
     One in this template's form is trained as it is, with one end of turn. One in another template's is refused.
     """
@@ -109,7 +109,7 @@ def preformatted_turn(template: ChatTemplate, chat: Conversation) -> Turn | None
 
 
 def _render_answer(template: ChatTemplate, prompt: str, messages: list[Message], tools: Tools) -> str:
-    """Return what follows `prompt` for the last message, by rendering the chat with that message in it."""
+    """Returns what follows `prompt` for the last message, by rendering the chat with that message in it."""
     message = messages[-1]
     reasoning = message.get("reasoning_content", "")
     end = template.end_of_turn or ""
@@ -140,7 +140,7 @@ def _render_answer(template: ChatTemplate, prompt: str, messages: list[Message],
 
 
 def _has_complete_reasoning(template: ChatTemplate, prompt: str, answer: str, reasoning: str) -> bool:
-    """Tell whether a rendered answer holds its reasoning, in a block that is closed if one is needed."""
+    """Tells whether a rendered answer holds its reasoning, in a block that is closed if one is needed."""
     tags = template.tags
     if not tags:
         return appears_in(reasoning, answer)
@@ -152,7 +152,7 @@ def _has_complete_reasoning(template: ChatTemplate, prompt: str, answer: str, re
 
 
 def _render_alone(template: ChatTemplate, message: Message, tools: Tools) -> str:
-    """Return a turn's text after its header. Behind one plain question, the template has no history to rewrite."""
+    """Returns a turn's text after its header. Behind one plain question, the template has no history to rewrite."""
     header = template.answer_header
     turn = after_question(template.render([QUESTION, message], tools))
     if turn.startswith(header):
@@ -174,7 +174,7 @@ def _render_alone(template: ChatTemplate, message: Message, tools: Tools) -> str
 
 
 def _fit_reasoning_block(template: ChatTemplate, prompt: str, turn: str, reasoning: str = "") -> str:
-    """Return the turn as it follows a prompt that may have opened or closed the block of reasoning."""
+    """Returns the turn as it follows a prompt that may have opened or closed the block of reasoning."""
     tags = template.tags
     if not tags:
         return turn
@@ -188,7 +188,7 @@ def _fit_reasoning_block(template: ChatTemplate, prompt: str, turn: str, reasoni
 
 
 def _starts_like_template(template: ChatTemplate, prompt: str) -> bool:
-    """Tell whether a prompt starts with the template's first marker, or with its second, since BOS may be left out."""
+    """Tells whether a prompt starts with the template's first marker, or with its second, since BOS may be left out."""
     if not template.generation_prompt:
         return False
     first_words = _MARKER_OR_WORD.findall(template.sample_prompt[:200])[:2]
@@ -197,7 +197,7 @@ def _starts_like_template(template: ChatTemplate, prompt: str) -> bool:
 
 
 def _move_generation_prompt(generation_prompt: str, prompt: str, answer: str) -> tuple[str, str]:
-    """Move a generation prompt that is stored at the start of the answer to the prompt, with its newlines."""
+    """Moves a generation prompt that is stored at the start of the answer to the prompt, with its newlines."""
     if not answer.lstrip().startswith(generation_prompt):
         return prompt, answer
     rest = answer.partition(generation_prompt)[2].lstrip("\n")
@@ -205,13 +205,13 @@ def _move_generation_prompt(generation_prompt: str, prompt: str, answer: str) ->
 
 
 def _final_end_text(template: ChatTemplate, answer: str) -> str | None:
-    """Return the end token that an answer ends with, if any."""
+    """Returns the end token that an answer ends with, if any."""
     stripped = answer.rstrip()
     return next((end for end in template.end_texts if stripped.endswith(end)), None)
 
 
 def _raw_turn(template: ChatTemplate, prompt: str, answer: str) -> Turn | None:
-    """Handle raw texts that hold their own BOS, or end at another stop token than EOS. Return None for others."""
+    """Handles raw texts that hold their own BOS, or end at another stop token than EOS. Returns None for others."""
     bos = template.tokenizer.library.bos_token or ""
     eos = template.tokenizer.eos_text
     end = _final_end_text(template, answer) or eos

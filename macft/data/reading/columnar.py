@@ -27,7 +27,7 @@ _PARQUET_BATCH_ROWS = 64
 
 
 def table_rows(table: Any, name: str) -> Iterator[Row]:
-    """Read a list of dicts or texts, a pandas DataFrame or Series, or a `datasets.Dataset`.
+    """Reads a list of dicts or texts, a pandas DataFrame or Series, or a `datasets.Dataset`.
 
     The libraries are optional, so their classes are known by their attributes.
     """
@@ -52,7 +52,7 @@ def table_rows(table: Any, name: str) -> Iterator[Row]:
 
 
 def parquet_rows(path: Path) -> Iterator[Row]:
-    """Read a Parquet file, with the names of its class labels if `datasets` wrote it."""
+    """Reads a Parquet file, with the names of its class labels if `datasets` wrote it."""
     parquet = import_extra("pyarrow.parquet", "data", "Reading Parquet")
     file = parquet.ParquetFile(path)
     declared_bytes = sum(file.metadata.row_group(index).total_byte_size for index in range(file.num_row_groups))
@@ -129,7 +129,7 @@ class _RecordReader:
 
 
 def _restore_integers(rows: list[Row]) -> Iterator[Row]:
-    """Undo pandas' turning a field of integers into floats, which it does as soon as one object lacks the field."""
+    """Undoes pandas' turning a field of integers into floats, which it does as soon as one object lacks the field."""
     float_fields: list[tuple[JsonObject, str]] = []
     for row in rows:
         float_fields.extend(_float_fields(row.fields))
@@ -141,7 +141,7 @@ def _restore_integers(rows: list[Row]) -> Iterator[Row]:
 
 
 def _float_fields(value: object) -> Iterator[tuple[JsonObject, str]]:
-    """Yield the object and the key of each field, at any depth, that holds a float."""
+    """Yields the object and the key of each field, at any depth, that holds a float."""
     if isinstance(value, list):
         for item in value:
             yield from _float_fields(item)

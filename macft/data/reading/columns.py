@@ -31,17 +31,17 @@ _TABLE_SUFFIX = re.compile(r"\.(csv|tsv|tab|xlsx)(\.gz)?$")
 
 @lru_cache(4096)
 def plain_name(name: str) -> str:
-    """Normalise a column's name: lower case, no byte-order mark, and one underscore between words."""
+    """Normalises a column's name: lower case, no byte-order mark, and one underscore between words."""
     return re.sub(r"[\s_-]+", "_", name.strip().lstrip("\ufeff").lower())
 
 
 def is_id_column(name: str) -> bool:
-    """Tell whether a column's name says that it only numbers or identifies the rows."""
+    """Tells whether a column's name says that it only numbers or identifies the rows."""
     return bool(_ID_COLUMN.fullmatch(plain_name(name)))
 
 
 def chosen_names(settings: Data) -> set[str]:
-    """Return the normalised names of the columns that the recipe chooses."""
+    """Returns the normalised names of the columns that the recipe chooses."""
     names = {settings.text_column, settings.prompt_column, settings.completion_column}
     if isinstance(settings.label_column, str):
         names.add(settings.label_column)
@@ -52,18 +52,18 @@ def chosen_names(settings: Data) -> set[str]:
 
 
 def known_names(settings: Data) -> set[str]:
-    """Return the names by which a header is recognised: the usual ones, and those that the recipe chooses."""
+    """Returns the names by which a header is recognised: the usual ones, and those that the recipe chooses."""
     # A number that names a column of a table with no header must not find a header among its rows.
     return USUAL | {name for name in chosen_names(settings) if not name.isdecimal()}
 
 
 def matching(columns: Iterable[str], names: Sequence[str]) -> list[str]:
-    """Return the columns whose normalised name is one of `names`."""
+    """Returns the columns whose normalised name is one of `names`."""
     return [column for column in columns if plain_name(column) in names]
 
 
 def find_column(columns: Sequence[str], names: Sequence[str], key: str, setting: str = "auto") -> str | None:
-    """Return the column that `setting` names or, if that is `auto`, the only column with one of the usual `names`.
+    """Returns the column that `setting` names or, if that is `auto`, the only column with one of the usual `names`.
 
     `key` is the setting's key under `data`, for messages.
     """
@@ -82,7 +82,7 @@ def find_column(columns: Sequence[str], names: Sequence[str], key: str, setting:
 
 
 def unknown_columns_error(columns: Sequence[str], file: str) -> MacftError:
-    """Return the error for a file in which no column has a usual name."""
+    """Returns the error for a file in which no column has a usual name."""
     message = (
         f"Cannot tell what to train on in {file}, whose columns are {listing(columns, 30)}. "
         "For a classifier, set data.text_column and data.label_column. For answers, set data.prompt_column and "

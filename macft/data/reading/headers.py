@@ -32,7 +32,7 @@ class Line(NamedTuple):
 
 
 def rows_under_header(lines: Iterator[Line], name: str, settings: Data, every_row: bool) -> Iterator[Row]:
-    """Yield a table's rows, keyed by its column names. With `every_row`, a repeat of the header is a row too."""
+    """Yields a table's rows, keyed by its column names. With `every_row`, a repeat of the header is a row too."""
     head = first_lines(lines)
     if not head:
         return
@@ -80,12 +80,12 @@ def rows_under_header(lines: Iterator[Line], name: str, settings: Data, every_ro
 
 
 def first_lines(lines: Iterable[Line]) -> list[Line]:
-    """Take the lines among which a header is looked for."""
+    """Takes the lines among which a header is looked for."""
     return list(islice(lines, HEADER_SEARCH_LINES))
 
 
 def find_header_by_names(head: list[Line], settings: Data) -> int | None:
-    """Return the index of the first line that holds known column names, or None.
+    """Returns the index of the first line that holds known column names, or None.
 
     A title above the header may hold one such name by chance, and so may a text, so the surest signs are tried first.
     """
@@ -118,12 +118,12 @@ def count_known_names(cells: Sequence[object], known: set[str]) -> int:
 
 
 def _starts_a_block(head: list[Line], index: int) -> bool:
-    """Tell whether a line is the first, or comes after an empty one."""
+    """Tells whether a line is the first, or comes after an empty one."""
     return index == 0 or head[index].number > head[index - 1].number + 1
 
 
 def _starts_a_table(head: list[Line], index: int, min_width: int) -> bool:
-    """Tell whether a line is wide enough for a header, and comes after an empty line or under something narrower."""
+    """Tells whether a line is wide enough for a header, and comes after an empty line or under something narrower."""
     cells = head[index].cells
     width = _count_filled(cells)
     if width < min_width:
@@ -137,7 +137,7 @@ def _starts_a_table(head: list[Line], index: int, min_width: int) -> bool:
 
 
 def _locate_header(head: list[Line], name: str, settings: Data, every_row: bool) -> tuple[int, int]:
-    """Return the indices in `head` at which the header starts and ends."""
+    """Returns the indices in `head` at which the header starts and ends."""
     if settings.header == 0:
         return 0, 0
     line_count = 1 if settings.header == "auto" else settings.header
@@ -172,7 +172,7 @@ def _locate_header(head: list[Line], name: str, settings: Data, every_row: bool)
 
 
 def _check_is_header(lines: list[Line], name: str, is_list_of_texts: bool) -> None:
-    """Refuse a first line that looks like data, and point out one that may be.
+    """Refuses a first line that looks like data, and point out one that may be.
 
     In a list of texts, nothing shows whether the first line is one of them.
     """
@@ -188,7 +188,7 @@ def _check_is_header(lines: list[Line], name: str, is_list_of_texts: bool) -> No
 
 
 def _starts_with_data(lines: list[Line]) -> bool:
-    """Tell whether one of the first line's cells, such as a label, comes again below it in the same column."""
+    """Tells whether one of the first line's cells, such as a label, comes again below it in the same column."""
     if not lines:
         return False
     first_cells = _as_texts(lines[0].cells)
@@ -200,7 +200,7 @@ def _starts_with_data(lines: list[Line]) -> bool:
 
 
 def _column_names(header: list[list[str]], known: set[str]) -> list[str]:
-    """Name each column by the known name among its header cells, or else by the top one.
+    """Names each column by the known name among its header cells, or else by the top one.
 
     Where that does not tell two columns apart, each is named by all of its header cells.
     """
@@ -221,7 +221,7 @@ def _column_names(header: list[list[str]], known: set[str]) -> list[str]:
 
 
 def _min_header_width(head: list[Line]) -> int:
-    """Return 2 for a table of several columns, even if most of its lines fill only one, and otherwise 1."""
+    """Returns 2 for a table of several columns, even if most of its lines fill only one, and otherwise 1."""
     wide_lines = sum(_count_filled(line.cells) > 1 for line in head)
     return 2 if wide_lines > len(head) / 4 else 1
 

@@ -29,7 +29,7 @@ class _Item(NamedTuple):
 
 
 def json_rows(stream: io.TextIOWrapper, name: str, known_names: set[str]) -> Iterator[Row]:
-    """Yield a file's rows. A bare text becomes the column `text`, and a bare list the column `messages`."""
+    """Yields a file's rows. A bare text becomes the column `text`, and a bare list the column `messages`."""
     items = _decode_items(stream, name)
     head = list(islice(items, 2))
     if len(head) == 1 and isinstance(head[0].value, dict):
@@ -51,7 +51,7 @@ def json_rows(stream: io.TextIOWrapper, name: str, known_names: set[str]) -> Ite
 
 
 def _decode_items(stream: io.TextIOWrapper, name: str) -> Iterator[_Item]:
-    """Decode a file one item at a time, through a buffer that always holds the longest row allowed."""
+    """Decodes a file one item at a time, through a buffer that always holds the longest row allowed."""
     buffer = ""
     position = 0
     line = 1
@@ -98,7 +98,7 @@ def _decode_items(stream: io.TextIOWrapper, name: str) -> Iterator[_Item]:
 
 
 def _opens_a_chat(text: str, position: int) -> bool:
-    """Tell whether the array at `position` holds messages, and so is one row. Any other array holds the rows."""
+    """Tells whether the array at `position` holds messages, and so is one row. Any other array holds the rows."""
     opening = _ARRAY_OF_OBJECTS.match(text, position)
     if not opening:
         return False
@@ -110,7 +110,7 @@ def _opens_a_chat(text: str, position: int) -> bool:
 
 
 def _decode_value(decoder: json.JSONDecoder, text: str, start: int, place: str) -> tuple[object, int]:
-    """Return the value at `start` and where it ends. `place` is the file and line, for messages."""
+    """Returns the value at `start` and where it ends. `place` is the file and line, for messages."""
     try:
         value, end = decoder.raw_decode(text, start)
     except RecursionError:
@@ -134,7 +134,7 @@ def _decode_value(decoder: json.JSONDecoder, text: str, start: int, place: str) 
 
 
 def _unwrap_rows(document: JsonObject, name: str, known_names: set[str]) -> list[JsonObject]:
-    """Return the rows that a file's only object holds, or nothing if that object is itself a row."""
+    """Returns the rows that a file's only object holds, or nothing if that object is itself a row."""
     rows = _inner_rows(document)
     other_keys = [key for key, value in document.items() if not _is_pandas_column(value)]
     known_keys = [key for key in other_keys if plain_name(key) in known_names]
@@ -147,7 +147,7 @@ def _unwrap_rows(document: JsonObject, name: str, known_names: set[str]) -> list
 
 
 def _inner_rows(document: JsonObject) -> list[JsonObject]:
-    """Return the rows of `{"data": [...]}`, or of the table by columns that pandas' `to_json` writes."""
+    """Returns the rows of `{"data": [...]}`, or of the table by columns that pandas' `to_json` writes."""
     for key in _WRAPPER_KEYS:
         rows = document.get(key)
         if isinstance(rows, list) and all(isinstance(row, dict) for row in rows) and not is_chat(rows):
@@ -159,7 +159,7 @@ def _inner_rows(document: JsonObject) -> list[JsonObject]:
 
 
 def _rows_from_column_lists(document: JsonObject, known_names: set[str]) -> list[JsonObject]:
-    """Return the rows of a table with one list for each column, as pandas' `to_dict("list")` gives it."""
+    """Returns the rows of a table with one list for each column, as pandas' `to_dict("list")` gives it."""
     columns = list(document.values())
     if not all(isinstance(column, list) and not is_chat(column) for column in columns):
         return []
@@ -172,5 +172,5 @@ def _rows_from_column_lists(document: JsonObject, known_names: set[str]) -> list
 
 
 def _is_pandas_column(value: object) -> bool:
-    """Tell whether a value maps row numbers to cells."""
+    """Tells whether a value maps row numbers to cells."""
     return isinstance(value, dict) and bool(value) and all(map(str.isdecimal, value))

@@ -27,7 +27,7 @@ _USUAL_DECIMALS = {"0", "5", "25", "50", "75"}
 
 
 def as_flag(value: object) -> bool | None:
-    """Return a cell that holds 0, 1, false or true as a bool, and any other as None."""
+    """Returns a cell that holds 0, 1, false or true as a bool, and any other as None."""
     number = as_number(value)
     if number in (0, 1):
         return bool(number)
@@ -35,7 +35,7 @@ def as_flag(value: object) -> bool | None:
 
 
 def as_number(value: object) -> float | None:
-    """Return a cell as a finite number, or None. False and true count as 0 and 1."""
+    """Returns a cell as a finite number, or None. False and true count as 0 and 1."""
     if not isinstance(value, str | int | float):
         return None
     text = str(value).strip().lower()
@@ -47,7 +47,7 @@ def as_number(value: object) -> float | None:
 
 
 def read_label(value: object) -> Label:
-    """Read a cell of labels. Text is a list where pandas or NumPy could have printed it.
+    """Reads a cell of labels. Text is a list where pandas or NumPy could have printed it.
 
     A bare `[Bug]` stays a name, until `bracketed_lists` has seen the other labels.
     """
@@ -61,7 +61,7 @@ def read_label(value: object) -> Label:
 
 
 def bracketed_lists(labels: Iterable[Label], is_multilabel: bool | None) -> dict[Label, Label]:
-    """Map labels such as `[Bug]` to lists, if others beside them are lists. Otherwise they stay names."""
+    """Maps labels such as `[Bug]` to lists, if others beside them are lists. Otherwise they stay names."""
     distinct = set(labels)
     lists: dict[str, tuple[str, ...]] = {}
     for label in distinct:
@@ -80,7 +80,7 @@ def bracketed_lists(labels: Iterable[Label], is_multilabel: bool | None) -> dict
 
 
 def read_flags(values: Mapping[str, object]) -> tuple[str, ...]:
-    """Return the names of the 0/1 columns that are set."""
+    """Returns the names of the 0/1 columns that are set."""
     for column, value in values.items():
         if not is_missing(value) and as_flag(value) is None:
             raise BadRow(f"the column {column} should hold 0 or 1, not {str(value)[:40]!r}")
@@ -88,7 +88,7 @@ def read_flags(values: Mapping[str, object]) -> tuple[str, ...]:
 
 
 def vector_width(labels: Sequence[Label]) -> int | None:
-    """Return the length of the lists if they are multi-hot vectors, which mark labels by position with 0 and 1."""
+    """Returns the length of the lists if they are multi-hot vectors, which mark labels by position with 0 and 1."""
     lists = {label for label in labels if isinstance(label, tuple) and label}
     if not lists or any(as_flag(item) is None for label in lists for item in label):
         return None
@@ -103,7 +103,7 @@ def vector_width(labels: Sequence[Label]) -> int | None:
 
 
 def find_separator(labels: Sequence[Label], is_multilabel: bool | None) -> str | None:
-    """Return the character that joins several labels in one cell, if any does. Refuse where that is unclear."""
+    """Returns the character that joins several labels in one cell, if any does. Refuse where that is unclear."""
     if is_multilabel is False:
         return None
     cells = {label for label in labels if isinstance(label, str)}
@@ -128,26 +128,26 @@ def find_separator(labels: Sequence[Label], is_multilabel: bool | None) -> str |
 
 
 def refuse_numbers(labels: Sequence[Label], is_multilabel: bool | None) -> None:
-    """Refuse labels that are scores or lists of probabilities. Integers are classes."""
+    """Refuses labels that are scores or lists of probabilities. Integers are classes."""
     _refuse_soft_labels(labels, is_multilabel)
     if is_multilabel is None:
         _refuse_scores(labels)
 
 
 def split_joined(label: str, separator: str | None) -> tuple[str, ...]:
-    """Split a cell into the names that `separator` joins."""
+    """Splits a cell into the names that `separator` joins."""
     parts = label.split(separator) if separator else [label]
     return tuple(part.strip() for part in parts if part.strip())
 
 
 def folded(name: str) -> str:
-    """Return a name without letter case, spaces, a final full stop, or a table's ".0" after an integer."""
+    """Returns a name without letter case, spaces, a final full stop, or a table's ".0" after an integer."""
     name = unicodedata.normalize("NFKC", name)
     return re.sub(r"\s+|(?<=\d)\.0$|(?<=\w)\.\s*$", "", name).casefold()
 
 
 def distinct_names(uses: Counter[str]) -> list[str]:
-    """Return the most used spelling of each label, in the order of their values or of the alphabet."""
+    """Returns the most used spelling of each label, in the order of their values or of the alphabet."""
 
     def preference(name: str) -> tuple[int, bool, str]:
         # Of spellings that are used equally often, one without padding comes first, and then one in lower case.
@@ -170,7 +170,7 @@ def distinct_names(uses: Counter[str]) -> list[str]:
 
 
 def match_names(labels: Sequence[str], names: Sequence[str]) -> dict[str, int]:
-    """Map each label to its index in `names`, if it has one. If none matches by name, all are taken as indices."""
+    """Maps each label to its index in `names`, if it has one. If none matches by name, all are taken as indices."""
     exact_indices = {name: index for index, name in enumerate(names)}
     folded_indices = {folded(name): index for index, name in enumerate(names)}
     by_name = {}
@@ -221,7 +221,7 @@ def _refuse_scores(labels: Sequence[Label]) -> None:
 
 
 def _are_joined_ids(names: list[str]) -> bool:
-    """Tell whether labels such as `2,14` can only be lists of ids, and not numbers with a decimal comma."""
+    """Tells whether labels such as `2,14` can only be lists of ids, and not numbers with a decimal comma."""
     pairs = []
     for name in names:
         if name.count(",") > 1 or ", " in name:
@@ -243,7 +243,7 @@ def _has_reused_name(names: Iterable[str], uses: Counter[str]) -> bool:
 
 
 def _parse_printed_list(text: str) -> str | list[str]:
-    """Return the items of a list of numbers or of quoted names, and any other text as it is."""
+    """Returns the items of a list of numbers or of quoted names, and any other text as it is."""
     inner = _inside_brackets(text, ("[]", "{}", "()"))
     if inner is None:
         return text

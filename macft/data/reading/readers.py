@@ -33,13 +33,13 @@ _BINARY_KINDS = ("parquet", "sheet")
 
 
 def kind_of(path: Path) -> str | None:
-    """Return the kind of a data file, by its suffix before any `.gz`."""
+    """Returns the kind of a data file, by its suffix before any `.gz`."""
     name = path.name.lower().removesuffix(".gz")
     return KINDS.get(Path(name).suffix)
 
 
 def read_file(path: Path, settings: Data, every_row: bool = False) -> Iterator[Row]:
-    """Yield a file's rows. `every_row` is for a file of which each row must give a result, so that none is dropped."""
+    """Yields a file's rows. `every_row` is for a file of which each row must give a result, so that none is dropped."""
     kind = kind_of(path)
     if kind is None or (kind in _BINARY_KINDS and path.suffix.lower() == ".gz"):
         raise MacftError(f"Cannot tell how to read {path}. Data files end in {listing(KINDS)}; text may add .gz.")

@@ -45,7 +45,7 @@ class Row:
     """The columns that have been read. The others are reported as unused."""
 
     def cell(self, column: str | None) -> Any:
-        """Return a column's value, or None, and mark the column as used.
+        """Returns a column's value, or None, and marks the column as used.
 
         It is found even if this row's file spells its name differently, as in another letter case.
         """
@@ -60,7 +60,7 @@ class Row:
         return self.fields[column]
 
     def unused_columns(self) -> list[str]:
-        """Return the columns that hold something and have not been read."""
+        """Returns the columns that hold something and have not been read."""
         return [column for column, value in self.fields.items() if column not in self.used and is_filled(value)]
 
     @property
@@ -82,26 +82,26 @@ class RowError(MacftError):
 
 
 def columns_of(rows: Sequence[Row]) -> list[str]:
-    """Return every column of the rows, in the order in which they first appear."""
+    """Returns every column of the rows, in the order in which they first appear."""
     return list(dict.fromkeys(column for row in rows for column in row.fields))
 
 
 def is_missing(value: object) -> bool:
-    """Tell whether a cell is None, NaN or blank text."""
+    """Tells whether a cell is None, NaN or blank text."""
     if isinstance(value, str):
         return not value or value.isspace()
     return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def is_filled(value: object) -> bool:
-    """Tell whether a cell holds something: it is neither missing, nor an empty list or object."""
+    """Tells whether a cell holds something: it is neither missing, nor an empty list or object."""
     if isinstance(value, dict | list):
         return bool(value)
     return not is_missing(value)
 
 
 def as_text(value: object, what: str) -> str:
-    """Return a cell as text. A number is taken as it would be typed, and a missing value as empty.
+    """Returns a cell as text. A number is taken as it would be typed, and a missing value as empty.
 
     `what` names the cell in messages.
     """
@@ -124,7 +124,7 @@ def as_text(value: object, what: str) -> str:
 
 
 def parse_cell(value: object, what: str) -> object:
-    """Parse a structure that a table holds as text: in JSON, or as pandas prints it. Other values pass through.
+    """Parses a structure that a table holds as text: in JSON, or as pandas prints it. Other values pass through.
 
     `what` names the cell in messages, in the plural.
     """
@@ -152,7 +152,7 @@ def _parse_json_or_python(text: str) -> object:
 
 
 def check_unpacked_size(name: str, packed_bytes: int, unpacked_bytes: int) -> None:
-    """Refuse a compressed file that unpacks to far more than real data would."""
+    """Refuses a compressed file that unpacks to far more than real data would."""
     limit = max(_ALWAYS_ALLOWED_BYTES, _MAX_COMPRESSION_RATIO * packed_bytes)
     limit = min(limit, MAX_FILE_BYTES)
     if unpacked_bytes > limit:
@@ -171,7 +171,7 @@ def too_deep_error(place: str) -> MacftError:
 
 
 def is_too_deep(value: object) -> bool:
-    """Tell whether lists and objects are nested past the limit. It goes level by level, without recursion."""
+    """Tells whether lists and objects are nested past the limit. It goes level by level, without recursion."""
     level = [value]
     for _ in range(MAX_NESTING):
         children: list[object] = []

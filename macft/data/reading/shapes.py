@@ -59,7 +59,7 @@ class LabelledColumns:
 
 
 def sample_of(rows: Iterable[Row]) -> tuple[list[Row], bool]:
-    """Return a sample that shows every column, and whether it holds all of the rows.
+    """Returns a sample that shows every column, and whether it holds all of the rows.
 
     It has the first rows, the first of each file with other columns, and the first that fill a column that was empty.
     """
@@ -97,7 +97,7 @@ def sample_of(rows: Iterable[Row]) -> tuple[list[Row], bool]:
 
 
 def guess_kind(sample: Sequence[Row], settings: Data) -> RowKind:
-    """Tell what the rows hold, and refuse where two kinds are plausible."""
+    """Tells what the rows hold, and refuse where two kinds are plausible."""
     kinds = set(ByFile(sample, settings, _kind_of_rows).shapes.values())
     if len(kinds) == 1:
         return kinds.pop()
@@ -106,14 +106,14 @@ def guess_kind(sample: Sequence[Row], settings: Data) -> RowKind:
 
 
 def text_column(sample: Sequence[Row], settings: Data) -> str | None:
-    """Find the column to classify or embed."""
+    """Finds the column to classify or embed."""
     columns = columns_of(sample)
     column = find_column(columns, names.TEXT, "text_column", settings.text_column)
     return column or find_column(columns, (*names.QUESTION, "input", "word", "words"), "text_column")
 
 
 def labelled_columns(sample: Sequence[Row], settings: Data) -> LabelledColumns:
-    """Find a classifier's columns, or refuse."""
+    """Finds a classifier's columns, or refuse."""
     text = text_column(sample, settings)
     labels = _label_columns(sample, settings.label_column)
     if text is None or labels is None or text == labels:
@@ -122,7 +122,7 @@ def labelled_columns(sample: Sequence[Row], settings: Data) -> LabelledColumns:
 
 
 def supervised_shapes(sample: Sequence[Row], settings: Data) -> Callable[[Row], RowShape]:
-    """Return a function that finds a row's shape from the columns that it fills, since one file may mix several."""
+    """Returns a function that finds a row's shape from the columns that it fills, since one file may mix several."""
     all_columns = columns_of(sample)
     default_shape = _supervised_shape(all_columns, settings)
     if default_shape is None:
@@ -141,7 +141,7 @@ def supervised_shapes(sample: Sequence[Row], settings: Data) -> Callable[[Row], 
 
 
 def pair_shape(sample: Sequence[Row], settings: Data) -> RowShape:
-    """Return the way to read the rows as preference pairs, or refuse."""
+    """Returns the way to read the rows as preference pairs, or refuse."""
     columns = columns_of(sample)
     if not _has_pairs(columns):
         raise MacftError(f"Preference pairs need the columns chosen and rejected. These rows have {listing(columns)}.")
@@ -181,7 +181,7 @@ def _kind_of_rows(sample: Sequence[Row], settings: Data) -> RowKind:
 
 
 def _refuse_labelled_answers(sample: Sequence[Row], columns: list[str]) -> None:
-    """Refuse answers that have a label too, since they may be meant for any of three tasks."""
+    """Refuses answers that have a label too, since they may be meant for any of three tasks."""
     label_columns = matching(columns, ("label", "labels"))
     if not label_columns:
         return
@@ -199,7 +199,7 @@ def _refuse_labelled_answers(sample: Sequence[Row], columns: list[str]) -> None:
 
 
 def _label_columns(sample: Sequence[Row], setting: str | list[str]) -> str | list[str] | None:
-    """Find the one column of labels, or the several of 0 and 1. `setting` is `data.label_column`."""
+    """Finds the one column of labels, or the several of 0 and 1. `setting` is `data.label_column`."""
     columns = columns_of(sample)
     if isinstance(setting, str) and "," in setting and setting not in columns:
         setting = setting.split(",")
@@ -257,7 +257,7 @@ def _read_plain_text(value: object) -> str:
 
 
 def _flag_columns(sample: Sequence[Row]) -> list[str]:
-    """Return the columns that hold 0 and 1."""
+    """Returns the columns that hold 0 and 1."""
     flag_columns = []
     for column in columns_of(sample):
         if is_id_column(column):

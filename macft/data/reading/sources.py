@@ -35,7 +35,7 @@ _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]+)?")
 
 
 def find_splits(source: object) -> Splits:
-    """Find the parts of each split of a source. A source with no splits of its own is all `train`."""
+    """Finds the parts of each split of a source. A source with no splits of its own is all `train`."""
     if isinstance(source, Mapping) and source and all(_split_of(str(name)) for name in source):
         return _group_by_split({str(name): _repeatable(table) for name, table in source.items()})
     if not names_files(source):
@@ -48,7 +48,7 @@ def find_splits(source: object) -> Splits:
 
 
 def local_files(source: object) -> list[Path]:
-    """Return the files that a source may be read from, without reading or fetching any."""
+    """Returns the files that a source may be read from, without reading or fetching any."""
     if not names_files(source):
         return []
     paths = [Path(name).expanduser() for name in _names_in(source)]
@@ -63,7 +63,7 @@ def local_files(source: object) -> list[Path]:
 
 
 def choose_split(splits: Splits, *preferred: str) -> list[object]:
-    """Return the parts of the first of the `preferred` splits that the data has."""
+    """Returns the parts of the first of the `preferred` splits that the data has."""
     for split in preferred:
         if split in splits:
             return splits[split]
@@ -71,7 +71,7 @@ def choose_split(splits: Splits, *preferred: str) -> list[object]:
 
 
 def read_rows(parts: Sequence[object], settings: Data, every_row: bool = False) -> Iterator[Row]:
-    """Yield the rows of a split's parts. See `read_file` for `every_row`."""
+    """Yields the rows of a split's parts. See `read_file` for `every_row`."""
     for part in parts:
         if isinstance(part, Path):
             yield from read_file(part, settings, every_row)
@@ -80,7 +80,7 @@ def read_rows(parts: Sequence[object], settings: Data, every_row: bool = False) 
 
 
 def _names_in(source: object) -> list[str]:
-    """Return the names in a source that is one path or a list of them."""
+    """Returns the names in a source that is one path or a list of them."""
     if isinstance(source, list | tuple):
         return [os.fspath(name) for name in source]
     assert isinstance(source, str | os.PathLike)
@@ -88,7 +88,7 @@ def _names_in(source: object) -> list[str]:
 
 
 def _repeatable(table: object) -> object:
-    """Return an iterator as a list, since rows are read more than once."""
+    """Returns an iterator as a list, since rows are read more than once."""
     if isinstance(table, Iterator):
         return list(table)
     return table
@@ -99,7 +99,7 @@ def _glob(pattern: Path) -> list[Path]:
 
 
 def _resolve(name: str) -> Mapping[str, Sequence[object]]:
-    """Find the splits of one file, folder, glob pattern or data set on the Hub."""
+    """Finds the splits of one file, folder, glob pattern or data set on the Hub."""
     path = Path(name).expanduser()
     if path.is_file():
         return {"train": [path]}
@@ -122,7 +122,7 @@ def _resolve(name: str) -> Mapping[str, Sequence[object]]:
 
 
 def _data_files(folder: Path) -> dict[str, Path]:
-    """Return the data files in a folder and in its subfolders, by relative name."""
+    """Returns the data files in a folder and in its subfolders, by relative name."""
     files = {}
     for path in sorted([*folder.glob("*"), *folder.glob("*/*")]):
         relative = path.relative_to(folder)
@@ -146,7 +146,7 @@ def _splits_of_folder(folder: Path) -> dict[str, list[Path]]:
 
 
 def _group_by_split(parts: Mapping[str, Part]) -> dict[str, list[Part]]:
-    """Group parts by the split in their names. Those that name none are `train`, unless another part is."""
+    """Groups parts by the split in their names. Those that name none are `train`, unless another part is."""
     has_train = any(_split_of(name) == "train" for name in parts)
     default_split = None if has_train else "train"
     splits: dict[str, list[Part]] = {}
@@ -158,7 +158,7 @@ def _group_by_split(parts: Mapping[str, Part]) -> dict[str, list[Part]]:
 
 
 def _split_of(name: str) -> str | None:
-    """Return the split that a name mentions last, if it mentions any."""
+    """Returns the split that a name mentions last, if it mentions any."""
     for word in reversed(re.findall("[a-z]+", name.lower())):
         if word in _SPLIT_WORDS:
             return _SPLIT_WORDS[word]
@@ -166,7 +166,7 @@ def _split_of(name: str) -> str | None:
 
 
 def _load_with_datasets(loader: str, name: str, *config: str) -> Splits:
-    """Open a data set with the function of `datasets` that `loader` names."""
+    """Opens a data set with the function of `datasets` that `loader` names."""
     datasets = import_extra("datasets", "data", f"{name} is not a local file. Opening it as a data set")
     failures: tuple[type[Exception], ...] = (
         *NETWORK_ERRORS,

@@ -41,7 +41,7 @@ _TAB_AFTER_TEXT = re.compile(r"\S *\t")  # Any other tab indents a line of code.
 
 
 def delimited_rows(stream: io.TextIOWrapper, name: str, settings: Data, every_row: bool) -> Iterator[Row]:
-    """Yield the rows of a CSV or TSV file, whatever its separator."""
+    """Yields the rows of a CSV or TSV file, whatever its separator."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     sample_text = stream.read(_SAMPLE_CHARACTERS).replace("\0", "")
     sample = [line for line in sample_text.split("\n") if line.strip()]
@@ -60,7 +60,7 @@ def delimited_rows(stream: io.TextIOWrapper, name: str, settings: Data, every_ro
 
 
 def is_tab_separated(stream: io.TextIOWrapper, settings: Data) -> bool:
-    """Tell whether a .txt file is a table: its first line has tabs, and known names or `data.header` confirms it."""
+    """Tells whether a .txt file is a table: its first line has tabs, and known names or `data.header` confirms it."""
     cells = stream.readline(_MAX_HEADER_CHARACTERS).lower().split("\t")
     stream.seek(0)
     if settings.header != "auto":
@@ -70,7 +70,7 @@ def is_tab_separated(stream: io.TextIOWrapper, settings: Data) -> bool:
 
 
 def sheet_rows(path: Path, settings: Data, every_row: bool) -> Iterator[Row]:
-    """Yield the rows of a workbook's sheet named `train`, or else of its only sheet of data."""
+    """Yields the rows of a workbook's sheet named `train`, or else of its only sheet of data."""
     openpyxl = import_extra("openpyxl", "data", "Reading xlsx")
     with zipfile.ZipFile(path) as archive:
         unpacked_bytes = sum(entry.file_size for entry in archive.infolist())
@@ -95,7 +95,7 @@ def sheet_rows(path: Path, settings: Data, every_row: bool) -> Iterator[Row]:
 
 
 def _lines_with_known_names(sample: list[str], known: set[str]) -> list[str]:
-    """Return the lines that may be the header: those with a known name, up to the first that has several."""
+    """Returns the lines that may be the header: those with a known name, up to the first that has several."""
     lines = []
     for line in sample[:HEADER_SEARCH_LINES]:
         count = count_known_names(re.split(f'["{_SEPARATORS}]', line), known)
@@ -107,7 +107,7 @@ def _lines_with_known_names(sample: list[str], known: set[str]) -> list[str]:
 
 
 def _detect_separator(sample: list[str], header_lines: list[str], name: str) -> str:
-    """Have CleverCSV choose among the separators that the header holds.
+    """Has CleverCSV choose among the separators that the header holds.
 
     Left to choose among all, it takes the commas and semicolons of prose for separators.
     """
@@ -127,7 +127,7 @@ def _detect_separator(sample: list[str], header_lines: list[str], name: str) -> 
 
 
 def _separator_without_header(sample: list[str], name: str) -> str:
-    """Return the separator that cuts nearly all rows into the same number of cells.
+    """Returns the separator that cuts nearly all rows into the same number of cells.
 
     With no header to narrow its choice, CleverCSV would cut prose at its commas, and nothing would show the mistake.
     """
@@ -153,7 +153,7 @@ def _unclear_separator_error(name: str, candidates: list[str]) -> MacftError:
 
 
 def _is_quoted_tsv(stream: io.TextIOWrapper, name: str) -> bool:
-    """Tell whether a TSV file parses with quoting, and no quoted cell then swallows whole rows.
+    """Tells whether a TSV file parses with quoting, and no quoted cell then swallows whole rows.
 
     This reads all of the file, since its first quotation mark may come long after any sample.
     """
@@ -169,7 +169,7 @@ def _is_quoted_tsv(stream: io.TextIOWrapper, name: str) -> bool:
 def _split_lines(
     stream: io.TextIOWrapper, name: str, separator: str, is_quoted: bool, is_aligned: bool
 ) -> Iterator[Line]:
-    """Split a file into cells, from its start."""
+    """Splits a file into cells, from its start."""
     stream.seek(0)
     raw_lines: list[str] = []  # The text of the row that is being parsed.
 
@@ -204,7 +204,7 @@ def _split_lines(
 
 
 def _strip_padding(cells: list[str], raw_text: str, is_quoted: bool, is_aligned: bool) -> list[str]:
-    """Strip the white space around each cell, unless it is inside quotation marks or is an indent.
+    """Strips the white space around each cell, unless it is inside quotation marks or is an indent.
 
     The csv module drops leading spaces and does not say which cells were quoted, so this follows them through the text.
     """
@@ -238,7 +238,7 @@ def _sheet_lines(sheet: "ReadOnlyWorksheet") -> Iterator[Line]:
 
 
 def _sheet_cell(value: object) -> object:
-    """Return a cell as a CSV file would hold it, if it is empty or a time."""
+    """Returns a cell as a CSV file would hold it, if it is empty or a time."""
     if value is None:
         return ""
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta):

@@ -19,7 +19,7 @@ _GZIP_CHUNK_BYTES = 1 << 22
 
 
 def open_text(path: Path, encoding: str) -> io.TextIOWrapper:
-    """Return a stream of the file's text, in which every kind of line end reads as a newline."""
+    """Returns a stream of the file's text, in which every kind of line end reads as a newline."""
     content = _read_gzip(path) if path.suffix.lower() == ".gz" else path.read_bytes()
     if encoding == "auto":
         encoding = _detect_encoding(content, path)
@@ -32,7 +32,7 @@ def open_text(path: Path, encoding: str) -> io.TextIOWrapper:
 
 
 def read_lines(stream: io.TextIOWrapper, name: str) -> Iterator[str]:
-    """Yield a stream's lines, and refuse one that is too long or is not text."""
+    """Yields a stream's lines, and refuse one that is too long or is not text."""
     read_line = partial(stream.readline, MAX_ROW_CHARACTERS + 1)
     for number, line in enumerate(iter(read_line, ""), 1):
         if len(line) > MAX_ROW_CHARACTERS:
@@ -43,7 +43,7 @@ def read_lines(stream: io.TextIOWrapper, name: str) -> Iterator[str]:
 
 
 def text_rows(stream: io.TextIOWrapper, name: str, unit: str) -> Iterator[Row]:
-    """Yield a row for each paragraph or line. The unit `auto` means paragraphs if the file has several."""
+    """Yields a row for each paragraph or line. The unit `auto` means paragraphs if the file has several."""
     if unit == "auto":
         first_paragraphs = list(islice(_paragraph_rows(stream, name, stop_at_limit=True), 2))
         unit = "paragraphs" if len(first_paragraphs) == 2 else "lines"
@@ -73,7 +73,7 @@ def _line_rows(stream: io.TextIOWrapper, name: str) -> Iterator[Row]:
 
 
 def _paragraph_rows(stream: io.TextIOWrapper, name: str, stop_at_limit: bool = False) -> Iterator[Row]:
-    """Yield the texts between empty lines. One that is too long is an error or, with `stop_at_limit`, the end."""
+    """Yields the texts between empty lines. One that is too long is an error or, with `stop_at_limit`, the end."""
     lines: list[str] = []
     start = 0
     size = 0

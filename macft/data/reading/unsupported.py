@@ -35,7 +35,7 @@ _MIN_ALIGNED_FRACTION = 0.9
 
 
 def refuse_unsupported(sample: Sequence[Row], settings: Data, *, is_inferred: bool, may_be_labelled: bool) -> None:
-    """Refuse media, text pairs and word tags, before the rows are matched with any of macft's shapes.
+    """Refuses media, text pairs and word tags, before the rows are matched with any of macft's shapes.
 
     `is_inferred` says that the recipe names no task, and `may_be_labelled` that the task may be a classifier.
     A text column that the user has chosen is taken alone, whatever is beside it.
@@ -59,7 +59,7 @@ def refuse_unsupported(sample: Sequence[Row], settings: Data, *, is_inferred: bo
 
 
 def refuse_media(rows: Sequence[Row]) -> None:
-    """Refuse rows that hold images, sound or video."""
+    """Refuses rows that hold images, sound or video."""
     for row in rows:
         for column, value in row.fields.items():
             if _MEDIA_COLUMN.fullmatch(plain_name(column)) and _is_media(value):
@@ -70,7 +70,7 @@ def refuse_media(rows: Sequence[Row]) -> None:
 
 
 def refuse_text_pairs(rows: Sequence[Row]) -> None:
-    """Refuse rows that hold two texts to compare, as for entailment or reranking."""
+    """Refuses rows that hold two texts to compare, as for entailment or reranking."""
     columns: set[str] = set()
     for row in rows:
         columns.update(plain_name(column) for column, value in row.fields.items() if is_filled(value))
@@ -102,7 +102,7 @@ def _has_bio_tags_or_spans(rows: Sequence[Row], column: str) -> bool:
 
 
 def _has_a_tag_for_each_word(rows: Sequence[Row], column: str) -> bool:
-    """Guess whether a column's lists are word tags, in any scheme, from their lengths."""
+    """Guesses whether a column's lists are word tags, in any scheme, from their lengths."""
     tag_lists = [_items_or_words(row.fields[column]) for row in rows]
     # A list of labels has each once.
     if all(len(set(tags)) == len(tags) for tags in tag_lists):
@@ -121,7 +121,7 @@ def _has_a_tag_for_each_word(rows: Sequence[Row], column: str) -> bool:
 
 
 def _items_or_words(value: object) -> list[str]:
-    """Return the items of a list, which may be printed as text, or the words of any other text."""
+    """Returns the items of a list, which may be printed as text, or the words of any other text."""
     if isinstance(value, list):
         return list(map(str, value))
     if not isinstance(value, str):
@@ -133,14 +133,14 @@ def _items_or_words(value: object) -> list[str]:
 
 
 def _is_span(item: object) -> bool:
-    """Tell whether an item is an object with a start, or is spaCy's (start, end, label)."""
+    """Tells whether an item is an object with a start, or is spaCy's (start, end, label)."""
     if isinstance(item, dict):
         return any(str(key).startswith("start") for key in item)
     return isinstance(item, list | tuple) and len(item) == 3 and isinstance(item[0], int)
 
 
 def _is_media(value: object) -> bool:
-    """Tell whether a cell holds media or names a media file, as against a caption or a count."""
+    """Tells whether a cell holds media or names a media file, as against a caption or a count."""
     if not is_filled(value):
         return False
     if isinstance(value, list):

@@ -29,7 +29,7 @@ _MXFP4_SCALE_BITS = 0.25
 
 
 def layer_kind(config: PreTrainedConfig, index: int) -> str:
-    """Return a layer's entry in `layer_types`. Without that list, the config's sliding window applies to all layers."""
+    """Returns a layer's entry in `layer_types`. Without that list, the config's sliding window is for all layers."""
     kinds = setting(config, "layer_types", "layers_block_type")
     if not kinds:
         return "sliding_attention"
@@ -37,7 +37,7 @@ def layer_kind(config: PreTrainedConfig, index: int) -> str:
 
 
 def attention_of(config: PreTrainedConfig, index: int) -> Attention | None:
-    """Return the sizes of a layer's attention, or None if it has none."""
+    """Returns the sizes of a layer's attention, or None if it has none."""
     kind = layer_kind(config, index)
     layer = layer_config(config, index)
     num_heads = setting(layer, "num_attention_heads")
@@ -57,7 +57,7 @@ def attention_of(config: PreTrainedConfig, index: int) -> Attention | None:
 
 
 def recurrence_of(config: PreTrainedConfig) -> Recurrence | None:
-    """Return the sizes of the model's recurrent layers, or None if it has none."""
+    """Returns the sizes of the model's recurrent layers, or None if it has none."""
     gated_delta_heads = setting(config, "linear_num_value_heads")
     if gated_delta_heads:
         return Recurrence(gated_delta_heads, config.linear_key_head_dim, config.linear_value_head_dim)
@@ -76,7 +76,7 @@ def recurrence_of(config: PreTrainedConfig) -> Recurrence | None:
 def block_weights(
     config: PreTrainedConfig, family: Family, index: int, bits: int | None, is_mxfp4: bool
 ) -> dict[str, StoredWeight]:
-    """Return a block's matrices and norms, which have shapes and cannot be read.
+    """Returns a block's matrices and norms, which have shapes and cannot be read.
 
     `bits` is what the config says that the weights are stored at. With `is_mxfp4`, only the experts are quantized.
     """
@@ -112,7 +112,7 @@ def _refuse_to_read(_rows: object) -> NoReturn:
 
 
 def _matrix_shapes(config: PreTrainedConfig, family: Family, index: int) -> Shapes:
-    """Return a block's matrices under the family's names. The functions below give them under Llama's."""
+    """Returns a block's matrices under the family's names. The functions below give them under Llama's."""
     usual_shapes = _token_mixer(config, family, index) | _feed_forward(config, index)
     shapes: Shapes = {}
     for path, (*experts, outputs, inputs) in usual_shapes.items():
@@ -127,7 +127,7 @@ def _matrix_shapes(config: PreTrainedConfig, family: Family, index: int) -> Shap
 
 
 def _token_mixer(config: PreTrainedConfig, family: Family, index: int) -> Shapes:
-    """Return the matrices of the part that mixes positions: a convolution, a recurrence or attention."""
+    """Returns the matrices of the part that mixes positions: a convolution, a recurrence or attention."""
     kind = layer_kind(config, index)
     hidden_size = config.hidden_size
     if kind == "conv":
@@ -197,7 +197,7 @@ def _latent_attention(config: PreTrainedConfig, attention: Attention) -> Shapes:
 
 
 def _feed_forward(config: PreTrainedConfig, index: int) -> Shapes:
-    """Return the matrices of a block's MLP or experts, and of Gemma's small additions to them."""
+    """Returns the matrices of a block's MLP or experts, and of Gemma's small additions to them."""
     if setting(config, "mlp_hidden_act") and layer_kind(config, index) not in _MLP_ONLY_KINDS:
         return {}  # In Nemotron-H, an MLP is a block of its own.
     hidden_size = config.hidden_size
@@ -253,7 +253,7 @@ def _mlp(path: str, hidden_size: int, intermediate_size: int | None) -> Shapes:
 
 
 def _is_sparse(config: PreTrainedConfig, index: int) -> bool:
-    """Tell whether this layer has experts, if the model has any."""
+    """Tells whether this layer has experts, if the model has any."""
     kinds = setting(config, "mlp_layer_types")
     if kinds:
         return bool(kinds[index] == "sparse")
@@ -277,7 +277,7 @@ def _dense_intermediate_size(config: PreTrainedConfig, index: int) -> int:
 
 
 def _lfm2_intermediate_size(config: PreTrainedConfig, stated_size: int) -> int:
-    """Take two thirds of the stated size. With a multiplier, scale that and round it up to a multiple."""
+    """Takes two thirds of the stated size. With a multiplier, scale that and rounds it up to a multiple."""
     size = int(2 * stated_size / 3)
     if config.block_ffn_dim_multiplier is None:
         return size

@@ -146,13 +146,13 @@ class Family:
     mlx: MlxFamily = MlxFamily()
 
     def is_unused(self, config: PreTrainedConfig, name: str, layer: int) -> bool:
-        """Tell whether the model never reads this tensor. `layer` is -1 for one outside the blocks."""
+        """Tells whether the model never reads this tensor. `layer` is -1 for one outside the blocks."""
         pattern = self.unused(config, layer)
         return bool(pattern and re.search(pattern, name))
 
 
 def renamed(name: str, pairs: Pairs, *, backward: bool = False) -> str:
-    """Apply each replacement once, in order. With `backward`, undo them."""
+    """Applies each replacement once, in order. With `backward`, undoes them."""
     if backward:
         pairs = tuple((new, old) for old, new in reversed(pairs))
     name = f"^{name}"

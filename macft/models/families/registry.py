@@ -21,7 +21,7 @@ def is_verified(model_type: str) -> bool:
 
 
 def family_of(model_type: str) -> Family:
-    """Return a verified family, or a checked one for any other causal language model that transformers has."""
+    """Returns a verified family, or a checked one for any other causal language model that transformers has."""
     if is_verified(model_type):
         return FAMILIES[model_type]
     if not model_class_name(model_type, "CAUSAL_LM"):
@@ -37,7 +37,7 @@ def family_of(model_type: str) -> Family:
 
 
 def refuse_unsupported_config(family: Family, config: PreTrainedConfig, config_json: JsonObject) -> None:
-    """Raise if the config asks for something that macft does not do for this family."""
+    """Raises if the config asks for something that macft does not do for this family."""
     text_config = config.get_text_config()
     text_type = text_config.model_type
     if family.verified and not is_verified(text_type) and not text_type.endswith("_text"):

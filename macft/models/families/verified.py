@@ -44,7 +44,7 @@ QWEN_NORMS = r"(layernorm|_norm|model\.norm)\.weight$"
 
 
 def _first_index(kinds: list[str], kind: str) -> int:
-    """Return the index of the first layer of this kind, or the number of layers if there is none."""
+    """Returns the index of the first layer of this kind, or the number of layers if there is none."""
     return kinds.index(kind) if kind in kinds else len(kinds)
 
 
@@ -105,13 +105,13 @@ def _lfm2_keys(config: JsonObject) -> JsonObject:
 
 
 def _gemma3_embedding_factor(config: PreTrainedConfig) -> float:
-    """Undo mlx-lm's rounding of the embeddings' scale to bfloat16."""
+    """Undoes mlx-lm's rounding of the embeddings' scale to bfloat16."""
     scale: float = config.hidden_size**0.5
     return scale / float(ml_dtypes.bfloat16(scale))
 
 
 def _unused_in_kv_shared_layers(config: PreTrainedConfig, layer: int) -> str:
-    """Match the key and value weights of Gemma's last layers, which take an earlier layer's keys and values."""
+    """Matches the key and value weights of Gemma's last layers, which take an earlier layer's keys and values."""
     first_shared_layer = config.num_hidden_layers - config.num_kv_shared_layers
     if layer >= first_shared_layer:
         return r"self_attn\.(k_proj|v_proj|k_norm)"
@@ -173,7 +173,7 @@ _GEMMA4 = Family(
 
 
 def _text_part(family: Family, mlx_model_type: str) -> Family:
-    """Return the family of a multimodal model's text part, where that is loaded alone."""
+    """Returns the family of a multimodal model's text part, where that is loaded alone."""
     return replace(family, checkpoint_names=_TEXT_PART_NAMES, mlx=replace(family.mlx, model_type=mlx_model_type))
 
 
@@ -321,7 +321,7 @@ _DECODERS = {
 
 
 def _encoder_shapes(qkv: tuple[str, str, str], output: str, up: str, down: str, gate: str = "") -> ShapeHints:
-    """Return the hints for an encoder whose blocks' linear layers have these names.
+    """Returns the hints for an encoder whose blocks' linear layers have these names.
 
     macft's own BERT block on MLX takes its layers' names from these, in this order.
     """

@@ -23,7 +23,7 @@ _SAME_EMBEDDING_DISTANCE = 0.01
 
 
 def says_tuned(name: str) -> bool:
-    """Tell whether a model's name says that it was tuned to chat."""
+    """Tells whether a model's name says that it was tuned to chat."""
     last_part = name.lower().rpartition("/")[2]
     return any(word in last_part for word in ("instruct", "chat", "-it"))
 
@@ -34,7 +34,7 @@ def _says_base(name: str) -> bool:
 
 
 def learned_end_token(tokenizer: Tokenizer, files: ModelFiles, spec: ModelSpec) -> int | None:
-    """Return the token that ends a document, if the tokenizer's end token is a marker that the model never learned."""
+    """Returns the token that ends a document, if the tokenizer's end token is a marker that the model never learned."""
     if not _END_OF_TURN.search(tokenizer.eos_text) or says_tuned(files.plain_name):
         return None
     eos = tokenizer.library.eos_token_id
@@ -54,7 +54,7 @@ def learned_end_token(tokenizer: Tokenizer, files: ModelFiles, spec: ModelSpec) 
 
 
 def _is_untrained(token: int, tokenizer: Tokenizer, files: ModelFiles, spec: ModelSpec) -> bool:
-    """Tell whether a token never occurred in training: its embedding is empty, or drifted along with another's."""
+    """Tells whether a token never occurred in training: its embedding is empty, or drifted along with another's."""
     encoded_markers = tokenizer.encode(sorted(tokenizer.special_texts))
     markers = [ids[0] for ids in encoded_markers if ids[0] != token]
     tokens = np.array([token, *markers[:_MAX_MARKERS_COMPARED]])

@@ -29,17 +29,17 @@ _SAMPLE = "the sun and the sea"  # Any tokenizer for natural language should giv
 
 
 def has_tokenizer(folder: Path) -> bool:
-    """Tell whether the folder holds a vocabulary."""
+    """Tells whether the folder holds a vocabulary."""
     return any((folder / name).is_file() for name in _VOCABULARY_FILES)
 
 
 def has_tokenizer_settings(folder: Path) -> bool:
-    """Tell whether the folder holds a chat template or says which tokens are special."""
+    """Tells whether the folder holds a chat template or says which tokens are special."""
     return any((folder / name).is_file() for name in _SETTINGS_FILES)
 
 
 def load_with_settings(folder: Path, settings: Path, config: "PreTrainedConfig") -> "TokenizersBackend":
-    """Load the vocabulary in `folder`, under the template and special tokens of an adapter that has no vocabulary."""
+    """Loads the vocabulary in `folder`, under the template and special tokens of an adapter that has no vocabulary."""
     if not has_tokenizer(folder):
         return load_tokenizer(folder, config)
     base_config = _read_tokenizer_config(folder)
@@ -61,14 +61,14 @@ def _read_tokenizer_config(folder: Path) -> JsonObject:
 
 
 def _copy_files(names: tuple[str, ...], source: Path, target: Path) -> None:
-    """Copy those of the named files that `source` has."""
+    """Copies those of the named files that `source` has."""
     for name in names:
         if (source / name).is_file():
             shutil.copyfile(source / name, target / name)
 
 
 def load_tokenizer(folder: Path, config: "PreTrainedConfig") -> "TokenizersBackend":
-    """Load the tokenizer in `folder`, and refuse it if it would corrupt text."""
+    """Loads the tokenizer in `folder`, and refuses it if it would corrupt text."""
     if not has_tokenizer(folder):
         raise MacftError(f"{folder} has no tokenizer. Copy the model's tokenizer files into it.")
     with relayed_warnings(f"the tokenizer in {folder}"):
@@ -99,7 +99,7 @@ def _from_pretrained(folder: Path, config: "PreTrainedConfig", **options: bool) 
 
 
 def _has_wrong_tekken_pattern(backend: "Tokenizer") -> bool:
-    """Tell whether this is one of Mistral's Tekken tokenizers, converted with another pattern than its model learned.
+    """Tells whether this is one of Mistral's Tekken tokenizers, converted with another pattern than its model learned.
 
     transformers marks every large tokenizer of an older Mistral model as suspect. Its fix would ruin one that is not
     Tekken, which is byte-level and, unlike Llama 3's and Qwen's, begins with its special tokens.
@@ -109,7 +109,7 @@ def _has_wrong_tekken_pattern(backend: "Tokenizer") -> bool:
 
 
 def _check_round_trip(tokenizer: "TokenizersBackend", folder: Path) -> None:
-    """Raise if a sample does not survive encoding. A class that does not match its files can drop every space."""
+    """Raises if a sample does not survive encoding. A class that does not match its files can drop every space."""
     backend = tokenizer.backend_tokenizer
     words = _SAMPLE.split()
     unknown_token = getattr(backend.model, "unk_token", tokenizer.unk_token)

@@ -12,7 +12,7 @@ Encode = Callable[[Sequence[str]], list[list[int]]]
 
 
 def encode_in_pieces(text: str, encode: Encode) -> list[int]:
-    """Return the tokens that `encode` would give for the entire text.
+    """Returns the tokens that `encode` would give for the entire text.
 
     Each piece is encoded after the end of the one before, and is cut where what follows changes none of its tokens.
     """
@@ -30,7 +30,7 @@ def encode_in_pieces(text: str, encode: Encode) -> list[int]:
 
 
 def _next_cut(text: str, earliest: int, encode: Encode) -> int:
-    """Return a position from `earliest` on that no token spans, or the text's end if none is found."""
+    """Returns a position from `earliest` on that no token spans, or the text's end if none is found."""
     for start in range(earliest, len(text) - _CONTEXT, LONG):
         candidates: list[int] = []
         space = text.find(" ", start, start + LONG // 2)

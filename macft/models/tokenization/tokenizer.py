@@ -43,7 +43,7 @@ class NewToken(NamedTuple):
 
 
 def as_plain_text(marker: str) -> str:
-    """Return a marker's text in a form that `encode_marked` spells out with ordinary tokens."""
+    """Returns a marker's text in a form that `encode_marked` spells out with ordinary tokens."""
     # The break goes where tokenizers cut anyway, before the first letter.
     letter = re.search(r"(?<=\W)\w", marker)
     position = letter.start() if letter else 1
@@ -56,7 +56,7 @@ class Tokenizer:
     def __init__(
         self, folder: Path, config: PreTrainedConfig, model_folder: Path | None = None, settings: Path | None = None
     ) -> None:
-        """Load the tokenizer in `folder`, under the template and special tokens in `settings` if that is given.
+        """Loads the tokenizer in `folder`, under the template and special tokens in `settings` if that is given.
 
         `folder` may be an adapter's, which lacks the model's stop tokens. Those are then read from `model_folder`.
         """
@@ -76,7 +76,7 @@ class Tokenizer:
     # Encoding.
 
     def encode(self, texts: Sequence[str]) -> list[list[int]]:
-        """Return each text's tokens, with no special tokens added."""
+        """Returns each text's tokens, with no special tokens added."""
         if max(map(len, texts), default=0) <= LONG:
             return self._encode_batch(texts)
         short_encodings = iter(self._encode_batch([text for text in texts if len(text) <= LONG]))
@@ -89,7 +89,7 @@ class Tokenizer:
         return encodings
 
     def encode_marked(self, texts: Sequence[str]) -> list[list[int]]:
-        """Do what `encode` does, for rendered chats. A piece between markers that recurs is encoded only once."""
+        """Does what `encode` does, for rendered chats. A piece between markers that recurs is encoded only once."""
         pieces_by_text = [self._cut_before_markers(text) for text in texts]
         distinct_pieces = list(dict.fromkeys(chain.from_iterable(pieces_by_text)))
         unbroken_pieces = [piece for piece in distinct_pieces if _BREAK not in piece]
@@ -107,7 +107,7 @@ class Tokenizer:
         return encodings
 
     def encode_inside(self, texts: Sequence[str]) -> list[list[int]]:
-        """Return each text's tokens as a part of a longer text, without the space that some tokenizers begin with."""
+        """Returns each text's tokens as a part of a longer text, without the space that some tokenizers begin with."""
         # After a line break, a tokenizer does not add that space.
         line_break = self._encode_batch(["\n"])[0]
         after_line_break = self.encode(["\n" + text for text in texts])
@@ -120,16 +120,16 @@ class Tokenizer:
         return encodings
 
     def encode_with_spans(self, text: str) -> tuple[list[int], list[tuple[int, int]]]:
-        """Return a text's tokens, and the start and end of the characters that each stands for."""
+        """Returns a text's tokens, and the start and end of the characters that each stands for."""
         encoding = self._backend.encode(text, add_special_tokens=False)
         return encoding.ids, encoding.offsets
 
     def from_last_marker(self, text: str) -> str:
-        """Return the end of a text, such that no token before it can change when more is added."""
+        """Returns the end of a text, such that no token before it can change when more is added."""
         return self._cut_before_markers(text)[-1]
 
     def token_ids(self, texts: Sequence[str]) -> list[int | None]:
-        """Return for each text the one token that stands for it, or None if there is none."""
+        """Returns for each text the one token that stands for it, or None if there is none."""
         added_tokens = self._backend.get_added_tokens_decoder()
         added_ids = {token.content: token_id for token_id, token in added_tokens.items()}
         token_ids: list[int | None] = []
@@ -146,7 +146,7 @@ class Tokenizer:
         return [encoding.ids for encoding in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _encode_with_breaks(self, text: str) -> list[int]:
-        """Encode a text that holds the breaks of `as_plain_text`, one part at a time."""
+        """Encodes a text that holds the breaks of `as_plain_text`, one part at a time."""
         first, *others = text.split(_BREAK)
         tokens = self.encode([first])[0]
         for start in range(0, len(others), _PIECES_AT_ONCE):
@@ -154,7 +154,7 @@ class Tokenizer:
         return tokens
 
     def _cut_before_markers(self, text: str) -> list[str]:
-        """Cut a text into pieces, of which each but the first begins with a marker."""
+        """Cuts a text into pieces, of which each but the first begins with a marker."""
         parts = self._cutting_markers.split(text)  # Splitting at a lookahead would take twice as long.
         markers = parts[1::2]
         after_markers = parts[2::2]
@@ -176,11 +176,11 @@ class Tokenizer:
     # Decoding.
 
     def decode(self, tokens: Sequence[int], *, markers: bool = True) -> str:
-        """Return the tokens' text. Special tokens are left out unless `markers` is set."""
+        """Returns the tokens' text. Special tokens are left out unless `markers` is set."""
         return str(self._backend.decode(list(tokens), skip_special_tokens=not markers))
 
     def decoding_context(self, tokens: Sequence[int]) -> list[int]:
-        """Return the last few tokens, after which what follows decodes as it does after all of them.
+        """Returns the last few tokens, after which what follows decodes as it does after all of them.
 
         They begin with a complete character. One stray byte token would turn all the byte tokens after it into U+FFFD.
         """
@@ -190,7 +190,7 @@ class Tokenizer:
         return list(tokens[-_CONTEXT_TOKENS:])
 
     def decode_after(self, before: Sequence[int], tokens: Sequence[int]) -> str:
-        """Return the text that `tokens` add after `before`, with any space that they begin with."""
+        """Returns the text that `tokens` add after `before`, with any space that they begin with."""
         context = self.decoding_context(before)
         context_text = self.decode(context)
         return self.decode([*context, *tokens])[len(context_text) :]
@@ -273,7 +273,7 @@ class Tokenizer:
 
     @staticmethod
     def matcher(texts: Iterable[str]) -> re.Pattern[str]:
-        """Return a pattern that matches any of these texts, and the longest where several begin at one place."""
+        """Returns a pattern that matches any of these texts, and the longest where several begin at one place."""
         return _cached_matcher(frozenset(texts))
 
     @property
@@ -283,7 +283,7 @@ class Tokenizer:
     # Changing and saving.
 
     def add(self, tokens: Sequence[tuple[str, bool]]) -> None:
-        """Add tokens, each as its text and whether it is special. A text that is a token already is left as it is."""
+        """Adds tokens, each as its text and whether it is special. A text that is a token already is left as it is."""
         from tokenizers import AddedToken
 
         if not tokens:
@@ -298,13 +298,13 @@ class Tokenizer:
         self._forget("special_texts", "ending_markers", "stop_texts", "_cutting_markers")
 
     def end_with(self, token: int) -> None:
-        """Make this the end-of-sequence token, also in what `save` writes."""
+        """Makes this the end-of-sequence token, also in what `save` writes."""
         self.library.eos_token_id = token
         self.has_other_end = True
         self._forget("eos", "eos_text", "model_stops", "stop_texts", "ending_markers")
 
     def save(self, folder: Path, chat_template: str | None, pad: int | None = None) -> None:
-        """Write the tokenizer's files, with another chat template and pad token if those are given."""
+        """Writes the tokenizer's files, with another chat template and pad token if those are given."""
         earlier_template = self.library.chat_template
         earlier_pad_token = self.library.pad_token
         self.library.chat_template = chat_template or earlier_template
@@ -333,13 +333,13 @@ def _cached_matcher(texts: frozenset[str]) -> re.Pattern[str]:
 
 
 def _as_id_list(token_ids: int | list[int | None] | None) -> list[int]:
-    """Return a config's `eos_token_id`, which may be one id, several or none, as a list."""
+    """Returns a config's `eos_token_id`, which may be one id, several or none, as a list."""
     if not isinstance(token_ids, list):
         token_ids = [token_ids]
     return [int(token) for token in token_ids if token is not None]
 
 
 def _any_of(texts: Iterable[str]) -> str:
-    """Return a regular expression for any of the texts. With no texts, it matches nothing."""
+    """Returns a regular expression for any of the texts. With no texts, it matches nothing."""
     longest_first = sorted(texts, key=len, reverse=True)
     return "|".join(map(re.escape, longest_first)) or "(?!)"

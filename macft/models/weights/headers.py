@@ -33,7 +33,7 @@ class WeightHeaders:
 
 
 def standard_names(stored_names: Iterable[str], root: str) -> dict[str, str]:
-    """Map the name that each tensor would have in a recent checkpoint with a head to the name that it is stored by."""
+    """Maps the name that each tensor would have in a recent checkpoint with a head to the name that it is stored by."""
     stored_names = list(stored_names)
     # A model that was saved without a head has no root at the start of its names.
     lacks_root = not any(name.startswith(f"{root}.") for name in stored_names)
@@ -51,7 +51,7 @@ def standard_names(stored_names: Iterable[str], root: str) -> dict[str, str]:
 def read_headers(
     tensors: Mapping[str, TensorSource], config_json: JsonObject, family: Family, mlx_layout: MlxLayout
 ) -> WeightHeaders:
-    """Group a checkpoint's tensors into weights, and give those transformers' names and shapes."""
+    """Groups a checkpoint's tensors into weights, and gives those transformers' names and shapes."""
     names = standard_names(tensors, mlx_layout.root)
     weights = find_weights({name: tensors[stored_name] for name, stored_name in names.items()}, config_json)
     if config_json.get("quantization") or any(tensor.framework == "mlx" for tensor in tensors.values()):
@@ -61,7 +61,7 @@ def read_headers(
 
 
 def blocks_prefix(names: Iterable[str]) -> str:
-    """Return the name of the list of blocks that holds the most tensors, such as `model.layers`."""
+    """Returns the name of the list of blocks that holds the most tensors, such as `model.layers`."""
     tensor_counts: Counter[str] = Counter()
     for name in names:
         match = _LIST_OF_BLOCKS.match(name)

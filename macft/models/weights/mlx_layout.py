@@ -78,24 +78,24 @@ class MlxLayout:
         return tuple(pairs)
 
     def mlx_name(self, name: str) -> str:
-        """Return mlx-lm's name for a tensor."""
+        """Returns mlx-lm's name for a tensor."""
         return renamed(name, self._renames)
 
     def transformers_name(self, mlx_name: str) -> str:
-        """Return transformers' name for one of mlx-lm's tensors."""
+        """Returns transformers' name for one of mlx-lm's tensors."""
         return renamed(mlx_name, self._renames, backward=True)
 
     def mlx_module(self, module: str) -> str:
-        """Return mlx-lm's name for a module."""
+        """Returns mlx-lm's name for a module."""
         return self.mlx_name(f"{module}.").removesuffix(".")
 
     def is_shifted(self, name: str) -> bool:
-        """Tell whether this is a norm's weight to which mlx-lm adds one."""
+        """Tells whether this is a norm's weight to which mlx-lm adds one."""
         pattern = self.family.mlx.shifted_norms
         return bool(pattern and re.search(pattern, name))
 
     def to_mlx(self, name: str, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
-        """Yield the tensors, by their names, that mlx-lm has for one of transformers'."""
+        """Yields the tensors, by their names, that mlx-lm has for one of transformers'."""
         halves = self.halves
         if halves and name.endswith(f".{halves.fused}.weight"):
             first, second = self._split(values)
@@ -107,7 +107,7 @@ class MlxLayout:
         yield self.mlx_name(name), self.in_mlx_form(name, values)
 
     def in_mlx_form(self, name: str, values: ArrayT) -> ArrayT:
-        """Return a tensor that is not split, with mlx-lm's axes and values. It may be NumPy's array or MLX's."""
+        """Returns a tensor that is not split, with mlx-lm's axes and values. It may be NumPy's array or MLX's."""
         if values.ndim == 3 and _CONVOLUTION.search(name):
             return values.swapaxes(1, 2)
         if self.is_shifted(name):
@@ -115,7 +115,7 @@ class MlxLayout:
         return values
 
     def from_mlx(self, mlx_weights: dict[str, StoredWeight]) -> dict[str, StoredWeight]:
-        """Return the weights of an mlx-lm checkpoint as transformers has them."""
+        """Returns the weights of an mlx-lm checkpoint as transformers has them."""
         weights = {self.transformers_name(name): weight for name, weight in mlx_weights.items()}
         halves = self.halves
         for name, weight in list(weights.items()):
@@ -143,7 +143,7 @@ class MlxLayout:
 
 
 def _concatenated(first: StoredWeight, second: StoredWeight) -> StoredWeight:
-    """Join two matrices of (outputs, inputs) into one of (2 * outputs, inputs)."""
+    """Joins two matrices of (outputs, inputs) into one of (2 * outputs, inputs)."""
 
     def read(_rows: np.ndarray | None) -> Weight:
         return joined([first.read(None), second.read(None)], np.concatenate)
@@ -154,7 +154,7 @@ def _concatenated(first: StoredWeight, second: StoredWeight) -> StoredWeight:
 
 
 def _fused_latent(for_keys: StoredWeight, for_values: StoredWeight) -> StoredWeight:
-    """Join (heads, rank, key_dim) and (heads, value_dim, rank) into (heads * (key_dim + value_dim), rank)."""
+    """Joins (heads, rank, key_dim) and (heads, value_dim, rank) into (heads * (key_dim + value_dim), rank)."""
     num_heads, rank, key_dim = for_keys.shape
     value_dim = for_values.shape[1]
 

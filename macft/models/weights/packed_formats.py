@@ -40,7 +40,7 @@ class InFile:
     mode: str = "affine"
 
     def assembled(self, parts: dict[str, np.ndarray]) -> Weight:
-        """Return the weight, from the arrays into which its parts were read."""
+        """Returns the weight, from the arrays into which its parts were read."""
         if not self.bits:
             return parts["values"]
         return Quantized(parts["words"], parts["scales"], parts.get("biases"), self.bits, self.mode)
@@ -61,11 +61,11 @@ class StoredWeight:
     in_file: InFile | None = None
 
     def changed(self, shape: tuple[int, ...], change: Callable[[Weight], Weight]) -> "StoredWeight":
-        """Return a weight of `shape` whose values are `change` of this one's. It is always read entirely."""
+        """Returns a weight of `shape` whose values are `change` of this one's. It is always read entirely."""
         return self.derived(shape, lambda _rows: change(self.read(None)))
 
     def derived(self, shape: tuple[int, ...], read: Callable[[np.ndarray | None], Weight]) -> "StoredWeight":
-        """Return a weight that is packed as this one is, but has another shape and is read in another way."""
+        """Returns a weight that is packed as this one is, but has another shape and is read in another way."""
         packed_bytes = self.packed_bytes
         if packed_bytes:
             packed_bytes = packed_bytes * math.prod(shape) // math.prod(self.shape)
@@ -73,13 +73,13 @@ class StoredWeight:
 
 
 def swap_last_axes(weight: StoredWeight) -> StoredWeight:
-    """Return an unquantized weight of three axes with the last two swapped."""
+    """Returns an unquantized weight of three axes with the last two swapped."""
     first, second, third = weight.shape
     return weight.changed((first, third, second), lambda values: np.asarray(values).swapaxes(1, 2))
 
 
 def have_equal_values(first: StoredWeight, second: StoredWeight) -> bool:
-    """Compare two matrices a slice at a time, so that neither is in memory at once."""
+    """Compares two matrices a slice at a time, so that neither is in memory at once."""
     if first.shape != second.shape:
         return False
     num_rows = first.shape[0]
@@ -91,7 +91,7 @@ def have_equal_values(first: StoredWeight, second: StoredWeight) -> bool:
 
 
 def stated_bits(config_json: JsonObject) -> int | None:
-    """Return the bits at which a config says that its weights are packed. Refuse a format that macft cannot read."""
+    """Returns the bits at which a config says that its weights are packed. Refuses a format that macft cannot read."""
     if config_json.get("quantization"):
         return _mlx_bits(config_json["quantization"])
     if config_json.get("quantization_config"):
@@ -124,7 +124,7 @@ def _transformers_bits(quantization: JsonObject) -> int:
 
 
 def find_weights(tensors: Mapping[str, TensorSource], config_json: JsonObject) -> dict[str, StoredWeight]:
-    """Group tensors into weights, each under the name that it would have if it were not packed."""
+    """Groups tensors into weights, each under the name that it would have if it were not packed."""
     tensors = {name: tensor for name, tensor in tensors.items() if not _ACTIVATION_SCALES.search(name)}
     # Each packed weight is found by its scales, and takes its tensors out of these.
     unclaimed = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, StoredTensor)}
@@ -157,7 +157,7 @@ def _read(tensor: TensorSource, rows: np.ndarray | None) -> np.ndarray:
 
 
 def _take_mlx_weight(module: str, unclaimed: dict[str, StoredTensor], quantization: JsonObject) -> StoredWeight:
-    """Take the tensors of a module that mlx-lm quantized."""
+    """Takes the tensors of a module that mlx-lm quantized."""
     if isinstance(quantization.get(module), dict):
         settings = _MLX_DEFAULTS | quantization[module]
     else:
@@ -181,7 +181,7 @@ def _take_mlx_weight(module: str, unclaimed: dict[str, StoredTensor], quantizati
 
 
 def _take_small_float_weight(module: str, unclaimed: dict[str, StoredTensor], config_json: JsonObject) -> StoredWeight:
-    """Take the tensors of a module that NVIDIA's ModelOpt or compressed-tensors stored as FP4 or FP8."""
+    """Takes the tensors of a module that NVIDIA's ModelOpt or compressed-tensors stored as FP4 or FP8."""
     codes = unclaimed.pop(f"{module}.weight_packed", None) or unclaimed.pop(f"{module}.weight")
     scales = unclaimed.pop(f"{module}.weight_scale")
 
@@ -207,7 +207,7 @@ def _packed_weight(
     biases: StoredTensor | None = None,
     read_global_scale: Callable[[], np.ndarray] | None = None,
 ) -> StoredWeight:
-    """Describe a weight that has a scale for each group of inputs: `scales` is (..., outputs, groups).
+    """Describes a weight that has a scale for each group of inputs: `scales` is (..., outputs, groups).
 
     NVFP4 has a second, global scale: one for the matrix, or one for each expert.
     """
@@ -243,7 +243,7 @@ def _packed_weight(
 
 
 def _fp8_weight(codes: StoredTensor, scales: StoredTensor, config_json: JsonObject) -> StoredWeight:
-    """Describe an FP8 weight, which has one scale for the matrix, for each row or for each tile.
+    """Describes an FP8 weight, which has one scale for the matrix, for each row or for each tile.
 
     As it is read, each row is given scales of its own, as in every other format.
     """
@@ -278,7 +278,7 @@ def _fp8_weight(codes: StoredTensor, scales: StoredTensor, config_json: JsonObje
 
 
 def _tile_side(size: int, num_tiles: int, stated_side: int) -> int:
-    """Return a tile's length along one axis. The config's holds only if it gives the number of tiles that there are."""
+    """Returns a tile's length along one axis. The config's holds only if it gives the right number of tiles."""
     if stated_side and math.ceil(size / stated_side) == num_tiles:
         return stated_side
     return math.ceil(size / num_tiles)

@@ -43,7 +43,7 @@ class PublishedLayout:
     """Whether it calls those projections w1, w2 and w3."""
 
     def publish(self, tensors: Iterable[NamedTensor]) -> Iterator[NamedTensor]:
-        """Yield macft's tensors as the checkpoint would hold them. A gate must come before its up projection."""
+        """Yields macft's tensors as the checkpoint would hold them. A gate must come before its up projection."""
         waiting_gates: dict[str, np.ndarray] = {}
         for name, values in tensors:
             match = _MACFT_EXPERTS.fullmatch(name)
@@ -82,7 +82,7 @@ class PublishedLayout:
         return renamed(name, self.names), values
 
     def _fuse(self, gate: np.ndarray, up: np.ndarray) -> np.ndarray:
-        """Join two of (num_experts, outputs, ...) into one of (num_experts, 2 * outputs, ...)."""
+        """Joins two of (num_experts, outputs, ...) into one of (num_experts, 2 * outputs, ...)."""
         axis = 2 if self.family.interleaved_experts else 1
         return np.stack([gate, up], axis=axis).reshape(len(up), -1, *up.shape[2:])
 
@@ -90,7 +90,7 @@ class PublishedLayout:
 def from_published(
     published: dict[str, StoredWeight], family: Family
 ) -> tuple[dict[str, StoredWeight], PublishedLayout]:
-    """Return a checkpoint's weights under macft's names and in its shapes, and the layout that they had."""
+    """Returns a checkpoint's weights under macft's names and in its shapes, and the layout that they had."""
     renames = _renames_in_use(family, published)
     weights: dict[str, StoredWeight] = {}
     separate_experts: dict[str, dict[int, StoredWeight]] = {}
@@ -126,7 +126,7 @@ def from_published(
 
 
 def half_of(size: int, index: int, *, interleaved: bool) -> slice:
-    """Return the gate's outputs (index 0) or the up projection's (1), among the `size` that they have together."""
+    """Returns the gate's outputs (index 0) or the up projection's (1), among the `size` that they have together."""
     if interleaved:
         return slice(index, None, 2)
     return slice(index * size // 2, (index + 1) * size // 2)
@@ -149,7 +149,7 @@ def _transpose(values: Weight) -> np.ndarray:
 
 
 def _unfused(match: re.Match[str], weight: StoredWeight, family: Family) -> dict[str, StoredWeight]:
-    """Return macft's weights for one tensor of stacked experts. A fused gate and up projection gives two."""
+    """Returns macft's weights for one tensor of stacked experts. A fused gate and up projection gives two."""
     experts = match["experts"]
     part = "bias" if match["bias"] else "weight"
     if family.interleaved_experts and part == "weight" and not weight.bits:
@@ -177,7 +177,7 @@ def _unfused(match: re.Match[str], weight: StoredWeight, family: Family) -> dict
 
 
 def _stacked(name: str, experts: dict[int, StoredWeight]) -> StoredWeight:
-    """Return one weight for a projection that is stored one expert at a time."""
+    """Returns one weight for a projection that is stored one expert at a time."""
     num_experts = len(experts)
     if sorted(experts) != list(range(num_experts)):
         raise MacftError(f"The checkpoint lacks one of the experts of {name}.")

@@ -64,20 +64,20 @@ class Quantized:
         return {name: part for name, part in parts.items() if part is not None}
 
     def with_parts(self, parts: Mapping[str, np.ndarray]) -> "Quantized":
-        """Return a weight that is packed in the same way, and has these arrays."""
+        """Returns a weight that is packed in the same way, and has these arrays."""
         return Quantized(
             parts["words"], parts["scales"], parts.get("biases"), self.bits, self.mode, parts.get("row_scales")
         )
 
     def mapped(self, change: Callable[[np.ndarray], np.ndarray]) -> "Quantized":
-        """Apply `change` to each of the arrays. It may do anything that leaves the last axis alone."""
+        """Applies `change` to each of the arrays. It may do anything that leaves the last axis alone."""
         return self.with_parts({name: change(part) for name, part in self.parts.items()})
 
     def __getitem__(self, rows: _Index | tuple[_Index, ...]) -> "Quantized":
         return self.mapped(lambda part: part[rows])
 
     def tensors(self, module: str) -> dict[str, np.ndarray]:
-        """Return the arrays under the names that mlx-lm stores them by."""
+        """Returns the arrays under the names that mlx-lm stores them by."""
         tensors = {}
         for name, part in self.parts.items():
             suffix = "weight" if name == "words" else name
@@ -89,12 +89,12 @@ Weight = np.ndarray | Quantized
 
 
 def estimated_packed_bytes(parameters: int, bits: int, scale_bits: float = _AFFINE_SCALE_BITS) -> int:
-    """Return the size of quantized parameters. `scale_bits` is each parameter's share of the scales and biases."""
+    """Returns the size of quantized parameters. `scale_bits` is each parameter's share of the scales and biases."""
     return int(parameters * (bits + scale_bits) / 8)
 
 
 def joined(weights: Sequence[Weight], join: Callable[[list[np.ndarray]], np.ndarray]) -> Weight:
-    """Stack or concatenate weights along a leading axis. The result stays packed if all are packed alike."""
+    """Stacks or concatenate weights along a leading axis. The result stays packed if all are packed alike."""
     packed = [weight for weight in weights if isinstance(weight, Quantized)]
     packings = {(weight.mode, weight.bits, weight.group_size, *weight.parts) for weight in packed}
     if len(packed) == len(weights) and len(packings) == 1:
@@ -107,7 +107,7 @@ def joined(weights: Sequence[Weight], join: Callable[[list[np.ndarray]], np.ndar
 
 
 def quantize(weight: np.ndarray, bits: int, group_size: int = GROUP_SIZE) -> Quantized:
-    """Quantize (..., outputs, inputs) in the affine mode. The result equals `mx.quantize` on the CPU, bit for bit."""
+    """Quantizes (..., outputs, inputs) in the affine mode. The result equals `mx.quantize` on the CPU, bit for bit."""
     if weight.ndim > 2:
         flat = quantize(weight.reshape(-1, weight.shape[-1]), bits, group_size)
         return flat.mapped(lambda part: part.reshape(*weight.shape[:-1], -1))
@@ -134,7 +134,7 @@ def quantize(weight: np.ndarray, bits: int, group_size: int = GROUP_SIZE) -> Qua
 
 
 def _scales_and_biases(groups: np.ndarray, max_code: np.float32) -> tuple[np.ndarray, np.ndarray]:
-    """Return the scale and the bias of each of (groups, group_size).
+    """Returns the scale and the bias of each of (groups, group_size).
 
     Code 0 stands for the group's value of largest magnitude, its edge. The step from one code to the next is then
     adjusted, so that a whole number of steps from the edge is exactly zero.
@@ -153,7 +153,7 @@ def _scales_and_biases(groups: np.ndarray, max_code: np.float32) -> tuple[np.nda
 
 
 def dequantize(weight: Quantized) -> np.ndarray:
-    """Return the values of a quantized weight, in float32."""
+    """Returns the values of a quantized weight, in float32."""
     flat = weight.mapped(lambda part: part.reshape(-1, part.shape[-1]))
     outputs, inputs = flat.shape
     dense = np.empty((outputs, inputs), np.float32)
@@ -174,7 +174,7 @@ def dequantize(weight: Quantized) -> np.ndarray:
 
 
 def as_float32(weight: Weight) -> np.ndarray:
-    """Return a weight's values in float32. An array that has that type is not copied."""
+    """Returns a weight's values in float32. An array that has that type is not copied."""
     if isinstance(weight, Quantized):
         return dequantize(weight)
     return weight.astype(np.float32, copy=False)
@@ -192,7 +192,7 @@ def _float32_scales(weight: Quantized) -> np.ndarray:
 
 
 def _pack(codes: np.ndarray, bits: int) -> np.ndarray:
-    """Pack (rows, inputs) codes of one byte each into (rows, inputs * bits / 8) bytes."""
+    """Packs (rows, inputs) codes of one byte each into (rows, inputs * bits / 8) bytes."""
     if bits == 8:
         return codes
     if bits == 4:
@@ -205,7 +205,7 @@ def _pack(codes: np.ndarray, bits: int) -> np.ndarray:
 
 
 def _unpack(packed: np.ndarray, bits: int) -> np.ndarray:
-    """Undo `_pack`. The codes come back in order, but not always in their rows."""
+    """Undoes `_pack`. The codes come back in order, but not always in their rows."""
     if bits == 8:
         return packed
     if bits == 4:
@@ -218,7 +218,7 @@ def _unpack(packed: np.ndarray, bits: int) -> np.ndarray:
 
 
 def _for_slices_of_rows(work: Callable[[slice], None], outputs: int, inputs: int) -> None:
-    """Call `work` on slices that cover a matrix's rows, in several threads if there are several slices."""
+    """Calls `work` on slices that cover a matrix's rows, in several threads if there are several slices."""
     rows_at_once = max(1, _VALUES_AT_ONCE // inputs)
     if outputs <= rows_at_once:
         work(slice(0, outputs))

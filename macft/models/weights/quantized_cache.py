@@ -32,17 +32,17 @@ Tensors = dict[str, np.ndarray]
 
 
 def root() -> Path:
-    """Return the folder that holds the quantized blocks of all models."""
+    """Returns the folder that holds the quantized blocks of all models."""
     return cache_folder() / "quantized"
 
 
 def model_folder(model: str, bits: int, weights_checksum: str) -> Path:
-    """Return the folder for one model's blocks at one bit width."""
+    """Returns the folder for one model's blocks at one bit width."""
     return root() / f"{_label(model, bits)}-{weights_checksum[:16]}"
 
 
 def missing(model: str, bits: int, blocks: range) -> list[int]:
-    """Return the blocks that a run would write. It goes by the model's name, since the weights may not be here."""
+    """Returns the blocks that a run would write. It goes by the model's name, since the weights may not be here."""
     absolute_root = root().absolute()
     nearest_existing = next(filter(os.path.exists, (absolute_root, *absolute_root.parents)))
     if not os.access(nearest_existing, os.W_OK):
@@ -52,7 +52,7 @@ def missing(model: str, bits: int, blocks: range) -> list[int]:
 
 
 def fetch(folder: Path, block: int, compute: Callable[[], Tensors]) -> Tensors:
-    """Return a block's tensors from the cache, or compute and store them. An unwritable cache is done without."""
+    """Returns a block's tensors from the cache, or compute and stores them. An unwritable cache is done without."""
     path = _block_path(folder, block)
     with ExitStack() as stack:
         try:
@@ -80,7 +80,7 @@ def fetch(folder: Path, block: int, compute: Callable[[], Tensors]) -> Tensors:
 
 
 def ensure(folder: Path, block: int, compute: Callable[[], Tensors]) -> dict[str, StoredTensor]:
-    """Make sure that a block's file is there and intact, and list its tensors for streaming."""
+    """Makes sure that a block's file is there and intact, and lists its tensors for streaming."""
     path = _block_path(folder, block)
     if _is_intact(path):
         return list_tensors(path)
@@ -121,7 +121,7 @@ def _is_intact(path: Path, *, quietly: bool = False) -> bool:
 
 
 def _read(path: Path) -> Tensors | None:
-    """Return a block's tensors, or None if its file is missing or damaged."""
+    """Returns a block's tensors, or None if its file is missing or damaged."""
     if not os.path.isfile(path):  # noqa: PTH113 (never raises)
         return None
     with suppress(MacftError):
@@ -134,7 +134,7 @@ def _read(path: Path) -> Tensors | None:
 
 
 def _checksum(tensors: Tensors) -> np.ndarray:
-    """Return the checksum of the tensors' values, as an array of its characters."""
+    """Returns the checksum of the tensors' values, as an array of its characters."""
     contents = [np.ascontiguousarray(tensors[name]).view(np.uint8).data for name in sorted(tensors)]
     return np.frombuffer(checksum(*contents).encode(), np.uint8)
 

@@ -13,7 +13,7 @@ _SHARD = re.compile(r"model-(?P<number>\d+)-of-(?P<count>\d{1,5})\.safetensors")
 
 
 def indexed_names(folder: Path) -> list[str]:
-    """Return the names of the files that the folder's index lists, if it has one."""
+    """Returns the names of the files that the folder's index lists, if it has one."""
     if not (folder / INDEX_FILE).is_file():
         return []
     weight_map = read_json(folder / INDEX_FILE).get("weight_map", {})
@@ -21,7 +21,7 @@ def indexed_names(folder: Path) -> list[str]:
 
 
 def weight_names(folder: Path) -> list[str]:
-    """Return the names of the files that make up the model's weights. They may not all be there."""
+    """Returns the names of the files that make up the model's weights. They may not all be there."""
     if (folder / SINGLE_FILE).is_file():  # As in transformers, it comes before any index.
         return [SINGLE_FILE]
     indexed = indexed_names(folder)
@@ -42,7 +42,7 @@ def weight_names(folder: Path) -> list[str]:
 
 
 def _saved_together(name: str, present: list[str]) -> tuple[str, ...]:
-    """Return the names of all the shards that were saved with this file."""
+    """Returns the names of all the shards that were saved with this file."""
     shard = _SHARD.fullmatch(name)
     if not shard:
         return (name,)

@@ -28,7 +28,7 @@ _BitsAndBlock = tuple[int | None, int]
 
 
 def choose_bits(spec: ModelSpec, setting: str | int) -> int | None:
-    """Resolve the recipe's `quantize`. The choice depends on the model alone, never on the machine."""
+    """Resolves the recipe's `quantize`. The choice depends on the model alone, never on the machine."""
     if spec.stored_bits:
         if setting not in ("auto", spec.stored_bits):
             raise MacftError(
@@ -75,7 +75,7 @@ class Weights:
 
     @classmethod
     def from_files(cls, files: ModelFiles, spec: ModelSpec) -> "Weights":
-        """Open the files that `spec` was read from, and download them first if need be."""
+        """Opens the files that `spec` was read from, and downloads them first if need be."""
         paths = files.weight_files()
         if spec.is_estimate:
             spec = spec.with_tensors(files.headers())
@@ -83,7 +83,7 @@ class Weights:
 
     @classmethod
     def from_tensors(cls, name: str, spec: ModelSpec, tensors: Mapping[str, TensorSource]) -> "Weights":
-        """Make weights that have no safetensors file behind them."""
+        """Makes weights that have no safetensors file behind them."""
         return cls(name, spec.with_tensors(tensors))
 
     @property
@@ -91,7 +91,7 @@ class Weights:
         return self.paths[0].parent
 
     def quantized(self, bits: int) -> "Weights":
-        """Return a view that quantizes the blocks' matrices, unless they are stored quantized."""
+        """Returns a view that quantizes the blocks' matrices, unless they are stored quantized."""
         view = copy.copy(self)
         view.bits = None if self.spec.stored_bits else bits
         return view
@@ -104,7 +104,7 @@ class Weights:
         return view
 
     def with_changes(self, spec: ModelSpec, changed: Mapping[str, StoredWeight]) -> "Weights":
-        """Return a view with other weights outside the blocks. It keeps this one's checksum, and so its cache."""
+        """Returns a view with other weights outside the blocks. It keeps this one's checksum, and so its cache."""
         view = copy.copy(self)
         view.checksum = self.checksum
         view.spec = spec
@@ -112,18 +112,18 @@ class Weights:
         return view
 
     def keep_quantized(self) -> None:
-        """Keep quantized blocks in memory for later runs, where the model is too small for the cache on disk."""
+        """Keeps quantized blocks in memory for later runs, where the model is too small for the cache on disk."""
         self._caches_in_memory = True
 
     def __contains__(self, name: str) -> bool:
         return name in self.stored
 
     def weight(self, name: str, rows: np.ndarray | None = None) -> Weight:
-        """Read one weight, or only some of its rows, as it is stored."""
+        """Reads one weight, or only some of its rows, as it is stored."""
         return self._stored_weight(name).read(rows)
 
     def block(self, index: int, *, matrices: bool = True) -> Iterator[tuple[str, Weight]]:
-        """Yield one block's weights by their names within it. Its `matrices` are nearly all of its size."""
+        """Yields one block's weights by their names within it. Its `matrices` are nearly all of its size."""
         block = self.spec.blocks[index]
         quantized = {}
         if self.bits and matrices:
@@ -135,7 +135,7 @@ class Weights:
                 yield name, self.weight(f"{block.prefix}.{name}")
 
     def matrices(self, index: int) -> Iterator[tuple[str, InFile | Weight]]:
-        """Yield each of a block's matrices by module: its place if a file holds it as it is used, else its values."""
+        """Yields each of a block's matrices by module: its place if a file holds it as it is used, else its values."""
         block = self.spec.blocks[index]
         cached = self._in_disk_cache.get((self.bits, index), {})
         quantized = {}
@@ -154,7 +154,7 @@ class Weights:
                 yield path, stored.read(None)
 
     def cache_on_disk(self, index: int) -> None:
-        """Make sure that a block's quantized matrices are in a file to stream from."""
+        """Makes sure that a block's quantized matrices are in a file to stream from."""
         if not self.bits or not self.paths or (self.bits, index) in self._in_disk_cache:
             return
         tensors = quantized_cache.ensure(self._cache_folder(), index, partial(self._quantize, index))
@@ -169,7 +169,7 @@ class Weights:
         self._in_disk_cache[self.bits, index] = in_file
 
     def lm_head(self, *, matrix: bool = True) -> dict[str, Weight]:
-        """Read the layer that turns hidden states into logits: its `weight` if `matrix` is set, and any `bias`."""
+        """Reads the layer that turns hidden states into logits: its `weight` if `matrix` is set, and any `bias`."""
         name = f"{self.spec.lm_head}.weight"
         if name not in self.stored:
             raise MacftError(f"{self.name} has no language-model head, so it can classify and embed but not generate.")
@@ -182,14 +182,14 @@ class Weights:
         return parts
 
     def require_shape(self, name: str, shape: tuple[int, ...]) -> None:
-        """Raise unless the checkpoint has this weight, in this shape."""
+        """Raises unless the checkpoint has this weight, in this shape."""
         stored_shape = self._stored_weight(name).shape
         if stored_shape != tuple(shape):
             module = name.removesuffix(".weight")
             raise MacftError(f"In {self.name}, {module} has shape {stored_shape}, but its config says {tuple(shape)}.")
 
     def outside_blocks(self) -> list[str]:
-        """Return the names of the text model's weights before and after its blocks. No head is among them."""
+        """Returns the names of the text model's weights before and after its blocks. No head is among them."""
         spec = self.spec
         names = []
         for name in self.stored:
@@ -199,7 +199,7 @@ class Weights:
         return names
 
     def other_parts(self) -> list[str]:
-        """Return the names that the text model does not read: heads, vision, audio and multi-token prediction."""
+        """Returns the names that the text model does not read: heads, vision, audio and multi-token prediction."""
         in_text_model = set(self.outside_blocks())
         for block in self.spec.blocks:
             in_text_model.update(f"{block.prefix}.{name}" for name in block.weights)
@@ -238,7 +238,7 @@ class Weights:
         return self.stored[name]
 
     def _tensors_in_files(self) -> Iterator[tuple[str, str, StoredTensor]]:
-        """Yield each tensor after its standard name and its stored name, in the order of the standard names."""
+        """Yields each tensor after its standard name and its stored name, in the order of the standard names."""
         tensors = self.spec.tensors or {}
         for name, stored_name in sorted(standard_names(tensors, self.spec.root).items()):
             tensor = tensors[stored_name]
@@ -250,7 +250,7 @@ class Weights:
         return [path for path, shape in matrices.items() if shape[-1] % GROUP_SIZE == 0]
 
     def _quantize(self, index: int) -> dict[str, np.ndarray]:
-        """Quantize a block's matrices, and return their parts as the cache stores them."""
+        """Quantizes a block's matrices, and returns their parts as the cache stores them."""
         assert self.bits
         prefix = self.spec.blocks[index].prefix
         tensors: dict[str, np.ndarray] = {}
@@ -261,7 +261,7 @@ class Weights:
         return tensors
 
     def _quantized_matrices(self, index: int) -> dict[str, Quantized]:
-        """Return a block's quantized matrices by their weights' names, from a cache if one has them."""
+        """Returns a block's quantized matrices by their weights' names, from a cache if one has them."""
         assert self.bits
         if self.is_worth_caching:
             tensors = quantized_cache.fetch(self._cache_folder(), index, partial(self._quantize, index))

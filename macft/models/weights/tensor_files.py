@@ -90,13 +90,13 @@ class StoredTensor:
         return values
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
-        """Read only these entries along the first axis."""
+        """Reads only these entries along the first axis."""
         values = np.empty((len(indices), *self.shape[1:]), self.dtype)
         self.read_into((row, values[position : position + 1]) for position, row in enumerate(indices.tolist()))
         return values
 
     def first_values(self, count: int) -> np.ndarray:
-        """Read at most `count` values from the start, as a flat array."""
+        """Reads at most `count` values from the start, as a flat array."""
         values = np.empty(min(count, math.prod(self.shape)), self.dtype)
         self.read_into([(0, values)])
         return values
@@ -137,7 +137,7 @@ TensorSource = StoredTensor | ComputedTensor
 
 @contextmanager
 def streaming_reads() -> Iterator[None]:
-    """Keep reads out of macOS's file cache, for weights that do not fit in memory.
+    """Keeps reads out of macOS's file cache, for weights that do not fit in memory.
 
     In the cache, they would push out the user's programs, and never be hit.
     """
@@ -149,7 +149,7 @@ def streaming_reads() -> Iterator[None]:
 
 
 def fill_from(file: io.RawIOBase, buffer: memoryview) -> bool:
-    """Fill the buffer from the file, in as many reads as that takes. Return False if the file ends first."""
+    """Fills the buffer from the file, in as many reads as that takes. Return False if the file ends first."""
     while buffer.nbytes:
         count = file.readinto(buffer)
         if not count:
@@ -159,7 +159,7 @@ def fill_from(file: io.RawIOBase, buffer: memoryview) -> bool:
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
-    """List a file's tensors, in the order in which it holds them, from its header alone."""
+    """Lists a file's tensors, in the order in which it holds them, from its header alone."""
     headers = {}
     try:
         with safe_open(path, "numpy") as file:
@@ -183,14 +183,14 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
 
 
 def dtype_named(code: str, tensor_name: str, path: Path) -> np.dtype:
-    """Return NumPy's type for one of safetensors' codes, or refuse the tensor."""
+    """Returns NumPy's type for one of safetensors' codes, or refuses the tensor."""
     if code not in _DTYPES:
         raise MacftError(f"{path} stores {tensor_name} as {code}, which is not supported.")
     return np.dtype(_DTYPES[code])
 
 
 def tensor_checksums(path: Path) -> dict[str, str]:
-    """Return the checksum of each tensor's values. They are cached for as long as the file is unchanged."""
+    """Returns the checksum of each tensor's values. They are cached for as long as the file is unchanged."""
 
     def compute() -> dict[str, str]:
         return {name: file_checksum(path, tensor.offset, tensor.nbytes) for name, tensor in list_tensors(path).items()}
@@ -203,7 +203,7 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
 
 
 def write_tensors(path: Path, tensors: dict[str, np.ndarray], framework: str = "pt") -> None:
-    """Write one safetensors file. `framework` is the `format` in its metadata: `pt` or `mlx`."""
+    """Writes one safetensors file. `framework` is the `format` in its metadata: `pt` or `mlx`."""
     contiguous = {name: np.ascontiguousarray(values) for name, values in tensors.items()}
     try:
         save_file(contiguous, path, {"format": framework})
@@ -212,7 +212,7 @@ def write_tensors(path: Path, tensors: dict[str, np.ndarray], framework: str = "
 
 
 def write_shards(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], framework: str) -> None:
-    """Write a model as its tensors arrive, holding one shard at a time."""
+    """Writes a model as its tensors arrive, holding one shard at a time."""
     # The shards' final names include their count, which is known only at the end.
     names_by_draft: dict[Path, list[str]] = {}
     shard: dict[str, np.ndarray] = {}
