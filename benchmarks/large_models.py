@@ -119,9 +119,9 @@ def ranks(given: argparse.Namespace, folder: Path, changes: dict[str, Any]) -> N
                 os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
         seconds.append(np.median([line["seconds"] for line in read_metrics(run)][1:]))
     whole = plan_recipe(settings, device)[0]
-    stages = [Stage(layers, rank, 2) for rank, layers in enumerate(partition_layers(whole.work, device, [1, 1]))]
-    plans = [whole, *(make_plan(replace(whole.work, stage=stage), device, settings.machine) for stage in stages)]
-    held = [weight_bytes(whole.work.spec, whole.work.bits, device, True, plan.placement) for plan in plans]
+    stages = [Stage(layers, rank, 2) for rank, layers in enumerate(partition_layers(whole.workload, device, [1, 1]))]
+    plans = [whole, *(make_plan(replace(whole.workload, stage=stage), device, settings.machine) for stage in stages)]
+    held = [weight_bytes(whole.workload.spec, whole.workload.bits, device, True, plan.placement) for plan in plans]
     print(
         f"One rank {seconds[0]:.2f} s a step, two {seconds[1]:.2f} s: {seconds[0] / seconds[1]:.2f} times as fast. "
         f"They hold {held[1] / held[0]:.0%} and {held[2] / held[0]:.0%} of the weights."

@@ -109,12 +109,10 @@ class SpeedPath:
 
 
 PATHS = {
-    "tiled-attention": SpeedPath(
-        full_rows, "macft.backends.torch.layers.attention.strips_are_faster", lambda *_: False
-    ),
+    "tiled-attention": SpeedPath(full_rows, "macft.backends.torch.layers.attention.tiling_is_faster", lambda *_: False),
     "heap-reuse": SpeedPath(full_rows, "macft.planning.headroom.with_reused_heap", lambda plan: plan),
     "kept-outputs": SpeedPath(three_epochs, "macft.planning.headroom.with_kept_outputs", lambda plan: plan),
-    "prompt-lookup": SpeedPath(single_completions, "macft.inference.generation.draft", lambda *_: []),
+    "prompt-lookup": SpeedPath(single_completions, "macft.inference.generation.generator.draft", lambda *_: []),
     "shared-matmul": SpeedPath(
         olmo2_batch,
         "macft.backends.decoding.shared_matmul.SharedMatmul.run",
