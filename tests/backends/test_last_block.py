@@ -27,7 +27,7 @@ def gradients_with_and_without_skipping(folder, machine, monkeypatch, **runtime)
         batcher = ours.batcher(1)
         assert len(batcher.last_layer_positions(batcher.arrange(examples, range(len(examples))))) == 16
         skipping = ours.gradient(Supervised(), examples, seed=1, **runtime)
-        monkeypatch.setattr(Batcher, "needed", lambda *_: None)
+        monkeypatch.setattr(Batcher, "last_layer_positions", lambda *_: None)
         return skipping, ours.gradient(Supervised(), examples, seed=1, **runtime)
 
 

@@ -70,7 +70,9 @@ def damp_large_features(rows):
 
 
 def failed_checks(machine):
-    outcomes = runner.run_checks(choose_device(Machine(**machine)), compiles=False, records=False, use_cache=False)[1]
+    outcomes = runner.run_checks(choose_device(Machine(**machine)), compiles=False, cuda_graphs=False, use_cache=False)[
+        1
+    ]
     return {outcome.name for outcome in outcomes if not outcome.passed}
 
 
@@ -148,7 +150,7 @@ def test_only_the_backward_pass_pays_for_float32(family, tiny_model, simulated_m
     changes = {"num_attention_heads": 2} if family == "gpt_neox" else {}
     model = tiny_model(family, **changes)
     metal = simulated_mac()
-    runner.prove(choose_device(Machine(dtype="bfloat16")), compiles=True)
+    runner.self_checked(choose_device(Machine(dtype="bfloat16")), compiles=True)
     metal.attention_calls.clear()
     rows = samples.labelled() if family == "bert" else samples.chats()
     train(METAL | {"dtype": "bfloat16"}, model=model, data__train=rows, train__steps=1)

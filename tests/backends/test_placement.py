@@ -35,14 +35,14 @@ def staged_gradient(source, machine, task, examples, stages, bits=None, **runtim
         boundary_activations = None
         grads = None
         for rank in ranks:
-            rank.backend.configure(RuntimeConfig(**runtime))
-            tapes.append(rank.backend.forward(batches, boundary_activations, "train"))
+            rank.model_runner.configure(RuntimeConfig(**runtime))
+            tapes.append(rank.model_runner.forward(batches, boundary_activations, "train"))
             if rank is not ranks[-1]:
-                boundary_activations = rank.backend.boundary_activations(tapes[-1])
+                boundary_activations = rank.model_runner.boundary_activations(tapes[-1])
         for rank in reversed(ranks):
-            grads = rank.backend.backward(tapes.pop(), grads, 1.0)
-        gradient = {name: value for rank in ranks for name, value in rank.backend.state_dict("gradient").items()}
-        return float(ranks[-1].backend.loss_totals()["loss"]), expert_lora.to_peft(gradient)
+            grads = rank.model_runner.backward(tapes.pop(), grads, 1.0)
+        gradient = {name: value for rank in ranks for name, value in rank.model_runner.state_dict("gradient").items()}
+        return float(ranks[-1].model_runner.loss_totals()["loss"]), expert_lora.to_peft(gradient)
 
 
 def resident_gradient(source, machine, task, examples, bits=None, **runtime):

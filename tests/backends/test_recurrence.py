@@ -92,6 +92,6 @@ def test_memory_grows_in_proportion_to_the_length():
 def test_a_wrong_fused_call_is_found_and_not_used(monkeypatch):
     fused = mx.fast.gated_delta_update
     monkeypatch.setattr(mx.fast, "gated_delta_update", lambda q, k, *rest: fused(q, mx.stop_gradient(k), *rest))
-    device = runner.run_checks(choose_device(Machine(**MLX)), compiles=False, records=False, use_cache=False)[0]
+    device = runner.run_checks(choose_device(Machine(**MLX)), compiles=False, cuda_graphs=False, use_cache=False)[0]
     assert device.failed == {FastPath.FUSED_GATED_DELTA}
     assert not replace(device, name="gpu").uses(FastPath.FUSED_GATED_DELTA)

@@ -205,7 +205,7 @@ def test_doctor_notices_a_cpu_only_torch_beside_an_nvidia_card(monkeypatch):
 
 
 def test_doctor_says_that_pips_torch_for_windows_has_no_cuda(monkeypatch):
-    monkeypatch.setattr("macft.report.doctor.sys", type("Windows", (), {"platform": "win32"}))
+    monkeypatch.setattr("macft.backends.torch.backend.sys", type("Windows", (), {"platform": "win32"}))
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     monkeypatch.setattr(torch.version, "cuda", None)
     assert "On Windows, pip's torch has no CUDA" in runs.macft_cli("doctor").out

@@ -81,7 +81,7 @@ def test_the_plan_covers_a_streamed_runs_peak(changes, tiny_model, sliced_head):
 def test_blocks_are_shared_in_proportion_to_budgets(tmp_path):
     plan(tmp_path, LLAMA_70B, samples.chats(), "--hardware", "m2-16gb")
     device = replace(choose_device(Machine(**TORCH)), dtype="bfloat16")
-    work = plan_recipe(load_recipe({"model": "model", "data.train": "rows.jsonl"}), device)[0].work
+    work = plan_recipe(load_recipe({"model": "model", "data.train": "rows.jsonl"}), device)[0].workload
     shares = [
         list(map(len, pipeline_stages.partition_layers(work, device, b)))
         for b in ([1, 1], [1, 3], [2, 1, 1], [1, 999, 1])

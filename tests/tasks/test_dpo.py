@@ -51,7 +51,7 @@ def test_loss_and_gradients_match_trls_dpo_trainer(llama, machine, tmp_path):
             gradient = harness.gradient(task, examples, micro_batch_tokens=tokens, loss_chunk=16)
             oracle.assert_same_gradient(gradient, (loss.item(), oracle.stock_gradients(policy)))
         pair = harness.batcher(1).arrange(examples, [0])
-    assert pair.packed.shared_lengths[1] >= len(tokenizer(plain[0]["prompt"]).input_ids)
+    assert pair.prefix_tree.shared_lengths[1] >= len(tokenizer(plain[0]["prompt"]).input_ids)
 
 
 def test_every_way_of_writing_a_pair_gives_the_same_tokens(llama):

@@ -147,16 +147,27 @@ def test_float16_repeats_a_step_that_overflows(train, machine, monkeypatch):
 @pytest.mark.slow
 @pytest.mark.parametrize("bad_steps", [{3}, {3, 4, 5, 6}])
 def test_non_finite_steps_are_skipped_and_stop_the_run_if_they_repeat(bad_steps, train, machine, monkeypatch, tmp_path):
+    from macft.runtime.engine import Engine
     from macft.training.gradients import GradientAccumulator
 
-    make = GradientAccumulator._build_micro_batch
+    local_batch_of = GradientAccumulator._local_batch
+    micro_batch_of = Engine._training_micro_batch
+    bad_batches = []
 
-    def poisoned(self, number, *rest):
-        batch = make(self, number, *rest)
-        batch.embedding_rows[0][batch.embedding_indices[0]] *= np.nan if number in bad_steps else 1
-        return batch
+    def noted(self, step, batch):
+        local_batch = local_batch_of(self, step, batch)
+        if step in bad_steps:
+            bad_batches.append(local_batch)
+        return local_batch
 
-    monkeypatch.setattr(GradientAccumulator, "_build_micro_batch", poisoned)
+    def poisoned(self, local_batch, indices):
+        micro_batch = micro_batch_of(self, local_batch, indices)
+        if any(local_batch is bad for bad in bad_batches):
+            micro_batch.embedding_rows[0][micro_batch.embedding_indices[0]] = np.nan
+        return micro_batch
+
+    monkeypatch.setattr(GradientAccumulator, "_local_batch", noted)
+    monkeypatch.setattr(Engine, "_training_micro_batch", poisoned)
     settings = {"output": tmp_path / "run", "train__steps": 8, "train__save_every": 1}
     if len(bad_steps) == 1:
         was_skipped = [record["loss"] is None for record in runs.steps_of(train(machine, **settings))]
