@@ -52,7 +52,7 @@ class BlockSizes:
 
 
 def block_sizes(block: Block, spec: ModelSpec) -> BlockSizes:
-    """A linear layer's shape is (out_features, in_features), and an expert stack's has the experts before those."""
+    """Measures a block from its weights' shapes: (out_features, in_features), or (experts, out, in) for experts."""
     hidden_size = spec.hidden_size
     top_k = spec.experts_per_token
 

@@ -56,7 +56,7 @@ class Device:
     dtype: str
     """The dtype of the frozen weights."""
     budget: int
-    """The most bytes that `ModelRunner.peak_memory` may report."""
+    """The memory that a run may use, in bytes. A peak above it counts as running out of memory."""
     description: str
     has_flash_attention: bool = False
     upcasts: bool = False
@@ -68,15 +68,18 @@ class Device:
     skipped_cards: tuple[str, ...] = ()
     """Why the CUDA cards before this one were not taken."""
     unpacks_from: int | None = None
-    """From this many tokens on, MLX dequantizes a matrix and then multiplies. Runs store it under this name."""
+    """The token count from which Metal dequantizes a matrix and then multiplies, or None to keep it quantized always.
+
+    `autotune.py` measures it and `least_share`. Run folders store both by name, so neither can be renamed.
+    """
     least_share: float = LEAST_SHARE
-    """The least share of a micro-batch's tokens that prefix sharing must save. Runs store it under this name."""
+    """Shared prefixes are merged only if that saves at least this fraction of a micro-batch's tokens."""
     has_mixed_ranks: bool = False
     """Whether its pipeline has devices of another kind. All must then pad their micro-batches alike."""
 
     @property
     def kind(self) -> str:
-        """The name without a card's index."""
+        """The name without a card's index: `cpu`, `cuda`, `mps`, or `gpu` for MLX on Metal."""
         return self.name.partition(":")[0]
 
     @property
@@ -100,12 +103,12 @@ class Device:
 
     @property
     def has_left_float16(self) -> bool:
-        """Whether it has changed to a dtype with a wider range than float16."""
+        """Whether activations have been moved from float16 to a dtype with a wider range, since they overflow."""
         return self.upcasts or self.dtype == self.fallback_dtype
 
     @property
     def peak_is_resident_size(self) -> bool:
-        """torch has no allocator of its own on a CPU, so there the peak is the resident size of the whole process."""
+        """Whether the peak is the process's resident set size. It is for torch on a CPU, which keeps no statistics."""
         return self.backend == "torch" and self.name == "cpu"
 
     def suited_to(self, spec: ModelSpec) -> "Device":

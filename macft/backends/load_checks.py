@@ -26,7 +26,7 @@ _FIRST_ORDINARY_TOKEN = 3  # Lower ids are often padding and other special token
 
 
 def needs_check(load_spec: LoadSpec) -> bool:
-    """A pass is cached for as long as the model, the backend and the libraries stay the same."""
+    """Tells whether the model must be checked. One that has passed with this backend and these libraries need not."""
     # Weights with no files are the self-check's, or a GGUF export's, which is compared with its source anyway.
     if not load_spec.weights.paths:
         return False

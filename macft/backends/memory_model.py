@@ -28,7 +28,9 @@ class BatchShape:
     """Distinct tokens, after shared prefixes are merged and the count is rounded up."""
     loss_positions: int
     query_slots: int
+    """The queries that attention is given, with their padding."""
     key_slots: int
+    """The keys that are gathered for attention, with their padding. A shared token counts once for each row."""
     scores: int
     """Entries of the attention matrices that are materialized, for one head."""
     is_varlen: bool
@@ -91,6 +93,8 @@ class BlockMemory:
 
 
 class MemoryModel(ABC):
+    """Counts the bytes that one backend holds, from shapes alone."""
+
     @abstractmethod
     def block_memory(self, setting: StepSetting, block: BlockSizes, batch: BatchShape) -> BlockMemory:
         """Counts the activations of one block that is not recomputed."""

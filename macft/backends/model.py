@@ -93,7 +93,7 @@ class LmHead(ABC, Generic[ArrayT, SliceT]):
         return LogitScaling.of(self._load_spec.weights.spec, temperature)
 
     def _slices(self) -> Generator[tuple[int, SliceT]]:
-        """Yields each slice after its first token id. A head that is not sliced is one slice.
+        """Yields (first token id, slice) for each slice. A head that is not sliced is one slice.
 
         The next streamed slice may overwrite this one, so whatever reads it must have been computed by then.
         """

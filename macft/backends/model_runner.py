@@ -30,7 +30,7 @@ if TYPE_CHECKING:
     from macft.backends.tape import Tape, TapePasses
 
 ForwardMode = Literal["train", "score", "hidden"]
-"""What follows a forward pass: a backward pass, the LM head or classifier, or nothing but reading the hidden states."""
+"""What follows a forward pass: the loss and backward pass (train), only the head (score), or neither (hidden)."""
 
 TapeT = TypeVar("TapeT", bound="Tape")
 
@@ -42,7 +42,7 @@ class BoundaryActivations:
     values: np.ndarray
     """The hidden states, in float32 and in the shape that the block gave them."""
     tuple_length: int = 0
-    """The length of the tuple that the hidden states lead, or 0 if the block returns them bare."""
+    """The length of the tuple that the block returns, with the hidden states first, or 0 if it returns only them."""
 
     def as_block_output(self, hidden: ArrayT) -> ArrayT | tuple[ArrayT | None, ...]:
         """Wraps the uploaded `values` as the block would have returned them."""
@@ -262,7 +262,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         return tape.hidden
 
     def _start_backward_from_loss(self, tapes: list[TapeT], loss_scale: float) -> None:
-        # No variable holds a hidden state, a score or a gradient, so that each is freed as soon as it is used.
+        # Scores are popped, and hidden states and gradients get no name, so that each is freed once it is used.
         batches = [tape.batch for tape in tapes]
         scores = self._scores_for_loss(batches, [self._final_hidden(tape) for tape in tapes])
         for tape in tapes:

@@ -22,7 +22,7 @@ class RuntimeConfig:
     stream: int = 0
     """How many blocks are read from disk in each pass."""
     group_tokens: int = 0
-    """Micro-batches go through each block together, up to this many tokens. A larger one goes alone."""
+    """The most tokens in a group of micro-batches that share one read of each streamed block. 0 means no grouping."""
     cuda_graphs: bool = False
     """Whether small micro-batches are replayed as CUDA graphs."""
     async_eval: bool = False

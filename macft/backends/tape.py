@@ -53,6 +53,7 @@ class BlockSchedule:
     first_trained: int
     """The lowest trained block of the whole model, which may be on another rank."""
     recompute: int
+    """As `RuntimeConfig.recompute`."""
 
     @property
     def input_needs_grad(self) -> bool:
@@ -139,4 +140,4 @@ class TapePasses(ABC, Generic[TapeT, ArrayT]):
 
     @abstractmethod
     def _finish_backward(self, tapes: list[TapeT]) -> list[np.ndarray]:
-        """Deals with the gradients by the lowest block's input, and returns those that `backward` does."""
+        """Carries the gradient on to any trained embedding rows, and returns the gradients for the previous rank."""

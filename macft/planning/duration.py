@@ -16,12 +16,13 @@ from macft.models.spec import ModelSpec
 from macft.planning.hardware import Hardware
 from macft.planning.planner import Plan, batcher_for
 
-# Of a training pass that recomputes nothing. The backward pass has as many matmuls, and more of everything else.
+# The forward pass's share of the time, when nothing is recomputed. The backward pass has as many matmuls, since the
+# weights are frozen, and more of everything else.
 _FORWARD_SHARE = 0.45
 # The share of a GPU's peak rate that published runs of other trainers reach.
-_SHARE_OF_PEAK = 0.45
+_FLOPS_UTILIZATION = 0.45
 # Dequantizing a weight, or reading it from memory, costs a GPU about as much as multiplying this many tokens by it.
-_TOKENS_FOR_A_WEIGHT = {"gpu": 16, "cuda": 256}
+_WEIGHT_READ_COST_IN_TOKENS = {"gpu": 16, "cuda": 256}
 
 
 class Work(NamedTuple):
@@ -58,9 +59,9 @@ class _Phases(NamedTuple):
 
 def published_rates(hardware: Hardware) -> Rates:
     # A multiply-add is two operations, and is done once forward and once backward.
-    multiply_add = 4 / (_SHARE_OF_PEAK * hardware.teraflops * 1e12)
+    multiply_add = 4 / (_FLOPS_UTILIZATION * hardware.teraflops * 1e12)
     seconds = Work(
-        weights=_TOKENS_FOR_A_WEIGHT[hardware.device.kind] * multiply_add,
+        weights=_WEIGHT_READ_COST_IN_TOKENS[hardware.device.kind] * multiply_add,
         block_matmuls=multiply_add,
         lm_head=multiply_add,
         attention=3.5 * multiply_add,  # Attention has seven matmuls, where a linear layer has two.

@@ -1,4 +1,4 @@
-"""What to give up next when a step runs out of memory in spite of its plan. The cheapest loss of speed comes first."""
+"""What to give up next when a step runs out of memory in spite of its plan. What costs the least speed goes first."""
 
 from dataclasses import replace
 
@@ -14,7 +14,7 @@ def leaner(runtime: RuntimeConfig, plan: Plan) -> RuntimeConfig | None:
     """Returns the next settings to try, or None if nothing is left to give up."""
     workload = plan.workload
     spent_headroom = runtime.cuda_graphs or runtime.caches_frozen_outputs or runtime.async_eval or runtime.reuses_heap
-    runtime = _without_extras(runtime, plan)
+    runtime = _without_spent_headroom(runtime, plan)
     if spent_headroom:
         return runtime
 
@@ -42,8 +42,8 @@ def leaner(runtime: RuntimeConfig, plan: Plan) -> RuntimeConfig | None:
     return None
 
 
-def _without_extras(runtime: RuntimeConfig, plan: Plan) -> RuntimeConfig:
-    """Turns off all that only spends spare memory on speed."""
+def _without_spent_headroom(runtime: RuntimeConfig, plan: Plan) -> RuntimeConfig:
+    """Turns off the settings that only spend spare memory on speed, and shrinks MLX's buffer cache."""
     if runtime.reuses_heap:
         runtime = replace(runtime, malloc_trim_above=without_fragmentation(plan.footprint, plan.device))
     # On Metal, a step with no buffer cache at all is very slow.

@@ -1,4 +1,7 @@
-"""Spending a plan's headroom, the memory that it leaves unused, on speed. Each is given up first if memory runs out."""
+"""Spending a plan's headroom, the memory that it leaves unused, on speed.
+
+If memory runs out, `fallback.leaner` turns these off first, except for `with_dequantizing`, which is set on the device.
+"""
 
 from dataclasses import replace
 
@@ -7,11 +10,12 @@ from macft.backends.memory_model import FLOAT32_BYTES
 from macft.backends.registry import backend_of
 from macft.backends.runtime_config import RuntimeConfig
 from macft.planning.memory import Footprint
-from macft.planning.pipeline_stages import last_cut
+from macft.planning.pipeline_stages import last_stage_start
 from macft.planning.planner import Plan, buffer_cache_bytes
 
 
 def with_headroom_spent(plan: Plan, *, repeats_examples: bool) -> Plan:
+    """Returns the plan with each speed-up that fits. `repeats_examples` says whether any example is seen twice."""
     if repeats_examples:
         plan = with_kept_outputs(plan)
     plan = with_reused_heap(plan)
@@ -27,7 +31,7 @@ def with_kept_outputs(plan: Plan) -> Plan:
     runtime = plan.runtime
     frozen_layers = spec.num_hidden_layers - workload.trained_layers
     has_plain_blocks = spec.family.verified and spec.family.flat and spec.num_residual_streams == 1
-    if not has_plain_blocks or not 0 < frozen_layers <= last_cut(spec):
+    if not has_plain_blocks or not 0 < frozen_layers <= last_stage_start(spec):
         return plan
     if runtime.stream or runtime.cuda_graphs:
         return plan
@@ -53,15 +57,15 @@ def with_kept_outputs(plan: Plan) -> Plan:
 
 
 def with_reused_heap(plan: Plan) -> Plan:
-    """For torch on a CPU: let the heap fragment as far as the plan allows for, and do not trim it sooner."""
+    """Has torch on a CPU keep freed memory for reuse, and call `malloc_trim` only past the planned peak."""
     runtime = plan.runtime
-    if not runtime.malloc_trim_above or not _has_room_for_two_steps(plan):
+    if not runtime.malloc_trim_above or not _temporaries_fit_twice(plan):
         return plan
     return replace(plan, runtime=replace(runtime, reuses_heap=True, malloc_trim_above=plan.footprint.total))
 
 
 def with_dequantizing(plan: Plan) -> Plan:
-    """A GPU on which it is faster to dequantize a matrix before the matmul does so only if there is room."""
+    """Reserves room for dequantized matrices where `Device.unpacks_from` is set, or unsets it if there is none."""
     device = plan.device
     if device.unpacks_from is None:
         return plan
@@ -75,14 +79,14 @@ def with_dequantizing(plan: Plan) -> Plan:
 
 def with_queued_steps(plan: Plan) -> Plan:
     """Lets Metal queue a whole step. MLX allocates as it queues and frees as work ends, so arrays may be held twice."""
-    if plan.device.kind != "gpu" or not _has_room_for_two_steps(plan):
+    if plan.device.kind != "gpu" or not _temporaries_fit_twice(plan):
         return plan
     planned = replace(plan.footprint, slack=plan.footprint.slack + plan.footprint.temporary)
     return _with_footprint(plan, replace(plan.runtime, async_eval=True), planned)
 
 
-def _has_room_for_two_steps(plan: Plan) -> bool:
-    """Tells whether the plan saves memory nowhere, and a step's temporary arrays would fit a second time."""
+def _temporaries_fit_twice(plan: Plan) -> bool:
+    """Tells whether the plan neither streams nor recomputes, and a step's temporary arrays would fit a second time."""
     if plan.runtime.stream or plan.runtime.recompute:
         return False
     return plan.footprint.temporary <= plan.headroom

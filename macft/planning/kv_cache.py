@@ -53,7 +53,7 @@ class KvCacheBudget:
 
 
 def kv_cache_budget(spec: ModelSpec, device: Device, free_bytes: int) -> KvCacheBudget:
-    """`free_bytes` is what the weights, and all else that stays allocated, leave of the budget."""
+    """Sizes a model's KV cache. `free_bytes` is what the weights, and all else that stays allocated, leave unused."""
     values_per_token = 0
     state_sizes = []
     for block in spec.blocks:

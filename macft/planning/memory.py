@@ -42,10 +42,11 @@ class Footprint:
     weights: int
     adapter_and_optimizer: int
     activations: int
+    """The peak of the backward pass: what the forward pass saved, and one block's working arrays."""
     loss: int
-    """What the loss needs beyond one block's backward pass, which never runs at the same time."""
+    """How far the peak during the loss exceeds `activations`, if at all. The two peaks never coincide."""
     slack: int
-    """The allocator's overhead, and on a CPU the process itself."""
+    """The allocator's overhead, and for torch on a CPU the process itself."""
 
     @property
     def temporary(self) -> int:
@@ -245,7 +246,7 @@ def weight_bytes(spec: ModelSpec, bits: int | None, device: Device, has_lm_head:
 
 
 def _rearranging_bytes(spec: ModelSpec, placement: Placement, bits: int | None, device: Device) -> int:
-    """A streamed matrix that its file holds in another layout is read whole, and rearranged on its way to a buffer."""
+    """Counts the host copies of a streamed matrix that its file holds in another layout, while it is rearranged."""
     is_read_from_quantized_cache = bits and not spec.stored_bits
     if not spec.headers or is_read_from_quantized_cache:
         return 0

@@ -61,7 +61,7 @@ def why_not_pipeline(spec: ModelSpec, ranks: int) -> str | None:
     """Returns the reason why this model cannot be split by layers over this many ranks, if there is one."""
     if not spec.family.verified:
         return f"the family {spec.model_type} is not verified, and its blocks may hand each other anything"
-    max_stages = last_cut(spec) + 1
+    max_stages = last_stage_start(spec) + 1
     if ranks > max_stages:
         return f"this model can be cut into at most {max_stages} parts, and there are {ranks} ranks"
     return None
@@ -88,12 +88,12 @@ def partition_layers(workload: Workload, device: Device, budgets: list[int]) -> 
         ideal = int(np.abs(bytes_below - total * budget_below / sum(budgets)).argmin())
         earliest = starts[-1] + 1
         later_ranks = len(budgets) - 1 - rank
-        latest = last_cut(spec) - later_ranks
+        latest = last_stage_start(spec) - later_ranks
         starts.append(min(max(ideal, earliest), latest))
     return [range(start, stop) for start, stop in pairwise([*starts, spec.num_hidden_layers])]
 
 
-def last_cut(spec: ModelSpec) -> int:
+def last_stage_start(spec: ModelSpec) -> int:
     """Returns the last block at which a stage may start. Blocks that reuse keys stay with the block that made them."""
     config = spec.config
     first_sharing = spec.num_hidden_layers - setting(config, "num_kv_shared_layers", default=0)

@@ -22,7 +22,7 @@ from macft.recipe import Machine
 
 MIN_MICRO_BATCH_TOKENS = 64
 MIN_LOSS_CHUNK = 32
-# By device kind. Past these, a larger micro-batch or loss chunk is no faster.
+# By `Device.kind`, where "gpu" is Metal. Past these, a larger micro-batch or loss chunk is no faster.
 MAX_MICRO_BATCH_TOKENS = {"cuda": 16384, "gpu": 4096, "mps": 4096, "cpu": 2048}
 MAX_LOSS_CHUNK = {"cuda": 2048, "gpu": 512, "mps": 512, "cpu": 256}
 
@@ -46,6 +46,8 @@ _BUFFER_CACHE_MARGIN = 256 * MIB
 
 @dataclass(frozen=True)
 class Plan:
+    """The settings chosen for a workload on a device, and the peak memory that they are predicted to take."""
+
     workload: Workload
     device: Device
     runtime: RuntimeConfig
@@ -53,7 +55,7 @@ class Plan:
     largest_batch: list[int]
     """The example indices of the micro-batch that needs the most memory."""
     shapes: tuple[BatchShape, ...]
-    """The shapes of the micro-batches that are the largest by some measure."""
+    """The micro-batches that could set the peak: the one with most tokens, the one with most loss positions, etc."""
     may_stream: bool = False
     """Whether more blocks may be streamed, should memory run out."""
 
@@ -68,6 +70,7 @@ class Plan:
 
     @property
     def largest_tokens(self) -> int:
+        """The most distinct tokens in any planned micro-batch."""
         return max(shape.tokens for shape in self.shapes)
 
     @property
@@ -110,7 +113,7 @@ class _Split:
 
 
 def make_plan(workload: Workload, device: Device, machine: Machine, group_tokens: int | None = None) -> Plan:
-    """Returns the fastest plan that fits, or else the smallest.
+    """Returns the fastest plan that fits, or else the one with the lowest peak.
 
     Blocks are streamed only if asked, or if nothing else fits. `group_tokens` fixes that setting, for ranks that
     must agree on it.
@@ -119,15 +122,17 @@ def make_plan(workload: Workload, device: Device, machine: Machine, group_tokens
     if workload.fully_trained_layers:
         machine = machine.model_copy(update={"stream": False})
     layer_count = len(workload.layers)
-    splits = list(_splits(workload, device, machine))
+    splits = list(_splits_to_try(workload, device, machine))
 
     requested = requested_stream_count(machine, layer_count)
     if requested:
-        candidates = _streamed(workload, device, machine, splits, range(requested, requested + 1), group_tokens)
+        candidates = _streaming_candidates(
+            workload, device, machine, splits, range(requested, requested + 1), group_tokens
+        )
     else:
-        candidates = _resident(workload, device, machine, splits, group_tokens or 0)
+        candidates = _resident_candidates(workload, device, machine, splits, group_tokens or 0)
     if machine.stream == "auto" and not any(candidate.plan.fits for candidate in candidates):
-        candidates += _streamed(workload, device, machine, splits, range(1, layer_count + 1), group_tokens)
+        candidates += _streaming_candidates(workload, device, machine, splits, range(1, layer_count + 1), group_tokens)
 
     fitting = [candidate for candidate in candidates if candidate.plan.fits]
     if fitting:
@@ -156,7 +161,7 @@ def requested_stream_count(machine: Machine, layer_count: int) -> int:
 
 
 def buffer_cache_bytes(device: Device, planned: Footprint, wanted: int) -> int:
-    """Returns how much freed memory MLX may keep for reuse, where a step has use for `wanted`.
+    """Returns the limit on MLX's cache of freed buffers: `wanted` bytes, or as many of them as there is room for.
 
     On Metal, each array that misses the cache costs a new wired buffer. The cache needs no room of its own there, since
     MLX empties it at its memory limit, which lies below the budget.
@@ -166,14 +171,14 @@ def buffer_cache_bytes(device: Device, planned: Footprint, wanted: int) -> int:
     return max(0, min(wanted, device.budget - planned.total))
 
 
-def _splits(workload: Workload, device: Device, machine: Machine) -> Iterator[_Split]:
+def _splits_to_try(workload: Workload, device: Device, machine: Machine) -> Iterator[_Split]:
     """Splits the steps under each token limit that is worth trying, from the largest down."""
     if machine.micro_batch_tokens != "auto":
-        yield _split(workload, device, machine.micro_batch_tokens)
+        yield _split_steps(workload, device, machine.micro_batch_tokens)
         return
     max_tokens = MAX_MICRO_BATCH_TOKENS[device.kind]
     while True:
-        split = _split(workload, device, max_tokens)
+        split = _split_steps(workload, device, max_tokens)
         yield split
         # A lower limit changes only the micro-batches that hold several examples.
         divisible_sizes = [batch.shape.tokens for batch in split.batches if len(batch.indices) > 1]
@@ -187,7 +192,7 @@ def _power_of_two_below(number: int) -> int:
     return 2 ** ((number - 1).bit_length() - 1)
 
 
-def _split(workload: Workload, device: Device, max_tokens: int) -> _Split:
+def _split_steps(workload: Workload, device: Device, max_tokens: int) -> _Split:
     batcher = batcher_for(workload, device)
     examples = workload.examples
     steps = []
@@ -200,10 +205,10 @@ def _split(workload: Workload, device: Device, max_tokens: int) -> _Split:
     return _Split(max_tokens, steps)
 
 
-def _resident(
+def _resident_candidates(
     workload: Workload, device: Device, machine: Machine, splits: list[_Split], group_tokens: int
 ) -> list[_Candidate]:
-    """With every block in memory: for each split, try ever leaner settings until one fits."""
+    """Returns candidates with every block in memory: for each split, ever leaner ones until one fits."""
     candidates = []
     for split in splits:
         estimator = _Estimator(workload, device, split, group_tokens)
@@ -216,7 +221,7 @@ def _resident(
     return candidates
 
 
-def _streamed(
+def _streaming_candidates(
     workload: Workload,
     device: Device,
     machine: Machine,
@@ -224,7 +229,7 @@ def _streamed(
     stream_counts: range,
     group_tokens: int | None,
 ) -> list[_Candidate]:
-    """For each way to split a step and group its micro-batches, stream as few blocks as will fit."""
+    """Returns, for each way to split a step and group its micro-batches, candidates that stream the fewest blocks."""
     candidates = []
     for split in splits:
         runtimes = list(_runtime_configs(workload, device, machine, split.max_tokens, is_varlen=False))
@@ -239,7 +244,10 @@ def _streamed(
 
 
 def _group_sizes_to_try(split: _Split) -> list[int]:
-    """Returns a whole step, three quarters of it, its halvings down to one micro-batch, and 0 for no grouping."""
+    """Returns the values of `group_tokens` to try.
+
+    They are a whole step's tokens, three quarters of that, its halvings down to one micro-batch, and 0 for no grouping.
+    """
     whole_step = max(sum(batch.unshared_tokens for batch in step) for step in split.steps)
     smallest_batch = min(batch.unshared_tokens for batch in split.batches)
     halvings = range(1, (whole_step // smallest_batch).bit_length())
@@ -344,6 +352,7 @@ def _runtime_configs(
 
 
 def _recompute_counts(workload: Workload, machine: Machine) -> list[int]:
+    """Returns the values of `RuntimeConfig.recompute` to try, from the fastest to the leanest."""
     trained_layers = len(workload.local_trained_layers)
     if machine.recompute == "auto":
         return list(range(trained_layers + 1))

@@ -40,6 +40,7 @@ class BlockKinds(NamedTuple):
 class Workload:
     spec: ModelSpec
     bits: int | None
+    """The bits of each frozen weight, or None if the model is not quantized."""
     trained_parameters: int
     trained_layers: int
     """How many blocks the backward pass goes through: those from the lowest trained one up."""
@@ -50,13 +51,15 @@ class Workload:
     steps: list[list[int]]
     """The example indices of the heaviest steps, or of this rank's part of them. They decide the peak."""
     total_tokens: float
+    """The tokens that this rank trains on in the whole run."""
     process_bytes: int
-    """The resident size before the model loads, on a device where that is part of the peak."""
+    """The process's resident set size before the model loads, for torch on a CPU. It is 0 on other devices."""
     evaluated_tokens: float = 0
     """The tokens in all passes that go only forward."""
     typical_steps: list[list[int]] = field(default_factory=list)
     """The example indices of a random sample of steps. They decide the duration."""
     stage: Stage | None = None
+    """None unless the blocks are split across ranks."""
     fully_trained_layers: tuple[int, ...] = ()
     """The blocks that full fine-tuning trains, which have no frozen matrices."""
 

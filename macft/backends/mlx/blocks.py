@@ -53,6 +53,7 @@ class MlxBlock:
         is_last = self._block_spec is self._spec.blocks[-1]
         if is_flat:
             self._wrap_mixers()
+        # In any other block, the experts already get only distinct tokens, and may skip none of them.
         if is_last or not is_flat:
             self._wrap_experts()
 
@@ -203,6 +204,7 @@ class MlxBlock:
                 item.delete()
 
     def _wrap_mixers(self) -> None:
+        """Has each convolution or recurrence run on padded rows, since it needs a sequence's tokens in order."""
         mixers = {name: child for name, child in self.module.children().items() if _holds_convolution(child)}
         if self._block_spec.mixes_rows and not mixers:
             raise not_replaced(self._spec, "MLX", "mlx-lm", CONVOLUTION)

@@ -34,7 +34,7 @@ def probe(name: str) -> Device | str:
 
 @contextmanager
 def on_device(device: Device) -> Iterator[None]:
-    """Runs the block on this device, in true float32, whatever the calling program has set."""
+    """Selects this device and turns TF32 off within the `with`, whatever the calling program has set."""
     with ExitStack() as stack:
         stack.enter_context(mx.stream(getattr(mx, device.name)))
         stack.enter_context(mx.config.scoped_update(MLX_ENABLE_TF32=0))  # An M5 would keep only 10 bits of precision.
@@ -80,8 +80,8 @@ class MemoryLimits:
 
     def __init__(self, device: Device) -> None:
         # MLX's memory limit refuses nothing. On reaching it, MLX waits for queued work, so it lies below the budget.
-        headroom = min(int(_SHARE_FOR_QUEUED_WORK * device.budget), _MAX_BYTES_FOR_QUEUED_WORK)
-        self._former_memory_limit = mx.set_memory_limit(device.budget - headroom)
+        margin = min(int(_SHARE_FOR_QUEUED_WORK * device.budget), _MAX_BYTES_FOR_QUEUED_WORK)
+        self._former_memory_limit = mx.set_memory_limit(device.budget - margin)
         self._former_cache_limit = mx.set_cache_limit(0)
         self._former_wired_limit: int | None = None
         if device.name == "gpu":

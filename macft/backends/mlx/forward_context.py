@@ -44,7 +44,7 @@ class DeviceBatch(TypedDict, total=False):
     padded_rows: list[mx.array]
     """The fields of a `PaddedRows`."""
     dropout_keys: mx.array
-    """(tokens,): each token's share of the hash that decides dropout."""
+    """(tokens,): a hash for each token. Times a layer's `feature_keys`, it decides which inputs are dropped."""
     is_long: mx.array
     """(tokens,): whether the token's sequence is past longrope's threshold."""
     needed: mx.array
@@ -72,7 +72,7 @@ class BlockContext:
     """Whether no gradient will be taken through this call."""
 
     outputs: Arrays = field(default_factory=dict)
-    """What `compute_or_reuse` has returned so far, in order."""
+    """The linear layers' outputs, and any indices given to `reuse_indices`, in the order of their calls."""
     fused_outputs: Arrays = field(default_factory=dict)
     """The outputs of the linear layers that mlx-lm holds as two halves, by path."""
     called_replacements: set[str] = field(default_factory=set)
@@ -87,7 +87,7 @@ class BlockContext:
         return self._record(name, function(*inputs))
 
     def reuse_indices(self, name: str, indices: mx.array) -> mx.array:
-        """Returns `indices`, or in the backward pass their saved copy, whose reading evaluates nothing."""
+        """Returns `indices`, or in the backward pass their saved copy, which is evaluated already."""
         return self._record(name, self.saved_outputs.get(self._next_key(name), indices))
 
     def only_where_needed(self, compute: Callable[..., mx.array], x: mx.array, per_token: mx.array | None) -> mx.array:

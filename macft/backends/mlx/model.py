@@ -157,10 +157,10 @@ class MlxModel(FrozenModel[mx.array]):
         return device_batch
 
     def input_factory(self, batch: MicroBatch, device_batch: DeviceBatch) -> MakeInputs:
-        """Returns a function that gives the embeddings this micro-batch's rows, and returns the model's inputs.
+        """Returns `make_inputs`, which loads this micro-batch's rows into the embeddings, and returns `ModelInputs`.
 
-        It must be called for each pass, since mlx-lm may change its inputs. To differentiate by the new tokens' rows,
-        pass them to it, (new tokens, hidden_size).
+        Each pass must call it anew, since mlx-lm may change its inputs. To differentiate by the new tokens' embeddings,
+        pass them as `trained_rows`, (new tokens, hidden_size).
         """
         dtype = self.activation_dtype
         factor = self.spec.family.mlx.embedding_factor(self.spec.config)
@@ -207,7 +207,10 @@ class MlxModel(FrozenModel[mx.array]):
     def forward(
         self, inputs: ModelInputs, device_batch: DeviceBatch, run_block: RunBlock, through: nn.Module | None = None
     ) -> mx.array:
-        """Returns the final hidden states, (tokens, hidden_size). `through` is called in the backbone's place."""
+        """Runs the backbone with `run_block` in each block's place. Returns the hidden states, (tokens, hidden_size).
+
+        `through` is another module to call instead, such as the whole `library_model` when the model is checked.
+        """
         model = through or self.backbone
         with self._blocks_replaced_by(run_block):
             if self.spec.family.is_encoder:
@@ -280,16 +283,16 @@ class MlxModel(FrozenModel[mx.array]):
     def run_block_eagerly(self, index: int, device_batch: DeviceBatch, arguments: BlockArguments) -> BlockOutput:
         """Loads and runs a block with no tape and no compiling, as in decoding."""
         with self.block_loaded(index):
-            output, layer_outputs = self.run_block(index, self.adapter.vector(index), device_batch, arguments)
+            output, linear_outputs = self.run_block(index, self.adapter.vector(index), device_batch, arguments)
             if self.load_spec.placed.is_resident(index):
                 mx.async_eval(flatten(output).arrays)
             else:  # Anything that is still lazy would read the buffer after the next block has overwritten it.
-                mx.eval(flatten(output).arrays, layer_outputs)
+                mx.eval(flatten(output).arrays, linear_outputs)
         return output
 
     @contextmanager
     def pass_suspended(self) -> Iterator[None]:
-        """Lets other passes run within the `with`, each with its own proxies, and then puts this one's back."""
+        """Restores this pass's proxies after the `with`, in which other micro-batches of its group install theirs."""
         proxies = list(self._block_list)
         yield
         self._block_list[:] = proxies

@@ -28,7 +28,7 @@ def flatten(tree: object) -> FlatTree:
 
 
 def unflatten(arrays: Sequence[mx.array], structure: Structure) -> Any:
-    """Builds the tree again. It gets new handles to the arrays, since the library's code may assign to them."""
+    """Builds the tree again. Its arrays are shallow copies, since the library's code may change them in place."""
     return _build(structure, iter(arrays))
 
 

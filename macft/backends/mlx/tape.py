@@ -1,7 +1,8 @@
 """The forward and backward pass on MLX, one block at a time.
 
-MLX frees memory only where its lazy graph is evaluated, so each block is compiled, evaluated and differentiated on its
-own. A block that is not recomputed saves only its linear layers' outputs, since the rest is cheap to run again.
+MLX frees memory only where its lazy graph is evaluated, so each block is evaluated, differentiated and perhaps compiled
+on its own. Its backward pass is an `mx.vjp` that runs the block again, and takes each linear layer's output from the
+forward pass, since the rest is cheap. A recomputed block has not saved those outputs, and first computes them anew.
 
 The tape recognises a block's inputs by identity. So whatever one block hands to a later one gets its gradient, be it
 the hidden states or shared keys and values.
@@ -84,7 +85,7 @@ class _BackwardOptions(NamedTuple):
 
 
 class MlxTapePasses(TapePasses[MlxTape, mx.array]):
-    """Runs every forward and backward pass on MLX, but for decoding."""
+    """Runs every forward and backward pass on MLX, except those of decoding."""
 
     _model: MlxModel
 
@@ -97,7 +98,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         super().configure(runtime)
         self.compiled = CompileCache(runtime.compile)
         self.evaluate: Callable[..., object] = mx.async_eval if runtime.async_eval else mx.eval
-        self._templates: dict[int, int] = {}
+        self._representatives: dict[int, int] = {}
         self._first_with_signature: dict[Hashable, int] = {}
 
     # Forward
@@ -144,10 +145,10 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
 
         saves_activations = schedule.saves_activations(index)
         options = _ForwardOptions(returns_outputs=True, saves_activations=saves_activations)
-        outputs, saved_outputs = self._call(_block_forward, tape, index, inputs, options)
+        outputs, saved_outputs = self._call_block(_block_forward, tape, index, inputs, options)
         self.evaluate(outputs, saved_outputs)
 
-        # mlx-lm's code may assign to the arrays that it holds, so it and the tape never share a handle.
+        # mlx-lm's code may change an array in place, as with `+=`. So it gets shallow copies, which `unflatten` makes.
         tape.last_outputs = flatten(outputs)
         outputs = unflatten(*tape.last_outputs)
         block_output, shared_kv = outputs
@@ -183,7 +184,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         tape.hidden = None
 
         def after_last_block(hidden: mx.array) -> mx.array:
-            # The model again, with every block skipped. Only what follows them, such as the final norm, is evaluated.
+            # Calls the model with every block skipped, which leaves what follows them, such as the final norm.
             def skip_block(_index: int, _arguments: BlockArguments) -> BlockOutput:
                 block_output, _ = unflatten([hidden, *other_outputs], structure)
                 return block_output
@@ -207,13 +208,13 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         saved_outputs = entry.saved_outputs
         if saved_outputs is None:
             recompute = _ForwardOptions(returns_outputs=False, saves_activations=True)
-            _, saved_outputs = self._call(_block_forward, tape, index, entry.inputs, recompute)
+            _, saved_outputs = self._call_block(_block_forward, tape, index, entry.inputs, recompute)
             self.evaluate(saved_outputs)
 
         output_ids = sorted(output_id for output_id in tape.grads if output_id.layer_index == index)
         output_grads = [tape.grads.pop(output_id) for output_id in output_ids]
         options = _BackwardOptions(tuple(entry.sources), tuple(output_id.position for output_id in output_ids))
-        vector_grad, *input_grads = self._call(
+        vector_grad, *input_grads = self._call_block(
             _block_backward, tape, index, entry.inputs, options, saved_outputs, output_grads
         )
 
@@ -253,7 +254,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
 
     # Compiling
 
-    def _call(
+    def _call_block(
         self,
         function: Callable[..., Result],
         tape: MlxTape,
@@ -273,10 +274,11 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
             return function(model, index, inputs.structure, options, None, *arrays)
 
         shapes = tuple(tuple(array.shape) for array in flatten((inputs.arrays, device_batch)).arrays)
-        compiled = self.compiled.get(shapes, function, model, self._template(index), inputs.structure, options)
+        compiled = self.compiled.get(shapes, function, model, self._representative(index), inputs.structure, options)
         return compiled(model.blocks[index].arrays, *arrays)
 
     def _batch_for_block(self, tape: MlxTape, index: int) -> DeviceBatch:
+        """Returns the tape's `device_batch`. The model's last block also gets `needed`, to skip the other tokens."""
         is_last = index == self._model.spec.num_hidden_layers - 1
         if not is_last or tape.batch.last_layer_positions is None:
             return tape.device_batch
@@ -284,21 +286,22 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         device_batch["needed"] = upload(tape.batch.last_layer_positions)
         return device_batch
 
-    def _template(self, index: int) -> int:
+    def _representative(self, index: int) -> int:
         """Returns the first block that differs from this one only in its arrays, so that its compiled code serves."""
-        if index not in self._templates:
+        if index not in self._representatives:
             layout = self._model.adapter.layout
             signature = (
                 self._model.blocks[index].signature,
                 tuple(layout.lora_scales[index].items()),
                 tuple(layout.shapes[index].items()),
             )
-            self._templates[index] = self._first_with_signature.setdefault(signature, index)
-        return self._templates[index]
+            self._representatives[index] = self._first_with_signature.setdefault(signature, index)
+        return self._representatives[index]
 
 
-# The next two functions are the ones that are compiled. Their first four arguments are constants. `block_arrays` are
-# the frozen arrays of the block that is meant, if `index` is only its template, and `vector` is its trained tensors.
+# The next two functions are the ones that are compiled. Their first four arguments are constants. Blocks that are alike
+# share the compiled code, so `index` is then their representative, and `block_arrays` are the frozen arrays of the
+# block that really runs. Without compiling, `block_arrays` is None. `vector` is the running block's trained tensors.
 
 
 def _block_forward(
@@ -313,12 +316,12 @@ def _block_forward(
 ) -> tuple[_AllOutputs | None, Arrays]:
     """Returns the block's outputs, and the linear layers' outputs that its backward pass will need."""
     with model.blocks[index].using_arrays(block_arrays):
-        outputs, layer_outputs = _run_block(model, index, vector, FlatTree(inputs, structure), device_batch, None)
+        outputs, linear_outputs = _run_block(model, index, vector, FlatTree(inputs, structure), device_batch, None)
 
     saved_outputs = {}
     if options.saves_activations:
-        saved_outputs = dict(layer_outputs)
-        # The last layer's output is usually just added to the residual stream, and no gradient needs its value.
+        saved_outputs = dict(linear_outputs)
+        # The last linear layer's output is usually just added to the residual stream, and no gradient needs its value.
         if saved_outputs and not model.spec.blocks[index].reads_last_output:
             saved_outputs.popitem()
     if not options.returns_outputs:
@@ -364,7 +367,7 @@ def _run_block(
 ) -> tuple[_AllOutputs, Arrays]:
     """Runs a block as a pure function of its flattened inputs. Also returns its linear layers' outputs."""
     arguments = BlockArguments(*unflatten(*inputs))
-    output, layer_outputs = model.run_block(index, vector, device_batch, arguments, saved_outputs)
+    output, linear_outputs = model.run_block(index, vector, device_batch, arguments, saved_outputs)
 
     input_dtype = inputs.arrays[0].dtype
     if not model.spec.family.verified and isinstance(output, mx.array):
@@ -373,4 +376,4 @@ def _run_block(
     assert output_dtype == input_dtype, f"a block turned {input_dtype} into {output_dtype}"
 
     shared_kv = [cache[SHARED_KV] for cache in caches_that_share_kv(*arguments)]
-    return (output, shared_kv), layer_outputs
+    return (output, shared_kv), linear_outputs
