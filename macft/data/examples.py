@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 _LABEL_CELLS_PER_CHUNK = 1 << 24
 _PER_TOKEN_FIELDS = ("tokens", "loss_mask", "answers", "prefix_keys")
 _FIELDS_OUTSIDE_FINGERPRINT = ("rows", "reference", "groups")
-_STORED_LOSS_MASK = "trained"
+_STORED_LOSS_MASK = "trained"  # The loss mask's name in a saved file.
 
 
 @dataclass(slots=True)
@@ -60,9 +60,9 @@ class Examples:
     labels: "csr_array | None" = None
     """bool (examples, labels). It is sparse, since both may run to many thousands."""
     reference: np.ndarray | None = None
-    """(examples,), for preference pairs: how much the model preferred the chosen answer when training began."""
+    """The starting model's scores, from `Task.reference`: (examples,) for DPO, and (examples, 2) for KTO."""
     answers: np.ndarray | None = None
-    """bool (tokens,): marks the answers' tokens, where the loss mask holds more than those."""
+    """bool (tokens,): marks the answers' tokens. It is set only where the loss mask covers more, as in ORPO."""
     groups: np.ndarray | None = None
     """(examples,): the number of the first row with the same input."""
     prefix_keys: np.ndarray | None = None

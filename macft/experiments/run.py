@@ -77,7 +77,7 @@ def _train(run: TrainingRun, user_callback: Callback | None) -> ValidationResult
     """Runs the trainer with a progress bar and any loggers, and returns its best evaluation."""
     with ExitStack() as stack:
         callbacks: list[Callback] = []
-        if run.folder:
+        if run.folder:  # Only rank 0 has it.
             progress_bar = ProgressBar(run.state.step, run.setup.steps)
             callbacks.append(stack.enter_context(progress_bar))
             if run.recipe.tensorboard:
@@ -114,6 +114,7 @@ def _finish(run: TrainingRun, best_validation: ValidationResult | None) -> Train
         if run.folder:
             final_model = save_final_model(run, best_validation)
     if run.folder is None or final_model is None:
+        # The other ranks write nothing, and return only their metrics.
         result["metrics"] = dict(state.best_metrics)
         if state.loss is not None:
             result["metrics"]["loss"] = state.loss

@@ -48,6 +48,7 @@ class LocalBatch:
     """The share of one optimizer step that this rank computes."""
 
     step: StepBatch
+    """The whole step, of all ranks."""
     indices: list[int]
     """This rank's examples. Their loss is weighted over the whole step."""
     dropout_seed: int | None = None
@@ -68,6 +69,8 @@ class Engine:
     It splits them into micro-batches, and runs those on this rank or through a pipeline of ranks. When memory runs
     out, it repeats the work with leaner settings. When float16 overflows, it loads the model again in a wider dtype.
     So `device`, `runtime` and `model_runner` may differ after any call, and only the engine changes them.
+
+    `runtime` is the `RuntimeConfig`: the settings that trade speed for memory. Leaner ones need less memory.
     """
 
     def __init__(
@@ -78,7 +81,7 @@ class Engine:
         process_group: ProcessGroup,
         *,
         spare_bytes: int = 0,
-        scoring_tokens: int | None = None,
+        max_eval_tokens: int | None = None,
         kept_state: tuple[str, ...] = ("weights",),
         frozen_layer_cache: FrozenLayerCache | None = None,
         check_interrupt: Callable[[], None] = lambda: None,
@@ -87,8 +90,8 @@ class Engine:
 
         leaner: returns the settings to try after running out of memory, or None if none are left.
         spare_bytes: what the weights and the optimizer leave of the budget, for generation's KV cache.
-        scoring_tokens: the most tokens in a micro-batch that needs no gradient. By default, as in training.
-        kept_state: the parts of the model runner's state to carry over when the model is loaded again.
+        max_eval_tokens: a limit for micro-batches that need no gradient, beside `runtime.micro_batch_tokens`.
+        kept_state: the `state_dict` parts, such as `weights` or `exp_avg`, to carry over if the model is loaded again.
         frozen_layer_cache: the cache to use for as long as `runtime.caches_frozen_outputs` is set.
         check_interrupt: raises to stop the work. It is called after each micro-batch and before each streamed layer.
         """
@@ -99,7 +102,7 @@ class Engine:
         self._embeddings = Embeddings(load_spec.weights)
         self._process_group = process_group
         self._leaner = leaner
-        self._scoring_tokens = scoring_tokens or runtime.micro_batch_tokens
+        self._max_eval_tokens = max_eval_tokens or runtime.micro_batch_tokens
         self._kept_state = kept_state
         self._frozen_layer_cache = frozen_layer_cache
         self._check_interrupt = check_interrupt
@@ -159,7 +162,10 @@ class Engine:
 
     @contextmanager
     def with_weights(self, tensors: Tensors, afterwards: Tensors | None = None) -> Iterator[None]:
-        """Gives the adapter these weights within the block. Passing the ones to have `afterwards` saves a copy."""
+        """Gives the adapter these weights within a `with` block, and then restores those that it had.
+
+        A caller that already holds those passes them as `afterwards`, which avoids copying them from the device.
+        """
         afterwards = afterwards or self._model_runner.state_dict("weights")
         self.load_state_dict("weights", tensors)
         try:
@@ -168,7 +174,7 @@ class Engine:
             self.load_state_dict("weights", afterwards)
 
     def state_dict(self, part: str, *, copy: bool = True) -> Tensors:
-        """Returns `ModelRunner.state_dict` for the whole adapter.
+        """Returns one part of the whole adapter's state: `weights`, `gradient`, `exp_avg` or `exp_avg_sq`.
 
         With pipeline parallelism every rank must call this, and only the first gets the tensors.
         """
@@ -210,6 +216,7 @@ class Engine:
         return group_micro_batches(micro_batches, token_counts, self._runtime.group_tokens)
 
     def _pipeline(self) -> Pipeline:
+        """Returns what runs groups of micro-batches. Without pipeline parallelism, this rank is its only stage."""
         stages = self._process_group if self.is_pipeline_parallel else SingleProcess()
         return Pipeline(self._model_runner, stages, self.after_pass, self._is_out_of_memory)
 
@@ -346,7 +353,7 @@ class Engine:
     ) -> Iterator[tuple[list[int], np.ndarray]]:
         """Yields each micro-batch's examples, and its outputs at the loss positions. `task` supplies the targets."""
         batcher = self.batcher(shift)
-        max_tokens = min(self._scoring_tokens, self._runtime.micro_batch_tokens)
+        max_tokens = min(self._max_eval_tokens, self._runtime.micro_batch_tokens)
         micro_batches: list[list[int]] = []
         for start in range(0, len(indices), _EXAMPLES_SORTED_AT_ONCE):
             micro_batches += batcher.split(examples, indices[start : start + _EXAMPLES_SORTED_AT_ONCE], max_tokens)
@@ -409,7 +416,7 @@ class Engine:
                 cause = first_line(error)[:_MAX_CAUSE_LENGTH]
 
             # Out here, the traceback does not hold the failed attempt's arrays.
-            if not self._any_stage(bool(cause)):
+            if not self._is_set_on_any_stage(bool(cause)):
                 return result
             if shrink():
                 notice(f"Short of memory ({cause}). Repeating with fewer rows at a time; the result is the same.")
@@ -422,7 +429,7 @@ class Engine:
     def _is_out_of_memory(self, error: Exception) -> bool:
         return isinstance(error, _OverBudget) or self._model_runner.is_out_of_memory(error)
 
-    def _any_stage(self, flag: bool) -> bool:
+    def _is_set_on_any_stage(self, flag: bool) -> bool:
         """Returns whether the flag is set on this rank, or on any other stage of its pipeline."""
         if not self.is_pipeline_parallel:
             return flag

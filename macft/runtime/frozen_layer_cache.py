@@ -27,7 +27,7 @@ class FrozenLayerCache:
         self._hidden: dict[int, list[np.ndarray]] = {}
         """By example, a (length, hidden_size) array for each of its sequences."""
         # The form in which the backend passes activations from one layer to the next.
-        self._tuple_width = 0
+        self._tuple_length = 0
         self._leading_axes = [-1]
 
     def clear(self) -> None:
@@ -53,7 +53,7 @@ class FrozenLayerCache:
         sequences = [sequence for index in indices for sequence in self._hidden[index]]
         for positions, sequence in zip(arrangement.prefix_tree.flat_indices, sequences):
             hidden[positions] = sequence
-        return BoundaryActivations(hidden.reshape(*self._leading_axes, hidden_size), self._tuple_width)
+        return BoundaryActivations(hidden.reshape(*self._leading_axes, hidden_size), self._tuple_length)
 
     def _first_micro_batch(self, index: int, batcher: Batcher, micro_batch_tokens: int) -> list[int]:
         """Returns the examples that share a micro-batch with this one in the first epoch, and itself."""
@@ -65,7 +65,7 @@ class FrozenLayerCache:
     def _compute(self, indices: list[int], model_runner: ModelRunner, batcher: Batcher, embeddings: Embeddings) -> None:
         arrangement = batcher.arrange(self._examples, indices)
         activations = model_runner.frozen_outputs(batcher.fill(arrangement, embeddings, None))
-        self._tuple_width = activations.tuple_length
+        self._tuple_length = activations.tuple_length
         self._leading_axes = [1 if size == 1 else -1 for size in activations.values.shape[:-1]]
 
         hidden = activations.values.reshape(arrangement.size, -1)

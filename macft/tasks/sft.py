@@ -47,7 +47,10 @@ _RenderedGroup = list[tuple[int, _RenderedRow]]
 
 
 class Supervised(Task):
-    """Minimises the mean negative log-likelihood of a step's target tokens. Its scores are (examples, 1)."""
+    """Minimises the mean negative log-likelihood of a step's target tokens.
+
+    Its scores are (examples, 1): the summed log-probability of each example's targets.
+    """
 
     name = "sft"
     description = "supervised tuning"
@@ -218,10 +221,10 @@ def _split_into_windows(reader: RowReader, ids: list[int]) -> Iterator[Tokens]:
     window_length = _window_length(reader)
     if len(ids) > window_length:
         reader.split_texts += 1
-    opening_tokens, _ = reader.model.tokenizer.frame
+    leading_special_tokens, _ = reader.model.tokenizer.frame
     stride = window_length - 1
     for start in range(1, len(ids), stride):
-        first_token = opening_tokens[0] if opening_tokens else ids[start - 1]
+        first_token = leading_special_tokens[0] if leading_special_tokens else ids[start - 1]
         window = [first_token, *ids[start : start + stride]]
         yield completion_tokens(window, prompt_length=1)
 

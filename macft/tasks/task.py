@@ -220,7 +220,7 @@ class Task(ABC):
 
     @classmethod
     def longest_example(cls, reader: RowReader) -> int:
-        """Returns the limit on an example's tokens that applied while reading."""
+        """Returns the limit on an example's tokens that applied while reading, not the length of any example."""
         return reader.max_length
 
     # Making an instance, and its settings.
@@ -257,7 +257,7 @@ class Task(ABC):
 
     @property
     def shift(self) -> int:
-        """How many positions before its target an output is read: 1 for a language model, and 0 for another head."""
+        """The label shift: 1 for a language model, whose output predicts the next token, and 0 for another head."""
         return int(self.has_lm_head)
 
     @property
@@ -277,7 +277,7 @@ class Task(ABC):
     def objective(
         self, examples: Examples, micro_batch: Sequence[int], step: Sequence[int], padded_size: int
     ) -> Objective:
-        """Returns one micro-batch's loss, with its arrays padded to `padded_size` loss positions.
+        """Returns the formula of one micro-batch's loss, with its arrays padded to `padded_size` loss positions.
 
         `micro_batch` and `step` are indices into `examples`. Normalise the loss over all of `step`: the micro-batches'
         gradients are only added, and their sum must not depend on how the step was split.
@@ -298,7 +298,10 @@ class Task(ABC):
         """
 
     def score(self, model: ScoringModel, examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
-        """Runs the model, and returns the `scores` that the methods below take: one row for each example."""
+        """Runs the model, and returns the `scores` that the methods below take: one row for each example.
+
+        By default, they are the `results` of all micro-batches.
+        """
         return model.results(self, examples, indices)
 
     def reference(self, model: ScoringModel, examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:

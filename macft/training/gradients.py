@@ -11,7 +11,7 @@ from macft.tasks.task import StepBatch
 from macft.training.rollouts import step_batch
 from macft.training.training_run import TrainingRun
 
-# A plan within this share of the memory budget is sure to fit: no measured peak has passed its plan by a tenth.
+# A plan below this fraction of the memory budget needs no trial: no measured peak has exceeded its plan by a tenth.
 _SURE_TO_FIT = 2 / 3
 # In float16, the loss scale halves at each overflow, and doubles after this many updates without one.
 _LOSS_SCALE_GROWTH_INTERVAL = 200
@@ -90,6 +90,7 @@ class GradientAccumulator:
     def _accumulate_on_all_ranks(self, step: int, batch: StepBatch, loss_scale: float) -> dict[str, float]:
         """Accumulates this rank's share of the step, and returns the totals of all the ranks."""
         local_batch = self._local_batch(step, batch)
+        # The host prepares the next step while the device works on this one, unless that needs the updated weights.
         next_batch = None
         if self._engine.is_asynchronous and not self._run.task.step_runs_model:
             next_batch = self._local_batch(step + 1, step_batch(self._run, step + 1))

@@ -32,7 +32,7 @@ def learning_rate(settings: Train, step: int) -> float:
 
 
 def _warmup_steps(warmup: float, run_steps: int) -> int:
-    """Reads `train.warmup` as a number of steps from 1 up, and as a share of the run below that."""
+    """Reads `train.warmup` as a number of steps if it is 1 or more, and otherwise as a fraction of the run."""
     if warmup >= 1:
         return int(warmup)
     return _round_up(warmup * run_steps)

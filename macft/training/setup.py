@@ -60,9 +60,9 @@ class Setup:
     """The quantization of the base weights, if any."""
     dataset: Dataset
     start: Adapter
-    """The initial adapter, with placeholders for what needs the base weights. `starting_adapter` fills those in."""
+    """The initial adapter, with placeholders where it needs the base weights. See `complete_initial_adapter`."""
     init: Source | None
-    """What `lora.init` names."""
+    """The existing adapter that `lora.init` names, which training continues from."""
 
     @cached_property
     def order(self) -> DataOrder:
@@ -118,11 +118,11 @@ class Setup:
             evaluations = 1 + math.ceil(self.steps / int(self.recipe.train.eval_every))
             tokens += evaluations * len(dataset.valid.tokens)
         if dataset.task.has_reference:
-            share_reached = min(1, self.steps / self.order.steps_per_epoch)
-            tokens += round(len(dataset.train.tokens) * share_reached)
+            fraction_trained_on = min(1, self.steps / self.order.steps_per_epoch)
+            tokens += round(len(dataset.train.tokens) * fraction_trained_on)
         return tokens
 
-    def starting_adapter(self, weights: Weights) -> Adapter:
+    def complete_initial_adapter(self, weights: Weights) -> Adapter:
         """Completes `start` from the base weights: DoRA's magnitudes, new tokens' rows, and any trained head."""
         labels = self.dataset.labels
         adapter = self.start
@@ -205,7 +205,7 @@ def open_data(
     rules: SetupRules = CURRENT_RULES,
     cache: SetupCache | None = None,
 ) -> tuple[BaseModel, Source | None, Dataset]:
-    """Returns the model, what `lora.init` names, and the data as their tokenizer reads it."""
+    """Returns the base model, any adapter that `lora.init` names, and the tokenized data."""
     check_recipe(recipe)
     if cache is None:
         cache = SetupCache()

@@ -96,7 +96,7 @@ def start_run(
             folder = stack.enter_context(lock)
 
         # Read the data, and see whether the folder holds this run already.
-        inputs = _read_inputs(recipe, folder, process_group, extend, cache)
+        inputs = _set_up_and_check(recipe, folder, process_group, extend, cache)
         folder = inputs.folder
         setup = inputs.setup
         stored_result = broadcast(process_group, folder.result if folder else None)
@@ -119,8 +119,8 @@ def start_run(
         if cache:
             weights.keep_quantized()
         fingerprints, base = _check_base_model(inputs, process_group)
-        _warn_if_init_had_another_base(setup)
-        adapter = setup.starting_adapter(weights)
+        _warn_if_lora_init_had_another_base(setup)
+        adapter = setup.complete_initial_adapter(weights)
         load_spec = LoadSpec(
             weights, adapter, plan.device, plan.workload.has_lm_head, recipe.lora.dropout, plan.placement
         )
@@ -156,10 +156,13 @@ def start_run(
 # Reading and checking the inputs.
 
 
-def _read_inputs(
+def _set_up_and_check(
     recipe: Recipe, folder: RunFolder | None, process_group: ProcessGroup, extend: bool, cache: SetupCache | None
 ) -> _Inputs:
-    """Sets the run up as its folder began it, and raises if the folder holds a run with other data or settings."""
+    """Sets the run up, and raises if the folder holds a run with other data or settings.
+
+    A stored run is set up with the date and the `SetupRules` that it began with, so that its tokens are the same.
+    """
     inputs = None
     if folder:
         inputs = _inputs_of_unfinished_overwrite(recipe, folder, cache)
@@ -227,7 +230,7 @@ def _check_base_model(inputs: _Inputs, process_group: ProcessGroup) -> tuple[dic
     return fingerprints, base
 
 
-def _warn_if_init_had_another_base(setup: Setup) -> None:
+def _warn_if_lora_init_had_another_base(setup: Setup) -> None:
     if setup.init is None or not setup.init.metadata.base:
         return
     change = base_change(setup.init.metadata.base, setup.model.as_published.weights())
@@ -281,7 +284,7 @@ def _load_engine(
         lambda runtime: leaner(runtime, plan),
         process_group,
         spare_bytes=free_bytes_between_steps(plan),
-        scoring_tokens=plan.largest_tokens,
+        max_eval_tokens=plan.largest_tokens,
         kept_state=checkpoints.STATE_PARTS,
         frozen_layer_cache=FrozenLayerCache(setup.dataset.train, setup.order),
         check_interrupt=check_interrupt,
@@ -298,6 +301,7 @@ def _initialize_classifier_head(setup: Setup, adapter: Adapter, engine: Engine) 
         return adapter
     output_layer = engine.spec.family.head.output
     weight_name = f"{output_layer}.weight"
+    # A head that was trained before has replaced the random tensor that `set_up` made.
     is_new_head = head[weight_name] is setup.start.head[weight_name]
     if not is_new_head:
         return adapter
@@ -352,9 +356,9 @@ def _resume_from_checkpoint(engine: Engine, folder: RunFolder | None, adapter: A
         say(f"Resuming after step {state.step}.")
         if state.has_left_float16:
             engine.upcast()
-        # The parts are held one at a time: for a 70B model, each is 0.8 GiB.
+        # The weights and Adam's two moments are held one at a time: for a 70B model, each is 0.8 GiB.
         for part in checkpoints.STATE_PARTS:
-            # The other ranks give only the shapes.
+            # Only rank 0 has the checkpoint. The others pass tensors of the same shapes, to receive the broadcast.
             tensors = checkpoint.take(part) if checkpoint else adapter.tensors
             tensors = broadcast_tensors(engine.process_group, tensors)
             engine.load_state_dict(part, tensors)

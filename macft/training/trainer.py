@@ -63,6 +63,7 @@ class Trainer:
         if not self._is_finished:
             self._gradients.try_largest_micro_batch()
         if self.run.valid_examples is not None and migrations.lacks_initial_evaluation(self.state):
+            # An older release's checkpoint lacks step 0's evaluation, so it is repeated with the initial weights.
             with self.engine.with_weights(self.run.source.adapter.tensors):
                 self.state.evaluations[0] = validate(self.run).measures
         self._maybe_evaluate_and_save()
@@ -127,8 +128,8 @@ class Trainer:
         if self.settings.max_grad_norm:
             # The epsilon is that of torch's clip_grad_norm_.
             clip_factor = min(1.0, self.settings.max_grad_norm / (gradient.norm + 1e-6))
-        gradient_scale = clip_factor / gradient.loss_scale
-        update = OptimizerStep(rate, self.settings.weight_decay, gradient_scale, self.state.updates + 1)
+        gradient_factor = clip_factor / gradient.loss_scale
+        update = OptimizerStep(rate, self.settings.weight_decay, gradient_factor, self.state.updates + 1)
         self.engine.optimizer_step(update)
 
         self.state.updates += 1

@@ -49,7 +49,7 @@ class CudaGraphs:
         `loss_gradient` maps the final hidden states, (tokens, hidden_size), to the gradient by them.
         """
         assert isinstance(batch.layout, VarlenLayout)
-        inputs = [batch.tokens, batch.positions, *batch.embedding_rows]
+        inputs = [batch.embedding_indices, batch.position_ids, *batch.embedding_rows]
         inputs += [tensor for tensor in (batch.dropout_keys, batch.is_long) if tensor is not None]
         inputs += batch.layout.index_tensors
         lengths = [len(tensor) for tensor in inputs]
@@ -87,7 +87,7 @@ class CudaGraphs:
         backward_graph = torch.cuda.CUDAGraph()
         # One buffer serves for the hidden states and their gradient, since the loss has read the former by then.
         embeddings = batch.embedding_rows[0]
-        buffer = embeddings.new_empty((len(batch.tokens), embeddings.shape[1]))
+        buffer = embeddings.new_empty((len(batch.embedding_indices), embeddings.shape[1]))
 
         self._capture_stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._capture_stream):

@@ -19,7 +19,7 @@ class TokenwiseLayer(Protocol):
     """A layer that treats each token by itself."""
 
     skips_unread_tokens: bool
-    """Whether its output for a token matters only if that token's final hidden state is read."""
+    """Whether it may run on `last_layer_positions` alone: it is in the last block, and feeds no other token."""
 
 
 @dataclass
@@ -30,9 +30,9 @@ class ForwardContext:
     need_experts: Callable[[list[int]], None] = lambda _: None
     """Has these experts read from disk, where a streamed block's experts are read only on demand."""
     dropout_keys: Tensor | None = None
-    """(tokens,): each token's share of the hash that decides dropout."""
-    needed: Tensor | None = None
-    """The tokens whose final hidden states are read, if the last block is to skip the others."""
+    """(tokens,): a hash of each token's prefix, from which its dropout mask is drawn."""
+    last_layer_positions: Tensor | None = None
+    """The flat indices that the last block must compute, or None if it computes them all."""
     is_small_decoding_step: bool = False
     """Whether the pass has only the next tokens of a few sequences, in the flat list."""
     padded_rows: PaddedRows | None = None
@@ -45,7 +45,7 @@ class ForwardContext:
     def tokenwise(self, layer: TokenwiseLayer, compute: Callable[..., Tensor], x: Tensor, *more: Tensor) -> Tensor:
         """Runs `compute(dropout_keys, x, *more)` on each distinct token once, whatever form the tokens are in.
 
-        `x` and the result are (..., features). `compute` is given (tokens, features), and returns the like.
+        `x` and the result are (..., features). `compute` is given (tokens, features), and returns (tokens, features).
         """
         output_shape = (*x.shape[:-1], -1)
         if self.batched_decoding.is_running:
@@ -53,8 +53,8 @@ class ForwardContext:
             return self.batched_decoding.matmul(layer, partial(compute, None), *flat_inputs).view(output_shape)
 
         compute_tokens = compute
-        if self.needed is not None and layer.skips_unread_tokens:
-            compute_tokens = partial(_only_where_needed, self.needed, compute)
+        if self.last_layer_positions is not None and layer.skips_unread_tokens:
+            compute_tokens = partial(_only_at_positions, self.last_layer_positions, compute)
         padded_rows = self.padded_rows
         if padded_rows is None:
             return compute_tokens(self.dropout_keys, x.flatten(0, -2), *more).view(output_shape)
@@ -67,12 +67,12 @@ class ForwardContext:
         return padded_rows.pad(y).view(output_shape)
 
 
-def _only_where_needed(
-    needed: Tensor, compute: Callable[..., Tensor], dropout_keys: Tensor | None, *inputs: Tensor
+def _only_at_positions(
+    positions: Tensor, compute: Callable[..., Tensor], dropout_keys: Tensor | None, *inputs: Tensor
 ) -> Tensor:
-    """Runs `compute` on the `needed` tokens of inputs that are (tokens, features). The other tokens get zeros."""
+    """Runs `compute` at these `positions` of inputs that are (tokens, features). The other tokens get zeros."""
     if dropout_keys is not None:
-        dropout_keys = dropout_keys[needed]
-    y = compute(dropout_keys, *(values.index_select(0, needed) for values in inputs))
+        dropout_keys = dropout_keys[positions]
+    y = compute(dropout_keys, *(values.index_select(0, positions) for values in inputs))
     num_tokens = len(inputs[0])
-    return y.new_zeros((num_tokens, y.shape[1])).index_copy_(0, needed, y)
+    return y.new_zeros((num_tokens, y.shape[1])).index_copy_(0, positions, y)

@@ -77,7 +77,7 @@ def score_targets(
         values = values.log_softmax(-1)
         target_log_probs.append(values.gather(1, chunk_targets).squeeze(1))
         if hidden_grads is not None:
-            # The negated gradient by a logit is p, and for the target p - 1, which `expm1` gives exactly.
+            # d(-log p_target)/d(logit) is p, and for the target itself p - 1, which `expm1` gives exactly.
             values.exp_().scatter_(1, chunk_targets, target_log_probs[-1].expm1()[:, None])
             if cap_slope is not None:
                 values.mul_(cap_slope)

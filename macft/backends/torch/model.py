@@ -2,6 +2,9 @@
 
 transformers' code owns the loop over the blocks. Each block's `forward` is replaced, and hands its call to a `RunBlock`
 of the caller's, which may compile the block, checkpoint it, record it on a tape, or skip it.
+
+A block is one transformer layer. In a `flat` family it runs on the flat list of distinct tokens, as one row of shape
+(1, tokens, hidden_size), and only macft's attention knows where the sequences are. Other families see padded rows.
 """
 
 from collections.abc import Callable, Iterator
@@ -54,9 +57,9 @@ The first two positional arguments are the block's module and the hidden states.
 class DeviceBatch:
     """A micro-batch on the device."""
 
-    tokens: Tensor
-    """(tokens,): each token's index into `embedding_rows`."""
-    positions: Tensor
+    embedding_indices: Tensor
+    """(tokens,): each token's index into `embedding_rows`. transformers is given these as its `input_ids`."""
+    position_ids: Tensor
     """(tokens,)"""
     embedding_rows: list[Tensor]
     """For each of the model's token embeddings, only the rows that this micro-batch uses."""
@@ -64,14 +67,14 @@ class DeviceBatch:
     """How macft's attention finds the sequences. It is None in decoding, and where whole blocks see padded rows."""
     padded_rows: PaddedRows | None
     dropout_keys: Tensor | None
-    """(tokens,): each token's share of the hash that decides dropout."""
+    """(tokens,): a hash of each token's prefix, from which its dropout mask is drawn."""
     is_long: Tensor | None
     """(tokens,): whether the token's sequence is past longrope's threshold."""
     decoding_layout: DecodingLayout | None
     new_token_rows: tuple[Tensor, Tensor] | None
     """Where the new tokens are in the first of `embedding_rows`, and where their trained rows are in the adapter."""
-    needed: Tensor | None
-    """The tokens whose final hidden states are read, if the last block is to skip the others."""
+    last_layer_positions: Tensor | None
+    """The flat indices that the last block must compute, or None if it computes them all."""
 
 
 class TorchModel(FrozenModel[Tensor]):
@@ -110,15 +113,18 @@ class TorchModel(FrozenModel[Tensor]):
         self.run_block: RunBlock = self._run_block_eagerly
 
     @property
-    def is_static(self) -> bool:
-        """Whether each pass reads the same tensors, as a compiled block or a CUDA graph must."""
+    def has_static_weights(self) -> bool:
+        """Whether each pass reads the same weight tensors, as a compiled block or a CUDA graph must.
+
+        Full fine-tuning casts its weights anew for each pass, and new tokens' rows are copied into each embedding.
+        """
         adapter = self.load_spec.adapter
         return not adapter.fully_tuned and not adapter.tokens
 
     @property
     def can_compile(self) -> bool:
         """Whether `torch.compile` suits these blocks. Experts and padded rows vary too much in shape for it."""
-        if not (self.spec.is_dense_attention and self.load_spec.placed.is_fully_resident and self.is_static):
+        if not (self.spec.is_dense_attention and self.load_spec.placed.is_fully_resident and self.has_static_weights):
             return False
         # Without the Triton kernel, the compiler would keep each dequantized matrix for the backward pass.
         layers = [layer for block in self.blocks for layer in block.modules() if isinstance(layer, LoraLayer)]
@@ -175,18 +181,21 @@ class TorchModel(FrozenModel[Tensor]):
             matches = match_rows(batch.embedding_token_ids, self.adapter.new_tokens)
             new_token_rows = (upload(matches.in_table, self.device), upload(matches.in_adapter, self.device))
 
-        positions = self._upload_indices(batch.position_ids.astype(np.int64) + self.spec.first_position)
+        position_ids = self._upload_indices(batch.position_ids.astype(np.int64) + self.spec.first_position)
+        last_layer_positions = None
+        if batch.last_layer_positions is not None:
+            last_layer_positions = self._upload_indices(batch.last_layer_positions)
         return DeviceBatch(
-            tokens=self._upload_indices(batch.embedding_indices),
-            positions=positions,
+            embedding_indices=self._upload_indices(batch.embedding_indices),
+            position_ids=position_ids,
             embedding_rows=[upload(rows, self.device, self.activation_dtype) for rows in embedding_rows],
             layout=layout,
             padded_rows=padded_rows,
             dropout_keys=self._upload_optional(batch.dropout_keys),
             is_long=self._upload_indices(batch.is_long) if self.spec.longrope_threshold else None,
-            decoding_layout=DecodingLayout(decoding, positions) if decoding else None,
+            decoding_layout=DecodingLayout(decoding, position_ids) if decoding else None,
             new_token_rows=new_token_rows,
-            needed=None if batch.last_layer_positions is None else self._upload_indices(batch.last_layer_positions),
+            last_layer_positions=last_layer_positions,
         )
 
     def _upload_indices(self, indices: np.ndarray) -> Tensor:
@@ -204,14 +213,18 @@ class TorchModel(FrozenModel[Tensor]):
         self.current_batch = batch
         self.run_block = run_block or self._run_block_eagerly
         self.context.dropout_keys = batch.dropout_keys
-        self.context.needed = batch.needed
+        self.context.last_layer_positions = batch.last_layer_positions
         is_flat_decoding = batch.decoding_layout is not None and self.spec.family.flat
-        self.context.is_small_decoding_step = is_flat_decoding and len(batch.tokens) <= _MAX_TOKENS_IN_A_SMALL_STEP
+        has_few_tokens = len(batch.embedding_indices) <= _MAX_TOKENS_IN_A_SMALL_STEP
+        self.context.is_small_decoding_step = is_flat_decoding and has_few_tokens
 
     def forward(
         self, batch: DeviceBatch, run_block: RunBlock | None = None, through: nn.Module | None = None
     ) -> Tensor:
-        """Returns the final hidden states, (tokens, hidden_size). `through` is called in the backbone's place."""
+        """Returns the final hidden states, (tokens, hidden_size).
+
+        `through` is a module to call instead of the backbone, such as the whole language model around it.
+        """
         self.switch_to(batch, run_block)
         self._set_embeddings(batch)
         model = through or self.backbone
@@ -221,13 +234,15 @@ class TorchModel(FrozenModel[Tensor]):
 
         with attention.without_cudnn():
             if self.spec.family.flat:
-                output = model(input_ids=batch.tokens[None], position_ids=batch.positions[None], **options)
+                output = model(
+                    input_ids=batch.embedding_indices[None], position_ids=batch.position_ids[None], **options
+                )
                 return output[0][0]
             padded_rows = batch.padded_rows
             if padded_rows:
                 if padded_rows.is_real is not None:
                     options["attention_mask"] = padded_rows.is_real
-                output = model(input_ids=batch.tokens[padded_rows.slot_tokens], **options)
+                output = model(input_ids=batch.embedding_indices[padded_rows.slot_tokens], **options)
                 return padded_rows.unpad(output[0])
             assert batch.decoding_layout
             return self._decode_with_library_caches(batch.decoding_layout.decoding)
@@ -261,7 +276,7 @@ class TorchModel(FrozenModel[Tensor]):
         return self.run_block(index, forward, (self.blocks[index], *args), kwargs)
 
     def _run_block_eagerly(self, index: int, forward: BlockForward, args: tuple, kwargs: BlockKwargs) -> BlockOutput:
-        """Is the `RunBlock` for inference: it only loads the block."""
+        """Runs the block as it is, once any streamed weights are loaded. This is the `RunBlock` for inference."""
         with self.block_loaded(index):
             return forward(*args, **kwargs)
 
@@ -296,7 +311,7 @@ class TorchModel(FrozenModel[Tensor]):
         """Decodes for a family whose caches only transformers knows, so that each sequence needs a pass of its own."""
 
         def continue_sequence(cache: KVCache, span: slice) -> Tensor:
-            tokens = self.current_batch.tokens[None, span]
+            tokens = self.current_batch.embedding_indices[None, span]
             output = self.backbone(input_ids=tokens, use_cache=True, **cache.library_cache or {})
             # In the first pass, the model makes a cache of the kind that it needs.
             cache_names = [name for name in CACHE_ARGUMENTS if name in output]

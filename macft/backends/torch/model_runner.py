@@ -37,7 +37,7 @@ _MAX_QUOTED_CHARACTERS = 120
 
 
 class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
-    """Loads a model onto CUDA, MPS or the CPU, and holds torch to the memory budget until it is closed."""
+    """Loads a model onto CUDA, MPS or the CPU, and keeps torch within the memory budget until it is closed."""
 
     _model: TorchModel
     _cache_ops = ARRAY_OPS
@@ -49,6 +49,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         self._is_resident = load_spec.placed.is_fully_resident
         """Whether every block is in this process's memory."""
         self._is_ready_to_train = False
+        """Whether the optimizer is allocated, and any compiling has been tried, under the current settings."""
         self._cuda_graphs: CudaGraphs | None = None
         self._totals: Totals = {}
         """The sums so far. They stay on the device, so that adding to them waits for nothing."""
@@ -69,7 +70,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         is_cuda = self._device.type == "cuda"
         offload = runtime.offload and is_cuda
         compiles = runtime.compile and self._model.can_compile
-        uses_graphs = runtime.cuda_graphs and is_cuda and self._is_resident and self._model.is_static
+        uses_graphs = runtime.cuda_graphs and is_cuda and self._is_resident and self._model.has_static_weights
         self._resident_passes.runtime = replace(runtime, compile=compiles, offload=offload)
         with self._on_device():
             self._model.adapter.optimizer.place_moments(offload)
@@ -117,6 +118,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         device_batch = self._model.upload_batch(batch)
 
         def loss_gradient(hidden: Tensor) -> Tensor:
+            # The graph is cut here, so that autograd never holds the logits.
             hidden = hidden.detach()
             (scores,) = self._scores_for_loss([batch], [hidden])
             return self._loss_gradient(batch, hidden, scores, loss_scale)
@@ -133,7 +135,10 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         passes.backward(hidden, loss_gradient(hidden))
 
     def _try_compiling(self, batch: MicroBatch) -> None:
-        """Runs the batch with a loss scale of zero, and gives up compiling if this machine lacks the tools for it."""
+        """Compiles the blocks in a trial pass, and gives up compiling if this machine lacks the tools for it.
+
+        The trial has a loss scale of zero, so that it adds nothing to the gradient.
+        """
         if self._model.call_check.unchecked:  # The check's hooks cannot be compiled, so it takes a pass of its own.
             self._model.forward(self._model.upload_batch(batch))
         passes = self._resident_passes
@@ -168,7 +173,11 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
     def _token_loss(
         self, batch: MicroBatch, hidden: Tensor, scores: TargetScores[Tensor], loss_scale: float
     ) -> tuple[Totals, Tensor]:
-        """Returns the totals and the gradient by `hidden`, and adds to the LM head's trained rows' gradient."""
+        """Returns the totals and the gradient with respect to `hidden`, (tokens, hidden_size).
+
+        The LM head is outside autograd. `scores.hidden_grads` has each log-probability's gradient with respect to its
+        hidden state, and the chain rule is applied here. The head's rows for any new tokens get their gradient too.
+        """
         assert isinstance(batch.objective, TokenLoss) and scores.hidden_grads is not None
         with torch.enable_grad():
             log_probs = scores.log_probs.detach().requires_grad_()
@@ -186,7 +195,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         return totals, grad.to(hidden.dtype)
 
     def _classifier_loss(self, batch: MicroBatch, hidden: Tensor, loss_scale: float) -> tuple[Totals, Tensor]:
-        """Returns the totals and the gradient by `hidden`. Autograd adds to the classifier's gradient."""
+        """Returns the totals and the gradient with respect to `hidden`. Autograd adds to the classifier's gradient."""
         assert isinstance(batch.objective, ClassLoss)
         hidden = hidden.detach().requires_grad_()
         with torch.enable_grad():

@@ -19,7 +19,10 @@ _HOST = torch.device("cpu")
 
 
 class TorchAdamW(FlatAdamW):
-    """Holds each part of the state as one buffer. The parameters, and their `grad`, are views of those."""
+    """Holds the weights, the gradient and Adam's two moments, the state's four parts, as one flat buffer each.
+
+    The parameters, and their `grad`, are views of those buffers.
+    """
 
     def __init__(self, layout: ParameterLayout, tensors: Tensors, device: Device) -> None:
         super().__init__(layout)
@@ -29,7 +32,7 @@ class TorchAdamW(FlatAdamW):
         self._buffers: dict[str, Tensor] = {}
         self.load_state_dict("weights", tensors)
         self.parameters: list[dict[str, nn.Parameter]] = []
-        """For each vector of the layout, its tensors by name."""
+        """For each block, and lastly for `OUTSIDE_BLOCKS`, its trained tensors by name."""
         for views in self._named_views("weights"):
             self.parameters.append({name: nn.Parameter(view) for name, view in views.items()})
 
@@ -62,7 +65,7 @@ class TorchAdamW(FlatAdamW):
             self._buffers["gradient"].zero_()
 
     def gradient_norm(self) -> float:
-        # In two stages, since a CPU would add millions of squares in one float32.
+        # In two stages, since a CPU loses precision when it adds millions of squares in one float32.
         row_norms = self.buffer("gradient").view(-1, _NORM_ROW).norm(dim=1)
         return float(row_norms.norm())
 

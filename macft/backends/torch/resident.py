@@ -21,7 +21,7 @@ from macft.backends.torch.model import BlockKwargs, DeviceBatch, TorchModel
 
 
 class ResidentPasses:
-    """Runs one micro-batch forward and backward. `sample_memory` is called at each block, both ways."""
+    """Runs one micro-batch forward and backward. `sample_memory` tracks the peak at each block of both passes."""
 
     def __init__(self, model: TorchModel, sample_memory: Callable[[], None]) -> None:
         self._model = model
@@ -50,7 +50,7 @@ class ResidentPasses:
             return self._model.forward(batch, run_block)
 
     def backward(self, hidden: Tensor, grad: Tensor) -> None:
-        """Adds to each trained tensor's gradient, from `grad` by what `forward` returned."""
+        """Adds to each trained tensor's gradient. `grad` is the loss's gradient with respect to `hidden`."""
         hidden.backward(grad)
 
     def _run_trained_block(self, depth: int, forward: BlockForward, args: tuple, kwargs: BlockKwargs) -> BlockOutput:
@@ -60,7 +60,8 @@ class ResidentPasses:
             module, hidden, *other_args = args
             args = (module, hidden.detach().requires_grad_(), *other_args)
 
-        if depth >= self.runtime.recompute:
+        is_checkpointed = depth < self.runtime.recompute
+        if not is_checkpointed:
             output = forward(*args, **kwargs)
         else:
             offloading = torch.autograd.graph.save_on_cpu(pin_memory=True) if self.runtime.offload else nullcontext()
@@ -74,7 +75,7 @@ class ResidentPasses:
 
     def _run_compiled(self, forward: BlockForward, *args: object, **kwargs: Any) -> BlockOutput:
         """Marks each axis that varies between micro-batches as dynamic, so that one compilation serves them all."""
-        num_tokens = len(self._model.current_batch.tokens)
+        num_tokens = len(self._model.current_batch.embedding_indices)
         for argument in tree_leaves((args, kwargs)):
             if isinstance(argument, Tensor) and argument.shape[:2] == (1, num_tokens):
                 torch._dynamo.maybe_mark_dynamic(argument, 1)

@@ -37,7 +37,7 @@ class Arrangement:
 
     prefix_tree: PrefixTree
     size: int
-    """The number of distinct tokens, rounded up."""
+    """The length of the flat list: the number of distinct tokens, with padding."""
     layout: Layout
     padded_rows: RowGroups | None
     """Set if blocks, or their convolutions and recurrences, run on padded rows."""
@@ -63,7 +63,7 @@ class MicroBatch:
     position_ids: np.ndarray
     """(tokens,): each token's position in its sequence."""
     is_long: np.ndarray
-    """bool (tokens,): marks the tokens of sequences that are past longrope's threshold."""
+    """bool (tokens,): marks the tokens of sequences so long that LongRoPE (as in Phi-3) uses its long factors."""
     layout: Layout | None
     """Where attention finds each sequence. It is None for rows that continue their KV caches."""
     padded_rows: RowGroups | None
@@ -93,7 +93,10 @@ class MicroBatch:
 
 @dataclass(frozen=True)
 class Batcher:
-    """Makes micro-batches for one model on one device, in three stages: `split`, `arrange` and `fill`."""
+    """Makes micro-batches for one model on one device, in three stages.
+
+    `split` chooses each one's examples, `arrange` works out its shapes and indices, and `fill` builds its arrays.
+    """
 
     spec: ModelSpec
     shift: int
@@ -104,6 +107,7 @@ class Batcher:
     """Whether common prefixes are computed once."""
     rounding: Rounding = USUAL
     least_share: float = LEAST_SHARE
+    """The fraction of a micro-batch's tokens that sharing prefixes must save. Below it, none are shared."""
 
     def sequences(self, examples: Examples, index: int) -> list[TokenSequence]:
         """Returns an example's sequences. For a causal model, each ends at its last loss position."""
@@ -161,6 +165,7 @@ class Batcher:
             example_count = int(np.logical_and.accumulate(fits).sum())
             return start + max(1, example_count)
 
+        # Starting a micro-batch at an example computes again the prefix that it shared with its neighbour.
         cut_costs = tokens_alone - tokens_added + _MICRO_BATCH_OVERHEAD
         return [order[span] for span in cheapest_cuts(cut_costs, furthest_stop)]
 

@@ -68,7 +68,7 @@ class NextTokens(TokenLoss):
     """The weighted cross-entropy of next-token prediction."""
 
     weights: np.ndarray
-    """(loss_positions,)."""
+    """(loss_positions,): each target's weight in the step's loss, with 0 for padding."""
 
     def loss(self, framework: Framework, log_probs: Array) -> Totals:
         weights = framework.upload(self.weights)

@@ -28,6 +28,7 @@ class Rounding:
 FINE = Rounding(tokens=Buckets(64, 8), loss_positions=Buckets(64, 4), width=Buckets(32, 4), rows=Buckets(1 << 20, 1))
 """Pads little. It suits a CPU, where a new shape costs nothing and all arithmetic counts."""
 USUAL = Rounding(tokens=Buckets(16, 16), loss_positions=Buckets(16, 8), width=Buckets(8, 16), rows=Buckets(8, 1))
+"""Lies between the other two. It is the default."""
 COARSE = Rounding(tokens=Buckets(8, 32), loss_positions=Buckets(8, 16), width=Buckets(8, 32), rows=Buckets(8, 1))
 """Pads most. It suits Metal, which compiles each shape."""
 

@@ -1,8 +1,8 @@
 """Helpers for a micro-batch's loss positions.
 
-A loss position is a token that the model is trained to predict. A micro-batch's positions form one flat array, in
-the order of its examples and of each example's sequences. A preference pair has two sequences, and any other example
-has one.
+A target is a token that the model is trained to predict. Its loss position is where that prediction is read, one token
+earlier. A micro-batch's loss positions form one flat array, in the order of its examples and of each example's
+sequences. A preference pair has two sequences, and any other example has one.
 """
 
 from collections.abc import Sequence

@@ -35,7 +35,8 @@ class TorchLmHead(LmHead[Tensor, HeadTensors]):
                 setattr(layer, name, tensor)
             if isinstance(weight, Quantized):
                 layer.set_quantization(weight.bits, weight.mode, has_kernel=False)
-        if self._is_needed and not self._is_sliced:  # Otherwise each chunk of the loss would dequantize it twice.
+        if self._is_needed and not self._is_sliced:
+            # It is dequantized once and kept. If it stayed packed, each chunk of the loss would dequantize it twice.
             layer.weight = layer.frozen.dense()
             layer.scales = None
             layer.biases = None
@@ -89,7 +90,7 @@ class TorchLmHead(LmHead[Tensor, HeadTensors]):
         """Adds to the gradient of the trained rows.
 
         hidden: (positions, hidden_size).
-        log_prob_grads: (positions,), the loss's gradient by each target's log-probability.
+        log_prob_grads: (positions,), the loss's gradient with respect to each target's log-probability.
         """
         rows = self._trained_rows
         if rows is None or rows.grad is None:

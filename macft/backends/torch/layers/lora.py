@@ -23,7 +23,7 @@ BUFFER_NAMES = (*MATRIX_PARTS, "bias", "feature_keys")
 class LoraLayer(nn.Module):
     """Holds a frozen matrix as buffers, which loading fills, and the trained tensors that an adapter attaches."""
 
-    # These four are as in `FrozenMatrix`.
+    # These four are as in `FrozenMatrix`. `biases` are the quantization's offsets, and `bias` is the layer's own.
     weight: Tensor
     scales: Tensor | None
     biases: Tensor | None
@@ -31,7 +31,7 @@ class LoraLayer(nn.Module):
     bias: Tensor | None
     """(out_features,)"""
     feature_keys: Tensor | None
-    """(in_features,): each feature's share of the hash that decides dropout."""
+    """(in_features,): a hash for each input feature. Its product with a token's dropout key decides dropout."""
 
     def __init__(self, context: ForwardContext, dtype: torch.dtype) -> None:
         super().__init__()
@@ -78,11 +78,11 @@ class LoraLinear(LoraLayer):
         if self.context.is_small_decoding_step and self._buffers["scales"] is None and self.magnitude is None:
             weight = self._buffers["weight"]
             if weight is not None and weight.dtype == x.dtype:
-                return self._project_few(x, weight)
+                return self._project_small_step(x, weight)
         return self.context.tokenwise(self, self._project, x)
 
-    def _project_few(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Is the short way for a few tokens, where the calls around a matmul would cost half as much as it does."""
+    def _project_small_step(self, x: Tensor, weight: Tensor) -> Tensor:
+        """Projects a few decoded tokens directly, since the usual path's overhead would add half a matmul's time."""
         y = multiply(x, weight)
         lora_a = self.lora_a
         lora_b = self.lora_b
@@ -108,7 +108,7 @@ class LoraLinear(LoraLayer):
         return y
 
     def _project_with_update(self, dropout_keys: Tensor | None, x: Tensor, lora_a: Tensor, lora_b: Tensor) -> Tensor:
-        """Is the general way, in operations that autograd and the compiler know, with dropout and DoRA."""
+        """Adds LoRA's update with plain torch operations, which support dropout, DoRA and `torch.compile`."""
         y = self._frozen_matmul(x)
         has_dropout = False
         keep_probability = 1.0
@@ -117,7 +117,7 @@ class LoraLinear(LoraLayer):
             keep_probability = 1 - self.context.dropout
             x = x * (dropout_keys[:, None] * self.feature_keys >= dropout_threshold(self.context.dropout))
 
-        # The update is a matmul of its own: added to a half-precision weight, it would be rounded away, or far up.
+        # The update is a matmul of its own: added to a half-precision weight, rounding would erase or inflate it.
         low_rank = x @ lora_a.to(x.dtype).T * (self.scale / keep_probability)
         b_transposed = lora_b.to(x.dtype).T
         addmm = torch.addmm if torch.compiler.is_compiling() else Tensor.addmm_
