@@ -275,6 +275,11 @@ class ModelSpec:
             return True
         return have_equal_values(head, embedding)
 
+    @property
+    def has_untied_head_despite_config(self) -> bool:
+        """Whether the checkpoint stores a head that differs from its embedding, although the config ties the two."""
+        return self.config_ties_embeddings and not self.tie_word_embeddings
+
     @cached_property
     def stored_bits(self) -> int | None:
         """The bits at which the checkpoint is quantized, if it is. Some checkpoints show it only in their tensors."""

@@ -10,7 +10,9 @@ import macft
 from macft.adapters.adapter import ROWS
 from macft.adapters.methods import with_token_rows
 from macft.adapters.source import open_source
+from macft.errors import MacftError
 from macft.models.base import open_model
+from macft.models.embedding_changes import EmbeddingChanges, MatrixChange
 from macft.models.weights.tensor_files import StoredTensor, read_tensors, write_tensors
 from tests.support import oracle
 from tests.support.damage import edit_json
@@ -83,6 +85,43 @@ def test_the_trained_rows_of_a_head_that_overrules_the_config_are_saved(with_tie
     for base_name in (str(base), "owner/model"):
         weights = open_source(str(folder), base_name).model.weights()
         np.testing.assert_array_equal(weights.weight(HEAD, np.array(adapter.tokens)), trained_rows)
+
+
+def saved_with_a_new_token(base, folder):
+    source = oracle.random_source(base)
+    model = source.model.with_new_tokens(["<new>"], "")
+    adapter = with_token_rows(source.adapter, model, True, model.weights())
+    return oracle.saved(replace(source, model=model, adapter=adapter), folder)
+
+
+def test_new_tokens_are_refused_for_peft_where_it_would_tie_the_stored_head(with_tied_config, hub, tmp_path, capsys):
+    base = with_tied_config("another head")
+    adapter = saved_with_a_new_token(base, tmp_path / "adapter")
+    hub.add_commit("main", base)
+    for base_name in (base, "owner/model"):
+        with pytest.raises(MacftError, match=r"stores an lm_head that differs.*Export to hf.*--base MODEL"):
+            macft.export(adapter, to="peft", out="out", base=base_name)
+    assert "Written" not in capsys.readouterr().err
+
+
+def test_a_larger_vocabulary_is_refused_for_peft_where_resizing_would_tie_the_stored_head(with_tied_config, tmp_path):
+    source = oracle.random_source(with_tied_config("another head"))
+    embedding = np.pad(source.model.weights().weight(EMBEDDING), [(0, 2), (0, 0)])
+    model = source.model.with_embedding_changes(EmbeddingChanges(MatrixChange(embedding)))
+    adapter = oracle.saved(replace(source, model=model), tmp_path / "adapter")
+    with pytest.raises(MacftError, match="stores an lm_head that differs"):
+        macft.export(adapter, to="peft", out="out")
+
+
+def test_both_ways_out_of_the_refusal_for_peft_pass_their_checks(with_tied_config, tmp_path):
+    pytest.importorskip("peft")
+    base = with_tied_config("another head")
+    adapter = saved_with_a_new_token(base, tmp_path / "adapter")
+    assert macft.export(adapter, to="hf", out="merged").check["library"] == "transformers"
+
+    untied = shutil.copytree(base, tmp_path / "untied")
+    edit_json(untied / "config.json", tie_word_embeddings=False)
+    assert macft.export(adapter, to="peft", out="out", base=untied).check["library"] == "peft"
 
 
 @pytest.mark.parametrize("new_tokens", [[], ["<new>"]], ids=["as published", "with new tokens"])

@@ -69,7 +69,7 @@ class MlxAdapterFormat(AdapterFormat):
         write_companions(folder, source)
 
     def why_library_check_is_skipped(self, request: ExportRequest) -> str | None:
-        if _has_ignored_head(request):
+        if request.base.spec.has_untied_head_despite_config:
             return _IGNORED_HEAD
         return difference_that_the_check_would_see(request.source.model.spec)
 
@@ -97,16 +97,10 @@ def _check_is_plain_lora(request: ExportRequest) -> None:
         raise MacftError(
             "mlx-lm cannot load an adapter that changes the embedding or the head. Export to mlx, which merges it."
         )
-    if _has_ignored_head(request):
+    if request.base.spec.has_untied_head_despite_config:
         notice(f"{_IGNORED_HEAD}. Export to mlx for the same outputs there.")
     if not source.adapter.scales:
         raise MacftError("mlx-lm needs LoRA on some block, and this adapter has none. Export to mlx, which merges it.")
-
-
-def _has_ignored_head(request: ExportRequest) -> bool:
-    """Tells whether the base stores a head that differs from its embedding, although its config ties the two."""
-    spec = request.base.spec
-    return spec.config_ties_embeddings and not spec.tie_word_embeddings
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,14 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from macft.adapters.reading import CONFIG, PEFT_WEIGHTS
+from macft.adapters.source import Source
 from macft.adapters.writing import write_adapter
 from macft.convert.formats.base import AdapterFormat, Library
 from macft.convert.formats.hf import auto_class, transformers_snippet, why_transformers_cannot_load
 from macft.convert.formats.usage import UsageContext
-from macft.convert.request import ExportRequest
+from macft.convert.request import ExportOptions, ExportRequest
+from macft.errors import MacftError
+from macft.models.embedding_changes import MatrixChange
 from macft.models.weights.tensor_files import list_tensors
 
 # The tensors in which an adapter holds a complete copy of the embedding or of the output head.
@@ -23,6 +26,16 @@ class PeftFormat(AdapterFormat):
     library = Library("peft", hub_name="peft", backend="torch")
     upload_globs = (CONFIG, PEFT_WEIGHTS)
     written_files = r"adapter_model\.safetensors|adapter_config\.json"
+
+    def make_request(self, source: Source, options: ExportOptions) -> ExportRequest:
+        if _would_tie_an_untied_head(source):
+            raise MacftError(
+                f"{source.model.name} stores an lm_head that differs from its embedding, but its config.json says "
+                "tie_word_embeddings: true. PEFT goes by the config, so with this adapter's new or trained tokens it "
+                "would give the head the embedding's rows. Export to hf, which merges the adapter. Or set "
+                "tie_word_embeddings to false in a copy of the base, and name that copy with --base MODEL."
+            )
+        return super().make_request(source, options)
 
     def write(self, request: ExportRequest, folder: Path) -> None:
         dropout = request.source.metadata.recipe.get("lora.dropout", 0.0)
@@ -49,6 +62,28 @@ class PeftFormat(AdapterFormat):
             "model = PeftModel.from_pretrained(base, repo)",
         ]
         return transformers_snippet(context, ["from peft import PeftModel"], loading)
+
+
+def _would_tie_an_untied_head(source: Source) -> bool:
+    """Tells whether loading the adapter in PEFT would tie a head that only the base's config calls tied."""
+    changes = source.model.embedding_changes
+    if not changes or not source.has_lm_head:
+        return False
+    # The weights' spec is asked, since before a download the model's own has only the config to go by.
+    base_spec = source.model.as_published.weights().spec
+    if not base_spec.has_untied_head_despite_config:
+        return False
+    head = changes.lm_head or MatrixChange()
+
+    # PEFT gives the head the embedding's trained rows, unless the head has a different list of tokens.
+    tokens = list(changes.embed_tokens.rows)
+    if tokens and list(head.rows) in ([], tokens):
+        return True
+
+    # `resize_token_embeddings` ties the two matrices, and only a head in `modules_to_save` is parted again.
+    is_resized = source.model.spec.vocab_size != base_spec.vocab_size
+    is_in_modules_to_save = head.weight is not None and not head.lora and not head.rows
+    return is_resized and not is_in_modules_to_save
 
 
 def _resizing_statements(context: UsageContext) -> list[str]:
