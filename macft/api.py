@@ -200,7 +200,7 @@ def export(
         quantize: The bits of the weights: 2, 3, 4, 5, 6 or 8 for `mlx`, and 4 or 8 for `gguf`. At 4 bits, `gguf` writes
             the base and the adapter as two files. By default nothing is quantized.
         dtype: `"float32"`, `"float16"` or `"bfloat16"`, for `hf` and `mlx`. The default is the base's float type, or
-            float32 for a tuned model below 500 million parameters.
+            float32 for a tuned model below 500 million parameters. The other formats ignore it.
         merge_into: For a run that trained on quantized weights, the base to merge into: the `"dequantized"` weights
             that it trained on, or the `"original"` ones. The default is the first, except for `mlx` at the run's bits.
         base: An adapter's base model, if it is no longer where the adapter says.

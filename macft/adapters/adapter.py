@@ -16,7 +16,7 @@ from macft.recipe import Lora
 A = "lora_A.weight"
 B = "lora_B.weight"
 MAGNITUDE = "lora_magnitude_vector"
-ROWS = "token_adapter.trainable_tokens_delta"
+ROWS = "token_adapter.trainable_tokens_delta"  # Despite PEFT's name, these replace the tokens' rows.
 
 Tensors = dict[str, np.ndarray]
 
@@ -57,7 +57,7 @@ class Adapter:
 
     @property
     def head(self) -> Tensors:
-        """The tensors of the classifier head."""
+        """The tensors of the classifier head, never of `lm_head`. It is empty for a language model."""
         return {
             name: values
             for name, values in self.tensors.items()
@@ -97,7 +97,7 @@ class Adapter:
         return replace(self, tensors=other_tensors | head)
 
     def without_lora(self) -> "Adapter":
-        """Returns only the head and the tokens' rows, with no change to the blocks of any kind."""
+        """Returns only the classifier head and the tokens' rows. Fully tuned blocks are dropped, as LoRA is."""
         rows = {name: values for name, values in self.tensors.items() if name.endswith(ROWS)}
         return Adapter(self.head | rows, tokens=self.tokens)
 

@@ -41,7 +41,7 @@ class StoredAdapter(NamedTuple):
 
 
 def read_adapter(folder: Path, config: JsonObject, spec: ModelSpec) -> StoredAdapter:
-    """Reads the adapter in `folder`, whose adapter_config.json is `config`, and check that it fits the base."""
+    """Reads the adapter in `folder`, whose adapter_config.json is `config`, and checks that it fits the base."""
     if (folder / PEFT_WEIGHTS).is_file():
         if config.get("fine_tune_type") == "full":
             return _read_full_tuning_checkpoint(folder, config, spec)

@@ -39,7 +39,7 @@ def usable_result(run: Path) -> Path:
     raise MacftError(f"The run in {run} has no complete checkpoint yet. Run its train command again.")
 
 
-def run_around(folder: Path) -> Path | None:
+def enclosing_run(folder: Path) -> Path | None:
     """Returns the run that has this folder as its result or as a checkpoint, if there is one."""
     run = folder.parent
     if run.name == "checkpoints":
@@ -71,7 +71,7 @@ def say_if_diverged(folder: Path) -> None:
 
 def _step_kept_after_divergence(folder: Path) -> int | None:
     """Returns the step of a diverged run's result, or None if the folder is no such result."""
-    run = run_around(folder)
+    run = enclosing_run(folder)
     if not run or folder != result_folder(run):
         return None
     result = read_json(run / RUN).get("result", {})

@@ -13,7 +13,14 @@ from macft.adapters.metadata import (
     read_metadata,
 )
 from macft.adapters.reading import CONFIG, read_adapter
-from macft.adapters.run_results import VALID, VALID_ROWS, refuse_untrained, run_around, say_if_diverged, usable_result
+from macft.adapters.run_results import (
+    VALID,
+    VALID_ROWS,
+    enclosing_run,
+    refuse_untrained,
+    say_if_diverged,
+    usable_result,
+)
 from macft.errors import MacftError
 from macft.files import read_json
 from macft.json_types import JsonObject
@@ -27,7 +34,7 @@ from macft.models.weights.store import choose_bits
 from macft.notices import notice
 from macft.ownership.records import MODEL, RUN, current_run, refuse_damaged_weights
 
-_SUFFIXES_READ = (".json", ".safetensors", ".txt", ".model", ".jinja")
+_INPUT_SUFFIXES = (".json", ".safetensors", ".txt", ".model", ".jinja")
 
 
 @dataclass(frozen=True)
@@ -40,7 +47,7 @@ class Source:
     chat_template: str | None = None
     """The template used in training, where it is not simply the tokenizer's."""
     run: Path | None = None
-    """The run folder, if the source was named by that."""
+    """The run folder, if that is what the user named. See also `origin`."""
     folder: Path | None = None
     """The folder that the adapter, or a run's fully tuned model, was read from."""
     base_override: str | None = None
@@ -52,15 +59,15 @@ class Source:
         files = []
         for folder in (self.model.files.folder, self.folder, self.run):
             if folder:
-                files += [path for path in folder.iterdir() if path.suffix in _SUFFIXES_READ]
+                files += [path for path in folder.iterdir() if path.suffix in _INPUT_SUFFIXES]
         if self.run:
             files += [self.run / name for name in ("metrics.jsonl", "recipe.yaml", VALID_ROWS)]
         return files
 
     @property
     def is_tuned(self) -> bool:
-        """Whether it has a base to be compared with."""
-        return self.folder_has_adapter or self.is_full_tuning_run
+        """Whether it is an adapter or a run's fully tuned model, and so has an untuned base to be compared with."""
+        return self.has_unmerged_adapter or self.is_full_tuning_run
 
     @property
     def is_full_tuning_run(self) -> bool:
@@ -68,14 +75,14 @@ class Source:
         return self.run is not None and self.folder == self.run / MODEL
 
     @property
-    def folder_has_adapter(self) -> bool:
-        """Whether its tuning can be switched off. That of a merged or fully tuned model cannot."""
+    def has_unmerged_adapter(self) -> bool:
+        """Whether its tuning is held apart from the base. That of a merged or fully tuned model is not."""
         return self.adapter.changes_blocks or self.model.embedding_changes is not None
 
     @property
     def origin(self) -> Path | None:
-        """The run that it belongs to, even if it was named by its own folder within that."""
-        return self.run or run_around(self.folder or self.model.files.folder)
+        """Its run folder. Unlike `run`, this is set too if the user named `RUN/adapter` or a checkpoint."""
+        return self.run or enclosing_run(self.folder or self.model.files.folder)
 
     @property
     def has_lm_head(self) -> bool:
@@ -90,13 +97,16 @@ class Source:
 
     @property
     def held_out(self) -> Path | None:
-        """The file of its run's validation examples, if there is one."""
+        """Its run's tokenized validation examples, if there are any: valid.safetensors, not held-out.jsonl."""
         if self.run and (self.run / VALID).is_file():
             return self.run / VALID
         return None
 
     def with_rows_folded(self) -> "Source":
-        """Moves the trained tokens' rows from the adapter into the model, where they are once it is opened again."""
+        """Returns the source with the trained tokens' rows moved from `adapter` to `model.embedding_changes`.
+
+        Training holds them in the adapter. A source that is opened from disk has them in the model.
+        """
         adapter = self.adapter
         changes = self.model.embedding_changes
         if not adapter.tokens or not changes:
@@ -141,7 +151,7 @@ def open_source(
     if run:
         source = _plain_model(open_model(str(folder)), metadata)
         return replace(source, run=run, folder=folder, base_override=base)
-    if base and not run_around(folder):
+    if base and not enclosing_run(folder):
         raise MacftError(f"{name} is not an adapter, so it takes no base.")
     return replace(_plain_model(open_model(name), metadata), base_override=base)
 
@@ -161,7 +171,7 @@ def _open_adapter(
     adapter_config = read_json(folder / CONFIG)
     model = open_base(folder, base, adapter_config)
     if compares_base:
-        model = _compared_with_record(model, metadata, run)
+        model = _with_base_check(model, metadata, run)
     adapter, embedding_changes = read_adapter(folder, adapter_config, model.spec)
     model = model.with_embedding_changes(embedding_changes)
     _check_vocab_size(folder, model)
@@ -177,7 +187,7 @@ def _open_adapter(
     return Source(model, adapter, metadata, run=run, folder=folder)
 
 
-def _compared_with_record(model: BaseModel, metadata: AdapterMetadata | None, run: Path | None) -> BaseModel:
+def _with_base_check(model: BaseModel, metadata: AdapterMetadata | None, run: Path | None) -> BaseModel:
     """Returns the model, set to check itself against whatever the adapter or its run recorded of the base."""
     if metadata and metadata.base:
         return as_recorded(model, metadata.base)

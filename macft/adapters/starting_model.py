@@ -33,7 +33,7 @@ def starting_model(source: Source) -> Source:
     tensors = {name: first_values.get(name, values) for name, values in adapter.tensors.items()}
     adapter = replace(adapter, tensors=tensors)
 
-    if run and not source.folder_has_adapter:
+    if run and not source.has_unmerged_adapter:
         base = _base_of_fully_tuned_model(source, run)
     elif source.model.embedding_changes and not source.adapter.tokens:
         base = source.model if has_init else source.model.as_published

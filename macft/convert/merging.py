@@ -81,7 +81,7 @@ def passthrough_tensor_names(request: ExportRequest) -> list[str]:
 def cast_weight(name: str, weight: Weight, dtype: str) -> np.ndarray:
     """Returns a weight in the float type `dtype`, and refuses one that overflows it.
 
-    A quantized weight is dequantized. The gates that half precision would blur stay in float32.
+    A quantized weight is dequantized. `FLOAT32_TENSORS`, such as `A_log`, stay in float32.
     """
     if name.endswith(FLOAT32_TENSORS):
         return as_float32(weight)

@@ -39,14 +39,17 @@ class ExportRequest:
 
     @cached_property
     def base(self) -> Weights:
-        """The base model's weights, quantized as in training if `merge_into` asks for those."""
+        """The base model's weights, with any changes to the embedding and the head already applied.
+
+        With `merge_into` at `dequantized`, they come quantized as in training, and the merge dequantizes them.
+        """
         if self.merge_into == "dequantized":
             return self.source.model.weights(self.source.bits)
         return self.source.model.weights()
 
     @property
     def keeps_four_bit_codes(self) -> bool:
-        """Whether the export is at 4 bits and the source's base has no more, so that it need not be rounded again."""
+        """Whether a 4-bit export can copy the quantized values of a base of 4 bits or fewer, without rounding again."""
         return self.bits == 4 and self.source.bits is not None and self.source.bits <= 4
 
     @property

@@ -64,7 +64,7 @@ class BaseModel:
 
     @property
     def as_published(self) -> BaseModel:
-        """The model with the embedding and the head that its files hold."""
+        """The model without any `embedding_changes`: its embedding and its head are those in its files."""
         return self.before_changes or self
 
     def with_embedding_changes(self, changes: EmbeddingChanges | None) -> BaseModel:

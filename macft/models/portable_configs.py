@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
 
 def config_in_both_spellings(spec: ModelSpec) -> JsonObject:
-    """Returns a config.json with the keys that transformers 5 reads, and those that mlx-lm and transformers 4 do."""
+    """Returns a config.json that has transformers 5's keys, and the older ones that transformers 4 and mlx-lm read.
+
+    For example, it has both `rope_parameters` and `rope_theta`.
+    """
     return _in_both_spellings(spec.full_config, spec.family, spec.tie_word_embeddings)
 
 

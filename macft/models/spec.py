@@ -77,7 +77,7 @@ class ModelSpec:
     list_tensors: ListTensors = field(default=_no_tensors, repr=False)
     """Lists the checkpoint's tensors, or returns None if only the config is at hand. It is called once at most."""
     has_dense_head: bool = False
-    """Whether an adapter has changed the head, which is then unquantized whatever the checkpoint holds."""
+    """Whether the head is read unquantized, as it is once an adapter has changed the embedding or the head."""
     before_changes: ModelSpec | None = field(default=None, repr=False)
     """If an adapter has changed the embedding or the head, the spec of the checkpoint that it changed."""
 

@@ -104,18 +104,18 @@ class OutputFolder:
 
 @contextmanager
 def staged_folder(
-    target: Path, find_owned: Callable[[Path], set[str]] = records.owned_files, *, is_recorded: bool = False
+    target: Path, find_owned: Callable[[Path], set[str]] = records.owned_files, *, has_file_list: bool = False
 ) -> Iterator[Path]:
     """Yields an empty draft, to be filled with macft.json and more. It then replaces macft's files in `target`.
 
-    `find_owned` says which files those are. The draft's files are listed in its macft.json, unless it `is_recorded`
-    already, as a copy is.
+    `find_owned` says which files those are. The draft's files and their checksums are then listed in its macft.json.
+    With `has_file_list` that is skipped, as for a copy of a folder whose macft.json lists them already.
     """
     target = target.resolve()
     with drafted(target) as draft:
         draft.mkdir()
         yield draft
-        if not is_recorded:
+        if not has_file_list:
             records.add_record(draft)
         old_names = find_owned(target)
         new_names = records.file_names(draft)
@@ -125,7 +125,7 @@ def staged_folder(
             move_into_place(draft, target)
             return
         # Other files stay, so the folder cannot be swapped at once. The record comes first, so that after a kill it
-        # covers what macft has put there. The config comes last, since without it nothing takes the folder for whole.
+        # covers what macft has put there. The config comes last, so that no loader opens a half-filled folder.
         remove_files(target, old_names - {METADATA}, keeps_folder=True)
         for name in sorted(new_names, key=lambda name: (name != METADATA, name in CONFIGS)):
             (target / name).parent.mkdir(exist_ok=True)

@@ -1,8 +1,8 @@
 """Tells which files in a folder macft wrote. Those are the files that it owns.
 
 A run's run.json, and the macft.json of an export, adapter or checkpoint, are the folder's record. It lists the files
-under `files`, each with its checksum, and a file that has changed since is the user's. Format 1 had no such list,
-so its folders are known by their layout.
+under `files`, each with its checksum, and a file that has changed since is the user's. The earliest releases wrote no
+such list, under the same `format` number. Their legacy folders are known by the names of their files.
 """
 
 import re
@@ -42,18 +42,18 @@ ADAPTER_NAMES = rf"macft\.json|adapter_config\.json|adapter_model\.safetensors|{
 CHECKPOINT_NAMES = rf"{ADAPTER_NAMES}|optimizer\.safetensors|progress\.json"
 LOADED_NAMES = r"model.*\.safetensors(\.index\.json)?|adapter_config\.json"
 """Left beside a new model, such files would be loaded with it or in its place."""
-_FORMAT_1_RUN_NAMES = r"run\.json|recipe\.yaml|metrics\.jsonl|report\.html|(valid|start|reference)\.safetensors"
-RUN_NAMES = rf"{_FORMAT_1_RUN_NAMES}|held-out\.jsonl"
+_LEGACY_RUN_NAMES = r"run\.json|recipe\.yaml|metrics\.jsonl|report\.html|(valid|start|reference)\.safetensors"
+RUN_NAMES = rf"{_LEGACY_RUN_NAMES}|held-out\.jsonl"
 _TENSORBOARD_NAMES = r"tensorboard/events\.out\.tfevents\.[^/]+"
-# What format 1 wrote, by the file that tells the kind of folder.
-_FORMAT_1_NAMES = {
+# The files of a legacy folder, by the one file that shows which kind of folder it is.
+_LEGACY_NAMES = {
     "progress.json": CHECKPOINT_NAMES,
     "adapter_model.safetensors": ADAPTER_NAMES,
     "adapters.safetensors": rf"adapter_config\.json|adapters\.safetensors|{_TOKENIZER}",
     "config.json": rf"(generation_)?config\.json|model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|{_TOKENIZER}",
     "model.gguf": r"model\.gguf|Modelfile",
 }
-_FORMAT_1_PLOT_TITLE = b">cosine distance between the base's and the tuned embedding<"
+_LEGACY_PLOT_TITLE = b">cosine distance between the base's and the tuned embedding<"
 
 _MAX_PLOT_BYTES = 1 << 22
 # A smaller file is quick to read again.
@@ -114,7 +114,7 @@ def owned_files(folder: Path) -> set[str]:
         return set()
     if FILES in record:
         return {METADATA} | unchanged(folder, record[FILES])
-    for telltale, pattern in _FORMAT_1_NAMES.items():
+    for telltale, pattern in _LEGACY_NAMES.items():
         if (folder / telltale).is_file():
             return {METADATA} | matching_files(folder, pattern)
     return {METADATA}
@@ -128,7 +128,7 @@ def owned_run_files(run: Path) -> set[str]:
     if FILES in record:
         names = {RUN} | unchanged(run, record[FILES])
     else:
-        names = matching_files(run, _FORMAT_1_RUN_NAMES)
+        names = matching_files(run, _LEGACY_RUN_NAMES)
         if record["settings"].get("tensorboard"):
             names |= matching_files(run, _TENSORBOARD_NAMES)
     if is_own_plot(run / PLOT):
@@ -145,12 +145,12 @@ def owned_checkpoint_files(folder: Path) -> set[str]:
 def is_own_plot(path: Path) -> bool:
     """Tells whether macft drew a plot. One may lie anywhere, so its record is in its own metadata.
 
-    A plot of format 1 is known by its title, or by its place in a run.
+    A legacy plot is known by its title, or by its place in a run.
     """
     if not path.is_file() or path.is_symlink() or path.stat().st_size > _MAX_PLOT_BYTES:
         return False
     content = path.read_bytes()
-    if PLOT_MAKER.encode() in content or _FORMAT_1_PLOT_TITLE in content:
+    if PLOT_MAKER.encode() in content or _LEGACY_PLOT_TITLE in content:
         return True
     if path.name != PLOT or b"Matplotlib version" not in content:
         return False
@@ -213,7 +213,7 @@ def _is_intact(path: Path, recorded: str | None) -> bool:
 
 
 def _cached_checksum(path: Path) -> str:
-    """Returns a file's checksum. A model's weights are checked at each load, and reads for that only once."""
+    """Returns a file's checksum. A large file's is cached, since a model's weights are checked at every load."""
     if path.stat().st_size < _MIN_BYTES_TO_CACHE_CHECKSUM:
         return file_checksum(path)
     entry = cached_for_file("file-checksums", path, lambda: {"checksum": file_checksum(path)})

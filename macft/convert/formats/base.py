@@ -38,7 +38,7 @@ class Library:
     hub_name: str
     """The `library_name` that a model card gives for it."""
     backend: str | None = None
-    """The backend that can call it, or None if macft cannot."""
+    """The backend in whose framework it runs, `torch` or `mlx`. It is None if the check cannot run it."""
 
     @property
     def package(self) -> str:
@@ -67,7 +67,10 @@ class ExportFormat(ABC):
     upload_globs: ClassVar[tuple[str, ...]]
     """The files that a push may upload, apart from the tokenizer and macft.json."""
     written_files: ClassVar[str]
-    """A regular expression for the weights and configs that `write` makes. A later push removes them."""
+    """A regular expression for the weights and configs that `write` makes.
+
+    A push that replaces an earlier one deletes such files from the Hub's repository, unless it uploads them again.
+    """
 
     # Validating the request
 

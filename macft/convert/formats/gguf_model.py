@@ -63,7 +63,7 @@ class GgufFormat(ModelFormat):
         )
 
     def disk_bytes(self, request: ExportRequest) -> int:
-        # A block's scale and bias add up to one bit for each weight.
+        # Each 32 quantized weights share a float16 scale, and in Q4_1 a bias too: at most one more bit for each.
         bits_per_weight = request.bits + 1 if request.bits else 16
         file_bytes = request.source.model.spec.parameters * bits_per_weight / 8
         return int(2 * file_bytes)  # The tensors go to a temporary file first.
@@ -154,6 +154,7 @@ def _four_bit_request(source: Source, options: ExportOptions) -> ExportRequest:
     """Returns a request for the base alone at 4 bits. Rounding a merged model so far would lose much of the tuning."""
     if options.merge_into == "original" and source.bits:
         raise MacftError("--merge-into does not apply: a 4-bit GGUF export has its adapter beside it, unmerged.")
+    # Nothing is merged here. `merge_into` only selects `request.base`: the weights as trained on, or the originals.
     request = ExportRequest(source, bits=4, dtype="float16", merge_into="dequantized")
     if request.keeps_four_bit_codes:
         return request

@@ -1,4 +1,4 @@
-"""The names of GGUF files, and how a 4-bit base is tied to the adapter beside it.
+"""The names of GGUF files, and how a 4-bit base is paired with the adapter beside it.
 
 The base's header holds the adapter's checksum, so macft can tell its own adapter from any other file of that name.
 """
@@ -55,7 +55,10 @@ def is_adapter(path: Path) -> bool:
 
 
 def _bytes_from_value(path: Path, key: str) -> bytes | None:
-    """Returns the start of a file from a key's string value onward, or None if the file or the key is missing."""
+    """Returns bytes that begin with a header key's string value, or None if the file or the key is missing.
+
+    They run on past the value's end, so compare them with `startswith`.
+    """
     if not path.is_file():
         return None
     with path.open("rb") as file:

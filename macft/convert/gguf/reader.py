@@ -1,4 +1,8 @@
-"""Reading a GGUF file as llama.cpp does. Only tensor names are shared with the writer, so that its faults show."""
+"""Reading a GGUF file as llama.cpp does.
+
+It takes tensor names from the writer's layout, but undoes each conversion with code of its own, so that a fault in the
+writer does not cancel out.
+"""
 
 import re
 from dataclasses import dataclass, replace

@@ -46,7 +46,7 @@ def sample_inputs(source: Source) -> list[np.ndarray]:
         shape = (_NUM_INPUTS, min(length, _RANDOM_INPUT_TOKENS))
         return list(np.random.default_rng(0).integers(_FIRST_RANDOM_ID, spec.vocab_size, shape))
     tokenizer = source.model.tokenizer
-    opening_ids = tokenizer.frame[0]
+    opening_ids, _ = tokenizer.frame  # Such as BOS.
     return [np.array(opening_ids + text_ids)[:length] for text_ids in tokenizer.encode(SAMPLE_TEXTS)]
 
 
@@ -76,13 +76,13 @@ def model_outputs(
     is_classifier = bool(adapter.head)
     is_encoder = model_spec.family.is_encoder
     examples = _as_examples(sequences, is_classifier=is_classifier, is_encoder=is_encoder)
-    batcher = Batcher(model_spec, 0)
+    batcher = Batcher(model_spec, shift=0)
     arranged = batcher.arrange(examples, range(len(sequences)))
     batch = batcher.fill(arranged, Embeddings(weights), None)
 
     # Every block is streamed from disk, through one buffer.
     placement = replace(place(model_spec, device, model_spec.num_hidden_layers), buffers=1)
-    load_spec = LoadSpec(weights, adapter, device, False, placement=placement)
+    load_spec = LoadSpec(weights, adapter, device, has_lm_head=False, placement=placement)
     with closing(load_model_runner(load_spec, checks=load_checks)) as model_runner:
         forward = model_runner.score if is_classifier else model_runner.hidden_states
         outputs = forward(batch)[: arranged.loss_position_count]

@@ -16,7 +16,7 @@ from macft.errors import first_line, is_importable
 from macft.notices import notice
 
 # The largest relative gap in the outputs, by float type or by bits. Weights that are rounded as they should be can
-# still be too coarse for a model, and past these gaps it is lost.
+# still be too coarse for a model, so an export past these gaps is refused.
 _TOLERANCES: dict[str | int, float] = {
     "float32": 1e-3,
     "float16": 0.03,
@@ -107,7 +107,7 @@ def verify(export_format: ExportFormat, request: ExportRequest, folder: Path) ->
 
 def _result_without_outputs(export_format: ExportFormat, request: ExportRequest) -> CheckResult:
     """Returns the result for an export whose tensors are right, and which has not been run yet."""
-    had_two_bases = request.source.bits and export_format.merges_lora(request)
+    merges_quantized_run = request.source.bits and export_format.merges_lora(request)
     return CheckResult(
         passed=True,
         max_gap=None,
@@ -115,7 +115,7 @@ def _result_without_outputs(export_format: ExportFormat, request: ExportRequest)
         tolerance=_TOLERANCES[export_format.precision(request)],
         inputs=0,
         tuning_survived=None,
-        merged_into=request.merge_into if had_two_bases else None,
+        merged_into=request.merge_into if merges_quantized_run else None,
         library=None,
         library_gap=None,
         not_checked=[],

@@ -238,7 +238,7 @@ class Weights:
         return self.stored[name]
 
     def _tensors_in_files(self) -> Iterator[tuple[str, str, StoredTensor]]:
-        """Yields each tensor after its standard name and its stored name, in the order of the standard names."""
+        """Yields (standard name, stored name, tensor) for each tensor, in the order of the standard names."""
         tensors = self.spec.tensors or {}
         for name, stored_name in sorted(standard_names(tensors, self.spec.root).items()):
             tensor = tensors[stored_name]
