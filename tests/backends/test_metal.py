@@ -242,7 +242,7 @@ def test_float16_that_was_chosen_for_speed_gives_way_to_bfloat16(
     simulated_mac()
     monkeypatch.setattr(autotune, "_faster_dtype", lambda _: "float16")
     # It is timed for each dtype, and would change the rounding.
-    monkeypatch.setattr(autotune, "_share_that_repays", lambda _: 0.0)
+    monkeypatch.setattr(autotune, "_prefix_share_that_repays", lambda _: 0.0)
     settings = {"model": overflowing, "train__steps": 3, "train__save_every": 1}
     expected = train(METAL | {"dtype": "bfloat16"}, **settings)
     with pytest.raises(KeyboardInterrupt):
