@@ -50,7 +50,7 @@ class Adapter:
     """
     scales: dict[str, float] = field(default_factory=dict)
     """The factor on each adapted module's `B @ A`."""
-    fully_tuned: frozenset[str] = frozenset()
+    fully_trained: frozenset[str] = frozenset()
     """In full tuning, the names of the tensors that take the place of the base's."""
     tokens: tuple[int, ...] = ()
     """The ids of the tokens whose `ROWS` it has."""
@@ -61,7 +61,7 @@ class Adapter:
         return {
             name: values
             for name, values in self.tensors.items()
-            if name not in self.fully_tuned and not name.endswith((A, B, MAGNITUDE, ROWS))
+            if name not in self.fully_trained and not name.endswith((A, B, MAGNITUDE, ROWS))
         }
 
     @property
@@ -71,11 +71,11 @@ class Adapter:
     @property
     def changes_blocks(self) -> bool:
         """Whether it has more than a head and tokens' rows."""
-        return bool(self.scales or self.fully_tuned)
+        return bool(self.scales or self.fully_trained)
 
-    def replaces(self, block: Block) -> bool:
+    def fully_trains(self, block: Block) -> bool:
         """Tells whether this block is fully tuned."""
-        return any(name.startswith(f"{block.prefix}.") for name in self.fully_tuned)
+        return any(name.startswith(f"{block.prefix}.") for name in self.fully_trained)
 
     def rank(self, module: str) -> int:
         return self.tensors[f"{module}.{A}"].shape[-2]
@@ -96,7 +96,7 @@ class Adapter:
         other_tensors = {name: values for name, values in self.tensors.items() if name not in old_head}
         return replace(self, tensors=other_tensors | head)
 
-    def without_lora(self) -> "Adapter":
+    def without_block_changes(self) -> "Adapter":
         """Returns only the classifier head and the tokens' rows. Fully tuned blocks are dropped, as LoRA is."""
         rows = {name: values for name, values in self.tensors.items() if name.endswith(ROWS)}
         return Adapter(self.head | rows, tokens=self.tokens)
@@ -113,7 +113,7 @@ class Adapter:
         if self.tokens:
             return 0
         first = spec.num_hidden_layers
-        for name in (*self.scales, *self.fully_tuned):
+        for name in (*self.scales, *self.fully_trained):
             index, _, _ = name.removeprefix(spec.layers_prefix).partition(".")
             first = min(first, int(index))
         return first

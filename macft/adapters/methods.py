@@ -42,7 +42,7 @@ def full_tuning_adapter(model: BaseModel, lora: Lora) -> Adapter:
                 name = f"{block.prefix}.{name_in_block}"
                 tensors[name] = LazyTensor(weight.shape, partial(read, name))
     # A `LazyTensor` has an array's `shape` and `size`, and whatever needs its values calls `np.asarray`.
-    return Adapter(cast(Tensors, tensors), fully_tuned=frozenset(tensors))
+    return Adapter(cast(Tensors, tensors), fully_trained=frozenset(tensors))
 
 
 def with_magnitudes(adapter: Adapter, weights: Weights | None) -> Adapter:

@@ -108,7 +108,7 @@ def _read_full_tuning_checkpoint(folder: Path, config: JsonObject, spec: ModelSp
             raise _wrong_shape_error(folder, name, values.shape)
     # Such a checkpoint has no LoRA, so no scale is asked for.
     embedding_changes = embedding_formats.take_from_peft(tensors, config, spec, lambda _module, _rank: 0.0)
-    adapter = Adapter(tensors, fully_tuned=frozenset(tensors.keys() & base_shapes.keys()))
+    adapter = Adapter(tensors, fully_trained=frozenset(tensors.keys() & base_shapes.keys()))
     return StoredAdapter(adapter, embedding_changes)
 
 

@@ -10,7 +10,7 @@ from macft.ownership.run_outputs import checkpoint_folders
 
 VALID = "valid.safetensors"
 """A run's file of its tokenized validation examples."""
-VALID_ROWS = "held-out.jsonl"
+HELD_OUT_ROWS = "held-out.jsonl"
 """A run's file of the rows that it held out for validation."""
 START = "start.safetensors"
 """A run's file of the first values of its trained tensors, where those cannot be derived again."""

@@ -14,8 +14,8 @@ from macft.adapters.metadata import (
 )
 from macft.adapters.reading import CONFIG, read_adapter
 from macft.adapters.run_results import (
+    HELD_OUT_ROWS,
     VALID,
-    VALID_ROWS,
     enclosing_run,
     refuse_untrained,
     say_if_diverged,
@@ -61,7 +61,7 @@ class Source:
             if folder:
                 files += [path for path in folder.iterdir() if path.suffix in _INPUT_SUFFIXES]
         if self.run:
-            files += [self.run / name for name in ("metrics.jsonl", "recipe.yaml", VALID_ROWS)]
+            files += [self.run / name for name in ("metrics.jsonl", "recipe.yaml", HELD_OUT_ROWS)]
         return files
 
     @property
@@ -96,13 +96,13 @@ class Source:
         return spec.stored_bits or choose_bits(spec, self.metadata.quantize or "none")
 
     @property
-    def held_out(self) -> Path | None:
+    def validation_examples_file(self) -> Path | None:
         """Its run's tokenized validation examples, if there are any: valid.safetensors, not held-out.jsonl."""
         if self.run and (self.run / VALID).is_file():
             return self.run / VALID
         return None
 
-    def with_rows_folded(self) -> "Source":
+    def with_token_rows_in_model(self) -> "Source":
         """Returns the source with the trained tokens' rows moved from `adapter` to `model.embedding_changes`.
 
         Training holds them in the adapter. A source that is opened from disk has them in the model.
@@ -127,11 +127,11 @@ class Source:
 
 
 def open_source(
-    name: str, base: str | None = None, *, compares_base: bool = True, may_be_untrained: bool = False
+    name: str, base: str | None = None, *, verify_base: bool = True, may_be_untrained: bool = False
 ) -> Source:
     """Opens a run, an adapter or a model, by its folder or its Hub id.
 
-    `base` takes the place of the base model that an adapter names. With `compares_base`, a base that is not the one
+    `base` takes the place of the base model that an adapter names. With `verify_base`, a base that is not the one
     that the adapter was trained on is refused. With `may_be_untrained`, a run that diverged and learned nothing is
     opened too, as for measuring it.
     """
@@ -147,7 +147,7 @@ def open_source(
     say_if_diverged(folder)
 
     if (folder / CONFIG).is_file():
-        return _open_adapter(folder, run, metadata, base, compares_base)
+        return _open_adapter(folder, run, metadata, base, verify_base)
     if run:
         source = _plain_model(open_model(str(folder)), metadata)
         return replace(source, run=run, folder=folder, base_override=base)
@@ -165,12 +165,12 @@ def _plain_model(model: BaseModel, metadata: AdapterMetadata | None) -> Source:
 
 
 def _open_adapter(
-    folder: Path, run: Path | None, metadata: AdapterMetadata | None, base: str | None, compares_base: bool
+    folder: Path, run: Path | None, metadata: AdapterMetadata | None, base: str | None, verify_base: bool
 ) -> Source:
     refuse_damaged_weights(folder)
     adapter_config = read_json(folder / CONFIG)
     model = open_base(folder, base, adapter_config)
-    if compares_base:
+    if verify_base:
         model = _with_base_check(model, metadata, run)
     adapter, embedding_changes = read_adapter(folder, adapter_config, model.spec)
     model = model.with_embedding_changes(embedding_changes)

@@ -29,7 +29,7 @@ def starting_model(source: Source) -> Source:
     first_values = _stored_first_values(run) if run else {}
     # A new adapter's B is zero, so a run stores one only if it began from `lora.init`.
     has_init = any(name.endswith(B) for name in first_values)
-    adapter = source.adapter if has_init else source.adapter.without_lora()
+    adapter = source.adapter if has_init else source.adapter.without_block_changes()
     tensors = {name: first_values.get(name, values) for name, values in adapter.tensors.items()}
     adapter = replace(adapter, tensors=tensors)
 
@@ -74,7 +74,7 @@ def _with_starting_rows(source: Source, base: BaseModel, first_values: Tensors) 
         as_trained = replace(base, tokenizer_folder=base.files.folder).with_new_tokens(new_tokens, "")
         adapter = with_token_rows(Adapter(), as_trained, source.has_lm_head, as_trained.weights(source.bits))
     with_rows = replace(source, model=base.with_min_vocab_size(vocab_size), adapter=adapter)
-    return with_rows.with_rows_folded().model
+    return with_rows.with_token_rows_in_model().model
 
 
 def _trained_token_ids(model: BaseModel, new_tokens: list[str]) -> tuple[int, ...]:

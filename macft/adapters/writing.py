@@ -23,7 +23,7 @@ _ROUNDING_ERROR = 1e-9  # `alpha / rank * rank` is this near to alpha.
 
 def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
     """Writes a PEFT adapter, with its tokenizer, chat template and macft.json, into an existing folder."""
-    source = source.with_rows_folded()
+    source = source.with_token_rows_in_model()
     model = source.model
     embeddings = PeftEmbeddings()
     if model.embedding_changes:
@@ -61,7 +61,7 @@ def _peft_name(source: Source, name: str) -> str:
 
 def _adapter_config(source: Source, embeddings: PeftEmbeddings, dropout: float) -> JsonObject:
     config: JsonObject = {"fine_tune_type": "full"}
-    if not source.adapter.fully_tuned:
+    if not source.adapter.fully_trained:
         config = _lora_config(source, embeddings, dropout)
     config |= base_keys(source.model.files, "base_model_name_or_path")
     if embeddings.trainable_token_indices:

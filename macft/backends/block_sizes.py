@@ -4,7 +4,7 @@ import math
 import re
 from dataclasses import dataclass
 
-from macft.backends.devices import UNPACKED_AT_ONCE
+from macft.backends.devices import DEQUANTIZED_AT_ONCE
 from macft.models.blocks import Attention, Block, Recurrence
 from macft.models.configs import setting
 from macft.models.spec import ModelSpec
@@ -69,7 +69,7 @@ def block_sizes(block: Block, spec: ModelSpec) -> BlockSizes:
         saved_outputs -= hidden_size
 
     convolution_size = 0
-    if block.mixes_rows:
+    if block.has_convolution_or_recurrence:
         convolution_size = sum(shape[0] for path, shape in block.linears.items() if "in_proj" in path)
 
     linear_parameters = [math.prod(shape) for shape in block.linears.values()]
@@ -84,7 +84,7 @@ def block_sizes(block: Block, spec: ModelSpec) -> BlockSizes:
         routed=top_k * sum(shape[1] for shape in expert_down_shapes),
         norm_sizes=_norm_sizes(block),
         has_rms_norms=setting(spec.config, "rms_norm_eps") is not None,
-        small_matrix_parameters=sum(count for count in linear_parameters if count <= 2 * UNPACKED_AT_ONCE),
+        small_matrix_parameters=sum(count for count in linear_parameters if count <= 2 * DEQUANTIZED_AT_ONCE),
         largest_matrix=max((math.prod(shape[-2:]) for shape in block.matrices.values()), default=0),
         expert_parameters=sum(math.prod(shape) for shape in block.experts.values()),
     )

@@ -79,7 +79,7 @@ def with_settings(device: Device, machine: Machine) -> Device:
 
 def load_model_runner(load_spec: LoadSpec, *, checks: bool = True) -> ModelRunner:
     """Loads a model onto its device. With `checks`, a model that macft's tests do not cover must pass a trial first."""
-    has_all_layers = len(load_spec.placed.layers) == load_spec.weights.spec.num_hidden_layers
+    has_all_layers = len(load_spec.resolved_placement.layers) == load_spec.weights.spec.num_hidden_layers
     if checks and not has_all_layers and needs_check(load_spec):
         _check_whole_model(load_spec)
         checks = False

@@ -5,16 +5,16 @@ from enum import StrEnum
 
 from macft.data.batching.batches import Batcher
 from macft.data.batching.padding import COARSE, FINE, USUAL
-from macft.data.batching.prefix_tree import LEAST_SHARE
+from macft.data.batching.prefix_tree import MIN_PREFIX_SAVING
 from macft.models.blocks import Attention
 from macft.models.families.verified import LATENT_HALVES
 from macft.models.spec import ModelSpec
 
 TILE_HEIGHT = 256
 """The queries in a tile of MLX's attention, where it is not fused."""
-UNPACKED_AT_ONCE = 1 << 22
+DEQUANTIZED_AT_ONCE = 1 << 22
 """How many values of a large matrix are dequantized for one matmul, where no kernel multiplies it quantized."""
-METAL_HEADROOM = 384 << 20
+METAL_RESERVED_BYTES = 384 << 20
 """Bytes of the GPU's working set that are left to Python, the tokenizer and the window server."""
 FLASH_MAX_HEAD_DIM = 128
 METAL_HEAD_DIMS = (64, 72, 80, 96, 128, 256)
@@ -72,7 +72,7 @@ class Device:
 
     `autotune.py` measures it and `least_share`. Run folders store both by name, so neither can be renamed.
     """
-    least_share: float = LEAST_SHARE
+    least_share: float = MIN_PREFIX_SAVING
     """Shared prefixes are merged only if that saves at least this fraction of a micro-batch's tokens."""
     has_mixed_ranks: bool = False
     """Whether its pipeline has devices of another kind. All must then pad their micro-batches alike."""
@@ -150,7 +150,7 @@ class Device:
         family = spec.family
         if not self.uses(FastPath.FLASH_ATTENTION):
             return False
-        if not family.flat or family.has_sinks or spec.attention_cap:
+        if not family.runs_on_distinct_tokens or family.has_sinks or spec.attention_cap:
             return False
         head_dims = {block.attention.head_dim for block in spec.blocks if block.attention}
         return all(head_dim % 8 == 0 and head_dim <= FLASH_MAX_HEAD_DIM for head_dim in head_dims)
@@ -161,7 +161,7 @@ class Device:
         if spec.attention_cap or self.kind == "mps" or not self.uses(FastPath.FUSED_ATTENTION):
             return True
         if self.backend == "torch":
-            return family.is_encoder and not family.flat
+            return family.is_encoder and not family.runs_on_distinct_tokens
         if self.kind == "cpu":
             return True
         # Metal's fused backward pass takes only a causal mask, no sinks, and keys as wide as the values.

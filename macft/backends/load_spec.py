@@ -27,11 +27,11 @@ class LoadSpec:
     """Is called before each streamed block, since one pass may take many minutes. It may raise."""
 
     @cached_property
-    def placed(self) -> Placement:
+    def resolved_placement(self) -> Placement:
         """The placement, with the default filled in."""
         return self.placement or place(self.weights.spec, self.device)
 
     def holds_matrices(self, index: int) -> bool:
         """Says whether this block's frozen matrices stay in memory. A block that is trained in full needs none."""
         block = self.weights.spec.blocks[index]
-        return self.placed.is_resident(index) and not self.adapter.replaces(block)
+        return self.resolved_placement.is_resident(index) and not self.adapter.fully_trains(block)

@@ -44,7 +44,7 @@ class BatchShape:
 
     def block_slots(self, spec: ModelSpec) -> int:
         """Counts the positions that a block computes."""
-        if spec.family.flat:
+        if spec.family.runs_on_distinct_tokens:
             return self.tokens
         return max(self.tokens, self.row_slots)
 
@@ -67,7 +67,7 @@ class BatchShape:
 
 
 @dataclass(frozen=True)
-class StepSetting:
+class MemoryInputs:
     """What a block's memory depends on, apart from its own sizes and the micro-batch's."""
 
     spec: ModelSpec
@@ -96,7 +96,7 @@ class MemoryModel(ABC):
     """Counts the bytes that one backend holds, from shapes alone."""
 
     @abstractmethod
-    def block_memory(self, setting: StepSetting, block: BlockSizes, batch: BatchShape) -> BlockMemory:
+    def block_memory(self, setting: MemoryInputs, block: BlockSizes, batch: BatchShape) -> BlockMemory:
         """Counts the activations of one block that is not recomputed."""
 
     @abstractmethod
@@ -104,7 +104,7 @@ class MemoryModel(ABC):
         """Counts the attention scores of one row and one head, where attention is not fused."""
 
     @abstractmethod
-    def bytes_per_logit(self, setting: StepSetting) -> int:
+    def bytes_per_logit(self, setting: MemoryInputs) -> int:
         """Counts what the loss holds for each logit of a chunk."""
 
     @abstractmethod

@@ -40,7 +40,7 @@ class DeviceAdapter(ABC, Generic[ArrayT]):
     def __init__(self, adapter: Adapter, load_spec: LoadSpec) -> None:
         self.on_host = adapter
         """The adapter as it was loaded. Its tensors do not follow training."""
-        self.layout = ParameterLayout(adapter, load_spec.weights.spec, load_spec.placed.layers)
+        self.layout = ParameterLayout(adapter, load_spec.weights.spec, load_spec.resolved_placement.layers)
         self.new_tokens = adapter.tokens
         """The tokens whose rows of the embedding and of the LM head are trained."""
 
@@ -61,7 +61,7 @@ class TargetScores(NamedTuple, Generic[ArrayT]):
     log_probs: ArrayT
     """(positions,)"""
     hidden_grads: ArrayT | None = None
-    """(positions, hidden_size): each log-probability's gradient by its hidden state, if that was asked for."""
+    """(positions, hidden_size): each log-probability's gradient w.r.t. its hidden state, if that was asked for."""
     logsumexp: ArrayT | None = None
     """(positions,): of each position's logits. It is there whenever the gradients are."""
 
@@ -75,8 +75,8 @@ class LmHead(ABC, Generic[ArrayT, SliceT]):
     def __init__(self, load_spec: LoadSpec, stream: "WeightStream") -> None:
         self._load_spec = load_spec
         self._stream = stream
-        self._is_needed = load_spec.has_lm_head and load_spec.placed.is_last
-        self._is_sliced = bool(load_spec.placed.head_slices)
+        self._is_needed = load_spec.has_lm_head and load_spec.resolved_placement.is_last
+        self._is_sliced = bool(load_spec.resolved_placement.head_slices)
         self._is_streamed = bool(stream.head_units)
 
     @abstractmethod
@@ -98,7 +98,7 @@ class LmHead(ABC, Generic[ArrayT, SliceT]):
         The next streamed slice may overwrite this one, so whatever reads it must have been computed by then.
         """
         vocab_size = self._load_spec.weights.spec.vocab_size
-        for number, token_ids in enumerate(self._load_spec.placed.head_slices or [range(vocab_size)]):
+        for number, token_ids in enumerate(self._load_spec.resolved_placement.head_slices or [range(vocab_size)]):
             if self._is_streamed:
                 with self._stream.load(self._stream.head_units[number], self._attach_streamed):
                     yield token_ids.start, self._streamed_slice(token_ids)

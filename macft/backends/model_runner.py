@@ -226,7 +226,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
 
     @abstractmethod
     def release_memory(self) -> None:
-        """Gives the system back the freed memory that the framework has cached for reuse."""
+        """Keeps the framework's cache of freed buffers from growing in a long-lived process. It may be called often."""
 
     @abstractmethod
     def is_out_of_memory(self, error: Exception) -> bool:
@@ -327,7 +327,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
     def _loss_gradient(
         self, batch: MicroBatch, hidden: ArrayT, scores: TargetScores[ArrayT] | None, loss_scale: float
     ) -> ArrayT:
-        """Returns the scaled loss's gradient by `hidden`, and adds to the loss totals and to the head's gradient."""
+        """Returns the scaled loss's gradient w.r.t. `hidden`, and adds to the loss totals and the head's gradient."""
 
     @abstractmethod
     def _sample(self, logits: ArrayT, sampling_inputs: SamplingInputs | None) -> ArrayT:

@@ -42,7 +42,7 @@ class ParameterLayout:
         if sum(map(len, self.lora_scales)) != len(adapter.scales):
             raise MacftError("The model's weights lack linear layers that its config says it has.")
 
-        outside_blocks = adapter.without_lora().tensors
+        outside_blocks = adapter.without_block_changes().tensors
         self._prefixes.append("")
         self.shapes.append({name: outside_blocks[name].shape for name in sorted(outside_blocks)})
 
@@ -78,7 +78,7 @@ class ParameterLayout:
             if prefix + path in adapter.scales:
                 lora_scales[path] = adapter.scales[prefix + path]
                 lora_names += [f"{path}.{part}" for part in lora_parts]
-        fully_trained = [name for name in block.weights if prefix + name in adapter.fully_tuned]
+        fully_trained = [name for name in block.weights if prefix + name in adapter.fully_trained]
 
         self._prefixes.append(prefix)
         self.lora_scales.append(lora_scales)

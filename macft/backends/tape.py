@@ -57,7 +57,7 @@ class BlockSchedule:
 
     @property
     def input_needs_grad(self) -> bool:
-        """Whether a block below these is trained, and so waits for the gradient by their input."""
+        """Whether a block below these is trained, and so waits for the gradient w.r.t. their input."""
         return self.training and self.layers.start > self.first_trained
 
     def is_recorded(self, index: int) -> bool:
@@ -75,7 +75,7 @@ class TapePasses(ABC, Generic[TapeT, ArrayT]):
 
     def __init__(self, model: FrozenModel[ArrayT]) -> None:
         self._model = model
-        self._layers = model.load_spec.placed.layers
+        self._layers = model.load_spec.resolved_placement.layers
         self.runtime = RuntimeConfig()
 
     def configure(self, runtime: RuntimeConfig) -> None:
@@ -110,7 +110,7 @@ class TapePasses(ABC, Generic[TapeT, ArrayT]):
     def backward(self, tapes: list[TapeT]) -> list[np.ndarray]:
         """Adds every recorded block's gradient to the optimizer's, after `start_backward` on each tape.
 
-        Returns the gradients by the hidden states that came from the previous rank, if that trains any block.
+        Returns the gradients w.r.t. the hidden states that came from the previous rank, if that trains any block.
         """
         while tapes[0].entries:
             with self._model.block_loaded(tapes[0].entries[-1].layer_index):
@@ -124,7 +124,7 @@ class TapePasses(ABC, Generic[TapeT, ArrayT]):
 
     @abstractmethod
     def start_backward(self, tape: TapeT, grad: ArrayT) -> None:
-        """Takes the gradient by the final hidden states, or by those that went to the next rank, in their shape."""
+        """Takes the gradient w.r.t. the final hidden states, or by those that went to the next rank, in their shape."""
 
     @abstractmethod
     def _new_tape(self, batch: MicroBatch) -> TapeT:

@@ -40,12 +40,12 @@ def lm_head_row_grads(
     scores: TargetScores,
     log_prob_grads: Array,
 ) -> Array:
-    """Returns the loss's gradient by the trained rows of the LM head, (new tokens, hidden_size).
+    """Returns the loss's gradient w.r.t. the trained rows of the LM head, (new tokens, hidden_size).
 
     hidden: (positions, hidden_size), in float32.
     raw_logits: (positions, new tokens), the new tokens' logits before any scale or cap.
     is_target: (positions, new tokens), whether that new token is the position's target.
-    log_prob_grads: (positions,), the loss's gradient by each target's log-probability.
+    log_prob_grads: (positions,), the loss's gradient w.r.t. each target's log-probability.
     """
     assert scores.logsumexp is not None
     xp = framework.xp
@@ -54,7 +54,7 @@ def lm_head_row_grads(
     if cap:
         logits = xp.tanh(logits / cap) * cap
 
-    # A log-probability's gradient by a logit is 1 - p for the target, and -p for any other token.
+    # A log-probability's gradient w.r.t. a logit is 1 - p for the target, and -p for any other token.
     for_target = -xp.expm1(scores.log_probs)[:, None]
     for_others = -xp.exp(logits - scores.logsumexp[:, None])
     logit_grads = xp.where(framework.upload(is_target), for_target, for_others)

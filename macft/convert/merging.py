@@ -52,7 +52,7 @@ def _merged_block(base: Weights, adapter: Adapter, index: int) -> Iterator[tuple
         module = f"{block.prefix}.{path}"
         if module in adapter.scales:
             weight = _with_lora(weight, adapter, module, output_rows)
-        elif name in adapter.fully_tuned:
+        elif name in adapter.fully_trained:
             weight = adapter.tensors[name]
         yield name, weight
 

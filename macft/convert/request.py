@@ -66,9 +66,9 @@ class ExportRequest:
         base_model = metadata.base_model or hub_id(self.source.model.name)
         return replace(metadata, quantize=None, base=None, base_model=base_model)
 
-    def without_lora(self) -> Self:
+    def without_block_changes(self) -> Self:
         """Returns the same request with the adapter's changes to the blocks left out."""
-        source = replace(self.source, adapter=self.source.adapter.without_lora())
+        source = replace(self.source, adapter=self.source.adapter.without_block_changes())
         return replace(self, source=source)
 
     def is_embedding_or_head(self, name: str) -> bool:

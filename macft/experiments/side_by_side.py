@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 
 from macft.adapters.metadata import check_format
-from macft.adapters.run_results import VALID_ROWS
+from macft.adapters.run_results import HELD_OUT_ROWS
 from macft.errors import MacftError
 from macft.json_types import JsonObject
 from macft.ownership.records import current_run, run_record
@@ -198,7 +198,7 @@ def _have_same_validation(runs: Sequence[StoredRun], metric: str) -> bool:
 
 
 def _have_same_validation_rows(runs: Sequence[StoredRun]) -> bool:
-    files = [current_run(run.path) / VALID_ROWS for run in runs]
+    files = [current_run(run.path) / HELD_OUT_ROWS for run in runs]
     if not all(file.is_file() for file in files):
         return False
     rows_by_run = []

@@ -49,7 +49,7 @@ def find_word(word: str, text: str) -> re.Match[str] | None:
 def _tokenize(reader: RowReader, index: int, text: str, word: str | None) -> Tokens:
     """Returns the text's tokens, truncated to fit, with a mask on those to pool: the word's, or else all the text's."""
     tokenizer = reader.model.tokenizer
-    prefix, suffix = tokenizer.frame
+    prefix, suffix = tokenizer.special_prefix_and_suffix
     max_tokens = reader.max_length - len(prefix) - len(suffix)
     if word:
         token_ids, spans = tokenizer.encode_with_spans(text[: max_tokens * MOST_CHARACTERS_PER_TOKEN])

@@ -73,14 +73,14 @@ def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ())
         )
 
     device = self_checked(device, streams=streamed_layers > 0)
-    spare_bytes = available_bytes - weights_size(bits, streamed_layers)
-    runtime = _runtime_config(machine, device, streamed_layers, spare_bytes, model_spec.hidden_size)
+    free_bytes = available_bytes - weights_size(bits, streamed_layers)
+    runtime = _runtime_config(machine, device, streamed_layers, free_bytes, model_spec.hidden_size)
     placement = place(model_spec, device, streamed_layers)
     load_spec = LoadSpec(source.model.weights(bits), source.adapter, device, has_lm_head, placement=placement)
     # Streaming saves memory only if the model has more layers than the stream has buffers.
     may_stream = machine.stream == "auto" and num_layers > placement.buffers
     leaner = partial(_leaner, num_layers=num_layers, may_stream=may_stream)
-    return Engine(load_spec, runtime, leaner, SingleProcess(), spare_bytes=spare_bytes)
+    return Engine(load_spec, runtime, leaner, SingleProcess(), free_bytes=free_bytes)
 
 
 def _adapter_bytes(source: Source) -> int:
@@ -88,7 +88,7 @@ def _adapter_bytes(source: Source) -> int:
 
 
 def _runtime_config(
-    machine: Machine, device: Device, streamed_layers: int, spare_bytes: int, hidden_size: int
+    machine: Machine, device: Device, streamed_layers: int, free_bytes: int, hidden_size: int
 ) -> RuntimeConfig:
     """Returns the first settings to try. Those left at `auto` are half of the most that training would use."""
     micro_batch_tokens = machine.micro_batch_tokens
@@ -101,7 +101,7 @@ def _runtime_config(
     group_tokens = 0
     if streamed_layers:
         # Micro-batches in a group share each read from disk. Their activations may take half of the spare memory.
-        tokens_that_fit = max(0, spare_bytes) // (2 * _BYTES_PER_HIDDEN_VALUE * hidden_size)
+        tokens_that_fit = max(0, free_bytes) // (2 * _BYTES_PER_HIDDEN_VALUE * hidden_size)
         group_tokens = min(tokens_that_fit, _MAX_MICRO_BATCHES_IN_A_GROUP * micro_batch_tokens)
     return RuntimeConfig(micro_batch_tokens, loss_chunk=loss_chunk, stream=streamed_layers, group_tokens=group_tokens)
 

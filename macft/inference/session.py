@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from macft.adapters.adapter import LazyTensor, Tensors
-from macft.adapters.run_results import VALID_ROWS
+from macft.adapters.run_results import HELD_OUT_ROWS
 from macft.adapters.source import Source
 from macft.adapters.starting_model import starting_model
 from macft.backends.decoding.sampling import Sampling
@@ -122,7 +122,7 @@ class InferenceSession:
     def text_tokens(self, text: str) -> list[int]:
         """Tokenizes a text for the model to continue."""
         tokenizer = self.source.model.tokenizer
-        prefix, _ = tokenizer.frame
+        prefix, _ = tokenizer.special_prefix_and_suffix
         tokens = prefix + tokenizer.encode([as_text(text, "prompt")])[0]
         if not tokens:
             return [tokenizer.eos]  # A forward pass needs at least one token.
@@ -216,14 +216,14 @@ class InferenceSession:
         return ()
 
     def _held_out_data(self) -> EvalData:
-        if self.source.held_out is None:
+        if self.source.validation_examples_file is None:
             raise MacftError("No held-out rows are stored here. Name the data to score, with --data FILE.")
-        rows_file = self.source.held_out.with_name(VALID_ROWS)
+        rows_file = self.source.validation_examples_file.with_name(HELD_OUT_ROWS)
 
         def stored_rows() -> dict[int, Row]:
             return load_rows(rows_file) if rows_file.is_file() else {}
 
-        return EvalData(Examples.load(self.source.held_out), stored_rows)
+        return EvalData(Examples.load(self.source.validation_examples_file), stored_rows)
 
     def _tokenize_data(self, data: object) -> EvalData:
         metadata = self.source.metadata
@@ -283,7 +283,7 @@ class InferenceSession:
                 yield
             finally:
                 self.close()
-        elif source.adapter.fully_tuned:
+        elif source.adapter.fully_trained:
             # Fully tuned weights are overwritten in place, since a second copy on the device might not fit.
             starting_weights = start.adapter.tensors | self._base_values_of_tuned_weights()
             with self.engine.with_weights(starting_weights, afterwards=source.adapter.tensors):
@@ -311,7 +311,7 @@ class InferenceSession:
         def read(name: str) -> np.ndarray:
             return as_float32(weights.weight(name))
 
-        unread = {name: LazyTensor(adapter.tensors[name].shape, partial(read, name)) for name in adapter.fully_tuned}
+        unread = {name: LazyTensor(adapter.tensors[name].shape, partial(read, name)) for name in adapter.fully_trained}
         return cast(Tensors, unread)  # NumPy takes each for an array.
 
 

@@ -153,7 +153,7 @@ class Block:
         return frozenset(path for path in self.matrices if _PER_POSITION.match(path))
 
     @cached_property
-    def mixes_rows(self) -> bool:
+    def has_convolution_or_recurrence(self) -> bool:
         """Whether it has a convolution, with or without a recurrence after it. Those need padded rows."""
         return any("conv" in name for name in self.weights)
 

@@ -404,7 +404,9 @@ class ModelSpec:
     @cached_property
     def is_dense_attention(self) -> bool:
         """Whether every block is attention and an MLP on the flat list of tokens, so that few shapes occur."""
-        return self.family.flat and not any(block.experts or block.mixes_rows for block in self.blocks)
+        return self.family.runs_on_distinct_tokens and not any(
+            block.experts or block.has_convolution_or_recurrence for block in self.blocks
+        )
 
     def _packed_head_bytes(self) -> int | None:
         if self.has_dense_head:

@@ -106,7 +106,7 @@ def _instead_of_full_tuning(plan: Plan, recipe: Recipe) -> list[str]:
         last_layers = replace(
             workload,
             trained_parameters=int(workload.trained_parameters * share),
-            trained_layers=count,
+            trained_layer_count=count,
             fully_trained_layers=tuple(range(spec.num_hidden_layers))[-count:],
         )
         return not _fits(last_layers, plan.device, Machine())

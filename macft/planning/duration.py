@@ -144,7 +144,7 @@ def _compute_seconds(plan: Plan, rates: Rates, arrangements: list[Arrangement], 
 
     forward = _FORWARD_SHARE * in_blocks
     recomputed_share = plan.runtime.recompute / len(workload.layers)
-    trained_share = workload.trained_layers / spec.num_hidden_layers
+    trained_share = workload.trained_layer_count / spec.num_hidden_layers
     backward = forward * recomputed_share + (1 - _FORWARD_SHARE) * in_blocks * trained_share
     return _Phases(forward, seconds.lm_head, backward)
 

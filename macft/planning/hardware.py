@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 
 from macft.backends.choice import with_settings
-from macft.backends.devices import METAL_HEADROOM, Device
+from macft.backends.devices import METAL_RESERVED_BYTES, Device
 from macft.backends.registry import MLX, TORCH
 from macft.errors import MacftError, listing, suggestion
 from macft.files import GIB
@@ -35,7 +35,7 @@ def _mac(chip: str, size: str, memory_gib: int, working_set_gib: float | None = 
         # macOS lets the GPU have two thirds of a smaller memory, and three quarters of a larger one.
         share = 2 / 3 if memory_gib <= 32 else 3 / 4
         working_set_gib = memory_gib * share
-    budget = int(working_set_gib * GIB) - METAL_HEADROOM
+    budget = int(working_set_gib * GIB) - METAL_RESERVED_BYTES
     article = "an" if memory_gib in (8, 18) else "a"
     description = f"{article} {memory_gib} GB {chip.upper()} {size.title()}".strip()
     teraflops = _CHIP_TERAFLOPS.get(chip, _LATER_CHIP_TERAFLOPS)[_CHIP_SIZES.index(size)]

@@ -17,20 +17,20 @@ from macft.planning.planner import Plan, buffer_cache_bytes
 def with_headroom_spent(plan: Plan, *, repeats_examples: bool) -> Plan:
     """Returns the plan with each speed-up that fits. `repeats_examples` says whether any example is seen twice."""
     if repeats_examples:
-        plan = with_kept_outputs(plan)
+        plan = with_frozen_layer_cache(plan)
     plan = with_reused_heap(plan)
     plan = with_dequantizing(plan)
-    return with_queued_steps(plan)
+    return with_async_eval(plan)
 
 
-def with_kept_outputs(plan: Plan) -> Plan:
+def with_frozen_layer_cache(plan: Plan) -> Plan:
     """Caches the frozen lower blocks' outputs for later epochs, in host memory and in float32. For one rank only."""
     workload = plan.workload
     spec = workload.spec
     device = plan.device
     runtime = plan.runtime
-    frozen_layers = spec.num_hidden_layers - workload.trained_layers
-    has_plain_blocks = spec.family.verified and spec.family.flat and spec.num_residual_streams == 1
+    frozen_layers = spec.num_hidden_layers - workload.trained_layer_count
+    has_plain_blocks = spec.family.verified and spec.family.runs_on_distinct_tokens and spec.num_residual_streams == 1
     if not has_plain_blocks or not 0 < frozen_layers <= last_stage_start(spec):
         return plan
     if runtime.stream or runtime.cuda_graphs:
@@ -77,7 +77,7 @@ def with_dequantizing(plan: Plan) -> Plan:
     return _with_footprint(plan, plan.runtime, planned)
 
 
-def with_queued_steps(plan: Plan) -> Plan:
+def with_async_eval(plan: Plan) -> Plan:
     """Lets Metal queue a whole step. MLX allocates as it queues and frees as work ends, so arrays may be held twice."""
     if plan.device.kind != "gpu" or not _temporaries_fit_twice(plan):
         return plan

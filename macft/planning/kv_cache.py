@@ -59,7 +59,9 @@ def kv_cache_budget(spec: ModelSpec, device: Device, free_bytes: int) -> KvCache
     for block in spec.blocks:
         if block.attention:
             values_per_token += 2 * block.attention.num_key_value_heads * block.attention.head_dim
-        elif not spec.family.flat and not block.mixes_rows:  # Attention of a shape that is not known.
+        elif (
+            not spec.family.runs_on_distinct_tokens and not block.has_convolution_or_recurrence
+        ):  # Attention of a shape that is not known.
             values_per_token += 2 * spec.hidden_size
 
         convolution_size = block_sizes(block, spec).convolution_size

@@ -3,13 +3,13 @@
 import math
 from dataclasses import dataclass
 
-from macft.backends.devices import UNPACKED_AT_ONCE, Device
+from macft.backends.devices import DEQUANTIZED_AT_ONCE, Device
 from macft.backends.memory_model import (
     DEQUANTIZED_SLICES_IN_FLIGHT,
     FLOAT32_BYTES,
     SCAN_CHUNK,
     BatchShape,
-    StepSetting,
+    MemoryInputs,
 )
 from macft.backends.placement import Placement, buffer_bytes, head_bytes, matrix_bytes, place
 from macft.backends.registry import backend_of
@@ -116,13 +116,13 @@ def footprint(
     """Predicts the peak for one micro-batch. `other_tokens` are in the micro-batches that are in flight beside it."""
     spec = workload.spec
     placement = place(spec, device, runtime.stream, workload.layers)
-    setting = StepSetting(
+    setting = MemoryInputs(
         spec,
         device,
         runtime,
         is_quantized=bool(workload.bits),
         has_dropout=workload.dropout,
-        trained_parameters_per_block=workload.trained_parameters / workload.trained_layers,
+        trained_parameters_per_block=workload.trained_parameters / workload.trained_layer_count,
     )
     batches_in_flight = 1 + other_tokens / batch.tokens
 
@@ -141,7 +141,7 @@ def footprint(
 
 
 def _activation_bytes(
-    workload: Workload, setting: StepSetting, placement: Placement, batch: BatchShape, batches_in_flight: float
+    workload: Workload, setting: MemoryInputs, placement: Placement, batch: BatchShape, batches_in_flight: float
 ) -> tuple[int, int]:
     """Returns what is saved at the end of the forward pass, and the peak of the backward pass."""
     spec = setting.spec
@@ -170,19 +170,19 @@ def _activation_bytes(
     return saved, peak
 
 
-def _per_layer_input_bytes(setting: StepSetting, batch: BatchShape) -> int:
+def _per_layer_input_bytes(setting: MemoryInputs, batch: BatchShape) -> int:
     """Counts Gemma's per-layer embeddings, and the two arrays that they are made from."""
     values_per_token = setting.spec.num_hidden_layers * setting.spec.hidden_size_per_layer_input
     return 3 * batch.tokens * values_per_token * setting.device.activation_bytes
 
 
 def _loss_bytes(
-    workload: Workload, setting: StepSetting, placement: Placement, batch: BatchShape, batches_in_flight: float
+    workload: Workload, setting: MemoryInputs, placement: Placement, batch: BatchShape, batches_in_flight: float
 ) -> int:
     spec = setting.spec
     device = setting.device
     memory_model = backend_of(device).memory_model
-    # The gradient by all hidden states is summed in float32, and then cast.
+    # The gradient w.r.t. all hidden states is summed in float32, and then cast.
     hidden_gradient = batch.tokens * spec.hidden_size * (FLOAT32_BYTES + device.activation_bytes)
     if not workload.has_lm_head or not placement.is_last:
         return hidden_gradient
@@ -191,7 +191,7 @@ def _loss_bytes(
     chunk_positions = min(setting.runtime.loss_chunk, batch.loss_positions)
     chunk = chunk_positions * vocab_rows * memory_model.bytes_per_logit(setting)
     if spec.weight_sizes.packed_head_bytes and memory_model.dequantizes_lm_head(device, placement):
-        values = min(vocab_rows * spec.hidden_size, DEQUANTIZED_SLICES_IN_FLIGHT * UNPACKED_AT_ONCE)
+        values = min(vocab_rows * spec.hidden_size, DEQUANTIZED_SLICES_IN_FLIGHT * DEQUANTIZED_AT_ONCE)
         chunk += values * device.activation_bytes
 
     # The hidden states at the loss positions and their gradients last from the first chunk to the last.

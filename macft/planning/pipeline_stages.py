@@ -70,8 +70,8 @@ def why_not_pipeline(spec: ModelSpec, ranks: int) -> str | None:
 def partition_layers(workload: Workload, device: Device, budgets: list[int]) -> list[range]:
     """Gives each rank at least one block, in proportion to its budget. The last has the lm_head too, and so fewer."""
     spec = workload.spec
-    first_trained = spec.num_hidden_layers - workload.trained_layers
-    adapter_bytes = BYTES_PER_TRAINED_PARAMETER * workload.trained_parameters // workload.trained_layers
+    first_trained = spec.num_hidden_layers - workload.trained_layer_count
+    adapter_bytes = BYTES_PER_TRAINED_PARAMETER * workload.trained_parameters // workload.trained_layer_count
     sizes = []
     for layer in range(spec.num_hidden_layers):
         size = matrix_bytes(spec, layer, workload.bits, device)

@@ -42,7 +42,7 @@ class Workload:
     bits: int | None
     """The bits of each frozen weight, or None if the model is not quantized."""
     trained_parameters: int
-    trained_layers: int
+    trained_layer_count: int
     """How many blocks the backward pass goes through: those from the lowest trained one up."""
     dropout: bool
     shift: int
@@ -77,12 +77,12 @@ class Workload:
     @property
     def local_trained_layers(self) -> range:
         """The blocks on this rank that the backward pass goes through."""
-        first_trained = self.spec.num_hidden_layers - self.trained_layers
+        first_trained = self.spec.num_hidden_layers - self.trained_layer_count
         return range(max(self.layers.start, first_trained), self.layers.stop)
 
     @property
     def local_trained_parameters(self) -> int:
-        return self.trained_parameters * len(self.local_trained_layers) // self.trained_layers
+        return self.trained_parameters * len(self.local_trained_layers) // self.trained_layer_count
 
     @cached_property
     def block_kinds(self) -> BlockKinds:
@@ -107,7 +107,7 @@ class Workload:
 
 
 def adapter_size(adapter: Adapter, spec: ModelSpec) -> tuple[int, int]:
-    """Returns a workload's `trained_parameters` and `trained_layers`."""
+    """Returns a workload's `trained_parameters` and `trained_layer_count`."""
     parameters = sum(tensor.size for tensor in adapter.tensors.values())
     layers = spec.num_hidden_layers - adapter.first_layer(spec)
     return parameters, layers

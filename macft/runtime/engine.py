@@ -80,7 +80,7 @@ class Engine:
         leaner: Callable[[RuntimeConfig], RuntimeConfig | None],
         process_group: ProcessGroup,
         *,
-        spare_bytes: int = 0,
+        free_bytes: int = 0,
         max_eval_tokens: int | None = None,
         kept_state: tuple[str, ...] = ("weights",),
         frozen_layer_cache: FrozenLayerCache | None = None,
@@ -89,16 +89,16 @@ class Engine:
         """Loads the model.
 
         leaner: returns the settings to try after running out of memory, or None if none are left.
-        spare_bytes: what the weights and the optimizer leave of the budget, for generation's KV cache.
+        free_bytes: what the weights and the optimizer leave of the budget, for generation's KV cache.
         max_eval_tokens: a limit for micro-batches that need no gradient, beside `runtime.micro_batch_tokens`.
         kept_state: the `state_dict` parts, such as `weights` or `exp_avg`, to carry over if the model is loaded again.
         frozen_layer_cache: the cache to use for as long as `runtime.caches_frozen_outputs` is set.
         check_interrupt: raises to stop the work. It is called after each micro-batch and before each streamed layer.
         """
         self.spec: Final = load_spec.weights.spec
-        self.is_pipeline_parallel: Final = len(load_spec.placed.layers) < self.spec.num_hidden_layers
+        self.is_pipeline_parallel: Final = len(load_spec.resolved_placement.layers) < self.spec.num_hidden_layers
         """Whether the ranks divide the layers among them. If not, they divide the examples."""
-        self.free_bytes: Final = spare_bytes
+        self.free_bytes: Final = free_bytes
         self._embeddings = Embeddings(load_spec.weights)
         self._process_group = process_group
         self._leaner = leaner
@@ -141,7 +141,7 @@ class Engine:
     @property
     def holds_whole_model(self) -> bool:
         """Whether every layer is in this process's memory, with none streamed or on another rank."""
-        return self._load_spec.placed.is_fully_resident
+        return self._load_spec.resolved_placement.is_fully_resident
 
     def leave_process_group(self) -> None:
         """Goes on alone, once the other ranks of a data-parallel run have finished."""
@@ -210,7 +210,7 @@ class Engine:
             return assign_to_ranks(indices, token_counts, 1) * self._process_group.size
         return assign_to_ranks(indices, token_counts, self._process_group.size)
 
-    def _group(self, examples: Examples, micro_batches: list[list[int]]) -> list[list[list[int]]]:
+    def _group_for_streaming(self, examples: Examples, micro_batches: list[list[int]]) -> list[list[list[int]]]:
         """Groups the micro-batches that go through each layer together, and so share one read of its weights."""
         token_counts = [sum(examples.token_counts(indices)) for indices in micro_batches]
         return group_micro_batches(micro_batches, token_counts, self._runtime.group_tokens)
@@ -218,12 +218,12 @@ class Engine:
     def _pipeline(self) -> Pipeline:
         """Returns what runs groups of micro-batches. Without pipeline parallelism, this rank is its only stage."""
         stages = self._process_group if self.is_pipeline_parallel else SingleProcess()
-        return Pipeline(self._model_runner, stages, self.after_pass, self._is_out_of_memory)
+        return Pipeline(self._model_runner, stages, self.check_budget_and_interrupt, self._is_out_of_memory)
 
     # Training.
 
     @property
-    def is_asynchronous(self) -> bool:
+    def prefetches_next_step(self) -> bool:
         """Whether the device works through a queue, which leaves the host time to prepare the next step."""
         return self.device.kind in ("cuda", "mps")
 
@@ -268,9 +268,9 @@ class Engine:
                 self._model_runner.forward_backward(
                     build(indices), loss_scale, self._cached_activations(batch, indices)
                 )
-                self.after_pass()
+                self.check_budget_and_interrupt()
         else:
-            groups = self._group(batch.step.examples, micro_batches)
+            groups = self._group_for_streaming(batch.step.examples, micro_batches)
             self._pipeline().train(_built_lazily(groups, build), loss_scale)
 
     def _split(self, batch: LocalBatch) -> list[list[int]]:
@@ -368,7 +368,7 @@ class Engine:
                 objective = task.objective(examples, batch_indices, batch_indices, len(arrangement.loss_positions))
             return batcher.fill(arrangement, self.embeddings, objective)
 
-        groups = self._group(examples, micro_batches)
+        groups = self._group_for_streaming(examples, micro_batches)
         outputs_by_group = self._pipeline().results(_built_lazily(groups, build), mode)
         # `strict` also runs the pipeline to its end, where it raises any error that it has held back.
         for group_outputs, group in zip(outputs_by_group, groups, strict=True):
@@ -377,7 +377,7 @@ class Engine:
 
     # Memory, and recovery from running out of it.
 
-    def after_pass(self) -> None:
+    def check_budget_and_interrupt(self) -> None:
         """Checks the peak against the budget, since Metal and the CPU refuse no allocation, and checks for Ctrl-C."""
         peak = self._model_runner.peak_memory()
         budget = self.device.budget
@@ -393,7 +393,7 @@ class Engine:
         return peak
 
     def release_memory(self) -> None:
-        """Frees the memory that the framework's allocator holds for reuse."""
+        """Keeps the framework's cache of freed buffers from growing in a long-lived process."""
         self._model_runner.release_memory()
 
     def restore_initial_runtime(self) -> None:
@@ -472,7 +472,7 @@ class Engine:
 
     def _reload(self, device: Device, runtime: RuntimeConfig) -> None:
         """Loads the model again, in another dtype or with more layers streamed, and carries its state over."""
-        placement = place(self.spec, device, runtime.stream, self._load_spec.placed.layers)
+        placement = place(self.spec, device, runtime.stream, self._load_spec.resolved_placement.layers)
         load_spec = replace(self._load_spec, device=device, placement=placement)
         try:
             _cache_streamed_blocks(load_spec)
@@ -540,7 +540,7 @@ def _built_lazily(groups: list[list[list[int]]], build: Callable[[list[int]], Mi
 
 def _cache_streamed_blocks(load_spec: LoadSpec) -> None:
     """Writes the quantized weights of the streamed layers to disk, where each pass will read them."""
-    streamed = load_spec.placed.streamed
+    streamed = load_spec.resolved_placement.streamed
     if load_spec.weights.bits and streamed:
         say(f"Quantizing the layers to stream, once each, into {quantized_cache.root()}.")
         for index in streamed:

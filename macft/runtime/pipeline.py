@@ -34,13 +34,13 @@ class Pipeline:
         self,
         model_runner: ModelRunner,
         stages: ProcessGroup,
-        after_pass: Callable[[], None],
+        check_budget_and_interrupt: Callable[[], None],
         is_recoverable: Callable[[Exception], bool],
     ) -> None:
-        """Each rank in `stages` holds some of the layers, in order. `after_pass` may raise, as when over budget."""
+        """Each rank in `stages` holds some of the layers, in order. `check_budget_and_interrupt` may raise."""
         self._model_runner = model_runner
         self._stages = stages
-        self._after_pass = after_pass
+        self._after_pass = check_budget_and_interrupt
         self._is_recoverable = is_recoverable
         self._previous_rank = stages.rank - 1 if stages.rank > 0 else None
         self._next_rank = stages.rank + 1 if stages.rank + 1 < stages.size else None

@@ -218,7 +218,7 @@ class TextsJob(Job[list[TextResult]]):
         _check_characters(session, max(len(text) for text in self.texts))
 
         tokenizer = session.source.model.tokenizer
-        num_special_tokens = sum(len(token_ids) for token_ids in tokenizer.frame)
+        num_special_tokens = sum(len(token_ids) for token_ids in tokenizer.special_prefix_and_suffix)
         max_length = session.row_reader().max_length
         lengths = [num_special_tokens + len(token_ids) for token_ids in tokenizer.encode(self.texts)]
         if self.is_embedding:

@@ -49,7 +49,7 @@ def _base_source(sources: list[Source]) -> Source:
 
 
 def _leaves_base_unchanged(source: Source) -> bool:
-    return not (source.model.embedding_changes or source.adapter.fully_tuned or source.is_full_tuning_run)
+    return not (source.model.embedding_changes or source.adapter.fully_trained or source.is_full_tuning_run)
 
 
 def _check_can_share_a_base(first_name: str, first: Source, second_name: str, second: Source) -> None:

@@ -64,7 +64,7 @@ class Supervised(Task):
         return _read_chats_and_texts(reader, sample, rows)
 
     @classmethod
-    def longest_example(cls, reader: RowReader) -> int:
+    def length_limit(cls, reader: RowReader) -> int:
         if reader.template:
             return reader.max_length
         return _window_length(reader)
@@ -221,7 +221,7 @@ def _split_into_windows(reader: RowReader, ids: list[int]) -> Iterator[Tokens]:
     window_length = _window_length(reader)
     if len(ids) > window_length:
         reader.split_texts += 1
-    leading_special_tokens, _ = reader.model.tokenizer.frame
+    leading_special_tokens, _ = reader.model.tokenizer.special_prefix_and_suffix
     stride = window_length - 1
     for start in range(1, len(ids), stride):
         first_token = leading_special_tokens[0] if leading_special_tokens else ids[start - 1]

@@ -219,7 +219,7 @@ class Task(ABC):
         return examples
 
     @classmethod
-    def longest_example(cls, reader: RowReader) -> int:
+    def length_limit(cls, reader: RowReader) -> int:
         """Returns the limit on an example's tokens that applied while reading, not the length of any example."""
         return reader.max_length
 

@@ -57,10 +57,10 @@ def save_final_model(run: TrainingRun, best_validation: ValidationResult | None)
     adapter = replace(run.source.adapter, tensors=weights)
     source = replace(run.source, adapter=adapter, metadata=metadata, run=run.folder.path)
     with staged_folder(result_folder(run.folder.path)) as draft:
-        if adapter.fully_tuned:
+        if adapter.fully_trained:
             # It is saved in the dtype that it computed in, so it is the very model that was validated.
             request = ExportRequest(
-                source.with_rows_folded(), bits=None, dtype=engine.device.dtype, merge_into="original"
+                source.with_token_rows_in_model(), bits=None, dtype=engine.device.dtype, merge_into="original"
             )
             HfFormat().write(request, draft)
         else:

@@ -19,7 +19,7 @@ _MAX_LOSS_SCALE = 65536.0
 
 
 @dataclass(frozen=True)
-class Gradient:
+class GradientSummary:
     """Describes a step's gradient. The backend holds the gradient itself, multiplied by `loss_scale`."""
 
     totals: dict[str, float]
@@ -65,7 +65,7 @@ class GradientAccumulator:
         self._state = run.state
         self._interrupts = run.interrupts
 
-    def forward_backward(self, step: int, batch: StepBatch) -> Gradient:
+    def forward_backward(self, step: int, batch: StepBatch) -> GradientSummary:
         """Computes the gradient of a step.
 
         After an overflow in float16 the step is repeated, where AMP would skip it, so that the run takes the same
@@ -75,7 +75,7 @@ class GradientAccumulator:
             loss_scale = self._state.loss_scale if self._uses_loss_scaling else 1.0
             totals = self._accumulate_on_all_ranks(step, batch, loss_scale)
             norm = self._engine.gradient_norm() / loss_scale
-            gradient = Gradient(totals, norm, loss_scale)
+            gradient = GradientSummary(totals, norm, loss_scale)
             if gradient.is_finite:
                 return gradient
 
@@ -92,7 +92,7 @@ class GradientAccumulator:
         local_batch = self._local_batch(step, batch)
         # The host prepares the next step while the device works on this one, unless that needs the updated weights.
         next_batch = None
-        if self._engine.is_asynchronous and not self._run.task.step_runs_model:
+        if self._engine.prefetches_next_step and not self._run.task.step_runs_model:
             next_batch = self._local_batch(step + 1, step_batch(self._run, step + 1))
         totals: dict[str, float] = {}
         memory_error = None

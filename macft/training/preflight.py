@@ -78,8 +78,8 @@ def data_fingerprints(setup: Setup) -> dict[str, str]:
 
     fingerprints["data.labels"] = "\n".join(dataset.labels or ())
     init_digest = hashlib.sha256()
-    if setup.init:
-        for name, tensor in sorted(setup.init.adapter.tensors.items()):
+    if setup.lora_init:
+        for name, tensor in sorted(setup.lora_init.adapter.tensors.items()):
             init_digest.update(name.encode() + tensor.tobytes())
     fingerprints["lora.init"] = init_digest.hexdigest()
     return fingerprints

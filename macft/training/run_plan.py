@@ -81,12 +81,12 @@ def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) ->
     order = inputs.order
     steps = total_steps(inputs.recipe.train, order.steps_per_epoch)
     trained_parameters, trained_layers = adapter_size(inputs.adapter, spec)
-    fully_tuned_layers = [index for index, block in enumerate(spec.blocks) if inputs.adapter.replaces(block)]
+    fully_tuned_layers = [index for index, block in enumerate(spec.blocks) if inputs.adapter.fully_trains(block)]
     return Workload(
         spec=spec,
         bits=inputs.bits,
         trained_parameters=trained_parameters,
-        trained_layers=trained_layers,
+        trained_layer_count=trained_layers,
         fully_trained_layers=tuple(fully_tuned_layers),
         dropout=inputs.recipe.lora.dropout > 0,
         shift=inputs.shift,

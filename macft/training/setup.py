@@ -59,9 +59,9 @@ class Setup:
     bits: int | None
     """The quantization of the base weights, if any."""
     dataset: Dataset
-    start: Adapter
+    initial_adapter: Adapter
     """The initial adapter, with placeholders where it needs the base weights. See `complete_initial_adapter`."""
-    init: Source | None
+    lora_init: Source | None
     """The existing adapter that `lora.init` names, which training continues from."""
 
     @cached_property
@@ -100,7 +100,7 @@ class Setup:
             recipe=self.recipe,
             spec=self.model.spec,
             bits=self.bits,
-            adapter=self.start,
+            adapter=self.initial_adapter,
             examples=dataset.train,
             shift=dataset.task.shift,
             evaluated_tokens=self._evaluated_tokens(),
@@ -125,14 +125,14 @@ class Setup:
     def complete_initial_adapter(self, weights: Weights) -> Adapter:
         """Completes `start` from the base weights: DoRA's magnitudes, new tokens' rows, and any trained head."""
         labels = self.dataset.labels
-        adapter = self.start
+        adapter = self.initial_adapter
         if self.recipe.method == "dora":
-            adapter = with_computed_magnitudes(adapter, self.init, weights)
+            adapter = with_computed_magnitudes(adapter, self.lora_init, weights)
         has_lm_head = not labels
         adapter = with_token_rows(adapter, self.model, has_lm_head, weights)
         head: Tensors = {}
         if labels is not None:
-            head = self.start.head | reusable_head(labels, self.model, self.init, weights)
+            head = self.initial_adapter.head | reusable_head(labels, self.model, self.lora_init, weights)
         return adapter.with_head(head)
 
 
@@ -189,7 +189,7 @@ def set_up(
     adapter = with_token_rows(adapter, model, has_lm_head, None)
     head: Tensors = {}
     if dataset.labels:
-        if adapter.fully_tuned:
+        if adapter.fully_trained:
             # This raises unless the result of full tuning will be a model that transformers can load.
             classifier_class(model.spec)
         head = new_head(model.spec, len(dataset.labels), recipe.seed)
@@ -246,7 +246,7 @@ def _open_model_and_init(recipe: Recipe, rules: SetupRules) -> tuple[BaseModel, 
     """Opens the base model, with any new tokens added to its tokenizer, and what `lora.init` names."""
     init = None
     if recipe.lora.init:
-        init = open_source(recipe.lora.init, recipe.model, compares_base=False)
+        init = open_source(recipe.lora.init, recipe.model, verify_base=False)
         model = init.model
     else:
         model = open_model(recipe.model)
@@ -315,7 +315,7 @@ def _resolved_data_settings(recipe: Recipe, dataset: Dataset) -> dict[str, objec
     # Chats mixed with long plain text have two length limits, which only `auto` can express.
     has_two_limits = reader.template and reader.split_texts
     if not has_two_limits:
-        changes["data.max_length"] = dataset.task.longest_example(reader)
+        changes["data.max_length"] = dataset.task.length_limit(reader)
     return changes
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from macft.adapters.adapter import Adapter
 from macft.adapters.metadata import AdapterMetadata
-from macft.adapters.run_results import START, VALID, VALID_ROWS
+from macft.adapters.run_results import HELD_OUT_ROWS, START, VALID
 from macft.adapters.source import Source
 from macft.backends.choice import choose_device, join_process_group
 from macft.backends.load_spec import LoadSpec
@@ -231,9 +231,9 @@ def _check_base_model(inputs: _Inputs, process_group: ProcessGroup) -> tuple[dic
 
 
 def _warn_if_lora_init_had_another_base(setup: Setup) -> None:
-    if setup.init is None or not setup.init.metadata.base:
+    if setup.lora_init is None or not setup.lora_init.metadata.base:
         return
-    change = base_change(setup.init.metadata.base, setup.model.as_published.weights())
+    change = base_change(setup.lora_init.metadata.base, setup.model.as_published.weights())
     if change:
         notice(f"The model is not the one that lora.init was trained on: {change}.")
 
@@ -259,7 +259,7 @@ def _validation_questions(setup: Setup, scorers: dict[str, Scorer]) -> dict[str,
     # The rows are read now even if no scorer needs them, since the files may change while the model is downloaded.
     rows = setup.source_rows
     # This session only decodes text, and never loads the model.
-    session = InferenceSession(_as_source(setup, setup.start, None), setup.recipe.machine, {})
+    session = InferenceSession(_as_source(setup, setup.initial_adapter, None), setup.recipe.machine, {})
     return {name: questions_to_score(session, valid, rows, scorer) for name, scorer in scorers.items()}
 
 
@@ -283,7 +283,7 @@ def _load_engine(
         plan.runtime,
         lambda runtime: leaner(runtime, plan),
         process_group,
-        spare_bytes=free_bytes_between_steps(plan),
+        free_bytes=free_bytes_between_steps(plan),
         max_eval_tokens=plan.largest_tokens,
         kept_state=checkpoints.STATE_PARTS,
         frozen_layer_cache=FrozenLayerCache(setup.dataset.train, setup.order),
@@ -302,7 +302,7 @@ def _initialize_classifier_head(setup: Setup, adapter: Adapter, engine: Engine) 
     output_layer = engine.spec.family.head.output
     weight_name = f"{output_layer}.weight"
     # A head that was trained before has replaced the random tensor that `set_up` made.
-    is_new_head = head[weight_name] is setup.start.head[weight_name]
+    is_new_head = head[weight_name] is setup.initial_adapter.head[weight_name]
     if not is_new_head:
         return adapter
 
@@ -376,13 +376,13 @@ def _save_evaluation_files(folder: RunFolder, setup: Setup, adapter: Adapter, va
     if valid is not None and not (folder.path / VALID).exists():
         with folder.staged(VALID) as draft:
             valid.save(draft)
-    if valid is not None and not (folder.path / VALID_ROWS).exists():
+    if valid is not None and not (folder.path / HELD_OUT_ROWS).exists():
         rows = {number: setup.source_rows[number] for number in valid.rows.tolist()}
-        with folder.staged(VALID_ROWS) as draft:
+        with folder.staged(HELD_OUT_ROWS) as draft:
             save_rows(draft, rows)
     if not (folder.path / START).exists():
         # New LoRA matrices change nothing, and so need not be stored.
-        initial_weights = adapter.tensors if setup.init else adapter.without_lora().tensors
+        initial_weights = adapter.tensors if setup.lora_init else adapter.without_block_changes().tensors
         if initial_weights:
             with folder.staged(START) as draft:
                 write_tensors(draft, initial_weights)

@@ -15,7 +15,7 @@ from macft.tasks.scoring.user_functions import ScorerFailed
 from macft.tasks.task import StepBatch
 from macft.training.assessment import sampling_warnings
 from macft.training.divergence import find_divergence
-from macft.training.gradients import Gradient, GradientAccumulator
+from macft.training.gradients import GradientAccumulator, GradientSummary
 from macft.training.interrupts import Interrupted
 from macft.training.rollouts import step_batch
 from macft.training.schedule import learning_rate
@@ -122,7 +122,7 @@ class Trainer:
             metrics["rank_tokens"] = tokens_by_rank
         return metrics
 
-    def _optimizer_step(self, gradient: Gradient, rate: float) -> None:
+    def _optimizer_step(self, gradient: GradientSummary, rate: float) -> None:
         """Clips the accumulated gradient, undoes its loss scale, and applies AdamW."""
         clip_factor = 1.0
         if self.settings.max_grad_norm:

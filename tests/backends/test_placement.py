@@ -127,7 +127,7 @@ def test_a_matrix_that_is_unpacked_in_slices_is_too(dtype, llama, machine, monke
     source = oracle.random_source(llama)
     work = (Supervised(), oracle.random_examples(), 4)
     exact, unsliced = (resident_gradient(source, machine | {"dtype": kind}, *work) for kind in ("float32", dtype))
-    monkeypatch.setattr(backend_module(machine["backend"], "kernels.quantized_matmul"), "UNPACKED_AT_ONCE", 128 * 25)
+    monkeypatch.setattr(backend_module(machine["backend"], "kernels.quantized_matmul"), "DEQUANTIZED_AT_ONCE", 128 * 25)
     sliced = resident_gradient(source, machine | {"dtype": dtype}, *work)
     assert error_of(sliced, unsliced) > 0
     assert error_of(sliced, exact) <= 1.3 * error_of(unsliced, exact) + 2e-6

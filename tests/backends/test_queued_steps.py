@@ -38,5 +38,5 @@ def test_a_step_waits_three_times_only_where_the_plan_has_room(tiny_model, chats
     plan = setup_for(5).plan(metal.DEVICE)
     assert plan.fits and not leaner(plan.runtime, plan).async_eval
     assert not setup_for(5).plan(replace(metal.DEVICE, budget=plan.footprint.total - 1)).runtime.async_eval
-    monkeypatch.setattr("macft.planning.headroom.with_queued_steps", lambda plan: plan)
+    monkeypatch.setattr("macft.planning.headroom.with_async_eval", lambda plan: plan)
     assert metal.with_macft(setup_for(5))[0].waits > 10

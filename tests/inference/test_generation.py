@@ -192,7 +192,7 @@ def test_running_out_of_memory_takes_fewer_rows_and_changes_no_answer(llama, mac
 
 def test_adapters_of_other_shapes_take_turns_on_one_base(llama, machine):
     sources = [oracle.random_source(llama), oracle.random_source(llama, rank=2, layers=1, targets=["v_proj"], alpha=90)]
-    sources.append(replace(sources[0], adapter=sources[0].adapter.without_lora()))
+    sources.append(replace(sources[0], adapter=sources[0].adapter.without_block_changes()))
     prompts, counts = random_rows(0, 2)
     expected = []
     for source in sources:

@@ -144,7 +144,7 @@ def test_a_config_alone_gives_a_verified_models_matrices(family, tiny_model):
     estimate = spec_from_config(spec.config_json)
     for estimated_block, block in zip(estimate.blocks, spec.blocks, strict=True):
         assert estimated_block.matrices == block.matrices
-        assert estimated_block.mixes_rows == block.mixes_rows
+        assert estimated_block.has_convolution_or_recurrence == block.has_convolution_or_recurrence
 
 
 def test_a_type_that_transformers_has_as_no_causal_model(llama, tmp_path):

@@ -42,7 +42,7 @@ def test_the_losses_are_the_plain_ones(family, rows, dtype, train, tiny_model, m
     settings = EPOCHS | {"model": tiny_model(family), "data__train": rows, "data__valid": "none"}
     cached = runs.losses_of(train(machine | {"dtype": dtype}, **settings))
     assert len(computed) == 2  # One for each micro-batch of the first epoch.
-    monkeypatch.setattr("macft.planning.headroom.with_kept_outputs", lambda plan: plan)
+    monkeypatch.setattr("macft.planning.headroom.with_frozen_layer_cache", lambda plan: plan)
     plain = runs.losses_of(train(machine | {"dtype": dtype}, **settings))
     assert len(computed) == 2
     np.testing.assert_allclose(cached, plain, rtol=1e-4 if dtype == "float32" else 0.02)
@@ -85,10 +85,10 @@ def test_nothing_is_kept_without_room_or_use(train, computed, monkeypatch):
     train(**EPOCHS | {"lora__layers": "all"})
     train(**EPOCHS | {"train__steps": 2}, task="grpo", reward="f1", train__group_size=2, train__max_new_tokens=2)
 
-    def with_little_room(plan, usual=headroom.with_kept_outputs):
+    def with_little_room(plan, usual=headroom.with_frozen_layer_cache):
         tight = replace(plan, device=replace(plan.device, budget=plan.footprint.total + 1000))
         return replace(usual(tight), device=plan.device)
 
-    monkeypatch.setattr("macft.planning.headroom.with_kept_outputs", with_little_room)
+    monkeypatch.setattr("macft.planning.headroom.with_frozen_layer_cache", with_little_room)
     train(**EPOCHS)
     assert not computed

@@ -106,7 +106,7 @@ def full_tuning_gradients(stock, source):
                 gradients[f"{block.prefix}.{path}.bias"] = gradients[f"{block.prefix}.{fused}_bias"][:, rows]
         for path in block.linears if family.transposed else ():
             gradients[f"{block.prefix}.{path}.weight"] = gradients[f"{block.prefix}.{path}.weight"].T
-    return {name: gradients[name] for name in source.adapter.fully_tuned}
+    return {name: gradients[name] for name in source.adapter.fully_trained}
 
 
 QUICK = ("llama", "qwen3_5_moe_text", "gpt_oss")

@@ -313,7 +313,7 @@ def test_a_run_is_saved_if_it_cannot_go_over_to_streaming(failing, train, deep, 
 
     def run_short(record):
         if record["step"] == 2:
-            patch.setattr(engine.Engine, "after_pass", lambda _: (_ for _ in ()).throw(MemoryError()))
+            patch.setattr(engine.Engine, "check_budget_and_interrupt", lambda _: (_ for _ in ()).throw(MemoryError()))
             patch.setattr(engine, failing, fail)
 
     settings = {"model": deep, "output": tmp_path / "run", "train__steps": 3, "data__valid": "none"}

@@ -49,7 +49,7 @@ class MlxBlock:
         self._library_parameters = parameter_refs(module, self._mlx_prefix)
         self._required_replacements = patch_block(module, self._spec, index, context)
 
-        is_flat = self._spec.family.flat
+        is_flat = self._spec.family.runs_on_distinct_tokens
         is_last = self._block_spec is self._spec.blocks[-1]
         if is_flat:
             self._wrap_mixers()
@@ -206,7 +206,7 @@ class MlxBlock:
     def _wrap_mixers(self) -> None:
         """Has each convolution or recurrence run on padded rows, since it needs a sequence's tokens in order."""
         mixers = {name: child for name, child in self.module.children().items() if _holds_convolution(child)}
-        if self._block_spec.mixes_rows and not mixers:
+        if self._block_spec.has_convolution_or_recurrence and not mixers:
             raise not_replaced(self._spec, "MLX", "mlx-lm", CONVOLUTION)
         for name, mixer in mixers.items():
             self.module[name] = PaddedRowsMixer(mixer, self._context)
@@ -238,7 +238,7 @@ class MlxBlock:
 
         Qwen2's reach hundreds. In half precision, adding them would round away what depends on the token.
         """
-        if not self._spec.family.flat or self._load_spec.device.activation_dtype == "float32":
+        if not self._spec.family.runs_on_distinct_tokens or self._load_spec.device.activation_dtype == "float32":
             return
         layers = [layer for path, layer in self.layers.items() if _QUERY_OR_KEY.search(path) and "bias" in layer]
         if any(mx.abs(layer["bias"]).max() > _LARGE_BIAS for layer in layers):

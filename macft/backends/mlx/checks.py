@@ -46,7 +46,7 @@ def forget_compiled() -> None:
 
 
 def quantized_matmul(device: Device, case: MatmulCase, fast: bool) -> Arrays:
-    """Returns a quantized LoRA layer's output, and its gradients by the input, A and B."""
+    """Returns a quantized LoRA layer's output, and its gradients w.r.t. the input, A and B."""
     routed_as = _as_metal(device)
     if not fast:
         routed_as = routed_as.without(FastPath.QUANTIZED_MATMUL)
@@ -67,7 +67,7 @@ def quantized_matmul(device: Device, case: MatmulCase, fast: bool) -> Arrays:
 
 
 def attention(device: Device, case: AttentionCase, varlen: bool) -> Arrays:
-    """Returns attention's output, and its gradients by q, k and v. MLX has no variable-length form."""
+    """Returns attention's output, and its gradients w.r.t. q, k and v. MLX has no variable-length form."""
     with on_device(device):
         device_batch = upload_layout(as_row_groups(case.prefix_tree, len(case.q), case.causal))
         q, k, v, grad = (_upload(device, values) for values in (case.q, case.k, case.v, case.grad))
@@ -120,7 +120,7 @@ def gated_delta(device: Device, inputs: RandomInputs) -> tuple[Arrays, Arrays]:
 
 
 def loss(device: Device, case: LossCase) -> Arrays:
-    """Returns the targets' log-probabilities, (positions, 1), and their gradients by the hidden states."""
+    """Returns the targets' log-probabilities, (positions, 1), and their gradients w.r.t. the hidden states."""
     with on_device(device):
         config = losses.HeadConfig(LogitScaling(1.0, case.cap))
         head = {"weight": _upload(device, case.head, device.dtype)}

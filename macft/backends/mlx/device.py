@@ -8,7 +8,7 @@ from contextlib import ExitStack, contextmanager
 import mlx.core as mx
 
 from macft.backends import host_memory
-from macft.backends.devices import METAL_HEADROOM, Device, FastPath
+from macft.backends.devices import METAL_RESERVED_BYTES, Device, FastPath
 
 # Queued work may pass MLX's limit by a little before MLX waits for it.
 _SHARE_FOR_QUEUED_WORK = 0.1
@@ -28,7 +28,7 @@ def probe(name: str) -> Device | str:
     if not mx.metal.is_available():
         return "MLX finds no Metal device"
     device_info = mx.device_info(mx.gpu)
-    budget = int(device_info["max_recommended_working_set_size"]) - METAL_HEADROOM
+    budget = int(device_info["max_recommended_working_set_size"]) - METAL_RESERVED_BYTES
     return Device("mlx", "gpu", "bfloat16", budget, str(device_info.get("device_name", "Apple's GPU")))
 
 

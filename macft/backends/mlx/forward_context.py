@@ -47,7 +47,7 @@ class DeviceBatch(TypedDict, total=False):
     """(tokens,): a hash for each token. Times a layer's `feature_keys`, it decides which inputs are dropped."""
     is_long: mx.array
     """(tokens,): whether the token's sequence is past longrope's threshold."""
-    needed: mx.array
+    last_layer_positions: mx.array
     """Only in the last block: the tokens whose final hidden states are read."""
     decoding: DecodeBatch
     """Only in decoding, which is never compiled: the KV caches."""
@@ -95,7 +95,7 @@ class BlockContext:
 
         The inputs and the result are all (tokens, ...).
         """
-        needed = self.batch.get("needed")
+        needed = self.batch.get("last_layer_positions")
         if needed is None:
             return compute(x, per_token)
         if per_token is not None:

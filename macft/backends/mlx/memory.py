@@ -1,14 +1,14 @@
 """The memory that a training step takes on MLX. It imports no MLX, so any machine can plan for a Mac."""
 
 from macft.backends.block_sizes import BlockSizes
-from macft.backends.devices import TILE_HEIGHT, UNPACKED_AT_ONCE, Device
+from macft.backends.devices import DEQUANTIZED_AT_ONCE, TILE_HEIGHT, Device
 from macft.backends.memory_model import (
     DEQUANTIZED_SLICES_IN_FLIGHT,
     FLOAT32_BYTES,
     BatchShape,
     BlockMemory,
+    MemoryInputs,
     MemoryModel,
-    StepSetting,
 )
 from macft.backends.placement import Placement
 from macft.data.batching.layouts import tiles
@@ -23,7 +23,7 @@ _BYTES_PER_TILE_ENTRY = 4 * FLOAT32_BYTES
 
 
 class MlxMemoryModel(MemoryModel):
-    def block_memory(self, setting: StepSetting, block: BlockSizes, batch: BatchShape) -> BlockMemory:
+    def block_memory(self, setting: MemoryInputs, block: BlockSizes, batch: BatchShape) -> BlockMemory:
         spec = setting.spec
         device = setting.device
         value_bytes = device.activation_bytes
@@ -64,7 +64,7 @@ class MlxMemoryModel(MemoryModel):
 
     def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None) -> int:
         family = spec.family
-        if family.is_encoder or not family.flat:
+        if family.is_encoder or not family.runs_on_distinct_tokens:
             return queries * keys
         # Causal attention is tiled, and leaves out what the mask hides from a whole tile.
         count = 0
@@ -72,7 +72,7 @@ class MlxMemoryModel(MemoryModel):
             count += (query_slice.stop - query_slice.start) * (key_slice.stop - key_slice.start)
         return count
 
-    def bytes_per_logit(self, setting: StepSetting) -> int:
+    def bytes_per_logit(self, setting: MemoryInputs) -> int:
         size = 2 * FLOAT32_BYTES  # The logits and their softmax.
         if setting.device.is_half_precision:
             size += setting.device.activation_bytes
@@ -90,7 +90,7 @@ class MlxMemoryModel(MemoryModel):
         return device.kind == "cpu"
 
     def dequantized_bytes(self, block: BlockSizes, device: Device) -> int:
-        in_slices = min(block.largest_matrix, DEQUANTIZED_SLICES_IN_FLIGHT * UNPACKED_AT_ONCE)
+        in_slices = min(block.largest_matrix, DEQUANTIZED_SLICES_IN_FLIGHT * DEQUANTIZED_AT_ONCE)
         return device.activation_bytes * (block.small_matrix_parameters + in_slices)
 
     def allocator_overhead(self, device: Device) -> float:

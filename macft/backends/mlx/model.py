@@ -122,7 +122,7 @@ class MlxModel(FrozenModel[mx.array]):
     @contextmanager
     def block_loaded(self, index: int) -> Iterator[None]:
         """Has the block's matrices in place. All that reads a streamed block must be evaluated within the `with`."""
-        if index not in self.load_spec.placed.streamed:
+        if index not in self.load_spec.resolved_placement.streamed:
             self._update_dora_norms(index)
             yield
             return
@@ -143,7 +143,7 @@ class MlxModel(FrozenModel[mx.array]):
     def upload_batch(self, batch: MicroBatch) -> DeviceBatch:
         """Puts on the device what the blocks need of the micro-batch."""
         device_batch: DeviceBatch = {}
-        if isinstance(batch.layout, RowGroups) and self.spec.family.flat:
+        if isinstance(batch.layout, RowGroups) and self.spec.family.runs_on_distinct_tokens:
             device_batch = upload_layout(batch.layout)
         if batch.padded_rows:
             device_batch["padded_rows"] = [
@@ -187,7 +187,7 @@ class MlxModel(FrozenModel[mx.array]):
     def _argument_factory(self, batch: MicroBatch, device_batch: DeviceBatch) -> Callable[[], ModelInputs]:
         spec = self.spec
         tokens = upload(batch.embedding_indices)
-        if spec.family.flat:
+        if spec.family.runs_on_distinct_tokens:
             cache_items = {POSITIONS: upload(batch.position_ids + spec.first_position)}
             if spec.num_residual_streams > 1:  # Gemma 3n shares keys and values through its caches.
                 cache_items[SHARED_KV] = None
@@ -233,7 +233,7 @@ class MlxModel(FrozenModel[mx.array]):
         def run_block(index: int, arguments: BlockArguments) -> BlockOutput:
             return self.run_block_eagerly(index, device_batch, arguments)
 
-        if self.spec.family.flat:
+        if self.spec.family.runs_on_distinct_tokens:
             return self.forward(inputs, device_batch, run_block)
 
         # Only mlx-lm knows the form of this family's caches, so each sequence needs a pass of its own.
@@ -244,7 +244,7 @@ class MlxModel(FrozenModel[mx.array]):
         passes = [partial(continue_sequence, cache, span) for cache, span in decoding.parts()]
         with self._blocks_replaced_by(run_block):
             # Streamed or fully trained weights are in place for only one pass at a time.
-            if self.load_spec.placed.streamed or self.adapter.on_host.fully_tuned:
+            if self.load_spec.resolved_placement.streamed or self.adapter.on_host.fully_trained:
                 return mx.concatenate([run_pass() for run_pass in passes])
             return mx.concatenate(self.context.batched_decoding.run(passes))
 
@@ -284,7 +284,7 @@ class MlxModel(FrozenModel[mx.array]):
         """Loads and runs a block with no tape and no compiling, as in decoding."""
         with self.block_loaded(index):
             output, linear_outputs = self.run_block(index, self.adapter.vector(index), device_batch, arguments)
-            if self.load_spec.placed.is_resident(index):
+            if self.load_spec.resolved_placement.is_resident(index):
                 mx.async_eval(flatten(output).arrays)
             else:  # Anything that is still lazy would read the buffer after the next block has overwritten it.
                 mx.eval(flatten(output).arrays, linear_outputs)
@@ -309,7 +309,7 @@ class MlxModel(FrozenModel[mx.array]):
 
     def _rows_seen_by_blocks(self, device_batch: DeviceBatch) -> PaddedRows | None:
         """Returns the padded rows, for a family whose whole blocks run on them and not on the flat list."""
-        if "padded_rows" not in device_batch or self.spec.family.flat:
+        if "padded_rows" not in device_batch or self.spec.family.runs_on_distinct_tokens:
             return None
         return PaddedRows(*device_batch["padded_rows"])
 

@@ -100,7 +100,7 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
     def _token_loss(
         self, batch: MicroBatch, hidden: mx.array, scores: TargetScores[mx.array], loss_scale: float
     ) -> tuple[Totals, mx.array]:
-        """Returns the totals and the float32 gradient by `hidden`, and adds to the LM head's trained rows' gradient."""
+        """Returns the totals and the float32 gradient w.r.t. `hidden`, and adds to that of new tokens' rows."""
         assert isinstance(batch.objective, TokenLoss)
         model = self._model
         loss_positions = upload(batch.loss_positions)
@@ -117,7 +117,7 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
         return totals, mx.zeros(hidden.shape, mx.float32).at[loss_positions].add(position_grads)
 
     def _classifier_loss(self, batch: MicroBatch, hidden: mx.array, loss_scale: float) -> tuple[Totals, mx.array]:
-        """Returns the totals and the gradient by `hidden`, and adds to the classifier's gradient."""
+        """Returns the totals and the gradient w.r.t. `hidden`, and adds to the classifier's gradient."""
         objective = batch.objective
         assert isinstance(objective, ClassLoss)
         adapter = self._model.adapter

@@ -63,7 +63,7 @@ def patch_block(module: nn.Module, spec: ModelSpec, index: int, context: Forward
 
 def _calls_attention(spec: ModelSpec, index: int) -> bool:
     block = spec.blocks[index]
-    if spec.family.flat and block.attention:
+    if spec.family.runs_on_distinct_tokens and block.attention:
         return True
     return not spec.family.is_encoder and any(map(_ATTENTION_LAYER.match, block.linears))
 
@@ -72,7 +72,7 @@ def _patch_attention(module: nn.Module, spec: ModelSpec, index: int, context: Fo
     """Returns the attention function's replacements. Gemma 2 calls none, so its attention layer is patched here."""
     attention = spec.blocks[index].attention
     attend: Callable = partial(padded_rows_attention, context)
-    if spec.family.flat and attention:
+    if spec.family.runs_on_distinct_tokens and attention:
         attend = FlatAttention(spec, attention, context)
         if spec.attention_cap or spec.model_type == "gemma2":
             _override_methods(module.self_attn, {"__call__": partialmethod(gemma2_attention, attend=attend)})

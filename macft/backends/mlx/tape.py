@@ -67,7 +67,7 @@ class MlxTape(Tape[mx.array, _Entry]):
     last_outputs: FlatTree | None = None
     """The `_AllOutputs` of the last block that ran."""
     grads: dict[_OutputId, mx.array] = field(default_factory=dict)
-    """The loss's gradient by the outputs of the blocks that the backward pass has not reached yet."""
+    """The loss's gradient w.r.t. the outputs of the blocks that the backward pass has not reached yet."""
 
 
 class _ForwardOptions(NamedTuple):
@@ -191,7 +191,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
 
             return self._model.forward(tape.make_inputs(), tape.device_batch, skip_block)
 
-        if self._model.load_spec.placed.is_last:
+        if self._model.load_spec.resolved_placement.is_last:
             (grad,) = mx.vjp(after_last_block, [last_hidden], [grad])[1]
         tape.grads = {_OutputId(self._layers.stop - 1): grad.astype(last_hidden.dtype)}
         self.evaluate(list(tape.grads.values()))
@@ -203,7 +203,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         self.evaluate(self._model.adapter.gradient(index), list(tape.grads.values()))
 
     def _add_block_gradients(self, tape: MlxTape, entry: _Entry) -> None:
-        """Adds, without evaluating them, the gradients by the block's trained tensors and by its inputs."""
+        """Adds, without evaluating them, the gradients w.r.t. the block's trained tensors and by its inputs."""
         index = entry.layer_index
         saved_outputs = entry.saved_outputs
         if saved_outputs is None:
@@ -283,7 +283,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         if not is_last or tape.batch.last_layer_positions is None:
             return tape.device_batch
         device_batch = tape.device_batch.copy()
-        device_batch["needed"] = upload(tape.batch.last_layer_positions)
+        device_batch["last_layer_positions"] = upload(tape.batch.last_layer_positions)
         return device_batch
 
     def _representative(self, index: int) -> int:
@@ -341,7 +341,7 @@ def _block_backward(
     saved_outputs: Arrays,
     output_grads: list[mx.array],
 ) -> list[mx.array]:
-    """Returns the gradient by `vector`, followed by those by the inputs at `options.input_positions`."""
+    """Returns the gradient w.r.t. `vector`, followed by those by the inputs at `options.input_positions`."""
 
     def block(vector: mx.array, *differentiated: mx.array) -> list[mx.array]:
         all_inputs = list(inputs)

@@ -64,11 +64,11 @@ class MatmulCase:
     b: np.ndarray
     """(out_features, rank)"""
     grad: np.ndarray
-    """The gradient by y: (tokens, out_features)"""
+    """The gradient w.r.t. y: (tokens, out_features)"""
     scale: float = 2.0
 
     def expected(self) -> Arrays:
-        """Returns y, and the gradients by x, A and B."""
+        """Returns y, and the gradients w.r.t. x, A and B."""
         x = self.x.astype(float)
         grad = self.grad.astype(float)
         weight = dequantize(self.weight)
@@ -118,7 +118,7 @@ class AttentionCase:
     """(tokens, NUM_KEY_VALUE_HEADS, head_dim)"""
     v: np.ndarray
     grad: np.ndarray
-    """The gradient by the output, shaped like q."""
+    """The gradient w.r.t. the output, shaped like q."""
     causal: bool
     window: int | None
     cap: float | None
@@ -133,7 +133,7 @@ class AttentionCase:
         return float(self.head_dim**-0.5)
 
     def expected(self) -> Arrays:
-        """Returns the output, and the gradients by q, k and v, without the padding."""
+        """Returns the output, and the gradients w.r.t. q, k and v, without the padding."""
         count = self.prefix_tree.token_count
         repeats = NUM_HEADS // NUM_KEY_VALUE_HEADS
 
@@ -263,7 +263,7 @@ class LossCase:
     """The soft cap on the logits."""
 
     def expected(self) -> Arrays:
-        """Returns each target's log-probability, and its gradient by its hidden state."""
+        """Returns each target's log-probability, and its gradient w.r.t. its hidden state."""
         logits = self.hidden.astype(float) @ self.head.T
         if self.cap:
             logits = np.tanh(logits / self.cap) * self.cap

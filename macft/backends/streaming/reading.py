@@ -129,7 +129,7 @@ def _weight_sources(load_spec: LoadSpec, unit: int) -> Iterator[tuple[str, InFil
         for module, source in weights.matrices(unit):
             yield module, source, None
     else:
-        rows = load_spec.placed.head_slices[unit - model_spec.num_hidden_layers]
+        rows = load_spec.resolved_placement.head_slices[unit - model_spec.num_hidden_layers]
         head = weights.stored[f"{model_spec.lm_head}.weight"]
         yield HEAD, head.in_file or head.read(np.array(rows)), rows
 

@@ -96,7 +96,7 @@ class WeightStream:
         allocate_host_cache: Callable[[int], np.ndarray] | None = None,
     ) -> None:
         """Both functions take a size in bytes. With `allocate_host_cache`, each unit is read from disk only once."""
-        placement = load_spec.placed
+        placement = load_spec.resolved_placement
         self._load_spec = load_spec
         self._slots: list[_Slot] = []
         if placement.streamed:
@@ -121,7 +121,7 @@ class WeightStream:
 
     def expect_forward(self, tokens: int, with_head: bool, down_to: int | None) -> None:
         """Starts reading for a forward pass. If a backward pass will follow, `down_to` is the layer where it ends."""
-        streamed = self._load_spec.placed.streamed
+        streamed = self._load_spec.resolved_placement.streamed
         reads_from_disk = bool(streamed) and not self._allocate_host_cache
         self.reads_experts_on_demand = reads_from_disk and reads_experts_on_demand(self._load_spec.weights.spec, tokens)
         self._routed_experts.clear()
@@ -185,12 +185,12 @@ class WeightStream:
         self._host_cache = {}
 
     def _backward_order(self, down_to: int) -> list[int]:
-        return [index for index in reversed(self._load_spec.placed.streamed) if index >= down_to]
+        return [index for index in reversed(self._load_spec.resolved_placement.streamed) if index >= down_to]
 
     def _expect(self, units: list[int]) -> None:
         """Queues these units, and behind them the layers of the forward pass that is likely to come next."""
         self._upcoming = deque(units)
-        self._upcoming.extend(self._load_spec.placed.streamed)
+        self._upcoming.extend(self._load_spec.resolved_placement.streamed)
         self._read_ahead()
 
     def _read_ahead(self) -> None:
@@ -225,7 +225,7 @@ class WeightStream:
 def stream_buffer_bytes(load_spec: LoadSpec, of_head: bool = False) -> int:
     """Returns the size of a buffer that holds any unit, or with `of_head` any slice of the LM head."""
     model_spec = load_spec.weights.spec
-    placement = load_spec.placed
+    placement = load_spec.resolved_placement
     if of_head:
         size = head_slice_bytes(model_spec, placement, load_spec.device)
     else:

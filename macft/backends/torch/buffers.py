@@ -83,14 +83,14 @@ def open_stream(load_spec: LoadSpec) -> WeightStream:
     if device.type != "cuda":
         return WeightStream(load_spec, partial(Buffer, device=device, has_staging=device.type != "cpu"))
     make_buffer = partial(CudaBuffer, device=device)
-    is_read_again = load_spec.placed.buffers > 1  # With one buffer, the model is read for a single pass.
+    is_read_again = load_spec.resolved_placement.buffers > 1  # With one buffer, the model is read for a single pass.
     if _fits_in_pinned_memory(load_spec) and is_read_again:
         return WeightStream(load_spec, make_buffer, partial(_allocate_pinned, device))
     return WeightStream(load_spec, make_buffer)
 
 
 def _fits_in_pinned_memory(load_spec: LoadSpec) -> bool:
-    placement = load_spec.placed
+    placement = load_spec.resolved_placement
     sizes = [stream_buffer_bytes(load_spec)] * (len(placement.streamed) + placement.buffers)
     sizes += [stream_buffer_bytes(load_spec, of_head=True)] * len(placement.head_slices)
     # torch rounds each pinned allocation up to a power of two.

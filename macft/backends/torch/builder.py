@@ -35,7 +35,7 @@ def build_model(load_spec: LoadSpec) -> tuple[PreTrainedModel, PreTrainedModel |
         config.time_step_limit = (lowest, highest)
 
     can_fuse = not model_spec.attention_cap and load_spec.device.uses(FastPath.FUSED_ATTENTION)
-    attn_implementation = None if can_fuse and not family.flat else "eager"
+    attn_implementation = None if can_fuse and not family.runs_on_distinct_tokens else "eager"
     auto_class = AutoModel if family.verified else AutoModelForCausalLM
     with library_errors(model_spec, "torch", "building it"):
         with torch.device("meta"):
@@ -47,7 +47,7 @@ def build_model(load_spec: LoadSpec) -> tuple[PreTrainedModel, PreTrainedModel |
         backbone = model if family.verified else model.base_model
     _map_non_persistent_buffers(model, lambda buffer: buffer.to(load_spec.device.name))
 
-    if family.flat:
+    if family.runs_on_distinct_tokens:
         config._attn_implementation = attention.IMPLEMENTATION_NAME
     if family.is_encoder and hasattr(backbone, "pooler"):
         backbone.pooler = None

@@ -41,14 +41,14 @@ class CallCheck:
     def run(self, index: int, forward: BlockForward, block: nn.Module, *args: object, **kwargs: Any) -> BlockOutput:
         """Calls `forward(block, ...)`, and refuses the model if that leaves out one of macft's replacements."""
         block_spec = self._spec.blocks[index]
-        is_flat = self._spec.family.flat
+        is_flat = self._spec.family.runs_on_distinct_tokens
         watched: dict[str, nn.Module] = {}
         for path, layer in block.named_modules():
             if isinstance(layer, LoraLinear | LoraExperts):
                 watched[f"its layer {path}"] = layer
         uncalled = set(watched)
 
-        if is_flat and block_spec.mixes_rows:
+        if is_flat and block_spec.has_convolution_or_recurrence:
             uncalled.add(CONVOLUTION)
             mixer = find_mixer(block)
             if mixer:

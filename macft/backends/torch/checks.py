@@ -33,7 +33,7 @@ def forget_compiled() -> None:
 
 
 def quantized_matmul(device: Device, case: MatmulCase, fast: bool) -> Arrays:
-    """Returns a quantized LoRA layer's output, and its gradients by the input, A and B."""
+    """Returns a quantized LoRA layer's output, and its gradients w.r.t. the input, A and B."""
     with on_device(torch.device(device.name)), torch.enable_grad():
         linear = LoraLinear(ForwardContext(dropout=0.0), getattr(torch, device.dtype))
         for name, tensor in frozen_tensors("weight", case.weight, device).items():
@@ -50,7 +50,7 @@ def quantized_matmul(device: Device, case: MatmulCase, fast: bool) -> Arrays:
 
 
 def attention(device: Device, case: AttentionCase, varlen: bool) -> Arrays:
-    """Returns attention's output, and its gradients by q, k and v."""
+    """Returns attention's output, and its gradients w.r.t. q, k and v."""
     host_layout: Layout
     if varlen:
         host_layout = as_varlen(case.prefix_tree, len(case.q), _SIZES_PER_DOUBLING)
@@ -77,7 +77,7 @@ def decoding(device: Device, case: AttentionCase) -> np.ndarray:
 
 
 def loss(device: Device, case: LossCase) -> Arrays:
-    """Returns the targets' log-probabilities, (positions, 1), and their gradients by the hidden states."""
+    """Returns the targets' log-probabilities, (positions, 1), and their gradients w.r.t. the hidden states."""
     with on_device(torch.device(device.name)):
         scaling = LogitScaling(1.0, case.cap)
         head = losses.HeadTensors(_upload(device, case.head, device.dtype))

@@ -26,7 +26,7 @@ class _Recording:
     hidden: Tensor
     """(tokens, hidden_size): where the forward graph leaves the final hidden states."""
     grad: Tensor
-    """(tokens, hidden_size): where the backward graph takes the gradient by them from."""
+    """(tokens, hidden_size): where the backward graph takes the gradient w.r.t. them from."""
     forward: torch.cuda.CUDAGraph
     backward: torch.cuda.CUDAGraph
 
@@ -46,7 +46,7 @@ class CudaGraphs:
     def run(self, batch: DeviceBatch, loss_gradient: Callable[[Tensor], Tensor]) -> bool:
         """Adds the micro-batch's gradient and returns True, or returns False to leave that to the caller.
 
-        `loss_gradient` maps the final hidden states, (tokens, hidden_size), to the gradient by them.
+        `loss_gradient` maps the final hidden states, (tokens, hidden_size), to the gradient w.r.t. them.
         """
         assert isinstance(batch.layout, VarlenLayout)
         inputs = [batch.embedding_indices, batch.position_ids, *batch.embedding_rows]

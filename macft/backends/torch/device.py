@@ -12,7 +12,7 @@ from dataclasses import replace
 import torch
 
 from macft.backends import host_memory
-from macft.backends.devices import METAL_HEADROOM, Device, UnusableDevice
+from macft.backends.devices import METAL_RESERVED_BYTES, Device, UnusableDevice
 from macft.backends.runtime_config import RuntimeConfig
 from macft.errors import first_line
 from macft.files import readable
@@ -84,7 +84,7 @@ def _probe_mps() -> Device | str:
     except RuntimeError as error:  # As in a virtual machine.
         return UnusableDevice(f"torch finds an MPS device, but cannot use it ({first_line(error)[:100]})")
     dtype = "bfloat16" if torch.backends.mps.is_macos_or_newer(14, 0) else "float16"
-    return Device("torch", "mps", dtype, torch.mps.recommended_max_memory() - METAL_HEADROOM, "Apple's GPU")
+    return Device("torch", "mps", dtype, torch.mps.recommended_max_memory() - METAL_RESERVED_BYTES, "Apple's GPU")
 
 
 def _probe_card(index: int) -> Device | str:

@@ -1,8 +1,8 @@
 """The memory that a training step takes on torch. It imports no torch, so a Mac can plan for CUDA."""
 
 from macft.backends.block_sizes import BlockSizes
-from macft.backends.devices import UNPACKED_AT_ONCE, Device
-from macft.backends.memory_model import FLOAT32_BYTES, BatchShape, BlockMemory, MemoryModel, StepSetting
+from macft.backends.devices import DEQUANTIZED_AT_ONCE, Device
+from macft.backends.memory_model import FLOAT32_BYTES, BatchShape, BlockMemory, MemoryInputs, MemoryModel
 from macft.backends.placement import Placement
 from macft.models.spec import ModelSpec
 
@@ -19,7 +19,7 @@ _ALLOCATOR_OVERHEAD = {
 
 
 class TorchMemoryModel(MemoryModel):
-    def block_memory(self, setting: StepSetting, block: BlockSizes, batch: BatchShape) -> BlockMemory:
+    def block_memory(self, setting: MemoryInputs, block: BlockSizes, batch: BatchShape) -> BlockMemory:
         spec = setting.spec
         device = setting.device
         value_bytes = device.activation_bytes
@@ -51,7 +51,7 @@ class TorchMemoryModel(MemoryModel):
     def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None) -> int:
         return queries * keys
 
-    def bytes_per_logit(self, setting: StepSetting) -> int:
+    def bytes_per_logit(self, setting: MemoryInputs) -> int:
         size = 2 * FLOAT32_BYTES  # The logits and their softmax.
         if setting.device.is_half_precision:
             size += setting.device.activation_bytes
@@ -68,14 +68,14 @@ class TorchMemoryModel(MemoryModel):
     def dequantized_bytes(self, block: BlockSizes, device: Device) -> int:
         values = block.largest_matrix
         if device.kind == "cpu":  # A CPU dequantizes a large matrix in slices.
-            values = min(values, 2 * UNPACKED_AT_ONCE)
+            values = min(values, 2 * DEQUANTIZED_AT_ONCE)
         return values * device.activation_bytes
 
     def allocator_overhead(self, device: Device) -> float:
         return _ALLOCATOR_OVERHEAD[device.kind]
 
 
-def _saved_mlp_arrays(setting: StepSetting, block: BlockSizes) -> int:
+def _saved_mlp_arrays(setting: MemoryInputs, block: BlockSizes) -> int:
     """Counts the arrays of the MLP's intermediate size that autograd saves."""
     if not block.is_gated:
         return 2
@@ -83,7 +83,7 @@ def _saved_mlp_arrays(setting: StepSetting, block: BlockSizes) -> int:
     return 3 if setting.runtime.compile else 4
 
 
-def _other_saved_bytes_per_token(setting: StepSetting, block: BlockSizes) -> int:
+def _other_saved_bytes_per_token(setting: MemoryInputs, block: BlockSizes) -> int:
     """Counts what the norms, LoRA's inputs and the routing to experts save."""
     value_bytes = setting.device.activation_bytes
     hidden_size = setting.spec.hidden_size

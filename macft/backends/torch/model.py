@@ -3,8 +3,9 @@
 transformers' code owns the loop over the blocks. Each block's `forward` is replaced, and hands its call to a `RunBlock`
 of the caller's, which may compile the block, checkpoint it, record it on a tape, or skip it.
 
-A block is one transformer layer. In a `flat` family it runs on the flat list of distinct tokens, as one row of shape
-(1, tokens, hidden_size), and only macft's attention knows where the sequences are. Other families see padded rows.
+A block is one transformer layer. In a `runs_on_distinct_tokens` family it runs on the flat list of distinct tokens, as
+one row of shape (1, tokens, hidden_size), and only macft's attention knows where the sequences are. Other families see
+padded rows.
 """
 
 from collections.abc import Callable, Iterator
@@ -119,12 +120,16 @@ class TorchModel(FrozenModel[Tensor]):
         Full fine-tuning casts its weights anew for each pass, and new tokens' rows are copied into each embedding.
         """
         adapter = self.load_spec.adapter
-        return not adapter.fully_tuned and not adapter.tokens
+        return not adapter.fully_trained and not adapter.tokens
 
     @property
     def can_compile(self) -> bool:
         """Whether `torch.compile` suits these blocks. Experts and padded rows vary too much in shape for it."""
-        if not (self.spec.is_dense_attention and self.load_spec.placed.is_fully_resident and self.has_static_weights):
+        if not (
+            self.spec.is_dense_attention
+            and self.load_spec.resolved_placement.is_fully_resident
+            and self.has_static_weights
+        ):
             return False
         # Without the Triton kernel, the compiler would keep each dequantized matrix for the backward pass.
         layers = [layer for block in self.blocks for layer in block.modules() if isinstance(layer, LoraLayer)]
@@ -142,7 +147,7 @@ class TorchModel(FrozenModel[Tensor]):
 
     @contextmanager
     def block_loaded(self, index: int) -> Iterator[None]:
-        if index not in self.load_spec.placed.streamed:
+        if index not in self.load_spec.resolved_placement.streamed:
             yield
             return
         block = self.blocks[index]
@@ -158,11 +163,11 @@ class TorchModel(FrozenModel[Tensor]):
     def upload_batch(self, batch: MicroBatch, decoding: DecodeBatch | None = None) -> DeviceBatch:
         """Puts the micro-batch on the device, and renews DoRA's norms, which no compiled or captured pass may do."""
         for index, block in enumerate(self.blocks):
-            if self.load_spec.placed.is_resident(index):
+            if self.load_spec.resolved_placement.is_resident(index):
                 self.adapter.update_dora_norms(index, block)
 
         layout = None
-        if batch.layout and self.spec.family.flat:
+        if batch.layout and self.spec.family.runs_on_distinct_tokens:
             layout = attention.upload_layout(batch.layout, self.device)
         padded_rows = None
         if batch.padded_rows:
@@ -214,7 +219,7 @@ class TorchModel(FrozenModel[Tensor]):
         self.run_block = run_block or self._run_block_eagerly
         self.context.dropout_keys = batch.dropout_keys
         self.context.last_layer_positions = batch.last_layer_positions
-        is_flat_decoding = batch.decoding_layout is not None and self.spec.family.flat
+        is_flat_decoding = batch.decoding_layout is not None and self.spec.family.runs_on_distinct_tokens
         has_few_tokens = len(batch.embedding_indices) <= _MAX_TOKENS_IN_A_SMALL_STEP
         self.context.is_small_decoding_step = is_flat_decoding and has_few_tokens
 
@@ -233,7 +238,7 @@ class TorchModel(FrozenModel[Tensor]):
             options["use_cache"] = False
 
         with attention.without_cudnn():
-            if self.spec.family.flat:
+            if self.spec.family.runs_on_distinct_tokens:
                 output = model(
                     input_ids=batch.embedding_indices[None], position_ids=batch.position_ids[None], **options
                 )
@@ -266,7 +271,7 @@ class TorchModel(FrozenModel[Tensor]):
         if self.adapter.layout.fully_trained[index]:
             forward = partial(self.adapter.run_fully_trained, index, forward)
 
-        if self.spec.family.flat:
+        if self.spec.family.runs_on_distinct_tokens:
             kwargs["attention_layout"] = batch.layout
             if batch.decoding_layout:
                 kwargs["attention_layout"] = replace(batch.decoding_layout, layer_index=index)
@@ -320,7 +325,7 @@ class TorchModel(FrozenModel[Tensor]):
 
         passes = [partial(continue_sequence, cache, span) for cache, span in decoding.parts()]
         # Streamed or fully trained weights are in place for only one pass at a time.
-        if self.load_spec.placed.streamed or self.adapter.on_host.fully_tuned:
+        if self.load_spec.resolved_placement.streamed or self.adapter.on_host.fully_trained:
             return torch.cat([run_pass() for run_pass in passes])
         return torch.cat(self.context.batched_decoding.run(passes))
 
@@ -346,7 +351,7 @@ class TorchModel(FrozenModel[Tensor]):
         blocks.replace_layers(module, self.spec.blocks[index], self.load_spec, self.context)
         blocks.load_block(module, index, self.load_spec)
         mixer = find_mixer(module)
-        if mixer and self.spec.family.flat:
+        if mixer and self.spec.family.runs_on_distinct_tokens:
             mixer.forward = partial(self._intercept_mixer, index, mixer.forward)
         # The class's function, and not a bound method, so that one compiled function serves every block.
         module.forward = partial(self._intercept_block, index, type(module).forward)

@@ -46,7 +46,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         super().__init__(load_spec)
         self._device = torch.device(load_spec.device.name)
         self._memory = MemoryTracker(self._device, load_spec.device.budget)
-        self._is_resident = load_spec.placed.is_fully_resident
+        self._is_resident = load_spec.resolved_placement.is_fully_resident
         """Whether every block is in this process's memory."""
         self._is_ready_to_train = False
         """Whether the optimizer is allocated, and any compiling has been tried, under the current settings."""
@@ -101,7 +101,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         return self._memory.take_peak()
 
     def release_memory(self) -> None:
-        self._memory.release()
+        """Has nothing to do. torch's allocators reuse blocks for any size, and emptying CUDA's would stall the GPU."""
 
     def is_out_of_memory(self, error: Exception) -> bool:
         return is_out_of_memory(error)

@@ -182,7 +182,7 @@ def _run_block(forward: BlockForward, args: tuple, kwargs: BlockKwargs) -> tuple
 
 
 def _outputs_with_grads(entry: _Entry) -> tuple[list[Tensor], list[Tensor]]:
-    """Returns those of a block's outputs that the loss depends on, and the gradient by each."""
+    """Returns those of a block's outputs that the loss depends on, and the gradient w.r.t. each."""
     with torch.enable_grad():
         all_outputs = entry.get_outputs()
     outputs = []

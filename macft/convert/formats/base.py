@@ -147,7 +147,7 @@ class AdapterFormat(ExportFormat):
 
     def make_request(self, source: Source, options: ExportOptions) -> ExportRequest:
         has_adapter = source.adapter.scales or source.model.embedding_changes
-        if source.adapter.fully_tuned or not has_adapter:
+        if source.adapter.fully_trained or not has_adapter:
             kind = "fully tuned" if source.is_tuned else "plain"
             raise MacftError(
                 f"This is a {kind} model, so it has no adapter to write as {self.name}. Export it to hf, mlx or gguf."
@@ -160,7 +160,7 @@ class AdapterFormat(ExportFormat):
 
     def read_back(self, request: ExportRequest, folder: Path) -> tuple[Weights, Adapter]:
         source = request.source
-        reopened = open_source(str(folder), source.model.name, compares_base=False)
+        reopened = open_source(str(folder), source.model.name, verify_base=False)
         contents.check_tokenizer_and_config(source, reopened)
         contents.check_adapter(source.adapter, reopened.adapter)
         return reopened.model.weights(), reopened.adapter
@@ -206,7 +206,7 @@ class ModelFormat(ExportFormat):
         return parameters * FLOATS[request.dtype].itemsize
 
     def read_back(self, request: ExportRequest, folder: Path) -> tuple[Weights, Adapter]:
-        reopened = open_source(str(folder), compares_base=False)
+        reopened = open_source(str(folder), verify_base=False)
         weights = self.exported_weights(request, reopened)
         contents.check_tokenizer_and_config(request.source, reopened)
         contents.check_stop_tokens(request.source, reopened)

@@ -82,7 +82,7 @@ class GgufFormat(ModelFormat):
         write_json(folder / METADATA, metadata_record(request.merged_metadata))
         if adapter_path:
             writer.write_adapter(request.source.adapter, layout, adapter_path)
-            request = request.without_lora()
+            request = request.without_block_changes()
         writer.write_model(request, layout, model_path, adapter_path)
 
     def read_back(self, request: ExportRequest, folder: Path) -> tuple[Weights, Adapter]:
@@ -96,7 +96,7 @@ class GgufFormat(ModelFormat):
         if _has_separate_adapter(request):
             _check_adapter_is_named(model_path)
             adapter = check.read_checked_adapter(request, file_names.adapter_beside(model_path))
-            request = request.without_lora()
+            request = request.without_block_changes()
         check.check_tensors(reader, request)
         return reader.as_weights(request.base), adapter
 

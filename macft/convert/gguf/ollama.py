@@ -130,7 +130,7 @@ def _go_template(template: ChatTemplate) -> str:
             before_system, after_system, _ = around_system
 
     # Ollama's tokenizer adds the BOS token itself.
-    bos_text = template.tokenizer.decode(template.tokenizer.frame[0])
+    bos_text = template.tokenizer.decode(template.tokenizer.special_prefix_and_suffix[0])
     opening = opening.removeprefix(bos_text)
     before_system = before_system.removeprefix(bos_text)
 

@@ -206,7 +206,7 @@ def _add_special_tokens(writer: gguf.GGUFWriter, source: Source) -> None:
     """Adds the tokens that open and end a text, and the chat template."""
     tokenizer = source.model.tokenizer
     template = chat_template(source)
-    opening_ids = tokenizer.frame[0]
+    opening_ids = tokenizer.special_prefix_and_suffix[0]
     writer.add_add_bos_token(bool(opening_ids))
     writer.add_add_eos_token(False)
     writer.add_eos_token_id(tokenizer.eos)

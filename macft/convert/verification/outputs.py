@@ -38,15 +38,15 @@ def sample_inputs(source: Source) -> list[np.ndarray]:
     """Returns a few sequences of token ids: held-out rows if there are any, since the tuning shows most on those."""
     spec = source.model.spec
     length = min(CHECKED_TOKENS, spec.max_position_embeddings)
-    if source.held_out:
-        examples = Examples.load(source.held_out)
+    if source.validation_examples_file:
+        examples = Examples.load(source.validation_examples_file)
         count = min(len(examples), _NUM_INPUTS)
         return [examples.sequences(index)[0][-length:] for index in range(count)]
     if not has_tokenizer(source.model.tokenizer_folder):
         shape = (_NUM_INPUTS, min(length, _RANDOM_INPUT_TOKENS))
         return list(np.random.default_rng(0).integers(_FIRST_RANDOM_ID, spec.vocab_size, shape))
     tokenizer = source.model.tokenizer
-    opening_ids, _ = tokenizer.frame  # Such as BOS.
+    opening_ids, _ = tokenizer.special_prefix_and_suffix  # Such as BOS.
     return [np.array(opening_ids + text_ids)[:length] for text_ids in tokenizer.encode(SAMPLE_TEXTS)]
 
 

@@ -148,7 +148,7 @@ def _tuning_survived(
         # The adapter learned to offset this very rounding. Beside the original weights, that would count as lost.
         base = source.model.weights(source.bits)
         tuned_outputs = model_outputs(base, source.adapter, sequences, device)
-    untuned_outputs = model_outputs(base, source.adapter.without_lora(), sequences, device)
+    untuned_outputs = model_outputs(base, source.adapter.without_block_changes(), sequences, device)
 
     exported_change = exported_outputs - untuned_outputs
     tuned_change = tuned_outputs - untuned_outputs

@@ -10,7 +10,7 @@ import numpy as np
 from macft.data.batching.layouts import Layout, RowGroups, as_padded_rows, as_row_groups, as_varlen
 from macft.data.batching.objectives import Objective, TokenLoss
 from macft.data.batching.padding import COARSE, USUAL, Buckets, Rounding, padded, round_up
-from macft.data.batching.prefix_tree import LEAST_SHARE, PrefixTree, TokenSequence, build_prefix_tree
+from macft.data.batching.prefix_tree import MIN_PREFIX_SAVING, PrefixTree, TokenSequence, build_prefix_tree
 from macft.data.examples import Examples
 from macft.models.embeddings import Embeddings
 from macft.models.spec import ModelSpec
@@ -106,7 +106,7 @@ class Batcher:
     share: bool = True
     """Whether common prefixes are computed once."""
     rounding: Rounding = USUAL
-    least_share: float = LEAST_SHARE
+    least_share: float = MIN_PREFIX_SAVING
     """The fraction of a micro-batch's tokens that sharing prefixes must save. Below it, none are shared."""
 
     def sequences(self, examples: Examples, index: int) -> list[TokenSequence]:
@@ -183,7 +183,7 @@ class Batcher:
         if self._needs_padded_rows:
             padded_rows = as_padded_rows(tree, size, causal, self.spec.max_position_embeddings, self.rounding)
         layout: Layout
-        if padded_rows and not self.spec.family.flat:
+        if padded_rows and not self.spec.family.runs_on_distinct_tokens:
             layout = padded_rows
         elif self.varlen:
             # Each shape of a small micro-batch takes a CUDA graph, so those get few shapes.
@@ -256,7 +256,9 @@ class Batcher:
 
     @cached_property
     def _needs_padded_rows(self) -> bool:
-        return not self.spec.family.flat or any(block.mixes_rows for block in self.spec.blocks)
+        return not self.spec.family.runs_on_distinct_tokens or any(
+            block.has_convolution_or_recurrence for block in self.spec.blocks
+        )
 
     @property
     def _shares_prefixes(self) -> bool:

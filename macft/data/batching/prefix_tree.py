@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-LEAST_SHARE = 0.02
+MIN_PREFIX_SAVING = 0.02
 """If sharing prefixes would save less than this fraction of a micro-batch's tokens, none are shared."""
 
 
@@ -81,7 +81,9 @@ class PrefixTree:
         return np.concatenate([indices[sequence.loss_positions] for indices, sequence in pairs])
 
 
-def build_prefix_tree(sequences: Sequence[TokenSequence], share: bool, least_share: float = LEAST_SHARE) -> PrefixTree:
+def build_prefix_tree(
+    sequences: Sequence[TokenSequence], share: bool, least_share: float = MIN_PREFIX_SAVING
+) -> PrefixTree:
     """Lays the sequences out in one flat list. Without `share`, they are only concatenated."""
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].sort_key)
     shared_lengths = [0]

@@ -103,7 +103,7 @@ def preformatted_turn(template: ChatTemplate, chat: Conversation) -> Turn | None
     while end := _final_end_text(template, answer):
         answer = answer.rstrip().removesuffix(end)
     tokenizer = template.tokenizer
-    bos = tokenizer.decode(tokenizer.frame[0])
+    bos = tokenizer.decode(tokenizer.special_prefix_and_suffix[0])
     end_of_turn = template.end_of_turn or tokenizer.decode([tokenizer.eos])
     return Turn(bos + prompt.removeprefix(bos), answer + end_of_turn)
 

@@ -80,7 +80,7 @@ def compare_with_untuned(
     source = session.source
     if not source.is_tuned:
         raise MacftError("This is a plain model, with no adapter to compare it with.")
-    has_only_words = bool(words) and not data and not source.held_out
+    has_only_words = bool(words) and not data and not source.validation_examples_file
     examples = None if has_only_words else session.read_eval_data(data).examples
     comparison = Comparison(base={}, tuned={}, answers=[], drift=_embedding_drift(session, examples, words))
     if not examples:

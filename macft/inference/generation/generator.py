@@ -136,7 +136,7 @@ class Generator:
             self._admit_waiting()
             self._assign_slots()
             new_tokens = self._decode_and_prefill()
-            self._engine.after_pass()
+            self._engine.check_budget_and_interrupt()
         except BaseException:
             # Whatever stopped the pass, Ctrl-C included, some layers' caches may now be a token ahead of the others.
             self._rows_at_failure = len(self._active)
@@ -276,7 +276,7 @@ class Generator:
 
     def _assign_slots(self) -> None:
         """Gives slots to the rows that have finished prefill. Rows in the last slots move down to close any gaps."""
-        if not self._spec.family.flat:
+        if not self._spec.family.runs_on_distinct_tokens:
             return
         active = set(self._active)
         old_slots = {row: slot for slot, row in enumerate(self._slotted)}

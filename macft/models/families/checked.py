@@ -10,7 +10,7 @@ from macft.models.families import verified
 from macft.models.families.family import Family, MlxFamily
 
 _MLX = MlxFamily(keeps_rope=True)
-CHECKED = Family(verified=False, flat=False, mlx=_MLX)
+CHECKED = Family(verified=False, runs_on_distinct_tokens=False, mlx=_MLX)
 """The family of any type that has no entry."""
 
 

@@ -115,7 +115,7 @@ class Family:
     overflows_float16: bool = False
     has_sinks: bool = False
     """Whether each head's softmax has a learned term that belongs to no token."""
-    flat: bool = True
+    runs_on_distinct_tokens: bool = True
     """Whether macft's attention can replace the library's, so that blocks run on a flat list of tokens.
 
     If not, they see padded rows.

@@ -281,7 +281,7 @@ _DECODERS = {
         ),
     ),
     "glm4_moe_lite": Family(
-        flat=False,
+        runs_on_distinct_tokens=False,
         unadapted=("kv_b_proj",),
         shapes=ShapeHints(modules=(("shared_expert", "shared_experts"),)),
         mlx=MlxFamily(split_linear=LATENT_HALVES, config_keys=_first_k_dense_replace, norm_eps=LATENT_EPS),
@@ -392,7 +392,7 @@ _ENCODERS = {
     "deberta-v2": replace(
         _ENCODER,
         unsupported=("conv_kernel_size", "position_biased_input", "type_vocab_size"),
-        flat=False,
+        runs_on_distinct_tokens=False,
         root="deberta",
         unused=lambda _config, _layer: r"position_embeddings|\._weight$",
         head=ClassifierHead("classifier", "pooler.dense", "pooler_hidden_act", saved_modules=("pooler", "classifier")),

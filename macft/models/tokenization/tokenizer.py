@@ -198,7 +198,7 @@ class Tokenizer:
     # Special tokens.
 
     @cached_property
-    def frame(self) -> tuple[list[int], list[int]]:
+    def special_prefix_and_suffix(self) -> tuple[list[int], list[int]]:
         """The special tokens that the tokenizer puts before a text, and those that it puts after."""
         encoding = self._backend.encode("a")
         text_positions = [index for index, sequence in enumerate(encoding.sequence_ids) if sequence is not None]

@@ -131,7 +131,7 @@ def encode_for_classifier(reader: RowReader, texts: Sequence[str], pad_token: in
     is_encoder = reader.model.spec.family.is_encoder
     if pad_token is None:
         pad_token = tokenizer.pad
-    opening_tokens, closing_tokens = tokenizer.frame
+    opening_tokens, closing_tokens = tokenizer.special_prefix_and_suffix
     special_token_count = len(opening_tokens) + len(closing_tokens)
     max_text_tokens = reader.max_length - special_token_count
     if max_text_tokens < 1:

@@ -10,7 +10,7 @@ _TAIL_TOKENS = 4
 def add_special_tokens(tokenizer: Tokenizer, ids: list[int]) -> list[int]:
     """Adds the tokenizer's opening tokens and one EOS to `ids` in place, unless the text already spells them out."""
     needs_eos = not _ends_with_stop_token(tokenizer, ids)
-    opening_tokens, _ = tokenizer.frame
+    opening_tokens, _ = tokenizer.special_prefix_and_suffix
     if ids[: len(opening_tokens)] != opening_tokens:
         ids[:0] = opening_tokens
     if needs_eos:

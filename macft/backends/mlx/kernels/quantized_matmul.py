@@ -11,7 +11,7 @@ from typing import TypedDict
 import mlx.core as mx
 import numpy as np
 
-from macft.backends.devices import UNPACKED_AT_ONCE, Device
+from macft.backends.devices import DEQUANTIZED_AT_ONCE, Device
 from macft.backends.mlx.arrays import Arrays, upload
 from macft.models.weights.quantization import Quantized, Weight
 
@@ -137,13 +137,13 @@ def _fused_matmul(
 
 def _is_large(matrix: FrozenMatrix, quantization: QuantizationFormat) -> bool:
     num_values = matrix["weight"].size * _WORD_BITS // quantization.bits
-    return num_values > 2 * UNPACKED_AT_ONCE
+    return num_values > 2 * DEQUANTIZED_AT_ONCE
 
 
 def _sliced_matmul(x: mx.array, matrix: FrozenMatrix, quantization: QuantizationFormat, transpose: bool) -> mx.array:
     """Dequantizes a few rows of the matrix at a time, in the backward pass too."""
     out_features, words_per_row = matrix["weight"].shape
-    rows_at_once = max(1, UNPACKED_AT_ONCE * quantization.bits // (_WORD_BITS * words_per_row))
+    rows_at_once = max(1, DEQUANTIZED_AT_ONCE * quantization.bits // (_WORD_BITS * words_per_row))
 
     def matmul(x: mx.array, transpose: bool) -> mx.array:
         previous = x

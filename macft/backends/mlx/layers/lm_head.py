@@ -108,10 +108,10 @@ class MlxLmHead(LmHead[mx.array, Arrays]):
     def trained_row_grads(
         self, batch: MicroBatch, hidden: mx.array, scores: TargetScores[mx.array], log_prob_grads: mx.array
     ) -> mx.array:
-        """Returns the loss's gradient by the trained rows, (new tokens, hidden_size).
+        """Returns the loss's gradient w.r.t. the trained rows, (new tokens, hidden_size).
 
         hidden: (positions, hidden_size).
-        log_prob_grads: (positions,), the loss's gradient by each target's log-probability.
+        log_prob_grads: (positions,), the loss's gradient w.r.t. each target's log-probability.
         """
         hidden = hidden.astype(mx.float32)
         raw_logits = hidden @ self._trained_rows.astype(mx.float32).T

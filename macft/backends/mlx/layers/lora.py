@@ -6,7 +6,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from macft.adapters.adapter import MAGNITUDE, A, B, dropout_threshold
-from macft.backends.devices import UNPACKED_AT_ONCE
+from macft.backends.devices import DEQUANTIZED_AT_ONCE
 from macft.backends.mlx.arrays import Arrays
 from macft.backends.mlx.forward_context import ForwardContext
 from macft.backends.mlx.kernels.quantized_matmul import QuantizationFormat, dequantize, frozen_matmul, select_rows
@@ -37,7 +37,7 @@ class LoraLayer(nn.Module):
         lora_a = trained[f"{self.path}.{A}"]
         lora_b = trained[f"{self.path}.{B}"]
         dtype = getattr(mx, self.context.device.dtype)
-        rows_at_once = max(1, UNPACKED_AT_ONCE // lora_a.shape[1])
+        rows_at_once = max(1, DEQUANTIZED_AT_ONCE // lora_a.shape[1])
 
         norms = []
         for start in range(0, len(lora_b), rows_at_once):

@@ -70,7 +70,7 @@ def _attend_backward(
     window: int,
     causal: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the gradients by q, k and v."""
+    """Returns the gradients w.r.t. q, k and v."""
     max_length = int(sizes[0])
     random_state = torch.empty(2, dtype=torch.uint64, device=q.device)  # It is not read, as there is no dropout.
     grad_q, grad_k, grad_v = _ATEN._flash_attention_backward(

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from macft.backends.devices import UNPACKED_AT_ONCE
+from macft.backends.devices import DEQUANTIZED_AT_ONCE
 from macft.backends.torch.kernels.autograd import AutogradContext
 from macft.backends.torch.kernels.matmul import multiply
 from macft.models.weights.quantization import CODE_VALUES, SCALE_VALUES
@@ -149,7 +149,7 @@ def frozen_matmul(x: Tensor, matrix: FrozenMatrix, backward: bool) -> Tensor:
         return _opaque_kernel_matmul(
             x, matrix.weight, matrix.scales, matrix.biases, matrix.bits, matrix.dtype, backward
         )
-    if x.is_cpu and matrix.scales is not None and len(matrix.weight) * matrix.in_features > 2 * UNPACKED_AT_ONCE:
+    if x.is_cpu and matrix.scales is not None and len(matrix.weight) * matrix.in_features > 2 * DEQUANTIZED_AT_ONCE:
         return _sliced_matmul(x, matrix, backward)
     dense = matrix.dense()
     return multiply(x, dense.T if backward else dense)
@@ -158,7 +158,7 @@ def frozen_matmul(x: Tensor, matrix: FrozenMatrix, backward: bool) -> Tensor:
 def _sliced_matmul(x: Tensor, matrix: FrozenMatrix, backward: bool) -> Tensor:
     """Dequantizes a few rows at a time. A 70B model's largest matrix would take 0.9 GiB as a whole."""
     out_features = len(matrix.weight)
-    rows_at_once = max(1, UNPACKED_AT_ONCE // matrix.in_features)
+    rows_at_once = max(1, DEQUANTIZED_AT_ONCE // matrix.in_features)
     row_slices = [slice(start, start + rows_at_once) for start in range(0, out_features, rows_at_once)]
     if backward:
         total = x.new_zeros((len(x), matrix.in_features), dtype=torch.float32)

@@ -26,7 +26,7 @@ from macft.data.batching.layouts import Layout, RowGroups
 
 IMPLEMENTATION_NAME = "macft_flat"
 
-# Not cuDNN's, which an H100 prefers: it plans anew for each shape, and so for each micro-batch and decoded token.
+# Not cuDNN's, which torch prefers on an H100: it plans anew for each shape, so for each micro-batch and token.
 _SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH, SDPBackend.OVERRIDEABLE]
 _MIN_KEYS_FOR_HALF = 512  # With fewer, a CPU's backward pass takes up to ten times as long as in float32.
 _LONG_ROW = 256
