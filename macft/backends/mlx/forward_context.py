@@ -95,13 +95,13 @@ class BlockContext:
 
         The inputs and the result are all (tokens, ...).
         """
-        needed = self.batch.get("last_layer_positions")
-        if needed is None:
+        positions = self.batch.get("last_layer_positions")
+        if positions is None:
             return compute(x, per_token)
         if per_token is not None:
-            per_token = per_token[needed]
-        y = compute(x[needed], per_token)
-        return mx.zeros((len(x), *y.shape[1:]), y.dtype).at[needed].add(y)
+            per_token = per_token[positions]
+        y = compute(x[positions], per_token)
+        return mx.zeros((len(x), *y.shape[1:]), y.dtype).at[positions].add(y)
 
     @contextmanager
     def on_padded_rows(self, padded_rows: PaddedRows) -> Iterator[None]:
