@@ -93,9 +93,12 @@ CANNOT = {
     r"qwen2_5(_base|_v2)?|qwen3_(coder.*|instruct_2507|vl)|olmo3_instruct.*|lfm2_v2": FIELD,
     r"olmo3_think.*|lfm2_v3": CALLS,
     r"gemma4(_v[345789]|_v10)?|muse_glimmer.*": {"text and a call"},
+    r"mistral_(7b_v0_3|nemo)": FIELD | {"text and a call", "tags and a call"},
     r"gptoss": {"two calls"},
     r"qwen3.*|lfm2.*|gemma4.*|glm4.*|nemotron.*|mistral_.*": set(),
 }
+# Mistral's older templates drop the system prompt after a tool's result, at inference too. Training must do the same.
+SYSTEM_ONLY_IN_A_FINAL_USER_TURN = "loop.last and system_message is defined"
 
 
 def marks_in(value):
@@ -110,7 +113,10 @@ def check_turn(tokenizer, template, chat, index, tools, prompt_ids, text):
     assert set(shown.values()) == {1}
     assert set(shown) <= set(marks_in([chat[:index], tools]))
     # Templates may leave reasoning out of earlier turns, and gpt-oss takes the text beside a call for that.
-    assert {mark for mark in marks_in([chat[:index], tools]) if not mark.startswith("Why")} <= set(shown), prompt
+    required = {mark for mark in marks_in([chat[:index], tools]) if not mark.startswith("Why")}
+    if SYSTEM_ONLY_IN_A_FINAL_USER_TURN in template.text and chat[index - 1]["role"] == "tool":
+        required -= set(marks_in(SYSTEM))
+    assert required <= set(shown), prompt
 
     turn = (prompt + text).rpartition(marks_in(chat[index - 1])[-1])[2]
     for opening, closing in BLOCKS:
@@ -120,6 +126,10 @@ def check_turn(tokenizer, template, chat, index, tools, prompt_ids, text):
             assert marks_in(inside) == marks_in(message.get("reasoning_content")) and opening not in after, turn
             assert opening in inside or not marks_in(inside), turn
     prompt = re.sub(r"^<\|im_start\|>(?=[A-Z])", "", prompt)  # SmolVLM's opening token, which opens no turn.
+    if not tools:  # SmolLM3's own template ends its system turn only after a list of tools.
+        prompt = re.sub(
+            r"^<\|im_start\|>(?=system\n## Metadata\n(?:(?!<\|im_end).)*?<\|im_start)", "", prompt, flags=re.S
+        )
     for opening, closing in PAIRS:
         assert opening not in prompt or (prompt + text).count(opening) == len(re.findall(closing, prompt + text)), (
             opening
