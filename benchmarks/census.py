@@ -23,6 +23,7 @@ import transformers
 from mlx_lm.utils import MODEL_REMAPPING
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from benchmarks.markdown import table_header, table_row
 from benchmarks.tiny_models import VOCABULARY, language_model_loader, random_model, tiny_config
 from macft.adapters.adapter import B, new_adapter
 from macft.adapters.metadata import AdapterMetadata
@@ -42,88 +43,113 @@ from macft.recipe import Lora, Machine
 from macft.tasks.sft import Supervised
 
 BACKENDS = ("torch", "mlx")
-_STEPS, _RATE, _TOLERANCE = 3, 1e-3, 1e-5
+_STEPS = 3
+_LEARNING_RATE = 1e-3
+_RELATIVE_TOLERANCE = 1e-5
 # Adam moves a weight by the sign of its gradient, even of one that is zero but for rounding. Scaled down, such a
 # gradient is lost beside Adam's epsilon.
 _GRADIENT_FACTOR = 1e-4
 
 
 def common_types() -> list[str]:
+    """Returns the causal model types of transformers that mlx-lm has too."""
     in_mlx_lm = {module.name for module in pkgutil.iter_modules(mlx_lm.models.__path__)}
     return [name for name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES if MODEL_REMAPPING.get(name, name) in in_mlx_lm]
 
 
 def try_type(model_type: str, folder: Path, **changes: object) -> dict[str, str]:
-    """For each backend: `right`, `WRONG` with the losses, or `refused` with the cause."""
+    """Trains a tiny model. Each backend gets `right`, `WRONG` with the losses, or `refused` with the cause."""
     if model_type == "gemma3n" and not find_spec("timm"):  # transformers needs it to build the vision part.
         model_type = "gemma3n_text"
     config = tiny_config(model_type, **changes)
-    random_model(config, language_model_loader(config)).save_pretrained(folder / "base")
+    model = random_model(config, language_model_loader(config))
+    model.save_pretrained(folder / "base")
     try:
-        source = _source(folder)
+        source = _open_with_random_adapter(folder / "base")
     except MacftError as error:
-        return dict.fromkeys(BACKENDS, f"refused: {_cause(error, folder)}")
-    outcomes, expected = {}, None
+        return dict.fromkeys(BACKENDS, _refusal(error, folder))
+
+    outcomes = {}
+    expected = None
     for backend in BACKENDS:
         try:
-            found = _macft_losses(source, backend)
+            losses = _macft_losses(source, backend)
         except MacftError as error:
-            outcomes[backend] = f"refused: {_cause(error, folder)}"
+            outcomes[backend] = _refusal(error, folder)
             continue
-        expected = expected or _stock_losses(folder, source)
-        is_right = np.allclose(found, expected, rtol=_TOLERANCE, atol=0)
-        outcomes[backend] = "right" if is_right else f"WRONG: {np.round(found, 4)}, not {np.round(expected, 4)}"
+        if expected is None:
+            expected = _reference_losses(folder, source)
+        if np.allclose(losses, expected, rtol=_RELATIVE_TOLERANCE, atol=0):
+            outcomes[backend] = "right"
+        else:
+            outcomes[backend] = f"WRONG: {np.round(losses, 4)}, not {np.round(expected, 4)}"
     return outcomes
 
 
-def _source(folder: Path) -> Source:
-    model, random = open_model(str(folder / "base")), np.random.default_rng(1)
+def _open_with_random_adapter(model_folder: Path) -> Source:
+    """Opens a model with a new adapter whose B matrices are random, so that it changes the very first loss."""
+    model = open_model(str(model_folder))
     adapter = new_adapter(model.spec, Lora(rank=4, alpha=8), 0)
-    moved = {n: random.normal(0, 0.05, t.shape).astype(np.float32) for n, t in adapter.tensors.items() if n.endswith(B)}
-    return Source(model, replace(adapter, tensors=adapter.tensors | moved), AdapterMetadata())
+    rng = np.random.default_rng(1)
+    tensors = dict(adapter.tensors)
+    for name, tensor in adapter.tensors.items():
+        if name.endswith(B):
+            tensors[name] = rng.normal(0, 0.05, tensor.shape).astype(np.float32)
+    return Source(model, replace(adapter, tensors=tensors), AdapterMetadata())
 
 
 def _examples() -> Examples:
-    """Rows behind a common prefix, some longer than any window."""
-    builder, random = ExampleBuilder(), np.random.default_rng(0)
+    """Returns rows that share a prefix. Some are longer than any sliding window."""
+    builder = ExampleBuilder()
+    rng = np.random.default_rng(0)
+    prefix = [5, 6, 7, 8]
     for row, length in enumerate((31, 9, 40)):
-        tokens = [5, 6, 7, 8, *random.integers(3, VOCABULARY, length - 4).tolist()]
-        builder.add(row, Tokens(tokens, bytearray([0] + [1] * (length - 1))))
+        suffix = rng.integers(3, VOCABULARY, length - len(prefix)).tolist()
+        loss_mask = bytearray([0] + [1] * (length - 1))
+        builder.add(row, Tokens(prefix + suffix, loss_mask))
     return builder.build()
 
 
-def _macft_losses(source: Source, name: str) -> list[float]:
-    weights, examples, losses = source.model.weights(), _examples(), []
-    device = choose_device(Machine.model_validate({"backend": name, "device": "cpu", "dtype": "float32"}))
-    batcher, rows = Batcher(weights.spec, 1), range(len(examples))
-    arranged = batcher.arrange(examples, rows)
-    batch = batcher.fill(
-        arranged, Embeddings(weights), Supervised().objective(examples, rows, rows, len(arranged.loss_positions))
-    )
-    with (
-        quiet(True),
-        closing(load_model_runner(LoadSpec(weights, source.adapter, device, has_lm_head=True))) as backend,
-    ):
-        backend.configure(RuntimeConfig(recompute=1))
-        for step in range(_STEPS):
-            backend.forward_backward(batch, 1.0)
-            losses.append(float(backend.loss_totals()["loss"]))
-            backend.optimizer_step(OptimizerStep(_RATE, 0.0, _GRADIENT_FACTOR, step + 1))
+def _macft_losses(source: Source, backend: str) -> list[float]:
+    """Returns each step's loss in macft, with all examples in one micro-batch."""
+    weights = source.model.weights()
+    examples = _examples()
+    indices = range(len(examples))
+    device = choose_device(Machine.model_validate({"backend": backend, "device": "cpu", "dtype": "float32"}))
+    batcher = Batcher(weights.spec, shift=1)
+    arrangement = batcher.arrange(examples, indices)
+    objective = Supervised().objective(examples, indices, indices, len(arrangement.loss_positions))
+    batch = batcher.fill(arrangement, Embeddings(weights), objective)
+    load_spec = LoadSpec(weights, source.adapter, device, has_lm_head=True)
+
+    losses = []
+    with quiet(True), closing(load_model_runner(load_spec)) as model_runner:
+        model_runner.configure(RuntimeConfig(recompute=1))
+        for number in range(1, _STEPS + 1):
+            model_runner.forward_backward(batch, 1.0)
+            losses.append(float(model_runner.loss_totals()["loss"]))
+            update = OptimizerStep(_LEARNING_RATE, weight_decay=0.0, gradient_factor=_GRADIENT_FACTOR, number=number)
+            model_runner.optimizer_step(update)
     return losses
 
 
-def _stock_losses(folder: Path, source: Source) -> list[float]:
+def _reference_losses(folder: Path, source: Source) -> list[float]:
+    """Returns each step's loss in transformers and PEFT, with a forward pass for each row."""
     (folder / "adapter").mkdir()
     write_adapter(folder / "adapter", source)
     loader = language_model_loader(source.model.spec.full_config)
     base = loader.from_pretrained(folder / "base", attn_implementation="eager", experts_implementation="eager")
     model = peft.PeftModel.from_pretrained(base, folder / "adapter", is_trainable=True).eval()
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], _RATE, weight_decay=0)
-    examples, losses = _examples(), []
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, _LEARNING_RATE, weight_decay=0)
+
+    examples = _examples()
     rows = [torch.tensor(examples.sequences(index)[0]).long() for index in range(len(examples))]
+    targets = torch.cat([row[1:] for row in rows])
+    losses = []
     for _ in range(_STEPS):
-        logits = torch.cat([model(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows])
-        loss = torch.nn.functional.cross_entropy(logits, torch.cat([row[1:] for row in rows]))
+        logits = [model(input_ids=row[None], use_cache=False).logits[0, :-1] for row in rows]
+        loss = torch.nn.functional.cross_entropy(torch.cat(logits), targets)
         optimizer.zero_grad()
         (_GRADIENT_FACTOR * loss).backward()
         optimizer.step()
@@ -131,26 +157,43 @@ def _stock_losses(folder: Path, source: Source) -> list[float]:
     return losses
 
 
-def _cause(error: MacftError, folder: Path) -> str:
-    text = first_line(error).replace(str(folder / "base"), "the checkpoint").removesuffix(".")
-    return text.split(": ", 1)[-1] if text.startswith(("This ", "The model family")) else text
+def _refusal(error: MacftError, folder: Path) -> str:
+    """Returns the table's cell for an error. It leaves out the scratch folder, and an opening that names the type."""
+    cause = first_line(error).replace(str(folder / "base"), "the checkpoint").removesuffix(".")
+    if cause.startswith(("This ", "The model family")):
+        cause = cause.split(": ", 1)[-1]
+    return f"refused: {cause}"
+
+
+def _verdict(outcomes: dict[str, str]) -> str:
+    """Sums up a type's outcomes on both backends, for the closing line."""
+    kinds = {outcome.partition(":")[0] for outcome in outcomes.values()}
+    if "WRONG" in kinds:
+        return "wrong"
+    if len(kinds) > 1:
+        return "right on one"
+    return kinds.pop()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("types", nargs="*")
+    model_types = parser.parse_args().types or common_types()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    counts: Counter[str] = Counter()
-    print("| Type | torch | MLX |\n| --- | --- | --- |")
-    for model_type in parser.parse_args().types or common_types():
+
+    verdicts: Counter[str] = Counter()
+    print(table_header("Type", "torch", "MLX"))
+    for model_type in model_types:
         with tempfile.TemporaryDirectory() as folder:
             outcomes = try_type(model_type, Path(folder))
-        print(f"| {model_type} | {' | '.join(outcomes.values())} |", flush=True)
-        kinds = {outcome.partition(":")[0] for outcome in outcomes.values()}
-        counts["wrong" if "WRONG" in kinds else {1: min(kinds), 2: "right on one"}[len(kinds)]] += 1
-    print(f"\n{counts.total()} types: {', '.join(f'{count} {kind}' for kind, count in counts.most_common())}.")
-    sys.exit(bool(counts["wrong"]))
+        print(table_row(model_type, *outcomes.values()), flush=True)
+        verdicts[_verdict(outcomes)] += 1
+
+    tally = ", ".join(f"{count} {verdict}" for verdict, count in verdicts.most_common())
+    print(f"\n{verdicts.total()} types: {tally}.")
+    if verdicts["wrong"]:
+        sys.exit(1)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""The time and peak resident size of preparing data, and of merging a large model. Each runs in a fresh process.
+"""Measures the time and peak resident size of preparing data, and of merging a large model, in fresh processes.
 
 python -m benchmarks.costs data ROWS...
 python -m benchmarks.costs growth
@@ -13,80 +13,158 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
+from benchmarks.peers.clock import peak_resident_bytes
 from benchmarks.random_model import TOKENIZER
 from macft.adapters.adapter import A, B, new_adapter
 from macft.adapters.metadata import AdapterMetadata
 from macft.adapters.source import Source
 from macft.adapters.writing import write_adapter
 from macft.files import readable
+from macft.json_types import JsonObject
 from macft.models.base import open_model
 from macft.recipe import Lora
 from macft.recipe_files import shipped_recipes
 
-CAPTAIN = shipped_recipes()["quickstart"].parent / "data" / "captain.jsonl"
-WORDS = [word for word in CAPTAIN.read_text().replace('"', " ").split() if word.isalpha()]
-CHANCE = random.Random(0)
+_QUICKSTART_CHATS = shipped_recipes()["quickstart"].parent / "data" / "captain.jsonl"
+_WORDS = [word for word in _QUICKSTART_CHATS.read_text().replace('"', " ").split() if word.isalpha()]
+_MIN_CHARACTERS_PER_WORD = 4  # On average, with the space after it.
+_RNG = random.Random(0)
 
 
-def measure(title: str, *words: str) -> tuple[float, int]:
+class Cost(NamedTuple):
+    """What one macft command took."""
+
+    seconds: float
+    peak_bytes: int
+
+
+class GrowthCase(NamedTuple):
+    """One way in which data can grow."""
+
+    unit: str
+    """What the size counts, as it is printed."""
+    smallest_size: int
+    """At this size, the cost is all start-up."""
+    size: int
+    make_rows: Callable[[int], Iterable[JsonObject]]
+
+
+def run_macft(title: str, *arguments: str) -> Cost:
+    """Runs a macft command in a fresh process, and prints its cost."""
     started = time.perf_counter()
-    process = subprocess.Popen([sys.executable, "-m", "macft", *words], stdout=sys.stderr)
+    process = subprocess.Popen([sys.executable, "-m", "macft", *arguments], stdout=sys.stderr)
     _, status, usage = os.wait4(process.pid, 0)
-    peak = usage.ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    seconds, code = time.perf_counter() - started, os.waitstatus_to_exitcode(status)
-    print(f"{title}: {seconds:.1f} s, {readable(peak)}, exit status {code}", flush=True)
-    return seconds, peak
+    seconds = time.perf_counter() - started
+    peak_bytes = peak_resident_bytes(usage)
+    exit_status = os.waitstatus_to_exitcode(status)
+    print(f"{title}: {seconds:.1f} s, {readable(peak_bytes)}, exit status {exit_status}", flush=True)
+    return Cost(seconds, peak_bytes)
 
 
-def sentence(count: int = 0) -> str:
-    """No two are alike, so a cache cannot help."""
-    return " ".join(CHANCE.choices(WORDS, k=count or CHANCE.randint(8, 30)))
-
-
-def chat(turns: int) -> dict:
-    roles = ("user", "assistant") * turns
-    return {"messages": [{"role": role, "content": sentence()} for role in roles]}
-
-
-def on_rows(title: str, command: str, folder: Path, rows: Iterable[dict], times: int = 1) -> tuple[float, int]:
-    with (folder / "rows.jsonl").open("w") as file:
+def run_on_rows(title: str, command: str, folder: Path, rows: Iterable[JsonObject], times: int = 1) -> Cost:
+    """Writes the rows, runs a macft command on them, and returns the cost of its fastest run."""
+    path = folder / "rows.jsonl"
+    with path.open("w") as file:
         file.writelines(json.dumps(row) + "\n" for row in rows)
-    words = command, f"model={TOKENIZER}", f"data.train={folder / 'rows.jsonl'}"
-    return min(measure(title, *words) for _ in range(times))
+    return min(run_macft(title, command, f"model={TOKENIZER}", f"data.train={path}") for _ in range(times))
 
 
-def data(folder: Path, *counts: str) -> None:
-    """`plan` does all that `train` does before it loads weights."""
+def random_sentence(words: int = 0) -> str:
+    """Returns random words, 8 to 30 by default. No two sentences are alike, so a cache cannot help."""
+    if not words:
+        words = _RNG.randint(8, 30)
+    return " ".join(_RNG.choices(_WORDS, k=words))
+
+
+def random_text(characters: int) -> str:
+    return random_sentence(characters // _MIN_CHARACTERS_PER_WORD)[:characters]
+
+
+def random_chat(turns: int) -> JsonObject:
+    roles = ("user", "assistant") * turns
+    return {"messages": [{"role": role, "content": random_sentence()} for role in roles]}
+
+
+def _long_chats(turns: int) -> Iterator[JsonObject]:
+    for _ in range(200):
+        yield random_chat(turns)
+
+
+def _labelled_texts(labels: int) -> Iterator[JsonObject]:
+    for index in range(5 * labels):
+        yield {"text": random_sentence(), "label": index % labels}
+
+
+def _long_texts(characters: int) -> Iterator[JsonObject]:
+    for _ in range(4):
+        yield {"text": random_text(characters)}
+
+
+def _long_completion(characters: int) -> Iterator[JsonObject]:
+    yield {"prompt": "Go", "completion": random_text(characters)}
+
+
+_GROWTH_CASES = [
+    GrowthCase("turns in each of 200 chats", 1, 50, _long_chats),
+    GrowthCase("labels, on 5 rows each", 2, 1000, _labelled_texts),
+    GrowthCase("characters in each of 4 texts", 9, 1_500_000, _long_texts),
+    GrowthCase("characters in an answer", 9, 1_500_000, _long_completion),
+]
+
+
+def measure_data(folder: Path, *counts: str) -> None:
+    """Prints the cost of `macft plan` on each count of chats. It does all that `train` does before loading weights."""
     for count in map(int, counts):
-        on_rows(f"{count:,} chats", "plan", folder, (chat(1) for _ in range(count)))
+        chats = (random_chat(1) for _ in range(count))
+        run_on_rows(f"{count:,} chats", "plan", folder, chats)
 
 
-def growth(folder: Path) -> None:
-    """What `macft data` costs above its start-up, at one size and at ten times that. Each is the best of three."""
-    cases = {
-        "turns in each of 200 chats": (1, 50, lambda size: (chat(size) for _ in range(200))),
-        "labels, on 5 rows each": (2, 1000, lambda n: ({"text": sentence(), "label": i % n} for i in range(5 * n))),
-        "characters in each of 4 texts": (9, 1_500_000, lambda n: ({"text": sentence(n // 4)[:n]} for _ in range(4))),
-        "characters in an answer": (9, 1_500_000, lambda n: [{"prompt": "Go", "completion": sentence(n // 4)[:n]}]),
-    }
-    for what, (least, size, rows) in cases.items():
-        start, small, large = (on_rows(f"{n:,} {what}", "data", folder, rows(n), 3) for n in (least, size, 10 * size))
-        seconds, peak = ((b - base) / (a - base) if a > base else math.nan for base, a, b in zip(start, small, large))
-        print(f"Ten times the size: {seconds:.1f} times the time, {peak:.1f} times the memory\n")
+def measure_growth(folder: Path) -> None:
+    """Prints what `macft data` costs above its start-up, at one size and at ten times that, as the best of three."""
+    for case in _GROWTH_CASES:
+        costs = []
+        for size in (case.smallest_size, case.size, 10 * case.size):
+            costs.append(run_on_rows(f"{size:,} {case.unit}", "data", folder, case.make_rows(size), times=3))
+        startup, small, large = costs
+        time_ratio = _ratio_above(startup.seconds, small.seconds, large.seconds)
+        memory_ratio = _ratio_above(startup.peak_bytes, small.peak_bytes, large.peak_bytes)
+        print(f"Ten times the size: {time_ratio:.1f} times the time, {memory_ratio:.1f} times the memory\n")
 
 
-def merge(folder: Path, model_folder: str, *flags: str) -> None:
+def _ratio_above(baseline: float, small: float, large: float) -> float:
+    """Returns the large cost over the small one, both less the baseline. It is NaN if the small one is not above it."""
+    if small <= baseline:
+        return math.nan
+    return (large - baseline) / (small - baseline)
+
+
+def measure_merge(folder: Path, model_folder: str, *flags: str) -> None:
+    """Prints the cost of `macft export` for an adapter that is marked as trained on 4-bit weights."""
     model = open_model(model_folder)
     adapter = new_adapter(model.spec, Lora(), 0)
     for module in adapter.scales:
-        adapter.tensors[f"{module}.{B}"].flat = adapter.tensors[f"{module}.{A}"].ravel() / 10
+        # A new B is zero, and would leave the weights unchanged. `flat` repeats or cuts the values to fit.
+        adapter.tensors[f"{module}.{B}"].flat[:] = adapter.tensors[f"{module}.{A}"].ravel() / 10
     write_adapter(folder, Source(model, adapter, AdapterMetadata(quantize=4)))
-    measure("Merging and checking", "export", str(folder), "--out", str(folder / "merged"), *flags or ("--to", "hf"))
+    if not flags:
+        flags = ("--to", "hf")
+    run_macft("Merging and checking", "export", str(folder), "--out", str(folder / "merged"), *flags)
+
+
+def main() -> None:
+    benchmarks: dict[str, Callable[..., None]] = {
+        "data": measure_data,
+        "growth": measure_growth,
+        "merge": measure_merge,
+    }
+    name, *arguments = sys.argv[1:]
+    with tempfile.TemporaryDirectory() as scratch:
+        benchmarks[name](Path(scratch), *arguments)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        {"data": data, "growth": growth, "merge": merge}[sys.argv[1]](Path(scratch), *sys.argv[2:])
+    main()

@@ -1,18 +1,19 @@
-"""Greedy answers to the same prompts, from macft and from each backend's own library, in fresh processes.
+"""Times greedy completions of the same prompts, from macft and from each backend's own library, in fresh processes.
 
 python -m benchmarks.generation DATA_FOLDER [machine.backend=mlx ...]
 """
 
 import argparse
-import json
 import multiprocessing
 import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
+from benchmarks.alpaca import alpaca_prompt, read_alpaca
+from benchmarks.markdown import table_header, table_row
 from benchmarks.random_model import TOKENIZER
 from macft.adapters.source import open_source
 from macft.backends.choice import choose_device
@@ -22,32 +23,58 @@ from macft.inference.session import InferenceSession
 from macft.recipe import Machine
 from macft.recipe_files import parse_overrides, source_settings
 
-Answering = Callable[[list[list[int]], int], list[list[int]]]
-"""From prompts and the most tokens to each answer's tokens, without the one that ends it."""
+Generate = Callable[[list[list[int]], int], list[list[int]]]
+"""Takes prompts and `max_tokens`, and returns each completion's tokens without the stop token."""
 
 
-def with_macft(session: InferenceSession, _: Device) -> Answering:
-    return lambda prompts, most: [answer.generated for answer in session.generate(prompts, Sampling(most))]
+class Case(NamedTuple):
+    """One row of the table."""
+
+    library: str
+    batch_size: int
 
 
-def with_transformers(session: InferenceSession, device: Device) -> Answering:
+class Timing(NamedTuple):
+    """What one round of a case measured."""
+
+    tokens_per_second: float
+    """The prompts' time is counted, and their tokens are not."""
+    completions: list[list[int]]
+
+
+def load_macft(session: InferenceSession, _: Device) -> Generate:
+    def generate(prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
+        return [completion.generated for completion in session.generate(prompts, Sampling(max_tokens))]
+
+    return generate
+
+
+def load_transformers(session: InferenceSession, device: Device) -> Generate:
     import torch
     from transformers import AutoModelForCausalLM
 
     model = AutoModelForCausalLM.from_pretrained(session.source.model.name, dtype=device.dtype).to(device.name)
-    stops = sorted(session.stop_tokens)
+    stop_tokens = sorted(session.stop_tokens)
 
-    def answer(prompts: list[list[int]], most: int) -> list[list[int]]:
+    def generate(prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
         width = max(map(len, prompts))
-        ids = torch.tensor([[-1] * (width - len(prompt)) + prompt for prompt in prompts], device=device.name)
-        options = {"max_new_tokens": most, "do_sample": False, "eos_token_id": stops, "pad_token_id": stops[0]}
-        rows = model.generate(ids.clamp_min(0), attention_mask=ids >= 0, **options)[:, width:].tolist()
-        return [[token for token in row if token not in stops] for row in rows]
+        left_padded = [[-1] * (width - len(prompt)) + prompt for prompt in prompts]
+        input_ids = torch.tensor(left_padded, device=device.name)
+        sequences = model.generate(
+            input_ids.clamp_min(0),
+            attention_mask=input_ids >= 0,
+            max_new_tokens=max_tokens,
+            do_sample=False,
+            eos_token_id=stop_tokens,
+            pad_token_id=stop_tokens[0],
+        )
+        rows = sequences[:, width:].tolist()
+        return [[token for token in row if token not in stop_tokens] for row in rows]
 
-    return answer
+    return generate
 
 
-def with_mlx_lm(session: InferenceSession, device: Device) -> Answering:
+def load_mlx_lm(session: InferenceSession, device: Device) -> Generate:
     import mlx.core as mx
     import mlx_lm
 
@@ -55,28 +82,68 @@ def with_mlx_lm(session: InferenceSession, device: Device) -> Answering:
     model, tokenizer = mlx_lm.load(session.source.model.name)
     model.set_dtype(getattr(mx, device.dtype))
 
-    def answer(prompts: list[list[int]], most: int) -> list[list[int]]:
+    def generate(prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
         if len(prompts) == 1:
-            pieces = mlx_lm.stream_generate(model, tokenizer, prompts[0], max_tokens=most)
-            return [[piece.token for piece in pieces if piece.token not in session.stop_tokens]]
-        options = {"max_tokens": most, "completion_batch_size": len(prompts), "return_token_ids": True}
-        return mlx_lm.batch_generate(model, tokenizer, prompts, **options).token_ids
+            responses = mlx_lm.stream_generate(model, tokenizer, prompts[0], max_tokens=max_tokens)
+            return [[response.token for response in responses if response.token not in session.stop_tokens]]
+        response = mlx_lm.batch_generate(
+            model, tokenizer, prompts, max_tokens=max_tokens, completion_batch_size=len(prompts), return_token_ids=True
+        )
+        return response.token_ids
 
-    return answer
+    return generate
 
 
-def timed(contender: Any, at_once: int, given: argparse.Namespace, machine: Machine) -> tuple[float, list[list[int]]]:
-    """Tokens a second, with the prompts' time counted and their tokens not."""
-    session = InferenceSession(open_source(given.model), machine, {})
-    rows = json.loads((given.data / "alpaca_style" / "instruction-data.json").read_text())[: given.prompts]
-    prompts = [session.prompt_tokens("\n\n".join(filter(None, (row["instruction"], row["input"])))) for row in rows]
-    prompts = prompts[: given.singles] if at_once == 1 else prompts
-    answer = contender(session, choose_device(machine))
-    answer(prompts[: min(2, at_once)], 4)
+_LOADERS: dict[str, Callable[[InferenceSession, Device], Generate]] = {
+    "macft": load_macft,
+    "transformers": load_transformers,
+    "mlx_lm": load_mlx_lm,
+}
+
+
+def measure(case: Case, arguments: argparse.Namespace, machine: Machine) -> Timing:
+    """Loads the case's library, warms it up, and times its completions of the prompts."""
+    session = InferenceSession(open_source(arguments.model), machine, {})
+    rows = read_alpaca(arguments.data)[: arguments.prompts]
+    prompts = [session.prompt_tokens(alpaca_prompt(row)) for row in rows]
+    batch_size = case.batch_size
+    if batch_size == 1:
+        prompts = prompts[: arguments.singles]
+    batches = [prompts[start : start + batch_size] for start in range(0, len(prompts), batch_size)]
+
+    generate = _LOADERS[case.library](session, choose_device(machine))
+    warmup_prompts = prompts[: min(2, batch_size)]
+    generate(warmup_prompts, 4)
+
+    completions = []
     started = time.perf_counter()
-    groups = (prompts[start : start + at_once] for start in range(0, len(prompts), at_once))
-    answers = [own for group in groups for own in answer(group, given.max_tokens)]
-    return sum(map(len, answers)) / (time.perf_counter() - started), answers
+    for batch in batches:
+        completions += generate(batch, arguments.max_tokens)
+    seconds = time.perf_counter() - started
+    return Timing(sum(map(len, completions)) / seconds, completions)
+
+
+def print_table(cases: list[Case], timings_by_case: list[list[Timing]]) -> None:
+    """Prints a row for each case. Each is compared with the first, which is macft's batch."""
+    print(table_header("Library", "At once", "Tokens/s", "Range", "macft's batch over it", "Tokens", "Same answers"))
+    macft_timings = timings_by_case[0]
+    macft_rate = statistics.median(timing.tokens_per_second for timing in macft_timings)
+    macft_completions = macft_timings[0].completions
+    for case, timings in zip(cases, timings_by_case):
+        rates = [timing.tokens_per_second for timing in timings]
+        rate = statistics.median(rates)
+        completions = timings[0].completions
+        same_count = sum(completion == expected for completion, expected in zip(completions, macft_completions))
+        row = table_row(
+            case.library,
+            case.batch_size,
+            f"{rate:.1f}",
+            f"{min(rates):.1f} to {max(rates):.1f}",
+            f"{macft_rate / rate:.2f}",
+            sum(map(len, completions)),
+            f"{same_count} of {len(completions)}",
+        )
+        print(row)
 
 
 def main() -> None:
@@ -88,25 +155,20 @@ def main() -> None:
     parser.add_argument("--singles", type=int, default=64, help="how many of them are also answered one at a time")
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=2)
-    given = parser.parse_intermixed_args()
-    machine = source_settings(parse_overrides(given.settings))[0]
-    peer = with_mlx_lm if choose_device(machine).backend == "mlx" else with_transformers
-    ways = [
-        (contender, size) for size in (given.prompts, 1)[: 1 + bool(given.singles)] for contender in (with_macft, peer)
-    ]
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        rounds = [[pool.submit(timed, *way, given, machine).result() for way in ways] for _ in range(given.rounds)]
-    print(
-        "| Library | At once | Tokens/s | Range | macft's batch over it | Tokens | Same answers |\n"
-        + "| --- " * 7
-        + "|"
-    )
-    rates = [[rate for rate, _ in own] for own in zip(*rounds)]
-    for (contender, size), own, (_, answers) in zip(ways, rates, rounds[0]):
-        rate, same = statistics.median(own), sum(a == b for a, b in zip(answers, rounds[0][0][1]))
-        cells = [contender.__name__.removeprefix("with_"), size, f"{rate:.1f}", f"{min(own):.1f} to {max(own):.1f}"]
-        cells += [f"{statistics.median(rates[0]) / rate:.2f}", sum(map(len, answers)), f"{same} of {len(answers)}"]
-        print(f"| {' | '.join(map(str, cells))} |")
+    arguments = parser.parse_intermixed_args()
+    machine, _ = source_settings(parse_overrides(arguments.settings))
+
+    peer = "mlx_lm" if choose_device(machine).backend == "mlx" else "transformers"
+    cases = [Case("macft", arguments.prompts), Case(peer, arguments.prompts)]
+    if arguments.singles:
+        cases += [Case("macft", 1), Case(peer, 1)]
+
+    timings_by_case: list[list[Timing]] = [[] for _ in cases]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh_process:
+        for _ in range(arguments.rounds):
+            for case, timings in zip(cases, timings_by_case):
+                timings.append(fresh_process.submit(measure, case, arguments, machine).result())
+    print_table(cases, timings_by_case)
 
 
 if __name__ == "__main__":

@@ -10,18 +10,21 @@ import sys
 import tempfile
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from pathlib import Path
-from typing import Any
 
+from benchmarks.alpaca import alpaca_path
+from benchmarks.markdown import table_header, table_row
 from benchmarks.random_model import TOKENIZER, write_random_model
 from benchmarks.workloads import write_long_text
+from macft.json_types import JsonObject
 from macft.models.base import open_model
+from macft.recipe import Settings
 
 _SMALL = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
 _MEDIUM = {"hidden_size": 1024, "intermediate_size": 2816, "num_attention_heads": 16, "num_key_value_heads": 16}
 _NARROW = {"hidden_size": 1024, "num_hidden_layers": 8, "vocab_size": 49152, "bos_token_id": 1, "eos_token_id": 2}
 _FEW_HEADS = {"num_attention_heads": 8, "num_key_value_heads": 2}
-# The config to start from, and the changes to it.
-MODELS: dict[str, tuple[str, dict[str, Any]]] = {
+# Each model has the folder of the config to start from, and the changes to that config.
+MODELS: dict[str, tuple[str, JsonObject]] = {
     "135m": ("Llama-2-7B", _SMALL | {"num_hidden_layers": 30, "vocab_size": 49152, "tie_word_embeddings": True}),
     "170m": ("Llama-2-7B", _MEDIUM | {"num_hidden_layers": 8}),
     "mistral-2-layers": ("Mistral-7B-v0.1", {"num_hidden_layers": 2}),
@@ -43,7 +46,7 @@ MODELS: dict[str, tuple[str, dict[str, Any]]] = {
     "packed-llama-3.1-70b": ("Llama-3.1-70B", {}),
     "packed-qwen3.5-35b-a3b": ("Qwen3.5-35B-A3B", {}),
 }
-# MODEL/DATA/BITS. DATA is `chats`, `tools`, `pairs` or ROWSxTOKENS of plain text, with `c` after it to classify.
+# A case is MODEL/DATA/BITS, and may end in /key=value,key=value. `data_settings` lists the kinds of DATA.
 DEFAULT_CASES = [
     "135m/chats/none",
     "135m/4x512/none/machine.recompute=true,machine.micro_batch_tokens=2048",
@@ -54,91 +57,158 @@ DEFAULT_CASES = [
     "mistral-2-layers/1x256/4",
     "phi-4-layers/2x128c/8",
 ]
+_COLUMNS = (
+    "Case",
+    "Runs on",
+    "Planned, MiB",
+    "Measured, MiB",
+    "Ratio",
+    "Above the weights, MiB",
+    "Process, MiB",
+    "Streamed",
+    "Last step, s",
+)
+_MIB = 1 << 20
+_ROTATION_CHARACTERS = 99
+
+# This script plans and trains the recipe in its first argument. It prints the plan, the peaks and the last step's
+# metrics. It imports nothing from the benchmarks, which would add to the peak.
 _MEASURE = """
 import json, resource, sys, macft
-recipe, lines = json.loads(sys.argv[1]), []
+
+recipe = json.loads(sys.argv[1])
+runs_to_the_end = len(sys.argv) > 2
 plan = macft.plan(recipe)
-def report():
-    process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    peak = max(line["peak_memory_bytes"] for line in lines)
-    print(json.dumps({"plan": plan, "measured": peak, "process": process, **lines[-1]}))
+history = []
+
+def report_and_exit():
+    process_peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    if sys.platform != "darwin":
+        process_peak *= 1024
+    peak = max(metrics["peak_memory_bytes"] for metrics in history)
+    print(json.dumps({"plan": plan, "measured": peak, "process": process_peak, **history[-1]}))
     sys.exit()
-def record(line):
-    lines.append(line)
-    if line["step"] == recipe["train.steps"] and len(sys.argv) < 3:
-        report()
+
+def record(metrics):
+    history.append(metrics)
+    if metrics["step"] == recipe["train.steps"] and not runs_to_the_end:
+        report_and_exit()
+
 macft.train(recipe, callback=record)
-report()
+report_and_exit()
 """
 
 
-def config_of(name: str, configs: Path) -> dict[str, Any]:
-    config = json.loads((configs / MODELS[name][0] / "config.json").read_text())
-    text = config.get("text_config", config)
-    text |= MODELS[name][1]
-    if "layer_types" in text:
-        text["layer_types"] = text["layer_types"][: text["num_hidden_layers"]]
+def model_config(name: str, configs: Path) -> JsonObject:
+    """Returns the config of one of `MODELS`. In a multimodal config, the changes are to the text model."""
+    config_folder, changes = MODELS[name]
+    config = json.loads((configs / config_folder / "config.json").read_text())
+    text_config = config.get("text_config", config)
+    text_config.update(changes)
+    if "layer_types" in text_config:
+        text_config["layer_types"] = text_config["layer_types"][: text_config["num_hidden_layers"]]
     return config
 
 
 def ensure_model(name: str, configs: Path, models: Path, tokenizer: str = TOKENIZER) -> Path:
-    if not (models / name / "tokenizer.json").is_file():  # In another process, whose peak no child then inherits.
+    """Returns the folder of one of `MODELS`, and first writes the model if it is not there."""
+    folder = models / name
+    if not (folder / "tokenizer.json").is_file():
+        packed = name.startswith("packed-")
+        # Another process writes it, since this one's children would inherit its peak.
         with ProcessPoolExecutor(1) as pool:
-            packed = name.startswith("packed-")
-            pool.submit(write_random_model, config_of(name, configs), models / name, tokenizer, packed).result()
-    return models / name
+            pool.submit(write_random_model, model_config(name, configs), folder, tokenizer, packed).result()
+    return folder
 
 
-def data_settings(kind: str, data: Path, folder: Path, model: Path, steps: int) -> dict[str, Any]:
+def data_settings(kind: str, data: Path, folder: Path, model: Path, steps: int) -> Settings:
+    """Returns the recipe's settings for a kind of data, and writes that data into `folder` if it must be made.
+
+    The kinds are `chats`, `tools`, `pairs`, and ROWSxTOKENS of plain text, with `c` after it to classify.
+    """
     if kind == "chats":
-        return {"data.train": str(data / "alpaca_style" / "instruction-data.json")}
+        return {"data.train": str(alpaca_path(data))}
     if kind == "pairs":
         return {"data.train": str(data / "dpo_pairs"), "data.max_length": 256, "train.batch_size": 2}
     if kind == "tools":
         return {"data.train": str(data / "openai_tool_calls"), "data.chat_template": "plain-tools"}
-    rows, length = map(int, kind.removesuffix("c").split("x"))
-    path = write_long_text(data, folder, str(model), rows * steps, length)
+    batch_size, length = map(int, kind.removesuffix("c").split("x"))
+    rows = batch_size * steps
+    path = write_long_text(data, folder, str(model), rows, length)
     if kind.endswith("c"):
-        text = json.loads(path.read_text())["text"]
-        texts = [text[start:] + text[:start] for start in range(0, 99 * max(2, rows * steps), 99)]
-        path.write_text(
-            "".join(json.dumps({"text": text * 2, "label": index % 2}) + "\n" for index, text in enumerate(texts))
-        )
-    return {"data.train": str(path), "data.max_length": length, "train.batch_size": rows}
+        _rewrite_with_labels(path, max(2, rows))
+    return {"data.train": str(path), "data.max_length": length, "train.batch_size": batch_size}
 
 
-def measure(case: str, given: argparse.Namespace, changes: list[str]) -> str:
-    name, kind, bits, *own = case.split("/")
+def _rewrite_with_labels(path: Path, rows: int) -> None:
+    """Turns a file of one long text into rows with two labels. Each row starts elsewhere, so none shares a prefix."""
+    text = json.loads(path.read_text())["text"]
+    lines = []
+    for index in range(rows):
+        start = index * _ROTATION_CHARACTERS
+        rotated = text[start:] + text[:start]
+        lines.append(json.dumps({"text": rotated * 2, "label": index % 2}) + "\n")
+    path.write_text("".join(lines))
+
+
+def case_recipe(case: str, arguments: argparse.Namespace, overrides: list[str], folder: Path) -> Settings:
+    """Returns a case's recipe. The case's own overrides come after those of the command line."""
+    model_name, data_kind, bits, *override_lists = case.split("/")
+    model = arguments.models / model_name
+    recipe = {
+        "model": str(model),
+        "quantize": bits,
+        "output": str(folder / "run"),
+        "data.valid": "none",
+        "train.steps": arguments.steps,
+        **data_settings(data_kind, arguments.data, folder, model, arguments.steps),
+    }
+    case_overrides = [override for override in ",".join(override_lists).split(",") if override]
+    for override in overrides + case_overrides:
+        key, value = override.split("=")
+        recipe[key] = value
+    return recipe
+
+
+def measure(case: str, arguments: argparse.Namespace, overrides: list[str]) -> str:
+    """Trains a case in a fresh process, and returns its row of the table."""
     with tempfile.TemporaryDirectory() as folder:
-        model = given.models / name
-        recipe = {
-            "model": str(model),
-            "quantize": bits,
-            "output": f"{folder}/run",
-            "data.valid": "none",
-            "train.steps": given.steps,
-        }
-        recipe |= data_settings(kind, given.data, Path(folder), model, given.steps)
-        recipe |= dict(change.split("=") for change in [*changes, *filter(None, ",".join(own).split(","))])
-        command = [sys.executable, "-c", _MEASURE, json.dumps(recipe), *["to the end"] * given.to_the_end]
-        ended = subprocess.run(command, capture_output=True, text=True)
-    if ended.returncode:
-        return f"| {case} | failed: {ended.stderr.strip().splitlines()[-1]} |"
-    found = json.loads(ended.stdout)
-    plan, measured = found["plan"], found["measured"]
-    guard = "; the guard stepped in" if "Short of memory" in ended.stderr else ""
-    cells = [case, f"{plan['backend']} {plan['device']} {plan['dtype']}", plan["peak_bytes"] >> 20, measured >> 20]
-    cells += [
-        f"{plan['peak_bytes'] / measured:.2f}{guard}",
-        (measured - plan["memory"]["weights"]) >> 20,
-        found["process"] >> 20,
+        recipe = case_recipe(case, arguments, overrides, Path(folder))
+        command = [sys.executable, "-c", _MEASURE, json.dumps(recipe)]
+        if arguments.to_the_end:
+            command.append("to the end")
+        process = subprocess.run(command, capture_output=True, text=True)
+    if process.returncode:
+        cause = process.stderr.strip().splitlines()[-1]
+        return table_row(case, f"failed: {cause}")
+
+    result = json.loads(process.stdout)
+    plan = result["plan"]
+    measured_bytes = result["measured"]
+    ratio = f"{plan['peak_bytes'] / measured_bytes:.2f}"
+    if "Short of memory" in process.stderr:
+        ratio += "; the guard stepped in"
+    cells = [
+        case,
+        f"{plan['backend']} {plan['device']} {plan['dtype']}",
+        plan["peak_bytes"] // _MIB,
+        measured_bytes // _MIB,
+        ratio,
+        (measured_bytes - plan["memory"]["weights"]) // _MIB,
+        result["process"] // _MIB,
         plan["machine"]["stream"],
-        f"{found['seconds']:.1f}",
+        f"{result['seconds']:.1f}",
     ]
-    if given.verbose:
-        cells += [{part: size >> 20 for part, size in plan["memory"].items()}, plan["machine"]]
-        cells += [f"loss {found['loss']:.3f}", f"planned {plan['seconds']:.0f} s in all"]
-    return f"| {' | '.join(map(str, cells))} |"
+    if arguments.verbose:
+        cells.append({part: size // _MIB for part, size in plan["memory"].items()})
+        cells.append(plan["machine"])
+        cells.append(f"loss {result['loss']:.3f}")
+        cells.append(f"planned {plan['seconds']:.0f} s in all")
+    return table_row(*cells)
+
+
+def _model_name(case: str) -> str:
+    return case.partition("/")[0]
 
 
 def main() -> None:
@@ -152,19 +222,21 @@ def main() -> None:
     parser.add_argument("--at-once", type=int, default=1)
     parser.add_argument("--to-the-end", action="store_true", help="the process's peak then includes saving")
     parser.add_argument("--verbose", action="store_true")
-    given = parser.parse_intermixed_args()
-    cases = [word for word in given.words if word.partition("/")[0] in MODELS]
-    changes = [word for word in given.words if word not in cases]
-    for name in {case.partition("/")[0] for case in cases or DEFAULT_CASES}:
-        ensure_model(name, given.configs, given.models, given.tokenizer)
-        open_model(str(given.models / name)).tokenizer  # noqa: B018 (transformers' lazy imports are not thread-safe)
-    print(
-        "| Case | Runs on | Planned, MiB | Measured, MiB | Ratio | Above the weights, MiB | Process, MiB | Streamed "
-        "| Last step, s |\n" + "| --- " * 9 + "|"
-    )
-    with ThreadPoolExecutor(given.at_once) as pool:
-        for line in pool.map(lambda case: measure(case, given, changes), cases or DEFAULT_CASES):
-            print(line, flush=True)
+    arguments = parser.parse_intermixed_args()
+    cases = [word for word in arguments.words if _model_name(word) in MODELS]
+    overrides = [word for word in arguments.words if word not in cases]
+    if not cases:
+        cases = DEFAULT_CASES
+
+    for name in {_model_name(case) for case in cases}:
+        folder = ensure_model(name, arguments.configs, arguments.models, arguments.tokenizer)
+        # The tokenizer is loaded before the threads start, since transformers' lazy imports are not thread-safe.
+        open_model(str(folder)).tokenizer  # noqa: B018
+
+    print(table_header(*_COLUMNS))
+    with ThreadPoolExecutor(arguments.at_once) as pool:
+        for row in pool.map(lambda case: measure(case, arguments, overrides), cases):
+            print(row, flush=True)
 
 
 if __name__ == "__main__":

@@ -8,28 +8,39 @@ import tempfile
 from pathlib import Path
 
 import macft
+from benchmarks.markdown import table_row
 from benchmarks.random_model import TOKENIZER
+from macft.recipe import Settings
 from macft.recipe_files import load_recipe
 
 
-def loss(source: Path, rows: Path) -> str:
+def wikisql_recipe(data: Path, output: Path) -> Settings:
+    """Returns the short run on 4-bit weights whose exports are scored."""
+    return {"model": TOKENIZER, "quantize": 4, "data.train": data / "wikisql", "train.steps": 30, "output": output}
+
+
+def evaluate_loss(source: Path, rows: Path) -> float:
     with macft.load(source) as model:
-        return f"{model.evaluate(rows)['loss']:.3f}"
+        return model.evaluate(rows)["loss"]
 
 
-def main(data: Path, changes: list[str], folder: Path) -> None:
-    run, rows = folder / "run", data / "wikisql" / "valid.jsonl"
-    recipe = {"model": TOKENIZER, "quantize": 4, "data.train": data / "wikisql", "train.steps": 30, "output": run}
-    macft.train(load_recipe(recipe | {"data.valid": "none"}, changes))
-    print(f"| Base and adapter, as trained | {loss(run, rows)} | |", flush=True)
+def main(data: Path, overrides: list[str], folder: Path) -> None:
+    run = folder / "run"
+    merged = folder / "merged"
+    held_out = data / "wikisql" / "valid.jsonl"
+    macft.train(load_recipe(wikisql_recipe(data, run) | {"data.valid": "none"}, overrides))
+    print(f"| Base and adapter, as trained | {evaluate_loss(run, held_out):.3f} | |", flush=True)
+
     for base in ("dequantized", "original"):
-        for to, bits in (("hf", None), ("mlx", 4)):
-            check = macft.export(
-                run, to=to, out=folder / "merged", quantize=bits, merge_into=base, overwrite=True
-            ).check
-            survived = "" if check["tuning_survived"] is None else f"{check['tuning_survived']:.2f}"
-            title = f"Merged into the {base} weights{', then 4 bits' if bits else ''}"
-            print(f"| {title} | {loss(folder / 'merged', rows)} | {survived} |", flush=True)
+        for export_format, bits in (("hf", None), ("mlx", 4)):
+            result = macft.export(run, to=export_format, out=merged, quantize=bits, merge_into=base, overwrite=True)
+            title = f"Merged into the {base} weights"
+            if bits:
+                title += f", then {bits} bits"
+            survived = ""
+            if result.check["tuning_survived"] is not None:
+                survived = f"{result.check['tuning_survived']:.2f}"
+            print(table_row(title, f"{evaluate_loss(merged, held_out):.3f}", survived), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""What a step would ask of Metal, counted on MLX's CPU device with a Mac's routing, beside mlx-lm.
+"""Counts what a step would ask of Metal, on MLX's CPU device with a Mac's routing, beside mlx-lm.
 
 python -m benchmarks.metal DATA_FOLDER
 """
@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 from unittest.mock import patch
 
 import mlx.core as mx
@@ -24,12 +24,17 @@ from mlx_lm.tuner.trainer import default_loss
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load_model
 
+from benchmarks.alpaca import alpaca_path
+from benchmarks.markdown import table_header, table_row
 from benchmarks.random_model import TOKENIZER, write_random_model
+from benchmarks.workloads import FLOPS_PER_PARAMETER, attention_pairs, flops_per_attention_pair
 from macft.backends.decoding.sampling import Sampling
 from macft.backends.devices import Device
 from macft.backends.load_spec import LoadSpec
 from macft.backends.optimizer import OptimizerStep
 from macft.backends.process_group import SingleProcess
+from macft.data.batching.batches import Arrangement, Batcher
+from macft.data.batching.layouts import RowGroups
 from macft.inference.generation.completions import Completion
 from macft.inference.generation.generator import Generator
 from macft.models.base import open_model
@@ -38,13 +43,36 @@ from macft.runtime.engine import Engine, LocalBatch
 from macft.tasks.task import StepBatch
 from macft.training.setup import Setup, set_up
 
-_LAYERS, _MICRO_BATCHES = (2, 4), 500
+# The difference between two depths of one model gives the operations in a block.
+_FEW_LAYERS = 2
+_MANY_LAYERS = 4
 _SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
-_VIEWS = {"Reshape", "Transpose", "Slice", "Split", "Broadcast", "Flatten", "Unflatten", "Squeeze", "ExpandDims"}
-_VIEWS |= {"StopGradient", "CustomTransforms", "Depends", "AsStrided"}
+_MICRO_BATCHES = 500
+# The last step is the one that is counted. Those before it build state that later steps reuse.
+_TRAINING_STEPS = 2
+_DECODING_STEPS = 3
+# These primitives of MLX's graph launch no kernel.
+_VIEWS = {
+    "Reshape",
+    "Transpose",
+    "Slice",
+    "Split",
+    "Broadcast",
+    "Flatten",
+    "Unflatten",
+    "Squeeze",
+    "ExpandDims",
+    "StopGradient",
+    "CustomTransforms",
+    "Depends",
+    "AsStrided",
+}
+_METHODS_THAT_READ_VALUES = ("item", "tolist", "__float__", "__int__", "__bool__")
 
 
 class AsMetal(Device):
+    """A CPU that says it is a Mac's GPU, so that macft takes the paths that it takes on Metal."""
+
     @property
     def kind(self) -> str:
         return "gpu"
@@ -55,121 +83,199 @@ DEVICE = AsMetal("mlx", "cpu", "bfloat16", 10 << 30, "the CPU, routed as Metal")
 
 @dataclass
 class Counts:
+    """What some code asked of the device."""
+
     waits: int = 0
+    """The calls of `eval`, and the readings of a value, that had to wait for an array."""
     operations: int = 0
+    """The primitives in the evaluated graphs, other than views."""
+
+
+class LibraryCounts(NamedTuple):
+    """The counts for one training step, and for one decoded token."""
+
+    training: Counts
+    decoding: Counts
+
+
+class Shapes(NamedTuple):
+    """How many distinct shapes a run's micro-batches have, and what the padding to those shapes costs."""
+
+    block_shapes: int
+    lm_head_shapes: int
+    padding_share: float
+    """The share of the arithmetic that goes to padding."""
 
 
 @contextmanager
 def counting() -> Iterator[Counts]:
-    """A wait is an `eval`, or the reading of a value that was not there. Views of an array are no operations."""
-    counts, ready = Counts(), {}
+    """Counts the waits and operations within the block, by wrapping each of MLX's ways to evaluate an array."""
+    counts = Counts()
+    evaluated: dict[int, mx.array] = {}  # It holds the arrays, so that their ids are not reused.
 
-    def counted(function: Callable[..., Any], waits: bool) -> Callable[..., Any]:
-        def run(*given: Any) -> Any:
-            arrays = [array for _, array in tree_flatten(given) if isinstance(array, mx.array)]
-            mx.export_to_dot(graph := io.StringIO(), *arrays)
-            names = re.findall(r'label ="(\w+)', graph.getvalue())
-            counts.operations += sum(name not in _VIEWS for name in names)
-            counts.waits += waits and any(id(array) not in ready for array in arrays)
-            ready.update({id(array): array for array in arrays} if waits else {})
-            return function(*given)
+    def counted(function: Callable[..., object], waits: bool) -> Callable[..., object]:
+        def counted_function(*arguments: object) -> object:
+            arrays = [array for _, array in tree_flatten(arguments) if isinstance(array, mx.array)]
+            counts.operations += _pending_operations(arrays)
+            if waits:
+                if any(id(array) not in evaluated for array in arrays):
+                    counts.waits += 1
+                evaluated.update({id(array): array for array in arrays})
+            return function(*arguments)
 
-        return run
+        return counted_function
 
-    waiting = [(mx, "eval"), *((mx.array, name) for name in ("item", "tolist", "__float__", "__int__", "__bool__"))]
     with ExitStack() as stack:
-        for owner, name in [*waiting, (mx, "async_eval")]:
-            stack.enter_context(patch.object(owner, name, counted(getattr(owner, name), (owner, name) in waiting)))
+        stack.enter_context(patch.object(mx, "eval", counted(mx.eval, waits=True)))
+        stack.enter_context(patch.object(mx, "async_eval", counted(mx.async_eval, waits=False)))
+        for name in _METHODS_THAT_READ_VALUES:
+            method = getattr(mx.array, name)
+            stack.enter_context(patch.object(mx.array, name, counted(method, waits=True)))
         yield counts
 
 
-def with_macft(setup: Setup) -> tuple[Counts, Counts]:
-    """For a step, and for a decoded token."""
-    plan, dataset, step = setup.plan(DEVICE), setup.dataset, setup.order.step(1)
-    runtime, job = replace(plan.runtime, compile=False), LoadSpec(setup.model.weights(), setup.start, DEVICE, True)
-    with closing(Engine(job, runtime, lambda _: None, SingleProcess())) as engine:
-        batch = LocalBatch(StepBatch(dataset.task, dataset.train, step), step)
-        for number in (1, 2):
+def _pending_operations(arrays: list[mx.array]) -> int:
+    """Counts the operations that evaluating these arrays would run."""
+    graph = io.StringIO()
+    mx.export_to_dot(graph, *arrays)
+    primitives = re.findall(r'label ="(\w+)', graph.getvalue())
+    return sum(primitive not in _VIEWS for primitive in primitives)
+
+
+def with_macft(setup: Setup) -> LibraryCounts:
+    """Counts a step on the run's first batch, and a decoded token, in macft without compiling."""
+    runtime = replace(setup.plan(DEVICE).runtime, compile=False)
+    indices = setup.order.step(1)
+    load_spec = LoadSpec(setup.model.weights(), setup.start, DEVICE, has_lm_head=True)
+    with closing(Engine(load_spec, runtime, lambda _: None, SingleProcess())) as engine:
+        batch = LocalBatch(StepBatch(setup.dataset.task, setup.dataset.train, indices), indices)
+        for number in range(1, _TRAINING_STEPS + 1):
+            update = OptimizerStep(learning_rate=1e-4, weight_decay=0, gradient_factor=1, number=number)
             with counting() as training:
                 engine.model_runner.configure(runtime)
                 engine.compute_gradient(batch)
                 engine.gradient_norm()
-                engine.optimizer_step(OptimizerStep(1e-4, 0, 1, number))
-        (generator := Generator(engine)).add(Completion([5, 6, 7], (), Sampling(9)))
-        for _ in range(3):
+                engine.optimizer_step(update)
+
+        generator = Generator(engine)
+        generator.add(Completion([5, 6, 7], stop_tokens=(), sampling=Sampling(max_tokens=9)))
+        for _ in range(_DECODING_STEPS):
             with counting() as decoding:
                 generator.step()
-    return training, decoding
+    return LibraryCounts(training, decoding)
 
 
-def with_mlx_lm(setup: Setup) -> tuple[Counts, Counts]:
-    model, optimizer = load_model(Path(setup.model.name))[0], AdamW(1e-4, bias_correction=True)
+def with_mlx_lm(setup: Setup) -> LibraryCounts:
+    """Counts a step on 8 rows of 64 tokens, and a decoded token, in mlx-lm without compiling."""
+    model, _ = load_model(Path(setup.model.name))
+    optimizer = AdamW(1e-4, bias_correction=True)
     model.set_dtype(mx.bfloat16)
     model.freeze()
     linear_to_lora_layers(model, len(model.layers), {"rank": 16, "scale": 2.0, "dropout": 0.0})
-    tokens, spans, cache = mx.full((8, 65), 5), mx.array([[40, 64]] * 8), make_prompt_cache(model)
-    for _ in range(2):
+    tokens = mx.full((8, 65), 5)
+    loss_spans = mx.array([[40, 64]] * 8)
+    cache = make_prompt_cache(model)
+
+    for _ in range(_TRAINING_STEPS):
         with counting() as training:
-            (loss, _), grads = nn.value_and_grad(model, default_loss)(model, tokens, spans)
+            (loss, _), grads = nn.value_and_grad(model, default_loss)(model, tokens, loss_spans)
             optimizer.update(model, grads)
             mx.eval(model.parameters(), optimizer.state, loss)
-    for _ in range(3):
+    for _ in range(_DECODING_STEPS):
         with counting() as decoding:
             model(tokens[:1, :1], cache=cache).argmax().item()
-    return training, decoding
+    return LibraryCounts(training, decoding)
 
 
-def shapes_and_padding(setup: Setup) -> tuple[int, int, float]:
-    """The blocks' shapes, the head's, and the share of the arithmetic that goes to padding."""
-    spec, examples, runtime = setup.model.spec, setup.dataset.train, setup.plan(DEVICE).runtime
-    batcher, chunk = DEVICE.batcher(spec, 1), runtime.loss_chunk
-    steps = (setup.order.step(number + 1) for number in range(_MICRO_BATCHES))
-    parts = [part for step in steps for part in batcher.split(examples, step, runtime.micro_batch_tokens)]
-    token = 4 * sum(block.parameters for block in spec.blocks)
-    pair = 12 * sum(own.heads * own.head_dim for block in spec.blocks if (own := block.attention))
-    loss_positions = 4 * spec.vocab_size * spec.hidden_size
-    of_blocks, of_head, needed, done = set(), set(), 0.0, 0.0
-    for batch in (batcher.arrange(examples, part) for part in parts[:_MICRO_BATCHES]):
-        tree, count = batch.prefix_tree, len(batch.loss_positions)
-        groups = tuple((*group.queries.shape, group.keys.shape[1]) for group in getattr(batch.layout, "groups", ()))
-        in_last = batcher.last_layer_positions(batch)
-        of_blocks |= {(batch.size, groups, None), (batch.size, groups, None if in_last is None else len(in_last))}
-        of_head |= {min(chunk, count - start) for start in range(0, count, chunk)}
-        pairs = (
-            sum(len(tree.flat_indices[n]) ** 2 - shared**2 for n, shared in zip(tree.order, tree.shared_lengths)) / 2
-        )
-        needed += token * tree.token_count + loss_positions * batch.loss_position_count + pair * pairs
-        done += (
-            token * batch.size + loss_positions * count + pair * sum(rows * q * (k - q / 2) for rows, q, k in groups)
-        )
-    return len(of_blocks), len(of_head), 1 - needed / done
+def count_shapes(setup: Setup) -> Shapes:
+    """Counts the shapes and the padding in a run's first micro-batches."""
+    spec = setup.model.spec
+    runtime = setup.plan(DEVICE).runtime
+    batcher = DEVICE.batcher(spec, 1)
+    flops_per_token = FLOPS_PER_PARAMETER * sum(block.parameters for block in spec.blocks)
+    flops_per_loss_position = FLOPS_PER_PARAMETER * spec.vocab_size * spec.hidden_size
+    flops_per_pair = flops_per_attention_pair(spec)
+
+    block_shapes: set[tuple[object, ...]] = set()
+    lm_head_shapes = set()
+    required_flops = 0.0
+    padded_flops = 0.0
+    for batch in _first_micro_batches(setup, batcher, runtime.micro_batch_tokens):
+        group_shapes = _attention_shapes(batch)
+        block_shapes.add((batch.size, group_shapes))
+        last_layer_positions = batcher.last_layer_positions(batch)
+        if last_layer_positions is not None:
+            block_shapes.add((batch.size, group_shapes, len(last_layer_positions)))
+        padded_positions = len(batch.loss_positions)
+        for start in range(0, padded_positions, runtime.loss_chunk):
+            lm_head_shapes.add(min(runtime.loss_chunk, padded_positions - start))
+
+        required_flops += flops_per_token * batch.prefix_tree.token_count
+        required_flops += flops_per_loss_position * batch.loss_position_count
+        required_flops += flops_per_pair * sum(attention_pairs(batch.prefix_tree))
+
+        padded_pairs = sum(rows * queries * (keys - queries / 2) for rows, queries, keys in group_shapes)
+        padded_flops += flops_per_token * batch.size
+        padded_flops += flops_per_loss_position * padded_positions
+        padded_flops += flops_per_pair * padded_pairs
+    return Shapes(len(block_shapes), len(lm_head_shapes), padding_share=1 - required_flops / padded_flops)
+
+
+def _first_micro_batches(setup: Setup, batcher: Batcher, max_tokens: int) -> Iterator[Arrangement]:
+    examples = setup.dataset.train
+    micro_batches = []
+    for number in range(1, _MICRO_BATCHES + 1):  # A step has at least one.
+        micro_batches += batcher.split(examples, setup.order.step(number), max_tokens)
+    for indices in micro_batches[:_MICRO_BATCHES]:
+        yield batcher.arrange(examples, indices)
+
+
+def _attention_shapes(batch: Arrangement) -> tuple[tuple[int, ...], ...]:
+    """Returns (rows, queries, keys) for each group of padded rows."""
+    if not isinstance(batch.layout, RowGroups):
+        return ()
+    return tuple((*group.queries.shape, group.keys.shape[1]) for group in batch.layout.groups)
+
+
+def _set_up_chats(model: str | Path, data: Path) -> Setup:
+    return set_up(
+        load_recipe({"model": model, "data.train": alpaca_path(data), "data.valid": "none", "output": "unused"})
+    )
+
+
+def _write_small_model(layers: int, folder: Path) -> Path:
+    """Writes a narrow SmolLM2 with random weights, and returns its folder."""
+    config_path = open_model(TOKENIZER).weights().folder / "config.json"
+    config = json.loads(config_path.read_text()) | _SMALL | {"num_hidden_layers": layers}
+    return write_random_model(config, folder / str(layers))
+
+
+def _operations_per_block(shallow: Counts, deep: Counts) -> int:
+    return (deep.operations - shallow.operations) // (_MANY_LAYERS - _FEW_LAYERS)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
-    chats = parser.parse_args().data / "alpaca_style" / "instruction-data.json"
+    data = parser.parse_args().data
 
-    def setup_for(model: str | Path) -> Setup:
-        return set_up(load_recipe({"model": model, "data.train": chats, "data.valid": "none", "output": "unused"}))
-
-    config = json.loads((open_model(TOKENIZER).weights().folder / "config.json").read_text()) | _SMALL
     with tempfile.TemporaryDirectory() as folder:
-        for layers in _LAYERS:
-            write_random_model(config | {"num_hidden_layers": layers}, Path(folder) / str(layers), TOKENIZER, False)
-        setups = [setup_for(Path(folder) / str(layers)) for layers in _LAYERS]
-        print(
-            "| Library | Waits in a step, by layers | Operations in a block, training | Decoding |\n"
-            + "| --- " * 4
-            + "|"
-        )
-        for contender in (with_macft, with_mlx_lm):
-            few, many = map(contender, setups)
-            per_block = [(b.operations - a.operations) // (_LAYERS[1] - _LAYERS[0]) for a, b in zip(few, many)]
-            cells = [contender.__name__.removeprefix("with_"), f"{few[0].waits} and {many[0].waits}", *per_block]
-            print(f"| {' | '.join(map(str, cells))} |")
-    of_blocks, of_head, padding = shapes_and_padding(setup_for(TOKENIZER))
-    print(f"{of_blocks} shapes of a block and {of_head} of the head, with {padding:.1%} of the arithmetic on padding.")
+        shallow_setup = _set_up_chats(_write_small_model(_FEW_LAYERS, Path(folder)), data)
+        deep_setup = _set_up_chats(_write_small_model(_MANY_LAYERS, Path(folder)), data)
+        print(table_header("Library", "Waits in a step, by layers", "Operations in a block, training", "Decoding"))
+        for library, count in (("macft", with_macft), ("mlx_lm", with_mlx_lm)):
+            shallow = count(shallow_setup)
+            deep = count(deep_setup)
+            waits = f"{shallow.training.waits} and {deep.training.waits}"
+            training_operations = _operations_per_block(shallow.training, deep.training)
+            decoding_operations = _operations_per_block(shallow.decoding, deep.decoding)
+            print(table_row(library, waits, training_operations, decoding_operations))
+
+    shapes = count_shapes(_set_up_chats(TOKENIZER, data))
+    print(
+        f"{shapes.block_shapes} shapes of a block and {shapes.lm_head_shapes} of the head, "
+        f"with {shapes.padding_share:.1%} of the arithmetic on padding."
+    )
 
 
 if __name__ == "__main__":

@@ -6,43 +6,69 @@ python -m benchmarks.quality DATA_FOLDER [CASE ...] [key=value ...]
 import argparse
 import json
 import time
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import macft
+from macft.json_types import JsonObject
+from macft.recipe import Recipe, Settings
 from macft.recipe_files import load_recipe
 
-
-def as_questions(path: Path) -> list[dict[str, str]]:
-    """WikiSQL's texts, each cut before its query."""
-    parts = (json.loads(line)["text"].rpartition("\nA: ") for line in path.read_text().splitlines())
-    return [{"question": question, "answer": answer} for question, _, answer in parts]
+_BASE_MODEL = "HuggingFaceTB/SmolLM2-135M"
+_CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PER_LABEL_DETAILS = ("labels", "per_label", "confusion")  # They are too long for a line.
 
 
-def cases(data: Path) -> dict[str, tuple[dict[str, Any], Any]]:
-    """Each one's recipe, and its test data if it has any."""
-    folds = [data / "nlupp" / "banking" / f"fold{index}.json" for index in range(20)]
-    nusax, small = data / "nusax_senti" / "indonesian", "HuggingFaceTB/SmolLM2-135M"
-    train, valid, test = (as_questions(data / "wikisql" / f"{name}.jsonl") for name in ("train", "valid", "test"))
-    scored = {"data": {"train": train, "valid": valid}, "train": {"score": "exact", "max_new_tokens": 96}}
-    return {
-        "wikisql-answers": ({"model": f"{small}-Instruct"} | scored, test),
-        "wikisql": ({"model": f"{small}-Instruct", "data": {"train": data / "wikisql"}}, None),
-        "nusax": ({"model": "FacebookAI/xlm-roberta-base", "data": {"train": nusax}}, nusax / "test.csv"),
-        "nlupp": ({"model": small, "data": {"train": folds[:18]}}, folds[18:]),
-        "banking77": (
-            {"model": "distilbert/distilbert-base-uncased", "data": {"train": data / "banking77"}},
-            data / "banking77" / "test.csv",
-        ),
-        "dpo": (
-            {
-                "model": f"{small}-Instruct",
-                "data": {"train": data / "dpo_pairs", "valid": 0.25, "max_length": 256},
-                "train": {"epochs": 1},
-            },
-            None,
-        ),
+@dataclass(frozen=True)
+class Case:
+    """A recipe, and the files or rows that test its result, if there are any."""
+
+    recipe: Settings
+    test_data: Path | list[Path] | list[dict[str, str]] | None = None
+
+
+def read_wikisql_questions(data: Path, split: str) -> list[dict[str, str]]:
+    """Returns WikiSQL's texts as questions and answers. Each is cut before its query."""
+    rows = []
+    for line in (data / "wikisql" / f"{split}.jsonl").read_text().splitlines():
+        question, _, answer = json.loads(line)["text"].rpartition("\nA: ")
+        rows.append({"question": question, "answer": answer})
+    return rows
+
+
+def all_cases(data: Path) -> dict[str, Case]:
+    nlupp_folds = [data / "nlupp" / "banking" / f"fold{index}.json" for index in range(20)]
+    nusax = data / "nusax_senti" / "indonesian"
+    banking77 = data / "banking77"
+    wikisql_answers = {
+        "model": _CHAT_MODEL,
+        "data": {"train": read_wikisql_questions(data, "train"), "valid": read_wikisql_questions(data, "valid")},
+        "train": {"score": "exact", "max_new_tokens": 96},
     }
+    dpo = {
+        "model": _CHAT_MODEL,
+        "data": {"train": data / "dpo_pairs", "valid": 0.25, "max_length": 256},
+        "train": {"epochs": 1},
+    }
+    return {
+        "wikisql-answers": Case(wikisql_answers, test_data=read_wikisql_questions(data, "test")),
+        "wikisql": Case({"model": _CHAT_MODEL, "data": {"train": data / "wikisql"}}),
+        "nusax": Case({"model": "FacebookAI/xlm-roberta-base", "data": {"train": nusax}}, test_data=nusax / "test.csv"),
+        "nlupp": Case({"model": _BASE_MODEL, "data": {"train": nlupp_folds[:18]}}, test_data=nlupp_folds[18:]),
+        "banking77": Case(
+            {"model": "distilbert/distilbert-base-uncased", "data": {"train": banking77}},
+            test_data=banking77 / "test.csv",
+        ),
+        "dpo": Case(dpo),
+    }
+
+
+def evaluate_run(recipe: Recipe, test_data: object) -> JsonObject:
+    """Returns a finished run's metrics on the test data, scored as its validation was."""
+    score = None if recipe.train.score == "none" else recipe.train.score
+    with macft.load(str(recipe.output), machine=dict(recipe.machine)) as model:
+        metrics = model.evaluate(test_data, score=score, max_tokens=recipe.train.max_new_tokens)
+    return {key: value for key, value in metrics.items() if key not in _PER_LABEL_DETAILS}
 
 
 def main() -> None:
@@ -51,22 +77,28 @@ def main() -> None:
     parser.add_argument("words", nargs="*", help="cases to run, and changes to their recipes")
     parser.add_argument("--no-test", action="store_true", help="for choosing settings: leave the test data alone")
     parser.add_argument("--runs", type=Path, default=Path("runs/quality"), help="a finished run here is not repeated")
-    given = parser.parse_intermixed_args()
-    known, changes = cases(given.data), [word for word in given.words if "=" in word]
-    for name in [word for word in given.words if word not in changes] or known:
-        folder = given.runs / "-".join([name, *changes])
-        recipe, started = load_recipe(known[name][0] | {"output": folder}, changes), time.perf_counter()
+    arguments = parser.parse_intermixed_args()
+    cases = all_cases(arguments.data)
+    overrides = [word for word in arguments.words if "=" in word]
+    names = [word for word in arguments.words if "=" not in word]
+
+    for name in names or cases:
+        case = cases[name]
+        output = arguments.runs / "-".join([name, *overrides])
+        recipe = load_recipe(case.recipe | {"output": output}, overrides)
+        started = time.perf_counter()
         result = macft.train(recipe)
-        line = {"case": name, "backend": result.backend, "changes": changes, "measures": result.measures}
-        line["seconds"] = round(time.perf_counter() - started)
-        if known[name][1] and not given.no_test:
-            with macft.load(recipe.output, machine=dict(recipe.machine)) as model:
-                score = None if recipe.train.score == "none" else recipe.train.score
-                found = model.evaluate(known[name][1], score=score, max_tokens=recipe.train.max_new_tokens)
-            line["test"] = {
-                key: value for key, value in found.items() if key not in ("labels", "per_label", "confusion")
-            }
-        print(json.dumps(line), flush=True)
+        seconds = time.perf_counter() - started
+        record = {
+            "case": name,
+            "backend": result.backend,
+            "changes": overrides,
+            "measures": result.measures,
+            "seconds": round(seconds),
+        }
+        if case.test_data and not arguments.no_test:
+            record["test"] = evaluate_run(recipe, case.test_data)
+        print(json.dumps(record), flush=True)
 
 
 if __name__ == "__main__":

@@ -4,7 +4,6 @@ python -m benchmarks.speed_paths DATA_FOLDER [PATH ...] [machine.backend=torch .
 """
 
 import argparse
-import json
 import multiprocessing
 import tempfile
 import time
@@ -16,6 +15,8 @@ from pathlib import Path
 from unittest.mock import patch
 
 import macft
+from benchmarks.alpaca import read_alpaca
+from benchmarks.markdown import table_header
 from benchmarks.random_model import TOKENIZER, write_random_model
 from benchmarks.workloads import write_long_text
 from macft.json_types import JsonObject
@@ -41,6 +42,7 @@ class Finished(Exception):
 
 
 def training_seconds(recipe: JsonObject, steps: int, warmup: int) -> float:
+    """Trains for `steps`, and returns the total time of those after the first `warmup`."""
     seconds = []
 
     def record(metrics: JsonObject) -> None:
@@ -55,6 +57,7 @@ def training_seconds(recipe: JsonObject, steps: int, warmup: int) -> float:
 
 
 def generation_seconds(model: str | Path, settings: JsonObject, batches: list[list[str]], max_tokens: int) -> float:
+    """Returns the time to complete the batches of prompts, after a short completion that warms up."""
     with macft.load(model, **nested(settings)) as loaded:
         loaded.generate("Hello", max_tokens=4)
         started = time.perf_counter()
@@ -63,12 +66,8 @@ def generation_seconds(model: str | Path, settings: JsonObject, batches: list[li
         return time.perf_counter() - started
 
 
-def read_chats(data: Path, count: int) -> list[dict[str, str]]:
-    return json.loads((data / "alpaca_style" / "instruction-data.json").read_text())[:count]
-
-
 def read_prompts(data: Path, count: int) -> list[str]:
-    return [f"{row['instruction']}\n\n{row['input']}".strip() for row in read_chats(data, count)]
+    return [f"{row['instruction']}\n\n{row['input']}".strip() for row in read_alpaca(data)[:count]]
 
 
 def full_rows(data: Path, settings: JsonObject) -> float:
@@ -81,7 +80,7 @@ def full_rows(data: Path, settings: JsonObject) -> float:
 
 def three_epochs(data: Path, settings: JsonObject) -> float:
     """Three epochs of 32 chats, with 8 of 30 layers adapted"""
-    recipe = {"data.train": read_chats(data, 32), "train.batch_size": 8, "lora.layers": 8}
+    recipe = {"data.train": read_alpaca(data)[:32], "train.batch_size": 8, "lora.layers": 8}
     return training_seconds(recipe | settings, steps=12, warmup=0)
 
 
@@ -95,12 +94,14 @@ def olmo2_batch(data: Path, settings: JsonObject) -> float:
     """16 completions of 16 tokens at once, from a random OLMo 2 of 200M parameters"""
     with tempfile.TemporaryDirectory() as folder:
         model = Path(folder) / "model"
-        write_random_model(_OLMO2, model, TOKENIZER, False)
+        write_random_model(_OLMO2, model, TOKENIZER)
         return generation_seconds(model, settings, [read_prompts(data, 16)], max_tokens=16)
 
 
 @dataclass(frozen=True)
 class SpeedPath:
+    """An optional fast path, with a job that uses it and a way to turn it off."""
+
     workload: Callable[[Path, JsonObject], float]
     """Returns its seconds. Its docstring describes it in the table."""
     patched: str
@@ -122,6 +123,7 @@ PATHS = {
 
 
 def measure(name: str, enabled: bool, data: Path, settings: JsonObject) -> float:
+    """Returns the seconds of a path's workload, with the path on or off."""
     path = PATHS[name]
     switch = nullcontext() if enabled else patch(path.patched, path.replacement)
     with switch, quiet(True):
@@ -137,7 +139,7 @@ def main() -> None:
     names = [word for word in arguments.words if "=" not in word] or list(PATHS)
     settings = parse_overrides([word for word in arguments.words if "=" in word])
 
-    print("| Path | Workload | With it, s | Without, s | Gain |\n| --- | --- | --- | --- | --- |")
+    print(table_header("Path", "Workload", "With it, s", "Without, s", "Gain"))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh_process:
         for name in names:
             seconds: dict[bool, list[float]] = {True: [], False: []}

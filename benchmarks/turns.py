@@ -10,46 +10,81 @@ from collections import deque
 from collections.abc import Generator
 from contextlib import ExitStack, closing
 from pathlib import Path
-from typing import Any
 
 from benchmarks.peers import on_mkl
+from benchmarks.peers.job import TrainerResult
 
-Found = dict[str, Any]
+_LOG_CHARACTERS_PRINTED = 3000
+_ERROR_CHARACTERS_IN_TABLE = 200
+
+Turns = Generator[TrainerResult | None]
+"""Each `next` lets a trainer take one step. It gives None while the trainer is paused, and its result at the end."""
 
 
-def run(trainers: list[str], job: Path, lean: bool) -> dict[str, Found]:
-    flags, results = ["--lean"] * lean + ["--pause"] * (len(trainers) > 1), {}
+def run(trainers: list[str], job: Path, lean: bool) -> dict[str, TrainerResult]:
+    """Trains the job in a JSON file with each trainer, and returns their results in the order in which they ended."""
+    flags = []
+    if lean:
+        flags.append("--lean")
+    if len(trainers) > 1:
+        flags.append("--pause")
+
+    results = {}
     with ExitStack() as stack:
-        waiting = deque((name, stack.enter_context(closing(_steps(name, job, flags)))) for name in trainers)
+        waiting: deque[tuple[str, Turns]] = deque()
+        for trainer in trainers:
+            turns = stack.enter_context(closing(_take_turns(trainer, job, flags)))
+            waiting.append((trainer, turns))
         while waiting:
-            name, steps = waiting.popleft()
-            if found := next(steps):
-                results[name] = found
+            trainer, turns = waiting.popleft()
+            result = next(turns)
+            if result is None:
+                waiting.append((trainer, turns))
             else:
-                waiting.append((name, steps))
+                results[trainer] = result
     return results
 
 
 def command(trainer: str) -> list[str]:
-    name = trainer.removesuffix("_on_mkl")
-    return [sys.executable, "-m", *[on_mkl.__name__] * (name != trainer), f"benchmarks.peers.run_{name}"]
+    """Returns the command that starts a trainer, without its arguments."""
+    module = f"benchmarks.peers.run_{trainer.removesuffix('_on_mkl')}"
+    if trainer.endswith("_on_mkl"):
+        return [sys.executable, "-m", on_mkl.__name__, module]
+    return [sys.executable, "-m", module]
 
 
-def _steps(trainer: str, job: Path, flags: list[str]) -> Generator[Found | None]:
-    """None each time that it pauses, and then its result."""
-    result, log, started = job.with_name(f"{trainer}.json"), job.with_name(f"{trainer}.log"), time.time()
-    with log.open("w") as errors:
-        process = subprocess.Popen([*command(trainer), job, result, *flags], stdout=subprocess.DEVNULL, stderr=errors)
+def _take_turns(trainer: str, job: Path, flags: list[str]) -> Turns:
+    """Starts a trainer's process at the first `next`, and resumes it at each later one."""
+    result_path = job.with_name(f"{trainer}.json")
+    log_path = job.with_name(f"{trainer}.log")
+    arguments = [*command(trainer), str(job), str(result_path), *flags]
+    started = time.time()
+    with log_path.open("w") as log_file:
+        process = subprocess.Popen(arguments, stdout=subprocess.DEVNULL, stderr=log_file)
     try:
-        while os.WIFSTOPPED(status := os.waitpid(process.pid, os.WUNTRACED)[1]):
+        while True:
+            _, status = os.waitpid(process.pid, os.WUNTRACED)
+            if not os.WIFSTOPPED(status):
+                break
             yield None
             process.send_signal(signal.SIGCONT)
         process.returncode = os.waitstatus_to_exitcode(status)
     finally:
         process.kill()
         process.wait()
+
     if process.returncode:
-        print(f"{trainer} failed on {job.parent.name}:\n{log.read_text()[-3000:]}", file=sys.stderr)
-        yield {"error": (log.read_text().strip().splitlines() or [f"exit status {process.returncode}"])[-1][:200]}
+        log = log_path.read_text()
+        print(f"{trainer} failed on {job.parent.name}:\n{log[-_LOG_CHARACTERS_PRINTED:]}", file=sys.stderr)
+        yield TrainerResult(error=_failure_cause(log, process.returncode))
     else:
-        yield json.loads(result.read_text()) | {"started": started}
+        result: TrainerResult = json.loads(result_path.read_text())
+        result["started"] = started
+        yield result
+
+
+def _failure_cause(log: str, exit_status: int) -> str:
+    lines = log.strip().splitlines()
+    if not lines:
+        return f"exit status {exit_status}"
+    return lines[-1][:_ERROR_CHARACTERS_IN_TABLE]

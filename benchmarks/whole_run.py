@@ -1,4 +1,4 @@
-"""One epoch of 128 chats from command to exit, with macft's command and its peer's, in turns.
+"""Times one epoch of 128 chats from command to exit, with macft's command and its peer's in turns.
 
 python -m benchmarks.whole_run DATA_FOLDER [machine.backend=mlx ...]
 """
@@ -11,103 +11,170 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import yaml
 
 import macft
+from benchmarks.alpaca import alpaca_prompt, read_alpaca
+from benchmarks.markdown import table_header, table_row
 from benchmarks.peers import on_mkl
 from benchmarks.random_model import TOKENIZER
 from macft.backends.choice import choose_device
 from macft.backends.devices import Device
 from macft.recipe_files import parse_overrides, source_settings
+from macft.runs.metrics_log import read_metrics
 
-TRAINED, HELD_OUT, _BATCH, _RANK, _RATE = 128, 16, 8, 16, 2e-4
-_STEPS = TRAINED // _BATCH
+TRAIN_ROWS = 128
+VALID_ROWS = 16
+_BATCH_SIZE = 8
+_LORA_RANK = 16
+_LEARNING_RATE = 2e-4
 _PROJECT = Path(__file__).resolve().parents[1]
-Command = tuple[list[str], dict[str, Any]]
-"""The words before the name of a YAML file, and what it holds."""
+
+
+@dataclass(frozen=True)
+class Command:
+    """A trainer's command, which reads its settings from a YAML file."""
+
+    module: str
+    arguments: list[str]
+    """Those that come before the YAML file's name."""
+    settings: dict[str, object]
 
 
 def write_chats(data: Path, folder: Path) -> None:
-    """As `messages` for macft and mlx-lm. TRL trains on the answers alone only if they are apart."""
-    rows = json.loads((data / "alpaca_style" / "instruction-data.json").read_text())
-    for name, own in (("train", rows[:TRAINED]), ("valid", rows[TRAINED : TRAINED + HELD_OUT])):
-        asked = ["\n\n".join(filter(None, (row["instruction"], row["input"]))) for row in own]
-        chats = [
-            [{"role": "user", "content": question}, {"role": "assistant", "content": row["output"]}]
-            for question, row in zip(asked, own)
-        ]
-        forms = {
-            "chats": [{"messages": chat} for chat in chats],
-            "apart": [{"prompt": chat[:1], "completion": chat[1:]} for chat in chats],
-        }
-        for form, lines in forms.items():
-            (folder / form).mkdir(exist_ok=True)
-            (folder / form / f"{name}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    """Writes the chats as `messages` in chats/, for macft and mlx-lm, and as prompts and completions in apart/.
+
+    TRL needs the second form in order to train on the completions alone.
+    """
+    rows = read_alpaca(data)
+    splits = {"train": rows[:TRAIN_ROWS], "valid": rows[TRAIN_ROWS : TRAIN_ROWS + VALID_ROWS]}
+    for split, split_rows in splits.items():
+        chats = []
+        prompts_and_completions = []
+        for row in split_rows:
+            user = {"role": "user", "content": alpaca_prompt(row)}
+            assistant = {"role": "assistant", "content": row["output"]}
+            chats.append({"messages": [user, assistant]})
+            prompts_and_completions.append({"prompt": [user], "completion": [assistant]})
+        _write_jsonl(folder / "chats" / f"{split}.jsonl", chats)
+        _write_jsonl(folder / "apart" / f"{split}.jsonl", prompts_and_completions)
 
 
-def with_macft(device: Device) -> Command:
-    return ["macft", "train", "--overwrite"], {
+def _write_jsonl(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    path.parent.mkdir(exist_ok=True)
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+
+def macft_command(device: Device, output: str = "macft-run") -> Command:
+    settings: dict[str, object] = {
         "model": "model",
-        "output": "macft-run",
+        "output": output,
         "quantize": "none",
         "data": {"train": "chats/train.jsonl", "valid": "chats/valid.jsonl"},
-        "lora": {"rank": _RANK, "alpha": 2 * _RANK},
-        "train": {"epochs": 1, "batch_size": _BATCH, "learning_rate": _RATE},
+        "lora": {"rank": _LORA_RANK, "alpha": 2 * _LORA_RANK},
+        "train": {"epochs": 1, "batch_size": _BATCH_SIZE, "learning_rate": _LEARNING_RATE},
         "machine": {"backend": device.backend, "device": device.name, "dtype": device.dtype},
     }
+    return Command("macft", ["train", "--overwrite"], settings)
 
 
-def with_macft_on_mkl(device: Device) -> Command:
-    words, settings = with_macft(device)
-    return [on_mkl.__name__, *words], settings | {"output": "macft-on-mkl-run"}
+def macft_on_mkl_command(device: Device) -> Command:
+    command = macft_command(device, output="macft-on-mkl-run")
+    return Command(on_mkl.__name__, [command.module, *command.arguments], command.settings)
 
 
-def with_mlx_lm(_: Device) -> Command:
-    settings = {"model": "model", "train": True, "data": "chats", "mask_prompt": True, "num_layers": -1}
-    settings |= {"iters": _STEPS, "batch_size": _BATCH, "learning_rate": _RATE, "optimizer": "adamw"}
-    lora = {"rank": _RANK, "scale": 2.0, "dropout": 0.0}
-    return ["mlx_lm", "lora", "--config"], settings | {"lora_parameters": lora}
+def mlx_lm_command() -> Command:
+    settings = {
+        "model": "model",
+        "train": True,
+        "data": "chats",
+        "mask_prompt": True,
+        "num_layers": -1,
+        "iters": TRAIN_ROWS // _BATCH_SIZE,
+        "batch_size": _BATCH_SIZE,
+        "learning_rate": _LEARNING_RATE,
+        "optimizer": "adamw",
+        "lora_parameters": {"rank": _LORA_RANK, "scale": 2.0, "dropout": 0.0},
+    }
+    return Command("mlx_lm", ["lora", "--config"], settings)
 
 
-def with_trl(device: Device) -> Command:
-    settings = {"model_name_or_path": "model", "dtype": device.dtype, "output_dir": "trl-run", "report_to": "none"}
-    settings |= {"dataset_name": "apart", "dataset_test_split": "validation", "use_cpu": device.kind == "cpu"}
-    settings |= {"use_peft": True, "lora_r": _RANK, "lora_alpha": 2 * _RANK, "lora_dropout": 0.0}
-    settings |= {"lora_target_modules": "all-linear", "gradient_checkpointing": False, "save_strategy": "no"}
-    settings |= {"num_train_epochs": 1, "per_device_train_batch_size": _BATCH, "learning_rate": _RATE}
-    settings |= {"eval_strategy": "epoch", "eval_on_start": True, "bf16": device.dtype == "bfloat16"}
-    return ["trl.scripts.sft", "--config"], settings
+def trl_command(device: Device) -> Command:
+    settings = {
+        "model_name_or_path": "model",
+        "dtype": device.dtype,
+        "output_dir": "trl-run",
+        "report_to": "none",
+        "dataset_name": "apart",
+        "dataset_test_split": "validation",
+        "use_cpu": device.kind == "cpu",
+        "use_peft": True,
+        "lora_r": _LORA_RANK,
+        "lora_alpha": 2 * _LORA_RANK,
+        "lora_dropout": 0.0,
+        "lora_target_modules": "all-linear",
+        "gradient_checkpointing": False,
+        "save_strategy": "no",
+        "num_train_epochs": 1,
+        "per_device_train_batch_size": _BATCH_SIZE,
+        "learning_rate": _LEARNING_RATE,
+        "eval_strategy": "epoch",
+        "eval_on_start": True,
+        "bf16": device.dtype == "bfloat16",
+    }
+    return Command("trl.scripts.sft", ["--config"], settings)
+
+
+def commands_for(device: Device) -> dict[str, Command]:
+    """Returns the commands to compare on a device, by their names in the table."""
+    commands = {"macft": macft_command(device)}
+    if on_mkl.differs_from_peers(device):
+        commands["macft_on_mkl"] = macft_on_mkl_command(device)
+    if device.backend == "mlx":
+        commands["mlx_lm"] = mlx_lm_command()
+    else:
+        commands["trl"] = trl_command(device)
+    return commands
 
 
 def seconds_to_exit(command: Command, folder: Path) -> float:
-    (folder / "settings.yaml").write_text(yaml.safe_dump(command[1]))
+    (folder / "settings.yaml").write_text(yaml.safe_dump(command.settings))
+    arguments = [sys.executable, "-m", command.module, *command.arguments, "settings.yaml"]
+    environment = os.environ | {"PYTHONPATH": str(_PROJECT)}
     started = time.perf_counter()
-    words, variables = [sys.executable, "-m", *command[0], "settings.yaml"], {"PYTHONPATH": str(_PROJECT)}
-    ended = subprocess.run(words, cwd=folder, env=os.environ | variables, capture_output=True)
-    if ended.returncode:
-        sys.exit(f"{command[0][0]} failed:\n{ended.stderr.decode()[-3000:]}")
+    process = subprocess.run(arguments, cwd=folder, env=environment, capture_output=True)
+    if process.returncode:
+        sys.exit(f"{command.module} failed:\n{process.stderr.decode()[-3000:]}")
     return time.perf_counter() - started
 
 
 def compare(data: Path, model: str, device: Device, rounds: int) -> str:
-    peer = with_mlx_lm if device.backend == "mlx" else with_trl
-    contenders = [with_macft, *[with_macft_on_mkl] * on_mkl.differs_from_peers(device), peer]
+    """Runs each command once in every round, and returns the table."""
+    commands = commands_for(device)
+    timings: dict[str, list[float]] = {name: [] for name in commands}
     with tempfile.TemporaryDirectory() as scratch:
-        write_chats(data, folder := Path(scratch))
-        # mlx-lm's command computes in the type that it finds.
+        folder = Path(scratch)
+        write_chats(data, folder)
+        # mlx-lm's command computes in the dtype that the weights are stored in.
         macft.export(model, to="hf", out=folder / "model", dtype=device.dtype)
-        turns = [[seconds_to_exit(own(device), folder) for own in contenders] for _ in range(rounds)]
-        records = map(json.loads, (folder / "macft-run" / "metrics.jsonl").read_text().splitlines())
-        in_steps = sum(record.get("seconds", 0) for record in records)
-    lines = ["| Command | Seconds to exit | Range | macft's lead |", "| --- " * 4 + "|"]
-    medians = list(map(statistics.median, zip(*turns)))
-    for contender, own, median in zip(contenders, zip(*turns), medians):
-        cells = [contender.__name__.removeprefix("with_"), f"{median:.1f}", f"{min(own):.1f} to {max(own):.1f}"]
-        lines.append(f"| {' | '.join(cells)} | {median / medians[0]:.2f} |")
-    return "\n".join([*lines, "", f"In macft's last run, the steps took {in_steps:.1f} of {turns[-1][0]:.1f} seconds."])
+        for _ in range(rounds):
+            for name, command in commands.items():
+                timings[name].append(seconds_to_exit(command, folder))
+        seconds_in_steps = sum(metrics.get("seconds", 0) for metrics in read_metrics(folder / "macft-run"))
+
+    lines = [table_header("Command", "Seconds to exit", "Range", "macft's lead")]
+    macft_median = statistics.median(timings["macft"])
+    for name, seconds in timings.items():
+        median = statistics.median(seconds)
+        spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
+        lines.append(table_row(name, f"{median:.1f}", spread, f"{median / macft_median:.2f}"))
+    lines.append("")
+    lines.append(f"In macft's last run, the steps took {seconds_in_steps:.1f} of {timings['macft'][-1]:.1f} seconds.")
+    return "\n".join(lines)
 
 
 def main() -> None:
@@ -116,9 +183,9 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", help="machine.key=value")
     parser.add_argument("--model", default=TOKENIZER)
     parser.add_argument("--rounds", type=int, default=3)
-    given = parser.parse_intermixed_args()
-    device = choose_device(source_settings(parse_overrides(given.settings))[0])
-    print(compare(given.data, given.model, device, given.rounds))
+    arguments = parser.parse_intermixed_args()
+    machine, _ = source_settings(parse_overrides(arguments.settings))
+    print(compare(arguments.data, arguments.model, choose_device(machine), arguments.rounds))
 
 
 if __name__ == "__main__":

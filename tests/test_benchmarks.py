@@ -1,4 +1,4 @@
-"""How the benchmarks time trainers, and the one command that a user is asked to run."""
+"""Tests how the benchmarks time trainers, and the one command that a user is asked to run."""
 
 import os
 import subprocess
@@ -10,33 +10,50 @@ import pytest
 from benchmarks import turns
 from tests.support import runs
 
+# The first argument makes this trainer quick, slow or broken. It reports the time of each step as its loss.
+FAKE_TRAINER = """
+import sys, time
+from benchmarks.peers.clock import Clock
+
+name = sys.argv.pop(1)
+clock = Clock()
+for _ in range(3):
+    if name == "slow":
+        time.sleep(0.5)
+    assert name != "broken", "no such luck"
+    clock.losses.append(time.time())
+    clock.step_ended()
+clock.report(1)
+"""
+
 
 @pytest.mark.slow
 def test_the_report_on_this_machine_needs_no_data(llama, machine):
     command = [sys.executable, "-m", "benchmarks.this_machine", *runs.machine_words(machine), "--quick"]
     environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
-    ended = subprocess.run([*command, "--model", llama], capture_output=True, text=True, env=environment)
-    assert ended.returncode == 0, ended.stdout + ended.stderr
+    process = subprocess.run([*command, "--model", llama], capture_output=True, text=True, env=environment)
+    assert process.returncode == 0, process.stdout + process.stderr
     peer = "mlx-lm" if machine["backend"] == "mlx" else "TRL + PEFT"
-    assert "| block | passed |" in ended.stdout and f"| short-chats | {peer} |" in ended.stdout
-    assert "failed" not in ended.stdout.lower()
+    assert "| block | passed |" in process.stdout
+    assert f"| short-chats | {peer} |" in process.stdout
+    assert "failed" not in process.stdout.lower()
 
 
 @pytest.mark.slow
 def test_trainers_that_take_turns_are_not_charged_for_each_others_steps(tmp_path, monkeypatch):
-    script = (
-        "import sys, time; from benchmarks.peers.clock import Clock; name = sys.argv.pop(1); clock = Clock()\n"
-        "for _ in range(3):\n"
-        "    time.sleep(0.5 * (name == 'slow')); assert name != 'broken', 'no such luck'\n"
-        "    clock.losses.append(time.time()); clock.step_ended()\n"
-        "clock.report(1)"
-    )
-    monkeypatch.setattr(turns, "command", lambda name: [sys.executable, "-c", script, name])
+    monkeypatch.setattr(turns, "command", lambda name: [sys.executable, "-c", FAKE_TRAINER, name])
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[1]))
-    (job := tmp_path / "job.json").write_text('{"recipe": {}}')
-    found = turns.run(["quick", "broken", "slow"], job, lean=False)
-    assert "no such luck" in found.pop("broken")["error"]
-    in_order = sorted((moment, name) for name, own in found.items() for moment in own["losses"])
-    assert [name for _, name in in_order] == ["quick", "slow"] * 3
-    quick, slow = (found[name]["ends"][-1] - found[name]["ends"][0] for name in ("quick", "slow"))
-    assert quick < 0.5 and slow >= 1
+    job = tmp_path / "job.json"
+    job.write_text('{"recipe": {}}')
+
+    results = turns.run(["quick", "broken", "slow"], job, lean=False)
+    assert "no such luck" in results.pop("broken")["error"]
+
+    steps = []
+    for name, result in results.items():
+        steps += [(moment, name) for moment in result["losses"]]
+    assert [name for _, name in sorted(steps)] == ["quick", "slow"] * 3
+
+    seconds = {name: result["ends"][-1] - result["ends"][0] for name, result in results.items()}
+    assert seconds["quick"] < 0.5
+    assert seconds["slow"] >= 1

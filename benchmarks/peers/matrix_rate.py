@@ -1,32 +1,64 @@
-"""Prints a device's sustained floating-point operations a second, on large square matrices."""
+"""Prints a device's sustained floating-point operations a second, on large square matrices.
+
+python -m benchmarks.peers.matrix_rate BACKEND DEVICE DTYPE
+"""
 
 import sys
 import time
 from collections.abc import Callable
 
+_MATMULS_PER_ROUND = 10
+_SECONDS = 2
 
-def product(backend: str, device: str, dtype: str) -> tuple[int, Callable[[], object]]:
-    """The matrices' size, and a function that multiplies them ten times and waits."""
-    size = 1024 if device == "cpu" else 8192 if device.startswith("cuda") else 4096
-    if backend == "mlx":
-        import mlx.core as mx
+Round = Callable[[], object]
+"""Multiplies two matrices several times, and waits for the device to finish."""
 
-        mx.set_default_device(getattr(mx, device))
-        first, second = mx.random.normal((2, size, size)).astype(getattr(mx, dtype))
-        return size, lambda: mx.eval([first @ second.T for _ in range(10)])
+
+def _matrix_size(device: str) -> int:
+    if device == "cpu":
+        return 1024
+    if device.startswith("cuda"):
+        return 8192
+    return 4096
+
+
+def _mlx_round(size: int, device: str, dtype: str) -> Round:
+    import mlx.core as mx
+
+    mx.set_default_device(getattr(mx, device))
+    left, right = mx.random.normal((2, size, size)).astype(getattr(mx, dtype))
+    return lambda: mx.eval([left @ right.T for _ in range(_MATMULS_PER_ROUND)])
+
+
+def _torch_round(size: int, device: str, dtype: str) -> Round:
     import torch
 
     from macft.backends.torch.kernels.matmul import multiply
 
     left, right = torch.randn((2, size, size), dtype=getattr(torch, dtype), device=device)
-    return size, lambda: [multiply(left, right) for _ in range(10)][-1][0, 0].item()
+
+    def run_round() -> float:
+        products = [multiply(left, right) for _ in range(_MATMULS_PER_ROUND)]
+        return products[-1][0, 0].item()
+
+    return run_round
+
+
+def matrix_rate(backend: str, device: str, dtype: str) -> float:
+    size = _matrix_size(device)
+    make_round = _mlx_round if backend == "mlx" else _torch_round
+    run_round = make_round(size, device, dtype)
+    run_round()  # The first round warms up.
+
+    rounds = 0
+    started = time.perf_counter()
+    while time.perf_counter() - started < _SECONDS:
+        run_round()
+        rounds += 1
+    seconds = time.perf_counter() - started
+    operations_per_matmul = 2 * size**3
+    return rounds * _MATMULS_PER_ROUND * operations_per_matmul / seconds
 
 
 if __name__ == "__main__":
-    side, run = product(*sys.argv[1:])
-    run()
-    started, rounds = time.perf_counter(), 0
-    while time.perf_counter() - started < 2:
-        run()
-        rounds += 1
-    print(rounds * 20 * side**3 / (time.perf_counter() - started))
+    print(matrix_rate(*sys.argv[1:]))

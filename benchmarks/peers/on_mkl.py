@@ -10,7 +10,7 @@ from macft.backends.devices import Device
 
 
 def differs_from_peers(device: Device) -> bool:
-    """Whether macft multiplies through another library than theirs."""
+    """Tells whether macft's matmuls go through another library than its peers' do."""
     if (device.backend, device.name, device.dtype) != ("torch", "cpu", "float32"):
         return False
     from macft.backends.torch.kernels.matmul import mkl_is_slow

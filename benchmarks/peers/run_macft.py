@@ -1,13 +1,13 @@
-"""macft, through `macft.train`, with the settings that its planner chooses."""
+"""Trains a job with `macft.train`, on the settings that its planner chooses."""
 
 import tempfile
 from contextlib import suppress
-from typing import Any
 
 import macft
 from benchmarks.peers.clock import Clock
+from macft.json_types import JsonObject
 
-LEANEST = {
+LEAN_SETTINGS = {
     "machine.micro_batch_tokens": 1,
     "machine.recompute": True,
     "machine.loss_chunk": 32,
@@ -15,24 +15,31 @@ LEANEST = {
 }
 
 
-class Enough(Exception):
-    """Saving and the report are not timed for any trainer."""
+class Finished(Exception):
+    """Ends a run after its last step, since saving and the report are not timed for any trainer."""
 
 
 def main() -> None:
-    clock, peaks = Clock(), []
+    clock = Clock()
+    recipe = clock.recipe
+    if clock.is_lean:
+        recipe = recipe | LEAN_SETTINGS
+    peaks = []
 
-    def record(line: dict[str, Any]) -> None:
+    def record(metrics: JsonObject) -> None:
         clock.step_ended()
-        clock.losses.append(line["loss"])
-        peaks.append(line["peak_memory_bytes"])
-        if line["step"] == len(clock.job["steps"]):
-            raise Enough
+        clock.losses.append(metrics["loss"])
+        peaks.append(metrics["peak_memory_bytes"])
+        if metrics["step"] == len(clock.job["steps"]):
+            raise Finished
 
-    with tempfile.TemporaryDirectory() as folder, suppress(Enough):
-        macft.train(clock.recipe | (LEANEST if clock.is_lean else {}) | {"output": folder}, callback=record)
-    is_resident = (clock.recipe["machine.backend"], clock.recipe["machine.device"]) == ("torch", "cpu")
-    clock.report(None if is_resident else max(peaks))
+    with tempfile.TemporaryDirectory() as folder, suppress(Finished):
+        macft.train(recipe | {"output": folder}, callback=record)
+
+    if recipe["machine.backend"] == "torch" and recipe["machine.device"] == "cpu":
+        clock.report(None)  # The peak is the resident size, as for the peers.
+    else:
+        clock.report(max(peaks))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""TRL plus PEFT, with bitsandbytes for quantized weights."""
+"""Trains a job with TRL and PEFT, and with bitsandbytes if the weights are quantized."""
 
 import peft
 import torch
@@ -7,10 +7,14 @@ import transformers
 from benchmarks.peers import hf_training
 from benchmarks.peers.clock import Clock
 
+# Without FlashAttention, dropping the padding costs a mask over the whole step, which only short steps repay.
+_SHORT_STEP_TOKENS = 1024
+
 
 def main() -> None:
     clock = Clock()
-    recipe, labels = clock.recipe, clock.job["label_count"]
+    job = clock.job
+    recipe = clock.recipe
     dtype = getattr(torch, recipe["machine.dtype"])
     options = {"dtype": dtype, "device_map": recipe["machine.device"], "attn_implementation": "sdpa"}
     if recipe["quantize"] != "none":
@@ -20,22 +24,33 @@ def main() -> None:
             bnb_4bit_compute_dtype=dtype,
             bnb_4bit_use_double_quant=clock.is_lean,
         )
-    loader = transformers.AutoModelForSequenceClassification if labels else transformers.AutoModelForCausalLM
-    model = loader.from_pretrained(clock.job["model"], **options, **{"num_labels": labels} if labels else {})
+    if job["label_count"]:
+        auto_class = transformers.AutoModelForSequenceClassification
+        task_type = "SEQ_CLS"
+        options["num_labels"] = job["label_count"]
+    else:
+        auto_class = transformers.AutoModelForCausalLM
+        task_type = "CAUSAL_LM"
+    model = auto_class.from_pretrained(job["model"], **options)
     model.config.use_cache = False
     lora = peft.LoraConfig(
         r=recipe["lora.rank"],
         lora_alpha=recipe["lora.alpha"],
-        target_modules=hf_training.TARGETS,
-        task_type="SEQ_CLS" if labels else "CAUSAL_LM",
+        target_modules=hf_training.TARGET_MODULES,
+        task_type=task_type,
     )
+    tokenizer = transformers.AutoTokenizer.from_pretrained(job["model"])
+
     on_cuda = recipe["machine.device"].startswith("cuda")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(clock.job["model"])
-    # Without FlashAttention, dropping the padding costs a mask over the whole step, which only short rows repay.
-    is_short = max(step["tokens"] for step in clock.job["steps"]) < 1024
-    packs = is_short and not on_cuda and not clock.job["mixes_rows"]  # A convolution cannot keep packed rows apart.
-    own = {"padding_free": packs, "activation_offloading": clock.is_lean and on_cuda}
-    hf_training.train(clock, peft.get_peft_model(model, lora), tokenizer, **own)
+    is_short = max(step["tokens"] for step in job["steps"]) < _SHORT_STEP_TOKENS
+    can_pack = not job["mixes_rows"]  # A convolution cannot keep packed rows apart.
+    hf_training.train(
+        clock,
+        peft.get_peft_model(model, lora),
+        tokenizer,
+        padding_free=is_short and can_pack and not on_cuda,
+        activation_offloading=clock.is_lean and on_cuda,
+    )
 
 
 if __name__ == "__main__":
