@@ -7,6 +7,7 @@ from macft.adapters.source import Source
 from macft.adapters.writing import write_adapter
 from macft.backends.process_group import broadcast, broadcast_tensors
 from macft.convert.formats.hf import HfFormat
+from macft.convert.formats.peft import why_peft_would_misread
 from macft.convert.request import ExportRequest
 from macft.errors import MacftError
 from macft.notices import notice, say
@@ -65,6 +66,9 @@ def save_final_model(run: TrainingRun, best_validation: ValidationResult | None)
             HfFormat().write(request, draft)
         else:
             write_adapter(draft, source, run.recipe.lora.dropout)
+            problem = why_peft_would_misread(source.with_token_rows_in_model())
+            if problem:
+                notice(problem)
     return FinalModel(source, step, validation)
 
 

@@ -104,6 +104,12 @@ def test_new_tokens_are_refused_for_peft_where_it_would_tie_the_stored_head(with
     assert "Written" not in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(("stored", "warns"), [("another head", True), ("no head", False)])
+def test_a_run_says_if_peft_would_misread_its_adapter(stored, warns, with_tied_config, train, capsys):
+    train(model=with_tied_config(stored), new_tokens=["<new>"], train__steps=1)
+    assert ("stores an lm_head that differs" in capsys.readouterr().err) == warns
+
+
 def test_a_larger_vocabulary_is_refused_for_peft_where_resizing_would_tie_the_stored_head(with_tied_config, tmp_path):
     source = oracle.random_source(with_tied_config("another head"))
     embedding = np.pad(source.model.weights().weight(EMBEDDING), [(0, 2), (0, 0)])

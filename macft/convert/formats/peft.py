@@ -28,13 +28,9 @@ class PeftFormat(AdapterFormat):
     written_files = r"adapter_model\.safetensors|adapter_config\.json"
 
     def make_request(self, source: Source, options: ExportOptions) -> ExportRequest:
-        if _would_tie_an_untied_head(source):
-            raise MacftError(
-                f"{source.model.name} stores an lm_head that differs from its embedding, but its config.json says "
-                "tie_word_embeddings: true. PEFT goes by the config, so with this adapter's new or trained tokens it "
-                "would give the head the embedding's rows. Export to hf, which merges the adapter. Or set "
-                "tie_word_embeddings to false in a copy of the base, and name that copy with --base MODEL."
-            )
+        problem = why_peft_would_misread(source)
+        if problem:
+            raise MacftError(problem)
         return super().make_request(source, options)
 
     def write(self, request: ExportRequest, folder: Path) -> None:
@@ -62,6 +58,18 @@ class PeftFormat(AdapterFormat):
             "model = PeftModel.from_pretrained(base, repo)",
         ]
         return transformers_snippet(context, ["from peft import PeftModel"], loading)
+
+
+def why_peft_would_misread(source: Source) -> str | None:
+    """Explains why PEFT would load this adapter as another model, if it would, and names the ways out."""
+    if not _would_tie_an_untied_head(source):
+        return None
+    return (
+        f"{source.model.name} stores an lm_head that differs from its embedding, but its config.json says "
+        "tie_word_embeddings: true. PEFT goes by the config, so with this adapter's new or trained tokens it "
+        "would give the head the embedding's rows. Export to hf, which merges the adapter. Or set "
+        "tie_word_embeddings to false in a copy of the base, and name that copy with --base MODEL."
+    )
 
 
 def _would_tie_an_untied_head(source: Source) -> bool:
