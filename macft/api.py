@@ -208,7 +208,7 @@ def export(
 
     Returns:
         The absolute path as `out`, and the `check`. That dict says how far the export's outputs are from the source's
-        (`relative_gap`), how much of the tuning the rounding left (`tuning_survived`), and what was `not_checked`.
+        (`relative_gap`), how much of the tuning survived rounding (`tuning_survived`), and what was `not_checked`.
     """
     opened_source = _open_source(source, base)
     options = ExportOptions(

@@ -187,7 +187,7 @@ def new_adapter(spec: ModelSpec, lora: Lora, seed: int) -> Adapter:
     return Adapter(tensors, dict.fromkeys(modules, lora.alpha / lora.rank))
 
 
-def dropout_keys(module: str, inputs: int) -> np.ndarray:
+def dropout_feature_keys(module: str, inputs: int) -> np.ndarray:
     """Returns an odd int32 for each input feature. Its product with a token's key decides whether it is dropped."""
     keys = random_for(0, module).integers(0, _DROPOUT_KEY_RANGE, inputs, np.uint32)
     return (keys | np.uint32(1)).view(np.int32)

@@ -9,5 +9,4 @@ Start at `model_runner.py`. These terms are used throughout this package and the
 - A loss position is one whose output is read: by the loss, or in inference by the caller.
 - A resident block has its matrices in memory, and a streamed one reads them from disk in each pass.
 - A group of micro-batches goes through each block together, so that a streamed block is read once for all of them.
-- The gradient by x is the gradient with respect to x.
 """

@@ -137,7 +137,7 @@ class Device:
         if self.has_mixed_ranks:
             rounding = USUAL
         varlen = self.takes_varlen(spec)
-        return Batcher(spec, shift, varlen, rounding=rounding, least_share=self.least_share)
+        return Batcher(spec, shift, varlen, rounding=rounding, min_prefix_saving=self.least_share)
 
     def uses_quantized_matmul(self, tokens: int) -> bool:
         """Tells whether MLX multiplies this many tokens by a quantized matrix without dequantizing it first."""

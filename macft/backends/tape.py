@@ -115,7 +115,7 @@ class TapePasses(ABC, Generic[TapeT, ArrayT]):
         while tapes[0].entries:
             with self._model.block_loaded(tapes[0].entries[-1].layer_index):
                 for tape in tapes:
-                    self._backward_last_block(tape)
+                    self._backward_one_block(tape)
         return self._finish_backward(tapes)
 
     @abstractmethod
@@ -135,7 +135,7 @@ class TapePasses(ABC, Generic[TapeT, ArrayT]):
         """Runs one micro-batch forward. Before each block it calls `wait(index)`, which returns once that is loaded."""
 
     @abstractmethod
-    def _backward_last_block(self, tape: TapeT) -> None:
+    def _backward_one_block(self, tape: TapeT) -> None:
         """Takes the last entry off the tape, and runs that block's backward pass."""
 
     @abstractmethod

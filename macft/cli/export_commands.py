@@ -32,7 +32,10 @@ def export(
     settings: SettingArguments = None,
     quantize: Annotated[
         str | None,
-        typer.Option(metavar="BITS", help="Quantize to 4 or 8 bits. A 4-bit gguf keeps the adapter as a second file."),
+        typer.Option(
+            metavar="BITS",
+            help="For mlx: 2, 3, 4, 5, 6 or 8 bits. For gguf: 8, or 4 with the adapter as a second file.",
+        ),
     ] = None,
     dtype: Annotated[
         str,

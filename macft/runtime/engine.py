@@ -47,7 +47,7 @@ class _OverBudget(Exception):
 class LocalBatch:
     """The share of one optimizer step that this rank computes."""
 
-    step: StepBatch
+    step_batch: StepBatch
     """The whole step, of all ranks."""
     indices: list[int]
     """This rank's examples. Their loss is weighted over the whole step."""
@@ -270,17 +270,17 @@ class Engine:
                 )
                 self.check_budget_and_interrupt()
         else:
-            groups = self._group_for_streaming(batch.step.examples, micro_batches)
+            groups = self._group_for_streaming(batch.step_batch.examples, micro_batches)
             self._pipeline().train(_built_lazily(groups, build), loss_scale)
 
     def _split(self, batch: LocalBatch) -> list[list[int]]:
         """Returns the examples of each micro-batch."""
-        batcher = self.batcher(batch.step.task.shift)
-        return batcher.split(batch.step.examples, batch.indices, self._runtime.micro_batch_tokens)
+        batcher = self.batcher(batch.step_batch.task.shift)
+        return batcher.split(batch.step_batch.examples, batch.indices, self._runtime.micro_batch_tokens)
 
     def _training_micro_batch(self, batch: LocalBatch, indices: list[int]) -> MicroBatch:
         """Builds the micro-batch of these examples, with the task's objective, unless it has been prefetched."""
-        step = batch.step
+        step = batch.step_batch
         if self._prefetched:
             key, micro_batch = self._prefetched
             self._prefetched = None
@@ -295,7 +295,7 @@ class Engine:
         micro_batches = self._split(batch)
         if micro_batches:
             indices = micro_batches[0]
-            key = _PrefetchKey(batch.step.indices, indices, batch.dropout_seed)
+            key = _PrefetchKey(batch.step_batch.indices, indices, batch.dropout_seed)
             self._prefetched = (key, self._training_micro_batch(batch, indices))
 
     def _cached_activations(self, batch: LocalBatch, indices: list[int]) -> BoundaryActivations | None:
@@ -305,7 +305,7 @@ class Engine:
         if not self._runtime.caches_frozen_outputs:
             self._frozen_layer_cache.clear()
             return None
-        batcher = self.batcher(batch.step.task.shift)
+        batcher = self.batcher(batch.step_batch.task.shift)
         max_tokens = self._runtime.micro_batch_tokens
         return self._frozen_layer_cache.get(indices, self._model_runner, batcher, self.embeddings, max_tokens)
 

@@ -8,7 +8,7 @@ import numpy as np
 from macft.backends.process_group import ProcessGroup, broadcast
 from macft.runtime.engine import LocalBatch, OutOfMemory
 from macft.tasks.task import StepBatch
-from macft.training.rollouts import step_batch
+from macft.training.step_batches import step_batch
 from macft.training.training_run import TrainingRun
 
 # A plan below this fraction of the memory budget needs no trial: no measured peak has exceeded its plan by a tenth.

@@ -17,8 +17,8 @@ from macft.training.assessment import sampling_warnings
 from macft.training.divergence import find_divergence
 from macft.training.gradients import GradientAccumulator, GradientSummary
 from macft.training.interrupts import Interrupted
-from macft.training.rollouts import step_batch
 from macft.training.schedule import learning_rate
+from macft.training.step_batches import step_batch
 from macft.training.training_run import TrainingRun
 from macft.training.validation import ValidationResult, validate
 

@@ -5,7 +5,7 @@ from itertools import combinations, pairwise
 import numpy as np
 import pytest
 
-from macft.adapters.adapter import dropout_keys, dropout_threshold
+from macft.adapters.adapter import dropout_feature_keys, dropout_threshold
 from macft.data.batching.batches import Batcher, cheapest_cuts, prefix_hashes
 from macft.data.batching.order import DataOrder, assign_to_ranks
 from macft.data.batching.padding import COARSE, FINE, USUAL, round_up
@@ -60,11 +60,11 @@ def test_each_token_attends_to_its_own_prefix_and_nothing_else(rounding, seed, l
 
 
 @pytest.mark.parametrize("seed", range(20))
-@pytest.mark.parametrize("least_share", [0.02, 0.5])
-def test_a_split_keeps_every_example_and_respects_the_cap(least_share, seed, llama):
+@pytest.mark.parametrize("min_prefix_saving", [0.02, 0.5])
+def test_a_split_keeps_every_example_and_respects_the_cap(min_prefix_saving, seed, llama):
     examples = branching_examples(seed)
     cap = 40 * (seed + 1)
-    batcher = Batcher(read_spec(llama), 1, least_share=least_share)
+    batcher = Batcher(read_spec(llama), 1, min_prefix_saving=min_prefix_saving)
     parts = batcher.split(examples, range(len(examples)), cap)
     assert sorted(index for part in parts for index in part) == list(range(len(examples)))
     assert all(len(part) == 1 or batcher.arrange(examples, part).prefix_tree.token_count <= cap for part in parts)
@@ -120,7 +120,7 @@ def test_sizes_are_few_and_waste_little():
 
 def test_dropout_masks_have_the_right_rate_and_no_pattern():
     tokens = np.full(2000, 7, np.int32)
-    features = dropout_keys("layer", 256)
+    features = dropout_feature_keys("layer", 256)
     first, second = (prefix_hashes(tokens, seed)[:, None] * features < dropout_threshold(0.25) for seed in (1, 2))
     assert first.mean() == pytest.approx(0.25, abs=0.003)
     assert (first & second).mean() == pytest.approx(0.0625, abs=0.003)

@@ -22,8 +22,8 @@ from macft.runtime.engine import Engine
 from macft.tasks.grpo import Grpo
 from macft.tasks.scoring.generation_prompts import question_of
 from macft.tasks.task import Rollouts
-from macft.training.rollouts import token_log_probs
 from macft.training.setup import open_data
+from macft.training.step_batches import token_log_probs
 from tests.support import facts, oracle, runs, samples
 from tests.support.ranks import BACKENDS, launch
 from tests.support.samples import assistant, user

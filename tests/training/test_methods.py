@@ -74,7 +74,7 @@ def test_dora_has_pefts_gradients(family, bits, tiny_model, machine, tmp_path):
 
 
 def test_dora_under_dropout_has_pefts_gradients(llama, machine, tmp_path):
-    from macft.adapters.adapter import dropout_keys, dropout_threshold
+    from macft.adapters.adapter import dropout_feature_keys, dropout_threshold
     from macft.data.batching.batches import prefix_hashes
 
     source = dora_source(llama)
@@ -83,7 +83,9 @@ def test_dora_under_dropout_has_pefts_gradients(llama, machine, tmp_path):
     keys = prefix_hashes(examples.tokens, 7)
     for name in source.adapter.scales:
         layer = stock.base_model.model.get_submodule(name)
-        mask = torch.tensor(keys[:, None] * dropout_keys(name, layer.in_features) >= dropout_threshold(0.3)) / 0.7
+        mask = (
+            torch.tensor(keys[:, None] * dropout_feature_keys(name, layer.in_features) >= dropout_threshold(0.3)) / 0.7
+        )
         layer.lora_dropout["default"] = torch.nn.Dropout(0)
         layer.lora_dropout["default"].forward = mask.mul
     with oracle.Harness(source, machine, dropout=0.3) as ours:

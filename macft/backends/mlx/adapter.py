@@ -34,12 +34,12 @@ class MlxAdapter(DeviceAdapter[mx.array]):
         return self.optimizer.vectors("gradient")[index]
 
     def add_gradient(self, index: int, grad: mx.array) -> None:
-        """Adds to the gradient by one block's vector, without evaluating the sum."""
+        """Adds to the gradient w.r.t. one block's vector, without evaluating the sum."""
         gradient = self.optimizer.vectors("gradient")
         gradient[index] = gradient[index] + grad
 
     def add_row_grads(self, module: str, grad: mx.array) -> None:
-        """Adds to the gradient by this module's `token_rows`. `grad` is (new tokens, hidden_size)."""
+        """Adds to the gradient w.r.t. this module's `token_rows`. `grad` is (new tokens, hidden_size)."""
         pieces = []
         for name, shape in self.layout.shapes[OUTSIDE_BLOCKS].items():
             piece = grad if name == f"{module}.{ROWS}" else mx.zeros(shape)

@@ -11,7 +11,7 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.switch_layers import SwitchLinear
 
-from macft.adapters.adapter import MAGNITUDE, dropout_keys
+from macft.adapters.adapter import MAGNITUDE, dropout_feature_keys
 from macft.backends.load_spec import LoadSpec
 from macft.backends.mlx.arrays import Arrays, upload
 from macft.backends.mlx.forward_context import BlockContext, ForwardContext
@@ -68,7 +68,7 @@ class MlxBlock:
         for path, shape in self._block_spec.matrices.items():
             name = f"{self._block_spec.prefix}.{path}"
             if name in self._load_spec.adapter.scales:
-                self.layers[path].set_arrays({"feature_keys": upload(dropout_keys(name, shape[-1]))})
+                self.layers[path].set_arrays({"feature_keys": upload(dropout_feature_keys(name, shape[-1]))})
 
     def attach_streamed(self, matrices: dict[str, Weight], view: Callable[[np.ndarray], mx.array]) -> None:
         """Gives the linear layers the matrices that the stream has read."""

@@ -51,7 +51,7 @@ def scale_and_cap(scaling: LogitScaling, logits: mx.array) -> mx.array:
 def score_targets(
     config: HeadConfig, with_grads: bool, head: Arrays, hidden: mx.array, targets: mx.array
 ) -> list[mx.array]:
-    """Returns the fields of a `TargetScores` as a list, which `mx.compile` can return. Without grads there is one.
+    """Returns the fields of a `TargetScores` as a list, for `mx.compile`. Without grads, it has only `log_probs`.
 
     hidden: (positions, hidden_size).
     targets: (positions,).

@@ -248,7 +248,7 @@ class MlxModel(FrozenModel[mx.array]):
                 return mx.concatenate([run_pass() for run_pass in passes])
             return mx.concatenate(self.context.batched_decoding.run(passes))
 
-    def run_block(
+    def apply_block(
         self,
         index: int,
         vector: mx.array,
@@ -283,7 +283,7 @@ class MlxModel(FrozenModel[mx.array]):
     def run_block_eagerly(self, index: int, device_batch: DeviceBatch, arguments: BlockArguments) -> BlockOutput:
         """Loads and runs a block with no tape and no compiling, as in decoding."""
         with self.block_loaded(index):
-            output, linear_outputs = self.run_block(index, self.adapter.vector(index), device_batch, arguments)
+            output, linear_outputs = self.apply_block(index, self.adapter.vector(index), device_batch, arguments)
             if self.load_spec.resolved_placement.is_resident(index):
                 mx.async_eval(flatten(output).arrays)
             else:  # Anything that is still lazy would read the buffer after the next block has overwritten it.

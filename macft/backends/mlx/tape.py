@@ -196,7 +196,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         tape.grads = {_OutputId(self._layers.stop - 1): grad.astype(last_hidden.dtype)}
         self.evaluate(list(tape.grads.values()))
 
-    def _backward_last_block(self, tape: MlxTape) -> None:
+    def _backward_one_block(self, tape: MlxTape) -> None:
         index = tape.entries[-1].layer_index
         # The entry is gone before the evaluation, so that MLX can free each of its arrays after their last use.
         self._add_block_gradients(tape, tape.entries.pop())
@@ -278,7 +278,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         return compiled(model.blocks[index].arrays, *arrays)
 
     def _batch_for_block(self, tape: MlxTape, index: int) -> DeviceBatch:
-        """Returns the tape's `device_batch`. The model's last block also gets `needed`, to skip the other tokens."""
+        """Returns the tape's `device_batch`. The model's last block also gets `last_layer_positions`, to skip the other tokens."""
         is_last = index == self._model.spec.num_hidden_layers - 1
         if not is_last or tape.batch.last_layer_positions is None:
             return tape.device_batch
@@ -341,7 +341,7 @@ def _block_backward(
     saved_outputs: Arrays,
     output_grads: list[mx.array],
 ) -> list[mx.array]:
-    """Returns the gradient w.r.t. `vector`, followed by those by the inputs at `options.input_positions`."""
+    """Returns the gradient w.r.t. `vector`, followed by those w.r.t. the inputs at `options.input_positions`."""
 
     def block(vector: mx.array, *differentiated: mx.array) -> list[mx.array]:
         all_inputs = list(inputs)
@@ -367,7 +367,7 @@ def _run_block(
 ) -> tuple[_AllOutputs, Arrays]:
     """Runs a block as a pure function of its flattened inputs. Also returns its linear layers' outputs."""
     arguments = BlockArguments(*unflatten(*inputs))
-    output, linear_outputs = model.run_block(index, vector, device_batch, arguments, saved_outputs)
+    output, linear_outputs = model.apply_block(index, vector, device_batch, arguments, saved_outputs)
 
     input_dtype = inputs.arrays[0].dtype
     if not model.spec.family.verified and isinstance(output, mx.array):

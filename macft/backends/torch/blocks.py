@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from macft.adapters.adapter import dropout_keys
+from macft.adapters.adapter import dropout_feature_keys
 from macft.backends.devices import Device, FastPath
 from macft.backends.load_spec import LoadSpec
 from macft.backends.refusals import refusal, report_unused
@@ -56,7 +56,7 @@ def _make_linear(
     linear.skips_unread_tokens = block_spec is model_spec.blocks[-1] and path in block_spec.per_position
     if load_spec.dropout and name in load_spec.adapter.scales:
         _, in_features = block_spec.linears[path]
-        linear.feature_keys = from_host(dropout_keys(name, in_features)).to(load_spec.device.name)
+        linear.feature_keys = from_host(dropout_feature_keys(name, in_features)).to(load_spec.device.name)
     return linear
 
 
@@ -137,7 +137,7 @@ def frozen_tensors(part: str, weight: Weight, device: Device) -> dict[str, Tenso
         return {part: from_host(weight).to(dtype)}
 
     tensors = {name.removeprefix("."): from_host(values) for name, values in weight.tensors("").items()}
-    # They are rounded as on Metal. Under float32 they stay in their stored dtype, which loses nothing.
+    # Scales and biases are rounded to the weight dtype, as on Metal. Under float32 they keep their stored dtype.
     if weight.mode == "affine" and weight_dtype != torch.float32:
         for name in ("scales", "biases"):
             tensors[name] = tensors[name].to(weight_dtype)

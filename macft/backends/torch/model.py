@@ -297,7 +297,7 @@ class TorchModel(FrozenModel[Tensor]):
     def _intercept_mixer(
         self, index: int, forward: Callable[..., Tensor], hidden_states: Tensor, **_kwargs: object
     ) -> Tensor:
-        """Is the `forward` of a convolution or recurrence, which needs each sequence in order, in a flat block.
+        """Is the `forward` of a convolution or recurrence, in a block that runs on the flat list of tokens.
 
         hidden_states, and the result: (1, tokens, hidden_size).
         """

@@ -153,7 +153,7 @@ class TorchTapePasses(TapePasses[TorchTape, Tensor]):
         with attention.without_cudnn():
             return super().backward(tapes)
 
-    def _backward_last_block(self, tape: TorchTape) -> None:
+    def _backward_one_block(self, tape: TorchTape) -> None:
         self._model.switch_to(tape.device_batch)
         # No variable holds the entry, so that its leaves and inputs are freed before the block's backward pass.
         outputs, grads = _outputs_with_grads(tape.entries.pop())

@@ -85,7 +85,7 @@ def verify(export_format: ExportFormat, request: ExportRequest, folder: Path) ->
     check["max_gap"] = float(np.abs(exported_outputs - source_outputs).max())
     check["relative_gap"] = gap
 
-    # 3. Measure how much of the tuning the rounding has left.
+    # 3. Measure how much of the tuning survived rounding.
     is_rounded = request.bits or request.dtype != "float32"
     if source.adapter.changes_blocks and is_rounded:
         check["tuning_survived"] = _tuning_survived(request, sequences, device, exported_outputs, source_outputs)

@@ -106,7 +106,7 @@ class Batcher:
     share: bool = True
     """Whether common prefixes are computed once."""
     rounding: Rounding = USUAL
-    least_share: float = MIN_PREFIX_SAVING
+    min_prefix_saving: float = MIN_PREFIX_SAVING
     """The fraction of a micro-batch's tokens that sharing prefixes must save. Below it, none are shared."""
 
     def sequences(self, examples: Examples, index: int) -> list[TokenSequence]:
@@ -160,7 +160,7 @@ class Batcher:
             else:
                 fits = slots <= _MAX_SLOTS_PER_TOKEN * max_tokens
             # Where sharing saves too little, the prefix tree shares nothing, and then every slot is a token.
-            is_shared = distinct_tokens <= (1 - self.least_share) * slots
+            is_shared = distinct_tokens <= (1 - self.min_prefix_saving) * slots
             fits &= is_shared | (slots <= max_tokens)
             example_count = int(np.logical_and.accumulate(fits).sum())
             return start + max(1, example_count)
@@ -174,7 +174,7 @@ class Batcher:
         sequences = []
         for index in indices:
             sequences += self.sequences(examples, index)
-        tree = build_prefix_tree(sequences, self._shares_prefixes, self.least_share)
+        tree = build_prefix_tree(sequences, self._shares_prefixes, self.min_prefix_saving)
         token_buckets = _VARLEN_TOKEN_BUCKETS if self.varlen else self.rounding.tokens
         size = round_up(tree.token_count, *token_buckets)
 

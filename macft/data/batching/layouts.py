@@ -1,4 +1,4 @@
-"""Tells attention, the one operation that is not token-wise, where each sequence lies in the flat list of tokens."""
+"""Tells attention, convolutions and recurrences where each sequence lies in the flat list of tokens."""
 
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -82,7 +82,7 @@ class PrefixTree:
 
 
 def build_prefix_tree(
-    sequences: Sequence[TokenSequence], share: bool, least_share: float = MIN_PREFIX_SAVING
+    sequences: Sequence[TokenSequence], share: bool, min_prefix_saving: float = MIN_PREFIX_SAVING
 ) -> PrefixTree:
     """Lays the sequences out in one flat list. Without `share`, they are only concatenated."""
     order = sorted(range(len(sequences)), key=lambda index: sequences[index].sort_key)
@@ -90,7 +90,7 @@ def build_prefix_tree(
     for previous, index in pairwise(order):
         shared_lengths.append(sequences[index].shared_with(sequences[previous]))
     total_length = sum(len(sequence.tokens) for sequence in sequences)
-    if not share or sum(shared_lengths) < least_share * total_length:
+    if not share or sum(shared_lengths) < min_prefix_saving * total_length:
         shared_lengths = [0] * len(sequences)
 
     indices = np.empty(0, np.int32)
