@@ -278,7 +278,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         return compiled(model.blocks[index].arrays, *arrays)
 
     def _batch_for_block(self, tape: MlxTape, index: int) -> DeviceBatch:
-        """Returns the tape's `device_batch`. The model's last block also gets `last_layer_positions`, to skip the other tokens."""
+        """Returns the tape's `device_batch`. The last block also gets `last_layer_positions`, to skip other tokens."""
         is_last = index == self._model.spec.num_hidden_layers - 1
         if not is_last or tape.batch.last_layer_positions is None:
             return tape.device_batch
