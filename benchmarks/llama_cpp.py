@@ -34,8 +34,8 @@ def llama_cpp_logits(file: Path, text: str, *options: str | Path) -> tuple[list[
 
 def held_out_loss(source: Source, file: Path, *options: str | Path) -> float:
     """Returns a GGUF file's mean loss for a token, on the run's held-out examples."""
-    assert source.held_out
-    examples = Examples.load(source.held_out)
+    assert source.validation_examples_file
+    examples = Examples.load(source.validation_examples_file)
     total = 0.0
     for index in range(len(examples)):
         (span,) = examples.spans(index)

@@ -146,7 +146,7 @@ def with_macft(setup: Setup) -> LibraryCounts:
     """Counts a step on the run's first batch, and a decoded token, in macft without compiling."""
     runtime = replace(setup.plan(DEVICE).runtime, compile=False)
     indices = setup.order.step(1)
-    load_spec = LoadSpec(setup.model.weights(), setup.start, DEVICE, has_lm_head=True)
+    load_spec = LoadSpec(setup.model.weights(), setup.initial_adapter, DEVICE, has_lm_head=True)
     with closing(Engine(load_spec, runtime, lambda _: None, SingleProcess())) as engine:
         batch = LocalBatch(StepBatch(setup.dataset.task, setup.dataset.train, indices), indices)
         for number in range(1, _TRAINING_STEPS + 1):

@@ -112,7 +112,7 @@ class SpeedPath:
 PATHS = {
     "tiled-attention": SpeedPath(full_rows, "macft.backends.torch.layers.attention.tiling_is_faster", lambda *_: False),
     "heap-reuse": SpeedPath(full_rows, "macft.planning.headroom.with_reused_heap", lambda plan: plan),
-    "kept-outputs": SpeedPath(three_epochs, "macft.planning.headroom.with_kept_outputs", lambda plan: plan),
+    "kept-outputs": SpeedPath(three_epochs, "macft.planning.headroom.with_frozen_layer_cache", lambda plan: plan),
     "prompt-lookup": SpeedPath(single_completions, "macft.inference.generation.generator.draft", lambda *_: []),
     "shared-matmul": SpeedPath(
         olmo2_batch,

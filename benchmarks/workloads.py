@@ -66,9 +66,9 @@ def write_job(workload: str, data: Path, folder: Path, common_settings: Settings
     # mlx-lm would not read RoPE's settings as transformers 5 saves them.
     mlx_rope = {key: value for key, value in config_for_mlx(spec).items() if key in ("rope_theta", "rope_scaling")}
     return Job(
-        mlx_names={module: spec.mlx_layout.mlx_module(module) for module in setup.start.scales},
+        mlx_names={module: spec.mlx_layout.mlx_module(module) for module in setup.initial_adapter.scales},
         mlx_rope=mlx_rope,
-        mixes_rows=any(block.mixes_rows for block in spec.blocks),
+        mixes_rows=any(block.has_convolution_or_recurrence for block in spec.blocks),
         recipe=plain_settings(recipe),
         model=str(setup.model.weights().folder),
         adapter=str(folder / "adapter"),
@@ -127,7 +127,7 @@ def _write_initial_adapter(setup: Setup, folder: Path) -> None:
     folder.mkdir()
     dataset = setup.dataset
     metadata = AdapterMetadata(dataset.task.name, labels=dataset.labels, pad_token_id=setup.model.tokenizer.pad)
-    write_adapter(folder, Source(setup.model, setup.start, metadata))
+    write_adapter(folder, Source(setup.model, setup.initial_adapter, metadata))
 
 
 def _job_step(setup: Setup, number: int) -> Step:
