@@ -66,6 +66,9 @@ def test_any_combination_has_one_start_and_one_result(seed, train, tiny_model, t
         settings |= {"train__beta": 0.1} if case["method"] != "full" else {}
 
     has_reference = task in ("dpo", "kto")
+    if has_reference:
+        # A longer run scores its references in other batches. Adam would magnify that rounding in a tiny gradient.
+        machine["micro_batch_tokens"] = 1
     untrained = train(machine, **settings | {"train__learning_rate": 0, "train__steps": 2})
     for name, measure in json.loads((untrained / "run.json").read_text())["result"]["measures"].items():
         was_tied = has_reference and name == "reward_accuracy"  # The verdict takes a tie at the start for chance.
@@ -96,7 +99,7 @@ def test_any_combination_has_one_start_and_one_result(seed, train, tiny_model, t
     np.testing.assert_allclose(runs.losses_of(broken["output"]), runs.losses_of(unbroken), rtol=1e-5, atol=1e-6)
     ends = [read_tensors(run / "checkpoints/step-5/adapter_model.safetensors") for run in (unbroken, broken["output"])]
     for name, values in ends[0].items():
-        np.testing.assert_allclose(ends[1][name], values, atol=2e-5 if has_reference else 0, err_msg=name)
+        np.testing.assert_allclose(ends[1][name], values, err_msg=name)
 
 
 @pytest.mark.slow
