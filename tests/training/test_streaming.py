@@ -183,7 +183,7 @@ def test_a_streamed_model_answers_and_scores_as_a_resident_one(train, tiny_model
     assert answers[0] == answers[1]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
     np.testing.assert_allclose(embeddings[0], embeddings[1], atol=1e-5)
-    assert capsys.readouterr().err.count("Generating is slow") == 1
+    assert capsys.readouterr().err.count("Generation is slow") == 1
 
 
 def shorten(path):
