@@ -4,6 +4,7 @@ python -m benchmarks DATA_FOLDER CONFIGS_FOLDER [--only HEADING ...]
 """
 
 import argparse
+import os
 import shlex
 import subprocess
 import sys
@@ -42,6 +43,14 @@ def sections(data: str, configs: str, scratch: str) -> dict[str, list[str]]:
     }
 
 
+def environment(words: list[str]) -> dict[str, str]:
+    """Preloads OpenBLAS for MLX on Linux, whose own BLAS is very slow. It would slow torch down."""
+    variables = dict(os.environ)
+    if MLX in words and sys.platform == "linux":
+        variables["LD_PRELOAD"] = "libopenblas.so.0"
+    return variables
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path, help="holds the public data sets that docs/benchmarks.md lists")
@@ -59,7 +68,8 @@ def main() -> None:
             for command in commands:
                 name, *words = shlex.split(command)
                 started = time.perf_counter()
-                if subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *words]).returncode:
+                process = subprocess.run([sys.executable, "-m", f"benchmarks.{name}", *words], env=environment(words))
+                if process.returncode:
                     failed.append(name)
                 print(f"\n({name} took {time.perf_counter() - started:.0f} s)\n", flush=True)
     if failed:

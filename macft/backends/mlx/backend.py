@@ -48,7 +48,7 @@ class MlxBackend(Backend):
         if flops >= _SLOW_BLAS_FLOPS:
             return []
         problem = f"MLX's own BLAS on Linux is slow: {flops / 1e9:.1f} GFLOP/s."
-        fix = "For MLX, install libopenblas0-pthread and set LD_PRELOAD=libopenblas.so.0. torch is not affected."
+        fix = "Install libopenblas0-pthread, and set LD_PRELOAD=libopenblas.so.0 for MLX runs only: it slows torch."
         return [InstallProblem(problem, fix)]
 
     def model_runner_class(self) -> Callable[[LoadSpec], ModelRunner]:
