@@ -48,6 +48,9 @@ def environment(words: list[str]) -> dict[str, str]:
     variables = dict(os.environ)
     if MLX in words and sys.platform == "linux":
         variables["LD_PRELOAD"] = "libopenblas.so.0"
+    if "--at-once" in words:  # Two processes with two threads each would wait for each other's threads.
+        variables["OMP_NUM_THREADS"] = "1"
+        variables["OPENBLAS_NUM_THREADS"] = "1"
     return variables
 
 
