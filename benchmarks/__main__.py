@@ -39,7 +39,6 @@ def sections(data: str, configs: str, scratch: str) -> dict[str, list[str]]:
             f"{memory} {MLX}",
             f"{memory} {TORCH}",
         ],
-        "Preparing data": ["costs data 500000"],
     }
 
 
