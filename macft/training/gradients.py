@@ -11,7 +11,7 @@ from macft.tasks.task import StepBatch
 from macft.training.step_batches import step_batch
 from macft.training.training_run import TrainingRun
 
-# A plan below this fraction of the memory budget needs no trial: no measured peak has exceeded its plan by a tenth.
+# A plan below this fraction of the memory budget needs no trial: no measured peak has exceeded its plan by a sixth.
 _SURE_TO_FIT = 2 / 3
 # In float16, the loss scale halves at each overflow, and doubles after this many updates without one.
 _LOSS_SCALE_GROWTH_INTERVAL = 200
