@@ -228,10 +228,6 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
     def release_memory(self) -> None:
         """Keeps the framework's cache of freed buffers from growing in a long-lived process. It may be called often."""
 
-    @abstractmethod
-    def is_out_of_memory(self, error: Exception) -> bool:
-        """Says whether this is the framework's way of reporting a failed allocation."""
-
     def close(self) -> None:
         """Frees the model, and restores the framework's memory limits. It may be called twice."""
         if not hasattr(self, "_model"):

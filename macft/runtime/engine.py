@@ -16,6 +16,7 @@ from macft.backends.model_runner import BoundaryActivations, ForwardMode, ModelR
 from macft.backends.optimizer import OptimizerStep
 from macft.backends.placement import place
 from macft.backends.process_group import ProcessGroup, SingleProcess, all_gather
+from macft.backends.registry import backend_of
 from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check.runner import self_checked
 from macft.data.batching.batches import Batcher, MicroBatch
@@ -427,7 +428,7 @@ class Engine:
             self._model_runner.peak_memory()  # Resets the peak, which is the failed attempt's.
 
     def _is_out_of_memory(self, error: Exception) -> bool:
-        return isinstance(error, _OverBudget) or self._model_runner.is_out_of_memory(error)
+        return isinstance(error, _OverBudget) or backend_of(self.device).is_out_of_memory(error)
 
     def _is_set_on_any_stage(self, flag: bool) -> bool:
         """Returns whether the flag is set on this rank, or on any other stage of its pipeline."""

@@ -14,7 +14,7 @@ from macft.backends.load_spec import LoadSpec
 from macft.backends.mlx import compatibility, losses
 from macft.backends.mlx.adapter import MlxAdapter, split_vector
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
-from macft.backends.mlx.device import MemoryLimits, is_out_of_memory, on_device
+from macft.backends.mlx.device import MemoryLimits, on_device
 from macft.backends.mlx.model import MlxModel
 from macft.backends.mlx.process_group import MlxProcessGroup
 from macft.backends.mlx.sampling import sample
@@ -79,9 +79,6 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
 
     def release_memory(self) -> None:
         mx.clear_cache()
-
-    def is_out_of_memory(self, error: Exception) -> bool:
-        return is_out_of_memory(error)
 
     # The loss
 

@@ -20,7 +20,7 @@ from macft.backends.torch import compatibility, losses
 from macft.backends.torch.adapter import TorchAdapter
 from macft.backends.torch.arrays import ARRAY_OPS, to_host, upload
 from macft.backends.torch.cuda_graphs import CudaGraphs
-from macft.backends.torch.device import MemoryTracker, is_out_of_memory, on_device
+from macft.backends.torch.device import MemoryTracker, on_device
 from macft.backends.torch.layers.attention import VarlenLayout
 from macft.backends.torch.model import TorchModel
 from macft.backends.torch.padded_rows import gather
@@ -102,9 +102,6 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
 
     def release_memory(self) -> None:
         """Has nothing to do. torch's allocators reuse blocks for any size, and emptying CUDA's would stall the GPU."""
-
-    def is_out_of_memory(self, error: Exception) -> bool:
-        return is_out_of_memory(error)
 
     # Training a model that is wholly in memory
 
