@@ -55,12 +55,16 @@ def sdpa(
 def _has_forward_kernel(q: mx.array, k: mx.array, v: mx.array) -> bool:
     """Says whether Metal has a fused forward kernel for these shapes."""
     _, num_heads, num_queries, head_dim = q.shape
-    if mx.default_device() != mx.gpu or v.shape[3] != head_dim:
+    if not _is_on_metal() or v.shape[3] != head_dim:
         return False
     if num_queries > _VECTOR_MAX_QUERIES:
         return head_dim in METAL_HEAD_DIMS
     queries_per_key_head = num_queries * num_heads // k.shape[1]
     return head_dim in _VECTOR_HEAD_DIMS and queries_per_key_head <= _VECTOR_MAX_QUERIES_PER_KEY_HEAD
+
+
+def _is_on_metal() -> bool:
+    return mx.default_device() == mx.gpu
 
 
 def _as_array(mask: str | None, num_queries: int, num_keys: int) -> mx.array:
