@@ -187,8 +187,12 @@ def export(
     quantize: int | str | None = None,
     dtype: str = "auto",
     merge_into: str = "auto",
+    data: object = None,
+    min_kept: float | None = None,
+    separate_adapter: bool = False,
     base: PathLike | None = None,
     overwrite: bool = False,
+    overrides: Overrides = None,
 ) -> Result:
     """Writes a run, an adapter or a model in another format, and checks it. If the check fails, nothing is kept.
 
@@ -197,19 +201,24 @@ def export(
         to: `"peft"`, `"mlx-adapter"` or `"gguf-adapter"` for the adapter alone, or `"hf"`, `"mlx"` or `"gguf"` for a
             model with the adapter merged in.
         out: The folder to write. For the GGUF formats it may also be a `.gguf` file.
-        quantize: The bits of the weights: 2, 3, 4, 5, 6 or 8 for `mlx`, and 4 or 8 for `gguf`. At 4 bits, `gguf` writes
-            the base and the adapter as two files. By default nothing is quantized.
+        quantize: The bits of the weights: 2, 3, 4, 5, 6 or 8 for `mlx`, and 4 or 8 for `gguf`. The rounding is
+            calibrated on the run's training rows and on general text. By default nothing is quantized.
         dtype: `"float32"`, `"float16"` or `"bfloat16"`, for `hf` and `mlx`. The default is the base's float type, or
             float32 for a tuned model below 500 million parameters. The other formats ignore it.
         merge_into: For a run that trained on quantized weights, the base to merge into: the `"dequantized"` weights
-            that it trained on, or the `"original"` ones. The default is the first, except for `mlx` at the run's bits.
+            that it trained on, or the `"original"` ones. By default, macft chooses the one that keeps more.
+        data: Rows to calibrate a quantized export on, in place of the run's own: a file, a Hub id, rows or a table.
+        min_kept: The share of the tuning that a quantized export must keep, from 0 to 1. The default is 0.8.
+        separate_adapter: For `gguf` at 4 bits, whether to write the base and the adapter as two files, for llama.cpp.
         base: An adapter's base model, if it is no longer where the adapter says.
         overwrite: Whether to replace an earlier export at `out`. No other file is ever replaced.
+        overrides: `machine.*` settings for running the model, and `data.*` settings for reading `data`, by dotted key.
 
     Returns:
-        The absolute path as `out`, and the `check`. That dict says how far the export's outputs are from the source's
-        (`relative_gap`), how much of the tuning survived rounding (`tuning_survived`), and what was `not_checked`.
+        The absolute path as `out`, and the `check`. That dict has the share of the tuning that was kept
+        (`tuning_survived`), a quantized export's `loss` and `kl_divergence`, and what was `not_checked`.
     """
+    machine, data_settings = source_settings(flattened(dict(overrides or {})))
     opened_source = _open_source(source, base)
     options = ExportOptions(
         out=Path(out).expanduser().absolute(),
@@ -217,6 +226,11 @@ def export(
         dtype=dtype.lower(),
         merge_into=merge_into.lower(),
         overwrite=overwrite,
+        separate_adapter=separate_adapter,
+        min_kept=min_kept,
+        data=data,
+        data_settings=data_settings,
+        machine=machine,
     )
     check = export_source(opened_source, to, options)
     return Result(out=str(options.out), check=check)

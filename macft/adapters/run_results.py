@@ -12,6 +12,8 @@ VALID = "valid.safetensors"
 """A run's file of its tokenized validation examples."""
 HELD_OUT_ROWS = "held-out.jsonl"
 """A run's file of the rows that it held out for validation."""
+CALIBRATION = "calibration.safetensors"
+"""A run's file of a sample of its tokenized training examples, on which a quantized export is calibrated."""
 START = "start.safetensors"
 """A run's file of the first values of its trained tensors, where those cannot be derived again."""
 

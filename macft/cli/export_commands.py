@@ -34,7 +34,7 @@ def export(
         str | None,
         typer.Option(
             metavar="BITS",
-            help="For mlx: 2, 3, 4, 5, 6 or 8 bits. For gguf: 8, or 4 with the adapter as a second file.",
+            help="For mlx: 2, 3, 4, 5, 6 or 8 bits. For gguf: 4 or 8.",
         ),
     ] = None,
     dtype: Annotated[
@@ -45,6 +45,18 @@ def export(
         str,
         typer.Option(metavar="BASE", help="For a quantized run, the weights to merge into: dequantized or original."),
     ] = "auto",
+    data: Annotated[
+        str | None,
+        typer.Option(metavar="FILE", help="Rows to calibrate a quantized export on, where the source has none."),
+    ] = None,
+    min_kept: Annotated[
+        float | None,
+        typer.Option(metavar="SHARE", help="The share of the tuning that a quantized export must keep (0.8)."),
+    ] = None,
+    separate_adapter: Annotated[
+        bool,
+        typer.Option("--separate-adapter", help="For 4-bit gguf: the base and the adapter as two files."),
+    ] = False,
     overwrite: OverwriteFlag = False,
     base: BaseOption = None,
     as_json: JsonFlag = False,
@@ -52,12 +64,13 @@ def export(
     """Export an adapter or a merged model, then load it again to verify it.
 
     \b
-    macft export runs/quickstart --to gguf --quantize 8 --out quickstart-gguf
+    macft export runs/quickstart --to gguf --quantize 4 --out quickstart-gguf
     macft export mlx-lm-adapters --to peft --out peft-adapter
     """
     with command_result(as_json) as result:
         from macft import api
         from macft.cli import printing
+        from macft.recipe_files import parse_overrides
 
         machine, _ = parse_settings(settings)
         if dtype == "auto":
@@ -69,8 +82,12 @@ def export(
             quantize=quantize,
             dtype=dtype,
             merge_into=merge_into,
+            data=data,
+            min_kept=min_kept,
+            separate_adapter=separate_adapter,
             base=base,
             overwrite=overwrite,
+            overrides=parse_overrides(settings or []),
         )
         result.update(exported)
         if not as_json:

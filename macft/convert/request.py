@@ -1,15 +1,20 @@
 """What is to be exported: first as the user asked for it, and then with every choice made."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from macft.adapters.metadata import AdapterMetadata
 from macft.adapters.source import Source
+from macft.convert.calibration.examples import CalibrationData
+from macft.json_types import JsonObject
 from macft.models.embeddings import embedding_modules
 from macft.models.hub import hub_id
 from macft.models.weights.store import Weights
+from macft.recipe import Machine
+
+DEFAULT_MIN_KEPT = 0.8
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,13 @@ class ExportOptions:
     dtype: str
     merge_into: str
     overwrite: bool
+    separate_adapter: bool = False
+    min_kept: float | None = None
+    data: object = None
+    """The rows to calibrate on, in any form that a recipe's `data.train` takes."""
+    data_settings: JsonObject = field(default_factory=dict)
+    """The `data.*` settings that say how to read those rows."""
+    machine: Machine = field(default_factory=Machine)
 
 
 @dataclass(frozen=True)
@@ -36,6 +48,19 @@ class ExportRequest:
     """Which base the adapter of a quantized run goes into: the `dequantized` weights, or the `original` ones."""
     file_name: str | None = None
     """The name of the file to write, if `--out` names a file and not a folder."""
+    separate_adapter: bool = False
+    """Whether the base is written as it was trained on, with the adapter beside it and nothing merged."""
+    machine: Machine = field(default_factory=Machine)
+    """Where the model is run, for calibration and for the check."""
+    calibration: CalibrationData | None = None
+    """The examples to calibrate and check on. It is None unless `is_calibrated`, and where no backend is installed."""
+    min_kept: float = DEFAULT_MIN_KEPT
+    """The share of the tuning that a calibrated export must keep. With 0, any share passes."""
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether the merged weights are quantized, which takes examples to do well."""
+        return bool(self.bits) and not self.separate_adapter
 
     @cached_property
     def base(self) -> Weights:
@@ -50,7 +75,8 @@ class ExportRequest:
     @property
     def keeps_four_bit_codes(self) -> bool:
         """Whether a 4-bit export can copy the quantized values of a base of 4 bits or fewer, without rounding again."""
-        return self.bits == 4 and self.source.bits is not None and self.source.bits <= 4
+        is_unmerged = self.separate_adapter or not self.source.adapter.changes_blocks
+        return is_unmerged and self.bits == 4 and self.source.bits is not None and self.source.bits <= 4
 
     @property
     def protected_paths(self) -> list[Path]:

@@ -129,6 +129,11 @@ class Examples:
     def first(self, count: int) -> "Examples":
         return self.take(np.arange(len(self)) < count)
 
+    def within(self, max_tokens: int) -> "Examples":
+        """Returns the first examples, as many as have at most `max_tokens` together, but at least one."""
+        ends = self.offsets[self.width :: self.width]
+        return self.first(max(1, int(np.count_nonzero(ends <= max_tokens))))
+
     def row_hashes(self) -> np.ndarray:
         """Hashes each row's inputs, for finding duplicates."""
         keys = self.tokens if self.prefix_keys is None else self.prefix_keys

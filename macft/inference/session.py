@@ -184,6 +184,15 @@ class InferenceSession:
         """Starts reading data, with the training's `max_length` and its values for the `inherited` keys."""
         return RowReader(self.source.model, self.data_settings("max_length", *inherited))
 
+    def reader_as_in_training(self) -> RowReader:
+        """Starts reading rows to tokenize, with the columns and the chat template that training had."""
+        reader = self.row_reader(*COLUMN_KEYS, *self._inherited_header)
+        reader.template = self.template if self.source.has_lm_head else None
+        if reader.template is None:
+            settings = reader.settings
+            reader.choice = TemplateChoice(self.source.model, settings.chat_template, settings.template_options)
+        return reader
+
     def input_files(self, data: object = None) -> list[Path]:
         """Returns the files that a command on this data reads, and so must not overwrite."""
         template_files = local_files(self._data_overrides.get("chat_template"))
@@ -227,12 +236,7 @@ class InferenceSession:
 
     def _tokenize_data(self, data: object) -> EvalData:
         metadata = self.source.metadata
-        reader = self.row_reader(*COLUMN_KEYS, *self._inherited_header)
-        reader.template = self.template if self.source.has_lm_head else None
-        if reader.template is None:
-            settings = reader.settings
-            reader.choice = TemplateChoice(self.source.model, settings.chat_template, settings.template_options)
-
+        reader = self.reader_as_in_training()
         knows_its_task = bool(metadata.labels or metadata.recipe)
         task_name = metadata.task if knows_its_task else "auto"
         split = choose_split(find_splits(data), "test", "valid", "train")

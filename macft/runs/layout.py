@@ -10,6 +10,7 @@ A run folder holds:
     report.html
     valid.safetensors       the validation examples, as tokens
     held-out.jsonl          the validation rows, as the data has them
+    calibration.safetensors a sample of the training examples, as tokens, for quantized exports
     start.safetensors       the initial weights, where they are not simply the base model's
     reference.safetensors   the reference model's log-probabilities, for a task that has one
 """

@@ -54,6 +54,8 @@ class Dpo(PreferenceTask):
     description = "preference tuning (DPO)"
     learning_rates = LearningRates(lora_small=5e-5, lora_large=1e-5, full_small=2e-6, full_large=5e-7)
     inferred_from = RowKind.PAIRS
+    # Rounding adds noise to each log ratio. That raises the loss even if no preference is lost, and cancels here.
+    export_metric = "reward_margin"
     has_reference = True
 
     @classmethod

@@ -96,6 +96,7 @@ class Kto(PreferenceTask):
     description = "learning from good and bad answers (KTO)"
     learning_rates = LearningRates(lora_small=5e-5, lora_large=1e-5, full_small=2e-6, full_large=5e-7)
     main_metric = "reward_margin"
+    export_metric = "reward_margin"  # As for DPO.
     has_reference = True
     step_runs_model = True
 

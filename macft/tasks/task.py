@@ -167,6 +167,8 @@ class Task(ABC):
     """The keys that `metrics` returns. By default, the first one chooses the best checkpoint."""
     main_metric: ClassVar[str]
     """The metric that `macft eval` gives a confidence interval for."""
+    export_metric: ClassVar[str] = "loss"
+    """The metric by whose gain over the base a quantized export's share of the tuning is measured."""
 
     has_lm_head: ClassVar[bool] = True
     """Whether the loss takes the log-probabilities of target tokens. If not, it takes the logits of its own head."""

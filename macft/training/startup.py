@@ -13,7 +13,7 @@ import numpy as np
 
 from macft.adapters.adapter import Adapter
 from macft.adapters.metadata import AdapterMetadata
-from macft.adapters.run_results import HELD_OUT_ROWS, START, VALID
+from macft.adapters.run_results import CALIBRATION, HELD_OUT_ROWS, START, VALID
 from macft.adapters.source import Source
 from macft.backends.choice import choose_device, join_process_group
 from macft.backends.load_spec import LoadSpec
@@ -40,6 +40,7 @@ from macft.runs.resume_check import check_same_run
 from macft.runs.trainer_state import TrainerState
 from macft.runtime.engine import Engine
 from macft.runtime.frozen_layer_cache import FrozenLayerCache
+from macft.tasks.datasets.calibration_sample import training_sample
 from macft.tasks.datasets.stored_rows import save_rows
 from macft.tasks.scoring.generation_prompts import Question
 from macft.tasks.scoring.scorers import Scorer, open_scorer
@@ -136,6 +137,7 @@ def start_run(
         train_examples, valid_examples = with_reference_scores(setup, engine, folder)
         if folder:
             _save_evaluation_files(folder, setup, adapter, valid_examples)
+            _save_calibration_sample(folder, setup, train_examples, valid_examples)
         source = _as_source(setup, adapter, base)
         state = _resume_from_checkpoint(engine, folder, adapter)
         yield TrainingRun(
@@ -386,6 +388,13 @@ def _save_evaluation_files(folder: RunFolder, setup: Setup, adapter: Adapter, va
         if initial_weights:
             with folder.staged(START) as draft:
                 write_tensors(draft, initial_weights)
+
+
+def _save_calibration_sample(folder: RunFolder, setup: Setup, train: Examples, valid: Examples | None) -> None:
+    """Stores a sample of the training examples for quantized exports, which only language models have."""
+    if setup.dataset.task.has_lm_head and not (folder.path / CALIBRATION).exists():
+        with folder.staged(CALIBRATION) as draft:
+            training_sample(train, valid, setup.recipe.seed).save(draft)
 
 
 def _as_source(setup: Setup, adapter: Adapter, base: BaseRecord | None) -> Source:

@@ -64,6 +64,8 @@ class ExportFormat(ABC):
     is_adapter: ClassVar[bool]
     quantizations: ClassVar[Mapping[str, int | None]] = {"none": None}
     """The values that `--quantize` takes, and the bits that each stands for."""
+    separate_adapter_bits: ClassVar[int | None] = None
+    """The bits at which it can write the base with the adapter beside it, for `--separate-adapter`."""
     upload_globs: ClassVar[tuple[str, ...]]
     """The files that a push may upload, apart from the tokenizer and macft.json."""
     written_files: ClassVar[str]
@@ -75,7 +77,7 @@ class ExportFormat(ABC):
     # Validating the request
 
     def check_options(self, options: ExportOptions) -> None:
-        """Refuses a value of `--quantize`, `--dtype` or `--merge-into` that this format does not know."""
+        """Refuses a value that this format does not know, and options that do not go together."""
         if options.quantize not in self.quantizations:
             raise MacftError(
                 f"--quantize cannot be {options.quantize} for {self.name}. It takes {listing(self.quantizations)}."
@@ -84,6 +86,14 @@ class ExportFormat(ABC):
             raise MacftError(f"--dtype cannot be {options.dtype}. It takes {listing(FLOATS)}.")
         if options.merge_into not in ("auto", "dequantized", "original"):
             raise MacftError(f"--merge-into cannot be {options.merge_into}. It takes dequantized or original.")
+
+        bits = self.quantizations[options.quantize]
+        if options.separate_adapter and (not bits or bits != self.separate_adapter_bits):
+            raise MacftError("--separate-adapter applies only to --to gguf --quantize 4.")
+        if not bits and (options.data is not None or options.min_kept is not None):
+            raise MacftError("--data and --min-kept apply only to a quantized export: mlx or gguf, with --quantize.")
+        if options.min_kept is not None and not 0 <= options.min_kept <= 1:
+            raise MacftError(f"--min-kept cannot be {options.min_kept:g}. It is a share from 0 to 1, such as 0.5.")
 
     @abstractmethod
     def make_request(self, source: Source, options: ExportOptions) -> ExportRequest:

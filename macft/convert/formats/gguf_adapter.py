@@ -1,4 +1,4 @@
-"""`--to gguf-adapter`: an adapter for llama.cpp's `--lora` and Ollama's ADAPTER.
+"""`--to gguf-adapter`: an adapter for llama.cpp's `--lora`.
 
 The gguf library is slow to import, and every run imports the formats. So the modules that need it are imported late.
 """
@@ -47,7 +47,7 @@ class GgufAdapterFormat(AdapterFormat):
         from macft.convert.gguf.layout import GgufLayout
 
         layout = GgufLayout(request.base.spec)
-        ollama.warn_of_limits(layout, has_adapter=True)
+        ollama.say_that_it_takes_no_adapter()
         write_json(folder / METADATA, metadata_record(request.source.metadata))
         writer.write_adapter(request.source.adapter, layout, _adapter_path(request, folder))
 

@@ -1,4 +1,4 @@
-"""`--to gguf`: a model for llama.cpp and Ollama. It is merged, or at 4 bits it is the base with its adapter beside it.
+"""`--to gguf`: a model for llama.cpp and Ollama. It is merged, unless `--separate-adapter` asks for two files.
 
 The gguf library is slow to import, and every run imports the formats. So the modules that need it are imported late.
 """
@@ -39,17 +39,20 @@ class GgufFormat(ModelFormat):
         "f16": None,
         "none": None,
     }
+    separate_adapter_bits = 4
     upload_globs = ("*.gguf", ollama.MODELFILE)
     written_files = r"(model|model-lora)\.gguf|Modelfile"
 
     def make_request(self, source: Source, options: ExportOptions) -> ExportRequest:
-        is_merged = self.quantizations[options.quantize] != 4
-        check_llama_cpp_can_run(source, is_merged=is_merged)
-        if is_merged:
-            request = super().make_request(source, replace(options, dtype="float16"))
+        check_llama_cpp_can_run(source, is_merged=not options.separate_adapter)
+        if options.separate_adapter:
+            request = _separate_adapter_request(source, options)
         else:
-            request = _four_bit_request(source, options)
+            request = super().make_request(source, replace(options, dtype="float16"))
         return replace(request, file_name=file_names.single_file_name(options.out))
+
+    def quantizes_as_in_training(self, source: Source, bits: int | None) -> bool:
+        return bits == 4 and source.bits == 4
 
     def destination(self, request: ExportRequest, options: ExportOptions) -> Destination:
         if not request.file_name:
@@ -58,8 +61,8 @@ class GgufFormat(ModelFormat):
             options.out,
             options.overwrite,
             request.protected_paths,
-            has_modelfile=True,
-            has_adapter=_has_separate_adapter(request),
+            has_modelfile=not request.separate_adapter,
+            has_adapter=request.separate_adapter,
         )
 
     def disk_bytes(self, request: ExportRequest) -> int:
@@ -74,15 +77,16 @@ class GgufFormat(ModelFormat):
 
         layout = GgufLayout(request.base.spec)
         model_path = _model_path(request, folder)
-        adapter_path = None
-        if _has_separate_adapter(request):
-            adapter_path = file_names.adapter_beside(model_path)
-
-        ollama.write_modelfile(request.source, layout, model_path, adapter_path)
         write_json(folder / METADATA, metadata_record(request.merged_metadata))
-        if adapter_path:
+        adapter_path = None
+        if request.separate_adapter:
+            adapter_path = file_names.adapter_beside(model_path)
+            notice(f"{model_path.name} alone is the untuned model. Run it with --lora {adapter_path.name}.")
+            ollama.say_that_it_takes_no_adapter()
             writer.write_adapter(request.source.adapter, layout, adapter_path)
             request = request.without_block_changes()
+        else:
+            ollama.write_modelfile(request.source, layout, model_path)
         writer.write_model(request, layout, model_path, adapter_path)
 
     def read_back(self, request: ExportRequest, folder: Path) -> tuple[Weights, Adapter]:
@@ -93,15 +97,16 @@ class GgufFormat(ModelFormat):
         reader = GgufReader(model_path, request.base.spec)
         check.check_header(reader, request.base.spec)
         adapter = Adapter()
-        if _has_separate_adapter(request):
-            _check_adapter_is_named(model_path)
+        if request.separate_adapter:
+            if not file_names.has_matching_adapter(model_path):
+                raise CheckFailed("its base does not name its adapter")
             adapter = check.read_checked_adapter(request, file_names.adapter_beside(model_path))
             request = request.without_block_changes()
         check.check_tensors(reader, request)
         return reader.as_weights(request.base), adapter
 
     def merges_lora(self, request: ExportRequest) -> bool:
-        return super().merges_lora(request) and not _has_separate_adapter(request)
+        return super().merges_lora(request) and not request.separate_adapter
 
     def precision(self, request: ExportRequest) -> str | int:
         if request.keeps_four_bit_codes:
@@ -112,7 +117,7 @@ class GgufFormat(ModelFormat):
         return any(file_names.is_gguf(file) for file in files)
 
     def with_required_files(self, files: Sequence[Path]) -> list[Path]:
-        """Adds the adapter of each 4-bit base, which without it would be the untuned model."""
+        """Adds the adapter of each base that has a separate one, and without it would be the untuned model."""
         required = set(files)
         for file in files:
             if file_names.is_gguf(file) and file_names.needs_adapter(file):
@@ -122,6 +127,8 @@ class GgufFormat(ModelFormat):
                         f"{file} is only the base, and its adapter {adapter_path.name} is gone or has changed."
                     )
                 required.add(adapter_path)
+                # An earlier release wrote a Modelfile for such a pair, which Ollama refuses.
+                required.discard(file.with_name(ollama.MODELFILE))
         return sorted(required)
 
     def replaces_earlier_push(self, files: Sequence[Path]) -> bool:
@@ -140,7 +147,7 @@ def check_llama_cpp_can_run(source: Source, *, is_merged: bool) -> None:
     if not source.has_lm_head:
         raise MacftError("GGUF is written for language models, and not for classifiers or encoders.")
     if source.adapter.is_dora and not is_merged:
-        raise MacftError("llama.cpp has no DoRA, so it must be merged. Use --to gguf, alone or with --quantize 8.")
+        raise MacftError("llama.cpp has no DoRA, so it must be merged. Use --to gguf, without --separate-adapter.")
 
 
 def snippet_with_adapter(repo: str, model_name: str, adapter_name: str) -> str:
@@ -150,34 +157,20 @@ def snippet_with_adapter(repo: str, model_name: str, adapter_name: str) -> str:
     return code_block("sh", f"{download}\n{run}")
 
 
-def _four_bit_request(source: Source, options: ExportOptions) -> ExportRequest:
-    """Returns a request for the base alone at 4 bits. Rounding a merged model so far would lose much of the tuning."""
+def _separate_adapter_request(source: Source, options: ExportOptions) -> ExportRequest:
+    """Returns a request for the base alone at 4 bits, with the adapter beside it."""
+    if not source.adapter.scales:
+        raise MacftError("This model has no LoRA to write beside it. Leave out --separate-adapter.")
     if options.merge_into == "original" and source.bits:
-        raise MacftError("--merge-into does not apply: a 4-bit GGUF export has its adapter beside it, unmerged.")
+        raise MacftError("--merge-into does not apply: with --separate-adapter, nothing is merged.")
     # Nothing is merged here. `merge_into` only selects `request.base`: the weights as trained on, or the originals.
-    request = ExportRequest(source, bits=4, dtype="float16", merge_into="dequantized")
+    request = ExportRequest(source, bits=4, dtype="float16", merge_into="dequantized", separate_adapter=True)
     if request.keeps_four_bit_codes:
         return request
-    if source.adapter.scales:
-        trained_on = f"{source.bits}-bit" if source.bits else "unquantized"
-        notice(f"This adapter was trained on {trained_on} weights. Its outputs differ on a base rounded to 4 bits.")
+    trained_on = f"{source.bits}-bit" if source.bits else "unquantized"
+    notice(f"This adapter was trained on {trained_on} weights. Its outputs differ on a base rounded to 4 bits.")
     return replace(request, merge_into="original")
-
-
-def _has_separate_adapter(request: ExportRequest) -> bool:
-    return request.bits == 4 and bool(request.source.adapter.scales)
 
 
 def _model_path(request: ExportRequest, folder: Path) -> Path:
     return folder / (request.file_name or file_names.MODEL_NAME)
-
-
-def _check_adapter_is_named(model_path: Path) -> None:
-    """Checks that the base's header and any Modelfile lead to the adapter. Otherwise the untuned model would run."""
-    is_named = file_names.has_matching_adapter(model_path)
-    modelfile_path = model_path.parent / ollama.MODELFILE
-    if modelfile_path.exists():
-        adapter_line = f"ADAPTER ./{file_names.adapter_beside(model_path).name}"
-        is_named &= adapter_line in modelfile_path.read_text("utf-8").split("\n")
-    if not is_named:
-        raise CheckFailed("its base or its Modelfile does not name its adapter")

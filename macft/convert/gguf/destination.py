@@ -6,9 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from macft.convert.gguf.file_names import adapter_beside, has_matching_adapter
-from macft.convert.gguf.ollama import MODELFILE, is_unedited_modelfile
+from macft.convert.gguf.ollama import MODELFILE, adds_adapter_to, is_unedited_modelfile
 from macft.errors import MacftError
 from macft.files import drafted, move_into_place
+from macft.notices import notice
 from macft.ownership.outputs import FileType, OutputFile, refuse_clashes
 
 _GGUF = FileType("a GGUF file", (".gguf",))
@@ -52,15 +53,34 @@ class GgufFileDestination:
             # does, and the new adapter comes after the new base.
             if self._has_earlier_adapter():
                 adapter_beside(path).unlink()
-            if (draft_folder / MODELFILE).exists():
-                move_into_place(draft_folder / MODELFILE, self._choose_modelfile_path())
-            elif self._has_modelfile:
-                # Any Modelfile that is there was written for the model that this one replaces.
-                self._choose_modelfile_path().unlink(missing_ok=True)
+            self._replace_modelfile(draft_folder / MODELFILE)
             draft_file = draft_folder / path.name
             move_into_place(draft_file, path)
             if self._has_adapter:
                 move_into_place(adapter_beside(draft_file), adapter_beside(path))
+
+    def _replace_modelfile(self, draft: Path) -> None:
+        """Puts the draft in place if there is one, and removes any other that macft wrote for the earlier model."""
+        target = None
+        if draft.exists():
+            target = self._choose_modelfile_path()
+            move_into_place(draft, target)
+        if not self._file.overwrite:
+            return
+        model_name = self._file.path.name
+        for candidate in self._modelfile_paths:
+            if candidate == target:
+                continue
+            if is_unedited_modelfile(candidate, model_name) and not candidate.is_symlink():
+                candidate.unlink()
+            elif adds_adapter_to(candidate, model_name):
+                notice(f"{candidate} has been edited, so it stays. Its ADAPTER line was for the earlier export.")
+
+    @property
+    def _modelfile_paths(self) -> tuple[Path, Path]:
+        """`Modelfile`, and `NAME.Modelfile` for where that is taken."""
+        path = self._file.path
+        return path.with_name(MODELFILE), path.with_suffix(f".{MODELFILE}")
 
     def _has_earlier_adapter(self) -> bool:
         """Tells whether an earlier export to this path left an adapter, which macft may therefore remove."""
@@ -70,8 +90,8 @@ class GgufFileDestination:
     def _choose_modelfile_path(self) -> Path:
         """Returns `Modelfile`, or `NAME.Modelfile` if that is taken. Refuses if both are."""
         path = self._file.path
-        fallback = path.with_suffix(f".{MODELFILE}")
-        for candidate in (path.with_name(MODELFILE), fallback):
+        _, fallback = self._modelfile_paths
+        for candidate in self._modelfile_paths:
             if not os.path.lexists(candidate):
                 return candidate
             if self._file.overwrite and is_unedited_modelfile(candidate, path.name):

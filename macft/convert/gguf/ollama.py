@@ -20,20 +20,6 @@ if TYPE_CHECKING:
 
 MODELFILE = "Modelfile"
 
-# Ollama runs these GGUF architectures in an engine of its own, and not in llama.cpp.
-_IN_OLLAMAS_ENGINE = {
-    "gemma3",
-    "gemma4",
-    "gpt-oss",
-    "lfm2",
-    "mistral3",
-    "nemotron_h",
-    "nemotron_h_moe",
-    "qwen3",
-    "qwen3moe",
-    "qwen35",
-    "qwen35moe",
-}
 # For these, `ollama create` always sets a built-in prompt renderer, which wins over the Modelfile's TEMPLATE.
 _BUILT_IN_RENDERERS = {"gemma4": "Gemma 4", "nemotron_h": "Nemotron 3", "nemotron_h_moe": "Nemotron 3"}
 
@@ -47,7 +33,7 @@ _MODELFILE_WITHOUT_CHECKSUM = re.compile(
 _QUOTABLE = re.compile(r'[^\r\n"]+')
 
 
-def write_modelfile(source: Source, layout: "GgufLayout", model_path: Path, adapter_path: Path | None) -> None:
+def write_modelfile(source: Source, layout: "GgufLayout", model_path: Path) -> None:
     """Writes a Modelfile beside the model, unless Ollama would ignore its chat template."""
     renderer = _BUILT_IN_RENDERERS.get(layout.family.name)
     if renderer:
@@ -57,35 +43,31 @@ def write_modelfile(source: Source, layout: "GgufLayout", model_path: Path, adap
             "llama.cpp and LM Studio use the template in the GGUF file."
         )
         return
-    warn_of_limits(layout, has_adapter=adapter_path is not None)
-    adapter_name = adapter_path.name if adapter_path else None
-    text = modelfile_text(source, model_path.name, adapter_name)
-    model_path.with_name(MODELFILE).write_text(text, encoding="utf-8")
+    _warn_of_older_versions(layout)
+    model_path.with_name(MODELFILE).write_text(modelfile_text(source, model_path.name), encoding="utf-8")
 
 
-def warn_of_limits(layout: "GgufLayout", *, has_adapter: bool) -> None:
-    """Warns if Ollama cannot load this export, or would compute it otherwise than llama.cpp does."""
+def say_that_it_takes_no_adapter() -> None:
+    """Tells the user why an export with a GGUF LoRA has no Modelfile. Ollama has refused ADAPTER since 0.34.1."""
+    notice("Ollama takes no adapters, so no Modelfile is written. For Ollama, export a merged model with --to gguf.")
+
+
+def _warn_of_older_versions(layout: "GgufLayout") -> None:
+    """Warns of what goes wrong in Ollama's own engine, which ran some families until llama.cpp took over in 0.30."""
     gguf_architecture = layout.family.name
     model_type = layout.spec.model_type
     rope_type = layout.spec.rope_parameters(0).get("rope_type")
     if gguf_architecture == "qwen3vl":
-        notice(f"Ollama 0.24 cannot load {model_type} without its vision part, which is not written. llama.cpp can.")
-    elif has_adapter and gguf_architecture in _IN_OLLAMAS_ENGINE:
-        notice(
-            f"Ollama 0.24 runs {model_type} in its own engine, which takes no ADAPTER. llama.cpp does, with --lora. "
-            "For Ollama, export the merged model: --to gguf --quantize 8."
-        )
+        notice(f"Ollama before 0.30 cannot load {model_type} without its vision part, which is not written.")
     elif gguf_architecture in ("qwen3", "qwen3moe") and rope_type == "yarn":
-        notice(f"Ollama 0.24 applies yarn otherwise for {model_type}, so its outputs differ. llama.cpp's do not.")
+        notice(f"Ollama before 0.30 applies yarn otherwise for {model_type}, so its outputs differ from llama.cpp's.")
 
 
-def modelfile_text(source: Source, model_name: str, adapter_name: str | None = None) -> str:
+def modelfile_text(source: Source, model_name: str) -> str:
     """Returns a Modelfile with the source's chat template and stop tokens. Its second line has a checksum."""
     if not _QUOTABLE.fullmatch(model_name):
         raise MacftError("A Modelfile cannot name a file with a quotation mark or a line break in it.")
     lines = [f"FROM ./{model_name}"]
-    if adapter_name:
-        lines.append(f"ADAPTER ./{adapter_name}")
 
     template = chat_template(source)
     go_template = _go_template(template) if template else "{{ .Prompt }}"
@@ -111,6 +93,14 @@ def is_unedited_modelfile(path: Path, model_name: str) -> bool:
     if later_lines and later_lines[0] == _checksum_line([from_line, *later_lines[1:]]):
         return True
     return bool(_MODELFILE_WITHOUT_CHECKSUM.fullmatch(text))
+
+
+def adds_adapter_to(path: Path, model_name: str) -> bool:
+    """Tells whether a Modelfile for the named model file has an ADAPTER line, as those of an earlier release may."""
+    if not path.is_file():
+        return False
+    lines = path.read_text("utf-8", "replace").splitlines()
+    return f"FROM ./{model_name}" in lines and any(line.startswith("ADAPTER ") for line in lines)
 
 
 def _checksum_line(other_lines: list[str]) -> str:

@@ -1,0 +1,63 @@
+"""The sample of training examples that a run stores, on which a quantized export is calibrated."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from macft.data.examples import ExampleBuilder, Examples, Tokens, token_hash
+
+# A sample ends at whichever of these it reaches first. It then takes a little over 1 MB at most.
+_MAX_SEQUENCES = 512
+_MAX_TOKENS = 1 << 18
+
+
+def training_sample(train: Examples, valid: Examples | None, seed: int) -> Examples:
+    """Returns the sample that a run stores. See `random_sample`.
+
+    Where a run validates on its very training rows, it has half of them, which leaves the other half for the check.
+    """
+    sample = random_sample(train, valid, seed)
+    if len(sample):
+        return sample
+    sample = random_sample(train, None, seed)
+    return sample.first(max(1, len(sample) // 2))
+
+
+def random_sample(examples: Examples, excluded: Examples | None, seed: int) -> Examples:
+    """Returns a bounded sample of distinct examples in random order, with no sequence that `excluded` has.
+
+    Each sequence is an example of its own, as `single_sequences` gives them.
+    """
+    excluded_hashes = sequence_hashes(excluded) if excluded else set()
+    seen: set[tuple[int, ...]] = set()
+    indices: list[int] = []
+    token_count = 0
+    for index in np.random.default_rng([seed, 1]).permutation(len(examples)):
+        sequences = examples.sequences(index)
+        hashes = tuple(map(token_hash, sequences))
+        if hashes in seen or not excluded_hashes.isdisjoint(hashes):
+            continue
+        seen.add(hashes)
+        indices.append(int(index))
+        token_count += sum(map(len, sequences))
+        if len(indices) * examples.width >= _MAX_SEQUENCES or token_count >= _MAX_TOKENS:
+            break
+    return single_sequences(examples, indices)
+
+
+def single_sequences(examples: Examples, indices: Iterable[int]) -> Examples:
+    """Returns each sequence of these examples as an example of its own, with the loss mask on its answers.
+
+    So a preference pair gives both of its answers, since what was learned lies in the difference between them.
+    """
+    builder = ExampleBuilder()
+    for index in indices:
+        for span in examples.spans(index):
+            loss_mask = bytearray(examples.in_answer[span].tobytes())
+            builder.add(int(examples.independent_units[index]), Tokens(examples.tokens[span].tolist(), loss_mask))
+    return builder.build()
+
+
+def sequence_hashes(examples: Examples) -> set[int]:
+    """Hashes the tokens of each sequence, for finding its copies in other examples."""
+    return {token_hash(tokens) for tokens in np.split(examples.tokens, examples.offsets[1:-1])}
