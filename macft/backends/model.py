@@ -6,6 +6,7 @@ Each backend subclasses them in its `model.py`, `adapter.py` and `layers/lm_head
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -14,7 +15,7 @@ from macft.adapters.adapter import ROWS, Adapter
 from macft.backends.load_spec import LoadSpec
 from macft.backends.optimizer import FlatAdamW
 from macft.backends.parameters import OUTSIDE_BLOCKS, ParameterLayout
-from macft.data.batching.objectives import LogitScaling
+from macft.data.batching.objectives import Array, Framework, LogitScaling
 from macft.models.weights.quantization import Weight
 
 if TYPE_CHECKING:
@@ -64,6 +65,28 @@ class TargetScores(NamedTuple, Generic[ArrayT]):
     """(positions, hidden_size): each log-probability's gradient w.r.t. its hidden state, if that was asked for."""
     logsumexp: ArrayT | None = None
     """(positions,): of each position's logits. It is there whenever the gradients are."""
+    rest_logsumexp: ArrayT | None = None
+    """(positions,): of the logits of the tokens that a soft target does not name. It comes with their gradients."""
+    top_token: ArrayT | None = None
+    """(positions,): the model's likeliest token. It comes with soft targets that are scored without gradients."""
+
+
+@dataclass(frozen=True)
+class LogitOps:
+    """What `top_tokens.py` needs of a backend. `values` is (positions, width), and `columns` is (positions, count)."""
+
+    framework: Framework
+    to_float32: Callable[[Array], Array]
+    gather: Callable[[Array, Array], Array]
+    """Takes `values` and `columns`, and returns each row's values in its columns."""
+    scatter_add: Callable[[Array, Array, Array], Array]
+    """Takes `values`, `columns` and what to add there, and returns the sums. It may overwrite `values`."""
+    top_columns: Callable[[Array, int], Array]
+    """Takes `values` and a count, and returns the columns of each row's largest values, in any order."""
+    exp: Callable[[Array], Array]
+    """It may overwrite its input."""
+    evaluate: Callable[[list[Array]], object]
+    """Computes arrays that are lazy."""
 
 
 class LmHead(ABC, Generic[ArrayT, SliceT]):
@@ -72,16 +95,30 @@ class LmHead(ABC, Generic[ArrayT, SliceT]):
     A large head is multiplied in slices of the vocabulary, and those may be streamed from disk.
     """
 
+    ops: LogitOps
+
     def __init__(self, load_spec: LoadSpec, stream: "WeightStream") -> None:
         self._load_spec = load_spec
         self._stream = stream
         self._is_needed = load_spec.has_lm_head and load_spec.resolved_placement.is_last
-        self._is_sliced = bool(load_spec.resolved_placement.head_slices)
+        self.is_sliced = bool(load_spec.resolved_placement.head_slices)
         self._is_streamed = bool(stream.head_units)
 
     @abstractmethod
     def logits(self, hidden: ArrayT) -> ArrayT:
         """Maps `hidden`, (positions, hidden_size), to float32 logits, (positions, vocab_size)."""
+
+    @abstractmethod
+    def slice_logits(self, head: SliceT, hidden: ArrayT, scaling: LogitScaling) -> ArrayT:
+        """Maps `hidden`, (positions, hidden_size), to float32 logits, (positions, tokens in the slice)."""
+
+    @abstractmethod
+    def slice_hidden_grads(self, head: SliceT, hidden: ArrayT, logit_grads: ArrayT) -> ArrayT:
+        """Carries `logit_grads`, (positions, tokens in the slice), back through the slice's matrix to `hidden`."""
+
+    def expect_second_pass(self) -> None:
+        """Says that `slices` is about to be gone through twice, so that a streamed head is read ahead both times."""
+        self._stream.expect_head()
 
     def _resident_weights(self) -> Mapping[str, Weight]:
         """Reads those of the head's `weight` and `bias` that stay in memory on this rank."""
@@ -89,10 +126,10 @@ class LmHead(ABC, Generic[ArrayT, SliceT]):
             return {}
         return self._load_spec.weights.lm_head(matrix=not self._is_streamed)
 
-    def _scaling(self, temperature: float = 1.0) -> LogitScaling:
+    def scaling(self, temperature: float = 1.0) -> LogitScaling:
         return LogitScaling.of(self._load_spec.weights.spec, temperature)
 
-    def _slices(self) -> Generator[tuple[int, SliceT]]:
+    def slices(self) -> Generator[tuple[int, SliceT]]:
         """Yields (first token id, slice) for each slice. A head that is not sliced is one slice.
 
         The next streamed slice may overwrite this one, so whatever reads it must have been computed by then.

@@ -23,8 +23,9 @@ from macft.backends.model import ArrayT, DeviceAdapter, FrozenModel, TargetScore
 from macft.backends.optimizer import OptimizerStep
 from macft.backends.process_group import ProcessGroup
 from macft.backends.runtime_config import RuntimeConfig
+from macft.backends.top_tokens import find_top_tokens, score_soft_targets
 from macft.data.batching.batches import MicroBatch
-from macft.data.batching.objectives import ClassLoss, TokenLoss
+from macft.data.batching.objectives import ClassLoss, SoftTargetLoss, TokenLoss, TopK
 
 if TYPE_CHECKING:
     from macft.backends.tape import Tape, TapePasses
@@ -139,7 +140,15 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
             if mode == "hidden":
                 outputs = map(self._at_loss_positions, batches, hiddens)
                 return list(map(self._to_host, outputs))
-            if isinstance(batches[0].objective, TokenLoss):
+            objective = batches[0].objective
+            if isinstance(objective, TopK):
+                selected = list(map(self._at_loss_positions, batches, hiddens))
+                packed = find_top_tokens(self._model.lm_head, selected, objective, self._runtime.loss_chunk)
+                return list(map(self._to_host, packed))
+            if isinstance(objective, SoftTargetLoss):
+                all_scores = self._score_soft_targets(batches, hiddens, with_grads=False)
+                return list(map(self._log_probs_and_top_tokens, all_scores))
+            if isinstance(objective, TokenLoss):
                 all_scores = self._score_targets(batches, hiddens, with_grads=False)
                 return [self._to_host(scores.log_probs) for scores in all_scores]
             outputs = map(self._classifier_logits, batches, hiddens)
@@ -162,7 +171,11 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
     # Inference
 
     def score(self, batch: MicroBatch) -> np.ndarray:
-        """Returns the targets' log-probabilities, (positions,), or a classifier's logits, (positions, labels)."""
+        """Returns the targets' log-probabilities, (positions,), or a classifier's logits, (positions, labels).
+
+        For soft targets it returns (positions, 2): each one's log-probability, and the model's likeliest token.
+        For `TopK` it returns what that unpacks.
+        """
         tapes = self.forward([batch], None, "score")
         return self.outputs(tapes, "score")[0]
 
@@ -270,7 +283,20 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         """Runs the LM head for a whole group, so that a streamed head is read once. A classifier gets None."""
         if isinstance(batches[0].objective, ClassLoss):
             return [None] * len(batches)
+        if isinstance(batches[0].objective, SoftTargetLoss):
+            return list(self._score_soft_targets(batches, hiddens, with_grads=True))
         return list(self._score_targets(batches, hiddens, with_grads=True))
+
+    def _score_soft_targets(
+        self, batches: list[MicroBatch], hiddens: list[ArrayT], with_grads: bool
+    ) -> list[TargetScores[ArrayT]]:
+        selected = list(map(self._at_loss_positions, batches, hiddens))
+        objectives = [batch.objective for batch in batches if isinstance(batch.objective, SoftTargetLoss)]
+        return score_soft_targets(self._model.lm_head, selected, objectives, self._runtime.loss_chunk, with_grads)
+
+    def _log_probs_and_top_tokens(self, scores: TargetScores[ArrayT]) -> np.ndarray:
+        assert scores.top_token is not None
+        return np.column_stack([self._to_host(scores.log_probs), self._to_host(scores.top_token)])
 
     def _infer_logits(self, batch: MicroBatch, decoding: DecodeBatch | None) -> ArrayT:
         return self._model.lm_head.logits(self._infer_hidden(batch, decoding, "score"))

@@ -20,6 +20,7 @@ from macft.backends.registry import backend_of
 from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check.runner import self_checked
 from macft.data.batching.batches import Batcher, MicroBatch
+from macft.data.batching.objectives import Objective, TopK, TopTokens
 from macft.data.batching.order import assign_to_ranks, group_micro_batches
 from macft.data.examples import Examples
 from macft.errors import MacftError, first_line, listing
@@ -32,6 +33,8 @@ from macft.runtime.pipeline import BuildGroup, Pipeline
 from macft.tasks.task import StepBatch, Task
 
 T = TypeVar("T")
+_ObjectiveOf = Callable[[list[int], int], Objective | None]
+"""Takes a micro-batch's examples and its padded number of loss positions."""
 _EXAMPLES_SORTED_AT_ONCE = 4096  # Bounds the time and the host memory of splitting a large data set.
 _MAX_CAUSE_LENGTH = 100  # An allocator's message can run to a paragraph.
 
@@ -339,20 +342,35 @@ class Engine:
 
         Consume it within `retry_on_oom`. In a pipeline, only the last stage yields anything.
         """
-        task_with_targets = task if task.has_lm_head else None
-        return self._forward(examples, indices, task.shift, "score", task_with_targets)
+
+        def objective_of(micro_batch: list[int], padded_size: int) -> Objective | None:
+            if not task.has_lm_head:
+                return None
+            return task.objective(examples, micro_batch, micro_batch, padded_size)
+
+        return self._forward(examples, indices, task.shift, "score", objective_of)
+
+    def top_tokens(
+        self, examples: Examples, indices: Sequence[int], top_k: TopK
+    ) -> Iterator[tuple[list[int], TopTokens]]:
+        """Yields each micro-batch's examples, and the model's likeliest tokens at their loss positions.
+
+        Consume it within `retry_on_oom`. In a pipeline, only the last stage yields anything.
+        """
+        for batch_indices, outputs in self._forward(examples, indices, 1, "score", lambda *_: top_k):
+            yield batch_indices, top_k.unpack(outputs)
 
     def hidden_states(self, examples: Examples, indices: Sequence[int]) -> Iterator[tuple[list[int], np.ndarray]]:
         """Yields each micro-batch's examples, and the last hidden states of its masked tokens: (tokens, hidden_size).
 
         Consume it within `retry_on_oom`. In a pipeline, only the last stage yields anything.
         """
-        return self._forward(examples, indices, 0, "hidden", None)
+        return self._forward(examples, indices, 0, "hidden", lambda *_: None)
 
     def _forward(
-        self, examples: Examples, indices: Sequence[int], shift: int, mode: ForwardMode, task: Task | None
+        self, examples: Examples, indices: Sequence[int], shift: int, mode: ForwardMode, objective_of: _ObjectiveOf
     ) -> Iterator[tuple[list[int], np.ndarray]]:
-        """Yields each micro-batch's examples, and its outputs at the loss positions. `task` supplies the targets."""
+        """Yields each micro-batch's examples, and its outputs at the loss positions."""
         batcher = self.batcher(shift)
         max_tokens = min(self._max_eval_tokens, self._runtime.micro_batch_tokens)
         micro_batches: list[list[int]] = []
@@ -364,9 +382,7 @@ class Engine:
         def build(batch_indices: list[int]) -> MicroBatch:
             arrangement = batcher.arrange(examples, batch_indices)
             unpadded_lengths[batch_indices[0]] = arrangement.loss_position_count
-            objective = None
-            if task is not None:
-                objective = task.objective(examples, batch_indices, batch_indices, len(arrangement.loss_positions))
+            objective = objective_of(batch_indices, len(arrangement.loss_positions))
             return batcher.fill(arrangement, self.embeddings, objective)
 
         groups = self._group_for_streaming(examples, micro_batches)

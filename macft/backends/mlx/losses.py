@@ -6,6 +6,7 @@ task's own loss is a formula over the log-probabilities, and MLX differentiates 
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -14,10 +15,31 @@ from macft.adapters.classifier_head import head_activation
 from macft.backends.mlx.arrays import Arrays, upload
 from macft.backends.mlx.kernels.quantized_matmul import QuantizationFormat, dequantize, frozen_matmul, select_rows
 from macft.backends.mlx.layers.encoders import ACTIVATIONS
+from macft.backends.model import LogitOps
 from macft.data.batching.objectives import Framework, LogitScaling, Totals
 from macft.models.spec import ModelSpec
 
 FRAMEWORK = Framework(mx, upload, mx.stop_gradient)
+
+
+def _scatter_add(values: mx.array, columns: mx.array, updates: mx.array) -> mx.array:
+    rows = mx.arange(len(values))[:, None]
+    return values.at[rows, columns].add(updates)
+
+
+def _top_columns(values: mx.array, count: int) -> mx.array:
+    return mx.argpartition(values, -count, axis=1)[:, -count:].astype(mx.int32)
+
+
+LOGIT_OPS = LogitOps(
+    FRAMEWORK,
+    to_float32=lambda values: values.astype(mx.float32),
+    gather=partial(mx.take_along_axis, axis=1),
+    scatter_add=_scatter_add,
+    top_columns=_top_columns,
+    exp=mx.exp,
+    evaluate=mx.eval,
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +87,7 @@ def score_targets(
     logsumexp = logits.max(1) - mx.log(probabilities.max(1))  # This takes no second exponential of each logit.
     is_target = mx.arange(logits.shape[1]) == targets[:, None]
     logit_grads = _through_cap(config.scaling, is_target - probabilities, logits)
-    hidden_grads = _to_hidden(config, head, logit_grads.astype(hidden.dtype))
+    hidden_grads = to_hidden(config, head, logit_grads.astype(hidden.dtype))
     return [target_logits - logsumexp, hidden_grads * config.scaling.logit_scale, logsumexp]
 
 
@@ -112,7 +134,7 @@ def add_vocabulary_slice(
         return [max_logit, others_sum, target_logit, before.others_rows, before.target_row]
 
     weights = _through_cap(config.scaling, weights, logits)
-    others_rows = before.others_rows * rescale + _to_hidden(config, head, weights.astype(hidden.dtype))
+    others_rows = before.others_rows * rescale + to_hidden(config, head, weights.astype(hidden.dtype))
     nearest = select_rows(head, mx.clip(targets, 0, logits.shape[1] - 1))
     nearest_rows = dequantize(nearest, config.quantization, hidden.dtype) * nearest.get("row_scales", 1)
     target_row = mx.where(is_target.any(1, keepdims=True), nearest_rows, before.target_row)
@@ -170,6 +192,6 @@ def _through_cap(scaling: LogitScaling, grads: mx.array, capped_logits: mx.array
     return grads * (1 - mx.square(capped_logits / scaling.logit_cap))
 
 
-def _to_hidden(config: HeadConfig, head: Arrays, logit_grads: mx.array) -> mx.array:
+def to_hidden(config: HeadConfig, head: Arrays, logit_grads: mx.array) -> mx.array:
     """Carries a gradient back through the head's matrix, from (positions, its rows) to (positions, hidden_size)."""
     return frozen_matmul(logit_grads, head, config.quantization, config.fused, transpose=False)

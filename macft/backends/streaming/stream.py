@@ -133,6 +133,10 @@ class WeightStream:
             units += self._backward_order(down_to)
         self._expect(units)
 
+    def expect_head(self) -> None:
+        """Puts one more pass over the slices of the LM head before the units that are expected already."""
+        self._upcoming.extendleft(reversed(self.head_units))
+
     def expect_backward(self, down_to: int) -> None:
         """Starts reading for a backward pass that ends at the layer `down_to`."""
         self._expect(self._backward_order(down_to))

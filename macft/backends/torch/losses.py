@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from macft.adapters.classifier_head import head_activation
-from macft.backends.model import TargetScores
+from macft.backends.model import LogitOps, TargetScores
 from macft.backends.torch.arrays import upload
 from macft.backends.torch.kernels.matmul import multiply
 from macft.data.batching.objectives import Framework, LogitScaling
@@ -40,6 +40,19 @@ class HeadTensors(NamedTuple):
 def framework(device: torch.device) -> Framework:
     """Returns what a task's loss needs of torch."""
     return Framework(torch, partial(upload, device=device), Tensor.detach)
+
+
+def logit_ops(device: torch.device) -> LogitOps:
+    """Returns what soft targets and a search for the top tokens need of torch."""
+    return LogitOps(
+        framework(device),
+        to_float32=Tensor.float,
+        gather=lambda values, columns: values.gather(1, columns.long()),
+        scatter_add=lambda values, columns, updates: values.scatter_add_(1, columns.long(), updates),
+        top_columns=lambda values, count: values.topk(count, sorted=False).indices,
+        exp=Tensor.exp_,
+        evaluate=lambda _: None,
+    )
 
 
 def vocabulary_logits(scaling: LogitScaling, head: HeadTensors, hidden: Tensor) -> Tensor:

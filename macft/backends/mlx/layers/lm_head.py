@@ -19,7 +19,7 @@ from macft.backends.streaming.reading import HEAD
 from macft.backends.streaming.stream import WeightStream
 from macft.backends.token_rows import lm_head_row_grads, match_rows_in_slice
 from macft.data.batching.batches import MicroBatch
-from macft.data.batching.objectives import LogitScaling
+from macft.data.batching.objectives import LogitScaling, TokenLoss
 from macft.models.weights.quantization import Weight
 
 
@@ -36,9 +36,11 @@ class _Chunk(NamedTuple):
 class MlxLmHead(LmHead[mx.array, Arrays]):
     """Holds the head's frozen arrays, with the trained rows of any new tokens written into them."""
 
+    ops = losses.LOGIT_OPS
+
     def __init__(self, load_spec: LoadSpec, stream: WeightStream) -> None:
         super().__init__(load_spec, stream)
-        self._config = losses.HeadConfig(self._scaling(), fused=load_spec.device.uses(FastPath.QUANTIZED_MATMUL))
+        self._config = losses.HeadConfig(self.scaling(), fused=load_spec.device.uses(FastPath.QUANTIZED_MATMUL))
         self._arrays: Arrays = {}
         self._streamed_arrays: Arrays = {}
         self._new_tokens: tuple[int, ...] = ()
@@ -61,11 +63,17 @@ class MlxLmHead(LmHead[mx.array, Arrays]):
         if not self._is_streamed:
             return losses.vocabulary_logits(self._config, self._arrays, hidden)
         logits_by_slice = []
-        with closing(self._slices()) as slices:
+        with closing(self.slices()) as slices:
             for _, head in slices:
                 logits_by_slice.append(losses.vocabulary_logits(self._config, head, hidden))
                 mx.eval(logits_by_slice[-1])
         return mx.concatenate(logits_by_slice, axis=1)
+
+    def slice_logits(self, head: Arrays, hidden: mx.array, scaling: LogitScaling) -> mx.array:
+        return losses.vocabulary_logits(replace(self._config, scaling=scaling), head, hidden)
+
+    def slice_hidden_grads(self, head: Arrays, hidden: mx.array, logit_grads: mx.array) -> mx.array:
+        return losses.to_hidden(self._config, head, logit_grads.astype(hidden.dtype))
 
     def score_targets(
         self,
@@ -82,7 +90,7 @@ class MlxLmHead(LmHead[mx.array, Arrays]):
         hiddens: for each micro-batch, (positions, hidden_size).
         targets: for each micro-batch, (positions,).
         """
-        scaling = self._scaling(temperature)
+        scaling = self.scaling(temperature)
         chunks = []
         for number, (hidden, batch_targets) in enumerate(zip(hiddens, targets)):
             for start in range(0, len(batch_targets), chunk_size):
@@ -90,12 +98,12 @@ class MlxLmHead(LmHead[mx.array, Arrays]):
                 chunks.append(_Chunk(number, hidden[positions], upload(batch_targets[positions])))
 
         softmaxes = []
-        if self._is_sliced:
+        if self.is_sliced:
             softmaxes = self._softmax_over_slices(chunks, scaling, with_grads, compiled, evaluate)
 
         results_by_batch: list[list[list[mx.array]]] = [[] for _ in hiddens]
         for chunk in chunks:
-            if self._is_sliced:
+            if self.is_sliced:
                 result = losses.finish_softmax(scaling, with_grads, losses.OnlineSoftmax(*softmaxes.pop(0)))
             else:
                 config = replace(self._config, scaling=scaling)
@@ -117,9 +125,11 @@ class MlxLmHead(LmHead[mx.array, Arrays]):
         raw_logits = hidden @ self._trained_rows.astype(mx.float32).T
         if "bias" in self._arrays:
             raw_logits = raw_logits + self._arrays["bias"][list(self._new_tokens)]
-        is_target = batch.targets[:, None] == np.array(self._new_tokens)
-        scaling = self._scaling(batch.temperature)
-        return lm_head_row_grads(losses.FRAMEWORK, scaling, hidden, raw_logits, is_target, scores, log_prob_grads)
+        assert isinstance(batch.objective, TokenLoss)
+        scaling = self.scaling(batch.temperature)
+        return lm_head_row_grads(
+            losses.FRAMEWORK, scaling, hidden, raw_logits, batch.objective, self._new_tokens, scores, log_prob_grads
+        )
 
     def _softmax_over_slices(
         self,
@@ -133,7 +143,7 @@ class MlxLmHead(LmHead[mx.array, Arrays]):
         if self._is_streamed:
             evaluate = mx.eval  # The work must be done, and not just queued, before the buffer is used again.
         softmaxes = [list(losses.OnlineSoftmax.start(len(chunk.targets))) for chunk in chunks]
-        with closing(self._slices()) as slices:
+        with closing(self.slices()) as slices:
             for first_token, head in slices:
                 config = replace(self._config, scaling=scaling)
                 for number, chunk in enumerate(chunks):

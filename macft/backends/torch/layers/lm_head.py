@@ -15,9 +15,11 @@ from macft.backends.token_rows import lm_head_row_grads, match_rows_in_slice
 from macft.backends.torch import blocks, losses
 from macft.backends.torch.arrays import upload
 from macft.backends.torch.forward_context import ForwardContext
+from macft.backends.torch.kernels.matmul import multiply
 from macft.backends.torch.layers.lora import LoraLayer
 from macft.backends.torch.losses import HeadTensors
 from macft.data.batching.batches import MicroBatch
+from macft.data.batching.objectives import LogitScaling, TokenLoss
 from macft.models.weights.quantization import Quantized, Weight
 
 
@@ -26,6 +28,7 @@ class TorchLmHead(LmHead[Tensor, HeadTensors]):
 
     def __init__(self, load_spec: LoadSpec, stream: WeightStream) -> None:
         super().__init__(load_spec, stream)
+        self.ops = losses.logit_ops(torch.device(load_spec.device.name))
         self._new_tokens: tuple[int, ...] = ()
         self._trained_rows: Tensor | None = None
 
@@ -35,7 +38,7 @@ class TorchLmHead(LmHead[Tensor, HeadTensors]):
                 setattr(layer, name, tensor)
             if isinstance(weight, Quantized):
                 layer.set_quantization(weight.bits, weight.mode, has_kernel=False)
-        if self._is_needed and not self._is_sliced:
+        if self._is_needed and not self.is_sliced:
             # It is dequantized once and kept. If it stayed packed, each chunk of the loss would dequantize it twice.
             layer.weight = layer.frozen.dense()
             layer.scales = None
@@ -49,9 +52,15 @@ class TorchLmHead(LmHead[Tensor, HeadTensors]):
         self._trained_rows = rows
 
     def logits(self, hidden: Tensor) -> Tensor:
-        scaling = self._scaling()
-        with closing(self._slices()) as slices:
+        scaling = self.scaling()
+        with closing(self.slices()) as slices:
             return torch.cat([losses.vocabulary_logits(scaling, head, hidden) for _, head in slices], dim=1)
+
+    def slice_logits(self, head: HeadTensors, hidden: Tensor, scaling: LogitScaling) -> Tensor:
+        return losses.vocabulary_logits(scaling, head, hidden)
+
+    def slice_hidden_grads(self, head: HeadTensors, hidden: Tensor, logit_grads: Tensor) -> Tensor:
+        return multiply(logit_grads.to(hidden.dtype), head.weight.T)
 
     def score_targets(
         self,
@@ -66,16 +75,16 @@ class TorchLmHead(LmHead[Tensor, HeadTensors]):
         hiddens: for each micro-batch, (positions, hidden_size).
         targets: for each micro-batch, (positions,).
         """
-        scaling = self._scaling(temperature)
-        if not self._is_sliced:
-            ((_, head),) = self._slices()
+        scaling = self.scaling(temperature)
+        if not self.is_sliced:
+            ((_, head),) = self.slices()
             return [
                 losses.score_targets(scaling, head, hidden, batch_targets, chunk_size, with_grads)
                 for hidden, batch_targets in zip(hiddens, targets)
             ]
 
         softmaxes = [losses.OnlineSoftmax(scaling, hidden, with_grads) for hidden in hiddens]
-        with closing(self._slices()) as slices:
+        with closing(self.slices()) as slices:
             for first_token, head in slices:
                 for softmax, batch_targets in zip(softmaxes, targets):
                     for start in range(0, len(batch_targets), chunk_size):
@@ -99,10 +108,12 @@ class TorchLmHead(LmHead[Tensor, HeadTensors]):
         raw_logits = hidden @ rows.to(self._layer.weight_dtype).float().T
         if self._layer.bias is not None:
             raw_logits = raw_logits + self._layer.bias[list(self._new_tokens)]
-        is_target = batch.targets[:, None] == np.array(self._new_tokens)
-        scaling = self._scaling(batch.temperature)
+        assert isinstance(batch.objective, TokenLoss)
+        scaling = self.scaling(batch.temperature)
         framework = losses.framework(rows.device)
-        rows.grad += lm_head_row_grads(framework, scaling, hidden, raw_logits, is_target, scores, log_prob_grads)
+        rows.grad += lm_head_row_grads(
+            framework, scaling, hidden, raw_logits, batch.objective, self._new_tokens, scores, log_prob_grads
+        )
 
     def _resident_slice(self, token_ids: range) -> HeadTensors:
         matrix = self._layer.frozen.select(slice(token_ids.start, token_ids.stop))
