@@ -45,11 +45,15 @@ class KvCacheBudget:
         """Returns the bytes that a single sequence takes."""
         return self.size(1, length) // (1 + _EXTRA_ROWS)
 
-    def fits(self, rows: int, longest: int) -> bool:
-        """Tells whether this many rows may decode together. One always may."""
+    def fits(self, rows: int, longest: int, other_tokens: int = 0) -> bool:
+        """Tells whether this many rows may decode together, beside the keys and values of `other_tokens`.
+
+        One row always may.
+        """
         if rows <= 1:
             return True
-        return rows <= self.max_rows and self.size(rows, longest) <= _SHARE_FOR_THE_CACHE * self.free_bytes
+        size = self.size(rows, longest) + other_tokens * self.token_bytes
+        return rows <= self.max_rows and size <= _SHARE_FOR_THE_CACHE * self.free_bytes
 
 
 def kv_cache_budget(spec: ModelSpec, device: Device, free_bytes: int) -> KvCacheBudget:

@@ -151,7 +151,7 @@ def test_rows_with_the_librarys_caches_share_each_product(tiny_model, monkeypatc
 
 
 def test_the_cache_stays_within_its_room_as_rows_grow(llama, machine, monkeypatch):
-    monkeypatch.setattr(generator_module, "_RESERVED_TOKENS", 1)
+    monkeypatch.setattr("macft.inference.generation.scheduler._RESERVED_TOKENS", 1)
     prompts = [[row] * 55 for row in range(3, 9)]
     samplings = [Sampling(16)] * 6
     with engine_for(llama, machine) as engine:

@@ -4,103 +4,75 @@
   one that has finished.
 - Chunked prefill: the same pass also computes a limited number of the new rows' prompt tokens.
 - Prefix caching: the start that several prompts share is computed once, and each row gets a copy of its KV cache.
-- Preemption: when the KV cache outgrows its memory, the newest row waits, and is prefilled again later.
+- Preemption: when the KV cache outgrows its memory, a row waits, and is prefilled again later.
 - Speculative decoding: a row that is decoding alone verifies several drafted tokens in one pass.
 
-None of these changes a row's completion.
+None of these changes a row's completion. `scheduler.py` chooses the rows and the chunks, and this file runs the passes.
 """
 
-import copy
 from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 
-from macft.backends.decoding.kv_cache import DecodeBatch, KVCache, SlottedKVCache
+from macft.backends.decoding.kv_cache import DecodeBatch, SlottedKVCache
 from macft.backends.decoding.sampling import NOT_FINITE, prepare_sampling
 from macft.data.batching.batches import Continuation, continuation_batch
-from macft.data.batching.prefix_tree import TokenSequence
 from macft.errors import MacftError
 from macft.inference.generation.completions import Completion, TextCompletion
 from macft.inference.generation.prompt_lookup import draft
+from macft.inference.generation.scheduler import Scheduler
+from macft.inference.generation.sequences import Chunk, Request, Row
 from macft.models.spec import ModelSpec
 from macft.notices import notice
-from macft.planning.kv_cache import kv_cache_budget
+from macft.planning.kv_cache import KvCacheBudget, kv_cache_budget
 from macft.runtime.engine import Engine
 
 # Prompt tokens in one pass. More would stall the rows that are decoding, and fewer would hardly save memory.
 _MAX_PREFILL_TOKENS = 512
 _MIN_PREFILL_TOKENS = 16
-_MIN_TOKENS_SAVED_BY_PREFIX = 32  # A smaller saving does not pay for the extra pass and the copies.
-_PROMPTS_SEARCHED_FOR_PREFIX = 64  # About one batch.
-_RESERVED_TOKENS = 256  # A row is admitted if the KV cache has space for this much of its completion.
-_NO_LOSS_POSITIONS = np.empty(0, int)
 
 _NewTokens = dict[Completion, list[int]]
-
-
-@dataclass(eq=False, kw_only=True)
-class _Sequence:
-    """Tokens of which the first are in a KV cache: a row, or a prefix that rows share."""
-
-    tokens: list[int]
-    is_long: bool
-    """Whether its keys are rotated as for a sequence past LongRoPE's threshold."""
-    cache: KVCache = field(default_factory=KVCache)
-    cached_count: int = 0
-
-    @property
-    def uncached_count(self) -> int:
-        return len(self.tokens) - self.cached_count
-
-
-@dataclass(eq=False, kw_only=True)
-class _Row(_Sequence):
-    """An active completion. `tokens` is the completion's own list, and so grows with it."""
-
-    completion: Completion
-
-
-class _Chunk(NamedTuple):
-    """The next `size` uncached tokens of a sequence, which one pass computes."""
-
-    sequence: _Sequence
-    size: int
 
 
 class Generator:
     """Generates completions in a batch. `add` them at any time, and call `step` for as long as any are left."""
 
-    def __init__(self, engine: Engine, memory_share: float = 1.0) -> None:
-        """`memory_share` is the fraction of the engine's spare memory that the KV cache may take."""
+    def __init__(self, engine: Engine, cache_budget: KvCacheBudget | None = None) -> None:
+        """Without a `cache_budget`, the KV cache is sized for all of the engine's spare memory."""
         self._engine = engine
         self._spec = engine.spec
-        self.cache_budget = kv_cache_budget(engine.spec, engine.device, int(memory_share * engine.free_bytes))
-        self._initial_max_rows = self.cache_budget.max_rows
-        self._waiting: deque[Completion] = deque()
-        self._active: list[_Row] = []
-        """The rows that are in prefill or decoding, the oldest first."""
+        cache_budget = cache_budget or kv_cache_budget(engine.spec, engine.device, engine.free_bytes)
+        self._scheduler = Scheduler(engine.spec, cache_budget)
+        self._initial_max_rows = cache_budget.max_rows
+        self._default_request = Request()
         self._slots = SlottedKVCache()
-        self._slotted: list[_Row] = []
+        self._slotted: list[Row] = []
         """The active rows that decode from `_slots`, in the order of their slots."""
-        self._prefix: _Sequence | None = None
         self._model_runner = engine.model_runner
         """The one that filled the caches."""
-        self._last_admitted: Completion | None = None
         self._rows_at_failure = 0
         # A recurrent state cannot take rejected tokens back, and in a mixture each drafted token needs other experts.
         self._may_speculate = self._spec.is_dense_attention
 
     def __len__(self) -> int:
         """Returns the number of completions that are waiting or active."""
-        return len(self._waiting) + len(self._active)
+        return len(self._scheduler)
 
-    def add(self, completion: Completion) -> None:
+    @property
+    def cache_budget(self) -> KvCacheBudget:
+        return self._scheduler.cache_budget
+
+    @cache_budget.setter
+    def cache_budget(self, cache_budget: KvCacheBudget) -> None:
+        self._scheduler.cache_budget = cache_budget
+
+    def add(self, completion: Completion, request: Request | None = None) -> None:
+        """Queues a completion. Those without a `request` count as one request, and start in their order."""
         check_prompt_length(self._spec, completion.prompt_length)
-        self._waiting.append(completion)
+        self._scheduler.add(completion, request or self._default_request)
 
     def step(self) -> list[Completion]:
         """Runs one forward pass. Returns the completions that gained tokens or finished."""
@@ -108,7 +80,8 @@ class Generator:
         if [NOT_FINITE] in new_tokens.values():
             self._preempt_all()  # Such values would spoil the next row in the slot, even behind a mask.
             if self._engine.upcast():
-                self.cache_budget = kv_cache_budget(self._spec, self._engine.device, self.cache_budget.free_bytes)
+                resized = kv_cache_budget(self._spec, self._engine.device, self.cache_budget.free_bytes)
+                self.cache_budget = replace(resized, max_rows=self._initial_max_rows)
                 return []
 
         for completion, tokens in new_tokens.items():
@@ -118,7 +91,9 @@ class Generator:
                 if completion.finish_reason:
                     break
                 completion.add(token, self._spec.max_position_embeddings)
-        self._drop_finished()
+        self._scheduler.drop_finished()
+        if not self._scheduler.active:
+            self._free_slots()
         return list(new_tokens)
 
     def restore_batch_size(self) -> None:
@@ -131,15 +106,13 @@ class Generator:
         if self._model_runner is not self._engine.model_runner:  # It was loaded again, perhaps in another dtype.
             self._preempt_all()
         try:
-            self._drop_finished()
-            self._preempt_to_fit()
-            self._admit_waiting()
+            self._scheduler.schedule(self._prefill_budget)
             self._assign_slots()
             new_tokens = self._decode_and_prefill()
             self._engine.check_budget_and_interrupt()
         except BaseException:
             # Whatever stopped the pass, Ctrl-C included, some layers' caches may now be a token ahead of the others.
-            self._rows_at_failure = len(self._active)
+            self._rows_at_failure = len(self._scheduler.active)
             self._preempt_all()
             raise
         return new_tokens
@@ -155,15 +128,15 @@ class Generator:
                 return self._verify_draft(row, drafted)
         return self._next_tokens(unslotted_chunks)
 
-    def _next_tokens(self, unslotted_chunks: list[_Chunk]) -> _NewTokens:
+    def _next_tokens(self, unslotted_chunks: list[Chunk]) -> _NewTokens:
         """Computes one token of each slot and these chunks, and samples for every row that is then wholly cached."""
-        chunks = [_Chunk(row, 1) for row in self._slotted] + unslotted_chunks
+        chunks = [Chunk(row, 1) for row in self._slotted] + unslotted_chunks
         continuations = []
         to_sample: dict[int, Completion] = {}  # By the number of the chunk.
         for number, (sequence, size) in enumerate(chunks):
             start = sequence.cached_count
             continuations.append(Continuation(sequence.tokens[start : start + size], start, sequence.is_long))
-            if isinstance(sequence, _Row) and size == sequence.uncached_count:
+            if isinstance(sequence, Row) and size == sequence.uncached_count:
                 to_sample[number] = sequence.completion
 
         # A pass needs at least one output, even if it is all prefill.
@@ -173,13 +146,12 @@ class Generator:
         samplings = [(completion.sampling, completion.noise_seed()) for completion in to_sample.values()]
         tokens = self._model_runner.next_tokens(batch, decoding, prepare_sampling(samplings, self._spec.vocab_size))
 
-        for sequence, size in chunks:
-            sequence.cached_count += size
+        self._scheduler.record(chunks)
         return {completion: [token] for completion, token in zip(to_sample.values(), tokens)}
 
     # Speculative decoding.
 
-    def _max_draft_tokens(self, row: _Row) -> int:
+    def _max_draft_tokens(self, row: Row) -> int:
         """A draft must stay within the row's slot and the context, and must not cross LongRoPE's threshold."""
         _, slot_capacity = self._slots.shape
         max_length = min(slot_capacity, self._spec.max_position_embeddings)
@@ -187,7 +159,7 @@ class Generator:
             max_length = min(max_length, self._spec.longrope_threshold)
         return max_length - len(row.tokens)
 
-    def _verify_draft(self, row: _Row, drafted: list[int]) -> _NewTokens:
+    def _verify_draft(self, row: Row, drafted: list[int]) -> _NewTokens:
         """Samples after the row's last token and after each drafted one, and accepts up to the first mismatch.
 
         Each position gets the noise that it would get in a pass of its own, so a draft never changes the completion.
@@ -210,78 +182,33 @@ class Generator:
         while matched < len(drafted) and drafted[matched] == tokens[matched]:
             matched += 1
         accepted = tokens[: matched + 1]
-        row.cached_count += len(accepted)
+        self._scheduler.record([Chunk(row, len(accepted))])
         return {completion: accepted}
 
-    # Chunked prefill.
+    # Continuous batching.
 
     @property
     def _prefill_budget(self) -> int:
         """The number of prompt tokens that one pass may compute."""
         return min(_MAX_PREFILL_TOKENS, max(self._engine.runtime.micro_batch_tokens, _MIN_PREFILL_TOKENS))
 
-    def _unslotted(self) -> list[_Sequence]:
-        """Returns the sequences that have tokens to compute and no slot.
+    def _unslotted_chunks(self) -> list[Chunk]:
+        """Returns this pass's tokens of the sequences that have no slot.
 
         They are in prefill, unless the model can use only its library's cache, in which case they decode there too.
         """
         slotted = set(self._slotted)
-        sequences: list[_Sequence] = [row for row in self._active if row not in slotted]
-        if self._prefix:
-            sequences.append(self._prefix)
-        return [sequence for sequence in sequences if sequence.uncached_count]
-
-    def _unslotted_chunks(self) -> list[_Chunk]:
-        """Spends the prefill budget on the unslotted sequences, the oldest first."""
-        budget = self._prefill_budget
-        can_chunk = self._spec.family.verified  # Some libraries' caches take a prompt only in one piece.
-        chunks = []
-        for sequence in self._unslotted():
-            size = sequence.uncached_count
-            if can_chunk and size > 1:
-                size = min(size, budget)
-            if size:
-                chunks.append(_Chunk(sequence, size))
-                budget = max(0, budget - size)
-        return chunks
-
-    # Continuous batching.
-
-    def _drop_finished(self) -> None:
-        self._waiting = deque(completion for completion in self._waiting if not completion.finish_reason)
-        self._active = [row for row in self._active if not row.completion.finish_reason]
-        if not self._active:
-            self._free_slots()
-
-    def _admit_waiting(self) -> None:
-        """Activates waiting completions, for as long as the KV cache has space and the prefill budget is not spent."""
-        longest = max((_reserved_length(row.completion) for row in self._active), default=0)
-        # A sequence's last token is decoded, and does not count as prefill.
-        prefill_tokens = sum(sequence.uncached_count - 1 for sequence in self._unslotted())
-        while self._waiting and prefill_tokens < self._prefill_budget:
-            completion = self._waiting[0]
-            longest = max(longest, _reserved_length(completion))
-            if not self.cache_budget.fits(len(self._active) + 1, longest):
-                return
-            row = _Row(tokens=completion.tokens, is_long=self._is_long(completion.tokens), completion=completion)
-            prefix = self._choose_prefix(row)
-            if prefix:
-                if prefix.uncached_count:
-                    return  # The row waits until its prefix has been computed.
-                row.cache = copy.deepcopy(prefix.cache)
-                row.cached_count = prefix.cached_count
-            self._last_admitted = self._waiting.popleft()
-            self._active.append(row)
-            prefill_tokens += row.uncached_count - 1
+        unslotted = [row for row in self._scheduler.active if row not in slotted]
+        return self._scheduler.prefill_chunks(unslotted, self._prefill_budget)
 
     def _assign_slots(self) -> None:
         """Gives slots to the rows that have finished prefill. Rows in the last slots move down to close any gaps."""
         if not self._spec.family.runs_on_distinct_tokens:
             return
-        active = set(self._active)
+        active = set(self._scheduler.active)
         old_slots = {row: slot for slot, row in enumerate(self._slotted)}
         staying = [row for row in self._slotted if row in active]
-        unslotted = [row for row in self._active if row not in old_slots]
+        unslotted = [row for row in self._scheduler.active if row not in old_slots]
         joining = [row for row in unslotted if row.cached_count and row.uncached_count == 1]
         row_count = len(staying) + len(joining)
         if not row_count:
@@ -296,8 +223,8 @@ class Generator:
         shape = self._slots.shape
         slot_count, capacity = shape
         longest = max(len(row.tokens) for row in self._slotted)
-        if row_count > slot_count or longest > capacity or not self.cache_budget.fits(slot_count, capacity):
-            shape = self.cache_budget.shape(len(self._active), longest)
+        if row_count > slot_count or longest > capacity or not self._scheduler.fits(slot_count, capacity):
+            shape = self.cache_budget.shape(len(self._scheduler.active), longest)
         sources = [old_slots.get(row, row.cache) for row in self._slotted]
         self._model_runner.reorder_cache(self._slots, sources, shape)
         for row in joining:
@@ -307,60 +234,11 @@ class Generator:
         self._slots = SlottedKVCache()
         self._slotted = []
 
-    # Prefix caching.
-
-    def _choose_prefix(self, row: _Row) -> _Sequence | None:
-        """Returns the shared prefix that the first waiting row should start from, which may have yet to be computed.
-
-        It is the start of the row's prompt that saves the most tokens, over this row and the ones that wait behind it.
-        """
-        if not self._spec.family.verified or self.cache_budget.max_rows == 1:
-            return None
-        shareable = row.completion.prompt[:-1]  # The row needs the last token's logits, so it computes that itself.
-        prefix = self._prefix
-        if prefix and (prefix.is_long != row.is_long or prefix.tokens != shareable[: len(prefix.tokens)].tolist()):
-            prefix = None
-
-        followers = list(islice(self._waiting, 1, _PROMPTS_SEARCHED_FOR_PREFIX))
-        if not followers and self._last_admitted:
-            followers = [self._last_admitted]  # Requests that come one by one have only the one before to go by.
-        if not followers:
-            return prefix
-        start = TokenSequence(shareable, _NO_LOSS_POSITIONS)
-        shared_lengths = [start.shared_with(TokenSequence(other.prompt, _NO_LOSS_POSITIONS)) for other in followers]
-        # Entry i is the prefix that the first i + 1 followers all share.
-        candidate_lengths = np.minimum.accumulate(shared_lengths)
-        current_length = len(prefix.tokens) if prefix else 0
-        saved_tokens = (candidate_lengths - current_length) * np.arange(1, len(followers) + 1)
-        if saved_tokens.max() < _MIN_TOKENS_SAVED_BY_PREFIX:
-            return prefix
-
-        self._prefix = prefix or _Sequence(tokens=[], is_long=row.is_long)
-        self._prefix.tokens = row.tokens[: candidate_lengths[saved_tokens.argmax()]]
-        return self._prefix
-
-    # Preemption. A preempted row loses its cache, waits at the front of the queue, and gets the same completion.
-
-    def _preempt_to_fit(self) -> None:
-        # Once a row passes LongRoPE's threshold, all its cached keys have the rotation of a short sequence.
-        for row in list(self._active):
-            if row.is_long != self._is_long(row.tokens):
-                self._preempt(row)
-        while True:
-            longest = max((len(row.tokens) for row in self._active), default=0)
-            if self.cache_budget.fits(len(self._active), longest):
-                return
-            self._preempt(self._active[-1])
-
-    def _preempt(self, row: _Row) -> None:
-        self._active.remove(row)
-        self._waiting.appendleft(row.completion)
+    # Recovery. A preempted row is prefilled again, and gets the same completion.
 
     def _preempt_all(self) -> None:
-        for row in self._active[::-1]:
-            self._preempt(row)
+        self._scheduler.preempt_all()
         self._free_slots()
-        self._prefix = None
         self._model_runner = self._engine.model_runner
 
     def _halve_batch(self) -> bool:
@@ -369,16 +247,6 @@ class Generator:
             return False
         self.cache_budget = replace(self.cache_budget, max_rows=self._rows_at_failure // 2)
         return True
-
-    def _is_long(self, tokens: list[int]) -> bool:
-        threshold = self._spec.longrope_threshold
-        return threshold is not None and len(tokens) > threshold
-
-
-def _reserved_length(completion: Completion) -> int:
-    """Returns the length that the KV cache should have space for, if this completion is to be active."""
-    max_length = completion.prompt_length + completion.sampling.max_tokens
-    return min(max_length, len(completion.tokens) + _RESERVED_TOKENS)
 
 
 def stream_text(engine: Engine, completion: TextCompletion) -> Iterator[str]:
