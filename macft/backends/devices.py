@@ -32,11 +32,14 @@ class FastPath(StrEnum):
     FUSED_OPTIMIZER = "fused optimizer"
     COMPILED_BLOCK = "compiled block"
     CUDA_GRAPHS = "CUDA graphs"
+    DECODING_STEP = "decoding step"
+    COMPILED_DECODING = "compiled decoding step"
 
 
 _REQUIRED_DEVICE_KIND = {
     FastPath.QUANTIZED_MATMUL: "gpu",
     FastPath.FUSED_GATED_DELTA: "gpu",
+    FastPath.COMPILED_DECODING: "gpu",
     FastPath.TRITON: "cuda",
     FastPath.CUDA_GRAPHS: "cuda",
 }

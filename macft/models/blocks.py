@@ -20,6 +20,13 @@ _PER_POSITION = re.compile(
     r"(self_attn|attention|attn|mixer)\.((q|o|out|c|up|down)_proj|(q|out)_lin|Wo|dense|self\.query|output\.dense)$"
 )
 _NORM_AFTER_THE_MLP = re.compile(r"post_feedforward|output[._]layer_?norm", re.IGNORECASE)
+# Among the children of one module, those in the same set are called with the same input.
+_SAME_INPUT = (
+    {"q_proj", "k_proj", "v_proj"},
+    {"gate_proj", "up_proj"},
+    {"w1", "w3"},
+    {"in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"},
+)
 
 Shapes = dict[str, tuple[int, ...]]
 """The shapes of matrices, by the names of their modules."""
@@ -86,6 +93,16 @@ class Block:
     def linears(self) -> Shapes:
         """The linear layers, each of (outputs, inputs)."""
         return {path: shape for path, shape in self.matrices.items() if len(shape) == 2}
+
+    @cached_property
+    def linears_by_input(self) -> list[list[str]]:
+        """The paths of the `linears`, in groups that take the same input. Any that is unknown is a group by itself."""
+        groups: dict[tuple[str, str], list[str]] = {}
+        for path in self.linears:
+            parent, _, name = path.rpartition(".")
+            siblings = next((names for names in _SAME_INPUT if name in names), {name})
+            groups.setdefault((parent, min(siblings)), []).append(path)
+        return list(groups.values())
 
     @cached_property
     def experts(self) -> Shapes:

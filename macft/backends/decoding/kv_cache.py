@@ -43,12 +43,19 @@ class SlottedKVCache(KVCache):
     """For each slot in use, the number of tokens in it."""
     shape: tuple[int, int] = (0, 0)
     """The number of slots that are allocated, and the number of tokens that each can hold."""
+    next_step: object = None
+    """What a lazy backend has recorded of the next pass, on the guess that the same rows each decode one more token."""
 
     def refill(self, sources: Sequence[int | KVCache], shape: tuple[int, int], ops: ArrayOps) -> None:
         """Rearranges the rows, and resizes the cache to `shape`.
 
         `sources` says what each slot is to hold: the row that is now in the slot of that number, or a row's own cache.
         """
+        is_unchanged = list(sources) == list(range(len(self.lengths)))
+        if is_unchanged and shape == self.shape:
+            return
+        self.next_step = None  # It reads the arrays as they are, so they could not be updated in place.
+
         joining = {slot: source for slot, source in enumerate(sources) if isinstance(source, KVCache)}
         staying = {slot: source for slot, source in enumerate(sources) if isinstance(source, int)}
         template = next(iter(joining.values()), self)  # It shows which layers have a cache, and their shapes.
@@ -59,8 +66,6 @@ class SlottedKVCache(KVCache):
             self._reallocate(template, staying, shape, ops)
         for slot, cache in joining.items():
             self._copy_into_slot(slot, cache)
-
-        is_unchanged = list(sources) == list(range(len(self.lengths)))
         if not is_unchanged:
             self._gather_states(list(template.states), sources, ops)
 

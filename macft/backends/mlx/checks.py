@@ -84,7 +84,7 @@ def decoding(device: Device, case: AttentionCase) -> np.ndarray:
 
     def decode_step(decoding: DecodeBatch, tokens: np.ndarray) -> np.ndarray:
         q, k, v = (_upload(device, values[tokens]) for values in (case.q, case.k, case.v))
-        attend = _attention_function(device, case, {"decoding": decoding, "decoding_masks": {}}, forward_only=True)
+        attend = _attention_function(device, case, {"decoding": decoding, "cache_views": {}}, forward_only=True)
         return to_host(attend(q, k, v))
 
     with on_device(device):

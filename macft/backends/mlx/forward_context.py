@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import NamedTuple, TypedDict
+from typing import TypedDict
 
 import mlx.core as mx
 
@@ -17,18 +17,8 @@ from macft.backends.decoding.kv_cache import DecodeBatch
 from macft.backends.decoding.shared_matmul import SharedMatmul
 from macft.backends.devices import Device
 from macft.backends.mlx.arrays import Arrays
+from macft.backends.mlx.decoding.cache_view import CacheView
 from macft.backends.mlx.padded_rows import PaddedRows
-
-
-class DecodingMask(NamedTuple):
-    """Says where each sequence of a decoding batch writes its new key, and which keys it sees."""
-
-    slots: mx.array
-    """(sequences,)"""
-    positions: mx.array
-    """(sequences,)"""
-    visible: mx.array
-    """(sequences, 1, 1, keys in view)"""
 
 
 class DeviceBatch(TypedDict, total=False):
@@ -50,9 +40,9 @@ class DeviceBatch(TypedDict, total=False):
     last_layer_positions: mx.array
     """Only in the last block: the tokens whose final hidden states are read."""
     decoding: DecodeBatch
-    """Only in decoding, which is never compiled: the KV caches."""
-    decoding_masks: dict[int | None, DecodingMask]
-    """By sliding window. The first layer that needs one makes it."""
+    """Only in decoding: the KV caches."""
+    cache_views: dict[int | None, CacheView]
+    """By sliding window. If one is missing, the first layer that needs it makes it."""
 
 
 @dataclass
@@ -70,6 +60,8 @@ class BlockContext:
     """Is set while the code that runs sees padded rows, and not the flat list of tokens."""
     forward_only: bool = False
     """Whether no gradient will be taken through this call."""
+    projections: Callable[[str, mx.array], mx.array] | None = None
+    """In a decoding step, it computes each linear layer's output in the layer's place, from its path and its input."""
 
     outputs: Arrays = field(default_factory=dict)
     """The linear layers' outputs, and any indices given to `reuse_indices`, in the order of their calls."""

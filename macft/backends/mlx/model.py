@@ -98,7 +98,7 @@ class MlxModel(FrozenModel[mx.array]):
         if len(self._block_list) != model_spec.num_hidden_layers:
             raise refusal(model_spec, "MLX", f"mlx-lm gives it {len(self._block_list)} blocks")
 
-        self._embeddings = [self._replace_embedding(name) for name in embedding_modules(load_spec.weights)]
+        self.embeddings = [self._replace_embedding(name) for name in embedding_modules(load_spec.weights)]
         self._remove_library_head()
         self._load_outside_blocks()
         self.blocks = [
@@ -171,7 +171,7 @@ class MlxModel(FrozenModel[mx.array]):
         current_rows = self.adapter.token_rows(self.spec.embed_tokens)
 
         def make_inputs(trained_rows: mx.array | None = current_rows) -> ModelInputs:
-            for embedding, rows in zip(self._embeddings, embedding_rows):
+            for embedding, rows in zip(self.embeddings, embedding_rows):
                 embedding.weight = rows
             if trained_rows is not None:
                 # A gather from the frozen and the trained rows together, so that a gradient reaches the latter.
@@ -179,20 +179,24 @@ class MlxModel(FrozenModel[mx.array]):
                 matches = match_rows(batch.embedding_token_ids, self.adapter.new_tokens)
                 sources = np.arange(len(embedding_rows[0]))
                 sources[matches.in_table] = len(sources) + matches.in_adapter
-                self._embeddings[0].weight = all_rows[upload(sources)]
+                self.embeddings[0].weight = all_rows[upload(sources)]
             return make_arguments()
 
         return make_inputs
+
+    def flat_inputs(self, tokens: mx.array, positions: mx.array) -> ModelInputs:
+        """Returns the arguments for a flat list of tokens. Both arrays are (tokens,)."""
+        cache_items: dict[str, mx.array | None] = {POSITIONS: positions}
+        if self.spec.num_residual_streams > 1:  # Gemma 3n shares keys and values through its caches.
+            cache_items[SHARED_KV] = None
+        num_caches = self.spec.num_hidden_layers + 1
+        return ModelInputs(tokens[:, None], [FlatCache(cache_items) for _ in range(num_caches)])
 
     def _argument_factory(self, batch: MicroBatch, device_batch: DeviceBatch) -> Callable[[], ModelInputs]:
         spec = self.spec
         tokens = upload(batch.embedding_indices)
         if spec.family.runs_on_distinct_tokens:
-            cache_items = {POSITIONS: upload(batch.position_ids + spec.first_position)}
-            if spec.num_residual_streams > 1:  # Gemma 3n shares keys and values through its caches.
-                cache_items[SHARED_KV] = None
-            num_caches = spec.num_hidden_layers + 1
-            return lambda: ModelInputs(tokens[:, None], [FlatCache(cache_items) for _ in range(num_caches)])
+            return partial(self.flat_inputs, tokens, upload(batch.position_ids + spec.first_position))
         if not batch.padded_rows:  # Decoding, with mlx-lm's own caches.
             return lambda: ModelInputs(tokens[None], None)
 
@@ -227,7 +231,7 @@ class MlxModel(FrozenModel[mx.array]):
         """Returns the final hidden states, (tokens, hidden_size), of tokens that continue their KV caches."""
         device_batch = self.upload_batch(batch)
         device_batch["decoding"] = decoding
-        device_batch["decoding_masks"] = {}
+        device_batch["cache_views"] = {}
         inputs = self.input_factory(batch, device_batch)()
 
         def run_block(index: int, arguments: BlockArguments) -> BlockOutput:

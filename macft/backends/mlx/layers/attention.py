@@ -8,10 +8,11 @@ from dataclasses import dataclass
 import mlx.core as mx
 import mlx.nn as nn
 
-from macft.backends.decoding.kv_cache import KVCache, SlottedKVCache, keys_in_view
+from macft.backends.decoding.kv_cache import KVCache, SlottedKVCache
 from macft.backends.devices import TILE_HEIGHT, FastPath
 from macft.backends.mlx.arrays import upload
-from macft.backends.mlx.forward_context import DecodingMask, DeviceBatch, ForwardContext
+from macft.backends.mlx.decoding.cache_view import cache_view
+from macft.backends.mlx.forward_context import DeviceBatch, ForwardContext
 from macft.backends.mlx.kernels.sdpa import Mask, sdpa
 from macft.backends.mlx.layers.flat_cache import FlatCache
 from macft.backends.mlx.padded_rows import gather
@@ -100,40 +101,29 @@ class FlatAttention:
         self, slots: SlottedKVCache, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: mx.array | None
     ) -> mx.array:
         """Writes the new keys and values into the batched cache, and attends. The shapes are as in `__call__`."""
-        key_cache, value_cache = slots.keys_and_values[self.context.block.layer_index]
-        num_tokens = len(q)
-        in_view = keys_in_view(slots.lengths, self.attention.window)
-
-        if len(slots.lengths) == 1:  # A single sequence may bring several tokens, in speculative decoding.
-            start = slots.lengths[0]
-            stop = start + num_tokens
-            key_cache[:1, :, start:stop] = k.swapaxes(0, 2)
-            value_cache[:1, :, start:stop] = v.swapaxes(0, 2)
-            k = key_cache[:1, :, in_view.start : stop]
-            v = value_cache[:1, :, in_view.start : stop]
-            return self._attend_rows(q.swapaxes(0, 2), k, v, scale, sinks).swapaxes(0, 2)
-
-        mask = self._decoding_mask(slots, num_tokens, in_view)
-        key_cache[mask.slots, :, mask.positions] = k.squeeze(2)
-        value_cache[mask.slots, :, mask.positions] = v.squeeze(2)
-        k = key_cache[:num_tokens, :, in_view]
-        v = value_cache[:num_tokens, :, in_view]
-        if self.context.device.materializes_scores(self.spec, self.attention, 1, 1):
-            return self._unfused(q, k, v, scale, sinks, mask.visible)
-        if len(set(slots.lengths)) == 1:  # With equal lengths, every key in view is visible.
-            return self._fused(q, k, v, scale, None)
-        return self._fused(q, k, v, scale, mask.visible)
-
-    def _decoding_mask(self, slots: SlottedKVCache, num_tokens: int, in_view: slice) -> DecodingMask:
-        """Returns this step's mask, which all layers with the same window share."""
+        block = self.context.block
         window = self.attention.window
-        masks = self.context.block.batch["decoding_masks"]
-        if window not in masks:
-            positions = mx.array(slots.lengths)
-            distance = positions[:, None, None, None] - mx.arange(in_view.start, in_view.stop)
-            visible = (distance >= 0) & (distance < (window or in_view.stop))
-            masks[window] = DecodingMask(mx.arange(num_tokens), positions, visible)
-        return masks[window]
+        views = block.batch["cache_views"]
+        if window not in views:
+            views[window] = cache_view(slots.lengths, block.batch["decoding"].drafted, window)
+        view = views[window]
+
+        key_cache, value_cache = slots.keys_and_values[block.layer_index]
+        heads = mx.array(list(range(k.shape[1])))  # Unlike `arange`, it takes no kernel.
+        key_cache[view.slots, heads, view.positions] = k.squeeze(2)
+        value_cache[view.slots, heads, view.positions] = v.squeeze(2)
+
+        num_rows = len(slots.lengths)
+        k = key_cache[:num_rows, :, view.start : view.stop]
+        v = value_cache[:num_rows, :, view.start : view.stop]
+        has_draft = len(q) > num_rows  # The tokens are then the queries of a single row.
+        if has_draft:
+            q = q.swapaxes(0, 2)
+        if self.context.device.materializes_scores(self.spec, self.attention, 1, 1):
+            output = self._unfused(q, k, v, scale, sinks, view.visible)
+        else:
+            output = self._fused(q, k, v, scale, view.visible)
+        return output.swapaxes(0, 2) if has_draft else output
 
     def _attend_rows(
         self,

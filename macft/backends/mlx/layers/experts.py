@@ -36,8 +36,11 @@ class LoraExpertLinear(LoraLayer):
             y = frozen_matmul(x, arrays, self.quantization, fused, routing=routing)
             if trained and not fully_trained:
                 lora_a, lora_b = trained
+                if block.projections:  # Casting a few tokens costs far less than casting every expert's A and B.
+                    x = x.astype(lora_a.dtype)
                 low_rank = expert_matmul(x, lora_a.swapaxes(1, 2), routing) * scale
-                y = y + expert_matmul(low_rank, lora_b[:, self.lora_outputs].swapaxes(1, 2), routing)
+                update = expert_matmul(low_rank, lora_b[:, self.lora_outputs].swapaxes(1, 2), routing)
+                y = y + update.astype(y.dtype)
             if "bias" in arrays:
                 y = y + arrays["bias"][indices][..., None, :]
             return y

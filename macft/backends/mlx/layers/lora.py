@@ -79,10 +79,12 @@ class LoraLinear(LoraLayer):
 
     def __call__(self, x: mx.array) -> mx.array:
         """Maps (..., in_features) to (..., out_features), and computes each distinct token once."""
+        block = self.context.block
+        if block.projections:
+            return block.projections(self.path, x)
         if self.context.batched_decoding.is_running:
             return self.context.batched_matmul(self, self._project, x)
 
-        block = self.context.block
         padded_rows = block.padded_rows
         # A layer's second use in a block is for something other than tokens, such as DeBERTa's relative positions.
         is_second_use = self.path in block.outputs
