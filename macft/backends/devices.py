@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass, replace
 from enum import StrEnum
+from typing import NamedTuple
 
 from macft.data.batching.batches import Batcher
 from macft.data.batching.padding import COARSE, FINE, USUAL
 from macft.data.batching.prefix_tree import MIN_PREFIX_SAVING
+from macft.errors import is_importable
 from macft.models.blocks import Attention
+from macft.models.configs import setting
 from macft.models.families.verified import LATENT_HALVES
 from macft.models.spec import ModelSpec
 
@@ -32,6 +35,13 @@ class FastPath(StrEnum):
     FUSED_OPTIMIZER = "fused optimizer"
     COMPILED_BLOCK = "compiled block"
     CUDA_GRAPHS = "CUDA graphs"
+    TRITON_LOSS = "Triton cross-entropy"
+    GROUPED_EXPERTS = "grouped experts with LoRA"
+    FLA_GATED_DELTA = "flash-linear-attention's gated delta rule"
+    FLA_KDA = "flash-linear-attention's KDA"
+    MAMBA_SCAN = "mamba-ssm's Mamba scan"
+    MAMBA2_SCAN = "mamba-ssm's Mamba-2 scan"
+    CAUSAL_CONV1D = "causal-conv1d's convolution"
     DECODING_STEP = "decoding step"
     COMPILED_DECODING = "compiled decoding step"
 
@@ -41,10 +51,61 @@ _REQUIRED_DEVICE_KIND = {
     FastPath.FUSED_GATED_DELTA: "gpu",
     FastPath.COMPILED_DECODING: "gpu",
     FastPath.TRITON: "cuda",
+    FastPath.TRITON_LOSS: "cuda",
     FastPath.CUDA_GRAPHS: "cuda",
 }
 # Metal compiles a block anew for each shape, so it gets few. A CPU pays only for padding, so it gets little.
 _SHAPE_ROUNDING = {"gpu": COARSE, "cpu": FINE}
+
+
+class KernelPackage(NamedTuple):
+    """An optional package of CUDA kernels, which transformers' code for some families can call."""
+
+    name: str
+    module: str
+    speeds_up: str | None
+    """The models that gain so much from it that its absence is worth a notice."""
+    pip_flags: str = ""
+
+    @property
+    def install_command(self) -> str:
+        return f"pip install {self.name} {self.pip_flags}".strip()
+
+    def is_installed(self) -> bool:
+        return is_importable(self.module)
+
+
+_FLA = KernelPackage("flash-linear-attention", "fla", "Qwen3.5 and other models with gated delta layers")
+_MAMBA_SSM = KernelPackage("mamba-ssm", "mamba_ssm", "Nemotron-H and other Mamba models", "--no-build-isolation")
+KERNEL_PACKAGES = {
+    FastPath.FLA_GATED_DELTA: _FLA,
+    FastPath.FLA_KDA: _FLA,
+    FastPath.MAMBA_SCAN: _MAMBA_SSM,
+    FastPath.MAMBA2_SCAN: _MAMBA_SSM,
+    FastPath.CAUSAL_CONV1D: KernelPackage("causal-conv1d", "causal_conv1d", speeds_up=None),
+}
+MODEL_PATHS = frozenset({FastPath.GROUPED_EXPERTS, *KERNEL_PACKAGES})
+"""CUDA's fast paths for layers that only some models have. They are slow to compile, so only such models check them."""
+
+
+def fast_paths_for(spec: ModelSpec) -> frozenset[FastPath]:
+    """Returns those of `MODEL_PATHS` that this model's layers could take."""
+    paths = set()
+    if any(block.experts for block in spec.blocks):
+        paths.add(FastPath.GROUPED_EXPERTS)
+    if not any(block.has_convolution_or_recurrence for block in spec.blocks):
+        return frozenset(paths)
+    paths.add(FastPath.CAUSAL_CONV1D)
+    recurrences = {block.recurrence for block in spec.blocks if block.recurrence}
+    if setting(spec.config, "linear_num_value_heads"):
+        paths.add(FastPath.FLA_GATED_DELTA)
+    elif setting(spec.config, "linear_head_dim", "short_conv_kernel_size"):
+        paths.add(FastPath.FLA_KDA)
+    elif any(recurrence.value_size == 1 for recurrence in recurrences):
+        paths.add(FastPath.MAMBA_SCAN)
+    elif recurrences:
+        paths.add(FastPath.MAMBA2_SCAN)
+    return frozenset(paths)
 
 
 class UnusableDevice(str):
@@ -68,6 +129,8 @@ class Device:
     """The dtype to change to if float16, chosen only for its speed, overflows."""
     failed: frozenset[FastPath] = frozenset()
     """The fast paths that failed the self-check."""
+    model_paths: frozenset[FastPath] = frozenset()
+    """Those of `MODEL_PATHS` that the model wants and this machine has. The others are neither checked nor used."""
     skipped_cards: tuple[str, ...] = ()
     """Why the CUDA cards before this one were not taken."""
     unpacks_from: int | None = None
@@ -115,14 +178,24 @@ class Device:
         return self.backend == "torch" and self.name == "cpu"
 
     def suited_to(self, spec: ModelSpec) -> "Device":
-        """Returns the device with float32 activations, if this model is known to overflow its float16."""
+        """Returns the device with this model's fast paths, and with float32 activations if it overflows float16."""
+        device = self.with_model_paths(fast_paths_for(spec))
         if self.dtype == "float16" and spec.family.overflows_float16:
-            return replace(self, upcasts=True)
-        return self
+            return replace(device, upcasts=True)
+        return device
+
+    def with_model_paths(self, paths: frozenset[FastPath]) -> "Device":
+        """Turns on these of `MODEL_PATHS`, as far as their packages are installed. The self-check must follow."""
+        if self.kind != "cuda":
+            return self
+        missing = {path for path in paths & KERNEL_PACKAGES.keys() if not KERNEL_PACKAGES[path].is_installed()}
+        return replace(self, model_paths=paths - missing)
 
     def uses(self, path: FastPath) -> bool:
         if path in self.failed:
             return False
+        if path in MODEL_PATHS:
+            return path in self.model_paths
         if path is FastPath.FLASH_ATTENTION:
             return self.has_flash_attention and self.is_half_precision
         return _REQUIRED_DEVICE_KIND.get(path, self.kind) == self.kind
