@@ -52,6 +52,8 @@ class Backend(ABC):
     """Whether compiling is so quick that a measurement or a self-check can afford it."""
     compiles_partial_models: bool
     """Whether blocks can be compiled when some are streamed from disk or lie on another rank."""
+    has_decoding_step: bool = False
+    """Whether it has `FastPath.DECODING_STEP`."""
 
     def is_installed(self) -> bool:
         return all(is_importable(module) for module in self.required_modules)

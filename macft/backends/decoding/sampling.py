@@ -57,10 +57,21 @@ class SamplingInputs:
 
     temperatures: np.ndarray
     """(rows, 1). A row with 0 is greedy."""
-    noise: np.ndarray
-    """(rows, 2, side): Gumbel noise for choosing a line of the square, and for choosing a token within the line."""
     filters: tuple[np.ndarray, np.ndarray] | None
     """Top-k and top-p, each (rows, 1). None if no row has either, which saves sorting the logits."""
+    seeds: Sequence[Sequence[int]]
+    side: int
+    """The side of the square that the vocabulary is laid out as."""
+
+    def draw_noise(self) -> np.ndarray:
+        """Returns (rows, 2, side): Gumbel noise for choosing a line of the square, and a token within the line.
+
+        A backend calls this once its forward pass is under way, so that a GPU does not wait for it.
+        """
+        noise = np.zeros((len(self.seeds), 2, self.side), np.float32)
+        for row in np.flatnonzero(self.temperatures):
+            noise[row] = np.random.default_rng(self.seeds[row]).gumbel(size=(2, self.side))
+        return noise
 
 
 def prepare_sampling(rows: Sequence[tuple[Sampling, Sequence[int]]], vocab_size: int) -> SamplingInputs | None:
@@ -70,13 +81,12 @@ def prepare_sampling(rows: Sequence[tuple[Sampling, Sequence[int]]], vocab_size:
         return None
 
     side = math.isqrt(vocab_size - 1) + 1
-    noise = np.empty((len(rows), 2, side), np.float32)
+    seeds = [seed for _, seed in rows]
     temperatures = np.empty((len(rows), 1), np.float32)
-    for row, (sampling, seed) in enumerate(rows):
-        noise[row] = np.random.default_rng(seed).gumbel(size=(2, side))
+    for row, (sampling, _) in enumerate(rows):
         temperatures[row] = min(sampling.temperature, _MAX_TEMPERATURE)
     if not any(sampling.top_k or sampling.top_p < 1 for sampling in not_greedy):
-        return SamplingInputs(temperatures, noise, None)
+        return SamplingInputs(temperatures, None, seeds, side)
 
     top_k = np.full((len(rows), 1), vocab_size, np.int32)
     top_p = np.full((len(rows), 1), _NO_TOP_P, np.float32)
@@ -85,4 +95,4 @@ def prepare_sampling(rows: Sequence[tuple[Sampling, Sequence[int]]], vocab_size:
             top_k[row] = sampling.top_k
         if sampling.top_p < 1:
             top_p[row] = sampling.top_p
-    return SamplingInputs(temperatures, noise, (top_k, top_p))
+    return SamplingInputs(temperatures, (top_k, top_p), seeds, side)

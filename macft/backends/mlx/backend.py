@@ -33,6 +33,7 @@ class MlxBackend(Backend):
     always_checked = frozenset({FastPath.QUANTIZED_MATMUL})
     compiles_quickly = True
     compiles_partial_models = True
+    has_decoding_step = True
 
     def _probe(self, device_name: str) -> Device | str:
         from macft.backends.mlx.device import probe

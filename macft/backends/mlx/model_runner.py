@@ -3,17 +3,19 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from typing import cast
 
 import mlx.core as mx
 import numpy as np
 
-from macft.adapters.adapter import Adapter
+from macft.adapters.adapter import Adapter, Tensors
 from macft.backends.decoding.kv_cache import DecodeBatch
 from macft.backends.decoding.sampling import SamplingInputs
 from macft.backends.load_spec import LoadSpec
 from macft.backends.mlx import compatibility, losses
 from macft.backends.mlx.adapter import MlxAdapter, split_vector
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
+from macft.backends.mlx.decoding.decoder import Decoder
 from macft.backends.mlx.device import MemoryLimits, on_device
 from macft.backends.mlx.model import MlxModel
 from macft.backends.mlx.process_group import MlxProcessGroup
@@ -21,6 +23,7 @@ from macft.backends.mlx.sampling import sample
 from macft.backends.mlx.tape import MlxTape, MlxTapePasses
 from macft.backends.model import DeviceAdapter, TargetScores
 from macft.backends.model_runner import ForwardMode, ModelRunner
+from macft.backends.optimizer import OptimizerStep
 from macft.backends.parameters import OUTSIDE_BLOCKS
 from macft.backends.process_group import ProcessGroup
 from macft.backends.runtime_config import RuntimeConfig
@@ -49,6 +52,7 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
             with self._on_device():
                 self._model = MlxModel(load_spec)
             self._tape_passes = MlxTapePasses(self._model)
+            self._decoder = Decoder(self._model)
             self.set_adapter(load_spec.adapter)
         except BaseException:
             self._limits.close()
@@ -58,6 +62,7 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
     def configure(self, runtime: RuntimeConfig) -> None:
         super().configure(runtime)
         self._model.adapter.optimizer.evaluate = self._tape_passes.evaluate
+        self._decoder.forget_adapters()
         mx.set_cache_limit(runtime.cache_bytes)
         self.release_memory()
 
@@ -67,6 +72,24 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
         if not self._totals:
             return {}
         return {name: sum(float(totals[name]) for totals in self._totals) for name in self._totals[0]}
+
+    def optimizer_step(self, step: OptimizerStep) -> None:
+        self._decoder.forget_adapters()
+        super().optimizer_step(step)
+
+    def load_state_dict(self, part: str, tensors: Tensors) -> None:
+        self._decoder.forget_adapters()
+        super().load_state_dict(part, tensors)
+
+    def next_tokens(
+        self, batch: MicroBatch, decoding: DecodeBatch, sampling_inputs: SamplingInputs | None
+    ) -> list[int]:
+        with self._on_device():
+            tokens = self._sample(self._infer_logits(batch, decoding), sampling_inputs)
+            if self._decoder.can_decode(decoding):
+                mx.async_eval(tokens)
+                self._decoder.build_next_step(batch, decoding)
+            return cast(list[int], tokens.tolist())
 
     def find_incompatibility(self, batch: MicroBatch) -> str | None:
         with self._on_device():
@@ -186,10 +209,17 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
         adapter.optimizer.evaluate = self._tape_passes.evaluate
         self._model.set_adapter(adapter)
 
+    def _allocate_optimizer(self) -> None:
+        self._decoder.forget_adapters()  # A training step is planned with all the memory.
+        super()._allocate_optimizer()
+
     def _infer_hidden(self, batch: MicroBatch, decoding: DecodeBatch | None, mode: ForwardMode) -> mx.array:
         if decoding is None:
             (tape,) = self.forward([batch], None, mode)
             return self._at_loss_positions(batch, tape.hidden)
+        if self._decoder.can_decode(decoding):
+            return self._at_loss_positions(batch, self._decoder.decode(batch, decoding))
+        decoding.slots.next_step = None  # It would continue the cache as it was before this pass.
         self._prefetch_for_forward([batch], mode)
         return self._at_loss_positions(batch, self._model.decode(batch, decoding))
 
@@ -203,6 +233,10 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
         if isinstance(group, MlxProcessGroup):
             gradient = self._model.adapter.optimizer.vectors("gradient")
             gradient[:] = group.all_reduce_arrays(gradient)
+
+    def _drop_model(self) -> None:
+        del self._decoder
+        super()._drop_model()
 
     def _restore_memory_limits(self) -> None:
         self._limits.close()

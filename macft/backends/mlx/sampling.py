@@ -19,7 +19,8 @@ def sample(logits: mx.array, sampling_inputs: SamplingInputs | None) -> mx.array
         if sampling_inputs.filters:
             top_k, top_p = sampling_inputs.filters
             scores = _top_k_top_p(scores, upload(top_k), upload(top_p))
-        tokens = mx.where(is_sampled[:, 0], _gumbel_max(scores, upload(sampling_inputs.noise)), tokens)
+        noise = upload(sampling_inputs.draw_noise())
+        tokens = mx.where(is_sampled[:, 0], _gumbel_max(scores, noise), tokens)
     is_finite = mx.isfinite(logits.sum(1))
     return mx.where(is_finite, tokens.astype(mx.int32), NOT_FINITE)
 

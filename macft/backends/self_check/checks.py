@@ -13,6 +13,7 @@ from macft.backends.registry import backend_of
 from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check import cases
 from macft.backends.self_check.cases import Arrays, RandomInputs, relative_error
+from macft.backends.self_check.decoding import decoded_hidden_states
 from macft.backends.self_check.small_model import loss_and_gradients, small_adapter, small_spec
 
 # In half precision, three to four times what correct kernels give. In float32, a tenth of what TF32 would give.
@@ -35,6 +36,7 @@ class Check:
 def checks_for(device: Device, *, compiles: bool, cuda_graphs: bool, streams: bool) -> Iterator[Check]:
     """Single operations come first, so that a whole step is then tried with only the fast paths that passed."""
     yield from _operation_checks(device)
+    yield from _decoding_checks(device)
     yield from _step_checks(device, compiles=compiles, cuda_graphs=cuda_graphs, streams=streams)
 
 
@@ -58,6 +60,24 @@ def _operation_checks(device: Device) -> Iterator[Check]:
     yield Check("loss", _loss_error, tolerance)
     yield Check(FastPath.FUSED_OPTIMIZER, _optimizer_error, _OPTIMIZER_TOLERANCE)
     yield Check("plain optimizer", _plain_optimizer_error, _OPTIMIZER_TOLERANCE, FastPath.FUSED_OPTIMIZER)
+
+
+def _decoding_checks(device: Device) -> Iterator[Check]:
+    """Compares a small model's decoding steps with those that the same device computes plainly."""
+    if not backend_of(device).has_decoding_step:
+        return
+
+    def decoding_error(checked_device: Device) -> float:
+        expected = decoded_hidden_states(checked_device.without(FastPath.DECODING_STEP))
+        return relative_error(decoded_hidden_states(checked_device), expected)
+
+    def uncompiled_error(checked_device: Device) -> float:
+        return decoding_error(checked_device.without(FastPath.COMPILED_DECODING))
+
+    tolerance = _STEP_TOLERANCES[device.dtype]
+    yield Check(FastPath.DECODING_STEP, uncompiled_error, tolerance)
+    if device.uses(FastPath.COMPILED_DECODING):
+        yield Check(FastPath.COMPILED_DECODING, decoding_error, tolerance)
 
 
 def _step_checks(device: Device, *, compiles: bool, cuda_graphs: bool, streams: bool) -> Iterator[Check]:

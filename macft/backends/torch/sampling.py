@@ -22,7 +22,8 @@ def sample(logits: Tensor, sampling_inputs: SamplingInputs | None) -> Tensor:
         if sampling_inputs.filters:
             top_k, top_p = sampling_inputs.filters
             _top_k_top_p_(scores, upload(top_k, device), upload(top_p, device))
-        tokens = torch.where(is_sampled[:, 0], _gumbel_max(scores, upload(sampling_inputs.noise, device)), tokens)
+        noise = upload(sampling_inputs.draw_noise(), device)
+        tokens = torch.where(is_sampled[:, 0], _gumbel_max(scores, noise), tokens)
     is_finite = logits.sum(1).isfinite()
     return tokens.where(is_finite, NOT_FINITE)
 
