@@ -19,6 +19,7 @@ from macft.data.batching.objectives import Array, Framework, LogitScaling
 from macft.models.weights.quantization import Weight
 
 if TYPE_CHECKING:
+    from macft.backends.decoding.mixed_lora import MixedLora
     from macft.backends.streaming.stream import WeightStream
 
 
@@ -155,6 +156,12 @@ class LmHead(ABC, Generic[ArrayT, SliceT]):
         """Returns the slice that was last attached, which holds these tokens' rows."""
 
 
+class LayerContext(Protocol):
+    """The part of a backend's `ForwardContext` that the host logic sets."""
+
+    mixed_lora: "MixedLora | None"
+
+
 class FrozenModel(ABC, Generic[ArrayT]):
     """The text model of mlx-lm or transformers, with macft's layers in it and the checkpoint's weights."""
 
@@ -162,6 +169,8 @@ class FrozenModel(ABC, Generic[ArrayT]):
     lm_head: LmHead
     adapter: DeviceAdapter[ArrayT]
     """The adapter that is in use."""
+    mixed_lora: "MixedLora"
+    context: LayerContext
 
     def __init__(self, load_spec: LoadSpec) -> None:
         self.load_spec = load_spec

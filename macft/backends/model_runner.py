@@ -8,8 +8,8 @@ Everything here takes and returns host data. `mlx/model_runner.py` and `torch/mo
 
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
@@ -209,9 +209,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
     def set_adapter(self, adapter: Adapter) -> None:
         """Switches to another adapter of the same base model. Every adapter stays on the device once it is used."""
         with self._on_device():
-            if id(adapter) not in self._adapters:
-                self._adapters[id(adapter)] = self._upload_adapter(adapter)
-            self._activate_adapter(self._adapters[id(adapter)])
+            self._activate_adapter(self._device_adapter(adapter))
 
     def state_dict(self, part: str, *, copy: bool = True) -> Tensors:
         """Returns this rank's `weights`, `gradient`, `exp_avg` or `exp_avg_sq`, under the adapter's names.
@@ -299,7 +297,24 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         return np.column_stack([self._to_host(scores.log_probs), self._to_host(scores.top_token)])
 
     def _infer_logits(self, batch: MicroBatch, decoding: DecodeBatch | None) -> ArrayT:
-        return self._model.lm_head.logits(self._infer_hidden(batch, decoding, "score"))
+        with self._mixing_adapters(decoding) if decoding and decoding.adapters else nullcontext():
+            return self._model.lm_head.logits(self._infer_hidden(batch, decoding, "score"))
+
+    @contextmanager
+    def _mixing_adapters(self, decoding: DecodeBatch) -> Iterator[None]:
+        """Has the linear layers apply each row's own adapter, in the place of the one in use."""
+        model = self._model
+        with model.mixed_lora.applied(decoding, list(map(self._device_adapter, decoding.adapters))):
+            model.context.mixed_lora = model.mixed_lora
+            try:
+                yield
+            finally:
+                model.context.mixed_lora = None
+
+    def _device_adapter(self, adapter: Adapter) -> DeviceAdapter[ArrayT]:
+        if id(adapter) not in self._adapters:
+            self._adapters[id(adapter)] = self._upload_adapter(adapter)
+        return self._adapters[id(adapter)]
 
     def _drop_model(self) -> None:
         """Deletes every reference to the model and its adapters."""

@@ -5,7 +5,9 @@ those states.
 """
 
 import asyncio
-from collections.abc import AsyncIterator
+import traceback
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
@@ -15,12 +17,23 @@ from macft.data.chat.conversations import read_conversation
 from macft.data.chat.replies import Reply
 from macft.data.chat.tools import Tools
 from macft.data.reading.rows import BadRow, SkipRow, is_missing
+from macft.errors import MacftError
 from macft.inference.classification import Prediction
 from macft.inference.generation.completions import TextCompletion
 from macft.inference.session import InferenceSession
 from macft.models.tokenization.tokenizer import MOST_CHARACTERS_PER_TOKEN
+from macft.notices import notice
 from macft.serving.errors import ApiError
-from macft.serving.schemas import MAX_COMPLETIONS, ChatBody, CompletionBody, EmbeddingsBody, TextsBody, Tool, as_batch
+from macft.serving.schemas import (
+    MAX_COMPLETIONS,
+    Body,
+    ChatBody,
+    CompletionBody,
+    EmbeddingsBody,
+    TextsBody,
+    Tool,
+    as_batch,
+)
 
 State = TypeVar("State")
 
@@ -28,8 +41,10 @@ State = TypeVar("State")
 class Job(Generic[State]):
     """Carries a request's progress from the worker's thread to the HTTP thread, in which it must be made."""
 
-    def __init__(self, model_id: str) -> None:
-        self.model_id = model_id
+    def __init__(self, body: Body, address: str) -> None:
+        self.model_id = body.model
+        self.client = (address, body.end_user)
+        """Requests that agree in this have one share of the model between them."""
         self.prompt_tokens = 0
         self.is_abandoned = False
         """The HTTP thread sets this when the client has gone."""
@@ -60,6 +75,26 @@ class Job(Generic[State]):
         """Stops any work that the model still has for this job."""
 
 
+@contextmanager
+def errors_fail_jobs(jobs: Sequence[Job], status: int) -> Iterator[None]:
+    """Makes an error in the block end these jobs, and not the server. A `MacftError` gets the HTTP `status`."""
+    try:
+        yield
+        return
+    except ApiError as error:
+        failure = error.with_traceback(None)  # Its frames would keep this thread's arrays alive.
+    except MacftError as error:
+        failure = ApiError(status, str(error))
+    except Exception:  # noqa: BLE001
+        # Anything else is a bug, which one client's request must not turn into an outage for the others. The
+        # traceback goes to the log only, since it shows local paths. Ctrl-C is not caught, and ends the server.
+        notice(f"A request failed with an internal error.\n{traceback.format_exc()}")
+        failure = ApiError(500, "Internal error in macft. The server's log has the details.")
+    for job in jobs:
+        job.cancel()
+        job.publish(failure, is_last=True)
+
+
 @dataclass(frozen=True)
 class Choice:
     """One completion of a request, as far as it has been generated."""
@@ -72,8 +107,8 @@ class Choice:
 class GenerationJob(Job[list[Choice]]):
     """A request to /v1/chat/completions or /v1/completions. Its state is a `Choice` for each completion."""
 
-    def __init__(self, body: ChatBody | CompletionBody) -> None:
-        super().__init__(body.model)
+    def __init__(self, body: ChatBody | CompletionBody, address: str) -> None:
+        super().__init__(body, address)
         self.body = body
         self.completions: list[TextCompletion] = []
         self._tools: Tools = None
@@ -198,10 +233,12 @@ TextResult = np.ndarray | Prediction
 class TextsJob(Job[list[TextResult]]):
     """A request to /v1/embeddings or /v1/classify. Its only state is the list of results, one for each text."""
 
-    def __init__(self, body: TextsBody) -> None:
-        super().__init__(body.model)
+    def __init__(self, body: TextsBody, address: str) -> None:
+        super().__init__(body, address)
         self.body = body
         self.texts: list[str] = []
+        self.lengths: list[int] = []
+        """The number of tokens that the model reads of each text."""
         self.is_truncated: list[bool] = []
         self.results: list[TextResult] = []
         """The results of the first texts, as far as the worker has come."""
@@ -223,7 +260,8 @@ class TextsJob(Job[list[TextResult]]):
         lengths = [num_special_tokens + len(token_ids) for token_ids in tokenizer.encode(self.texts)]
         if self.is_embedding:
             _check_length(max(lengths), max_length)
-        self.prompt_tokens = sum(min(length, max_length) for length in lengths)
+        self.lengths = [min(length, max_length) for length in lengths]
+        self.prompt_tokens = sum(self.lengths)
         self.is_truncated = [length > max_length for length in lengths]
 
     def next_texts(self, count: int) -> list[str]:

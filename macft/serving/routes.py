@@ -53,19 +53,19 @@ class _Endpoints:
 
     async def embeddings(self, request: Request) -> Response:
         body = EmbeddingsBody.parse(request.state.body)
-        job = TextsJob(body)
+        job = TextsJob(body, _address(request))
         self._submit(request, job)
         vectors = await anext(job.states())
         return JSONResponse(responses.embeddings(job, vectors, as_base64=body.encoding_format == "base64"))
 
     async def classify(self, request: Request) -> Response:
-        job = TextsJob(TextsBody.parse(request.state.body))
+        job = TextsJob(TextsBody.parse(request.state.body), _address(request))
         self._submit(request, job)
         predictions = await anext(job.states())
         return JSONResponse(responses.classifications(job, predictions))
 
     async def _generate(self, request: Request, body: ChatBody | CompletionBody) -> Response:
-        job = GenerationJob(body)
+        job = GenerationJob(body, _address(request))
         self._submit(request, job)
         states = job.states()
         # A stream starts only after the first state, so that a refusal can still have its own HTTP status.
@@ -78,6 +78,11 @@ class _Endpoints:
     def _submit(self, request: Request, job: AnyJob) -> None:
         request.state.jobs.append(job)  # The guard abandons these when the client disconnects.
         self._worker.submit(job)
+
+
+def _address(request: Request) -> str:
+    """Returns the client's address, without the port, which is another for each of its connections."""
+    return request.client.host if request.client else ""
 
 
 async def _error_response(_: Request, error: Exception) -> Response:

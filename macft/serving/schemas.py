@@ -73,6 +73,12 @@ class Body(_Schema):
 
     model: str
 
+    @property
+    def end_user(self) -> str:
+        """Whom the request is made for, if it says. OpenAI's API has two names for that."""
+        extra = self.model_extra or {}
+        return str(extra.get("user") or extra.get("safety_identifier") or "")
+
     @classmethod
     def parse(cls, content: bytes) -> Self:
         """Parses a request's bytes, and raises an `ApiError` that names the first key at fault."""

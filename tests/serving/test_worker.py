@@ -19,7 +19,7 @@ def make_job(job_type, body):
     """Returns a job that keeps what it publishes in `job.state`, and so needs no HTTP thread."""
 
     async def in_event_loop():
-        job = job_type(body)
+        job = job_type(body, "127.0.0.1")
         job.publish = lambda state, is_last: setattr(job, "state", state)
         return job
 
@@ -54,7 +54,7 @@ def test_many_texts_hold_up_no_other_request_and_end_when_their_client_leaves(wo
 def test_a_prompt_too_long_for_the_memory_is_refused_and_lean_settings_do_not_last(session, worker):
     engine = session.engine
     usual_runtime = engine.runtime
-    (generator,) = worker._generators.values()
+    generator = worker._generation_queues[session].generator
     generator.cache_budget = replace(
         generator.cache_budget, free_bytes=generator.cache_budget.size_alone(99), max_rows=1
     )

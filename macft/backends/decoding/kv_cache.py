@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from macft.adapters.adapter import Adapter
 from macft.data.batching.objectives import Array
 
 
@@ -126,6 +127,8 @@ class DecodeBatch:
     slots: SlottedKVCache = field(default_factory=SlottedKVCache)
     drafted: int = 0
     """The number of speculative tokens after the first, if only one slot is in use. Rejected ones are overwritten."""
+    adapters: Sequence[Adapter] = ()
+    """If they differ, the adapter of each slot in use and then of each other row. If not, all have the one in use."""
 
     def parts(self) -> Iterator[tuple[KVCache, slice]]:
         """Yields each cache that gains tokens, and where those are in the flat list."""

@@ -14,6 +14,7 @@ from typing import TypedDict
 import mlx.core as mx
 
 from macft.backends.decoding.kv_cache import DecodeBatch
+from macft.backends.decoding.mixed_lora import MixedLora
 from macft.backends.decoding.shared_matmul import SharedMatmul
 from macft.backends.devices import Device
 from macft.backends.mlx.arrays import Arrays
@@ -128,6 +129,8 @@ class ForwardContext:
     """Has these experts read from disk. It is set while a streamed block's experts are read only on demand."""
     batched_decoding: SharedMatmul = field(default_factory=lambda: SharedMatmul(mx.concatenate))
     """Batches the matmuls of sequences that each decode in a pass of their own."""
+    mixed_lora: MixedLora | None = None
+    """Is set for a pass whose tokens have different adapters."""
 
     def batched_matmul(self, layer: object, compute: Callable[..., mx.array], *inputs: mx.array) -> mx.array:
         """Runs `compute` once for all the sequences that are decoding. Each input is (..., features)."""

@@ -7,6 +7,7 @@ function of the caller's, which may compile the block, record it on a tape, or s
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
+from operator import methodcaller
 from typing import Any, NamedTuple, TypeAlias
 
 import mlx.core as mx
@@ -15,9 +16,10 @@ import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
 from macft.backends.decoding.kv_cache import DecodeBatch, KVCache
+from macft.backends.decoding.mixed_lora import MixedLora
 from macft.backends.load_spec import LoadSpec
 from macft.backends.mlx.adapter import MlxAdapter, split_vector
-from macft.backends.mlx.arrays import Arrays, upload
+from macft.backends.mlx.arrays import ARRAY_OPS, Arrays, upload
 from macft.backends.mlx.blocks import MlxBlock
 from macft.backends.mlx.buffers import SharedBuffer
 from macft.backends.mlx.builder import build_model
@@ -26,6 +28,7 @@ from macft.backends.mlx.layers.attention import upload_layout
 from macft.backends.mlx.layers.embedding import BatchEmbedding
 from macft.backends.mlx.layers.flat_cache import POSITIONS, SHARED_KV, FlatCache
 from macft.backends.mlx.layers.lm_head import MlxLmHead
+from macft.backends.mlx.layers.mixed_lora import project_mixed
 from macft.backends.mlx.module_tree import ItemRef, find_item, load_parameters, parameter_refs
 from macft.backends.mlx.padded_rows import PaddedRows
 from macft.backends.mlx.pytree import FlatTree, flatten
@@ -83,6 +86,7 @@ class MlxModel(FrozenModel[mx.array]):
     """Builds the model and loads its weights. It needs `set_adapter` before it can run."""
 
     adapter: MlxAdapter
+    context: ForwardContext
     lm_head: MlxLmHead
 
     def __init__(self, load_spec: LoadSpec) -> None:
@@ -90,6 +94,7 @@ class MlxModel(FrozenModel[mx.array]):
         model_spec = self.spec
         self.context = ForwardContext(load_spec.device, load_spec.dropout)
         self.activation_dtype = getattr(mx, load_spec.device.activation_dtype)
+        self.mixed_lora = MixedLora(ARRAY_OPS, upload, methodcaller("astype", self.activation_dtype))
         self.library_model = build_model(model_spec)
         self.backbone = self._find_module(model_spec.root).get()
         """The text model, which ends at the final hidden states."""
@@ -275,6 +280,8 @@ class MlxModel(FrozenModel[mx.array]):
             padded_rows=self._rows_seen_by_blocks(device_batch),
             forward_only=saved_outputs is None,
         )
+        if self.context.mixed_lora:
+            block_context.projections = partial(project_mixed, self.context.mixed_lora, block.layers)
         self.context.block = block_context
         try:
             with block.using_fully_trained(block_context.trained, layout.fully_trained[index]):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from macft.adapters.adapter import MAGNITUDE, A, Adapter, B
-from macft.backends.devices import DEQUANTIZED_AT_ONCE
 from macft.backends.load_spec import LoadSpec
 from macft.backends.model import DeviceAdapter
 from macft.backends.torch.blocks import BlockForward, BlockOutput, lora_layer
@@ -59,12 +58,7 @@ class TorchAdapter(DeviceAdapter[Tensor]):
         for path in self.layout.lora_scales[index]:
             layer = lora_layer(block, path)
             assert layer.lora_a is not None and layer.lora_b is not None and layer.dora_norms is not None
-            rows_at_once = max(1, DEQUANTIZED_AT_ONCE // layer.lora_a.shape[1])
-            for start in range(0, len(layer.dora_norms), rows_at_once):
-                rows = slice(start, start + rows_at_once)
-                weight = layer.frozen.select(rows).dense().float()
-                weight = torch.addmm(weight, layer.lora_b[rows], layer.lora_a, alpha=layer.scale)
-                layer.dora_norms[rows] = weight.norm(dim=1)
+            layer.dora_norms.copy_(layer.row_norms(layer.lora_a, layer.lora_b, layer.scale))
         self._blocks_with_fresh_norms.add(index)
 
     def run_fully_trained(

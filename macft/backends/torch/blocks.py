@@ -53,6 +53,7 @@ def _make_linear(
     load_spec.weights.require_shape(f"{name}.weight", shape)
 
     linear = LoraLinear(context, getattr(torch, load_spec.device.dtype))
+    linear.location = (model_spec.blocks.index(block_spec), path)
     linear.skips_unread_tokens = block_spec is model_spec.blocks[-1] and path in block_spec.per_position
     if load_spec.dropout and name in load_spec.adapter.scales:
         _, in_features = block_spec.linears[path]

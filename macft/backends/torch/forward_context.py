@@ -11,6 +11,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from macft.backends.decoding.mixed_lora import MixedLora
 from macft.backends.decoding.shared_matmul import SharedMatmul
 from macft.backends.torch.padded_rows import PaddedRows
 
@@ -41,6 +42,8 @@ class ForwardContext:
     """The `id` of each layer that has run on those rows."""
     batched_decoding: SharedMatmul = field(default_factory=lambda: SharedMatmul(torch.cat))
     """Batches the matmuls of sequences that each decode in a pass of their own."""
+    mixed_lora: MixedLora | None = None
+    """Is set for a pass whose tokens have different adapters."""
 
     def tokenwise(self, layer: TokenwiseLayer, compute: Callable[..., Tensor], x: Tensor, *more: Tensor) -> Tensor:
         """Runs `compute(dropout_keys, x, *more)` on each distinct token once, whatever form the tokens are in.

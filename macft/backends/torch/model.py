@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from operator import methodcaller
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ import torch
 from torch import Tensor, nn
 
 from macft.backends.decoding.kv_cache import DecodeBatch, KVCache
+from macft.backends.decoding.mixed_lora import MixedLora
 from macft.backends.devices import FastPath
 from macft.backends.load_spec import LoadSpec
 from macft.backends.model import FrozenModel
@@ -26,7 +28,7 @@ from macft.backends.refusals import ROPE, library_errors, not_replaced
 from macft.backends.token_rows import match_rows
 from macft.backends.torch import blocks
 from macft.backends.torch.adapter import TorchAdapter
-from macft.backends.torch.arrays import upload
+from macft.backends.torch.arrays import ARRAY_OPS, upload
 from macft.backends.torch.blocks import BlockForward, BlockOutput
 from macft.backends.torch.buffers import open_stream
 from macft.backends.torch.builder import build_model
@@ -82,6 +84,7 @@ class TorchModel(FrozenModel[Tensor]):
     """Builds the model and loads its weights. It needs `set_adapter` before it can run."""
 
     adapter: TorchAdapter
+    context: ForwardContext
     lm_head: TorchLmHead
     current_batch: DeviceBatch
     """The micro-batch that the layers see."""
@@ -93,6 +96,8 @@ class TorchModel(FrozenModel[Tensor]):
         self.activation_dtype = getattr(torch, load_spec.device.activation_dtype)
         self.stream = open_stream(load_spec)
         self.context = ForwardContext(load_spec.dropout, self.stream.need_experts)
+        cast = methodcaller("to", self.activation_dtype)
+        self.mixed_lora = MixedLora(ARRAY_OPS, partial(upload, device=self.device), cast)
         self.backbone, self.language_model = build_model(load_spec)
 
         root_prefix = f"{model_spec.root}."
@@ -303,7 +308,8 @@ class TorchModel(FrozenModel[Tensor]):
         """
         batch = self.current_batch
         if batch.decoding_layout:
-            return self._mixer_decoder.decode(batch.decoding_layout.decoding, index, forward, hidden_states)
+            decoding = self.context.mixed_lora or batch.decoding_layout.decoding
+            return self._mixer_decoder.decode(decoding.parts(), index, forward, hidden_states)
         assert batch.padded_rows
         output = self._run_on_padded_rows(forward, batch.padded_rows.pad(hidden_states[0]))
         return batch.padded_rows.unpad(output)[None]

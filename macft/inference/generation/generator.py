@@ -4,6 +4,7 @@
   one that has finished.
 - Chunked prefill: the same pass also computes a limited number of the new rows' prompt tokens.
 - Prefix caching: the start that several prompts share is computed once, and each row gets a copy of its KV cache.
+- Multi-LoRA batching: the rows of one pass may have different adapters.
 - Preemption: when the KV cache outgrows its memory, a row waits, and is prefilled again later.
 - Speculative decoding: a row that is decoding alone verifies several drafted tokens in one pass.
 
@@ -17,6 +18,7 @@ from itertools import islice
 
 import numpy as np
 
+from macft.adapters.adapter import Adapter
 from macft.backends.decoding.kv_cache import DecodeBatch, SlottedKVCache
 from macft.backends.decoding.sampling import NOT_FINITE, prepare_sampling
 from macft.data.batching.batches import Continuation, continuation_batch
@@ -24,7 +26,7 @@ from macft.errors import MacftError
 from macft.inference.generation.completions import Completion, TextCompletion
 from macft.inference.generation.prompt_lookup import draft
 from macft.inference.generation.scheduler import Scheduler
-from macft.inference.generation.sequences import Chunk, Request, Row
+from macft.inference.generation.sequences import CachedSequence, Chunk, Request, Row
 from macft.models.spec import ModelSpec
 from macft.notices import notice
 from macft.planning.kv_cache import KvCacheBudget, kv_cache_budget
@@ -70,7 +72,10 @@ class Generator:
         self._scheduler.cache_budget = cache_budget
 
     def add(self, completion: Completion, request: Request | None = None) -> None:
-        """Queues a completion. Those without a `request` count as one request, and start in their order."""
+        """Queues a completion. Those without a `request` count as one request, and start in their order.
+
+        Either every request names an adapter or none does. Where they name several, `can_mix` must hold for each.
+        """
         check_prompt_length(self._spec, completion.prompt_length)
         self._scheduler.add(completion, request or self._default_request)
 
@@ -142,12 +147,24 @@ class Generator:
         # A pass needs at least one output, even if it is all prefill.
         batch = continuation_batch(self._engine.embeddings, continuations, list(to_sample) or [0])
         self._slots.lengths = [row.cached_count for row in self._slotted]
-        decoding = DecodeBatch([(sequence.cache, size) for sequence, size in unslotted_chunks], self._slots)
+        unslotted = [(sequence.cache, size) for sequence, size in unslotted_chunks]
+        decoding = DecodeBatch(
+            unslotted, self._slots, adapters=self._use_adapters([chunk.sequence for chunk in chunks])
+        )
         samplings = [(completion.sampling, completion.noise_seed()) for completion in to_sample.values()]
         tokens = self._model_runner.next_tokens(batch, decoding, prepare_sampling(samplings, self._spec.vocab_size))
 
         self._scheduler.record(chunks)
         return {completion: [token] for completion, token in zip(to_sample.values(), tokens)}
+
+    def _use_adapters(self, sequences: list[CachedSequence]) -> list[Adapter]:
+        """Switches the engine to the first sequence's adapter. Returns each one's adapter if they differ."""
+        adapters = [sequence.request.adapter for sequence in sequences if sequence.request.adapter]
+        if adapters:
+            self._engine.use_adapter(adapters[0])
+        if all(adapter is adapters[0] for adapter in adapters):
+            return []
+        return adapters
 
     # Speculative decoding.
 
@@ -170,7 +187,7 @@ class Generator:
         batch = continuation_batch(self._engine.embeddings, [continuation], [0])
         batch = replace(batch, loss_positions=np.arange(position_count, dtype=np.int32))
         self._slots.lengths = [row.cached_count]
-        decoding = DecodeBatch([], self._slots, len(drafted))
+        decoding = DecodeBatch([], self._slots, len(drafted), self._use_adapters([row]))
         samplings = [(completion.sampling, completion.noise_seed(ahead)) for ahead in range(position_count)]
         tokens = self._model_runner.next_tokens(batch, decoding, prepare_sampling(samplings, self._spec.vocab_size))
         if NOT_FINITE in tokens:  # The cause may be a drafted token that the model would never generate.

@@ -23,7 +23,8 @@ class PaddedRowsMixer(nn.Module):
         """Maps `x`, (tokens, 1, hidden_size), to the same shape. The library's mask and cache are ignored."""
         block = self.context.block
         if "decoding" in block.batch:
-            outputs = [self._decode(cache, x[span]) for cache, span in block.batch["decoding"].parts()]
+            decoding = self.context.mixed_lora or block.batch["decoding"]
+            outputs = [self._decode(cache, x[span]) for cache, span in decoding.parts()]
             return mx.concatenate(outputs)
 
         padded_rows = PaddedRows(*block.batch["padded_rows"])

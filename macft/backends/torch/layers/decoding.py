@@ -1,7 +1,7 @@
 """Attention, convolutions and recurrences for sequences that continue their caches."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
 import torch
@@ -126,15 +126,17 @@ class MixerDecoder:
     def __init__(self, config: PreTrainedConfig) -> None:
         self._library_cache = DynamicCache(config=config)
 
-    def decode(self, decoding: DecodeBatch, layer_index: int, forward: Callable[..., Tensor], x: Tensor) -> Tensor:
-        """Maps `x`, (1, tokens, hidden_size), to the same shape, and updates each sequence's states."""
+    def decode(
+        self, parts: Iterable[tuple[KVCache, slice]], layer_index: int, forward: Callable[..., Tensor], x: Tensor
+    ) -> Tensor:
+        """Maps `x`, (1, tokens, hidden_size), to the same shape, and updates the states of `DecodeBatch.parts`."""
         parameters = inspect.signature(forward).parameters
         cache_argument = next(name for name in CACHE_ARGUMENTS if name in parameters)
         library_cache = self._library_cache
         state_setters = (library_cache.update_conv_state, library_cache.update_recurrent_state)
 
         outputs = []
-        for cache, span in decoding.parts():
+        for cache, span in parts:
             # The slots are rows of one token each. Any other sequence is one row.
             rows = x[0, span, None] if isinstance(cache, SlottedKVCache) else x[:, span]
             try:

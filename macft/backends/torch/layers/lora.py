@@ -5,6 +5,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from macft.adapters.adapter import dropout_threshold
+from macft.backends.decoding.mixed_lora import MixedLora
+from macft.backends.devices import DEQUANTIZED_AT_ONCE
 from macft.backends.torch.forward_context import ForwardContext
 from macft.backends.torch.kernels.matmul import multiply
 from macft.backends.torch.kernels.quantized_matmul import (
@@ -67,19 +69,41 @@ class LoraLayer(nn.Module):
         tensors = [self._buffers[name] for name in MATRIX_PARTS]  # A module's attributes are slow to find.
         return FrozenMatrix._make((*tensors, self.bits, self.mode, self.weight_dtype, self.uses_kernel))
 
+    def row_norms(self, lora_a: Tensor, lora_b: Tensor, scale: float) -> Tensor:
+        """Returns the norm of each row of the matrix with this update, (out_features,). It takes a slice at a time."""
+        rows_at_once = max(1, DEQUANTIZED_AT_ONCE // lora_a.shape[1])
+        norms = []
+        for start in range(0, len(lora_b), rows_at_once):
+            rows = slice(start, start + rows_at_once)
+            weight = self.frozen.select(rows).dense().float()
+            norms.append(torch.addmm(weight, lora_b[rows], lora_a, alpha=scale).norm(dim=1))
+        return torch.cat(norms)
+
 
 class LoraLinear(LoraLayer):
     """Takes the place of `nn.Linear`."""
 
     skips_unread_tokens = False
+    location: tuple[int, str]
+    """Its block's index, and its path within that."""
 
     def forward(self, x: Tensor) -> Tensor:
         """Maps (..., in_features) to (..., out_features), and computes each distinct token once."""
+        if self.context.mixed_lora:
+            return self._project_mixed(x, self.context.mixed_lora)
         if self.context.is_small_decoding_step and self._buffers["scales"] is None and self.magnitude is None:
             weight = self._buffers["weight"]
             if weight is not None and weight.dtype == x.dtype:
                 return self._project_small_step(x, weight)
         return self.context.tokenwise(self, self._project, x)
+
+    def _project_mixed(self, x: Tensor, mixed_lora: MixedLora) -> Tensor:
+        """Projects each token with its own adapter."""
+        tokens = x.flatten(0, -2)
+        y = mixed_lora.add_updates(*self.location, tokens, self._frozen_matmul(tokens), self.row_norms)
+        if self.bias is not None:
+            y = y + self.bias
+        return y.view(*x.shape[:-1], -1)
 
     def _project_small_step(self, x: Tensor, weight: Tensor) -> Tensor:
         """Projects a few decoded tokens directly, since the usual path's overhead would add half a matmul's time."""

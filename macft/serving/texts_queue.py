@@ -1,0 +1,90 @@
+"""The jobs that ask one model for embeddings, or for labels. Their texts are run a small batch at a time."""
+
+from collections import Counter
+from collections.abc import Hashable, Iterable
+from itertools import islice
+
+from macft.inference.fair_share import MAX_OVERTAKING, FairShare
+from macft.inference.model import Model
+from macft.inference.session import InferenceSession
+from macft.notices import quiet
+from macft.serving.jobs import TextResult, TextsJob, errors_fail_jobs
+
+# A request that arrives waits for the batch that is running, so a batch is only as large as speed demands.
+_MICRO_BATCH_FRACTION = 0.5
+_MAX_TEXTS = 64
+# A batch that completes a request is not held up by a text with this many times its tokens.
+_LENGTH_RATIO_TO_WAIT = 4
+
+
+class TextsQueue:
+    """Fills each batch as generation admits rows: fairly among clients, and then among each one's requests."""
+
+    def __init__(self, session: InferenceSession, *, is_embedding: bool) -> None:
+        self._session = session
+        self._is_embedding = is_embedding
+        self._deadlines: dict[TextsJob, int] = {}
+        """For each job, the number of tokens that may have been computed by the time that its next text is."""
+        self._clients: FairShare[Hashable] = FairShare()
+        self._computed_tokens = 0
+
+    def __len__(self) -> int:
+        return len(self._deadlines)
+
+    def add(self, job: TextsJob) -> None:
+        """Checks a new job, and queues its texts."""
+        job.begin(self._session)
+        self._enqueue(job)
+
+    def step(self) -> None:
+        """Runs one batch, and publishes the results of the jobs that it completes."""
+        self._deadlines = {job: deadline for job, deadline in self._deadlines.items() if not job.is_abandoned}
+        text_counts = self._choose_batch()
+        if not text_counts:
+            return
+        for job in text_counts:
+            del self._deadlines[job]  # Each job that is still unfinished after the batch comes back.
+        with errors_fail_jobs(list(text_counts), status=500), quiet(True):
+            results = iter(self._run([text for job, count in text_counts.items() for text in job.next_texts(count)]))
+            for job, count in text_counts.items():
+                job.results.extend(islice(results, count))
+                if len(job.results) < len(job.texts):
+                    self._enqueue(job)
+                else:
+                    job.publish(job.results, is_last=True)
+
+    def _enqueue(self, job: TextsJob) -> None:
+        self._deadlines[job] = self._computed_tokens + MAX_OVERTAKING * job.lengths[len(job.results)]
+
+    def _choose_batch(self) -> Counter[TextsJob]:
+        """Returns how many texts of each job go into the next batch."""
+        runtime = self._session.engine.runtime
+        # With streamed layers, a whole group of micro-batches shares each read from disk.
+        enough_tokens = max(_MICRO_BATCH_FRACTION * runtime.micro_batch_tokens, runtime.group_tokens)
+        jobs = list(self._deadlines)
+        self._clients.set_waiting(job.client for job in jobs)
+
+        text_counts: Counter[TextsJob] = Counter()
+        tokens = 0
+        completes_a_job = False
+        while jobs and tokens < enough_tokens and text_counts.total() < _MAX_TEXTS:
+            job = min(jobs, key=lambda job: (self._clients[job.client], text_counts[job], self._deadlines[job]))
+            index = len(job.results) + text_counts[job]
+            length = job.lengths[index]
+            if completes_a_job and length >= _LENGTH_RATIO_TO_WAIT * tokens:
+                break
+            tokens += length
+            text_counts[job] += 1
+            self._clients.charge(job.client, length)
+            if index + 1 == len(job.texts):
+                jobs.remove(job)
+                completes_a_job = True
+        self._computed_tokens += tokens
+        return text_counts
+
+    def _run(self, texts: list[str]) -> Iterable[TextResult]:
+        self._session.engine.use_adapter(self._session.source.adapter)
+        model = Model(self._session)
+        if self._is_embedding:
+            return model.embed(texts)
+        return model.predict(texts)
