@@ -4,6 +4,7 @@ Flat vectors need few buffers, and the optimizer needs few kernels for them.
 """
 
 import math
+from itertools import chain
 
 import numpy as np
 
@@ -31,6 +32,11 @@ class ParameterLayout:
         """The lowest block that the backward pass must reach."""
         self.lora_scales: list[dict[str, float]] = []
         """For each block, the LoRA scale of each adapted layer, by its path within the block."""
+        self.lora_groups: list[list[tuple[str, ...]]] = []
+        """For each block, its adapted layers in groups that have the same input and scale.
+
+        A vector begins with all the A, group by group, so that a group's form one matrix. All the B follow.
+        """
         self.fully_trained: list[list[str]] = []
         """For each block, the names of the trained tensors that replace the base model's."""
         self.shapes: list[Shapes] = []
@@ -70,18 +76,19 @@ class ParameterLayout:
 
     def _add_block(self, adapter: Adapter, block: Block) -> None:
         prefix = f"{block.prefix}."
-        lora_parts = (A, B, MAGNITUDE) if adapter.is_dora else (A, B)
-
         lora_scales = {}
-        lora_names = []
         for path in (*block.linears, *block.fused_experts):
             if prefix + path in adapter.scales:
                 lora_scales[path] = adapter.scales[prefix + path]
-                lora_names += [f"{path}.{part}" for part in lora_parts]
+        lora_groups = _lora_groups(block, lora_scales)
+
+        lora_parts = (A, B, MAGNITUDE) if adapter.is_dora else (A, B)
+        lora_names = [f"{path}.{part}" for part in lora_parts for path in chain(*lora_groups)]
         fully_trained = [name for name in block.weights if prefix + name in adapter.fully_trained]
 
         self._prefixes.append(prefix)
         self.lora_scales.append(lora_scales)
+        self.lora_groups.append(lora_groups)
         self.fully_trained.append(fully_trained)
         self.shapes.append({name: adapter.tensors[prefix + name].shape for name in lora_names + fully_trained})
 
@@ -89,10 +96,22 @@ class ParameterLayout:
         for index in range(num_layers):
             if index not in layers:
                 self.lora_scales[index] = {}
+                self.lora_groups[index] = []
                 self.fully_trained[index] = []
                 self.shapes[index] = {}
         if layers.stop != num_layers:
             self.shapes[OUTSIDE_BLOCKS] = {}
+
+
+def _lora_groups(block: Block, lora_scales: dict[str, float]) -> list[tuple[str, ...]]:
+    groups: list[tuple[str, ...]] = []
+    for same_input in (*block.linears_by_input, *([path] for path in block.fused_experts)):
+        paths_by_scale: dict[float, list[str]] = {}
+        for path in same_input:
+            if path in lora_scales:
+                paths_by_scale.setdefault(lora_scales[path], []).append(path)
+        groups += map(tuple, paths_by_scale.values())
+    return groups
 
 
 def split_points(shapes: Shapes) -> list[int]:

@@ -1,13 +1,15 @@
 """An adapter's tensors on an MLX device."""
 
+import math
+
 import mlx.core as mx
 
 from macft.adapters.adapter import ROWS, Adapter
 from macft.backends.load_spec import LoadSpec
-from macft.backends.mlx.arrays import Arrays
+from macft.backends.mlx.arrays import Arrays, split
 from macft.backends.mlx.optimizer import MlxAdamW
 from macft.backends.model import DeviceAdapter
-from macft.backends.parameters import OUTSIDE_BLOCKS, Shapes, split_points
+from macft.backends.parameters import OUTSIDE_BLOCKS, Shapes
 
 
 class MlxAdapter(DeviceAdapter[mx.array]):
@@ -50,7 +52,7 @@ class MlxAdapter(DeviceAdapter[mx.array]):
 
 def split_vector(vector: mx.array, shapes: Shapes) -> Arrays:
     """Cuts a flat vector into its tensors, in a way that a gradient flows back through."""
-    pieces = [vector]
-    if len(shapes) > 1:
-        pieces = mx.split(vector, split_points(shapes))
-    return {name: piece.reshape(shapes[name]) for name, piece in zip(shapes, pieces)}
+    if not shapes:
+        return {}
+    pieces = split(vector, [math.prod(shape) for shape in shapes.values()])
+    return {name: piece.reshape(shape) for (name, shape), piece in zip(shapes.items(), pieces)}

@@ -1,5 +1,8 @@
 """Moving arrays between NumPy and MLX."""
 
+from collections.abc import Sequence
+from itertools import accumulate
+
 import mlx.core as mx
 import numpy as np
 
@@ -12,6 +15,7 @@ ARRAY_OPS = ArrayOps(lambda shape, like: mx.zeros(shape, like.dtype), mx.concate
 """What the host's KV cache needs of MLX."""
 
 _VALUES_CAST_AT_ONCE = 1 << 24
+_MAX_PIECES_IN_SPLIT = 10
 
 
 def upload(array: np.ndarray, dtype: mx.Dtype | None = None) -> mx.array:
@@ -29,6 +33,21 @@ def upload(array: np.ndarray, dtype: mx.Dtype | None = None) -> mx.array:
 def to_host(array: mx.array) -> np.ndarray:
     """Evaluates an array, and returns it in NumPy as float32."""
     return np.array(array.astype(mx.float32))
+
+
+def split(array: mx.array, sizes: Sequence[int], axis: int = 0) -> list[mx.array]:
+    """Cuts an array into views of these sizes, whose gradients are joined by one concatenation.
+
+    Given over ten pieces, `mx.split` takes slices instead, and each slice's gradient is as large as the whole array.
+    """
+    if len(sizes) == 1:
+        return [array]
+    boundaries = list(accumulate(sizes[:-1]))
+    if len(sizes) <= _MAX_PIECES_IN_SPLIT:
+        return mx.split(array, boundaries, axis)
+    function = mx.custom_function(lambda whole: mx.split(whole, boundaries, axis))
+    function.vjp(lambda _whole, grads, _pieces: mx.concatenate(grads, axis))
+    return function(array)
 
 
 def _from_host(array: np.ndarray) -> mx.array:

@@ -10,6 +10,7 @@ import mlx.nn as nn
 from mlx_lm.models import gated_delta, ssm
 
 from macft.backends.devices import Device, FastPath
+from macft.backends.mlx.arrays import split
 
 CHUNK_SIZE = 64
 FUSED_HEAD_DIM = 128
@@ -182,7 +183,7 @@ def _prepare_chunks(
 def _split_chunks(chunks: _Chunks, num_chunks: int) -> list[_Chunks]:
     if num_chunks == 1:
         return [chunks]
-    pieces_by_field = [mx.split(array, num_chunks) for array in chunks if array is not None]
+    pieces_by_field = [split(array, [1] * num_chunks) for array in chunks if array is not None]
     return [_Chunks(*fields) for fields in zip(*pieces_by_field)]
 
 
