@@ -316,6 +316,9 @@ class Train(Section):
     """The number of optimizer steps. If set, it takes the place of `epochs`."""
     batch_size: Annotated[int, Field(gt=0, le=1_000_000)] = 8
     """The number of examples in an optimizer step, summed over all micro-batches and devices."""
+    group_by_prefix: BoolOrAuto = "auto"
+    """Whether examples whose prompts have a long prefix in common, such as questions about one document, are put into
+    the same step, which computes it once. `auto` is `true`, except that a stored run keeps its order."""
     learning_rate: Annotated[Auto | NonNegative, Keyword] = "auto"
     """The peak learning rate. `auto` depends on the task and the model's size."""
     schedule: Annotated[Literal["linear", "cosine", "constant"], Keyword] = "linear"

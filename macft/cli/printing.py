@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from macft.errors import counted
 from macft.files import readable
 from macft.json_types import JsonObject
 from macft.models.tokenization.tokenizer import Tokenizer
@@ -181,6 +182,13 @@ def print_data_summary(summary: "DataSummary", tokenizer: Tokenizer) -> None:
     _print_bars(bars)
     if "label_counts" in summary:
         _print_label_counts(summary["label_counts"])
+    shared = summary["prefix_groups"]
+    if shared:
+        print(
+            f"\n{shared['examples']:,} examples share a long prefix, in {counted(shared['groups'], 'group')}. "
+            f"Putting them into steps together saves about {shared['saved_tokens'] / summary['tokens']:.0%} "
+            "of the tokens."
+        )
 
     print()
     _print_row_list("Not used", summary["unused"])

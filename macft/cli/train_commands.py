@@ -124,10 +124,10 @@ def data(
         recipe = recipe_from_arguments(arguments)
         from macft.cli import printing
         from macft.report.summaries import data_summary
-        from macft.training.setup import open_data
+        from macft.training.setup import data_order, open_data
 
         model, _, dataset = open_data(recipe)
-        summary = data_summary(dataset, show)
+        summary = data_summary(dataset, data_order(recipe, model, dataset), show)
         result.update(summary)
         if not as_json:
             printing.print_data_summary(summary, model.tokenizer)

@@ -79,6 +79,13 @@ class Examples:
         return self.answers
 
     @property
+    def keys(self) -> np.ndarray:
+        """(tokens,): what identifies each position's input. By default that is its token id."""
+        if self.prefix_keys is None:
+            return self.tokens
+        return self.prefix_keys
+
+    @property
     def independent_units(self) -> np.ndarray:
         """(examples,): a number that is equal for examples whose results are correlated, as for standard errors."""
         if self.groups is None:
@@ -136,7 +143,7 @@ class Examples:
 
     def row_hashes(self) -> np.ndarray:
         """Hashes each row's inputs, for finding duplicates."""
-        keys = self.tokens if self.prefix_keys is None else self.prefix_keys
+        keys = self.keys
         first_examples = np.flatnonzero(np.diff(self.rows, prepend=-1))
         starts = self.offsets[first_examples * self.width].tolist()
         hashes = (token_hash(keys[start:end]) for start, end in pairwise([*starts, len(keys)]))

@@ -80,7 +80,8 @@ def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ())
     # Streaming saves memory only if the model has more layers than the stream has buffers.
     may_stream = machine.stream == "auto" and num_layers > placement.buffers
     leaner = partial(_leaner, num_layers=num_layers, may_stream=may_stream)
-    return Engine(load_spec, runtime, leaner, SingleProcess(), free_bytes=free_bytes)
+    is_auto = machine.micro_batch_tokens == "auto"
+    return Engine(load_spec, runtime, leaner, SingleProcess(), free_bytes=free_bytes, may_raise_token_limit=is_auto)
 
 
 def _adapter_bytes(source: Source) -> int:

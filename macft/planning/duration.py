@@ -12,6 +12,7 @@ from macft.backends.streaming.stream import expected_expert_fraction, reads_expe
 from macft.data.batching.batches import Arrangement
 from macft.data.batching.layouts import Varlen
 from macft.data.batching.order import group_micro_batches
+from macft.data.examples import Examples
 from macft.models.spec import ModelSpec
 from macft.planning.hardware import Hardware
 from macft.planning.planner import Plan, batcher_for
@@ -55,6 +56,11 @@ class _Phases(NamedTuple):
     forward: float
     lm_head: float
     backward: float
+
+
+class _SecondsPerToken(NamedTuple):
+    training: float
+    evaluation: float
 
 
 def published_rates(hardware: Hardware) -> Rates:
@@ -110,14 +116,25 @@ def _attention_shapes(arrangement: Arrangement) -> list[tuple[int, ...]]:
 def run_seconds(plan: Plan, rates: Rates) -> float:
     """Predicts the time of a run's steps and evaluations. A download and the first quantization come on top."""
     workload = plan.workload
-    examples = workload.examples
+    per_token = _seconds_per_token(plan, rates, workload.examples, workload.typical_steps)
+    seconds = per_token.training * workload.total_tokens + per_token.evaluation * workload.evaluated_tokens
+    validation = workload.validation
+    if validation:
+        per_token = _seconds_per_token(plan, rates, validation.examples, validation.typical_batches)
+        seconds += per_token.evaluation * validation.tokens
+    return seconds
+
+
+def _seconds_per_token(plan: Plan, rates: Rates, examples: Examples, steps: list[list[int]]) -> _SecondsPerToken:
+    """Returns the mean over these steps' tokens, of which a shared one counts once for each example."""
+    workload = plan.workload
     batcher = batcher_for(workload, plan.device)
     ranks = workload.stage.ranks if workload.stage else 1
 
     tokens = 0
     training_seconds = 0.0
     evaluation_seconds = 0.0
-    for step in workload.typical_steps:
+    for step in steps:
         micro_batches = batcher.split(examples, step, plan.runtime.micro_batch_tokens)
         token_counts = [sum(examples.token_counts(indices)) for indices in micro_batches]
         tokens += sum(token_counts)
@@ -132,7 +149,7 @@ def run_seconds(plan: Plan, rates: Rates) -> float:
             evaluation_seconds += max(compute.forward, reads.forward) + max(compute.lm_head / 2, reads.lm_head)
         pipeline_bubble = (ranks - 1) * max(group_seconds)
         training_seconds += sum(group_seconds) + pipeline_bubble
-    return (training_seconds * workload.total_tokens + evaluation_seconds * workload.evaluated_tokens) / tokens
+    return _SecondsPerToken(training_seconds / tokens, evaluation_seconds / tokens)
 
 
 def _compute_seconds(plan: Plan, rates: Rates, arrangements: list[Arrangement], ranks: int) -> _Phases:

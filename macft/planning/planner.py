@@ -22,7 +22,8 @@ from macft.recipe import Machine
 
 MIN_MICRO_BATCH_TOKENS = 64
 MIN_LOSS_CHUNK = 32
-# By `Device.kind`, where "gpu" is Metal. Past these, a larger micro-batch or loss chunk is no faster.
+# By `Device.kind`, where "gpu" is Metal. Past these, a larger micro-batch or loss chunk is no faster, unless
+# long examples share a prefix in it.
 MAX_MICRO_BATCH_TOKENS = {"cuda": 16384, "gpu": 4096, "mps": 4096, "cpu": 2048}
 MAX_LOSS_CHUNK = {"cuda": 2048, "gpu": 512, "mps": 512, "cpu": 256}
 
@@ -177,6 +178,8 @@ def _splits_to_try(workload: Workload, device: Device, machine: Machine) -> Iter
         yield _split_steps(workload, device, machine.micro_batch_tokens)
         return
     max_tokens = MAX_MICRO_BATCH_TOKENS[device.kind]
+    for higher_limit in batcher_for(workload, device).higher_limits(workload.examples, workload.steps, max_tokens):
+        yield _split_steps(workload, device, higher_limit)
     while True:
         split = _split_steps(workload, device, max_tokens)
         yield split

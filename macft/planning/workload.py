@@ -9,7 +9,8 @@ import numpy as np
 
 from macft.adapters.adapter import Adapter
 from macft.backends.block_sizes import BlockSizes, block_sizes
-from macft.data.batching.order import DataOrder, assign_to_ranks
+from macft.data.batching.order import DataOrder
+from macft.data.batching.prefix_levels import sorted_by_prefix
 from macft.data.examples import Examples
 from macft.models.spec import ModelSpec
 
@@ -36,6 +37,15 @@ class BlockKinds(NamedTuple):
     """An index into `sizes` for each block, from the lowest trained one up."""
 
 
+class Validation(NamedTuple):
+    """A run's evaluations. Their examples may share fewer prefixes than the training steps do, or more."""
+
+    examples: Examples
+    typical_batches: list[list[int]]
+    tokens: float
+    """The tokens in all of them together."""
+
+
 @dataclass(frozen=True)
 class Workload:
     spec: ModelSpec
@@ -55,7 +65,8 @@ class Workload:
     process_bytes: int
     """The process's resident set size before the model loads, for torch on a CPU. It is 0 on other devices."""
     evaluated_tokens: float = 0
-    """The tokens in all passes that go only forward."""
+    """The tokens in all passes over the training examples that go only forward."""
+    validation: Validation | None = None
     typical_steps: list[list[int]] = field(default_factory=list)
     """The example indices of a random sample of steps. They decide the duration."""
     stage: Stage | None = None
@@ -113,34 +124,35 @@ def adapter_size(adapter: Adapter, spec: ModelSpec) -> tuple[int, int]:
     return parameters, layers
 
 
-def heaviest_steps(examples: Examples, order: DataOrder, steps: int, rank: int = 0, ranks: int = 1) -> list[list[int]]:
-    """Returns this rank's part of the steps with the most tokens, and of those with the longest examples."""
+def heaviest_steps(examples: Examples, order: DataOrder, steps: int) -> list[list[int]]:
+    """Returns the steps with the most tokens, with the most distinct tokens, and with the longest examples."""
     lengths = examples.lengths.sum(axis=1)
     step_starts = np.arange(order.steps_per_epoch) * order.batch_size
     total_by_epoch = []
+    distinct_by_epoch = []
     longest_by_epoch = []
     for epoch in range(min(_EPOCHS_SEARCHED, math.ceil(steps / order.steps_per_epoch))):
         shuffled_lengths = lengths[order.epoch(epoch)]
         total_by_epoch.append(np.add.reduceat(shuffled_lengths, step_starts))
+        distinct_by_epoch.append(np.add.reduceat(shuffled_lengths - order.saved_tokens(epoch), step_starts))
         longest_by_epoch.append(np.maximum.reduceat(shuffled_lengths, step_starts))
 
     def top(by_epoch: list[np.ndarray], count: int) -> set[int]:
         by_step = np.concatenate(by_epoch)[:steps]
         return set(np.argsort(-by_step, kind="stable")[:count].tolist())
 
-    heaviest = top(total_by_epoch, _STEPS_WITH_MOST_TOKENS) | top(longest_by_epoch, _STEPS_WITH_LONGEST_EXAMPLES)
-    parts = []
-    for index in sorted(heaviest):
-        step = order.step(index + 1)
-        shares = assign_to_ranks(step, lengths[step].tolist(), ranks)
-        parts.append(shares[rank] or shares[0])  # A small step may leave this rank nothing.
-    return parts
+    heaviest = top(total_by_epoch, _STEPS_WITH_MOST_TOKENS) | top(distinct_by_epoch, _STEPS_WITH_MOST_TOKENS)
+    heaviest |= top(longest_by_epoch, _STEPS_WITH_LONGEST_EXAMPLES)
+    return [order.step(index + 1) for index in sorted(heaviest)]
 
 
-def typical_steps(examples: Examples, order: DataOrder, steps: int, ranks: int = 1) -> list[list[int]]:
-    """Returns rank 0's part of the first steps, which are a random sample since the examples are shuffled."""
-    parts = []
-    for index in range(min(steps, _TYPICAL_STEPS)):
-        step = order.step(index + 1)
-        parts.append(assign_to_ranks(step, examples.token_counts(step), ranks)[0])
-    return parts
+def typical_steps(order: DataOrder, steps: int) -> list[list[int]]:
+    """Returns the first steps, which are a random sample since the examples are shuffled."""
+    return [order.step(index + 1) for index in range(min(steps, _TYPICAL_STEPS))]
+
+
+def typical_evaluation_batches(examples: Examples, batch_size: int) -> list[list[int]]:
+    """Returns evenly spaced batches of examples that are sorted by prefix, as an evaluation sorts them."""
+    indices = sorted_by_prefix(examples, range(len(examples)))
+    starts = range(0, len(indices), batch_size)
+    return [indices[start : start + batch_size] for start in starts[:: math.ceil(len(starts) / _TYPICAL_STEPS)]]

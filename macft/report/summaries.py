@@ -5,6 +5,7 @@ from typing import NotRequired, TypedDict
 
 import numpy as np
 
+from macft.data.batching.order import DataOrder
 from macft.data.examples import Examples
 from macft.json_types import JsonObject
 from macft.planning.advice import changes_that_fit, longest_that_fits
@@ -95,6 +96,15 @@ LengthBin = TypedDict("LengthBin", {"from": int, "to": int, "examples": int})
 """How many examples have a length in this range, both ends included."""
 
 
+class PrefixGroupSummary(TypedDict):
+    """The training examples that are put into steps together, because they have a long prefix in common."""
+
+    groups: int
+    examples: int
+    saved_tokens: int
+    """How many fewer tokens the first epoch computes because of that."""
+
+
 class DataSummary(TypedDict):
     """The result of `macft data`. A list of rows gives the `file` and the `line` of each."""
 
@@ -118,6 +128,8 @@ class DataSummary(TypedDict):
     """How many rows were truncated to `max_length`."""
     split: int
     """How many long texts were split into several examples."""
+    prefix_groups: PrefixGroupSummary | None
+    """None if the order is a plain shuffle."""
     duplicates: list[JsonObject]
     in_train_and_valid: list[JsonObject]
     label_counts: NotRequired[dict[str, int]]
@@ -126,7 +138,7 @@ class DataSummary(TypedDict):
     """For a language model, how many of the training tokens are in the loss."""
 
 
-def data_summary(dataset: Dataset, show: int) -> DataSummary:
+def data_summary(dataset: Dataset, order: DataOrder, show: int) -> DataSummary:
     """Summarizes a data set, with its first `show` examples in full."""
     reader = dataset.reader
     train = dataset.train
@@ -152,6 +164,7 @@ def data_summary(dataset: Dataset, show: int) -> DataSummary:
         max_length=reader.max_length,
         cut=len(reader.cut),
         split=reader.split_texts,
+        prefix_groups=_prefix_group_summary(order),
         duplicates=_places(dataset, dataset.duplicates()),
         in_train_and_valid=rows_in_both_splits,
     )
@@ -162,6 +175,15 @@ def data_summary(dataset: Dataset, show: int) -> DataSummary:
     else:
         summary["trained_tokens"] = int(np.count_nonzero(train.loss_mask))
     return summary
+
+
+def _prefix_group_summary(order: DataOrder) -> PrefixGroupSummary | None:
+    if not order.groups:
+        return None
+    sizes = order.groups.sizes
+    sizes = sizes[sizes > 1]
+    saved_tokens = int(order.saved_tokens(epoch=0).sum())
+    return PrefixGroupSummary(groups=len(sizes), examples=int(sizes.sum()), saved_tokens=saved_tokens)
 
 
 def _splits(dataset: Dataset) -> list[Examples]:

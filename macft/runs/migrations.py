@@ -12,7 +12,7 @@ Three rules cannot be here. Exports and `macft.load` apply them too, from packag
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -47,6 +47,7 @@ _ADDED_SETTINGS = {
     "train.best_by": "loss",
     "method": "lora",
     "new_tokens": [],
+    "train.group_by_prefix": False,
 }
 
 
@@ -63,6 +64,8 @@ class SetupRules:
     """Whether `lora.*` settings that disagree with the adapter in `lora.init` are refused, and not ignored."""
     refuses_adapter_in_model: bool = True
     """Whether a `model` folder that also holds an adapter is refused, and not read as the base alone."""
+    groups_by_prefix: bool = True
+    """What `train.group_by_prefix: auto` stands for."""
 
 
 CURRENT_RULES = SetupRules()
@@ -74,10 +77,11 @@ _RULES_WITHOUT_SPLIT_KEY = SetupRules(
 
 
 def setup_rules(record: JsonObject) -> SetupRules:
-    """Returns the rules by which this run was set up. They changed together, when run.json gained `split`."""
-    if record and "split" not in record:
-        return _RULES_WITHOUT_SPLIT_KEY
-    return CURRENT_RULES
+    """Returns the rules by which this run was set up. Three changed together, when run.json gained `split`."""
+    if not record:
+        return CURRENT_RULES
+    rules = CURRENT_RULES if "split" in record else _RULES_WITHOUT_SPLIT_KEY
+    return replace(rules, groups_by_prefix=stored_settings(record)["train.group_by_prefix"])
 
 
 def validation_splitter(rules: SetupRules) -> ValidationSplitter:
@@ -114,7 +118,7 @@ def _default_share_by_row(examples: Examples) -> float | None:
 
 def version_marks(record: JsonObject) -> JsonObject:
     """Returns the entries of run.json that tell a later version which rules the run follows."""
-    if setup_rules(record) != CURRENT_RULES:
+    if setup_rules(record).splits_by_row:
         return {"reading": TOKENIZATION_VERSION}
     return {"split": "by input", "reading": TOKENIZATION_VERSION}
 
@@ -193,8 +197,8 @@ def with_initial_metrics(result: JsonObject, run: Path) -> JsonObject:
 
 
 def settings_to_compare(record: JsonObject) -> JsonObject:
-    """Returns a value for every current recipe key. Those that were added since the run have their defaults."""
-    settings = record["settings"]
+    """Returns a value for every current recipe key. One added since has the value in effect then, or its default."""
+    settings = stored_settings(record)
     return {key: settings.get(key, field.default) for key, field in KEYS.items()}
 
 

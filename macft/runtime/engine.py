@@ -21,7 +21,8 @@ from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check.runner import self_checked
 from macft.data.batching.batches import Batcher, MicroBatch
 from macft.data.batching.objectives import Objective, TopK, TopTokens
-from macft.data.batching.order import assign_to_ranks, group_micro_batches
+from macft.data.batching.order import group_micro_batches
+from macft.data.batching.ranks import assign_to_ranks
 from macft.data.examples import Examples
 from macft.errors import MacftError, first_line, listing
 from macft.files import readable
@@ -35,7 +36,6 @@ from macft.tasks.task import StepBatch, Task
 T = TypeVar("T")
 _ObjectiveOf = Callable[[list[int], int], Objective | None]
 """Takes a micro-batch's examples and its padded number of loss positions."""
-_EXAMPLES_SORTED_AT_ONCE = 4096  # Bounds the time and the host memory of splitting a large data set.
 _MAX_CAUSE_LENGTH = 100  # An allocator's message can run to a paragraph.
 
 
@@ -86,6 +86,7 @@ class Engine:
         *,
         free_bytes: int = 0,
         max_eval_tokens: int | None = None,
+        may_raise_token_limit: bool = False,
         kept_state: tuple[str, ...] = ("weights",),
         frozen_layer_cache: FrozenLayerCache | None = None,
         check_interrupt: Callable[[], None] = lambda: None,
@@ -95,6 +96,7 @@ class Engine:
         leaner: returns the settings to try after running out of memory, or None if none are left.
         free_bytes: what the weights and the optimizer leave of the budget, for generation's KV cache.
         max_eval_tokens: a limit for micro-batches that need no gradient, beside `runtime.micro_batch_tokens`.
+        may_raise_token_limit: whether those may be larger, to share a long prefix, until memory has run out.
         kept_state: the `state_dict` parts, such as `weights` or `exp_avg`, to carry over if the model is loaded again.
         frozen_layer_cache: the cache to use for as long as `runtime.caches_frozen_outputs` is set.
         check_interrupt: raises to stop the work. It is called after each micro-batch and before each streamed layer.
@@ -107,6 +109,7 @@ class Engine:
         self._process_group = process_group
         self._leaner = leaner
         self._max_eval_tokens = max_eval_tokens or runtime.micro_batch_tokens
+        self._may_raise_token_limit = may_raise_token_limit
         self._kept_state = kept_state
         self._frozen_layer_cache = frozen_layer_cache
         self._check_interrupt = check_interrupt
@@ -208,11 +211,11 @@ class Engine:
         return self.indices_by_rank(examples, indices)[self._process_group.rank]
 
     def indices_by_rank(self, examples: Examples, indices: Sequence[int]) -> list[list[int]]:
-        """Divides the examples among the ranks, evenly by tokens. Each stage of a pipeline gets all of them."""
-        token_counts = examples.token_counts(indices)
+        """Divides the examples among the ranks, evenly by work. Each stage of a pipeline gets all of them."""
+        shares_prefixes = not self.spec.family.is_encoder
         if self.is_pipeline_parallel:
-            return assign_to_ranks(indices, token_counts, 1) * self._process_group.size
-        return assign_to_ranks(indices, token_counts, self._process_group.size)
+            return assign_to_ranks(examples, indices, 1, shares_prefixes) * self._process_group.size
+        return assign_to_ranks(examples, indices, self._process_group.size, shares_prefixes)
 
     def _group_for_streaming(self, examples: Examples, micro_batches: list[list[int]]) -> list[list[list[int]]]:
         """Groups the micro-batches that go through each layer together, and so share one read of its weights."""
@@ -373,10 +376,8 @@ class Engine:
         """Yields each micro-batch's examples, and its outputs at the loss positions."""
         batcher = self.batcher(shift)
         max_tokens = min(self._max_eval_tokens, self._runtime.micro_batch_tokens)
-        micro_batches: list[list[int]] = []
-        for start in range(0, len(indices), _EXAMPLES_SORTED_AT_ONCE):
-            micro_batches += batcher.split(examples, indices[start : start + _EXAMPLES_SORTED_AT_ONCE], max_tokens)
-
+        may_raise_limit = self._may_raise_token_limit and self._runtime == self._initial_runtime
+        micro_batches = batcher.split_data_set(examples, indices, max_tokens, may_raise_limit)
         unpadded_lengths: dict[int, int] = {}  # By each micro-batch's first example.
 
         def build(batch_indices: list[int]) -> MicroBatch:

@@ -2,12 +2,15 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 from macft.adapters.adapter import Adapter
 from macft.backends.choice import process_bytes
 from macft.backends.devices import Device
 from macft.backends.process_group import ProcessGroup, all_gather
 from macft.data.batching.order import DataOrder
+from macft.data.batching.prefix_groups import PrefixGroups
+from macft.data.batching.ranks import assign_to_ranks
 from macft.data.examples import Examples
 from macft.errors import MacftError
 from macft.models.spec import ModelSpec
@@ -15,7 +18,7 @@ from macft.planning.headroom import with_headroom_spent
 from macft.planning.kv_cache import with_kv_cache
 from macft.planning.pipeline_stages import plan_stage, why_not_pipeline
 from macft.planning.planner import Plan, make_plan
-from macft.planning.workload import Workload, adapter_size, heaviest_steps, typical_steps
+from macft.planning.workload import Validation, Workload, adapter_size, heaviest_steps, typical_steps
 from macft.recipe import Recipe
 from macft.tasks.registry import TASKS
 from macft.tasks.task import Task
@@ -34,13 +37,15 @@ class PlanInputs:
     shift: int
     """As `Task.shift`."""
     evaluated_tokens: float = 0
-    """The tokens in all of the run's forward passes that have no gradient."""
+    """The tokens in all of the run's passes over `examples` that have no gradient."""
+    validation: Validation | None = None
+    prefix_groups: PrefixGroups | None = None
     extra_libraries: tuple[str, ...] = ()
     """The modules that the run will import later, whose memory counts too."""
 
-    @property
+    @cached_property
     def order(self) -> DataOrder:
-        return DataOrder(len(self.examples), self.recipe.train.batch_size, self.recipe.seed)
+        return DataOrder(len(self.examples), self.recipe.train.batch_size, self.recipe.seed, self.prefix_groups)
 
 
 def plan_training(inputs: PlanInputs, device: Device, process_group: ProcessGroup) -> Plan:
@@ -69,7 +74,8 @@ def plan_training_on_completions(task: Task, inputs: PlanInputs, device: Device,
         raise MacftError("GRPO needs the whole model on each rank, to sample completions. Set machine.split=data.")
     worst_case = task.longest_step(inputs.examples, settings, inputs.spec)
     recipe = inputs.recipe.with_changes({"train.batch_size": len(worst_case), "machine.split": "data"})
-    plan = plan_training(replace(inputs, recipe=recipe, examples=worst_case), device, process_group)
+    inputs = replace(inputs, recipe=recipe, examples=worst_case, prefix_groups=None)
+    plan = plan_training(inputs, device, process_group)
     prompts_per_rank = math.ceil(settings.batch_size / process_group.size)
     return with_kv_cache(plan, prompts_per_rank * settings.group_size)
 
@@ -82,6 +88,14 @@ def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) ->
     steps = total_steps(inputs.recipe.train, order.steps_per_epoch)
     trained_parameters, trained_layers = adapter_size(inputs.adapter, spec)
     fully_tuned_layers = [index for index, block in enumerate(spec.blocks) if inputs.adapter.fully_trains(block)]
+
+    def local_part(step: list[int]) -> list[int]:
+        parts = assign_to_ranks(examples, step, world_size, shares_prefixes=not spec.family.is_encoder)
+        return parts[rank] or parts[0]  # A small step may leave this rank nothing.
+
+    validation = inputs.validation
+    if validation:
+        validation = validation._replace(tokens=validation.tokens / world_size)
     return Workload(
         spec=spec,
         bits=inputs.bits,
@@ -91,11 +105,12 @@ def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) ->
         dropout=inputs.recipe.lora.dropout > 0,
         shift=inputs.shift,
         examples=examples,
-        steps=heaviest_steps(examples, order, steps, rank, world_size),
+        steps=[local_part(step) for step in heaviest_steps(examples, order, steps)],
         process_bytes=process_bytes(device, *inputs.extra_libraries),
         total_tokens=len(examples.tokens) * steps / order.steps_per_epoch / world_size,
         evaluated_tokens=inputs.evaluated_tokens / world_size,
-        typical_steps=typical_steps(examples, order, steps, world_size),
+        validation=validation,
+        typical_steps=[local_part(step) for step in typical_steps(order, steps)],
     )
 
 

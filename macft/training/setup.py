@@ -16,6 +16,7 @@ from macft.backends.devices import Device
 from macft.backends.process_group import ProcessGroup, SingleProcess
 from macft.convert.merging import classifier_class
 from macft.data.batching.order import DataOrder
+from macft.data.batching.prefix_groups import find_prefix_groups
 from macft.data.chat.template_choice import TemplateChoice
 from macft.data.reading.rows import Row
 from macft.errors import MacftError
@@ -25,6 +26,7 @@ from macft.models.weights.store import Weights, choose_bits
 from macft.notices import notice
 from macft.planning.estimated_examples import estimated_examples
 from macft.planning.planner import Plan
+from macft.planning.workload import Validation, typical_evaluation_batches
 from macft.recipe import SCORERS, Recipe
 from macft.recipe_files import names_files
 from macft.runs.migrations import BETA_OF_TASKS_WITHOUT_ONE, CURRENT_RULES, SetupRules, validation_splitter
@@ -67,7 +69,7 @@ class Setup:
     @cached_property
     def order(self) -> DataOrder:
         """The order of the training examples."""
-        return DataOrder(len(self.dataset.train), self.recipe.train.batch_size, self.recipe.seed)
+        return data_order(self.recipe, self.model, self.dataset)
 
     @property
     def steps(self) -> int:
@@ -104,6 +106,8 @@ class Setup:
             examples=dataset.train,
             shift=dataset.task.shift,
             evaluated_tokens=self._evaluated_tokens(),
+            validation=self._validation(),
+            prefix_groups=self.order.groups,
             extra_libraries=("sklearn.metrics",) if needs_sklearn else (),
         )
         if dataset.task.samples_completions:
@@ -111,16 +115,19 @@ class Setup:
         return plan_training(inputs, device, process_group)
 
     def _evaluated_tokens(self) -> int:
-        """Counts the tokens of every evaluation, and of the reference model's pass over the training data."""
-        dataset = self.dataset
-        tokens = 0
-        if dataset.valid:
-            evaluations = 1 + math.ceil(self.steps / int(self.recipe.train.eval_every))
-            tokens += evaluations * len(dataset.valid.tokens)
-        if dataset.task.has_reference:
-            fraction_trained_on = min(1, self.steps / self.order.steps_per_epoch)
-            tokens += round(len(dataset.train.tokens) * fraction_trained_on)
-        return tokens
+        """Counts the tokens of the reference model's pass over the training data."""
+        if not self.dataset.task.has_reference:
+            return 0
+        fraction_trained_on = min(1, self.steps / self.order.steps_per_epoch)
+        return round(len(self.dataset.train.tokens) * fraction_trained_on)
+
+    def _validation(self) -> Validation | None:
+        valid = self.dataset.valid
+        if not valid:
+            return None
+        evaluations = 1 + math.ceil(self.steps / int(self.recipe.train.eval_every))
+        batches = typical_evaluation_batches(valid, self.recipe.train.batch_size)
+        return Validation(valid, batches, tokens=evaluations * len(valid.tokens))
 
     def complete_initial_adapter(self, weights: Weights) -> Adapter:
         """Completes `start` from the base weights: DoRA's magnitudes, new tokens' rows, and any trained head."""
@@ -195,6 +202,8 @@ def set_up(
         head = new_head(model.spec, len(dataset.labels), recipe.seed)
     adapter = adapter.with_head(head)
 
+    if recipe.train.group_by_prefix == "auto":
+        recipe = recipe.with_changes({"train.group_by_prefix": rules.groups_by_prefix})
     resolved_recipe = _resolve_auto_settings(recipe, model, bits, dataset, adapter)
     return Setup(resolved_recipe, model, bits, dataset, adapter, init)
 
@@ -227,6 +236,15 @@ def open_data(
     labels = existing_labels(model, init)
     splits = cache.data.get(data_settings, lambda: read_data(recipe, model, labels, started_on))
     return model, init, prepare_dataset(recipe, splits, validation_splitter(rules))
+
+
+def data_order(recipe: Recipe, model: BaseModel, dataset: Dataset) -> DataOrder:
+    """Returns the order of the training examples. An encoder can share no prefix, so its order is a plain shuffle."""
+    settings = recipe.train
+    groups = None
+    if settings.group_by_prefix is not False and not model.spec.family.is_encoder:
+        groups = find_prefix_groups(dataset.train, settings.batch_size)
+    return DataOrder(len(dataset.train), settings.batch_size, recipe.seed, groups)
 
 
 def plan_recipe(recipe: Recipe, device: Device) -> tuple[Plan, BaseModel]:

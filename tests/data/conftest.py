@@ -6,7 +6,7 @@ import pytest
 from macft.models.base import open_model
 from macft.recipe_files import load_recipe
 from macft.report.summaries import data_summary
-from macft.training.setup import open_data
+from macft.training.setup import data_order, open_data
 from tests.support import templates
 
 
@@ -19,9 +19,9 @@ def look(llama, tmp_path):
             source = tmp_path / source
             source.write_bytes(content if isinstance(content, bytes) else content.encode())
         settings = {"model": llama, "data.train": source, "data.valid": "none"}
-        return data_summary(
-            open_data(load_recipe(settings | {k.replace("__", "."): v for k, v in changes.items()}))[2], 100
-        )
+        recipe = load_recipe(settings | {k.replace("__", "."): v for k, v in changes.items()})
+        model, _, dataset = open_data(recipe)
+        return data_summary(dataset, data_order(recipe, model, dataset), 100)
 
     return summary
 

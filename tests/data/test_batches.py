@@ -6,9 +6,11 @@ import numpy as np
 import pytest
 
 from macft.adapters.adapter import dropout_feature_keys, dropout_threshold
-from macft.data.batching.batches import Batcher, cheapest_cuts, prefix_hashes
-from macft.data.batching.order import DataOrder, assign_to_ranks
+from macft.data.batching.batches import Batcher, cheapest_cuts
+from macft.data.batching.hashing import prefix_hashes
+from macft.data.batching.order import DataOrder
 from macft.data.batching.padding import COARSE, FINE, USUAL, round_up
+from macft.data.batching.ranks import assign_to_ranks
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.models.spec import read_spec
 
@@ -105,9 +107,13 @@ def test_the_last_block_finishes_each_loss_position_once(seed, rounding, llama):
 @pytest.mark.parametrize(("count", "batch_size", "ranks"), [(1, 8, 2), (10, 3, 2), (64, 8, 3), (17, 16, 4)])
 def test_each_epoch_uses_every_example_once_over_all_ranks(count, batch_size, ranks):
     order = DataOrder(count, batch_size, seed=count)
+    builder = ExampleBuilder()
+    for row in range(count):
+        builder.add(row, Tokens([row] * (row + 1), bytearray(row + 1)))
+    examples = builder.build()
     for epoch in range(3):
         steps = [order.step(epoch * order.steps_per_epoch + step + 1) for step in range(order.steps_per_epoch)]
-        shares = [assign_to_ranks(step, [index + 1 for index in step], ranks) for step in steps]
+        shares = [assign_to_ranks(examples, step, ranks, shares_prefixes=True) for step in steps]
         assert sorted(index for parts in shares for part in parts for index in part) == list(range(count))
         assert all(np.ptp([sum(part) + len(part) for part in parts]) <= count for parts in shares)
 

@@ -75,7 +75,7 @@ def test_dora_has_pefts_gradients(family, bits, tiny_model, machine, tmp_path):
 
 def test_dora_under_dropout_has_pefts_gradients(llama, machine, tmp_path):
     from macft.adapters.adapter import dropout_feature_keys, dropout_threshold
-    from macft.data.batching.batches import prefix_hashes
+    from macft.data.batching.hashing import prefix_hashes
 
     source = dora_source(llama)
     examples = oracle.random_examples((20,))

@@ -7,9 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from macft.data.batching.hashing import prefix_hashes
 from macft.data.batching.layouts import Layout, RowGroups, as_padded_rows, as_row_groups, as_varlen
 from macft.data.batching.objectives import Objective, TokenLoss
 from macft.data.batching.padding import COARSE, USUAL, Buckets, Rounding, padded, round_up
+from macft.data.batching.prefix_levels import sorted_by_prefix
 from macft.data.batching.prefix_tree import MIN_PREFIX_SAVING, PrefixTree, TokenSequence, build_prefix_tree
 from macft.data.examples import Examples
 from macft.models.embeddings import Embeddings
@@ -24,11 +26,15 @@ _MAX_SLOTS_PER_TOKEN = 4
 _MAX_PADDED_SLOTS_PER_TOKEN = 2
 # What one more micro-batch costs, whatever is in it, in tokens.
 _MICRO_BATCH_OVERHEAD = 64
+_EXAMPLES_SORTED_AT_ONCE = 4096  # Bounds the time and the host memory of splitting a large data set.
 # Past this fraction of the tokens, selecting those that the last layer must compute costs about what it saves.
 _MAX_LAST_LAYER_FRACTION = 0.75
 # On a GPU each small shape is worth a CUDA graph of its own, and padding it costs next to nothing.
 _VARLEN_TOKEN_BUCKETS = Buckets(16, 64)
 _LAST_LAYER_BUCKETS = Buckets(8, 8)
+# The token limits to try for long examples, as multiples of the longest, and the share of tokens that one must save.
+_LIMITS_FOR_LONG_EXAMPLES = (2, 1.25)
+_MIN_SAVING_OF_A_HIGHER_LIMIT = 0.1
 
 
 @dataclass(frozen=True)
@@ -169,12 +175,42 @@ class Batcher:
         cut_costs = tokens_alone - tokens_added + _MICRO_BATCH_OVERHEAD
         return [order[span] for span in cheapest_cuts(cut_costs, furthest_stop)]
 
+    def split_data_set(
+        self, examples: Examples, indices: Sequence[int], max_tokens: int, may_raise_limit: bool = False
+    ) -> list[list[int]]:
+        """Does what `split` does, for any number of examples. It may take one of the `higher_limits`, if allowed."""
+        if len(indices) > _EXAMPLES_SORTED_AT_ONCE and self._shares_prefixes:
+            indices = sorted_by_prefix(examples, indices)
+        micro_batches = []
+        for start in range(0, len(indices), _EXAMPLES_SORTED_AT_ONCE):
+            chunk = indices[start : start + _EXAMPLES_SORTED_AT_ONCE]
+            limits = [max_tokens]
+            if may_raise_limit:
+                limits += self.higher_limits(examples, [chunk], max_tokens)
+            micro_batches += self.split(examples, chunk, max(limits))
+        return micro_batches
+
+    def higher_limits(self, examples: Examples, steps: Sequence[Sequence[int]], max_tokens: int) -> list[int]:
+        """Returns the token limits above `max_tokens` that are worth their memory, from the highest down.
+
+        Questions about a document that nearly fills a micro-batch, or overfills it, share it only in a larger one.
+        """
+        longest = max(max(examples.token_counts(step), default=0) for step in steps)
+        limits = [int(factor * longest) for factor in _LIMITS_FOR_LONG_EXAMPLES]
+        limits = [limit for limit in limits if limit > max_tokens]
+        if not limits:
+            return []
+
+        def computed_tokens(limit: int) -> int:
+            micro_batches = [indices for step in steps for indices in self.split(examples, step, limit)]
+            return sum(self._prefix_tree(examples, indices).token_count for indices in micro_batches)
+
+        tokens_to_beat = (1 - _MIN_SAVING_OF_A_HIGHER_LIMIT) * computed_tokens(max_tokens)
+        return [limit for limit in limits if computed_tokens(limit) <= tokens_to_beat]
+
     def arrange(self, examples: Examples, indices: Sequence[int]) -> Arrangement:
         """Works out the shapes and indices of the micro-batch that holds these examples."""
-        sequences = []
-        for index in indices:
-            sequences += self.sequences(examples, index)
-        tree = build_prefix_tree(sequences, self._shares_prefixes, self.min_prefix_saving)
+        tree = self._prefix_tree(examples, indices)
         token_buckets = _VARLEN_TOKEN_BUCKETS if self.varlen else self.rounding.tokens
         size = round_up(tree.token_count, *token_buckets)
 
@@ -264,6 +300,12 @@ class Batcher:
     def _shares_prefixes(self) -> bool:
         return self.share and not self.spec.family.is_encoder
 
+    def _prefix_tree(self, examples: Examples, indices: Sequence[int]) -> PrefixTree:
+        sequences = []
+        for index in indices:
+            sequences += self.sequences(examples, index)
+        return build_prefix_tree(sequences, self._shares_prefixes, self.min_prefix_saving)
+
     def _count_new_tokens(self, sequences: list[TokenSequence], previous: TokenSequence | None) -> int:
         """Counts the distinct tokens that sorted sequences add to a prefix tree whose last sequence is `previous`."""
         count = 0
@@ -330,24 +372,3 @@ def continuation_batch(embeddings: Embeddings, rows: Sequence[Continuation], out
         padded_rows=None,
         loss_positions=last_tokens[list(output_rows)],
     )
-
-
-def prefix_hashes(keys: np.ndarray, seed: int) -> np.ndarray:
-    """Hashes each prefix of `keys: (length,)` to an int32.
-
-    Dropout that is drawn from these is the same under any split, sharing, backend or resume.
-    """
-    positions = np.arange(len(keys), dtype=np.uint64)
-    token_hashes = _splitmix64((positions << np.uint64(32)) ^ keys.astype(np.uint64))
-    prefix_sums = np.cumsum(token_hashes, dtype=np.uint64)
-    seed_hash = _splitmix64(np.array([seed], np.uint64))
-    high_bits = _splitmix64(prefix_sums ^ seed_hash) >> np.uint64(32)
-    return high_bits.astype(np.uint32).view(np.int32)
-
-
-def _splitmix64(values: np.ndarray) -> np.ndarray:
-    """Scrambles uint64 values with SplitMix64's finalizer."""
-    values = values + np.uint64(0x9E3779B97F4A7C15)
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))

@@ -1,11 +1,13 @@
 """Tells attention, convolutions and recurrences where each sequence lies in the flat list of tokens."""
 
+from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from macft.data.batching.padding import FINE, USUAL, Buckets, Rounding, round_up
+from macft.data.batching.padding import FINE, USUAL, Buckets, Rounding, bucket_step, round_up
 from macft.data.batching.prefix_tree import PrefixTree
 
 # One more row group is one more call of attention, so it must save enough padding. A GPU counts the padded slots
@@ -16,6 +18,10 @@ _MIN_SAVED_PAIRS = 6000
 # A row can start a new group only if it is at most this fraction of the current group's width.
 _MAX_WIDTH_RATIO = 0.7
 _MAX_WIDTH_RATIO_ON_CPU = 0.85
+# A prefix that only some rows share takes one more group for their suffixes. On a GPU it also brings new shapes.
+_MIN_BRANCH_TOKENS = 32
+_MIN_PAIRS_SAVED_BY_A_BRANCH = 1 << 17
+_MIN_PAIRS_SAVED_BY_A_BRANCH_ON_CPU = 2 * _MIN_SAVED_PAIRS
 
 _VARLEN_SEQUENCE_BUCKETS = Buckets(1, 8)
 _VARLEN_MAX_SEQLEN_BUCKETS = Buckets(1, 256)
@@ -70,14 +76,10 @@ class _UnpaddedGroup(NamedTuple):
 
 
 def as_row_groups(tree: PrefixTree, size: int, causal: bool, rounding: Rounding = USUAL) -> RowGroups:
-    """Groups the sequences by length. A long prefix that all of them share becomes a group of its own."""
-    rows = sorted(tree.flat_indices, key=len, reverse=True)
-    prefix_length = _common_prefix_length(tree, len(rows[0]), rounding)
+    """Groups the sequences by length. Each long prefix that several of them share becomes a row of its own."""
     groups = []
-    if prefix_length:
-        groups.append(_UnpaddedGroup(0, [rows[0][:prefix_length]]))
-    longer_rows = [row for row in rows if len(row) > prefix_length]
-    groups += _group_by_length(longer_rows, prefix_length, rounding)
+    for query_start, rows in sorted(_rows_by_query_start(tree, rounding).items()):
+        groups += _group_by_length(sorted(rows, key=len, reverse=True), query_start, rounding)
     return _pad_groups(groups, size, causal, rounding)
 
 
@@ -128,8 +130,63 @@ def tiles(queries: int, keys: int, window: int | None, height: int) -> list[tupl
     return spans
 
 
-def _common_prefix_length(tree: PrefixTree, longest: int, rounding: Rounding) -> int:
+def _rows_by_query_start(tree: PrefixTree, rounding: Rounding) -> dict[int, list[np.ndarray]]:
+    """Returns attention's rows of flat indices, by the position of their first query.
+
+    Where a shared prefix is worth a row of its own, the queries of the sequences that continue it start after it.
+    """
+    rows_by_start = defaultdict(list)
+    common_length = _common_prefix_length(tree, rounding)
+    if common_length:
+        rows_by_start[0].append(tree.flat_indices[0][:common_length])
+
+    rows = [tree.flat_indices[index] for index in tree.order]
+    query_starts = np.full(len(rows), common_length)
+    branches = [(0, len(rows))]
+    while branches:
+        first, stop = branches.pop()
+        query_start = int(query_starts[first])
+        shared_lengths = tree.shared_lengths[first + 1 : stop]
+        if max(shared_lengths, default=0) < query_start + _MIN_BRANCH_TOKENS:
+            continue
+        shared_length = min(shared_lengths)
+        prefix_length = _branch_prefix_length(rows[first:stop], shared_length, query_start, rounding)
+        if prefix_length:
+            rows_by_start[query_start].append(rows[first][:prefix_length])
+            query_starts[first:stop] = prefix_length
+        forks = [place for place, length in enumerate(shared_lengths, first + 1) if length == shared_length]
+        branches += pairwise([first, *forks, stop])
+
+    for row, query_start in zip(tree.flat_indices, query_starts[np.argsort(tree.order)].tolist()):
+        if len(row) > query_start:
+            rows_by_start[query_start].append(row)
+    return rows_by_start
+
+
+def _branch_prefix_length(rows: list[np.ndarray], shared_length: int, query_start: int, rounding: Rounding) -> int:
+    """Returns how much of the prefix that these rows share gets a row of its own, or 0 if that would not pay."""
+    step = bucket_step(shared_length, *rounding.width)
+    length = shared_length // step * step
+    if length < query_start + _MIN_BRANCH_TOKENS:
+        return 0
+    pairs_together = sum(_attention_pairs(query_start, len(row)) for row in rows)
+    pairs_apart = _attention_pairs(query_start, length) + sum(_attention_pairs(length, len(row)) for row in rows)
+    min_saved_pairs = _MIN_PAIRS_SAVED_BY_A_BRANCH_ON_CPU if rounding is FINE else _MIN_PAIRS_SAVED_BY_A_BRANCH
+    if pairs_together - pairs_apart < min_saved_pairs:
+        return 0
+    return length
+
+
+def _attention_pairs(query_start: int, length: int) -> int:
+    """Counts the query-key pairs of one row. A kernel skips the masked half only where every key is a query too."""
+    if query_start == 0:
+        return length * length // 2
+    return (length - query_start) * length
+
+
+def _common_prefix_length(tree: PrefixTree, rounding: Rounding) -> int:
     """Returns the length of the prefix that all sequences share, or 0 if it is too short to pay for its own group."""
+    longest = max(map(len, tree.flat_indices))
     if rounding is FINE:
         step = 4
         min_length = max(16, longest // 6)

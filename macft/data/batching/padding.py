@@ -35,9 +35,14 @@ COARSE = Rounding(tokens=Buckets(8, 32), loss_positions=Buckets(8, 16), width=Bu
 
 def round_up(count: int, sizes_per_doubling: int, min_step: int = 1) -> int:
     """Rounds `count` up to one of `sizes_per_doubling` evenly spaced sizes between two powers of two."""
-    exponent = max(count - 1, 1).bit_length() - 1
-    step = max(min_step, (1 << exponent) // sizes_per_doubling)
+    step = bucket_step(count, sizes_per_doubling, min_step)
     return (count + step - 1) // step * step
+
+
+def bucket_step(count: int, sizes_per_doubling: int, min_step: int) -> int:
+    """Returns the distance between the sizes that `count` lies between."""
+    exponent = max(count - 1, 1).bit_length() - 1
+    return max(min_step, (1 << exponent) // sizes_per_doubling)
 
 
 def padded(values: np.ndarray, size: int) -> np.ndarray:
