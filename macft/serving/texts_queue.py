@@ -1,5 +1,6 @@
 """The jobs that ask one model for embeddings, or for labels. Their texts are run a small batch at a time."""
 
+import math
 from collections import Counter
 from collections.abc import Hashable, Iterable
 from itertools import islice
@@ -13,8 +14,8 @@ from macft.serving.jobs import TextResult, TextsJob, errors_fail_jobs
 # A request that arrives waits for the batch that is running, so a batch is only as large as speed demands.
 _MICRO_BATCH_FRACTION = 0.5
 _MAX_TEXTS = 64
-# A batch that completes a request is not held up by a text with this many times its tokens.
-_LENGTH_RATIO_TO_WAIT = 4
+# Once a batch completes a request, it grows to at most this many times its tokens, so as not to hold that up.
+_MAX_GROWTH = 4
 
 
 class TextsQueue:
@@ -66,19 +67,19 @@ class TextsQueue:
 
         text_counts: Counter[TextsJob] = Counter()
         tokens = 0
-        completes_a_job = False
+        max_tokens = math.inf
         while jobs and tokens < enough_tokens and text_counts.total() < _MAX_TEXTS:
             job = min(jobs, key=lambda job: (self._clients[job.client], text_counts[job], self._deadlines[job]))
             index = len(job.results) + text_counts[job]
             length = job.lengths[index]
-            if completes_a_job and length >= _LENGTH_RATIO_TO_WAIT * tokens:
+            if tokens + length > max_tokens:
                 break
             tokens += length
             text_counts[job] += 1
             self._clients.charge(job.client, length)
             if index + 1 == len(job.texts):
                 jobs.remove(job)
-                completes_a_job = True
+                max_tokens = _MAX_GROWTH * tokens
         self._computed_tokens += tokens
         return text_counts
 

@@ -90,7 +90,7 @@ class Decoder:
     def can_decode(self, decoding: DecodeBatch) -> bool:
         """Tells whether this pass can take the fast path. The first time, it arranges the adapter for that."""
         model = self._model
-        if decoding.rows or not self._device.uses(FastPath.DECODING_STEP):
+        if decoding.rows or decoding.adapters or not self._device.uses(FastPath.DECODING_STEP):
             return False
         if model.adapter in self._arranged:
             return True
