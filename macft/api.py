@@ -216,7 +216,7 @@ def export(
 
     Returns:
         The absolute path as `out`, and the `check`. That dict has the share of the tuning that was kept
-        (`tuning_survived`), a quantized export's `loss` and `kl_divergence`, and what was `not_checked`.
+        (`tuning_survived`), a quantized export's `metrics` and `kl_divergence`, and what was `not_checked`.
     """
     machine, data_settings = source_settings(flattened(dict(overrides or {})))
     opened_source = _open_source(source, base)

@@ -69,7 +69,7 @@ def export(
     """
     with command_result(as_json) as result:
         from macft import api
-        from macft.cli import printing
+        from macft.cli.export_summary import print_export
         from macft.recipe_files import parse_overrides
 
         machine, _ = parse_settings(settings)
@@ -91,7 +91,7 @@ def export(
         )
         result.update(exported)
         if not as_json:
-            printing.print_export(result)
+            print_export(result)
 
 
 def push(

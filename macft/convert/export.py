@@ -6,6 +6,7 @@ from macft.adapters.source import Source
 from macft.backends.registry import any_backend_installed
 from macft.convert.calibration.examples import calibration_data
 from macft.convert.formats.registry import format_named
+from macft.convert.hub.quantization_record import record_quantization
 from macft.convert.request import ExportOptions, ExportRequest
 from macft.convert.verification.verify import CheckResult, verify
 from macft.errors import require_utf8
@@ -31,7 +32,10 @@ def export_source(source: Source, to: str, options: ExportOptions) -> CheckResul
     with destination.staged() as draft_folder:
         export_format.write(request, draft_folder)
         say("Written. Loading it again to check it.")
-        return verify(export_format, request, draft_folder)
+        check = verify(export_format, request, draft_folder)
+        if request.calibration:
+            record_quantization(draft_folder, request, check)
+        return check
 
 
 def _with_calibration(request: ExportRequest, options: ExportOptions) -> ExportRequest:

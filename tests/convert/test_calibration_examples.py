@@ -113,14 +113,11 @@ def test_without_its_sample_a_run_reads_its_data_again_unless_that_has_changed(t
     assert examples_for(run).training is None and "cannot be read" in capsys.readouterr().err
 
 
-@pytest.mark.slow_except("finished")
-@pytest.mark.parametrize("name", ["finished", "interrupted", "dora", "dpo", "grpo", "full-finished", "new-tokens"])
+@pytest.mark.slow_except("interrupted")
+@pytest.mark.parametrize("name", ["interrupted", "dora", "dpo", "grpo", "full-finished", "new-tokens"])
 def test_a_released_run_reads_its_data_again(name, tmp_path):
     for fixture in ("format-1", "format-1-methods"):
         shutil.copytree(FIXTURES / fixture, tmp_path, dirs_exist_ok=True)
-    source = open_source(name)
-    if source.metadata.labels:
-        pytest.skip("a classifier has no quantized export")
     assert not (Path(name) / STORED).exists() and len(examples_for(name).training) > 3
 
 

@@ -8,6 +8,7 @@ import yaml
 from macft.adapters.metadata import AdapterMetadata
 from macft.convert.formats.base import ExportFormat
 from macft.convert.formats.usage import UsageContext, code_block, escaped_json
+from macft.convert.hub.quantization_record import recorded_quantization
 from macft.tasks.registry import stored_task
 
 # By the recipe's `method`. An adapter from another tool has no recipe, and is taken for LoRA.
@@ -27,7 +28,13 @@ def model_card(
     usage = UsageContext(repo, base_model or "BASE_MODEL", metadata, files)
     sections += ["## Use", export_format.usage_snippet(usage)]
 
-    records = {"Labels": metadata.labels, "Metrics": metadata.metrics, "Recipe": metadata.recipe}
+    quantization = recorded_quantization(files)
+    records = {
+        "Labels": metadata.labels,
+        "Metrics before quantization" if quantization else "Metrics": metadata.metrics,
+        "Quantization": quantization,
+        "Recipe": metadata.recipe,
+    }
     for title, record in records.items():
         if record:
             sections += [f"## {title}", code_block("json", escaped_json(record, indent=2))]

@@ -1,6 +1,6 @@
 """Running a model on a few inputs with one block in memory at a time, so that an export of any size can be checked."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from dataclasses import replace
 
@@ -31,7 +31,7 @@ _NUM_INPUTS = 3
 _RANDOM_INPUT_TOKENS = 24
 _FIRST_RANDOM_ID = 3
 # The output head is read in chunks, since it can take gigabytes in float32.
-_HEAD_ROWS_PER_CHUNK = 8192
+_HEAD_ROWS_PER_CHUNK = 2048
 
 
 def sample_inputs(source: Source) -> list[np.ndarray]:
@@ -50,7 +50,7 @@ def sample_inputs(source: Source) -> list[np.ndarray]:
     return [np.array(opening_ids + text_ids)[:length] for text_ids in tokenizer.encode(SAMPLE_TEXTS)]
 
 
-def checking_device(weights: Weights, library_backend: str | None) -> Device | None:
+def checking_device(weights: Weights, library_backend: str | None, machine: Machine) -> Device | None:
     """Returns the device to run the check on, or None if no backend is installed.
 
     `library_backend` is the backend of the library that the export is for.
@@ -60,8 +60,9 @@ def checking_device(weights: Weights, library_backend: str | None) -> Device | N
     # Only mlx-lm can tell whether it reads the tensors of an unverified family as they were written.
     involves_mlx_lm = weights.is_mlx or library_backend == "mlx"
     needs_mlx = involves_mlx_lm and not weights.spec.family.verified
-    machine = Machine(backend="mlx" if needs_mlx else "auto", dtype="float32")
-    return self_checked(choose_device(machine), streams=True)
+    if needs_mlx and machine.backend != "mlx":
+        machine = Machine(backend="mlx", memory=machine.memory)
+    return self_checked(choose_device(machine.model_copy(update={"dtype": "float32"})), streams=True)
 
 
 def model_outputs(
@@ -88,7 +89,7 @@ def model_outputs(
         outputs = forward(batch)[: arranged.loss_position_count]
     if is_classifier or is_encoder:
         return outputs
-    return _logits(weights, outputs)
+    return np.hstack(list(logit_chunks(weights, outputs)))
 
 
 def _as_examples(sequences: Sequence[np.ndarray], *, is_classifier: bool, is_encoder: bool) -> Examples:
@@ -102,20 +103,16 @@ def _as_examples(sequences: Sequence[np.ndarray], *, is_classifier: bool, is_enc
     return builder.build()
 
 
-def _logits(weights: Weights, hidden: np.ndarray) -> np.ndarray:
-    """Applies the output head on the host: (tokens, hidden_size) gives (tokens, vocab_size)."""
+def logit_chunks(weights: Weights, hidden: np.ndarray) -> Iterator[np.ndarray]:
+    """Applies the output head on the host to (tokens, hidden_size), and yields (tokens, part of the vocabulary)."""
     spec = weights.spec
-    head_name = f"{spec.lm_head}.weight"
-    chunks = []
+    bias = np.zeros(spec.vocab_size, np.float32)
+    if "lm_head.bias" in weights:
+        bias = as_float32(weights.weight("lm_head.bias"))
     for start in range(0, spec.vocab_size, _HEAD_ROWS_PER_CHUNK):
         rows = np.arange(start, min(start + _HEAD_ROWS_PER_CHUNK, spec.vocab_size))
-        chunks.append(hidden @ as_float32(weights.weight(head_name, rows)).T)
-    logits = np.hstack(chunks)
-    chunks.clear()
-    if "lm_head.bias" in weights:
-        logits += as_float32(weights.weight("lm_head.bias"))
-    logits *= spec.logit_scale
-    soft_cap = spec.logit_cap
-    if soft_cap:
-        return np.tanh(logits / soft_cap) * soft_cap
-    return logits
+        logits = hidden @ as_float32(weights.weight(f"{spec.lm_head}.weight", rows)).T + bias[rows]
+        logits *= spec.logit_scale
+        if spec.logit_cap:
+            logits = np.tanh(logits / spec.logit_cap) * spec.logit_cap
+        yield logits

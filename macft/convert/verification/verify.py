@@ -2,7 +2,6 @@
 
 import math
 from pathlib import Path
-from typing import TypedDict
 
 import numpy as np
 
@@ -11,7 +10,9 @@ from macft.backends.registry import BACKENDS
 from macft.convert.formats.base import ExportFormat
 from macft.convert.request import ExportRequest
 from macft.convert.verification.contents import CheckFailed
+from macft.convert.verification.measuring import Model
 from macft.convert.verification.outputs import checking_device, model_outputs, sample_inputs
+from macft.convert.verification.tuning_kept import NOT_MEASURED, TuningKept, check_tuning_kept
 from macft.errors import first_line, is_importable
 from macft.notices import notice
 
@@ -37,7 +38,7 @@ _WARN_BELOW_TUNING_SURVIVED = 0.8
 _MIN_VOCABULARY = 200
 
 
-class CheckResult(TypedDict):
+class CheckResult(TuningKept):
     """What the check of an export found. It is `check` in the output of `macft export --json`."""
 
     passed: bool
@@ -50,8 +51,6 @@ class CheckResult(TypedDict):
     """The largest `relative_gap` that passes at the export's precision."""
     inputs: int
     """How many sequences both models were run on."""
-    tuning_survived: float | None
-    """For rounded weights, the share of the tuning's effect on the outputs that the export still has."""
     merged_into: str | None
     """For a quantized run, the base that its adapter was merged into: `dequantized` or `original`."""
     library: str | None
@@ -72,7 +71,7 @@ def verify(export_format: ExportFormat, request: ExportRequest, folder: Path) ->
     check = _result_without_outputs(export_format, request)
 
     # 2. Run both models in macft, and compare their outputs.
-    device = checking_device(request.base, export_format.library.backend)
+    device = checking_device(request.base, export_format.library.backend, request.machine)
     if not device:
         check["not_checked"].append("Its outputs: running it needs mlx or torch installed. Each tensor was checked")
         return check
@@ -87,8 +86,13 @@ def verify(export_format: ExportFormat, request: ExportRequest, folder: Path) ->
 
     # 3. Measure how much of the tuning survived rounding.
     is_rounded = request.bits or request.dtype != "float32"
-    if source.adapter.changes_blocks and is_rounded:
+    if request.calibration:
+        exported = Model(exported_weights, exported_adapter)
+        offered_bits = export_format.quantizations.values()
+        check.update(check_tuning_kept(request, exported, device, offered_bits, check["not_checked"]))
+    elif source.adapter.changes_blocks and is_rounded:
         check["tuning_survived"] = _tuning_survived(request, sequences, device, exported_outputs, source_outputs)
+        check["kept_by"] = "logits"
 
     # 4. Run the same files in the library that they are for.
     library_name = export_format.library.name
@@ -114,7 +118,7 @@ def _result_without_outputs(export_format: ExportFormat, request: ExportRequest)
         relative_gap=None,
         tolerance=_TOLERANCES[export_format.precision(request)],
         inputs=0,
-        tuning_survived=None,
+        **NOT_MEASURED,
         merged_into=request.merge_into if merges_quantized_run else None,
         library=None,
         library_gap=None,
@@ -142,13 +146,7 @@ def _tuning_survived(
 
     It is None if the tuning has no effect on these sequences.
     """
-    source = request.source
-    base = request.base
-    if request.merge_into == "original" and source.bits and request.bits == source.bits:
-        # The adapter learned to offset this very rounding. Beside the original weights, that would count as lost.
-        base = source.model.weights(source.bits)
-        tuned_outputs = model_outputs(base, source.adapter, sequences, device)
-    untuned_outputs = model_outputs(base, source.adapter.without_block_changes(), sequences, device)
+    untuned_outputs = model_outputs(request.base, request.source.adapter.without_block_changes(), sequences, device)
 
     exported_change = exported_outputs - untuned_outputs
     tuned_change = tuned_outputs - untuned_outputs
