@@ -350,20 +350,7 @@ def print_base_comparison(result: JsonObject) -> None:
         print(f"Plot: {result['plot']}")
 
 
-# export and doctor.
-
-
-def print_export(result: JsonObject) -> None:
-    """Prints where an export was written, and what its verification found."""
-    print(f"Wrote and checked {result['out']}")
-    rows = []
-    for name, value in result["check"].items():
-        if value is None or value == []:
-            continue
-        if isinstance(value, list):
-            value = "; ".join(value)
-        rows.append((name.replace("_", " "), value))
-    print_table(rows)
+# doctor.
 
 
 def print_diagnosis(diagnosis: "Diagnosis") -> None:
