@@ -22,7 +22,7 @@ from benchmarks import speed_report, turns
 from benchmarks.peers import on_mkl
 from benchmarks.peers.job import Job, TrainerResult
 from benchmarks.speed_report import SpeedResults, TrainerSummary
-from benchmarks.workloads import WORKLOADS, write_job
+from benchmarks.workloads import FULL_ROW_LENGTHS, WORKLOADS, write_job
 from macft.backends.choice import choose_device
 from macft.backends.devices import Device
 from macft.recipe import Settings
@@ -94,7 +94,7 @@ def summarize(runs: list[TrainerResult], job: Job, warmup: int, matrix_rate: flo
 
 def _parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("data", type=Path, help="holds alpaca_style, openai_tool_calls, movie_sentiment and banking77")
+    parser.add_argument("data", type=Path, help="holds the public data sets that docs/benchmarks.md lists")
     parser.add_argument("settings", nargs="*", help="machine.key=value")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--quantize", default="none", choices=["none", "4"])
@@ -106,6 +106,7 @@ def _parse_arguments() -> argparse.Namespace:
     )
     parser.add_argument("--only", nargs="+", metavar="TRAINER")
     parser.add_argument("--steps", type=int, default=5, help="timed steps in each run")
+    parser.add_argument("--epoch", action="store_true", help="run a whole epoch, and not only some of its steps")
     parser.add_argument("--warmup", type=int, default=1, help="steps before those, at least 1")
     parser.add_argument("--rounds", type=int, default=2)
     parser.add_argument("--alternate", action="store_true", help="take turns step by step; needs memory for all")
@@ -114,15 +115,21 @@ def _parse_arguments() -> argparse.Namespace:
         "--at-once", type=int, default=1, help="processes at a time; above 1, only memory is meaningful"
     )
     parser.add_argument("--out", type=Path, default=Path("speed.json"), help="the chart goes beside it")
-    return parser.parse_intermixed_args()
+    arguments = parser.parse_intermixed_args()
+    if arguments.epoch and FULL_ROW_LENGTHS.keys() & arguments.workloads:
+        parser.error("Full rows are cut from one text for as many steps as are asked, and have no epoch.")
+    return arguments
 
 
 def _common_settings(arguments: argparse.Namespace, device: Device) -> Settings:
     """Returns the recipe's settings that all workloads share. They name the device, since the peers must use it too."""
+    length: Settings = {"train.steps": arguments.warmup + arguments.steps}
+    if arguments.epoch:
+        length = {"train.epochs": 1}
     return {
         "model": arguments.model,
         "quantize": arguments.quantize,
-        "train.steps": arguments.warmup + arguments.steps,
+        **length,
         **parse_overrides(arguments.settings),
         "machine.backend": device.backend,
         "machine.device": device.name,

@@ -6,7 +6,7 @@ python -m benchmarks.speed_report CHART RESULTS.json ...
 import json
 import sys
 from pathlib import Path
-from typing import TypedDict
+from typing import Literal, TypedDict
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -31,6 +31,7 @@ COLOURS = {
 _MEASURED_COLUMNS = (
     "Tokens/s (quartiles)",
     "macft's lead",
+    "Lead in total time",
     "Peak GiB",
     "First step, s",
     "Of matrix rate",
@@ -103,6 +104,7 @@ def _measured_cells(trainer: str, summaries: dict[str, TrainerSummary]) -> list[
 
     speed = ""
     lead = ""
+    lead_in_total = ""
     share_of_matrix_rate = ""
     tokens_per_second = summary.get("tokens_per_second")
     if tokens_per_second:
@@ -110,18 +112,19 @@ def _measured_cells(trainer: str, summaries: dict[str, TrainerSummary]) -> list[
         speed = f"{tokens_per_second:,.0f} ({low:,.0f}–{high:,.0f})"
         share_of_matrix_rate = f"{summary['share_of_matrix_rate']:.0%}"
         if not trainer.startswith("macft"):
-            lead = _lead(tokens_per_second, summaries)
+            lead = _lead(trainer, _speeds(summaries))
+            lead_in_total = _lead(trainer, _speeds(summaries, "mean_tokens_per_second"))
     peak = f"{summary['peak_bytes'] / 2**30:.2f}"
     first_step = f"{summary['seconds_to_first_step']:.0f}"
     loss_gap = ""
     if trainer != "macft":
         loss_gap = f"{_loss_gap(trainer, summaries):.0e}"
-    return [speed, lead, peak, first_step, share_of_matrix_rate, loss_gap]
+    return [speed, lead, lead_in_total, peak, first_step, share_of_matrix_rate, loss_gap]
 
 
-def _lead(peer_speed: float, summaries: dict[str, TrainerSummary]) -> str:
+def _lead(peer: str, speeds: dict[str, float]) -> str:
     """Returns macft's speed over a peer's, and the same on MKL if that was measured."""
-    speeds = _speeds(summaries)
+    peer_speed = speeds[peer]
     text = ""
     if speeds.get("macft"):
         text += f"{speeds['macft'] / peer_speed:.2f}"
@@ -130,12 +133,15 @@ def _lead(peer_speed: float, summaries: dict[str, TrainerSummary]) -> str:
     return text
 
 
-def _speeds(summaries: dict[str, TrainerSummary]) -> dict[str, float]:
+def _speeds(
+    summaries: dict[str, TrainerSummary],
+    measure: Literal["tokens_per_second", "mean_tokens_per_second"] = "tokens_per_second",
+) -> dict[str, float]:
     """Returns the tokens a second of each trainer that was timed."""
     speeds = {}
     for trainer, summary in summaries.items():
-        if "tokens_per_second" in summary:
-            speeds[trainer] = summary["tokens_per_second"]
+        if measure in summary:
+            speeds[trainer] = summary[measure]
     return speeds
 
 

@@ -5,6 +5,7 @@ import json
 import math
 from pathlib import Path
 
+from benchmarks import xquad
 from benchmarks.alpaca import alpaca_path
 from benchmarks.peers.job import Job, Row, Step
 from macft.adapters.metadata import AdapterMetadata
@@ -23,13 +24,14 @@ WORKLOADS = (
     "short-chats",
     "short-chats-unshared",
     "shared-prompt",
+    "shared-passages",
     "full-rows",
     "rows-of-512",
     "classification",
     "preferences",
 )
 FULL_ROW_TOKENS = 2048
-_FULL_ROW_LENGTHS = {"full-rows": FULL_ROW_TOKENS, "rows-of-512": 512}
+FULL_ROW_LENGTHS = {"full-rows": FULL_ROW_TOKENS, "rows-of-512": 512}
 _MAX_CHARACTERS_PER_TOKEN = 8  # On average. It only spares tokenizing the rest of the text.
 
 # A frozen weight has one matmul forward and one backward, each of two operations.
@@ -50,17 +52,25 @@ def write_job(workload: str, data: Path, folder: Path, common_settings: Settings
         "train.warmup": 0,
         "train.max_grad_norm": 0,
     }
-    if workload in _FULL_ROW_LENGTHS:
-        length = _FULL_ROW_LENGTHS[workload]
+    if workload in FULL_ROW_LENGTHS:
+        length = FULL_ROW_LENGTHS[workload]
         rows = full_rows_per_step * common_settings["train.steps"]
         settings["data.train"] = write_long_text(data, folder, common_settings["model"], rows, length)
         settings["data.max_length"] = length
         settings["train.batch_size"] = full_rows_per_step
+    elif workload == "shared-passages":
+        settings["data.train"] = xquad.write_chats(folder / "xquad.jsonl", xquad.read_articles(data))
     else:
         settings |= _data_settings(workload, data)
     recipe = load_recipe(settings)
     setup = set_up(recipe)
     _write_initial_adapter(setup, folder / "adapter")
+
+    step_numbers = list(range(1, setup.steps + 1))
+    full_steps = len(setup.dataset.train) // recipe.train.batch_size
+    if setup.order.groups and setup.steps < full_steps:
+        # An epoch's first steps share a little more than the rest, since fewer of their bundles have been cut.
+        step_numbers = [1 + (2 * number - 1) * full_steps // (2 * setup.steps) for number in step_numbers]
 
     spec = setup.model.spec
     # mlx-lm would not read RoPE's settings as transformers 5 saves them.
@@ -74,7 +84,8 @@ def write_job(workload: str, data: Path, folder: Path, common_settings: Settings
         adapter=str(folder / "adapter"),
         task=setup.dataset.task.name,
         label_count=len(setup.dataset.labels or ()),
-        steps=[_job_step(setup, number) for number in range(1, setup.steps + 1)],
+        step_numbers=step_numbers,
+        steps=[_job_step(setup, number) for number in step_numbers],
     )
 
 

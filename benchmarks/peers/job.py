@@ -43,6 +43,8 @@ class Job(TypedDict):
     task: str
     label_count: int
     """0 unless the task is classification."""
+    step_numbers: list[int]
+    """Which steps of macft's data order these are: its first ones, or an evenly spaced sample of an epoch."""
     steps: list[Step]
 
 

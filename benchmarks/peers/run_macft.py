@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import macft
 from benchmarks.peers.clock import Clock
+from macft.data.batching.order import DataOrder
 from macft.json_types import JsonObject
 
 LEAN_SETTINGS = {
@@ -19,11 +20,23 @@ class Finished(Exception):
     """Ends a run after its last step, since saving and the report are not timed for any trainer."""
 
 
+def take_only(step_numbers: list[int]) -> None:
+    """Makes a run's first steps those with these numbers in its data order."""
+    step_in_order = DataOrder.step
+    number_by_step = dict(enumerate(step_numbers, 1))
+
+    def step(order: DataOrder, step: int) -> list[int]:
+        return step_in_order(order, number_by_step.get(step, step))
+
+    DataOrder.step = step  # type: ignore[method-assign, assignment]
+
+
 def main() -> None:
     clock = Clock()
     recipe = clock.recipe
     if clock.is_lean:
         recipe = recipe | LEAN_SETTINGS
+    take_only(clock.job["step_numbers"])
     peaks = []
 
     def record(metrics: JsonObject) -> None:
