@@ -23,5 +23,9 @@ def next_commands(run: TrainingRun) -> list[str]:
         # A task that samples is left out: its prompts may have no answers, and its reward's code is not stored.
         commands.append("eval RUN --data FILE")
 
-    commands.append(f"export RUN --to {suggested_format(run.source).name} --out FOLDER")
+    export = f"export RUN --to {suggested_format(run.source).name} --out FOLDER"
+    if run.source.has_lm_head and run.source.model.spec.family.verified:
+        # It is only a hint, since a quantized export may fail its check.
+        export += "   # for Ollama: --to gguf --quantize 4"
+    commands.append(export)
     return commands
