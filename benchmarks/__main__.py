@@ -26,7 +26,7 @@ def sections(data: str, configs: str, scratch: str) -> dict[str, list[str]]:
             f"{speed} --alternate --steps 2 {MLX} --workloads shared-prompt",
             f"{speed} --alternate --steps 1 {MLX} --workloads full-rows",
             f"{speed} --alternate --steps 6 {TORCH} --workloads short-chats classification",
-            f"{speed} --alternate --steps 8 {TORCH} --workloads shared-passages",
+            f"{speed} --alternate --steps 7 {TORCH} --workloads shared-passages",
             f"{speed} --alternate --steps 2 {TORCH} --workloads shared-prompt full-rows preferences",
         ],
         "From command to exit": [f"whole_run {data} --rounds 1 {backend}" for backend in (MLX, TORCH)],

@@ -84,6 +84,8 @@ def _take_turns(trainer: str, job: Path, flags: list[str]) -> Turns:
 
 
 def _failure_cause(log: str, exit_status: int) -> str:
+    if exit_status == -signal.SIGKILL:  # It had no time to write why.
+        return "killed, most likely for lack of memory"
     lines = log.strip().splitlines()
     if not lines:
         return f"exit status {exit_status}"
