@@ -1,4 +1,6 @@
-"""Times greedy completions of the same prompts, from macft and from each backend's own library, in fresh processes.
+"""Times completions of the same prompts, from macft and from each backend's own library, in fresh processes.
+
+The first table is for batches of greedy answers, and the second for one answer.
 
 python -m benchmarks.generation DATA_FOLDER [machine.backend=mlx ...]
 """
@@ -6,14 +8,19 @@ python -m benchmarks.generation DATA_FOLDER [machine.backend=mlx ...]
 import argparse
 import multiprocessing
 import statistics
+import sys
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks import one_answer
 from benchmarks.alpaca import alpaca_prompt, read_alpaca
 from benchmarks.markdown import table_header, table_row
+from benchmarks.one_answer import Comparison
+from benchmarks.peers.on_mkl import differs_from_peers
 from benchmarks.random_model import TOKENIZER
 from macft.adapters.source import open_source
 from macft.backends.choice import choose_device
@@ -25,6 +32,9 @@ from macft.recipe_files import parse_overrides, source_settings
 
 Generate = Callable[[list[list[int]], int], list[list[int]]]
 """Takes prompts and `max_tokens`, and returns each completion's tokens without the stop token."""
+
+_ONE_PROMPT = "Write a long story about a lighthouse keeper."
+_ONE_ANSWER_ROUNDS = 5
 
 
 class Case(NamedTuple):
@@ -123,6 +133,47 @@ def measure(case: Case, arguments: argparse.Namespace, machine: Machine) -> Timi
     return Timing(sum(map(len, completions)) / seconds, completions)
 
 
+def measure_one_answer(peer: str, arguments: argparse.Namespace, machine: Machine, on_mkl: bool) -> Comparison:
+    """Times one greedy answer that repeats nothing."""
+    session = InferenceSession(open_source(arguments.model), machine, {})
+    prompts = [session.prompt_tokens(_ONE_PROMPT)]
+    device = choose_device(machine)
+    ours = load_macft(session, device)
+    theirs = _LOADERS[peer](session, device)
+    return one_answer.without_repeats(
+        lambda: ours(prompts, arguments.max_tokens)[0],
+        lambda: theirs(prompts, arguments.max_tokens)[0],
+        on_mkl,
+        _ONE_ANSWER_ROUNDS,
+    )
+
+
+def one_answer_cases(peer: str, arguments: argparse.Namespace, machine: Machine) -> dict[str, Callable[[], Comparison]]:
+    """Returns what measures each row of the second table, by its title."""
+    greedy = partial(measure_one_answer, peer, arguments, machine)
+    cases: dict[str, Callable[[], Comparison]] = {"Greedy, with nothing repeated": partial(greedy, on_mkl=False)}
+    if differs_from_peers(choose_device(machine)):
+        cases["The same, with both on MKL"] = partial(greedy, on_mkl=True)
+    if peer == "mlx_lm" and sys.platform == "linux":
+        narrow = partial(one_answer.sampled_from_narrow_layers, rounds=_ONE_ANSWER_ROUNDS)
+        cases["Sampled, with an adapter, from 24 narrow layers on the simulated Mac"] = partial(narrow, False)
+        cases["The same, with each `mx.fast` call as one kernel"] = partial(narrow, True)
+    return cases
+
+
+def print_one_answer(title: str, comparison: Comparison) -> None:
+    ratios = comparison.ratios
+    row = table_row(
+        title,
+        f"{comparison.macft:.1f}",
+        f"{comparison.peer:.1f}",
+        f"{statistics.median(ratios):.2f}",
+        f"{min(ratios):.2f} to {max(ratios):.2f}",
+        "Yes" if comparison.is_same_answer else "No",
+    )
+    print(row, flush=True)
+
+
 def print_table(cases: list[Case], timings_by_case: list[list[Timing]]) -> None:
     """Prints a row for each case. Each is compared with the first, which is macft's batch."""
     print(table_header("Library", "At once", "Tokens/s", "Range", "macft's batch over it", "Tokens", "Same answers"))
@@ -155,6 +206,7 @@ def main() -> None:
     parser.add_argument("--singles", type=int, default=64, help="how many of them are also answered one at a time")
     parser.add_argument("--max-tokens", type=int, default=64)
     parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--only", choices=("batches", "one-answer"), help="print only this table")
     arguments = parser.parse_intermixed_args()
     machine, _ = source_settings(parse_overrides(arguments.settings))
 
@@ -165,10 +217,16 @@ def main() -> None:
 
     timings_by_case: list[list[Timing]] = [[] for _ in cases]
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as fresh_process:
-        for _ in range(arguments.rounds):
-            for case, timings in zip(cases, timings_by_case):
-                timings.append(fresh_process.submit(measure, case, arguments, machine).result())
-    print_table(cases, timings_by_case)
+        if arguments.only != "one-answer":
+            for _ in range(arguments.rounds):
+                for case, timings in zip(cases, timings_by_case):
+                    timings.append(fresh_process.submit(measure, case, arguments, machine).result())
+            print_table(cases, timings_by_case)
+            print()
+        if arguments.only != "batches":
+            print(table_header("One answer", "macft, tokens/s", peer, "Speed-up", "Range", "Same answer"))
+            for title, measure_case in one_answer_cases(peer, arguments, machine).items():
+                print_one_answer(title, fresh_process.submit(measure_case).result())
 
 
 if __name__ == "__main__":
