@@ -32,7 +32,7 @@ VIEWS = {
     "Unflatten",
 }
 """The primitives of MLX's graph that launch no kernel."""
-FAST_CALL = "Contiguous"
+FAST_CALL = "CumSum"
 """The primitive that stands for a call of `mx.fast`."""
 _METHODS_THAT_READ_VALUES = ("item", "tolist", "__float__", "__int__", "__bool__")
 
@@ -132,7 +132,9 @@ def _one_kernel(*inputs: mx.array, backward_reads_inputs: bool, backward_reads_o
     """Returns a copy of the first input, made by one primitive that cannot be fused. So is its gradient."""
 
     def copy_after(first: mx.array, *others: mx.array) -> mx.array:
-        return mx.contiguous(mx.depends(first, list(others)) if others else first)
+        if others:
+            first = mx.depends(first, list(others))
+        return mx.cumsum(first[..., None], axis=-1).squeeze(-1)  # A sum of one value.
 
     def gradient(primals: mx.array | tuple[mx.array, ...], grad: mx.array, output: mx.array) -> list[mx.array]:
         if isinstance(primals, mx.array):

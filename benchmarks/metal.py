@@ -1,73 +1,48 @@
-"""Counts what a step would ask of Metal, on MLX's CPU device with a Mac's routing, beside mlx-lm.
+"""Counts what a training step would ask of Metal, on MLX's CPU device with a Mac's routing, beside mlx-lm.
 
 python -m benchmarks.metal DATA_FOLDER
 """
 
 import argparse
-import io
 import json
-import re
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
-from dataclasses import dataclass, replace
+from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
-from unittest.mock import patch
 
 import mlx.core as mx
 import mlx.nn as nn
 from mlx.optimizers import AdamW
-from mlx.utils import tree_flatten
-from mlx_lm.models.cache import make_prompt_cache
 from mlx_lm.tuner.trainer import default_loss
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load_model
 
 from benchmarks.alpaca import alpaca_path
+from benchmarks.kernel_counts import Counts, counting, fast_calls_as_kernels
 from benchmarks.markdown import table_header, table_row
 from benchmarks.random_model import TOKENIZER, write_random_model
 from benchmarks.workloads import FLOPS_PER_PARAMETER, attention_pairs, flops_per_attention_pair
-from macft.backends.decoding.sampling import Sampling
 from macft.backends.devices import Device
 from macft.backends.load_spec import LoadSpec
 from macft.backends.optimizer import OptimizerStep
 from macft.backends.process_group import SingleProcess
 from macft.data.batching.batches import Arrangement, Batcher
 from macft.data.batching.layouts import RowGroups
-from macft.inference.generation.completions import Completion
-from macft.inference.generation.generator import Generator
 from macft.models.base import open_model
 from macft.recipe_files import load_recipe
 from macft.runtime.engine import Engine, LocalBatch
 from macft.tasks.task import StepBatch
 from macft.training.setup import Setup, set_up
 
-# The difference between two depths of one model gives the operations in a block.
-_FEW_LAYERS = 2
-_MANY_LAYERS = 4
-_SMALL = {"hidden_size": 128, "intermediate_size": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+# The difference between two depths of one model gives the kernels in a block.
+FEW_LAYERS = 2
+MANY_LAYERS = 4
+_SMALL = {"hidden_size": 128, "intermediate_size": 384, "num_attention_heads": 2, "num_key_value_heads": 1}
 _MICRO_BATCHES = 500
-# The last step is the one that is counted. Those before it build state that later steps reuse.
-_TRAINING_STEPS = 2
-_DECODING_STEPS = 3
-# These primitives of MLX's graph launch no kernel.
-_VIEWS = {
-    "Reshape",
-    "Transpose",
-    "Slice",
-    "Split",
-    "Broadcast",
-    "Flatten",
-    "Unflatten",
-    "Squeeze",
-    "ExpandDims",
-    "StopGradient",
-    "CustomTransforms",
-    "Depends",
-    "AsStrided",
-}
-_METHODS_THAT_READ_VALUES = ("item", "tolist", "__float__", "__int__", "__bool__")
+_COUNTED_STEPS = 4
 
 
 class AsMetal(Device):
@@ -81,23 +56,6 @@ class AsMetal(Device):
 DEVICE = AsMetal("mlx", "cpu", "bfloat16", 10 << 30, "the CPU, routed as Metal")
 
 
-@dataclass
-class Counts:
-    """What some code asked of the device."""
-
-    waits: int = 0
-    """The calls of `eval`, and the readings of a value, that had to wait for an array."""
-    operations: int = 0
-    """The primitives in the evaluated graphs, other than views."""
-
-
-class LibraryCounts(NamedTuple):
-    """The counts for one training step, and for one decoded token."""
-
-    training: Counts
-    decoding: Counts
-
-
 class Shapes(NamedTuple):
     """How many distinct shapes a run's micro-batches have, and what the padding to those shapes costs."""
 
@@ -107,84 +65,70 @@ class Shapes(NamedTuple):
     """The share of the arithmetic that goes to padding."""
 
 
+RunStep = Callable[[int, bool], None]
+"""Takes the step of this number, which starts at 1. The flag says whether the optimizer runs too."""
+Library = Callable[[Setup], AbstractContextManager[RunStep]]
+
+
 @contextmanager
-def counting() -> Iterator[Counts]:
-    """Counts the waits and operations within the block, by wrapping each of MLX's ways to evaluate an array."""
-    counts = Counts()
-    evaluated: dict[int, mx.array] = {}  # It holds the arrays, so that their ids are not reused.
-
-    def counted(function: Callable[..., object], waits: bool) -> Callable[..., object]:
-        def counted_function(*arguments: object) -> object:
-            arrays = [array for _, array in tree_flatten(arguments) if isinstance(array, mx.array)]
-            counts.operations += _pending_operations(arrays)
-            if waits:
-                if any(id(array) not in evaluated for array in arrays):
-                    counts.waits += 1
-                evaluated.update({id(array): array for array in arrays})
-            return function(*arguments)
-
-        return counted_function
-
-    with ExitStack() as stack:
-        stack.enter_context(patch.object(mx, "eval", counted(mx.eval, waits=True)))
-        stack.enter_context(patch.object(mx, "async_eval", counted(mx.async_eval, waits=False)))
-        for name in _METHODS_THAT_READ_VALUES:
-            method = getattr(mx.array, name)
-            stack.enter_context(patch.object(mx.array, name, counted(method, waits=True)))
-        yield counts
-
-
-def _pending_operations(arrays: list[mx.array]) -> int:
-    """Counts the operations that evaluating these arrays would run."""
-    graph = io.StringIO()
-    mx.export_to_dot(graph, *arrays)
-    primitives = re.findall(r'label ="(\w+)', graph.getvalue())
-    return sum(primitive not in _VIEWS for primitive in primitives)
-
-
-def with_macft(setup: Setup) -> LibraryCounts:
-    """Counts a step on the run's first batch, and a decoded token, in macft without compiling."""
-    runtime = replace(setup.plan(DEVICE).runtime, compile=False)
-    indices = setup.order.step(1)
+def with_macft(setup: Setup) -> Iterator[RunStep]:
+    """Loads the model as on a Mac with memory to spare."""
+    runtime = replace(setup.plan(DEVICE).runtime, compile=True)
     load_spec = LoadSpec(setup.model.weights(), setup.initial_adapter, DEVICE, has_lm_head=True)
     with closing(Engine(load_spec, runtime, lambda _: None, SingleProcess())) as engine:
-        batch = LocalBatch(StepBatch(setup.dataset.task, setup.dataset.train, indices), indices)
-        for number in range(1, _TRAINING_STEPS + 1):
-            update = OptimizerStep(learning_rate=1e-4, weight_decay=0, gradient_factor=1, number=number)
-            with counting() as training:
-                engine.model_runner.configure(runtime)
-                engine.compute_gradient(batch)
+
+        def run_step(number: int, with_optimizer: bool) -> None:
+            engine.model_runner.configure(runtime)  # It looks MLX's `eval` up again, which `counting` replaces.
+            indices = setup.order.step(number)
+            engine.compute_gradient(LocalBatch(StepBatch(setup.dataset.task, setup.dataset.train, indices), indices))
+            if with_optimizer:
                 engine.gradient_norm()
-                engine.optimizer_step(update)
+                engine.optimizer_step(OptimizerStep(1e-4, weight_decay=0, gradient_factor=1, number=number))
 
-        generator = Generator(engine)
-        generator.add(Completion([5, 6, 7], stop_tokens=(), sampling=Sampling(max_tokens=9)))
-        for _ in range(_DECODING_STEPS):
-            with counting() as decoding:
-                generator.step()
-    return LibraryCounts(training, decoding)
+        yield run_step
 
 
-def with_mlx_lm(setup: Setup) -> LibraryCounts:
-    """Counts a step on 8 rows of 64 tokens, and a decoded token, in mlx-lm without compiling."""
+@contextmanager
+def with_mlx_lm(setup: Setup) -> Iterator[RunStep]:
+    """Compiles the whole step, as mlx-lm's trainer does. Its counts do not depend on the rows, which are short."""
     model, _ = load_model(Path(setup.model.name))
-    optimizer = AdamW(1e-4, bias_correction=True)
     model.set_dtype(mx.bfloat16)
     model.freeze()
     linear_to_lora_layers(model, len(model.layers), {"rank": 16, "scale": 2.0, "dropout": 0.0})
-    tokens = mx.full((8, 65), 5)
-    loss_spans = mx.array([[40, 64]] * 8)
-    cache = make_prompt_cache(model)
+    optimizer = AdamW(1e-4)
+    optimizer.init(model.trainable_parameters())
+    tokens = mx.full((2, 4), 5)
+    loss_spans = mx.array([[1, 3]] * 2)
+    state = [model.state, optimizer.state]
+    mx.eval(state, tokens)
 
-    for _ in range(_TRAINING_STEPS):
-        with counting() as training:
-            (loss, _), grads = nn.value_and_grad(model, default_loss)(model, tokens, loss_spans)
-            optimizer.update(model, grads)
-            mx.eval(model.parameters(), optimizer.state, loss)
-    for _ in range(_DECODING_STEPS):
-        with counting() as decoding:
-            model(tokens[:1, :1], cache=cache).argmax().item()
-    return LibraryCounts(training, decoding)
+    @partial(mx.compile, inputs=state, outputs=state)
+    def step(tokens: mx.array, loss_spans: mx.array, with_optimizer: bool) -> tuple[mx.array, dict | None]:
+        (loss, _), grads = nn.value_and_grad(model, default_loss)(model, tokens, loss_spans)
+        if not with_optimizer:
+            return loss, grads
+        optimizer.update(model, grads)
+        return loss, None
+
+    def run_step(_number: int, with_optimizer: bool) -> None:
+        mx.eval(step(tokens, loss_spans, with_optimizer), state)
+
+    yield run_step
+
+
+def count_steps(library: Library, setup: Setup, num_steps: int, with_optimizer: bool) -> Counts:
+    """Counts the run's first steps together."""
+    with fast_calls_as_kernels(), library(setup) as run_step:
+        run_step(1, with_optimizer)  # It builds state that later steps reuse.
+        with counting() as counts:
+            for number in range(1, num_steps + 1):
+                run_step(number, with_optimizer)
+    return counts
+
+
+def per_block(shallow: int, deep: int, num_steps: int) -> float:
+    """Returns what one block adds to one step, from the totals at the two depths."""
+    return (deep - shallow) / (MANY_LAYERS - FEW_LAYERS) / num_steps
 
 
 def count_shapes(setup: Setup) -> Shapes:
@@ -250,26 +194,21 @@ def _write_small_model(layers: int, folder: Path) -> Path:
     return write_random_model(config, folder / str(layers))
 
 
-def _operations_per_block(shallow: Counts, deep: Counts) -> int:
-    return (deep.operations - shallow.operations) // (_MANY_LAYERS - _FEW_LAYERS)
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=Path)
     data = parser.parse_args().data
 
     with tempfile.TemporaryDirectory() as folder:
-        shallow_setup = _set_up_chats(_write_small_model(_FEW_LAYERS, Path(folder)), data)
-        deep_setup = _set_up_chats(_write_small_model(_MANY_LAYERS, Path(folder)), data)
-        print(table_header("Library", "Waits in a step, by layers", "Operations in a block, training", "Decoding"))
-        for library, count in (("macft", with_macft), ("mlx_lm", with_mlx_lm)):
-            shallow = count(shallow_setup)
-            deep = count(deep_setup)
-            waits = f"{shallow.training.waits} and {deep.training.waits}"
-            training_operations = _operations_per_block(shallow.training, deep.training)
-            decoding_operations = _operations_per_block(shallow.decoding, deep.decoding)
-            print(table_row(library, waits, training_operations, decoding_operations))
+        models = [_write_small_model(layers, Path(folder)) for layers in (FEW_LAYERS, MANY_LAYERS)]
+        setups = [_set_up_chats(model, data) for model in models]
+        print(table_header("Library", "Kernels in a block", "Launches with the optimizer", "Waits in a step"))
+        for name, library in (("macft", with_macft), ("mlx_lm", with_mlx_lm)):
+            shallow, deep = (count_steps(library, setup, _COUNTED_STEPS, with_optimizer=False) for setup in setups)
+            kernels = per_block(shallow.kernels, deep.kernels, _COUNTED_STEPS)
+            shallow, deep = (count_steps(library, setup, _COUNTED_STEPS, with_optimizer=True) for setup in setups)
+            launches = per_block(shallow.launches, deep.launches, _COUNTED_STEPS)
+            print(table_row(name, f"{kernels:.0f}", f"{launches:.0f}", deep.waits // _COUNTED_STEPS))
 
     shapes = count_shapes(_set_up_chats(TOKENIZER, data))
     print(

@@ -29,6 +29,7 @@ class FastPath(StrEnum):
 
     QUANTIZED_MATMUL = "fused quantized matmul with LoRA"
     TRITON = "Triton quantized matmul with LoRA"
+    FUSED_LORA = "fused LoRA update"
     FUSED_ATTENTION = "fused attention"
     FLASH_ATTENTION = "FlashAttention"
     FUSED_GATED_DELTA = "fused gated delta rule"

@@ -83,7 +83,7 @@ class MlxBackend(Backend):
     def paired_checks(self) -> Mapping[FastPath, PairedCheck]:
         from macft.backends.mlx import checks
 
-        return {FastPath.FUSED_GATED_DELTA: checks.gated_delta}
+        return {FastPath.FUSED_LORA: checks.fused_lora, FastPath.FUSED_GATED_DELTA: checks.gated_delta}
 
     def reference_outputs(
         self,

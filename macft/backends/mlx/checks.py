@@ -16,13 +16,15 @@ from macft.backends.decoding.kv_cache import DecodeBatch
 from macft.backends.devices import Device, FastPath
 from macft.backends.mlx import losses
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
+from macft.backends.mlx.block_tensors import LoraGroup
 from macft.backends.mlx.device import on_device
 from macft.backends.mlx.forward_context import BlockContext, DeviceBatch, ForwardContext
 from macft.backends.mlx.kernels.quantized_matmul import frozen_arrays
 from macft.backends.mlx.layers import recurrence
-from macft.backends.mlx.layers.attention import FlatAttention, upload_layout
+from macft.backends.mlx.layers.attention import FlatAttention
 from macft.backends.mlx.layers.lora import LoraLinear
 from macft.backends.mlx.optimizer import MlxAdamW
+from macft.backends.mlx.row_groups import upload_row_groups
 from macft.backends.self_check.cases import (
     Arrays,
     AttentionCase,
@@ -66,10 +68,48 @@ def quantized_matmul(device: Device, case: MatmulCase, fast: bool) -> Arrays:
         return [to_host(values) for values in (*outputs, *grads)]
 
 
+def fused_lora(device: Device, inputs: RandomInputs) -> tuple[Arrays, Arrays]:
+    """Returns the outputs and gradients of two layers that share an input: fused, and plainly in float32 on the CPU."""
+    paths = ("gate_proj", "up_proj")
+    rank = 8
+    in_features = 192
+    out_features = 72
+    weights = [inputs.normal(out_features, in_features, std=0.02) for _ in paths]
+    lora_a = inputs.normal(len(paths) * rank, in_features, std=0.1)
+    lora_bs = [inputs.normal(out_features, rank, std=0.1) for _ in paths]
+    # A GPU has different kernels for one token, for a few and for many.
+    xs = [inputs.normal(tokens, in_features) for tokens in (1, 5, 300)]
+    grads = [inputs.normal(len(x), len(paths) * out_features) for x in xs]
+
+    def run(device: Device) -> Arrays:
+        context = ForwardContext(device)
+        layers = [LoraLinear(path, context) for path in paths]
+
+        def project(x: mx.array, lora_a: mx.array, *lora_bs: mx.array) -> mx.array:
+            group = LoraGroup(paths, (rank,) * len(paths), lora_a)
+            context.block = BlockContext(lora_scales=dict.fromkeys(paths, 1.5), lora_groups=dict.fromkeys(paths, group))
+            for path, layer_a, layer_b in zip(paths, mx.split(lora_a, len(paths)), lora_bs):
+                context.block.trained |= {f"{path}.{A}": layer_a, f"{path}.{B}": layer_b}
+            return mx.concatenate([layer(x) for layer in layers], axis=1)
+
+        results = []
+        with on_device(device):
+            for layer, weight in zip(layers, weights):
+                layer.set_arrays({"weight": _upload(device, weight, device.dtype)})
+            for x, grad in zip(xs, grads):
+                primals = [_upload(device, values) for values in (x, lora_a, *lora_bs)]
+                outputs, primal_grads = mx.vjp(project, primals, [_upload(device, grad)])
+                results += map(to_host, (*outputs, *primal_grads))
+        return results
+
+    return run(device), run(device.plain_cpu())
+
+
 def attention(device: Device, case: AttentionCase, varlen: bool) -> Arrays:
     """Returns attention's output, and its gradients w.r.t. q, k and v. MLX has no variable-length form."""
     with on_device(device):
-        device_batch = upload_layout(as_row_groups(case.prefix_tree, len(case.q), case.causal))
+        layout = as_row_groups(case.prefix_tree, len(case.q), case.causal)
+        device_batch = DeviceBatch(row_groups=upload_row_groups(layout))
         q, k, v, grad = (_upload(device, values) for values in (case.q, case.k, case.v, case.grad))
         attend = _attention_function(device, case, device_batch, forward_only=False)
         outputs, grads = mx.vjp(attend, [q, k, v], [grad])

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypedDict
+from typing import NamedTuple, TypedDict
 
 import mlx.core as mx
 
@@ -18,8 +18,10 @@ from macft.backends.decoding.mixed_lora import MixedLora
 from macft.backends.decoding.shared_matmul import SharedMatmul
 from macft.backends.devices import Device
 from macft.backends.mlx.arrays import Arrays
+from macft.backends.mlx.block_tensors import LoraGroup
 from macft.backends.mlx.decoding.cache_view import CacheView
 from macft.backends.mlx.padded_rows import PaddedRows
+from macft.backends.mlx.row_groups import DeviceRowGroups
 
 
 class DeviceBatch(TypedDict, total=False):
@@ -28,10 +30,7 @@ class DeviceBatch(TypedDict, total=False):
     Indices must be a compiled function's inputs. Otherwise it would keep those of its first call.
     """
 
-    row_groups: list[list[mx.array]]
-    """For each of attention's row groups: its queries' tokens, its keys' tokens and, for an encoder, its real keys."""
-    group_slots: mx.array
-    """(tokens,): each token's slot among the queries of all row groups."""
+    row_groups: DeviceRowGroups
     padded_rows: list[mx.array]
     """The fields of a `PaddedRows`."""
     dropout_keys: mx.array
@@ -46,6 +45,17 @@ class DeviceBatch(TypedDict, total=False):
     """By sliding window. If one is missing, the first layer that needs it makes it."""
 
 
+class DownProjection(NamedTuple):
+    """A group's product with A, which the first of its layers computes for all of them."""
+
+    source: mx.array
+    """The input that it was computed from, (tokens, in_features)."""
+    x: mx.array
+    """The same values, for the frozen matrices to take. See `lora_down`."""
+    low_ranks: Arrays
+    """Each layer's share, (tokens, rank), by path."""
+
+
 @dataclass
 class BlockContext:
     """The state of one call of one block."""
@@ -55,33 +65,52 @@ class BlockContext:
     trained: Arrays = field(default_factory=dict)
     """The block's trained tensors, by name."""
     lora_scales: dict[str, float] = field(default_factory=dict)
+    lora_groups: dict[str, LoraGroup] = field(default_factory=dict)
+    """Each adapted layer's group, by the layer's path."""
     saved_outputs: Arrays = field(default_factory=dict)
     """In the backward pass: the forward pass's `outputs`, which need not be computed again."""
     padded_rows: PaddedRows | None = None
     """Is set while the code that runs sees padded rows, and not the flat list of tokens."""
     forward_only: bool = False
     """Whether no gradient will be taken through this call."""
+    is_compiled: bool = False
+    """Whether this call is traced by `mx.compile`."""
     projections: Callable[[str, mx.array], mx.array] | None = None
     """In a decoding step, it computes each linear layer's output in the layer's place, from its path and its input."""
 
     outputs: Arrays = field(default_factory=dict)
-    """The linear layers' outputs, and any indices given to `reuse_indices`, in the order of their calls."""
+    """The linear layers' outputs, and whatever else is given to `record`, in the order of their calls."""
     fused_outputs: Arrays = field(default_factory=dict)
     """The outputs of the linear layers that mlx-lm holds as two halves, by path."""
     called_replacements: set[str] = field(default_factory=set)
     """Those of macft's replacement functions that the library's code has called."""
+    flattened_inputs: dict[LoraGroup, tuple[mx.array, mx.array]] = field(default_factory=dict)
+    """For each group: the input that one of its layers was last called with, and that input as a list of tokens."""
+    down_projections: dict[LoraGroup, DownProjection] = field(default_factory=dict)
+    """For each group: its last product with A."""
     _call_counts: Counter[str] = field(default_factory=Counter)
 
     def compute_or_reuse(self, name: str, function: Callable[..., mx.array], *inputs: mx.array) -> mx.array:
         """Returns `function(*inputs)`. In the backward pass, only its gradient is computed if its output was saved."""
-        saved = self.saved_outputs.get(self._next_key(name))
+        saved = self.saved(name)
         if saved is not None:
             function = _with_saved_output(function, saved)
-        return self._record(name, function(*inputs))
+        return self.record(name, function(*inputs))
 
     def reuse_indices(self, name: str, indices: mx.array) -> mx.array:
         """Returns `indices`, or in the backward pass their saved copy, which is evaluated already."""
-        return self._record(name, self.saved_outputs.get(self._next_key(name), indices))
+        saved = self.saved(name)
+        return self.record(name, indices if saved is None else saved)
+
+    def saved(self, name: str) -> mx.array | None:
+        """Returns, in the backward pass, what the forward pass gave to the next call of `record` with this name."""
+        return self.saved_outputs.get(self._next_key(name))
+
+    def record(self, name: str, output: mx.array) -> mx.array:
+        """Adds an array to `outputs`, and returns it."""
+        self.outputs[self._next_key(name)] = output
+        self._call_counts[name] += 1
+        return output
 
     def only_where_needed(self, compute: Callable[..., mx.array], x: mx.array, per_token: mx.array | None) -> mx.array:
         """Returns `compute(x, per_token)`, but in the last block zeros for the tokens whose states nothing reads.
@@ -110,11 +139,6 @@ class BlockContext:
         """Numbers the calls after the first, since a block may call one layer several times."""
         count = self._call_counts[name]
         return f"{name} {count}" if count else name
-
-    def _record(self, name: str, output: mx.array) -> mx.array:
-        self.outputs[self._next_key(name)] = output
-        self._call_counts[name] += 1
-        return output
 
 
 @dataclass(eq=False)

@@ -18,13 +18,13 @@ from mlx_lm.models.cache import make_prompt_cache
 from macft.backends.decoding.kv_cache import DecodeBatch, KVCache
 from macft.backends.decoding.mixed_lora import MixedLora
 from macft.backends.load_spec import LoadSpec
-from macft.backends.mlx.adapter import MlxAdapter, split_vector
+from macft.backends.mlx.adapter import MlxAdapter
 from macft.backends.mlx.arrays import ARRAY_OPS, Arrays, upload
+from macft.backends.mlx.block_tensors import block_tensors
 from macft.backends.mlx.blocks import MlxBlock
 from macft.backends.mlx.buffers import SharedBuffer
 from macft.backends.mlx.builder import build_model
 from macft.backends.mlx.forward_context import BlockContext, DeviceBatch, ForwardContext
-from macft.backends.mlx.layers.attention import upload_layout
 from macft.backends.mlx.layers.embedding import BatchEmbedding
 from macft.backends.mlx.layers.flat_cache import POSITIONS, SHARED_KV, FlatCache
 from macft.backends.mlx.layers.lm_head import MlxLmHead
@@ -32,6 +32,7 @@ from macft.backends.mlx.layers.mixed_lora import project_mixed
 from macft.backends.mlx.module_tree import ItemRef, find_item, load_parameters, parameter_refs
 from macft.backends.mlx.padded_rows import PaddedRows
 from macft.backends.mlx.pytree import FlatTree, flatten
+from macft.backends.mlx.row_groups import upload_row_groups
 from macft.backends.model import FrozenModel
 from macft.backends.refusals import refusal
 from macft.backends.streaming.stream import WeightStream
@@ -149,7 +150,7 @@ class MlxModel(FrozenModel[mx.array]):
         """Puts on the device what the blocks need of the micro-batch."""
         device_batch: DeviceBatch = {}
         if isinstance(batch.layout, RowGroups) and self.spec.family.runs_on_distinct_tokens:
-            device_batch = upload_layout(batch.layout)
+            device_batch["row_groups"] = upload_row_groups(batch.layout)
         if batch.padded_rows:
             device_batch["padded_rows"] = [
                 upload(batch.padded_rows.groups[0].keys),
@@ -264,6 +265,7 @@ class MlxModel(FrozenModel[mx.array]):
         device_batch: DeviceBatch,
         arguments: BlockArguments,
         saved_outputs: Arrays | None = None,
+        is_compiled: bool = False,
     ) -> tuple[BlockOutput, Arrays]:
         """Calls a block with the trained tensors in `vector`, and returns its output and its linear layers' outputs.
 
@@ -271,14 +273,17 @@ class MlxModel(FrozenModel[mx.array]):
         """
         layout = self.adapter.layout
         block = self.blocks[index]
+        tensors = block_tensors(vector, layout, index, self.activation_dtype)
         block_context = BlockContext(
             layer_index=index,
             batch=device_batch,
-            trained=split_vector(vector, layout.shapes[index]),
+            trained=tensors.by_name,
             lora_scales=layout.lora_scales[index],
+            lora_groups=tensors.lora_groups,
             saved_outputs=saved_outputs or {},
             padded_rows=self._rows_seen_by_blocks(device_batch),
             forward_only=saved_outputs is None,
+            is_compiled=is_compiled,
         )
         if self.context.mixed_lora:
             block_context.projections = partial(project_mixed, self.context.mixed_lora, block.layers)

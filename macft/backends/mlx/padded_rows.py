@@ -5,16 +5,16 @@ from dataclasses import dataclass
 import mlx.core as mx
 
 
-def gather(values: mx.array, indices: mx.array) -> mx.array:
-    """Returns `values[indices]`. The backward pass sums a repeated index's gradients in float32."""
+def gather(values: mx.array, indices: mx.array, dtype: mx.Dtype) -> mx.array:
+    """Returns `values[indices]` in `dtype`. The backward pass sums a repeated index's gradients in float32."""
     if values.dtype == mx.float32:
-        return values[indices]
+        return values[indices].astype(dtype)
 
     def gradient(source: mx.array, grad: mx.array, _output: mx.array) -> mx.array:
         total = mx.zeros(source.shape, mx.float32).at[indices].add(grad.astype(mx.float32))
         return total.astype(source.dtype)
 
-    lookup = mx.custom_function(lambda source: source[indices])
+    lookup = mx.custom_function(lambda source: source[indices].astype(dtype))
     lookup.vjp(gradient)
     return lookup(values)
 
@@ -35,7 +35,7 @@ class PaddedRows:
 
     def pad(self, x: mx.array) -> mx.array:
         """Maps (tokens, ...) to (rows, length, ...)."""
-        return gather(x, self.slot_tokens)
+        return gather(x, self.slot_tokens, x.dtype)
 
     def unpad(self, x: mx.array) -> mx.array:
         """Maps (rows, length, features) to (tokens, features)."""

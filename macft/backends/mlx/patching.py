@@ -1,4 +1,4 @@
-"""Making one of mlx-lm's blocks call macft's attention, recurrences, activation and rope.
+"""Making one of mlx-lm's blocks call macft's attention, recurrences, convolution, activation and rope.
 
 Only the instance is changed: a module that needs it gets a subclass of its own. mlx-lm's classes stay as they are.
 """
@@ -9,11 +9,13 @@ from functools import partial, partialmethod
 from types import FunctionType, SimpleNamespace
 from typing import NamedTuple, TypeVar
 
+import mlx.core as mx
 import mlx.nn as nn
 from mlx_lm.models import activations, base, gated_delta, ssm
 
 from macft.backends.mlx.forward_context import ForwardContext
-from macft.backends.mlx.layers import encoders, recurrence
+from macft.backends.mlx.kernels.elementwise import with_fused_gradients
+from macft.backends.mlx.layers import convolution, encoders, recurrence
 from macft.backends.mlx.layers.attention import FlatAttention, gemma2_attention, padded_rows_attention
 from macft.backends.mlx.layers.embedding import RotaryEmbedding
 from macft.backends.rebinding import with_globals
@@ -38,12 +40,15 @@ def patch_block(module: nn.Module, spec: ModelSpec, index: int, context: Forward
     """Patches block `index`, and returns the names of the replacements that every pass through it must call."""
     family = spec.family
     replacements = _patch_attention(module, spec, index, context) + _recurrence_replacements(context)
+    replacements.append(_Replacement(activations.swiglu, partial(_swiglu, context)))
     replaces_activation = family.mlx.activation not in (None, spec.activation)
 
     for name, submodule in module.named_modules():
-        _rebind(submodule, replacements)
         if name == "mlp" and replaces_activation:
             _rebind(submodule, _activation_replacements(spec, context))
+        _rebind(submodule, replacements)
+        if convolution.is_plain_depthwise(submodule):
+            _override_methods(submodule, {"__call__": convolution.call_depthwise})
         for suffix, eps in family.mlx.norm_eps:
             if name.endswith(suffix):
                 if not hasattr(submodule, "eps"):
@@ -97,6 +102,13 @@ def _activation_replacements(spec: ModelSpec, context: ForwardContext) -> list[_
         _Replacement(activations.swiglu, lambda gate, x: activation(gate) * x),
         _Replacement(nn, SimpleNamespace(gelu=activation, gelu_approx=activation)),
     ]
+
+
+def _swiglu(context: ForwardContext, gate: mx.array, x: mx.array) -> mx.array:
+    block = context.block
+    if block.is_compiled and not block.forward_only:
+        return with_fused_gradients(activations.swiglu)(gate, x)
+    return activations.swiglu(gate, x)
 
 
 def _tracked(function: Callable[..., Result], part: str, context: ForwardContext) -> Callable[..., Result]:

@@ -214,11 +214,11 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         output_ids = sorted(output_id for output_id in tape.grads if output_id.layer_index == index)
         output_grads = [tape.grads.pop(output_id) for output_id in output_ids]
         options = _BackwardOptions(tuple(entry.sources), tuple(output_id.position for output_id in output_ids))
-        vector_grad, *input_grads = self._call_block(
-            _block_backward, tape, index, entry.inputs, options, saved_outputs, output_grads
+        gradient = self._model.adapter.optimizer.vectors("gradient")
+        gradient[index], *input_grads = self._call_block(
+            _block_backward, tape, index, entry.inputs, options, saved_outputs, output_grads, gradient[index]
         )
 
-        self._model.adapter.add_gradient(index, vector_grad)
         for source, grad in zip(entry.sources.values(), input_grads):
             if source in tape.grads:
                 grad = tape.grads[source] + grad
@@ -261,7 +261,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         index: int,
         inputs: FlatTree,
         options: _ForwardOptions | _BackwardOptions,
-        *more_arrays: Arrays | list[mx.array],
+        *more_arrays: Arrays | list[mx.array] | mx.array,
     ) -> Result:
         """Calls `_block_forward` or `_block_backward` for this block, compiled if it can be."""
         model = self._model
@@ -273,7 +273,8 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         if not (self.compiled.enabled and can_compile):
             return function(model, index, inputs.structure, options, None, *arrays)
 
-        shapes = tuple(tuple(array.shape) for array in flatten((inputs.arrays, device_batch)).arrays)
+        shaped_inputs = flatten((inputs.arrays, device_batch))
+        shapes = (shaped_inputs.structure, *(tuple(array.shape) for array in shaped_inputs.arrays))
         compiled = self.compiled.get(shapes, function, model, self._representative(index), inputs.structure, options)
         return compiled(model.blocks[index].arrays, *arrays)
 
@@ -316,7 +317,7 @@ def _block_forward(
 ) -> tuple[_AllOutputs | None, Arrays]:
     """Returns the block's outputs, and the linear layers' outputs that its backward pass will need."""
     with model.blocks[index].using_arrays(block_arrays):
-        outputs, linear_outputs = _run_block(model, index, vector, FlatTree(inputs, structure), device_batch, None)
+        outputs, linear_outputs = _run_block(model, index, vector, FlatTree(inputs, structure), device_batch)
 
     saved_outputs = {}
     if options.saves_activations:
@@ -340,21 +341,24 @@ def _block_backward(
     device_batch: DeviceBatch,
     saved_outputs: Arrays,
     output_grads: list[mx.array],
+    gradient_so_far: mx.array,
 ) -> list[mx.array]:
-    """Returns the gradient w.r.t. `vector`, followed by those w.r.t. the inputs at `options.input_positions`."""
+    """Returns `gradient_so_far` plus the gradient w.r.t. `vector`, then those w.r.t. `options.input_positions`."""
+    is_compiled = block_arrays is not None
 
     def block(vector: mx.array, *differentiated: mx.array) -> list[mx.array]:
         all_inputs = list(inputs)
         for position, array in zip(options.input_positions, differentiated):
             all_inputs[position] = array
-        outputs, _ = _run_block(model, index, vector, FlatTree(all_inputs, structure), device_batch, saved_outputs)
+        block_inputs = FlatTree(all_inputs, structure)
+        outputs, _ = _run_block(model, index, vector, block_inputs, device_batch, saved_outputs, is_compiled)
         output_arrays = flatten(outputs).arrays
         return [output_arrays[position] for position in options.output_positions]
 
     primals = [vector] + [inputs[position] for position in options.input_positions]
     with model.blocks[index].using_arrays(block_arrays):
-        _, grads = mx.vjp(block, primals, output_grads)
-    return grads
+        _, (vector_grad, *input_grads) = mx.vjp(block, primals, output_grads)
+    return [gradient_so_far + vector_grad, *input_grads]
 
 
 def _run_block(
@@ -363,11 +367,12 @@ def _run_block(
     vector: mx.array,
     inputs: FlatTree,
     device_batch: DeviceBatch,
-    saved_outputs: Arrays | None,
+    saved_outputs: Arrays | None = None,
+    is_compiled: bool = False,
 ) -> tuple[_AllOutputs, Arrays]:
     """Runs a block as a pure function of its flattened inputs. Also returns its linear layers' outputs."""
     arguments = BlockArguments(*unflatten(*inputs))
-    output, linear_outputs = model.apply_block(index, vector, device_batch, arguments, saved_outputs)
+    output, linear_outputs = model.apply_block(index, vector, device_batch, arguments, saved_outputs, is_compiled)
 
     input_dtype = inputs.arrays[0].dtype
     if not model.spec.family.verified and isinstance(output, mx.array):

@@ -4,33 +4,23 @@ The sliding window follows transformers, since mlx-lm ignores it for many famili
 """
 
 from dataclasses import dataclass
+from itertools import zip_longest
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from macft.backends.decoding.kv_cache import KVCache, SlottedKVCache
 from macft.backends.devices import TILE_HEIGHT, FastPath
-from macft.backends.mlx.arrays import upload
+from macft.backends.mlx.arrays import split
 from macft.backends.mlx.decoding.cache_view import cache_view
-from macft.backends.mlx.forward_context import DeviceBatch, ForwardContext
+from macft.backends.mlx.forward_context import ForwardContext
 from macft.backends.mlx.kernels.sdpa import Mask, sdpa
 from macft.backends.mlx.layers.flat_cache import FlatCache
-from macft.backends.mlx.padded_rows import gather
+from macft.backends.mlx.row_groups import keys_by_group, outputs_by_token, queries_by_group
 from macft.backends.refusals import ATTENTION
-from macft.data.batching.layouts import RowGroups, tiles
+from macft.data.batching.layouts import tiles
 from macft.models.blocks import Attention
 from macft.models.spec import ModelSpec
-
-
-def upload_layout(layout: RowGroups) -> DeviceBatch:
-    """Puts the indices that `FlatAttention` needs on the device."""
-    row_groups = []
-    for group in layout.groups:
-        arrays = [upload(group.queries), upload(group.keys)]
-        if group.key_mask is not None:
-            arrays.append(upload(group.key_mask))
-        row_groups.append(arrays)
-    return {"row_groups": row_groups, "group_slots": upload(layout.token_slots)}
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,22 +57,23 @@ class FlatAttention:
 
         if "decoding" in block.batch:
             for kv_cache, span in block.batch["decoding"].parts():
-                new_q, new_k, new_v = (values[span].astype(dtype) for values in (q, k, v))
+                new_q, new_k, new_v = (array[span].astype(dtype) for array in (q, k, v))
                 if isinstance(kv_cache, SlottedKVCache):
                     outputs.append(self._decode(kv_cache, new_q, new_k, new_v, scale, sinks))
                 else:
                     outputs.append(self._prefill(kv_cache, new_q, new_k, new_v, scale, sinks))
             return mx.concatenate(outputs).astype(output_dtype)
 
-        q, k, v = (values.squeeze(2).astype(dtype) for values in (q, k, v))
-        for query_tokens, key_tokens, *key_mask in block.batch["row_groups"]:
-            # A token is a key in many rows, but only one of its queries is read. So only k and v sum gradients.
-            group_q = q[query_tokens].swapaxes(1, 2)
-            group_k = gather(k, key_tokens).swapaxes(1, 2)
-            group_v = gather(v, key_tokens).swapaxes(1, 2)
-            output = self._attend_rows(group_q, group_k, group_v, scale, sinks, *key_mask).astype(output_dtype)
-            outputs.append(output.swapaxes(1, 2).flatten(0, 1))
-        return mx.concatenate(outputs)[block.batch["group_slots"]][:, :, None]
+        if not block.forward_only:
+            dtype = mx.float32  # See `sdpa`. Cast here, the keys' gradients reach their sum without being rounded.
+        row_groups = block.batch["row_groups"]
+        queries = queries_by_group(row_groups, q.squeeze(2), dtype)
+        keys = keys_by_group(row_groups, k.squeeze(2), dtype)
+        values = keys_by_group(row_groups, v.squeeze(2), dtype)
+        key_masks = row_groups.get("key_masks", [])
+        for group_q, group_k, group_v, key_mask in zip_longest(queries, keys, values, key_masks):
+            outputs.append(self._attend_rows(group_q, group_k, group_v, scale, sinks, key_mask))
+        return outputs_by_token(row_groups, outputs, output_dtype)[:, :, None]
 
     def _prefill(
         self, cache: KVCache, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: mx.array | None
@@ -171,9 +162,7 @@ class FlatAttention:
         k = k.astype(mx.float32)
         v = v.astype(mx.float32)
         spans = tiles(q.shape[2], k.shape[2], window, TILE_HEIGHT)
-        query_tiles = [q]
-        if len(spans) > 1:
-            query_tiles = mx.split(q, [query_span.start for query_span, _ in spans[1:]], axis=2)
+        query_tiles = split(q, [query_span.stop - query_span.start for query_span, _ in spans], axis=2)
 
         outputs = []
         for tile_q, (_, key_span) in zip(query_tiles, spans):

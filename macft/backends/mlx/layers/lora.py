@@ -1,14 +1,17 @@
 """Frozen linear layers, dense or quantized, with an optional LoRA or DoRA update."""
 
 from collections.abc import Callable
+from functools import partial
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from macft.adapters.adapter import MAGNITUDE, A, B, dropout_threshold
-from macft.backends.devices import DEQUANTIZED_AT_ONCE
-from macft.backends.mlx.arrays import Arrays
-from macft.backends.mlx.forward_context import ForwardContext
+from macft.backends.devices import DEQUANTIZED_AT_ONCE, FastPath
+from macft.backends.mlx.arrays import Arrays, split
+from macft.backends.mlx.block_tensors import LoraGroup
+from macft.backends.mlx.forward_context import DownProjection, ForwardContext
+from macft.backends.mlx.kernels.lora import add_lora_up, lora_down
 from macft.backends.mlx.kernels.quantized_matmul import QuantizationFormat, dequantize, frozen_matmul, select_rows
 
 
@@ -91,10 +94,24 @@ class LoraLinear(LoraLayer):
         if is_second_use or (padded_rows and not padded_rows.matches(x)):
             y = self._project(x.reshape(-1, x.shape[-1]))
         elif padded_rows:
-            y = padded_rows.pad(self._project_tokens(padded_rows.unpad(x)))
+            y = padded_rows.pad(self._project_tokens(self._as_tokens(x)))
         else:
-            y = self._project_tokens(x.reshape(-1, x.shape[-1]))
+            y = self._project_tokens(self._as_tokens(x))
         return y.reshape(*x.shape[:-1], -1)
+
+    def _as_tokens(self, x: mx.array) -> mx.array:
+        """Returns `x` as (tokens, in_features). A group's layers get the very same array, if they were given one."""
+        block = self.context.block
+        group = block.lora_groups.get(self.path)
+        if group in block.flattened_inputs:
+            source, tokens = block.flattened_inputs[group]
+            if source is x:
+                return tokens
+
+        tokens = block.padded_rows.unpad(x) if block.padded_rows else x.reshape(-1, x.shape[-1])
+        if group:
+            block.flattened_inputs[group] = (x, tokens)
+        return tokens
 
     def _project_tokens(self, x: mx.array) -> mx.array:
         """Projects the micro-batch's distinct tokens, (tokens, in_features), with dropout if there is any."""
@@ -106,28 +123,53 @@ class LoraLinear(LoraLayer):
 
     def _project(self, x: mx.array, dropout_keys: mx.array | None = None) -> mx.array:
         """Maps `x`, (tokens, in_features), to (tokens, out_features). `dropout_keys` is (tokens,)."""
-        # The functions below may be traced again in the backward pass, so they take copies of all that can change.
         block = self.context.block
+        group = block.lora_groups.get(self.path)
+        if group and dropout_keys is None and self.context.device.uses(FastPath.FUSED_LORA):
+            y = self._project_fused(x, group)
+        else:
+            y = self._project_plainly(x, dropout_keys)
+        if not self._is_dora:
+            return y
+
+        # DoRA rescales each output feature, before the bias. As in PEFT, dropout applies to all that it adds.
+        rescaled = y
+        if dropout_keys is not None:
+            dropped = _drop(x, dropout_keys, self, self.context.dropout)
+            rescaled = self._frozen_projection(len(x))(dropped) / (1 - self.context.dropout)
+            lora_a, lora_b = self._lora_tensors()
+            rescaled = rescaled + _lora_update(dropped, lora_a, lora_b, self._lora_scale(dropout_keys))
+        magnitude = block.trained[f"{self.path}.{MAGNITUDE}"]
+        y = y + rescaled * (magnitude / self["dora_norms"] - 1).astype(y.dtype)
+        if "bias" in self:
+            y = y + self["bias"]
+        return y
+
+    # The backward pass may trace the `project` of the next two methods again, after the block's call has ended. So it
+    # holds copies of all that can change.
+
+    def _project_fused(self, x: mx.array, group: LoraGroup) -> mx.array:
+        """Takes two matmuls and no other kernel, beside the one that the group shares."""
+        block = self.context.block
+        down = self._down_projection(x, group)
+        frozen_projection = self._frozen_projection(len(x))
+        bias = None if self._is_dora else self.get("bias")
+
+        def project(x: mx.array, low_rank: mx.array, lora_b: mx.array) -> mx.array:
+            y = add_lora_up(frozen_projection(x), low_rank, lora_b)
+            return y if bias is None else y + bias
+
+        lora_b = block.trained[f"{self.path}.{B}"].astype(x.dtype)
+        return block.compute_or_reuse(self.path, project, down.x, down.low_ranks[self.path], lora_b)
+
+    def _project_plainly(self, x: mx.array, dropout_keys: mx.array | None) -> mx.array:
+        """Serves a layer with no adapter, one that is fully trained, and LoRA with dropout."""
         frozen = dict(self)
         fully_trained = self._fully_trained()
         fused = self.context.device.uses_quantized_matmul(len(x))
+        scale = self._lora_scale(dropout_keys)
+        adds_bias = not self._is_dora
         dropout = self.context.dropout
-        scale = block.lora_scales.get(self.lora_path, 0.0)
-        if dropout_keys is not None:
-            scale = scale / (1 - dropout)
-        magnitude = None
-        if self.path in block.lora_scales:
-            magnitude = block.trained.get(f"{self.path}.{MAGNITUDE}")
-
-        def drop(x: mx.array) -> mx.array:
-            if dropout_keys is None:
-                return x
-            hashes = dropout_keys[:, None] * frozen["feature_keys"]
-            return x * (hashes >= dropout_threshold(dropout))
-
-        def lora_update(x: mx.array, lora_a: mx.array, lora_b: mx.array) -> mx.array:
-            low_rank = (x @ lora_a.astype(x.dtype).T) * scale
-            return low_rank @ lora_b.astype(x.dtype).T
 
         def project(x: mx.array, *trained: mx.array) -> mx.array:
             arrays = dict(frozen)
@@ -136,24 +178,57 @@ class LoraLinear(LoraLayer):
                 arrays[part] = tensor.astype(dtype)
             y = frozen_matmul(x, arrays, self.quantization, fused)
             if trained and not fully_trained:
-                y = y + lora_update(drop(x), *trained)
-            if "bias" in arrays and magnitude is None:
+                lora_a, lora_b = trained
+                y = y + _lora_update(_drop(x, dropout_keys, frozen, dropout), lora_a, lora_b, scale)
+            if "bias" in arrays and adds_bias:
                 y = y + arrays["bias"]
             return y
 
-        y = self._compute_or_reuse(project, x, fully_trained)
-        if magnitude is None:
-            return y
+        return self._compute_or_reuse(project, x, fully_trained)
 
-        # DoRA rescales each output feature, before the bias. As in PEFT, dropout applies to all that it adds.
-        rescaled = y
-        if dropout_keys is not None:
-            rescaled = frozen_matmul(drop(x), frozen, self.quantization, fused) / (1 - dropout)
-            rescaled = rescaled + lora_update(drop(x), *self._lora_tensors())
-        y = y + rescaled * (magnitude / frozen["dora_norms"] - 1).astype(y.dtype)
-        if "bias" in frozen:
-            y = y + frozen["bias"]
-        return y
+    def _down_projection(self, x: mx.array, group: LoraGroup) -> DownProjection:
+        """Multiplies `x` by the group's A, unless another of its layers has done so."""
+        block = self.context.block
+        down = block.down_projections.get(group)
+        if down and down.source is x:
+            return down
+
+        name = f"{group.paths[0]}.{A}"
+        lora_a = group.lora_a.astype(x.dtype)
+        same_x, low_rank = lora_down(x, lora_a, block.lora_scales[self.path], block.saved(name))
+        low_ranks = split(block.record(name, low_rank), group.ranks, axis=1)
+        down = DownProjection(x, same_x, dict(zip(group.paths, low_ranks)))
+        block.down_projections[group] = down
+        return down
+
+    def _frozen_projection(self, num_tokens: int) -> Callable[[mx.array], mx.array]:
+        """Returns the product with the frozen matrix as it is now, without the bias."""
+        fused = self.context.device.uses_quantized_matmul(num_tokens)
+        return partial(frozen_matmul, matrix=dict(self), quantization=self.quantization, fused=fused)
+
+    def _lora_scale(self, dropout_keys: mx.array | None) -> float:
+        scale = self.context.block.lora_scales.get(self.lora_path, 0.0)
+        if dropout_keys is None:
+            return scale
+        return scale / (1 - self.context.dropout)
+
+    @property
+    def _is_dora(self) -> bool:
+        block = self.context.block
+        return self.path in block.lora_scales and f"{self.path}.{MAGNITUDE}" in block.trained
+
+
+def _lora_update(x: mx.array, lora_a: mx.array, lora_b: mx.array, scale: float) -> mx.array:
+    low_rank = (x @ lora_a.astype(x.dtype).T) * scale
+    return low_rank @ lora_b.astype(x.dtype).T
+
+
+def _drop(x: mx.array, dropout_keys: mx.array | None, frozen: Arrays, dropout: float) -> mx.array:
+    """Zeroes the inputs that dropout drops. It leaves the rescaling of the others to the caller."""
+    if dropout_keys is None:
+        return x
+    hashes = dropout_keys[:, None] * frozen["feature_keys"]
+    return x * (hashes >= dropout_threshold(dropout))
 
 
 class LinearHalf(nn.Module):
