@@ -90,8 +90,9 @@ def large_scores(tiny_model):
     return changed_copy(tiny_model("qwen2", use_sliding_window=False, rope_parameters=rope), add_biases)
 
 
-def without_upcasting(monkeypatch):
+def without_upcasting(monkeypatch, dtype):
     def sdpa(q, k, v, scale, mask, **_):
+        q, k, v = (x.astype(getattr(mx, dtype)) for x in (q, k, v))
         return mx.fast.scaled_dot_product_attention(q, k, v, scale=scale, mask=mask)
 
     monkeypatch.setattr("macft.backends.mlx.layers.attention.sdpa", sdpa)
@@ -109,7 +110,7 @@ def test_large_scores_get_float32s_gradient(dtype, failed, large_scores, simulat
     assert any(call.is_fused and call.has_gradient for call in metal.attention_calls) == (not failed)
     monkeypatch.setattr("macft.backends.mlx.blocks._LARGE_BIAS", np.inf)
     assert gradient_error(gradient(large_scores, machine), expected) > 0.5
-    without_upcasting(monkeypatch)
+    without_upcasting(monkeypatch, dtype)
     assert not gradient_error(gradient(large_scores, machine), expected) < 100
 
 
@@ -127,7 +128,7 @@ def test_large_scores_are_decoded_as_in_a_full_pass(dtype, large_scores, simulat
 def test_the_self_check_fails_without_float32(dtype, simulated_mac, monkeypatch):
     simulated_mac()
     assert failed_checks(METAL | {"dtype": dtype}) == set()
-    without_upcasting(monkeypatch)
+    without_upcasting(monkeypatch, dtype)
     assert failed_checks(METAL | {"dtype": dtype}) == {FastPath.FUSED_ATTENTION}
 
 

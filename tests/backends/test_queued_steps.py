@@ -34,9 +34,12 @@ def test_a_step_waits_three_times_only_where_the_plan_has_room(tiny_model, chats
         model = tiny_model(num_hidden_layers=layers)
         return set_up(load_recipe({"model": model, "data.train": chats, "machine.micro_batch_tokens": 64}))
 
-    assert [metal.with_macft(setup_for(layers))[0].waits for layers in (2, 5)] == [3, 3]
+    def waits(layers):
+        return metal.count_steps(metal.with_macft, setup_for(layers), 1, with_optimizer=True).waits
+
+    assert [waits(layers) for layers in (2, 5)] == [3, 3]
     plan = setup_for(5).plan(metal.DEVICE)
     assert plan.fits and not leaner(plan.runtime, plan).async_eval
     assert not setup_for(5).plan(replace(metal.DEVICE, budget=plan.footprint.total - 1)).runtime.async_eval
     monkeypatch.setattr("macft.planning.headroom.with_async_eval", lambda plan: plan)
-    assert metal.with_macft(setup_for(5))[0].waits > 10
+    assert waits(5) > 10
