@@ -7,9 +7,7 @@ another, and return the matrices' gradients transposed, to be copied.
 import mlx.core as mx
 
 
-def lora_down(
-    x: mx.array, lora_a: mx.array, scale: float, saved: mx.array | None = None
-) -> tuple[mx.array, mx.array]:
+def lora_down(x: mx.array, lora_a: mx.array, scale: float, saved: mx.array | None = None) -> tuple[mx.array, mx.array]:
     """Returns `x` itself, and `scale * x @ lora_a.T`. The backward pass gives the latter back as `saved`.
 
     Multiply the frozen matrices by the `x` that is returned. Their gradient then arrives here, where the matmul that
