@@ -99,6 +99,10 @@ class Backend(ABC):
         """Returns the self-checks of kernels that only this backend has."""
         return {}
 
+    def model_checks(self, device: Device) -> Mapping[FastPath, PairedCheck]:
+        """Returns the self-checks of `device.model_paths`."""
+        return {}
+
     def can_compile_quantized_blocks(self, device: Device) -> bool:
         return True
 

@@ -36,6 +36,8 @@ class BlockSizes:
     """In the linear layers that are too small to be dequantized in slices."""
     largest_matrix: int
     """The parameters of the largest linear layer or expert."""
+    largest_linear: int
+    """The parameters of the largest linear layer alone."""
     expert_parameters: int
 
     @property
@@ -86,6 +88,7 @@ def block_sizes(block: Block, spec: ModelSpec) -> BlockSizes:
         has_rms_norms=setting(spec.config, "rms_norm_eps") is not None,
         small_matrix_parameters=sum(count for count in linear_parameters if count <= 2 * DEQUANTIZED_AT_ONCE),
         largest_matrix=max((math.prod(shape[-2:]) for shape in block.matrices.values()), default=0),
+        largest_linear=max(linear_parameters, default=0),
         expert_parameters=sum(math.prod(shape) for shape in block.experts.values()),
     )
 

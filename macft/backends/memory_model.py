@@ -76,6 +76,8 @@ class MemoryInputs:
     is_quantized: bool
     has_dropout: bool
     trained_parameters_per_block: float
+    expert_lora_parameters_per_block: float
+    """Those of them that are LoRA's on experts."""
 
     def dropout_bytes_per_token(self, block: BlockSizes) -> int:
         """LoRA's dropout keeps each linear layer's dropped input, and a mask of one byte for each value."""

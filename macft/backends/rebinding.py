@@ -1,7 +1,8 @@
 """Making one of a library's functions call one of macft's, without changing the library."""
 
-from collections.abc import Mapping
-from types import FunctionType
+from collections.abc import Callable, Mapping
+from functools import update_wrapper
+from types import CellType, FunctionType
 
 
 def with_globals(function: FunctionType, replacements: Mapping[str, object]) -> FunctionType:
@@ -14,4 +15,14 @@ def with_globals(function: FunctionType, replacements: Mapping[str, object]) -> 
         function.__closure__,
     )
     copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def with_wrapped(wrapper: FunctionType, replacement: Callable) -> FunctionType:
+    """Returns a copy of a decorator's wrapper, which calls `replacement` in the place of the function that it wraps."""
+    wrapped = vars(wrapper)["__wrapped__"]
+    cells = [CellType(replacement) if cell.cell_contents is wrapped else cell for cell in wrapper.__closure__ or ()]
+    copy = FunctionType(wrapper.__code__, wrapper.__globals__, wrapper.__name__, wrapper.__defaults__, tuple(cells))
+    copy.__kwdefaults__ = wrapper.__kwdefaults__
+    update_wrapper(copy, replacement)
     return copy

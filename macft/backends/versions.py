@@ -12,12 +12,13 @@ TESTED = {
 """Each library's tested versions, from the oldest that pyproject.toml allows to the newest."""
 
 _PACKAGES = ("macft", "mlx", "mlx-lm", "torch", "triton", "transformers")
+_KERNEL_PACKAGES = ("fla-core", "mamba-ssm", "causal-conv1d")
 
 
 def library_versions() -> list[str]:
     """Returns the installed versions, for the key of a cached check or timing."""
     versions = []
-    for name in _PACKAGES:
+    for name in (*_PACKAGES, *_KERNEL_PACKAGES):
         versions += [distribution.version for distribution in metadata.distributions(name=name)]
     return versions
 

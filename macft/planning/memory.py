@@ -123,6 +123,7 @@ def footprint(
         is_quantized=bool(workload.bits),
         has_dropout=workload.dropout,
         trained_parameters_per_block=workload.trained_parameters / workload.trained_layer_count,
+        expert_lora_parameters_per_block=workload.expert_lora_parameters / workload.trained_layer_count,
     )
     batches_in_flight = 1 + other_tokens / batch.tokens
 
@@ -155,6 +156,9 @@ def _activation_bytes(
         saved_if_recomputed = 0
 
     saved = int(batches_in_flight * (2 * block_input + _per_layer_input_bytes(setting, batch)))
+    if workload.is_pipeline_parallel and setting.device.kind == "cuda":
+        # NCCL receives the next stage's gradients and the next inputs into the card's memory, a whole group at once.
+        saved += int(batches_in_flight * 2 * block_input)
     peak = saved
     for number, kind in enumerate(workload.block_kinds.kind_of_layer):
         block = kinds[kind]

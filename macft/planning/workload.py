@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from macft.adapters.adapter import Adapter
+from macft.adapters.adapter import A, Adapter, B
 from macft.backends.block_sizes import BlockSizes, block_sizes
 from macft.data.batching.order import DataOrder
 from macft.data.batching.prefix_levels import sorted_by_prefix
@@ -73,6 +73,8 @@ class Workload:
     """None unless the blocks are split across ranks."""
     fully_trained_layers: tuple[int, ...] = ()
     """The blocks that full fine-tuning trains, which have no frozen matrices."""
+    expert_lora_parameters: int = 0
+    """Those of the `trained_parameters` that are LoRA's on experts."""
 
     @property
     def is_pipeline_parallel(self) -> bool:
@@ -122,6 +124,11 @@ def adapter_size(adapter: Adapter, spec: ModelSpec) -> tuple[int, int]:
     parameters = sum(tensor.size for tensor in adapter.tensors.values())
     layers = spec.num_hidden_layers - adapter.first_layer(spec)
     return parameters, layers
+
+
+def expert_lora_size(adapter: Adapter) -> int:
+    """Returns a workload's `expert_lora_parameters`. Only the experts' A and B have three axes."""
+    return sum(tensor.size for name, tensor in adapter.tensors.items() if tensor.ndim == 3 and name.endswith((A, B)))
 
 
 def heaviest_steps(examples: Examples, order: DataOrder, steps: int) -> list[list[int]]:

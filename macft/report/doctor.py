@@ -8,7 +8,7 @@ from typing import TypedDict
 
 from macft.backends import choice, host_memory
 from macft.backends.backend import Backend, InstallProblem
-from macft.backends.devices import Device
+from macft.backends.devices import MODEL_PATHS, Device
 from macft.backends.registry import DEVICE_PREFERENCE, backend_of
 from macft.backends.self_check.runner import CheckResult, run_checks
 from macft.errors import MacftError
@@ -92,7 +92,7 @@ def diagnose(machine: Machine) -> Diagnosis:
 def self_check(machine: Machine) -> tuple[Device, list[CheckResult]]:
     """Runs every self-check on the device that these settings choose, whatever results are cached."""
     with quiet(True):
-        device = choice.choose_device(machine)
+        device = choice.choose_device(machine).with_model_paths(MODEL_PATHS)
     # torch takes a minute to compile for a CPU, where a run does so only if it is told to.
     compiles = machine.compile is True or backend_of(device).compiles_quickly or device.kind == "cuda"
     return run_checks(device, compiles=compiles, cuda_graphs=True, use_cache=False)

@@ -14,6 +14,7 @@ import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
 import macft
+from macft.backends.devices import FastPath
 from macft.backends.torch import resident
 from macft.backends.torch.kernels import flash, quantized_matmul
 from macft.data.examples import sparse_labels
@@ -23,52 +24,6 @@ from tests.support import kernels, oracle, runs
 from tests.support.machines import TORCH, needs_cuda
 
 CUDA = {"backend": "torch", "device": "cuda", "dtype": "bfloat16"}
-KERNEL_CHECK = """
-import sys
-import numpy as np
-import torch
-from macft.backends.torch.arrays import from_host
-from macft.backends.torch.kernels.unpack_kernel import unpack
-from macft.models.weights.quantization import dequantize, quantize
-
-random, device = np.random.default_rng(0), sys.argv[1]
-sizes = [(70, 192, 4, 64), (130, 320, 4, 32), (20, 128, 2, 64), (64, 128, 8, 64), (9, 256, 8, 128)]
-for outputs, inputs, bits, group in sizes:
-    packed = quantize(random.normal(size=(outputs, inputs)).astype(np.float32), bits, group)
-    parts = [from_host(part).to(device) for part in (packed.words, packed.scales, packed.biases)]
-    np.testing.assert_allclose(unpack(*parts, bits, torch.float32).cpu().numpy(), dequantize(packed), atol=1e-6)
-    for dtype in (torch.bfloat16, torch.float16):
-        assert torch.equal(unpack(*parts, bits, dtype), unpack(*parts, bits, torch.float32).to(dtype))
-"""
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=needs_cuda)])
-def test_the_unpacking_kernel_matches_numpy(device):
-    environment = os.environ | {"TRITON_INTERPRET": str(int(device == "cpu"))}
-    ended = subprocess.run(
-        [sys.executable, "-c", KERNEL_CHECK, device], env=environment, capture_output=True, text=True
-    )
-    assert ended.returncode == 0, ended.stderr
-
-
-@pytest.mark.slow
-@pytest.mark.skipif(not find_spec("triton"), reason="Triton is not installed")
-@pytest.mark.parametrize(("capability", "half"), [(75, "fp16"), (86, "bf16")], ids=["T4", "RTX 3090"])
-def test_the_unpacking_kernel_compiles_for_each_card(capability, half, monkeypatch, tmp_path):
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    from macft.backends.torch.kernels import unpack_kernel
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    kinds = {"words": "*i32", "scales": f"*{half}", "biases": f"*{half}", "dense": f"*{half}", "outputs": "i32"}
-    sizes = {"INPUTS": 11008, "BITS": 4, "GROUP": 64}
-    sizes |= {"ROWS": unpack_kernel._ROWS, "COLUMNS": unpack_kernel._COLUMNS}
-    source = triton.compiler.ASTSource(unpack_kernel._unpack, kinds | dict.fromkeys(sizes, "constexpr"), sizes)
-    compiled = triton.compile(source, GPUTarget("cuda", capability, 32), {"num_warps": unpack_kernel._WARPS})
-    assert compiled.asm["cubin"] and compiled.metadata.shared <= 48 << 10
 
 
 @pytest.fixture
@@ -197,8 +152,10 @@ def test_a_run_with_graphs_follows_the_cpu(train):
 
 
 @needs_cuda
-def test_a_step_never_waits_for_the_device(llama):
-    with oracle.Harness(oracle.random_source(llama), CUDA, 4) as ours:
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_oss"])
+def test_a_step_never_waits_for_the_device(family, tiny_model):
+    source = oracle.random_source(tiny_model(family))
+    with oracle.Harness(source, CUDA, 4, model_paths=frozenset({FastPath.GROUPED_EXPERTS})) as ours:
         examples = oracle.random_examples()
         batcher = ours.batcher(1)
         ours.gradient(Supervised(), examples)

@@ -12,8 +12,10 @@ from macft.backends import versions
 from macft.backends.choice import choose_device
 from macft.backends.devices import Device, FastPath
 from macft.backends.self_check import runner
+from macft.backends.torch import losses
 from macft.backends.torch.kernels import flash, quantized_matmul
 from macft.backends.torch.layers import lora
+from macft.data.batching.objectives import LogitScaling
 from macft.recipe import Machine
 from tests.support import kernels, runs, samples
 from tests.support.machines import MLX, TORCH, backend_module, needs_cuda, needs_mlx
@@ -189,6 +191,7 @@ def as_on_cuda(monkeypatch):
     """A CPU takes CUDA's route, with plain torch in the kernels' place."""
     wrap(monkeypatch, Device, "uses", lambda uses, device, path: uses(replace(device, name="cuda"), path))
     monkeypatch.setattr(quantized_matmul, "_kernel", lambda: kernels.unpack)
+    monkeypatch.setattr(losses, "_cross_entropy_kernel", lambda: kernels.cross_entropy_)
     monkeypatch.setattr(flash, "_ATEN", kernels)
 
 
@@ -201,7 +204,7 @@ def test_cudas_kernels(fault, dtype, as_on_cuda, monkeypatch):
     def merged(forward, linear, x):
         if not linear.uses_kernel or linear.lora_a is None:
             return forward(linear, x)
-        weight = kernels.unpack(linear.weight, linear.scales, linear.biases, linear.bits, torch.float32)
+        weight = quantized_matmul.dequantize(linear.frozen._replace(dtype=torch.float32))
         return x @ (weight + linear.scale * linear.lora_b @ linear.lora_a).to(x.dtype).T
 
     def with_a_wider_window(options, scale, window, causal):
@@ -221,6 +224,26 @@ def test_cudas_kernels(fault, dtype, as_on_cuda, monkeypatch):
         FastPath.FLASH_ATTENTION if fault in ("misaligned mask", "lost window", "rounded scores") else FastPath.TRITON
     )
     assert failed(TORCH | {"dtype": dtype}, has_flash_attention=True) == ({path} if fault else set())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("mode", ["mxfp4", "nvfp4", "mxfp8", "fp8", "second scale"])
+def test_an_unpacking_kernel_that_is_wrong_in_one_format(mode, as_on_cuda, monkeypatch):
+    def unpack(correct, words, scales, biases, row_scales, bits, packed_mode, dtype):
+        dense = correct(words, scales, biases, None if mode == "second scale" else row_scales, bits, packed_mode, dtype)
+        return dense.abs() if packed_mode == mode else dense
+
+    wrap(monkeypatch, kernels, "unpack", unpack)
+    assert failed(TORCH) == {FastPath.TRITON}
+
+
+@pytest.mark.slow
+def test_a_loss_kernel_that_forgets_the_cap(as_on_cuda, monkeypatch):
+    def without_cap(cross_entropy_, logits, bias, targets, scaling, with_grads):
+        return cross_entropy_(logits, bias, targets, LogitScaling(scaling.logit_scale, None), with_grads)
+
+    wrap(monkeypatch, kernels, "cross_entropy_", without_cap)
+    assert failed(TORCH | {"dtype": "bfloat16"}) == {FastPath.TRITON_LOSS}
 
 
 @pytest.mark.slow

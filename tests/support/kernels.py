@@ -10,8 +10,19 @@ _ALIGNS_AT_THE_END = True
 _SCORE_DTYPE = torch.float32  # FlashAttention sums its scores in this, and rounds only their softmax.
 
 
-def unpack(words, scales, biases, bits, dtype):
-    return dequantize(FrozenMatrix(words, scales, biases, None, bits, "affine", torch.float32, False)).to(dtype)
+def unpack(words, scales, biases, row_scales, bits, mode, dtype):
+    return dequantize(FrozenMatrix(words, scales, biases, row_scales, bits, mode, torch.float32, False)).to(dtype)
+
+
+def cross_entropy_(logits, bias, targets, scaling, with_grads):
+    with torch.enable_grad():
+        scaled = ((logits.float() + (0 if bias is None else bias)) * scaling.logit_scale).requires_grad_()
+        capped = torch.tanh(scaled / scaling.logit_cap) * scaling.logit_cap if scaling.logit_cap else scaled
+        losses = torch.nn.functional.cross_entropy(capped, targets.long(), reduction="none")
+        (grads,) = torch.autograd.grad(losses.sum(), scaled)
+    if with_grads:
+        logits.copy_(grads)
+    return -losses.detach(), capped.detach().logsumexp(1)
 
 
 def _flash_attention_forward(q, k, v, cu_seqlens_q, cu_seqlens_k, longest, _, dropout, causal, debug, **options):

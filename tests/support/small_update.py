@@ -15,7 +15,9 @@ from macft.backends.torch.kernels.quantized_matmul import dequantize
 from macft.backends.torch.layers.lora import LoraLinear
 from macft.tasks.sft import Supervised
 from tests.support import oracle
+from tests.support.triton_without_gpu import give_the_interpreter_bfloat16
 
+give_the_interpreter_bfloat16(setattr)
 model, device = sys.argv[1:]
 source = oracle.random_source(model, rank=16, alpha=32)
 examples = oracle.random_examples((200,) * 4, shared=0)

@@ -4,7 +4,8 @@ Every input is a value that the device's dtype holds exactly, so any difference 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 from scipy import special
@@ -23,8 +24,14 @@ NUM_KEY_VALUE_HEADS = 2
 _LORA_RANK = 8
 # As large as keeps float32's own rounding of the scores well within each tolerance.
 _LARGE_QUERY = {"float32": 32, "float16": 2048, "bfloat16": 8192}
-# For each 4-bit float format: its group size, and three codes of its scales that stand for powers of two.
-_FP4_FORMATS = {"mxfp4": (32, (122, 123, 124)), "nvfp4": (16, (16, 24, 32))}
+# For each format of small floats: its group size, and three of its scales that stand for powers of two.
+_FLOAT_FORMATS = {
+    "mxfp4": (32, np.array([122, 123, 124], np.uint8)),
+    "nvfp4": (16, np.array([16, 24, 32], np.uint8)),
+    "mxfp8": (32, np.array([117, 118, 119], np.uint8)),
+    "fp8": (64, np.exp2([-10, -9, -8], dtype=np.float32)),
+}
+_LOWEST_BIT_OF_EACH_BYTE = np.uint32(0x01010101)
 
 
 class RandomInputs:
@@ -40,15 +47,22 @@ class RandomInputs:
     def quantized(self, out_features: int, in_features: int, bits: int, mode: str = "affine") -> Quantized:
         """Returns a matrix whose scales are powers of two, so that it dequantizes exactly."""
         words = self.rng.integers(0, 1 << 32, (out_features, in_features * bits // 32), np.uint32)
-        if mode in _FP4_FORMATS:
-            group_size, scale_codes = _FP4_FORMATS[mode]
-            picks = self.rng.integers(0, len(scale_codes), (out_features, in_features // group_size), np.uint8)
-            return Quantized(words, np.array(scale_codes, np.uint8)[picks], None, bits, mode)
+        if mode in _FLOAT_FORMATS:
+            if bits == 8:  # An 8-bit code whose low seven bits are all set is NaN.
+                words &= ~_LOWEST_BIT_OF_EACH_BYTE
+            group_size, scale_choices = _FLOAT_FORMATS[mode]
+            picks = self.rng.integers(0, len(scale_choices), (out_features, in_features // group_size), np.uint8)
+            return Quantized(words, scale_choices[picks], None, bits, mode)
         levels = 1 << bits
         factors = self.rng.choice(np.array([1, -1, 0.5], np.float32), (out_features, in_features // GROUP_SIZE))
         scales = factors / (4 * levels)
         biases = -scales * (levels // 2)
         return Quantized(words, scales, biases, bits)
+
+    def with_row_scales(self, weight: Quantized) -> Quantized:
+        """Adds NVFP4's second scale, which is a power of two as well."""
+        row_scales = self.rng.choice(np.array([0.5, 1, 2], np.float32), (weight.shape[0], 1))
+        return replace(weight, row_scales=row_scales)
 
 
 @dataclass(frozen=True)
@@ -82,28 +96,40 @@ class MatmulCase:
         return [y, x_grad, a_grad, b_grad]
 
 
-def matmul_cases(inputs: RandomInputs) -> list[MatmulCase]:
-    def case(weight: Quantized, x: np.ndarray, b_std: float = 0.1) -> MatmulCase:
-        tokens, in_features = x.shape
-        out_features = weight.shape[0]
-        a = inputs.normal(_LORA_RANK, in_features, std=0.1)
-        b = inputs.normal(out_features, _LORA_RANK, std=b_std)
-        return MatmulCase(weight, x, a, b, grad=inputs.normal(tokens, out_features))
+def matmul_case(inputs: RandomInputs, weight: Quantized, x: np.ndarray, b_std: float = 0.1) -> MatmulCase:
+    tokens, in_features = x.shape
+    out_features = weight.shape[0]
+    a = inputs.normal(_LORA_RANK, in_features, std=0.1)
+    b = inputs.normal(out_features, _LORA_RANK, std=b_std)
+    return MatmulCase(weight, x, a, b, grad=inputs.normal(tokens, out_features))
 
+
+def small_update_case(inputs: RandomInputs) -> MatmulCase:
+    """With W = [V, V] and x = [e, -e], W's part of y cancels exactly.
+
+    What is left is a LoRA update so small that it would be lost if a kernel added it to the weight in half precision.
+    """
+    repeated = inputs.quantized(72, 64, 4).mapped(lambda part: np.tile(part, 2))
+    one_hot = np.eye(64, dtype=np.float32)[:40]
+    return matmul_case(inputs, repeated, np.hstack([one_hot, -one_hot]), b_std=5e-4)
+
+
+def matmul_cases(inputs: RandomInputs, *, every_format: bool = False) -> list[MatmulCase]:
+    """`every_format` adds the 8-bit floats and NVFP4's second scale, for a kernel that reads those too."""
+    case = partial(matmul_case, inputs)
     cases = []
     # A GPU has different kernels for one token, for a few and for many.
     for tokens, bits in ((1, 4), (5, 8), (70, 4)):
         cases.append(case(inputs.quantized(72, 192, bits), inputs.normal(tokens, 192)))
     for bits in (2, 3, 5, 6):
         cases.append(case(inputs.quantized(64, 128, bits), inputs.normal(40, 128)))
-    for mode in _FP4_FORMATS:
+    for mode in ("mxfp4", "nvfp4"):
         cases.append(case(inputs.quantized(64, 128, 4, mode), inputs.normal(40, 128)))
-
-    # With W = [V, V] and x = [e, -e], W's part of y cancels exactly. What is left is a LoRA update so small that it
-    # would be lost if a kernel added it to the weight in half precision.
-    repeated = inputs.quantized(72, 64, 4).mapped(lambda part: np.tile(part, 2))
-    one_hot = np.eye(64, dtype=np.float32)[:40]
-    cases.append(case(repeated, np.hstack([one_hot, -one_hot]), b_std=5e-4))
+    cases.append(small_update_case(inputs))
+    if every_format:
+        for mode in ("mxfp8", "fp8"):
+            cases.append(case(inputs.quantized(64, 128, 8, mode), inputs.normal(40, 128)))
+        cases.append(case(inputs.with_row_scales(inputs.quantized(64, 128, 4, "nvfp4")), inputs.normal(40, 128)))
     return cases
 
 

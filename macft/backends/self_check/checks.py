@@ -7,7 +7,7 @@ from functools import cache, partial
 import numpy as np
 
 from macft.backends.backend import PairedCheck
-from macft.backends.devices import FLASH_MAX_HEAD_DIM, Device, FastPath
+from macft.backends.devices import FLASH_MAX_HEAD_DIM, KERNEL_PACKAGES, Device, FastPath
 from macft.backends.optimizer import OptimizerStep, ParameterLayout
 from macft.backends.registry import backend_of
 from macft.backends.runtime_config import RuntimeConfig
@@ -57,7 +57,13 @@ def _operation_checks(device: Device) -> Iterator[Check]:
     yield Check("plain attention", _plain_attention_error, tolerance)
     for path, paired_check in backend.paired_checks().items():
         yield Check(path, partial(_paired_error, paired_check), tolerance)
-    yield Check("loss", _loss_error, tolerance)
+    for path, model_check in backend.model_checks(device).items():
+        # Another package's kernel is a chain of products, whose rounding adds up as a step's does.
+        model_tolerance = _STEP_TOLERANCES[device.dtype] if path in KERNEL_PACKAGES else tolerance
+        yield Check(path, partial(_paired_error, model_check), model_tolerance)
+    if device.uses(FastPath.TRITON_LOSS):
+        yield Check(FastPath.TRITON_LOSS, _loss_error, tolerance)
+    yield Check("loss", _plain_loss_error, tolerance)
     yield Check(FastPath.FUSED_OPTIMIZER, _optimizer_error, _OPTIMIZER_TOLERANCE)
     yield Check("plain optimizer", _plain_optimizer_error, _OPTIMIZER_TOLERANCE, FastPath.FUSED_OPTIMIZER)
 
@@ -115,7 +121,7 @@ def _step_checks(device: Device, *, compiles: bool, cuda_graphs: bool, streams: 
 def _matmul_error(device: Device, fast: bool) -> float:
     operations = backend_of(device).self_check_operations()
     errors = []
-    for case in cases.matmul_cases(RandomInputs(device.dtype)):
+    for case in cases.matmul_cases(RandomInputs(device.dtype), every_format=device.uses(FastPath.TRITON)):
         errors.append(relative_error(operations.quantized_matmul(device, case, fast), case.expected()))
     return _worst(errors)
 
@@ -157,6 +163,10 @@ def _loss_error(device: Device) -> float:
     for case in cases.loss_cases(RandomInputs(device.dtype)):
         errors.append(relative_error(operations.loss(device, case), case.expected()))
     return _worst(errors)
+
+
+def _plain_loss_error(device: Device) -> float:
+    return _loss_error(device.without(FastPath.TRITON_LOSS))
 
 
 def _optimizer_error(device: Device) -> float:

@@ -173,9 +173,12 @@ class WeightStream:
         self._read_ahead()
 
     def need_experts(self, experts: Iterable[int]) -> None:
-        """Reads the experts that the router has chosen, if the layer that is running is a streamed one."""
+        """Reads the experts that the router has chosen, if the layer that is running has them read on demand.
+
+        Otherwise `experts` is not iterated, so a lazy one need not wait for the device.
+        """
         in_use = self._in_use
-        if in_use is None:
+        if in_use is None or not self.reads_experts_on_demand:
             return
         routed = set(experts)
         self._routed_experts[in_use.unit].update(routed)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from macft.backends.backend import Backend, InstallProblem
+from macft.backends.backend import Backend, InstallProblem, PairedCheck
 from macft.backends.devices import Device, FastPath, UnusableDevice
 from macft.backends.load_spec import LoadSpec
 from macft.backends.model_runner import ModelRunner
@@ -79,6 +79,13 @@ class TorchBackend(Backend):
         from macft.backends.torch import checks
 
         return checks
+
+    def model_checks(self, device: Device) -> Mapping[FastPath, PairedCheck]:
+        from macft.backends.torch.checks import grouped_experts
+        from macft.backends.torch.package_checks import PACKAGE_CHECKS
+
+        checks = {FastPath.GROUPED_EXPERTS: grouped_experts, **PACKAGE_CHECKS}
+        return {path: check for path, check in checks.items() if device.uses(path)}
 
     def can_compile_quantized_blocks(self, device: Device) -> bool:
         """Without the Triton kernel, torch compiles only blocks that are not quantized."""

@@ -78,9 +78,10 @@ def _make_experts(
     }
     if original.has_gate:
         shapes["gate_proj"] = shapes["up_proj"]
+    is_grouped = load_spec.device.uses(FastPath.GROUPED_EXPERTS)
     for name, shape in shapes.items():
         load_spec.weights.require_shape(f"{block_spec.prefix}.{path}.{name}.weight", shape)
-        experts.add_module(name, LoraExpertLinear(context, getattr(torch, load_spec.device.dtype)))
+        experts.add_module(name, LoraExpertLinear(context, getattr(torch, load_spec.device.dtype), is_grouped))
     return experts
 
 

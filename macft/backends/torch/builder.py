@@ -11,6 +11,7 @@ from transformers import AutoModel, AutoModelForCausalLM, PreTrainedModel
 from macft.backends.devices import FastPath
 from macft.backends.load_spec import LoadSpec
 from macft.backends.refusals import library_errors, refusal
+from macft.backends.torch.kernels.packages import use_checked_kernels
 from macft.backends.torch.layers import attention
 
 _STANDS_FOR_INFINITY = 1e38  # JSON has no infinity, so a config holds a larger number than this in its place.
@@ -51,6 +52,7 @@ def build_model(load_spec: LoadSpec) -> tuple[PreTrainedModel, PreTrainedModel |
         config._attn_implementation = attention.IMPLEMENTATION_NAME
     if family.is_encoder and hasattr(backbone, "pooler"):
         backbone.pooler = None
+    use_checked_kernels(backbone, model_spec, load_spec.device)
     model.eval().requires_grad_(False)
     if family.verified:
         return backbone, None

@@ -3,6 +3,8 @@
 This module implements `self_check.operations.Operations`.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -10,7 +12,16 @@ from torch import Tensor, nn
 from macft.adapters.adapter import Tensors
 from macft.backends.decoding.kv_cache import DecodeBatch
 from macft.backends.devices import Device, FastPath
-from macft.backends.self_check.cases import Arrays, AttentionCase, LossCase, MatmulCase, OptimizerCase, decode_in_parts
+from macft.backends.self_check.cases import (
+    Arrays,
+    AttentionCase,
+    LossCase,
+    MatmulCase,
+    OptimizerCase,
+    RandomInputs,
+    decode_in_parts,
+)
+from macft.backends.self_check.expert_cases import ExpertsCase, experts_cases
 from macft.backends.torch import losses
 from macft.backends.torch.arrays import ARRAY_OPS, from_host, to_host
 from macft.backends.torch.blocks import frozen_tensors
@@ -18,10 +29,12 @@ from macft.backends.torch.device import on_device
 from macft.backends.torch.forward_context import ForwardContext
 from macft.backends.torch.layers.attention import AttentionSettings, upload_layout
 from macft.backends.torch.layers.decoding import DecodingLayout
+from macft.backends.torch.layers.experts import LoraExpertLinear, Routing
 from macft.backends.torch.layers.lora import LoraLinear
 from macft.backends.torch.optimizer import TorchAdamW
 from macft.data.batching.layouts import Layout, as_row_groups, as_varlen
 from macft.data.batching.objectives import LogitScaling
+from macft.models.weights.quantization import Quantized
 
 _LOSS_CHUNK = 16
 _SIZES_PER_DOUBLING = 2
@@ -49,6 +62,47 @@ def quantized_matmul(device: Device, case: MatmulCase, fast: bool) -> Arrays:
         return [to_host(tensor) for tensor in (y, *grads)]
 
 
+def grouped_experts(device: Device, inputs: RandomInputs) -> tuple[Arrays, Arrays]:
+    """Returns the grouped product's results for every case, and NumPy's."""
+    actual = []
+    expected = []
+    for case in experts_cases(inputs):
+        actual += experts(device, case)
+        expected += case.expected()
+    return actual, expected
+
+
+def experts(device: Device, case: ExpertsCase) -> Arrays:
+    """Returns the output of a projection of experts, and its gradients w.r.t. the input and the trained tensors."""
+
+    def joined(name: str, join: Callable[[list[np.ndarray]], np.ndarray], dtype: str | None = None) -> Tensor:
+        return _upload(device, join([getattr(expert, name) for expert in case.experts]), dtype)
+
+    with on_device(torch.device(device.name)), torch.enable_grad():
+        is_grouped = device.uses(FastPath.GROUPED_EXPERTS)
+        projection = LoraExpertLinear(ForwardContext(dropout=0.0), getattr(torch, device.dtype), is_grouped)
+        weight = case.weight
+        for name, tensor in frozen_tensors("weight", weight, device).items():
+            setattr(projection, name, tensor.to(device.name))
+        if isinstance(weight, Quantized):
+            projection.set_quantization(weight.bits, weight.mode, has_kernel=False)
+        if case.form == "trained":
+            trained = [projection.weight.requires_grad_()]
+        else:
+            projection.lora_a = nn.Parameter(joined("a", np.stack, "float32"))
+            projection.lora_b = nn.Parameter(joined("b", np.stack, "float32"))
+            projection.scale = case.experts[0].scale
+            trained = [projection.lora_a, projection.lora_b]
+
+        row_counts = [len(expert.x) for expert in case.experts]
+        expert_of_each_row = np.repeat(np.arange(len(row_counts)), row_counts)
+        routing = Routing(from_host(expert_of_each_row).to(device.name), len(row_counts))
+        x = joined("x", np.concatenate).requires_grad_()
+        y = projection(x, routing)
+        grads = torch.autograd.grad(y, [x, *trained], joined("grad", np.concatenate))
+        return [to_host(tensor) for tensor in (y, *grads)]
+
+
 def attention(device: Device, case: AttentionCase, varlen: bool) -> Arrays:
     """Returns attention's output, and its gradients w.r.t. q, k and v."""
     host_layout: Layout
@@ -65,7 +119,7 @@ def attention(device: Device, case: AttentionCase, varlen: bool) -> Arrays:
 
 
 def decoding(device: Device, case: AttentionCase) -> np.ndarray:
-    """Returns attention's output when the case's tokens are decode_in_parts through KV caches."""
+    """Returns attention's output when the case's tokens are decoded in parts through KV caches."""
 
     def decode_step(decoding: DecodeBatch, positions: np.ndarray) -> np.ndarray:
         q, k, v = (_upload(device, values[positions]) for values in (case.q, case.k, case.v))
@@ -83,7 +137,8 @@ def loss(device: Device, case: LossCase) -> Arrays:
         head = losses.HeadTensors(_upload(device, case.head, device.dtype))
         hidden = _upload(device, case.hidden)
         targets = from_host(case.targets).to(device.name)
-        scores = losses.score_targets(scaling, head, hidden, targets, _LOSS_CHUNK, with_grads=True)
+        score_targets = losses.fused_score_targets if device.uses(FastPath.TRITON_LOSS) else losses.score_targets
+        scores = score_targets(scaling, head, hidden, targets, _LOSS_CHUNK, with_grads=True)
         assert scores.hidden_grads is not None
         return [to_host(scores.log_probs[:, None]), to_host(scores.hidden_grads)]
 

@@ -3,7 +3,7 @@
 transformers' code calls those layers, and passes on nothing of macft's. So each holds the model's `ForwardContext`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Protocol
@@ -28,7 +28,7 @@ class ForwardContext:
     """What all of a model's layers share. The model updates it for each micro-batch and each block."""
 
     dropout: float
-    need_experts: Callable[[list[int]], None] = lambda _: None
+    need_experts: Callable[[Iterable[int]], None] = lambda _: None
     """Has these experts read from disk, where a streamed block's experts are read only on demand."""
     dropout_keys: Tensor | None = None
     """(tokens,): a hash of each token's prefix, from which its dropout mask is drawn."""

@@ -101,6 +101,32 @@ def score_targets(
     return TargetScores(log_probs, hidden_grads, logsumexp=torch.cat(target_logits) - log_probs)
 
 
+def fused_score_targets(
+    scaling: LogitScaling, head: HeadTensors, hidden: Tensor, targets: Tensor, chunk_size: int, with_grads: bool
+) -> TargetScores[Tensor]:
+    """Does what `score_targets` does, with one Triton kernel between each chunk's two matmuls."""
+    hidden_grads = torch.empty_like(hidden) if with_grads else None
+    log_probs = []
+    logsumexps = []
+    for start in range(0, len(hidden), chunk_size):
+        chunk = slice(start, start + chunk_size)
+        values = multiply(hidden[chunk], head.weight)
+        chunk_log_probs, logsumexp = _cross_entropy_kernel()(values, head.bias, targets[chunk], scaling, with_grads)
+        log_probs.append(chunk_log_probs)
+        logsumexps.append(logsumexp)
+        if hidden_grads is not None:
+            torch.mul(multiply(values, head.weight.T), -scaling.logit_scale, out=hidden_grads[chunk])
+        del values
+    return TargetScores(torch.cat(log_probs), hidden_grads, torch.cat(logsumexps))
+
+
+def _cross_entropy_kernel() -> Callable[..., tuple[Tensor, Tensor]]:
+    """Returns the Triton kernel. It is imported on first use, since Triton may be missing."""
+    from macft.backends.torch.kernels.loss_kernel import cross_entropy_
+
+    return cross_entropy_
+
+
 class OnlineSoftmax:
     """Each position's softmax over the slices of the vocabulary so far, for `hidden` of (positions, hidden_size).
 

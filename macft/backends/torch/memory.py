@@ -1,7 +1,7 @@
 """The memory that a training step takes on torch. It imports no torch, so a Mac can plan for CUDA."""
 
 from macft.backends.block_sizes import BlockSizes
-from macft.backends.devices import DEQUANTIZED_AT_ONCE, Device
+from macft.backends.devices import DEQUANTIZED_AT_ONCE, Device, FastPath
 from macft.backends.memory_model import FLOAT32_BYTES, BatchShape, BlockMemory, MemoryInputs, MemoryModel
 from macft.backends.placement import Placement
 from macft.models.spec import ModelSpec
@@ -34,13 +34,18 @@ class TorchMemoryModel(MemoryModel):
         saved = mlp_saved + attention.saved + recurrence
         saved += tokens * _other_saved_bytes_per_token(setting, block)
         saved += (spec.num_residual_streams - 1) * _EXTRA_STREAM_COPIES * tokens * hidden_size * FLOAT32_BYTES
-        if device.is_half_precision:  # Each float32 LoRA matrix is cast for its matmul.
-            saved += int(value_bytes * setting.trained_parameters_per_block)
+        # Each float32 LoRA matrix is cast for its matmul, except those that the grouped product reads as they are.
+        grouped_parameters = 0.0
+        if device.uses(FastPath.GROUPED_EXPERTS):
+            grouped_parameters = setting.expert_lora_parameters_per_block
+        if device.is_half_precision:
+            saved += int(value_bytes * (setting.trained_parameters_per_block - grouped_parameters))
 
         mlp_gradients = 2 if block.is_gated else 1
         mlp_working = tokens * mlp_gradients * block.intermediate_size * value_bytes
         mlp_working += tokens * 3 * hidden_size * FLOAT32_BYTES
         mlp_working += tokens * block.routed * (FLOAT32_BYTES + value_bytes)
+        mlp_working += int(FLOAT32_BYTES * grouped_parameters)  # Their gradients, before autograd adds them up.
         # The MLP's saved arrays have been freed by the time that the backward pass reaches attention.
         attention_working = attention.working + recurrence // _CONVOLUTION_COPIES - mlp_saved
         working = max(mlp_working, attention_working)
@@ -67,6 +72,8 @@ class TorchMemoryModel(MemoryModel):
 
     def dequantized_bytes(self, block: BlockSizes, device: Device) -> int:
         values = block.largest_matrix
+        if device.uses(FastPath.GROUPED_EXPERTS):  # It dequantizes the experts a tile at a time.
+            values = block.largest_linear
         if device.kind == "cpu":  # A CPU dequantizes a large matrix in slices.
             values = min(values, 2 * DEQUANTIZED_AT_ONCE)
         return values * device.activation_bytes

@@ -16,8 +16,6 @@ from macft.backends.torch.kernels.autograd import AutogradContext
 from macft.backends.torch.kernels.matmul import multiply
 from macft.models.weights.quantization import CODE_VALUES, SCALE_VALUES
 
-KERNEL_BITS = (2, 4, 8)
-"""The widths that the Triton kernel unpacks: those whose codes never straddle two words."""
 _WORD_BITS = 32
 _CPU_VALUES_AT_ONCE = 1 << 20  # So that the temporaries stay in the processor's cache.
 _NUM_TENSOR_FIELDS = 4  # Of a `FrozenMatrix`. They come first.
@@ -44,7 +42,7 @@ class FrozenMatrix(NamedTuple):
     @property
     def in_features(self) -> int:
         """The width of a quantized matrix once it is unpacked."""
-        return self.weight.shape[1] * _WORD_BITS // self.bits
+        return self.weight.shape[-1] * _WORD_BITS // self.bits
 
     def select(self, index: int | slice) -> "FrozenMatrix":
         """Indexes the first axis, for some of a matrix's rows or for one expert of a stack."""
@@ -57,7 +55,7 @@ class FrozenMatrix(NamedTuple):
         if self.scales is None:
             return self.weight
         if self.uses_kernel:
-            return _kernel()(self.weight, self.scales, self.biases, self.bits, self.dtype)
+            return _kernel()(self.weight, self.scales, self.biases, self.row_scales, self.bits, self.mode, self.dtype)
         return dequantize(self)
 
 
@@ -123,9 +121,17 @@ def _kernel() -> Callable[..., Tensor]:
 
 
 def _kernel_matmul(
-    x: Tensor, words: Tensor, scales: Tensor, biases: Tensor, bits: int, dtype: torch.dtype, backward: bool
+    x: Tensor,
+    backward: bool,
+    words: Tensor,
+    scales: Tensor,
+    biases: Tensor | None,
+    row_scales: Tensor | None,
+    bits: int,
+    mode: str,
+    dtype: torch.dtype,
 ) -> Tensor:
-    dense = _kernel()(words, scales, biases, bits, dtype)
+    dense = _kernel()(words, scales, biases, row_scales, bits, mode, dtype)
     return multiply(x, dense.T if backward else dense)
 
 
@@ -135,7 +141,14 @@ _opaque_kernel_matmul = torch.library.custom_op("macft::kernel_matmul", _kernel_
 
 @_opaque_kernel_matmul.register_fake
 def _kernel_matmul_shape(
-    x: Tensor, words: Tensor, scales: Tensor, biases: Tensor, bits: int, dtype: torch.dtype, backward: bool
+    x: Tensor,
+    backward: bool,
+    words: Tensor,
+    scales: Tensor,
+    biases: Tensor | None,
+    row_scales: Tensor | None,
+    bits: int,
+    *_rest: object,
 ) -> Tensor:
     in_features = words.shape[1] * _WORD_BITS // bits
     width = in_features if backward else len(words)
@@ -147,7 +160,15 @@ def frozen_matmul(x: Tensor, matrix: FrozenMatrix, backward: bool) -> Tensor:
     """Returns `x @ W.T`. If `backward`, `x` is the output's gradient, and it returns `x @ W`."""
     if matrix.uses_kernel and torch.compiler.is_compiling():
         return _opaque_kernel_matmul(
-            x, matrix.weight, matrix.scales, matrix.biases, matrix.bits, matrix.dtype, backward
+            x,
+            backward,
+            matrix.weight,
+            matrix.scales,
+            matrix.biases,
+            matrix.row_scales,
+            matrix.bits,
+            matrix.mode,
+            matrix.dtype,
         )
     if x.is_cpu and matrix.scales is not None and len(matrix.weight) * matrix.in_features > 2 * DEQUANTIZED_AT_ONCE:
         return _sliced_matmul(x, matrix, backward)

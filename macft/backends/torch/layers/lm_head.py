@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from macft.backends.devices import FastPath
 from macft.backends.load_spec import LoadSpec
 from macft.backends.model import LmHead, TargetScores
 from macft.backends.streaming.reading import HEAD
@@ -78,8 +79,10 @@ class TorchLmHead(LmHead[Tensor, HeadTensors]):
         scaling = self.scaling(temperature)
         if not self.is_sliced:
             ((_, head),) = self.slices()
+            is_fused = self._load_spec.device.uses(FastPath.TRITON_LOSS)
+            score_targets = losses.fused_score_targets if is_fused else losses.score_targets
             return [
-                losses.score_targets(scaling, head, hidden, batch_targets, chunk_size, with_grads)
+                score_targets(scaling, head, hidden, batch_targets, chunk_size, with_grads)
                 for hidden, batch_targets in zip(hiddens, targets)
             ]
 

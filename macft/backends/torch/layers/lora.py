@@ -10,7 +10,6 @@ from macft.backends.devices import DEQUANTIZED_AT_ONCE
 from macft.backends.torch.forward_context import ForwardContext
 from macft.backends.torch.kernels.matmul import multiply
 from macft.backends.torch.kernels.quantized_matmul import (
-    KERNEL_BITS,
     FrozenMatmul,
     FrozenMatrix,
     LoraMatmul,
@@ -62,7 +61,7 @@ class LoraLayer(nn.Module):
         """Says how the matrix is packed, and whether Triton is there to unpack it."""
         self.bits = bits
         self.mode = mode
-        self.uses_kernel = has_kernel and mode == "affine" and bits in KERNEL_BITS
+        self.uses_kernel = has_kernel
 
     @property
     def frozen(self) -> FrozenMatrix:
