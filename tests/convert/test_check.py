@@ -13,7 +13,7 @@ from macft.adapters.source import open_source
 from macft.convert.formats import hf, mlx_model
 from macft.convert.formats.registry import FORMATS
 from macft.convert.gguf import check as gguf_check
-from macft.convert.gguf import ollama, tensor_types
+from macft.convert.gguf import tensor_types
 from macft.convert.gguf import writer as gguf_writer
 from macft.convert.gguf.header import header_settings
 from macft.convert.gguf.layout import GgufLayout
@@ -21,7 +21,8 @@ from macft.convert.merging import merged_config, merged_tensors
 from macft.models.tokenization.tokenizer import Tokenizer
 from tests.support import oracle
 
-GGUF_MODELS = [("gguf", {}), ("gguf", {"quantize": 8}), ("gguf", {"quantize": 4})]
+PAIR = {"quantize": 4, "separate_adapter": True}
+GGUF_MODELS = [("gguf", {}), ("gguf", {"quantize": 8}), ("gguf", {"quantize": 4}), ("gguf", PAIR)]
 MODELS = [("hf", {}), ("hf", {"dtype": "bfloat16"}), ("mlx", {"quantize": 4}), ("mlx", {"quantize": 8}), *GGUF_MODELS]
 ADAPTERS = [("peft", {}), ("mlx-adapter", {}), ("gguf-adapter", {})]
 CHANGES_TO_B = {
@@ -113,7 +114,7 @@ def test_gguf_with_its_codes_in_the_wrong_order(assert_check_fails, monkeypatch)
 def test_a_4_bit_base_with_the_adapter_merged_in_as_well(assert_check_fails, adapter, monkeypatch):
     source = open_source(str(adapter))
     monkeypatch.setattr(gguf_writer, "merged_tensors", lambda request: merged_tensors(replace(request, source=source)))
-    assert_check_fails("gguf", {"quantize": 4}, "_proj")
+    assert_check_fails("gguf", PAIR, "_proj")
 
 
 def test_a_gguf_adapter_with_a_wrong_alpha(assert_check_fails, monkeypatch):
@@ -122,10 +123,9 @@ def test_a_gguf_adapter_with_a_wrong_alpha(assert_check_fails, monkeypatch):
     assert_check_fails("gguf-adapter", {}, "_proj")
 
 
-def test_a_modelfile_that_leaves_out_the_adapter(assert_check_fails, monkeypatch):
-    modelfile_text = ollama.modelfile_text
-    monkeypatch.setattr(ollama, "modelfile_text", lambda source, model_name, _: modelfile_text(source, model_name))
-    assert_check_fails("gguf", {"quantize": 4}, "Modelfile")
+def test_a_base_that_does_not_name_its_adapter(assert_check_fails, monkeypatch):
+    monkeypatch.setattr(gguf_writer, "file_checksum", lambda _: "another")
+    assert_check_fails("gguf", PAIR, "does not name its adapter")
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,11 @@ import pytest
 import macft
 from benchmarks.tiny_models import WINDOW
 from macft.adapters.metadata import AdapterMetadata
-from macft.backends.choice import choose_device
 from macft.convert.gguf.families import GGUF_FAMILIES
 from macft.convert.gguf.header import header_settings
 from macft.convert.gguf.layout import GgufLayout
 from macft.models.base import open_model
 from macft.models.spec import read_spec
-from macft.recipe import Machine
 from tests.convert.gguf_cases import (
     ALL_CASES,
     CASES,
@@ -50,7 +48,7 @@ def test_llama_cpp_gives_transformers_logits(case, tmp_path):
 
     macft.export(adapter, to="gguf", out="merged.gguf")
     macft.export(base, to="gguf", out="plain.gguf")
-    macft.export(adapter, to="gguf", out="packed.gguf", quantize=4)
+    macft.export(adapter, to="gguf", out="packed.gguf", quantize=4, separate_adapter=True)
     for token_gaps in (
         gaps("merged.gguf", as_trained),
         gaps("plain.gguf", oracle.stock_model(base, adapter), "packed-lora.gguf"),
@@ -114,9 +112,9 @@ def test_a_difference_that_remains_gives_a_notice(family, changes, context, word
 
 @pytest.mark.slow
 @pytest.mark.parametrize("case", ["gpt2", "gemma4", "qwen3_5_moe"])
-def test_the_check_runs_the_files_on_each_backend(case, machine, tmp_path, monkeypatch):
-    device = choose_device(Machine(**machine))
-    monkeypatch.setattr("macft.convert.verification.verify.checking_device", lambda *_: device)
+def test_the_check_runs_the_files_on_each_backend(case, machine, tmp_path):
     source = replace(oracle.random_source(make_base(tmp_path, *ALL_CASES[case])), metadata=AdapterMetadata(quantize=4))
-    check = macft.export(oracle.saved(source, tmp_path / "adapter"), to="gguf", out="out", quantize=4).check
+    adapter = oracle.saved(source, tmp_path / "adapter")
+    options = {"quantize": 4, "separate_adapter": True, "overrides": {"machine": machine}}
+    check = macft.export(adapter, to="gguf", out="out", **options).check
     assert check["inputs"] == 3 and check["tuning_survived"] == pytest.approx(1, abs=0.05)

@@ -73,14 +73,12 @@ def test_a_quantized_run_merges_into_what_it_was_trained_on_and_is_not_requantiz
 
 
 @pytest.mark.slow
-def test_how_much_tuning_survives_4_bits_is_measured(train, capsys):
+def test_a_4_bit_export_of_a_4_bit_run_starts_from_the_original_weights(train, plain_rounding, capsys):
     run = train(quantize=4, train__learning_rate=2e-4)
     erased = macft.export(run, to="mlx", out="erased", quantize=4, merge_into="dequantized").check
     assert erased["tuning_survived"] < 0.5 and "of the tuning survived" in capsys.readouterr().err
     default = macft.export(run, to="mlx", out="default", quantize=4).check
     assert default["merged_into"] == "original" and default["tuning_survived"] > 0.75
-    eight_bits = macft.export(run, to="mlx", out="eight", quantize=8).check
-    assert eight_bits["tuning_survived"] > erased["tuning_survived"] + 0.3
 
 
 @needs_mlx

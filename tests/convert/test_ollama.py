@@ -39,6 +39,7 @@ def test_a_4_bit_run_gives_its_tuned_answer(ollama, train, tmp_path):
     rows = samples.write_rows(tmp_path / "rows.jsonl", [chat] * 4)
     run = train(quantize=4, data__train=rows, data__valid="none", train__steps=40, train__learning_rate=0.01)
     macft.export(run, to="gguf", out="my model.gguf", quantize=4)
+    assert "ADAPTER" not in Path("Modelfile").read_text() and not list(Path().glob("*-lora.gguf"))
     ollama.create("tuned", "Modelfile")
     reply = ollama.ask("chat", "tuned", messages=QUESTION)
     assert (reply["message"]["content"], reply["done_reason"]) == (ANSWER, "stop")
@@ -47,9 +48,7 @@ def test_a_4_bit_run_gives_its_tuned_answer(ollama, train, tmp_path):
 @needs_ollama
 @pytest.mark.slow
 @pytest.mark.parametrize("case", [*IN_LLAMA_CPP, *IN_ITS_OWN_ENGINE])
-def test_ollama_gives_transformers_probabilities_and_takes_an_adapter_or_the_user_is_warned(
-    case, ollama, tmp_path, capsys
-):
+def test_ollama_gives_transformers_probabilities(case, ollama, tmp_path):
     base = base_of(case, tmp_path)
     config = open_model(str(base)).spec.config
     adapter = oracle.saved(replace(oracle.random_source(base), metadata=AdapterMetadata(quantize=4)), Path("adapter"))
@@ -62,21 +61,13 @@ def test_ollama_gives_transformers_probabilities_and_takes_an_adapter_or_the_use
         if "\ufffd" not in tokenizer.decode(expected.indices[:1]):  # Ollama holds back a part of a character.
             break
 
-    replies = []
-    for bits in (None, 4):
-        macft.export(adapter, to="gguf", out=f"out-{bits}", quantize=bits)
-        if case in WITH_ITS_OWN_TEMPLATE:  # A raw prompt needs none.
-            adapter_line = "ADAPTER ./model-lora.gguf\n" if bits else ""
-            Path(f"out-{bits}/Modelfile").write_text(f"FROM ./model.gguf\n{adapter_line}")
-        ollama.create("tuned", f"out-{bits}/Modelfile")
-        replies.append(ollama.ask("generate", "tuned", 1, prompt=prompt, raw=True, logprobs=True, top_logprobs=10))
-    log_probs = [token["logprob"] for token in replies[0]["logprobs"][0]["top_logprobs"]]
+    macft.export(adapter, to="gguf", out="out")
+    if case in WITH_ITS_OWN_TEMPLATE:  # A raw prompt needs none.
+        Path("out/Modelfile").write_text("FROM ./model.gguf\n")
+    ollama.create("tuned", "out/Modelfile")
+    reply = ollama.ask("generate", "tuned", 1, prompt=prompt, raw=True, logprobs=True, top_logprobs=10)
+    log_probs = [token["logprob"] for token in reply["logprobs"][0]["top_logprobs"]]
     np.testing.assert_allclose(log_probs, expected.values.detach(), atol=0.02)
-    warning = "No Modelfile" if case in WITH_ITS_OWN_TEMPLATE else "takes no ADAPTER"
-    is_warned = warning in capsys.readouterr().err
-    refuses_adapter = "loras are not yet implemented" in replies[1].get("error", "")
-    assert is_warned == refuses_adapter == (case in IN_ITS_OWN_ENGINE)
-    assert is_warned or replies[1]["done"]
 
 
 @pytest.mark.parametrize(
@@ -117,8 +108,6 @@ def test_a_4_bit_smollm2_gives_its_tuned_answer(ollama):
     answer = macft.load(run).generate(question)
     macft.export(run, to="gguf", out="out", quantize=4)
     ollama.create("tuned", "out/Modelfile")
-    Path("out/Untuned").write_text(Path("out/Modelfile").read_text().replace("ADAPTER ./model-lora.gguf\n", ""))
-    ollama.create("untuned", "out/Untuned")
     tuned = ollama.ask("chat", "tuned", messages=question)["message"]["content"]
-    untuned = ollama.ask("chat", "untuned", messages=question)["message"]["content"]
+    untuned = macft.load("HuggingFaceTB/SmolLM2-135M-Instruct").generate(question, max_tokens=5)
     assert tuned == answer and answer.startswith("Ahoy") and not untuned.startswith("Ahoy")

@@ -110,7 +110,7 @@ def test_a_second_push_takes_the_first_ones_weights_away(hub, train, monkeypatch
     users_files = {".gitattributes": b"*", "onnx/model.onnx": b"mine", "evals.json": b"{}", "q4_k_m.gguf": b"mine"}
     hub.files |= users_files
     others = [macft.export(run, to=to, out=to).out for to in ("hf", "gguf", "gguf-adapter", "peft", "mlx-adapter")]
-    others.insert(1, macft.export(run, to="gguf", out="packed", quantize=4).out)
+    others.insert(1, macft.export(run, to="gguf", out="packed", quantize=4, separate_adapter=True).out)
     for folder in map(Path, [sharded, *others, sharded]):
         assert runs.macft_cli("push", folder, "someone/tuned").status == 0
         left = hub.files.keys() - {path.name for path in folder.iterdir()} - users_files.keys()
