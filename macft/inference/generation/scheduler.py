@@ -23,10 +23,10 @@ _RESERVED_TOKENS = 256  # A row is admitted if the KV cache has space for this m
 # A prompt is prefilled beside one that has this many times its tokens left. So the caches of all that are in prefill
 # add up to about twice the longest.
 _LENGTH_RATIO_TO_OVERTAKE = 2
-_LENGTH_RATIO_TO_PREEMPT = 4
+_FAR_SHORTER_RATIO = 4
 # A preempted row is prefilled again. Fairness may cost this fraction of the tokens that have been computed.
 _MAX_RECOMPUTED_FRACTION = 0.05
-# While a short request waits for its first token, each request gets at most this fraction of a pass, to end it soon.
+# While a short request waits for its first token, the others get only this fraction of a pass, to end it soon.
 _SHORT_PASS_FRACTION = 0.25
 
 
@@ -98,21 +98,20 @@ class Scheduler:
             if sequence.uncached_count:
                 by_request[sequence.request].append(sequence)
 
-        max_share = budget
-        short_length = int(_SHORT_PASS_FRACTION * budget)
-        first_lengths = [len(group[0].tokens) for request, group in by_request.items() if not request.has_output]
-        if len(by_request) > 1 and any(length <= short_length for length in first_lengths):
-            max_share = short_length
-
-        chunks = []
-        # Those that need least go first, so that what they leave goes to the others.
-        groups = sorted(by_request.values(), key=lambda group: sum(sequence.uncached_count for sequence in group))
-        for number, group in enumerate(groups):
-            share = min(max_share, budget // (len(groups) - number))
-            request_chunks = self._cut_chunks(group, share)
-            budget = max(0, budget - sum(chunk.size for chunk in request_chunks))
-            chunks += request_chunks
-        return chunks
+        longest = max((len(group[0].tokens) for group in by_request.values()), default=0)
+        small_budget = int(_SHORT_PASS_FRACTION * budget)
+        short_length = min(small_budget, longest // _FAR_SHORTER_RATIO)
+        short = []
+        others = []
+        for request, group in by_request.items():
+            is_short = not request.has_output and len(group[0].tokens) <= short_length
+            if is_short:
+                short.append(group)
+            else:
+                others.append(group)
+        if short:
+            return self._share_equally(short, budget - small_budget) + self._share_equally(others, small_budget)
+        return self._share_equally(others, budget)
 
     def record(self, chunks: Sequence[Chunk]) -> None:
         """Notes that a pass has computed these chunks."""
@@ -148,6 +147,16 @@ class Scheduler:
 
     # Chunked prefill.
 
+    def _share_equally(self, groups: list[list[CachedSequence]], budget: int) -> list[Chunk]:
+        """The groups that need least go first, so that what they leave goes to the others."""
+        groups = sorted(groups, key=lambda group: sum(sequence.uncached_count for sequence in group))
+        chunks = []
+        for number, group in enumerate(groups):
+            group_chunks = self._cut_chunks(group, budget // (len(groups) - number))
+            budget = max(0, budget - sum(chunk.size for chunk in group_chunks))
+            chunks += group_chunks
+        return chunks
+
     def _cut_chunks(self, sequences: list[CachedSequence], budget: int) -> list[Chunk]:
         can_chunk = self._spec.family.verified  # Some libraries' caches take a prompt only in one piece.
         chunks = []
@@ -160,50 +169,48 @@ class Scheduler:
                 budget = max(0, budget - size)
         return chunks
 
-    def _prefill_tokens_ahead(self, request: Request) -> int:
-        """Returns the prompt tokens that are left to compute before the request's next completion has its turn."""
-        far_longer = _LENGTH_RATIO_TO_OVERTAKE * len(request.waiting[0].tokens)
-        count = 0
-        for sequence in (*self.active, *self._prefix_cache.prefixes):
-            if sequence.request is request or sequence.uncached_count < far_longer:
-                count += max(0, sequence.uncached_count - 1)  # The last token is decoded, and is no prefill.
-        return count
-
     # Admission.
 
     def _admit_waiting(self, prefill_budget: int) -> None:
         """Activates waiting completions, for as long as the KV cache has space and the prefill budget is not spent."""
         self._clients.set_waiting(request.client for request in self._waiting)
-        first_without_space: Request | None = None
-        queue = self._in_fair_order(list(self._waiting))
-        while queue:
-            request = queue.pop(0)
-            if self._prefill_tokens_ahead(request) >= prefill_budget:
-                continue
+        queue = list(self._waiting)
+        while True:
+            choice = self._next_to_admit(queue, prefill_budget)
+            if not choice:
+                return
+            row, victims = choice
+            is_admitted = self._admit(row, victims)
+            if not is_admitted or not row.request.waiting:
+                queue.remove(row.request)
+
+    def _next_to_admit(self, requests: list[Request], prefill_budget: int) -> tuple[Row, list[Row]] | None:
+        """Returns the first row in fair order that can start, and the rows that have to make way for it."""
+        sequences = (*self.active, *self._prefix_cache.prefixes)
+        in_prefill = [sequence for sequence in sequences if sequence.uncached_count > 1]
+        row_counts = _RowCounts(self.active)
+        blocked: Request | None = None  # The first for which the KV cache has no space.
+        for request in self._in_fair_order(requests, row_counts):
             completion = request.waiting[0]
-            row = Row(
-                request=request,
-                tokens=completion.tokens,
-                is_long=self._is_long(completion.tokens),
-                completion=completion,
-            )
+            if blocked and not _has_better_claim(request, blocked, row_counts):
+                continue
+            if _prefill_tokens_ahead(request, in_prefill) >= prefill_budget:
+                continue
+            tokens = completion.tokens
+            row = Row(request=request, tokens=tokens, is_long=self._is_long(tokens), completion=completion)
             victims = self._rows_to_preempt_for(row)
             if victims is None:
-                first_without_space = first_without_space or request
-                continue
-            # A long row may need the space of several short ones, so those may not take it for ever.
-            if not victims and first_without_space and request.deadline >= first_without_space.deadline:
-                continue
-            if self._admit(row, victims):
-                if request.waiting:
-                    queue.append(request)
-                queue = self._in_fair_order(queue)
+                blocked = blocked or request
+            # A long row may need the space of several short ones, so those may take it only until its deadline.
+            elif victims or not blocked or request.deadline < blocked.deadline:
+                return row, victims
+        return None
 
-    def _in_fair_order(self, requests: list[Request]) -> list[Request]:
-        row_counts = Counter(row.request for row in self.active)
-        return sorted(
-            requests, key=lambda request: (self._clients[request.client], row_counts[request], request.deadline)
-        )
+    def _in_fair_order(self, requests: list[Request], row_counts: _RowCounts) -> list[Request]:
+        def rank(request: Request) -> tuple[float, int, int]:
+            return self._clients[request.client], row_counts.by_request[request], request.deadline
+
+        return sorted(requests, key=rank)
 
     def _admit(self, row: Row, victims: list[Row]) -> bool:
         """Activates a request's first waiting row in the place of `victims`, unless it must wait for its prefix."""
@@ -223,6 +230,7 @@ class Scheduler:
             del self._waiting[request]
         for victim in victims:
             self._recomputed_tokens += victim.cached_count
+            victim.request.displaced.add(victim.completion)
             self._preempt(victim)
         self._prefix_cache.start(row, prefix)
         self._clients.charge(request.client, row.uncached_count)
@@ -287,9 +295,24 @@ class Scheduler:
         return threshold is not None and len(tokens) > threshold
 
 
+def _prefill_tokens_ahead(request: Request, in_prefill: list[CachedSequence]) -> int:
+    """Returns the prompt tokens that are left to compute before the request's next completion has its turn."""
+    far_longer = _LENGTH_RATIO_TO_OVERTAKE * len(request.waiting[0].tokens)
+    count = 0
+    for sequence in in_prefill:
+        if sequence.request is request or sequence.uncached_count < far_longer:
+            count += sequence.uncached_count - 1  # The last token is decoded, and is no prefill.
+    return count
+
+
+def _has_better_claim(request: Request, other: Request, row_counts: _RowCounts) -> bool:
+    """Tells whether a waiting request might be given space that another has been refused."""
+    return row_counts.lead(other, request) > 0 or _is_far_shorter(request.waiting[0], other.waiting[0])
+
+
 def _may_preempt(row: Row, other: Row, row_counts: _RowCounts) -> bool:
     """Tells whether a waiting row may take an active one's place. If so, that one may not take it back."""
-    if other.request is row.request:
+    if other.request is row.request or other.completion in other.request.displaced:
         return False
     lead = row_counts.lead(other.request, row.request)
     if lead > 1:
@@ -299,10 +322,10 @@ def _may_preempt(row: Row, other: Row, row_counts: _RowCounts) -> bool:
 
 def _is_far_shorter(completion: Completion, other: Completion) -> bool:
     """Many clients leave `max_tokens` at a large default, so a far shorter prompt is enough."""
-    if _LENGTH_RATIO_TO_PREEMPT * completion.prompt_length <= other.prompt_length:
+    if _FAR_SHORTER_RATIO * completion.prompt_length <= other.prompt_length:
         return True
     has_like_prompt = completion.prompt_length <= _LENGTH_RATIO_TO_OVERTAKE * other.prompt_length
-    return has_like_prompt and _LENGTH_RATIO_TO_PREEMPT * completion.sampling.max_tokens <= other.sampling.max_tokens
+    return has_like_prompt and _FAR_SHORTER_RATIO * completion.sampling.max_tokens <= other.sampling.max_tokens
 
 
 def _reserved_length(completion: Completion) -> int:

@@ -24,6 +24,8 @@ class Request:
     deadline: int = field(default=0, init=False)
     """The number of tokens that the model may have computed by the time that the next completion starts."""
     has_output: bool = field(default=False, init=False)
+    displaced: set[Completion] = field(default_factory=set, init=False)
+    """Those that have been preempted for another request. Each is so at most once, and therefore finishes."""
 
 
 @dataclass(eq=False, kw_only=True)
