@@ -31,6 +31,7 @@ def sections(data: str, configs: str, scratch: str) -> dict[str, list[str]]:
         ],
         "From command to exit": [f"whole_run {data} --rounds 1 {backend}" for backend in (MLX, TORCH)],
         "Generation": [f"generation {data} --singles 12 --rounds 1 {backend}" for backend in (MLX, TORCH)],
+        "The server": [f"server {backend}" for backend in (MLX, TORCH)],
         "Rewards": [f"rewards {data} --steps 2"],
         "What a step asks of Metal": [f"metal {data}"],
         "Speed paths": [f"speed_paths {data} {TORCH}"],
