@@ -9,7 +9,7 @@ Everything here takes and returns host data. `mlx/model_runner.py` and `torch/mo
 import gc
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
@@ -184,7 +184,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
 
         With `decoding`, the tokens continue its KV caches and are added to them.
         """
-        with self._on_device():
+        with self._on_device(), self._mixing_adapters(decoding):
             return self._to_host(self._infer_hidden(batch, decoding, "hidden"))
 
     def logits(self, batch: MicroBatch) -> np.ndarray:
@@ -297,12 +297,15 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         return np.column_stack([self._to_host(scores.log_probs), self._to_host(scores.top_token)])
 
     def _infer_logits(self, batch: MicroBatch, decoding: DecodeBatch | None) -> ArrayT:
-        with self._mixing_adapters(decoding) if decoding and decoding.adapters else nullcontext():
+        with self._mixing_adapters(decoding):
             return self._model.lm_head.logits(self._infer_hidden(batch, decoding, "score"))
 
     @contextmanager
-    def _mixing_adapters(self, decoding: DecodeBatch) -> Iterator[None]:
-        """Has the linear layers apply each row's own adapter, in the place of the one in use."""
+    def _mixing_adapters(self, decoding: DecodeBatch | None) -> Iterator[None]:
+        """Has the linear layers apply each row's own adapter, in the place of the one in use, if they differ."""
+        if not decoding or not decoding.adapters:
+            yield
+            return
         model = self._model
         with model.mixed_lora.applied(decoding, list(map(self._device_adapter, decoding.adapters))):
             model.context.mixed_lora = model.mixed_lora

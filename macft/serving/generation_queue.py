@@ -26,6 +26,8 @@ class GenerationQueue:
         self._engine = engine
         self._free_bytes = free_bytes
         self._jobs: dict[GenerationJob, InferenceSession] = {}
+        self._on_device: set[InferenceSession] = set()
+        """Those whose adapters have been loaded."""
         self.generator = self._new_generator()
 
     def __len__(self) -> int:
@@ -46,7 +48,9 @@ class GenerationQueue:
         for job, session in self._jobs.items():
             if job.is_abandoned:
                 job.cancel()
-            else:
+                continue
+            with errors_fail_jobs([job], status=500):
+                self._load_adapter(session)
                 jobs[job] = session
         self._jobs = {}  # Each job that is still unfinished after the step comes back.
 
@@ -63,6 +67,12 @@ class GenerationQueue:
                 is_done = has_advanced and job.advance(session)
                 if not is_done:
                     self._jobs[job] = session
+
+    def _load_adapter(self, session: InferenceSession) -> None:
+        """Puts an adapter on the device ahead of its first pass, where a failure would end the others' jobs too."""
+        if session not in self._on_device:
+            self._engine.use_adapter(session.source.adapter)
+            self._on_device.add(session)
 
     def _new_generator(self) -> Generator:
         budget = kv_cache_budget(self._engine.spec, self._engine.device, self._free_bytes)

@@ -99,12 +99,27 @@ def test_in_half_precision_only_a_near_tie_changes_an_answer(dtype, tiny_model, 
 
 
 @pytest.mark.slow
-def test_adapters_mix_on_the_simulated_mac(llama, simulated_mac):
+@pytest.mark.parametrize("family", ["llama", "qwen3_5_text"])
+def test_adapters_mix_on_the_simulated_mac(family, tiny_model, simulated_mac):
+    source, adapters = unlike_adapters(tiny_model(family))
     simulated_mac()
-    source, adapters = unlike_adapters(llama)
     with closing(load_engine(source, Machine(backend="mlx", dtype="float32"))) as engine:
         assert engine.device.kind == "gpu"
         assert together(engine, adapters)[0] == alone(engine, adapters)
+
+
+def test_mlx_mixes_adapters_in_its_decoding_step_and_without_it(llama, monkeypatch):
+    pytest.importorskip("mlx.core")
+    from macft.backends.mlx.decoding import blocks, decoder
+
+    source, adapters = unlike_adapters(llama)
+    with closing(load_engine(source, Machine(backend="mlx", device="cpu"))) as engine:
+        expected, _ = together(engine, adapters)
+        for_rows = blocks.for_rows
+        monkeypatch.setattr(blocks, "for_rows", lambda arrays, row_adapters: for_rows(arrays, row_adapters[::-1]))
+        assert together(engine, adapters)[0] != expected
+        monkeypatch.setattr(decoder.Decoder, "can_decode", lambda *_: False)
+        assert together(engine, adapters)[0] == expected
 
 
 def _any_adapters_prefix(row, prefix):

@@ -1,18 +1,23 @@
 """How the thread that holds the model shares itself among requests."""
 
 import asyncio
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from macft.adapters.source import open_source
 from macft.errors import MacftError
+from macft.inference.loading import load_engine
 from macft.inference.session import InferenceSession
 from macft.recipe import Machine
+from macft.serving import worker as worker_module
 from macft.serving.jobs import GenerationJob, TextsJob
 from macft.serving.schemas import CompletionBody, EmbeddingsBody
 from macft.serving.worker import Worker
+from tests.support import oracle, tiny
 
 
 def make_job(job_type, body):
@@ -88,3 +93,113 @@ def test_a_failure_to_load_an_adapter_ends_its_request_and_not_the_server(error,
     worker.submit(later)
     worker.take_a_turn()
     assert later.state[0].finish_reason
+
+
+@contextmanager
+def worker_for(sources, monkeypatch):
+    """Yields a worker, and the number of tokens in each of its passes so far, by which it also tells the time."""
+    machine = Machine(backend="torch", device="cpu")
+    first, *others = sources.values()
+    with closing(load_engine(first, machine, others)) as engine:
+        passes = []
+        infer_hidden = engine.model_runner._infer_hidden
+        forward = engine.model_runner.forward
+
+        def counted_decoding(batch, *rest):
+            passes.append(len(batch.embedding_indices))
+            return infer_hidden(batch, *rest)
+
+        def counted_forward(batches, *rest):
+            passes.extend(len(batch.embedding_indices) for batch in batches)
+            return forward(batches, *rest)
+
+        monkeypatch.setattr(engine.model_runner, "_infer_hidden", counted_decoding)
+        monkeypatch.setattr(engine.model_runner, "forward", counted_forward)
+        clock = SimpleNamespace(perf_counter=lambda: sum(passes) / 1000, monotonic=lambda: 0)
+        monkeypatch.setattr(worker_module, "time", clock)
+        sessions = {name: InferenceSession(source, machine, {}, engine) for name, source in sources.items()}
+        yield Worker(engine, sessions, has_lm_head=True), passes
+
+
+def submit(worker, body):
+    job = make_job(GenerationJob if isinstance(body, CompletionBody) else TextsJob, body)
+    worker.submit(job)
+    return job
+
+
+def finish(worker, *jobs):
+    while not all(hasattr(job, "state") for job in jobs):
+        worker.take_a_turn()
+    assert all(isinstance(job.state, list) for job in jobs)
+
+
+def long_texts():
+    random = np.random.default_rng(0)
+    return ["".join(random.choice(list("0123456789"), 200)) for _ in range(64)]
+
+
+LONG = {
+    "prompts": lambda: [CompletionBody(model="a", prompt=long_texts(), max_tokens=2)],
+    "requests": lambda: [CompletionBody(model="a", prompt=text, max_tokens=2) for text in long_texts()],
+    "texts": lambda: [EmbeddingsBody(model="a", input=long_texts())],
+    "requests of texts": lambda: [EmbeddingsBody(model="a", input=text) for text in long_texts()],
+}
+SHORT = {
+    "prompt": CompletionBody(model="a", prompt="Hi there", max_tokens=1),
+    "other adapter": CompletionBody(model="b", prompt="Hi there", max_tokens=1),
+    "text": EmbeddingsBody(model="a", input="Hi there"),
+}
+
+
+@pytest.mark.parametrize("short", SHORT)
+@pytest.mark.parametrize("long", LONG)
+def test_a_short_request_waits_under_a_tenth_of_the_time_of_64_long_ones(long, short, llama, monkeypatch):
+    sources = {"a": oracle.random_source(llama), "b": oracle.random_source(llama, rank=2)}
+    with worker_for(sources, monkeypatch) as (worker, passes):
+        for body in LONG[long]():
+            submit(worker, body)
+        worker.take_a_turn()  # This counts as waiting, since at worst the request arrives just as a turn begins.
+        finish(worker, submit(worker, SHORT[short]))
+    assert sum(passes) < 64 * 200 / 10
+
+
+def test_a_user_with_one_request_gets_as_many_texts_done_as_one_with_many(llama, monkeypatch):
+    with worker_for({"a": oracle.random_source(llama)}, monkeypatch) as (worker, _):
+        many = [submit(worker, EmbeddingsBody(model="a", input=text, user="many")) for text in long_texts()]
+        finish(worker, submit(worker, EmbeddingsBody(model="a", input=long_texts()[:6], user="one")))
+    assert 4 <= sum(len(job.results) for job in many) <= 9
+
+
+@pytest.mark.slow_except("mixed")
+@pytest.mark.parametrize("case", ["mixed", "no memory", "experts", "library caches"])
+def test_adapters_share_passes_where_they_can_and_else_take_turns(case, tiny_model, monkeypatch):
+    folder = tiny_model({"experts": "qwen3_moe", "library caches": "glm4_moe_lite"}.get(case, "llama"))
+    sources = {
+        "a": oracle.random_source(folder, alpha=30),
+        "b": oracle.random_source(folder, rank=2, alpha=30, experts=case == "experts"),
+    }
+    if case == "no memory":
+        monkeypatch.setattr("macft.serving.generation_queue._MAX_SHARE_FOR_STACK", 0)
+    prompt = list(range(3, tiny.VOCABULARY, 99))
+    bodies = [CompletionBody(model=name, prompt=prompt, max_tokens=12, temperature=1, seed=0) for name in sources]
+    with worker_for(sources, monkeypatch) as (worker, passes):
+        alone = []
+        for body in bodies:
+            alone.append(submit(worker, body))
+            finish(worker, alone[-1])
+        passes.clear()
+        together = [submit(worker, body) for body in bodies]
+        finish(worker, together[0])
+        assert len(together[1].completions[0].generated) >= 4
+        finish(worker, together[1])
+    assert [job.state for job in together] == [job.state for job in alone] and alone[0].state != alone[1].state
+    assert len(passes) == (12 if case == "mixed" else 24)
+
+
+def test_an_adapter_that_fails_to_load_spares_the_others_in_its_batch(llama, monkeypatch):
+    sources = {"a": oracle.random_source(llama), "b": oracle.random_source(llama, rank=2)}
+    with worker_for(sources, monkeypatch) as (worker, _):
+        monkeypatch.setattr(worker._engine.model_runner, "_upload_adapter", lambda _: 1 / 0)
+        spared, failed = (submit(worker, CompletionBody(model=name, prompt=[5], max_tokens=2)) for name in sources)
+        finish(worker, spared)
+    assert failed.state.status == 500

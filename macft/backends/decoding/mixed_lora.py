@@ -19,8 +19,8 @@ from macft.data.batching.objectives import Array, Upload
 from macft.models.spec import ModelSpec
 
 _MIN_RUN_TOKENS = 16  # A shorter run of one adapter's tokens does not pay for matmuls of its own.
-# A stack is used again while it has at most this many times the adapters that a pass needs.
-_MAX_STACK_RATIO = 2
+# Each adapter in the stack costs every pass time, so it has at most this many times those that the pass needs.
+_MAX_STACK_RATIO = 3
 
 RowNorms = Callable[[Array, Array, float], Array]
 """Takes A, B and the scale, and returns the norm of each row of a layer's matrix with that update, (out_features,)."""
@@ -48,7 +48,7 @@ class _Ranks(NamedTuple):
     scale: float
 
 
-class _StackedLayer(NamedTuple):
+class StackedLayer(NamedTuple):
     """The updates of those adapters that adapt one linear layer."""
 
     lora_a: Array
@@ -76,16 +76,16 @@ class MixedLora:
         self._ops = ops
         self._upload = upload
         self._cast = cast
-        self._adapters: list[DeviceAdapter] = []
-        # A layer goes by its block's index and its path in that.
-        self._layers: dict[tuple[int, str], _StackedLayer] = {}
+        self.adapters: tuple[DeviceAdapter, ...] = ()
+        """Those in the stack, by number."""
+        self.layers: dict[tuple[int, str], StackedLayer] = {}
+        """By their block's index, and their path within that."""
         self._stacked_gains: dict[tuple[int, str], Array] = {}
         self._gains: dict[tuple[DeviceAdapter, int, str], Array] = {}
         """DoRA's, which take a pass over the frozen matrix, and so outlast the stack."""
 
         # The rest is for one pass.
-        self._decoding = DecodeBatch([])
-        self._token_adapters = np.empty(0, np.int32)
+        self.token_adapters = np.empty(0, np.int32)
         """(tokens,): the number of each token's adapter."""
         self._segments: list[_Segment] = []
         self._span = slice(0, 0)
@@ -95,25 +95,27 @@ class MixedLora:
     def applied(self, decoding: DecodeBatch, adapters: Sequence[DeviceAdapter]) -> Iterator[None]:
         """Sets it up for one pass. `adapters` has one for each slot in use, and then one for each of the other rows."""
         needed = dict.fromkeys(adapters)
-        if not needed.keys() <= set(self._adapters) or len(self._adapters) > _MAX_STACK_RATIO * len(needed):
+        if len(self.adapters) > _MAX_STACK_RATIO * len(needed):
             self._stack(list(needed))
-        numbers = {adapter: number for number, adapter in enumerate(self._adapters)}
+        elif not needed.keys() <= set(self.adapters):
+            # Some that are not needed stay, so that a few adapters whose requests come and go are stacked only once.
+            spare = [adapter for adapter in self.adapters if adapter not in needed]
+            self._stack([*needed, *spare[: len(needed)]])
+        numbers = {adapter: number for number, adapter in enumerate(self.adapters)}
         slot_count = len(decoding.slots.lengths)
         token_counts = [1] * slot_count + [count for _, count in decoding.rows]
-        self._token_adapters = np.repeat([numbers[adapter] for adapter in adapters], token_counts).astype(np.int32)
-        self._segments = _segments(self._token_adapters, slot_count)
-        self._span = slice(0, len(self._token_adapters))
-        self._decoding = decoding
+        self.token_adapters = np.repeat([numbers[adapter] for adapter in adapters], token_counts).astype(np.int32)
+        self._segments = _segments(self.token_adapters, slot_count)
+        self._span = slice(0, len(self.token_adapters))
         try:
             yield
         finally:
-            self._decoding = DecodeBatch([])  # Its caches may be freed.
             self._scales.clear()
 
-    def parts(self) -> Iterator[tuple[KVCache, slice]]:
-        """Yields the pass's `DecodeBatch.parts`, for a recurrence, whose layers get one part's tokens at a time."""
+    def parts(self, decoding: DecodeBatch) -> Iterator[tuple[KVCache, slice]]:
+        """Yields `decoding.parts()` for a recurrence, whose layers get one part's tokens at a time."""
         whole_span = self._span
-        for cache, span in self._decoding.parts():
+        for cache, span in decoding.parts():
             self._span = span
             yield cache, span
         self._span = whole_span
@@ -123,7 +125,7 @@ class MixedLora:
 
         x: (tokens, in_features).
         """
-        layer = self._layers.get((index, path))
+        layer = self.layers.get((index, path))
         if not layer:
             return y
         span = self._span
@@ -142,11 +144,11 @@ class MixedLora:
         y = outputs[0] if len(outputs) == 1 else self._ops.concatenate(outputs)
 
         if layer.has_dora:
-            gains = self._dora_gains(index, path, row_norms)
-            y = y + y * gains[self._upload(self._token_adapters[span])]
+            gains = self.dora_gains(index, path, row_norms)
+            y = y + y * gains[self._upload(self.token_adapters[span])]
         return y
 
-    def _add_update(self, layer: _StackedLayer, segment: _Segment, x: Array, y: Array) -> Array:
+    def _add_update(self, layer: StackedLayer, segment: _Segment, x: Array, y: Array) -> Array:
         """`x` and `y` have only the segment's tokens."""
         if segment.adapter_number is None:
             return y + ((x @ layer.lora_a.T) * self._token_scales(segment, layer.ranks)) @ layer.lora_b
@@ -159,20 +161,20 @@ class MixedLora:
         """Returns (tokens, total rank): each token's scale at its adapter's ranks, and 0 at the others."""
         key = (segment.start, segment.stop, ranks)  # Most layers have the same.
         if key not in self._scales:
-            token_adapters = self._token_adapters[segment.start : segment.stop]
+            token_adapters = self.token_adapters[segment.start : segment.stop]
             scales = np.zeros((len(token_adapters), ranks[-1].stop), np.float32)
             for adapter_number, start, stop, scale in ranks:
                 scales[token_adapters == adapter_number, start:stop] = scale
             self._scales[key] = self._cast(self._upload(scales))
         return self._scales[key]
 
-    def _dora_gains(self, index: int, path: str, row_norms: RowNorms) -> Array:
+    def dora_gains(self, index: int, path: str, row_norms: RowNorms) -> Array:
         """Returns (adapters, out_features): the fraction of itself that DoRA adds to each output, or else 0."""
         if (index, path) not in self._stacked_gains:
-            out_features = self._layers[index, path].lora_b.shape[1]
+            out_features = self.layers[index, path].lora_b.shape[1]
             zeros = self._upload(np.zeros((1, out_features), np.float32))
             gains = []
-            for adapter in self._adapters:
+            for adapter in self.adapters:
                 tensors = adapter.tensors(index)
                 key = (adapter, index, path)
                 if key not in self._gains and f"{path}.{MAGNITUDE}" in tensors:
@@ -185,12 +187,12 @@ class MixedLora:
 
     def _stack(self, adapters: list[DeviceAdapter]) -> None:
         """Replaces the stack. The old one is freed first, and the new one is built a block at a time."""
-        self._adapters = []
-        self._layers.clear()
+        self.adapters = ()
+        self.layers.clear()
         self._stacked_gains.clear()
         for index in range(len(adapters[0].layout.lora_scales)):
             self._stack_block(index, adapters)
-        self._adapters = adapters
+        self.adapters = tuple(adapters)
 
     def _stack_block(self, index: int, adapters: list[DeviceAdapter]) -> None:
         scales = [adapter.layout.lora_scales[index] for adapter in adapters]
@@ -202,13 +204,13 @@ class MixedLora:
             all_b = [tensors[number][f"{path}.{B}"].T for number in numbers]
             starts = [0, *accumulate(map(len, all_a))]
             ranks = [_Ranks(*part, scales[part[0]][path]) for part in zip(numbers, starts, starts[1:])]
-            layer = _StackedLayer(
+            layer = StackedLayer(
                 lora_a=self._cast(self._ops.concatenate(all_a)),
                 lora_b=self._cast(self._ops.concatenate(all_b)),
                 ranks=tuple(ranks),
                 has_dora=any(f"{path}.{MAGNITUDE}" in tensors[number] for number in numbers),
             )
-            self._layers[index, path] = layer
+            self.layers[index, path] = layer
             stacked += [layer.lora_a, layer.lora_b]
         self._ops.evaluate(stacked)
 

@@ -1,10 +1,12 @@
 """Decoding with the small model, in each of the ways that generation does."""
 
+from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import replace
 
 import numpy as np
 
+from macft.adapters.adapter import Adapter
 from macft.backends.choice import load_model_runner
 from macft.backends.decoding.kv_cache import DecodeBatch, KVCache, SlottedKVCache
 from macft.backends.devices import Device
@@ -20,7 +22,7 @@ _DRAFTED = 2
 
 
 def decoded_hidden_states(device: Device) -> Arrays:
-    """Returns the final hidden states of a step of two rows, of one row, and of one row with a draft.
+    """Returns the final hidden states of steps of two rows, of two adapters' rows, of one row, and of a draft.
 
     The tokens are random, and not those that the model chooses, so that rounding cannot lead two devices apart.
     """
@@ -37,23 +39,24 @@ def decoded_hidden_states(device: Device) -> Arrays:
         batch = continuation_batch(embeddings, rows, [0])
         return replace(batch, loss_positions=np.arange(sum(counts), dtype=np.int32))
 
-    def next_pass(drafted: int) -> tuple[MicroBatch, DecodeBatch]:
+    def next_pass(drafted: int, adapters: Sequence[Adapter]) -> tuple[MicroBatch, DecodeBatch]:
         batch = random_batch(slots.lengths, [1 + drafted] * len(slots.lengths))
-        return batch, DecodeBatch([], slots, drafted)
+        return batch, DecodeBatch([], slots, drafted, adapters)
 
     load_spec = LoadSpec(weights, small_adapter(inputs), device, has_lm_head=True)
+    mixed = [small_adapter(inputs), load_spec.adapter]
     with closing(load_model_runner(load_spec)) as model_runner:
         lengths = list(_PROMPT_LENGTHS)
         caches = [KVCache() for _ in lengths]
         model_runner.hidden_states(random_batch([0, 0], lengths), DecodeBatch(list(zip(caches, lengths))))
 
         hidden_states = []
-        for sources, drafted in ((caches, 0), ([0], 0), ([0], _DRAFTED)):
+        for sources, drafted, adapters in ((caches, 0, []), ([0, 1], 0, mixed), ([0], 0, []), ([0], _DRAFTED, [])):
             model_runner.reorder_cache(slots, sources, (len(caches), _CAPACITY))
             # Sampling has the next step built ahead. It is used, unless a draft comes instead.
             slots.lengths = lengths[: len(sources)]
-            model_runner.next_tokens(*next_pass(0), None)
+            model_runner.next_tokens(*next_pass(0, adapters), None)
             slots.lengths = [length + 1 for length in slots.lengths]
-            hidden_states.append(model_runner.hidden_states(*next_pass(drafted)))
+            hidden_states.append(model_runner.hidden_states(*next_pass(drafted, adapters)))
             lengths = [length + 1 for length in slots.lengths]
         return hidden_states

@@ -308,8 +308,10 @@ class TorchModel(FrozenModel[Tensor]):
         """
         batch = self.current_batch
         if batch.decoding_layout:
-            decoding = self.context.mixed_lora or batch.decoding_layout.decoding
-            return self._mixer_decoder.decode(decoding.parts(), index, forward, hidden_states)
+            decoding = batch.decoding_layout.decoding
+            mixed_lora = self.context.mixed_lora
+            parts = mixed_lora.parts(decoding) if mixed_lora else decoding.parts()
+            return self._mixer_decoder.decode(parts, index, forward, hidden_states)
         assert batch.padded_rows
         output = self._run_on_padded_rows(forward, batch.padded_rows.pad(hidden_states[0]))
         return batch.padded_rows.unpad(output)[None]

@@ -10,6 +10,7 @@ import mlx.core as mx
 from macft.backends.decoding.kv_cache import DecodeBatch, SlottedKVCache
 from macft.backends.mlx.arrays import Arrays
 from macft.backends.mlx.decoding.cache_view import CacheView
+from macft.backends.mlx.decoding.mixed_adapters import arrange_mixed, for_rows
 from macft.backends.mlx.decoding.projections import BlockProjections, Projection, StackedMatrix, arrange
 from macft.backends.mlx.forward_context import BlockContext, DeviceBatch
 from macft.backends.mlx.layers.flat_cache import SHARED_KV, KeysAndValues, caches_that_share_kv
@@ -48,6 +49,8 @@ class StepArrays(NamedTuple):
     cache_view: list[mx.array | None]
     """The arrays of a `CacheView`, if the block has attention."""
     is_long: mx.array | None
+    row_adapters: mx.array | None
+    """(rows,): the number of each row's adapter, if they differ."""
 
 
 class StepOutputs(NamedTuple):
@@ -89,6 +92,10 @@ class DecodingBlock:
         if step.is_long is not None:
             device_batch["is_long"] = step.is_long
 
+        projection_arrays = block_weights.projections
+        if step.row_adapters is not None:
+            projection_arrays = [for_rows(arrays, step.row_adapters) for arrays in projection_arrays]
+
         originals = [item.get() for item in self.other_refs]
         context.block = BlockContext(
             layer_index=self.index,
@@ -96,7 +103,7 @@ class DecodingBlock:
             trained=block_weights.experts_lora,
             lora_scales=self.lora_scales,
             forward_only=True,
-            projections=BlockProjections(self.projections, block_weights.projections, context.device),
+            projections=BlockProjections(self.projections, projection_arrays, context.device),
         )
         try:
             self._set_others(block_weights.others)
@@ -115,7 +122,10 @@ class DecodingBlock:
 def arrange_block(
     model: MlxModel, index: int, matrices: list[StackedMatrix], known_blocks: dict[Hashable, DecodingBlock]
 ) -> tuple[DecodingBlock, BlockWeights]:
-    """Arranges a block with the adapter that is in use. Its code is taken from `known_blocks`, or added to them."""
+    """Arranges a block with the adapter that is in use, or with those that the pass mixes.
+
+    Its code is taken from `known_blocks`, or added to them.
+    """
     adapter = model.adapter
     trained = adapter.tensors(index)
     lora_scales = adapter.layout.lora_scales[index]
@@ -125,7 +135,10 @@ def arrange_block(
     projections = []
     projection_arrays = []
     for matrix in matrices:
-        projection, arrays = arrange(matrix, trained, lora_scales, dora_norms, model.activation_dtype)
+        if model.context.mixed_lora:
+            projection, arrays = arrange_mixed(matrix, model.context.mixed_lora, index, model.activation_dtype)
+        else:
+            projection, arrays = arrange(matrix, trained, lora_scales, dora_norms, model.activation_dtype)
         projections.append(projection)
         projection_arrays.append(arrays)
     linears = model.spec.blocks[index].linears

@@ -15,7 +15,6 @@ import numpy as np
 
 from macft.backends.decoding.kv_cache import DecodeBatch, KVCache, SlottedKVCache
 from macft.backends.devices import FastPath
-from macft.backends.mlx.adapter import MlxAdapter
 from macft.backends.mlx.arrays import to_host, upload
 from macft.backends.mlx.compiled import CompileCache
 from macft.backends.mlx.decoding.blocks import (
@@ -31,6 +30,7 @@ from macft.backends.mlx.decoding.projections import MAX_GROWTH, StackedMatrix, s
 from macft.backends.mlx.kernels.quantized_matmul import MATRIX_PARTS
 from macft.backends.mlx.layers.flat_cache import SHARED_KV, caches_that_share_kv
 from macft.backends.mlx.model import BlockArguments, BlockOutput, MlxModel
+from macft.backends.model import DeviceAdapter
 from macft.backends.token_rows import match_rows
 from macft.data.batching.batches import MicroBatch
 
@@ -55,6 +55,8 @@ class _StepKey(NamedTuple):
     """All that a step's graph depends on, but the arrays in the cache and the placeholders' values."""
 
     adapter: _ArrangedAdapter
+    row_adapters: tuple[int, ...]
+    """The number of each row's adapter, if they differ."""
     lengths: tuple[int, ...]
     drafted: int
     is_long: tuple[bool, ...]
@@ -85,23 +87,28 @@ class Decoder:
         self._matrices: list[list[StackedMatrix]] = []
         """By block."""
         self._known_blocks: dict[Hashable, DecodingBlock] = {}
-        self._arranged: dict[MlxAdapter, _ArrangedAdapter] = {}
+        self._arranged: dict[tuple[DeviceAdapter, ...], _ArrangedAdapter] = {}
+        """By the one adapter, or the several that are mixed."""
 
     def can_decode(self, decoding: DecodeBatch) -> bool:
         """Tells whether this pass can take the fast path. The first time, it arranges the adapter for that."""
         model = self._model
-        if decoding.rows or decoding.adapters or not self._device.uses(FastPath.DECODING_STEP):
+        if decoding.rows or not self._device.uses(FastPath.DECODING_STEP):
             return False
-        if model.adapter in self._arranged:
+        adapters = self._adapters_for(decoding)
+        if adapters in self._arranged:
             return True
         # Unverified code may look at values. Streamed or fully trained matrices would be stacked anew for each pass.
         has_static_weights = model.load_spec.resolved_placement.is_fully_resident
         if not model.spec.family.verified or not has_static_weights or model.adapter.on_host.fully_trained:
             return False
-        size = self._arranged_size()
+        if len(adapters) > 1:  # Only the latest mix of adapters is kept.
+            self._arranged = {key: arranged for key, arranged in self._arranged.items() if len(key) == 1}
+            decoding.slots.next_step = None
+        size = sum(map(self._arranged_size, adapters))
         if not self._has_room_for(size):
             return False
-        self._arranged[model.adapter] = self._arrange(size)
+        self._arranged[adapters] = self._arrange(size)
         return True
 
     def forget_adapters(self) -> None:
@@ -111,7 +118,7 @@ class Decoder:
     def decode(self, batch: MicroBatch, decoding: DecodeBatch) -> mx.array:
         """Launches a step, and returns its final hidden states, (tokens, hidden_size), without waiting for them."""
         slots = decoding.slots
-        key = self._key(batch, slots.lengths, decoding.drafted)
+        key = self._key(batch, decoding, slots.lengths, decoding.drafted)
         step = slots.next_step
         slots.next_step = None
         if not isinstance(step, _Step) or step.key != key:
@@ -133,14 +140,19 @@ class Decoder:
         _, capacity = slots.shape
         lengths = [length + 1 for length in slots.lengths]
         if max(lengths) < capacity:
-            slots.next_step = self._build(self._key(batch, lengths, 0), slots, batch)
+            slots.next_step = self._build(self._key(batch, decoding, lengths, 0), slots, batch)
 
     # Arranging the weights
 
-    def _arranged_size(self) -> int:
+    def _adapters_for(self, decoding: DecodeBatch) -> tuple[DeviceAdapter, ...]:
+        if decoding.adapters:
+            return self._model.mixed_lora.adapters
+        return (self._model.adapter,)
+
+    def _arranged_size(self, adapter: DeviceAdapter) -> int:
         model = self._model
         num_values = 0
-        for block_spec, shapes in zip(model.spec.blocks, model.adapter.layout.shapes):
+        for block_spec, shapes in zip(model.spec.blocks, adapter.layout.shapes):
             prefixes = tuple(f"{path}." for path in block_spec.linears)
             num_values += sum(int(np.prod(shape)) for name, shape in shapes.items() if name.startswith(prefixes))
         return MAX_GROWTH * num_values * self._device.activation_bytes
@@ -173,10 +185,11 @@ class Decoder:
 
     # One step
 
-    def _key(self, batch: MicroBatch, lengths: list[int], drafted: int) -> _StepKey:
-        adapter = self._arranged[self._model.adapter]
+    def _key(self, batch: MicroBatch, decoding: DecodeBatch, lengths: list[int], drafted: int) -> _StepKey:
+        adapter = self._arranged[self._adapters_for(decoding)]
+        row_adapters = self._model.mixed_lora.token_adapters.tolist() if decoding.adapters else []
         is_long = batch.is_long[: len(lengths) + drafted].tolist()
-        return _StepKey(adapter, tuple(lengths), drafted, tuple(is_long), threading.get_ident())
+        return _StepKey(adapter, tuple(row_adapters), tuple(lengths), drafted, tuple(is_long), threading.get_ident())
 
     def _build(self, key: _StepKey, slots: SlottedKVCache, batch: MicroBatch) -> _Step:
         """Records a step, and changes nothing. `batch` is any micro-batch, and only shows the embeddings' widths."""
@@ -185,6 +198,7 @@ class Decoder:
         positions = np.add.outer(key.lengths, np.arange(1 + key.drafted)).ravel().astype(np.int32)
         step = _Step(key, self._install_placeholders(len(positions), batch))
         is_long = upload(np.array(key.is_long)) if spec.longrope_threshold else None
+        row_adapters = mx.array(key.row_adapters) if key.row_adapters else None
         _, capacity = slots.shape
         views: dict[int | None, CacheView] = {}
 
@@ -202,7 +216,8 @@ class Decoder:
             inputs = arguments.flatten()
             shape = StepShape(len(key.lengths), key.drafted, keys_in_view, inputs.structure)
             keys_and_values = slots.keys_and_values.get(index, [])
-            arrays = StepArrays(inputs.arrays, keys_and_values, slots.states.get(index, []), view_arrays, is_long)
+            states = slots.states.get(index, [])
+            arrays = StepArrays(inputs.arrays, keys_and_values, states, view_arrays, is_long, row_adapters)
             code, weights = key.adapter.blocks[index]
             function = self._compiled.get(slots.shape, code, shape)
             outputs = StepOutputs(*function(tuple(weights), tuple(arrays)))

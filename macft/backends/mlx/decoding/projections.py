@@ -52,6 +52,7 @@ class Projection(NamedTuple):
 
     Its arrays are the frozen matrix's parts, and `lora_a`, (in_features, ranks), if any layer is adapted. Segment `n`
     may add `lora_b.n`, (ranks, columns), which includes LoRA's scale, and `dora.n` and `bias.n`, each (columns,).
+    Where the tokens' adapters differ, `dora.n` is (tokens, columns), and `token_scales`, (tokens, ranks), the scale.
     """
 
     quantization: QuantizationFormat | None
@@ -62,6 +63,8 @@ class Projection(NamedTuple):
         tokens = x.flatten(0, -2)
         frozen_output = frozen_matmul(tokens, arrays, self.quantization, device.uses_quantized_matmul(len(tokens)))
         low_rank = tokens @ arrays["lora_a"] if "lora_a" in arrays else None
+        if low_rank is not None and "token_scales" in arrays:
+            low_rank = low_rank * arrays["token_scales"]
 
         outputs = {}
         for number, segment in enumerate(self.segments):

@@ -23,8 +23,10 @@ class PaddedRowsMixer(nn.Module):
         """Maps `x`, (tokens, 1, hidden_size), to the same shape. The library's mask and cache are ignored."""
         block = self.context.block
         if "decoding" in block.batch:
-            decoding = self.context.mixed_lora or block.batch["decoding"]
-            outputs = [self._decode(cache, x[span]) for cache, span in decoding.parts()]
+            decoding = block.batch["decoding"]
+            mixed_lora = self.context.mixed_lora
+            parts = mixed_lora.parts(decoding) if mixed_lora else decoding.parts()
+            outputs = [self._decode(cache, x[span]) for cache, span in parts]
             return mx.concatenate(outputs)
 
         padded_rows = PaddedRows(*block.batch["padded_rows"])
