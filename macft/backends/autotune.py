@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import replace
+from functools import partial
 
 from macft.backends.devices import Device, FastPath
 from macft.backends.registry import backend_of
@@ -18,6 +19,7 @@ CHOICES = {
     "dtype": "float16 against bfloat16",
     "unpacks_from": "quantized matmul against dequantizing first",
     "least_share": "the sharing of short prefixes",
+    "fuses_gated_delta": "the fused gated delta rule against chunks",
 }
 """The fields of a `Device` that are tuned, and what is timed for each."""
 
@@ -56,6 +58,9 @@ def autotune(device: Device, spec: ModelSpec, bits: int | None, *, may_change_dt
         device = _tune(device, "unpacks_from", _tokens_that_repay_dequantizing)
     if not family.is_encoder:
         device = _tune(device, "least_share", _prefix_share_that_repays)
+    gated_delta_timer = backend_of(device).gated_delta_timer(spec)
+    if gated_delta_timer:
+        device = _tune(device, "fuses_gated_delta", partial(_fused_call_repays, gated_delta_timer))
     return device
 
 
@@ -118,6 +123,13 @@ def _prefix_share_that_repays(device: Device) -> float:
         return device.least_share
     # All rows but one save the prefix.
     return _PREFIX_MARGIN * max(losing_prefixes) / _ROW_TOKENS * (rows - 1) / rows
+
+
+def _fused_call_repays(timer: Callable[[Device], float], device: Device) -> bool:
+    if not device.uses(FastPath.FUSED_GATED_DELTA):
+        return device.fuses_gated_delta
+    chunked_seconds = timer(replace(device, fuses_gated_delta=False))
+    return chunked_seconds >= _CLEARLY_FASTER * timer(device)
 
 
 def _seconds(device: Device, bits: int | None, batches: list[TimedBatch]) -> list[float]:

@@ -19,6 +19,7 @@ from macft.backends.memory_model import MemoryModel
 from macft.backends.model_runner import ModelRunner
 from macft.backends.process_group import ProcessGroup
 from macft.errors import first_line, is_importable
+from macft.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from macft.backends.self_check.cases import Arrays, RandomInputs
@@ -102,6 +103,10 @@ class Backend(ABC):
     def model_checks(self, device: Device) -> Mapping[FastPath, PairedCheck]:
         """Returns the self-checks of `device.model_paths`."""
         return {}
+
+    def gated_delta_timer(self, spec: ModelSpec) -> Callable[[Device], float] | None:
+        """Returns a function that times this model's gated delta rule, if the faster way depends on the chip."""
+        return None
 
     def can_compile_quantized_blocks(self, device: Device) -> bool:
         return True

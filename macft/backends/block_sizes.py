@@ -39,6 +39,9 @@ class BlockSizes:
     largest_linear: int
     """The parameters of the largest linear layer alone."""
     expert_parameters: int
+    num_linears: int
+    lora_parameters_per_rank: int
+    """With LoRA on every matrix."""
 
     @property
     def num_attention_heads(self) -> int:
@@ -89,6 +92,8 @@ def block_sizes(block: Block, spec: ModelSpec) -> BlockSizes:
         small_matrix_parameters=sum(count for count in linear_parameters if count <= 2 * DEQUANTIZED_AT_ONCE),
         largest_matrix=max((math.prod(shape[-2:]) for shape in block.matrices.values()), default=0),
         largest_linear=max(linear_parameters, default=0),
+        num_linears=len(block.linears),
+        lora_parameters_per_rank=sum(math.prod(shape[:-2]) * sum(shape[-2:]) for shape in block.matrices.values()),
         expert_parameters=sum(math.prod(shape) for shape in block.experts.values()),
     )
 

@@ -137,10 +137,12 @@ class Device:
     unpacks_from: int | None = None
     """The token count from which Metal dequantizes a matrix and then multiplies, or None to keep it quantized always.
 
-    `autotune.py` measures it and `least_share`. Run folders store both by name, so neither can be renamed.
+    `autotune.py` measures it and the next two. Run folders store them by name, so they cannot be renamed.
     """
     least_share: float = MIN_PREFIX_SAVING
     """Shared prefixes are merged only if that saves at least this fraction of a micro-batch's tokens."""
+    fuses_gated_delta: bool = True
+    """Whether Metal's fused gated delta call is taken where it applies. It is False if chunks were timed as faster."""
     has_mixed_ranks: bool = False
     """Whether its pipeline has devices of another kind. All must then pad their micro-batches alike."""
 
@@ -197,6 +199,8 @@ class Device:
             return False
         if path in MODEL_PATHS:
             return path in self.model_paths
+        if path is FastPath.FUSED_GATED_DELTA and not self.fuses_gated_delta:
+            return False
         if path is FastPath.FLASH_ATTENTION:
             return self.has_flash_attention and self.is_half_precision
         return _REQUIRED_DEVICE_KIND.get(path, self.kind) == self.kind

@@ -74,10 +74,17 @@ class MemoryInputs:
     device: Device
     runtime: RuntimeConfig
     is_quantized: bool
+    has_lora: bool
     has_dropout: bool
     trained_parameters_per_block: float
     expert_lora_parameters_per_block: float
     """Those of them that are LoRA's on experts."""
+
+    def low_rank_size(self, block: BlockSizes) -> int:
+        """Estimates the sum of the ranks of the block's linear layers, from the number of trained parameters."""
+        if not self.has_lora or not block.lora_parameters_per_rank:
+            return 0
+        return int(block.num_linears * self.trained_parameters_per_block / block.lora_parameters_per_rank)
 
     def dropout_bytes_per_token(self, block: BlockSizes) -> int:
         """LoRA's dropout keeps each linear layer's dropped input, and a mask of one byte for each value."""

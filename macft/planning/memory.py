@@ -121,6 +121,7 @@ def footprint(
         device,
         runtime,
         is_quantized=bool(workload.bits),
+        has_lora=not workload.fully_trained_layers,
         has_dropout=workload.dropout,
         trained_parameters_per_block=workload.trained_parameters / workload.trained_layer_count,
         expert_lora_parameters_per_block=workload.expert_lora_parameters / workload.trained_layer_count,

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 
 from macft.backends import autotune
-from macft.backends.devices import Device
+from macft.backends.devices import Device, FastPath
 from macft.models.spec import read_spec
 from macft.planning.headroom import with_dequantizing
 from macft.recipe_files import load_recipe
@@ -63,6 +63,21 @@ def test_real_timings_find_that_a_cpu_should_unpack(mac):
     assert autotune._tokens_that_repay_dequantizing(replace(mac, dtype="float32")) is not None
 
 
+@pytest.mark.slow
+def test_the_gated_delta_rule_is_timed_only_where_it_can_be_fused(mac, tiny_model, monkeypatch):
+    """On a CPU the fused call is a loop over the tokens, so real timings choose the chunks."""
+    monkeypatch.setattr(autotune, "_seconds", as_on_an_m1)
+    monkeypatch.setattr("macft.backends.mlx.scan_timing._TOKENS", 16)
+    mac = replace(mac, dtype="float32")
+    narrow = read_spec(tiny_model("qwen3_5_text"))
+    assert autotune.autotune(mac, narrow, None, may_change_dtype=False).fuses_gated_delta
+
+    heads = {"linear_num_key_heads": 16, "linear_num_value_heads": 16}
+    wide = read_spec(tiny_model("qwen3_5_text", linear_key_head_dim=128, linear_value_head_dim=128, **heads))
+    assert not autotune.autotune(mac, wide, None, may_change_dtype=False).uses(FastPath.FUSED_GATED_DELTA)
+    assert autotune._fused_call_repays(lambda device: 1 if device.fuses_gated_delta else 0.95, mac)
+
+
 def test_the_timed_block_finishes_every_token(mac, monkeypatch):
     given = []
     monkeypatch.setattr(
@@ -104,4 +119,4 @@ def test_a_run_goes_on_with_the_choices_that_it_began_with(mac, llama, chats, tm
     monkeypatch.setattr("macft.training.preflight.autotune", lambda *_, **__: pytest.fail("It chose again."))
     assert "in float16" in runs.macft_cli("train", *words, "train.steps=2", "--extend").err
     (recorded,) = json.loads((tmp_path / "run" / "run.json").read_text())["choices"].values()
-    assert recorded == {"dtype": "float16", "unpacks_from": None, "least_share": 0.2}
+    assert recorded == {"dtype": "float16", "unpacks_from": None, "least_share": 0.2, "fuses_gated_delta": True}

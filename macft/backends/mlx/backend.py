@@ -16,6 +16,7 @@ from macft.backends.load_spec import LoadSpec
 from macft.backends.mlx.memory import MlxMemoryModel
 from macft.backends.model_runner import ModelRunner
 from macft.backends.process_group import ProcessGroup
+from macft.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from macft.backends.self_check.operations import Operations
@@ -84,6 +85,13 @@ class MlxBackend(Backend):
         from macft.backends.mlx import checks
 
         return {FastPath.FUSED_LORA: checks.fused_lora, FastPath.FUSED_GATED_DELTA: checks.gated_delta}
+
+    def gated_delta_timer(self, spec: ModelSpec) -> Callable[[Device], float] | None:
+        from macft.backends.mlx.scan_timing import gated_delta_seconds, may_be_fused
+
+        if any(block.recurrence and may_be_fused(block.recurrence) for block in spec.blocks):
+            return gated_delta_seconds
+        return None
 
     def reference_outputs(
         self,

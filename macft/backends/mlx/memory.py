@@ -28,9 +28,9 @@ class MlxMemoryModel(MemoryModel):
         device = setting.device
         value_bytes = device.activation_bytes
 
-        # The tape keeps the block's input, and the outputs of the linear layers that the backward pass reads.
+        # The tape keeps the block's input, LoRA's products with A, and the linear outputs that are read again.
         saved = batch.hidden_state_bytes(spec, device)
-        saved += batch.tokens * value_bytes * block.saved_outputs
+        saved += batch.tokens * value_bytes * (block.saved_outputs + setting.low_rank_size(block))
 
         # The backward pass is one graph, in which each linear layer's input and both its gradients may be alive.
         hidden_values = spec.hidden_size * spec.num_residual_streams
