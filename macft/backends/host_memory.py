@@ -6,13 +6,10 @@ import platform
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
-from typing import NamedTuple
 
 import psutil
 
-_CGROUPS = Path("/sys/fs/cgroup")
-_OWN_CGROUP = Path("/proc/self/cgroup")
+from macft.backends import cgroups
 
 # The parameters of mallopt, from glibc's malloc.h.
 _M_TRIM_THRESHOLD = -1
@@ -33,7 +30,7 @@ def resident() -> int:
 
 def available() -> int:
     """Returns how many more bytes the process may take: the least that the system and each cgroup above it allow."""
-    return min([int(psutil.virtual_memory().available), *_cgroup_headrooms()])
+    return min([int(psutil.virtual_memory().available), *cgroups.memory_headrooms()])
 
 
 def trim() -> None:
@@ -108,48 +105,3 @@ class ResidentPeak:
 
         peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
         return peak if sys.platform == "darwin" else peak * 1024  # macOS counts bytes, and Linux kibibytes.
-
-
-class _CgroupFiles(NamedTuple):
-    """Where one version of cgroups keeps its memory figures."""
-
-    subfolder: str
-    limit: str
-    usage: str
-    stat_prefix: str
-
-
-_CGROUP_V1 = _CgroupFiles("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_")
-_CGROUP_V2 = _CgroupFiles("", "memory.max", "memory.current", "")
-
-
-def _cgroup_headrooms() -> Iterator[int]:
-    """Yields the bytes left under the limit of this process's cgroup, and under that of each of its parents."""
-    if not _OWN_CGROUP.is_file():
-        return
-    for line in _OWN_CGROUP.read_text().splitlines():
-        _, controllers, name = line.split(":", 2)
-        if not controllers:
-            files = _CGROUP_V2
-        elif "memory" in controllers.split(","):
-            files = _CGROUP_V1
-        else:
-            continue
-        cgroup = Path(name.lstrip("/"))
-        for level in (cgroup, *cgroup.parents):
-            headroom = _cgroup_headroom(_CGROUPS / files.subfolder / level, files)
-            if headroom is not None:
-                yield headroom
-
-
-def _cgroup_headroom(folder: Path, files: _CgroupFiles) -> int | None:
-    """Returns None if the cgroup has no limit. Cached files count as free, since the kernel evicts them."""
-    if not (folder / files.limit).is_file():
-        return None
-    limit = (folder / files.limit).read_text().strip()
-    if not limit.isdecimal():
-        return None
-    usage = int((folder / files.usage).read_text())
-    stats = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
-    page_cache = sum(int(stats.get(files.stat_prefix + name, 0)) for name in ("active_file", "inactive_file"))
-    return int(limit) - usage + page_cache

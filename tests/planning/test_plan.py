@@ -179,6 +179,6 @@ def test_the_cpu_budget_stays_within_a_cgroup(tmp_path, monkeypatch):
         (tmp_path / name).mkdir()
         for file, text in {"max": limit, "current": 2 << 20, "stat": "active_file 1024\ninactive_file 2048"}.items():
             (tmp_path / name / f"memory.{file}").write_text(f"{text}\n")
-    monkeypatch.setattr(host_memory, "_CGROUPS", tmp_path)
-    monkeypatch.setattr(host_memory, "_OWN_CGROUP", tmp_path / "own")
+    monkeypatch.setattr("macft.backends.cgroups._CGROUPS", tmp_path)
+    monkeypatch.setattr("macft.backends.cgroups._OWN_CGROUP", tmp_path / "own")
     assert host_memory.available() == (1 << 20) + 3072

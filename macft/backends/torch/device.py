@@ -14,6 +14,7 @@ import torch
 from macft.backends import host_memory
 from macft.backends.devices import METAL_RESERVED_BYTES, Device, UnusableDevice
 from macft.backends.runtime_config import RuntimeConfig
+from macft.backends.torch.threads import sharing_cores
 from macft.errors import first_line
 from macft.files import readable
 
@@ -147,6 +148,8 @@ def on_device(device: torch.device) -> Iterator[None]:
         stack.enter_context(torch.autocast(device.type, enabled=False))
         if device.type == "cuda":
             stack.enter_context(torch.cuda.device(device))
+        elif device.type == "cpu":
+            stack.enter_context(sharing_cores())
         matmul_settings = getattr(torch.backends, "cuda" if device.type == "cuda" else "mkldnn").matmul
         if matmul_settings.fp32_precision in ("tf32", "bf16"):
             stack.callback(setattr, matmul_settings, "fp32_precision", matmul_settings.fp32_precision)

@@ -14,6 +14,7 @@ from transformers import (
 )
 from transformers.utils import logging
 
+from macft.backends.torch.threads import sharing_cores
 from macft.files import read_json
 
 
@@ -21,7 +22,13 @@ def transformers_logits(
     base: Path, adapter: Path | None, labels: list[str] | None, sequences: Sequence[np.ndarray], vocab_size: int
 ) -> np.ndarray:
     """Returns the logits of all sequences: (tokens, vocab_size), or (sequences, labels) for a classifier."""
-    with _quiet_transformers(), torch.device("cpu"), torch.no_grad(), torch.random.fork_rng(devices=[]):
+    with (
+        _quiet_transformers(),
+        sharing_cores(),
+        torch.device("cpu"),
+        torch.no_grad(),
+        torch.random.fork_rng(devices=[]),
+    ):
         model = _load_base(base, labels, has_adapter=adapter is not None)
         if adapter:
             from peft import PeftModel
