@@ -154,7 +154,7 @@ def main() -> None:
             "output": str(Path(scratch, "run")),
             "quantize": "none",
             "data": {"train": chats, "valid": "none"},
-            "train": {"steps": 1, "schedule": "constant", "batch_size": _CHATS},
+            "train": {"steps": 1, "warmup": 0, "schedule": "constant", "batch_size": _CHATS},
             "machine": {"device": "cpu"},
         }
         with start_run(load_recipe(settings, arguments.settings), overwrite=False) as run:
