@@ -60,6 +60,7 @@ _TEMPLATE_OPTION_KEYS = ("chat_template_kwargs", "enable_thinking", "reasoning_e
 _SHOWN_KEY_CHARACTERS = 100
 _SHOWN_PROBLEM_CHARACTERS = 200
 _SEED_RANGE = 1 << 64
+_MAX_USER_CHARACTERS = 256  # The scheduler compares users in every pass.
 
 
 class _Schema(BaseModel):
@@ -77,7 +78,8 @@ class Body(_Schema):
     def end_user(self) -> str:
         """Whom the request is made for, if it says. OpenAI's API has two names for that."""
         extra = self.model_extra or {}
-        return str(extra.get("user") or extra.get("safety_identifier") or "")
+        user = extra.get("user") or extra.get("safety_identifier") or ""
+        return str(user)[:_MAX_USER_CHARACTERS]
 
     @classmethod
     def parse(cls, content: bytes) -> Self:

@@ -91,7 +91,8 @@ class Scheduler:
     def prefill_chunks(self, rows: Sequence[Row], budget: int) -> list[Chunk]:
         """Spends the prefill budget on these rows, and on the prefixes that others wait for.
 
-        The requests share it equally, and each spends its part on its oldest sequences.
+        The requests share it equally, and each spends its part on its oldest sequences. A short request that has yet
+        to get a token is not held up by a full pass of the others'.
         """
         by_request: dict[Request, list[CachedSequence]] = defaultdict(list)
         for sequence in (*rows, *self._prefix_cache.prefixes):
@@ -100,7 +101,7 @@ class Scheduler:
 
         longest = max((len(group[0].tokens) for group in by_request.values()), default=0)
         small_budget = int(_SHORT_PASS_FRACTION * budget)
-        short_length = min(small_budget, longest // _FAR_SHORTER_RATIO)
+        short_length = min(small_budget, longest // _LENGTH_RATIO_TO_OVERTAKE)
         short = []
         others = []
         for request, group in by_request.items():
