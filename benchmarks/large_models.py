@@ -203,7 +203,7 @@ def _lower_launcher_priority(launcher: psutil.Process) -> None:
 
 def _weight_shares(recipe: Recipe, device: Device) -> list[float]:
     """Returns the planned bytes of weights on each of two equal ranks, over those on a single one."""
-    single_plan, _ = plan_recipe(recipe, device)
+    single_plan = plan_recipe(recipe, device).training
     workload = single_plan.workload
 
     def planned_bytes(plan: Plan) -> int:

@@ -21,13 +21,15 @@ from macft.inference.evaluation.compare import compare_with_untuned
 from macft.inference.model import Model
 from macft.inference.session import InferenceSession
 from macft.json_types import JsonObject
-from macft.planning.duration import published_rates
+from macft.models.base import BaseModel
+from macft.planning.duration import Rates, published_rates
 from macft.planning.hardware import named_hardware
+from macft.planning.planner import Plan
 from macft.planning.rates import measured_rates
 from macft.recipe import Machine, flattened
 from macft.recipe_files import RecipeLike, load_recipe, source_settings
-from macft.report.summaries import plan_summary
-from macft.training.preflight import disk_needs
+from macft.report.summaries import plan_summary, with_teacher
+from macft.training.preflight import disk_needs, teacher_disk_needs
 from macft.training.setup import plan_recipe
 
 Overrides = Mapping[str, object] | None
@@ -131,6 +133,7 @@ def plan(recipe: RecipeLike, *, hardware: str | None = None, overrides: Override
     Returns:
         Whether the run `fits`, its `peak_bytes` beside the device's `budget_bytes`, the chosen `machine` settings,
         `disk_bytes`, and `seconds` where they can be estimated. If it does not fit, `changes_that_fit` lists ways out.
+        For distillation these cover the teacher too, whose own figures are under `teacher`.
     """
     loaded_recipe = load_recipe(recipe, overrides or {})
     other_hardware = None
@@ -139,17 +142,21 @@ def plan(recipe: RecipeLike, *, hardware: str | None = None, overrides: Override
         device = other_hardware.device
     else:
         device = choose_device(loaded_recipe.machine)
-    run_plan, model = plan_recipe(loaded_recipe, device)
+    run_plan, model, teacher_plan = plan_recipe(loaded_recipe, device)
+    output = Path(str(loaded_recipe.output))
 
-    needs = disk_needs(model, run_plan, Path(str(loaded_recipe.output)), is_here=not other_hardware)
-    disk_bytes = sum(size for _, size, _ in needs)
+    def rates_for(plan: Plan, model: BaseModel) -> Rates | None:
+        if other_hardware:
+            return published_rates(other_hardware)
+        return measured_rates(plan, model.files) if plan.fits else None
 
-    rates = None
-    if other_hardware:
-        rates = published_rates(other_hardware)
-    elif run_plan.fits:
-        rates = measured_rates(run_plan, model.files)
-    return Result(plan_summary(run_plan, loaded_recipe, disk_bytes, rates))
+    needs = disk_needs(model, run_plan, output, is_here=not other_hardware)
+    summary = plan_summary(run_plan, loaded_recipe, sum(need.size for need in needs), rates_for(run_plan, model))
+    if teacher_plan:
+        needs = teacher_disk_needs(teacher_plan, output, is_here=not other_hardware)
+        rates = rates_for(teacher_plan.plan, teacher_plan.teacher.model)
+        summary = with_teacher(summary, teacher_plan, sum(need.size for need in needs), rates)
+    return Result(summary)
 
 
 @long_names_refused()

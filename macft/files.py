@@ -129,6 +129,15 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
+def link_or_copy(source: Path, target: Path) -> None:
+    """Gives a file a second name, which takes no more disk where the file system has hard links."""
+    target.parent.mkdir(exist_ok=True)
+    try:
+        os.link(source, target)
+    except OSError:  # Some file systems, such as exFAT, have no links.
+        shutil.copyfile(source, target)
+
+
 def write_text(target: Path, text: str) -> None:
     with staged(target) as draft:
         draft.write_bytes(encoded(text))

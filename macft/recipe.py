@@ -34,7 +34,7 @@ from pydantic_core import ErrorDetails
 from macft.errors import MacftError, suggestion
 
 # The tasks and the built-in scorers are defined in macft/tasks/, which lies above this module in the import layers.
-TaskName = Literal["sft", "classify", "multilabel", "dpo", "orpo", "kto", "grpo"]
+TaskName = Literal["sft", "classify", "multilabel", "dpo", "orpo", "kto", "grpo", "distill"]
 SCORERS = ("exact", "contains", "number", "json", "f1")
 
 FUNCTION_IN_MEMORY = "(a function given in Python)"
@@ -404,8 +404,10 @@ class Recipe(Section):
     """The model to tune: a Hub id, which may end in `@revision`, or a folder. Its weights may be in Hugging Face's
     format or quantized by MLX."""
     task: Annotated[Auto | TaskName, Keyword] = "auto"
-    """What to train for: `sft`, `classify`, `multilabel`, `dpo`, `orpo`, `kto` or `grpo`. `auto` infers `sft`,
-    `classify`, `multilabel` or `dpo` from the data."""
+    """What to train for: `sft`, `classify`, `multilabel`, `dpo`, `orpo`, `kto`, `grpo` or `distill`. `auto` infers
+    `sft`, `classify`, `multilabel` or `dpo` from the data."""
+    teacher: PathText | None = None
+    """What to learn from, which `distill` requires: a model, a run or an adapter with the vocabulary of `model`."""
     method: Annotated[Literal["lora", "dora", "full"], Keyword] = "lora"
     """The tuning method: `lora`, `dora`, or `full` to train all the weights of the blocks in `lora.layers`."""
     output: PathText | None = None

@@ -16,7 +16,7 @@ RecipeLike = Recipe | Settings | str | os.PathLike[str]
 ROWS_IN_MEMORY = "(rows given in Python)"
 """What a stored recipe has in the place of data that was a Python object."""
 
-_PATH_KEYS = ("model", "output", "data.train", "data.valid", "data.chat_template", "lora.init")
+_PATH_KEYS = ("model", "teacher", "output", "data.train", "data.valid", "data.chat_template", "lora.init")
 # For these keys, the keywords below are never taken for files, even if files with those names exist.
 _PATH_OR_KEYWORD_KEYS = ("data.valid", "data.chat_template")
 _KEYWORDS = ("auto", "none", "model", "plain", "plain-tools", "raw")

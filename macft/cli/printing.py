@@ -24,7 +24,7 @@ from macft.runs.layout import REPORT
 
 if TYPE_CHECKING:
     from macft.report.doctor import Diagnosis
-    from macft.report.summaries import DataSummary, ShownExample
+    from macft.report.summaries import DataSummary, ShownExample, TeacherSummary
 
 _WIDTH_OUTSIDE_A_TERMINAL = 160
 _BAR_WIDTH = 30
@@ -147,6 +147,8 @@ def print_plan(plan: JsonObject) -> None:
         f"The longest example has {plan['longest_example']:,} tokens, "
         f"and up to {plan['longest_that_fits']:,} would fit."
     )
+    if "teacher" in plan:
+        _print_teacher_plan(plan["teacher"])
     if not plan["fits"]:
         return
 
@@ -154,12 +156,26 @@ def print_plan(plan: JsonObject) -> None:
     if plan["seconds"]:
         basis = "measured here" if plan["rates"] == "measured" else "estimated from the hardware's specifications"
         needs += f", and about {format_duration(plan['seconds'])} ({basis})"
-    print(f"It needs {needs}.")
+    subject = "In all, the run" if "teacher" in plan else "It"
+    print(f"{subject} needs {needs}.")
     streamed_layers = plan["machine"]["stream"]
     if streamed_layers:
         print(f"It fits, with {streamed_layers} of its {plan['blocks']} layers streamed from disk.")
     else:
         print("It fits.")
+
+
+def _print_teacher_plan(teacher: "TeacherSummary") -> None:
+    peak = f"a peak of {readable(teacher['peak_bytes'])}"
+    if teacher["stream"]:
+        peak += f", and {teacher['stream']} of its {teacher['blocks']} layers streamed from disk"
+    print(f"The teacher runs first and alone, with {peak}.")
+    work = f"reads {teacher['tokens']:,} tokens"
+    if teacher["answers"]:
+        work = f"writes {counted(teacher['answers'], 'answer')} and reads up to {teacher['tokens']:,} tokens"
+    if teacher["seconds"]:
+        work += f", in about {format_duration(teacher['seconds'])}"
+    print(f"It {work}. Its logits take {readable(teacher['logits_bytes'])} of disk.")
 
 
 # data.

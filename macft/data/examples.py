@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
+from macft.data.teacher_logits import TeacherLogits
 from macft.models.weights.tensor_files import read_tensors, write_tensors
 
 if TYPE_CHECKING:
@@ -67,6 +68,10 @@ class Examples:
     """(examples,): the number of the first row with the same input."""
     prefix_keys: np.ndarray | None = None
     """int64 (tokens,), or None if every key is its token's id. See `Tokens.prefix_keys`."""
+    is_unanswered: np.ndarray | None = None
+    """bool (examples,): marks those that a teacher has yet to answer, in data that has any."""
+    teacher_logits: TeacherLogits | None = None
+    """A teacher's top tokens at the loss positions. They have files of their own, so `save` leaves them out."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -91,6 +96,10 @@ class Examples:
         if self.groups is None:
             return self.rows
         return self.groups
+
+    @property
+    def has_unanswered(self) -> bool:
+        return self.is_unanswered is not None and bool(self.is_unanswered.any())
 
     @property
     def width(self) -> int:
@@ -131,7 +140,8 @@ class Examples:
                 arrays[name] = values[token_mask]
             else:
                 arrays[name] = values[mask]
-        return Examples(**arrays)
+        teacher_logits = self.teacher_logits[mask] if self.teacher_logits else None
+        return Examples(**arrays, teacher_logits=teacher_logits)
 
     def first(self, count: int) -> "Examples":
         return self.take(np.arange(len(self)) < count)
@@ -175,14 +185,14 @@ class Examples:
         """Reads the examples that `save` wrote."""
         arrays = read_tensors(path)
         arrays["loss_mask"] = arrays.pop(_STORED_LOSS_MASK)
-        examples = Examples(**arrays)
+        examples = Examples(**arrays, teacher_logits=None)
         if "labels" in arrays:
             return replace(examples, labels=sparse_labels(arrays["labels"]))
         return examples
 
     def _arrays(self) -> dict[str, np.ndarray]:
-        """Returns the fields that are set, by name."""
-        return {name: values for name, values in vars(self).items() if values is not None}
+        """Returns the arrays that are set, by name."""
+        return {name: values for name, values in vars(self).items() if values is not None and name != "teacher_logits"}
 
 
 def token_hash(tokens: np.ndarray) -> int:

@@ -181,6 +181,11 @@ def _why_not_comparable(runs: Sequence[StoredRun], metric: str) -> str | None:
     is_relative_to_start = metric != "score" and any(run.task.has_reference for run in runs)
     if is_relative_to_start and _differ_in_fingerprints(runs, "model", "lora.init"):
         return "These runs began from different models, each of which is its run's reference"
+    is_relative_to_teacher = metric != "score" and any(run.task.has_teacher for run in runs)
+    if is_relative_to_teacher and _differ_in_fingerprints(runs, "teacher"):
+        return "These runs have different teachers, and each is measured against its own"
+    if is_relative_to_teacher and _differ_in(runs, "train.max_new_tokens"):
+        return "These runs' teachers cut their answers off at different lengths"
     return None
 
 

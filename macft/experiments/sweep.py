@@ -25,7 +25,7 @@ _MAX_RUNS = 256
 _MAX_NAME_LENGTH = 100
 _NAME_CHECKSUM_LENGTH = 6
 # A change in a key with one of these prefixes means loading the model or tokenizing the data again.
-_KEYS_COSTLY_TO_CHANGE = ("model", "task", "data.", "lora.init", "quantize")
+_KEYS_COSTLY_TO_CHANGE = ("model", "teacher", "task", "data.", "lora.init", "quantize")
 
 
 def run_sweep(
@@ -54,6 +54,7 @@ def run_sweep(
             train_recipe(recipe, overwrite=overwrite, cache=cache)
         except Diverged as error:
             notice(str(error))
+        cache.earlier_runs.append(outputs[index])
 
     runs = [read_run(output) for output in outputs]
     comparison = side_by_side(runs)

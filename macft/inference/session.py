@@ -29,6 +29,7 @@ from macft.inference.data_files.texts import Texts, read_all_rows, read_texts
 from macft.inference.generation.completions import TextCompletion
 from macft.inference.generation.generator import check_prompt_length, generate_in_order, not_finite_error
 from macft.inference.loading import load_engine
+from macft.inference.teacher.of_run import with_runs_teacher
 from macft.json_types import JsonObject
 from macft.models.weights.quantization import as_float32
 from macft.notices import notice
@@ -215,6 +216,8 @@ class InferenceSession:
             with self.untuned():
                 reference = self.require_finite(self.task.reference(self.engine, examples))
             examples = replace(examples, reference=reference)
+        if self.task.has_teacher:
+            examples = with_runs_teacher(self.source, examples, self.stop_tokens, self._machine, self.close)
         return EvalData(examples, rows)
 
     @property

@@ -21,6 +21,8 @@ RECIPE = "recipe.yaml"
 ADAPTER = "adapter"
 MODEL = "model"
 CHECKPOINTS = "checkpoints"
+TEACHER_LOGITS = "teacher-logits"
+"""A run's folder of what its teacher has computed. Each file there holds its own checksum, and is listed with none."""
 CONFIGS = ("adapter_config.json", "config.json")
 REPLACEMENT = ".replacement"
 """The folder within a run in which `train --overwrite` works until it has a result."""
@@ -197,7 +199,9 @@ def matching_files(folder: Path, pattern: str) -> set[str]:
 
 def file_names(folder: Path) -> list[str]:
     """Lists a folder's files only as deep as macft writes, since it may hold a great many other things."""
-    paths = [*folder.glob("*"), *folder.glob("tensorboard/*"), *folder.glob("additional_chat_templates/*")]
+    paths = list(folder.glob("*"))
+    for subfolder in ("tensorboard", "additional_chat_templates", TEACHER_LOGITS):
+        paths += folder.glob(f"{subfolder}/*")
     return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 
 

@@ -1,11 +1,10 @@
 """Lets `train --overwrite` work in a folder of its own, so that the old result stays until there is a new one."""
 
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from macft.files import staged
+from macft.files import link_or_copy, staged
 from macft.notices import notice
 from macft.ownership import records, run_outputs
 from macft.ownership.outputs import is_empty_folder, refuse_clashes, staged_folder
@@ -29,7 +28,7 @@ def put_in_place(output: Path) -> None:
     # The record comes first, since it says whose the other files are.
     for name in sorted(new_names, key=lambda name: name != RUN):
         with staged(output / name) as draft:
-            _link_or_copy(replacement / name, draft)
+            link_or_copy(replacement / name, draft)
     for checkpoint in run_outputs.checkpoint_folders(replacement):
         _link_folder(checkpoint, output / CHECKPOINTS / checkpoint.name, records.owned_checkpoint_files)
     result = records.result_folder(replacement)
@@ -49,12 +48,4 @@ def discard(output: Path) -> None:
 def _link_folder(source: Path, target: Path, find_owned: Callable[[Path], set[str]]) -> None:
     with staged_folder(target, find_owned, has_file_list=True) as draft:
         for name in find_owned(source):
-            _link_or_copy(source / name, draft / name)
-
-
-def _link_or_copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(exist_ok=True)
-    try:
-        os.link(source, target)
-    except OSError:  # Some file systems, such as exFAT, have no links.
-        shutil.copyfile(source, target)
+            link_or_copy(source / name, draft / name)

@@ -34,7 +34,7 @@ _STYLE = {
     "legend.frameon": False,
 }
 # The validation metrics that are drawn, apart from the loss.
-_CHARTED_METRICS = ("score", "reward", "accuracy", "micro_f1", "macro_f1", "reward_accuracy")
+_CHARTED_METRICS = ("score", "reward", "accuracy", "micro_f1", "macro_f1", "reward_accuracy", "agreement")
 _PLANNED = "planned"
 _MAX_POINTS = 1000
 _MAX_POINTS_WITH_MARKERS = 15

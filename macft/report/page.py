@@ -97,6 +97,8 @@ def _facts(
         "Last training loss": f"{state.loss or 0:.4g}",
         "Peak memory": readable(peak_bytes),
     }
+    if run.recipe.teacher:
+        facts["Teacher"] = run.recipe.teacher
     counts = state.completion_counts
     if counts.get("drawn"):
         facts["Completions sampled"] = f"{counts['drawn']:,}, of which {counts['cut']:,} were cut off"

@@ -7,6 +7,7 @@ import numpy as np
 
 from macft.data.batching.order import DataOrder
 from macft.data.examples import Examples
+from macft.inference.teacher.plan import TeacherPlan
 from macft.json_types import JsonObject
 from macft.planning.advice import changes_that_fit, longest_that_fits
 from macft.planning.duration import Rates, run_seconds
@@ -16,6 +17,22 @@ from macft.tasks.common.row_reader import RareLabel
 from macft.tasks.datasets.dataset import Dataset
 
 _HISTOGRAM_BINS = 8
+
+
+class TeacherSummary(TypedDict):
+    """The plan of a teacher's pass. Each answer that it has to write counts as if it ran to its limit."""
+
+    fits: bool
+    peak_bytes: int
+    blocks: int
+    stream: int
+    """How many of its blocks are read from disk in each pass."""
+    tokens: int
+    answers: int
+    logits_bytes: int
+    disk_bytes: int
+    """The logits, with its download and any quantized weights."""
+    seconds: float | None
 
 
 class PlanSummary(TypedDict):
@@ -44,6 +61,7 @@ class PlanSummary(TypedDict):
     longest_that_fits: int
     changes_that_fit: list[str]
     """For a run that does not fit, the changes to its recipe that would each make it fit."""
+    teacher: NotRequired[TeacherSummary]
 
 
 def plan_summary(plan: Plan, recipe: Recipe, disk_bytes: int, rates: Rates | None) -> PlanSummary:
@@ -75,6 +93,36 @@ def plan_summary(plan: Plan, recipe: Recipe, disk_bytes: int, rates: Rates | Non
         longest_that_fits=longest_that_fits(plan, recipe.machine),
         changes_that_fit=[] if plan.fits else changes_that_fit(plan, recipe),
     )
+
+
+def with_teacher(training: PlanSummary, planned: TeacherPlan, disk_bytes: int, rates: Rates | None) -> PlanSummary:
+    """Adds a teacher's pass to the summary of training. It runs first and alone, so the larger of the peaks counts."""
+    plan = planned.plan
+    teacher = TeacherSummary(
+        fits=plan.fits,
+        peak_bytes=plan.footprint.total,
+        blocks=plan.workload.spec.num_hidden_layers,
+        stream=plan.runtime.stream,
+        tokens=planned.tokens,
+        answers=planned.answers,
+        logits_bytes=planned.logits_bytes,
+        disk_bytes=disk_bytes,
+        seconds=planned.seconds(rates) if rates and plan.fits else None,
+    )
+    summary = training.copy()
+    summary["teacher"] = teacher
+    summary["peak_bytes"] = max(training["peak_bytes"], teacher["peak_bytes"])
+    summary["disk_bytes"] += disk_bytes
+    summary["seconds"] = None
+    if training["seconds"] and teacher["seconds"]:
+        summary["seconds"] = training["seconds"] + teacher["seconds"]
+    if not plan.fits:  # Only a change that helps the teacher would do.
+        summary["fits"] = False
+        summary["longest_that_fits"] = min(training["longest_that_fits"], planned.longest_that_fits())
+        summary["changes_that_fit"] = []
+        if summary["longest_that_fits"]:
+            summary["changes_that_fit"] = [f"data.max_length={summary['longest_that_fits']}"]
+    return summary
 
 
 class ShownExample(TypedDict, total=False):

@@ -20,7 +20,7 @@ from macft.json_types import JsonObject
 from macft.models.identity import BaseRecord
 from macft.notices import notice
 from macft.ownership import records, replacement, run_outputs
-from macft.ownership.outputs import refuse_clashes
+from macft.ownership.outputs import refuse_clashes, remove_files
 from macft.ownership.records import (
     ADAPTER,
     EXTENDED,
@@ -30,6 +30,7 @@ from macft.ownership.records import (
     RECIPE,
     REPLACEMENT,
     RUN,
+    TEACHER_LOGITS,
     Checksums,
     has_result,
 )
@@ -156,8 +157,10 @@ class RunFolder:
     ) -> None:
         """Removes what any other run left in the folder, and writes this run's run.json and recipe.yaml."""
         macft_files = records.owned_run_files(self.path)
+        # A teacher's pass may have been stopped before the first checkpoint. Its files' names say whom they can serve.
+        teacher_logits = _teacher_logits_among(macft_files) if recipe.teacher else set()
         if not self.record:
-            run_outputs.clear(self.path, macft_files - {RUN, RECIPE})
+            run_outputs.clear(self.path, macft_files - {RUN, RECIPE} - teacher_logits)
             macft_files &= {RECIPE}
         checksums = self.record.get(FILES)
         if not checksums:
@@ -177,7 +180,7 @@ class RunFolder:
             record["choices"] = {_chip_name(device): choices_of(device)}
         record["base"] = base
         record["settings"] = plain_settings(recipe)
-        record[FILES] = checksums
+        record[FILES] = checksums | dict.fromkeys(sorted(teacher_logits))
         self.record = record
         self.add_logs(METRICS)
 
@@ -201,6 +204,24 @@ class RunFolder:
             # It has no checksum yet: until it is in place, the file there may be an earlier one.
             self._add_files({name: None})
         self._add_files({name: file_checksum(self.path / name)})
+
+    @contextmanager
+    def staged_teacher_logits(self, file_name: str) -> Iterator[Path]:
+        """Does what `staged` does, for a file in `TEACHER_LOGITS`. A damaged one is replaced."""
+        name = f"{TEACHER_LOGITS}/{file_name}"
+        refuse_clashes(self.path, [name], set(self.record[FILES]))
+        with staged(self.path / name) as draft:
+            yield draft
+            self._add_files({name: None})
+
+    def remove_teacher_logits(self, keep: set[str]) -> None:
+        """Removes macft's files in `TEACHER_LOGITS`, other than those with these names."""
+        kept = {f"{TEACHER_LOGITS}/{file_name}" for file_name in keep}
+        unused = _teacher_logits_among(set(self.record[FILES])) - kept
+        if unused:
+            remove_files(self.path, unused & records.owned_run_files(self.path))
+            self.record[FILES] = {name: value for name, value in self.record[FILES].items() if name not in unused}
+            write_json(self.path / RUN, self.record)
 
     def add_logs(self, *names: str) -> None:
         """Lists files in run.json that keep growing, and so have no checksum."""
@@ -267,7 +288,8 @@ def lock_run_folder(
             folder = RunFolder(path / REPLACEMENT, overwrite)
         yield folder
     finally:
-        if not _has_weights(path / REPLACEMENT):
+        has_teachers_work = overwrite and has_teacher_logits(path / REPLACEMENT)
+        if not _has_weights(path / REPLACEMENT) and not has_teachers_work:
             with suppress(OSError):
                 replacement.discard(path)
         lock.release()
@@ -314,6 +336,7 @@ def _clean_up_after_kill(path: Path) -> None:
     for run in (path, path / REPLACEMENT):
         sweep_drafts(run, run_names, has_lock=True)
         sweep_drafts(run / "checkpoints", r"(damaged-)?step-[\d-]+", has_lock=True)
+        sweep_drafts(run / TEACHER_LOGITS, ".*", has_lock=True)
     if records.is_finished(path / REPLACEMENT):
         replacement.put_in_place(path)
 
@@ -321,6 +344,15 @@ def _clean_up_after_kill(path: Path) -> None:
 def _has_weights(run: Path) -> bool:
     """Tells whether the folder holds anything that training produced: a result or a checkpoint."""
     return has_result(run) or bool(checkpoint_folders(run))
+
+
+def has_teacher_logits(run: Path) -> bool:
+    """Tells whether a teacher has stored any of its work in the folder."""
+    return any((run / TEACHER_LOGITS).glob("*.safetensors"))
+
+
+def _teacher_logits_among(names: set[str]) -> set[str]:
+    return {name for name in names if name.startswith(f"{TEACHER_LOGITS}/")}
 
 
 def _chip_name(device: Device) -> str:

@@ -13,6 +13,7 @@ A run folder holds:
     calibration.safetensors a sample of the training examples, as tokens, for quantized exports
     start.safetensors       the initial weights, where they are not simply the base model's
     reference.safetensors   the reference model's log-probabilities, for a task that has one
+    teacher-logits/         a teacher's top logits and its answers, for a task that has one
 """
 
 METRICS = "metrics.jsonl"

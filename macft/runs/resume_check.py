@@ -11,11 +11,12 @@ from macft.runs import migrations
 from macft.runs.folder import RunFolder
 
 # Keys with these prefixes may change when a run resumes.
-# The content of the data, the model and lora.init is compared by fingerprint, so their files may move.
+# The content of the data, the model, the teacher and lora.init is compared by fingerprint, so they may move.
 _KEYS_FREE_TO_CHANGE = (
     "machine.",
     "data.",
     "model",
+    "teacher",
     "output",
     "push",
     "tensorboard",

@@ -8,6 +8,7 @@ from macft.data.reading.shapes import guess_kind
 from macft.errors import MacftError
 from macft.recipe import Data, Recipe
 from macft.tasks.classify import SingleLabel
+from macft.tasks.distill import Distill
 from macft.tasks.dpo import Dpo
 from macft.tasks.grpo import Grpo
 from macft.tasks.kto import Kto
@@ -25,6 +26,7 @@ _TASK_TYPES: list[type[Task]] = [
     Orpo,
     Kto,
     Grpo,
+    Distill,
 ]
 TASKS = {task.name: task for task in _TASK_TYPES}
 _TASK_FOR_ROW_KIND = {task.inferred_from: task for task in _TASK_TYPES if task.inferred_from}
@@ -32,10 +34,14 @@ _TASK_FOR_ROW_KIND = {task.inferred_from: task for task in _TASK_TYPES if task.i
 
 def check_recipe(recipe: Recipe) -> None:
     """Refuses settings that the recipe's task cannot honour. `task: auto` gets the checks that apply by default."""
-    if recipe.task == "auto":
-        Task.check_recipe(recipe)
-    else:
-        TASKS[recipe.task].check_recipe(recipe)
+    task_type = TASKS.get(recipe.task, Task)
+    if task_type.has_teacher and not recipe.teacher:
+        raise MacftError(
+            f"task={recipe.task} needs a teacher. Add teacher=MODEL, which may also be a run or an adapter."
+        )
+    if recipe.teacher and not task_type.has_teacher:
+        raise MacftError("teacher applies to task=distill only. Set that task, or leave teacher out.")
+    task_type.check_recipe(recipe)
 
 
 def task_for_rows(task_name: str, sample: Sequence[Row], settings: Data) -> type[Task]:

@@ -61,7 +61,8 @@ class Supervised(Task):
 
     @classmethod
     def read_split(cls, reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> Examples:
-        return _read_chats_and_texts(reader, sample, rows)
+        shape_finder_for = ByFile(sample, reader.settings, supervised_shapes)
+        return read_chats_and_texts(reader, rows, lambda row: shape_finder_for(row)(row))
 
     @classmethod
     def length_limit(cls, reader: RowReader) -> int:
@@ -118,13 +119,11 @@ class _EncodedGroup(NamedTuple):
     chats: list[list[Tokens]]
 
 
-def _read_chats_and_texts(reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> Examples:
+def read_chats_and_texts(reader: RowReader, rows: Iterable[Row], find_shape: Callable[[Row], RowShape]) -> Examples:
     """Tokenizes rows that hold chats, prompts with answers, or plain text. One file may mix them."""
-    shape_finder_for = ByFile(sample, reader.settings, supervised_shapes)
     parsed_ahead: dict[int, _ParsedRow] = {}
 
     def parse(row: Row) -> _ParsedRow:
-        find_shape = shape_finder_for(row)
         shape = find_shape(row)
         return shape, shape.read(row)
 

@@ -174,6 +174,8 @@ class Task(ABC):
     """Whether the loss takes the log-probabilities of target tokens. If not, it takes the logits of its own head."""
     has_reference: ClassVar[bool] = False
     """Whether the starting model scores each example once before training, which fills `Examples.reference`."""
+    has_teacher: ClassVar[bool] = False
+    """Whether the recipe's `teacher` reads each example once before training, which fills `Examples.teacher_logits`."""
     step_runs_model: ClassVar[bool] = False
     """Whether `step_batch` runs the model, so that a step cannot be prepared while the one before is running."""
     samples_completions: ClassVar[bool] = False

@@ -10,12 +10,13 @@ import numpy as np
 
 from macft.backends.autotune import autotune
 from macft.backends.devices import Device
-from macft.backends.process_group import ProcessGroup, all_gather
+from macft.backends.process_group import ProcessGroup, all_gather, broadcast
 from macft.backends.self_check.runner import self_checked
 from macft.checksums import checksum
 from macft.data.reading.sources import local_files
 from macft.errors import MacftError, listing
 from macft.files import readable
+from macft.inference.teacher.plan import TeacherPlan
 from macft.models.base import BaseModel
 from macft.models.hub import download_folder
 from macft.models.spec import ModelSpec
@@ -30,7 +31,7 @@ from macft.planning.planner import Plan
 from macft.planning.rates import measured_rates
 from macft.recipe import SCORERS, Recipe
 from macft.runs import checkpoints
-from macft.runs.folder import RunFolder
+from macft.runs.folder import RunFolder, has_teacher_logits
 from macft.runs.layout import REWARD_COLUMNS
 from macft.training.setup import Setup
 
@@ -45,10 +46,11 @@ _FLOAT32_BYTES = 4
 def input_paths(recipe: Recipe) -> list[Path]:
     """Returns the local files and folders that a run reads, none of which its output may replace."""
     assert recipe.output
-    if recipe.lora.init and is_same(Path(recipe.lora.init), Path(recipe.output)):
-        raise MacftError("lora.init is the run in output, which training would replace. Choose another output.")
+    for key, name in (("lora.init", recipe.lora.init), ("teacher", recipe.teacher)):
+        if name and is_same(Path(name), Path(recipe.output)):
+            raise MacftError(f"{key} is the run in output, which training would replace. Choose another output.")
     folders = []
-    for name in (recipe.model, recipe.lora.init):
+    for name in (recipe.model, recipe.lora.init, recipe.teacher):
         if name and Path(name).is_dir():
             folders.append(Path(name))
 
@@ -194,6 +196,41 @@ def disk_needs(model: BaseModel, plan: Plan, output: Path | None, *, is_here: bo
         checkpoint_bytes = len(checkpoints.STATE_PARTS) * adapter_bytes
         needs.append(DiskNeed(output, checkpoint_count * checkpoint_bytes + adapter_bytes, "checkpoints"))
     return needs
+
+
+def teacher_disk_needs(planned: TeacherPlan, output: Path | None, *, is_here: bool = True) -> list[DiskNeed]:
+    """Returns what `disk_needs` does, for a teacher: its download, any quantized weights, and its logits."""
+    needs = disk_needs(planned.teacher.model, planned.plan, None, is_here=is_here)
+    needs = [need._replace(purpose=f"{need.purpose} of the teacher") for need in needs]
+    if output:
+        needs.append(DiskNeed(output, planned.logits_bytes, "the teacher's logits"))
+    return needs
+
+
+def check_teacher(
+    setup: Setup, device: Device, folder: RunFolder | None, process_group: ProcessGroup
+) -> list[DiskNeed]:
+    """Refuses a teacher that does not fit, says how long it may take, and returns the disk space that it needs.
+
+    A teacher that has stored some of its work may not have to run at all, so it is checked only if it is loaded.
+    """
+    if not setup.teacher:
+        return []
+    has_begun = folder is not None and any(map(has_teacher_logits, (folder.path, folder.output)))
+    if broadcast(process_group, has_begun):
+        return []
+    planned = setup.plan_teacher(device)
+    if not planned.plan.fits:
+        raise MacftError(planned.does_not_fit_message())
+
+    operations = _OPERATIONS_PER_PARAMETER_AND_TOKEN / 2 * planned.plan.workload.spec.active_parameters * planned.tokens
+    may_be_long = operations > _OPERATIONS_WORTH_TIMING or planned.plan.runtime.stream > 0
+    if may_be_long and folder:
+        rates = measured_rates(planned.plan, setup.teacher.model.files)
+        if rates:
+            duration = format_duration(planned.seconds(rates, process_group.size))
+            say(f"Before that, the teacher should take about {duration}.")
+    return teacher_disk_needs(planned, folder.path if folder else None)
 
 
 def _download_bytes(spec: ModelSpec) -> int:

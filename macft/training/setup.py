@@ -3,9 +3,12 @@
 import datetime
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Generic, TypeVar
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
 
 from macft.adapters.adapter import Adapter, Tensors
 from macft.adapters.classifier_head import new_head
@@ -18,8 +21,11 @@ from macft.convert.merging import classifier_class
 from macft.data.batching.order import DataOrder
 from macft.data.batching.prefix_groups import find_prefix_groups
 from macft.data.chat.template_choice import TemplateChoice
+from macft.data.examples import Examples
 from macft.data.reading.rows import Row
 from macft.errors import MacftError
+from macft.inference.teacher.model import check_context, open_teacher, warn_of_other_template
+from macft.inference.teacher.plan import AnswerSettings, Split, TeacherPlan, plan_teacher
 from macft.models.base import BaseModel, open_model
 from macft.models.tokenization.loading import has_tokenizer
 from macft.models.weights.store import Weights, choose_bits
@@ -65,6 +71,7 @@ class Setup:
     """The initial adapter, with placeholders where it needs the base weights. See `complete_initial_adapter`."""
     lora_init: Source | None
     """The existing adapter that `lora.init` names, which training continues from."""
+    teacher: Source | None = None
 
     @cached_property
     def order(self) -> DataOrder:
@@ -97,6 +104,9 @@ class Setup:
     def plan(self, device: Device, process_group: ProcessGroup = _SINGLE_PROCESS) -> Plan:
         """Chooses the fastest `machine.*` settings that fit in the device's memory."""
         dataset = self.dataset
+        if any(len(split.unanswered) for split in self.teacher_splits):
+            longest = map(self.answer_settings.with_longest_answers, self.teacher_splits)
+            return self.with_examples(*longest).plan(device, process_group)
         needs_sklearn = bool(dataset.labels and dataset.valid)
         inputs = PlanInputs(
             recipe=self.recipe,
@@ -128,6 +138,38 @@ class Setup:
         evaluations = 1 + math.ceil(self.steps / int(self.recipe.train.eval_every))
         batches = typical_evaluation_batches(valid, self.recipe.train.batch_size)
         return Validation(valid, batches, tokens=evaluations * len(valid.tokens))
+
+    @property
+    def teacher_splits(self) -> list[Split]:
+        """The examples that a teacher reads: those that training reaches, and those of validation."""
+        if not self.teacher:
+            return []
+        reached = self.order.epoch(0)[: self.steps * self.recipe.train.batch_size]
+        splits = [Split(self.dataset.train, np.sort(reached))]
+        if self.dataset.valid:
+            splits.append(Split.all_of(self.dataset.valid))
+        return splits
+
+    @property
+    def answer_settings(self) -> AnswerSettings:
+        """What ends the teacher's answers to the rows that have none."""
+        assert self.teacher
+        reader = self.dataset.reader
+        max_length = min(reader.max_length, self.teacher.model.spec.max_position_embeddings)
+        stop_tokens = reader.template.stops if reader.template else set()
+        return AnswerSettings(self.recipe.train.max_new_tokens, max_length, tuple(sorted(stop_tokens)))
+
+    def plan_teacher(self, device: Device) -> TeacherPlan:
+        assert self.teacher
+        return plan_teacher(self.teacher, self.teacher_splits, self.answer_settings, device, self.recipe.machine)
+
+    def with_examples(self, train: Examples, valid: Examples | None = None) -> "Setup":
+        """Returns the setup with a teacher's additions to its examples. They keep their order, and their rows."""
+        setup = replace(self, dataset=replace(self.dataset, train=train, valid=valid))
+        for name in ("order", "source_rows"):
+            if name in vars(self):
+                vars(setup)[name] = vars(self)[name]
+        return setup
 
     def complete_initial_adapter(self, weights: Weights) -> Adapter:
         """Completes `start` from the base weights: DoRA's magnitudes, new tokens' rows, and any trained head."""
@@ -171,6 +213,8 @@ class SetupCache:
 
     model: _LastValue[tuple[BaseModel, Source | None]] = field(default_factory=_LastValue)
     data: _LastValue[TokenizedData] = field(default_factory=_LastValue)
+    earlier_runs: list[Path] = field(default_factory=list)
+    """The folders of the sweep's runs so far, which may hold the teacher's logits that the next one needs."""
 
 
 def set_up(
@@ -183,7 +227,16 @@ def set_up(
 
     A resumed run gives the day and the rules that it began with. Some chat templates write the date.
     """
+    cache = cache or SetupCache()
+    teacher = None
+    if recipe.teacher:
+        # Another vocabulary is refused before the data is read, which may take long.
+        check_recipe(recipe)
+        student, _ = _cached_model_and_init(recipe, rules, cache)
+        teacher = open_teacher(recipe.teacher, student)
     model, init, dataset = open_data(recipe, started_on, rules, cache)
+    if teacher:
+        _check_teacher_reads(teacher, dataset)
     if init and rules.checks_init_settings:
         refuse_other_lora_shape(recipe.lora, init)
     bits = _quantization_bits(recipe, model)
@@ -205,7 +258,7 @@ def set_up(
     if recipe.train.group_by_prefix == "auto":
         recipe = recipe.with_changes({"train.group_by_prefix": rules.groups_by_prefix})
     resolved_recipe = _resolve_auto_settings(recipe, model, bits, dataset, adapter)
-    return Setup(resolved_recipe, model, bits, dataset, adapter, init)
+    return Setup(resolved_recipe, model, bits, dataset, adapter, init, teacher)
 
 
 def open_data(
@@ -219,13 +272,9 @@ def open_data(
     if cache is None:
         cache = SetupCache()
 
-    model_settings: list[object] = [recipe.model, recipe.lora.init]
-    if recipe.new_tokens:
-        model_settings += [str(recipe.new_tokens), recipe.data.chat_template]
-    model, init = cache.model.get(model_settings, lambda: _open_model_and_init(recipe, rules))
-
+    model, init = _cached_model_and_init(recipe, rules, cache)
     data_settings = [
-        *model_settings,
+        *_model_settings(recipe),
         str(recipe.reward),
         recipe.task,
         started_on,
@@ -247,17 +296,55 @@ def data_order(recipe: Recipe, model: BaseModel, dataset: Dataset) -> DataOrder:
     return DataOrder(len(dataset.train), settings.batch_size, recipe.seed, groups)
 
 
-def plan_recipe(recipe: Recipe, device: Device) -> tuple[Plan, BaseModel]:
+class RecipePlan(NamedTuple):
+    """The plan of a run's training, and that of its teacher if it has one."""
+
+    training: Plan
+    model: BaseModel
+    teacher: TeacherPlan | None
+
+
+def plan_recipe(recipe: Recipe, device: Device) -> RecipePlan:
     """Plans a run for `macft plan`. For a model with no tokenizer, the examples' lengths are estimated."""
     check_recipe(recipe)
     model = open_model(recipe.model)
     if has_tokenizer(model.tokenizer_folder):
-        return set_up(recipe).plan(device), model
+        setup = set_up(recipe)
+        return RecipePlan(setup.plan(device), model, setup.plan_teacher(device) if setup.teacher else None)
     adapter = initial_adapter(recipe, model, None)
     examples, shift = estimated_examples(recipe, model)
     bits = _quantization_bits(recipe, model)
     inputs = PlanInputs(recipe, model.spec, bits, adapter, examples, shift)
-    return plan_training(inputs, device, _SINGLE_PROCESS), model
+    teacher_plan = None
+    if recipe.teacher:
+        reached = inputs.order.epoch(0)[
+            : total_steps(recipe.train, inputs.order.steps_per_epoch) * recipe.train.batch_size
+        ]
+        answering = AnswerSettings(recipe.train.max_new_tokens, model.spec.max_position_embeddings)
+        teacher = open_teacher(recipe.teacher, model)
+        teacher_plan = plan_teacher(teacher, [Split(examples, np.sort(reached))], answering, device, recipe.machine)
+    return RecipePlan(plan_training(inputs, device, _SINGLE_PROCESS), model, teacher_plan)
+
+
+def _check_teacher_reads(teacher: Source, dataset: Dataset) -> None:
+    check_context(teacher, dataset.train)
+    if dataset.valid:
+        check_context(teacher, dataset.valid)
+    reader = dataset.reader
+    if reader.template and reader.choice:
+        warn_of_other_template(teacher, reader.template, reader.choice)
+
+
+def _model_settings(recipe: Recipe) -> list[object]:
+    """Returns the settings that `_open_model_and_init` depends on."""
+    settings: list[object] = [recipe.model, recipe.lora.init]
+    if recipe.new_tokens:
+        settings += [str(recipe.new_tokens), recipe.data.chat_template]
+    return settings
+
+
+def _cached_model_and_init(recipe: Recipe, rules: SetupRules, cache: SetupCache) -> tuple[BaseModel, Source | None]:
+    return cache.model.get(_model_settings(recipe), lambda: _open_model_and_init(recipe, rules))
 
 
 def _open_model_and_init(recipe: Recipe, rules: SetupRules) -> tuple[BaseModel, Source | None]:

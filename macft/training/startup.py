@@ -24,6 +24,7 @@ from macft.errors import MacftError
 from macft.files import require_space
 from macft.inference.evaluation.scoring import questions_to_score
 from macft.inference.session import InferenceSession
+from macft.inference.teacher.model import teacher_fingerprint
 from macft.json_types import JsonObject
 from macft.models.identity import BaseRecord, base_change, base_record
 from macft.models.weights.tensor_files import write_tensors
@@ -45,6 +46,7 @@ from macft.tasks.datasets.stored_rows import save_rows
 from macft.tasks.scoring.generation_prompts import Question
 from macft.tasks.scoring.scorers import Scorer, open_scorer
 from macft.training import preflight
+from macft.training.distillation import taught
 from macft.training.interrupts import Interrupts
 from macft.training.reference_scores import with_reference_scores
 from macft.training.setup import Setup, SetupCache, set_up
@@ -52,7 +54,17 @@ from macft.training.training_run import TrainingRun
 
 _EXAMPLES_IN_MEAN_HIDDEN_STATE = 32
 # An adapter may be shared, so its metadata leaves out the settings that name local paths or describe the machine.
-_PRIVATE_KEYS = ("model", "output", "push", "tensorboard", "lora.init", "data.train", "data.valid", "machine.")
+_PRIVATE_KEYS = (
+    "model",
+    "teacher",
+    "output",
+    "push",
+    "tensorboard",
+    "lora.init",
+    "data.train",
+    "data.valid",
+    "machine.",
+)
 
 
 @dataclass(frozen=True)
@@ -113,7 +125,8 @@ def start_run(
         valid_questions = _validation_questions(setup, scorers)
         preflight.announce_plan(setup, plan, process_group)
         output = folder.path if folder else None
-        require_space(list(preflight.disk_needs(setup.model, plan, output)))
+        teacher_needs = preflight.check_teacher(setup, device, folder, process_group)
+        require_space([*preflight.disk_needs(setup.model, plan, output), *teacher_needs])
 
         # Download and load the model.
         weights = setup.model.weights(setup.bits)
@@ -121,6 +134,13 @@ def start_run(
             weights.keep_quantized()
         fingerprints, base = _check_base_model(inputs, process_group)
         _warn_if_lora_init_had_another_base(setup)
+        if setup.teacher:
+            # It comes and goes before the student is loaded. Its answers change the examples, and so the plan.
+            _begin(inputs, plan, fingerprints, base)
+            earlier_runs = cache.earlier_runs if cache else []
+            setup = stack.enter_context(taught(setup, fingerprints["teacher"], folder, earlier_runs, process_group))
+            plan = preflight.checked_plan(recipe, setup, plan.device, process_group)
+            valid_questions = valid_questions or _validation_questions(setup, scorers)
         adapter = setup.complete_initial_adapter(weights)
         load_spec = LoadSpec(
             weights, adapter, plan.device, plan.workload.has_lm_head, recipe.lora.dropout, plan.placement
@@ -128,9 +148,7 @@ def start_run(
         interrupts = Interrupts()
         engine = _load_engine(load_spec, setup, plan, process_group, interrupts)
         stack.callback(engine.close)
-        if folder:
-            stored_recipe = _with_planned_machine_settings(setup.recipe, plan)
-            folder.begin(stored_recipe, fingerprints, base, inputs.started_on, plan.device, setup.dataset.overlap)
+        _begin(inputs, plan, fingerprints, base)
 
         # Do all that needs the initial weights, and only then load the last checkpoint.
         adapter = _initialize_classifier_head(setup, adapter, engine)
@@ -217,12 +235,14 @@ def _broadcast_date_and_rules(
 
 
 def _check_base_model(inputs: _Inputs, process_group: ProcessGroup) -> tuple[dict[str, str], BaseRecord]:
-    """Raises unless the stored run and all the ranks have this base model, which is downloaded if need be.
+    """Raises unless the stored run and all the ranks have this base model and teacher, downloaded if need be.
 
-    Returns the fingerprints with the model's among them, and the record that identifies the model.
+    Returns the fingerprints with theirs among them, and the record that identifies the model.
     """
     weights = inputs.setup.model.as_published.weights()
     fingerprints = inputs.fingerprints | {"model": weights.fingerprint}
+    if inputs.setup.teacher:
+        fingerprints["teacher"] = teacher_fingerprint(inputs.setup.teacher)
     base = base_record(weights)
     if inputs.folder:
         check_same_run(inputs.folder, inputs.setup.recipe, fingerprints, weights)
@@ -260,6 +280,8 @@ def _validation_questions(setup: Setup, scorers: dict[str, Scorer]) -> dict[str,
         return {}
     # The rows are read now even if no scorer needs them, since the files may change while the model is downloaded.
     rows = setup.source_rows
+    if valid.has_unanswered:  # The teacher has yet to write the answers that a scorer expects.
+        return {}
     # This session only decodes text, and never loads the model.
     session = InferenceSession(_as_source(setup, setup.initial_adapter, None), setup.recipe.machine, {})
     return {name: questions_to_score(session, valid, rows, scorer) for name, scorer in scorers.items()}
@@ -373,6 +395,13 @@ def _resume_from_checkpoint(engine: Engine, folder: RunFolder | None, adapter: A
 # What is stored with the run.
 
 
+def _begin(inputs: _Inputs, plan: Plan, fingerprints: dict[str, str], base: BaseRecord) -> None:
+    """Writes the run's record, on the rank that has the folder."""
+    if inputs.folder:
+        recipe = _with_planned_machine_settings(inputs.setup.recipe, plan)
+        inputs.folder.begin(recipe, fingerprints, base, inputs.started_on, plan.device, inputs.setup.dataset.overlap)
+
+
 def _save_evaluation_files(folder: RunFolder, setup: Setup, adapter: Adapter, valid: Examples | None) -> None:
     """Stores the validation data and the initial weights, so that `eval` and `compare` work wherever the run is."""
     if valid is not None and not (folder.path / VALID).exists():
@@ -394,7 +423,7 @@ def _save_calibration_sample(folder: RunFolder, setup: Setup, train: Examples, v
     """Stores a sample of the training examples for quantized exports, which only language models have."""
     if setup.dataset.task.has_lm_head and not (folder.path / CALIBRATION).exists():
         with folder.staged(CALIBRATION) as draft:
-            training_sample(train, valid, setup.recipe.seed).save(draft)
+            training_sample(setup.dataset.task.with_loss(train), valid, setup.recipe.seed).save(draft)
 
 
 def _as_source(setup: Setup, adapter: Adapter, base: BaseRecord | None) -> Source:

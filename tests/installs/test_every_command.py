@@ -33,6 +33,7 @@ JOBS = {
     "orpo": ("llama", samples.pairs, ["task=orpo"]),
     "kto": ("llama", samples.rated, ["task=kto"]),
     "grpo": ("llama", samples.chats, ["task=grpo", "reward=f1", "train.group_size=2", "train.max_new_tokens=4"]),
+    "distill": ("llama", samples.partly_answered, ["task=distill", "teacher=teacher", "train.max_new_tokens=4"]),
 }
 METHODS = {
     "lora": [],
@@ -86,6 +87,10 @@ def test_a_job_from_its_data_to_the_hub(job, method, install, tiny_model, stand_
     family, make_rows, settings = JOBS[job]
     base = tiny_model(family)
     words = recipe(base, make_rows(), *settings, *METHODS[method])
+    if job == "distill":  # The teacher is a run, since it must have any new tokens too.
+        teachers_base = tiny_model(family, num_hidden_layers=3)
+        teaching = [f"model={teachers_base}", "task=sft", "teacher=null", "output=teacher"]
+        assert install("train", *words, *teaching).status == 0
     labels = install("data", *words, "--json").json["labels"]
     assert install("plan", *words, "--json").json["fits"]
     trained = install("train", *words, "--json").json

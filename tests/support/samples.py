@@ -28,6 +28,14 @@ def chats(count=24):
     return rows
 
 
+def partly_answered(count=24):
+    """Returns chats, of which every third lacks its last answer."""
+    rows = chats(count)
+    for row in rows[::3]:
+        row["messages"] = row["messages"][:-1]
+    return rows
+
+
 def labelled(count=48, names=tuple(_WORDS)):
     """Returns texts whose words give their label away. The labels take turns."""
     random = np.random.default_rng(0)

@@ -131,6 +131,11 @@ class RowReader:
 
     # Rows.
 
+    @property
+    def row_count(self) -> int:
+        """How many rows have been read, which is the number that the next one gets."""
+        return len(self._line_of_row)
+
     def rows(self, parts: SplitParts) -> OpenedRows:
         """Opens one split. A small one is read only once, since its sample is all of it."""
         sample, is_complete = sample_of(read_rows(parts, self.settings))
@@ -161,7 +166,7 @@ class RowReader:
         group: list[tuple[int, Parsed]] = []
         group_size = 0
         for row in rows:
-            number = len(self._line_of_row)
+            number = self.row_count
             self._line_of_row.append(row.line)
             if not self._file_names or self._file_names[-1] != row.file:
                 self._file_names.append(row.file)

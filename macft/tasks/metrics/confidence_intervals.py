@@ -15,7 +15,7 @@ from typing import Literal
 import numpy as np
 
 LOWER_IS_BETTER = ("loss", "perplexity", "hamming_loss")
-_BETWEEN_0_AND_1 = ("accuracy", "micro_f1", "macro_f1", "roc_auc", "hamming_loss", "reward_accuracy")
+_BETWEEN_0_AND_1 = ("accuracy", "micro_f1", "macro_f1", "roc_auc", "hamming_loss", "reward_accuracy", "agreement")
 
 MAX_EXPONENT = 700
 """exp() of much more than this overflows a float."""
