@@ -157,10 +157,26 @@ def test_each_kind_of_model_trains_answers_and_exports(family, settings, install
 
 
 @slow
-@pytest.mark.parametrize(("to", "bits"), [("mlx", 4), ("mlx", 8), ("gguf", 4), ("gguf", 8)])
-def test_quantized_exports(to, bits, install, llama):
+@pytest.mark.parametrize(
+    ("job", "to", "bits"),
+    [("sft", "mlx", 4), ("sft", "gguf", 4), ("dpo", "mlx", 8), ("grpo", "gguf", 8)],
+)
+def test_quantized_exports(job, to, bits, install, llama):
+    _, make_rows, settings = JOBS[job]
+    trained = install("train", *recipe(llama, make_rows(40), "quantize=4", *settings), "--json").json
+    Path("rows.jsonl").unlink()
+    check = install("export", "run", "--to", to, "--quantize", bits, "--out", "out", "--json").json["check"]
+    assert check["checked_on"] == "validation rows" and check["tuning_survived"] > 0.8
+    assert check["kl_divergence"] < check["base_kl_divergence"]
+    if job != "grpo":
+        assert check["metrics"]["loss"]["run"] == pytest.approx(trained["metrics"]["valid_loss"], rel=0.02)
+
+
+@slow
+def test_a_separate_adapter(install, llama):
     assert install("train", *recipe(llama, samples.chats(), "quantize=4")).status == 0
-    assert install("export", "run", "--to", to, "--quantize", bits, "--out", "out", "--json").json["check"]["passed"]
+    assert install("export", "run", "--to", "gguf", "--quantize", 4, "--separate-adapter", "--out", "out").status == 0
+    assert sorted(path.name for path in Path("out").iterdir()) == ["macft.json", "model-lora.gguf", "model.gguf"]
 
 
 @slow
