@@ -77,6 +77,11 @@ def _short_answers_in_reports(monkeypatch):
     monkeypatch.setattr("macft.report.page._ANSWER_TOKENS", 4)  # A random model never stops by itself.
 
 
+@pytest.fixture(autouse=True)
+def _short_calibration(monkeypatch):
+    monkeypatch.setattr("macft.convert.quantizing.steps.TUNING_STEPS", 3)  # All of them take seconds for each export.
+
+
 @pytest.fixture(params=machines.MACHINES)
 def machine(request):
     """Each backend and device here, in float32."""

@@ -8,7 +8,7 @@ Everything here takes and returns host data. `mlx/model_runner.py` and `torch/mo
 
 import gc
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
@@ -21,6 +21,7 @@ from macft.backends.decoding.sampling import SamplingInputs
 from macft.backends.load_spec import LoadSpec
 from macft.backends.model import ArrayT, DeviceAdapter, FrozenModel, TargetScores
 from macft.backends.optimizer import OptimizerStep
+from macft.backends.probes import Probe
 from macft.backends.process_group import ProcessGroup
 from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.top_tokens import find_top_tokens, score_soft_targets
@@ -225,6 +226,22 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
             self._model.adapter.optimizer.load_state_dict(part, tensors)
             self._model.weights_changed()
 
+    # Calibrating quantized weights
+
+    @contextmanager
+    def probed(self, probe: Probe) -> Iterator[None]:
+        """Has the probe measure the passes of `forward` and `backward`. The blocks must not be compiled."""
+        with self._connect(probe) as after_block:
+            self._tape_passes.after_block = after_block
+            try:
+                yield
+            finally:
+                self._tape_passes.after_block = None
+
+    def reread_streamed(self) -> None:
+        """Has the next pass read every streamed weight anew, since their values have changed."""
+        self._model.stream.forget()
+
     # Checks and memory
 
     @abstractmethod
@@ -336,6 +353,10 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
     @abstractmethod
     def _to_host(self, values: ArrayT) -> np.ndarray:
         """Brings an array to the host, as float32."""
+
+    @abstractmethod
+    def _connect(self, probe: Probe) -> AbstractContextManager[Callable[[int], None]]:
+        """Has the layers report to the probe. Yields what is to be called at each block's end, with its index."""
 
     @abstractmethod
     def _upload_adapter(self, adapter: Adapter) -> DeviceAdapter[ArrayT]:

@@ -5,7 +5,8 @@ from disk, or split across ranks. Several micro-batches pass through each block 
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Generic, Protocol, TypeVar
@@ -77,6 +78,8 @@ class TapePasses(ABC, Generic[TapeT, ArrayT]):
         self._model = model
         self._layers = model.load_spec.resolved_placement.layers
         self.runtime = RuntimeConfig()
+        self.after_block: Callable[[int], None] | None = None
+        """Is given a block's index once all micro-batches have passed it either way, while it has its weights."""
 
     def configure(self, runtime: RuntimeConfig) -> None:
         self.runtime = runtime
@@ -104,7 +107,7 @@ class TapePasses(ABC, Generic[TapeT, ArrayT]):
         for number, tape in enumerate(tapes):
             received = inputs[number] if inputs else None
             passes.append(partial(self._record, schedule, tape, received))
-        in_lockstep(passes, self._model.block_loaded)
+        in_lockstep(passes, self._passing_block)
         return tapes
 
     def backward(self, tapes: list[TapeT]) -> list[np.ndarray]:
@@ -113,10 +116,17 @@ class TapePasses(ABC, Generic[TapeT, ArrayT]):
         Returns the gradients w.r.t. the hidden states that came from the previous rank, if that trains any block.
         """
         while tapes[0].entries:
-            with self._model.block_loaded(tapes[0].entries[-1].layer_index):
+            with self._passing_block(tapes[0].entries[-1].layer_index):
                 for tape in tapes:
                     self._backward_one_block(tape)
         return self._finish_backward(tapes)
+
+    @contextmanager
+    def _passing_block(self, index: int) -> Iterator[None]:
+        with self._model.block_loaded(index):
+            yield
+            if self.after_block:
+                self.after_block(index)
 
     @abstractmethod
     def boundary_activations(self, tape: TapeT) -> BoundaryActivations:

@@ -5,13 +5,15 @@ from dataclasses import replace
 from macft.adapters.source import Source
 from macft.backends.registry import any_backend_installed
 from macft.convert.calibration.examples import calibration_data
+from macft.convert.formats.base import ExportFormat
 from macft.convert.formats.registry import format_named
 from macft.convert.hub.quantization_record import record_quantization
+from macft.convert.quantizing.calibrate import calibrated, calibration_disk_bytes
 from macft.convert.request import ExportOptions, ExportRequest
 from macft.convert.verification.verify import CheckResult, verify
 from macft.errors import require_utf8
 from macft.files import require_space
-from macft.notices import notice, say
+from macft.notices import notice, quiet, say
 
 
 def export_source(source: Source, to: str, options: ExportOptions) -> CheckResult:
@@ -26,25 +28,35 @@ def export_source(source: Source, to: str, options: ExportOptions) -> CheckResul
     destination = export_format.destination(request, options)
     destination.check()
     require_utf8(options.out, "--out")
-    require_space([(options.out, export_format.disk_bytes(request), "the export")])
-    request = _with_calibration(replace(request, machine=options.machine), options)
+    _require_space(options, export_format.disk_bytes(request))
+    request = _with_calibration(export_format, replace(request, machine=options.machine), options)
+    grids = export_format.grids(request) if request.calibration else {}
+    if grids:
+        _require_space(options, export_format.disk_bytes(request) + calibration_disk_bytes(request, grids))
 
     with destination.staged() as draft_folder:
-        export_format.write(request, draft_folder)
-        say("Written. Loading it again to check it.")
-        check = verify(export_format, request, draft_folder)
+        with calibrated(request, grids, draft_folder) as calibrated_request:
+            export_format.write(calibrated_request, draft_folder)
+            say("Written. Loading it again to check it.")
+            check = verify(export_format, calibrated_request, draft_folder)
         if request.calibration:
             record_quantization(draft_folder, request, check)
         return check
 
 
-def _with_calibration(request: ExportRequest, options: ExportOptions) -> ExportRequest:
+def _require_space(options: ExportOptions, size: int) -> None:
+    require_space([(options.out, size, "the export")])
+
+
+def _with_calibration(export_format: ExportFormat, request: ExportRequest, options: ExportOptions) -> ExportRequest:
     """Adds the examples that a quantized export is calibrated and checked on, and the share that it must keep."""
     if not request.is_calibrated or not any_backend_installed():
         if options.data is not None or options.min_kept is not None:
             reason = "nothing is merged" if request.separate_adapter else "neither mlx nor torch is installed"
             notice(f"--data and --min-kept have no effect, since {reason}.")
         return request
+    with quiet(True):  # Writing gives the same notices, but only after minutes of calibration.
+        export_format.check_model(request)
     calibration = calibration_data(request.source, options.machine, options.data, options.data_settings)
     request = replace(request, calibration=calibration)
     if options.min_kept is None:

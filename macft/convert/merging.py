@@ -3,12 +3,12 @@
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from macft.adapters.adapter import MAGNITUDE, Adapter
+from macft.adapters.adapter import MAGNITUDE, A, Adapter, B
 from macft.adapters.writing import write_companions
 from macft.convert.request import ExportRequest
 from macft.errors import MacftError
@@ -26,10 +26,47 @@ _HEAD_TENSOR = re.compile(r"(lm_head|embed_out|score)\.")
 _VALUES_PER_CAST = 1 << 24
 
 
+@dataclass(frozen=True)
+class MergedWeight:
+    """One of a block's tensors with the adapter merged in, which is computed only for the part that is asked for."""
+
+    base: Weight
+    adapter: Adapter
+    name: str
+    module: str
+    """The module whose LoRA would apply to it."""
+    output_rows: slice
+    """Its share of that module's outputs, which is less than all only for experts."""
+
+    def whole(self) -> Weight:
+        """Returns the tensor. One that the adapter leaves alone comes as it is stored, so it may be quantized."""
+        if self.module in self.adapter.scales:
+            return self.values(slice(None))
+        return self.adapter.tensors.get(self.name, self.base)
+
+    def values(self, part: slice) -> np.ndarray:
+        """Returns some rows or experts of `base + scale * B @ A` in float32. DoRA scales each row to its magnitude."""
+        adapter = self.adapter
+        if self.module not in adapter.scales:
+            return as_float32(self.whole()[part])
+        lora_a = adapter.tensors[f"{self.module}.{A}"]
+        lora_b = adapter.tensors[f"{self.module}.{B}"][..., self.output_rows, :]
+        if adapter.adapts_experts(self.module):
+            lora_a = lora_a[part]
+        merged = (lora_b[part] * np.float32(adapter.scales[self.module])) @ lora_a
+        merged += as_float32(self.base[part])
+
+        magnitude = adapter.tensors.get(f"{self.module}.{MAGNITUDE}")
+        if magnitude is not None:
+            row_scales = magnitude[part] / np.linalg.norm(merged, axis=1)
+            merged *= row_scales[:, None]
+        return merged
+
+
 def merged_tensors(request: ExportRequest) -> Iterator[tuple[str, Weight]]:
     """Yields each tensor of the text model and its head, by name, with the adapter merged in.
 
-    A tensor that the adapter leaves alone comes as it is stored, so it may be quantized.
+    A matrix that calibration has rounded comes quantized, and a tensor that the adapter leaves alone as it is stored.
     """
     base = request.base
     adapter = request.source.adapter
@@ -39,33 +76,35 @@ def merged_tensors(request: ExportRequest) -> Iterator[tuple[str, Weight]]:
     for name in names:
         yield name, base.weight(name)
     for index in range(base.spec.num_hidden_layers):
-        yield from _merged_block(base, adapter, index)
+        for name, merged in merged_block(base, adapter, index):
+            yield name, request.rounded[name] if name in request.rounded else merged.whole()
     yield from adapter.head.items()
 
 
-def _merged_block(base: Weights, adapter: Adapter, index: int) -> Iterator[tuple[str, Weight]]:
-    block = base.spec.blocks[index]
-    interleaved = base.spec.family.interleaved_experts
+def merged_block(base: Weights, adapter: Adapter, index: int) -> Iterator[tuple[str, MergedWeight]]:
+    """Yields each tensor of one block, by its name in the model."""
     for name_in_block, weight in base.block(index):
-        name = f"{block.prefix}.{name_in_block}"
-        path, output_rows = block.adapted_as(name_in_block.removesuffix(".weight"), interleaved=interleaved)
-        module = f"{block.prefix}.{path}"
-        if module in adapter.scales:
-            weight = _with_lora(weight, adapter, module, output_rows)
-        elif name in adapter.fully_trained:
-            weight = adapter.tensors[name]
-        yield name, weight
+        name = f"{base.spec.block_prefix(index)}.{name_in_block}"
+        yield name, MergedWeight(weight, adapter, name, *_adapted_as(base.spec, index, name_in_block))
 
 
-def _with_lora(weight: Weight, adapter: Adapter, module: str, output_rows: slice) -> np.ndarray:
-    """Returns `weight + scale * B @ A` in float32. With DoRA, each row is then scaled to its trained magnitude."""
-    merged = adapter.update(module, output_rows)
-    merged += as_float32(weight)
-    magnitude = adapter.tensors.get(f"{module}.{MAGNITUDE}")
-    if magnitude is not None:
-        row_scales = magnitude / np.linalg.norm(merged, axis=1)
-        merged *= row_scales[:, None]
-    return merged
+def changed_tensors(spec: ModelSpec, adapter: Adapter) -> dict[str, int]:
+    """Returns the names of the blocks' tensors that the adapter changes, each with its block's index."""
+    changed = {}
+    for index, block in enumerate(spec.blocks):
+        for name_in_block in block.weights:
+            name = f"{block.prefix}.{name_in_block}"
+            module, _ = _adapted_as(spec, index, name_in_block)
+            if module in adapter.scales or name in adapter.fully_trained:
+                changed[name] = index
+    return changed
+
+
+def _adapted_as(spec: ModelSpec, index: int, name_in_block: str) -> tuple[str, slice]:
+    block = spec.blocks[index]
+    path = name_in_block.removesuffix(".weight")
+    module_path, output_rows = block.adapted_as(path, interleaved=spec.family.interleaved_experts)
+    return f"{block.prefix}.{module_path}", output_rows
 
 
 def passthrough_tensor_names(request: ExportRequest) -> list[str]:

@@ -1,5 +1,6 @@
 """What is to be exported: first as the user asked for it, and then with every choice made."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +12,7 @@ from macft.convert.calibration.examples import CalibrationData
 from macft.json_types import JsonObject
 from macft.models.embeddings import embedding_modules
 from macft.models.hub import hub_id
+from macft.models.weights.quantization import Quantized
 from macft.models.weights.store import Weights
 from macft.recipe import Machine
 
@@ -56,6 +58,8 @@ class ExportRequest:
     """The examples to calibrate and check on. It is None unless `is_calibrated`, and where no backend is installed."""
     min_kept: float = DEFAULT_MIN_KEPT
     """The share of the tuning that a calibrated export must keep. With 0, any share passes."""
+    rounded: Mapping[str, Quantized] = field(default_factory=dict)
+    """The merged matrices that calibration has quantized, by name. Any other is rounded to the nearest value."""
 
     @property
     def is_calibrated(self) -> bool:

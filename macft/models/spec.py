@@ -80,6 +80,8 @@ class ModelSpec:
     """Whether the head is read unquantized, as it is once an adapter has changed the embedding or the head."""
     before_changes: ModelSpec | None = field(default=None, repr=False)
     """If an adapter has changed the embedding or the head, the spec of the checkpoint that it changed."""
+    replaced_weights: Mapping[str, StoredWeight] = field(default_factory=dict, repr=False)
+    """Weights that stand in for the checkpoint's, as an export's do while their scales are tuned."""
 
     def with_tensors(self, tensors: Mapping[str, TensorSource]) -> ModelSpec:
         """Returns the spec of the same model as another checkpoint holds it, such as an export."""
@@ -254,7 +256,8 @@ class ModelSpec:
         """The checkpoint's weights under transformers' names, or None if only the config is at hand."""
         if not self.tensors:
             return None
-        return read_headers(self.tensors, self.config_json, self.family, self.mlx_layout)
+        headers = read_headers(self.tensors, self.config_json, self.family, self.mlx_layout)
+        return replace(headers, weights={**headers.weights, **self.replaced_weights})
 
     @cached_property
     def tie_word_embeddings(self) -> bool:

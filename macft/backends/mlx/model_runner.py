@@ -1,7 +1,7 @@
 """`ModelRunner` on MLX."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import cast
 
@@ -12,7 +12,7 @@ from macft.adapters.adapter import Adapter, Tensors
 from macft.backends.decoding.kv_cache import DecodeBatch
 from macft.backends.decoding.sampling import SamplingInputs
 from macft.backends.load_spec import LoadSpec
-from macft.backends.mlx import compatibility, losses
+from macft.backends.mlx import compatibility, losses, probes
 from macft.backends.mlx.adapter import MlxAdapter, split_vector
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
 from macft.backends.mlx.decoding.decoder import Decoder
@@ -25,6 +25,7 @@ from macft.backends.model import DeviceAdapter, TargetScores
 from macft.backends.model_runner import ForwardMode, ModelRunner
 from macft.backends.optimizer import OptimizerStep
 from macft.backends.parameters import OUTSIDE_BLOCKS
+from macft.backends.probes import Probe
 from macft.backends.process_group import ProcessGroup
 from macft.backends.runtime_config import RuntimeConfig
 from macft.data.batching.batches import MicroBatch
@@ -199,6 +200,9 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
 
     def _to_host(self, values: mx.array) -> np.ndarray:
         return to_host(values)
+
+    def _connect(self, probe: Probe) -> AbstractContextManager[Callable[[int], None]]:
+        return probes.connected(self._model, probe)
 
     def _upload_adapter(self, adapter: Adapter) -> MlxAdapter:
         return MlxAdapter(adapter, self._load_spec)

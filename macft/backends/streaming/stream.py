@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -184,6 +184,13 @@ class WeightStream:
         self._routed_experts[in_use.unit].update(routed)
         if in_use.contents.read_experts(routed):
             in_use.send_and_bind()
+
+    def forget(self) -> None:
+        """Drops all that has been read, between two passes."""
+        wait([slot.read for slot in self._slots if slot.read])
+        for slot in self._slots:
+            slot.unit = None
+        self._host_cache = {}
 
     def close(self) -> None:
         """Stops the reading thread, and frees the buffers."""

@@ -1,5 +1,6 @@
 """`ModelRunner` on torch."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import replace
 
@@ -14,9 +15,10 @@ from macft.backends.load_spec import LoadSpec
 from macft.backends.model import DeviceAdapter, TargetScores
 from macft.backends.model_runner import BoundaryActivations, ForwardMode, ModelRunner
 from macft.backends.parameters import OUTSIDE_BLOCKS
+from macft.backends.probes import Probe
 from macft.backends.process_group import ProcessGroup
 from macft.backends.runtime_config import RuntimeConfig
-from macft.backends.torch import compatibility, losses
+from macft.backends.torch import compatibility, losses, probes
 from macft.backends.torch.adapter import TorchAdapter
 from macft.backends.torch.arrays import ARRAY_OPS, to_host, upload
 from macft.backends.torch.cuda_graphs import CudaGraphs
@@ -234,6 +236,9 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
 
     def _to_host(self, values: Tensor) -> np.ndarray:
         return to_host(values)
+
+    def _connect(self, probe: Probe) -> AbstractContextManager[Callable[[int], None]]:
+        return probes.connected(self._model, probe)
 
     def _upload_adapter(self, adapter: Adapter) -> TorchAdapter:
         return TorchAdapter(adapter, self._load_spec)

@@ -14,11 +14,13 @@ import numpy as np
 
 from macft.adapters.adapter import Adapter
 from macft.adapters.source import Source, open_source
+from macft.backends.registry import any_backend_installed
 from macft.convert.formats.usage import UsageContext
+from macft.convert.quantizing.grid import Grid
 from macft.convert.request import ExportOptions, ExportRequest
 from macft.convert.verification import contents
 from macft.errors import MacftError, listing
-from macft.models.weights.quantization import as_float32
+from macft.models.weights.quantization import Weight, as_float32
 from macft.models.weights.store import Weights
 from macft.models.weights.tensor_files import FLOATS
 from macft.notices import notice, say
@@ -106,6 +108,16 @@ class ExportFormat(ABC):
     def disk_bytes(self, request: ExportRequest) -> int:
         """Estimates the free disk space that writing needs. It is 0 for an export too small to matter."""
         return 0
+
+    # Calibrating, for a format that quantizes
+
+    def check_model(self, request: ExportRequest) -> None:
+        """Refuses a model that `write` would refuse, so that it is not calibrated in vain."""
+        return None
+
+    def grids(self, request: ExportRequest) -> dict[str, Grid]:
+        """Returns the grid of each matrix that calibration is to round, by its weight's name."""
+        return {}
 
     # Writing
 
@@ -200,9 +212,17 @@ class ModelFormat(ExportFormat):
         has_original = not source.model.spec.stored_bits
         if merge_into == "original" and not has_original:
             raise MacftError("This adapter's base is stored quantized. Name the original weights with --base MODEL.")
+        # Without a backend, the merged weights can only be rounded to the nearest value.
+        is_rounded_plainly = bool(bits and source.adapter.scales) and not any_backend_installed()
+        if is_rounded_plainly and not has_original:
+            raise MacftError(
+                "This adapter's base is stored quantized, so plain rounding would erase most of the tuning. "
+                "Install mlx or torch, which calibrate the rounding. Or name the original weights with --base MODEL, "
+                "or leave out --quantize."
+            )
         if merge_into == "auto":
             # Dequantized weights already lie on that grid, so rounding to it again would erase a small update.
-            would_erase_update = self.quantizes_as_in_training(source, bits)
+            would_erase_update = is_rounded_plainly or self.quantizes_as_in_training(source, bits)
             merge_into = "original" if has_original and would_erase_update else "dequantized"
         if source.adapter.scales:
             remark = ", which the adapter was trained on" if merge_into == "dequantized" else ""
@@ -227,12 +247,12 @@ class ModelFormat(ExportFormat):
         """Returns the weights of the reopened export, under the names that they have in the source."""
         return reopened.model.weights()
 
-    def rounded(self, request: ExportRequest, name: str, values: np.ndarray) -> np.ndarray:
-        """Returns what the float32 `values` of a tensor should read back as, in float32.
+    def rounded(self, request: ExportRequest, name: str, weight: Weight) -> np.ndarray:
+        """Returns what some rows of a merged tensor should read back as, in float32.
 
         It shares no code with the writer, so that the writer's faults show.
         """
-        return as_float32(values.astype(FLOATS[request.dtype], copy=False))
+        return as_float32(as_float32(weight).astype(FLOATS[request.dtype], copy=False))
 
     def merges_lora(self, request: ExportRequest) -> bool:
         return bool(request.source.adapter.scales)

@@ -15,6 +15,7 @@ from macft.convert.formats.base import Destination, Library, ModelFormat
 from macft.convert.formats.usage import UsageContext, code_block, escaped_json
 from macft.convert.gguf import file_names, ollama
 from macft.convert.gguf.destination import GgufFileDestination
+from macft.convert.quantizing.grid import Grid
 from macft.convert.request import ExportOptions, ExportRequest
 from macft.convert.verification.contents import CheckFailed
 from macft.errors import MacftError
@@ -70,6 +71,17 @@ class GgufFormat(ModelFormat):
         bits_per_weight = request.bits + 1 if request.bits else 16
         file_bytes = request.source.model.spec.parameters * bits_per_weight / 8
         return int(2 * file_bytes)  # The tensors go to a temporary file first.
+
+    def check_model(self, request: ExportRequest) -> None:
+        from macft.convert.gguf import writer
+        from macft.convert.gguf.layout import GgufLayout
+
+        writer.check_model(request, GgufLayout(request.base.spec))
+
+    def grids(self, request: ExportRequest) -> dict[str, Grid]:
+        from macft.convert.gguf.tensor_types import calibrated_grids
+
+        return calibrated_grids(request)
 
     def write(self, request: ExportRequest, folder: Path) -> None:
         from macft.convert.gguf import writer

@@ -1,5 +1,6 @@
 """`--to mlx`: a merged model for mlx-lm, quantized if asked."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from macft.convert.formats.base import Library, ModelFormat, has_config_and_weig
 from macft.convert.formats.hf import HfFormat
 from macft.convert.formats.usage import CHAT_ARGUMENTS, UsageContext
 from macft.convert.merging import cast_weight, merged_config, merged_tensors, write_tokenizer_and_metadata
+from macft.convert.quantizing.grid import Grid
 from macft.convert.request import ExportRequest
 from macft.convert.stop_tokens import stop_tokens, write_generation_config
 from macft.convert.verification.outputs import CHECKED_TOKENS
@@ -22,7 +24,8 @@ from macft.json_types import JsonObject
 from macft.models.portable_configs import config_for_mlx
 from macft.models.spec import ModelSpec
 from macft.models.tokenization.loading import has_tokenizer
-from macft.models.weights.quantization import BITS, GROUP_SIZE, Quantized, as_float32, dequantize, quantize
+from macft.models.weights.packed_formats import StoredWeight
+from macft.models.weights.quantization import BITS, GROUP_SIZE, Quantized, Weight, as_float32, dequantize, quantize
 from macft.models.weights.store import Weights
 from macft.models.weights.tensor_files import FLOATS, list_tensors, write_shards
 from macft.notices import notice
@@ -48,11 +51,22 @@ class MlxFormat(ModelFormat):
     def quantizes_as_in_training(self, source: Source, bits: int | None) -> bool:
         return bits == source.bits
 
-    def write(self, request: ExportRequest, folder: Path) -> None:
+    def check_model(self, request: ExportRequest) -> None:
         check_mlx_lm_can_run(request.source)
-        module_bits: dict[str, int] = {}
-        write_shards(folder, _tensors(request, module_bits), "mlx")
-        write_json(folder / "config.json", _config(request, module_bits))
+
+    def grids(self, request: ExportRequest) -> dict[str, Grid]:
+        grids = {}
+        for name, stored in request.base.stored.items():
+            bits = _bits_of_tensor(request, name, stored.shape)
+            if bits and request.is_block_matrix(name):
+                grids[name] = Grid(bits, _group_size(stored), request.dtype)
+        return grids
+
+    def write(self, request: ExportRequest, folder: Path) -> None:
+        self.check_model(request)
+        module_settings: dict[str, JsonObject] = {}
+        write_shards(folder, _tensors(request, module_settings), "mlx")
+        write_json(folder / "config.json", _config(request, module_settings))
         write_tokenizer_and_metadata(request, folder)
         write_generation_config(request.source, folder)
 
@@ -66,7 +80,10 @@ class MlxFormat(ModelFormat):
         )
         return Weights.from_files(reopened.model.files, spec)
 
-    def rounded(self, request: ExportRequest, name: str, values: np.ndarray) -> np.ndarray:
+    def rounded(self, request: ExportRequest, name: str, weight: Weight) -> np.ndarray:
+        values = as_float32(weight)
+        if isinstance(weight, Quantized) and _is_copied(request, name, weight):
+            return values
         # mlx-lm stores some norms with one added, so it is that sum which gets rounded.
         shift = np.float32(request.base.spec.mlx_layout.is_shifted(name))
         if shift:
@@ -108,23 +125,54 @@ def _bits_of_tensor(request: ExportRequest, name: str, shape: tuple[int, ...]) -
     return None
 
 
-def _tensors(request: ExportRequest, module_bits: dict[str, int]) -> Iterator[tuple[str, np.ndarray]]:
-    """Yields the export's tensors under mlx-lm's names, and records in `module_bits` how each module is quantized."""
-    layout = request.base.spec.mlx_layout
+def _group_size(stored: StoredWeight) -> int:
+    """Returns MLX's usual group size, or the smaller one of a quantized base, whose values that could not hold."""
+    first_row = stored.read(np.arange(1)) if stored.bits else None
+    if isinstance(first_row, Quantized) and first_row.mode == "affine":
+        return min(GROUP_SIZE, first_row.group_size)
+    return GROUP_SIZE
+
+
+def _is_copied(request: ExportRequest, name: str, weight: Quantized) -> bool:
+    """Tells whether a quantized tensor goes into the export as it is, where more bits would add only size."""
+    if name in request.rounded:
+        return True
+    has_export_dtype = weight.mode == "affine" and weight.scales.dtype == FLOATS[request.dtype]
+    return bool(request.bits) and request.is_embedding_or_head(name) and has_export_dtype
+
+
+def _tensors(request: ExportRequest, module_settings: dict[str, JsonObject]) -> Iterator[tuple[str, np.ndarray]]:
+    """Yields the export's tensors under mlx-lm's names, and records in `module_settings` how each is quantized."""
     for name, weight in merged_tensors(request):
-        bits = _bits_of_tensor(request, name, weight.shape)
-        if isinstance(weight, Quantized):
-            weight = cast_weight(name, weight, request.dtype)
-        for mlx_name, values in layout.to_mlx(name, np.asarray(weight)):
-            values = cast_weight(name, values, request.dtype)
-            if bits:
+        for mlx_name, stored in _as_stored(request, name, weight):
+            if isinstance(stored, Quantized):
                 module = mlx_name.removesuffix(".weight")
-                module_bits[module] = bits
-                yield from quantize(values, bits).tensors(module).items()
+                module_settings[module] = _quantization_settings(stored.bits, stored.group_size)
+                yield from stored.tensors(module).items()
             else:
-                yield mlx_name, values
+                yield mlx_name, stored
     if request.base.spec.family.mlx.needs_unused_tensors:
         yield from _placeholder_tensors(request)
+
+
+def _as_stored(request: ExportRequest, name: str, weight: Weight) -> Iterator[tuple[str, Weight]]:
+    """Yields the one or two weights that mlx-lm has for a merged tensor, by name and in the export's precision."""
+    layout = request.base.spec.mlx_layout
+    if isinstance(weight, Quantized) and _is_copied(request, name, weight):
+        # Only its rows can be divided between two layers, so each of its arrays is divided alike.
+        parts_by_name: defaultdict[str, dict[str, np.ndarray]] = defaultdict(dict)
+        for part, values in weight.parts.items():
+            for mlx_name, rows in layout.to_mlx(name, values):
+                parts_by_name[mlx_name][part] = rows
+        yield from ((mlx_name, weight.with_parts(parts)) for mlx_name, parts in parts_by_name.items())
+        return
+
+    bits = _bits_of_tensor(request, name, weight.shape)
+    if isinstance(weight, Quantized):
+        weight = cast_weight(name, weight, request.dtype)
+    for mlx_name, values in layout.to_mlx(name, np.asarray(weight)):
+        values = cast_weight(name, values, request.dtype)
+        yield mlx_name, quantize(values, bits) if bits else values
 
 
 def _placeholder_tensors(request: ExportRequest) -> Iterator[tuple[str, np.ndarray]]:
@@ -137,15 +185,13 @@ def _placeholder_tensors(request: ExportRequest) -> Iterator[tuple[str, np.ndarr
                 yield mlx_name, np.zeros(weight.shape, FLOATS[request.dtype])
 
 
-def _config(request: ExportRequest, module_bits: Mapping[str, int]) -> JsonObject:
-    """Returns the export's config.json, which names each module whose bits are not those of the rest."""
+def _config(request: ExportRequest, module_settings: Mapping[str, JsonObject]) -> JsonObject:
+    """Returns the export's config.json, which names each module that is not quantized as the rest are."""
     source = request.source
     config = merged_config(request, config_for_mlx(request.base.spec))
     if request.bits:
-        quantization = _quantization_settings(request.bits)
-        for module, bits in module_bits.items():
-            if bits != request.bits:
-                quantization[module] = _quantization_settings(bits)
+        usual = _quantization_settings(request.bits, GROUP_SIZE)
+        quantization = usual | {module: settings for module, settings in module_settings.items() if settings != usual}
         config["quantization"] = quantization
         config["quantization_config"] = quantization
     if has_tokenizer(source.model.tokenizer_folder):
@@ -155,8 +201,8 @@ def _config(request: ExportRequest, module_bits: Mapping[str, int]) -> JsonObjec
     return config
 
 
-def _quantization_settings(bits: int) -> JsonObject:
-    return {"group_size": GROUP_SIZE, "bits": bits, "mode": "affine"}
+def _quantization_settings(bits: int, group_size: int) -> JsonObject:
+    return {"group_size": group_size, "bits": bits, "mode": "affine"}
 
 
 def generating_statement(context: UsageContext) -> str:

@@ -11,7 +11,7 @@ from macft.adapters.adapter import A, Adapter, B, Tensors
 from macft.convert.gguf.header import header_settings
 from macft.convert.gguf.layout import GgufLayout, adapted_matrices
 from macft.convert.gguf.reader import GgufReader
-from macft.convert.gguf.tensor_types import TensorType, at_four_bits, choose_tensor_type
+from macft.convert.gguf.tensor_types import TensorType, at_four_bits, choose_tensor_type, fits_q8_0
 from macft.convert.merging import row_chunks
 from macft.convert.request import ExportRequest
 from macft.convert.verification.contents import (
@@ -19,14 +19,14 @@ from macft.convert.verification.contents import (
     RoundingComparison,
     WrongTensor,
     check_adapter,
-    exact_tensors,
+    intended_tensors,
 )
 from macft.errors import listing
 from macft.models.rope import make_rope
 from macft.models.spec import ModelSpec
 from macft.models.weights.quantization import Weight, as_float32, dequantize
 
-_VALUES_PER_CHUNK = 1 << 24
+_VALUES_PER_CHUNK = 1 << 22
 # The error of adding one to a norm, or of taking an exponential, and undoing it in float32.
 _FLOAT32_TENSOR_TOLERANCE = 1e-6
 # A header holds its floats in float32, and RoPE's frequencies are powers of one of those.
@@ -110,7 +110,7 @@ def _is_same(actual: object, expected: object, tolerance: float = _HEADER_TOLERA
 
 def check_tensors(reader: GgufReader, request: ExportRequest) -> None:
     """Checks that each tensor of a model file is what rounding the source's gives, and that the file has no others."""
-    for name, exact in exact_tensors(request):
+    for name, exact in intended_tensors(request):
         if not _tensor_matches(reader, request, name, exact):
             raise WrongTensor(name)
     _check_all_were_read(reader)
@@ -134,12 +134,12 @@ def _tensor_matches(reader: GgufReader, request: ExportRequest, name: str, exact
 
     # A linear layer's rows may be in another order, so it is read in one piece.
     is_linear_layer = len(shape) == 2 and not request.is_embedding_or_head(name)
-    chunks = [slice(None)] if is_linear_layer else row_chunks(shape, _VALUES_PER_CHUNK)
+    whole = reader.weight(name, shape) if is_linear_layer else None
     row_indices = np.arange(shape[0])
     comparison = RoundingComparison()
-    for rows in chunks:
+    for rows in row_chunks(shape, _VALUES_PER_CHUNK):
         comparison.add(
-            actual=reader.weight(name, shape, row_indices[rows]),
+            actual=reader.weight(name, shape, row_indices[rows]) if whole is None else whole[rows],
             expected=_rounded(exact[rows], tensor_type),
             exact=as_float32(exact[rows]),
         )
@@ -148,7 +148,8 @@ def _tensor_matches(reader: GgufReader, request: ExportRequest, name: str, exact
 
 def _rounded(weight: Weight, tensor_type: TensorType) -> np.ndarray:
     """Returns what a weight should read back as after it is stored in this type, in float32."""
-    if tensor_type == TensorType.MXFP4:  # Only weights that were in MXFP4 already are stored so.
+    # Only weights that were in MXFP4 already are stored so.
+    if tensor_type == TensorType.MXFP4 or (tensor_type == TensorType.Q8_0 and fits_q8_0(weight)):
         return as_float32(weight)
     if tensor_type != TensorType.Q4_1:
         return gguf.dequantize(gguf.quantize(as_float32(weight), tensor_type), tensor_type)

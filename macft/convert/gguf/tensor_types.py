@@ -1,24 +1,53 @@
 """Choosing a GGUF type for each tensor, and encoding a matrix in it.
 
-A matrix that is already quantized to 4 bits or fewer is not rounded again: its codes go into GGUF's blocks as they are.
+A matrix whose codes fit the type's blocks, as calibration's and a 4-bit base's do, is not rounded again.
 """
 
 from dataclasses import replace
+from typing import TypeGuard
 
 import gguf
 import numpy as np
 from gguf import GGMLQuantizationType as TensorType
 
-from macft.convert.merging import row_chunks
+from macft.convert.merging import changed_tensors, row_chunks
+from macft.convert.quantizing.grid import Grid
 from macft.convert.request import ExportRequest
 from macft.errors import MacftError
+from macft.models.weights.packed_formats import StoredWeight
 from macft.models.weights.quantization import Quantized, Weight, as_float32, dequantize, quantize
 
 BLOCK_SIZE = 32
 """The number of weights that share a scale in Q8_0, Q4_1 and MXFP4."""
+Q4_1_GRID = Grid(4, BLOCK_SIZE, "float16")
+Q8_0_GRID = Grid(8, BLOCK_SIZE, "float16", is_symmetric=True)
 
 # Matrices are encoded in chunks, since a 70B model's head is 4 GiB in float32.
 _VALUES_PER_CHUNK = 1 << 22
+
+
+def calibrated_grids(request: ExportRequest) -> dict[str, Grid]:
+    """Returns the grid of each matrix that calibration is to round, by its weight's name."""
+    changed = changed_tensors(request.base.spec, request.source.adapter)
+    grids = {}
+    for name, stored in request.base.stored.items():
+        if not request.is_block_matrix(name) or stored.shape[-1] % BLOCK_SIZE:
+            continue
+        if request.bits == 8 or _has_mixed_bits(request, stored):
+            grids[name] = Q8_0_GRID
+        elif name in changed or not _is_mxfp4(stored):  # MXFP4 that the adapter leaves alone is copied.
+            grids[name] = Q4_1_GRID
+    return grids
+
+
+def _has_mixed_bits(request: ExportRequest, stored: StoredWeight) -> bool:
+    """Tells whether a base of 4 bits or fewer has this matrix at more than 4, as one that rounding harms most."""
+    return (request.source.bits or 0) <= 4 < (stored.bits or 0)
+
+
+def _is_mxfp4(stored: StoredWeight) -> bool:
+    first_row = stored.read(np.arange(1)) if stored.bits else None
+    return isinstance(first_row, Quantized) and first_row.mode == "mxfp4"
 
 
 def choose_tensor_type(request: ExportRequest, name: str, weight: Weight) -> TensorType:
@@ -28,7 +57,7 @@ def choose_tensor_type(request: ExportRequest, name: str, weight: Weight) -> Ten
         return TensorType.F32
     if not request.bits or weight.shape[-1] % BLOCK_SIZE:
         return TensorType.F16
-    if request.bits == 8:
+    if request.bits == 8 or fits_q8_0(weight):
         return TensorType.Q8_0
 
     # The rest is for an export at 4 bits.
@@ -54,10 +83,28 @@ def encode_matrix(name: str, weight: Weight, tensor_type: TensorType) -> np.ndar
         if tensor_type == TensorType.F16:
             result[rows] = _to_float16(name, as_float32(weight[rows]))
         elif tensor_type == TensorType.Q8_0:
-            result[rows] = gguf.quantize(as_float32(weight[rows]), tensor_type)
+            result[rows] = _eight_bit_blocks(weight[rows])
         else:
             result[rows] = _pack_four_bit_blocks(name, at_four_bits(weight[rows]))
     return result
+
+
+def fits_q8_0(weight: Weight) -> TypeGuard[Quantized]:
+    """Tells whether a weight is quantized to `Q8_0_GRID`."""
+    if not isinstance(weight, Quantized) or weight.biases is None or weight.scales.dtype != np.float16:
+        return False
+    is_symmetric = np.array_equal(weight.biases, weight.scales * np.float16(-Q8_0_GRID.middle_code))
+    return weight.bits == Q8_0_GRID.bits and weight.group_size == BLOCK_SIZE and is_symmetric
+
+
+def _eight_bit_blocks(weight: Weight) -> np.ndarray:
+    """Returns the bytes of each row in Q8_0: (..., outputs, bytes) uint8. A block is its scale, and 32 signed codes."""
+    if not fits_q8_0(weight):
+        return gguf.quantize(as_float32(weight), TensorType.Q8_0)
+    codes = weight.words.view(np.uint8).reshape(*weight.scales.shape, BLOCK_SIZE)
+    signed_codes = codes - np.uint8(Q8_0_GRID.middle_code)  # It wraps around, into two's complement.
+    blocks = np.concatenate([weight.scales[..., None].view(np.uint8), signed_codes], axis=-1)
+    return blocks.reshape(*weight.shape[:-1], -1)
 
 
 def at_four_bits(weight: Weight) -> Quantized:

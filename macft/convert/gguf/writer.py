@@ -47,6 +47,16 @@ def write_model(request: ExportRequest, layout: GgufLayout, path: Path, adapter_
     spool_path.unlink()
 
 
+def check_model(request: ExportRequest, layout: GgufLayout) -> None:
+    """Refuses a model whose settings, tokenizer or tensors' names GGUF cannot hold, without writing anything."""
+    writer = gguf.GGUFWriter(None, layout.family.name)
+    _add_header(writer, request, layout)
+    add_vocabulary(writer, request.source)
+    for block in request.base.spec.blocks:
+        for name in block.weights:
+            layout.gguf_names(f"{block.prefix}.{name}")
+
+
 def write_adapter(adapter: Adapter, layout: GgufLayout, path: Path) -> None:
     """Writes an adapter's LoRA in float32."""
     # llama.cpp scales every layer by one alpha over that layer's rank. Any other factor is folded into the layer's B.

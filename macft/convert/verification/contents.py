@@ -16,7 +16,7 @@ from macft.errors import MacftError
 from macft.models.blocks import FLOAT32_TENSORS
 from macft.models.identity import is_same_model
 from macft.models.tokenization.loading import has_tokenizer
-from macft.models.weights.quantization import Weight, as_float32
+from macft.models.weights.quantization import Quantized, Weight, as_float32
 from macft.models.weights.store import Weights
 
 SAMPLE_TEXTS = [
@@ -25,11 +25,11 @@ SAMPLE_TEXTS = [
     "Das Café öffnet um neun. 你好，世界。",
 ]
 
-Rounding = Callable[[ExportRequest, str, np.ndarray], np.ndarray]
+Rounding = Callable[[ExportRequest, str, Weight], np.ndarray]
 """Takes a tensor's name and its exact values, and returns the values that it should read back as."""
 
 # Large tensors are compared in chunks, so that none is held in float32 several times over.
-_ROWS_PER_CHUNK = 4096
+_ROWS_PER_CHUNK = 1024
 # A tensor may miss its expected values by this share of the rounding error. That leaves room for a few values at a
 # tie, which round the other way if a sum is taken in another order.
 _ALLOWED_SHARE_OF_ROUNDING = 0.02
@@ -37,6 +37,10 @@ _ALLOWED_SHARE_OF_ROUNDING = 0.02
 _FLOAT32_ERROR = 1e-7
 _MATMUL_ERROR = 1e-5
 _PROBE_VECTORS = 4
+# A calibrated matrix may be this many steps of its grid from the exact merge, in the root mean square. The nearest
+# values are 0.3 steps from it. The share is for scales in bfloat16, and for groups that have only one value.
+_ALLOWED_STEPS = 1.5
+_ALLOWED_SHARE_OF_NORM = 0.01
 
 
 class CheckFailed(MacftError):
@@ -97,7 +101,7 @@ def _probe_update(adapter: Adapter, module: str) -> np.ndarray:
 
 def check_merged_tensors(request: ExportRequest, exported: Weights, rounded: Rounding) -> None:
     """Checks that each tensor of a merged model is what rounding the exact merge gives."""
-    for name, exact in exact_tensors(request):
+    for name, exact in intended_tensors(request):
         if name not in exported:
             raise WrongTensor(name)
         actual = exported.weight(name)
@@ -107,7 +111,7 @@ def check_merged_tensors(request: ExportRequest, exported: Weights, rounded: Rou
         comparison = RoundingComparison()
         for rows in _chunks(exact.shape):
             exact_rows = as_float32(exact[rows])
-            expected_rows = exact_rows if name.endswith(FLOAT32_TENSORS) else rounded(request, name, exact_rows)
+            expected_rows = exact_rows if name.endswith(FLOAT32_TENSORS) else rounded(request, name, exact[rows])
             comparison.add(as_float32(actual[rows]), expected_rows, exact_rows)
         if not comparison.matches:
             raise WrongTensor(name)
@@ -144,6 +148,34 @@ class RoundingComparison:
 
 def _sum_of_squares(values: np.ndarray) -> float:
     return float(np.vdot(values, values))
+
+
+def intended_tensors(request: ExportRequest) -> Iterator[tuple[str, Weight]]:
+    """Yields each tensor as the writer should have got it: exact, or as calibration has rounded it.
+
+    Calibration's choices cannot be repeated here. But whatever it chose must lie within a few steps of the exact merge.
+    """
+    for name, exact in exact_tensors(request):
+        if name not in request.rounded:
+            yield name, exact
+            continue
+        rounded = request.rounded[name]
+        if not _is_near(rounded, exact):
+            raise WrongTensor(name)
+        del exact
+        yield name, rounded
+
+
+def _is_near(rounded: Quantized, exact: Weight) -> bool:
+    if rounded.shape != tuple(exact.shape):
+        return False
+    comparison = RoundingComparison()
+    for rows in _chunks(exact.shape):
+        values = as_float32(rounded[rows])
+        comparison.add(values, values, as_float32(exact[rows]))
+    squared_steps = rounded.group_size * _sum_of_squares(as_float32(rounded.scales))
+    allowed = _ALLOWED_STEPS * squared_steps**0.5 + _ALLOWED_SHARE_OF_NORM * comparison.squared_norm**0.5
+    return comparison.squared_rounding**0.5 <= allowed
 
 
 def exact_tensors(request: ExportRequest) -> Iterator[tuple[str, Weight]]:

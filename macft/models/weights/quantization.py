@@ -191,6 +191,12 @@ def _float32_scales(weight: Quantized) -> np.ndarray:
     return scales
 
 
+def pack_codes(codes: np.ndarray, bits: int) -> np.ndarray:
+    """Packs uint8 codes, (..., outputs, inputs), into `Quantized.words`."""
+    packed = _pack(np.ascontiguousarray(codes).reshape(-1, codes.shape[-1]), bits)
+    return np.ascontiguousarray(packed).view(np.uint32).reshape(*codes.shape[:-1], -1)
+
+
 def _pack(codes: np.ndarray, bits: int) -> np.ndarray:
     """Packs (rows, inputs) codes of one byte each into (rows, inputs * bits / 8) bytes."""
     if bits == 8:
