@@ -94,7 +94,7 @@ def generation_queues(engine: Engine, sessions: Sequence[InferenceSession]) -> d
         groups = [mixable, *([session] for session in sessions if session not in mixable)]
         free_bytes -= stack_bytes
 
-    queues = {}
+    queues: dict[InferenceSession, GenerationQueue] = {}
     for group in groups:
         queues |= dict.fromkeys(group, GenerationQueue(engine, free_bytes // len(groups)))
     return queues

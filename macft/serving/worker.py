@@ -15,6 +15,7 @@ from macft.serving.jobs import GenerationJob, TextsJob, errors_fail_jobs
 from macft.serving.texts_queue import TextsQueue
 
 AnyJob = GenerationJob | TextsJob
+_JobQueue = GenerationQueue | TextsQueue
 
 # Switching adapters costs a part of a decoding step, so a queue takes a few quick steps when others are waiting.
 _MAX_STEPS_PER_TURN = 4
@@ -42,7 +43,7 @@ class Worker:
             for session in distinct_sessions
             for is_embedding in (False, True)
         }
-        self._seconds: FairShare[GenerationQueue | TextsQueue] = FairShare()
+        self._seconds: FairShare[_JobQueue] = FairShare()
 
     def check_model_id(self, model_id: str) -> None:
         """Refuses an unknown id. An id is only ever looked up here, so a request cannot name a path."""
@@ -71,11 +72,11 @@ class Worker:
         if busy_queues:
             self._run(self._seconds.least_served(), _MAX_STEPS_PER_TURN if len(busy_queues) > 1 else 1)
 
-    def _busy_queues(self) -> list[GenerationQueue | TextsQueue]:
-        all_queues = [*dict.fromkeys(self._generation_queues.values()), *self._texts_queues.values()]
+    def _busy_queues(self) -> list[_JobQueue]:
+        all_queues: list[_JobQueue] = [*dict.fromkeys(self._generation_queues.values()), *self._texts_queues.values()]
         return [job_queue for job_queue in all_queues if job_queue]
 
-    def _run(self, job_queue: GenerationQueue | TextsQueue, max_steps: int) -> None:
+    def _run(self, job_queue: _JobQueue, max_steps: int) -> None:
         started = time.perf_counter()
         for _ in range(max_steps):
             job_queue.step()
