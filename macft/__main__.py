@@ -1,4 +1,4 @@
-from macft.cli import main
+from macft.cli import program
 
 if __name__ == "__main__":
-    main()
+    program()

@@ -23,4 +23,4 @@ if __name__ == "__main__":
 
     matmul.mkl_is_slow = lambda: False  # type: ignore[assignment]
     del sys.argv[0]
-    runpy.run_module(sys.argv[0], run_name="__main__")
+    runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

@@ -27,7 +27,8 @@ def choose_device(machine: Machine) -> Device:
     """Returns the best device that works and that the `machine.*` settings allow."""
     reasons: list[str] = []
     for backend, device_name in _candidates(machine):
-        device = backend.probe(device_name)
+        with host_memory.fewer_collections():
+            device = backend.probe(device_name)
         if not isinstance(device, Device):
             reasons.append(device)
             continue
@@ -42,6 +43,16 @@ def choose_device(machine: Machine) -> Device:
         if problem:
             message += f" {problem.problem} {problem.fix}"
     raise MacftError(f"{message} `macft doctor` says more.")
+
+
+def may_need_module(machine: Machine, module: str) -> bool:
+    """Tells whether `choose_device` would get as far as a backend that imports this module. It does not import it."""
+    for backend, device_name in _candidates(machine):
+        if module in backend.required_modules:
+            return True
+        if isinstance(backend.probe(device_name), Device):
+            return False
+    return False
 
 
 def _candidates(machine: Machine) -> list[tuple[Backend, str]]:
@@ -84,7 +95,9 @@ def load_model_runner(load_spec: LoadSpec, *, checks: bool = True) -> ModelRunne
         _check_whole_model(load_spec)
         checks = False
 
-    model_runner = backend_of(load_spec.device).model_runner_class()(load_spec)
+    with host_memory.fewer_collections():
+        model_runner_class = backend_of(load_spec.device).model_runner_class()
+    model_runner = model_runner_class(load_spec)
     if not checks:
         return model_runner
     try:
@@ -112,9 +125,10 @@ def process_bytes(device: Device, *libraries: str) -> int:
     """Returns what the process itself adds to the peak, once the backend and these other libraries are imported."""
     if not device.peak_is_resident_size:
         return 0
-    backend_of(device).model_runner_class()
-    for library in libraries:
-        import_module(library)
+    with host_memory.fewer_collections():
+        backend_of(device).model_runner_class()
+        for library in libraries:
+            import_module(library)
     return host_memory.resident()
 
 

@@ -7,11 +7,20 @@ import io
 import os
 import sys
 
+from macft.cli.process import for_one_command
 from macft.cli.signals import exit_on_signals
 
 
+def program() -> None:
+    """The `macft` program, whose process ends with its command."""
+    # A profiler, say, runs this under a main module of its own, and has work to do afterwards.
+    is_main_program = getattr(sys.modules["__main__"], "program", None) is program
+    with for_one_command(ends_process=is_main_program):
+        main()
+
+
 def main() -> None:
-    """Runs the `macft` command."""
+    """Runs the command in `sys.argv`."""
     # Other libraries' logging is kept out of the output, unless the user has asked for it.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

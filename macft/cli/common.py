@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from macft.cli.process import take_shortcuts
 from macft.cli.signals import exit_on_signals
 from macft.errors import MacftError, describe_os_error
 from macft.json_types import JsonObject
@@ -122,11 +123,17 @@ def parse_settings(settings: list[str] | None) -> tuple["Machine", JsonObject]:
 
 
 def open_session(
-    source: str, base: str | None, settings: list[str] | None, *, only_measures: bool = False
+    source: str, base: str | None, settings: list[str] | None, *, only_measures: bool = False, score: str | None = None
 ) -> "InferenceSession":
-    """Opens a SOURCE argument. A command that `only_measures` also accepts a run that has not trained yet."""
+    """Opens a SOURCE argument. A command that `only_measures` also accepts a run that has not trained yet.
+
+    `score` is the scorer that the command will run, if any.
+    """
     from macft.adapters.source import open_source
+    from macft.backends.host_memory import fewer_collections
     from macft.inference.session import InferenceSession
 
     machine, data_settings = parse_settings(settings)
-    return InferenceSession(open_source(source, base, may_be_untrained=only_measures), machine, data_settings)
+    with fewer_collections():
+        take_shortcuts(machine, [score])
+        return InferenceSession(open_source(source, base, may_be_untrained=only_measures), machine, data_settings)

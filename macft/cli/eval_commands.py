@@ -70,7 +70,7 @@ def evaluate(
         from macft.inference.evaluation.evaluate import evaluate as run_evaluation
         from macft.tasks.scoring.scorers import open_scorer
 
-        session = open_session(source, base, settings, only_measures=True)
+        session = open_session(source, base, settings, only_measures=True, score=score)
         output = None
         if out:
             output = result_file(out, overwrite, session.input_files(data))

@@ -14,6 +14,7 @@ from macft.cli.common import (
     command_result,
     parse_settings,
 )
+from macft.cli.process import skip_teardown
 
 
 def export(
@@ -73,6 +74,7 @@ def export(
         from macft.recipe_files import parse_overrides
 
         machine, _ = parse_settings(settings)
+        skip_teardown()  # torch stays in reach, since it checks some formats on any backend.
         if dtype == "auto":
             dtype = machine.dtype
         exported = api.export(

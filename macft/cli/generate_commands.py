@@ -20,6 +20,7 @@ from macft.cli.common import (
     parse_settings,
     split_off_settings,
 )
+from macft.cli.process import take_shortcuts
 from macft.errors import MacftError, is_importable
 from macft.json_types import JsonObject
 from macft.notices import notice, printable, tracked
@@ -148,6 +149,7 @@ def serve(
             raise MacftError(f"Serving needs macft's 'serve' extra. Run: pip install {' '.join(missing_packages)}")
         from macft.serving import server
 
+        take_shortcuts(machine)
         server.serve(sources, base, host, port, machine, data_settings)
 
 

@@ -12,6 +12,7 @@ from macft.cli.common import (
     recipe_from_arguments,
     split_recipe_arguments,
 )
+from macft.cli.process import take_shortcuts
 from macft.errors import MacftError
 
 
@@ -34,6 +35,7 @@ def train(
     with command_result(as_json) as result:
         # A mistake in the recipe is reported before the slow imports.
         recipe = recipe_from_arguments(arguments)
+        take_shortcuts(recipe.machine, [recipe.train.score, *recipe.reward])
         from macft import api
         from macft.backends.choice import is_first_rank
         from macft.cli import printing
@@ -96,11 +98,14 @@ def plan(
     """
     with command_result(as_json) as result:
         recipe = recipe_from_arguments(arguments)
+        take_shortcuts(None if hardware else recipe.machine)
         from macft import api
+        from macft.backends.host_memory import fewer_collections
         from macft.cli import printing
         from macft.planning.advice import advice_sentence
 
-        result.update(api.plan(recipe, hardware=hardware))
+        with fewer_collections():
+            result.update(api.plan(recipe, hardware=hardware))
         if not as_json:
             printing.print_plan(result)
         if not result["fits"]:
@@ -122,6 +127,7 @@ def data(
     """
     with command_result(as_json) as result:
         recipe = recipe_from_arguments(arguments)
+        take_shortcuts(machine=None)
         from macft.cli import printing
         from macft.report.summaries import data_summary
         from macft.training.setup import data_order, open_data

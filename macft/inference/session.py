@@ -9,10 +9,11 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from macft.adapters.adapter import LazyTensor, Tensors
+from macft.adapters.adapter import Adapter, LazyTensor, Tensors
 from macft.adapters.run_results import HELD_OUT_ROWS
 from macft.adapters.source import Source
 from macft.adapters.starting_model import starting_model
+from macft.backends.decoding.mixed_lora import can_mix
 from macft.backends.decoding.sampling import Sampling
 from macft.data.chat.conversations import Conversation, read_conversation
 from macft.data.chat.rendering import render_prompt
@@ -301,6 +302,15 @@ class InferenceSession:
                 yield
             finally:
                 self.engine.use_adapter(source.adapter)
+
+    def untuned_adapter_to_mix(self) -> Adapter | None:
+        """Returns the adapter that the run began with, if its rows can be batched with the tuned adapter's."""
+        start = self._starting_model
+        if start.model is not self.source.model:
+            return None
+        if all(can_mix(self.engine.spec, adapter) for adapter in (self.source.adapter, start.adapter)):
+            return start.adapter
+        return None
 
     @cached_property
     def _starting_model(self) -> Source:

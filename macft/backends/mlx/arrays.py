@@ -7,7 +7,7 @@ import mlx.core as mx
 import numpy as np
 
 from macft.backends.decoding.kv_cache import ArrayOps
-from macft.models.weights.tensor_files import FLOATS
+from macft.models.weights.dtypes import is_bfloat16
 
 Arrays = dict[str, mx.array]
 
@@ -51,7 +51,7 @@ def split(array: mx.array, sizes: Sequence[int], axis: int = 0) -> list[mx.array
 
 
 def _from_host(array: np.ndarray) -> mx.array:
-    if array.dtype == FLOATS["bfloat16"]:
+    if is_bfloat16(array):
         return mx.array(array.view(np.uint16)).view(mx.bfloat16)
     return mx.array(array)
 

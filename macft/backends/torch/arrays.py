@@ -5,7 +5,7 @@ import torch
 from torch import Tensor
 
 from macft.backends.decoding.kv_cache import ArrayOps
-from macft.models.weights.tensor_files import FLOATS
+from macft.models.weights.dtypes import is_bfloat16
 
 ARRAY_OPS = ArrayOps(lambda shape, like: like.new_zeros(shape), torch.cat, lambda _: None)
 """What the host's KV cache needs of torch, which has nothing to evaluate."""
@@ -16,7 +16,7 @@ _ALIGNMENT = 256  # In bytes, as CUDA aligns an allocation of its own.
 def from_host(array: np.ndarray) -> Tensor:
     """Returns a CPU tensor, which shares the array's memory if that is contiguous and writable."""
     array = np.require(array, requirements=["C", "W"])
-    if array.dtype == FLOATS["bfloat16"]:
+    if is_bfloat16(array):
         return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
     if array.dtype == np.uint32:  # torch has few operations for it.
         array = array.view(np.int32)

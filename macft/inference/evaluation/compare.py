@@ -15,8 +15,11 @@ from macft.data.examples import Examples
 from macft.errors import MacftError
 from macft.inference.data_files.texts import Texts
 from macft.inference.embedding import embed, find_word
+from macft.inference.generation.completions import TextCompletion
 from macft.inference.generation.generator import Generator, check_finite
+from macft.inference.generation.sequences import Request
 from macft.inference.session import InferenceSession
+from macft.runtime.engine import Engine
 
 TRUNCATION_MARK = " […]"
 _COMPARED_COMPLETIONS = 3
@@ -120,7 +123,7 @@ def compare_completions(
 ) -> list[ComparedCompletions]:
     """Completes each example's first prompt with the tuned model and with the untuned one.
 
-    Each model gets half of `seconds`. A completion that is unfinished then, or after `max_tokens`, is marked.
+    The two share `seconds`. A completion that is unfinished then, or after `max_tokens`, is marked.
     """
     tokenizer = session.source.model.tokenizer
     is_chat = has_chats(session, examples)
@@ -128,37 +131,62 @@ def compare_completions(
     exchanges = [_first_exchange(examples, index, is_chat) for index in indices]
     prompts = [prompt for prompt, _ in exchanges]
 
-    def generate_texts() -> list[str]:
-        generator = Generator(session.engine)
-        deadline = time.monotonic() + seconds / 2
-        sampling = Sampling(max_tokens)
-        completions = [session.new_completion(prompt, sampling, opens_turn=is_chat) for prompt in prompts]
-        for completion in completions:
-            generator.add(completion)
-        while generator and time.monotonic() < deadline:
-            generator.step()
+    sampling = Sampling(max_tokens)
+    tuned = [session.new_completion(prompt, sampling, opens_turn=is_chat) for prompt in prompts]
+    base = [session.new_completion(prompt, sampling, opens_turn=is_chat) for prompt in prompts]
+    _complete_with_both_models(session, tuned, base, seconds)
 
-        texts = []
-        for prompt, completion in zip(prompts, completions):
-            check_finite(session.engine, completion)
-            text = replies.plain(prompt, completion.text)
-            if not text:  # It may not have got past its reasoning.
-                text = replies.read(prompt, completion.text).reasoning
-            if completion.finish_reason != "stop":
-                text += TRUNCATION_MARK
-            texts.append(text)
-        return texts
+    def as_text(prompt: list[int], completion: TextCompletion) -> str:
+        text = replies.plain(prompt, completion.text)
+        if not text:  # It may not have got past its reasoning.
+            text = replies.read(prompt, completion.text).reasoning
+        if completion.finish_reason != "stop":
+            text += TRUNCATION_MARK
+        return text
 
-    tuned_texts = generate_texts()
-    with session.untuned():
-        base_texts = generate_texts()
+    tuned_texts = list(map(as_text, prompts, tuned))
+    base_texts = list(map(as_text, prompts, base))
 
     compared = []
-    for (prompt, answer), tuned, base in zip(exchanges, tuned_texts, base_texts):
+    for (prompt, answer), tuned_text, base_text in zip(exchanges, tuned_texts, base_texts):
         question = replies.last_question(prompt)
         expected = replies.plain(prompt, tokenizer.decode_after(prompt, answer))
-        compared.append(ComparedCompletions(prompt=question, expected=expected, tuned=tuned, base=base))
+        compared.append(ComparedCompletions(prompt=question, expected=expected, tuned=tuned_text, base=base_text))
     return compared
+
+
+def _complete_with_both_models(
+    session: InferenceSession, tuned: list[TextCompletion], base: list[TextCompletion], seconds: float
+) -> None:
+    """Generates `tuned` with the session's model, and `base` with the one that its run began with."""
+    untuned_adapter = session.untuned_adapter_to_mix()
+    if untuned_adapter is None:
+        _complete(session.engine, {Request(): tuned}, seconds / 2)
+        with session.untuned():
+            _complete(session.engine, {Request(): base}, seconds / 2)
+        return
+
+    # With so few rows, a pass takes about as long as reading the weights. In one batch, both models share that.
+    tuned_adapter = session.source.adapter
+    try:
+        batch = {Request(adapter=tuned_adapter): tuned, Request(adapter=untuned_adapter): base}
+        _complete(session.engine, batch, seconds)
+    finally:
+        session.engine.use_adapter(tuned_adapter)
+
+
+def _complete(engine: Engine, completions_by_request: dict[Request, list[TextCompletion]], seconds: float) -> None:
+    """Generates until every completion has finished, or the time is up."""
+    generator = Generator(engine)
+    deadline = time.monotonic() + seconds
+    for request, completions in completions_by_request.items():
+        for completion in completions:
+            generator.add(completion, request)
+    while generator and time.monotonic() < deadline:
+        generator.step()
+    for completions in completions_by_request.values():
+        for completion in completions:
+            check_finite(engine, completion)
 
 
 def _first_exchange(examples: Examples, index: int, is_chat: bool) -> tuple[list[int], list[int]]:

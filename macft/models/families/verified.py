@@ -5,10 +5,9 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
-import ml_dtypes
-
 from macft.json_types import JsonObject
 from macft.models.families.family import ClassifierHead, Family, MlxFamily, Pairs, ShapeHints, SplitLinear
+from macft.models.weights.dtypes import numpy_dtype
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -107,7 +106,7 @@ def _lfm2_keys(config: JsonObject) -> JsonObject:
 def _gemma3_embedding_factor(config: PreTrainedConfig) -> float:
     """Undoes mlx-lm's rounding of the embeddings' scale to bfloat16."""
     scale: float = config.hidden_size**0.5
-    return scale / float(ml_dtypes.bfloat16(scale))
+    return scale / float(numpy_dtype("bfloat16").type(scale))
 
 
 def _unused_in_kv_shared_layers(config: PreTrainedConfig, layer: int) -> str:

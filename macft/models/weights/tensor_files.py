@@ -4,13 +4,13 @@ import io
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save_file
@@ -19,13 +19,10 @@ from macft.cache import cached_for_file
 from macft.checksums import file_checksum
 from macft.errors import MacftError, first_line
 from macft.files import bypass_mac_file_cache, write_json
+from macft.models.weights.dtypes import ByTypeName, numpy_dtype
 from macft.models.weights.shards import INDEX_FILE, SINGLE_FILE
 
-FLOATS: dict[str, np.dtype] = {
-    "float32": np.dtype(np.float32),
-    "float16": np.dtype(np.float16),
-    "bfloat16": np.dtype(ml_dtypes.bfloat16),
-}
+FLOATS = ByTypeName(numpy_dtype, {name: name for name in ("float32", "float16", "bfloat16")})
 """The float types in which a model can be computed or exported, by name."""
 
 # NumPy's name for each of safetensors' types that macft reads.
@@ -43,6 +40,8 @@ _DTYPES = {
     "BOOL": "?",
 }
 _SHARD_BYTES = 1 << 30  # An export holds one shard in memory at a time.
+_MIN_BYTES_FOR_A_THREAD = 1 << 19
+_MAX_READING_THREADS = 4
 _is_streaming = ContextVar("is_streaming", default=False)
 
 
@@ -86,7 +85,16 @@ class StoredTensor:
 
     def read(self) -> np.ndarray:
         values = np.empty(self.shape, self.dtype)
-        self.read_into([(0, values)])
+        num_threads = min(self.nbytes // _MIN_BYTES_FOR_A_THREAD, _MAX_READING_THREADS, os.cpu_count() or 1)
+        if num_threads < 2 or _is_streaming.get():
+            self.read_into([(0, values)])
+            return values
+        # One core can neither keep an SSD busy, nor fault in new pages as fast as the file cache could fill them.
+        rows_for_a_thread = math.ceil(len(values) / num_threads)
+        starts = range(0, len(values), rows_for_a_thread)
+        pieces = [[(start, values[start : start + rows_for_a_thread])] for start in starts]
+        with ThreadPoolExecutor(num_threads) as pool:
+            list(pool.map(self.read_into, pieces))  # Taking the results raises any thread's error.
         return values
 
     def rows(self, indices: np.ndarray) -> np.ndarray:
@@ -186,7 +194,7 @@ def dtype_named(code: str, tensor_name: str, path: Path) -> np.dtype:
     """Returns NumPy's type for one of safetensors' codes, or refuses the tensor."""
     if code not in _DTYPES:
         raise MacftError(f"{path} stores {tensor_name} as {code}, which is not supported.")
-    return np.dtype(_DTYPES[code])
+    return numpy_dtype(_DTYPES[code])
 
 
 def tensor_checksums(path: Path) -> dict[str, str]:

@@ -81,10 +81,15 @@ def open_scorer(setting: str | ScorerFunction | list[str | ScorerFunction]) -> S
         return Scorer(builtin_name)
     if setting == FUNCTION_IN_MEMORY:
         raise MacftError("This run's scorer was a function given in Python. Give it again, or name it as FILE.py:NAME.")
-    file, _, function_name = setting.rpartition(":")
-    if not file.lower().endswith(".py"):
+    if not names_a_file(setting):
         raise MacftError(unknown_scorer_message(setting))
+    file, _, function_name = setting.rpartition(":")
     return _load_scorer(file, function_name)
+
+
+def names_a_file(setting: object) -> bool:
+    """Tells whether a scorer's setting has the form `FILE.py:NAME`."""
+    return isinstance(setting, str) and setting.rpartition(":")[0].lower().endswith(".py")
 
 
 def _load_scorer(file: str, function_name: str) -> Scorer:
