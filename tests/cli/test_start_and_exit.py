@@ -57,13 +57,17 @@ def run_python(*arguments, **variables):
     return subprocess.run([sys.executable, *map(str, arguments)], capture_output=True, text=True, env=environment)
 
 
-def slow_imports_of(*words):
+def slow_imports_of(*words, program=("-m", "macft")):
     """Runs a command in a process of its own. An import that was refused has no submodules."""
-    ended = run_python("-X", "importtime", "-m", "macft", *words)
+    ended = run_python("-X", "importtime", *program, *words)
     assert ended.returncode == 0, ended.stderr[-2000:]
     assert "nanobind" not in ended.stderr
     modules = [line.rpartition("|")[2].strip() for line in ended.stderr.splitlines()]
     return {library for library in SLOW_LIBRARIES if any(name.startswith(f"{library}.") for name in modules)}
+
+
+def test_the_python_api_imports_no_slow_library():
+    assert slow_imports_of(program=("-c", "import macft.api")) == set()
 
 
 @pytest.mark.slow

@@ -6,8 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from types import EllipsisType
 
-import ml_dtypes
 import numpy as np
+
+from macft.models.weights.dtypes import ByTypeName, numpy_dtype
 
 GROUP_SIZE = 64
 """The number of inputs that share a scale and a bias. It is MLX's default."""
@@ -21,13 +22,19 @@ _VALUES_AT_ONCE = 1 << 18  # Small enough for the work on them to stay in the pr
 _MAX_THREADS = 8
 _MIN_STEP = np.float32(1e-7)  # MLX's, for a group whose values are all the same.
 
-_BYTES = np.arange(256, dtype=np.uint8)
-_E2M1 = _BYTES[:16].view(ml_dtypes.float4_e2m1fn).astype(np.float32)
-_E4M3 = _BYTES.view(ml_dtypes.float8_e4m3fn).astype(np.float32)
-_E8M0 = _BYTES.view(ml_dtypes.float8_e8m0fnu).astype(np.float32)
-CODE_VALUES = {"mxfp4": _E2M1, "nvfp4": _E2M1, "mxfp8": _E4M3, "fp8": _E4M3}
+_E2M1 = "float4_e2m1fn"
+_E4M3 = "float8_e4m3fn"
+_E8M0 = "float8_e8m0fnu"
+
+
+def _value_of_each_code(type_name: str) -> np.ndarray:
+    num_codes = 16 if type_name == _E2M1 else 256
+    return np.arange(num_codes, dtype=np.uint8).view(numpy_dtype(type_name)).astype(np.float32)
+
+
+CODE_VALUES = ByTypeName(_value_of_each_code, {"mxfp4": _E2M1, "nvfp4": _E2M1, "mxfp8": _E4M3, "fp8": _E4M3})
 """The value that each code stands for, in the modes whose codes are small floats."""
-SCALE_VALUES = {"mxfp4": _E8M0, "nvfp4": _E4M3, "mxfp8": _E8M0}
+SCALE_VALUES = ByTypeName(_value_of_each_code, {"mxfp4": _E8M0, "nvfp4": _E4M3, "mxfp8": _E8M0})
 """The value that each scale stands for, in the modes whose scales are bytes."""
 
 _Index = int | slice | np.ndarray | EllipsisType
