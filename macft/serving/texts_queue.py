@@ -11,8 +11,8 @@ from macft.inference.session import InferenceSession
 from macft.notices import quiet
 from macft.serving.jobs import TextResult, TextsJob, errors_fail_jobs
 
-# A request that arrives waits for the batch that is running, so a batch is only as large as speed demands.
-_MICRO_BATCH_FRACTION = 0.5
+# A request that arrives waits for the batch that is running, so that is at most this fraction of the queued tokens.
+_MAX_BATCH_FRACTION = 1 / 32
 _MAX_TEXTS = 64
 # Once a batch completes a request, it grows to at most this many times its tokens, so as not to hold that up.
 _MAX_GROWTH = 4
@@ -59,20 +59,19 @@ class TextsQueue:
 
     def _choose_batch(self) -> Counter[TextsJob]:
         """Returns how many texts of each job go into the next batch."""
-        runtime = self._session.engine.runtime
-        # With streamed layers, a whole group of micro-batches shares each read from disk.
-        enough_tokens = max(_MICRO_BATCH_FRACTION * runtime.micro_batch_tokens, runtime.group_tokens)
+        batch_tokens = self._batch_tokens()
         jobs = list(self._deadlines)
         self._clients.set_waiting(job.client for job in jobs)
 
         text_counts: Counter[TextsJob] = Counter()
         tokens = 0
         max_tokens = math.inf
-        while jobs and tokens < enough_tokens and text_counts.total() < _MAX_TEXTS:
+        while jobs and text_counts.total() < _MAX_TEXTS:
             job = min(jobs, key=lambda job: (self._clients[job.client], text_counts[job], self._deadlines[job]))
             index = len(job.results) + text_counts[job]
             length = job.lengths[index]
-            if tokens + length > max_tokens:
+            is_full = tokens + length > batch_tokens and tokens >= batch_tokens / 2
+            if is_full or tokens + length > max_tokens:
                 break
             tokens += length
             text_counts[job] += 1
@@ -82,6 +81,15 @@ class TextsQueue:
                 max_tokens = _MAX_GROWTH * tokens
         self._computed_tokens += tokens
         return text_counts
+
+    def _batch_tokens(self) -> float:
+        """Returns the size that a batch should have. It is at least half a micro-batch, since a smaller one is slow."""
+        runtime = self._session.engine.runtime
+        if runtime.group_tokens:  # With streamed layers, a whole group of micro-batches shares each read from disk.
+            return runtime.group_tokens
+        queued_tokens = sum(job.prompt_tokens for job in self._deadlines)
+        micro_batch_tokens = runtime.micro_batch_tokens
+        return min(micro_batch_tokens, max(micro_batch_tokens / 2, _MAX_BATCH_FRACTION * queued_tokens))
 
     def _run(self, texts: list[str]) -> Iterable[TextResult]:
         self._session.engine.use_adapter(self._session.source.adapter)
