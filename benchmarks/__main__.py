@@ -30,6 +30,7 @@ def sections(data: str, configs: str, scratch: str) -> dict[str, list[str]]:
             f"{speed} --alternate --steps 2 {TORCH} --workloads shared-prompt full-rows preferences",
         ],
         "From command to exit": [f"whole_run {data} --rounds 1 {backend}" for backend in (MLX, TORCH)],
+        "A CPU that is not idle": [f"busy_cpu {data} {backend}" for backend in (TORCH, MLX)],
         "Generation": [f"generation {data} --singles 12 --rounds 1 {backend}" for backend in (MLX, TORCH)],
         "The server": [f"server {backend}" for backend in (MLX, TORCH)],
         "Rewards": [f"rewards {data} --steps 2"],

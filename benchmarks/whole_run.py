@@ -129,14 +129,14 @@ def trl_command(device: Device) -> Command:
     return Command("trl.scripts.sft", ["--config"], settings)
 
 
-def commands_for(device: Device) -> dict[str, Command]:
+def commands_for(device: Device, with_peer: bool) -> dict[str, Command]:
     """Returns the commands to compare on a device, by their names in the table."""
     commands = {"macft": macft_command(device)}
     if on_mkl.differs_from_peers(device):
         commands["macft_on_mkl"] = macft_on_mkl_command(device)
-    if device.backend == "mlx":
+    if with_peer and device.backend == "mlx":
         commands["mlx_lm"] = mlx_lm_command()
-    else:
+    elif with_peer:
         commands["trl"] = trl_command(device)
     return commands
 
@@ -152,9 +152,9 @@ def seconds_to_exit(command: Command, folder: Path) -> float:
     return time.perf_counter() - started
 
 
-def compare(data: Path, model: str, device: Device, rounds: int) -> str:
+def compare(data: Path, model: str, device: Device, rounds: int, with_peer: bool) -> str:
     """Runs each command once in every round, and returns the table."""
-    commands = commands_for(device)
+    commands = commands_for(device, with_peer)
     timings: dict[str, list[float]] = {name: [] for name in commands}
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
@@ -164,7 +164,7 @@ def compare(data: Path, model: str, device: Device, rounds: int) -> str:
         for _ in range(rounds):
             for name, command in commands.items():
                 timings[name].append(seconds_to_exit(command, folder))
-        seconds_in_steps = sum(metrics.get("seconds", 0) for metrics in read_metrics(folder / "macft-run"))
+        logged = read_metrics(folder / "macft-run")
 
     lines = [table_header("Command", "Seconds to exit", "Range", "macft's lead")]
     macft_median = statistics.median(timings["macft"])
@@ -173,7 +173,12 @@ def compare(data: Path, model: str, device: Device, rounds: int) -> str:
         spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
         lines.append(table_row(name, f"{median:.1f}", spread, f"{median / macft_median:.2f}"))
     lines.append("")
-    lines.append(f"In macft's last run, the steps took {seconds_in_steps:.1f} of {timings['macft'][-1]:.1f} seconds.")
+    step_seconds = sum(metrics.get("seconds", 0) for metrics in logged)
+    validation_seconds = sum(metrics.get("valid_seconds", 0) for metrics in logged)
+    lines.append(
+        f"Of the {timings['macft'][-1]:.1f} seconds of macft's last run, the steps took {step_seconds:.1f} "
+        f"and validation {validation_seconds:.1f}."
+    )
     return "\n".join(lines)
 
 
@@ -183,9 +188,11 @@ def main() -> None:
     parser.add_argument("settings", nargs="*", help="machine.key=value")
     parser.add_argument("--model", default=TOKENIZER)
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--no-peer", action="store_true", help="time only macft")
     arguments = parser.parse_intermixed_args()
     machine, _ = source_settings(parse_overrides(arguments.settings))
-    print(compare(arguments.data, arguments.model, choose_device(machine), arguments.rounds))
+    device = choose_device(machine)
+    print(compare(arguments.data, arguments.model, device, arguments.rounds, with_peer=not arguments.no_peer))
 
 
 if __name__ == "__main__":

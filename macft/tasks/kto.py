@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 import numpy as np
-from scipy.special import expit
 
 from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals
 from macft.data.batching.padding import padded
@@ -206,6 +205,8 @@ class Kto(PreferenceTask):
 
     def _metrics_per_answer(self, examples: Examples, scores: np.ndarray) -> dict[str, np.ndarray]:
         """Returns each answer's metrics, with one baseline for all the examples and no label weights."""
+        from scipy.special import expit  # Slow to import.
+
         assert examples.reference is not None
         all_log_ratios = scores - examples.reference
         log_ratios = all_log_ratios[:, _MATCHED]

@@ -15,7 +15,7 @@ from tests.support import runs, samples
 from tests.support.machines import MLX, TORCH, needs_mlx
 
 # Each takes from a tenth of a second to two seconds. A float32 model needs no ml_dtypes.
-SLOW_LIBRARIES = {"torch", "sklearn", "pandas", "datasets", "gguf", "ml_dtypes", "matplotlib", "scipy.stats"}
+SLOW_LIBRARIES = {"torch", "sklearn", "pandas", "datasets", "gguf", "ml_dtypes", "matplotlib", "scipy"}
 
 # Its reward comes from a model of its own, and it never closes its log.
 SCORER = """
@@ -82,9 +82,12 @@ def test_commands_on_mlx_do_not_import_torch_and_give_the_same_run(llama, chats,
     machine = runs.machine_words(MLX)
     settings = [f"model={llama}", f"data.train={chats}", "data.valid=0.2", "output=run", "lora.rank=4"]
     settings += ["train.steps=2", "train.batch_size=4", "train.learning_rate=3e-3", "train.max_new_tokens=2"]
-    assert slow_imports_of("train", *settings, *machine) == {"matplotlib"}
+    # This run also takes the device through its self-check, which is done only once.
+    expected_losses = runs.losses_of(train(MLX, train__steps=2))
+    # The report has charts and confidence intervals.
+    assert slow_imports_of("train", *settings, *machine) == {"matplotlib", "scipy"}
     assert Path("run/report.html").read_text().rstrip().endswith("</html>")
-    np.testing.assert_allclose(runs.losses_of(Path("run")), runs.losses_of(train(MLX, train__steps=2)), rtol=1e-5)
+    np.testing.assert_allclose(runs.losses_of(Path("run")), expected_losses, rtol=1e-5)
     assert slow_imports_of("generate", "run", "Hello", "--max-tokens=2", *machine) == set()
 
 

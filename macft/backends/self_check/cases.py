@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
-from scipy import special
 
 from macft.adapters.adapter import Tensors
 from macft.backends.decoding.kv_cache import ArrayOps, DecodeBatch, KVCache, SlottedKVCache
@@ -177,7 +176,7 @@ class AttentionCase:
         scores = q @ k.swapaxes(1, 2) * self.scale
         if self.cap:
             scores = np.tanh(scores / self.cap) * self.cap
-        weights = special.softmax(np.where(self._mask(), scores, -np.inf), axis=2)
+        weights = np.exp(_log_softmax(np.where(self._mask(), scores, -np.inf)))
         output = weights @ v
 
         weights_grad = grad @ v.swapaxes(1, 2)
@@ -293,7 +292,7 @@ class LossCase:
         logits = self.hidden.astype(float) @ self.head.T
         if self.cap:
             logits = np.tanh(logits / self.cap) * self.cap
-        log_probs = special.log_softmax(logits, axis=1)
+        log_probs = _log_softmax(logits)
         one_hot = np.eye(len(self.head))[self.targets]
         logits_grad = one_hot - np.exp(log_probs)
         if self.cap:
@@ -364,3 +363,9 @@ def relative_error(actual: Arrays, expected: Arrays) -> float:
         typical_norm = np.sqrt(np.mean(norms**2))
         worst_errors.append(np.max(errors / np.maximum(norms, typical_norm)))
     return float(np.max(worst_errors))
+
+
+def _log_softmax(values: np.ndarray) -> np.ndarray:
+    from scipy.special import log_softmax  # It is slow to import, and a device that has passed needs no check.
+
+    return log_softmax(values, axis=-1)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import logsumexp, softmax
 
 from macft.convert.verification.outputs import logit_chunks
 from macft.models.weights.store import Weights
@@ -38,6 +37,8 @@ class PredictionChanges:
 
 def compare_predictions(tuned: HiddenStates, export: HiddenStates, base: HiddenStates) -> PredictionChanges:
     """Compares three models at the same positions, in one sweep over the vocabulary."""
+    from scipy.special import logsumexp, softmax  # Slow to import.
+
     log_sums_by_chunk = []
     means_by_chunk = []
     chunks = [logit_chunks(model.weights, model.values) for model in (tuned, export, base)]
