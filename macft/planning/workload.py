@@ -128,7 +128,8 @@ def adapter_size(adapter: Adapter, spec: ModelSpec) -> tuple[int, int]:
 
 def expert_lora_size(adapter: Adapter) -> int:
     """Returns a workload's `expert_lora_parameters`. Only the experts' A and B have three axes."""
-    return sum(tensor.size for name, tensor in adapter.tensors.items() if tensor.ndim == 3 and name.endswith((A, B)))
+    lora_tensors = [tensor for name, tensor in adapter.tensors.items() if name.endswith((A, B))]
+    return sum(tensor.size for tensor in lora_tensors if len(tensor.shape) == 3)
 
 
 def heaviest_steps(examples: Examples, order: DataOrder, steps: int) -> list[list[int]]:
