@@ -5,10 +5,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
 pytest.importorskip("triton")
+
+import triton
 
 from benchmarks.experts import Layer, count_launches, random_experts
 from macft.backends.devices import Device, FastPath
@@ -16,8 +19,11 @@ from macft.backends.self_check.cases import RandomInputs
 from macft.backends.torch.arrays import from_host
 from macft.backends.torch.kernels import grouped_kernel
 from macft.backends.torch.kernels.loss_kernel import cross_entropy_
+from macft.backends.torch.kernels.quantized_matmul import FrozenMatrix
 from macft.backends.torch.kernels.unpack_kernel import unpack
 from macft.data.batching.objectives import LogitScaling
+from tests.support import samples
+from tests.support.planning import plan
 from tests.support.self_checks import after_check_of
 from tests.support.triton_without_gpu import compiling_for
 
@@ -54,7 +60,12 @@ def test_the_kernels_compile_for_each_card(card, monkeypatch, tmp_path):
     inputs = RandomInputs(dtype_name)
     fp8 = inputs.quantized(64, 256, 8, "fp8")
 
+    stacked = inputs.quantized(256, 256, 3).mapped(lambda part: np.stack([part] * 3))
+    parts = map(from_host, (stacked.words, stacked.scales, stacked.biases))
+    three_bits = FrozenMatrix(*parts, None, 3, "affine", dtype, uses_kernel=True)
+
     with compiling_for(capability) as products:
+        grouped_kernel.grouped_matmul(x, three_bits, offsets, backward=True)
         grouped_kernel.grouped_matmul(x, down_proj.frozen, offsets, backward=False)
         grouped_kernel.grouped_matmul(x[:8], down_proj.frozen, offsets, backward=True)
         grouped_kernel.grouped_weight_grad(x, x[:, :16].contiguous(), offsets, torch.float32)
@@ -62,16 +73,42 @@ def test_the_kernels_compile_for_each_card(card, monkeypatch, tmp_path):
         unpack(from_host(fp8.words), from_host(fp8.scales), None, None, 8, "fp8", dtype)
         cross_entropy_(x, None, offsets, LogitScaling(1.0, 30.0), with_grads=True)
     assert all(kernel.asm["cubin"] and kernel.metadata.shared <= shared_memory for kernel in products + others)
-    assert len(products + others) == 5
+    assert len(products + others) == 6
     if capability >= 80:
         assert all("mma" in kernel.asm["ptx"] for kernel in products), "they should use the tensor cores"
+
+
+def test_a_kernel_that_needs_too_much_shared_memory_loads_nothing_ahead():
+    stages_run = []
+
+    def kernel(num_stages, **_):
+        if num_stages > 1:
+            raise triton.OutOfResources(2, 1, "shared memory")
+        stages_run.append(num_stages)
+
+    grouped_kernel._launch(kernel, grouped_kernel._TALL_TILE)
+    assert stages_run == [1]
+
+
+def test_the_plan_holds_no_copy_of_grouped_experts(tmp_path, monkeypatch):
+    """One of Mixtral's experts is 112 MiB when it is dequantized, and its largest linear layer is 32."""
+    words = ["quantize=4", "lora.experts=true", "machine.recompute=false", "--hardware", "h100"]
+    config = {"model_type": "mixtral"}
+    grouped = plan(tmp_path, config, samples.chats(), *words).json
+    monkeypatch.setattr("macft.backends.devices.fast_paths_for", lambda _: frozenset())
+    in_turn = plan(tmp_path, config, samples.chats(), *words).json
+
+    # Rank 16, on 8 experts in each of 32 layers. The gate and up projections share their A.
+    lora_parameters = 16 * 8 * (2 * 4096 + 3 * 14336)
+    saving = ((112 - 32) << 20) + 32 * 2 * lora_parameters - 4 * lora_parameters
+    assert in_turn["memory"]["activations"] - grouped["memory"]["activations"] == pytest.approx(saving, rel=0.01)
 
 
 @pytest.mark.parametrize("has_lora", [False, True], ids=["frozen", "with LoRA"])
 @pytest.mark.parametrize("mode", [None, "affine", "mxfp4", "nvfp4", "fp8"])
 def test_launches_do_not_grow_with_the_experts(mode, has_lora):
     few, many = (count_launches(Layer(count, mode=mode, has_lora=has_lora), is_grouped=True) for count in (4, 32))
-    assert few == many <= 70
+    assert few == many <= 50
 
 
 def test_the_count_sees_a_loop_over_the_experts():

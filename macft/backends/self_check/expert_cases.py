@@ -60,7 +60,7 @@ def experts_cases(inputs: RandomInputs) -> list[ExpertsCase]:
         case(_FEW_ROWS, 3),
         case(_MANY_ROWS, 4, "mxfp4"),
         case(_FEW_ROWS, 4, "nvfp4"),
-        case(_FEW_ROWS, 8, "fp8"),
+        case(_MANY_ROWS, 8, "fp8"),
         case(_MANY_ROWS, 4, form="dense"),
         case(_FEW_ROWS, 4, form="trained"),
     ]

@@ -8,7 +8,8 @@ torch's `grouped_mm` does not serve. It takes only dense matrices, and except in
 data-centre cards it copies the offsets to the host and loops over the experts.
 """
 
-from functools import cache
+from collections.abc import Callable
+from functools import cache, partial
 from typing import NamedTuple
 
 import torch
@@ -18,11 +19,12 @@ from torch import Tensor
 
 from macft.backends.torch.kernels.quantized_matmul import FrozenMatrix
 from macft.backends.torch.kernels.unpack_kernel import dequantize_tile
+from macft.models.weights.quantization import WORD_BITS
 
 _TRITON_DTYPES = {torch.float32: tl.float32, torch.float16: tl.float16, torch.bfloat16: tl.bfloat16}
 _MIN_TILE_SIDE = 16  # Of `tl.dot`.
-FEW_ROWS = 48
-"""Up to this many rows for the average expert, short tiles are used, so that less of a tile is padding."""
+# Up to this many rows for the average expert, short tiles are used, so that less of a tile is padding.
+_FEW_ROWS = 48
 
 
 class _Tile(NamedTuple):
@@ -191,10 +193,15 @@ def grouped_matmul(
     y_width = in_features if backward else out_features
     y = x.new_empty((num_rows, y_width)) if add_to is None else add_to
 
-    tile = _matmul_tile(x, has_few_rows=num_rows <= FEW_ROWS * num_experts).within(y_width, x_width)
+    tile = _matmul_tile(x, is_short=num_rows <= _FEW_ROWS * num_experts)
+    if matrices.scales is not None and WORD_BITS % matrices.bits:
+        # Codes that straddle words are loaded one by one, which takes several times the registers and shared memory.
+        tile = _matmul_tile(x, is_short=True)._replace(stages=1)
+    tile = tile.within(y_width, x_width)
     # At worst, every expert that has any rows ends with a tile of one row.
     most_row_tiles = min(num_rows, (num_rows + num_experts * (tile.height - 1)) // tile.height)
-    _grouped_matmul[(most_row_tiles * _count_tiles(y_width, tile.width),)](
+    kernel = partial(
+        _grouped_matmul[(most_row_tiles * _count_tiles(y_width, tile.width),)],
         x,
         weight,
         matrices.scales,
@@ -215,8 +222,8 @@ def grouped_matmul(
         WEIGHT_DTYPE=_TRITON_DTYPES[matrices.dtype],
         BACKWARD=backward,
         ADDS=add_to is not None,
-        **_launch_options(tile),
     )
+    _launch(kernel, tile)
     return y
 
 
@@ -231,16 +238,15 @@ def grouped_weight_grad(grad_y: Tensor, x: Tensor, offsets: Tensor, dtype: torch
     tile = _GRAD_TILE if _uses_tensor_cores(x) else _TALL_FMA_TILE
     tile = tile._replace(height=_side_within(tile.height, out_features), width=_side_within(tile.width, in_features))
     tiles_per_expert = _count_tiles(out_features, tile.height) * _count_tiles(in_features, tile.width)
-    _grouped_weight_grad[tiles_per_expert, num_experts](
-        grad_y, x, offsets, grad_weight, OUTPUTS=out_features, INPUTS=in_features, **_launch_options(tile)
-    )
+    kernel = _grouped_weight_grad[tiles_per_expert, num_experts]
+    _launch(partial(kernel, grad_y, x, offsets, grad_weight, OUTPUTS=out_features, INPUTS=in_features), tile)
     return grad_weight
 
 
-def _matmul_tile(x: Tensor, has_few_rows: bool) -> _Tile:
+def _matmul_tile(x: Tensor, is_short: bool) -> _Tile:
     if _uses_tensor_cores(x):
-        return _SHORT_TILE if has_few_rows else _TALL_TILE
-    return _SHORT_FMA_TILE if has_few_rows else _TALL_FMA_TILE
+        return _SHORT_TILE if is_short else _TALL_TILE
+    return _SHORT_FMA_TILE if is_short else _TALL_FMA_TILE
 
 
 def _uses_tensor_cores(x: Tensor) -> bool:
@@ -253,9 +259,13 @@ def _is_before_ampere(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0)
 
 
-def _launch_options(tile: _Tile) -> dict[str, int]:
-    sides = {"HEIGHT": tile.height, "WIDTH": tile.width, "DEPTH": tile.depth}
-    return sides | {"num_warps": tile.warps, "num_stages": tile.stages}
+def _launch(kernel: Callable[..., object], tile: _Tile) -> None:
+    options = {"HEIGHT": tile.height, "WIDTH": tile.width, "DEPTH": tile.depth, "num_warps": tile.warps}
+    try:
+        kernel(**options, num_stages=tile.stages)
+    except triton.OutOfResources:
+        # What is loaded ahead lies in shared memory, and how much that is depends on the format, the card and Triton.
+        kernel(**options, num_stages=1)
 
 
 def _side_within(side: int, size: int) -> int:
