@@ -17,12 +17,15 @@ from benchmarks.alpaca import alpaca_path
 from benchmarks.markdown import table_header, table_row
 from benchmarks.random_model import TOKENIZER
 from benchmarks.whole_run import TRAIN_ROWS, VALID_ROWS
+from macft.backends.choice import choose_device
 from macft.recipe_files import parse_overrides, source_settings
 from macft.report.doctor import diagnose, self_check
 
 _QUICKSTART_CHATS = Path(__file__).parents[1] / "recipes" / "data" / "captain.jsonl"
 _ANSWERS_IN_SYSTEM_PROMPT = 12
-_COPIES_OF_THE_TEXT = 40  # Enough to fill the rows of the full-rows workload.
+_COPIES_OF_THE_TEXT = 150  # Enough to fill the rows of the full-rows workload.
+# On CUDA, every trainer compiles kernels or records graphs for the shapes that it meets, and a step is brief.
+_CUDA_STEPS = ["--warmup", "20", "--steps", "20"]
 
 
 class Section(NamedTuple):
@@ -81,15 +84,18 @@ def check_machine(settings: list[str]) -> Section:
     return Section("Machine", "\n".join(lines), passed=can_train)
 
 
-def benchmarks_to_run(folder: str, quick: bool) -> dict[str, list[str]]:
+def benchmarks_to_run(folder: str, quick: bool, on_cuda: bool) -> dict[str, list[str]]:
     """Returns, for each section's title, the benchmark's name and its flags."""
     short_chats = ["speed", "--out", f"{folder}/speed.json", "--rounds", "1", "--workloads", "short-chats"]
     if quick:
         return {"Training": [*short_chats, "--steps", "1"]}
-    three_workloads = [*short_chats, "shared-prompt", "full-rows", "--warmup", "3"]
+    steps = _CUDA_STEPS if on_cuda else ["--warmup", "3"]
+    three_workloads = [*short_chats, "shared-prompt", "full-rows", *steps]
+    training = {"Training": three_workloads, "Training at 4 bits": [*three_workloads, "--quantize", "4"]}
+    if on_cuda:  # These runs are too short for macft to choose to compile.
+        training["Training, compiled as a long run is"] = [*three_workloads, "machine.compile=true"]
     return {
-        "Training": three_workloads,
-        "Training at 4 bits": [*three_workloads, "--quantize", "4"],
+        **training,
         "From command to exit": ["whole_run", "--rounds", "2"],
         "Generating": ["generation", "--singles", "8", "--rounds", "1"],
     }
@@ -114,10 +120,12 @@ def main() -> None:
     arguments = parser.parse_intermixed_args()
 
     sections = [check_machine(arguments.settings)]
+    machine, _ = source_settings(parse_overrides(arguments.settings))
+    on_cuda = choose_device(machine).kind == "cuda"
     with tempfile.TemporaryDirectory() as folder:
         write_data(Path(folder))
         common_arguments = [folder, *arguments.settings, "--model", arguments.model]
-        for title, (name, *flags) in benchmarks_to_run(folder, arguments.quick).items():
+        for title, (name, *flags) in benchmarks_to_run(folder, arguments.quick, on_cuda).items():
             sections.append(run_benchmark(title, name, common_arguments + flags))
 
     block = "\n\n".join(f"### {section.title}\n\n{section.text}" for section in sections)

@@ -380,6 +380,7 @@ def print_diagnosis(diagnosis: "Diagnosis") -> None:
     print()
     facts = {
         **diagnosis["versions"],
+        **diagnosis["kernel_packages"],
         "system": diagnosis["system"],
         "free memory": readable(diagnosis["available_memory_bytes"]),
         "Hub login": "yes" if diagnosis["hub_login"] else "no; gated models and push need `hf auth login`",

@@ -8,7 +8,7 @@ from typing import TypedDict
 
 from macft.backends import choice, host_memory
 from macft.backends.backend import Backend, InstallProblem
-from macft.backends.devices import MODEL_PATHS, Device
+from macft.backends.devices import KERNEL_PACKAGES, MODEL_PATHS, Device
 from macft.backends.registry import DEVICE_PREFERENCE, backend_of
 from macft.backends.self_check.runner import CheckResult, run_checks
 from macft.errors import MacftError
@@ -39,6 +39,8 @@ class Diagnosis(TypedDict):
     considered: dict[str, str]
     """Each backend and device in order of preference, with whether it is available or why it is not."""
     versions: dict[str, str]
+    kernel_packages: dict[str, str]
+    """On CUDA, each optional package that some models gain much from, and whether it is installed."""
     system: str
     available_memory_bytes: int
     hub_login: bool
@@ -75,6 +77,7 @@ def diagnose(machine: Machine) -> Diagnosis:
         budget_bytes=None,
         considered=considered,
         versions=_versions(),
+        kernel_packages=_kernel_packages(device),
         system=platform.platform(),
         available_memory_bytes=host_memory.available(),
         hub_login=huggingface_hub.get_token() is not None,
@@ -104,6 +107,18 @@ def _versions() -> dict[str, str]:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
     return versions
+
+
+def _kernel_packages(device: Device | None) -> dict[str, str]:
+    if device is None or device.kind != "cuda":
+        return {}
+    states = {}
+    for package in KERNEL_PACKAGES.values():
+        if package.is_installed():
+            states[package.name] = "installed; `macft doctor --check` tests its kernels"
+        elif package.speeds_up:
+            states[package.name] = f"not installed; `{package.install_command}` speeds up {package.speeds_up}"
+    return states
 
 
 def _install_problems(probes: Probes) -> Iterator[InstallProblem]:

@@ -71,6 +71,15 @@ def test_which_builds_have_kernels_for_a_card(capability, built, is_usable, card
     assert (choose_device(Machine(backend="torch")).kind == "cuda") == is_usable
 
 
+def test_doctor_names_the_kernel_packages_that_a_card_lacks(cards, monkeypatch):
+    monkeypatch.setattr("macft.backends.devices.is_importable", lambda module: module == "mamba_ssm")
+    assert runs.macft_cli("doctor", "--json", "machine.device=cpu").json["kernel_packages"] == {}
+    cards(T4)
+    said = runs.macft_cli("doctor", "machine.backend=torch").out
+    assert "`pip install flash-linear-attention` speeds up Qwen3.5" in said
+    assert re.search(r"mamba-ssm +installed", said) and "No problems found" in said
+
+
 def test_several_ranks_leave_room_for_nccl(cards, monkeypatch):
     cards(T4)
     alone = choose_device(Machine(device="cuda")).budget
