@@ -92,6 +92,10 @@ class Backend(ABC):
     def join_process_group(self, device: Device) -> ProcessGroup:
         """Connects to the other ranks that the launcher started."""
 
+    def budget_among_ranks(self, device: Device, group: ProcessGroup) -> int:
+        """Returns the budget that this rank is left with once it has joined the others."""
+        return device.budget
+
     @abstractmethod
     def self_check_operations(self) -> Operations:
         """Returns the operations that the self-check compares with NumPy."""

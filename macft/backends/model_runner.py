@@ -3,7 +3,8 @@
 A training step is `forward_backward` for each micro-batch, and then `gradient_norm` and `optimizer_step`. With streamed
 blocks or pipeline parallelism, the caller drives `forward` and `backward` itself, for groups of micro-batches.
 
-Everything here takes and returns host data. `mlx/model_runner.py` and `torch/model_runner.py` supply the arithmetic.
+It takes and returns host data, apart from what a `Transport` carries.
+`mlx/model_runner.py` and `torch/model_runner.py` supply the arithmetic.
 """
 
 import gc
@@ -25,6 +26,7 @@ from macft.backends.probes import Probe
 from macft.backends.process_group import ProcessGroup
 from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.top_tokens import find_top_tokens, score_soft_targets
+from macft.backends.transport import HostTransport, Transport, ValuesT
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import ClassLoss, SoftTargetLoss, TokenLoss, TopK
 
@@ -38,11 +40,14 @@ TapeT = TypeVar("TapeT", bound="Tape")
 
 
 @dataclass(frozen=True)
-class BoundaryActivations:
-    """A block's output on the host, on its way to the next rank or to the cache of the frozen blocks' outputs."""
+class BoundaryActivations(Generic[ValuesT]):
+    """A block's output, on its way to the next rank or to the cache of the frozen blocks' outputs."""
 
-    values: np.ndarray
-    """The hidden states, in float32 and in the shape that the block gave them."""
+    values: ValuesT
+    """The hidden states, in the shape that the block gave them. For the cache they are float32 on the host.
+
+    For a rank, they are whatever the runner's `transport` carries, which may be the device's own array.
+    """
     tuple_length: int = 0
     """The length of the tuple that the block returns, with the hidden states first, or 0 if it returns only them."""
 
@@ -133,6 +138,10 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         with self._on_device():
             return [self._tape_passes.boundary_activations(tape) for tape in tapes]
 
+    def transport(self, stages: ProcessGroup) -> Transport:
+        """Returns what carries the values of `boundary_activations`, and the gradients of `backward`, between ranks."""
+        return HostTransport(stages)
+
     def outputs(self, tapes: list[TapeT], mode: ForwardMode) -> list[np.ndarray]:
         """On the last rank, returns for each micro-batch what `score` or `hidden_states` would."""
         batches = [tape.batch for tape in tapes]
@@ -155,7 +164,9 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
             outputs = map(self._classifier_logits, batches, hiddens)
             return list(map(self._to_host, outputs))
 
-    def backward(self, tapes: list[TapeT], grads: Sequence[np.ndarray] | None, loss_scale: float) -> list[np.ndarray]:
+    def backward(
+        self, tapes: list[TapeT], grads: Sequence[np.ndarray | ArrayT] | None, loss_scale: float
+    ) -> Sequence[np.ndarray | ArrayT]:
         """Adds the micro-batches' gradient to the sum, starting from the next rank's `grads` or else from the loss.
 
         Returns the `grads` for the previous rank, each shaped as the `inputs` that came from it.
@@ -165,7 +176,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
                 self._start_backward_from_loss(tapes, loss_scale)
             else:
                 for tape, grad in zip(tapes, grads):
-                    self._tape_passes.start_backward(tape, self._upload(grad))
+                    self._tape_passes.start_backward(tape, self._upload(grad) if isinstance(grad, np.ndarray) else grad)
             self._model.stream.expect_backward(self._first_trained_layer)
             return self._tape_passes.backward(tapes)
 

@@ -110,7 +110,7 @@ class TapePasses(ABC, Generic[TapeT, ArrayT]):
         in_lockstep(passes, self._passing_block)
         return tapes
 
-    def backward(self, tapes: list[TapeT]) -> list[np.ndarray]:
+    def backward(self, tapes: list[TapeT]) -> Sequence[np.ndarray | ArrayT]:
         """Adds every recorded block's gradient to the optimizer's, after `start_backward` on each tape.
 
         Returns the gradients w.r.t. the hidden states that came from the previous rank, if that trains any block.
@@ -130,7 +130,7 @@ class TapePasses(ABC, Generic[TapeT, ArrayT]):
 
     @abstractmethod
     def boundary_activations(self, tape: TapeT) -> BoundaryActivations:
-        """Brings the output of the last block that ran to the host."""
+        """Returns the output of the last block that ran, as the runner's `transport` carries it."""
 
     @abstractmethod
     def start_backward(self, tape: TapeT, grad: ArrayT) -> None:
@@ -149,5 +149,5 @@ class TapePasses(ABC, Generic[TapeT, ArrayT]):
         """Takes the last entry off the tape, and runs that block's backward pass."""
 
     @abstractmethod
-    def _finish_backward(self, tapes: list[TapeT]) -> list[np.ndarray]:
+    def _finish_backward(self, tapes: list[TapeT]) -> Sequence[np.ndarray | ArrayT]:
         """Carries the gradient on to any trained embedding rows, and returns the gradients for the previous rank."""

@@ -4,6 +4,9 @@ Training follows the 1F1B schedule: each stage runs forward passes until the lat
 one group forward and one backward in turn. A send may block until its receive, so both ends of a link make their calls
 in the same order. A stage that fails keeps taking part, with empty messages, so that all stages reach the point where
 they agree on what to do.
+
+The arrays go over the backend's `Transport`, and all else through the host. Over NCCL, a send that is never received
+would hold up the card for ever. So the sender first names its arrays, and sends them only once the receiver has room.
 """
 
 from collections import deque
@@ -25,6 +28,7 @@ Message = list[BoundaryActivations] | None
 
 _FAILED = -1  # Sent in place of a message's length.
 _MAX_AXES = 6  # A receiver must know each array's size in advance, so a shape is sent padded to this length.
+_DTYPE_NAMES = ("float32", "float16", "bfloat16")
 
 
 class Pipeline:
@@ -40,6 +44,7 @@ class Pipeline:
         """Each rank in `stages` holds some of the layers, in order. `check_budget_and_interrupt` may raise."""
         self._model_runner = model_runner
         self._stages = stages
+        self._transport = model_runner.transport(stages)
         self._after_pass = check_budget_and_interrupt
         self._is_recoverable = is_recoverable
         self._previous_rank = stages.rank - 1 if stages.rank > 0 else None
@@ -65,10 +70,10 @@ class Pipeline:
             # The previous stage sends its next activations before it receives these gradients.
             inputs = self._receive(self._previous_rank) if number + 1 < len(groups) else None
             self._send(input_grads, self._previous_rank)
+            del input_grads  # They would otherwise be held through the next group's passes.
 
         while in_flight:
-            input_grads = self._backward(in_flight.popleft(), loss_scale)
-            self._send(input_grads, self._previous_rank)
+            self._send(self._backward(in_flight.popleft(), loss_scale), self._previous_rank)
         self._raise_failure()
 
     def results(self, groups: Sequence[BuildGroup], mode: ForwardMode) -> Iterator[list[np.ndarray]]:
@@ -130,17 +135,19 @@ class Pipeline:
             raise self._failure
 
     def _send(self, message: Message, destination: int | None) -> None:
-        """Sends the number of arrays, and then each array behind a header with its tuple width and its shape."""
+        """Sends the number of arrays and a header for each. The arrays follow if the receiver says that it is ready."""
         if destination is None:
             return
         count = _FAILED if message is None else len(message)
         self._stages.send(np.array([count], np.int32), destination)
-        for activations in message or ():
-            shape = activations.values.shape
-            padding = [0] * (_MAX_AXES - len(shape))
-            header = np.array([activations.tuple_length, *shape, *padding], np.int32)
-            self._stages.send(header, destination)
-            self._stages.send(np.ascontiguousarray(activations.values), destination)
+        if not message:
+            return
+        self._stages.send(np.array([self._header(activations) for activations in message], np.int32), destination)
+        (is_ready,) = self._stages.receive((1,), "int32", destination)
+        if is_ready:
+            self._transport.send([activations.values for activations in message], destination)
+        else:
+            self._is_broken = True
 
     def _receive(self, source: int | None) -> Message:
         """Receives what `_send` sent. The two ends of the pipeline have no source, and get None."""
@@ -149,11 +156,23 @@ class Pipeline:
         count = int(self._stages.receive((1,), "int32", source)[0])
         if count == _FAILED:
             self._is_broken = True
+        if count in (_FAILED, 0):
             return []
-        message = []
-        for _ in range(count):
-            width, *padded_shape = self._stages.receive((1 + _MAX_AXES,), "int32", source).tolist()
-            shape = tuple(size for size in padded_shape if size)
-            values = self._stages.receive(shape, "float32", source)
-            message.append(BoundaryActivations(values, width))
+        headers = self._stages.receive((count, 2 + _MAX_AXES), "int32", source).tolist()
+        message = self._attempt(lambda: [self._allocate(header) for header in headers], is_checked=False)
+        self._stages.send(np.array([message is not None], np.int32), source)
+        if message is None:
+            return []
+        self._transport.receive([activations.values for activations in message], source)
         return message
+
+    def _header(self, activations: BoundaryActivations) -> list[int]:
+        """Returns the array's tuple length, its dtype and its padded shape."""
+        shape = activations.values.shape
+        dtype = _DTYPE_NAMES.index(self._transport.dtype_name(activations.values))
+        return [activations.tuple_length, dtype, *shape, *[0] * (_MAX_AXES - len(shape))]
+
+    def _allocate(self, header: list[int]) -> BoundaryActivations:
+        tuple_length, dtype, *padded_shape = header
+        shape = tuple(size for size in padded_shape if size)
+        return BoundaryActivations(self._transport.allocate(shape, _DTYPE_NAMES[dtype]), tuple_length)

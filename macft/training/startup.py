@@ -18,6 +18,7 @@ from macft.adapters.source import Source
 from macft.backends.choice import choose_device, join_process_group
 from macft.backends.load_spec import LoadSpec
 from macft.backends.process_group import ProcessGroup, broadcast, broadcast_tensors
+from macft.backends.registry import backend_of
 from macft.data.examples import Examples
 from macft.data.reading.rows import RowError
 from macft.errors import MacftError
@@ -95,6 +96,8 @@ def start_run(
     assert recipe.output
     device = choose_device(recipe.machine)
     process_group = join_process_group(device)
+    if process_group.size > 1 and recipe.machine.memory == "auto":
+        device = replace(device, budget=backend_of(device).budget_among_ranks(device, process_group))
     with ExitStack() as stack:
         input_paths = preflight.input_paths(recipe)
         folder = None

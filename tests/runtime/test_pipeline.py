@@ -8,8 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 import pytest
 
-from macft.backends.model_runner import BoundaryActivations
+from macft.backends.transport import HostTransport
 from macft.runtime.pipeline import Pipeline
+from tests.support.stages import Doubling
 
 
 @dataclass
@@ -29,48 +30,31 @@ class Link:
         return values
 
 
-class Doubling:
-    """A stage that doubles its input, and so its gradient. The loss's gradient is the last stage's output."""
+class FullTransport(HostTransport):
+    """Has no room for the array with this number."""
 
-    def __init__(self, fails_at):
-        self.held = 0
-        self.most = 0
-        self.grads = []
-        self.calls = 0
-        self.fails_at = fails_at
+    def __init__(self, stages, fails_at):
+        super().__init__(stages)
+        self._allocations_left = fails_at
 
-    def forward(self, batches, inputs, goal):
-        self._count(1)
-        if inputs:
-            return [2 * activations.values for activations in inputs]
-        return [2 * values for values in batches]
-
-    def boundary_activations(self, tapes):
-        return list(map(BoundaryActivations, tapes))
-
-    def backward(self, tapes, grads, scale):
-        self._count(-1)
-        input_grads = [2 * grad for grad in grads or tapes]
-        self.grads += input_grads
-        return input_grads
-
-    def _count(self, change):
-        self.calls = self.calls + 1
-        self.held = self.held + change
-        self.most = max(self.most, self.held)
-        if self.calls == self.fails_at:
+    def allocate(self, shape, dtype_name):
+        self._allocations_left -= 1
+        if not self._allocations_left:
             raise MemoryError
+        return super().allocate(shape, dtype_name)
 
 
-def run(ranks, groups, fails_at=None):
-    stages = [Doubling((fails_at or {}).get(rank)) for rank in range(ranks)]
+def run(ranks, groups, fails_at=None, full_at=None):
     wires = defaultdict(queue.Queue)
+    links = [Link(rank, ranks, wires) for rank in range(ranks)]
+    transports = [FullTransport(link, (full_at or {}).get(link.rank, 0)) for link in links]
+    stages = [Doubling(transport, (fails_at or {}).get(rank)) for rank, transport in enumerate(transports)]
     for key in np.ndindex(ranks, ranks):
         wires[*key, "values"] = queue.Queue()
         wires[*key, "taken"] = queue.Queue()
     build_groups = [lambda n=n: [np.full((1, n + 1), n, np.float32)] * 2 for n in range(groups)]
     with ThreadPoolExecutor(ranks) as pool:
-        pipelines = (Pipeline(s, Link(r, ranks, wires), lambda: None, lambda _: True) for r, s in enumerate(stages))
+        pipelines = (Pipeline(stage, link, lambda: None, lambda _: True) for stage, link in zip(stages, links))
         futures = [pool.submit(pipeline.train, build_groups, 1.0) for pipeline in pipelines]
         errors = [future.exception() for future in futures]
     assert all(wire.empty() for wire in wires.values())
@@ -90,4 +74,11 @@ def test_each_gradient_comes_back_and_few_groups_are_held(ranks, groups):
 @pytest.mark.parametrize("rank", range(3))
 def test_a_rank_that_runs_out_of_memory_leaves_none_waiting(rank, call):
     _, errors = run(3, 4, {rank: call})
+    assert [type(error) for error in errors] == [MemoryError if r == rank else type(None) for r in range(3)]
+
+
+@pytest.mark.parametrize("allocation", [1, 2, 5, 8])
+@pytest.mark.parametrize("rank", range(3))
+def test_nothing_is_sent_to_a_rank_that_has_no_room_for_it(rank, allocation):
+    _, errors = run(3, 4, full_at={rank: allocation})
     assert [type(error) for error in errors] == [MemoryError if r == rank else type(None) for r in range(3)]

@@ -18,7 +18,7 @@ BACKENDS = ["torch", pytest.param("mlx", marks=[needs_mlx, pytest.mark.slow])]
 
 def launch(backend, words, ranks=2, python_flags=()):
     """Starts `macft train` with these words on several ranks, and returns the launcher's process."""
-    port = _free_port()
+    port = free_port()
     if backend == "torch":
         program = "torchrun"
         flags = f"--nproc-per-node={ranks} --master-addr=127.0.0.1 --master-port={port} --no-python"
@@ -37,7 +37,7 @@ def as_words(settings):
     return [f"{key.replace('__', '.')}={value}" for key, value in settings.items()]
 
 
-def _free_port():
+def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]

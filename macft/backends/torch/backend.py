@@ -16,6 +16,7 @@ from macft.backends.load_spec import LoadSpec
 from macft.backends.model_runner import ModelRunner
 from macft.backends.process_group import ProcessGroup
 from macft.backends.torch.memory import TorchMemoryModel
+from macft.errors import MacftError
 
 if TYPE_CHECKING:
     from macft.backends.self_check.operations import Operations
@@ -74,6 +75,17 @@ class TorchBackend(Backend):
         from macft.backends.torch.process_group import TorchProcessGroup
 
         return TorchProcessGroup(device)
+
+    def budget_among_ranks(self, device: Device, group: ProcessGroup) -> int:
+        """NCCL has taken its buffers by then, outside torch's allocator. Ranks on one card divide what is left."""
+        from macft.backends.torch.process_group import TorchProcessGroup
+
+        if device.kind != "cuda" or not isinstance(group, TorchProcessGroup):
+            return device.budget
+        card = self.probe(device.name)
+        if not isinstance(card, Device):
+            raise MacftError(f"The ranks have connected, and now {card}.")
+        return card.budget // group.ranks_on_this_device
 
     def self_check_operations(self) -> Operations:
         from macft.backends.torch import checks

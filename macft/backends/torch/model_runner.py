@@ -30,6 +30,7 @@ from macft.backends.torch.process_group import TorchProcessGroup
 from macft.backends.torch.resident import ResidentPasses
 from macft.backends.torch.sampling import sample
 from macft.backends.torch.tape import TorchTape, TorchTapePasses
+from macft.backends.transport import Transport
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, MicroBatch
 from macft.data.batching.objectives import ClassLoss, TokenLoss, Totals, mean_weights
 from macft.errors import MacftError, first_line
@@ -91,6 +92,15 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
                     self._try_compiling(batch)
                 self._is_ready_to_train = True
             self._resident_forward_backward(batch, loss_scale, frozen)
+
+    def frozen_outputs(self, batch: MicroBatch) -> BoundaryActivations:
+        on_device = super().frozen_outputs(batch)
+        return replace(on_device, values=to_host(on_device.values))
+
+    def transport(self, stages: ProcessGroup) -> Transport:
+        if isinstance(stages, TorchProcessGroup):
+            return stages.link
+        return super().transport(stages)
 
     def loss_totals(self) -> dict[str, float]:
         return {name: float(total) for name, total in self._totals.items()}
@@ -266,7 +276,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
 
     def _all_reduce_gradient(self, group: ProcessGroup) -> None:
         if isinstance(group, TorchProcessGroup):
-            group.all_reduce_in_place(self._model.adapter.optimizer.buffer("gradient"))
+            group.link.all_reduce_in_place(self._model.adapter.optimizer.buffer("gradient"))
 
     def _drop_model(self) -> None:
         del self._cuda_graphs, self._resident_passes

@@ -18,7 +18,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from macft.backends.model_runner import BoundaryActivations
 from macft.backends.streaming.lockstep import EndOfStage, Wait
 from macft.backends.tape import BlockSchedule, Tape, TapePasses
-from macft.backends.torch.arrays import to_host, upload
+from macft.backends.torch.arrays import upload
 from macft.backends.torch.blocks import BlockForward, BlockOutput
 from macft.backends.torch.layers import attention
 from macft.backends.torch.model import BlockKwargs, DeviceBatch, TorchModel
@@ -84,7 +84,7 @@ class TorchTapePasses(TapePasses[TorchTape, Tensor]):
     ) -> None:
         model = self._model
         if received:
-            tape.received = upload(received.values, model.device, model.activation_dtype)
+            tape.received = self._as_input(received.values)
             tape.received.requires_grad_(schedule.input_needs_grad)
 
         def run_block(index: int, forward: BlockForward, args: tuple, kwargs: BlockKwargs) -> BlockOutput:
@@ -105,6 +105,13 @@ class TorchTapePasses(TapePasses[TorchTape, Tensor]):
                 tape.hidden = model.forward(tape.device_batch, run_block)
         finally:
             model.switch_to(tape.device_batch)
+
+    def _as_input(self, values: np.ndarray | Tensor) -> Tensor:
+        """Puts the previous rank's hidden states, or the frozen blocks' cached ones, on the device as a new leaf."""
+        model = self._model
+        if isinstance(values, np.ndarray):
+            return upload(values, model.device, model.activation_dtype)
+        return values.detach().to(model.device, model.activation_dtype)
 
     def _record_block(
         self,
@@ -137,19 +144,20 @@ class TorchTapePasses(TapePasses[TorchTape, Tensor]):
         return block_output
 
     def boundary_activations(self, tape: TorchTape) -> BoundaryActivations:
+        hidden = tape.end.detach().contiguous()
         if isinstance(tape.last_output, tuple):
-            return BoundaryActivations(to_host(tape.end), len(tape.last_output))
-        return BoundaryActivations(to_host(tape.end))
+            return BoundaryActivations(hidden, len(tape.last_output))
+        return BoundaryActivations(hidden)
 
     # Backward
 
     def start_backward(self, tape: TorchTape, grad: Tensor) -> None:
         if tape.end.requires_grad:
-            tape.end.backward(grad.to(tape.end.dtype))
+            tape.end.backward(grad.to(tape.end.device, tape.end.dtype))
         tape.hidden = None
         tape.last_output = None
 
-    def backward(self, tapes: list[TorchTape]) -> list[np.ndarray]:
+    def backward(self, tapes: list[TorchTape]) -> Sequence[np.ndarray | Tensor]:
         with attention.without_cudnn():
             return super().backward(tapes)
 
@@ -163,11 +171,11 @@ class TorchTapePasses(TapePasses[TorchTape, Tensor]):
             retain_graph = not self._model.spec.family.verified
             torch.autograd.backward(outputs, grads, retain_graph=retain_graph)
 
-    def _finish_backward(self, tapes: list[TorchTape]) -> list[np.ndarray]:
+    def _finish_backward(self, tapes: list[TorchTape]) -> list[Tensor]:
         grads = []
         for tape in tapes:
             if tape.received is not None and tape.received.grad is not None:
-                grads.append(to_host(tape.received.grad))
+                grads.append(tape.received.grad.contiguous())
         return grads
 
 
