@@ -17,8 +17,8 @@ from mlx_lm.quant.dwq import dwq_quantize
 from mlx_lm.utils import dequantize_model, load, save
 from safetensors.numpy import load_file
 
-# DWQ gets as many rows as macft calibrates on. Its default rate of 1e-6 is meant for 2,048 rows.
-_DWQ_ROWS = 96
+# DWQ gets about as many tokens as macft calibrates on. Its default rate of 1e-6 is meant for 2,048 rows.
+_DWQ_ROWS = 64
 _DWQ_LEARNING_RATE = 1e-4
 _DWQ_BATCH_SIZE = 4
 _DWQ_MAX_LENGTH = 1025

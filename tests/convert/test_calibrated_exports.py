@@ -71,7 +71,7 @@ def test_a_small_update_to_a_base_stored_at_four_bits_is_kept(machine, train, ll
         ("llama", 3, {"method": "dora", "quantize": 4}),
         ("llama", 2, {"method": "full"}),
         ("qwen3_moe", 4, {"lora__experts": True, "quantize": 4}),
-        ("qwen3_5_text", 5, {"tokens": ["<tag>"]}),
+        ("qwen3_5_text", 5, {"new_tokens": ["<tag>"]}),
     ],
 )
 def test_each_kind_of_run_comes_out_nearer_than_by_plain_rounding(

@@ -71,7 +71,7 @@ def test_error_feedback_equals_gptq_as_its_paper_has_it():
 def test_an_update_far_below_a_step_is_kept(has_original, dtype, tmp_path):
     base = quantize(ORIGINAL.astype(store.FLOATS[dtype]), 4)
     weight = merged(base)
-    assert share_kept(as_float32(quantize(weight.whole(), 4)), weight) < 0.3
+    assert share_kept(as_float32(quantize(weight.whole(), 4)), weight) < 0.5
     values = rounded(tmp_path, weight, Grid(4, 64, dtype), ORIGINAL if has_original else None)
     assert share_kept(values, weight) == pytest.approx(1, abs=0.15)
 

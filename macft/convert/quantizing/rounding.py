@@ -25,6 +25,13 @@ _DAMPING_PER_INPUT_PER_TOKEN = 0.1
 _FLOAT32_DAMPING = 1e-4  # Of each value itself. Some inputs are 1,000 times the rest, and their sums are float32.
 # Error feedback counts on the biases for this much of what they can do. All of it would leave the Hessian singular.
 _SHARE_LEFT_TO_BIASES = 0.99
+# An update of less than this many steps never adds up to a change of code, so it is rounded stochastically instead.
+_MIN_ERROR_FOR_FEEDBACK = 0.05
+# That is done for a share of the update, and the scales carry the rest. Its noise grows with the update, and the harm
+# of losing the update with its square. So a faint update gets a smaller share.
+_MAX_STOCHASTIC_SHARE = 0.75
+_STOCHASTIC_SHARE_PER_STEP = 100
+_TINY = 1e-30
 _SCALE_RIDGE = 0.01  # For a group whose codes are all the same, where the scale and the bias do the same.
 _MAX_UPDATE_BOOST = 3.0
 _COLUMNS_AT_ONCE = 32
@@ -142,17 +149,25 @@ def round_rows(rows: Rows, grid: Grid, hessian: Hessian, random: np.random.Gener
     scales, biases, is_kept = _choose_scales(rows, untuned, grid)
     centers = biases + grid.middle_code * scales
     nearest = _nearest_codes(rows.tuned, scales, biases, grid)
-    if np.array_equal(_values(nearest, scales, biases), rows.tuned):
+    nearest_errors = rows.tuned - _values(nearest, scales, biases)
+    if not nearest_errors.any():
         return RoundedRows(nearest.astype(np.uint8), scales, centers, squared_error=0.0)
 
-    if rows.original is None:
+    kept_scales = scales * is_kept
+    error_in_steps = np.linalg.norm(nearest_errors) / (np.linalg.norm(scales) * size**0.5 + _TINY)
+    if rows.original is not None:
+        offsets = _original_offsets(rows.original - untuned, kept_scales)
+        codes = _nearest_codes(rows.tuned + offsets, scales, biases, grid)
+    elif error_in_steps < _MIN_ERROR_FOR_FEEDBACK:
+        share = min(_MAX_STOCHASTIC_SHARE, float(error_in_steps) * _STOCHASTIC_SHARE_PER_STEP)
+        offsets = _random_offsets(kept_scales, size, random) - np.float32(1 - share) * nearest_errors
+        codes = _nearest_codes(rows.tuned + offsets, scales, biases, grid)
+    else:
         split_scales = hessian.split(scales, size)
         split_biases = hessian.split(biases, size)
         split_codes = _with_feedback(hessian.split(rows.tuned), split_scales, split_biases, grid, hessian)
         codes = hessian.joined(split_codes, inputs)
-    else:
-        offsets = _original_offsets(rows.original - untuned, scales, is_kept)
-        codes = _nearest_codes(rows.tuned + offsets, scales, biases, grid)
+    del nearest, nearest_errors
 
     errors = rows.tuned - _values(codes, scales, biases)
     centered_codes = codes - np.float32(grid.middle_code)
@@ -214,16 +229,22 @@ def _choose_scales(rows: Rows, untuned: np.ndarray, grid: Grid) -> tuple[np.ndar
     return scales, biases, is_kept
 
 
-def _original_offsets(differences: np.ndarray, scales: np.ndarray, is_kept: np.ndarray) -> np.ndarray:
+def _original_offsets(differences: np.ndarray, scales: np.ndarray) -> np.ndarray:
     """Returns where each original weight lies within its step of training's grid.
 
     The update then moves across a boundary just those weights that lay near one, so on average it is kept whole.
     An offset never exceeds half a step. Otherwise a code could change with no update at all, since the scales were
     rounded after training's codes had been chosen.
     """
-    steps = _grouped(differences, scales.shape[-1]) * (_inverse(scales) * is_kept)[..., None]
+    steps = _grouped(differences, scales.shape[-1]) * _inverse(scales)[..., None]
     steps -= np.rint(steps)
     return (steps * scales[..., None]).reshape(differences.shape)
+
+
+def _random_offsets(scales: np.ndarray, group_size: int, random: np.random.Generator) -> np.ndarray:
+    """Returns a random place within its step for each weight, which does what `_original_offsets` do."""
+    steps = random.random((*scales.shape, group_size), np.float32) - np.float32(0.5)
+    return (steps * scales[..., None]).reshape(*scales.shape[:-1], -1)
 
 
 def _with_feedback(

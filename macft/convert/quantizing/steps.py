@@ -7,7 +7,7 @@ from itertools import count, cycle
 from macft.convert.calibration.examples import CalibrationData
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 
-TUNING_STEPS = 24
+TUNING_STEPS = 16
 # These steps' examples are never tuned on. They tell whether tuning is needed, and whether it has helped.
 _HELD_OUT_STEPS = 2
 _TRAINING_TOKENS_PER_STEP = 256
