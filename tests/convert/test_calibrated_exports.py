@@ -70,7 +70,7 @@ def test_a_small_update_to_a_base_stored_at_four_bits_is_kept(machine, train, ll
     [
         ("llama", 3, {"method": "dora", "quantize": 4}),
         ("llama", 2, {"method": "full"}),
-        ("qwen3_moe", 4, {"lora__experts": True, "quantize": 4}),
+        ("qwen3_moe", 3, {"lora__experts": True, "quantize": 4}),
         ("qwen3_5_text", 5, {"new_tokens": ["<tag>"]}),
     ],
 )
@@ -112,7 +112,7 @@ def test_a_matrix_that_calibration_got_wrong_fails_the_check(llama, monkeypatch)
 @pytest.mark.slow
 def test_a_base_with_small_groups_and_a_four_bit_embedding_is_copied_exactly(llama):
     mlx_lm = pytest.importorskip("mlx_lm")
-    mlx_lm.convert(str(llama), "base", quantize=True, q_group_size=32)
+    mlx_lm.convert(str(llama), "base", quantize=True, q_group_size=32, dtype="float16")
     assert export("base")["library"] == "mlx-lm"
     base = open_model("base").weights()
     exported = open_model("out").weights()
@@ -160,8 +160,8 @@ def test_an_export_that_is_killed_while_it_tunes_leaves_the_earlier_one_whole(tr
 
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
-def test_it_tunes_in_half_precision_on_a_mac(dtype, train, tiny_model, simulated_mac, divergences):
-    run = train(model=tiny_model("qwen3_moe"), quantize=4, train__steps=2, **ROWS)
+def test_it_tunes_in_half_precision_on_a_mac(dtype, train, simulated_mac, divergences):
+    run = train(quantize=4, train__steps=2, **ROWS)
     simulated_mac()
     export(run, {"backend": "mlx", "dtype": dtype}, quantize=3, min_kept=0)
     ((before, after),) = divergences

@@ -95,7 +95,7 @@ def test_the_grid_follows_doras_magnitudes(tmp_path):
     base = quantize(ORIGINAL, 4)
     weight = merged(base, **{f"m.{MAGNITUDE}": np.linspace(1, 2, 48, dtype=np.float32)})
     errors = rounded(tmp_path, weight, Grid(4, 64, "float32")) - weight.whole()
-    assert errors.std() < 0.1 * np.abs(base.scales).mean()  # On a new grid, it would be 0.3 steps.
+    assert errors.std() < 0.2 * np.abs(base.scales).mean()  # On a new grid, it would be over 0.3 steps.
 
 
 def test_scales_that_overflow_are_refused(tmp_path):

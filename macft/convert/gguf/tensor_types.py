@@ -41,8 +41,9 @@ def calibrated_grids(request: ExportRequest) -> dict[str, Grid]:
 
 
 def _has_mixed_bits(request: ExportRequest, stored: StoredWeight) -> bool:
-    """Tells whether a base of 4 bits or fewer has this matrix at more than 4, as one that rounding harms most."""
-    return (request.source.bits or 0) <= 4 < (stored.bits or 0)
+    """Tells whether a base that is stored at up to 4 bits has this matrix at more, as one that rounding harms most."""
+    base_bits = request.base.spec.stored_bits
+    return base_bits is not None and base_bits <= 4 and (stored.bits is None or stored.bits > 4)
 
 
 def _is_mxfp4(stored: StoredWeight) -> bool:
