@@ -66,6 +66,24 @@ def test_a_run_whose_rows_now_give_other_tokens_opens_and_names_the_way_on(forma
     assert runs.macft_cli("train", "flagged/recipe.yaml", start, "output=on", "--json").json["steps"] == 4
 
 
+@pytest.mark.slow
+def test_a_run_that_shuffled_questions_about_documents_keeps_its_order(format_1, machine):
+    shutil.copytree(FIXTURES / "format-1-shuffled", ".", dirs_exist_ok=True)
+    expected = json.loads(Path("expected-shuffled.json").read_text())
+    settings = expected["settings"] | {f"machine.{key}": value for key, value in machine.items()}
+    refusal = train_again("shuffled", settings, "train.group_by_prefix=true")
+    assert refusal.refused("train.group_by_prefix was False and is now True")
+
+    # The first resume writes run.json anew, and the second must still find the order there.
+    with pytest.raises(KeyboardInterrupt):
+        macft.train(settings | {"output": "shuffled"}, callback=runs.stop_at(4))
+    assert "Resuming after step 4" in train_again("shuffled", settings).err
+    np.testing.assert_allclose(runs.losses_of(Path("shuffled")), expected["losses"], atol=1e-4)
+
+    train_again("grouped", settings)
+    assert np.abs(runs.losses_of(Path("grouped")) - expected["losses"]).max() > 1e-2
+
+
 @pytest.fixture
 def methods(format_1):
     shutil.copytree(FIXTURES / "format-1-methods", ".", dirs_exist_ok=True)

@@ -57,8 +57,9 @@ def prefix_levels(keys: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> 
 def sorted_by_prefix(examples: Examples, indices: Sequence[int]) -> list[int]:
     """Moves the examples that have a common prefix up to the first of them. The order is otherwise kept."""
     unsorted = np.asarray(indices, np.int64)
-    starts = examples.offsets[unsorted * examples.width]
-    lengths = examples.lengths[unsorted, 0]
+    first_sequences = unsorted * examples.width
+    starts = examples.offsets[first_sequences]
+    lengths = examples.offsets[first_sequences + 1] - starts
     places = np.arange(len(unsorted))
     for level in prefix_levels(examples.keys, starts, lengths):
         old_places = places[level.members]
