@@ -139,7 +139,10 @@ def print_plan(plan: JsonObject) -> None:
     else:
         print("The model's family is not verified, and is checked on loading.\n")
 
-    sizes = {**plan["memory"], "peak": plan["peak_bytes"], "budget": plan["budget_bytes"]}
+    sizes = {**plan["memory"], "peak": sum(plan["memory"].values())}
+    if "teacher" in plan:
+        sizes["teacher's peak"] = plan["teacher"]["peak_bytes"]
+    sizes["budget"] = plan["budget_bytes"]
     _print_bars([_Bar(name.replace("_", " "), readable(size).rjust(10), size) for name, size in sizes.items()])
     settings = [f"machine.{key}={str(value).lower()}" for key, value in plan["machine"].items()]
     print("\n" + " ".join(settings))
@@ -166,10 +169,10 @@ def print_plan(plan: JsonObject) -> None:
 
 
 def _print_teacher_plan(teacher: "TeacherSummary") -> None:
-    peak = f"a peak of {readable(teacher['peak_bytes'])}"
+    streaming = ""
     if teacher["stream"]:
-        peak += f", and {teacher['stream']} of its {teacher['blocks']} layers streamed from disk"
-    print(f"The teacher runs first and alone, with {peak}.")
+        streaming = f", with {teacher['stream']} of its {teacher['blocks']} layers streamed from disk"
+    print(f"The teacher runs first and alone{streaming}.")
     work = f"reads {teacher['tokens']:,} tokens"
     if teacher["answers"]:
         work = f"writes {counted(teacher['answers'], 'answer')} and reads up to {teacher['tokens']:,} tokens"

@@ -1,9 +1,9 @@
 """The peak memory of a training step: the backend's `MemoryModel` for each block, added up over the model."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
-from macft.backends.devices import DEQUANTIZED_AT_ONCE, Device
+from macft.backends.devices import DEQUANTIZED_AT_ONCE, Device, FastPath
 from macft.backends.memory_model import (
     DEQUANTIZED_SLICES_IN_FLIGHT,
     FLOAT32_BYTES,
@@ -194,7 +194,7 @@ def _loss_bytes(
 
     vocab_rows = len(placement.head_slices[0]) if placement.head_slices else spec.vocab_size
     chunk_positions = min(setting.runtime.loss_chunk, batch.loss_positions)
-    chunk = chunk_positions * vocab_rows * memory_model.bytes_per_logit(setting)
+    chunk = chunk_positions * vocab_rows * _bytes_per_logit(workload, setting)
     if spec.weight_sizes.packed_head_bytes and memory_model.dequantizes_lm_head(device, placement):
         values = min(vocab_rows * spec.hidden_size, DEQUANTIZED_SLICES_IN_FLIGHT * DEQUANTIZED_AT_ONCE)
         chunk += values * device.activation_bytes
@@ -204,6 +204,16 @@ def _loss_bytes(
     gathered = int(batches_in_flight * hidden_values * (3 * device.activation_bytes + FLOAT32_BYTES))
     weighted_gradients = 3 * FLOAT32_BYTES * hidden_values
     return gathered + max(chunk, weighted_gradients, hidden_gradient)
+
+
+def _bytes_per_logit(workload: Workload, setting: MemoryInputs) -> int:
+    memory_model = backend_of(setting.device).memory_model
+    if not workload.has_soft_targets:
+        return memory_model.bytes_per_logit(setting)
+    # Soft targets take no fused kernel and are never compiled, and they keep one more array for a soft cap's slope.
+    device = setting.device.without(FastPath.TRITON_LOSS)
+    unfused = replace(setting, device=device, runtime=replace(setting.runtime, compile=False))
+    return memory_model.bytes_per_logit(unfused) + FLOAT32_BYTES * bool(setting.spec.logit_cap)
 
 
 def _adapter_bytes(workload: Workload, device: Device, runtime: RuntimeConfig) -> int:

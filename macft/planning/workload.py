@@ -71,6 +71,8 @@ class Workload:
     """The example indices of a random sample of steps. They decide the duration."""
     stage: Stage | None = None
     """None unless the blocks are split across ranks."""
+    has_soft_targets: bool = False
+    """Whether the loss is a teacher's distribution, and not one token, at each loss position."""
     fully_trained_layers: tuple[int, ...] = ()
     """The blocks that full fine-tuning trains, which have no frozen matrices."""
     expert_lora_parameters: int = 0

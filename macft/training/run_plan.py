@@ -104,6 +104,7 @@ def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) ->
         expert_lora_parameters=expert_lora_size(inputs.adapter),
         fully_trained_layers=tuple(fully_tuned_layers),
         dropout=inputs.recipe.lora.dropout > 0,
+        has_soft_targets=inputs.recipe.teacher is not None,
         shift=inputs.shift,
         examples=examples,
         steps=[local_part(step) for step in heaviest_steps(examples, order, steps)],

@@ -8,8 +8,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
-import numpy as np
-
 from macft.adapters.adapter import Adapter, Tensors
 from macft.adapters.classifier_head import new_head
 from macft.adapters.methods import with_token_rows
@@ -72,6 +70,7 @@ class Setup:
     lora_init: Source | None
     """The existing adapter that `lora.init` names, which training continues from."""
     teacher: Source | None = None
+    """What the recipe's `teacher` names, for distillation."""
 
     @cached_property
     def order(self) -> DataOrder:
@@ -144,8 +143,7 @@ class Setup:
         """The examples that a teacher reads: those that training reaches, and those of validation."""
         if not self.teacher:
             return []
-        reached = self.order.epoch(0)[: self.steps * self.recipe.train.batch_size]
-        splits = [Split(self.dataset.train, np.sort(reached))]
+        splits = [Split.reached(self.dataset.train, self.order, self.steps)]
         if self.dataset.valid:
             splits.append(Split.all_of(self.dataset.valid))
         return splits
@@ -317,12 +315,10 @@ def plan_recipe(recipe: Recipe, device: Device) -> RecipePlan:
     inputs = PlanInputs(recipe, model.spec, bits, adapter, examples, shift)
     teacher_plan = None
     if recipe.teacher:
-        reached = inputs.order.epoch(0)[
-            : total_steps(recipe.train, inputs.order.steps_per_epoch) * recipe.train.batch_size
-        ]
+        reached = Split.reached(examples, inputs.order, total_steps(recipe.train, inputs.order.steps_per_epoch))
         answering = AnswerSettings(recipe.train.max_new_tokens, model.spec.max_position_embeddings)
         teacher = open_teacher(recipe.teacher, model)
-        teacher_plan = plan_teacher(teacher, [Split(examples, np.sort(reached))], answering, device, recipe.machine)
+        teacher_plan = plan_teacher(teacher, [reached], answering, device, recipe.machine)
     return RecipePlan(plan_training(inputs, device, _SINGLE_PROCESS), model, teacher_plan)
 
 

@@ -14,6 +14,7 @@ from macft.tasks.common.loss_positions import target_counts
 from macft.tasks.sft import Supervised
 from tests.support import oracle
 from tests.support.distilling import class_log_probs, stock_kl, stock_log_probs
+from tests.support.machines import needs_mlx
 from tests.support.tiny import VOCABULARY
 
 EXAMPLES = oracle.random_examples()
@@ -58,7 +59,7 @@ def in_example_order(batches):
     return np.concatenate([by_example[index] for index in range(len(EXAMPLES))])
 
 
-@pytest.mark.slow_except("llama", "gemma2")
+@pytest.mark.slow_except("gemma2")
 @pytest.mark.parametrize("head", ["whole", "sliced", "streamed"])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "phi", "granitemoehybrid"])
 def test_the_loss_and_its_gradient_are_those_of_plain_torch(family, head, tiny_model, machine, tmp_path, request):
@@ -155,3 +156,14 @@ def test_the_simulated_mac_gives_the_gradient_in_half_precision(llama, simulated
     simulated_mac()
     with oracle.Harness(source, {"backend": "mlx", "dtype": "bfloat16"}) as ours:
         oracle.assert_same_gradient(ours.gradient(FromTeacher(teacher), EXAMPLES), expected, tolerance=0.1)
+
+
+@needs_mlx
+@pytest.mark.parametrize("width", [1024, 1031])
+def test_mlx_finds_the_largest_values_of_a_wide_row_by_its_groups(width):
+    from macft.backends.mlx.losses import LOGIT_OPS
+
+    values = np.random.default_rng(0).normal(size=(6, width)).astype(np.float32)
+    values[0, -8:] += 10  # All of the largest lie together, and perhaps beyond the last whole group.
+    columns = np.array(LOGIT_OPS.top_columns(LOGIT_OPS.framework.upload(values), 8))
+    np.testing.assert_array_equal(np.sort(columns), np.sort(np.argsort(values)[:, -8:]))

@@ -27,12 +27,12 @@ def teacher(tiny_model):
     return tiny_model(num_hidden_layers=3)
 
 
-def stock_metrics(student, teacher, examples):
+def stock_metrics(student, teacher, examples, vocab_size=TOKENIZER_SIZE):
     """Returns the loss and the agreement from two transformers models' whole logits."""
     with torch.no_grad():
         teacher_log_probs = stock_log_probs(teacher, examples)
         student_log_probs = stock_log_probs(student, examples)
-    tokens = teacher_log_probs[:, :TOKENIZER_SIZE].topk(TOP_TOKENS).indices
+    tokens = teacher_log_probs[:, :vocab_size].topk(TOP_TOKENS).indices
     top = TopTokens(tokens.numpy(), class_log_probs(teacher_log_probs, tokens).numpy())
     agreement = (student_log_probs.argmax(1) == tokens[:, 0]).double().mean()
     return {"loss": stock_kl(student_log_probs, top).mean().item(), "agreement": agreement.item()}
@@ -68,7 +68,7 @@ def test_every_backend_and_split_gives_the_same_run(train, teacher, machine):
 @pytest.mark.parametrize(
     "kind", ["padded further", "capped", "a mixture", "a 4-bit run", "a full run", "an adapter with new tokens"]
 )
-def test_each_kind_of_teacher_gives_the_logits_that_transformers_does(kind, train, llama, tiny_model, machine):
+def test_each_kind_of_teacher_gives_the_logits_that_transformers_does(kind, train, llama, tiny_model):
     settings = {}
     if kind == "padded further":
         teacher = tiny_model(vocab_size=tiny.VOCABULARY + 64)
@@ -83,25 +83,16 @@ def test_each_kind_of_teacher_gives_the_logits_that_transformers_does(kind, trai
         teacher = train(method="full")
         stock_teacher = oracle.stock_model(teacher / "model")
     else:
-        settings = {"new_tokens": ["matey"]}
+        settings = {"new_tokens": ["<sail>"]}
         teacher = train(**settings) / "adapter"
         stock_teacher = oracle.stock_model(llama, teacher)
 
-    run = train(machine, task="distill", teacher=teacher, train__steps=2, **settings)
+    run = train(task="distill", teacher=teacher, train__steps=2, **settings)
     valid = Examples.load(run / "valid.safetensors")
     student = oracle.stock_model(llama, run / "adapter")
-    if settings:
-        with torch.no_grad():  # All of the head but its padding is in this vocabulary, so the rest is far from 0.
-            whole_kl = torch.nn.functional.kl_div(
-                stock_log_probs(student, valid),
-                stock_log_probs(stock_teacher, valid),
-                log_target=True,
-                reduction="batchmean",
-            )
-        assert 0.2 * whole_kl < result_of(run)["metrics"]["valid_loss"] <= whole_kl
-    else:
-        expected = stock_metrics(student, stock_teacher, valid)["loss"]
-        assert result_of(run)["metrics"]["valid_loss"] == pytest.approx(expected, rel=1e-4, abs=1e-6)
+    vocab_size = TOKENIZER_SIZE + len(settings)
+    expected = stock_metrics(student, stock_teacher, valid, vocab_size)["loss"]
+    assert result_of(run)["metrics"]["valid_loss"] == pytest.approx(expected, rel=1e-4, abs=1e-6)
 
 
 # Rows without answers.
@@ -257,12 +248,8 @@ def test_a_recipe_that_cannot_work_is_refused(train, teacher, tiny_model, no_wei
 
 @pytest.mark.parametrize("is_other", [False, True])
 def test_a_teacher_with_another_chat_template_gets_a_notice(is_other, llama, teacher, chats, tmp_path, capsys):
-    template = tiny.CHATML.replace("assistant\n", "assistant: ") if is_other else tiny.CHATML
-    other = with_tokenizer(
-        teacher,
-        tiny.byte_level_tokenizer(template=template.replace("}}\n", "}}: " if is_other else "}}\n")),
-        tmp_path / "other",
-    )
+    template = tiny.CHATML.replace("<|im_end|>\n", "<|im_end|>") if is_other else tiny.CHATML
+    other = with_tokenizer(teacher, tiny.byte_level_tokenizer(template=template), tmp_path / "other")
     settings = {"model": llama, "task": "distill", "teacher": other, "data.train": chats}
     assert macft.plan(nested(settings), hardware="t4").fits
     assert ("differs from its own" in capsys.readouterr().err) == is_other

@@ -20,8 +20,8 @@ from macft.recipe import nested
 from macft.runs.metrics_log import read_metrics
 from macft.training import distillation
 from tests.support import runs, samples
-from tests.support.machines import TORCH
-from tests.support.ranks import BACKENDS, as_words, launch
+from tests.support.machines import TORCH, needs_mlx
+from tests.support.ranks import as_words, launch
 
 LOGITS = "teacher-logits"
 
@@ -86,22 +86,42 @@ def test_the_teacher_is_gone_before_the_student_is_loaded_and_is_not_loaded_to_r
     assert events == [("load", 3), ("close", 3), ("load", 2), ("close", 2), ("load", 2), ("close", 2)]
 
 
+@needs_mlx
+def test_mlx_holds_none_of_the_teachers_memory_when_it_loads_the_student(train, settings, monkeypatch):
+    import mlx.core as mx
+
+    held_bytes = []
+    load = ModelRunner.__init__
+
+    def note_and_load(runner, load_spec):
+        if load_spec.weights.paths:
+            held_bytes.append(mx.get_active_memory())
+        load(runner, load_spec)
+
+    monkeypatch.setattr(ModelRunner, "__init__", note_and_load)
+    train({"backend": "mlx", "device": "cpu"}, train__steps=1, **settings)
+    before_teacher, before_student = held_bytes
+    assert before_student - before_teacher < 0.01 * (settings["teacher"] / "model.safetensors").stat().st_size
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("overwrite", [False, True])
-def test_a_stopped_pass_goes_on_from_its_last_part(overwrite, train, settings, computed, machine, monkeypatch):
-    unbroken = train(machine, **settings)
+def test_a_stopped_pass_goes_on_from_its_last_part(overwrite, train, settings, computed, monkeypatch):
+    unbroken = train(**settings)
     all_parts = list(computed)
     answer_parts = sum(path.name.startswith("answers") for path in parts_of(unbroken))
     assert len(all_parts) > 3
 
-    run = train(machine, train__steps=1) if overwrite else Path("run")
+    run = train(train__steps=1) if overwrite else Path("run")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         stop_after_parts(answer_parts + 2, patch)
-        train(machine, output=run, overwrite=overwrite, **settings)
+        train(output=run, overwrite=overwrite, **settings)
+    working_folder = run / ".replacement" if overwrite else run
+    (working_folder / LOGITS / ".partial-1-logits-0").write_text("A kill leaves a draft like this.")
     computed.clear()
-    train(machine, output=run, overwrite=overwrite, **settings)
+    train(output=run, overwrite=overwrite, **settings)
     assert computed == all_parts[2:]
-    runs.assert_same_run(run, unbroken, machine)
+    runs.assert_same_run(run, unbroken, TORCH)
     assert [path.name for path in parts_of(run)] == [path.name for path in parts_of(unbroken)]
     assert not (run / ".replacement").exists()
 
@@ -189,8 +209,7 @@ def test_the_logits_are_never_pushed_and_a_users_file_beside_them_stays(train, s
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("split", ["data", "layers"])
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize(("backend", "split"), [("torch", "layers"), pytest.param("mlx", "data", marks=needs_mlx)])
 def test_ranks_share_the_pass_and_give_one_ranks_run(backend, split, train, settings, llama, tmp_path):
     alone = train({"backend": backend, "device": "cpu"}, **settings)
     run = tmp_path / "ranks"

@@ -20,6 +20,7 @@ from macft.data.batching.objectives import Framework, LogitScaling, Totals
 from macft.models.spec import ModelSpec
 
 FRAMEWORK = Framework(mx, upload, mx.stop_gradient)
+_COLUMNS_IN_A_GROUP = 32
 
 
 def _scatter_add(values: mx.array, columns: mx.array, updates: mx.array) -> mx.array:
@@ -28,6 +29,25 @@ def _scatter_add(values: mx.array, columns: mx.array, updates: mx.array) -> mx.a
 
 
 def _top_columns(values: mx.array, count: int) -> mx.array:
+    """Searches only the groups of columns that have the largest maxima, which must hold the largest values.
+
+    Metal partitions by sorting, which for a whole vocabulary would take five more arrays of the logits' size.
+    """
+    rows, width = values.shape
+    group_count = width // _COLUMNS_IN_A_GROUP
+    if group_count <= count:
+        return _partitioned_top(values, count)
+    grouped_width = group_count * _COLUMNS_IN_A_GROUP
+    maxima = values[:, :grouped_width].reshape(rows, group_count, _COLUMNS_IN_A_GROUP).max(2)
+    first_columns = _partitioned_top(maxima, count) * _COLUMNS_IN_A_GROUP
+    in_top_groups = (first_columns[:, :, None] + mx.arange(_COLUMNS_IN_A_GROUP)).reshape(rows, -1)
+    in_no_group = mx.broadcast_to(mx.arange(grouped_width, width), (rows, width - grouped_width))
+    candidates = mx.concatenate([in_top_groups, in_no_group], axis=1)
+    best = _partitioned_top(mx.take_along_axis(values, candidates, axis=1), count)
+    return mx.take_along_axis(candidates, best, axis=1)
+
+
+def _partitioned_top(values: mx.array, count: int) -> mx.array:
     return mx.argpartition(values, -count, axis=1)[:, -count:].astype(mx.int32)
 
 

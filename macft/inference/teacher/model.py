@@ -18,7 +18,7 @@ _MAX_PADDING = 1024
 _MAX_TOKENS_LISTED = 3
 _USE_SFT = (
     "To learn from its answers instead, write them with `macft generate TEACHER --data FILE --out answers.jsonl`, "
-    "and train on those with task=sft."
+    "and train on those with task=sft data.completion_column=text."
 )
 
 

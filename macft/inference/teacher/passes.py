@@ -125,14 +125,11 @@ class TeacherPasses:
                 parts.append(find_or_compute(self._store, name, partial(compute, examples, indices), self._group))
                 yield indices
 
-        # Progress is shown only once the teacher is at work, so that stored parts do not count towards its speed.
-        finished_parts = finish_each()
-        remaining = sum(map(len, indices_by_part))
-        for indices in finished_parts:
-            remaining -= len(indices)
-            if self._engine and remaining:
-                finished_examples = chain.from_iterable(finished_parts)
-                deque(tracked(finished_examples, remaining, f"The teacher's {kind}, for the other examples"), maxlen=0)
+        finished = chain.from_iterable(finish_each())
+        total = sum(map(len, indices_by_part))
+        for count, _ in enumerate(finished, 1):
+            if self._engine:  # Progress is shown only if the teacher has work to do.
+                deque(tracked(chain(range(count), finished), total, f"The teacher's {kind}"), maxlen=0)
         return parts
 
     def _answer(self, settings: AnswerSettings, examples: Examples, indices: np.ndarray) -> Tensors:

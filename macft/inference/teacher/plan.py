@@ -10,6 +10,7 @@ from macft.adapters.source import Source
 from macft.backends.choice import process_bytes
 from macft.backends.devices import Device
 from macft.backends.memory_model import FLOAT32_BYTES
+from macft.data.batching.order import DataOrder
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.files import readable
 from macft.inference.teacher.parts import MAX_PART_TOKENS
@@ -44,6 +45,11 @@ class Split(NamedTuple):
     @staticmethod
     def all_of(examples: Examples) -> "Split":
         return Split(examples, np.arange(len(examples)))
+
+    @staticmethod
+    def reached(examples: Examples, order: DataOrder, steps: int) -> "Split":
+        """Returns the training examples that a run of this many steps reaches."""
+        return Split(examples, np.sort(order.epoch(0)[: steps * order.batch_size]))
 
 
 class AnswerSettings(NamedTuple):
@@ -169,6 +175,7 @@ def plan_teacher(
         trained_parameters=adapter_bytes // BYTES_PER_TRAINED_PARAMETER,
         trained_layer_count=1,
         dropout=False,
+        has_soft_targets=True,  # Finding the top tokens takes less than that loss.
         shift=1,
         examples=sample.builder.build(),
         steps=sample.steps,
