@@ -81,9 +81,10 @@ class MlxFormat(ModelFormat):
         return Weights.from_files(reopened.model.files, spec)
 
     def rounded(self, request: ExportRequest, name: str, weight: Weight) -> np.ndarray:
+        copied = _with_its_codes(request, name, weight)
+        if copied:
+            return dequantize(copied)
         values = as_float32(weight)
-        if isinstance(weight, Quantized) and _is_copied(request, name, weight):
-            return values
         # mlx-lm stores some norms with one added, so it is that sum which gets rounded.
         shift = np.float32(request.base.spec.mlx_layout.is_shifted(name))
         if shift:
@@ -133,12 +134,14 @@ def _group_size(stored: StoredWeight) -> int:
     return GROUP_SIZE
 
 
-def _is_copied(request: ExportRequest, name: str, weight: Quantized) -> bool:
-    """Tells whether a quantized tensor goes into the export as it is, where more bits would add only size."""
-    if name in request.rounded:
-        return True
-    has_export_dtype = weight.mode == "affine" and weight.scales.dtype == FLOATS[request.dtype]
-    return bool(request.bits) and request.is_embedding_or_head(name) and has_export_dtype
+def _with_its_codes(request: ExportRequest, name: str, weight: Weight) -> Quantized | None:
+    """Returns a tensor as the export has it, if it keeps its codes. More bits for an embedding would add only size."""
+    if not isinstance(weight, Quantized) or weight.biases is None or not request.bits:
+        return None
+    if name not in request.rounded and not request.is_embedding_or_head(name):
+        return None
+    scales = cast_weight(name, weight.scales, request.dtype)
+    return replace(weight, scales=scales, biases=cast_weight(name, weight.biases, request.dtype))
 
 
 def _tensors(request: ExportRequest, module_settings: dict[str, JsonObject]) -> Iterator[tuple[str, np.ndarray]]:
@@ -158,13 +161,14 @@ def _tensors(request: ExportRequest, module_settings: dict[str, JsonObject]) -> 
 def _as_stored(request: ExportRequest, name: str, weight: Weight) -> Iterator[tuple[str, Weight]]:
     """Yields the one or two weights that mlx-lm has for a merged tensor, by name and in the export's precision."""
     layout = request.base.spec.mlx_layout
-    if isinstance(weight, Quantized) and _is_copied(request, name, weight):
+    copied = _with_its_codes(request, name, weight)
+    if copied:
         # Only its rows can be divided between two layers, so each of its arrays is divided alike.
         parts_by_name: defaultdict[str, dict[str, np.ndarray]] = defaultdict(dict)
-        for part, values in weight.parts.items():
+        for part, values in copied.parts.items():
             for mlx_name, rows in layout.to_mlx(name, values):
                 parts_by_name[mlx_name][part] = rows
-        yield from ((mlx_name, weight.with_parts(parts)) for mlx_name, parts in parts_by_name.items())
+        yield from ((mlx_name, copied.with_parts(parts)) for mlx_name, parts in parts_by_name.items())
         return
 
     bits = _bits_of_tensor(request, name, weight.shape)
