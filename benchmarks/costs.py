@@ -3,6 +3,7 @@
 python -m benchmarks.costs data ROWS...
 python -m benchmarks.costs growth
 python -m benchmarks.costs merge MODEL_FOLDER [export flags]
+python -m benchmarks.costs quantize CONFIG_FOLDER LAYERS [export flags]
 """
 
 import json
@@ -14,11 +15,12 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.peers.clock import peak_resident_bytes
-from benchmarks.random_model import TOKENIZER
+from benchmarks.random_model import TOKENIZER, write_random_model
 from macft.adapters.adapter import A, B, new_adapter
 from macft.adapters.metadata import AdapterMetadata
 from macft.adapters.source import Source
@@ -155,11 +157,25 @@ def measure_merge(folder: Path, model_folder: str, *flags: str) -> None:
     run_macft("Merging and checking", "export", str(folder), "--out", str(folder / "merged"), *flags)
 
 
+def measure_quantize(folder: Path, config_folder: str, layers: str, *flags: str) -> None:
+    """Prints the cost of one training step at 4 bits on a few layers of a large model, and of its 4-bit export."""
+    config = json.loads(Path(config_folder, "config.json").read_text()) | {"num_hidden_layers": int(layers)}
+    # Another process writes it, since this one's children would inherit its peak.
+    with ProcessPoolExecutor(1) as pool:
+        model = pool.submit(write_random_model, config, folder / "model").result()
+    run = folder / "run"
+    recipe = [f"model={model}", f"data.train={_QUICKSTART_CHATS}", "data.valid=4", "quantize=4", "train.steps=1"]
+    run_macft("Training", "train", *recipe, "machine.backend=torch", f"output={run}")
+    export = ["export", str(run), "--out", str(folder / "export"), "--quantize", "4", "--min-kept", "0"]
+    run_macft("Calibrating and checking", *export, *(flags or ("--to", "gguf")), "machine.backend=torch")
+
+
 def main() -> None:
     benchmarks: dict[str, Callable[..., None]] = {
         "data": measure_data,
         "growth": measure_growth,
         "merge": measure_merge,
+        "quantize": measure_quantize,
     }
     name, *arguments = sys.argv[1:]
     with tempfile.TemporaryDirectory() as scratch:
