@@ -21,6 +21,7 @@ from tests.support import runs
 torch = pytest.importorskip("torch")
 
 from macft.backends.torch import openmp, threads  # noqa: E402
+from macft.backends.torch.device import MemoryTracker  # noqa: E402
 
 pytestmark = pytest.mark.skipif(
     sys.platform != "linux" or len(cores.allowed_cpus()) < 2, reason="needs Linux and two cores"
@@ -109,6 +110,13 @@ def test_a_run_that_sleeps_and_spins_by_turns_has_the_same_bits(train, tiny_mode
     monkeypatch.setattr(openmp, "IdleTeam", lambda library: teams.append(library) or idle_team(library))
     monkeypatch.setattr(threads, "_SECONDS_BETWEEN_READINGS", 0.005)
 
+    # Few shapes show another number of threads in their bits, so that number is watched as well.
+    thread_counts = set()
+    sample = MemoryTracker.sample
+    monkeypatch.setattr(
+        MemoryTracker, "sample", lambda self: thread_counts.add(torch.get_num_threads()) or sample(self)
+    )
+
     monkeypatch.setattr(cores.CpuUsage, "free_cores_since", lambda *_: 2)
     alone = train(model=wide, train__steps=2)
     assert not teams
@@ -119,6 +127,7 @@ def test_a_run_that_sleeps_and_spins_by_turns_has_the_same_bits(train, tiny_mode
     adapters = [(run / "adapter" / "adapter_model.safetensors").read_bytes() for run in (alone, beside_others)]
     assert runs.losses_of(alone).tolist() == runs.losses_of(beside_others).tolist()
     assert adapters[0] == adapters[1]
+    assert thread_counts == {2}
 
 
 def test_other_programs_are_seen():
