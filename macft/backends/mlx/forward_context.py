@@ -23,6 +23,9 @@ from macft.backends.mlx.decoding.cache_view import CacheView
 from macft.backends.mlx.padded_rows import PaddedRows
 from macft.backends.mlx.row_groups import DeviceRowGroups
 
+Rotations = dict[tuple[bytes, bool, mx.Dtype], tuple[mx.array, mx.array]]
+"""RoPE's cosines and signed sines at one step's positions, by its frequencies, its layout and their dtype."""
+
 
 class DeviceBatch(TypedDict, total=False):
     """What a micro-batch gives to each block. It is a dict because `mx.compile` takes only trees of arrays.
@@ -43,6 +46,8 @@ class DeviceBatch(TypedDict, total=False):
     """Only in decoding: the KV caches."""
     cache_views: dict[int | None, CacheView]
     """By sliding window. If one is missing, the first layer that needs it makes it."""
+    rotations: Rotations
+    """Only in a decoding step on a CPU. The first layer that needs an entry makes it."""
 
 
 class DownProjection(NamedTuple):

@@ -6,7 +6,7 @@ transformers' code calls those layers, and passes on nothing of macft's. So each
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -23,6 +23,17 @@ class TokenwiseLayer(Protocol):
     """Whether it may run on `last_layer_positions` alone: it is in the last block, and feeds no other token."""
 
 
+class CastUpdate(NamedTuple):
+    """A linear layer's trained tensors, in the dtype and the form in which decoding multiplies by them."""
+
+    lora_a: Tensor
+    """(in_features, rank)"""
+    lora_b: Tensor
+    """(rank, out_features)"""
+    dora: Tensor | None
+    """(out_features,): the share of each output that DoRA adds to it."""
+
+
 @dataclass
 class ForwardContext:
     """What all of a model's layers share. The model updates it for each micro-batch and each block."""
@@ -34,8 +45,10 @@ class ForwardContext:
     """(tokens,): a hash of each token's prefix, from which its dropout mask is drawn."""
     last_layer_positions: Tensor | None = None
     """The flat indices that the last block must compute, or None if it computes them all."""
-    is_small_decoding_step: bool = False
-    """Whether the pass has only the next tokens of a few sequences, in the flat list."""
+    is_decoding: bool = False
+    """Whether the pass continues KV caches, with its tokens in the flat list."""
+    cast_updates: dict[object, CastUpdate] | None = None
+    """By layer, what decoding has cast since the weights last changed. None if there is no room to keep it."""
     padded_rows: PaddedRows | None = None
     """Is set while the code that runs sees padded rows, and not the flat list of tokens."""
     layers_called: set[int] = field(default_factory=set)

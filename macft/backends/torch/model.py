@@ -9,8 +9,8 @@ padded rows.
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from functools import cached_property, partial
 from operator import methodcaller
 from typing import Any
@@ -46,7 +46,8 @@ from macft.data.batching.padding import padded
 from macft.models.blocks import Block
 from macft.models.embeddings import embedding_modules
 
-_MAX_TOKENS_IN_A_SMALL_STEP = 16
+# Decoding keeps the adapter in the activations' dtype, if that copy is so small that no plan need count it.
+_SHARE_OF_BUDGET_FOR_CASTS = 0.01
 
 BlockKwargs = dict[str, Any]
 RunBlock = Callable[[int, BlockForward, tuple, BlockKwargs], BlockOutput]
@@ -145,10 +146,19 @@ class TorchModel(FrozenModel[Tensor]):
     def set_adapter(self, adapter: TorchAdapter) -> None:
         self.adapter = adapter
         adapter.attach(self.blocks)
+        device = self.load_spec.device
+        copied_bytes = device.activation_bytes * sum(adapter.layout.sizes) if device.is_half_precision else 0
+        has_room = copied_bytes <= _SHARE_OF_BUDGET_FOR_CASTS * device.budget
+        self.context.cast_updates = {} if has_room else None
         self.lm_head.set_trained_rows(adapter.new_tokens, adapter.token_rows(self.spec.lm_head))
 
     def weights_changed(self) -> None:
         self.adapter.invalidate_dora_norms()
+        self._forget_casts()
+
+    def _forget_casts(self) -> None:
+        if self.context.cast_updates:
+            self.context.cast_updates.clear()
 
     @contextmanager
     def block_loaded(self, index: int) -> Iterator[None]:
@@ -224,9 +234,9 @@ class TorchModel(FrozenModel[Tensor]):
         self.run_block = run_block or self._run_block_eagerly
         self.context.dropout_keys = batch.dropout_keys
         self.context.last_layer_positions = batch.last_layer_positions
-        is_flat_decoding = batch.decoding_layout is not None and self.spec.family.runs_on_distinct_tokens
-        has_few_tokens = len(batch.embedding_indices) <= _MAX_TOKENS_IN_A_SMALL_STEP
-        self.context.is_small_decoding_step = is_flat_decoding and has_few_tokens
+        self.context.is_decoding = batch.decoding_layout is not None and self.spec.family.runs_on_distinct_tokens
+        if not self.context.is_decoding:  # A training step is planned with all the memory.
+            self._forget_casts()
 
     def forward(
         self, batch: DeviceBatch, run_block: RunBlock | None = None, through: nn.Module | None = None
@@ -242,7 +252,9 @@ class TorchModel(FrozenModel[Tensor]):
         if not self.spec.family.is_encoder:
             options["use_cache"] = False
 
-        with attention.without_cudnn():
+        # Inference mode saves time in each call. Its tensors cannot be changed outside it, so no cache may keep one.
+        only_fills_slots = batch.decoding_layout and batch.decoding_layout.only_fills_slots
+        with attention.without_cudnn(), torch.inference_mode() if only_fills_slots else nullcontext():
             if self.spec.family.runs_on_distinct_tokens:
                 output = model(
                     input_ids=batch.embedding_indices[None], position_ids=batch.position_ids[None], **options
@@ -279,7 +291,7 @@ class TorchModel(FrozenModel[Tensor]):
         if self.spec.family.runs_on_distinct_tokens:
             kwargs["attention_layout"] = batch.layout
             if batch.decoding_layout:
-                kwargs["attention_layout"] = replace(batch.decoding_layout, layer_index=index)
+                kwargs["attention_layout"] = batch.decoding_layout.for_layer(index)
             kwargs["attention_settings"] = self._attention_settings[index]
         else:
             forward = partial(self._run_on_padded_rows, forward)
@@ -287,6 +299,8 @@ class TorchModel(FrozenModel[Tensor]):
 
     def _run_block_eagerly(self, index: int, forward: BlockForward, args: tuple, kwargs: BlockKwargs) -> BlockOutput:
         """Runs the block as it is, once any streamed weights are loaded. This is the `RunBlock` for inference."""
+        if index not in self.load_spec.resolved_placement.streamed:
+            return forward(*args, **kwargs)
         with self.block_loaded(index):
             return forward(*args, **kwargs)
 

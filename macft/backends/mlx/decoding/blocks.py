@@ -12,7 +12,7 @@ from macft.backends.mlx.arrays import Arrays
 from macft.backends.mlx.decoding.cache_view import CacheView
 from macft.backends.mlx.decoding.mixed_adapters import arrange_mixed, for_rows
 from macft.backends.mlx.decoding.projections import BlockProjections, Projection, StackedMatrix, arrange
-from macft.backends.mlx.forward_context import BlockContext, DeviceBatch
+from macft.backends.mlx.forward_context import BlockContext, DeviceBatch, Rotations
 from macft.backends.mlx.layers.flat_cache import SHARED_KV, KeysAndValues, caches_that_share_kv
 from macft.backends.mlx.layers.lora import LoraLinear
 from macft.backends.mlx.model import BlockArguments, BlockOutput, MlxModel
@@ -71,10 +71,11 @@ class DecodingBlock:
     lora_scales: dict[str, float]
     other_refs: list[ItemRef]
 
-    def __call__(self, shape: StepShape, weights: tuple, arrays: tuple) -> tuple:
+    def __call__(self, shape: StepShape, weights: tuple, arrays: tuple, rotations: Rotations | None = None) -> tuple:
         """Takes the fields of a `BlockWeights` and of a `StepArrays`, and returns those of a `StepOutputs`.
 
-        They are plain tuples for `mx.compile`. No array that it is given is changed.
+        They are plain tuples for `mx.compile`. No array that it is given is changed. Only a call that is not compiled
+        may bring `rotations`, which the step's blocks then share.
         """
         block_weights = BlockWeights(*weights)
         step = StepArrays(*arrays)
@@ -89,6 +90,8 @@ class DecodingBlock:
         attention = self.model.spec.blocks[self.index].attention
         if attention and step.cache_view:
             device_batch["cache_views"] = {attention.window: CacheView(*shape.keys_in_view, *step.cache_view)}
+        if rotations is not None:
+            device_batch["rotations"] = rotations
         if step.is_long is not None:
             device_batch["is_long"] = step.is_long
 

@@ -41,7 +41,7 @@ def cache_view(lengths: Sequence[int], drafted: int, window: int | None, capacit
         start -= start % rounding
         stop = min(capacity, stop + -stop % rounding)
 
-    positions = np.add.outer(lengths, np.arange(1 + drafted)).astype(np.int32)  # (rows, queries)
+    positions = np.array(lengths, np.int32)[:, None] + np.arange(1 + drafted, dtype=np.int32)  # (rows, queries)
     slots = np.arange(len(lengths), dtype=np.int32).repeat(1 + drafted)
     distance = positions[:, None, :, None] - np.arange(start, stop)
     is_visible = (distance >= 0) & (distance < (window or stop))

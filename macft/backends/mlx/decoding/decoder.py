@@ -8,6 +8,7 @@ computed, and no work on the device is ever wasted or taken back. A graph that w
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -27,6 +28,7 @@ from macft.backends.mlx.decoding.blocks import (
 )
 from macft.backends.mlx.decoding.cache_view import CacheView, cache_view
 from macft.backends.mlx.decoding.projections import MAX_GROWTH, StackedMatrix, stack_matrices
+from macft.backends.mlx.forward_context import Rotations
 from macft.backends.mlx.kernels.quantized_matmul import MATRIX_PARTS
 from macft.backends.mlx.layers.flat_cache import SHARED_KV, caches_that_share_kv
 from macft.backends.mlx.model import BlockArguments, BlockOutput, MlxModel
@@ -195,12 +197,13 @@ class Decoder:
         """Records a step, and changes nothing. `batch` is any micro-batch, and only shows the embeddings' widths."""
         model = self._model
         spec = model.spec
-        positions = np.add.outer(key.lengths, np.arange(1 + key.drafted)).ravel().astype(np.int32)
+        positions = np.array([length + ahead for length in key.lengths for ahead in range(1 + key.drafted)], np.int32)
         step = _Step(key, self._install_placeholders(len(positions), batch))
         is_long = upload(np.array(key.is_long)) if spec.longrope_threshold else None
         row_adapters = mx.array(key.row_adapters) if key.row_adapters else None
         _, capacity = slots.shape
         views: dict[int | None, CacheView] = {}
+        rotations: Rotations = {}
 
         def run_block(index: int, arguments: BlockArguments) -> BlockOutput:
             keys_in_view = (0, 0)
@@ -220,6 +223,8 @@ class Decoder:
             arrays = StepArrays(inputs.arrays, keys_and_values, states, view_arrays, is_long, row_adapters)
             code, weights = key.adapter.blocks[index]
             function = self._compiled.get(slots.shape, code, shape)
+            if self._device.kind == "cpu" and not self._compiled.enabled:
+                function = partial(function, rotations=rotations)
             outputs = StepOutputs(*function(tuple(weights), tuple(arrays)))
 
             for cache, shared_kv in zip(caches_that_share_kv(*arguments), outputs.shared_kv):

@@ -4,7 +4,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from macft.backends.mlx.forward_context import ForwardContext
+from macft.backends.mlx.forward_context import ForwardContext, Rotations
 from macft.models.rope import Rope
 
 
@@ -28,6 +28,7 @@ class RotaryEmbedding(nn.Module):
         self.magnitude = rope.magnitude
         self.traditional = traditional
         self.context = context
+        self._frequencies_key = rope.frequencies.tobytes()
         # MLX's `freqs` are the frequencies' reciprocals. The underscore keeps them out of the module's parameters.
         self._periods = [_reciprocals(rope.frequencies)]
         if rope.long_frequencies is not None:
@@ -42,7 +43,11 @@ class RotaryEmbedding(nn.Module):
                 x, rotary_dim, traditional=self.traditional, base=None, scale=1.0, offset=offset, freqs=periods
             )
 
-        y = rotate(self._periods[0])
+        rotations = self.context.block.batch.get("rotations")
+        if rotations is not None and isinstance(offset, mx.array) and x.shape[2:] == (1, rotary_dim):
+            y = self._rotate_by_shared_angles(x, offset, rotations)
+        else:
+            y = rotate(self._periods[0])
         if len(self._periods) > 1:  # Longrope has other frequencies for a long sequence.
             is_long = self.context.block.batch["is_long"]
             y = mx.where(is_long[:, None, None, None], rotate(self._periods[1]), y)
@@ -50,6 +55,21 @@ class RotaryEmbedding(nn.Module):
             is_rotated = mx.arange(x.shape[-1]) < rotary_dim
             y = y * mx.where(is_rotated, self.magnitude, 1).astype(x.dtype)
         return y
+
+    def _rotate_by_shared_angles(self, x: mx.array, positions: mx.array, rotations: Rotations) -> mx.array:
+        """Does what `mx.fast.rope` does for rows of one token. On a CPU, that would compute the angles in each call."""
+        # A pair of features (a, b) lies along `pair_axis`, and becomes (a * cos - b * sin, b * cos + a * sin).
+        pair_axis = -1 if self.traditional else -2
+        key = (self._frequencies_key, self.traditional, x.dtype)
+        if key not in rotations:
+            angles = positions.astype(mx.float32).reshape(-1, 1, 1) * mx.reciprocal(self._periods[0])
+            cos = mx.cos(angles).astype(x.dtype)
+            sin = mx.sin(angles).astype(x.dtype)
+            rotations[key] = (mx.stack([cos, cos], pair_axis), mx.stack([-sin, sin], pair_axis))
+        cos, signed_sin = rotations[key]
+        pairs = x.reshape(*x.shape[:2], *cos.shape[2:])
+        swapped = pairs[..., ::-1] if self.traditional else pairs[..., ::-1, :]
+        return (pairs * cos + swapped * signed_sin).reshape(x.shape)
 
 
 def _reciprocals(frequencies: np.ndarray) -> mx.array:

@@ -1,5 +1,6 @@
 """Multiplying by a large matrix, by the route that is fastest on this processor."""
 
+import math
 import os
 from functools import cache
 
@@ -10,6 +11,10 @@ from torch.nn import functional
 _VALUES_UPCAST_AT_ONCE = 1 << 22
 _MIN_ROWS_TO_UPCAST = 32  # With fewer, upcasting the matrix costs more than it saves.
 _MAX_RESCALED_INPUT = 64  # Leaves float16 headroom above for the sums, and below for a row's small values.
+# Up to this many rows, as in decoding, a product takes only the time to read the matrix, if all threads read it.
+_MAX_ROWS_FOR_BANDS = 5
+_MIN_BANDS = 8
+_MAX_BANDS = 32
 _NATIVE_INSTRUCTIONS = {
     torch.bfloat16: ("avx512_bf16", "amx_bf16", "bf16"),
     torch.float16: ("avx512_fp16", "fp16_arith"),
@@ -29,11 +34,37 @@ def multiply(x: Tensor, matrix: Tensor) -> Tensor:
         smallest_peak = torch.finfo(x.dtype).tiny * _MAX_RESCALED_INPUT
         row_scales = x.abs().amax(-1, keepdim=True).clamp_min(smallest_peak) / _MAX_RESCALED_INPUT
         return multiply((x / row_scales).to(matrix.dtype), matrix) * row_scales
-    if x.is_cpu and x.dtype == torch.float32 and mkl_is_slow():
-        return torch.ops.mkldnn._linear_pointwise(x, matrix, None, "none", [], "")
+    if x.is_cpu and x.dtype == torch.float32:
+        if x.shape[0] <= _MAX_ROWS_FOR_BANDS and matrix.is_contiguous() and _band_count(matrix.shape[0]):
+            return _multiply_in_bands(x, matrix)
+        if mkl_is_slow():
+            return torch.ops.mkldnn._linear_pointwise(x, matrix, None, "none", [], "")
     if x.is_cpu and _is_emulated(x.dtype) and len(x) >= _MIN_ROWS_TO_UPCAST:
         return _multiply_in_float32(x, matrix)
     return functional.linear(x, matrix)
+
+
+def _multiply_in_bands(x: Tensor, matrix: Tensor) -> Tensor:
+    """Does what `multiply` does, as a batch of products with bands of the matrix's rows.
+
+    MKL deals a batch out to its threads, and reads each band where it lies. For one product with a few rows, it may
+    take a single thread, and both it and oneDNN may first copy the matrix into a layout of their own.
+    """
+    out_features, in_features = matrix.shape
+    count = _band_count(out_features)
+    bands = torch.bmm(matrix.view(count, -1, in_features), x.T.expand(count, -1, -1))
+    if x.shape[0] == 1:
+        return bands.view(1, out_features)
+    return bands.view(out_features, x.shape[0]).T.contiguous()
+
+
+@cache
+def _band_count(out_features: int) -> int:
+    """Returns how many equal bands a matrix is cut into, or 0 if that would not keep the threads busy."""
+    count = math.gcd(out_features, _MAX_BANDS)
+    if count < _MIN_BANDS or not torch.backends.mkl.is_available():
+        return 0
+    return count
 
 
 def _multiply_in_float32(x: Tensor, matrix: Tensor) -> Tensor:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, PreTrainedConfig
 
@@ -27,6 +28,14 @@ class DecodingLayout:
     masks: dict[int | None, Tensor] = field(default_factory=dict)
     """Which keys each slot sees, by sliding window. All layers share it, and the first that needs a mask makes it."""
 
+    @property
+    def only_fills_slots(self) -> bool:
+        """Whether the pass writes only into the slots' preallocated keys and values."""
+        return not self.decoding.rows and not self.decoding.slots.states
+
+    def for_layer(self, layer_index: int) -> "DecodingLayout":
+        return DecodingLayout(self.decoding, self.positions, layer_index, self.masks)
+
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings, scale: float, sinks: Tensor | None = None
     ) -> Tensor:
@@ -36,7 +45,9 @@ class DecodingLayout:
         """
         outputs = []
         for cache, span in self.decoding.parts():
-            inputs = (q[span], k[span], v[span], settings, scale, sinks)
+            inputs = (q, k, v, settings, scale, sinks)
+            if self.decoding.rows:
+                inputs = (q[span], k[span], v[span], settings, scale, sinks)
             if not isinstance(cache, SlottedKVCache):
                 outputs.append(self._prefill(cache, *inputs))
             elif len(cache.lengths) == 1:
@@ -78,13 +89,18 @@ class DecodingLayout:
         """Writes into the only slot in use. There may be several tokens, in speculative decoding."""
         key_cache, value_cache = slots.keys_and_values[self.layer_index]
         start = slots.lengths[0]
-        stop = start + len(q)
+        num_tokens, num_heads, head_dim = q.shape
+        stop = start + num_tokens
         key_cache[0, :, start:stop] = k.transpose(0, 1)
         value_cache[0, :, start:stop] = v.transpose(0, 1)
 
         in_view = slice(keys_in_view(slots.lengths, settings.window).start, stop)
         k = key_cache[:1, :, in_view]
         v = value_cache[:1, :, in_view]
+        if num_tokens == 1 and settings.fused and not settings.cap and sinks is None and not q.is_mps:
+            # It sees every key in view. The heads that share keys pass for several queries, as in `_decode_batch`.
+            queries = q.reshape(1, k.shape[1], -1, head_dim)
+            return functional.scaled_dot_product_attention(queries, k, v, scale=scale).reshape(1, num_heads, -1)
         return attend_rows(q.transpose(0, 1)[None], k, v, None, settings, scale, sinks)[0].transpose(0, 1)
 
     def _decode_batch(

@@ -2,12 +2,11 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from macft.adapters.adapter import dropout_threshold
 from macft.backends.decoding.mixed_lora import MixedLora
 from macft.backends.devices import DEQUANTIZED_AT_ONCE
-from macft.backends.torch.forward_context import ForwardContext
+from macft.backends.torch.forward_context import CastUpdate, ForwardContext
 from macft.backends.torch.kernels.matmul import multiply
 from macft.backends.torch.kernels.quantized_matmul import (
     FrozenMatmul,
@@ -90,10 +89,8 @@ class LoraLinear(LoraLayer):
         """Maps (..., in_features) to (..., out_features), and computes each distinct token once."""
         if self.context.mixed_lora:
             return self._project_mixed(x, self.context.mixed_lora)
-        if self.context.is_small_decoding_step and self._buffers["scales"] is None and self.magnitude is None:
-            weight = self._buffers["weight"]
-            if weight is not None and weight.dtype == x.dtype:
-                return self._project_small_step(x, weight)
+        if self.context.is_decoding:
+            return self._project_decoding(x)
         return self.context.tokenwise(self, self._project, x)
 
     def _project_mixed(self, x: Tensor, mixed_lora: MixedLora) -> Tensor:
@@ -104,16 +101,36 @@ class LoraLinear(LoraLayer):
             y = y + self.bias
         return y.view(*x.shape[:-1], -1)
 
-    def _project_small_step(self, x: Tensor, weight: Tensor) -> Tensor:
-        """Projects a few decoded tokens directly, since the usual path's overhead would add half a matmul's time."""
-        y = multiply(x, weight)
-        lora_a = self.lora_a
-        lora_b = self.lora_b
-        if lora_a is not None and lora_b is not None:
-            low_rank = functional.linear(x, lora_a.to(x.dtype)).mul_(self.scale)
-            y += functional.linear(low_rank, lora_b.to(x.dtype))
-        bias = self._buffers["bias"]
-        return y if bias is None else y + bias
+    def _project_decoding(self, x: Tensor) -> Tensor:
+        """Projects with few calls, since for a token each call costs about as much as its arithmetic."""
+        tokens = x.flatten(0, -2)
+        buffers = self._buffers
+        weight = buffers["weight"]
+        if weight is not None and buffers["scales"] is None and weight.dtype == x.dtype:
+            y = multiply(tokens, weight)
+        else:
+            y = self._frozen_matmul(tokens)
+        if self.lora_a is not None:
+            update = self._cast_update(x.dtype)
+            y.addmm_(tokens @ update.lora_a, update.lora_b, alpha=self.scale)
+            if update.dora is not None:
+                y = torch.addcmul(y, y, update.dora)
+        if buffers["bias"] is not None:
+            y = y + buffers["bias"]
+        return y.view(*x.shape[:-1], -1)
+
+    def _cast_update(self, dtype: torch.dtype) -> CastUpdate:
+        kept = self.context.cast_updates
+        if kept and self in kept:
+            return kept[self]
+        assert self.lora_a is not None and self.lora_b is not None
+        dora = None
+        if self.magnitude is not None and self.dora_norms is not None:
+            dora = (self.magnitude / self.dora_norms - 1).to(dtype)
+        update = CastUpdate(self.lora_a.detach().to(dtype).T, self.lora_b.detach().to(dtype).T, dora)
+        if kept is not None:
+            kept[self] = update
+        return update
 
     def _project(self, dropout_keys: Tensor | None, x: Tensor) -> Tensor:
         """Maps `x`, (tokens, in_features), to (tokens, out_features). `dropout_keys` is (tokens,)."""
