@@ -67,8 +67,8 @@ def main() -> None:
     Metal().install(setattr)
 
     with tempfile.TemporaryDirectory() as folder:
-        shallow = write_narrow_model(Path(folder) / "shallow", _FEW_LAYERS)
-        deep = write_narrow_model(Path(folder) / "deep", _MANY_LAYERS)
+        shallow = write_narrow_model(Path(folder) / "shallow", _FEW_LAYERS, packed=True)
+        deep = write_narrow_model(Path(folder) / "deep", _MANY_LAYERS, packed=True)
 
         def kernels_in_a_block(count: CountKernels, has_adapter: bool) -> Counter[str]:
             few, many = (count(model.base, model.adapter if has_adapter else None) for model in (shallow, deep))

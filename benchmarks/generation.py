@@ -34,7 +34,7 @@ Generate = Callable[[list[list[int]], int], list[list[int]]]
 """Takes prompts and `max_tokens`, and returns each completion's tokens without the stop token."""
 
 _ONE_PROMPT = "Write a long story about a lighthouse keeper."
-_ONE_ANSWER_ROUNDS = 5
+_ONE_ANSWER_ROUNDS = 3
 
 
 class Case(NamedTuple):
@@ -169,7 +169,7 @@ def print_one_answer(title: str, comparison: Comparison) -> None:
         f"{comparison.peer:.1f}",
         f"{statistics.median(ratios):.2f}",
         f"{min(ratios):.2f} to {max(ratios):.2f}",
-        "Yes" if comparison.is_same_answer else "No",
+        {True: "Yes", False: "No", None: ""}[comparison.is_same_answer],
     )
     print(row, flush=True)
 

@@ -29,13 +29,13 @@ class NarrowModel(NamedTuple):
     adapter: Path
 
 
-def write_narrow_model(folder: Path, num_layers: int) -> NarrowModel:
-    """Writes the model at 4 bits, and a random adapter of all its linear layers in mlx-lm's format."""
+def write_narrow_model(folder: Path, num_layers: int, packed: bool) -> NarrowModel:
+    """Writes the model in float16, or `packed` at 4 bits, and a random adapter of all its layers in mlx-lm's format."""
     # mlx-lm makes its stream when it is imported, which must be after a simulated Mac has been installed.
     from mlx_lm.tuner.utils import linear_to_lora_layers
     from mlx_lm.utils import load_model
 
-    base = write_random_model(_CONFIG | {"num_hidden_layers": num_layers}, folder / "base", packed=True)
+    base = write_random_model(_CONFIG | {"num_hidden_layers": num_layers}, folder / "base", packed=packed)
     model, _ = load_model(base)
     model.freeze()
     linear_to_lora_layers(model, num_layers, _LORA)

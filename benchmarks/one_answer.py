@@ -30,7 +30,8 @@ class Comparison(NamedTuple):
     macft: float
     peer: float
     ratios: list[float]
-    is_same_answer: bool
+    is_same_answer: bool | None
+    """None for sampled answers, since the libraries draw different random numbers."""
 
 
 def compare(ours: Answer, theirs: Answer, rounds: int) -> Comparison:
@@ -65,8 +66,9 @@ def sampled_from_narrow_layers(fuses_fast_calls: bool, rounds: int) -> Compariso
     from mlx_lm.sample_utils import make_sampler
 
     with ExitStack() as stack:
-        narrow = write_narrow_model(Path(stack.enter_context(tempfile.TemporaryDirectory())), _NARROW_LAYERS)
-        session = InferenceSession(open_source(str(narrow.adapter)), Machine(backend="mlx"), {})
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        narrow = write_narrow_model(folder, _NARROW_LAYERS, packed=False)
+        session = InferenceSession(open_source(str(narrow.adapter)), Machine(backend="mlx", dtype="float16"), {})
         engine = session.engine
         model, tokenizer = mlx_lm.load(str(narrow.base), adapter_path=str(narrow.adapter))
         tokenizer.eos_token_ids.clear()
@@ -84,7 +86,7 @@ def sampled_from_narrow_layers(fuses_fast_calls: bool, rounds: int) -> Compariso
             responses = mlx_lm.stream_generate(model, tokenizer, _NARROW_PROMPT, _NARROW_TOKENS, sampler=sampler)
             return [response.token for response in responses]
 
-        return compare(ours, theirs, rounds)
+        return compare(ours, theirs, rounds)._replace(is_same_answer=None)
 
 
 def without_repeats(ours: Answer, theirs: Answer, on_mkl: bool, rounds: int) -> Comparison:
