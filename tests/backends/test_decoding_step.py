@@ -123,7 +123,8 @@ ADAPTERS = {
     "tokens": lambda make: with_trained_tokens(oracle.random_source(make("gemma3_text"))),
     "4 bits": lambda make: at_4_bits(oracle.random_source(make())),
     "some layers": lambda make: with_dora(oracle.random_source(make(), layers=1, targets=["v_proj", "up_proj"])),
-    "experts": lambda make: with_experts(make("qwen3_moe")),
+    # A scale of 2 rounds alike wherever it is applied. With another, float16 may choose other experts at a near tie.
+    "experts": lambda make: oracle.random_source(make("qwen3_moe"), experts=True, alpha=8),
     "longrope": lambda make: oracle.random_source(
         make("phi3", rope_parameters=LONGROPE, original_max_position_embeddings=61)
     ),

@@ -69,7 +69,7 @@ class SamplingInputs:
         A backend calls this once its forward pass is under way, so that a GPU does not wait for it.
         """
         noise = np.zeros((len(self.seeds), 2, self.side), np.float32)
-        for row in np.flatnonzero(self.temperatures):
+        for row in np.flatnonzero(self.temperatures).tolist():
             noise[row] = np.random.default_rng(self.seeds[row]).gumbel(size=(2, self.side))
         return noise
 

@@ -32,6 +32,7 @@ from macft.backends.mlx.forward_context import Rotations
 from macft.backends.mlx.kernels.quantized_matmul import MATRIX_PARTS
 from macft.backends.mlx.layers.flat_cache import SHARED_KV, caches_that_share_kv
 from macft.backends.mlx.model import BlockArguments, BlockOutput, MlxModel
+from macft.backends.mlx.pytree import flatten
 from macft.backends.model import DeviceAdapter
 from macft.backends.token_rows import match_rows
 from macft.data.batching.batches import MicroBatch
@@ -202,16 +203,16 @@ class Decoder:
         is_long = upload(np.array(key.is_long)) if spec.longrope_threshold else None
         row_adapters = mx.array(key.row_adapters) if key.row_adapters else None
         _, capacity = slots.shape
+        rounded_within = capacity if self._compiled.enabled else None
         views: dict[int | None, CacheView] = {}
         rotations: Rotations = {}
 
         def run_block(index: int, arguments: BlockArguments) -> BlockOutput:
             keys_in_view = (0, 0)
-            view_arrays = []
+            view_arrays: list[mx.array | None] = []
             attention = spec.blocks[index].attention
             if attention:
                 if attention.window not in views:
-                    rounded_within = capacity if self._compiled.enabled else None
                     views[attention.window] = cache_view(key.lengths, key.drafted, attention.window, rounded_within)
                 start, stop, *view_arrays = views[attention.window]
                 keys_in_view = (start, stop)
@@ -235,7 +236,7 @@ class Decoder:
                 step.cache.states[index] = outputs.states
             output = outputs.block_output
             if index in _BLOCKS_THAT_END_A_PIECE:
-                step.pieces.append(output[0] if isinstance(output, tuple) else output)
+                step.pieces.append(flatten(output).arrays[0])
             return output
 
         tokens = upload(np.arange(1, len(positions) + 1, dtype=np.int32))
