@@ -34,7 +34,8 @@ def sections(data: str, configs: str, scratch: str) -> dict[str, list[str]]:
         "Generation": [f"generation {data} --singles 12 --rounds 1 {backend}" for backend in (MLX, TORCH)],
         "The server": [f"server {backend}" for backend in (MLX, TORCH)],
         "Rewards": [f"rewards {data} --steps 2"],
-        "What a step asks of Metal": [f"metal {data}"],
+        "What a step asks of Metal": [f"metal {data}", "decoding_counts"],
+        "What a layer of experts asks of CUDA": ["experts"],
         "Speed paths": [f"speed_paths {data} {TORCH}"],
         "Memory": [
             f"{speed} --lean --steps 0 --at-once 2 {MLX}",

@@ -92,7 +92,7 @@ def fused_lora(device: Device, inputs: RandomInputs) -> tuple[Arrays, Arrays]:
                 context.block.trained |= {f"{path}.{A}": layer_a, f"{path}.{B}": layer_b}
             return mx.concatenate([layer(x) for layer in layers], axis=1)
 
-        results = []
+        results: Arrays = []
         with on_device(device):
             for layer, weight in zip(layers, weights):
                 layer.set_arrays({"weight": _upload(device, weight, device.dtype)})

@@ -8,9 +8,9 @@ import mlx.core as mx
 import mlx.nn as nn
 
 
-def is_plain_depthwise(module: object) -> bool:
+def is_plain_depthwise(module: nn.Module) -> bool:
     """Tells whether this is a convolution that `depthwise_conv1d` can compute."""
-    if type(module) is not nn.Conv1d:
+    if module.__class__ is not nn.Conv1d:
         return False
     channels, _, inputs_per_group = module.weight.shape
     is_depthwise = module.groups == channels and inputs_per_group == 1
