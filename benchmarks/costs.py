@@ -164,7 +164,7 @@ def measure_quantize(folder: Path, config_folder: str, layers: str, *flags: str)
     with ProcessPoolExecutor(1) as pool:
         model = pool.submit(write_random_model, config, folder / "model").result()
     run = folder / "run"
-    recipe = [f"model={model}", f"data.train={_QUICKSTART_CHATS}", "data.valid=4", "quantize=4", "train.steps=1"]
+    recipe = [f"model={model}", f"data.train={_QUICKSTART_CHATS}", "data.valid=0.05", "quantize=4", "train.steps=1"]
     run_macft("Training", "train", *recipe, "machine.backend=torch", f"output={run}")
     export = ["export", str(run), "--out", str(folder / "export"), "--quantize", "4", "--min-kept", "0"]
     run_macft("Calibrating and checking", *export, *(flags or ("--to", "gguf")), "machine.backend=torch")

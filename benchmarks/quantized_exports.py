@@ -189,13 +189,14 @@ def score_in_mlx_lm(run: TunedRun, folder: Path) -> Scores:
 
 
 def score_in_llama_cpp(run: TunedRun, folder: Path) -> Scores:
+    (file,) = folder.glob("*.gguf")
+
     def log_probs(examples: Examples, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns an example's targets, and the log-probabilities of all tokens at their positions."""
         (span,) = examples.spans(index)
         token_ids = examples.tokens[span]
         loss_mask = examples.loss_mask[span][1:]
-        # A cut after the last input could fall within a character.
-        tokens, logits = llama_cpp_logits(folder / "model.gguf", run.source.model.tokenizer.decode(token_ids.tolist()))
+        tokens, logits = llama_cpp_logits(file, run.source.model.tokenizer.decode(token_ids.tolist()))
         assert tokens == token_ids.tolist()
         return token_ids[1:][loss_mask], log_softmax(logits[:-1][loss_mask], axis=1)
 
