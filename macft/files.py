@@ -53,10 +53,32 @@ def staged(target: Path) -> Iterator[Path]:
 
 def move_into_place(draft: Path, target: Path) -> None:
     """Flushes a draft and renames it, so that after a power cut the target is either whole or as it was."""
-    for path in [*draft.rglob("*"), draft]:
-        flush(path)
+    flush_all(draft)
     draft.replace(target)
     flush(target.parent)
+
+
+def replace_folder(draft: Path, target: Path) -> None:
+    """Does what `move_into_place` does, where the target is a folder that holds files.
+
+    Flushing a large model and deleting one take seconds. So they come before and after the two renames, not between.
+    """
+    flush_all(draft)
+    hidden = _draft_path(target, "old-")
+    try:
+        target.rename(hidden)
+        draft.rename(target)
+        flush(target.parent)
+    finally:
+        if not target.exists():
+            hidden.rename(target)
+        _remove(hidden)
+
+
+def flush_all(draft: Path) -> None:
+    """Waits until a file, or a folder with all that it holds, is on the disk."""
+    for path in [*draft.rglob("*"), draft]:
+        flush(path)
 
 
 def flush(path: Path) -> None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from macft.errors import MacftError, listing
-from macft.files import drafted, move_into_place, remove_atomically, staged
+from macft.files import drafted, flush_all, move_into_place, remove_atomically, replace_folder, staged
 from macft.ownership import records
 from macft.ownership.records import CONFIGS, LOADED_NAMES, METADATA, RUN
 
@@ -121,9 +121,10 @@ def staged_folder(
         new_names = records.file_names(draft)
         refuse_clashes(target, [*new_names, *records.matching_files(target, LOADED_NAMES)], old_names)
         if not target.exists() or _holds_only(target, old_names):
-            remove_files(target, old_names)
-            move_into_place(draft, target)
+            put_in_place = replace_folder if old_names else move_into_place
+            put_in_place(draft, target)
             return
+        flush_all(draft)  # It may be slow, or find the disk full, so it comes while the old files are still there.
         # Other files stay, so the folder cannot be swapped at once. The record comes first, so that after a kill it
         # covers what macft has put there. The config comes last, so that no loader opens a half-filled folder.
         remove_files(target, old_names - {METADATA}, keeps_folder=True)

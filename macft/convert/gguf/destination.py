@@ -8,7 +8,7 @@ from pathlib import Path
 from macft.convert.gguf.file_names import adapter_beside, has_matching_adapter
 from macft.convert.gguf.ollama import MODELFILE, adds_adapter_to, is_unedited_modelfile
 from macft.errors import MacftError
-from macft.files import drafted, move_into_place
+from macft.files import drafted, flush_all, move_into_place
 from macft.notices import notice
 from macft.ownership.outputs import FileType, OutputFile, refuse_clashes
 
@@ -47,6 +47,7 @@ class GgufFileDestination:
         with drafted(path) as draft_folder:
             draft_folder.mkdir()
             yield draft_folder
+            flush_all(draft_folder)  # It may be slow, or find the disk full, so it comes before any file is changed.
             self.check()
 
             # Only the base's header shows that an adapter is macft's. So the old adapter goes before the old base
