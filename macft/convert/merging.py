@@ -44,15 +44,18 @@ class MergedWeight:
             return self.values(slice(None))
         return self.adapter.tensors.get(self.name, self.base)
 
-    def values(self, part: slice) -> np.ndarray:
-        """Returns some rows or experts of `base + scale * B @ A` in float32. DoRA scales each row to its magnitude."""
+    def values(self, *part: slice) -> np.ndarray:
+        """Returns a part of `base + scale * B @ A` in float32. DoRA scales each row to its magnitude.
+
+        `part` is some rows, or for a stack of experts, some of those and optionally some of their rows.
+        """
         adapter = self.adapter
         if self.module not in adapter.scales:
             return as_float32(self.whole()[part])
         lora_a = adapter.tensors[f"{self.module}.{A}"]
         lora_b = adapter.tensors[f"{self.module}.{B}"][..., self.output_rows, :]
         if adapter.adapts_experts(self.module):
-            lora_a = lora_a[part]
+            lora_a = lora_a[part[0]]
         merged = (lora_b[part] * np.float32(adapter.scales[self.module])) @ lora_a
         merged += as_float32(self.base[part])
 

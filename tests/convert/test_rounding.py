@@ -98,6 +98,28 @@ def test_the_grid_follows_doras_magnitudes(tmp_path):
     assert errors.std() < 0.2 * np.abs(base.scales).mean()  # On a new grid, it would be over 0.3 steps.
 
 
+def test_a_large_expert_is_rounded_a_few_rows_at_a_time(tmp_path, monkeypatch):
+    grid = Grid(4, 64, "float32")
+    lora = {name: np.stack([values, values[::-1]]) for name, values in LORA.items()}
+    weight = merged(np.stack([ORIGINAL, -ORIGINAL]), size=0.01, **lora)
+    moments = InputMoments(*(np.concatenate([values, values]) for values in moments_of(grid)))
+    sizes = []
+
+    def round_rows(rows, *arguments):
+        sizes.append(rows.tuned.size)
+        return rounding.round_rows(rows, *arguments)
+
+    monkeypatch.setattr(store, "round_rows", round_rows)
+    monkeypatch.setattr(store, "_VALUES_PER_CHUNK", 20 * 192)
+    matrices = store.RoundedMatrices(tmp_path, {"m.weight": grid})
+    matrices.add("m.weight", weight, None, moments)
+    assert max(sizes) == 20 * 192
+
+    nearest = as_float32(quantize(weight.whole(), 4))
+    for values, plain, exact in zip(as_float32(matrices["m.weight"]), nearest, weight.whole()):
+        assert np.linalg.norm(INPUTS @ (values - exact).T) < 0.7 * np.linalg.norm(INPUTS @ (plain - exact).T)
+
+
 def test_scales_that_overflow_are_refused(tmp_path):
     with pytest.raises(MacftError, match=r"m\.weight does not fit in float16"):
         rounded(tmp_path, merged(1e7 * ORIGINAL), Grid(4, 32, "float16"))

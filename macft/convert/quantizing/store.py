@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -127,17 +128,18 @@ class RoundedMatrices(Mapping[str, Quantized]):
         start = np.empty((2, *matrix.scales_shape), np.float32)
         shared_hessian = Hessian(moments, grid) if len(shape) == 2 else None
 
-        def round_chunk(chunk: slice) -> float:
+        def round_chunk(chunk: tuple[slice, ...]) -> float:
             # A linear layer's rows are taken as those of a single expert.
-            index = (None, chunk) if shared_hessian else chunk
-            tuned = merged.values(chunk)
+            index = (None, *chunk) if shared_hessian else chunk
+            tuned = merged.values(*chunk)
             rows = Rows(
                 tuned=tuned.reshape(-1, *tuned.shape[-2:]),
                 untuned=merged.base[index],
                 original=None if original is None else as_float32(original[index]),
             )
-            hessian = shared_hessian or Hessian(InputMoments(moments.grams[chunk], moments.token_counts[chunk]), grid)
-            rounded = round_rows(rows, grid, hessian, random_for(chunk.start, name))
+            hessian = shared_hessian or Hessian(InputMoments(*(values[chunk[0]] for values in moments)), grid)
+            first_row = np.ravel_multi_index([part.start for part in chunk], shape[:-1])
+            rounded = round_rows(rows, grid, hessian, random_for(int(first_row), name))
             words[index] = pack_codes(rounded.codes, grid.bits)
             start[0][index] = rounded.scales
             start[1][index] = rounded.centers
@@ -145,10 +147,15 @@ class RoundedMatrices(Mapping[str, Quantized]):
 
         try:
             with ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1)) as pool:
-                squared_error = sum(pool.map(round_chunk, row_chunks(shape, _VALUES_PER_CHUNK)))
+                squared_error = sum(pool.map(round_chunk, _chunks(shape)))
         except OverflowError:
             raise MacftError(f"{name} does not fit in {grid.dtype}, which its scales are stored in.") from None
         matrix.rounding_error = math.sqrt(squared_error / math.prod(shape))
         matrix.save("words", words)
         matrix.save("start", start)
         self.matrices[name] = matrix
+
+
+def _chunks(shape: tuple[int, ...]) -> Iterator[tuple[slice, ...]]:
+    """Splits a matrix by its rows, and a stack by its experts. A large expert is split by its rows too."""
+    return product(*(row_chunks(shape[axis:], _VALUES_PER_CHUNK) for axis in range(len(shape) - 1)))
