@@ -129,7 +129,7 @@ def test_with_no_backend_the_original_weights_are_rounded_or_asked_for(train, ll
         monkeypatch.setattr(f"macft.convert.{module}.any_backend_installed", lambda: False)
     check = export(with_original, quantize=8)
     assert check["merged_into"] == "original"
-    assert check["not_checked"]
+    assert "rounded to the nearest value" in check["not_checked"][-1]
     with pytest.raises(MacftError, match=r"Install mlx or torch.*--base MODEL"):
         export(without)
 

@@ -74,6 +74,11 @@ def verify(export_format: ExportFormat, request: ExportRequest, folder: Path) ->
     device = checking_device(request.base, export_format.library.backend, request.machine)
     if not device:
         check["not_checked"].append("Its outputs: running it needs mlx or torch installed. Each tensor was checked")
+        if request.is_calibrated:
+            check["not_checked"].append(
+                "The share of the tuning kept: with no backend to calibrate them, the weights were rounded to the "
+                "nearest value"
+            )
         return check
     source_outputs = model_outputs(request.base, source.adapter, sequences, device, load_checks=True)
     exported_outputs = model_outputs(exported_weights, exported_adapter, sequences, device)
