@@ -14,6 +14,7 @@ from macft.backends.load_spec import LoadSpec
 from macft.backends.placement import place
 from macft.backends.registry import any_backend_installed
 from macft.backends.self_check.runner import self_checked
+from macft.convert.calibration.run_rows import validation_examples
 from macft.convert.verification.contents import SAMPLE_TEXTS
 from macft.data.batching.batches import Batcher
 from macft.data.examples import ExampleBuilder, Examples, Tokens
@@ -21,6 +22,7 @@ from macft.models.embeddings import Embeddings
 from macft.models.tokenization.loading import has_tokenizer
 from macft.models.weights.quantization import as_float32
 from macft.models.weights.store import Weights
+from macft.notices import quiet
 from macft.recipe import Machine
 
 CHECKED_TOKENS = 64
@@ -38,8 +40,9 @@ def sample_inputs(source: Source) -> list[np.ndarray]:
     """Returns a few sequences of token ids: held-out rows if there are any, since the tuning shows most on those."""
     spec = source.model.spec
     length = min(CHECKED_TOKENS, spec.max_position_embeddings)
-    if source.validation_examples_file:
-        examples = Examples.load(source.validation_examples_file)
+    with quiet(True):  # Any inputs will do here, so a damaged file needs no notice.
+        examples = validation_examples(source)
+    if examples:
         count = min(len(examples), _NUM_INPUTS)
         return [examples.sequences(index)[0][-length:] for index in range(count)]
     if not has_tokenizer(source.model.tokenizer_folder):
