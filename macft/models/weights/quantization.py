@@ -37,7 +37,7 @@ CODE_VALUES = ByTypeName(_value_of_each_code, {"mxfp4": _E2M1, "nvfp4": _E2M1, "
 SCALE_VALUES = ByTypeName(_value_of_each_code, {"mxfp4": _E8M0, "nvfp4": _E4M3, "mxfp8": _E8M0})
 """The value that each scale stands for, in the modes whose scales are bytes."""
 
-_Index = int | slice | np.ndarray | EllipsisType
+_Index = int | slice | np.ndarray | EllipsisType | None
 
 
 @dataclass(frozen=True)
