@@ -24,7 +24,7 @@ def test_the_earlier_export_stays_until_the_new_one_is_on_the_disk(out, users_fi
     earlier = runs.contents(Path("out"))
 
     def flush(path):
-        if path.suffix == ".gguf":
+        if path.suffix == ".gguf" and path.is_file():
             raise OSError(errno.ENOSPC, "No space left on device")
 
     monkeypatch.setattr(files, "flush", flush)
