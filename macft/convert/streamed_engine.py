@@ -20,11 +20,12 @@ _SHRINK_FACTOR = 4
 _MAX_SLICES_IN_A_RESIDENT_HEAD = 2
 
 
-def streamed_engine(weights: Weights, adapter: Adapter, device: Device) -> Engine:
+def streamed_engine(weights: Weights, adapter: Adapter, device: Device, group_tokens: int = sys.maxsize) -> Engine:
     """Loads a model whose blocks, and any large head, are read from disk through one buffer. All are recomputed.
 
     The examples of one call all pass a block before any goes on to the next, however short memory is. So a `Probe`
-    gets each block's whole sum at once, and the caller must bound the tokens in a call.
+    gets each block's whole sum at once, and the caller must bound the tokens in a call. A caller that has no
+    probe can give `group_tokens` instead, which is the most that pass a block together.
     """
     spec = weights.spec
     num_layers = spec.num_hidden_layers
@@ -38,7 +39,7 @@ def streamed_engine(weights: Weights, adapter: Adapter, device: Device) -> Engin
         recompute=num_layers,
         loss_chunk=_LOSS_CHUNK,
         stream=num_layers,
-        group_tokens=sys.maxsize,
+        group_tokens=group_tokens,
         cache_bytes=0,
     )
     load_spec = LoadSpec(weights, adapter, device, has_lm_head=True, placement=placement)

@@ -56,7 +56,8 @@ def plant_in_mlx_config(monkeypatch, changes):
 
 @pytest.mark.parametrize("change", CHANGES_TO_B.values(), ids=list(CHANGES_TO_B))
 @pytest.mark.parametrize(("to", "options"), MODELS + ADAPTERS, ids=str)
-def test_a_wrong_adapter(to, options, change, assert_check_fails, monkeypatch):
+def test_a_wrong_adapter(to, options, change, assert_check_fails, plain_rounding, monkeypatch):
+    """After calibration, a writer does not read the adapter. `test_tuning_kept.py` plants this fault before that."""
     write = FORMATS[to].write
 
     def write_changed_adapter(request, folder):

@@ -2,6 +2,8 @@
 
 import json
 import shutil
+from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +11,7 @@ import pytest
 import torch
 
 import macft
+from macft.convert.quantizing.calibrate import calibrated
 from macft.convert.verification import measuring, outputs
 from macft.convert.verification.predictions import HiddenStates, compare_predictions
 from macft.data.examples import Examples
@@ -19,8 +22,8 @@ ROWS = {"data__train": samples.chats(60), "data__valid": 0.25}
 
 
 @pytest.fixture
-def packed_base(llama):
-    """A base that is stored at 4 bits, as a download from mlx-community is."""
+def packed_base(llama, plain_rounding):
+    """A base that is stored at 4 bits, as a download from mlx-community is. Later exports are rounded plainly too."""
     return macft.export(llama, to="mlx", out="packed", quantize=4).out
 
 
@@ -88,7 +91,7 @@ def test_the_figures_are_the_runs_own_and_those_of_the_written_file(machine, tra
 
 @pytest.mark.slow_except("gguf")
 @pytest.mark.parametrize("to", ["mlx", "gguf"])
-def test_plain_rounding_into_a_4_bit_base_fails_and_loses_nothing(to, packed_base, train, plain_rounding):
+def test_plain_rounding_into_a_4_bit_base_fails_and_loses_nothing(to, packed_base, train):
     run = train(model=packed_base, train__learning_rate=1e-4, **ROWS)
     macft.export(run, to=to, out="out")
     before = runs.contents(Path("out"))
@@ -103,7 +106,21 @@ def test_plain_rounding_into_a_4_bit_base_fails_and_loses_nothing(to, packed_bas
 
 
 @pytest.mark.slow
-def test_nothing_is_required_where_the_gain_is_within_noise(packed_base, train, plain_rounding, capsys):
+def test_a_calibration_that_loses_the_adapter_fails(train, monkeypatch):
+    """Its weights are within rounding of the right ones, so only the loss can show it."""
+
+    @contextmanager
+    def faulty(request, grids, folder):
+        with calibrated(request.without_block_changes(), grids, folder) as untuned:
+            yield replace(request, rounded=untuned.rounded)
+
+    monkeypatch.setattr("macft.convert.export.calibrated", faulty)
+    with pytest.raises(macft.MacftError, match="80% is required"):
+        macft.export(train(train__learning_rate=1e-3, **ROWS), to="gguf", out="out", quantize=4)
+
+
+@pytest.mark.slow
+def test_nothing_is_required_where_the_gain_is_within_noise(packed_base, train, capsys):
     run = train(model=packed_base, train__learning_rate=1e-4, data__valid=0.1)
     check = macft.export(run, to="mlx", out="out", quantize=4).check
     assert check["rows"] == 2 and check["kept_by"] == "logits" and check["tuning_survived"] < 0.5
@@ -113,7 +130,7 @@ def test_nothing_is_required_where_the_gain_is_within_noise(packed_base, train, 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("task", ["dpo", "kto"])
-def test_a_preference_run_is_judged_by_its_margin(task, packed_base, train, plain_rounding):
+def test_a_preference_run_is_judged_by_its_margin(task, packed_base, train):
     rows = samples.rated(60) if task == "kto" else samples.pairs(60)
     run = train(model=packed_base, task=task, data__train=rows, data__valid=0.3, train__learning_rate=1e-4)
     # The 8-bit grid has the 4-bit one's values, so it erases a small update too.
@@ -127,7 +144,7 @@ def test_a_preference_run_is_judged_by_its_margin(task, packed_base, train, plai
 
 
 @pytest.mark.slow
-def test_a_reward_run_is_judged_on_its_own_completions_if_its_reward_rose(packed_base, train, plain_rounding):
+def test_a_reward_run_is_judged_on_its_own_completions_if_its_reward_rose(packed_base, train):
     def reward(answer, row):
         return float(len(answer))
 
@@ -149,7 +166,7 @@ def test_a_reward_run_is_judged_on_its_own_completions_if_its_reward_rose(packed
 
 
 @pytest.mark.slow
-def test_an_adapter_without_a_run_is_judged_on_rows_that_data_gives(packed_base, train, plain_rounding):
+def test_an_adapter_without_a_run_is_judged_on_rows_that_data_gives(packed_base, train):
     run = train(model=packed_base, train__learning_rate=1e-4, **ROWS)
     adapter = shutil.copytree(run / "adapter", "adapter")
     words = ["export", adapter, "--to", "mlx", "--quantize", 4, "--out", "out"]
@@ -213,3 +230,16 @@ def test_a_large_validation_set_is_sampled_and_the_card_has_the_figures(hub, tra
 )
 def test_options_that_cannot_apply_are_refused(words, phrase, llama):
     assert runs.macft_cli("export", llama, *words, "--out", "out").refused(phrase) and not Path("out").exists()
+
+
+@pytest.mark.slow
+def test_a_distilled_run_is_judged_against_its_teacher_without_loading_it(train, tiny_model, plain_rounding):
+    teacher = shutil.copytree(tiny_model(num_hidden_layers=3), Path("teacher").absolute())
+    rows = samples.partly_answered(60)
+    run = train(task="distill", teacher=teacher, data__train=rows, data__valid=0.25, train__max_new_tokens=4)
+    shutil.rmtree(teacher)
+    check = macft.export(run, to="gguf", out="out", quantize=8).check
+    loss = check["metrics"]["loss"]
+    assert (loss["base"], loss["run"]) == pytest.approx(run_metrics(run, "loss"), abs=1e-4)
+    assert check["kept_by"] == "loss" and "agreement" in check["metrics"]
+    assert macft.export(run, to="gguf", out="out", quantize=8, data=rows, overwrite=True).check["rows"] == check["rows"]

@@ -14,6 +14,7 @@ from macft.data.examples import ExampleBuilder, Examples, token_hash
 from macft.data.reading.sources import choose_split, find_splits
 from macft.errors import MacftError
 from macft.inference.session import InferenceSession
+from macft.inference.teacher.of_run import with_runs_teacher
 from macft.json_types import JsonObject
 from macft.notices import messages_only_on_success, notice, tracked
 from macft.recipe import Machine, Train
@@ -58,28 +59,37 @@ class _Sample(NamedTuple):
     examples: Examples | None
     task_type: type[Task]
     """The task whose rows they are."""
+    needs_completions: bool
+    """Whether only their prompts count, and the tuned model is to answer them."""
 
 
 def calibration_data(source: Source, machine: Machine, data: object, data_settings: JsonObject) -> CalibrationData:
     """Returns the examples for a quantized export. `data`, if it is not None, takes the place of the run's rows."""
     with closing(InferenceSession(source, machine, data_settings)) as session:
+        run_type = stored_task(source.metadata.task)
         valid = run_rows.validation_examples(source)
         if data is None:
-            training, task_type = _Sample(run_rows.training_examples(source, valid), stored_task(source.metadata.task))
+            sample = _Sample(run_rows.training_examples(source, valid), run_type, run_type.samples_completions)
         else:
-            training, task_type = _sample_of_data(session, data, valid)
-        if training is None and (source.is_tuned or source.metadata.recipe):
+            sample = _sample_of_data(session, data, valid)
+        if sample.examples is None and (source.is_tuned or source.metadata.recipe):
             notice(
                 "Calibrating on general text alone. To keep more of the tuning, name training rows with --data FILE."
             )
+        if valid and run_type.has_teacher:
+            valid = with_runs_teacher(source, valid, session.stop_tokens, machine, session.close)
 
-        chosen = _set_aside_check(training, general_examples(source), valid, session.task, task_type)
-        if chosen.training and task_type.samples_completions:
+        chosen = _set_aside_check(sample, general_examples(source), valid, session.task)
+        if chosen.training and sample.needs_completions:
             prompts = chosen.training.first(_MAX_CALIBRATION_PROMPTS)
             chosen = replace(chosen, training=_with_own_completions(session, prompts, "calibration"))
 
-        check_type = stored_task(source.metadata.task) if chosen.checked_on == "validation rows" else task_type
-        if chosen.checked_on != "general text" and check_type.samples_completions:
+        checks_prompts = {
+            "validation rows": run_type.samples_completions,
+            "rows left out of calibration": sample.needs_completions,
+            "general text": False,
+        }
+        if checks_prompts[chosen.checked_on]:
             prompts = random_sample(chosen.check, None, seed=0).first(_MAX_CHECKED_PROMPTS)
             chosen = replace(chosen, check=_with_own_completions(session, prompts, "the check"), check_task=None)
         return chosen
@@ -97,17 +107,18 @@ def _sample_of_data(session: InferenceSession, data: object, valid: Examples | N
         except MacftError as error:
             errors.append(error)
             continue
-        sample = random_sample(task_data.splits[0], valid, seed=0)
+        (examples,) = task_data.splits
+        sample = random_sample(examples, valid, seed=0)
         if not sample:
             raise MacftError("--data has only the run's validation rows, which the check needs. Name training rows.")
-        return _Sample(sample, task_data.task_type)
+        task_type = task_data.task_type
+        return _Sample(sample, task_type, task_type.samples_completions or examples.has_unanswered)
     raise errors[0]
 
 
-def _set_aside_check(
-    training: Examples | None, general: Examples, valid: Examples | None, run_task: Task, task_type: type[Task]
-) -> CalibrationData:
+def _set_aside_check(sample: _Sample, general: Examples, valid: Examples | None, run_task: Task) -> CalibrationData:
     """Takes the check's examples from the first of these that has enough: validation rows, training rows, the rest."""
+    training = sample.examples
     if valid and training:
         valid = _without_copies(valid, training)
     if valid:
@@ -116,7 +127,7 @@ def _set_aside_check(
     if training and len(np.unique(training.rows)) >= _ROWS_FOR_EACH_LEFT_OUT * _MIN_LEFT_OUT:
         is_left_out = _last_rows(training)
         # A sample has no pairs and no labels, so only a loss of imitation can be measured on it.
-        check_task = Supervised() if run_task.export_metric == task_type.export_metric == "loss" else None
+        check_task = Supervised() if run_task.export_metric == sample.task_type.export_metric == "loss" else None
         check = training.take(is_left_out)
         return CalibrationData(training.take(~is_left_out), general, check, "rows left out of calibration", check_task)
 

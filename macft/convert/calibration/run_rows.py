@@ -46,6 +46,8 @@ def training_examples(source: Source, valid: Examples | None) -> Examples | None
     if train.fingerprint() != record["fingerprints"]["data.train"]:
         notice("The run's training data does not give the tokens that it did, so it is not used.")
         return None
+    if train.has_unanswered:  # Only the stored sample has the teacher's answers.
+        return None
     return training_sample(train, valid, record["settings"]["seed"])
 
 
@@ -73,7 +75,7 @@ def _read_again(source: Source, record: JsonObject, valid: Examples | None) -> E
 
 def _reading_recipe(settings: JsonObject) -> Recipe:
     """Returns a recipe with those of a run's settings that decide its training tokens."""
-    kept = {key: value for key, value in settings.items() if key.startswith("data.") or key in ("model", "task")}
+    kept = {key: value for key, value in settings.items() if key.startswith(("data.", "model", "task", "teacher"))}
     kept["data.valid"] = "none"
     # A built-in reward skips the rows that it cannot score. A stored run's own code is never run.
     kept["reward"] = [name for name in settings.get("reward", []) if name in SCORERS]

@@ -4,6 +4,7 @@ It takes tensor names from the writer's layout, but undoes each conversion with 
 writer does not cancel out.
 """
 
+import math
 import re
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,10 +13,13 @@ from pathlib import Path
 import gguf
 import numpy as np
 
+from macft.convert.gguf.decoding import BITS_BY_TYPE, as_quantized
 from macft.convert.gguf.layout import GgufLayout, attention_head_dim
 from macft.json_types import JsonObject
 from macft.models.rope import Rope, make_rope
 from macft.models.spec import ModelSpec
+from macft.models.weights.packed_formats import StoredWeight
+from macft.models.weights.quantization import Quantized, estimated_packed_bytes
 from macft.models.weights.store import Weights
 from macft.models.weights.tensor_files import ComputedTensor, StoredTensor
 
@@ -23,6 +27,8 @@ from macft.models.weights.tensor_files import ComputedTensor, StoredTensor
 _HAS_INTERLEAVED_ROPE = ("llama", "mistral3", "smollm3", "granite", "granitemoe", "granitehybrid")
 _ADDS_ONE_TO_NORMS = ("gemma2", "gemma3", "qwen35", "qwen35moe")
 _DEFAULT_ROPE_THETA = 1e4
+_REORDERED_COLUMNS = ".linear_attn.out_proj."
+_SCALE_BITS_PER_WEIGHT = 2  # In memory, 32 weights share a float32 scale and a float32 bias.
 
 
 @dataclass(frozen=True)
@@ -137,7 +143,31 @@ class GgufReader:
         tensors = {name: self._lazy_tensor(name, base.stored[name].shape) for name in base.stored.keys() - left_out}
         # The base's config.json may describe a quantization, which these values no longer have.
         spec = replace(self._spec.with_tensors(tensors), config_json={"model_type": self._spec.model_type})
-        return Weights(str(self._path), spec)
+        # In float32, one of a large model's blocks may take more memory than training it at 4 bits did.
+        packed = {}
+        for block in spec.blocks:
+            for path, shape in block.matrices.items():
+                name = f"{block.prefix}.{path}.weight"
+                if self._can_stay_packed(name):
+                    packed[name] = self._lazy_packed_weight(name, shape)
+        return Weights(str(self._path), replace(spec, replaced_weights=packed))
+
+    def _can_stay_packed(self, name: str) -> bool:
+        """Tells whether a matrix is in one quantized type, with its columns in transformers' order."""
+        first_type, *other_types = {self._tensors[gguf_name].tensor_type for gguf_name in self._gguf_names(name)}
+        return first_type in BITS_BY_TYPE and not other_types and _REORDERED_COLUMNS not in name
+
+    def _lazy_packed_weight(self, name: str, shape: tuple[int, ...]) -> StoredWeight:
+        parts = [self._tensors[gguf_name] for gguf_name in self._gguf_names(name)]
+        tensor_type = parts[0].tensor_type
+
+        def read(rows: np.ndarray | None) -> Quantized:
+            encoded = np.concatenate([part.location.read() for part in parts]).reshape(*shape[:-1], -1)
+            weight = as_quantized(self._restore_row_order(name, encoded), tensor_type)
+            return weight if rows is None else weight[rows]
+
+        bits = BITS_BY_TYPE[tensor_type]
+        return StoredWeight(shape, read, estimated_packed_bytes(math.prod(shape), bits, _SCALE_BITS_PER_WEIGHT), bits)
 
     def _lazy_tensor(self, name: str, shape: tuple[int, ...]) -> ComputedTensor:
         """Returns a tensor that is read when it is needed, in the layout of a Hugging Face checkpoint."""
@@ -173,7 +203,7 @@ class GgufReader:
         return np.concatenate([values[:values_start], self._group_by_key_head(values[values_start:], axis=0)])
 
     def _restore_column_order(self, name: str, values: np.ndarray) -> np.ndarray:
-        if ".linear_attn.out_proj." in name:
+        if _REORDERED_COLUMNS in name:
             return self._group_by_key_head(values, axis=1)
         return values
 

@@ -10,17 +10,13 @@ from macft.adapters.adapter import Adapter
 from macft.adapters.source import Source
 from macft.adapters.starting_model import starting_model
 from macft.backends.devices import Device
-from macft.backends.load_spec import LoadSpec
-from macft.backends.placement import place
-from macft.backends.process_group import SingleProcess
-from macft.backends.runtime_config import RuntimeConfig
 from macft.convert.calibration.examples import CalibrationData
+from macft.convert.streamed_engine import streamed_engine
 from macft.convert.verification.contents import CheckFailed
 from macft.convert.verification.predictions import HiddenStates, PredictionChanges, compare_predictions
 from macft.data.examples import Examples
 from macft.models.weights.store import Weights
-from macft.notices import quiet, tracked
-from macft.planning.planner import MIN_LOSS_CHUNK
+from macft.notices import tracked
 from macft.runtime.engine import Engine
 from macft.tasks.common.loss_positions import target_counts
 from macft.tasks.datasets.calibration_sample import random_sample
@@ -36,7 +32,6 @@ _MAX_COMPARED_TOKENS = 4096
 _MIN_COMPARED_EXAMPLES = 8
 _MAX_COMPARED_POSITIONS = 1024
 
-_MICRO_BATCH_TOKENS = 512
 # The micro-batches that share one read of each block hold this many hidden values between blocks: 64 MiB.
 _VALUES_IN_A_GROUP = 1 << 24
 
@@ -86,7 +81,8 @@ def measure(models: dict[str, Model], calibration: CalibrationData, device: Devi
     measures = {}
     hidden_states = {}
     for name, model in tracked(models.items(), len(models), f"Measuring on {calibration.checked_on}"):
-        with closing(_streamed_engine(model, device, has_lm_head=task is not None)) as engine:
+        group_tokens = _VALUES_IN_A_GROUP // model.weights.spec.hidden_size
+        with closing(streamed_engine(model.weights, model.adapter, device, group_tokens)) as engine:
             hidden_states[name] = HiddenStates(model.weights, _hidden_states(engine, compared))
             if task is None:
                 continue
@@ -124,29 +120,6 @@ def _sample_to_compare(examples: Examples) -> Examples:
     mask[first_positions] = True
     mask[np.random.default_rng(0).permutation(positions)[:_MAX_COMPARED_POSITIONS]] = True
     return replace(sample, loss_mask=mask)
-
-
-def _streamed_engine(model: Model, device: Device, *, has_lm_head: bool) -> Engine:
-    """Loads a model with every block streamed from disk through one buffer, which no way of training undercuts."""
-    spec = model.weights.spec
-    placement = replace(place(spec, device, spec.num_hidden_layers), buffers=1)
-    load_spec = LoadSpec(model.weights, model.adapter, device, has_lm_head, placement=placement)
-    runtime = RuntimeConfig(
-        _MICRO_BATCH_TOKENS,
-        loss_chunk=MIN_LOSS_CHUNK,
-        stream=spec.num_hidden_layers,
-        group_tokens=_VALUES_IN_A_GROUP // spec.hidden_size,
-        cache_bytes=0,
-    )
-    with quiet(True):  # The source has been loaded before, with its notices.
-        return Engine(load_spec, runtime, _without_groups, SingleProcess())
-
-
-def _without_groups(runtime: RuntimeConfig) -> RuntimeConfig | None:
-    """Returns the settings to try after running out of memory: one example at a time."""
-    if not runtime.group_tokens:
-        return None
-    return replace(runtime, micro_batch_tokens=1, group_tokens=0)
 
 
 def _hidden_states(engine: Engine, examples: Examples) -> np.ndarray:
