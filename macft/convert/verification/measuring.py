@@ -127,7 +127,7 @@ def _hidden_states(engine: Engine, examples: Examples) -> np.ndarray:
     counts = target_counts(examples)
 
     def in_order() -> np.ndarray:
-        by_example = {}
+        by_example: dict[int, np.ndarray] = {}
         for indices, hidden in engine.hidden_states(examples, range(len(examples))):
             by_example |= dict(zip(indices, np.split(hidden, np.cumsum(counts[indices])[:-1])))
         return np.concatenate([by_example[index] for index in range(len(examples))])

@@ -131,6 +131,7 @@ def _share_kept(request: ExportRequest, measured: Measurements) -> _Share | None
     """Returns the share of the run's gain that the export has, or else the share of the run's change to the logits."""
     assert request.calibration
     task = request.calibration.check_task
+    why_not_required: str | None
     if task:
         base, run, export = (measured.measures[name][task.export_metric] for name in ("base", "run", "export"))
         if run.change_from(base) == "better":
