@@ -121,6 +121,14 @@ def test_a_released_run_reads_its_data_again(name, tmp_path):
     assert not (Path(name) / STORED).exists() and len(examples_for(name).training) > 3
 
 
+@pytest.mark.slow
+def test_a_damaged_validation_file_does_not_fail_the_export_at_its_very_end(train, plain_rounding, capsys):
+    run = train(train__steps=1)
+    (run / "valid.safetensors").write_bytes(b"cut")
+    assert macft.export(run, to="gguf", out="out", quantize=8).check["checked_on"] == "general text"
+    assert capsys.readouterr().err.count("not as the run wrote it") == 1
+
+
 def test_data_gives_rows_to_a_source_that_has_none(llama, tmp_path, capsys):
     adapter = oracle.saved(oracle.random_source(llama), tmp_path / "adapter")
     chosen = examples_for(adapter)
@@ -135,6 +143,19 @@ def test_data_never_brings_the_validation_rows_into_calibration(train, chats):
     assert len(examples_for(run, samples.chats(30)).training) == 24
     with pytest.raises(macft.MacftError, match="only the run's validation rows"):
         examples_for(run, valid_rows)
+
+
+def test_data_never_brings_a_validation_prompt_into_calibration_with_another_answer(train):
+    rows = [{"prompt": f"Who is number {number}?", "completion": "Ahoy!"} for number in range(12)]
+    run = train(data__train=rows[:8], data__valid=rows[8:], train__steps=1)
+    reworded = [row | {"completion": "Nobody."} for row in rows]
+    assert set(examples_for(run, reworded).training.rows) == set(range(8))
+
+
+def test_a_prompt_that_all_rows_share_leaves_out_only_the_validation_rows_themselves(train):
+    rows = [{"prompt": "Write a poem.", "completion": f"Ahoy, number {number}!"} for number in range(12)]
+    run = train(data__train=rows[:10], data__valid=rows[10:], train__steps=1)
+    assert set(examples_for(run, rows).training.rows) == set(range(10))
 
 
 def test_the_general_text_goes_through_the_models_template_if_it_has_one(llama, tmp_path):

@@ -21,6 +21,7 @@ from macft.recipe import Machine, Train
 from macft.tasks.common.loss_positions import completion_tokens
 from macft.tasks.datasets.calibration_sample import random_sample, sequence_hashes
 from macft.tasks.datasets.dataset import read_splits
+from macft.tasks.datasets.duplicates import without_validation_inputs
 from macft.tasks.registry import stored_task
 from macft.tasks.sft import Supervised
 from macft.tasks.task import Task
@@ -108,6 +109,8 @@ def _sample_of_data(session: InferenceSession, data: object, valid: Examples | N
             errors.append(error)
             continue
         (examples,) = task_data.splits
+        if valid:  # A validation row may be here with another answer, or with none.
+            examples = without_validation_inputs(examples, valid, by_prompt=True)
         sample = random_sample(examples, valid, seed=0)
         if not sample:
             raise MacftError("--data has only the run's validation rows, which the check needs. Name training rows.")

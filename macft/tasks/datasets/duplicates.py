@@ -31,6 +31,13 @@ def rows_seen_in_training(train: Examples, valid: Examples, *, by_prompt: bool) 
     return np.unique(valid.rows)[is_seen]
 
 
+def without_validation_inputs(train: Examples, valid: Examples, *, by_prompt: bool) -> Examples:
+    """Returns the training examples whose input no validation row has."""
+    train_hashes, valid_hashes = _input_hashes([train, valid], by_prompt)
+    unseen_rows = np.unique(train.rows)[~np.isin(train_hashes, valid_hashes)]
+    return train.take(np.isin(train.rows, unseen_rows))
+
+
 def _input_hashes(splits: list[Examples], by_prompt: bool) -> list[np.ndarray]:
     """Hashes each row's input, giving (rows,) for each split. The first split decides what is a common prompt."""
     row_hashes = [split.row_hashes() for split in splits]
