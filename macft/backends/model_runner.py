@@ -108,7 +108,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         """Takes an AdamW step, and clears the gradient and the loss totals."""
         with self._on_device():
             self._model.adapter.optimizer.step(step)
-            self._model.weights_changed()
+            self._weights_changed()
         self._clear_totals()
 
     def zero_grad(self) -> None:
@@ -235,7 +235,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         """Replaces one of the parts that `state_dict` returns."""
         with self._on_device():
             self._model.adapter.optimizer.load_state_dict(part, tensors)
-            self._model.weights_changed()
+            self._weights_changed()
 
     # Calibrating quantized weights
 
@@ -291,6 +291,10 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
 
     def _allocate_optimizer(self) -> None:
         self._model.adapter.optimizer.allocate()
+
+    def _weights_changed(self) -> None:
+        self._model.mixed_lora.forget()
+        self._model.weights_changed()
 
     def _final_hidden(self, tape: TapeT) -> ArrayT:
         assert tape.hidden is not None, "only the last rank has the final hidden states"

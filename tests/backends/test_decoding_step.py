@@ -1,5 +1,6 @@
 """Each backend's way of decoding a few tokens gives what its plain pass gives."""
 
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -264,6 +265,18 @@ def test_neither_the_weights_nor_the_cache_are_held_twice(tiny_model, monkeypatc
             addresses.append([np.array(buffer, copy=False).ctypes.data for buffer in buffers])
             del buffers
         assert addresses[2] and addresses[2:] == [addresses[2]] * 4
+
+
+def test_an_unfinished_answer_keeps_no_weights_of_a_closed_model(llama, monkeypatch):
+    """The server has such answers when another request makes the engine load the model again."""
+    monkeypatch.setattr(generator_module, "draft", lambda *_: [])
+    with engine_for(oracle.random_source(llama), MLX) as engine:
+        generator = Generator(engine)
+        generator.add(Completion([5, 6, 7], (), Sampling(20)))
+        for _ in range(3):
+            generator.step()
+        model = weakref.ref(engine.model_runner._model)
+    assert model() is None and generator
 
 
 def test_with_no_room_for_the_adapters_copy_the_plain_pass_answers(llama, monkeypatch):

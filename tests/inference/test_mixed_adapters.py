@@ -2,6 +2,7 @@
 
 from contextlib import closing
 from dataclasses import replace
+from itertools import chain, repeat
 
 import numpy as np
 import pytest
@@ -120,6 +121,27 @@ def test_mlx_mixes_adapters_in_its_decoding_step_and_without_it(llama, monkeypat
         assert together(engine, adapters)[0] != expected
         monkeypatch.setattr(decoder.Decoder, "can_decode", lambda *_: False)
         assert together(engine, adapters)[0] == expected
+
+
+def test_memory_that_is_freed_during_a_pass_changes_no_answer(llama, monkeypatch):
+    pytest.importorskip("mlx.core")
+    from macft.backends.mlx.decoding import decoder
+
+    source, adapters = unlike_adapters(llama)
+    with closing(load_engine(source, Machine(backend="mlx", device="cpu"))) as engine:
+        expected = alone(engine, adapters)
+        has_room = chain([False], repeat(True))
+        monkeypatch.setattr(decoder.Decoder, "_has_room_for", lambda *_: next(has_room))
+        assert together(engine, adapters)[0] == expected
+
+
+def test_a_mixed_pass_follows_an_adapters_weights(llama, machine):
+    source, (_, _, dora, base) = unlike_adapters(llama)
+    with closing(load_engine(source, Machine(**machine))) as engine:
+        before, _ = together(engine, [dora, base])
+        engine.use_adapter(dora)
+        engine.load_state_dict("weights", {name: 1.5 * tensor for name, tensor in dora.tensors.items()})
+        assert together(engine, [dora, base])[0] == alone(engine, [dora, base]) != before
 
 
 def _any_adapters_prefix(row, prefix):

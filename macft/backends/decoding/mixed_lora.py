@@ -185,11 +185,19 @@ class MixedLora:
             self._stacked_gains[index, path] = self._cast(self._ops.concatenate(gains))
         return self._stacked_gains[index, path]
 
-    def _stack(self, adapters: list[DeviceAdapter]) -> None:
-        """Replaces the stack. The old one is freed first, and the new one is built a block at a time."""
+    def forget(self) -> None:
+        """Frees all that it has made from the adapters' weights. It must be called whenever those change."""
+        self._free_stack()
+        self._gains.clear()
+
+    def _free_stack(self) -> None:
         self.adapters = ()
         self.layers.clear()
         self._stacked_gains.clear()
+
+    def _stack(self, adapters: list[DeviceAdapter]) -> None:
+        """Replaces the stack. The old one is freed first, and the new one is built a block at a time."""
+        self._free_stack()
         for index in range(len(adapters[0].layout.lora_scales)):
             self._stack_block(index, adapters)
         self.adapters = tuple(adapters)

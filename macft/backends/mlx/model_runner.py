@@ -221,6 +221,7 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
         if decoding is None:
             (tape,) = self.forward([batch], None, mode)
             return self._at_loss_positions(batch, tape.hidden)
+        self._decoder.prepare(decoding)
         if self._decoder.can_decode(decoding):
             return self._at_loss_positions(batch, self._decoder.decode(batch, decoding))
         decoding.slots.next_step = None  # It would continue the cache as it was before this pass.
@@ -239,6 +240,7 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
             gradient[:] = group.all_reduce_arrays(gradient)
 
     def _drop_model(self) -> None:
+        self._decoder.forget_adapters()
         del self._decoder
         super()._drop_model()
 

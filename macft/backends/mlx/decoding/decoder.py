@@ -5,11 +5,13 @@ memory, which the host fills just before it launches the step. The host thus see
 computed, and no work on the device is ever wasted or taken back. A graph that was built on a wrong guess is dropped.
 """
 
+import math
 import threading
 from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
+from weakref import WeakSet
 
 import mlx.core as mx
 import numpy as np
@@ -92,31 +94,36 @@ class Decoder:
         self._known_blocks: dict[Hashable, DecodingBlock] = {}
         self._arranged: dict[tuple[DeviceAdapter, ...], _ArrangedAdapter] = {}
         """By the one adapter, or the several that are mixed."""
+        self._caches_with_next_step: WeakSet[SlottedKVCache] = WeakSet()
 
-    def can_decode(self, decoding: DecodeBatch) -> bool:
-        """Tells whether this pass can take the fast path. The first time, it arranges the adapter for that."""
+    def prepare(self, decoding: DecodeBatch) -> None:
+        """Arranges this pass's adapters, if that is needed and possible. A mix of them must be applied to the model."""
         model = self._model
         if decoding.rows or not self._device.uses(FastPath.DECODING_STEP):
-            return False
+            return
         adapters = self._adapters_for(decoding)
         if adapters in self._arranged:
-            return True
+            return
         # Unverified code may look at values. Streamed or fully trained matrices would be stacked anew for each pass.
         has_static_weights = model.load_spec.resolved_placement.is_fully_resident
         if not model.spec.family.verified or not has_static_weights or model.adapter.on_host.fully_trained:
-            return False
+            return
         if len(adapters) > 1:  # Only the latest mix of adapters is kept.
             self._arranged = {key: arranged for key, arranged in self._arranged.items() if len(key) == 1}
             decoding.slots.next_step = None
         size = sum(map(self._arranged_size, adapters))
-        if not self._has_room_for(size):
-            return False
-        self._arranged[adapters] = self._arrange(size)
-        return True
+        if self._has_room_for(size):
+            self._arranged[adapters] = self._arrange(size)
+
+    def can_decode(self, decoding: DecodeBatch) -> bool:
+        """Tells whether `prepare` has made the fast path ready for this pass."""
+        return not decoding.rows and self._adapters_for(decoding) in self._arranged
 
     def forget_adapters(self) -> None:
         """Frees the arranged adapters, and keeps the compiled code. It must be called whenever weights change."""
         self._arranged.clear()
+        for slots in self._caches_with_next_step:  # A step holds its arranged adapter, and the whole model.
+            slots.next_step = None
 
     def decode(self, batch: MicroBatch, decoding: DecodeBatch) -> mx.array:
         """Launches a step, and returns its final hidden states, (tokens, hidden_size), without waiting for them."""
@@ -144,6 +151,7 @@ class Decoder:
         lengths = [length + 1 for length in slots.lengths]
         if max(lengths) < capacity:
             slots.next_step = self._build(self._key(batch, decoding, lengths, 0), slots, batch)
+            self._caches_with_next_step.add(slots)
 
     # Arranging the weights
 
@@ -157,7 +165,7 @@ class Decoder:
         num_values = 0
         for block_spec, shapes in zip(model.spec.blocks, adapter.layout.shapes):
             prefixes = tuple(f"{path}." for path in block_spec.linears)
-            num_values += sum(int(np.prod(shape)) for name, shape in shapes.items() if name.startswith(prefixes))
+            num_values += sum(math.prod(shape) for name, shape in shapes.items() if name.startswith(prefixes))
         return MAX_GROWTH * num_values * self._device.activation_bytes
 
     def _has_room_for(self, size: int) -> bool:
