@@ -1,6 +1,6 @@
 """The generation jobs that share a generator, and the choice of which models can."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from macft.backends.decoding.mixed_lora import can_mix
@@ -37,10 +37,7 @@ class GenerationQueue:
         """Checks a new job, and queues its completions."""
         job.begin(session)
         _check_prompts_fit(job, self.generator.cache_budget)
-        request = Request(job.client, session.source.adapter)
-        for completion in job.completions:
-            self.generator.add(completion, request)
-        self._jobs[job] = session
+        self._enqueue(job, session)
 
     def step(self) -> None:
         """Runs one forward pass, and publishes what it has added to each job."""
@@ -55,10 +52,13 @@ class GenerationQueue:
         self._jobs = {}  # Each job that is still unfinished after the step comes back.
 
         advanced_completions = None
-        with errors_fail_jobs(list(jobs), status=500):
+        with errors_fail_jobs(self._jobs_in_failed_pass(jobs), status=500):
             advanced_completions = set(self.generator.step())
         if advanced_completions is None:  # The step failed, and may have left the generator's caches in any state.
             self.generator = self._new_generator()
+            for job, session in jobs.items():
+                if not all(completion.finish_reason for completion in job.completions):
+                    self._enqueue(job, session)
             return
 
         for job, session in jobs.items():
@@ -67,6 +67,18 @@ class GenerationQueue:
                 is_done = has_advanced and job.advance(session)
                 if not is_done:
                     self._jobs[job] = session
+
+    def _enqueue(self, job: GenerationJob, session: InferenceSession) -> None:
+        request = Request(job.client, session.source.adapter)
+        for completion in job.completions:
+            self.generator.add(completion, request)
+        self._jobs[job] = session
+
+    def _jobs_in_failed_pass(self, jobs: Collection[GenerationJob]) -> Iterator[GenerationJob]:
+        """Yields the jobs that had rows in the pass that has just failed. If none had, any may be the cause."""
+        failed = set(self.generator.failed_completions)
+        in_pass = [job for job in jobs if not failed.isdisjoint(job.completions)]
+        yield from in_pass or jobs
 
     def _load_adapter(self, session: InferenceSession) -> None:
         """Puts an adapter on the device ahead of its first pass, where a failure would end the others' jobs too."""

@@ -6,7 +6,7 @@ those states.
 
 import asyncio
 import traceback
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
@@ -76,8 +76,11 @@ class Job(Generic[State]):
 
 
 @contextmanager
-def errors_fail_jobs(jobs: Sequence[Job], status: int) -> Iterator[None]:
-    """Makes an error in the block end these jobs, and not the server. A `MacftError` gets the HTTP `status`."""
+def errors_fail_jobs(jobs: Iterable[Job], status: int) -> Iterator[None]:
+    """Makes an error in the block end these jobs, and not the server. A `MacftError` gets the HTTP `status`.
+
+    `jobs` is read only after an error.
+    """
     try:
         yield
         return

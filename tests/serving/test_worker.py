@@ -203,3 +203,28 @@ def test_an_adapter_that_fails_to_load_spares_the_others_in_its_batch(llama, mon
         spared, failed = (submit(worker, CompletionBody(model=name, prompt=[5], max_tokens=2)) for name in sources)
         finish(worker, spared)
     assert failed.state.status == 500
+
+
+def test_a_request_that_runs_out_of_memory_spares_the_others(llama, monkeypatch):
+    sources = {"a": oracle.random_source(llama), "b": oracle.random_source(llama, rank=2)}
+    body = CompletionBody(model="a", prompt=[5, 6], max_tokens=20, temperature=1, seed=0)
+    with worker_for(sources, monkeypatch) as (worker, _):
+        alone = submit(worker, body)
+        finish(worker, alone)
+        next_tokens = worker._engine.model_runner.next_tokens
+
+        def with_memory_for_40_tokens(batch, *rest):
+            if batch.position_ids.max() >= 40:
+                raise MemoryError("no space")
+            return next_tokens(batch, *rest)
+
+        monkeypatch.setattr(worker._engine.model_runner, "next_tokens", with_memory_for_40_tokens)
+        monkeypatch.setattr(worker._engine, "_leaner", lambda _: None)
+        failed = submit(worker, CompletionBody(model="b", prompt=[5] * 39, max_tokens=9, user="long"))
+        spared = [submit(worker, body) for _ in range(8)]
+        while not hasattr(failed, "state"):
+            worker.take_a_turn()
+        assert not hasattr(spared[-1], "state")
+        finish(worker, *spared)
+    assert failed.state.status == 500 and "Out of memory" in str(failed.state.body)
+    assert [job.state for job in spared] == [alone.state] * 8

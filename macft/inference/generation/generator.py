@@ -55,7 +55,8 @@ class Generator:
         """The active rows that decode from `_slots`, in the order of their slots."""
         self._model_runner = engine.model_runner
         """The one that filled the caches."""
-        self._rows_at_failure = 0
+        self.failed_completions: list[Completion] = []
+        """Those that were active in the last pass, if it raised an error."""
         # A recurrent state cannot take rejected tokens back, and in a mixture each drafted token needs other experts.
         self._may_speculate = self._spec.is_dense_attention
 
@@ -108,6 +109,7 @@ class Generator:
     # One forward pass.
 
     def _run_pass(self) -> _NewTokens:
+        self.failed_completions = []
         if self._model_runner is not self._engine.model_runner:  # It was loaded again, perhaps in another dtype.
             self._preempt_all()
         try:
@@ -117,7 +119,7 @@ class Generator:
             self._engine.check_budget_and_interrupt()
         except BaseException:
             # Whatever stopped the pass, Ctrl-C included, some layers' caches may now be a token ahead of the others.
-            self._rows_at_failure = len(self._scheduler.active)
+            self.failed_completions = [row.completion for row in self._scheduler.active]
             self._preempt_all()
             raise
         return new_tokens
@@ -260,9 +262,10 @@ class Generator:
 
     def _halve_batch(self) -> bool:
         """Halves the number of rows after running out of memory. Returns False if there was only one."""
-        if self._rows_at_failure <= 1:
+        row_count = len(self.failed_completions)
+        if row_count <= 1:
             return False
-        self.cache_budget = replace(self.cache_budget, max_rows=self._rows_at_failure // 2)
+        self.cache_budget = replace(self.cache_budget, max_rows=row_count // 2)
         return True
 
 
