@@ -2,7 +2,8 @@
 
 - `prefix_levels` walks the prefix tree of a whole data set, and `prefix_groups` finds in it the examples that gain
   from being in one step.
-- `order` chooses the examples of each optimizer step, and `ranks` those of each rank.
+- `order` chooses the examples of each optimizer step, from the `bundles` that those groups are cut into. `ranks`
+  chooses those of each rank.
 - `batches` splits a step into micro-batches, and builds the arrays of each.
 - `prefix_tree` lays out a micro-batch's tokens so that a shared prefix is computed once.
 - `layouts` tells attention where each sequence lies among those tokens.

@@ -1,16 +1,12 @@
 """Chooses which examples make up each optimizer step. It depends on the data, the batch size and the seed alone."""
 
 import math
-from collections.abc import Iterator, Sequence
-from itertools import islice
-from typing import NamedTuple
+from collections.abc import Sequence
 
 import numpy as np
 
-from macft.data.batching.prefix_groups import PrefixGroups, bundle_counts, bundle_size, places_within
-
-# How many of the waiting bundles are searched for one that fills a step exactly.
-_LOOKAHEAD = 32
+from macft.data.batching.bundles import in_bundles
+from macft.data.batching.prefix_groups import PrefixGroups
 
 
 class DataOrder:
@@ -34,7 +30,7 @@ class DataOrder:
             generator = np.random.default_rng([self._seed, 1, number])
             permutation = generator.permutation(self._count)
             if self.groups:
-                permutation = _in_bundles(permutation, self.groups, self.batch_size, generator)
+                permutation = in_bundles(permutation, self.groups.group_of_example, self.batch_size, generator)
             self._permutation = permutation
             self._epoch = number
         return self._permutation
@@ -53,8 +49,9 @@ class DataOrder:
         if not self.groups:
             return np.zeros(self._count, int)
         indices = self.epoch(epoch)
-        continues_bundle = np.diff(self.groups.group_of_example[indices], prepend=-1) == 0
-        continues_bundle[:: self.batch_size] = False
+        groups = self.groups.group_of_example[indices]
+        continues_bundle = np.diff(groups, prepend=-1) == 0
+        continues_bundle[:: self.batch_size] = False  # A step shares nothing with the one before.
         return self.groups.prefix_lengths[indices] * continues_bundle
 
 
@@ -71,66 +68,3 @@ def group_micro_batches(
             group_tokens = token_count
         groups[-1].append(micro_batch)
     return groups
-
-
-class _Bundle(NamedTuple):
-    group: int
-    indices: list[int]
-
-
-def _in_bundles(
-    shuffled: np.ndarray, groups: PrefixGroups, batch_size: int, generator: np.random.Generator
-) -> np.ndarray:
-    """Reorders shuffled examples so that each step is made of a few bundles."""
-    bundles = _shuffled_bundles(shuffled, groups, batch_size, generator)
-    order = np.empty_like(shuffled)
-    waiting: list[_Bundle] = []
-    groups_in_step: set[int] = set()
-    filled = 0
-    while filled < len(order):
-        room = batch_size - filled % batch_size
-        if room == batch_size:
-            groups_in_step.clear()
-        waiting += islice(bundles, _LOOKAHEAD - len(waiting))
-        group, indices = waiting.pop(_next_bundle(waiting, room, groups_in_step))
-        if len(indices) > room:
-            waiting.append(_Bundle(group, indices[room:]))
-            indices = indices[:room]
-        order[filled : filled + len(indices)] = indices
-        filled += len(indices)
-        groups_in_step.add(group)
-    return order
-
-
-def _shuffled_bundles(
-    shuffled: np.ndarray, groups: PrefixGroups, batch_size: int, generator: np.random.Generator
-) -> Iterator[_Bundle]:
-    """Cuts each group into bundles, and yields them in a random order in which a group's are evenly spaced."""
-    sizes = groups.sizes
-    group = groups.group_of_example[shuffled]
-    counts = bundle_counts(sizes, batch_size)[group]
-    bundle_in_group = np.minimum(places_within(group) // bundle_size(batch_size), counts - 1)
-    phases = generator.random(len(sizes))
-    share_of_epoch = (bundle_in_group + phases[group]) / counts
-
-    by_bundle = np.lexsort((group, share_of_epoch))
-    indices = shuffled[by_bundle]
-    group = group[by_bundle]
-    starts_bundle = (np.diff(group, prepend=-1) != 0) | (np.diff(bundle_in_group[by_bundle], prepend=-1) != 0)
-    starts = np.flatnonzero(starts_bundle)
-    for start, stop in zip(starts, np.append(starts[1:], len(indices))):
-        yield _Bundle(int(group[start]), indices[start:stop].tolist())
-
-
-def _next_bundle(waiting: list[_Bundle], room: int, groups_in_step: set[int]) -> int:
-    """Returns the place of the first bundle that fills the step exactly, or else of the first one.
-
-    A group that the step already has is passed over, unless no other is waiting.
-    """
-    for place, (group, indices) in enumerate(waiting):
-        if len(indices) == room and group not in groups_in_step:
-            return place
-    for place, (group, _) in enumerate(waiting):
-        if group not in groups_in_step:
-            return place
-    return 0

@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from macft.data.batching.prefix_levels import prefix_levels
+from macft.data.batching.bundles import bundle_counts, bundle_size, places_within
+from macft.data.batching.prefix_levels import PrefixLevel, prefix_levels
 from macft.data.examples import Examples, token_hash
 
 # A group's prefix has at least this many tokens, beyond any that is common, as a system prompt is.
@@ -20,8 +21,6 @@ _MIN_PREFIX_TOKENS = 48
 _MIN_SAVING_FOR_AN_EXAMPLE = 1 / 8
 # Below this share of all tokens, the saving is not worth a departure from plain shuffling.
 _MIN_SAVING_FOR_THE_DATA = 1 / 20
-# A larger bundle would save little more, and leave a step with fewer different documents.
-_MAX_BUNDLE_SIZE = 8
 
 
 @dataclass(frozen=True)
@@ -52,17 +51,6 @@ class _ExampleFacts(NamedTuple):
     """A number that is equal for examples with the same labels, or without labels the same answer."""
 
 
-def bundle_size(batch_size: int) -> int:
-    """Returns the size of the bundles that a large group is cut into. No bundle fills a step by itself."""
-    return min(batch_size // 2, _MAX_BUNDLE_SIZE)
-
-
-def bundle_counts(group_sizes: np.ndarray, batch_size: int) -> np.ndarray:
-    """Returns how many bundles each group gives. Its last bundle takes in a remainder of up to half a bundle."""
-    size = bundle_size(batch_size)
-    return np.maximum(1, (group_sizes + (size - 1) // 2) // size)
-
-
 def find_prefix_groups(examples: Examples, batch_size: int) -> PrefixGroups | None:
     """Groups the examples by their prompts' prefixes. Returns None if plain shuffling would be about as fast.
 
@@ -73,116 +61,167 @@ def find_prefix_groups(examples: Examples, batch_size: int) -> PrefixGroups | No
         return None
     facts = _facts_of(examples)
     distinct = np.flatnonzero(facts.copy_numbers == 0)
-    nodes, prefix_lengths, common_lengths = _choose_nodes(examples, distinct, facts.prompt_lengths, batch_size)
+    choice = _choose_nodes(examples, distinct, facts.prompt_lengths, batch_size)
 
-    original = np.searchsorted(distinct, facts.originals)
-    groups = _number_pairs(nodes[original], facts.copy_numbers)
-    stays_alone = _is_mostly_one_class(groups, facts.classes)[groups]
-    groups = _number_pairs(groups, stays_alone * np.arange(len(examples)))
-    sizes = np.bincount(groups)[groups]
-    prefix_lengths = prefix_lengths[original] * (sizes > 1)
+    # A copy has its original's node, and is grouped with the copies of the same number there.
+    place_in_choice = np.searchsorted(distinct, facts.originals)
+    groups = _number_pairs(choice.nodes[place_in_choice], facts.copy_numbers)
+    groups = _break_up_groups_of_one_class(groups, facts.classes)
+    group_sizes = np.bincount(groups)[groups]
+    prefix_lengths = choice.prefix_lengths[place_in_choice]
+    prefix_lengths[group_sizes == 1] = 0
 
-    saved_tokens = int(_saving_per_example(prefix_lengths, sizes, batch_size).sum())
-    computed_tokens = len(examples.tokens) - int(common_lengths[original].sum())
+    saved_tokens = _saving_per_example(prefix_lengths, group_sizes, batch_size).sum()
+    common_tokens = choice.common_lengths[place_in_choice].sum()
+    computed_tokens = len(examples.tokens) - common_tokens
     if saved_tokens < _MIN_SAVING_FOR_THE_DATA * computed_tokens:
         return None
     return PrefixGroups(groups, prefix_lengths)
 
 
-def _choose_nodes(
-    examples: Examples, indices: np.ndarray, prompt_lengths: np.ndarray, batch_size: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Chooses, for each of these examples, the node on its path through the prefix tree at which it saves the most.
+class _NodeChoice:
+    """For each example, the node of the prefix tree at which it saves the most, among the levels seen so far."""
 
-    Returns three (indices,) arrays: a number for that node, the tokens that lead to it from the example's common
-    prefix, and the length of that common prefix.
-    """
-    count = len(indices)
-    # A prefix is common if plain shuffling already brings over half a bundle of its examples into a step.
-    min_common_size = max(batch_size, count * bundle_size(batch_size) // (2 * batch_size)) + 1
-    min_common_size = min(min_common_size, count)
-    token_counts = examples.lengths[indices].sum(axis=1)
+    def __init__(self, token_counts: np.ndarray, batch_size: int) -> None:
+        """Begins with a node of its own for each example. `token_counts` is (examples,), as are the attributes."""
+        count = len(token_counts)
+        self.nodes = np.arange(count)
+        """A number that is equal for the examples that have chosen the same node."""
+        self.common_lengths = np.zeros(count, np.int64)
+        """The tokens in the example's common prefix, which a step shares without any grouping."""
+        self.prefix_lengths = np.zeros(count, np.int64)
+        """The tokens that lead from the common prefix to the node."""
+        self._node_sizes = np.ones(count, np.int64)
+        self._first_free_node = count
+        self._token_counts = token_counts
+        self._batch_size = batch_size
+        self._min_common_size = _min_common_size(count, batch_size)
 
-    common_lengths = np.zeros(count, np.int64)
-    nodes = np.arange(count)
-    node_sizes = np.ones(count, np.int64)
-    prefix_lengths = np.zeros(count, np.int64)
-    first_free_node = count
-    starts = examples.offsets[indices * examples.width]
-    for level in prefix_levels(examples.keys, starts, prompt_lengths[indices]):
+    def add_level(self, level: PrefixLevel) -> None:
+        """Moves each example that gains from it down to its node at the next level."""
         members = level.members
-        common_lengths[members[level.sizes >= min_common_size]] = level.length
-        lengths = level.length - common_lengths[members]
-        savings = _saving_per_example(lengths, level.sizes, batch_size)
-        is_worthwhile = savings >= _MIN_SAVING_FOR_AN_EXAMPLE * (token_counts[members] - common_lengths[members])
-        is_worthwhile &= (lengths >= _MIN_PREFIX_TOKENS) & (level.sizes > 1)
-
-        # Questions that merely begin with the same words must not leave the others about their document.
-        savings_so_far = _saving_per_example(prefix_lengths[members], node_sizes[members], batch_size)
-        is_clearly_better = savings >= savings_so_far + _MIN_PREFIX_TOKENS
-        is_same_group = level.sizes == node_sizes[members]
-        moves = is_worthwhile & ((savings_so_far == 0) | is_same_group | is_clearly_better)
+        is_common = level.sizes >= self._min_common_size
+        self.common_lengths[members[is_common]] = level.length
+        lengths = level.length - self.common_lengths[members]
+        savings = _saving_per_example(lengths, level.sizes, self._batch_size)
+        moves = self._is_worthwhile(level, lengths, savings) & self._is_better(level, savings)
 
         movers = members[moves]
-        nodes[movers] = first_free_node + level.nodes[moves]
-        node_sizes[movers] = level.sizes[moves]
-        prefix_lengths[movers] = lengths[moves]
-        first_free_node += len(members)
-    return nodes, prefix_lengths, common_lengths
+        self.nodes[movers] = self._first_free_node + level.nodes[moves]
+        self.prefix_lengths[movers] = lengths[moves]
+        self._node_sizes[movers] = level.sizes[moves]
+        self._first_free_node += len(members)
+
+    def _is_worthwhile(self, level: PrefixLevel, lengths: np.ndarray, savings: np.ndarray) -> np.ndarray:
+        """Marks the level's members that would save enough there to form a group: (members,)."""
+        members = level.members
+        computed_tokens = self._token_counts[members] - self.common_lengths[members]
+        saves_enough = savings >= _MIN_SAVING_FOR_AN_EXAMPLE * computed_tokens
+        is_long = lengths >= _MIN_PREFIX_TOKENS
+        is_shared = level.sizes > 1
+        return saves_enough & is_long & is_shared
+
+    def _is_better(self, level: PrefixLevel, savings: np.ndarray) -> np.ndarray:
+        """Marks the level's members that are better off there than at the node that they have: (members,)."""
+        sizes_so_far = self._node_sizes[level.members]
+        lengths_so_far = self.prefix_lengths[level.members]
+        savings_so_far = _saving_per_example(lengths_so_far, sizes_so_far, self._batch_size)
+        has_no_group = savings_so_far == 0
+        is_same_group = level.sizes == sizes_so_far
+        # Questions that merely begin with the same words must not leave the others about their document.
+        saves_much_more = savings >= savings_so_far + _MIN_PREFIX_TOKENS
+        return has_no_group | is_same_group | saves_much_more
+
+
+def _choose_nodes(examples: Examples, indices: np.ndarray, prompt_lengths: np.ndarray, batch_size: int) -> _NodeChoice:
+    """Walks the prefix tree of these examples' prompts, and chooses a node for each of `indices`."""
+    token_counts = examples.lengths[indices].sum(axis=1)
+    starts = examples.offsets[indices * examples.width]
+    choice = _NodeChoice(token_counts, batch_size)
+    for level in prefix_levels(examples.keys, starts, prompt_lengths[indices]):
+        choice.add_level(level)
+    return choice
+
+
+def _min_common_size(example_count: int, batch_size: int) -> int:
+    """Returns how many examples must have a prefix for it to count as common.
+
+    They are more than one step holds, and so many that plain shuffling brings over half a bundle of them into a step.
+    A prefix that every example has is always common.
+    """
+    half_a_bundle_in_each_step = example_count * bundle_size(batch_size) // (2 * batch_size)
+    size = max(batch_size, half_a_bundle_in_each_step) + 1
+    return min(size, example_count)
 
 
 def _saving_per_example(prefix_lengths: np.ndarray, group_sizes: np.ndarray, batch_size: int) -> np.ndarray:
     """Returns the mean tokens that a group's examples save, if each of its bundles computes the prefix once."""
-    return prefix_lengths * (group_sizes - bundle_counts(group_sizes, batch_size)) // group_sizes
+    examples_spared = group_sizes - bundle_counts(group_sizes, batch_size)
+    return prefix_lengths * examples_spared // group_sizes
 
 
-def _is_mostly_one_class(groups: np.ndarray, classes: np.ndarray) -> np.ndarray:
-    """Marks the groups whose prefix all but decides the target, and would fill steps with one class: (groups,).
+def _break_up_groups_of_one_class(groups: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """Leaves each example alone if its group's prefix all but decides the target. Each array is (examples,).
 
-    In those, the share of pairs with the same class is over half way from that among all examples to 1.
+    Such a group would fill steps with one class. In it, the share of pairs with the same class is over half way from
+    that among all examples to 1.
     """
     class_sizes = np.bincount(classes)
-    agreement_by_chance = int((class_sizes**2).sum()) / len(classes) ** 2
+    agreement_by_chance = int(np.square(class_sizes).sum()) / len(classes) ** 2
+    max_agreement = (1 + agreement_by_chance) / 2
+
+    # A cell holds one group's examples of one class.
     cells = _number_pairs(groups, classes)
-    agreeing_pairs = np.bincount(groups, np.bincount(cells)[cells] - 1)
-    sizes = np.bincount(groups)
-    return agreeing_pairs > sizes * (sizes - 1) * ((1 + agreement_by_chance) / 2)
+    others_in_cell = np.bincount(cells)[cells] - 1
+    agreeing_pairs = np.bincount(groups, weights=others_in_cell)
+    group_sizes = np.bincount(groups)
+    all_pairs = group_sizes * (group_sizes - 1)
+    is_one_class = agreeing_pairs > all_pairs * max_agreement
+
+    subgroups = np.where(is_one_class[groups], np.arange(len(groups)), 0)
+    return _number_pairs(groups, subgroups)
 
 
 def _facts_of(examples: Examples) -> _ExampleFacts:
+    count = len(examples)
     keys = examples.keys
-    labels = examples.labels
     edges = examples.offsets[:: examples.width]
-    prompt_lengths = np.empty(len(examples), np.int64)
-    example_hashes = np.empty(len(examples), np.uint64)
-    target_hashes = np.empty(len(examples), np.uint64)
-    for index in range(len(examples)):
+    prompt_lengths = np.empty(count, np.int64)
+    example_hashes = np.empty(count, np.uint64)
+    target_hashes = np.empty(count, np.uint64)
+    for index in range(count):
         span = slice(edges[index], edges[index + 1])
+        example_keys = keys[span]
         prompt_length = examples.loss_mask[span].argmax()
+        target = example_keys[prompt_length:]
+        if examples.labels is not None:
+            target = _labels_of(examples, index)
         prompt_lengths[index] = prompt_length
-        example_hashes[index] = token_hash(keys[span])
-        if labels is None:
-            target = keys[span][prompt_length:]
-        else:
-            target = np.sort(labels.indices[labels.indptr[index] : labels.indptr[index + 1]])
+        example_hashes[index] = token_hash(example_keys)
         target_hashes[index] = token_hash(target)
 
     _, first_copies, distinct_of_example = np.unique(example_hashes, return_index=True, return_inverse=True)
     _, classes = np.unique(target_hashes, return_inverse=True)
-    return _ExampleFacts(prompt_lengths, places_within(distinct_of_example), first_copies[distinct_of_example], classes)
+    return _ExampleFacts(
+        prompt_lengths=prompt_lengths,
+        copy_numbers=places_within(distinct_of_example),
+        originals=first_copies[distinct_of_example],
+        classes=classes,
+    )
 
 
-def places_within(groups: np.ndarray) -> np.ndarray:
-    """Returns, for each of `groups: (items,)`, how many earlier items are in the same group."""
-    by_group = np.argsort(groups, kind="stable")
-    sorted_groups = groups[by_group]
-    places = np.empty(len(groups), np.int64)
-    places[by_group] = np.arange(len(groups)) - np.searchsorted(sorted_groups, sorted_groups)
-    return places
+def _labels_of(examples: Examples, index: int) -> np.ndarray:
+    """Returns the numbers of an example's labels, sorted. Indexing the sparse matrix would be far slower."""
+    labels = examples.labels
+    assert labels is not None
+    start, stop = labels.indptr[index : index + 2]
+    return np.sort(labels.indices[start:stop])
 
 
 def _number_pairs(first: np.ndarray, second: np.ndarray) -> np.ndarray:
     """Numbers the distinct pairs of two (items,) arrays of counts from 0, in the order in which they first occur."""
     pairs = first * (second.max() + 1) + second
     _, first_places, pair_of_item = np.unique(pairs, return_index=True, return_inverse=True)
-    return np.argsort(np.argsort(first_places))[pair_of_item]
+    by_first_place = np.argsort(first_places)
+    number_of_pair = np.argsort(by_first_place)
+    return number_of_pair[pair_of_item]

@@ -38,18 +38,20 @@ def prefix_levels(keys: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> 
     nodes = np.zeros(len(starts), np.int64)
     sizes = np.full(len(starts), len(starts))
     for length in count(BLOCK_TOKENS, BLOCK_TOKENS):
-        goes_on = (sizes > 1) & (lengths[members] >= length)
+        is_shared = sizes > 1
+        is_long_enough = lengths[members] >= length
+        goes_on = is_shared & is_long_enough
         if not goes_on.any():
             return
         members = members[goes_on]
-        parents = nodes[goes_on].astype(np.uint64)
-        hashes = _hashes_at(keys, starts[members] + length - BLOCK_TOKENS)
-        paths = (parents << np.uint64(_HASH_BITS)) | (hashes >> np.uint64(64 - _HASH_BITS))
+        block_starts = starts[members] + length - BLOCK_TOKENS
+        paths = _paths(nodes[goes_on], _hashes_at(keys, block_starts))
 
         by_path = np.argsort(paths, kind="stable")
         members = members[by_path]
         paths = paths[by_path]
-        nodes = np.cumsum(np.append(False, paths[1:] != paths[:-1]))
+        is_new_node = np.diff(paths, prepend=paths[0]) != 0
+        nodes = np.cumsum(is_new_node)
         sizes = np.bincount(nodes)[nodes]
         yield PrefixLevel(length, members, nodes, sizes)
 
@@ -62,11 +64,23 @@ def sorted_by_prefix(examples: Examples, indices: Sequence[int]) -> list[int]:
     lengths = examples.offsets[first_sequences + 1] - starts
     places = np.arange(len(unsorted))
     for level in prefix_levels(examples.keys, starts, lengths):
+        # The members trade the places that they have, so that each node's follow its first.
         old_places = places[level.members]
         node_starts = np.flatnonzero(np.diff(level.nodes, prepend=-1))
-        first_places = np.minimum.reduceat(old_places, node_starts)[level.nodes]
-        places[level.members[np.argsort(first_places, kind="stable")]] = np.sort(old_places)
+        first_place_of_node = np.minimum.reduceat(old_places, node_starts)
+        by_first_place = np.argsort(first_place_of_node[level.nodes], kind="stable")
+        places[level.members[by_first_place]] = np.sort(old_places)
     return unsorted[np.argsort(places)].tolist()
+
+
+def _paths(parents: np.ndarray, hashes: np.ndarray) -> np.ndarray:
+    """Packs each sequence's node and the hash of its next block into one uint64, which sorts by node.
+
+    All three arrays are (sequences,).
+    """
+    high_bits = parents.astype(np.uint64) << np.uint64(_HASH_BITS)
+    low_bits = hashes >> np.uint64(64 - _HASH_BITS)
+    return high_bits | low_bits
 
 
 def _hashes_at(keys: np.ndarray, starts: np.ndarray) -> np.ndarray:

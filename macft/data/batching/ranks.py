@@ -10,56 +10,74 @@ from macft.data.batching.prefix_levels import sorted_by_prefix
 from macft.data.batching.prefix_tree import TokenSequence
 from macft.data.examples import Examples
 
+_Parts = list[list[int]]
+"""The indices of each rank's examples."""
 
-def assign_to_ranks(examples: Examples, indices: Sequence[int], ranks: int, shares_prefixes: bool) -> list[list[int]]:
+
+def assign_to_ranks(examples: Examples, indices: Sequence[int], ranks: int, shares_prefixes: bool) -> _Parts:
     """Returns each rank's part of these examples. Those with a common prefix stay together where that saves time."""
     by_length = _divide_by_length(examples, indices, ranks)
     if ranks == 1 or len(indices) <= ranks or not shares_prefixes:
         return by_length
-    by_prefix = _divide_by_prefix(examples, sorted_by_prefix(examples, indices), ranks)
-
-    def largest_load(parts: list[list[int]]) -> int:
-        return max(int(_added_tokens(examples, sorted_by_prefix(examples, part)).sum()) for part in parts)
-
-    return min(by_length, by_prefix, key=largest_load)
+    by_prefix = _divide_by_prefix(examples, indices, ranks)
+    if _largest_load(examples, by_prefix) < _largest_load(examples, by_length):
+        return by_prefix
+    return by_length
 
 
-def _divide_by_length(examples: Examples, indices: Sequence[int], ranks: int) -> list[list[int]]:
+def _divide_by_length(examples: Examples, indices: Sequence[int], ranks: int) -> _Parts:
     """Gives each example, the longest first, to the rank with the fewest tokens so far."""
-    parts: list[list[int]] = [[] for _ in range(ranks)]
+    token_counts = examples.token_counts(indices)
+    longest_first = sorted(zip(token_counts, indices), reverse=True)
+    parts: _Parts = [[] for _ in range(ranks)]
     loads = [0] * ranks
-    for token_count, index in sorted(zip(examples.token_counts(indices), indices), reverse=True):
+    for token_count, index in longest_first:
         rank = loads.index(min(loads))
         parts[rank].append(index)
         loads[rank] += token_count
     return parts
 
 
-def _divide_by_prefix(examples: Examples, sorted_indices: list[int], ranks: int) -> list[list[int]]:
-    """Cuts examples that are sorted by prefix into runs, of which the largest has the fewest distinct tokens."""
-    token_counts = examples.token_counts(sorted_indices)
-    cumulative_tokens = np.cumsum(_added_tokens(examples, sorted_indices))
+def _divide_by_prefix(examples: Examples, indices: Sequence[int], ranks: int) -> _Parts:
+    """Sorts the examples by prefix, and cuts them into runs of which the largest has the fewest distinct tokens."""
+    indices = sorted_by_prefix(examples, indices)
+    token_counts = examples.token_counts(indices)
+    cumulative_tokens = np.cumsum(_added_tokens(examples, indices))
+
+    def end_of_run(start: int, max_load: int) -> int:
+        if start == len(indices):
+            return start
+        # A rank computes all of its first example, whatever that shares with the one before.
+        tokens_before = cumulative_tokens[start] - token_counts[start]
+        return int(np.searchsorted(cumulative_tokens, tokens_before + max_load, "right"))
 
     def edges_within(max_load: int) -> list[int]:
+        """Gives each rank in turn as many examples as it can take."""
         edges = [0]
         for _ in range(ranks):
-            start = edges[-1]
-            stop = start
-            if start < len(sorted_indices):
-                # A rank computes all of its first example, whatever that shares with the one before.
-                tokens_before = cumulative_tokens[start] - token_counts[start]
-                stop = int(np.searchsorted(cumulative_tokens, tokens_before + max_load, "right"))
-            edges.append(stop)
+            edges.append(end_of_run(edges[-1], max_load))
         return edges
 
     def fits(max_load: int) -> bool:
-        return edges_within(max_load)[-1] == len(sorted_indices)
+        return edges_within(max_load)[-1] == len(indices)
 
-    least_load = bisect_left(range(sum(token_counts)), True, lo=max(token_counts), key=fits)
-    return [sorted_indices[start:stop] for start, stop in pairwise(edges_within(least_load))]
+    # This is a binary search for the least load with which the ranks can take every example.
+    loads = range(sum(token_counts))
+    least_load = bisect_left(loads, True, lo=max(token_counts), key=fits)
+    edges = edges_within(least_load)
+    return [indices[start:stop] for start, stop in pairwise(edges)]
 
 
-def _added_tokens(examples: Examples, indices: list[int]) -> np.ndarray:
+def _largest_load(examples: Examples, parts: _Parts) -> int:
+    """Counts the distinct tokens of the busiest rank."""
+    loads = []
+    for part in parts:
+        added_tokens = _added_tokens(examples, sorted_by_prefix(examples, part))
+        loads.append(int(added_tokens.sum()))
+    return max(loads)
+
+
+def _added_tokens(examples: Examples, indices: Sequence[int]) -> np.ndarray:
     """Counts each example's tokens, without those that it shares with the one before: (indices,)."""
     added = np.array(examples.token_counts(indices), np.int64)
     first_sequences = (_first_sequence(examples, index) for index in indices)
@@ -69,5 +87,6 @@ def _added_tokens(examples: Examples, indices: list[int]) -> np.ndarray:
 
 
 def _first_sequence(examples: Examples, index: int) -> TokenSequence:
-    keys = examples.keys[examples.spans(index)[0]]
-    return TokenSequence(keys, loss_positions=np.empty(0, int))
+    """Returns the keys of an example's first sequence, in a form that can be compared with another's."""
+    span = examples.spans(index)[0]
+    return TokenSequence(examples.keys[span], loss_positions=np.empty(0, int))
