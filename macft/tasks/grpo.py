@@ -159,13 +159,19 @@ class Grpo(Supervised):
         return StepBatch(task, rollouts.examples, np.flatnonzero(has_gradient).tolist(), metrics)
 
     def longest_step(self, train: Examples, settings: Train, spec: ModelSpec) -> Examples:
-        """Returns the longest prompts, each with completions that share no token and run to the limit."""
+        """Returns the longest prompts, each with completions that share no token and run to the limit.
+
+        The prompts share only what all prompts do. The longest are often about one document, unlike most steps'.
+        """
         prompt_lengths = train.lengths[:, 0] - target_counts(train)
         longest_first = np.argsort(-prompt_lengths, kind="stable")
+        common_length = _common_prefix_length(train, int(prompt_lengths.min()))
         builder = ExampleBuilder()
-        for index in longest_first[: settings.batch_size].tolist():
+        for place, index in enumerate(longest_first[: settings.batch_size].tolist()):
             (sequence,) = train.sequences(index)
             prompt = sequence[: prompt_lengths[index]].tolist()
+            if len(prompt) > common_length:
+                prompt[common_length] = place % spec.vocab_size
             completion_length = min(settings.max_new_tokens, spec.max_position_embeddings - len(prompt))
             for member in range(settings.group_size):
                 distinct_token = (index * settings.group_size + member) % spec.vocab_size
@@ -279,3 +285,13 @@ def _skip_unscorable(reader: RowReader, examples: Examples, scorers: list[Scorer
             is_scorable[index] = False
             break
     return examples.take(is_scorable)
+
+
+def _common_prefix_length(examples: Examples, max_length: int) -> int:
+    """Counts the tokens that every example begins with, up to `max_length`."""
+    starts = examples.offsets[:-1]
+    for position in range(max_length):
+        tokens = examples.tokens[starts + position]
+        if np.any(tokens != tokens[0]):
+            return position
+    return max_length

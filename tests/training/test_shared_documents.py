@@ -172,6 +172,17 @@ def test_the_plan_holds_the_step_with_the_most_distinct_tokens(llama, tmp_path, 
     assert plan.largest_tokens == max(sizes)
 
 
+def test_grpo_plans_for_prompts_about_different_documents(llama):
+    """The longest prompts are all about one document, which a step of only those would compute once."""
+    rows = [{"messages": row["messages"][:1], "answer": "tea"} for row in questions_about(per_document=8, words=90)]
+    settings = {"task": "grpo", "reward": "exact", "train.batch_size": 4, "train.group_size": 2, "data.valid": "none"}
+    setup = set_up(load_recipe({"model": llama, "data.train": rows, "train.max_new_tokens": 2} | settings))
+    plan = setup.plan(choose_device(Machine(**TORCH)))
+    batcher = plan.device.batcher(setup.model.spec, 1)
+    for step in range(1, setup.order.steps_per_epoch + 1):
+        assert batcher.arrange(setup.dataset.train, setup.order.step(step)).size <= plan.largest_tokens
+
+
 @pytest.mark.slow_except("auto")
 @pytest.mark.parametrize("limit", ["auto", 64])
 def test_evaluation_shares_documents_that_are_longer_than_its_usual_micro_batch(
