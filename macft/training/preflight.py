@@ -13,6 +13,7 @@ from macft.backends.devices import Device
 from macft.backends.process_group import ProcessGroup, all_gather, broadcast
 from macft.backends.self_check.runner import self_checked
 from macft.checksums import checksum
+from macft.data.examples import Examples
 from macft.data.reading.sources import local_files
 from macft.errors import MacftError, listing
 from macft.files import readable
@@ -67,8 +68,8 @@ def data_fingerprints(setup: Setup) -> dict[str, str]:
     """Returns a fingerprint of each input but the base model. A run resumes only if they are all unchanged."""
     dataset = setup.dataset
     fingerprints = {
-        "data.train": dataset.train.fingerprint(),
-        "data.valid": dataset.valid.fingerprint() if dataset.valid else "",
+        "data.train": _examples_fingerprint(setup, dataset.train),
+        "data.valid": _examples_fingerprint(setup, dataset.valid) if dataset.valid else "",
     }
 
     # A reward or scorer of the user's may read columns that give no tokens.
@@ -85,6 +86,18 @@ def data_fingerprints(setup: Setup) -> dict[str, str]:
             init_digest.update(name.encode() + tensor.tobytes())
     fingerprints["lora.init"] = init_digest.hexdigest()
     return fingerprints
+
+
+def _examples_fingerprint(setup: Setup, examples: Examples) -> str:
+    """Also covers where `data.max_length` cuts off a teacher's answers, which are not among the tokens yet."""
+    fingerprint = examples.fingerprint()
+    if not examples.has_unanswered:
+        return fingerprint
+    settings = setup.answer_settings
+    limits = settings.limits(examples)[examples.is_unanswered]
+    if np.all(limits == settings.max_new_tokens):
+        return fingerprint
+    return checksum(fingerprint.encode(), limits.astype(np.int64).tobytes())
 
 
 def autotuned_device(setup: Setup, device: Device, folder: RunFolder | None, process_group: ProcessGroup) -> Device:

@@ -168,6 +168,13 @@ def test_an_answer_ends_as_the_students_template_does_and_can_be_scored(train, l
     assert "valid_score" in result_of(run)["metrics"]
 
 
+@pytest.mark.slow
+def test_a_scorer_names_the_limit_that_cut_off_every_answer(train, teacher):
+    data = {"data__train": [{"prompt": "How?"}], "data__valid": [{"prompt": "Why?"}], "train__max_new_tokens": 2}
+    with pytest.raises(MacftError, match=r"no whole answer.*train\.max_new_tokens"):
+        train(task="distill", teacher=teacher, train__score="f1", **data)
+
+
 # Evaluating.
 
 

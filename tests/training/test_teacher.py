@@ -13,6 +13,7 @@ import pytest
 import macft
 from macft import MacftError
 from macft.backends.model_runner import ModelRunner
+from macft.data.examples import Examples
 from macft.data.teacher_logits import read_part
 from macft.inference.teacher.parts import find_or_compute
 from macft.inference.teacher.passes import TeacherPasses
@@ -168,6 +169,29 @@ def test_logits_serve_only_the_teacher_and_the_rows_that_they_came_from(train, s
     fresh = train(**settings | {"teacher": second_teacher, "data__train": edited})
     runs.assert_same_run(run, fresh, TORCH)
     assert [path.name for path in parts_of(run)] == [path.name for path in parts_of(fresh)]
+
+
+@pytest.mark.slow
+def test_a_run_does_not_go_on_with_answers_that_are_cut_off_elsewhere(train, settings):
+    rows = [{"prompt": f"Why {letter}?"} for letter in "abcdefghij"]
+    settings |= {"data__train": rows, "train__max_new_tokens": 16, "output": Path("run")}
+    run = train(train__steps=1, data__max_length=200, **settings)
+    longest = int(Examples.load(run / "valid.safetensors").lengths.max())
+    with pytest.raises(MacftError, match=f"data.max_length was 200 and is now {longest - 2}"):
+        train(train__steps=2, extend=True, data__max_length=longest - 2, **settings)
+    train(train__steps=2, extend=True, data__max_length=100, **settings)  # This limit changes no answer.
+
+
+@pytest.mark.slow
+def test_answers_are_written_again_if_the_teacher_stops_at_other_tokens(train, settings, teacher, tmp_path):
+    copy = shutil.copytree(teacher, tmp_path / "copy")
+    settings |= {"teacher": copy, "data__valid": [{"prompt": "Why?"}], "train__steps": 1, "output": Path("run")}
+    before = Examples.load(train(**settings) / "valid.safetensors")
+    first_token = int(before.tokens[before.loss_mask][0])
+    (copy / "generation_config.json").write_text(json.dumps({"eos_token_id": first_token}))
+    after = Examples.load(train(overwrite=True, **settings) / "valid.safetensors")
+    assert before.loss_mask.sum() == 3
+    assert after.loss_mask.sum() == 1
 
 
 @pytest.mark.slow

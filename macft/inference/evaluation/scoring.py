@@ -38,16 +38,19 @@ def questions_to_score(
     """Returns a question for each row that the scorer can score, and tells the user how many are left out."""
     examples = session.task.with_right_answers(examples)
     questions = answered_questions(examples, session.source.model.tokenizer, session.stop_tokens, rows)
+    limit = "data.max_length"
+    if session.task.has_teacher:
+        limit += " or train.max_new_tokens"
     if not questions:
         raise MacftError(
-            "These rows have no whole answer to score: they are plain text, or were truncated by data.max_length."
+            f"These rows have no whole answer to score: they are plain text, or were truncated by {limit}."
         )
     if scorer.reads_rows and not all(question.row for question in questions):
         raise MacftError("This run has its held-out rows only as tokens. For a function, name them with --data FILE.")
     without_answer = len(np.unique(examples.rows)) - len(questions)
     if without_answer:
         row_count = counted(without_answer, "row")
-        notice(f"Not scored: {row_count} of plain text, or with an answer that data.max_length truncated.")
+        notice(f"Not scored: {row_count} of plain text, or with an answer that {limit} truncated.")
 
     scorable = [question for question in questions if scorer.can_score(_expected_answer(session, question))]
     if not scorable:

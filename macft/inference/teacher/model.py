@@ -99,4 +99,6 @@ def teacher_fingerprint(teacher: Source) -> str:
         path for path in teacher.files if path.parent == teacher.folder and path.stem.startswith("adapter")
     ]
     adapter_checksums = sorted(set(map(file_checksum, adapter_files)))
-    return checksum(json.dumps([base, teacher.bits, adapter_checksums], sort_keys=True).encode())
+    stop_tokens = sorted(teacher.model.tokenizer.model_stops)
+    description = json.dumps([base, teacher.bits, adapter_checksums, stop_tokens], sort_keys=True)
+    return checksum(description.encode())

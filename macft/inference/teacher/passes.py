@@ -3,7 +3,6 @@
 Both go part by part, and compute only the parts that are not stored. The teacher is loaded for the first of those.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
@@ -125,12 +124,21 @@ class TeacherPasses:
                 parts.append(find_or_compute(self._store, name, partial(compute, examples, indices), self._group))
                 yield indices
 
-        finished = chain.from_iterable(finish_each())
+        finished_examples = chain.from_iterable(finish_each())
         total = sum(map(len, indices_by_part))
-        for count, _ in enumerate(finished, 1):
-            if self._engine:  # Progress is shown only if the teacher has work to do.
-                deque(tracked(chain(range(count), finished), total, f"The teacher's {kind}"), maxlen=0)
+        self._run_with_progress(finished_examples, total, f"The teacher's {kind}")
         return parts
+
+    def _run_with_progress(self, work: Iterator[object], total: int, title: str) -> None:
+        """Goes through the work. It shows progress only once the teacher is loaded, and so none if all is stored."""
+        done = 0
+        for _ in work:
+            done += 1
+            if self._engine:
+                break
+        if self._engine:
+            for _ in tracked(chain(range(done), work), total, title):
+                pass
 
     def _answer(self, settings: AnswerSettings, examples: Examples, indices: np.ndarray) -> Tensors:
         """Returns these examples' answers, end to end as `tokens`, and their `lengths`."""
