@@ -26,7 +26,7 @@ import numpy as np
 from scipy.special import log_softmax
 
 import macft
-from benchmarks.llama_cpp import llama_cpp_logits
+from benchmarks.libllama import LlamaCppModel
 from benchmarks.markdown import table_header, table_row
 from benchmarks.random_model import TOKENIZER
 from macft.adapters.adapter import Adapter
@@ -190,21 +190,22 @@ def score_in_mlx_lm(run: TunedRun, folder: Path) -> Scores:
 
 def score_in_llama_cpp(run: TunedRun, folder: Path) -> Scores:
     (file,) = folder.glob("*.gguf")
+    model = LlamaCppModel(file, run.source.model.spec.vocab_size)
 
     def log_probs(examples: Examples, index: int) -> tuple[np.ndarray, np.ndarray]:
         """Returns an example's targets, and the log-probabilities of all tokens at their positions."""
         (span,) = examples.spans(index)
         token_ids = examples.tokens[span]
         loss_mask = examples.loss_mask[span][1:]
-        tokens, logits = llama_cpp_logits(file, run.source.model.tokenizer.decode(token_ids.tolist()))
-        assert tokens == token_ids.tolist()
-        return token_ids[1:][loss_mask], log_softmax(logits[:-1][loss_mask], axis=1)
+        logits = model.logits(token_ids[:-1].tolist(), loss_mask.tolist())
+        return token_ids[1:][loss_mask], log_softmax(logits, axis=1)
 
     losses = []
-    for index in range(len(run.validation)):
-        targets, values = log_probs(run.validation, index)
-        losses.append(-values[np.arange(len(targets)), targets].sum())
-    other = [log_probs(run.other_text, index)[1] for index in range(len(run.other_text))]
+    with closing(model):
+        for index in range(len(run.validation)):
+            targets, values = log_probs(run.validation, index)
+            losses.append(-values[np.arange(len(targets)), targets].sum())
+        other = [log_probs(run.other_text, index)[1] for index in range(len(run.other_text))]
     return Scores(np.array(losses), np.concatenate(other))
 
 

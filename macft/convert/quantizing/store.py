@@ -21,7 +21,7 @@ from macft.models.weights.quantization import WORD_BITS, Quantized, Weight, as_f
 from macft.models.weights.tensor_files import FLOATS
 
 # Rounding holds about a dozen float32 arrays of this many values in each thread.
-_VALUES_PER_CHUNK = 1 << 21
+_VALUES_PER_CHUNK = 1 << 20
 _MAX_THREADS = 4
 _STATE_BYTES_PER_GROUP = 16  # A scale and a center, each with a float32 start, and a float16 offset and direction.
 

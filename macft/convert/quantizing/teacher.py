@@ -4,6 +4,7 @@ from functools import partial
 
 import numpy as np
 
+from macft.backends import host_memory
 from macft.backends.probes import InputMoments, InputProbe
 from macft.convert.merging import merged_block
 from macft.convert.quantizing.rounding import hessian_shape
@@ -76,6 +77,7 @@ class Teacher:
                 raise _NotFinite
             has_grid = self._starts_from_original and self._rounded.grids[name].holding(merged.base[:1])
             original = self._request.base.weight(name) if has_grid else None
+            host_memory.trim()  # What the pass and the last matrix have freed would otherwise count towards the peak.
             self._rounded.add(name, merged, original, moments)
 
     def _no_moments(self, name: str) -> InputMoments:
