@@ -367,6 +367,9 @@ def _recompute_counts(workload: Workload, machine: Machine) -> list[int]:
 def _should_compile(workload: Workload, device: Device, machine: Machine) -> bool:
     if not device.uses(FastPath.COMPILED_BLOCK):
         return False
+    if device.kind == "cuda" and not workload.spec.is_dense_attention:
+        # torch leaves such blocks uncompiled, so the plan must not count on the memory that compiling saves.
+        return False
     if machine.compile != "auto":
         return machine.compile
     if device.kind == "cuda":
