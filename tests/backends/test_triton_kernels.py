@@ -19,7 +19,7 @@ from macft.backends.self_check.checks import checks_for
 from macft.backends.self_check.expert_cases import experts_cases
 from macft.backends.torch import checks, losses
 from macft.backends.torch.arrays import from_host
-from macft.backends.torch.kernels import grouped_kernel
+from macft.backends.torch.kernels import grouped_kernel, loss_kernel
 from macft.backends.torch.kernels.quantized_matmul import FrozenMatrix
 from macft.data.batching.objectives import LogitScaling
 from macft.models.weights.quantization import Quantized, dequantize, quantize
@@ -176,6 +176,23 @@ def test_the_fused_loss(scale, cap, has_bias, dtype, tolerance):
     torch.testing.assert_close(actual.logsumexp, expected.logsumexp, rtol=1e-5, atol=1e-5)
     torch.testing.assert_close(actual.hidden_grads, expected.hidden_grads, rtol=tolerance, atol=tolerance)
     assert torch.equal(losses.fused_score_targets(*arguments, with_grads=False).log_probs, actual.log_probs)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16", "bfloat16"])
+def test_the_fused_loss_passes_a_self_check_that_takes_it_several_steps(dtype, monkeypatch):
+    device = choose_device(Machine(**machine_in(dtype)))
+    monkeypatch.setattr("macft.backends.devices._REQUIRED_DEVICE_KIND", {})
+    vocab_sizes = []
+
+    def cross_entropy_(logits, *arguments):
+        vocab_sizes.append(logits.shape[1])
+        return loss_kernel.cross_entropy_(logits, *arguments)
+
+    monkeypatch.setattr(losses, "_cross_entropy_kernel", lambda: cross_entropy_)
+    all_checks = checks_for(device, compiles=False, cuda_graphs=False, streams=False)
+    check = next(check for check in all_checks if check.name == FastPath.TRITON_LOSS)
+    assert check.measure(device) < check.tolerance / 2
+    assert max(vocab_sizes) > 2 * loss_kernel._COLUMNS
 
 
 def test_a_nearly_certain_target_keeps_its_gradient():

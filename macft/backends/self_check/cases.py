@@ -21,6 +21,7 @@ Arrays = list[np.ndarray]
 NUM_HEADS = 4
 NUM_KEY_VALUE_HEADS = 2
 _LORA_RANK = 8
+_LARGE_VOCAB_SIZE = 10_000
 # As large as keeps float32's own rounding of the scores well within each tolerance.
 _LARGE_QUERY = {"float32": 32, "float16": 2048, "bfloat16": 8192}
 # For each format of small floats: its group size, and three of its scales that stand for powers of two.
@@ -293,7 +294,7 @@ class LossCase:
         if self.cap:
             logits = np.tanh(logits / self.cap) * self.cap
         log_probs = _log_softmax(logits)
-        one_hot = np.eye(len(self.head))[self.targets]
+        one_hot = self.targets[:, None] == np.arange(len(self.head))
         logits_grad = one_hot - np.exp(log_probs)
         if self.cap:
             logits_grad *= 1 - np.square(logits / self.cap)
@@ -301,13 +302,19 @@ class LossCase:
         return [target_log_probs, logits_grad @ self.head]
 
 
-def loss_cases(inputs: RandomInputs) -> list[LossCase]:
+def loss_cases(inputs: RandomInputs, *, with_large_vocab: bool = False) -> list[LossCase]:
+    """`with_large_vocab` adds a case that a kernel cannot read in one step, as it cannot any real vocabulary."""
     cases = []
     for cap in (None, 4.0):
         hidden = inputs.normal(24, 64)
         head = inputs.normal(300, 64, std=0.2)
         targets = inputs.rng.integers(0, len(head), len(hidden), np.int32)
         cases.append(LossCase(hidden, head, targets, cap))
+    if with_large_vocab:
+        hidden = inputs.normal(24, 64)
+        head = inputs.normal(_LARGE_VOCAB_SIZE, 64, std=0.2)
+        targets = np.linspace(0, _LARGE_VOCAB_SIZE - 1, len(hidden), dtype=np.int32)
+        cases.append(LossCase(hidden, head, targets, cap=None))
     return cases
 
 

@@ -160,7 +160,7 @@ def _paired_error(paired_check: PairedCheck, device: Device) -> float:
 def _loss_error(device: Device) -> float:
     operations = backend_of(device).self_check_operations()
     errors = []
-    for case in cases.loss_cases(RandomInputs(device.dtype)):
+    for case in cases.loss_cases(RandomInputs(device.dtype), with_large_vocab=device.uses(FastPath.TRITON_LOSS)):
         errors.append(relative_error(operations.loss(device, case), case.expected()))
     return _worst(errors)
 
