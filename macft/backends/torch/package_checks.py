@@ -58,7 +58,9 @@ class _Trial:
 
     def keep(self, *tensors: Tensor) -> None:
         """Adds copies to the results, as one row each."""
-        self.results += [np.array(to_host(tensor)).reshape(1, -1) for tensor in tensors]
+        for tensor in tensors:
+            copy = np.array(to_host(tensor))
+            self.results.append(copy.reshape(1, -1))
 
     def differentiate(self, function: Callable[..., Tensor], inputs: Sequence[Tensor]) -> None:
         """Keeps the function's output, and its gradient w.r.t. each input."""
@@ -66,31 +68,51 @@ class _Trial:
         with torch.enable_grad():
             output = function(*leaves)
         grad_output = self.float32(*output.shape).to(output.dtype)
-        self.keep(output, *torch.autograd.grad(output, leaves, grad_output))
+        grads = torch.autograd.grad(output, leaves, grad_output)
+        self.keep(output, *grads)
 
 
 def _delta_rule(chunked_name: str, recurrent_name: str, decay_shape: tuple[int, ...], trial: _Trial) -> None:
     """`decay_shape` is that of a head's decay: a single number, or in KDA one for each of the key's features."""
     head_shape = (_ROWS, _LENGTH, _HEADS)
-    q, k, v = (trial.activation(*head_shape, _DELTA_HEAD_DIM) for _ in range(3))
+    q = trial.activation(*head_shape, _DELTA_HEAD_DIM)
+    k = trial.activation(*q.shape)
+    v = trial.activation(*q.shape)
     log_decay = trial.float32(*head_shape, *decay_shape).abs() / -16
     beta = trial.activation(*head_shape).abs().clamp(max=1)
     state = trial.float32(_ROWS, _HEADS, _DELTA_HEAD_DIM, _DELTA_HEAD_DIM)
 
     def run(name: str, state: Tensor | None, *inputs: Tensor) -> tuple[Tensor, Tensor]:
         q, k, v, log_decay, beta = inputs
-        options = {"initial_state": state, "output_final_state": state is not None, "use_qk_l2norm_in_kernel": True}
-        return trial.function(name)(q, k, v, g=log_decay, beta=beta, **options)
+        return trial.function(name)(
+            q,
+            k,
+            v,
+            g=log_decay,
+            beta=beta,
+            initial_state=state,
+            output_final_state=state is not None,
+            use_qk_l2norm_in_kernel=True,
+        )
+
+    def run_for_training(*inputs: Tensor) -> Tensor:
+        output, _ = run(chunked_name, None, *inputs)
+        return output
 
     inputs = (q, k, v, log_decay, beta)
-    trial.differentiate(lambda *leaves: run(chunked_name, None, *leaves)[0], inputs)
+    trial.differentiate(run_for_training, inputs)
     trial.keep(*run(chunked_name, state, *inputs))
-    trial.keep(*run(recurrent_name, state, *(tensor[:, :1] for tensor in inputs)))
+    first_token = [tensor[:, :1] for tensor in inputs]
+    trial.keep(*run(recurrent_name, state, *first_token))
 
 
 def _mamba_scan(trial: _Trial) -> None:
-    x, time_step, gate = (trial.activation(_ROWS, _MAMBA_CHANNELS, _LENGTH) for _ in range(3))
-    b, c = (trial.activation(_ROWS, _MAMBA_STATE_SIZE, _LENGTH) for _ in range(2))
+    """`a`, `b`, `c` and `d` are the state-space model's A, B, C and D."""
+    x = trial.activation(_ROWS, _MAMBA_CHANNELS, _LENGTH)
+    time_step = trial.activation(*x.shape)
+    gate = trial.activation(*x.shape)
+    b = trial.activation(_ROWS, _MAMBA_STATE_SIZE, _LENGTH)
+    c = trial.activation(*b.shape)
     a = -trial.float32(_MAMBA_CHANNELS, _MAMBA_STATE_SIZE).abs()
     d = trial.float32(_MAMBA_CHANNELS)
     bias = trial.float32(_MAMBA_CHANNELS) - 2
@@ -102,13 +124,15 @@ def _mamba_scan(trial: _Trial) -> None:
     state = trial.float32(_ROWS, _MAMBA_CHANNELS, _MAMBA_STATE_SIZE)
     x, time_step, gate, b, c = (tensor[..., 0] for tensor in (x, time_step, gate, b, c))
     update = trial.function("selective_state_update")
-    trial.keep(update(state, x, time_step, a, b, c, d, z=gate, dt_bias=bias, dt_softplus=True), state)
+    output = update(state, x, time_step, a, b, c, d, z=gate, dt_bias=bias, dt_softplus=True)
+    trial.keep(output, state)  # The state is updated in place.
 
 
 def _mamba2_scan(trial: _Trial) -> None:
     x = trial.activation(_ROWS, _LENGTH, _HEADS, _MAMBA_CHANNELS)
     time_step = trial.activation(_ROWS, _LENGTH, _HEADS)
-    b, c = (trial.activation(_ROWS, _LENGTH, 1, _MAMBA2_STATE_SIZE) for _ in range(2))
+    b = trial.activation(_ROWS, _LENGTH, 1, _MAMBA2_STATE_SIZE)
+    c = trial.activation(*b.shape)
     a = -trial.float32(_HEADS).abs()
     d = trial.float32(_HEADS)
     bias = trial.float32(_HEADS) - 2
@@ -121,10 +145,18 @@ def _mamba2_scan(trial: _Trial) -> None:
 
     # For one token, each head's numbers are given once for each of its channels.
     x, time_step, b, c = (tensor[:, 0] for tensor in (x, time_step, b, c))
-    time_step, d, bias = (tensor[..., None].expand(*tensor.shape, _MAMBA_CHANNELS) for tensor in (time_step, d, bias))
+    time_step = _for_each_channel(time_step)
+    d = _for_each_channel(d)
+    bias = _for_each_channel(bias)
     a = a[:, None, None].expand(state.shape[1:])
     update = trial.function("selective_state_update")
-    trial.keep(update(state, x, time_step, a, b, c, d, dt_bias=bias, dt_softplus=True), state)
+    output = update(state, x, time_step, a, b, c, d, dt_bias=bias, dt_softplus=True)
+    trial.keep(output, state)
+
+
+def _for_each_channel(by_head: Tensor) -> Tensor:
+    """Maps (..., heads) to (..., heads, channels), with no copy."""
+    return by_head[..., None].expand(*by_head.shape, _MAMBA_CHANNELS)
 
 
 def _convolution(trial: _Trial) -> None:
@@ -132,8 +164,12 @@ def _convolution(trial: _Trial) -> None:
     weight = trial.activation(_MAMBA_CHANNELS, _CONV_WIDTH)
     bias = trial.activation(_MAMBA_CHANNELS)
     state = trial.activation(_ROWS, _MAMBA_CHANNELS, _CONV_WIDTH)
-    trial.differentiate(partial(trial.function("causal_conv1d_fn"), activation="silu"), (x, weight, bias))
-    trial.keep(trial.function("causal_conv1d_update")(x[..., :1], state, weight, bias, activation="silu"), state)
+    convolve = partial(trial.function("causal_conv1d_fn"), activation="silu")
+    trial.differentiate(convolve, (x, weight, bias))
+
+    update = trial.function("causal_conv1d_update")
+    output = update(x[..., :1], state, weight, bias, activation="silu")
+    trial.keep(output, state)
 
 
 def _on_both_sides(

@@ -60,7 +60,9 @@ def _find_rows(offsets, row_tile, EXPERTS: tl.constexpr, SLOTS: tl.constexpr, HE
     starts = tl.load(offsets + experts, experts < EXPERTS, 0)
     stops = tl.load(offsets + experts + 1, experts < EXPERTS, 0)
     tile_counts = (stops - starts + HEIGHT - 1) // HEIGHT
-    tile_in_expert = row_tile - (tl.cumsum(tile_counts, 0) - tile_counts)
+    first_tiles = tl.cumsum(tile_counts, 0) - tile_counts
+    tile_in_expert = row_tile - first_tiles
+    # At most one expert has the tile, so each sum picks out that expert's value.
     has_tile = (tile_in_expert >= 0) & (tile_in_expert < tile_counts)
     expert = tl.sum(tl.where(has_tile, experts, 0), 0)
     start = tl.sum(tl.where(has_tile, starts + tile_in_expert * HEIGHT, 0), 0)
@@ -80,8 +82,9 @@ def _grouped_matmul(
     Y_WIDTH: tl.constexpr = INPUTS if BACKWARD else OUTPUTS
     COLUMN_TILES: tl.constexpr = (Y_WIDTH + WIDTH - 1) // WIDTH
     # Neighbouring programs share their rows of `x`, which so stay in the cache.
+    row_tile = tl.program_id(0) // COLUMN_TILES
     column_tile = tl.program_id(0) % COLUMN_TILES
-    expert, start, stop = _find_rows(offsets, tl.program_id(0) // COLUMN_TILES, EXPERTS, SLOTS, HEIGHT)
+    expert, start, stop = _find_rows(offsets, row_tile, EXPERTS, SLOTS, HEIGHT)
     if start >= stop:
         return
 
@@ -149,23 +152,28 @@ def _grouped_weight_grad(
 ):  # fmt: skip
     """Writes one tile of one expert's gradient, (OUTPUTS, INPUTS), as a sum over that expert's rows."""
     COLUMN_TILES: tl.constexpr = (INPUTS + WIDTH - 1) // WIDTH
-    outputs = tl.program_id(0) // COLUMN_TILES * HEIGHT + tl.arange(0, HEIGHT)
-    inputs = tl.program_id(0) % COLUMN_TILES * WIDTH + tl.arange(0, WIDTH)
+    row_tile = tl.program_id(0) // COLUMN_TILES
+    column_tile = tl.program_id(0) % COLUMN_TILES
     expert = tl.program_id(1)
+    outputs = row_tile * HEIGHT + tl.arange(0, HEIGHT)
+    inputs = column_tile * WIDTH + tl.arange(0, WIDTH)
+    has_output = outputs < OUTPUTS
+    has_input = inputs < INPUTS
+    first_row = tl.load(offsets + expert)
     stop = tl.load(offsets + expert + 1)
 
     total = tl.zeros((HEIGHT, WIDTH), tl.float32)
-    for start in range(tl.load(offsets + expert), stop, DEPTH):
+    for start in range(first_row, stop, DEPTH):
         rows = (start + tl.arange(0, DEPTH)[:, None]).to(tl.int64)
-        grad_tile = tl.load(grad_y + rows * OUTPUTS + outputs[None, :], (rows < stop) & (outputs[None, :] < OUTPUTS), 0)
-        x_tile = tl.load(x + rows * INPUTS + inputs[None, :], (rows < stop) & (inputs[None, :] < INPUTS), 0)
+        has_row = rows < stop
+        grad_tile = tl.load(grad_y + rows * OUTPUTS + outputs[None, :], has_row & has_output[None, :], 0)
+        x_tile = tl.load(x + rows * INPUTS + inputs[None, :], has_row & has_input[None, :], 0)
         total = tl.dot(grad_tile.T, x_tile, total, input_precision="ieee")
 
     grad_weight += expert.to(tl.int64) * (OUTPUTS * INPUTS)
-    is_inside = (outputs[:, None] < OUTPUTS) & (inputs[None, :] < INPUTS)
-    tl.store(
-        grad_weight + outputs[:, None] * INPUTS + inputs[None, :], total.to(grad_weight.dtype.element_ty), is_inside
-    )
+    weight_tile = grad_weight + outputs[:, None] * INPUTS + inputs[None, :]
+    is_inside = has_output[:, None] & has_input[None, :]
+    tl.store(weight_tile, total.to(grad_weight.dtype.element_ty), is_inside)
 
 
 def grouped_matmul(

@@ -52,7 +52,8 @@ def dequantize_tile(
         is_inside = (rows < OUTPUTS) & (word_columns < INPUTS // PER_WORD)
         group_columns = word_columns // (GROUP // PER_WORD)
         packed = tl.load(row_words + word_columns, is_inside, 0)
-        codes = packed[:, :, None] >> (tl.arange(0, PER_WORD) * BITS)[None, None, :]
+        shifts = tl.arange(0, PER_WORD) * BITS
+        codes = packed[:, :, None] >> shifts[None, None, :]
     else:  # A code may straddle two words.
         columns = column_tile * COLUMNS + tl.arange(0, COLUMNS)[None, :]
         is_inside = (rows < OUTPUTS) & (columns < INPUTS)
@@ -62,7 +63,8 @@ def dequantize_tile(
         low = tl.load(first_word, is_inside, 0).to(tl.uint32, bitcast=True)
         high = tl.load(first_word + 1, is_inside & (shifts + BITS > 32), 0).to(tl.uint32, bitcast=True)
         # The high word is shifted in two steps, since a shift by 32 is undefined.
-        codes = ((low >> shifts) | (high << (31 - shifts) << 1)).to(tl.int32, bitcast=True)[:, :, None]
+        joined = (low >> shifts) | (high << (31 - shifts) << 1)
+        codes = joined.to(tl.int32, bitcast=True)[:, :, None]
     codes = codes & ((1 << BITS) - 1)
 
     groups = rows * (INPUTS // GROUP) + group_columns
@@ -99,7 +101,8 @@ def _unpack(
     values = dequantize_tile(
         words, scales, biases, row_scales, rows, column_tile, OUTPUTS, INPUTS, BITS, GROUP, MODE, COLUMNS
     )
-    tl.store(dense + rows * INPUTS + columns, values.to(dense.dtype.element_ty), (rows < OUTPUTS) & (columns < INPUTS))
+    is_inside = (rows < OUTPUTS) & (columns < INPUTS)
+    tl.store(dense + rows * INPUTS + columns, values.to(dense.dtype.element_ty), is_inside)
 
 
 def unpack(
