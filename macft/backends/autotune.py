@@ -5,6 +5,7 @@ from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
+from macft.backends.backend import TimedExperts
 from macft.backends.devices import Device, FastPath
 from macft.backends.registry import backend_of
 from macft.backends.runtime_config import RuntimeConfig
@@ -20,6 +21,7 @@ CHOICES = {
     "unpacks_from": "quantized matmul against dequantizing first",
     "least_share": "the sharing of short prefixes",
     "fuses_gated_delta": "the fused gated delta rule against chunks",
+    "groups_experts": "the grouped product against a loop over the experts",
 }
 """The fields of a `Device` that are tuned, and what is timed for each."""
 
@@ -35,6 +37,8 @@ _ROW_TOKENS = 256
 _ROW_COUNTS = (1, 2, 8)
 _PREFIX_LENGTHS = (16, 32, 64)
 _SECONDS_PER_BATCH = 0.25
+# By this size, launches have stopped mattering where they ever will, and a small card has no room for more.
+_MAX_EXPERTS_TOKENS = 2048
 # An alternative must take under this share of the default's time, since a smaller lead may be noise.
 _CLEARLY_FASTER = 0.9
 # The threshold for sharing is put this far above the longest prefix that lost time.
@@ -64,9 +68,31 @@ def autotune(device: Device, spec: ModelSpec, bits: int | None, *, may_change_dt
     return device
 
 
-def _tune(device: Device, field: str, measure: Callable[[Device], object]) -> Device:
-    """Sets one field from the cache, or else by measuring. If there is no room to measure, the default stays."""
-    key = [field, device_key(device)]
+def autotune_experts(device: Device, spec: ModelSpec, bits: int | None, *, step_tokens: int, lora_rank: int) -> Device:
+    """Returns the device with the faster way through this model's experts. `lora_rank` is 0 if they have no LoRA."""
+    suited = device.suited_to(spec)
+    if not suited.uses(FastPath.GROUPED_EXPERTS):
+        return device
+    # Rounded up to a power of two, so that runs on similar data share a timing.
+    tokens = min(_MAX_EXPERTS_TOKENS, 1 << (step_tokens - 1).bit_length())
+    shapes = next(tuple(block.experts.values()) for block in spec.blocks if block.experts)
+    layer = TimedExperts(shapes, tokens * max(1, spec.experts_per_token), bits, lora_rank)
+    timer = backend_of(device).experts_timer(layer)
+
+    # Nothing is cached for a kernel that fails its check, so that it is timed once the cause is mended.
+    checked, _ = run_checks(suited, compiles=False, cuda_graphs=False, streams=False, use_cache=True)
+    if timer is None or not checked.uses(FastPath.GROUPED_EXPERTS):
+        return device
+    tuned = _tune(checked, "groups_experts", partial(_grouped_product_repays, timer), layer, sorted(checked.failed))
+    return replace(device, groups_experts=tuned.groups_experts)
+
+
+def _tune(device: Device, field: str, measure: Callable[[Device], object], *depends_on: object) -> Device:
+    """Sets one field from the cache, or else by measuring. If there is no room to measure, the default stays.
+
+    `depends_on` is what the result depends on besides the device, as JSON values.
+    """
+    key = [field, device_key(device), *depends_on]
     cached = recall(CACHE_TOPIC, key)
     if cached is None:
         say(f"Timing {CHOICES[field]} on {device.description}. This is done once.")
@@ -130,6 +156,11 @@ def _fused_call_repays(timer: Callable[[Device], float], device: Device) -> bool
         return device.fuses_gated_delta
     chunked_seconds = timer(replace(device, fuses_gated_delta=False))
     return chunked_seconds >= _CLEARLY_FASTER * timer(device)
+
+
+def _grouped_product_repays(timer: Callable[[Device], float], device: Device) -> bool:
+    in_turn_seconds = timer(replace(device, groups_experts=False))
+    return in_turn_seconds >= _CLEARLY_FASTER * timer(device)
 
 
 def _seconds(device: Device, bits: int | None, batches: list[TimedBatch]) -> list[float]:

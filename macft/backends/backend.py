@@ -36,6 +36,18 @@ class InstallProblem(NamedTuple):
     fix: str
 
 
+class TimedExperts(NamedTuple):
+    """A layer of experts as a run would train it, for timing."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    """Each projection's (experts, out_features, in_features)."""
+    routed_tokens: int
+    """A micro-batch's tokens, counted once for each expert that they go to."""
+    bits: int | None
+    lora_rank: int
+    """0 if the experts have no LoRA."""
+
+
 class Backend(ABC):
     """A framework: how to find its devices, load a model on one, check its kernels and predict its memory."""
 
@@ -110,6 +122,10 @@ class Backend(ABC):
 
     def gated_delta_timer(self, spec: ModelSpec) -> Callable[[Device], float] | None:
         """Returns a function that times this model's gated delta rule, if the faster way depends on the chip."""
+        return None
+
+    def experts_timer(self, layer: TimedExperts) -> Callable[[Device], float] | None:
+        """Returns a function that times this layer, if the backend has `FastPath.GROUPED_EXPERTS`."""
         return None
 
     def can_compile_quantized_blocks(self, device: Device) -> bool:

@@ -137,12 +137,14 @@ class Device:
     unpacks_from: int | None = None
     """The token count from which Metal dequantizes a matrix and then multiplies, or None to keep it quantized always.
 
-    `autotune.py` measures it and the next two. Run folders store them by name, so they cannot be renamed.
+    `autotune.py` measures it and the next three. Run folders store them by name, so they cannot be renamed.
     """
     least_share: float = MIN_PREFIX_SAVING
     """Shared prefixes are merged only if that saves at least this fraction of a micro-batch's tokens."""
     fuses_gated_delta: bool = True
     """Whether Metal's fused gated delta call is taken where it applies. It is False if chunks were timed as faster."""
+    groups_experts: bool = True
+    """Whether CUDA's grouped product is taken. It is False if the experts were timed as faster in turn."""
     has_mixed_ranks: bool = False
     """Whether its pipeline has devices of another kind. All must then pad their micro-batches alike."""
 
@@ -196,6 +198,8 @@ class Device:
 
     def uses(self, path: FastPath) -> bool:
         if path in self.failed:
+            return False
+        if path is FastPath.GROUPED_EXPERTS and not self.groups_experts:
             return False
         if path in MODEL_PATHS:
             return path in self.model_paths

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from macft.backends.autotune import autotune
+from macft.backends.autotune import autotune, autotune_experts
 from macft.backends.devices import Device
 from macft.backends.process_group import ProcessGroup, all_gather, broadcast
 from macft.backends.self_check.runner import self_checked
@@ -30,6 +30,7 @@ from macft.planning.advice import does_not_fit_message, streaming_notice
 from macft.planning.duration import format_duration, run_seconds
 from macft.planning.planner import Plan
 from macft.planning.rates import measured_rates
+from macft.planning.workload import expert_lora_size
 from macft.recipe import SCORERS, Recipe
 from macft.runs import checkpoints
 from macft.runs.folder import RunFolder, has_teacher_logits
@@ -113,15 +114,26 @@ def autotuned_device(setup: Setup, device: Device, folder: RunFolder | None, pro
         autotuned = replace(device, **choices)
     else:
         autotuned = autotune(device, setup.model.spec, setup.bits, may_change_dtype=may_change_dtype)
+        autotuned = _with_faster_experts(setup, autotuned)
     if autotuned.dtype != device.dtype:
         return replace(autotuned, fallback_dtype=device.dtype)
     return autotuned
+
+
+def _with_faster_experts(setup: Setup, device: Device) -> Device:
+    recipe = setup.recipe
+    examples = setup.dataset.train
+    step_tokens = recipe.train.batch_size * len(examples.tokens) // len(examples)
+    lora_rank = recipe.lora.rank if expert_lora_size(setup.initial_adapter) else 0
+    return autotune_experts(device, setup.model.spec, setup.bits, step_tokens=step_tokens, lora_rank=lora_rank)
 
 
 def checked_plan(recipe: Recipe, setup: Setup, device: Device, process_group: ProcessGroup) -> Plan:
     """Returns a plan that fits on every rank, and whose fast paths have passed their self-checks on the device."""
     while True:
         plan = setup.plan(device, process_group)
+        if not plan.fits and not device.groups_experts:  # The grouped product is slower here, but needs less memory.
+            plan = setup.plan(replace(device, groups_experts=True), process_group)
         device = plan.device
         if plan.fits:
             runtime = plan.runtime

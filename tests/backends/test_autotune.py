@@ -119,4 +119,5 @@ def test_a_run_goes_on_with_the_choices_that_it_began_with(mac, llama, chats, tm
     monkeypatch.setattr("macft.training.preflight.autotune", lambda *_, **__: pytest.fail("It chose again."))
     assert "in float16" in runs.macft_cli("train", *words, "train.steps=2", "--extend").err
     (recorded,) = json.loads((tmp_path / "run" / "run.json").read_text())["choices"].values()
-    assert recorded == {"dtype": "float16", "unpacks_from": None, "least_share": 0.2, "fuses_gated_delta": True}
+    defaults = {"unpacks_from": None, "fuses_gated_delta": True, "groups_experts": True}
+    assert recorded == {"dtype": "float16", "least_share": 0.2, **defaults}

@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from macft.backends.backend import Backend, InstallProblem, PairedCheck
+from macft.backends.backend import Backend, InstallProblem, PairedCheck, TimedExperts
 from macft.backends.devices import Device, FastPath, UnusableDevice
 from macft.backends.load_spec import LoadSpec
 from macft.backends.model_runner import ModelRunner
@@ -98,6 +99,11 @@ class TorchBackend(Backend):
 
         checks = {FastPath.GROUPED_EXPERTS: grouped_experts, **PACKAGE_CHECKS}
         return {path: check for path, check in checks.items() if device.uses(path)}
+
+    def experts_timer(self, layer: TimedExperts) -> Callable[[Device], float]:
+        from macft.backends.torch.expert_timing import experts_seconds
+
+        return partial(experts_seconds, layer)
 
     def can_compile_quantized_blocks(self, device: Device) -> bool:
         """Without the Triton kernel, torch compiles only blocks that are not quantized."""
