@@ -201,7 +201,11 @@ def exact_tensors(request: ExportRequest) -> Iterator[tuple[str, Weight]]:
             path, output_rows = block.adapted_as(name_in_block.removesuffix(".weight"), interleaved=interleaved)
             module = f"{block.prefix}.{path}"
             if module in adapter.scales:
-                weight = as_float32(weight) + adapter.update(module, output_rows)
+                update = adapter.update(module, output_rows)
+                for rows in _chunks(update.shape):
+                    update[rows] += as_float32(weight[rows])
+                weight = update
+                del update
                 magnitude = adapter.tensors.get(f"{module}.{MAGNITUDE}")
                 if magnitude is not None:
                     row_norms = np.sqrt(np.square(weight).sum(axis=1))

@@ -80,7 +80,10 @@ def verify(export_format: ExportFormat, request: ExportRequest, folder: Path) ->
                 "nearest value"
             )
         return check
-    source_outputs = model_outputs(request.base, source.adapter, sequences, device, load_checks=True)
+    # Calibration at the run's own bits aims at the weights that training had. The originals would take more memory too.
+    is_as_trained = request.calibration and request.bits == source.bits
+    source_weights = source.model.weights(source.bits) if is_as_trained else request.base
+    source_outputs = model_outputs(source_weights, source.adapter, sequences, device, load_checks=True)
     exported_outputs = model_outputs(exported_weights, exported_adapter, sequences, device)
     gap = _relative_gap(exported_outputs, source_outputs)
     if not gap <= check["tolerance"]:  # Written so that NaN fails.
