@@ -200,16 +200,21 @@ def exact_tensors(request: ExportRequest) -> Iterator[tuple[str, Weight]]:
         for name_in_block, weight in base.block(index):
             path, output_rows = block.adapted_as(name_in_block.removesuffix(".weight"), interleaved=interleaved)
             module = f"{block.prefix}.{path}"
-            if module in adapter.scales:
-                update = adapter.update(module, output_rows)
-                for rows in _chunks(update.shape):
-                    update[rows] += as_float32(weight[rows])
-                weight = update
-                del update
-                magnitude = adapter.tensors.get(f"{module}.{MAGNITUDE}")
-                if magnitude is not None:
-                    row_norms = np.sqrt(np.square(weight).sum(axis=1))
-                    weight = weight * (magnitude / row_norms)[:, None]
             name = f"{block.prefix}.{name_in_block}"
-            yield name, adapter.tensors.get(name, weight)  # Full tuning replaces the tensor.
+            if module in adapter.scales:
+                # It gets no name here, so that the caller can free it.
+                yield name, _with_update(weight, adapter, module, output_rows)
+            else:
+                yield name, adapter.tensors.get(name, weight)  # Full tuning replaces the tensor.
     yield from adapter.head.items()
+
+
+def _with_update(weight: Weight, adapter: Adapter, module: str, output_rows: slice) -> np.ndarray:
+    merged = adapter.update(module, output_rows)
+    for rows in _chunks(merged.shape):
+        merged[rows] += as_float32(weight[rows])
+    magnitude = adapter.tensors.get(f"{module}.{MAGNITUDE}")
+    if magnitude is None:
+        return merged
+    row_norms = np.sqrt(np.square(merged).sum(axis=1))
+    return merged * (magnitude / row_norms)[:, None]
