@@ -222,7 +222,8 @@ def _choose_scales(rows: Rows, untuned: np.ndarray, grid: Grid) -> tuple[np.ndar
         return spanning[0], spanning[1], np.zeros(spanning[0].shape, bool)
 
     # DoRA rescales each row, and its grid goes with it.
-    row_factors = np.einsum("...i,...i", rows.tuned, untuned) * _inverse(np.einsum("...i,...i", untuned, untuned))
+    squared_norms = np.einsum("...i,...i", untuned, untuned)
+    row_factors = 1 + np.einsum("...i,...i", rows.tuned - untuned, untuned) * _inverse(squared_norms)
     kept = as_stored(*(part * row_factors[..., None] for part in holding))
     is_kept = squared_errors(*kept) <= squared_errors(*spanning)
     scales, biases = np.where(is_kept, kept, spanning)
