@@ -1,9 +1,11 @@
 """Each backend's way of decoding a few tokens gives what its plain pass gives."""
 
+import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -289,7 +291,9 @@ def test_with_no_room_for_the_adapters_copy_the_plain_pass_answers(llama, monkey
         assert generated(engine, PROMPTS, SAMPLINGS) == expected and not steps
 
 
-def test_each_token_may_be_asked_for_by_another_thread(llama):
+def test_each_token_may_be_asked_for_by_another_thread(llama, monkeypatch):
+    # A new thread often gets the number of one that has ended.
+    monkeypatch.setattr(decoder, "threading", SimpleNamespace(**vars(threading) | {"get_ident": lambda: 1}))
     with engine_for(oracle.random_source(llama), MLX) as engine:
         expected = generated(engine, PROMPTS[:1], [Sampling(6)])
         generator = Generator(engine)

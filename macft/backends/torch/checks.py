@@ -27,7 +27,7 @@ from macft.backends.torch.arrays import ARRAY_OPS, from_host, to_host
 from macft.backends.torch.blocks import frozen_tensors
 from macft.backends.torch.device import on_device
 from macft.backends.torch.forward_context import ForwardContext
-from macft.backends.torch.layers.attention import AttentionSettings, upload_layout
+from macft.backends.torch.layers.attention import AttentionSettings, upload_layout, without_cudnn
 from macft.backends.torch.layers.decoding import DecodingLayout
 from macft.backends.torch.layers.experts import LoraExpertLinear, Routing
 from macft.backends.torch.layers.lora import LoraLinear
@@ -126,7 +126,7 @@ def decoding(device: Device, case: AttentionCase) -> np.ndarray:
         layout = DecodingLayout(decoding, from_host(positions).to(device.name))
         return to_host(layout.attend(q, k, v, _settings(device, case), case.scale))
 
-    with on_device(torch.device(device.name)):
+    with on_device(torch.device(device.name)), without_cudnn():
         return decode_in_parts(len(case.q), ARRAY_OPS, decode_step)
 
 

@@ -65,8 +65,8 @@ class _StepKey(NamedTuple):
     lengths: tuple[int, ...]
     drafted: int
     is_long: tuple[bool, ...]
-    thread: int
-    """MLX's streams belong to a thread, and a stream of text may be read from several."""
+    thread: threading.Thread
+    """MLX's streams belong to a thread, and a stream of text may be read from several. Their numbers get reused."""
 
 
 @dataclass(eq=False)
@@ -200,7 +200,8 @@ class Decoder:
         adapter = self._arranged[self._adapters_for(decoding)]
         row_adapters = self._model.mixed_lora.token_adapters.tolist() if decoding.adapters else []
         is_long = batch.is_long[: len(lengths) + drafted].tolist()
-        return _StepKey(adapter, tuple(row_adapters), tuple(lengths), drafted, tuple(is_long), threading.get_ident())
+        thread = threading.current_thread()
+        return _StepKey(adapter, tuple(row_adapters), tuple(lengths), drafted, tuple(is_long), thread)
 
     def _build(self, key: _StepKey, slots: SlottedKVCache, batch: MicroBatch) -> _Step:
         """Records a step, and changes nothing. `batch` is any micro-batch, and only shows the embeddings' widths."""
