@@ -36,7 +36,7 @@ def stock_gradient(gradients, block, path):
 
 
 @pytest.mark.slow_except("llama")
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "lfm2"])
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe", "lfm2", "qwen3_5_text"])
 def test_the_gradients_of_scales_and_biases_are_those_of_autograd(family, machine, tiny_model, monkeypatch):
     folder = tiny_model(family)
     stock = oracle.stock_model(folder, bits=4)

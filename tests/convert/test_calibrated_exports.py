@@ -12,6 +12,7 @@ import pytest
 import macft
 from macft.convert.formats.mlx_model import MlxFormat
 from macft.convert.quantizing import store, tuning
+from macft.convert.quantizing.steps import TUNING_STEPS
 from macft.errors import MacftError
 from macft.models.base import open_model
 from macft.models.weights.quantization import as_float32
@@ -77,6 +78,8 @@ def test_a_small_update_to_a_base_stored_at_four_bits_is_kept(machine, train, ll
 def test_each_kind_of_run_comes_out_nearer_than_by_plain_rounding(
     family, bits, settings, machine, train, tiny_model, divergences, monkeypatch
 ):
+    if bits == 5:  # Rounding leaves so little to gain that it takes all the steps to show.
+        monkeypatch.setattr("macft.convert.quantizing.steps.TUNING_STEPS", TUNING_STEPS)
     run = train(model=tiny_model(family), train__steps=2, **ROWS, **settings)
     check = export(run, machine, quantize=bits, min_kept=0)
     assert check["kl_divergence"] < plainly(run, monkeypatch, quantize=bits)["kl_divergence"]
