@@ -27,8 +27,8 @@ _CHECKPOINT_BYTES_PER_PARAMETER = 3 * FLOAT32_BYTES
 
 # The allocator's overhead on arrays that last for the whole run, as a share of them.
 _OVERHEAD_ON_PERSISTENT = 0.04
-# torch's CPU kernels are read from disk, or generated, only once they run.
-_KERNEL_CODE = 64 * MIB
+# torch's CPU kernels are read from disk, or generated, only once they run. oneDNN's cache alone nears 64 MiB.
+_KERNEL_CODE = 96 * MIB
 # cuBLAS's workspaces, and blocks that the allocator has rounded up.
 _CUDA_WORKSPACE = 128 * MIB
 # Metal's fused attention works in tiles of at most this many queries and keys in its backward pass.

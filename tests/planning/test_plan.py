@@ -1,5 +1,6 @@
 """Planning, from a config and a tokenizer with no weights."""
 
+import gc
 import json
 import re
 import sys
@@ -117,6 +118,7 @@ def test_the_plan_covers_the_measured_peak(changes, tiny_model, tmp_path):
         "data.train": [{"text": f"{i} {LONG[:300]}"} for i in range(4)],
         "train.steps": 2,
     } | changes
+    gc.collect()  # MLX's peak would count the arrays that earlier tests have left in cycles.
     planned, peaks = macft.plan(recipe | {"machine": MLX}).peak_bytes, []
     macft.train(recipe | {"machine": MLX}, callback=lambda record: peaks.append(record["peak_memory_bytes"]))
     assert 1.0 <= planned / max(peaks) <= 1.3

@@ -35,6 +35,8 @@ class MlxMemoryModel(MemoryModel):
         # The backward pass is one graph, in which each linear layer's input and both its gradients may be alive.
         hidden_values = spec.hidden_size * spec.num_residual_streams
         values_per_token = 4 * block.intermediate_size + 6 * hidden_values + _ROUTED_COPIES * block.routed
+        if not setting.runtime.compile:  # The activation's and the norms' intermediate results are then arrays too.
+            values_per_token += block.intermediate_size + 2 * hidden_values
         bytes_per_token = value_bytes * values_per_token + setting.dropout_bytes_per_token(block)
         working = batch.block_slots(spec) * bytes_per_token
 
