@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
+from macft.data.images.record import ImageRecord, ImageTable, index_in_image, is_image_key
 from macft.data.teacher_logits import TeacherLogits
 from macft.models.weights.tensor_files import read_tensors, write_tensors
 
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
 _LABEL_CELLS_PER_CHUNK = 1 << 24
 _PER_TOKEN_FIELDS = ("tokens", "loss_mask", "answers", "prefix_keys")
 _FIELDS_OUTSIDE_FINGERPRINT = ("rows", "reference", "groups")
+_OTHER_FIELDS = ("teacher_logits", "images")  # These are not arrays.
 _STORED_LOSS_MASK = "trained"  # The loss mask's name in a saved file.
 
 
@@ -37,13 +39,29 @@ class Tokens:
     Prefix sharing and dropout go by these. Inputs that have the same ids and differ, as the placeholder tokens of two
     images do, need different keys, or else they would be computed once.
     """
+    images: tuple[ImageRecord, ...] = ()
+    """The images whose placeholder tokens it has, in order."""
 
     def truncated(self, max_length: int) -> "Tokens":
-        """Returns the first `max_length` tokens."""
-        prefix_keys = None
-        if self.prefix_keys is not None:
-            prefix_keys = self.prefix_keys[:max_length]
-        return Tokens(self.ids[:max_length], self.loss_mask[:max_length], prefix_keys)
+        """Returns the first `max_length` tokens, or fewer where that would cut an image in two."""
+        if self.prefix_keys is None:
+            return Tokens(self.ids[:max_length], self.loss_mask[:max_length])
+        images = self.images
+        for number, span in enumerate(self.image_spans()):
+            if span.stop > max_length:
+                max_length = min(max_length, span.start)
+                images = images[:number]
+                break
+        return Tokens(self.ids[:max_length], self.loss_mask[:max_length], self.prefix_keys[:max_length], images)
+
+    def image_spans(self) -> list[slice]:
+        """Returns where each image lies, from its first placeholder token to its last. Text may part its tiles."""
+        if not self.images:
+            return []
+        keys = np.array(self.prefix_keys, np.int64)
+        positions = np.flatnonzero(is_image_key(keys))
+        firsts = np.flatnonzero(index_in_image(keys[positions]) == 0)
+        return [slice(int(run[0]), int(run[-1]) + 1) for run in np.split(positions, firsts[1:])]
 
 
 @dataclass(frozen=True)
@@ -72,6 +90,8 @@ class Examples:
     """bool (examples,): marks those that a teacher has yet to answer, in data that has any."""
     teacher_logits: TeacherLogits | None = None
     """A teacher's top tokens at the loss positions. They have files of their own, so `save` leaves them out."""
+    images: ImageTable | None = None
+    """Finds the image of a placeholder token's key. It may hold more than `used_images`, and `save` leaves it out."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -128,6 +148,12 @@ class Examples:
         """Returns the token ids of each of an example's sequences."""
         return [self.tokens[span] for span in self.spans(example)]
 
+    def used_images(self) -> list[ImageRecord]:
+        """Returns the distinct images of these examples, in the order of their first use."""
+        if self.images is None:
+            return []
+        return self.images.used_in(self.keys)
+
     def take(self, mask: np.ndarray) -> "Examples":
         """Returns the examples for which `mask: (examples,)` is true, in their order."""
         lengths = self.lengths
@@ -141,7 +167,7 @@ class Examples:
             else:
                 arrays[name] = values[mask]
         teacher_logits = self.teacher_logits[mask] if self.teacher_logits else None
-        return Examples(**arrays, teacher_logits=teacher_logits)
+        return Examples(**arrays, teacher_logits=teacher_logits, images=self.images)
 
     def first(self, count: int) -> "Examples":
         return self.take(np.arange(len(self)) < count)
@@ -170,6 +196,8 @@ class Examples:
                     digest.update(self.labels[start : start + chunk_rows].toarray().data)
             elif name not in _FIELDS_OUTSIDE_FINGERPRINT:
                 digest.update(np.ascontiguousarray(values).data)
+        for image in self.used_images():
+            digest.update(image.digest.encode())
         return digest.hexdigest()
 
     def save(self, path: Path) -> None:
@@ -185,14 +213,14 @@ class Examples:
         """Reads the examples that `save` wrote."""
         arrays = read_tensors(path)
         arrays["loss_mask"] = arrays.pop(_STORED_LOSS_MASK)
-        examples = Examples(**arrays, teacher_logits=None)
+        examples = Examples(**arrays, teacher_logits=None, images=None)
         if "labels" in arrays:
             return replace(examples, labels=sparse_labels(arrays["labels"]))
         return examples
 
     def _arrays(self) -> dict[str, np.ndarray]:
         """Returns the arrays that are set, by name."""
-        return {name: values for name, values in vars(self).items() if values is not None and name != "teacher_logits"}
+        return {name: values for name, values in vars(self).items() if values is not None and name not in _OTHER_FIELDS}
 
 
 def token_hash(tokens: np.ndarray) -> int:
@@ -215,12 +243,15 @@ class ExampleBuilder:
         self._offsets = array("q", [0])
         self._rows = array("q")
         self._prefix_keys: array[int] | None = None
+        self._images = ImageTable()
 
     def add(self, row: int, *sequences: Tokens) -> None:
         """Adds one example, which came from the row with this number."""
         for sequence in sequences:
             if sequence.prefix_keys is not None or self._prefix_keys is not None:
                 self._add_prefix_keys(sequence)
+            for image in sequence.images:
+                self._images.add(image)
             self._tokens.fromlist(sequence.ids)
             self._loss_mask += sequence.loss_mask
             self._offsets.append(len(self._tokens))
@@ -236,6 +267,7 @@ class ExampleBuilder:
             offsets=np.array(self._offsets, np.int64),
             rows=np.array(self._rows, np.int64),
             prefix_keys=prefix_keys,
+            images=self._images or None,
         )
 
     def _add_prefix_keys(self, sequence: Tokens) -> None:
