@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # The sparse labels are hashed in dense chunks of this many cells.
 _LABEL_CELLS_PER_CHUNK = 1 << 24
-_PER_TOKEN_FIELDS = ("tokens", "loss_mask", "answers", "prefix_keys")
+_PER_TOKEN_FIELDS = ("tokens", "loss_mask", "answers", "prefix_keys", "token_type_ids")
 _FIELDS_OUTSIDE_FINGERPRINT = ("rows", "reference", "groups")
 _OTHER_FIELDS = ("teacher_logits", "images")  # These are not arrays.
 _STORED_LOSS_MASK = "trained"  # The loss mask's name in a saved file.
@@ -41,9 +41,12 @@ class Tokens:
     """
     images: tuple[ImageRecord, ...] = ()
     """The images whose placeholder tokens it has, in order."""
+    token_type_ids: bytearray | None = None
+    """For a pair of texts in a model such as BERT, which text each token belongs to. None stands for all zeros."""
 
     def truncated(self, max_length: int) -> "Tokens":
         """Returns the first `max_length` tokens, or fewer where that would cut an image in two."""
+        assert self.token_type_ids is None  # A pair is truncated as it is joined.
         if self.prefix_keys is None:
             return Tokens(self.ids[:max_length], self.loss_mask[:max_length])
         images = self.images
@@ -86,6 +89,10 @@ class Examples:
     """(examples,): the number of the first row with the same input."""
     prefix_keys: np.ndarray | None = None
     """int64 (tokens,), or None if every key is its token's id. See `Tokens.prefix_keys`."""
+    token_type_ids: np.ndarray | None = None
+    """uint8 (tokens,), or None if all are zero. See `Tokens.token_type_ids`."""
+    values: np.ndarray | None = None
+    """float64 (examples, outputs): the numbers that a head learns to give, with NaN where a row has none."""
     is_unanswered: np.ndarray | None = None
     """bool (examples,): marks those that a teacher has yet to answer, in data that has any."""
     teacher_logits: TeacherLogits | None = None
@@ -244,6 +251,8 @@ class ExampleBuilder:
         self._rows = array("q")
         self._prefix_keys: array[int] | None = None
         self._images = ImageTable()
+        self._token_type_ids = bytearray()
+        """It ends with the last sequence that has any, so that single texts cost no memory for them."""
 
     def add(self, row: int, *sequences: Tokens) -> None:
         """Adds one example, which came from the row with this number."""
@@ -252,6 +261,9 @@ class ExampleBuilder:
                 self._add_prefix_keys(sequence)
             for image in sequence.images:
                 self._images.add(image)
+            if sequence.token_type_ids is not None:
+                self._pad_token_type_ids()
+                self._token_type_ids += sequence.token_type_ids
             self._tokens.fromlist(sequence.ids)
             self._loss_mask += sequence.loss_mask
             self._offsets.append(len(self._tokens))
@@ -261,6 +273,10 @@ class ExampleBuilder:
         prefix_keys = None
         if self._prefix_keys is not None:
             prefix_keys = np.frombuffer(self._prefix_keys, np.int64)
+        token_type_ids = None
+        if self._token_type_ids:
+            self._pad_token_type_ids()
+            token_type_ids = np.frombuffer(self._token_type_ids, np.uint8)
         return Examples(
             tokens=np.frombuffer(self._tokens, np.int32),
             loss_mask=np.frombuffer(self._loss_mask, bool),
@@ -268,7 +284,11 @@ class ExampleBuilder:
             rows=np.array(self._rows, np.int64),
             prefix_keys=prefix_keys,
             images=self._images or None,
+            token_type_ids=token_type_ids,
         )
+
+    def _pad_token_type_ids(self) -> None:
+        self._token_type_ids += bytes(len(self._tokens) - len(self._token_type_ids))
 
     def _add_prefix_keys(self, sequence: Tokens) -> None:
         keys = sequence.ids if sequence.prefix_keys is None else sequence.prefix_keys

@@ -26,7 +26,7 @@ from macft.backends.mlx.buffers import SharedBuffer
 from macft.backends.mlx.builder import build_model
 from macft.backends.mlx.forward_context import BlockContext, DeviceBatch, ForwardContext
 from macft.backends.mlx.layers.embedding import BatchEmbedding
-from macft.backends.mlx.layers.flat_cache import POSITIONS, SHARED_KV, FlatCache
+from macft.backends.mlx.layers.flat_cache import POSITIONS, SHARED_KV, TOKEN_TYPE_IDS, FlatCache
 from macft.backends.mlx.layers.lm_head import MlxLmHead
 from macft.backends.mlx.layers.mixed_lora import project_mixed
 from macft.backends.mlx.module_tree import ItemRef, find_item, load_parameters, parameter_refs
@@ -190,9 +190,11 @@ class MlxModel(FrozenModel[mx.array]):
 
         return make_inputs
 
-    def flat_inputs(self, tokens: mx.array, positions: mx.array) -> ModelInputs:
-        """Returns the arguments for a flat list of tokens. Both arrays are (tokens,)."""
+    def flat_inputs(self, tokens: mx.array, positions: mx.array, token_type_ids: mx.array | None = None) -> ModelInputs:
+        """Returns the arguments for a flat list of tokens. Each array is (tokens,)."""
         cache_items: dict[str, mx.array | None] = {POSITIONS: positions}
+        if token_type_ids is not None:
+            cache_items[TOKEN_TYPE_IDS] = token_type_ids
         if self.spec.num_residual_streams > 1:  # Gemma 3n shares keys and values through its caches.
             cache_items[SHARED_KV] = None
         num_caches = self.spec.num_hidden_layers + 1
@@ -202,7 +204,11 @@ class MlxModel(FrozenModel[mx.array]):
         spec = self.spec
         tokens = upload(batch.embedding_indices)
         if spec.family.runs_on_distinct_tokens:
-            return partial(self.flat_inputs, tokens, upload(batch.position_ids + spec.first_position))
+            positions = upload(batch.position_ids + spec.first_position)
+            token_type_ids = None
+            if batch.token_type_ids is not None:
+                token_type_ids = upload(batch.token_type_ids)
+            return partial(self.flat_inputs, tokens, positions, token_type_ids)
         if not batch.padded_rows:  # Decoding, with mlx-lm's own caches.
             return lambda: ModelInputs(tokens[None], None)
 

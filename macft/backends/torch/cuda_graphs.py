@@ -50,7 +50,8 @@ class CudaGraphs:
         """
         assert isinstance(batch.layout, VarlenLayout)
         inputs = [batch.embedding_indices, batch.position_ids, *batch.embedding_rows]
-        inputs += [tensor for tensor in (batch.dropout_keys, batch.is_long) if tensor is not None]
+        optional_inputs = (batch.dropout_keys, batch.is_long, batch.token_type_ids)
+        inputs += [tensor for tensor in optional_inputs if tensor is not None]
         inputs += batch.layout.index_tensors
         lengths = [len(tensor) for tensor in inputs]
         shape = (*lengths, *batch.layout.sizes.tolist())

@@ -79,6 +79,8 @@ class DeviceBatch:
     """Where the new tokens are in the first of `embedding_rows`, and where their trained rows are in the adapter."""
     last_layer_positions: Tensor | None
     """The flat indices that the last block must compute, or None if it computes them all."""
+    token_type_ids: Tensor | None
+    """(tokens,): which text of a pair each token belongs to."""
 
 
 class TorchModel(FrozenModel[Tensor]):
@@ -205,6 +207,9 @@ class TorchModel(FrozenModel[Tensor]):
         last_layer_positions = None
         if batch.last_layer_positions is not None:
             last_layer_positions = self._upload_indices(batch.last_layer_positions)
+        token_type_ids = None
+        if batch.token_type_ids is not None:
+            token_type_ids = self._upload_indices(batch.token_type_ids)
         return DeviceBatch(
             embedding_indices=self._upload_indices(batch.embedding_indices),
             position_ids=position_ids,
@@ -216,6 +221,7 @@ class TorchModel(FrozenModel[Tensor]):
             decoding_layout=DecodingLayout(decoding, position_ids) if decoding else None,
             new_token_rows=new_token_rows,
             last_layer_positions=last_layer_positions,
+            token_type_ids=token_type_ids,
         )
 
     def _upload_indices(self, indices: np.ndarray) -> Tensor:
@@ -251,6 +257,8 @@ class TorchModel(FrozenModel[Tensor]):
         options: dict[str, object] = {}
         if not self.spec.family.is_encoder:
             options["use_cache"] = False
+        if batch.token_type_ids is not None:  # Every family that has token types runs on the flat list.
+            options["token_type_ids"] = batch.token_type_ids[None]
 
         # Inference mode saves time in each call. Its tensors cannot be changed outside it, so no cache may keep one.
         only_fills_slots = batch.decoding_layout and batch.decoding_layout.only_fills_slots

@@ -83,6 +83,8 @@ class MicroBatch:
     """(tokens,), for mean pooling: each token's sequence, counted from 1, with 0 for padding."""
     last_layer_positions: np.ndarray | None = None
     """Distinct flat indices that include the loss positions. The last layer may skip all others."""
+    token_type_ids: np.ndarray | None = None
+    """(tokens,), for pairs in a model such as BERT: which text each token belongs to. None stands for all zeros."""
 
     @property
     def targets(self) -> np.ndarray:
@@ -127,7 +129,10 @@ class Batcher:
             prefix_keys = None
             if examples.prefix_keys is not None:
                 prefix_keys = examples.prefix_keys[span]
-            sequences.append(TokenSequence(examples.tokens[span], loss_positions, is_long, prefix_keys))
+            token_type_ids = None
+            if examples.token_type_ids is not None:
+                token_type_ids = examples.token_type_ids[span]
+            sequences.append(TokenSequence(examples.tokens[span], loss_positions, is_long, prefix_keys, token_type_ids))
         return sequences
 
     def split(self, examples: Examples, indices: Sequence[int], max_tokens: int) -> list[list[int]]:
@@ -255,6 +260,10 @@ class Batcher:
         if self.spec.pooling == "mean":
             ids = [np.full(len(sequence.tokens), number, np.int32) for number, sequence in enumerate(sequences, 1)]
             sequence_ids = tree.flatten(ids, size)
+        token_type_ids = None
+        types = [sequence.token_type_ids for sequence in sequences if sequence.token_type_ids is not None]
+        if types:
+            token_type_ids = tree.flatten(types, size).astype(np.int32)
 
         embedding_indices, embedding_rows, embedding_token_ids = embeddings(token_ids)
         return MicroBatch(
@@ -270,6 +279,7 @@ class Batcher:
             dropout_keys=dropout_keys,
             sequence_ids=sequence_ids,
             last_layer_positions=self.last_layer_positions(arrangement),
+            token_type_ids=token_type_ids,
         )
 
     def last_layer_positions(self, arrangement: Arrangement) -> np.ndarray | None:

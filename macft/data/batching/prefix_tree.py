@@ -27,6 +27,8 @@ class TokenSequence:
     """Whether it is past longrope's threshold. Long and short sequences are rotated differently, and share nothing."""
     prefix_keys: np.ndarray | None = None
     """(length,): tells apart inputs that have the same token id. See `Tokens.prefix_keys`."""
+    token_type_ids: np.ndarray | None = None
+    """(length,): which text of a pair each token belongs to. Only encoders have these, and they share no prefixes."""
 
     @property
     def keys(self) -> np.ndarray:

@@ -8,7 +8,7 @@ import mlx.core as mx
 import mlx.nn as nn
 import numpy as np
 
-from macft.backends.mlx.layers.flat_cache import FlatCache
+from macft.backends.mlx.layers.flat_cache import TOKEN_TYPE_IDS, FlatCache
 from macft.errors import MacftError, listing
 from macft.models.spec import ModelSpec
 
@@ -116,7 +116,9 @@ class Bert(ModuleTree):
         embeddings = self.embeddings
         positions = cache[0].offset[:, None]
         x = embeddings.word_embeddings(tokens) + embeddings.position_embeddings(positions)
-        if "token_type_embeddings" in embeddings:
+        if TOKEN_TYPE_IDS in cache[0]:
+            x = x + embeddings.token_type_embeddings(cache[0][TOKEN_TYPE_IDS][:, None])
+        elif "token_type_embeddings" in embeddings:
             x = x + embeddings.token_type_embeddings.weight[0]
         x = embeddings.LayerNorm(x)
         for block in self.get_submodule(self.layers_path):

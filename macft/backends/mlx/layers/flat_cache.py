@@ -8,13 +8,15 @@ KeysAndValues = tuple[mx.array, mx.array]
 
 POSITIONS = "positions"
 SHARED_KV = "shared_kv"
+TOKEN_TYPE_IDS = "token_type_ids"
 
 
 class FlatCache(dict):
     """Stores no history. Each token is a row of length 1, and mlx-lm reads its position as the cache's offset.
 
     It is a dict, so that its arrays are among a block's flattened inputs. `POSITIONS` is (tokens,). Gemma 3n hands one
-    block's keys and values to later blocks through the cache, and for that family it also has `SHARED_KV`.
+    block's keys and values to later blocks through the cache, and for that family it also has `SHARED_KV`. For pairs
+    of texts in a model such as BERT it has `TOKEN_TYPE_IDS`, (tokens,).
     """
 
     @property
