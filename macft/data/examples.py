@@ -93,6 +93,10 @@ class Examples:
     """uint8 (tokens,), or None if all are zero. See `Tokens.token_type_ids`."""
     values: np.ndarray | None = None
     """float64 (examples, outputs): the numbers that a head learns to give, with NaN where a row has none."""
+    text_keys: np.ndarray | None = None
+    """int64 (examples, 2), for search: the `text_key` of each one's query, and of its passage or else 0."""
+    relevance: np.ndarray | None = None
+    """int8 (examples,), for search: 1 if its passage answers its query, 0 if not, and -1 if it is the query alone."""
     is_unanswered: np.ndarray | None = None
     """bool (examples,): marks those that a teacher has yet to answer, in data that has any."""
     teacher_logits: TeacherLogits | None = None

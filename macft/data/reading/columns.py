@@ -19,7 +19,7 @@ COMPLETION = ("completion", "output", "response", "answer", "assistant")
 SYSTEM = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
 PAIR = ("chosen", "rejected")
-USUAL = {*TEXT, *LABEL, *MESSAGES, *PROMPT, *CONTEXT, *COMPLETION, *SYSTEM, *PAIR}
+USUAL = {*TEXT, *LABEL, *MESSAGES, *PROMPT, *CONTEXT, *COMPLETION, *SYSTEM, *PAIR, "anchor"}
 
 COLUMN_KEYS = ("text_column", "label_column", "prompt_column", "completion_column")
 """The recipe's keys under `data` that name a column."""

@@ -1,6 +1,7 @@
 """Finds rows with the same input. A model that was trained on one of them has in effect seen the others.
 
-With `by_prompt`, a row's input is what comes before its last answer. Without, it is all of the row's tokens.
+With `by_prompt`, a row's input is what comes before its last answer. Without, it is all of the row's tokens. Rows for
+search have rules of their own, in `linked_rows.py`.
 """
 
 from dataclasses import replace
@@ -8,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from macft.data.examples import Examples, token_hash
+from macft.tasks.datasets.linked_rows import linked_groups, rows_with_a_training_query
 
 # A prompt with this many different answers, such as "Write a poem", is an instruction for all rows and not an input.
 _COMMON_PROMPT_SHARE = 0.2
@@ -16,6 +18,8 @@ _COMMON_PROMPT_MIN_ANSWERS = 5
 
 def group_duplicates(examples: Examples, *, by_prompt: bool) -> Examples:
     """Fills in `Examples.groups`: each example's group is the number of the first row that has its input."""
+    if examples.text_keys is not None:
+        return replace(examples, groups=linked_groups(examples))
     row_numbers, row_of_example = np.unique(examples.rows, return_inverse=True)
     (input_hashes,) = _input_hashes([examples], by_prompt)
     _, first_row_of_input, input_of_row = np.unique(input_hashes, return_index=True, return_inverse=True)
@@ -26,6 +30,8 @@ def group_duplicates(examples: Examples, *, by_prompt: bool) -> Examples:
 
 def rows_seen_in_training(train: Examples, valid: Examples, *, by_prompt: bool) -> np.ndarray:
     """Returns the numbers of the validation rows whose input a training row also has."""
+    if valid.text_keys is not None:
+        return rows_with_a_training_query(train, valid)
     train_hashes, valid_hashes = _input_hashes([train, valid], by_prompt)
     is_seen = np.isin(valid_hashes, train_hashes)
     return np.unique(valid.rows)[is_seen]

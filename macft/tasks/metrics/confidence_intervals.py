@@ -15,7 +15,18 @@ from typing import Literal
 import numpy as np
 
 LOWER_IS_BETTER = ("loss", "perplexity", "hamming_loss")
-_BETWEEN_0_AND_1 = ("accuracy", "micro_f1", "macro_f1", "roc_auc", "hamming_loss", "reward_accuracy", "agreement")
+_BETWEEN_0_AND_1 = (
+    "accuracy",
+    "micro_f1",
+    "macro_f1",
+    "roc_auc",
+    "hamming_loss",
+    "reward_accuracy",
+    "agreement",
+    "ndcg",
+    "mrr",
+    "recall_at_1",
+)
 
 MAX_EXPONENT = 700
 """exp() of much more than this overflows a float."""
