@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from macft.backends.process_group import ProcessGroup, broadcast
-from macft.runtime.engine import LocalBatch, OutOfMemory
+from macft.runtime.engine import LocalBatch
+from macft.runtime.recovery import OutOfMemory
 from macft.tasks.task import StepBatch
 from macft.training.step_batches import step_batch
 from macft.training.training_run import TrainingRun

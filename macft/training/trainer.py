@@ -10,7 +10,7 @@ from macft.json_types import JsonObject
 from macft.models.weights.tensor_files import DiskError
 from macft.notices import notice, say
 from macft.runs import checkpoints, migrations
-from macft.runtime.engine import OutOfMemory
+from macft.runtime.recovery import OutOfMemory
 from macft.tasks.scoring.user_functions import ScorerFailed
 from macft.tasks.task import StepBatch
 from macft.training.assessment import sampling_warnings

@@ -17,7 +17,7 @@ import pytest
 import macft
 from macft.backends.streaming import stream
 from macft.models.weights import quantized_cache, tensor_files
-from macft.runtime import engine
+from macft.runtime import engine, recovery
 from macft.training import startup
 from tests.support import runs, samples
 from tests.support.machines import MLX, TORCH, needs_mlx
@@ -314,7 +314,7 @@ def test_a_run_is_saved_if_it_cannot_go_over_to_streaming(failing, train, deep, 
     def run_short(record):
         if record["step"] == 2:
             patch.setattr(engine.Engine, "check_budget_and_interrupt", lambda _: (_ for _ in ()).throw(MemoryError()))
-            patch.setattr(engine, failing, fail)
+            patch.setattr(recovery, failing, fail)
 
     settings = {"model": deep, "output": tmp_path / "run", "train__steps": 3, "data__valid": "none"}
     with monkeypatch.context() as patch, pytest.raises(macft.MacftError, match="Input/output error"):
