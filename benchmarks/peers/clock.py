@@ -1,6 +1,6 @@
 """What every trainer's process shares: reading its job, and timing its steps in the same way.
 
-A trainer's arguments are JOB.json RESULT.json [--lean] [--pause].
+A trainer's arguments are JOB.json RESULT.json [--lean] [--pause] [--cpu-time].
 """
 
 import json
@@ -35,6 +35,9 @@ class Clock:
 
     def step_ended(self) -> None:
         """Records the time. With --pause, the process then stops until the other trainers have had their turns."""
+        if "--cpu-time" in sys.argv:
+            self._ends.append(time.process_time())
+            return
         ended = time.time()
         self._ends.append(ended - self._paused_seconds)
         if "--pause" in sys.argv:

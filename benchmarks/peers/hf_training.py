@@ -107,6 +107,9 @@ def _classification_dataset(rows: list[Row]) -> datasets.Dataset:
 
 
 def _sft_dataset(rows: list[Row]) -> datasets.Dataset:
+    if "image" in rows[0]:
+        dataset = datasets.Dataset.from_list(rows).select_columns(["image", "prompt", "completion"])
+        return dataset.cast_column("image", datasets.Image())
     examples = []
     for row in rows:
         labels = [token if has_loss else _IGNORE_INDEX for token, has_loss in zip(row["tokens"], row["trained"])]

@@ -15,6 +15,17 @@ class Row(TypedDict):
     label: int | None
 
 
+class ImageRow(Row):
+    """A question about an image. A peer tokenizes and preprocesses it with its own processor."""
+
+    image: str
+    """The image's file."""
+    prompt: str
+    """The rendered prompt, with one placeholder for the image."""
+    completion: str
+    """The answer, with its end token."""
+
+
 class Step(TypedDict):
     """One optimizer step's rows, and the work that they stand for."""
 
@@ -52,7 +63,7 @@ class TrainerResult(TypedDict, total=False):
     """What one process measured. If it failed, there is only `error`."""
 
     ends: list[float]
-    """When each step ended, in Unix time less the seconds spent paused."""
+    """When each step ended, in Unix time less the seconds spent paused. With --cpu-time, in the process's CPU time."""
     losses: list[float]
     peak_bytes: int
     started: float
