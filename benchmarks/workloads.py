@@ -137,7 +137,9 @@ def _data_settings(workload: str, data: Path) -> Settings:
 def _write_initial_adapter(setup: Setup, folder: Path) -> None:
     folder.mkdir()
     dataset = setup.dataset
-    metadata = AdapterMetadata(dataset.task.name, labels=dataset.labels, pad_token_id=setup.model.tokenizer.pad)
+    metadata = AdapterMetadata(
+        dataset.task.name, output=dataset.task.output, labels=dataset.labels, pad_token_id=setup.model.tokenizer.pad
+    )
     write_adapter(folder, Source(setup.model, setup.initial_adapter, metadata))
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from macft.errors import MacftError, listing, suggestion
 from macft.models.blocks import Block, Shapes
+from macft.models.outputs import ModelOutput
 from macft.models.spec import ModelSpec
 from macft.recipe import Lora
 
@@ -54,6 +55,8 @@ class Adapter:
     """In full tuning, the names of the tensors that take the place of the base's."""
     tokens: tuple[int, ...] = ()
     """The ids of the tokens whose `ROWS` it has."""
+    output: ModelOutput = ModelOutput.LOG_PROBS
+    """What the model computes with it, and so how `head` is applied."""
 
     @property
     def head(self) -> Tensors:
@@ -90,16 +93,16 @@ class Adapter:
         scale = np.float32(self.scales[module])
         return (lora_b * scale) @ lora_a
 
-    def with_head(self, head: Tensors) -> "Adapter":
-        """Returns the adapter with this classifier head in the place of any that it has."""
+    def with_head(self, head: Tensors, output: ModelOutput) -> "Adapter":
+        """Returns the adapter with this head, which gives `output`, in the place of any that it has."""
         old_head = self.head
         other_tensors = {name: values for name, values in self.tensors.items() if name not in old_head}
-        return replace(self, tensors=other_tensors | head)
+        return replace(self, tensors=other_tensors | head, output=output)
 
     def without_block_changes(self) -> "Adapter":
         """Returns only the classifier head and the tokens' rows. Fully tuned blocks are dropped, as LoRA is."""
         rows = {name: values for name, values in self.tensors.items() if name.endswith(ROWS)}
-        return Adapter(self.head | rows, tokens=self.tokens)
+        return Adapter(self.head | rows, tokens=self.tokens, output=self.output)
 
     def without_module(self, module: str) -> "Adapter":
         """Returns the adapter without its LoRA or DoRA on one module."""

@@ -1,5 +1,6 @@
 """A classifier's head: its shapes, its first values, and the parts of it that come from the base."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,8 @@ from macft.adapters.adapter import MAGNITUDE, Adapter, Tensors, random_for
 from macft.errors import MacftError, listing
 from macft.models.base import BaseModel
 from macft.models.blocks import Shapes
+from macft.models.families.family import ClassifierHead
+from macft.models.outputs import ModelOutput
 from macft.models.spec import ACTIVATIONS, ModelSpec
 from macft.models.weights.quantization import as_float32
 from macft.models.weights.store import Weights
@@ -17,13 +20,21 @@ _ENCODER_INIT_STD = 0.02  # It is transformers' usual `initializer_range`.
 _DECODER_INIT_GAIN = 0.1
 
 
-def head_shapes(spec: ModelSpec, label_count: int) -> Shapes:
+def head_layers(spec: ModelSpec, output: ModelOutput) -> ClassifierHead:
+    """Returns the layers of the head that transformers gives this model for this output."""
+    if output is not ModelOutput.TOKEN_LOGITS:
+        return spec.family.head
+    return replace(spec.family.token_head, has_bias=getattr(spec.full_config, "token_classification_bias", True))
+
+
+def head_shapes(spec: ModelSpec, output: ModelOutput, label_count: int) -> Shapes:
     """Returns the shape of each tensor in the family's head, by its name."""
-    head = spec.family.head
+    head = head_layers(spec, output)
     hidden_size = spec.hidden_size
     shapes: Shapes = {f"{head.output}.weight": (label_count, hidden_size)}
-    if head.dense:
+    if head.has_bias:
         shapes[f"{head.output}.bias"] = (label_count,)
+    if head.dense:
         shapes[f"{head.dense}.weight"] = (hidden_size, hidden_size)
         # Only ModernBERT's head has a norm, and its config says which biases there are.
         if not head.norm or spec.config.classifier_bias:
@@ -35,32 +46,32 @@ def head_shapes(spec: ModelSpec, label_count: int) -> Shapes:
     return shapes
 
 
-def head_activation(spec: ModelSpec) -> str:
+def head_activation(spec: ModelSpec, head: ClassifierHead) -> str:
     """Returns macft's name for the activation function after the head's dense layer."""
-    name_or_key = spec.family.head.activation or ""
+    name_or_key = head.activation or ""
     name = getattr(spec.config, name_or_key, name_or_key)
     if name not in ACTIVATIONS:
         raise MacftError(f"The activation {name} is not supported. These are: {listing(ACTIVATIONS)}.")
     return ACTIVATIONS[name]
 
 
-def stored_head(weights: Weights, label_count: int) -> Tensors:
+def stored_head(weights: Weights, output: ModelOutput, label_count: int) -> Tensors:
     """Returns the parts of a head of this size that the checkpoint has."""
     head = {}
-    for name, shape in head_shapes(weights.spec, label_count).items():
+    for name, shape in head_shapes(weights.spec, output, label_count).items():
         if name in weights and weights.stored[name].shape == shape:
             head[name] = as_float32(weights.weight(name))
     return head
 
 
-def new_head(spec: ModelSpec, label_count: int, seed: int) -> Tensors:
+def new_head(spec: ModelSpec, output: ModelOutput, label_count: int, seed: int) -> Tensors:
     """Initializes a head: its matrices are normal, its norm's weight is one, and its biases are zero."""
     if spec.family.is_encoder:
         std = np.float32(_ENCODER_INIT_STD)
     else:
         std = np.float32(_DECODER_INIT_GAIN * spec.hidden_size**-0.5)
     head: Tensors = {}
-    for name, shape in head_shapes(spec, label_count).items():
+    for name, shape in head_shapes(spec, output, label_count).items():
         if len(shape) == 2:
             head[name] = random_for(seed, name).standard_normal(shape, np.float32) * std
         elif name.endswith("weight"):
@@ -70,16 +81,18 @@ def new_head(spec: ModelSpec, label_count: int, seed: int) -> Tensors:
     return head
 
 
-def with_complete_head(adapter: Adapter, model: BaseModel, label_count: int, folder: Path) -> Adapter:
+def with_complete_head(
+    adapter: Adapter, model: BaseModel, output: ModelOutput, label_count: int, folder: Path
+) -> Adapter:
     """Returns an adapter that was read from `folder` with all of its head, as plain tensors.
 
     The head's frozen layers are taken from the base, and any LoRA on them is merged in.
     """
-    layers = model.spec.family.head
-    shapes = head_shapes(model.spec, label_count)
+    layers = head_layers(model.spec, output)
+    shapes = head_shapes(model.spec, output, label_count)
     head = adapter.head
     if not shapes.keys() <= head.keys():
-        from_base = stored_head(model.weights(), label_count)
+        from_base = stored_head(model.weights(), output, label_count)
         if adapter.changes_blocks:
             # The base's output layer was trained for other hidden states, so it cannot stand in for the adapter's.
             from_base = {name: values for name, values in from_base.items() if not name.startswith(f"{layers.output}.")}
@@ -95,4 +108,4 @@ def with_complete_head(adapter: Adapter, model: BaseModel, label_count: int, fol
             merged *= (magnitude / np.linalg.norm(merged, axis=1))[:, None]
         head[f"{layers.dense}.weight"] = merged
         adapter = adapter.without_module(layers.dense)
-    return adapter.with_head(head)
+    return adapter.with_head(head, output)

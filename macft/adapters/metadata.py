@@ -9,6 +9,7 @@ from macft.files import read_json
 from macft.json_types import JsonObject
 from macft.models.base import BaseModel
 from macft.models.identity import BaseRecord
+from macft.models.outputs import ModelOutput
 from macft.notices import notice
 from macft.ownership.records import METADATA
 
@@ -23,6 +24,8 @@ class AdapterMetadata:
     """What macft must know of an adapter or a tuned model, and PEFT's files do not hold. It is stored as macft.json."""
 
     task: str = "sft"
+    output: ModelOutput = field(default=ModelOutput.LOG_PROBS, kw_only=True)
+    """The task's `Task.output`."""
     quantize: int | None = None
     """The bits to which the base was quantized in training."""
     labels: list[str] | None = None
@@ -60,7 +63,18 @@ def read_metadata(folder: Path) -> AdapterMetadata | None:
     record = read_json(folder / METADATA)
     check_format(record, folder)
     keys = [item.name for item in fields(AdapterMetadata)]
-    return AdapterMetadata(**{key: record[key] for key in keys if key in record})
+    values = {key: record[key] for key in keys if key in record}
+    values["output"] = _stored_output(record, folder)
+    return AdapterMetadata(**values)
+
+
+def _stored_output(record: JsonObject, folder: Path) -> ModelOutput:
+    """Reads `output`. A file without it is a language model's, or a text classifier's if it has labels."""
+    default = ModelOutput.SEQUENCE_LOGITS if record.get("labels") else ModelOutput.LOG_PROBS
+    try:
+        return ModelOutput(record.get("output", default))
+    except ValueError:
+        raise MacftError(f"{folder} has a kind of head that this macft does not know. Upgrade macft.") from None
 
 
 def inferred_model_metadata(model: BaseModel) -> AdapterMetadata:
@@ -100,4 +114,10 @@ def classifier_metadata(model: BaseModel, labels: list[str]) -> AdapterMetadata:
         raise MacftError(f"{model.name} has a regression head. {_NO_REGRESSION}")
     is_multilabel = problem_type == "multi_label_classification" or len(labels) == 1
     task = "multilabel" if is_multilabel else "classify"
-    return AdapterMetadata(task=task, labels=labels, pooling=spec.pooling, pad_token_id=spec.config.pad_token_id)
+    return AdapterMetadata(
+        task=task,
+        output=ModelOutput.SEQUENCE_LOGITS,
+        labels=labels,
+        pooling=spec.pooling,
+        pad_token_id=spec.config.pad_token_id,
+    )

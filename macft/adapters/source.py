@@ -28,6 +28,7 @@ from macft.models.base import BaseModel, open_model
 from macft.models.embedding_changes import MatrixChange
 from macft.models.hub import locate
 from macft.models.identity import as_fingerprinted, as_recorded
+from macft.models.outputs import ModelOutput
 from macft.models.spec import LM_HEAD
 from macft.models.tokenization.loading import has_tokenizer, has_tokenizer_settings
 from macft.models.weights.store import choose_bits
@@ -85,9 +86,16 @@ class Source:
         return self.run or enclosing_run(self.folder or self.model.files.folder)
 
     @property
+    def output(self) -> ModelOutput:
+        """What it computes. An encoder that was tuned for no task has only its hidden states to give."""
+        if self.metadata.output.has_lm_head and self.model.spec.family.is_encoder:
+            return ModelOutput.POOLED_STATE
+        return self.metadata.output
+
+    @property
     def has_lm_head(self) -> bool:
         """Whether it generates text, which a classifier or an encoder does not."""
-        return not self.metadata.labels and not self.model.spec.family.is_encoder
+        return self.output.has_lm_head
 
     @property
     def bits(self) -> int | None:
@@ -160,7 +168,7 @@ def _plain_model(model: BaseModel, metadata: AdapterMetadata | None) -> Source:
     metadata = replace(metadata, quantize=None) if metadata else inferred_model_metadata(model)
     adapter = Adapter()
     if metadata.labels:
-        adapter = with_complete_head(adapter, model, len(metadata.labels), model.files.folder)
+        adapter = with_complete_head(adapter, model, metadata.output, len(metadata.labels), model.files.folder)
     return Source(model, adapter, metadata)
 
 
@@ -180,8 +188,8 @@ def _open_adapter(
         metadata = inferred_adapter_metadata(model, adapter, adapter_config)
     pooler = model.spec.family.head.dense
     if metadata.labels:
-        adapter = with_complete_head(adapter, model, len(metadata.labels), folder)
-    elif pooler in adapter.scales:
+        adapter = with_complete_head(adapter, model, metadata.output, len(metadata.labels), folder)
+    if pooler in adapter.scales:
         notice(f"The adapter's change to {pooler} is left out, since only a classifier uses that layer.")
         adapter = adapter.without_module(pooler)
     return Source(model, adapter, metadata, run=run, folder=folder)

@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from macft.adapters import embedding_formats, expert_lora
+from macft.adapters.classifier_head import head_layers
 from macft.adapters.embedding_formats import PeftEmbeddings
 from macft.adapters.metadata import metadata_record
 from macft.adapters.reading import CONFIG, PEFT_PREFIX, PEFT_WEIGHTS
@@ -53,9 +54,9 @@ def base_keys(files: ModelFiles, name_key: str) -> dict[str, str]:
 
 def _peft_name(source: Source, name: str) -> str:
     """Returns PEFT's name for a module or a tensor."""
-    if source.has_lm_head or source.metadata.labels:
+    if source.output.names.auto_class:
         return name
-    # An encoder with no labels is loaded by `AutoModel`, whose names lack the first part.
+    # A model with no head is loaded by `AutoModel`, whose names lack the first part.
     return name.removeprefix(f"{source.model.spec.root}.")
 
 
@@ -68,8 +69,8 @@ def _adapter_config(source: Source, embeddings: PeftEmbeddings, dropout: float) 
         config["trainable_token_indices"] = embeddings.trainable_token_indices
 
     modules_to_save: list[str] = []
-    if source.metadata.labels:
-        modules_to_save += source.model.spec.family.head.saved_modules
+    if source.output.has_classifier_head:
+        modules_to_save += head_layers(source.model.spec, source.output).saved_modules
     modules_to_save += embeddings.modules_to_save
     config["modules_to_save"] = modules_to_save or None
     return config
@@ -86,7 +87,7 @@ def _lora_config(source: Source, embeddings: PeftEmbeddings, dropout: float) -> 
 
     config = {
         "peft_type": "LORA",
-        "task_type": _peft_task_type(source),
+        "task_type": source.output.names.peft_task_type,
         "r": usual_rank,
         "lora_alpha": usual_alpha,
         "lora_dropout": dropout,
@@ -104,14 +105,6 @@ def _lora_config(source: Source, embeddings: PeftEmbeddings, dropout: float) -> 
     if adapter.is_dora:
         config["use_dora"] = True
     return config
-
-
-def _peft_task_type(source: Source) -> str:
-    if source.metadata.labels:
-        return "SEQ_CLS"
-    if source.has_lm_head:
-        return "CAUSAL_LM"
-    return "FEATURE_EXTRACTION"
 
 
 def _usual_value_and_exceptions(source: Source, by_module: Mapping[str, float]) -> tuple[float, dict[str, float]]:

@@ -15,6 +15,7 @@ from macft.errors import MacftError
 from macft.json_types import JsonObject
 from macft.models.auto_classes import model_class_name
 from macft.models.blocks import FLOAT32_TENSORS
+from macft.models.outputs import ModelOutput
 from macft.models.spec import ModelSpec
 from macft.models.weights.quantization import Weight, as_float32
 from macft.models.weights.store import Weights
@@ -156,8 +157,8 @@ def merged_config(request: ExportRequest, config: JsonObject) -> JsonObject:
     config.pop("auto_map", None)
 
     task = task_for_scoring(source.metadata)
-    if not task.has_lm_head:
-        config["architectures"] = [classifier_class(spec)]
+    if source.output.has_classifier_head:
+        config["architectures"] = [classifier_class(spec, source.output)]
         config.update(task.head_config())
         text_config = config.get("text_config", config)
         text_config["pad_token_id"] = source.metadata.pad_token_id
@@ -171,14 +172,19 @@ def write_tokenizer_and_metadata(request: ExportRequest, folder: Path) -> None:
     write_companions(folder, replace(request.source, metadata=request.merged_metadata))
 
 
-def has_classifier_class(spec: ModelSpec) -> bool:
-    """Tells whether transformers has a sequence classification class for this model type."""
-    return model_class_name(spec.model_type, "SEQUENCE_CLASSIFICATION") is not None
+def lacks_classifier_class(spec: ModelSpec, output: ModelOutput) -> bool:
+    """Tells whether `output` needs a classifier's head, and transformers has no such class for this model type."""
+    return output.has_classifier_head and _class_name(spec, output) is None
 
 
-def classifier_class(spec: ModelSpec) -> str:
-    """Returns the name of transformers' sequence classification class, and refuses a model type that has none."""
-    name = model_class_name(spec.model_type, "SEQUENCE_CLASSIFICATION")
+def _class_name(spec: ModelSpec, output: ModelOutput) -> str | None:
+    auto_class = output.names.auto_class
+    return model_class_name(spec.model_type, auto_class) if auto_class else None
+
+
+def classifier_class(spec: ModelSpec, output: ModelOutput) -> str:
+    """Returns the name of transformers' class for this kind of head, and refuses a model type that has none."""
+    name = _class_name(spec, output)
     if not name:
         raise MacftError(
             f"transformers has no classifier class for {spec.model_type}, so it could not load an hf export. "

@@ -106,7 +106,7 @@ def _finish(run: TrainingRun, best_validation: ValidationResult | None) -> Train
     if engine.is_pipeline_parallel:
         # Each forward pass needs every stage, so all ranks stay for the final validation and the report's logits.
         final_model = save_final_model(run, best_validation)
-        if not run.task.has_lm_head:
+        if not run.task.output.has_lm_head:
             logits = engine.results(run.task, run.report_examples)
     else:
         # Rank 0 has the whole model, and goes on alone.

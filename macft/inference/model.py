@@ -101,7 +101,7 @@ class Model:
 
         Each text gets its `label` (or `labels`) and the `scores` of all labels. An empty text has None for these.
         """
-        if self._session.task.has_lm_head:
+        if self._session.task.output.has_lm_head:
             raise MacftError("This model has no classifier head, so it cannot predict labels. Use generate.")
         self._refuse_untrained()
         return predict(self._session, texts)

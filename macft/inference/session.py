@@ -255,7 +255,7 @@ class InferenceSession:
         if overlap and overlap["fingerprint"] == examples.fingerprint():
             notice(f"As in the run, this leaves out {counted(overlap['rows'], 'row')} that the training data also has.")
             return self._held_out_data()
-        grouped = group_duplicates(examples, by_prompt=self.task.has_lm_head)
+        grouped = group_duplicates(examples, by_prompt=self.task.output.has_lm_head)
         return EvalData(grouped, partial(reader.rows_again, examples.rows.tolist()))
 
     # Scoring.

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import Literal
 
-AutoClass = Literal["CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQUENCE_CLASSIFICATION"]
+AutoClass = Literal["CAUSAL_LM", "IMAGE_TEXT_TO_TEXT", "SEQUENCE_CLASSIFICATION", "TOKEN_CLASSIFICATION"]
 
 
 def model_class_name(model_type: str, auto_class: AutoClass) -> str | None:

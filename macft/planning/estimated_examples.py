@@ -19,7 +19,7 @@ def estimated_examples(recipe: Recipe, model: BaseModel) -> tuple[Examples, int]
     notice(f"{model.name} has no tokenizer, so lengths are estimated at {_BYTES_PER_TOKEN} bytes a token.")
     reader = RowReader(model, recipe.data)
     sample, rows = reader.rows(choose_split(find_splits(recipe.data.train), "train"))
-    has_lm_head = task_for_rows(recipe.task, sample, recipe.data).has_lm_head
+    has_lm_head = task_for_rows(recipe.task, sample, recipe.data).output.has_lm_head
 
     text_bytes = np.fromiter((_text_bytes(row.fields) for row in rows), np.int64)
     lengths = np.minimum(text_bytes // _BYTES_PER_TOKEN + _TEMPLATE_TOKENS, reader.max_length)

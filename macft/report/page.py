@@ -113,7 +113,7 @@ def _model_output_sections(
     examples = session.task.with_right_answers(run.report_examples)
     if not examples:
         examples = run.report_examples
-    if not session.task.has_lm_head:
+    if not session.task.output.has_lm_head:
         return _classifier_sections(run, session, examples, logits)
 
     completions = final_model.validation.completions if final_model.validation else []

@@ -102,7 +102,7 @@ def _split_by_row(recipe: Recipe, task_data: TaskData) -> TrainAndValid:
         return TrainAndValid(train, None)
 
     overlap = None
-    seen_rows = rows_seen_in_training(train, valid, by_prompt=task_data.task_type.has_lm_head)
+    seen_rows = rows_seen_in_training(train, valid, by_prompt=task_data.task_type.output.has_lm_head)
     if len(seen_rows):
         overlap = Overlap(seen_rows, are_left_out=False, fingerprint=valid.fingerprint())
     return TrainAndValid(train, valid, overlap)

@@ -13,7 +13,7 @@ To add a task:
 
 Every other method has a default. Override `step_batch` if a step needs more than its own examples, as in KTO and
 GRPO. Set `has_reference` if the loss compares with the model that the run began from. A task with a head of its own
-sets `has_lm_head = False`, and overrides `read` and the methods that `Task` groups under "A head of its own".
+sets `output`, and overrides `read` and the methods that `Task` groups under "A head of its own".
 
 Code outside this package asks a task through this interface. It never tests a task's name or its class.
 """
@@ -33,6 +33,7 @@ from macft.data.reading.rows import Row
 from macft.data.reading.shapes import RowKind
 from macft.errors import MacftError
 from macft.json_types import JsonObject
+from macft.models.outputs import ModelOutput
 from macft.models.spec import ModelSpec
 from macft.recipe import Recipe, Train
 from macft.tasks.common.row_reader import OpenedRows, RowReader
@@ -170,8 +171,8 @@ class Task(ABC):
     export_metric: ClassVar[str] = "loss"
     """The metric by whose gain over the base a quantized export's share of the tuning is measured."""
 
-    has_lm_head: ClassVar[bool] = True
-    """Whether the loss takes the log-probabilities of target tokens. If not, it takes the logits of its own head."""
+    output: ClassVar[ModelOutput] = ModelOutput.LOG_PROBS
+    """What its loss takes from the model. The head's shapes, PEFT's `task_type` and an export's class follow."""
     has_reference: ClassVar[bool] = False
     """Whether the starting model scores each example once before training, which fills `Examples.reference`."""
     has_teacher: ClassVar[bool] = False
@@ -260,9 +261,13 @@ class Task(ABC):
     # Training.
 
     @property
+    def has_lm_head(self) -> bool:
+        return self.output.has_lm_head
+
+    @property
     def shift(self) -> int:
         """The label shift: 1 for a language model, whose output predicts the next token, and 0 for another head."""
-        return int(self.has_lm_head)
+        return int(self.output.has_lm_head)
 
     @property
     def total_names(self) -> tuple[str, ...]:
@@ -346,7 +351,7 @@ class Task(ABC):
         """Returns what `macft data` says of an example beside its tokens."""
         return ""
 
-    # A head of its own. These matter only where `has_lm_head` is false.
+    # A head of its own. These matter only where `output` is not `LOG_PROBS`.
 
     head_activation: ClassVar[str] = ""
     """The torch method that turns the head's logits into scores, as the model card's example calls it."""

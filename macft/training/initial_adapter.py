@@ -5,11 +5,12 @@ from dataclasses import asdict, dataclass, replace
 from typing import Literal
 
 from macft.adapters.adapter import MAGNITUDE, Adapter, Tensors, adapted_modules, chosen_layers, new_adapter
-from macft.adapters.classifier_head import stored_head
+from macft.adapters.classifier_head import head_layers, stored_head
 from macft.adapters.methods import full_tuning_adapter, with_magnitudes
 from macft.adapters.source import Source
 from macft.errors import MacftError, listing
 from macft.models.base import BaseModel
+from macft.models.outputs import ModelOutput
 from macft.models.spec import ModelSpec
 from macft.models.weights.store import Weights
 from macft.notices import notice, say
@@ -62,21 +63,23 @@ def existing_labels(model: BaseModel, init: Source | None) -> list[str] | None:
     return model.spec.stored_labels
 
 
-def _existing_head(init: Source | None, weights: Weights, label_count: int) -> Tensors:
+def _existing_head(init: Source | None, weights: Weights, output: ModelOutput, label_count: int) -> Tensors:
     if init and init.metadata.labels:
         return init.adapter.head
-    return stored_head(weights, label_count)
+    return stored_head(weights, output, label_count)
 
 
-def reusable_head(labels: list[str], model: BaseModel, init: Source | None, weights: Weights) -> Tensors:
+def reusable_head(
+    labels: list[str], output: ModelOutput, model: BaseModel, init: Source | None, weights: Weights
+) -> Tensors:
     """Returns the tensors of an existing classifier head that training can start from.
 
     The output layer is among them only if it has the same labels. Its rows are then put in the order of `labels`.
     """
     old_labels = existing_labels(model, init) or []
-    old_head = _existing_head(init, weights, len(old_labels))
+    old_head = _existing_head(init, weights, output, len(old_labels))
 
-    output_prefix = f"{model.spec.family.head.output}."
+    output_prefix = f"{head_layers(model.spec, output).output}."
     has_same_labels = bool(old_labels) and set(old_labels) == set(labels)
     if has_same_labels and f"{output_prefix}weight" in old_head:
         say("Keeping the classifier head that the model has, since the labels match it.")

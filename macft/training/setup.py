@@ -175,12 +175,12 @@ class Setup:
         adapter = self.initial_adapter
         if self.recipe.method == "dora":
             adapter = with_computed_magnitudes(adapter, self.lora_init, weights)
-        has_lm_head = not labels
-        adapter = with_token_rows(adapter, self.model, has_lm_head, weights)
+        output = self.dataset.task.output
+        adapter = with_token_rows(adapter, self.model, output.has_lm_head, weights)
         head: Tensors = {}
         if labels is not None:
-            head = self.initial_adapter.head | reusable_head(labels, self.model, self.lora_init, weights)
-        return adapter.with_head(head)
+            head = self.initial_adapter.head | reusable_head(labels, output, self.model, self.lora_init, weights)
+        return adapter.with_head(head, output)
 
 
 class _LastValue(Generic[Value]):
@@ -242,16 +242,16 @@ def set_up(
         init_bits = init.metadata.quantize or "none"
         notice(f"lora.init was trained with quantize={init_bits}, and this run has {bits or 'none'}.")
 
-    has_lm_head = not dataset.labels
+    output = dataset.task.output
     adapter = initial_adapter(recipe, model, init)
-    adapter = with_token_rows(adapter, model, has_lm_head, None)
+    adapter = with_token_rows(adapter, model, output.has_lm_head, None)
     head: Tensors = {}
     if dataset.labels:
         if adapter.fully_trained:
             # This raises unless the result of full tuning will be a model that transformers can load.
-            classifier_class(model.spec)
-        head = new_head(model.spec, len(dataset.labels), recipe.seed)
-    adapter = adapter.with_head(head)
+            classifier_class(model.spec, output)
+        head = new_head(model.spec, output, len(dataset.labels), recipe.seed)
+    adapter = adapter.with_head(head, output)
 
     if recipe.train.group_by_prefix == "auto":
         recipe = recipe.with_changes({"train.group_by_prefix": rules.groups_by_prefix})

@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from macft.adapters.adapter import Adapter
+from macft.adapters.classifier_head import head_layers
 from macft.adapters.metadata import AdapterMetadata
 from macft.adapters.run_results import CALIBRATION, HELD_OUT_ROWS, START, VALID
 from macft.adapters.source import Source
@@ -326,7 +327,7 @@ def _initialize_classifier_head(setup: Setup, adapter: Adapter, engine: Engine) 
     head = adapter.head
     if not head:
         return adapter
-    output_layer = engine.spec.family.head.output
+    output_layer = head_layers(engine.spec, adapter.output).output
     weight_name = f"{output_layer}.weight"
     # A head that was trained before has replaced the random tensor that `set_up` made.
     is_new_head = head[weight_name] is setup.initial_adapter.head[weight_name]
@@ -340,7 +341,7 @@ def _initialize_classifier_head(setup: Setup, adapter: Adapter, engine: Engine) 
         return adapter
     initial_head = broadcast_tensors(engine.process_group, initial_head)
     engine.load_state_dict("weights", adapter.tensors | initial_head)
-    return adapter.with_head(initial_head)
+    return adapter.with_head(initial_head, adapter.output)
 
 
 def _mean_hidden_state(examples: Examples, engine: Engine) -> np.ndarray:
@@ -424,7 +425,7 @@ def _save_evaluation_files(folder: RunFolder, setup: Setup, adapter: Adapter, va
 
 def _save_calibration_sample(folder: RunFolder, setup: Setup, train: Examples, valid: Examples | None) -> None:
     """Stores a sample of the training examples for quantized exports, which only language models have."""
-    if setup.dataset.task.has_lm_head and not (folder.path / CALIBRATION).exists():
+    if setup.dataset.task.output.has_lm_head and not (folder.path / CALIBRATION).exists():
         with folder.staged(CALIBRATION) as draft:
             training_sample(setup.dataset.task.with_loss(train), valid, setup.recipe.seed).save(draft)
 
@@ -435,6 +436,7 @@ def _as_source(setup: Setup, adapter: Adapter, base: BaseRecord | None) -> Sourc
     template = dataset.reader.template
     metadata = AdapterMetadata(
         task=dataset.task.name,
+        output=dataset.task.output,
         quantize=setup.bits,
         max_length=dataset.reader.max_length,
         chat=template is not None,
@@ -442,12 +444,10 @@ def _as_source(setup: Setup, adapter: Adapter, base: BaseRecord | None) -> Sourc
         base=base,
     )
     metadata = dataset.task.with_stored_settings(metadata)
-    if not dataset.task.has_lm_head:
-        metadata = replace(
-            metadata,
-            pooling=setup.model.spec.pooling,
-            pad_token_id=setup.model.tokenizer.pad,
-        )
+    if not metadata.output.has_lm_head:
+        metadata = replace(metadata, pad_token_id=setup.model.tokenizer.pad)
+    if metadata.output.is_pooled and not metadata.pooling:
+        metadata = replace(metadata, pooling=setup.model.spec.pooling)
     template_text = template.text if template else None
     return Source(setup.model, adapter, metadata, template_text)
 

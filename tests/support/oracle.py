@@ -25,6 +25,7 @@ from macft.models.embeddings import Embeddings
 from macft.models.weights.quantization import dequantize, quantize
 from macft.recipe import Lora, Machine
 from macft.runtime.engine import Engine, LocalBatch
+from macft.tasks.registry import TASKS
 from macft.tasks.task import StepBatch
 from tests.support.tiny import VOCABULARY
 
@@ -48,10 +49,12 @@ def random_source(folder, labels=None, task="classify", **lora):
     if not labels:
         return Source(model, adapter, AdapterMetadata())
 
+    output = TASKS[task].output
     head = {}
-    for name, value in new_head(model.spec, len(labels), 0).items():
+    for name, value in new_head(model.spec, output, len(labels), 0).items():
         head[name] = random.normal(0, 0.1, value.shape).astype(np.float32)
-    return Source(model, adapter.with_head(head), AdapterMetadata(task, labels=list(labels), pad_token_id=1))
+    metadata = AdapterMetadata(task, output=output, labels=list(labels), pad_token_id=1)
+    return Source(model, adapter.with_head(head, output), metadata)
 
 
 def saved(source, folder):

@@ -11,12 +11,13 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
-from macft.adapters.classifier_head import head_activation
+from macft.adapters.classifier_head import head_activation, head_layers
 from macft.backends.mlx.arrays import Arrays, upload
 from macft.backends.mlx.kernels.quantized_matmul import QuantizationFormat, dequantize, frozen_matmul, select_rows
 from macft.backends.mlx.layers.encoders import ACTIVATIONS
 from macft.backends.model import LogitOps
 from macft.data.batching.objectives import Framework, LogitScaling, Totals
+from macft.models.outputs import ModelOutput
 from macft.models.spec import ModelSpec
 
 FRAMEWORK = Framework(mx, upload, mx.stop_gradient)
@@ -174,16 +175,16 @@ def finish_softmax(scaling: LogitScaling, with_grads: bool, softmax: OnlineSoftm
     return [log_probs, hidden_grads * scaling.logit_scale, softmax.target_logit[:, 0] - log_probs]
 
 
-def classifier_logits(spec: ModelSpec, tensors: Arrays, pooled: mx.array) -> mx.array:
-    """Maps `pooled`, (examples, hidden_size), to (examples, labels), with the head's trained `tensors`."""
+def classifier_logits(spec: ModelSpec, output: ModelOutput, tensors: Arrays, hidden: mx.array) -> mx.array:
+    """Maps `hidden`, (positions, hidden_size), to (positions, labels), with the head's trained `tensors`."""
 
     def linear(x: mx.array, module: str) -> mx.array:
         return x @ tensors[f"{module}.weight"].T + tensors.get(f"{module}.bias", 0)
 
-    head = spec.family.head
-    x = pooled.astype(mx.float32)
+    head = head_layers(spec, output)
+    x = hidden.astype(mx.float32)
     if head.dense:
-        activation = ACTIVATIONS[head_activation(spec)]
+        activation = ACTIVATIONS[head_activation(spec, head)]
         x = activation(linear(x, head.dense))
     if head.norm:
         weight = tensors[f"{head.norm}.weight"]

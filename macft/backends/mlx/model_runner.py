@@ -170,12 +170,13 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
     def _classify(self, batch: MicroBatch, hidden: mx.array, head_vector: mx.array) -> mx.array:
         """Computes `_classifier_logits` from the head's flat vector, so that they can be differentiated by it."""
         hidden = hidden.astype(mx.float32)
-        if batch.sequence_ids is None:
+        output = self._model.adapter.on_host.output
+        if batch.sequence_ids is None or not output.is_pooled:
             pooled = self._at_loss_positions(batch, hidden)
         else:
             pooled = upload(mean_weights(batch.sequence_ids, len(batch.loss_positions))) @ hidden
         head = split_vector(head_vector, self._model.adapter.layout.shapes[OUTSIDE_BLOCKS])
-        return losses.classifier_logits(self._model.spec, head, pooled)
+        return losses.classifier_logits(self._model.spec, output, head, pooled)
 
     def _clear_totals(self) -> None:
         self._totals = []

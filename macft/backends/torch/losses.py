@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from macft.adapters.classifier_head import head_activation
+from macft.adapters.classifier_head import head_activation, head_layers
 from macft.backends.model import LogitOps, TargetScores
 from macft.backends.torch.arrays import upload
 from macft.backends.torch.kernels.matmul import multiply
 from macft.data.batching.objectives import Framework, LogitScaling
+from macft.models.outputs import ModelOutput
 from macft.models.spec import ModelSpec
 
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -187,16 +188,16 @@ class OnlineSoftmax:
         return TargetScores(log_probs, hidden_grads, logsumexp)
 
 
-def classifier_logits(spec: ModelSpec, tensors: Mapping[str, Tensor], pooled: Tensor) -> Tensor:
-    """Maps `pooled`, (examples, hidden_size), to (examples, labels), with the head's trained `tensors`."""
+def classifier_logits(spec: ModelSpec, output: ModelOutput, tensors: Mapping[str, Tensor], hidden: Tensor) -> Tensor:
+    """Maps `hidden`, (positions, hidden_size), to (positions, labels), with the head's trained `tensors`."""
 
     def weight_and_bias(module: str) -> tuple[Tensor, Tensor | None]:
         return tensors[f"{module}.weight"], tensors.get(f"{module}.bias")
 
-    head = spec.family.head
-    x = pooled.float()
+    head = head_layers(spec, output)
+    x = hidden.float()
     if head.dense:
-        activation = _ACTIVATIONS[head_activation(spec)]
+        activation = _ACTIVATIONS[head_activation(spec, head)]
         x = activation(functional.linear(x, *weight_and_bias(head.dense)))
     if head.norm:
         x = functional.layer_norm(x, x.shape[1:], *weight_and_bias(head.norm), spec.config.norm_eps)

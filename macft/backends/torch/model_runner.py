@@ -226,12 +226,13 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         )
 
     def _classifier_logits(self, batch: MicroBatch, hidden: Tensor) -> Tensor:
-        if batch.sequence_ids is None:
+        output = self._model.adapter.on_host.output
+        if batch.sequence_ids is None or not output.is_pooled:
             pooled = gather(hidden, upload(batch.loss_positions, self._device))
         else:
             pooled = upload(mean_weights(batch.sequence_ids, len(batch.loss_positions)), self._device) @ hidden.float()
         head = self._model.adapter.tensors(OUTSIDE_BLOCKS)
-        return losses.classifier_logits(self._model.spec, head, pooled)
+        return losses.classifier_logits(self._model.spec, output, head, pooled)
 
     def _clear_totals(self) -> None:
         self._totals = {}

@@ -11,7 +11,7 @@ from macft.convert.formats.base import Library, ModelFormat, has_config_and_weig
 from macft.convert.formats.usage import CHAT_ARGUMENTS, UsageContext, escaped_json
 from macft.convert.merging import (
     cast_weight,
-    has_classifier_class,
+    lacks_classifier_class,
     merged_config,
     merged_tensors,
     passthrough_tensor_names,
@@ -43,7 +43,7 @@ class HfFormat(ModelFormat):
 
     def can_hold(self, source: Source) -> bool:
         """Tells whether transformers could load this source as a merged model."""
-        if source.metadata.labels and not has_classifier_class(source.model.spec):
+        if lacks_classifier_class(source.model.spec, source.output):
             return False
         return source.model.spec.family.verified or not source.model.weights().is_mlx
 
@@ -107,7 +107,7 @@ def _tensors(request: ExportRequest) -> Iterator[tuple[str, np.ndarray]]:
 def why_transformers_cannot_load(source: Source) -> str | None:
     """Returns the reason, if the check cannot get logits for this source out of transformers."""
     spec = source.model.spec
-    if source.metadata.labels and not has_classifier_class(spec):
+    if lacks_classifier_class(spec, source.output):
         return "transformers has no classifier class for it"
     if spec.model_type == "gemma3n" and not is_importable("timm"):
         return "its vision part needs timm"
@@ -118,9 +118,7 @@ def why_transformers_cannot_load(source: Source) -> str | None:
 
 def auto_class(context: UsageContext) -> str:
     """Returns the name of the transformers class with which a snippet loads the model."""
-    if context.metadata.labels:
-        return "AutoModelForSequenceClassification"
-    return "AutoModelForCausalLM"
+    return context.metadata.output.names.auto_model
 
 
 def transformers_snippet(context: UsageContext, imports: list[str], loading: list[str]) -> str:

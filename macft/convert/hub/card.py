@@ -50,7 +50,7 @@ def _front_matter(export_format: ExportFormat, metadata: AdapterMetadata, base_m
         fields["base_model"] = base_model
         fields["base_model_relation"] = "adapter" if export_format.is_adapter else "finetune"
     fields["library_name"] = export_format.library.hub_name
-    fields["pipeline_tag"] = "text-classification" if metadata.labels else "text-generation"
+    fields["pipeline_tag"] = metadata.output.names.pipeline_tag
     method = str(metadata.recipe.get("method"))
     fields["tags"] = ["macft", _METHOD_TAGS.get(method, "lora")]
     return yaml.safe_dump(fields, sort_keys=False)

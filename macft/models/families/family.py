@@ -30,6 +30,12 @@ class ClassifierHead:
     saved_modules: tuple[str, ...] = ("score",)
     """What PEFT's `modules_to_save` must list for this head."""
     norm: str | None = None
+    has_bias: bool = True
+    """Whether the output layer has a bias."""
+
+
+LINEAR_CLASSIFIER = ClassifierHead("classifier", saved_modules=("classifier",))
+"""The token head of most encoders, and of the decoders that are older than Llama."""
 
 
 @dataclass(frozen=True)
@@ -111,7 +117,10 @@ class Family:
 
     # The computation.
     is_encoder: bool = False
-    head: ClassifierHead = ClassifierHead()
+    head: ClassifierHead = ClassifierHead(has_bias=False)
+    """The head of transformers' class for sequence classification."""
+    token_head: ClassifierHead = ClassifierHead()
+    """The head of its class for token classification."""
     overflows_float16: bool = False
     has_sinks: bool = False
     """Whether each head's softmax has a learned term that belongs to no token."""

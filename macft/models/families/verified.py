@@ -6,7 +6,15 @@ from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from macft.json_types import JsonObject
-from macft.models.families.family import ClassifierHead, Family, MlxFamily, Pairs, ShapeHints, SplitLinear
+from macft.models.families.family import (
+    LINEAR_CLASSIFIER,
+    ClassifierHead,
+    Family,
+    MlxFamily,
+    Pairs,
+    ShapeHints,
+    SplitLinear,
+)
 from macft.models.weights.dtypes import numpy_dtype
 
 if TYPE_CHECKING:
@@ -219,6 +227,7 @@ _DECODERS = {
     ),
     "gpt2": Family(
         unsupported=("add_cross_attention",),
+        token_head=LINEAR_CLASSIFIER,
         root="transformer",
         layers="h",
         unused=lambda _config, _layer: r"attn\.(masked_)?bias$(?<!c_attn\.bias)|^multiple_choice_head",
@@ -337,7 +346,15 @@ def _encoder_shapes(qkv: tuple[str, str, str], output: str, up: str, down: str, 
     return ShapeHints(modules)
 
 
-_ENCODER = Family(is_encoder=True, unsupported=("is_decoder", "add_cross_attention"), layers="encoder.layer")
+_ENCODER = Family(
+    is_encoder=True,
+    token_head=LINEAR_CLASSIFIER,
+    unsupported=("is_decoder", "add_cross_attention"),
+    layers="encoder.layer",
+)
+_MODERNBERT_HEAD = ClassifierHead(
+    "classifier", "head.dense", "classifier_activation", saved_modules=("head", "classifier"), norm="head.norm"
+)
 _BERT = replace(
     _ENCODER,
     root="bert",
@@ -377,9 +394,8 @@ _ENCODERS = {
         _ENCODER,
         root="model",
         layers="layers",
-        head=ClassifierHead(
-            "classifier", "head.dense", "classifier_activation", saved_modules=("head", "classifier"), norm="head.norm"
-        ),
+        head=_MODERNBERT_HEAD,
+        token_head=_MODERNBERT_HEAD,
         shapes=_encoder_shapes(
             qkv=("attn.Wqkv", "attn.Wqkv", "attn.Wqkv"),
             output="attn.Wo",

@@ -11,6 +11,7 @@ from macft.adapters.metadata import AdapterMetadata
 from macft.data.examples import Examples
 from macft.errors import MacftError, listing
 from macft.json_types import JsonObject
+from macft.models.outputs import ModelOutput
 from macft.recipe import DEFAULT_THRESHOLD, Train
 from macft.tasks.common.labelled_texts import read_labelled_splits
 from macft.tasks.common.row_reader import OpenedRows, RowReader
@@ -32,7 +33,7 @@ class Classifier(Task):
     class_weights: np.ndarray | None = None
     """(labels,): each label's weight in the training loss."""
 
-    has_lm_head = False
+    output = ModelOutput.SEQUENCE_LOGITS
     is_single_label: ClassVar[bool]
     problem_type: ClassVar[str]
     """The value of `problem_type` in transformers' config."""

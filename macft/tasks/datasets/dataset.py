@@ -103,7 +103,7 @@ def read_data(
     reader = RowReader(model, recipe.data, choice=choice)
     reader, task_data = read_splits(reader, sources, recipe.task, existing_labels)
     task_type = task_data.task_type
-    if model.tokenizer.has_other_end and task_type.has_lm_head:
+    if model.tokenizer.has_other_end and task_type.output.has_lm_head:
         notice(
             "The tokenizer's end token is a chat marker that this base model never learned. "
             f"Its end token is {model.tokenizer.eos_text} instead, which is saved with the adapter."
@@ -150,7 +150,7 @@ def _read_splits_once(
 ) -> TaskData:
     opened_splits = [reader.rows(parts) for parts in sources]
     is_inferred = task_name == "auto"
-    may_be_labelled = is_inferred or not TASKS[task_name].has_lm_head
+    may_be_labelled = is_inferred or not TASKS[task_name].output.has_lm_head
     for split in opened_splits:
         refuse_unsupported(split.sample, reader.settings, is_inferred=is_inferred, may_be_labelled=may_be_labelled)
 
@@ -172,7 +172,7 @@ def _refuse_empty(reader: RowReader, splits: list[Examples]) -> None:
 
 def split_by_input(recipe: Recipe, task_data: TaskData) -> TrainAndValid:
     """Returns training and validation examples that share no input, as far as the data allows."""
-    by_prompt = task_data.task_type.has_lm_head
+    by_prompt = task_data.task_type.output.has_lm_head
     if len(task_data.splits) == 1:
         (examples,) = task_data.splits
         if recipe.data.valid == "none":
