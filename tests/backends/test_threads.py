@@ -130,6 +130,15 @@ def test_a_run_that_sleeps_and_spins_by_turns_has_the_same_bits(train, tiny_mode
     assert thread_counts == {2}
 
 
+def test_threads_sleep_through_a_lasting_shortage_and_not_after_a_burst():
+    monitor = threads._LoadMonitor(openmp.runtime())
+    findings = []
+    for free_cores in (1, 0, 1, 0, 0, 0, 1):
+        monitor.record(free_cores)
+        findings.append(monitor.cores_are_short)
+    assert findings == [False, False, False, False, True, True, False]
+
+
 def test_other_programs_are_seen():
     num_cpus = len(cores.allowed_cpus())
     with busy_programs(1):

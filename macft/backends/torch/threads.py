@@ -27,6 +27,9 @@ _SECONDS_BETWEEN_READINGS = 0.2
 # Sleeping is a third slower on an idle CPU, and pays from about this shortage. It must be under half a core, which is
 # all that a busy program gets when it shares one with a spinning thread.
 _MAX_MISSING_CORES = 0.35
+# One reading can be another program's brief burst, or span a time in which this process was suspended. Either is over
+# by the time that it is seen.
+_READINGS_BEFORE_SLEEPING = 2
 # Whoever sets one of these has decided how the threads wait, or where they run.
 _WAITING_VARIABLES = (
     "OMP_WAIT_POLICY",
@@ -81,14 +84,25 @@ class _LoadMonitor:
     """
 
     def __init__(self, library: ctypes.CDLL) -> None:
-        self.cores_are_short = False
-        """The latest finding. It is kept while the thread is gone, as the best guess for the next call."""
+        self._short_readings = 0
+        """How many in a row found cores short. It is kept while the thread is gone, as a guess for the next call."""
         self._library = library
         self._lock = threading.Lock()
         self._thread: threading.Thread | None = None
         self._num_threads = 1
         self._active_calls = 0
         self._was_called = False
+
+    @property
+    def cores_are_short(self) -> bool:
+        return self._short_readings >= _READINGS_BEFORE_SLEEPING
+
+    def record(self, free_cores: float) -> None:
+        """Takes in a reading of the cores that other programs have left free."""
+        if self._num_threads - free_cores > _MAX_MISSING_CORES:
+            self._short_readings += 1
+        else:
+            self._short_readings = 0
 
     @contextmanager
     def watching(self, num_threads: int) -> Iterator[None]:
@@ -121,7 +135,7 @@ class _LoadMonitor:
             time.sleep(_SECONDS_BETWEEN_READINGS)
             earlier_usage = usage
             usage = cores.CpuUsage.now()
-            self.cores_are_short = self._num_threads - usage.free_cores_since(earlier_usage) > _MAX_MISSING_CORES
+            self.record(usage.free_cores_since(earlier_usage))
         if idle_team:
             idle_team.close()
 
