@@ -22,7 +22,7 @@ import macft  # noqa: E402
 from macft.backends import versions  # noqa: E402
 from macft.backends.devices import Device  # noqa: E402
 from macft.recipe import nested  # noqa: E402
-from tests.support import machines, samples, tiny  # noqa: E402
+from tests.support import machines, samples, tiny, tiny_vision  # noqa: E402
 from tests.support.hub_server import TOKEN, Hub  # noqa: E402
 
 INSTALLED_AS_TESTED = {
@@ -149,6 +149,19 @@ def tiny_model(tmp_path_factory):
         key = family, repr(changes)
         if key not in made:
             made[key] = tiny.make_model(tmp_path_factory.mktemp(family), family, **changes)
+        return made[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def tiny_vision_model(tmp_path_factory):
+    made = {}
+
+    def get(family="idefics3", **changes):
+        key = family, repr(changes)
+        if key not in made:
+            made[key] = tiny_vision.make_model(tmp_path_factory.mktemp(f"{family}-instruct"), family, **changes)
         return made[key]
 
     return get

@@ -21,6 +21,7 @@ from macft.models.families.registry import family_of, is_verified, refuse_unsupp
 from macft.models.hub import ModelFiles
 from macft.models.library_warnings import relayed_warnings
 from macft.models.rope import Rope, make_rope
+from macft.models.vision.facts import Vision, vision_of
 from macft.models.weights.headers import WeightHeaders, blocks_prefix, read_headers
 from macft.models.weights.mlx_layout import MlxLayout
 from macft.models.weights.packed_formats import StoredWeight, have_equal_values, stated_bits
@@ -107,6 +108,11 @@ class ModelSpec:
     def is_multimodal(self) -> bool:
         """Whether the text model is one part of a larger model."""
         return self.config is not self.full_config
+
+    @cached_property
+    def vision(self) -> Vision | None:
+        """How the model takes images, or None if macft cannot give it any."""
+        return vision_of(self.full_config)
 
     @property
     def support(self) -> str:

@@ -32,10 +32,15 @@ def template_text(name):
 
 def make_tokenizer(text, sentencepiece=False):
     library = tiny.sentencepiece_tokenizer() if sentencepiece else tiny.byte_level_tokenizer(("<s>", "<pad>", "</s>"))
-    library.add_tokens(sorted(set(re.findall(_SPECIAL, text))), special_tokens=True)
-    library.add_tokens(sorted(set(re.findall(_ADDED, text))))
+    add_markers(library, text)
     library.chat_template = text
     return library
+
+
+def add_markers(library, text):
+    """Gives a transformers tokenizer a token for each of the template's markers."""
+    library.add_tokens(sorted(set(re.findall(_SPECIAL, text))), special_tokens=True)
+    library.add_tokens(sorted(set(re.findall(_ADDED, text))))
 
 
 def make_template(text, folder, sentencepiece=False):
