@@ -14,8 +14,9 @@ from macft.backends.choice import choose_device
 from macft.convert.export import export_source
 from macft.convert.request import ExportOptions
 from macft.errors import MacftError, long_names_refused
+from macft.experiments.on_same_data import compare_on_data
 from macft.experiments.run import train_recipe
-from macft.experiments.side_by_side import read_run, runs_among, side_by_side
+from macft.experiments.side_by_side import SCORED_MAX_TOKENS, SHOWN_MAX_TOKENS, read_run, runs_among, side_by_side
 from macft.experiments.sweep import run_sweep
 from macft.inference.evaluation.compare import compare_with_untuned
 from macft.inference.model import Model
@@ -26,17 +27,16 @@ from macft.planning.duration import Rates, published_rates
 from macft.planning.hardware import named_hardware
 from macft.planning.planner import Plan
 from macft.planning.rates import measured_rates
-from macft.recipe import Machine, flattened
+from macft.recipe import flattened
 from macft.recipe_files import RecipeLike, load_recipe, source_settings
 from macft.report.summaries import plan_summary, with_teacher
+from macft.tasks.scoring.scorers import open_scorer
+from macft.tasks.scoring.user_functions import ScorerFunction
 from macft.training.preflight import disk_needs, teacher_disk_needs
 from macft.training.setup import plan_recipe
 
 Overrides = Mapping[str, object] | None
 PathLike = str | os.PathLike[str]
-
-# The length of the sample completions that `compare` shows for one run.
-_COMPARED_MAX_TOKENS = 64
 
 
 class Result(JsonObject):
@@ -94,30 +94,48 @@ def sweep(
 
 
 @long_names_refused()
-def compare(*runs: PathLike | Result) -> Result:
+def compare(
+    *runs: PathLike | Result,
+    data: object = None,
+    score: str | ScorerFunction | None = None,
+    max_tokens: int | None = None,
+    overrides: Overrides = None,
+) -> Result:
     """Compares several runs with each other, or one with the model that it started from. It writes no file.
 
     Args:
         *runs: Run folders, or results of `train`. The folder of a sweep stands for all its runs.
+        data: Rows to score each run on: a file, a Hub id, rows or a table. By default, their validation rows count.
+        score: With `data` and several runs, a scorer by which to compare the answers that they generate.
+        max_tokens: The most tokens in an answer. The default is 256 for `score`, and 64 for one run's samples.
+        overrides: `machine.*` settings for running the models, and `data.*` settings for reading `data`.
 
     Returns:
         `runs`, with each one's metrics and the settings in which they differ, the folder of the `best`, the metric
         that it is `best_by`, and `warnings`. For a single run, the model is loaded, and there are also the scores of
         the `base` and the `tuned` model, sample `answers` from both, and the `drift` of some words' embeddings.
+        For several runs with `data`, there are the number of `rows`, and paired `tests` of the others against the best.
     """
     paths = runs_among([_path_of(run) for run in runs])
     if not paths:
         raise MacftError("Name the runs to compare.")
+    if score is not None and (data is None or len(paths) == 1):
+        raise MacftError("score needs several runs, and data. For one run, use evaluate on the loaded model.")
+    machine, data_settings = source_settings(flattened(dict(overrides or {})))
     if len(paths) > 1:
         stored_runs = [read_run(Path(path).expanduser()) for path in paths]
-        return Result(side_by_side(stored_runs))
+        if data is None:
+            return Result(side_by_side(stored_runs))
+        scorer = None if score is None else open_scorer(score)
+        max_tokens = max_tokens or SCORED_MAX_TOKENS
+        return Result(compare_on_data(stored_runs, data, scorer, max_tokens, machine, data_settings))
 
     source = _open_source(paths[0], None, may_be_untrained=True)
     result = Result()
     if source.run:
         result |= side_by_side([read_run(source.run)])
-    with closing(InferenceSession(source, Machine(), {})) as session:
-        result |= compare_with_untuned(session, None, [], _COMPARED_MAX_TOKENS)
+    with closing(InferenceSession(source, machine, data_settings)) as session:
+        result |= compare_with_untuned(session, data, [], max_tokens or SHOWN_MAX_TOKENS)
     return result
 
 

@@ -1,5 +1,6 @@
 """The commands that run a model over data: `eval`, `predict`, `embed` and `compare`."""
 
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -14,13 +15,18 @@ from macft.cli.common import (
     SourceArgument,
     command_result,
     open_session,
+    parse_settings,
 )
+from macft.cli.process import take_shortcuts
 from macft.errors import MacftError
 
 if TYPE_CHECKING:
+    from macft.experiments.side_by_side import StoredRun
     from macft.inference.evaluation.compare import Comparison
     from macft.inference.session import InferenceSession
     from macft.report.metric_tables import RunComparison
+
+_CompareRuns = Callable[[Sequence["StoredRun"]], "RunComparison"]
 
 DataOption = Annotated[
     str | None,
@@ -34,6 +40,13 @@ ResultFileOption = Annotated[
     Path | None,
     typer.Option(metavar="FILE", help="Write each row's result to a .csv, .tsv or .jsonl file."),
 ]
+ScoreOption = Annotated[
+    str | None,
+    typer.Option(
+        metavar="SCORER",
+        help="Generate answers, and score them with exact, contains, number, json, f1 or FILE.py:NAME.",
+    ),
+]
 UntunedFlag = Annotated[
     bool,
     typer.Option("--untuned", help="Use the model as it was before fine-tuning."),
@@ -44,13 +57,7 @@ def evaluate(
     source: SourceArgument,
     settings: SettingArguments = None,
     data: DataOption = None,
-    score: Annotated[
-        str | None,
-        typer.Option(
-            metavar="SCORER",
-            help="Generate answers, and score them with exact, contains, number, json, f1 or FILE.py:NAME.",
-        ),
-    ] = None,
+    score: ScoreOption = None,
     untuned: UntunedFlag = False,
     max_tokens: MaxTokensOption = 256,
     out: ResultFileOption = None,
@@ -167,6 +174,7 @@ def compare(
         typer.Argument(metavar="[RUN]... [machine.key=value]...", help="More runs, or hardware settings."),
     ] = None,
     data: DataOption = None,
+    score: ScoreOption = None,
     words: Annotated[
         list[str] | None,
         typer.Option(metavar="A,B", help="The words whose embeddings to compare. By default, frequent ones."),
@@ -175,7 +183,10 @@ def compare(
         Path | None,
         typer.Option(metavar="FILE", help="The plot for one run. By default, compare.png in the run folder."),
     ] = None,
-    max_tokens: MaxTokensOption = 64,
+    max_tokens: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="The most tokens in an answer: 64 to show, and 256 to score."),
+    ] = None,
     overwrite: OverwriteFlag = False,
     out: Annotated[
         Path | None,
@@ -188,11 +199,18 @@ def compare(
 
     \b
     macft compare runs/rank-4 runs/rank-16
+    macft compare runs/march runs/april --data test.csv
     macft compare runs/quotes --words love,time,wisdom
     """
     with command_result(as_json) as result:
         from macft.cli import printing
-        from macft.experiments.side_by_side import COMPARISON_PAGE, runs_among
+        from macft.experiments.side_by_side import (
+            COMPARISON_PAGE,
+            SCORED_MAX_TOKENS,
+            SHOWN_MAX_TOKENS,
+            runs_among,
+            side_by_side,
+        )
 
         paths = [source]
         settings = []
@@ -205,15 +223,23 @@ def compare(
         runs = runs_among(paths)
 
         if len(runs) > 1:
-            if data or words or plot or base or settings:
-                raise MacftError("Several runs are compared by what they stored. Give only the runs, and --out.")
-            comparison = _compare_runs(runs, out or Path(COMPARISON_PAGE), overwrite)
+            if words or plot:
+                raise MacftError("--words and --plot are for one run. Several runs take --data and --out.")
+            if data is None and (score or base or settings):
+                raise MacftError("Without --data, several runs are compared by what they stored. Give only the runs.")
+            compare_runs: _CompareRuns = side_by_side
+            if data is not None:
+                compare_runs = _scoring_on(data, score, max_tokens or SCORED_MAX_TOKENS, settings, base)
+            comparison = _compare_runs(runs, compare_runs, out or Path(COMPARISON_PAGE), overwrite)
             result.update(comparison)
             if not as_json:
                 printing.print_run_comparison(comparison)
         else:
             if out:
                 raise MacftError("--out is the page for several runs. For one run's plot, use --plot.")
+            if score:
+                raise MacftError("For one run, `macft eval --score` compares its answers with its base model's.")
+            max_tokens = max_tokens or SHOWN_MAX_TOKENS
             session = open_session(runs[0], base, settings, only_measures=True)
             result.update(_compare_with_base(session, data, _split_words(words), plot, max_tokens, overwrite))
             if not as_json:
@@ -226,16 +252,27 @@ def _split_words(comma_separated_lists: list[str] | None) -> list[str]:
     return [word for word in words if word]
 
 
-def _compare_runs(paths: list[str], out: Path, overwrite: bool) -> "RunComparison":
-    """Compares runs by what they stored, and writes the HTML page."""
-    from macft.experiments.side_by_side import read_run, side_by_side
+def _scoring_on(data: str, score: str | None, max_tokens: int, settings: list[str], base: str | None) -> _CompareRuns:
+    """Returns a function that compares runs by scoring each on the data."""
+    from macft.experiments.on_same_data import compare_on_data
+    from macft.tasks.scoring.scorers import open_scorer
+
+    machine, data_settings = parse_settings(settings)
+    take_shortcuts(machine, [score])
+    scorer = None if score is None else open_scorer(score)
+    return lambda runs: compare_on_data(runs, data, scorer, max_tokens, machine, data_settings, base)
+
+
+def _compare_runs(paths: list[str], compare_runs: _CompareRuns, out: Path, overwrite: bool) -> "RunComparison":
+    """Compares the runs, and writes the HTML page."""
+    from macft.experiments.side_by_side import read_run
     from macft.report.runs_page import page_file, write_runs_page
     from macft.runs.layout import REPORT
 
     runs = [read_run(Path(path).expanduser()) for path in paths]
     output = page_file(out, overwrite, [run.path / REPORT for run in runs])
     output.check()
-    comparison = side_by_side(runs)
+    comparison = compare_runs(runs)
     write_runs_page(output, comparison, [run.lines for run in runs])
     comparison["page"] = str(out)
     return comparison

@@ -1,5 +1,6 @@
 """Prints each command's result for people to read. Colour is used only in a terminal."""
 
+import math
 import os
 import shlex
 from collections import Counter
@@ -19,7 +20,15 @@ from macft.models.tokenization.tokenizer import Tokenizer
 from macft.notices import printable
 from macft.ownership.records import MODEL, result_folder
 from macft.planning.duration import format_duration
-from macft.report.metric_tables import RunComparison, before_and_after_table, runs_table, with_interval
+from macft.report.confidence_tables import confused_pairs_table, coverage_summary, coverage_table
+from macft.report.metric_tables import (
+    RunComparison,
+    before_and_after_table,
+    paired_tests_table,
+    ranking_basis,
+    runs_table,
+    with_interval,
+)
 from macft.runs.layout import REPORT
 
 if TYPE_CHECKING:
@@ -32,6 +41,8 @@ _MAX_ROWS_LISTED = 10
 _MAX_WORDS_LISTED = 20
 _MAX_LABELS_LISTED = 100
 _MAX_LABELS_IN_MATRIX = 12
+_MAX_LABELS_IN_TABLE = 30
+_WEAKEST_LABELS_LISTED = 15
 # The most characters that are shown of each kind of text.
 _MAX_EXAMPLE_LENGTH = 1200
 _MAX_PROMPT_LENGTH = 400
@@ -126,7 +137,10 @@ def print_run_comparison(comparison: RunComparison) -> None:
     print_table(table.rows, table.header)
     _print_warnings(comparison["warnings"])
     if comparison["best"]:
-        print(printable(f"Best by validation {comparison['best_by']}: {comparison['best']}"))
+        print(printable(f"Best by {ranking_basis(comparison)}: {comparison['best']}"))
+    tests = paired_tests_table(comparison)
+    if tests.rows:
+        print_table(tests.rows, tests.header)
     print(printable(f"Report: {comparison['page']}"))
 
 
@@ -328,9 +342,22 @@ def print_evaluation(result: JsonObject, task_metric: str) -> None:
         print("\nConfusion matrix (rows are true labels, columns are predictions)")
         matrix_rows = [[label, *counts] for label, counts in zip(result["labels"], result["confusion"])]
         print_table(matrix_rows, ["", *result["labels"]])
+    elif result.get("confused_pairs"):
+        print("\nMost confused labels")
+        pairs = confused_pairs_table(result["confused_pairs"])
+        print_table(pairs.rows, pairs.header)
+    if "coverage" in result:
+        print(f"\n{coverage_summary(result['coverage'])}")
+        coverage = coverage_table(result["coverage"])
+        print_table(coverage.rows, coverage.header)
 
 
 def _print_per_label_metrics(entries: list[JsonObject]) -> None:
+    if len(entries) > _MAX_LABELS_IN_TABLE:
+        print(f"The {_WEAKEST_LABELS_LISTED} weakest of {len(entries):,} labels. --json lists them all")
+        # A label that no row has gets no F1, and comes last.
+        weakest_first = sorted(entries, key=lambda entry: math.inf if entry["f1"] is None else entry["f1"])
+        entries = weakest_first[:_WEAKEST_LABELS_LISTED]
     rows = []
     for entry in entries:
         rows.append(["–" if value is None else value for value in entry.values()])

@@ -21,12 +21,15 @@ from macft.tasks.registry import stored_task
 from macft.tasks.task import Task
 
 COMPARISON_PAGE = "compare.html"
+# The default lengths of the completions that `compare` shows for one run, and of those that it scores for several.
+SHOWN_MAX_TOKENS = 64
+SCORED_MAX_TOKENS = 256
 
 # Settings with these prefixes do not change what a run learns, so differences in them are not shown.
 _KEYS_WITHOUT_EFFECT = ("output", "push", "tensorboard", "train.save_every", "machine.")
 # These two change the rounding.
 _MACHINE_KEYS_SHOWN = ("machine.backend", "machine.dtype")
-_TARGET_COLUMN_KEYS = ("data.label_column", "data.completion_column")
+TARGET_COLUMN_KEYS = ("data.label_column", "data.completion_column")
 _METRICS_SCALED_BY_BETA = ("loss", "reward_margin")
 _SCORER_KEY_BY_METRIC = {"score": "train.score", "reward": "reward"}
 
@@ -110,6 +113,25 @@ def read_run(path: Path) -> StoredRun:
 
 def side_by_side(runs: Sequence[StoredRun]) -> RunComparison:
     """Lists the runs with the settings in which they differ, and names the best if they can be ranked fairly."""
+    metric = _metric_to_rank_by(runs)
+    finished = [run for run in runs if run.status == "finished"]
+    candidates = [run for run in finished if f"valid_{metric}" in run.metrics]
+    warnings = status_warnings(runs)
+    if _differ_in_fingerprints(runs, "data.train"):
+        warnings.append("These runs were not all trained on the same tokens.")
+    obstacle = _why_not_comparable(finished, metric)
+    best_path = None
+    if obstacle:
+        warnings.append(f"{obstacle}, so none is named the best.")
+    elif candidates:
+        best = _best_run(candidates, metric, loss_breaks_ties=not _differ_in_beta(runs))
+        best_path = str(best.path)
+        warnings += _close_lead_warnings(best, candidates, metric)
+    return RunComparison(runs=compared_runs(runs), best=best_path, best_by=metric, warnings=warnings)
+
+
+def compared_runs(runs: Sequence[StoredRun]) -> list[ComparedRun]:
+    """Describes each run by the settings in which they differ, and by its validation metrics."""
     differing_keys = _differing_keys(runs)
     entries = []
     for run in runs:
@@ -121,20 +143,7 @@ def side_by_side(runs: Sequence[StoredRun]) -> RunComparison:
             intervals={f"valid_{name}": measure.interval for name, measure in run.measures.items()},
         )
         entries.append(entry)
-
-    metric = _metric_to_rank_by(runs)
-    finished = [run for run in runs if run.status == "finished"]
-    candidates = [run for run in finished if f"valid_{metric}" in run.metrics]
-    warnings = _status_and_data_warnings(runs)
-    obstacle = _why_not_comparable(finished, metric)
-    best_path = None
-    if obstacle:
-        warnings.append(f"{obstacle}, so none is named the best.")
-    elif candidates:
-        best = _best_run(candidates, metric, loss_breaks_ties=not _differ_in_beta(runs))
-        best_path = str(best.path)
-        warnings += _close_lead_warnings(best, candidates, metric)
-    return RunComparison(runs=entries, best=best_path, best_by=metric, warnings=warnings)
+    return entries
 
 
 def _differing_keys(runs: Sequence[StoredRun]) -> list[str]:
@@ -151,6 +160,11 @@ def _metric_to_rank_by(runs: Sequence[StoredRun]) -> str:
     """Returns the runs' `train.best_by` if they agree on it, and otherwise the loss."""
     choices = {migrations.best_by(run.record) for run in runs}
     metric = choices.pop() if len(choices) == 1 else "loss"
+    return metric_across_betas(runs, metric)
+
+
+def metric_across_betas(runs: Sequence[StoredRun], metric: str) -> str:
+    """Returns the metric or, if the runs' `train.beta` scales it differently, one that it does not scale."""
     if metric in _METRICS_SCALED_BY_BETA and _differ_in_beta(runs):
         # Beta scales a margin, and leaves its sign alone.
         return "reward_accuracy"
@@ -177,6 +191,11 @@ def _why_not_comparable(runs: Sequence[StoredRun], metric: str) -> str | None:
         return "These runs have different tasks"
     if metric in _SCORER_KEY_BY_METRIC and _differ_in(runs, _SCORER_KEY_BY_METRIC[metric]):
         return "These runs have different scorers"
+    return why_metric_differs(runs, metric)
+
+
+def why_metric_differs(runs: Sequence[StoredRun], metric: str) -> str | None:
+    """Returns the reason why this metric means another thing for each run even on the same rows, if there is one."""
     # A task with a reference model measures how far the model has moved from its own start.
     is_relative_to_start = metric != "score" and any(run.task.has_reference for run in runs)
     if is_relative_to_start and _differ_in_fingerprints(runs, "model", "lora.init"):
@@ -197,7 +216,7 @@ def _have_same_validation(runs: Sequence[StoredRun], metric: str) -> bool:
     is_mean_over_rows = are_classifiers or metric in _SCORER_KEY_BY_METRIC
     if not is_mean_over_rows:
         return False
-    if any(_differ_in(runs, key) for key in _TARGET_COLUMN_KEYS):
+    if any(_differ_in(runs, key) for key in TARGET_COLUMN_KEYS):
         return False
     return _have_same_validation_rows(runs)
 
@@ -231,15 +250,14 @@ def _differ_in_beta(runs: Sequence[StoredRun]) -> bool:
     return all_have_margins and len(betas) > 1
 
 
-def _status_and_data_warnings(runs: Sequence[StoredRun]) -> list[str]:
+def status_warnings(runs: Sequence[StoredRun]) -> list[str]:
+    """Warns of each run that has diverged or is unfinished."""
     warnings = []
     for run in runs:
         if run.status == "diverged":
             warnings.append(f"{run.path.name} has diverged.")
         elif run.status == "unfinished":
             warnings.append(f"{run.path.name} is unfinished.")
-    if _differ_in_fingerprints(runs, "data.train"):
-        warnings.append("These runs were not all trained on the same tokens.")
     return warnings
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict
 
+from macft.errors import counted
 from macft.json_types import JsonObject
 
 if TYPE_CHECKING:
@@ -27,7 +28,19 @@ class ComparedRun(TypedDict):
     """Its values for the recipe keys in which the runs differ."""
     metrics: dict[str, float]
     intervals: dict[str, list[float] | None]
-    """The 95% confidence interval of each validation metric."""
+    """The 95% confidence interval of each validation metric, or of each metric on the data that was named."""
+
+
+class PairedTest(TypedDict):
+    """One run's test against the best, on the same rows."""
+
+    output: str
+    difference: float
+    """Its metric minus the best run's."""
+    interval: list[float] | None
+    p_value: float
+    change: str
+    """Either `worse` or `within noise`."""
 
 
 class RunComparison(TypedDict):
@@ -38,6 +51,10 @@ class RunComparison(TypedDict):
     """The output of the best run, if the runs can be ranked."""
     best_by: str
     warnings: list[str]
+    rows: NotRequired[int]
+    """How many rows all the runs were scored on, if data was named."""
+    tests: NotRequired[list[PairedTest]]
+    """For each run but the best, if data was named."""
     page: NotRequired[str]
     """The HTML page, if one was written."""
 
@@ -61,12 +78,13 @@ def before_and_after_table(changes: Mapping[str, "MetricChange"]) -> TextTable:
 
 
 def runs_table(comparison: RunComparison) -> TextTable:
-    """Lays out a row for each run: its name, the settings that differ, and its validation metrics."""
+    """Lays out a row for each run: its name, the settings that differ, and its metrics."""
     runs = comparison["runs"]
     metric_names: list[str] = []
     for run in runs:
         for name in run["metrics"]:
-            if name.startswith("valid_") and name not in metric_names:
+            is_held_out = name.startswith("valid_") or "rows" in comparison
+            if is_held_out and name not in metric_names:
                 metric_names.append(name)
 
     rows = []
@@ -76,6 +94,24 @@ def runs_table(comparison: RunComparison) -> TextTable:
         rows.append([label, *setting_cells, *metric_cells])
     metric_titles = [f"{name} (95%)" for name in metric_names]
     return TextTable(["Run", *runs[0]["settings"], *metric_titles], rows)
+
+
+def ranking_basis(comparison: RunComparison) -> str:
+    """Returns the words that complete "the best by ..."."""
+    if "rows" in comparison:
+        return f"{comparison['best_by']} on {counted(comparison['rows'], 'row')}"
+    return f"validation {comparison['best_by']}"
+
+
+def paired_tests_table(comparison: RunComparison) -> TextTable:
+    """Lays out a row for each run that was tested against the best."""
+    runs = comparison["runs"]
+    label_by_output = {run["output"]: label for run, label in zip(runs, _run_labels(runs))}
+    rows = []
+    for test in comparison.get("tests", []):
+        difference = with_interval(test["difference"], test["interval"])
+        rows.append([label_by_output[test["output"]], difference, f"{test['p_value']:.2g}", test["change"]])
+    return TextTable(["Against the best", f"Difference in {comparison['best_by']} (95%)", "p", "Paired test"], rows)
 
 
 def _run_labels(runs: list[ComparedRun]) -> list[str]:

@@ -8,7 +8,7 @@ from macft.files import encoded
 from macft.json_types import JsonObject
 from macft.ownership.outputs import FileType, OutputFile
 from macft.report.charts import comparison_charts
-from macft.report.metric_tables import RunComparison, runs_table
+from macft.report.metric_tables import RunComparison, paired_tests_table, ranking_basis, runs_table
 from macft.report.rendering import render_page
 
 # The page ends with its own checksum, by which macft knows that it may replace the file.
@@ -38,7 +38,8 @@ def write_runs_page(output: OutputFile, comparison: RunComparison, lines_by_run:
         header=table.header,
         rows=table.rows,
         best=best_label,
-        best_by=comparison["best_by"],
+        best_by=ranking_basis(comparison),
+        tests=paired_tests_table(comparison),
         warnings=comparison["warnings"],
         charts=comparison_charts(dict(zip(labels, lines_by_run))),
     )

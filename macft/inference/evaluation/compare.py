@@ -73,9 +73,7 @@ class Mistake(TypedDict):
     """Its loss."""
 
 
-def compare_with_untuned(
-    session: InferenceSession, data: str | None, words: Sequence[str], max_tokens: int
-) -> Comparison:
+def compare_with_untuned(session: InferenceSession, data: object, words: Sequence[str], max_tokens: int) -> Comparison:
     """Compares the model with the one that its run began with, on `data` or else on the run's held-out rows.
 
     `words` are those whose drift is measured. By default they are the data's common ones.
@@ -83,7 +81,7 @@ def compare_with_untuned(
     source = session.source
     if not source.is_tuned:
         raise MacftError("This is a plain model, with no adapter to compare it with.")
-    has_only_words = bool(words) and not data and not source.validation_examples_file
+    has_only_words = bool(words) and data is None and not source.validation_examples_file
     examples = None if has_only_words else session.read_eval_data(data).examples
     comparison = Comparison(base={}, tuned={}, answers=[], drift=_embedding_drift(session, examples, words))
     if not examples:

@@ -52,7 +52,9 @@ class Evaluation:
         return result
 
 
-class _Inputs(NamedTuple):
+class EvalInputs(NamedTuple):
+    """What a model is measured on."""
+
     examples: Examples | None
     """Those that the task has a loss for. None for prompts that come without answers."""
     rows: Mapping[int, Row]
@@ -75,8 +77,8 @@ def evaluate(
     `output` gets each row's result.
     """
     score_name = "score" if scorer else "reward"
-    scorer = scorer or _stored_reward(session)
-    examples, rows, questions = _read_inputs(session, data, scorer, needs_rows=bool(scorer or output))
+    scorer = scorer or stored_reward(session)
+    examples, rows, questions = read_inputs(session, data, scorer, needs_rows=bool(scorer or output))
     if scorer is None:
         if not examples:
             raise MacftError(
@@ -87,20 +89,20 @@ def evaluate(
 
     with session.untuned() if untuned else nullcontext():
         task_evaluation = _task_metrics(session, examples, rows, None) if examples else None
-        score = _mean_score(session, questions, scorer, max_tokens, output, "Scoring answers")
+        score = mean_score(session, questions, scorer, max_tokens, output, "Scoring answers")
 
     untuned_score = None
     if session.source.is_tuned and not untuned:
         with session.untuned():
             title = "Scoring the base's answers"
-            untuned_score = _mean_score(session, questions, scorer, max_tokens, None, title)
+            untuned_score = mean_score(session, questions, scorer, max_tokens, None, title)
     score = replace(score, name=score_name)
     if task_evaluation:
         return replace(task_evaluation, main=score, untuned=untuned_score)
     return Evaluation({}, {}, score, untuned_score)
 
 
-def _stored_reward(session: InferenceSession) -> Scorer | None:
+def stored_reward(session: InferenceSession) -> Scorer | None:
     """Returns the reward that the run trained on, if it is built in. A stored run's own code is never run."""
     names = session.source.metadata.recipe.get("reward")
     if names and all(name in SCORERS for name in names):
@@ -108,7 +110,8 @@ def _stored_reward(session: InferenceSession) -> Scorer | None:
     return None
 
 
-def _read_inputs(session: InferenceSession, data: object, scorer: Scorer | None, needs_rows: bool) -> _Inputs:
+def read_inputs(session: InferenceSession, data: object, scorer: Scorer | None, needs_rows: bool) -> EvalInputs:
+    """Reads `data`, or if that is None the run's held-out rows."""
     if scorer:
         session.require_lm_head()
     # A function of the user's can score the completions of prompts that have no answers of their own.
@@ -116,14 +119,14 @@ def _read_inputs(session: InferenceSession, data: object, scorer: Scorer | None,
         data_rows = session.read_rows(data)
         if not has_answers(session, data_rows):
             questions = [question for question in read_prompts(session, data_rows) if question.prompt]
-            return _Inputs(None, {}, questions)
+            return EvalInputs(None, {}, questions)
 
     examples, load_rows = session.read_eval_data(data)
     rows = load_rows() if needs_rows else {}
     questions = questions_to_score(session, examples, rows, scorer) if scorer else []
     if examples:
         examples = session.task.with_loss(examples)
-    return _Inputs(examples, rows, questions)
+    return EvalInputs(examples, rows, questions)
 
 
 def _task_metrics(
@@ -142,7 +145,7 @@ def _task_metrics(
     return Evaluation(metrics, details, measures[task.main_metric])
 
 
-def _mean_score(
+def mean_score(
     session: InferenceSession,
     questions: list[Question],
     scorer: Scorer,

@@ -34,8 +34,7 @@ MAX_EXPONENT = 700
 Change = Literal["better", "worse", "within noise"]
 
 _MAX_GROUPS = 200
-# A change counts only if this many groups moved its way. Five all move one way by chance one time in sixteen.
-_MIN_GROUPS_THAT_AGREE = 6
+_SIGNIFICANCE_LEVEL = 0.05
 # A difference this small is rounding.
 _NEGLIGIBLE_DIFFERENCE = 1e-6
 _NEGLIGIBLE_STANDARD_ERROR = 1e-9
@@ -71,6 +70,17 @@ class Jackknife:
         if counts is None:
             counts = np.ones(len(values))
         return self.sums(values) / np.maximum(1, self.sums(counts))
+
+
+@dataclass(frozen=True)
+class Difference:
+    """The outcome of a paired test."""
+
+    value: float
+    interval: list[float] | None
+    """The two ends of its 95% confidence interval, or None if it was measured on one row."""
+    p_value: float
+    """It is two-sided."""
 
 
 @dataclass(frozen=True)
@@ -113,21 +123,34 @@ class Measure:
 
     def change_from(self, before: "Measure") -> Change:
         """Judges the change from an earlier measurement on the same rows, by a paired t-test at 95%."""
-        value_after, value_before = self._on_test_scale([self.value, before.value])
-        difference = float(value_after - value_before)
-        replicates = self._on_test_scale(self.replicates) - self._on_test_scale(before.replicates)
-        group_count = len(replicates)
+        if self.difference_from(before).p_value >= _SIGNIFICANCE_LEVEL:
+            return "within noise"
+        return "better" if self.gain_over(before) > 0 else "worse"
 
+    def difference_from(self, other: "Measure") -> Difference:
+        """Tests this value minus that of another measurement on the same rows. Of perplexities, it takes the logs."""
+        from scipy.special import stdtr  # Slow to import.
+
+        value, other_value = self._on_test_scale([self.value, other.value])
+        difference = float(value - other_value)
+        replicates = self._on_test_scale(self.replicates) - self._on_test_scale(other.replicates)
+        group_count = len(replicates)
+        if group_count < 2:
+            return Difference(difference, None, p_value=1.0)
+        standard_error = _standard_error(replicates)
+        half_width = _t_quantile(group_count - 1) * standard_error
+        interval = [difference - half_width, difference + half_width]
+        if not abs(difference) > _NEGLIGIBLE_DIFFERENCE:
+            return Difference(difference, interval, p_value=1.0)
+
+        t_statistic = abs(difference) / max(standard_error, _NEGLIGIBLE_STANDARD_ERROR)
+        p_value = 2 * float(stdtr(group_count - 1, -t_statistic))
         # A group's jackknife pseudo-value is its own part in the difference.
         pseudo_values = group_count * difference - (group_count - 1) * replicates
         agrees = pseudo_values * np.sign(difference) > _NEGLIGIBLE_DIFFERENCE * abs(difference)
-        if np.count_nonzero(agrees) < _MIN_GROUPS_THAT_AGREE:
-            return "within noise"
-
-        half_width = _t_quantile(group_count - 1) * _standard_error(replicates)
-        if abs(difference) <= max(_NEGLIGIBLE_DIFFERENCE, half_width):
-            return "within noise"
-        return "better" if self.gain_over(before) > 0 else "worse"
+        # The t-test is too bold where few groups differ. Five all move one way by chance one time in sixteen.
+        chance_that_all_agree = min(1.0, 2 * 0.5 ** int(np.count_nonzero(agrees)))
+        return Difference(difference, interval, max(p_value, chance_that_all_agree))
 
     def _wilson_interval(self, standard_error: float) -> list[float]:
         """Returns Wilson's interval, which unlike Student's does not shrink to nothing at 0 or 1.
