@@ -41,6 +41,8 @@ def _build_language_model(spec: ModelSpec) -> nn.Module:
     config = config_for_mlx(spec)
     if family.mlx.refusal:
         raise refusal(spec, "MLX", family.mlx.refusal)
+    if family.mlx.has_text_model_only:
+        config = config["text_config"]
     model_type = MODEL_REMAPPING.get(config["model_type"], config["model_type"])
     module_name = f"mlx_lm.models.{model_type}"
     if not find_spec(module_name):
@@ -59,7 +61,17 @@ def _build_language_model(spec: ModelSpec) -> nn.Module:
     ignored = _ignored_setting(spec, model)
     if ignored:
         raise refusal(spec, "MLX", f"mlx-lm would ignore its {ignored}")
+    if family.mlx.has_text_model_only:
+        model = _TextPart(model)
     return model.eval()
+
+
+class _TextPart(nn.Module):
+    """Holds the backbone of one of mlx-lm's language models, under the name that mlx-vlm has for it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.language_model = model.model
 
 
 def _ignored_setting(spec: ModelSpec, model: nn.Module) -> str | None:

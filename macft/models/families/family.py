@@ -72,6 +72,8 @@ class MlxFamily:
     """The type of the larger model, where mlx-lm knows the text model only as a part of that."""
     root: str | None = None
     """mlx-lm's name for the text model without its head."""
+    has_text_model_only: bool = False
+    """Whether mlx-lm lacks the multimodal type, so that its text model is built alone. The names are then mlx-vlm's."""
     names: Pairs = ()
     """Parts of transformers' names, each with what mlx-lm has in its place."""
     split_linear: SplitLinear | None = None

@@ -134,6 +134,11 @@ def granite_logit_scale(config: PreTrainedConfig) -> float:
 _LLAMA_MLX = MlxFamily(activation="silu", handled_keys=("use_sliding_window", "max_window_layers"))
 _LLAMA = Family(ignores_partial_rotary_factor=True, mlx=_LLAMA_MLX)
 _QWEN3 = replace(_LLAMA, shapes=ShapeHints(norms=_TWO_NORMS + _QK_NORMS))
+_IDEFICS3 = replace(
+    _LLAMA,
+    root="model.text_model",
+    mlx=replace(_LLAMA_MLX, root="language_model", has_text_model_only=True),
+)
 _QWEN3_5 = Family(
     shapes=ShapeHints(
         modules=((r"self_attn\.gate_proj", "self_attn.q_proj"),),
@@ -191,6 +196,8 @@ _DECODERS = {
     "qwen3": _QWEN3,
     "qwen3_moe": replace(_QWEN3, mlx=replace(_LLAMA_MLX, activation=None, config_keys=head_dim)),
     "qwen3_vl": _QWEN3,
+    "idefics3": _IDEFICS3,
+    "smolvlm": _IDEFICS3,
     "qwen3_5": _QWEN3_5,
     "qwen3_5_text": _text_part(_QWEN3_5, "qwen3_5"),
     "qwen3_5_moe": _QWEN3_5,

@@ -72,9 +72,10 @@ class MlxLayout:
             pairs.append((".experts.", ".switch_mlp."))
         if self.halves and not self.is_latent:
             pairs.append((".shared_mlp.output_linear.", ".mlp.down_proj."))
-        if self.mlx_root.startswith("language_model."):
-            pairs.append(("^lm_head.", "^language_model.lm_head."))
         pairs.append((f"^{self.root}.", f"^{self.mlx_root}."))
+        # Last, so that it is undone first: the head may lie within the root, as idefics3's does.
+        if self.mlx_root.startswith("language_model"):
+            pairs.append(("^lm_head.", "^language_model.lm_head."))
         return tuple(pairs)
 
     def mlx_name(self, name: str) -> str:
