@@ -10,6 +10,8 @@ from pathlib import Path
 
 from macft.models.embedding_changes import EmbeddingChanges
 from macft.models.hub import ModelFiles, locate
+from macft.models.sentence_modules.modules import SentenceModules
+from macft.models.sentence_modules.reading import has_sentence_modules, read_sentence_modules
 from macft.models.spec import ModelSpec, read_spec
 from macft.models.tokenization.end_token import learned_end_token
 from macft.models.tokenization.tokenizer import NewToken, Tokenizer
@@ -46,6 +48,8 @@ class BaseModel:
     new_tokens: tuple[NewToken, ...] = ()
     tokenizer_settings: Path | None = None
     """An adapter's folder that has a chat template or a tokenizer_config.json, and no vocabulary."""
+    sentence_files: ModelFiles | None = None
+    """An adapter that has sentence-transformers modules of its own, which take the place of the model's."""
 
     @property
     def files(self) -> ModelFiles:
@@ -116,6 +120,14 @@ class BaseModel:
                 tokenizer.end_with(end_token)
         tokenizer.add(self.new_tokens)
         return tokenizer
+
+    @cached_property
+    def sentence_modules(self) -> SentenceModules | None:
+        """How sentence-transformers makes a text's vector with this model, or None if it was not saved for that."""
+        files = self.sentence_files or self.files
+        if not has_sentence_modules(files.folder):
+            return None
+        return read_sentence_modules(files, self.spec)
 
     def weights(self, bits: int | None = None) -> Weights:
         """Returns the weights, with the blocks' matrices quantized to `bits`. The first call may download them."""

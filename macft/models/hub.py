@@ -67,6 +67,13 @@ class ModelFiles:
         _, revision = split_revision(self.name)
         return revision
 
+    def fetch(self, names: list[str]) -> None:
+        """Downloads those of these files that the Hub has and this machine lacks. They may lie in subfolders."""
+        missing = [name for name in names if not (self.folder / name).is_file()]
+        if self.on_hub and missing:
+            with _explained_hub_errors(self.name):
+                _download(self.plain_name, missing, self.folder.name, quietly=True)
+
     def weight_files(self) -> list[Path]:
         """Returns the paths of the safetensors files, and downloads them first if need be."""
         folder = self._weights_folder
@@ -203,12 +210,16 @@ def download_folder() -> Path:
 
 
 def _download(name: str, patterns: list[str], revision: str | None, *, quietly: bool, offline: bool = False) -> Path:
-    """Downloads the top-level files that match `patterns`, and returns their snapshot's folder."""
+    """Downloads the files that match `patterns`, and returns their snapshot's folder.
+
+    Subfolders are left out, unless a pattern names one.
+    """
+    ignored = None if any("/" in pattern for pattern in patterns) else "*/*"
     with ExitStack() as stack:
         if quietly and not are_progress_bars_disabled():
             stack.enter_context(_no_progress_bars())
         folder = huggingface_hub.snapshot_download(
-            name, revision=revision, allow_patterns=patterns, ignore_patterns="*/*", local_files_only=offline
+            name, revision=revision, allow_patterns=patterns, ignore_patterns=ignored, local_files_only=offline
         )
     return Path(str(folder))
 

@@ -182,7 +182,11 @@ def is_empty_folder(path: Path) -> bool:
 
 
 def _holds_only(folder: Path, names: set[str]) -> bool:
-    return names == {path.name for path in folder.iterdir()}
+    subfolders = {name.partition("/")[0] for name in names if "/" in name}
+    paths = [path for path in folder.iterdir() if path.name not in subfolders or path.is_symlink()]
+    for subfolder in subfolders:
+        paths += folder.glob(f"{subfolder}/*")
+    return names == {path.relative_to(folder).as_posix() for path in paths}
 
 
 def _exists(path: Path) -> bool:

@@ -40,8 +40,12 @@ Checksums = dict[str, str | None]
 
 # Regular expressions for the names of the files in each kind of folder.
 _TOKENIZER = r"tokenizer\.json|tokenizer_config\.json|chat_template\.jinja|additional_chat_templates/[^/]+\.jinja"
+SENTENCE_MODULE_NAMES = (
+    r"(modules|config_sentence_transformers|sentence_bert_config|\d+_(Pooling|Dense)/config)\.json"
+    r"|\d+_Dense/model\.safetensors"
+)
 ADAPTER_NAMES = rf"macft\.json|adapter_config\.json|adapter_model\.safetensors|{_TOKENIZER}"
-CHECKPOINT_NAMES = rf"{ADAPTER_NAMES}|optimizer\.safetensors|progress\.json"
+CHECKPOINT_NAMES = rf"{ADAPTER_NAMES}|{SENTENCE_MODULE_NAMES}|optimizer\.safetensors|progress\.json"
 LOADED_NAMES = r"model.*\.safetensors(\.index\.json)?|adapter_config\.json"
 """Left beside a new model, such files would be loaded with it or in its place."""
 _LEGACY_RUN_NAMES = r"run\.json|recipe\.yaml|metrics\.jsonl|report\.html|(valid|start|reference)\.safetensors"
@@ -200,7 +204,7 @@ def matching_files(folder: Path, pattern: str) -> set[str]:
 def file_names(folder: Path) -> list[str]:
     """Lists a folder's files only as deep as macft writes, since it may hold a great many other things."""
     paths = list(folder.glob("*"))
-    for subfolder in ("tensorboard", "additional_chat_templates", TEACHER_LOGITS):
+    for subfolder in ("tensorboard", "additional_chat_templates", "*_Pooling", "*_Dense", TEACHER_LOGITS):
         paths += folder.glob(f"{subfolder}/*")
     return sorted(path.relative_to(folder).as_posix() for path in paths if path.is_file())
 

@@ -48,4 +48,5 @@ def discard(output: Path) -> None:
 def _link_folder(source: Path, target: Path, find_owned: Callable[[Path], set[str]]) -> None:
     with staged_folder(target, find_owned, has_file_list=True) as draft:
         for name in find_owned(source):
+            (draft / name).parent.mkdir(exist_ok=True)
             link_or_copy(source / name, draft / name)

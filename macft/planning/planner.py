@@ -36,6 +36,9 @@ _COST_OF_STREAMING_ALL_BLOCKS = {"cuda": 2048, "gpu": 512, "mps": 512, "cpu": 32
 _COST_OF_A_LOSS_CHUNK = 4
 _SLOWDOWN_OF_RECOMPUTING_ALL_BLOCKS = 0.5
 _SLOWDOWN_OF_OFFLOADING = 0.1
+_SLOWDOWN_OF_A_SECOND_FORWARD_PASS = 0.55
+# A micro-batch may be this many times the usual limit, where it spares a step that second pass.
+_MAX_WHOLE_STEP_FACTOR = 8
 _SHARE_OF_READS_NOT_OVERLAPPED = 0.1
 
 # Compiling takes half a minute and saves a quarter of each step: two minutes of work on a fast GPU repay it.
@@ -178,6 +181,9 @@ def _splits_to_try(workload: Workload, device: Device, machine: Machine) -> Iter
         yield _split_steps(workload, device, machine.micro_batch_tokens)
         return
     max_tokens = MAX_MICRO_BATCH_TOKENS[device.kind]
+    whole_step = max(sum(workload.examples.token_counts(step)) for step in workload.steps)
+    if workload.couples_examples and max_tokens < whole_step <= _MAX_WHOLE_STEP_FACTOR * max_tokens:
+        yield _split_steps(workload, device, whole_step)
     for higher_limit in batcher_for(workload, device).higher_limits(workload.examples, workload.steps, max_tokens):
         yield _split_steps(workload, device, higher_limit)
     while True:
@@ -273,7 +279,12 @@ class _Estimator:
 
         self._tokens_in_flight = 0
         self._group_count = 0
-        self._cost = sum(batch.shape.tokens + _COST_OF_A_MICRO_BATCH[device.kind] for batch in split.batches)
+        self._cost = 0.0
+        for step in split.steps:
+            step_cost = sum(batch.shape.tokens + _COST_OF_A_MICRO_BATCH[device.kind] for batch in step)
+            self._cost += step_cost
+            if workload.couples_examples and len(step) > 1:
+                self._cost += _SLOWDOWN_OF_A_SECOND_FORWARD_PASS * step_cost
         for group_sizes in split.group_sizes(group_tokens):
             for start in range(len(group_sizes)):
                 in_flight = sum(group_sizes[start : start + groups_in_flight])

@@ -73,6 +73,8 @@ class Workload:
     """None unless the blocks are split across ranks."""
     has_soft_targets: bool = False
     """Whether the loss is a teacher's distribution, and not one token, at each loss position."""
+    couples_examples: bool = False
+    """As `Task.couples_examples`. A step of several micro-batches then takes a second forward pass."""
     fully_trained_layers: tuple[int, ...] = ()
     """The blocks that full fine-tuning trains, which have no frozen matrices."""
     expert_lora_parameters: int = 0
@@ -137,12 +139,12 @@ def expert_lora_size(adapter: Adapter) -> int:
 def heaviest_steps(examples: Examples, order: DataOrder, steps: int) -> list[list[int]]:
     """Returns the steps with the most tokens, with the most distinct tokens, and with the longest examples."""
     lengths = examples.lengths.sum(axis=1)
-    step_starts = np.arange(order.steps_per_epoch) * order.batch_size
     total_by_epoch = []
     distinct_by_epoch = []
     longest_by_epoch = []
     for epoch in range(min(_EPOCHS_SEARCHED, math.ceil(steps / order.steps_per_epoch))):
         shuffled_lengths = lengths[order.epoch(epoch)]
+        step_starts = order.step_starts(epoch)
         total_by_epoch.append(np.add.reduceat(shuffled_lengths, step_starts))
         distinct_by_epoch.append(np.add.reduceat(shuffled_lengths - order.saved_tokens(epoch), step_starts))
         longest_by_epoch.append(np.maximum.reduceat(shuffled_lengths, step_starts))

@@ -22,8 +22,8 @@ class FrozenLayerCache:
     def __init__(self, examples: Examples, order: DataOrder) -> None:
         self._examples = examples
         self._first_epoch = order.epoch(0)
-        self._batch_size = order.batch_size
-        self._step_of_example = np.argsort(self._first_epoch) // order.batch_size
+        self._step_edges = np.append(order.step_starts(0), len(examples))
+        self._step_of_example = np.searchsorted(self._step_edges, np.argsort(self._first_epoch), "right") - 1
         self._hidden: dict[int, list[np.ndarray]] = {}
         """By example, a (length, hidden_size) array for each of its sequences."""
         # The form in which the backend passes activations from one layer to the next.
@@ -57,8 +57,8 @@ class FrozenLayerCache:
 
     def _first_micro_batch(self, index: int, batcher: Batcher, micro_batch_tokens: int) -> list[int]:
         """Returns the examples that share a micro-batch with this one in the first epoch, and itself."""
-        start = self._step_of_example[index] * self._batch_size
-        step_indices = self._first_epoch[start : start + self._batch_size].tolist()
+        step = self._step_of_example[index]
+        step_indices = self._first_epoch[self._step_edges[step] : self._step_edges[step + 1]].tolist()
         micro_batches = batcher.split(self._examples, step_indices, micro_batch_tokens)
         return next(indices for indices in micro_batches if index in indices)
 

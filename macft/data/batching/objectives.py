@@ -111,7 +111,19 @@ class TopK:
         return TopTokens(np.take_along_axis(tokens, order, 1), sorted_log_probs)
 
 
-Objective = TokenLoss | ClassLoss | TopK
+class VectorObjective(ABC):
+    """Asks a forward pass for one vector for each example, and gives a loss of those. The model needs no head."""
+
+    @abstractmethod
+    def vectors(self, framework: Framework, hidden: Array) -> Array:
+        """Maps float32 `hidden: (loss_positions, hidden_size)` to (examples, dimensions)."""
+
+    @abstractmethod
+    def loss(self, framework: Framework, hidden: Array) -> Totals:
+        """Computes the loss and its metrics from the same `hidden`."""
+
+
+Objective = TokenLoss | ClassLoss | VectorObjective | TopK
 
 
 @dataclass(frozen=True)

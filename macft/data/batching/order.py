@@ -35,6 +35,10 @@ class DataOrder:
             self._epoch = number
         return self._permutation
 
+    def step_starts(self, epoch: int) -> np.ndarray:
+        """Returns where each of this epoch's steps begins in its order: (steps_per_epoch,)."""
+        return np.arange(self.steps_per_epoch) * self.batch_size
+
     def step(self, step: int) -> list[int]:
         """Returns the indices of this step's examples. Steps count from 1."""
         epoch, step_in_epoch = divmod(step - 1, self.steps_per_epoch)
@@ -53,6 +57,33 @@ class DataOrder:
         continues_bundle = np.diff(groups, prepend=-1) == 0
         continues_bundle[:: self.batch_size] = False  # A step shares nothing with the one before.
         return self.groups.prefix_lengths[indices] * continues_bundle
+
+
+class RowOrder(DataOrder):
+    """A shuffle of whole rows: a step has `batch_size` rows, each with all of its examples in their own order."""
+
+    def __init__(self, rows: np.ndarray, batch_size: int, seed: int) -> None:
+        """rows: (examples,), as `Examples.rows`."""
+        super().__init__(len(rows), batch_size, seed)
+        self._first_examples = np.flatnonzero(np.diff(rows, prepend=-1))
+        self._example_counts = np.diff(self._first_examples, append=len(rows))
+        self._row_order = DataOrder(len(self._first_examples), batch_size, seed)
+        self.steps_per_epoch = self._row_order.steps_per_epoch
+
+    def epoch(self, number: int) -> np.ndarray:
+        return self._examples_of(self._row_order.epoch(number))
+
+    def step_starts(self, epoch: int) -> np.ndarray:
+        counts = self._example_counts[self._row_order.epoch(epoch)]
+        return (np.cumsum(counts) - counts)[:: self.batch_size]
+
+    def step(self, step: int) -> list[int]:
+        return self._examples_of(np.array(self._row_order.step(step))).tolist()
+
+    def _examples_of(self, rows: np.ndarray) -> np.ndarray:
+        counts = self._example_counts[rows]
+        starts = np.cumsum(counts) - counts
+        return np.repeat(self._first_examples[rows] - starts, counts) + np.arange(counts.sum())
 
 
 def group_micro_batches(

@@ -4,8 +4,10 @@ import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
 import xxhash
 
+from macft.data.examples import Examples
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.retrieval import RetrievalTexts, retrieval_columns
 from macft.data.reading.rows import Row
@@ -44,6 +46,11 @@ class Answers:
     @staticmethod
     def of_rows(rows: Iterable[RetrievalRow]) -> "Answers":
         return Answers((text_key(row.query), text_key(passage)) for row in rows for passage in row.positives)
+
+    @staticmethod
+    def of_examples(splits: Iterable[Examples]) -> "Answers":
+        keys = [split.text_keys[split.relevance == POSITIVE] for split in splits if split.text_keys is not None]
+        return Answers(np.concatenate(keys).tolist())
 
     def to(self, query: int) -> set[int]:
         """Returns the keys of the passages that must never be this query's negatives."""
