@@ -265,8 +265,10 @@ class Data(Section):
     """The number of header rows in a table. With 0, the columns are named 1, 2, 3 and so on."""
     text_column: Annotated[str, Columns] = "auto"
     """The column that holds the text."""
+    pair_column: Annotated[str, Columns] = "auto"
+    """The column that holds the second text of a pair, or the passage that answers a query."""
     label_column: Annotated[str | list[str], Columns] = "auto"
-    """The column that holds the labels, or a list of 0/1 columns."""
+    """The column that holds the labels, or a list of 0/1 columns. For regression, the column or columns of numbers."""
     prompt_column: Annotated[str, Columns] = "auto"
     """The column that holds the prompt."""
     completion_column: Annotated[str, Columns] = "auto"
@@ -357,6 +359,9 @@ class Train(Section):
     """The number of completions that GRPO samples for each prompt. `batch_size` then counts prompts."""
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     """The temperature at which GRPO samples completions."""
+    negatives: Annotated[int, Field(ge=1, le=255)] = 4
+    """The most negatives that a reranker ranks beside a positive in one example, and how many are mined for a row that
+    has none."""
 
     @model_validator(mode="after")
     def _refuse_fractional_warmup_steps(self) -> Self:

@@ -19,9 +19,28 @@ COMPLETION = ("completion", "output", "response", "answer", "assistant")
 SYSTEM = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
 PAIR = ("chosen", "rejected")
-USUAL = {*TEXT, *LABEL, *MESSAGES, *PROMPT, *CONTEXT, *COMPLETION, *SYSTEM, *PAIR, "anchor"}
+SCORE = ("score", "scores", "rating", "ratings", "stars", "similarity", "similarity_score", "relatedness_score")
+_NUMBERED_TEXT_PAIRS = [
+    (f"{name}{first}", f"{name}{second}")
+    for name in ("sentence", "text", "question")
+    for first, second in (("1", "2"), ("_1", "_2"), ("_a", "_b"))
+]
+TEXT_PAIRS = [
+    *_NUMBERED_TEXT_PAIRS,
+    ("text", "text_pair"),
+    ("text", "text2"),
+    ("text", "hypothesis"),
+    ("premise", "hypothesis"),
+    ("question", "sentence"),
+    ("question", "passage"),
+    ("query", "passage"),
+    ("query", "document"),
+]
+"""The names of a pair's first and second text. Where rows have several of these, the earliest is taken."""
+USUAL = {*TEXT, *LABEL, *MESSAGES, *PROMPT, *CONTEXT, *COMPLETION, *SYSTEM, *PAIR, *SCORE, "anchor"}
+USUAL.update(*TEXT_PAIRS)
 
-COLUMN_KEYS = ("text_column", "label_column", "prompt_column", "completion_column")
+COLUMN_KEYS = ("text_column", "pair_column", "label_column", "prompt_column", "completion_column")
 """The recipe's keys under `data` that name a column."""
 NO_HEADER = "If the table has no header, set data.header=0: its columns are then named 1, 2, 3."
 
@@ -42,7 +61,7 @@ def is_id_column(name: str) -> bool:
 
 def chosen_names(settings: Data) -> set[str]:
     """Returns the normalised names of the columns that the recipe chooses."""
-    names = {settings.text_column, settings.prompt_column, settings.completion_column}
+    names = {settings.text_column, settings.pair_column, settings.prompt_column, settings.completion_column}
     if isinstance(settings.label_column, str):
         names.add(settings.label_column)
     else:

@@ -12,22 +12,6 @@ from macft.recipe import Data
 
 _MEDIA_COLUMN = re.compile(r"(?:.*_)?(image|img|picture|photo|audio|video)(?:s|_?\d+|_(?:path|file|url|name)s?)?")
 _MEDIA_FILE = re.compile(r"(?i)^(?:data:|https?://)|\.(?:png|jpe?g|webp|gif|bmp|tiff?|heic|wav|mp3|flac|mp4)\b")
-_NUMBERED_TEXT_PAIRS = [
-    (f"{name}{first}", f"{name}{second}")
-    for name in ("sentence", "text", "question")
-    for first, second in (("1", "2"), ("_1", "_2"), ("_a", "_b"))
-]
-_TEXT_PAIRS = [
-    *_NUMBERED_TEXT_PAIRS,
-    ("text", "text_pair"),
-    ("text", "text2"),
-    ("text", "hypothesis"),
-    ("premise", "hypothesis"),
-    ("question", "sentence"),
-    ("question", "passage"),
-    ("query", "passage"),
-    ("query", "document"),
-]
 _BIO_TAG = re.compile(r"O|[BIESLU][-_]\S+")
 _TAG_COLUMNS = ("ner_tags", "pos_tags", "chunk_tags", "upos", "ner", "entities", "spans")
 # Lists are taken for word tags if in more than this fraction of the rows they have one item for each word.
@@ -74,7 +58,7 @@ def refuse_text_pairs(rows: Sequence[Row]) -> None:
     columns: set[str] = set()
     for row in rows:
         columns.update(plain_name(column) for column, value in row.fields.items() if is_filled(value))
-    for first, second in _TEXT_PAIRS:
+    for first, second in names.TEXT_PAIRS:
         if first in columns and second in columns:
             raise MacftError(
                 f"These rows are text pairs, in {first} and {second}, and macft has no task for pairs. Join the two "
