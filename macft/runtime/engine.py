@@ -298,7 +298,7 @@ class Engine(RecoveringModel):
         """
 
         def objective_of(micro_batch: list[int], padded_size: int) -> Objective | None:
-            if not task.has_lm_head:
+            if not task.output.has_lm_head:
                 return None
             return task.objective(examples, micro_batch, micro_batch, padded_size)
 

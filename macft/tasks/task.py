@@ -261,10 +261,6 @@ class Task(ABC):
     # Training.
 
     @property
-    def has_lm_head(self) -> bool:
-        return self.output.has_lm_head
-
-    @property
     def shift(self) -> int:
         """The label shift: 1 for a language model, whose output predicts the next token, and 0 for another head."""
         return int(self.output.has_lm_head)
