@@ -11,9 +11,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 import xxhash
 
-from macft.data.images.record import ImageRecord, ImageTable, index_in_image, is_image_key
+from macft.data.images.record import STORED_CONTENT, STORED_INDEX, ImageRecord, ImageTable, index_in_image, is_image_key
 from macft.data.teacher_logits import TeacherLogits
-from macft.models.weights.tensor_files import read_tensors, write_tensors
+from macft.models.weights.tensor_files import list_tensors, write_tensors
 
 if TYPE_CHECKING:
     from scipy.sparse import csr_array
@@ -56,6 +56,23 @@ class Tokens:
                 images = images[:number]
                 break
         return Tokens(self.ids[:max_length], self.loss_mask[:max_length], self.prefix_keys[:max_length], images)
+
+    def with_images(self, images: Sequence[ImageRecord]) -> "Tokens":
+        """Gives its placeholder tokens the keys of these images, which must account for every one of them."""
+        if not images:
+            return self
+        processor = images[0].processor
+        assert processor is not None
+        keys = np.array(self.ids, np.int64)
+        image_keys = [np.arange(image.token_count) + image.first_key for image in images]
+        keys[keys == processor.token_id] = np.concatenate(image_keys)
+        return replace(self, prefix_keys=keys.tolist(), images=tuple(images))
+
+    def followed_by(self, ids: Sequence[int]) -> "Tokens":
+        """Takes this for a prompt, and returns it with a completion, which is all that the loss mask covers."""
+        loss_mask = bytearray(len(self.ids)) + b"\1" * len(ids)
+        prefix_keys = None if self.prefix_keys is None else [*self.prefix_keys, *ids]
+        return Tokens([*self.ids, *ids], loss_mask, prefix_keys, self.images)
 
     def image_spans(self) -> list[slice]:
         """Returns where each image lies, from its first placeholder token to its last. Text may part its tiles."""
@@ -102,7 +119,7 @@ class Examples:
     teacher_logits: TeacherLogits | None = None
     """A teacher's top tokens at the loss positions. They have files of their own, so `save` leaves them out."""
     images: ImageTable | None = None
-    """Finds the image of a placeholder token's key. It may hold more than `used_images`, and `save` leaves it out."""
+    """Finds the image of a placeholder token's key. It may hold more than `used_images`."""
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -158,6 +175,18 @@ class Examples:
     def sequences(self, example: int) -> list[np.ndarray]:
         """Returns the token ids of each of an example's sequences."""
         return [self.tokens[span] for span in self.spans(example)]
+
+    def tokens_in(self, span: slice) -> Tokens:
+        """Returns a sequence, or a part of one that cuts no image, as it was before it was added."""
+        tokens = Tokens(self.tokens[span].tolist(), bytearray(self.loss_mask[span].tobytes()))
+        if self.prefix_keys is not None:
+            keys = self.prefix_keys[span]
+            tokens.prefix_keys = keys.tolist()
+            if self.images is not None:
+                tokens.images = tuple(self.images.starting_in(keys))
+        if self.token_type_ids is not None:
+            tokens.token_type_ids = bytearray(self.token_type_ids[span].tobytes())
+        return tokens
 
     def used_images(self) -> list[ImageRecord]:
         """Returns the distinct images of these examples, in the order of their first use."""
@@ -217,14 +246,25 @@ class Examples:
         arrays[_STORED_LOSS_MASK] = arrays.pop("loss_mask")
         if self.labels is not None:
             arrays["labels"] = self.labels.toarray()
+        images = self.used_images()
+        if images:
+            from macft.data.images.stored import image_arrays  # It imports Pillow, which text has no need of.
+
+            arrays |= image_arrays(images)
         write_tensors(path, arrays)
 
     @staticmethod
     def load(path: Path) -> "Examples":
         """Reads the examples that `save` wrote."""
-        arrays = read_tensors(path)
+        tensors = list_tensors(path)
+        images = None
+        if STORED_INDEX in tensors:
+            from macft.data.images.stored import load_images
+
+            images = load_images(tensors.pop(STORED_INDEX), tensors.pop(STORED_CONTENT))
+        arrays = {name: tensor.read() for name, tensor in tensors.items()}
         arrays["loss_mask"] = arrays.pop(_STORED_LOSS_MASK)
-        examples = Examples(**arrays, teacher_logits=None, images=None)
+        examples = Examples(**arrays, teacher_logits=None, images=images)
         if "labels" in arrays:
             return replace(examples, labels=sparse_labels(arrays["labels"]))
         return examples

@@ -26,7 +26,7 @@ from macft.data.reading.shapes import supervised_shapes
 from macft.errors import MacftError, listing
 from macft.recipe import Data, Train
 from macft.tasks.common.classifier import class_weights, true_labels
-from macft.tasks.common.loss_positions import completion_tokens, sequence_log_probs, sequence_masks, target_tokens
+from macft.tasks.common.loss_positions import sequence_log_probs, sequence_masks, target_tokens
 from macft.tasks.common.preference import LOG_RATIO_ROUNDING, PreferenceTask
 from macft.tasks.common.row_reader import CHARACTERS_PER_TOKEN, RowReader
 from macft.tasks.metrics.confidence_intervals import Jackknife
@@ -241,17 +241,16 @@ def _mismatched_examples(examples: Examples, indices: Sequence[int]) -> Examples
             earlier_prompt, earlier_answer = _prompt_and_answer(examples, earlier_index)
             if earlier_prompt != prompt:
                 break
-        answer = earlier_answer[: max_length - len(prompt)]
-        builder.add(index, completion_tokens(prompt + answer, len(prompt)))
+        answer = earlier_answer[: max_length - len(prompt.ids)]
+        builder.add(index, prompt.followed_by(answer))
     assert examples.labels is not None
     return replace(builder.build(), labels=examples.labels[list(indices)])
 
 
-def _prompt_and_answer(examples: Examples, index: int) -> tuple[list[int], list[int]]:
+def _prompt_and_answer(examples: Examples, index: int) -> tuple[Tokens, list[int]]:
     (span,) = examples.spans(index)
-    tokens = examples.tokens[span].tolist()
-    answer_start = int(examples.loss_mask[span].argmax())
-    return tokens[:answer_start], tokens[answer_start:]
+    answer_start = span.start + int(examples.loss_mask[span].argmax())
+    return examples.tokens_in(slice(span.start, answer_start)), examples.tokens[answer_start : span.stop].tolist()
 
 
 def _read_labelled_answers(reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> Examples:

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 
 from macft.data.chat.messages import Message, as_json_text, is_chat, is_content_parts, is_message, read_message
 from macft.data.chat.tools import Tools, link_calls, read_tools
@@ -37,12 +38,21 @@ class Conversation:
     """The column that the last answer's reasoning came from, if any. A template need not have a place for it."""
     prefill: str = ""
     """The start of the last answer, which belongs to the prompt."""
+    image_folder: Path | None = None
+    """Where the paths of its images start. With None, as for a request to the server, it may name no file."""
+
+    @property
+    def has_images(self) -> bool:
+        return any("images" in message for message in self.messages)
 
     def is_short_exchange(self) -> bool:
         """Tells whether this is one short question and its answer, whose prompt can be rendered along with others."""
         if self.tools or not 2 <= len(self.messages) <= 3:
             return False
-        return all(len(message["content"]) < _MAX_SHORT_MESSAGE_CHARACTERS for message in self.messages)
+        for message in self.messages:
+            if len(message["content"]) >= _MAX_SHORT_MESSAGE_CHARACTERS or "images" in message:
+                return False
+        return True
 
 
 def read_conversation(

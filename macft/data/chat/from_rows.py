@@ -14,6 +14,7 @@ from macft.data.chat.conversations import (
     read_conversation,
     read_transcript,
 )
+from macft.data.chat.image_places import place_images
 from macft.data.chat.messages import (
     REASONING_KEYS,
     Message,
@@ -25,6 +26,7 @@ from macft.data.chat.messages import (
 )
 from macft.data.reading import columns as names
 from macft.data.reading.columns import NO_HEADER, find_column, is_id_column, matching, plain_name
+from macft.data.reading.image_columns import folder_of, image_column_of, refuse_possible_prompts, row_images
 from macft.data.reading.labels import as_flag
 from macft.data.reading.rows import Row, SkipRow, as_text, columns_of, is_filled, is_missing, parse_cell
 from macft.errors import MacftError, listing
@@ -53,7 +55,7 @@ def read_prompt_and_answer(row: Row, prompt_column: str, answer_column: str, rea
     """Reads a row that has a prompt and an answer, with any history, context and reasoning in its other columns."""
     answer = _parse_if_messages(row.cell(answer_column))
     prompt = _read_prompt(row, prompt_column, reads_transcripts)
-    if not is_filled(prompt):
+    if not is_filled(prompt) and not _is_image_alone(row, prompt_column):
         raise SkipRow("the prompt is empty")
     if is_missing(answer):
         raise SkipRow("the answer is empty")
@@ -94,7 +96,7 @@ def read_preference_pair(
         prompt = _prompt_of_whole_chats(row, prompt_column, prompt, chosen, shared_count)
         chosen = chosen[shared_count:]
         rejected = rejected[shared_count:]
-    elif is_filled(prompt):
+    elif is_filled(prompt) or _is_image_alone(row, prompt_column):
         stored_prompt = row.cell(prompt_column)
         chosen = _continue_transcript(stored_prompt, prompt, chosen)
         rejected = _continue_transcript(stored_prompt, prompt, rejected)
@@ -122,7 +124,7 @@ class PromptColumns:
         answer = row.cell(answer_column)
         has_answer = is_filled(answer)
         fields = row.fields | {_ANSWER_COLUMN: answer if has_answer else _PLACEHOLDER_ANSWER}
-        answered_row = Row(row.file, row.line, fields)
+        answered_row = replace(row, fields=fields, used=set())
         has_chat = bool(self.chats) and is_filled(row.cell(self.chats))
         if self.prompt and not has_chat:
             return read_prompt_and_answer(answered_row, self.prompt, _ANSWER_COLUMN, reads_transcripts), has_answer
@@ -135,6 +137,7 @@ class PromptColumns:
             del chat.messages[-1]  # The column has the answer to compare with, and this one only shows a way to it.
             chat.unused.add(f"each chat's last answer, where the column {answer_column} has one")
         answered_row.fields[self.chats] = chat.messages
+        answered_row.image_columns = ()  # The messages have their images by this point.
         answered_chat = read_prompt_and_answer(answered_row, self.chats, _ANSWER_COLUMN, reads_transcripts=False)
         return replace(answered_chat, unused=chat.unused), has_answer
 
@@ -152,6 +155,9 @@ def prompt_columns(rows: Sequence[Row], settings: Data, trained_on: Sequence[obj
 
     chat_columns = matching(columns, names.MESSAGES)
     prompt = find_column(columns, names.PROMPT, "prompt_column")
+    image_column = image_column_of(rows)
+    if image_column and not prompt and not chat_columns:
+        return PromptColumns(None, _prompt_beside_images(rows, settings) or image_column)
     prompt = prompt or find_column(columns, ("input", "problem", *names.TEXT), "prompt_column")
     if chat_columns:
         return PromptColumns(chat_columns[0], prompt)
@@ -165,15 +171,37 @@ def prompt_columns(rows: Sequence[Row], settings: Data, trained_on: Sequence[obj
     )
 
 
+def _prompt_beside_images(rows: Sequence[Row], settings: Data) -> str | None:
+    """Finds the prompts' column where none has a prompt's name. Alone, a column such as `text` may hold captions."""
+    columns = columns_of(rows)
+    answer = find_column(columns, names.COMPLETION, "completion_column", settings.completion_column)
+    others = [column for column in columns if column != answer and not rows[0].is_image_column(column)]
+    usual_names = ("input", "problem", *names.TEXT) if answer else ("input", "problem")
+    prompt = find_column(others, usual_names, "prompt_column")
+    if not prompt:
+        refuse_possible_prompts(rows, [answer or "", "solution"], "prompt_column")
+    return prompt
+
+
+def _is_image_alone(row: Row, prompt_column: str | None) -> bool:
+    """Tells whether a row's whole prompt is its images, since its data has no other column of prompts."""
+    return (prompt_column is None or row.is_image_column(prompt_column)) and bool(row_images(row))
+
+
 def _build_conversation(row: Row, prompt: object, answer: object) -> Conversation:
-    """Builds the conversation, with the row's columns of a system prompt and of tools."""
+    """Builds the conversation, with the row's columns of a system prompt, of tools and of images."""
     if len(row.fields) == 1:
-        return read_conversation(prompt, answer)
-    system = _first_filled_cell(row, names.SYSTEM)
-    tools = _first_filled_cell(row, names.TOOLS)
-    chat = read_conversation(prompt, answer, system, tools)
-    if isinstance(answer, str):
-        continue_last_answer(chat)
+        chat = read_conversation(prompt, answer)
+    else:
+        system = _first_filled_cell(row, names.SYSTEM)
+        tools = _first_filled_cell(row, names.TOOLS)
+        chat = read_conversation(prompt, answer, system, tools)
+        if isinstance(answer, str):
+            continue_last_answer(chat)
+    if row.image_columns:
+        place_images(chat, row_images(row))
+    if chat.has_images:
+        chat.image_folder = folder_of(row)
     return chat
 
 
@@ -186,12 +214,14 @@ def _first_filled_cell(row: Row, usual_names: Sequence[str]) -> object:
 
 def _read_prompt(row: Row, column: str | None, reads_transcripts: bool) -> str | list[JsonObject]:
     """Returns the prompt, as messages or as text. Alpaca's `input` and Dolly's `context` follow the instruction."""
-    if not column:
+    if not column or row.is_image_column(column):
         return ""
     prompt = _parse_if_messages(row.cell(column))
     if isinstance(prompt, list):
         return prompt
     context_columns = [name for name in matching(row.fields, names.CONTEXT) if name not in row.used]
+    if row.image_columns:
+        context_columns = [name for name in context_columns if not row.is_image_column(name)]
     contexts = [row.cell(name) for name in context_columns]
     parts = [_as_prompt_text(part) for part in (prompt, *contexts)]
     text = "\n\n".join(part for part in parts if not is_missing(part))

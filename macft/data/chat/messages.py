@@ -5,11 +5,13 @@ Whatever a message holds beyond that form is described in the set `unused`, so t
 
 import json
 import re
+import secrets
 from collections.abc import Iterable
 from functools import lru_cache
 from typing import TypeGuard
 
 from macft.data.chat.tools import read_calls
+from macft.data.images.references import SOURCE_KEYS, is_blank
 from macft.data.reading.labels import as_number
 from macft.data.reading.rows import BadRow, SkipRow, as_text, is_filled, is_missing
 from macft.errors import listing
@@ -18,8 +20,11 @@ from macft.json_types import JsonObject
 Message = JsonObject
 """A message as templates take it: `role` and `content`, and perhaps `reasoning_content` and `tool_calls`.
 
-A tool's result may have `name` and `tool_call_id`. A key with nothing to hold is left out.
+A tool's result may have `name` and `tool_call_id`. A key with nothing to hold is left out. Until it is
+rendered, a message may have `images` too: see `chat/images.py`.
 """
+IMAGE_MARK = f"\ufffc{secrets.token_hex(16)}"
+"""Stands for an image in a message's text. A user cannot guess it."""
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking", "thought")
 
 _ROLES = {
@@ -34,6 +39,7 @@ _CALL_KEYS = ("tool_calls", "function_call")
 
 # The types of the parts that a message's content may be a list of. The last two are prefixes.
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image", "image_path")
 _REASONING_PARTS = ("thinking", "reasoning", "reasoning_text")
 _MEDIA_PARTS = ("image", "audio", "video", "file", "document")
 _OTHER_PARTS = ("tool_", "refusal", "redacted_")
@@ -128,8 +134,15 @@ def read_message(entry: JsonObject, unused: set[str]) -> tuple[Message, bool]:
             content = think_block[0]
             stored_calls = stored_calls[think_block.end() :]
 
-    text, reasoning = _read_content(content, role, unused)
+    images: list[object] = []
+    text, reasoning = _read_content(content, role, unused, images)
+    if role != "assistant" and not images and isinstance(fields.get("images"), list):  # This is Ollama's form.
+        images = list(fields.pop("images"))
+        if IMAGE_MARK not in text:
+            text = IMAGE_MARK * len(images) + text
     message: Message = {"role": role, "content": text}
+    if images:
+        message["images"] = images
     calls = read_calls(stored_calls, unused)
     if calls:
         message["tool_calls"] = calls
@@ -185,31 +198,34 @@ def _pop_first(fields: JsonObject, keys: Iterable[str]) -> object:
     return value
 
 
-def _read_content(content: object, role: str, unused: set[str]) -> tuple[str, str]:
-    """Returns the text of a message's content, and any reasoning among its parts."""
+def _read_content(content: object, role: str, unused: set[str], images: list[object]) -> tuple[str, str]:
+    """Returns the text of a message's content, and any reasoning among its parts. Its images are added to `images`."""
     if isinstance(content, dict):
         if content.keys() == {"type", "text"} and content["type"] in _TEXT_PARTS:
-            return _read_parts([content], role, unused)
+            return _read_parts([content], role, unused, images)
         return as_json_text(content), ""
     if not isinstance(content, list):
         return as_text(content, f"{role} message"), ""
     if len(content) == 1 and isinstance(content[0], str) and role in ("user", "system"):
         return as_text(content[0], f"{role} message"), ""
     if is_content_parts(content, role):
-        return _read_parts(content, role, unused)
+        return _read_parts(content, role, unused, images)
     return as_json_text(content), ""
 
 
-def _read_parts(parts: list[str | JsonObject], role: str, unused: set[str]) -> tuple[str, str]:
+def _read_parts(parts: list[str | JsonObject], role: str, unused: set[str], images: list[object]) -> tuple[str, str]:
     text = ""
     reasoning = ""
     for part in parts:
         fields: JsonObject = {"text": part} if isinstance(part, str) else dict(part)
-        kind = fields.pop("type", None) or "text"
+        kind = fields.pop("type", None) or ("image" if _is_untyped_image(fields) else "text")
         if kind in _TEXT_PARTS:
             text += as_text(fields.pop("text", None), f"{role} message")
         elif kind in _REASONING_PARTS and role == "assistant":
             reasoning += _read_reasoning(_pop_first(fields, (*REASONING_KEYS, "text")))
+        elif kind in _IMAGE_PARTS and role in ("user", "system", "tool"):
+            text += IMAGE_MARK
+            images.append(_pop_image(fields))
         else:
             raise SkipRow(f"a message has a part that is not text ({str(kind)[:40]})")
         if not _pop_loss_flags(fields, role, unused):
@@ -218,12 +234,30 @@ def _read_parts(parts: list[str | JsonObject], role: str, unused: set[str]) -> t
     return text, reasoning
 
 
+def _is_untyped_image(part: JsonObject) -> bool:
+    """Qwen's examples write a part as `{"image": ...}`."""
+    return not is_blank(part.get("image")) and is_blank(part.get("text"))
+
+
+def _pop_image(part: JsonObject) -> object:
+    """Takes out whatever names or holds a part's image.
+
+    For a part whose image comes beside the chat, that is its `index` among the row's images, or None.
+    """
+    index = part.pop("index", None)
+    sources = [part.pop(key, None) for key in (*SOURCE_KEYS, "image_path")]
+    for source in sources:
+        if not is_blank(source):
+            return source
+    return index if isinstance(index, int) else None
+
+
 def _read_reasoning(value: object) -> str:
     if isinstance(value, list) and all(isinstance(step, str) for step in value):
         value = "\n".join(value)
     if not is_filled(value):
         return ""
-    text, _ = _read_content(value, "reasoning", set())
+    text, _ = _read_content(value, "reasoning", set(), [])
     return text
 
 

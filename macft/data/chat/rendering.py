@@ -44,13 +44,19 @@ class _SentinelChat(NamedTuple):
 
 def render_prompt(template: ChatTemplate, messages: list[Message], tools: Tools = None) -> list[int]:
     """Returns the token ids from which generation answers these messages."""
+    return template.tokenizer.encode_marked([prompt_text(template, messages, tools)])[0]
+
+
+def prompt_text(template: ChatTemplate, messages: list[Message], tools: Tools) -> str:
+    """Renders these messages as a prompt, or raises if any part of them would be left out."""
+    if any("images" in message for message in messages):
+        raise SkipRow("a message has a part that is not text (image)")
     messages = [_normalize_earlier_message(template, message) for message in messages]
     sentinels = _with_sentinels(messages, bool(tools))
     rendered = template.render.probe(normalize_messages(template, sentinels.messages), sentinels.tools, prompt=True)
     _check_sentinels(template, sentinels.descriptions, [rendered])
 
-    text = template.render(normalize_messages(template, messages), normalize_tools(template, tools), prompt=True)
-    return template.tokenizer.encode_marked([text])[0]
+    return template.render(normalize_messages(template, messages), normalize_tools(template, tools), prompt=True)
 
 
 def render_turns(template: ChatTemplate, chat: Conversation, max_length: int) -> list[Turn]:

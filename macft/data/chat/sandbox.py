@@ -15,13 +15,15 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, TypeVar
 
 import jinja2
 import psutil
 from jinja2 import nodes
 
-from macft.data.chat.messages import Message
+from macft.data.chat.messages import IMAGE_MARK, Message
+from macft.data.chat.probes import QUESTION_TEXT
 from macft.data.chat.tools import Tools
 from macft.data.reading.rows import MAX_ROW_CHARACTERS, SkipRow
 from macft.errors import MacftError, first_line
@@ -83,6 +85,8 @@ class Renderer:
         self._apply_chat_template = tokenizer.library.apply_chat_template
         self._budget = _TimeBudget(_SPARE_SECONDS)
         self._prefetched: dict[tuple[int, ...], _Prefetched] = {}
+        self.needs_parts = False
+        """Whether the template reads even a plain text only as a list of parts, as some for images do."""
         self._run_within_limits(lambda: _check_operations(text), 0)
         # Some templates print the date. A run keeps its first day's, so that it resumes on the same tokens.
         day = today or datetime.date.today()
@@ -94,6 +98,7 @@ class Renderer:
             prefetched = self._prefetched.get(tuple(map(id, messages)))
             if prefetched:
                 return prefetched.text
+        messages = [self._as_template_takes(message) for message in messages]
 
         def render() -> str:
             text = self._apply_chat_template(
@@ -117,7 +122,7 @@ class Renderer:
     def prefetch(self, prompts: list[list[Message]]) -> None:
         """Renders short prompts in one call, which takes a third less time, for when these very messages come."""
         self._prefetched = {}
-        if not prompts:
+        if not prompts or self.needs_parts:
             return
 
         def render() -> list[str]:
@@ -130,6 +135,24 @@ class Renderer:
             for text, messages in zip(texts, prompts):
                 if len(text) <= _LONG_OUTPUT_CHARACTERS:
                     self._prefetched[tuple(map(id, messages))] = _Prefetched(text, messages)
+
+    def _as_template_takes(self, message: Message) -> Message:
+        """Turns a text into a list of parts if the template needs that, or has its own way to write the images."""
+        content = message["content"]
+        if isinstance(content, str) and (self.needs_parts or (IMAGE_MARK in content and self._writes_images)):
+            return message | {"content": _as_parts(content)}
+        return message
+
+    @cached_property
+    def _writes_images(self) -> bool:
+        """Whether the template writes something for an image part. One that knows no parts may print their list."""
+
+        def rendered(content: str) -> str:
+            return self.probe([{"role": "user", "content": _as_parts(content)}], prompt=True)
+
+        with_image = rendered(IMAGE_MARK + QUESTION_TEXT)
+        prints_the_list = re.search(r"""["']type["']""", with_image)
+        return QUESTION_TEXT in with_image and not prints_the_list and with_image != rendered(QUESTION_TEXT)
 
     def _run_within_limits(self, work: Callable[[], Result], item_count: int) -> Result:
         self._budget.seconds = min(self._budget.seconds, _SPARE_SECONDS) + item_count * _SECONDS_PER_ITEM
@@ -146,6 +169,16 @@ class Renderer:
             ) from None
         except _TEMPLATE_ERRORS as error:
             raise TemplateRefusal(first_line(error)) from None
+
+
+def _as_parts(content: str) -> list[dict[str, str]]:
+    parts = []
+    for piece in re.split(f"({IMAGE_MARK})", content):
+        if piece == IMAGE_MARK:
+            parts.append({"type": "image"})
+        elif piece or not content:
+            parts.append({"type": "text", "text": piece})
+    return parts
 
 
 @dataclass

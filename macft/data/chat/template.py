@@ -81,6 +81,9 @@ class ChatTemplate:
         try:
             self.render = Renderer(text, self.name, tokenizer, today)
             self._sample_chat = self.render([QUESTION, ANSWER])
+            if QUESTION_TEXT not in self._sample_chat and "image" in text:
+                self.render.needs_parts = True
+                self._sample_chat = self.render([QUESTION, ANSWER])
             self.sample_prompt = self.render([QUESTION], prompt=True)
         except TemplateRefusal as error:
             raise MacftError(

@@ -71,9 +71,10 @@ def _build_sequences(tokenizer: Tokenizer, turns: list[Turn], encoded: Iterator[
         sequence.ids += answer_ids
         sequence.loss_mask += bytes(len(new_prompt_ids)) + b"\1" * len(answer_ids)
         sequence.loss_mask[0] = 0  # Nothing predicts the first token.
+        sequence.images = turn.images
         if turn is not turns[-1]:
             history_ids += turn_ids
-    return sequences
+    return [sequence.with_images(sequence.images) for sequence in sequences]
 
 
 def _encode_answer_alone(tokenizer: Tokenizer, prompt_ids: list[int], turn_ids: list[int], answer: str) -> list[int]:

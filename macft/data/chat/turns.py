@@ -10,6 +10,7 @@ from macft.data.chat.reasoning import appears_in
 from macft.data.chat.sandbox import USE_PLAIN_TOOLS
 from macft.data.chat.template import ChatTemplate, reads_variable
 from macft.data.chat.tools import Tools
+from macft.data.images.record import ImageRecord
 from macft.data.reading.rows import BadRow
 
 _MARKER_OR_WORD = re.compile(r"<[^<>\s]+>|\[[^\s\]]+\]|[^\s<\[]+")
@@ -33,6 +34,8 @@ class Turn:
     """The answer, up to and including its end-of-turn token."""
     continues: bool = False
     """Whether the full prompt begins with all of the turn before. If so, `prompt` is only the rest."""
+    images: tuple[ImageRecord, ...] = ()
+    """The images whose placeholder tokens the full prompt has."""
 
 
 class ReasoningIsOff(BadRow):

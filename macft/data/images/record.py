@@ -6,10 +6,19 @@ and then 16 bits for the token's index in the image.
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from macft.data.images.files import ImageFile
 from macft.errors import MacftError
+
+if TYPE_CHECKING:
+    from macft.data.images.processor import ImageProcessor
+
+STORED_INDEX = "images.index"
+STORED_CONTENT = "images.content"
+"""The arrays in which a file of examples holds their images."""
 
 _INDEX_BITS = 16
 _DIGEST_BITS = 47
@@ -32,7 +41,12 @@ class ImageRecord:
     pixel_inputs: Callable[[], PixelInputs] = field(compare=False, repr=False)
     """Reads and preprocesses the image. It raises a `MacftError` if the file has changed since it was first read."""
     name: str = field(default="an image", compare=False)
-    """What messages call it: its path, or the row that holds it."""
+    """What messages call it, such as its path."""
+    size: tuple[int, int] = (0, 0)
+    """The height and the width of the upright picture, before any resizing."""
+    file: ImageFile | None = field(default=None, compare=False, repr=False)
+    processor: "ImageProcessor | None" = field(default=None, compare=False, repr=False)
+    """With `file`, this is what it was made from. Only storing, showing and tokenizing an image need the two."""
 
     @property
     def first_key(self) -> int:
@@ -82,8 +96,12 @@ class ImageTable:
                 "told apart. Save one of them again, or leave it out."
             )
 
-    def used_in(self, keys: np.ndarray) -> list[ImageRecord]:
-        """Returns the distinct images that start among `keys: (tokens,)`, in the order of their first use."""
+    def starting_in(self, keys: np.ndarray) -> list[ImageRecord]:
+        """Returns the images that start among `keys: (tokens,)`, in order, and each as often as it does."""
         image_keys = keys[is_image_key(keys)]
         first_keys = image_keys[index_in_image(image_keys) == 0]
-        return [self._by_first_key[key] for key in dict.fromkeys(first_keys.tolist())]
+        return [self._by_first_key[key] for key in first_keys.tolist()]
+
+    def used_in(self, keys: np.ndarray) -> list[ImageRecord]:
+        """Returns the distinct images that start among `keys: (tokens,)`, in the order of their first use."""
+        return list(dict.fromkeys(self.starting_in(keys)))

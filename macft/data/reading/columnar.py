@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from macft.data.images.files import has_image_signature, spooled
 from macft.data.reading.rows import (
     MAX_FILE_BYTES,
     MAX_NESTING,
@@ -21,6 +22,7 @@ from macft.errors import MacftError, import_extra
 from macft.json_types import JsonObject
 
 if TYPE_CHECKING:
+    from datasets import Dataset
     from pyarrow.parquet import ParquetFile
 
 _PARQUET_BATCH_ROWS = 64
@@ -48,6 +50,8 @@ def table_rows(table: Any, name: str) -> Iterator[Row]:
         features = table.features.to_dict()
     if isinstance(table, Mapping) or not isinstance(table, Iterable):
         raise MacftError(f"{name} should be a file, a list of dicts, a DataFrame or a Dataset.")
+    if _has_image_feature(features):
+        return _undecoded_rows(table, name, features)
     return _RecordReader(name, features, has_schema=is_dataset).rows(table)
 
 
@@ -63,6 +67,25 @@ def parquet_rows(path: Path) -> Iterator[Row]:
     features = datasets_metadata.get("info", {}).get("features", {})
     reader = _RecordReader(str(path), features, has_schema=True, json_is_text=True)
     return reader.rows(_parquet_records(file, str(path)))
+
+
+def _has_image_feature(feature: object) -> bool:
+    if isinstance(feature, list):
+        return any(map(_has_image_feature, feature))
+    if not isinstance(feature, dict):
+        return False
+    return feature.get("_type") == "Image" or any(map(_has_image_feature, feature.values()))
+
+
+def _undecoded_rows(dataset: "Dataset", name: str, features: JsonObject) -> Iterator[Row]:
+    """Reads images as they are stored. `datasets` would decode each at every reading, and fetch any that is a URL."""
+    if hasattr(dataset, "decode"):  # It is streamed.
+        return _RecordReader(name, features, has_schema=True).rows(dataset.decode(False))
+    if dataset.format["type"] == "custom":  # The user's own transform expects them decoded.
+        return _RecordReader(name, features, has_schema=True).rows(dataset)
+    batches = dataset.with_format("arrow").iter(_PARQUET_BATCH_ROWS)
+    records = (record for batch in batches for record in batch.to_pylist())
+    return _RecordReader(name, features, has_schema=True, json_is_text=True).rows(records)
 
 
 def _parquet_records(file: "ParquetFile", name: str) -> Iterator[JsonObject]:
@@ -118,8 +141,13 @@ class _RecordReader:
             value = value.tolist()
         if isinstance(value, list | tuple):
             return [self._to_json(item, feature.get("feature"), depth + 1, has_schema) for item in value]
+        if isinstance(value, bytes) and has_image_signature(value):
+            return spooled("(embedded)", value)
         if not isinstance(value, Mapping):
             return value
+        content = value.get("bytes")
+        if isinstance(content, bytes) and has_image_signature(content):
+            return spooled(str(value.get("path") or "(embedded)"), content)
         drops_nulls = has_schema and depth > 0
         result = {}
         for key, item in value.items():

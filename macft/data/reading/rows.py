@@ -43,6 +43,10 @@ class Row:
     fields: JsonObject
     used: set[str] = field(default_factory=set)
     """The columns that have been read. The others are reported as unused."""
+    image_columns: tuple[str, ...] = ()
+    """The normalised names of the columns in which rows of its data set hold their images."""
+    takes_every_image_column: bool = False
+    """Whether the user has chosen those columns. Otherwise, two of them may name the same image."""
 
     def cell(self, column: str | None) -> Any:
         """Returns a column's value, or None, and marks the column as used.
@@ -58,6 +62,9 @@ class Row:
             column = spellings[0]
         self.used.add(column)
         return self.fields[column]
+
+    def is_image_column(self, column: str | None) -> bool:
+        return bool(column and self.image_columns and plain_name(column) in self.image_columns)
 
     def unused_columns(self) -> list[str]:
         """Returns the columns that hold something and have not been read."""

@@ -215,6 +215,8 @@ class RowReader:
 
     def turns(self, chat: Conversation) -> list[Turn]:
         """Renders a chat with the template. It raises `TemplateChanged` if the chat needs another one."""
+        if chat.has_images:
+            raise SkipRow("a message has a part that is not text (image)")
         if self.choice:
             self._choose_template(self.choice, chat)
         assert self.template

@@ -9,6 +9,7 @@ from dataclasses import replace
 import numpy as np
 
 from macft.data.examples import Examples, token_hash
+from macft.data.images.record import is_image_key
 from macft.tasks.datasets.linked_rows import linked_groups, rows_with_a_training_query
 
 # A prompt with this many different answers, such as "Write a poem", is an instruction for all rows and not an input.
@@ -17,11 +18,16 @@ _COMMON_PROMPT_MIN_ANSWERS = 5
 
 
 def group_duplicates(examples: Examples, *, by_prompt: bool) -> Examples:
-    """Fills in `Examples.groups`: each example's group is the number of the first row that has its input."""
+    """Fills in `Examples.groups`: each example's group is the number of the first row that has its input.
+
+    Rows that begin with the same image are one group too, so that validation is on images that the model has not seen.
+    """
     if examples.text_keys is not None:
         return replace(examples, groups=linked_groups(examples))
     row_numbers, row_of_example = np.unique(examples.rows, return_inverse=True)
     (input_hashes,) = _input_hashes([examples], by_prompt)
+    if examples.images:
+        input_hashes = _by_first_image(examples, input_hashes)
     _, first_row_of_input, input_of_row = np.unique(input_hashes, return_index=True, return_inverse=True)
     group_of_input = row_numbers[first_row_of_input]
     group_of_row = group_of_input[input_of_row]
@@ -44,8 +50,29 @@ def without_validation_inputs(train: Examples, valid: Examples, *, by_prompt: bo
     return train.take(np.isin(train.rows, unseen_rows))
 
 
+def _by_first_image(examples: Examples, input_hashes: np.ndarray) -> np.ndarray:
+    """Replaces each of (rows,) hashes with the key of the row's first image, unless many of the rows have that."""
+    keys = examples.keys
+    first_example_of_row = np.flatnonzero(np.diff(examples.rows, prepend=-1))
+    starts = examples.offsets[first_example_of_row * examples.width]
+    ends = np.append(starts[1:], len(keys))
+    placeholders = np.append(np.flatnonzero(is_image_key(keys)), len(keys))
+    first_placeholders = placeholders[np.searchsorted(placeholders, starts)]
+    rows_with_images = np.flatnonzero(first_placeholders < ends)
+
+    image_keys = keys[first_placeholders[rows_with_images]]
+    _, image_of_row, row_counts = np.unique(image_keys, return_inverse=True, return_counts=True)
+    is_common = (row_counts > _COMMON_PROMPT_SHARE * len(starts))[image_of_row]
+    hashes = input_hashes.copy()
+    hashes[rows_with_images[~is_common]] = image_keys[~is_common].view(np.uint64)
+    return hashes
+
+
 def _input_hashes(splits: list[Examples], by_prompt: bool) -> list[np.ndarray]:
     """Hashes each row's input, giving (rows,) for each split. The first split decides what is a common prompt."""
+    if any(split.prefix_keys is not None for split in splits):
+        # Equal rows have equal hashes only if their keys are of one type.
+        splits = [replace(split, prefix_keys=split.keys.astype(np.int64, copy=False)) for split in splits]
     row_hashes = [split.row_hashes() for split in splits]
     if not by_prompt:
         return row_hashes
@@ -83,6 +110,6 @@ def _prompt_hashes(examples: Examples, row_hashes: np.ndarray) -> np.ndarray:
 
     hashes = row_hashes.copy()
     for row in np.flatnonzero(has_prompt).tolist():
-        prompt = examples.tokens[starts[row] : last_answer_starts[row]]
+        prompt = examples.keys[starts[row] : last_answer_starts[row]]
         hashes[row] = token_hash(prompt)
     return hashes
