@@ -57,6 +57,8 @@ class SentenceModules:
     prompts: Mapping[str, str] = field(default_factory=dict)
     """What may be put before a text, by name."""
     default_prompt_name: str | None = None
+    uses_chat_template: bool = False
+    """Whether a text is a user's message in the tokenizer's chat template, after the prompt as a system message."""
     lowers_case: bool = False
     similarity: str = "cosine"
     truncate_dim: int | None = None

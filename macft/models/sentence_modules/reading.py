@@ -26,12 +26,15 @@ _TRANSFORMER_CONFIGS = (
     TRANSFORMER_CONFIG,
     *(f"sentence_{family}_config.json" for family in ("roberta", "distilbert", "xlm-roberta")),
 )
-# The values with which a module does what macft does. Its config may have these, the keys that are read, and blanks.
-_TRANSFORMER_DEFAULTS: JsonObject = {
+_LAST_HIDDEN_STATE = {"method": "forward", "method_output_name": "last_hidden_state"}
+CHAT_SETTINGS: JsonObject = {
     "transformer_task": "feature-extraction",
     "module_output_name": "token_embeddings",
-    "modality_config": {"text": {"method": "forward", "method_output_name": "last_hidden_state"}},
+    "modality_config": {"text": _LAST_HIDDEN_STATE, "message": _LAST_HIDDEN_STATE | {"format": "flat"}},
 }
+"""The Transformer's settings where the library puts each text into a chat template."""
+# The values with which a module does what macft does. Its config may have these, the keys that are read, and blanks.
+_TEXT_SETTINGS = CHAT_SETTINGS | {"modality_config": {"text": _LAST_HIDDEN_STATE}}
 _LAYER_DEFAULTS: JsonObject = {"module_input_name": "sentence_embedding", "module_output_name": "sentence_embedding"}
 _TRANSFORMER_KEYS = ("max_seq_length", "do_lower_case", "unpad_inputs")
 _POOLING_KEYS = ("embedding_dimension", "word_embedding_dimension", "pooling_mode", "include_prompt")
@@ -70,7 +73,9 @@ def _read(files: ModelFiles, spec: ModelSpec) -> SentenceModules:
     files.fetch(needed_files)
 
     transformer_config = next(filter(None, (_optional_json(folder / name) for name in _TRANSFORMER_CONFIGS)), {})
-    _refuse_other_settings(files, "Transformer", transformer_config, _TRANSFORMER_KEYS, _TRANSFORMER_DEFAULTS)
+    uses_chat_template = "message" in transformer_config.get("modality_config", ())
+    followed_settings = CHAT_SETTINGS if uses_chat_template else _TEXT_SETTINGS
+    _refuse_other_settings(files, "Transformer", transformer_config, _TRANSFORMER_KEYS, followed_settings)
     pooling_config = read_json(folder / pooling_path / MODULE_CONFIG)
     pooling = _pooling_modes(files, pooling_config)
 
@@ -99,6 +104,7 @@ def _read(files: ModelFiles, spec: ModelSpec) -> SentenceModules:
         pools_prompt=bool(pooling_config.get("include_prompt", True)),
         prompts=prompts,
         default_prompt_name=model_config.get("default_prompt_name"),
+        uses_chat_template=uses_chat_template,
         lowers_case=bool(transformer_config.get("do_lower_case")),
         similarity=str(model_config.get("similarity_fn_name") or "cosine"),
         truncate_dim=int(truncate_dim) if truncate_dim else None,
@@ -161,8 +167,6 @@ def _refuse_other_settings(
     files: ModelFiles, kind: str, config: JsonObject, read_keys: tuple[str, ...], defaults: JsonObject
 ) -> None:
     others = [key for key, value in config.items() if value and key not in read_keys and value != defaults.get(key)]
-    if "modality_config" in others:
-        others[others.index("modality_config")] = f"modality_config for {' and '.join(config['modality_config'])}"
     if others:
         raise _refusal(files, f"sets {listing(others, 3)[:_MAX_NAME_LENGTH]} in its {kind} module")
 

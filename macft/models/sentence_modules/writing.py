@@ -6,6 +6,7 @@ from macft.files import write_json
 from macft.json_types import JsonObject
 from macft.models.sentence_modules.modules import ACTIVATION_CLASSES, POOLING_FLAGS, Dense, SentenceModules
 from macft.models.sentence_modules.reading import (
+    CHAT_SETTINGS,
     MODEL_CONFIG,
     MODULE_CONFIG,
     MODULE_WEIGHTS,
@@ -36,6 +37,8 @@ def write_sentence_modules(folder: Path, modules: SentenceModules) -> None:
     write_json(folder / MODULES, entries)
     write_json(folder / MODEL_CONFIG, _model_config(modules))
     transformer_config = {"max_seq_length": modules.max_length, "do_lower_case": modules.lowers_case}
+    if modules.uses_chat_template:
+        transformer_config |= CHAT_SETTINGS
     write_json(folder / TRANSFORMER_CONFIG, transformer_config)
 
     _, pooling_path, *layer_paths = paths
