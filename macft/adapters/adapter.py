@@ -57,6 +57,12 @@ class Adapter:
     """The ids of the tokens whose `ROWS` it has."""
     output: ModelOutput = ModelOutput.LOG_PROBS
     """What the model computes with it, and so how `head` is applied."""
+    output_scales: np.ndarray | None = None
+    """(outputs,): powers of two, by which the head's last layer is divided on the device, and its outputs multiplied.
+
+    The optimizer then works on weights of the usual size, whatever the units of the outputs. `tensors` and
+    `state_dict("weights")` have the scales folded in, exactly, so every checkpoint gives those units as it is.
+    """
 
     @property
     def head(self) -> Tensors:

@@ -1,22 +1,25 @@
 """`AdapterMetadata`: macft.json, and what stands in for it where another tool made the adapter or the model."""
 
-from dataclasses import asdict, dataclass, field, fields
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 
 from macft.adapters.adapter import Adapter
+from macft.adapters.single_output import cross_encoder_activation, is_sigmoid
 from macft.errors import MacftError
 from macft.files import read_json
 from macft.json_types import JsonObject
 from macft.models.base import BaseModel
 from macft.models.identity import BaseRecord
 from macft.models.outputs import ModelOutput
+from macft.models.spec import ModelSpec
 from macft.notices import notice
 from macft.ownership.records import METADATA
 
 FORMAT = 1
 """The version of macft.json and run.json."""
 
-_NO_REGRESSION = "macft has no such task, and would give its numbers as probabilities."
+UNNAMED_OUTPUT = ["LABEL_0"]
+"""The labels that transformers gives a head with one output, unless they are set."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,12 @@ class AdapterMetadata:
     pad_token_id: int | None = None
     threshold: float = 0.5
     """The probability from which a label applies, where several may."""
+    target_stds: list[float] | None = field(default=None, kw_only=True)
+    """For regression, each target's standard deviation in the training data, in which the loss is measured."""
+    applies_sigmoid: bool = field(default=True, kw_only=True)
+    """For a reranker, whether a score is its logit's sigmoid, and not the logit itself."""
+    has_pairs: bool | None = field(default=None, kw_only=True)
+    """Whether its head judges pairs of texts. It is None where that is not known, or does not apply."""
     max_length: int | None = None
     chat: bool | None = None
     """Whether prompts go through the chat template. It is False after training on plain text, and None if unknown."""
@@ -85,7 +94,9 @@ def inferred_model_metadata(model: BaseModel) -> AdapterMetadata:
     return classifier_metadata(model, labels)
 
 
-def inferred_adapter_metadata(model: BaseModel, adapter: Adapter, adapter_config: JsonObject) -> AdapterMetadata:
+def inferred_adapter_metadata(
+    model: BaseModel, adapter: Adapter, adapter_config: JsonObject, folder: Path
+) -> AdapterMetadata:
     """Returns the metadata of an adapter that has no macft.json. It is a classifier's if the adapter has a head."""
     spec = model.spec
     output_weight = adapter.tensors.get(f"{spec.family.head.output}.weight")
@@ -95,27 +106,41 @@ def inferred_adapter_metadata(model: BaseModel, adapter: Adapter, adapter_config
         return AdapterMetadata()
 
     label_count = len(output_weight)
-    if label_count == 1 and spec.full_config.problem_type != "multi_label_classification":
-        raise MacftError(
-            f"This adapter's head has one output, which transformers trains as regression. {_NO_REGRESSION}"
-        )
     labels = spec.stored_labels
     if not labels or len(labels) != label_count:
-        notice("This adapter does not carry its label names, so they are numbered, and one label is taken to apply.")
         labels = [f"LABEL_{index}" for index in range(label_count)]
-    return classifier_metadata(model, labels)
+        if label_count > 1 and spec.full_config.problem_type != "regression":
+            notice(
+                "This adapter does not carry its label names, so they are numbered, and one label is taken to apply."
+            )
+    return classifier_metadata(model, labels, folder)
 
 
-def classifier_metadata(model: BaseModel, labels: list[str]) -> AdapterMetadata:
-    """Returns the metadata of a classifier that another tool trained, from the base's config."""
+def classifier_metadata(model: BaseModel, labels: list[str], adapter_folder: Path | None = None) -> AdapterMetadata:
+    """Returns the metadata of a head on the pooled state that another tool trained, from the base's config."""
     spec = model.spec
     problem_type = spec.full_config.problem_type
+    metadata = _pooled_head_metadata(spec, labels)
     if problem_type == "regression":
-        raise MacftError(f"{model.name} has a regression head. {_NO_REGRESSION}")
-    is_multilabel = problem_type == "multi_label_classification" or len(labels) == 1
-    task = "multilabel" if is_multilabel else "classify"
+        return replace(metadata, task="regress")
+    if problem_type == "multi_label_classification":
+        return replace(metadata, task="multilabel")
+    if len(labels) > 1:
+        return metadata
+
+    folders = [folder for folder in (adapter_folder, model.files.folder) if folder]
+    activation = cross_encoder_activation(spec.config_json, folders)
+    if activation:
+        return replace(metadata, task="rerank", applies_sigmoid=is_sigmoid(activation), has_pairs=True)
+    if adapter_folder:  # transformers trains one output as regression, and an adapter has no config to say so.
+        return replace(metadata, task="regress")
+    # transformers' pipeline gives either of these the output's sigmoid.
+    return replace(metadata, task="rerank" if labels == UNNAMED_OUTPUT else "multilabel")
+
+
+def _pooled_head_metadata(spec: ModelSpec, labels: list[str]) -> AdapterMetadata:
     return AdapterMetadata(
-        task=task,
+        task="classify",
         output=ModelOutput.SEQUENCE_LOGITS,
         labels=labels,
         pooling=spec.pooling,

@@ -185,7 +185,7 @@ def _open_adapter(
     _check_vocab_size(folder, model)
 
     if metadata is None:
-        metadata = inferred_adapter_metadata(model, adapter, adapter_config)
+        metadata = inferred_adapter_metadata(model, adapter, adapter_config, folder)
     pooler = model.spec.family.head.dense
     if metadata.labels:
         adapter = with_complete_head(adapter, model, metadata.output, len(metadata.labels), folder)

@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -41,7 +42,9 @@ def write_companions(folder: Path, source: Source) -> None:
     """Writes the files that go with an adapter or a model: macft.json, the tokenizer and the chat template."""
     write_json(folder / METADATA, metadata_record(source.metadata))
     if has_tokenizer(source.model.tokenizer_folder):
-        source.model.tokenizer.save(folder, source.chat_template, source.metadata.pad_token_id)
+        tokenizer = source.model.tokenizer
+        with tokenizer.set_up_for_pairs(source.metadata.max_length) if source.metadata.has_pairs else nullcontext():
+            tokenizer.save(folder, source.chat_template, source.metadata.pad_token_id)
 
 
 def base_keys(files: ModelFiles, name_key: str) -> dict[str, str]:

@@ -54,10 +54,15 @@ class FlatAdamW(ABC):
 
     def state_dict(self, part: str, copy: bool = True) -> Tensors:
         """Returns one part of the state on the host. Without `copy`, the arrays may be views of the optimizer's."""
-        return self._layout.unflatten(self._read_vectors(part, copy))
+        tensors = self._layout.unflatten(self._read_vectors(part, copy))
+        if part == "weights":
+            return self._layout.with_output_scales(tensors, 1)
+        return tensors
 
     def load_state_dict(self, part: str, tensors: Tensors) -> None:
         """Replaces one part of the state."""
+        if part == "weights":
+            tensors = self._layout.with_output_scales(tensors, -1)
         # A generator, so that the host holds one extra vector at a time.
         vectors = (self._layout.flatten(index, tensors) for index in range(len(self._layout.sizes)))
         self._write_vectors(part, vectors)

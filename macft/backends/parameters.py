@@ -9,6 +9,8 @@ from itertools import chain
 import numpy as np
 
 from macft.adapters.adapter import MAGNITUDE, A, Adapter, B, Tensors
+from macft.adapters.classifier_head import head_layers
+from macft.adapters.output_layer import with_scaled_outputs
 from macft.errors import MacftError
 from macft.models.blocks import Block
 from macft.models.spec import ModelSpec
@@ -42,6 +44,8 @@ class ParameterLayout:
         self.shapes: list[Shapes] = []
         """For each vector, its tensors' shapes, by their names within the block."""
         self._prefixes: list[str] = []
+        self._output_layer = head_layers(spec, adapter.output).output
+        self._output_scales = adapter.output_scales
 
         for block in spec.blocks:
             self._add_block(adapter, block)
@@ -73,6 +77,12 @@ class ParameterLayout:
             for name, piece in zip(shapes, pieces):
                 tensors[prefix + name] = piece.reshape(shapes[name])
         return tensors
+
+    def with_output_scales(self, weights: Tensors, power: int) -> Tensors:
+        """Folds any `Adapter.output_scales` into the weights if `power` is 1, and takes them out if it is -1."""
+        if self._output_scales is None or f"{self._output_layer}.weight" not in weights:
+            return weights
+        return with_scaled_outputs(weights, self._output_layer, self._output_scales**power)
 
     def _add_block(self, adapter: Adapter, block: Block) -> None:
         prefix = f"{block.prefix}."

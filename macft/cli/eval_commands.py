@@ -100,7 +100,7 @@ def predict(
     base: BaseOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Predict the labels of each text in a file, with a classifier.
+    """Predict the labels or the scores of each text, or pair of texts, in a file.
 
     \b
     macft predict runs/reviews new.csv --out labelled.csv
@@ -114,14 +114,14 @@ def predict(
         output = None
         if out:
             output = result_file(out, overwrite, session.input_files(file))
-        inputs = session.read_texts(file)
-        predictions = Model(session).predict(inputs.texts)
+        inputs = session.read_texts(file, may_be_pairs=True)
+        predictions = Model(session).predict(inputs.items)
         result["predictions"] = predictions
         if output:
-            write_predictions(output, inputs.texts, predictions, inputs.other_cells)
+            write_predictions(output, inputs.items, predictions, inputs.other_cells)
             print(f"Wrote {len(inputs.texts):,} predictions to {out}")
         elif not as_json:
-            printing.print_predictions(inputs.texts, result["predictions"])
+            printing.print_predictions(inputs.items, result["predictions"])
 
 
 def embed(

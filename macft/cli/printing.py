@@ -241,6 +241,8 @@ def _print_example(example: "ShownExample", tokenizer: Tokenizer, console: Conso
         text = _shortened(tokenizer.decode(example["tokens"]))
         labels = printable(", ".join(example["labels"]) or "no label")
         console.print(Text.assemble(text, " → ", (labels, "green")))
+        for tokens in example.get("negatives", ()):
+            console.print(Text.assemble(_shortened(tokenizer.decode(tokens)), " → ", ("negative", "green")))
     else:
         console.print(_with_loss_mask_marked(example, tokenizer, console.is_terminal))
     if "rejected" in example:
@@ -335,9 +337,10 @@ def print_evaluation(result: JsonObject, task_metric: str) -> None:
         print("The change is within noise.")
     elif base:
         print(f"The tuned model scores {base['change']} than the base.")
-    if "per_label" in result:
-        print()
-        _print_per_label_metrics(result["per_label"])
+    for table in ("per_label", "per_target"):
+        if table in result:
+            print()
+            _print_per_label_metrics(result[table])
     if "confusion" in result and len(result["labels"]) <= _MAX_LABELS_IN_MATRIX:
         print("\nConfusion matrix (rows are true labels, columns are predictions)")
         matrix_rows = [[label, *counts] for label, counts in zip(result["labels"], result["confusion"])]
@@ -364,15 +367,25 @@ def _print_per_label_metrics(entries: list[JsonObject]) -> None:
     print_table(rows, list(entries[0]))
 
 
-def print_predictions(texts: Sequence[str], predictions: Sequence[JsonObject]) -> None:
-    """Prints each text's predicted labels with their probabilities, beside the start of the text."""
+def print_predictions(texts: Sequence[str | tuple[str, str]], predictions: Sequence[JsonObject]) -> None:
+    """Prints each text's numbers, or its labels with their probabilities, beside the start of the text."""
     rows = []
     for text, prediction in zip(texts, predictions):
-        labels = [prediction["label"]] if "label" in prediction else prediction["labels"]
-        scored_labels = [f"{label} ({prediction['scores'][label]:.2f})" for label in labels if label is not None]
-        text_on_one_line = " ".join(text.split())
-        rows.append((", ".join(scored_labels) or "no label", text_on_one_line[:_MAX_PREDICTED_TEXT_LENGTH]))
+        parts = [text] if isinstance(text, str) else text
+        starts = [" ".join(part.split())[: _MAX_PREDICTED_TEXT_LENGTH // len(parts)] for part in parts]
+        rows.append((_prediction_in_brief(prediction), " | ".join(starts)))
     print_table(rows)
+
+
+def _prediction_in_brief(prediction: JsonObject) -> str:
+    if "value" in prediction:
+        return "no value" if prediction["value"] is None else f"{prediction['value']:.6g}"
+    if "values" in prediction:
+        values = [f"{name} {value:.6g}" for name, value in prediction["values"].items() if value is not None]
+        return ", ".join(values) or "no value"
+    labels = [prediction["label"]] if "label" in prediction else prediction["labels"]
+    scored_labels = [f"{label} ({prediction['scores'][label]:.2f})" for label in labels if label is not None]
+    return ", ".join(scored_labels) or "no label"
 
 
 def print_base_comparison(result: JsonObject) -> None:

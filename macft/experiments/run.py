@@ -107,7 +107,7 @@ def _finish(run: TrainingRun, best_validation: ValidationResult | None) -> Train
         # Each forward pass needs every stage, so all ranks stay for the final validation and the report's logits.
         final_model = save_final_model(run, best_validation)
         if not run.task.output.has_lm_head:
-            logits = engine.results(run.task, run.report_examples)
+            logits = run.task.score(engine, run.report_examples)
     else:
         # Rank 0 has the whole model, and goes on alone.
         engine.leave_process_group()

@@ -2,18 +2,19 @@
 
 from macft.data.examples import ExampleBuilder
 from macft.inference.session import InferenceSession
-from macft.tasks.common.labelled_texts import encode_for_classifier
+from macft.tasks.common.text_inputs import InputEncoder
 from macft.tasks.task import Prediction
 
 
 def predict(session: InferenceSession, data: object) -> list[Prediction]:
     """Returns a prediction for each text of the data. An empty text has no label, and None for each score."""
     reader = session.row_reader()
-    inputs = session.read_texts(data)
+    inputs = session.read_texts(data, may_be_pairs=True)
     indices = inputs.non_empty_indices(empty_gets="no label")
-    texts = [inputs.texts[index] for index in indices]
+    items = inputs.items
+    encoder = InputEncoder(reader, session.source.metadata.pad_token_id)
     builder = ExampleBuilder()
-    for index, tokens in zip(indices, encode_for_classifier(reader, texts, session.source.metadata.pad_token_id)):
+    for index, tokens in zip(indices, encoder.encode([items[index] for index in indices])):
         builder.add(index, tokens)
     reader.announce()
 

@@ -14,6 +14,7 @@ from macft.inference.classification import Prediction, predict
 from macft.inference.embedding import embed
 from macft.inference.evaluation.evaluate import evaluate
 from macft.inference.generation.generator import generate_in_order, stream_text
+from macft.inference.reranking import rerank
 from macft.inference.session import InferenceSession, Prompt, Tools
 from macft.json_types import JsonObject
 from macft.notices import said_once
@@ -100,11 +101,20 @@ class Model:
         """Classifies a text, a list of texts or rows, a table or a file.
 
         Each text gets its `label` (or `labels`) and the `scores` of all labels. An empty text has None for these.
+        A regression model gives a `value`, or `values` by target. A model for pairs takes tuples of two texts.
         """
         if self._session.task.output.has_lm_head:
             raise MacftError("This model has no classifier head, so it cannot predict labels. Use generate.")
         self._refuse_untrained()
         return predict(self._session, texts)
+
+    def rerank(self, query: str, texts: Iterable[str], *, top_n: int | None = None) -> list[JsonObject]:
+        """Sorts texts by how well they answer a query, and returns all or the best `top_n`.
+
+        Each has its `index` in `texts`, its `score` and its `text`. An empty text comes last, with None for a score.
+        """
+        self._refuse_untrained()
+        return rerank(self._session, query, texts, top_n)
 
     def embed(self, texts: object, *, tuned: bool = True) -> np.ndarray:
         """Returns the embeddings of a text, a list of texts or rows, a table or a file: (texts, hidden_size).

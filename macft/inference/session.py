@@ -26,6 +26,7 @@ from macft.data.reading.rows import BadRow, Row, SkipRow, as_text
 from macft.data.reading.sources import choose_split, find_splits, local_files
 from macft.errors import MacftError, counted
 from macft.files import read_json
+from macft.inference.data_files.pairs import read_pairs
 from macft.inference.data_files.texts import Texts, read_all_rows, read_texts
 from macft.inference.generation.completions import TextCompletion
 from macft.inference.generation.generator import check_prompt_length, generate_in_order, not_finite_error
@@ -38,6 +39,7 @@ from macft.ownership.records import OVERLAP, RUN
 from macft.recipe import Data, Machine
 from macft.runtime.engine import Engine
 from macft.tasks.common.row_reader import RowReader
+from macft.tasks.common.text_inputs import NEEDS_PAIRS
 from macft.tasks.datasets.dataset import read_splits
 from macft.tasks.datasets.duplicates import group_duplicates
 from macft.tasks.datasets.stored_rows import load_rows
@@ -173,6 +175,14 @@ class InferenceSession:
 
     # Reading data.
 
+    @property
+    def takes_pairs(self) -> bool | None:
+        """Whether the model judges pairs of texts or single ones. That is not known of another tool's classifier."""
+        metadata = self.source.metadata
+        if metadata.recipe or not metadata.output.is_pooled:
+            return bool(metadata.has_pairs)
+        return metadata.has_pairs
+
     def data_settings(self, *inherited: str) -> Data:
         """Returns the user's data settings, over the values that the `inherited` keys had in training."""
         metadata = self.source.metadata
@@ -200,7 +210,12 @@ class InferenceSession:
         template_files = local_files(self._data_overrides.get("chat_template"))
         return [*self.source.files, *local_files(data), *template_files]
 
-    def read_texts(self, data: object) -> Texts:
+    def read_texts(self, data: object, *, may_be_pairs: bool = False) -> Texts:
+        """Reads the texts to run the model on. With `may_be_pairs`, they are pairs if the model is for those."""
+        if may_be_pairs and self.takes_pairs is not False:
+            return read_pairs(
+                data, self.data_settings(), self.source.metadata.recipe, is_required=bool(self.takes_pairs)
+            )
         trained_column = self.source.metadata.recipe.get("data.text_column", "auto")
         return read_texts(data, self.data_settings(), trained_column)
 
@@ -248,6 +263,10 @@ class InferenceSession:
         (examples,) = task_data.splits
         if task_data.task_type.name != metadata.task:
             raise MacftError(f"This is data for {task_data.task_type.name}, and the model was not trained for that.")
+        if self.takes_pairs and not task_data.has_pairs:
+            raise MacftError(f"This model is for pairs of texts, and these rows have single ones. {NEEDS_PAIRS}.")
+        if task_data.has_pairs and self.takes_pairs is False:
+            raise MacftError("This model is for single texts, and these rows have pairs. Choose with data.text_column.")
         reader.announce()
 
         # If this is the run's own validation file, the run dropped the rows that were also in its training data.
@@ -256,6 +275,7 @@ class InferenceSession:
             notice(f"As in the run, this leaves out {counted(overlap['rows'], 'row')} that the training data also has.")
             return self._held_out_data()
         grouped = group_duplicates(examples, by_prompt=self.task.output.has_lm_head)
+        grouped = self.task.examples_to_evaluate(reader, grouped)
         return EvalData(grouped, partial(reader.rows_again, examples.rows.tolist()))
 
     # Scoring.

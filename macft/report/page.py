@@ -38,7 +38,7 @@ _MIN_ANSWER_SECONDS = 60
 _MAX_ANSWER_SECONDS = 300
 
 # The template's variables that need the model. A section is left out if its variable is None.
-_OPTIONAL_SECTIONS = ("answers", "per_label", "confusion", "labels", "mistakes", "successes")
+_OPTIONAL_SECTIONS = ("answers", "per_label", "per_target", "confusion", "labels", "mistakes", "successes")
 
 
 def write_report(
@@ -114,6 +114,8 @@ def _model_output_sections(
     if not examples:
         examples = run.report_examples
     if not session.task.output.has_lm_head:
+        if logits is None and final_model.validation:
+            logits = final_model.validation.scores
         return _classifier_sections(run, session, examples, logits)
 
     completions = final_model.validation.completions if final_model.validation else []

@@ -1,6 +1,7 @@
 """Summarizes a plan and a data set in the plain values that `macft plan --json` and `macft data --json` print."""
 
 from dataclasses import asdict
+from itertools import compress
 from typing import NotRequired, TypedDict
 
 import numpy as np
@@ -134,6 +135,8 @@ class ShownExample(TypedDict, total=False):
     rejected: "ShownExample"
     """For a preference pair, the `tokens` and `trained` of its second sequence."""
     labels: list[str]
+    negatives: list[list[int]]
+    """For a reranker, the tokens of the query with each passage that is to rank below the first."""
     file: str
     line: int
     split: str
@@ -220,7 +223,7 @@ def data_summary(dataset: Dataset, order: DataOrder, show: int) -> DataSummary:
         counts = train.labels.sum(axis=0).tolist()
         summary["label_counts"] = dict(zip(dataset.labels, counts))
         summary["rare_labels"] = reader.rare_labels
-    else:
+    elif dataset.task.output.has_lm_head:
         summary["trained_tokens"] = int(np.count_nonzero(train.loss_mask))
     return summary
 
@@ -278,9 +281,11 @@ def _first_examples(dataset: Dataset, count: int) -> list[ShownExample]:
 def _shown_example(dataset: Dataset, split: Examples, index: int) -> ShownExample:
     spans = split.spans(index)
     if dataset.labels:
-        assert split.labels is not None
-        labels = [dataset.labels[label] for label in split.labels[[index]].indices]
+        labels = dataset.task.example_labels(split, index)
         example = ShownExample(tokens=split.tokens[spans[0]].tolist(), labels=labels)
+        if len(spans) > 1 and split.values is not None:
+            negatives = compress(spans, split.values[index] == 0)
+            example["negatives"] = [split.tokens[span].tolist() for span in negatives]
     else:
         example = _shown_sequence(split, spans[0])
         if len(spans) > 1:

@@ -55,7 +55,7 @@ class SingleLabel(Classifier):
         """Hands the rows to `MultiLabel` if some have several labels, which only reading them all can show."""
         data = read_labelled_splits(reader, sources, existing_labels, is_multilabel=None)
         task_type = MultiLabel if data.is_multilabel else cls
-        return TaskData(task_type, data.splits, data.labels)
+        return TaskData(task_type, data.splits, data.labels, data.has_pairs)
 
     @property
     def is_binary(self) -> bool:

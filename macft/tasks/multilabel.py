@@ -17,6 +17,8 @@ from macft.tasks.metrics.classification import LabelCounts, macro_roc_auc, roc_a
 from macft.tasks.metrics.confidence_intervals import Jackknife
 from macft.tasks.task import LearningRates
 
+_EXAMPLES_IN_MEAN_HIDDEN_STATE = 32
+
 
 @dataclass(frozen=True)
 class BinaryCrossEntropy(ClassLoss):
@@ -64,7 +66,7 @@ class MultiLabel(Classifier):
             raise MacftError("train.best_by=roc_auc needs a label that some validation rows have, and others do not.")
 
     def initial_head(
-        self, head: Tensors, output: str, train: Examples, mean_input: Callable[[], np.ndarray]
+        self, head: Tensors, output: str, train: Examples, sample_inputs: Callable[[int], np.ndarray]
     ) -> Tensors:
         """Starts each label's probability at its frequency in the training data.
 
@@ -80,7 +82,7 @@ class MultiLabel(Classifier):
             return head | {bias_name: prior_log_odds}
 
         # A decoder's head has no bias in transformers. The direction that its inputs have in common serves as one.
-        mean = mean_input()
+        mean = sample_inputs(_EXAMPLES_IN_MEAN_HIDDEN_STATE).mean(axis=0)
         weight_name = f"{output}.weight"
         weight = head[weight_name] + np.outer(prior_log_odds, mean / (mean @ mean))
         return head | {weight_name: weight}

@@ -14,6 +14,8 @@ from macft.tasks.grpo import Grpo
 from macft.tasks.kto import Kto
 from macft.tasks.multilabel import MultiLabel
 from macft.tasks.orpo import Orpo
+from macft.tasks.regress import Regression
+from macft.tasks.rerank import Rerank
 from macft.tasks.sft import Supervised
 from macft.tasks.task import Task
 
@@ -22,6 +24,8 @@ _TASK_TYPES: list[type[Task]] = [
     Supervised,
     SingleLabel,
     MultiLabel,
+    Regression,
+    Rerank,
     Dpo,
     Orpo,
     Kto,

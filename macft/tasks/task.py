@@ -74,6 +74,8 @@ class TaskData:
     """The training examples, followed by the validation examples if the data has its own."""
     labels: list[str] | None = None
     """The names of the head's outputs, for a task that has a head of its own."""
+    has_pairs: bool | None = None
+    """For a head on the pooled state, whether it judges pairs of texts."""
 
 
 @dataclass(frozen=True)
@@ -224,6 +226,16 @@ class Task(ABC):
         return examples
 
     @classmethod
+    def examples_to_train(cls, reader: RowReader, train: Examples, data: TaskData, recipe: Recipe) -> Examples:
+        """Returns what steps are made of, given the part of `data` that is left once validation rows are held out."""
+        return train
+
+    @classmethod
+    def examples_to_evaluate(cls, reader: RowReader, examples: Examples) -> Examples:
+        """Returns what the metrics are computed on, given the validation rows or the data of `macft eval`."""
+        return examples
+
+    @classmethod
     def length_limit(cls, reader: RowReader) -> int:
         """Returns the limit on an example's tokens that applied while reading, not the length of any example."""
         return reader.max_length
@@ -331,7 +343,7 @@ class Task(ABC):
 
     @abstractmethod
     def per_example(self, examples: Examples, scores: np.ndarray) -> list[ExampleMetrics]:
-        """Returns what `macft eval --out` writes for each example."""
+        """Returns what `macft eval --out` writes for each example. One with no columns gets no line."""
 
     def calibrate(self, settings: Train, model: ScoringModel, valid: Examples) -> Calibration | None:
         """Fits settings to the validation data after training. It returns None if there is nothing to fit."""
@@ -352,12 +364,27 @@ class Task(ABC):
     head_activation: ClassVar[str] = ""
     """The torch method that turns the head's logits into scores, as the model card's example calls it."""
 
+    @property
+    def output_scales(self) -> np.ndarray | None:
+        """The usual size of each of the head's outputs, if that is not about 1. See `Adapter.output_scales`."""
+        return None
+
+    @property
+    def can_rerank(self) -> bool:
+        """Whether its prediction is one `value`, by which texts can be sorted for a query."""
+        return False
+
+    def example_labels(self, examples: Examples, index: int) -> list[str]:
+        """Returns what the head is to give for an example, as `macft data` shows it."""
+        return []
+
     def initial_head(
-        self, head: Tensors, output: str, train: Examples, mean_input: Callable[[], np.ndarray]
+        self, head: Tensors, output: str, train: Examples, sample_inputs: Callable[[int], np.ndarray]
     ) -> Tensors:
         """Returns a new head's initial values, given random ones in `head`.
 
-        `output` names the head's last layer. `mean_input` runs the model to get that layer's mean input.
+        `output` names the head's last layer. `sample_inputs` runs the model on up to so many examples, and returns
+        their pooled hidden states: (examples, hidden_size).
         """
         return head
 

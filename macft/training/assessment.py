@@ -11,7 +11,7 @@ from macft.tasks.datasets.dataset import Dataset
 from macft.tasks.metrics.confidence_intervals import Measure, Measures
 
 # Each of these moves with another metric, so a warning about it would only repeat that one's.
-_REDUNDANT_METRICS = ("perplexity", "reward_margin", "hamming_loss")
+_REDUNDANT_METRICS = ("perplexity", "reward_margin", "hamming_loss", "pearson", "rmse", "mae")
 # The shares of the sampled completions from which the user is warned.
 _MAX_SHARE_WITH_EQUAL_REWARDS = 0.85
 _MAX_SHARE_TRUNCATED = 0.25

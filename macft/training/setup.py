@@ -180,7 +180,7 @@ class Setup:
         head: Tensors = {}
         if labels is not None:
             head = self.initial_adapter.head | reusable_head(labels, output, self.model, self.lora_init, weights)
-        return adapter.with_head(head, output)
+        return replace(adapter.with_head(head, output), output_scales=self.dataset.task.output_scales)
 
 
 class _LastValue(Generic[Value]):

@@ -7,6 +7,7 @@ import datetime
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -54,7 +55,6 @@ from macft.training.reference_scores import with_reference_scores
 from macft.training.setup import Setup, SetupCache, set_up
 from macft.training.training_run import TrainingRun
 
-_EXAMPLES_IN_MEAN_HIDDEN_STATE = 32
 # An adapter may be shared, so its metadata leaves out the settings that name local paths or describe the machine.
 _PRIVATE_KEYS = (
     "model",
@@ -336,7 +336,7 @@ def _initialize_classifier_head(setup: Setup, adapter: Adapter, engine: Engine) 
 
     examples = setup.dataset.train
     task = setup.dataset.task
-    initial_head = task.initial_head(head, output_layer, examples, lambda: _mean_hidden_state(examples, engine))
+    initial_head = task.initial_head(head, output_layer, examples, partial(_hidden_states, examples, engine))
     if initial_head is head:
         return adapter
     initial_head = broadcast_tensors(engine.process_group, initial_head)
@@ -344,24 +344,19 @@ def _initialize_classifier_head(setup: Setup, adapter: Adapter, engine: Engine) 
     return adapter.with_head(initial_head, adapter.output)
 
 
-def _mean_hidden_state(examples: Examples, engine: Engine) -> np.ndarray:
-    """Returns the mean hidden state at the loss positions of a few examples: (hidden_size,)."""
-    evenly_spaced = np.linspace(0, len(examples) - 1, _EXAMPLES_IN_MEAN_HIDDEN_STATE).astype(int)
-    indices = np.unique(evenly_spaced).tolist()
-    # In data parallelism every rank computes the mean. In a pipeline, only the last stage has hidden states.
-    contributing_ranks = 1 if engine.is_pipeline_parallel else engine.process_group.size
+def _hidden_states(examples: Examples, engine: Engine, count: int) -> np.ndarray:
+    """Returns the hidden state at the one loss position of up to `count` examples: (examples, hidden_size)."""
+    indices = np.unique(np.linspace(0, len(examples) - 1, count).astype(int))
+    local_indices = engine.local_indices(examples, indices.tolist())
 
-    def local_mean() -> np.ndarray:
-        hidden_states = [hidden for _, hidden in engine.hidden_states(examples, indices)]
-        if not hidden_states:
-            return np.zeros(engine.spec.hidden_size, np.float32)
-        return np.concatenate(hidden_states).mean(axis=0)
+    def local_states() -> np.ndarray:
+        # Each example has zeros on all ranks but one. In a pipeline, only the last stage has hidden states.
+        states = np.zeros((len(indices), engine.spec.hidden_size), np.float32)
+        for batch_indices, hidden in engine.hidden_states(examples, local_indices):
+            states[np.searchsorted(indices, batch_indices)] = hidden
+        return states
 
-    def mean_over_ranks() -> np.ndarray:
-        total = engine.process_group.all_reduce(engine.retry_on_oom(local_mean))
-        return total / np.float32(contributing_ranks)
-
-    return engine.retry_on_overflow(mean_over_ranks)
+    return engine.retry_on_overflow(lambda: engine.process_group.all_reduce(engine.retry_on_oom(local_states)))
 
 
 def _resume_from_checkpoint(engine: Engine, folder: RunFolder | None, adapter: Adapter) -> TrainerState:
@@ -440,6 +435,7 @@ def _as_source(setup: Setup, adapter: Adapter, base: BaseRecord | None) -> Sourc
         quantize=setup.bits,
         max_length=dataset.reader.max_length,
         chat=template is not None,
+        has_pairs=dataset.has_pairs,
         recipe=_shareable_settings(setup.recipe),
         base=base,
     )

@@ -20,6 +20,8 @@ class ValidationResult:
     """The finite ones with their uncertainty, under their plain names, such as `loss`."""
     completions: list[ScoredCompletion]
     """What this rank generated for the last scorer, if the run has one."""
+    scores: np.ndarray | None
+    """What `Task.score` gave, which spares the report another pass."""
 
     def is_better_than(self, best_metrics: dict[str, float], best_by: str) -> bool:
         """Compares by the metric `best_by`. A tie, as between scores that are both still 0, goes to the lower loss."""
@@ -65,7 +67,7 @@ def validate(run: TrainingRun, task: Task | None = None, scores: np.ndarray | No
             metrics[name] = measures[name].value
 
     logged_metrics = {f"valid_{name}": value for name, value in metrics.items()}
-    return ValidationResult(logged_metrics, measures, completions)
+    return ValidationResult(logged_metrics, measures, completions, scores)
 
 
 def _score_completions(run: TrainingRun, name: str) -> tuple[Measure, list[ScoredCompletion]]:

@@ -14,7 +14,7 @@ import macft
 from macft import MacftError
 from macft.adapters import peft_config
 from macft.adapters.source import open_source
-from tests.support import oracle, runs, samples, tiny
+from tests.support import oracle, samples, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 TOKENS = [5, 9, 300, 7, 9, 11, 0]
@@ -106,17 +106,6 @@ def test_an_mlx_lm_adapter_has_the_scale_of_its_day(keys, scale, llama, tmp_path
     config = {"model": str(llama), "lora_parameters": {"rank": 8, "alpha": 16, "scale": 10.0}} | keys
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
     assert open_source(str(tmp_path)).adapter.scales == {module: scale}
-
-
-def test_a_regression_head_is_not_read_as_probabilities(tmp_path):
-    full_model = tiny.make_model(tmp_path / "full", "bert", labels=["stars"], problem_type="regression")
-    encoder = tiny.make_model(tmp_path / "encoder", "bert")
-    model = transformers.AutoModelForSequenceClassification.from_pretrained(encoder, num_labels=1)
-    adapted(model, tmp_path / "adapter", task_type="SEQ_CLS", target_modules=["query"])
-    (tmp_path / "texts.txt").write_text("the sea\n")
-    for source in (full_model, "adapter"):
-        assert runs.macft_cli("predict", source, "texts.txt").refused("regression")
-        assert runs.macft_cli("export", source, "--to", "hf", "--out", "out").refused("regression")
 
 
 @pytest.mark.parametrize(("family", "targets"), [("bert", ["query", "dense"]), ("llama", ["q_proj"])])

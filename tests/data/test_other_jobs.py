@@ -15,10 +15,6 @@ def labelled(labels, column="label"):
 
 
 REFUSED = {
-    "scores": (labelled([0.1, 0.35, 2.5, 1.0]), "regression"),
-    "scores as text": (labelled(["4.5", "3", "n/a", "1.5"]), "regression"),
-    "decimal commas": (labelled(["4,5", "3", "1,5", "2,5"]), "task="),
-    "soft labels": (labelled([[0.1, 0.9], [0.8, 0.2], [0.5, 0.5], [1.0, 0.0]], "labels"), "soft labels"),
     "named tags": (
         labelled([["B-LOC", "O", "O", "O"], ["O"] * 3, ["O"] * 3, ["O"] * 4], "labels"),
         "tag for each word",
@@ -28,8 +24,6 @@ REFUSED = {
         "tag for each word",
     ),
     "spans": (labelled([[{"start": 0, "end": 3, "label": "X"}]] * 4, "entities"), "tag for each word"),
-    "text_pair": ([row | {"text_pair": "so"} for row in labelled("abab")], "text pairs"),
-    "premises": ([{"Premise": text, "Hypothesis": "so", "label": i % 2} for i, text in enumerate(TEXTS)], "text pairs"),
     "image files": ([{"prompt": "What is it?", "completion": "A cat.", "image": "cat.PNG"}], "images"),
     "embedded images": ([{"messages": [user("What is it?"), assistant("A cat.")], "images": [PICTURE]}], "images"),
     "kto": ([{"prompt": "Hi", "completion": text, "label": i % 2 == 0} for i, text in enumerate(TEXTS)], "task=kto"),

@@ -176,7 +176,9 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
         else:
             pooled = upload(mean_weights(batch.sequence_ids, len(batch.loss_positions))) @ hidden
         head = split_vector(head_vector, self._model.adapter.layout.shapes[OUTSIDE_BLOCKS])
-        return losses.classifier_logits(self._model.spec, output, head, pooled)
+        logits = losses.classifier_logits(self._model.spec, output, head, pooled)
+        scales = self._model.adapter.on_host.output_scales
+        return logits if scales is None else logits * upload(scales)
 
     def _clear_totals(self) -> None:
         self._totals = []

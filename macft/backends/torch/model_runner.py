@@ -232,7 +232,9 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         else:
             pooled = upload(mean_weights(batch.sequence_ids, len(batch.loss_positions)), self._device) @ hidden.float()
         head = self._model.adapter.tensors(OUTSIDE_BLOCKS)
-        return losses.classifier_logits(self._model.spec, output, head, pooled)
+        logits = losses.classifier_logits(self._model.spec, output, head, pooled)
+        scales = self._model.adapter.on_host.output_scales
+        return logits if scales is None else logits * upload(scales, self._device)
 
     def _clear_totals(self) -> None:
         self._totals = {}

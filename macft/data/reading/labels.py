@@ -83,7 +83,8 @@ def read_flags(values: Mapping[str, object]) -> tuple[str, ...]:
     """Returns the names of the 0/1 columns that are set."""
     for column, value in values.items():
         if not is_missing(value) and as_flag(value) is None:
-            raise BadRow(f"the column {column} should hold 0 or 1, not {str(value)[:40]!r}")
+            hint = "" if as_number(value) is None else ". To learn numbers, set task=regress"
+            raise BadRow(f"the column {column} should hold 0 or 1, not {str(value)[:40]!r}{hint}")
     return tuple(column.strip() for column, value in values.items() if as_flag(value))
 
 
@@ -132,6 +133,20 @@ def refuse_numbers(labels: Sequence[Label], is_multilabel: bool | None) -> None:
     _refuse_soft_labels(labels, is_multilabel)
     if is_multilabel is None:
         _refuse_scores(labels)
+
+
+def fractional_scores(labels: Iterable[str]) -> list[str]:
+    """Returns the labels that are numbers with a fraction, if the labels as a whole are scores and not names."""
+    names = sorted({label.strip() for label in labels})
+    numbers = {name: as_number(name.replace(",", ".")) for name in names}
+    fractional = [name for name, number in numbers.items() if number and number % 1]
+    # A stray word among scores, such as "n/a", does not make them classes.
+    word_count = sum(number is None for number in numbers.values())
+    if word_count >= len(names) / 2:
+        return []
+    if fractional and all("," in name for name in fractional) and _are_joined_ids(names):
+        return []
+    return fractional
 
 
 def split_joined(label: str, separator: str | None) -> tuple[str, ...]:
@@ -198,25 +213,19 @@ def _refuse_soft_labels(labels: Sequence[Label], is_multilabel: bool | None) -> 
     are_probabilities = fractions[0] > 0 and fractions[-1] < 1
     if is_multilabel is None or are_probabilities:
         raise MacftError(
-            f"The labels are lists of numbers such as {fractions[0]:g}. No task of macft's learns soft labels or "
-            "several scores. Give each row the names of its labels, with task=classify or task=multilabel."
+            f"The labels are lists of numbers such as {fractions[0]:g}. Set task=regress to learn them as numbers. "
+            "A classifier takes no soft labels, and needs the names of each row's labels."
         )
 
 
 def _refuse_scores(labels: Sequence[Label]) -> None:
-    names = sorted({label.strip() for label in labels if isinstance(label, str)})
-    numbers = {name: as_number(name.replace(",", ".")) for name in names}
-    fractional = [name for name, number in numbers.items() if number and number % 1]
-    # A stray word among scores, such as "n/a", does not make them classes.
-    word_count = sum(number is None for number in numbers.values())
-    if not fractional or word_count >= len(names) / 2:
+    fractional = fractional_scores(label for label in labels if isinstance(label, str))
+    if not fractional:
         return
-    if all("," in name for name in fractional) and _are_joined_ids(names):
-        return
-    alternative = ", task=multilabel if a comma joins several" if "," in fractional[0] else ""
+    alternative = ", or task=multilabel if a comma joins several" if "," in fractional[0] else ""
     raise MacftError(
-        f"The labels are numbers such as {fractional[0]}, which call for regression, and macft has no such task. "
-        f"Set task=classify to make each a class{alternative}, or round them to whole numbers."
+        f"Some labels are numbers such as {fractional[0]}. Set task=regress to learn them as numbers, or "
+        f"task=classify to make each a class{alternative}."
     )
 
 

@@ -13,6 +13,8 @@ from macft.data.reading.by_file import ByFile
 from macft.data.reading.columns import find_column, is_id_column, matching, plain_name, unknown_columns_error
 from macft.data.reading.labels import as_flag, as_number
 from macft.data.reading.rows import Row, SkipRow, as_text, columns_of, is_missing
+from macft.data.reading.scores import ScoredColumns, chosen_columns, holds_fractions, numeric_columns, scored_columns
+from macft.data.reading.text_pairs import TextColumns, pair_columns
 from macft.errors import MacftError, listing
 from macft.recipe import Data
 
@@ -24,6 +26,9 @@ _ROWS_PER_NOVELTY = 50
 _MAX_NOVELTIES = 200
 # A column may hold labels if its distinct values number less than this fraction of its rows.
 _MAX_DISTINCT_LABEL_FRACTION = 0.7
+# Whole numbers in a column such as `score` are classes up to a scale from 0 to 10, or if each has this many rows.
+_MAX_SCORES_AS_CLASSES = 11
+_MIN_ROWS_PER_CLASS = 20
 
 
 class RowKind(Enum):
@@ -31,6 +36,7 @@ class RowKind(Enum):
 
     CHATS_OR_TEXTS = auto()
     LABELLED = auto()
+    SCORED = auto()
     PAIRS = auto()
 
 
@@ -47,15 +53,15 @@ class RowShape:
 class LabelledColumns:
     """The columns that a classifier is trained on."""
 
-    text: str
+    texts: TextColumns
     labels: str | list[str]
     """One column of labels, or several of 0 and 1."""
 
     @property
     def description(self) -> str:
         if isinstance(self.labels, str):
-            return f"texts in {self.text}, labelled by {self.labels}"
-        return f"texts in {self.text}, labelled by the 0/1 columns {listing(self.labels)}"
+            return f"{self.texts.description}, labelled by {self.labels}"
+        return f"{self.texts.description}, labelled by the 0/1 columns {listing(self.labels)}"
 
 
 def sample_of(rows: Iterable[Row]) -> tuple[list[Row], bool]:
@@ -112,13 +118,29 @@ def text_column(sample: Sequence[Row], settings: Data) -> str | None:
     return column or find_column(columns, (*names.QUESTION, "input", "word", "words"), "text_column")
 
 
+def input_columns(sample: Sequence[Row], settings: Data) -> TextColumns:
+    """Finds the column of the texts to judge, or the two of text pairs, or refuses."""
+    pair = pair_columns(sample, settings)
+    if pair:
+        return pair
+    text = text_column(sample, settings)
+    if text is None:
+        raise unknown_columns_error(columns_of(sample), sample[0].file)
+    return TextColumns(text)
+
+
 def labelled_columns(sample: Sequence[Row], settings: Data) -> LabelledColumns:
     """Finds a classifier's columns, or refuse."""
-    text = text_column(sample, settings)
+    texts = input_columns(sample, settings)
     labels = _label_columns(sample, settings.label_column)
-    if text is None or labels is None or text == labels:
+    if labels is None or labels in texts:
         raise unknown_columns_error(columns_of(sample), sample[0].file)
-    return LabelledColumns(text, labels)
+    return LabelledColumns(texts, labels)
+
+
+def regression_columns(sample: Sequence[Row], settings: Data) -> ScoredColumns:
+    """Finds the columns of texts with numbers, or refuses."""
+    return scored_columns(sample, input_columns(sample, settings), settings)
 
 
 def supervised_shapes(sample: Sequence[Row], settings: Data) -> Callable[[Row], RowShape]:
@@ -157,27 +179,68 @@ def pair_shape(sample: Sequence[Row], settings: Data) -> RowShape:
 def _kind_of_rows(sample: Sequence[Row], settings: Data) -> RowKind:
     columns = columns_of(sample)
     if settings.label_column != "auto":
-        return RowKind.LABELLED
+        return _labelled_or_scored(sample, settings)
     if settings.completion_column != "auto":
         return RowKind.CHATS_OR_TEXTS
     if _has_pairs(columns):
         return RowKind.PAIRS
-    if settings.text_column == "auto" and (matching(columns, names.MESSAGES) or _has_answers(columns)):
+    has_chosen_texts = {settings.text_column, settings.pair_column} != {"auto"}
+    if not has_chosen_texts and (matching(columns, names.MESSAGES) or _has_answers(columns)):
         _refuse_labelled_answers(sample, columns)
         return RowKind.CHATS_OR_TEXTS
-    if matching(columns, names.LABEL) or len(_flag_columns(sample)) > 1:
-        return RowKind.LABELLED
+    if matching(columns, names.LABEL) or len(_flag_columns(sample)) > 1 or _score_columns(sample):
+        return _labelled_or_scored(sample, settings)
 
+    pair = pair_columns(sample, settings)
+    if pair:
+        raise MacftError(
+            f"These rows have {pair.description}, and no column with a usual name for a label or a score. Name it "
+            "with data.label_column. If the two texts of each row belong together, set task=embed or task=rerank."
+        )
     text = find_column(columns, names.TEXT, "text_column", settings.text_column)
     if text is None:
         raise unknown_columns_error(columns, sample[0].file)
+    _refuse_possible_labels(sample, columns, text)
+    return RowKind.CHATS_OR_TEXTS
+
+
+def _labelled_or_scored(sample: Sequence[Row], settings: Data) -> RowKind:
+    """Tells classes from scores. Whole numbers are classes, and so is whatever `data.labels` lists."""
+    if settings.labels != "auto":
+        return RowKind.LABELLED
+    labels = chosen_columns(columns_of(sample), settings.label_column) or _label_columns(sample, "auto") or []
+    label_columns = [labels] if isinstance(labels, str) else labels
+    if any(holds_fractions(sample, column) for column in label_columns):
+        return RowKind.SCORED
+    is_unchosen_score = settings.label_column == "auto" and label_columns == _score_columns(sample)
+    if is_unchosen_score and _is_mostly_distinct(sample, label_columns[0]):
+        raise MacftError(
+            f"The column {label_columns[0]} holds whole numbers, with too many different ones to be classes. Set "
+            "task=regress to learn them as numbers, or task=sft to train on the text alone."
+        )
+    return RowKind.LABELLED
+
+
+def _refuse_possible_labels(sample: Sequence[Row], columns: list[str], text: str) -> None:
+    """Refuses plain text beside a column that may have been meant as its labels."""
     for column in columns:
         if column != text and _looks_like_labels(sample, column):
+            numeric = numeric_columns(sample, columns)
+            regression = f" task=regress to learn the numbers in {listing(numeric)}," if numeric else ""
             raise MacftError(
-                f"The column {column} may hold labels. Set data.label_column={column} to classify, or task=sft to "
-                f"train on {text} alone. The columns are {listing(columns, 30)}."
+                f"The column {column} may hold labels. Set data.label_column={column} to classify,{regression} or "
+                f"task=sft to train on {text} alone. The columns are {listing(columns, 30)}."
             )
-    return RowKind.CHATS_OR_TEXTS
+
+
+def _score_columns(sample: Sequence[Row]) -> list[str]:
+    """Returns the columns that hold numbers, and have a usual name for a score."""
+    return numeric_columns(sample, matching(columns_of(sample), names.SCORE))
+
+
+def _is_mostly_distinct(sample: Sequence[Row], column: str) -> bool:
+    values = _present_values(sample, column)
+    return len(set(map(str, values))) > max(_MAX_SCORES_AS_CLASSES, len(values) / _MIN_ROWS_PER_CLASS)
 
 
 def _refuse_labelled_answers(sample: Sequence[Row], columns: list[str]) -> None:
@@ -211,7 +274,8 @@ def _label_columns(sample: Sequence[Row], setting: str | list[str]) -> str | lis
         named_are_flags = set(matching(columns, names.LABEL)) <= set(flag_columns)
         if len(flag_columns) > 1 and named_are_flags and not matching(columns, ["label"]):
             return flag_columns
-    return find_column(columns, names.LABEL, "label_column", setting)
+    column = find_column(columns, names.LABEL, "label_column", setting)
+    return column or find_column(_score_columns(sample), names.SCORE, "label_column")
 
 
 def _supervised_shape(columns: Sequence[str], settings: Data) -> RowShape | None:

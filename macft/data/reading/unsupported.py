@@ -19,7 +19,7 @@ _MIN_ALIGNED_FRACTION = 0.9
 
 
 def refuse_unsupported(sample: Sequence[Row], settings: Data, *, is_inferred: bool, may_be_labelled: bool) -> None:
-    """Refuses media, text pairs and word tags, before the rows are matched with any of macft's shapes.
+    """Refuses media and word tags, before the rows are matched with any of macft's shapes.
 
     `is_inferred` says that the recipe names no task, and `may_be_labelled` that the task may be a classifier.
     A text column that the user has chosen is taken alone, whatever is beside it.
@@ -31,8 +31,6 @@ def refuse_unsupported(sample: Sequence[Row], settings: Data, *, is_inferred: bo
         return
     if is_inferred and matching(columns, (*names.MESSAGES, *names.COMPLETION, *names.PAIR)):
         return
-    if settings.text_column == "auto":
-        refuse_text_pairs(sample)
     for column in _possible_tag_columns(columns, settings.label_column):
         rows = [row for row in sample if is_filled(row.fields.get(column))]
         if _has_bio_tags_or_spans(rows, column) or (is_inferred and _has_a_tag_for_each_word(rows, column)):
@@ -51,19 +49,6 @@ def refuse_media(rows: Sequence[Row]) -> None:
                     f"{row.place}: the column {column} holds images, sound or video, and macft reads only text. If "
                     "nothing depends on them, remove that column."
                 )
-
-
-def refuse_text_pairs(rows: Sequence[Row]) -> None:
-    """Refuses rows that hold two texts to compare, as for entailment or reranking."""
-    columns: set[str] = set()
-    for row in rows:
-        columns.update(plain_name(column) for column, value in row.fields.items() if is_filled(value))
-    for first, second in names.TEXT_PAIRS:
-        if first in columns and second in columns:
-            raise MacftError(
-                f"These rows are text pairs, in {first} and {second}, and macft has no task for pairs. Join the two "
-                f"texts in one column. To use one of them alone, set data.text_column={first}."
-            )
 
 
 def _possible_tag_columns(columns: list[str], label_column: str | list[str]) -> list[str]:

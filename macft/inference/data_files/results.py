@@ -8,6 +8,7 @@ from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from macft.data.reading.text_pairs import TextInput
 from macft.errors import MacftError
 from macft.files import json_safe, staged, write_error
 from macft.ownership.outputs import FileType, OutputFile
@@ -36,13 +37,13 @@ def result_file(path: Path, overwrite: bool, inputs: Sequence[Path]) -> OutputFi
 
 
 def write_predictions(
-    output: OutputFile, texts: list[str], predictions: Sequence["Prediction"], input_rows: Sequence[Cells]
+    output: OutputFile, texts: list[TextInput], predictions: Sequence["Prediction"], input_rows: Sequence[Cells]
 ) -> None:
     """Writes each text with its prediction. In a table, each label's score gets a column."""
     cells: Iterable[Cells] = predictions
     if _delimiter(output.path):
         cells = map(_as_columns, predictions)
-    results = ({"text": text, **prediction} for text, prediction in zip(texts, cells))
+    results = ({**_text_columns(text), **prediction} for text, prediction in zip(texts, cells))
     write_results(output, results, input_rows)
 
 
@@ -72,7 +73,17 @@ def _delimiter(path: Path) -> str | None:
     return _DELIMITERS.get(path.suffix.lower())
 
 
+def _text_columns(text: TextInput) -> Cells:
+    if isinstance(text, str):
+        return {"text": text}
+    return text._asdict()
+
+
 def _as_columns(prediction: "Prediction") -> Cells:
+    if "value" in prediction:
+        return prediction
+    if "values" in prediction:
+        return {f"value_{target}": value for target, value in prediction["values"].items()}
     columns: dict[str, object] = {}
     if "label" in prediction:
         columns["label"] = prediction["label"]

@@ -1,7 +1,7 @@
 """Reads the texts to classify or embed, from a file or from Python objects."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -10,7 +10,7 @@ from macft.data.reading.readers import kind_of
 from macft.data.reading.rows import BadRow, Row, SkipRow, as_text, columns_of, is_missing
 from macft.data.reading.shapes import text_column
 from macft.data.reading.sources import choose_split, find_splits, read_rows
-from macft.data.reading.unsupported import refuse_text_pairs
+from macft.data.reading.text_pairs import TextInput, TextPair, pair_columns
 from macft.errors import MacftError, listing
 from macft.notices import notice
 from macft.recipe import Data
@@ -27,13 +27,22 @@ class Texts:
     """For each text, the word in it that is to be embedded."""
     other_cells: list[dict[str, object]] = field(default_factory=list)
     """For each text of a table, the rest of its row."""
+    second_texts: list[str | None] | None = None
+    """For each text that is the first of a pair, the second."""
+
+    @property
+    def items(self) -> list[TextInput]:
+        """Each text, or each pair."""
+        second_texts = self.second_texts or [None] * len(self.texts)
+        return [text if second is None else TextPair(text, second) for text, second in zip(self.texts, second_texts)]
 
     def non_empty_indices(self, empty_gets: str) -> list[int]:
         """Returns the indices of the texts that are not empty, and tells the user what the empty ones get."""
         indices = []
         empty_rows = []
-        for index, text in enumerate(self.texts):
-            if is_missing(text):
+        for index, item in enumerate(self.items):
+            texts = [item] if isinstance(item, str) else item
+            if any(map(is_missing, texts)):
                 empty_rows.append(index + 1)
             else:
                 indices.append(index)
@@ -47,20 +56,31 @@ def read_texts(data: object, settings: Data, trained_column: str = "auto") -> Te
 
     `trained_column` is the text column that training used. It is preferred if the data has it too.
     """
-    if isinstance(data, str) and not _is_file_name(data):
-        return Texts([data])
-    if isinstance(data, list | tuple) and not any(isinstance(item, Mapping | os.PathLike) for item in data):
-        rows = [Row("the list given", number, {"text": text}) for number, text in enumerate(data, 1)]
-        return Texts([_cell_text(row, "text") for row in rows])
+    items = plain_items(data)
+    if items is None:
+        return texts_of_rows(read_all_rows(data, settings), settings, trained_column)
+    rows = [Row("the list given", number, {"text": text}) for number, text in enumerate(items, 1)]
+    return Texts([cell_text(row, "text") for row in rows])
 
-    rows = read_all_rows(data, settings)
+
+def plain_items(data: object) -> Sequence[object] | None:
+    """Returns a text or a list of texts as a list, and None for a file, a table or rows."""
+    if isinstance(data, str) and not _is_file_name(data):
+        return [data]
+    if isinstance(data, list | tuple) and not any(isinstance(item, Mapping | os.PathLike) for item in data):
+        return data
+    return None
+
+
+def texts_of_rows(rows: list[Row], settings: Data, trained_column: str) -> Texts:
+    """Does what `read_texts` does, for rows that have been read."""
     columns = columns_of(rows)
     column = _choose_text_column(rows, columns, settings, trained_column)
     word_column = find_column([name for name in columns if name != column], ("word",), "text_column")
-    texts = [_cell_text(row, column) for row in rows]
+    texts = [cell_text(row, column) for row in rows]
     # Reading a cell marks it as used. The words are read after this, and so stay among the other cells.
-    other_cells = [_unused_cells(row) for row in rows]
-    words = [_cell_text(row, word_column) for row in rows] if word_column else None
+    other_cells = [unused_cells(row) for row in rows]
+    words = [cell_text(row, word_column) for row in rows] if word_column else None
     return Texts(texts, words, other_cells)
 
 
@@ -77,10 +97,14 @@ def read_all_rows(data: object, settings: Data) -> list[Row]:
 
 
 def _choose_text_column(rows: list[Row], columns: list[str], settings: Data, trained_column: str) -> str:
-    if settings.text_column == "auto":
-        if trained_column in columns:
-            return trained_column
-        refuse_text_pairs(rows)
+    if trained_column in columns and {settings.text_column, settings.pair_column} == {"auto"}:
+        return trained_column
+    pair = pair_columns(rows, settings)
+    if pair:
+        raise MacftError(
+            f"These rows have {pair.description}, and this needs single texts. To use one text alone, set "
+            f"data.text_column={pair.text}."
+        )
     column = text_column(rows, settings)
     if column:
         return column
@@ -99,12 +123,12 @@ def _is_file_name(text: str) -> bool:
     return len(text.split()) == 1 or os.path.isfile(text)  # noqa: PTH113 (Path.is_file raises on a long text)
 
 
-def _cell_text(row: Row, column: str) -> str:
+def cell_text(row: Row, column: str) -> str:
     try:
         return as_text(row.cell(column), "text")
     except (SkipRow, BadRow) as problem:
         raise MacftError(f"{row.place}: {problem}.") from None
 
 
-def _unused_cells(row: Row) -> dict[str, object]:
+def unused_cells(row: Row) -> dict[str, object]:
     return {name: value for name, value in row.fields.items() if name not in row.used}

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, replace
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -135,9 +136,9 @@ def _task_metrics(
     task = session.task
     results = session.results(examples)
     if output:
-        example_rows = [rows.get(number) for number in examples.rows.tolist()]
         per_example = task.per_example(examples, results)
-        cells = ({**columns, "line": _line(row)} for columns, row in zip(per_example, example_rows))
+        example_rows = [rows.get(number) for number in compress(examples.rows.tolist(), per_example)]
+        cells = ({**columns, "line": _line(row)} for columns, row in zip(filter(None, per_example), example_rows))
         write_results(output, cells, [_input_cells(row) for row in example_rows])
     metrics = task.metrics(examples, results)
     details = task.details(examples, results)

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import re
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import cached_property, lru_cache
 from itertools import chain
 from operator import add
@@ -321,6 +322,22 @@ class Tokenizer:
         finally:
             self.library.chat_template = earlier_template
             self.library.pad_token = earlier_pad_token
+
+    @contextmanager
+    def set_up_for_pairs(self, max_length: int | None) -> Iterator[None]:
+        """Within the block, `save` writes what makes sentence-transformers' `CrossEncoder` join pairs as macft does.
+
+        It would put a pair through any chat template, and it truncates at the tokenizer's own limit.
+        """
+        earlier_template = self.library.chat_template
+        earlier_max_length = self.library.model_max_length
+        self.library.chat_template = None
+        self.library.model_max_length = max_length or earlier_max_length
+        try:
+            yield
+        finally:
+            self.library.chat_template = earlier_template
+            self.library.model_max_length = earlier_max_length
 
     def _forget(self, *cached_properties: str) -> None:
         for name in cached_properties:

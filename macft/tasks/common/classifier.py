@@ -41,7 +41,7 @@ class Classifier(Task):
     @classmethod
     def read(cls, reader: RowReader, sources: Sequence[OpenedRows], existing_labels: list[str] | None) -> TaskData:
         data = read_labelled_splits(reader, sources, existing_labels, is_multilabel=not cls.is_single_label)
-        return TaskData(cls, data.splits, data.labels)
+        return TaskData(cls, data.splits, data.labels, data.has_pairs)
 
     @classmethod
     def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Task:
@@ -120,6 +120,9 @@ class Classifier(Task):
             }
             rows.append(row)
         return rows
+
+    def example_labels(self, examples: Examples, index: int) -> list[str]:
+        return self._label_names(true_labels(examples, [index])[0])
 
     def details(self, examples: Examples, scores: np.ndarray) -> dict[str, object]:
         """Returns the label names, and each label's precision, recall, F1 and support."""

@@ -9,16 +9,18 @@ from pathlib import Path
 
 import numpy as np
 
-from macft.data.examples import ExampleBuilder, Examples, Tokens, sparse_labels
+from macft.data.examples import ExampleBuilder, Examples, sparse_labels
 from macft.data.reading import labels as label_parsing
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.labels import Label
 from macft.data.reading.readers import TABLES, kind_of
-from macft.data.reading.rows import ErrorValue, Row, SkipRow, as_text, is_missing
+from macft.data.reading.rows import ErrorValue, Row, SkipRow
 from macft.data.reading.shapes import labelled_columns
+from macft.data.reading.text_pairs import TextInput, character_count
 from macft.errors import MacftError, counted, listing
 from macft.notices import notice
 from macft.tasks.common.row_reader import OpenedRows, RareLabel, RowReader
+from macft.tasks.common.text_inputs import InputEncoder, InputReader
 
 MAX_LABELS = 10_000
 
@@ -36,6 +38,7 @@ class LabelledData:
     splits: list[Examples]
     labels: list[str]
     is_multilabel: bool
+    has_pairs: bool | None
 
 
 @dataclass(frozen=True)
@@ -87,7 +90,8 @@ def read_labelled_splits(
 
     `existing_labels` are those of a head that the model already has. Their order is kept if the data matches them.
     """
-    splits = [_read_split(reader, source) for source in sources]
+    inputs = InputReader()
+    splits = [_read_split(reader, source, inputs) for source in sources]
     if not splits[0].labels:
         raise reader.no_usable_rows_error("training")
     flag_columns = splits[0].flag_columns
@@ -119,41 +123,10 @@ def read_labelled_splits(
     examples = [_attach_labels(reader, split, index, is_multilabel) for split in splits]
     if infers_labels and not flag_columns and not label_format.vector_width:
         _warn_of_rare_labels(reader, index.head_labels, examples)
-    return LabelledData(examples, index.head_labels, is_multilabel)
+    return LabelledData(examples, index.head_labels, is_multilabel, inputs.has_pairs)
 
 
-def encode_for_classifier(reader: RowReader, texts: Sequence[str], pad_token: int | None = None) -> list[Tokens]:
-    """Tokenizes texts as transformers does, and marks in each loss mask the position that its classifiers pool.
-
-    That is the first token for an encoder, and the last one that is not `pad_token` for a decoder.
-    """
-    tokenizer = reader.model.tokenizer
-    is_encoder = reader.model.spec.family.is_encoder
-    if pad_token is None:
-        pad_token = tokenizer.pad
-    opening_tokens, closing_tokens = tokenizer.special_prefix_and_suffix
-    special_token_count = len(opening_tokens) + len(closing_tokens)
-    max_text_tokens = reader.max_length - special_token_count
-    if max_text_tokens < 1:
-        raise MacftError(f"data.max_length={reader.max_length} leaves no room beside this model's special tokens.")
-    pooled_position = 0 if is_encoder else -1
-
-    sequences = []
-    for text_ids in tokenizer.encode(texts):
-        if len(text_ids) > max_text_tokens:
-            reader.cut.append(len(text_ids) + special_token_count)
-        ids = opening_tokens + text_ids[:max_text_tokens] + closing_tokens
-        if not ids:
-            ids = [pad_token]
-        while not is_encoder and len(ids) > 1 and ids[-1] == pad_token:
-            ids.pop()
-        loss_mask = bytearray(len(ids))
-        loss_mask[pooled_position] = 1
-        sequences.append(Tokens(ids, loss_mask))
-    return sequences
-
-
-def _read_split(reader: RowReader, source: OpenedRows) -> _RawSplit:
+def _read_split(reader: RowReader, source: OpenedRows, inputs: InputReader) -> _RawSplit:
     columns_for = ByFile(source.sample, reader.settings, labelled_columns)
     # A 0/1 column that one file lacks is still a label, which that file's rows do not have. So where any file has
     # such columns, all the files share one set of columns.
@@ -164,26 +137,25 @@ def _read_split(reader: RowReader, source: OpenedRows) -> _RawSplit:
         if isinstance(shared_columns.labels, list):
             flag_columns = [column.strip() for column in shared_columns.labels]
 
-    def parse_row(row: Row) -> tuple[tuple[str, Label], int]:
+    def parse_row(row: Row) -> tuple[tuple[TextInput, Label], int]:
         columns = shared_columns or columns_for(row)
-        text = as_text(row.cell(columns.text), "text")
-        if is_missing(text):
-            raise SkipRow("the text is empty")
+        text = inputs.read(columns.texts, row)
         if isinstance(columns.labels, str):
             label = label_parsing.read_label(_label_cell(row, columns.labels))
         else:
             flags = {column: _label_cell(row, column) for column in columns.labels}
             label = label_parsing.read_flags(flags)
         reader.shapes[columns.description] += 1
-        return (text, label), len(text)
+        return (text, label), character_count(text)
 
+    encoder = InputEncoder(reader)
     builder = ExampleBuilder()
     labels: list[Label] = []
     # Equal labels share one object, which saves a string for each row.
     interned_labels: dict[Label, Label] = {}
     for group in reader.in_groups(source.rows, parse_row):
         texts = [text for _, (text, _) in group]
-        sequences = encode_for_classifier(reader, texts)
+        sequences = encoder.encode(texts)
         for (row_number, (_, label)), tokens in zip(group, sequences):
             builder.add(row_number, tokens)
             labels.append(interned_labels.setdefault(label, label))

@@ -59,6 +59,8 @@ class Dataset:
     reader: RowReader
     """The reader, which knows where each row came from and what was skipped or cut."""
     overlap: Overlap | None = None
+    has_pairs: bool | None = None
+    """As `TaskData.has_pairs`."""
 
     @property
     def row_counts(self) -> dict[str, int]:
@@ -199,8 +201,12 @@ def prepare_dataset(recipe: Recipe, tokenized: TokenizedData, split: ValidationS
     """
     task_data = tokenized.task_data
     train, valid, overlap = split(recipe, task_data)
-    task = task_data.task_type.for_training(recipe.train, task_data.labels, train)
-    dataset = Dataset(task, train, valid, task_data.labels, tokenized.reader, overlap)
+    task_type = task_data.task_type
+    train = task_type.examples_to_train(tokenized.reader, train, task_data, recipe)
+    if valid is not None:
+        valid = task_type.examples_to_evaluate(tokenized.reader, valid)
+    task = task_type.for_training(recipe.train, task_data.labels, train)
+    dataset = Dataset(task, train, valid, task_data.labels, tokenized.reader, overlap, task_data.has_pairs)
     _check_settings(recipe.train, dataset)
     _check_score_and_best_by(recipe.train, dataset)
     if valid is not None:

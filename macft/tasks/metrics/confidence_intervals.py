@@ -8,13 +8,15 @@ which is far smaller than either's. It needs only the replicates and no row's re
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 import numpy as np
 
-LOWER_IS_BETTER = ("loss", "perplexity", "hamming_loss")
+LOWER_IS_BETTER = ("loss", "perplexity", "hamming_loss", "rmse", "mae")
+_NEVER_NEGATIVE = ("loss", "rmse", "mae")
+_CORRELATIONS = ("spearman", "pearson")
 _BETWEEN_0_AND_1 = (
     "accuracy",
     "micro_f1",
@@ -52,6 +54,10 @@ class Jackknife:
         shuffled_units = np.random.default_rng(0).permutation(len(distinct_units))
         group_of_unit = shuffled_units % self.group_count
         self._group_of_example = group_of_unit[unit_of_example]
+
+    def masks(self) -> Iterator[np.ndarray]:
+        """Yields for each group which (examples,) lie outside it, for a metric that is not made of sums."""
+        return (self._group_of_example != group for group in range(self.group_count))
 
     def sums(self, values: np.ndarray) -> np.ndarray:
         """Sums (examples, ...) values over the examples outside each group, giving (groups, ...)."""
@@ -110,9 +116,12 @@ class Measure:
             high = math.exp(min(math.log(self.value) + half_width, MAX_EXPONENT))
             return [low, high]
         low = self.value - half_width
-        if self.name == "loss":
+        high = self.value + half_width
+        if self.name in _CORRELATIONS:
+            return [max(-1.0, low), min(1.0, high)]
+        if self.name in _NEVER_NEGATIVE:
             low = max(0.0, low)
-        return [low, self.value + half_width]
+        return [low, high]
 
     def gain_over(self, other: "Measure") -> float:
         """Returns how much better this value is than the other's. It is negative if this one is worse."""
