@@ -11,6 +11,7 @@ from macft.json_types import JsonObject
 from macft.models.base import BaseModel
 from macft.models.identity import BaseRecord
 from macft.models.outputs import ModelOutput
+from macft.models.sentence_modules.modules import SentenceModules
 from macft.models.spec import ModelSpec
 from macft.notices import notice
 from macft.ownership.records import METADATA
@@ -52,11 +53,18 @@ class AdapterMetadata:
     """For a merged model, the Hub id of what it was made from."""
     base: BaseRecord | None = None
     """For an adapter, what tells the model that it was trained on from any other."""
+    sentence_modules: SentenceModules | None = None
+    """How an embedding model makes its vectors. It is stored in sentence-transformers' files, and not in macft.json."""
 
 
 def metadata_record(metadata: AdapterMetadata) -> JsonObject:
     """Returns the contents of macft.json."""
-    return {"format": FORMAT, **asdict(metadata)}
+    record = asdict(replace(metadata, sentence_modules=None))
+    return {"format": FORMAT, **{key: record[key] for key in _stored_keys()}}
+
+
+def _stored_keys() -> list[str]:
+    return [item.name for item in fields(AdapterMetadata) if item.name != "sentence_modules"]
 
 
 def check_format(record: JsonObject, folder: Path) -> None:
@@ -71,8 +79,7 @@ def read_metadata(folder: Path) -> AdapterMetadata | None:
         return None
     record = read_json(folder / METADATA)
     check_format(record, folder)
-    keys = [item.name for item in fields(AdapterMetadata)]
-    values = {key: record[key] for key in keys if key in record}
+    values = {key: record[key] for key in _stored_keys() if key in record}
     values["output"] = _stored_output(record, folder)
     return AdapterMetadata(**values)
 
@@ -90,7 +97,7 @@ def inferred_model_metadata(model: BaseModel) -> AdapterMetadata:
     """Returns the metadata of a model that has no macft.json."""
     labels = model.spec.stored_labels
     if not labels:
-        return AdapterMetadata()
+        return _headless_metadata(model)
     return classifier_metadata(model, labels)
 
 
@@ -103,7 +110,9 @@ def inferred_adapter_metadata(
     if output_weight is None:
         if adapter_config.get("task_type") == "SEQ_CLS":
             raise MacftError("This classifier's adapter was saved without its head, so it could only guess.")
-        return AdapterMetadata()
+        if adapter_config.get("task_type") == "CAUSAL_LM":
+            return AdapterMetadata()
+        return _headless_metadata(model)
 
     label_count = len(output_weight)
     labels = spec.stored_labels
@@ -114,6 +123,11 @@ def inferred_adapter_metadata(
                 "This adapter does not carry its label names, so they are numbered, and one label is taken to apply."
             )
     return classifier_metadata(model, labels, folder)
+
+
+def _headless_metadata(model: BaseModel) -> AdapterMetadata:
+    """Returns the metadata of a model that has no trained head."""
+    return AdapterMetadata()
 
 
 def classifier_metadata(model: BaseModel, labels: list[str], adapter_folder: Path | None = None) -> AdapterMetadata:

@@ -26,9 +26,10 @@ from macft.files import read_json
 from macft.json_types import JsonObject
 from macft.models.base import BaseModel, open_model
 from macft.models.embedding_changes import MatrixChange
-from macft.models.hub import locate
+from macft.models.hub import ModelFiles, locate
 from macft.models.identity import as_fingerprinted, as_recorded
 from macft.models.outputs import ModelOutput
+from macft.models.sentence_modules.reading import MODULES, has_sentence_modules
 from macft.models.spec import LM_HEAD
 from macft.models.tokenization.loading import has_tokenizer, has_tokenizer_settings
 from macft.models.weights.store import choose_bits
@@ -143,7 +144,8 @@ def open_source(
     that the adapter was trained on is refused. With `may_be_untrained`, a run that diverged and learned nothing is
     opened too, as for measuring it.
     """
-    folder = locate(name).folder
+    files = locate(name)
+    folder = files.folder
     run = None
     if (folder / RUN).is_file():
         run = current_run(folder)
@@ -155,7 +157,7 @@ def open_source(
     say_if_diverged(folder)
 
     if (folder / CONFIG).is_file():
-        return _open_adapter(folder, run, metadata, base, verify_base)
+        return _open_adapter(replace(files, folder=folder), run, metadata, base, verify_base)
     if run:
         source = _plain_model(open_model(str(folder)), metadata)
         return replace(source, run=run, folder=folder, base_override=base)
@@ -169,15 +171,18 @@ def _plain_model(model: BaseModel, metadata: AdapterMetadata | None) -> Source:
     adapter = Adapter()
     if metadata.labels:
         adapter = with_complete_head(adapter, model, metadata.output, len(metadata.labels), model.files.folder)
-    return Source(model, adapter, metadata)
+    return Source(model, adapter, _with_sentence_modules(metadata, model))
 
 
 def _open_adapter(
-    folder: Path, run: Path | None, metadata: AdapterMetadata | None, base: str | None, verify_base: bool
+    files: ModelFiles, run: Path | None, metadata: AdapterMetadata | None, base: str | None, verify_base: bool
 ) -> Source:
+    folder = files.folder
     refuse_damaged_weights(folder)
     adapter_config = read_json(folder / CONFIG)
     model = open_base(folder, base, adapter_config)
+    if has_sentence_modules(folder):
+        model = replace(model, sentence_files=files)
     if verify_base:
         model = _with_base_check(model, metadata, run)
     adapter, embedding_changes = read_adapter(folder, adapter_config, model.spec)
@@ -192,7 +197,17 @@ def _open_adapter(
     if pooler in adapter.scales:
         notice(f"The adapter's change to {pooler} is left out, since only a classifier uses that layer.")
         adapter = adapter.without_module(pooler)
-    return Source(model, adapter, metadata, run=run, folder=folder)
+    return Source(model, adapter, _with_sentence_modules(metadata, model), run=run, folder=folder)
+
+
+def _with_sentence_modules(metadata: AdapterMetadata, model: BaseModel) -> AdapterMetadata:
+    """Adds an embedding model's modules. What was tuned for another task does not follow those of its base."""
+    if metadata.output is not ModelOutput.POOLED_STATE:
+        return metadata
+    has_lost_modules = metadata.recipe and not has_sentence_modules(model.tokenizer_folder)
+    if has_lost_modules or model.sentence_modules is None:
+        raise MacftError(f"{model.tokenizer_folder} lacks its {MODULES}, which says how it pools. Copy all its files.")
+    return replace(metadata, sentence_modules=model.sentence_modules)
 
 
 def _with_base_check(model: BaseModel, metadata: AdapterMetadata | None, run: Path | None) -> BaseModel:

@@ -16,6 +16,7 @@ from macft.adapters.source import Source
 from macft.files import write_json
 from macft.json_types import JsonObject
 from macft.models.hub import ModelFiles
+from macft.models.sentence_modules.writing import write_sentence_modules
 from macft.models.tokenization.loading import has_tokenizer
 from macft.models.weights.tensor_files import write_tensors
 from macft.ownership.records import METADATA
@@ -41,6 +42,8 @@ def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
 def write_companions(folder: Path, source: Source) -> None:
     """Writes the files that go with an adapter or a model: macft.json, the tokenizer and the chat template."""
     write_json(folder / METADATA, metadata_record(source.metadata))
+    if source.metadata.sentence_modules:
+        write_sentence_modules(folder, source.metadata.sentence_modules)
     if has_tokenizer(source.model.tokenizer_folder):
         tokenizer = source.model.tokenizer
         with tokenizer.set_up_for_pairs(source.metadata.max_length) if source.metadata.has_pairs else nullcontext():

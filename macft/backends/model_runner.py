@@ -12,6 +12,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Generic, Literal, TypeVar
 
 import numpy as np
@@ -28,7 +29,16 @@ from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.top_tokens import find_top_tokens, score_soft_targets
 from macft.backends.transport import HostTransport, Transport, ValuesT
 from macft.data.batching.batches import MicroBatch
-from macft.data.batching.objectives import ClassLoss, SoftTargetLoss, TokenLoss, TopK
+from macft.data.batching.objectives import (
+    ClassLoss,
+    Framework,
+    SoftTargetLoss,
+    TokenLoss,
+    TopK,
+    Totals,
+    VectorObjective,
+)
+from macft.data.batching.pooling import VectorLoss
 
 if TYPE_CHECKING:
     from macft.backends.tape import Tape, TapePasses
@@ -94,6 +104,19 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
             (tape,) = self._tape_passes.forward([batch], None, training=False, stop=self._first_trained_layer)
             return self._tape_passes.boundary_activations(tape)
 
+    def loss_and_gradient(self, loss: VectorLoss, vectors: np.ndarray) -> tuple[dict[str, float], np.ndarray]:
+        """Returns the totals of a loss of `vectors`, (examples, dimensions), and its gradient w.r.t. them."""
+        totals: dict[str, float] = {}
+        gradient = np.zeros_like(vectors)
+        with self._on_device():
+            uploaded = self._upload(vectors)
+            for part in loss.parts():
+                part_totals, part_gradient = self._differentiate(partial(part.loss, self._framework), uploaded, 1.0)
+                gradient += self._to_host(part_gradient)
+                for name, total in part_totals.items():
+                    totals[name] = totals.get(name, 0.0) + float(self._to_host(total))
+        return totals, gradient
+
     @abstractmethod
     def loss_totals(self) -> dict[str, float]:
         """Waits for the device, and returns the loss and the objective's other sums since the gradient was cleared."""
@@ -151,6 +174,8 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
                 outputs = map(self._at_loss_positions, batches, hiddens)
                 return list(map(self._to_host, outputs))
             objective = batches[0].objective
+            if isinstance(objective, VectorObjective):
+                return list(map(self._vectors, batches, hiddens))
             if isinstance(objective, TopK):
                 selected = list(map(self._at_loss_positions, batches, hiddens))
                 packed = find_top_tokens(self._model.lm_head, selected, objective, self._runtime.loss_chunk)
@@ -186,7 +211,7 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         """Returns the targets' log-probabilities, (positions,), or a classifier's logits, (positions, labels).
 
         For soft targets it returns (positions, 2): each one's log-probability, and the model's likeliest token.
-        For `TopK` it returns what that unpacks.
+        For `TopK` it returns what that unpacks, and for a `VectorObjective` (examples, dimensions).
         """
         tapes = self.forward([batch], None, "score")
         return self.outputs(tapes, "score")[0]
@@ -310,8 +335,8 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
             )
 
     def _scores_for_loss(self, batches: list[MicroBatch], hiddens: list[ArrayT]) -> list[TargetScores[ArrayT] | None]:
-        """Runs the LM head for a whole group, so that a streamed head is read once. A classifier gets None."""
-        if isinstance(batches[0].objective, ClassLoss):
+        """Runs the LM head for a whole group, so that a streamed head is read once. Other losses get None."""
+        if isinstance(batches[0].objective, ClassLoss | VectorObjective):
             return [None] * len(batches)
         if isinstance(batches[0].objective, SoftTargetLoss):
             return list(self._score_soft_targets(batches, hiddens, with_grads=True))
@@ -323,6 +348,21 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         selected = list(map(self._at_loss_positions, batches, hiddens))
         objectives = [batch.objective for batch in batches if isinstance(batch.objective, SoftTargetLoss)]
         return score_soft_targets(self._model.lm_head, selected, objectives, self._runtime.loss_chunk, with_grads)
+
+    def _vectors(self, batch: MicroBatch, hidden: ArrayT) -> np.ndarray:
+        assert isinstance(batch.objective, VectorObjective)
+        selected = self._upcast(self._at_loss_positions(batch, hidden))
+        return self._to_host(batch.objective.vectors(self._framework, selected))
+
+    def _vector_loss(self, batch: MicroBatch, hidden: ArrayT, loss_scale: float) -> tuple[Totals, ArrayT]:
+        """Returns the totals and the gradient w.r.t. `hidden`. A shared token's gradients are added in float32."""
+        objective = batch.objective
+        assert isinstance(objective, VectorObjective)
+
+        def loss(hidden: ArrayT) -> Totals:
+            return objective.loss(self._framework, self._at_loss_positions(batch, self._upcast(hidden)))
+
+        return self._differentiate(loss, hidden, loss_scale)
 
     def _log_probs_and_top_tokens(self, scores: TargetScores[ArrayT]) -> np.ndarray:
         assert scores.top_token is not None
@@ -368,6 +408,19 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
     @abstractmethod
     def _to_host(self, values: ArrayT) -> np.ndarray:
         """Brings an array to the host, as float32."""
+
+    @property
+    @abstractmethod
+    def _framework(self) -> Framework:
+        """What a task's formulas need of this backend."""
+
+    @abstractmethod
+    def _upcast(self, values: ArrayT) -> ArrayT:
+        """Returns an array in float32."""
+
+    @abstractmethod
+    def _differentiate(self, loss: Callable[[ArrayT], Totals], values: ArrayT, scale: float) -> tuple[Totals, ArrayT]:
+        """Returns `loss(values)`, and the gradient of `scale` times its entry `loss` w.r.t. `values`."""
 
     @abstractmethod
     def _connect(self, probe: Probe) -> AbstractContextManager[Callable[[int], None]]:

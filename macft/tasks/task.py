@@ -28,6 +28,7 @@ import numpy as np
 from macft.adapters.adapter import Tensors
 from macft.adapters.metadata import AdapterMetadata
 from macft.data.batching.objectives import Objective
+from macft.data.batching.pooling import VectorLoss
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import RowKind
@@ -100,6 +101,8 @@ class StepBatch:
     """The examples that need a backward pass."""
     metrics: dict[str, float] = field(default_factory=dict)
     """Extra values for the step's line of metrics.jsonl."""
+    step_loss: VectorLoss | None = None
+    """For a task that `couples_examples`, the loss of the examples' vectors, in the order of `indices`."""
 
 
 @dataclass(frozen=True)
@@ -163,6 +166,8 @@ class Task(ABC):
     description: ClassVar[str]
     """The words that complete "a model for ..." in the model card."""
     learning_rates: ClassVar[LearningRates]
+    default_batch_size: ClassVar[int | None] = None
+    """Takes the place of the recipe's default for `train.batch_size`."""
     inferred_from: ClassVar[RowKind | None] = None
     """The kind of rows for which `task: auto` chooses this task. With None, a recipe has to name it."""
 
@@ -179,6 +184,11 @@ class Task(ABC):
     """Whether the starting model scores each example once before training, which fills `Examples.reference`."""
     has_teacher: ClassVar[bool] = False
     """Whether the recipe's `teacher` reads each example once before training, which fills `Examples.teacher_logits`."""
+    steps_by_row: ClassVar[bool] = False
+    """Whether `train.batch_size` counts rows, so that all of a row's examples are in one step."""
+    couples_examples: ClassVar[bool] = False
+    """Whether its loss compares a step's examples with each other. `step_batch` then gives each input once, with a
+    `step_loss`, and `objective` gives a `Pooling`."""
     step_runs_model: ClassVar[bool] = False
     """Whether `step_batch` runs the model, so that a step cannot be prepared while the one before is running."""
     samples_completions: ClassVar[bool] = False
@@ -251,6 +261,10 @@ class Task(ABC):
     @abstractmethod
     def for_scoring(cls, metadata: AdapterMetadata) -> "Task":
         """Builds the task for evaluating a finished adapter or model, from what was stored with it."""
+
+    def with_data(self, reader: RowReader, splits: Sequence[Examples]) -> "Task":
+        """Returns the task of a run with whatever it needs of the model and of all splits, before any is held out."""
+        return self
 
     def with_stored_settings(self, metadata: AdapterMetadata) -> AdapterMetadata:
         """Returns `metadata` with whatever `for_scoring` will need beside the recipe."""

@@ -8,7 +8,8 @@ from macft.adapters.adapter import Adapter
 from macft.backends.choice import process_bytes
 from macft.backends.devices import Device
 from macft.backends.process_group import ProcessGroup, all_gather
-from macft.data.batching.order import DataOrder
+from macft.data.batching.distinct import distinct_examples
+from macft.data.batching.order import DataOrder, RowOrder
 from macft.data.batching.prefix_groups import PrefixGroups
 from macft.data.batching.ranks import assign_to_ranks
 from macft.data.examples import Examples
@@ -43,8 +44,15 @@ class PlanInputs:
     extra_libraries: tuple[str, ...] = ()
     """The modules that the run will import later, whose memory counts too."""
 
+    @property
+    def task_type(self) -> type[Task]:
+        """The recipe's task. While that is `auto`, the defaults of the interface stand in for it."""
+        return TASKS.get(self.recipe.task, Task)
+
     @cached_property
     def order(self) -> DataOrder:
+        if self.task_type.steps_by_row:
+            return RowOrder(self.examples.rows, self.recipe.train.batch_size, self.recipe.seed)
         return DataOrder(len(self.examples), self.recipe.train.batch_size, self.recipe.seed, self.prefix_groups)
 
 
@@ -90,6 +98,8 @@ def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) ->
     fully_tuned_layers = [index for index, block in enumerate(spec.blocks) if inputs.adapter.fully_trains(block)]
 
     def local_part(step: list[int]) -> list[int]:
+        if inputs.task_type.couples_examples:
+            step = distinct_examples(examples, step).indices
         parts = assign_to_ranks(examples, step, world_size, shares_prefixes=not spec.family.is_encoder)
         return parts[rank] or parts[0]  # A small step may leave this rank nothing.
 
@@ -105,6 +115,7 @@ def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) ->
         fully_trained_layers=tuple(fully_tuned_layers),
         dropout=inputs.recipe.lora.dropout > 0,
         has_soft_targets=inputs.recipe.teacher is not None,
+        couples_examples=inputs.task_type.couples_examples and world_size == 1,
         shift=inputs.shift,
         examples=examples,
         steps=[local_part(step) for step in heaviest_steps(examples, order, steps)],
@@ -130,8 +141,7 @@ def _falls_back_to_pipeline(inputs: PlanInputs, data_parallel_plan: Plan, proces
 
 def _repeats_examples(inputs: PlanInputs) -> bool:
     """Tells whether the same tokens come up again, so that caching the frozen layers' output can pay."""
-    task_type = TASKS.get(inputs.recipe.task)
-    if task_type and task_type.samples_completions:
+    if inputs.task_type.samples_completions:
         return False
     steps_per_epoch = inputs.order.steps_per_epoch
     return total_steps(inputs.recipe.train, steps_per_epoch) > steps_per_epoch

@@ -16,7 +16,7 @@ from macft.adapters.source import Source, open_source
 from macft.backends.devices import Device
 from macft.backends.process_group import ProcessGroup, SingleProcess
 from macft.convert.merging import classifier_class
-from macft.data.batching.order import DataOrder
+from macft.data.batching.order import DataOrder, RowOrder
 from macft.data.batching.prefix_groups import find_prefix_groups
 from macft.data.chat.template_choice import TemplateChoice
 from macft.data.examples import Examples
@@ -233,6 +233,7 @@ def set_up(
         student, _ = _cached_model_and_init(recipe, rules, cache)
         teacher = open_teacher(recipe.teacher, student)
     model, init, dataset = open_data(recipe, started_on, rules, cache)
+    recipe = recipe.with_changes({"train.batch_size": _batch_size(recipe, dataset)})
     if teacher:
         _check_teacher_reads(teacher, dataset)
     if init and rules.checks_init_settings:
@@ -287,11 +288,27 @@ def open_data(
 
 def data_order(recipe: Recipe, model: BaseModel, dataset: Dataset) -> DataOrder:
     """Returns the order of the training examples. An encoder can share no prefix, so its order is a plain shuffle."""
-    settings = recipe.train
+    batch_size = _batch_size(recipe, dataset)
+    if dataset.task.steps_by_row:
+        return RowOrder(dataset.train.rows, batch_size, recipe.seed)
     groups = None
-    if settings.group_by_prefix is not False and not model.spec.family.is_encoder:
-        groups = find_prefix_groups(dataset.train, settings.batch_size)
-    return DataOrder(len(dataset.train), settings.batch_size, recipe.seed, groups)
+    if recipe.train.group_by_prefix is not False and not model.spec.family.is_encoder:
+        groups = find_prefix_groups(dataset.train, batch_size)
+    return DataOrder(len(dataset.train), batch_size, recipe.seed, groups)
+
+
+def _batch_size(recipe: Recipe, dataset: Dataset) -> int:
+    """Returns `train.batch_size` if the user has set it, and otherwise any default that the task has of its own."""
+    if "batch_size" in recipe.train.model_fields_set:
+        return recipe.train.batch_size
+    return dataset.task.default_batch_size or recipe.train.batch_size
+
+
+def _batch_units(dataset: Dataset) -> dict[str, int]:
+    """Counts in each split what `train.batch_size` counts: examples, or rows."""
+    if dataset.task.steps_by_row:
+        return dataset.row_counts
+    return {"train": len(dataset.train), "valid": len(dataset.valid or ())}
 
 
 class RecipePlan(NamedTuple):
@@ -423,7 +440,7 @@ def _resolved_data_settings(recipe: Recipe, dataset: Dataset) -> dict[str, objec
 def _resolved_train_settings(recipe: Recipe, model: BaseModel, dataset: Dataset) -> dict[str, object]:
     settings = recipe.train
     task = dataset.task
-    steps_per_epoch = math.ceil(len(dataset.train) / settings.batch_size)
+    steps_per_epoch = math.ceil(_batch_units(dataset)["train"] / settings.batch_size)
     changes: dict[str, object] = {"train.steps": total_steps(settings, steps_per_epoch)}
     if settings.learning_rate == "auto":
         changes["train.learning_rate"] = task.learning_rates.default(model.spec, recipe.method)
@@ -441,7 +458,7 @@ def _resolved_train_settings(recipe: Recipe, model: BaseModel, dataset: Dataset)
 
 def _default_eval_every(dataset: Dataset, batch_size: int, steps_per_epoch: int) -> int:
     """Evaluates once in each epoch, or at even intervals within a long one."""
-    valid_size = len(dataset.valid) if dataset.valid else 0
+    valid_size = _batch_units(dataset)["valid"]
     steps_to_outweigh_evaluation = _MIN_TRAINED_PER_EVALUATED_EXAMPLE * valid_size // batch_size
     longest_interval = max(_MAX_STEPS_BETWEEN_EVALUATIONS, steps_to_outweigh_evaluation)
     evaluations_per_epoch = math.ceil(steps_per_epoch / longest_interval)

@@ -29,7 +29,7 @@ from macft.backends.probes import Probe
 from macft.backends.process_group import ProcessGroup
 from macft.backends.runtime_config import RuntimeConfig
 from macft.data.batching.batches import MicroBatch
-from macft.data.batching.objectives import ClassLoss, TokenLoss, Totals, mean_weights
+from macft.data.batching.objectives import ClassLoss, Framework, TokenLoss, Totals, VectorObjective, mean_weights
 from macft.errors import MacftError
 
 # Metal's error, in its two spellings, when macOS ends GPU work that keeps the display waiting.
@@ -109,7 +109,9 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
     def _loss_gradient(
         self, batch: MicroBatch, hidden: mx.array, scores: TargetScores[mx.array] | None, loss_scale: float
     ) -> mx.array:
-        if scores is None:
+        if isinstance(batch.objective, VectorObjective):
+            totals, grad = self._vector_loss(batch, hidden, loss_scale)
+        elif scores is None:
             totals, grad = self._classifier_loss(batch, hidden, loss_scale)
         else:
             totals, grad = self._token_loss(batch, hidden, scores, loss_scale)
@@ -203,6 +205,19 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
 
     def _to_host(self, values: mx.array) -> np.ndarray:
         return to_host(values)
+
+    @property
+    def _framework(self) -> Framework:
+        return losses.FRAMEWORK
+
+    def _upcast(self, values: mx.array) -> mx.array:
+        return values.astype(mx.float32)
+
+    def _differentiate(
+        self, loss: Callable[[mx.array], Totals], values: mx.array, scale: float
+    ) -> tuple[Totals, mx.array]:
+        totals, (grad,) = losses.totals_and_grads(loss, [values], scale)
+        return totals, grad
 
     def _connect(self, probe: Probe) -> AbstractContextManager[Callable[[int], None]]:
         return probes.connected(self._model, probe)

@@ -32,7 +32,7 @@ from macft.backends.torch.sampling import sample
 from macft.backends.torch.tape import TorchTape, TorchTapePasses
 from macft.backends.transport import Transport
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, MicroBatch
-from macft.data.batching.objectives import ClassLoss, TokenLoss, Totals, mean_weights
+from macft.data.batching.objectives import ClassLoss, Framework, TokenLoss, Totals, VectorObjective, mean_weights
 from macft.errors import MacftError, first_line
 from macft.notices import notice
 
@@ -171,7 +171,9 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
     def _loss_gradient(
         self, batch: MicroBatch, hidden: Tensor, scores: TargetScores[Tensor] | None, loss_scale: float
     ) -> Tensor:
-        if scores is None:
+        if isinstance(batch.objective, VectorObjective):
+            totals, grad = self._vector_loss(batch, hidden, loss_scale)
+        elif scores is None:
             totals, grad = self._classifier_loss(batch, hidden, loss_scale)
         else:
             totals, grad = self._token_loss(batch, hidden, scores, loss_scale)
@@ -190,7 +192,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         assert isinstance(batch.objective, TokenLoss) and scores.hidden_grads is not None
         with torch.enable_grad():
             log_probs = scores.log_probs.detach().requires_grad_()
-            totals = batch.objective.loss(losses.framework(self._device), log_probs)
+            totals = batch.objective.loss(self._framework, log_probs)
             (log_prob_grads,) = torch.autograd.grad(totals["loss"], log_probs)
         log_prob_grads = log_prob_grads * loss_scale
 
@@ -209,7 +211,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         hidden = hidden.detach().requires_grad_()
         with torch.enable_grad():
             logits = self._classifier_logits(batch, hidden)
-            totals = batch.objective.loss(losses.framework(self._device), logits)
+            totals = batch.objective.loss(self._framework, logits)
             (totals["loss"] * loss_scale).backward()
         assert hidden.grad is not None
         return totals, hidden.grad
@@ -249,6 +251,20 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
 
     def _to_host(self, values: Tensor) -> np.ndarray:
         return to_host(values)
+
+    @property
+    def _framework(self) -> Framework:
+        return losses.framework(self._device)
+
+    def _upcast(self, values: Tensor) -> Tensor:
+        return values.float()
+
+    def _differentiate(self, loss: Callable[[Tensor], Totals], values: Tensor, scale: float) -> tuple[Totals, Tensor]:
+        values = values.detach().requires_grad_()
+        with torch.enable_grad():
+            totals = loss(values)
+            (grad,) = torch.autograd.grad(totals["loss"] * scale, values)
+        return totals, grad
 
     def _connect(self, probe: Probe) -> AbstractContextManager[Callable[[int], None]]:
         return probes.connected(self._model, probe)

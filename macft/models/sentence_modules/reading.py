@@ -71,6 +71,9 @@ def _read(files: ModelFiles, spec: ModelSpec) -> SentenceModules:
         if kind == "Dense":
             needed_files += [f"{path}/{MODULE_CONFIG}", f"{path}/{MODULE_WEIGHTS}"]
     files.fetch(needed_files)
+    for name in needed_files:
+        if name.endswith(MODULE_CONFIG) and not (folder / name).is_file():
+            raise MacftError(f"{files.name} lacks {name}, which its {MODULES} names. Copy it from the original model.")
 
     transformer_config = next(filter(None, (_optional_json(folder / name) for name in _TRANSFORMER_CONFIGS)), {})
     uses_chat_template = "message" in transformer_config.get("modality_config", ())

@@ -206,6 +206,7 @@ def prepare_dataset(recipe: Recipe, tokenized: TokenizedData, split: ValidationS
     if valid is not None:
         valid = task_type.examples_to_evaluate(tokenized.reader, valid)
     task = task_type.for_training(recipe.train, task_data.labels, train)
+    task = task.with_data(tokenized.reader, task_data.splits)
     dataset = Dataset(task, train, valid, task_data.labels, tokenized.reader, overlap, task_data.has_pairs)
     _check_settings(recipe.train, dataset)
     _check_score_and_best_by(recipe.train, dataset)
