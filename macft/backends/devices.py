@@ -240,8 +240,13 @@ class Device:
         head_dims = {block.attention.head_dim for block in spec.blocks if block.attention}
         return all(head_dim % 8 == 0 and head_dim <= FLASH_MAX_HEAD_DIM for head_dim in head_dims)
 
-    def materializes_scores(self, spec: ModelSpec, attention: Attention, queries: int, keys: int) -> bool:
-        """Tells whether attention of this shape builds its (queries, keys) matrix, since no fused kernel serves it."""
+    def materializes_scores(
+        self, spec: ModelSpec, attention: Attention, queries: int, keys: int, reach: int = 0
+    ) -> bool:
+        """Tells whether attention of this shape builds its (queries, keys) matrix, since no fused kernel serves it.
+
+        `reach` is how many keys after its own a query may see, as in an image.
+        """
         family = spec.family
         if spec.attention_cap or self.kind == "mps" or not self.uses(FastPath.FUSED_ATTENTION):
             return True
@@ -251,6 +256,6 @@ class Device:
             return True
         # Metal's fused backward pass takes only a causal mask, no sinks, and keys as wide as the values.
         has_window = attention.window is not None and keys > attention.window
-        if family.is_encoder or has_window or family.has_sinks:
+        if family.is_encoder or has_window or reach or family.has_sinks:
             return True
         return family.mlx.split_linear == LATENT_HALVES or attention.head_dim not in METAL_HEAD_DIMS

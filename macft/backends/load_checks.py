@@ -9,7 +9,8 @@ from macft.backends.refusals import library_errors, refusal
 from macft.backends.registry import backend_of
 from macft.backends.versions import library_versions, newest_tested, untested_versions
 from macft.cache import recall, remember
-from macft.data.batching.batches import Batcher, Continuation, MicroBatch, continuation_batch
+from macft.data.batching.batches import Batcher, MicroBatch
+from macft.data.batching.continuations import Continuation, continuation_batch
 from macft.data.examples import ExampleBuilder, Tokens
 from macft.errors import listing
 from macft.models.embeddings import Embeddings

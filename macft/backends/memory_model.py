@@ -109,8 +109,8 @@ class MemoryModel(ABC):
         """Counts the activations of one block that is not recomputed."""
 
     @abstractmethod
-    def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None) -> int:
-        """Counts the attention scores of one row and one head, where attention is not fused."""
+    def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None, reach: int = 0) -> int:
+        """Counts the attention scores of one row and one head, where attention is not fused. See `tiles`."""
 
     @abstractmethod
     def bytes_per_logit(self, setting: MemoryInputs) -> int:

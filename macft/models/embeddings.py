@@ -12,6 +12,9 @@ from macft.errors import MacftError
 from macft.models.weights.quantization import Quantized, dequantize
 from macft.models.weights.store import Weights
 
+NO_TOKEN = -1
+"""Stands for the token id of a row that an image's feature will take."""
+
 
 def embedding_modules(weights: Weights) -> list[str]:
     """Returns the names of the embeddings that token ids index: `embed_tokens`, and Gemma's per-layer one."""
@@ -30,18 +33,19 @@ class EmbeddingRows(NamedTuple):
     matrices: list[np.ndarray]
     """(rows, width) for each of the `embedding_modules`, in whichever float type costs least to get."""
     token_ids: np.ndarray
-    """(rows,): the token id of each row."""
+    """(rows,): the token id of each row, or `NO_TOKEN`."""
 
 
 class Embeddings:
     """Reads the embedding rows of a micro-batch's tokens."""
 
     def __init__(self, weights: Weights) -> None:
+        self.spec = weights.spec
         self._weights = weights
         self._modules = embedding_modules(weights)
 
     def __call__(self, tokens: np.ndarray) -> EmbeddingRows:
-        vocab_size = self._weights.spec.vocab_size
+        vocab_size = self.spec.vocab_size
         if tokens.max() >= vocab_size:
             raise MacftError(
                 f"The tokenizer gave token {tokens.max()}, but the model has only {vocab_size:,}. "
@@ -51,6 +55,18 @@ class Embeddings:
         token_ids, row_indices = np.unique(np.append(tokens, 0), return_inverse=True)
         matrices = [self._rows(f"{module}.weight", token_ids) for module in self._modules]
         return EmbeddingRows(row_indices[:-1].astype(np.int32), matrices, token_ids)
+
+    def with_image_rows(self, tokens: np.ndarray, is_image: np.ndarray) -> EmbeddingRows:
+        """Does what a call does, and gives each token that `is_image` marks a row of its own, after the others.
+
+        Those rows are the pad token's, which is what Gemma 4's per-layer embedding takes for an image.
+        """
+        pad_token = self.spec.config.pad_token_id if len(self._modules) > 1 else 0
+        row_indices, matrices, token_ids = self(np.where(is_image, pad_token, tokens))
+        pad_rows = row_indices[is_image]
+        row_indices[is_image] = len(token_ids) + np.arange(len(pad_rows))
+        matrices = [np.concatenate([matrix, matrix[pad_rows]]) for matrix in matrices]
+        return EmbeddingRows(row_indices, matrices, np.append(token_ids, np.full(len(pad_rows), NO_TOKEN)))
 
     def _rows(self, name: str, token_ids: np.ndarray) -> np.ndarray:
         has_row = token_ids < self._weights.stored[name].shape[0]

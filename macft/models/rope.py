@@ -46,6 +46,17 @@ def make_rope(parameters: JsonObject, head_dim: int, max_position_embeddings: in
     return _SCALINGS[rope_type](frequencies, settings)
 
 
+def mrope_cos_and_sin(rope: Rope, section: tuple[int, ...], positions: np.ndarray) -> np.ndarray:
+    """Returns (2, tokens, rotary_dim / 2) for interleaved M-RoPE, whose `positions` are (3, tokens).
+
+    The frequencies follow time, the row and the column in turn. Past an axis's `section`, time takes its turns.
+    """
+    pairs = np.arange(len(rope.frequencies))
+    axes = np.where(pairs < 3 * np.array(section)[pairs % 3], pairs % 3, 0)
+    angles = positions[axes].T.astype(np.float32) * rope.frequencies.astype(np.float32)
+    return np.stack([np.cos(angles), np.sin(angles)]) * np.float32(rope.magnitude)
+
+
 def _proportional(parameters: JsonObject, head_dim: int, rotary_dim: int) -> Rope:
     """Pairs up the entire head, and rotate only its first pairs."""
     pair_starts = np.arange(0, head_dim, 2)

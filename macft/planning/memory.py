@@ -15,7 +15,7 @@ from macft.backends.placement import Placement, buffer_bytes, head_bytes, matrix
 from macft.backends.registry import backend_of
 from macft.backends.runtime_config import RuntimeConfig
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, Arrangement
-from macft.data.batching.layouts import Varlen
+from macft.data.batching.layouts import RowGroup, Varlen, reach_of
 from macft.models.spec import ModelSpec
 from macft.planning.workload import Workload
 
@@ -76,8 +76,7 @@ def batch_shape(arrangement: Arrangement, spec: ModelSpec, device: Device) -> Ba
     else:
         query_slots = sum(group.queries.size for group in layout.groups)
         key_slots = sum(group.keys.size for group in layout.groups)
-        row_groups = [(*group.queries.shape, group.keys.shape[1]) for group in layout.groups]
-        scores, tiles = _attention_entries(row_groups, spec, device)
+        scores, tiles = _attention_entries(layout.groups, spec, device)
 
     return BatchShape(
         tokens=arrangement.size,
@@ -92,17 +91,20 @@ def batch_shape(arrangement: Arrangement, spec: ModelSpec, device: Device) -> Ba
     )
 
 
-def _attention_entries(row_groups: list[tuple[int, ...]], spec: ModelSpec, device: Device) -> tuple[int, int]:
-    """Returns `BatchShape`'s `scores` and `tiles`, for groups of (rows, queries, keys), in the block that has most."""
+def _attention_entries(row_groups: list[RowGroup], spec: ModelSpec, device: Device) -> tuple[int, int]:
+    """Returns `BatchShape`'s `scores` and `tiles`, for these groups, in the block that has most."""
     memory_model = backend_of(device).memory_model
     most_scores = 0
     most_tiles = 0
     for attention in {block.attention for block in spec.blocks if block.attention}:
         scores = 0
         tiles = 0
-        for rows, queries, keys in row_groups:
-            if device.materializes_scores(spec, attention, queries, keys):
-                scores += rows * memory_model.materialized_scores(spec, queries, keys, attention.window)
+        for group in row_groups:
+            rows, queries = group.queries.shape
+            keys = group.keys.shape[1]
+            reach = reach_of(group.lookahead) if spec.vision and spec.vision.is_bidirectional_in(attention) else 0
+            if device.materializes_scores(spec, attention, queries, keys, reach):
+                scores += rows * memory_model.materialized_scores(spec, queries, keys, attention.window, reach)
             elif device.kind == "gpu":
                 tiles += rows * min(queries, _METAL_TILE) * min(keys, _METAL_TILE)
         most_scores = max(most_scores, scores)

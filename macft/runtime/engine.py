@@ -15,6 +15,7 @@ from macft.backends.optimizer import OptimizerStep
 from macft.backends.process_group import ProcessGroup, SingleProcess
 from macft.backends.runtime_config import RuntimeConfig
 from macft.data.batching.batches import Batcher, MicroBatch
+from macft.data.batching.image_inputs import ImageFeatures
 from macft.data.batching.objectives import Objective, TopK, TopTokens
 from macft.data.batching.order import group_micro_batches
 from macft.data.batching.ranks import assign_to_ranks
@@ -81,6 +82,8 @@ class Engine(RecoveringModel):
         """
         self.free_bytes: Final = free_bytes
         self._embeddings = Embeddings(load_spec.weights)
+        self.image_features: ImageFeatures | None = None
+        """What the vision tower makes of images, for a model that has one."""
         self._max_eval_tokens = max_eval_tokens or runtime.micro_batch_tokens
         self._may_raise_token_limit = may_raise_token_limit
         self._frozen_layer_cache = frozen_layer_cache
@@ -155,7 +158,7 @@ class Engine(RecoveringModel):
     # Batching.
 
     def batcher(self, shift: int) -> Batcher:
-        return self.device.batcher(self.spec, shift)
+        return replace(self.device.batcher(self.spec, shift), image_features=self.image_features)
 
     def local_indices(self, examples: Examples, indices: Sequence[int]) -> list[int]:
         """Returns those of the examples that this rank computes."""
@@ -196,7 +199,8 @@ class Engine(RecoveringModel):
 
         def attempt() -> dict[str, float]:
             self._forward_and_backward(batch, loss_scale)
-            if next_batch:
+            # An adapted tower gives other features once the optimizer has stepped.
+            if next_batch and not (self.image_features is not None and self.image_features.is_trained):
                 self._prefetch(next_batch)
             return self._model_runner.loss_totals()
 

@@ -215,7 +215,7 @@ class Harness:
         self.engine.close()
 
     def batcher(self, shift, share=True):
-        return replace(self.device.batcher(self.spec, shift), share=share)
+        return replace(self.device.batcher(self.spec, shift), share=share, image_features=self.engine.image_features)
 
     def gradient(self, task, examples, share=True, loss_scale=1.0, seed=None, repeats=1, step=None, **runtime):
         """Returns the loss of one step and its gradients, under PEFT's names.

@@ -21,7 +21,7 @@ from macft.backends.mlx.arrays import Arrays
 from macft.backends.mlx.block_tensors import LoraGroup
 from macft.backends.mlx.decoding.cache_view import CacheView
 from macft.backends.mlx.padded_rows import PaddedRows
-from macft.backends.mlx.row_groups import DeviceRowGroups
+from macft.backends.mlx.row_groups import DeviceRowGroups, Lookahead
 
 Rotations = dict[tuple[bytes, bool, mx.Dtype], tuple[mx.array, mx.array]]
 """RoPE's cosines and signed sines at one step's positions, by its frequencies, its layout and their dtype."""
@@ -40,10 +40,14 @@ class DeviceBatch(TypedDict, total=False):
     """(tokens,): a hash for each token. Times a layer's `feature_keys`, it decides which inputs are dropped."""
     is_long: mx.array
     """(tokens,): whether the token's sequence is past longrope's threshold."""
+    mrope: list[mx.array]
+    """Only with images: M-RoPE's cosines and sines, each float32 (tokens, 1, 1, rotary_dim / 2)."""
     last_layer_positions: mx.array
     """Only in the last block: the tokens whose final hidden states are read."""
     decoding: DecodeBatch
     """Only in decoding: the KV caches."""
+    prefill_lookaheads: list[Lookahead | None]
+    """For each of `decoding.parts()`, if any has an image that attends in both directions."""
     cache_views: dict[int | None, CacheView]
     """By sliding window. If one is missing, the first layer that needs it makes it."""
     rotations: Rotations

@@ -64,13 +64,13 @@ class MlxMemoryModel(MemoryModel):
         working += int(3 * FLOAT32_BYTES * setting.trained_parameters_per_block)
         return BlockMemory(saved, working)
 
-    def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None) -> int:
+    def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None, reach: int = 0) -> int:
         family = spec.family
         if family.is_encoder or not family.runs_on_distinct_tokens:
             return queries * keys
         # Causal attention is tiled, and leaves out what the mask hides from a whole tile.
         count = 0
-        for query_slice, key_slice in tiles(queries, keys, window, TILE_HEIGHT):
+        for query_slice, key_slice in tiles(queries, keys, window, TILE_HEIGHT, reach):
             count += (query_slice.stop - query_slice.start) * (key_slice.stop - key_slice.start)
         return count
 

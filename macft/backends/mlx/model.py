@@ -4,7 +4,7 @@ mlx-lm's code owns the loop over the blocks. For each pass, a proxy takes each b
 function of the caller's, which may compile the block, record it on a tape, or skip it.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from operator import methodcaller
@@ -32,7 +32,7 @@ from macft.backends.mlx.layers.mixed_lora import project_mixed
 from macft.backends.mlx.module_tree import ItemRef, find_item, load_parameters, parameter_refs
 from macft.backends.mlx.padded_rows import PaddedRows
 from macft.backends.mlx.pytree import FlatTree, flatten
-from macft.backends.mlx.row_groups import upload_row_groups
+from macft.backends.mlx.row_groups import upload_lookahead, upload_row_groups
 from macft.backends.model import FrozenModel
 from macft.backends.refusals import refusal
 from macft.backends.streaming.stream import WeightStream
@@ -40,6 +40,10 @@ from macft.backends.token_rows import match_rows
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.layouts import RowGroups
 from macft.models.embeddings import embedding_modules
+from macft.models.rope import mrope_cos_and_sin
+
+DEEPSTACK = "deepstack"
+"""The keyword under which a block's arguments bring what is added to its output, (tokens, 1, hidden_size)."""
 
 
 class BlockArguments(NamedTuple):
@@ -59,6 +63,8 @@ class ModelInputs(NamedTuple):
     """Indices into the batch's embedding rows: (tokens, 1) for the flat list, and otherwise (rows, length)."""
     cache_or_mask: list[FlatCache] | mx.array | None
     """The caches that carry the flat list's positions or, for an encoder on padded rows, which tokens are real."""
+    deepstack: Sequence[mx.array] = ()
+    """For each of the first blocks, the images' features that are added to its output. Text has zeros."""
 
 
 BlockOutput: TypeAlias = mx.array | tuple
@@ -81,6 +87,15 @@ class _BlockProxy:
 
     def __call__(self, *args: object, **kwargs: object) -> BlockOutput:
         return self._run(BlockArguments(args, kwargs))
+
+
+def _run_with_deepstack(
+    run_block: RunBlock, deepstack: Sequence[mx.array], index: int, arguments: BlockArguments
+) -> BlockOutput:
+    """mlx-lm knows no deepstack. As one of a block's arguments, it is compiled and differentiated like the others."""
+    if index < len(deepstack):
+        arguments = BlockArguments(arguments.args, arguments.kwargs | {DEEPSTACK: deepstack[index]})
+    return run_block(index, arguments)
 
 
 class MlxModel(FrozenModel[mx.array]):
@@ -160,13 +175,15 @@ class MlxModel(FrozenModel[mx.array]):
             device_batch["dropout_keys"] = upload(batch.dropout_keys)
         if self.spec.longrope_threshold:
             device_batch["is_long"] = upload(batch.is_long)
+        if batch.images and batch.mrope_positions is not None:
+            device_batch["mrope"] = [upload(values[:, None, None]) for values in self._mrope(batch.mrope_positions)]
         return device_batch
 
     def input_factory(self, batch: MicroBatch, device_batch: DeviceBatch) -> MakeInputs:
         """Returns `make_inputs`, which loads this micro-batch's rows into the embeddings, and returns `ModelInputs`.
 
         Each pass must call it anew, since mlx-lm may change its inputs. To differentiate by the new tokens' embeddings,
-        pass them as `trained_rows`, (new tokens, hidden_size).
+        pass them as `trained_rows`, (new tokens, hidden_size). The same goes for the `features` of `ImageInputs`.
         """
         dtype = self.activation_dtype
         factor = self.spec.family.mlx.embedding_factor(self.spec.config)
@@ -175,8 +192,12 @@ class MlxModel(FrozenModel[mx.array]):
             embedding_rows[0] = (upload(batch.embedding_rows[0], mx.float32) * factor).astype(dtype)
         make_arguments = self._argument_factory(batch, device_batch)
         current_rows = self.adapter.token_rows(self.spec.embed_tokens)
+        images = batch.images
+        current_features = upload(images.features) if images else None
 
-        def make_inputs(trained_rows: mx.array | None = current_rows) -> ModelInputs:
+        def make_inputs(
+            trained_rows: mx.array | None = current_rows, features: mx.array | None = current_features
+        ) -> ModelInputs:
             for embedding, rows in zip(self.embeddings, embedding_rows):
                 embedding.weight = rows
             if trained_rows is not None:
@@ -186,7 +207,15 @@ class MlxModel(FrozenModel[mx.array]):
                 sources = np.arange(len(embedding_rows[0]))
                 sources[matches.in_table] = len(sources) + matches.in_adapter
                 self.embeddings[0].weight = all_rows[upload(sources)]
-            return make_arguments()
+            if images is None or features is None:
+                return make_arguments()
+
+            token_rows = self.embeddings[0].weight[: -len(features)]
+            self.embeddings[0].weight = mx.concatenate([token_rows, (features[:, 0] * factor).astype(dtype)])
+            zeros = mx.zeros((len(batch.embedding_indices), 1, self.spec.hidden_size), dtype)
+            at_images = zeros.at[upload(images.positions)]
+            deepstack = [at_images.add(features[:, layer, None].astype(dtype)) for layer in range(1, features.shape[1])]
+            return make_arguments()._replace(deepstack=deepstack)
 
         return make_inputs
 
@@ -204,7 +233,7 @@ class MlxModel(FrozenModel[mx.array]):
         spec = self.spec
         tokens = upload(batch.embedding_indices)
         if spec.family.runs_on_distinct_tokens:
-            positions = upload(batch.position_ids + spec.first_position)
+            positions = upload(batch.rope_positions + spec.first_position)
             token_type_ids = None
             if batch.token_type_ids is not None:
                 token_type_ids = upload(batch.token_type_ids)
@@ -218,6 +247,13 @@ class MlxModel(FrozenModel[mx.array]):
             return lambda: ModelInputs(tokens[slot_tokens], None)
         return lambda: ModelInputs(tokens[slot_tokens], upload(key_mask))
 
+    def _mrope(self, positions: np.ndarray) -> np.ndarray:
+        """Returns the cosines and sines for `positions`, (3, tokens). All blocks that have attention rotate alike."""
+        spec = self.spec
+        assert spec.vision and spec.vision.mrope_section
+        rope = next(filter(None, map(spec.rope, range(spec.num_hidden_layers))))
+        return mrope_cos_and_sin(rope, spec.vision.mrope_section, positions)
+
     # Running the model
 
     def forward(
@@ -228,6 +264,8 @@ class MlxModel(FrozenModel[mx.array]):
         `through` is another module to call instead, such as the whole `library_model` when the model is checked.
         """
         model = through or self.backbone
+        if inputs.deepstack:
+            run_block = partial(_run_with_deepstack, run_block, inputs.deepstack)
         with self._blocks_replaced_by(run_block):
             if self.spec.family.is_encoder:
                 hidden = model(inputs.tokens, inputs.cache_or_mask)
@@ -244,6 +282,9 @@ class MlxModel(FrozenModel[mx.array]):
         device_batch = self.upload_batch(batch)
         device_batch["decoding"] = decoding
         device_batch["cache_views"] = {}
+        if batch.lookahead is not None:
+            spans = [span for _, span in decoding.parts()]
+            device_batch["prefill_lookaheads"] = [upload_lookahead(batch.lookahead[None, span]) for span in spans]
         inputs = self.input_factory(batch, device_batch)()
 
         def run_block(index: int, arguments: BlockArguments) -> BlockOutput:
@@ -293,10 +334,14 @@ class MlxModel(FrozenModel[mx.array]):
         )
         if self.context.mixed_lora:
             block_context.projections = partial(project_mixed, self.context.mixed_lora, block.layers)
+        kwargs = dict(arguments.kwargs)
+        deepstack = kwargs.pop(DEEPSTACK, None)
         self.context.block = block_context
         try:
             with block.using_fully_trained(block_context.trained, layout.fully_trained[index]):
-                output = block.module(*arguments.args, **arguments.kwargs)
+                output = block.module(*arguments.args, **kwargs)
+            if deepstack is not None:
+                output = output + deepstack
             block.check_replacements_ran(block_context)
             return output, block_context.outputs
         finally:

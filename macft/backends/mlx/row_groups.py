@@ -10,7 +10,7 @@ import numpy as np
 
 from macft.backends.mlx.arrays import split, upload
 from macft.backends.mlx.padded_rows import gather
-from macft.data.batching.layouts import RowGroups
+from macft.data.batching.layouts import RowGroups, reach_of
 
 
 class SlotIndices(TypedDict):
@@ -28,6 +28,15 @@ class SlotIndices(TypedDict):
     """(tokens, 1, 1): False for the tokens that only pad the flat list."""
 
 
+class Lookahead(TypedDict):
+    """Lets the tokens of an image see the rest of it."""
+
+    counts: mx.array
+    """(rows, 1, queries, 1): how many keys after its own each query sees."""
+    reach: int
+    """It is at least the largest of those."""
+
+
 class DeviceRowGroups(TypedDict):
     """A `RowGroups` layout on the device. It is a dict because `mx.compile` takes only trees of arrays and numbers."""
 
@@ -37,6 +46,8 @@ class DeviceRowGroups(TypedDict):
     """(rows, keys) for each group."""
     key_masks: NotRequired[list[mx.array]]
     """Only for an encoder: each group's real keys, (rows, keys)."""
+    lookaheads: NotRequired[list[Lookahead | None]]
+    """For each group, if any has an image that attends in both directions."""
     indices: NotRequired[SlotIndices]
     """Is absent if the flat list is the rows already, as with a single row."""
 
@@ -49,6 +60,9 @@ def upload_row_groups(layout: RowGroups) -> DeviceRowGroups:
     key_masks = [upload(group.key_mask) for group in groups if group.key_mask is not None]
     if key_masks:
         row_groups["key_masks"] = key_masks
+    lookaheads = [upload_lookahead(group.lookahead) for group in groups]
+    if any(lookaheads):
+        row_groups["lookaheads"] = lookaheads
 
     query_tokens = np.concatenate([group.queries.ravel() for group in groups])
     key_tokens = np.concatenate([group.keys.ravel() for group in groups])
@@ -67,6 +81,13 @@ def upload_row_groups(layout: RowGroups) -> DeviceRowGroups:
             is_real=upload(is_real[:, None, None]),
         )
     return row_groups
+
+
+def upload_lookahead(counts: np.ndarray | None) -> Lookahead | None:
+    """Takes (rows, queries), and returns None if no query sees a key after its own."""
+    if counts is None or not counts.any():
+        return None
+    return Lookahead(counts=upload(counts[:, None, :, None]), reach=reach_of(counts))
 
 
 def queries_by_group(row_groups: DeviceRowGroups, q: mx.array, dtype: mx.Dtype) -> list[mx.array]:

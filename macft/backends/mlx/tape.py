@@ -21,7 +21,7 @@ from macft.backends.mlx.arrays import Arrays, to_host, upload
 from macft.backends.mlx.compiled import CompileCache
 from macft.backends.mlx.forward_context import DeviceBatch
 from macft.backends.mlx.layers.flat_cache import SHARED_KV, KeysAndValues, caches_that_share_kv
-from macft.backends.mlx.model import BlockArguments, BlockOutput, MakeInputs, MlxModel
+from macft.backends.mlx.model import DEEPSTACK, BlockArguments, BlockOutput, MakeInputs, MlxModel
 from macft.backends.mlx.pytree import FlatTree, Structure, flatten, unflatten
 from macft.backends.model_runner import BoundaryActivations
 from macft.backends.runtime_config import RuntimeConfig
@@ -43,7 +43,9 @@ class _OutputId(NamedTuple):
 
 
 _EMBEDDINGS = _OutputId(-1)
-"""The first block's input, which needs a gradient if new tokens' embeddings are trained."""
+"""The first block's input, which needs a gradient if new tokens' embeddings or a vision tower are trained."""
+_MADE_FROM_EMBEDDINGS = (DEEPSTACK, "per_layer_input")
+"""The keywords of a block's other inputs that then need one. A block has at most one of them."""
 
 
 @dataclass
@@ -66,6 +68,8 @@ class MlxTape(Tape[mx.array, _Entry]):
     make_inputs: MakeInputs
     last_outputs: FlatTree | None = None
     """The `_AllOutputs` of the last block that ran."""
+    tuple_length: int = 0
+    """As in `BoundaryActivations`."""
     grads: dict[_OutputId, mx.array] = field(default_factory=dict)
     """The loss's gradient w.r.t. the outputs of the blocks that the backward pass has not reached yet."""
 
@@ -139,9 +143,9 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
     ) -> BlockOutput:
         """Runs and evaluates one block, adds its entry to the tape, and adds its outputs to `sources`."""
         inputs = arguments.flatten()
-        if index == 0 and self._model.adapter.new_tokens:
-            embeddings = inputs.arrays[0]
-            sources[id(embeddings)] = (embeddings, _EMBEDDINGS)
+        if self._trains_embeddings(tape):
+            for source, array in _made_from_embeddings(index, arguments).items():
+                sources[id(array)] = (array, source)
 
         saves_activations = schedule.saves_activations(index)
         options = _ForwardOptions(returns_outputs=True, saves_activations=saves_activations)
@@ -152,6 +156,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
         tape.last_outputs = flatten(outputs)
         outputs = unflatten(*tape.last_outputs)
         block_output, shared_kv = outputs
+        tape.tuple_length = len(block_output) if isinstance(block_output, tuple) else 0
         for cache, keys_and_values in zip(caches_that_share_kv(*arguments), shared_kv):
             cache[SHARED_KV] = keys_and_values
         if not schedule.is_recorded(index):
@@ -170,10 +175,7 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
 
     def boundary_activations(self, tape: MlxTape) -> BoundaryActivations:
         assert tape.last_outputs
-        block_output, _ = unflatten(*tape.last_outputs)
-        if isinstance(block_output, tuple):
-            return BoundaryActivations(to_host(block_output[0]), len(block_output))
-        return BoundaryActivations(to_host(block_output))
+        return BoundaryActivations(to_host(tape.last_outputs.arrays[0]), tape.tuple_length)
 
     # Backward
 
@@ -226,31 +228,51 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
 
     def _finish_backward(self, tapes: list[MlxTape]) -> list[np.ndarray]:
         adapter = self._model.adapter
-        if adapter.new_tokens:
-            for tape in tapes:
-                self._backward_embeddings(tape)
+        for tape in tapes:
+            self._backward_embeddings(tape)
         if self._layers.start <= adapter.layout.first_layer:
             return []
         received = _OutputId(self._layers.start - 1)
         return [to_host(tape.grads.pop(received)) for tape in tapes]
 
+    def _trains_embeddings(self, tape: MlxTape) -> bool:
+        images = tape.batch.images
+        return bool(self._model.adapter.new_tokens or (images and images.needs_gradient))
+
     def _backward_embeddings(self, tape: MlxTape) -> None:
-        """Differentiates what mlx-lm does before its first block, by the embedding's trained rows."""
+        """Differentiates what mlx-lm does outside its blocks, by new tokens' rows and by the images' features."""
         model = self._model
-        first_inputs = []
-
-        def stop_at_first_block(_index: int, arguments: BlockArguments) -> BlockOutput:
-            first_inputs.append(arguments.flatten().arrays[0])
-            raise EndOfStage
-
-        def embed(trained_rows: mx.array) -> mx.array:
-            with suppress(EndOfStage):
-                model.forward(tape.make_inputs(trained_rows), tape.device_batch, stop_at_first_block)
-            return first_inputs.pop()
-
+        sources = sorted(source for source in tape.grads if source.layer_index == _EMBEDDINGS.layer_index)
+        if not sources:
+            return
+        images = tape.batch.images
         module = model.spec.embed_tokens
-        (grad,) = mx.vjp(embed, [model.adapter.token_rows(module)], [tape.grads.pop(_EMBEDDINGS)])[1]
-        model.adapter.add_row_grads(module, grad)
+        primals = {}
+        if model.adapter.new_tokens:
+            primals["trained_rows"] = model.adapter.token_rows(module)
+        if images and images.needs_gradient:
+            primals["features"] = upload(images.features)
+
+        def embed(*values: mx.array) -> list[mx.array]:
+            block_inputs: dict[_OutputId, mx.array] = {}
+
+            def skip_block(index: int, arguments: BlockArguments) -> BlockOutput:
+                block_inputs.update(_made_from_embeddings(index, arguments))
+                if sources[-1] in block_inputs:
+                    raise EndOfStage
+                hidden = arguments.flatten().arrays[0]
+                return BoundaryActivations(hidden, tape.tuple_length).as_block_output(hidden)
+
+            with suppress(EndOfStage):
+                model.forward(tape.make_inputs(**dict(zip(primals, values))), tape.device_batch, skip_block)
+            return [block_inputs[source] for source in sources]
+
+        _, primal_grads = mx.vjp(embed, list(primals.values()), [tape.grads.pop(source) for source in sources])
+        grads = dict(zip(primals, primal_grads))
+        if "trained_rows" in grads:
+            model.adapter.add_row_grads(module, grads["trained_rows"])
+        if images and "features" in grads:
+            images.add_gradient(to_host(grads["features"]))
 
     # Compiling
 
@@ -298,6 +320,18 @@ class MlxTapePasses(TapePasses[MlxTape, mx.array]):
             )
             self._representatives[index] = self._first_with_signature.setdefault(signature, index)
         return self._representatives[index]
+
+
+def _made_from_embeddings(index: int, arguments: BlockArguments) -> dict[_OutputId, mx.array]:
+    """Returns those of a block's inputs that come from the embeddings, and not from an earlier block."""
+    arrays = {}
+    if index == 0:
+        arrays[_EMBEDDINGS] = arguments.flatten().arrays[0]
+    for keyword in _MADE_FROM_EMBEDDINGS:
+        array = arguments.kwargs.get(keyword)
+        if isinstance(array, mx.array):
+            arrays[_EMBEDDINGS._replace(position=1 + index)] = array
+    return arrays
 
 
 # The next two functions are the ones that are compiled. Their first four arguments are constants. Blocks that are alike

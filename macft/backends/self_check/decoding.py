@@ -13,7 +13,8 @@ from macft.backends.devices import Device
 from macft.backends.load_spec import LoadSpec
 from macft.backends.self_check.cases import Arrays, RandomInputs
 from macft.backends.self_check.small_model import random_llama_weights, small_adapter, small_spec
-from macft.data.batching.batches import Continuation, MicroBatch, continuation_batch
+from macft.data.batching.batches import MicroBatch
+from macft.data.batching.continuations import Continuation, continuation_batch
 from macft.models.embeddings import Embeddings
 
 _PROMPT_LENGTHS = (9, 5)

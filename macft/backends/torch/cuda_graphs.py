@@ -49,6 +49,8 @@ class CudaGraphs:
         `loss_gradient` maps the final hidden states, (tokens, hidden_size), to the gradient w.r.t. them.
         """
         assert isinstance(batch.layout, VarlenLayout)
+        if batch.images:  # Their number of tokens would be one more dimension of the shapes.
+            return False
         inputs = [batch.embedding_indices, batch.position_ids, *batch.embedding_rows]
         optional_inputs = (batch.dropout_keys, batch.is_long, batch.token_type_ids)
         inputs += [tensor for tensor in optional_inputs if tensor is not None]

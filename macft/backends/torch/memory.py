@@ -53,7 +53,7 @@ class TorchMemoryModel(MemoryModel):
             working += self.dequantized_bytes(block, device)
         return BlockMemory(saved, working)
 
-    def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None) -> int:
+    def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None, reach: int = 0) -> int:
         return queries * keys
 
     def bytes_per_logit(self, setting: MemoryInputs) -> int:

@@ -34,6 +34,7 @@ from macft.backends.torch.buffers import open_stream
 from macft.backends.torch.builder import build_model
 from macft.backends.torch.call_check import CallCheck, find_mixer
 from macft.backends.torch.forward_context import ForwardContext
+from macft.backends.torch.image_inputs import DeviceImages
 from macft.backends.torch.layers import attention
 from macft.backends.torch.layers.attention import AttentionSettings, RowGroupLayout, VarlenLayout
 from macft.backends.torch.layers.decoding import CACHE_ARGUMENTS, DecodingLayout, MixerDecoder
@@ -81,6 +82,9 @@ class DeviceBatch:
     """The flat indices that the last block must compute, or None if it computes them all."""
     token_type_ids: Tensor | None
     """(tokens,): which text of a pair each token belongs to."""
+    images: DeviceImages | None
+    mrope_positions: Tensor | None
+    """(3, 1, tokens): what transformers takes as its `position_ids`, for sequences with images."""
 
 
 class TorchModel(FrozenModel[Tensor]):
@@ -210,6 +214,10 @@ class TorchModel(FrozenModel[Tensor]):
         token_type_ids = None
         if batch.token_type_ids is not None:
             token_type_ids = self._upload_indices(batch.token_type_ids)
+        images = DeviceImages(batch.images, len(position_ids), self.device) if batch.images else None
+        mrope_positions = None
+        if batch.mrope_positions is not None:
+            mrope_positions = self._upload_indices(batch.mrope_positions[:, None])
         return DeviceBatch(
             embedding_indices=self._upload_indices(batch.embedding_indices),
             position_ids=position_ids,
@@ -218,10 +226,12 @@ class TorchModel(FrozenModel[Tensor]):
             padded_rows=padded_rows,
             dropout_keys=self._upload_optional(batch.dropout_keys),
             is_long=self._upload_indices(batch.is_long) if self.spec.longrope_threshold else None,
-            decoding_layout=DecodingLayout(decoding, position_ids) if decoding else None,
+            decoding_layout=DecodingLayout(decoding, position_ids, batch.lookahead) if decoding else None,
             new_token_rows=new_token_rows,
             last_layer_positions=last_layer_positions,
             token_type_ids=token_type_ids,
+            images=images,
+            mrope_positions=mrope_positions,
         )
 
     def _upload_indices(self, indices: np.ndarray) -> Tensor:
@@ -259,14 +269,15 @@ class TorchModel(FrozenModel[Tensor]):
             options["use_cache"] = False
         if batch.token_type_ids is not None:  # Every family that has token types runs on the flat list.
             options["token_type_ids"] = batch.token_type_ids[None]
+        if batch.images:
+            options |= batch.images.deepstack_arguments()
+        position_ids = batch.position_ids[None] if batch.mrope_positions is None else batch.mrope_positions
 
         # Inference mode saves time in each call. Its tensors cannot be changed outside it, so no cache may keep one.
         only_fills_slots = batch.decoding_layout and batch.decoding_layout.only_fills_slots
         with attention.without_cudnn(), torch.inference_mode() if only_fills_slots else nullcontext():
             if self.spec.family.runs_on_distinct_tokens:
-                output = model(
-                    input_ids=batch.embedding_indices[None], position_ids=batch.position_ids[None], **options
-                )
+                output = model(input_ids=batch.embedding_indices[None], position_ids=position_ids, **options)
                 return output[0][0]
             padded_rows = batch.padded_rows
             if padded_rows:
@@ -285,6 +296,8 @@ class TorchModel(FrozenModel[Tensor]):
             assert batch.new_token_rows
             in_table, in_adapter = batch.new_token_rows
             weights[0] = weights[0].index_copy(0, in_table, trained_rows[in_adapter].to(weights[0].dtype))
+        if batch.images:
+            weights[0] = batch.images.with_features(weights[0])
         for path, weight in zip(self._embedding_paths, weights):
             self.backbone.get_submodule(path).weight = weight
 
@@ -394,9 +407,13 @@ class TorchModel(FrozenModel[Tensor]):
         self.backbone.rotary_emb = LongRope(rope, self.device, lambda: self.current_batch.is_long)
 
     def _settings_for(self, block_spec: Block) -> AttentionSettings:
+        vision = self.spec.vision
         return AttentionSettings(
             window=block_spec.attention.window if block_spec.attention else None,
             cap=self.spec.attention_cap,
             causal=not self.spec.family.is_encoder,
             fused=self.load_spec.device.uses(FastPath.FUSED_ATTENTION),
+            sees_whole_images=bool(
+                vision and block_spec.attention and vision.is_bidirectional_in(block_spec.attention)
+            ),
         )

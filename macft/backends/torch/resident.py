@@ -52,13 +52,17 @@ class ResidentPasses:
     def backward(self, hidden: Tensor, grad: Tensor) -> None:
         """Adds to each trained tensor's gradient. `grad` is the loss's gradient with respect to `hidden`."""
         hidden.backward(grad)
+        images = self._model.current_batch.images
+        if images:
+            images.hand_back_gradient()
 
     def _run_trained_block(self, depth: int, forward: BlockForward, args: tuple, kwargs: BlockKwargs) -> BlockOutput:
         """Runs the block that lies `depth` blocks above the lowest trained one."""
         if depth == 0 and self.runtime.compile:
             # With an input that needs a gradient, as the later blocks' do, it shares their compiled graph.
             module, hidden, *other_args = args
-            args = (module, hidden.detach().requires_grad_(), *other_args)
+            if not hidden.requires_grad:
+                args = (module, hidden.detach().requires_grad_(), *other_args)
 
         is_checkpointed = depth < self.runtime.recompute
         if not is_checkpointed:

@@ -167,13 +167,19 @@ class TorchTapePasses(TapePasses[TorchTape, Tensor]):
         outputs, grads = _outputs_with_grads(tape.entries.pop())
         self._sample_memory()
         if outputs:
-            # Unverified code may compute one thing between its blocks for several of them.
-            retain_graph = not self._model.spec.family.verified
+            # Unverified code may compute one thing between its blocks for several of them. Gemma 4 does that with
+            # its per-layer inputs, which have a graph if the images' features need their gradient.
+            spec = self._model.spec
+            images = tape.batch.images
+            trains_per_layer_inputs = bool(spec.hidden_size_per_layer_input and images and images.needs_gradient)
+            retain_graph = not spec.family.verified or trains_per_layer_inputs
             torch.autograd.backward(outputs, grads, retain_graph=retain_graph)
 
     def _finish_backward(self, tapes: list[TorchTape]) -> list[Tensor]:
         grads = []
         for tape in tapes:
+            if tape.device_batch.images:
+                tape.device_batch.images.hand_back_gradient()
             if tape.received is not None and tape.received.grad is not None:
                 grads.append(tape.received.grad.contiguous())
         return grads

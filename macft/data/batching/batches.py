@@ -3,11 +3,18 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
 from macft.data.batching.hashing import prefix_hashes
+from macft.data.batching.image_inputs import (
+    ImageFeatures,
+    ImageInputs,
+    SequenceImages,
+    embed_with_images,
+    lookahead,
+    mrope_positions,
+)
 from macft.data.batching.layouts import Layout, RowGroups, as_padded_rows, as_row_groups, as_varlen
 from macft.data.batching.objectives import Objective, TokenLoss
 from macft.data.batching.padding import COARSE, USUAL, Buckets, Rounding, padded, round_up
@@ -85,6 +92,18 @@ class MicroBatch:
     """Distinct flat indices that include the loss positions. The last layer may skip all others."""
     token_type_ids: np.ndarray | None = None
     """(tokens,), for pairs in a model such as BERT: which text each token belongs to. None stands for all zeros."""
+    images: ImageInputs | None = None
+    mrope_positions: np.ndarray | None = None
+    """(3, tokens): the positions for M-RoPE, in the place of `position_ids`. Only sequences with images need them."""
+    lookahead: np.ndarray | None = None
+    """(tokens,), only with no `layout`: how many of the tokens after it each token sees, within its image."""
+
+    @property
+    def rope_positions(self) -> np.ndarray:
+        """(tokens,): the positions that text is rotated by. With M-RoPE, an image takes fewer than it has tokens."""
+        if self.mrope_positions is None:
+            return self.position_ids
+        return self.mrope_positions[0]
 
     @property
     def targets(self) -> np.ndarray:
@@ -116,6 +135,8 @@ class Batcher:
     rounding: Rounding = USUAL
     min_prefix_saving: float = MIN_PREFIX_SAVING
     """The fraction of a micro-batch's tokens that sharing prefixes must save. Below it, none are shared."""
+    image_features: ImageFeatures | None = None
+    """Only `fill` needs them, and only for examples with images."""
 
     def sequences(self, examples: Examples, index: int) -> list[TokenSequence]:
         """Returns an example's sequences. For a causal model, each ends at its last loss position."""
@@ -132,7 +153,9 @@ class Batcher:
             token_type_ids = None
             if examples.token_type_ids is not None:
                 token_type_ids = examples.token_type_ids[span]
-            sequences.append(TokenSequence(examples.tokens[span], loss_positions, is_long, prefix_keys, token_type_ids))
+            images = SequenceImages.within(examples, span)
+            tokens = examples.tokens[span]
+            sequences.append(TokenSequence(tokens, loss_positions, is_long, prefix_keys, token_type_ids, images))
         return sequences
 
     def split(self, examples: Examples, indices: Sequence[int], max_tokens: int) -> list[list[int]]:
@@ -223,15 +246,16 @@ class Batcher:
         padded_rows = None
         if self._needs_padded_rows:
             padded_rows = as_padded_rows(tree, size, causal, self.spec.max_position_embeddings, self.rounding)
+        tokens_ahead = self._lookahead(tree, size)
         layout: Layout
         if padded_rows and not self.spec.family.runs_on_distinct_tokens:
             layout = padded_rows
-        elif self.varlen:
+        elif self.varlen and tokens_ahead is None:  # FlashAttention takes no mask.
             # Each shape of a small micro-batch takes a CUDA graph, so those get few shapes.
             sizes_per_doubling = 2 if size <= SMALL_BATCH_TOKENS else 16
             layout = as_varlen(tree, size, sizes_per_doubling)
         else:
-            layout = as_row_groups(tree, size, causal, self.rounding)
+            layout = as_row_groups(tree, size, causal, self.rounding, tokens_ahead)
 
         loss_positions = tree.loss_positions
         padded_count = round_up(len(loss_positions), *self.rounding.loss_positions)
@@ -265,7 +289,17 @@ class Batcher:
         if types:
             token_type_ids = tree.flatten(types, size).astype(np.int32)
 
-        embedding_indices, embedding_rows, embedding_token_ids = embeddings(token_ids)
+        images = None
+        rope_positions = None
+        table = next((sequence.images.table for sequence in sequences if sequence.images), None)
+        if table is None:
+            rows = embeddings(token_ids)
+        else:
+            keys = tree.flatten([sequence.keys for sequence in sequences], size)
+            rows, images = embed_with_images(embeddings, self.image_features, table, token_ids, keys)
+            rope_positions = self._mrope_positions(tree, size)
+
+        embedding_indices, embedding_rows, embedding_token_ids = rows
         return MicroBatch(
             embedding_indices=embedding_indices,
             embedding_rows=embedding_rows,
@@ -280,6 +314,8 @@ class Batcher:
             sequence_ids=sequence_ids,
             last_layer_positions=self.last_layer_positions(arrangement),
             token_type_ids=token_type_ids,
+            images=images,
+            mrope_positions=rope_positions,
         )
 
     def last_layer_positions(self, arrangement: Arrangement) -> np.ndarray | None:
@@ -315,6 +351,20 @@ class Batcher:
         for index in indices:
             sequences += self.sequences(examples, index)
         return build_prefix_tree(sequences, self._shares_prefixes, self.min_prefix_saving)
+
+    def _lookahead(self, tree: PrefixTree, size: int) -> np.ndarray | None:
+        """Returns (size,): how many of the tokens after it each token sees. It is None if attention is causal."""
+        vision = self.spec.vision
+        if not vision or vision.bidirectional == "none" or not any(sequence.images for sequence in tree.sequences):
+            return None
+        spans = [lookahead(sequence.images, 0, len(sequence.tokens)) for sequence in tree.sequences]
+        return tree.flatten(spans, size)
+
+    def _mrope_positions(self, tree: PrefixTree, size: int) -> np.ndarray | None:
+        if not self.spec.vision or not self.spec.vision.mrope_section:
+            return None
+        spans = [mrope_positions(sequence.images, 0, len(sequence.tokens)).T for sequence in tree.sequences]
+        return np.ascontiguousarray(tree.flatten(spans, size).T)
 
     def _count_new_tokens(self, sequences: list[TokenSequence], previous: TokenSequence | None) -> int:
         """Counts the distinct tokens that sorted sequences add to a prefix tree whose last sequence is `previous`."""
@@ -352,33 +402,3 @@ def cheapest_cuts(costs: np.ndarray, furthest_stop: Callable[[int], int]) -> lis
         spans.append(slice(start, best_stops[start]))
         start = best_stops[start]
     return spans
-
-
-class Continuation(NamedTuple):
-    """The next tokens of a row whose first `start` tokens are in a KV cache."""
-
-    tokens: Sequence[int]
-    start: int
-    is_long: bool = False
-
-
-def continuation_batch(embeddings: Embeddings, rows: Sequence[Continuation], output_rows: Sequence[int]) -> MicroBatch:
-    """Builds a micro-batch for generation. `output_rows` numbers the rows whose last token's output is needed."""
-    token_ids: list[int] = []
-    position_ids: list[int] = []
-    for row in rows:
-        token_ids.extend(row.tokens)
-        position_ids.extend(range(row.start, row.start + len(row.tokens)))
-    lengths = [len(row.tokens) for row in rows]
-    last_tokens = np.cumsum(lengths, dtype=np.int32) - 1
-    embedding_indices, embedding_rows, embedding_token_ids = embeddings(np.array(token_ids))
-    return MicroBatch(
-        embedding_indices=embedding_indices,
-        embedding_rows=embedding_rows,
-        embedding_token_ids=embedding_token_ids,
-        position_ids=np.array(position_ids, np.int32),
-        is_long=np.repeat([row.is_long for row in rows], lengths),
-        layout=None,
-        padded_rows=None,
-        loss_positions=last_tokens[list(output_rows)],
-    )

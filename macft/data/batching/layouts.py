@@ -1,7 +1,7 @@
 """Tells attention, convolutions and recurrences where each sequence lies in the flat list of tokens."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ _MIN_BRANCH_TOKENS = 32
 _MIN_PAIRS_SAVED_BY_A_BRANCH = 1 << 17
 _MIN_PAIRS_SAVED_BY_A_BRANCH_ON_CPU = 2 * _MIN_SAVED_PAIRS
 
+_REACH_BUCKETS = Buckets(2, 64)
 _VARLEN_SEQUENCE_BUCKETS = Buckets(1, 8)
 _VARLEN_MAX_SEQLEN_BUCKETS = Buckets(1, 256)
 _VARLEN_MIN_KEY_STEP = 512
@@ -38,6 +39,8 @@ class RowGroup:
     """(rows, key_length)."""
     key_mask: np.ndarray | None
     """bool (rows, key_length), false at padding. Only an encoder needs it: causal attention never looks right."""
+    lookahead: np.ndarray | None = None
+    """(rows, query_length): how many keys after its own each query sees. It is set only if an image's token does."""
 
 
 @dataclass(frozen=True)
@@ -75,12 +78,20 @@ class _UnpaddedGroup(NamedTuple):
     """The flat indices of each sequence, longest first."""
 
 
-def as_row_groups(tree: PrefixTree, size: int, causal: bool, rounding: Rounding = USUAL) -> RowGroups:
-    """Groups the sequences by length. Each long prefix that several of them share becomes a row of its own."""
+def as_row_groups(
+    tree: PrefixTree, size: int, causal: bool, rounding: Rounding = USUAL, lookahead: np.ndarray | None = None
+) -> RowGroups:
+    """Groups the sequences by length. Each long prefix that several of them share becomes a row of its own.
+
+    `lookahead` is (size,): how many of the tokens after it each token sees, where images attend in both directions.
+    """
     groups = []
-    for query_start, rows in sorted(_rows_by_query_start(tree, rounding).items()):
+    for query_start, rows in sorted(_rows_by_query_start(tree, rounding, lookahead).items()):
         groups += _group_by_length(sorted(rows, key=len, reverse=True), query_start, rounding)
-    return _pad_groups(groups, size, causal, rounding)
+    layout = _pad_groups(groups, size, causal, rounding)
+    if lookahead is None:
+        return layout
+    return replace(layout, groups=[_with_lookahead(group, lookahead) for group in layout.groups])
 
 
 def as_padded_rows(tree: PrefixTree, size: int, causal: bool, max_width: int, rounding: Rounding = USUAL) -> RowGroups:
@@ -117,8 +128,11 @@ def as_varlen(tree: PrefixTree, size: int, sizes_per_doubling: int) -> Varlen:
     return Varlen(keys, cu_seqlens_q, cu_seqlens_k, max_seqlen)
 
 
-def tiles(queries: int, keys: int, window: int | None, height: int) -> list[tuple[slice, slice]]:
-    """Cuts causal attention into tiles of `height` queries. Returns each one's queries, and the keys that they see."""
+def tiles(queries: int, keys: int, window: int | None, height: int, reach: int = 0) -> list[tuple[slice, slice]]:
+    """Cuts causal attention into tiles of `height` queries. Returns each one's queries, and the keys that they see.
+
+    A query may also see up to `reach` keys after its own.
+    """
     offset = keys - queries
     spans = []
     for start in range(0, queries, height):
@@ -126,17 +140,41 @@ def tiles(queries: int, keys: int, window: int | None, height: int) -> list[tupl
         first_key = 0
         if window:
             first_key = max(0, offset + start - window + 1)
-        spans.append((slice(start, stop), slice(first_key, offset + stop)))
+        spans.append((slice(start, stop), slice(first_key, min(keys, offset + stop + reach))))
     return spans
 
 
-def _rows_by_query_start(tree: PrefixTree, rounding: Rounding) -> dict[int, list[np.ndarray]]:
+def reach_of(lookahead: np.ndarray | None) -> int:
+    """Returns the `reach` of the tiles for queries with this lookahead. It is rounded up, so that few shapes occur."""
+    if lookahead is None:
+        return 0
+    return round_up(int(lookahead.max()), *_REACH_BUCKETS)
+
+
+def _with_lookahead(group: RowGroup, lookahead: np.ndarray) -> RowGroup:
+    """A group of text alone, such as the questions after a shared image, stays causal and keeps the fused kernels."""
+    of_queries = lookahead[group.queries]
+    if not of_queries.any():
+        return group
+    return replace(group, lookahead=of_queries)
+
+
+def _to_end_of_image(length: int, row: np.ndarray, lookahead: np.ndarray | None) -> int:
+    """Lengthens a row's prefix until it holds every key that its queries see. Rows share an image whole, if at all."""
+    if lookahead is None or not length:
+        return length
+    return length + int(lookahead[row[length - 1]])
+
+
+def _rows_by_query_start(
+    tree: PrefixTree, rounding: Rounding, lookahead: np.ndarray | None
+) -> dict[int, list[np.ndarray]]:
     """Returns attention's rows of flat indices, by the position of their first query.
 
     Where a shared prefix is worth a row of its own, the queries of the sequences that continue it start after it.
     """
     rows_by_start = defaultdict(list)
-    common_length = _common_prefix_length(tree, rounding)
+    common_length = _to_end_of_image(_common_prefix_length(tree, rounding), tree.flat_indices[0], lookahead)
     if common_length:
         rows_by_start[0].append(tree.flat_indices[0][:common_length])
 
@@ -151,6 +189,7 @@ def _rows_by_query_start(tree: PrefixTree, rounding: Rounding) -> dict[int, list
             continue
         shared_length = min(shared_lengths)
         prefix_length = _branch_prefix_length(rows[first:stop], shared_length, query_start, rounding)
+        prefix_length = _to_end_of_image(prefix_length, rows[first], lookahead)
         if prefix_length:
             rows_by_start[query_start].append(rows[first][:prefix_length])
             query_starts[first:stop] = prefix_length

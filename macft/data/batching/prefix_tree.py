@@ -11,6 +11,8 @@ from itertools import pairwise
 
 import numpy as np
 
+from macft.data.batching.image_inputs import SequenceImages
+
 MIN_PREFIX_SAVING = 0.02
 """If sharing prefixes would save less than this fraction of a micro-batch's tokens, none are shared."""
 
@@ -29,6 +31,7 @@ class TokenSequence:
     """(length,): tells apart inputs that have the same token id. See `Tokens.prefix_keys`."""
     token_type_ids: np.ndarray | None = None
     """(length,): which text of a pair each token belongs to. Only encoders have these, and they share no prefixes."""
+    images: SequenceImages | None = None
 
     @property
     def keys(self) -> np.ndarray:
@@ -70,9 +73,9 @@ class PrefixTree:
     """The length of the flat list."""
 
     def flatten(self, values: Sequence[np.ndarray], size: int) -> np.ndarray:
-        """Turns one (length,) array for each sequence into one (size,) array by flat index, padded with zeros."""
+        """Turns one (length, ...) array for each sequence into one (size, ...) by flat index, padded with zeros."""
         unshared = [values[index][start:] for index, start in zip(self.order, self.shared_lengths)]
-        flat = np.zeros(size, values[0].dtype)
+        flat = np.zeros((size, *values[0].shape[1:]), values[0].dtype)
         flat[: self.token_count] = np.concatenate(unshared)
         return flat
 

@@ -7,7 +7,9 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from macft.backends.decoding.sampling import Sampling
+from macft.data.batching.image_inputs import SequenceImages
 from macft.data.chat.replies import partial_match_start
+from macft.data.images.record import is_image_key
 from macft.models.tokenization.tokenizer import Tokenizer
 
 _INCOMPLETE_CHARACTER = "\ufffd"  # What a tokenizer decodes the first bytes of a character to.
@@ -19,8 +21,19 @@ class Completion:
     It is under way until it has a `finish_reason`. Anyone may set one, to cancel it.
     """
 
-    def __init__(self, prompt: Sequence[int], stop_tokens: Collection[int], sampling: Sampling) -> None:
+    def __init__(
+        self,
+        prompt: Sequence[int],
+        stop_tokens: Collection[int],
+        sampling: Sampling,
+        images: SequenceImages | None = None,
+    ) -> None:
         self.prompt = np.array(prompt, np.int32)
+        self.images = images
+        self.prompt_keys = self.prompt if images is None else images.keys
+        """What identifies each of the prompt's inputs. Two images have the same token ids, and different keys."""
+        # A row's last prompt token is decoded like a generated one, from its id.
+        assert len(self.prompt_keys) == len(prompt) and not is_image_key(self.prompt_keys[-1:]).any()
         self.prompt_length = len(prompt)
         self.tokens = list(prompt)
         """The prompt, and then the generated tokens. A stop token is not among them."""
@@ -32,7 +45,7 @@ class Completion:
         self._stop_tokens = stop_tokens
         self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         # With the prompt in the seed, the rows of a file do not all get the same noise.
-        self._prompt_hash = zlib.crc32(self.prompt.data)
+        self._prompt_hash = zlib.crc32(self.prompt_keys.data)
 
     @property
     def generated(self) -> list[int]:
@@ -66,9 +79,10 @@ class TextCompletion(Completion):
         sampling: Sampling,
         tokenizer: Tokenizer,
         template_space: str = "",
+        images: SequenceImages | None = None,
     ) -> None:
         """`template_space` is what the chat template puts before a reply. It is left out of the text."""
-        super().__init__(prompt, stop_tokens, sampling)
+        super().__init__(prompt, stop_tokens, sampling, images)
         self._tokenizer = tokenizer
         self._template_space = template_space
         self._text = ""

@@ -14,14 +14,14 @@ None of these changes a row's completion. `scheduler.py` chooses the rows and th
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from itertools import islice
+from itertools import islice, takewhile
 
 import numpy as np
 
 from macft.adapters.adapter import Adapter
 from macft.backends.decoding.kv_cache import DecodeBatch, SlottedKVCache
 from macft.backends.decoding.sampling import NOT_FINITE, prepare_sampling
-from macft.data.batching.batches import Continuation, continuation_batch
+from macft.data.batching.continuations import Continuation, continuation_batch
 from macft.errors import MacftError
 from macft.inference.generation.completions import Completion, TextCompletion
 from macft.inference.generation.prompt_lookup import draft
@@ -131,6 +131,8 @@ class Generator:
         if self._may_speculate and len(self._slotted) == 1 and not unslotted_chunks:
             row = self._slotted[0]
             drafted = draft(row.tokens, self._max_draft_tokens(row))
+            if row.images:  # The model hardly ever writes a placeholder, whose id may lie outside its vocabulary.
+                drafted = list(takewhile(self._is_text, drafted))
             if drafted:
                 return self._verify_draft(row, drafted)
         return self._next_tokens(unslotted_chunks)
@@ -142,17 +144,18 @@ class Generator:
         to_sample: dict[int, Completion] = {}  # By the number of the chunk.
         for number, (sequence, size) in enumerate(chunks):
             start = sequence.cached_count
-            continuations.append(Continuation(sequence.tokens[start : start + size], start, sequence.is_long))
+            tokens = sequence.tokens[start : start + size]
+            continuations.append(Continuation(tokens, start, sequence.is_long, sequence.images))
             if isinstance(sequence, Row) and size == sequence.uncached_count:
                 to_sample[number] = sequence.completion
 
-        # A pass needs at least one output, even if it is all prefill.
-        batch = continuation_batch(self._engine.embeddings, continuations, list(to_sample) or [0])
+        # An adapter may change the images' features too, so it is in use before they are read.
+        adapters = self._use_adapters([chunk.sequence for chunk in chunks])
+        output_rows = list(to_sample) or [0]  # A pass needs at least one output, even if it is all prefill.
+        batch = continuation_batch(self._engine.embeddings, continuations, output_rows, self._engine.image_features)
         self._slots.lengths = [row.cached_count for row in self._slotted]
         unslotted = [(sequence.cache, size) for sequence, size in unslotted_chunks]
-        decoding = DecodeBatch(
-            unslotted, self._slots, adapters=self._use_adapters([chunk.sequence for chunk in chunks])
-        )
+        decoding = DecodeBatch(unslotted, self._slots, adapters=adapters)
         samplings = [(completion.sampling, completion.noise_seed()) for completion in to_sample.values()]
         tokens = self._model_runner.next_tokens(batch, decoding, prepare_sampling(samplings, self._spec.vocab_size))
 
@@ -170,6 +173,9 @@ class Generator:
 
     # Speculative decoding.
 
+    def _is_text(self, token: int) -> bool:
+        return not self._spec.vision or token != self._spec.vision.image_token_id
+
     def _max_draft_tokens(self, row: Row) -> int:
         """A draft must stay within the row's slot and the context, and must not cross LongRoPE's threshold."""
         _, slot_capacity = self._slots.shape
@@ -185,7 +191,7 @@ class Generator:
         """
         completion = row.completion
         position_count = len(drafted) + 1
-        continuation = Continuation([row.tokens[-1], *drafted], row.cached_count, row.is_long)
+        continuation = Continuation([row.tokens[-1], *drafted], row.cached_count, row.is_long, row.images)
         batch = continuation_batch(self._engine.embeddings, [continuation], [0])
         batch = replace(batch, loss_positions=np.arange(position_count, dtype=np.int32))
         self._slots.lengths = [row.cached_count]

@@ -88,7 +88,7 @@ class PrefixCache:
         start = TokenSequence(_shareable(row), _NO_LOSS_POSITIONS)
 
         def shared_with(followers: list[Completion]) -> list[int]:
-            return [start.shared_with(TokenSequence(other.prompt, _NO_LOSS_POSITIONS)) for other in followers]
+            return [start.shared_with(TokenSequence(other.prompt_keys, _NO_LOSS_POSITIONS)) for other in followers]
 
         followers = list(islice(request.waiting, 1, _PROMPTS_SEARCHED))
         if followers:  # They start in this order, and the request's prefix lasts only until one needs another.
@@ -109,7 +109,7 @@ class PrefixCache:
         self._by_request.pop(row.request, None)
         self._last_used.pop(id(row.request.adapter), None)
         others = self.prefixes
-        longer = CachedSequence(request=row.request, tokens=row.tokens[:length], is_long=row.is_long)
+        longer = CachedSequence(request=row.request, tokens=row.tokens[:length], is_long=row.is_long, images=row.images)
         if others and not has_space(_all_but_longest([*others, longer])):
             return prefix
         if prefix:
@@ -119,15 +119,16 @@ class PrefixCache:
 
 
 def _shareable(row: Row) -> np.ndarray:
-    """The row needs the logits of its prompt's last token, so it computes that one itself."""
-    return row.completion.prompt[:-1]
+    """Returns the keys of the row's prompt. It needs the logits of the last token, so it computes that one itself."""
+    return row.completion.prompt_keys[:-1]
 
 
 def _can_start_from(row: Row, prefix: CachedSequence) -> bool:
     if prefix.request.adapter is not row.request.adapter or prefix.is_long != row.is_long:
         return False
     length = len(prefix.tokens)
-    return length <= len(_shareable(row)) and prefix.tokens == row.tokens[:length]
+    keys = prefix.images.keys[:length] if prefix.images else prefix.tokens
+    return np.array_equal(keys, _shareable(row)[:length])
 
 
 def _all_but_longest(prefixes: list[CachedSequence]) -> int:

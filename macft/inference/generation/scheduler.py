@@ -164,11 +164,19 @@ class Scheduler:
         for sequence in sequences:
             size = sequence.uncached_count
             if can_chunk and size > 1:
-                size = min(size, budget)
+                size = self._without_cutting_an_image(sequence, min(size, budget))
             if size:
                 chunks.append(Chunk(sequence, size))
                 budget = max(0, budget - size)
         return chunks
+
+    def _without_cutting_an_image(self, sequence: CachedSequence, size: int) -> int:
+        """An image whose tokens all see each other is computed in one pass, even if it is larger than the budget."""
+        vision = self._spec.vision
+        if not (size and sequence.images and vision and vision.bidirectional != "none"):
+            return size
+        start = sequence.cached_count
+        return sequence.images.cut_outside_images(start, start + size) - start
 
     # Admission.
 
@@ -198,7 +206,8 @@ class Scheduler:
             if _prefill_tokens_ahead(request, in_prefill) >= prefill_budget:
                 continue
             tokens = completion.tokens
-            row = Row(request=request, tokens=tokens, is_long=self._is_long(tokens), completion=completion)
+            is_long = self._is_long(tokens)
+            row = Row(request=request, tokens=tokens, is_long=is_long, images=completion.images, completion=completion)
             victims = self._rows_to_preempt_for(row)
             if victims is None:
                 blocked = blocked or request

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from macft.adapters.adapter import Adapter
 from macft.backends.decoding.kv_cache import KVCache
+from macft.data.batching.image_inputs import SequenceImages
 from macft.inference.generation.completions import Completion
 
 
@@ -36,6 +37,8 @@ class CachedSequence:
     tokens: list[int]
     is_long: bool
     """Whether its keys are rotated as for a sequence past LongRoPE's threshold."""
+    images: SequenceImages | None = None
+    """Those of the prompt. A prefix has those of the prompt that it was cut from."""
     cache: KVCache = field(default_factory=KVCache)
     cached_count: int = 0
 

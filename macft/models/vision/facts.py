@@ -7,6 +7,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Literal
 
+from macft.models.blocks import Attention
+
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
@@ -44,6 +46,8 @@ class Vision:
     """The number of the text model's first blocks to whose output an image's further features are added."""
     bidirectional: Bidirectional = "none"
     """The text model's blocks in which an image's tokens all see each other, within any sliding window."""
+    embedding_scale: float = 1.0
+    """The factor by which the text model multiplies its tokens' embeddings, and not an image's features."""
 
     @property
     def patch_size(self) -> int:
@@ -55,6 +59,12 @@ class Vision:
         if self.projector:
             return (self.tower, self.projector)
         return (self.tower,)
+
+    def is_bidirectional_in(self, attention: Attention) -> bool:
+        """Tells whether an image's tokens all see each other in a block of the text model that has this attention."""
+        if self.bidirectional == "sliding":
+            return attention.window is not None
+        return self.bidirectional == "all"
 
     def holds(self, name: str) -> bool:
         """Tells whether a module or a tensor, by transformers' name, is a part of the tower or the projector."""
@@ -102,6 +112,7 @@ def _gemma3(config: PreTrainedConfig) -> Vision:
         tower="model.vision_tower",
         projector="model.multi_modal_projector",
         bidirectional="all",
+        embedding_scale=math.sqrt(config.text_config.hidden_size),
     )
 
 
@@ -115,6 +126,7 @@ def _gemma4(config: PreTrainedConfig) -> Vision:
         tower="model.vision_tower",
         projector="model.embed_vision",
         bidirectional="sliding" if is_bidirectional else "none",
+        embedding_scale=math.sqrt(config.text_config.hidden_size),
     )
 
 

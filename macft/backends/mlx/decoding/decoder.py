@@ -65,6 +65,8 @@ class _StepKey(NamedTuple):
     lengths: tuple[int, ...]
     drafted: int
     is_long: tuple[bool, ...]
+    rope_deltas: tuple[int, ...]
+    """For each token, its position for rope less its position in the cache. They differ after an image with M-RoPE."""
     thread: threading.Thread
     """MLX's streams belong to a thread, and a stream of text may be read from several. Their numbers get reused."""
 
@@ -199,9 +201,13 @@ class Decoder:
     def _key(self, batch: MicroBatch, decoding: DecodeBatch, lengths: list[int], drafted: int) -> _StepKey:
         adapter = self._arranged[self._adapters_for(decoding)]
         row_adapters = self._model.mixed_lora.token_adapters.tolist() if decoding.adapters else []
-        is_long = batch.is_long[: len(lengths) + drafted].tolist()
+        num_tokens = len(lengths) + drafted
+        is_long = batch.is_long[:num_tokens].tolist()
+        rope_deltas = (batch.rope_positions - batch.position_ids)[:num_tokens].tolist()
         thread = threading.current_thread()
-        return _StepKey(adapter, tuple(row_adapters), tuple(lengths), drafted, tuple(is_long), thread)
+        return _StepKey(
+            adapter, tuple(row_adapters), tuple(lengths), drafted, tuple(is_long), tuple(rope_deltas), thread
+        )
 
     def _build(self, key: _StepKey, slots: SlottedKVCache, batch: MicroBatch) -> _Step:
         """Records a step, and changes nothing. `batch` is any micro-batch, and only shows the embeddings' widths."""
@@ -249,7 +255,9 @@ class Decoder:
             return output
 
         tokens = upload(np.arange(1, len(positions) + 1, dtype=np.int32))
-        inputs = model.flat_inputs(tokens, upload(positions + spec.first_position))
+        inputs = model.flat_inputs(
+            tokens, upload(positions + np.array(key.rope_deltas, np.int32) + spec.first_position)
+        )
         hidden = model.forward(inputs, {}, run_block)
         step.pieces.append(hidden)
         return step

@@ -16,7 +16,7 @@ from macft.backends.mlx.decoding.cache_view import cache_view
 from macft.backends.mlx.forward_context import ForwardContext
 from macft.backends.mlx.kernels.sdpa import Mask, sdpa
 from macft.backends.mlx.layers.flat_cache import FlatCache
-from macft.backends.mlx.row_groups import keys_by_group, outputs_by_token, queries_by_group
+from macft.backends.mlx.row_groups import Lookahead, keys_by_group, outputs_by_token, queries_by_group
 from macft.backends.refusals import ATTENTION
 from macft.data.batching.layouts import tiles
 from macft.models.blocks import Attention
@@ -56,12 +56,13 @@ class FlatAttention:
         outputs = []
 
         if "decoding" in block.batch:
-            for kv_cache, span in block.batch["decoding"].parts():
+            lookaheads = self._if_bidirectional(block.batch.get("prefill_lookaheads"))
+            for (kv_cache, span), lookahead in zip_longest(block.batch["decoding"].parts(), lookaheads):
                 new_q, new_k, new_v = (array[span].astype(dtype) for array in (q, k, v))
                 if isinstance(kv_cache, SlottedKVCache):
                     outputs.append(self._decode(kv_cache, new_q, new_k, new_v, scale, sinks))
                 else:
-                    outputs.append(self._prefill(kv_cache, new_q, new_k, new_v, scale, sinks))
+                    outputs.append(self._prefill(kv_cache, new_q, new_k, new_v, scale, sinks, lookahead))
             return mx.concatenate(outputs).astype(output_dtype)
 
         if not block.forward_only:
@@ -71,12 +72,26 @@ class FlatAttention:
         keys = keys_by_group(row_groups, k.squeeze(2), dtype)
         values = keys_by_group(row_groups, v.squeeze(2), dtype)
         key_masks = row_groups.get("key_masks", [])
-        for group_q, group_k, group_v, key_mask in zip_longest(queries, keys, values, key_masks):
-            outputs.append(self._attend_rows(group_q, group_k, group_v, scale, sinks, key_mask))
+        lookaheads = self._if_bidirectional(row_groups.get("lookaheads"))
+        for group_q, group_k, group_v, key_mask, lookahead in zip_longest(queries, keys, values, key_masks, lookaheads):
+            outputs.append(self._attend_rows(group_q, group_k, group_v, scale, sinks, key_mask, lookahead))
         return outputs_by_token(row_groups, outputs, output_dtype)[:, :, None]
 
+    def _if_bidirectional(self, lookaheads: list[Lookahead | None] | None) -> list[Lookahead | None]:
+        """Returns the micro-batch's lookaheads if this block heeds them."""
+        if lookaheads and self.spec.vision and self.spec.vision.is_bidirectional_in(self.attention):
+            return lookaheads
+        return []
+
     def _prefill(
-        self, cache: KVCache, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: mx.array | None
+        self,
+        cache: KVCache,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        scale: float,
+        sinks: mx.array | None,
+        lookahead: Lookahead | None,
     ) -> mx.array:
         """Appends one sequence's tokens to its own cache, and attends. The shapes are as in `__call__`."""
         layer_index = self.context.block.layer_index
@@ -86,7 +101,7 @@ class FlatAttention:
             k = mx.concatenate([past_k, k], axis=2)
             v = mx.concatenate([past_v, v], axis=2)
         cache.keys_and_values[layer_index] = [k, v]
-        return self._attend_rows(q, k, v, scale, sinks).swapaxes(0, 2)
+        return self._attend_rows(q, k, v, scale, sinks, lookahead=lookahead).swapaxes(0, 2)
 
     def _decode(
         self, slots: SlottedKVCache, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: mx.array | None
@@ -124,6 +139,7 @@ class FlatAttention:
         scale: float,
         sinks: mx.array | None,
         key_mask: mx.array | None = None,
+        lookahead: Lookahead | None = None,
     ) -> mx.array:
         """Attends within padded rows, whose queries are the last of their keys.
 
@@ -133,6 +149,8 @@ class FlatAttention:
         """
         if key_mask is not None:
             return self._bidirectional(q, k, v, scale, key_mask)
+        if lookahead:
+            return self._tiled(q, k, v, scale, sinks, lookahead)
         num_queries = q.shape[2]
         num_keys = k.shape[2]
         if not self.context.device.materializes_scores(self.spec, self.attention, num_queries, num_keys):
@@ -155,21 +173,30 @@ class FlatAttention:
             return self._fused(q, k, v, scale, visible)
         return self._unfused(q, k, v, scale, None, visible)
 
-    def _tiled(self, q: mx.array, k: mx.array, v: mx.array, scale: float, sinks: mx.array | None) -> mx.array:
-        """Attends causally, in tiles of queries that each score only the keys they can see. See `_attend_rows`."""
+    def _tiled(
+        self,
+        q: mx.array,
+        k: mx.array,
+        v: mx.array,
+        scale: float,
+        sinks: mx.array | None,
+        lookahead: Lookahead | None = None,
+    ) -> mx.array:
+        """Attends in tiles of queries that each score only the keys they can see. See `_attend_rows`."""
         window = self.attention.window
         # Upcast once, and not in each tile.
         k = k.astype(mx.float32)
         v = v.astype(mx.float32)
-        spans = tiles(q.shape[2], k.shape[2], window, TILE_HEIGHT)
+        spans = tiles(q.shape[2], k.shape[2], window, TILE_HEIGHT, lookahead["reach"] if lookahead else 0)
         query_tiles = split(q, [query_span.stop - query_span.start for query_span, _ in spans], axis=2)
 
         outputs = []
-        for tile_q, (_, key_span) in zip(query_tiles, spans):
+        for tile_q, (query_span, key_span) in zip(query_tiles, spans):
             num_keys = key_span.stop - key_span.start
-            query_positions = mx.arange(num_keys - tile_q.shape[2], num_keys)
-            distance = query_positions[:, None] - mx.arange(num_keys)
-            visible = (distance >= 0) & (distance < (window or num_keys))
+            first_query = k.shape[2] - q.shape[2] + query_span.start - key_span.start
+            distance = mx.arange(first_query, first_query + tile_q.shape[2])[:, None] - mx.arange(num_keys)
+            least_distance = -lookahead["counts"][:, :, query_span] if lookahead else 0
+            visible = (distance >= least_distance) & (distance < (window or num_keys))
             outputs.append(self._unfused(tile_q, k[:, :, key_span], v[:, :, key_span], scale, sinks, visible))
         return mx.concatenate(outputs, axis=2)
 

@@ -37,6 +37,9 @@ class RotaryEmbedding(nn.Module):
     def __call__(self, x: mx.array, offset: int | mx.array = 0) -> mx.array:
         """Rotates `x`, (rows, heads, length, head_dim). `offset` is the first position, of all rows or of each."""
         rotary_dim = 2 * len(self._periods[0])
+        mrope = self.context.block.batch.get("mrope")
+        if mrope:
+            return _rotate_halves(x, *mrope)
 
         def rotate(periods: mx.array) -> mx.array:
             return mx.fast.rope(
@@ -70,6 +73,18 @@ class RotaryEmbedding(nn.Module):
         pairs = x.reshape(*x.shape[:2], *cos.shape[2:])
         swapped = pairs[..., ::-1] if self.traditional else pairs[..., ::-1, :]
         return (pairs * cos + swapped * signed_sin).reshape(x.shape)
+
+
+def _rotate_halves(x: mx.array, cos: mx.array, sin: mx.array) -> mx.array:
+    """Rotates the first features of `x` by angles that differ by token, which `mx.fast.rope` cannot take.
+
+    x, and the result: (tokens, heads, 1, head_dim).
+    cos, sin: (tokens, 1, 1, rotary_dim / 2).
+    """
+    num_pairs = cos.shape[-1]
+    first, second, unrotated = mx.split(x, [num_pairs, 2 * num_pairs], axis=-1)
+    rotated = [first * cos - second * sin, second * cos + first * sin]
+    return mx.concatenate([*(half.astype(x.dtype) for half in rotated), unrotated], axis=-1)
 
 
 def _reciprocals(frequencies: np.ndarray) -> mx.array:

@@ -45,6 +45,8 @@ class AttentionSettings:
     causal: bool
     fused: bool = True
     """Whether torch's fused kernels passed the self-check."""
+    sees_whole_images: bool = False
+    """Whether an image's tokens see the rest of it, where the layout has a lookahead for them."""
 
 
 class AttentionLayout(Protocol):
@@ -73,6 +75,8 @@ class RowGroupLayout:
     """For each group, (rows, keys)."""
     key_mask: list[Tensor | None]
     """For each group, which keys are not padding. Only an encoder needs that."""
+    lookahead: list[Tensor | None]
+    """For each group, as in `RowGroup`."""
     query_tokens: Tensor | None = None
     """The token in each query slot of all groups."""
     key_tokens: Tensor | None = None
@@ -87,10 +91,11 @@ class RowGroupLayout:
         q_by_group = _split_into_groups(q, self.query_tokens, self.query_shapes)
         k_by_group = _split_into_groups(k, self.key_tokens, self.key_shapes)
         v_by_group = _split_into_groups(v, self.key_tokens, self.key_shapes)
-        outputs = [
-            attend_rows(group_q, group_k, group_v, key_mask, settings, scale, sinks).transpose(1, 2).flatten(0, 1)
-            for group_q, group_k, group_v, key_mask in zip(q_by_group, k_by_group, v_by_group, self.key_mask)
-        ]
+        outputs = []
+        groups = zip(q_by_group, k_by_group, v_by_group, self.key_mask, self.lookahead)
+        for group_q, group_k, group_v, key_mask, lookahead in groups:
+            rows = attend_rows(group_q, group_k, group_v, key_mask, settings, scale, sinks, lookahead)
+            outputs.append(rows.transpose(1, 2).flatten(0, 1))
         output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
         if self.token_slots is None:
             return output
@@ -140,14 +145,16 @@ def _upload_row_groups(layout: RowGroups, device: torch.device) -> RowGroupLayou
     query_shapes = [group.queries.shape for group in groups]
     key_shapes = [group.keys.shape for group in groups]
     key_mask = [None if group.key_mask is None else upload(group.key_mask, device) for group in groups]
+    lookahead = [None if group.lookahead is None else upload(group.lookahead, device) for group in groups]
 
     # One row that fills the flat list needs no gather. Its padding lies to the right of every real token.
     if query_shapes == key_shapes == [(1, len(layout.token_slots))]:
-        return RowGroupLayout(query_shapes, key_shapes, key_mask)
+        return RowGroupLayout(query_shapes, key_shapes, key_mask, lookahead)
     return RowGroupLayout(
         query_shapes,
         key_shapes,
         key_mask,
+        lookahead,
         query_tokens=upload(np.concatenate([group.queries.ravel() for group in groups]), device),
         key_tokens=upload(np.concatenate([group.keys.ravel() for group in groups]), device),
         token_slots=upload(layout.token_slots, device),
@@ -177,24 +184,28 @@ def attend_rows(
     settings: AttentionSettings,
     scale: float,
     sinks: Tensor | None,
+    lookahead: Tensor | None = None,
 ) -> Tensor:
     """Attends within padded rows, whose queries are the last of their keys.
 
     q, and the result: (rows, heads, queries, head_dim).
     k, v: (rows, key_value_heads, keys, head_dim).
     key_mask: (rows, keys), False for padding.
+    lookahead: (rows, queries), how many keys after its own each query sees, in a layer that `sees_whole_images`.
     """
+    if not settings.sees_whole_images:
+        lookahead = None
     num_queries = q.shape[2]
     num_keys = k.shape[2]
     value_dim = v.shape[3]
     is_unfused = bool(settings.cap) or not settings.fused
     if q.dtype != torch.float32 and _needs_float32(q, num_keys, is_unfused):
-        return attend_rows(q.float(), k.float(), v.float(), key_mask, settings, scale, sinks).to(q.dtype)
+        return attend_rows(q.float(), k.float(), v.float(), key_mask, settings, scale, sinks, lookahead).to(q.dtype)
 
     window = None
     if settings.window and num_keys > settings.window:
         window = settings.window
-    can_tile = settings.causal and not is_unfused and key_mask is None and sinks is None
+    can_tile = settings.causal and not is_unfused and key_mask is None and sinks is None and lookahead is None
     if can_tile and tiling_is_faster(q, num_keys, window):
         return TiledAttention.apply(q, k, v, scale, window)
 
@@ -202,7 +213,9 @@ def attend_rows(
     sees_every_key = num_queries == 1 and sinks is None
     kernel_can_mask = not is_unfused and (num_queries == num_keys or sees_every_key)
     mask = None
-    if window or (settings.causal and not kernel_can_mask):
+    if lookahead is not None:
+        mask = _lookahead_mask(lookahead, num_keys, window)
+    elif window or (settings.causal and not kernel_can_mask):
         mask = _position_mask(num_queries, num_keys, window, settings.causal, q.device)
     if key_mask is not None:
         is_real = key_mask[:, None, None, :]
@@ -245,6 +258,16 @@ def _position_mask(num_queries: int, num_keys: int, window: int | None, causal: 
     mask = torch.ones((num_queries, num_keys), dtype=torch.bool, device=device).tril_(first_query + keys_ahead)
     if window:
         mask.triu_(first_query - window + 1)
+    return mask
+
+
+def _lookahead_mask(lookahead: Tensor, num_keys: int, window: int | None) -> Tensor:
+    """Maps (rows, queries) to (rows, 1, queries, keys). The window hides only what lies behind a query."""
+    key_positions = torch.arange(num_keys, device=lookahead.device)
+    query_positions = key_positions[-lookahead.shape[1] :]
+    mask = key_positions <= (query_positions + lookahead)[:, None, :, None]
+    if window:
+        mask &= key_positions > query_positions[:, None] - window
     return mask
 
 

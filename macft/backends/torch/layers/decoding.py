@@ -4,6 +4,7 @@ import inspect
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,6 +12,7 @@ from torch.utils._pytree import tree_leaves
 from transformers import DynamicCache, PreTrainedConfig
 
 from macft.backends.decoding.kv_cache import DecodeBatch, KVCache, SlottedKVCache, keys_in_view
+from macft.backends.torch.arrays import upload
 from macft.backends.torch.layers.attention import AttentionSettings, attend_rows
 
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
@@ -24,6 +26,8 @@ class DecodingLayout:
     decoding: DecodeBatch
     positions: Tensor
     """(tokens,)"""
+    lookahead: np.ndarray | None = None
+    """(tokens,): as in `MicroBatch`."""
     layer_index: int = 0
     masks: dict[int | None, Tensor] = field(default_factory=dict)
     """Which keys each slot sees, by sliding window. All layers share it, and the first that needs a mask makes it."""
@@ -34,7 +38,7 @@ class DecodingLayout:
         return not self.decoding.rows and not self.decoding.slots.states
 
     def for_layer(self, layer_index: int) -> "DecodingLayout":
-        return DecodingLayout(self.decoding, self.positions, layer_index, self.masks)
+        return DecodingLayout(self.decoding, self.positions, self.lookahead, layer_index, self.masks)
 
     def attend(
         self, q: Tensor, k: Tensor, v: Tensor, settings: AttentionSettings, scale: float, sinks: Tensor | None = None
@@ -49,7 +53,7 @@ class DecodingLayout:
             if self.decoding.rows:
                 inputs = (q[span], k[span], v[span], settings, scale, sinks)
             if not isinstance(cache, SlottedKVCache):
-                outputs.append(self._prefill(cache, *inputs))
+                outputs.append(self._prefill(cache, *inputs, self._lookahead_of(span)))
             elif len(cache.lengths) == 1:
                 outputs.append(self._decode_one_sequence(cache, *inputs))
             else:
@@ -57,6 +61,12 @@ class DecodingLayout:
         if len(outputs) == 1:
             return outputs[0]
         return torch.cat(outputs)
+
+    def _lookahead_of(self, span: slice) -> Tensor | None:
+        """Returns (1, tokens) for one sequence's tokens, or None if they have no image that looks ahead."""
+        if self.lookahead is None or not self.lookahead[span].any():
+            return None
+        return upload(self.lookahead[None, span], self.positions.device)
 
     def _prefill(
         self,
@@ -67,6 +77,7 @@ class DecodingLayout:
         settings: AttentionSettings,
         scale: float,
         sinks: Tensor | None,
+        lookahead: Tensor | None,
     ) -> Tensor:
         """Appends one sequence's tokens to its own cache."""
         q, k, v = (values.transpose(0, 1)[None] for values in (q, k, v))
@@ -74,7 +85,7 @@ class DecodingLayout:
             k = torch.cat([cache.keys_and_values[self.layer_index][0], k], dim=2)
             v = torch.cat([cache.keys_and_values[self.layer_index][1], v], dim=2)
         cache.keys_and_values[self.layer_index] = [k, v]
-        return attend_rows(q, k, v, None, settings, scale, sinks)[0].transpose(0, 1)
+        return attend_rows(q, k, v, None, settings, scale, sinks, lookahead)[0].transpose(0, 1)
 
     def _decode_one_sequence(
         self,
