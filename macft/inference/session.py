@@ -15,6 +15,7 @@ from macft.adapters.source import Source
 from macft.adapters.starting_model import starting_model
 from macft.backends.decoding.mixed_lora import can_mix
 from macft.backends.decoding.sampling import Sampling
+from macft.data.batching.image_inputs import SequenceImages
 from macft.data.chat.conversations import Conversation, read_conversation
 from macft.data.chat.rendering import render_prompt
 from macft.data.chat.replies import ReplyParser
@@ -29,7 +30,12 @@ from macft.files import read_json
 from macft.inference.data_files.pairs import read_pairs
 from macft.inference.data_files.texts import Texts, read_all_rows, read_texts
 from macft.inference.generation.completions import TextCompletion
-from macft.inference.generation.generator import check_prompt_length, generate_in_order, not_finite_error
+from macft.inference.generation.generator import (
+    check_no_placeholders,
+    check_prompt_length,
+    generate_in_order,
+    not_finite_error,
+)
 from macft.inference.loading import load_engine
 from macft.inference.teacher.of_run import with_runs_teacher
 from macft.json_types import JsonObject
@@ -44,6 +50,7 @@ from macft.tasks.datasets.dataset import read_splits
 from macft.tasks.datasets.duplicates import group_duplicates
 from macft.tasks.datasets.stored_rows import load_rows
 from macft.tasks.registry import task_for_scoring
+from macft.tasks.scoring.generation_prompts import Question
 
 Prompt = str | list[JsonObject]
 """A text, or chat messages in OpenAI's form."""
@@ -162,15 +169,29 @@ class InferenceSession:
         if not self.source.has_lm_head:
             raise MacftError("This model is a classifier, and cannot generate text. Use predict.")
 
-    def new_completion(self, prompt: Sequence[int], sampling: Sampling, *, opens_turn: bool = True) -> TextCompletion:
+    def new_completion(
+        self,
+        prompt: Sequence[int],
+        sampling: Sampling,
+        images: SequenceImages | None = None,
+        *,
+        opens_turn: bool = True,
+    ) -> TextCompletion:
         """Returns a completion to give to a generator. Unless it `opens_turn`, it continues the prompt's own text."""
         check_prompt_length(self.source.model.spec, len(prompt))
+        if not images:
+            check_no_placeholders(self.source.model.spec, prompt)
         template_space = self.template.space_before_answer if self.template and opens_turn else ""
-        return TextCompletion(prompt, self.stop_tokens, sampling, self.source.model.tokenizer, template_space)
+        return TextCompletion(prompt, self.stop_tokens, sampling, self.source.model.tokenizer, template_space, images)
 
     def generate(self, prompts: Iterable[Sequence[int]], sampling: Sampling) -> Iterator[TextCompletion]:
         """Generates in batches, and yields each prompt's finished completion, in order."""
         completions = (self.new_completion(prompt, sampling) for prompt in prompts)
+        return generate_in_order(self.engine, completions)
+
+    def answer(self, questions: Iterable[Question], sampling: Sampling) -> Iterator[TextCompletion]:
+        """Does what `generate` does, for prompts that may have images."""
+        completions = (self.new_completion(question.prompt, sampling, question.images) for question in questions)
         return generate_in_order(self.engine, completions)
 
     # Reading data.

@@ -19,6 +19,7 @@ from macft.data.chat.from_rows import PromptColumns, prompt_columns
 from macft.data.chat.replies import ReplyParser
 from macft.data.chat.tokenization import encode_chats
 from macft.data.examples import ExampleBuilder, Examples, Tokens
+from macft.data.images.record import is_image_key
 from macft.data.reading import columns as column_names
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.columns import find_column
@@ -168,15 +169,14 @@ class Grpo(Supervised):
         common_length = _common_prefix_length(train, int(prompt_lengths.min()))
         builder = ExampleBuilder()
         for place, index in enumerate(longest_first[: settings.batch_size].tolist()):
-            (sequence,) = train.sequences(index)
-            prompt = sequence[: prompt_lengths[index]].tolist()
-            if len(prompt) > common_length:
-                prompt[common_length] = place % spec.vocab_size
-            completion_length = min(settings.max_new_tokens, spec.max_position_embeddings - len(prompt))
+            start = int(train.offsets[index])
+            prompt = train.tokens_in(slice(start, start + prompt_lengths[index]))
+            if len(prompt.ids) > common_length:
+                _replace_text_token(prompt, common_length, place % spec.vocab_size)
+            completion_length = min(settings.max_new_tokens, spec.max_position_embeddings - len(prompt.ids))
             for member in range(settings.group_size):
                 distinct_token = (index * settings.group_size + member) % spec.vocab_size
-                completion = [distinct_token] * completion_length
-                builder.add(index, completion_tokens(prompt + completion, len(prompt)))
+                builder.add(index, prompt.followed_by([distinct_token] * completion_length))
         return builder.build()
 
     def objective(
@@ -291,7 +291,16 @@ def _common_prefix_length(examples: Examples, max_length: int) -> int:
     """Counts the tokens that every example begins with, up to `max_length`."""
     starts = examples.offsets[:-1]
     for position in range(max_length):
-        tokens = examples.tokens[starts + position]
-        if np.any(tokens != tokens[0]):
+        keys = examples.keys[starts + position]
+        if np.any(keys != keys[0]):
             return position
     return max_length
+
+
+def _replace_text_token(tokens: Tokens, position: int, token_id: int) -> None:
+    """Changes the token at this position or, if that is an image's, the last token of text before it."""
+    if tokens.prefix_keys is not None:
+        is_text = ~is_image_key(np.array(tokens.prefix_keys[: position + 1]))
+        position = int(np.flatnonzero(is_text)[-1])
+        tokens.prefix_keys[position] = token_id
+    tokens.ids[position] = token_id

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from macft.backends.decoding.sampling import Sampling
-from macft.data.examples import ExampleBuilder, Examples, Tokens
+from macft.data.examples import ExampleBuilder, Examples
 from macft.inference.evaluation.scoring import as_attempt, scorer_failures_shared
 from macft.inference.generation.completions import TextCompletion
 from macft.inference.generation.generator import generate_in_order
@@ -57,8 +57,7 @@ class _TrainerStepContext:
             for row in group:
                 length = int(row[_LENGTH])
                 completion = row[_FIRST_TOKEN : _FIRST_TOKEN + length].astype(int).tolist()
-                loss_mask = bytearray(len(question.prompt)) + b"\1" * length
-                builder.add(index, Tokens(question.prompt + completion, loss_mask))
+                builder.add(index, question.followed_by(completion))
         rewards = table[:, :, _REWARD].astype(float)
         is_truncated = table[:, :, _IS_TRUNCATED] > 0
         return Rollouts(builder.build(), rewards, is_truncated)
@@ -102,7 +101,7 @@ class _TrainerStepContext:
         entropy = np.random.SeedSequence([recipe.seed, self.step, index, sample])
         seed = int(entropy.generate_state(1, np.uint64)[0])
         sampling = Sampling(recipe.train.max_new_tokens, recipe.train.temperature, seed)
-        return self.run.inference_session.new_completion(question.prompt, sampling)
+        return self.run.inference_session.new_completion(question.prompt, sampling, question.images)
 
 
 def token_log_probs(engine: Engine, task: Task, examples: Examples) -> dict[int, np.ndarray]:

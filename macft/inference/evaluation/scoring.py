@@ -74,8 +74,7 @@ def score_completions(
     session: InferenceSession, questions: Sequence[Question], scorer: Scorer, max_tokens: int
 ) -> Iterator[ScoredCompletion]:
     """Generates greedily, and yields each question's scored completion, in order."""
-    prompts = (question.prompt for question in questions)
-    for question, completion in zip(questions, session.generate(prompts, Sampling(max_tokens))):
+    for question, completion in zip(questions, session.answer(questions, Sampling(max_tokens))):
         attempt = as_attempt(session, question, completion)
         (score,) = scorer.scores([attempt])
         yield ScoredCompletion(question, attempt.answer, attempt.expected, completion.finish_reason, score)

@@ -12,7 +12,7 @@ None of these changes a row's completion. `scheduler.py` chooses the rows and th
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
 
@@ -317,6 +317,15 @@ def check_prompt_length(spec: ModelSpec, length: int) -> None:
         raise MacftError(
             f"The prompt has {length:,} tokens, and the model's context is {spec.max_position_embeddings:,}."
         )
+
+
+def check_no_placeholders(spec: ModelSpec, prompt: Sequence[int]) -> None:
+    """Raises if a prompt that comes with no images has the run of placeholder tokens that stands for one."""
+    if not spec.vision:
+        return
+    is_placeholder = np.equal(prompt, spec.vision.image_token_id)
+    if (is_placeholder[1:] & is_placeholder[:-1]).any():
+        raise MacftError("The prompt has the placeholder tokens of an image, but no image came with it.")
 
 
 def check_finite(engine: Engine, completion: Completion) -> None:

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from macft.data.examples import Examples
+from macft.data.batching.image_inputs import SequenceImages
+from macft.data.examples import Examples, Tokens
 from macft.data.reading.rows import Row
 from macft.json_types import JsonObject
 from macft.models.tokenization.tokenizer import Tokenizer
+from macft.tasks.common.loss_positions import completion_tokens
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,15 @@ class Question:
     """The tools that the row defines."""
     group: int | None = None
     """A number that questions with the same input share, since their scores are not independent."""
+    images: SequenceImages | None = None
+    """Those of the prompt."""
+
+    def followed_by(self, completion: list[int]) -> Tokens:
+        """Returns the prompt with a completion, which is all that the loss mask covers."""
+        tokens = completion_tokens(self.prompt + completion, len(self.prompt))
+        if self.images:
+            return self.images.attached_to(tokens)
+        return tokens
 
 
 def answered_questions(
@@ -54,7 +65,9 @@ def question_of(
     answer_without_stop = tokens[start : end - 1]
     expected = tokenizer.decode_after(prompt, answer_without_stop)
     row = rows.get(int(examples.rows[index])) if rows else None
-    return Question(prompt, expected, row, group=int(examples.independent_units[index]))
+    first_token = examples.spans(index)[0].start
+    images = SequenceImages.within(examples, slice(first_token, first_token + start))
+    return Question(prompt, expected, row, group=int(examples.independent_units[index]), images=images)
 
 
 def _last_answer_span(examples: Examples, index: int) -> tuple[int, int]:
