@@ -43,6 +43,8 @@ class AdapterMetadata:
     """For a reranker, whether a score is its logit's sigmoid, and not the logit itself."""
     has_pairs: bool | None = field(default=None, kw_only=True)
     """Whether its head judges pairs of texts. It is None where that is not known, or does not apply."""
+    has_images: bool = field(default=False, kw_only=True)
+    """Whether some of the rows that it was tuned on had images."""
     max_length: int | None = None
     chat: bool | None = None
     """Whether prompts go through the chat template. It is False after training on plain text, and None if unknown."""
@@ -55,6 +57,12 @@ class AdapterMetadata:
     """For an adapter, what tells the model that it was trained on from any other."""
     sentence_modules: SentenceModules | None = None
     """How an embedding model makes its vectors. It is stored in sentence-transformers' files, and not in macft.json."""
+
+    @property
+    def image_size(self) -> int | None:
+        """The longest side to which the run limited its images, if it had any and did."""
+        size = self.recipe.get("data.image_size")
+        return size if self.has_images and isinstance(size, int) else None
 
 
 def metadata_record(metadata: AdapterMetadata) -> JsonObject:

@@ -18,6 +18,7 @@ from macft.json_types import JsonObject
 from macft.models.hub import ModelFiles
 from macft.models.sentence_modules.writing import write_sentence_modules
 from macft.models.tokenization.loading import has_tokenizer
+from macft.models.vision.processor_files import write_processor_files
 from macft.models.weights.tensor_files import write_tensors
 from macft.ownership.records import METADATA
 
@@ -37,6 +38,8 @@ def write_adapter(folder: Path, source: Source, dropout: float = 0.0) -> None:
     write_tensors(folder / PEFT_WEIGHTS, by_peft_name)
     write_json(folder / CONFIG, _adapter_config(source, embeddings, dropout))
     write_companions(folder, source)
+    if source.metadata.has_images:
+        write_processor(folder, source)
 
 
 def write_companions(folder: Path, source: Source) -> None:
@@ -48,6 +51,13 @@ def write_companions(folder: Path, source: Source) -> None:
         tokenizer = source.model.tokenizer
         with tokenizer.set_up_for_pairs(source.metadata.max_length) if source.metadata.has_pairs else nullcontext():
             tokenizer.save(folder, source.chat_template, source.metadata.pad_token_id)
+
+
+def write_processor(folder: Path, source: Source) -> None:
+    """Writes the files from which transformers prepares images, as nearly as it can as the source's run did."""
+    vision = source.model.spec.vision
+    assert vision
+    write_processor_files(source.model.files.folder, folder, vision, source.metadata.image_size)
 
 
 def base_keys(files: ModelFiles, name_key: str) -> dict[str, str]:

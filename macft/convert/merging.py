@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from macft.adapters.adapter import MAGNITUDE, A, Adapter, B
-from macft.adapters.writing import write_companions
+from macft.adapters.writing import write_companions, write_processor
 from macft.convert.request import ExportRequest
 from macft.errors import MacftError
 from macft.json_types import JsonObject
@@ -85,6 +85,13 @@ def merged_tensors(request: ExportRequest) -> Iterator[tuple[str, Weight]]:
     yield from adapter.head.items()
 
 
+def merged_tower(request: ExportRequest) -> Iterator[tuple[str, Weight]]:
+    """Yields each tensor of the vision tower and its projector with the adapter merged in, if the export has them."""
+    for name in request.tower_tensors:
+        module = name.removesuffix(".weight")
+        yield name, MergedWeight(request.base.weight(name), request.source.adapter, name, module, slice(None)).whole()
+
+
 def merged_block(base: Weights, adapter: Adapter, index: int) -> Iterator[tuple[str, MergedWeight]]:
     """Yields each tensor of one block, by its name in the model."""
     for name_in_block, weight in base.block(index):
@@ -112,13 +119,13 @@ def _adapted_as(spec: ModelSpec, index: int, name_in_block: str) -> tuple[str, s
 
 
 def passthrough_tensor_names(request: ExportRequest) -> list[str]:
-    """Returns the base's tensors that lie outside the text model and its head, such as a vision tower's."""
+    """Returns the base's tensors that are only copied, such as an audio tower's."""
     base = request.base
     if base.is_mlx:
         return []
     if request.source.adapter.head and not base.spec.is_multimodal:
         return []  # A classifier's head takes the place of any other.
-    return sorted(name for name in base.other_parts() if not _HEAD_TENSOR.match(name))
+    return sorted(name for name in set(base.other_parts()) - set(request.tower_tensors) if not _HEAD_TENSOR.match(name))
 
 
 def cast_weight(name: str, weight: Weight, dtype: str) -> np.ndarray:
@@ -130,9 +137,10 @@ def cast_weight(name: str, weight: Weight, dtype: str) -> np.ndarray:
         return as_float32(weight)
     if isinstance(weight, np.ndarray) and weight.dtype == FLOATS[dtype]:
         return weight
+    if not weight.shape:  # Gemma 4's tower clips by such numbers, which may be infinite.
+        return np.asarray(weight).astype(FLOATS[dtype])
     result = np.empty(weight.shape, FLOATS[dtype])
-    chunks = row_chunks(weight.shape, _VALUES_PER_CAST) if result.ndim else [...]
-    for rows in chunks:
+    for rows in row_chunks(weight.shape, _VALUES_PER_CAST):
         with np.errstate(over="ignore"):
             result[rows] = as_float32(weight[rows])
         if not np.isfinite(result[rows]).all():
@@ -154,6 +162,9 @@ def merged_config(request: ExportRequest, config: JsonObject) -> JsonObject:
     for section in (config, config.get("text_config", {})):
         section["dtype"] = request.dtype
         section["torch_dtype"] = request.dtype
+    if request.has_tower:
+        config["vision_config"]["dtype"] = request.dtype
+        config["vision_config"].pop("torch_dtype", None)
     config.pop("auto_map", None)
 
     task = task_for_scoring(source.metadata)
@@ -167,9 +178,18 @@ def merged_config(request: ExportRequest, config: JsonObject) -> JsonObject:
     return config
 
 
+def drop_audio_config(config: JsonObject) -> None:
+    """Takes the audio tower out of a config, for an export without its tensors, which a loader would otherwise want."""
+    if config.get("audio_config"):
+        config["audio_config"] = None
+
+
 def write_tokenizer_and_metadata(request: ExportRequest, folder: Path) -> None:
-    """Writes a merged model's tokenizer, chat template and macft.json."""
-    write_companions(folder, replace(request.source, metadata=request.merged_metadata))
+    """Writes a merged model's tokenizer, chat template and macft.json, and for a tower its processor's files."""
+    source = replace(request.source, metadata=request.merged_metadata)
+    write_companions(folder, source)
+    if request.has_tower:
+        write_processor(folder, source)
 
 
 def lacks_classifier_class(spec: ModelSpec, output: ModelOutput) -> bool:

@@ -1,5 +1,6 @@
 """What is to be exported: first as the user asked for it, and then with every choice made."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,6 +10,7 @@ from typing import Self
 from macft.adapters.metadata import AdapterMetadata
 from macft.adapters.source import Source
 from macft.convert.calibration.examples import CalibrationData
+from macft.convert.tower import tower_tensor_names
 from macft.json_types import JsonObject
 from macft.models.embeddings import embedding_modules
 from macft.models.hub import hub_id
@@ -52,6 +54,8 @@ class ExportRequest:
     """The name of the file to write, if `--out` names a file and not a folder."""
     separate_adapter: bool = False
     """Whether the base is written as it was trained on, with the adapter beside it and nothing merged."""
+    has_tower: bool = False
+    """Whether the export holds the vision tower, with any LoRA merged in, and so can be shown images."""
     machine: Machine = field(default_factory=Machine)
     """Where the model is run, for calibration and for the check."""
     calibration: CalibrationData | None = None
@@ -75,6 +79,15 @@ class ExportRequest:
         if self.merge_into == "dequantized":
             return self.source.model.weights(self.source.bits)
         return self.source.model.weights()
+
+    @property
+    def tower_tensors(self) -> list[str]:
+        """The names of the tower's and the projector's tensors, if the export holds them."""
+        return tower_tensor_names(self.base) if self.has_tower else []
+
+    @property
+    def tower_parameters(self) -> int:
+        return sum(math.prod(self.base.stored[name].shape) for name in self.tower_tensors)
 
     @property
     def keeps_four_bit_codes(self) -> bool:

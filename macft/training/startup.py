@@ -436,6 +436,7 @@ def _as_source(setup: Setup, adapter: Adapter, base: BaseRecord | None) -> Sourc
         max_length=dataset.reader.max_length,
         chat=template is not None,
         has_pairs=dataset.has_pairs,
+        has_images=bool(dataset.train.images),
         recipe=_shareable_settings(setup.recipe),
         base=base,
     )

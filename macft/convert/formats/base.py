@@ -18,6 +18,7 @@ from macft.backends.registry import any_backend_installed
 from macft.convert.formats.usage import UsageContext
 from macft.convert.quantizing.grid import Grid
 from macft.convert.request import ExportOptions, ExportRequest
+from macft.convert.tower import is_for_images
 from macft.convert.verification import contents
 from macft.errors import MacftError, listing
 from macft.models.weights.quantization import Weight, as_float32
@@ -75,6 +76,11 @@ class ExportFormat(ABC):
 
     A push that replaces an earlier one deletes such files from the Hub's repository, unless it uploads them again.
     """
+
+    @property
+    def image_library(self) -> Library:
+        """The library in which the export is shown images."""
+        return self.library
 
     # Validating the request
 
@@ -199,7 +205,11 @@ class ModelFormat(ExportFormat):
         if dtype == "auto":
             dtype = _default_dtype(source, bits)
         merge_into = self._choose_base(source, bits, options.merge_into)
-        return ExportRequest(source, bits, dtype, merge_into)
+        return ExportRequest(source, bits, dtype, merge_into, has_tower=self.holds_tower(source))
+
+    def holds_tower(self, source: Source) -> bool:
+        """Tells whether the source's vision tower goes into the export."""
+        return is_for_images(source)
 
     def quantizes_as_in_training(self, source: Source, bits: int | None) -> bool:
         """Tells whether the export is quantized to the very grid that the base was quantized to in training."""
@@ -231,9 +241,10 @@ class ModelFormat(ExportFormat):
 
     def disk_bytes(self, request: ExportRequest) -> int:
         parameters = request.source.model.spec.parameters
+        tower_bytes = request.tower_parameters * FLOATS[request.dtype].itemsize
         if request.bits:
-            return int(parameters * (request.bits + _SCALE_BITS_PER_WEIGHT) / 8)
-        return parameters * FLOATS[request.dtype].itemsize
+            return int(parameters * (request.bits + _SCALE_BITS_PER_WEIGHT) / 8) + tower_bytes
+        return parameters * FLOATS[request.dtype].itemsize + tower_bytes
 
     def read_back(self, request: ExportRequest, folder: Path) -> tuple[Weights, Adapter]:
         reopened = open_source(str(folder), verify_base=False)
@@ -241,6 +252,7 @@ class ModelFormat(ExportFormat):
         contents.check_tokenizer_and_config(request.source, reopened)
         contents.check_stop_tokens(request.source, reopened)
         contents.check_merged_tensors(request, weights, self.rounded)
+        contents.check_tower(request, weights)
         return weights, reopened.adapter
 
     def exported_weights(self, request: ExportRequest, reopened: Source) -> Weights:

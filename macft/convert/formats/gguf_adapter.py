@@ -16,6 +16,7 @@ from macft.convert.formats.usage import UsageContext
 from macft.convert.gguf import file_names, ollama
 from macft.convert.gguf.destination import GgufFileDestination
 from macft.convert.request import ExportOptions, ExportRequest
+from macft.convert.tower import adapted_tower_modules
 from macft.errors import MacftError
 from macft.files import write_json
 from macft.models.weights.store import Weights
@@ -34,6 +35,8 @@ class GgufAdapterFormat(AdapterFormat):
         check_llama_cpp_can_run(source, is_merged=False)
         if source.model.embedding_changes:
             raise MacftError("This adapter changes the embedding or the head, which a GGUF base holds. Use --to gguf.")
+        if adapted_tower_modules(source):
+            raise MacftError("llama.cpp takes no adapter on a vision tower. Use --to gguf, which merges it.")
         request = super().make_request(source, options)
         return replace(request, file_name=file_names.single_file_name(options.out))
 

@@ -22,6 +22,7 @@ from macft.convert.formats.mlx_model import (
 )
 from macft.convert.formats.usage import UsageContext
 from macft.convert.request import ExportRequest
+from macft.convert.tower import adapted_tower_modules
 from macft.errors import MacftError
 from macft.files import write_json
 from macft.models.blocks import Block
@@ -93,6 +94,12 @@ class MlxAdapterFormat(AdapterFormat):
 def _check_is_plain_lora(request: ExportRequest) -> None:
     """Refuses an adapter that is more than LoRA on blocks. mlx-lm reads no other tensor from it, and no tokenizer."""
     source = request.source
+    if source.model.spec.family.mlx.has_text_model_only:
+        raise MacftError(f"mlx-lm has no {source.model.spec.model_type}. Export to mlx, which mlx-vlm loads.")
+    if adapted_tower_modules(source):
+        raise MacftError("mlx-lm has no vision tower, which this adapter changes. Export to mlx, which mlx-vlm loads.")
+    if source.metadata.has_images:
+        notice("mlx-lm reads no images. To show this model any, export to mlx, which mlx-vlm loads.")
     if source.model.embedding_changes:
         raise MacftError(
             "mlx-lm cannot load an adapter that changes the embedding or the head. Export to mlx, which merges it."

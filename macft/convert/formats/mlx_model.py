@@ -1,4 +1,4 @@
-"""`--to mlx`: a merged model for mlx-lm, quantized if asked."""
+"""`--to mlx`: a merged model for mlx-lm, and with a vision tower for mlx-vlm too, quantized if asked."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -12,11 +12,19 @@ from safetensors import safe_open
 from macft.adapters.source import Source
 from macft.convert.formats.base import Library, ModelFormat, has_config_and_weights
 from macft.convert.formats.hf import HfFormat
-from macft.convert.formats.usage import CHAT_ARGUMENTS, UsageContext
-from macft.convert.merging import cast_weight, merged_config, merged_tensors, write_tokenizer_and_metadata
+from macft.convert.formats.usage import CHAT_ARGUMENTS, IMAGE_FILE, IMAGE_QUESTION, UsageContext
+from macft.convert.merging import (
+    cast_weight,
+    drop_audio_config,
+    merged_config,
+    merged_tensors,
+    merged_tower,
+    write_tokenizer_and_metadata,
+)
 from macft.convert.quantizing.grid import Grid
 from macft.convert.request import ExportRequest
 from macft.convert.stop_tokens import stop_tokens, write_generation_config
+from macft.convert.tower import can_read_images
 from macft.convert.verification.outputs import CHECKED_TOKENS
 from macft.errors import MacftError
 from macft.files import write_json
@@ -31,18 +39,28 @@ from macft.models.weights.tensor_files import FLOATS, list_tensors, write_shards
 from macft.notices import notice
 
 MLX_LM = Library("mlx-lm", hub_name="mlx", backend="mlx")
+_MLX_VLM = Library("mlx-vlm", hub_name="mlx", backend="mlx")
 # The embeddings and the output head suffer most from rounding, so they get this many bits whatever was asked for.
 _EMBEDDING_BITS = 8
 
 
 class MlxFormat(ModelFormat):
-    """A merged text model that `mlx_lm.load` loads. Its files have the same names as those of `HfFormat`."""
+    """A merged model that `mlx_lm.load` or `mlx_vlm.load` loads. Its files are named as those of `HfFormat` are."""
 
     name = "mlx"
     library = MLX_LM
     quantizations: ClassVar[Mapping[str, int | None]] = {**{str(bits): bits for bits in BITS}, "none": None}
     upload_globs = HfFormat.upload_globs
     written_files = HfFormat.written_files
+
+    @property
+    def image_library(self) -> Library:
+        return _MLX_VLM
+
+    def holds_tower(self, source: Source) -> bool:
+        if source.model.spec.family.mlx.has_text_model_only:  # Only mlx-vlm loads it, and that needs the tower.
+            return can_read_images(source)
+        return super().holds_tower(source)
 
     def can_hold(self, source: Source) -> bool:
         """Tells whether this source is a language model, since mlx-lm has no classifier heads and no encoders."""
@@ -96,7 +114,10 @@ class MlxFormat(ModelFormat):
         return as_float32(stored) - shift
 
     def why_library_check_is_skipped(self, request: ExportRequest) -> str | None:
-        return difference_that_the_check_would_see(request.source.model.spec)
+        spec = request.source.model.spec
+        if spec.family.mlx.has_text_model_only:
+            return f"it has no {spec.model_type}, which is for mlx-vlm"
+        return difference_that_the_check_would_see(spec)
 
     def recognizes(self, files: Sequence[Path]) -> bool:
         if not has_config_and_weights(files, "config.json"):
@@ -108,6 +129,8 @@ class MlxFormat(ModelFormat):
         return shard_metadata.get("format") == "mlx"
 
     def usage_snippet(self, context: UsageContext) -> str:
+        if context.takes_images:
+            return _mlx_vlm_snippet(context)
         statements = ["model, tokenizer = load(repo)", generating_statement(context)]
         return context.python_snippet(["from mlx_lm import generate, load"], statements)
 
@@ -156,6 +179,8 @@ def _tensors(request: ExportRequest, module_settings: dict[str, JsonObject]) -> 
                 yield mlx_name, stored
     if request.base.spec.family.mlx.needs_unused_tensors:
         yield from _placeholder_tensors(request)
+    for name, weight in merged_tower(request):
+        yield from request.base.spec.mlx_layout.to_mlx(name, cast_weight(name, weight, request.dtype))
 
 
 def _as_stored(request: ExportRequest, name: str, weight: Weight) -> Iterator[tuple[str, Weight]]:
@@ -193,6 +218,8 @@ def _config(request: ExportRequest, module_settings: Mapping[str, JsonObject]) -
     """Returns the export's config.json, which names each module that is not quantized as the rest are."""
     source = request.source
     config = merged_config(request, config_for_mlx(request.base.spec))
+    if request.has_tower:
+        drop_audio_config(config)
     if request.bits:
         usual = _quantization_settings(request.bits, GROUP_SIZE)
         quantization = usual | {module: settings for module, settings in module_settings.items() if settings != usual}
@@ -207,6 +234,15 @@ def _config(request: ExportRequest, module_settings: Mapping[str, JsonObject]) -
 
 def _quantization_settings(bits: int, group_size: int) -> JsonObject:
     return {"group_size": group_size, "bits": bits, "mode": "affine"}
+
+
+def _mlx_vlm_snippet(context: UsageContext) -> str:
+    statements = [
+        "model, processor = load(repo)",
+        f'prompt = apply_chat_template(processor, model.config, "{IMAGE_QUESTION}", num_images=1)',
+        f'print(generate(model, processor, prompt, ["{IMAGE_FILE}"], max_tokens=50).text)',
+    ]
+    return context.python_snippet(["from mlx_vlm import apply_chat_template, generate, load"], statements)
 
 
 def generating_statement(context: UsageContext) -> str:

@@ -8,11 +8,17 @@ from macft.adapters.reading import CONFIG, PEFT_WEIGHTS
 from macft.adapters.source import Source
 from macft.adapters.writing import write_adapter
 from macft.convert.formats.base import AdapterFormat, Library
-from macft.convert.formats.hf import auto_class, transformers_snippet, why_transformers_cannot_load
+from macft.convert.formats.hf import (
+    PROCESSOR_FILE_NAMES,
+    auto_class,
+    transformers_snippet,
+    why_transformers_cannot_load,
+)
 from macft.convert.formats.usage import UsageContext
 from macft.convert.request import ExportOptions, ExportRequest
 from macft.errors import MacftError
 from macft.models.embedding_changes import MatrixChange
+from macft.models.vision.processor_files import PROCESSOR_FILES
 from macft.models.weights.tensor_files import list_tensors
 
 # The tensors in which an adapter holds a complete copy of the embedding or of the output head.
@@ -24,8 +30,8 @@ class PeftFormat(AdapterFormat):
 
     name = "peft"
     library = Library("peft", hub_name="peft", backend="torch")
-    upload_globs = (CONFIG, PEFT_WEIGHTS)
-    written_files = r"adapter_model\.safetensors|adapter_config\.json"
+    upload_globs = (CONFIG, PEFT_WEIGHTS, *PROCESSOR_FILES)
+    written_files = rf"adapter_model\.safetensors|adapter_config\.json|{PROCESSOR_FILE_NAMES}"
 
     def make_request(self, source: Source, options: ExportOptions) -> ExportRequest:
         problem = why_peft_would_misread(source)

@@ -9,9 +9,12 @@ from macft.adapters.metadata import AdapterMetadata
 from macft.adapters.reading import CONFIG
 from macft.files import read_json
 from macft.json_types import JsonObject
+from macft.models.vision.processor_files import PROCESSOR_FILES
 
 CHAT_ARGUMENTS = '[{"role": "user", "content": "Hello"}], add_generation_prompt=True'
 """The arguments that a snippet gives to `tokenizer.apply_chat_template`."""
+IMAGE_FILE = "picture.jpg"
+IMAGE_QUESTION = "Describe this image."
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ class UsageContext:
         """Whether a prompt should go through the chat template."""
         has_template = any(file.name == "chat_template.jinja" for file in self.files)
         return has_template and self.metadata.chat is not False
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether the snippet should show the model an image: if it was tuned on any, and the upload can read them."""
+        has_processor = any(file.name in PROCESSOR_FILES for file in self.files)
+        return self.metadata.has_images and has_processor
 
     def file_named(self, name: str) -> Path:
         """Returns the local path of one of the uploaded files."""

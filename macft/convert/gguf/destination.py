@@ -1,11 +1,11 @@
-"""The destination of an export to a single .gguf file, which has its Modelfile and any adapter beside it."""
+"""The destination of an export to a single .gguf file, which has its Modelfile, adapter and projector beside it."""
 
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from macft.convert.gguf.file_names import adapter_beside, has_matching_adapter
+from macft.convert.gguf.file_names import COMPANIONS, Companion
 from macft.convert.gguf.ollama import MODELFILE, adds_adapter_to, is_unedited_modelfile
 from macft.errors import MacftError
 from macft.files import drafted, flush_all, move_into_place
@@ -25,20 +25,21 @@ class GgufFileDestination:
         protected_paths: Sequence[Path],
         *,
         has_modelfile: bool = False,
-        has_adapter: bool = False,
+        companions: Sequence[Companion] = (),
     ) -> None:
         self._file = OutputFile(path, _GGUF, overwrite, protected_paths)
         self._has_modelfile = has_modelfile
-        self._has_adapter = has_adapter
+        self._companions = companions
 
     def check(self) -> None:
-        """Refuses a place where the file, its Modelfile or its adapter would replace something that it may not."""
+        """Refuses a place where the file, or one that goes with it, would replace something that it may not."""
         path = self._file.path
         self._file.check()
         if self._has_modelfile:
             self._choose_modelfile_path()
-        if self._has_adapter and not self._has_earlier_adapter():
-            refuse_clashes(path.parent, [adapter_beside(path).name], set())
+        for companion in self._companions:
+            if not self._is_from_earlier_export(companion):
+                refuse_clashes(path.parent, [companion.beside(path).name], set())
 
     @contextmanager
     def staged(self) -> Iterator[Path]:
@@ -50,15 +51,16 @@ class GgufFileDestination:
             flush_all(draft_folder)  # It may be slow, or find the disk full, so it comes before any file is changed.
             self.check()
 
-            # Only the base's header shows that an adapter is macft's. So the old adapter goes before the old base
-            # does, and the new adapter comes after the new base.
-            if self._has_earlier_adapter():
-                adapter_beside(path).unlink()
+            # Only the model's header shows that a companion is macft's. So the old ones go before the old model
+            # does, and the new ones come after the new model.
+            for companion in COMPANIONS:
+                if self._is_from_earlier_export(companion):
+                    companion.beside(path).unlink()
             self._replace_modelfile(draft_folder / MODELFILE)
             draft_file = draft_folder / path.name
             move_into_place(draft_file, path)
-            if self._has_adapter:
-                move_into_place(adapter_beside(draft_file), adapter_beside(path))
+            for companion in self._companions:
+                move_into_place(companion.beside(draft_file), companion.beside(path))
 
     def _replace_modelfile(self, draft: Path) -> None:
         """Puts the draft in place if there is one, and removes any other that macft wrote for the earlier model."""
@@ -83,10 +85,10 @@ class GgufFileDestination:
         path = self._file.path
         return path.with_name(MODELFILE), path.with_suffix(f".{MODELFILE}")
 
-    def _has_earlier_adapter(self) -> bool:
-        """Tells whether an earlier export to this path left an adapter, which macft may therefore remove."""
+    def _is_from_earlier_export(self, companion: Companion) -> bool:
+        """Tells whether an earlier export to this path left such a file, which macft may therefore remove."""
         path = self._file.path
-        return has_matching_adapter(path) and not adapter_beside(path).is_symlink()
+        return companion.matches(path) and not companion.beside(path).is_symlink()
 
     def _choose_modelfile_path(self) -> Path:
         """Returns `Modelfile`, or `NAME.Modelfile` if that is taken. Refuses if both are."""

@@ -1,22 +1,59 @@
-"""The names of GGUF files, and how a 4-bit base is paired with the adapter beside it.
+"""The names of GGUF files, and how a model is paired with the adapter or the projector beside it.
 
-The base's header holds the adapter's checksum, so macft can tell its own adapter from any other file of that name.
+The model's header holds such a file's checksum, so macft can tell its own from any other file of that name.
 """
 
 import re
+from dataclasses import dataclass
 from pathlib import Path
 
 from macft.checksums import file_checksum
 
 MODEL_NAME = "model.gguf"
 ADAPTER_NAME = "adapter.gguf"
-ADAPTER_CHECKSUM_KEY = "macft.adapter_checksum"
 
 # The keys that are looked up here are written first. The gguf library would parse the whole vocabulary to reach
 # them, and fail on a damaged file.
 _HEADER_START_BYTES = 1024
 # Between a key and its string come the value's type, which is 8 as a uint32, and the string's length as a uint64.
 _STRING_TYPE_AND_LENGTH = rb"\x08\x00{3}.{8}"
+
+
+@dataclass(frozen=True)
+class Companion:
+    """A kind of file that lies beside a model, and that llama.cpp is given together with it."""
+
+    kind: str
+    name_pattern: str
+    """The file's name, made from the `stem` and the `suffix` of the model's."""
+    model_alone: str
+    """What the model is without it."""
+
+    @property
+    def checksum_key(self) -> str:
+        return f"macft.{self.kind}_checksum"
+
+    def beside(self, model: Path) -> Path:
+        """Returns the path that this file has for a model."""
+        return model.with_name(self.name_pattern.format(stem=model.stem, suffix=model.suffix))
+
+    def is_needed_by(self, model: Path) -> bool:
+        """Tells whether macft wrote the model together with such a file."""
+        return _bytes_from_value(model, self.checksum_key) is not None
+
+    def matches(self, model: Path) -> bool:
+        """Tells whether the file beside the model is the one that macft wrote with it, unchanged."""
+        recorded = _bytes_from_value(model, self.checksum_key)
+        path = self.beside(model)
+        if recorded is None or not path.is_file():
+            return False
+        return recorded.startswith(file_checksum(path).encode())
+
+
+ADAPTER = Companion("adapter", "{stem}-lora{suffix}", model_alone="the base")
+# llama.cpp and LM Studio find a projector by this start of its name.
+PROJECTOR = Companion("projector", "mmproj-{stem}{suffix}", model_alone="the text model")
+COMPANIONS = (ADAPTER, PROJECTOR)
 
 
 def is_gguf(path: Path) -> bool:
@@ -29,29 +66,19 @@ def single_file_name(out: Path) -> str | None:
     return out.name if is_gguf(out) else None
 
 
-def adapter_beside(base: Path) -> Path:
-    """Returns the path of the adapter that goes with a base: model-lora.gguf for model.gguf."""
-    return base.with_name(f"{base.stem}-lora{base.suffix}")
-
-
-def needs_adapter(base: Path) -> bool:
-    """Tells whether a file is an untuned base that macft wrote together with an adapter."""
-    return _bytes_from_value(base, ADAPTER_CHECKSUM_KEY) is not None
-
-
-def has_matching_adapter(base: Path) -> bool:
-    """Tells whether the adapter beside a base is the one that macft wrote with it, unchanged."""
-    recorded = _bytes_from_value(base, ADAPTER_CHECKSUM_KEY)
-    adapter_path = adapter_beside(base)
-    if recorded is None or not adapter_path.is_file():
-        return False
-    return recorded.startswith(file_checksum(adapter_path).encode())
-
-
 def is_adapter(path: Path) -> bool:
     """Tells whether a GGUF file holds an adapter, and not a model."""
+    return _has_type(path, b"adapter")
+
+
+def is_projector(path: Path) -> bool:
+    """Tells whether a GGUF file holds a vision tower, and not a text model."""
+    return _has_type(path, b"mmproj")
+
+
+def _has_type(path: Path, name: bytes) -> bool:
     file_type = _bytes_from_value(path, "general.type")
-    return file_type is not None and file_type.startswith(b"adapter")
+    return file_type is not None and file_type.startswith(name)
 
 
 def _bytes_from_value(path: Path, key: str) -> bytes | None:

@@ -29,6 +29,8 @@ def header_settings(layout: GgufLayout) -> HeaderSettings:
         "block_count": spec.num_hidden_layers,
     }
     settings |= _attention_settings(spec)
+    if spec.vision and spec.vision.deepstack_layers:
+        settings["n_deepstack_layers"] = spec.vision.deepstack_layers
 
     epsilon = setting(spec.config, "rms_norm_eps", "norm_eps", "layer_norm_eps", "layer_norm_epsilon")
     if layout.family.name in ("gpt2", "phi2"):

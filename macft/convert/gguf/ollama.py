@@ -33,7 +33,7 @@ _MODELFILE_WITHOUT_CHECKSUM = re.compile(
 _QUOTABLE = re.compile(r'[^\r\n"]+')
 
 
-def write_modelfile(source: Source, layout: "GgufLayout", model_path: Path) -> None:
+def write_modelfile(source: Source, layout: "GgufLayout", model_path: Path, projector_name: str | None) -> None:
     """Writes a Modelfile beside the model, unless Ollama would ignore its chat template."""
     renderer = _BUILT_IN_RENDERERS.get(layout.family.name)
     if renderer:
@@ -43,8 +43,9 @@ def write_modelfile(source: Source, layout: "GgufLayout", model_path: Path) -> N
             "llama.cpp and LM Studio use the template in the GGUF file."
         )
         return
-    _warn_of_older_versions(layout)
-    model_path.with_name(MODELFILE).write_text(modelfile_text(source, model_path.name), encoding="utf-8")
+    _warn_of_older_versions(layout, has_projector=bool(projector_name))
+    text = modelfile_text(source, model_path.name, projector_name)
+    model_path.with_name(MODELFILE).write_text(text, encoding="utf-8")
 
 
 def say_that_it_takes_no_adapter() -> None:
@@ -52,22 +53,24 @@ def say_that_it_takes_no_adapter() -> None:
     notice("Ollama takes no adapters, so no Modelfile is written. For Ollama, export a merged model with --to gguf.")
 
 
-def _warn_of_older_versions(layout: "GgufLayout") -> None:
+def _warn_of_older_versions(layout: "GgufLayout", *, has_projector: bool) -> None:
     """Warns of what goes wrong in Ollama's own engine, which ran some families until llama.cpp took over in 0.30."""
     gguf_architecture = layout.family.name
     model_type = layout.spec.model_type
     rope_type = layout.spec.rope_parameters(0).get("rope_type")
-    if gguf_architecture == "qwen3vl":
+    if gguf_architecture == "qwen3vl" and not has_projector:
         notice(f"Ollama before 0.30 cannot load {model_type} without its vision part, which is not written.")
     elif gguf_architecture in ("qwen3", "qwen3moe") and rope_type == "yarn":
         notice(f"Ollama before 0.30 applies yarn otherwise for {model_type}, so its outputs differ from llama.cpp's.")
 
 
-def modelfile_text(source: Source, model_name: str) -> str:
+def modelfile_text(source: Source, model_name: str, projector_name: str | None = None) -> str:
     """Returns a Modelfile with the source's chat template and stop tokens. Its second line has a checksum."""
     if not _QUOTABLE.fullmatch(model_name):
         raise MacftError("A Modelfile cannot name a file with a quotation mark or a line break in it.")
     lines = [f"FROM ./{model_name}"]
+    if projector_name:
+        lines.append(f"FROM ./{projector_name}")
 
     template = chat_template(source)
     go_template = _go_template(template) if template else "{{ .Prompt }}"

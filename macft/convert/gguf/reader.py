@@ -6,6 +6,7 @@ writer does not cancel out.
 
 import math
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -39,6 +40,15 @@ class _EncodedTensor:
     tensor_type: gguf.GGMLQuantizationType
 
 
+def open_gguf(path: Path) -> gguf.GGUFReader:
+    """Opens a file that macft has written, in the gguf library."""
+    try:
+        return gguf.GGUFReader(path)
+    except (ValueError, IndexError) as error:
+        # The writer uses NumPy's `tofile`, which can lose the end of a file without an error.
+        raise OSError(f"{path.name} came out cut short, as on a full disk") from error
+
+
 class GgufReader:
     """Reads a model or an adapter back in float32. Each `name` is transformers', and so is the layout of the values."""
 
@@ -46,11 +56,7 @@ class GgufReader:
         self._path = path
         self._spec = spec
         self._gguf_names = GgufLayout(spec).gguf_names
-        try:
-            file = gguf.GGUFReader(path)
-        except (ValueError, IndexError) as error:
-            # The writer uses NumPy's `tofile`, which can lose the end of a file without an error.
-            raise OSError(f"{path.name} came out cut short, as on a full disk") from error
+        file = open_gguf(path)
 
         self._gguf_architecture = file.fields["general.architecture"].contents()
         self.settings: JsonObject = {}
@@ -137,10 +143,11 @@ class GgufReader:
         magnitude = rope.magnitude * settings.get("rope.scaling.attn_factor", 1)
         return Rope(frequencies, magnitude, long_frequencies)
 
-    def as_weights(self, base: Weights) -> Weights:
-        """Returns the file's values for the tensors of the base's text model and head, so that macft can run them."""
+    def as_weights(self, base: Weights, tower: Mapping[str, ComputedTensor]) -> Weights:
+        """Returns the file's values for the base's text model and head, with a `tower`, so that macft can run them."""
         left_out = {name for name in base.other_parts() if not name.startswith("lm_head.")}
         tensors = {name: self._lazy_tensor(name, base.stored[name].shape) for name in base.stored.keys() - left_out}
+        tensors |= tower
         # The base's config.json may describe a quantization, which these values no longer have.
         spec = replace(self._spec.with_tensors(tensors), config_json={"model_type": self._spec.model_type})
         # In float32, one of a large model's blocks may take more memory than training it at 4 bits did.

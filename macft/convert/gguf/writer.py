@@ -1,7 +1,7 @@
 """Writing a model or an adapter as a GGUF file."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
 
@@ -11,7 +11,7 @@ import numpy as np
 from macft.adapters.adapter import A, Adapter, B
 from macft.adapters.source import Source
 from macft.checksums import file_checksum
-from macft.convert.gguf.file_names import ADAPTER_CHECKSUM_KEY
+from macft.convert.gguf.file_names import Companion
 from macft.convert.gguf.header import differences_from_transformers, header_settings, rope_tensors
 from macft.convert.gguf.layout import GgufLayout, adapted_matrices
 from macft.convert.gguf.tensor_types import TensorType, choose_tensor_type, encode_matrix
@@ -29,21 +29,21 @@ _FILE_TYPES_BY_BITS = {
 _PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"}
 
 
-def write_model(request: ExportRequest, layout: GgufLayout, path: Path, adapter_path: Path | None) -> None:
-    """Writes the request's merged model. `adapter_path` is an adapter file that the model is to be run with."""
+def write_model(request: ExportRequest, layout: GgufLayout, path: Path, companions: Sequence[Companion]) -> None:
+    """Writes the request's merged text model. Its `companions` must already lie beside it."""
     # The library spools the tensors to a file, and copies them behind the header once all their sizes are known.
     # That file lies beside the export, where the free space has been checked.
     spool_path = path.with_name("tensors")
     writer = gguf.GGUFWriter(path, layout.family.name, use_temp_file=True)
     with spool_path.open("w+b") as spool, closing(writer):
         writer.temp_file = spool  # type: ignore[assignment]
-        if adapter_path:
-            writer.add_string(ADAPTER_CHECKSUM_KEY, file_checksum(adapter_path))
+        for companion in companions:
+            writer.add_string(companion.checksum_key, file_checksum(companion.beside(path)))
         _add_header(writer, request, layout)
         add_vocabulary(writer, request.source)
         for gguf_name, values, tensor_type in _model_tensors(request, layout):
             writer.add_tensor(gguf_name, np.ascontiguousarray(values), raw_dtype=tensor_type)
-        _write_to_file(writer)
+        write_to_file(writer)
     spool_path.unlink()
 
 
@@ -76,17 +76,24 @@ def write_adapter(adapter: Adapter, layout: GgufLayout, path: Path) -> None:
             for gguf_name, b_part in _split_rows(b, layout.gguf_names(matrix.name)):
                 writer.add_tensor(f"{gguf_name}.lora_a", np.ascontiguousarray(a))
                 writer.add_tensor(f"{gguf_name}.lora_b", np.ascontiguousarray(b_part))
-        _write_to_file(writer)
+        write_to_file(writer)
 
 
 def _alpha_of(adapter: Adapter, module: str) -> float:
     return adapter.scales[module] * adapter.rank(module)
 
 
-def _write_to_file(writer: gguf.GGUFWriter) -> None:
+def write_to_file(writer: gguf.GGUFWriter) -> None:
+    """Writes all that has been added to the writer."""
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
+
+
+def add_setting(writer: gguf.GGUFWriter, key: str, value: object) -> None:
+    """Adds a value to the header. The library would write an int as signed, and llama.cpp reads these as unsigned."""
+    value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
+    writer.add_key_value(key, value, value_type)
 
 
 def _add_header(writer: gguf.GGUFWriter, request: ExportRequest, layout: GgufLayout) -> None:
@@ -94,9 +101,7 @@ def _add_header(writer: gguf.GGUFWriter, request: ExportRequest, layout: GgufLay
     writer.add_file_type(_FILE_TYPES_BY_BITS[request.bits])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
     for key, value in header_settings(layout).items():
-        # The library would write an int as signed, and llama.cpp reads these as unsigned.
-        value_type = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
-        writer.add_key_value(f"{layout.family.name}.{key}", value, value_type)
+        add_setting(writer, f"{layout.family.name}.{key}", value)
     for difference in differences_from_transformers(layout):
         notice(difference)
 

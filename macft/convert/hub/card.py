@@ -25,6 +25,9 @@ def model_card(
         bits = int(metadata.quantize)
         sections.append(f"It was trained on {bits}-bit weights. On the original ones, its outputs differ a little.")
 
+    if metadata.has_images:
+        sections.append(_about_images(metadata))
+
     usage = UsageContext(repo, base_model or "BASE_MODEL", metadata, files)
     sections += ["## Use", export_format.usage_snippet(usage)]
 
@@ -50,10 +53,24 @@ def _front_matter(export_format: ExportFormat, metadata: AdapterMetadata, base_m
         fields["base_model"] = base_model
         fields["base_model_relation"] = "adapter" if export_format.is_adapter else "finetune"
     fields["library_name"] = export_format.library.hub_name
-    fields["pipeline_tag"] = metadata.output.names.pipeline_tag
+    fields["pipeline_tag"] = _pipeline_tag(metadata)
     method = str(metadata.recipe.get("method"))
     fields["tags"] = ["macft", _METHOD_TAGS.get(method, "lora")]
     return yaml.safe_dump(fields, sort_keys=False)
+
+
+def _pipeline_tag(metadata: AdapterMetadata) -> str:
+    if not metadata.has_images:
+        return metadata.output.names.pipeline_tag
+    return "image-text-to-text" if metadata.output.has_lm_head else "image-classification"
+
+
+def _about_images(metadata: AdapterMetadata) -> str:
+    tower = "adapted too" if metadata.recipe.get("lora.vision") else "frozen"
+    sentences = [f"It was tuned on images, with the vision tower {tower}."]
+    if metadata.image_size:
+        sentences.append(f"Their longest side was at most {metadata.image_size} pixels.")
+    return " ".join(sentences)
 
 
 def _description(export_format: ExportFormat, metadata: AdapterMetadata, base_model: str | None) -> str:

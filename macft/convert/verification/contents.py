@@ -18,6 +18,7 @@ from macft.models.identity import is_same_model
 from macft.models.tokenization.loading import has_tokenizer
 from macft.models.weights.quantization import Quantized, Weight, as_float32
 from macft.models.weights.store import Weights
+from macft.models.weights.tensor_files import FLOATS
 
 SAMPLE_TEXTS = [
     "What is the capital of France? Answer in one word.",
@@ -117,6 +118,27 @@ def check_merged_tensors(request: ExportRequest, exported: Weights, rounded: Rou
             raise WrongTensor(name)
 
 
+def check_tower(request: ExportRequest, exported: Weights) -> None:
+    """Checks that each tensor of the vision tower is the exact merge, in the export's float type."""
+    for name in request.tower_tensors:
+        if name not in exported:
+            raise WrongTensor(name)
+        if not is_rounded_from(exported.weight(name), exact_tower_tensor(request, name), FLOATS[request.dtype]):
+            raise WrongTensor(name)
+
+
+def is_rounded_from(actual: Weight, exact: np.ndarray, dtype: np.dtype) -> bool:
+    """Tells whether a tensor holds the float32 values `exact`, rounded to `dtype`."""
+    if tuple(actual.shape) != exact.shape:
+        return False
+    expected = as_float32(exact.astype(dtype))
+    if np.array_equal(as_float32(actual), expected):  # This holds for infinite values too.
+        return True
+    comparison = RoundingComparison()
+    comparison.add(as_float32(actual), expected, exact)
+    return comparison.matches
+
+
 def _chunks(shape: tuple[int, ...]) -> list[slice]:
     """Splits a tensor's first axis. For a stack of experts, the rows of each expert count towards a chunk's size."""
     step = _ROWS_PER_CHUNK
@@ -207,6 +229,16 @@ def exact_tensors(request: ExportRequest) -> Iterator[tuple[str, Weight]]:
             else:
                 yield name, adapter.tensors.get(name, weight)  # Full tuning replaces the tensor.
     yield from adapter.head.items()
+
+
+def exact_tower_tensor(request: ExportRequest, name: str) -> np.ndarray:
+    """Returns a tensor of the vision tower in float32, as `exact_tensors` would."""
+    adapter = request.source.adapter
+    weight = request.base.weight(name)
+    module = name.removesuffix(".weight")
+    if module in adapter.scales:
+        return _with_update(weight, adapter, module, slice(None))
+    return as_float32(adapter.tensors.get(name, weight))
 
 
 def _with_update(weight: Weight, adapter: Adapter, module: str, output_rows: slice) -> np.ndarray:

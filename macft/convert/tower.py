@@ -1,0 +1,43 @@
+"""Decides whether an export has the model's vision tower, and parts the tower's LoRA from the text model's."""
+
+from macft.adapters.adapter import Adapter
+from macft.adapters.source import Source
+from macft.models.vision.processor_files import has_image_settings
+from macft.models.weights.store import Weights
+
+
+def tower_tensor_names(weights: Weights) -> list[str]:
+    """Returns the names of the tower's and the projector's tensors, if macft can give this model images."""
+    vision = weights.spec.vision
+    return sorted(name for name in weights.stored if vision and vision.holds(name))
+
+
+def can_read_images(source: Source) -> bool:
+    """Tells whether the source has a tower, and the settings by which images are prepared for it."""
+    if adapted_tower_modules(source):
+        return True
+    if not source.model.spec.vision or not has_image_settings(source.model.files.folder):
+        return False
+    return bool(tower_tensor_names(source.model.weights()))
+
+
+def is_for_images(source: Source) -> bool:
+    """Tells whether the source is likely to be shown images. A model that macft has tuned on text alone is not."""
+    is_tuned_on_text = bool(source.metadata.recipe) and not source.metadata.has_images
+    if is_tuned_on_text and not adapted_tower_modules(source):
+        return False
+    return can_read_images(source)
+
+
+def adapted_tower_modules(source: Source) -> list[str]:
+    """Returns the modules of the tower and the projector that have LoRA."""
+    vision = source.model.spec.vision
+    return [module for module in source.adapter.scales if vision and vision.holds(module)]
+
+
+def without_tower_lora(source: Source) -> Adapter:
+    """Returns the source's adapter, without what it changes in the tower."""
+    adapter = source.adapter
+    for module in adapted_tower_modules(source):
+        adapter = adapter.without_module(module)
+    return adapter
