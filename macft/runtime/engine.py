@@ -12,22 +12,32 @@ from macft.adapters.adapter import Adapter, Tensors
 from macft.backends.load_spec import LoadSpec
 from macft.backends.model_runner import BoundaryActivations, ForwardMode
 from macft.backends.optimizer import OptimizerStep
-from macft.backends.process_group import ProcessGroup, SingleProcess
+from macft.backends.process_group import ProcessGroup, SingleProcess, all_gather
 from macft.backends.runtime_config import RuntimeConfig
 from macft.data.batching.batches import Batcher, MicroBatch
 from macft.data.batching.image_inputs import ImageFeatures
 from macft.data.batching.objectives import Objective, TopK, TopTokens
 from macft.data.batching.order import group_micro_batches
+from macft.data.batching.pooling import CachedGradient, Pooling, Reordered, VectorLoss
 from macft.data.batching.ranks import assign_to_ranks
 from macft.data.examples import Examples
 from macft.models.embeddings import Embeddings
 from macft.runtime.frozen_layer_cache import FrozenLayerCache
 from macft.runtime.pipeline import BuildGroup, Pipeline
-from macft.runtime.recovery import RecoveringModel
+from macft.runtime.recovery import OutOfMemory, RecoveringModel
 from macft.tasks.task import StepBatch, Task
 
 _ObjectiveOf = Callable[[list[int], int], Objective | None]
 """Takes a micro-batch's examples and its padded number of loss positions."""
+
+
+class _FirstPass(NamedTuple):
+    """What a forward pass with no gradient has shown of a loss that couples a step's examples."""
+
+    totals: dict[str, float]
+    """The loss's totals on the first rank. The others have none, since the ranks' totals are added."""
+    gradients: dict[int, np.ndarray]
+    """The loss's gradient w.r.t. each example's vector."""
 
 
 @dataclass(frozen=True)
@@ -40,6 +50,8 @@ class LocalBatch:
     """This rank's examples. Their loss is weighted over the whole step."""
     dropout_seed: int | None = None
     """None turns dropout off."""
+    first_pass: _FirstPass | None = None
+    """Only the engine sets this, for a `step_loss` whose examples are not all in one micro-batch."""
 
 
 class _PrefetchKey(NamedTuple):
@@ -196,13 +208,18 @@ class Engine(RecoveringModel):
         The gradient must be clear at the start, since recovery from out-of-memory clears it and begins again.
         The first micro-batch of `next_batch` is built while the device is still busy with this one.
         """
+        if self._process_group.size > 1:
+            # The ranks must meet exactly once for this, however often one of them repeats its attempt.
+            batch = self._with_first_pass(batch)
 
         def attempt() -> dict[str, float]:
-            self._forward_and_backward(batch, loss_scale)
+            ready_batch = self._with_first_pass(batch)
+            self._forward_and_backward(ready_batch, loss_scale)
             # An adapted tower gives other features once the optimizer has stepped.
             if next_batch and not (self.image_features is not None and self.image_features.is_trained):
                 self._prefetch(next_batch)
-            return self._model_runner.loss_totals()
+            totals = self._model_runner.loss_totals()
+            return ready_batch.first_pass.totals if ready_batch.first_pass else totals
 
         return self.retry_on_oom(attempt)
 
@@ -235,6 +252,41 @@ class Engine(RecoveringModel):
             groups = self._group_for_streaming(batch.step_batch.examples, micro_batches)
             self._pipeline().train(_built_lazily(groups, build), loss_scale)
 
+    def _needs_first_pass(self, batch: LocalBatch) -> bool:
+        if batch.step_batch.step_loss is None or batch.first_pass:
+            return False
+        return self._process_group.size > 1 or len(self._split(batch)) > 1
+
+    def _with_first_pass(self, batch: LocalBatch) -> LocalBatch:
+        """Computes all ranks' vectors, with the dropout that the backward pass will have, and the loss of those."""
+        step = batch.step_batch
+        step_loss = step.step_loss
+        if step_loss is None or not self._needs_first_pass(batch):
+            return batch
+        place_of_example = {index: place for place, index in enumerate(step.indices)}
+        vectors = np.zeros((len(step.indices), step.task.result_width), np.float32)
+
+        def fill_local_vectors() -> None:
+            for indices, outputs in self.task_outputs(step.task, step.examples, batch.indices, batch.dropout_seed):
+                vectors[[place_of_example[index] for index in indices]] = outputs
+
+        self._on_all_ranks_or_none(fill_local_vectors)
+        all_vectors = self._process_group.all_reduce(vectors)
+        totals, gradient = self.retry_on_oom(lambda: self._model_runner.loss_and_gradient(step_loss, all_vectors))
+        if self._process_group.rank > 0:
+            totals = {}
+        return replace(batch, first_pass=_FirstPass(totals, dict(zip(step.indices, gradient))))
+
+    def _on_all_ranks_or_none(self, work: Callable[[], None]) -> None:
+        """Raises `OutOfMemory` on every rank if the work does not fit on one, so that none waits for its result."""
+        try:
+            self.retry_on_oom(work)
+        except OutOfMemory:
+            all_gather(self._process_group, True)
+            raise
+        if all_gather(self._process_group, False).any():
+            raise OutOfMemory("Another rank ran out of memory at its leanest settings.")
+
     def _split(self, batch: LocalBatch) -> list[list[int]]:
         """Returns the examples of each micro-batch."""
         batcher = self.batcher(batch.step_batch.task.shift)
@@ -251,11 +303,14 @@ class Engine(RecoveringModel):
         batcher = self.batcher(step.task.shift)
         arrangement = batcher.arrange(step.examples, indices)
         objective = step.task.objective(step.examples, indices, step.indices, len(arrangement.loss_positions))
+        if step.step_loss:
+            assert isinstance(objective, Pooling)
+            objective = replace(objective, vector_loss=_part_in_step_loss(batch, step.step_loss, indices))
         return batcher.fill(arrangement, self.embeddings, objective, batch.dropout_seed)
 
     def _prefetch(self, batch: LocalBatch) -> None:
         micro_batches = self._split(batch)
-        if micro_batches:
+        if micro_batches and not self._needs_first_pass(batch):
             indices = micro_batches[0]
             key = _PrefetchKey(batch.step_batch.indices, indices, batch.dropout_seed)
             self._prefetched = (key, self._training_micro_batch(batch, indices))
@@ -294,19 +349,19 @@ class Engine(RecoveringModel):
         return self.retry_on_overflow(all_results).astype(np.float64)
 
     def task_outputs(
-        self, task: Task, examples: Examples, indices: Sequence[int]
+        self, task: Task, examples: Examples, indices: Sequence[int], dropout_seed: int | None = None
     ) -> Iterator[tuple[list[int], np.ndarray]]:
-        """Yields each micro-batch's examples, and its targets' log-probabilities or its classifier's logits.
+        """Yields each micro-batch's examples, and their targets' log-probabilities, their logits or their vectors.
 
         Consume it within `retry_on_oom`. In a pipeline, only the last stage yields anything.
         """
 
         def objective_of(micro_batch: list[int], padded_size: int) -> Objective | None:
-            if not task.output.has_lm_head:
+            if task.output.has_classifier_head:
                 return None
             return task.objective(examples, micro_batch, micro_batch, padded_size)
 
-        return self._forward(examples, indices, task.shift, "score", objective_of)
+        return self._forward(examples, indices, task.shift, "score", objective_of, dropout_seed)
 
     def top_tokens(
         self, examples: Examples, indices: Sequence[int], top_k: TopK
@@ -326,7 +381,13 @@ class Engine(RecoveringModel):
         return self._forward(examples, indices, 0, "hidden", lambda *_: None)
 
     def _forward(
-        self, examples: Examples, indices: Sequence[int], shift: int, mode: ForwardMode, objective_of: _ObjectiveOf
+        self,
+        examples: Examples,
+        indices: Sequence[int],
+        shift: int,
+        mode: ForwardMode,
+        objective_of: _ObjectiveOf,
+        dropout_seed: int | None = None,
     ) -> Iterator[tuple[list[int], np.ndarray]]:
         """Yields each micro-batch's examples, and its outputs at the loss positions."""
         batcher = self.batcher(shift)
@@ -339,7 +400,7 @@ class Engine(RecoveringModel):
             arrangement = batcher.arrange(examples, batch_indices)
             unpadded_lengths[batch_indices[0]] = arrangement.loss_position_count
             objective = objective_of(batch_indices, len(arrangement.loss_positions))
-            return batcher.fill(arrangement, self.embeddings, objective)
+            return batcher.fill(arrangement, self.embeddings, objective, dropout_seed)
 
         groups = self._group_for_streaming(examples, micro_batches)
         outputs_by_group = self._pipeline().results(_built_lazily(groups, build), mode)
@@ -347,6 +408,14 @@ class Engine(RecoveringModel):
         for group_outputs, group in zip(outputs_by_group, groups, strict=True):
             for batch_indices, outputs in zip(group, group_outputs):
                 yield batch_indices, outputs[: unpadded_lengths[batch_indices[0]]]
+
+
+def _part_in_step_loss(batch: LocalBatch, step_loss: VectorLoss, indices: list[int]) -> VectorLoss:
+    """Returns the loss from which one micro-batch runs backward. Without a first pass, it holds the whole step."""
+    if batch.first_pass:
+        return CachedGradient(np.stack([batch.first_pass.gradients[index] for index in indices]))
+    place_of_example = {index: place for place, index in enumerate(indices)}
+    return Reordered(step_loss, np.array([place_of_example[index] for index in batch.step_batch.indices], np.int32))
 
 
 def _built_lazily(groups: list[list[list[int]]], build: Callable[[list[int]], MicroBatch]) -> list[BuildGroup]:
