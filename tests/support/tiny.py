@@ -38,7 +38,7 @@ DECODERS = [
     "smollm3",
     "seed_oss",
 ]
-ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta", "modernbert", "deberta-v2"]
+ENCODERS = ["bert", "distilbert", "roberta", "xlm-roberta", "modernbert", "mpnet", "deberta-v2"]
 CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"

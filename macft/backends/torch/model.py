@@ -283,6 +283,8 @@ class TorchModel(FrozenModel[Tensor]):
             if padded_rows:
                 if padded_rows.is_real is not None:
                     options["attention_mask"] = padded_rows.is_real
+                if self.spec.family.offset_positions:  # It would find the padding by ids, and these are only indices.
+                    options["position_ids"] = batch.position_ids[padded_rows.slot_tokens]
                 output = model(input_ids=batch.embedding_indices[padded_rows.slot_tokens], **options)
                 return padded_rows.unpad(output[0])
             assert batch.decoding_layout

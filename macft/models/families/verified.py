@@ -411,6 +411,17 @@ _ENCODERS = {
             down="mlp.Wo",
         ),
     ),
+    "mpnet": replace(
+        _ROBERTA,
+        runs_on_distinct_tokens=False,
+        root="mpnet",
+        shapes=_encoder_shapes(
+            qkv=("attention.attn.q", "attention.attn.k", "attention.attn.v"),
+            output="attention.attn.o",
+            up="intermediate.dense",
+            down="output.dense",
+        ),
+    ),
     "deberta-v2": replace(
         _ENCODER,
         unsupported=("conv_kernel_size", "position_biased_input", "type_vocab_size"),

@@ -1,4 +1,4 @@
-"""BERT, DeBERTa and ModernBERT, which mlx-lm lacks. They are written in its style, under transformers' names."""
+"""BERT, MPNet, DeBERTa and ModernBERT, which mlx-lm lacks. They are in its style, under transformers' names."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -14,11 +14,14 @@ from macft.models.spec import ModelSpec
 
 ACTIVATIONS = {"silu": nn.silu, "gelu": nn.gelu, "gelu_tanh": nn.gelu_approx, "relu": nn.relu, "tanh": mx.tanh}
 _BERT_LAYER_NORM_EPS = 1e-12
+# transformers takes these for MPNet's relative positions, whatever the config says.
+_MPNET_BUCKETS = 32
+_MPNET_MAX_DISTANCE = 128
 
 
 def make_encoder(spec: ModelSpec) -> nn.Module:
     """Builds the encoder with random weights, under the name that it has in the checkpoint."""
-    encoder_class = {"modernbert": ModernBert, "deberta-v2": Deberta}.get(spec.model_type, Bert)
+    encoder_class = {"modernbert": ModernBert, "deberta-v2": Deberta, "mpnet": MPNet}.get(spec.model_type, Bert)
     return ModuleTree({spec.root: encoder_class(spec)})
 
 
@@ -54,7 +57,7 @@ class ModuleTree(nn.Module):
 
 
 class BertBlock(ModuleTree):
-    """BERT's block. RoBERTa, XLM-R, DistilBERT and DeBERTa share it, under other names."""
+    """BERT's block. RoBERTa, XLM-R, DistilBERT, MPNet and DeBERTa share it, under other names."""
 
     def __init__(self, spec: ModelSpec, eps: float) -> None:
         config = spec.config
@@ -68,6 +71,8 @@ class BertBlock(ModuleTree):
         norm_paths = ["attention.output.LayerNorm", "output.LayerNorm"]
         if spec.model_type == "distilbert":
             norm_paths = ["sa_layer_norm", "output_layer_norm"]
+        if spec.model_type == "mpnet":
+            norm_paths = ["attention.LayerNorm", "output.LayerNorm"]
 
         linears = {path: nn.Linear(*size) for path, size in zip(linear_paths, linear_sizes)}
         norms = {path: nn.LayerNorm(hidden_size, eps) for path in norm_paths}
@@ -124,6 +129,61 @@ class Bert(ModuleTree):
         for block in self.get_submodule(self.layers_path):
             x = block(x)
         return x
+
+
+class MPNetBlock(BertBlock):
+    """BERT's block with a learned bias on the scores, for each head and relative position."""
+
+    def attend(self, qkv_projections: list[nn.Module], x: mx.array, *inputs: mx.array) -> mx.array:
+        """`inputs` are that bias, (heads, length, length), and which tokens are real, (rows, length)."""
+        position_bias, is_real = inputs
+        q, k, v = (_split_heads(projection(x), self.num_heads).astype(mx.float32) for projection in qkv_projections)
+        scores = (q * q.shape[3] ** -0.5) @ k.swapaxes(2, 3) + mx.stop_gradient(position_bias)
+        scores = mx.where(is_real[:, None, None], scores, -mx.inf)
+        return (mx.softmax(scores, axis=-1) @ v).astype(x.dtype)
+
+
+class MPNet(ModuleTree):
+    """MPNet, which has both absolute and relative positions, and runs on padded rows."""
+
+    def __init__(self, spec: ModelSpec) -> None:
+        config = spec.config
+        hidden_size = spec.hidden_size
+        eps = config.layer_norm_eps
+        bias_shape = (config.relative_attention_num_buckets, config.num_attention_heads)
+        super().__init__(
+            {
+                "embeddings.word_embeddings": nn.Embedding(config.vocab_size, hidden_size),
+                "embeddings.position_embeddings": nn.Embedding(config.max_position_embeddings, hidden_size),
+                "embeddings.LayerNorm": nn.LayerNorm(hidden_size, eps),
+                "encoder.relative_attention_bias": nn.Embedding(*bias_shape),
+                "encoder.layer": [MPNetBlock(spec, eps) for _ in range(spec.num_hidden_layers)],
+            }
+        )
+        self.first_position = spec.first_position
+
+    def __call__(self, tokens: mx.array, is_real: mx.array) -> mx.array:
+        """Maps `tokens` and `is_real`, both (rows, length), to (rows, length, hidden_size)."""
+        embeddings = self.embeddings
+        length = tokens.shape[1]
+        positions = mx.arange(length) + self.first_position
+        x = embeddings.LayerNorm(embeddings.word_embeddings(tokens) + embeddings.position_embeddings(positions))
+        position_bias = self.encoder.relative_attention_bias(mx.array(_mpnet_buckets(length))).transpose(2, 0, 1)
+        for block in self.encoder.layer:
+            x = block(x, position_bias, is_real)
+        return x
+
+
+def _mpnet_buckets(length: int) -> np.ndarray:
+    """Returns (queries, keys). Keys after the query take the upper half, and long distances lie on a log scale."""
+    offset = np.arange(length) - np.arange(length)[:, None]
+    distance = np.abs(offset)
+    half = _MPNET_BUCKETS // 2
+    max_exact = half // 2
+    # With log2, a distance that is a power of two lies exactly on its bucket's boundary.
+    log_share = np.log2(np.maximum(distance, max_exact) / max_exact) / math.log2(_MPNET_MAX_DISTANCE / max_exact)
+    log_bucket = np.minimum(max_exact + (log_share * (half - max_exact)).astype(np.int32), half - 1)
+    return (np.where(distance < max_exact, distance, log_bucket) + half * (offset > 0)).astype(np.int32)
 
 
 class DebertaBlock(BertBlock):
