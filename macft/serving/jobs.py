@@ -11,14 +11,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-import numpy as np
-
 from macft.data.chat.conversations import read_conversation
 from macft.data.chat.replies import Reply
 from macft.data.chat.tools import Tools
-from macft.data.reading.rows import BadRow, SkipRow, is_missing
+from macft.data.reading.rows import BadRow, SkipRow
 from macft.errors import MacftError
-from macft.inference.classification import Prediction
 from macft.inference.generation.completions import TextCompletion
 from macft.inference.session import InferenceSession
 from macft.models.tokenization.tokenizer import MOST_CHARACTERS_PER_TOKEN
@@ -29,8 +26,6 @@ from macft.serving.schemas import (
     Body,
     ChatBody,
     CompletionBody,
-    EmbeddingsBody,
-    TextsBody,
     Tool,
     as_batch,
 )
@@ -133,7 +128,7 @@ class GenerationJob(Job[list[Choice]]):
             prompts = _plain_prompts(session, self.body, len(samplings))
         context_length = session.source.model.spec.max_position_embeddings
         for prompt in prompts:
-            _check_length(len(prompt), context_length - 1)
+            check_length(len(prompt), context_length - 1)
 
         # A forced call is continued as a plain prompt is, with none of the text that opens a turn.
         opens_turn = self.is_chat and not self._forced_call_prefix
@@ -181,7 +176,7 @@ class GenerationJob(Job[list[Choice]]):
         tools = []
         if body.tools and body.tool_choice != "none":
             tools = [tool.model_dump() for tool in body.tools]
-        _check_characters(session, len(str((body.messages, tools))))
+        check_characters(session, len(str((body.messages, tools))))
         try:
             conversation = read_conversation(body.messages, tools=tools)
             prompt = session.chat_tokens(conversation)
@@ -220,7 +215,7 @@ def _plain_prompts(session: InferenceSession, body: CompletionBody, completions_
     prompts = []
     for prompt in texts_or_ids:
         if isinstance(prompt, str):
-            _check_characters(session, len(prompt))
+            check_characters(session, len(prompt))
             prompts.append(session.text_tokens(prompt))
         elif max(prompt) >= vocab_size:
             raise ApiError(400, f"A token id is out of range: this model has {vocab_size:,} tokens.", param="prompt")
@@ -229,75 +224,7 @@ def _plain_prompts(session: InferenceSession, body: CompletionBody, completions_
     return prompts
 
 
-TextResult = np.ndarray | Prediction
-"""A text's embedding, (hidden_size,), or its prediction as `Model.predict` gives it."""
-
-
-class TextsJob(Job[list[TextResult]]):
-    """A request to /v1/embeddings or /v1/classify. Its only state is the list of results, one for each text."""
-
-    def __init__(self, body: TextsBody, address: str) -> None:
-        super().__init__(body, address)
-        self.body = body
-        self.texts: list[str] = []
-        self.lengths: list[int] = []
-        """The number of tokens that the model reads of each text."""
-        self.is_truncated: list[bool] = []
-        self.results: list[TextResult] = []
-        """The results of the first texts, as far as the worker has come."""
-
-    @property
-    def is_embedding(self) -> bool:
-        """Whether the request asks for embeddings, and not for labels."""
-        return isinstance(self.body, EmbeddingsBody)
-
-    def begin(self, session: InferenceSession) -> None:
-        """Checks the texts and counts their tokens. A text that is too long is truncated to classify it."""
-        self._check_model(session)
-        self.texts = _input_texts(self.body)
-        _check_characters(session, max(len(text) for text in self.texts))
-
-        tokenizer = session.source.model.tokenizer
-        num_special_tokens = sum(len(token_ids) for token_ids in tokenizer.special_prefix_and_suffix)
-        max_length = session.row_reader().max_length
-        lengths = [num_special_tokens + len(token_ids) for token_ids in tokenizer.encode(self.texts)]
-        if self.is_embedding:
-            _check_length(max(lengths), max_length)
-        self.lengths = [min(length, max_length) for length in lengths]
-        self.prompt_tokens = sum(self.lengths)
-        self.is_truncated = [length > max_length for length in lengths]
-
-    def next_texts(self, count: int) -> list[str]:
-        """Returns up to `count` of the texts that have no result yet."""
-        start = len(self.results)
-        return self.texts[start : start + count]
-
-    def _check_model(self, session: InferenceSession) -> None:
-        if isinstance(self.body, EmbeddingsBody):
-            hidden_size = session.source.model.spec.hidden_size
-            if self.body.dimensions not in (None, hidden_size):
-                raise ApiError(400, f"This model's embeddings have {hidden_size:,} dimensions.", param="dimensions")
-        elif not session.source.metadata.labels:
-            raise ApiError(400, f"The model {self.model_id} is not a classifier.", param="model")
-
-
-def _input_texts(body: TextsBody) -> list[str]:
-    """Returns a request's texts, and refuses token ids and empty texts."""
-    inputs = as_batch(body.input)
-    texts = [text for text in inputs if isinstance(text, str)]
-    if len(texts) < len(inputs):
-        raise ApiError(
-            400,
-            "Send the input as text. Token ids are usually those of OpenAI's vocabulary, and not of this model's. "
-            "In LangChain's OpenAIEmbeddings, set check_embedding_ctx_length=False.",
-            param="input",
-        )
-    if any(is_missing(text) for text in texts):
-        raise ApiError(400, "An input is empty.", param="input")
-    return texts
-
-
-def _check_characters(session: InferenceSession, num_characters: int) -> None:
+def check_characters(session: InferenceSession, num_characters: int) -> None:
     """Refuses a text so long that it cannot fit in the context, without taking the time to tokenize it."""
     context_length = session.source.model.spec.max_position_embeddings
     if num_characters > MOST_CHARACTERS_PER_TOKEN * context_length:
@@ -305,7 +232,7 @@ def _check_characters(session: InferenceSession, num_characters: int) -> None:
         raise ApiError(400, message, "context_length_exceeded")
 
 
-def _check_length(num_tokens: int, limit: int) -> None:
+def check_length(num_tokens: int, limit: int) -> None:
     if num_tokens > limit:
         message = f"The input has {num_tokens:,} tokens, and this model takes at most {limit:,}."
         raise ApiError(400, message, "context_length_exceeded")

@@ -10,9 +10,12 @@ import numpy as np
 
 from macft.data.chat.replies import Reply
 from macft.data.chat.tool_call_parser import ToolCall
+from macft.inference.reranking import best_first
 from macft.json_types import JsonObject
 from macft.serving.errors import ApiError
-from macft.serving.jobs import Choice, GenerationJob, TextResult, TextsJob
+from macft.serving.jobs import Choice, GenerationJob
+from macft.serving.schemas import RerankBody
+from macft.serving.texts_job import TextResult, TextsJob
 
 
 def model_object(model_id: str, created: int) -> JsonObject:
@@ -42,12 +45,29 @@ def classifications(job: TextsJob, predictions: list[TextResult]) -> JsonObject:
     return _result_list(job, items)
 
 
+def ranking(job: TextsJob, body: RerankBody, predictions: list[TextResult]) -> JsonObject:
+    """Returns the response of /v1/rerank, with the best document first."""
+    scores = [prediction["value"] for prediction in predictions if isinstance(prediction, dict)]
+    texts = body.texts
+    results = []
+    for index in best_first(scores)[: body.top_n]:
+        result = {"index": index, "relevance_score": scores[index], "truncated": job.is_truncated[index]}
+        if body.return_documents:
+            result["document"] = {"text": texts[index]}
+        results.append(result)
+    return {"id": f"rerank-{secrets.token_hex(12)}", "model": job.model_id, "results": results, "usage": _usage_of(job)}
+
+
+def _usage_of(job: TextsJob) -> JsonObject:
+    return {"prompt_tokens": job.prompt_tokens, "total_tokens": job.prompt_tokens}
+
+
 def _result_list(job: TextsJob, items: list[JsonObject]) -> JsonObject:
     return {
         "object": "list",
         "model": job.model_id,
         "data": [{"index": index, **item} for index, item in enumerate(items)],
-        "usage": {"prompt_tokens": job.prompt_tokens, "total_tokens": job.prompt_tokens},
+        "usage": _usage_of(job),
     }
 
 

@@ -10,8 +10,9 @@ from starlette.routing import Route
 
 from macft.serving import responses
 from macft.serving.errors import ApiError
-from macft.serving.jobs import GenerationJob, TextsJob
-from macft.serving.schemas import ChatBody, CompletionBody, EmbeddingsBody, TextsBody
+from macft.serving.jobs import GenerationJob
+from macft.serving.schemas import ChatBody, ClassifyBody, CompletionBody, EmbeddingsBody, RerankBody
+from macft.serving.texts_job import TextsJob
 from macft.serving.worker import AnyJob, Worker
 
 
@@ -23,6 +24,7 @@ def make_app(worker: Worker) -> Starlette:
         Route("/v1/completions", endpoints.completions, methods=["POST"]),
         Route("/v1/embeddings", endpoints.embeddings, methods=["POST"]),
         Route("/v1/classify", endpoints.classify, methods=["POST"]),
+        Route("/v1/rerank", endpoints.rerank, methods=["POST"]),
         Route("/v1/models", endpoints.list_models),
         Route("/v1/models/{id:path}", endpoints.retrieve_model),
     ]
@@ -59,10 +61,17 @@ class _Endpoints:
         return JSONResponse(responses.embeddings(job, vectors, as_base64=body.encoding_format == "base64"))
 
     async def classify(self, request: Request) -> Response:
-        job = TextsJob(TextsBody.parse(request.state.body), _address(request))
+        job = TextsJob(ClassifyBody.parse(request.state.body), _address(request))
         self._submit(request, job)
         predictions = await anext(job.states())
         return JSONResponse(responses.classifications(job, predictions))
+
+    async def rerank(self, request: Request) -> Response:
+        body = RerankBody.parse(request.state.body)
+        job = TextsJob(body, _address(request))
+        self._submit(request, job)
+        predictions = await anext(job.states())
+        return JSONResponse(responses.ranking(job, body, predictions))
 
     async def _generate(self, request: Request, body: ChatBody | CompletionBody) -> Response:
         job = GenerationJob(body, _address(request))

@@ -16,6 +16,7 @@ MAX_TOOLS = 128
 DEFAULT_MAX_TOKENS = 2048
 
 TokenIds = Annotated[list[NonNegativeInt], Field(min_length=1)]
+TextsInput = str | TokenIds | Annotated[list[str] | list[TokenIds], Field(min_length=1, max_length=MAX_TEXTS)]
 
 # Clients send these for bookkeeping. They have no effect on the result, whatever their values.
 _IGNORED_KEYS = {
@@ -179,17 +180,49 @@ class CompletionBody(GenerationBody):
     prompt: str | TokenIds | Annotated[list[str] | list[TokenIds], Field(min_length=1)]
 
 
-class TextsBody(Body):
-    """The body for /v1/classify."""
+class Pair(BaseModel):
+    """Two texts to judge together, as transformers' pipeline takes them."""
 
-    input: str | TokenIds | Annotated[list[str] | list[TokenIds], Field(min_length=1, max_length=MAX_TEXTS)]
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    text: str
+    text_pair: str
 
 
-class EmbeddingsBody(TextsBody):
+class ClassifyBody(Body):
+    """The body for /v1/classify. A pair of texts is a list of two, or a `Pair`."""
+
+    input: TextsInput | Pair | Annotated[list[tuple[str, str]] | list[Pair], Field(min_length=1, max_length=MAX_TEXTS)]
+
+
+class Document(_Schema):
+    """A text to rerank. Its other keys, such as an id, are the client's own."""
+
+    text: str
+
+
+class RerankBody(Body):
+    """The body for /v1/rerank, as Cohere's and Jina's APIs have it."""
+
+    query: str
+    documents: Annotated[list[str | Document], Field(max_length=MAX_TEXTS, min_length=1)]
+    top_n: PositiveInt | None = None
+    return_documents: bool | None = None
+
+    @property
+    def texts(self) -> list[str]:
+        return [document if isinstance(document, str) else document.text for document in self.documents]
+
+
+class EmbeddingsBody(Body):
     """The body for /v1/embeddings."""
 
+    input: TextsInput
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: PositiveInt | None = None
+
+
+TextsBody = ClassifyBody | RerankBody | EmbeddingsBody
 
 
 def as_batch(value: str | list[int] | list[str] | list[list[int]]) -> list[str | list[int]]:

@@ -5,11 +5,13 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from itertools import islice
 
+from macft.data.reading.text_pairs import TextInput
 from macft.inference.fair_share import MAX_OVERTAKING, FairShare
 from macft.inference.model import Model
 from macft.inference.session import InferenceSession
 from macft.notices import quiet
-from macft.serving.jobs import TextResult, TextsJob, errors_fail_jobs
+from macft.serving.jobs import errors_fail_jobs
+from macft.serving.texts_job import TextResult, TextsJob
 
 # A request that arrives waits for the batch that is running, so that is at most this fraction of the queued tokens.
 _MAX_BATCH_FRACTION = 1 / 32
@@ -91,7 +93,7 @@ class TextsQueue:
         micro_batch_tokens = runtime.micro_batch_tokens
         return min(micro_batch_tokens, max(micro_batch_tokens / 2, _MAX_BATCH_FRACTION * queued_tokens))
 
-    def _run(self, texts: list[str]) -> Iterable[TextResult]:
+    def _run(self, texts: list[TextInput]) -> Iterable[TextResult]:
         self._session.engine.use_adapter(self._session.source.adapter)
         model = Model(self._session)
         if self._is_embedding:

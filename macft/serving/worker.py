@@ -11,7 +11,8 @@ from macft.notices import quiet
 from macft.runtime.engine import Engine
 from macft.serving.errors import ApiError
 from macft.serving.generation_queue import GenerationQueue, generation_queues
-from macft.serving.jobs import GenerationJob, TextsJob, errors_fail_jobs
+from macft.serving.jobs import GenerationJob, errors_fail_jobs
+from macft.serving.texts_job import TextsJob
 from macft.serving.texts_queue import TextsQueue
 
 AnyJob = GenerationJob | TextsJob

@@ -14,8 +14,9 @@ from macft.inference.loading import load_engine
 from macft.inference.session import InferenceSession
 from macft.recipe import Machine
 from macft.serving import worker as worker_module
-from macft.serving.jobs import GenerationJob, TextsJob
+from macft.serving.jobs import GenerationJob
 from macft.serving.schemas import CompletionBody, EmbeddingsBody
+from macft.serving.texts_job import TextsJob
 from macft.serving.worker import Worker
 from tests.support import oracle, tiny
 
