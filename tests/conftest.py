@@ -22,7 +22,7 @@ import macft  # noqa: E402
 from macft.backends import versions  # noqa: E402
 from macft.backends.devices import Device  # noqa: E402
 from macft.recipe import nested  # noqa: E402
-from tests.support import machines, samples, tiny, tiny_vision  # noqa: E402
+from tests.support import machines, pairs, samples, tiny, tiny_vision  # noqa: E402
 from tests.support.hub_server import TOKEN, Hub  # noqa: E402
 
 INSTALLED_AS_TESTED = {
@@ -162,6 +162,20 @@ def tiny_vision_model(tmp_path_factory):
         key = family, repr(changes)
         if key not in made:
             made[key] = tiny_vision.make_model(tmp_path_factory.mktemp(f"{family}-instruct"), family, **changes)
+        return made[key]
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def pair_model(tmp_path_factory):
+    """Like `tiny_model`, with a tokenizer that joins pairs of texts as the family's real ones do."""
+    made = {}
+
+    def get(family, **changes):
+        key = family, repr(changes)
+        if key not in made:
+            made[key] = pairs.make_model(tmp_path_factory.mktemp(family), family, **changes)
         return made[key]
 
     return get

@@ -9,6 +9,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from dataclasses import replace
 from types import SimpleNamespace
 
 import httpx
@@ -53,6 +54,8 @@ def folder(tmp_path_factory, tiny_model):
     oracle.saved(oracle.random_source(base), folder / "one")
     oracle.saved(oracle.random_source(base, rank=2, alpha=40, layers=1), folder / "two")
     oracle.saved(oracle.random_source(base, labels=["sea", "sky"]), folder / "labels")
+    ranker = oracle.random_source(base, labels=["relevance"], task="rerank")
+    oracle.saved(replace(ranker, metadata=replace(ranker.metadata, has_pairs=True)), folder / "ranker")
     result = {"role": "tool", "content": "high"}
     rows = [{"messages": [user("Tide?"), CALL, result, assistant("It is high.")], "tools": TOOLS}] * 2
     data = {"train": rows, "chat_template": "plain-tools"}
@@ -69,7 +72,7 @@ def server(folder):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("MACFT_CACHE", str(folder / "cache"))
         patch.setenv("NO_PROXY", "127.0.0.1")
-        with serving(*(folder / name for name in ("one", "two", "caller", "labels"))) as running_server:
+        with serving(*(folder / name for name in ("one", "two", "caller", "labels", "ranker"))) as running_server:
             yield running_server
 
 
@@ -113,7 +116,7 @@ def assert_sixteen_clients_get_their_own_answers(server, folder, machine):
 def test_the_stock_client(server, folder, llama):
     """One test for all, so that the tests' workers do not each start a server."""
     client = server.client
-    assert [model.id for model in client.models.list()] == ["one", "two", "caller", "labels", "base"]
+    assert [model.id for model in client.models.list()] == ["one", "two", "caller", "labels", "ranker", "base"]
     assert client.models.retrieve("base").object == "model"
     for check in (chats_and_streams, completions, tool_calls, embeddings_and_labels, refusals, hosts, hanging_up):
         check(server, folder, llama)
@@ -185,6 +188,25 @@ def embeddings_and_labels(server, folder, llama):
     for item, expected in zip(items, macft.load(folder / "labels").predict(texts)):
         assert item["label"] == expected["label"] and item["scores"] == pytest.approx(expected["scores"], abs=1e-5)
     assert [item["truncated"] for item in items] == [False, False, True]
+
+
+def reranking(server, folder, llama):
+    texts = ["the sea", "rope and sail", "é " * 2000]
+    expected = macft.load(folder / "ranker").rerank("a ship", texts)
+    request = {"model": "ranker", "query": "a ship", "documents": [{"text": texts[0], "id": 7}, *texts[1:]]}
+    results = server.http.post("rerank", json=request | {"return_documents": True}).json()["results"]
+    for result, entry in zip(results, expected, strict=True):
+        assert (result["index"], result["document"]["text"]) == (entry["index"], entry["text"])
+        assert result["relevance_score"] == pytest.approx(entry["score"], abs=1e-5)
+        assert result["truncated"] == (entry["index"] == 2)
+    assert len(server.http.post("rerank", json=request | {"top_n": 1}).json()["results"]) == 1
+
+    for pairs in ([["a ship", expected[0]["text"]]], {"text": "a ship", "text_pair": expected[0]["text"]}):
+        (item,) = server.http.post("classify", json={"model": "ranker", "input": pairs}).json()["data"]
+        assert item["value"] == pytest.approx(expected[0]["score"], abs=1e-5)
+    assert_refused(server.http.post("classify", json={"model": "ranker", "input": "a"}), 400, "takes pairs")
+    assert_refused(server.http.post("rerank", json=request | {"model": "labels"}), 400, "not a reranker")
+    assert_refused(server.http.post("rerank", json=request | {"documents": [" "]}), 400, "is empty")
 
 
 BAD_CHATS = [
