@@ -118,7 +118,8 @@ def test_the_stock_client(server, folder, llama):
     client = server.client
     assert [model.id for model in client.models.list()] == ["one", "two", "caller", "labels", "ranker", "base"]
     assert client.models.retrieve("base").object == "model"
-    for check in (chats_and_streams, completions, tool_calls, embeddings_and_labels, refusals, hosts, hanging_up):
+    routes = (chats_and_streams, completions, tool_calls, embeddings_and_labels, reranking)
+    for check in (*routes, refusals, hosts, hanging_up):
         check(server, folder, llama)
     assert_sixteen_clients_get_their_own_answers(server, folder, None)
 

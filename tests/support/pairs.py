@@ -52,7 +52,9 @@ def search_rows(count=24):
     for number in range(count):
         thing = _THINGS[number // 2 % len(_THINGS)]
         passage = f"The {thing} is number {number // 2}." + " Mind it." * (number // 2 % 3)
-        rows.append({"query": f"{'Where' if number % 2 else 'What'} is the {thing} {number // 2}?", "positive": passage})
+        rows.append(
+            {"query": f"{'Where' if number % 2 else 'What'} is the {thing} {number // 2}?", "positive": passage}
+        )
     return rows
 
 

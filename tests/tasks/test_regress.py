@@ -58,7 +58,9 @@ def test_the_gradient_is_that_of_transformers_on_scaled_targets(family, pair_mod
 
 def with_values(values):
     count = len(values)
-    return Examples(np.ones(count, np.int32), np.ones(count, bool), np.arange(count + 1), np.arange(count), values=values)
+    return Examples(
+        np.ones(count, np.int32), np.ones(count, bool), np.arange(count + 1), np.arange(count), values=values
+    )
 
 
 def test_metrics_and_the_loss_leave_out_missing_numbers():

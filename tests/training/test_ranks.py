@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from macft.runs.metrics_log import read_metrics
-from tests.support import runs, samples
+from tests.support import pairs, runs, samples
 from tests.support.machines import needs_mlx
 from tests.support.ranks import BACKENDS, as_words, launch
 
@@ -117,6 +117,23 @@ def test_a_split_classifier_keeps_its_best_checkpoint_and_writes_its_report(back
     alone = train({"backend": backend, "device": "cpu"}, **settings)
     assert runs.adapter_gap(run, alone) < 1e-3
     assert "Precision" in (run / "report.html").read_text()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("task", "split"), [("regress", "layers"), ("rerank", "data")])
+def test_ranks_give_one_ranks_scores(task, split, train, llama, tmp_path):
+    rows = pairs.scored_pairs() if task == "regress" else pairs.search_rows()
+    settings = {"model": llama, "task": task, "data__train": samples.write_rows(tmp_path / "rows.jsonl", rows)}
+    settings |= {"data__valid": 0.2, "lora__rank": 4, "train__steps": 3, "train__batch_size": 4}
+    settings |= {"train__learning_rate": 1e-3}
+    run = tmp_path / "run"
+    process = launch("torch", [*as_words(settings), f"output={run}", "machine.device=cpu", f"machine.split={split}"])
+    _, err = process.communicate(timeout=180)
+    assert process.returncode == 0, err
+    alone = train(**settings)
+    assert_same_losses(run, alone)
+    assert runs.adapter_gap(run, alone) < 1e-3
+    assert (run / "report.html").is_file()
 
 
 @needs_mlx
