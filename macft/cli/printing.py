@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from macft.cli.tagged_text import entities_in_brief, with_tags_marked
 from macft.errors import counted
 from macft.files import readable
 from macft.json_types import JsonObject
@@ -237,7 +238,9 @@ def _print_example(example: "ShownExample", tokenizer: Tokenizer, console: Conso
     heading = f"── {_place(example['file'], example['line'])} ({', '.join(facts)})"
     console.print(Text(printable(heading), "dim"))
 
-    if "labels" in example:
+    if "labels" in example and "trained" in example:
+        console.print(with_tags_marked(example, tokenizer))
+    elif "labels" in example:
         text = _shortened(tokenizer.decode(example["tokens"]))
         labels = printable(", ".join(example["labels"]) or "no label")
         console.print(Text.assemble(text, " → ", (labels, "green")))
@@ -378,6 +381,8 @@ def print_predictions(texts: Sequence[str | tuple[str, str]], predictions: Seque
 
 
 def _prediction_in_brief(prediction: JsonObject) -> str:
+    if "entities" in prediction:
+        return entities_in_brief(prediction["entities"])
     if "value" in prediction:
         return "no value" if prediction["value"] is None else f"{prediction['value']:.6g}"
     if "values" in prediction:

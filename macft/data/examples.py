@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 # The sparse labels are hashed in dense chunks of this many cells.
 _LABEL_CELLS_PER_CHUNK = 1 << 24
-_PER_TOKEN_FIELDS = ("tokens", "loss_mask", "answers", "prefix_keys", "token_type_ids")
+_PER_TOKEN_FIELDS = ("tokens", "loss_mask", "answers", "prefix_keys", "token_type_ids", "tags", "word_starts")
 _FIELDS_OUTSIDE_FINGERPRINT = ("rows", "reference", "groups")
 _OTHER_FIELDS = ("teacher_logits", "images")  # These are not arrays.
 _STORED_LOSS_MASK = "trained"  # The loss mask's name in a saved file.
@@ -110,6 +110,10 @@ class Examples:
     """uint8 (tokens,), or None if all are zero. See `Tokens.token_type_ids`."""
     values: np.ndarray | None = None
     """float64 (examples, outputs): the numbers that a head learns to give, with NaN where a row has none."""
+    tags: np.ndarray | None = None
+    """int32 (tokens,), for tagging: the head's output that is right at each loss position."""
+    word_starts: np.ndarray | None = None
+    """uint8 (tokens,), for tagging: 1 at each word's first token, or 2 if the word also begins an entity."""
     text_keys: np.ndarray | None = None
     """int64 (examples, 2), for search: the `text_key` of each one's query, and of its passage or else 0."""
     relevance: np.ndarray | None = None

@@ -191,6 +191,8 @@ def _loss_bytes(
     memory_model = backend_of(device).memory_model
     # The gradient w.r.t. all hidden states is summed in float32, and then cast.
     hidden_gradient = batch.tokens * spec.hidden_size * (FLOAT32_BYTES + device.activation_bytes)
+    if workload.token_labels and placement.is_last:
+        return hidden_gradient + _token_head_bytes(workload, batch)
     if not workload.has_lm_head or not placement.is_last:
         return hidden_gradient
 
@@ -206,6 +208,16 @@ def _loss_bytes(
     gathered = int(batches_in_flight * hidden_values * (3 * device.activation_bytes + FLOAT32_BYTES))
     weighted_gradients = 3 * FLOAT32_BYTES * hidden_values
     return gathered + max(chunk, weighted_gradients, hidden_gradient)
+
+
+def _token_head_bytes(workload: Workload, batch: BatchShape) -> int:
+    """Counts the float32 arrays of a head on each token: its layers' inputs, its logits, and their gradients."""
+    spec = workload.spec
+    hidden_arrays = 6 if spec.family.token_head.dense else 2
+    # The logits, the log-probabilities and the targets' weights, and two gradients.
+    logit_arrays = 5
+    values_per_position = hidden_arrays * spec.hidden_size + logit_arrays * workload.token_labels
+    return batch.loss_positions * values_per_position * FLOAT32_BYTES
 
 
 def _bytes_per_logit(workload: Workload, setting: MemoryInputs) -> int:

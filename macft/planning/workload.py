@@ -12,6 +12,7 @@ from macft.backends.block_sizes import BlockSizes, block_sizes
 from macft.data.batching.order import DataOrder
 from macft.data.batching.prefix_levels import sorted_by_prefix
 from macft.data.examples import Examples
+from macft.models.outputs import ModelOutput
 from macft.models.spec import ModelSpec
 
 _STEPS_WITH_MOST_TOKENS = 48
@@ -75,6 +76,8 @@ class Workload:
     """Whether the loss is a teacher's distribution, and not one token, at each loss position."""
     couples_examples: bool = False
     """As `Task.couples_examples`. A step of several micro-batches then takes a second forward pass."""
+    token_labels: int = 0
+    """The outputs of a head on each token, or 0 if there is no such head."""
     fully_trained_layers: tuple[int, ...] = ()
     """The blocks that full fine-tuning trains, which have no frozen matrices."""
     expert_lora_parameters: int = 0
@@ -116,7 +119,7 @@ class Workload:
     def one_example(self, length: int) -> "Workload":
         """Returns the same run on a single example of this length, with nothing shared and the most loss positions."""
         sequences = self.examples.width
-        first_loss_position = 1 if self.has_lm_head else length - 1
+        first_loss_position = 1 if self.has_lm_head or self.token_labels else length - 1
         loss_mask = np.tile(np.arange(length) >= first_loss_position, sequences)
         token_ids = np.arange(sequences * length, dtype=np.int32)
         offsets = np.arange(sequences + 1) * length
@@ -128,6 +131,13 @@ def adapter_size(adapter: Adapter, spec: ModelSpec) -> tuple[int, int]:
     parameters = sum(tensor.size for tensor in adapter.tensors.values())
     layers = spec.num_hidden_layers - adapter.first_layer(spec)
     return parameters, layers
+
+
+def token_label_count(adapter: Adapter, spec: ModelSpec) -> int:
+    """Returns a workload's `token_labels`."""
+    if adapter.output is not ModelOutput.TOKEN_LOGITS:
+        return 0
+    return len(adapter.tensors[f"{spec.family.token_head.output}.weight"])
 
 
 def expert_lora_size(adapter: Adapter) -> int:

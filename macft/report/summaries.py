@@ -127,7 +127,10 @@ def with_teacher(training: PlanSummary, planned: TeacherPlan, disk_bytes: int, r
 
 
 class ShownExample(TypedDict, total=False):
-    """A tokenized example. A classifier's has `labels`, and a language model's has `trained`."""
+    """A tokenized example. A classifier's has `labels`, and a language model's has `trained`.
+
+    A tagger's has both, with a label for each token that is trained.
+    """
 
     tokens: list[int]
     trained: list[int]
@@ -283,6 +286,8 @@ def _shown_example(dataset: Dataset, split: Examples, index: int) -> ShownExampl
     if dataset.labels:
         labels = dataset.task.example_labels(split, index)
         example = ShownExample(tokens=split.tokens[spans[0]].tolist(), labels=labels)
+        if split.tags is not None:
+            example |= _shown_sequence(split, spans[0])
         if len(spans) > 1 and split.values is not None:
             negatives = compress(spans, split.values[index] == 0)
             example["negatives"] = [split.tokens[span].tolist() for span in negatives]

@@ -75,7 +75,7 @@ class SingleLabel(Classifier):
         return CrossEntropy(padded(weights.astype(np.float32), padded_size))
 
     def probabilities(self, logits: np.ndarray) -> np.ndarray:
-        return np.exp(_log_softmax(logits))
+        return np.exp(log_softmax(logits))
 
     def decide(self, logits: np.ndarray) -> np.ndarray:
         """Predicts the likeliest label. Of two labels, it predicts the second where that is above the threshold."""
@@ -87,7 +87,7 @@ class SingleLabel(Classifier):
         return likeliest[:, None] == np.arange(len(self.labels))
 
     def losses(self, examples: Examples, logits: np.ndarray) -> np.ndarray:
-        return -_log_softmax(logits)[true_labels(examples)]
+        return -log_softmax(logits)[true_labels(examples)]
 
     def metrics(self, examples: Examples, scores: np.ndarray) -> dict[str, float]:
         from sklearn.metrics import accuracy_score, f1_score  # Slow to import.
@@ -127,5 +127,5 @@ class SingleLabel(Classifier):
         return {"label": names[0] if names else None}
 
 
-def _log_softmax(logits: np.ndarray) -> np.ndarray:
+def log_softmax(logits: np.ndarray) -> np.ndarray:
     return logits - np.logaddexp.reduce(logits, axis=1, keepdims=True)

@@ -32,6 +32,7 @@ from macft.data.batching.pooling import VectorLoss
 from macft.data.examples import Examples
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import RowKind
+from macft.data.reading.tag_schemes import Span
 from macft.errors import MacftError
 from macft.json_types import JsonObject
 from macft.models.outputs import ModelOutput
@@ -122,8 +123,9 @@ class WrongExample:
     """An example that the model gets wrong, as the report shows it."""
 
     example: int
-    expected: str
-    predicted: str
+    expected: str | list[Span]
+    """A label, or entities by their places among the example's tokens."""
+    predicted: str | list[Span]
     loss: float
 
 
@@ -131,7 +133,7 @@ class ScoringModel(Protocol):
     """A loaded model. All ranks must make the same calls, and all get the same results."""
 
     def results(self, task: "Task", examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
-        """Runs the model with no gradient, and returns `task.results`: (examples, task.result_width).
+        """Runs the model with no gradient, and returns `task.results`: (rows, task.result_width).
 
         The examples that are not in `indices` get zeros.
         """
@@ -318,18 +320,22 @@ class Task(ABC):
 
     @property
     def result_width(self) -> int:
-        """How many numbers `results` gives for each example."""
+        """How many numbers `results` gives in each row."""
         return 1
+
+    def result_counts(self, examples: Examples) -> np.ndarray:
+        """Returns how many rows `results` gives for each example: (examples,). It is usually one."""
+        return np.ones(len(examples), int)
 
     @abstractmethod
     def results(self, examples: Examples, micro_batch: Sequence[int], outputs: np.ndarray) -> np.ndarray:
-        """Reduces a micro-batch's outputs to (len(micro_batch), result_width).
+        """Reduces a micro-batch's outputs to (rows, result_width), with its examples' rows in their order.
 
         outputs: (loss positions,) log-probabilities, or (loss positions, labels) logits from a head of its own.
         """
 
     def score(self, model: ScoringModel, examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
-        """Runs the model, and returns the `scores` that the methods below take: one row for each example.
+        """Runs the model, and returns the `scores` that the methods below take. See `result_counts`.
 
         By default, they are the `results` of all micro-batches.
         """
@@ -412,6 +418,16 @@ class Task(ABC):
 
     def empty_prediction(self) -> Prediction:
         """Returns what `predict` gives for an empty text."""
+        raise NotImplementedError
+
+    def joined_words(self, words: Sequence[str]) -> str:
+        """For a head on each token, returns the text that `tag_texts` takes for a list of words."""
+        raise NotImplementedError
+
+    def tag_texts(
+        self, reader: RowReader, texts: Sequence[str], score: Callable[[Examples], np.ndarray]
+    ) -> list[Prediction]:
+        """For a head on each token, returns what `predict` gives for each text. `score` runs the model."""
         raise NotImplementedError
 
     def worst_mistakes(self, examples: Examples, scores: np.ndarray, count: int) -> list[WrongExample]:

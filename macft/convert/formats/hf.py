@@ -177,6 +177,12 @@ def _image_snippet(context: UsageContext, imports: list[str], loading: list[str]
 
 
 def _classifying_statements(context: UsageContext) -> list[str]:
+    if not context.metadata.output.is_pooled:
+        return [
+            'inputs = tokenizer("Your text", return_tensors="pt")',
+            "outputs = model(**inputs).logits[0].argmax(-1).tolist()",
+            "print([(token, labels[output]) for token, output in zip(inputs.tokens(), outputs)])",
+        ]
     activation = task_for_scoring(context.metadata).head_activation
     return [
         'logits = model(**tokenizer("Your text", return_tensors="pt")).logits[0]',

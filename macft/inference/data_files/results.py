@@ -80,6 +80,8 @@ def _text_columns(text: TextInput) -> Cells:
 
 
 def _as_columns(prediction: "Prediction") -> Cells:
+    if "entities" in prediction:
+        return {"entities": prediction["entities"]}
     if "value" in prediction:
         return prediction
     if "values" in prediction:

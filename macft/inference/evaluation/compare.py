@@ -12,6 +12,7 @@ import numpy as np
 from macft.backends.decoding.sampling import Sampling
 from macft.data.chat.replies import ReplyParser
 from macft.data.examples import Examples
+from macft.data.reading.tag_schemes import Span
 from macft.errors import MacftError
 from macft.inference.data_files.texts import Texts
 from macft.inference.embedding import embed, find_word
@@ -208,11 +209,21 @@ def worst_mistakes(session: InferenceSession, examples: Examples, logits: np.nda
     for wrong in session.task.worst_mistakes(examples, logits, count):
         mistakes[wrong.example] = Mistake(
             text=_example_text(session, examples, wrong.example),
-            expected=wrong.expected,
-            predicted=wrong.predicted,
+            expected=_in_words(session, examples, wrong.example, wrong.expected),
+            predicted=_in_words(session, examples, wrong.example, wrong.predicted),
             value=wrong.loss,
         )
     return mistakes
+
+
+def _in_words(session: InferenceSession, examples: Examples, index: int, answer: str | list[Span]) -> str:
+    """Returns a label as it is, and entities with their texts."""
+    if isinstance(answer, str):
+        return answer
+    tokens = examples.sequences(index)[0].tolist()
+    decode = session.source.model.tokenizer.decode
+    entities = [f"{decode(tokens[span.start : span.end], markers=False).strip()} ({span.label})" for span in answer]
+    return ", ".join(entities) or "none"
 
 
 # Embeddings.

@@ -7,11 +7,12 @@ from dataclasses import replace
 
 from macft.json_types import JsonObject
 from macft.models.families import verified
-from macft.models.families.family import Family, MlxFamily
+from macft.models.families.family import LINEAR_CLASSIFIER, Family, MlxFamily
 
 _MLX = MlxFamily(keeps_rope=True)
 CHECKED = Family(verified=False, runs_on_distinct_tokens=False, mlx=_MLX)
 """The family of any type that has no entry."""
+_OLDER_THAN_LLAMA = replace(CHECKED, token_head=LINEAR_CLASSIFIER)
 
 
 def _refused(reason: str) -> Family:
@@ -151,9 +152,10 @@ CHECKED_FAMILIES: dict[str, Family] = {
     "gemma": _GELU_ON_MLX,
     "glm": replace(CHECKED, mlx=MlxFamily(keeps_rope=False)),
     "glm_moe_dsa": _SPARSE_ATTENTION,
-    "gpt_bigcode": replace(CHECKED, mlx=replace(_MLX, config_keys=_gpt_bigcode_keys, activation="gelu")),
+    **dict.fromkeys(("biogpt", "bloom", "falcon", "gpt_neo", "gpt-sw3", "mpt"), _OLDER_THAN_LLAMA),
+    "gpt_bigcode": replace(_OLDER_THAN_LLAMA, mlx=replace(_MLX, config_keys=_gpt_bigcode_keys, activation="gelu")),
     "gpt_neox": replace(
-        CHECKED,
+        _OLDER_THAN_LLAMA,
         unused=lambda _config, _layer: r"attention\.(masked_)?bias$",
         mlx=MlxFamily(
             root="model",

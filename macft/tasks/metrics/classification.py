@@ -61,7 +61,11 @@ class LabelCounts:
 
 def per_label_metrics(labels: list[str], truth: np.ndarray, predicted: np.ndarray) -> list[LabelMetrics]:
     """Returns each label's precision, recall, F1 and support."""
-    counts = LabelCounts.of(truth, predicted)
+    return label_table(labels, LabelCounts.of(truth, predicted))
+
+
+def label_table(labels: list[str], counts: LabelCounts) -> list[LabelMetrics]:
+    """Does what `per_label_metrics` does, from counts."""
     table = []
     for index, label in enumerate(labels):
         true_positives = int(counts.true_positives[index])

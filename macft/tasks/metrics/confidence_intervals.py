@@ -19,6 +19,9 @@ _NEVER_NEGATIVE = ("loss", "rmse", "mae")
 _CORRELATIONS = ("spearman", "pearson")
 _BETWEEN_0_AND_1 = (
     "accuracy",
+    "f1",
+    "precision",
+    "recall",
     "micro_f1",
     "macro_f1",
     "roc_auc",
