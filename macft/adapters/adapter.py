@@ -117,9 +117,20 @@ class Adapter:
         scales = {other: scale for other, scale in self.scales.items() if other != module}
         return replace(self, tensors=tensors, scales=scales)
 
+    def on_tower(self, spec: ModelSpec) -> "Adapter":
+        """Returns only the LoRA or DoRA on the vision tower and its projector."""
+        vision = spec.vision
+        if not vision:
+            return Adapter()
+        tensors = {name: values for name, values in self.tensors.items() if vision.holds(name)}
+        return Adapter(tensors, {module: scale for module, scale in self.scales.items() if vision.holds(module)})
+
+    def adapts_tower(self, spec: ModelSpec) -> bool:
+        return bool(self.on_tower(spec).scales)
+
     def first_layer(self, spec: ModelSpec) -> int:
         """Returns the index of the lowest block that needs a gradient, or the number of blocks if none does."""
-        if self.tokens:
+        if self.tokens or self.adapts_tower(spec):
             return 0
         first = spec.num_hidden_layers
         for name in (*self.scales, *self.fully_trained):

@@ -81,16 +81,12 @@ def _without_untrained_towers(adapter: Adapter, spec: ModelSpec) -> Adapter:
     """Drops LoRA outside the text model whose B is zero. PEFT's `all-linear` also adapts a vision tower."""
     if not spec.is_multimodal:
         return adapter
-    untrained = set()
-    for module in adapter.scales:
+    for module in list(adapter.scales):
         lora_b = adapter.tensors.get(f"{module}.{B}")
-        if not module.startswith(f"{spec.root}.") and lora_b is not None and not lora_b.any():
-            untrained.add(module)
-    if not untrained:
-        return adapter
-    tensors = {name: values for name, values in adapter.tensors.items() if name.rsplit(".", 2)[0] not in untrained}
-    scales = {module: scale for module, scale in adapter.scales.items() if module not in untrained}
-    return Adapter(tensors, scales)
+        has_magnitude = f"{module}.{MAGNITUDE}" in adapter.tensors  # It may have been trained while B stayed zero.
+        if not module.startswith(f"{spec.root}.") and lora_b is not None and not lora_b.any() and not has_magnitude:
+            adapter = adapter.without_module(module)
+    return adapter
 
 
 # PEFT's format.
@@ -328,6 +324,8 @@ def _adaptable_modules(spec: ModelSpec) -> Shapes:
     for block in spec.blocks:
         for path, shape in (block.linears | block.fused_experts).items():
             shapes[f"{block.prefix}.{path}"] = shape
+    if spec.vision:
+        shapes |= spec.tower_shapes.linears
     pooler = spec.family.head.dense
     if pooler:  # Targeting "dense" catches BERT's pooler too.
         shapes[pooler] = (spec.hidden_size, spec.hidden_size)

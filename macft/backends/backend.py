@@ -24,6 +24,7 @@ from macft.models.spec import ModelSpec
 if TYPE_CHECKING:
     from macft.backends.self_check.cases import Arrays, RandomInputs
     from macft.backends.self_check.operations import Operations
+    from macft.backends.tower import Tower
 
 PairedCheck = Callable[[Device, "RandomInputs"], tuple["Arrays", "Arrays"]]
 """Runs a kernel that has no NumPy reference. Returns its results, and those of the backend's plain implementation."""
@@ -91,6 +92,10 @@ class Backend(ABC):
     @abstractmethod
     def model_runner_class(self) -> Callable[[LoadSpec], ModelRunner]:
         """Imports the framework and its model library, and returns the class that loads a model."""
+
+    @abstractmethod
+    def tower_class(self) -> type[Tower]:
+        """Imports the framework, and returns the class that loads a vision tower."""
 
     @abstractmethod
     def is_out_of_memory(self, error: Exception) -> bool:

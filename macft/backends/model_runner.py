@@ -23,6 +23,7 @@ from macft.backends.decoding.sampling import SamplingInputs
 from macft.backends.load_spec import LoadSpec
 from macft.backends.model import ArrayT, DeviceAdapter, FrozenModel, TargetScores
 from macft.backends.optimizer import OptimizerStep
+from macft.backends.parameters import TOWER
 from macft.backends.probes import Probe
 from macft.backends.process_group import ProcessGroup
 from macft.backends.runtime_config import RuntimeConfig
@@ -261,6 +262,16 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         with self._on_device():
             self._model.adapter.optimizer.load_state_dict(part, tensors)
             self._weights_changed()
+
+    def tower_weights(self) -> Tensors:
+        """Returns the present values of the LoRA on the vision tower. The optimizer has them, though no layer here."""
+        with self._on_device():
+            return {name: self._to_host(values) for name, values in self._model.adapter.tensors(TOWER).items()}
+
+    def add_tower_gradient(self, gradient: Tensors) -> None:
+        """Adds to the gradient w.r.t. each of `tower_weights`."""
+        with self._on_device():
+            self._model.adapter.optimizer.add_gradient(TOWER, gradient)
 
     # Calibrating quantized weights
 

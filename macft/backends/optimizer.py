@@ -67,6 +67,14 @@ class FlatAdamW(ABC):
         vectors = (self._layout.flatten(index, tensors) for index in range(len(self._layout.sizes)))
         self._write_vectors(part, vectors)
 
+    def add_gradient(self, index: int, gradient: Tensors) -> None:
+        """Adds to the gradient w.r.t. one vector. `gradient` has all of its tensors."""
+        self._add_to_gradient(index, self._layout.flatten(index, gradient))
+
+    @abstractmethod
+    def _add_to_gradient(self, index: int, vector: np.ndarray) -> None:
+        """Adds a vector from the host to the gradient's vector of this index."""
+
     @abstractmethod
     def _read_vectors(self, part: str, copy: bool) -> list[np.ndarray]:
         """Brings one part's vectors to the host."""

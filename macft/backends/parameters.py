@@ -1,4 +1,4 @@
-"""The layout of the trained tensors: one flat vector for each block, and one for all that lies outside the blocks.
+"""The layout of the trained tensors: a flat vector for each block, one for a vision tower, and one for the rest.
 
 Flat vectors need few buffers, and the optimizer needs few kernels for them.
 """
@@ -18,6 +18,8 @@ from macft.models.spec import ModelSpec
 Shapes = dict[str, tuple[int, ...]]
 """The shapes of the tensors in one vector, by name and in their order."""
 
+TOWER = -2
+"""The index of the vector that holds the LoRA on a vision tower and its projector."""
 OUTSIDE_BLOCKS = -1
 """The index of the last vector, which holds a classifier's head and the rows of new tokens."""
 
@@ -25,8 +27,8 @@ OUTSIDE_BLOCKS = -1
 class ParameterLayout:
     """Says where each of an adapter's tensors lies in the flat vectors.
 
-    With pipeline parallelism, `layers` are this rank's blocks. The other blocks' vectors are then empty, and so is the
-    last vector on every rank but the last.
+    With pipeline parallelism, `layers` are this rank's blocks. The other blocks' vectors are then empty, and so are the
+    last two on every rank but the last.
     """
 
     def __init__(self, adapter: Adapter, spec: ModelSpec, layers: range | None = None) -> None:
@@ -49,12 +51,13 @@ class ParameterLayout:
 
         for block in spec.blocks:
             self._add_block(adapter, block)
-        if sum(map(len, self.lora_scales)) != len(adapter.scales):
+        on_tower = adapter.on_tower(spec)
+        if sum(map(len, self.lora_scales)) + len(on_tower.scales) != len(adapter.scales):
             raise MacftError("The model's weights lack linear layers that its config says it has.")
 
-        outside_blocks = adapter.without_block_changes().tensors
-        self._prefixes.append("")
-        self.shapes.append({name: outside_blocks[name].shape for name in sorted(outside_blocks)})
+        for tensors in (on_tower.tensors, adapter.without_block_changes().tensors):
+            self._prefixes.append("")
+            self.shapes.append({name: tensors[name].shape for name in sorted(tensors)})
 
         if layers:
             self._keep_only(layers, spec.num_hidden_layers)
@@ -110,6 +113,7 @@ class ParameterLayout:
                 self.fully_trained[index] = []
                 self.shapes[index] = {}
         if layers.stop != num_layers:
+            self.shapes[TOWER] = {}
             self.shapes[OUTSIDE_BLOCKS] = {}
 
 

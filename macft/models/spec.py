@@ -22,6 +22,7 @@ from macft.models.hub import ModelFiles
 from macft.models.library_warnings import relayed_warnings
 from macft.models.rope import Rope, make_rope
 from macft.models.vision.facts import Vision, vision_of
+from macft.models.vision.shapes import TowerShapes, tower_shapes
 from macft.models.weights.headers import WeightHeaders, blocks_prefix, read_headers
 from macft.models.weights.mlx_layout import MlxLayout
 from macft.models.weights.packed_formats import StoredWeight, have_equal_values, stated_bits
@@ -113,6 +114,12 @@ class ModelSpec:
     def vision(self) -> Vision | None:
         """How the model takes images, or None if macft cannot give it any."""
         return vision_of(self.full_config)
+
+    @cached_property
+    def tower_shapes(self) -> TowerShapes:
+        """The shapes of the vision tower and its projector, for a model that has `vision`."""
+        assert self.vision
+        return tower_shapes(self.vision, self.hidden_size)
 
     @property
     def support(self) -> str:
@@ -340,7 +347,7 @@ class ModelSpec:
     @cached_property
     def mlx_layout(self) -> MlxLayout:
         """The translation between these names and mlx-lm's."""
-        return MlxLayout(self.family, self.root, self.config, self.is_multimodal)
+        return MlxLayout(self.family, self.root, self.config, self.is_multimodal, self.vision)
 
     @property
     def _untied_head(self) -> str:

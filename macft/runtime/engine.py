@@ -21,8 +21,10 @@ from macft.data.batching.order import group_micro_batches
 from macft.data.batching.pooling import CachedGradient, Pooling, Reordered, VectorLoss
 from macft.data.batching.ranks import assign_to_ranks
 from macft.data.examples import Examples
+from macft.data.images.record import ImageRecord
 from macft.models.embeddings import Embeddings
 from macft.runtime.frozen_layer_cache import FrozenLayerCache
+from macft.runtime.image_features import ImageEncoder
 from macft.runtime.pipeline import BuildGroup, Pipeline
 from macft.runtime.recovery import OutOfMemory, RecoveringModel
 from macft.tasks.task import StepBatch, Task
@@ -81,6 +83,7 @@ class Engine(RecoveringModel):
         kept_state: tuple[str, ...] = ("weights",),
         frozen_layer_cache: FrozenLayerCache | None = None,
         check_interrupt: Callable[[], None] = lambda: None,
+        image_encoder: ImageEncoder | None = None,
     ) -> None:
         """Loads the model.
 
@@ -91,16 +94,17 @@ class Engine(RecoveringModel):
         kept_state: the `state_dict` parts, such as `weights` or `exp_avg`, to carry over if the model is loaded again.
         frozen_layer_cache: the cache to use for as long as `runtime.caches_frozen_outputs` is set.
         check_interrupt: raises to stop the work. It is called after each micro-batch and before each streamed layer.
+        image_encoder: the encoder for this `load_spec`, if one has already prepared images. The engine closes it.
         """
         self.free_bytes: Final = free_bytes
         self._embeddings = Embeddings(load_spec.weights)
-        self.image_features: ImageFeatures | None = None
-        """What the vision tower makes of images, for a model that has one."""
         self._max_eval_tokens = max_eval_tokens or runtime.micro_batch_tokens
         self._may_raise_token_limit = may_raise_token_limit
         self._frozen_layer_cache = frozen_layer_cache
         self._prefetched: tuple[_PrefetchKey, MicroBatch] | None = None
-        super().__init__(load_spec, runtime, leaner, process_group, kept_state, check_interrupt)
+        super().__init__(load_spec, runtime, leaner, process_group, kept_state, check_interrupt, image_encoder)
+        self.image_features: ImageFeatures | None = self._image_encoder
+        """What the vision tower makes of images, for a model that has one."""
 
     @property
     def embeddings(self) -> Embeddings:
@@ -118,7 +122,29 @@ class Engine(RecoveringModel):
 
     def close(self) -> None:
         """Frees the model."""
+        if self._image_encoder:
+            self._image_encoder.close()
         self._model_runner.close()
+
+    # The vision tower.
+
+    def prepare_images(self, images: Sequence[ImageRecord]) -> None:
+        """Encodes those of a data set's images whose features are not in the cache yet, and stores them there."""
+        if self._image_encoder:
+            self.retry_on_oom(partial(self._image_encoder.prepare, images, self.check_budget_and_interrupt))
+
+    def _update_tower(self) -> None:
+        """Gives the tower the values that the optimizer has for its LoRA."""
+        if self._image_encoder:
+            tensors = self._model_runner.tower_weights()
+            self._image_encoder.set_adapter(replace(self._load_spec.adapter, tensors=tensors))
+
+    def _backward_through_tower(self) -> None:
+        if not self._image_encoder:
+            return
+        gradient = self._image_encoder.backward(self.check_budget_and_interrupt, recompute=self._runtime.recompute > 0)
+        if gradient:
+            self._model_runner.add_tower_gradient(gradient)
 
     def _device_changed(self) -> None:
         self._prefetched = None
@@ -132,6 +158,7 @@ class Engine(RecoveringModel):
         if adapter is not self._load_spec.adapter:
             self._model_runner.set_adapter(adapter)
             self._load_spec = replace(self._load_spec, adapter=adapter)
+            self._update_tower()
 
     @contextmanager
     def with_weights(self, tensors: Tensors, afterwards: Tensors | None = None) -> Iterator[None]:
@@ -166,6 +193,8 @@ class Engine(RecoveringModel):
     def load_state_dict(self, part: str, tensors: Tensors) -> None:
         """Sets the adapter's weights, or one of Adam's moments."""
         self._model_runner.load_state_dict(part, tensors)
+        if part == "weights":
+            self._update_tower()
 
     # Batching.
 
@@ -215,6 +244,7 @@ class Engine(RecoveringModel):
         def attempt() -> dict[str, float]:
             ready_batch = self._with_first_pass(batch)
             self._forward_and_backward(ready_batch, loss_scale)
+            self._backward_through_tower()
             # An adapted tower gives other features once the optimizer has stepped.
             if next_batch and not (self.image_features is not None and self.image_features.is_trained):
                 self._prefetch(next_batch)
@@ -235,9 +265,7 @@ class Engine(RecoveringModel):
     def optimizer_step(self, update: OptimizerStep) -> None:
         """Takes an optimizer step, and clears the gradient."""
         self._model_runner.optimizer_step(update)
-
-    def zero_grad(self) -> None:
-        self._model_runner.zero_grad()
+        self._update_tower()
 
     def _forward_and_backward(self, batch: LocalBatch, loss_scale: float) -> None:
         micro_batches = self._split(batch)

@@ -21,6 +21,7 @@ from macft.errors import MacftError, first_line, listing
 from macft.files import readable
 from macft.models.weights import quantized_cache
 from macft.notices import notice, say
+from macft.runtime.image_features import ImageEncoder, open_image_encoder
 
 T = TypeVar("T")
 _MAX_CAUSE_LENGTH = 100  # An allocator's message can run to a paragraph.
@@ -51,6 +52,7 @@ class RecoveringModel(ABC):
         process_group: ProcessGroup,
         kept_state: tuple[str, ...],
         check_interrupt: Callable[[], None],
+        image_encoder: ImageEncoder | None,
     ) -> None:
         """Loads the model. `Engine` describes the arguments."""
         self.spec: Final = load_spec.weights.spec
@@ -62,6 +64,7 @@ class RecoveringModel(ABC):
         self._check_interrupt = check_interrupt
         self._state_during_reload: dict[str, Tensors] = {}
         """It is held here so that a run can still be saved if the model fails to load again."""
+        self._image_encoder = image_encoder or open_image_encoder(load_spec)
 
         self._load_spec = replace(load_spec, between_blocks=check_interrupt)
         _cache_streamed_blocks(load_spec)
@@ -70,6 +73,8 @@ class RecoveringModel(ABC):
         self._initial_runtime: RuntimeConfig | None = runtime
         """None once the model has been loaded again, since it may not suit the new placement or dtype."""
         self._peak_memory = self._model_runner.peak_memory()
+        if image_encoder:
+            self._peak_memory = max(self._peak_memory, image_encoder.peak_alone)
 
     @property
     def device(self) -> Device:
@@ -86,6 +91,11 @@ class RecoveringModel(ABC):
     @property
     def process_group(self) -> ProcessGroup:
         return self._process_group
+
+    def zero_grad(self) -> None:
+        self._model_runner.zero_grad()
+        if self._image_encoder:
+            self._image_encoder.zero_grad()
 
     # Memory, and recovery from running out of it.
 
@@ -130,11 +140,13 @@ class RecoveringModel(ABC):
             # Out here, the traceback does not hold the failed attempt's arrays.
             if not self._is_set_on_any_stage(bool(cause)):
                 return result
+            if self._image_encoder:
+                self._image_encoder.unload_tower()
             if shrink():
                 notice(f"Short of memory ({cause}). Repeating with fewer rows at a time; the result is the same.")
                 self._configure(self._runtime)  # This frees what the allocator has kept.
             else:
-                self._model_runner.zero_grad()
+                self.zero_grad()
                 self._use_leaner_runtime(cause)
             self._model_runner.peak_memory()  # Resets the peak, which is the failed attempt's.
 
@@ -198,6 +210,8 @@ class RecoveringModel(ABC):
             self._device_changed()
         self._state_during_reload = {part: self._model_runner.state_dict(part, copy=False) for part in self._kept_state}
         self._model_runner.close()
+        if self._image_encoder:
+            self._image_encoder.set_device(device)
         self._model_runner = load_model_runner(load_spec)
         self._load_spec = load_spec
         self._initial_runtime = None

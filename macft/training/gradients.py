@@ -86,7 +86,7 @@ class GradientAccumulator:
                 self._state.updates_at_this_scale = 0
             elif not self._engine.upcast_on_all_ranks():
                 return gradient
-            self._engine.model_runner.zero_grad()
+            self._engine.zero_grad()
 
     def _accumulate_on_all_ranks(self, step: int, batch: StepBatch, loss_scale: float) -> dict[str, float]:
         """Accumulates this rank's share of the step, and returns the totals of all the ranks."""

@@ -62,6 +62,8 @@ def plan_training(inputs: PlanInputs, device: Device, process_group: ProcessGrou
     wants_pipeline = process_group.size > 1 and machine.split == "layers"
     if wants_pipeline and inputs.adapter.tokens:
         raise MacftError("new_tokens needs the embedding and the head on one rank. Set machine.split=data.")
+    if wants_pipeline and inputs.adapter.adapts_tower(inputs.spec):
+        raise MacftError("lora.vision needs the whole model on each rank. Set machine.split=data.")
 
     if not wants_pipeline:
         workload = _workload(inputs, device, process_group.rank, process_group.size)
@@ -133,6 +135,8 @@ def _falls_back_to_pipeline(inputs: PlanInputs, data_parallel_plan: Plan, proces
     if process_group.size == 1 or machine.split != "auto":
         return False
     if why_not_pipeline(inputs.spec, process_group.size) or inputs.adapter.tokens:
+        return False
+    if inputs.adapter.adapts_tower(inputs.spec):
         return False
     has_to_stream = machine.stream == "auto" and data_parallel_plan.runtime.stream > 0
     lacks_memory = has_to_stream or not data_parallel_plan.fits

@@ -44,6 +44,7 @@ from macft.runs.resume_check import check_same_run
 from macft.runs.trainer_state import TrainerState
 from macft.runtime.engine import Engine
 from macft.runtime.frozen_layer_cache import FrozenLayerCache
+from macft.runtime.image_features import open_image_encoder
 from macft.tasks.datasets.calibration_sample import training_sample
 from macft.tasks.datasets.stored_rows import save_rows
 from macft.tasks.scoring.generation_prompts import Question
@@ -302,6 +303,12 @@ def _load_engine(
         if process_group.size == 1:
             interrupts.raise_if_requested()
 
+    image_encoder = open_image_encoder(load_spec)
+    if image_encoder:
+        splits = [examples for examples in (setup.dataset.train, setup.dataset.valid) if examples]
+        images = dict.fromkeys(image for examples in splits for image in examples.used_images())
+        image_encoder.prepare_alone(list(images), process_group)
+
     # Rank 0 quantizes the weights first, so that the others can read them from its cache. A broadcast is the barrier.
     first_rank_goes_first = bool(load_spec.weights.bits) and not plan.workload.is_pipeline_parallel
     if first_rank_goes_first and process_group.rank > 0:
@@ -316,6 +323,7 @@ def _load_engine(
         kept_state=checkpoints.STATE_PARTS,
         frozen_layer_cache=FrozenLayerCache(setup.dataset.train, setup.order),
         check_interrupt=check_interrupt,
+        image_encoder=image_encoder,
     )
     if first_rank_goes_first and process_group.rank == 0:
         broadcast(process_group, None)

@@ -33,7 +33,7 @@ def can_mix(spec: ModelSpec, adapter: Adapter) -> bool:
     """
     if not spec.family.runs_on_distinct_tokens or adapter.fully_trained or adapter.tokens:
         return False
-    if any(adapter.adapts_experts(module) for module in adapter.scales):
+    if adapter.adapts_tower(spec) or any(adapter.adapts_experts(module) for module in adapter.scales):
         return False
     # A NaN times zero is still NaN, so it would reach the other adapters' rows.
     return all(np.isfinite(tensor).all() for tensor in adapter.tensors.values())

@@ -20,6 +20,7 @@ from macft.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from macft.backends.self_check.operations import Operations
+    from macft.backends.tower import Tower
 
 # MLX's own BLAS on Linux does about 2 GFLOP/s, and OpenBLAS some forty times that.
 _SLOW_BLAS_FLOPS = 10e9
@@ -57,6 +58,11 @@ class MlxBackend(Backend):
         from macft.backends.mlx.model_runner import MlxModelRunner
 
         return MlxModelRunner
+
+    def tower_class(self) -> type[Tower]:
+        from macft.backends.mlx.vision.tower import MlxTower
+
+        return MlxTower
 
     def is_out_of_memory(self, error: Exception) -> bool:
         from macft.backends.mlx.device import is_out_of_memory

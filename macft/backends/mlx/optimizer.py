@@ -17,7 +17,7 @@ from macft.backends.parameters import ParameterLayout
 
 
 class MlxAdamW(FlatAdamW):
-    """Holds each part of the state as a list of vectors, one for each block and one for what lies outside them."""
+    """Holds each part of the state as a list of vectors, in the order of its `ParameterLayout`."""
 
     def __init__(self, layout: ParameterLayout, tensors: Tensors, device: Device) -> None:
         super().__init__(layout)
@@ -72,6 +72,11 @@ class MlxAdamW(FlatAdamW):
                 self.evaluate(updated)
         mx.eval(weights)
         self.zero_grad()
+
+    def _add_to_gradient(self, index: int, vector: np.ndarray) -> None:
+        gradient = self.vectors("gradient")
+        gradient[index] = gradient[index] + upload(vector)
+        mx.eval(gradient[index])
 
     def _read_vectors(self, part: str, copy: bool) -> list[np.ndarray]:
         return [np.array(vector, copy=copy) for vector in self.vectors(part)]

@@ -17,7 +17,7 @@ from macft.backends.self_check.decoding import decoded_hidden_states
 from macft.backends.self_check.small_model import loss_and_gradients, small_adapter, small_spec
 
 # In half precision, three to four times what correct kernels give. In float32, a tenth of what TF32 would give.
-_OPERATION_TOLERANCES = {"float32": 3e-5, "float16": 4e-3, "bfloat16": 0.03}
+OPERATION_TOLERANCES = {"float32": 3e-5, "float16": 4e-3, "bfloat16": 0.03}
 _STEP_TOLERANCES = {"float32": 1e-4, "float16": 0.015, "bfloat16": 0.1}
 _OPTIMIZER_TOLERANCE = 5e-5
 
@@ -42,7 +42,7 @@ def checks_for(device: Device, *, compiles: bool, cuda_graphs: bool, streams: bo
 
 def _operation_checks(device: Device) -> Iterator[Check]:
     backend = backend_of(device)
-    tolerance = _OPERATION_TOLERANCES[device.dtype]
+    tolerance = OPERATION_TOLERANCES[device.dtype]
 
     fast_matmul = backend.quantized_matmul
     if fast_matmul in backend.always_checked or device.uses(fast_matmul):

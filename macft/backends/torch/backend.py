@@ -21,6 +21,7 @@ from macft.errors import MacftError
 
 if TYPE_CHECKING:
     from macft.backends.self_check.operations import Operations
+    from macft.backends.tower import Tower
 
 
 class TorchBackend(Backend):
@@ -60,6 +61,11 @@ class TorchBackend(Backend):
         from macft.backends.torch.model_runner import TorchModelRunner
 
         return TorchModelRunner
+
+    def tower_class(self) -> type[Tower]:
+        from macft.backends.torch.tower import TorchTower
+
+        return TorchTower
 
     def is_out_of_memory(self, error: Exception) -> bool:
         from macft.backends.torch.device import is_out_of_memory

@@ -41,12 +41,9 @@ def build_model(load_spec: LoadSpec) -> tuple[PreTrainedModel, PreTrainedModel |
     with library_errors(model_spec, "torch", "building it"):
         with torch.device("meta"):
             model = auto_class.from_config(config, dtype=torch.float32, attn_implementation=attn_implementation)
-        # As in from_pretrained: buffers that no checkpoint holds, such as rope's, are computed by the initializer.
-        _map_non_persistent_buffers(model, lambda buffer: torch.empty_like(buffer, device="cpu"))
-        with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-            model.initialize_weights()
+        compute_buffers(model)
         backbone = model if family.verified else model.base_model
-    _map_non_persistent_buffers(model, lambda buffer: buffer.to(load_spec.device.name))
+    move_buffers(model, load_spec.device.name)
 
     if family.runs_on_distinct_tokens:
         config._attn_implementation = attention.IMPLEMENTATION_NAME
@@ -57,6 +54,18 @@ def build_model(load_spec: LoadSpec) -> tuple[PreTrainedModel, PreTrainedModel |
     if family.verified:
         return backbone, None
     return backbone, model
+
+
+def compute_buffers(model: PreTrainedModel) -> None:
+    """Has the initializer compute the buffers that no checkpoint holds, such as rope's, as `from_pretrained` does."""
+    _map_non_persistent_buffers(model, lambda buffer: torch.empty_like(buffer, device="cpu"))
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        model.initialize_weights()
+
+
+def move_buffers(model: nn.Module, device_name: str) -> None:
+    """Puts what `compute_buffers` made on the device."""
+    _map_non_persistent_buffers(model, lambda buffer: buffer.to(device_name))
 
 
 def _map_non_persistent_buffers(model: nn.Module, change: Callable[[Tensor], Tensor]) -> None:

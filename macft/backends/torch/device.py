@@ -157,6 +157,14 @@ def on_device(device: torch.device) -> Iterator[None]:
         yield
 
 
+def release_freed(device: torch.device) -> None:
+    """Gives freed memory back to the system."""
+    if device.type == "cpu":
+        host_memory.trim()
+    else:
+        getattr(torch, device.type).empty_cache()
+
+
 class MemoryTracker:
     """Measures a model's peak memory, and holds it to its budget.
 
@@ -204,11 +212,7 @@ class MemoryTracker:
         return peak
 
     def release(self) -> None:
-        """Gives freed memory back to the system."""
-        if self._device.type == "cpu":
-            host_memory.trim()
-        else:
-            getattr(torch, self._device.type).empty_cache()
+        release_freed(self._device)
 
     def close(self) -> None:
         self._reuse_freed(False)

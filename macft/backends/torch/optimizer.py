@@ -32,7 +32,7 @@ class TorchAdamW(FlatAdamW):
         self._buffers: dict[str, Tensor] = {}
         self.load_state_dict("weights", tensors)
         self.parameters: list[dict[str, nn.Parameter]] = []
-        """For each block, and lastly for `OUTSIDE_BLOCKS`, its trained tensors by name."""
+        """For each block, and then for `TOWER` and `OUTSIDE_BLOCKS`, its trained tensors by name."""
         for views in self._named_views("weights"):
             self.parameters.append({name: nn.Parameter(view) for name, view in views.items()})
 
@@ -108,6 +108,9 @@ class TorchAdamW(FlatAdamW):
             stored_exp_avg.copy_(exp_avg, non_blocking=True)
         if exp_avg_sq is not stored_exp_avg_sq:
             stored_exp_avg_sq.copy_(exp_avg_sq, non_blocking=True)
+
+    def _add_to_gradient(self, index: int, vector: np.ndarray) -> None:
+        self._vectors("gradient")[index].add_(from_host(vector).to(self._device))
 
     def _read_vectors(self, part: str, copy: bool) -> list[np.ndarray]:
         if self._device.type == "cuda":  # Offloaded moments may still be on their way to the host.

@@ -30,6 +30,11 @@ _LLAVA_NAMES = (
     ("^model.language_model.", "^language_model.model."),
     ("^lm_head.", "^language_model.lm_head."),
 )
+_SIGLIP_NAMES = (
+    ("vision_tower.", "vision_tower.vision_model."),
+    ("^model.vision_tower.", "^vision_tower."),
+    ("^model.multi_modal_projector.", "^multi_modal_projector."),
+)
 MIXTRAL_NAMES = ((".mlp.", ".block_sparse_moe."),)
 MIXTRAL_MLX_NAMES = (*MIXTRAL_NAMES, (".experts.", ".switch_mlp."))
 GRANITE_ROUTER = (".router.weight", ".router.layer.weight")
@@ -212,7 +217,7 @@ _DECODERS = {
         _GEMMA3,
         # transformers caps the logits of its text-only class, and not of this one.
         unsupported=(*_GEMMA3.unsupported, "final_logit_softcapping"),
-        checkpoint_names=_LLAVA_NAMES,
+        checkpoint_names=(*_LLAVA_NAMES, *_SIGLIP_NAMES),
     ),
     "gemma3_text": _GEMMA3,
     "gemma3n": _GEMMA3N,

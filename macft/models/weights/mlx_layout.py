@@ -12,6 +12,8 @@ import numpy as np
 
 from macft.models.configs import setting
 from macft.models.families.family import Family, Pairs, SplitLinear, renamed
+from macft.models.vision.facts import Vision
+from macft.models.vision.shapes import CHANNELS
 from macft.models.weights.packed_formats import StoredWeight, swap_last_axes
 from macft.models.weights.quantization import Weight, as_float32, joined
 
@@ -19,6 +21,13 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 _CONVOLUTION = re.compile(r"conv[_\w]*\.weight$")
+_PATCH_CONVOLUTIONS = (".patch_embedding.weight", ".patch_embed.proj.weight")
+_MLX_VLM_TOWERS = {
+    "idefics3": "vision_model",
+    "qwen": "vision_tower",
+    "gemma3": "vision_tower.vision_model",
+    "gemma4": "vision_tower",
+}
 
 
 class _Array(Protocol):
@@ -45,6 +54,8 @@ class MlxLayout:
     config: PreTrainedConfig
     """The text model's config."""
     is_multimodal: bool
+    vision: Vision | None
+    """If the model has a vision tower that macft runs, that is named and arranged as mlx-vlm has it."""
 
     @cached_property
     def mlx_root(self) -> str:
@@ -76,6 +87,10 @@ class MlxLayout:
         # Last, so that it is undone first: the head may lie within the root, as idefics3's does.
         if self.mlx_root.startswith("language_model"):
             pairs.append(("^lm_head.", "^language_model.lm_head."))
+        if self.vision:
+            pairs.append((f"^{self.vision.tower}.", f"^{_MLX_VLM_TOWERS[self.vision.kind]}."))
+        if self.vision and self.vision.projector:
+            pairs.append((f"^{self.vision.projector}.", f"^{self.vision.projector.removeprefix('model.')}."))
         return tuple(pairs)
 
     def mlx_name(self, name: str) -> str:
@@ -105,6 +120,8 @@ class MlxLayout:
             return
         if self.is_shifted(name):
             values = as_float32(values)
+        if self._embeds_patches(name):
+            values = np.moveaxis(values, 1, -1)
         yield self.mlx_name(name), self.in_mlx_form(name, values)
 
     def in_mlx_form(self, name: str, values: ArrayT) -> ArrayT:
@@ -128,7 +145,13 @@ class MlxLayout:
                 weights[name] = swap_last_axes(weight)
             elif self.is_shifted(name):
                 weights[name] = weight.changed(weight.shape, lambda values: as_float32(values) - 1)
+            elif self._embeds_patches(name) and weight.shape[-1] == CHANNELS:
+                weights[name] = _with_channels_second(weight)
         return weights
+
+    def _embeds_patches(self, name: str) -> bool:
+        """Tells whether this is the kernel of a tower's convolution, whose channels come last in MLX."""
+        return bool(self.vision and self.vision.holds(name) and name.endswith(_PATCH_CONVOLUTIONS))
 
     def _split(self, values: np.ndarray) -> list[np.ndarray]:
         if not self.is_latent:
@@ -141,6 +164,11 @@ class MlxLayout:
         if self.is_latent:
             return _fused_latent(first, second)
         return _concatenated(first, second)
+
+
+def _with_channels_second(kernel: StoredWeight) -> StoredWeight:
+    outputs, *extent, channels = kernel.shape
+    return kernel.changed((outputs, channels, *extent), lambda values: np.moveaxis(np.asarray(values), -1, 1))
 
 
 def _concatenated(first: StoredWeight, second: StoredWeight) -> StoredWeight:
