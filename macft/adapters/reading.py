@@ -286,7 +286,7 @@ def _check_tensors(folder: Path, adapter: Adapter, spec: ModelSpec) -> None:
     module_shapes = _adaptable_modules(spec)
     head = spec.family.head
     head_names: set[str] = set()
-    for layer in (head.output, head.dense, head.norm):
+    for layer in (head.output, head.dense, head.norm, spec.family.token_head.output):
         if layer:
             head_names |= {f"{layer}.weight", f"{layer}.bias"}
 

@@ -357,18 +357,20 @@ class Engine(RecoveringModel):
     # Forward passes without a gradient.
 
     def results(self, task: Task, examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
-        """Returns the task's results, (examples, task.result_width), which all ranks compute together.
+        """Returns the task's results, (rows, task.result_width), which all ranks compute together.
 
         The examples that are not in `indices` get zeros.
         """
         if indices is None:
             indices = range(len(examples))
         local_indices = self.local_indices(examples, indices)
+        row_starts = np.append(0, np.cumsum(task.result_counts(examples)))
 
         def local_results() -> np.ndarray:
-            results = np.zeros((len(examples), task.result_width), np.float32)
+            results = np.zeros((row_starts[-1], task.result_width), np.float32)
             for batch_indices, outputs in self.task_outputs(task, examples, local_indices):
-                results[batch_indices] = task.results(examples, batch_indices, outputs)
+                rows = [row for index in batch_indices for row in range(row_starts[index], row_starts[index + 1])]
+                results[rows] = task.results(examples, batch_indices, outputs)
             return results
 
         def all_results() -> np.ndarray:

@@ -19,7 +19,15 @@ from macft.planning.headroom import with_headroom_spent
 from macft.planning.kv_cache import with_kv_cache
 from macft.planning.pipeline_stages import plan_stage, why_not_pipeline
 from macft.planning.planner import Plan, make_plan
-from macft.planning.workload import Validation, Workload, adapter_size, expert_lora_size, heaviest_steps, typical_steps
+from macft.planning.workload import (
+    Validation,
+    Workload,
+    adapter_size,
+    expert_lora_size,
+    heaviest_steps,
+    token_label_count,
+    typical_steps,
+)
 from macft.recipe import Recipe
 from macft.tasks.registry import TASKS
 from macft.tasks.task import Task
@@ -113,6 +121,7 @@ def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) ->
         bits=inputs.bits,
         trained_parameters=trained_parameters,
         trained_layer_count=trained_layers,
+        token_labels=token_label_count(inputs.adapter, spec),
         expert_lora_parameters=expert_lora_size(inputs.adapter),
         fully_trained_layers=tuple(fully_tuned_layers),
         dropout=inputs.recipe.lora.dropout > 0,
