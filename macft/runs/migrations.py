@@ -48,6 +48,7 @@ _ADDED_SETTINGS = {
     "method": "lora",
     "new_tokens": [],
     "train.group_by_prefix": False,
+    "data.image_column": "none",
 }
 
 
@@ -66,6 +67,8 @@ class SetupRules:
     """Whether a `model` folder that also holds an adapter is refused, and not read as the base alone."""
     groups_by_prefix: bool = True
     """What `train.group_by_prefix: auto` stands for."""
+    reads_images: bool = True
+    """Whether `data.image_column: auto` looks for images, and does not stand for `none`."""
 
 
 CURRENT_RULES = SetupRules()
@@ -81,7 +84,9 @@ def setup_rules(record: JsonObject) -> SetupRules:
     if not record:
         return CURRENT_RULES
     rules = CURRENT_RULES if "split" in record else _RULES_WITHOUT_SPLIT_KEY
-    return replace(rules, groups_by_prefix=stored_settings(record)["train.group_by_prefix"])
+    settings = stored_settings(record)
+    reads_images = settings["data.image_column"] != "none"
+    return replace(rules, groups_by_prefix=settings["train.group_by_prefix"], reads_images=reads_images)
 
 
 def validation_splitter(rules: SetupRules) -> ValidationSplitter:

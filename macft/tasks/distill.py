@@ -42,6 +42,8 @@ class Distill(Supervised):
 
     @classmethod
     def read_split(cls, reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> Examples:
+        # A teacher gives an image other tokens than the student does, so their positions would not line up.
+        reader.refuses_images_for = f"task={cls.name}"
         return read_with_unanswered(reader, sample, rows)
 
     def objective(

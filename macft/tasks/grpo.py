@@ -27,7 +27,7 @@ from macft.data.reading.rows import Row, columns_of
 from macft.errors import MacftError
 from macft.models.spec import ModelSpec
 from macft.recipe import SCORERS, Data, Recipe, Train
-from macft.tasks.common.loss_positions import completion_tokens, target_counts, target_tokens
+from macft.tasks.common.loss_positions import target_counts, target_tokens
 from macft.tasks.common.row_reader import CHARACTERS_PER_TOKEN, RowReader
 from macft.tasks.scoring.generation_prompts import question_of
 from macft.tasks.scoring.scorers import Scorer
@@ -242,11 +242,11 @@ def _read_prompts(reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> 
 
         chat.context_only = set(range(len(chat.messages) - 1))
         (sequences,) = encode_chats(reader.model.tokenizer, [reader.turns(chat)])
-        ids = sequences[-1].ids
-        prompt_length = sequences[-1].loss_mask.find(1)
-        if not has_answer:
-            ids = ids[:prompt_length] + ids[-1:]
-        return completion_tokens(ids, prompt_length), CHARACTERS_PER_TOKEN * len(ids)
+        sequence = sequences[-1]
+        prompt_length = sequence.loss_mask.find(1)
+        answer = sequence.ids[prompt_length:] if has_answer else sequence.ids[-1:]
+        tokens = sequence.truncated(prompt_length).followed_by(answer)
+        return tokens, CHARACTERS_PER_TOKEN * len(tokens.ids)
 
     builder = ExampleBuilder()
     for group in reader.in_groups(rows, encode_row):

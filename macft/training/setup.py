@@ -232,6 +232,8 @@ def set_up(
         check_recipe(recipe)
         student, _ = _cached_model_and_init(recipe, rules, cache)
         teacher = open_teacher(recipe.teacher, student)
+    if not rules.reads_images and recipe.data.image_column == "auto":
+        recipe = recipe.with_changes({"data.image_column": "none"})
     model, init, dataset = open_data(recipe, started_on, rules, cache)
     recipe = recipe.with_changes({"train.batch_size": _batch_size(recipe, dataset)})
     if teacher:

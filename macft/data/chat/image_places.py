@@ -4,9 +4,8 @@ from collections.abc import Sequence
 
 from macft.data.chat.conversations import Conversation
 from macft.data.chat.messages import IMAGE_MARK, Message
-from macft.data.reading.image_columns import IMAGE_TAG
+from macft.data.reading.image_columns import IMAGE_TAG, check_image_count
 from macft.data.reading.rows import BadRow
-from macft.errors import counted
 
 
 def place_images(chat: Conversation, images: Sequence[object]) -> None:
@@ -22,24 +21,19 @@ def place_images(chat: Conversation, images: Sequence[object]) -> None:
         _fill_parts(chat.messages, empty_parts, images)
     elif references:
         if images:
-            _check_count(len(references), "image part", images)
+            check_image_count(len(references), "image part", images)
             chat.unused.add("the images beside a chat that has its own")
     elif tag_count:
-        _check_count(tag_count, f"{IMAGE_TAG} tag", images)
+        check_image_count(tag_count, f"{IMAGE_TAG} tag", images)
         _replace_tags(chat.messages, prompts, images)
     elif images:
         _put_before_first_question(chat.messages, images)
 
 
-def _check_count(count: int, what: str, images: Sequence[object]) -> None:
-    if count != len(images):
-        raise BadRow(f"it has {counted(count, what)} and {counted(len(images), 'image')}, which should be as many")
-
-
 def _fill_parts(messages: list[Message], empty_parts: list[int | None], images: Sequence[object]) -> None:
     """A part takes the next image, unless it gives the `index` of one."""
     numbers = [position if index is None else index for position, index in enumerate(empty_parts)]
-    _check_count(len(set(numbers)), "image part", images)
+    check_image_count(len(set(numbers)), "image part", images)
     if set(numbers) != set(range(len(images))):
         raise BadRow(f"the indices of its image parts should run from 0 to {len(images) - 1}")
     filling = iter(numbers)

@@ -19,8 +19,6 @@ from macft.data.images.reader import ImageReader
 from macft.data.images.record import ImageRecord
 from macft.data.reading.rows import BadRow
 
-MAX_IMAGES = 100
-
 
 def render_turns_with_images(
     template: ChatTemplate, chat: Conversation, max_length: int, reader: ImageReader
@@ -28,7 +26,7 @@ def render_turns_with_images(
     """Does what `render_turns` does, for a chat that has images."""
     answers = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
     last_trained = max((index for index in answers if index not in chat.context_only), default=0)
-    images = read_images(chat, chat.messages[:last_trained], reader)
+    images = _read_images(chat, chat.messages[:last_trained], reader)
     turns = render_turns(template, replace(chat, messages=_without_images(chat.messages)), max_length)
     if not images:
         return turns
@@ -46,7 +44,7 @@ def render_turns_with_images(
 
 def render_prompt_with_images(template: ChatTemplate, chat: Conversation, reader: ImageReader) -> Tokens:
     """Returns the tokens from which generation answers a chat that has images."""
-    images = read_images(chat, chat.messages, reader)
+    images = _read_images(chat, chat.messages, reader)
     text = prompt_text(template, _without_images(chat.messages), chat.tools)
     text, count = _expand(template, text, images, reader)
     _check_none_dropped(template, count, images)
@@ -54,15 +52,13 @@ def render_prompt_with_images(template: ChatTemplate, chat: Conversation, reader
     return Tokens(ids, bytearray(len(ids))).with_images(images)
 
 
-def read_images(chat: Conversation, messages: Sequence[Message], reader: ImageReader) -> list[ImageRecord]:
+def _read_images(chat: Conversation, messages: Sequence[Message], reader: ImageReader) -> list[ImageRecord]:
     """Reads the images of some of a chat's messages."""
     references = [reference for message in messages for reference in message.get("images", ())]
-    if len(references) > MAX_IMAGES:
-        raise BadRow(f"it has {len(references):,} images, and the limit is {MAX_IMAGES}")
     if any(reference is None or isinstance(reference, int) for reference in references):
         raise BadRow("a message has an image part with no image in it")
     try:
-        return [reader.read(reference, chat.image_folder) for reference in references]
+        return reader.read_all(references, chat.image_folder)
     except BadImage as problem:
         raise BadRow(str(problem)) from None
 

@@ -173,7 +173,7 @@ def _is_part(item: JsonObject, role: str, need_types: bool) -> bool:
     if kind in _TEXT_PARTS or kind in _REASONING_PARTS or kind.startswith(_OTHER_PARTS):
         return True
     if kind.startswith(_MEDIA_PARTS):
-        return role == "user" or bool(item.keys() & {kind, "source", "url"})
+        return role in ("user", "system") or bool(item.keys() & {kind, "source", "url"})
     return item.keys() == {"text"} and not need_types
 
 

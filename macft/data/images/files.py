@@ -40,6 +40,11 @@ class ImageFile:
     def __str__(self) -> str:
         return self.name
 
+    @property
+    def short_name(self) -> str:
+        """Its name without its folder. A run may be passed on, and need not tell where its data lay."""
+        return self.path.name if self.path else self.name
+
     def read(self) -> bytes:
         """Returns the bytes, or raises if they are not those that were first read."""
         try:

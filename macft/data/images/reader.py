@@ -4,7 +4,7 @@ import base64
 import binascii
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -25,6 +25,9 @@ from macft.notices import notice
 
 if TYPE_CHECKING:
     from macft.data.images.processor import ImageProcessor
+
+MAX_IMAGES = 100
+"""The most images in one row or prompt."""
 
 _MAX_CHECKING_THREADS = 8
 _MAX_NEIGHBOURS_COMPARED = 2000
@@ -76,6 +79,12 @@ class ImageReader:
         if self.is_for_data_set:
             self._records[source] = record
         return record
+
+    def read_all(self, references: Sequence[object], folder: Path | None) -> list[ImageRecord]:
+        """Reads the images of one row or prompt."""
+        if len(references) > MAX_IMAGES:
+            raise BadImage(f"it has {len(references):,} images, and the limit is {MAX_IMAGES}")
+        return [self.read(reference, folder) for reference in references]
 
     def read_ahead(self, references: Iterable[tuple[object, Path]]) -> None:
         """Checks files on several cores, so that `read` has them ready. It is left to `read` to report a fault."""

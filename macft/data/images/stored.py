@@ -29,14 +29,12 @@ def image_arrays(images: Sequence[ImageRecord]) -> dict[str, np.ndarray]:
     for image in images:
         file = image.file
         assert file is not None
-        entry: JsonObject = {"name": file.name, "checksum": file.checksum, "bytes": file.size, "size": image.size}
+        entry: JsonObject = {"name": file.short_name, "checksum": file.checksum, "bytes": file.size, "size": image.size}
         if len(content) + file.size <= MAX_STORED_BYTES:
             entry["offset"] = len(content)
             content += file.read()
         elif file.path:
             entry["path"] = str(file.path)
-        if file.path:
-            entry["name"] = file.path.name  # A run may be passed on, and need not tell where its data lay.
         entries.append(entry)
 
     processor = images[0].processor

@@ -16,6 +16,8 @@ QUESTION = ("prompt", "instruction", "question", "query")
 PROMPT = (*QUESTION, "user", "human")
 CONTEXT = ("input", "context")
 COMPLETION = ("completion", "output", "response", "answer", "assistant")
+CAPTION = ("caption", "description", "transcription", "ground_truth", "json", "markdown", "latex")
+IMAGE = ("image", "images")
 SYSTEM = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
 PAIR = ("chosen", "rejected")
@@ -37,7 +39,7 @@ TEXT_PAIRS = [
     ("query", "document"),
 ]
 """The names of a pair's first and second text. Where rows have several of these, the earliest is taken."""
-USUAL = {*TEXT, *LABEL, *MESSAGES, *PROMPT, *CONTEXT, *COMPLETION, *SYSTEM, *PAIR, *SCORE, "anchor"}
+USUAL = {*TEXT, *LABEL, *MESSAGES, *PROMPT, *CONTEXT, *COMPLETION, *SYSTEM, *PAIR, *SCORE, *IMAGE, "anchor"}
 USUAL.update(*TEXT_PAIRS)
 
 COLUMN_KEYS = ("text_column", "pair_column", "label_column", "prompt_column", "completion_column")
@@ -62,10 +64,12 @@ def is_id_column(name: str) -> bool:
 def chosen_names(settings: Data) -> set[str]:
     """Returns the normalised names of the columns that the recipe chooses."""
     names = {settings.text_column, settings.pair_column, settings.prompt_column, settings.completion_column}
-    if isinstance(settings.label_column, str):
-        names.add(settings.label_column)
-    else:
-        names.update(settings.label_column)
+    image_columns = [] if settings.image_column == "none" else settings.image_column
+    for setting in (settings.label_column, image_columns):
+        if isinstance(setting, str):
+            names.add(setting)
+        else:
+            names.update(setting)
     names.discard("auto")
     return set(map(plain_name, names))
 

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice
 from pathlib import Path
 
-from macft.data.images.reader import ImageReader
+from macft.data.images.reader import MAX_IMAGES, ImageReader
 from macft.data.images.references import has_image_suffix, is_blank, is_embedded, is_url, unwrapped
 from macft.data.reading import columns as names
 from macft.data.reading.columns import find_column, is_id_column, matching, plain_name
 from macft.data.reading.rows import BadRow, Row, SkipRow, columns_of, is_filled, parse_cell
-from macft.errors import MacftError, listing
+from macft.errors import MacftError, counted, listing
 from macft.recipe import Data
 
 WITHOUT_IMAGES = "To go by the text alone, set data.image_column=none"
@@ -78,26 +78,35 @@ def row_images(row: Row) -> list[object]:
     return [item for items in filled.values() for item in items]
 
 
+def check_image_count(place_count: int, what: str, images: Sequence[object]) -> None:
+    """Refuses a row that has more or fewer places for images than images. `what` names such a place."""
+    if place_count != len(images):
+        raise BadRow(f"it has {counted(place_count, what)} and {counted(len(images), 'image')}, which must be as many")
+
+
 def folder_of(row: Row) -> Path:
     """Returns where a row's relative paths start: beside its file, or in the working folder for a row in memory."""
     return Path(row.file).parent
 
 
 def image_column_of(sample: Sequence[Row]) -> str | None:
-    """Returns the first image column that these rows have, as they spell it."""
-    columns = columns_of(sample) if sample[0].image_columns else []
+    """Returns the first image column that any of these rows fills, as they spell it."""
     for name in sample[0].image_columns:
-        for column in matching(columns, [name]):
-            return column
+        for column in matching(columns_of(sample), [name]):
+            if _first_cells(sample, column):
+                return column
     return None
 
 
 def with_image_as_prompt(sample: Sequence[Row], settings: Data) -> Data:
     """Names the columns of rows whose whole prompt is an image, such as those of pictures with captions."""
     image_column = image_column_of(sample)
-    columns = columns_of(sample) if image_column else []
+    if not image_column:
+        return settings
+    columns = columns_of(sample)
+    has_prompts_and_answers = matching(columns, names.PROMPT) and matching(columns, names.COMPLETION)
     names_no_column = settings.prompt_column == settings.completion_column == settings.text_column == "auto"
-    if not image_column or (names_no_column and matching(columns, names.MESSAGES)):
+    if names_no_column and (has_prompts_and_answers or matching(columns, names.MESSAGES)):
         return settings
 
     answer = find_column(columns, names.COMPLETION, "completion_column", settings.completion_column)
@@ -180,7 +189,11 @@ def _is_named_for_its_images(sample: Sequence[Row], column: str) -> bool:
     if not _IMAGE_NAME.fullmatch(plain_name(column)):
         return False
     for row in sample:
-        for item in _items(row.fields.get(column)):
+        cell = row.fields.get(column)
+        cells = cell if isinstance(cell, list) else [cell]
+        if any(isinstance(item, dict) and is_filled(item) for item in cells):
+            return True
+        for item in _items(cell):
             if isinstance(item, str):
                 if has_image_suffix(item) or is_url(item) or is_embedded(item) or item.startswith("data:"):
                     return True
@@ -207,7 +220,7 @@ def _items(cell: object) -> list[object]:
 def _items_if_clear(row: Row) -> list[object]:
     used_columns = set(row.used)
     try:
-        return row_images(row)
+        return row_images(row)[:MAX_IMAGES]
     except BadRow:  # It is raised again when the row's turn comes.
         return []
     finally:

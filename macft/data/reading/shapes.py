@@ -11,6 +11,7 @@ from macft.data.chat.from_rows import read_chat, read_preference_pair, read_prom
 from macft.data.reading import columns as names
 from macft.data.reading.by_file import ByFile
 from macft.data.reading.columns import find_column, is_id_column, matching, plain_name, unknown_columns_error
+from macft.data.reading.image_columns import image_column_of, refuse_possible_prompts, with_image_as_prompt
 from macft.data.reading.labels import as_flag, as_number
 from macft.data.reading.rows import Row, SkipRow, as_text, columns_of, is_missing
 from macft.data.reading.scores import ScoredColumns, chosen_columns, holds_fractions, numeric_columns, scored_columns
@@ -124,9 +125,14 @@ def input_columns(sample: Sequence[Row], settings: Data) -> TextColumns:
     if pair:
         return pair
     text = text_column(sample, settings)
-    if text is None:
+    if text is not None:
+        return TextColumns(text)
+    image_column = image_column_of(sample)
+    if image_column is None:
         raise unknown_columns_error(columns_of(sample), sample[0].file)
-    return TextColumns(text)
+    labels = [*names.LABEL, *names.SCORE, *chosen_columns(columns_of(sample), settings.label_column)]
+    refuse_possible_prompts(sample, labels, "text_column")
+    return TextColumns(image_column)
 
 
 def labelled_columns(sample: Sequence[Row], settings: Data) -> LabelledColumns:
@@ -145,6 +151,7 @@ def regression_columns(sample: Sequence[Row], settings: Data) -> ScoredColumns:
 
 def supervised_shapes(sample: Sequence[Row], settings: Data) -> Callable[[Row], RowShape]:
     """Returns a function that finds a row's shape from the columns that it fills, since one file may mix several."""
+    settings = with_image_as_prompt(sample, settings)
     all_columns = columns_of(sample)
     default_shape = _supervised_shape(all_columns, settings)
     if default_shape is None:
@@ -172,6 +179,8 @@ def pair_shape(sample: Sequence[Row], settings: Data) -> RowShape:
     description = "preference pairs"
     if prompt:
         description += f" with the prompt in {prompt}"
+    elif image_column_of(sample):
+        refuse_possible_prompts(sample, names.PAIR, "prompt_column")
     reads_transcripts = settings.chat_template != "raw"
     return RowShape(description, lambda row: read_preference_pair(row, prompt, reads_transcripts))
 
@@ -197,7 +206,10 @@ def _kind_of_rows(sample: Sequence[Row], settings: Data) -> RowKind:
             f"These rows have {pair.description}, and no column with a usual name for a label or a score. Name it "
             "with data.label_column. If the two texts of each row belong together, set task=embed or task=rerank."
         )
-    text = find_column(columns, names.TEXT, "text_column", settings.text_column)
+    image_column = image_column_of(sample)
+    if image_column and matching(columns, (*names.COMPLETION, *names.CAPTION)):
+        return RowKind.CHATS_OR_TEXTS
+    text = find_column(columns, names.TEXT, "text_column", settings.text_column) or image_column
     if text is None:
         raise unknown_columns_error(columns, sample[0].file)
     _refuse_possible_labels(sample, columns, text)
@@ -224,7 +236,7 @@ def _labelled_or_scored(sample: Sequence[Row], settings: Data) -> RowKind:
 def _refuse_possible_labels(sample: Sequence[Row], columns: list[str], text: str) -> None:
     """Refuses plain text beside a column that may have been meant as its labels."""
     for column in columns:
-        if column != text and _looks_like_labels(sample, column):
+        if column != text and not sample[0].is_image_column(column) and _looks_like_labels(sample, column):
             numeric = numeric_columns(sample, columns)
             regression = f" task=regress to learn the numbers in {listing(numeric)}," if numeric else ""
             raise MacftError(

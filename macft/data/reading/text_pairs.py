@@ -7,6 +7,7 @@ from typing import NamedTuple
 from macft.data.reading import columns as names
 from macft.data.reading.columns import find_column, matching, plain_name
 from macft.data.reading.rows import Row, SkipRow, as_text, columns_of, is_filled, is_missing
+from macft.data.reading.texts_with_images import TextWithImages
 from macft.errors import MacftError, listing
 from macft.recipe import Data
 
@@ -18,7 +19,7 @@ class TextPair(NamedTuple):
     text_pair: str
 
 
-TextInput = str | TextPair
+TextInput = str | TextPair | TextWithImages
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class TextColumns:
 
     def read(self, row: Row) -> TextInput:
         """Returns a row's text or pair. It raises `SkipRow` if a text is empty."""
+        if row.is_image_column(self.text):
+            raise SkipRow("it has no image")
         text = as_text(row.cell(self.text), "text")
         if is_missing(text):
             raise SkipRow("the text is empty")
@@ -53,6 +56,8 @@ class TextColumns:
 def character_count(text: TextInput) -> int:
     if isinstance(text, str):
         return len(text)
+    if isinstance(text, TextWithImages):
+        return len(text.text) + len(text.ids)
     return len(text.text) + len(text.text_pair)
 
 

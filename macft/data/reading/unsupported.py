@@ -10,8 +10,8 @@ from macft.data.reading.rows import Row, columns_of, is_filled
 from macft.errors import MacftError
 from macft.recipe import Data
 
-_MEDIA_COLUMN = re.compile(r"(?:.*_)?(image|img|picture|photo|audio|video)(?:s|_?\d+|_(?:path|file|url|name)s?)?")
-_MEDIA_FILE = re.compile(r"(?i)^(?:data:|https?://)|\.(?:png|jpe?g|webp|gif|bmp|tiff?|heic|wav|mp3|flac|mp4)\b")
+_MEDIA_COLUMN = re.compile(r"(?:.*_)?(audio|video)(?:s|_?\d+|_(?:path|file|url|name)s?)?")
+_MEDIA_FILE = re.compile(r"(?i)^(?:data:|https?://)|\.(?:png|jpe?g|gif|wav|mp3|flac|mp4)\b")
 _BIO_TAG = re.compile(r"O|[BIESLU][-_]\S+")
 _TAG_COLUMNS = ("ner_tags", "pos_tags", "chunk_tags", "upos", "ner", "entities", "spans")
 # Lists are taken for word tags if in more than this fraction of the rows they have one item for each word.
@@ -19,7 +19,7 @@ _MIN_ALIGNED_FRACTION = 0.9
 
 
 def refuse_unsupported(sample: Sequence[Row], settings: Data, *, is_inferred: bool, may_be_labelled: bool) -> None:
-    """Refuses media and word tags, before the rows are matched with any of macft's shapes.
+    """Refuses sound, video and word tags, before the rows are matched with any of macft's shapes.
 
     `is_inferred` says that the recipe names no task, and `may_be_labelled` that the task may be a classifier.
     A text column that the user has chosen is taken alone, whatever is beside it.
@@ -41,13 +41,13 @@ def refuse_unsupported(sample: Sequence[Row], settings: Data, *, is_inferred: bo
 
 
 def refuse_media(rows: Sequence[Row]) -> None:
-    """Refuses rows that hold images, sound or video."""
+    """Refuses rows that hold sound or video."""
     for row in rows:
         for column, value in row.fields.items():
             if _MEDIA_COLUMN.fullmatch(plain_name(column)) and _is_media(value):
                 raise MacftError(
-                    f"{row.place}: the column {column} holds images, sound or video, and macft reads only text. If "
-                    "nothing depends on them, remove that column."
+                    f"{row.place}: the column {column} holds sound or video, which macft does not read. If "
+                    "nothing depends on it, remove that column."
                 )
 
 

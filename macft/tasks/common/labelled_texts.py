@@ -90,7 +90,7 @@ def read_labelled_splits(
 
     `existing_labels` are those of a head that the model already has. Their order is kept if the data matches them.
     """
-    inputs = InputReader()
+    inputs = InputReader(reader)
     splits = [_read_split(reader, source, inputs) for source in sources]
     if not splits[0].labels:
         raise reader.no_usable_rows_error("training")

@@ -10,11 +10,14 @@ from pathlib import Path
 from typing import NamedTuple, TypedDict, TypeVar
 
 from macft.data.chat.conversations import Conversation
+from macft.data.chat.images import render_turns_with_images
 from macft.data.chat.rendering import render_turns
 from macft.data.chat.template import ChatTemplate
 from macft.data.chat.template_choice import TemplateChoice
 from macft.data.chat.turns import ReasoningIsOff, Turn
 from macft.data.examples import Tokens
+from macft.data.images.reader import ImageReader
+from macft.data.reading.image_columns import WITHOUT_IMAGES, find_image_columns, with_image_columns
 from macft.data.reading.rows import BadRow, Row, RowError, SkipRow
 from macft.data.reading.shapes import sample_of
 from macft.data.reading.sources import read_rows
@@ -99,10 +102,14 @@ class RowReader:
     choice: TemplateChoice | None = None
     max_length: int = field(init=False)
     """The most tokens in a sequence: `data.max_length`, within the model's context."""
+    images: ImageReader = field(init=False)
+    refuses_images_for: str | None = None
+    """Names the task, if it renders chats and yet cannot train on their images."""
 
     shapes: Counter[str] = field(default_factory=Counter)
     """How many rows had each layout, by its description, such as "chats in messages"."""
     skipped: list[Skipped] = field(default_factory=list)
+    image_columns: tuple[str, ...] = ()
     unused: dict[str, Unused] = field(default_factory=dict)
     rare_labels: list[RareLabel] = field(default_factory=list)
     cut: list[int] = field(default_factory=list)
@@ -119,6 +126,7 @@ class RowReader:
     _first_row_of_file: list[int] = field(default_factory=list)
 
     def __post_init__(self) -> None:
+        self.images = ImageReader(self.model, self.settings.image_size)
         context = self.model.spec.max_position_embeddings
         requested = self.settings.max_length
         if requested == "auto":
@@ -143,9 +151,13 @@ class RowReader:
             names = [part if isinstance(part, Path) else "The table" for part in parts]
             raise MacftError(f"{listing(names)} has no rows.")
         self._opened_splits.append(parts)
-        if is_complete:
-            return OpenedRows(sample, sample)
-        return OpenedRows(sample, read_rows(parts, self.settings))
+        rows = sample if is_complete else read_rows(parts, self.settings)
+        image_columns = find_image_columns(sample, self.settings, self.images)
+        if not image_columns:
+            return OpenedRows(sample, rows)
+        self.image_columns = image_columns
+        sample = list(with_image_columns(sample, image_columns, self.settings))
+        return OpenedRows(sample, with_image_columns(rows, image_columns, self.settings, self.images))
 
     def rows_again(self, numbers: Iterable[int]) -> dict[int, Row]:
         """Reads these rows from their source again, since only their tokens were kept."""
@@ -203,6 +215,9 @@ class RowReader:
         self.skipped.append(Skipped(file, line, reason))
 
     def _record_unused(self, row: Row) -> None:
+        for column in filter(row.is_image_column, row.unused_columns()):
+            problem = f"the column {column} holds images, and this task reads none"
+            raise RowError(f"{row.place}: {problem}. {WITHOUT_IMAGES}.")
         unused_columns = {f"the column {column[:60]}" for column in row.unused_columns()}
         for what in sorted(self._unused_in_row | unused_columns):
             if what not in self.unused and len(self.unused) >= _MAX_UNUSED_RECORDED:
@@ -215,13 +230,15 @@ class RowReader:
 
     def turns(self, chat: Conversation) -> list[Turn]:
         """Renders a chat with the template. It raises `TemplateChanged` if the chat needs another one."""
-        if chat.has_images:
-            raise SkipRow("a message has a part that is not text (image)")
         if self.choice:
             self._choose_template(self.choice, chat)
         assert self.template
         try:
-            turns = render_turns(self.template, chat, self.max_length)
+            if chat.has_images:
+                self._check_takes_images()
+                turns = render_turns_with_images(self.template, chat, self.max_length, self.images)
+            else:
+                turns = render_turns(self.template, chat, self.max_length)
         except ReasoningIsOff:
             choice_with_reasoning = self.choice.with_reasoning_on() if self.choice else None
             if choice_with_reasoning:
@@ -229,6 +246,14 @@ class RowReader:
             raise
         self._unused_in_row |= chat.unused
         return turns
+
+    def _check_takes_images(self) -> None:
+        if self.settings.image_column == "none":
+            raise SkipRow("a message has a part that is not text (image)")
+        if self.images.refusal:
+            raise SkipRow(f"a message has a part that is not text (image), and {self.images.refusal}")
+        if self.refuses_images_for:
+            raise BadRow(f"it has an image, and {self.refuses_images_for} reads none. {WITHOUT_IMAGES}")
 
     def _choose_template(self, choice: TemplateChoice, chat: Conversation) -> None:
         """Sets `template`, making sure that it can write any tool calls and reasoning that this chat has."""
@@ -280,6 +305,8 @@ class RowReader:
         )
         if shortest > self.model.spec.max_position_embeddings:
             message += " That is past this model's context."
+        if self.images.has_read_any:
+            message += " A smaller data.image_size gives an image fewer tokens."
         return MacftError(message)
 
     def announce(self) -> None:

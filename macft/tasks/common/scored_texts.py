@@ -104,7 +104,7 @@ def read_scored_splits(
     reader: RowReader, sources: Sequence[OpenedRows], existing_labels: list[str] | None
 ) -> ScoredData:
     """Tokenizes every split, and gives them one list of targets. `existing_labels` are those of the model's head."""
-    inputs = InputReader()
+    inputs = InputReader(reader)
     targets = _Targets()
     settings = reader.settings
     splits = []

@@ -7,6 +7,7 @@ from functools import cached_property
 from macft.data.examples import Tokens
 from macft.data.reading.rows import BadRow, Row
 from macft.data.reading.text_pairs import TextColumns, TextInput, TextPair
+from macft.data.reading.texts_with_images import TextWithImages, read_text_with_images
 from macft.errors import MacftError
 from macft.models.tokenization.pairs import PairTemplate
 from macft.tasks.common.row_reader import RowReader
@@ -18,6 +19,7 @@ NEEDS_PAIRS = "Name their columns text and text_pair, or set data.text_column an
 class InputReader:
     """Reads the texts of all of a data set's rows, which must all be pairs or all be single."""
 
+    reader: RowReader
     has_pairs: bool | None = None
     """It is None until the first row."""
 
@@ -31,6 +33,10 @@ class InputReader:
             raise BadRow(
                 "it has a pair of texts, and the rows before it have one. To use one alone, set data.text_column"
             )
+        if row.image_columns and not is_pair:
+            with_images = read_text_with_images(row, columns.text, self.reader.images, self.reader.max_length)
+            if with_images:
+                return with_images
         return columns.read(row)
 
 
@@ -47,16 +53,19 @@ class InputEncoder:
         self._pad_token = self._tokenizer.pad if pad_token is None else pad_token
 
     def encode(self, inputs: Sequence[TextInput]) -> list[Tokens]:
-        """Tokenizes texts and pairs, and tells the reader of each one that it truncates."""
+        """Tokenizes texts, pairs and texts with images, and tells the reader of each one that it truncates."""
         sequences = []
-        for texts in self.encode_texts(inputs):
+        encoded = iter(self.encode_texts([item for item in inputs if not isinstance(item, TextWithImages)]))
+        for item in inputs:
+            texts = [item.ids] if isinstance(item, TextWithImages) else next(encoded)
             length = self.full_length(texts)
             if length > self._reader.max_length:
                 self._reader.cut.append(length)
-            sequences.append(self.join(texts))
+            images = item.images if isinstance(item, TextWithImages) else ()
+            sequences.append(self.join(texts).with_images(images))
         return sequences
 
-    def encode_texts(self, inputs: Sequence[TextInput]) -> list[list[list[int]]]:
+    def encode_texts(self, inputs: Sequence[str | TextPair]) -> list[list[list[int]]]:
         """Returns the tokens of each input's one or two texts. A text that recurs is tokenized once."""
         texts_by_input = [item if isinstance(item, TextPair) else [item] for item in inputs]
         distinct_texts = list(dict.fromkeys(text for texts in texts_by_input for text in texts))
