@@ -18,6 +18,7 @@ from macft.backends.load_spec import LoadSpec
 from macft.backends.memory_model import MemoryModel
 from macft.backends.model_runner import ModelRunner
 from macft.backends.process_group import ProcessGroup
+from macft.data.examples import Tokens
 from macft.errors import first_line, is_importable
 from macft.models.spec import ModelSpec
 
@@ -150,3 +151,9 @@ class Backend(ABC):
         The result is (tokens, vocab_size), or (sequences, labels) for a classifier. It is None if the library cannot
         read an adapter's base model, which is no fault of the export.
         """
+
+    @abstractmethod
+    def reference_image_outputs(
+        self, base: Path, adapter: Path | None, labels: list[str] | None, tokens: Tokens, vocab_size: int
+    ) -> np.ndarray:
+        """Does what `reference_outputs` does, for one sequence with one image. On MLX, the library is mlx-vlm."""

@@ -11,7 +11,7 @@ from macft.convert.hub.quantization_record import record_quantization
 from macft.convert.quantizing.calibrate import calibrated, calibration_disk_bytes
 from macft.convert.request import ExportOptions, ExportRequest
 from macft.convert.verification.verify import CheckResult, verify
-from macft.errors import require_utf8
+from macft.errors import MacftError, require_utf8
 from macft.files import require_space
 from macft.notices import notice, quiet, say
 
@@ -58,6 +58,9 @@ def _with_calibration(export_format: ExportFormat, request: ExportRequest, optio
     with quiet(True):  # Writing gives the same notices, but only after minutes of calibration.
         export_format.check_model(request)
     calibration = calibration_data(request.source, options.machine, options.data, options.data_settings)
+    has_images = any(examples and examples.used_images() for examples in (calibration.training, calibration.check))
+    if has_images and not request.has_tower:
+        raise MacftError("This model was tuned on text alone, so its export has no vision tower. Name rows of text.")
     request = replace(request, calibration=calibration)
     if options.min_kept is None:
         return request

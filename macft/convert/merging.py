@@ -88,8 +88,13 @@ def merged_tensors(request: ExportRequest) -> Iterator[tuple[str, Weight]]:
 def merged_tower(request: ExportRequest) -> Iterator[tuple[str, Weight]]:
     """Yields each tensor of the vision tower and its projector with the adapter merged in, if the export has them."""
     for name in request.tower_tensors:
-        module = name.removesuffix(".weight")
-        yield name, MergedWeight(request.base.weight(name), request.source.adapter, name, module, slice(None)).whole()
+        yield name, merged_tower_tensor(request, name)
+
+
+def merged_tower_tensor(request: ExportRequest, name: str) -> Weight:
+    """Returns one of the tensors that `merged_tower` yields."""
+    module = name.removesuffix(".weight")
+    return MergedWeight(request.base.weight(name), request.source.adapter, name, module, slice(None)).whole()
 
 
 def merged_block(base: Weights, adapter: Adapter, index: int) -> Iterator[tuple[str, MergedWeight]]:

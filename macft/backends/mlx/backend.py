@@ -16,6 +16,7 @@ from macft.backends.load_spec import LoadSpec
 from macft.backends.mlx.memory import MlxMemoryModel
 from macft.backends.model_runner import ModelRunner
 from macft.backends.process_group import ProcessGroup
+from macft.data.examples import Tokens
 from macft.models.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -110,3 +111,10 @@ class MlxBackend(Backend):
         from macft.backends.mlx.reference import mlx_lm_logits
 
         return mlx_lm_logits(base, adapter, sequences)
+
+    def reference_image_outputs(
+        self, base: Path, adapter: Path | None, labels: list[str] | None, tokens: Tokens, vocab_size: int
+    ) -> np.ndarray:
+        from macft.backends.mlx.reference import mlx_vlm_logits
+
+        return mlx_vlm_logits(base, tokens)

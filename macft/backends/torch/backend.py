@@ -17,6 +17,7 @@ from macft.backends.load_spec import LoadSpec
 from macft.backends.model_runner import ModelRunner
 from macft.backends.process_group import ProcessGroup
 from macft.backends.torch.memory import TorchMemoryModel
+from macft.data.examples import Tokens
 from macft.errors import MacftError
 
 if TYPE_CHECKING:
@@ -126,3 +127,10 @@ class TorchBackend(Backend):
         from macft.backends.torch.reference import transformers_logits
 
         return transformers_logits(base, adapter, labels, sequences, vocab_size)
+
+    def reference_image_outputs(
+        self, base: Path, adapter: Path | None, labels: list[str] | None, tokens: Tokens, vocab_size: int
+    ) -> np.ndarray:
+        from macft.backends.torch.reference import transformers_image_logits
+
+        return transformers_image_logits(base, adapter, labels, tokens, vocab_size)

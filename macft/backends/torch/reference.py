@@ -15,13 +15,43 @@ from transformers import (
 from transformers.utils import logging
 
 from macft.backends.torch.threads import sharing_cores
+from macft.data.examples import Tokens
 from macft.files import read_json
+
+# The argument that marks an image's tokens, where it has not the usual name.
+_IMAGE_MASK_NAMES = {"gemma3": "token_type_ids"}
 
 
 def transformers_logits(
     base: Path, adapter: Path | None, labels: list[str] | None, sequences: Sequence[np.ndarray], vocab_size: int
 ) -> np.ndarray:
     """Returns the logits of all sequences: (tokens, vocab_size), or (sequences, labels) for a classifier."""
+    with _stock_model(base, adapter, labels, vocab_size) as model:
+        logits = []
+        for token_ids in sequences:
+            output = model(input_ids=torch.tensor([token_ids.tolist()]))
+            logits.append(output.logits.flatten(0, -2))
+    return torch.cat(logits).numpy()
+
+
+def transformers_image_logits(
+    base: Path, adapter: Path | None, labels: list[str] | None, tokens: Tokens, vocab_size: int
+) -> np.ndarray:
+    """Returns the logits of a sequence with one image: (tokens, vocab_size), or (1, labels) for a classifier."""
+    (image,) = tokens.images
+    with _stock_model(base, adapter, labels, vocab_size) as model:
+        inputs = {name: torch.tensor(values) for name, values in image.pixel_inputs().items()}
+        inputs["input_ids"] = torch.tensor([tokens.ids])
+        is_image = (inputs["input_ids"] == model.config.image_token_id).long()
+        inputs[_IMAGE_MASK_NAMES.get(model.config.model_type, "mm_token_type_ids")] = is_image
+        return model(**inputs).logits.flatten(0, -2).numpy()
+
+
+@contextmanager
+def _stock_model(
+    base: Path, adapter: Path | None, labels: list[str] | None, vocab_size: int
+) -> Iterator[PreTrainedModel]:
+    """Yields the model on the CPU, in a block that takes no gradients and leaves torch's random state alone."""
     with (
         _quiet_transformers(),
         sharing_cores(),
@@ -36,13 +66,7 @@ def transformers_logits(
             if vocab_size != model.get_input_embeddings().num_embeddings:
                 model.resize_token_embeddings(vocab_size, mean_resizing=False)
             model = PeftModel.from_pretrained(model, str(adapter), torch_device="cpu")
-        model.eval()
-
-        logits = []
-        for token_ids in sequences:
-            output = model(input_ids=torch.tensor([token_ids.tolist()]))
-            logits.append(output.logits.flatten(0, -2))
-    return torch.cat(logits).numpy()
+        yield model.eval()
 
 
 def _load_base(folder: Path, labels: list[str] | None, *, has_adapter: bool) -> PreTrainedModel:

@@ -10,7 +10,8 @@ from macft.adapters.source import Source
 from macft.backends.decoding.sampling import Sampling
 from macft.convert.calibration import run_rows
 from macft.convert.calibration.general import general_examples
-from macft.data.examples import ExampleBuilder, Examples, token_hash
+from macft.data.batching.image_inputs import SequenceImages
+from macft.data.examples import ExampleBuilder, Examples
 from macft.data.reading.sources import choose_split, find_splits
 from macft.errors import MacftError
 from macft.inference.session import InferenceSession
@@ -18,11 +19,11 @@ from macft.inference.teacher.of_run import with_runs_teacher
 from macft.json_types import JsonObject
 from macft.notices import messages_only_on_success, notice, tracked
 from macft.recipe import Machine, Train
-from macft.tasks.common.loss_positions import completion_tokens
-from macft.tasks.datasets.calibration_sample import random_sample, sequence_hashes
+from macft.tasks.datasets.calibration_sample import random_sample, sequence_hash, sequence_hashes
 from macft.tasks.datasets.dataset import read_splits
 from macft.tasks.datasets.duplicates import without_validation_inputs
 from macft.tasks.registry import stored_task
+from macft.tasks.scoring.generation_prompts import Question
 from macft.tasks.sft import Supervised
 from macft.tasks.task import Task
 
@@ -140,7 +141,9 @@ def _set_aside_check(sample: _Sample, general: Examples, valid: Examples | None,
 
 def _without_copies(examples: Examples, others: Examples) -> Examples:
     other_hashes = sequence_hashes(others)
-    is_new = [other_hashes.isdisjoint(map(token_hash, examples.sequences(index))) for index in range(len(examples))]
+    is_new = []
+    for index in range(len(examples)):
+        is_new.append(other_hashes.isdisjoint(sequence_hash(examples.keys[span]) for span in examples.spans(index)))
     return examples.take(np.array(is_new))
 
 
@@ -160,17 +163,17 @@ def _with_own_completions(session: InferenceSession, examples: Examples, purpose
     defaults = Train()
     max_tokens = recipe.get("train.max_new_tokens", defaults.max_new_tokens)
     sampling = Sampling(max_tokens, recipe.get("train.temperature", defaults.temperature), seed=0)
-    prompts = []
+    questions = []
     for index in range(len(examples)):
         (span,) = examples.spans(index)
-        answer_start = int(examples.loss_mask[span].argmax())
-        prompts.append(examples.tokens[span][:answer_start].tolist())
+        prompt = slice(span.start, span.start + int(examples.loss_mask[span].argmax()))
+        questions.append(Question(examples.tokens[prompt].tolist(), images=SequenceImages.within(examples, prompt)))
 
-    completions = tracked(session.generate(prompts, sampling), len(prompts), f"Sampling completions for {purpose}")
+    completions = tracked(session.answer(questions, sampling), len(questions), f"Sampling completions for {purpose}")
     builder = ExampleBuilder()
-    for completion, row in zip(completions, examples.rows.tolist(), strict=True):
-        token_ids = list(completion.tokens)
+    for question, completion, row in zip(questions, completions, examples.rows.tolist(), strict=True):
+        token_ids = list(completion.tokens[completion.prompt_length :])
         if completion.stop_token is not None:
             token_ids.append(completion.stop_token)
-        builder.add(row, completion_tokens(token_ids, completion.prompt_length))
+        builder.add(row, question.followed_by(token_ids))
     return builder.build()

@@ -149,6 +149,14 @@ class ExportFormat(ABC):
         """Returns the reason, if the library cannot reproduce this export's outputs although the export is right."""
         return None
 
+    def reads_images(self, request: ExportRequest) -> bool:
+        """Tells whether the export can be shown images in `image_library`."""
+        return request.has_tower
+
+    def why_image_check_is_skipped(self, request: ExportRequest) -> str | None:
+        """Does what `why_library_check_is_skipped` does, for `image_library` and an input with an image."""
+        return self.why_library_check_is_skipped(request)
+
     # On the Hub
 
     @abstractmethod

@@ -119,6 +119,9 @@ class MlxFormat(ModelFormat):
             return f"it has no {spec.model_type}, which is for mlx-vlm"
         return difference_that_the_check_would_see(spec)
 
+    def why_image_check_is_skipped(self, request: ExportRequest) -> str | None:
+        return difference_that_the_check_would_see(request.source.model.spec)
+
     def recognizes(self, files: Sequence[Path]) -> bool:
         if not has_config_and_weights(files, "config.json"):
             return False

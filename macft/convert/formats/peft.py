@@ -50,6 +50,9 @@ class PeftFormat(AdapterFormat):
             return "its base is mlx-lm's; export the base to hf first"
         return why_transformers_cannot_load(request.source)
 
+    def reads_images(self, request: ExportRequest) -> bool:
+        return True  # The base has the tower.
+
     def recognizes(self, files: Sequence[Path]) -> bool:
         names = {file.name for file in files}
         return CONFIG in names and PEFT_WEIGHTS in names

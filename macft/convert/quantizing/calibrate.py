@@ -13,7 +13,7 @@ import numpy as np
 from macft.adapters.adapter import A, Adapter, B
 from macft.backends.choice import choose_device
 from macft.backends.self_check.runner import self_checked
-from macft.convert.merging import changed_tensors, merged_block
+from macft.convert.merging import changed_tensors, merged_block, merged_tower_tensor
 from macft.convert.quantizing.grid import Grid
 from macft.convert.quantizing.steps import deal_steps
 from macft.convert.quantizing.store import RoundedMatrices, scratch_bytes
@@ -21,6 +21,7 @@ from macft.convert.quantizing.teacher import Teacher
 from macft.convert.quantizing.tuning import ScaleTuner
 from macft.convert.request import ExportRequest
 from macft.convert.streamed_engine import streamed_engine
+from macft.convert.tower import adapted_tower_modules
 from macft.models.spec import ModelSpec
 from macft.models.weights.packed_formats import StoredWeight
 from macft.models.weights.quantization import Weight
@@ -80,6 +81,9 @@ def _student_weights(request: ExportRequest, rounded: RoundedMatrices) -> Weight
     for name, index in changed_tensors(base.spec, request.source.adapter).items():
         if name not in rounded:
             replaced[name] = StoredWeight(base.stored[name].shape, partial(_read_merged, request, index, name))
+    for module in adapted_tower_modules(request.source):
+        name = f"{module}.weight"
+        replaced[name] = StoredWeight(base.stored[name].shape, partial(_read_merged_tower, request, name))
     return base.as_stored.with_changes(replace(base.spec, replaced_weights=replaced), replaced)
 
 
@@ -87,6 +91,10 @@ def _read_merged(request: ExportRequest, index: int, name: str, _rows: np.ndarra
     """Reads a tuned tensor that the format leaves in floats."""
     block = merged_block(request.base, request.source.adapter, index)
     return next(merged.whole() for other_name, merged in block if other_name == name)
+
+
+def _read_merged_tower(request: ExportRequest, name: str, _rows: np.ndarray | None) -> Weight:
+    return merged_tower_tensor(request, name)
 
 
 def _idle_adapter(spec: ModelSpec) -> Adapter:

@@ -63,7 +63,7 @@ def _sequences(examples: Examples, max_target_span: int | None = None) -> Iterat
     """Yields the examples over and over. Each is cut `max_target_span` tokens after its first target."""
     for index in cycle(range(len(examples))):
         (span,) = examples.spans(index)
-        sequence = Tokens(examples.tokens[span].tolist(), bytearray(examples.loss_mask[span].tobytes()))
+        sequence = examples.tokens_in(span)
         if max_target_span:
             sequence = sequence.truncated(sequence.loss_mask.index(1) + max_target_span)
         yield sequence

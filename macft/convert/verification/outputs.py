@@ -1,7 +1,7 @@
 """Running a model on a few inputs with one block in memory at a time, so that an export of any size can be checked."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import replace
 
 import numpy as np
@@ -18,12 +18,14 @@ from macft.convert.calibration.run_rows import validation_examples
 from macft.convert.verification.contents import SAMPLE_TEXTS
 from macft.data.batching.batches import Batcher
 from macft.data.examples import ExampleBuilder, Examples, Tokens
+from macft.data.images.record import is_image_key
 from macft.models.embeddings import Embeddings
 from macft.models.tokenization.loading import has_tokenizer
 from macft.models.weights.quantization import as_float32
 from macft.models.weights.store import Weights
 from macft.notices import quiet
 from macft.recipe import Machine
+from macft.runtime.image_features import ImageEncoder
 
 CHECKED_TOKENS = 64
 """The greatest length of an input on which an export is compared with its source."""
@@ -37,14 +39,18 @@ _HEAD_ROWS_PER_CHUNK = 2048
 
 
 def sample_inputs(source: Source) -> list[np.ndarray]:
-    """Returns a few sequences of token ids: held-out rows if there are any, since the tuning shows most on those."""
+    """Returns a few sequences of token ids: held-out rows if there are any, since the tuning shows most on those.
+
+    Their images' placeholders are left out.
+    """
     spec = source.model.spec
     length = min(CHECKED_TOKENS, spec.max_position_embeddings)
     with quiet(True):  # Any inputs will do here, so a damaged file needs no notice.
         examples = validation_examples(source)
     if examples:
         count = min(len(examples), _NUM_INPUTS)
-        return [examples.sequences(index)[0][-length:] for index in range(count)]
+        spans = [examples.spans(index)[0] for index in range(count)]
+        return [examples.tokens[span][~is_image_key(examples.keys[span])][-length:] for span in spans]
     if not has_tokenizer(source.model.tokenizer_folder):
         shape = (_NUM_INPUTS, min(length, _RANDOM_INPUT_TOKENS))
         return list(np.random.default_rng(0).integers(_FIRST_RANDOM_ID, spec.vocab_size, shape))
@@ -76,13 +82,31 @@ def model_outputs(
     Returns (sequences, labels) logits for a classifier, (tokens, hidden_size) hidden states for an encoder with no
     head, and (tokens, vocab_size) logits for a language model.
     """
+    examples = _as_examples(sequences, is_classifier=bool(adapter.head), is_encoder=weights.spec.family.is_encoder)
+    return _outputs(weights, adapter, examples, device, load_checks=load_checks)
+
+
+def image_outputs(weights: Weights, adapter: Adapter, tokens: Tokens, device: Device) -> np.ndarray:
+    """Does what `model_outputs` does, for the tokens in the loss mask of one sequence that has images."""
+    if adapter.head:
+        tokens = replace(tokens, loss_mask=bytearray(len(tokens.ids) - 1) + b"\1")
+    builder = ExampleBuilder()
+    builder.add(0, tokens)
+    return _outputs(weights, adapter, builder.build(), device, load_checks=False)
+
+
+def _outputs(
+    weights: Weights, adapter: Adapter, examples: Examples, device: Device, *, load_checks: bool
+) -> np.ndarray:
     model_spec = weights.spec
     is_classifier = bool(adapter.head)
-    is_encoder = model_spec.family.is_encoder
-    examples = _as_examples(sequences, is_classifier=is_classifier, is_encoder=is_encoder)
-    batcher = Batcher(model_spec, shift=0)
-    arranged = batcher.arrange(examples, range(len(sequences)))
-    batch = batcher.fill(arranged, Embeddings(weights), None)
+    with ExitStack() as stack:  # The tower leaves memory before the text model is loaded.
+        image_features = (
+            stack.enter_context(closing(ImageEncoder(weights, adapter, device))) if examples.images else None
+        )
+        batcher = Batcher(model_spec, shift=0, image_features=image_features)
+        arranged = batcher.arrange(examples, range(len(examples)))
+        batch = batcher.fill(arranged, Embeddings(weights), None)
 
     # Every block is streamed from disk, through one buffer.
     placement = replace(place(model_spec, device, model_spec.num_hidden_layers), buffers=1)
@@ -90,7 +114,7 @@ def model_outputs(
     with closing(load_model_runner(load_spec, checks=load_checks)) as model_runner:
         forward = model_runner.score if is_classifier else model_runner.hidden_states
         outputs = forward(batch)[: arranged.loss_position_count]
-    if is_classifier or is_encoder:
+    if is_classifier or model_spec.family.is_encoder:
         return outputs
     return np.hstack(list(logit_chunks(weights, outputs)))
 

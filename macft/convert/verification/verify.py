@@ -1,18 +1,24 @@
 """The check of an export. It is read back and compared with its source, and then loaded in its own library."""
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 
+from macft.backends.backend import Backend
 from macft.backends.devices import Device
 from macft.backends.registry import BACKENDS
-from macft.convert.formats.base import ExportFormat
+from macft.convert.formats.base import ExportFormat, Library
 from macft.convert.request import ExportRequest
+from macft.convert.tower import is_for_images
 from macft.convert.verification.contents import CheckFailed
+from macft.convert.verification.image_input import sample_image_input
 from macft.convert.verification.measuring import Model
-from macft.convert.verification.outputs import checking_device, model_outputs, sample_inputs
+from macft.convert.verification.outputs import checking_device, image_outputs, model_outputs, sample_inputs
 from macft.convert.verification.tuning_kept import NOT_MEASURED, TuningKept, check_tuning_kept
+from macft.data.examples import Tokens
 from macft.errors import first_line, is_importable
 from macft.notices import notice
 
@@ -57,6 +63,12 @@ class CheckResult(TuningKept):
     """The library in which the export was loaded too, if it was."""
     library_gap: float | None
     """The relative gap between the export's outputs in that library and in macft."""
+    image_gap: float | None
+    """For a model that is for images, the relative gap between its outputs and the source's after a picture."""
+    image_library: str | None
+    """The library in which it was shown that picture too, if it was."""
+    image_library_gap: float | None
+    """The relative gap between its outputs after the picture in that library and in macft."""
     not_checked: list[str]
     """What could not be checked, and why."""
 
@@ -92,10 +104,15 @@ def verify(export_format: ExportFormat, request: ExportRequest, folder: Path) ->
     check["max_gap"] = float(np.abs(exported_outputs - source_outputs).max())
     check["relative_gap"] = gap
 
+    exported = Model(exported_weights, exported_adapter)
+    if export_format.reads_images(request) and is_for_images(source):
+        _check_with_image(
+            export_format, request, folder, Model(source_weights, source.adapter), exported, device, check
+        )
+
     # 3. Measure how much of the tuning survived rounding.
     is_rounded = request.bits or request.dtype != "float32"
     if request.calibration:
-        exported = Model(exported_weights, exported_adapter)
         offered_bits = export_format.quantizations.values()
         check.update(check_tuning_kept(request, exported, device, offered_bits, check["not_checked"]))
     elif source.adapter.changes_blocks and is_rounded:
@@ -117,6 +134,37 @@ def verify(export_format: ExportFormat, request: ExportRequest, folder: Path) ->
     return check
 
 
+def _check_with_image(
+    export_format: ExportFormat,
+    request: ExportRequest,
+    folder: Path,
+    source: Model,
+    exported: Model,
+    device: Device,
+    check: CheckResult,
+) -> None:
+    """Shows one picture to the source and to the export, in macft and then in the export's library."""
+    tokens = sample_image_input(request.source)
+    exported_outputs = image_outputs(*exported, tokens, device)
+    gap = _relative_gap(exported_outputs, image_outputs(*source, tokens, device))
+    if not gap <= check["tolerance"]:
+        raise CheckFailed(f"after an image, its outputs are {gap:.1%} off, and {check['tolerance']:.1%} is allowed")
+    check["image_gap"] = gap
+
+    library_name = export_format.image_library.name
+    try:
+        library_outputs = _image_outputs_in_library(export_format, request, folder, tokens)
+    except _LibraryCheckSkipped as reason:
+        if export_format.image_library != export_format.library:  # Else the check on text gives the same reason.
+            check["not_checked"].append(f"Loading in {library_name}: {reason}")
+        return
+    library_gap = _relative_gap(library_outputs[-len(exported_outputs) :], exported_outputs)
+    if not library_gap <= _LIBRARY_TOLERANCE:
+        raise CheckFailed(f"in {library_name}, its outputs after an image are {library_gap:.1%} off")
+    check["image_library"] = library_name
+    check["image_library_gap"] = library_gap
+
+
 def _result_without_outputs(export_format: ExportFormat, request: ExportRequest) -> CheckResult:
     """Returns the result for an export whose tensors are right, and which has not been run yet."""
     merges_quantized_run = request.source.bits and export_format.merges_lora(request)
@@ -130,6 +178,9 @@ def _result_without_outputs(export_format: ExportFormat, request: ExportRequest)
         merged_into=request.merge_into if merges_quantized_run else None,
         library=None,
         library_gap=None,
+        image_gap=None,
+        image_library=None,
+        image_library_gap=None,
         not_checked=[],
     )
 
@@ -178,6 +229,30 @@ def _outputs_in_library(
 ) -> np.ndarray:
     """Returns the outputs of the exported files in the stock library that they are for."""
     library = export_format.library
+    backend = _library_backend(library, request, export_format.why_library_check_is_skipped(request))
+    source = request.source
+    folders = _model_and_adapter_folders(export_format, request, folder)
+    with _failing_if_unloadable(library):
+        outputs = backend.reference_outputs(*folders, source.metadata.labels, sequences, source.model.spec.vocab_size)
+    if outputs is None:
+        raise _LibraryCheckSkipped("it cannot read the base as it is stored; export the base to mlx first")
+    return outputs
+
+
+def _image_outputs_in_library(
+    export_format: ExportFormat, request: ExportRequest, folder: Path, tokens: Tokens
+) -> np.ndarray:
+    """Does what `_outputs_in_library` does, for one sequence with one image."""
+    library = export_format.image_library
+    backend = _library_backend(library, request, export_format.why_image_check_is_skipped(request))
+    source = request.source
+    folders = _model_and_adapter_folders(export_format, request, folder)
+    with _failing_if_unloadable(library):
+        return backend.reference_image_outputs(*folders, source.metadata.labels, tokens, source.model.spec.vocab_size)
+
+
+def _library_backend(library: Library, request: ExportRequest, reason_to_skip: str | None) -> Backend:
+    """Returns the backend that runs the library, or raises `_LibraryCheckSkipped`."""
     if not library.backend:
         raise _LibraryCheckSkipped("macft read the file back itself, and did not run it or its tokenizer there")
     if not (BACKENDS[library.backend].is_installed() and is_importable(library.package)):
@@ -185,22 +260,22 @@ def _outputs_in_library(
     parameters = sum(math.prod(weight.shape) for weight in request.base.stored.values())
     if parameters > _MAX_PARAMETERS_FOR_LIBRARY:
         raise _LibraryCheckSkipped("it would load the whole model into memory")
-    reason = export_format.why_library_check_is_skipped(request)
-    if reason:
-        raise _LibraryCheckSkipped(reason)
+    if reason_to_skip:
+        raise _LibraryCheckSkipped(reason_to_skip)
+    return BACKENDS[library.backend]
 
-    source = request.source
-    model_folder = folder
-    adapter_folder = None
+
+def _model_and_adapter_folders(
+    export_format: ExportFormat, request: ExportRequest, folder: Path
+) -> tuple[Path, Path | None]:
     if export_format.is_adapter:
-        model_folder = source.model.weights().folder
-        adapter_folder = folder
-    vocab_size = source.model.spec.vocab_size
+        return request.source.model.weights().folder, folder
+    return folder, None
+
+
+@contextmanager
+def _failing_if_unloadable(library: Library) -> Iterator[None]:
     try:
-        backend = BACKENDS[library.backend]
-        outputs = backend.reference_outputs(model_folder, adapter_folder, source.metadata.labels, sequences, vocab_size)
+        yield
     except (ValueError, TypeError, KeyError) as error:
         raise CheckFailed(f"{library.name} cannot load it ({first_line(error)[:150]})") from error
-    if outputs is None:
-        raise _LibraryCheckSkipped("it cannot read the base as it is stored; export the base to mlx first")
-    return outputs

@@ -4,11 +4,13 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from macft.data.examples import ExampleBuilder, Examples, Tokens, token_hash
+from macft.data.examples import ExampleBuilder, Examples, token_hash
+from macft.files import MIB
 
-# A sample ends at whichever of these it reaches first. It then takes a little over 1 MB at most.
+# A sample ends at whichever of these it reaches first. Its tokens then take a little over 1 MB at most.
 _MAX_SEQUENCES = 512
 _MAX_TOKENS = 1 << 18
+_MAX_IMAGE_BYTES = 64 * MIB  # The images' files are stored with it.
 
 
 def training_sample(train: Examples, valid: Examples | None, seed: int) -> Examples:
@@ -32,14 +34,20 @@ def random_sample(examples: Examples, excluded: Examples | None, seed: int) -> E
     seen: set[tuple[int, ...]] = set()
     indices: list[int] = []
     token_count = 0
+    image_bytes: dict[str, int] = {}
     for index in np.random.default_rng([seed, 1]).permutation(len(examples)):
-        sequences = examples.sequences(index)
-        hashes = tuple(map(token_hash, sequences))
+        sequences = [examples.keys[span] for span in examples.spans(index)]
+        hashes = tuple(map(sequence_hash, sequences))
         if hashes in seen or not excluded_hashes.isdisjoint(hashes):
             continue
         seen.add(hashes)
         indices.append(int(index))
         token_count += sum(map(len, sequences))
+        if examples.images:
+            images = examples.images.used_in(np.concatenate(sequences))
+            image_bytes |= {image.digest: image.file.size for image in images if image.file}
+            if sum(image_bytes.values()) >= _MAX_IMAGE_BYTES:
+                break
         if len(indices) * examples.width >= _MAX_SEQUENCES or token_count >= _MAX_TOKENS:
             break
     return single_sequences(examples, indices)
@@ -53,11 +61,17 @@ def single_sequences(examples: Examples, indices: Iterable[int]) -> Examples:
     builder = ExampleBuilder()
     for index in indices:
         for span in examples.spans(index):
-            loss_mask = bytearray(examples.in_answer[span].tobytes())
-            builder.add(int(examples.independent_units[index]), Tokens(examples.tokens[span].tolist(), loss_mask))
+            sequence = examples.tokens_in(span)
+            sequence.loss_mask = bytearray(examples.in_answer[span].tobytes())
+            builder.add(int(examples.independent_units[index]), sequence)
     return builder.build()
 
 
 def sequence_hashes(examples: Examples) -> set[int]:
-    """Hashes the tokens of each sequence, for finding its copies in other examples."""
-    return {token_hash(tokens) for tokens in np.split(examples.tokens, examples.offsets[1:-1])}
+    """Hashes each sequence, for finding its copies in other examples."""
+    return {sequence_hash(keys) for keys in np.split(examples.keys, examples.offsets[1:-1])}
+
+
+def sequence_hash(keys: np.ndarray) -> int:
+    """Hashes a sequence's prefix keys, which tell its images apart. Examples without images hold narrower keys."""
+    return token_hash(keys.astype(np.int64))
