@@ -91,13 +91,15 @@ def with_settings(device: Device, machine: Machine) -> Device:
 def load_model_runner(load_spec: LoadSpec, *, checks: bool = True) -> ModelRunner:
     """Loads a model onto its device. With `checks`, a model that macft's tests do not cover must pass a trial first."""
     has_all_layers = len(load_spec.resolved_placement.layers) == load_spec.weights.spec.num_hidden_layers
+    image_refusal = None
     if checks and not has_all_layers and needs_check(load_spec):
-        _check_whole_model(load_spec)
+        image_refusal = _check_whole_model(load_spec)
         checks = False
 
     with host_memory.fewer_collections():
         model_runner_class = backend_of(load_spec.device).model_runner_class()
     model_runner = model_runner_class(load_spec)
+    model_runner.image_refusal = image_refusal
     if not checks:
         return model_runner
     try:
@@ -110,15 +112,20 @@ def load_model_runner(load_spec: LoadSpec, *, checks: bool = True) -> ModelRunne
     return model_runner
 
 
-def _check_whole_model(load_spec: LoadSpec) -> None:
-    """Runs the load checks on a rank that holds only some of the blocks, by streaming all of them from disk."""
+def _check_whole_model(load_spec: LoadSpec) -> MacftError | None:
+    """Runs the load checks on a rank that holds only some of the blocks, by streaming all of them from disk.
+
+    Returns the error with which images must be refused, if they must.
+    """
     model_spec = load_spec.weights.spec
     all_streamed = place(model_spec, load_spec.device, stream=model_spec.num_hidden_layers)
     placement = replace(all_streamed, buffers=1)
     whole_model = LoadSpec(
         load_spec.weights.as_stored, Adapter(), load_spec.device, has_lm_head=False, placement=placement
     )
-    load_model_runner(whole_model).close()
+    model_runner = load_model_runner(whole_model)
+    model_runner.close()
+    return model_runner.image_refusal
 
 
 def process_bytes(device: Device, *libraries: str) -> int:

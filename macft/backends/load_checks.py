@@ -3,6 +3,7 @@
 import numpy as np
 
 from macft.backends.decoding.kv_cache import DecodeBatch, KVCache
+from macft.backends.image_check import find_image_problem
 from macft.backends.load_spec import LoadSpec
 from macft.backends.model_runner import ModelRunner
 from macft.backends.refusals import library_errors, refusal
@@ -12,7 +13,7 @@ from macft.cache import recall, remember
 from macft.data.batching.batches import Batcher, MicroBatch
 from macft.data.batching.continuations import Continuation, continuation_batch
 from macft.data.examples import ExampleBuilder, Tokens
-from macft.errors import listing
+from macft.errors import first_line, listing
 from macft.models.embeddings import Embeddings
 from macft.notices import notice, say
 
@@ -37,7 +38,10 @@ def needs_check(load_spec: LoadSpec) -> bool:
 
 
 def check_on_loading(load_spec: LoadSpec, model_runner: ModelRunner) -> None:
-    """Refuses the model if it fails a trial pass. `model_runner` must compute all of its blocks."""
+    """Refuses the model if it fails a trial pass. `model_runner` must compute all of its blocks.
+
+    A model that fails only with images still serves for text, and refuses the first image that it is given.
+    """
     model_spec = load_spec.weights.spec
     device = load_spec.device
     # For a verified family, the only reason to check is a library's version.
@@ -51,11 +55,17 @@ def check_on_loading(load_spec: LoadSpec, model_runner: ModelRunner) -> None:
         if device.activation_dtype == "float16" and trial.overflows():
             return  # The first real pass will overflow too, and have the model loaded and checked in another dtype.
         problem = trial.find_problem()
+    way_out = ""
+    if untested:
+        requirements = " ".join(newest_tested(name) for name in untested)
+        way_out = f". macft was not tested with {untested_names}. Try: pip install {requirements}"
     if problem:
-        if untested:
-            requirements = " ".join(newest_tested(name) for name in untested)
-            problem += f". macft was not tested with {untested_names}. Try: pip install {requirements}"
-        raise refusal(model_spec, device.backend, problem)
+        raise refusal(model_spec, device.backend, problem + way_out)
+
+    image_problem = _image_problem(load_spec, model_runner, trial) if model_spec.vision else None
+    if image_problem:
+        model_runner.image_refusal = refusal(model_spec, f"{device.backend} with images", image_problem + way_out)
+        return
     remember(_CACHE_TOPIC, _cache_key(load_spec), {"passed": True})
 
 
@@ -66,6 +76,13 @@ def say_if_unverified(load_spec: LoadSpec) -> None:
             f"The model family {model_spec.model_type} is checked, and not verified: this model passed macft's "
             "checks on loading, but its family is not compared with transformers and PEFT in macft's tests."
         )
+
+
+def _image_problem(load_spec: LoadSpec, model_runner: ModelRunner, trial: "_Trial") -> str | None:
+    try:
+        return find_image_problem(load_spec, model_runner, trial.differ)
+    except (TypeError, ValueError, IndexError, RuntimeError) as error:  # The library takes other arguments.
+        return f"a trial pass failed ({first_line(error)})"
 
 
 def _untested_libraries(load_spec: LoadSpec) -> dict[str, str]:
@@ -109,13 +126,13 @@ class _Trial:
 
         if is_causal:
             prefix_alone = self._hidden_states([rows[0][:_SHARED_TOKENS]])
-            if self._differ(prefix_alone, unbatched[0][:_SHARED_TOKENS]):
+            if self.differ(prefix_alone, unbatched[0][:_SHARED_TOKENS]):
                 return "a token's result depends on the tokens after it"
-        if self._differ(self._hidden_states(rows), np.concatenate(unbatched)):
+        if self.differ(self._hidden_states(rows), np.concatenate(unbatched)):
             return "a row's result depends on its padding or on the rows beside it"
         if is_causal:
             last_tokens = np.concatenate([hidden[-_DECODED_TOKENS:] for hidden in unbatched])
-            if self._differ(self._decoded_hidden_states(), last_tokens):
+            if self.differ(self._decoded_hidden_states(), last_tokens):
                 return "decoding with a cache gives other results than a full pass"
         return None
 
@@ -148,7 +165,7 @@ class _Trial:
         by_row = np.stack(passes, axis=1)  # (rows, decoded tokens, hidden_size)
         return np.concatenate(by_row)
 
-    def _differ(self, actual: np.ndarray, expected: np.ndarray) -> bool:
+    def differ(self, actual: np.ndarray, expected: np.ndarray) -> bool:
         """Compares two arrays of shape (tokens, hidden_size). `actual` may end in padding."""
         differences = actual[: len(expected)] - expected
         errors = np.linalg.norm(differences, axis=1) / np.linalg.norm(expected, axis=1)

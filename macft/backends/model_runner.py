@@ -40,6 +40,7 @@ from macft.data.batching.objectives import (
     VectorObjective,
 )
 from macft.data.batching.pooling import VectorLoss
+from macft.errors import MacftError
 
 if TYPE_CHECKING:
     from macft.backends.tape import Tape, TapePasses
@@ -82,6 +83,8 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         self._runtime = RuntimeConfig()
         self._adapters: dict[int, DeviceAdapter[ArrayT]] = {}
         """Every adapter that has been used, by the `id` of its host form."""
+        self.image_refusal: MacftError | None = None
+        """What a micro-batch with images raises, if the check on loading found that they would be computed wrongly."""
 
     def configure(self, runtime: RuntimeConfig) -> None:
         """Applies these settings from the next pass on, and releases cached memory."""
@@ -320,10 +323,15 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
 
     def _prefetch_for_forward(self, batches: Sequence[MicroBatch], mode: ForwardMode) -> None:
         """Tells the stream what the coming pass needs, so that it reads ahead."""
+        self._check_images(batches)
         num_tokens = sum(len(batch.embedding_indices) for batch in batches)
         needs_head = mode != "hidden"
         backward_ends_at = self._first_trained_layer if mode == "train" else None
         self._model.stream.expect_forward(num_tokens, needs_head, backward_ends_at)
+
+    def _check_images(self, batches: Sequence[MicroBatch]) -> None:
+        if self.image_refusal and any(batch.images for batch in batches):
+            raise self.image_refusal
 
     def _allocate_optimizer(self) -> None:
         self._model.adapter.optimizer.allocate()

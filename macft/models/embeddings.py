@@ -56,17 +56,20 @@ class Embeddings:
         matrices = [self._rows(f"{module}.weight", token_ids) for module in self._modules]
         return EmbeddingRows(row_indices[:-1].astype(np.int32), matrices, token_ids)
 
-    def with_image_rows(self, tokens: np.ndarray, is_image: np.ndarray) -> EmbeddingRows:
-        """Does what a call does, and gives each token that `is_image` marks a row of its own, after the others.
+    @property
+    def token_under_images(self) -> int:
+        """The token whose rows an image's tokens start from. Gemma 4's per-layer embedding takes the pad token's."""
+        if len(self._modules) > 1:
+            return int(self.spec.config.pad_token_id)
+        return 0
 
-        Those rows are the pad token's, which is what Gemma 4's per-layer embedding takes for an image.
-        """
-        pad_token = self.spec.config.pad_token_id if len(self._modules) > 1 else 0
-        row_indices, matrices, token_ids = self(np.where(is_image, pad_token, tokens))
-        pad_rows = row_indices[is_image]
-        row_indices[is_image] = len(token_ids) + np.arange(len(pad_rows))
-        matrices = [np.concatenate([matrix, matrix[pad_rows]]) for matrix in matrices]
-        return EmbeddingRows(row_indices, matrices, np.append(token_ids, np.full(len(pad_rows), NO_TOKEN)))
+    def with_image_rows(self, tokens: np.ndarray, is_image: np.ndarray) -> EmbeddingRows:
+        """Does what a call does, and gives each token that `is_image` marks a row of its own, after the others."""
+        row_indices, matrices, token_ids = self(np.where(is_image, self.token_under_images, tokens))
+        copied_rows = row_indices[is_image]
+        row_indices[is_image] = len(token_ids) + np.arange(len(copied_rows))
+        matrices = [np.concatenate([matrix, matrix[copied_rows]]) for matrix in matrices]
+        return EmbeddingRows(row_indices, matrices, np.append(token_ids, np.full(len(copied_rows), NO_TOKEN)))
 
     def _rows(self, name: str, token_ids: np.ndarray) -> np.ndarray:
         has_row = token_ids < self._weights.stored[name].shape[0]

@@ -16,7 +16,7 @@ from macft.backends.load_spec import LoadSpec
 from macft.backends.placement import place
 from macft.recipe import Machine
 from macft.tasks.sft import Supervised
-from tests.support import oracle, runs, tiny
+from tests.support import oracle, runs, tiny, vision_oracle
 from tests.support.machines import MLX, TORCH, needs_mlx
 
 ROOT = Path(__file__).parents[2]
@@ -156,3 +156,36 @@ def test_the_oldest_tested_versions_are_the_oldest_allowed():
     requirements = " ".join(tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"])
     for name, version in oldest.items():
         assert re.search(rf" {name}>=([\d.]+)", requirements)[1] in (version, version.removesuffix(".0"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "method", "old", "new", "problem"),
+    [
+        ("qwen3_vl", "Qwen3VLTextModel._deepstack_process", " + visual_embeds", "", "deepstack features"),
+        (
+            "qwen3_vl",
+            "Qwen3VLTextRotaryEmbedding.forward",
+            "position_ids[..., None]",
+            "position_ids[[0] * 3, ..., None]",
+            "rows and columns",
+        ),
+    ],
+)
+def test_a_release_that_mistreats_images_still_serves_for_text(
+    family, method, old, new, problem, tiny_vision_model, release, untested_versions
+):
+    folder = tiny_vision_model(family)
+    examples = vision_oracle.examples_of(vision_oracle.encoded(folder))
+    release(f"transformers.models.{family}.modeling_{family}.{method}", old, new)
+    with oracle.Harness(oracle.random_source(folder), TORCH) as ours:
+        ours.gradient(Supervised(), oracle.random_examples())
+        with pytest.raises(macft.MacftError, match=f"with images: .*{problem}.*pip install"):
+            ours.gradient(Supervised(), examples)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4"])
+def test_images_pass_the_check_on_loading(family, tiny_vision_model, machine, untested_versions):
+    with oracle.Harness(oracle.random_source(tiny_vision_model(family)), machine) as ours:
+        assert ours.model_runner.image_refusal is None

@@ -85,6 +85,7 @@ class TorchModelRunner(ModelRunner[TorchTape, Tensor]):
         if not self._is_resident:
             super().forward_backward(batch, loss_scale, frozen)
             return
+        self._check_images([batch])
         with self._on_device():
             if not self._is_ready_to_train:
                 self._model.adapter.optimizer.allocate()
