@@ -64,7 +64,7 @@ def write_job(workload: str, data: Path, folder: Path, common_settings: Settings
         settings |= _data_settings(workload, data)
     recipe = load_recipe(settings)
     setup = set_up(recipe)
-    _write_initial_adapter(setup, folder / "adapter")
+    write_initial_adapter(setup, folder / "adapter")
 
     step_numbers = list(range(1, setup.steps + 1))
     full_steps = len(setup.dataset.train) // recipe.train.batch_size
@@ -134,7 +134,8 @@ def _data_settings(workload: str, data: Path) -> Settings:
     return settings_by_workload[workload]
 
 
-def _write_initial_adapter(setup: Setup, folder: Path) -> None:
+def write_initial_adapter(setup: Setup, folder: Path) -> None:
+    """Writes the adapter that a run starts from into a new folder, for its peers to start from too."""
     folder.mkdir()
     dataset = setup.dataset
     metadata = AdapterMetadata(
