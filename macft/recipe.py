@@ -34,12 +34,15 @@ from pydantic_core import ErrorDetails
 from macft.errors import MacftError, suggestion
 
 # The tasks and the built-in scorers are defined in macft/tasks/, which lies above this module in the import layers.
-TaskName = Literal["sft", "classify", "multilabel", "regress", "rerank", "dpo", "orpo", "kto", "grpo", "distill"]
+TaskName = Literal[
+    "sft", "classify", "multilabel", "regress", "embed", "rerank", "dpo", "orpo", "kto", "grpo", "distill"
+]
 SCORERS = ("exact", "contains", "number", "json", "f1")
 
 FUNCTION_IN_MEMORY = "(a function given in Python)"
 """What a stored recipe has in the place of a scorer that was a Python object."""
 DEFAULT_THRESHOLD = 0.5
+DEFAULT_SCALE = 20.0
 
 Settings = dict[str, Any]
 """Recipe values by key, as in `{"lora.rank": 8}`, or by section and then key. Each key has a type of its own."""
@@ -214,6 +217,7 @@ CountOrAuto = Annotated[Auto | Count, Keyword]
 BoolOrAuto = Annotated[Auto | bool, Keyword]
 DType = Literal["float32", "bfloat16", "float16"]
 LayerIndices = Annotated[list[NonNegativeInt], Field(min_length=1)]
+SearchPrompt = Annotated[str, Field(max_length=4096)]
 NewToken = Annotated[str, Field(pattern=r"\S", max_length=256)]
 
 # From Python, these three may also be objects: a table of any library, or a function. The schema has only the forms
@@ -277,6 +281,10 @@ class Data(Section):
     """The column that holds each row's images, or a list of such columns. With `none`, no image is read."""
     image_size: Annotated[Auto | Annotated[int, Field(ge=1, le=8192)], Keyword] = "auto"
     """The longest side of an image as the model sees it, in pixels. `auto` is what the model's processor does."""
+    query_prompt: SearchPrompt = "auto"
+    """The text that an embedding model puts before each query, such as `"query: "`. `auto` is the model's own."""
+    document_prompt: SearchPrompt = "auto"
+    """The text that an embedding model puts before each passage. `auto` is the model's own."""
     labels: Annotated[Auto | list[str], Names] = "auto"
     """The label names, in the order of the classifier's outputs."""
     encoding: str = "auto"
@@ -321,7 +329,8 @@ class Train(Section):
     steps: Count | None = None
     """The number of optimizer steps. If set, it takes the place of `epochs`."""
     batch_size: Annotated[int, Field(gt=0, le=1_000_000)] = 8
-    """The number of examples in an optimizer step, summed over all micro-batches and devices."""
+    """The number of examples in an optimizer step, summed over all micro-batches and devices. For `embed` it counts
+    rows, and is 32 by default."""
     group_by_prefix: BoolOrAuto = "auto"
     """Whether examples whose prompts have a long prefix in common, such as questions about one document, are put into
     the same step, which computes it once. `auto` is `true`, except that a stored run keeps its order."""
@@ -363,6 +372,8 @@ class Train(Section):
     """The number of completions that GRPO samples for each prompt. `batch_size` then counts prompts."""
     temperature: Annotated[float, Field(ge=0.01, le=100)] = 1.0
     """The temperature at which GRPO samples completions."""
+    scale: Annotated[float, Field(gt=0, le=1000)] = DEFAULT_SCALE
+    """The factor on cosine similarities in the loss of `embed`, which is the inverse of its temperature."""
     negatives: Annotated[int, Field(ge=1, le=255)] = 4
     """The most negatives that a reranker ranks beside a positive in one example, and how many are mined for a row that
     has none."""
@@ -413,8 +424,8 @@ class Recipe(Section):
     """The model to tune: a Hub id, which may end in `@revision`, or a folder. Its weights may be in Hugging Face's
     format or quantized by MLX."""
     task: Annotated[Auto | TaskName, Keyword] = "auto"
-    """What to train for: `sft`, `classify`, `multilabel`, `regress`, `rerank`, `dpo`, `orpo`, `kto`, `grpo` or
-    `distill`. `auto` infers `sft`, `classify`, `multilabel`, `regress` or `dpo` from the data."""
+    """What to train for: `sft`, `classify`, `multilabel`, `regress`, `embed`, `rerank`, `dpo`, `orpo`, `kto`, `grpo` or
+    `distill`. `auto` infers `sft`, `classify`, `multilabel`, `regress`, `embed` or `dpo` from the data."""
     teacher: PathText | None = None
     """What to learn from, which `distill` requires: a model, a run or an adapter with the vocabulary of `model`."""
     method: Annotated[Literal["lora", "dora", "full"], Keyword] = "lora"

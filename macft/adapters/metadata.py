@@ -134,8 +134,10 @@ def inferred_adapter_metadata(
 
 
 def _headless_metadata(model: BaseModel) -> AdapterMetadata:
-    """Returns the metadata of a model that has no trained head."""
-    return AdapterMetadata()
+    """Takes a model for an embedding model if sentence-transformers saved it or its adapter."""
+    if model.sentence_modules is None:
+        return AdapterMetadata()
+    return AdapterMetadata(task="embed", output=ModelOutput.POOLED_STATE)
 
 
 def classifier_metadata(model: BaseModel, labels: list[str], adapter_folder: Path | None = None) -> AdapterMetadata:

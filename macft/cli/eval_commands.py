@@ -129,17 +129,22 @@ def embed(
     file: TextFileArgument,
     out: Annotated[
         Path,
-        typer.Option(metavar="X.npy", help="The NumPy file to write, of shape (texts, hidden size)."),
+        typer.Option(metavar="X.npy", help="The NumPy file to write, of shape (texts, dimensions)."),
     ],
     settings: SettingArguments = None,
+    prompt_name: Annotated[
+        str | None,
+        typer.Option(metavar="NAME", help="An embedding model's prompt for these texts, such as query or document."),
+    ] = None,
     untuned: UntunedFlag = False,
     overwrite: OverwriteFlag = False,
     base: BaseOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Write contextual embeddings of words or texts.
+    """Write the embeddings of texts or words.
 
     \b
+    macft embed runs/search passages.txt --out passages.npy --prompt-name document
     macft embed runs/quotes words.txt --out after.npy
     macft embed runs/quotes words.txt --out before.npy --untuned
     """
@@ -153,15 +158,15 @@ def embed(
         npy = FileType("a NumPy array", (".npy",), b"\x93NUMPY")
         output = OutputFile(out, npy, overwrite, session.input_files(file))
         output.check()
-        embeddings = Model(session).embed(file, tuned=not untuned)
+        embeddings = Model(session).embed(file, tuned=not untuned, prompt_name=prompt_name)
         with output.staged() as draft, draft.open("wb") as npy_file:
             # np.save can lose the end of a file silently, on a full disk.
             npy_format.write_array_header_1_0(npy_file, npy_format.header_data_from_array_1_0(embeddings))
             npy_file.write(embeddings.data)
-        count, hidden_size = embeddings.shape
-        result["shape"] = [count, hidden_size]
+        count, dimensions = embeddings.shape
+        result["shape"] = [count, dimensions]
         result["out"] = str(out)
-        print(f"Wrote {count:,} embeddings of size {hidden_size:,} to {out}")
+        print(f"Wrote {count:,} embeddings of size {dimensions:,} to {out}")
 
 
 def compare(

@@ -11,6 +11,8 @@ def next_commands(run: TrainingRun) -> list[str]:
     commands = []
     if run.source.metadata.labels:
         commands.append("predict RUN FILE")
+    elif not run.source.has_lm_head:
+        commands.append("embed RUN FILE --out vectors.npy")
     else:
         commands.append('generate RUN "Your prompt"')
 

@@ -1,20 +1,87 @@
-"""Contextual embeddings: the mean of the last hidden states over a text's tokens, or over one word's."""
+"""Texts as vectors: by an embedding model's own modules, or as the mean hidden state of a text's or a word's tokens."""
 
 import re
 from collections.abc import Iterable
+from contextlib import nullcontext
 
 import numpy as np
 
 from macft.data.examples import ExampleBuilder, Tokens
 from macft.errors import MacftError
 from macft.inference.data_files.texts import Texts
+from macft.inference.session import InferenceSession
+from macft.models.sentence_modules.modules import DOCUMENT, QUERY
 from macft.models.tokenization.tokenizer import MOST_CHARACTERS_PER_TOKEN
+from macft.notices import notice
 from macft.runtime.engine import Engine
+from macft.tasks.common.pooled_texts import PooledTextEncoder
 from macft.tasks.common.row_reader import RowReader
 
+_TEXTS_AT_ONCE = 4096
 
-def embed(engine: Engine, reader: RowReader, inputs: Texts, indices: Iterable[int] | None = None) -> np.ndarray:
-    """Returns the embeddings of the texts at `indices`, or of all: (texts, hidden_size)."""
+
+def embedding_size(session: InferenceSession) -> int:
+    """Returns the length of a whole text's vector."""
+    modules = session.source.metadata.sentence_modules
+    return modules.dimensions if modules else session.source.model.spec.hidden_size
+
+
+def check_prompt_name(session: InferenceSession, prompt_name: str | None) -> None:
+    """Refuses the name of a prompt that the model does not have."""
+    modules = session.source.metadata.sentence_modules
+    if modules:
+        modules.prompt(prompt_name)
+    elif prompt_name is not None:
+        raise MacftError("Only an embedding model has prompts: a run of task=embed, or a sentence-transformers model.")
+
+
+def embed_texts(session: InferenceSession, data: object, prompt_name: str | None, *, tuned: bool) -> np.ndarray:
+    """Does what `Model.embed` does."""
+    check_prompt_name(session, prompt_name)
+    reader = session.row_reader()
+    inputs = session.read_texts(data)
+    follows_modules = session.source.metadata.sentence_modules is not None and not any(inputs.words or ())
+    if prompt_name is not None and not follows_modules:
+        raise MacftError("A word's embedding takes no prompt. Leave out the prompt's name, or the column word.")
+    indices = inputs.non_empty_indices(empty_gets="a vector of NaN")
+    size = embedding_size(session) if follows_modules else session.source.model.spec.hidden_size
+    vectors = np.full((len(inputs.texts), size), np.nan, np.float32)
+    if indices:
+        with nullcontext() if tuned else session.untuned():
+            if follows_modules:
+                computed = _sentence_vectors(session, reader, [inputs.texts[index] for index in indices], prompt_name)
+            else:
+                computed = mean_hidden_states(session.engine, reader, inputs, indices)
+        vectors[indices] = session.require_finite(computed)
+    reader.announce()
+    return vectors
+
+
+def _sentence_vectors(
+    session: InferenceSession, reader: RowReader, texts: list[str], prompt_name: str | None
+) -> np.ndarray:
+    """Returns what sentence-transformers' `encode` does: (texts, dimensions)."""
+    encoder = PooledTextEncoder(reader)
+    modules = encoder.modules
+    if prompt_name is None and not modules.prompt() and (modules.prompt(QUERY) or modules.prompt(DOCUMENT)):
+        notice(
+            "This model has prompts for search, and these texts get none. Choose one with --prompt-name, or in Python "
+            f"with prompt_name: {QUERY} or {DOCUMENT}."
+        )
+    vectors = np.empty((len(texts), modules.dimensions), np.float32)
+    for start in range(0, len(texts), _TEXTS_AT_ONCE):
+        chunk = slice(start, start + _TEXTS_AT_ONCE)
+        builder = ExampleBuilder()
+        for number, tokens in enumerate(encoder.encode(texts[chunk], modules.prompt(prompt_name))):
+            builder.add(number, tokens)
+        vectors[chunk] = session.engine.results(session.task, builder.build())
+    return vectors
+
+
+def mean_hidden_states(
+    engine: Engine, reader: RowReader, inputs: Texts, indices: Iterable[int] | None = None
+) -> np.ndarray:
+    """Returns the contextual embeddings of the texts at `indices`, or of all: (texts, hidden_size)."""
     if indices is None:
         indices = range(len(inputs.texts))
     builder = ExampleBuilder()

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
 from typing import Self
 
 import numpy as np
@@ -11,7 +10,7 @@ from macft.adapters.run_results import refuse_untrained
 from macft.backends.decoding.sampling import Sampling
 from macft.errors import MacftError
 from macft.inference.classification import Prediction, predict
-from macft.inference.embedding import embed
+from macft.inference.embedding import embed_texts
 from macft.inference.evaluation.evaluate import evaluate
 from macft.inference.generation.generator import generate_in_order, stream_text
 from macft.inference.reranking import rerank
@@ -103,8 +102,9 @@ class Model:
         Each text gets its `label` (or `labels`) and the `scores` of all labels. An empty text has None for these.
         A regression model gives a `value`, or `values` by target. A model for pairs takes tuples of two texts.
         """
-        if self._session.task.output.has_lm_head:
-            raise MacftError("This model has no classifier head, so it cannot predict labels. Use generate.")
+        if not self._session.task.output.has_classifier_head:
+            instead = "generate" if self._session.source.has_lm_head else "embed"
+            raise MacftError(f"This model has no classifier head, so it cannot predict labels. Use {instead}.")
         self._refuse_untrained()
         return predict(self._session, texts)
 
@@ -116,24 +116,15 @@ class Model:
         self._refuse_untrained()
         return rerank(self._session, query, texts, top_n)
 
-    def embed(self, texts: object, *, tuned: bool = True) -> np.ndarray:
-        """Returns the embeddings of a text, a list of texts or rows, a table or a file: (texts, hidden_size).
+    def embed(self, texts: object, *, tuned: bool = True, prompt_name: str | None = None) -> np.ndarray:
+        """Returns the embeddings of a text, a list of texts or rows, a table or a file: (texts, dimensions).
 
-        A row with both `word` and `text` gives that word's embedding within the text.
+        An embedding model gives what sentence-transformers does, with its prompt `prompt_name`, such as `query` or
+        `document`. A row with both `word` and `text` gives that word's embedding within the text.
         """
-        session = self._session
         if tuned:
             self._refuse_untrained()
-        reader = session.row_reader()
-        inputs = session.read_texts(texts)
-        indices = inputs.non_empty_indices(empty_gets="a vector of NaN")
-        hidden_size = session.source.model.spec.hidden_size
-        vectors = np.full((len(inputs.texts), hidden_size), np.nan, np.float32)
-        if indices:
-            with nullcontext() if tuned else session.untuned():
-                vectors[indices] = session.require_finite(embed(session.engine, reader, inputs, indices))
-        reader.announce()
-        return vectors
+        return embed_texts(self._session, texts, prompt_name, tuned=tuned)
 
     def evaluate(
         self,

@@ -166,6 +166,8 @@ class InferenceSession:
         return self.source.model.tokenizer.model_stops
 
     def require_lm_head(self) -> None:
+        if self.source.metadata.sentence_modules:
+            raise MacftError("This is an embedding model, and cannot generate text. Use embed.")
         if not self.source.has_lm_head:
             raise MacftError("This model is a classifier, and cannot generate text. Use predict.")
 

@@ -38,7 +38,7 @@ _MIN_ANSWER_SECONDS = 60
 _MAX_ANSWER_SECONDS = 300
 
 # The template's variables that need the model. A section is left out if its variable is None.
-_OPTIONAL_SECTIONS = ("answers", "per_label", "per_target", "confusion", "labels", "mistakes", "successes")
+_OPTIONAL_SECTIONS = ("answers", "per_label", "per_target", "confusion", "labels", "passages", "mistakes", "successes")
 
 
 def write_report(

@@ -283,7 +283,7 @@ def _first_examples(dataset: Dataset, count: int) -> list[ShownExample]:
 
 def _shown_example(dataset: Dataset, split: Examples, index: int) -> ShownExample:
     spans = split.spans(index)
-    if dataset.labels:
+    if not dataset.task.output.has_lm_head:
         labels = dataset.task.example_labels(split, index)
         example = ShownExample(tokens=split.tokens[spans[0]].tolist(), labels=labels)
         if split.tags is not None:

@@ -10,6 +10,7 @@ from macft.recipe import Data, Recipe
 from macft.tasks.classify import SingleLabel
 from macft.tasks.distill import Distill
 from macft.tasks.dpo import Dpo
+from macft.tasks.embed import Embed
 from macft.tasks.grpo import Grpo
 from macft.tasks.kto import Kto
 from macft.tasks.multilabel import MultiLabel
@@ -25,6 +26,7 @@ _TASK_TYPES: list[type[Task]] = [
     SingleLabel,
     MultiLabel,
     Regression,
+    Embed,
     Rerank,
     Dpo,
     Orpo,

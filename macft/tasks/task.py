@@ -274,7 +274,7 @@ class Task(ABC):
 
     @property
     def used_settings(self) -> set[str]:
-        """Which of `class_weights` and `threshold` in `train` it applies. A recipe that sets another is refused."""
+        """Which of `class_weights`, `threshold`, `scale` and `prompts` it applies. A recipe may set no other."""
         return set()
 
     @property

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+import numpy as np
+
 from macft.adapters.source import Source
 from macft.data.examples import Examples
 from macft.inference.session import InferenceSession
@@ -60,4 +62,7 @@ class TrainingRun:
         """The examples that the report shows results for."""
         if self.valid_examples:
             return self.valid_examples
-        return self.train_examples.first(_TRAINING_EXAMPLES_IN_REPORT)
+        first_examples = self.train_examples.first(_TRAINING_EXAMPLES_IN_REPORT)
+        if self.task.steps_by_row:  # A part of a row cannot be scored.
+            return self.train_examples.take(np.isin(self.train_examples.rows, first_examples.rows))
+        return first_examples

@@ -13,6 +13,7 @@ from macft.data.reading.by_file import ByFile
 from macft.data.reading.columns import find_column, is_id_column, matching, plain_name, unknown_columns_error
 from macft.data.reading.image_columns import image_column_of, refuse_possible_prompts, with_image_as_prompt
 from macft.data.reading.labels import as_flag, as_number
+from macft.data.reading.retrieval import has_retrieval_columns
 from macft.data.reading.rows import Row, SkipRow, as_text, columns_of, is_missing
 from macft.data.reading.scores import ScoredColumns, chosen_columns, holds_fractions, numeric_columns, scored_columns
 from macft.data.reading.text_pairs import TextColumns, pair_columns
@@ -39,6 +40,7 @@ class RowKind(Enum):
     LABELLED = auto()
     SCORED = auto()
     PAIRS = auto()
+    RETRIEVAL = auto()
 
 
 @dataclass(frozen=True)
@@ -193,6 +195,8 @@ def _kind_of_rows(sample: Sequence[Row], settings: Data) -> RowKind:
         return RowKind.CHATS_OR_TEXTS
     if _has_pairs(columns):
         return RowKind.PAIRS
+    if settings.prompt_column == "auto" and has_retrieval_columns(sample):
+        return RowKind.RETRIEVAL
     has_chosen_texts = {settings.text_column, settings.pair_column} != {"auto"}
     if not has_chosen_texts and (matching(columns, names.MESSAGES) or _has_answers(columns)):
         _refuse_labelled_answers(sample, columns)

@@ -15,7 +15,7 @@ from macft.data.examples import Examples
 from macft.data.reading.tag_schemes import Span
 from macft.errors import MacftError
 from macft.inference.data_files.texts import Texts
-from macft.inference.embedding import embed, find_word
+from macft.inference.embedding import find_word, mean_hidden_states
 from macft.inference.generation.completions import TextCompletion
 from macft.inference.generation.generator import Generator, check_finite
 from macft.inference.generation.sequences import Request
@@ -252,9 +252,9 @@ def _embedding_drift(session: InferenceSession, examples: Examples | None, words
             embedded_texts.append(text)
             embedded_words.append(word)
     inputs = Texts(embedded_texts, embedded_words)
-    after = embed(session.engine, session.row_reader(), inputs)
+    after = mean_hidden_states(session.engine, session.row_reader(), inputs)
     with session.untuned():
-        before = embed(session.engine, session.row_reader(), inputs)
+        before = mean_hidden_states(session.engine, session.row_reader(), inputs)
     norms = np.linalg.norm(before, axis=1) * np.linalg.norm(after, axis=1)
     distances = 1 - (before * after).sum(axis=1) / norms
 

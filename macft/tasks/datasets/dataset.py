@@ -18,7 +18,7 @@ from macft.data.reading.unsupported import refuse_unsupported
 from macft.errors import MacftError, counted, listing, suggestion
 from macft.models.base import BaseModel
 from macft.notices import notice, said_once, say
-from macft.recipe import DEFAULT_THRESHOLD, Data, Recipe, Train
+from macft.recipe import DEFAULT_SCALE, DEFAULT_THRESHOLD, Data, Recipe, Train
 from macft.tasks.common.row_reader import RowReader, SplitParts, TemplateChanged
 from macft.tasks.datasets.duplicates import group_duplicates, rows_seen_in_training
 from macft.tasks.datasets.validation_split import hold_out
@@ -208,7 +208,7 @@ def prepare_dataset(recipe: Recipe, tokenized: TokenizedData, split: ValidationS
     task = task_type.for_training(recipe.train, task_data.labels, train)
     task = task.with_data(tokenized.reader, task_data.splits)
     dataset = Dataset(task, train, valid, task_data.labels, tokenized.reader, overlap, task_data.has_pairs)
-    _check_settings(recipe.train, dataset)
+    _check_settings(recipe, dataset)
     _check_score_and_best_by(recipe.train, dataset)
     if valid is not None:
         task.check_validation(recipe.train, valid)
@@ -216,9 +216,14 @@ def prepare_dataset(recipe: Recipe, tokenized: TokenizedData, split: ValidationS
     return dataset
 
 
-def _check_settings(settings: Train, dataset: Dataset) -> None:
+def _check_settings(recipe: Recipe, dataset: Dataset) -> None:
     """Refuses settings that the task would ignore, or that need validation data where there is none."""
+    settings = recipe.train
     used_settings = dataset.task.used_settings
+    if settings.scale != DEFAULT_SCALE and "scale" not in used_settings:
+        raise MacftError("train.scale applies to task=embed only.")
+    if {recipe.data.query_prompt, recipe.data.document_prompt} != {"auto"} and "prompts" not in used_settings:
+        raise MacftError("data.query_prompt and data.document_prompt apply to task=embed only.")
     if settings.threshold != DEFAULT_THRESHOLD and "threshold" not in used_settings:
         raise MacftError("train.threshold applies to multi-label data, or to two classes.")
     if settings.class_weights != "none" and "class_weights" not in used_settings:
@@ -233,9 +238,10 @@ def _check_score_and_best_by(settings: Train, dataset: Dataset) -> None:
     """Refuses a scorer, or a metric to choose the checkpoint by, that this run cannot compute."""
     metric_names = list(dataset.task.metric_names)
     if settings.score != "none":
-        if dataset.labels:
+        if not dataset.task.output.has_lm_head:
             raise MacftError(
-                "train.score is for generated answers. A classifier is chosen by train.best_by, such as macro_f1."
+                "train.score is for generated answers. This model is chosen by train.best_by, which may be "
+                f"{listing(metric_names)}."
             )
         if not dataset.reader.template:
             raise MacftError("train.score needs rows with a prompt and an answer, and these are plain text.")
