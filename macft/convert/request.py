@@ -10,7 +10,6 @@ from typing import Self
 from macft.adapters.metadata import AdapterMetadata
 from macft.adapters.source import Source
 from macft.convert.calibration.examples import CalibrationData
-from macft.convert.tower import tower_tensor_names
 from macft.json_types import JsonObject
 from macft.models.embeddings import embedding_modules
 from macft.models.hub import hub_id
@@ -83,7 +82,7 @@ class ExportRequest:
     @property
     def tower_tensors(self) -> list[str]:
         """The names of the tower's and the projector's tensors, if the export holds them."""
-        return tower_tensor_names(self.base) if self.has_tower else []
+        return list(self.base.spec.tower_shapes.tensors) if self.has_tower else []
 
     @property
     def tower_parameters(self) -> int:

@@ -3,13 +3,6 @@
 from macft.adapters.adapter import Adapter
 from macft.adapters.source import Source
 from macft.models.vision.processor_files import has_image_settings
-from macft.models.weights.store import Weights
-
-
-def tower_tensor_names(weights: Weights) -> list[str]:
-    """Returns the names of the tower's and the projector's tensors, if macft can give this model images."""
-    vision = weights.spec.vision
-    return sorted(name for name in weights.stored if vision and vision.holds(name))
 
 
 def can_read_images(source: Source) -> bool:
@@ -18,7 +11,8 @@ def can_read_images(source: Source) -> bool:
         return True
     if not source.model.spec.vision or not has_image_settings(source.model.files.folder):
         return False
-    return bool(tower_tensor_names(source.model.weights()))
+    weights = source.model.weights()
+    return all(name in weights for name in weights.spec.tower_shapes.tensors)
 
 
 def is_for_images(source: Source) -> bool:
@@ -31,8 +25,7 @@ def is_for_images(source: Source) -> bool:
 
 def adapted_tower_modules(source: Source) -> list[str]:
     """Returns the modules of the tower and the projector that have LoRA."""
-    vision = source.model.spec.vision
-    return [module for module in source.adapter.scales if vision and vision.holds(module)]
+    return list(source.adapter.on_tower(source.model.spec).scales)
 
 
 def without_tower_lora(source: Source) -> Adapter:

@@ -194,8 +194,6 @@ class ProjectorLayout:
 
     def tensors(self, name: str, values: np.ndarray) -> Iterator[tuple[str, np.ndarray]]:
         """Yields the file's tensors, by their names and in float32, for one of transformers' in float32."""
-        if ".head." in name:
-            return  # SigLIP's pooling head is in some checkpoints, and no language model reads it.
         gguf_name = self._gguf_name(name)
         if gguf_name == "v.patch_embd.weight" and values.ndim == 5:
             # Qwen's convolution spans two frames, and llama.cpp has a kernel for each.
@@ -212,7 +210,7 @@ class ProjectorLayout:
 
     def is_float16(self, name: str, shape: tuple[int, ...]) -> bool:
         """Tells whether one of transformers' tensors is stored in float16."""
-        return len(shape) == 2 and ".head." not in name and not self._gguf_name(name).startswith(_FLOAT32_MATRICES)
+        return len(shape) == 2 and not self._gguf_name(name).startswith(_FLOAT32_MATRICES)
 
     def _gguf_name(self, name: str) -> str:
         gguf_name = name
