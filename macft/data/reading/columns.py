@@ -22,6 +22,11 @@ SYSTEM = ("system", "system_prompt")
 TOOLS = ("tools", "functions")
 PAIR = ("chosen", "rejected")
 SCORE = ("score", "scores", "rating", "ratings", "stars", "similarity", "similarity_score", "relatedness_score")
+WORDS = ("tokens", "words", "token", "word", "form", "tokenized_text")
+SPANS = ("entities", "spans", "ents", "annotations")
+TAGS = ("ner_tags", "ner_tag", "ner", "ner_labels", "tags", "tag", "labels", "label", "word_labels", "bio", "bio_tags",
+        "iob", "iob_tags", "slots", *SPANS, "upos", "pos_tags", "pos", "xpos", "chunk_tags")  # fmt: skip
+"""The names of a column of word tags or spans. Where rows have several of these, the earliest is taken."""
 _NUMBERED_TEXT_PAIRS = [
     (f"{name}{first}", f"{name}{second}")
     for name in ("sentence", "text", "question")
@@ -40,7 +45,7 @@ TEXT_PAIRS = [
 ]
 """The names of a pair's first and second text. Where rows have several of these, the earliest is taken."""
 USUAL = {*TEXT, *LABEL, *MESSAGES, *PROMPT, *CONTEXT, *COMPLETION, *SYSTEM, *PAIR, *SCORE, *IMAGE, "anchor"}
-USUAL.update(*TEXT_PAIRS)
+USUAL.update(*TEXT_PAIRS, ("tokens", "ner_tags", "entities", "spans"))
 
 COLUMN_KEYS = ("text_column", "pair_column", "label_column", "prompt_column", "completion_column")
 """The recipe's keys under `data` that name a column."""

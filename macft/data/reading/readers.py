@@ -1,12 +1,15 @@
 """Chooses a reader for a data file by its suffix."""
 
 import gzip
+import io
+import os
 import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
 from macft.data.reading.columnar import parquet_rows
 from macft.data.reading.columns import known_names
+from macft.data.reading.conll import SAMPLE_CHARACTERS, conll_rows, is_conll
 from macft.data.reading.json_files import json_rows
 from macft.data.reading.rows import MAX_FILE_BYTES, Row
 from macft.data.reading.tables import delimited_rows, is_tab_separated, sheet_rows
@@ -26,6 +29,8 @@ KINDS = {
     ".parquet": "parquet",
     ".xlsx": "sheet",
     ".txt": "text",
+    ".conll": "conll",
+    ".conllu": "conll",
 }
 TABLES = ("table", "sheet")
 """The kinds of file that have a header."""
@@ -33,9 +38,25 @@ _BINARY_KINDS = ("parquet", "sheet")
 
 
 def kind_of(path: Path) -> str | None:
-    """Returns the kind of a data file, by its suffix before any `.gz`."""
+    """Returns the kind of a data file, by its suffix before any `.gz`. CoNLL files have all manner of suffixes."""
     name = path.name.lower().removesuffix(".gz")
-    return KINDS.get(Path(name).suffix)
+    kind = KINDS.get(Path(name).suffix)
+    if kind is None and _starts_as_conll(path):
+        return "conll"
+    return kind
+
+
+def _starts_as_conll(path: Path) -> bool:
+    if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a long text)
+        return False
+    open_file = gzip.open if path.suffix.lower() == ".gz" else open
+    try:
+        with open_file(path, "rb") as file:
+            start = file.read(SAMPLE_CHARACTERS)
+    except (OSError, zlib.error, EOFError):
+        return False
+    # Only the separators and the tags matter here, and they are ASCII.
+    return is_conll(start.decode("latin-1").replace("\r", "").replace("\0", ""))
 
 
 def read_file(path: Path, settings: Data, every_row: bool = False) -> Iterator[Row]:
@@ -79,10 +100,21 @@ def _read_text(path: Path, kind: str, settings: Data, every_row: bool) -> Iterat
     stream = open_text(path, settings.encoding)
     if kind == "json":
         return json_rows(stream, str(path), known_names(settings))
+    if kind == "conll" or _is_conll_by_another_name(stream, path, settings):
+        return conll_rows(stream, str(path), settings)
     # A spreadsheet's "Unicode Text" is a tab-separated table named .txt.
     if kind == "table" or is_tab_separated(stream, settings):
         return delimited_rows(stream, str(path), settings, every_row)
     return text_rows(stream, str(path), settings.text_unit)
+
+
+def _is_conll_by_another_name(stream: io.TextIOWrapper, path: Path, settings: Data) -> bool:
+    """Looks into a .txt or .tsv file. `data.text_unit=paragraphs` says that it is plain text all the same."""
+    if ".csv" in path.name.lower() or settings.text_unit == "paragraphs":
+        return False
+    sample = stream.read(SAMPLE_CHARACTERS)
+    stream.seek(0)
+    return is_conll(sample)
 
 
 def _damaged_error(path: Path, cause: Exception) -> MacftError:

@@ -10,6 +10,7 @@ from typing import TypeVar
 from macft.data.reading.columnar import table_rows
 from macft.data.reading.readers import KINDS, kind_of, read_file
 from macft.data.reading.rows import Row
+from macft.data.reading.word_tables import joined_into_sentences
 from macft.errors import MacftError, first_line, import_extra, listing, suggestion
 from macft.models.hub import NETWORK_ERRORS
 from macft.recipe import Data
@@ -29,6 +30,9 @@ _SPLIT_WORDS = {
     "eval": "valid",
     "test": "test",
     "testing": "test",
+    # These are CoNLL-2003's names.
+    "testa": "valid",
+    "testb": "test",
 }
 _NOT_DATA = re.compile(r"\.|~\$|__MACOSX|(readme|licen[sc]e|notice|sources|dataset_infos?)\b", re.IGNORECASE)
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]+)?")
@@ -74,9 +78,9 @@ def read_rows(parts: Sequence[object], settings: Data, every_row: bool = False) 
     """Yields the rows of a split's parts. See `read_file` for `every_row`."""
     for part in parts:
         if isinstance(part, Path):
-            yield from read_file(part, settings, every_row)
+            yield from joined_into_sentences(read_file(part, settings, every_row))
         else:
-            yield from table_rows(part, "the table given")
+            yield from joined_into_sentences(table_rows(part, "the table given"))
 
 
 def _names_in(source: object) -> list[str]:
