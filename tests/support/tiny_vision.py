@@ -142,6 +142,8 @@ def make_model(folder, family="idefics3", dtype="float32", vision=None, processo
     tokenizer = make_tokenizer(family)
     model = random_model(make_config(family, tokenizer, vision, **changes), transformers.AutoModelForImageTextToText)
     _randomize_tower(model)
+    if family == "gemma4":
+        _scale_attention_scores(model.model.language_model)
     model.to(getattr(torch, dtype)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     _, _, settings = _entry(_PROCESSORS, family)
@@ -160,6 +162,16 @@ def _randomize_tower(model):
             tensor.uniform_(-2.5, -1.5, generator=generator)
         elif name.endswith(("input_max", "output_max", "std_bias", "std_scale")):
             tensor.uniform_(1.5, 2.5, generator=generator)
+
+
+def _scale_attention_scores(text_model):
+    """Puts the usual 1/sqrt(head_dim), which Gemma 4's attention lacks, into the weights of its keys' norm.
+
+    Without it, the softmax is so sharp that transformers' own gradients in float32 are 1e-4 from those in float64.
+    """
+    for name, parameter in text_model.named_parameters():
+        if name.endswith("k_norm.weight"):
+            parameter.data *= len(parameter) ** -0.5
 
 
 def _image_processor_class(family):
