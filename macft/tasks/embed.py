@@ -207,7 +207,7 @@ def _tokenize(encoder: PooledTextEncoder, rows: list[RetrievalRow], key_by_token
                 text_keys.append((query_key, passage_key))
             relevance += [QUERY_ALONE] + [POSITIVE] * len(row.positives) + [NEGATIVE] * len(row.negatives)
     keys = np.array(text_keys, np.int64).reshape(-1, 2)
-    return replace(builder.build(), text_keys=keys, relevance=np.array(relevance, np.int8))
+    return replace(builder.build(), text_keys=keys, relevance=np.array(relevance, np.int32))
 
 
 def _passage_count(examples: Examples) -> int:

@@ -20,6 +20,7 @@ from macft.data.reading.shapes import RowKind
 from macft.errors import MacftError
 from macft.json_types import JsonObject
 from macft.models.outputs import ModelOutput
+from macft.notices import notice
 from macft.recipe import Train
 from macft.tasks.common.row_reader import OpenedRows, RowReader
 from macft.tasks.common.scored_texts import read_scored_splits
@@ -31,6 +32,8 @@ from macft.tasks.task import ExampleMetrics, LearningRates, Prediction, Task, Ta
 _EXAMPLES_FOR_A_CONSTANT = 256
 # That fit is a ridge regression. This is its penalty, as a share of the hidden states' mean variance.
 _RIDGE_PENALTY = 0.1
+# The constant still varies by about a twentieth, so a mean of this many standard deviations brings one of noise.
+_MAX_MEAN_WITHOUT_BIAS = 20
 
 
 @dataclass(frozen=True)
@@ -106,6 +109,11 @@ class Regression(Task):
         bias_name = f"{output}.bias"
         if bias_name in head:
             return head | {bias_name: means.astype(np.float32)}
+        if (np.abs(means) > _MAX_MEAN_WITHOUT_BIAS * self.stds).any():
+            notice(
+                "The numbers lie far from zero for their spread, and a decoder's head has no bias to give their mean. "
+                "It learns better if you subtract that mean from them, or choose an encoder."
+            )
         weight_name = f"{output}.weight"
         constant = _weights_for_a_constant(sample_inputs(_EXAMPLES_FOR_A_CONSTANT))
         return head | {weight_name: (head[weight_name] + np.outer(means, constant)).astype(np.float32)}

@@ -107,7 +107,7 @@ def test_the_units_do_not_change_what_is_learned(family, train, pair_model, mach
     [
         ("bert", {"method": "dora", "report": True}),
         ("llama", {"quantize": 4, "machine__stream": True}),
-        ("roberta", {"method": "full"}),
+        ("roberta", {"method": "full", "train__learning_rate": 1e-4}),
     ],
 )
 def test_results_checkpoints_and_exports_give_the_targets_units(family, changes, train, pair_model, machine):

@@ -52,7 +52,7 @@ def given_pairs(reader: RowReader, rows: Sequence[RetrievalRow]) -> Examples:
                 reader.cut.append(length)
             builder.add(number, *(Tokens(ids, bytearray(len(ids))) for ids in texts))
     keys = np.array(text_keys, np.int64).reshape(-1, 2)
-    return replace(builder.build(), text_keys=keys, relevance=np.array(relevance, np.int8))
+    return replace(builder.build(), text_keys=keys, relevance=np.array(relevance, np.int32))
 
 
 @dataclass
@@ -199,7 +199,7 @@ def evaluation_pairs(reader: RowReader, pairs: Examples) -> Examples:
         groups=np.array(groups, np.int64),
         values=np.array(relevance, np.float64)[:, None],
         text_keys=np.array(text_keys, np.int64),
-        relevance=np.array(relevance, np.int8),
+        relevance=np.array(relevance, np.int32),
     )
 
 
