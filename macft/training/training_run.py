@@ -19,7 +19,7 @@ from macft.tasks.task import Task
 from macft.training.interrupts import Interrupts
 from macft.training.setup import Setup
 
-_TRAINING_EXAMPLES_IN_REPORT = 200
+_TRAINING_SEQUENCES_IN_REPORT = 200
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class TrainingRun:
         """The examples that the report shows results for."""
         if self.valid_examples:
             return self.valid_examples
-        first_examples = self.train_examples.first(_TRAINING_EXAMPLES_IN_REPORT)
+        first_examples = self.train_examples.first(max(1, _TRAINING_SEQUENCES_IN_REPORT // self.train_examples.width))
         if self.task.steps_by_row:  # A part of a row cannot be scored.
             return self.train_examples.take(np.isin(self.train_examples.rows, first_examples.rows))
         return first_examples
