@@ -16,3 +16,13 @@ def llama_cpp_logits(file: Path, text: str, *options: str | Path) -> tuple[list[
     tokens, logits = (np.array(tensor.data) for tensor in gguf.GGUFReader(results).tensors)
     results.unlink()
     return tokens.tolist(), logits.reshape(len(tokens), -1)
+
+
+def llama_cpp_image_answer(file: Path, image: Path, question: str, max_tokens: int) -> str:
+    """Returns the greedy answer of a model that has its projector beside it, with the chat template in its file."""
+    projector = file.with_name(f"mmproj-{file.name}")
+    command = ["llama-mtmd-cli", "-m", file, "--mmproj", projector, "--jinja", "--image", image, "-p", question]
+    options = ["-n", str(max_tokens), "--temp", "0", "-c", "1024", "-t", "1", "--no-warmup"]
+    process = subprocess.run([*command, *options], capture_output=True, text=True, errors="replace", check=False)
+    assert process.returncode == 0, process.stderr[-1500:]
+    return process.stdout.strip()

@@ -1,5 +1,6 @@
 """llama.cpp's programs and a private Ollama server, as the tests call them."""
 
+import base64
 import json
 import os
 import re
@@ -20,6 +21,7 @@ _SHARES_A_PREFIX = _OLLAMA and (Path(_OLLAMA).resolve().parent.parent / "lib" / 
 needs_ollama = pytest.mark.skipif(
     not _OLLAMA or bool(_SHARES_A_PREFIX), reason="ollama is not on the PATH, in an environment apart from llama.cpp's"
 )
+MEDIA_MARKER = "<__media__>"
 
 
 def llama_cpp_tokens(file, text):
@@ -35,6 +37,53 @@ def llama_cpp_answer(file, prompt):
     )
     assert int(re.search(r"decoded (\d+) tokens", process.stderr)[1]) < 79
     return process.stdout.partition(prompt)[2].strip()
+
+
+def _free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+class LlamaServer:
+    """A client of the private llama-server."""
+
+    def __init__(self, client):
+        self._client = client
+
+    def top_tokens(self, prompt, image):
+        """Returns the ten likeliest next tokens and their log-probabilities. `MEDIA_MARKER` stands for the image."""
+        content = {"prompt_string": prompt, "multimodal_data": [base64.b64encode(image.read_bytes()).decode()]}
+        # The server holds back a part of a character, so the token that it samples is made to be a letter.
+        request = {"prompt": content, "n_predict": 1, "n_probs": 10, "grammar": 'root ::= "a"'}
+        reply = self._client.post("/completion", json=request).json()
+        top = reply["completion_probabilities"][0]["top_logprobs"]
+        return [token["id"] for token in top], [token["logprob"] for token in top]
+
+
+@contextmanager
+def llama_server(file, *flags):
+    """Runs llama-server on a free port of loopback, with its attention in float32."""
+    port = _free_port()
+    command = ["llama-server", "-m", file, "--port", str(port), "-c", "512", "-t", "1", "-np", "1", "--no-warmup"]
+    command += ["-fa", "off", "-ctk", "f32", "-ctv", "f32", "--no-jinja", "--chat-template", "chatml", *flags]
+    environment = os.environ | {"LLAMA_MEDIA_MARKER": MEDIA_MARKER}
+    log_path = Path("llama-server.log")
+    with (
+        log_path.open("w") as log,
+        subprocess.Popen(command, env=environment, stdout=log, stderr=log) as server,
+        httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=120, trust_env=False) as client,
+    ):
+        try:
+            while True:
+                assert server.poll() is None, log_path.read_text(errors="replace")[-1500:]
+                with suppress(httpx.ConnectError):
+                    if client.get("/health").is_success:
+                        break
+                time.sleep(0.05)
+            yield LlamaServer(client)
+        finally:
+            server.terminate()
 
 
 class Ollama:
@@ -58,9 +107,7 @@ class Ollama:
 @contextmanager
 def ollama_server(home):
     """Runs Ollama on a free port of loopback, with its models under `home`."""
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        address = f"127.0.0.1:{probe.getsockname()[1]}"
+    address = f"127.0.0.1:{_free_port()}"
     environment = {"PATH": os.environ["PATH"], "HOME": str(home), "OLLAMA_MODELS": str(home / "models")}
     environment |= {"OLLAMA_HOST": address, "OLLAMA_NO_CLOUD": "1"}
     with (
