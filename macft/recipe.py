@@ -310,6 +310,9 @@ class Lora(Section):
     experts: bool = False
     """Whether to adapt the routed experts of a mixture-of-experts model too. `targets: all` covers neither them nor the
     router."""
+    vision: bool = False
+    """Whether to adapt every linear layer of the vision tower and its projector too. Each image is then encoded anew in
+    each step. `dropout` does not apply there."""
     init: PathText | None = None
     """A run, PEFT adapter or mlx-lm adapter to start from. Its rank, alpha, targets and layers are kept, and a recipe
     that sets different ones is refused."""

@@ -155,6 +155,10 @@ def adapted_modules(spec: ModelSpec, lora: Lora) -> Shapes:
     if not modules:
         names = targets if lora.targets == "all" else lora.targets
         raise MacftError(f"lora.targets: the layers in lora.layers have no {listing(names)}.")
+    if lora.vision:
+        if not spec.vision:
+            raise MacftError(f"lora.vision: this {spec.model_type} model has no vision tower that macft can run.")
+        modules |= spec.tower_shapes.linears
     return modules
 
 

@@ -26,6 +26,8 @@ def full_tuning_adapter(model: BaseModel, lora: Lora) -> Adapter:
     spec = model.spec
     if not spec.family.verified:
         raise MacftError(f"method=full takes only verified families, and {spec.model_type} is not one. Use lora.")
+    if lora.vision:
+        raise MacftError("method=full trains the text model only. Use lora or dora, or leave lora.vision out.")
     if spec.stored_bits:
         raise MacftError(
             "method=full needs unquantized weights. Use the original model, or export this one to hf first."
@@ -71,6 +73,8 @@ def _row_norms(adapter: Adapter, weights: Weights, modules: set[str]) -> Tensors
             module = f"{block.prefix}.{name}".removesuffix(".weight")
             if module in modules:
                 norms[module] = np.linalg.norm(as_float32(weight) + adapter.update(module), axis=1)
+    for module in modules & adapter.on_tower(weights.spec).scales.keys():
+        norms[module] = np.linalg.norm(as_float32(weights.weight(f"{module}.weight")) + adapter.update(module), axis=1)
     return norms
 
 

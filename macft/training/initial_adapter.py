@@ -24,7 +24,7 @@ def initial_adapter(recipe: Recipe, model: BaseModel, init: Source | None) -> Ad
     if recipe.method == "full":
         return full_tuning_adapter(model, recipe.lora)
     adapter = init.adapter if init else new_adapter(model.spec, recipe.lora, recipe.seed)
-    if not adapter.scales:
+    if not _adapts_blocks(adapter, model.spec):
         raise MacftError(f"lora.init: {recipe.lora.init} has no LoRA matrices on the model's blocks.")
     if recipe.method == "dora" and _adapts_experts(adapter):
         raise MacftError("lora.init adapts experts, which cannot have DoRA, as in PEFT.")
@@ -108,6 +108,7 @@ class LoraShape:
     layers: Literal["all"] | list[int]
     targets: Literal["all"] | list[str]
     experts: bool
+    vision: bool
 
     def as_recipe_changes(self) -> dict[str, object]:
         return {f"lora.{key}": value for key, value in asdict(self).items()}
@@ -131,6 +132,7 @@ def lora_shape(adapter: Adapter, spec: ModelSpec) -> LoraShape:
         layers="all" if len(layers) == spec.num_hidden_layers else layers,
         targets=_infer_targets(adapter, spec, layers, linear_paths),
         experts=_adapts_experts(adapter),
+        vision=adapter.adapts_tower(spec),
     )
 
 
@@ -138,7 +140,7 @@ def _infer_targets(
     adapter: Adapter, spec: ModelSpec, layers: list[int], linear_paths: list[str]
 ) -> Literal["all"] | list[str]:
     """Returns the shortest `lora.targets` that selects the adapter's linear layers: `all`, names, or paths."""
-    adapted = _adapted_linears(adapter)
+    adapted = _adapted_linears(adapter, spec)
     if not adapted or adapted == adapted_modules(spec, Lora(layers=layers)).keys():
         return "all"
     names = list(dict.fromkeys(path.rpartition(".")[2] for path in linear_paths))
@@ -156,7 +158,7 @@ def refuse_other_lora_shape(lora: Lora, init: Source) -> None:
     """Raises if the user has set a `lora.*` key to a value that the adapter in `lora.init` does not have."""
     adapter = init.adapter
     spec = init.model.spec
-    if not adapter.scales:
+    if not _adapts_blocks(adapter, spec):
         return
     shape = lora_shape(adapter, spec)
     as_in_adapter = Lora.model_validate({"layers": shape.layers, "targets": shape.targets})
@@ -171,10 +173,12 @@ def refuse_other_lora_shape(lora: Lora, init: Source) -> None:
     if "targets" in explicit_keys and lora.targets != shape.targets:
         # Other words may still select the same modules.
         with_requested_targets = as_in_adapter.model_copy(update={"targets": lora.targets})
-        if adapted_modules(spec, with_requested_targets).keys() != _adapted_linears(adapter):
+        if adapted_modules(spec, with_requested_targets).keys() != _adapted_linears(adapter, spec):
             raise _shape_error("targets", lora.targets, shape.targets)
     if "experts" in explicit_keys and lora.experts != shape.experts:
         raise _shape_error("experts", lora.experts, shape.experts)
+    if "vision" in explicit_keys and lora.vision != shape.vision:
+        raise _shape_error("vision", lora.vision, shape.vision)
 
 
 def _shape_error(key: str, requested: object, actual: object) -> MacftError:
@@ -194,8 +198,14 @@ def _as_on_command_line(value: object) -> str:
     return str(value).lower()
 
 
-def _adapted_linears(adapter: Adapter) -> set[str]:
-    return {module for module in adapter.scales if not adapter.adapts_experts(module)}
+def _adapts_blocks(adapter: Adapter, spec: ModelSpec) -> bool:
+    return len(adapter.scales) > len(adapter.on_tower(spec).scales)
+
+
+def _adapted_linears(adapter: Adapter, spec: ModelSpec) -> set[str]:
+    """Returns the adapted linear layers of the text model."""
+    in_text_model = adapter.scales.keys() - adapter.on_tower(spec).scales.keys()
+    return {module for module in in_text_model if not adapter.adapts_experts(module)}
 
 
 def _adapts_experts(adapter: Adapter) -> bool:

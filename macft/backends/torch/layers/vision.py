@@ -17,6 +17,7 @@ FUSED_ATTENTION = "macft_tower_fused"
 PLAIN_ATTENTION = "macft_tower_plain"
 
 _MIN_PATCHES_FOR_ONEDNN = 512
+_SCORES_AT_ONCE = 1 << 20  # They then stay in the processor's cache.
 
 
 class _FrozenProduct(torch.autograd.Function):
@@ -128,8 +129,9 @@ def _attend_through_onednn(q: Tensor, k: Tensor, v: Tensor, scale: float) -> Ten
     k = k.contiguous()
     v = v.mT.contiguous()
     output = q.new_empty((num_patches, num_heads, head_dim))
-    for head, start in product(range(num_heads), range(0, num_patches, QUERIES_IN_A_SLICE)):
-        queries = slice(start, start + QUERIES_IN_A_SLICE)
+    queries_at_once = max(QUERIES_IN_A_SLICE, _SCORES_AT_ONCE // num_patches)
+    for head, start in product(range(num_heads), range(0, num_patches, queries_at_once)):
+        queries = slice(start, start + queries_at_once)
         scores = matmul.multiply(q[head, queries], k[head // heads_per_key])
         output[queries, head] = matmul.multiply(torch.softmax(scores, 1, out=scores), v[head // heads_per_key])
     return output
