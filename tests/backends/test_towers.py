@@ -33,27 +33,38 @@ def features_error(folder, machine, reference_folder=None, **changes):
     return max(relative_error(encoder.get(image), towers.reference_features(reference, image)) for image in images)
 
 
-def gradient_error(folder, machine, adapter, recompute=True, **changes):
-    """Returns the worst error of the adapted tower's features, and of each tensor's gradient."""
-    reference = towers.reference_model(folder, adapter)
+def output_gradient(shape):
+    return np.random.default_rng(0).normal(size=shape).astype(np.float32)
+
+
+def features_and_gradient(folder, machine, adapter, recompute=True, **changes):
+    """Returns two images' features, under `features`, and the gradient w.r.t. each of the adapter's tensors."""
     encoder = towers.encoder(folder, machine, adapter, **changes)
-    errors = []
+    features = []
     for image in towers.records(folder):
-        expected = towers.reference_features(reference, image)
-        errors.append(relative_error(encoder.get(image), expected))
-        grad = np.random.default_rng(0).normal(size=expected.shape).astype(np.float32)
-        expected.backward(torch.from_numpy(grad))
+        features.append(encoder.get(image).astype(np.float32))
         for _micro_batch in range(2):
-            encoder.add_gradient(image, grad / 2)
-    gradient = encoder.backward(lambda: None, recompute=recompute)
-    parameters = towers.trained_parameters(reference)
-    assert gradient.keys() == parameters.keys()
-    # Some gradients are zero but for rounding, such as that of a magnitude before a norm.
-    floor = 0.01 * max(float(parameter.grad.abs().max()) for parameter in parameters.values())
-    for name, parameter in parameters.items():
-        expected = parameter.grad.numpy()
-        errors.append(np.abs(gradient[name] - expected).max() / max(floor, np.abs(expected).max()))
-    return max(errors)
+            encoder.add_gradient(image, output_gradient(features[-1].shape) / 2)
+    return {"features": np.concatenate(features)} | encoder.backward(lambda: None, recompute=recompute)
+
+
+def as_in_peft(folder, adapter, dtype="float32"):
+    model = towers.reference_model(folder, adapter).to(getattr(torch, dtype))
+    features = []
+    for image in towers.records(folder):
+        output = towers.reference_features(model, image).float()
+        output.backward(torch.from_numpy(output_gradient(output.shape)))
+        features.append(output.detach().numpy())
+    gradient = {name: tensor.grad.float().numpy() for name, tensor in towers.trained_parameters(model).items()}
+    return {"features": np.concatenate(features)} | gradient
+
+
+def gradient_error(folder, machine, adapter, **options):
+    """Returns the worst error of the adapted tower's features, and of any tensor's gradient."""
+    actual = features_and_gradient(folder, machine, adapter, **options)
+    expected = as_in_peft(folder, adapter)
+    assert actual.keys() == expected.keys()
+    return max(relative_error(actual[name], expected[name]) for name in expected)
 
 
 @pytest.mark.slow_except("idefics3", "qwen3_vl")
@@ -90,15 +101,22 @@ def test_gradients_are_those_of_peft(tiny_vision_model, family, method, machine)
 @pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("family", KINDS)
-def test_half_precision(tiny_vision_model, family, dtype, machine):
+def test_half_precision_is_as_exact_as_in_transformers(tiny_vision_model, family, dtype, machine):
     folder = tiny_vision_model(family)
     machine |= {"dtype": dtype}
-    tolerance = {"bfloat16": 0.08, "float16": 0.01}[dtype]
-    encoder = towers.encoder(folder, machine)
     is_upcast = dtype == "float16" and family.startswith("gemma")
-    assert encoder.get(towers.records(folder)[0]).dtype.name == ("float32" if is_upcast else dtype)
-    assert features_error(folder, machine) < tolerance
-    assert gradient_error(folder, machine, towers.random_adapter(folder)) < 4 * tolerance
+    features = towers.encoder(folder, machine).get(towers.records(folder)[0])
+    assert features.dtype.name == ("float32" if is_upcast else dtype)
+
+    adapter = towers.random_adapter(folder)
+    exact = as_in_peft(folder, adapter)
+
+    def errors(arrays):
+        distances = {name: np.square(arrays[name] - exact[name]).sum() for name in exact}
+        return np.sqrt([distances.pop("features"), sum(distances.values())])
+
+    ours = errors(features_and_gradient(folder, machine, adapter))
+    assert np.all(ours < 2 * errors(as_in_peft(folder, adapter, dtype)))
 
 
 @pytest.mark.slow
@@ -116,7 +134,7 @@ def test_attention_in_slices_of_queries(tiny_vision_model, machine, is_fused, mo
 
 @pytest.mark.slow
 @pytest.mark.parametrize("is_broken", [False, True])
-def test_fused_attention_on_metal_is_checked(tiny_vision_model, simulated_mac, is_broken, monkeypatch, caplog):
+def test_fused_attention_on_metal_is_checked(tiny_vision_model, simulated_mac, is_broken, monkeypatch, capsys):
     simulated_mac()
     from macft.backends.mlx.vision import checks, layers
 
@@ -132,7 +150,7 @@ def test_fused_attention_on_metal_is_checked(tiny_vision_model, simulated_mac, i
     machine = {"backend": "mlx", "device": "gpu", "dtype": "float32"}
     assert gradient_error(folder, machine, towers.random_adapter(folder)) < 1e-4
     assert (set(calls) == {checks._PATCHES}) == is_broken
-    assert ("fails its self-check" in caplog.text) == is_broken
+    assert ("fails its self-check" in capsys.readouterr().err) == is_broken
 
 
 def as_mlx_vlm_converts_it(folder, target, family, bits):

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 import mlx.core as mx
 
 from macft.adapters.adapter import MAGNITUDE, A, B
-from macft.backends.mlx.arrays import Arrays, split
+from macft.backends.mlx.arrays import Arrays
 from macft.backends.mlx.kernels.sdpa import sdpa
 from macft.backends.tower import QUERIES_IN_A_SLICE
 
@@ -58,20 +58,21 @@ class Layers:
         if self.fuses_attention:
             output = sdpa(q[None], k[None], v[None], scale, None, forward_only=self.forward_only)[0]
         else:
-            output = self._attention_in_slices(q, k, v, scale)
+            output = self._plain_attention(q, k, v, scale)
         return output.swapaxes(0, 1).flatten(1)
 
-    def _attention_in_slices(self, q: mx.array, k: mx.array, v: mx.array, scale: float) -> mx.array:
+    def _plain_attention(self, q: mx.array, k: mx.array, v: mx.array, scale: float) -> mx.array:
         """Takes and returns (heads, patches, head_dim). The scores are float32, so that large ones stay distinct."""
         num_heads, num_patches, _ = q.shape
         dtype = q.dtype
         q = q.astype(mx.float32) * scale
         k, v = (mx.contiguous(mx.repeat(values, num_heads // len(values), 0).astype(mx.float32)) for values in (k, v))
-        starts = range(0, num_patches, QUERIES_IN_A_SLICE)
-        sizes = [min(QUERIES_IN_A_SLICE, num_patches - start) for start in starts]
-        # The backward pass computes each slice's scores again, so that they are never all held.
-        attend = _attend if self.forward_only else mx.checkpoint(_attend)
-        outputs = [attend(q_slice, k, v) for q_slice in split(q, sizes, axis=1)]
+        if not self.forward_only:
+            return _attend(q, k, v).astype(dtype)
+        outputs = []
+        for start in range(0, num_patches, QUERIES_IN_A_SLICE):
+            outputs.append(_attend(q[:, start : start + QUERIES_IN_A_SLICE], k, v))
+            mx.eval(outputs[-1])  # In one graph, all the slices' scores would be held at once.
         return mx.concatenate(outputs, axis=1).astype(dtype)
 
 
