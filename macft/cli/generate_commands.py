@@ -67,6 +67,10 @@ def generate(
         Path | None,
         typer.Option(metavar="FILE", help="A JSON list of tools, in OpenAI's format."),
     ] = None,
+    image: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FILE", help="An image to go with the prompt. May be repeated."),
+    ] = None,
     data: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="Generate an answer for every row of a data file."),
@@ -84,6 +88,7 @@ def generate(
     \b
     macft generate runs/quickstart "How do I boil an egg?"
     macft generate runs/quickstart --data questions.csv --out answers.csv
+    macft generate runs/receipts "What is the total?" --image receipt.jpg
     """
     with command_result(as_json) as result:
         from macft.backends.decoding.sampling import Sampling
@@ -93,6 +98,8 @@ def generate(
             raise MacftError("Give one prompt, in quotation marks, or else --data.")
         if len(prompts) > 1:
             raise MacftError("Give one prompt, in quotation marks.")
+        if image and data is not None:
+            raise MacftError("--image goes with one prompt. With --data, name each row's image in a column.")
         if out and data is None:
             raise MacftError("--out writes the answers to a file's rows. Name that file with --data.")
         sampling = Sampling(max_tokens, temperature, seed, top_p, top_k, tuple(stop or ()))
@@ -102,7 +109,7 @@ def generate(
         session = open_session(source, base, settings)
         session.require_lm_head()
         if data is None:
-            result.update(_chat(session, prompts, sampling, system, _read_tools(tools)))
+            result.update(_chat(session, prompts, sampling, system, _read_tools(tools), image or []))
         else:
             result["answers"] = _answer_file(
                 session,
@@ -159,13 +166,21 @@ def _chat(
     sampling: "Sampling",
     system: str | None,
     tools: list[JsonObject] | None,
+    images: list[str],
 ) -> JsonObject:
     """Streams an answer to the prompt or, without one, to each line of standard input. Returns the last answer."""
+    from macft.data.chat.image_places import user_message
+    from macft.data.images.files import BadImage
+    from macft.data.reading.rows import BadRow
     from macft.inference.generation.generator import stream_text
 
     # Unlike Path.is_file, this never raises for a prompt that is too long to be a file's name.
     if prompts and os.path.isfile(prompts[0]):  # noqa: PTH113
         notice(f"The prompt is the text {prompts[0]!r}. To answer the rows of that file, use --data.")
+    try:
+        session.prompt_images.read_all(images, Path())  # A fault is better found before a question has been typed.
+    except BadImage as problem:
+        raise MacftError(f"Cannot use --image: {problem}.") from None
     user_turns: Iterable[str] = prompts
     if not prompts:
         user_turns = _typed_lines()
@@ -177,14 +192,17 @@ def _chat(
     for turn, prompt in enumerate(user_turns):
         if turn == 1 and not sys.stdin.isatty():
             notice("Each line of the input is a turn in one chat. To answer each line by itself, use --data FILE.")
-        messages.append({"role": "user", "content": prompt})
+        try:
+            messages.append(user_message(prompt, images if turn == 0 else []))
+        except BadRow as problem:
+            raise MacftError(f"Cannot use this prompt: {problem}.") from None
         if session.template or system:
-            prompt_tokens = session.prompt_tokens(messages, tools)
+            prompt_tokens = session.read_prompt(messages, tools)
         else:
             # A model that was trained on plain text simply continues the prompt.
-            prompt_tokens = session.prompt_tokens(prompt, tools)
+            prompt_tokens = session.read_prompt(prompt, tools, images)
 
-        answer = session.new_completion(prompt_tokens, sampling)
+        answer = session.completion_of(prompt_tokens, sampling)
         for piece in stream_text(session.engine, answer):
             print(printable(piece), end="", flush=True)
         print()
@@ -258,8 +276,7 @@ def _answer_questions(
     session: "InferenceSession", questions: list["Question"], sampling: "Sampling", tools: list[JsonObject] | None
 ) -> Iterator[JsonObject]:
     """Yields an answer for each question, in order. One without a prompt is marked as skipped."""
-    prompts = (question.prompt for question in questions if question.prompt)
-    generated = session.generate(prompts, sampling)
+    generated = session.answer((question for question in questions if question.prompt), sampling)
     has_tools = bool(tools) or any(question.tools for question in questions)
     for question in questions:
         # Every answer has the same keys, since they may become the columns of a table.

@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from macft.cli.printing_images import describe_images, with_image_names
 from macft.cli.tagged_text import entities_in_brief, with_tags_marked
 from macft.errors import counted
 from macft.files import readable
@@ -33,6 +34,7 @@ from macft.report.metric_tables import (
 from macft.runs.layout import REPORT
 
 if TYPE_CHECKING:
+    from macft.data.reading.text_pairs import TextInput
     from macft.report.doctor import Diagnosis
     from macft.report.summaries import DataSummary, ShownExample, TeacherSummary
 
@@ -214,6 +216,8 @@ def print_data_summary(summary: "DataSummary", tokenizer: Tokenizer) -> None:
         count = length_bin["examples"]
         bars.append(_Bar(f"{length_bin['from']:,}–{length_bin['to']:,}", f"{count:,}", count))
     _print_bars(bars)
+    if "images" in summary:
+        print(f"\n{describe_images(summary['images'])}")
     if "label_counts" in summary:
         _print_label_counts(summary["label_counts"])
     shared = summary["prefix_groups"]
@@ -241,7 +245,7 @@ def _print_example(example: "ShownExample", tokenizer: Tokenizer, console: Conso
     if "labels" in example and "trained" in example:
         console.print(with_tags_marked(example, tokenizer))
     elif "labels" in example:
-        text = _shortened(tokenizer.decode(example["tokens"]))
+        text = _shortened(with_image_names(tokenizer.decode(example["tokens"]), example, tokenizer))
         labels = printable(", ".join(example["labels"]) or "no label")
         console.print(Text.assemble(text, " → ", (labels, "green")))
         for tokens in example.get("negatives", ()):
@@ -263,7 +267,7 @@ def _with_loss_mask_marked(sequence: "ShownExample", tokenizer: Tokenizer, in_co
         context_start = max(0, start - _DECODING_CONTEXT_TOKENS)
         context = tokenizer.decode(tokens[context_start:start])
         context_and_piece = tokenizer.decode(tokens[context_start:end])
-        piece = _shortened(context_and_piece[len(context) :])
+        piece = _shortened(with_image_names(context_and_piece[len(context) :], sequence, tokenizer, start))
         if not is_in_loss:
             text.append(piece)
         elif in_colour:
@@ -370,11 +374,11 @@ def _print_per_label_metrics(entries: list[JsonObject]) -> None:
     print_table(rows, list(entries[0]))
 
 
-def print_predictions(texts: Sequence[str | tuple[str, str]], predictions: Sequence[JsonObject]) -> None:
+def print_predictions(texts: Sequence["TextInput"], predictions: Sequence[JsonObject]) -> None:
     """Prints each text's numbers, or its labels with their probabilities, beside the start of the text."""
     rows = []
     for text, prediction in zip(texts, predictions):
-        parts = [text] if isinstance(text, str) else text
+        parts = text if isinstance(text, tuple) else [str(text)]
         starts = [" ".join(part.split())[: _MAX_PREDICTED_TEXT_LENGTH // len(parts)] for part in parts]
         rows.append((_prediction_in_brief(prediction), " | ".join(starts)))
     print_table(rows)

@@ -44,6 +44,11 @@ class Tokens:
     token_type_ids: bytearray | None = None
     """For a pair of texts in a model such as BERT, which text each token belongs to. None stands for all zeros."""
 
+    @staticmethod
+    def of_prompt(ids: list[int]) -> "Tokens":
+        """Returns a sequence in which nothing is to be predicted."""
+        return Tokens(ids, bytearray(len(ids)))
+
     def truncated(self, max_length: int) -> "Tokens":
         """Returns the first `max_length` tokens, or fewer where that would cut an image in two."""
         assert self.token_type_ids is None  # A pair is truncated as it is joined.

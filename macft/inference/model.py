@@ -8,7 +8,7 @@ import numpy as np
 
 from macft.adapters.run_results import refuse_untrained
 from macft.backends.decoding.sampling import Sampling
-from macft.errors import MacftError
+from macft.errors import MacftError, counted
 from macft.inference.classification import Prediction, predict
 from macft.inference.embedding import embed_texts
 from macft.inference.evaluation.evaluate import evaluate
@@ -22,6 +22,8 @@ from macft.tasks.scoring.user_functions import ScorerFunction
 
 Stop = str | Sequence[str] | None
 """One stop string, or several."""
+Images = object
+"""An image or a list of them, each a path, a data URL, a file's bytes, a Pillow image or a NumPy array."""
 
 
 class Model:
@@ -41,10 +43,11 @@ class Model:
         top_k: int = 0,
         stop: Stop = (),
         tools: Tools = None,
+        images: Images = None,
     ) -> str:
         """Returns the completion of a text or a list of messages. A temperature of 0 is greedy decoding."""
         sampling = Sampling(max_tokens, temperature, seed, top_p, top_k, _stop_strings(stop))
-        return "".join(self._stream(prompt, sampling, tools))
+        return "".join(self._stream(prompt, sampling, tools, images))
 
     def stream(
         self,
@@ -57,10 +60,11 @@ class Model:
         top_k: int = 0,
         stop: Stop = (),
         tools: Tools = None,
+        images: Images = None,
     ) -> Iterator[str]:
         """Yields the text that `generate` returns, piece by piece."""
         sampling = Sampling(max_tokens, temperature, seed, top_p, top_k, _stop_strings(stop))
-        return self._stream(prompt, sampling, tools)
+        return self._stream(prompt, sampling, tools, images)
 
     def generate_all(
         self,
@@ -73,8 +77,9 @@ class Model:
         top_k: int = 0,
         stop: Stop = (),
         tools: Tools = None,
+        images: Iterable[Images] | None = None,
     ) -> list[str]:
-        """Returns what `generate` does for each prompt, computed in batches."""
+        """Returns what `generate` does for each prompt, computed in batches. `images` has an entry for each prompt."""
         session = self._session
         sampling = Sampling(max_tokens, temperature, seed, top_p, top_k, _stop_strings(stop))
         session.require_lm_head()
@@ -84,12 +89,15 @@ class Model:
         if isinstance(prompts, Mapping) or hasattr(prompts, "columns"):
             raise MacftError("generate_all takes a list of prompts, and this is a table. Give one of its columns.")
 
+        prompts = list(prompts)
+        images_by_prompt = _images_by_prompt(images, len(prompts))
+
         completions = []
         with said_once():
-            for number, prompt in enumerate(prompts, 1):
+            for number, (prompt, prompt_images) in enumerate(zip(prompts, images_by_prompt), 1):
                 try:
-                    tokens = session.prompt_tokens(prompt, tools)
-                    completions.append(session.new_completion(tokens, sampling))
+                    tokens = session.read_prompt(prompt, tools, prompt_images)
+                    completions.append(session.completion_of(tokens, sampling))
                 except MacftError as error:
                     raise MacftError(f"Prompt {number}: {error}") from None
         if not completions:
@@ -101,6 +109,7 @@ class Model:
 
         Each text gets its `label` (or `labels`) and the `scores` of all labels. An empty text has None for these.
         A regression model gives a `value`, or `values` by target. A model for pairs takes tuples of two texts.
+        A model for images takes them in the place of texts, or in a column of the rows.
         """
         if not self._session.task.output.has_classifier_head:
             instead = "generate" if self._session.source.has_lm_head else "embed"
@@ -156,12 +165,32 @@ class Model:
         source = self._session.source
         refuse_untrained(source.folder or source.model.files.folder)
 
-    def _stream(self, prompt: Prompt, sampling: Sampling, tools: Tools) -> Iterator[str]:
+    def _stream(self, prompt: Prompt, sampling: Sampling, tools: Tools, images: Images) -> Iterator[str]:
         session = self._session
         session.require_lm_head()
         self._refuse_untrained()
-        completion = session.new_completion(session.prompt_tokens(prompt, tools), sampling)
+        completion = session.completion_of(session.read_prompt(prompt, tools, _as_list(images)), sampling)
         return stream_text(session.engine, completion)
+
+
+def _as_list(images: Images) -> list[object]:
+    if images is None:
+        return []
+    if isinstance(images, list | tuple):
+        return list(images)
+    return [images]
+
+
+def _images_by_prompt(images: Iterable[Images] | None, prompt_count: int) -> list[list[object]]:
+    if images is None:
+        return [[]] * prompt_count
+    entries = [images] if isinstance(images, str | bytes) or not isinstance(images, Iterable) else list(images)
+    if len(entries) != prompt_count:
+        raise MacftError(
+            f"images needs an entry for each prompt: an image, a list of them, or None. There are "
+            f"{counted(prompt_count, 'prompt')} and {len(entries):,} in images."
+        )
+    return [_as_list(entry) for entry in entries]
 
 
 def _stop_strings(stop: Stop) -> tuple[str, ...]:

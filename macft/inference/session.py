@@ -1,6 +1,7 @@
 """A model or adapter that has been opened for inference."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from functools import cached_property, partial
@@ -17,18 +18,23 @@ from macft.backends.decoding.mixed_lora import can_mix
 from macft.backends.decoding.sampling import Sampling
 from macft.data.batching.image_inputs import SequenceImages
 from macft.data.chat.conversations import Conversation, read_conversation
+from macft.data.chat.image_places import place_images
+from macft.data.chat.images import render_prompt_with_images
 from macft.data.chat.rendering import render_prompt
 from macft.data.chat.replies import ReplyParser
 from macft.data.chat.template import ChatTemplate, with_options
 from macft.data.chat.template_choice import TemplateChoice, has_chat_template
-from macft.data.examples import Examples
+from macft.data.examples import Examples, Tokens
+from macft.data.images.reader import ImageReader
 from macft.data.reading.columns import COLUMN_KEYS
 from macft.data.reading.rows import BadRow, Row, SkipRow, as_text
 from macft.data.reading.sources import choose_split, find_splits, local_files
+from macft.data.reading.texts_with_images import join_text_and_images
 from macft.errors import MacftError, counted
 from macft.files import read_json
+from macft.inference.data_files.images import find_images, rows_of_images, texts_with_images
 from macft.inference.data_files.pairs import read_pairs
-from macft.inference.data_files.texts import Texts, read_all_rows, read_texts
+from macft.inference.data_files.texts import Texts, plain_items, read_all_rows, read_texts
 from macft.inference.generation.completions import TextCompletion
 from macft.inference.generation.generator import (
     check_no_placeholders,
@@ -119,16 +125,40 @@ class InferenceSession:
         """The parser for the model's replies, with their reasoning and tool calls."""
         return ReplyParser(self.source.model.tokenizer, self.template)
 
-    def prompt_tokens(self, prompt: Prompt, tools: Tools = None) -> list[int]:
-        """Tokenizes a user's prompt, through the chat template if the model or the prompt needs one."""
+    @cached_property
+    def prompt_images(self) -> ImageReader:
+        """Reads the images of single prompts, at the size that training had."""
+        return ImageReader(self.source.model, self.data_settings().image_size, is_for_data_set=False)
+
+    def read_prompt(self, prompt: Prompt, tools: Tools = None, images: Sequence[object] = ()) -> Tokens:
+        """Tokenizes a user's prompt, through the chat template if the model or the prompt needs one.
+
+        The paths of its images start in the working folder.
+        """
         try:
             if not self.template and isinstance(prompt, str) and not tools:
-                return self.text_tokens(prompt)
+                return self.text_to_continue(prompt, images, Path())
             chat = read_conversation(prompt, tools=tools)
+            chat.image_folder = Path()
+            if images:
+                place_images(chat, images)
             report_unused(chat.unused)
             return self.chat_tokens(chat)
         except (SkipRow, BadRow) as problem:
             raise MacftError(f"Cannot use this prompt: {problem}.") from None
+
+    def prompt_tokens(self, prompt: Prompt, tools: Tools = None) -> list[int]:
+        """Does what `read_prompt` does, for a prompt that has no images."""
+        return self.read_prompt(prompt, tools).ids
+
+    def text_to_continue(self, text: str, images: Sequence[object], folder: Path) -> Tokens:
+        """Does what `text_tokens` does, for a text that may have images, whose paths start in `folder`."""
+        if not images:
+            return Tokens.of_prompt(self.text_tokens(text))
+        context_length = self.source.model.spec.max_position_embeddings
+        joined = join_text_and_images(as_text(text, "prompt"), images, folder, self.prompt_images, context_length)
+        prefix, _ = self.source.model.tokenizer.special_prefix_and_suffix
+        return Tokens.of_prompt(prefix + joined.ids).with_images(joined.images)
 
     def text_tokens(self, text: str) -> list[int]:
         """Tokenizes a text for the model to continue."""
@@ -139,12 +169,14 @@ class InferenceSession:
             return [tokenizer.eos]  # A forward pass needs at least one token.
         return tokens
 
-    def chat_tokens(self, chat: Conversation) -> list[int]:
-        """Renders and tokenizes a chat, up to the start of the assistant's reply."""
+    def chat_tokens(self, chat: Conversation, images: ImageReader | None = None) -> Tokens:
+        """Renders and tokenizes a chat, up to the start of the assistant's reply. `images` is a data set's reader."""
         template = self.template or self._base_model_template
         if not chat.messages:
             raise SkipRow("it has no messages")
-        return render_prompt(template, chat.messages, chat.tools)
+        if chat.has_images:
+            return render_prompt_with_images(template, chat, images or self.prompt_images)
+        return Tokens.of_prompt(render_prompt(template, chat.messages, chat.tools))
 
     @cached_property
     def _base_model_template(self) -> ChatTemplate:
@@ -186,6 +218,10 @@ class InferenceSession:
         template_space = self.template.space_before_answer if self.template and opens_turn else ""
         return TextCompletion(prompt, self.stop_tokens, sampling, self.source.model.tokenizer, template_space, images)
 
+    def completion_of(self, prompt: Tokens, sampling: Sampling, *, opens_turn: bool = True) -> TextCompletion:
+        """Does what `new_completion` does, for a prompt with any images that it has."""
+        return self.new_completion(prompt.ids, sampling, SequenceImages.of(prompt), opens_turn=opens_turn)
+
     def generate(self, prompts: Iterable[Sequence[int]], sampling: Sampling) -> Iterator[TextCompletion]:
         """Generates in batches, and yields each prompt's finished completion, in order."""
         completions = (self.new_completion(prompt, sampling) for prompt in prompts)
@@ -206,10 +242,28 @@ class InferenceSession:
             return bool(metadata.has_pairs)
         return metadata.has_pairs
 
+    @property
+    def judges_images(self) -> bool:
+        """Whether images among the inputs to `predict` are read."""
+        return (
+            bool(self.source.model.spec.vision) and not self.takes_pairs and self.data_settings().image_column != "none"
+        )
+
+    @property
+    def _trained_image_column(self) -> str | list[str]:
+        """A head that was trained on texts alone has never seen an image, so it is given none."""
+        metadata = self.source.metadata
+        has_text_head = metadata.recipe and not metadata.output.has_lm_head and not metadata.has_images
+        if has_text_head and self.source.model.spec.vision:
+            return "none"
+        return metadata.recipe.get("data.image_column", "auto")
+
     def data_settings(self, *inherited: str) -> Data:
         """Returns the user's data settings, over the values that the `inherited` keys had in training."""
         metadata = self.source.metadata
         settings: JsonObject = {"train": "", "labels": metadata.labels or "auto"}
+        settings["image_size"] = metadata.image_size or "auto"
+        settings["image_column"] = self._trained_image_column
         for key in inherited:
             if f"data.{key}" in metadata.recipe:
                 settings[key] = metadata.recipe[f"data.{key}"]
@@ -234,16 +288,31 @@ class InferenceSession:
         return [*self.source.files, *local_files(data), *template_files]
 
     def read_texts(self, data: object, *, may_be_pairs: bool = False) -> Texts:
-        """Reads the texts to run the model on. With `may_be_pairs`, they are pairs if the model is for those."""
+        """Reads the texts to run the model on. With `may_be_pairs`, they may be pairs, or have images, too."""
+        trained_column = self.source.metadata.recipe.get("data.text_column", "auto")
+        if self.judges_images and not isinstance(data, Mapping):
+            if plain_items(data) is None or (may_be_pairs and rows_of_images(data)):
+                data = self._read_rows(data, self.data_settings())
+            with_images = texts_with_images(data, self.row_reader(), trained_column, is_allowed=may_be_pairs)
+            if with_images:
+                return with_images
+            if self.source.metadata.has_images and may_be_pairs:
+                notice("This model was trained on images, and these inputs have none.")
         if may_be_pairs and self.takes_pairs is not False:
             return read_pairs(
                 data, self.data_settings(), self.source.metadata.recipe, is_required=bool(self.takes_pairs)
             )
-        trained_column = self.source.metadata.recipe.get("data.text_column", "auto")
         return read_texts(data, self.data_settings(), trained_column)
 
     def read_rows(self, data: object) -> list[Row]:
-        return read_all_rows(data, self.data_settings(*self._inherited_header))
+        """Reads every row of the data. Images that are given in its place are each a row."""
+        if isinstance(data, str) and os.path.isdir(data):  # noqa: PTH112 (Path.is_dir raises on a long name)
+            data = Path(data)
+        return self._read_rows(data, self.data_settings(*self._inherited_header))
+
+    def _read_rows(self, data: object, settings: Data) -> list[Row]:
+        rows = rows_of_images(data) or read_all_rows(data, settings)
+        return find_images(rows, settings, self.prompt_images, is_users_choice="image_column" in self._data_overrides)
 
     def read_eval_data(self, data: object) -> EvalData:
         """Reads and tokenizes data to score. If `data` is None, it is the rows that the run held out."""

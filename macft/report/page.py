@@ -17,6 +17,7 @@ from macft.notices import notice
 from macft.report.charts import training_charts
 from macft.report.metric_tables import before_and_after_table
 from macft.report.rendering import render_page
+from macft.report.thumbnails import example_thumbnails, thumbnails
 from macft.runs.layout import REPORT
 from macft.runs.metrics_log import is_training_step, read_metrics
 from macft.training.final_model import FinalModel
@@ -140,7 +141,8 @@ def _classifier_sections(
         sections["confusion"] = None
     mistakes = []
     for index, mistake in compare.worst_mistakes(session, examples, logits, _MAX_MISTAKES).items():
-        mistakes.append({**mistake, "place": _place_of_example(run, examples, index)})
+        images = example_thumbnails(examples, index)
+        mistakes.append({**mistake, "place": _place_of_example(run, examples, index), "images": images})
     sections["mistakes"] = mistakes
     return sections
 
@@ -167,6 +169,7 @@ def _completion_rows(session: InferenceSession, completions: list[ScoredCompleti
     rows: list[dict[str, object]] = []
     for completion in completions:
         source_row = completion.question.row
+        images = completion.question.images
         predicted = completion.text
         if completion.finish_reason == "length":
             predicted += compare.TRUNCATION_MARK
@@ -176,6 +179,7 @@ def _completion_rows(session: InferenceSession, completions: list[ScoredCompleti
             "expected": completion.expected or "",
             "predicted": predicted,
             "value": completion.score,
+            "images": thumbnails(images.records if images else ()),
         }
         rows.append(row)
     return rows
@@ -198,7 +202,8 @@ def _sample_answers(
     answers = compare.compare_completions(session, examples, indices, max_tokens, seconds)
     rows: list[dict[str, object]] = []
     for index, answer in zip(indices, answers):
-        rows.append({**answer, "place": _place_of_example(run, examples, index)})
+        images = example_thumbnails(examples, index)
+        rows.append({**answer, "place": _place_of_example(run, examples, index), "images": images})
     return rows
 
 

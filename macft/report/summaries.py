@@ -14,6 +14,7 @@ from macft.planning.advice import changes_that_fit, longest_that_fits
 from macft.planning.duration import Rates, run_seconds
 from macft.planning.planner import Plan
 from macft.recipe import Recipe
+from macft.report.image_summaries import ImageSummary, ShownImage, image_summary, shown_images
 from macft.tasks.common.row_reader import RareLabel
 from macft.tasks.datasets.dataset import Dataset
 
@@ -140,6 +141,7 @@ class ShownExample(TypedDict, total=False):
     labels: list[str]
     negatives: list[list[int]]
     """For a reranker, the tokens of the query with each passage that is to rank below the first."""
+    images: list[ShownImage]
     file: str
     line: int
     split: str
@@ -190,6 +192,7 @@ class DataSummary(TypedDict):
     rare_labels: NotRequired[list[RareLabel]]
     trained_tokens: NotRequired[int]
     """For a language model, how many of the training tokens are in the loss."""
+    images: NotRequired[ImageSummary]
 
 
 def data_summary(dataset: Dataset, order: DataOrder, show: int) -> DataSummary:
@@ -228,6 +231,8 @@ def data_summary(dataset: Dataset, order: DataOrder, show: int) -> DataSummary:
         summary["rare_labels"] = reader.rare_labels
     elif dataset.task.output.has_lm_head:
         summary["trained_tokens"] = int(np.count_nonzero(train.loss_mask))
+    if any(split.images for split in _splits(dataset)):
+        summary["images"] = image_summary(_splits(dataset))
     return summary
 
 
@@ -295,6 +300,12 @@ def _shown_example(dataset: Dataset, split: Examples, index: int) -> ShownExampl
         example = _shown_sequence(split, spans[0])
         if len(spans) > 1:
             example["rejected"] = _shown_sequence(split, spans[1])
+
+    images = shown_images(split, spans[0])
+    if images:
+        example["images"] = images
+        if "rejected" in example:
+            example["rejected"]["images"] = shown_images(split, spans[1])
 
     example["file"], example["line"] = dataset.reader.place(int(split.rows[index]))
     example["split"] = "train" if split is dataset.train else "valid"

@@ -11,7 +11,10 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from macft.serving.errors import ApiError
 
 MAX_BODY_BYTES = 2 << 20
+MAX_BODY_BYTES_WITH_IMAGES = 32 << 20
 MAX_OPEN_REQUESTS = 256
+MAX_OPEN_BYTES = MAX_OPEN_REQUESTS * MAX_BODY_BYTES
+"""The most that all open requests' bodies may hold together."""
 BODY_TIMEOUT_SECONDS = 30
 
 
@@ -31,20 +34,23 @@ class Guard:
     A route finds the body in `request.state.body`, and lists the jobs that it starts in `request.state.jobs`.
     """
 
-    def __init__(self, app: ASGIApp, api_key: str | None, is_on_loopback: bool) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, is_on_loopback: bool, *, takes_images: bool = False) -> None:
         self._app = app
         self._api_key = api_key
         self._is_on_loopback = is_on_loopback
+        self._max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
         self._open_requests = 0
+        self._open_bytes = 0
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
+        request.state.body_bytes = 0
         self._open_requests += 1
         try:
             self._check_host(request)
             self._check_api_key(request)
             self._check_queue()
-            request.state.body = await _read_body(request)
+            request.state.body = await self._read_body(request)
             request.state.jobs = []
             await self._respond_until_disconnect(request, send)
         except ApiError as error:
@@ -54,6 +60,7 @@ class Guard:
             pass
         finally:
             self._open_requests -= 1
+            self._open_bytes -= request.state.body_bytes
 
     def _check_host(self, request: Request) -> None:
         # A web page can reach a port on loopback, and under a host name of its own it could read the responses too.
@@ -112,21 +119,26 @@ def _host_of(url: str) -> str | None:
     except ValueError:
         return None
 
+    async def _read_body(self, request: Request) -> bytes:
+        """Reads a request's body, and refuses one that is too large or too slow."""
+        self._check_body_size(int(request.headers.get("content-length", 0)))
+        content = bytearray()
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
+                async for chunk in request.stream():
+                    content += chunk
+                    self._check_body_size(len(content))  # A chunked request has no Content-Length.
+                    self._hold(request, len(chunk))
+        except TimeoutError:
+            raise ApiError(408, f"The body did not arrive within {BODY_TIMEOUT_SECONDS} seconds.") from None
+        return bytes(content)
 
-async def _read_body(request: Request) -> bytes:
-    """Reads a request's body, and refuses one that is too large or too slow."""
-    _check_body_size(int(request.headers.get("content-length", 0)))
-    content = bytearray()
-    try:
-        async with asyncio.timeout(BODY_TIMEOUT_SECONDS):
-            async for chunk in request.stream():
-                content += chunk
-                _check_body_size(len(content))  # A chunked request has no Content-Length.
-    except TimeoutError:
-        raise ApiError(408, f"The body did not arrive within {BODY_TIMEOUT_SECONDS} seconds.") from None
-    return bytes(content)
+    def _check_body_size(self, size: int) -> None:
+        if size > self._max_body_bytes:
+            raise ApiError(413, f"The body is over the limit of {self._max_body_bytes >> 20} MiB.", "body_too_large")
 
-
-def _check_body_size(size: int) -> None:
-    if size > MAX_BODY_BYTES:
-        raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES >> 20} MiB.", "body_too_large")
+    def _hold(self, request: Request, size: int) -> None:
+        request.state.body_bytes += size
+        self._open_bytes += size
+        if self._open_bytes > MAX_OPEN_BYTES:
+            raise ApiError(429, "The server holds too many large requests. Try again soon.", "queue_full")

@@ -12,8 +12,10 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 from macft.data.chat.conversations import read_conversation
+from macft.data.chat.images import without_images
 from macft.data.chat.replies import Reply
 from macft.data.chat.tools import Tools
+from macft.data.examples import Tokens
 from macft.data.reading.rows import BadRow, SkipRow
 from macft.errors import MacftError
 from macft.inference.generation.completions import TextCompletion
@@ -23,6 +25,7 @@ from macft.notices import notice
 from macft.serving.errors import ApiError
 from macft.serving.schemas import (
     MAX_COMPLETIONS,
+    MAX_IMAGES,
     Body,
     ChatBody,
     CompletionBody,
@@ -125,17 +128,17 @@ class GenerationJob(Job[list[Choice]]):
         if isinstance(self.body, ChatBody):
             prompts = [self._chat_prompt(session, self.body)]
         else:
-            prompts = _plain_prompts(session, self.body, len(samplings))
+            prompts = list(map(Tokens.of_prompt, _plain_prompts(session, self.body, len(samplings))))
         context_length = session.source.model.spec.max_position_embeddings
         for prompt in prompts:
-            check_length(len(prompt), context_length - 1)
+            check_length(len(prompt.ids), context_length - 1)
 
         # A forced call is continued as a plain prompt is, with none of the text that opens a turn.
         opens_turn = self.is_chat and not self._forced_call_prefix
         for prompt in prompts:
             for sampling in samplings:
-                self.completions.append(session.new_completion(prompt, sampling, opens_turn=opens_turn))
-        self.prompt_tokens = sum(len(prompt) for prompt in prompts)
+                self.completions.append(session.completion_of(prompt, sampling, opens_turn=opens_turn))
+        self.prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
 
     def advance(self, session: InferenceSession) -> bool:
         """Publishes what a decoding step has added, if the client is to see it yet. Returns whether the job is done."""
@@ -171,26 +174,27 @@ class GenerationJob(Job[list[Choice]]):
             num_tokens += 1
         return Choice(reply, finish_reason, num_tokens)
 
-    def _chat_prompt(self, session: InferenceSession, body: ChatBody) -> list[int]:
+    def _chat_prompt(self, session: InferenceSession, body: ChatBody) -> Tokens:
         """Renders the messages and tools into token ids, followed by the start of a call if one is required."""
         tools = []
         if body.tools and body.tool_choice != "none":
             tools = [tool.model_dump() for tool in body.tools]
-        check_characters(session, len(str((body.messages, tools))))
         try:
             conversation = read_conversation(body.messages, tools=tools)
+            check_characters(session, len(str((without_images(conversation.messages), tools))))
+            check_image_count(sum(len(message.get("images", ())) for message in conversation.messages), "messages")
             prompt = session.chat_tokens(conversation)
         except (SkipRow, BadRow) as problem:
             raise ApiError(400, f"Cannot use these messages: {problem}.", param="messages") from None
         self._tools = conversation.tools
-        self._length_before_forced_call = len(prompt)
+        self._length_before_forced_call = len(prompt.ids)
 
         if tools and not session.replies.tool_call_parser:
             raise ApiError(400, "macft cannot parse the tool calls of this model's chat template.", param="tools")
         if body.tool_choice in ("auto", "none", None):
             return prompt
         self._forced_call_prefix = _forced_call_prefix(session, body)
-        return prompt + session.source.model.tokenizer.encode_inside([self._forced_call_prefix])[0]
+        return prompt.followed_by(session.source.model.tokenizer.encode_inside([self._forced_call_prefix])[0])
 
 
 def _forced_call_prefix(session: InferenceSession, body: ChatBody) -> str:
@@ -230,6 +234,12 @@ def check_characters(session: InferenceSession, num_characters: int) -> None:
     if num_characters > MOST_CHARACTERS_PER_TOKEN * context_length:
         message = f"The input is far longer than the model's context of {context_length:,} tokens."
         raise ApiError(400, message, "context_length_exceeded")
+
+
+def check_image_count(count: int, param: str) -> None:
+    """Images are decoded on the model's thread, so their number bounds how long one request can hold up the others."""
+    if count > MAX_IMAGES:
+        raise ApiError(400, f"A request may have up to {MAX_IMAGES} images.", param=param)
 
 
 def check_length(num_tokens: int, limit: int) -> None:

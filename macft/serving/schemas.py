@@ -13,6 +13,7 @@ from macft.serving.errors import ApiError
 MAX_COMPLETIONS = 64
 MAX_TEXTS = 2048
 MAX_TOOLS = 128
+MAX_IMAGES = 32
 DEFAULT_MAX_TOKENS = 2048
 
 TokenIds = Annotated[list[NonNegativeInt], Field(min_length=1)]
@@ -189,10 +190,30 @@ class Pair(BaseModel):
     text_pair: str
 
 
+class ImageInput(BaseModel):
+    """One image or several to judge, as data URLs, with any text."""
+
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    image: str | Annotated[list[str], Field(min_length=1)]
+    text: str = ""
+
+    @property
+    def images(self) -> list[str]:
+        return [self.image] if isinstance(self.image, str) else self.image
+
+
 class ClassifyBody(Body):
     """The body for /v1/classify. A pair of texts is a list of two, or a `Pair`."""
 
-    input: TextsInput | Pair | Annotated[list[tuple[str, str]] | list[Pair], Field(min_length=1, max_length=MAX_TEXTS)]
+    input: (
+        TextsInput
+        | Pair
+        | ImageInput
+        | Annotated[
+            list[tuple[str, str]] | list[Pair] | list[ImageInput | str], Field(min_length=1, max_length=MAX_TEXTS)
+        ]
+    )
 
 
 class Document(_Schema):

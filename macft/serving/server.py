@@ -45,7 +45,8 @@ def serve(
             worker = Worker(engine, sessions, has_lm_head=has_lm_head)
 
             address, bound_port = listener.getsockname()[:2]
-            app = Guard(make_app(worker), api_key, is_loopback(address))
+            takes_images = named_sources[0].model.spec.vision is not None
+            app = Guard(make_app(worker), api_key, is_loopback(address), takes_images=takes_images)
             with _http_thread(app, listener) as thread:
                 url_host = f"[{address}]" if ":" in address else address
                 say(f"Serving {', '.join(sources)} at http://{url_host}:{bound_port}/v1")

@@ -1,18 +1,20 @@
 """The work of a request to /v1/embeddings, /v1/classify or /v1/rerank: one result for each text or pair."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from macft.data.reading.rows import is_missing
+from macft.data.images.references import is_data_url
+from macft.data.reading.rows import BadRow, SkipRow, is_missing
 from macft.data.reading.text_pairs import TextInput, TextPair, character_count
+from macft.data.reading.texts_with_images import TextWithImages, join_text_and_images
 from macft.errors import MacftError
 from macft.inference.classification import Prediction
 from macft.inference.reranking import require_reranker
 from macft.inference.session import InferenceSession
 from macft.serving.errors import ApiError
-from macft.serving.jobs import Job, check_characters, check_length
-from macft.serving.schemas import EmbeddingsBody, Pair, RerankBody, TextsBody
+from macft.serving.jobs import Job, check_characters, check_image_count, check_length
+from macft.serving.schemas import EmbeddingsBody, ImageInput, Pair, RerankBody, TextsBody
 from macft.tasks.common.text_inputs import InputEncoder
 
 TextResult = np.ndarray | Prediction
@@ -40,7 +42,7 @@ class TextsJob(Job[list[TextResult]]):
     def begin(self, session: InferenceSession) -> None:
         """Checks the texts and counts their tokens. A text that is too long is truncated to classify it."""
         self._check_model(session)
-        self.texts = _input_texts(self.body)
+        self.texts = _input_texts(self.body, session)
         self._check_pairs(session)
         check_characters(session, max(map(character_count, self.texts)))
 
@@ -82,20 +84,37 @@ class TextsJob(Job[list[TextResult]]):
         raise ApiError(400, f'The model {self.model_id} takes pairs of texts, such as [["a", "b"]].', param="input")
 
 
-def _input_texts(body: TextsBody) -> list[TextInput]:
+def _input_texts(body: TextsBody, session: InferenceSession) -> list[TextInput]:
     """Returns a request's texts or pairs, and refuses token ids and empty texts."""
     if isinstance(body, RerankBody):
         _refuse_empty([body.query], "The query", "query")
         _refuse_empty(body.texts, "A document", "documents")
         return [TextPair(body.query, text) for text in body.texts]
-    items = body.input if isinstance(body.input, list) else [body.input]
-    inputs = [_as_text_input(item) for item in items]
+    items: Sequence[object] = body.input if isinstance(body.input, list) else [body.input]
+    if not isinstance(body, EmbeddingsBody) and session.judges_images:
+        items = [ImageInput(image=item) if is_data_url(item) else item for item in items]
+    check_image_count(sum(len(item.images) for item in items if isinstance(item, ImageInput)), "input")
+    inputs = [_as_text_input(item, session) for item in items]
     for item in inputs:
-        _refuse_empty([item] if isinstance(item, str) else item, "An input", "input")
+        _refuse_empty(item if isinstance(item, TextPair) else [item], "An input", "input")
     return inputs
 
 
-def _as_text_input(item: object) -> TextInput:
+def _read_images(item: ImageInput, session: InferenceSession) -> TextWithImages:
+    if not session.judges_images:
+        raise ApiError(400, "This model classifies texts, and reads no images.", param="input")
+    check_characters(session, len(item.text))
+    try:
+        return join_text_and_images(
+            item.text, item.images, None, session.prompt_images, session.row_reader().max_length
+        )
+    except (SkipRow, BadRow) as problem:
+        raise ApiError(400, f"Cannot use this input: {problem}.", param="input") from None
+
+
+def _as_text_input(item: object, session: InferenceSession) -> TextInput:
+    if isinstance(item, ImageInput):
+        return _read_images(item, session)
     if isinstance(item, str):
         return item
     if isinstance(item, Pair):
@@ -110,6 +129,6 @@ def _as_text_input(item: object) -> TextInput:
     )
 
 
-def _refuse_empty(texts: Iterable[str], subject: str, param: str) -> None:
+def _refuse_empty(texts: Iterable[object], subject: str, param: str) -> None:
     if any(map(is_missing, texts)):
         raise ApiError(400, f"{subject} is empty.", param=param)

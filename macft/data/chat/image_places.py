@@ -30,6 +30,14 @@ def place_images(chat: Conversation, images: Sequence[object]) -> None:
         _put_before_first_question(chat.messages, images)
 
 
+def user_message(text: str, images: Sequence[object]) -> Message:
+    """Returns a message that has the images within it, so that a chat can go on from it."""
+    chat = Conversation([{"role": "user", "content": text}])
+    if images:
+        place_images(chat, images)
+    return chat.messages[0]
+
+
 def _fill_parts(messages: list[Message], empty_parts: list[int | None], images: Sequence[object]) -> None:
     """A part takes the next image, unless it gives the `index` of one."""
     numbers = [position if index is None else index for position, index in enumerate(empty_parts)]

@@ -17,7 +17,7 @@ from macft.data.examples import Tokens
 from macft.data.images.files import BadImage
 from macft.data.images.reader import ImageReader
 from macft.data.images.record import ImageRecord
-from macft.data.reading.rows import BadRow
+from macft.data.reading.rows import BadRow, SkipRow
 
 
 def render_turns_with_images(
@@ -27,7 +27,7 @@ def render_turns_with_images(
     answers = [index for index, message in enumerate(chat.messages) if message["role"] == "assistant"]
     last_trained = max((index for index in answers if index not in chat.context_only), default=0)
     images = _read_images(chat, chat.messages[:last_trained], reader)
-    turns = render_turns(template, replace(chat, messages=_without_images(chat.messages)), max_length)
+    turns = render_turns(template, replace(chat, messages=without_images(chat.messages)), max_length)
     if not images:
         return turns
 
@@ -45,15 +45,17 @@ def render_turns_with_images(
 def render_prompt_with_images(template: ChatTemplate, chat: Conversation, reader: ImageReader) -> Tokens:
     """Returns the tokens from which generation answers a chat that has images."""
     images = _read_images(chat, chat.messages, reader)
-    text = prompt_text(template, _without_images(chat.messages), chat.tools)
+    text = prompt_text(template, without_images(chat.messages), chat.tools)
     text, count = _expand(template, text, images, reader)
     _check_none_dropped(template, count, images)
     (ids,) = template.tokenizer.encode_marked([text])
-    return Tokens(ids, bytearray(len(ids))).with_images(images)
+    return Tokens.of_prompt(ids).with_images(images)
 
 
 def _read_images(chat: Conversation, messages: Sequence[Message], reader: ImageReader) -> list[ImageRecord]:
     """Reads the images of some of a chat's messages."""
+    if reader.refusal:
+        raise SkipRow(f"a message has a part that is not text (image), and {reader.refusal}")
     references = [reference for message in messages for reference in message.get("images", ())]
     if any(reference is None or isinstance(reference, int) for reference in references):
         raise BadRow("a message has an image part with no image in it")
@@ -63,7 +65,8 @@ def _read_images(chat: Conversation, messages: Sequence[Message], reader: ImageR
         raise BadRow(str(problem)) from None
 
 
-def _without_images(messages: list[Message]) -> list[Message]:
+def without_images(messages: list[Message]) -> list[Message]:
+    """Returns the messages as a template takes them, with only a mark where each image was."""
     return [{key: value for key, value in message.items() if key != "images"} for message in messages]
 
 

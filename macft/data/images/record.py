@@ -49,6 +49,11 @@ class ImageRecord:
     """With `file`, this is what it was made from. Only storing, showing and tokenizing an image need the two."""
 
     @property
+    def short_name(self) -> str:
+        """Its name without any folder."""
+        return self.file.short_name if self.file else self.name
+
+    @property
     def first_key(self) -> int:
         """The prefix key of its first placeholder token. The later ones count up from it."""
         digest_bits = int(self.digest[:16], 16) >> (64 - _DIGEST_BITS)

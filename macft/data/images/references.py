@@ -49,6 +49,10 @@ def is_url(value: object) -> bool:
     return isinstance(value, str) and bool(_URL.match(value.lstrip()))
 
 
+def is_data_url(value: object) -> TypeGuard[str]:
+    return isinstance(value, str) and value[:11].lower() == "data:image/"
+
+
 def is_base64_image(text: str) -> bool:
     if len(text) < _BASE64_START:
         return False
@@ -61,7 +65,7 @@ def is_base64_image(text: str) -> bool:
 def is_embedded(value: object) -> bool:
     """Tells whether a value is an image itself, and not the name of one."""
     if isinstance(value, str):
-        return value[:11].lower() == "data:image/" or is_base64_image(value)
+        return is_data_url(value) or is_base64_image(value)
     if isinstance(value, bytes):
         return has_image_signature(value)
     return isinstance(value, ImageFile) or is_picture(value)

@@ -55,17 +55,19 @@ def find_image_columns(sample: Sequence[Row], settings: Data, reader: ImageReade
     return image_names
 
 
-def with_image_columns(
-    rows: Iterable[Row], image_columns: tuple[str, ...], settings: Data, reader: ImageReader | None = None
-) -> Iterator[Row]:
-    """Yields the rows, each knowing its image columns. With a `reader`, their images are checked a little ahead."""
+def with_image_columns(rows: Iterable[Row], image_columns: tuple[str, ...], settings: Data) -> Iterator[Row]:
+    """Yields the rows, each knowing its image columns."""
+    for row in rows:
+        row.image_columns = image_columns
+        row.takes_every_image_column = settings.image_column != "auto"
+        yield row
+
+
+def checked_ahead(rows: Iterable[Row], reader: ImageReader) -> Iterator[Row]:
+    """Yields the rows, while the images of several at a time are checked on all cores."""
     rows = iter(rows)
-    while batch := list(islice(rows, _ROWS_AHEAD)):
-        for row in batch:
-            row.image_columns = image_columns
-            row.takes_every_image_column = settings.image_column != "auto"
-        if reader:
-            reader.read_ahead((item, folder_of(row)) for row in batch for item in _items_if_clear(row))
+    for batch in iter(lambda: list(islice(rows, _ROWS_AHEAD)), []):
+        reader.read_ahead((item, folder_of(row)) for row in batch for item in _items_if_clear(row))
         yield from batch
 
 

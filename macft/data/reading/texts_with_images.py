@@ -21,14 +21,16 @@ class TextWithImages:
     ids: list[int]
     """The tokens of both, without those that the tokenizer puts around every text."""
 
+    def __str__(self) -> str:
+        names = [image.short_name for image in self.images]
+        return " ".join([f"[{', '.join(names)}]", self.text]).strip()
+
 
 def read_text_with_images(row: Row, text_column: str, reader: ImageReader, max_length: int) -> TextWithImages | None:
     """Reads a row's input, or returns None if it has no image. `text_column` may be the image column itself."""
     references = row_images(row)
     text = "" if row.is_image_column(text_column) else as_text(row.cell(text_column), "text")
-    if IMAGE_TAG in text:
-        check_image_count(text.count(IMAGE_TAG), f"{IMAGE_TAG} tag", references)
-    if not references:
+    if not references and IMAGE_TAG not in text:
         return None
     return join_text_and_images(text, references, folder_of(row), reader, max_length)
 
@@ -37,6 +39,8 @@ def join_text_and_images(
     text: str, references: Sequence[object], folder: Path | None, reader: ImageReader, max_length: int
 ) -> TextWithImages:
     """Puts the images at the text's `<image>` tags, or else before it. Truncating the result can cut only text."""
+    if IMAGE_TAG in text:
+        check_image_count(text.count(IMAGE_TAG), f"{IMAGE_TAG} tag", references)
     try:
         images = reader.read_all(references, folder)
     except BadImage as problem:

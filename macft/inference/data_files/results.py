@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from macft.data.reading.text_pairs import TextInput
+from macft.data.reading.texts_with_images import TextWithImages
 from macft.errors import MacftError
 from macft.files import json_safe, staged, write_error
 from macft.ownership.outputs import FileType, OutputFile
@@ -76,6 +77,8 @@ def _delimiter(path: Path) -> str | None:
 def _text_columns(text: TextInput) -> Cells:
     if isinstance(text, str):
         return {"text": text}
+    if isinstance(text, TextWithImages):
+        return {"text": text.text}
     return text._asdict()
 
 

@@ -11,6 +11,7 @@ from macft.data.reading.rows import BadRow, Row, SkipRow, as_text, columns_of, i
 from macft.data.reading.shapes import text_column
 from macft.data.reading.sources import choose_split, find_splits, read_rows
 from macft.data.reading.text_pairs import TextInput, TextPair, pair_columns
+from macft.data.reading.texts_with_images import TextWithImages
 from macft.errors import MacftError, listing
 from macft.notices import notice
 from macft.recipe import Data
@@ -29,10 +30,14 @@ class Texts:
     """For each text of a table, the rest of its row."""
     second_texts: list[str | None] | None = None
     """For each text that is the first of a pair, the second."""
+    with_images: Mapping[int, TextWithImages] = field(default_factory=dict)
+    """The texts that have images, by index."""
 
     @property
     def items(self) -> list[TextInput]:
-        """Each text, or each pair."""
+        """Each text, with any images, or each pair."""
+        if self.with_images:
+            return [self.with_images.get(index, text) for index, text in enumerate(self.texts)]
         second_texts = self.second_texts or [None] * len(self.texts)
         return [text if second is None else TextPair(text, second) for text, second in zip(self.texts, second_texts)]
 
@@ -41,7 +46,7 @@ class Texts:
         indices = []
         empty_rows = []
         for index, item in enumerate(self.items):
-            texts = [item] if isinstance(item, str) else item
+            texts = item if isinstance(item, TextPair) else [item]
             if any(map(is_missing, texts)):
                 empty_rows.append(index + 1)
             else:
@@ -67,7 +72,7 @@ def plain_items(data: object) -> Sequence[object] | None:
     """Returns a text or a list of texts as a list, and None for a file, a table or rows."""
     if isinstance(data, str) and not _is_file_name(data):
         return [data]
-    if isinstance(data, list | tuple) and not any(isinstance(item, Mapping | os.PathLike) for item in data):
+    if isinstance(data, list | tuple) and not any(isinstance(item, Mapping | os.PathLike | Row) for item in data):
         return data
     return None
 
@@ -86,6 +91,8 @@ def texts_of_rows(rows: list[Row], settings: Data, trained_column: str) -> Texts
 
 def read_all_rows(data: object, settings: Data) -> list[Row]:
     """Reads every row, even an empty one, so that each can get a result. Of several splits, it prefers `test`."""
+    if isinstance(data, list) and data and isinstance(data[0], Row):  # They have been read already.
+        return data
     if settings.text_unit == "auto":
         settings = settings.model_copy(update={"text_unit": "lines"})
     split = choose_split(find_splits(data), "test", "valid", "train")

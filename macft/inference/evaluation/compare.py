@@ -11,7 +11,7 @@ import numpy as np
 
 from macft.backends.decoding.sampling import Sampling
 from macft.data.chat.replies import ReplyParser
-from macft.data.examples import Examples
+from macft.data.examples import Examples, Tokens
 from macft.data.reading.tag_schemes import Span
 from macft.errors import MacftError
 from macft.inference.data_files.texts import Texts
@@ -128,11 +128,11 @@ def compare_completions(
     is_chat = has_chats(session, examples)
     replies = session.replies if is_chat else ReplyParser(tokenizer, None)
     exchanges = [_first_exchange(examples, index, is_chat) for index in indices]
-    prompts = [prompt for prompt, _ in exchanges]
+    prompts = [prompt.ids for prompt, _ in exchanges]
 
     sampling = Sampling(max_tokens)
-    tuned = [session.new_completion(prompt, sampling, opens_turn=is_chat) for prompt in prompts]
-    base = [session.new_completion(prompt, sampling, opens_turn=is_chat) for prompt in prompts]
+    tuned = [session.completion_of(prompt, sampling, opens_turn=is_chat) for prompt, _ in exchanges]
+    base = [session.completion_of(prompt, sampling, opens_turn=is_chat) for prompt, _ in exchanges]
     _complete_with_both_models(session, tuned, base, seconds)
 
     def as_text(prompt: list[int], completion: TextCompletion) -> str:
@@ -147,7 +147,7 @@ def compare_completions(
     base_texts = list(map(as_text, prompts, base))
 
     compared = []
-    for (prompt, answer), tuned_text, base_text in zip(exchanges, tuned_texts, base_texts):
+    for prompt, (_, answer), tuned_text, base_text in zip(prompts, exchanges, tuned_texts, base_texts):
         question = replies.last_question(prompt)
         expected = replies.plain(prompt, tokenizer.decode_after(prompt, answer))
         compared.append(ComparedCompletions(prompt=question, expected=expected, tuned=tuned_text, base=base_text))
@@ -188,7 +188,7 @@ def _complete(engine: Engine, completions_by_request: dict[Request, list[TextCom
             check_finite(engine, completion)
 
 
-def _first_exchange(examples: Examples, index: int, is_chat: bool) -> tuple[list[int], list[int]]:
+def _first_exchange(examples: Examples, index: int, is_chat: bool) -> tuple[Tokens, list[int]]:
     """Returns the tokens of an example's first prompt, and those of the answer to it."""
     span = examples.spans(index)[0]
     tokens = examples.tokens[span].tolist()
@@ -197,7 +197,7 @@ def _first_exchange(examples: Examples, index: int, is_chat: bool) -> tuple[list
     if is_chat:
         start = int(in_answer.argmax())
     answer_length = int(np.append(in_answer[start:], False).argmin())
-    return tokens[:start], tokens[start : start + answer_length]
+    return examples.tokens_in(slice(span.start, span.start + start)), tokens[start : start + answer_length]
 
 
 # A classifier's mistakes.

@@ -17,7 +17,7 @@ from macft.data.chat.template_choice import TemplateChoice
 from macft.data.chat.turns import ReasoningIsOff, Turn
 from macft.data.examples import Tokens
 from macft.data.images.reader import ImageReader
-from macft.data.reading.image_columns import WITHOUT_IMAGES, find_image_columns, with_image_columns
+from macft.data.reading.image_columns import WITHOUT_IMAGES, checked_ahead, find_image_columns, with_image_columns
 from macft.data.reading.rows import BadRow, Row, RowError, SkipRow
 from macft.data.reading.shapes import sample_of
 from macft.data.reading.sources import read_rows
@@ -109,7 +109,6 @@ class RowReader:
     shapes: Counter[str] = field(default_factory=Counter)
     """How many rows had each layout, by its description, such as "chats in messages"."""
     skipped: list[Skipped] = field(default_factory=list)
-    image_columns: tuple[str, ...] = ()
     unused: dict[str, Unused] = field(default_factory=dict)
     rare_labels: list[RareLabel] = field(default_factory=list)
     cut: list[int] = field(default_factory=list)
@@ -155,9 +154,8 @@ class RowReader:
         image_columns = find_image_columns(sample, self.settings, self.images)
         if not image_columns:
             return OpenedRows(sample, rows)
-        self.image_columns = image_columns
         sample = list(with_image_columns(sample, image_columns, self.settings))
-        return OpenedRows(sample, with_image_columns(rows, image_columns, self.settings, self.images))
+        return OpenedRows(sample, checked_ahead(with_image_columns(rows, image_columns, self.settings), self.images))
 
     def rows_again(self, numbers: Iterable[int]) -> dict[int, Row]:
         """Reads these rows from their source again, since only their tokens were kept."""
@@ -250,9 +248,7 @@ class RowReader:
     def _check_takes_images(self) -> None:
         if self.settings.image_column == "none":
             raise SkipRow("a message has a part that is not text (image)")
-        if self.images.refusal:
-            raise SkipRow(f"a message has a part that is not text (image), and {self.images.refusal}")
-        if self.refuses_images_for:
+        if self.refuses_images_for and not self.images.refusal:
             raise BadRow(f"it has an image, and {self.refuses_images_for} reads none. {WITHOUT_IMAGES}")
 
     def _choose_template(self, choice: TemplateChoice, chat: Conversation) -> None:

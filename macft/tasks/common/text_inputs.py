@@ -55,9 +55,7 @@ class InputEncoder:
     def encode(self, inputs: Sequence[TextInput]) -> list[Tokens]:
         """Tokenizes texts, pairs and texts with images, and tells the reader of each one that it truncates."""
         sequences = []
-        encoded = iter(self.encode_texts([item for item in inputs if not isinstance(item, TextWithImages)]))
-        for item in inputs:
-            texts = [item.ids] if isinstance(item, TextWithImages) else next(encoded)
+        for item, texts in zip(inputs, self.encode_texts(inputs)):
             length = self.full_length(texts)
             if length > self._reader.max_length:
                 self._reader.cut.append(length)
@@ -65,12 +63,14 @@ class InputEncoder:
             sequences.append(self.join(texts).with_images(images))
         return sequences
 
-    def encode_texts(self, inputs: Sequence[str | TextPair]) -> list[list[list[int]]]:
+    def encode_texts(self, inputs: Sequence[TextInput]) -> list[list[list[int]]]:
         """Returns the tokens of each input's one or two texts. A text that recurs is tokenized once."""
         texts_by_input = [item if isinstance(item, TextPair) else [item] for item in inputs]
-        distinct_texts = list(dict.fromkeys(text for texts in texts_by_input for text in texts))
+        distinct_texts = list(
+            dict.fromkeys(text for texts in texts_by_input for text in texts if isinstance(text, str))
+        )
         tokens_by_text = dict(zip(distinct_texts, self._tokenizer.encode(distinct_texts)))
-        return [[tokens_by_text[text] for text in texts] for texts in texts_by_input]
+        return [[_tokens_of(text, tokens_by_text) for text in texts] for texts in texts_by_input]
 
     def full_length(self, texts: Sequence[list[int]]) -> int:
         """Counts the tokens that `join` would give with no limit."""
@@ -106,3 +106,9 @@ class InputEncoder:
     @cached_property
     def _pair_template(self) -> PairTemplate:
         return PairTemplate.of(self._tokenizer, self._reader.model.spec)
+
+
+def _tokens_of(text: str | TextWithImages, tokens_by_text: dict[str, list[int]]) -> list[int]:
+    if isinstance(text, TextWithImages):
+        return text.ids
+    return tokens_by_text[text]
