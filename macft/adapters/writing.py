@@ -73,7 +73,8 @@ def _peft_name(source: Source, name: str) -> str:
     if source.output.names.auto_class:
         return name
     # A model with no head is loaded by `AutoModel`, whose names lack the first part.
-    return name.removeprefix(f"{source.model.spec.root}.")
+    first_part, _, _ = source.model.spec.root.partition(".")
+    return name.removeprefix(f"{first_part}.")
 
 
 def _adapter_config(source: Source, embeddings: PeftEmbeddings, dropout: float) -> JsonObject:

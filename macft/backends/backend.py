@@ -20,6 +20,7 @@ from macft.backends.model_runner import ModelRunner
 from macft.backends.process_group import ProcessGroup
 from macft.data.examples import Tokens
 from macft.errors import first_line, is_importable
+from macft.models.outputs import ModelOutput
 from macft.models.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -142,14 +143,16 @@ class Backend(ABC):
         self,
         base: Path,
         adapter: Path | None,
+        output: ModelOutput,
         labels: list[str] | None,
         sequences: Sequence[np.ndarray],
         vocab_size: int,
     ) -> np.ndarray | None:
         """Loads an export in the library that it is meant for, with none of macft's code, and returns its logits.
 
-        The result is (tokens, vocab_size), or (sequences, labels) for a classifier. It is None if the library cannot
-        read an adapter's base model, which is no fault of the export.
+        The result is (tokens, vocab_size), (sequences, labels) for a classifier, or the (tokens, hidden_size) hidden
+        states of a model with no head. It is None if the library cannot read an adapter's base model, which is no fault
+        of the export.
         """
 
     @abstractmethod

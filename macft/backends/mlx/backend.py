@@ -17,6 +17,7 @@ from macft.backends.mlx.memory import MlxMemoryModel
 from macft.backends.model_runner import ModelRunner
 from macft.backends.process_group import ProcessGroup
 from macft.data.examples import Tokens
+from macft.models.outputs import ModelOutput
 from macft.models.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -104,6 +105,7 @@ class MlxBackend(Backend):
         self,
         base: Path,
         adapter: Path | None,
+        output: ModelOutput,
         labels: list[str] | None,
         sequences: Sequence[np.ndarray],
         vocab_size: int,

@@ -19,6 +19,7 @@ from macft.backends.process_group import ProcessGroup
 from macft.backends.torch.memory import TorchMemoryModel
 from macft.data.examples import Tokens
 from macft.errors import MacftError
+from macft.models.outputs import ModelOutput
 
 if TYPE_CHECKING:
     from macft.backends.self_check.operations import Operations
@@ -120,13 +121,14 @@ class TorchBackend(Backend):
         self,
         base: Path,
         adapter: Path | None,
+        output: ModelOutput,
         labels: list[str] | None,
         sequences: Sequence[np.ndarray],
         vocab_size: int,
     ) -> np.ndarray:
-        from macft.backends.torch.reference import transformers_logits
+        from macft.backends.torch.reference import transformers_outputs
 
-        return transformers_logits(base, adapter, labels, sequences, vocab_size)
+        return transformers_outputs(base, adapter, output, labels, sequences, vocab_size)
 
     def reference_image_outputs(
         self, base: Path, adapter: Path | None, labels: list[str] | None, tokens: Tokens, vocab_size: int

@@ -6,10 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import transformers
 from transformers import (
-    AutoModelForCausalLM,
     AutoModelForImageTextToText,
-    AutoModelForSequenceClassification,
     PreTrainedModel,
 )
 from transformers.utils import logging
@@ -17,21 +16,25 @@ from transformers.utils import logging
 from macft.backends.torch.threads import sharing_cores
 from macft.data.examples import Tokens
 from macft.files import read_json
+from macft.models.outputs import ModelOutput
 
 # The argument that marks an image's tokens, where it has not the usual name.
 _IMAGE_MASK_NAMES = {"gemma3": "token_type_ids"}
 
 
-def transformers_logits(
-    base: Path, adapter: Path | None, labels: list[str] | None, sequences: Sequence[np.ndarray], vocab_size: int
+def transformers_outputs(
+    base: Path,
+    adapter: Path | None,
+    output: ModelOutput,
+    labels: list[str] | None,
+    sequences: Sequence[np.ndarray],
+    vocab_size: int,
 ) -> np.ndarray:
-    """Returns the logits of all sequences: (tokens, vocab_size), or (sequences, labels) for a classifier."""
-    with _stock_model(base, adapter, labels, vocab_size) as model:
-        logits = []
-        for token_ids in sequences:
-            output = model(input_ids=torch.tensor([token_ids.tolist()]))
-            logits.append(output.logits.flatten(0, -2))
-    return torch.cat(logits).numpy()
+    """Returns the logits of all sequences, or their last hidden states if the model has no head."""
+    field = "last_hidden_state" if output is ModelOutput.POOLED_STATE else "logits"
+    with _stock_model(base, adapter, output, labels, vocab_size) as model:
+        results = [model(input_ids=torch.tensor([token_ids.tolist()]))[field] for token_ids in sequences]
+    return torch.cat([result.flatten(0, -2) for result in results]).numpy()
 
 
 def transformers_image_logits(
@@ -39,7 +42,8 @@ def transformers_image_logits(
 ) -> np.ndarray:
     """Returns the logits of a sequence with one image: (tokens, vocab_size), or (1, labels) for a classifier."""
     (image,) = tokens.images
-    with _stock_model(base, adapter, labels, vocab_size) as model:
+    output = ModelOutput.SEQUENCE_LOGITS if labels else ModelOutput.LOG_PROBS
+    with _stock_model(base, adapter, output, labels, vocab_size) as model:
         inputs = {name: torch.tensor(values) for name, values in image.pixel_inputs().items()}
         inputs["input_ids"] = torch.tensor([tokens.ids])
         is_image = (inputs["input_ids"] == model.config.image_token_id).long()
@@ -49,7 +53,7 @@ def transformers_image_logits(
 
 @contextmanager
 def _stock_model(
-    base: Path, adapter: Path | None, labels: list[str] | None, vocab_size: int
+    base: Path, adapter: Path | None, output: ModelOutput, labels: list[str] | None, vocab_size: int
 ) -> Iterator[PreTrainedModel]:
     """Yields the model on the CPU, in a block that takes no gradients and leaves torch's random state alone."""
     with (
@@ -59,7 +63,7 @@ def _stock_model(
         torch.no_grad(),
         torch.random.fork_rng(devices=[]),
     ):
-        model = _load_base(base, labels, has_adapter=adapter is not None)
+        model = _load_base(base, output, labels, has_adapter=adapter is not None)
         if adapter:
             from peft import PeftModel
 
@@ -69,17 +73,14 @@ def _stock_model(
         yield model.eval()
 
 
-def _load_base(folder: Path, labels: list[str] | None, *, has_adapter: bool) -> PreTrainedModel:
+def _load_base(folder: Path, output: ModelOutput, labels: list[str] | None, *, has_adapter: bool) -> PreTrainedModel:
     options = {"dtype": torch.float32, "attn_implementation": "eager", "use_safetensors": True}
     if labels and has_adapter:  # The adapter brings the head, so any head that the base has may differ in size.
-        return AutoModelForSequenceClassification.from_pretrained(
-            folder, num_labels=len(labels), ignore_mismatched_sizes=True, **options
-        )
-    if labels:
-        return AutoModelForSequenceClassification.from_pretrained(folder, **options)
-    if "text_config" in read_json(folder / "config.json"):
-        return AutoModelForImageTextToText.from_pretrained(folder, **options)
-    return AutoModelForCausalLM.from_pretrained(folder, **options)
+        options |= {"num_labels": len(labels), "ignore_mismatched_sizes": True}
+    auto_model = getattr(transformers, output.names.auto_model)
+    if output.has_lm_head and "text_config" in read_json(folder / "config.json"):
+        auto_model = AutoModelForImageTextToText
+    return auto_model.from_pretrained(folder, **options)
 
 
 @contextmanager

@@ -180,7 +180,9 @@ class GgufFormat(ModelFormat):
 def check_llama_cpp_can_run(source: Source, *, is_merged: bool) -> None:
     """Refuses a kind of model or of adapter that llama.cpp does not have."""
     if not source.has_lm_head:
-        raise MacftError("GGUF is written for language models, and not for classifiers or encoders.")
+        raise MacftError(
+            "GGUF is written for language models, and not for classifiers, encoders or embedding models. Export to hf."
+        )
     if source.adapter.is_dora and not is_merged:
         raise MacftError("llama.cpp has no DoRA, so it must be merged. Use --to gguf, without --separate-adapter.")
 

@@ -34,6 +34,7 @@ from macft.convert.tower import can_read_images
 from macft.convert.verification.contents import WrongTensor
 from macft.errors import MacftError, is_importable
 from macft.files import write_json
+from macft.models.outputs import ModelOutput
 from macft.models.portable_configs import config_in_both_spellings
 from macft.models.vision.processor_files import PROCESSOR_FILES
 from macft.models.weights.quantization import Quantized
@@ -94,6 +95,8 @@ class HfFormat(ModelFormat):
         return has_config_and_weights(files, "config.json")
 
     def usage_snippet(self, context: UsageContext) -> str:
+        if context.metadata.output is ModelOutput.POOLED_STATE:
+            return sentence_transformers_snippet(context)
         loading = [f"model = {auto_class(context)}.from_pretrained(repo)"]
         return transformers_snippet(context, [], loading)
 
@@ -125,14 +128,12 @@ def _tensors(request: ExportRequest) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def why_transformers_cannot_load(source: Source) -> str | None:
-    """Returns the reason, if the check cannot get logits for this source out of transformers."""
+    """Returns the reason, if the check cannot get outputs for this source out of transformers."""
     spec = source.model.spec
     if lacks_classifier_class(spec, source.output):
         return "transformers has no classifier class for it"
     if spec.model_type == "gemma3n" and not is_importable("timm"):
         return "its vision part needs timm"
-    if not source.has_lm_head and not source.metadata.labels:
-        return "this encoder has no head"
     return None
 
 
@@ -155,6 +156,17 @@ def transformers_snippet(context: UsageContext, imports: list[str], loading: lis
     else:
         running = _generating_statements(context)
     return context.python_snippet(imports, statements + loading + running)
+
+
+def sentence_transformers_snippet(context: UsageContext) -> str:
+    """Returns a snippet that searches with an embedding model or its adapter."""
+    statements = [
+        "model = SentenceTransformer(repo)",
+        'query = model.encode_query("Your query")',
+        'passages = model.encode_document(["One passage", "Another passage"])',
+        "print(model.similarity(query, passages))",
+    ]
+    return context.python_snippet(["from sentence_transformers import SentenceTransformer"], statements)
 
 
 def _image_snippet(context: UsageContext, imports: list[str], loading: list[str]) -> str:

@@ -258,6 +258,8 @@ def generating_statement(context: UsageContext) -> str:
 
 def check_mlx_lm_can_run(source: Source) -> None:
     """Refuses a model that mlx-lm would run wrongly, and warns of one that it runs a little differently."""
+    if source.metadata.sentence_modules:
+        raise MacftError("mlx-lm cannot run an embedding model. Export to peft or hf; macft embed runs on MLX.")
     if not source.has_lm_head:
         raise MacftError(
             "mlx-lm has no classifier head and no encoders. Export to peft or hf; macft predict runs on MLX."

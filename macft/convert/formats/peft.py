@@ -11,6 +11,7 @@ from macft.convert.formats.base import AdapterFormat, Library
 from macft.convert.formats.hf import (
     PROCESSOR_FILE_NAMES,
     auto_class,
+    sentence_transformers_snippet,
     transformers_snippet,
     why_transformers_cannot_load,
 )
@@ -18,6 +19,7 @@ from macft.convert.formats.usage import UsageContext
 from macft.convert.request import ExportOptions, ExportRequest
 from macft.errors import MacftError
 from macft.models.embedding_changes import MatrixChange
+from macft.models.outputs import ModelOutput
 from macft.models.vision.processor_files import PROCESSOR_FILES
 from macft.models.weights.tensor_files import list_tensors
 
@@ -58,6 +60,8 @@ class PeftFormat(AdapterFormat):
         return CONFIG in names and PEFT_WEIGHTS in names
 
     def usage_snippet(self, context: UsageContext) -> str:
+        if context.metadata.output is ModelOutput.POOLED_STATE:
+            return sentence_transformers_snippet(context)
         arguments = context.base_arguments()
         if context.metadata.labels:
             arguments += ", num_labels=len(labels), pad_token_id=tokenizer.pad_token_id, ignore_mismatched_sizes=True"

@@ -21,7 +21,15 @@ from macft.errors import MacftError, first_line, listing
 from macft.files import read_json
 from macft.models.hub import NETWORK_ERRORS, hub_id
 from macft.notices import notice
-from macft.ownership.records import METADATA, RUN, current_run, refuse_damaged_weights, result_folder
+from macft.ownership.records import (
+    METADATA,
+    RUN,
+    SENTENCE_MODULE_NAMES,
+    current_run,
+    matching_files,
+    refuse_damaged_weights,
+    result_folder,
+)
 
 # Only these and the formats' `upload_globs` leave the machine, whatever else lies in the folder.
 _SHARED_GLOBS = (METADATA, "tokenizer*", "chat_template.jinja", "special_tokens_map.json", "vocab.*", "merges.txt")
@@ -63,6 +71,7 @@ def push(path: Path, repo: str, *, public: bool = False, base: str | None = None
         api = huggingface_hub.HfApi()
         url, is_new = _open_repository(api, repo, public)
         uploads = {file.name: _without_local_paths(file, base_model) for file in files}
+        uploads |= {file.relative_to(result_path).as_posix(): file for file in _sentence_module_files(result_path)}
         uploads["README.md"] = model_card(url.repo_id, export_format, metadata, base_model, files).encode()
 
         stale_files = []
@@ -87,6 +96,11 @@ def _uploadable_files(path: Path) -> list[Path]:
         globs.update(export_format.upload_globs)
     matches = {match for glob in globs for match in path.glob(glob)}
     return sorted(match for match in matches if match.is_file())
+
+
+def _sentence_module_files(path: Path) -> list[Path]:
+    """Returns an embedding model's own files. Their names in subfolders would mislead a format, so they stay apart."""
+    return [path / name for name in sorted(matching_files(path, SENTENCE_MODULE_NAMES))]
 
 
 def _base_model_id(folder: Path, metadata: AdapterMetadata, base_option: str | None) -> str | None:
@@ -134,7 +148,7 @@ def _stale_files(repo_files: list[str], uploaded: Collection[str], *, replaces: 
         patterns.append(MODEL_WEIGHT_FILES)
     if replaces and METADATA in repo_files:
         patterns += [export_format.written_files for export_format in FORMATS.values()]
-        patterns.append(r"chat_template\.jinja")
+        patterns += [r"chat_template\.jinja", SENTENCE_MODULE_NAMES]
 
     left_over = [name for name in repo_files if name not in uploaded]
     return [name for name in left_over if any(re.fullmatch(pattern, name) for pattern in patterns)]

@@ -66,6 +66,8 @@ def check_tokenizer_and_config(source: Source, exported: Source) -> None:
             raise CheckFailed("its tokenizer gives other tokens")
     if not is_same_model(exported.model.spec, source.model.spec):
         raise CheckFailed("its config describes another model")
+    if exported.metadata.sentence_modules != source.metadata.sentence_modules:
+        raise CheckFailed("its pooling, dense layers, prompts or length limit differ")
 
 
 def check_stop_tokens(source: Source, exported: Source) -> None:

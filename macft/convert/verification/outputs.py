@@ -75,15 +75,21 @@ def checking_device(weights: Weights, library_backend: str | None, machine: Mach
 
 
 def model_outputs(
-    weights: Weights, adapter: Adapter, sequences: Sequence[np.ndarray], device: Device, *, load_checks: bool = False
+    weights: Weights,
+    adapter: Adapter,
+    sequences: Sequence[np.ndarray],
+    device: Device,
+    *,
+    has_lm_head: bool = True,
+    load_checks: bool = False,
 ) -> np.ndarray:
     """Runs a model on sequences of token ids. `load_checks` also tests that the backend computes it rightly.
 
-    Returns (sequences, labels) logits for a classifier, (tokens, hidden_size) hidden states for an encoder with no
+    Returns (sequences, labels) logits for a classifier, (tokens, hidden_size) hidden states for a model with no
     head, and (tokens, vocab_size) logits for a language model.
     """
     examples = _as_examples(sequences, is_classifier=bool(adapter.head), is_encoder=weights.spec.family.is_encoder)
-    return _outputs(weights, adapter, examples, device, load_checks=load_checks)
+    return _outputs(weights, adapter, examples, device, has_lm_head=has_lm_head, load_checks=load_checks)
 
 
 def image_outputs(weights: Weights, adapter: Adapter, tokens: Tokens, device: Device) -> np.ndarray:
@@ -92,11 +98,11 @@ def image_outputs(weights: Weights, adapter: Adapter, tokens: Tokens, device: De
         tokens = replace(tokens, loss_mask=bytearray(len(tokens.ids) - 1) + b"\1")
     builder = ExampleBuilder()
     builder.add(0, tokens)
-    return _outputs(weights, adapter, builder.build(), device, load_checks=False)
+    return _outputs(weights, adapter, builder.build(), device, has_lm_head=True, load_checks=False)
 
 
 def _outputs(
-    weights: Weights, adapter: Adapter, examples: Examples, device: Device, *, load_checks: bool
+    weights: Weights, adapter: Adapter, examples: Examples, device: Device, *, has_lm_head: bool, load_checks: bool
 ) -> np.ndarray:
     model_spec = weights.spec
     is_classifier = bool(adapter.head)
@@ -114,7 +120,7 @@ def _outputs(
     with closing(load_model_runner(load_spec, checks=load_checks)) as model_runner:
         forward = model_runner.score if is_classifier else model_runner.hidden_states
         outputs = forward(batch)[: arranged.loss_position_count]
-    if is_classifier or model_spec.family.is_encoder:
+    if is_classifier or not has_lm_head:
         return outputs
     return np.hstack(list(logit_chunks(weights, outputs)))
 

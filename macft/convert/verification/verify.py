@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -95,8 +96,9 @@ def verify(export_format: ExportFormat, request: ExportRequest, folder: Path) ->
     # Calibration at the run's own bits aims at the weights that training had. The originals would take more memory too.
     is_as_trained = request.calibration and request.bits == source.bits
     source_weights = source.model.weights(source.bits) if is_as_trained else request.base
-    source_outputs = model_outputs(source_weights, source.adapter, sequences, device, load_checks=True)
-    exported_outputs = model_outputs(exported_weights, exported_adapter, sequences, device)
+    outputs_of = partial(model_outputs, sequences=sequences, device=device, has_lm_head=source.has_lm_head)
+    source_outputs = outputs_of(source_weights, source.adapter, load_checks=True)
+    exported_outputs = outputs_of(exported_weights, exported_adapter)
     gap = _relative_gap(exported_outputs, source_outputs)
     if not gap <= check["tolerance"]:  # Written so that NaN fails.
         raise CheckFailed(f"its outputs are {gap:.1%} off, and {check['tolerance']:.1%} is allowed")
@@ -205,7 +207,8 @@ def _tuning_survived(
 
     It is None if the tuning has no effect on these sequences.
     """
-    untuned_outputs = model_outputs(request.base, request.source.adapter.without_block_changes(), sequences, device)
+    untuned = request.source.adapter.without_block_changes()
+    untuned_outputs = model_outputs(request.base, untuned, sequences, device, has_lm_head=request.source.has_lm_head)
 
     exported_change = exported_outputs - untuned_outputs
     tuned_change = tuned_outputs - untuned_outputs
@@ -233,7 +236,9 @@ def _outputs_in_library(
     source = request.source
     folders = _model_and_adapter_folders(export_format, request, folder)
     with _failing_if_unloadable(library):
-        outputs = backend.reference_outputs(*folders, source.metadata.labels, sequences, source.model.spec.vocab_size)
+        outputs = backend.reference_outputs(
+            *folders, source.output, source.metadata.labels, sequences, source.model.spec.vocab_size
+        )
     if outputs is None:
         raise _LibraryCheckSkipped("it cannot read the base as it is stored; export the base to mlx first")
     return outputs

@@ -37,6 +37,11 @@ class Dense:
     activation: str
     """A key of `ACTIVATION_CLASSES`."""
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Dense):
+            return False
+        return all(map(np.array_equal, vars(self).values(), vars(other).values()))
+
 
 @dataclass(frozen=True)
 class Normalize:

@@ -15,16 +15,6 @@ from macft.models.sentence_modules.reading import (
 )
 from macft.models.weights.tensor_files import write_tensors
 
-SENTENCE_GLOBS = (
-    MODULES,
-    MODEL_CONFIG,
-    TRANSFORMER_CONFIG,
-    "*_Pooling/config.json",
-    "*_Dense/config.json",
-    "*_Dense/model.safetensors",
-)
-"""Patterns for the files that `write_sentence_modules` makes."""
-
 
 def write_sentence_modules(folder: Path, modules: SentenceModules) -> None:
     """Writes the files with which `SentenceTransformer` loads the model or the adapter in `folder`."""
