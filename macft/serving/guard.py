@@ -109,16 +109,6 @@ class Guard:
             responding.cancel()
             disconnecting.cancel()
 
-
-def _host_of(url: str) -> str | None:
-    """Returns a URL's host, or None if the URL is malformed or hides its host behind a user name."""
-    if "@" in url:
-        return None
-    try:
-        return urlsplit(url).hostname
-    except ValueError:
-        return None
-
     async def _read_body(self, request: Request) -> bytes:
         """Reads a request's body, and refuses one that is too large or too slow."""
         self._check_body_size(int(request.headers.get("content-length", 0)))
@@ -142,3 +132,13 @@ def _host_of(url: str) -> str | None:
         self._open_bytes += size
         if self._open_bytes > MAX_OPEN_BYTES:
             raise ApiError(429, "The server holds too many large requests. Try again soon.", "queue_full")
+
+
+def _host_of(url: str) -> str | None:
+    """Returns a URL's host, or None if the URL is malformed or hides its host behind a user name."""
+    if "@" in url:
+        return None
+    try:
+        return urlsplit(url).hostname
+    except ValueError:
+        return None
