@@ -105,7 +105,7 @@ def inferred_model_metadata(model: BaseModel) -> AdapterMetadata:
     """Returns the metadata of a model that has no macft.json."""
     labels = model.spec.stored_labels
     if not labels:
-        return _headless_metadata(model)
+        return headless_metadata(model)
     return classifier_metadata(model, labels)
 
 
@@ -120,7 +120,7 @@ def inferred_adapter_metadata(
             raise MacftError("This classifier's adapter was saved without its head, so it could only guess.")
         if adapter_config.get("task_type") == "CAUSAL_LM":
             return AdapterMetadata()
-        return _headless_metadata(model)
+        return headless_metadata(model)
 
     label_count = len(output_weight)
     labels = spec.stored_labels
@@ -133,7 +133,7 @@ def inferred_adapter_metadata(
     return classifier_metadata(model, labels, folder)
 
 
-def _headless_metadata(model: BaseModel) -> AdapterMetadata:
+def headless_metadata(model: BaseModel) -> AdapterMetadata:
     """Takes a model for an embedding model if sentence-transformers saved it or its adapter."""
     if model.sentence_modules is None:
         return AdapterMetadata()

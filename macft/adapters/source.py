@@ -8,6 +8,7 @@ from macft.adapters.classifier_head import with_complete_head
 from macft.adapters.metadata import (
     AdapterMetadata,
     check_format,
+    headless_metadata,
     inferred_adapter_metadata,
     inferred_model_metadata,
     read_metadata,
@@ -164,6 +165,12 @@ def open_source(
     if base and not enclosing_run(folder):
         raise MacftError(f"{name} is not an adapter, so it takes no base.")
     return replace(_plain_model(open_model(name), metadata), base_override=base)
+
+
+def headless_source(model: BaseModel, bits: int | None) -> Source:
+    """Returns a base as it generates or embeds, without any classifier's head that it has."""
+    metadata = replace(headless_metadata(model), quantize=bits)
+    return Source(model, Adapter(), _with_sentence_modules(metadata, model))
 
 
 def _plain_model(model: BaseModel, metadata: AdapterMetadata | None) -> Source:

@@ -26,13 +26,10 @@ def model_object(model_id: str, created: int) -> JsonObject:
 def embeddings(job: TextsJob, vectors: list[TextResult], *, as_base64: bool) -> JsonObject:
     """Returns the response of /v1/embeddings. In base64, a vector is its little-endian float32 bytes."""
     items = []
-    for vector in vectors:
+    for vector, is_truncated in zip(vectors, job.is_truncated):
         assert isinstance(vector, np.ndarray)
-        if as_base64:
-            encoded = base64.b64encode(vector.astype("<f4").tobytes()).decode()
-            items.append({"object": "embedding", "embedding": encoded})
-        else:
-            items.append({"object": "embedding", "embedding": vector.tolist()})
+        embedding = base64.b64encode(vector.astype("<f4").tobytes()).decode() if as_base64 else vector.tolist()
+        items.append({"object": "embedding", "embedding": embedding, "truncated": is_truncated})
     return _result_list(job, items)
 
 

@@ -241,6 +241,8 @@ class EmbeddingsBody(Body):
     input: TextsInput
     encoding_format: Literal["float", "base64"] | None = None
     dimensions: PositiveInt | None = None
+    prompt_name: str | None = None
+    """One of an embedding model's prompts, as in Hugging Face's Text Embeddings Inference."""
 
 
 TextsBody = ClassifyBody | RerankBody | EmbeddingsBody

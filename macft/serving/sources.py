@@ -4,12 +4,11 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from macft.adapters.adapter import Adapter
-from macft.adapters.metadata import AdapterMetadata
-from macft.adapters.source import Source, open_source
+from macft.adapters.source import Source, headless_source, open_source
 from macft.errors import MacftError
 from macft.models.base import open_model
 from macft.models.identity import is_same_model
+from macft.notices import notice
 
 BASE_ID = "base"
 
@@ -34,7 +33,10 @@ def open_sources(names: Sequence[str], base: str | None) -> dict[str, Source]:
         sources[model_id] = source
 
     if first_source and _leaves_base_unchanged(first_source):
-        sources[BASE_ID] = _base_source(list(sources.values()))
+        try:
+            sources[BASE_ID] = _base_source(list(sources.values()))
+        except MacftError as error:  # The runs that were tuned on it do not need the modules that are refused.
+            notice(f"The base is not served. {error}")
     return sources
 
 
@@ -45,7 +47,7 @@ def _base_source(sources: list[Source]) -> Source:
             return source
     # It is opened anew to get its own tokenizer and chat template, and not those that an adapter was trained with.
     model = open_model(sources[0].model.name)
-    return Source(model, Adapter(), AdapterMetadata(quantize=sources[0].metadata.quantize))
+    return headless_source(model, sources[0].metadata.quantize)
 
 
 def _leaves_base_unchanged(source: Source) -> bool:

@@ -10,15 +10,18 @@ from macft.data.reading.text_pairs import TextInput, TextPair, character_count
 from macft.data.reading.texts_with_images import TextWithImages, join_text_and_images
 from macft.errors import MacftError
 from macft.inference.classification import Prediction
+from macft.inference.embedding import check_prompt_name, embedding_size
 from macft.inference.reranking import require_reranker
 from macft.inference.session import InferenceSession
 from macft.serving.errors import ApiError
 from macft.serving.jobs import Job, check_characters, check_image_count, check_length
 from macft.serving.schemas import EmbeddingsBody, ImageInput, Pair, RerankBody, TextsBody
+from macft.tasks.common.pooled_texts import PooledTextEncoder
+from macft.tasks.common.row_reader import RowReader
 from macft.tasks.common.text_inputs import InputEncoder
 
 TextResult = np.ndarray | Prediction
-"""A text's embedding, (hidden_size,), or its prediction as `Model.predict` gives it."""
+"""A text's embedding, (dimensions,), or its prediction as `Model.predict` gives it."""
 
 
 class TextsJob(Job[list[TextResult]]):
@@ -39,14 +42,26 @@ class TextsJob(Job[list[TextResult]]):
         """Whether the request asks for embeddings, and not for labels."""
         return isinstance(self.body, EmbeddingsBody)
 
+    @property
+    def prompt_name(self) -> str | None:
+        if isinstance(self.body, EmbeddingsBody):
+            return self.body.prompt_name
+        return None
+
     def begin(self, session: InferenceSession) -> None:
-        """Checks the texts and counts their tokens. A text that is too long is truncated to classify it."""
+        """Checks the texts and counts their tokens.
+
+        A text that is too long is truncated, except to embed it with a model that has no length limit of its own.
+        """
         self._check_model(session)
         self.texts = _input_texts(self.body, session)
         self._check_pairs(session)
         check_characters(session, max(map(character_count, self.texts)))
 
         reader = session.row_reader()
+        if session.source.metadata.sentence_modules:
+            self._count_pooled_tokens(reader)
+            return
         max_length = reader.max_length
         encoder = InputEncoder(reader)
         lengths = [encoder.full_length(texts) for texts in encoder.encode_texts(self.texts)]
@@ -56,6 +71,16 @@ class TextsJob(Job[list[TextResult]]):
         self.prompt_tokens = sum(self.lengths)
         self.is_truncated = [length > max_length for length in lengths]
 
+    def _count_pooled_tokens(self, reader: RowReader) -> None:
+        encoder = PooledTextEncoder(reader)
+        prompt = encoder.modules.prompt(self.prompt_name)
+        for text in self.texts:
+            cut_before = len(reader.cut)
+            (tokens,) = encoder.encode([str(text)], prompt)
+            self.lengths.append(len(tokens.ids))
+            self.is_truncated.append(len(reader.cut) > cut_before)
+        self.prompt_tokens = sum(self.lengths)
+
     def next_texts(self, count: int) -> list[TextInput]:
         """Returns up to `count` of the texts that have no result yet."""
         start = len(self.results)
@@ -63,9 +88,13 @@ class TextsJob(Job[list[TextResult]]):
 
     def _check_model(self, session: InferenceSession) -> None:
         if isinstance(self.body, EmbeddingsBody):
-            hidden_size = session.source.model.spec.hidden_size
-            if self.body.dimensions not in (None, hidden_size):
-                raise ApiError(400, f"This model's embeddings have {hidden_size:,} dimensions.", param="dimensions")
+            size = embedding_size(session)
+            if self.body.dimensions not in (None, size):
+                raise ApiError(400, f"This model's embeddings have {size:,} dimensions.", param="dimensions")
+            try:
+                check_prompt_name(session, self.prompt_name)
+            except MacftError as error:
+                raise ApiError(400, str(error), param="prompt_name") from None
         elif isinstance(self.body, RerankBody):
             try:
                 require_reranker(session)

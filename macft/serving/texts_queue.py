@@ -5,7 +5,6 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 from itertools import islice
 
-from macft.data.reading.text_pairs import TextInput
 from macft.inference.fair_share import MAX_OVERTAKING, FairShare
 from macft.inference.model import Model
 from macft.inference.session import InferenceSession
@@ -48,7 +47,7 @@ class TextsQueue:
         for job in text_counts:
             del self._deadlines[job]  # Each job that is still unfinished after the batch comes back.
         with errors_fail_jobs(list(text_counts), status=500), quiet(True):
-            results = iter(self._run([text for job, count in text_counts.items() for text in job.next_texts(count)]))
+            results = iter(self._run(text_counts))
             for job, count in text_counts.items():
                 job.results.extend(islice(results, count))
                 if len(job.results) < len(job.texts):
@@ -93,9 +92,15 @@ class TextsQueue:
         micro_batch_tokens = runtime.micro_batch_tokens
         return min(micro_batch_tokens, max(micro_batch_tokens / 2, _MAX_BATCH_FRACTION * queued_tokens))
 
-    def _run(self, texts: list[TextInput]) -> Iterable[TextResult]:
+    def _run(self, text_counts: Counter[TextsJob]) -> Iterable[TextResult]:
         self._session.engine.use_adapter(self._session.source.adapter)
         model = Model(self._session)
-        if self._is_embedding:
-            return model.embed(texts)
-        return model.predict(texts)
+        texts = [text for job, count in text_counts.items() for text in job.next_texts(count)]
+        if not self._is_embedding:
+            return model.predict(texts)
+        prompt_names = [job.prompt_name for job in text_counts.elements()]
+        vectors: dict[int, TextResult] = {}
+        for name in set(prompt_names):
+            indices = [index for index, text_prompt_name in enumerate(prompt_names) if text_prompt_name == name]
+            vectors.update(zip(indices, model.embed([texts[index] for index in indices], prompt_name=name)))
+        return [vectors[index] for index in range(len(texts))]
