@@ -10,13 +10,17 @@ from macft.data.batching.padding import padded
 from macft.data.examples import Examples
 from macft.data.reading.shapes import RowKind
 from macft.json_types import JsonObject
+from macft.tasks.audit.noise import find_doubts
+from macft.tasks.audit.probes import token_features
+from macft.tasks.audit.targets import Classes
 from macft.tasks.common.classifier import Classifier, true_labels
 from macft.tasks.common.labelled_texts import read_labelled_splits
 from macft.tasks.common.row_reader import OpenedRows, RowReader
+from macft.tasks.metrics.calibration import smoothing
 from macft.tasks.metrics.classification import LabelCounts
 from macft.tasks.metrics.confidence_intervals import Jackknife
 from macft.tasks.multilabel import MultiLabel
-from macft.tasks.task import LearningRates, TaskData
+from macft.tasks.task import LearningRates, Suspect, TaskData
 
 # The confusion matrix grows with the square of the number of labels.
 _MAX_LABELS_IN_CONFUSION_MATRIX = 2000
@@ -86,6 +90,14 @@ class SingleLabel(Classifier):
         likeliest = probabilities.argmax(axis=1)
         return likeliest[:, None] == np.arange(len(self.labels))
 
+    def confidences(self, logits: np.ndarray) -> np.ndarray:
+        return self.probabilities(logits)[self.decide(logits)]
+
+    def _calibration_loss(self, truth: np.ndarray, logits: np.ndarray) -> float:
+        wrong_share = smoothing(len(truth))
+        targets = np.where(truth, 1 - wrong_share, wrong_share / (len(self.labels) - 1))
+        return -float((targets * log_softmax(logits)).sum(axis=1).mean())
+
     def losses(self, examples: Examples, logits: np.ndarray) -> np.ndarray:
         return -log_softmax(logits)[true_labels(examples)]
 
@@ -119,6 +131,17 @@ class SingleLabel(Classifier):
             confusion = true_labels(examples).T.astype(np.float64) @ self.decide(scores)
             details["confusion"] = confusion.astype(int).tolist()
         return details
+
+    def audit(self, examples: Examples, outputs: np.ndarray, features: np.ndarray) -> list[Suspect]:
+        truth = true_labels(examples)
+        targets = Classes(truth)
+        doubts = find_doubts(targets, outputs, [features, token_features(examples)], examples.independent_units)
+        labels = truth.argmax(axis=1).tolist()
+        suggestions = targets.likeliest_other(doubts.scores).tolist()
+        return [
+            Suspect(index, self.labels[labels[index]], self.labels[suggestions[index]], confidence)
+            for index, confidence in enumerate(doubts.chance_any_wrong.tolist())
+        ]
 
     def _threshold_f1(self, truth: np.ndarray, predicted: np.ndarray) -> float:
         return float(LabelCounts.of(truth, predicted).macro_f1())

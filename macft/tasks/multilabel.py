@@ -12,10 +12,14 @@ from macft.data.examples import Examples
 from macft.errors import MacftError
 from macft.json_types import JsonObject
 from macft.recipe import Train
+from macft.tasks.audit.noise import find_doubts
+from macft.tasks.audit.probes import token_features
+from macft.tasks.audit.targets import LabelSets
 from macft.tasks.common.classifier import Classifier, true_labels
+from macft.tasks.metrics.calibration import smoothing
 from macft.tasks.metrics.classification import LabelCounts, macro_roc_auc, roc_auc_influences
 from macft.tasks.metrics.confidence_intervals import Jackknife
-from macft.tasks.task import LearningRates
+from macft.tasks.task import LearningRates, Suspect
 
 _EXAMPLES_IN_MEAN_HIDDEN_STATE = 32
 
@@ -105,6 +109,16 @@ class MultiLabel(Classifier):
     def decide(self, logits: np.ndarray) -> np.ndarray:
         return self.probabilities(logits) >= self.threshold
 
+    def confidences(self, logits: np.ndarray) -> np.ndarray:
+        """Multiplies the probabilities that each label is rightly given or rightly left out."""
+        logits_for_decision = np.where(self.decide(logits), logits, -logits)
+        return self.probabilities(logits_for_decision).prod(axis=1)
+
+    def _calibration_loss(self, truth: np.ndarray, logits: np.ndarray) -> float:
+        positive_count = int(truth.sum())
+        targets = np.where(truth, 1 - smoothing(positive_count), smoothing(truth.size - positive_count))
+        return float((np.logaddexp(0, logits) - targets * logits).mean())
+
     def losses(self, examples: Examples, logits: np.ndarray) -> np.ndarray:
         logits_against_truth = np.where(true_labels(examples), -logits, logits)
         return np.logaddexp(0, logits_against_truth).mean(axis=1)
@@ -136,6 +150,16 @@ class MultiLabel(Classifier):
             "roc_auc": jackknife.means(roc_auc_influences(truth, scores)),
             "hamming_loss": jackknife.means(hamming_losses),
         }
+
+    def audit(self, examples: Examples, outputs: np.ndarray, features: np.ndarray) -> list[Suspect]:
+        truth = true_labels(examples)
+        views = [features, token_features(examples)]
+        doubts = find_doubts(LabelSets(truth), outputs, views, examples.independent_units)
+        suggestions = truth ^ doubts.cells_to_change
+        return [
+            Suspect(index, self._label_names(truth[index]), self._label_names(suggestions[index]), confidence)
+            for index, confidence in enumerate(doubts.chance_any_wrong.tolist())
+        ]
 
     def _threshold_f1(self, truth: np.ndarray, predicted: np.ndarray) -> float:
         return float(LabelCounts.of(truth, predicted).micro_f1())

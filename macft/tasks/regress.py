@@ -22,11 +22,14 @@ from macft.json_types import JsonObject
 from macft.models.outputs import ModelOutput
 from macft.notices import notice
 from macft.recipe import Train
+from macft.tasks.audit.noise import find_doubts
+from macft.tasks.audit.probes import token_features
+from macft.tasks.audit.targets import Numbers
 from macft.tasks.common.row_reader import OpenedRows, RowReader
 from macft.tasks.common.scored_texts import read_scored_splits
 from macft.tasks.metrics.confidence_intervals import Jackknife
 from macft.tasks.metrics.regression import REGRESSION_METRICS, mean_metrics, metrics_by_target
-from macft.tasks.task import ExampleMetrics, LearningRates, Prediction, Task, TaskData, WrongExample
+from macft.tasks.task import ExampleMetrics, LearningRates, Prediction, Suspect, Task, TaskData, WrongExample
 
 # A decoder's head has no bias, so its weights are fitted to give a constant on this many examples' hidden states.
 _EXAMPLES_FOR_A_CONSTANT = 256
@@ -66,6 +69,7 @@ class Regression(Task):
     metric_names = ("loss", *REGRESSION_METRICS)
     main_metric = "spearman"
     output = ModelOutput.SEQUENCE_LOGITS
+    can_audit = True
 
     @classmethod
     def read(cls, reader: RowReader, sources: Sequence[OpenedRows], existing_labels: list[str] | None) -> TaskData:
@@ -205,6 +209,21 @@ class Regression(Task):
                 loss=float(losses[index]),
             )
             for index in np.argsort(-losses, kind="stable")[:count].tolist()
+        ]
+
+    def audit(self, examples: Examples, outputs: np.ndarray, features: np.ndarray) -> list[Suspect]:
+        values = _values(examples)
+        targets = Numbers(values)
+        doubts = find_doubts(targets, outputs, [features, token_features(examples)], examples.independent_units)
+        suggestions = np.where(doubts.cells_to_change, targets.in_own_units(doubts.scores), values)
+
+        def as_label(numbers: np.ndarray) -> object:
+            known = {target: number for target, number in zip(self.targets, numbers.tolist()) if not np.isnan(number)}
+            return known if len(self.targets) > 1 else float(numbers[0])
+
+        return [
+            Suspect(index, as_label(values[index]), as_label(suggestions[index]), confidence)
+            for index, confidence in enumerate(doubts.chance_any_wrong.tolist())
         ]
 
     def example_labels(self, examples: Examples, index: int) -> list[str]:

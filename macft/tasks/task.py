@@ -116,6 +116,8 @@ class Calibration:
     """The validation scores that they were fitted to, so that the caller need not compute them again."""
     description: str
     """A sentence that tells the user what was chosen."""
+    temperature: float = 1.0
+    """What the head's logits are to be divided by. `scores` already are."""
 
 
 @dataclass(frozen=True)
@@ -127,6 +129,19 @@ class WrongExample:
     """A label, or entities by their places among the example's tokens."""
     predicted: str | list[Span]
     loss: float
+
+
+@dataclass(frozen=True)
+class Suspect:
+    """A row's label as `macft audit` doubts it. Both labels are as its JSON gives them."""
+
+    example: int
+    label: object
+    suggested: object
+    confidence: float
+    """The estimated probability that `label` is wrong."""
+    word: slice | None = None
+    """Where each word has a label, the tokens within the example that begin with the one in doubt."""
 
 
 class ScoringModel(Protocol):
@@ -365,7 +380,9 @@ class Task(ABC):
     def per_example(self, examples: Examples, scores: np.ndarray) -> list[ExampleMetrics]:
         """Returns what `macft eval --out` writes for each example. One with no columns gets no line."""
 
-    def calibrate(self, settings: Train, model: ScoringModel, valid: Examples) -> Calibration | None:
+    def calibrate(
+        self, settings: Train, model: ScoringModel, valid: Examples, *, fits_temperature: bool = True
+    ) -> Calibration | None:
         """Fits settings to the validation data after training. It returns None if there is nothing to fit."""
         return None
 
@@ -428,6 +445,22 @@ class Task(ABC):
         self, reader: RowReader, texts: Sequence[str], score: Callable[[Examples], np.ndarray]
     ) -> list[Prediction]:
         """For a head on each token, returns what `predict` gives for each text. `score` runs the model."""
+        raise NotImplementedError
+
+    gives_confidence: ClassVar[bool] = False
+    """Whether its predictions have a `confidence`, so that it can `abstain`."""
+
+    def abstain(self, prediction: Prediction, min_confidence: float) -> Prediction:
+        """Returns the prediction without whatever has less confidence than this."""
+        raise NotImplementedError
+
+    can_audit: ClassVar[bool] = False
+
+    def audit(self, examples: Examples, outputs: np.ndarray, features: np.ndarray) -> list[Suspect]:
+        """Returns one suspect for each row. Both arrays have a row for each loss position.
+
+        `outputs` are the tuned head's, and `features` are from a model that has not seen the labels.
+        """
         raise NotImplementedError
 
     def worst_mistakes(self, examples: Examples, scores: np.ndarray, count: int) -> list[WrongExample]:

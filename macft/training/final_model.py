@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass, replace
 
+from macft.adapters.classifier_head import head_layers
+from macft.adapters.output_layer import with_scaled_outputs
 from macft.adapters.source import Source
 from macft.adapters.writing import write_adapter
 from macft.backends.process_group import broadcast, broadcast_tensors
@@ -14,6 +16,7 @@ from macft.notices import notice, say
 from macft.ownership.outputs import staged_folder
 from macft.ownership.records import result_folder
 from macft.runs.checkpoints import saved_weights
+from macft.tasks.task import Calibration
 from macft.training.training_run import TrainingRun
 from macft.training.validation import ValidationResult, validate
 
@@ -26,6 +29,8 @@ class FinalModel:
     step: int
     """The step whose checkpoint they come from."""
     validation: ValidationResult | None
+    calibration: Calibration | None = None
+    """Its temperature is in the head of `source`. The engine's head stays the checkpoint's."""
 
 
 def save_final_model(run: TrainingRun, best_validation: ValidationResult | None) -> FinalModel | None:
@@ -41,8 +46,11 @@ def save_final_model(run: TrainingRun, best_validation: ValidationResult | None)
 
     metadata = run.source.metadata
     validation = best_validation if step == run.state.best_step else None
+    calibration = None
     if run.valid_examples is not None:
-        calibration = run.task.calibrate(run.recipe.train, engine, run.valid_examples)
+        calibration = run.task.calibrate(
+            run.recipe.train, engine, run.valid_examples, fits_temperature=_may_fit_temperature(run)
+        )
         if calibration:
             metadata = calibration.task.with_stored_settings(metadata)
             validation = validate(run, calibration.task, calibration.scores)
@@ -55,6 +63,10 @@ def save_final_model(run: TrainingRun, best_validation: ValidationResult | None)
     weights = engine.state_dict("weights", copy=engine.holds_whole_model)
     if run.folder is None:
         return None
+    if calibration and calibration.temperature != 1:
+        # Only the result gets it. A resume or an extension starts from a checkpoint, and so cannot apply it twice.
+        output_layer = head_layers(engine.spec, run.task.output).output
+        weights = with_scaled_outputs(weights, output_layer, 1 / calibration.temperature)
     adapter = replace(run.source.adapter, tensors=weights)
     source = replace(run.source, adapter=adapter, metadata=metadata, run=run.folder.path)
     with staged_folder(result_folder(run.folder.path)) as draft:
@@ -69,7 +81,14 @@ def save_final_model(run: TrainingRun, best_validation: ValidationResult | None)
             problem = why_peft_would_misread(source.with_token_rows_in_model())
             if problem:
                 notice(problem)
-    return FinalModel(source, step, validation)
+    return FinalModel(source, step, validation, calibration)
+
+
+def _may_fit_temperature(run: TrainingRun) -> bool:
+    """It may not after a divergence, nor on validation rows that the model may have memorised."""
+    overlap = run.setup.dataset.overlap
+    is_held_out = overlap is None or overlap.are_left_out
+    return is_held_out and not run.state.divergence
 
 
 def _step_to_keep(run: TrainingRun) -> int:

@@ -1,25 +1,31 @@
-"""What `classify` and `multilabel` share: a head with one logit for each label, its predictions and its threshold."""
+"""What `classify` and `multilabel` share: a head with one logit for each label, its predictions and its calibration."""
 
 from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from macft.adapters.metadata import AdapterMetadata
 from macft.data.examples import Examples
-from macft.errors import MacftError, listing
+from macft.errors import MacftError, counted, listing
 from macft.json_types import JsonObject
 from macft.models.outputs import ModelOutput
+from macft.notices import say
 from macft.recipe import DEFAULT_THRESHOLD, Train
 from macft.tasks.common.labelled_texts import read_labelled_splits
 from macft.tasks.common.row_reader import OpenedRows, RowReader
-from macft.tasks.metrics.classification import per_label_metrics
+from macft.tasks.metrics.calibration import MIN_ROWS_TO_CALIBRATE, calibration_error, coverage_table, fit_temperature
+from macft.tasks.metrics.classification import most_confused_pairs, per_label_metrics
 from macft.tasks.task import Calibration, ExampleMetrics, Prediction, ScoringModel, Task, TaskData, WrongExample
 
 # What `train.threshold: auto` tries: 0.05 to 0.95. The nearest to a half come first, and so win a tie.
 _CANDIDATE_THRESHOLDS = sorted(np.arange(5, 96) / 100, key=lambda threshold: abs(threshold - 0.5))
+_MAX_CONFUSED_PAIRS = 10
+# A temperature must lower the validation loss by this share. One that has been folded in already does not.
+_MIN_CALIBRATION_GAIN = 1e-4
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,8 @@ class Classifier(Task):
     """(labels,): each label's weight in the training loss."""
 
     output = ModelOutput.SEQUENCE_LOGITS
+    gives_confidence = True
+    can_audit = True
     is_single_label: ClassVar[bool]
     problem_type: ClassVar[str]
     """The value of `problem_type` in transformers' config."""
@@ -82,6 +90,14 @@ class Classifier(Task):
         """Returns which labels are predicted: bool (examples, labels)."""
 
     @abstractmethod
+    def confidences(self, logits: np.ndarray) -> np.ndarray:
+        """Returns the probability that each example's whole prediction is right: (examples,)."""
+
+    @abstractmethod
+    def _calibration_loss(self, truth: np.ndarray, logits: np.ndarray) -> float:
+        """Returns the loss that the temperature minimises, with smoothed labels. `truth` is bool (examples, labels)."""
+
+    @abstractmethod
     def losses(self, examples: Examples, logits: np.ndarray) -> np.ndarray:
         """Returns each example's loss, with no class weights: (examples,)."""
 
@@ -96,27 +112,39 @@ class Classifier(Task):
     def predictions(self, scores: np.ndarray) -> list[Prediction]:
         probabilities = self.probabilities(scores).tolist()
         predicted = self.decide(scores)
+        confidences = self.confidences(scores).tolist()
         predictions = []
-        for text_probabilities, is_predicted in zip(probabilities, predicted):
+        for text_probabilities, is_predicted, confidence in zip(probabilities, predicted, confidences):
             prediction = self._label_entry(self._label_names(is_predicted))
+            prediction["confidence"] = confidence
             prediction["scores"] = dict(zip(self.labels, text_probabilities))
             predictions.append(prediction)
         return predictions
 
     def empty_prediction(self) -> Prediction:
         prediction = self._label_entry([])
+        prediction["confidence"] = None
         prediction["scores"] = dict.fromkeys(self.labels)
         return prediction
+
+    def abstain(self, prediction: Prediction, min_confidence: float) -> Prediction:
+        """Keeps the scores, which show the likeliest labels. `abstained` tells this from "no label applies"."""
+        confidence = prediction["confidence"]
+        if confidence is not None and confidence >= min_confidence:
+            return prediction | {"abstained": False}
+        return prediction | self._label_entry([]) | {"abstained": True}
 
     def per_example(self, examples: Examples, scores: np.ndarray) -> list[ExampleMetrics]:
         predicted = self.decide(scores)
         truth = true_labels(examples)
+        confidences = self.confidences(scores).tolist()
         rows: list[ExampleMetrics] = []
         for index, loss in enumerate(self.losses(examples, scores).tolist()):
             row: ExampleMetrics = {
                 "predicted": "|".join(self._label_names(predicted[index])),
                 "expected": "|".join(self._label_names(truth[index])),
                 "loss": loss,
+                "confidence": confidences[index],
             }
             rows.append(row)
         return rows
@@ -125,9 +153,18 @@ class Classifier(Task):
         return self._label_names(true_labels(examples, [index])[0])
 
     def details(self, examples: Examples, scores: np.ndarray) -> dict[str, object]:
-        """Returns the label names, and each label's precision, recall, F1 and support."""
-        per_label = per_label_metrics(self.labels, true_labels(examples), self.decide(scores))
-        return {"labels": self.labels, "per_label": per_label}
+        """Returns each label's metrics, the most confused labels, and how far the confidence can be trusted."""
+        truth = true_labels(examples)
+        predicted = self.decide(scores)
+        confidences = self.confidences(scores)
+        is_correct = (predicted == truth).all(axis=1)
+        return {
+            "labels": self.labels,
+            "per_label": per_label_metrics(self.labels, truth, predicted),
+            "confused_pairs": most_confused_pairs(self.labels, truth, predicted, _MAX_CONFUSED_PAIRS),
+            "calibration_error": calibration_error(confidences, is_correct),
+            "coverage": coverage_table(confidences, is_correct, examples.independent_units),
+        }
 
     def worst_mistakes(self, examples: Examples, scores: np.ndarray, count: int) -> list[WrongExample]:
         truth = true_labels(examples)
@@ -145,14 +182,44 @@ class Classifier(Task):
             for index in worst_first[:count].tolist()
         ]
 
-    def calibrate(self, settings: Train, model: ScoringModel, valid: Examples) -> Calibration | None:
-        """Chooses the threshold with the best validation F1, if the recipe has `train.threshold: auto`."""
-        if settings.threshold != "auto":
+    def calibrate(
+        self, settings: Train, model: ScoringModel, valid: Examples, *, fits_temperature: bool = True
+    ) -> Calibration | None:
+        """Fits a temperature, and then, if the recipe has `train.threshold: auto`, the threshold with the best F1."""
+        row_count = len(np.unique(valid.independent_units))
+        if fits_temperature and row_count < MIN_ROWS_TO_CALIBRATE:
+            fits_temperature = False
+            say(f"The probabilities are not calibrated, since that takes {MIN_ROWS_TO_CALIBRATE} validation rows.")
+        if not fits_temperature and settings.threshold != "auto":
             return None
+
         logits = self.score(model, valid)
-        threshold = self._best_threshold(valid, logits)
-        description = f"Chose the threshold {threshold:g} on the validation data."
-        return Calibration(replace(self, threshold=threshold), logits, description)
+        sentences = []
+        temperature = 1.0
+        if fits_temperature:
+            temperature = self._best_temperature(valid, logits)
+            logits = logits / temperature
+            rows = counted(row_count, "validation row")
+            sentences.append(f"Calibrated the probabilities on {rows}: the temperature is {temperature:.3g}.")
+        task = self
+        if settings.threshold == "auto":
+            task = replace(self, threshold=self._best_threshold(valid, logits))
+            sentences.append(f"Chose the threshold {task.threshold:g} on the validation data.")
+        return Calibration(task, logits, " ".join(sentences), temperature)
+
+    def _best_temperature(self, examples: Examples, logits: np.ndarray) -> float:
+        """Returns the temperature that fits the examples best, or 1 if it would not lower their loss.
+
+        Class weights play no part, since a confidence must hold for the rows as they come.
+        """
+        if not np.isfinite(logits).all():
+            return 1.0
+        temperature = fit_temperature(logits, partial(self._calibration_loss, true_labels(examples)))
+        loss_before = self.losses(examples, logits).mean()
+        loss_after = self.losses(examples, logits / temperature).mean()
+        if loss_after < (1 - _MIN_CALIBRATION_GAIN) * loss_before:
+            return temperature
+        return 1.0
 
     def _best_threshold(self, examples: Examples, logits: np.ndarray) -> float:
         """Returns the threshold with the best F1. Of several that tie, it takes the nearest to a half."""

@@ -18,7 +18,7 @@ from macft.data.reading.unsupported import refuse_unsupported
 from macft.errors import MacftError, counted, listing, suggestion
 from macft.models.base import BaseModel
 from macft.notices import notice, said_once, say
-from macft.recipe import DEFAULT_SCALE, DEFAULT_THRESHOLD, Data, Recipe, Train
+from macft.recipe import DEFAULT_SCALE, DEFAULT_THRESHOLD, Recipe, Train
 from macft.tasks.common.row_reader import RowReader, SplitParts, TemplateChanged
 from macft.tasks.datasets.duplicates import group_duplicates, rows_seen_in_training
 from macft.tasks.datasets.validation_split import hold_out
@@ -100,7 +100,7 @@ def read_data(
 
     `existing_labels` are those of a head that training may continue from. `today` is the date for chat templates.
     """
-    sources = _find_sources(recipe.data)
+    sources = find_sources(recipe.data.train, recipe.data.valid)
     choice = TemplateChoice(model, recipe.data.chat_template, recipe.data.template_options, today)
     reader = RowReader(model, recipe.data, choice=choice)
     reader, task_data = read_splits(reader, sources, recipe.task, existing_labels)
@@ -115,18 +115,18 @@ def read_data(
     return TokenizedData(reader, replace(task_data, splits=trainable_splits))
 
 
-def _find_sources(settings: Data) -> list[SplitParts]:
+def find_sources(train_source: object, valid_source: object) -> list[SplitParts]:
     """Returns the files or tables of the training split, followed by those of the validation split if there is one."""
-    splits = find_splits(settings.train)
+    splits = find_splits(train_source)
     train = choose_split(splits, "train")
-    if isinstance(settings.valid, float):  # That share of the training rows will be held out.
+    if isinstance(valid_source, float):  # That share of the training rows will be held out.
         return [train]
     # The type is tested first, since a table in memory cannot be compared with a string.
-    if isinstance(settings.valid, str) and settings.valid in ("auto", "none"):
-        if settings.valid == "auto" and "valid" in splits:
+    if isinstance(valid_source, str) and valid_source in ("auto", "none"):
+        if valid_source == "auto" and "valid" in splits:
             return [train, splits["valid"]]
         return [train]
-    valid = choose_split(find_splits(settings.valid), "valid", "train", "test")
+    valid = choose_split(find_splits(valid_source), "valid", "train", "test")
     return [train, valid]
 
 

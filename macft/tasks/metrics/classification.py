@@ -18,6 +18,17 @@ class LabelMetrics(TypedDict):
     support: int
 
 
+class ConfusedPair(TypedDict):
+    """A true label, and another that was predicted in its place."""
+
+    expected: str
+    predicted: str
+    rows: int
+    """How many examples that happened to."""
+    support: int
+    """How many examples have the true label."""
+
+
 @dataclass(frozen=True)
 class LabelCounts:
     """The counts that F1 is computed from. Each is (labels,), or (groups, labels) for a jackknife."""
@@ -80,6 +91,27 @@ def label_table(labels: list[str], counts: LabelCounts) -> list[LabelMetrics]:
             metrics["f1"] = 2 * true_positives / (support + predictions)
         table.append(metrics)
     return table
+
+
+def most_confused_pairs(labels: list[str], truth: np.ndarray, predicted: np.ndarray, count: int) -> list[ConfusedPair]:
+    """Returns the `count` commonest pairs of a missed label and one that the same example was wrongly given."""
+    from scipy.sparse import csr_array  # Slow to import.
+
+    missed = csr_array(truth & ~predicted, dtype=int)
+    wrongly_given = csr_array(predicted & ~truth, dtype=int)
+    confusion = (missed.T @ wrongly_given).tocoo()
+    support = truth.sum(axis=0)
+    # Of two pairs with as many rows, the one that takes more of its label's rows comes first.
+    order = np.lexsort((confusion.col, confusion.row, support[confusion.row], -confusion.data))
+    return [
+        ConfusedPair(
+            expected=labels[confusion.row[index]],
+            predicted=labels[confusion.col[index]],
+            rows=int(confusion.data[index]),
+            support=int(support[confusion.row[index]]),
+        )
+        for index in order[:count]
+    ]
 
 
 def macro_roc_auc(truth: np.ndarray, logits: np.ndarray) -> float:
