@@ -65,7 +65,7 @@ class Doubts:
 
     @property
     def cells_to_change(self) -> np.ndarray:
-        """bool (examples, cells): each example's most doubtful cell, and any other that is more likely wrong than not."""
+        """bool (examples, cells): each example's most doubtful cell, and any other that is probably wrong."""
         most_doubtful = self.chance_wrong.argmax(axis=1)[:, None] == np.arange(self.chance_wrong.shape[1])
         return most_doubtful | (self.chance_wrong > 0.5)
 
