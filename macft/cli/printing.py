@@ -392,6 +392,8 @@ def _prediction_in_brief(prediction: JsonObject) -> str:
     if "values" in prediction:
         values = [f"{name} {value:.6g}" for name, value in prediction["values"].items() if value is not None]
         return ", ".join(values) or "no value"
+    if prediction.get("abstained") and prediction["confidence"] is not None:
+        return f"unsure ({prediction['confidence']:.2f})"
     labels = [prediction["label"]] if "label" in prediction else prediction["labels"]
     scored_labels = [f"{label} ({prediction['scores'][label]:.2f})" for label in labels if label is not None]
     return ", ".join(scored_labels) or "no label"

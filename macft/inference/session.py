@@ -50,7 +50,7 @@ from macft.notices import notice
 from macft.ownership.records import OVERLAP, RUN
 from macft.recipe import Data, Machine
 from macft.runtime.engine import Engine
-from macft.tasks.common.row_reader import RowReader
+from macft.tasks.common.row_reader import RowReader, SplitParts
 from macft.tasks.common.text_inputs import NEEDS_PAIRS
 from macft.tasks.datasets.dataset import read_splits
 from macft.tasks.datasets.duplicates import group_duplicates
@@ -273,9 +273,9 @@ class InferenceSession:
         """Starts reading data, with the training's `max_length` and its values for the `inherited` keys."""
         return RowReader(self.source.model, self.data_settings("max_length", *inherited))
 
-    def reader_as_in_training(self) -> RowReader:
+    def reader_as_in_training(self, *inherited: str) -> RowReader:
         """Starts reading rows to tokenize, with the columns and the chat template that training had."""
-        reader = self.row_reader(*COLUMN_KEYS, *self._inherited_header)
+        reader = self.row_reader(*COLUMN_KEYS, *self._inherited_header, *inherited)
         reader.template = self.template if self.source.has_lm_head else None
         if reader.template is None:
             settings = reader.settings
@@ -345,12 +345,12 @@ class InferenceSession:
 
         return EvalData(Examples.load(self.source.validation_examples_file), stored_rows)
 
-    def _tokenize_data(self, data: object) -> EvalData:
+    def tokenize(self, split: SplitParts, *inherited: str) -> tuple[RowReader, Examples]:
+        """Reads rows as in training, and refuses those that the model is not for. The reader knows their places."""
         metadata = self.source.metadata
-        reader = self.reader_as_in_training()
+        reader = self.reader_as_in_training(*inherited)
         knows_its_task = bool(metadata.labels or metadata.recipe)
         task_name = metadata.task if knows_its_task else "auto"
-        split = choose_split(find_splits(data), "test", "valid", "train")
         reader, task_data = read_splits(reader, [split], task_name)
         (examples,) = task_data.splits
         if task_data.task_type.name != metadata.task:
@@ -360,7 +360,10 @@ class InferenceSession:
         if task_data.has_pairs and self.takes_pairs is False:
             raise MacftError("This model is for single texts, and these rows have pairs. Choose with data.text_column.")
         reader.announce()
+        return reader, examples
 
+    def _tokenize_data(self, data: object) -> EvalData:
+        reader, examples = self.tokenize(choose_split(find_splits(data), "test", "valid", "train"))
         # If this is the run's own validation file, the run dropped the rows that were also in its training data.
         overlap = read_json(self.source.run / RUN).get(OVERLAP) if self.source.run else None
         if overlap and overlap["fingerprint"] == examples.fingerprint():

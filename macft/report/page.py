@@ -14,6 +14,7 @@ from macft.inference.evaluation.scoring import ScoredCompletion
 from macft.inference.session import InferenceSession
 from macft.json_types import JsonObject
 from macft.notices import notice
+from macft.report import confidence_tables
 from macft.report.charts import training_charts
 from macft.report.metric_tables import before_and_after_table
 from macft.report.rendering import render_page
@@ -39,7 +40,18 @@ _MIN_ANSWER_SECONDS = 60
 _MAX_ANSWER_SECONDS = 300
 
 # The template's variables that need the model. A section is left out if its variable is None.
-_OPTIONAL_SECTIONS = ("answers", "per_label", "per_target", "confusion", "labels", "passages", "mistakes", "successes")
+_OPTIONAL_SECTIONS = (
+    "coverage",
+    "confused_pairs",
+    "answers",
+    "per_label",
+    "per_target",
+    "confusion",
+    "labels",
+    "passages",
+    "mistakes",
+    "successes",
+)
 
 
 def write_report(
@@ -74,6 +86,7 @@ def write_report(
         unused=list(reader.unused.values()),
         skipped=skip_reasons.most_common(_MAX_SKIP_REASONS),
         held_out=run.valid_examples is not None,
+        confidence_tables=confidence_tables,
         **sections,
     )
     with run.folder.staged(REPORT) as draft:
@@ -98,6 +111,8 @@ def _facts(
         "Last training loss": f"{state.loss or 0:.4g}",
         "Peak memory": readable(peak_bytes),
     }
+    if final_model.calibration and final_model.calibration.temperature != 1:
+        facts["Calibration temperature"] = f"{final_model.calibration.temperature:.3g}"
     if run.recipe.teacher:
         facts["Teacher"] = run.recipe.teacher
     counts = state.completion_counts
@@ -115,7 +130,8 @@ def _model_output_sections(
     if not examples:
         examples = run.report_examples
     if not session.task.output.has_lm_head:
-        if logits is None and final_model.validation:
+        # These are calibrated, where the engine's are not.
+        if final_model.validation and final_model.validation.scores is not None:
             logits = final_model.validation.scores
         return _classifier_sections(run, session, examples, logits)
 

@@ -16,6 +16,7 @@ from macft.serving.errors import ApiError
 from macft.serving.jobs import Choice, GenerationJob
 from macft.serving.schemas import RerankBody
 from macft.serving.texts_job import TextResult, TextsJob
+from macft.tasks.task import Prediction
 
 
 def model_object(model_id: str, created: int) -> JsonObject:
@@ -33,11 +34,10 @@ def embeddings(job: TextsJob, vectors: list[TextResult], *, as_base64: bool) -> 
     return _result_list(job, items)
 
 
-def classifications(job: TextsJob, predictions: list[TextResult]) -> JsonObject:
+def classifications(job: TextsJob, predictions: list[Prediction]) -> JsonObject:
     """Returns the response of /v1/classify."""
     items = []
     for prediction, is_truncated in zip(predictions, job.is_truncated):
-        assert isinstance(prediction, dict)
         items.append({"object": "classification", **prediction, "truncated": is_truncated})
     return _result_list(job, items)
 

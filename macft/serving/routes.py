@@ -1,6 +1,7 @@
 """The routes under /v1. Each parses its request, gives the worker a job, and waits for the result."""
 
 import time
+from typing import cast
 
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
@@ -8,12 +9,15 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import Route
 
+from macft.errors import MacftError
+from macft.inference.abstention import check_min_confidence, with_abstentions
 from macft.serving import responses
 from macft.serving.errors import ApiError
 from macft.serving.jobs import GenerationJob
 from macft.serving.schemas import ChatBody, ClassifyBody, CompletionBody, EmbeddingsBody, RerankBody
 from macft.serving.texts_job import TextsJob
 from macft.serving.worker import AnyJob, Worker
+from macft.tasks.task import Prediction
 
 
 def make_app(worker: Worker) -> Starlette:
@@ -61,9 +65,17 @@ class _Endpoints:
         return JSONResponse(responses.embeddings(job, vectors, as_base64=body.encoding_format == "base64"))
 
     async def classify(self, request: Request) -> Response:
-        job = TextsJob(ClassifyBody.parse(request.state.body), _address(request))
+        body = ClassifyBody.parse(request.state.body)
+        self._worker.check_model_id(body.model)
+        task = self._worker.sessions[body.model].task
+        try:
+            check_min_confidence(task, body.min_confidence)
+        except MacftError as error:
+            raise ApiError(400, str(error), param="min_confidence") from None
+        job = TextsJob(body, _address(request))
         self._submit(request, job)
-        predictions = await anext(job.states())
+        predictions = cast(list[Prediction], await anext(job.states()))
+        predictions = with_abstentions(task, predictions, body.min_confidence)
         return JSONResponse(responses.classifications(job, predictions))
 
     async def rerank(self, request: Request) -> Response:

@@ -214,6 +214,7 @@ class ClassifyBody(Body):
             list[tuple[str, str]] | list[Pair] | list[ImageInput | str], Field(min_length=1, max_length=MAX_TEXTS)
         ]
     )
+    min_confidence: Annotated[float, Field(ge=0, le=1)] | None = None
 
 
 class Document(_Schema):

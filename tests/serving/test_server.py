@@ -190,6 +190,13 @@ def embeddings_and_labels(server, folder, llama):
         assert item["label"] == expected["label"] and item["scores"] == pytest.approx(expected["scores"], abs=1e-5)
     assert [item["truncated"] for item in items] == [False, False, True]
 
+    threshold = (items[0]["confidence"] + items[1]["confidence"]) / 2
+    body = {"model": "labels", "input": texts, "min_confidence": threshold}
+    for item, unfiltered in zip(server.http.post("classify", json=body).json()["data"], items):
+        assert item["abstained"] == (unfiltered["confidence"] < threshold)
+        assert item["label"] == (None if item["abstained"] else unfiltered["label"])
+    assert_refused(server.http.post("classify", json=body | {"min_confidence": 90}), 400, "min_confidence")
+
 
 def reranking(server, folder, llama):
     texts = ["the sea", "rope and sail", "é " * 2000]

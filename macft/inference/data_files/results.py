@@ -94,9 +94,16 @@ def _as_columns(prediction: "Prediction") -> Cells:
         columns["label"] = prediction["label"]
     else:
         columns["labels"] = "|".join(prediction["labels"])
+    columns["confidence"] = _rounded(prediction["confidence"])
+    if "abstained" in prediction:
+        columns["abstained"] = prediction["abstained"]
     for label, score in prediction["scores"].items():
-        columns[f"score_{label}"] = None if score is None else round(score, _SCORE_DECIMALS)
+        columns[f"score_{label}"] = _rounded(score)
     return columns
+
+
+def _rounded(score: float | None) -> float | None:
+    return None if score is None else round(score, _SCORE_DECIMALS)
 
 
 def _write(
