@@ -122,7 +122,7 @@ class Examples:
     text_keys: np.ndarray | None = None
     """int64 (examples, 2), for search: the `text_key` of each one's query, and of its passage or else 0."""
     relevance: np.ndarray | None = None
-    """int8 (examples,), for search: 1 if its passage answers its query, 0 if not, and -1 if it is the query alone."""
+    """int32 (examples,), for search: 1 if its passage answers its query, 0 if not, and -1 if it is the query alone."""
     is_unanswered: np.ndarray | None = None
     """bool (examples,): marks those that a teacher has yet to answer, in data that has any."""
     teacher_logits: TeacherLogits | None = None

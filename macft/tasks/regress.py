@@ -233,7 +233,7 @@ class Regression(Task):
         """Writes out (targets,) numbers, each after its target's name if there are several."""
         if len(self.targets) == 1:
             return [f"{numbers[0]:.7g}"]
-        return [f"{target} {number:.7g}" for target, number in zip(self.targets, numbers) if not np.isnan(number)]
+        return [f"{target}={number:.7g}" for target, number in zip(self.targets, numbers) if not np.isnan(number)]
 
     def predictions(self, scores: np.ndarray) -> list[Prediction]:
         return [self._prediction(numbers) for numbers in scores.tolist()]

@@ -92,6 +92,7 @@ class Rerank(Task):
 
     name = "rerank"
     description = "reranking"
+    pipeline_tag = "text-ranking"
     learning_rates = LearningRates(lora_small=3e-4, lora_large=1e-4, full_small=3e-5, full_large=1e-5)
     metric_names = (*RANKING_METRICS, "loss")
     main_metric = "ndcg"
@@ -133,6 +134,10 @@ class Rerank(Task):
 
     def with_stored_settings(self, metadata: AdapterMetadata) -> AdapterMetadata:
         return replace(metadata, labels=[self.label])
+
+    @property
+    def head_activation(self) -> str:
+        return "sigmoid()" if self.applies_sigmoid else ""
 
     def head_config(self) -> JsonObject:
         return {

@@ -182,6 +182,8 @@ class Task(ABC):
     """The value of `task` in a recipe. It is stored with every adapter."""
     description: ClassVar[str]
     """The words that complete "a model for ..." in the model card."""
+    pipeline_tag: ClassVar[str | None] = None
+    """The name of its task on the Hub, where that is not the one that its `output` has."""
     learning_rates: ClassVar[LearningRates]
     default_batch_size: ClassVar[int | None] = None
     """Takes the place of the recipe's default for `train.batch_size`."""
@@ -398,8 +400,10 @@ class Task(ABC):
 
     # A head of its own. These matter only where `output` is not `LOG_PROBS`.
 
-    head_activation: ClassVar[str] = ""
-    """The torch method that turns the head's logits into scores, as the model card's example calls it."""
+    @property
+    def head_activation(self) -> str:
+        """The torch method, if any, that turns the head's logits into scores, as the model card's example calls it."""
+        return ""
 
     @property
     def output_scales(self) -> np.ndarray | None:

@@ -78,14 +78,14 @@ def test_several_targets_may_be_columns_a_list_or_an_object(look):
     numbers = [[1.5, -2], [2.5, None], [3, 4], [0, 1]]
     columns = [{"id": index, "text": TEXTS[index], "V": v, "A": a} for index, (v, a) in enumerate(numbers)]
     objects = [dict(zip("VA", row)) for row in numbers]
-    expected = [["V 1.5", "A -2"], ["V 2.5"], ["V 3", "A 4"], ["V 0", "A 1"]]
+    expected = [["V=1.5", "A=-2"], ["V=2.5"], ["V=3", "A=4"], ["V=0", "A=1"]]
     assert labels_of(look(columns, task="regress")) == expected
     assert labels_of(look(columns, data__label_column="V,A")) == expected
     assert labels_of(look(scored(objects))) == expected
     assert labels_of(look(scored(map(json.dumps, objects)))) == expected
     for lists in (numbers, map(str, numbers)):
         assert labels_of(look(scored(lists), task="regress", data__labels="V,A")) == expected
-    assert labels_of(look(columns, task="regress", data__labels="A,V"))[0] == ["A -2", "V 1.5"]
+    assert labels_of(look(columns, task="regress", data__labels="A,V"))[0] == ["A=-2", "V=1.5"]
 
 
 @pytest.mark.parametrize(

@@ -196,9 +196,11 @@ def _classifying_statements(context: UsageContext) -> list[str]:
             "print([(token, labels[output]) for token, output in zip(inputs.tokens(), outputs)])",
         ]
     activation = task_for_scoring(context.metadata).head_activation
+    scores = f"logits.{activation}" if activation else "logits"
+    texts = '"Your text", "Its pair"' if context.metadata.has_pairs else '"Your text"'
     return [
-        'logits = model(**tokenizer("Your text", return_tensors="pt")).logits[0]',
-        f"print(dict(zip(labels, logits.{activation}.tolist())))",
+        f'logits = model(**tokenizer({texts}, return_tensors="pt")).logits[0]',
+        f"print(dict(zip(labels, {scores}.tolist())))",
     ]
 
 

@@ -61,7 +61,7 @@ def _front_matter(export_format: ExportFormat, metadata: AdapterMetadata, base_m
 
 def _pipeline_tag(metadata: AdapterMetadata) -> str:
     if not metadata.has_images:
-        return metadata.output.names.pipeline_tag
+        return stored_task(metadata.task).pipeline_tag or metadata.output.names.pipeline_tag
     return "image-text-to-text" if metadata.output.has_lm_head else "image-classification"
 
 
