@@ -30,11 +30,12 @@ from macft.data.reading.columns import COLUMN_KEYS
 from macft.data.reading.rows import BadRow, Row, SkipRow, as_text
 from macft.data.reading.sources import choose_split, find_splits, local_files
 from macft.data.reading.texts_with_images import join_text_and_images
-from macft.errors import MacftError, counted
+from macft.errors import MacftError, counted, listing
 from macft.files import read_json
 from macft.inference.data_files.images import find_images, rows_of_images, texts_with_images
 from macft.inference.data_files.pairs import read_pairs
 from macft.inference.data_files.texts import Texts, plain_items, read_all_rows, read_texts
+from macft.inference.data_files.words import read_texts_to_tag
 from macft.inference.generation.completions import TextCompletion
 from macft.inference.generation.generator import (
     check_no_placeholders,
@@ -45,6 +46,7 @@ from macft.inference.generation.generator import (
 from macft.inference.loading import load_engine
 from macft.inference.teacher.of_run import with_runs_teacher
 from macft.json_types import JsonObject
+from macft.models.outputs import ModelOutput
 from macft.models.weights.quantization import as_float32
 from macft.notices import notice
 from macft.ownership.records import OVERLAP, RUN
@@ -287,9 +289,16 @@ class InferenceSession:
         template_files = local_files(self._data_overrides.get("chat_template"))
         return [*self.source.files, *local_files(data), *template_files]
 
+    @property
+    def tags_words(self) -> bool:
+        """Whether its head is on each token. It then reads a text of any length, in windows."""
+        return self.source.output is ModelOutput.TOKEN_LOGITS
+
     def read_texts(self, data: object, *, may_be_pairs: bool = False) -> Texts:
         """Reads the texts to run the model on. With `may_be_pairs`, they may be pairs, or have images, too."""
         trained_column = self.source.metadata.recipe.get("data.text_column", "auto")
+        if may_be_pairs and self.tags_words:
+            return read_texts_to_tag(data, self.data_settings(), trained_column, self.task)
         if self.judges_images and not isinstance(data, Mapping):
             if plain_items(data) is None or (may_be_pairs and rows_of_images(data)):
                 data = self._read_rows(data, self.data_settings())
@@ -355,6 +364,8 @@ class InferenceSession:
         (examples,) = task_data.splits
         if task_data.task_type.name != metadata.task:
             raise MacftError(f"This is data for {task_data.task_type.name}, and the model was not trained for that.")
+        if self.tags_words and task_data.labels != metadata.labels:
+            raise MacftError(f"This model's tags are {listing(metadata.labels or [])}, in that order, and no others.")
         if self.takes_pairs and not task_data.has_pairs:
             raise MacftError(f"This model is for pairs of texts, and these rows have single ones. {NEEDS_PAIRS}.")
         if task_data.has_pairs and self.takes_pairs is False:

@@ -51,12 +51,14 @@ class TextsJob(Job[list[TextResult]]):
     def begin(self, session: InferenceSession) -> None:
         """Checks the texts and counts their tokens.
 
-        A text that is too long is truncated, except to embed it with a model that has no length limit of its own.
+        A text that is too long is truncated, except to tag it, or to embed it with a model that has no length limit.
         """
         self._check_model(session)
         self.texts = _input_texts(self.body, session)
         self._check_pairs(session)
-        check_characters(session, max(map(character_count, self.texts)))
+        reads_in_windows = session.tags_words and not self.is_embedding
+        if not reads_in_windows:
+            check_characters(session, max(map(character_count, self.texts)))
 
         reader = session.row_reader()
         if session.source.metadata.sentence_modules:
@@ -67,6 +69,8 @@ class TextsJob(Job[list[TextResult]]):
         lengths = [encoder.full_length(texts) for texts in encoder.encode_texts(self.texts)]
         if self.is_embedding:
             check_length(max(lengths), max_length)
+        if reads_in_windows:
+            max_length = max(lengths)
         self.lengths = [min(length, max_length) for length in lengths]
         self.prompt_tokens = sum(self.lengths)
         self.is_truncated = [length > max_length for length in lengths]

@@ -20,6 +20,7 @@ from macft.data.batching.batches import Batcher
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.data.images.record import is_image_key
 from macft.models.embeddings import Embeddings
+from macft.models.outputs import ModelOutput
 from macft.models.tokenization.loading import has_tokenizer
 from macft.models.weights.quantization import as_float32
 from macft.models.weights.store import Weights
@@ -85,10 +86,11 @@ def model_outputs(
 ) -> np.ndarray:
     """Runs a model on sequences of token ids. `load_checks` also tests that the backend computes it rightly.
 
-    Returns (sequences, labels) logits for a classifier, (tokens, hidden_size) hidden states for a model with no
-    head, and (tokens, vocab_size) logits for a language model.
+    Returns (sequences, labels) logits for a classifier, (tokens, labels) for a tagger, (tokens, hidden_size) hidden
+    states for a model with no head, and (tokens, vocab_size) logits for a language model.
     """
-    examples = _as_examples(sequences, is_classifier=bool(adapter.head), is_encoder=weights.spec.family.is_encoder)
+    is_pooled = adapter.output is ModelOutput.SEQUENCE_LOGITS
+    examples = _as_examples(sequences, is_pooled=is_pooled, is_encoder=weights.spec.family.is_encoder)
     return _outputs(weights, adapter, examples, device, has_lm_head=has_lm_head, load_checks=load_checks)
 
 
@@ -125,12 +127,12 @@ def _outputs(
     return np.hstack(list(logit_chunks(weights, outputs)))
 
 
-def _as_examples(sequences: Sequence[np.ndarray], *, is_classifier: bool, is_encoder: bool) -> Examples:
+def _as_examples(sequences: Sequence[np.ndarray], *, is_pooled: bool, is_encoder: bool) -> Examples:
     """Marks the positions whose outputs are wanted: the one that a classifier pools, or else all of them."""
     builder = ExampleBuilder()
     pooled_position = 0 if is_encoder else -1
     for index, token_ids in enumerate(sequences):
-        loss_mask = np.full(len(token_ids), not is_classifier)
+        loss_mask = np.full(len(token_ids), not is_pooled)
         loss_mask[pooled_position] = True
         builder.add(index, Tokens(token_ids.tolist(), bytearray(loss_mask.tobytes())))
     return builder.build()

@@ -84,7 +84,7 @@ def _text_columns(text: TextInput) -> Cells:
 
 def _as_columns(prediction: "Prediction") -> Cells:
     if "entities" in prediction:
-        return {"entities": prediction["entities"]}
+        return {key: value for key, value in prediction.items() if key != "tags"}  # Only some rows may have those.
     if "value" in prediction:
         return prediction
     if "values" in prediction:
