@@ -27,9 +27,10 @@ CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
 
 
 @pytest.fixture
-def stand_ins(tmp_path, monkeypatch, llama, tiny_model):
+def stand_ins(tmp_path, monkeypatch, llama, tiny_model, pair_model):
     """Provides the files that the pages name, and a tiny model for each Hub id."""
     models = {"SmolLM2": llama, "Llama-3.1-70B": llama, "distilbert": tiny_model("distilbert")}
+    models |= {"ms-marco-MiniLM": pair_model("bert", labels=["LABEL_0"]), "MiniLM": pair_model("bert")}
     for name, recipe in {
         "Llama-2": "llama2-chat",
         "Mistral": "mistral-chat",
