@@ -115,6 +115,8 @@ class BaseModel:
         # An adapter's tokenizer has the end token that the adapter was taught.
         is_from_adapter = self.tokenizer_folder != self.files.folder or self.tokenizer_settings is not None
         if not is_from_adapter:
+            if self.spec.vision:
+                tokenizer.use_processors_template(self.files.folder)
             end_token = learned_end_token(tokenizer, self.files, self.pretrained.spec)
             if end_token is not None:
                 tokenizer.end_with(end_token)

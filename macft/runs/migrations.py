@@ -85,7 +85,7 @@ def setup_rules(record: JsonObject) -> SetupRules:
         return CURRENT_RULES
     rules = CURRENT_RULES if "split" in record else _RULES_WITHOUT_SPLIT_KEY
     settings = stored_settings(record)
-    reads_images = settings["data.image_column"] != "none"
+    reads_images = "images" in record or settings["data.image_column"] != "none"
     return replace(rules, groups_by_prefix=settings["train.group_by_prefix"], reads_images=reads_images)
 
 
@@ -123,9 +123,13 @@ def _default_share_by_row(examples: Examples) -> float | None:
 
 def version_marks(record: JsonObject) -> JsonObject:
     """Returns the entries of run.json that tell a later version which rules the run follows."""
-    if setup_rules(record).splits_by_row:
-        return {"reading": TOKENIZATION_VERSION}
-    return {"split": "by input", "reading": TOKENIZATION_VERSION}
+    rules = setup_rules(record)
+    marks: JsonObject = {"reading": TOKENIZATION_VERSION}
+    if not rules.splits_by_row:
+        marks["split"] = "by input"
+    if rules.reads_images:
+        marks["images"] = "read"
+    return marks
 
 
 # Deciding whether a recipe continues a stored run.

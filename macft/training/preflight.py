@@ -14,6 +14,7 @@ from macft.backends.process_group import ProcessGroup, all_gather, broadcast
 from macft.backends.self_check.runner import self_checked
 from macft.checksums import checksum
 from macft.data.examples import Examples
+from macft.data.images.references import is_picture
 from macft.data.reading.sources import local_files
 from macft.errors import MacftError, listing
 from macft.files import readable
@@ -77,7 +78,7 @@ def data_fingerprints(setup: Setup) -> dict[str, str]:
     has_custom_scorer = setup.recipe.train.score not in ("none", *SCORERS)
     if (setup.has_custom_reward or has_custom_scorer) and setup.source_rows:
         rows = setup.source_rows.values()
-        encoded_rows = [json.dumps(row.fields, sort_keys=True, default=str).encode() for row in rows]
+        encoded_rows = [json.dumps(row.fields, sort_keys=True, default=_cell_as_text).encode() for row in rows]
         fingerprints[REWARD_COLUMNS] = checksum(*encoded_rows)
 
     fingerprints["data.labels"] = "\n".join(dataset.labels or ())
@@ -267,3 +268,8 @@ def _download_bytes(spec: ModelSpec) -> int:
 
 def _quantized_bytes(parameters: int, bits: int) -> int:
     return int(parameters * (bits + _QUANTIZATION_OVERHEAD_BITS) / 8)
+
+
+def _cell_as_text(value: object) -> str:
+    """A Pillow image prints its address, which differs in each process. Its content is in the examples' fingerprint."""
+    return "image" if is_picture(value) else str(value)

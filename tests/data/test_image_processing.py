@@ -1,11 +1,14 @@
 """An image's tokens and pixels, against transformers' processors, and photos as phones and scanners save them."""
 
+import json
+import shutil
 import struct
 import zlib
 
 import numpy as np
 import pillow_heif
 import pytest
+import transformers
 from PIL import ExifTags, Image, ImageOps
 
 from macft import MacftError
@@ -115,6 +118,41 @@ def test_a_template_that_drops_an_image_is_refused(tiny_vision_model, tmp_path):
         )
 
 
+def test_a_template_that_only_the_processor_has_is_used(tiny_vision_model, tmp_path):
+    folder = shutil.copytree(tiny_vision_model(), tmp_path / "older-instruct")
+    (folder / "chat_template.json").write_text(
+        json.dumps({"chat_template": (folder / "chat_template.jinja").read_text()})
+    )
+    (folder / "chat_template.jinja").unlink()
+    rows = [{"prompt": "What?", "completion": "Noise.", "image": picture(0)}]
+    assert read_dataset(folder, rows).train.fingerprint() == read_dataset(tiny_vision_model(), rows).train.fingerprint()
+
+
+@pytest.mark.hub
+def test_smolvlm_reads_a_photo_as_its_own_processor_does():
+    name = "HuggingFaceTB/SmolVLM-256M-Instruct"
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    images = [picture(0, 400, 300), picture(1, 8, 8)]
+    messages = [
+        user([IMAGE, text("This?")]),
+        assistant([text("No.")]),
+        user([text("Or "), IMAGE]),
+        assistant([text("Yes.")]),
+    ]
+    for size, options in (("auto", {}), (512, {"size": {"longest_edge": 512}})):
+        (sequence,) = sequences_of(
+            read_dataset(name, [{"messages": messages, "images": images}], data__image_size=size).train
+        )
+        expected = processor(
+            text=processor.apply_chat_template(messages), images=images, return_tensors="np", **options
+        )
+        assert sequence.ids == expected["input_ids"][0, :-1].tolist()
+        assert np.array_equal(
+            np.concatenate([pixels_of(image) for image in sequence.images], 1), expected["pixel_values"]
+        )
+        assert sequence.images[0].token_count == (13 * 64 if size == "auto" else 64)
+
+
 def test_a_marker_that_a_user_types_stays_text(tiny_vision_model):
     messages = [user([IMAGE, text("What does <image> mean?")]), assistant("An <image>.")]
     dataset = read_dataset(tiny_vision_model(), [{"messages": messages, "image": picture(0)}])
@@ -150,13 +188,15 @@ def test_a_photo_is_turned_as_its_exif_says(kind):
 
 
 def test_a_heic_photo_is_turned_once_and_pillow_is_left_as_it_was(tmp_path):
+    Image.init()
+    formats = set(Image.OPEN)
     exif = Image.Exif()
     exif[ExifTags.Base.Orientation] = 6
     heif = pillow_heif.from_bytes("RGB", (96, 64), smooth().resize((96, 64)).tobytes())
     heif.save(tmp_path / "a.heic", quality=95, exif=exif.tobytes())
     upright = smooth().resize((96, 64)).transpose(Image.Transpose.ROTATE_270)
     assert difference((tmp_path / "a.heic").read_bytes(), upright) < 4
-    assert "HEIF" not in Image.OPEN
+    assert set(Image.OPEN) == formats
 
 
 def test_other_colour_modes_look_as_a_viewer_shows_them():

@@ -88,6 +88,8 @@ def every_form(folder):
         "joined names": PAIR | {"photo": " ; ".join(NAMES)},
         "Windows paths": PAIR | {"images": [name.replace("/", "\\") for name in NAMES]},
         "absolute paths": PAIR | {"images": [str(folder / name) for name in NAMES]},
+        "beside a mask": PAIR | {"images": NAMES, "mask": "pictures/2.png"},
+        "beside URLs": PAIR | {"image_url": "https://example.invalid/0.png", "file_name": NAMES},
         "any name": PAIR | {"scan": NAMES},
         "beside their source": PAIR | {"image": urls, "image_url": "https://example.invalid/0.png", "image_id": 7},
     }
@@ -173,6 +175,28 @@ def test_image_column_chooses_among_columns_or_none(read):
 def test_a_column_that_only_speaks_of_images_is_not_read(read):
     row = {"text": "A scanned page.", "source": "gone.png", "file_name": "gone.png", "image": "a cat", "images": 2}
     assert read([row], task="sft").train.images is None
+
+
+def test_images_are_found_however_late_they_first_come(read, monkeypatch):
+    monkeypatch.setattr("macft.data.reading.shapes.SAMPLE_ROWS", 5)
+    rows = [PAIR | {"images": []}] * 60 + [PAIR | {"images": NAMES}]
+    assert len(read(rows).train.used_images()) == 2
+
+
+def test_tags_without_a_column_of_images_are_pointed_out(read, capsys):
+    read([PAIR | {"question": "<image>Why?", "pic_id": "0"}])
+    assert "set data.image_column" in capsys.readouterr().err
+
+
+def test_a_folder_for_each_label_is_a_classifiers_data(read, folder):
+    with pytest.raises(MacftError, match="a folder for each label"):
+        read(folder)
+    for number, name in enumerate(["train/cat", "train/dog", "val/cat", "val/dog", "train/.trash"]):
+        (folder / "pets" / name).mkdir(parents=True)
+        picture(number).save(folder / "pets" / name / "A.JPG")
+    dataset = read(folder / "pets", data__valid="auto")
+    assert (dataset.labels, dataset.row_counts) == (["cat", "dog"], {"train": 2, "valid": 2})
+    assert read(folder / "pets" / "train").train.fingerprint() == dataset.train.fingerprint()
 
 
 FAULTS = {

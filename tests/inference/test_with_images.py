@@ -13,6 +13,7 @@ from PIL import Image
 
 import macft
 from macft import MacftError
+from macft.runs.metrics_log import read_metrics
 from tests.support import machines, runs, tiny_vision
 from tests.support.pictures import IMAGE, data_url, encoded, save_pictures, text
 from tests.support.runs import macft_cli
@@ -94,7 +95,8 @@ def test_a_prompt_that_cannot_be_used_is_refused_before_the_weights_load(tiny_vi
 
 @pytest.mark.slow
 def test_a_run_learns_from_its_images_and_is_used_wherever_it_is(train_on, colours, machine, tmp_path):
-    run = train_on(colours, machine, report=True, train__steps=40, train__learning_rate=0.02, train__score="exact")
+    settings = {"train__steps": 30, "train__batch_size": 8, "train__eval_every": 30, "train__max_new_tokens": 6}
+    run = train_on(colours, machine, report=True, train__learning_rate=0.007, train__score="exact", **settings)
     words = runs.machine_words(machine)
     answers = macft_cli("generate", run, "--data", colours, "--out", "a.csv", "--json", *words).json["answers"]
     assert [answer["text"] for answer in answers] == list(COLOURS) * 6
@@ -104,7 +106,7 @@ def test_a_run_learns_from_its_images_and_is_used_wherever_it_is(train_on, colou
     assert len(re.findall(r'<img [^>]*src="data:image/jpeg', page)) >= 3
     assert "&lt;image&gt;" not in page and "<pre>Colour?</pre>" in page
 
-    valid_loss = json.loads((run / "result.json").read_text())["metrics"]["valid_loss"]
+    valid_loss = read_metrics(run)[-1]["valid_loss"]
     shutil.rmtree(colours.parent)
     moved = run.rename(tmp_path / "moved")
     evaluated = macft_cli("eval", moved, "--score", "exact", "--max-tokens", 8, "--json", *words).json
@@ -169,6 +171,43 @@ def test_a_run_resumes_on_the_same_images_only(train_on, colours, machine, tmp_p
     with pytest.raises(MacftError, match=r"the content of data\.(train|valid) has changed"):
         train_on(colours, machine, output=tmp_path / "broken")
     runs.assert_same_run(train_on(moved, machine, output=tmp_path / "broken"), whole, machine)
+
+
+@pytest.mark.slow
+def test_a_run_from_before_images_were_read_resumes_without_them(train_on, colours, tmp_path):
+    whole = train_on(colours, data__image_column="none")
+    output = tmp_path / "broken"
+    with pytest.raises(KeyboardInterrupt):
+        train_on(colours, callback=runs.stop_at(2), output=output, data__image_column="none")
+    with pytest.raises(MacftError, match=r"data\.image_column was none"):
+        train_on(colours, output=output)
+
+    record = json.loads((output / "run.json").read_text())
+    del record["images"], record["settings"]["data.image_column"], record["settings"]["data.image_size"]
+    (output / "run.json").write_text(json.dumps(record))
+    with pytest.raises(KeyboardInterrupt):
+        train_on(colours, callback=runs.stop_at(4), output=output)
+    runs.assert_same_run(train_on(colours, output=output), whole, machines.TORCH)
+
+
+@pytest.mark.slow
+def test_a_reward_gets_embedded_images_and_its_run_resumes(train_on, tmp_path):
+    lines = [
+        "def odd(answer, row):",
+        "    image = row['image']",
+        "    read = getattr(image, 'read', None) or image.tobytes",
+    ]
+    Path("rewards.py").write_text("\n".join([*lines, "    return sum(read() + answer.encode()) % 3"]))
+    settings = {"task": "grpo", "reward": "rewards.py:odd", "train__group_size": 2, "train__max_new_tokens": 2}
+    settings |= {"train__steps": 2, "data__valid": "none", "output": tmp_path / "run"}
+
+    def rows():
+        return [{"prompt": "What?", "image": image} for image in (picture(0), encoded(picture(1)))]
+
+    first_rows = rows()
+    with pytest.raises(KeyboardInterrupt):
+        train_on(first_rows, callback=runs.stop_at(1), **settings)
+    assert len(runs.steps_of(train_on(rows(), **settings))) == 2
 
 
 @pytest.mark.slow

@@ -40,6 +40,10 @@ class ImageFile:
     def __str__(self) -> str:
         return self.name
 
+    def __deepcopy__(self, memo: object) -> "ImageFile":
+        """A scorer gets a deep copy of its row. This is immutable, and may refer to an open file."""
+        return self
+
     @property
     def short_name(self) -> str:
         """Its name without its folder. A run may be passed on, and need not tell where its data lay."""

@@ -39,7 +39,10 @@ def find_image_columns(sample: Sequence[Row], settings: Data, reader: ImageReade
             setting = [setting] if setting in columns else setting.split(",")
         image_columns = [str(find_column(columns, (), "image_column", name)) for name in setting]
     elif not reader.refusal:
-        image_columns = [column for column in columns if _holds_images(sample, column, settings)]
+        image_columns = [column for column in columns if _is_named_for_its_images(sample, column)]
+        # Beside such a column, another file's name is a mask, a source or the like. Beside URLs, it is the copy.
+        if all(is_url(item) for column in image_columns for item in _first_items(sample, column)):
+            image_columns += [column for column in columns if _holds_images(sample, column, settings)]
     elif settings.text_column == "auto":
         image_columns = [column for column in columns if _is_named_for_its_images(sample, column)]
     else:
@@ -156,10 +159,12 @@ def _first_cells(sample: Sequence[Row], column: str) -> list[object]:
     return list(islice(filter(is_filled, cells), _CELLS_INSPECTED))
 
 
+def _first_items(sample: Sequence[Row], column: str) -> list[object]:
+    return [item for cell in _first_cells(sample, column) for item in _items(cell)]
+
+
 def _holds_images(sample: Sequence[Row], column: str, settings: Data) -> bool:
-    """Recognises a column by its name and any one cell, or else by most of its cells."""
-    if _is_named_for_its_images(sample, column):
-        return True
+    """Recognises a column of any name by most of its cells."""
     name = plain_name(column)
     if name in names.USUAL - {*names.IMAGE, "input", "document"}:
         return False

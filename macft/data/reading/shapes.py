@@ -14,7 +14,7 @@ from macft.data.reading.columns import find_column, is_id_column, matching, plai
 from macft.data.reading.image_columns import image_column_of, refuse_possible_prompts, with_image_as_prompt
 from macft.data.reading.labels import as_flag, as_number
 from macft.data.reading.retrieval import has_retrieval_columns
-from macft.data.reading.rows import Row, SkipRow, as_text, columns_of, is_missing
+from macft.data.reading.rows import Row, SkipRow, as_text, columns_of, is_filled, is_missing
 from macft.data.reading.scores import ScoredColumns, chosen_columns, holds_fractions, numeric_columns, scored_columns
 from macft.data.reading.text_pairs import TextColumns, pair_columns
 from macft.errors import MacftError, listing
@@ -92,10 +92,10 @@ def sample_of(rows: Iterable[Row]) -> tuple[list[Row], bool]:
         is_sampled = row_count < file_sampled_until
         if row_count <= SAMPLE_ROWS and characters <= _SAMPLE_CHARACTERS:
             characters += len(str(row.fields))
-            early_columns.update(_filled_columns(row))
+            early_columns.update(_columns_with_content(row))
             is_sampled = True
         elif not early_columns.issuperset(row.fields):
-            for column in _filled_columns(row):
+            for column in _columns_with_content(row):
                 is_followed = column in late_column_uses or len(late_column_uses) < _MAX_NOVELTIES
                 if column not in early_columns and is_followed:
                     late_column_uses[column] += 1
@@ -360,6 +360,11 @@ def _looks_like_labels(sample: Sequence[Row], column: str) -> bool:
 
 def _present_values(sample: Sequence[Row], column: str) -> list[object]:
     return [row.fields[column] for row in sample if not is_missing(row.fields.get(column))]
+
+
+def _columns_with_content(row: Row) -> list[str]:
+    """An empty list does not count, since it shows nothing of what the column holds, such as images."""
+    return [column for column, value in row.fields.items() if is_filled(value)]
 
 
 def _filled_columns(row: Row) -> tuple[str, ...]:

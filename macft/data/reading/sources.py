@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar
 
+from macft.data.images.references import has_image_suffix
 from macft.data.reading.columnar import table_rows
 from macft.data.reading.readers import KINDS, kind_of, read_file
 from macft.data.reading.rows import Row
@@ -135,10 +136,10 @@ def _data_files(folder: Path) -> dict[str, Path]:
     return files
 
 
-def _splits_of_folder(folder: Path) -> dict[str, list[Path]]:
+def _splits_of_folder(folder: Path) -> Mapping[str, Sequence[object]]:
     files = _data_files(folder)
     if not files:
-        raise MacftError(f"{folder} has no data files. They end in {listing(KINDS)}.")
+        return _labelled_images(folder)
     splits = _group_by_split(files)
     for split, paths in splits.items():
         parents = {path.parent for path in paths}
@@ -147,6 +148,24 @@ def _splits_of_folder(folder: Path) -> dict[str, list[Path]]:
             names = listing((path.relative_to(folder) for path in paths), 4)
             raise MacftError(f"{folder} has {split} files that may not belong together: {names}. Name those to use.")
     return splits
+
+
+def _labelled_images(folder: Path) -> Splits:
+    """Makes rows of images that are sorted into a folder for each label, perhaps within a folder for each split."""
+    rows_by_split: dict[str, list[dict[str, str]]] = {}
+    for path in sorted([*folder.glob("*/*"), *folder.glob("*/*/*")]):
+        *split_folder, label, _ = parts = path.relative_to(folder).parts
+        is_hidden = any(part.startswith((".", "__MACOSX")) for part in parts)
+        if has_image_suffix(path) and not is_hidden:
+            rows_by_split.setdefault("".join(split_folder), []).append({"image": str(path), "label": label})
+    labels = {row["label"] for rows in rows_by_split.values() for row in rows}
+    has_only_splits = all(not name or name.lower() in _SPLIT_WORDS for name in rows_by_split)
+    if len(labels) < 2 or not has_only_splits or labels <= _SPLIT_WORDS.keys():
+        raise MacftError(
+            f"{folder} has no data files. They end in {listing(KINDS)}. For images, add a table that names them, or "
+            "sort them into a folder for each label."
+        )
+    return _group_by_split(rows_by_split)
 
 
 def _group_by_split(parts: Mapping[str, Part]) -> dict[str, list[Part]]:

@@ -298,6 +298,14 @@ class Tokenizer:
         self.library.add_tokens(new_tokens)
         self._forget("special_texts", "ending_markers", "stop_texts", "_cutting_markers")
 
+    def use_processors_template(self, folder: Path) -> None:
+        """Takes the chat template that a processor once saved apart, if the tokenizer has none that knows images."""
+        path = folder / "chat_template.json"
+        if "image" not in str(self.library.chat_template) and path.is_file():
+            template = read_json(path).get("chat_template")
+            if isinstance(template, str):
+                self.library.chat_template = template
+
     def end_with(self, token: int) -> None:
         """Makes this the end-of-sequence token, also in what `save` writes."""
         self.library.eos_token_id = token

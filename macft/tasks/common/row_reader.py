@@ -17,7 +17,13 @@ from macft.data.chat.template_choice import TemplateChoice
 from macft.data.chat.turns import ReasoningIsOff, Turn
 from macft.data.examples import Tokens
 from macft.data.images.reader import ImageReader
-from macft.data.reading.image_columns import WITHOUT_IMAGES, checked_ahead, find_image_columns, with_image_columns
+from macft.data.reading.image_columns import (
+    IMAGE_TAG,
+    WITHOUT_IMAGES,
+    checked_ahead,
+    find_image_columns,
+    with_image_columns,
+)
 from macft.data.reading.rows import BadRow, Row, RowError, SkipRow
 from macft.data.reading.shapes import sample_of
 from macft.data.reading.sources import read_rows
@@ -236,6 +242,8 @@ class RowReader:
                 self._check_takes_images()
                 turns = render_turns_with_images(self.template, chat, self.max_length, self.images)
             else:
+                if self.model.spec.vision:
+                    self._notice_stray_image_tag(self.template, chat)
                 turns = render_turns(self.template, chat, self.max_length)
         except ReasoningIsOff:
             choice_with_reasoning = self.choice.with_reasoning_on() if self.choice else None
@@ -250,6 +258,14 @@ class RowReader:
             raise SkipRow("a message has a part that is not text (image)")
         if self.refuses_images_for and not self.images.refusal:
             raise BadRow(f"it has an image, and {self.refuses_images_for} reads none. {WITHOUT_IMAGES}")
+
+    def _notice_stray_image_tag(self, template: ChatTemplate, chat: Conversation) -> None:
+        has_tag = any(message["role"] == "user" and IMAGE_TAG in message["content"] for message in chat.messages)
+        if has_tag and self.settings.image_column == "auto":
+            template.notice_once(
+                "image tags",
+                f"A prompt has {IMAGE_TAG}, and no column of images was found. If there is one, set data.image_column.",
+            )
 
     def _choose_template(self, choice: TemplateChoice, chat: Conversation) -> None:
         """Sets `template`, making sure that it can write any tool calls and reasoning that this chat has."""
