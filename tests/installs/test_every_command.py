@@ -20,6 +20,7 @@ from tests.support import oracle, samples
 from tests.support.hub_server import TOKEN, Hub
 from tests.support.installed import Install
 from tests.support.machines import needs_mlx
+from tests.support.sentence_models import library_model, saved_by_the_library, search_rows
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the simulation is of Metal on Linux")
 slow = pytest.mark.slow
@@ -224,3 +225,25 @@ def test_the_mac_learns_the_same_with_its_blocks_compiled(llama, request):
         installed.close()
     assert "compile: true" in Path("mac-compiled/recipe.yaml").read_text()
     assert losses[0] == pytest.approx(losses[1], rel=1e-4)
+
+
+@slow
+@pytest.mark.parametrize(("family", "settings"), [("bert", []), ("mpnet", ["machine.micro_batch_tokens=128"])], ids=str)
+def test_an_embedding_model_from_its_data_to_sentence_transformers(family, settings, install, tiny_model):
+    base = saved_by_the_library(
+        tiny_model(family), Path("base").absolute(), ("mean", "max"), ("Tanh",), prompts={"query": "Q: "}
+    )
+    words = recipe(base, search_rows(20), *settings)
+    assert install("data", *words, "--json").json["examples"][0]["labels"] == ["query"]
+    assert install("plan", *words, "--json").json["fits"]
+    trained = install("train", *words, "--json").json
+    assert trained["task"] == "embed" and "rank 1" in Path("run/report.html").read_text()
+    evaluated = install("eval", "run", "--out", "ranks.csv", "--json").json
+    assert evaluated["loss"] == pytest.approx(trained["metrics"]["valid_loss"], rel=0.02)
+    assert len(Path("ranks.csv").read_text().splitlines()) == 1 + evaluated["rows"]
+    assert "ndcg" in install("compare", "run", "--json").json["base"]
+
+    Path("texts.txt").write_text("\n".join(TEXTS))
+    assert install("embed", "run", "texts.txt", "--out", "vectors.npy", "--prompt-name", "query").status == 0
+    assert install("export", "run", "--to", "hf", "--out", "hf", "--json").json["check"]["passed"]
+    np.testing.assert_allclose(np.load("vectors.npy"), library_model("hf").encode_query(TEXTS), atol=0.02)

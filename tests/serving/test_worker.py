@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
+import macft
 from macft.adapters.source import open_source
 from macft.errors import MacftError
 from macft.inference.loading import load_engine
@@ -16,9 +17,11 @@ from macft.recipe import Machine
 from macft.serving import worker as worker_module
 from macft.serving.jobs import GenerationJob
 from macft.serving.schemas import CompletionBody, EmbeddingsBody
+from macft.serving.sources import open_sources
 from macft.serving.texts_job import TextsJob
 from macft.serving.worker import Worker
 from tests.support import oracle, tiny
+from tests.support.sentence_models import with_old_files
 
 
 def make_job(job_type, body):
@@ -229,3 +232,23 @@ def test_a_request_that_runs_out_of_memory_spares_the_others(llama, monkeypatch)
         finish(worker, *spared)
     assert failed.state.status == 500 and "Out of memory" in str(failed.state.body)
     assert [job.state for job in spared] == [alone.state] * 8
+
+
+def test_an_embedding_model_gives_each_request_its_own_prompt_and_cuts_long_texts(tiny_model, tmp_path):
+    texts = ["The Sea", "a rope", "the tide turns at dawn, " * 30]
+    base = with_old_files(
+        tiny_model("bert"), tmp_path / "model", prompts={"prompts": {"query": "Query: ", "topic": "Topic: "}}
+    )
+    sources = open_sources([str(oracle.saved(oracle.random_source(base), tmp_path / "other"))], None)
+    with closing(InferenceSession(sources["base"], Machine(), {})) as session:
+        worker = Worker(session.engine, {"base": session}, has_lm_head=False)
+        names = ["query", None, "topic", "querry"]
+        jobs = [make_job(TextsJob, EmbeddingsBody(model="base", input=texts, prompt_name=name)) for name in names]
+        for job in jobs:
+            worker.submit(job)
+        worker.take_a_turn()
+    model = macft.load(base)
+    for job, name in zip(jobs, names[:3]):
+        np.testing.assert_allclose(job.state, model.embed(texts, prompt_name=name), atol=1e-5)
+        assert job.is_truncated == [False, False, True] and job.lengths[2] == 40
+    assert jobs[3].state.status == 400
