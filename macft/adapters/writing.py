@@ -70,7 +70,7 @@ def base_keys(files: ModelFiles, name_key: str) -> dict[str, str]:
 
 def _peft_name(source: Source, name: str) -> str:
     """Returns PEFT's name for a module or a tensor."""
-    if source.output.names.auto_class:
+    if source.output.names.auto_class or source.adapter.fully_trained:
         return name
     # A model with no head is loaded by `AutoModel`, whose names lack the first part.
     first_part, _, _ = source.model.spec.root.partition(".")
@@ -116,7 +116,7 @@ def _lora_config(source: Source, embeddings: PeftEmbeddings, dropout: float) -> 
     }
     experts = [module for module in adapter.scales if adapter.adapts_experts(module)]
     if experts:
-        config["target_parameters"] = sorted(experts)
+        config["target_parameters"] = [_peft_name(source, module) for module in sorted(experts)]
     if source.model.spec.family.transposed:
         config["fan_in_fan_out"] = True
     if adapter.is_dora:

@@ -132,6 +132,10 @@ def _read_weights(folder: Path, initial_weights: Tensors) -> Tensors:
     """Reads PEFT's file, and gives its tensors the names and shapes that they have in training."""
     peft_tensors = read_tensors(folder / PEFT_WEIGHTS)
     tensors = {name.removeprefix(PEFT_PREFIX): tensor for name, tensor in peft_tensors.items()}
+    # The adapter of a model with no head lacks the first part of each name, as transformers' `AutoModel` does.
+    first_part, _, _ = next(iter(initial_weights)).partition(".")
+    if not any(name.startswith(f"{first_part}.") for name in tensors):
+        tensors = {f"{first_part}.{name}": tensor for name, tensor in tensors.items()}
     expert_counts = {}
     for name, tensor in initial_weights.items():
         # In training, the experts of a layer are stacked along a leading axis.

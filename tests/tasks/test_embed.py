@@ -170,6 +170,7 @@ def test_ranks_take_one_ranks_steps(backend, split, train, encoder, tmp_path):
     assert runs.adapter_gap(tmp_path / "ranks", alone) < 1e-3
 
 
+@pytest.mark.slow
 def test_a_step_has_32_rows_unless_the_recipe_says_otherwise(encoder):
     from macft.training.setup import set_up
 
