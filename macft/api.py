@@ -29,6 +29,7 @@ from macft.planning.planner import Plan
 from macft.planning.rates import measured_rates
 from macft.recipe import flattened
 from macft.recipe_files import RecipeLike, load_recipe, source_settings
+from macft.report.notebook import result_html
 from macft.report.summaries import plan_summary, with_teacher
 from macft.tasks.scoring.scorers import open_scorer
 from macft.tasks.scoring.user_functions import ScorerFunction
@@ -46,6 +47,10 @@ class Result(JsonObject):
         if key not in self:
             raise AttributeError(key)
         return self[key]
+
+    def _repr_html_(self) -> str:
+        """Shows it as a table in a notebook."""
+        return result_html(self)
 
 
 @long_names_refused()
@@ -200,7 +205,7 @@ def load(
     overrides = flattened({"machine": machine or {}, "data": data or {}})
     machine_settings, data_settings = source_settings(overrides)
     opened_source = _open_source(source, base, may_be_untrained=True)
-    return Model(InferenceSession(opened_source, machine_settings, data_settings))
+    return Model(InferenceSession(opened_source, machine_settings, data_settings), result_type=Result)
 
 
 @long_names_refused()

@@ -91,9 +91,13 @@ def is_importable(module: str) -> bool:
     return spec is not None and spec.origin is not None
 
 
-def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
-    """Imports a module of an optional extra. If it is missing, say that `purpose` needs it and how to install it."""
-    package = module.partition(".")[0]
+def require_extra(package: str, extra: str, purpose: str) -> None:
+    """If a package of an optional extra is missing, says that `purpose` needs it and how to install it."""
     if not is_importable(package):
         raise MacftError(f"{purpose} needs macft's '{extra}' extra. Run: pip install {package}")
+
+
+def import_extra(module: str, extra: str, purpose: str) -> ModuleType:
+    """Imports a module of an optional extra, or raises as `require_extra` does."""
+    require_extra(module.partition(".")[0], extra, purpose)
     return import_module(module)

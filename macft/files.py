@@ -38,7 +38,7 @@ def drafted(target: Path) -> Iterator[Path]:
         try:
             yield draft
         finally:
-            _remove(draft)
+            remove_tree(draft)
     except OSError as error:
         raise write_error(target, error) from error
 
@@ -72,7 +72,7 @@ def replace_folder(draft: Path, target: Path) -> None:
     finally:
         if not target.exists():
             hidden.rename(target)
-        _remove(hidden)
+        remove_tree(hidden)
 
 
 def flush_all(draft: Path) -> None:
@@ -120,9 +120,9 @@ def remove_atomically(folder: Path) -> None:
     hidden = _draft_path(folder, "old-")
     folder.rename(hidden)
     try:
-        _remove(hidden)
+        remove_tree(hidden)
     finally:
-        _remove(hidden)  # Ctrl-C may have cut the first try short.
+        remove_tree(hidden)  # Ctrl-C may have cut the first try short.
 
 
 def sweep_drafts(folder: Path, names: str, *, has_lock: bool = False) -> None:
@@ -130,21 +130,38 @@ def sweep_drafts(folder: Path, names: str, *, has_lock: bool = False) -> None:
 
     `has_lock` says that the caller has locked the folder, so that no draft in it can be a live process's.
     """
-    for path in folder.glob(".partial-*"):
+    for path in abandoned_drafts(folder, names, has_lock=has_lock):
+        remove_tree(path)
+
+
+def abandoned_drafts(folder: Path, names: str, *, has_lock: bool = False) -> Iterator[Path]:
+    """Yields what `sweep_drafts` removes."""
+    for path in sorted(folder.glob(".partial-*")):
         draft = _DRAFT.fullmatch(path.name)
         if not draft or not re.fullmatch(names, draft["target"]):
             continue
         pid = int(draft["pid"])
         # In a container, a process often has the same id as the one before it.
         if has_lock or pid == os.getpid() or not psutil.pid_exists(pid):
-            _remove(path)
+            yield path
 
 
 def _draft_path(target: Path, prefix: str = "") -> Path:
     return target.with_name(f".partial-{os.getpid()}-{prefix}{target.name[:_MAX_DRAFT_NAME_LENGTH]}")
 
 
-def _remove(path: Path) -> None:
+def tree_size(path: Path) -> int:
+    """Returns the bytes of all the files in a folder. Links are not followed."""
+    size = 0
+    for parent, _, names in os.walk(path):
+        for name in names:
+            with suppress(OSError):  # A run that is training removes files meanwhile.
+                size += Path(parent, name).lstat().st_size
+    return size
+
+
+def remove_tree(path: Path) -> None:
+    """Removes a draft: a file, or a folder with all that it holds."""
     if path.is_dir() and not path.is_symlink():
         shutil.rmtree(path)
     elif os.path.lexists(path):

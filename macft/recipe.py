@@ -42,6 +42,8 @@ SCORERS = ("exact", "contains", "number", "json", "f1")
 FUNCTION_IN_MEMORY = "(a function given in Python)"
 """What a stored recipe has in the place of a scorer that was a Python object."""
 DEFAULT_THRESHOLD = 0.5
+DESTINATION_KEYS = ("output", "push", "tensorboard", "wandb", "mlflow")
+"""The keys that say where a run's results and logs go. They have no effect on what it learns."""
 DEFAULT_SCALE = 20.0
 
 Settings = dict[str, Any]
@@ -198,6 +200,16 @@ def _parse_new_tokens(value: object) -> object:
     return value
 
 
+def _parse_tracker_destination(value: object) -> object:
+    """Accepts yes or no in the place of a name, as `tensorboard` does."""
+    word = str(value).strip().lower()
+    if word in ("none", "false", "no"):
+        return None
+    if word in ("true", "yes"):
+        return "macft"
+    return value
+
+
 def _parse_metric_name(value: object) -> object:
     """Accepts a metric as metrics.jsonl names it, so `valid_loss` for `loss`."""
     if isinstance(value, str):
@@ -218,6 +230,7 @@ BoolOrAuto = Annotated[Auto | bool, Keyword]
 DType = Literal["float32", "bfloat16", "float16"]
 LayerIndices = Annotated[list[NonNegativeInt], Field(min_length=1)]
 SearchPrompt = Annotated[str, Field(max_length=4096)]
+TrackerDestination = Annotated[str | None, BeforeValidator(_parse_tracker_destination)]
 NewToken = Annotated[str, Field(pattern=r"\S", max_length=256)]
 
 # From Python, these three may also be objects: a table of any library, or a function. The schema has only the forms
@@ -449,6 +462,10 @@ class Recipe(Section):
     """A Hub repository, as `owner/name`, that the adapter is uploaded to privately when training ends."""
     tensorboard: bool = False
     """Whether to write TensorBoard logs too, to `tensorboard/` in the run folder."""
+    wandb: TrackerDestination = None
+    """A project on Weights & Biases to log to, as `PROJECT` or `TEAM/PROJECT`."""
+    mlflow: TrackerDestination = None
+    """An MLflow experiment to log to."""
     data: Data
     lora: Lora = Lora()
     train: Train = Train()

@@ -8,6 +8,7 @@ from pathlib import Path
 import yaml
 
 from macft.errors import MacftError, first_line, listing, suggestion
+from macft.foreign_configs import explain_foreign_config
 from macft.recipe import FUNCTION_IN_MEMORY, Machine, Recipe, Settings, explicit_settings, flattened, nested
 
 RecipeLike = Recipe | Settings | str | os.PathLike[str]
@@ -159,6 +160,9 @@ def read_settings(path: Path) -> Settings:
         raise MacftError(f"{path} is not a recipe: it should hold lines such as `model: NAME`.")
     # This drops an empty section too.
     document = {key: value for key, value in document.items() if value not in _YAML_NULLS}
+    explanation = explain_foreign_config(path.name, {str(key): value for key, value in document.items()})
+    if explanation:
+        raise MacftError(explanation)
     return {key: _none_if_null(value) for key, value in flattened(document).items()}
 
 

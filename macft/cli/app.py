@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from macft import __version__
-from macft.cli import eval_commands, export_commands, generate_commands, info_commands, train_commands
+from macft.cli import disk_commands, eval_commands, export_commands, generate_commands, info_commands, train_commands
 
 app = typer.Typer(
     add_completion=False,
@@ -50,6 +50,8 @@ app.command("compare")(eval_commands.compare)
 app.command("serve")(generate_commands.serve)
 app.command("export")(export_commands.export)
 app.command("push")(export_commands.push)
+app.command("runs")(disk_commands.runs)
+app.command("clean")(disk_commands.clean)
 app.command("doctor")(info_commands.doctor)
 app.command("recipes")(info_commands.recipes)
 app.command("schema")(info_commands.schema)

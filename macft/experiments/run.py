@@ -18,6 +18,7 @@ from macft.ownership import replacement
 from macft.recipe import Recipe
 from macft.report.progress_bar import ProgressBar
 from macft.report.tensorboard_log import TensorBoardLog, require_tensorboard
+from macft.report.trackers import Ending, Trackers, require_trackers
 from macft.runs import migrations
 from macft.training.assessment import assess
 from macft.training.awake import prevent_sleep
@@ -46,6 +47,7 @@ def train_recipe(
         raise MacftError("--extend continues a run, and --overwrite replaces it. Give one of them.")
     if recipe.tensorboard:
         require_tensorboard()
+    require_trackers(recipe)
     if recipe.push and is_rank_zero:
         check_login(recipe.push)
 
@@ -58,8 +60,10 @@ def train_recipe(
             notice(f"The run in {output} has already finished. Add --overwrite to redo it, or --extend to continue.")
             result.update(cast(TrainResult, migrations.with_initial_metrics(run.result, output)))
         else:
-            best_validation = _train(run, callback)
+            trackers = stack.enter_context(closing(Trackers(recipe, run.folder)))
+            best_validation = _train(run, trackers, callback)
             result.update(_finish(run, best_validation))
+            trackers.ending = Ending(not result["diverged"], result["verdict"], result["metrics"])
 
     if result["diverged"]:
         raise Diverged(result)
@@ -73,7 +77,7 @@ def train_recipe(
     return result
 
 
-def _train(run: TrainingRun, user_callback: Callback | None) -> ValidationResult | None:
+def _train(run: TrainingRun, trackers: Trackers, user_callback: Callback | None) -> ValidationResult | None:
     """Runs the trainer with a progress bar and any loggers, and returns its best evaluation."""
     with ExitStack() as stack:
         callbacks: list[Callback] = []
@@ -83,6 +87,7 @@ def _train(run: TrainingRun, user_callback: Callback | None) -> ValidationResult
             if run.recipe.tensorboard:
                 tensorboard = TensorBoardLog(run.folder, run.state.step)
                 callbacks.append(stack.enter_context(closing(tensorboard)))
+            callbacks.append(trackers)
             if user_callback:
                 callbacks.append(user_callback)
         trainer = Trainer(run, callbacks)

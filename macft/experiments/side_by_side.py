@@ -10,7 +10,7 @@ from macft.adapters.run_results import HELD_OUT_ROWS
 from macft.errors import MacftError
 from macft.json_types import JsonObject
 from macft.ownership.records import current_run, run_record
-from macft.recipe import KEYS
+from macft.recipe import DESTINATION_KEYS, KEYS
 from macft.recipe_files import without_scorers_folders
 from macft.report.metric_tables import ComparedRun, RunComparison
 from macft.runs import migrations
@@ -26,7 +26,7 @@ SHOWN_MAX_TOKENS = 64
 SCORED_MAX_TOKENS = 256
 
 # Settings with these prefixes do not change what a run learns, so differences in them are not shown.
-_KEYS_WITHOUT_EFFECT = ("output", "push", "tensorboard", "train.save_every", "machine.")
+_KEYS_WITHOUT_EFFECT = (*DESTINATION_KEYS, "train.save_every", "machine.")
 # These two change the rounding.
 _MACHINE_KEYS_SHOWN = ("machine.backend", "machine.dtype")
 TARGET_COLUMN_KEYS = ("data.label_column", "data.completion_column")

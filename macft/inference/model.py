@@ -29,8 +29,10 @@ Images = object
 class Model:
     """A base model with its adapter, if it has one. The weights load on first use."""
 
-    def __init__(self, session: InferenceSession) -> None:
+    def __init__(self, session: InferenceSession, result_type: type[JsonObject] = dict) -> None:
+        """`evaluate` returns a `result_type`, so that the Python API's can show as a table in a notebook."""
         self._session = session
+        self._result_type = result_type
 
     def generate(
         self,
@@ -149,7 +151,8 @@ class Model:
         """
         scorer = None if score is None else open_scorer(score)
         Sampling(max_tokens)  # Checks the value before any weights are loaded.
-        return evaluate(self._session, data, scorer, max_tokens, untuned=not tuned).as_json()
+        evaluation = evaluate(self._session, data, scorer, max_tokens, untuned=not tuned)
+        return self._result_type(evaluation.as_json())
 
     def close(self) -> None:
         """Frees the weights."""

@@ -12,7 +12,8 @@ from macft.ownership.records import CHECKPOINTS
 
 # Regular expressions for the names of checkpoints' folders.
 _STEP = r"step-\d+"
-_STEP_OR_DAMAGED = rf"{_STEP}|damaged-step-\d+(-\d+)?"
+_DAMAGED = r"damaged-step-\d+(-\d+)?"
+_STEP_OR_DAMAGED = f"{_STEP}|{_DAMAGED}"
 _CHECKPOINT_TELLTALES = (records.METADATA, "progress.json", "optimizer.safetensors")
 
 
@@ -20,6 +21,11 @@ def checkpoint_folders(run: Path) -> list[Path]:
     """Returns a run's checkpoints, the newest first."""
     folders = _find_checkpoints(run, _STEP)
     return sorted(folders, key=lambda folder: int(folder.name.removeprefix("step-")), reverse=True)
+
+
+def damaged_checkpoints(run: Path) -> list[Path]:
+    """Returns the checkpoints that a resume has set aside."""
+    return _find_checkpoints(run, _DAMAGED)
 
 
 def check(run: Path, inputs: Sequence[Path], result: str) -> None:

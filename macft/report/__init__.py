@@ -1,1 +1,1 @@
-"""What the user sees of a run: the progress bar, the HTML reports, TensorBoard's logs, and `macft doctor`."""
+"""What the user sees of a run: the progress bar, the HTML reports, the trackers' logs, and `macft doctor`."""

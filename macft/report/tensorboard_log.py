@@ -6,6 +6,7 @@ from types import ModuleType
 from macft.errors import import_extra
 from macft.json_types import JsonObject
 from macft.runs.folder import RunFolder
+from macft.runs.metrics_log import scalars_by_tag
 
 
 def require_tensorboard() -> ModuleType:
@@ -32,18 +33,11 @@ class TensorBoardLog:
         self._writer.add_event(event_pb2.Event(wall_time=time.time(), step=completed_steps + 1, session_log=restart))
 
     def __call__(self, line: JsonObject) -> None:
-        scalars = []
-        for key, value in line.items():
-            if key != "step" and isinstance(value, int | float):
-                scalars.append(self._summary_class.Value(tag=_tag(key), simple_value=value))
+        scalars = [
+            self._summary_class.Value(tag=tag, simple_value=value) for tag, value in scalars_by_tag(line).items()
+        ]
         summary = self._summary_class(value=scalars)
         self._writer.add_event(self._event_class(wall_time=time.time(), step=line["step"], summary=summary))
 
     def close(self) -> None:
         self._writer.close()
-
-
-def _tag(key: str) -> str:
-    if key.startswith("valid_"):
-        return f"valid/{key.removeprefix('valid_')}"
-    return f"train/{key}"

@@ -4,6 +4,7 @@ import datetime
 import json
 import os
 import re
+import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -42,6 +43,9 @@ from macft.runs.checkpoints import has_checkpoint
 from macft.runs.layout import LOCK, METRICS
 from macft.runs.metrics_log import is_training_step, read_metrics
 from macft.tasks.datasets.dataset import Overlap
+
+_TRACKING_ID = "tracking_id"
+_SECONDS_TO_WAIT_FOR_LOCK = 0.2  # `is_locked` takes it for an instant.
 
 
 class RunFolder:
@@ -171,8 +175,9 @@ class RunFolder:
             "started_on": started_on.isoformat(),
             "fingerprints": fingerprints,
         }
-        if EXTENDED in self.record:
-            record[EXTENDED] = self.record[EXTENDED]
+        for key in (EXTENDED, _TRACKING_ID):
+            if key in self.record:
+                record[key] = self.record[key]
         record |= migrations.version_marks(self.record)
         if overlap and overlap.are_left_out:
             record[OVERLAP] = {"rows": len(overlap.rows), "fingerprint": overlap.fingerprint}
@@ -222,6 +227,13 @@ class RunFolder:
             remove_files(self.path, unused & records.owned_run_files(self.path))
             self.record[FILES] = {name: value for name, value in self.record[FILES].items() if name not in unused}
             write_json(self.path / RUN, self.record)
+
+    def tracking_id(self) -> str:
+        """Returns the id by which trackers know the run. It is drawn at first use, and lasts through every resume."""
+        if _TRACKING_ID not in self.record:
+            self.record[_TRACKING_ID] = secrets.token_hex(8)
+            write_json(self.path / RUN, self.record)
+        return self.record[_TRACKING_ID]
 
     def add_logs(self, *names: str) -> None:
         """Lists files in run.json that keep growing, and so have no checksum."""
@@ -310,14 +322,43 @@ def _refuse_other_files(path: Path, overwrite: bool) -> None:
                 f"{path} is not a run, and holds {listing(names, 3)}. "
                 "Choose another output, or add --overwrite to train beside that."
             )
-    # Locking a file empties it.
+    _refuse_users_lock_file(path)
+
+
+def _refuse_users_lock_file(path: Path) -> None:
+    """Locking a file empties it, and macft's own is always empty."""
     lock_file = path / LOCK
     if lock_file.is_file() and lock_file.stat().st_size > 0:
         refuse_clashes(path, [LOCK], set())
 
 
+def is_locked(run: Path) -> bool:
+    """Tells whether some process is training in the folder."""
+    lock_file = run / LOCK
+    if not lock_file.is_file() or lock_file.stat().st_size > 0:
+        return False
+    try:
+        with FileLock(lock_file, timeout=0):
+            return False
+    except Timeout:
+        return True
+    except OSError:  # The folder may be someone else's, or on a disk that is read-only.
+        return False
+
+
+@contextmanager
+def locked(run: Path) -> Iterator[None]:
+    """Keeps any training out of a run's folder for the length of the block."""
+    _refuse_users_lock_file(run)
+    lock = _acquire_lock(run)
+    try:
+        yield
+    finally:
+        lock.release()
+
+
 def _acquire_lock(path: Path) -> FileLock:
-    lock = FileLock(path / LOCK, timeout=0)
+    lock = FileLock(path / LOCK, timeout=_SECONDS_TO_WAIT_FOR_LOCK)
     try:
         path.mkdir(parents=True, exist_ok=True)
         lock.acquire()

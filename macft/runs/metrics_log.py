@@ -1,6 +1,7 @@
 """Reads a run's metrics.jsonl, which has a line for each training step and a line for each evaluation."""
 
 import json
+import math
 from contextlib import suppress
 from pathlib import Path
 
@@ -34,6 +35,19 @@ def validation_metrics(line: JsonObject) -> dict[str, float]:
         if is_metric and value is not None:
             metrics[key] = value
     return metrics
+
+
+def scalars_by_tag(line: JsonObject) -> dict[str, float]:
+    """Returns a line's finite numbers as trackers name them: `train/loss`, and `valid/loss` for `valid_loss`."""
+    scalars = {}
+    for key, value in line.items():
+        if key == "step" or not isinstance(value, int | float) or not math.isfinite(value):
+            continue
+        if key.startswith("valid_"):
+            scalars[f"valid/{key.removeprefix('valid_')}"] = value
+        else:
+            scalars[f"train/{key}"] = value
+    return scalars
 
 
 def initial_metrics(run: Path) -> dict[str, float]:

@@ -5,7 +5,7 @@ import json
 from macft.errors import MacftError
 from macft.json_types import JsonObject
 from macft.models.weights.store import Weights
-from macft.recipe import Recipe
+from macft.recipe import DESTINATION_KEYS, Recipe
 from macft.recipe_files import plain_settings, without_scorers_folders
 from macft.runs import migrations
 from macft.runs.folder import RunFolder
@@ -17,9 +17,7 @@ _KEYS_FREE_TO_CHANGE = (
     "data.",
     "model",
     "teacher",
-    "output",
-    "push",
-    "tensorboard",
+    *DESTINATION_KEYS,
     "lora.init",
     "train.save_every",
     "train.epochs",

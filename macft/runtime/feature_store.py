@@ -148,6 +148,15 @@ class _StoredFile(NamedTuple):
     is_in_use: bool
 
 
+def unused_features() -> dict[Path, set[str]]:
+    """Returns the names of the files in each tower's folder, unless a run that is going on has reserved it."""
+    names_by_folder: dict[Path, set[str]] = {}
+    for file in _stored_files():
+        if not file.is_in_use:
+            names_by_folder.setdefault(file.path.parent, set()).add(file.path.name)
+    return names_by_folder
+
+
 def _trim(limit: int, spared: set[Path]) -> None:
     """Removes the files that were used longest ago, until the rest take at most `limit` bytes."""
     files = sorted(_stored_files())

@@ -35,7 +35,7 @@ from macft.notices import messages_only_on_success, notice, say
 from macft.planning.fallback import leaner
 from macft.planning.kv_cache import free_bytes_between_steps
 from macft.planning.planner import Plan
-from macft.recipe import Recipe
+from macft.recipe import DESTINATION_KEYS, Recipe
 from macft.recipe_files import plain_settings, without_scorers_folders
 from macft.runs import checkpoints, migrations
 from macft.runs.folder import RunFolder, lock_run_folder
@@ -60,9 +60,7 @@ from macft.training.training_run import TrainingRun
 _PRIVATE_KEYS = (
     "model",
     "teacher",
-    "output",
-    "push",
-    "tensorboard",
+    *DESTINATION_KEYS,
     "lora.init",
     "data.train",
     "data.valid",

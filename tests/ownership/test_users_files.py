@@ -265,6 +265,24 @@ def test_a_run_is_replaced_around_what_the_user_keeps_in_it(train, tmp_path):
 
 
 @pytest.mark.slow
+def test_clean_frees_only_what_macft_wrote(train, tmp_path):
+    trained = train(train__save_every=1)
+    rng = random.Random(0)
+    for trial in range(12):
+        run = shutil.copytree(trained, tmp_path / f"copy-{trial}")
+        names = [name for name in rng.sample(NAMES, rng.choice([1, 2, 8])) if not (run / name).exists()]
+        theirs = put(run, "checkpoints/step-6/notes.txt", "checkpoints/step-5/adapter_config.json", *names)
+        theirs |= snapshot(run / "checkpoints" / "step-5") | snapshot(run / "adapter")
+        theirs |= snapshot(shutil.copytree(run / "checkpoints" / "step-4", run / "checkpoints" / "keep"))
+        elsewhere = shutil.copytree(run / "checkpoints" / "step-4", tmp_path / f"elsewhere-{trial}")
+        (run / "checkpoints" / "step-30").symlink_to(elsewhere)
+        theirs |= snapshot(elsewhere)
+        assert macft_cli("clean", run, "--yes").status == 0
+        assert is_intact(theirs) and not drafts(tmp_path)
+        assert not (run / "checkpoints" / "step-4").exists()
+
+
+@pytest.mark.slow
 def test_an_edited_recipe_in_a_run_is_used_and_kept(train, capsys):
     run = train()
     edited = "# My notes.\n" + (run / "recipe.yaml").read_text().replace("steps: 6", "steps: 2")

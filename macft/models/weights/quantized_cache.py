@@ -6,6 +6,7 @@ for the next, and two runs at once share the work.
 
 import glob
 import os
+import re
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import cache
@@ -99,6 +100,25 @@ def ensure(folder: Path, block: int, compute: Callable[[], Tensors]) -> dict[str
             "Free some disk space, or name another folder with MACFT_CACHE. Finished blocks are kept."
         ) from error
     return list_tensors(path)
+
+
+def stored_blocks() -> dict[Path, set[str]]:
+    """Returns the names of the blocks' files in each model's folder. A file that only has such a name is left out."""
+    names_by_folder = {}
+    for folder in sorted(root().glob("*")):
+        if folder.is_symlink() or not re.fullmatch(r".*-\dbit-[0-9a-f]{16}", folder.name):
+            continue
+        names = {path.name for path in folder.glob("block-*.safetensors") if _is_block_file(path)}
+        if names:
+            names_by_folder[folder] = names
+    return names_by_folder
+
+
+def _is_block_file(path: Path) -> bool:
+    try:
+        return not path.is_symlink() and _CHECKSUM in list_tensors(path)
+    except MacftError:
+        return False
 
 
 def _label(model: str, bits: int) -> str:

@@ -1,0 +1,262 @@
+"""Recognises a config of mlx-lm, Axolotl or LLaMA-Factory, and says what its settings are in macft.
+
+It is translated for the user to read, and is never run: these trainers' defaults and losses differ from macft's.
+"""
+
+import math
+import textwrap
+from collections.abc import Callable, Mapping
+from typing import ClassVar, NamedTuple
+
+import yaml
+
+from macft.errors import listing
+from macft.recipe import KEYS, SECTIONS, Settings, nested
+
+_MAX_VALUE_LENGTH = 200
+_MAX_KEYS_LISTED = 60
+_TRUE = ("true", "yes", "on")
+
+# Axolotl and LLaMA-Factory both pass these on to transformers' Trainer or to PEFT.
+_TRAINER_KEYS = {
+    "output_dir": "output",
+    "seed": "seed",
+    "lora_alpha": "lora.alpha",
+    "lora_dropout": "lora.dropout",
+    "max_steps": "train.steps",
+    "learning_rate": "train.learning_rate",
+    "warmup_ratio": "train.warmup",
+    "warmup_steps": "train.warmup",
+    "weight_decay": "train.weight_decay",
+    "max_grad_norm": "train.max_grad_norm",
+    "eval_steps": "train.eval_every",
+    "save_steps": "train.save_every",
+}
+_SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
+# What macft's planner chooses, or what it always does.
+_UNNEEDED_KEYS = {
+    *("train", "do_train", "bf16", "fp16", "tf32", "flash_attention", "flash_attn", "attn_implementation"),
+    *("grad_checkpoint", "gradient_checkpointing", "sample_packing", "packing", "pad_to_sequence_len"),
+    *("logging_steps", "steps_per_report", "plot_loss", "resume_from_checkpoint", "dataset_prepared_path"),
+    *("overwrite_cache", "preprocessing_num_workers", "per_device_eval_batch_size", "model_type", "tokenizer_type"),
+}
+
+
+class _Translation:
+    """Takes keys out of a foreign config, and collects the settings that they stand for."""
+
+    def __init__(self, config: Mapping[str, object]) -> None:
+        self.rest = dict(config)
+        """The keys that have not been translated."""
+        self.settings: Settings = {}
+        self.remarks: list[str] = []
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        for foreign_key, key in names.items():
+            if foreign_key in self.rest:
+                value = self.rest.pop(foreign_key)
+                is_switched_off = value in ("0", "-1") and key.startswith("train.") and key != "train.max_grad_norm"
+                if not is_switched_off:
+                    self.settings[key] = value
+
+    def choose(self, foreign_key: str, key: str, choices: Mapping[str, str]) -> None:
+        """Translates a value that macft has a counterpart for. Any other leaves the key untranslated."""
+        value = str(self.rest.get(foreign_key)).lower()
+        if value in choices:
+            self.settings[key] = choices[value]
+            del self.rest[foreign_key]
+
+    def flag(self, foreign_key: str) -> bool:
+        return str(self.rest.pop(foreign_key, "")).lower() in _TRUE
+
+    def number(self, foreign_key: str, default: float) -> float:
+        """Takes a positive number. Anything else is left untranslated, and gives the trainer's default."""
+        try:
+            value = float(str(self.rest.get(foreign_key)))
+        except ValueError:
+            return default
+        if not 0 < value < 1e9:
+            return default
+        del self.rest[foreign_key]
+        return value
+
+
+def _from_mlx_lm(config: _Translation) -> None:
+    parameters = config.rest.pop("lora_parameters", None)
+    if isinstance(parameters, dict):
+        config.rest |= {f"lora_parameters.{key}": value for key, value in parameters.items()}
+    config.rename(
+        {
+            "model": "model",
+            "adapter_path": "output",
+            "seed": "seed",
+            "data": "data.train",
+            "max_seq_length": "data.max_length",
+            "lora_parameters.dropout": "lora.dropout",
+            "lora_parameters.keys": "lora.targets",
+            "resume_adapter_file": "lora.init",
+        }
+    )
+    config.choose("fine_tune_type", "method", {"lora": "lora", "dora": "dora", "full": "full"})
+    if config.rest.get("num_layers") == "-1":
+        config.choose("num_layers", "lora.layers", {"-1": "all"})
+    else:
+        config.settings["lora.layers"] = config.number("num_layers", 16)
+    rank = config.number("lora_parameters.rank", 8)
+    config.settings["lora.rank"] = rank
+    config.settings["lora.alpha"] = rank * config.number("lora_parameters.scale", 20)
+
+    # mlx-lm counts micro-batches where macft counts optimizer steps.
+    accumulation = config.number("grad_accumulation_steps", 1)
+    config.settings["train.batch_size"] = accumulation * config.number("batch_size", 4)
+    config.settings["train.steps"] = math.ceil(config.number("iters", 1000) / accumulation)
+    for foreign_key, key in (("steps_per_eval", "train.eval_every"), ("save_every", "train.save_every")):
+        if foreign_key in config.rest:
+            config.settings[key] = math.ceil(config.number(foreign_key, 1) / accumulation)
+    config.settings["train.learning_rate"] = config.number("learning_rate", 1e-5)
+    config.remarks.append(
+        "lora.alpha is mlx-lm's scale times the rank. Its learning rates do not carry over well: "
+        "to start from macft's defaults, leave out both lora.alpha and train.learning_rate."
+    )
+    if not config.flag("mask_prompt"):
+        config.remarks.append("macft's loss covers only the answers, as with mask_prompt.")
+
+
+def _from_axolotl(config: _Translation) -> None:
+    config.rename(
+        {
+            "base_model": "model",
+            "val_set_size": "data.valid",
+            "sequence_len": "data.max_length",
+            "lora_r": "lora.rank",
+            "lora_target_modules": "lora.targets",
+            "lora_model_dir": "lora.init",
+            "num_epochs": "train.epochs",
+            "early_stopping_patience": "train.patience",
+            "rl_beta": "train.beta",
+            "hub_model_id": "push",
+            "wandb_project": "wandb",
+            "mlflow_experiment_name": "mlflow",
+            **_TRAINER_KEYS,
+        }
+    )
+    for foreign_key, key in (("datasets", "data.train"), ("test_datasets", "data.valid")):
+        entries = config.rest.get(foreign_key)
+        if isinstance(entries, list) and all(isinstance(entry, dict) and "path" in entry for entry in entries):
+            config.settings[key] = [entry["path"] for entry in entries]
+            del config.rest[foreign_key]
+    config.choose("rl", "task", {name: name for name in ("dpo", "orpo", "kto", "grpo")})
+    config.choose("lr_scheduler", "train.schedule", _SCHEDULES)
+    if config.flag("lora_target_linear"):
+        config.settings["lora.targets"] = "all"
+
+    if "adapter" not in config.rest:
+        config.settings["method"] = "full"
+    config.choose("adapter", "method", {"lora": "lora", "qlora": "lora"})
+    if config.flag("peft_use_dora"):
+        config.settings["method"] = "dora"
+    config.settings["quantize"] = "none"
+    for bits in (8, 4):
+        if config.flag(f"load_in_{bits}bit"):
+            config.settings["quantize"] = bits
+    _batch_size(config, "micro_batch_size", default=1)
+
+
+def _from_llama_factory(config: _Translation) -> None:
+    config.settings["quantize"] = "none"
+    config.rename(
+        {
+            "model_name_or_path": "model",
+            "quantization_bit": "quantize",
+            "dataset": "data.train",
+            "eval_dataset": "data.valid",
+            "val_size": "data.valid",
+            "cutoff_len": "data.max_length",
+            "lora_target": "lora.targets",
+            "adapter_name_or_path": "lora.init",
+            "num_train_epochs": "train.epochs",
+            "pref_beta": "train.beta",
+            **_TRAINER_KEYS,
+        }
+    )
+    config.choose("stage", "task", {"pt": "sft", "sft": "sft", "dpo": "dpo", "kto": "kto"})
+    config.choose("pref_loss", "task", {"sigmoid": config.settings.get("task", "dpo"), "orpo": "orpo"})
+    config.choose("lr_scheduler_type", "train.schedule", _SCHEDULES)
+    config.choose("finetuning_type", "method", {"lora": "lora", "full": "full"})
+    if config.flag("use_dora"):
+        config.settings["method"] = "dora"
+    if config.settings.get("method") != "full":
+        rank = config.number("lora_rank", 8)
+        config.settings["lora.rank"] = rank
+        config.settings.setdefault("lora.alpha", 2 * rank)
+    _batch_size(config, "per_device_train_batch_size", default=8)
+    config.remarks.append("macft does not read dataset_info.json. In data.train, name each data set's file or Hub id.")
+
+
+def _batch_size(config: _Translation, key: str, default: int) -> None:
+    accumulation = config.number("gradient_accumulation_steps", 1)
+    config.settings["train.batch_size"] = accumulation * config.number(key, default)
+    config.remarks.append("train.batch_size is the whole step. If you trained on several devices, multiply it by them.")
+
+
+class _Trainer(NamedTuple):
+    name: str
+    telltale_keys: set[str]
+    translate: Callable[[_Translation], None]
+
+
+_TRAINERS = (
+    _Trainer("Axolotl", {"base_model", "datasets", "micro_batch_size", "sequence_len", "lora_r"}, _from_axolotl),
+    _Trainer(
+        "LLaMA-Factory",
+        {"model_name_or_path", "stage", "finetuning_type", "cutoff_len", "lora_target"},
+        _from_llama_factory,
+    ),
+    _Trainer(
+        "mlx-lm",
+        {"lora_parameters", "fine_tune_type", "iters", "num_layers", "adapter_path", "steps_per_eval", "train", "data"},
+        _from_mlx_lm,
+    ),
+)
+
+
+def explain_foreign_config(name: str, config: Mapping[str, object]) -> str | None:
+    """Returns the error for a file that is another trainer's config, or None if it is not.
+
+    `config` has its values as text. One stray key is taken for a slip in a recipe, so two must point to the trainer.
+    """
+    # mlx-lm's `train` and `data` are single values, where a recipe has sections of those names.
+    foreign_keys = {key for key, value in config.items() if not (key in SECTIONS and isinstance(value, dict))}
+    trainer = max(_TRAINERS, key=lambda trainer: len(trainer.telltale_keys & foreign_keys))
+    if len(trainer.telltale_keys & foreign_keys) < 2:
+        return None
+
+    translation = _Translation(config)
+    trainer.translate(translation)
+    settings = {key: _shown(translation.settings[key]) for key in KEYS if key in translation.settings}
+    recipe = yaml.dump(nested(settings), Dumper=_PlainDumper, sort_keys=False, allow_unicode=True)
+    lines = [f"{name} is a config of {trainer.name}. As a macft recipe, it is:", "", textwrap.indent(recipe, "  ")]
+    lines += translation.remarks
+    unneeded = [key for key in translation.rest if key in _UNNEEDED_KEYS]
+    untranslated = [key for key in translation.rest if key not in _UNNEEDED_KEYS]
+    for opening, keys in (("macft needs no", unneeded), ("These are not translated:", untranslated)):
+        if keys:
+            lines.append(f"{opening} {listing(keys, _MAX_KEYS_LISTED)}.")
+    return "\n".join(lines)
+
+
+class _PlainDumper(yaml.SafeDumper):
+    """Writes a number that is held as text without quotes. A recipe's reader takes every value as text anyway."""
+
+    yaml_implicit_resolvers: ClassVar[dict] = {}  # type: ignore[misc]
+
+
+def _shown(value: object) -> object:
+    """Returns a value as text of a bounded length, or as a list of those."""
+    if isinstance(value, list):
+        if len(value) == 1:
+            return _shown(value[0])
+        return [_shown(item) for item in value[:_MAX_KEYS_LISTED]]
+    if isinstance(value, float):
+        return f"{value:.10g}"
+    return str(value)[:_MAX_VALUE_LENGTH]

@@ -1,0 +1,48 @@
+"""Lays out the results of the Python API as HTML, which a notebook shows in the place of a dict."""
+
+from typing import cast
+
+from macft.files import readable
+from macft.json_types import JsonObject
+from macft.report.metric_tables import RunComparison, TextTable, before_and_after_table, runs_table
+from macft.report.rendering import render_page
+
+_MAX_TEXT_LENGTH = 300
+_MAX_ITEMS_SHOWN = 12
+
+
+def result_html(result: JsonObject) -> str:
+    """Returns a run's verdict and metrics, the table of several runs, or else a table of the result's values."""
+    if result.get("measures"):
+        table = before_and_after_table(result["measures"])
+    elif result.get("runs") and "base" not in result:
+        table = runs_table(cast(RunComparison, result))
+    else:
+        table = TextTable([], _value_rows(result))
+    return render_page("notebook.html", verdict=result.get("verdict"), warnings=result.get("warnings", []), table=table)
+
+
+def _value_rows(values: JsonObject, prefix: str = "") -> list[list[str]]:
+    """Returns a row for each plain value, and for those of each small dict. Larger parts are left to `dict(result)`."""
+    rows = []
+    for key, value in values.items():
+        name = f"{prefix}{key}"
+        if name in ("verdict", "warnings") or value is None:
+            continue
+        if isinstance(value, dict):
+            if not prefix and len(value) <= _MAX_ITEMS_SHOWN:
+                rows += _value_rows(value, f"{name}.")
+        elif isinstance(value, list):
+            if 0 < len(value) <= _MAX_ITEMS_SHOWN and not isinstance(value[0], dict | list):
+                rows.append([name, ", ".join(_cell(name, item) for item in value)])
+        else:
+            rows.append([name, _cell(name, value)])
+    return rows
+
+
+def _cell(name: str, value: object) -> str:
+    if name.endswith("bytes") and isinstance(value, int | float):
+        return readable(value)
+    if isinstance(value, float):
+        return f"{value:.4g}"
+    return str(value)[:_MAX_TEXT_LENGTH]
