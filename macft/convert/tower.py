@@ -2,6 +2,9 @@
 
 from macft.adapters.adapter import Adapter
 from macft.adapters.source import Source
+from macft.errors import MacftError
+from macft.models.configs import setting
+from macft.models.spec import ModelSpec
 from macft.models.vision.processor_files import has_image_settings
 
 
@@ -21,6 +24,12 @@ def is_for_images(source: Source) -> bool:
     if is_tuned_on_text and not adapted_tower_modules(source):
         return False
     return can_read_images(source)
+
+
+def check_per_layer_inputs(spec: ModelSpec, library_name: str) -> None:
+    """Refuses a Gemma 4 whose per-layer inputs at an image are not token 0's, which mlx-vlm and llama.cpp take."""
+    if setting(spec.config, "hidden_size_per_layer_input") and spec.config.pad_token_id:
+        raise MacftError(f"{library_name} would ignore this model's pad_token_id, and misread images. Export to hf.")
 
 
 def adapted_tower_modules(source: Source) -> list[str]:

@@ -51,6 +51,8 @@ def mlx_vlm_logits(folder: Path, tokens: Tokens) -> np.ndarray:
         model.eval()
         inputs = {name: mx.array(values) for name, values in image.pixel_inputs().items()}
         token_ids = mx.array([tokens.ids])
+        if model.config.model_type == "gemma4":  # The other families find an image's tokens by their id.
+            inputs["mm_token_type_ids"] = (token_ids == model.config.image_token_id).astype(mx.int32)
         return np.array(model(token_ids, inputs.pop("pixel_values"), None, **inputs).logits[0])
 
 

@@ -10,12 +10,12 @@ import numpy as np
 from safetensors import safe_open
 
 from macft.adapters.source import Source
+from macft.convert.formats import mlx_vlm
 from macft.convert.formats.base import Library, ModelFormat, has_config_and_weights
 from macft.convert.formats.hf import HfFormat
-from macft.convert.formats.usage import CHAT_ARGUMENTS, IMAGE_FILE, IMAGE_QUESTION, UsageContext
+from macft.convert.formats.usage import CHAT_ARGUMENTS, UsageContext
 from macft.convert.merging import (
     cast_weight,
-    drop_audio_config,
     merged_config,
     merged_tensors,
     merged_tower,
@@ -30,7 +30,7 @@ from macft.errors import MacftError
 from macft.files import write_json
 from macft.json_types import JsonObject
 from macft.models.portable_configs import config_for_mlx
-from macft.models.spec import ModelSpec
+from macft.models.spec import LM_HEAD, ModelSpec
 from macft.models.tokenization.loading import has_tokenizer
 from macft.models.weights.packed_formats import StoredWeight
 from macft.models.weights.quantization import BITS, GROUP_SIZE, Quantized, Weight, as_float32, dequantize, quantize
@@ -39,7 +39,6 @@ from macft.models.weights.tensor_files import FLOATS, list_tensors, write_shards
 from macft.notices import notice
 
 MLX_LM = Library("mlx-lm", hub_name="mlx", backend="mlx")
-_MLX_VLM = Library("mlx-vlm", hub_name="mlx", backend="mlx")
 # The embeddings and the output head suffer most from rounding, so they get this many bits whatever was asked for.
 _EMBEDDING_BITS = 8
 
@@ -55,7 +54,7 @@ class MlxFormat(ModelFormat):
 
     @property
     def image_library(self) -> Library:
-        return _MLX_VLM
+        return mlx_vlm.MLX_VLM
 
     def holds_tower(self, source: Source) -> bool:
         if source.model.spec.family.mlx.has_text_model_only:  # Only mlx-vlm loads it, and that needs the tower.
@@ -71,6 +70,8 @@ class MlxFormat(ModelFormat):
 
     def check_model(self, request: ExportRequest) -> None:
         check_mlx_lm_can_run(request.source)
+        if request.has_tower:
+            mlx_vlm.check_mlx_vlm_can_run(request.base.spec)
 
     def grids(self, request: ExportRequest) -> dict[str, Grid]:
         grids = {}
@@ -133,7 +134,7 @@ class MlxFormat(ModelFormat):
 
     def usage_snippet(self, context: UsageContext) -> str:
         if context.takes_images:
-            return _mlx_vlm_snippet(context)
+            return mlx_vlm.mlx_vlm_snippet(context)
         statements = ["model, tokenizer = load(repo)", generating_statement(context)]
         return context.python_snippet(["from mlx_lm import generate, load"], statements)
 
@@ -173,7 +174,7 @@ def _with_its_codes(request: ExportRequest, name: str, weight: Weight) -> Quanti
 def _tensors(request: ExportRequest, module_settings: dict[str, JsonObject]) -> Iterator[tuple[str, np.ndarray]]:
     """Yields the export's tensors under mlx-lm's names, and records in `module_settings` how each is quantized."""
     for name, weight in merged_tensors(request):
-        for mlx_name, stored in _as_stored(request, name, weight):
+        for mlx_name, stored in _with_any_tied_head(request, name, _as_stored(request, name, weight)):
             if isinstance(stored, Quantized):
                 module = mlx_name.removesuffix(".weight")
                 module_settings[module] = _quantization_settings(stored.bits, stored.group_size)
@@ -184,6 +185,17 @@ def _tensors(request: ExportRequest, module_settings: dict[str, JsonObject]) -> 
         yield from _placeholder_tensors(request)
     for name, weight in merged_tower(request):
         yield from request.base.spec.mlx_layout.to_mlx(name, cast_weight(name, weight, request.dtype))
+
+
+def _with_any_tied_head(
+    request: ExportRequest, name: str, weights: Iterator[tuple[str, Weight]]
+) -> Iterator[tuple[str, Weight]]:
+    """Passes on the weights that mlx-lm has for a tensor, and the embedding's once more if it is the head's too."""
+    spec = request.base.spec
+    for mlx_name, stored in weights:
+        yield mlx_name, stored
+        if name == f"{spec.embed_tokens}.weight" and mlx_vlm.needs_copy_of_tied_head(request):
+            yield spec.mlx_layout.mlx_name(f"{LM_HEAD}.weight"), stored
 
 
 def _as_stored(request: ExportRequest, name: str, weight: Weight) -> Iterator[tuple[str, Weight]]:
@@ -222,7 +234,7 @@ def _config(request: ExportRequest, module_settings: Mapping[str, JsonObject]) -
     source = request.source
     config = merged_config(request, config_for_mlx(request.base.spec))
     if request.has_tower:
-        drop_audio_config(config)
+        mlx_vlm.add_vision_settings(config, request.base.spec)
     if request.bits:
         usual = _quantization_settings(request.bits, GROUP_SIZE)
         quantization = usual | {module: settings for module, settings in module_settings.items() if settings != usual}
@@ -237,15 +249,6 @@ def _config(request: ExportRequest, module_settings: Mapping[str, JsonObject]) -
 
 def _quantization_settings(bits: int, group_size: int) -> JsonObject:
     return {"group_size": group_size, "bits": bits, "mode": "affine"}
-
-
-def _mlx_vlm_snippet(context: UsageContext) -> str:
-    statements = [
-        "model, processor = load(repo)",
-        f'prompt = apply_chat_template(processor, model.config, "{IMAGE_QUESTION}", num_images=1)',
-        f'print(generate(model, processor, prompt, ["{IMAGE_FILE}"], max_tokens=50).text)',
-    ]
-    return context.python_snippet(["from mlx_vlm import apply_chat_template, generate, load"], statements)
 
 
 def generating_statement(context: UsageContext) -> str:

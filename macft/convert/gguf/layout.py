@@ -39,7 +39,7 @@ class GgufLayout:
                     renamed = match.expand(replacement) + name_in_block[match.end() :]
                     return [f"blk.{block_index}.{part}" for part in renamed.split()]
 
-        text_model_name = name.replace("model.language_model.", "model.")
+        text_model_name = re.sub(r"^model\.(language|text)_model\.", "model.", name)
         gguf_name = self._library_names.get_name(text_model_name, (".weight", ".bias"))
         if not gguf_name:
             raise MacftError(f"GGUF has no place for the tensor {name}.")

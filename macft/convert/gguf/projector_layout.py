@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from macft.convert.tower import check_per_layer_inputs
 from macft.errors import MacftError, listing
 from macft.models.configs import setting
 from macft.models.families.family import Pairs
@@ -73,7 +74,6 @@ def _gemma4_settings(vision: Vision, processor: PilBackend) -> ProjectorSettings
     return {
         "image_size": _GEMMA4_UNUSED_IMAGE_SIZE,
         "projector.scale_factor": vision.merge_size,
-        "attention.head_count_kv": vision.config.num_key_value_heads,
         "image_min_pixels": round(_GEMMA4_LEAST_SHARE_OF_BUDGET * processor.max_soft_tokens) * token_pixels,
         "image_max_pixels": processor.max_soft_tokens * token_pixels,
     }
@@ -162,6 +162,7 @@ class ProjectorLayout:
         self._spec = spec
         self._vision = spec.vision
         self._family = _FAMILIES[spec.vision.kind]
+        check_per_layer_inputs(spec, "llama.cpp")
         ignored_keys = self._ignored_config_keys()
         if ignored_keys:
             raise MacftError(
@@ -228,7 +229,8 @@ class ProjectorLayout:
     def _ignored_config_keys(self) -> list[str]:
         config = self._vision.config
         assumed = dict(self._family.assumed_config)
-        assumed["head_dim"] = config.hidden_size // setting(config, "num_attention_heads", "num_heads")
+        heads = setting(config, "num_attention_heads", "num_heads")
+        assumed |= {"head_dim": config.hidden_size // heads, "num_key_value_heads": heads}
         keys = [key for key, value in assumed.items() if getattr(config, key, value) != value]
         rope = getattr(config, "rope_parameters", None) or {}
         if rope.get("rope_theta", self._family.rope_theta) != self._family.rope_theta:

@@ -212,7 +212,8 @@ def read_tensors(path: Path) -> dict[str, np.ndarray]:
 
 def write_tensors(path: Path, tensors: dict[str, np.ndarray], framework: str = "pt") -> None:
     """Writes one safetensors file. `framework` is the `format` in its metadata: `pt` or `mlx`."""
-    contiguous = {name: np.ascontiguousarray(values) for name, values in tensors.items()}
+    # np.ascontiguousarray would give a scalar an axis, and then no library would load it.
+    contiguous = {name: np.asarray(values, order="C") for name, values in tensors.items()}
     try:
         save_file(contiguous, path, {"format": framework})
     except SafetensorError as error:
