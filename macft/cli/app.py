@@ -5,7 +5,15 @@ from typing import Annotated
 import typer
 
 from macft import __version__
-from macft.cli import disk_commands, eval_commands, export_commands, generate_commands, info_commands, train_commands
+from macft.cli import (
+    audit_command,
+    disk_commands,
+    eval_commands,
+    export_commands,
+    generate_commands,
+    info_commands,
+    train_commands,
+)
 
 app = typer.Typer(
     add_completion=False,
@@ -46,6 +54,7 @@ app.command("eval")(eval_commands.evaluate)
 app.command("generate")(generate_commands.generate)
 app.command("predict")(eval_commands.predict)
 app.command("embed")(eval_commands.embed)
+app.command("audit")(audit_command.audit)
 app.command("compare")(eval_commands.compare)
 app.command("serve")(generate_commands.serve)
 app.command("export")(export_commands.export)

@@ -95,6 +95,10 @@ def predict(
     source: SourceArgument,
     file: TextFileArgument,
     settings: SettingArguments = None,
+    min_confidence: Annotated[
+        float | None,
+        typer.Option(metavar="P", help="Give no label where the confidence is below this probability."),
+    ] = None,
     out: ResultFileOption = None,
     overwrite: OverwriteFlag = False,
     base: BaseOption = None,
@@ -104,6 +108,7 @@ def predict(
 
     \b
     macft predict runs/reviews new.csv --out labelled.csv
+    macft predict runs/reviews new.csv --min-confidence 0.9
     """
     with command_result(as_json) as result:
         from macft.cli import printing
@@ -115,13 +120,18 @@ def predict(
         if out:
             output = result_file(out, overwrite, session.input_files(file))
         inputs = session.read_texts(file, may_be_pairs=True)
-        predictions = Model(session).predict(inputs.items)
+        predictions = Model(session).predict(inputs.items, min_confidence=min_confidence)
         result["predictions"] = predictions
         if output:
             write_predictions(output, inputs.items, predictions, inputs.other_cells)
             print(f"Wrote {len(inputs.texts):,} predictions to {out}")
         elif not as_json:
             printing.print_predictions(inputs.items, result["predictions"])
+        abstained_count = sum(prediction.get("abstained", False) for prediction in predictions)
+        if abstained_count:
+            print(
+                f"Below a confidence of {min_confidence:g}, with no label: {abstained_count:,} of {len(predictions):,}"
+            )
 
 
 def embed(

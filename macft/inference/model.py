@@ -9,6 +9,8 @@ import numpy as np
 from macft.adapters.run_results import refuse_untrained
 from macft.backends.decoding.sampling import Sampling
 from macft.errors import MacftError, counted
+from macft.inference.abstention import check_min_confidence, with_abstentions
+from macft.inference.audit import audit, data_to_audit
 from macft.inference.classification import Prediction, predict
 from macft.inference.embedding import embed_texts
 from macft.inference.evaluation.evaluate import evaluate
@@ -106,10 +108,11 @@ class Model:
             return []  # Without loading the weights.
         return [completion.text for completion in generate_in_order(session.engine, completions)]
 
-    def predict(self, texts: object) -> list[Prediction]:
+    def predict(self, texts: object, *, min_confidence: float | None = None) -> list[Prediction]:
         """Classifies a text, a list of texts or rows, a table or a file.
 
         Each text gets its `label` (or `labels`) and the `scores` of all labels. An empty text has None for these.
+        A label comes with its `confidence`, and is withheld below `min_confidence`.
         A regression model gives a `value`, or `values` by target. A model for pairs takes tuples of two texts.
         A model for images takes them in the place of texts, or in a column of the rows.
         """
@@ -117,7 +120,9 @@ class Model:
             instead = "generate" if self._session.source.has_lm_head else "embed"
             raise MacftError(f"This model has no classifier head, so it cannot predict labels. Use {instead}.")
         self._refuse_untrained()
-        return predict(self._session, texts)
+        task = self._session.task
+        check_min_confidence(task, min_confidence)
+        return with_abstentions(task, predict(self._session, texts), min_confidence)
 
     def rerank(self, query: str, texts: Iterable[str], *, top_n: int | None = None) -> list[JsonObject]:
         """Sorts texts by how well they answer a query, and returns all or the best `top_n`.
@@ -153,6 +158,15 @@ class Model:
         Sampling(max_tokens)  # Checks the value before any weights are loaded.
         evaluation = evaluate(self._session, data, scorer, max_tokens, untuned=not tuned)
         return self._result_type(evaluation.as_json())
+
+    def audit(self, data: object = None) -> JsonObject:
+        """Ranks a file or rows, or by default the run's own data, by how likely each label is to be wrong.
+
+        Returns what `macft audit --json` prints: all the `rows`, and how many are `likely_wrong`.
+        """
+        self._refuse_untrained()
+        parts = data_to_audit(self._session, data)
+        return audit(self._session, parts, is_runs_own=data is None).as_json()
 
     def close(self) -> None:
         """Frees the weights."""
