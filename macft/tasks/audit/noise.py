@@ -19,6 +19,8 @@ _MAX_WEIGHT = 100.0
 _NOISE_BOUNDS = (1e-3, 0.5)
 _INITIAL_NOISE = 0.05
 _EM_STEPS = 100
+# A judge that knows nothing fits any share of noise. This many more right labels, for each real one, pull it to 0.
+_PRIOR_RIGHT_LABELS = 0.05
 _MAX_LOG_RATIO = 50.0
 
 
@@ -114,11 +116,12 @@ def _noise_posteriors(if_memorised: np.ndarray, if_not_memorised: np.ndarray) ->
     """Returns each cell's probability of being noise of either kind, given its likelihood ratio for each kind."""
     memorised_share = _INITIAL_NOISE / 2
     other_share = _INITIAL_NOISE / 2
+    cell_count = (1 + _PRIOR_RIGHT_LABELS) * if_memorised.size + 2
     for _ in range(_EM_STEPS):
         total = (1 - memorised_share - other_share) + memorised_share * if_memorised + other_share * if_not_memorised
         memorised = memorised_share * if_memorised / total
         not_memorised = other_share * if_not_memorised / total
         # Half a cell of each kind is added, so that clean data is still ranked.
-        memorised_share = (memorised.sum() + 0.5) / (total.size + 2)
-        other_share = (not_memorised.sum() + 0.5) / (total.size + 2)
+        memorised_share = (memorised.sum() + 0.5) / cell_count
+        other_share = (not_memorised.sum() + 0.5) / cell_count
     return memorised, not_memorised

@@ -7,6 +7,7 @@ from macft.tasks.audit.probes import discriminant_scores, ridge_predictions
 
 _TINY = 1e-9
 _USUAL_QUANTILES = (0.05, 0.95)
+_WILD_SHARE = 0.02
 # These two are in standard deviations of a target.
 _MAX_DEVIATIONS = 4.0
 _MIN_ERROR_SCALE = 0.01
@@ -103,8 +104,11 @@ class Numbers(Targets):
         return is_known * (-np.abs(self._standardized[examples] - scores) / scale - np.log(2 * scale))
 
     def noise_log_likelihoods(self, examples: slice = slice(None)) -> np.ndarray:
-        """A wrong number may be far outside the usual range, so it follows Student's t with 2 degrees of freedom."""
-        return self._is_known[examples] * -1.5 * np.log(2 + np.square(self._standardized[examples]))
+        """A few wrong numbers lie far outside the usual range. They follow Student's t with 2 degrees of freedom."""
+        standardized = self._standardized[examples]
+        if_usual = self.log_likelihoods(np.zeros(standardized.shape), examples)
+        if_wild = -1.5 * np.log(2 + np.square(standardized))
+        return self._is_known[examples] * np.logaddexp(np.log1p(-_WILD_SHARE) + if_usual, np.log(_WILD_SHARE) + if_wild)
 
     def chance_of_differing(self, scores: np.ndarray) -> np.ndarray:
         return self._is_known
