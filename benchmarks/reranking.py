@@ -64,7 +64,8 @@ def run_sentence_transformers(settings: Settings, train: list[JsonObject], test:
     recipe = setup.recipe
     pairs = _labelled_pairs(setup, train)
     arguments = text_jobs.training_arguments(recipe, Path(settings["output"]).with_name("peer")) | {
-        "per_device_train_batch_size": recipe.train.batch_size * setup.dataset.train.width,
+        # A whole step as one padded batch takes several GiB, and is slower for its padding.
+        "gradient_accumulation_steps": setup.dataset.train.width,
         "eval_strategy": "no",
         "load_best_model_at_end": False,
     }

@@ -41,6 +41,8 @@ TOKENIZATION_VERSION = 3
 BETA_OF_TASKS_WITHOUT_ONE = 0.1
 """Older runs stored this `train.beta` for every task, and a resumed run must resolve `auto` to the same value."""
 
+_TASK_FOR_PLAIN_TEXT = "sft"
+
 # What a run did, if it was stored before these recipe keys existed.
 _ADDED_SETTINGS = {
     "train.score": "none",
@@ -69,6 +71,8 @@ class SetupRules:
     """What `train.group_by_prefix: auto` stands for."""
     reads_images: bool = True
     """Whether `data.image_column: auto` looks for images, and does not stand for `none`."""
+    inferred_task: str = "auto"
+    """What `task: auto` stands for. Texts beside a column of scores were read as plain text before `regress`."""
 
 
 CURRENT_RULES = SetupRules()
@@ -86,6 +90,8 @@ def setup_rules(record: JsonObject) -> SetupRules:
     rules = CURRENT_RULES if "split" in record else _RULES_WITHOUT_SPLIT_KEY
     settings = stored_settings(record)
     reads_images = "images" in record or settings["data.image_column"] != "none"
+    if "data.pair_column" not in settings and settings["task"] == _TASK_FOR_PLAIN_TEXT:
+        rules = replace(rules, inferred_task=_TASK_FOR_PLAIN_TEXT)
     return replace(rules, groups_by_prefix=settings["train.group_by_prefix"], reads_images=reads_images)
 
 
