@@ -21,6 +21,7 @@ pytest.register_assert_rewrite("tests.support")
 import macft  # noqa: E402
 from macft.backends import versions  # noqa: E402
 from macft.backends.devices import Device  # noqa: E402
+from macft.backends.tower import Tower  # noqa: E402
 from macft.recipe import nested  # noqa: E402
 from tests.support import machines, pairs, samples, tiny, tiny_vision  # noqa: E402
 from tests.support.hub_server import TOKEN, Hub  # noqa: E402
@@ -179,6 +180,24 @@ def pair_model(tmp_path_factory):
         return made[key]
 
     return get
+
+
+@pytest.fixture
+def tower_log(monkeypatch):
+    """Lists what any vision tower does: `load` or `load alone`, `encode` for each image, and `close`."""
+    log = []
+    load = Tower.__init__
+    encode = Tower.encode
+
+    def logged_load(tower, weights, device, is_alone):
+        log.append("load alone" if is_alone else "load")
+        close = tower.close
+        tower.close = lambda: log.append("close") or close()
+        load(tower, weights, device, is_alone)
+
+    monkeypatch.setattr(Tower, "__init__", logged_load)
+    monkeypatch.setattr(Tower, "encode", lambda tower, tiles: log.append("encode") or encode(tower, tiles))
+    return log
 
 
 @pytest.fixture

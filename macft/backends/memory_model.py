@@ -12,6 +12,7 @@ from macft.backends.devices import Device
 from macft.backends.placement import Placement
 from macft.backends.runtime_config import RuntimeConfig
 from macft.models.spec import ModelSpec
+from macft.models.vision.shapes import TowerShapes
 
 FLOAT32_BYTES = 4
 SCAN_CHUNK = 64
@@ -101,12 +102,39 @@ class BlockMemory:
     """Further bytes that are held during its backward pass."""
 
 
+@dataclass(frozen=True)
+class TowerPass:
+    """One tile's way through a vision tower."""
+
+    shapes: TowerShapes
+    patches: int
+    has_backward: bool
+    recomputes: bool
+
+    @property
+    def hidden_values(self) -> int:
+        return self.patches * self.shapes.hidden_size
+
+    @property
+    def intermediate_values(self) -> int:
+        return self.patches * self.shapes.intermediate_size
+
+    def score_bytes(self, queries: int, keys: int | None = None) -> int:
+        """Counts all heads' float32 scores, for at most this many queries and keys."""
+        pairs = min(queries, self.patches) * min(keys or self.patches, self.patches)
+        return FLOAT32_BYTES * self.shapes.num_attention_heads * pairs
+
+
 class MemoryModel(ABC):
     """Counts the bytes that one backend holds, from shapes alone."""
 
     @abstractmethod
     def block_memory(self, setting: MemoryInputs, block: BlockSizes, batch: BatchShape) -> BlockMemory:
         """Counts the activations of one block that is not recomputed."""
+
+    @abstractmethod
+    def tower_bytes(self, device: Device, tower: TowerPass) -> int:
+        """Counts the most that a vision tower holds beside its weights."""
 
     @abstractmethod
     def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None, reach: int = 0) -> int:

@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Sequence
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
@@ -13,6 +14,7 @@ from macft.backends.placement import place
 from macft.backends.process_group import SingleProcess
 from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check.runner import self_checked
+from macft.data.images.record import ImageRecord
 from macft.errors import MacftError
 from macft.files import readable
 from macft.notices import notice
@@ -27,6 +29,7 @@ from macft.planning.planner import (
 )
 from macft.recipe import Machine
 from macft.runtime.engine import Engine
+from macft.runtime.image_features import ImageEncoder
 
 _BYTES_PER_ADAPTER_VALUE = 4  # Adapters are float32.
 _FALLBACK_BITS = 4
@@ -45,6 +48,10 @@ def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ())
     num_layers = model_spec.num_hidden_layers
     device = choose_device(machine).suited_to(model_spec)
     available_bytes = device.budget - process_bytes(device) - sum(map(_adapter_bytes, sources))
+    if any(
+        each.metadata.has_images for each in sources
+    ):  # The tower is loaded with the first image that is not stored.
+        available_bytes -= model_spec.tower_shapes.parameters * device.activation_bytes
 
     def weights_size(bits: int | None, streamed_layers: int) -> int:
         placement = place(model_spec, device, streamed_layers)
@@ -82,6 +89,13 @@ def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ())
     leaner = partial(_leaner, num_layers=num_layers, may_stream=may_stream)
     is_auto = machine.micro_batch_tokens == "auto"
     return Engine(load_spec, runtime, leaner, SingleProcess(), free_bytes=free_bytes, may_raise_token_limit=is_auto)
+
+
+def store_image_features(source: Source, machine: Machine, images: Sequence[ImageRecord]) -> None:
+    """Encodes the images that the cache lacks for `load_engine`'s engine, with nothing but the tower in memory."""
+    device = self_checked(choose_device(machine).suited_to(source.model.spec))
+    with closing(ImageEncoder(source.model.weights(), source.adapter, device)) as encoder:
+        encoder.prepare_alone(images, SingleProcess())
 
 
 def _adapter_bytes(source: Source) -> int:

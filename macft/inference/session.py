@@ -43,7 +43,7 @@ from macft.inference.generation.generator import (
     generate_in_order,
     not_finite_error,
 )
-from macft.inference.loading import load_engine
+from macft.inference.loading import load_engine, store_image_features
 from macft.inference.teacher.of_run import with_runs_teacher
 from macft.json_types import JsonObject
 from macft.models.outputs import ModelOutput
@@ -326,6 +326,7 @@ class InferenceSession:
     def read_eval_data(self, data: object) -> EvalData:
         """Reads and tokenizes data to score. If `data` is None, it is the rows that the run held out."""
         examples, rows = self._held_out_data() if data is None else self._tokenize_data(data)
+        self._store_image_features(examples)
         # Stored reference scores may come from another device, so they are computed again. The exception is a fully
         # tuned model, whose base would have to be loaded only for that.
         has_usable_reference = examples.reference is not None and self.source.is_full_tuning_run
@@ -336,6 +337,14 @@ class InferenceSession:
         if self.task.has_teacher:
             examples = with_runs_teacher(self.source, examples, self.stop_tokens, self._machine, self.close)
         return EvalData(examples, rows)
+
+    def _store_image_features(self, examples: Examples) -> None:
+        """Puts the features of a data set's images into the cache, for every pass over it and for later commands."""
+        images = examples.used_images()
+        if images and self._engine:
+            self._engine.prepare_images(images)
+        elif images:
+            store_image_features(self.source, self._machine, images)
 
     @property
     def _inherited_header(self) -> tuple[str, ...]:

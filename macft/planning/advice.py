@@ -13,6 +13,7 @@ from macft.planning.workload import Workload
 from macft.recipe import Machine, Recipe
 
 _LENGTH_STEP = 16
+_IMAGE_SIZES = (2048, 1536, 1024, 768, 512, 384, 256)
 _MEMORY_SETTINGS = ("micro_batch_tokens", "recompute", "loss_chunk", "offload")
 
 
@@ -40,10 +41,10 @@ def changes_that_fit(plan: Plan, recipe: Recipe) -> list[str]:
     if pinned and _fits(workload, device, automatic):
         return [" ".join(f"machine.{key}=auto" for key in pinned)]
     if workload.fully_trained_layers:
-        return _instead_of_full_tuning(plan, recipe)
+        return _for_images(workload, device, automatic, recipe) + _instead_of_full_tuning(plan, recipe)
 
     quantized = _with_fewer_bits(workload)
-    changes = []
+    changes = _for_images(workload, device, automatic, recipe)
     for alternatives in (quantized, _with_lower_ranks(workload, recipe)):
         mildest = next((name for name, changed in alternatives.items() if _fits(changed, device, automatic)), None)
         if mildest:
@@ -51,13 +52,15 @@ def changes_that_fit(plan: Plan, recipe: Recipe) -> list[str]:
     if device.dtype == "float32" and _fits(workload, replace(device, dtype="bfloat16"), automatic):
         changes.append("machine.dtype=bfloat16")
 
+    # A row is of no use without its image.
+    shortest_length = workload.image_work.most_tokens if workload.image_work else 0
     length = longest_that_fits(plan, automatic)
-    if length:
+    if length > shortest_length:
         changes.append(f"data.max_length={length}")
     elif quantized and not changes:  # No single change is enough, so two are tried together.
         fewest_bits = list(quantized)[-1]
         length = longest_that_fits(plan, automatic, quantized[fewest_bits])
-        if length:
+        if length > shortest_length:
             changes.append(f"{fewest_bits} with data.max_length={length}")
 
     if automatic.stream != "auto" and _fits(workload, device, Machine()):
@@ -67,6 +70,27 @@ def changes_that_fit(plan: Plan, recipe: Recipe) -> list[str]:
 
 def _fits(workload: Workload, device: Device, machine: Machine) -> bool:
     return make_plan(workload, device, machine).fits
+
+
+def _for_images(workload: Workload, device: Device, machine: Machine, recipe: Recipe) -> list[str]:
+    """Lists the largest `data.image_size` that fits, and `lora.vision=false` if that would."""
+    image_work = workload.image_work
+    if not image_work:
+        return []
+    changes = []
+    for size in _IMAGE_SIZES:
+        smaller = image_work.resized(size)
+        if smaller:
+            changed = replace(workload, image_work=smaller, examples=smaller.shortened(workload.examples))
+            if _fits(changed, device, machine):
+                changes.append(f"data.image_size={size}")
+                break
+    if image_work.is_trained and not recipe.lora.init:
+        in_text_model = workload.trained_parameters - image_work.trained_parameters
+        frozen = replace(workload, image_work=replace(image_work, trained_parameters=0))
+        if _fits(replace(frozen, trained_parameters=in_text_model), device, machine):
+            changes.append("lora.vision=false")
+    return changes
 
 
 def _with_fewer_bits(workload: Workload) -> dict[str, Workload]:

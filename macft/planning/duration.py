@@ -122,7 +122,22 @@ def run_seconds(plan: Plan, rates: Rates) -> float:
     if validation:
         per_token = _seconds_per_token(plan, rates, validation.examples, validation.typical_batches)
         seconds += per_token.evaluation * validation.tokens
-    return seconds
+    return seconds + _tower_seconds(plan, rates)
+
+
+def _tower_seconds(plan: Plan, rates: Rates) -> float:
+    """Predicts the vision tower's time on one rank, as if the cache had none of the features."""
+    image_work = plan.workload.image_work
+    if not image_work:
+        return 0.0
+    linear, attention = image_work.mean_multiply_adds()
+    forward_and_backward = linear * rates.seconds.block_matmuls + attention * rates.seconds.attention
+    forward = _FORWARD_SHARE * forward_and_backward
+    if not image_work.is_trained:
+        return forward * len(image_work.images) / image_work.ranks
+    # In a step, an image goes forward for its features, and then forward and back with its blocks recomputed.
+    in_steps = image_work.trained_images * (2 * forward + forward_and_backward)
+    return (in_steps + image_work.evaluated_images * forward) / image_work.ranks
 
 
 def _seconds_per_token(plan: Plan, rates: Rates, examples: Examples, steps: list[list[int]]) -> _SecondsPerToken:

@@ -47,6 +47,8 @@ class Footprint:
     """How far the peak during the loss exceeds `activations`, if at all. The two peaks never coincide."""
     slack: int
     """The allocator's overhead, and for torch on a CPU the process itself."""
+    vision_tower: int = 0
+    """How far a vision tower takes the peak above the rest. A frozen one runs alone, before the text model loads."""
 
     @property
     def temporary(self) -> int:
@@ -55,7 +57,7 @@ class Footprint:
 
     @property
     def total(self) -> int:
-        return self.weights + self.adapter_and_optimizer + self.temporary + self.slack
+        return self.weights + self.adapter_and_optimizer + self.temporary + self.slack + self.vision_tower
 
 
 def batch_shape(arrangement: Arrangement, spec: ModelSpec, device: Device) -> BatchShape:
@@ -141,7 +143,20 @@ def footprint(
 
     adapter = _adapter_bytes(workload, device, runtime)
     slack = _slack(workload, device, persistent=weights + adapter, temporary=activations + loss)
-    return Footprint(weights, adapter, activations, loss, slack)
+    return _with_tower(Footprint(weights, adapter, activations, loss, slack), workload, device, runtime)
+
+
+def _with_tower(text: Footprint, workload: Workload, device: Device, runtime: RuntimeConfig) -> Footprint:
+    image_work = workload.image_work
+    if not image_work:
+        return text
+    persistent = image_work.weight_bytes(device)
+    temporary = image_work.working_bytes(device, recomputes=runtime.recompute > 0)
+    if image_work.is_trained:  # It stays in memory, and takes turns with the micro-batches.
+        persistent += text.weights + text.adapter_and_optimizer
+        temporary = max(temporary, text.temporary)
+    peak = persistent + temporary + _slack(workload, device, persistent, temporary)
+    return replace(text, vision_tower=max(0, peak - text.total))
 
 
 def _activation_bytes(

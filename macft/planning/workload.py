@@ -14,6 +14,7 @@ from macft.data.batching.prefix_levels import sorted_by_prefix
 from macft.data.examples import Examples
 from macft.models.outputs import ModelOutput
 from macft.models.spec import ModelSpec
+from macft.planning.images import ImageWork
 
 _STEPS_WITH_MOST_TOKENS = 48
 _STEPS_WITH_LONGEST_EXAMPLES = 4
@@ -80,6 +81,8 @@ class Workload:
     """The outputs of a head on each token, or 0 if there is no such head."""
     fully_trained_layers: tuple[int, ...] = ()
     """The blocks that full fine-tuning trains, which have no frozen matrices."""
+    image_work: ImageWork | None = None
+    """None unless the examples have images."""
     expert_lora_parameters: int = 0
     """Those of the `trained_parameters` that are LoRA's on experts."""
 

@@ -76,6 +76,9 @@ def plan_summary(plan: Plan, recipe: Recipe, disk_bytes: int, rates: Rates | Non
             seconds = run_seconds(plan, rates)
     device = plan.device
     workload = plan.workload
+    memory = asdict(plan.footprint)
+    if not workload.image_work:
+        del memory["vision_tower"]
     return PlanSummary(
         fits=plan.fits,
         peak_bytes=plan.footprint.total,
@@ -85,7 +88,7 @@ def plan_summary(plan: Plan, recipe: Recipe, disk_bytes: int, rates: Rates | Non
         dtype=device.dtype,
         quantize=workload.bits or "none",
         support=workload.spec.support,
-        memory=asdict(plan.footprint),
+        memory=memory,
         machine=plan.runtime.settings,
         blocks=workload.spec.num_hidden_layers,
         disk_bytes=disk_bytes,

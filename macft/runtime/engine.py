@@ -142,6 +142,10 @@ class Engine(RecoveringModel):
     def _backward_through_tower(self) -> None:
         if not self._image_encoder:
             return
+        if not self._image_encoder.is_trained:
+            # It is loaded only if a stored file was lost, and the plan has no room for it.
+            self._image_encoder.unload_tower()
+            return
         gradient = self._image_encoder.backward(self.check_budget_and_interrupt, recompute=self._runtime.recompute > 0)
         if gradient:
             self._model_runner.add_tower_gradient(gradient)

@@ -36,6 +36,7 @@ from macft.recipe import SCORERS, Recipe
 from macft.runs import checkpoints
 from macft.runs.folder import RunFolder, has_teacher_logits
 from macft.runs.layout import REWARD_COLUMNS
+from macft.runtime import feature_store
 from macft.training.setup import Setup
 
 # With a frozen base, the forward and the backward pass each take two operations for a parameter and a token.
@@ -179,6 +180,8 @@ def announce_plan(setup: Setup, plan: Plan, process_group: ProcessGroup) -> None
         notice(streaming_notice(plan))
 
     operations = _OPERATIONS_PER_PARAMETER_AND_TOKEN * workload.spec.active_parameters * workload.total_tokens
+    if workload.image_work:
+        operations += workload.image_work.operations
     may_be_long = operations > _OPERATIONS_WORTH_TIMING or plan.runtime.stream > 0
     if may_be_long and process_group.rank == 0:
         rates = measured_rates(plan, setup.model.files)
@@ -211,6 +214,12 @@ def disk_needs(model: BaseModel, plan: Plan, output: Path | None, *, is_here: bo
         parameters = sum(spec.blocks[index].parameters for index in layers)
         size = _quantized_bytes(parameters, workload.bits)
         needs.append(DiskNeed(quantized_cache.root(), size, "the quantized weights"))
+
+    # On this machine, the cache may have them already. That shows once the tower's weights are here.
+    if workload.image_work and not workload.image_work.is_trained and not (is_here and feature_store.root().exists()):
+        needs.append(
+            DiskNeed(feature_store.root(), workload.image_work.feature_bytes(plan.device), "the images' features")
+        )
 
     if output:
         # Beside the newest checkpoints there is the best, and the one that is being written.
@@ -260,10 +269,11 @@ def check_teacher(
 
 
 def _download_bytes(spec: ModelSpec) -> int:
+    tower_parameters = spec.tower_shapes.parameters if spec.vision else 0
     if spec.stored_bits:
-        return _quantized_bytes(spec.parameters, spec.stored_bits)
+        return _quantized_bytes(spec.parameters, spec.stored_bits) + tower_parameters * FLOATS["float16"].itemsize
     dtype = FLOATS.get(spec.stored_dtype, FLOATS["float32"])
-    return spec.parameters * dtype.itemsize
+    return (spec.parameters + tower_parameters) * dtype.itemsize
 
 
 def _quantized_bytes(parameters: int, bits: int) -> int:

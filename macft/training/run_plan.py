@@ -16,6 +16,7 @@ from macft.data.examples import Examples
 from macft.errors import MacftError
 from macft.models.spec import ModelSpec
 from macft.planning.headroom import with_headroom_spent
+from macft.planning.images import ImageWork
 from macft.planning.kv_cache import with_kv_cache
 from macft.planning.pipeline_stages import plan_stage, why_not_pipeline
 from macft.planning.planner import Plan, make_plan
@@ -49,6 +50,7 @@ class PlanInputs:
     """The tokens in all of the run's passes over `examples` that have no gradient."""
     validation: Validation | None = None
     prefix_groups: PrefixGroups | None = None
+    image_work: ImageWork | None = None
     extra_libraries: tuple[str, ...] = ()
     """The modules that the run will import later, whose memory counts too."""
 
@@ -134,6 +136,7 @@ def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) ->
         total_tokens=len(examples.tokens) * steps / order.steps_per_epoch / world_size,
         evaluated_tokens=inputs.evaluated_tokens / world_size,
         validation=validation,
+        image_work=inputs.image_work,
         typical_steps=[local_part(step) for step in typical_steps(order, steps)],
     )
 

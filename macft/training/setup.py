@@ -8,6 +8,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
+import numpy as np
+
 from macft.adapters.adapter import Adapter, Tensors
 from macft.adapters.classifier_head import new_head
 from macft.adapters.methods import with_token_rows
@@ -20,6 +22,7 @@ from macft.data.batching.order import DataOrder, RowOrder
 from macft.data.batching.prefix_groups import find_prefix_groups
 from macft.data.chat.template_choice import TemplateChoice
 from macft.data.examples import Examples
+from macft.data.images.record import ImageRecord
 from macft.data.reading.rows import Row
 from macft.errors import MacftError
 from macft.inference.teacher.model import check_context, open_teacher, warn_of_other_template
@@ -29,8 +32,9 @@ from macft.models.tokenization.loading import has_tokenizer
 from macft.models.weights.store import Weights, choose_bits
 from macft.notices import notice
 from macft.planning.estimated_examples import estimated_examples
+from macft.planning.images import ImageWork, images_in
 from macft.planning.planner import Plan
-from macft.planning.workload import Validation, typical_evaluation_batches
+from macft.planning.workload import Validation, typical_evaluation_batches, typical_steps
 from macft.recipe import SCORERS, Recipe
 from macft.recipe_files import names_files
 from macft.runs.migrations import BETA_OF_TASKS_WITHOUT_ONE, CURRENT_RULES, SetupRules, validation_splitter
@@ -117,6 +121,7 @@ class Setup:
             evaluated_tokens=self._evaluated_tokens(),
             validation=self._validation(),
             prefix_groups=self.order.groups,
+            image_work=self._image_work(process_group.size),
             extra_libraries=("sklearn.metrics",) if needs_sklearn else (),
         )
         if dataset.task.samples_completions:
@@ -134,9 +139,47 @@ class Setup:
         valid = self.dataset.valid
         if not valid:
             return None
-        evaluations = 1 + math.ceil(self.steps / int(self.recipe.train.eval_every))
         batches = typical_evaluation_batches(valid, self.recipe.train.batch_size)
-        return Validation(valid, batches, tokens=evaluations * len(valid.tokens))
+        return Validation(valid, batches, tokens=self._evaluation_count * len(valid.tokens))
+
+    @property
+    def _evaluation_count(self) -> int:
+        return 1 + math.ceil(self.steps / int(self.recipe.train.eval_every))
+
+    @cached_property
+    def reached_examples(self) -> Examples:
+        """The training examples that some step has. That is all of them, unless the run is shorter than an epoch."""
+        train = self.dataset.train
+        if self.steps >= self.order.steps_per_epoch:
+            return train
+        is_reached = np.zeros(len(train), bool)
+        for step in range(1, self.steps + 1):
+            is_reached[self.order.step(step)] = True
+        return train.take(is_reached)
+
+    @cached_property
+    def images(self) -> list[ImageRecord]:
+        """The distinct images that training reaches, and those of validation."""
+        images = self.reached_examples.used_images() if self.dataset.train.images else []
+        if self.dataset.valid:
+            images += self.dataset.valid.used_images()
+        return list(dict.fromkeys(images))
+
+    def _image_work(self, ranks: int) -> ImageWork | None:
+        if not self.images:
+            return None
+        spec = self.model.spec
+        train = self.dataset.train
+        valid = self.dataset.valid
+        images_in_a_step = np.mean([len(images_in(train, step)) for step in typical_steps(self.order, self.steps)])
+        return ImageWork(
+            spec,
+            tuple(self.images),
+            trained_parameters=sum(tensor.size for tensor in self.initial_adapter.on_tower(spec).tensors.values()),
+            trained_images=float(images_in_a_step) * self.steps,
+            evaluated_images=self._evaluation_count * len(valid.used_images()) if valid else 0,
+            ranks=ranks,
+        )
 
     @property
     def teacher_splits(self) -> list[Split]:
@@ -247,6 +290,8 @@ def set_up(
 
     output = dataset.task.output
     adapter = initial_adapter(recipe, model, init)
+    if recipe.lora.vision and not init and not dataset.train.images:
+        raise MacftError("lora.vision is set, but the training data has no images. `macft data` shows what it reads.")
     adapter = with_token_rows(adapter, model, output.has_lm_head, None)
     head: Tensors = {}
     if dataset.labels:

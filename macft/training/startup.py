@@ -303,9 +303,10 @@ def _load_engine(
 
     image_encoder = open_image_encoder(load_spec)
     if image_encoder:
-        splits = [examples for examples in (setup.dataset.train, setup.dataset.valid) if examples]
-        images = dict.fromkeys(image for examples in splits for image in examples.used_images())
-        image_encoder.prepare_alone(list(images), process_group)
+        images = setup.images
+        if setup.dataset.task.samples_completions:  # Its trial step has the longest prompts, reached or not.
+            images = list(dict.fromkeys([*images, *plan.workload.examples.used_images()]))
+        image_encoder.prepare_alone(images, process_group)
 
     # Rank 0 quantizes the weights first, so that the others can read them from its cache. A broadcast is the barrier.
     first_rank_goes_first = bool(load_spec.weights.bits) and not plan.workload.is_pipeline_parallel
@@ -340,7 +341,8 @@ def _initialize_classifier_head(setup: Setup, adapter: Adapter, engine: Engine) 
     if not is_new_head:
         return adapter
 
-    examples = setup.dataset.train
+    # Only the images that training reaches have been encoded.
+    examples = setup.reached_examples if setup.images else setup.dataset.train
     task = setup.dataset.task
     initial_head = task.initial_head(head, output_layer, examples, partial(_hidden_states, examples, engine))
     if initial_head is head:

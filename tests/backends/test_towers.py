@@ -201,19 +201,13 @@ def test_checkpoints_of_mlx_vlm(tiny_vision_model, family, bits, machine, tmp_pa
         assert weights.stored[name].bits or np.array_equal(values, stored[mlx_name])
 
 
-def with_tensors(folder, target, change):
-    shutil.copytree(folder, target)
-    write_tensors(target / "model.safetensors", change(read_tensors(folder / "model.safetensors")))
-    return target
-
-
 @pytest.mark.slow
 def test_gemma_3_as_it_was_published(tiny_vision_model, tmp_path):
     def with_older_names(tensors):
         return {name.replace("vision_tower.", "vision_tower.vision_model."): tensors[name] for name in tensors}
 
     folder = tiny_vision_model("gemma3")
-    older = with_tensors(folder, tmp_path / "older", with_older_names)
+    older = towers.with_tensors(folder, tmp_path / "older", with_older_names)
     assert features_error(older, machines.TORCH, folder) < 2e-5
     weights = open_model(str(older)).weights()
     published = weights.layout.publish((name, np.zeros(1)) for name in weights.stored)
@@ -227,7 +221,7 @@ def test_a_missing_tower_is_refused(tiny_vision_model, dropped, message, tmp_pat
     def without(tensors):
         return {name: values for name, values in tensors.items() if not any(part in name for part in dropped)}
 
-    folder = with_tensors(tiny_vision_model(), tmp_path / "model", without)
+    folder = towers.with_tensors(tiny_vision_model(), tmp_path / "model", without)
     with pytest.raises(MacftError, match=message):
         towers.encoder(folder, machines.TORCH).get(towers.records(folder)[0])
 

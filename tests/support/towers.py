@@ -1,5 +1,6 @@
 """Running macft's vision towers, and transformers' and PEFT's as their reference."""
 
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -11,6 +12,7 @@ from macft.adapters.methods import with_magnitudes
 from macft.backends.choice import choose_device
 from macft.data.images.reader import ImageReader
 from macft.models.base import open_model
+from macft.models.weights.tensor_files import read_tensors, write_tensors
 from macft.recipe import Lora, Machine
 from macft.runtime.image_features import ImageEncoder
 from tests.support.tiny_vision import picture
@@ -44,6 +46,13 @@ def random_adapter(folder, dora=False):
         if name.endswith((B, MAGNITUDE)):
             values += rng.normal(0, 0.05, values.shape).astype(np.float32)
     return adapter
+
+
+def with_tensors(folder, target, change):
+    """Copies a model, with the tensors that `change` makes of its own."""
+    shutil.copytree(folder, target)
+    write_tensors(target / "model.safetensors", change(read_tensors(folder / "model.safetensors")))
+    return target
 
 
 def reference_model(folder, adapter=None):

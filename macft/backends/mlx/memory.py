@@ -1,7 +1,9 @@
 """The memory that a training step takes on MLX. It imports no MLX, so any machine can plan for a Mac."""
 
+import os
+
 from macft.backends.block_sizes import BlockSizes
-from macft.backends.devices import DEQUANTIZED_AT_ONCE, TILE_HEIGHT, Device
+from macft.backends.devices import DEQUANTIZED_AT_ONCE, TILE_HEIGHT, Device, FastPath
 from macft.backends.memory_model import (
     DEQUANTIZED_SLICES_IN_FLIGHT,
     FLOAT32_BYTES,
@@ -9,8 +11,10 @@ from macft.backends.memory_model import (
     BlockMemory,
     MemoryInputs,
     MemoryModel,
+    TowerPass,
 )
 from macft.backends.placement import Placement
+from macft.backends.tower import QUERIES_IN_A_SLICE, fuses_attention
 from macft.data.batching.layouts import tiles
 from macft.models.spec import ModelSpec
 
@@ -20,6 +24,7 @@ _CONVOLUTION_COPIES = 5
 _SCAN_COPIES = 6
 # Metal's fused attention works on four float32 arrays for each tile in its backward pass.
 _BYTES_PER_TILE_ENTRY = 4 * FLOAT32_BYTES
+_METAL_TILE = 1024
 
 
 class MlxMemoryModel(MemoryModel):
@@ -63,6 +68,28 @@ class MlxMemoryModel(MemoryModel):
         # The block's trained tensors, their new gradient, and its sum with the old one.
         working += int(3 * FLOAT32_BYTES * setting.trained_parameters_per_block)
         return BlockMemory(saved, working)
+
+    def tower_bytes(self, device: Device, tower: TowerPass) -> int:
+        # The numbers of arrays are as measured.
+        hidden = tower.hidden_values * device.activation_bytes
+        hidden_in_float32 = tower.hidden_values * FLOAT32_BYTES
+        intermediate = tower.intermediate_values * device.activation_bytes
+        is_fused = fuses_attention(device, tower.shapes)
+        if tower.has_backward:
+            scores = (
+                4 * tower.score_bytes(_METAL_TILE, _METAL_TILE) if is_fused else 3 * tower.score_bytes(tower.patches)
+            )
+            block_inputs = len(tower.shapes.blocks) * hidden
+            in_mlp = (20 if tower.shapes.is_clipped else 8) * intermediate
+            return block_inputs + 14 * (hidden + hidden_in_float32) + in_mlp + scores
+
+        in_mlp = 3 * hidden + (6 if tower.shapes.is_gated else 4) * intermediate
+        if not device.uses(FastPath.COMPILED_BLOCK) or "MLX_DISABLE_COMPILE" in os.environ:
+            in_mlp += 3 * intermediate  # The activation's intermediate results are then arrays too.
+        in_attention = 4 * (hidden + hidden_in_float32)
+        if is_fused:  # The whole block is then one graph.
+            return in_mlp + in_attention
+        return max(in_mlp, in_attention + 3 * tower.score_bytes(QUERIES_IN_A_SLICE))
 
     def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None, reach: int = 0) -> int:
         family = spec.family

@@ -2,8 +2,9 @@
 
 from macft.backends.block_sizes import BlockSizes
 from macft.backends.devices import DEQUANTIZED_AT_ONCE, Device, FastPath
-from macft.backends.memory_model import FLOAT32_BYTES, BatchShape, BlockMemory, MemoryInputs, MemoryModel
+from macft.backends.memory_model import FLOAT32_BYTES, BatchShape, BlockMemory, MemoryInputs, MemoryModel, TowerPass
 from macft.backends.placement import Placement
+from macft.backends.tower import QUERIES_IN_A_SLICE, fuses_attention
 from macft.models.spec import ModelSpec
 
 # How many arrays of each size autograd holds, as measured.
@@ -52,6 +53,25 @@ class TorchMemoryModel(MemoryModel):
         if setting.is_quantized:
             working += self.dequantized_bytes(block, device)
         return BlockMemory(saved, working)
+
+    def tower_bytes(self, device: Device, tower: TowerPass) -> int:
+        hidden = tower.hidden_values * device.activation_bytes
+        intermediate = tower.intermediate_values * device.activation_bytes
+        # Rope, and norms that transformers writes out, work on float32 copies.
+        hidden_in_float32 = tower.hidden_values * FLOAT32_BYTES
+        working = 6 * hidden + 4 * hidden_in_float32 + (4 if tower.shapes.is_gated else 2) * intermediate
+        if not fuses_attention(device, tower.shapes):
+            working += 3 * tower.score_bytes(QUERIES_IN_A_SLICE)
+        if not tower.has_backward:
+            return working
+
+        saved_by_block = 8 * hidden + 2 * intermediate
+        if tower.shapes.is_gated:  # Gemma 4 also has seven norms in a block, and clips around each linear layer.
+            saved_by_block = 20 * hidden + 12 * hidden_in_float32 + 7 * intermediate
+        num_blocks = len(tower.shapes.blocks)
+        if tower.recomputes:
+            return num_blocks * hidden + saved_by_block + working
+        return num_blocks * saved_by_block + working
 
     def materialized_scores(self, spec: ModelSpec, queries: int, keys: int, window: int | None, reach: int = 0) -> int:
         return queries * keys

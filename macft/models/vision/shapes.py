@@ -17,8 +17,14 @@ CLIPPING_BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 class TowerShapes:
     """A tower with its projector, under the names that transformers gives their modules in memory."""
 
+    hidden_size: int
+    intermediate_size: int
     num_attention_heads: int
     head_dim: int
+    is_gated: bool = False
+    """Whether its MLPs have a gate."""
+    is_clipped: bool = False
+    """Whether its blocks' linear layers have `CLIPPING_BOUNDS`."""
     blocks: list[str] = field(default_factory=list)
     """The name of each transformer block."""
     tensors: Shapes = field(default_factory=dict)
@@ -53,7 +59,7 @@ def _siglip(vision: Vision) -> TowerShapes:
     config = vision.config
     size = config.hidden_size
     patch = vision.patch_size
-    shapes = TowerShapes(config.num_attention_heads, size // config.num_attention_heads)
+    shapes = TowerShapes(size, config.intermediate_size, config.num_attention_heads, size // config.num_attention_heads)
     num_positions = (config.image_size // patch) ** 2
     shapes.add_layer(f"{vision.tower}.embeddings.patch_embedding", (size, CHANNELS, patch, patch))
     shapes.add_layer(f"{vision.tower}.embeddings.position_embedding", (num_positions, size), bias=False)
@@ -89,7 +95,7 @@ def _qwen(vision: Vision, text_size: int) -> TowerShapes:
     config = vision.config
     size = config.hidden_size
     patch = vision.patch_size
-    shapes = TowerShapes(config.num_attention_heads, size // config.num_attention_heads)
+    shapes = TowerShapes(size, config.intermediate_size, config.num_attention_heads, size // config.num_attention_heads)
     shapes.add_layer(f"{vision.tower}.patch_embed.proj", (size, CHANNELS, config.temporal_patch_size, patch, patch))
     shapes.add_layer(f"{vision.tower}.pos_embed", (config.num_position_embeddings, size), bias=False)
     for index in range(config.depth):
@@ -117,7 +123,8 @@ def _qwen(vision: Vision, text_size: int) -> TowerShapes:
 def _gemma4(vision: Vision, text_size: int) -> TowerShapes:
     config = vision.config
     size = config.hidden_size
-    shapes = TowerShapes(config.num_attention_heads, config.head_dim)
+    shapes = TowerShapes(size, config.intermediate_size, config.num_attention_heads, config.head_dim, is_gated=True)
+    shapes.is_clipped = config.use_clipped_linears
     embedder = f"{vision.tower}.patch_embedder"
     shapes.add_linear(f"{embedder}.input_proj", size, CHANNELS * vision.patch_size**2, bias=False)
     shapes.tensors[f"{embedder}.position_embedding_table"] = (2, config.position_embedding_size, size)
