@@ -288,8 +288,8 @@ class Data(Section):
     """The column that holds the labels, or a list of 0/1 columns. For regression, the column or columns of numbers."""
     prompt_column: Annotated[str, Columns] = "auto"
     """The column that holds the prompt."""
-    completion_column: Annotated[str, Columns] = "auto"
-    """The column that holds the answer."""
+    completion_column: Annotated[str | Annotated[list[str], Field(min_length=1)], Columns] = "auto"
+    """The column that holds the answer, or a list of columns that together make it, as a JSON object."""
     image_column: Annotated[str | list[str], Columns] = "auto"
     """The column that holds each row's images, or a list of such columns. With `none`, no image is read."""
     image_size: Annotated[Auto | Annotated[int, Field(ge=1, le=8192)], Keyword] = "auto"
@@ -305,6 +305,13 @@ class Data(Section):
     text_unit: Annotated[Literal["auto", "paragraphs", "lines"], Keyword] = "auto"
     """Whether the rows of a .txt file are its `paragraphs` or its `lines`. `auto` takes paragraphs if blank lines
     divide the file."""
+
+    @property
+    def answer_column(self) -> str:
+        """The column in which a row has its answer once it is read. Several in `completion_column` become one."""
+        if isinstance(self.completion_column, str):
+            return self.completion_column
+        return " + ".join(self.completion_column)
 
 
 class Lora(Section):

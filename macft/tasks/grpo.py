@@ -262,7 +262,7 @@ def _read_prompts(reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> 
 def _find_prompt_and_answer_columns(sample: Sequence[Row], settings: Data) -> tuple[PromptColumns, str | None]:
     columns = prompt_columns(sample, settings)
     candidates = [column for column in columns_of(sample) if column not in (columns.prompt, columns.chats)]
-    answer_column = find_column(candidates, column_names.COMPLETION, "completion_column", settings.completion_column)
+    answer_column = find_column(candidates, column_names.COMPLETION, "completion_column", settings.answer_column)
     if not answer_column:
         answer_column = find_column(candidates, ("ground_truth", "solution"), "completion_column")
     return columns, answer_column

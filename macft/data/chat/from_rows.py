@@ -174,7 +174,7 @@ def prompt_columns(rows: Sequence[Row], settings: Data, trained_on: Sequence[obj
 def _prompt_beside_images(rows: Sequence[Row], settings: Data) -> str | None:
     """Finds the prompts' column where none has a prompt's name. Alone, a column such as `text` may hold captions."""
     columns = columns_of(rows)
-    answer = find_column(columns, names.COMPLETION, "completion_column", settings.completion_column)
+    answer = find_column(columns, names.COMPLETION, "completion_column", settings.answer_column)
     others = [column for column in columns if column != answer and not rows[0].is_image_column(column)]
     usual_names = ("input", "problem", *names.TEXT) if answer else ("input", "problem")
     prompt = find_column(others, usual_names, "prompt_column")

@@ -68,9 +68,9 @@ def is_id_column(name: str) -> bool:
 
 def chosen_names(settings: Data) -> set[str]:
     """Returns the normalised names of the columns that the recipe chooses."""
-    names = {settings.text_column, settings.pair_column, settings.prompt_column, settings.completion_column}
+    names = {settings.text_column, settings.pair_column, settings.prompt_column}
     image_columns = [] if settings.image_column == "none" else settings.image_column
-    for setting in (settings.label_column, image_columns):
+    for setting in (settings.label_column, settings.completion_column, image_columns):
         if isinstance(setting, str):
             names.add(setting)
         else:

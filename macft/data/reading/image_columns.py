@@ -114,7 +114,7 @@ def with_image_as_prompt(sample: Sequence[Row], settings: Data) -> Data:
     if names_no_column and (has_prompts_and_answers or matching(columns, names.MESSAGES)):
         return settings
 
-    answer = find_column(columns, names.COMPLETION, "completion_column", settings.completion_column)
+    answer = find_column(columns, names.COMPLETION, "completion_column", settings.answer_column)
     if answer is None and settings.text_column != "auto":
         answer = find_column(columns, (), "text_column", settings.text_column)
     answer = answer or find_column(columns, names.CAPTION, "completion_column")

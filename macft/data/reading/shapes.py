@@ -158,7 +158,7 @@ def supervised_shapes(sample: Sequence[Row], settings: Data) -> Callable[[Row], 
     default_shape = _supervised_shape(all_columns, settings)
     if default_shape is None:
         raise unknown_columns_error(all_columns, sample[0].file)
-    recipe_chooses = {settings.text_column, settings.prompt_column, settings.completion_column} != {"auto"}
+    recipe_chooses = {settings.text_column, settings.prompt_column, settings.answer_column} != {"auto"}
 
     @lru_cache(256)
     def shape_of_columns(columns: tuple[str, ...]) -> RowShape:
@@ -310,7 +310,7 @@ def _supervised_shape(columns: Sequence[str], settings: Data) -> RowShape | None
 
 
 def _prompt_and_answer_shape(columns: Sequence[str], settings: Data) -> RowShape | None:
-    answer = find_column(columns, names.COMPLETION, "completion_column", settings.completion_column)
+    answer = find_column(columns, names.COMPLETION, "completion_column", settings.answer_column)
     other_columns = [column for column in columns if column != answer]
     prompt = find_column(other_columns, names.PROMPT, "prompt_column", settings.prompt_column)
     prompt = prompt or find_column(other_columns, ("input", *names.TEXT), "prompt_column")

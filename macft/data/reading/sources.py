@@ -9,6 +9,7 @@ from typing import TypeVar
 
 from macft.data.images.references import has_image_suffix
 from macft.data.reading.columnar import table_rows
+from macft.data.reading.json_answers import with_json_answers
 from macft.data.reading.readers import KINDS, kind_of, read_file
 from macft.data.reading.rows import Row
 from macft.data.reading.word_tables import joined_into_sentences
@@ -78,10 +79,8 @@ def choose_split(splits: Splits, *preferred: str) -> list[object]:
 def read_rows(parts: Sequence[object], settings: Data, every_row: bool = False) -> Iterator[Row]:
     """Yields the rows of a split's parts. See `read_file` for `every_row`."""
     for part in parts:
-        if isinstance(part, Path):
-            yield from joined_into_sentences(read_file(part, settings, every_row))
-        else:
-            yield from joined_into_sentences(table_rows(part, "the table given"))
+        rows = read_file(part, settings, every_row) if isinstance(part, Path) else table_rows(part, "the table given")
+        yield from with_json_answers(joined_into_sentences(rows), settings)
 
 
 def _names_in(source: object) -> list[str]:

@@ -72,8 +72,10 @@ def read_prompts(
 def has_answers(session: InferenceSession, rows: Sequence[Row]) -> bool:
     """Returns whether the rows have answers of their own, and not only prompts."""
     columns = columns_of(rows)
-    trained_column = session.source.metadata.recipe.get("data.completion_column", "auto")
-    if session.data_settings().completion_column != "auto" or trained_column in columns:
+    trained_columns = session.data_settings("completion_column").completion_column
+    if isinstance(trained_columns, str):
+        trained_columns = [trained_columns]
+    if session.data_settings().completion_column != "auto" or set(trained_columns) <= set(columns):
         return True
     chat_columns = matching(columns, MESSAGES)
     if not chat_columns:

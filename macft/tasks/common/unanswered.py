@@ -34,7 +34,7 @@ class _ShapeFinder:
         self._reads_transcripts = settings.chat_template != "raw"
         self._is_prompt_named = settings.prompt_column != "auto"
         columns = columns_of(sample)
-        self._answer = find_column(columns, names.COMPLETION, "completion_column", settings.completion_column)
+        self._answer = find_column(columns, names.COMPLETION, "completion_column", settings.answer_column)
         self._prompt: str | None = None
         self._chats: str | None = None
         if settings.text_column == "auto" or self._is_prompt_named:
@@ -43,7 +43,7 @@ class _ShapeFinder:
             # A column such as `text` holds prompts only beside a column of answers. Alone, it is plain text.
             fallbacks = ("input", *names.TEXT) if self._answer else ("input", "problem")
             self._prompt = self._prompt or find_column(others, fallbacks, "prompt_column")
-        if {settings.text_column, settings.prompt_column, settings.completion_column} == {"auto"}:
+        if {settings.text_column, settings.prompt_column, settings.answer_column} == {"auto"}:
             self._chats = next(iter(matching(columns, names.MESSAGES)), None)
 
         self._prompt_shape = RowShape(f"prompts in {self._prompt}, answered by the teacher", self._read_prompt)
