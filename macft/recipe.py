@@ -35,7 +35,7 @@ from macft.errors import MacftError, suggestion
 
 # The tasks and the built-in scorers are defined in macft/tasks/, which lies above this module in the import layers.
 TaskName = Literal[
-    "sft", "classify", "multilabel", "regress", "embed", "rerank", "dpo", "orpo", "kto", "grpo", "distill"
+    "sft", "classify", "multilabel", "regress", "tag", "embed", "rerank", "dpo", "orpo", "kto", "grpo", "distill"
 ]
 SCORERS = ("exact", "contains", "number", "json", "f1")
 
@@ -379,7 +379,7 @@ class Train(Section):
     `FILE.py:NAME`."""
     best_by: Annotated[str, BeforeValidator(_parse_metric_name)] = "auto"
     """The validation metric that chooses the best checkpoint, such as `macro_f1`. `auto` is `score` if a scorer is set,
-    `reward` for GRPO, `ndcg` for search, and otherwise `loss`."""
+    `reward` for GRPO, `f1` for tags, `ndcg` for search, and otherwise `loss`."""
     max_new_tokens: Count = 256
     """The maximum number of tokens in a generated answer."""
     class_weights: Annotated[Literal["none", "balanced"] | dict[str, Positive], Keyword] = "none"
@@ -450,8 +450,9 @@ class Recipe(Section):
     """The model to tune: a Hub id, which may end in `@revision`, or a folder. Its weights may be in Hugging Face's
     format or quantized by MLX."""
     task: Annotated[Auto | TaskName, Keyword] = "auto"
-    """What to train for: `sft`, `classify`, `multilabel`, `regress`, `embed`, `rerank`, `dpo`, `orpo`, `kto`, `grpo` or
-    `distill`. `auto` infers `sft`, `classify`, `multilabel`, `regress`, `embed` or `dpo` from the data."""
+    """What to train for: `sft`, `classify`, `multilabel`, `regress`, `tag`, `embed`, `rerank`, `dpo`, `orpo`, `kto`,
+    `grpo` or `distill`. `auto` infers `sft`, `classify`, `multilabel`, `regress`, `tag`, `embed` or `dpo` from the
+    data."""
     teacher: PathText | None = None
     """What to learn from, which `distill` requires: a model, a run or an adapter with the vocabulary of `model`."""
     method: Annotated[Literal["lora", "dora", "full"], Keyword] = "lora"

@@ -4,6 +4,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
 
 from macft.adapters.adapter import Adapter
+from macft.adapters.classifier_head import head_layers
 from macft.adapters.single_output import cross_encoder_activation, is_sigmoid
 from macft.errors import MacftError
 from macft.files import read_json
@@ -106,6 +107,8 @@ def inferred_model_metadata(model: BaseModel) -> AdapterMetadata:
     labels = model.spec.stored_labels
     if not labels:
         return headless_metadata(model)
+    if model.spec.stored_head_output is ModelOutput.TOKEN_LOGITS:
+        return _tagger_metadata(model.spec, labels)
     return classifier_metadata(model, labels)
 
 
@@ -114,23 +117,38 @@ def inferred_adapter_metadata(
 ) -> AdapterMetadata:
     """Returns the metadata of an adapter that has no macft.json. It is a classifier's if the adapter has a head."""
     spec = model.spec
-    output_weight = adapter.tensors.get(f"{spec.family.head.output}.weight")
+    output = _head_output(spec, adapter_config)
+    output_weight = adapter.tensors.get(f"{head_layers(spec, output).output}.weight")
     if output_weight is None:
-        if adapter_config.get("task_type") == "SEQ_CLS":
+        if adapter_config.get("task_type") in ("SEQ_CLS", "TOKEN_CLS"):
             raise MacftError("This classifier's adapter was saved without its head, so it could only guess.")
         if adapter_config.get("task_type") == "CAUSAL_LM":
             return AdapterMetadata()
         return headless_metadata(model)
 
     label_count = len(output_weight)
-    labels = spec.stored_labels
+    labels = spec.stored_labels if spec.stored_head_output is output else None
     if not labels or len(labels) != label_count:
         labels = [f"LABEL_{index}" for index in range(label_count)]
         if label_count > 1 and spec.full_config.problem_type != "regression":
             notice(
                 "This adapter does not carry its label names, so they are numbered, and one label is taken to apply."
             )
+    if output is ModelOutput.TOKEN_LOGITS:
+        return _tagger_metadata(spec, labels)
     return classifier_metadata(model, labels, folder)
+
+
+def _head_output(spec: ModelSpec, adapter_config: JsonObject) -> ModelOutput:
+    """Returns what an adapter's head gives, if it has one. With no `task_type`, it replaces the head of its base."""
+    for output in (ModelOutput.SEQUENCE_LOGITS, ModelOutput.TOKEN_LOGITS):
+        if adapter_config.get("task_type") == output.names.peft_task_type:
+            return output
+    return spec.stored_head_output or ModelOutput.SEQUENCE_LOGITS
+
+
+def _tagger_metadata(spec: ModelSpec, labels: list[str]) -> AdapterMetadata:
+    return AdapterMetadata("tag", output=ModelOutput.TOKEN_LOGITS, labels=labels, pad_token_id=spec.config.pad_token_id)
 
 
 def headless_metadata(model: BaseModel) -> AdapterMetadata:

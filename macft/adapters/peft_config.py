@@ -63,8 +63,8 @@ _INITS_OF_THE_ADAPTER_ALONE = ("true", "false", "none", "gaussian", "eva", "orth
 # After one of these, the saved matrices are wrong for the base as it is published.
 _INITS_THAT_CHANGE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lora_ga")
 
-_TASK_TYPES = (None, "CAUSAL_LM", "SEQ_CLS", "FEATURE_EXTRACTION")
-_OTHER_TASK_TYPES = {"TOKEN_CLS": "tagging each word", "QUESTION_ANS": "finding an answer's span"}
+_TASK_TYPES = (None, "CAUSAL_LM", "SEQ_CLS", "TOKEN_CLS", "FEATURE_EXTRACTION")
+_OTHER_TASK_TYPES = {"QUESTION_ANS": "finding an answer's span"}
 
 _MERGE_IT = "It may change the model. Merge the adapter with the tool that made it, and use the merged model."
 # A file's keys and values are cut to these lengths in a message.

@@ -20,6 +20,7 @@ from macft.models.families.family import Family, renamed
 from macft.models.families.registry import family_of, is_verified, refuse_unsupported_config
 from macft.models.hub import ModelFiles
 from macft.models.library_warnings import relayed_warnings
+from macft.models.outputs import ModelOutput
 from macft.models.rope import Rope, make_rope
 from macft.models.vision.facts import Vision, vision_of
 from macft.models.vision.shapes import TowerShapes, tower_shapes
@@ -210,10 +211,19 @@ class ModelSpec:
         return "float32"
 
     @property
+    def stored_head_output(self) -> ModelOutput | None:
+        """What the classifier head that the checkpoint comes with gives, if it has one."""
+        for name in self.config_json.get("architectures") or []:
+            if name.endswith("ForSequenceClassification"):
+                return ModelOutput.SEQUENCE_LOGITS
+            if name.endswith("ForTokenClassification"):
+                return ModelOutput.TOKEN_LOGITS
+        return None
+
+    @property
     def stored_labels(self) -> list[str] | None:
         """The labels of the classifier head that the checkpoint comes with, if it has one."""
-        class_names = self.config_json.get("architectures") or []
-        if not any(name.endswith("ForSequenceClassification") for name in class_names):
+        if self.stored_head_output is None:
             return None
         id2label = self.full_config.id2label
         return [str(id2label[index]) for index in range(len(id2label))]

@@ -18,6 +18,7 @@ from macft.tasks.orpo import Orpo
 from macft.tasks.regress import Regression
 from macft.tasks.rerank import Rerank
 from macft.tasks.sft import Supervised
+from macft.tasks.tag import Tagging
 from macft.tasks.task import Task
 
 # A new task's name also goes in `TaskName` in macft/recipe.py, which cannot import this package.
@@ -28,6 +29,7 @@ _TASK_TYPES: list[type[Task]] = [
     Regression,
     Embed,
     Rerank,
+    Tagging,
     Dpo,
     Orpo,
     Kto,

@@ -64,7 +64,7 @@ def existing_labels(model: BaseModel, init: Source | None) -> list[str] | None:
 
 
 def _existing_head(init: Source | None, weights: Weights, output: ModelOutput, label_count: int) -> Tensors:
-    if init and init.metadata.labels:
+    if init and init.output is output:
         return init.adapter.head
     return stored_head(weights, output, label_count)
 
@@ -80,7 +80,8 @@ def reusable_head(
     old_head = _existing_head(init, weights, output, len(old_labels))
 
     output_prefix = f"{head_layers(model.spec, output).output}."
-    has_same_labels = bool(old_labels) and set(old_labels) == set(labels)
+    old_output = init.output if init and init.metadata.labels else model.spec.stored_head_output
+    has_same_labels = old_output is output and set(old_labels) == set(labels)
     if has_same_labels and f"{output_prefix}weight" in old_head:
         say("Keeping the classifier head that the model has, since the labels match it.")
         rows = [old_labels.index(label) for label in labels]

@@ -76,7 +76,7 @@ def test_each_start_that_is_taken_leaves_the_base_alone(start, llama, tmp_path):
     [
         *({"init_lora_weights": name} for name in ("astra", "pissa_niter_4", "OLoRA", "next_years")),
         *({key: {"on": True}} for key in ("kasa_config", "velora_config", "megatron_config", "next_years_config")),
-        {"task_type": "TOKEN_CLS"},
+        {"task_type": "QUESTION_ANS"},
         {"task_type": "SEQ_2_SEQ_LM"},
     ],
     ids=str,

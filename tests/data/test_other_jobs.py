@@ -15,15 +15,6 @@ def labelled(labels, column="label"):
 
 
 REFUSED = {
-    "named tags": (
-        labelled([["B-LOC", "O", "O", "O"], ["O"] * 3, ["O"] * 3, ["O"] * 4], "labels"),
-        "tag for each word",
-    ),
-    "numbered tags": (
-        [{"tokens": text.split(), "ner_tags": [0] * len(text.split())} for text in TEXTS],
-        "tag for each word",
-    ),
-    "spans": (labelled([[{"start": 0, "end": 3, "label": "X"}]] * 4, "entities"), "tag for each word"),
     "image files": ([{"prompt": "What is it?", "completion": "A cat.", "image": "cat.PNG"}], "images"),
     "embedded images": ([{"messages": [user("What is it?"), assistant("A cat.")], "images": [PICTURE]}], "images"),
     "kto": ([{"prompt": "Hi", "completion": text, "label": i % 2 == 0} for i, text in enumerate(TEXTS)], "task=kto"),

@@ -16,6 +16,7 @@ from macft.data.reading.labels import as_flag, as_number
 from macft.data.reading.retrieval import has_retrieval_columns
 from macft.data.reading.rows import Row, SkipRow, as_text, columns_of, is_filled, is_missing
 from macft.data.reading.scores import ScoredColumns, chosen_columns, holds_fractions, numeric_columns, scored_columns
+from macft.data.reading.tagged_rows import find_tag_column
 from macft.data.reading.text_pairs import TextColumns, pair_columns
 from macft.errors import MacftError, listing
 from macft.recipe import Data
@@ -39,6 +40,7 @@ class RowKind(Enum):
     CHATS_OR_TEXTS = auto()
     LABELLED = auto()
     SCORED = auto()
+    TAGGED = auto()
     PAIRS = auto()
     RETRIEVAL = auto()
 
@@ -189,6 +191,8 @@ def pair_shape(sample: Sequence[Row], settings: Data) -> RowShape:
 
 def _kind_of_rows(sample: Sequence[Row], settings: Data) -> RowKind:
     columns = columns_of(sample)
+    if find_tag_column(sample, settings):
+        return RowKind.TAGGED
     if settings.label_column != "auto":
         return _labelled_or_scored(sample, settings)
     if settings.completion_column != "auto":

@@ -14,15 +14,17 @@ import numpy as np
 from macft.data.chat.template_choice import TemplateChoice
 from macft.data.examples import Examples
 from macft.data.reading.sources import choose_split, find_splits
-from macft.data.reading.unsupported import refuse_unsupported
+from macft.data.reading.tagged_rows import refuse_word_tags
+from macft.data.reading.unsupported import refuse_media
 from macft.errors import MacftError, counted, listing, suggestion
 from macft.models.base import BaseModel
+from macft.models.outputs import ModelOutput
 from macft.notices import notice, said_once, say
 from macft.recipe import DEFAULT_SCALE, DEFAULT_THRESHOLD, Recipe, Train
 from macft.tasks.common.row_reader import RowReader, SplitParts, TemplateChanged
 from macft.tasks.datasets.duplicates import group_duplicates, rows_seen_in_training
 from macft.tasks.datasets.validation_split import hold_out
-from macft.tasks.registry import TASKS, task_for_rows
+from macft.tasks.registry import task_for_rows
 from macft.tasks.task import Task, TaskData
 
 
@@ -152,11 +154,14 @@ def _read_splits_once(
 ) -> TaskData:
     opened_splits = [reader.rows(parts) for parts in sources]
     is_inferred = task_name == "auto"
-    may_be_labelled = is_inferred or not TASKS[task_name].output.has_lm_head
-    for split in opened_splits:
-        refuse_unsupported(split.sample, reader.settings, is_inferred=is_inferred, may_be_labelled=may_be_labelled)
+    if reader.settings.text_column == "auto":  # A text column that the user has chosen is taken alone.
+        for split in opened_splits:
+            refuse_media(split.sample)
 
     task_type = task_for_rows(task_name, opened_splits[0].sample, reader.settings)
+    if task_type.output is ModelOutput.SEQUENCE_LOGITS:
+        for split in opened_splits:
+            refuse_word_tags(split.sample, reader.settings)
     if is_inferred:
         task_data = task_type.read_inferred(reader, opened_splits, existing_labels)
     else:
