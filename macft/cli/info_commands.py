@@ -84,16 +84,24 @@ def _description(recipe_path: Path) -> str:
 
 
 def _copy_recipe(recipe_path: Path, out: Path, overwrite: bool) -> list[Path]:
-    """Copies a recipe and the data files beside it, and returns the copies. Nothing is written if any is refused."""
+    """Copies a recipe and the data files beside it, and returns the copies. Nothing is written if any is refused.
+
+    A data file's pictures lie in a folder of the file's own name. They are copied too, and not returned.
+    """
     from macft.ownership.outputs import FileType, OutputFile, refuse_clashes
     from macft.recipe_files import read_settings
 
     original_by_copy = {out: recipe_path}
+    picture_by_copy = {}
     for key, value in read_settings(recipe_path).items():
         if key in ("data.train", "data.valid"):
             data_file = recipe_path.parent / str(value)
             if data_file.is_file():
                 original_by_copy[out.parent / str(value)] = data_file
+                for picture in sorted(data_file.with_suffix("").glob("*.png")):
+                    picture_by_copy[out.parent / picture.relative_to(recipe_path.parent)] = picture
+    named_copies = list(original_by_copy)
+    original_by_copy |= picture_by_copy
 
     yaml = FileType("a YAML file", (".yaml", ".yml"))
     originals = tuple(original_by_copy.values())
@@ -112,7 +120,7 @@ def _copy_recipe(recipe_path: Path, out: Path, overwrite: bool) -> list[Path]:
     for output in outputs:
         with output.staged() as draft:
             shutil.copyfile(original_by_copy[output.path], draft)
-    return list(original_by_copy)
+    return named_copies
 
 
 def schema(as_json: JsonFlag = False) -> None:

@@ -10,6 +10,7 @@ from macft.convert.formats.registry import format_named
 from macft.convert.hub.quantization_record import record_quantization
 from macft.convert.quantizing.calibrate import calibrated, calibration_disk_bytes
 from macft.convert.request import ExportOptions, ExportRequest
+from macft.convert.tower import say_if_image_size_is_lost
 from macft.convert.verification.verify import CheckResult, verify
 from macft.errors import MacftError, require_utf8
 from macft.files import require_space
@@ -24,6 +25,9 @@ def export_source(source: Source, to: str, options: ExportOptions) -> CheckResul
     export_format = format_named(to)
     export_format.check_options(options)
     request = export_format.make_request(source, options)
+
+    if export_format.reads_images(request):
+        say_if_image_size_is_lost(source)
 
     destination = export_format.destination(request, options)
     destination.check()

@@ -5,7 +5,8 @@ from macft.adapters.source import Source
 from macft.errors import MacftError
 from macft.models.configs import setting
 from macft.models.spec import ModelSpec
-from macft.models.vision.processor_files import has_image_settings
+from macft.models.vision.processor_files import has_image_settings, limits_area_only
+from macft.notices import notice
 
 
 def can_read_images(source: Source) -> bool:
@@ -24,6 +25,17 @@ def is_for_images(source: Source) -> bool:
     if is_tuned_on_text and not adapted_tower_modules(source):
         return False
     return can_read_images(source)
+
+
+def say_if_image_size_is_lost(source: Source) -> None:
+    """Tells the user if the export's processor cannot limit an image's longest side, as the run did."""
+    vision = source.model.spec.vision
+    size = source.metadata.image_size
+    if vision and size and limits_area_only(vision):
+        notice(
+            f"This run's images were at most {size} pixels on their longest side. Other libraries can limit only this "
+            "model's pixels in all, so they may show it larger images than it was tuned on."
+        )
 
 
 def check_per_layer_inputs(spec: ModelSpec, library_name: str) -> None:

@@ -20,6 +20,7 @@ from macft.errors import listing
 from macft.models.vision.processor_files import with_image_size
 from macft.models.weights.quantization import as_float32
 from macft.models.weights.tensor_files import ComputedTensor
+from macft.notices import notice
 
 _HEADER_TOLERANCE = 1e-6  # A header holds its floats in float32.
 
@@ -27,6 +28,8 @@ _HEADER_TOLERANCE = 1e-6  # A header holds its floats in float32.
 def write_projector(request: ExportRequest, path: Path) -> None:
     """Writes the tower with its LoRA merged in. Its matrices are float16, whatever the text model is quantized to."""
     layout = ProjectorLayout(request.base.spec)
+    if layout.warning:
+        notice(layout.warning)
     with closing(gguf.GGUFWriter(path, "clip")) as writer:
         writer.add_type(gguf.GGUFType.MMPROJ)
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)

@@ -43,6 +43,8 @@ class _ProjectorFamily:
     assumed_config: dict[str, object]
     """Keys of the tower's config that llama.cpp does not read, with the values that it assumes for them."""
     rope_theta: float | None = None
+    warning: str | None = None
+    """What a user must know before running it there."""
 
 
 def _idefics3_settings(vision: Vision, processor: PilBackend) -> ProjectorSettings:
@@ -144,7 +146,12 @@ _FAMILIES: dict[TowerKind, _ProjectorFamily] = {
         rope_theta=10_000.0,
     ),
     "gemma4": _ProjectorFamily(
-        "gemma4v", _GEMMA4_NAMES, _gemma4_settings, {"hidden_activation": _TANH_GELU}, rope_theta=100.0
+        "gemma4v",
+        _GEMMA4_NAMES,
+        _gemma4_settings,
+        {"hidden_activation": _TANH_GELU},
+        rope_theta=100.0,
+        warning="Use a recent llama.cpp for images: build 9222 has this projector's norm in the wrong place.",
     ),
 }
 # These are looked up or convolved. llama.cpp takes float16 only for what it multiplies by as a matrix.
@@ -169,6 +176,10 @@ class ProjectorLayout:
                 f"GGUF is not written for this {spec.model_type} model: llama.cpp would ignore its vision tower's "
                 f"{listing(ignored_keys)}."
             )
+
+    @property
+    def warning(self) -> str | None:
+        return self._family.warning
 
     def header(self, processor: PilBackend) -> ProjectorSettings:
         """Returns the header's settings by their whole keys. `processor` is transformers' image processor."""
