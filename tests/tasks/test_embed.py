@@ -171,6 +171,18 @@ def test_ranks_take_one_ranks_steps(backend, split, train, encoder, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize(
+    ("family", "extra"), [("qwen3_moe", {"lora__experts": True}), ("qwen3_5", {"new_tokens": ["<sea>"]})]
+)
+def test_a_mixture_and_a_hybrid_resume_and_load_in_peft(family, extra, train, tiny_model, tmp_path):
+    settings = {"model": tiny_model(family), "data__train": search_rows(8), "data__valid": "none", "train__steps": 2}
+    with pytest.raises(KeyboardInterrupt):
+        train(TORCH, runs.stop_at(1), output=tmp_path / "run", **settings, **extra)
+    run = train(output=tmp_path / "run", **settings, **extra)
+    assert len(runs.losses_of(run)) == 2
+    assert runs.macft_cli("export", run, "--to", "peft", "--out", "peft", "--json").json["check"]["library"] == "peft"
+
+
 def test_a_step_has_32_rows_unless_the_recipe_says_otherwise(encoder):
     from macft.training.setup import set_up
 
