@@ -36,6 +36,7 @@ def stand_ins(tmp_path, monkeypatch, llama, tiny_model, pair_model):
         "Mistral": "mistral-chat",
         "xlm-roberta": "xlmr-sentiment",
         "phi-2": "phi2-quotes",
+        "SmolVLM": "smolvlm-tags",
     }.items():
         (tmp_path / name).mkdir()
         models[name] = shipped_job(recipe, tmp_path / name)[0]

@@ -103,6 +103,8 @@ def test_each_shipped_recipe_runs_end_to_end(recipe, machine, tmp_path):
     assert evaluated["loss"] == pytest.approx(result["metrics"]["valid_loss"], rel=1e-4)
     if result["task"] in ("classify", "multilabel"):
         assert runs.macft_cli("predict", run, data, *words, "--json").json["predictions"][0]["scores"]
+    elif recipe == "smolvlm-tags":
+        assert "valid_score" in result["metrics"]
     else:
         compared = runs.macft_cli("compare", run, "--words", "water,captain", "--max-tokens", 3, *words, "--json").json
         assert compared["tuned"]["loss"] < compared["base"]["loss"]
@@ -114,6 +116,8 @@ def test_recipes_are_listed_and_copied_with_their_data(tmp_path, llama):
     assert all(name in runs.macft_cli("recipes").out for name in shipped_recipes())
     assert runs.macft_cli("recipes", "quickstart", "--out", "mine/run.yaml").status == 0
     assert runs.macft_cli("data", "mine/run.yaml", f"model={llama}", "--json").json["rows"] == {"train": 58, "valid": 6}
+    assert runs.macft_cli("recipes", "smolvlm-tags", "--out", "mine/tags.yaml").status == 0
+    assert (tmp_path / "mine" / "data" / "tags" / "48.png").is_file()
     assert runs.macft_cli("recipes", "phi2-quotes", "--out", "mine/run.yaml").refused("exists")
     assert runs.macft_cli("recipes", "quikstart").refused("Did you mean quickstart?")
 

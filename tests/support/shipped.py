@@ -1,6 +1,7 @@
 """Stand-ins for the models and the data that the shipped recipes name."""
 
-from tests.support import samples, tiny
+from macft.recipe_files import shipped_recipes
+from tests.support import samples, tiny, tiny_vision
 
 _SENTIMENTS = ("negative", "neutral", "positive")
 
@@ -20,6 +21,8 @@ def shipped_job(recipe, tmp_path):
     folder = tmp_path / "model"
     if recipe == "xlmr-sentiment":
         return tiny.make_model(folder, "xlm-roberta", list(_SENTIMENTS)), write_csvs(tmp_path / "csvs")
+    if recipe == "smolvlm-tags":
+        return _with_tiles_of_512(folder), shipped_recipes()[recipe].parent / "data" / "tags.csv"
     if recipe == "phi2-quotes":
         quotes = tmp_path / "quotes.txt"
         quotes.write_text("\n\n".join(row["messages"][1]["content"] for row in tiny.corpus()))
@@ -28,6 +31,13 @@ def shipped_job(recipe, tmp_path):
     tokenizer = tiny.sentencepiece_tokenizer()
     model = tiny.make_model(folder, family, tokenizer=tokenizer, pad_token_id=None, max_position_embeddings=160)
     return model, samples.write_rows(tmp_path / "rows.jsonl", _rows_for(recipe))
+
+
+def _with_tiles_of_512(folder):
+    """Makes a tiny Idefics3 whose tiles are as large as SmolVLM's, with four tokens each."""
+    sizes = {"size": {"longest_edge": 1024}, "max_image_size": {"longest_edge": 512}, "resample": 0}
+    vision = {"image_size": 512, "patch_size": 128, "hidden_size": 16}
+    return tiny_vision.make_model(folder, "idefics3", vision=vision, processor=sizes)
 
 
 def _rows_for(recipe):

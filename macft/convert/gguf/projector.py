@@ -1,6 +1,5 @@
 """Writing and checking the projector file, from which llama.cpp reads a model's vision tower."""
 
-from contextlib import closing
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ import numpy as np
 from macft.convert.gguf.projector_layout import ProjectorLayout, ProjectorSettings
 from macft.convert.gguf.reader import open_gguf
 from macft.convert.gguf.tensor_types import TensorType, encode_matrix
-from macft.convert.gguf.writer import add_setting, write_to_file
+from macft.convert.gguf.writer import add_setting, spooled_writer
 from macft.convert.merging import merged_tower
 from macft.convert.request import ExportRequest
 from macft.convert.verification.contents import CheckFailed, WrongTensor, exact_tower_tensor, is_rounded_from
@@ -30,7 +29,7 @@ def write_projector(request: ExportRequest, path: Path) -> None:
     layout = ProjectorLayout(request.base.spec)
     if layout.warning:
         notice(layout.warning)
-    with closing(gguf.GGUFWriter(path, "clip")) as writer:
+    with spooled_writer(path, "clip") as writer:
         writer.add_type(gguf.GGUFType.MMPROJ)
         writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
         for key, value in _header(request, layout).items():
@@ -40,7 +39,6 @@ def write_projector(request: ExportRequest, path: Path) -> None:
                 if layout.is_float16(name, weight.shape):
                     values = encode_matrix(name, values, TensorType.F16)
                 writer.add_tensor(gguf_name, np.ascontiguousarray(values))
-        write_to_file(writer)
 
 
 def read_checked_projector(request: ExportRequest, path: Path) -> dict[str, ComputedTensor]:

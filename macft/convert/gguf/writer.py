@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import closing
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 import gguf
@@ -31,19 +31,26 @@ _PHI3_TOKENS = {"<unk>", "<s>", "</s>", "<|endoftext|>", "<|end|>"}
 
 def write_model(request: ExportRequest, layout: GgufLayout, path: Path, companions: Sequence[Companion]) -> None:
     """Writes the request's merged text model. Its `companions` must already lie beside it."""
-    # The library spools the tensors to a file, and copies them behind the header once all their sizes are known.
-    # That file lies beside the export, where the free space has been checked.
-    spool_path = path.with_name("tensors")
-    writer = gguf.GGUFWriter(path, layout.family.name, use_temp_file=True)
-    with spool_path.open("w+b") as spool, closing(writer):
-        writer.temp_file = spool  # type: ignore[assignment]
+    with spooled_writer(path, layout.family.name) as writer:
         for companion in companions:
             writer.add_string(companion.checksum_key, file_checksum(companion.beside(path)))
         _add_header(writer, request, layout)
         add_vocabulary(writer, request.source)
         for gguf_name, values, tensor_type in _model_tensors(request, layout):
             writer.add_tensor(gguf_name, np.ascontiguousarray(values), raw_dtype=tensor_type)
-        write_to_file(writer)
+
+
+@contextmanager
+def spooled_writer(path: Path, architecture: str) -> Iterator[gguf.GGUFWriter]:
+    """Yields a writer that holds no tensor in memory, and writes the file when the block ends."""
+    # The library spools the tensors to a file, and copies them behind the header once all their sizes are known.
+    # That file lies beside the export, where the free space has been checked.
+    spool_path = path.with_name("tensors")
+    writer = gguf.GGUFWriter(path, architecture, use_temp_file=True)
+    with spool_path.open("w+b") as spool, closing(writer):
+        writer.temp_file = spool  # type: ignore[assignment]
+        yield writer
+        _write_to_file(writer)
     spool_path.unlink()
 
 
@@ -76,15 +83,14 @@ def write_adapter(adapter: Adapter, layout: GgufLayout, path: Path) -> None:
             for gguf_name, b_part in _split_rows(b, layout.gguf_names(matrix.name)):
                 writer.add_tensor(f"{gguf_name}.lora_a", np.ascontiguousarray(a))
                 writer.add_tensor(f"{gguf_name}.lora_b", np.ascontiguousarray(b_part))
-        write_to_file(writer)
+        _write_to_file(writer)
 
 
 def _alpha_of(adapter: Adapter, module: str) -> float:
     return adapter.scales[module] * adapter.rank(module)
 
 
-def write_to_file(writer: gguf.GGUFWriter) -> None:
-    """Writes all that has been added to the writer."""
+def _write_to_file(writer: gguf.GGUFWriter) -> None:
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
