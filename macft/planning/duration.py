@@ -161,6 +161,8 @@ def _seconds_per_token(plan: Plan, rates: Rates, examples: Examples, steps: list
             reads = _Phases(*(size / rates.disk for size in read_bytes))
             # Reads overlap with compute, so each phase takes the longer of the two.
             group_seconds.append(sum(max(pair) for pair in zip(compute, reads)))
+            if workload.takes_first_pass(len(micro_batches)):
+                group_seconds[-1] += max(compute.forward, reads.forward)
             evaluation_seconds += max(compute.forward, reads.forward) + max(compute.lm_head / 2, reads.lm_head)
         pipeline_bubble = (ranks - 1) * max(group_seconds)
         training_seconds += sum(group_seconds) + pipeline_bubble

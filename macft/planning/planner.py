@@ -182,7 +182,8 @@ def _splits_to_try(workload: Workload, device: Device, machine: Machine) -> Iter
         return
     max_tokens = MAX_MICRO_BATCH_TOKENS[device.kind]
     whole_step = max(sum(workload.examples.token_counts(step)) for step in workload.steps)
-    if workload.couples_examples and max_tokens < whole_step <= _MAX_WHOLE_STEP_FACTOR * max_tokens:
+    can_spare_a_pass = workload.couples_examples and not workload.takes_first_pass(1)
+    if can_spare_a_pass and max_tokens < whole_step <= _MAX_WHOLE_STEP_FACTOR * max_tokens:
         yield _split_steps(workload, device, whole_step)
     for higher_limit in batcher_for(workload, device).higher_limits(workload.examples, workload.steps, max_tokens):
         yield _split_steps(workload, device, higher_limit)
@@ -283,7 +284,7 @@ class _Estimator:
         for step in split.steps:
             step_cost = sum(batch.shape.tokens + _COST_OF_A_MICRO_BATCH[device.kind] for batch in step)
             self._cost += step_cost
-            if workload.couples_examples and len(step) > 1:
+            if workload.takes_first_pass(len(step)):
                 self._cost += _SLOWDOWN_OF_A_SECOND_FORWARD_PASS * step_cost
         for group_sizes in split.group_sizes(group_tokens):
             for start in range(len(group_sizes)):

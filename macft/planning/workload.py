@@ -76,7 +76,8 @@ class Workload:
     has_soft_targets: bool = False
     """Whether the loss is a teacher's distribution, and not one token, at each loss position."""
     couples_examples: bool = False
-    """As `Task.couples_examples`. A step of several micro-batches then takes a second forward pass."""
+    """As `Task.couples_examples`."""
+    is_data_parallel: bool = False
     token_labels: int = 0
     """The outputs of a head on each token, or 0 if there is no such head."""
     fully_trained_layers: tuple[int, ...] = ()
@@ -118,6 +119,11 @@ class Workload:
     @property
     def has_lm_head(self) -> bool:
         return self.shift == 1
+
+    def takes_first_pass(self, micro_batch_count: int) -> bool:
+        """Tells whether a step of so many micro-batches must first be run forward with no gradient."""
+        has_other_ranks = self.is_data_parallel or self.is_pipeline_parallel
+        return self.couples_examples and (has_other_ranks or micro_batch_count > 1)
 
     def one_example(self, length: int) -> "Workload":
         """Returns the same run on a single example of this length, with nothing shared and the most loss positions."""
