@@ -4,6 +4,7 @@ from macft.adapters.adapter import Adapter
 from macft.adapters.source import Source
 from macft.errors import MacftError
 from macft.models.configs import setting
+from macft.models.outputs import ModelOutput
 from macft.models.spec import ModelSpec
 from macft.models.vision.processor_files import has_image_settings, limits_area_only
 from macft.notices import notice
@@ -21,6 +22,8 @@ def can_read_images(source: Source) -> bool:
 
 def is_for_images(source: Source) -> bool:
     """Tells whether the source is likely to be shown images. A model that macft has tuned on text alone is not."""
+    if source.output not in (ModelOutput.LOG_PROBS, ModelOutput.SEQUENCE_LOGITS):
+        return False
     is_tuned_on_text = bool(source.metadata.recipe) and not source.metadata.has_images
     if is_tuned_on_text and not adapted_tower_modules(source):
         return False

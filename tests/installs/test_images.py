@@ -28,6 +28,8 @@ def test_a_table_of_photos_is_trained_on_and_answered(family, install, tiny_visi
     assert evaluated["loss"] == pytest.approx(trained["metrics"]["valid_loss"], rel=0.02)
     answer = install("generate", "run", "Which?", "--image", "photos/0.heic", "--max-tokens", 3, "--json").json
     assert answer["finish_reason"]
+    to = {"smolvlm": "gguf", "qwen3_5": "mlx"}.get(family, "hf")
+    assert install("export", "run", "--to", to, "--out", "out", "--json").json["check"]["image_gap"] < 0.02
 
 
 def test_embedded_images_are_classified(install, tiny_vision_model):  # noqa: F811
