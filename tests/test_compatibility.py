@@ -48,6 +48,17 @@ def test_a_checkpoint_in_format_1_that_is_half_zeros_is_set_aside(name, format_1
     np.testing.assert_allclose(runs.losses_of(Path("interrupted")), format_1["losses"], atol=1e-4)
 
 
+def test_an_older_run_on_texts_beside_scores_resumes_as_plain_text(train, tmp_path):
+    rows = [{"text": f"the sea, part {number}", "score": number / 7} for number in range(12)]
+    run = tmp_path / "run"
+    with pytest.raises(KeyboardInterrupt):
+        train(data__train=rows, task="sft", output=run, train__steps=2, callback=runs.stop_at(1))
+    record = json.loads((run / "run.json").read_text())
+    del record["settings"]["data.pair_column"]  # A release without this key inferred sft for these rows.
+    (run / "run.json").write_text(json.dumps(record))
+    assert len(runs.steps_of(train(data__train=rows, output=run, train__steps=2))) == 2
+
+
 def test_a_later_format_is_refused(format_1):
     Path("finished/run.json").write_text('{"format": 2}')
     assert runs.macft_cli("eval", "finished").refused("format 2", "Upgrade")

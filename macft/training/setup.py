@@ -275,6 +275,8 @@ def set_up(
         check_recipe(recipe)
         student, _ = _cached_model_and_init(recipe, rules, cache)
         teacher = open_teacher(recipe.teacher, student)
+    if recipe.task == "auto":
+        recipe = recipe.with_changes({"task": rules.inferred_task})
     if not rules.reads_images and recipe.data.image_column == "auto":
         recipe = recipe.with_changes({"data.image_column": "none"})
     model, init, dataset = open_data(recipe, started_on, rules, cache)

@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 import subprocess
 import sys
 import threading
@@ -16,7 +17,7 @@ import transformers
 from macft.cli.app import app
 from macft.convert.formats.registry import FORMATS
 from macft.data.examples import Examples
-from tests.support import oracle, samples
+from tests.support import oracle, pairs, samples
 from tests.support.hub_server import TOKEN, Hub
 from tests.support.installed import Install
 from tests.support.machines import needs_mlx
@@ -247,3 +248,39 @@ def test_an_embedding_model_from_its_data_to_sentence_transformers(family, setti
     assert install("embed", "run", "texts.txt", "--out", "vectors.npy", "--prompt-name", "query").status == 0
     assert install("export", "run", "--to", "hf", "--out", "hf", "--json").json["check"]["passed"]
     np.testing.assert_allclose(np.load("vectors.npy"), library_model("hf").encode_query(TEXTS), atol=0.02)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("job", "family", "make_rows"), [("regress", "llama", pairs.scored_pairs), ("rerank", "bert", pairs.search_rows)]
+)
+def test_scores_from_the_data_to_the_model_cards_snippet(
+    job, family, make_rows, install, pair_model, stand_in_hub, capsys
+):
+    words = recipe(
+        pair_model(family),
+        make_rows(),
+        "machine.dtype=float32",
+        f"task={job}",
+        *(["data.label_column=price"] if job == "regress" else []),
+    )
+    assert install("data", *words, "--json").json["task"] == job
+    assert install("plan", *words, "--json").json["fits"]
+    trained = install("train", *words, "--json").json
+    assert "Worst mistakes" in Path("run/report.html").read_text()
+    compared = install("compare", "run", "machine.dtype=float32", "--json").json
+    assert compared["tuned"]["loss"] == pytest.approx(trained["metrics"]["valid_loss"], rel=1e-3)
+    assert compared["base"]["loss"] == pytest.approx(trained["start"]["valid_loss"], rel=1e-3)
+
+    samples.write_rows(Path("new.jsonl"), [{"text": "Your text", "text_pair": "Its pair"}])
+    (prediction,) = install("predict", "run", "new.jsonl", "machine.dtype=float32", "--json").json["predictions"]
+    assert install("export", "run", "--to", "hf", "--out", "hf", "--json").json["check"]["passed"]
+    assert install("push", "hf", "someone/scores").status == 0
+    card = stand_in_hub.files["README.md"].decode()
+    assert ("pipeline_tag: text-ranking" in card) == (job == "rerank")
+
+    shutil.copytree("hf", "someone/scores")  # The folder stands in for downloading it.
+    capsys.readouterr()
+    exec(re.search(r"```python\n(.*?)```", card, re.DOTALL)[1], {})
+    (value,) = eval(capsys.readouterr().out).values()
+    np.testing.assert_allclose(value, prediction["value"], rtol=1e-4)
