@@ -137,7 +137,7 @@ def tagged_columns(sample: Sequence[Row], settings: Data) -> TaggedColumns:
         raise MacftError("A word has one tag, so data.label_column names one column for task=tag.")
     tags = find_column(columns, (), "label_column", settings.label_column) or _likeliest_tag_column(sample, columns)
     has_spans = tags is not None and _is_span_column(sample, tags)
-    usual_names = (*names.WORDS, *names.TEXT, *names.QUESTION, "input")
+    usual_names: tuple[str, ...] = (*names.WORDS, *names.TEXT, *names.QUESTION, "input")
     if has_spans:
         usual_names = (*names.TEXT, *names.QUESTION, "input", _LABEL_STUDIO_TEXTS)
     usual_columns = _in_order_of(usual_names, [column for column in columns if column != tags])
