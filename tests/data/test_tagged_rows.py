@@ -131,6 +131,11 @@ def test_a_table_of_printed_lists(essence):
     assert essence("rows.csv") == essence(CLEAN)
 
 
+def test_spacys_pairs_of_a_text_and_its_entities(essence):
+    Path("rows.json").write_text(json.dumps([[row["text"], {"entities": row["label"]}] for row in FORMS["doccano"]]))
+    assert essence("rows.json") == essence(CLEAN)
+
+
 def test_integer_tags_take_their_names(essence, look, capsys):
     rows = [{"tokens": words, "ner_tags": list(map(LABELS.index, tags))} for words, tags in SENTENCES]
     assert essence(rows, data__labels=LABELS) == essence(CLEAN)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from macft.runs.metrics_log import read_metrics
-from tests.support import pairs, runs, samples
+from tests.support import pairs, runs, samples, tagging
 from tests.support.machines import needs_mlx
 from tests.support.ranks import BACKENDS, as_words, launch
 
@@ -146,3 +146,18 @@ def test_ranks_split_a_model_that_fits_none_of_them(tiny_model, chats):
     assert process.returncode == 0, err
     assert "split by layers" in err, err
     assert "from disk" not in err, err
+
+
+@pytest.mark.slow
+@needs_mlx
+@pytest.mark.parametrize("split", ["data", "layers"])
+def test_ranks_tag_as_one_does_where_a_text_has_several_windows(split, train, llama, tmp_path):
+    rows = samples.write_rows(tmp_path / "rows.jsonl", tagging.rows())
+    settings = {"model": llama, "data__train": rows, "data__valid": 0.2, "data__max_length": 12, "lora__rank": 4}
+    settings |= {"train__steps": 3, "train__batch_size": 4, "train__learning_rate": 3e-3}
+    run = tmp_path / "run"
+    process = launch("mlx", [*as_words(settings), f"output={run}", "machine.device=cpu", f"machine.split={split}"])
+    _, err = process.communicate(timeout=180)
+    assert process.returncode == 0, err
+    assert_same_losses(run, train({"backend": "mlx", "device": "cpu"}, **settings))
+    assert "Worst mistakes" in (run / "report.html").read_text()

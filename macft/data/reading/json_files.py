@@ -44,10 +44,16 @@ def json_rows(stream: io.TextIOWrapper, name: str, known_names: set[str]) -> Ite
             yield Row(name, line, value)
         elif isinstance(value, str):
             yield Row(name, line, {"text": value})
+        elif isinstance(value, list) and _is_spacy_example(value):
+            yield Row(name, line, {"text": value[0], **value[1]})
         elif isinstance(value, list):
             yield Row(name, line, {"messages": value})
         else:
             raise MacftError(f"{name}, line {line}: a row should be a JSON object, not {json.dumps(value)[:40]}.")
+
+
+def _is_spacy_example(row: list[object]) -> bool:
+    return len(row) == 2 and isinstance(row[0], str) and isinstance(row[1], dict) and "entities" in row[1]
 
 
 def _decode_items(stream: io.TextIOWrapper, name: str) -> Iterator[_Item]:

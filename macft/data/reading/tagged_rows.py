@@ -177,7 +177,8 @@ def _is_span_column(sample: Sequence[Row], column: str) -> bool:
     cells = [row.fields.get(column) for row in sample]
     if any(map(holds_spans, cells)):
         return True
-    return not any(is_filled(cell) and cell != "[]" for cell in cells) and bool(matching([column], names.SPANS))
+    has_no_entities = not any(is_filled(cell) and cell != "[]" for cell in cells)
+    return has_no_entities and bool(matching([column], (*names.SPANS, "label")))
 
 
 def _has_bio_tags_or_spans(rows: Sequence[Row], column: str) -> bool:
