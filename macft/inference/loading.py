@@ -48,9 +48,8 @@ def load_engine(source: Source, machine: Machine, others: Sequence[Source] = ())
     num_layers = model_spec.num_hidden_layers
     device = choose_device(machine).suited_to(model_spec)
     available_bytes = device.budget - process_bytes(device) - sum(map(_adapter_bytes, sources))
-    if any(
-        each.metadata.has_images for each in sources
-    ):  # The tower is loaded with the first image that is not stored.
+    if model_spec.vision and any(each.metadata.has_images for each in sources):
+        # The tower is loaded for the first image that is not stored.
         available_bytes -= model_spec.tower_shapes.parameters * device.activation_bytes
 
     def weights_size(bits: int | None, streamed_layers: int) -> int:

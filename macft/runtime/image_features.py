@@ -3,7 +3,6 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from functools import cached_property
 from importlib import metadata
 
 import numpy as np
@@ -46,6 +45,7 @@ class ImageEncoder:
         self._device = device
         self._adapter = adapter.on_tower(weights.spec)
         self._tower: Tower | None = None
+        self._open_store: FeatureStore | None = None
         self._recent: dict[str, np.ndarray] = {}
         """Features by their image's digest, with the last one used at the end."""
         self._recent_bytes = 0
@@ -66,7 +66,6 @@ class ImageEncoder:
         self._device = device
         if not has_same_dtype:
             self.close()
-            vars(self).pop("_store", None)
             self.prepare_alone(self._prepared_alone, SingleProcess())
 
     def set_adapter(self, adapter: Adapter) -> None:
@@ -75,8 +74,7 @@ class ImageEncoder:
         if not self.is_trained and not on_tower.scales:
             return
         self._adapter = on_tower
-        self._recent = {}
-        self._recent_bytes = 0
+        self._forget_recent()
         if self._tower:
             self._tower.set_adapter(on_tower)
 
@@ -156,10 +154,10 @@ class ImageEncoder:
 
     def close(self) -> None:
         self.unload_tower()
-        self._recent = {}
-        self._recent_bytes = 0
-        if "_store" in vars(self):
-            self._store.close()
+        self._forget_recent()
+        if self._open_store:
+            self._open_store.close()
+            self._open_store = None
 
     # Gradients.
 
@@ -208,14 +206,12 @@ class ImageEncoder:
     def _with_tiles(self, images: Iterator[ImageRecord]) -> Iterator[tuple[ImageRecord, list[Tile]]]:
         """Yields each image with its tiles. A thread preprocesses the next image while the device works on this one."""
         with ThreadPoolExecutor(1) as pool:
-            pending = None
-            for image in images:
-                upcoming = (image, pool.submit(self._tiles, image))
-                if pending:
-                    yield pending[0], pending[1].result()
-                pending = upcoming
-            if pending:
-                yield pending[0], pending[1].result()
+            submitted = (pool.submit(lambda image: (image, self._tiles(image)), image) for image in images)
+            current = next(submitted, None)
+            while current:
+                upcoming = next(submitted, None)
+                yield current.result()
+                current = upcoming
 
     def _encode(self, tiles: list[Tile]) -> np.ndarray:
         features = self._load_tower(is_alone=False).encode(tiles)
@@ -228,8 +224,19 @@ class ImageEncoder:
         self._recent[image.digest] = features
         self._recent_bytes += features.nbytes
 
-    @cached_property
+    def _forget_recent(self) -> None:
+        self._recent = {}
+        self._recent_bytes = 0
+
+    @property
     def _store(self) -> FeatureStore:
+        """It is opened on first use, since its key takes a read of the tower's weights."""
+        if self._open_store is None:
+            token_shape = (1 + self._vision.deepstack_layers, self._weights.spec.hidden_size)
+            self._open_store = FeatureStore(self._store_key(), token_shape, numpy_dtype(self._device.activation_dtype))
+        return self._open_store
+
+    def _store_key(self) -> str:
         """Devices round differently, so each has its own: a run's bits do not depend on what was run before it."""
         device = self._device
         libraries = [*backend_of(device).model_libraries, "transformers", "pillow"]
@@ -240,8 +247,7 @@ class ImageEncoder:
             fuses_attention(device, self._weights.spec.tower_shapes),
             {library: metadata.version(library) for library in libraries},
         ]
-        token_shape = (1 + self._vision.deepstack_layers, self._weights.spec.hidden_size)
-        return FeatureStore(checksum(json.dumps(key).encode()), token_shape, numpy_dtype(device.activation_dtype))
+        return checksum(json.dumps(key).encode())
 
 
 def open_image_encoder(load_spec: LoadSpec) -> ImageEncoder | None:

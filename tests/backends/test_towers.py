@@ -13,7 +13,7 @@ from macft.errors import MacftError
 from macft.models.base import open_model
 from macft.models.weights.quantization import as_float32, quantize
 from macft.models.weights.tensor_files import read_tensors, write_tensors
-from tests.support import machines, towers
+from tests.support import machines, runs, samples, towers
 from tests.support.tiny_vision import FAMILIES
 
 KINDS = ["idefics3", "qwen3_vl", "gemma3", "gemma4"]
@@ -199,6 +199,18 @@ def test_checkpoints_of_mlx_vlm(tiny_vision_model, family, bits, machine, tmp_pa
         ((mlx_name, values),) = weights.spec.mlx_layout.to_mlx(name, as_float32(weights.weight(name)))
         assert mlx_name in stored
         assert weights.stored[name].bits or np.array_equal(values, stored[mlx_name])
+
+
+@pytest.mark.slow
+def test_the_text_model_of_mlx_vlms_idefics3(tiny_vision_model, machine, tmp_path):
+    """Its head lies within its root, unlike in any of mlx-lm's models."""
+    rows = samples.write_rows(tmp_path / "rows.jsonl", samples.chats()[:2])
+
+    def loss(folder):
+        return runs.macft_cli("eval", folder, "--data", rows, *runs.machine_words(machine), "--json").json["loss"]
+
+    converted, reference = as_mlx_vlm_converts_it(tiny_vision_model(), tmp_path, "idefics3", bits=4)
+    assert loss(converted) == pytest.approx(loss(reference), abs=1e-4)
 
 
 @pytest.mark.slow

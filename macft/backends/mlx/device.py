@@ -9,11 +9,14 @@ import mlx.core as mx
 
 from macft.backends import host_memory
 from macft.backends.devices import METAL_RESERVED_BYTES, Device, FastPath
+from macft.errors import MacftError
 
 # Queued work may pass MLX's limit by a little before MLX waits for it.
 _SHARE_FOR_QUEUED_WORK = 0.1
 _MAX_BYTES_FOR_QUEUED_WORK = 1 << 30
 _OUT_OF_MEMORY_MESSAGES = ("malloc]", "Insufficient Memory", "OutOfMemory", "Resource limit", "bad_alloc")
+# Metal's error, in its two spellings, when macOS ends GPU work that keeps the display waiting.
+_WATCHDOG_MESSAGES = ("Impacting Interactivity", "ImpactingInteractivity")
 
 
 def probe(name: str) -> Device | str:
@@ -43,6 +46,21 @@ def on_device(device: Device) -> Iterator[None]:
             mx.disable_compile()
             stack.callback(mx.enable_compile)
         yield
+
+
+@contextmanager
+def running_on(device: Device, size_setting: str) -> Iterator[None]:
+    """Does what `on_device` does, and explains it if macOS stops the work. `size_setting` would make that shorter."""
+    try:
+        with on_device(device):
+            yield
+    except RuntimeError as error:
+        if not any(message in str(error) for message in _WATCHDOG_MESSAGES):
+            raise
+        raise MacftError(
+            "macOS stopped the GPU's work because it kept the display waiting. Let the display sleep, or lower "
+            f"{size_setting}. The same command resumes from the last checkpoint."
+        ) from error
 
 
 def _is_compiling() -> bool:

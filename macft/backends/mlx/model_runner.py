@@ -1,7 +1,7 @@
 """`ModelRunner` on MLX."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import cast
 
@@ -16,7 +16,7 @@ from macft.backends.mlx import compatibility, losses, probes
 from macft.backends.mlx.adapter import MlxAdapter, split_vector
 from macft.backends.mlx.arrays import ARRAY_OPS, to_host, upload
 from macft.backends.mlx.decoding.decoder import Decoder
-from macft.backends.mlx.device import MemoryLimits, on_device
+from macft.backends.mlx.device import MemoryLimits, running_on
 from macft.backends.mlx.model import MlxModel
 from macft.backends.mlx.process_group import MlxProcessGroup
 from macft.backends.mlx.sampling import sample
@@ -30,10 +30,6 @@ from macft.backends.process_group import ProcessGroup
 from macft.backends.runtime_config import RuntimeConfig
 from macft.data.batching.batches import MicroBatch
 from macft.data.batching.objectives import ClassLoss, Framework, TokenLoss, Totals, VectorObjective, mean_weights
-from macft.errors import MacftError
-
-# Metal's error, in its two spellings, when macOS ends GPU work that keeps the display waiting.
-_WATCHDOG_MESSAGES = ("Impacting Interactivity", "ImpactingInteractivity")
 
 
 class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
@@ -187,18 +183,8 @@ class MlxModelRunner(ModelRunner[MlxTape, mx.array]):
 
     # The rest of what `ModelRunner` asks for
 
-    @contextmanager
-    def _on_device(self) -> Iterator[None]:
-        try:
-            with on_device(self._load_spec.device):
-                yield
-        except RuntimeError as error:
-            if not any(message in str(error) for message in _WATCHDOG_MESSAGES):
-                raise
-            raise MacftError(
-                "macOS stopped the GPU's work because it kept the display waiting. Let the display sleep, or lower "
-                "machine.micro_batch_tokens. The same command resumes from the last checkpoint."
-            ) from error
+    def _on_device(self) -> AbstractContextManager[None]:
+        return running_on(self._load_spec.device, "machine.micro_batch_tokens")
 
     def _upload(self, values: np.ndarray) -> mx.array:
         return upload(values)

@@ -1,5 +1,6 @@
 """`Tower` on MLX."""
 
+from contextlib import AbstractContextManager
 from dataclasses import replace
 
 import mlx.core as mx
@@ -8,7 +9,7 @@ import numpy as np
 from macft.adapters.adapter import A, Adapter, B, Tensors
 from macft.backends.devices import Device
 from macft.backends.mlx.arrays import Arrays, to_host, upload
-from macft.backends.mlx.device import MemoryLimits, on_device
+from macft.backends.mlx.device import MemoryLimits, running_on
 from macft.backends.mlx.vision.architectures import ARCHITECTURES, Stage, State
 from macft.backends.mlx.vision.checks import may_fuse_attention
 from macft.backends.mlx.vision.layers import Layers
@@ -36,7 +37,7 @@ class MlxTower(Tower):
             mx.set_cache_limit(min(device.budget // _CACHE_SHARE_OF_THE_BUDGET, _MAX_CACHE_BYTES))
             mx.reset_peak_memory()
         try:
-            with on_device(device):
+            with self._on_device():
                 for name, values in read_tower(weights):
                     self._layers.weights[name] = upload(values, self._dtype)
                     mx.eval(self._layers.weights[name])
@@ -46,7 +47,7 @@ class MlxTower(Tower):
 
     def set_adapter(self, adapter: Adapter) -> None:
         self._gradient = {}
-        with on_device(self._device):
+        with self._on_device():
             trained = {name: upload(values) for name, values in adapter.tensors.items()}
             dora_norms = {}
             if adapter.is_dora:
@@ -63,7 +64,7 @@ class MlxTower(Tower):
     def take_gradient(self) -> Tensors:
         gradient = self._gradient
         self._gradient = {}
-        with on_device(self._device):
+        with self._on_device():
             return {name: to_host(gradient.pop(name)) for name in list(gradient)}
 
     def peak_memory(self) -> int:
@@ -79,11 +80,14 @@ class MlxTower(Tower):
             self._limits.close()
             self._limits = None
 
+    def _on_device(self) -> AbstractContextManager[None]:
+        return running_on(self._device, "data.image_size")
+
     def _stages(self, tile: Tile) -> list[Stage]:
         return ARCHITECTURES[self._vision.kind](self._vision, self._shapes.blocks, tile, self._dtype).stages()
 
     def _encode_tile(self, tile: Tile) -> np.ndarray:
-        with on_device(self._device):
+        with self._on_device():
             state: State = []
             for stage in self._stages(tile):
                 state = stage.run(self._layers, state)
@@ -92,7 +96,7 @@ class MlxTower(Tower):
 
     def _backward_tile(self, tile: Tile, grad: np.ndarray, recompute: bool) -> None:
         """It always recomputes, since `mx.vjp` runs a stage's forward pass itself."""
-        with on_device(self._device):
+        with self._on_device():
             stages = self._stages(tile)
             inputs: list[State] = [[]]
             for stage in stages[:-1]:
