@@ -388,9 +388,9 @@ class Train(Section):
     threshold: Annotated[Auto | Annotated[float, Field(gt=0, lt=1)], Keyword] = DEFAULT_THRESHOLD
     """The probability from which a label is predicted, in multi-label classification or for the second of two classes.
     `auto` tunes it on the validation data."""
-    calibrate: bool = True
+    calibrate: BoolOrAuto = "auto"
     """Whether to calibrate a classifier's probabilities on the validation data, by a temperature that is folded into
-    the result's head."""
+    the result's head. `auto` is `true`, except that a stored run stays as it began."""
     beta: Annotated[Auto | NonNegative, Keyword] = "auto"
     """In DPO and KTO, the scale of the implicit reward. In ORPO, the weight of the odds-ratio term. In GRPO, the weight
     of the KL penalty. `auto` is 0 for GRPO, and 0.1 for the others."""

@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from macft.inference.audit import Audit
 
 _ROWS_LISTED = 20
-_MAX_TEXT_LENGTH = 70
+_MAX_TEXT_LENGTH = 60
 _MAX_LABEL_LENGTH = 60
 
 

@@ -1,7 +1,9 @@
 """Suggests commands to try after a run. Each must work on that run as it is."""
 
 from macft.convert.formats.registry import suggested_format
+from macft.inference.audit import MIN_ROWS_TO_AUDIT
 from macft.inference.evaluation.scoring import can_be_scored
+from macft.recipe_files import names_files
 from macft.tasks.scoring.scorers import Scorer
 from macft.training.training_run import TrainingRun
 
@@ -24,6 +26,13 @@ def next_commands(run: TrainingRun) -> list[str]:
     elif not run.task.samples_completions:
         # A task that samples is left out: its prompts may have no answers, and its reward's code is not stored.
         commands.append("eval RUN --data FILE")
+
+    has_enough_rows = run.setup.dataset.row_counts["train"] >= MIN_ROWS_TO_AUDIT
+    has_files = names_files(run.recipe.data.train) and (
+        isinstance(run.recipe.data.valid, float) or names_files(run.recipe.data.valid)
+    )
+    if run.task.can_audit and has_enough_rows and has_files:
+        commands.append("audit RUN   # the rows that are most likely mislabelled")
 
     export = f"export RUN --to {suggested_format(run.source).name} --out FOLDER"
     if run.source.has_lm_head and run.source.model.spec.family.verified:

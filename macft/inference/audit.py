@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from macft.data.examples import Examples
+from macft.data.reading.rows import Row
 from macft.data.reading.sources import choose_split, find_splits
 from macft.errors import MacftError, counted
 from macft.files import read_json
@@ -28,7 +29,7 @@ _Outputs = Iterator[tuple[list[int], np.ndarray]]
 
 # The settings by which a run's own files were read, beside those that any data inherits.
 _FILE_KEYS = ("header", "encoding")
-_MIN_ROWS = 10
+MIN_ROWS_TO_AUDIT = 10
 _CONFIDENCE_DECIMALS = 6
 _CHARACTERS_BEFORE_A_WORD = 30
 
@@ -46,16 +47,19 @@ class Audit:
         return {"rows": self._entries(), "likely_wrong": sum(suspect.confidence > 0.5 for suspect in self.suspects)}
 
     def texts(self, count: int) -> list[str]:
-        """Returns the first rows' texts, as the model reads them. Where one word is in doubt, they begin near it."""
+        """Returns the first rows' texts. Where one word is in doubt, they begin near it."""
         tokenizer = self.reader.model.tokenizer
+        suspects = self.suspects[:count]
+        rows = self.reader.rows_again(map(self._row_number, suspects))
         texts = []
-        for suspect in self.suspects[:count]:
+        for suspect in suspects:
             tokens = self.examples.sequences(suspect.example)[0].tolist()
             text = tokenizer.decode(tokens, markers=False)
             if suspect.word:
                 offset = len(tokenizer.decode(tokens[: suspect.word.start], markers=False))
-                text = text[max(0, offset - _CHARACTERS_BEFORE_A_WORD) :]
-            texts.append(text.strip())
+                texts.append(text[max(0, offset - _CHARACTERS_BEFORE_A_WORD) :])
+            else:
+                texts.append(_as_typed(text, rows[self._row_number(suspect)]))
         return texts
 
     def write(self, output: OutputFile) -> None:
@@ -85,6 +89,16 @@ class Audit:
         return int(self.examples.rows[suspect.example])
 
 
+def _as_typed(decoded: str, row: Row) -> str:
+    """Returns the row's cell that has this text, if one has. Decoding may have changed its letter case and spaces."""
+
+    def letters(text: str) -> str:
+        return "".join(filter(str.isalnum, text.casefold()))
+
+    cells = (cell for cell in row.fields.values() if isinstance(cell, str))
+    return next((cell for cell in cells if letters(cell) == letters(decoded)), decoded)
+
+
 def data_to_audit(session: InferenceSession, data: object) -> SplitParts:
     """Returns the files or tables of `data`, or if that is None those of the run's training and validation rows."""
     if not session.task.can_audit:
@@ -112,8 +126,8 @@ def audit(session: InferenceSession, parts: SplitParts, *, is_runs_own: bool) ->
     reader, examples = session.tokenize(parts, *inherited)
     examples = group_duplicates(examples, by_prompt=False)
     row_count = len(np.unique(examples.rows))
-    if row_count < _MIN_ROWS:
-        raise MacftError(f"audit compares each row with the others, and needs {_MIN_ROWS}. This data has {row_count}.")
+    if row_count < MIN_ROWS_TO_AUDIT:
+        raise MacftError(f"audit compares rows with each other, so it needs {MIN_ROWS_TO_AUDIT}, not {row_count}.")
 
     say(f"Reading {counted(row_count, 'row')} with the tuned model, and then with its base.")
     engine = session.engine

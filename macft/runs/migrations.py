@@ -50,6 +50,7 @@ _ADDED_SETTINGS = {
     "method": "lora",
     "new_tokens": [],
     "train.group_by_prefix": False,
+    "train.calibrate": False,
     "data.image_column": "none",
 }
 
@@ -69,6 +70,8 @@ class SetupRules:
     """Whether a `model` folder that also holds an adapter is refused, and not read as the base alone."""
     groups_by_prefix: bool = True
     """What `train.group_by_prefix: auto` stands for."""
+    calibrates: bool = True
+    """What `train.calibrate: auto` stands for."""
     reads_images: bool = True
     """Whether `data.image_column: auto` looks for images, and does not stand for `none`."""
     inferred_task: str = "auto"
@@ -92,7 +95,12 @@ def setup_rules(record: JsonObject) -> SetupRules:
     reads_images = "images" in record or settings["data.image_column"] != "none"
     if "data.pair_column" not in settings and settings["task"] == _TASK_FOR_PLAIN_TEXT:
         rules = replace(rules, inferred_task=_TASK_FOR_PLAIN_TEXT)
-    return replace(rules, groups_by_prefix=settings["train.group_by_prefix"], reads_images=reads_images)
+    return replace(
+        rules,
+        groups_by_prefix=settings["train.group_by_prefix"],
+        calibrates=settings["train.calibrate"],
+        reads_images=reads_images,
+    )
 
 
 def validation_splitter(rules: SetupRules) -> ValidationSplitter:

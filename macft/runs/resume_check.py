@@ -20,6 +20,7 @@ _KEYS_FREE_TO_CHANGE = (
     *DESTINATION_KEYS,
     "lora.init",
     "train.save_every",
+    "train.calibrate",
     "train.epochs",
 )
 _KEYS_SET_BY_INIT = ("lora.rank", "lora.alpha", "lora.layers", "lora.targets", "lora.experts")

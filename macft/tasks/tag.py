@@ -16,6 +16,8 @@ from macft.data.reading.tag_schemes import Span, find_spans
 from macft.json_types import JsonObject
 from macft.models.outputs import ModelOutput
 from macft.recipe import Train
+from macft.tasks.audit.noise import find_doubts
+from macft.tasks.audit.targets import Classes
 from macft.tasks.classify import CrossEntropy, log_softmax
 from macft.tasks.common.loss_positions import sequence_spans, target_counts
 from macft.tasks.common.row_reader import OpenedRows, RowReader
@@ -27,7 +29,7 @@ from macft.tasks.tagging.reading import read_tagged_splits
 from macft.tasks.tagging.scored_words import ScoredWords
 from macft.tasks.tagging.windows import limit_window_length, windows
 from macft.tasks.tagging.words import JoinedWords, Pieces, split_into_pieces, word_of_each_piece
-from macft.tasks.task import ExampleMetrics, LearningRates, Prediction, Task, TaskData, WrongExample
+from macft.tasks.task import ExampleMetrics, LearningRates, Prediction, Suspect, Task, TaskData, WrongExample
 
 # The columns of the scores: the likeliest output, its probability, and the loss of the right one.
 _PREDICTED, _CONFIDENCE, _LOSS = range(3)
@@ -47,6 +49,7 @@ class Tagging(Task):
     metric_names = ("f1", "precision", "recall", "loss")
     main_metric = "f1"
     output = ModelOutput.TOKEN_LOGITS
+    can_audit = True
     gives_confidence = True
 
     @cached_property
@@ -171,6 +174,31 @@ class Tagging(Task):
             spurious = [words.in_tokens(span) for span in wrong_spans[index] if span in predicted]
             mistakes.append(WrongExample(index, missed, spurious, float(losses[index])))
         return mistakes
+
+    def audit(self, examples: Examples, outputs: np.ndarray, features: np.ndarray) -> list[Suspect]:
+        """Each text's suspect is its most doubtful word."""
+        assert examples.tags is not None and examples.word_starts is not None
+        starts_word = examples.word_starts[examples.loss_mask] > 0
+        positions = np.flatnonzero(examples.loss_mask)[starts_word]
+        tags = examples.tags[positions]
+        example_of_position = np.searchsorted(examples.offsets, positions, side="right") - 1
+        units = examples.independent_units[example_of_position]
+        targets = Classes(tags[:, None] == np.arange(len(self.labels)))
+        doubts = find_doubts(targets, outputs[starts_word], [features[starts_word]], units)
+        suggestions = targets.likeliest_other(doubts.scores)
+        confidences = doubts.chance_any_wrong
+
+        most_doubtful_first = np.argsort(-confidences, kind="stable")
+        _, first_of_row = np.unique(examples.rows[example_of_position[most_doubtful_first]], return_index=True)
+        next_positions = np.append(positions[1:], len(examples.tokens))
+        suspects = []
+        for index in most_doubtful_first[first_of_row].tolist():
+            example = int(example_of_position[index])
+            start = examples.offsets[example]
+            word = slice(positions[index] - start, next_positions[index] - start)
+            label = self.labels[tags[index]]
+            suspects.append(Suspect(example, label, self.labels[suggestions[index]], float(confidences[index]), word))
+        return suspects
 
     # Predicting.
 

@@ -88,7 +88,7 @@ def _may_fit_temperature(run: TrainingRun) -> bool:
     """It may not after a divergence, nor on validation rows that the model may have memorised."""
     overlap = run.setup.dataset.overlap
     is_held_out = overlap is None or overlap.are_left_out
-    return run.recipe.train.calibrate and is_held_out and not run.state.divergence
+    return run.recipe.train.calibrate is True and is_held_out and not run.state.divergence
 
 
 def _step_to_keep(run: TrainingRun) -> int:

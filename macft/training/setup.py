@@ -305,6 +305,8 @@ def set_up(
 
     if recipe.train.group_by_prefix == "auto":
         recipe = recipe.with_changes({"train.group_by_prefix": rules.groups_by_prefix})
+    if recipe.train.calibrate == "auto":
+        recipe = recipe.with_changes({"train.calibrate": rules.calibrates})
     resolved_recipe = _resolve_auto_settings(recipe, model, bits, dataset, adapter)
     return Setup(resolved_recipe, model, bits, dataset, adapter, init, teacher)
 

@@ -81,11 +81,29 @@ def test_language_models_with_other_tokens_or_tasks_are_compared_only_by_a_score
     assert runs.macft_cli("compare", first, preferences, "--data", chats).refused("different tasks", "--score")
 
 
+def scored(count=24):
+    return [{"text": row["text"], "score": row["label"]} for row in samples.labelled(count, names=(0.5, 1.5, 4.5))]
+
+
+def tagged(count=24):
+    sentences = [row["text"].split() for row in samples.labelled(count)]
+    return [{"tokens": words, "tags": ["B-X"] + ["O"] * (len(words) - 1)} for words in sentences]
+
+
+def searches(count=24):
+    chats = [row["messages"] for row in tiny.corpus()[:count]]
+    return [{"query": question["content"], "positive": answer["content"]} for question, answer in chats]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("rows", "settings", "metric"),
     [
         (samples.multilabelled, {}, "micro_f1"),
+        (scored, {}, "spearman"),
+        (tagged, {}, "f1"),
+        (searches, {}, "ndcg"),
+        (searches, {"task": "rerank"}, "ndcg"),
         (samples.pairs, {}, "reward_accuracy"),
         (samples.rated, {"task": "kto"}, "reward_margin"),
         (samples.chats, {"task": "grpo", "reward": "f1", "train__max_new_tokens": 4, "train__group_size": 2}, "score"),

@@ -113,7 +113,7 @@ def test_the_command_names_each_file_and_line_and_its_table_is_safe_in_a_spreads
     run = train(data__train=tmp_path / "train.csv", data__valid=tmp_path / "valid.csv")
 
     printed = runs.macft_cli("audit", run, "--out", "doubts.csv").out
-    assert "train.csv:12" in printed and "4 of the 120 rows" in printed
+    assert "train.csv:12" in printed and rows[10]["text"] in printed and "4 of the 120 rows" in printed
     with (tmp_path / "doubts.csv").open(newline="") as file:
         written = list(csv.DictReader(file))
     assert len(written) == 120
@@ -144,6 +144,19 @@ def test_sets_of_labels_and_numbers_get_suggestions_of_their_own_kind(train):
     first = macft.load(train(data__train=rows, task="regress")).audit(rows)["rows"][0]
     assert (first["line"], first["label"]) == (31, 4.5)
     assert first["suggested"] == pytest.approx(1.5, abs=0.5)
+
+
+@pytest.mark.slow
+def test_a_wrong_tag_is_named_with_its_word(train, tiny_model):
+    tag_by_word = {"ocean": "B-LOC", "moon": "B-LOC", "tea": "O", "bread": "O", "and": "O"}
+    sentences = np.random.default_rng(0).choice(list(tag_by_word), (80, 5)).tolist()
+    sentences[20][2] = "ocean"
+    rows = [{"tokens": words, "tags": [tag_by_word[word] for word in words]} for words in sentences]
+    rows[20]["tags"][2] = "O"
+    result = macft.load(train(model=tiny_model("bert"), data__train=rows)).audit(rows)
+    assert (len(result["rows"]), result["likely_wrong"]) == (80, 1)
+    first = result["rows"][0]
+    assert (first["line"], first["word"], first["label"], first["suggested"]) == (21, "ocean", "O", "B-LOC")
 
 
 @pytest.mark.slow

@@ -152,6 +152,21 @@ def test_checkpoints_stay_as_trained_and_no_way_of_going_on_calibrates_twice(tra
 
 
 @pytest.mark.slow
+def test_a_run_that_was_stored_before_calibration_ends_as_it_would_have(train, tmp_path):
+    settings = {"data__train": samples.labelled(160), "output": tmp_path / "stored"}
+    with pytest.raises(KeyboardInterrupt):
+        train(**settings, callback=runs.stop_at(3))
+    record_file = tmp_path / "stored" / "run.json"
+    record = json.loads(record_file.read_text())
+    del record["settings"]["train.calibrate"]
+    record_file.write_text(json.dumps(record))
+    run = train(**settings)
+    assert temperature_between(run / "checkpoints" / "step-6", run) == pytest.approx(1)
+    train(**settings, train__steps=8, train__calibrate=True, extend=True)
+    assert temperature_between(run / "checkpoints" / "step-8", run) < 0.8
+
+
+@pytest.mark.slow
 def test_rows_that_were_trained_on_do_not_calibrate(train):
     rows = samples.labelled(60)
     run = train(data__train=rows, data__valid=rows)
