@@ -16,7 +16,7 @@ from macft.recipe_files import load_recipe
 
 _BASE_MODEL = "HuggingFaceTB/SmolLM2-135M"
 _CHAT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PER_LABEL_DETAILS = ("labels", "per_label", "confusion")  # They are too long for a line.
+_PER_LABEL_DETAILS = ("labels", "per_label", "confusion", "confused_pairs", "coverage")  # They are too long for a line.
 
 
 @dataclass(frozen=True)

@@ -49,6 +49,10 @@ def stand_ins(tmp_path, monkeypatch, llama, tiny_model, pair_model):
     # The guides run from the root of a clone, and name its sample data.
     shutil.copytree(ROOT / "recipes" / "data", tmp_path / "recipes" / "data")
 
+    header, *tickets = (ROOT / "recipes" / "data" / "support.csv").read_text().splitlines()
+    for name, lines in {"tickets.csv": tickets[:30], "corrected.csv": tickets[:40], "test.csv": tickets[100:]}.items():
+        (tmp_path / name).write_text("\n".join([header, *lines]))
+
     write_csvs(tmp_path / "tweets")
     for name in ("documents.csv", "new.csv"):
         shutil.copy(tmp_path / "tweets" / "train.csv", tmp_path / name)
@@ -101,7 +105,10 @@ def test_the_examples_run(page, stand_ins, hub, monkeypatch):
                 if command.startswith("macft serve"):
                     (request,) = (code for _, code in blocks if code.startswith("curl "))
                     reply = served_reply(command, request, monkeypatch)
-                    assert reply["choices"][0]["message"]["role"] == "assistant"
+                    if "/v1/classify" in request:
+                        assert "abstained" in reply["data"][0]
+                    else:
+                        assert reply["choices"][0]["message"]["role"] == "assistant"
                 else:
                     outcome = runs.macft_cli(*shlex.split(command, comments=True)[1:])
                     assert outcome.status == 0, f"{command}\n{outcome.err}"

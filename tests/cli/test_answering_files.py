@@ -114,6 +114,7 @@ def test_predict_keeps_the_other_columns_after_its_own(train, tmp_path):
     assert list(json.loads(Path("out.jsonl").read_text())) == [
         "text",
         "label",
+        "confidence",
         "scores",
         "id",
         "input_Label",
@@ -123,6 +124,7 @@ def test_predict_keeps_the_other_columns_after_its_own(train, tmp_path):
     assert list(written) == [
         "text",
         "label",
+        "confidence",
         "score_food",
         "score_sea",
         "score_sky",

@@ -106,7 +106,9 @@ def test_a_job_from_its_data_to_the_hub(job, method, install, tiny_model, stand_
     Path("texts.txt").write_text("\n".join(TEXTS))
     assert install("embed", "run", "texts.txt", "--out", "vectors.npy", "--json").json["shape"] == [2, 128]
     if labels:
-        predictions = install("predict", "run", "texts.txt", "--json").json["predictions"]
+        predictions = install("predict", "run", "texts.txt", "--min-confidence", 0.5, "--json").json["predictions"]
+        assert install("audit", "run", "--json").json["rows"][0]["suggested"] is not None
+        assert install("compare", "run", "run", "--data", "rows.jsonl", "--json").json["tests"][0]["p_value"] == 1
     else:
         assert install("generate", "run", "Hello", "--max-tokens", 3, "--json").json["finish_reason"]
 
