@@ -9,6 +9,7 @@ from pathlib import Path, PurePosixPath
 from macft.errors import MacftError, first_line, listing
 from macft.files import read_json
 from macft.json_types import JsonObject
+from macft.models.blocks import Shapes
 from macft.models.hub import ModelFiles
 from macft.models.sentence_modules.modules import ACTIVATION_CLASSES, POOLING_FLAGS, Dense, Normalize, SentenceModules
 from macft.models.spec import ModelSpec
@@ -158,7 +159,7 @@ def _read_dense(files: ModelFiles, path: str, config: JsonObject, input_size: in
             "If you trust the model, load it in sentence-transformers and call save_pretrained."
         )
     tensors = {name: as_float32(values) for name, values in read_tensors(weights_file).items()}
-    shapes = {"linear.weight": (config["out_features"], input_size)}
+    shapes: Shapes = {"linear.weight": (config["out_features"], input_size)}
     if config.get("bias", True):
         shapes["linear.bias"] = (config["out_features"],)
     if {name: values.shape for name, values in tensors.items()} != shapes:
