@@ -74,6 +74,12 @@ def test_fractions_are_scores_and_whole_numbers_are_classes(column, look):
     assert look(scored([1, 5, 3, 1], column), task="regress")["task"] == "regress"
 
 
+def test_prices_are_scores_and_a_row_of_totals_is_none(look):
+    summary = look("a.csv", 'text,label\nTotal,$1.50\nsky,"$1,200.25"\ntea,$3.00\nTotal:,"$1,204.75"\n')
+    assert labels_of(summary) == [["1.5"], ["1200.25"], ["3"]]
+    assert [entry["line"] for entry in summary["skipped"]] == [5]
+
+
 def test_several_targets_may_be_columns_a_list_or_an_object(look):
     numbers = [[1.5, -2], [2.5, None], [3, 4], [0, 1]]
     columns = [{"id": index, "text": TEXTS[index], "V": v, "A": a} for index, (v, a) in enumerate(numbers)]

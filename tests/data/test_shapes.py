@@ -70,7 +70,7 @@ def test_rows_with_nothing_to_train_are_counted_by_line(look, capsys):
             [{"messages": CHAT}, {"messages": [{"role": "narrator", "content": "x"}]}],
             "line 2: the role 'narrator' is unknown",
         ),
-        ([{"text": "a", "stars": i % 2} for i in range(6)], "data.label_column=stars"),
+        ([{"text": "a", "liked": i % 2} for i in range(6)], "data.label_column=liked"),
         ([{"question": "a", "answer": "b", "label": 1}], "SFT would learn the bad answers"),
         ([{"text": "a", "review": "b", "label": 1}], "data.text_column"),
         ([{"text": "a", "label": 1, "category": 2}], "data.label_column"),

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from macft.data.reading import columns as names
 from macft.data.reading.columns import find_column, is_id_column, matching, plain_name
-from macft.data.reading.labels import fractional_scores
+from macft.data.reading.labels import as_number, fractional_scores
 from macft.data.reading.numbers import Number, parse_number, read_number
 from macft.data.reading.rows import BadRow, Row, SkipRow, columns_of, is_filled, parse_cell
 from macft.data.reading.text_pairs import TextColumns
@@ -87,7 +87,16 @@ def numeric_columns(sample: Sequence[Row], columns: Sequence[str]) -> list[str]:
 
 def holds_fractions(sample: Sequence[Row], column: str) -> bool:
     """Tells whether a column holds numbers that are not all whole, and so are no classes."""
-    return bool(fractional_scores(str(item) for item in _sampled_items(sample, column)))
+    return bool(fractional_scores(map(_without_formatting, _sampled_items(sample, column))))
+
+
+def _without_formatting(item: object) -> str:
+    """Writes a number such as `$4.50` or `1.250,5` plainly. A bare `4,5` stays, since it may also be two labels."""
+    text = str(item)
+    number = parse_number(item)
+    if number and number.decimal_mark and as_number(text.replace(",", ".")) is None:
+        return repr(number.value)
+    return text
 
 
 def _sampled_items(sample: Sequence[Row], column: str) -> list[object]:

@@ -1,6 +1,7 @@
 """Reads texts with their numbers for `regress`, and works out which outputs the head has."""
 
 import math
+import re
 from array import array
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,6 +25,8 @@ from macft.recipe import Data
 from macft.tasks.common.labelled_texts import MAX_LABELS
 from macft.tasks.common.row_reader import OpenedRows, RowReader
 from macft.tasks.common.text_inputs import InputEncoder, InputReader
+
+_TOTAL = re.compile(r"(?i)\s*((grand )?totaa?l[es]?|sum(me|a)?|somm?[ae]|gesamt\w*|итого|合[计計])\s*:?\s*")
 
 
 class ScoredData(NamedTuple):
@@ -133,11 +136,13 @@ def _read_split(
     reader: RowReader, source: OpenedRows, settings: Data, inputs: InputReader, targets: _Targets
 ) -> tuple[Examples, _Numbers]:
     columns_for = ByFile(source.sample, settings, regression_columns)
+    sums_by_file: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
 
     def parse_row(row: Row) -> tuple[tuple[TextInput, str, dict[str, Number | None]], int]:
         columns = columns_for(row)
         text = inputs.read(columns.texts, row)
         row_numbers = targets.matched(columns.read_numbers(row), columns.targets[0])
+        _skip_total(text, row_numbers, sums_by_file[row.file])
         reader.shapes[columns.description] += 1
         return (text, row.file, row_numbers), character_count(text)
 
@@ -154,6 +159,16 @@ def _read_split(
     examples = builder.build()
     numbers.settle(reader, examples)
     return examples, numbers
+
+
+def _skip_total(text: TextInput, numbers: dict[str, Number | None], sums: defaultdict[str, float]) -> None:
+    """Raises `SkipRow` for a spreadsheet's row of totals, and adds any other row's numbers to its file's `sums`."""
+    values = {target: number.value for target, number in numbers.items() if number}
+    is_called_total = isinstance(text, str) and _TOTAL.fullmatch(text)
+    if is_called_total and all(math.isclose(value, sums[target], rel_tol=0.01) for target, value in values.items()):
+        raise SkipRow("it is the total of the rows above it")
+    for target, value in values.items():
+        sums[target] += value
 
 
 def _head_outputs(targets: _Targets, setting: str | list[str], has_unnamed_head: bool) -> tuple[list[str], list[str]]:
