@@ -79,7 +79,7 @@ def _memory_cases(wnut17: Path, folder: Path) -> dict[str, Settings]:
     short.write_text("\n\n".join(sentences[:_SENTENCES_FOR_MEMORY]))
     long = folder / "document.conll"
     long.write_text("\n".join(sentences[: 3 * _SENTENCES_FOR_MEMORY]))
-    shared: Settings = {"data.valid": "none", "machine.dtype": "float32", "train.steps": 1}
+    shared: Settings = {"data.valid": "none", "machine.dtype": "float32", "machine.memory": "2GiB", "train.steps": 1}
     return {
         "MiniLM, sentences": shared | {"model": ENCODER, "data.train": short},
         "MiniLM, windows of 512": shared | {"model": ENCODER, "data.train": long},
