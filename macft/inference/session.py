@@ -266,6 +266,10 @@ class InferenceSession:
         settings: JsonObject = {"train": "", "labels": metadata.labels or "auto"}
         settings["image_size"] = metadata.image_size or "auto"
         settings["image_column"] = self._trained_image_column
+        if self.task.can_rerank and metadata.has_pairs and not metadata.recipe:
+            # sentence-transformers truncates a cross-encoder's pairs at its tokenizer's limit.
+            model = self.source.model
+            settings["max_length"] = min(model.tokenizer.library.model_max_length, model.spec.max_position_embeddings)
         for key in inherited:
             if f"data.{key}" in metadata.recipe:
                 settings[key] = metadata.recipe[f"data.{key}"]

@@ -83,9 +83,9 @@ def test_bm25_puts_passages_in_the_order_of_its_formula():
             total += idf * count * 2.2 / (count + 1.2 * (0.25 + 0.75 * len(passage) / mean_length))
         return total
 
-    (found,) = Bm25Index(passages, 40).search([query])
+    (matches,) = Bm25Index(passages, 40).search([query])
     expected = sorted(filter(None, map(score, passages)), reverse=True)
-    assert [score(passages[index]) for index in found] == pytest.approx(expected)
+    assert [score(passages[index]) for index in matches] == pytest.approx(expected)
 
 
 def test_a_query_meets_every_passage_unless_the_pairs_would_be_too_many(read, monkeypatch, capsys):
@@ -193,13 +193,15 @@ def test_the_export_and_the_adapter_give_macfts_scores(family, changes, train, p
 def test_a_stock_cross_encoder_gives_its_scores_and_keeps_its_head(activation, train, pair_model, tmp_path):
     base = pair_model("bert", labels=["LABEL_0"])
     if activation:
-        cross_encoder(base, activation_fn=activation).save_pretrained(str(tmp_path / "saved"), create_model_card=False)
+        stock = cross_encoder(base, activation_fn=activation, max_length=40)
+        stock.save_pretrained(str(tmp_path / "saved"), create_model_card=False)
         base = tmp_path / "saved"
     expected = stock_scores(base)
     np.testing.assert_allclose(scores_of(base), expected, atol=1e-5)
     assert macft.load(base).evaluate(pairs.search_rows(4))["rows"] == 4
 
-    run = train(model=base, task="rerank", data__train=pairs.search_rows(), train__learning_rate=0, train__steps=1)
+    settings = {"task": "rerank", "data__train": pairs.search_rows(), "data__max_length": 40 if activation else "auto"}
+    run = train(model=base, train__learning_rate=0, train__steps=1, **settings)
     probabilities = 1 / (1 + np.exp(-expected)) if activation else expected
     np.testing.assert_allclose(scores_of(run), probabilities, atol=1e-5)
     with macft.load(run) as model:

@@ -75,7 +75,9 @@ def read_number(cell: object, column: str) -> Number | None:
 def parse_number(cell: object) -> Number | None:
     """Returns the number that a cell holds, or None. False and true count as 0 and 1."""
     if isinstance(cell, int | float | Decimal):
-        return Number(float(cell) if abs(cell) <= _LARGEST else math.inf)
+        if abs(cell) > _LARGEST:  # `float` raises for an integer that is far larger.
+            return Number(math.inf)
+        return Number(float(cell))
     if not isinstance(cell, str) or len(cell) > _MAX_CHARACTERS:
         return None
     text = unicodedata.normalize("NFKC", cell).lower().replace("−", "-")

@@ -7,7 +7,7 @@ model would learn that it never answers anything.
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import islice
 
 import numpy as np
 
@@ -81,15 +81,19 @@ class _Corpus:
         self._passage_by_key: dict[int, int] = {}
         for index, (query_key, passage_key) in enumerate(pairs.text_keys.tolist()):
             query, passage = pairs.sequences(index)
-            if not self.rows or self.rows[-1].number != pairs.rows[index]:
-                self.rows.append(_Row(int(pairs.rows[index]), int(pairs.independent_units[index]), query, query_key))
+            number = int(pairs.rows[index])
+            if not self.rows or self.rows[-1].number != number:
+                group = int(pairs.independent_units[index])
+                self.rows.append(_Row(number, group, query, query_key))
             if passage_key not in self._passage_by_key:
                 self._passage_by_key[passage_key] = len(self.passages)
                 self.passages.append(passage)
                 self.passage_keys.append(passage_key)
             row = self.rows[-1]
-            row_passages = row.positives if pairs.relevance[index] == POSITIVE else row.negatives
-            row_passages.append(self._passage_by_key[passage_key])
+            if pairs.relevance[index] == POSITIVE:
+                row.positives.append(self._passage_by_key[passage_key])
+            else:
+                row.negatives.append(self._passage_by_key[passage_key])
 
     def answering(self, row: _Row) -> set[int]:
         """Returns the passages that must not be negatives for the row's query."""
@@ -127,7 +131,10 @@ def training_lists(
     """
     corpus = _Corpus(reader, pairs, _answers_in(all_splits))
     _mine_negatives(corpus, max_negatives, np.random.default_rng([seed, _SEED_STREAM]))
-    lists = [(row, passages) for row in corpus.rows if row.negatives for passages in _lists_of(row, max_negatives)]
+    lists: list[tuple[_Row, list[int]]] = []
+    for row in corpus.rows:
+        if row.negatives:
+            lists += [(row, passages) for passages in _lists_of(row, max_negatives)]
     if not lists:
         raise MacftError(
             "Every passage answers every query, so there is nothing to rank. Add rows with other passages."
@@ -141,7 +148,8 @@ def training_lists(
     values = np.full((len(lists), width), np.nan)
     for index, (row, passages) in enumerate(lists):
         padding = [None] * (width - len(passages))
-        builder.add(row.number, *(corpus.joined(row, passage) for passage in [*passages, *padding]))
+        sequences = [corpus.joined(row, passage) for passage in [*passages, *padding]]
+        builder.add(row.number, *sequences)
         values[index, : len(passages)] = NEGATIVE
     values[:, 0] = POSITIVE
     return replace(builder.build(), values=values)
@@ -206,15 +214,15 @@ def evaluation_pairs(reader: RowReader, pairs: Examples) -> Examples:
 def _candidates_by_row(corpus: _Corpus) -> dict[int, list[int]]:
     """Returns the passages to evaluate with each row, by its number. No query meets a passage twice."""
     candidates: dict[int, list[int]] = {}
-    given_by_query: dict[int, set[int]] = {}
+    listed_by_query: dict[int, set[int]] = {}
     first_rows = []
     for row in corpus.rows:
-        if row.query_key not in given_by_query:
+        if row.query_key not in listed_by_query:
             first_rows.append(row)
-        given = given_by_query.setdefault(row.query_key, set())
+        listed = listed_by_query.setdefault(row.query_key, set())
         row_passages = dict.fromkeys(row.positives + row.negatives)
-        candidates[row.number] = [passage for passage in row_passages if passage not in given]
-        given.update(row_passages)
+        candidates[row.number] = [passage for passage in row_passages if passage not in listed]
+        listed.update(row_passages)
 
     passage_count = len(corpus.passages)
     candidate_count = max(_MIN_CANDIDATES, _MAX_EVALUATED_PAIRS // len(first_rows))
@@ -225,17 +233,21 @@ def _candidates_by_row(corpus: _Corpus) -> dict[int, list[int]]:
         )
     random = np.random.default_rng(0)
     for row, matches in zip(first_rows, corpus.best_matches(first_rows)):
-        given = given_by_query[row.query_key]
-        excluded = given | corpus.answering(row)
-        needed = max(0, candidate_count - len(given))
+        listed = listed_by_query[row.query_key]
+        excluded = listed | corpus.answering(row)
+        needed = max(0, candidate_count - len(listed))
         matching = _first_allowed(matches, needed, excluded)
-        candidates[row.number] += matching + corpus.at_random(needed - len(matching), excluded.union(matching), random)
+        others = corpus.at_random(needed - len(matching), excluded.union(matching), random)
+        candidates[row.number] += matching + others
     return candidates
 
 
 def _answers_in(splits: Sequence[Examples]) -> Answers:
-    positive_pairs = [split.text_keys[split.relevance == POSITIVE] for split in splits if split.text_keys is not None]
-    return Answers(map(tuple, chain.from_iterable(pairs.tolist() for pairs in positive_pairs)))
+    positive_pairs = []
+    for split in splits:
+        assert split.text_keys is not None
+        positive_pairs += split.text_keys[split.relevance == POSITIVE].tolist()
+    return Answers(positive_pairs)
 
 
 def _first_allowed(passages: np.ndarray, count: int, excluded: set[int]) -> list[int]:
