@@ -8,8 +8,9 @@ import numpy as np
 from macft.data.batching.objectives import Array, Framework, TokenLoss, Totals
 from macft.data.batching.padding import padded
 from macft.data.examples import Examples
+from macft.data.images.record import is_image_key
 from macft.data.reading.rows import Row
-from macft.tasks.common.loss_positions import sequence_masks, sequence_spans, target_tokens
+from macft.tasks.common.loss_positions import sequence_masks, sequence_spans, target_counts, target_tokens
 from macft.tasks.common.preference import PreferenceTask, read_pairs
 from macft.tasks.common.row_reader import RowReader
 from macft.tasks.metrics.confidence_intervals import Jackknife
@@ -75,10 +76,11 @@ class Orpo(PreferenceTask):
     @classmethod
     def read_split(cls, reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> Examples:
         pairs = read_pairs(reader, sample, rows)
-        # The likelihood term covers the chosen sequence's prompt too: every token but its first.
+        # The likelihood term covers the chosen sequence's prompt too: every token but its first, and its images'.
         is_chosen_sequence = np.arange(2 * len(pairs)) % 2 == 0
         has_nll = np.repeat(is_chosen_sequence, pairs.lengths.ravel())
         has_nll[pairs.offsets[:-1]] = False
+        has_nll[is_image_key(pairs.keys)] = False
         return replace(pairs, loss_mask=pairs.loss_mask | has_nll, answers=pairs.loss_mask)
 
     def objective(
@@ -143,10 +145,10 @@ def _log_odds(log_probs: np.ndarray) -> np.ndarray:
 
 def _chosen_token_counts(examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
     """Returns how many tokens of each pair the likelihood term covers: (pairs,)."""
-    pairs = np.arange(len(examples)) if indices is None else np.array(indices)
-    starts = examples.offsets[2 * pairs]
-    ends = examples.offsets[2 * pairs + 1]
-    return ends - starts - 1
+    if indices is None:
+        return target_counts(examples)[0::2]
+    chosen_spans = sequence_spans(examples, indices)[0::2]
+    return np.array([np.count_nonzero(examples.loss_mask[span]) for span in chosen_spans])
 
 
 def _position_weights(examples: Examples, indices: Sequence[int], padded_size: int) -> tuple[np.ndarray, np.ndarray]:

@@ -186,6 +186,8 @@ def test_images_are_found_however_late_they_first_come(read, monkeypatch):
 def test_tags_without_a_column_of_images_are_pointed_out(read, capsys):
     read([PAIR | {"question": "<image>Why?", "pic_id": "0"}])
     assert "set data.image_column" in capsys.readouterr().err
+    read([PAIR | {"Image": ""}])
+    assert "The column Image is empty" in capsys.readouterr().err
 
 
 def test_a_folder_for_each_label_is_a_classifiers_data(read, folder):
@@ -282,6 +284,14 @@ def test_every_task_that_reads_a_chat_has_the_rows_images(read):
     Path("rewards.py").write_text("def one(answer, row):\n    return 1\n")
     (unanswered,) = sequences_of(read([asked], task="grpo", reward="rewards.py:one").train)
     assert unanswered.prefix_keys[:-1] == expected.prefix_keys[: expected.loss_mask.find(1)]
+
+
+def test_orpo_learns_the_prompts_text_and_not_its_placeholders(read):
+    dataset = read([{"prompt": QUESTION, "chosen": ANSWER, "rejected": "Neither.", "images": NAMES}], task="orpo")
+    chosen, _ = sequences_of(dataset.train)
+    assert list(chosen.loss_mask) == [0] + [int(key >= 0) for key in chosen.prefix_keys[1:]]
+    positions = int(dataset.train.loss_mask.sum())
+    assert dataset.task.objective(dataset.train, [0], [0], positions).nll_weights.sum() == pytest.approx(1)
 
 
 def test_a_classifier_reads_images_with_a_text_or_alone(read):

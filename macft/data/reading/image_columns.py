@@ -12,6 +12,7 @@ from macft.data.reading import columns as names
 from macft.data.reading.columns import find_column, is_id_column, matching, plain_name
 from macft.data.reading.rows import BadRow, Row, SkipRow, columns_of, is_filled, parse_cell
 from macft.errors import MacftError, counted, listing
+from macft.notices import notice
 from macft.recipe import Data
 
 WITHOUT_IMAGES = "To go by the text alone, set data.image_column=none"
@@ -43,6 +44,9 @@ def find_image_columns(sample: Sequence[Row], settings: Data, reader: ImageReade
         # Beside such a column, another file's name is a mask, a source or the like. Beside URLs, it is the copy.
         if all(is_url(item) for column in image_columns for item in _first_items(sample, column)):
             image_columns += [column for column in columns if _holds_images(sample, column, settings)]
+        for column in matching(columns, names.IMAGE):
+            if not _first_cells(sample, column):
+                notice(f"The column {column} is empty. Pictures that are pasted into a spreadsheet are not read.")
     elif settings.text_column == "auto":
         image_columns = [column for column in columns if _is_named_for_its_images(sample, column)]
     else:

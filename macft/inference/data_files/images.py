@@ -30,8 +30,8 @@ def rows_of_images(data: object) -> list[Row]:
     A text in a list is never taken for a path, since the server passes its clients' texts that way.
     """
     images: Sequence[object] = []
-    if isinstance(data, list | tuple):
-        images = data if all(map(_is_image, data)) else []
+    if isinstance(data, list | tuple) and all(map(_is_image, data)):
+        images = data
     elif _is_image(data) or _is_image_name(data):
         images = [data]
     elif isinstance(data, os.PathLike) and Path(data).is_dir():
@@ -57,8 +57,10 @@ def texts_with_images(data: object, reader: RowReader, trained_column: str, *, i
     Without `is_allowed`, rows with images are refused.
     """
     items = plain_items(data)
+    if items is not None and is_allowed:
+        return _items_with_images(items, reader)
     if items is not None:
-        return _items_with_images(items, reader) if is_allowed else None
+        return None
     assert isinstance(data, list)
     image_column = image_column_of(data)
     if image_column is None:
