@@ -117,6 +117,7 @@ class MlxBackend(Backend):
     def reference_image_outputs(
         self, base: Path, adapter: Path | None, labels: list[str] | None, tokens: Tokens, vocab_size: int
     ) -> np.ndarray:
-        from macft.backends.mlx.reference import mlx_vlm_logits
+        from macft.backends.mlx.vision_reference import mlx_vlm_logits
 
-        return mlx_vlm_logits(base, tokens)
+        (image,) = tokens.images
+        return mlx_vlm_logits(base, tokens.ids, image.pixel_inputs())
