@@ -109,9 +109,9 @@ def _outputs(
     model_spec = weights.spec
     is_classifier = bool(adapter.head)
     with ExitStack() as stack:  # The tower leaves memory before the text model is loaded.
-        image_features = (
-            stack.enter_context(closing(ImageEncoder(weights, adapter, device))) if examples.images else None
-        )
+        image_features = None
+        if examples.images:
+            image_features = stack.enter_context(closing(ImageEncoder(weights, adapter, device)))
         batcher = Batcher(model_spec, shift=0, image_features=image_features)
         arranged = batcher.arrange(examples, range(len(examples)))
         batch = batcher.fill(arranged, Embeddings(weights), None)
