@@ -240,6 +240,15 @@ class ModelRunner(ABC, Generic[TapeT, ArrayT]):
         with self._on_device():
             return self._sample(self._infer_logits(batch, decoding), sampling_inputs).tolist()
 
+    def next_tokens_with_logits(
+        self, batch: MicroBatch, decoding: DecodeBatch, sampling_inputs: SamplingInputs | None, rows: Sequence[int]
+    ) -> tuple[list[int], list[np.ndarray]]:
+        """Does what `next_tokens` does, and also returns the unedited logits, (vocab_size,), of these rows."""
+        with self._on_device():
+            logits = self._infer_logits(batch, decoding)
+            tokens = self._sample(logits, sampling_inputs).tolist()
+            return tokens, [self._to_host(logits[row]) for row in rows]
+
     def reorder_cache(self, slots: SlottedKVCache, sources: Sequence[int | KVCache], shape: tuple[int, int]) -> None:
         """Moves sequences into and within the batched KV cache, and resizes it to `shape`."""
         with self._on_device():

@@ -37,6 +37,10 @@ MaxTokensOption = Annotated[
     int,
     typer.Option(min=1, metavar="N", help="The maximum number of tokens to generate."),
 ]
+SchemaOption = Annotated[
+    str | None,
+    typer.Option(metavar="FILE", help="A JSON Schema. Every answer is JSON that fits it."),
+]
 SourceArgument = Annotated[
     str,
     typer.Argument(metavar="SOURCE", help="A run folder, a PEFT or mlx-lm adapter, or a model."),

@@ -11,6 +11,7 @@ from macft.cli.common import (
     JsonFlag,
     MaxTokensOption,
     OverwriteFlag,
+    SchemaOption,
     SettingArguments,
     SourceArgument,
     command_result,
@@ -58,6 +59,7 @@ def evaluate(
     settings: SettingArguments = None,
     data: DataOption = None,
     score: ScoreOption = None,
+    schema: SchemaOption = None,
     untuned: UntunedFlag = False,
     max_tokens: MaxTokensOption = 256,
     out: ResultFileOption = None,
@@ -75,8 +77,10 @@ def evaluate(
         from macft.cli import printing
         from macft.inference.data_files.results import result_file
         from macft.inference.evaluation.evaluate import evaluate as run_evaluation
+        from macft.inference.structured.schemas import read_schema
         from macft.tasks.scoring.scorers import open_scorer
 
+        schema_text = read_schema(schema)
         session = open_session(source, base, settings, only_measures=True, score=score)
         output = None
         if out:
@@ -84,7 +88,7 @@ def evaluate(
         scorer = None
         if score is not None:
             scorer = open_scorer(score)
-        result.update(run_evaluation(session, data, scorer, max_tokens, untuned, output).as_json())
+        result.update(run_evaluation(session, data, scorer, max_tokens, untuned, output, schema_text).as_json())
         if not as_json:
             printing.print_evaluation(result, session.task.main_metric)
         if output:

@@ -14,6 +14,7 @@ from macft.cli.common import (
     JsonFlag,
     MaxTokensOption,
     OverwriteFlag,
+    SchemaOption,
     SourceArgument,
     command_result,
     open_session,
@@ -71,6 +72,7 @@ def generate(
         list[str] | None,
         typer.Option(metavar="FILE", help="An image to go with the prompt. May be repeated."),
     ] = None,
+    schema: SchemaOption = None,
     data: Annotated[
         str | None,
         typer.Option(metavar="FILE", help="Generate an answer for every row of a data file."),
@@ -92,6 +94,7 @@ def generate(
     """
     with command_result(as_json) as result:
         from macft.backends.decoding.sampling import Sampling
+        from macft.inference.structured.schemas import read_schema
 
         prompts, settings = split_off_settings(arguments)
         if prompts and data is not None:
@@ -102,7 +105,9 @@ def generate(
             raise MacftError("--image goes with one prompt. With --data, name each row's image in a column.")
         if out and data is None:
             raise MacftError("--out writes the answers to a file's rows. Name that file with --data.")
-        sampling = Sampling(max_tokens, temperature, seed, top_p, top_k, tuple(stop or ()))
+        if schema and tools:
+            raise MacftError("--schema leaves no room for a tool call. Give either that or --tools.")
+        sampling = Sampling(max_tokens, temperature, seed, top_p, top_k, tuple(stop or ()), schema=read_schema(schema))
         if temperature == 0 and (top_k > 0 or top_p < 1):
             notice("--top-p and --top-k change nothing at a temperature of 0. Set --temperature to sample.")
 
@@ -139,6 +144,14 @@ def serve(
         int,
         typer.Option(min=0, max=65535, metavar="N", help="The port to listen on. 0 takes any free one."),
     ] = 8080,
+    allow_host: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="A Host header to accept beside localhost. May be repeated."),
+    ] = None,
+    allow_origin: Annotated[
+        list[str] | None,
+        typer.Option(metavar="URL", help="A web page that may use the server, by its origin. May be repeated."),
+    ] = None,
     base: BaseOption = None,
 ) -> None:
     """Serve models over an OpenAI-compatible HTTP API.
@@ -155,9 +168,11 @@ def serve(
         if missing_packages:
             raise MacftError(f"Serving needs macft's 'serve' extra. Run: pip install {' '.join(missing_packages)}")
         from macft.serving import server
+        from macft.serving.access import Access
 
+        access = Access.parse(allow_host or [], allow_origin or [])
         take_shortcuts(machine)
-        server.serve(sources, base, host, port, machine, data_settings)
+        server.serve(sources, base, host, port, access, machine, data_settings)
 
 
 def _chat(
@@ -203,7 +218,7 @@ def _chat(
             prompt_tokens = session.read_prompt(prompt, tools, images)
 
         answer = session.completion_of(prompt_tokens, sampling)
-        for piece in stream_text(session.engine, answer):
+        for piece in stream_text(session.engine, answer, session.text_of):
             print(printable(piece), end="", flush=True)
         print()
         last_answer = _answer_as_json(session, answer, tools)
@@ -292,7 +307,7 @@ def _answer_as_json(
     session: "InferenceSession", answer: "TextCompletion", tools: list[JsonObject] | None
 ) -> JsonObject:
     """Returns an answer's `text` and `finish_reason` and, if it was offered tools, its `tool_calls`."""
-    fields: JsonObject = {"text": answer.text, "finish_reason": answer.finish_reason}
+    fields: JsonObject = {"text": session.text_of(answer), "finish_reason": answer.finish_reason}
     if tools:
         prompt_tokens = answer.tokens[: answer.prompt_length]
         tool_calls = session.replies.read(prompt_tokens, answer.text, tools).calls

@@ -8,7 +8,7 @@ import numpy as np
 
 from macft.adapters.run_results import refuse_untrained
 from macft.backends.decoding.sampling import Sampling
-from macft.errors import MacftError, counted
+from macft.errors import MacftError, counted, listing
 from macft.inference.abstention import check_min_confidence, with_abstentions
 from macft.inference.audit import audit, data_to_audit
 from macft.inference.classification import Prediction, predict
@@ -17,8 +17,9 @@ from macft.inference.evaluation.evaluate import evaluate
 from macft.inference.generation.generator import generate_in_order, stream_text
 from macft.inference.reranking import rerank
 from macft.inference.session import InferenceSession, Prompt, Tools
+from macft.inference.structured.schemas import read_schema
 from macft.json_types import JsonObject
-from macft.notices import said_once
+from macft.notices import notice, said_once
 from macft.tasks.scoring.scorers import open_scorer
 from macft.tasks.scoring.user_functions import ScorerFunction
 
@@ -26,6 +27,8 @@ Stop = str | Sequence[str] | None
 """One stop string, or several."""
 Images = object
 """An image or a list of them, each a path, a data URL, a file's bytes, a Pillow image or a NumPy array."""
+Schema = object
+"""A JSON Schema that every answer is to fit: a dict, a Pydantic class, JSON text or the path of a file."""
 
 
 class Model:
@@ -48,9 +51,12 @@ class Model:
         stop: Stop = (),
         tools: Tools = None,
         images: Images = None,
+        schema: Schema = None,
     ) -> str:
         """Returns the completion of a text or a list of messages. A temperature of 0 is greedy decoding."""
-        sampling = Sampling(max_tokens, temperature, seed, top_p, top_k, _stop_strings(stop))
+        sampling = Sampling(
+            max_tokens, temperature, seed, top_p, top_k, _stop_strings(stop), schema=_answer_schema(schema, tools)
+        )
         return "".join(self._stream(prompt, sampling, tools, images))
 
     def stream(
@@ -65,9 +71,12 @@ class Model:
         stop: Stop = (),
         tools: Tools = None,
         images: Images = None,
+        schema: Schema = None,
     ) -> Iterator[str]:
         """Yields the text that `generate` returns, piece by piece."""
-        sampling = Sampling(max_tokens, temperature, seed, top_p, top_k, _stop_strings(stop))
+        sampling = Sampling(
+            max_tokens, temperature, seed, top_p, top_k, _stop_strings(stop), schema=_answer_schema(schema, tools)
+        )
         return self._stream(prompt, sampling, tools, images)
 
     def generate_all(
@@ -82,10 +91,13 @@ class Model:
         stop: Stop = (),
         tools: Tools = None,
         images: Iterable[Images] | None = None,
+        schema: Schema = None,
     ) -> list[str]:
         """Returns what `generate` does for each prompt, computed in batches. `images` has an entry for each prompt."""
         session = self._session
-        sampling = Sampling(max_tokens, temperature, seed, top_p, top_k, _stop_strings(stop))
+        sampling = Sampling(
+            max_tokens, temperature, seed, top_p, top_k, _stop_strings(stop), schema=_answer_schema(schema, tools)
+        )
         session.require_lm_head()
         self._refuse_untrained()
         if isinstance(prompts, str | os.PathLike):
@@ -106,7 +118,11 @@ class Model:
                     raise MacftError(f"Prompt {number}: {error}") from None
         if not completions:
             return []  # Without loading the weights.
-        return [completion.text for completion in generate_in_order(session.engine, completions)]
+        finished = list(generate_in_order(session.engine, completions))
+        unfinished = [str(number) for number, answer in enumerate(finished, 1) if answer.finish_reason == "length"]
+        if unfinished and schema is not None:
+            notice(f"The JSON was not finished within {max_tokens:,} tokens for prompt {listing(unfinished)}.")
+        return [session.text_of(completion) for completion in finished]
 
     def predict(self, texts: object, *, min_confidence: float | None = None) -> list[Prediction]:
         """Classifies a text, a list of texts or rows, a table or a file.
@@ -149,6 +165,7 @@ class Model:
         score: str | ScorerFunction | None = None,
         max_tokens: int = 256,
         tuned: bool = True,
+        schema: Schema = None,
     ) -> JsonObject:
         """Scores a file or rows, or by default the rows that the run held out. With `score`, also their completions.
 
@@ -156,7 +173,7 @@ class Model:
         """
         scorer = None if score is None else open_scorer(score)
         Sampling(max_tokens)  # Checks the value before any weights are loaded.
-        evaluation = evaluate(self._session, data, scorer, max_tokens, untuned=not tuned)
+        evaluation = evaluate(self._session, data, scorer, max_tokens, untuned=not tuned, schema=read_schema(schema))
         return self._result_type(evaluation.as_json())
 
     def audit(self, data: object = None) -> JsonObject:
@@ -187,7 +204,7 @@ class Model:
         session.require_lm_head()
         self._refuse_untrained()
         completion = session.completion_of(session.read_prompt(prompt, tools, _as_list(images)), sampling)
-        return stream_text(session.engine, completion)
+        return stream_text(session.engine, completion, session.text_of)
 
 
 def _as_list(images: Images) -> list[object]:
@@ -208,6 +225,12 @@ def _images_by_prompt(images: Iterable[Images] | None, prompt_count: int) -> lis
             f"{counted(prompt_count, 'prompt')} and {len(entries):,} in images."
         )
     return [_as_list(entry) for entry in entries]
+
+
+def _answer_schema(schema: Schema, tools: Tools) -> str | None:
+    if schema is not None and tools:
+        raise MacftError("A schema leaves no room for a tool call. Give either schema or tools.")
+    return read_schema(schema)
 
 
 def _stop_strings(stop: Stop) -> tuple[str, ...]:

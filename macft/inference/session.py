@@ -1,10 +1,11 @@
 """A model or adapter that has been opened for inference."""
 
+import json
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple, cast
 
@@ -21,7 +22,7 @@ from macft.data.chat.conversations import Conversation, read_conversation
 from macft.data.chat.image_places import place_images
 from macft.data.chat.images import render_prompt_with_images
 from macft.data.chat.rendering import render_prompt
-from macft.data.chat.replies import ReplyParser
+from macft.data.chat.replies import Reply, ReplyParser
 from macft.data.chat.template import ChatTemplate, with_options
 from macft.data.chat.template_choice import TemplateChoice, has_chat_template
 from macft.data.examples import Examples, Tokens
@@ -44,13 +45,14 @@ from macft.inference.generation.generator import (
     not_finite_error,
 )
 from macft.inference.loading import load_engine, store_image_features
+from macft.inference.structured.replies import ReplyConstraints
 from macft.inference.teacher.of_run import with_runs_teacher
 from macft.json_types import JsonObject
 from macft.models.outputs import ModelOutput
 from macft.models.weights.quantization import as_float32
-from macft.notices import notice
+from macft.notices import notice, quiet
 from macft.ownership.records import OVERLAP, RUN
-from macft.recipe import Data, Machine
+from macft.recipe import Data, Machine, Recipe
 from macft.runtime.engine import Engine
 from macft.tasks.common.row_reader import RowReader, SplitParts
 from macft.tasks.common.text_inputs import NEEDS_PAIRS
@@ -66,6 +68,7 @@ Tools = Sequence[object] | str | None
 """The tools that a model may call: their schemas, or the JSON text of those."""
 
 _MAX_UNUSED_LISTED = 12
+_TEMPLATE_VARIANTS_KEPT = 8
 
 
 class EvalData(NamedTuple):
@@ -121,6 +124,29 @@ class InferenceSession:
         choice = TemplateChoice(source.model, setting or "model", self._template_options)
         choice.announce()
         return choice.template
+
+    def with_template_options(self, options: JsonObject) -> "InferenceSession":
+        """Returns a session on the same engine, whose chat template has these variables set as well."""
+        if not options:
+            return self
+        return self._sessions_by_options(json.dumps(options, sort_keys=True))
+
+    @cached_property
+    def _sessions_by_options(self) -> Callable[[str], "InferenceSession"]:
+        """A template's behaviour is found by rendering many probes, so the latest few are kept."""
+
+        @lru_cache(_TEMPLATE_VARIANTS_KEPT)
+        def session_with(options_as_json: str) -> InferenceSession:
+            # A recipe gives the variables the checks and messages that they have in training.
+            settings = {"train": "", "template_options": json.loads(options_as_json)}
+            options = Recipe(model="unused", data=settings).data.template_options
+            overrides = self._data_overrides | {"template_options": self._template_options | options}
+            session = InferenceSession(self.source, self._machine, overrides, self._engine)
+            with quiet(True):  # It has the same notices as this session's template.
+                assert session.template
+            return session
+
+        return session_with
 
     @cached_property
     def replies(self) -> ReplyParser:
@@ -218,7 +244,32 @@ class InferenceSession:
         if not images:
             check_no_placeholders(self.source.model.spec, prompt)
         template_space = self.template.space_before_answer if self.template and opens_turn else ""
-        return TextCompletion(prompt, self.stop_tokens, sampling, self.source.model.tokenizer, template_space, images)
+        tokenizer = self.source.model.tokenizer
+        completion = TextCompletion(prompt, self.stop_tokens, sampling, tokenizer, template_space, images)
+        if sampling.schema is not None and opens_turn:
+            completion.constraint = self.constraints.for_answer(prompt, sampling.schema)
+        elif sampling.schema is not None:
+            completion.constraint = self.constraints.for_text(sampling.schema)
+        return completion
+
+    @cached_property
+    def constraints(self) -> ReplyConstraints:
+        model = self.source.model
+        return ReplyConstraints(model.tokenizer, model.spec.vocab_size, self.stop_tokens, self.template)
+
+    def reply_of(self, completion: TextCompletion, tools: list[JsonObject] | None = None) -> Reply:
+        """Returns the parts of a completion so far. While it is under way, they hold only what cannot change."""
+        prompt = completion.tokens[: completion.prompt_length]
+        reply = self.replies.read(prompt, completion.text, tools, is_whole=bool(completion.finish_reason))
+        if completion.sampling.schema is None:
+            return reply
+        return replace(reply, content=reply.content.lstrip())
+
+    def text_of(self, completion: TextCompletion) -> str:
+        """Returns a completion's text. Under a schema that is the JSON alone, without any reasoning before it."""
+        if completion.sampling.schema is None:
+            return completion.text
+        return self.reply_of(completion).content
 
     def completion_of(self, prompt: Tokens, sampling: Sampling, *, opens_turn: bool = True) -> TextCompletion:
         """Does what `new_completion` does, for a prompt with any images that it has."""

@@ -64,7 +64,7 @@ class GenerationQueue:
         for job, session in jobs.items():
             with errors_fail_jobs([job], status=500):
                 has_advanced = not advanced_completions.isdisjoint(job.completions)
-                is_done = has_advanced and job.advance(session)
+                is_done = has_advanced and job.advance()
                 if not is_done:
                     self._jobs[job] = session
 

@@ -1,13 +1,12 @@
 """The checks that every request must pass before it reaches a route: its host, its key, its size and the queue."""
 
 import asyncio
-import ipaddress
 import secrets
-from urllib.parse import urlsplit
 
 from starlette.requests import ClientDisconnect, Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from macft.serving.access import Access
 from macft.serving.errors import ApiError
 
 MAX_BODY_BYTES = 2 << 20
@@ -18,26 +17,17 @@ MAX_OPEN_BYTES = MAX_OPEN_REQUESTS * MAX_BODY_BYTES
 BODY_TIMEOUT_SECONDS = 30
 
 
-def is_loopback(host: str | None) -> bool:
-    """Tells whether a host name or an address can only mean this machine."""
-    if host == "localhost":
-        return True
-    try:
-        return ipaddress.ip_address(host or "").is_loopback
-    except ValueError:
-        return False
-
-
 class Guard:
     """ASGI middleware that checks a request, reads its body, and abandons its jobs if the client disconnects.
 
     A route finds the body in `request.state.body`, and lists the jobs that it starts in `request.state.jobs`.
     """
 
-    def __init__(self, app: ASGIApp, api_key: str | None, is_on_loopback: bool, *, takes_images: bool = False) -> None:
+    def __init__(self, app: ASGIApp, api_key: str | None, access: Access | None, *, takes_images: bool = False) -> None:
+        """Only a server on loopback has an `access`. Any other has a key."""
         self._app = app
         self._api_key = api_key
-        self._is_on_loopback = is_on_loopback
+        self._access = access
         self._max_body_bytes = MAX_BODY_BYTES_WITH_IMAGES if takes_images else MAX_BODY_BYTES
         self._open_requests = 0
         self._open_bytes = 0
@@ -64,14 +54,14 @@ class Guard:
 
     def _check_host(self, request: Request) -> None:
         # A web page can reach a port on loopback, and under a host name of its own it could read the responses too.
-        if not self._is_on_loopback:
+        if not self._access:
             return
-        host = request.headers.get("host", "")
-        urls = [f"//{host}", *request.headers.getlist("origin")]
-        if not all(is_loopback(_host_of(url)) for url in urls):
-            raise ApiError(
-                403, "This server accepts only requests whose Host and Origin are localhost.", "invalid_host"
-            )
+        if not self._access.allows_host(request.headers.get("host", "")):
+            message = "This server accepts only a Host that is localhost, or that --allow-host names."
+            raise ApiError(403, message, "invalid_host")
+        if not all(map(self._access.allows_origin, request.headers.getlist("origin"))):
+            message = "This server accepts only an Origin that is localhost, or that --allow-origin names."
+            raise ApiError(403, message, "invalid_host")
 
     def _check_api_key(self, request: Request) -> None:
         if not self._api_key:
@@ -132,13 +122,3 @@ class Guard:
         self._open_bytes += size
         if self._open_bytes > MAX_OPEN_BYTES:
             raise ApiError(429, "The server holds too many large requests. Try again soon.", "queue_full")
-
-
-def _host_of(url: str) -> str | None:
-    """Returns a URL's host, or None if the URL is malformed or hides its host behind a user name."""
-    if "@" in url:
-        return None
-    try:
-        return urlsplit(url).hostname
-    except ValueError:
-        return None

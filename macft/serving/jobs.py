@@ -20,6 +20,8 @@ from macft.data.reading.rows import BadRow, SkipRow
 from macft.errors import MacftError
 from macft.inference.generation.completions import TextCompletion
 from macft.inference.session import InferenceSession
+from macft.inference.structured.tool_calls import AllowedCalls
+from macft.json_types import JsonObject
 from macft.models.tokenization.tokenizer import MOST_CHARACTERS_PER_TOKEN
 from macft.notices import notice
 from macft.serving.errors import ApiError
@@ -32,6 +34,7 @@ from macft.serving.schemas import (
     Tool,
     as_batch,
 )
+from macft.serving.template_options import template_options
 
 State = TypeVar("State")
 
@@ -103,6 +106,8 @@ class Choice:
     reply: Reply
     finish_reason: str | None
     num_tokens: int
+    log_probs: list[JsonObject] | None = None
+    """An entry for each token, in the form that a chat's response has, if the request asks for them."""
 
 
 class GenerationJob(Job[list[Choice]]):
@@ -113,9 +118,7 @@ class GenerationJob(Job[list[Choice]]):
         self.body = body
         self.completions: list[TextCompletion] = []
         self._tools: Tools = None
-        # If `tool_choice` requires a call, the prompt ends with the start of one, and the model has to finish it.
-        self._forced_call_prefix = ""
-        self._length_before_forced_call = 0
+        self._log_probs: dict[TextCompletion, list[JsonObject]] = {}
 
     @property
     def is_chat(self) -> bool:
@@ -125,7 +128,9 @@ class GenerationJob(Job[list[Choice]]):
     def begin(self, session: InferenceSession) -> None:
         """Tokenizes and checks the prompts, and sets `completions` up for the generator."""
         samplings = self.body.samplings()
+        _check_token_ids(session, [token for token, _ in samplings[0].logit_bias], "logit_bias")
         if isinstance(self.body, ChatBody):
+            session = session.with_template_options(template_options(self.body, session.template))
             prompts = [self._chat_prompt(session, self.body)]
         else:
             prompts = list(map(Tokens.of_prompt, _plain_prompts(session, self.body, len(samplings))))
@@ -133,20 +138,39 @@ class GenerationJob(Job[list[Choice]]):
         for prompt in prompts:
             check_length(len(prompt.ids), context_length - 1)
 
-        # A forced call is continued as a plain prompt is, with none of the text that opens a turn.
-        opens_turn = self.is_chat and not self._forced_call_prefix
+        self._session = session
         for prompt in prompts:
             for sampling in samplings:
-                self.completions.append(session.completion_of(prompt, sampling, opens_turn=opens_turn))
+                self.completions.append(session.completion_of(prompt, sampling, opens_turn=self.is_chat))
         self.prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
+        if isinstance(self.body, ChatBody):
+            self._constrain_calls(self.body, prompts[0].ids, samplings[0].schema)
 
-    def advance(self, session: InferenceSession) -> bool:
+    def _constrain_calls(self, body: ChatBody, prompt: list[int], schema: str | None) -> None:
+        """Holds the calls to their tools' schemas, if one is required, a tool is strict or the answer has a schema."""
+        functions = _callable_functions(body)
+        is_required = body.tool_choice not in ("auto", "none", None)
+        is_strict = any(function.get("strict") for function in functions)
+        if not functions or not (is_required or is_strict or schema):
+            return
+        may_be_several = body.parallel_tool_calls is not False and not isinstance(body.tool_choice, Tool)
+        allowed = AllowedCalls(functions, is_required, may_be_several)
+        constraints = self._session.constraints
+        grammar = constraints.grammar_of_calls(prompt, schema, allowed, self._session.replies)
+        for completion in self.completions:
+            completion.constraint = constraints.vocabulary.constraint(grammar)
+        self._tools = allowed.tools_for_parser()
+
+    def advance(self) -> bool:
         """Publishes what a decoding step has added, if the client is to see it yet. Returns whether the job is done."""
+        for completion in self.completions:
+            if completion.grammar_failure:
+                raise ApiError(400, completion.grammar_failure)
         if any(completion.finish_reason == "error" for completion in self.completions):
             raise ApiError(500, "The model's logits are NaN or infinite. Start the server with machine.dtype=float32.")
         is_done = all(completion.finish_reason for completion in self.completions)
         if is_done or self.body.stream:
-            choices = [self._choice(session, completion) for completion in self.completions]
+            choices = [self._choice(completion) for completion in self.completions]
             self.publish(choices, is_last=is_done)
         return is_done
 
@@ -156,12 +180,10 @@ class GenerationJob(Job[list[Choice]]):
             if not completion.finish_reason:
                 completion.finish_reason = "cancelled"
 
-    def _choice(self, session: InferenceSession, completion: TextCompletion) -> Choice:
+    def _choice(self, completion: TextCompletion) -> Choice:
         finish_reason = completion.finish_reason
         if isinstance(self.body, ChatBody):
-            prompt = completion.tokens[: self._length_before_forced_call]
-            text = self._forced_call_prefix + completion.text
-            reply = session.replies.read(prompt, text, self._tools, is_whole=bool(finish_reason))
+            reply = self._session.reply_of(completion, self._tools)
             if self.body.parallel_tool_calls is False:
                 del reply.calls[1:]
         else:
@@ -172,10 +194,26 @@ class GenerationJob(Job[list[Choice]]):
         num_tokens = len(completion.tokens) - completion.prompt_length
         if completion.stop_token is not None:
             num_tokens += 1
-        return Choice(reply, finish_reason, num_tokens)
+        return Choice(reply, finish_reason, num_tokens, self._log_prob_entries(completion))
+
+    def _log_prob_entries(self, completion: TextCompletion) -> list[JsonObject] | None:
+        """Returns an entry for each generated token. As in OpenAI's API, the stop token has none."""
+        if completion.sampling.top_log_probs is None:
+            return None
+        bytes_of = self._session.constraints.vocabulary.bytes_of
+
+        def entry(token: int, log_prob: float) -> JsonObject:
+            content = bytes_of(token)
+            return {"token": content.decode(errors="replace"), "logprob": log_prob, "bytes": list(content)}
+
+        entries = self._log_probs.setdefault(completion, [])
+        generated_count = len(completion.tokens) - completion.prompt_length
+        for token, log_prob, top in completion.log_probs[len(entries) : generated_count]:
+            entries.append(entry(token, log_prob) | {"top_logprobs": [entry(*rival) for rival in top]})
+        return list(entries)  # The HTTP thread reads it while this one goes on.
 
     def _chat_prompt(self, session: InferenceSession, body: ChatBody) -> Tokens:
-        """Renders the messages and tools into token ids, followed by the start of a call if one is required."""
+        """Renders the messages and tools into token ids."""
         tools = []
         if body.tools and body.tool_choice != "none":
             tools = [tool.model_dump() for tool in body.tools]
@@ -187,27 +225,25 @@ class GenerationJob(Job[list[Choice]]):
         except (SkipRow, BadRow) as problem:
             raise ApiError(400, f"Cannot use these messages: {problem}.", param="messages") from None
         self._tools = conversation.tools
-        self._length_before_forced_call = len(prompt.ids)
-
         if tools and not session.replies.tool_call_parser:
             raise ApiError(400, "macft cannot parse the tool calls of this model's chat template.", param="tools")
-        if body.tool_choice in ("auto", "none", None):
-            return prompt
-        self._forced_call_prefix = _forced_call_prefix(session, body)
-        return prompt.followed_by(session.source.model.tokenizer.encode_inside([self._forced_call_prefix])[0])
+        return prompt
 
 
-def _forced_call_prefix(session: InferenceSession, body: ChatBody) -> str:
-    """Returns the text that opens a tool call, with the function's name if `tool_choice` gives one."""
-    if not body.tools:
+def _callable_functions(body: ChatBody) -> list[JsonObject]:
+    """Returns the functions that `tool_choice` lets the model call."""
+    functions = [tool.function.model_dump() for tool in body.tools or []]
+    if body.tool_choice == "none":
+        return []
+    if not functions and body.tool_choice not in ("auto", None):
         raise ApiError(400, "tool_choice requires a tool call, but the request has no tools.", param="tool_choice")
-    function_name = ""
-    if isinstance(body.tool_choice, Tool):
-        function_name = body.tool_choice.function.name
-        if function_name not in [tool.function.name for tool in body.tools]:
-            raise ApiError(400, f"tool_choice names {function_name}, which is not in tools.", param="tool_choice")
-    assert session.replies.tool_call_parser
-    return session.replies.tool_call_parser.prefill + function_name
+    if not isinstance(body.tool_choice, Tool):
+        return functions
+    name = body.tool_choice.function.name
+    chosen = [function for function in functions if function["name"] == name]
+    if not chosen:
+        raise ApiError(400, f"tool_choice names {name}, which is not in tools.", param="tool_choice")
+    return chosen
 
 
 def _plain_prompts(session: InferenceSession, body: CompletionBody, completions_per_prompt: int) -> list[list[int]]:
@@ -215,17 +251,21 @@ def _plain_prompts(session: InferenceSession, body: CompletionBody, completions_
     texts_or_ids = as_batch(body.prompt)
     if len(texts_or_ids) * completions_per_prompt > MAX_COMPLETIONS:
         raise ApiError(400, f"A request may ask for up to {MAX_COMPLETIONS} completions.", param="prompt")
-    vocab_size = session.source.model.spec.vocab_size
     prompts = []
     for prompt in texts_or_ids:
         if isinstance(prompt, str):
             check_characters(session, len(prompt))
             prompts.append(session.text_tokens(prompt))
-        elif max(prompt) >= vocab_size:
-            raise ApiError(400, f"A token id is out of range: this model has {vocab_size:,} tokens.", param="prompt")
         else:
+            _check_token_ids(session, prompt, "prompt")
             prompts.append(prompt)
     return prompts
+
+
+def _check_token_ids(session: InferenceSession, tokens: list[int], param: str) -> None:
+    vocab_size = session.source.model.spec.vocab_size
+    if max(tokens, default=0) >= vocab_size:
+        raise ApiError(400, f"A token id is out of range: this model has {vocab_size:,} tokens.", param=param)
 
 
 def check_characters(session: InferenceSession, num_characters: int) -> None:

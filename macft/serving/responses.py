@@ -5,6 +5,7 @@ import json
 import secrets
 import time
 from collections.abc import AsyncIterator
+from itertools import accumulate
 
 import numpy as np
 
@@ -73,6 +74,7 @@ def completion(job: GenerationJob, choices: list[Choice]) -> JsonObject:
     items = []
     for index, choice in enumerate(choices):
         item = _choice_fields(index, choice.finish_reason)
+        item["logprobs"] = _log_probs(job, choice)
         if job.is_chat:
             item["message"] = _message(choice.reply)
         else:
@@ -95,8 +97,11 @@ async def completion_events(
     try:
         while choices:
             for index, (sent, choice) in enumerate(zip(sent_choices, choices)):
-                if choice.reply != sent.reply or choice.finish_reason != sent.finish_reason:
-                    yield _event(envelope | {"choices": [_choice_chunk(job, index, choice, sent.reply)]})
+                has_new_log_probs = len(choice.log_probs or ()) > len(sent.log_probs or ())
+                if choice.reply != sent.reply or choice.finish_reason != sent.finish_reason or has_new_log_probs:
+                    chunk = _choice_chunk(job, index, choice, sent.reply)
+                    chunk["logprobs"] = _log_probs(job, choice, sent_count=len(sent.log_probs or ()))
+                    yield _event(envelope | {"choices": [chunk]})
             sent_choices = choices
             choices = await anext(later_states, [])
     except ApiError as error:  # The HTTP status has been sent, so the error can only be an event.
@@ -138,6 +143,23 @@ def _usage(job: GenerationJob, choices: list[Choice]) -> JsonObject:
 
 def _choice_fields(index: int, finish_reason: str | None) -> JsonObject:
     return {"index": index, "logprobs": None, "finish_reason": finish_reason}
+
+
+def _log_probs(job: GenerationJob, choice: Choice, sent_count: int = 0) -> JsonObject | None:
+    """Returns the log-probabilities of a choice's tokens after the first `sent_count`, in its route's form."""
+    if choice.log_probs is None:
+        return None
+    entries = choice.log_probs[sent_count:]
+    if job.is_chat:
+        return {"content": entries}
+    offsets = list(accumulate((len(entry["token"]) for entry in choice.log_probs), initial=0))
+    return {
+        "tokens": [entry["token"] for entry in entries],
+        "token_logprobs": [entry["logprob"] for entry in entries],
+        # Several parts of characters have the same text. In reverse, the likeliest of them is the one that stays.
+        "top_logprobs": [{top["token"]: top["logprob"] for top in entry["top_logprobs"][::-1]} for entry in entries],
+        "text_offset": offsets[sent_count:-1],
+    }
 
 
 def _message(reply: Reply) -> JsonObject:

@@ -6,6 +6,7 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, 
 
 from macft.backends.decoding.sampling import Sampling
 from macft.errors import MacftError
+from macft.inference.structured.schemas import read_schema
 from macft.json_types import JsonObject
 from macft.serving.errors import ApiError
 
@@ -14,9 +15,18 @@ MAX_COMPLETIONS = 64
 MAX_TEXTS = 2048
 MAX_TOOLS = 128
 MAX_IMAGES = 32
+MAX_TOP_LOGPROBS = 20
+MAX_BIASED_TOKENS = 1024
 DEFAULT_MAX_TOKENS = 2048
 
 TokenIds = Annotated[list[NonNegativeInt], Field(min_length=1)]
+TopLogprobs = Annotated[int, Field(ge=0, le=MAX_TOP_LOGPROBS)]
+Penalty = Annotated[float, Field(ge=-2, le=2)]
+RepetitionPenalty = Annotated[float, Field(ge=0.01, le=100)]
+LogitBias = dict[Annotated[str, Field(pattern=r"^(0|[1-9][0-9]{0,8})$")], Annotated[float, Field(ge=-100, le=100)]]
+# A client's value becomes a part of the template's text, so it is kept to what cannot be taken for Jinja.
+TemplateWord = Annotated[str, Field(pattern=r"^[\w .,:/+-]{0,100}$")]
+TemplateVariables = dict[Annotated[str, Field(max_length=40)], bool | int | float | TemplateWord | None]
 TextsInput = str | TokenIds | Annotated[list[str] | list[TokenIds], Field(min_length=1, max_length=MAX_TEXTS)]
 
 # Clients send these for bookkeeping. They have no effect on the result, whatever their values.
@@ -37,27 +47,20 @@ _IGNORED_KEYS = {
 }
 # Clients send these values as their defaults, and they ask for what macft does anyway.
 _NEUTRAL_VALUES: dict[str, object] = {
-    "frequency_penalty": 0,
-    "presence_penalty": 0,
-    "min_p": 0,
     "top_a": 0,
     "min_tokens": 0,
     "mirostat": 0,
-    "repetition_penalty": 1,
-    "repeat_penalty": 1,
     "length_penalty": 1,
     "typical_p": 1,
     "best_of": 1,
-    "logprobs": False,
     "top_logprobs": False,
     "echo": False,
     "ignore_eos": False,
     "use_beam_search": False,
     "suffix": "",
-    "response_format": {"type": "text"},
     "modalities": ["text"],
 }
-_TEMPLATE_OPTION_KEYS = ("chat_template_kwargs", "enable_thinking", "reasoning_effort")
+_ANY_OBJECT = {"type": "object"}
 # What a client sent is cut short in an error message.
 _SHOWN_KEY_CHARACTERS = 100
 _SHOWN_PROBLEM_CHARACTERS = 200
@@ -102,17 +105,40 @@ def _check_has_no_effect(key: str, value: object) -> None:
     """Refuses a key that macft does not support, unless this value of it asks for nothing."""
     if key in _IGNORED_KEYS or value in (None, [], {}) or value == _NEUTRAL_VALUES.get(key):
         return
-    advice = "Leave it out."
-    if key in _TEMPLATE_OPTION_KEYS:
-        advice = "Set the template's variables when the server starts: data.template_options.enable_thinking=false."
     shown_key = key[:_SHOWN_KEY_CHARACTERS]
-    raise ApiError(400, f"{shown_key} is not supported. {advice}", "unsupported_parameter", shown_key)
+    raise ApiError(400, f"{shown_key} is not supported. Leave it out.", "unsupported_parameter", shown_key)
 
 
 class StreamOptions(_Schema):
     """The options of a streamed response."""
 
     include_usage: bool | None = None
+
+
+class NamedSchema(_Schema):
+    """The `json_schema` of a response format. Its schema is enforced whether or not it is `strict`."""
+
+    content: Annotated[JsonObject, Field(alias="schema")]
+
+
+class ResponseFormat(_Schema):
+    """What an answer must be."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    content: Annotated[JsonObject | None, Field(alias="schema")] = None
+    """llama.cpp's clients give a schema here."""
+
+    def checked_schema(self) -> str | None:
+        schema = self.json_schema.content if self.json_schema else self.content
+        if self.type == "text":
+            return None
+        if schema is None and self.type == "json_schema":
+            raise ApiError(400, "response_format needs its json_schema.schema.", param="response_format")
+        try:
+            return read_schema(_ANY_OBJECT if schema is None else schema)
+        except MacftError as error:
+            raise ApiError(400, str(error), param="response_format") from None
 
 
 class GenerationBody(Body):
@@ -123,26 +149,43 @@ class GenerationBody(Body):
     temperature: Annotated[float, Field(ge=0)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: NonNegativeInt | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    presence_penalty: Penalty | None = None
+    frequency_penalty: Penalty | None = None
+    repetition_penalty: RepetitionPenalty | None = None
+    repeat_penalty: RepetitionPenalty | None = None
+    """llama.cpp's and Ollama's name for the same."""
+    logit_bias: (
+        Annotated[LogitBias, Field(max_length=MAX_BIASED_TOKENS)] | Annotated[list[None], Field(max_length=0)] | None
+    ) = None
+    response_format: ResponseFormat | None = None
     seed: int | None = None
     stop: str | list[str] | None = None
     n: Annotated[int, Field(ge=1, le=MAX_COMPLETIONS)] | None = None
     stream: bool | None = None
     stream_options: StreamOptions | None = None
 
+    @property
+    def top_log_probs(self) -> int | None:
+        """How many likeliest tokens to report beside each token, or None if no log-probabilities are wanted."""
+        raise NotImplementedError
+
     def samplings(self) -> list[Sampling]:
         """Returns the settings of each of a prompt's `n` completions, which differ only in their seeds."""
+        schema = self.response_format.checked_schema() if self.response_format else None
         try:
-            return [self._sampling(index) for index in range(self.n or 1)]
+            return [self._sampling(index, schema) for index in range(self.n or 1)]
         except MacftError as error:  # The fields above have checked every other value.
             raise ApiError(400, str(error), param="stop") from None
 
-    def _sampling(self, index: int) -> Sampling:
+    def _sampling(self, index: int, schema: str | None) -> Sampling:
         stop_strings = self.stop
         if isinstance(stop_strings, str):
             stop_strings = [stop_strings]
         seed = self.seed
         if seed is not None:
             seed = (seed + index) % _SEED_RANGE  # OpenAI's API allows a negative seed.
+        logit_bias = self.logit_bias if isinstance(self.logit_bias, dict) else {}
         return Sampling(
             max_tokens=self.max_completion_tokens or self.max_tokens or DEFAULT_MAX_TOKENS,
             temperature=self.temperature or 0.0,
@@ -150,6 +193,13 @@ class GenerationBody(Body):
             top_p=1.0 if self.top_p is None else self.top_p,
             top_k=self.top_k or 0,
             stop=tuple(stop_strings or ()),
+            schema=schema,
+            min_p=self.min_p or 0.0,
+            repetition_penalty=self.repetition_penalty or self.repeat_penalty or 1.0,
+            presence_penalty=self.presence_penalty or 0.0,
+            frequency_penalty=self.frequency_penalty or 0.0,
+            logit_bias=tuple((int(token), bias) for token, bias in logit_bias.items()),
+            top_log_probs=self.top_log_probs,
         )
 
 
@@ -173,12 +223,30 @@ class ChatBody(GenerationBody):
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
+    logprobs: bool | None = None
+    top_logprobs: TopLogprobs | None = None
+    chat_template_kwargs: Annotated[TemplateVariables, Field(max_length=16)] | None = None
+    enable_thinking: bool | None = None
+    reasoning_effort: TemplateWord | None = None
+
+    @property
+    def top_log_probs(self) -> int | None:
+        if self.top_logprobs and not self.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true.", param="top_logprobs")
+        return (self.top_logprobs or 0) if self.logprobs else None
 
 
 class CompletionBody(GenerationBody):
     """The body for /v1/completions."""
 
     prompt: str | TokenIds | Annotated[list[str] | list[TokenIds], Field(min_length=1)]
+    logprobs: TopLogprobs | bool | None = None
+
+    @property
+    def top_log_probs(self) -> int | None:
+        if isinstance(self.logprobs, bool):
+            return 0 if self.logprobs else None
+        return self.logprobs
 
 
 class Pair(BaseModel):

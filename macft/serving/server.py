@@ -8,6 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 
 import uvicorn
+from starlette.types import ASGIApp
 
 from macft.errors import MacftError, first_line
 from macft.inference.loading import load_engine
@@ -15,7 +16,8 @@ from macft.inference.session import InferenceSession
 from macft.json_types import JsonObject
 from macft.notices import say
 from macft.recipe import Machine
-from macft.serving.guard import Guard, is_loopback
+from macft.serving.access import Access, is_loopback
+from macft.serving.guard import Guard
 from macft.serving.routes import make_app
 from macft.serving.sources import BASE_ID, open_sources
 from macft.serving.worker import Worker
@@ -24,7 +26,13 @@ API_KEY_VARIABLE = "MACFT_API_KEY"
 
 
 def serve(
-    names: Sequence[str], base: str | None, host: str, port: int, machine: Machine, data_settings: JsonObject
+    names: Sequence[str],
+    base: str | None,
+    host: str,
+    port: int,
+    access: Access,
+    machine: Machine,
+    data_settings: JsonObject,
 ) -> None:
     """Serves the named runs, adapters or models until the process is interrupted."""
     api_key = os.environ.get(API_KEY_VARIABLE, "").strip()
@@ -46,8 +54,8 @@ def serve(
 
             address, bound_port = listener.getsockname()[:2]
             takes_images = named_sources[0].model.spec.vision is not None
-            app = Guard(make_app(worker), api_key, is_loopback(address), takes_images=takes_images)
-            with _http_thread(app, listener) as thread:
+            app = Guard(make_app(worker), api_key, access if is_loopback(address) else None, takes_images=takes_images)
+            with _http_thread(access.with_cors(app), listener) as thread:
                 url_host = f"[{address}]" if ":" in address else address
                 say(f"Serving {', '.join(sources)} at http://{url_host}:{bound_port}/v1")
                 while thread.is_alive():
@@ -81,7 +89,7 @@ def _bound_socket(host: str, port: int, *, has_api_key: bool) -> Iterator[socket
 
 
 @contextmanager
-def _http_thread(app: Guard, listener: socket.socket) -> Iterator[threading.Thread]:
+def _http_thread(app: ASGIApp, listener: socket.socket) -> Iterator[threading.Thread]:
     """Runs Uvicorn in a new thread for as long as the block lasts."""
     config = uvicorn.Config(app, ws="none", lifespan="off", log_config=None, log_level="error", proxy_headers=False)
     server = uvicorn.Server(config)

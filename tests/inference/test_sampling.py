@@ -4,10 +4,18 @@ import numpy as np
 import pytest
 import torch
 from scipy import stats
-from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    MinPLogitsWarper,
+    RepetitionPenaltyLogitsProcessor,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
 import macft
 from macft.backends.decoding.sampling import NOT_FINITE, Sampling, prepare_sampling
+from macft.inference.generation.generator import generate_in_order
+from tests.support import oracle
 from tests.support.machines import backend_module
 
 LOGITS = np.array([0.5, 2.0, -1.0, 1.0, 0.0, 1.5, -0.5], np.float32)
@@ -67,3 +75,40 @@ def test_a_seed_gives_the_same_answer_on_each_backend_and_no_seed_does_not(llama
 def test_settings_out_of_range_are_refused(wrong, llama):
     with pytest.raises(macft.MacftError):
         macft.load(llama).generate("Hello", **wrong)
+
+
+def test_min_p_keeps_the_tokens_that_transformers_keeps(machine):
+    tokens = sampled(machine, np.tile(LOGITS, (400, 1)), [Sampling(temperature=2.0, min_p=0.4)] * 400)
+    kept = MinPLogitsWarper(0.4)(None, torch.tensor(LOGITS[None]) / 2)[0].isfinite()
+    assert set(tokens.tolist()) == set(kept.nonzero()[:, 0].tolist()) != set(range(len(LOGITS)))
+
+
+def test_penalties_and_log_probs_follow_a_plain_loop_over_transformers(llama, machine):
+    stock = oracle.stock_model(llama)
+    prompt = [5, 6, 7, 5, 6, 7, 5]
+    samplings = [
+        Sampling(10),
+        Sampling(10, repetition_penalty=3.0, top_log_probs=2),
+        Sampling(10, presence_penalty=0.5, frequency_penalty=2, logit_bias=((9, 9.0), (11, 7.0)), top_log_probs=0),
+        Sampling(10, presence_penalty=0.1, logit_bias=((83, -100.0),)),
+    ]
+    with macft.load(llama, machine=machine) as model:
+        completions = [model._session.new_completion(prompt, sampling) for sampling in samplings]
+        list(generate_in_order(model._session.engine, completions))
+    assert len({tuple(completion.generated) for completion in completions}) == len(samplings)
+
+    for completion, sampling in zip(completions, samplings):
+        for position, token in enumerate(completion.generated):
+            history = torch.tensor([prompt + completion.generated[:position]])
+            logits = stock(history).logits[:, -1].detach()
+            scores = RepetitionPenaltyLogitsProcessor(float(sampling.repetition_penalty))(history, logits)[0]
+            counts = torch.bincount(history[0, len(prompt) :], minlength=len(scores))
+            scores = scores - sampling.frequency_penalty * counts - sampling.presence_penalty * (counts > 0)
+            for biased, bias in sampling.logit_bias:
+                scores[biased] += bias
+            assert token == scores.argmax()
+            if sampling.top_log_probs is not None:
+                expected = logits[0].log_softmax(0)
+                reported = completion.log_probs[position]
+                assert reported.log_prob == pytest.approx(float(expected[token]), abs=1e-4)
+                assert [top for top, _ in reported.top] == expected.topk(sampling.top_log_probs).indices.tolist()

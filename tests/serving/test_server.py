@@ -11,16 +11,19 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import replace
 from types import SimpleNamespace
+from typing import Annotated, Literal
 
 import httpx
 import numpy as np
 import openai
 import psutil
+import pydantic
 import pytest
+import torch
 
 import macft
 from macft.serving import guard
-from tests.support import oracle, runs, samples, tiny
+from tests.support import oracle, runs, samples, templates, tiny
 from tests.support.samples import assistant, user
 
 PARAMETERS = {"type": "object", "properties": {"at": {"type": "string"}}}
@@ -118,7 +121,15 @@ def test_the_stock_client(server, folder, llama):
     client = server.client
     assert [model.id for model in client.models.list()] == ["one", "two", "caller", "labels", "ranker", "base"]
     assert client.models.retrieve("base").object == "model"
-    routes = (chats_and_streams, completions, tool_calls, embeddings_and_labels, reranking)
+    routes = (
+        chats_and_streams,
+        completions,
+        tool_calls,
+        structured_output,
+        log_probs,
+        embeddings_and_labels,
+        reranking,
+    )
     for check in (*routes, refusals, hosts, hanging_up):
         check(server, folder, llama)
     assert_sixteen_clients_get_their_own_answers(server, folder, None)
@@ -179,6 +190,56 @@ def tool_calls(server, folder, llama):
     assert printed["tool_calls"] == CALL["tool_calls"] and printed["finish_reason"] == "tool_calls"
 
 
+class Port(pydantic.BaseModel):
+    name: Annotated[str, pydantic.Field(max_length=5)]
+    size: Literal["small", "large"]
+
+
+class Voyage(pydantic.BaseModel):
+    ports: Annotated[list[Port], pydantic.Field(min_length=1, max_length=2)]
+    days: Annotated[int, pydantic.Field(ge=1, le=30)] | None
+
+
+def structured_output(server, folder, llama):
+    chats = server.client.chat.completions
+    asked = {"model": "one", "messages": [user("Where to?")], "temperature": 1, "seed": 0, "max_tokens": 900}
+    choices = chats.parse(**asked, response_format=Voyage, n=3).choices
+    assert all(isinstance(choice.message.parsed, Voyage) for choice in choices)
+    with chats.stream(**asked, response_format=Voyage) as stream:
+        assert stream.get_final_completion().choices[0].message.parsed == choices[0].message.parsed
+
+    # This model has only ever called another tool, with other arguments.
+    asked |= {"model": "caller", "tools": [openai.pydantic_function_tool(Voyage)], "parallel_tool_calls": False}
+    choice = chats.parse(**asked | {"messages": [user("Tide?")]}, tool_choice="required").choices[0]
+    assert isinstance(choice.message.tool_calls[0].function.parsed_arguments, Voyage)
+    assert choice.finish_reason == "tool_calls"
+
+
+def log_probs(server, folder, llama):
+    tokenizer = tiny.byte_level_tokenizer()
+    prompt = tokenizer.apply_chat_template([user("Hi")], add_generation_prompt=True)["input_ids"]
+    stock = oracle.stock_model(llama)
+    forced = tokenizer.encode("a")[0]
+    # The log-probabilities are the model's own, whatever has chosen the token.
+    settings = {"model": "base", "max_tokens": 4, "logit_bias": {str(forced): 100}, "temperature": 0.5}
+    logits = stock(torch.tensor([prompt + [forced] * 3])).logits[0, -4:].detach()
+    expected = logits.log_softmax(1)
+
+    create = server.client.chat.completions.create
+    entries = create(messages=[user("Hi")], logprobs=True, top_logprobs=3, **settings).choices[0].logprobs.content
+    assert [(entry.token, entry.bytes) for entry in entries] == [("a", [97])] * 4
+    np.testing.assert_allclose([entry.logprob for entry in entries], expected[:, forced], atol=1e-4)
+    top = [[rival.logprob for rival in entry.top_logprobs] for entry in entries]
+    np.testing.assert_allclose(top, expected.topk(3).values, atol=1e-4)
+    chunks = create(messages=[user("Hi")], logprobs=True, top_logprobs=3, stream=True, **settings)
+    streamed = [chunk.choices[0].logprobs for chunk in chunks]
+    assert [entry for logprobs in streamed if logprobs for entry in logprobs.content] == entries
+
+    plain = server.client.completions.create(prompt=prompt, logprobs=1, **settings).choices[0].logprobs
+    assert (plain.tokens, plain.text_offset) == (["a"] * 4, [0, 1, 2, 3])
+    np.testing.assert_allclose(plain.token_logprobs, expected[:, forced], atol=1e-4)
+
+
 def embeddings_and_labels(server, folder, llama):
     texts = ["the sea", "rows.csv"]
     for name, path, options in (("two", folder / "two", {}), ("base", llama, {"encoding_format": "float"})):
@@ -229,11 +290,16 @@ BAD_CHATS = [
     ({"temperature": "hot"}, "temperature"),
     ({"stop": [""]}, "stop strings"),
     ({"n": 999}, "n:"),
-    ({"frequency_penalty": 1}, "frequency_penalty is not supported"),
-    ({"response_format": {"type": "json_object"}}, "response_format"),
-    ({"repetition_penalty": 1.1}, "repetition_penalty"),
-    ({"min_p": 0.05}, "min_p"),
-    ({"chat_template_kwargs": {"enable_thinking": False}}, "data.template_options"),
+    ({"frequency_penalty": 3}, "frequency_penalty"),
+    ({"response_format": {"type": "json_schema"}}, "response_format"),
+    ({"response_format": {"type": "json_object"}, "stop": "}"}, "cannot be used with a schema"),
+    ({"response_format": {"type": "json_object", "schema": {"type": "array", "uniqueItems": True}}}, "uniqueItems"),
+    ({"repetition_penalty": 0}, "repetition_penalty"),
+    ({"logit_bias": {"999999": 1}}, "out of range"),
+    ({"logit_bias": {"sea": 1}}, "logit_bias"),
+    ({"top_logprobs": 2}, "needs logprobs"),
+    ({"chat_template_kwargs": {"enable_thinking": True}}, "no variable enable_thinking"),
+    ({"chat_template_kwargs": {"a": "strftime_now('x')"}}, "chat_template_kwargs"),
     ({"reasoning_effort": "low"}, "reasoning_effort"),
     ({"guided_json": {"type": "object"}}, "guided_json"),
     ({"add_generation_prompt": False}, "add_generation_prompt"),
@@ -283,6 +349,42 @@ def hosts(server, folder, llama):
         assert_refused(server.http.get("models", headers=headers), 403)
     for host in ("LOCALHOST:80", "[::1]:8080", "127.0.0.1"):
         assert server.http.get("models", headers={"Host": host}).is_success
+
+
+@pytest.mark.slow
+def test_allowed_hosts_and_pages_and_a_templates_variables(tmp_path, monkeypatch):
+    monkeypatch.setenv("NO_PROXY", "127.0.0.1")
+    model = templates.make_chat_model("qwen3", tmp_path)
+    page = "https://app.example.test"
+    with serving(model, "--allow-host", "Host.Docker.Internal:8080", "--allow-origin", f"{page}:443/chat") as server:
+        http = server.http
+        assert http.get("models", headers={"Host": "host.docker.internal:8080"}).is_success
+        assert http.get("models", headers={"Origin": page}).headers["access-control-allow-origin"] == page
+        asking = {"Origin": page, "Access-Control-Request-Method": "POST", "Access-Control-Request-Headers": "x-a"}
+        assert http.options("chat/completions", headers=asking).is_success
+        for headers in ({"Host": "app.example.test"}, {"Origin": f"{page}:8443"}, {"Origin": "null"}):
+            assert_refused(http.get("models", headers=headers), 403, "--allow-")
+        assert "access-control-allow-origin" not in http.get("models", headers={"Origin": "http://localhost"}).headers
+
+        def prompt_tokens(**settings):
+            return http.post("chat/completions", json=CHAT | {"model": "base"} | settings).json()["usage"][
+                "prompt_tokens"
+            ]
+
+        tokenizer = templates.make_tokenizer(templates.template_text("qwen3"))
+        prompt = tokenizer.apply_chat_template(CHAT["messages"], add_generation_prompt=True, enable_thinking=False)
+        without_thinking = len(prompt["input_ids"])
+        assert prompt_tokens(chat_template_kwargs={"enable_thinking": False}) == without_thinking
+        assert prompt_tokens(reasoning_effort="none") == without_thinking
+        assert prompt_tokens(reasoning_effort="high") == prompt_tokens() < without_thinking
+
+
+@pytest.mark.parametrize(
+    "option", ["--allow-host=*", "--allow-origin=*", "--allow-origin=null", "--allow-origin=a.test"]
+)
+def test_only_one_named_host_or_page_can_be_allowed(option, llama):
+    outcome = runs.macft_cli("serve", llama, option)
+    assert outcome.status == 2 and "takes one" in outcome.err
 
 
 def hanging_up(server, folder, llama):

@@ -9,10 +9,11 @@ samples a line and then a token within it. That needs noise for two sides of the
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
+from macft.backends.decoding.logit_edits import LogitEdits
 from macft.errors import MacftError
 
 NOT_FINITE = -1
@@ -37,6 +38,23 @@ class Sampling:
     """0 keeps every token."""
     stop: tuple[str, ...] = ()
     """The completion ends before the first of these strings."""
+    _: KW_ONLY
+    schema: str | None = None
+    """A JSON Schema that the answer must fit, as `read_schema` returns it."""
+    min_p: float = 0.0
+    """A token is dropped if its probability is below this share of the likeliest one's."""
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    """Tokens, each with what is added to its logit."""
+    top_log_probs: int | None = None
+    """If set, each token's log-probability is kept, with those of this many likeliest tokens."""
+
+    @property
+    def has_penalties(self) -> bool:
+        is_penalised = self.repetition_penalty != 1 or self.presence_penalty != 0 or self.frequency_penalty != 0
+        return is_penalised or bool(self.logit_bias)
 
     def __post_init__(self) -> None:
         is_seed_valid = self.seed is None or self.seed >= 0
@@ -49,6 +67,8 @@ class Sampling:
             raise MacftError(
                 f"Give at most {_MAX_STOP_STRINGS} stop strings, each of 1 to {_MAX_STOP_LENGTH} characters."
             )
+        if self.stop and self.schema is not None:
+            raise MacftError("A stop string could cut the JSON short, so it cannot be used with a schema.")
 
 
 @dataclass(frozen=True)
@@ -62,6 +82,9 @@ class SamplingInputs:
     seeds: Sequence[Sequence[int]]
     side: int
     """The side of the square that the vocabulary is laid out as."""
+    min_scores: np.ndarray | None = None
+    """(rows, 1): the logarithm of each row's `min_p`, if any row has one."""
+    edits: LogitEdits | None = None
 
     def draw_noise(self) -> np.ndarray:
         """Returns (rows, 2, side): Gumbel noise for choosing a line of the square, and a token within the line.
@@ -74,25 +97,37 @@ class SamplingInputs:
         return noise
 
 
-def prepare_sampling(rows: Sequence[tuple[Sampling, Sequence[int]]], vocab_size: int) -> SamplingInputs | None:
-    """Prepares one token's sampling, from each row's settings and noise seed. Returns None if all rows are greedy."""
-    not_greedy = [sampling for sampling, _ in rows if sampling.temperature]
-    if not not_greedy:
+def prepare_sampling(
+    rows: Sequence[tuple[Sampling, Sequence[int]]], vocab_size: int, edits: LogitEdits | None = None
+) -> SamplingInputs | None:
+    """Prepares one token's sampling, from each row's settings and noise seed. Returns None for a plain argmax."""
+    samplings = [sampling for sampling, _ in rows]
+    not_greedy = [sampling for sampling in samplings if sampling.temperature]
+    if not not_greedy and not edits:
         return None
 
     side = math.isqrt(vocab_size - 1) + 1
     seeds = [seed for _, seed in rows]
-    temperatures = np.empty((len(rows), 1), np.float32)
-    for row, (sampling, _) in enumerate(rows):
-        temperatures[row] = min(sampling.temperature, _MAX_TEMPERATURE)
-    if not any(sampling.top_k or sampling.top_p < 1 for sampling in not_greedy):
-        return SamplingInputs(temperatures, None, seeds, side)
+    temperatures = _column([min(sampling.temperature, _MAX_TEMPERATURE) for sampling in samplings])
+    filters = None
+    if any(sampling.top_k or sampling.top_p < 1 for sampling in not_greedy):
+        filters = _top_k_and_top_p(samplings, vocab_size)
+    min_scores = None
+    if any(sampling.min_p for sampling in not_greedy):
+        min_scores = _column([math.log(sampling.min_p) if sampling.min_p else -math.inf for sampling in samplings])
+    return SamplingInputs(temperatures, filters, seeds, side, min_scores, edits)
 
-    top_k = np.full((len(rows), 1), vocab_size, np.int32)
-    top_p = np.full((len(rows), 1), _NO_TOP_P, np.float32)
-    for row, (sampling, _) in enumerate(rows):
+
+def _top_k_and_top_p(samplings: Sequence[Sampling], vocab_size: int) -> tuple[np.ndarray, np.ndarray]:
+    top_k = np.full((len(samplings), 1), vocab_size, np.int32)
+    top_p = np.full((len(samplings), 1), _NO_TOP_P, np.float32)
+    for row, sampling in enumerate(samplings):
         if 0 < sampling.top_k < vocab_size:
             top_k[row] = sampling.top_k
         if sampling.top_p < 1:
             top_p[row] = sampling.top_p
-    return SamplingInputs(temperatures, (top_k, top_p), seeds, side)
+    return top_k, top_p
+
+
+def _column(values: Sequence[float]) -> np.ndarray:
+    return np.array(values, np.float32)[:, None]

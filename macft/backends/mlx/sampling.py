@@ -2,6 +2,7 @@
 
 import mlx.core as mx
 
+from macft.backends.decoding.logit_edits import BITS, LogitEdits
 from macft.backends.decoding.sampling import NOT_FINITE, SamplingInputs
 from macft.backends.mlx.arrays import upload
 
@@ -11,18 +12,35 @@ def sample(logits: mx.array, sampling_inputs: SamplingInputs | None) -> mx.array
 
     With no `sampling_inputs`, it is greedy.
     """
+    is_finite = mx.isfinite(logits.sum(1))
+    if sampling_inputs and sampling_inputs.edits:
+        logits = _edited(logits, sampling_inputs.edits)
     tokens = logits.argmax(1)
-    if sampling_inputs:
+    if sampling_inputs and sampling_inputs.temperatures.any():
         temperatures = upload(sampling_inputs.temperatures)
         is_sampled = temperatures > 0
         scores = (logits - logits.max(1, keepdims=True)) / mx.where(is_sampled, temperatures, 1)
         if sampling_inputs.filters:
             top_k, top_p = sampling_inputs.filters
             scores = _top_k_top_p(scores, upload(top_k), upload(top_p))
+        if sampling_inputs.min_scores is not None:
+            scores = mx.where(scores < upload(sampling_inputs.min_scores), -mx.inf, scores)
         noise = upload(sampling_inputs.draw_noise())
         tokens = mx.where(is_sampled[:, 0], _gumbel_max(scores, noise), tokens)
-    is_finite = mx.isfinite(logits.sum(1))
     return mx.where(is_finite, tokens.astype(mx.int32), NOT_FINITE)
+
+
+def _edited(logits: mx.array, edits: LogitEdits) -> mx.array:
+    if edits.penalties:
+        rows, tokens, divisors, offsets = map(upload, edits.penalties)
+        values = logits[rows, tokens]
+        logits = mx.array(logits)  # The caller's stay as they are, for their log-probabilities.
+        logits[rows, tokens] = mx.where(values > 0, values / divisors, values * divisors) + offsets
+    packed_masks = edits.packed_masks()
+    if packed_masks is None:
+        return logits
+    bits = (upload(packed_masks)[:, :, None] & upload(BITS)).flatten(1)
+    return mx.where(bits[:, : logits.shape[1]], logits, -mx.inf)
 
 
 def _gumbel_max(scores: mx.array, noise: mx.array) -> mx.array:

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from macft.backends.decoding.logit_edits import BITS, LogitEdits
 from macft.backends.decoding.sampling import NOT_FINITE, SamplingInputs
 from macft.backends.torch.arrays import upload
 
@@ -13,8 +14,11 @@ def sample(logits: Tensor, sampling_inputs: SamplingInputs | None) -> Tensor:
 
     With no `sampling_inputs`, it is greedy.
     """
+    is_finite = logits.sum(1).isfinite()
+    if sampling_inputs and sampling_inputs.edits:
+        logits = _edited(logits, sampling_inputs.edits)
     max_logits, tokens = logits.max(1)
-    if sampling_inputs:
+    if sampling_inputs and sampling_inputs.temperatures.any():
         device = logits.device
         temperatures = upload(sampling_inputs.temperatures, device)
         is_sampled = temperatures > 0
@@ -22,10 +26,26 @@ def sample(logits: Tensor, sampling_inputs: SamplingInputs | None) -> Tensor:
         if sampling_inputs.filters:
             top_k, top_p = sampling_inputs.filters
             _top_k_top_p_(scores, upload(top_k, device), upload(top_p, device))
+        if sampling_inputs.min_scores is not None:
+            scores.masked_fill_(scores < upload(sampling_inputs.min_scores, device), -torch.inf)
         noise = upload(sampling_inputs.draw_noise(), device)
         tokens = torch.where(is_sampled[:, 0], _gumbel_max(scores, noise), tokens)
-    is_finite = logits.sum(1).isfinite()
     return tokens.where(is_finite, NOT_FINITE)
+
+
+def _edited(logits: Tensor, edits: LogitEdits) -> Tensor:
+    device = logits.device
+    if edits.penalties:
+        rows, tokens, divisors, offsets = (upload(array, device) for array in edits.penalties)
+        values = logits[rows, tokens]
+        logits = logits.index_put(
+            (rows, tokens), torch.where(values > 0, values / divisors, values * divisors) + offsets
+        )
+    packed_masks = edits.packed_masks()
+    if packed_masks is None:
+        return logits
+    bits = (upload(packed_masks, device)[:, :, None] & upload(BITS, device)).flatten(1)
+    return logits.where(bits[:, : logits.shape[1]].bool(), -torch.inf)
 
 
 def _gumbel_max(scores: Tensor, noise: Tensor) -> Tensor:

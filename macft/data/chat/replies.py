@@ -13,7 +13,7 @@ from macft.data.chat.tools import Tools
 from macft.models.tokenization.tokenizer import Tokenizer
 
 # This many tokens at the end of a prompt are enough to hold a tag that opens reasoning.
-_MAX_TAG_TOKENS = 16
+MAX_TAG_TOKENS = 16
 
 
 @dataclass(frozen=True)
@@ -96,7 +96,7 @@ class ReplyParser:
             return "", text
 
         stripped = text.lstrip()
-        if tags.leaves_open(self._tokenizer.decode(prompt[-_MAX_TAG_TOKENS:])):
+        if tags.leaves_open(self._tokenizer.decode(prompt[-MAX_TAG_TOKENS:])):
             return self._split_open_block(template, tags, stripped, is_whole)
         final_header = template.final_channel_header
         if not is_whole and (tags.opening.startswith(stripped) or final_header.startswith(stripped)):

@@ -18,12 +18,12 @@ from macft.data.reading.rows import PARSE_ERRORS, QUOTED, BadRow, SkipRow
 from macft.json_types import JsonObject
 
 # The sentinels of a probe call.
-_NAME = "MacftName7"
+PROBE_NAME = "MacftName7"
 _KEYS = ("MacftKeyA", "MacftKeyB")
 _NUMBERS = (70707, 80808)
 _STRING = "MacftText"
 
-_IDENTIFIER = r"[\w.-]+"
+IDENTIFIER = r"[\w.-]+"
 
 ToolCall = JsonObject
 """A call's `name` and `arguments`."""
@@ -47,12 +47,12 @@ class KeyValueSyntax:
     def parse(self, text: str, position: int, string_keys: set[str]) -> tuple[JsonObject, int]:
         """Returns the arguments that start at `position`, and where they end. Raise `ValueError` if malformed."""
         # White space after the key's closing text belongs to the value.
-        before_value = _any_spacing(self.before_value).removesuffix(r"\s*")
-        before_string = _any_spacing(self.before_string).removesuffix(r"\s*")
-        key_pattern = f"({_IDENTIFIER})(?:{before_value}|{before_string})"
-        first_key = re.compile(rf"\s*{_any_spacing(self.before_first_key)}{key_pattern}")
-        later_key = re.compile(rf"\s*{_any_spacing(self.between_pairs)}{key_pattern}")
-        value_end = re.compile(f"{_any_spacing(self.between_pairs)}{key_pattern}|{_any_spacing(self.closing)}")
+        before_value = any_spacing(self.before_value).removesuffix(r"\s*")
+        before_string = any_spacing(self.before_string).removesuffix(r"\s*")
+        key_pattern = f"({IDENTIFIER})(?:{before_value}|{before_string})"
+        first_key = re.compile(rf"\s*{any_spacing(self.before_first_key)}{key_pattern}")
+        later_key = re.compile(rf"\s*{any_spacing(self.between_pairs)}{key_pattern}")
+        value_end = re.compile(f"{any_spacing(self.between_pairs)}{key_pattern}|{any_spacing(self.closing)}")
 
         arguments: JsonObject = {}
         key = first_key.match(text, position)
@@ -64,7 +64,7 @@ class KeyValueSyntax:
                 value, position = self._parse_bare_value(text, key.end(), value_end, name in string_keys)
             arguments[name] = value
             key = later_key.match(text, position)
-        if not arguments and not re.match(_any_spacing(self.no_arguments), text[position:].lstrip()):
+        if not arguments and not re.match(any_spacing(self.no_arguments), text[position:].lstrip()):
             raise ValueError("The call has neither arguments nor an end.")
         return arguments, position
 
@@ -88,8 +88,9 @@ class KeyValueSyntax:
         quote_is_marker = len(self.quote) > 1
         string = QUOTED
         if quote_is_marker:
-            string = f"{re.escape(self.quote)}.*?{re.escape(self.quote)}"
-        lexer = re.compile(rf"(?P<string>{string})|(?P<key>{_IDENTIFIER}(?=\s*:))|.", re.DOTALL)
+            # Under a grammar, the strings within a list or an object are JSON's.
+            string = rf'{re.escape(self.quote)}.*?{re.escape(self.quote)}|"(?:[^"\\]|\\.)*"'
+        lexer = re.compile(rf"(?P<string>{string})|(?P<key>{IDENTIFIER}(?=\s*:))|.", re.DOTALL)
 
         pieces: list[str] = []
         depth = 0
@@ -102,7 +103,7 @@ class KeyValueSyntax:
             elif piece in ("]", "}", ")"):
                 depth -= 1
 
-            if match["string"] and quote_is_marker:
+            if match["string"] and quote_is_marker and piece.startswith(self.quote):
                 pieces.append(json.dumps(piece[len(self.quote) : -len(self.quote)]))
             elif match["string"]:
                 pieces.append(piece.replace("\n", "\\n"))
@@ -111,6 +112,17 @@ class KeyValueSyntax:
             else:
                 pieces.append(piece.replace("\n", " "))
         raise ValueError("A value is never closed.")
+
+
+@dataclass(frozen=True)
+class CallLayout:
+    """The exact texts around a call's arguments, from which a grammar for calls is written."""
+
+    before_arguments: str
+    """What lies between a name and a JSON object of arguments. It may repeat the name, as `PROBE_NAME`."""
+    after_last_call: str
+    before_next_name: str | None
+    """What follows a call's arguments if another call comes. It is None if the template shows only one."""
 
 
 @dataclass(frozen=True)
@@ -127,25 +139,27 @@ class ToolCallParser:
     """A regular expression for what leads to the arguments, or ends a call that has none."""
     key_value_syntax: KeyValueSyntax | None
     """None if the arguments are one JSON object."""
+    layout: CallLayout
 
     def from_first_call(self, text: str) -> str:
         """Returns a text from its first call on, or all of it if it has none."""
-        opening = re.search(_any_spacing(self.opening), text)
+        opening = re.search(any_spacing(self.opening), text)
         if not opening:
             return text
         return text[opening.start() :]
 
     def parse(self, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
         """Returns the text before the calls, and the calls. If one of them is malformed, all is text."""
-        opening = _any_spacing(self.opening)
-        name_pattern = f"({_IDENTIFIER}){self.after_name}"
-        later_call = re.compile(_any_spacing(self.before_name) + name_pattern)
+        opening = any_spacing(self.opening)
+        name_pattern = f"({IDENTIFIER}){self.after_name}"
+        later_call = re.compile(any_spacing(self.before_name) + name_pattern)
         call = re.search(opening + name_pattern, text)
         if not call:
             return text, []
         before_calls = text[: call.start()]
 
         calls = []
+        between_calls = []
         while call:
             name = call[1]
             try:
@@ -157,7 +171,9 @@ class ToolCallParser:
                 return text, []
             calls.append({"name": name, "arguments": arguments})
             call = later_call.search(text, end)
-        if len(calls) < len(re.findall(opening, text)):
+            between_calls.append(text[end : call.start() if call else None])
+        # Only outside the arguments is an opening that of a call which could not be read.
+        if any(re.search(opening, outside) for outside in (before_calls, *between_calls)):
             return text, []
         return before_calls, calls
 
@@ -166,14 +182,14 @@ def learn_tool_call_parser(template: ChatTemplate) -> ToolCallParser | None:
     """Builds the parser for a template. Returns None if it shows no calls, or shows them in an unreadable way."""
     arguments = dict(zip(_KEYS, _NUMBERS))
     one_call = _render_calls(template, arguments)
-    prefill, _, after_name = one_call.partition(_NAME)
+    prefill, _, after_name = one_call.partition(PROBE_NAME)
     # Around two keys and two values lie five texts.
     around_arguments = re.split("|".join([*_KEYS, *map(str, _NUMBERS)]), after_name)
     opening = _without_reasoning(template, prefill).strip()
     if len(around_arguments) != 5 or not opening:
         return None
 
-    two_calls = re.search(f"{_NUMBERS[1]}(.*?){_NAME}", _render_calls(template, arguments, arguments), re.DOTALL)
+    two_calls = re.search(f"{_NUMBERS[1]}(.*?){PROBE_NAME}", _render_calls(template, arguments, arguments), re.DOTALL)
     between_calls = None  # Some templates show only one call.
     before_name = opening
     if two_calls:
@@ -182,23 +198,33 @@ def learn_tool_call_parser(template: ChatTemplate) -> ToolCallParser | None:
 
     before_first_key = around_arguments[0]
     if re.search(r'\{\s*"$', before_first_key):
-        parser = ToolCallParser(prefill, opening, before_name, _before_json_pattern(opening, before_first_key), None)
+        layout = _learn_layout(before_first_key.rpartition("{")[0], around_arguments[-1], between_calls, r"\s*\}")
+        after_name = _before_json_pattern(opening, before_first_key)
+        parser = ToolCallParser(prefill, opening, before_name, after_name, None, layout)
     else:
         syntax = _learn_key_value_syntax(template, around_arguments, between_calls)
-        always_after_name = _any_spacing(common_prefix(syntax.no_arguments, before_first_key))
-        parser = ToolCallParser(prefill, opening, before_name, rf"(?=\s*{always_after_name})", syntax)
+        always_after_name = any_spacing(common_prefix(syntax.no_arguments, before_first_key))
+        layout = _learn_layout("", around_arguments[-1], between_calls, re.escape(syntax.closing))
+        parser = ToolCallParser(prefill, opening, before_name, rf"(?=\s*{always_after_name})", syntax, layout)
 
     _, calls = parser.parse(one_call, None)
-    if calls != [{"name": _NAME, "arguments": arguments}]:
+    if calls != [{"name": PROBE_NAME, "arguments": arguments}]:
         return None
     return parser
 
 
+def _learn_layout(before_arguments: str, after_value: str, between_calls: str | None, closing: str) -> CallLayout:
+    """The two texts follow a call's last value. The pattern `closing` is their start, which ends the arguments."""
+    if between_calls is not None:
+        between_calls = re.sub(f"^{closing}", "", between_calls)
+    return CallLayout(before_arguments, re.sub(f"^{closing}", "", after_value), between_calls)
+
+
 def _before_json_pattern(opening: str, before_first_key: str) -> str:
     """Returns a regular expression for what lies between a call's name and the JSON object of its arguments."""
-    if _NAME in before_first_key or opening.startswith("{"):
+    if PROBE_NAME in before_first_key or opening.startswith("{"):
         # Where a call is bare JSON, only its keys tell it from an answer in JSON.
-        gap = _any_spacing(before_first_key.rpartition("{")[0])
+        gap = any_spacing(before_first_key.rpartition("{")[0])
     else:
         # A model may put more of its markers between a name and its arguments than its template does.
         gap = "[^{]{0,100}"
@@ -216,20 +242,20 @@ def _learn_key_value_syntax(
         quote = before_string.removeprefix(before_value)
         before_string = before_value
 
-    no_arguments = _render_calls(template, {}).partition(_NAME)[2]
+    no_arguments = _render_calls(template, {}).partition(PROBE_NAME)[2]
     if between_calls is not None:
         # Only what a call ends with whether or not another follows belongs to it.
         closing = common_prefix(closing, between_calls)
-        no_arguments = common_prefix(no_arguments, _render_calls(template, {}, {}).partition(_NAME)[2])
+        no_arguments = common_prefix(no_arguments, _render_calls(template, {}, {}).partition(PROBE_NAME)[2])
     return KeyValueSyntax(before_first_key, before_value, before_string, between_pairs, closing, no_arguments, quote)
 
 
 def _render_calls(template: ChatTemplate, *argument_sets: JsonObject) -> str:
     """Returns what the model is to write for calls with these arguments, without the token that ends them."""
-    calls = [probe_call(arguments, _NAME, f"call0000{number}") for number, arguments in enumerate(argument_sets)]
+    calls = [probe_call(arguments, PROBE_NAME, f"call0000{number}") for number, arguments in enumerate(argument_sets)]
     try:
         messages = normalize_messages(template, [QUESTION, calling_answer(*calls)])
-        turn = render_turn(template, messages, [probe_tool(_NAME)])
+        turn = render_turn(template, messages, [probe_tool(PROBE_NAME)])
     except (SkipRow, BadRow):
         return ""
     return turn.answer.removesuffix(template.call_end.marker or template.tokenizer.eos_text)
@@ -241,12 +267,12 @@ def _without_reasoning(template: ChatTemplate, text: str) -> str:
     return text.removeprefix(template.final_channel_header)
 
 
-def _any_spacing(text: str) -> str:
+def any_spacing(text: str) -> str:
     """Returns a regular expression for a text, with any white space or none after each word and punctuation mark."""
     pattern = ""
     for part in re.findall(r"\w+|\S", text):
         # Some templates repeat the call's name.
-        pattern += _IDENTIFIER if part == _NAME else re.escape(part)
+        pattern += IDENTIFIER if part == PROBE_NAME else re.escape(part)
         pattern += r"\s*"
     return pattern
 

@@ -17,7 +17,7 @@ from macft.errors import MacftError
 from macft.inference.data_files.texts import Texts
 from macft.inference.embedding import find_word, mean_hidden_states
 from macft.inference.generation.completions import TextCompletion
-from macft.inference.generation.generator import Generator, check_finite
+from macft.inference.generation.generator import Generator, raise_if_failed
 from macft.inference.generation.sequences import Request
 from macft.inference.session import InferenceSession
 from macft.runtime.engine import Engine
@@ -185,7 +185,7 @@ def _complete(engine: Engine, completions_by_request: dict[Request, list[TextCom
         generator.step()
     for completions in completions_by_request.values():
         for completion in completions:
-            check_finite(engine, completion)
+            raise_if_failed(engine, completion)
 
 
 def _first_exchange(examples: Examples, index: int, is_chat: bool) -> tuple[Tokens, list[int]]:

@@ -71,12 +71,15 @@ def evaluate(
     max_tokens: int,
     untuned: bool = False,
     output: OutputFile | None = None,
+    schema: str | None = None,
 ) -> Evaluation:
     """Measures the model on `data`, or if that is None on the run's held-out rows.
 
     With a scorer, it also generates a greedy completion for each row, of up to `max_tokens`, and scores that.
-    `output` gets each row's result.
+    With a `schema`, that is JSON which fits it, and the scorer is `json` by default. `output` gets each row's result.
     """
+    if schema is not None and not scorer and not stored_reward(session):
+        scorer = open_scorer("json")
     score_name = "score" if scorer else "reward"
     scorer = scorer or stored_reward(session)
     examples, rows, questions = read_inputs(session, data, scorer, needs_rows=bool(scorer or output))
@@ -90,13 +93,13 @@ def evaluate(
 
     with session.untuned() if untuned else nullcontext():
         task_evaluation = _task_metrics(session, examples, rows, None) if examples else None
-        score = mean_score(session, questions, scorer, max_tokens, output, "Scoring answers")
+        score = mean_score(session, questions, scorer, max_tokens, output, "Scoring answers", schema)
 
     untuned_score = None
     if session.source.is_tuned and not untuned:
         with session.untuned():
             title = "Scoring the base's answers"
-            untuned_score = mean_score(session, questions, scorer, max_tokens, None, title)
+            untuned_score = mean_score(session, questions, scorer, max_tokens, None, title, schema)
     score = replace(score, name=score_name)
     if task_evaluation:
         return replace(task_evaluation, main=score, untuned=untuned_score)
@@ -153,12 +156,14 @@ def mean_score(
     max_tokens: int,
     output: OutputFile | None,
     title: str,
+    schema: str | None = None,
 ) -> Measure:
     """Generates and scores the completions, behind a progress bar with this title."""
     completions: list[ScoredCompletion] = []
 
     def result_rows() -> Iterator[Cells]:
-        for completion in tracked(score_completions(session, questions, scorer, max_tokens), len(questions), title):
+        scored = score_completions(session, questions, scorer, max_tokens, schema)
+        for completion in tracked(scored, len(questions), title):
             completions.append(completion)
             yield {
                 "text": completion.text,

@@ -71,10 +71,10 @@ def can_be_scored(session: InferenceSession, examples: Examples, scorer: Scorer)
 
 
 def score_completions(
-    session: InferenceSession, questions: Sequence[Question], scorer: Scorer, max_tokens: int
+    session: InferenceSession, questions: Sequence[Question], scorer: Scorer, max_tokens: int, schema: str | None = None
 ) -> Iterator[ScoredCompletion]:
     """Generates greedily, and yields each question's scored completion, in order."""
-    for question, completion in zip(questions, session.answer(questions, Sampling(max_tokens))):
+    for question, completion in zip(questions, session.answer(questions, Sampling(max_tokens, schema=schema))):
         attempt = as_attempt(session, question, completion)
         (score,) = scorer.scores([attempt])
         yield ScoredCompletion(question, attempt.answer, attempt.expected, completion.finish_reason, score)

@@ -3,14 +3,20 @@
 import secrets
 import zlib
 from collections.abc import Collection, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 
+from macft.backends.decoding.log_probs import TokenLogProbs
+from macft.backends.decoding.logit_edits import RowState
 from macft.backends.decoding.sampling import Sampling
 from macft.data.batching.image_inputs import SequenceImages
 from macft.data.chat.replies import partial_match_start
 from macft.data.images.record import is_image_key
 from macft.models.tokenization.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from macft.inference.structured.constraint import Constraint
 
 _INCOMPLETE_CHARACTER = "\ufffd"  # What a tokenizer decodes the first bytes of a character to.
 
@@ -41,7 +47,12 @@ class Completion:
         self.stop_token: int | None = None
         """The one that ended it, if one did."""
         self.finish_reason: str | None = None
-        """The generator sets `stop`, `length`, or `error` if the logits were not finite."""
+        """The generator sets `stop`, `length`, or `error` if the logits were not finite or the grammar has failed."""
+        self.constraint: Constraint | None = None
+        """Holds it to a grammar. It may be set until the first token."""
+        self.grammar_failure: str | None = None
+        self.log_probs: list[TokenLogProbs] = []
+        """One for each sampled token, if `sampling` asks for them."""
         self._stop_tokens = stop_tokens
         self._seed = secrets.randbits(63) if sampling.seed is None else sampling.seed
         # With the prompt in the seed, the rows of a file do not all get the same noise.
@@ -51,12 +62,27 @@ class Completion:
     def generated(self) -> list[int]:
         return self.tokens[self.prompt_length :]
 
+    @property
+    def row_state(self) -> RowState:
+        mask = self.constraint.mask if self.constraint else None
+        return RowState(self.sampling, self.tokens, self.prompt_length, mask)
+
+    @property
+    def can_be_drafted(self) -> bool:
+        """Whether several of its tokens can be sampled in one pass, which needs no work on the host between them."""
+        return not self.constraint and not self.sampling.has_penalties and self.sampling.top_log_probs is None
+
     def noise_seed(self, ahead: int = 0) -> list[int]:
         """Returns the seed for sampling the next token, or the token that is `ahead` positions after that."""
         return [self._seed, self._prompt_hash, len(self.tokens) + ahead]
 
     def add(self, token: int, context_length: int) -> None:
         """Appends a sampled token, and finishes at a stop token, at `max_tokens` or at the model's context length."""
+        if self.constraint:
+            self.grammar_failure = self.constraint.consume(token)
+            if self.grammar_failure:
+                self.finish_reason = "error"
+                return
         if token in self._stop_tokens:
             self.stop_token = token
             self.finish_reason = "stop"
@@ -100,6 +126,8 @@ class TextCompletion(Completion):
 
     def add(self, token: int, context_length: int) -> None:
         super().add(token, context_length)
+        if self.grammar_failure:
+            return
         if self.stop_token is None:
             self._window.append(token)
         new_text = self._take_new_text()

@@ -12,15 +12,19 @@ None of these changes a row's completion. `scheduler.py` chooses the rows and th
 """
 
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice, takewhile
+from operator import attrgetter
 
 import numpy as np
 
 from macft.adapters.adapter import Adapter
 from macft.backends.decoding.kv_cache import DecodeBatch, SlottedKVCache
+from macft.backends.decoding.log_probs import TokenLogProbs
+from macft.backends.decoding.logit_edits import LogitEdits
 from macft.backends.decoding.sampling import NOT_FINITE, prepare_sampling
+from macft.data.batching.batches import MicroBatch
 from macft.data.batching.continuations import Continuation, continuation_batch
 from macft.errors import MacftError
 from macft.inference.generation.completions import Completion, TextCompletion
@@ -130,7 +134,7 @@ class Generator:
             return {}
         if self._may_speculate and len(self._slotted) == 1 and not unslotted_chunks:
             row = self._slotted[0]
-            drafted = draft(row.tokens, self._max_draft_tokens(row))
+            drafted = draft(row.tokens, self._max_draft_tokens(row)) if row.completion.can_be_drafted else []
             if row.images:  # The model hardly ever writes a placeholder, whose id may lie outside its vocabulary.
                 drafted = list(takewhile(self._is_text, drafted))
             if drafted:
@@ -156,11 +160,30 @@ class Generator:
         self._slots.lengths = [row.cached_count for row in self._slotted]
         unslotted = [(sequence.cache, size) for sequence, size in unslotted_chunks]
         decoding = DecodeBatch(unslotted, self._slots, adapters=adapters)
-        samplings = [(completion.sampling, completion.noise_seed()) for completion in to_sample.values()]
-        tokens = self._model_runner.next_tokens(batch, decoding, prepare_sampling(samplings, self._spec.vocab_size))
+        tokens = self._sample(batch, decoding, list(to_sample.values()))
 
         self._scheduler.record(chunks)
         return {completion: [token] for completion, token in zip(to_sample.values(), tokens)}
+
+    def _sample(self, batch: MicroBatch, decoding: DecodeBatch, completions: list[Completion]) -> list[int]:
+        """Runs the pass, whose outputs are those of these completions, and returns a token for each."""
+        vocab_size = self._spec.vocab_size
+        edits = LogitEdits.of([completion.row_state for completion in completions], vocab_size)
+        samplings = [(completion.sampling, completion.noise_seed()) for completion in completions]
+        sampling_inputs = prepare_sampling(samplings, vocab_size, edits)
+        rows = [row for row, completion in enumerate(completions) if completion.sampling.top_log_probs is not None]
+        if not rows:
+            return self._model_runner.next_tokens(batch, decoding, sampling_inputs)
+
+        tokens, logits_by_row = self._model_runner.next_tokens_with_logits(batch, decoding, sampling_inputs, rows)
+        for row, logits in zip(rows, logits_by_row):
+            completion = completions[row]
+            if tokens[row] != NOT_FINITE:
+                log_probs = TokenLogProbs.from_logits(logits, tokens[row], completion.sampling.top_log_probs or 0)
+                # A pass that is repeated, after running out of memory for example, replaces its entry.
+                position = len(completion.tokens) - completion.prompt_length
+                completion.log_probs[position:] = [log_probs]
+        return tokens
 
     def _use_adapters(self, sequences: list[CachedSequence]) -> list[Adapter]:
         """Switches the engine to the first sequence's adapter. Returns each one's adapter if they differ."""
@@ -275,18 +298,23 @@ class Generator:
         return True
 
 
-def stream_text(engine: Engine, completion: TextCompletion) -> Iterator[str]:
-    """Generates one completion, and yields each new piece of its text."""
+def stream_text(
+    engine: Engine, completion: TextCompletion, text_of: Callable[[TextCompletion], str] = attrgetter("text")
+) -> Iterator[str]:
+    """Generates one completion, and yields each new piece of its text. `text_of` may show only a part of that."""
     generator = Generator(engine)
     generator.add(completion)
     sent_length = 0
     while generator:
         generator.step()
-        piece = completion.text[sent_length:]
+        piece = text_of(completion)[sent_length:]
         if piece:
             sent_length += len(piece)
             yield piece
-    check_finite(engine, completion)
+    raise_if_failed(engine, completion)
+    if completion.finish_reason == "length" and completion.sampling.schema is not None:
+        token_count = len(completion.generated)
+        raise MacftError(f"The JSON was not finished within {token_count:,} tokens. Allow more, or bound its strings.")
     if completion.finish_reason == "length" and len(completion.tokens) >= engine.spec.max_position_embeddings:
         notice("The answer has reached the model's context length, and stops here.")
 
@@ -307,7 +335,7 @@ def generate_in_order(engine: Engine, completions: Iterable[TextCompletion]) -> 
         generator.step()
         while started and started[0].finish_reason:
             finished = started.popleft()
-            check_finite(engine, finished)
+            raise_if_failed(engine, finished)
             yield finished
 
 
@@ -328,8 +356,10 @@ def check_no_placeholders(spec: ModelSpec, prompt: Sequence[int]) -> None:
         raise MacftError("The prompt has the placeholder tokens of an image, but no image came with it.")
 
 
-def check_finite(engine: Engine, completion: Completion) -> None:
-    """Raises if the completion ended because its logits were not finite."""
+def raise_if_failed(engine: Engine, completion: Completion) -> None:
+    """Raises if the completion ended because its logits were not finite, or because its grammar failed."""
+    if completion.grammar_failure:
+        raise MacftError(completion.grammar_failure)
     if completion.finish_reason == "error":
         raise not_finite_error(engine)
 
