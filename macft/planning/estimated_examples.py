@@ -19,20 +19,20 @@ def estimated_examples(recipe: Recipe, model: BaseModel) -> tuple[Examples, int]
     notice(f"{model.name} has no tokenizer, so lengths are estimated at {_BYTES_PER_TOKEN} bytes a token.")
     reader = RowReader(model, recipe.data)
     sample, rows = reader.rows(choose_split(find_splits(recipe.data.train), "train"))
-    has_lm_head = task_for_rows(recipe.task, sample, recipe.data).output.has_lm_head
+    output = task_for_rows(recipe.task, sample, recipe.data).output
 
     text_bytes = np.fromiter((_text_bytes(row.fields) for row in rows), np.int64)
     lengths = np.minimum(text_bytes // _BYTES_PER_TOKEN + _TEMPLATE_TOKENS, reader.max_length)
     offsets = np.cumsum([0, *lengths])
     token_count = offsets[-1]
-    if has_lm_head:  # Every token but each example's first has a loss.
+    if not output.is_pooled:  # Every token but each example's first has a loss.
         loss_mask = np.ones(token_count, bool)
         loss_mask[offsets[:-1]] = False
     else:  # A classifier reads each example's last token.
         loss_mask = np.zeros(token_count, bool)
         loss_mask[offsets[1:] - 1] = True
     examples = Examples(np.arange(token_count, dtype=np.int32), loss_mask, offsets, np.arange(len(lengths)))
-    return examples, int(has_lm_head)
+    return examples, int(output.has_lm_head)
 
 
 def _text_bytes(value: object) -> int:

@@ -17,7 +17,7 @@ import transformers
 from macft.cli.app import app
 from macft.convert.formats.registry import FORMATS
 from macft.data.examples import Examples
-from tests.support import oracle, pairs, samples
+from tests.support import oracle, pairs, samples, tagging
 from tests.support.hub_server import TOKEN, Hub
 from tests.support.installed import Install
 from tests.support.machines import needs_mlx
@@ -134,6 +134,27 @@ def test_a_job_from_its_data_to_the_hub(job, method, install, tiny_model, stand_
         logits = torch.tensor(stock_outputs(merged, transformers.AutoTokenizer.from_pretrained("hf")(TEXTS).input_ids))
         scores = [[row["scores"][label] for label in labels] for row in predictions]
         np.testing.assert_allclose(scores, logits.sigmoid() if job == "multilabel" else logits.softmax(1), atol=0.03)
+
+
+@slow
+@pytest.mark.parametrize(("family", "method"), [("modernbert", "full"), ("llama", "4-bit lora with new tokens")])
+def test_a_tagger_from_its_data_to_the_hub(family, method, install, tiny_model, stand_in_hub):
+    words = recipe(tiny_model(family), tagging.rows(), *METHODS[method])
+    assert "/B-PER" in install("data", *words).out
+    trained = install("train", *words, "--json").json
+    assert install("eval", "run", "--json").json["loss"] == pytest.approx(trained["metrics"]["valid_loss"], rel=0.02)
+    assert "f1" in install("compare", "run", "--json").json["tuned"]
+    (prediction, *_) = install("predict", "run", "rows.jsonl", "--json").json["predictions"]
+    assert len(prediction["tags"]) == len(tagging.rows()[0]["tokens"])
+
+    assert install("export", "run", "--to", "hf", "--out", "hf", "--dtype", "float32", "--json").json["check"]["passed"]
+    assert install("push", "hf", "someone/tagger").status == 0
+    assert b"token-classification" in stand_in_hub.files["README.md"]
+    valid = Examples.load(Path("run/valid.safetensors"))
+    logits = stock_outputs(tagging.stock_tagger("hf"), [valid.sequences(index)[0] for index in range(len(valid))])
+    targets = torch.tensor(valid.tags[valid.loss_mask]).long()
+    loss = torch.nn.functional.cross_entropy(torch.tensor(logits[valid.loss_mask]), targets)
+    assert loss.item() == pytest.approx(trained["metrics"]["valid_loss"], rel=0.02)
 
 
 @slow

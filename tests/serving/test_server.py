@@ -23,7 +23,7 @@ import torch
 
 import macft
 from macft.serving import guard
-from tests.support import oracle, runs, samples, templates, tiny
+from tests.support import oracle, runs, samples, tagging, templates, tiny
 from tests.support.samples import assistant, user
 
 PARAMETERS = {"type": "object", "properties": {"at": {"type": "string"}}}
@@ -476,3 +476,20 @@ def test_sources_that_cannot_share_a_base_are_refused(train, tiny_model, tmp_pat
     }
     for phrase, other in cases.items():
         assert runs.macft_cli("serve", run, other, "--port", 0).refused(phrase)
+
+
+@pytest.mark.slow
+def test_a_tagger_is_served_for_a_text_of_any_length(tmp_path):
+    tagger = tagging.make_tagger(tmp_path / "tagger")
+    texts = ["Mara flew to Oslo", "Ana left." + " " * 40_000 + "Mara flew to New York. " * 60]
+    with macft.load(tagger) as model:
+        expected = model.predict(texts)
+    with serving(tagger) as server:
+        body = {"model": server.client.models.list().data[0].id, "input": texts, "min_confidence": 0.3}
+        items = server.http.post("/classify", json=body).json()["data"]
+    assert not any(item["truncated"] for item in items)
+    assert expected[1]["entities"][-1]["end"] > len(texts[1]) - 100
+    for item, prediction in zip(items, expected, strict=True):
+        confident = [entity for entity in prediction["entities"] if entity["confidence"] >= 0.3]
+        assert item["entities"] == [pytest.approx(entity, abs=1e-4) for entity in confident]
+        assert item["abstained"] == (confident != prediction["entities"])

@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import mimetypes
 import os
 import zlib
 from collections.abc import Iterator
@@ -49,14 +50,19 @@ def kind_of(path: Path) -> str | None:
 def _starts_as_conll(path: Path) -> bool:
     if not os.path.isfile(path):  # noqa: PTH113 (Path.is_file raises on a long text)
         return False
+    media_type, _ = mimetypes.guess_type(path.name)
+    if media_type and media_type.startswith(("image/", "audio/", "video/")):  # A folder may have very many of these.
+        return False
     open_file = gzip.open if path.suffix.lower() == ".gz" else open
     try:
         with open_file(path, "rb") as file:
             start = file.read(SAMPLE_CHARACTERS)
     except (OSError, zlib.error, EOFError):
         return False
+    if b"\0" in start:
+        return False
     # Only the separators and the tags matter here, and they are ASCII.
-    return is_conll(start.decode("latin-1").replace("\r", "").replace("\0", ""))
+    return is_conll(start.decode("latin-1").replace("\r", " "))
 
 
 def read_file(path: Path, settings: Data, every_row: bool = False) -> Iterator[Row]:
