@@ -58,8 +58,13 @@ def _warn_of_older_versions(layout: "GgufLayout", *, has_projector: bool) -> Non
     gguf_architecture = layout.family.name
     model_type = layout.spec.model_type
     rope_type = layout.spec.rope_parameters(0).get("rope_type")
-    if gguf_architecture == "qwen3vl" and not has_projector:
-        notice(f"Ollama before 0.30 cannot load {model_type} without its vision part, which is not written.")
+    if gguf_architecture == "qwen3vl":
+        notice(f"Ollama before 0.30 cannot load {model_type}, since it wants the vision part within the same file.")
+    elif gguf_architecture in ("qwen35", "qwen35moe") and has_projector:
+        notice(
+            f"Ollama before 0.30 cannot load {model_type} with a projector. For text alone there, take the "
+            "Modelfile's second FROM line out."
+        )
     elif gguf_architecture in ("qwen3", "qwen3moe") and rope_type == "yarn":
         notice(f"Ollama before 0.30 applies yarn otherwise for {model_type}, so its outputs differ from llama.cpp's.")
 
