@@ -55,7 +55,7 @@ def time_tower(backend: str | None, paths: list[Path]) -> tuple[float, np.ndarra
     seconds = []
     features = []
     for path in paths:
-        image = reader.read(path, None)
+        image = reader.read(path, path.parent)
         start = time.process_time()
         features.append(encode(image))
         seconds.append(time.process_time() - start)
