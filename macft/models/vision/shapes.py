@@ -9,7 +9,7 @@ from macft.models.blocks import Shapes
 from macft.models.vision.facts import Vision
 
 CHANNELS = 3
-CLIPPING_BOUNDS = ("input_min", "input_max", "output_min", "output_max")
+_CLIPPING_BOUNDS = ("input_min", "input_max", "output_min", "output_max")
 """The scalars between which one of Gemma 4's linear layers clips its input and its output."""
 
 
@@ -24,7 +24,7 @@ class TowerShapes:
     is_gated: bool = False
     """Whether its MLPs have a gate."""
     is_clipped: bool = False
-    """Whether its blocks' linear layers have `CLIPPING_BOUNDS`."""
+    """Whether its blocks' linear layers clip their inputs and outputs."""
     blocks: list[str] = field(default_factory=list)
     """The name of each transformer block."""
     tensors: Shapes = field(default_factory=dict)
@@ -159,7 +159,7 @@ def _add_gemma4_block(shapes: TowerShapes, vision: Vision, block: str) -> None:
     for path, (outputs, inputs) in projections.items():
         shapes.add_linear(f"{block}.{path}.linear", outputs, inputs, bias=False)
         if config.use_clipped_linears:
-            shapes.tensors |= {f"{block}.{path}.{bound}": () for bound in CLIPPING_BOUNDS}
+            shapes.tensors |= {f"{block}.{path}.{bound}": () for bound in _CLIPPING_BOUNDS}
 
 
 _BY_KIND: dict[str, Callable[[Vision, int], TowerShapes]] = {

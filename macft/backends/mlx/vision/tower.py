@@ -10,14 +10,18 @@ from macft.adapters.adapter import A, Adapter, B, Tensors
 from macft.backends.devices import Device
 from macft.backends.mlx.arrays import Arrays, to_host, upload
 from macft.backends.mlx.device import MemoryLimits, running_on
-from macft.backends.mlx.vision.architectures import ARCHITECTURES, Stage, State
+from macft.backends.mlx.vision.architecture import Architecture, Stage, State
 from macft.backends.mlx.vision.checks import may_fuse_attention
+from macft.backends.mlx.vision.gemma4 import Gemma4
 from macft.backends.mlx.vision.layers import Layers
+from macft.backends.mlx.vision.qwen import Qwen
+from macft.backends.mlx.vision.siglip import Gemma3, Idefics3
 from macft.backends.tower import Tower
 from macft.models.vision.tiles import Tile
 from macft.models.vision.weights import read_tower
 from macft.models.weights.store import Weights
 
+_ARCHITECTURES: dict[str, type[Architecture]] = {"idefics3": Idefics3, "gemma3": Gemma3, "qwen": Qwen, "gemma4": Gemma4}
 # Every block allocates the same arrays, so a small cache of freed buffers serves them all.
 _CACHE_SHARE_OF_THE_BUDGET = 8
 _MAX_CACHE_BYTES = 512 << 20
@@ -84,7 +88,8 @@ class MlxTower(Tower):
         return running_on(self._device, "data.image_size")
 
     def _stages(self, tile: Tile) -> list[Stage]:
-        return ARCHITECTURES[self._vision.kind](self._vision, self._shapes.blocks, tile, self._dtype).stages()
+        architecture = _ARCHITECTURES[self._vision.kind]
+        return architecture(self._vision, self._shapes, tile, self._dtype).stages()
 
     def _encode_tile(self, tile: Tile) -> np.ndarray:
         with self._on_device():
@@ -108,8 +113,10 @@ class MlxTower(Tower):
 
     def _backward_stage(self, stage: Stage, state: State, output_grads: State) -> State:
         """Adds to the gradient of the stage's trained tensors, and returns the gradient w.r.t. its input."""
-        prefixes = tuple(f"{module}." for module in stage.modules)
-        trained = {name: values for name, values in self._layers.trained.items() if name.startswith(prefixes)}
+        trained = {}
+        if stage.module:
+            prefix = f"{stage.module}."
+            trained = {name: values for name, values in self._layers.trained.items() if name.startswith(prefix)}
         if not trained and not state:
             return []
 
