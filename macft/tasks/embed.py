@@ -63,7 +63,7 @@ class Embed(Task):
 
     name = "embed"
     description = "text embeddings"
-    learning_rates = LearningRates(lora_small=5e-4, lora_large=1e-4, full_small=2e-5, full_large=1e-5)
+    learning_rates = LearningRates(lora_small=1e-3, lora_large=1e-4, full_small=2e-5, full_large=1e-5)
     default_batch_size = 32
     inferred_from = RowKind.RETRIEVAL
     metric_names = _METRICS

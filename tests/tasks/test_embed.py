@@ -183,6 +183,29 @@ def test_a_mixture_and_a_hybrid_resume_and_load_in_peft(family, extra, train, ti
     assert runs.macft_cli("export", run, "--to", "peft", "--out", "peft", "--json").json["check"]["library"] == "peft"
 
 
+def test_evaluation_ranks_each_query_among_all_the_passages(encoder, monkeypatch):
+    monkeypatch.setattr("macft.tasks.common.vector_search.MAX_SIMILARITIES_AT_ONCE", 40)
+    rows = search_rows(7)
+    with macft.load(encoder, machine=TORCH) as model:
+        result = model.evaluate([*rows, rows[0]])
+        queries = model.embed([row["query"] for row in rows])
+        passages = model.embed([row[column] for column in ("positive", "negative_1") for row in rows])
+    logits = 20 * queries @ passages.T
+    ranks = (logits >= logits.diagonal()[:, None]).sum(axis=1)
+    assert result["passages"] == 14
+    assert result["mrr"] == pytest.approx(np.mean(1 / ranks))
+    assert result["ndcg"] == pytest.approx(np.mean((ranks <= 10) / np.log2(ranks + 1)))
+    assert result["loss"] == pytest.approx(np.mean(np.logaddexp.reduce(logits, 1) - logits.diagonal()), abs=1e-4)
+
+
+def test_a_large_steps_loss_is_differentiated_in_parts(encoder, first_step, tmp_path, monkeypatch):
+    oracle.saved(oracle.random_source(encoder), tmp_path / "adapter")
+    whole, _ = first_step(encoder, search_rows(3), lora__init=tmp_path / "adapter")
+    monkeypatch.setattr("macft.tasks.common.contrastive.MAX_SIMILARITIES_AT_ONCE", 12)
+    parts, _ = first_step(encoder, search_rows(3), lora__init=tmp_path / "adapter", machine__micro_batch_tokens=64)
+    oracle.assert_same_gradient(parts, whole)
+
+
 def test_a_step_has_32_rows_unless_the_recipe_says_otherwise(encoder):
     from macft.training.setup import set_up
 

@@ -37,7 +37,9 @@ class PooledTextEncoder:
 
     def _encode_as_chats(self, texts: Sequence[str], prompt: str) -> list[Tokens]:
         """The tokens that close the user's turn stay where a text is cut, since the pooling may read only the last."""
-        system = [{"role": "system", "content": prompt}] if prompt else []
+        system = []
+        if prompt:
+            system.append({"role": "system", "content": prompt})
         try:
             chats = [self._render([*system, {"role": "user", "content": text}]) for text in ("0", "1 2 3 4", *texts)]
         except TemplateRefusal as error:
@@ -108,6 +110,8 @@ def _modules_with_settings(reader: RowReader) -> SentenceModules:
     if settings.max_length != "auto":
         modules = replace(modules, max_length=reader.max_length)
 
-    query = modules.prompt(QUERY) if settings.query_prompt == "auto" else settings.query_prompt
-    document = modules.prompt(DOCUMENT) if settings.document_prompt == "auto" else settings.document_prompt
-    return modules.with_search_prompts(query, document)
+    prompts = {QUERY: settings.query_prompt, DOCUMENT: settings.document_prompt}
+    for name, setting in prompts.items():
+        if setting == "auto":
+            prompts[name] = modules.prompt(name)
+    return modules.with_search_prompts(prompts[QUERY], prompts[DOCUMENT])

@@ -1,5 +1,7 @@
 """Searches all of a data set's passages for each of its queries, by the cosine similarity of their vectors."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from macft.data.examples import Examples
@@ -34,36 +36,61 @@ def search(examples: Examples, vectors: np.ndarray, vector_of_example: np.ndarra
     norms = np.linalg.norm(vectors, axis=1, keepdims=True)
     vectors = (vectors / np.maximum(norms, _MIN_NORM)).astype(np.float32)
 
-    is_query = examples.relevance == QUERY_ALONE
-    passage_keys, first_copies = np.unique(examples.text_keys[~is_query, 1], return_index=True)
-    passages = vectors[vector_of_example[~is_query][first_copies]]
-    column_of_key = {key: column for column, key in enumerate(passage_keys.tolist())}
-    positive_columns: dict[int, set[int]] = {}
-    for query_key, passage_key in examples.text_keys[examples.relevance == POSITIVE].tolist():
-        positive_columns.setdefault(query_key, set()).add(column_of_key[passage_key])
-    answers = Answers.of_examples([examples])
-
+    corpus = _Corpus(examples)
+    passages = vectors[vector_of_example[corpus.examples]]
     query_examples = first_query_examples(examples)
+    queries = vectors[vector_of_example[query_examples]]
     query_keys = examples.text_keys[query_examples, 0]
-    queries_at_once = max(1, MAX_SIMILARITIES_AT_ONCE // len(passages))
+
     ranks = []
     losses = []
-    for start in range(0, len(query_examples), queries_at_once):
-        chunk = slice(start, start + queries_at_once)
-        all_similarities = vectors[vector_of_example[query_examples[chunk]]] @ passages.T
-        for query_key, similarities in zip(query_keys[chunk].tolist(), all_similarities):
-            # A passage that is the query itself, or that has it as its own positive, is neither right nor wrong.
-            answering_columns = [column_of_key[key] for key in column_of_key.keys() & answers.to(query_key)]
-            negatives = np.delete(similarities, answering_columns)
-            positives = similarities[sorted(positive_columns[query_key])]
-            is_relevant = np.arange(len(positives) + len(negatives)) < len(positives)
-            ranks.append(ranks_of_relevant(np.concatenate([positives, negatives]), is_relevant))
-            losses.append(_contrastive_loss(scale * positives, scale * negatives))
+    for query_key, similarities in zip(query_keys.tolist(), _similarities(queries, passages)):
+        positives, negatives = corpus.positives_and_negatives(query_key, similarities)
+        candidates = np.concatenate([positives, negatives])
+        is_relevant = np.arange(len(candidates)) < len(positives)
+        ranks.append(ranks_of_relevant(candidates, is_relevant))
+        losses.append(_contrastive_loss(scale * positives, scale * negatives))
 
     rankings = Rankings.from_ranks(query_examples, ranks)
-    by_query = np.column_stack([*rankings.per_query.values(), rankings.first_ranks, losses])
-    scores[is_query] = by_query[np.searchsorted(query_keys, examples.text_keys[is_query, 0])]
+    scores_by_query = np.column_stack([*rankings.per_query.values(), rankings.first_ranks, losses])
+    is_query = examples.relevance == QUERY_ALONE
+    query_of_example = np.searchsorted(query_keys, examples.text_keys[is_query, 0])
+    scores[is_query] = scores_by_query[query_of_example]
     return scores
+
+
+class _Corpus:
+    """A data set's distinct passages, and which of them answer each query."""
+
+    def __init__(self, examples: Examples) -> None:
+        assert examples.text_keys is not None
+        passage_examples = np.flatnonzero(examples.relevance != QUERY_ALONE)
+        keys, first_copies = np.unique(examples.text_keys[passage_examples, 1], return_index=True)
+        self.examples = passage_examples[first_copies]
+        """(passages,): the index of an example that is each passage."""
+
+        self._passage_of_key = {key: passage for passage, key in enumerate(keys.tolist())}
+        self._answers = Answers.of_examples([examples])
+        self._positives: dict[int, set[int]] = {}
+        for query_key, passage_key in examples.text_keys[examples.relevance == POSITIVE].tolist():
+            self._positives.setdefault(query_key, set()).add(self._passage_of_key[passage_key])
+
+    def positives_and_negatives(self, query_key: int, similarities: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Divides a query's (passages,) similarities.
+
+        A passage that is the query itself, or that has the query as its own positive, is in neither part.
+        """
+        positives = sorted(self._positives[query_key])
+        answering_keys = self._passage_of_key.keys() & self._answers.to(query_key)
+        answering = [self._passage_of_key[key] for key in answering_keys]
+        return similarities[positives], np.delete(similarities, answering)
+
+
+def _similarities(queries: np.ndarray, passages: np.ndarray) -> Iterator[np.ndarray]:
+    """Yields each query's (passages,) products, without ever holding those of all queries."""
+    queries_at_once = max(1, MAX_SIMILARITIES_AT_ONCE // len(passages))
+    for start in range(0, len(queries), queries_at_once):
+        yield from queries[start : start + queries_at_once] @ passages.T
 
 
 def _contrastive_loss(positive_logits: np.ndarray, negative_logits: np.ndarray) -> float:
