@@ -32,6 +32,7 @@ _TRAINER_KEYS = {
     "eval_steps": "train.eval_every",
     "save_steps": "train.save_every",
 }
+_AXOLOTL_TASKS = {"dpo": "dpo", "orpo": "orpo", "kto": "kto", "grpo": "grpo"}
 _SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
 # What macft's planner chooses, or what it always does.
 _UNNEEDED_KEYS = {
@@ -145,7 +146,7 @@ def _from_axolotl(config: _Translation) -> None:
         if isinstance(entries, list) and all(isinstance(entry, dict) and "path" in entry for entry in entries):
             config.settings[key] = [entry["path"] for entry in entries]
             del config.rest[foreign_key]
-    config.choose("rl", "task", {name: name for name in ("dpo", "orpo", "kto", "grpo")})
+    config.choose("rl", "task", _AXOLOTL_TASKS)
     config.choose("lr_scheduler", "train.schedule", _SCHEDULES)
     if config.flag("lora_target_linear"):
         config.settings["lora.targets"] = "all"
