@@ -68,6 +68,7 @@ def every_form(folder):
     contents = [(folder / name).read_bytes() for name in NAMES]
     texts = [base64.b64encode(content).decode() for content in contents]
     urls = [f"data:image/png;base64,{content}" for content in texts]
+    (folder / "cafe\u0301.png").write_bytes(contents[0])
     tagged = [{"from": "human", "value": f"<image><image>{QUESTION}"}, {"from": "gpt", "value": ANSWER}]
     return {
         "TRL": chat(IMAGE, IMAGE) | {"images": NAMES},
@@ -87,6 +88,7 @@ def every_form(folder):
         "a printed list": PAIR | {"images": str(NAMES)},
         "joined names": PAIR | {"photo": " ; ".join(NAMES)},
         "Windows paths": PAIR | {"images": [name.replace("/", "\\") for name in NAMES]},
+        "other accents": PAIR | {"images": ["caf\u00e9.png", NAMES[1]]},
         "absolute paths": PAIR | {"images": [str(folder / name) for name in NAMES]},
         "beside a mask": PAIR | {"images": NAMES, "mask": "pictures/2.png"},
         "beside URLs": PAIR | {"image_url": "https://example.invalid/0.png", "file_name": NAMES},
@@ -175,6 +177,13 @@ def test_image_column_chooses_among_columns_or_none(read):
 def test_a_column_that_only_speaks_of_images_is_not_read(read):
     row = {"text": "A scanned page.", "source": "gone.png", "file_name": "gone.png", "image": "a cat", "images": 2}
     assert read([row], task="sft").train.images is None
+
+
+def test_each_file_has_its_own_image_column_and_its_own_folder(read, folder):
+    first = write_rows(folder / "a.jsonl", [PAIR | {"image": NAMES[0]}])
+    second = write_rows(folder / "pictures" / "b.jsonl", [PAIR | {"file_name": "1.png"}])
+    expected = read([PAIR | {"image": name} for name in NAMES]).train
+    assert read([first, second]).train.fingerprint() == expected.fingerprint()
 
 
 def test_images_are_found_however_late_they_first_come(read, monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -175,6 +176,7 @@ def test_a_run_resumes_on_the_same_images_only(train_on, colours, machine, tmp_p
 
 @pytest.mark.slow
 def test_a_run_from_before_images_were_read_resumes_without_them(train_on, colours, tmp_path):
+    train_on = partial(train_on, data__valid="none")
     whole = train_on(colours, data__image_column="none")
     output = tmp_path / "broken"
     with pytest.raises(KeyboardInterrupt):

@@ -4,6 +4,7 @@ import base64
 import binascii
 import os
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -173,9 +174,11 @@ def _find_file(text: str, folder: Path) -> Path:
     path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
     if _is_file(path):
         return path
-    from_windows = folder / text.replace("\\", "/")
-    if _is_file(from_windows):
-        return from_windows
+    # The path may have been written on Windows, or on a Mac, which takes accents in either of Unicode's forms.
+    for form in ("NFC", "NFD"):
+        respelled = folder / unicodedata.normalize(form, text.replace("\\", "/"))
+        if _is_file(respelled):
+            return respelled
     raise BadImage(f"there is no image file {str(path)[:200]}{_hint(text, path, folder)}")
 
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from itertools import groupby, islice
 from pathlib import Path
 
 from macft.data.images.reader import MAX_IMAGES, ImageReader
@@ -40,10 +40,8 @@ def find_image_columns(sample: Sequence[Row], settings: Data, reader: ImageReade
             setting = [setting] if setting in columns else setting.split(",")
         image_columns = [str(find_column(columns, (), "image_column", name)) for name in setting]
     elif not reader.refusal:
-        image_columns = [column for column in columns if _is_named_for_its_images(sample, column)]
-        # Beside such a column, another file's name is a mask, a source or the like. Beside URLs, it is the copy.
-        if all(is_url(item) for column in image_columns for item in _first_items(sample, column)):
-            image_columns += [column for column in columns if _holds_images(sample, column, settings)]
+        rows_by_file = groupby(sample, key=lambda row: row.file)
+        image_columns = [column for _, rows in rows_by_file for column in _recognised_columns(list(rows), settings)]
         for column in matching(columns, names.IMAGE):
             if not _first_cells(sample, column):
                 notice(f"The column {column} is empty. Pictures that are pasted into a spreadsheet are not read.")
@@ -161,6 +159,16 @@ def _is_sentence(text: str) -> bool:
 def _first_cells(sample: Sequence[Row], column: str) -> list[object]:
     cells = (row.fields.get(column) for row in sample)
     return list(islice(filter(is_filled, cells), _CELLS_INSPECTED))
+
+
+def _recognised_columns(sample: Sequence[Row], settings: Data) -> list[str]:
+    """Returns the image columns of one file's rows."""
+    columns = columns_of(sample)
+    named = [column for column in columns if _is_named_for_its_images(sample, column)]
+    # Beside such a column, another file's name is a mask, a source or the like. Beside URLs, it is the copy.
+    if all(is_url(item) for column in named for item in _first_items(sample, column)):
+        return named + [column for column in columns if _holds_images(sample, column, settings)]
+    return named
 
 
 def _first_items(sample: Sequence[Row], column: str) -> list[object]:
