@@ -215,11 +215,11 @@ def disk_needs(model: BaseModel, plan: Plan, output: Path | None, *, is_here: bo
         size = _quantized_bytes(parameters, workload.bits)
         needs.append(DiskNeed(quantized_cache.root(), size, "the quantized weights"))
 
-    # On this machine, the cache may have them already. That shows once the tower's weights are here.
-    if workload.image_work and not workload.image_work.is_trained and not (is_here and feature_store.root().exists()):
-        needs.append(
-            DiskNeed(feature_store.root(), workload.image_work.feature_bytes(plan.device), "the images' features")
-        )
+    # Which features are stored shows only with the tower's weights. The store then checks the space for the others.
+    may_be_stored = is_here and feature_store.root().exists()
+    image_work = workload.image_work
+    if image_work and not image_work.is_trained and not may_be_stored:
+        needs.append(DiskNeed(feature_store.root(), image_work.feature_bytes(plan.device), "the images' features"))
 
     if output:
         # Beside the newest checkpoints there is the best, and the one that is being written.

@@ -32,6 +32,8 @@ _FLOAT_FORMATS = {
     "fp8": (64, np.exp2([-10, -9, -8], dtype=np.float32)),
 }
 _LOWEST_BIT_OF_EACH_BYTE = np.uint32(0x01010101)
+# In half precision, three to four times what correct kernels give. In float32, a tenth of what TF32 would give.
+OPERATION_TOLERANCES = {"float32": 3e-5, "float16": 4e-3, "bfloat16": 0.03}
 
 
 class RandomInputs:

@@ -12,12 +12,11 @@ from macft.backends.optimizer import OptimizerStep, ParameterLayout
 from macft.backends.registry import backend_of
 from macft.backends.runtime_config import RuntimeConfig
 from macft.backends.self_check import cases
-from macft.backends.self_check.cases import Arrays, RandomInputs, relative_error
+from macft.backends.self_check.cases import OPERATION_TOLERANCES, Arrays, RandomInputs, relative_error
 from macft.backends.self_check.decoding import decoded_hidden_states
 from macft.backends.self_check.small_model import loss_and_gradients, small_adapter, small_spec
 
-# In half precision, three to four times what correct kernels give. In float32, a tenth of what TF32 would give.
-OPERATION_TOLERANCES = {"float32": 3e-5, "float16": 4e-3, "bfloat16": 0.03}
+# These are chosen as `OPERATION_TOLERANCES` are.
 _STEP_TOLERANCES = {"float32": 1e-4, "float16": 0.015, "bfloat16": 0.1}
 _OPTIMIZER_TOLERANCE = 5e-5
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModel
+from transformers import AutoModel, PreTrainedModel
 
 from macft.adapters.adapter import MAGNITUDE, A, Adapter, B, Tensors
 from macft.backends.devices import Device
@@ -56,6 +56,7 @@ class TorchTower(Tower):
             for name in vision.modules:
                 self._model.set_submodule(name, whole_model.get_submodule(name.removeprefix("model.")))
             tower = self._model.get_submodule(vision.tower)
+            assert isinstance(tower, PreTrainedModel)
             compute_buffers(tower)
         move_buffers(tower, self._device.name)
         is_fused = fuses_attention(self._device, self._shapes)
@@ -81,7 +82,7 @@ class TorchTower(Tower):
         if self._memory:
             self._memory.sample()
         if self._recomputes and torch.is_grad_enabled():
-            return checkpoint(forward, *args, use_reentrant=False, preserve_rng_state=False, **kwargs)
+            return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
         return forward(*args, **kwargs)
 
     def set_adapter(self, adapter: Adapter) -> None:

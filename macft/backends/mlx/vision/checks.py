@@ -9,8 +9,7 @@ from macft.backends.devices import Device
 from macft.backends.mlx.arrays import to_host, upload
 from macft.backends.mlx.device import on_device
 from macft.backends.mlx.vision.layers import Layers
-from macft.backends.self_check.cases import Arrays, RandomInputs, relative_error
-from macft.backends.self_check.checks import OPERATION_TOLERANCES
+from macft.backends.self_check.cases import OPERATION_TOLERANCES, Arrays, RandomInputs, relative_error
 from macft.backends.tower import fuses_attention
 from macft.models.vision.shapes import TowerShapes
 from macft.notices import notice
