@@ -87,7 +87,7 @@ class Embed(Task):
         if settings.batch_size == 1 and not (train.relevance == NEGATIVE).any():
             raise MacftError(
                 "With train.batch_size=1 and no negatives in the rows, a query has only its own passage to choose "
-                "from. Raise train.batch_size, which takes no more memory."
+                "from. Raise train.batch_size, which needs no more memory."
             )
         return cls(settings.scale)
 
