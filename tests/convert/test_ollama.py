@@ -72,7 +72,7 @@ def test_ollama_gives_transformers_probabilities(case, ollama, tmp_path):
 
 @pytest.mark.parametrize(
     ("family", "changes", "words"),
-    [("qwen3_vl", {}, "without its vision part"), ("qwen3", {"rope_parameters": YARN}, "applies yarn otherwise")],
+    [("qwen3_vl", {}, "wants the vision part"), ("qwen3", {"rope_parameters": YARN}, "applies yarn otherwise")],
 )
 def test_what_else_ollama_cannot_do_gives_a_notice(family, changes, words, tiny_model, capsys):
     macft.export(tiny_model(family, **changes), to="gguf", out="out")
