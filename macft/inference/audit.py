@@ -130,6 +130,7 @@ def audit(session: InferenceSession, parts: SplitParts, *, is_runs_own: bool) ->
         raise MacftError(f"audit compares rows with each other, so it needs {MIN_ROWS_TO_AUDIT}, not {row_count}.")
 
     say(f"Reading {counted(row_count, 'row')} with the tuned model, and then with its base.")
+    session.cache_image_features(examples)
     engine = session.engine
     task = session.task
     outputs = _gathered(

@@ -381,7 +381,7 @@ class InferenceSession:
     def read_eval_data(self, data: object) -> EvalData:
         """Reads and tokenizes data to score. If `data` is None, it is the rows that the run held out."""
         examples, rows = self._held_out_data() if data is None else self._tokenize_data(data)
-        self._store_image_features(examples)
+        self.cache_image_features(examples)
         # Stored reference scores may come from another device, so they are computed again. The exception is a fully
         # tuned model, whose base would have to be loaded only for that.
         has_usable_reference = examples.reference is not None and self.source.is_full_tuning_run
@@ -393,7 +393,7 @@ class InferenceSession:
             examples = with_runs_teacher(self.source, examples, self.stop_tokens, self._machine, self.close)
         return EvalData(examples, rows)
 
-    def _store_image_features(self, examples: Examples) -> None:
+    def cache_image_features(self, examples: Examples) -> None:
         """Puts the features of a data set's images into the cache, for every pass over it and for later commands."""
         images = examples.used_images()
         if images and self._engine:
