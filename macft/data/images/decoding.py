@@ -87,6 +87,7 @@ def thumbnail_url(name: str, content: bytes) -> str:
 @contextmanager
 def _opened(name: str, content: bytes) -> Iterator[Image.Image]:
     """Reads only the header, and refuses an image that is too large before any of it is decoded."""
+    image: Image.Image
     with _failures_named(name):
         if is_heif(content):
             # The class is used directly, since registering it would change what Pillow opens for the whole program.

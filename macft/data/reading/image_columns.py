@@ -224,16 +224,20 @@ def _is_named_for_its_images(sample: Sequence[Row], column: str) -> bool:
 def _items(cell: object) -> list[object]:
     """Splits a cell into its images. A table holds several as a printed list, or as names with a separator."""
     if isinstance(cell, str) and cell.lstrip().startswith(("[", "{")) and cell.rstrip().endswith(("]", "}")):
-        try:
-            cell = parse_cell(cell, "images")
-        except (SkipRow, BadRow):
-            cell = cell.strip().strip("[]")
+        cell = _parse_printed(cell)
     if isinstance(cell, str) and has_image_suffix(cell) and not is_url(cell):
         pieces = _SEPARATORS.split(cell.strip())
         if all(map(has_image_suffix, pieces)):
             return list(pieces)
     items = cell if isinstance(cell, list | tuple) else [cell]
     return [unwrapped(item) for item in items if not is_blank(item) and item != {}]
+
+
+def _parse_printed(text: str) -> object:
+    try:
+        return parse_cell(text, "images")
+    except (SkipRow, BadRow):  # It may be typed as [a.png, b.png].
+        return text.strip().strip("[]")
 
 
 def _items_if_clear(row: Row) -> list[object]:

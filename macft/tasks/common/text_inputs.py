@@ -65,6 +65,7 @@ class InputEncoder:
 
     def encode_texts(self, inputs: Sequence[TextInput]) -> list[list[list[int]]]:
         """Returns the tokens of each input's one or two texts. A text that recurs is tokenized once."""
+        texts_by_input: list[Sequence[str | TextWithImages]]
         texts_by_input = [item if isinstance(item, TextPair) else [item] for item in inputs]
         distinct_texts = list(
             dict.fromkeys(text for texts in texts_by_input for text in texts if isinstance(text, str))
