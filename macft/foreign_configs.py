@@ -32,6 +32,9 @@ _TRAINER_KEYS = {
     "eval_steps": "train.eval_every",
     "save_steps": "train.save_every",
 }
+_STEP_COUNTS = ("train.steps", "train.eval_every", "train.save_every", "train.patience")
+# macft tells a data set's format and layout from its content.
+_UNNEEDED_DATASET_KEYS = ("path", "type", "ds_type")
 _AXOLOTL_TASKS = {"dpo": "dpo", "orpo": "orpo", "kto": "kto", "grpo": "grpo"}
 _SCHEDULES = {"linear": "linear", "cosine": "cosine", "constant": "constant", "constant_with_warmup": "constant"}
 # What macft's planner chooses, or what it always does.
@@ -56,8 +59,10 @@ class _Translation:
         for foreign_key, key in names.items():
             if foreign_key in self.rest:
                 value = self.rest.pop(foreign_key)
-                is_switched_off = value in ("0", "-1") and key.startswith("train.") and key != "train.max_grad_norm"
-                if not is_switched_off:
+                is_switched_off = key in _STEP_COUNTS and value in ("0", "-1")
+                # Trainer's `warmup_steps: 0` leaves the warm-up to `warmup_ratio`.
+                gives_way = value == "0" and key in self.settings
+                if not is_switched_off and not gives_way:
                     self.settings[key] = value
 
     def choose(self, foreign_key: str, key: str, choices: Mapping[str, str]) -> None:
@@ -146,6 +151,9 @@ def _from_axolotl(config: _Translation) -> None:
         if isinstance(entries, list) and all(isinstance(entry, dict) and "path" in entry for entry in entries):
             config.settings[key] = [entry["path"] for entry in entries]
             del config.rest[foreign_key]
+            for entry in entries:
+                options = [name for name in entry if name not in _UNNEEDED_DATASET_KEYS]
+                config.rest |= {f"{foreign_key}.{name}": entry[name] for name in options}
     config.choose("rl", "task", _AXOLOTL_TASKS)
     config.choose("lr_scheduler", "train.schedule", _SCHEDULES)
     if config.flag("lora_target_linear"):

@@ -105,6 +105,20 @@ def test_the_error_holds_the_same_settings_as_a_recipe(config, trainer, untransl
     assert {key: settings[key] for key in expected} == expected and settings["model"] == "org/model"
 
 
+@pytest.mark.parametrize(
+    ("lines", "warmup"),
+    [("warmup_steps: 0", "0"), ("warmup_ratio: 0", "0"), ("warmup_steps: 0\nwarmup_ratio: 0.1", "0.1")],
+)
+def test_no_warm_up_is_not_left_to_macfts_default(lines, warmup, tmp_path):
+    assert f"warmup: {warmup}\n" in error_for(LLAMA_FACTORY + lines, tmp_path)
+
+
+def test_what_chooses_a_data_sets_rows_is_named_as_untranslated(tmp_path):
+    config = AXOLOTL.replace("type: chat_template.default", "type: alpaca, name: fr, split: 'train[:10%]'")
+    untranslated = error_for(config, tmp_path).partition("not translated:")[2]
+    assert "datasets.name" in untranslated and "datasets.split" in untranslated and "type" not in untranslated
+
+
 def test_one_stray_key_in_a_recipe_is_only_an_unknown_key(tmp_path):
     recipe = "model: org/model\ndata: {train: rows.jsonl}\ntrain: {epochs: 1}\niters: 100\n"
     assert error_for(recipe, tmp_path).startswith("Unknown recipe key iters.")

@@ -1,5 +1,6 @@
 """Lists the runs in a folder, for `macft runs`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
@@ -39,7 +40,8 @@ def run_folders(folder: Path, depth: int = _MAX_DEPTH) -> list[Path]:
     if depth > 0:
         for child in sorted(folder.glob("[!.]*/")):
             if not child.is_symlink():
-                runs += run_folders(child, depth - 1)
+                with suppress(PermissionError):  # Such as a disk's lost+found, or another user's folder.
+                    runs += run_folders(child, depth - 1)
     return runs
 
 

@@ -4,7 +4,14 @@ from typing import cast
 
 from macft.files import readable
 from macft.json_types import JsonObject
-from macft.report.metric_tables import RunComparison, TextTable, before_and_after_table, runs_table
+from macft.report.metric_tables import (
+    RunComparison,
+    TextTable,
+    before_and_after_table,
+    paired_tests_table,
+    ranking_basis,
+    runs_table,
+)
 from macft.report.rendering import render_page
 
 _MAX_TEXT_LENGTH = 300
@@ -13,13 +20,20 @@ _MAX_ITEMS_SHOWN = 12
 
 def result_html(result: JsonObject) -> str:
     """Returns a run's verdict and metrics, the table of several runs, or else a table of the result's values."""
+    verdict = result.get("verdict")
+    tests = None
     if result.get("measures"):
         table = before_and_after_table(result["measures"])
     elif result.get("runs") and "base" not in result:
-        table = runs_table(cast(RunComparison, result))
+        comparison = cast(RunComparison, result)
+        table = runs_table(comparison)
+        if comparison["best"]:
+            verdict = f"The best by {ranking_basis(comparison)} is {comparison['best']}."
+        if comparison.get("tests"):
+            tests = paired_tests_table(comparison)
     else:
         table = TextTable([], _value_rows(result))
-    return render_page("notebook.html", verdict=result.get("verdict"), warnings=result.get("warnings", []), table=table)
+    return render_page("notebook.html", verdict=verdict, warnings=result.get("warnings", []), table=table, tests=tests)
 
 
 def _value_rows(values: JsonObject, prefix: str = "") -> list[list[str]]:

@@ -96,7 +96,7 @@ def write_report(
 def _facts(
     run: TrainingRun, final_model: FinalModel, step_lines: list[JsonObject], training_seconds: float
 ) -> dict[str, str]:
-    """Returns the facts at the top of the page, by title."""
+    """Returns the facts that stand above the curves, by title."""
     source = final_model.source
     device = run.plan.device
     state = run.state

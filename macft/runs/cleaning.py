@@ -11,6 +11,7 @@ from macft.cache import cache_folder
 from macft.errors import MacftError, counted
 from macft.files import abandoned_drafts, remove_tree, tree_size
 from macft.models.weights import quantized_cache
+from macft.models.weights.tensor_files import list_tensors
 from macft.notices import notice
 from macft.ownership import records
 from macft.ownership.outputs import remove_files
@@ -61,9 +62,20 @@ def _why_checkpoints_stay(run: Path) -> str | None:
 def _why_checkpoints_are_needed(run: Path) -> str | None:
     if not records.is_finished(run) or records.run_record(run / REPLACEMENT):
         return "it is unfinished, and resumes from its checkpoints"
-    if records.changed_files(records.result_folder(run), r".*\.safetensors"):
+    if not _is_intact(records.result_folder(run)):
         return "its result is not as it was written, so a checkpoint may be the only good copy"
     return None
+
+
+def _is_intact(result: Path) -> bool:
+    """A legacy result has no checksums, so its weights' files must at least be there and whole."""
+    if records.metadata_record(result) is None or records.changed_files(result, r".*\.safetensors"):
+        return False
+    try:
+        tensors_by_file = [list_tensors(path) for path in result.glob("*.safetensors")]
+    except MacftError:
+        return False
+    return any(tensors_by_file)
 
 
 def _removable_checkpoints(run: Path) -> dict[Path, set[str]]:

@@ -124,15 +124,18 @@ class NamedSchema(_Schema):
 class ResponseFormat(_Schema):
     """What an answer must be."""
 
-    type: Literal["text", "json_object", "json_schema"]
+    type: Literal["text", "json_object", "json_schema"] | None = None
     json_schema: NamedSchema | None = None
     content: Annotated[JsonObject | None, Field(alias="schema")] = None
     """llama.cpp's clients give a schema here."""
 
     def checked_schema(self) -> str | None:
         schema = self.json_schema.content if self.json_schema else self.content
-        if self.type == "text":
+        is_empty = not self.model_fields_set and not self.model_extra
+        if is_empty or self.type == "text":
             return None
+        if self.type is None:
+            raise ApiError(400, "response_format needs its type.", param="response_format")
         if schema is None and self.type == "json_schema":
             raise ApiError(400, "response_format needs its json_schema.schema.", param="response_format")
         try:
@@ -223,8 +226,8 @@ class ChatBody(GenerationBody):
     tools: Annotated[list[Tool], Field(max_length=MAX_TOOLS)] | None = None
     tool_choice: Literal["auto", "none", "required"] | Tool | None = None
     parallel_tool_calls: bool | None = None
-    logprobs: bool | None = None
-    top_logprobs: TopLogprobs | None = None
+    logprobs: bool | Annotated[int, Field(ge=0, le=1)] | None = None
+    top_logprobs: TopLogprobs | Literal[False] | None = None
     chat_template_kwargs: Annotated[TemplateVariables, Field(max_length=16)] | None = None
     enable_thinking: bool | None = None
     reasoning_effort: TemplateWord | None = None

@@ -74,6 +74,35 @@ def test_clean_leaves_the_checkpoints_that_a_run_needs(train, stored_runs):
     assert macft_cli("clean", run / "adapter", "--yes").status == 2
 
 
+@pytest.mark.parametrize("fault", ["weights moved", "weights cut short", "record moved"])
+def test_clean_leaves_the_only_good_weights_of_a_run_without_checksums(fault, stored_runs):
+    run = stored_runs / "finished"
+    assert as_json("clean", run)["bytes"] > 0
+    weights = run / "adapter" / "adapter_model.safetensors"
+    if fault == "weights moved":
+        weights.unlink()
+    elif fault == "weights cut short":
+        weights.write_bytes(weights.read_bytes()[:-100])
+    else:
+        (run / "adapter" / "macft.json").unlink()
+    assert "may be the only good copy" in macft_cli("clean", run, "--yes").err
+    assert (run / "checkpoints" / "step-4" / weights.name).is_file()
+
+
+def test_a_folder_that_cannot_be_read_does_not_hide_the_runs_beside_it(stored_runs, monkeypatch):
+    closed = stored_runs / "lost+found"
+    closed.mkdir()
+    is_file = Path.is_file
+
+    def refusing(path):  # A folder's mode does not stop root, who may be running the tests.
+        if path.parent == closed:
+            raise PermissionError(13, "Permission denied", str(path))
+        return is_file(path)
+
+    monkeypatch.setattr(Path, "is_file", refusing)
+    assert len(as_json("runs", stored_runs)["runs"]) == 2
+
+
 def test_clean_frees_the_caches_large_files_and_none_of_the_users():
     folder = quantized_cache.model_folder("org/model", 4, "0123456789abcdef")
     quantized_cache.ensure(folder, 0, lambda: {"weight": np.ones(1000, np.float32)})

@@ -30,11 +30,11 @@ def browser():
     [
         (
             [{"text": f"{HOSTILE[i % 3]} {i}", "label": HOSTILE[i // 3 % 3]} for i in range(45)],
-            ["Confusion matrix", "Per label", "Worst mistakes"],
+            ["Training", "Confusion matrix", "Per label", "Worst mistakes"],
         ),
         (
             [{"prompt": f"{i} {' '.join(HOSTILE)}", "completion": HOSTILE[0]} for i in range(20)],
-            ["Answers before and after"],
+            ["Answers before and after", "Training"],
         ),
     ],
     ids=["classifier", "chat"],
@@ -53,7 +53,8 @@ def test_charts_are_drawn_and_users_text_stays_text(rows, sections, browser, tra
     assert events[0].startswith("file:")
     assert page.title() == "<b>run · macft"
     assert page.locator("script, img, b, i, [onload]").count() == 0
-    assert page.locator("h2").all_inner_texts() == ["Did it help?", "Training", *sections, "Recipe"]
+    assert page.locator("h2").all_inner_texts() == ["Did it help?", *sections, "Recipe"]
+    assert page.locator("h1 + h2").inner_text() == "Did it help?"
     assert all(text in page.inner_text("body") for text in HOSTILE)
     captions = set(page.locator("figcaption").all_inner_texts())
     assert {"Loss", "Learning rate", "Tokens per second", "Memory (GiB)"} <= captions

@@ -11,7 +11,8 @@ from macft.errors import MacftError, first_line
 from macft.models.tokenization.tokenizer import Tokenizer
 
 _GRAMMARS_KEPT = 16
-# A schema bounds a number's value and never its digits, on which a model can loop. A double holds this many decimals.
+# A schema bounds a number's value and never its digits, on which a model can loop. With many more decimals than
+# these, 0.999... would be read as 1, which an exclusive bound may forbid.
 _LONG_NUMBER = re.compile(rb"(\d{24}|\.\d{12,})\Z")
 _TAIL_BYTES = 32
 _AFTER_A_NUMBER = ",}])\n"
