@@ -2,16 +2,8 @@
 
 Each field's docstring is its description in docs/reference/recipe.md, in `macft schema` and in error messages.
 A test keeps the page equal to them.
-
-A recipe's values often arrive as text, from YAML or the command line. The `_parse_*` functions bring them into shape
-before pydantic checks them, and pass on whatever they do not recognise for pydantic to refuse.
 """
 
-import difflib
-import json
-import os
-import re
-from collections.abc import Sequence
 from typing import Annotated, Any, Literal, Self, Union, get_args, get_origin
 
 from pydantic import (
@@ -25,22 +17,46 @@ from pydantic import (
     NonNegativeInt,
     PositiveInt,
     ValidationError,
-    WithJsonSchema,
     model_validator,
 )
 from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from macft.errors import MacftError, suggestion
+from macft.recipe_values import (
+    Auto,
+    BoolOrAuto,
+    Columns,
+    Count,
+    CountOrAuto,
+    DType,
+    Keyword,
+    LayerIndices,
+    Names,
+    NewToken,
+    NonNegative,
+    PathText,
+    Positive,
+    ScorerSetting,
+    SearchPrompt,
+    TrackerDestination,
+    TrainingSource,
+    UnknownScorer,
+    ValidationSource,
+    check_template_variables,
+    did_you_mean,
+    parse_header,
+    parse_layers,
+    parse_metric_name,
+    parse_new_tokens,
+    parse_scorers,
+    parse_template_options,
+)
 
-# The tasks and the built-in scorers are defined in macft/tasks/, which lies above this module in the import layers.
+# The tasks are defined in macft/tasks/, which lies above this module in the import layers.
 TaskName = Literal[
     "sft", "classify", "multilabel", "regress", "tag", "embed", "rerank", "dpo", "orpo", "kto", "grpo", "distill"
 ]
-SCORERS = ("exact", "contains", "number", "json", "f1")
-
-FUNCTION_IN_MEMORY = "(a function given in Python)"
-"""What a stored recipe has in the place of a scorer that was a Python object."""
 DEFAULT_THRESHOLD = 0.5
 DESTINATION_KEYS = ("output", "push", "tensorboard", "wandb", "mlflow")
 """The keys that say where a run's results and logs go. They have no effect on what it learns."""
@@ -50,199 +66,6 @@ Settings = dict[str, Any]
 """Recipe values by key, as in `{"lora.rank": 8}`, or by section and then key. Each key has a type of its own."""
 
 _TEMPLATE_OPTIONS_KEY = "data.template_options"
-# These are variables that macft passes to a chat template itself, and Jinja's own words.
-_RESERVED_TEMPLATE_VARIABLES = (
-    "messages",
-    "tools",
-    "documents",
-    "add_generation_prompt",
-    "true",
-    "false",
-    "none",
-    "self",
-    "loop",
-)
-_JSON_SCALAR = re.compile(r"true|false|null|-?(0|[1-9]\d{0,17})(\.\d+)?", re.ASCII)
-_YES_OR_NO = {"yes": True, "no": False}
-_HEADER_ROWS_BY_WORD = {"none": 0, "false": 0, "no": 0, "true": 1, "yes": 1}
-
-
-def _parse_keyword(value: object) -> object:
-    """Accepts a keyword in any letter case, a whole number as text, and null for `none`."""
-    if value is None:
-        return "none"
-    if not isinstance(value, str):
-        return value
-    if value.isdecimal():
-        return int(value)
-    return value.strip().lower()
-
-
-def _parse_names(value: object) -> object:
-    """Accepts a list of names as `a,b`, and numbers among the names."""
-    if isinstance(value, str) and value not in ("all", "auto"):
-        return [name.strip() for name in value.split(",")]
-    if isinstance(value, list | tuple):
-        return [str(name) for name in value]
-    return value
-
-
-def _parse_layers(value: object) -> object:
-    """Accepts a list of layer indices as `0,1`."""
-    if isinstance(value, str) and "," in value:
-        return value.split(",")
-    return _parse_keyword(value)
-
-
-def _parse_paths(value: object) -> object:
-    """Turns a `Path`, or a list of them, into text."""
-    if isinstance(value, os.PathLike):
-        return os.fspath(value)
-    if isinstance(value, list | tuple) and value and isinstance(value[0], str | os.PathLike):
-        return [_parse_paths(path) for path in value]
-    return value
-
-
-def _parse_columns(value: object) -> object:
-    """Accepts a number as a column's name, as in a table with no header."""
-    if isinstance(value, list):
-        return [_parse_columns(column) for column in value]
-    if type(value) is int:  # A bool is no column.
-        return str(value)
-    return value
-
-
-def _parse_header(value: object) -> object:
-    """Accepts yes or no for the number of header rows."""
-    word = str(value).strip().lower()
-    if word in _HEADER_ROWS_BY_WORD:
-        return _HEADER_ROWS_BY_WORD[word]
-    return _parse_keyword(value)
-
-
-def _parse_template_options(value: object) -> object:
-    """Turns text that spells a boolean, a number or null into that. To a template, the text "false" would be true."""
-    if isinstance(value, dict):
-        return {key: _parse_template_options(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_parse_template_options(item) for item in value]
-    if not isinstance(value, str):
-        return value
-    word = value.lower()
-    if _JSON_SCALAR.fullmatch(word):
-        return json.loads(word)
-    return _YES_OR_NO.get(word, value)
-
-
-def _check_template_variables(options: dict[str, JsonValue]) -> dict[str, JsonValue]:
-    for name in options:
-        is_identifier = re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII)
-        if not is_identifier or name.lower() in _RESERVED_TEMPLATE_VARIABLES:
-            raise ValueError(f"{name[:40]} is no variable that can be set")
-    return options
-
-
-def _parse_validation_source(value: object) -> object:
-    """Tells apart the forms of `data.valid`: `none`, a fraction, and files or rows."""
-    if value is None or value is False:
-        return "none"
-    if not isinstance(value, str | int | float):
-        return _parse_paths(value)
-    if isinstance(value, str) and value.lower() in ("none", "false"):
-        return "none"
-    try:
-        fraction = float(value)
-    except ValueError:
-        return value
-    if not 0 <= fraction < 1:
-        raise ValueError("a fraction of the training rows lies between 0 and 1")
-    if fraction == 0:
-        return "none"
-    return fraction
-
-
-class _UnknownScorer(ValueError):
-    """A scorer's name is not known. Its message is complete, and is shown as it is."""
-
-
-def _parse_scorer(value: object) -> object:
-    """Accepts `none`, a built-in scorer, a function or `FILE.py:NAME`. It does not open the file."""
-    is_keyword = isinstance(value, str) and value.strip().lower() in ("none", *SCORERS)
-    if value is None or is_keyword:
-        return _parse_keyword(value)
-    if callable(value) or value == FUNCTION_IN_MEMORY:
-        return value
-    if re.fullmatch(r".+\.py:\w+", str(value), re.IGNORECASE):
-        return value
-    raise _UnknownScorer(unknown_scorer_message(str(value)))
-
-
-def _parse_scorers(value: object) -> list[object]:
-    """Accepts one scorer, a list of them or `a,b`, and drops `none`."""
-    if callable(value):
-        value = [value]
-    entries = value if isinstance(value, list | tuple) else str(value).split(",")
-    scorers = []
-    for entry in entries:
-        if isinstance(entry, str):
-            entry = entry.strip()
-        if str(entry).lower() != "none":
-            scorers.append(entry)
-    return scorers
-
-
-def _parse_new_tokens(value: object) -> object:
-    """Accepts a list of tokens as `a,b`, and drops repeats. Only a real list can keep a token's outer spaces."""
-    if isinstance(value, str):
-        value = [token.strip() for token in value.split(",")]
-    if isinstance(value, list | tuple) and all(isinstance(token, str) for token in value):
-        return list(dict.fromkeys(value))
-    return value
-
-
-def _parse_tracker_destination(value: object) -> object:
-    """Accepts yes or no in the place of a name, as `tensorboard` does."""
-    word = str(value).strip().lower()
-    if word in ("none", "false", "no"):
-        return None
-    if word in ("true", "yes"):
-        return "macft"
-    return value
-
-
-def _parse_metric_name(value: object) -> object:
-    """Accepts a metric as metrics.jsonl names it, so `valid_loss` for `loss`."""
-    if isinstance(value, str):
-        return value.strip().lower().removeprefix("valid_")
-    return value
-
-
-Auto = Literal["auto"]
-Keyword = BeforeValidator(_parse_keyword)
-Names = BeforeValidator(_parse_names)
-Columns = BeforeValidator(_parse_columns)
-PathText = Annotated[str, BeforeValidator(_parse_paths), Field(min_length=1)]
-Positive = Annotated[float, Field(gt=0, le=1e9)]
-NonNegative = Annotated[float, Field(ge=0, le=1e9)]
-Count = Annotated[int, Field(gt=0, le=1_000_000_000)]
-CountOrAuto = Annotated[Auto | Count, Keyword]
-BoolOrAuto = Annotated[Auto | bool, Keyword]
-DType = Literal["float32", "bfloat16", "float16"]
-LayerIndices = Annotated[list[NonNegativeInt], Field(min_length=1)]
-SearchPrompt = Annotated[str, Field(max_length=4096)]
-TrackerDestination = Annotated[str | None, BeforeValidator(_parse_tracker_destination)]
-NewToken = Annotated[str, Field(pattern=r"\S", max_length=256)]
-
-# From Python, these three may also be objects: a table of any library, or a function. The schema has only the forms
-# that a file can hold.
-_FILES_SCHEMAS = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]
-TrainingSource = Annotated[Any, BeforeValidator(_parse_paths), WithJsonSchema({"anyOf": _FILES_SCHEMAS})]
-ValidationSource = Annotated[
-    Any,
-    BeforeValidator(_parse_validation_source),
-    WithJsonSchema({"anyOf": [*_FILES_SCHEMAS, {"type": "number"}]}),
-]
-ScorerSetting = Annotated[Any, BeforeValidator(_parse_scorer), WithJsonSchema({"type": "string"})]
 
 
 class Section(BaseModel):
@@ -274,11 +97,11 @@ class Data(Section):
     for a base model."""
     template_options: Annotated[
         dict[str, JsonValue],
-        BeforeValidator(_parse_template_options),
-        AfterValidator(_check_template_variables),
+        BeforeValidator(parse_template_options),
+        AfterValidator(check_template_variables),
     ] = {}
     """Variables for the chat template, such as `{enable_thinking: false}`. They are saved with the adapter."""
-    header: Annotated[Auto | Annotated[int, Field(ge=0, le=10)], BeforeValidator(_parse_header)] = "auto"
+    header: Annotated[Auto | Annotated[int, Field(ge=0, le=10)], BeforeValidator(parse_header)] = "auto"
     """The number of header rows in a table. With 0, the columns are named 1, 2, 3 and so on."""
     text_column: Annotated[str, Columns] = "auto"
     """The column that holds the text."""
@@ -325,7 +148,7 @@ class Lora(Section):
     """The dropout probability for the adapter's inputs."""
     targets: Annotated[Literal["all"] | Annotated[list[str], Field(min_length=1)], Names] = "all"
     """The linear layers to adapt in each block, such as `[q_proj, v_proj]`."""
-    layers: Annotated[Literal["all"] | Count | LayerIndices, BeforeValidator(_parse_layers)] = "all"
+    layers: Annotated[Literal["all"] | Count | LayerIndices, BeforeValidator(parse_layers)] = "all"
     """The blocks to adapt: `all`, a number N for the last N, or a list of indices."""
     experts: bool = False
     """Whether to adapt the routed experts of a mixture-of-experts model too. `targets: all` covers neither them nor the
@@ -377,7 +200,7 @@ class Train(Section):
     score: ScorerSetting = "none"
     """A scorer for answers that are generated at each evaluation: `exact`, `contains`, `number`, `json`, `f1` or
     `FILE.py:NAME`."""
-    best_by: Annotated[str, BeforeValidator(_parse_metric_name)] = "auto"
+    best_by: Annotated[str, BeforeValidator(parse_metric_name)] = "auto"
     """The validation metric that chooses the best checkpoint, such as `macro_f1`. `auto` is `score` if a scorer is set,
     `reward` for GRPO, `f1` for tags, `ndcg` for search, and otherwise `loss`."""
     max_new_tokens: Count = 256
@@ -464,10 +287,10 @@ class Recipe(Section):
     quantize: Annotated[Literal["auto", "none", 2, 3, 4, 5, 6, 8], Keyword] = "auto"
     """The bits to quantize the base model to: 2, 3, 4, 5, 6, 8 or `none`. `auto` leaves a quantized model as it is
     stored, and takes 4 bits for any other with 2 billion parameters or more."""
-    new_tokens: Annotated[list[NewToken], BeforeValidator(_parse_new_tokens), Field(max_length=4096)] = []
+    new_tokens: Annotated[list[NewToken], BeforeValidator(parse_new_tokens), Field(max_length=4096)] = []
     """Tokens to add to the vocabulary, whose embeddings are trained. One that is already in the vocabulary only has its
     embedding trained."""
-    reward: Annotated[list[ScorerSetting], BeforeValidator(_parse_scorers)] = []
+    reward: Annotated[list[ScorerSetting], BeforeValidator(parse_scorers)] = []
     """The reward, which GRPO requires: a scorer, or a list of scorers whose results are added."""
     push: str | None = None
     """A Hub repository, as `owner/name`, that the adapter is uploaded to privately when training ends."""
@@ -580,14 +403,6 @@ def _set_template_option(settings: Settings, name: str, value: object) -> None:
     data["template_options"] = options | {name: value}
 
 
-def unknown_scorer_message(name: str) -> str:
-    """Says that there is no such scorer, and lists those that there are."""
-    return (
-        f"Unknown scorer {name[:80]!r}.{_did_you_mean(name, SCORERS)} The scorers are {', '.join(SCORERS)}, "
-        "and FILE.py:NAME for a function of your own."
-    )
-
-
 def _explain(error: ValidationError) -> str:
     """Turns pydantic's report into one line for each key."""
     lines: dict[str, str] = {}
@@ -602,7 +417,7 @@ def _explain(error: ValidationError) -> str:
             lines[key] = _unknown_key_message(key)
         elif key not in KEYS:  # It concerns a whole section.
             lines[key] = f"{key}: {complaint}."
-        elif isinstance(problem.get("ctx", {}).get("error"), _UnknownScorer):
+        elif isinstance(problem.get("ctx", {}).get("error"), UnknownScorer):
             lines[key] = f"{key}: {complaint}"
         elif problem["type"].startswith(("greater", "less", "value_error", "finite")):
             # A value is tried against each form that its key takes. A bound or rule that it broke says the most.
@@ -637,7 +452,7 @@ def _bad_value_message(key: str, value: str, reason: str = "") -> str:
         bracketed_reason = f" ({reason})" if reason else ""
         return f"{key} cannot be {value!r}{bracketed_reason}. {KEYS[key].description}"
 
-    hint = _did_you_mean(value, choices)
+    hint = did_you_mean(value, choices)
     if key in ("task", "method"):  # These keys are nouns for their values.
         return f"Unknown {key} {value!r}.{hint} The {key}s are {', '.join(choices)}."
     return f"Unknown {key} value {value!r}.{hint} The choices are {', '.join(choices)}."
@@ -652,11 +467,3 @@ def _choices_of(annotation: object) -> list[str]:
             return []
         choices += [str(choice) for choice in get_args(member)]
     return choices
-
-
-def _did_you_mean(value: str, choices: Sequence[str]) -> str:
-    """Returns a sentence that quotes the nearest choice, after a space, or nothing if none is near."""
-    nearest = difflib.get_close_matches(value.lower(), choices, n=1)
-    if not nearest:
-        return ""
-    return f" Did you mean {nearest[0]!r}?"

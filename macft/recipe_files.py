@@ -9,7 +9,8 @@ import yaml
 
 from macft.errors import MacftError, first_line, listing, suggestion
 from macft.foreign_configs import explain_foreign_config
-from macft.recipe import FUNCTION_IN_MEMORY, Machine, Recipe, Settings, explicit_settings, flattened, nested
+from macft.recipe import Machine, Recipe, Settings, explicit_settings, flattened, nested
+from macft.recipe_values import FUNCTION_IN_MEMORY
 
 RecipeLike = Recipe | Settings | str | os.PathLike[str]
 """A recipe, its settings as a dict, the path of its file, or the name of a shipped one."""

@@ -51,7 +51,7 @@ def audit(
         output = None
         if out:
             data_files = [part for part in parts if isinstance(part, Path)]
-            output = result_file(out, overwrite, [*session.input_files(data), *data_files])
+            output = result_file(out, overwrite, [*session.data.input_files(data), *data_files])
         outcome = run_audit(session, parts, is_runs_own=data is None)
         result.update(outcome.as_json())
         if not as_json:

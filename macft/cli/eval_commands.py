@@ -84,7 +84,7 @@ def evaluate(
         session = open_session(source, base, settings, only_measures=True, score=score)
         output = None
         if out:
-            output = result_file(out, overwrite, session.input_files(data))
+            output = result_file(out, overwrite, session.data.input_files(data))
         scorer = None
         if score is not None:
             scorer = open_scorer(score)
@@ -122,8 +122,8 @@ def predict(
         session = open_session(source, base, settings)
         output = None
         if out:
-            output = result_file(out, overwrite, session.input_files(file))
-        inputs = session.read_texts(file, may_be_pairs=True)
+            output = result_file(out, overwrite, session.data.input_files(file))
+        inputs = session.data.read_texts(file, may_be_pairs=True)
         predictions = Model(session).predict(inputs.items, min_confidence=min_confidence)
         result["predictions"] = predictions
         if output:
@@ -170,7 +170,7 @@ def embed(
 
         session = open_session(source, base, settings)
         npy = FileType("a NumPy array", (".npy",), b"\x93NUMPY")
-        output = OutputFile(out, npy, overwrite, session.input_files(file))
+        output = OutputFile(out, npy, overwrite, session.data.input_files(file))
         output.check()
         embeddings = Model(session).embed(file, tuned=not untuned, prompt_name=prompt_name)
         with output.staged() as draft, draft.open("wb") as npy_file:
@@ -308,7 +308,7 @@ def _compare_with_base(
     if plot is None:
         folder = session.source.run or Path()
         plot = folder / PLOT
-    output = plot_file(plot, overwrite, session.input_files(data))
+    output = plot_file(plot, overwrite, session.data.input_files(data))
     output.check()
     comparison = compare_with_untuned(session, data, words, max_tokens)
     if comparison["drift"]:

@@ -193,7 +193,7 @@ def _chat(
     if prompts and os.path.isfile(prompts[0]):  # noqa: PTH113
         notice(f"The prompt is the text {prompts[0]!r}. To answer the rows of that file, use --data.")
     try:
-        session.prompt_images.read_all(images, Path())  # A fault is better found before a question has been typed.
+        session.data.prompt_images.read_all(images, Path())  # A fault is better found before a question has been typed.
     except BadImage as problem:
         raise MacftError(f"Cannot use --image: {problem}.") from None
     user_turns: Iterable[str] = prompts
@@ -256,11 +256,11 @@ def _answer_file(
     tools = _read_tools(tools_file)
     output = None
     if out:
-        input_files = list(session.input_files(data))
+        input_files = list(session.data.input_files(data))
         if tools_file:
             input_files.append(tools_file)
         output = result_file(out, overwrite, input_files)
-    rows = session.read_rows(data)
+    rows = session.data.read_rows(data)
     questions = read_prompts(session, rows, system, tools)
     answers: list[JsonObject] = []
 

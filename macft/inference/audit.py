@@ -123,7 +123,7 @@ def data_to_audit(session: InferenceSession, data: object) -> SplitParts:
 def audit(session: InferenceSession, parts: SplitParts, *, is_runs_own: bool) -> Audit:
     """Audits the rows that `data_to_audit` gave. The model reads each twice: tuned, and as its base."""
     inherited = _FILE_KEYS if is_runs_own else ()
-    reader, examples = session.tokenize(parts, *inherited)
+    reader, examples = session.data.tokenize(parts, *inherited)
     examples = group_duplicates(examples, by_prompt=False)
     row_count = len(np.unique(examples.rows))
     if row_count < MIN_ROWS_TO_AUDIT:

@@ -8,9 +8,9 @@ from macft.tasks.task import Prediction
 
 def predict(session: InferenceSession, data: object) -> list[Prediction]:
     """Returns a prediction for each text of the data. An empty text has no label, and None for each score."""
-    reader = session.row_reader()
-    inputs = session.read_texts(data, may_be_pairs=True)
-    if session.tags_words:
+    reader = session.data.row_reader()
+    inputs = session.data.read_texts(data, may_be_pairs=True)
+    if session.data.tags_words:
         return session.task.tag_texts(reader, inputs.texts, session.results)
     indices = inputs.non_empty_indices(empty_gets="no label")
     items = inputs.items

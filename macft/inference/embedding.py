@@ -38,8 +38,8 @@ def check_prompt_name(session: InferenceSession, prompt_name: str | None) -> Non
 def embed_texts(session: InferenceSession, data: object, prompt_name: str | None, *, tuned: bool) -> np.ndarray:
     """Does what `Model.embed` does."""
     check_prompt_name(session, prompt_name)
-    reader = session.row_reader()
-    inputs = session.read_texts(data)
+    reader = session.data.row_reader()
+    inputs = session.data.read_texts(data)
     follows_modules = session.source.metadata.sentence_modules is not None and not any(inputs.words or ())
     if prompt_name is not None and not follows_modules:
         raise MacftError("A word's embedding takes no prompt. Leave out the prompt's name, or the column word.")

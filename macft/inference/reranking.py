@@ -25,7 +25,7 @@ def rerank(session: InferenceSession, query: str, texts: Iterable[str], top_n: i
 
 
 def require_reranker(session: InferenceSession) -> None:
-    if not session.task.can_rerank or session.takes_pairs is False:
+    if not session.task.can_rerank or session.data.takes_pairs is False:
         raise MacftError(
             "This model is not a reranker: it gives no single score for a pair of texts. Train one with task=rerank."
         )

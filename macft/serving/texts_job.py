@@ -56,11 +56,11 @@ class TextsJob(Job[list[TextResult]]):
         self._check_model(session)
         self.texts = _input_texts(self.body, session)
         self._check_pairs(session)
-        reads_in_windows = session.tags_words and not self.is_embedding
+        reads_in_windows = session.data.tags_words and not self.is_embedding
         if not reads_in_windows:
             check_characters(session, max(map(character_count, self.texts)))
 
-        reader = session.row_reader()
+        reader = session.data.row_reader()
         if session.source.metadata.sentence_modules:
             self._count_pooled_tokens(reader)
             return
@@ -110,7 +110,7 @@ class TextsJob(Job[list[TextResult]]):
     def _check_pairs(self, session: InferenceSession) -> None:
         """Refuses the wrong kind of input here, since in a batch it would fail other clients' requests too."""
         has_pairs = isinstance(self.texts[0], TextPair)
-        if self.is_embedding or session.takes_pairs in (None, has_pairs):
+        if self.is_embedding or session.data.takes_pairs in (None, has_pairs):
             return
         if has_pairs:
             raise ApiError(400, f"The model {self.model_id} takes single texts, and not pairs.", param="input")
@@ -124,7 +124,7 @@ def _input_texts(body: TextsBody, session: InferenceSession) -> list[TextInput]:
         _refuse_empty(body.texts, "A document", "documents")
         return [TextPair(body.query, text) for text in body.texts]
     items: Sequence[object] = body.input if isinstance(body.input, list) else [body.input]
-    if not isinstance(body, EmbeddingsBody) and session.judges_images:
+    if not isinstance(body, EmbeddingsBody) and session.data.judges_images:
         items = [ImageInput(image=item) if is_data_url(item) else item for item in items]
     check_image_count(sum(len(item.images) for item in items if isinstance(item, ImageInput)), "input")
     inputs = [_as_text_input(item, session) for item in items]
@@ -134,12 +134,12 @@ def _input_texts(body: TextsBody, session: InferenceSession) -> list[TextInput]:
 
 
 def _read_images(item: ImageInput, session: InferenceSession) -> TextWithImages:
-    if not session.judges_images:
+    if not session.data.judges_images:
         raise ApiError(400, "This model classifies texts, and reads no images.", param="input")
     check_characters(session, len(item.text))
     try:
         return join_text_and_images(
-            item.text, item.images, None, session.prompt_images, session.row_reader().max_length
+            item.text, item.images, None, session.data.prompt_images, session.data.row_reader().max_length
         )
     except (SkipRow, BadRow) as problem:
         raise ApiError(400, f"Cannot use this input: {problem}.", param="input") from None

@@ -26,7 +26,8 @@ from macft.data.reading.columns import find_column
 from macft.data.reading.rows import Row, columns_of
 from macft.errors import MacftError
 from macft.models.spec import ModelSpec
-from macft.recipe import SCORERS, Data, Recipe, Train
+from macft.recipe import Data, Recipe, Train
+from macft.recipe_values import SCORERS
 from macft.tasks.common.loss_positions import target_counts, target_tokens
 from macft.tasks.common.row_reader import CHARACTERS_PER_TOKEN, RowReader
 from macft.tasks.scoring.generation_prompts import question_of

@@ -32,7 +32,8 @@ from macft.planning.duration import format_duration, run_seconds
 from macft.planning.planner import Plan
 from macft.planning.rates import measured_rates
 from macft.planning.workload import expert_lora_size
-from macft.recipe import SCORERS, Recipe
+from macft.recipe import Recipe
+from macft.recipe_values import SCORERS
 from macft.runs import checkpoints
 from macft.runs.folder import RunFolder, has_teacher_logits
 from macft.runs.layout import REWARD_COLUMNS

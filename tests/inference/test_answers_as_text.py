@@ -59,7 +59,7 @@ def test_reasoning_is_not_scored_although_the_template_has_no_tags_for_it(text, 
 
 def test_a_prompt_that_has_begun_its_answer_is_continued_in_generating_too(llama, tmp_path):
     session = session_for(llama)
-    rows = session.read_rows([{"prompt": [user("6 times 7?"), samples.assistant("Working it out:")]}])
+    rows = session.data.read_rows([{"prompt": [user("6 times 7?"), samples.assistant("Working it out:")]}])
     (question,) = read_prompts(session, rows)
     assert session.source.model.tokenizer.decode(question.prompt).endswith("<|im_start|>assistant\nWorking it out:")
 

@@ -9,8 +9,9 @@ import pytest
 import macft
 from macft import MacftError
 from macft.data.reading.shapes import RowKind
-from macft.recipe import KEYS, SCORERS, TaskName
+from macft.recipe import KEYS, TaskName
 from macft.recipe_files import load_recipe
+from macft.recipe_values import SCORERS
 from macft.tasks.registry import TASKS
 from macft.tasks.scoring.builtin_scorers import BUILTIN_SCORERS
 

@@ -104,7 +104,7 @@ def _sample_of_data(session: InferenceSession, data: object, valid: Examples | N
     for task_name in dict.fromkeys([session.source.metadata.task, Supervised.name]):
         try:
             with messages_only_on_success():
-                reader, task_data = read_splits(session.reader_as_in_training(), [split], task_name)
+                reader, task_data = read_splits(session.data.reader_as_in_training(), [split], task_name)
                 reader.announce()
         except MacftError as error:
             errors.append(error)

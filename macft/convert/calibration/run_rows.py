@@ -14,7 +14,8 @@ from macft.files import read_json
 from macft.json_types import JsonObject
 from macft.notices import notice, quiet, say
 from macft.ownership.records import FILES, RUN, unchanged
-from macft.recipe import SCORERS, Recipe, nested
+from macft.recipe import Recipe, nested
+from macft.recipe_values import SCORERS
 from macft.tasks.datasets.calibration_sample import training_sample
 from macft.tasks.datasets.dataset import read_data
 

@@ -33,7 +33,7 @@ def read_prompts(
     """
     recipe = session.source.metadata.recipe
     trained_columns = [recipe.get("data.prompt_column"), recipe.get("data.text_column")]
-    settings = session.data_settings()
+    settings = session.data.settings()
     columns = prompt_columns(rows, settings, trained_columns)
     images = ImageReader(session.source.model, settings.image_size)
     refuse_media(rows)
@@ -72,10 +72,10 @@ def read_prompts(
 def has_answers(session: InferenceSession, rows: Sequence[Row]) -> bool:
     """Returns whether the rows have answers of their own, and not only prompts."""
     columns = columns_of(rows)
-    trained_columns = session.data_settings("completion_column").completion_column
+    trained_columns = session.data.settings("completion_column").completion_column
     if isinstance(trained_columns, str):
         trained_columns = [trained_columns]
-    if session.data_settings().completion_column != "auto" or set(trained_columns) <= set(columns):
+    if session.data.settings().completion_column != "auto" or set(trained_columns) <= set(columns):
         return True
     chat_columns = matching(columns, MESSAGES)
     if not chat_columns:

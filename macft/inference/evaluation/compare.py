@@ -240,7 +240,7 @@ def _embedding_drift(session: InferenceSession, examples: Examples | None, words
     if not words:
         words = _common_words(texts)
     # Even at one token for each character, the two sides then take no more than half of max_length.
-    margin = min(_CONTEXT_CHARACTERS, session.row_reader().max_length // 4)
+    margin = min(_CONTEXT_CHARACTERS, session.data.row_reader().max_length // 4)
     contexts_by_word = {word: _contexts(word, texts, margin) for word in words}
     if not contexts_by_word:
         return []
@@ -252,9 +252,9 @@ def _embedding_drift(session: InferenceSession, examples: Examples | None, words
             embedded_texts.append(text)
             embedded_words.append(word)
     inputs = Texts(embedded_texts, embedded_words)
-    after = mean_hidden_states(session.engine, session.row_reader(), inputs)
+    after = mean_hidden_states(session.engine, session.data.row_reader(), inputs)
     with session.untuned():
-        before = mean_hidden_states(session.engine, session.row_reader(), inputs)
+        before = mean_hidden_states(session.engine, session.data.row_reader(), inputs)
     norms = np.linalg.norm(before, axis=1) * np.linalg.norm(after, axis=1)
     distances = 1 - (before * after).sum(axis=1) / norms
 

@@ -18,7 +18,7 @@ from macft.inference.session import InferenceSession
 from macft.json_types import JsonObject
 from macft.notices import notice, tracked
 from macft.ownership.outputs import OutputFile
-from macft.recipe import SCORERS
+from macft.recipe_values import SCORERS
 from macft.tasks.metrics.confidence_intervals import Measure, mean_with_interval
 from macft.tasks.scoring.generation_prompts import Question
 from macft.tasks.scoring.scorers import Scorer, open_scorer
@@ -120,7 +120,7 @@ def read_inputs(session: InferenceSession, data: object, scorer: Scorer | None, 
         session.require_lm_head()
     # A function of the user's can score the completions of prompts that have no answers of their own.
     if scorer and scorer.reads_rows and data is not None:
-        data_rows = session.read_rows(data)
+        data_rows = session.data.read_rows(data)
         if not has_answers(session, data_rows):
             questions = [question for question in read_prompts(session, data_rows) if question.prompt]
             return EvalInputs(None, {}, questions)

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from macft.data.reading.rows import Row
 from macft.errors import MacftError, first_line, suggestion
-from macft.recipe import FUNCTION_IN_MEMORY, SCORERS, unknown_scorer_message
+from macft.recipe_values import FUNCTION_IN_MEMORY, SCORERS, unknown_scorer_message
 from macft.tasks.scoring.builtin_scorers import BUILTIN_SCORERS
 from macft.tasks.scoring.user_functions import ScorerFunction, ScorerInput, TrainingProgress, UserFunction
 
