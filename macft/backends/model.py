@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, TypeVar
+from typing import TYPE_CHECKING, Generic, NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -27,6 +27,8 @@ class DeviceArray(Protocol):
     """A `torch.Tensor` or an `mlx.core.array`."""
 
     def tolist(self) -> list: ...
+
+    def __getitem__(self, index: int) -> Self: ...
 
 
 ArrayT = TypeVar("ArrayT", bound=DeviceArray)

@@ -93,7 +93,7 @@ def _freeable_in_runs(folders: list[Path]) -> list["Freeable"]:
     from macft.experiments.side_by_side import COMPARISON_PAGE
     from macft.runs.cleaning import freeable_in_run
 
-    run_by_location = {}
+    run_by_location: dict[Path, Path] = {}
     for folder in folders:
         paths = run_folders(folder.expanduser())
         if not paths and folder.name != COMPARISON_PAGE:  # `SWEEP/*` names its page too.

@@ -10,14 +10,16 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from safetensors.numpy import load_file, save_file
 
 
 def mlx_vlm_logits(folder: Path, token_ids: list[int], pixel_inputs: dict[str, np.ndarray]) -> np.ndarray:
     """Returns the logits of a sequence with one image: (tokens, vocab_size). Raises `ValueError` if mlx-vlm fails."""
     with tempfile.TemporaryDirectory() as scratch:
-        inputs_file = Path(scratch) / "inputs.npz"
+        inputs_file = Path(scratch) / "inputs.safetensors"
         logits_file = Path(scratch) / "logits.npy"
-        np.savez(inputs_file, input_ids=np.array([token_ids], np.int32), **pixel_inputs)
+        inputs = {name: np.ascontiguousarray(values) for name, values in pixel_inputs.items()}
+        save_file(inputs | {"input_ids": np.array([token_ids], np.int32)}, inputs_file)
         # With -P, the modules beside this file do not take the place of libraries that have their names.
         command = [sys.executable, "-P", __file__, str(folder), str(inputs_file), str(logits_file)]
         process = subprocess.run(command, capture_output=True, text=True, errors="replace", check=False)
@@ -34,7 +36,7 @@ def _main(folder: str, inputs_file: str, logits_file: str) -> None:
     model = load_model(Path(folder))
     model.set_dtype(mx.float32)
     model.eval()
-    inputs = {name: mx.array(values) for name, values in np.load(inputs_file).items()}
+    inputs = {name: mx.array(values) for name, values in load_file(inputs_file).items()}
     token_ids = inputs.pop("input_ids")
     if model.config.model_type == "gemma4":  # The other families find an image's tokens by their id.
         inputs["mm_token_type_ids"] = (token_ids == model.config.image_token_id).astype(mx.int32)

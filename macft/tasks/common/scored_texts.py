@@ -125,7 +125,7 @@ def read_scored_splits(
     has_unnamed_head = existing_labels == UNNAMED_OUTPUT and not has_other_head
     keys, names = _head_outputs(targets, reader.settings.labels, has_unnamed_head)
     matrices = [numbers.as_matrix(keys, len(examples)) for examples, numbers in splits]
-    partial_rows = sum(np.count_nonzero(np.isnan(matrix).any(axis=1)) for matrix in matrices)
+    partial_rows = sum(int(np.isnan(matrix).any(axis=1).sum()) for matrix in matrices)
     if partial_rows:
         notice(f"In {counted(partial_rows, 'row')} some numbers are missing. Only the others count.")
     with_values = [replace(examples, values=matrix) for (examples, _), matrix in zip(splits, matrices)]
