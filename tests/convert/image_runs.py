@@ -2,8 +2,10 @@
 
 from pathlib import Path
 
+import numpy as np
 import torch
 import transformers
+from safetensors.numpy import load_file, save_file
 
 import macft
 from tests.convert.gguf_cases import GEMMA3, windows, with_all_experts_active
@@ -46,7 +48,18 @@ def make_base(folder, family, **changes):
         tokenizer = transformers.AutoTokenizer.from_pretrained(base)
         tokenizer.add_tokens(["\n\n"])
         tokenizer.save_pretrained(base)
+    if family == "gemma4_26b":
+        _share_input_bounds(base / "model.safetensors")
     return base
+
+
+def _share_input_bounds(path):
+    """Gives the layers the same bounds on their inputs. llama.cpp clips an input in place, for all that share it."""
+    tensors = load_file(path)
+    for name in tensors:
+        if name.endswith(("input_min", "input_max")):
+            tensors[name] = np.array(-2.0 if name.endswith("min") else 2.0, np.float32)
+    save_file(tensors, path, {"format": "pt"})
 
 
 def train_on_images(folder, family, base=None, count=4, **changes):

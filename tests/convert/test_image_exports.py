@@ -127,7 +127,8 @@ def test_llama_cpp_gives_transformers_probabilities_after_an_image(family, image
     flags = projector.token_limit_flags(Path("out/mmproj-model.gguf"))
     with llama_server("out/model.gguf", "--mmproj", "out/mmproj-model.gguf", *flags) as server:
         token_ids, log_probs = server.top_tokens(f"Look{ours}{QUESTION}", image)
-    assert min(np.abs(log_probs - values[token_ids]).max() for values in expected) < 0.02
+    gaps = [np.abs(log_probs - values[token_ids]).max() for values in expected]
+    assert min(gaps) < 0.02, gaps
 
 
 @needs_llama_cpp
