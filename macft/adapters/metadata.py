@@ -38,6 +38,9 @@ class AdapterMetadata:
     pad_token_id: int | None = None
     threshold: float = 0.5
     """The probability from which a label applies, where several may."""
+    confidence_scale: float = field(default=1.0, kw_only=True)
+    confidence_offsets: list[float] | None = field(default=None, kw_only=True)
+    """After training with class weights, a classifier's confidence comes from scale * logits + offsets."""
     target_stds: list[float] | None = field(default=None, kw_only=True)
     """For regression, each target's standard deviation in the training data, in which the loss is measured."""
     applies_sigmoid: bool = field(default=True, kw_only=True)

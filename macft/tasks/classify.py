@@ -91,7 +91,8 @@ class SingleLabel(Classifier):
         return likeliest[:, None] == np.arange(len(self.labels))
 
     def confidences(self, logits: np.ndarray) -> np.ndarray:
-        return self.probabilities(logits)[self.decide(logits)]
+        probabilities = self.probabilities(self._unweighted(logits))
+        return probabilities[self.decide(logits)]
 
     def _calibration_loss(self, truth: np.ndarray, logits: np.ndarray) -> float:
         wrong_share = smoothing(len(truth))

@@ -111,7 +111,8 @@ class MultiLabel(Classifier):
 
     def confidences(self, logits: np.ndarray) -> np.ndarray:
         """Multiplies the probabilities that each label is rightly given or rightly left out."""
-        logits_for_decision = np.where(self.decide(logits), logits, -logits)
+        unweighted = self._unweighted(logits)
+        logits_for_decision = np.where(self.decide(logits), unweighted, -unweighted)
         return self.probabilities(logits_for_decision).prod(axis=1)
 
     def _calibration_loss(self, truth: np.ndarray, logits: np.ndarray) -> float:

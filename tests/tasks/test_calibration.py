@@ -10,6 +10,7 @@ import transformers
 from scipy.special import expit, softmax
 
 import macft
+from macft.adapters.metadata import AdapterMetadata, metadata_record, read_metadata
 from macft.data.examples import Examples, sparse_labels
 from macft.recipe import Train
 from macft.tasks.classify import SingleLabel
@@ -72,6 +73,29 @@ def test_a_planted_temperature_is_found_and_fitting_again_changes_nothing(task_t
 
 
 @pytest.mark.parametrize("task_type", [SingleLabel, MultiLabel])
+@pytest.mark.parametrize("lean", [0.5, 1.0])
+def test_class_weights_move_the_decisions_and_not_the_confidence(task_type, lean, tmp_path):
+    weights = np.array([30.0, 10, 1])
+    task = task_type(list("abc"), class_weights=weights)
+    true_logits = np.random.default_rng(0).normal(0, 1.5, (4000, 3)) - np.log(weights)
+    examples = with_labels(drawn_from(task, true_logits))
+    logits = 2 * (true_logits + lean * np.log(weights))
+    calibration = task.calibrate(Train(), FixedLogits(logits), examples)
+    metadata = calibration.task.with_stored_settings(AdapterMetadata())
+    (tmp_path / "macft.json").write_text(json.dumps(metadata_record(metadata)))
+    stored = task_type.for_scoring(read_metadata(tmp_path))
+
+    predicted = stored.decide(calibration.scores)
+    assert np.array_equal(predicted, task.decide(logits))
+    if task.is_single_label:
+        chance_right = softmax(true_logits, axis=1)[predicted]
+    else:
+        chance_right = expit(np.where(predicted, true_logits, -true_logits)).prod(axis=1)
+    assert np.abs(stored.confidences(calibration.scores) - chance_right).mean() < 0.02
+    assert np.abs(task.confidences(calibration.scores) - chance_right).mean() > 0.05
+
+
+@pytest.mark.parametrize("task_type", [SingleLabel, MultiLabel])
 def test_few_or_perfectly_separated_rows_give_no_certainty(task_type):
     task = task_type(list("abc"))
     truth = np.eye(3, dtype=bool)[np.arange(30) % 3]
@@ -120,6 +144,7 @@ def test_stock_libraries_give_the_calibrated_probabilities(family, rows, method,
     expected = logits.softmax(-1) if rows is samples.labelled else logits.sigmoid()
     np.testing.assert_allclose(calibrated, expected, atol=1e-4)
 
+    assert len(read_metadata(folder).confidence_offsets) == 3
     stored_loss = json.loads((run / "run.json").read_text())["result"]["metrics"]["valid_loss"]
     logged_losses = [line["valid_loss"] for line in runs.read_metrics(run) if "valid_loss" in line]
     assert stored_loss < min(logged_losses[1:])

@@ -4,7 +4,7 @@ from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -17,7 +17,13 @@ from macft.notices import say
 from macft.recipe import DEFAULT_THRESHOLD, Train
 from macft.tasks.common.labelled_texts import read_labelled_splits
 from macft.tasks.common.row_reader import OpenedRows, RowReader
-from macft.tasks.metrics.calibration import MIN_ROWS_TO_CALIBRATE, calibration_error, coverage_table, fit_temperature
+from macft.tasks.metrics.calibration import (
+    MIN_ROWS_TO_CALIBRATE,
+    calibration_error,
+    coverage_table,
+    fit_prior_correction,
+    fit_temperature,
+)
 from macft.tasks.metrics.classification import most_confused_pairs, per_label_metrics
 from macft.tasks.task import Calibration, ExampleMetrics, Prediction, ScoringModel, Task, TaskData, WrongExample
 
@@ -38,6 +44,9 @@ class Classifier(Task):
     """The probability from which a label applies. With one label of three or more, the likeliest is taken instead."""
     class_weights: np.ndarray | None = None
     """(labels,): each label's weight in the training loss."""
+    confidence_scale: float = 1.0
+    confidence_offsets: list[float] | None = None
+    """These two take the class weights' lean out of the logits, for `confidences` alone."""
 
     output = ModelOutput.SEQUENCE_LOGITS
     gives_confidence = True
@@ -62,10 +71,21 @@ class Classifier(Task):
     @classmethod
     def for_scoring(cls, metadata: AdapterMetadata) -> Task:
         assert metadata.labels
-        return cls(metadata.labels, metadata.threshold)
+        return cls(
+            metadata.labels,
+            metadata.threshold,
+            confidence_scale=metadata.confidence_scale,
+            confidence_offsets=metadata.confidence_offsets,
+        )
 
     def with_stored_settings(self, metadata: AdapterMetadata) -> AdapterMetadata:
-        return replace(metadata, labels=self.labels, threshold=self.threshold)
+        return replace(
+            metadata,
+            labels=self.labels,
+            threshold=self.threshold,
+            confidence_scale=self.confidence_scale,
+            confidence_offsets=self.confidence_offsets,
+        )
 
     def head_config(self) -> JsonObject:
         return {
@@ -194,6 +214,7 @@ class Classifier(Task):
             return None
 
         logits = self.score(model, valid)
+        task = self
         sentences = []
         temperature = 1.0
         if fits_temperature:
@@ -201,9 +222,9 @@ class Classifier(Task):
             logits = logits / temperature
             rows = counted(row_count, "validation row")
             sentences.append(f"Calibrated the probabilities on {rows}: the temperature is {temperature:.3g}.")
-        task = self
+            task = self._with_prior_correction(valid, logits)
         if settings.threshold == "auto":
-            task = replace(self, threshold=self._best_threshold(valid, logits))
+            task = replace(task, threshold=self._best_threshold(valid, logits))
             sentences.append(f"Chose the threshold {task.threshold:g} on the validation data.")
         return Calibration(task, logits, " ".join(sentences), temperature)
 
@@ -220,6 +241,24 @@ class Classifier(Task):
         if loss_after < (1 - _MIN_CALIBRATION_GAIN) * loss_before:
             return temperature
         return 1.0
+
+    def _with_prior_correction(self, examples: Examples, logits: np.ndarray) -> Self:
+        """Fits what takes the class weights' lean out of the confidence.
+
+        It stays out of the head. There it would undo the decisions that the weights were set for, and a decoder's head
+        has no bias to hold it.
+        """
+        if self.class_weights is None or not np.isfinite(logits).all():
+            return self
+        loss = partial(self._calibration_loss, true_labels(examples))
+        scale, offsets = fit_prior_correction(logits.astype(np.float64), self.class_weights, loss)
+        return replace(self, confidence_scale=scale, confidence_offsets=offsets)
+
+    def _unweighted(self, logits: np.ndarray) -> np.ndarray:
+        """Returns the (examples, labels) logits for labels that are as common as they are in the data."""
+        if self.confidence_offsets is None:
+            return logits
+        return self.confidence_scale * logits + np.array(self.confidence_offsets)
 
     def _best_threshold(self, examples: Examples, logits: np.ndarray) -> float:
         """Returns the threshold with the best F1. Of several that tie, it takes the nearest to a half."""

@@ -16,6 +16,7 @@ MIN_ROWS_TO_CALIBRATE = 20
 
 _MAX_TEMPERATURE = 10.0  # Its reciprocal is the least.
 _TEMPERATURE_DECIMALS = 3
+_MAX_LEAN = 10.0  # In multiples of the class weights' logarithms.
 _CALIBRATION_BINS = 15
 _COVERAGE_THRESHOLDS = (0.0, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.99)
 
@@ -44,6 +45,29 @@ def fit_temperature(logits: np.ndarray, loss: Callable[[np.ndarray], float]) -> 
     bound = math.log(_MAX_TEMPERATURE)
     best = minimize_scalar(loss_at, bounds=(-bound, bound), method="bounded")
     return round(math.exp(best.x), _TEMPERATURE_DECIMALS)
+
+
+def fit_prior_correction(
+    logits: np.ndarray, class_weights: np.ndarray, loss: Callable[[np.ndarray], float]
+) -> tuple[float, list[float]]:
+    """Returns the scale and the (labels,) offsets that minimise `loss(scale * logits + offsets)`.
+
+    In theory, training with class weights adds their logarithms to the logits. A model that fits its training rows
+    closely leans less than that, so one factor is fitted for all the labels. An offset of its own for each label
+    would take far more validation rows.
+    """
+    from scipy.optimize import minimize  # Slow to import.
+
+    log_weights = np.log(class_weights)
+
+    def loss_at(parameters: np.ndarray) -> float:
+        scale, lean = parameters
+        return loss(scale * logits - lean * log_weights)
+
+    bounds = [(1 / _MAX_TEMPERATURE, _MAX_TEMPERATURE), (0.0, _MAX_LEAN)]
+    best = minimize(loss_at, [1.0, 1.0], method="L-BFGS-B", bounds=bounds)
+    scale, lean = best.x.round(_TEMPERATURE_DECIMALS).tolist()
+    return scale, (-lean * log_weights).tolist()
 
 
 def smoothing(count: int) -> float:
