@@ -51,14 +51,15 @@ def test_what_is_no_plain_number_is_not_guessed_at(cell):
         (["1,250", "0,5"], ["1.25", "0.5"]),
         (["1,250", "2,000.5"], ["1250", "2000.5"]),
         (["1.250", "2.000,5"], ["1250", "2000.5"]),
-        (["1.250", "980"], ["1.25", "980"]),
+        (["1.250", "4"], ["1.25", "4"]),
+        (["1.250", "980", "0.5"], ["1.25", "980", "0.5"]),
     ],
 )
 def test_the_files_other_numbers_settle_a_mark_before_three_digits(cells, values, look):
     assert labels_of(look(scored(cells), task="regress")) == [[value] for value in values]
 
 
-@pytest.mark.parametrize("cells", [["980", "1,250"], ["4,5", "3.125"]])
+@pytest.mark.parametrize("cells", [["980", "1,250"], ["980", "1.250"], ["4,5", "3.125"]])
 def test_a_mark_that_nothing_settles_is_refused_with_its_line(cells, look):
     with pytest.raises(MacftError, match="line 2: its number may be"):
         look(scored(cells), task="regress")

@@ -38,10 +38,14 @@ class NumberStyle:
 
     decimal_marks: set[str] = field(default_factory=set)
     thousands_marks: set[str] = field(default_factory=set)
+    has_whole_hundreds: bool = False
+    """Beside a number such as `980`, `1.250` may well be the next in size."""
 
     def learn(self, number: Number) -> None:
         self.decimal_marks.add(number.decimal_mark)
         self.thousands_marks.add(number.thousands_mark)
+        if not number.unclear_mark and 100 <= abs(number.value) < 1000:
+            self.has_whole_hundreds |= number.value.is_integer()
 
     def settle(self, number: Number) -> float:
         """Returns the value of a number with an `unclear_mark`. It raises `BadRow` if the file does not show it."""
@@ -51,7 +55,7 @@ class NumberStyle:
         in_thousands = float(Decimal(repr(number.value)) * 1000)
         if marks_thousands and not marks_decimals:
             return in_thousands
-        is_plain_point = mark == "." and "," not in self.decimal_marks
+        is_plain_point = mark == "." and "," not in self.decimal_marks and not self.has_whole_hundreds
         if not marks_thousands and (marks_decimals or is_plain_point):
             return number.value
         raise BadRow(
@@ -75,7 +79,7 @@ def read_number(cell: object, column: str) -> Number | None:
 def parse_number(cell: object) -> Number | None:
     """Returns the number that a cell holds, or None. False and true count as 0 and 1."""
     if isinstance(cell, int | float | Decimal):
-        if abs(cell) > _LARGEST:  # `float` raises for an integer that is far larger.
+        if isinstance(cell, int) and abs(cell) > _LARGEST:  # `float` raises for one that is far larger.
             return Number(math.inf)
         return Number(float(cell))
     if not isinstance(cell, str) or len(cell) > _MAX_CHARACTERS:
