@@ -52,11 +52,13 @@ def test_an_older_run_on_texts_beside_scores_resumes_as_plain_text(train, tmp_pa
     rows = [{"text": f"the sea, part {number}", "score": number / 7} for number in range(12)]
     run = tmp_path / "run"
     with pytest.raises(KeyboardInterrupt):
-        train(data__train=rows, task="sft", output=run, train__steps=2, callback=runs.stop_at(1))
+        train(data__train=rows, task="sft", output=run, train__steps=3, callback=runs.stop_at(1))
     record = json.loads((run / "run.json").read_text())
     del record["settings"]["data.pair_column"]  # A release without this key inferred sft for these rows.
     (run / "run.json").write_text(json.dumps(record))
-    assert len(runs.steps_of(train(data__train=rows, output=run, train__steps=2))) == 2
+    with pytest.raises(KeyboardInterrupt):
+        train(data__train=rows, output=run, train__steps=3, callback=runs.stop_at(2))
+    assert len(runs.steps_of(train(data__train=rows, output=run, train__steps=3))) == 3
 
 
 def test_a_later_format_is_refused(format_1):

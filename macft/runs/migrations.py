@@ -93,7 +93,9 @@ def setup_rules(record: JsonObject) -> SetupRules:
     rules = CURRENT_RULES if "split" in record else _RULES_WITHOUT_SPLIT_KEY
     settings = stored_settings(record)
     reads_images = "images" in record or settings["data.image_column"] != "none"
-    if "data.pair_column" not in settings and settings["task"] == _TASK_FOR_PLAIN_TEXT:
+    # Resuming stores every key of the recipe, so from then on only the mark shows the run's age.
+    predates_regression = "data.pair_column" not in settings or "inferred_task" in record
+    if predates_regression and settings["task"] == _TASK_FOR_PLAIN_TEXT:
         rules = replace(rules, inferred_task=_TASK_FOR_PLAIN_TEXT)
     return replace(
         rules,
@@ -143,6 +145,8 @@ def version_marks(record: JsonObject) -> JsonObject:
         marks["split"] = "by input"
     if rules.reads_images:
         marks["images"] = "read"
+    if rules.inferred_task != CURRENT_RULES.inferred_task:
+        marks["inferred_task"] = rules.inferred_task
     return marks
 
 
