@@ -53,6 +53,25 @@ def test_a_mined_negative_neither_answers_its_query_nor_is_held_out(read):
     assert read(rows, data__valid=0.2, train__negatives=13).train.fingerprint() == dataset.train.fingerprint()
 
 
+def test_mining_for_a_query_with_many_answers_looks_at_few_of_them(read, monkeypatch):
+    rows = [{"query": f"Kind {number % 2}?", "positive": f"{number}"} for number in range(600)]
+    drawn_counts = []
+    first_allowed = candidates._first_allowed
+
+    def counting(passages, count, excluded):
+        if count == 1:  # This is the draw at random.
+            drawn_counts.append(len(passages))
+        return first_allowed(passages, count, excluded)
+
+    monkeypatch.setattr(candidates, "_first_allowed", counting)
+    monkeypatch.setattr(candidates, "_MAX_SPARE_DRAWS", 1)
+    dataset = read(rows, train__negatives=2)
+    assert 0 < sum(drawn_counts) < 20 * len(rows)
+    for _, (positive, *negatives) in texts_of(dataset, dataset.train):
+        assert len(set(negatives)) == 2
+        assert all(int(negative) % 2 != int(positive) % 2 for negative in negatives)
+
+
 def test_given_negatives_are_all_used_and_none_is_added(read):
     negatives = [f"Wrong {number}." for number in range(5)]
     rows = [

@@ -26,6 +26,8 @@ _MAX_EVALUATED_PAIRS = 40_000
 _MIN_CANDIDATES = 20
 # A hard negative is drawn from this many of BM25's best matches for each one that is needed.
 _MATCHES_PER_HARD_NEGATIVE = 3
+# One query may have thousands of rows. A spare draw for each of its answers would cost the square of that.
+_MAX_SPARE_DRAWS = 64
 _ROWS_TOKENIZED_AT_ONCE = 256
 _SEED_STREAM = 2  # The validation split and the calibration sample have 0 and 1.
 
@@ -79,6 +81,7 @@ class _Corpus:
         self.passages: list[np.ndarray] = []
         self.passage_keys: list[int] = []
         self._passage_by_key: dict[int, int] = {}
+        self._answering_by_query: dict[int, set[int]] = {}
         for index, (query_key, passage_key) in enumerate(pairs.text_keys.tolist()):
             query, passage = pairs.sequences(index)
             number = int(pairs.rows[index])
@@ -96,9 +99,12 @@ class _Corpus:
                 row.negatives.append(self._passage_by_key[passage_key])
 
     def answering(self, row: _Row) -> set[int]:
-        """Returns the passages that must not be negatives for the row's query."""
-        keys = self._answers.to(row.query_key)
-        return {self._passage_by_key[key] for key in keys if key in self._passage_by_key}
+        """Returns the passages that must not be negatives for the row's query. Its rows all share one set."""
+        if row.query_key not in self._answering_by_query:
+            keys = self._answers.to(row.query_key)
+            passages = {self._passage_by_key[key] for key in keys if key in self._passage_by_key}
+            self._answering_by_query[row.query_key] = passages
+        return self._answering_by_query[row.query_key]
 
     def best_matches(self, rows: Sequence[_Row]) -> Iterator[np.ndarray]:
         """Yields for each row the passages that share a token with its query, in BM25's order."""
@@ -109,11 +115,18 @@ class _Corpus:
         index = Bm25Index([passage[:max_length] for passage in self.passages], vocab_size)
         return index.search([row.query[:max_length] for row in rows])
 
-    def at_random(self, count: int, excluded: set[int], random: np.random.Generator) -> list[int]:
-        """Draws up to `count` different passages that are not `excluded`."""
-        draw_count = min(len(self.passages), count + len(excluded))
-        drawn = random.choice(len(self.passages), draw_count, replace=False)
-        return _first_allowed(drawn, count, excluded)
+    def at_random(self, count: int, excluded: set[int], taken: list[int], random: np.random.Generator) -> list[int]:
+        """Draws up to `count` different passages that are neither `excluded` nor, of the others, already `taken`."""
+        passage_count = len(self.passages)
+        allowed_count = passage_count - len(excluded) - len(taken)
+        draw_count = count + len(taken) + min(len(excluded), _MAX_SPARE_DRAWS)
+        while True:
+            drawn = random.choice(passage_count, min(passage_count, draw_count), replace=False)
+            not_taken = drawn[~np.isin(drawn, taken)]
+            passages = _first_allowed(not_taken, count, excluded)
+            if len(passages) == min(count, allowed_count):
+                return passages
+            draw_count *= 2
 
     def joined(self, row: _Row, passage: int | None) -> Tokens:
         """Returns the model's input for a query and a passage. None stands for an empty passage."""
@@ -167,7 +180,7 @@ def _mine_negatives(corpus: _Corpus, count: int, random: np.random.Generator) ->
         hard_count = math.ceil(needed / 2)
         best_matches = _first_allowed(matches, _MATCHES_PER_HARD_NEGATIVE * hard_count, excluded)
         hard = random.permutation(best_matches)[:hard_count].tolist()
-        easy = corpus.at_random(needed - len(hard), excluded.union(hard), random)
+        easy = corpus.at_random(needed - len(hard), excluded, hard, random)
         row.negatives = hard + easy
     if rows:
         say(f"Mined negatives for {counted(len(rows), 'row')}, among {counted(len(corpus.passages), 'passage')}.")
@@ -237,7 +250,7 @@ def _candidates_by_row(corpus: _Corpus) -> dict[int, list[int]]:
         excluded = listed | corpus.answering(row)
         needed = max(0, candidate_count - len(listed))
         matching = _first_allowed(matches, needed, excluded)
-        others = corpus.at_random(needed - len(matching), excluded.union(matching), random)
+        others = corpus.at_random(needed - len(matching), excluded, matching, random)
         candidates[row.number] += matching + others
     return candidates
 
@@ -251,5 +264,5 @@ def _answers_in(splits: Sequence[Examples]) -> Answers:
 
 
 def _first_allowed(passages: np.ndarray, count: int, excluded: set[int]) -> list[int]:
-    enough = passages[: count + len(excluded)].tolist()
-    return [passage for passage in enough if passage not in excluded][:count]
+    allowed = (passage for passage in map(int, passages) if passage not in excluded)
+    return list(islice(allowed, count))
