@@ -44,46 +44,55 @@ class Audit:
 
     def as_json(self) -> JsonObject:
         """Returns what `--json` prints."""
-        return {"rows": self._entries(), "likely_wrong": sum(suspect.confidence > 0.5 for suspect in self.suspects)}
+        likely_wrong = sum(suspect.confidence > 0.5 for suspect in self.suspects)
+        return {"rows": self._entries(), "likely_wrong": likely_wrong}
 
     def texts(self, count: int) -> list[str]:
         """Returns the first rows' texts. Where one word is in doubt, they begin near it."""
-        tokenizer = self.reader.model.tokenizer
         suspects = self.suspects[:count]
-        rows = self.reader.rows_again(map(self._row_number, suspects))
-        texts = []
-        for suspect in suspects:
-            tokens = self.examples.sequences(suspect.example)[0].tolist()
-            text = tokenizer.decode(tokens, markers=False)
-            if suspect.word:
-                offset = len(tokenizer.decode(tokens[: suspect.word.start], markers=False))
-                texts.append(text[max(0, offset - _CHARACTERS_BEFORE_A_WORD) :])
-            else:
-                texts.append(_as_typed(text, rows[self._row_number(suspect)]))
-        return texts
+        rows = self._rows_of(suspects)
+        return [self._text(suspect, row) for suspect, row in zip(suspects, rows)]
 
     def write(self, output: OutputFile) -> None:
         """Writes each row's entry, followed by the columns that the row came with."""
-        numbers = [self._row_number(suspect) for suspect in self.suspects]
-        rows = self.reader.rows_again(numbers)
-        write_results(output, self._entries(), [rows[number].fields for number in numbers])
+        columns = [row.fields for row in self._rows_of(self.suspects)]
+        write_results(output, self._entries(), columns)
 
     def _entries(self) -> list[JsonObject]:
-        entries = []
-        for suspect in self.suspects:
-            file, line = self.reader.place(self._row_number(suspect))
-            entry = {
-                "file": file,
-                "line": line,
-                "label": suspect.label,
-                "suggested": suspect.suggested,
-                "confidence": round(suspect.confidence, _CONFIDENCE_DECIMALS),
-            }
-            if suspect.word:
-                tokens = self.examples.sequences(suspect.example)[0][suspect.word].tolist()
-                entry["word"] = self.reader.model.tokenizer.decode(tokens, markers=False).strip().partition(" ")[0]
-            entries.append(entry)
-        return entries
+        return [self._entry(suspect) for suspect in self.suspects]
+
+    def _entry(self, suspect: Suspect) -> JsonObject:
+        file, line = self.reader.place(self._row_number(suspect))
+        entry: JsonObject = {
+            "file": file,
+            "line": line,
+            "label": suspect.label,
+            "suggested": suspect.suggested,
+            "confidence": round(suspect.confidence, _CONFIDENCE_DECIMALS),
+        }
+        if suspect.word:
+            text = self._decoded(suspect, suspect.word).strip()
+            entry["word"] = text.partition(" ")[0]
+        return entry
+
+    def _text(self, suspect: Suspect, row: Row) -> str:
+        text = self._decoded(suspect, slice(None))
+        if not suspect.word:
+            return _as_typed(text, row)
+        text_before_word = self._decoded(suspect, slice(suspect.word.start))
+        start = max(0, len(text_before_word) - _CHARACTERS_BEFORE_A_WORD)
+        return text[start:]
+
+    def _decoded(self, suspect: Suspect, positions: slice) -> str:
+        """Returns the text of some of a suspect's tokens, without the special ones."""
+        tokens = self.examples.sequences(suspect.example)[0]
+        return self.reader.model.tokenizer.decode(tokens[positions].tolist(), markers=False)
+
+    def _rows_of(self, suspects: list[Suspect]) -> list[Row]:
+        """Reads the suspects' rows from their files again."""
+        numbers = [self._row_number(suspect) for suspect in suspects]
+        row_by_number = self.reader.rows_again(numbers)
+        return [row_by_number[number] for number in numbers]
 
     def _row_number(self, suspect: Suspect) -> int:
         return int(self.examples.rows[suspect.example])
@@ -91,12 +100,15 @@ class Audit:
 
 def _as_typed(decoded: str, row: Row) -> str:
     """Returns the row's cell that has this text, if one has. Decoding may have changed its letter case and spaces."""
+    letters = _letters_of(decoded)
+    for cell in row.fields.values():
+        if isinstance(cell, str) and _letters_of(cell) == letters:
+            return cell
+    return decoded
 
-    def letters(text: str) -> str:
-        return "".join(filter(str.isalnum, text.casefold()))
 
-    cells = (cell for cell in row.fields.values() if isinstance(cell, str))
-    return next((cell for cell in cells if letters(cell) == letters(decoded)), decoded)
+def _letters_of(text: str) -> str:
+    return "".join(filter(str.isalnum, text.casefold()))
 
 
 def data_to_audit(session: InferenceSession, data: object) -> SplitParts:
@@ -117,7 +129,9 @@ def data_to_audit(session: InferenceSession, data: object) -> SplitParts:
     except MacftError as error:
         raise MacftError(f"Cannot read the run's data. {error} Name the rows to audit, with --data FILE.") from None
     train = splits[0]
-    return train + [part for part in splits[-1] if part not in train]
+    # The last split is the training one again, if the run has no validation files of its own.
+    valid = [part for part in splits[-1] if part not in train]
+    return train + valid
 
 
 def audit(session: InferenceSession, parts: SplitParts, *, is_runs_own: bool) -> Audit:
@@ -131,15 +145,13 @@ def audit(session: InferenceSession, parts: SplitParts, *, is_runs_own: bool) ->
 
     say(f"Reading {counted(row_count, 'row')} with the tuned model, and then with its base.")
     session.cache_image_features(examples)
-    engine = session.engine
-    task = session.task
-    outputs = _gathered(
-        engine, examples, lambda: engine.task_outputs(task, examples, range(len(examples))), is_pooled=False
-    )
+    outputs = _head_outputs(session, examples)
     with _base_model(session):
-        features = _hidden_features(session.engine, examples, task.output.is_pooled)
-    suspects = task.audit(examples, session.require_finite(outputs).astype(float), session.require_finite(features))
-    return Audit(sorted(suspects, key=lambda suspect: -suspect.confidence), examples, reader)
+        features = _hidden_features(session, examples)
+
+    suspects = session.task.audit(examples, outputs, features)
+    most_doubtful_first = sorted(suspects, key=lambda suspect: -suspect.confidence)
+    return Audit(most_doubtful_first, examples, reader)
 
 
 @contextmanager
@@ -157,34 +169,70 @@ def _base_model(session: InferenceSession) -> Iterator[None]:
         yield
 
 
-def _hidden_features(engine: Engine, examples: Examples, is_pooled: bool) -> np.ndarray:
-    """Returns the last hidden state at each loss position or, if `is_pooled`, each example's mean: (n, features)."""
+def _head_outputs(session: InferenceSession, examples: Examples) -> np.ndarray:
+    """Returns the tuned model's outputs: (loss positions, outputs)."""
+    engine = session.engine
+
+    def run() -> _Outputs:
+        return engine.task_outputs(session.task, examples, range(len(examples)))
+
+    outputs = _in_order(engine, examples, run, is_pooled=False)
+    return session.require_finite(outputs).astype(float)
+
+
+def _hidden_features(session: InferenceSession, examples: Examples) -> np.ndarray:
+    """Returns each example's mean hidden state or, for a head on each token, the state at each loss position.
+
+    They are (examples or positions, features). A random projection narrows them if they are too many for a probe.
+    """
+    engine = session.engine
+    is_pooled = session.task.output.is_pooled
     if is_pooled:
-        # An untuned model's first state says little, and a decoder's is far larger than the others.
-        is_read = np.ones(len(examples.tokens), bool)
-        is_read[examples.offsets[:-1][np.diff(examples.offsets) > 1]] = False
-        examples = replace(examples, loss_mask=is_read)
-
+        examples = _with_loss_after_first_token(examples)
+        width = feature_width(len(examples))
+    else:
+        width = feature_width(int(examples.loss_mask.sum()))
     hidden_size = engine.spec.hidden_size
-    width = feature_width(len(examples) if is_pooled else int(examples.loss_mask.sum()))
-    projection = np.random.default_rng(0).standard_normal((hidden_size, width), np.float32)
+    random = np.random.default_rng(0)
+    projection = random.standard_normal((hidden_size, width), np.float32)
 
-    def narrowed() -> _Outputs:
+    def run() -> _Outputs:
         for indices, hidden in engine.hidden_states(examples, range(len(examples))):
-            yield indices, hidden @ projection if width < hidden_size else hidden
+            if width < hidden_size:
+                yield indices, hidden @ projection
+            else:
+                yield indices, hidden
 
-    return _gathered(engine, examples, narrowed, is_pooled=is_pooled)
+    features = _in_order(engine, examples, run, is_pooled=is_pooled)
+    return session.require_finite(features)
 
 
-def _gathered(engine: Engine, examples: Examples, run: Callable[[], _Outputs], *, is_pooled: bool) -> np.ndarray:
+def _with_loss_after_first_token(examples: Examples) -> Examples:
+    """Makes every token a loss position but each example's first, unless that is its only one.
+
+    An untuned model's first state says little, and a decoder's is far larger than the others.
+    """
+    starts = examples.offsets[:-1]
+    lengths = np.diff(examples.offsets)
+    loss_mask = np.ones(len(examples.tokens), bool)
+    loss_mask[starts[lengths > 1]] = False
+    return replace(examples, loss_mask=loss_mask)
+
+
+def _in_order(engine: Engine, examples: Examples, run: Callable[[], _Outputs], *, is_pooled: bool) -> np.ndarray:
     """Runs the model, and puts its outputs in the examples' order: one for each loss position, or each one's mean."""
-    position_counts = np.add.reduceat(examples.loss_mask, examples.offsets[:-1], dtype=int)
+    starts = examples.offsets[:-1]
+    position_counts = np.add.reduceat(examples.loss_mask, starts, dtype=int)
 
     def gather() -> np.ndarray:
         by_example = {}
         for indices, outputs in run():
-            for index, block in zip(indices, np.split(outputs, np.cumsum(position_counts[indices])[:-1])):
-                by_example[index] = block.mean(axis=0, keepdims=True) if is_pooled else block
+            ends = np.cumsum(position_counts[indices])
+            for index, block in zip(indices, np.split(outputs, ends[:-1])):
+                if is_pooled:
+                    by_example[index] = block.mean(axis=0, keepdims=True)
+                else:
+                    by_example[index] = block
         return np.concatenate([by_example[index] for index in range(len(examples))])
 
     return engine.retry_on_overflow(lambda: engine.retry_on_oom(gather))

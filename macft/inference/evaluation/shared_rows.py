@@ -5,10 +5,10 @@ One model is in memory at a time.
 """
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
-from itertools import compress
 
 import numpy as np
 
@@ -35,15 +35,66 @@ class SharedMeasures:
 
 
 @dataclass(frozen=True)
-class _Items:
-    """What one model can be measured on: its examples or, for a scorer, its questions."""
+class _Items(ABC):
+    """What one model can be measured on."""
 
-    examples: Examples | None
-    questions: list[Question]
     keys: list[str]
     """For each item, a checksum of its row."""
     units: list[int]
     """For each item, a number that those with the same input share."""
+
+    @abstractmethod
+    def measure(self, session: InferenceSession, unit_by_key: dict[str, int]) -> Measures:
+        """Measures the model on those items whose rows are in `unit_by_key`, with the units that it gives them."""
+
+    def target_checksum(self, unit_by_key: dict[str, int]) -> str | None:
+        """Returns a checksum of the tokens that a language model's loss is over, if it is measured by one."""
+        return None
+
+
+@dataclass(frozen=True)
+class _Questions(_Items):
+    """Prompts, whose completions a scorer judges."""
+
+    questions: list[Question]
+    scorer: Scorer
+    max_tokens: int
+
+    def measure(self, session: InferenceSession, unit_by_key: dict[str, int]) -> Measures:
+        shared_questions = []
+        for key, question in zip(self.keys, self.questions):
+            if key in unit_by_key:
+                shared_questions.append(replace(question, group=unit_by_key[key]))
+        score = mean_score(session, shared_questions, self.scorer, self.max_tokens, None, "Scoring answers")
+        return {"score": score}
+
+
+@dataclass(frozen=True)
+class _TaskExamples(_Items):
+    """Examples, which the model's task measures by its own metrics."""
+
+    examples: Examples
+    has_lm_head: bool
+
+    def measure(self, session: InferenceSession, unit_by_key: dict[str, int]) -> Measures:
+        examples = self._shared_examples(unit_by_key)
+        units = [unit_by_key[key] for key in self.keys if key in unit_by_key]
+        scores = session.results(examples)
+        metrics = session.task.metrics(examples, scores)
+        replicates = session.task.replicates(examples, scores, Jackknife(np.array(units)))
+        row_count = len(np.unique(examples.rows))
+        return finite_measures(metrics, replicates, row_count)
+
+    def target_checksum(self, unit_by_key: dict[str, int]) -> str | None:
+        if not self.has_lm_head:
+            return None
+        examples = self._shared_examples(unit_by_key)
+        targets = examples.tokens[examples.loss_mask]
+        return checksum(targets.data)
+
+    def _shared_examples(self, unit_by_key: dict[str, int]) -> Examples:
+        is_shared = np.array([key in unit_by_key for key in self.keys])
+        return self.examples.take(is_shared)
 
 
 def measure_on_shared_rows(
@@ -54,30 +105,22 @@ def measure_on_shared_rows(
     with said_once():
         for name, session in sessions:
             with _in_turn(name, session):
-                items_by_model.append(_read_items(session, data, scorer))
+                items_by_model.append(_read_items(session, data, scorer, max_tokens))
     unit_by_key = _shared_units(items_by_model)
 
     measures_by_model = []
-    targets = set()
     for (name, session), items in zip(sessions, items_by_model):
         say(f"Scoring {name}.")
-        is_shared = np.array([key in unit_by_key for key in items.keys])
-        units = [unit_by_key[key] for key in compress(items.keys, is_shared)]
         with _in_turn(name, session):
-            if scorer:
-                questions = [
-                    replace(question, group=unit) for question, unit in zip(compress(items.questions, is_shared), units)
-                ]
-                measures = {"score": mean_score(session, questions, scorer, max_tokens, None, "Scoring answers")}
-            else:
-                assert items.examples is not None
-                examples = items.examples.take(is_shared)
-                measures = _task_measures(session, examples, np.array(units))
-                if session.source.has_lm_head:
-                    targets.add(checksum(examples.tokens[examples.loss_mask].data))
-        measures_by_model.append(measures)
-    rows = min(measure.rows for measures in measures_by_model for measure in measures.values())
-    return SharedMeasures(measures_by_model, rows, have_same_targets=len(targets) <= 1)
+            measures_by_model.append(items.measure(session, unit_by_key))
+
+    row_counts = [measure.rows for measures in measures_by_model for measure in measures.values()]
+    target_checksums = {items.target_checksum(unit_by_key) for items in items_by_model}
+    return SharedMeasures(
+        by_model=measures_by_model,
+        rows=min(row_counts, default=0),
+        have_same_targets=len(target_checksums) == 1,
+    )
 
 
 @contextmanager
@@ -90,24 +133,39 @@ def _in_turn(name: str, session: InferenceSession) -> Iterator[None]:
             raise MacftError(f"{name}: {error}") from None
 
 
-def _read_items(session: InferenceSession, data: object, scorer: Scorer | None) -> _Items:
+def _read_items(session: InferenceSession, data: object, scorer: Scorer | None, max_tokens: int) -> _Items:
     examples, rows, questions = read_inputs(session, data, scorer, needs_rows=True)
     if scorer:
         keys = [_row_key(question.row) for question in questions]
-        units = [index if question.group is None else question.group for index, question in enumerate(questions)]
-        return _Items(None, questions, keys, units)
+        return _Questions(keys, _units_of(questions), questions, scorer, max_tokens)
     if not examples:
         raise MacftError("These prompts have no answers, and a stored run's code is never run. Use --score.")
-    key_by_number: Mapping[int, str] = {number: _row_key(row) for number, row in rows.items()}
-    keys = [key_by_number.get(number) or _row_key(None) for number in examples.rows.tolist()]
-    return _Items(examples, [], keys, examples.independent_units.tolist())
+
+    # A row may have many examples, so its key is made once.
+    numbers = examples.rows.tolist()
+    key_by_number = {number: _row_key(rows.get(number)) for number in set(numbers)}
+    keys = [key_by_number[number] for number in numbers]
+    units = examples.independent_units.tolist()
+    return _TaskExamples(keys, units, examples, session.source.has_lm_head)
+
+
+def _units_of(questions: list[Question]) -> list[int]:
+    """Returns each question's group. One that has none is a unit by itself."""
+    units = []
+    for index, question in enumerate(questions):
+        if question.group is None:
+            units.append(index)
+        else:
+            units.append(question.group)
+    return units
 
 
 def _row_key(row: Row | None) -> str:
     """A row is known by its content, since a run numbers its own validation rows after its training rows."""
     if row is None:
         raise MacftError("This is the run's validation data, and the rows that it stored of that are gone.")
-    return checksum(json.dumps(row.fields, sort_keys=True, default=str).encode())
+    content = json.dumps(row.fields, sort_keys=True, default=str)
+    return checksum(content.encode())
 
 
 def _shared_units(items_by_model: list[_Items]) -> dict[str, int]:
@@ -123,10 +181,3 @@ def _shared_units(items_by_model: list[_Items]) -> dict[str, int]:
     # Tokenizers differ in which inputs are the same, as an uncased one shows. The coarsest grouping is the safest.
     coarsest = min(items_by_model, key=lambda items: len(set(items.units)))
     return {key: unit for key, unit in zip(coarsest.keys, coarsest.units) if key in shared_keys}
-
-
-def _task_measures(session: InferenceSession, examples: Examples, units: np.ndarray) -> Measures:
-    task = session.task
-    scores = session.results(examples)
-    replicates = task.replicates(examples, scores, Jackknife(units))
-    return finite_measures(task.metrics(examples, scores), replicates, len(np.unique(examples.rows)))

@@ -6,6 +6,7 @@ better, but are blind to a wrong label that the model has memorised. So a label 
 wrong and not memorised, and expectation maximisation finds the three shares.
 """
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ import numpy as np
 from macft.tasks.audit.probes import normalized
 
 _MAX_CELLS_TO_FIT = 1 << 20  # A few weights need no more.
-_MAX_WEIGHT = 100.0
+_WEIGHT_BOUNDS = (0.0, 100.0)
 _NOISE_BOUNDS = (1e-3, 0.5)
 _INITIAL_NOISE = 0.05
 _EM_STEPS = 100
@@ -63,65 +64,98 @@ class Doubts:
     @property
     def chance_any_wrong(self) -> np.ndarray:
         """(examples,): the chance that at least one of an example's cells is wrong."""
-        return 1 - (1 - self.chance_wrong).prod(axis=1)
+        chance_right = 1 - self.chance_wrong
+        return 1 - chance_right.prod(axis=1)
 
     @property
     def cells_to_change(self) -> np.ndarray:
         """bool (examples, cells): each example's most doubtful cell, and any other that is probably wrong."""
-        most_doubtful = self.chance_wrong.argmax(axis=1)[:, None] == np.arange(self.chance_wrong.shape[1])
-        return most_doubtful | (self.chance_wrong > 0.5)
+        is_changed = self.chance_wrong > 0.5
+        most_doubtful = self.chance_wrong.argmax(axis=1, keepdims=True)
+        np.put_along_axis(is_changed, most_doubtful, True, axis=1)
+        return is_changed
 
 
 def find_doubts(targets: Targets, outputs: np.ndarray, features: Sequence[np.ndarray], units: np.ndarray) -> Doubts:
     """Weighs the tuned model's `outputs` and a probe on each of `features`, which must not depend on the labels."""
-    probes = _best_blend(targets, [targets.probe(normalized(view), units) for view in features])
+    scores_by_probe = [targets.probe(normalized(view), units) for view in features]
+    probes = _best_blend(targets, scores_by_probe)
     model = _best_blend(targets, [targets.model_scores(outputs)])
     # The two count equally. Fitted weights would favour the model for whatever it has memorised.
     together = _best_blend(targets, [(probes + model) / 2])
 
-    by_chance = targets.noise_log_likelihoods()
-    ratios = []
-    for scores in (probes, together):
-        log_ratio = by_chance - targets.log_likelihoods(scores)
-        ratios.append(np.exp(np.minimum(log_ratio, _MAX_LOG_RATIO)))
-    memorised, not_memorised = _noise_posteriors(*ratios)
-
+    memorised, not_memorised = _noise_posteriors(
+        if_memorised=_likelihood_ratios(targets, probes),
+        if_not_memorised=_likelihood_ratios(targets, together),
+    )
+    # A label that was drawn at random may still be the true one.
     chance_wrong = memorised * targets.chance_of_differing(probes)
     chance_wrong += not_memorised * targets.chance_of_differing(together)
+
     believes_probes = memorised.max(axis=1) > not_memorised.max(axis=1)
-    return Doubts(np.clip(chance_wrong, 0, 1), np.where(believes_probes[:, None], probes, together))
+    scores = np.where(believes_probes[:, None], probes, together)
+    return Doubts(np.clip(chance_wrong, 0, 1), scores)
+
+
+def _likelihood_ratios(targets: Targets, scores: np.ndarray) -> np.ndarray:
+    """Returns how many times likelier each label is as noise than by these scores: (examples, cells)."""
+    log_ratios = targets.noise_log_likelihoods() - targets.log_likelihoods(scores)
+    return np.exp(np.minimum(log_ratios, _MAX_LOG_RATIO))
 
 
 def _best_blend(targets: Targets, scores: list[np.ndarray]) -> np.ndarray:
     """Returns the weighted sum of scores under which the labels, noise and all, are likeliest."""
     from scipy.optimize import minimize  # Slow to import.
 
-    stride = min(len(scores[0]), -(-scores[0].size // _MAX_CELLS_TO_FIT))
-    examples = slice(None, None, stride)
+    examples = _sample_to_fit(scores[0])
     sample = np.stack([part[examples] for part in scores], axis=-1)
-    by_chance = targets.noise_log_likelihoods(examples)
+    if_noise = targets.noise_log_likelihoods(examples)
 
     def loss(parameters: np.ndarray) -> float:
-        noise = parameters[-1]
-        if_right = targets.log_likelihoods(sample @ parameters[:-1], examples)
-        return -float(np.logaddexp(np.log1p(-noise) + if_right, np.log(noise) + by_chance).sum(axis=1).mean())
+        """Takes a weight for each of the scores, and then the share of noise."""
+        weights = parameters[:-1]
+        noise_share = parameters[-1]
+        if_right = targets.log_likelihoods(sample @ weights, examples)
+        log_likelihoods = log_mixture(if_right, if_noise, noise_share)
+        return -float(log_likelihoods.sum(axis=1).mean())
 
-    start = [1 / len(scores)] * len(scores) + [_INITIAL_NOISE]
-    bounds = [(0.0, _MAX_WEIGHT)] * len(scores) + [_NOISE_BOUNDS]
-    weights = minimize(loss, start, method="L-BFGS-B", bounds=bounds).x[:-1]
-    return np.asarray(sum(weight * part for weight, part in zip(weights, scores)))
+    count = len(scores)
+    start = [1 / count] * count + [_INITIAL_NOISE]
+    bounds = [_WEIGHT_BOUNDS] * count + [_NOISE_BOUNDS]
+    best = minimize(loss, start, method="L-BFGS-B", bounds=bounds)
+
+    blend = np.zeros(scores[0].shape)
+    for weight, part in zip(best.x, scores):
+        blend += weight * part
+    return blend
+
+
+def _sample_to_fit(scores: np.ndarray) -> slice:
+    """Returns evenly spaced examples, which have about `_MAX_CELLS_TO_FIT` of these scores at most."""
+    stride = math.ceil(scores.size / _MAX_CELLS_TO_FIT)
+    return slice(None, None, min(len(scores), stride))
+
+
+def log_mixture(usual: np.ndarray, rare: np.ndarray, rare_share: float) -> np.ndarray:
+    """Returns the log-likelihoods under a mixture of two distributions, given those under each."""
+    return np.logaddexp(np.log1p(-rare_share) + usual, np.log(rare_share) + rare)
 
 
 def _noise_posteriors(if_memorised: np.ndarray, if_not_memorised: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Returns each cell's probability of being noise of either kind, given its likelihood ratio for each kind."""
     memorised_share = _INITIAL_NOISE / 2
-    other_share = _INITIAL_NOISE / 2
+    not_memorised_share = _INITIAL_NOISE / 2
     cell_count = (1 + _PRIOR_RIGHT_LABELS) * if_memorised.size + 2
     for _ in range(_EM_STEPS):
-        total = (1 - memorised_share - other_share) + memorised_share * if_memorised + other_share * if_not_memorised
-        memorised = memorised_share * if_memorised / total
-        not_memorised = other_share * if_not_memorised / total
-        # Half a cell of each kind is added, so that clean data is still ranked.
+        # The E step is Bayes' rule. A right label has a likelihood ratio of 1.
+        right = 1 - memorised_share - not_memorised_share
+        memorised = memorised_share * if_memorised
+        not_memorised = not_memorised_share * if_not_memorised
+        total = right + memorised + not_memorised
+        memorised /= total
+        not_memorised /= total
+
+        # The M step adds half a cell of each kind, so that clean data is still ranked.
         memorised_share = (memorised.sum() + 0.5) / cell_count
-        other_share = (not_memorised.sum() + 0.5) / cell_count
+        not_memorised_share = (not_memorised.sum() + 0.5) / cell_count
     return memorised, not_memorised

@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from macft.tasks.audit.noise import Targets
+from macft.tasks.audit.noise import Targets, log_mixture
 from macft.tasks.audit.probes import discriminant_scores, ridge_predictions
 
 _TINY = 1e-9
 _USUAL_QUANTILES = (0.05, 0.95)
-_WILD_SHARE = 0.02
+_WILD_SHARE = 0.02  # The share of wrong numbers that lie far outside the usual range.
+_PSEUDO_COUNT = 0.5  # It is added to a label's count, so that one which never occurs has a logarithm.
 # These two are in standard deviations of a target.
 _MAX_DEVIATIONS = 4.0
 _MIN_ERROR_SCALE = 0.01
@@ -19,25 +20,32 @@ class Classes(Targets):
     def __init__(self, truth: np.ndarray) -> None:
         """truth: bool (examples, labels)."""
         self._truth = truth
-        self._log_prior = np.log(truth.sum(axis=0) + 0.5)
+        class_counts = truth.sum(axis=0)
+        self._log_prior = np.log(class_counts + _PSEUDO_COUNT)
 
     def probe(self, features: np.ndarray, units: np.ndarray) -> np.ndarray:
         return discriminant_scores(features, self._truth, units)
 
     def model_scores(self, outputs: np.ndarray) -> np.ndarray:
         # The model's own mean prediction is taken off, which also undoes the lean that class weights give it.
-        mean_probabilities = np.exp(_log_softmax(outputs)).mean(axis=0)
-        return outputs - np.log(mean_probabilities + 0.5 / len(outputs))
+        probabilities = np.exp(_log_softmax(outputs))
+        frequencies = probabilities.mean(axis=0) + _PSEUDO_COUNT / len(outputs)
+        return outputs - np.log(frequencies)
 
     def log_likelihoods(self, scores: np.ndarray, examples: slice = slice(None)) -> np.ndarray:
-        return _log_softmax(scores + self._log_prior)[self._truth[examples]][:, None]
+        log_probs = _log_softmax(scores + self._log_prior)
+        is_label = self._truth[examples]
+        return log_probs[is_label].reshape(-1, 1)
 
     def noise_log_likelihoods(self, examples: slice = slice(None)) -> np.ndarray:
-        return self.log_likelihoods(np.zeros(self._truth[examples].shape), examples)
+        no_knowledge = np.zeros(self._truth[examples].shape)
+        return self.log_likelihoods(no_knowledge, examples)
 
     def likeliest_other(self, scores: np.ndarray) -> np.ndarray:
         """Returns the index of each example's likeliest class, of those that it does not have: (examples,)."""
-        return np.where(self._truth, -np.inf, scores + self._log_prior).argmax(axis=1)
+        logits = scores + self._log_prior
+        logits[self._truth] = -np.inf
+        return logits.argmax(axis=1)
 
 
 class LabelSets(Targets):
@@ -52,22 +60,28 @@ class LabelSets(Targets):
         """Turns ridge regression's predictions into log-likelihood ratios, by a discriminant for each label."""
         truth = self._truth
         predictions = ridge_predictions(features, truth, units)
-        positive_mean = (predictions * truth).sum(axis=0) / np.maximum(1, truth.sum(axis=0))
-        negative_mean = (predictions * ~truth).sum(axis=0) / np.maximum(1, (~truth).sum(axis=0))
-        variance = (predictions - np.where(truth, positive_mean, negative_mean)).var(axis=0)
-        slope = np.maximum(0, positive_mean - negative_mean) / (variance + _TINY)
-        return slope * (predictions - (positive_mean + negative_mean) / 2)
+        positive_mean = _masked_mean(predictions, truth)
+        negative_mean = _masked_mean(predictions, ~truth)
+        residuals = predictions - np.where(truth, positive_mean, negative_mean)
+
+        # For two normal distributions of one variance, the log-ratio is a line through the midpoint of their means.
+        separation = np.maximum(0, positive_mean - negative_mean)
+        slope = separation / (residuals.var(axis=0) + _TINY)
+        midpoint = (positive_mean + negative_mean) / 2
+        return slope * (predictions - midpoint)
 
     def model_scores(self, outputs: np.ndarray) -> np.ndarray:
-        probabilities = np.exp(-np.logaddexp(0, -outputs))
+        probabilities = np.exp(_log_sigmoid(outputs))
         return outputs - _log_odds(probabilities)
 
     def log_likelihoods(self, scores: np.ndarray, examples: slice = slice(None)) -> np.ndarray:
         logits = scores + self._prior_log_odds
-        return -np.logaddexp(0, np.where(self._truth[examples], -logits, logits))
+        logits_for_truth = np.where(self._truth[examples], logits, -logits)
+        return _log_sigmoid(logits_for_truth)
 
     def noise_log_likelihoods(self, examples: slice = slice(None)) -> np.ndarray:
-        return self.log_likelihoods(np.zeros(self._truth[examples].shape), examples)
+        no_knowledge = np.zeros(self._truth[examples].shape)
+        return self.log_likelihoods(no_knowledge, examples)
 
 
 class Numbers(Targets):
@@ -76,13 +90,7 @@ class Numbers(Targets):
     def __init__(self, values: np.ndarray) -> None:
         """values: (examples, targets), with NaN where an example has no number."""
         self._is_known = ~np.isnan(values)
-        # A slip such as 45 for 4.5 must not set the scale, nor pull the probes to itself.
-        known_values = np.where(self._is_known.any(axis=0), values, 0)
-        usual_values = np.clip(known_values, *np.nanquantile(known_values, _USUAL_QUANTILES, axis=0))
-        spread = np.nanstd(usual_values, axis=0)
-        spread = np.where(spread > 0, spread, np.nanstd(known_values, axis=0))
-        self._mean = np.nanmean(usual_values, axis=0)
-        self._std = np.where(spread > 0, spread, 1)
+        self._mean, self._std = _robust_mean_and_std(values)
         self._standardized = np.nan_to_num(self.model_scores(values))
         self._clipped = np.clip(self._standardized, -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
 
@@ -99,27 +107,62 @@ class Numbers(Targets):
     def log_likelihoods(self, scores: np.ndarray, examples: slice = slice(None)) -> np.ndarray:
         """Takes the errors to follow Laplace's distribution, whose tails suit ratings better than the normal's."""
         is_known = self._is_known[examples]
-        error_sums = (np.abs(self._clipped[examples] - scores) * is_known).sum(axis=0)
-        scale = np.maximum(_MIN_ERROR_SCALE, error_sums / np.maximum(1, is_known.sum(axis=0)))
-        return is_known * (-np.abs(self._standardized[examples] - scores) / scale - np.log(2 * scale))
+        # Laplace's scale is the mean error. It is taken with clipped numbers, so that a wild one cannot widen it.
+        clipped_errors = np.abs(self._clipped[examples] - scores)
+        scale = np.maximum(_MIN_ERROR_SCALE, _masked_mean(clipped_errors, is_known))
+
+        errors = np.abs(self._standardized[examples] - scores)
+        log_densities = -errors / scale - np.log(2 * scale)
+        return is_known * log_densities
 
     def noise_log_likelihoods(self, examples: slice = slice(None)) -> np.ndarray:
         """A few wrong numbers lie far outside the usual range. They follow Student's t with 2 degrees of freedom."""
         standardized = self._standardized[examples]
-        if_usual = self.log_likelihoods(np.zeros(standardized.shape), examples)
+        no_knowledge = np.zeros(standardized.shape)
+        if_usual = self.log_likelihoods(no_knowledge, examples)
         if_wild = -1.5 * np.log(2 + np.square(standardized))
-        return self._is_known[examples] * np.logaddexp(np.log1p(-_WILD_SHARE) + if_usual, np.log(_WILD_SHARE) + if_wild)
+        return self._is_known[examples] * log_mixture(if_usual, if_wild, _WILD_SHARE)
 
     def chance_of_differing(self, scores: np.ndarray) -> np.ndarray:
         return self._is_known
 
 
+def _robust_mean_and_std(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns each target's winsorized mean and standard deviation, for (examples, targets) that may hold NaN.
+
+    A slip such as 45 for 4.5 must not set the scale, nor pull the probes to itself.
+    """
+    is_empty = np.isnan(values).all(axis=0)
+    values = np.where(is_empty, 0, values)
+    low, high = np.nanquantile(values, _USUAL_QUANTILES, axis=0)
+    winsorized = np.clip(values, low, high)
+
+    std = np.nanstd(winsorized, axis=0)
+    # Where nearly all the numbers are equal, the few others give the scale. Where all are, any scale serves.
+    std = np.where(std > 0, std, np.nanstd(values, axis=0))
+    std = np.where(std > 0, std, 1)
+    return np.nanmean(winsorized, axis=0), std
+
+
+def _masked_mean(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
+    """Averages each column of (examples, outputs) where `mask` is set. A column with no such cell gives 0."""
+    sums = (values * mask).sum(axis=0)
+    counts = mask.sum(axis=0)
+    return sums / np.maximum(1, counts)
+
+
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
     shifted = logits - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))
+    totals = np.exp(shifted).sum(axis=1, keepdims=True)
+    return shifted - np.log(totals)
+
+
+def _log_sigmoid(logits: np.ndarray) -> np.ndarray:
+    return -np.logaddexp(0, -logits)
 
 
 def _log_odds(probabilities: np.ndarray) -> np.ndarray:
     """Returns the smoothed log-odds of the mean of (examples, labels)."""
     positives = probabilities.sum(axis=0)
-    return np.log((positives + 0.5) / (len(probabilities) - positives + 0.5))
+    negatives = len(probabilities) - positives
+    return np.log((positives + _PSEUDO_COUNT) / (negatives + _PSEUDO_COUNT))
