@@ -75,6 +75,14 @@ def test_fractions_are_scores_and_whole_numbers_are_classes(column, look):
     assert look(scored([1, 5, 3, 1], column), task="regress")["task"] == "regress"
 
 
+def test_ids_that_commas_join_in_any_order_are_not_taken_for_decimals(look):
+    cells = ["3,1", "1", "1,2", "2"]
+    with pytest.raises(MacftError, match=r"task=regress.*task=multilabel if a comma joins"):
+        look(scored(cells))
+    assert look(scored(cells, "score"))["task"] == "regress"
+    assert look(scored(["3,1", "1", "2,2", "2"]))["task"] == "regress"
+
+
 def test_prices_are_scores_and_a_row_of_totals_is_none(look):
     summary = look("a.csv", 'text,label\nTotal,$1.50\nsky,"$1,200.25"\ntea,$3.00\nTotal:,"$1,204.75"\n')
     assert labels_of(summary) == [["1.5"], ["1200.25"], ["3"]]

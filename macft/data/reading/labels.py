@@ -231,20 +231,38 @@ def _refuse_scores(labels: Sequence[Label]) -> None:
 
 def _are_joined_ids(names: list[str]) -> bool:
     """Tells whether labels such as `2,14` can only be lists of ids, and not numbers with a decimal comma."""
+    if any(name.count(",") > 1 or ", " in name for name in names):
+        return True
+    pairs = _comma_pairs(names)
+    are_ascending = all((len(first), first) < (len(last), last) for first, last in pairs)
+    return (are_ascending or len(pairs) == 1) and _look_like_ids(pairs, names)
+
+
+def may_be_joined_ids(labels: Iterable[str]) -> bool:
+    """Tells whether labels such as `3,1` can as well be lists of ids in any order. No list has an id twice."""
+    names = sorted({label.strip() for label in labels})
+    if any("." in name for name in names):
+        return False
+    pairs = _comma_pairs(names)
+    return all(first != last for first, last in pairs) and _look_like_ids(pairs, names)
+
+
+def _comma_pairs(names: list[str]) -> list[tuple[str, str]]:
     pairs = []
     for name in names:
-        if name.count(",") > 1 or ", " in name:
-            return True
-        if "," in name:
-            first, last = name.split(",")
+        first, comma, last = name.partition(",")
+        if comma:
             pairs.append((first.strip(), last.strip()))
+    return pairs
 
+
+def _look_like_ids(pairs: list[tuple[str, str]], names: list[str]) -> bool:
+    """What follows the commas must be no usual decimals, and must mostly occur alone or before a comma too."""
     firsts = {first for first, _ in pairs}
     lasts = {last for _, last in pairs}
     look_like_decimals = lasts <= _USUAL_DECIMALS or any(re.match(r"0\d", last) for last in lasts)
-    are_ascending = all((len(first), first) < (len(last), last) for first, last in pairs)
     occur_elsewhere = len(lasts & {*names, *firsts}) > len(lasts) / 2
-    return not look_like_decimals and (are_ascending or len(pairs) == 1) and occur_elsewhere
+    return not look_like_decimals and occur_elsewhere
 
 
 def _has_reused_name(names: Iterable[str], uses: Counter[str]) -> bool:

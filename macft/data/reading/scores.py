@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from macft.data.reading import columns as names
 from macft.data.reading.columns import find_column, is_id_column, matching, plain_name
-from macft.data.reading.labels import as_number, fractional_scores
+from macft.data.reading.labels import as_number, fractional_scores, may_be_joined_ids
 from macft.data.reading.numbers import Number, parse_number, read_number
 from macft.data.reading.rows import BadRow, Row, SkipRow, columns_of, is_filled, parse_cell
 from macft.data.reading.text_pairs import TextColumns
@@ -87,7 +87,12 @@ def numeric_columns(sample: Sequence[Row], columns: Sequence[str]) -> list[str]:
 
 def holds_fractions(sample: Sequence[Row], column: str) -> bool:
     """Tells whether a column holds numbers that are not all whole, and so are no classes."""
-    return bool(fractional_scores(map(_without_formatting, _sampled_items(sample, column))))
+    items = [_without_formatting(item) for item in _sampled_items(sample, column)]
+    is_called_score = bool(matching([column], names.SCORE))
+    # The reader of labels sees all the rows, and asks for the task unless they settle it.
+    if not is_called_score and may_be_joined_ids(items):
+        return False
+    return bool(fractional_scores(items))
 
 
 def _without_formatting(item: object) -> str:
