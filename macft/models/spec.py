@@ -114,6 +114,9 @@ class ModelSpec:
     @cached_property
     def vision(self) -> Vision | None:
         """How the model takes images, or None if macft cannot give it any."""
+        # mlx-lm's conversions drop this key with the tower, and transformers then makes up a default one.
+        if "vision_config" not in self.config_json:
+            return None
         return vision_of(self.full_config)
 
     @cached_property

@@ -9,6 +9,7 @@ import pytest
 import torch
 
 from macft.backends.devices import FastPath
+from macft.data.images.files import BadImage
 from macft.errors import MacftError
 from macft.models.base import open_model
 from macft.models.weights.quantization import as_float32, quantize
@@ -236,6 +237,18 @@ def test_a_missing_tower_is_refused(tiny_vision_model, dropped, message, tmp_pat
     folder = towers.with_tensors(tiny_vision_model(), tmp_path / "model", without)
     with pytest.raises(MacftError, match=message):
         towers.encoder(folder, machines.TORCH).get(towers.records(folder)[0])
+
+
+@pytest.mark.slow_except("gemma3")
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_5", "gemma4"])
+def test_a_config_that_mlx_lm_has_stripped_of_its_tower_takes_no_images(tiny_vision_model, family, tmp_path):
+    folder = shutil.copytree(tiny_vision_model(family), tmp_path / "model")
+    config = json.loads((folder / "config.json").read_text())
+    del config["vision_config"]
+    (folder / "config.json").write_text(json.dumps(config))
+    assert open_model(str(folder)).spec.vision is None
+    with pytest.raises(BadImage, match="lacks its vision tower"):
+        towers.records(folder)
 
 
 def test_pixels_that_do_not_fit_the_tower_are_refused(tiny_vision_model):

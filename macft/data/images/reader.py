@@ -22,6 +22,7 @@ from macft.data.images.record import ImageRecord
 from macft.data.images.references import is_base64_image, is_picture, is_url, unwrapped
 from macft.errors import suggestion
 from macft.models.base import BaseModel
+from macft.models.vision.facts import VISION_FAMILIES
 from macft.notices import notice
 
 if TYPE_CHECKING:
@@ -54,6 +55,8 @@ class ImageReader:
         """Why the model takes no images, as a clause, or None if it takes them."""
         if self.model.spec.vision:
             return None
+        if self.model.spec.model_type in VISION_FAMILIES:
+            return "this model lacks its vision tower, which mlx-lm's conversions leave out and mlx-vlm's keep"
         return (
             f"macft reads no images with this model ({self.model.spec.full_config.model_type}), only with SmolVLM, "
             "Idefics3, Qwen3-VL, Qwen3.5, Gemma 3 and Gemma 4"
