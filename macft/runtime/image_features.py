@@ -49,6 +49,8 @@ class ImageEncoder:
         self._recent: dict[str, np.ndarray] = {}
         """Features by their image's digest, with the last one used at the end."""
         self._recent_bytes = 0
+        self._overflowed: set[str] = set()
+        """The digests of the images whose frozen features `prepare` found not to be finite, and did not store."""
         self._feature_grads: dict[ImageRecord, np.ndarray] = {}
         self._prepared_alone: Sequence[ImageRecord] = ()
         self.peak_alone = 0
@@ -87,6 +89,9 @@ class ImageEncoder:
             self._recent[image.digest] = features
             return features
         if not self.is_trained:
+            if image.digest in self._overflowed:  # The plan has no room for loading the tower to find that again.
+                shape = (image.token_count, *self._token_shape)
+                return np.full(shape, np.nan, numpy_dtype(self._device.activation_dtype))
             features = self._store.read(image)
         if features is None:
             features = self._encode(self._tiles(image))
@@ -110,8 +115,10 @@ class ImageEncoder:
             self._load_tower(is_alone)
             for image, tiles in self._with_tiles(unstored):
                 features = self._encode(tiles)
-                if np.isfinite(features).all():  # If float16 has overflowed, the engine goes on to a wider dtype.
+                if np.isfinite(features).all():
                     self._store.write(image, features)
+                else:  # If float16 has overflowed, the engine goes on to a wider dtype when it reaches this image.
+                    self._overflowed.add(image.digest)
                 after_each()
         finally:
             self.unload_tower()
@@ -155,6 +162,7 @@ class ImageEncoder:
     def close(self) -> None:
         self.unload_tower()
         self._forget_recent()
+        self._overflowed = set()
         if self._open_store:
             self._open_store.close()
             self._open_store = None
@@ -229,11 +237,15 @@ class ImageEncoder:
         self._recent_bytes = 0
 
     @property
+    def _token_shape(self) -> tuple[int, int]:
+        return 1 + self._vision.deepstack_layers, self._weights.spec.hidden_size
+
+    @property
     def _store(self) -> FeatureStore:
         """It is opened on first use, since its key takes a read of the tower's weights."""
         if self._open_store is None:
-            token_shape = (1 + self._vision.deepstack_layers, self._weights.spec.hidden_size)
-            self._open_store = FeatureStore(self._store_key(), token_shape, numpy_dtype(self._device.activation_dtype))
+            dtype = numpy_dtype(self._device.activation_dtype)
+            self._open_store = FeatureStore(self._store_key(), self._token_shape, dtype)
         return self._open_store
 
     def _store_key(self) -> str:

@@ -75,6 +75,23 @@ def test_a_damaged_file_is_encoded_again(tiny_vision_model, damage):
     assert path.read_bytes() == intact
 
 
+def test_features_that_overflow_need_no_tower_until_the_dtype_is_wider(tiny_vision_model, tower_log, tmp_path):
+    def with_large_projector(tensors):
+        return {name: values * 1e6 if "connector" in name else values for name, values in tensors.items()}
+
+    folder = towers.with_tensors(tiny_vision_model(), tmp_path / "model", with_large_projector)
+    (image,) = towers.records(folder, 1)
+    encoder = prepared(folder, [image], dtype="float16")
+    tower_log.clear()
+    overflowed = encoder.get(image)
+    assert not np.isfinite(overflowed).any()
+    assert tower_log == []
+
+    encoder.set_device(replace(encoder._device, upcasts=True))
+    assert np.isfinite(encoder.get(image)).all()
+    assert encoder.get(image).shape == overflowed.shape
+
+
 def test_an_adapted_towers_features_follow_its_weights(tiny_vision_model):
     folder = tiny_vision_model()
     (image,) = towers.records(folder, 1)
