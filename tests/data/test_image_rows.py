@@ -4,6 +4,7 @@ import base64
 import csv
 import gc
 import socket
+import sys
 import tracemalloc
 from pathlib import Path
 
@@ -15,6 +16,7 @@ import pytest
 from macft import MacftError
 from macft.data.examples import Examples
 from macft.data.images import stored
+from macft.inference.data_files.images import rows_of_images
 from tests.support.pictures import (
     IMAGE,
     data_url,
@@ -83,6 +85,10 @@ def every_form(folder):
         "OpenAI": chat(*[{"type": "image_url", "image_url": {"url": url, "detail": "low"}} for url in urls]),
         "Anthropic": chat(*[IMAGE | {"source": {"type": "base64", "data": content}} for content in texts]),
         "Ollama": {"messages": [user(QUESTION) | {"images": texts}, assistant(ANSWER)]},
+        "Ollama, with tags": {"messages": [user(tagged[0]["value"]) | {"images": NAMES}, assistant(ANSWER)]},
+        "numbered columns of two forms": PAIR | {"image_1": urls[0], "image_2": NAMES[1]},
+        "other letter case": PAIR | {"images": ["CAF\u00c9.png", "Pictures\\1.PNG"]},
+        "any name, with Windows paths": PAIR | {"scan": [name.replace("/", "\\") for name in NAMES]},
         "named twice": chat(*[IMAGE | {"image": name} for name in NAMES]) | {"images": NAMES},
         "numbered columns": PAIR | {"Image 10": NAMES[1], "Image 2": NAMES[0], "Image 3": ""},
         "a printed list": PAIR | {"images": str(NAMES)},
@@ -177,6 +183,56 @@ def test_image_column_chooses_among_columns_or_none(read):
 def test_a_column_that_only_speaks_of_images_is_not_read(read):
     row = {"text": "A scanned page.", "source": "gone.png", "file_name": "gone.png", "image": "a cat", "images": 2}
     assert read([row], task="sft").train.images is None
+
+
+def test_a_column_that_is_known_by_its_cells_is_pointed_out_and_never_passed_over(read, capsys):
+    assert len(read([{"file_name": "pictures\\0.png", "text": ANSWER}]).train.used_images()) == 1
+    assert "The column file_name is read as images. To go by the text alone" in capsys.readouterr().err
+    with pytest.raises(MacftError, match=r"line 1: .*so write pictures/0\.png"):
+        read([PAIR | {"scan": "0.png"}])
+
+
+def test_a_url_in_a_series_of_images_is_not_dropped(read):
+    with pytest.raises(MacftError, match="is a URL"):
+        read([PAIR | {"image_1": NAMES[0], "image_2": "https://example.invalid/1.png"}])
+
+
+def test_a_chosen_text_is_taken_alone_beside_urls(read):
+    rows = [{"title": "A blue mug.", "image_url": "https://example.invalid/0.png"}]
+    assert read(rows, task="sft", data__text_column="title").train.images is None
+
+
+def test_a_message_may_have_a_single_image(read):
+    row = {"messages": [user(QUESTION) | {"image": NAMES[0]}, assistant(ANSWER)]}
+    assert read([row]).train.fingerprint() == read([PAIR | {"image": NAMES[0]}]).train.fingerprint()
+
+
+def test_a_name_that_fits_two_files_is_refused(read, folder):
+    picture(0).save(folder / "ab.png")
+    if (folder / "AB.png").exists():
+        pytest.skip("This disk does not tell letter cases apart.")
+    picture(1).save(folder / "AB.png")
+    with pytest.raises(MacftError, match=r"It could be any of AB\.png, ab\.png"):
+        read([PAIR | {"image": "Ab.png"}])
+
+
+def test_an_embedded_images_name_does_not_tell_where_it_lay(read, folder):
+    content = (folder / NAMES[0]).read_bytes()
+    for path in ("/home/ada/scans/0.png", "C:\\Users\\ada\\0.png"):
+        table = pd.DataFrame([PAIR | {"image": {"bytes": content, "path": path}}])
+        assert [image.short_name for image in read(table).train.used_images()] == ["0.png"]
+
+
+def test_only_heic_needs_pillow_heif(read, folder, monkeypatch):
+    monkeypatch.setitem(sys.modules, "pillow_heif", None)
+    (folder / "a.heic").write_bytes(b"\0\0\0\x18ftypheic")
+    with pytest.raises(MacftError, match=r"line 2: .*pip install pillow-heif"):
+        read([PAIR | {"image": NAMES[0]}, PAIR | {"image": "a.heic"}])
+
+
+def test_a_folder_to_answer_leaves_out_hidden_folders(folder):
+    save_pictures(folder / ".ipynb_checkpoints", 1)
+    assert {Path(row.fields["image"]).parent.name for row in rows_of_images(folder)} == {"pictures"}
 
 
 def test_each_file_has_its_own_image_column_and_its_own_folder(read, folder):

@@ -11,7 +11,8 @@ from functools import lru_cache
 from typing import TypeGuard
 
 from macft.data.chat.tools import read_calls
-from macft.data.images.references import SOURCE_KEYS, is_blank
+from macft.data.images.references import SOURCE_KEYS, has_image_suffix, is_blank, is_embedded
+from macft.data.reading.image_columns import IMAGE_TAG
 from macft.data.reading.labels import as_number
 from macft.data.reading.rows import BadRow, SkipRow, as_text, is_filled, is_missing
 from macft.errors import listing
@@ -136,10 +137,10 @@ def read_message(entry: JsonObject, unused: set[str]) -> tuple[Message, bool]:
 
     images: list[object] = []
     text, reasoning = _read_content(content, role, unused, images)
-    if role != "assistant" and not images and isinstance(fields.get("images"), list):  # This is Ollama's form.
-        images = list(fields.pop("images"))
-        if IMAGE_MARK not in text:
-            text = IMAGE_MARK * len(images) + text
+    if role != "assistant" and not images:
+        images = _pop_images_beside_content(fields)
+        if images and IMAGE_MARK not in text:
+            text = _with_image_marks(text, len(images))
     message: Message = {"role": role, "content": text}
     if images:
         message["images"] = images
@@ -232,6 +233,23 @@ def _read_parts(parts: list[str | JsonObject], role: str, unused: set[str], imag
             raise BadRow("a part of an answer is marked as not to be trained, and only a whole turn can be")
         _report_unused(fields, "a message's part", unused)
     return text, reasoning
+
+
+def _pop_images_beside_content(fields: JsonObject) -> list[object]:
+    """Takes out a message's list of `images`, as Ollama has it, or a single image."""
+    if isinstance(fields.get("images"), list):
+        return list(fields.pop("images"))
+    for key in ("images", "image"):
+        if has_image_suffix(fields.get(key)) or is_embedded(fields.get(key)):
+            return [fields.pop(key)]
+    return []
+
+
+def _with_image_marks(text: str, count: int) -> str:
+    """Marks the places of a message's images: at its `<image>` tags if it has as many, or else before it."""
+    if text.count(IMAGE_TAG) == count:
+        return text.replace(IMAGE_TAG, IMAGE_MARK)
+    return IMAGE_MARK * count + text
 
 
 def _is_untyped_image(part: JsonObject) -> bool:

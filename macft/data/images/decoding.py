@@ -90,15 +90,21 @@ def _opened(name: str, content: bytes) -> Iterator[Image.Image]:
     image: Image.Image
     with _failures_named(name):
         if is_heif(content):
-            # The class is used directly, since registering it would change what Pillow opens for the whole program.
-            from pillow_heif import HeifImageFile
-
-            image = HeifImageFile(io.BytesIO(content))
+            image = _open_heif(name, content)
         else:
             Image.init()
             image = Image.open(io.BytesIO(content), formats=[kind for kind in _FORMATS if kind in Image.OPEN])
         _check_pixel_count(name, image)
         yield image
+
+
+def _open_heif(name: str, content: bytes) -> Image.Image:
+    """Uses the class directly, since registering it would change what Pillow opens for the whole program."""
+    try:
+        from pillow_heif import HeifImageFile
+    except ImportError:  # It may have been removed, for the licence of its wheels.
+        raise BadImage(f"the image {name} is a HEIC file. Save it as JPEG, or run: pip install pillow-heif") from None
+    return HeifImageFile(io.BytesIO(content))
 
 
 @contextmanager

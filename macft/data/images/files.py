@@ -8,7 +8,7 @@ import weakref
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
+from pathlib import Path, PureWindowsPath
 from typing import IO
 
 from macft.cache import cache_folder
@@ -47,7 +47,9 @@ class ImageFile:
     @property
     def short_name(self) -> str:
         """Its name without its folder. A run may be passed on, and need not tell where its data lay."""
-        return self.path.name if self.path else self.name
+        if self.path:
+            return self.path.name
+        return PureWindowsPath(self.name).name  # An embedded image keeps the path that it had, on any system.
 
     def read(self) -> bytes:
         """Returns the bytes, or raises if they are not those that were first read."""

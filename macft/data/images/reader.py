@@ -3,8 +3,6 @@
 import base64
 import binascii
 import os
-import re
-import unicodedata
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -18,9 +16,9 @@ import numpy as np
 
 from macft.data.images import files
 from macft.data.images.files import BadImage, ImageFile
+from macft.data.images.paths import find_file
 from macft.data.images.record import ImageRecord
 from macft.data.images.references import is_base64_image, is_picture, is_url, unwrapped
-from macft.errors import suggestion
 from macft.models.base import BaseModel
 from macft.models.vision.facts import VISION_FAMILIES
 from macft.notices import notice
@@ -32,8 +30,6 @@ MAX_IMAGES = 100
 """The most images in one row or prompt."""
 
 _MAX_CHECKING_THREADS = 8
-_MAX_NEIGHBOURS_COMPARED = 2000
-_USUAL_SUBFOLDERS = ("images", "image", "img", "imgs", "photos", "pictures")
 
 
 @dataclass
@@ -145,7 +141,7 @@ class ImageReader:
             raise BadImage("an image must be sent as a data URL, such as data:image/png;base64,...")
         if is_url(text):
             raise BadImage(f"the image {text[:100]} is a URL, and macft fetches none. Download it, and give its path")
-        return _find_file(text, folder)
+        return find_file(text, folder)
 
     def _embedded(self, name: str, content: bytes) -> ImageFile:
         files.check_size(name, len(content))
@@ -169,38 +165,3 @@ def _from_base64(text: str) -> bytes:
         return base64.b64decode(compact + "=" * (-len(compact) % 4), altchars=b"-_", validate=True)
     except (binascii.Error, ValueError):
         raise BadImage("an image's base64 text is damaged") from None
-
-
-def _find_file(text: str, folder: Path) -> Path:
-    if text[:7].lower() == "file://":
-        text = re.sub(r"(?i)^file://(localhost(?=/)|/(?=[a-z]:))?", "", unquote(text))
-    path = folder / os.path.expanduser(text)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    if _is_file(path):
-        return path
-    # The path may have been written on Windows, or on a Mac, which takes accents in either of Unicode's forms.
-    for form in ("NFC", "NFD"):
-        respelled = folder / unicodedata.normalize(form, text.replace("\\", "/"))
-        if _is_file(respelled):
-            return respelled
-    raise BadImage(f"there is no image file {str(path)[:200]}{_hint(text, path, folder)}")
-
-
-def _hint(text: str, path: Path, folder: Path) -> str:
-    """Says where the file seems to be, if anywhere. Taking it from there unasked might take another of its name."""
-    for start in (Path(), folder.absolute().parent, *(folder / name for name in _USUAL_SUBFOLDERS)):
-        if _is_file(start / text):
-            relative = os.path.relpath(start / text, folder)
-            return f". Paths are relative to {folder.absolute()}, so write {relative}"
-    with suppress(OSError, ValueError), os.scandir(path.parent) as entries:
-        names = [entry.name for entry, _ in zip(entries, range(_MAX_NEIGHBOURS_COMPARED))]
-        by_lower_case = {name.lower(): name for name in names}
-        if path.name.lower() in by_lower_case and path.name not in names:
-            return f". Its name is written {by_lower_case[path.name.lower()]}"
-        # Of numbered files, the nearest name is no help, so only those with another suffix are offered.
-        same_stem = [name for name in names if Path(name).stem == path.stem and name != path.name]
-        return suggestion(path.name, same_stem).replace(" Did you mean", ". Perhaps it is").rstrip("?")
-    return ""
-
-
-def _is_file(path: Path) -> bool:
-    return os.path.isfile(path)  # noqa: PTH113 (Path.is_file raises on a long name)

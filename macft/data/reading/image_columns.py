@@ -1,11 +1,11 @@
 """Finds the columns that hold a row's images, and reads their cells."""
 
-import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, islice
 from pathlib import Path
 
+from macft.data.images.paths import is_file_nearby
 from macft.data.images.reader import MAX_IMAGES, ImageReader
 from macft.data.images.references import has_image_suffix, is_blank, is_embedded, is_url, unwrapped
 from macft.data.reading import columns as names
@@ -166,9 +166,14 @@ def _recognised_columns(sample: Sequence[Row], settings: Data) -> list[str]:
     columns = columns_of(sample)
     named = [column for column in columns if _is_named_for_its_images(sample, column)]
     # Beside such a column, another file's name is a mask, a source or the like. Beside URLs, it is the copy.
-    if all(is_url(item) for column in named for item in _first_items(sample, column)):
-        return named + [column for column in columns if _holds_images(sample, column, settings)]
-    return named
+    if not all(is_url(item) for column in named for item in _first_items(sample, column)):
+        return named
+    others = [column for column in columns if column not in named and _holds_images(sample, column, settings)]
+    for column in others:
+        notice(f"The column {column} is read as images. {WITHOUT_IMAGES}.")
+    if not others and settings.text_column != "auto":
+        return []  # A text that the user has chosen is taken alone, since no URL could be read anyway.
+    return named + others
 
 
 def _first_items(sample: Sequence[Row], column: str) -> list[object]:
@@ -187,10 +192,10 @@ def _holds_images(sample: Sequence[Row], column: str, settings: Data) -> bool:
     if sum(is_embedded(item) for _, item in firsts) > len(rows) / 2:
         return True
 
-    paths = [folder_of(row) / str(item).strip() for row, item in firsts if _may_be_path(item, name)]
+    paths = [(str(item).strip(), folder_of(row)) for row, item in firsts if _may_be_path(item, name)]
     if len(paths) <= len(rows) / 2:
         return False
-    if any(map(os.path.isfile, paths)):
+    if any(is_file_nearby(path, folder) for path, folder in paths):
         return True
     # Beside a text, the name of a file that is not there only says where the text came from.
     has_text = matching(columns_of(sample), (*names.TEXT, *names.MESSAGES))
@@ -254,12 +259,13 @@ def _one_set_of_columns(filled: dict[str, list[object]]) -> dict[str, list[objec
     """Chooses among a row's image columns. Beside an image itself, its path or its URL says only where it is from."""
     embedded = {name: items for name, items in filled.items() if is_embedded(items[0])}
     local = {name: items for name, items in filled.items() if not is_url(items[0])}
-    chosen = embedded or local or filled
+    # In a series such as image_1 and image_2, each column is another image, in whatever form it comes.
+    stems = {_name_and_number(name)[0] for name in embedded or local or filled}
+    chosen = {name: items for name, items in filled.items() if _name_and_number(name)[0] in stems}
     first_items = next(iter(chosen.values()))
     if all(items == first_items for items in chosen.values()):
         is_numbered = all(map(_NUMBERED_NAME.fullmatch, chosen))
         return chosen if is_numbered else {next(iter(chosen)): first_items}
-    stems = {_name_and_number(name)[0] for name in chosen}
     if len(stems) > 1:
         raise BadRow(
             f"the columns {listing(chosen)} each hold an image. Name those to use, in order, as with "

@@ -122,7 +122,7 @@ def _is_image_name(value: object) -> bool:
 
 
 def _images_in(folder: Path) -> list[Path]:
-    paths = sorted(path for path in [*folder.glob("*"), *folder.glob("*/*")] if not path.name.startswith("."))
+    paths = sorted([*folder.glob("[!.]*"), *folder.glob("[!.]*/[!.]*")])
     if any(map(kind_of, paths)):
         return []
     return [path for path in paths if has_image_suffix(path)]
