@@ -24,7 +24,7 @@ from macft.runtime.frozen_layer_cache import FrozenLayerCache
 from macft.tasks.sft import Supervised
 from tests.support import oracle, vision_oracle
 from tests.support.machines import METAL, MLX, TORCH, needs_mlx
-from tests.support.stages import staged_gradient
+from tests.support.staged_models import staged_gradient
 from tests.support.vision_oracle import MODELS
 
 _ONE_ROW_EACH = 16

@@ -12,7 +12,7 @@ from macft.tasks.sft import Supervised
 from tests.support import oracle, tiny
 from tests.support.families import EVERY, with_experts
 from tests.support.machines import MLX, TORCH, backend_module, needs_cuda, needs_mlx
-from tests.support.stages import MICRO_BATCH_TOKENS, staged_gradient
+from tests.support.staged_models import MICRO_BATCH_TOKENS, staged_gradient
 
 
 def resident_gradient(source, machine, task, examples, bits=None, **runtime):

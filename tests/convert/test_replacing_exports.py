@@ -35,14 +35,14 @@ def test_the_earlier_export_stays_until_the_new_one_is_on_the_disk(out, users_fi
 
 def test_the_earlier_folder_is_deleted_only_once_the_new_one_is_in_its_place(adapter, monkeypatch):
     macft.export(adapter, to="peft", out="out")
-    remove = files._remove
+    remove = files.remove_tree
     was_in_place = []
 
     def watched(path):
         was_in_place.append(Path("out/macft.json").is_file())
         remove(path)
 
-    monkeypatch.setattr(files, "_remove", watched)
+    monkeypatch.setattr(files, "remove_tree", watched)
     macft.export(adapter, to="peft", out="out", overwrite=True)
     assert set(was_in_place) == {True}
     assert not list(Path().glob(".partial-*"))

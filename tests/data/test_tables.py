@@ -85,7 +85,7 @@ def test_predict_and_embed_give_one_result_for_each_row(table, train, tmp_path):
         assert np.array_equal(vectors[::2], model.embed(["ocean", "text", "moon"]))
         assert [row["label"] is None for row in model.predict(table([["text"], ["text"], ["label"]]))] == [False] * 2
     assert runs.macft_cli("predict", run, table([["id", "text"], [1, ""]]), "--out", "out.csv").status == 0
-    assert Path("out.csv").read_text(encoding="utf-8-sig").replace('"', "").splitlines()[1:] == [",,,,,1"]
+    assert Path("out.csv").read_text(encoding="utf-8-sig").replace('"', "").splitlines()[1:] == [",,,,,,1"]
 
 
 def test_escape_codes_are_shown_as_text(llama, tmp_path):

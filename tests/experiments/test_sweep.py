@@ -146,5 +146,5 @@ def test_compare_gives_what_differs_and_a_page_in_which_names_stay_text(train, t
     assert "Mine" in Path("compare.html").read_text()
     assert runs.macft_cli("compare", first, second, "--overwrite").status == 0
     assert runs.macft_cli("compare", first, second / "adapter").refused("not a run folder")
-    assert runs.macft_cli("compare", first, second, "--words", "sea").refused("only the runs")
+    assert runs.macft_cli("compare", first, second, "--words", "sea").refused("are for one run")
     assert macft.compare(first).tuned["loss"] == pytest.approx(result["runs"][0]["metrics"]["valid_loss"])

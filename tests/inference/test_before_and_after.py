@@ -22,15 +22,14 @@ def test_both_models_in_one_batch_answer_as_each_does_alone(variant, machine, tr
     passes = []
     step = Generator.step
     monkeypatch.setattr(Generator, "step", lambda generator: passes.append(1) or step(generator))
-    monkeypatch.setattr("macft.api._COMPARED_MAX_TOKENS", 6)
     monkeypatch.setattr("macft.inference.evaluation.compare._embedding_drift", lambda *_: [])
-    monkeypatch.setattr("macft.api.Machine", lambda: macft.recipe.Machine(**machine))
-    together = macft.compare(run)["answers"]
+    options = {"max_tokens": 6, "overrides": {"machine": machine}}
+    together = macft.compare(run, **options)["answers"]
     passes_together = len(passes)
 
     passes.clear()
     monkeypatch.setattr(InferenceSession, "untuned_adapter_to_mix", lambda _: None)
-    assert together == macft.compare(run)["answers"]
+    assert together == macft.compare(run, **options)["answers"]
     assert any(answer["tuned"] != answer["base"] for answer in together)
     if variant != "new_tokens":  # Their rows in the embeddings differ between the two models.
         assert passes_together < 0.7 * len(passes)

@@ -210,6 +210,11 @@ def test_a_sweep_is_extended_compared_and_served(install, llama):
     first, second = (run["output"] for run in install("sweep", *words, "--try", "seed=0,1", "--json").json["runs"])
     assert install("train", *words, f"output={first}", "train.steps=5", "--extend", "--json").json["steps"] == 5
     assert len(install("compare", first, second, "--json").json["runs"]) == 2
+    assert [run["status"] for run in install("runs", Path(first).parent, "--json").json["runs"]] == ["finished"] * 2
+    assert install("clean", second, "--yes", "--json").json["bytes"] > 0
+    Path("answer.json").write_text(json.dumps({"enum": ["yes", "no"]}))
+    answer = install("generate", second, "Hello", "--schema", "answer.json", "--json").json["text"]
+    assert json.loads(answer) in ("yes", "no")
     expected = install("generate", second, "Hello", "--max-tokens", 4, "--json").json["text"]
     with install.start("serve", second, "--port", 0, stderr=subprocess.PIPE) as server:
         try:

@@ -11,6 +11,7 @@ import transformers
 from seqeval import metrics
 
 import macft
+from macft.data.reading.sources import choose_split, find_splits
 from macft.models.base import open_model
 from macft.recipe import Data
 from macft.tasks.common.row_reader import RowReader
@@ -109,6 +110,23 @@ def test_windows_tag_each_piece_once_with_context(family, max_length, tiny_model
     assert max(len(window.ids) for window in all_windows) <= max_length
     if max_length == 50:
         assert all(window.loss_mask.index(1) > 5 for window in all_windows[1:])
+
+
+def test_an_untagged_handle_does_not_teach_bert_that_its_name_is_no_entity(tagger, llama):
+    words = ["@mar", "left", "u.s", "@" * 40]
+    rows = [{"tokens": words, "tags": ["O", "O", "B-LOC", "O"]}]
+
+    def trained_texts(folder, max_length="auto"):
+        model = open_model(str(folder))
+        reader = RowReader(model, Data(train="", labels=LABELS, max_length=max_length))
+        _, task_data = read_splits(reader, [choose_split(find_splits(rows), "train")], "tag")
+        (examples,) = task_data.splits
+        assert all(examples.loss_mask[examples.spans(index)[0]].any() for index in range(len(examples)))
+        return [model.tokenizer.decode([token]).strip() for token in examples.tokens[examples.loss_mask]]
+
+    assert trained_texts(tagger) == ["@", "left", "u", ".", "s", "@"]
+    assert len(trained_texts(tagger, max_length=12)) > 6  # Some windows lie wholly within the last word.
+    assert trained_texts(llama)[1].startswith("m")  # Its tokens show that there is no space.
 
 
 @pytest.mark.parametrize("tokenizer", [tagging.wordpiece_tokenizer, tiny.sentencepiece_tokenizer, None])

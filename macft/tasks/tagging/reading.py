@@ -202,7 +202,24 @@ class _Aligner:
         example_of_piece = np.searchsorted(examples.offsets, np.flatnonzero(examples.loss_mask), "right") - 1
         cells = (np.ones(len(piece_tags)), (example_of_piece, np.array(piece_tags)))
         labels = sparse_labels(cells, (len(examples), len(self.head.labels)))
-        return replace(examples, labels=labels, tags=token_tags, word_starts=token_word_starts)
+        tagged = replace(examples, labels=labels, tags=token_tags, word_starts=token_word_starts)
+        return self._without_loss_inside_untagged_words(tagged)
+
+    def _without_loss_inside_untagged_words(self, examples: Examples) -> Examples:
+        """Drops the loss at an untagged word's later pieces, if the model cannot see that they are joined.
+
+        To BERT's tokenizer, `@paris` is the same as `@ paris`. The data has said that the handle is no entity, and a
+        loss on its second piece would teach that a name after such a sign never is one.
+        """
+        joined, apart = self.reader.model.tokenizer.encode(["a-b", "a - b"])
+        if joined != apart or self.head.outside is None:
+            return examples
+        assert examples.tags is not None and examples.word_starts is not None
+        is_dropped = (examples.word_starts == 0) & (examples.tags == self.head.outside)
+        # A window may lie wholly within one long word, and every example needs a loss position.
+        loss_positions = np.flatnonzero(examples.loss_mask)
+        is_dropped[loss_positions[np.searchsorted(loss_positions, examples.offsets[:-1])]] = False
+        return replace(examples, loss_mask=examples.loss_mask & ~is_dropped)
 
     def announce(self) -> None:
         for problem, numbers in self._rows_by_problem.items():
