@@ -162,8 +162,11 @@ def check_pair(model, path, kind):
     reference_chat = read_conversation(chat if template.takes_reasoning else stored_chat).messages
     for index, (prompt_ids, text) in zip(answers, trained_turns):
         check_turn(tokenizer, template, chat, index, tools, prompt_ids, text)
+        messages = normalize_messages(template, reference_chat[:index])
+        if template.render.needs_parts:  # Such a template drops a text that is not in a list of parts.
+            messages = [each | {"content": [{"type": "text", "text": each["content"]}]} for each in messages]
         stock = tokenizer.library.apply_chat_template(
-            normalize_messages(template, reference_chat[:index]),
+            messages,
             tools,
             chat_template=template.text,
             add_generation_prompt=True,

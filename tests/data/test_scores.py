@@ -65,6 +65,12 @@ def test_a_mark_that_nothing_settles_is_refused_with_its_line(cells, look):
         look(scored(cells), task="regress")
 
 
+def test_a_number_that_may_have_lost_its_percent_sign_is_refused_with_its_line(look):
+    assert labels_of(look(scored(["45%", "0", "0.5"]), task="regress")) == [["0.45"], ["0"], ["0.5"]]
+    with pytest.raises(MacftError, match="line 2: its number has no % sign"):
+        look(scored(["45%", "45"]), task="regress")
+
+
 @pytest.mark.parametrize("column", ["label", "Score", "rating"])
 def test_fractions_are_scores_and_whole_numbers_are_classes(column, look):
     summary = look("a.csv", f"text;{column}\nsea;1,5\nsky;4,5\ntea;\nfog;n/a\nsun;4\n")

@@ -30,6 +30,8 @@ _ADDS_ONE_TO_NORMS = ("gemma2", "gemma3", "qwen35", "qwen35moe")
 _DEFAULT_ROPE_THETA = 1e4
 _REORDERED_COLUMNS = ".linear_attn.out_proj."
 _SCALE_BITS_PER_WEIGHT = 2  # In memory, 32 weights share a float32 scale and a float32 bias.
+# The other keys of the base's config.json, such as its quantization, do not describe the file's tensors.
+_CONFIG_KEYS_KEPT = ("model_type", "vision_config")
 
 
 @dataclass(frozen=True)
@@ -148,8 +150,8 @@ class GgufReader:
         left_out = {name for name in base.other_parts() if not name.startswith("lm_head.")}
         tensors = {name: self._lazy_tensor(name, base.stored[name].shape) for name in base.stored.keys() - left_out}
         tensors |= tower
-        # The base's config.json may describe a quantization, which these values no longer have.
-        spec = replace(self._spec.with_tensors(tensors), config_json={"model_type": self._spec.model_type})
+        config_json = {key: value for key, value in self._spec.config_json.items() if key in _CONFIG_KEYS_KEPT}
+        spec = replace(self._spec.with_tensors(tensors), config_json=config_json)
         # In float32, one of a large model's blocks may take more memory than training it at 4 bits did.
         packed = {}
         for block in spec.blocks:

@@ -30,6 +30,7 @@ class Number(NamedTuple):
     thousands_mark: str = ""
     unclear_mark: str = ""
     """The mark of a number such as `1,250`, which may be either. `value` takes it for a decimal mark."""
+    is_percent: bool = False
 
 
 @dataclass
@@ -91,7 +92,9 @@ def parse_number(cell: object) -> Number | None:
     match = _NUMBER.fullmatch(text)
     if not match:
         return None
-    return _from_parts(match["sign"], match["digits"], match["exponent"] or "", is_percent=bool(match["percent"]))
+    is_percent = bool(match["percent"])
+    number = _from_parts(match["sign"], match["digits"], match["exponent"] or "", is_percent=is_percent)
+    return number._replace(is_percent=is_percent) if number else None
 
 
 def _from_parts(sign: str, digits: str, exponent: str, *, is_percent: bool) -> Number | None:

@@ -46,6 +46,9 @@ class _Numbers:
     """By file."""
     unclear: list[tuple[int, str, Number]] = field(default_factory=list)
     """The example, the target and the number wherever a mark can be read in two ways."""
+    percent_targets: set[str] = field(default_factory=set)
+    first_above_one: dict[str, int] = field(default_factory=dict)
+    """By target, the first example whose number is above 1 and has no percent sign."""
 
     def add(self, example: int, file: str, numbers: dict[str, Number | None]) -> None:
         for target, number in numbers.items():
@@ -57,9 +60,19 @@ class _Numbers:
             self.styles[file].learn(number)
             if number.unclear_mark:
                 self.unclear.append((example, target, number))
+            if number.is_percent:
+                self.percent_targets.add(target)
+            elif abs(number.value) > 1:
+                self.first_above_one.setdefault(target, example)
 
     def settle(self, reader: RowReader, examples: Examples) -> None:
         """Gives each unclear number the value that the other numbers of its file show it to have."""
+        for target in sorted(self.percent_targets & self.first_above_one.keys()):
+            file, line = reader.place(int(examples.rows[self.first_above_one[target]]))
+            raise RowError(
+                f"{file}, line {line}: its number has no % sign, and others in its column have one, so it may be a "
+                "percentage or a plain number. Write them all in one way."
+            )
         for example, target, number in self.unclear:
             file, line = reader.place(int(examples.rows[example]))
             try:
