@@ -105,7 +105,7 @@ def _hashed_idf(document_frequencies: np.ndarray, example_count: int) -> "csr_ar
     from scipy.sparse import csr_array  # Slow to import.
 
     # A token that only one example has says nothing of any other.
-    kept_count = max(1, np.count_nonzero(document_frequencies > 1))
+    kept_count = max(1, int(np.count_nonzero(document_frequencies > 1)))
     commonest_first = np.argsort(-document_frequencies, kind="stable")
     tokens = commonest_first[:kept_count]
 
