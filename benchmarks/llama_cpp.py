@@ -23,6 +23,10 @@ def llama_cpp_image_answer(file: Path, image: Path, question: str, max_tokens: i
     projector = file.with_name(f"mmproj-{file.name}")
     command = ["llama-mtmd-cli", "-m", file, "--mmproj", projector, "--jinja", "--image", image, "-p", question]
     options = ["-n", str(max_tokens), "--temp", "0", "-c", "1024", "-t", "1", "--no-warmup"]
-    process = subprocess.run([*command, *options], capture_output=True, text=True, errors="replace", check=False)
-    assert process.returncode == 0, process.stderr[-1500:]
+    # On a busy machine, the program sometimes ends with nothing printed. An answer that is empty is so every time.
+    for _ in range(4):
+        process = subprocess.run([*command, *options], capture_output=True, text=True, errors="replace", check=False)
+        assert process.returncode == 0, process.stderr[-1500:]
+        if process.stdout.strip():
+            break
     return process.stdout.strip()

@@ -93,6 +93,7 @@ def _http_thread(app: ASGIApp, listener: socket.socket) -> Iterator[threading.Th
     """Runs Uvicorn in a new thread for as long as the block lasts."""
     config = uvicorn.Config(app, ws="none", lifespan="off", log_config=None, log_level="error", proxy_headers=False)
     server = uvicorn.Server(config)
+    logging.getLogger("asyncio").setLevel(logging.ERROR)  # It warns of each write to a client that has just hung up.
     listener.listen()
     thread = threading.Thread(target=server.run, args=([listener],), name="macft-http", daemon=True)
     thread.start()

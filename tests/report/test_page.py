@@ -30,7 +30,14 @@ def browser():
     [
         (
             [{"text": f"{HOSTILE[i % 3]} {i}", "label": HOSTILE[i // 3 % 3]} for i in range(45)],
-            ["Training", "Confusion matrix", "Per label", "Worst mistakes"],
+            [
+                "Training",
+                "Accuracy against coverage",
+                "Most confused labels",
+                "Confusion matrix",
+                "Per label",
+                "Worst mistakes",
+            ],
         ),
         (
             [{"prompt": f"{i} {' '.join(HOSTILE)}", "completion": HOSTILE[0]} for i in range(20)],

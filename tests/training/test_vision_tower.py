@@ -220,12 +220,15 @@ def test_the_plan_is_near_the_peak_on_mlx(tiny_vision_model, family, adapts_towe
         "machine": MLX,
         "output": tmp_path / "run",
     }
-    gc.collect()  # MLX's peak would count the arrays that earlier tests have left in cycles.
+    gc.unfreeze()
+    gc.collect()
+    # MLX's peak also counts the arrays that earlier tests in this process still hold.
+    held_before = pytest.importorskip("mlx.core").get_active_memory()
     plan = macft.plan(recipe)
     peaks = []
     macft.train(recipe, callback=lambda record: peaks.append(record["peak_memory_bytes"]))
     assert plan.memory["vision_tower"] > 0
-    assert 1.0 <= plan.peak_bytes / max(peaks) <= 1.25
+    assert 1.0 <= plan.peak_bytes / (max(peaks) - held_before) <= 1.25
 
 
 @pytest.fixture
