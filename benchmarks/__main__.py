@@ -30,7 +30,10 @@ def sections(data: str, configs: str, scratch: str) -> dict[str, list[str]]:
         ],
         "From command to exit": [f"whole_run {data} {MLX}", f"whole_run {data} --rounds 1 {TORCH}"],
         "A CPU that is not idle": [f"busy_cpu {data} {TORCH}"],
-        "Generation": [f"generation {data} --singles 12 --rounds 1 {backend}" for backend in (MLX, TORCH)],
+        "Generation": [
+            *(f"generation {data} --singles 12 --rounds 1 {backend}" for backend in (MLX, TORCH)),
+            *(f"structured_output {data} --tokens 32 {backend}" for backend in (MLX, TORCH)),
+        ],
         "The server": [f"server {TORCH}"],
         "Rewards": [f"rewards {data} --steps 2"],
         "What a step asks of Metal": [f"metal {data}", "decoding_counts"],
