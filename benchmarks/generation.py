@@ -26,6 +26,7 @@ from macft.adapters.source import open_source
 from macft.backends.choice import choose_device
 from macft.backends.decoding.sampling import Sampling
 from macft.backends.devices import Device
+from macft.inference.generation.generator import generate_in_order
 from macft.inference.session import InferenceSession
 from macft.recipe import Machine
 from macft.recipe_files import parse_overrides, source_settings
@@ -54,7 +55,8 @@ class Timing(NamedTuple):
 
 def load_macft(session: InferenceSession, _: Device) -> Generate:
     def generate(prompts: list[list[int]], max_tokens: int) -> list[list[int]]:
-        return [completion.generated for completion in session.generate(prompts, Sampling(max_tokens))]
+        completions = (session.new_completion(prompt, Sampling(max_tokens)) for prompt in prompts)
+        return [completion.generated for completion in generate_in_order(session.engine, completions)]
 
     return generate
 
@@ -115,7 +117,7 @@ def measure(case: Case, arguments: argparse.Namespace, machine: Machine) -> Timi
     """Loads the case's library, warms it up, and times its completions of the prompts."""
     session = InferenceSession(open_source(arguments.model), machine, {})
     rows = read_alpaca(arguments.data)[: arguments.prompts]
-    prompts = [session.prompt_tokens(alpaca_prompt(row)) for row in rows]
+    prompts = [session.read_prompt(alpaca_prompt(row)).ids for row in rows]
     batch_size = case.batch_size
     if batch_size == 1:
         prompts = prompts[: arguments.singles]
@@ -136,7 +138,7 @@ def measure(case: Case, arguments: argparse.Namespace, machine: Machine) -> Timi
 def measure_one_answer(peer: str, arguments: argparse.Namespace, machine: Machine, on_mkl: bool) -> Comparison:
     """Times one greedy answer that repeats nothing."""
     session = InferenceSession(open_source(arguments.model), machine, {})
-    prompts = [session.prompt_tokens(_ONE_PROMPT)]
+    prompts = [session.read_prompt(_ONE_PROMPT).ids]
     device = choose_device(machine)
     ours = load_macft(session, device)
     theirs = _LOADERS[peer](session, device)

@@ -60,7 +60,7 @@ def main() -> None:
     machine, _ = source_settings(parse_overrides(arguments.settings))
 
     with closing(InferenceSession(open_source(arguments.model, None), machine, {})) as session:
-        prompts = [session.prompt_tokens(alpaca_prompt(row)) for row in read_alpaca(arguments.data)[: arguments.rows]]
+        prompts = [session.read_prompt(alpaca_prompt(row)).ids for row in read_alpaca(arguments.data)[: arguments.rows]]
         # With no stop token, and a schema that is never completed so soon, both batches stay full.
         free = prefilled(session, [Completion(prompt, (), Sampling(1000)) for prompt in prompts])
         sampling = Sampling(1000, schema=read_schema(SCHEMA))

@@ -148,10 +148,6 @@ class InferenceSession:
         except (SkipRow, BadRow) as problem:
             raise MacftError(f"Cannot use this prompt: {problem}.") from None
 
-    def prompt_tokens(self, prompt: Prompt, tools: Tools = None) -> list[int]:
-        """Does what `read_prompt` does, for a prompt that has no images."""
-        return self.read_prompt(prompt, tools).ids
-
     def text_to_continue(self, text: str, images: Sequence[object], folder: Path) -> Tokens:
         """Does what `text_tokens` does, for a text that may have images, whose paths start in `folder`."""
         if not images:
@@ -248,13 +244,8 @@ class InferenceSession:
         """Does what `new_completion` does, for a prompt with any images that it has."""
         return self.new_completion(prompt.ids, sampling, SequenceImages.of(prompt), opens_turn=opens_turn)
 
-    def generate(self, prompts: Iterable[Sequence[int]], sampling: Sampling) -> Iterator[TextCompletion]:
-        """Generates in batches, and yields each prompt's finished completion, in order."""
-        completions = (self.new_completion(prompt, sampling) for prompt in prompts)
-        return generate_in_order(self.engine, completions)
-
     def answer(self, questions: Iterable[Question], sampling: Sampling) -> Iterator[TextCompletion]:
-        """Does what `generate` does, for prompts that may have images."""
+        """Generates in batches, and yields each question's finished completion, in order."""
         completions = (self.new_completion(question.prompt, sampling, question.images) for question in questions)
         return generate_in_order(self.engine, completions)
 

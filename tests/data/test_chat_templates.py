@@ -171,7 +171,7 @@ def test_a_base_model_gets_a_plain_template_which_is_saved(template, train, tmp_
     assert "Using macft's plain template" in capsys.readouterr().err
     assert (run / "adapter" / "chat_template.jinja").read_text() == SHIPPED["plain"].read_text()
     session = macft.load(run)._session
-    assert session.source.model.tokenizer.decode(session.prompt_tokens("Hi")) == "<s>### User:\nHi\n### Assistant:\n"
+    assert session.source.model.tokenizer.decode(session.read_prompt("Hi").ids) == "<s>### User:\nHi\n### Assistant:\n"
     assert session.template.stops == {2}
 
 

@@ -65,7 +65,7 @@ def test_options_are_saved_and_used_by_generation_and_exports(chat_model, chats,
     expected = stock.apply_chat_template([QUESTION], add_generation_prompt=True, enable_thinking=False)["input_ids"]
     assert expected != stock.apply_chat_template([QUESTION], add_generation_prompt=True)["input_ids"]
     with macft.load(run / "adapter") as loaded:
-        assert loaded._session.prompt_tokens(QUESTION["content"]) == expected
+        assert loaded._session.read_prompt(QUESTION["content"]).ids == expected
     assert "already finished" in runs.macft_cli("train", run / "recipe.yaml").err
     macft.export(run, to="hf", out="hf"), macft.export(run, to="mlx", out="mlx")
     exported = transformers.AutoTokenizer.from_pretrained("hf")

@@ -36,15 +36,15 @@ def session_for(folder, **data):
 def test_an_answer_keeps_its_indent_and_loses_only_the_templates_space(llama, tmp_path):
     code = "    m = n * 2\n    return m"
     session = session_for(llama)
-    assert written(session, session.prompt_tokens("Write it."), code).text == code
+    assert written(session, session.read_prompt("Write it.").ids, code).text == code
     session = session_for(tiny.make_model(tmp_path / "spaced", tokenizer=tiny.sentencepiece_tokenizer(INSTRUCT)))
-    assert written(session, session.prompt_tokens("Write it."), f" {code}").text == code
+    assert written(session, session.read_prompt("Write it.").ids, f" {code}").text == code
 
 
 @pytest.mark.parametrize("prompt", ["오늘은 맑습", "sea 🌊", "a é"])
 def test_a_text_that_ends_in_byte_tokens_is_continued(prompt, tmp_path):
     session = session_for(tiny.make_model(tmp_path / "bytes", tokenizer=tiny.sentencepiece_tokenizer()))
-    assert written(session, session.prompt_tokens(prompt), "니다. OK").text == "니다. OK"
+    assert written(session, session.read_prompt(prompt).ids, "니다. OK").text == "니다. OK"
 
 
 @pytest.mark.parametrize(
@@ -52,7 +52,7 @@ def test_a_text_that_ends_in_byte_tokens_is_continued(prompt, tmp_path):
 )
 def test_reasoning_is_not_scored_although_the_template_has_no_tags_for_it(text, scored, llama):
     session = session_for(llama)
-    question = Question(session.prompt_tokens("2+2?"), "<think>Sum.</think> 4")
+    question = Question(session.read_prompt("2+2?").ids, "<think>Sum.</think> 4")
     attempt = as_attempt(session, question, written(session, question.prompt, text))
     assert (attempt.answer, attempt.expected, attempt.raw_answer) == (scored, "4", text)
 
@@ -83,9 +83,11 @@ def test_a_chat_model_that_was_tuned_on_plain_text_still_chats(method, train, ll
     chat = [user("What is the capital of France?")]
     for source in (run, merged):
         session = session_for(source)
-        assert session.prompt_tokens(chat[0]["content"]) == session.prompt_tokens(chat) == base.prompt_tokens(chat)
+        assert (
+            session.read_prompt(chat[0]["content"]).ids == session.read_prompt(chat).ids == base.read_prompt(chat).ids
+        )
         assert session.stop_tokens == base.stop_tokens
-    assert session_for(run, chat_template="raw").prompt_tokens("The sea") == base.text_tokens("The sea")
+    assert session_for(run, chat_template="raw").read_prompt("The sea").ids == base.text_tokens("The sea")
     compared = runs.macft_cli("compare", run, "--max-tokens", 2, "--json").json["answers"]
     assert all(any(row["text"].startswith(entry["prompt"]) for row in TEXTS) and entry["prompt"] for entry in compared)
 
@@ -94,5 +96,5 @@ def test_a_base_model_that_was_tuned_on_plain_text_continues_a_text_and_takes_me
     tokenizer = tiny.byte_level_tokenizer(eos_token="<pad>")  # It never stops at its template's end of turn.
     base = tiny.make_model(tmp_path / "pretrained", tokenizer=tokenizer, eos_token_id=1)
     session = session_for(train(model=base, data__train=TEXTS, train__steps=1))
-    assert session.prompt_tokens("The sea") == session.text_tokens("The sea")
-    assert session.prompt_tokens([user("Hi")]) == session_for(base).prompt_tokens([user("Hi")])
+    assert session.read_prompt("The sea").ids == session.text_tokens("The sea")
+    assert session.read_prompt([user("Hi")]).ids == session_for(base).read_prompt([user("Hi")]).ids

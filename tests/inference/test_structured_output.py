@@ -80,7 +80,7 @@ def test_a_random_models_answers_fit_random_schemas_beside_free_rows(tokenizer, 
         session = model._session
         free = Sampling(12, 1.0, seed=0)
         samplings = [Sampling(900, seed % 2, seed, schema=read_schema(schema)) for seed, schema in enumerate(schemas)]
-        completions = [session.new_completion(session.prompt_tokens("Hi"), each) for each in (free, *samplings)]
+        completions = [session.new_completion(session.read_prompt("Hi").ids, each) for each in (free, *samplings)]
         unconstrained, *answers = generate_in_order(session.engine, completions)
         assert unconstrained.text == model.generate("Hi", max_tokens=12, temperature=1.0, seed=0)
     for answer, schema in zip(answers, schemas, strict=True):

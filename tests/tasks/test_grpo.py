@@ -217,7 +217,7 @@ def test_every_way_of_writing_a_prompt_gives_the_same_question(llama):
             load_recipe({"model": llama, "task": "grpo", "reward": "number", "data.train": [row]})
         )
         question = question_of(dataset.train, 0, model.tokenizer)
-        assert (question.prompt, question.expected) == (macft.load(llama)._session.prompt_tokens("Two and two?"), "4")
+        assert (question.prompt, question.expected) == (macft.load(llama)._session.read_prompt("Two and two?").ids, "4")
         assert not dataset.reader.unused
 
 
