@@ -52,6 +52,7 @@ def pytest_runtest_setup(item):
         pytest.skip("downloads a model; run with --hub")
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("takes long; run with --slow")
+    gc.collect()  # Once frozen, the last test's garbage would keep its arrays for good.
     gc.freeze()  # Closing a model collects garbage, which would walk every object of every library.
 
 
@@ -96,6 +97,17 @@ def mlx_compiles():
     yield
     if "MLX_DISABLE_COMPILE" in os.environ:
         mx.disable_compile()
+
+
+@pytest.fixture
+def peak_of_this_test(monkeypatch):
+    """MLX counts the whole process's memory, and the fixtures of other tests may hold models open."""
+    mx = pytest.importorskip("mlx.core")
+    active_memory = mx.get_active_memory
+    peak_memory = mx.get_peak_memory
+    held = active_memory()
+    monkeypatch.setattr(mx, "get_active_memory", lambda: max(0, active_memory() - held))
+    monkeypatch.setattr(mx, "get_peak_memory", lambda: max(0, peak_memory() - held))
 
 
 @pytest.fixture

@@ -1,7 +1,9 @@
 """A GPU's choices by timing. Here a CPU stands in for it, and planted timings make it choose each way."""
 
 import json
+import time
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -59,8 +61,12 @@ def test_a_small_lead_changes_nothing(mac, llama, monkeypatch):
 
 
 @pytest.mark.slow
-def test_real_timings_find_that_a_cpu_should_unpack(mac):
-    assert autotune._tokens_that_repay_dequantizing(replace(mac, dtype="float32")) is not None
+def test_real_timings_find_that_a_cpu_should_unpack(mac, monkeypatch):
+    # At this width dequantizing is about five times as fast, and other programs do not disturb the CPU time.
+    monkeypatch.setattr(autotune, "_CONFIG", autotune._CONFIG | {"hidden_size": 256, "intermediate_size": 256})
+    monkeypatch.setattr(autotune, "_ROW_COUNTS", (1, 2))
+    monkeypatch.setattr("macft.backends.timing.time", SimpleNamespace(perf_counter=time.process_time))
+    assert autotune._tokens_that_repay_dequantizing(replace(mac, dtype="float32")) == 256
 
 
 @pytest.mark.slow

@@ -68,7 +68,7 @@ def test_the_measured_time_is_of_the_runs_order(tiny_model, machine):
 @pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize("changes", [{"machine.recompute": False}, {"quantize": 4, "machine.recompute": True}])
-def test_the_plan_covers_a_streamed_runs_peak(changes, tiny_model, sliced_head):
+def test_the_plan_covers_a_streamed_runs_peak(changes, tiny_model, sliced_head, peak_of_this_test):
     model = tiny_model(hidden_size=256, intermediate_size=704, num_attention_heads=4, num_hidden_layers=6)
     recipe = {"model": model, "data.train": [{"text": f"{i} {LONG[:300]}"} for i in range(4)], "train.steps": 2}
     recipe |= changes | {f"machine.{k}": v for k, v in (MLX | {"stream": 5, "micro_batch_tokens": 128}).items()}

@@ -1,6 +1,5 @@
 """Planning, from a config and a tokenizer with no weights."""
 
-import gc
 import json
 import re
 import sys
@@ -111,14 +110,13 @@ def test_train_refuses_before_it_needs_weights(tmp_path):
 @pytest.mark.slow
 @needs_mlx
 @pytest.mark.parametrize("changes", [{}, {"quantize": 4, "machine.recompute": True}])
-def test_the_plan_covers_the_measured_peak(changes, tiny_model, tmp_path):
+def test_the_plan_covers_the_measured_peak(changes, tiny_model, peak_of_this_test):
     model = tiny_model(hidden_size=256, intermediate_size=704, num_attention_heads=4, num_hidden_layers=6)
     recipe = {
         "model": model,
         "data.train": [{"text": f"{i} {LONG[:300]}"} for i in range(4)],
         "train.steps": 2,
     } | changes
-    gc.collect()  # MLX's peak would count the arrays that earlier tests have left in cycles.
     planned, peaks = macft.plan(recipe | {"machine": MLX}).peak_bytes, []
     macft.train(recipe | {"machine": MLX}, callback=lambda record: peaks.append(record["peak_memory_bytes"]))
     assert 1.0 <= planned / max(peaks) <= 1.3

@@ -62,7 +62,7 @@ def test_with_no_leaner_setting_left_it_saves_and_stops(train, machine, monkeypa
 
 @pytest.mark.slow
 @needs_mlx
-def test_a_budget_that_proves_too_small(train, monkeypatch, capsys):
+def test_a_budget_that_proves_too_small(train, monkeypatch, capsys, peak_of_this_test):
     expected = train(MLX, train__batch_size=16)
     budget = int(0.7 * max(record["peak_memory_bytes"] for record in runs.steps_of(expected)))
     load = startup._load_engine
@@ -123,7 +123,7 @@ def test_the_largest_micro_batch_runs_first_unless_the_run_is_sure_to_fit(train,
 
 @needs_mlx
 @pytest.mark.slow
-def test_memory_is_flat_over_1000_steps_and_evaluation_stays_under_it(train, tiny_model):
+def test_memory_is_flat_over_1000_steps_and_evaluation_stays_under_it(train, tiny_model, peak_of_this_test):
     model = tiny_model(hidden_size=64, intermediate_size=64, num_attention_heads=1, num_hidden_layers=1)
     random = np.random.default_rng(0)
     rows = [{"prompt": f"{i}", "completion": "the sea " * random.integers(1, 30)} for i in range(50)]

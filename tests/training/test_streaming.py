@@ -1,7 +1,6 @@
 """Blocks that are read from disk in each pass train the model that resident ones do."""
 
 import errno
-import gc
 import io
 import multiprocessing
 import os
@@ -243,17 +242,6 @@ def test_a_full_disk_keeps_the_blocks_that_were_quantized(train, deep, monkeypat
         train(TORCH | {"stream": True}, model=deep, quantize=4)
     train(TORCH | {"stream": True}, model=deep, quantize=4, train__steps=1)
     assert len(written) == 7
-
-
-@pytest.fixture
-def peak_of_this_test(monkeypatch):
-    """MLX's peak is the whole process's, and other tests may have left models open."""
-    from macft.backends.mlx.model_runner import MlxModelRunner, mx
-
-    gc.collect()
-    held = mx.get_active_memory()
-    peak = MlxModelRunner.peak_memory
-    monkeypatch.setattr(MlxModelRunner, "peak_memory", lambda backend: peak(backend) - held)
 
 
 @pytest.mark.slow

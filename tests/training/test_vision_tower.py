@@ -1,6 +1,5 @@
 """Runs with a vision tower: when it is loaded, what it costs, and `lora.vision`."""
 
-import gc
 import json
 import re
 
@@ -210,7 +209,9 @@ _LARGE_TOWERS = {
 @needs_mlx
 @pytest.mark.parametrize("adapts_tower", [False, True])
 @pytest.mark.parametrize("family", _LARGE_TOWERS)
-def test_the_plan_is_near_the_peak_on_mlx(tiny_vision_model, family, adapts_tower, tmp_path, monkeypatch):
+def test_the_plan_is_near_the_peak_on_mlx(
+    tiny_vision_model, family, adapts_tower, tmp_path, monkeypatch, peak_of_this_test
+):
     monkeypatch.setattr("macft.api.measured_rates", lambda *_: None)
     recipe = {
         "model": tiny_vision_model(family, **_LARGE_TOWERS[family]),
@@ -220,15 +221,11 @@ def test_the_plan_is_near_the_peak_on_mlx(tiny_vision_model, family, adapts_towe
         "machine": MLX,
         "output": tmp_path / "run",
     }
-    gc.unfreeze()
-    gc.collect()
-    # MLX's peak also counts the arrays that earlier tests in this process still hold.
-    held_before = pytest.importorskip("mlx.core").get_active_memory()
     plan = macft.plan(recipe)
     peaks = []
     macft.train(recipe, callback=lambda record: peaks.append(record["peak_memory_bytes"]))
     assert plan.memory["vision_tower"] > 0
-    assert 1.0 <= plan.peak_bytes / (max(peaks) - held_before) <= 1.25
+    assert 1.0 <= plan.peak_bytes / max(peaks) <= 1.25
 
 
 @pytest.fixture
