@@ -19,6 +19,7 @@ from tests.support.machines import MLX, needs_mlx
 
 pytestmark = needs_mlx
 SMALL = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 1}
+CPU_CLOCK = SimpleNamespace(perf_counter=time.process_time)  # Other programs do not disturb it.
 
 
 @pytest.fixture
@@ -62,10 +63,10 @@ def test_a_small_lead_changes_nothing(mac, llama, monkeypatch):
 
 @pytest.mark.slow
 def test_real_timings_find_that_a_cpu_should_unpack(mac, monkeypatch):
-    # At this width dequantizing is about five times as fast, and other programs do not disturb the CPU time.
+    # At this width, dequantizing is about four times as fast.
     monkeypatch.setattr(autotune, "_CONFIG", autotune._CONFIG | {"hidden_size": 256, "intermediate_size": 256})
     monkeypatch.setattr(autotune, "_ROW_COUNTS", (1, 2))
-    monkeypatch.setattr("macft.backends.timing.time", SimpleNamespace(perf_counter=time.process_time))
+    monkeypatch.setattr("macft.backends.timing.time", CPU_CLOCK)
     assert autotune._tokens_that_repay_dequantizing(replace(mac, dtype="float32")) == 256
 
 
@@ -74,6 +75,7 @@ def test_the_gated_delta_rule_is_timed_only_where_it_can_be_fused(mac, tiny_mode
     """On a CPU the fused call is a loop over the tokens, so real timings choose the chunks."""
     monkeypatch.setattr(autotune, "_seconds", as_on_an_m1)
     monkeypatch.setattr("macft.backends.mlx.scan_timing._TOKENS", 16)
+    monkeypatch.setattr("macft.backends.mlx.scan_timing.time", CPU_CLOCK)
     mac = replace(mac, dtype="float32")
     narrow = read_spec(tiny_model("qwen3_5_text"))
     assert autotune.autotune(mac, narrow, None, may_change_dtype=False).fuses_gated_delta
