@@ -21,9 +21,9 @@ from macft.tasks.metrics.retrieval import RANKING_METRICS, Rankings, ranks_of_re
 from macft.training.setup import Setup, set_up
 
 _MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
-_TRAINING_ROWS = 240
-_TEST_PASSAGES = 20
-_QUESTIONS_PER_TEST_PASSAGE = 3
+_TRAINING_ROWS = 300
+_TEST_PASSAGES = 60
+_QUESTIONS_PER_TEST_PASSAGE = 2
 _ROWS_FOR_MEMORY = 4
 _TOKENS_THAT_TELL_A_PASSAGE = 32
 
