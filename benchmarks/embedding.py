@@ -7,6 +7,7 @@ that macft held out. Its batches have no passage twice, which is how it avoids f
 """
 
 import json
+from functools import partial
 from pathlib import Path
 
 import macft
@@ -14,12 +15,10 @@ from benchmarks import xquad
 from benchmarks.text_jobs import (
     Stopwatch,
     Trial,
-    in_fresh_process,
+    compare_with_peer,
     lora_config,
     parse_arguments,
     print_memory,
-    print_trials,
-    run_macft,
     stored_recipe,
     training_arguments,
     work_folder,
@@ -80,15 +79,11 @@ def main() -> None:
         train = _write_rows(folder / "train.jsonl", train_rows)
         test = _write_rows(folder / "test.jsonl", test_rows)
         settings = {"model": MODEL, "data.train": str(train)} | arguments.settings
-        trials = []
-        if "macft" in arguments.only:
-            on_torch = settings | {"machine.backend": "torch", "output": str(folder / "macft")}
-            run = in_fresh_process(run_macft, on_torch, test, RANKING_METRICS)
-            trials += [run.start, run.tuned]
-        if "peer" in arguments.only:
-            trials.append(in_fresh_process(run_peer, folder / "macft", train_rows, test))
-        if trials:
-            print_trials(f"xquad, {len(test_rows)} test questions", trials)
+        on_torch = settings | {"machine.backend": "torch", "output": str(folder / "macft")}
+        peer = partial(run_peer, folder / "macft", train_rows, test)
+        compare_with_peer(
+            f"xquad, {len(test_rows)} test questions", arguments.only, on_torch, test, RANKING_METRICS, peer
+        )
         if "memory" in arguments.only:
             one_step = settings | {"train.steps": 1, "data.valid": 0.02}
             print_memory({"One micro-batch": one_step, "Two passes": one_step | {"machine.micro_batch_tokens": 1024}})

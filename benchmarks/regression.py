@@ -4,13 +4,14 @@ python -m benchmarks.regression DATA_FOLDER [--only macft peer memory] [key=valu
 """
 
 import csv
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from benchmarks import text_jobs
 from benchmarks.text_jobs import Stopwatch, Trial
-from macft.recipe import Recipe, Settings
+from macft.recipe import Settings
 from macft.tasks.metrics.regression import REGRESSION_METRICS, mean_metrics
 
 _MODEL = "sentence-transformers/all-MiniLM-L6-v2"
@@ -34,13 +35,14 @@ def _read_rows(path: Path) -> list[dict[str, str]]:
         return list(csv.DictReader(file))
 
 
-def run_trainer(recipe: Recipe, folder: Path) -> Trial:
-    """Trains the recipe with Trainer. It is given standardized targets, as macft trains on."""
+def run_trainer(folder: Path) -> Trial:
+    """Trains the recipe of macft's run with Trainer. It is given standardized targets, as macft trains on."""
     import datasets
     import peft
     import transformers
     from transformers import Trainer
 
+    recipe = text_jobs.stored_recipe(folder / "run")
     stopwatch = Stopwatch()
     rows = {split: _read_rows(folder / f"{split}.csv") for split in _SPLITS}
     truth = {split: np.array([[float(row[name]) for name in _TARGETS] for row in rows[split]]) for split in _SPLITS}
@@ -90,14 +92,8 @@ def main() -> None:
             "machine.backend": "torch",
         } | arguments.settings
 
-        trials = []
-        if "macft" in arguments.only:
-            run = text_jobs.in_fresh_process(text_jobs.run_macft, settings, folder / "test.csv", REGRESSION_METRICS)
-            trials += [run.start, run.tuned]
-        if "peer" in arguments.only:
-            trials.append(text_jobs.in_fresh_process(run_trainer, text_jobs.stored_recipe(folder / "run"), folder))
-        if trials:
-            text_jobs.print_trials("emobank", trials)
+        peer = partial(run_trainer, folder)
+        text_jobs.compare_with_peer("emobank", arguments.only, settings, folder / "test.csv", REGRESSION_METRICS, peer)
         if "memory" in arguments.only:
             print()
             text_jobs.print_memory(_memory_cases(settings, folder))

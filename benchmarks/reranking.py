@@ -3,10 +3,11 @@
 python -m benchmarks.reranking DATA_FOLDER [--only macft peer memory] [key=value ...]
 
 Both train on a sample of the training articles' questions, with the negatives that macft mines, and neither validates.
-Each test question is ranked against all the passages of a few articles that were not trained on.
+Each test question is ranked against all the passages of the articles that were not trained on.
 """
 
 import json
+from functools import partial
 from itertools import groupby, islice, product
 from pathlib import Path
 
@@ -22,17 +23,16 @@ from macft.training.setup import Setup, set_up
 
 _MODEL = "cross-encoder/ms-marco-MiniLM-L6-v2"
 _TRAINING_ROWS = 300
-_TEST_PASSAGES = 60
 _QUESTIONS_PER_TEST_PASSAGE = 2
 _ROWS_FOR_MEMORY = 4
 _TOKENS_THAT_TELL_A_PASSAGE = 32
 
 
 def sampled_rows(data: Path) -> tuple[list[JsonObject], list[JsonObject]]:
-    """Returns evenly spaced training rows, and the first questions about the first test passages."""
+    """Returns evenly spaced training rows, and the first questions about each test passage."""
     train, test = xquad.search_rows(data)
     test_sample: list[JsonObject] = []
-    for _, questions in islice(groupby(test, key=lambda row: row["positive"]), _TEST_PASSAGES):
+    for _, questions in groupby(test, key=lambda row: row["positive"]):
         test_sample += islice(questions, _QUESTIONS_PER_TEST_PASSAGE)
     return [train[index] for index in np.linspace(0, len(train) - 1, _TRAINING_ROWS).astype(int)], test_sample
 
@@ -107,14 +107,8 @@ def main() -> None:
             "machine.backend": "torch",
         } | arguments.settings
 
-        trials = []
-        if "macft" in arguments.only:
-            run = text_jobs.in_fresh_process(text_jobs.run_macft, settings, folder / "test.json", RANKING_METRICS)
-            trials += [run.start, run.tuned]
-        if "peer" in arguments.only:
-            trials.append(text_jobs.in_fresh_process(run_sentence_transformers, settings, train, test))
-        if trials:
-            text_jobs.print_trials("xquad", trials)
+        peer = partial(run_sentence_transformers, settings, train, test)
+        text_jobs.compare_with_peer("xquad", arguments.only, settings, folder / "test.json", RANKING_METRICS, peer)
         if "memory" in arguments.only:
             print()
             few_rows = {"data.train": train[:: _TRAINING_ROWS // _ROWS_FOR_MEMORY], "train.steps": 1}

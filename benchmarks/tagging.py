@@ -6,6 +6,7 @@ Both choose their checkpoint by F1 on the development set, and are scored on the
 first token, as transformers' guide does, and is scored by seqeval.
 """
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +15,7 @@ from benchmarks import text_jobs
 from benchmarks.text_jobs import Stopwatch, Trial
 from macft.data.reading.readers import read_file
 from macft.json_types import JsonObject
-from macft.recipe import Data, Recipe, Settings
+from macft.recipe import Data, Settings
 
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 DECODER = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -25,12 +26,13 @@ _NO_LOSS = -100
 _SENTENCES_FOR_MEMORY = 16
 
 
-def run_trainer(recipe: Recipe, wnut17: Path, folder: Path) -> Trial:
-    """Trains the recipe's adapter with Trainer and PEFT."""
+def run_trainer(run: Path, wnut17: Path, folder: Path) -> Trial:
+    """Trains the recipe of macft's run with Trainer and PEFT."""
     import peft
     import transformers
     from seqeval import metrics
 
+    recipe = text_jobs.stored_recipe(run)
     trainer_class = transformers.Trainer  # transformers imports it only here, which is not to be timed.
     stopwatch = Stopwatch()
     transformers.set_seed(recipe.seed)
@@ -93,16 +95,9 @@ def main() -> None:
     with text_jobs.work_folder(arguments.runs) as folder:
         run = folder / "wnut17"
         settings = {"model": ENCODER, "data.train": wnut17, "machine.backend": "torch", "output": run}
-        trials = []
-        if "macft" in arguments.only:
-            test = wnut17 / _FILES["test"]
-            measured = text_jobs.in_fresh_process(text_jobs.run_macft, settings | arguments.settings, test, METRICS)
-            trials += [measured.start, measured.tuned]
-        if "peer" in arguments.only:
-            recipe = text_jobs.stored_recipe(run)
-            trials.append(text_jobs.in_fresh_process(run_trainer, recipe, wnut17, folder / "trainer"))
-        if trials:
-            text_jobs.print_trials("wnut17", trials)
+        peer = partial(run_trainer, run, wnut17, folder / "trainer")
+        test = wnut17 / _FILES["test"]
+        text_jobs.compare_with_peer("wnut17", arguments.only, settings | arguments.settings, test, METRICS, peer)
         if "memory" in arguments.only:
             text_jobs.print_memory(_memory_cases(wnut17, folder))
 

@@ -119,6 +119,25 @@ def run_macft(settings: Settings, test: Path, metric_names: Sequence[str]) -> Ma
     )
 
 
+def compare_with_peer(
+    title: str,
+    parts: Sequence[str],
+    settings: Settings,
+    test: Path,
+    metric_names: Sequence[str],
+    run_peer: Callable[[], Trial],
+) -> None:
+    """Trains with macft and then with its peer, if `parts` names them, and prints their results on `test`."""
+    trials = []
+    if "macft" in parts:
+        run = in_fresh_process(run_macft, settings, test, metric_names)
+        trials += [run.start, run.tuned]
+    if "peer" in parts:
+        trials.append(in_fresh_process(run_peer))
+    if trials:
+        print_trials(title, trials)
+
+
 def stored_recipe(run: Path) -> Recipe:
     """Returns the recipe of a finished run, in which each `auto` has its value."""
     return load_recipe(run / "recipe.yaml")
