@@ -14,21 +14,57 @@ from macft.data.reading.rows import MAX_ROW_CHARACTERS, Row, check_unpacked_size
 from macft.errors import MacftError
 from macft.notices import notice, say
 
-_ENCODINGS = ["utf_8", "utf_16", "cp1252"]
+WINDOWS_1252 = "cp1252"
+_UNICODE_ENCODINGS = ("utf_8", "utf_16")
 _GZIP_CHUNK_BYTES = 1 << 22
 
 
 def open_text(path: Path, encoding: str) -> io.TextIOWrapper:
     """Returns a stream of the file's text, in which every kind of line end reads as a newline."""
-    content = _read_gzip(path) if path.suffix.lower() == ".gz" else path.read_bytes()
-    if encoding == "auto":
-        encoding = _detect_encoding(content, path)
+    content = read_bytes(path)
+    if encoding != "auto":
+        return decoded_stream(content, encoding)
+    detected = detect_encoding(content)
+    if detected is None:
+        raise MacftError(f"{path} is not in UTF-8, UTF-16 or Windows-1252. Name its encoding with data.encoding.")
+    if detected == WINDOWS_1252:
+        notice(f"{path.name} is not UTF-8, and was read as Windows-1252. If it is not, set data.encoding.")
+    return decoded_stream(content, detected)
+
+
+def read_bytes(path: Path) -> bytes:
+    """Returns a file's content, unpacked if it is gzipped."""
+    if path.suffix.lower() == ".gz":
+        return _read_gzip(path)
+    return path.read_bytes()
+
+
+def decoded_stream(content: bytes, encoding: str) -> io.TextIOWrapper:
     try:
         if codecs.lookup(encoding).name == "utf-8":
             encoding = "utf-8-sig"  # This drops a byte-order mark.
         return io.TextIOWrapper(io.BytesIO(content), encoding)
     except (LookupError, ValueError):
         raise MacftError(f"data.encoding: there is no text encoding named {encoding}.") from None
+
+
+def check_encoding(encoding: str) -> None:
+    """Refuses a `data.encoding` that names none."""
+    if encoding != "auto":
+        decoded_stream(b"", encoding)
+
+
+def detect_encoding(content: bytes, may_declare_encoding: bool = False) -> str | None:
+    """Tells UTF-8 and UTF-16 from Windows-1252, or from the encoding that a web page declares in the place of that."""
+    declared = charset_normalizer.utils.any_specified_encoding(content) if may_declare_encoding else None
+    # A browser, too, takes ASCII and Latin-1 for Windows-1252.
+    if declared in (None, "ascii", "latin_1", *_UNICODE_ENCODINGS):
+        declared = WINDOWS_1252
+    # With a sample this small only validity counts, so valid UTF-8 is never taken for anything else.
+    match = charset_normalizer.from_bytes(
+        content, steps=1, chunk_size=1, cp_isolation=[*_UNICODE_ENCODINGS, str(declared)], preemptive_behaviour=False
+    ).best()
+    return match.encoding if match else None
 
 
 def read_lines(stream: io.TextIOWrapper, name: str) -> Iterator[str]:
@@ -52,18 +88,6 @@ def text_rows(stream: io.TextIOWrapper, name: str, unit: str) -> Iterator[Row]:
     if unit == "paragraphs":
         return _paragraph_rows(stream, name)
     return _line_rows(stream, name)
-
-
-def _detect_encoding(content: bytes, path: Path) -> str:
-    # With a sample this small only validity counts, so valid UTF-8 is never taken for anything else.
-    match = charset_normalizer.from_bytes(
-        content, steps=1, chunk_size=1, cp_isolation=_ENCODINGS, preemptive_behaviour=False
-    ).best()
-    if match is None:
-        raise MacftError(f"{path} is not in UTF-8, UTF-16 or Windows-1252. Name its encoding with data.encoding.")
-    if match.encoding == "cp1252":
-        notice(f"{path.name} is not UTF-8, and was read as Windows-1252. If it is not, set data.encoding.")
-    return match.encoding
 
 
 def _line_rows(stream: io.TextIOWrapper, name: str) -> Iterator[Row]:

@@ -1,6 +1,6 @@
 """Tokenizing a long text piece by piece, since the tokenizers library needs a hundred bytes for each character."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 LONG = 1 << 16
 """The number of characters past which a text is encoded in pieces, and about the length of each piece."""
@@ -18,15 +18,20 @@ def encode_in_pieces(text: str, encode: Encode) -> list[int]:
     """
     tokens: list[int] = []
     interned: dict[int, int] = {}  # With one int object for each distinct token, the list takes a fifth of the memory.
-    start = 0
-    while start < len(text):
-        end = _next_cut(text, start + LONG, encode)
-        context_start = max(0, start - _CONTEXT)
+    for context_start, start, end in pieces_of(text, encode):
         context_tokens, with_piece = encode([text[context_start:start], text[context_start:end]])
         piece_tokens = with_piece[len(context_tokens) :]
         tokens += map(interned.setdefault, piece_tokens, piece_tokens)
-        start = end
     return tokens
+
+
+def pieces_of(text: str, encode: Encode) -> Iterator[tuple[int, int, int]]:
+    """Yields for each piece of a text where the context that it is encoded after starts, and its own start and end."""
+    start = 0
+    while start < len(text):
+        end = _next_cut(text, start + LONG, encode)
+        yield max(0, start - _CONTEXT), start, end
+        start = end
 
 
 def _next_cut(text: str, earliest: int, encode: Encode) -> int:

@@ -45,10 +45,14 @@ class NewToken(NamedTuple):
 
 def as_plain_text(marker: str) -> str:
     """Returns a marker's text in a form that `encode_marked` spells out with ordinary tokens."""
-    # The break goes where tokenizers cut anyway, before the first letter.
-    letter = re.search(r"(?<=\W)\w", marker)
-    position = letter.start() if letter else 1
+    position = break_in_marker(marker)
     return marker[:position] + _BREAK + marker[position:]
+
+
+def break_in_marker(marker: str) -> int:
+    """Returns where to cut a marker's text so that it is none: before its first letter, where tokenizers cut anyway."""
+    letter = re.search(r"(?<=\W)\w", marker)
+    return letter.start() if letter else 1
 
 
 class Tokenizer:
