@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import yaml
@@ -10,6 +11,7 @@ import yaml
 from macft.errors import MacftError, first_line, listing, suggestion
 from macft.foreign_configs import explain_foreign_config
 from macft.recipe import Machine, Recipe, Settings, explicit_settings, flattened, nested
+from macft.recipe_sources import with_paths
 from macft.recipe_values import FUNCTION_IN_MEMORY
 
 RecipeLike = Recipe | Settings | str | os.PathLike[str]
@@ -22,6 +24,7 @@ _PATH_KEYS = ("model", "teacher", "output", "data.train", "data.valid", "data.ch
 # For these keys, the keywords below are never taken for files, even if files with those names exist.
 _PATH_OR_KEYWORD_KEYS = ("data.valid", "data.chat_template")
 _KEYWORDS = ("auto", "none", "model", "plain", "plain-tools", "raw")
+_DATA_KEYS = ("data.train", "data.valid")
 _SCORER_KEYS = ("reward", "train.score")
 _TRAINING_ONLY_DATA_KEYS = ("data.train", "data.valid", "data.labels")
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
@@ -175,10 +178,8 @@ def recipe_yaml(recipe: Recipe) -> str:
 def plain_settings(recipe: Recipe) -> Settings:
     """Returns every setting by dotted key, as values that YAML and JSON can hold."""
     flat = flattened(recipe)
-    for key in ("data.train", "data.valid"):
-        is_fraction = isinstance(flat[key], float)
-        if not is_fraction and not names_files(flat[key]):
-            flat[key] = ROWS_IN_MEMORY
+    for key in _DATA_KEYS:
+        flat[key] = with_paths(flat[key], lambda path: path if isinstance(path, str | float) else ROWS_IN_MEMORY)
     if flat["machine.memory"] != "auto":
         flat["machine.memory"] = int(flat["machine.memory"])
     return _map_scorers(flat, lambda scorer: FUNCTION_IN_MEMORY if callable(scorer) else scorer)
@@ -222,13 +223,6 @@ def _none_if_null(value: object) -> object:
 # Paths in settings.
 
 
-def names_files(source: object) -> bool:
-    """Tells whether a data source is a name or a list of names, and not the rows themselves."""
-    if isinstance(source, list | tuple) and source:
-        source = source[0]
-    return isinstance(source, str | os.PathLike)
-
-
 def without_scorers_folders(flat: Settings) -> Settings:
     """Returns plain settings in which each `FOLDER/FILE.py:NAME` has lost its folder."""
     return _map_scorers(flat, lambda scorer: Path(str(scorer)).name)
@@ -253,8 +247,10 @@ def _with_absolute_paths(flat: Settings, folder: Path) -> Settings:
         flat = flat | {"reward": flat["reward"].split(",")}
     flat = _map_scorers(flat, lambda scorer: _absolute_scorer(scorer, folder))
     for key in _PATH_KEYS:
-        if key in flat:
-            flat[key] = _absolute_paths(key, flat[key], folder)
+        if key in flat and key in _DATA_KEYS:
+            flat[key] = with_paths(flat[key], partial(_absolute_path, key, folder=folder))
+        elif key in flat:
+            flat[key] = _absolute_path(key, flat[key], folder)
     return flat
 
 
@@ -264,10 +260,8 @@ def _absolute_scorer(scorer: object, folder: Path) -> object:
     return scorer
 
 
-def _absolute_paths(key: str, value: object, folder: Path) -> object:
+def _absolute_path(key: str, value: object, folder: Path) -> object:
     """Resolves a value that names local files. Any other may be rows, a Hub id, a keyword or a fraction, and stays."""
-    if isinstance(value, list | tuple) and names_files(value):
-        return [_absolute_paths(key, item, folder) for item in value]
     if not isinstance(value, str | os.PathLike):
         return value
     text = os.fspath(value)

@@ -19,6 +19,8 @@ from pydantic import (
     WithJsonSchema,
 )
 
+from macft.recipe_sources import MAX_REPEAT, data_sources, parse_sources
+
 # The built-in scorers are defined in macft/tasks/, which lies above this module in the import layers.
 SCORERS = ("exact", "contains", "number", "json", "f1")
 
@@ -69,12 +71,10 @@ def parse_layers(value: object) -> object:
     return _parse_keyword(value)
 
 
-def _parse_paths(value: object) -> object:
-    """Turns a `Path`, or a list of them, into text."""
+def _parse_path(value: object) -> object:
+    """Turns a `Path` into text."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if isinstance(value, list | tuple) and value and isinstance(value[0], str | os.PathLike):
-        return [_parse_paths(path) for path in value]
     return value
 
 
@@ -122,7 +122,10 @@ def _parse_validation_source(value: object) -> object:
     if value is None or value is False:
         return "none"
     if not isinstance(value, str | int | float):
-        return _parse_paths(value)
+        sources = parse_sources(value)
+        if any(source.repeat != 1 for source in data_sources(sources)):
+            raise ValueError("repeat applies to data.train only")
+        return sources
     if isinstance(value, str) and value.lower() in ("none", "false"):
         return "none"
     try:
@@ -196,7 +199,7 @@ Auto = Literal["auto"]
 Keyword = BeforeValidator(_parse_keyword)
 Names = BeforeValidator(_parse_names)
 Columns = BeforeValidator(_parse_columns)
-PathText = Annotated[str, BeforeValidator(_parse_paths), Field(min_length=1)]
+PathText = Annotated[str, BeforeValidator(_parse_path), Field(min_length=1)]
 Positive = Annotated[float, Field(gt=0, le=1e9)]
 NonNegative = Annotated[float, Field(ge=0, le=1e9)]
 Count = Annotated[int, Field(gt=0, le=1_000_000_000)]
@@ -211,7 +214,21 @@ NewToken = Annotated[str, Field(pattern=r"\S", max_length=256)]
 # From Python, these three may also be objects: a table of any library, or a function. The schema has only the forms
 # that a file can hold.
 _FILES_SCHEMAS = [{"type": "string"}, {"type": "array", "items": {"type": "string"}}]
-TrainingSource = Annotated[Any, BeforeValidator(_parse_paths), WithJsonSchema({"anyOf": _FILES_SCHEMAS})]
+_REPEATED_SOURCE_SCHEMA = {
+    "type": "object",
+    "properties": {
+        "path": {"type": "string"},
+        "repeat": {"type": "number", "exclusiveMinimum": 0, "maximum": MAX_REPEAT},
+    },
+    "required": ["path"],
+    "additionalProperties": False,
+}
+_SOURCE_SCHEMAS = [{"type": "string"}, _REPEATED_SOURCE_SCHEMA]
+TrainingSource = Annotated[
+    Any,
+    BeforeValidator(parse_sources),
+    WithJsonSchema({"anyOf": [*_SOURCE_SCHEMAS, {"type": "array", "items": {"anyOf": _SOURCE_SCHEMAS}}]}),
+]
 ValidationSource = Annotated[
     Any,
     BeforeValidator(_parse_validation_source),

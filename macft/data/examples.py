@@ -125,6 +125,10 @@ class Examples:
     """int32 (examples,), for search: 1 if its passage answers its query, 0 if not, and -1 if it is the query alone."""
     is_unanswered: np.ndarray | None = None
     """bool (examples,): marks those that a teacher has yet to answer, in data that has any."""
+    repeats: np.ndarray | None = None
+    """float64 (examples,): how often each occurs in an epoch, on average. None stands for once."""
+    sources: np.ndarray | None = None
+    """int32 (examples,): the number of each one's source. It is set with `repeats`."""
     teacher_logits: TeacherLogits | None = None
     """A teacher's top tokens at the loss positions. They have files of their own, so `save` leaves them out."""
     images: ImageTable | None = None
@@ -281,6 +285,46 @@ class Examples:
     def _arrays(self) -> dict[str, np.ndarray]:
         """Returns the arrays that are set, by name."""
         return {name: values for name, values in vars(self).items() if values is not None and name not in _OTHER_FIELDS}
+
+
+def concatenated(parts: Sequence[Examples]) -> Examples:
+    """Joins the examples of one task. Of the optional arrays, it keeps those that every part has or can stand for."""
+    assert not any(part.teacher_logits for part in parts)
+    arrays = {}
+    for name in dict.fromkeys(name for part in parts for name in part._arrays()):
+        values = [_array_or_default(part, name) for part in parts]
+        if name == "offsets":
+            arrays[name] = np.concatenate([[0], np.cumsum(np.concatenate([np.diff(part.offsets) for part in parts]))])
+        elif name == "labels":
+            from scipy.sparse import vstack  # It is slow to import.
+
+            arrays[name] = vstack(values, format="csr")
+        elif all(value is not None for value in values):
+            arrays[name] = np.concatenate([value for value in values if value is not None])
+    images = ImageTable()
+    for part in parts:
+        for image in part.used_images():
+            images.add(image)
+    return Examples(**arrays, teacher_logits=None, images=images or None)
+
+
+def _array_or_default(examples: Examples, name: str) -> np.ndarray | None:
+    """Returns one of the arrays, or the values that its absence stands for."""
+    values: np.ndarray | None = getattr(examples, name)
+    if values is not None:
+        return values
+    match name:
+        case "answers":
+            return examples.loss_mask
+        case "groups":
+            return examples.rows
+        case "prefix_keys":
+            return examples.tokens
+        case "token_type_ids":
+            return np.zeros(len(examples.tokens), np.uint8)
+        case "is_unanswered":
+            return np.zeros(len(examples), bool)
+    return None
 
 
 def token_hash(tokens: np.ndarray) -> int:

@@ -3,7 +3,7 @@
 from macft.convert.formats.registry import suggested_format
 from macft.inference.audit import MIN_ROWS_TO_AUDIT
 from macft.inference.evaluation.scoring import can_be_scored
-from macft.recipe_files import names_files
+from macft.recipe_sources import names_files
 from macft.tasks.scoring.scorers import Scorer
 from macft.training.training_run import TrainingRun
 

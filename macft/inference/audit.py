@@ -20,8 +20,8 @@ from macft.ownership.records import RUN
 from macft.runtime.engine import Engine
 from macft.tasks.audit.probes import feature_width
 from macft.tasks.common.row_reader import RowReader, SplitParts
-from macft.tasks.datasets.dataset import find_sources
 from macft.tasks.datasets.duplicates import group_duplicates
+from macft.tasks.datasets.mixed_splits import MixedSplits
 from macft.tasks.task import Suspect
 
 _Outputs = Iterator[tuple[list[int], np.ndarray]]
@@ -125,7 +125,7 @@ def data_to_audit(session: InferenceSession, data: object) -> SplitParts:
         raise MacftError("Only a run's folder names its data. Name the rows to audit, with --data FILE.")
     settings = read_json(run / RUN)["settings"]
     try:
-        splits = find_sources(settings["data.train"], settings["data.valid"])
+        splits = MixedSplits(settings["data.train"], settings["data.valid"]).splits
     except MacftError as error:
         raise MacftError(f"Cannot read the run's data. {error} Name the rows to audit, with --data FILE.") from None
     train = splits[0]

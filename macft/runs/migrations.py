@@ -19,6 +19,7 @@ import numpy as np
 
 from macft.adapters.adapter import B, Tensors
 from macft.data.examples import Examples
+from macft.data.mix import Mix
 from macft.errors import MacftError
 from macft.files import read_json
 from macft.json_types import JsonObject
@@ -64,6 +65,8 @@ class SetupRules:
 
     splits_by_row: bool = False
     """Whether validation rows are drawn one by one, so that copies of an input may fall on both sides."""
+    splits_by_source: bool = True
+    """Whether each source in a list gets validation rows, and the list is not split as if it were one file."""
     checks_init_settings: bool = True
     """Whether `lora.*` settings that disagree with the adapter in `lora.init` are refused, and not ignored."""
     refuses_adapter_in_model: bool = True
@@ -102,12 +105,19 @@ def setup_rules(record: JsonObject) -> SetupRules:
         groups_by_prefix=settings["train.group_by_prefix"],
         calibrates=settings["train.calibrate"],
         reads_images=reads_images,
+        splits_by_source="sources" in record,
     )
 
 
 def validation_splitter(rules: SetupRules) -> ValidationSplitter:
     """Returns the function that chooses the run's validation rows."""
-    return _split_by_row if rules.splits_by_row else split_by_input
+    if rules.splits_by_row:
+        return _split_by_row
+    return split_by_input if rules.splits_by_source else _split_as_one_source
+
+
+def _split_as_one_source(recipe: Recipe, task_data: TaskData) -> TrainAndValid:
+    return split_by_input(recipe, replace(task_data, mix=Mix()))
 
 
 def _split_by_row(recipe: Recipe, task_data: TaskData) -> TrainAndValid:
@@ -143,6 +153,8 @@ def version_marks(record: JsonObject) -> JsonObject:
     marks: JsonObject = {"reading": TOKENIZATION_VERSION}
     if not rules.splits_by_row:
         marks["split"] = "by input"
+    if rules.splits_by_source:
+        marks["sources"] = "each validated"
     if rules.reads_images:
         marks["images"] = "read"
     if rules.inferred_task != CURRENT_RULES.inferred_task:

@@ -30,6 +30,7 @@ from macft.adapters.metadata import AdapterMetadata
 from macft.data.batching.objectives import Objective
 from macft.data.batching.pooling import VectorLoss
 from macft.data.examples import Examples
+from macft.data.mix import Mix
 from macft.data.reading.rows import Row
 from macft.data.reading.shapes import RowKind
 from macft.data.reading.tag_schemes import Span
@@ -78,6 +79,8 @@ class TaskData:
     """The names of the head's outputs, for a task that has a head of its own."""
     has_pairs: bool | None = None
     """For a head on the pooled state, whether it judges pairs of texts."""
+    mix: Mix = field(default_factory=Mix)
+    """The sources that the rows came from. It is filled in for a run, once the task has read them."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,7 @@ from macft.planning.images import ImageWork, images_in
 from macft.planning.planner import Plan
 from macft.planning.workload import Validation, typical_evaluation_batches, typical_steps
 from macft.recipe import Recipe
-from macft.recipe_files import names_files
+from macft.recipe_sources import names_files
 from macft.recipe_values import SCORERS
 from macft.runs.migrations import BETA_OF_TASKS_WITHOUT_ONE, CURRENT_RULES, SetupRules, validation_splitter
 from macft.tasks.datasets.dataset import Dataset, TokenizedData, prepare_dataset, read_data

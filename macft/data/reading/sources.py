@@ -3,7 +3,9 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
@@ -16,7 +18,8 @@ from macft.data.reading.word_tables import joined_into_sentences
 from macft.errors import MacftError, first_line, import_extra, listing, suggestion
 from macft.models.hub import NETWORK_ERRORS
 from macft.recipe import Data
-from macft.recipe_files import ROWS_IN_MEMORY, names_files
+from macft.recipe_files import ROWS_IN_MEMORY
+from macft.recipe_sources import data_sources
 
 Splits = dict[str, list[object]]
 """For `train`, `valid` and `test`, the parts that make up each. A part is a `Path` or a table in memory."""
@@ -40,24 +43,73 @@ _NOT_DATA = re.compile(r"\.|~\$|__MACOSX|(readme|licen[sc]e|notice|sources|datas
 _HUB_ID = re.compile(r"[\w.-]+/[\w.-]+(:[\w.-]+)?")
 
 
+@dataclass(frozen=True)
+class FoundSource:
+    """One entry of a list of sources, with its parts."""
+
+    name: str
+    """What the recipe calls it, or for a table in memory its place in the list."""
+    repeat: float
+    splits: Splits
+
+
+@dataclass(frozen=True, eq=False)
+class _NamedTable:
+    """One of several tables. Its rows carry its name, by which their columns are recognised apart from the others'."""
+
+    name: str
+    table: object
+
+
 def find_splits(source: object) -> Splits:
-    """Finds the parts of each split of a source. A source with no splits of its own is all `train`."""
-    if isinstance(source, Mapping) and source and all(_split_of(str(name)) for name in source):
-        return _group_by_split({str(name): _repeatable(table) for name, table in source.items()})
-    if not names_files(source):
-        return {"train": [_repeatable(source)]}
+    """Finds the parts of each split of a source, or of a list of them. One with no splits of its own is all `train`."""
+    return merged_splits(find_each_source(source))
+
+
+def find_each_source(setting: object) -> list[FoundSource]:
+    """Finds the splits of each source that a setting lists."""
+    entries = data_sources(setting)
+    sources = []
+    for number, (path, repeat) in enumerate(entries, 1):
+        name = os.fspath(path) if isinstance(path, str | os.PathLike) else f"table {number}"
+        splits = {split: list(parts) for split, parts in _splits_of(path).items()}
+        if len(entries) > 1:
+            splits = {split: [_with_name(part, name) for part in parts] for split, parts in splits.items()}
+        sources.append(FoundSource(name, repeat, splits))
+    return sources
+
+
+def merged_splits(sources: Sequence[FoundSource]) -> Splits:
     splits: Splits = {}
-    for name in _names_in(source):
-        for split, parts in _resolve(name).items():
+    for source in sources:
+        for split, parts in source.splits.items():
             splits.setdefault(split, []).extend(parts)
     return splits
 
 
+def unique_names(names: Sequence[str]) -> list[str]:
+    """Shortens each path to its last part, or to as many as tell it from the others. Equal ones are numbered."""
+    distinct = list(dict.fromkeys(names))
+    short_names = {name: name for name in distinct}
+    paths = {name: Path(name).parts for name in distinct if Path(name).is_absolute()}
+    for length in range(max(map(len, paths.values()), default=0) - 1, 0, -1):
+        endings = {name: "/".join(parts[-length:]) for name, parts in paths.items()}
+        uses = Counter((short_names | endings).values())
+        for name, ending in endings.items():
+            if uses[ending] == 1 and len(paths[name]) > length:
+                short_names[name] = ending
+
+    seen: Counter[str] = Counter()
+    numbered = []
+    for name in names:
+        seen[name] += 1
+        numbered.append(short_names[name] if seen[name] == 1 else f"{short_names[name]} ({seen[name]})")
+    return numbered
+
+
 def local_files(source: object) -> list[Path]:
     """Returns the files that a source may be read from, without reading or fetching any."""
-    if not names_files(source):
-        return []
-    paths = [Path(name).expanduser() for name in _names_in(source)]
+    paths = [Path(path).expanduser() for path, _ in data_sources(source) if isinstance(path, str | os.PathLike)]
     candidates = []
     for path in paths:
         candidates += _glob(path)
@@ -79,16 +131,29 @@ def choose_split(splits: Splits, *preferred: str) -> list[object]:
 def read_rows(parts: Sequence[object], settings: Data, every_row: bool = False) -> Iterator[Row]:
     """Yields the rows of a split's parts. See `read_file` for `every_row`."""
     for part in parts:
-        rows = read_file(part, settings, every_row) if isinstance(part, Path) else table_rows(part, "the table given")
+        if isinstance(part, Path):
+            rows = read_file(part, settings, every_row)
+        elif isinstance(part, _NamedTable):
+            rows = table_rows(part.table, part.name)
+        else:
+            rows = table_rows(part, "the table given")
         yield from with_json_answers(joined_into_sentences(rows), settings)
 
 
-def _names_in(source: object) -> list[str]:
-    """Returns the names in a source that is one path or a list of them."""
-    if isinstance(source, list | tuple):
-        return [os.fspath(name) for name in source]
-    assert isinstance(source, str | os.PathLike)
-    return [os.fspath(source)]
+def _splits_of(path: object) -> Mapping[str, Sequence[object]]:
+    """Finds the splits of one source, which is a name, a table, or a mapping from splits to tables."""
+    if isinstance(path, str | os.PathLike):
+        return _resolve(os.fspath(path))
+    if isinstance(path, Mapping) and path and all(_split_of(str(name)) for name in path):
+        return _group_by_split({str(name): _repeatable(table) for name, table in path.items()})
+    return {"train": [_repeatable(path)]}
+
+
+def _with_name(part: object, name: str) -> object:
+    """Names a table. Every other kind of part knows its files."""
+    if isinstance(part, Iterable):
+        return _NamedTable(name, part)
+    return part
 
 
 def _repeatable(table: object) -> object:

@@ -121,6 +121,8 @@ class RowReader:
     """The original length of each sequence that was truncated."""
     split_texts: int = 0
     """How many plain texts were split into several examples."""
+    rows_per_part: list[int] = field(default_factory=list)
+    """How many rows each file or table has, in the order in which they were opened."""
 
     _needed_lengths: list[int] = field(default_factory=list)
     """For each row that was skipped as too long, the limit at which it would fit."""
@@ -151,7 +153,7 @@ class RowReader:
 
     def rows(self, parts: SplitParts) -> OpenedRows:
         """Opens one split. A small one is read only once, since its sample is all of it."""
-        sample, is_complete = sample_of(read_rows(parts, self.settings))
+        sample, is_complete = sample_of(self._counted_rows(parts))
         if not sample:
             names = [part if isinstance(part, Path) else "The table" for part in parts]
             raise MacftError(f"{listing(names)} has no rows.")
@@ -162,6 +164,13 @@ class RowReader:
             return OpenedRows(sample, rows)
         sample = list(with_image_columns(sample, image_columns, self.settings))
         return OpenedRows(sample, checked_ahead(with_image_columns(rows, image_columns, self.settings), self.images))
+
+    def _counted_rows(self, parts: SplitParts) -> Iterator[Row]:
+        for part in parts:
+            self.rows_per_part.append(0)
+            for row in read_rows([part], self.settings):
+                self.rows_per_part[-1] += 1
+                yield row
 
     def rows_again(self, numbers: Iterable[int]) -> dict[int, Row]:
         """Reads these rows from their source again, since only their tokens were kept."""

@@ -6,14 +6,14 @@ validation rows, builds the task and checks the recipe's settings against the da
 
 import datetime
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from macft.data.chat.template_choice import TemplateChoice
-from macft.data.examples import Examples
-from macft.data.reading.sources import choose_split, find_splits
+from macft.data.examples import Examples, concatenated
+from macft.data.mix import Mix
 from macft.data.reading.tagged_rows import refuse_word_tags
 from macft.data.reading.unsupported import refuse_media
 from macft.errors import MacftError, counted, listing, suggestion
@@ -23,7 +23,8 @@ from macft.notices import notice, said_once, say
 from macft.recipe import DEFAULT_SCALE, DEFAULT_THRESHOLD, Recipe, Train
 from macft.tasks.common.row_reader import RowReader, SplitParts, TemplateChanged
 from macft.tasks.datasets.duplicates import group_duplicates, rows_seen_in_training
-from macft.tasks.datasets.validation_split import hold_out
+from macft.tasks.datasets.mixed_splits import MixedSplits
+from macft.tasks.datasets.validation_split import hold_out_by_source
 from macft.tasks.registry import task_for_rows
 from macft.tasks.task import Task, TaskData
 
@@ -63,6 +64,7 @@ class Dataset:
     overlap: Overlap | None = None
     has_pairs: bool | None = None
     """As `TaskData.has_pairs`."""
+    mix: Mix = field(default_factory=Mix)
 
     @property
     def row_counts(self) -> dict[str, int]:
@@ -102,10 +104,10 @@ def read_data(
 
     `existing_labels` are those of a head that training may continue from. `today` is the date for chat templates.
     """
-    sources = find_sources(recipe.data.train, recipe.data.valid)
+    sources = MixedSplits(recipe.data.train, recipe.data.valid)
     choice = TemplateChoice(model, recipe.data.chat_template, recipe.data.template_options, today)
     reader = RowReader(model, recipe.data, choice=choice)
-    reader, task_data = read_splits(reader, sources, recipe.task, existing_labels)
+    reader, task_data = read_splits(reader, sources.splits, recipe.task, existing_labels)
     task_type = task_data.task_type
     if model.tokenizer.has_other_end and task_type.output.has_lm_head:
         notice(
@@ -114,22 +116,8 @@ def read_data(
         )
     trainable_splits = [task_type.trainable(reader, examples, recipe) for examples in task_data.splits]
     _refuse_empty(reader, trainable_splits)
-    return TokenizedData(reader, replace(task_data, splits=trainable_splits))
-
-
-def find_sources(train_source: object, valid_source: object) -> list[SplitParts]:
-    """Returns the files or tables of the training split, followed by those of the validation split if there is one."""
-    splits = find_splits(train_source)
-    train = choose_split(splits, "train")
-    if isinstance(valid_source, float):  # That share of the training rows will be held out.
-        return [train]
-    # The type is tested first, since a table in memory cannot be compared with a string.
-    if isinstance(valid_source, str) and valid_source in ("auto", "none"):
-        if valid_source == "auto" and "valid" in splits:
-            return [train, splits["valid"]]
-        return [train]
-    valid = choose_split(find_splits(valid_source), "valid", "train", "test")
-    return [train, valid]
+    mix = sources.mix(reader.rows_per_part)
+    return TokenizedData(reader, replace(task_data, splits=trainable_splits, mix=mix))
 
 
 def read_splits(
@@ -186,9 +174,15 @@ def split_by_input(recipe: Recipe, task_data: TaskData) -> TrainAndValid:
             return TrainAndValid(examples, None)
         share = None if recipe.data.valid == "auto" else recipe.data.valid
         grouped = group_duplicates(examples, by_prompt=by_prompt)
-        return TrainAndValid(*hold_out(grouped, share, recipe.seed))
+        return TrainAndValid(*hold_out_by_source(grouped, task_data.mix, share, recipe.seed))
 
     train, valid = task_data.splits
+    held_out = None
+    is_automatic = isinstance(recipe.data.valid, str) and recipe.data.valid == "auto"
+    if is_automatic and task_data.mix.is_mixed:  # Some sources have a validation split, and others may have none.
+        grouped = group_duplicates(train, by_prompt=by_prompt)
+        train, held_out = hold_out_by_source(grouped, task_data.mix, None, recipe.seed)
+
     overlap = None
     seen_rows = rows_seen_in_training(train, valid, by_prompt=by_prompt)
     if len(seen_rows):
@@ -196,6 +190,8 @@ def split_by_input(recipe: Recipe, task_data: TaskData) -> TrainAndValid:
         overlap = Overlap(seen_rows, are_left_out=bool(is_unseen.any()), fingerprint=valid.fingerprint())
         if overlap.are_left_out:
             valid = valid.take(is_unseen)
+    if held_out is not None:
+        valid = concatenated([held_out, valid])
     return TrainAndValid(train, group_duplicates(valid, by_prompt=by_prompt), overlap)
 
 
@@ -208,11 +204,14 @@ def prepare_dataset(recipe: Recipe, tokenized: TokenizedData, split: ValidationS
     train, valid, overlap = split(recipe, task_data)
     task_type = task_data.task_type
     train = task_type.examples_to_train(tokenized.reader, train, task_data, recipe)
+    train = task_data.mix.with_repeats(train)
     if valid is not None:
         valid = task_type.examples_to_evaluate(tokenized.reader, valid)
     task = task_type.for_training(recipe.train, task_data.labels, train)
     task = task.with_data(tokenized.reader, task_data.splits)
-    dataset = Dataset(task, train, valid, task_data.labels, tokenized.reader, overlap, task_data.has_pairs)
+    dataset = Dataset(
+        task, train, valid, task_data.labels, tokenized.reader, overlap, task_data.has_pairs, task_data.mix
+    )
     _check_settings(recipe, dataset)
     _check_score_and_best_by(recipe.train, dataset)
     if valid is not None:

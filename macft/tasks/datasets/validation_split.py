@@ -1,15 +1,16 @@
 """Holds out validation rows by a stratified group split.
 
 Rows with the same input form a group, which stays on one side. Groups with the same label form a stratum, and each
-stratum gives the same share of its groups.
+stratum gives the same share of its groups. In a mix, a source that this leaves with too few then gives more.
 """
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from macft.data.examples import Examples
+from macft.data.mix import Mix
 from macft.errors import MacftError
 from macft.notices import notice
 
@@ -28,52 +29,136 @@ _MAX_GROUPS = 2000
 _MIN_ROWS_TO_SPLIT = 10
 _MIN_GROUPS_TO_SPLIT = 5
 
+# Each source of a mix gives at least this many groups, or else half of the share that the whole could give.
+_GROUPS_PER_SOURCE = 20
+
+
+class _Groups(NamedTuple):
+    """The examples' `independent_units`, numbered from 0."""
+
+    of_example: np.ndarray
+    """(examples,)"""
+    row_counts: np.ndarray
+    """(groups,)"""
+    strata: np.ndarray
+    """(groups,): a number that is equal for groups with the same rarest label."""
+
 
 def hold_out(examples: Examples, share: float | None, seed: int) -> tuple[Examples, Examples | None]:
     """Splits examples into training and validation ones. The groups are `examples.independent_units`.
 
     With None for `share`, it chooses the size, and holds nothing out of very little data.
     """
+    groups = _groups_of(examples)
+    return _split(examples, groups, _held_out_groups(groups, share, seed))
+
+
+def hold_out_by_source(
+    examples: Examples, mix: Mix, share: float | None, seed: int
+) -> tuple[Examples, Examples | None]:
+    """Does what `hold_out` does, and sees to it that each source that is large enough has validation rows.
+
+    A very small source keeps all its rows. If some sources have a validation split, only the others give any.
+    The sources' repeats play no part, so runs that differ in those alone are validated on the same rows.
+    """
+    if not mix.is_mixed:
+        return hold_out(examples, share, seed)
+    groups = _groups_of(examples)
+    source_of_example = mix.source_of(examples.rows)
+    _, first_example_of_row = np.unique(examples.rows, return_index=True)
+    row_counts = np.bincount(source_of_example[first_example_of_row], minlength=len(mix.sources))
+    is_large = row_counts >= _MIN_ROWS_TO_SPLIT
+    has_split = np.array([bool(source.valid_rows) for source in mix.sources])
+
+    is_held_out = np.zeros(len(groups.strata), bool)
+    if not has_split.any():
+        is_held_out[_held_out_groups(groups, share, seed)] = True
+        if not is_held_out.any():
+            return examples, None
+        is_in_small_source = np.zeros_like(is_held_out)
+        is_in_small_source[groups.of_example[~is_large[source_of_example]]] = True
+        # Where most rows are in small sources, as with a file for each row, those have to give some.
+        if 2 * row_counts[is_large].sum() >= row_counts.sum() and (is_held_out & ~is_in_small_source).any():
+            is_held_out &= ~is_in_small_source
+
+    # A group that two sources share is not drawn for either, since it would take rows from the other.
+    source_and_group = np.unique(np.column_stack([source_of_example, groups.of_example]), axis=0)
+    is_unshared = np.bincount(source_and_group[:, 1]) == 1
+    source_starts = np.searchsorted(source_and_group[:, 0], np.arange(1, len(mix.sources)))
+    groups_by_source = np.split(source_and_group[:, 1], source_starts)
+    givers = np.flatnonzero(is_large & ~has_split)
+    for source in givers.tolist():
+        members = groups_by_source[source]
+        if has_split.any():
+            wanted_count = _default_size(len(members), len(np.unique(groups.strata[members])))
+        else:
+            wanted_count = min(_GROUPS_PER_SOURCE, int((share or _MAX_SHARE) / 2 * len(members)))
+        wanted_count = max(1, min(wanted_count, _MAX_GROUPS // len(givers)))
+        missing_count = wanted_count - np.count_nonzero(is_held_out[members])
+        if missing_count > 0 and len(members) >= _MIN_GROUPS_TO_SPLIT:
+            candidates = members[is_unshared[members] & ~is_held_out[members]]
+            drawn = _draw(groups, candidates, missing_count, seed)
+            max_rows = max(missing_count, math.ceil(_MAX_SHARE * row_counts[source]))
+            is_held_out[_smallest_groups_within(drawn, groups.row_counts, max_rows)] = True
+    return _split(examples, groups, np.flatnonzero(is_held_out))
+
+
+def _groups_of(examples: Examples) -> _Groups:
     _, first_example_of_group, group_of_example = np.unique(
         examples.independent_units, return_index=True, return_inverse=True
     )
-    group_count = len(first_example_of_group)
     _, first_example_of_row = np.unique(examples.rows, return_index=True)
-    row_count = len(first_example_of_row)
+    if examples.labels is None:
+        strata = np.zeros(len(first_example_of_group), int)
+    else:
+        strata = _rarest_label(examples.labels[first_example_of_group])
+    return _Groups(group_of_example, np.bincount(group_of_example[first_example_of_row]), strata)
+
+
+def _split(examples: Examples, groups: _Groups, held_out_groups: np.ndarray) -> tuple[Examples, Examples | None]:
+    if len(held_out_groups) == 0:
+        return examples, None
+    is_held_out = np.isin(groups.of_example, held_out_groups)
+    return examples.take(~is_held_out), examples.take(is_held_out)
+
+
+def _held_out_groups(groups: _Groups, share: float | None, seed: int) -> np.ndarray:
+    """Returns the groups to hold out of all the data, which may be none if `share` is None."""
+    group_count = len(groups.strata)
+    row_count = int(groups.row_counts.sum())
     if share is None and row_count < _MIN_ROWS_TO_SPLIT:
         notice(f"With fewer than {_MIN_ROWS_TO_SPLIT} rows, none is held out for validation.")
-        return examples, None
+        return np.empty(0, int)
 
-    if examples.labels is None:
-        stratum_of_group = np.zeros(group_count, int)
-    else:
-        stratum_of_group = _rarest_label(examples.labels[first_example_of_group])
-    strata = _shuffled_strata(stratum_of_group, seed)
-    spare_groups = group_count - len(strata)  # Every stratum keeps one group to train on.
+    stratum_count = len(np.unique(groups.strata))
+    spare_groups = group_count - stratum_count  # Every stratum keeps one group to train on.
     if share is None and (group_count < _MIN_GROUPS_TO_SPLIT or spare_groups == 0):
         notice(f"The rows have only {group_count:,} different inputs, so none is held out for validation.")
-        return examples, None
+        return np.empty(0, int)
     if spare_groups == 0:
         raise MacftError("There are too few different rows to hold any out. Set data.valid=none, or name a file.")
 
     if share is None:
-        wanted_groups = _default_size(group_count, len(strata))
+        wanted_groups = _default_size(group_count, stratum_count)
         max_share = _MAX_SHARE
     else:
         wanted_groups = round(share * group_count)
         max_share = max(share, _MAX_SHARE)
-    held_out_count = min(max(1, wanted_groups), spare_groups)
-    stratum_sizes = np.array([len(stratum) for stratum in strata])
-    quotas = _quotas(stratum_sizes, held_out_count, covers_each=share is None)
-    held_out_groups = np.concatenate([stratum[:quota] for stratum, quota in zip(strata, quotas)])
+    held_out_groups = _draw(groups, np.arange(group_count), max(1, wanted_groups), seed, covers_each=share is None)
 
     # An input with very many copies must not take them all out of training.
-    rows_per_group = np.bincount(group_of_example[first_example_of_row])
-    max_rows = max(held_out_count, math.ceil(max_share * row_count))
-    held_out_groups = _smallest_groups_within(held_out_groups, rows_per_group, max_rows)
+    max_rows = max(len(held_out_groups), math.ceil(max_share * row_count))
+    return _smallest_groups_within(held_out_groups, groups.row_counts, max_rows)
 
-    is_held_out = np.isin(group_of_example, held_out_groups)
-    return examples.take(~is_held_out), examples.take(is_held_out)
+
+def _draw(groups: _Groups, candidates: np.ndarray, count: int, seed: int, *, covers_each: bool = False) -> np.ndarray:
+    """Draws up to `count` of the candidate groups, from each stratum in proportion. Each stratum keeps one."""
+    if len(candidates) == 0:
+        return candidates
+    strata = _shuffled_strata(groups.strata[candidates], seed)
+    stratum_sizes = np.array([len(stratum) for stratum in strata])
+    quotas = _quotas(stratum_sizes, min(count, len(candidates) - len(strata)), covers_each=covers_each)
+    return candidates[np.concatenate([stratum[:quota] for stratum, quota in zip(strata, quotas)])]
 
 
 def _rarest_label(labels: "csr_array") -> np.ndarray:
