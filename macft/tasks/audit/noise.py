@@ -15,6 +15,8 @@ import numpy as np
 
 from macft.tasks.audit.probes import normalized
 
+ALL_EXAMPLES = slice(None)
+
 _MAX_CELLS_TO_FIT = 1 << 20  # A few weights need no more.
 _WEIGHT_BOUNDS = (0.0, 100.0)
 _NOISE_BOUNDS = (1e-3, 0.5)
@@ -40,11 +42,11 @@ class Targets(ABC):
         """Turns the tuned model's (examples, outputs) into scores."""
 
     @abstractmethod
-    def log_likelihoods(self, scores: np.ndarray, examples: slice = slice(None)) -> np.ndarray:
+    def log_likelihoods(self, scores: np.ndarray, examples: slice = ALL_EXAMPLES) -> np.ndarray:
         """Returns the log-likelihood of these examples' labels, given their scores: (examples, cells)."""
 
     @abstractmethod
-    def noise_log_likelihoods(self, examples: slice = slice(None)) -> np.ndarray:
+    def noise_log_likelihoods(self, examples: slice = ALL_EXAMPLES) -> np.ndarray:
         """Returns the log-likelihood of these examples' labels, if they were drawn at random: (examples, cells)."""
 
     def chance_of_differing(self, scores: np.ndarray) -> np.ndarray:

@@ -54,6 +54,7 @@ class _Sums:
         )
 
     def __add__(self, other: "_Sums") -> "_Sums":
+        """Returns the sums over the examples of both."""
         return _Sums(
             count=self.count + other.count,
             gram=self.gram + other.gram,
@@ -134,6 +135,7 @@ def discriminant_scores(features: np.ndarray, truth: np.ndarray, units: np.ndarr
 
         # One more example at the overall mean, which is 0, steadies the mean of a rare class.
         steadied_means = class_sums / (class_counts + 1)
+        # With one covariance for all classes, each one's log-likelihood is linear in the features.
         directions = np.linalg.solve(covariance, steadied_means.T)
         offsets = (steadied_means * directions.T).sum(axis=1) / 2
         scores[is_held_out] = features[is_held_out] @ directions - offsets
@@ -144,6 +146,7 @@ def ridge_predictions(features: np.ndarray, targets: np.ndarray, units: np.ndarr
     """Returns how far ridge regression puts each of (examples, outputs) from its mean. `units` is as above."""
     predictions = np.zeros(targets.shape)
     for is_held_out, others in _folds(features, targets, units):
+        # Centring the sums stands in for an intercept, and shrinking the covariance for the ridge penalty.
         mean = others.feature_sum / others.count
         covariance = others.gram / others.count - np.outer(mean, mean)
         centred_cross_sum = others.cross_sum - np.outer(others.target_sum, mean)

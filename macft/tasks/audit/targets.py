@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from macft.tasks.audit.noise import Targets, log_mixture
+from macft.tasks.audit.noise import ALL_EXAMPLES, Targets, log_mixture
 from macft.tasks.audit.probes import discriminant_scores, ridge_predictions
 
 _TINY = 1e-9
@@ -24,20 +24,23 @@ class Classes(Targets):
         self._log_prior = np.log(class_counts + _PSEUDO_COUNT)
 
     def probe(self, features: np.ndarray, units: np.ndarray) -> np.ndarray:
+        """Scores each class by linear discriminant analysis."""
         return discriminant_scores(features, self._truth, units)
 
     def model_scores(self, outputs: np.ndarray) -> np.ndarray:
-        # The model's own mean prediction is taken off, which also undoes the lean that class weights give it.
+        """Takes the model's own mean prediction off, which also undoes the lean that class weights give it."""
         probabilities = np.exp(_log_softmax(outputs))
         frequencies = probabilities.mean(axis=0) + _PSEUDO_COUNT / len(outputs)
         return outputs - np.log(frequencies)
 
-    def log_likelihoods(self, scores: np.ndarray, examples: slice = slice(None)) -> np.ndarray:
+    def log_likelihoods(self, scores: np.ndarray, examples: slice = ALL_EXAMPLES) -> np.ndarray:
+        """Returns the log-probability of each example's own class: (examples, 1)."""
         log_probs = _log_softmax(scores + self._log_prior)
         is_label = self._truth[examples]
         return log_probs[is_label].reshape(-1, 1)
 
-    def noise_log_likelihoods(self, examples: slice = slice(None)) -> np.ndarray:
+    def noise_log_likelihoods(self, examples: slice = ALL_EXAMPLES) -> np.ndarray:
+        """A wrong class is drawn as often as the data has it."""
         no_knowledge = np.zeros(self._truth[examples].shape)
         return self.log_likelihoods(no_knowledge, examples)
 
@@ -58,28 +61,22 @@ class LabelSets(Targets):
 
     def probe(self, features: np.ndarray, units: np.ndarray) -> np.ndarray:
         """Turns ridge regression's predictions into log-likelihood ratios, by a discriminant for each label."""
-        truth = self._truth
-        predictions = ridge_predictions(features, truth, units)
-        positive_mean = _masked_mean(predictions, truth)
-        negative_mean = _masked_mean(predictions, ~truth)
-        residuals = predictions - np.where(truth, positive_mean, negative_mean)
-
-        # For two normal distributions of one variance, the log-ratio is a line through the midpoint of their means.
-        separation = np.maximum(0, positive_mean - negative_mean)
-        slope = separation / (residuals.var(axis=0) + _TINY)
-        midpoint = (positive_mean + negative_mean) / 2
-        return slope * (predictions - midpoint)
+        predictions = ridge_predictions(features, self._truth, units)
+        return _log_likelihood_ratios(predictions, self._truth)
 
     def model_scores(self, outputs: np.ndarray) -> np.ndarray:
+        """Takes the log-odds of the model's own mean prediction off its logits."""
         probabilities = np.exp(_log_sigmoid(outputs))
         return outputs - _log_odds(probabilities)
 
-    def log_likelihoods(self, scores: np.ndarray, examples: slice = slice(None)) -> np.ndarray:
+    def log_likelihoods(self, scores: np.ndarray, examples: slice = ALL_EXAMPLES) -> np.ndarray:
+        """Returns the log-probability that each label is set, or that it is not, as the data has it."""
         logits = scores + self._prior_log_odds
-        logits_for_truth = np.where(self._truth[examples], logits, -logits)
-        return _log_sigmoid(logits_for_truth)
+        is_set = self._truth[examples]
+        return _log_sigmoid(np.where(is_set, logits, -logits))
 
-    def noise_log_likelihoods(self, examples: slice = slice(None)) -> np.ndarray:
+    def noise_log_likelihoods(self, examples: slice = ALL_EXAMPLES) -> np.ndarray:
+        """A wrong cell is set as often as the data has its label."""
         no_knowledge = np.zeros(self._truth[examples].shape)
         return self.log_likelihoods(no_knowledge, examples)
 
@@ -92,39 +89,65 @@ class Numbers(Targets):
         self._is_known = ~np.isnan(values)
         self._mean, self._std = _robust_mean_and_std(values)
         self._standardized = np.nan_to_num(self.model_scores(values))
+        """(examples, targets). A missing number stands at the mean."""
         self._clipped = np.clip(self._standardized, -_MAX_DEVIATIONS, _MAX_DEVIATIONS)
+        """The same, for whatever is fitted to them."""
 
     def probe(self, features: np.ndarray, units: np.ndarray) -> np.ndarray:
+        """Predicts each target by ridge regression."""
         return ridge_predictions(features, self._clipped, units)
 
     def model_scores(self, outputs: np.ndarray) -> np.ndarray:
+        """Standardizes numbers that are in the targets' own units."""
         return (outputs - self._mean) / self._std
 
     def in_own_units(self, scores: np.ndarray) -> np.ndarray:
         """Undoes `model_scores`."""
         return scores * self._std + self._mean
 
-    def log_likelihoods(self, scores: np.ndarray, examples: slice = slice(None)) -> np.ndarray:
+    def log_likelihoods(self, scores: np.ndarray, examples: slice = ALL_EXAMPLES) -> np.ndarray:
         """Takes the errors to follow Laplace's distribution, whose tails suit ratings better than the normal's."""
         is_known = self._is_known[examples]
         # Laplace's scale is the mean error. It is taken with clipped numbers, so that a wild one cannot widen it.
         clipped_errors = np.abs(self._clipped[examples] - scores)
-        scale = np.maximum(_MIN_ERROR_SCALE, _masked_mean(clipped_errors, is_known))
+        mean_error = _masked_mean(clipped_errors, is_known)
+        scale = np.maximum(_MIN_ERROR_SCALE, mean_error)
 
         errors = np.abs(self._standardized[examples] - scores)
         log_densities = -errors / scale - np.log(2 * scale)
+        # A missing number is evidence of nothing.
         return is_known * log_densities
 
-    def noise_log_likelihoods(self, examples: slice = slice(None)) -> np.ndarray:
+    def noise_log_likelihoods(self, examples: slice = ALL_EXAMPLES) -> np.ndarray:
         """A few wrong numbers lie far outside the usual range. They follow Student's t with 2 degrees of freedom."""
         standardized = self._standardized[examples]
         no_knowledge = np.zeros(standardized.shape)
         if_usual = self.log_likelihoods(no_knowledge, examples)
         if_wild = -1.5 * np.log(2 + np.square(standardized))
-        return self._is_known[examples] * log_mixture(if_usual, if_wild, _WILD_SHARE)
+        log_densities = log_mixture(if_usual, if_wild, _WILD_SHARE)
+        return self._is_known[examples] * log_densities
 
     def chance_of_differing(self, scores: np.ndarray) -> np.ndarray:
+        """A number that was drawn at random is never the true one."""
         return self._is_known
+
+
+def _log_likelihood_ratios(predictions: np.ndarray, truth: np.ndarray) -> np.ndarray:
+    """Returns how much likelier each of (examples, labels) predictions is with its label set than without.
+
+    Each label's predictions are taken to follow two normal distributions of one variance. The log-ratio is then a line
+    through the midpoint of their means.
+    """
+    positive_mean = _masked_mean(predictions, truth)
+    negative_mean = _masked_mean(predictions, ~truth)
+    residuals = predictions - np.where(truth, positive_mean, negative_mean)
+    variance = residuals.var(axis=0) + _TINY
+
+    # A probe that points the wrong way knows nothing.
+    separation = np.maximum(0, positive_mean - negative_mean)
+    slope = separation / variance
+    midpoint = (positive_mean + negative_mean) / 2
+    return slope * (predictions - midpoint)
 
 
 def _robust_mean_and_std(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -132,6 +155,7 @@ def _robust_mean_and_std(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
     A slip such as 45 for 4.5 must not set the scale, nor pull the probes to itself.
     """
+    # NumPy warns of a target that has no number at all.
     is_empty = np.isnan(values).all(axis=0)
     values = np.where(is_empty, 0, values)
     low, high = np.nanquantile(values, _USUAL_QUANTILES, axis=0)
@@ -152,12 +176,14 @@ def _masked_mean(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
 
 
 def _log_softmax(logits: np.ndarray) -> np.ndarray:
+    """Normalises each row of (examples, labels). Its largest logit is taken off first, so that none overflows."""
     shifted = logits - logits.max(axis=1, keepdims=True)
     totals = np.exp(shifted).sum(axis=1, keepdims=True)
     return shifted - np.log(totals)
 
 
 def _log_sigmoid(logits: np.ndarray) -> np.ndarray:
+    """Returns the logarithm of each logit's probability, which stays finite however small that is."""
     return -np.logaddexp(0, -logits)
 
 
