@@ -26,7 +26,7 @@ _PATH_OR_KEYWORD_KEYS = ("data.valid", "data.chat_template")
 _KEYWORDS = ("auto", "none", "model", "plain", "plain-tools", "raw")
 _DATA_KEYS = ("data.train", "data.valid")
 _SCORER_KEYS = ("reward", "train.score")
-_TRAINING_ONLY_DATA_KEYS = ("data.train", "data.valid", "data.labels")
+_TRAINING_ONLY_DATA_KEYS = ("data.train", "data.valid")
 _YAML_NULLS = ("", "~", "null", "Null", "NULL")
 _MAX_RECIPE_BYTES = 1 << 20
 

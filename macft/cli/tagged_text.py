@@ -1,7 +1,6 @@
 """Shows a tagger's examples and predictions."""
 
 from collections.abc import Sequence
-from itertools import pairwise
 from typing import TYPE_CHECKING
 
 from rich.text import Text
@@ -20,21 +19,37 @@ _MAX_ENTITIES_SHOWN = 20
 def with_tags_marked(example: "ShownExample", tokenizer: Tokenizer) -> Text:
     """Decodes an example, with each tag but O after its word, as in `Oslo/B-LOC`."""
     tokens = example["tokens"]
-    positions = [position for position, is_trained in enumerate(example["trained"]) if is_trained]
-    text = Text(printable(tokenizer.decode(tokens[: positions[0]], markers=False)))
-    for (start, end), tag in zip(pairwise([*positions, len(tokens)]), example["labels"][:_MAX_WORDS_SHOWN]):
-        before = tokenizer.decode(tokens[:start], markers=False)
-        word = tokenizer.decode(tokens[:end], markers=False)[len(before) :]
-        text.append(printable(word))
+    # A word's tokens reach from its loss position to the next word's.
+    starts = [position for position, is_trained in enumerate(example["trained"]) if is_trained]
+    ends = [*starts[1:], len(tokens)]
+
+    def text_before(position: int) -> str:
+        """Decodes from the example's start, since a token's space depends on what comes before it."""
+        return tokenizer.decode(tokens[:position], markers=False)
+
+    shown = text_before(starts[0])
+    text = Text(printable(shown))
+    for end, tag in zip(ends[:_MAX_WORDS_SHOWN], example["labels"]):
+        with_word = text_before(end)
+        text.append(printable(with_word[len(shown) :]))
+        shown = with_word
         if tag != "O":
             text.append(printable(f"/{tag}"), "green")
-    if len(positions) > _MAX_WORDS_SHOWN:
+    if len(starts) > _MAX_WORDS_SHOWN:
         text.append(" […]")
     return text
 
 
 def entities_in_brief(entities: Sequence[JsonObject]) -> str:
-    shown = [f"{' '.join(entity['text'].split())} ({entity['label']})" for entity in entities[:_MAX_ENTITIES_SHOWN]]
-    if len(entities) > len(shown):
-        shown.append(f"and {len(entities) - len(shown):,} more")
-    return ", ".join(shown) or "no entity"
+    """Lists a text's first entities on one line, as in `Mara (PER), Oslo (LOC)`."""
+    if not entities:
+        return "no entity"
+    shown = []
+    for entity in entities[:_MAX_ENTITIES_SHOWN]:
+        # An entity may have a line break in it.
+        words = " ".join(entity["text"].split())
+        shown.append(f"{words} ({entity['label']})")
+    hidden_count = len(entities) - len(shown)
+    if hidden_count:
+        shown.append(f"and {hidden_count:,} more")
+    return ", ".join(shown)

@@ -15,7 +15,7 @@ from macft.data.images.reader import ImageReader
 from macft.data.reading.columns import COLUMN_KEYS
 from macft.data.reading.rows import Row
 from macft.data.reading.sources import choose_split, find_splits, local_files
-from macft.errors import MacftError, counted, listing
+from macft.errors import MacftError, counted
 from macft.files import read_json
 from macft.inference.data_files.images import find_images, rows_of_images, texts_with_images
 from macft.inference.data_files.pairs import read_pairs
@@ -56,6 +56,10 @@ class DataReader:
         self.task = task
         self._overrides = overrides
         self._template = template
+        if "labels" in overrides and not self.tags_words:
+            raise MacftError(
+                "data.labels applies to training only, and to the integer tags that a tagger is scored on."
+            )
 
     @cached_property
     def prompt_images(self) -> ImageReader:
@@ -106,6 +110,7 @@ class DataReader:
     def reader_as_in_training(self, *inherited: str) -> RowReader:
         """Starts reading rows to tokenize, with the columns and the chat template that training had."""
         reader = self.row_reader(*COLUMN_KEYS, *self._inherited_header, *inherited)
+        reader.head_labels = self.source.metadata.labels
         reader.template = self._template() if self.source.has_lm_head else None
         if reader.template is None:
             settings = reader.settings
@@ -177,8 +182,6 @@ class DataReader:
         (examples,) = task_data.splits
         if task_data.task_type.name != metadata.task:
             raise MacftError(f"This is data for {task_data.task_type.name}, and the model was not trained for that.")
-        if self.tags_words and task_data.labels != metadata.labels:
-            raise MacftError(f"This model's tags are {listing(metadata.labels or [])}, in that order, and no others.")
         if self.takes_pairs and not task_data.has_pairs:
             raise MacftError(f"This model is for pairs of texts, and these rows have single ones. {NEEDS_PAIRS}.")
         if task_data.has_pairs and self.takes_pairs is False:

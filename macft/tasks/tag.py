@@ -1,9 +1,8 @@
 """Token classification: named entities, or a tag for each word such as its part of speech."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
 
 import numpy as np
 
@@ -12,12 +11,9 @@ from macft.adapters.metadata import AdapterMetadata
 from macft.data.batching.padding import padded
 from macft.data.examples import ExampleBuilder, Examples
 from macft.data.reading.shapes import RowKind
-from macft.data.reading.tag_schemes import Span, find_spans
 from macft.json_types import JsonObject
 from macft.models.outputs import ModelOutput
 from macft.recipe import Train
-from macft.tasks.audit.noise import find_doubts
-from macft.tasks.audit.targets import Classes
 from macft.tasks.classify import CrossEntropy, log_softmax
 from macft.tasks.common.loss_positions import sequence_spans, target_counts
 from macft.tasks.common.row_reader import OpenedRows, RowReader
@@ -25,10 +21,12 @@ from macft.tasks.metrics.classification import label_table
 from macft.tasks.metrics.confidence_intervals import Jackknife
 from macft.tasks.metrics.entities import micro_averages
 from macft.tasks.tagging.head_tags import HeadTags
+from macft.tasks.tagging.predictions import prediction_for, without_doubtful_entities
 from macft.tasks.tagging.reading import read_tagged_splits
 from macft.tasks.tagging.scored_words import ScoredWords
+from macft.tasks.tagging.suspects import most_doubtful_words
 from macft.tasks.tagging.windows import limit_window_length, windows
-from macft.tasks.tagging.words import JoinedWords, Pieces, split_into_pieces, word_of_each_piece
+from macft.tasks.tagging.words import JoinedWords, split_into_pieces
 from macft.tasks.task import ExampleMetrics, LearningRates, Prediction, Suspect, Task, TaskData, WrongExample
 
 # The columns of the scores: the likeliest output, its probability, and the loss of the right one.
@@ -40,6 +38,7 @@ class Tagging(Task):
     """Learns a tag for the first token of each word. Its scores have a row for each loss position."""
 
     labels: list[str]
+    """The names of the head's outputs."""
 
     name = "tag"
     description = "token classification"
@@ -58,7 +57,8 @@ class Tagging(Task):
 
     @classmethod
     def read(cls, reader: RowReader, sources: Sequence[OpenedRows], existing_labels: list[str] | None) -> TaskData:
-        return TaskData(cls, *read_tagged_splits(reader, sources, existing_labels))
+        splits, labels = read_tagged_splits(reader, sources, existing_labels)
+        return TaskData(cls, splits, labels)
 
     @classmethod
     def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Task:
@@ -74,10 +74,12 @@ class Tagging(Task):
         return replace(metadata, labels=self.labels)
 
     def head_config(self) -> JsonObject:
-        return {
-            "id2label": {str(index): label for index, label in enumerate(self.labels)},
-            "label2id": {label: index for index, label in enumerate(self.labels)},
-        }
+        id2label = {}
+        label2id = {}
+        for index, label in enumerate(self.labels):
+            id2label[str(index)] = label
+            label2id[label] = index
+        return {"id2label": id2label, "label2id": label2id}
 
     # Training.
 
@@ -85,18 +87,23 @@ class Tagging(Task):
         self, head: Tensors, output: str, train: Examples, sample_inputs: Callable[[int], np.ndarray]
     ) -> Tensors:
         """Starts at the tags' frequencies. Otherwise the first steps bend the model only to say that most are O."""
-        if f"{output}.bias" not in head:
+        bias_name = f"{output}.bias"
+        if bias_name not in head:
             return head
         assert train.tags is not None
+        # One more of each gives a logarithm to a tag that never occurs.
         counts = 1 + np.bincount(train.tags[train.loss_mask], minlength=len(self.labels))
-        return head | {f"{output}.bias": np.log(counts / counts.mean()).astype(np.float32)}
+        bias = np.log(counts / counts.mean())
+        return head | {bias_name: bias.astype(np.float32)}
 
     def objective(
         self, examples: Examples, micro_batch: Sequence[int], step: Sequence[int], padded_size: int
     ) -> CrossEntropy:
-        positions_in_step = sum(np.count_nonzero(examples.loss_mask[span]) for span in sequence_spans(examples, step))
+        """Weighs each loss position of the step equally, so that any split into micro-batches gives the same loss."""
+        positions_in_step = len(_targets(examples, step))
         is_target = _targets(examples, micro_batch)[:, None] == np.arange(len(self.labels))
-        return CrossEntropy(padded(is_target.astype(np.float32) / np.float32(positions_in_step), padded_size))
+        weights = is_target.astype(np.float32) / np.float32(positions_in_step)
+        return CrossEntropy(padded(weights, padded_size))
 
     # Evaluating.
 
@@ -108,23 +115,30 @@ class Tagging(Task):
         return target_counts(examples)
 
     def results(self, examples: Examples, micro_batch: Sequence[int], outputs: np.ndarray) -> np.ndarray:
+        """Turns (loss positions, labels) logits into (loss positions, result_width). New texts have losses of 0."""
         log_probs = log_softmax(outputs)
+        predicted = log_probs.argmax(axis=1)
+        confidences = np.exp(log_probs.max(axis=1))
         losses = np.zeros(len(outputs))
         if examples.tags is not None:
             losses = -log_probs[np.arange(len(outputs)), _targets(examples, micro_batch)]
-        return np.column_stack([log_probs.argmax(axis=1), np.exp(log_probs.max(axis=1)), losses])
+        return np.column_stack([predicted, confidences, losses])
 
     def metrics(self, examples: Examples, scores: np.ndarray) -> dict[str, float]:
+        """Returns F1, precision and recall over the entities of all texts, and the mean loss."""
         if not np.isfinite(scores).all():
             return {"loss": float("nan")}
-        counts = self._words(examples, scores).counts_by_example().sum(axis=0)
-        averages = {name: float(value) for name, value in micro_averages(counts).items()}
-        return averages | {"loss": float(scores[:, _LOSS].mean())}
+        counts = self._words(examples, scores).counts_by_example()
+        values = micro_averages(counts.sum(axis=0))
+        values["loss"] = scores[:, _LOSS].mean()
+        return {name: float(value) for name, value in values.items()}
 
     def replicates(self, examples: Examples, scores: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
-        counts = jackknife.sums(self._words(examples, scores).counts_by_example())
-        losses = jackknife.means(_summed_losses(examples, scores), target_counts(examples))
-        return micro_averages(counts) | {"loss": losses}
+        """Returns the same metrics with each of the jackknife's groups left out."""
+        counts = self._words(examples, scores).counts_by_example()
+        values = micro_averages(jackknife.sums(counts))
+        values["loss"] = jackknife.means(_summed_losses(examples, scores), target_counts(examples))
+        return values
 
     def per_example(self, examples: Examples, scores: np.ndarray) -> list[ExampleMetrics]:
         """Gives each text's first window a line for the whole text, with a tag for each word."""
@@ -133,12 +147,12 @@ class Tagging(Task):
         position_counts = target_counts(examples)
         rows: list[ExampleMetrics] = [{} for _ in range(len(examples))]
         for text in words.texts:
-            first_window, last_window = words.example_of_word[[text.start, text.stop - 1]]
-            text_windows = slice(first_window, last_window + 1)
-            rows[first_window] = {
+            text_windows = words.windows_of(text)
+            loss = losses[text_windows].sum() / position_counts[text_windows].sum()
+            rows[text_windows.start] = {
                 "predicted": " ".join(self._names(words.predicted_outputs[text])),
                 "expected": " ".join(self._names(words.true_outputs[text])),
-                "loss": float(losses[text_windows].sum() / position_counts[text_windows].sum()),
+                "loss": float(loss),
             }
         return rows
 
@@ -156,58 +170,34 @@ class Tagging(Task):
         return {"labels": self.labels, "per_label": label_table(self._head.types, counts)}
 
     def example_labels(self, examples: Examples, index: int) -> list[str]:
+        """Returns the right tag at each of an example's loss positions."""
         return self._names(_targets(examples, [index]))
 
     def worst_mistakes(self, examples: Examples, scores: np.ndarray, count: int) -> list[WrongExample]:
         """Lists the entities that each example's prediction lacks, and those that it has wrongly."""
-        words = self._words(examples, scores)
-        true = set(words.entities.true)
-        predicted = set(words.entities.predicted)
-        wrong_spans: dict[int, list[Span]] = {}
-        for span in sorted(true ^ predicted):
-            wrong_spans.setdefault(int(words.example_of_word[span.start]), []).append(span)
-
-        losses = _summed_losses(examples, scores)
+        wrong_entities = self._words(examples, scores).wrong_entities()
+        losses = _summed_losses(examples, scores).tolist()
+        worst_first = sorted(wrong_entities, key=losses.__getitem__, reverse=True)
         mistakes = []
-        for index in sorted(wrong_spans, key=lambda index: -losses[index])[:count]:
-            missed = [words.in_tokens(span) for span in wrong_spans[index] if span in true]
-            spurious = [words.in_tokens(span) for span in wrong_spans[index] if span in predicted]
-            mistakes.append(WrongExample(index, missed, spurious, float(losses[index])))
+        for index in worst_first[:count]:
+            missed, spurious = wrong_entities[index]
+            mistakes.append(WrongExample(index, missed, spurious, losses[index]))
         return mistakes
 
     def audit(self, examples: Examples, outputs: np.ndarray, features: np.ndarray) -> list[Suspect]:
         """Each text's suspect is its most doubtful word."""
-        assert examples.tags is not None and examples.word_starts is not None
-        starts_word = examples.word_starts[examples.loss_mask] > 0
-        positions = np.flatnonzero(examples.loss_mask)[starts_word]
-        tags = examples.tags[positions]
-        example_of_position = np.searchsorted(examples.offsets, positions, side="right") - 1
-        units = examples.independent_units[example_of_position]
-        targets = Classes(tags[:, None] == np.arange(len(self.labels)))
-        doubts = find_doubts(targets, outputs[starts_word], [features[starts_word]], units)
-        suggestions = targets.likeliest_other(doubts.scores)
-        confidences = doubts.chance_any_wrong
-
-        most_doubtful_first = np.argsort(-confidences, kind="stable")
-        _, first_of_row = np.unique(examples.rows[example_of_position[most_doubtful_first]], return_index=True)
-        next_positions = np.append(positions[1:], len(examples.tokens))
-        suspects = []
-        for index in most_doubtful_first[first_of_row].tolist():
-            example = int(example_of_position[index])
-            start = examples.offsets[example]
-            word = slice(positions[index] - start, next_positions[index] - start)
-            label = self.labels[tags[index]]
-            suspects.append(Suspect(example, label, self.labels[suggestions[index]], float(confidences[index]), word))
-        return suspects
+        return most_doubtful_words(self.labels, examples, outputs, features)
 
     # Predicting.
 
     def joined_words(self, words: Sequence[str]) -> str:
+        """Joins the words as training did."""
         return JoinedWords.of(words, always_spaces=self._head.are_plain)
 
     def tag_texts(
         self, reader: RowReader, texts: Sequence[str], score: Callable[[Examples], np.ndarray]
     ) -> list[Prediction]:
+        """Scores the windows of all texts together. They give a row for each piece of each text, in order."""
         limit_window_length(reader)
         all_pieces = [split_into_pieces(reader.model.tokenizer, text) for text in texts]
         builder = ExampleBuilder()
@@ -215,51 +205,37 @@ class Tagging(Task):
             for window in windows(reader, pieces):
                 builder.add(number, window)
         examples = builder.build()
-        scores = score(examples) if examples else np.zeros((0, self.result_width))
-        text_ends = np.cumsum([len(pieces.starts) for pieces in all_pieces], dtype=int)
-        return list(map(self._prediction, texts, all_pieces, np.split(scores, text_ends[:-1])))
+        scores = np.zeros((0, self.result_width))
+        if examples:  # Every text may be empty.
+            scores = score(examples)
+
+        outputs = scores[:, _PREDICTED].astype(int)
+        confidences = scores[:, _CONFIDENCE]
+        predictions = []
+        start = 0
+        for text, pieces in zip(texts, all_pieces):
+            rows = slice(start, start + len(pieces.starts))
+            predictions.append(prediction_for(self._head, text, pieces, outputs[rows], confidences[rows]))
+            start = rows.stop
+        return predictions
 
     def abstain(self, prediction: Prediction, min_confidence: float) -> Prediction:
         """Leaves out the doubtful entities. `abstained` says that there were some."""
-        entities = [entity for entity in prediction["entities"] if entity["confidence"] >= min_confidence]
-        return prediction | {"entities": entities, "abstained": len(entities) < len(prediction["entities"])}
-
-    def _prediction(self, text: str, pieces: Pieces, scores: np.ndarray) -> Prediction:
-        """scores: (pieces, result_width). A text that came as a list of words also gets a tag for each."""
-        word_of_piece = word_of_each_piece(text, pieces)
-        words = list(_runs(word_of_piece))
-        scores = scores[[word.start for word in words]]
-        outputs = scores[:, _PREDICTED].astype(int).tolist()
-
-        entities = []
-        for span in find_spans([self._head.tags[output] for output in outputs]):
-            start = pieces.starts[words[span.start].start]
-            end = pieces.ends[words[span.end - 1].stop - 1]
-            confidence = float(scores[span.start : span.end, _CONFIDENCE].mean())
-            entity = {"label": span.label, "text": text[start:end], "start": start, "end": end}
-            entities.append(entity | {"confidence": confidence})
-        if not isinstance(text, JoinedWords):
-            return {"entities": entities}
-        tag_by_word = {word_of_piece[word.start]: self.labels[output] for word, output in zip(words, outputs)}
-        return {"entities": entities, "tags": [tag_by_word.get(word) for word in range(len(text.word_spans))]}
+        return without_doubtful_entities(self._head, prediction, min_confidence)
 
 
 def _targets(examples: Examples, indices: Sequence[int]) -> np.ndarray:
-    """Returns the right output at each loss position of these examples."""
+    """Returns the right output at each loss position of these examples: (loss positions,)."""
     assert examples.tags is not None
-    return np.concatenate([examples.tags[span][examples.loss_mask[span]] for span in sequence_spans(examples, indices)])
+    targets = []
+    for span in sequence_spans(examples, indices):
+        has_loss = examples.loss_mask[span]
+        targets.append(examples.tags[span][has_loss])
+    return np.concatenate(targets)
 
 
 def _summed_losses(examples: Examples, scores: np.ndarray) -> np.ndarray:
     """Returns the sum of each example's losses: (examples,)."""
     counts = target_counts(examples)
-    return np.add.reduceat(scores[:, _LOSS], np.cumsum(counts) - counts)
-
-
-def _runs(values: list[int]) -> Iterator[range]:
-    """Yields the indices of each run of equal values."""
-    start = 0
-    for _, run in groupby(values):
-        stop = start + len(list(run))
-        yield range(start, stop)
-        start = stop
+    first_positions = np.cumsum(counts) - counts
+    return np.add.reduceat(scores[:, _LOSS], first_positions)

@@ -56,6 +56,40 @@ def label_studio_span(text, start, end, name):
     return {"value": {"start": start_in_utf16, "end": end_in_utf16, "text": text[start:end], "labels": [name]}}
 
 
+def label_studio_task(row):
+    """Has a cancelled annotation first, and the answer to another control among the spans."""
+    choice = {"from_name": "tone", "type": "choices", "value": {"choices": ["calm"]}}
+    annotations = [{"result": [], "was_cancelled": True}, {"result": [choice, *row["result"]]}]
+    return {"data": {"note": row["text"], "page": 1}, "annotations": annotations}
+
+
+def span_for_each_word(words, tags):
+    ends = [len(" ".join(words[:count])) for count in range(1, len(words) + 1)]
+    spans = [[end - len(word), end, tag] for word, tag, end in zip(words, tags, ends)]
+    return {"text": " ".join(words), "spans": spans}
+
+
+def by_label(spans_of):
+    """`spans_of` takes a text, and the start and the end of each of its spans with one label."""
+    rows = []
+    for row in with_spans("slots", lambda _, *span: span):
+        places = {}
+        for start, end, name in row["slots"]:
+            places.setdefault(name, []).append((start, end))
+        rows.append(row | {"slots": {name: spans_of(row["text"], each) for name, each in places.items()}})
+    return rows
+
+
+def word_rows(**sentence_columns):
+    """Returns a row for each word, with its sentence's number in these columns, or else an empty row after each."""
+    rows = []
+    for number, sentence in enumerate(SENTENCES):
+        rows += [dict.fromkeys(sentence_columns, number) | {"word": word, "tag": tag} for word, tag in zip(*sentence)]
+        if not sentence_columns:
+            rows.append({"word": None, "tag": None})
+    return rows
+
+
 FORMS = {
     "iob1": retagged(lambda name, first, _, touches: f"{'B' if first and touches else 'I'}-{name}"),
     "bioes": retagged(lambda name, first, last, _: f"{'IEBS'[2 * first + last]}-{name}"),
@@ -83,6 +117,20 @@ FORMS = {
         {"data": {"text": row["text"]}, "annotations": [{"result": row["result"]}]}
         for row in with_spans("result", label_studio_span)
     ],
+    "label studio's other annotations": list(map(label_studio_task, with_spans("result", label_studio_span))),
+    "utf-16 with no text": with_spans(
+        "label", lambda *span: [*map(label_studio_span(*span)["value"].get, ("start", "end")), span[-1]]
+    ),
+    "a span for each word": [span_for_each_word(*sentence) for sentence in SENTENCES],
+    "values beside offsets": with_spans(
+        "entities", lambda _, start, end, name: {"span": [start, end], "entity": name, "value": {"to": 1}}
+    ),
+    "by label": by_label(lambda _, places: list(map(list, places))),
+    "by label and text": by_label(lambda text, places: {text[start:end]: [[start, end - 1]] for start, end in places}),
+    "spacy's tuples": [(row["text"], {"entities": row["label"]}) for row in with_spans("label", lambda _, *span: span)],
+    "an unusual name": [{"tokens": words, "pos": ["NN"] * len(words), "entity": tags} for words, tags in SENTENCES],
+    "words between empty rows": word_rows(),
+    "words with a sentence": word_rows(sentence=True),
 }
 
 
@@ -91,12 +139,20 @@ def conll(line, between="\n", before=""):
     return before + between.join(sentences)
 
 
+NUMBERED_LINES = "".join("{id}\t{word}\t{tag}\n".format(**row) for row in word_rows(id=True))
 FILES = {
     "a.conll": conll(lambda _, word, tag: f"{word}\t{tag}", between="\t\n"),
     "eng.train": conll(lambda _, word, tag: f"{word} NN B-NP {tag}", before="-DOCSTART- -X- -X- O\n\n"),
     "aligned.txt": conll(lambda _, word, tag: f"{word:10} {tag}\r", between="\r\n\r\n"),
     "header.tsv": conll(lambda _, word, tag: f"{word}\t{tag}", before="\ufeffWord\tLabel\n"),
     "numbered.iob2": conll(lambda number, word, tag: f"{number}\t{word}\t{tag}\t-\t-", between="\n# text = a b\n"),
+    "deu.train": conll(lambda _, word, tag: f"{word} {word} NN I-NC {tag}"),
+    "tags first.bio": conll(lambda _, word, tag: f"{tag}\t{word}"),
+    "named.tsv": conll(lambda _, word, tag: f"{word}\tNN\t{tag}", before="word\tpos\tentity\n"),
+    "sentence and word.conll": conll(lambda number, word, tag: f"7-{number}\t{word}\t{tag}"),
+    "sentence ids.tsv": "sentence_id\tword\ttag\n" + NUMBERED_LINES,
+    "sentence ids.txt": NUMBERED_LINES,
+    "empty rows.csv": conll(lambda _, word, tag: '"{}",{}'.format(word.replace('"', '""'), tag), ",\n", "Word,Tag\n"),
     "comments.bio.gz": conll(lambda _, word, tag: f"{word} _ _ {tag}", between="\n# id 7 x\n", before="# id 6\n"),
 }
 
@@ -131,9 +187,84 @@ def test_a_table_of_printed_lists(essence):
     assert essence("rows.csv") == essence(CLEAN)
 
 
-def test_spacys_pairs_of_a_text_and_its_entities(essence):
-    Path("rows.json").write_text(json.dumps([[row["text"], {"entities": row["label"]}] for row in FORMS["doccano"]]))
-    assert essence("rows.json") == essence(CLEAN)
+def test_the_json_files_of_spacy_and_rasa(essence):
+    pairs = FORMS["spacy's tuples"]
+    files = [
+        json.dumps(pairs),
+        "\n".join(map(json.dumps, pairs)),
+        json.dumps({"classes": ["PER", "LOC"], "annotations": [*pairs, None]}),
+        json.dumps({"rasa_nlu_data": {"common_examples": FORMS["objects"]}}),
+    ]
+    for content in files:
+        Path("rows.json").write_text(content)
+        assert essence("rows.json") == essence(CLEAN)
+
+
+@pytest.mark.parametrize("tags", [SENTENCES[0][1], [3, 4, 0, 1, 1, 0]])
+def test_a_file_of_one_row_is_no_table_of_words(tags, essence):
+    Path("one.jsonl").write_text(json.dumps({"tokens": SENTENCES[0][0], "labels": tags}))
+    assert essence("one.jsonl", task="tag", data__labels=LABELS) == essence(CLEAN[:1])
+
+
+def test_words_to_classify_stay_rows_of_their_own(look):
+    rows = [{"id": number // 4, "word": f"w{number}", "label": "OX"[number % 2]} for number in range(8)]
+    assert len(look(rows, task="classify")["examples"]) == 8
+
+
+def test_offsets_that_count_a_windows_line_break(essence):
+    Path("rows.csv").write_bytes(b'text,label\r\n"Hi\r\n\r\nso\r\nAna left","[[10, 13, ""PER""]]"\r\n')
+    clean = essence([{"text": "Hi\n\nso\nAna left", "label": [[7, 10, "PER"]]}])
+    assert essence("rows.csv") == clean
+    quoted = {"start": 3, "end": 9, "text": "Ana\\nLi", "labels": ["PER"]}
+    assert essence([{"text": "Hi Ana\nLi", "label": [quoted]}])[1] == ["O", "B-PER", "I-PER"]
+
+
+def test_rows_that_nobody_has_accepted_do_not_teach_that_they_have_no_entity(look):
+    tasks = FORMS["label studio"][:1] * 3
+    tasks[1] = tasks[1] | {"annotations": []}
+    tasks[2] = tasks[2] | {"annotations": [{"result": [], "was_cancelled": True}]}
+    assert [row["line"] for row in look(tasks)["skipped"]] == [2, 3]
+    rows = [row | {"answer": answer} for row, answer in zip(FORMS["objects"], ["accept", "reject", "ignore", "accept"])]
+    assert [row["line"] for row in look(rows)["skipped"]] == [2, 3]
+
+
+def test_a_span_is_left_out_only_for_one_that_is_kept(look):
+    rows = [{"text": "a b c d e f g", "spans": [[0, 3, "A"], [2, 7, "B"], [6, 13, "C"]]}]
+    assert look(rows)["examples"][0]["labels"] == ["B-A", "I-A", "O", "B-C", "I-C", "I-C", "I-C"]
+
+
+def test_a_space_among_characters_is_kept(essence):
+    Path("a.conll").write_text("## 1\t서울 역\n서\tB-LOC\n울\tI-LOC\n \tO\n역\tO\n", encoding="utf-8")
+    assert essence("a.conll") == essence([{"text": "서울 역", "spans": [[0, 2, "LOC"]]}])
+
+
+def test_a_hashtag_with_a_plain_tag_is_no_comment(look):
+    Path("a.conll").write_text("# id 1\ngo\tVB\n#team\tHT\n\n#win\tHT\nnow\tRB\n")
+    assert look("a.conll")["examples"][1]["labels"] == ["HT", "HT", "RB"]
+
+
+def test_chinese_words_are_joined_whatever_tags_a_row_has(essence):
+    words = [["北京", "上海"], ["在", "北京"]]
+    bioes = [{"tokens": each, "tags": tags} for each, tags in zip(words, [["S-LOC", "S-LOC"], ["O", "S-LOC"]])]
+    bio = [{"tokens": each, "tags": tags} for each, tags in zip(words, [["B-LOC", "B-LOC"], ["O", "B-LOC"]])]
+    assert essence(bioes) == essence(bio)
+
+
+def test_numbers_for_plain_tags_give_a_head_of_plain_tags(essence):
+    names = ["VERB", "NOUN", "ADJ"]
+    numbers = [{"tokens": ["old", "red", "ships", "sail"], "upos": [2, 2, 1, 0]}]
+    named = [{"tokens": ["old", "red", "ships", "sail"], "upos": ["ADJ", "ADJ", "NOUN", "VERB"]}]
+    assert essence(numbers, data__labels=names) == essence(named, data__labels=names)
+    assert essence(numbers + named, data__labels=names) == essence(named + named, data__labels=names)
+
+
+@pytest.mark.parametrize(
+    ("tags", "message"),
+    [(["Other", "Other", "Other", "PER"], "rename it to O"), (["O", "N", "N", "V"], "If O is a tag like the others")],
+)
+def test_a_scheme_that_the_name_o_may_have_misled_is_pointed_out(tags, message, look, capsys):
+    look([{"tokens": list("abcd"), "tags": tags}])
+    assert message in " ".join(capsys.readouterr().err.split())
 
 
 def test_integer_tags_take_their_names(essence, look, capsys):
@@ -197,6 +328,8 @@ def test_rows_that_cannot_be_tagged_are_named(look, capsys):
         (CLEAN, {"data__labels": LABELS[:3]}, "line 1: the label 'PER' is not one of LOC"),
         (CLEAN[3:], {"task": "tag"}, "every word has the tag O"),
         ([{"tokens": ["a", "b"], "ner": [[0, 1, "X"]]}], {}, "need a column of text"),
+        ([{"text": "Mara flew to Oslo", "spans": [[3, 4, "LOC"]]}] * 10, {}, "line 1: the span 'a' begins inside"),
+        ([{"text": "in Oslo", "entities": [{"text": "Oslo", "label": "LOC"}]}], {"task": "tag"}, "a span should be"),
     ],
 )
 def test_refusals(rows, settings, message, look):

@@ -1,5 +1,6 @@
 """`tag`, against transformers, PEFT and seqeval."""
 
+import csv
 import json
 from pathlib import Path
 
@@ -97,6 +98,46 @@ def test_the_metrics_are_seqevals(max_length, tagger):
     for ours, name in [(result, "micro avg"), *((entry, entry["label"]) for entry in result["per_label"])]:
         expected = [report[name][key] for key in ("precision", "recall", "f1-score")]
         assert [ours["precision"], ours["recall"], ours["f1"]] == pytest.approx(expected)
+
+
+def test_integer_tags_are_scored_in_the_order_that_is_given(tagger, tiny_model, capsys):
+    rows = tagging.rows()
+    order = ["O", "B-PER", "I-PER", "B-LOC", "I-LOC"]
+    numbered = [row | {"ner_tags": list(map(order.index, row["ner_tags"]))} for row in rows]
+    with macft.load(tagger) as model:
+        expected = model.evaluate(rows)["per_label"]
+        assert model.evaluate(numbered)["per_label"] != expected
+    assert "read in the model's order" in " ".join(capsys.readouterr().err.split())
+    with macft.load(tagger, data={"labels": order}) as model:
+        assert model.evaluate(numbered)["per_label"] == expected
+    with pytest.raises(macft.MacftError, match="applies to training only"):
+        macft.load(tiny_model("llama"), data={"labels": order}).evaluate(rows)
+
+
+def test_each_word_of_a_list_has_the_tag_of_its_entity(tagger):
+    characters = list("mara left 在北京 in 2008 for new york")
+    with macft.load(tagger) as model:
+        (prediction,) = model.predict([characters])
+        threshold = np.median([entity["confidence"] for entity in prediction["entities"]])
+        (confident,) = model.predict([characters], min_confidence=threshold)
+    assert None not in prediction["tags"]
+    assert 0 < len(confident["entities"]) < len(prediction["entities"])
+    for each in (prediction, confident):
+        marked = metrics.sequence_labeling.get_entities([tag or "O" for tag in each["tags"]])
+        assert marked == [(entity["label"], entity["start"], entity["end"] - 1) for entity in each["entities"]]
+
+
+def test_predictions_for_files_are_those_for_their_texts(tagger):
+    words = ["Mara", "flew", "to", "New", "York"]
+    lines = ["Mara left", "  \tflew to New York"]
+    Path("lines.txt").write_text("\n\n".join(lines))
+    Path("words.csv").write_text(f'text,tags\n"{words}",gold\n')
+    with macft.load(tagger) as model:
+        assert model.predict("lines.txt") == model.predict(lines)
+        (expected,) = model.predict([words])
+    runs.macft_cli("predict", tagger, "words.csv", "--out", "tagged.csv")
+    (row,) = csv.DictReader(Path("tagged.csv").read_text().splitlines())
+    assert (json.loads(row["tags"]), row["input_tags"]) == (expected["tags"], "gold")
 
 
 @pytest.mark.parametrize("family", ["bert", "llama"])

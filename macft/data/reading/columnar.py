@@ -18,6 +18,7 @@ from macft.data.reading.rows import (
     too_deep_error,
     too_long_error,
 )
+from macft.data.reading.spans import spacy_example
 from macft.errors import MacftError, import_extra
 from macft.json_types import JsonObject
 
@@ -113,6 +114,7 @@ class _RecordReader:
     def rows(self, records: Iterable[object]) -> Iterator[Row]:
         for number, record in enumerate(records, 1):
             self._row_number = number
+            record = spacy_example(record) or record
             if not isinstance(record, Mapping | str | None):
                 kind = type(record).__name__
                 raise MacftError(f"{self.name}, line {number}: a row should be a dict or a text, not a {kind}.")

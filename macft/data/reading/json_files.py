@@ -11,13 +11,24 @@ from typing import NamedTuple
 
 from macft.data.chat.messages import is_chat
 from macft.data.reading.columns import LABEL, MESSAGES, matching, plain_name
-from macft.data.reading.rows import MAX_NESTING, MAX_ROW_CHARACTERS, Row, is_too_deep, too_deep_error, too_long_error
+from macft.data.reading.rows import (
+    MAX_NESTING,
+    MAX_ROW_CHARACTERS,
+    QUOTED,
+    Row,
+    is_too_deep,
+    too_deep_error,
+    too_long_error,
+)
+from macft.data.reading.spans import exported_rows, spacy_example
+from macft.data.reading.tagged_rows import is_one_tagged_text
 from macft.errors import MacftError, first_line, listing
 from macft.json_types import JsonObject
 from macft.notices import notice
 
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _ARRAY_OF_OBJECTS = re.compile(r"\[\s*(?=\{)")
+_TEXT_AND_ENTITIES = re.compile(rf'\[\s*({QUOTED})\s*,\s*\{{\s*"entities"')
 _WRAPPER_KEYS = ("data", "rows", "examples", "records", "items", "train")
 
 
@@ -33,7 +44,9 @@ def json_rows(stream: io.TextIOWrapper, name: str, known_names: set[str]) -> Ite
     items = _decode_items(stream, name)
     head = list(islice(items, 2))
     if len(head) == 1 and isinstance(head[0].value, dict):
-        table = _rows_from_column_lists(head[0].value, known_names) or _unwrap_rows(head[0].value, name, known_names)
+        document = head[0].value
+        table = exported_rows(document) or _rows_from_column_lists(document, known_names)
+        table = table or _unwrap_rows(document, name, known_names)
         if table:
             for number, fields in enumerate(table, 1):
                 yield Row(name, number, fields)
@@ -44,16 +57,10 @@ def json_rows(stream: io.TextIOWrapper, name: str, known_names: set[str]) -> Ite
             yield Row(name, line, value)
         elif isinstance(value, str):
             yield Row(name, line, {"text": value})
-        elif isinstance(value, list) and _is_spacy_example(value):
-            yield Row(name, line, {"text": value[0], **value[1]})
         elif isinstance(value, list):
-            yield Row(name, line, {"messages": value})
+            yield Row(name, line, spacy_example(value) or {"messages": value})
         else:
             raise MacftError(f"{name}, line {line}: a row should be a JSON object, not {json.dumps(value)[:40]}.")
-
-
-def _is_spacy_example(row: list[object]) -> bool:
-    return len(row) == 2 and isinstance(row[0], str) and isinstance(row[1], dict) and "entities" in row[1]
 
 
 def _decode_items(stream: io.TextIOWrapper, name: str) -> Iterator[_Item]:
@@ -93,7 +100,7 @@ def _decode_items(stream: io.TextIOWrapper, name: str) -> Iterator[_Item]:
         elif in_array and buffer[position] == "]":
             in_array = False
             end = position + 1
-        elif not in_array and buffer[position] == "[" and not _opens_a_chat(buffer, position):
+        elif not in_array and buffer[position] == "[" and not _opens_a_row(buffer, position):
             in_array = True
             end = position + 1
         else:
@@ -103,8 +110,10 @@ def _decode_items(stream: io.TextIOWrapper, name: str) -> Iterator[_Item]:
         position = end
 
 
-def _opens_a_chat(text: str, position: int) -> bool:
-    """Tells whether the array at `position` holds messages, and so is one row. Any other array holds the rows."""
+def _opens_a_row(text: str, position: int) -> bool:
+    """Tells whether the array at `position` holds messages, or a text and its entities. Any other holds the rows."""
+    if _TEXT_AND_ENTITIES.match(text, position):
+        return True
     opening = _ARRAY_OF_OBJECTS.match(text, position)
     if not opening:
         return False
@@ -172,7 +181,7 @@ def _rows_from_column_lists(document: JsonObject, known_names: set[str]) -> list
     lengths = set(map(len, columns))
     if len(lengths) != 1 or max(lengths) < 2:
         return []
-    if sum(plain_name(key) in known_names for key in document) < 2:
+    if sum(plain_name(key) in known_names for key in document) < 2 or is_one_tagged_text(document):
         return []
     return [dict(zip(document, cells)) for cells in zip(*columns)]
 

@@ -10,7 +10,8 @@ from pathlib import Path
 
 from macft.data.reading.columnar import parquet_rows
 from macft.data.reading.columns import known_names
-from macft.data.reading.conll import SAMPLE_CHARACTERS, conll_rows, is_conll
+from macft.data.reading.conll import conll_rows
+from macft.data.reading.conll_layout import SAMPLE_CHARACTERS, is_conll
 from macft.data.reading.json_files import json_rows
 from macft.data.reading.rows import MAX_FILE_BYTES, Row
 from macft.data.reading.tables import delimited_rows, is_tab_separated, sheet_rows

@@ -4,7 +4,7 @@ Every scheme is brought to the prefixes B (begins), I (inside), E (ends), S (sin
 """
 
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 UNTYPED = "ENTITY"
@@ -19,6 +19,8 @@ _SPELLINGS_OF_OUTSIDE = ("O", "o", "0", "_")
 
 
 class Tag(NamedTuple):
+    """What a word's tag means, in any scheme."""
+
     prefix: str
     type: str
 
@@ -36,7 +38,17 @@ class Span(NamedTuple):
 
 def is_bio_tag(name: str) -> bool:
     """Tells whether a tag is O, or has a prefix or a suffix such as B."""
-    return name == "O" or bool(_PREFIXED.fullmatch(name) or _SUFFIXED.fullmatch(name))
+    if name == "O":
+        return True
+    return bool(_PREFIXED.fullmatch(name) or _SUFFIXED.fullmatch(name))
+
+
+def mark_entities(names: Iterable[str]) -> bool:
+    """Tells whether these can only be the tags of entities: O, and at least one with a prefix or a suffix."""
+    names = set(names)
+    if len(names) < 2 or "O" not in names:
+        return False
+    return all(map(is_bio_tag, names))
 
 
 def parse_tags(names: Iterable[str]) -> dict[str, Tag | None]:
@@ -49,17 +61,17 @@ def parse_tags(names: Iterable[str]) -> dict[str, Tag | None]:
     others = names.difference(_SPELLINGS_OF_OUTSIDE)
     outside: dict[str, Tag | None] = dict.fromkeys(names - others, OUTSIDE)
     for pattern in (_PREFIXED, _SUFFIXED):
-        matches = {name: pattern.fullmatch(name) for name in others}
-        if 2 * sum(map(bool, matches.values())) > len(others):
-            return outside | {name: match and _tag(match["prefix"], match["type"]) for name, match in matches.items()}
-    if "B" in others and others <= _BARE_PREFIXES:
+        tags = {name: _matched_tag(pattern, name) for name in others}
+        if sum(map(bool, tags.values())) > len(others) / 2:
+            return outside | tags
+    if _are_bare_prefixes(others):
         return outside | {name: _tag(name, UNTYPED) for name in others}
     if "O" in names:
         return outside | {name: Tag("I", name) for name in others}
     return {name: Tag("S", name) for name in names}
 
 
-def are_plain(tags: dict[str, Tag | None]) -> bool:
+def are_plain(tags: Mapping[str, Tag | None]) -> bool:
     """Tells whether `parse_tags` found tags for single words, and not for entities."""
     return all(tag == Tag("S", name) for name, tag in tags.items())
 
@@ -77,6 +89,21 @@ def find_spans(tags: Sequence[Tag]) -> Iterator[Span]:
         previous = tag
 
 
+def _are_bare_prefixes(names: set[str]) -> bool:
+    """Tells whether the tags are B, I and the like with no type, as in data that has only one kind of entity."""
+    prefixes = set(map(str.upper, names))
+    return "B" in prefixes and prefixes <= _BARE_PREFIXES
+
+
+def _matched_tag(pattern: re.Pattern[str], name: str) -> Tag | None:
+    """Returns the tag that a name stands for, if it has this pattern's prefix or suffix."""
+    match = pattern.fullmatch(name)
+    if match is None:
+        return None
+    return _tag(match["prefix"], match["type"])
+
+
 def _tag(prefix: str, entity_type: str) -> Tag:
+    """Makes a tag from any scheme's prefix."""
     prefix = prefix.upper()
     return Tag(_USUAL_PREFIX.get(prefix, prefix), entity_type)

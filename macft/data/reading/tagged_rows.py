@@ -1,44 +1,45 @@
 """Recognises and reads rows whose words have tags, or whose text has spans."""
 
-import ast
-import json
-import re
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from macft.data.reading import columns as names
 from macft.data.reading.columns import find_column, matching, plain_name
-from macft.data.reading.rows import (
-    PARSE_ERRORS,
-    QUOTED,
-    Row,
-    SkipRow,
-    as_text,
-    columns_of,
-    is_filled,
-    is_missing,
-)
+from macft.data.reading.rows import Row, SkipRow, as_text, columns_of, is_filled, is_missing
 from macft.data.reading.spans import holds_spans, read_spans
-from macft.data.reading.tag_schemes import Span, is_bio_tag
+from macft.data.reading.tag_schemes import Span, mark_entities
+from macft.data.reading.word_lists import as_list, items_of_any_cell, read_tags, read_words
+from macft.data.reading.word_tables import is_one_word
 from macft.errors import MacftError, listing
+from macft.json_types import JsonObject
 from macft.recipe import Data
+
+LISTS_OF_WORDS = ("tokens", "words")
+"""The names of a column that can only hold words, whatever its cells look like."""
 
 # Lists are taken for word tags if in more than this fraction of the rows they have one item for each word.
 _MIN_ALIGNED_FRACTION = 0.9
-_PRINTED_ITEM = re.compile(rf"({QUOTED})|([^\s,]+)")
+_TEXT_NAMES = (*names.TEXT, *names.QUESTION, "input")
+_ENTITY_TAG_NAMES = ("ner_tags", "ner_tag", "ner", "ner_labels")
+_ANSWER_NAMES = (*names.MESSAGES, *names.COMPLETION, *names.PAIR)
 _LABEL_STUDIO_TEXTS = "data"
-_PRODIGY_COLUMN = "_input_hash"  # Its rows have an `answer`, which says whether their spans were accepted.
-_TAGS_FOR_NO_TAG = ("", "-100")
+_PRODIGY_REFUSALS = ("reject", "ignore")
+_PRODIGY_ANSWERS = ("accept", *_PRODIGY_REFUSALS)
+# transformers writes -100 for a word that has no tag, and `datasets` writes -1.
+_TAGS_FOR_NO_TAG = {"", "-100", "-1"}
 
 
 class TaggedWords(NamedTuple):
+    """A row that has a tag for each word."""
+
     words: list[str]
     tags: list[str]
 
 
 class TextWithSpans(NamedTuple):
+    """A row whose spans count its text's characters."""
+
     text: str
     spans: list[Span]
 
@@ -59,44 +60,60 @@ class TaggedColumns:
         return f"words in {self.text}, tagged by {self.tags}"
 
     def read(self, row: Row) -> TaggedWords | TextWithSpans:
+        """Reads one row. It raises `SkipRow` for one that does not say what each of its words is."""
         if self.has_spans:
             return self._read_spans(row)
         return self._read_words(row)
 
     def _read_spans(self, row: Row) -> TextWithSpans:
-        cell = row.cell(self.text)
-        if isinstance(cell, dict):
-            cell = cell.get("text")
-        text = as_text(cell, "text")
+        text_cell = row.cell(self.text)
+        spans_cell = row.cell(self.tags)
+        if isinstance(text_cell, dict):
+            # A task with no entity has an annotation all the same. This one has yet to be read by anyone.
+            if not as_list(spans_cell):
+                raise SkipRow("it has not been annotated in Label Studio")
+            text_cell = _label_studio_text(text_cell)
+        text = as_text(text_cell, "text")
         if is_missing(text):
             raise SkipRow("the text is empty")
-        if _PRODIGY_COLUMN in row.fields and row.cell("answer") not in (None, "accept"):
+        if _has_prodigy_answer(row) and row.cell("answer") in _PRODIGY_REFUSALS:
             raise SkipRow("its spans were not accepted in Prodigy")
-        return TextWithSpans(text, read_spans(row.cell(self.tags), text))
+        return TextWithSpans(text, read_spans(spans_cell, text))
 
     def _read_words(self, row: Row) -> TaggedWords:
         cell = row.cell(self.text)
         words = read_words(cell)
         if all(map(is_missing, words)):
             raise SkipRow("the text is empty")
-        tags = _read_tags(row.cell(self.tags))
+        tags = read_tags(row.cell(self.tags))
         if not tags:
             raise SkipRow("it has no tags")
-        if isinstance(cell, str) and len(words) != len(tags) == len(cell):
+        is_text = isinstance(cell, str) and len(words) != len(tags) and as_list(cell) is None
+        if is_text and len(tags) == len(cell):
             words = list(cell)  # A tag for each character, as is usual in Chinese.
         if len(words) != len(tags):
             raise SkipRow("it does not have one tag for each word")
-        if any(tag in _TAGS_FOR_NO_TAG for tag in tags):
+        if not _TAGS_FOR_NO_TAG.isdisjoint(tags):
             raise SkipRow("a word has no tag")
         return TaggedWords(words, tags)
 
 
-def read_words(cell: object) -> list[str]:
-    """Returns the words of a list, which may be printed as text, or those between a text's spaces."""
-    items = _as_list(cell)
-    if items is None:
-        return as_text(cell, "text").split()
-    return [as_text(item, "word") for item in items]
+def _label_studio_text(task: dict[str, object]) -> object:
+    """Returns the text among a task's fields, which have the names of the columns that were imported."""
+    candidates = _in_order_of(_TEXT_NAMES, list(task))
+    if not candidates:
+        candidates = [name for name, value in task.items() if isinstance(value, str)]
+        if len(candidates) != 1:
+            raise SkipRow(f"it is unclear which of {listing(task)} is its text. Export it as JSON-MIN")
+    return task[candidates[0]]
+
+
+def _has_prodigy_answer(row: Row) -> bool:
+    """Tells whether a row's `answer` only says whether its spans were accepted."""
+    return row.fields.get("answer") in _PRODIGY_ANSWERS
+
+
+# Whether rows are tagged.
 
 
 def find_tag_column(sample: Sequence[Row], settings: Data, *, is_certain: bool = False) -> str | None:
@@ -104,21 +121,10 @@ def find_tag_column(sample: Sequence[Row], settings: Data, *, is_certain: bool =
 
     With `is_certain`, a column counts only if it has BIO tags or spans, and not if it merely has a label for each word.
     """
-    columns = columns_of(sample)
-    if settings.completion_column != "auto" or not isinstance(settings.label_column, str):
-        return None
-    if settings.label_column != "auto":
-        candidates = matching(columns, [plain_name(settings.label_column)])
-    elif matching(columns, (*names.MESSAGES, *names.COMPLETION, *names.PAIR)) and _PRODIGY_COLUMN not in columns:
-        return None
-    elif matching(columns, names.TEXT) and matching(columns, names.LABEL):
-        # Beside a label for the whole text, such as an intent, entities are trained on only if the recipe says so.
-        candidates = matching(columns, names.LABEL)
-    else:
-        candidates = _in_order_of(names.TAGS, columns)
-    for column in candidates:
-        rows = [row for row in sample if is_filled(row.fields.get(column))]
-        if _has_bio_tags_or_spans(rows, column) or (not is_certain and _has_a_tag_for_each_word(rows, column)):
+    for column in _possible_tag_columns(sample, settings):
+        if _has_bio_tags_or_spans(sample, column):
+            return column
+        if not is_certain and _has_a_tag_for_each_word(sample, column):
             return column
     return None
 
@@ -130,20 +136,59 @@ def refuse_word_tags(sample: Sequence[Row], settings: Data) -> None:
         raise MacftError(f"The column {column} has a tag for each word or span, as for named entities. Set task=tag.")
 
 
+def is_one_tagged_text(lists: JsonObject) -> bool:
+    """Tells a row of words and their tags from a table that has a list of cells for each column."""
+    for column in matching(lists, LISTS_OF_WORDS):
+        if all(map(is_one_word, lists[column])) and matching(lists, names.TAGS):
+            return True
+    return any(_has_bio_tags(lists[column]) for column in matching(lists, names.TAGS))
+
+
+def _possible_tag_columns(sample: Sequence[Row], settings: Data) -> list[str]:
+    """Returns the columns whose tags, if they have any, would be what the rows are for."""
+    columns = columns_of(sample)
+    if settings.completion_column != "auto" or not isinstance(settings.label_column, str):
+        return []
+    if settings.label_column != "auto":
+        return matching(columns, [plain_name(settings.label_column)])
+    if matching(columns, _ANSWER_NAMES) and not any(map(_has_prodigy_answer, sample)):
+        return []
+    label_columns = matching(columns, names.LABEL)
+    if label_columns and matching(columns, names.TEXT):
+        # Beside a label for the whole text, such as an intent, entities are trained on only if the recipe says so.
+        return label_columns
+    return _in_order_of(names.TAGS, columns) + _other_entity_columns(sample, columns)
+
+
+def _other_entity_columns(sample: Sequence[Row], columns: list[str]) -> list[str]:
+    """Returns the columns beside a list of words that have BIO tags, under a name that is not usual for those."""
+    if not matching(columns, LISTS_OF_WORDS):
+        return []
+    usual_columns = matching(columns, (*names.TAGS, *names.WORDS))
+    entity_columns = []
+    for column in columns:
+        if column in usual_columns or "chunk" in plain_name(column):
+            continue
+        if any(map(_has_bio_tags, _filled_cells(sample, column))):
+            entity_columns.append(column)
+    return entity_columns
+
+
+# Which columns to read.
+
+
 def tagged_columns(sample: Sequence[Row], settings: Data) -> TaggedColumns:
     """Finds the columns of tagged rows, or refuses."""
     columns = columns_of(sample)
     if not isinstance(settings.label_column, str):
         raise MacftError("A word has one tag, so data.label_column names one column for task=tag.")
-    tags = find_column(columns, (), "label_column", settings.label_column) or _likeliest_tag_column(sample, columns)
+    chosen_tags = find_column(columns, (), "label_column", settings.label_column)
+    tags = chosen_tags or _likeliest_tag_column(sample, columns)
     has_spans = tags is not None and _is_span_column(sample, tags)
-    usual_names: tuple[str, ...] = (*names.WORDS, *names.TEXT, *names.QUESTION, "input")
-    if has_spans:
-        usual_names = (*names.TEXT, *names.QUESTION, "input", _LABEL_STUDIO_TEXTS)
-    usual_columns = _in_order_of(usual_names, [column for column in columns if column != tags])
-    text = find_column(columns, (), "text_column", settings.text_column) or next(iter(usual_columns), None)
+    chosen_text = find_column(columns, (), "text_column", settings.text_column)
+    text = chosen_text or _likeliest_text_column(columns, tags, has_spans)
 
-    if has_spans and (text is None or any(isinstance(row.fields.get(text), list) for row in sample)):
+    if has_spans and (text is None or _has_lists(sample, text)):
         raise MacftError(
             f"The spans in {tags} need a column of text, whose characters they count. The columns are "
             f"{listing(columns, 30)}. Set data.text_column, or give each word a tag such as B-PER."
@@ -159,103 +204,93 @@ def tagged_columns(sample: Sequence[Row], settings: Data) -> TaggedColumns:
 def _likeliest_tag_column(sample: Sequence[Row], columns: list[str]) -> str | None:
     """Prefers entities to other tags. With no sign of either, as where no row has an entity, the name decides."""
     named = _in_order_of(names.TAGS, columns)
+    # In integer tags the entities do not show, so only their column's name puts them before others.
+    for column in matching(named, _ENTITY_TAG_NAMES):
+        if _filled_cells(sample, column):
+            return column
+    phrases = matching(named, ["chunk_tags"])
+    candidates = [column for column in named if column not in phrases]
+    candidates += _other_entity_columns(sample, columns) + phrases
     for has_tags in (_has_bio_tags_or_spans, _has_a_tag_for_each_word):
-        for column in named:
-            # In integer tags the entities do not show, so only their column's name puts them before others.
-            if plain_name(column) == "ner_tags":
-                return column
-            if has_tags([row for row in sample if is_filled(row.fields.get(column))], column):
+        for column in candidates:
+            if has_tags(sample, column):
                 return column
     return next(iter(named), None)
 
 
+def _likeliest_text_column(columns: list[str], tags: str | None, has_spans: bool) -> str | None:
+    """Spans need the text that they count. Word tags go best with a list of words."""
+    usual_names: tuple[str, ...] = (*names.WORDS, *_TEXT_NAMES)
+    if has_spans:
+        usual_names = (*_TEXT_NAMES, _LABEL_STUDIO_TEXTS)
+    for column in _in_order_of(usual_names, columns):
+        if column != tags:
+            return column
+    return None
+
+
 def _in_order_of(usual_names: Sequence[str], columns: Sequence[str]) -> list[str]:
+    """Returns the columns that have one of these names, in the order of the names."""
     return sorted(matching(columns, usual_names), key=lambda column: usual_names.index(plain_name(column)))
 
 
+# What a column holds.
+
+
+def _filled_cells(sample: Sequence[Row], column: str) -> list[object]:
+    cells = (row.fields.get(column) for row in sample)
+    return list(filter(is_filled, cells))
+
+
+def _has_lists(sample: Sequence[Row], column: str) -> bool:
+    return any(isinstance(row.fields.get(column), list) for row in sample)
+
+
 def _is_span_column(sample: Sequence[Row], column: str) -> bool:
-    cells = [row.fields.get(column) for row in sample]
-    if any(map(holds_spans, cells)):
-        return True
-    has_no_entities = not any(is_filled(cell) and cell != "[]" for cell in cells)
-    return has_no_entities and bool(matching([column], (*names.SPANS, "label")))
+    """Tells whether a column has spans, or is meant for them. Objects that are no spans are then refused as such."""
+    cells = [cell for cell in _filled_cells(sample, column) if cell != "[]"]
+    if not cells:
+        return bool(matching([column], (*names.SPANS, "label")))
+    for cell in cells:
+        match cell:
+            case dict() | [dict(), *_]:
+                return True
+    return any(map(holds_spans, cells))
 
 
-def _has_bio_tags_or_spans(rows: Sequence[Row], column: str) -> bool:
-    for row in rows:
-        cell = row.fields[column]
-        if holds_spans(cell):
-            return True
-        tags = set(_items_or_words(cell))
-        if len(tags) > 1 and "O" in tags and all(map(is_bio_tag, tags)):
-            return True
-    return False
+def _has_bio_tags_or_spans(sample: Sequence[Row], column: str) -> bool:
+    return any(holds_spans(cell) or _has_bio_tags(cell) for cell in _filled_cells(sample, column))
 
 
-def _has_a_tag_for_each_word(rows: Sequence[Row], column: str) -> bool:
+def _has_bio_tags(cell: object) -> bool:
+    return mark_entities(items_of_any_cell(cell))
+
+
+def _has_a_tag_for_each_word(sample: Sequence[Row], column: str) -> bool:
     """Guesses whether a column's lists are word tags, in any scheme, from their lengths."""
-    tag_lists = [_items_or_words(row.fields[column]) for row in rows]
-    has_list_of_words = any(matching(row.fields, ("tokens", "words")) for row in rows)
+    rows = [row for row in sample if is_filled(row.fields.get(column))]
+    tag_lists = [items_of_any_cell(row.fields[column]) for row in rows]
     if max(map(len, tag_lists), default=0) < 2:
         return False
-    # A list of labels has each once.
-    if not has_list_of_words and all(len(set(tags)) == len(tags) for tags in tag_lists):
-        return False
-    # Lists that mark labels with 0 and 1 all have one length.
-    lengths = set(map(len, tag_lists))
-    if not has_list_of_words and len(lengths) == 1 and all(set(tags) <= {"0", "1"} for tags in tag_lists):
+    has_list_of_words = matching(columns_of(rows), LISTS_OF_WORDS)
+    if not has_list_of_words and _may_be_labels_of_texts(tag_lists):
         return False
 
     aligned_rows = 0
     for row, tags in zip(rows, tag_lists):
-        word_counts = {len(_items_or_words(cell)) for name, cell in row.fields.items() if name != column}
-        if len(tags) in word_counts:
+        if len(tags) in _lengths_of_other_cells(row, column):
             aligned_rows += 1
     return aligned_rows > _MIN_ALIGNED_FRACTION * len(rows)
 
 
-def _items_or_words(cell: object) -> list[str]:
-    items = _as_list(cell)
-    if items is not None:
-        return list(map(str, items))
-    return _split_tags(cell) if isinstance(cell, str) else []
+def _may_be_labels_of_texts(lists: list[list[str]]) -> bool:
+    """A list of labels has each once. Lists that mark labels with 0 and 1 all have one length."""
+    if all(len(set(items)) == len(items) for items in lists):
+        return True
+    lengths = set(map(len, lists))
+    return len(lengths) == 1 and all(map({"0", "1"}.issuperset, lists))
 
 
-def _read_tags(cell: object) -> list[str]:
-    items = _as_list(cell)
-    if items is None:
-        return _split_tags(as_text(cell, "tags"))
-    return [as_text(item, "tag").strip() for item in items]
-
-
-def _split_tags(text: str) -> list[str]:
-    """Splits at spaces, or at commas if those part BIO tags. A comma may itself be a part of speech."""
-    between_commas = [part.strip() for part in text.split(",")]
-    if len(between_commas) > 1 and all(map(is_bio_tag, between_commas)):
-        return between_commas
-    return text.split()
-
-
-def _as_list(cell: object) -> Sequence[object] | None:
-    """Returns a list, or one that JSON, pandas or NumPy has printed, and None for anything else."""
-    if isinstance(cell, list | tuple):
-        return cell
-    if not isinstance(cell, str):
-        return None
-    cell = cell.strip()
-    if not (cell.startswith("[") and cell.endswith("]")):
-        return None
-    with suppress(*PARSE_ERRORS):
-        return list(json.loads(cell))
-
-    # NumPy prints no commas, so Python would join its strings into one.
-    items = _PRINTED_ITEM.findall(cell[1:-1])
-    if not all(quoted or bare.lstrip("-").isdecimal() or is_bio_tag(bare) for quoted, bare in items):
-        return None
-    with suppress(*PARSE_ERRORS):
-        return [bare or _unquoted(quoted) for quoted, bare in items]
-    return None
-
-
-def _unquoted(literal: str) -> str:
-    return str(ast.literal_eval(literal)) if "\\" in literal else literal[1:-1]
+def _lengths_of_other_cells(row: Row, column: str) -> set[int]:
+    """Returns how many words or items each of a row's other cells has."""
+    return {len(items_of_any_cell(cell)) for name, cell in row.fields.items() if name != column}

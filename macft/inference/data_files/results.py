@@ -83,9 +83,7 @@ def _text_columns(text: TextInput) -> Cells:
 
 
 def _as_columns(prediction: "Prediction") -> Cells:
-    if "entities" in prediction:
-        return {key: value for key, value in prediction.items() if key != "tags"}  # Only some rows may have those.
-    if "value" in prediction:
+    if "entities" in prediction or "value" in prediction:
         return prediction
     if "values" in prediction:
         return {f"value_{target}": value for target, value in prediction["values"].items()}

@@ -111,6 +111,8 @@ class RowReader:
     images: ImageReader = field(init=False)
     refuses_images_for: str | None = None
     """Names the task, if it renders chats and yet cannot train on their images."""
+    head_labels: list[str] | None = None
+    """The labels of the finished head that is to score the rows. `data.labels` then only names the data's numbers."""
 
     shapes: Counter[str] = field(default_factory=Counter)
     """How many rows had each layout, by its description, such as "chats in messages"."""

@@ -22,24 +22,38 @@ class EntityMatch:
     def _kinds(self) -> tuple[list[Span], list[Span], list[Span]]:
         """The entities that were found, the true ones, and the predicted ones."""
         true = set(self.true)
-        return [span for span in self.predicted if span in true], self.true, self.predicted
+        true_positives = [span for span in self.predicted if span in true]
+        return true_positives, self.true, self.predicted
 
     def counts_by_type(self, types: list[str]) -> LabelCounts:
+        """Counts the found, true and predicted entities of each type."""
         index_of_type = {name: index for index, name in enumerate(types)}
-        indices = [np.array([index_of_type[span.label] for span in spans], int) for spans in self._kinds]
-        return LabelCounts(*(np.bincount(each, minlength=len(types)) for each in indices))
+        counts = []
+        for spans in self._kinds:
+            indices = [index_of_type[span.label] for span in spans]
+            counts.append(_occurrences(indices, len(types)))
+        return LabelCounts(*counts)
 
     def counts_by_example(self, example_of_word: np.ndarray, example_count: int) -> np.ndarray:
         """Counts the found, true and predicted entities that begin in each example: (examples, 3)."""
-        first_words = [np.array([span.start for span in spans], int) for spans in self._kinds]
-        return np.column_stack([np.bincount(example_of_word[each], minlength=example_count) for each in first_words])
+        counts = []
+        for spans in self._kinds:
+            first_words = [span.start for span in spans]
+            counts.append(_occurrences(example_of_word[first_words], example_count))
+        return np.column_stack(counts)
 
 
 def micro_averages(counts: np.ndarray) -> dict[str, np.ndarray]:
     """Turns the (..., 3) counts of found, true and predicted entities into F1, precision and recall: (...)."""
     true_positives, support, predictions = np.moveaxis(counts, -1, 0)
+    # With nothing to divide by, each is 0, as in seqeval.
     return {
         "f1": 2 * true_positives / np.maximum(1, support + predictions),
         "precision": true_positives / np.maximum(1, predictions),
         "recall": true_positives / np.maximum(1, support),
     }
+
+
+def _occurrences(indices: list[int] | np.ndarray, size: int) -> np.ndarray:
+    """Counts how often each index below `size` occurs: (size,). There may be no index at all."""
+    return np.bincount(np.asarray(indices, int), minlength=size)

@@ -1,6 +1,6 @@
 """`ScoredWords`: the words of tagged examples, with the entities that they have and that a model finds in them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
 
@@ -9,8 +9,8 @@ import numpy as np
 from macft.data.examples import Examples
 from macft.data.reading.tag_schemes import OUTSIDE, Span, Tag, find_spans
 from macft.tasks.metrics.entities import EntityMatch
+from macft.tasks.tagging.alignment import FIRST_WORD_OF_SPAN, examples_of_tokens
 from macft.tasks.tagging.head_tags import HeadTags
-from macft.tasks.tagging.reading import FIRST_WORD_OF_SPAN
 
 
 class ScoredWords:
@@ -24,40 +24,76 @@ class ScoredWords:
         self._head = head
         self._first_tokens = np.flatnonzero(examples.word_starts)
         self._begins_span = examples.word_starts[self._first_tokens] == FIRST_WORD_OF_SPAN
+
+        starts_word = examples.word_starts[examples.loss_mask] > 0
+        self.predicted_outputs = predicted[starts_word].astype(int)
+        """(words,)"""
         self.true_outputs: np.ndarray = examples.tags[self._first_tokens]
-        self.predicted_outputs = predicted[examples.word_starts[examples.loss_mask] > 0].astype(int)
-        self.example_of_word = np.searchsorted(examples.offsets, self._first_tokens, "right") - 1
+        """(words,)"""
+        self.example_of_word = examples_of_tokens(examples, self._first_tokens)
+        """(words,): the window that tags each."""
 
     @cached_property
     def texts(self) -> list[slice]:
         """The words of each text, whose windows lie one after another."""
         row_of_word = self._examples.rows[self.example_of_word]
-        starts = np.flatnonzero(np.diff(row_of_word, prepend=-1)).tolist()
-        return [slice(start, stop) for start, stop in pairwise([*starts, len(row_of_word)])]
+        starts = np.flatnonzero(np.diff(row_of_word, prepend=-1))
+        edges = [*starts.tolist(), len(row_of_word)]
+        return [slice(start, stop) for start, stop in pairwise(edges)]
 
     @cached_property
     def entities(self) -> EntityMatch:
-        tags = self._head.tags
-        # The true entities do not depend on the head's scheme, which may be unable to part two that touch.
-        true_tags = []
-        for output, begins_span in zip(self.true_outputs.tolist(), self._begins_span.tolist()):
-            tag = tags[output]
-            true_tags.append(tag if tag == OUTSIDE else Tag("B" if begins_span else "I", tag.type))
-        predicted_tags = [tags[output] for output in self.predicted_outputs.tolist()]
-        return EntityMatch(list(self._spans(true_tags)), list(self._spans(predicted_tags)))
+        """The entities that the texts have, and those that the model finds."""
+        true_tags = list(map(self._true_tag, self.true_outputs.tolist(), self._begins_span.tolist()))
+        predicted_tags = [self._head.tags[output] for output in self.predicted_outputs.tolist()]
+        return EntityMatch(self._spans(true_tags), self._spans(predicted_tags))
 
     def counts_by_example(self) -> np.ndarray:
+        """Counts the found, true and predicted entities that begin in each example: (examples, 3)."""
         return self.entities.counts_by_example(self.example_of_word, len(self._examples))
 
-    def in_tokens(self, span: Span) -> Span:
+    def windows_of(self, text: slice) -> slice:
+        """Returns the examples that tag the words of one of the `texts`."""
+        first = self.example_of_word[text.start]
+        last = self.example_of_word[text.stop - 1]
+        return slice(first, last + 1)
+
+    def wrong_entities(self) -> dict[int, tuple[list[Span], list[Span]]]:
+        """Returns for each example with a mistake the entities that it misses and those that it makes up, in tokens."""
+        true = set(self.entities.true)
+        predicted = set(self.entities.predicted)
+        mistakes: dict[int, tuple[list[Span], list[Span]]] = {}
+        for span in sorted(true ^ predicted):
+            example = int(self.example_of_word[span.start])
+            missed, spurious = mistakes.setdefault(example, ([], []))
+            if span in true:
+                missed.append(self._in_tokens(span, example))
+            else:
+                spurious.append(self._in_tokens(span, example))
+        return mistakes
+
+    def _in_tokens(self, span: Span, example: int) -> Span:
         """Returns where an entity lies among the tokens of the example that it begins in."""
-        example = self.example_of_word[span.start]
         example_start, end = self._examples.offsets[example : example + 2]
+        start = self._first_tokens[span.start]
+        # It reaches to the next word's first token, unless that is in another example.
         if span.end < len(self._first_tokens):
             end = min(end, self._first_tokens[span.end])
-        return Span(int(self._first_tokens[span.start] - example_start), int(end - example_start), span.label)
+        return Span(int(start - example_start), int(end - example_start), span.label)
 
-    def _spans(self, tags: Sequence[Tag]) -> Iterator[Span]:
-        for words in self.texts:
-            for span in find_spans(tags[words]):
-                yield Span(words.start + span.start, words.start + span.end, span.label)
+    def _true_tag(self, output: int, begins_span: bool) -> Tag:
+        """The true entities do not depend on the head's scheme, which may be unable to part two that touch."""
+        tag = self._head.tags[output]
+        if tag == OUTSIDE:
+            return tag
+        if begins_span:
+            return Tag("B", tag.type)
+        return Tag("I", tag.type)
+
+    def _spans(self, tags: Sequence[Tag]) -> list[Span]:
+        """Returns the entities that all the words' tags mark. None reaches from one text into the next."""
+        spans = []
+        for text in self.texts:
+            for start, end, label in find_spans(tags[text]):
+                spans.append(Span(text.start + start, text.start + end, label))
+        return spans

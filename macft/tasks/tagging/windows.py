@@ -16,6 +16,7 @@ _MAX_SHIFT_TO_A_PIECE = 1 / 8
 
 
 def limit_window_length(reader: RowReader) -> None:
+    """Lowers the reader's limit to a window's usual length, unless the user has set it."""
     if reader.settings.max_length == "auto":
         reader.max_length = min(reader.max_length, _MAX_AUTO_LENGTH)
 
@@ -26,33 +27,44 @@ def windows(reader: RowReader, pieces: Pieces) -> Iterator[Tokens]:
     capacity = reader.max_length - len(opening_tokens) - len(closing_tokens)
     if capacity < 1:
         raise MacftError(f"data.max_length={reader.max_length} leaves no room beside this model's special tokens.")
-    first_tokens = pieces.first_tokens
+
+    is_encoder = reader.model.spec.family.is_encoder
     first_piece = 0
-    for window, tagged_until in _window_ranges(pieces, capacity, reader.model.spec.family.is_encoder):
-        stop_piece = bisect_left(first_tokens, tagged_until)
-        if stop_piece == first_piece:
+    for window, tagged_until in _window_ranges(pieces, capacity, is_encoder):
+        stop_piece = bisect_left(pieces.first_tokens, tagged_until)
+        if stop_piece == first_piece:  # The window lies within one long piece, which an earlier one has tagged.
             continue
         token_ids = opening_tokens + pieces.token_ids[window] + closing_tokens
+        # This leads from a position among the text's tokens to one among the window's.
+        shift = len(opening_tokens) - window.start
         loss_mask = bytearray(len(token_ids))
-        for position in first_tokens[first_piece:stop_piece]:
-            loss_mask[len(opening_tokens) + position - window.start] = 1
+        for position in pieces.first_tokens[first_piece:stop_piece]:
+            loss_mask[position + shift] = 1
         yield Tokens(token_ids, loss_mask)
         first_piece = stop_piece
 
 
 def _window_ranges(pieces: Pieces, capacity: int, is_encoder: bool) -> Iterator[tuple[slice, int]]:
     """Yields each window's tokens, and the position from which the next window has the better view."""
-
-    def at_a_piece(position: int) -> int:
-        piece_start = pieces.first_tokens[max(0, bisect_right(pieces.first_tokens, position) - 1)]
-        return piece_start if 0 <= position - piece_start <= _MAX_SHIFT_TO_A_PIECE * capacity else position
-
     token_count = len(pieces.token_ids)
+    overlap = int(_OVERLAP * capacity)
     start = 0
     while pieces.first_tokens and token_count - start > capacity:
-        end = at_a_piece(start + capacity)
-        next_start = at_a_piece(end - int(_OVERLAP * capacity))
+        end = _at_a_piece(pieces, start + capacity, capacity)
+        next_start = _at_a_piece(pieces, end - overlap, capacity)
         # A decoder sees only what comes before a token, so the earlier window always knows more.
-        yield slice(start, end), (next_start + end) // 2 if is_encoder else end
+        tagged_until = end
+        if is_encoder:
+            tagged_until = (next_start + end) // 2
+        yield slice(start, end), tagged_until
         start = next_start
     yield slice(start, token_count), token_count
+
+
+def _at_a_piece(pieces: Pieces, position: int, capacity: int) -> int:
+    """Moves a position back to the first token of the piece that it lies in, unless that is too far."""
+    piece = max(0, bisect_right(pieces.first_tokens, position) - 1)
+    shift = position - pieces.first_tokens[piece]
+    if 0 <= shift <= _MAX_SHIFT_TO_A_PIECE * capacity:
+        return position - shift
+    return position
