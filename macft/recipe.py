@@ -205,6 +205,9 @@ class Train(Section):
     `reward` for GRPO, `f1` for tags, `ndcg` for search, and otherwise `loss`."""
     max_new_tokens: Count = 256
     """The maximum number of tokens in a generated answer."""
+    replay: Annotated[float, Field(ge=0, le=0.9)] = 0.0
+    """The share of each epoch's examples that are general prompts with the untuned model's own answers, such as 0.2. It
+    keeps a chat model from forgetting."""
     class_weights: Annotated[Literal["none", "balanced"] | dict[str, Positive], Keyword] = "none"
     """The labels' weights in the loss, for classifiers and KTO: `balanced`, or a mapping from label names to
     weights."""

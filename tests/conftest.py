@@ -22,6 +22,7 @@ import macft  # noqa: E402
 from macft.backends import versions  # noqa: E402
 from macft.backends.devices import Device  # noqa: E402
 from macft.backends.tower import Tower  # noqa: E402
+from macft.data.general import short_chats  # noqa: E402
 from macft.recipe import nested  # noqa: E402
 from tests.support import machines, pairs, samples, tiny, tiny_vision  # noqa: E402
 from tests.support.hub_server import TOKEN, Hub  # noqa: E402
@@ -77,6 +78,11 @@ def _own_folders(tmp_path, tmp_path_factory, monkeypatch, _passed_self_checks):
 @pytest.fixture(autouse=True)
 def _short_answers_in_reports(monkeypatch):
     monkeypatch.setattr("macft.report.page._ANSWER_TOKENS", 4)  # A random model never stops by itself.
+
+
+@pytest.fixture(autouse=True)
+def _few_general_chats(monkeypatch):
+    monkeypatch.setattr("macft.training.forgetting.short_chats", lambda: short_chats()[:2])
 
 
 @pytest.fixture(autouse=True)

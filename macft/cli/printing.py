@@ -159,6 +159,8 @@ def print_plan(plan: JsonObject) -> None:
     sizes = {**plan["memory"], "peak": sum(plan["memory"].values())}
     if "teacher" in plan:
         sizes["teacher's peak"] = plan["teacher"]["peak_bytes"]
+    if "replay" in plan:
+        sizes["replay's peak"] = plan["replay"]["peak_bytes"]
     sizes["budget"] = plan["budget_bytes"]
     _print_bars([_Bar(name.replace("_", " "), readable(size).rjust(10), size) for name, size in sizes.items()])
     settings = [f"machine.{key}={str(value).lower()}" for key, value in plan["machine"].items()]
@@ -169,6 +171,10 @@ def print_plan(plan: JsonObject) -> None:
     )
     if "teacher" in plan:
         _print_teacher_plan(plan["teacher"])
+    if "replay" in plan:
+        print(
+            f"For train.replay, the untuned model first answers {counted(plan['replay']['answers'], 'general prompt')}."
+        )
     if not plan["fits"]:
         return
 
@@ -176,7 +182,7 @@ def print_plan(plan: JsonObject) -> None:
     if plan["seconds"]:
         basis = "measured here" if plan["rates"] == "measured" else "estimated from the hardware's specifications"
         needs += f", and about {format_duration(plan['seconds'])} ({basis})"
-    subject = "In all, the run" if "teacher" in plan else "It"
+    subject = "In all, the run" if "teacher" in plan or "replay" in plan else "It"
     print(f"{subject} needs {needs}.")
     streamed_layers = plan["machine"]["stream"]
     if streamed_layers:

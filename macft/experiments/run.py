@@ -23,6 +23,7 @@ from macft.runs import migrations
 from macft.training.assessment import assess
 from macft.training.awake import prevent_sleep
 from macft.training.final_model import FinalModel, save_final_model
+from macft.training.forgetting import Forgetting, add_to_assessment, measure_forgetting
 from macft.training.result import Diverged, TrainResult
 from macft.training.setup import SetupCache
 from macft.training.startup import FinishedRun, start_run
@@ -107,10 +108,12 @@ def _finish(run: TrainingRun, best_validation: ValidationResult | None) -> Train
     )
 
     final_model = None
+    forgetting = None
     logits = None
     if engine.is_pipeline_parallel:
         # Each forward pass needs every stage, so all ranks stay for the final validation and the report's logits.
         final_model = save_final_model(run, best_validation)
+        forgetting = measure_forgetting(run, final_model)
         if not run.task.output.has_lm_head:
             logits = run.task.score(engine, run.report_examples)
     else:
@@ -118,6 +121,7 @@ def _finish(run: TrainingRun, best_validation: ValidationResult | None) -> Train
         engine.leave_process_group()
         if run.folder:
             final_model = save_final_model(run, best_validation)
+            forgetting = measure_forgetting(run, final_model)
     if run.folder is None or final_model is None:
         # The other ranks write nothing, and return only their metrics.
         result["metrics"] = dict(state.best_metrics)
@@ -129,7 +133,10 @@ def _finish(run: TrainingRun, best_validation: ValidationResult | None) -> Train
     step_was_chosen = final_model.validation is not None or state.divergence
     result["best_step"] = final_model.step if step_was_chosen else None
     result["metrics"] = final_model.source.metadata.metrics
-    result.update(assess(state, run.recipe.train, final_model.step, measures, run.setup.dataset))
+    assessment = assess(state, run.recipe.train, final_model.step, measures, run.setup.dataset)
+    if forgetting:
+        add_to_assessment(assessment, forgetting, run)
+    result.update(assessment)
 
     has_learned_nothing = state.divergence and final_model.step == 0
     if has_learned_nothing and run.folder.replaces_a_good_run:
@@ -138,20 +145,24 @@ def _finish(run: TrainingRun, best_validation: ValidationResult | None) -> Train
         return json_safe(result)
 
     result["next"] = next_commands(run)
-    _try_to_write_report(run, final_model, result, logits)
+    _try_to_write_report(run, final_model, result, logits, forgetting)
     run.folder.finish(dict(result), {name: asdict(measure) for name, measure in measures.items()})
     return json_safe(result)
 
 
 def _try_to_write_report(
-    run: TrainingRun, final_model: FinalModel, result: TrainResult, logits: np.ndarray | None
+    run: TrainingRun,
+    final_model: FinalModel,
+    result: TrainResult,
+    logits: np.ndarray | None,
+    forgetting: Forgetting | None,
 ) -> None:
     say("The adapter is saved. Writing its report.")
     try:
         with fewer_collections():
             from macft.report.page import write_report  # Its plotting library is slow to import.
 
-        write_report(run, final_model, result, logits)
+        write_report(run, final_model, result, logits, forgetting)
     except MacftError as error:
         notice(f"The adapter is saved, but its report could not be written: {first_line(error)}")
     except Exception as error:  # noqa: BLE001

@@ -19,6 +19,7 @@ from macft.tasks.datasets.stored_rows import load_rows
 from macft.tasks.metrics.confidence_intervals import LOWER_IS_BETTER, Measure, Measures
 from macft.tasks.registry import stored_task
 from macft.tasks.task import Task
+from macft.training.forgetting import has_forgotten
 
 COMPARISON_PAGE = "compare.html"
 # The default lengths of the completions that `compare` shows for one run, and of those that it scores for several.
@@ -251,13 +252,15 @@ def _differ_in_beta(runs: Sequence[StoredRun]) -> bool:
 
 
 def status_warnings(runs: Sequence[StoredRun]) -> list[str]:
-    """Warns of each run that has diverged or is unfinished."""
+    """Warns of each run that has diverged, is unfinished, or forgot."""
     warnings = []
     for run in runs:
         if run.status == "diverged":
             warnings.append(f"{run.path.name} has diverged.")
         elif run.status == "unfinished":
             warnings.append(f"{run.path.name} is unfinished.")
+        elif has_forgotten(run.record["result"]):
+            warnings.append(f"{run.path.name} forgot some of how the model answered general questions.")
     return warnings
 
 

@@ -49,7 +49,7 @@ CHECKPOINT_NAMES = rf"{ADAPTER_NAMES}|{SENTENCE_MODULE_NAMES}|optimizer\.safeten
 LOADED_NAMES = r"model.*\.safetensors(\.index\.json)?|adapter_config\.json"
 """Left beside a new model, such files would be loaded with it or in its place."""
 _LEGACY_RUN_NAMES = r"run\.json|recipe\.yaml|metrics\.jsonl|report\.html|(valid|start|reference)\.safetensors"
-RUN_NAMES = rf"{_LEGACY_RUN_NAMES}|held-out\.jsonl|calibration\.safetensors"
+RUN_NAMES = rf"{_LEGACY_RUN_NAMES}|held-out\.jsonl|calibration\.safetensors|replay-answers\.jsonl"
 _TENSORBOARD_NAMES = r"tensorboard/events\.out\.tfevents\.[^/]+"
 # The files of a legacy folder, by the one file that shows which kind of folder it is.
 _LEGACY_NAMES = {

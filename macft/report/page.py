@@ -22,6 +22,7 @@ from macft.report.thumbnails import example_thumbnails, thumbnails
 from macft.runs.layout import REPORT
 from macft.runs.metrics_log import is_training_step, read_metrics
 from macft.training.final_model import FinalModel
+from macft.training.forgetting import Forgetting
 from macft.training.result import TrainResult
 from macft.training.training_run import TrainingRun
 
@@ -34,6 +35,7 @@ _SAMPLE_ANSWERS = 3
 _ANSWER_TOKENS = 2048
 """The most tokens in a sample answer."""
 _PLAIN_TEXT_ANSWER_TOKENS = 64
+_GENERAL_ANSWER_TOKENS = 32
 # Sample answers may take this share of the time that training took, within these bounds.
 _ANSWER_TIME_SHARE = 0.15
 _MIN_ANSWER_SECONDS = 60
@@ -44,6 +46,7 @@ _OPTIONAL_SECTIONS = (
     "coverage",
     "confused_pairs",
     "answers",
+    "general_answer",
     "per_label",
     "per_target",
     "confusion",
@@ -55,7 +58,11 @@ _OPTIONAL_SECTIONS = (
 
 
 def write_report(
-    run: TrainingRun, final_model: FinalModel, result: TrainResult, logits: np.ndarray | None = None
+    run: TrainingRun,
+    final_model: FinalModel,
+    result: TrainResult,
+    logits: np.ndarray | None,
+    forgetting: Forgetting | None,
 ) -> None:
     """Writes report.html into the run folder. The engine must hold the weights of `final_model`.
 
@@ -68,7 +75,7 @@ def write_report(
 
     sections: dict[str, object] = dict.fromkeys(_OPTIONAL_SECTIONS)
     try:
-        sections |= _model_output_sections(run, final_model, training_seconds, logits)
+        sections |= _model_output_sections(run, final_model, training_seconds, logits, forgetting)
     except MacftError as error:
         notice(f"The report leaves out the model's answers. {error}")
 
@@ -122,7 +129,11 @@ def _facts(
 
 
 def _model_output_sections(
-    run: TrainingRun, final_model: FinalModel, training_seconds: float, logits: np.ndarray | None
+    run: TrainingRun,
+    final_model: FinalModel,
+    training_seconds: float,
+    logits: np.ndarray | None,
+    forgetting: Forgetting | None,
 ) -> dict[str, object]:
     """Returns those of `_OPTIONAL_SECTIONS` that apply to the run."""
     session = InferenceSession(final_model.source, run.recipe.machine, {}, run.engine)
@@ -138,7 +149,7 @@ def _model_output_sections(
     completions = final_model.validation.completions if final_model.validation else []
     sections = _scored_completion_sections(run, session, completions)
     if session.engine.holds_whole_model:
-        sections["answers"] = _sample_answers(run, session, examples, training_seconds)
+        sections |= _sample_answer_sections(run, session, examples, training_seconds, forgetting)
     else:
         notice(
             "The report has no sample answers: they are slow for a model that is not in memory. "
@@ -201,26 +212,37 @@ def _completion_rows(session: InferenceSession, completions: list[ScoredCompleti
     return rows
 
 
-def _sample_answers(
-    run: TrainingRun, session: InferenceSession, examples: Examples, training_seconds: float
-) -> list[dict[str, object]]:
-    """Answers a few prompts, with the model before training and after."""
+def _sample_answer_sections(
+    run: TrainingRun,
+    session: InferenceSession,
+    examples: Examples,
+    training_seconds: float,
+    forgetting: Forgetting | None,
+) -> dict[str, object]:
+    """Answers a few of the data's prompts and a general one, in one batch, with the model before training and after."""
     indices = compare.evenly_spaced(examples, _SAMPLE_ANSWERS)
-    if compare.has_chats(session, examples):
+    is_chat = compare.has_chats(session, examples)
+    if is_chat:
         longest_expected = max(_expected_answer_length(examples, index) for index in indices)
         max_tokens = max(run.recipe.train.max_new_tokens, 2 * longest_expected)
     else:
         max_tokens = _PLAIN_TEXT_ANSWER_TOKENS
     max_tokens = min(max_tokens, _ANSWER_TOKENS)
+    exchanges = [compare.first_exchange(examples, index, is_chat, max_tokens) for index in indices]
+    if forgetting:
+        general_tokens = min(_GENERAL_ANSWER_TOKENS, _ANSWER_TOKENS)
+        exchanges.append(compare.first_exchange(forgetting.most_changed, 0, is_chat=True, max_tokens=general_tokens))
     seconds = _ANSWER_TIME_SHARE * training_seconds
     seconds = min(max(seconds, _MIN_ANSWER_SECONDS), _MAX_ANSWER_SECONDS)
 
-    answers = compare.compare_completions(session, examples, indices, max_tokens, seconds)
+    answers = compare.compare_completions(session, exchanges, seconds)
     rows: list[dict[str, object]] = []
     for index, answer in zip(indices, answers):
         images = example_thumbnails(examples, index)
         rows.append({**answer, "place": _place_of_example(run, examples, index), "images": images})
-    return rows
+    if not forgetting:
+        return {"answers": rows}
+    return {"answers": rows, "general_answer": {**answers[-1], "prompt": forgetting.most_changed_question}}
 
 
 def _expected_answer_length(examples: Examples, index: int) -> int:

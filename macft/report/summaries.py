@@ -37,6 +37,14 @@ class TeacherSummary(TypedDict):
     seconds: float | None
 
 
+class ReplaySummary(TypedDict):
+    """The plan of the answers that `train.replay` needs. Each counts as if it ran to its limit."""
+
+    answers: int
+    peak_bytes: int
+    seconds: float | None
+
+
 class PlanSummary(TypedDict):
     """The result of `macft plan`."""
 
@@ -64,6 +72,7 @@ class PlanSummary(TypedDict):
     changes_that_fit: list[str]
     """For a run that does not fit, the changes to its recipe that would each make it fit."""
     teacher: NotRequired[TeacherSummary]
+    replay: NotRequired[ReplaySummary]
 
 
 def plan_summary(plan: Plan, recipe: Recipe, disk_bytes: int, rates: Rates | None) -> PlanSummary:
@@ -98,6 +107,18 @@ def plan_summary(plan: Plan, recipe: Recipe, disk_bytes: int, rates: Rates | Non
         longest_that_fits=longest_that_fits(plan, recipe.machine),
         changes_that_fit=[] if plan.fits else changes_that_fit(plan, recipe),
     )
+
+
+def with_replay(training: PlanSummary, planned: TeacherPlan, rates: Rates | None) -> PlanSummary:
+    """Adds the starting model's answers to the summary of training. They are written first, with that model alone."""
+    seconds = planned.seconds(rates) if rates and planned.plan.fits else None
+    replay = ReplaySummary(answers=planned.answers, peak_bytes=planned.plan.footprint.total, seconds=seconds)
+    summary = training.copy()
+    summary["replay"] = replay
+    summary["peak_bytes"] = max(training["peak_bytes"], replay["peak_bytes"])
+    if training["seconds"] and seconds:
+        summary["seconds"] = training["seconds"] + seconds
+    return summary
 
 
 def with_teacher(training: PlanSummary, planned: TeacherPlan, disk_bytes: int, rates: Rates | None) -> PlanSummary:
@@ -277,7 +298,7 @@ def _length_histogram(dataset: Dataset) -> list[LengthBin]:
 def _first_examples(dataset: Dataset, count: int) -> list[ShownExample]:
     """Returns the examples that come first in the data files, whichever split they are in."""
     candidates = []
-    for split in _splits(dataset):
+    for split in filter(None, [dataset.train_without_replay, dataset.valid]):
         for index in range(min(count, len(split))):
             candidates.append((split, index))
 

@@ -14,11 +14,13 @@ A run folder holds:
     start.safetensors       the initial weights, where they are not simply the base model's
     reference.safetensors   the reference model's log-probabilities, for a task that has one
     teacher-logits/         a teacher's top logits and its answers, for a task that has one
+    replay-answers.jsonl    the starting model's answers to the general prompts of `train.replay`
 """
 
 METRICS = "metrics.jsonl"
 REPORT = "report.html"
 REFERENCE = "reference.safetensors"
+REPLAY_ANSWERS = "replay-answers.jsonl"
 LOCK = ".lock"
 
 REWARD_COLUMNS = "the columns that a function of yours reads"

@@ -52,6 +52,7 @@ _ADDED_SETTINGS = {
     "new_tokens": [],
     "train.group_by_prefix": False,
     "train.calibrate": False,
+    "train.replay": 0.0,
     "data.image_column": "none",
 }
 

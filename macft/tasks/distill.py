@@ -33,6 +33,7 @@ class Distill(Supervised):
     inferred_from = None
     metric_names = ("loss", "agreement")
     has_teacher = True
+    takes_replay = False
 
     @classmethod
     def check_recipe(cls, recipe: Recipe) -> None:
@@ -69,11 +70,6 @@ class Distill(Supervised):
     def score(self, model: ScoringModel, examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:
         task = self if examples.teacher_logits else Supervised()
         return model.results(task, examples, indices)
-
-    def with_loss(self, examples: Examples) -> Examples:
-        if examples.is_unanswered is None or not examples.has_unanswered:
-            return examples
-        return examples.take(~examples.is_unanswered)
 
     def with_right_answers(self, examples: Examples) -> Examples:
         return self.with_loss(examples)

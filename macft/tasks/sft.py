@@ -58,6 +58,7 @@ class Supervised(Task):
     inferred_from: ClassVar[RowKind | None] = RowKind.CHATS_OR_TEXTS
     metric_names: ClassVar[tuple[str, ...]] = ("loss", "perplexity")
     main_metric = "loss"
+    takes_replay = True
 
     @classmethod
     def read_split(cls, reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> Examples:
@@ -89,6 +90,11 @@ class Supervised(Task):
     def results(self, examples: Examples, micro_batch: Sequence[int], outputs: np.ndarray) -> np.ndarray:
         """Returns the summed log-probability of each example's target tokens."""
         return sequence_log_probs(examples, micro_batch, outputs)
+
+    def with_loss(self, examples: Examples) -> Examples:
+        if examples.is_unanswered is None or not examples.has_unanswered:
+            return examples
+        return examples.take(~examples.is_unanswered)
 
     def metrics(self, examples: Examples, scores: np.ndarray) -> dict[str, float]:
         loss = float(-scores.sum() / np.count_nonzero(examples.loss_mask))

@@ -206,6 +206,8 @@ class Task(ABC):
     """Whether the starting model scores each example once before training, which fills `Examples.reference`."""
     has_teacher: ClassVar[bool] = False
     """Whether the recipe's `teacher` reads each example once before training, which fills `Examples.teacher_logits`."""
+    takes_replay: ClassVar[bool] = False
+    """Whether its loss can train on a plain prompt and answer, as `train.replay` adds them."""
     steps_by_row: ClassVar[bool] = False
     """Whether `train.batch_size` counts rows, so that all of a row's examples are in one step."""
     couples_examples: ClassVar[bool] = False

@@ -40,14 +40,14 @@ class MetricChange(TypedDict):
     after_interval: list[float] | None
     rows: int
     change: str
-    """One of `better`, `worse`, `within noise` and `not held out`."""
+    """One of `better`, `worse`, `within noise` and `not held out`, or for the general loss `slightly worse`."""
 
 
 class Assessment(TypedDict):
     """The part of a run's result that says whether it helped."""
 
     verdict: str
-    """The conclusion, in one sentence."""
+    """The conclusion, in one sentence. A second follows if the model forgot."""
     start: dict[str, float]
     """The validation metrics before training."""
     measures: dict[str, MetricChange]
@@ -111,12 +111,16 @@ def _metric_change(pair: _BeforeAndAfter, is_held_out: bool) -> MetricChange:
     # A gain on rows that were trained on may be memorization.
     if change == "better" and not is_held_out:
         change = _NOT_HELD_OUT
+    return described_change(pair.before, pair.after, change)
+
+
+def described_change(before: Measure, after: Measure, change: str) -> MetricChange:
     return MetricChange(
-        before=pair.before.value,
-        after=pair.after.value,
-        before_interval=pair.before.interval,
-        after_interval=pair.after.interval,
-        rows=pair.after.rows,
+        before=before.value,
+        after=after.value,
+        before_interval=before.interval,
+        after_interval=after.interval,
+        rows=after.rows,
         change=change,
     )
 

@@ -93,7 +93,7 @@ def data_fingerprints(setup: Setup) -> dict[str, str]:
 
 
 def _examples_fingerprint(setup: Setup, examples: Examples) -> str:
-    """Also covers where `data.max_length` cuts off a teacher's answers, which are not among the tokens yet."""
+    """Also covers where `data.max_length` cuts off generated answers, which are not among the tokens yet."""
     fingerprint = examples.fingerprint()
     if not examples.has_unanswered:
         return fingerprint

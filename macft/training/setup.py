@@ -12,6 +12,7 @@ import numpy as np
 
 from macft.adapters.adapter import Adapter, Tensors
 from macft.adapters.classifier_head import new_head
+from macft.adapters.metadata import AdapterMetadata
 from macft.adapters.methods import with_token_rows
 from macft.adapters.reading import CONFIG
 from macft.adapters.source import Source, open_source
@@ -40,6 +41,7 @@ from macft.recipe_sources import names_files
 from macft.recipe_values import SCORERS
 from macft.runs.migrations import BETA_OF_TASKS_WITHOUT_ONE, CURRENT_RULES, SetupRules, validation_splitter
 from macft.tasks.datasets.dataset import Dataset, TokenizedData, prepare_dataset, read_data
+from macft.tasks.datasets.replay import template_of_result
 from macft.tasks.registry import check_recipe
 from macft.training.initial_adapter import (
     existing_labels,
@@ -111,6 +113,9 @@ class Setup:
         if any(len(split.unanswered) for split in self.teacher_splits):
             longest = map(self.answer_settings.with_longest_answers, self.teacher_splits)
             return self.with_examples(*longest).plan(device, process_group)
+        if len(self.replay_split.indices):
+            longest_answers = self.answer_settings.with_longest_answers(self.replay_split)
+            return self.with_examples(longest_answers, dataset.valid).plan(device, process_group)
         needs_sklearn = bool(dataset.labels and dataset.valid)
         inputs = PlanInputs(
             recipe=self.recipe,
@@ -193,20 +198,39 @@ class Setup:
         return splits
 
     @property
+    def replay_split(self) -> Split:
+        """The prompts of `train.replay` that training reaches, and that have no answer yet."""
+        train = self.dataset.train
+        if not self.recipe.train.replay:
+            return Split(train, np.empty(0, int))
+        return Split(train, Split.reached(train, self.order, self.steps).unanswered)
+
+    @property
     def answer_settings(self) -> AnswerSettings:
-        """What ends the teacher's answers to the rows that have none."""
-        assert self.teacher
+        """What ends the answers that are generated before training, by a teacher or for `train.replay`."""
         reader = self.dataset.reader
-        max_length = min(reader.max_length, self.teacher.model.spec.max_position_embeddings)
-        stop_tokens = reader.template.stops if reader.template else set()
+        if self.teacher:
+            max_length = min(reader.max_length, self.teacher.model.spec.max_position_embeddings)
+            template = reader.template
+        else:
+            max_length = self.dataset.task.length_limit(reader)
+            template = template_of_result(self.dataset.task, reader)
+        stop_tokens = template.stops if template else set()
         return AnswerSettings(self.recipe.train.max_new_tokens, max_length, tuple(sorted(stop_tokens)))
 
     def plan_teacher(self, device: Device) -> TeacherPlan:
         assert self.teacher
         return plan_teacher(self.teacher, self.teacher_splits, self.answer_settings, device, self.recipe.machine)
 
+    def plan_replay(self, adapter: Adapter, split: Split, device: Device) -> TeacherPlan:
+        """Plans the starting model's answers to these prompts. `adapter` is the run's initial one."""
+        if not self.lora_init:  # A new adapter changes nothing, and full tuning's would be a copy of the model.
+            adapter = adapter.without_block_changes()
+        start = Source(self.model, adapter, AdapterMetadata(quantize=self.bits))
+        return plan_teacher(start, [split], self.answer_settings, device, self.recipe.machine)
+
     def with_examples(self, train: Examples, valid: Examples | None = None) -> "Setup":
-        """Returns the setup with a teacher's additions to its examples. They keep their order, and their rows."""
+        """Returns the setup with generated answers or a teacher's logits in its examples, in the same order."""
         setup = replace(self, dataset=replace(self.dataset, train=train, valid=valid))
         for name in ("order", "source_rows"):
             if name in vars(self):
@@ -364,7 +388,7 @@ def _batch_units(dataset: Dataset) -> dict[str, int]:
 
 
 class RecipePlan(NamedTuple):
-    """The plan of a run's training, and that of its teacher if it has one."""
+    """The plan of a run's training, and that of its teacher or of its replay's answers, if it has either."""
 
     training: Plan
     model: BaseModel

@@ -53,6 +53,7 @@ from macft.training import preflight
 from macft.training.distillation import taught
 from macft.training.interrupts import Interrupts
 from macft.training.reference_scores import with_reference_scores
+from macft.training.replay import with_replay_answers
 from macft.training.setup import Setup, SetupCache, set_up
 from macft.training.training_run import TrainingRun
 
@@ -145,6 +146,10 @@ def start_run(
             plan = preflight.checked_plan(recipe, setup, plan.device, process_group)
             valid_questions = valid_questions or _validation_questions(setup, scorers)
         adapter = setup.complete_initial_adapter(weights)
+        if recipe.train.replay:
+            _begin(inputs, plan, fingerprints, base)
+            setup = with_replay_answers(setup, adapter, plan.device, folder, process_group)
+            plan = preflight.checked_plan(recipe, setup, plan.device, process_group)
         load_spec = LoadSpec(
             weights, adapter, plan.device, plan.workload.has_lm_head, recipe.lora.dropout, plan.placement
         )

@@ -13,6 +13,7 @@ from macft.recipe import Recipe
 from macft.runs.folder import RunFolder
 from macft.runs.trainer_state import TrainerState
 from macft.runtime.engine import Engine
+from macft.tasks.datasets.replay import without_replay
 from macft.tasks.scoring.generation_prompts import Question
 from macft.tasks.scoring.scorers import Scorer
 from macft.tasks.task import Task
@@ -62,7 +63,8 @@ class TrainingRun:
         """The examples that the report shows results for."""
         if self.valid_examples:
             return self.valid_examples
-        first_examples = self.train_examples.first(max(1, _TRAINING_SEQUENCES_IN_REPORT // self.train_examples.width))
+        train = without_replay(self.train_examples, self.setup.dataset.mix)
+        first_examples = train.first(max(1, _TRAINING_SEQUENCES_IN_REPORT // train.width))
         if self.task.steps_by_row:  # A part of a row cannot be scored.
-            return self.train_examples.take(np.isin(self.train_examples.rows, first_examples.rows))
+            return train.take(np.isin(train.rows, first_examples.rows))
         return first_examples

@@ -123,11 +123,17 @@ class TemplateChoice:
         return template.end_of_turn is None or template.end_of_turn in self.model.tokenizer.stop_texts
 
 
+def known_template(model: BaseModel, today: datetime.date | None = None) -> ChatTemplate | None:
+    """Returns the template in which a model has learned to chat, or None for a base model."""
+    template = TemplateChoice(model, "auto", today=today).template
+    return template if template.setting == "model" else None
+
+
 def has_chat_template(source: Source) -> bool:
     """Tells whether a prompt goes through a template. After tuning on plain text, it does if the base could chat."""
     model = source.model
     if not has_tokenizer(model.tokenizer_folder) or not model.tokenizer.library.chat_template:
         return False
     if source.metadata.chat is False:
-        return TemplateChoice(model, "auto").template.setting == "model"
+        return known_template(model) is not None
     return True

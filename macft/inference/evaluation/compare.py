@@ -5,7 +5,7 @@ import re
 import time
 from collections import Counter
 from collections.abc import Sequence
-from typing import NotRequired, TypedDict
+from typing import NamedTuple, NotRequired, TypedDict
 
 import numpy as np
 
@@ -40,6 +40,16 @@ class ComparedCompletions(TypedDict):
     expected: str
     tuned: str
     base: str
+
+
+class Exchange(NamedTuple):
+    """A prompt to complete, with the tokens of the data's own answer."""
+
+    prompt: Tokens
+    answer: list[int]
+    is_chat: bool
+    max_tokens: int
+    """The most tokens in a completion of it."""
 
 
 class WordDrift(TypedDict):
@@ -94,7 +104,9 @@ def compare_with_untuned(session: InferenceSession, data: object, words: Sequenc
     if source.has_lm_head:
         examples = session.task.with_right_answers(examples) or examples
         indices = evenly_spaced(examples, _COMPARED_COMPLETIONS)
-        comparison["answers"] = compare_completions(session, examples, indices, max_tokens)
+        is_chat = has_chats(session, examples)
+        exchanges = [first_exchange(examples, index, is_chat, max_tokens) for index in indices]
+        comparison["answers"] = compare_completions(session, exchanges)
     return comparison
 
 
@@ -118,40 +130,42 @@ def has_chats(session: InferenceSession, examples: Examples) -> bool:
 
 
 def compare_completions(
-    session: InferenceSession, examples: Examples, indices: Sequence[int], max_tokens: int, seconds: float = math.inf
+    session: InferenceSession, exchanges: Sequence[Exchange], seconds: float = math.inf
 ) -> list[ComparedCompletions]:
-    """Completes each example's first prompt with the tuned model and with the untuned one.
+    """Completes each prompt with the tuned model and with the untuned one.
 
-    The two share `seconds`. A completion that is unfinished then, or after `max_tokens`, is marked.
+    The two share `seconds`. A completion that is unfinished then, or after its `max_tokens`, is marked.
     """
     tokenizer = session.source.model.tokenizer
-    is_chat = has_chats(session, examples)
-    replies = session.replies if is_chat else ReplyParser(tokenizer, None)
-    exchanges = [_first_exchange(examples, index, is_chat) for index in indices]
-    prompts = [prompt.ids for prompt, _ in exchanges]
 
-    sampling = Sampling(max_tokens)
-    tuned = [session.completion_of(prompt, sampling, opens_turn=is_chat) for prompt, _ in exchanges]
-    base = [session.completion_of(prompt, sampling, opens_turn=is_chat) for prompt, _ in exchanges]
+    def start(exchange: Exchange) -> TextCompletion:
+        return session.completion_of(exchange.prompt, Sampling(exchange.max_tokens), opens_turn=exchange.is_chat)
+
+    tuned = list(map(start, exchanges))
+    base = list(map(start, exchanges))
     _complete_with_both_models(session, tuned, base, seconds)
 
-    def as_text(prompt: list[int], completion: TextCompletion) -> str:
-        text = replies.plain(prompt, completion.text)
-        if not text:  # It may not have got past its reasoning.
-            text = replies.read(prompt, completion.text).reasoning
-        if completion.finish_reason != "stop":
-            text += TRUNCATION_MARK
-        return text
-
-    tuned_texts = list(map(as_text, prompts, tuned))
-    base_texts = list(map(as_text, prompts, base))
-
     compared = []
-    for prompt, (_, answer), tuned_text, base_text in zip(prompts, exchanges, tuned_texts, base_texts):
-        question = replies.last_question(prompt)
-        expected = replies.plain(prompt, tokenizer.decode_after(prompt, answer))
-        compared.append(ComparedCompletions(prompt=question, expected=expected, tuned=tuned_text, base=base_text))
+    for exchange, tuned_completion, base_completion in zip(exchanges, tuned, base):
+        replies = session.replies if exchange.is_chat else ReplyParser(tokenizer, None)
+        prompt = exchange.prompt.ids
+        completions = ComparedCompletions(
+            prompt=replies.last_question(prompt),
+            expected=replies.plain(prompt, tokenizer.decode_after(prompt, exchange.answer)),
+            tuned=_as_text(replies, prompt, tuned_completion),
+            base=_as_text(replies, prompt, base_completion),
+        )
+        compared.append(completions)
     return compared
+
+
+def _as_text(replies: ReplyParser, prompt: list[int], completion: TextCompletion) -> str:
+    text = replies.plain(prompt, completion.text)
+    if not text:  # It may not have got past its reasoning.
+        text = replies.read(prompt, completion.text).reasoning
+    if completion.finish_reason != "stop":
+        text += TRUNCATION_MARK
+    return text
 
 
 def _complete_with_both_models(
@@ -188,8 +202,8 @@ def _complete(engine: Engine, completions_by_request: dict[Request, list[TextCom
             raise_if_failed(engine, completion)
 
 
-def _first_exchange(examples: Examples, index: int, is_chat: bool) -> tuple[Tokens, list[int]]:
-    """Returns the tokens of an example's first prompt, and those of the answer to it."""
+def first_exchange(examples: Examples, index: int, is_chat: bool, max_tokens: int) -> Exchange:
+    """Returns an example's first prompt, and the answer to it."""
     span = examples.spans(index)[0]
     tokens = examples.tokens[span].tolist()
     in_answer = examples.in_answer[span]
@@ -197,7 +211,8 @@ def _first_exchange(examples: Examples, index: int, is_chat: bool) -> tuple[Toke
     if is_chat:
         start = int(in_answer.argmax())
     answer_length = int(np.append(in_answer[start:], False).argmin())
-    return examples.tokens_in(slice(span.start, span.start + start)), tokens[start : start + answer_length]
+    prompt = examples.tokens_in(slice(span.start, span.start + start))
+    return Exchange(prompt, tokens[start : start + answer_length], is_chat, max_tokens)
 
 
 # A classifier's mistakes.

@@ -11,23 +11,18 @@ from itertools import chain
 import numpy as np
 
 from macft.adapters.adapter import Tensors
-from macft.backends.decoding.sampling import Sampling
-from macft.backends.load_spec import LoadSpec
-from macft.backends.process_group import ProcessGroup, SingleProcess
-from macft.backends.self_check.runner import self_checked
+from macft.backends.process_group import ProcessGroup
 from macft.data.batching.objectives import TopK
 from macft.data.batching.ranks import assign_to_ranks
 from macft.data.examples import Examples
 from macft.data.teacher_logits import NOT_COMPUTED, Part, TeacherLogits, read_part
 from macft.errors import MacftError, counted
-from macft.inference.generation.completions import TextCompletion
-from macft.inference.generation.generator import generate_in_order, not_finite_error
+from macft.inference.generation.generator import not_finite_error
+from macft.inference.teacher.answers import gather_answers, greedy_answers, load_teacher
 from macft.inference.teacher.parts import PartStore, find_or_compute, in_parts, part_name
 from macft.inference.teacher.plan import TOP_TOKENS, AnswerSettings, Split, TeacherPlan
 from macft.models.base import BaseModel
 from macft.notices import notice, say, tracked
-from macft.planning.fallback import leaner
-from macft.planning.kv_cache import free_bytes_between_steps
 from macft.runtime.engine import Engine
 from macft.tasks.common.loss_positions import sequence_spans, target_counts
 from macft.tasks.common.unanswered import with_answers
@@ -143,31 +138,10 @@ class TeacherPasses:
     def _answer(self, settings: AnswerSettings, examples: Examples, indices: np.ndarray) -> Tensors:
         """Returns these examples' answers, end to end as `tokens`, and their `lengths`."""
         engine = self._loaded_engine()
-        limits = settings.limits(examples)[indices]
-        stop_tokens = self._teacher_stops.union(settings.stop_tokens)
-        local_rows = range(self._group.rank, len(indices), self._group.size)
-
-        def start(row: int) -> TextCompletion:
-            (sequence,) = examples.sequences(indices[row])
-            return TextCompletion(sequence[:-1].tolist(), stop_tokens, Sampling(int(limits[row])), self._tokenizer)
-
-        table = np.zeros((len(indices), limits.max()), np.int32)
-        lengths = np.zeros(len(indices), np.int32)
-        for row, completion in zip(local_rows, generate_in_order(engine, map(start, local_rows))):
-            answer = completion.generated
-            if completion.stop_token in settings.stop_tokens:
-                answer.append(completion.stop_token)
-            elif completion.stop_token is not None:
-                # The student would not stop at that token, so the answer ends as the student's template ends one.
-                (sequence,) = examples.sequences(indices[row])
-                answer.append(sequence[-1])
-            table[row, : len(answer)] = answer
-            lengths[row] = len(answer)
-
-        table = self._group.all_reduce(table)
-        lengths = self._group.all_reduce(lengths)
-        is_in_answer = np.arange(table.shape[1]) < lengths[:, None]
-        return {"tokens": table[is_in_answer], "lengths": lengths}
+        local_indices = indices[self._group.rank :: self._group.size]
+        answers = greedy_answers(engine, self._tokenizer, examples, local_indices, settings, self._teacher_stops)
+        longest = int(settings.limits(examples)[indices].max())
+        return gather_answers(answers, len(indices), longest, self._group)
 
     def _top_tokens(self, examples: Examples, indices: np.ndarray) -> Tensors:
         """Returns the fields of a `TopTokens` for these examples' loss positions."""
@@ -210,13 +184,5 @@ class TeacherPasses:
         # A row that only pads the teacher's head is no token that the student could read.
         padding = range(self._top_k.vocab_size, teacher.model.spec.vocab_size)
         self._teacher_stops = teacher.model.tokenizer.model_stops.union(padding)
-        device = self_checked(plan.device, streams=plan.runtime.stream > 0)
-        self._engine = Engine(
-            LoadSpec(teacher.model.weights(teacher.bits), teacher.adapter, device, True, placement=plan.placement),
-            plan.runtime,
-            lambda runtime: leaner(runtime, plan),
-            SingleProcess(),
-            free_bytes=free_bytes_between_steps(plan),
-            max_eval_tokens=plan.largest_tokens,
-        )
+        self._engine = load_teacher(planned)
         return self._engine

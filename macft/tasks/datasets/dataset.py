@@ -24,6 +24,7 @@ from macft.recipe import DEFAULT_SCALE, DEFAULT_THRESHOLD, Recipe, Train
 from macft.tasks.common.row_reader import RowReader, SplitParts, TemplateChanged
 from macft.tasks.datasets.duplicates import group_duplicates, rows_seen_in_training
 from macft.tasks.datasets.mixed_splits import MixedSplits
+from macft.tasks.datasets.replay import with_replay, without_replay
 from macft.tasks.datasets.validation_split import hold_out_by_source
 from macft.tasks.registry import task_for_rows
 from macft.tasks.task import Task, TaskData
@@ -67,16 +68,22 @@ class Dataset:
     mix: Mix = field(default_factory=Mix)
 
     @property
+    def train_without_replay(self) -> Examples:
+        """The training examples that come from the user's rows."""
+        return without_replay(self.train, self.mix)
+
+    @property
     def row_counts(self) -> dict[str, int]:
         """How many rows each split has. One row may have given several examples."""
-        train_rows = len(np.unique(self.train.rows))
+        train_rows = len(np.unique(self.train_without_replay.rows))
         valid_rows = 0 if self.valid is None else len(np.unique(self.valid.rows))
         return {"train": train_rows, "valid": valid_rows}
 
     def duplicates(self) -> np.ndarray:
         """Returns the numbers of the training rows that repeat an earlier one."""
-        _, first_copies = np.unique(self.train.row_hashes(), return_index=True)
-        return np.delete(np.unique(self.train.rows), first_copies)
+        train = self.train_without_replay
+        _, first_copies = np.unique(train.row_hashes(), return_index=True)
+        return np.delete(np.unique(train.rows), first_copies)
 
 
 class TokenizedData(NamedTuple):
@@ -209,9 +216,10 @@ def prepare_dataset(recipe: Recipe, tokenized: TokenizedData, split: ValidationS
         valid = task_type.examples_to_evaluate(tokenized.reader, valid)
     task = task_type.for_training(recipe.train, task_data.labels, train)
     task = task.with_data(tokenized.reader, task_data.splits)
-    dataset = Dataset(
-        task, train, valid, task_data.labels, tokenized.reader, overlap, task_data.has_pairs, task_data.mix
-    )
+    mix = task_data.mix
+    if recipe.train.replay:
+        train, mix = with_replay(recipe.train.replay, task, tokenized.reader, train, mix)
+    dataset = Dataset(task, train, valid, task_data.labels, tokenized.reader, overlap, task_data.has_pairs, mix)
     _check_settings(recipe, dataset)
     _check_score_and_best_by(recipe.train, dataset)
     if valid is not None:
