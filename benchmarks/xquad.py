@@ -8,6 +8,11 @@ from macft.json_types import JsonObject
 _TEST_ARTICLE_INTERVAL = 4
 
 
+def english_articles(data: Path) -> list[JsonObject]:
+    """Returns the 48 articles as SQuAD stores them: each with its `title`, and its `paragraphs` with their `qas`."""
+    return _articles(data, "en")
+
+
 def read_articles(data: Path) -> list[list[JsonObject]]:
     """Returns the chats of each of the 48 articles. An article has five passages, with about five questions each."""
     chats_by_article = []

@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from macft.api import compare, export, load, plan, sweep, train
+    from macft.api import compare, export, load, plan, questions, sweep, train
     from macft.errors import MacftError
     from macft.recipe import Recipe
 
 __version__ = "0.1.0"
-__all__ = ["MacftError", "Recipe", "compare", "export", "load", "plan", "sweep", "train"]
+__all__ = ["MacftError", "Recipe", "compare", "export", "load", "plan", "questions", "sweep", "train"]
 
 # Every other public name is in `macft.api`.
 _DEFINING_MODULES = {"MacftError": "macft.errors", "Recipe": "macft.recipe"}

@@ -20,6 +20,8 @@ from macft.experiments.side_by_side import SCORED_MAX_TOKENS, SHOWN_MAX_TOKENS, 
 from macft.experiments.sweep import run_sweep
 from macft.inference.evaluation.compare import compare_with_untuned
 from macft.inference.model import Model
+from macft.inference.questions.settings import QuestionSettings
+from macft.inference.questions.writing import write_questions
 from macft.inference.session import InferenceSession
 from macft.json_types import JsonObject
 from macft.models.base import BaseModel
@@ -264,6 +266,52 @@ def export(
     )
     check = export_source(opened_source, to, options)
     return Result(out=str(options.out), check=check)
+
+
+@long_names_refused()
+def questions(
+    documents: PathLike | Sequence[PathLike],
+    *,
+    model: PathLike | Result,
+    out: PathLike,
+    per_passage: int | None = None,
+    passage_tokens: int = QuestionSettings.passage_tokens,
+    instructions: str = "",
+    max_tokens: int | None = None,
+    temperature: float = QuestionSettings.temperature,
+    seed: int = QuestionSettings.seed,
+    base: PathLike | None = None,
+    overwrite: bool = False,
+    overrides: Overrides = None,
+) -> Result:
+    """Has a model write questions and answers about documents, as chats to train on. A second call resumes.
+
+    Args:
+        documents: A folder of Markdown, text, HTML, PDF or Word files, a file, a pattern, or a list of these.
+        model: The model that writes, as for `load`.
+        out: The .jsonl file to write.
+        per_passage: How many questions to write for each passage. The default is two for each of its sentences.
+        passage_tokens: The most tokens in a passage.
+        instructions: More instructions for the model, such as who is asking.
+        max_tokens: The most tokens in a reply. The default is 128, or 2,048 for a model that reasons.
+        temperature: The sampling temperature.
+        seed: The random seed. Another gives other questions.
+        base: An adapter's base model, if it is no longer where the adapter says.
+        overwrite: Whether to start again, and replace the questions at `out`. No other file is ever replaced.
+        overrides: `machine.*` settings for running the model, and `data.*` settings such as `data.encoding`.
+
+    Returns:
+        The absolute path as `out`, how many `rows` it has, how many questions were `dropped`, the same as
+        `dropped_by_reason`, and the numbers of `documents` and `passages`.
+    """
+    settings = QuestionSettings(per_passage, passage_tokens, max_tokens, temperature, seed, instructions)
+    names = list(documents) if isinstance(documents, list | tuple) else [documents]
+    paths = [os.fspath(name) for name in names if isinstance(name, str | os.PathLike)]
+    if len(paths) < len(names):
+        raise MacftError("documents should be the path of a folder or a file, or a list of paths.")
+    machine, data_settings = source_settings(flattened(dict(overrides or {})))
+    with closing(InferenceSession(_open_source(model, base), machine, data_settings)) as session:
+        return Result(write_questions(session, paths, Path(out).expanduser(), settings, overwrite=overwrite))
 
 
 def _open_source(source: PathLike | Result, base: PathLike | None, *, may_be_untrained: bool = False) -> Source:

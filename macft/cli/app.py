@@ -12,6 +12,7 @@ from macft.cli import (
     export_commands,
     generate_commands,
     info_commands,
+    questions_command,
     train_commands,
 )
 
@@ -50,6 +51,7 @@ app.command("train")(train_commands.train)
 app.command("sweep")(train_commands.sweep)
 app.command("plan")(train_commands.plan)
 app.command("data")(train_commands.data)
+app.command("questions")(questions_command.questions)
 app.command("eval")(eval_commands.evaluate)
 app.command("generate")(generate_commands.generate)
 app.command("predict")(eval_commands.predict)

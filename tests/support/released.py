@@ -23,7 +23,7 @@ def public_surface():
         "recipes": list(shipped_recipes()),
         "hardware": list(HARDWARE),
     }
-    for name in ("train", "plan", "load", "export", "sweep", "compare"):
+    for name in ("train", "plan", "load", "export", "sweep", "compare", "questions"):
         surface[f"macft.{name}"] = _parameters(getattr(macft, name))
     for name, method in vars(Model).items():
         if not name.startswith("_"):

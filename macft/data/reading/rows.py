@@ -67,8 +67,9 @@ class Row:
         return bool(column and self.image_columns and plain_name(column) in self.image_columns)
 
     def unused_columns(self) -> list[str]:
-        """Returns the columns that hold something and have not been read."""
-        return [column for column, value in self.fields.items() if column not in self.used and is_filled(value)]
+        """Returns the columns that hold something and have not been read, apart from a record of the row's source."""
+        unread = [column for column, value in self.fields.items() if column not in self.used and is_filled(value)]
+        return [column for column in unread if not _is_source_record(column, self.fields[column])]
 
     @property
     def place(self) -> str:
@@ -86,6 +87,11 @@ class BadRow(Exception):
 
 class RowError(MacftError):
     """The rows cannot be trained on as they are."""
+
+
+def _is_source_record(column: str, value: object) -> bool:
+    """Tells whether a cell says which document a row is about, as `macft questions` writes it."""
+    return column == "source" and isinstance(value, dict) and "file" in value
 
 
 def columns_of(rows: Sequence[Row]) -> list[str]:
