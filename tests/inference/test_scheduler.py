@@ -158,6 +158,21 @@ def test_requests_that_interleave_each_compute_their_prefix_once(same_adapter):
     assert server.run() == 2 * (1000 + 16 * 100)
 
 
+def test_nested_prefixes_are_each_computed_once():
+    server = Server()
+    request = Request()
+    instruction = server.random.integers(0, 9999, 300).tolist()
+    for _ in range(4):
+        passage = server.random.integers(0, 9999, 200).tolist()
+        for _ in range(3):
+            sentence = server.random.integers(0, 9999, 40).tolist()
+            for _ in range(2):
+                server.scheduler.add(Completion([*instruction, *passage, *sentence], (), Sampling(1)), request)
+    while len(server.scheduler):
+        server.step()
+    assert server.now <= 300 + 4 * (200 + 3 * 41)
+
+
 def test_separate_requests_share_a_prefix():
     server = Server()
     for _ in range(16):

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Collection
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -18,18 +18,23 @@ _NO_LOSS_POSITIONS = np.empty(0, int)
 class PrefixCache:
     """Holds a prefix for each waiting request, and for each adapter the one that was used last.
 
+    Prefixes may nest, as an instruction and then each of several passages do. A request then also keeps the shorter
+    ones that its later prompts start from.
+
     Keys and values depend on the adapter, so a prefix serves only rows of the adapter that it was computed with.
     """
 
     def __init__(self) -> None:
         self._by_request: dict[Request, CachedSequence] = {}
+        self._outer: dict[Request, list[CachedSequence]] = {}
         # These two are by the adapter's `id`.
         self._last_used: dict[int, CachedSequence] = {}
         self._last_admitted: dict[int, Completion] = {}
 
     @property
     def prefixes(self) -> list[CachedSequence]:
-        return list(dict.fromkeys([*self._by_request.values(), *self._last_used.values()]))
+        outer = chain.from_iterable(self._outer.values())
+        return list(dict.fromkeys([*self._by_request.values(), *self._last_used.values(), *outer]))
 
     @property
     def extra_tokens(self) -> int:
@@ -44,9 +49,14 @@ class PrefixCache:
         """
         matches = [prefix for prefix in self.prefixes if _can_start_from(row, prefix)]
         prefix = max(matches, key=lambda match: len(match.tokens), default=None)
+        outer = [other for other in self._outer.get(row.request, []) if other in matches and other is not prefix]
+        self._outer[row.request] = outer
         if not prefix or not prefix.uncached_count:
-            length = self._best_length(row, waiting, len(prefix.tokens) if prefix else 0)
+            shared_lengths = self._shared_lengths(row, waiting)
+            length = _best_length(shared_lengths, len(prefix.tokens) if prefix else 0)
             if length:
+                if prefix and ((len(prefix.tokens) <= shared_lengths) & (shared_lengths < length)).any():
+                    outer.append(prefix)
                 prefix = self._extend(prefix, row, length, has_space)
         if prefix:
             self._by_request[row.request] = prefix
@@ -64,23 +74,18 @@ class PrefixCache:
     def keep_for(self, waiting: Collection[Request]) -> None:
         """Lets go of the prefixes of all other requests."""
         self._by_request = {request: prefix for request, prefix in self._by_request.items() if request in waiting}
+        self._outer = {request: prefixes for request, prefixes in self._outer.items() if request in waiting}
 
     def drop_unclaimed(self) -> None:
         """Frees the prefixes that no waiting request has chosen."""
         claimed = set(self._by_request.values())
         self._last_used = {key: prefix for key, prefix in self._last_used.items() if prefix in claimed}
+        self._outer.clear()
 
     def clear(self) -> None:
         self._by_request.clear()
         self._last_used.clear()
-
-    def _best_length(self, row: Row, waiting: Collection[Request], cached_length: int) -> int:
-        """Returns the length of a prefix that is worth computing, beyond `cached_length` tokens, or else 0."""
-        candidate_lengths = self._shared_lengths(row, waiting)
-        saved_tokens = (candidate_lengths - cached_length) * np.arange(1, len(candidate_lengths) + 1)
-        if saved_tokens.max(initial=0) < _MIN_TOKENS_SAVED:
-            return 0
-        return int(candidate_lengths[saved_tokens.argmax()])
+        self._outer.clear()
 
     def _shared_lengths(self, row: Row, waiting: Collection[Request]) -> np.ndarray:
         """Returns (followers,). Entry i is the length of the prefix that the row shares with i + 1 other prompts."""
@@ -108,14 +113,24 @@ class PrefixCache:
         """Returns a prefix of the row's first `length` tokens that goes on from `prefix`, or that if it cannot fit."""
         self._by_request.pop(row.request, None)
         self._last_used.pop(id(row.request.adapter), None)
-        others = self.prefixes
         longer = CachedSequence(request=row.request, tokens=row.tokens[:length], is_long=row.is_long, images=row.images)
+        if self._outer[row.request] and not has_space(_all_but_longest([*self.prefixes, longer])):
+            del self._outer[row.request]
+        others = self.prefixes
         if others and not has_space(_all_but_longest([*others, longer])):
             return prefix
         if prefix:
             longer.cache = copy.deepcopy(prefix.cache) if prefix in others else prefix.cache
             longer.cached_count = prefix.cached_count
         return longer
+
+
+def _best_length(shared_lengths: np.ndarray, cached_length: int) -> int:
+    """Returns the length of a prefix that is worth computing, beyond `cached_length` tokens, or else 0."""
+    saved_tokens = (shared_lengths - cached_length) * np.arange(1, len(shared_lengths) + 1)
+    if saved_tokens.max(initial=0) < _MIN_TOKENS_SAVED:
+        return 0
+    return int(shared_lengths[saved_tokens.argmax()])
 
 
 def _shareable(row: Row) -> np.ndarray:
