@@ -159,6 +159,13 @@ class Examples:
         return self.groups
 
     @property
+    def occurrences(self) -> np.ndarray:
+        """float64 (examples,): how often each occurs in an epoch, by which it counts in the data's statistics."""
+        if self.repeats is None:
+            return np.ones(len(self))
+        return self.repeats
+
+    @property
     def has_unanswered(self) -> bool:
         return self.is_unanswered is not None and bool(self.is_unanswered.any())
 

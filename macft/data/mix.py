@@ -58,11 +58,3 @@ class Mix:
         sources = self.source_of(train.rows)
         repeats = np.array([source.repeat for source in self.sources], np.float64)
         return replace(train, sources=sources, repeats=repeats[sources])
-
-
-def examples_per_epoch(count: int, repeat: float) -> int:
-    """Returns how many places a source of `count` examples has in each epoch.
-
-    It rounds up, so that five epochs at a repeat of 0.2 reach every example.
-    """
-    return int(np.ceil(count * repeat * (1 - 1e-12)))  # In floating point, 0.07 * 100 is a little over 7.

@@ -3,11 +3,11 @@
 import numpy as np
 
 from macft.data.examples import Examples
-from macft.data.reading.sources import choose_split, find_splits
 from macft.models.base import BaseModel
 from macft.notices import notice
 from macft.recipe import Recipe
 from macft.tasks.common.row_reader import RowReader
+from macft.tasks.datasets.mixed_splits import MixedSplits
 from macft.tasks.registry import task_for_rows
 
 _BYTES_PER_TOKEN = 3
@@ -18,7 +18,8 @@ def estimated_examples(recipe: Recipe, model: BaseModel) -> tuple[Examples, int]
     """Returns examples of about the data's lengths that share no prefix, and their `Workload.shift`."""
     notice(f"{model.name} has no tokenizer, so lengths are estimated at {_BYTES_PER_TOKEN} bytes a token.")
     reader = RowReader(model, recipe.data)
-    sample, rows = reader.rows(choose_split(find_splits(recipe.data.train), "train"))
+    sources = MixedSplits(recipe.data.train, "none")
+    sample, rows = reader.rows(sources.splits[0])
     output = task_for_rows(recipe.task, sample, recipe.data).output
 
     text_bytes = np.fromiter((_text_bytes(row.fields) for row in rows), np.int64)
@@ -32,7 +33,7 @@ def estimated_examples(recipe: Recipe, model: BaseModel) -> tuple[Examples, int]
         loss_mask = np.zeros(token_count, bool)
         loss_mask[offsets[1:] - 1] = True
     examples = Examples(np.arange(token_count, dtype=np.int32), loss_mask, offsets, np.arange(len(lengths)))
-    return examples, int(output.has_lm_head)
+    return sources.mix(reader.rows_per_part).with_repeats(examples), int(output.has_lm_head)
 
 
 def _text_bytes(value: object) -> int:

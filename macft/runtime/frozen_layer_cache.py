@@ -15,15 +15,15 @@ from macft.models.embeddings import Embeddings
 class FrozenLayerCache:
     """Holds the frozen layers' output for each training example, in host memory.
 
-    An example's output is always computed in the micro-batch that it has in the first epoch. Another micro-batch would
-    round it differently, and a resumed run would then differ from an unbroken one.
+    An example's output is always computed beside the others that first occur in the same step. Another micro-batch
+    would round it differently, and a resumed run would then differ from an unbroken one.
     """
 
     def __init__(self, examples: Examples, order: DataOrder) -> None:
         self._examples = examples
-        self._first_epoch = order.epoch(0)
-        self._step_edges = np.append(order.step_starts(0), len(examples))
-        self._step_of_example = np.searchsorted(self._step_edges, np.argsort(self._first_epoch), "right") - 1
+        self._later_epochs = order.first_occurrences()
+        self._newcomers: dict[int, np.ndarray] = {}
+        """By example, all the examples that first occur in the step in which it does."""
         self._hidden: dict[int, list[np.ndarray]] = {}
         """By example, a (length, hidden_size) array for each of its sequences."""
         # The form in which the backend passes activations from one layer to the next.
@@ -56,10 +56,12 @@ class FrozenLayerCache:
         return BoundaryActivations(hidden.reshape(*self._leading_axes, hidden_size), self._tuple_length)
 
     def _first_micro_batch(self, index: int, batcher: Batcher, micro_batch_tokens: int) -> list[int]:
-        """Returns the examples that share a micro-batch with this one in the first epoch, and itself."""
-        step = self._step_of_example[index]
-        step_indices = self._first_epoch[self._step_edges[step] : self._step_edges[step + 1]].tolist()
-        micro_batches = batcher.split(self._examples, step_indices, micro_batch_tokens)
+        """Returns the examples that are computed together with this one, and itself."""
+        while index not in self._newcomers:
+            indices, steps = next(self._later_epochs)
+            for newcomers in np.split(indices, np.flatnonzero(np.diff(steps)) + 1):
+                self._newcomers |= dict.fromkeys(newcomers.tolist(), newcomers)
+        micro_batches = batcher.split(self._examples, self._newcomers[index].tolist(), micro_batch_tokens)
         return next(indices for indices in micro_batches if index in indices)
 
     def _compute(self, indices: list[int], model_runner: ModelRunner, batcher: Batcher, embeddings: Embeddings) -> None:

@@ -166,7 +166,9 @@ class Grpo(Supervised):
         The prompts share only what all prompts do. The longest are often about one document, unlike most steps'.
         """
         prompt_lengths = train.lengths[:, 0] - target_counts(train)
-        longest_first = np.argsort(-prompt_lengths, kind="stable")
+        longest_first = np.argsort(-prompt_lengths, kind="stable")[: settings.batch_size]
+        if len(longest_first) < settings.batch_size:  # Only repeats can fill a step.
+            longest_first = np.repeat(longest_first, np.ceil(train.occurrences[longest_first]).astype(int))
         common_length = _common_prefix_length(train, int(prompt_lengths.min()))
         builder = ExampleBuilder()
         for place, index in enumerate(longest_first[: settings.batch_size].tolist()):

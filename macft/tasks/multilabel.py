@@ -15,7 +15,7 @@ from macft.recipe import Train
 from macft.tasks.audit.noise import find_doubts
 from macft.tasks.audit.probes import token_features
 from macft.tasks.audit.targets import LabelSets
-from macft.tasks.common.classifier import Classifier, true_labels
+from macft.tasks.common.classifier import Classifier, label_counts_in_epoch, true_labels
 from macft.tasks.metrics.calibration import smoothing
 from macft.tasks.metrics.classification import LabelCounts, macro_roc_auc, roc_auc_influences
 from macft.tasks.metrics.confidence_intervals import Jackknife
@@ -77,9 +77,8 @@ class MultiLabel(Classifier):
         A head that starts every label at a half spends its first steps unlearning that. Their large gradients blur the
         model's features, and make Adam's later steps small.
         """
-        assert train.labels is not None
-        positive_counts = train.labels.sum(axis=0)
-        negative_counts = len(train) - positive_counts
+        positive_counts, total = label_counts_in_epoch(train)
+        negative_counts = total - positive_counts
         prior_log_odds = np.log((positive_counts + 1) / (negative_counts + 1)).astype(np.float32)
         bias_name = f"{output}.bias"
         if bias_name in head:

@@ -109,7 +109,9 @@ class Regression(Task):
     ) -> Tensors:
         """Starts each output at its target's mean, with random weights that are as small beside its spread as usual."""
         head = with_scaled_outputs(head, output, self.output_scales)
-        means = np.nanmean(_values(train), axis=0)
+        values = _values(train)
+        weights = train.occurrences[:, None] * ~np.isnan(values)
+        means = np.average(np.nan_to_num(values), axis=0, weights=weights)
         bias_name = f"{output}.bias"
         if bias_name in head:
             return head | {bias_name: means.astype(np.float32)}

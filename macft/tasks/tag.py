@@ -92,7 +92,8 @@ class Tagging(Task):
             return head
         assert train.tags is not None
         # One more of each gives a logarithm to a tag that never occurs.
-        counts = 1 + np.bincount(train.tags[train.loss_mask], minlength=len(self.labels))
+        occurrences = np.repeat(train.occurrences, target_counts(train))
+        counts = 1 + np.bincount(train.tags[train.loss_mask], occurrences, minlength=len(self.labels))
         bias = np.log(counts / counts.mean())
         return head | {bias_name: bias.astype(np.float32)}
 

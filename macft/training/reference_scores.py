@@ -24,9 +24,8 @@ def with_reference_scores(setup: Setup, engine: Engine, folder: RunFolder | None
     if not dataset.task.has_reference:
         return dataset.train, dataset.valid
 
-    # A run of less than one epoch scores only the examples that it reaches. The others get 0.
-    example_count = setup.steps * setup.recipe.train.batch_size
-    reached_indices = setup.order.epoch(0)[:example_count].tolist()
+    # A run scores only the examples that it reaches. The others get 0.
+    reached_indices = setup.order.reached(setup.steps).indices.tolist()
     scores = _stored_scores(setup, engine, folder, reached_indices)
     if scores is None:
         say("Computing the reference model's log-probabilities.")

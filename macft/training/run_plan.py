@@ -9,7 +9,7 @@ from macft.backends.choice import process_bytes
 from macft.backends.devices import Device
 from macft.backends.process_group import ProcessGroup, all_gather
 from macft.data.batching.distinct import distinct_examples
-from macft.data.batching.order import DataOrder, RowOrder
+from macft.data.batching.order import DataOrder, order_of
 from macft.data.batching.prefix_groups import PrefixGroups
 from macft.data.batching.ranks import assign_to_ranks
 from macft.data.examples import Examples
@@ -61,9 +61,9 @@ class PlanInputs:
 
     @cached_property
     def order(self) -> DataOrder:
-        if self.task_type.steps_by_row:
-            return RowOrder(self.examples.rows, self.recipe.train.batch_size, self.recipe.seed)
-        return DataOrder(len(self.examples), self.recipe.train.batch_size, self.recipe.seed, self.prefix_groups)
+        batch_size = self.recipe.train.batch_size
+        by_row = self.task_type.steps_by_row
+        return order_of(self.examples, batch_size, self.recipe.seed, by_row=by_row, groups=self.prefix_groups)
 
 
 def plan_training(inputs: PlanInputs, device: Device, process_group: ProcessGroup) -> Plan:
@@ -106,6 +106,7 @@ def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) ->
     examples = inputs.examples
     order = inputs.order
     steps = total_steps(inputs.recipe.train, order.steps_per_epoch)
+    epoch_tokens = float(order.mean_counts @ examples.lengths.sum(axis=1))
     trained_parameters, trained_layers = adapter_size(inputs.adapter, spec)
     fully_tuned_layers = [index for index, block in enumerate(spec.blocks) if inputs.adapter.fully_trains(block)]
 
@@ -134,7 +135,7 @@ def _workload(inputs: PlanInputs, device: Device, rank: int, world_size: int) ->
         examples=examples,
         steps=[local_part(step) for step in heaviest_steps(examples, order, steps)],
         process_bytes=process_bytes(device, *inputs.extra_libraries),
-        total_tokens=len(examples.tokens) * steps / order.steps_per_epoch / world_size,
+        total_tokens=epoch_tokens * steps / order.steps_per_epoch / world_size,
         evaluated_tokens=inputs.evaluated_tokens / world_size,
         validation=validation,
         image_work=inputs.image_work,
@@ -160,5 +161,7 @@ def _repeats_examples(inputs: PlanInputs) -> bool:
     """Tells whether the same tokens come up again, so that caching the frozen layers' output can pay."""
     if inputs.task_type.samples_completions:
         return False
-    steps_per_epoch = inputs.order.steps_per_epoch
-    return total_steps(inputs.recipe.train, steps_per_epoch) > steps_per_epoch
+    order = inputs.order
+    steps = total_steps(inputs.recipe.train, order.steps_per_epoch)
+    epochs_to_recur = 1 / order.mean_counts.max()
+    return bool(steps > epochs_to_recur * order.steps_per_epoch)

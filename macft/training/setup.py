@@ -19,7 +19,7 @@ from macft.adapters.source import Source, open_source
 from macft.backends.devices import Device
 from macft.backends.process_group import ProcessGroup, SingleProcess
 from macft.convert.merging import classifier_class
-from macft.data.batching.order import DataOrder, RowOrder
+from macft.data.batching.order import DataOrder, order_of
 from macft.data.batching.prefix_groups import find_prefix_groups
 from macft.data.chat.template_choice import TemplateChoice
 from macft.data.examples import Examples
@@ -138,8 +138,7 @@ class Setup:
         """Counts the tokens of the reference model's pass over the training data."""
         if not self.dataset.task.has_reference:
             return 0
-        fraction_trained_on = min(1, self.steps / self.order.steps_per_epoch)
-        return round(len(self.dataset.train.tokens) * fraction_trained_on)
+        return int(self.dataset.train.lengths[self.order.reached(self.steps).indices].sum())
 
     def _validation(self) -> Validation | None:
         valid = self.dataset.valid
@@ -154,14 +153,12 @@ class Setup:
 
     @cached_property
     def reached_examples(self) -> Examples:
-        """The training examples that some step has. That is all of them, unless the run is shorter than an epoch."""
+        """The training examples that some step has. That is all of them, unless the run is short."""
         train = self.dataset.train
-        if self.steps >= self.order.steps_per_epoch:
+        reached = self.order.reached(self.steps).indices
+        if len(reached) == len(train):
             return train
-        is_reached = np.zeros(len(train), bool)
-        for step in range(1, self.steps + 1):
-            is_reached[self.order.step(step)] = True
-        return train.take(is_reached)
+        return train.take(np.isin(np.arange(len(train)), reached))
 
     @cached_property
     def images(self) -> list[ImageRecord]:
@@ -365,12 +362,11 @@ def open_data(
 def data_order(recipe: Recipe, model: BaseModel, dataset: Dataset) -> DataOrder:
     """Returns the order of the training examples. An encoder can share no prefix, so its order is a plain shuffle."""
     batch_size = _batch_size(recipe, dataset)
-    if dataset.task.steps_by_row:
-        return RowOrder(dataset.train.rows, batch_size, recipe.seed)
+    by_row = dataset.task.steps_by_row
     groups = None
-    if recipe.train.group_by_prefix is not False and not model.spec.family.is_encoder:
+    if recipe.train.group_by_prefix is not False and not model.spec.family.is_encoder and not by_row:
         groups = find_prefix_groups(dataset.train, batch_size)
-    return DataOrder(len(dataset.train), batch_size, recipe.seed, groups)
+    return order_of(dataset.train, batch_size, recipe.seed, by_row=by_row, groups=groups)
 
 
 def _batch_size(recipe: Recipe, dataset: Dataset) -> int:
@@ -378,13 +374,6 @@ def _batch_size(recipe: Recipe, dataset: Dataset) -> int:
     if "batch_size" in recipe.train.model_fields_set:
         return recipe.train.batch_size
     return dataset.task.default_batch_size or recipe.train.batch_size
-
-
-def _batch_units(dataset: Dataset) -> dict[str, int]:
-    """Counts in each split what `train.batch_size` counts: examples, or rows."""
-    if dataset.task.steps_by_row:
-        return dataset.row_counts
-    return {"train": len(dataset.train), "valid": len(dataset.valid or ())}
 
 
 class RecipePlan(NamedTuple):
@@ -516,7 +505,9 @@ def _resolved_data_settings(recipe: Recipe, dataset: Dataset) -> dict[str, objec
 def _resolved_train_settings(recipe: Recipe, model: BaseModel, dataset: Dataset) -> dict[str, object]:
     settings = recipe.train
     task = dataset.task
-    steps_per_epoch = math.ceil(_batch_units(dataset)["train"] / settings.batch_size)
+    # Prefix groups take long to find, and do not change an epoch's length.
+    ungrouped_order = order_of(dataset.train, settings.batch_size, recipe.seed, by_row=task.steps_by_row)
+    steps_per_epoch = ungrouped_order.steps_per_epoch
     changes: dict[str, object] = {"train.steps": total_steps(settings, steps_per_epoch)}
     if settings.learning_rate == "auto":
         changes["train.learning_rate"] = task.learning_rates.default(model.spec, recipe.method)
@@ -534,7 +525,7 @@ def _resolved_train_settings(recipe: Recipe, model: BaseModel, dataset: Dataset)
 
 def _default_eval_every(dataset: Dataset, batch_size: int, steps_per_epoch: int) -> int:
     """Evaluates once in each epoch, or at even intervals within a long one."""
-    valid_size = _batch_units(dataset)["valid"]
+    valid_size = dataset.row_counts["valid"] if dataset.task.steps_by_row else len(dataset.valid or ())
     steps_to_outweigh_evaluation = _MIN_TRAINED_PER_EVALUATED_EXAMPLE * valid_size // batch_size
     longest_interval = max(_MAX_STEPS_BETWEEN_EVALUATIONS, steps_to_outweigh_evaluation)
     evaluations_per_epoch = math.ceil(steps_per_epoch / longest_interval)

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from macft.backends.decoding.sampling import Sampling
+from macft.data.batching.bundles import places_within
 from macft.data.examples import ExampleBuilder, Examples
 from macft.inference.evaluation.scoring import as_attempt, scorer_failures_shared
 from macft.inference.generation.completions import TextCompletion
@@ -75,8 +76,14 @@ class _TrainerStepContext:
         local_prompts = range(process_group.rank, len(indices), process_group.size)
         slots = [(prompt, sample) for prompt in local_prompts for sample in range(settings.group_size)]
 
+        # A prompt that the step has twice, by its repeat, gets other completions the second time.
+        first_samples = (places_within(np.array(indices)) * settings.group_size).tolist()
+
         with scorer_failures_shared(process_group):
-            requests = (self._start_completion(questions[prompt], indices[prompt], sample) for prompt, sample in slots)
+            requests = (
+                self._start_completion(questions[prompt], indices[prompt], first_samples[prompt] + sample)
+                for prompt, sample in slots
+            )
             completions = list(generate_in_order(run.engine, requests))
             attempts = []
             for (prompt, _), completion in zip(slots, completions):

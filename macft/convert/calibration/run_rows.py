@@ -67,7 +67,7 @@ def _read_again(source: Source, record: JsonObject, valid: Examples | None) -> E
     started_on = datetime.date.fromisoformat(record["started_on"])
     with quiet(True):  # The run gave the notices.
         _, task_data = read_data(_reading_recipe(record["settings"]), source.model, None, started_on)
-    (examples,) = task_data.splits
+    examples = task_data.mix.with_repeats(task_data.splits[0])
     if valid is None:
         return examples
     # Rows are numbered across all splits, so those of a separate validation file match none here.

@@ -35,11 +35,19 @@ def bundle_counts(group_sizes: np.ndarray, batch_size: int) -> np.ndarray:
 
 
 def in_bundles(
-    shuffled: np.ndarray, group_of_example: np.ndarray, batch_size: int, generator: np.random.Generator
+    shuffled: np.ndarray,
+    group_of_example: np.ndarray,
+    occurrences: np.ndarray,
+    batch_size: int,
+    generator: np.random.Generator,
 ) -> np.ndarray:
-    """Reorders shuffled examples so that each step is made of a few bundles. Both arrays are (examples,)."""
-    bundles = _shuffled_bundles(shuffled, group_of_example, batch_size, generator)
-    order = np.empty_like(shuffled)
+    """Reorders shuffled examples so that each step is made of a few bundles. All the arrays are (examples,).
+
+    Each example is in the result as often as `occurrences` says.
+    """
+    shuffled = shuffled[occurrences[shuffled] > 0]
+    bundles = _shuffled_bundles(shuffled, group_of_example, occurrences, batch_size, generator)
+    order = np.empty(occurrences.sum(), np.int64)
     waiting: list[_Bundle] = []
     groups_in_step: set[int] = set()
     filled = 0
@@ -63,26 +71,33 @@ def in_bundles(
 
 
 def _shuffled_bundles(
-    shuffled: np.ndarray, group_of_example: np.ndarray, batch_size: int, generator: np.random.Generator
+    shuffled: np.ndarray,
+    group_of_example: np.ndarray,
+    occurrences: np.ndarray,
+    batch_size: int,
+    generator: np.random.Generator,
 ) -> Iterator[_Bundle]:
     """Cuts each group into bundles, and yields them in a random order in which a group's are evenly spaced."""
-    group_sizes = np.bincount(group_of_example)
     groups = group_of_example[shuffled]
+    group_sizes = np.bincount(groups)
     counts = bundle_counts(group_sizes, batch_size)[groups]
     bundle_numbers = places_within(groups) // bundle_size(batch_size)
     bundle_numbers = np.minimum(bundle_numbers, counts - 1)  # The remainder joins the last bundle.
 
     # A group's first bundle comes at a random point in its share of the epoch, and the others at equal intervals.
     phases = generator.random(len(group_sizes))
-    share_of_epoch = (bundle_numbers + phases[groups]) / counts
-    by_bundle = np.lexsort((groups, share_of_epoch))
-    indices = shuffled[by_bundle]
-    groups = groups[by_bundle]
-    bundle_numbers = bundle_numbers[by_bundle]
+    share_of_pass = (bundle_numbers + phases[groups]) / counts
+    # A bundle that is repeated comes at the same point of each of its passes.
+    owners, passes = copies_of(occurrences[shuffled])
+    indices = shuffled[owners]
+    share_of_epoch = (passes + share_of_pass[owners]) / occurrences[indices]
+    by_bundle = np.lexsort((group_of_example[indices], share_of_epoch))
+    indices = indices[by_bundle]
+    groups = group_of_example[indices]
 
     is_new_group = np.diff(groups, prepend=-1) != 0
-    is_new_number = np.diff(bundle_numbers, prepend=-1) != 0
-    starts = np.flatnonzero(is_new_group | is_new_number)
+    is_later = np.diff(share_of_epoch[by_bundle], prepend=-1) != 0
+    starts = np.flatnonzero(is_new_group | is_later)
     edges = np.append(starts, len(indices))
     for start, stop in pairwise(edges):
         yield _Bundle(int(groups[start]), indices[start:stop].tolist())
@@ -100,6 +115,13 @@ def _next_bundle(waiting: list[_Bundle], room: int, groups_in_step: set[int]) ->
         if bundle.group not in groups_in_step:
             return place
     return 0
+
+
+def copies_of(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Lists `counts: (items,)` copies of each item. Returns each copy's item, and its number among that item's."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    first_copies = np.cumsum(counts) - counts
+    return owners, np.arange(len(owners)) - first_copies[owners]
 
 
 def places_within(groups: np.ndarray) -> np.ndarray:

@@ -49,7 +49,7 @@ class Split(NamedTuple):
     @staticmethod
     def reached(examples: Examples, order: DataOrder, steps: int) -> "Split":
         """Returns the training examples that a run of this many steps reaches."""
-        return Split(examples, np.sort(order.epoch(0)[: steps * order.batch_size]))
+        return Split(examples, np.sort(order.reached(steps).indices))
 
 
 class AnswerSettings(NamedTuple):

@@ -297,12 +297,18 @@ def class_weights(
         return None
 
     # The setting is `balanced`.
-    assert train.labels is not None
-    positive_counts = np.maximum(1, train.labels.sum(axis=0))
+    positive_counts, total = label_counts_in_epoch(train)
+    positive_counts[positive_counts == 0] = 1
     if is_single_label:
-        return len(train) / (len(labels) * positive_counts)
-    negative_counts = np.maximum(1, len(train) - positive_counts)
+        return total / (len(labels) * positive_counts)
+    negative_counts = np.maximum(train.occurrences.min(), total - positive_counts)
     return negative_counts / positive_counts
+
+
+def label_counts_in_epoch(train: Examples) -> tuple[np.ndarray, float]:
+    """Returns how many of an epoch's examples have each label, (labels,), and how many it has in all."""
+    assert train.labels is not None
+    return train.labels.T @ train.occurrences, float(train.occurrences.sum())
 
 
 def true_labels(examples: Examples, indices: Sequence[int] | None = None) -> np.ndarray:

@@ -35,7 +35,7 @@ def random_sample(examples: Examples, excluded: Examples | None, seed: int) -> E
     indices: list[int] = []
     token_count = 0
     image_bytes: dict[str, int] = {}
-    for index in np.random.default_rng([seed, 1]).permutation(len(examples)):
+    for index in _random_order(examples, seed):
         sequences = [examples.keys[span] for span in examples.spans(index)]
         hashes = tuple(map(sequence_hash, sequences))
         if hashes in seen or not excluded_hashes.isdisjoint(hashes):
@@ -51,6 +51,14 @@ def random_sample(examples: Examples, excluded: Examples | None, seed: int) -> E
         if len(indices) * examples.width >= _MAX_SEQUENCES or token_count >= _MAX_TOKENS:
             break
     return single_sequences(examples, indices)
+
+
+def _random_order(examples: Examples, seed: int) -> np.ndarray:
+    """Shuffles the examples' indices. One with a higher repeat is that much likelier to come first."""
+    generator = np.random.default_rng([seed, 1])
+    if examples.repeats is None:
+        return generator.permutation(len(examples))
+    return np.argsort(generator.exponential(1 / examples.repeats))
 
 
 def single_sequences(examples: Examples, indices: Iterable[int]) -> Examples:

@@ -59,7 +59,7 @@ def with_replay(share: float, task: Task, reader: RowReader, train: Examples, mi
     rows = range(reader.row_count, reader.row_count + len(replay_prompts()))
     prompts = _unanswered_prompts(template, rows, task.length_limit(reader))
 
-    examples_in_epoch = len(train) * share / (1 - share)
+    examples_in_epoch = float(train.occurrences.sum()) * share / (1 - share)
     mix = mix.with_source(MixedSource(REPLAY, examples_in_epoch / len(prompts), rows))
     return mix.with_repeats(concatenated([train, prompts])), mix
 
