@@ -11,6 +11,7 @@ PASSAGES = {
     "en": "The Tarn Bridge was designed by Ida Voss. It opened in 1931, and cost 1,200,000 dollars. "
     "Omar Haddad repaired the north tower in 1974. Inspections take thirty days. Lorries can't cross at night. "
     "The steel is tested at -15 degrees, and is 2.5 cm thick. Each document is signed by the engineer.",
+    "sections": "A season ticket is valid for 12 months.\n\n## Refunds\n\nThey are paid within 14 days.",
     "es": "El puente de Tarn fue diseñado por Ida Voss. Las obras costaron 1.200.000 euros y duraron 3 años.",
     "zh": "塔恩大桥由林薇设计，于1931年通车。检修需要三十天。桥面由钢材制成。",
     "ja": "ターン橋は１９３１年に開通しました。橋の設計者は林薇です。",
@@ -64,6 +65,8 @@ CASES = [
     ("en", "The Tarn Bridge was designed.", "Ida Voss", 0, "malformed"),
     ("en", "Who designed the Tarn Bridge?", " ", 0, "malformed"),
     ("en", "Who designed the Tarn Bridge?", "Ida Voss\ud800", 0, "malformed"),
+    ("sections", "How long do refunds take?", "14 days", 1, "kept"),
+    ("sections", "How long do refunds take?", "12 months", 0, "unsupported"),
     ("es", "¿Cuánto costaron las obras del puente?", "1 200 000 euros", 1, "kept"),
     ("es", "¿Cuánto duraron las obras del puente?", "4 años", 1, "unsupported"),
     ("es", "Según el texto, ¿quién diseñó el puente?", "Ida Voss", 0, "needs_passage"),
@@ -106,7 +109,7 @@ def test_sentences_follow_markdown_and_not_its_line_wrapping():
         "## Fees\n\nDr. J. Voss sets the\nfee at 2.5 euros, e.g. for cars. Buses pay more!\n"
         "- Cars pay less\n- Vans pay most\n\n| Kind | Fee |\n| --- | --- |\n| Car | 3 |\n\n大桥很长。桥面很宽。"
     )
-    assert sentences_of(passage) == [
+    assert [sentence.text for sentence in sentences_of(passage)] == [
         *("Dr. J. Voss sets the fee at 2.5 euros, e.g. for cars.", "Buses pay more!", "Cars pay less", "Vans pay most"),
         *("| Kind | Fee |", "| Car | 3 |", "大桥很长。", "桥面很宽。"),
     ]

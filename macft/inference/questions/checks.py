@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from enum import StrEnum
 from typing import NamedTuple
 
-from macft.inference.questions.text import Term, headings_in, keys_of, sentences_of, terms_beyond, terms_of
+from macft.inference.questions.text import Term, keys_of, sentences_of, terms_beyond, terms_of
 
 # Shares of a text's weight that the passage must have. A question has words of its own, and an answer hardly any.
 _MIN_SHARE_OF_ANSWER = 0.75
@@ -89,12 +89,13 @@ class PassageChecker:
 
     def __init__(self, passage: str, headings: Sequence[str]) -> None:
         """`headings` are those above the passage, with its document's title."""
-        self.sentences = sentences_of(passage)
+        sentences = sentences_of(passage)
+        self._sentences = [sentence.text for sentence in sentences]
         self._text = passage.casefold()
-        self._heading_keys = keys_of("\n".join([*headings, *headings_in(passage)]))
+        self._heading_keys = keys_of("\n".join(headings))
         self._keys = keys_of(passage) | self._heading_keys
-        self._keys_by_sentence = [keys_of(sentence) for sentence in self.sentences]
-        self._names = {term.key for sentence in self.sentences for term in _names_in(sentence)}
+        self._keys_by_sentence = [keys_of(sentence.text) | keys_of(sentence.heading) for sentence in sentences]
+        self._names = {term.key for sentence in self._sentences for term in _names_in(sentence)}
 
     def supporting_sentence(self, pair: QuestionAnswer, asked_about: int) -> str:
         """Returns the sentence that has the answer, or raises `Dropped`.
@@ -120,7 +121,7 @@ class PassageChecker:
         for index in self._sentences_about(question_terms, asked_about):
             keys = self._keys_in_context(index)
             if exact_keys <= keys and _share_in(added_terms, keys):
-                return self.sentences[index]
+                return self._sentences[index]
         raise Dropped(Reason.UNSUPPORTED)
 
     def _needs_passage(self, question: str) -> bool:
@@ -161,7 +162,7 @@ class PassageChecker:
     def _keys_in_context(self, index: int) -> set[str]:
         """Returns a sentence's keys, with those of the headings and of the names that its pronouns may stand for."""
         keys = self._keys_by_sentence[index] | self._heading_keys
-        if index and _PRONOUN.search(self.sentences[index]):
+        if index and _PRONOUN.search(self._sentences[index]):
             keys |= self._keys_by_sentence[index - 1] & self._names
         return keys
 

@@ -5,11 +5,12 @@ import textwrap
 import unicodedata
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 _MAX_SENTENCE_LENGTH = 400
 _MIN_TERMS_IN_A_SENTENCE = 2
-_HEADING = re.compile(r"^ {0,3}#{1,6}\s+(.*)", re.MULTILINE)
-_FENCE = re.compile(r"^\s*?(```|~~~).*", re.MULTILINE)
+_HEADING = re.compile(r"^ {0,3}#{1,6}[ \t]+(.*)", re.MULTILINE)
+_FENCE = re.compile(r"^[ \t]*(```|~~~).*", re.MULTILINE)
 # A blank line, or the start of a list's item or of a table's row. Other line breaks only wrap a paragraph.
 _BLOCK_BREAK = re.compile(r"\n[ \t]*(?:\n|[-*+•] |\d{1,3}[.)] |(?=\|))")
 _SENTENCE_END = re.compile(r"[.!?؟।][\"'”’»)\]]* |[。！？][」』”）]*")
@@ -57,14 +58,20 @@ class Term:
     is_capitalized: bool = False
 
 
-def headings_in(passage: str) -> list[str]:
-    """Returns the headings within a passage of Markdown."""
-    return _HEADING.findall(passage)
+class Sentence(NamedTuple):
+    text: str
+    heading: str
+    """The last heading before it within its passage, if there is one."""
 
 
-def sentences_of(passage: str) -> list[str]:
+def sentences_of(passage: str) -> list[Sentence]:
     """Returns the sentences of a passage of Markdown, each on one line. A list's item or a table's row is one too."""
-    body = _FENCE.sub("", _HEADING.sub("\n", passage))
+    first_body, *rest = _HEADING.split(_FENCE.sub("", passage))
+    sections = [("", first_body), *zip(rest[::2], rest[1::2])]
+    return [Sentence(text, heading) for heading, body in sections for text in _sentences_in_section(body)]
+
+
+def _sentences_in_section(body: str) -> list[str]:
     sentences = []
     for block in _BLOCK_BREAK.split(f"\n{body}"):
         for sentence in _split_at_sentence_ends(" ".join(block.split())):

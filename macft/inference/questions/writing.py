@@ -210,7 +210,7 @@ def _completions_for(passage: _PassageToAsk, prompter: Prompter) -> Iterator[Tex
     text = passage.passage.text
     sentences = sentences_of(text)
     for number, index in enumerate(passage.asked_about):
-        yield prompter.completion(passage.headings, text, sentences[index], number)
+        yield prompter.completion(passage.headings, text, sentences[index].text, number)
 
 
 def _advise(progress: _Progress, max_tokens: int) -> None:
