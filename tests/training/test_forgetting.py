@@ -2,6 +2,7 @@
 
 import html
 import json
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +10,9 @@ import pytest
 import torch
 import transformers
 
+import macft
 from macft.data.general import replay_prompts, short_chats
+from macft.inference.evaluation.compare import TRUNCATION_MARK
 from macft.runtime.engine import Engine
 from macft.runtime.recovery import OutOfMemory
 from macft.tasks.metrics.confidence_intervals import mean_with_interval
@@ -101,8 +104,8 @@ def test_it_is_of_the_checkpoint_that_is_kept_also_after_a_resume_and_an_extensi
     with pytest.raises(KeyboardInterrupt):
         train(**settings, train__steps=3, callback=runs.stop_at(2))
     before = general_loss(train(**settings, train__steps=3))["before"]
-    run = train(**settings, train__steps=8, extend=True)
-    assert result_of(run)["best_step"] < 8
+    run = train(**settings, train__steps=4, extend=True)
+    assert result_of(run)["best_step"] < 4
     expected = stock_general_loss(llama, oracle.stock_model(llama, run / "adapter"))
     assert general_loss(run)["after"] == pytest.approx(expected, abs=2e-4)
     assert general_loss(run)["before"] == before == pytest.approx(stock_general_loss(llama, oracle.stock_model(llama)))
@@ -176,12 +179,16 @@ def test_a_chat_model_that_learns_one_answer_is_told_so_and_a_gentle_run_is_not(
     page = html.unescape((run / "report.html").read_text())
     assert result["verdict"] in page and "<td>general_loss</td>" in page
     section = page.partition("A general answer before and after")[2].partition("<h2>")[0]
-    assert any(f"<pre>{chat['prompt']}</pre>" in section for chat in short_chats())
-    _, before, after = section.split('<td class="text">')
-    assert "SEL" in after and "SEL" not in before
+    (question,) = [chat["prompt"] for chat in short_chats() if f"<pre>{chat['prompt']}</pre>" in section]
+    shown = [text.removesuffix(TRUNCATION_MARK) for text in re.findall('"text">(.*?)</td>', section, re.DOTALL)]
+    for text, source in zip(shown, (settings["model"], run), strict=True):
+        with macft.load(source, machine=TORCH) as model:
+            assert text == model.generate(question, max_tokens=8).strip()
+    assert shown[0] != shown[1]
 
-    gentle = result_of(train(**settings, train__steps=2, train__learning_rate=1e-4))
-    assert "forgot" not in gentle["verdict"] and not gentle["warnings"]
+    gentle = train(**settings, train__steps=2, train__learning_rate=1e-4)
+    assert "forgot" not in result_of(gentle)["verdict"] and not result_of(gentle)["warnings"]
+    assert [warning.split()[0] for warning in macft.compare(run, gentle).warnings if "forgot" in warning] == [run.name]
 
 
 def test_no_measured_question_is_replayed():
