@@ -35,6 +35,15 @@ def recall(topic: str, key: object) -> JsonObject | None:
         return None
 
 
+def recall_all(topic: str) -> list[JsonObject]:
+    """Returns everything that `remember` stored under this topic."""
+    values = []
+    for path in sorted((cache_folder() / topic).glob("[!.]*.json")):
+        with suppress(MacftError):
+            values.append(read_json(path))
+    return values
+
+
 def remember(topic: str, key: object, value: JsonObject) -> None:
     """Stores a value for `recall`, if the cache can be written."""
     with suppress(MacftError):

@@ -89,9 +89,9 @@ def clean(
 
 
 def _freeable_in_runs(folders: list[Path]) -> list["Freeable"]:
-    from macft.experiments.inventory import run_folders
     from macft.experiments.side_by_side import COMPARISON_PAGE
-    from macft.runs.cleaning import freeable_in_run
+    from macft.runs.cleaning import freeable_in_runs
+    from macft.runs.finding import run_folders
 
     run_by_location: dict[Path, Path] = {}
     for folder in folders:
@@ -99,4 +99,4 @@ def _freeable_in_runs(folders: list[Path]) -> list["Freeable"]:
         if not paths and folder.name != COMPARISON_PAGE:  # `SWEEP/*` names its page too.
             raise MacftError(f"{folder} is not a run, and holds none. `macft runs` lists those that there are.")
         run_by_location |= {path.resolve(): path for path in paths}
-    return [item for run in run_by_location.values() for item in freeable_in_run(run)]
+    return freeable_in_runs(list(run_by_location.values()))

@@ -1,6 +1,5 @@
 """Lists the runs in a folder, for `macft runs`."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
@@ -8,11 +7,8 @@ from macft.errors import MacftError
 from macft.experiments.side_by_side import StoredRun, read_run
 from macft.files import tree_size
 from macft.notices import notice
-from macft.ownership.records import run_record
+from macft.runs.finding import run_folders
 from macft.runs.folder import is_locked
-
-# A project's folder holds runs/, which holds a sweep, which holds a run.
-_MAX_DEPTH = 3
 
 
 class ListedRun(TypedDict):
@@ -30,19 +26,6 @@ class ListedRun(TypedDict):
     """The name of the task's main validation metric, if the run has been evaluated."""
     value: float | None
     bytes: int
-
-
-def run_folders(folder: Path, depth: int = _MAX_DEPTH) -> list[Path]:
-    """Returns the folder if it is a run, and otherwise the runs below it. Hidden folders and links are left out."""
-    if run_record(folder):
-        return [folder]
-    runs = []
-    if depth > 0:
-        for child in sorted(folder.glob("[!.]*/")):
-            if not child.is_symlink():
-                with suppress(PermissionError):  # Such as a disk's lost+found, or another user's folder.
-                    runs += run_folders(child, depth - 1)
-    return runs
 
 
 def list_runs(folder: Path) -> list[ListedRun]:

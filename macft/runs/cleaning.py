@@ -17,6 +17,7 @@ from macft.ownership import records
 from macft.ownership.outputs import remove_files
 from macft.ownership.records import CHECKPOINTS, REPLACEMENT, TEACHER_LOGITS
 from macft.ownership.run_outputs import checkpoint_folders, damaged_checkpoints
+from macft.runs.finding import CheckpointReaders
 from macft.runs.folder import is_locked, locked
 from macft.runtime import feature_store
 
@@ -33,8 +34,13 @@ class Freeable:
     free: Callable[[], None]
 
 
-def freeable_in_run(run: Path) -> list[Freeable]:
-    """Returns a finished run's checkpoints. Any other run needs its own, and a notice says why."""
+def freeable_in_runs(runs: list[Path]) -> list[Freeable]:
+    """Returns finished runs' checkpoints, apart from those that other runs read. A notice says why any stay."""
+    readers = CheckpointReaders(runs)
+    return [item for run in runs for item in _freeable_in_run(run, readers)]
+
+
+def _freeable_in_run(run: Path, readers: CheckpointReaders) -> list[Freeable]:
     record = records.run_record(run)
     if record is None:
         raise MacftError(f"{run} is not a run folder. `macft runs` lists those that there are.")
@@ -44,13 +50,20 @@ def freeable_in_run(run: Path) -> list[Freeable]:
         notice(f"{run} stays as it is: {obstacle}.")
         return []
 
-    names_by_folder = _removable_checkpoints(run)
+    names_by_folder = {}
+    for folder, names in _removable_checkpoints(run).items():
+        reader = readers.reader_of(folder)
+        if reader:
+            notice(f"{folder} stays: the run in {reader} names it, and needs it to be resumed or repeated.")
+        else:
+            names_by_folder[folder] = names
     if not names_by_folder:
         return []
     size = _size(folder / name for folder, names in names_by_folder.items() for name in names)
     description = counted(len(names_by_folder), "checkpoint")
     cost = "The run cannot be extended. lora.init still continues from its result"
-    return [Freeable(run / CHECKPOINTS, description, cost, size, partial(_remove_checkpoints, run))]
+    free = partial(_remove_checkpoints, run, set(names_by_folder))
+    return [Freeable(run / CHECKPOINTS, description, cost, size, free)]
 
 
 def _why_checkpoints_stay(run: Path) -> str | None:
@@ -87,15 +100,16 @@ def _removable_checkpoints(run: Path) -> dict[Path, set[str]]:
     return {folder: records.owned_checkpoint_files(folder) for folder in folders}
 
 
-def _remove_checkpoints(run: Path) -> None:
+def _remove_checkpoints(run: Path, folders: set[Path]) -> None:
     with locked(run):
         # An extension may have begun since the run was looked at.
         obstacle = _why_checkpoints_are_needed(run)
         if obstacle:
             raise MacftError(f"{run} stays as it is: {obstacle}.")
         for folder, names in _removable_checkpoints(run).items():
-            remove_files(folder, names)
-        with suppress(OSError):  # It still holds something of the user's.
+            if folder in folders:
+                remove_files(folder, names)
+        with suppress(OSError):  # It still holds a checkpoint, or something of the user's.
             (run / CHECKPOINTS).rmdir()
 
 

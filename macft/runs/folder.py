@@ -14,6 +14,7 @@ from filelock import FileLock, Timeout
 from macft.adapters.metadata import FORMAT, check_format
 from macft.backends.autotune import CHOICES, choices_of
 from macft.backends.devices import Device
+from macft.cache import remember
 from macft.checksums import file_checksum
 from macft.errors import MacftError, listing, require_utf8
 from macft.files import encoded, json_safe, staged, sweep_drafts, write_error, write_json, write_text
@@ -24,6 +25,7 @@ from macft.ownership import records, replacement, run_outputs
 from macft.ownership.outputs import refuse_clashes, remove_files
 from macft.ownership.records import (
     ADAPTER,
+    CHECKPOINTS,
     EXTENDED,
     FILES,
     MODEL,
@@ -43,6 +45,9 @@ from macft.runs.checkpoints import has_checkpoint
 from macft.runs.layout import LOCK, METRICS
 from macft.runs.metrics_log import is_training_step, read_metrics
 from macft.tasks.datasets.dataset import Overlap
+
+CHECKPOINT_READERS = "checkpoint-readers"
+"""The cache's topic for the runs that read another run's checkpoint."""
 
 _TRACKING_ID = "tracking_id"
 _SECONDS_TO_WAIT_FOR_LOCK = 0.2  # `is_locked` takes it for an instant.
@@ -290,6 +295,7 @@ def lock_run_folder(
 
     lock = _acquire_lock(path)
     try:
+        _note_checkpoints_read(path, inputs)
         _clean_up_after_kill(path)
         result_name = MODEL if is_full_tuning else ADAPTER
         folder = RunFolder(path, overwrite)
@@ -311,6 +317,16 @@ def lock_run_folder(
                     (path / LOCK).unlink(missing_ok=True)
                 if not folder_existed:
                     path.rmdir()
+
+
+def _note_checkpoints_read(run: Path, inputs: Sequence[Path]) -> None:
+    """Lets `macft clean` find a run that reads another's checkpoint, however far apart the two lie."""
+    paths = [Path(os.path.realpath(path)) for path in inputs]
+    folders = [path if path.is_dir() else path.parent for path in paths]
+    checkpoints = sorted({str(folder) for folder in folders if folder.parent.name.lower() == CHECKPOINTS})
+    if checkpoints:
+        location = str(run.resolve())
+        remember(CHECKPOINT_READERS, location, {"run": location, "folders": checkpoints})
 
 
 def _refuse_other_files(path: Path, overwrite: bool) -> None:

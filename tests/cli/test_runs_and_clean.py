@@ -1,6 +1,7 @@
 """`macft runs` and `macft clean`. tests/ownership has what `clean` must leave alone."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 import macft
 from macft.files import tree_size
 from macft.models.weights import quantized_cache
-from macft.runs.folder import locked
+from macft.runs.folder import lock_run_folder, locked
 from tests.support.runs import macft_cli
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures" / "format-1"
@@ -72,6 +73,52 @@ def test_clean_leaves_the_checkpoints_that_a_run_needs(train, stored_runs):
     assert "may be the only good copy" in macft_cli("clean", run, "--yes").err
     assert (run / "checkpoints" / "step-6" / "adapter_model.safetensors").is_file()
     assert macft_cli("clean", run / "adapter", "--yes").status == 2
+
+
+def steps_left_by_clean(run):
+    assert macft_cli("clean", run, "--yes").status == 0
+    return [folder.name for folder in run.glob("checkpoints/*")]
+
+
+@pytest.mark.slow
+def test_clean_leaves_the_checkpoint_that_a_run_far_away_continues(train, tmp_path):
+    first = train(output=tmp_path / "here" / "first", train__save_every=2)
+    settings = {"output": tmp_path / "far" / "away", "lora__init": first / "checkpoints" / "step-4"}
+    second = train(**settings)
+    assert str(second) in macft_cli("clean", first).err
+    assert steps_left_by_clean(first) == ["step-4"]
+    train(**settings, train__steps=8, extend=True)
+    shutil.rmtree(second)
+    assert steps_left_by_clean(first) == []
+
+
+def test_clean_leaves_the_checkpoint_of_a_run_that_is_still_loading(stored_runs, tmp_path):
+    inputs = [stored_runs / "finished" / "checkpoints" / "step-4"]
+    with lock_run_folder(tmp_path / "new", overwrite=False, extend=False, inputs=inputs, is_full_tuning=False):
+        assert steps_left_by_clean(stored_runs / "finished") == ["step-4"]
+
+
+@pytest.mark.parametrize("key", ["model", "teacher", "lora.init"])
+@pytest.mark.parametrize("way", ["directly", "by a link", "by links to its files", "before a move", "to overwrite"])
+def test_clean_leaves_a_checkpoint_that_a_stored_run_names(key, way, stored_runs, tmp_path):
+    checkpoint = stored_runs / "finished" / "checkpoints" / "step-4"
+    named = tmp_path / "best"
+    if way == "by a link":
+        named.symlink_to(checkpoint)
+    elif way == "by links to its files":
+        shutil.copytree(checkpoint, named, copy_function=os.symlink)
+    elif way == "before a move":
+        named = tmp_path / "gone" / checkpoint.relative_to(stored_runs)
+    else:
+        named = checkpoint
+    reader = stored_runs / "interrupted"
+    record = json.loads((reader / "run.json").read_text())
+    record["settings"][key] = str(named)
+    if way == "to overwrite":
+        reader /= ".replacement"
+        reader.mkdir()
+    (reader / "run.json").write_text(json.dumps(record))
+    assert steps_left_by_clean(stored_runs / "finished") == ["step-4"]
 
 
 @pytest.mark.parametrize("fault", ["weights moved", "weights cut short", "record moved"])
