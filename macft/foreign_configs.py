@@ -15,6 +15,7 @@ from macft.recipe import KEYS, SECTIONS, Settings, nested
 
 _MAX_VALUE_LENGTH = 200
 _MAX_KEYS_LISTED = 60
+_NEARLY_ALL = 0.9999
 _TRUE = ("true", "yes", "on")
 
 # Axolotl and LLaMA-Factory both pass these on to transformers' Trainer or to PEFT.
@@ -23,16 +24,15 @@ _TRAINER_KEYS = {
     "seed": "seed",
     "lora_alpha": "lora.alpha",
     "lora_dropout": "lora.dropout",
-    "max_steps": "train.steps",
     "learning_rate": "train.learning_rate",
-    "warmup_ratio": "train.warmup",
-    "warmup_steps": "train.warmup",
     "weight_decay": "train.weight_decay",
     "max_grad_norm": "train.max_grad_norm",
-    "eval_steps": "train.eval_every",
-    "save_steps": "train.save_every",
 }
-_STEP_COUNTS = ("train.steps", "train.eval_every", "train.save_every", "train.patience")
+# Each interval's key in macft, and the keys by which Trainer is told whether to follow it.
+_TRAINER_INTERVALS = {
+    "eval_steps": ("train.eval_every", ("eval_strategy", "evaluation_strategy")),
+    "save_steps": ("train.save_every", ("save_strategy",)),
+}
 # macft tells a data set's format and layout from its content.
 _UNNEEDED_DATASET_KEYS = ("path", "type", "ds_type")
 _AXOLOTL_TASKS = {"dpo": "dpo", "orpo": "orpo", "kto": "kto", "grpo": "grpo"}
@@ -58,12 +58,7 @@ class _Translation:
     def rename(self, names: Mapping[str, str]) -> None:
         for foreign_key, key in names.items():
             if foreign_key in self.rest:
-                value = self.rest.pop(foreign_key)
-                is_switched_off = key in _STEP_COUNTS and value in ("0", "-1")
-                # Trainer's `warmup_steps: 0` leaves the warm-up to `warmup_ratio`.
-                gives_way = value == "0" and key in self.settings
-                if not is_switched_off and not gives_way:
-                    self.settings[key] = value
+                self.settings[key] = self.rest.pop(foreign_key)
 
     def choose(self, foreign_key: str, key: str, choices: Mapping[str, str]) -> None:
         """Translates a value that macft has a counterpart for. Any other leaves the key untranslated."""
@@ -77,14 +72,24 @@ class _Translation:
 
     def number(self, foreign_key: str, default: float) -> float:
         """Takes a positive number. Anything else is left untranslated, and gives the trainer's default."""
-        try:
-            value = float(str(self.rest.get(foreign_key)))
-        except ValueError:
-            return default
+        value = _as_number(self.rest.get(foreign_key))
         if not 0 < value < 1e9:
             return default
         del self.rest[foreign_key]
         return value
+
+    def amount(self, foreign_key: str) -> float:
+        """Takes a number that 0 or -1 switches off. It gives 0 for those, and for a value that is no number."""
+        if _as_number(self.rest.get(foreign_key)) in (0, -1):
+            del self.rest[foreign_key]
+        return self.number(foreign_key, 0)
+
+
+def _as_number(value: object) -> float:
+    try:
+        return float(str(value))
+    except ValueError:
+        return math.nan
 
 
 def _from_mlx_lm(config: _Translation) -> None:
@@ -132,13 +137,11 @@ def _from_axolotl(config: _Translation) -> None:
     config.rename(
         {
             "base_model": "model",
-            "val_set_size": "data.valid",
             "sequence_len": "data.max_length",
             "lora_r": "lora.rank",
             "lora_target_modules": "lora.targets",
             "lora_model_dir": "lora.init",
             "num_epochs": "train.epochs",
-            "early_stopping_patience": "train.patience",
             "rl_beta": "train.beta",
             "hub_model_id": "push",
             "wandb_project": "wandb",
@@ -154,6 +157,11 @@ def _from_axolotl(config: _Translation) -> None:
             for entry in entries:
                 options = [name for name in entry if name not in _UNNEEDED_DATASET_KEYS]
                 config.rest |= {f"{foreign_key}.{name}": entry[name] for name in options}
+    _validation_size(config, "val_set_size")
+    _step_counts(config)
+    patience = config.amount("early_stopping_patience")
+    if patience:
+        config.settings["train.patience"] = patience
     config.choose("rl", "task", _AXOLOTL_TASKS)
     config.choose("lr_scheduler", "train.schedule", _SCHEDULES)
     if config.flag("lora_target_linear"):
@@ -179,7 +187,6 @@ def _from_llama_factory(config: _Translation) -> None:
             "quantization_bit": "quantize",
             "dataset": "data.train",
             "eval_dataset": "data.valid",
-            "val_size": "data.valid",
             "cutoff_len": "data.max_length",
             "lora_target": "lora.targets",
             "adapter_name_or_path": "lora.init",
@@ -188,6 +195,8 @@ def _from_llama_factory(config: _Translation) -> None:
             **_TRAINER_KEYS,
         }
     )
+    _validation_size(config, "val_size")
+    _step_counts(config)
     config.choose("stage", "task", {"pt": "sft", "sft": "sft", "dpo": "dpo", "kto": "kto"})
     config.choose("pref_loss", "task", {"sigmoid": config.settings.get("task", "dpo"), "orpo": "orpo"})
     config.choose("lr_scheduler_type", "train.schedule", _SCHEDULES)
@@ -200,6 +209,59 @@ def _from_llama_factory(config: _Translation) -> None:
         config.settings.setdefault("lora.alpha", 2 * rank)
     _batch_size(config, "per_device_train_batch_size", default=8)
     config.remarks.append("macft does not read dataset_info.json. In data.train, name each data set's file or Hub id.")
+
+
+def _validation_size(config: _Translation, foreign_key: str) -> None:
+    """Translates what is a fraction of the rows if below 1, and otherwise a number of rows."""
+    if _as_number(config.rest.get(foreign_key)) == 0:
+        config.settings.setdefault("data.valid", "none")
+    size = config.amount(foreign_key)
+    if not size or "data.valid" in config.settings:
+        return
+    if size < 1:
+        config.settings["data.valid"] = size
+        return
+    config.remarks.append(
+        f"{foreign_key} is a number of rows, and data.valid takes a fraction: set it to {int(size)} divided by the "
+        "number of your rows. Without it, macft chooses how many to hold out."
+    )
+
+
+def _step_counts(config: _Translation) -> None:
+    """Translates Trainer's length of the run, its warm-up, and the intervals of its evaluations and checkpoints."""
+    steps = config.amount("max_steps")
+    if steps:
+        config.settings["train.steps"] = steps
+    _warmup(config, steps)
+    for foreign_key, (key, strategy_keys) in _TRAINER_INTERVALS.items():
+        if any(config.rest.get(name, "steps") != "steps" for name in strategy_keys):
+            continue  # Trainer ignores the interval.
+        for name in strategy_keys:
+            config.rest.pop(name, None)
+        interval = config.amount(foreign_key)
+        if interval >= 1:
+            config.settings[key] = math.ceil(interval)
+        elif interval and steps:
+            config.settings[key] = math.ceil(steps * interval)
+        elif interval:
+            config.remarks.append(
+                f"{foreign_key} is a fraction of the run, and {key} takes a number of steps: set it to "
+                f"{interval:g} times the steps that `macft plan` shows."
+            )
+
+
+def _warmup(config: _Translation, steps: float) -> None:
+    """Trainer follows `warmup_steps`, unless that is 0. macft would read a ratio of 1 as one step."""
+    if 0 in (_as_number(config.rest.get(name)) for name in ("warmup_steps", "warmup_ratio")):
+        config.settings["train.warmup"] = 0
+    ratio = config.amount("warmup_ratio")
+    warmup_steps = config.amount("warmup_steps")
+    if warmup_steps:
+        config.settings["train.warmup"] = warmup_steps
+    elif ratio >= 1:
+        config.settings["train.warmup"] = steps or _NEARLY_ALL
+    elif ratio:
+        config.settings["train.warmup"] = ratio
 
 
 def _batch_size(config: _Translation, key: str, default: int) -> None:

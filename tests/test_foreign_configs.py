@@ -113,6 +113,40 @@ def test_no_warm_up_is_not_left_to_macfts_default(lines, warmup, tmp_path):
     assert f"warmup: {warmup}\n" in error_for(LLAMA_FACTORY + lines, tmp_path)
 
 
+def translated(config, tmp_path):
+    """Returns the settings of the recipe in the error, and the remarks after it."""
+    _, recipe, remarks = error_for(config, tmp_path).split("\n\n")
+    (tmp_path / "recipe.yaml").write_text(textwrap.dedent(recipe))
+    return flattened(load_recipe(tmp_path / "recipe.yaml")), remarks
+
+
+@pytest.mark.parametrize(
+    ("lines", "expected", "remark"),
+    [
+        ("max_steps: 250\neval_steps: 0.05\nsave_steps: .5", {"train.eval_every": 13, "train.save_every": 125}, ""),
+        ("eval_steps: 0.05\nsave_steps: 1e2", {"train.eval_every": "auto", "train.save_every": 100}, "0.05 times the"),
+        ("eval_steps: 1\nsave_steps: 0.0", {"train.eval_every": 1, "train.save_every": "auto"}, ""),
+        ("eval_steps: 50\neval_strategy: epoch", {"train.eval_every": "auto"}, "eval_steps"),
+        ("max_steps: 40\nwarmup_ratio: 1.0", {"train.warmup": 40}, ""),
+        ("warmup_steps: 0.0\nwarmup_ratio: 0.1", {"train.warmup": 0.1}, ""),
+        ("{size}: 500", {"data.valid": "auto"}, "500 divided by the number of your rows"),
+        ("{size}: 0.2", {"data.valid": 0.2}, ""),
+        ("{size}: 0", {"data.valid": "none"}, ""),
+        ("{size}: 0.0\n{valid}", {"data.valid": "org/test"}, ""),
+    ],
+)
+@pytest.mark.parametrize("trainer", ["axolotl", "llama-factory"])
+def test_fractions_and_counts_keep_their_meanings(trainer, lines, expected, remark, tmp_path):
+    if trainer == "axolotl":
+        config = "base_model: org/model\ndatasets: [{path: org/rows}]\n"
+        config += lines.format(size="val_set_size", valid="test_datasets: [{path: org/test}]")
+    else:
+        config = "model_name_or_path: org/model\nstage: sft\ndataset: org/rows\n"
+        config += lines.format(size="val_size", valid="eval_dataset: org/test")
+    settings, remarks = translated(config, tmp_path)
+    assert {key: settings[key] for key in expected} == expected and remark in remarks
+
+
 def test_what_chooses_a_data_sets_rows_is_named_as_untranslated(tmp_path):
     config = AXOLOTL.replace("type: chat_template.default", "type: alpaca, name: fr, split: 'train[:10%]'")
     untranslated = error_for(config, tmp_path).partition("not translated:")[2]
