@@ -2,6 +2,7 @@
 
 import json
 import re
+from collections.abc import Collection
 
 from macft.data.chat.reasoning import ReasoningTags
 from macft.data.chat.template import ChatTemplate
@@ -55,6 +56,13 @@ class Grammar:
         """Matches text that does not spell a marker in ordinary tokens, which a reply's parser would take for it."""
         name = f"TEXT_{len(self._lines)}"
         self._lines.append(f"{name}: {text} & ~({ANY_TEXT} {_quoted(marker)} {ANY_TEXT})")
+        return name
+
+    def other_than(self, pattern: str, texts: Collection[str]) -> str:
+        """Matches a regular expression, apart from these texts."""
+        name = f"TEXT_{len(self._lines)}"
+        exceptions = f" & ~({' | '.join(map(_quoted, texts))})" if texts else ""
+        self._lines.append(f"{name}: {pattern}{exceptions}")
         return name
 
     def first_piece(self, text: str) -> str:

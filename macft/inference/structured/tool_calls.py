@@ -19,6 +19,9 @@ _DEFINITIONS = ("$defs", "definitions")
 _KEYWORDS_FOR_PAIRS = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS, *_ANNOTATIONS}
 _KEYWORDS_FOR_BARE_STRING = {"type", "minLength", "maxLength", *_ANNOTATIONS}
 _KEYWORDS_FOR_BARE_ENUM = {"type", "enum", *_ANNOTATIONS}
+# These may bring arguments that `properties` does not list.
+_KEYWORDS_WITH_OTHER_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
+_OTHER_KEY = r"/[\p{L}0-9_.-]{1,64}/"
 
 
 @dataclass(frozen=True)
@@ -144,11 +147,15 @@ class _PairRules:
         self._value_end = closing_tag[0] if closing_tag else ""
 
     def arguments(self, schema: JsonObject, is_strict: bool) -> str:
-        """The keys come in the schema's order. The rules are written from the last, so that each can name the next."""
+        """The keys come in the schema's order, and then any that it allows without listing them.
+
+        The rules are written from the last, so that each can name the next.
+        """
         syntax = self._syntax
         literal = self._grammar.literal
-        before_first_key = self._name + syntax.before_first_key.replace(PROBE_NAME, self._name)
-        before_later_key = syntax.between_pairs.removeprefix(self._value_end)
+        # These stay apart from the keys. Joined to one, they would commit the lexer to it at its first letter.
+        before_first_key = literal(self._name + syntax.before_first_key.replace(PROBE_NAME, self._name))
+        before_later_key = literal(syntax.between_pairs.removeprefix(self._value_end))
         required = schema.get("required")
         required_keys = required if isinstance(required, list) else []
 
@@ -156,12 +163,19 @@ class _PairRules:
         from_start = literal(self._name + syntax.no_arguments.replace(PROBE_NAME, self._name) + self._following)
         after_a_pair = literal(syntax.closing.removeprefix(self._value_end) + self._following)
         definitions = {key: schema[key] for key in _DEFINITIONS if key in schema}
+        other_values = _schema_of_other_values(schema)
+        if other_values is not False:
+            other_key = self._grammar.other_than(_OTHER_KEY, _properties(schema))
+            pair = self._grammar.rule(f"{other_key} {self._other_value(other_values, definitions, is_strict)}")
+            after_a_pair = self._grammar.rule(f"({before_later_key} {pair})* {after_a_pair}")
+            from_start = self._grammar.one_of([f"{before_first_key} {pair} {after_a_pair}", from_start])
         for key, value_schema in reversed(_properties(schema).items()):
             if value_schema is False or not re.fullmatch(IDENTIFIER, key):
                 continue
             rest = self._grammar.rule(f"{self._value(value_schema, definitions, is_strict)} {after_a_pair}")
-            as_first = [f"{literal(before_first_key + key + self._before(value_schema))} {rest}"]
-            as_later = [f"{literal(before_later_key + key + self._before(value_schema))} {rest}"]
+            from_key = f"{literal(key + self._before(value_schema))} {rest}"
+            as_first = [f"{before_first_key} {from_key}"]
+            as_later = [f"{before_later_key} {from_key}"]
             if key not in required_keys:
                 as_first.append(from_start)
                 as_later.append(after_a_pair)
@@ -189,7 +203,25 @@ class _PairRules:
                 return grammar.one_of([grammar.literal(choice + self._bare_string_end) for choice in schema["enum"]])
             length = f"{schema.get('minLength', 0)},{schema.get('maxLength', '')}"
             return grammar.until(self._bare_string_end, f"/(?s:.{{{length}}})/")
+        return self._json_value(schema, definitions, is_strict)
 
+    def _other_value(self, schema: object, definitions: JsonObject, is_strict: bool) -> str:
+        """Matches what follows an unlisted key. The parser knows no type for it, so one with a schema is JSON."""
+        grammar = self._grammar
+        syntax = self._syntax
+        if not isinstance(schema, dict):
+            schema = {}
+        as_json = f"{grammar.literal(syntax.before_value)} {self._json_value(schema, definitions, is_strict)}"
+        if schema.keys() - _ANNOTATIONS or not self._bare_string_end:
+            return as_json
+        before_string = syntax.before_string + syntax.quote
+        as_string = f"{grammar.literal(before_string)} {grammar.until(self._bare_string_end)}"
+        if before_string == syntax.before_value:  # Such a string may spell any JSON too.
+            return as_string
+        return grammar.one_of([as_string, as_json])
+
+    def _json_value(self, schema: JsonObject, definitions: JsonObject, is_strict: bool) -> str:
+        grammar = self._grammar
         schema = schema | definitions
         if not is_strict and why_unsupported(schema, is_strict=False):
             schema = {}
@@ -199,6 +231,19 @@ class _PairRules:
 def _properties(schema: object) -> JsonObject:
     properties = schema.get("properties") if isinstance(schema, dict) else None
     return properties if isinstance(properties, dict) else {}
+
+
+def _schema_of_other_values(schema: JsonObject) -> object:
+    """Returns the schema of the arguments that `properties` does not list, or False if there may be none.
+
+    As in an answer, an object that lists its properties has no others, unless it says that it may.
+    """
+    if schema.keys() & _KEYWORDS_WITH_OTHER_KEYS:
+        return schema.get("additionalProperties") or True
+    required = schema.get("required")
+    required_keys = required if isinstance(required, list) else []
+    lists_every_key = all(isinstance(key, str) and key in _properties(schema) for key in required_keys)
+    return schema.get("additionalProperties", "properties" not in schema or not lists_every_key)
 
 
 def _is_bare_string(schema: object) -> bool:
