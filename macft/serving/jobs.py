@@ -6,9 +6,10 @@ those states.
 
 import asyncio
 import traceback
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import Generic, TypeVar
 
 from macft.data.chat.conversations import read_conversation
@@ -28,6 +29,7 @@ from macft.serving.errors import ApiError
 from macft.serving.schemas import (
     MAX_COMPLETIONS,
     MAX_IMAGES,
+    MAX_PIXELS,
     Body,
     ChatBody,
     CompletionBody,
@@ -145,16 +147,26 @@ class GenerationJob(Job[list[Choice]]):
         self.prompt_tokens = sum(len(prompt.ids) for prompt in prompts)
         if isinstance(self.body, ChatBody):
             self._constrain_calls(self.body, prompts[0].ids, samplings[0].schema)
+            self._keep_calls_whole(self.body, prompts[0].ids)
+
+    def _keep_calls_whole(self, body: ChatBody, prompt: list[int]) -> None:
+        """Lets a stop string end only what comes before any call, and nothing if a call is required."""
+        if not self._tools:
+            return
+        for completion in self.completions:
+            if body.requires_call:
+                completion.sampling = replace(completion.sampling, stop=())
+            else:
+                completion.may_stop_after = partial(self._session.replies.is_before_calls, prompt)
 
     def _constrain_calls(self, body: ChatBody, prompt: list[int], schema: str | None) -> None:
         """Holds the calls to their tools' schemas, if one is required, a tool is strict or the answer has a schema."""
         functions = _callable_functions(body)
-        is_required = body.tool_choice not in ("auto", "none", None)
         is_strict = any(function.get("strict") for function in functions)
-        if not functions or not (is_required or is_strict or schema):
+        if not functions or not (body.requires_call or is_strict or schema):
             return
         may_be_several = body.parallel_tool_calls is not False and not isinstance(body.tool_choice, Tool)
-        allowed = AllowedCalls(functions, is_required, may_be_several)
+        allowed = AllowedCalls(functions, body.requires_call, may_be_several)
         constraints = self._session.constraints
         grammar = constraints.grammar_of_calls(prompt, schema, allowed, self._session.replies)
         for completion in self.completions:
@@ -220,7 +232,8 @@ class GenerationJob(Job[list[Choice]]):
         try:
             conversation = read_conversation(body.messages, tools=tools)
             check_characters(session, len(str((without_images(conversation.messages), tools))))
-            check_image_count(sum(len(message.get("images", ())) for message in conversation.messages), "messages")
+            images = [image for message in conversation.messages for image in message.get("images", ())]
+            check_images(session, images, "messages")
             prompt = session.chat_tokens(conversation)
         except (SkipRow, BadRow) as problem:
             raise ApiError(400, f"Cannot use these messages: {problem}.", param="messages") from None
@@ -235,7 +248,7 @@ def _callable_functions(body: ChatBody) -> list[JsonObject]:
     functions = [tool.function.model_dump() for tool in body.tools or []]
     if body.tool_choice == "none":
         return []
-    if not functions and body.tool_choice not in ("auto", None):
+    if not functions and body.requires_call:
         raise ApiError(400, "tool_choice requires a tool call, but the request has no tools.", param="tool_choice")
     if not isinstance(body.tool_choice, Tool):
         return functions
@@ -276,10 +289,17 @@ def check_characters(session: InferenceSession, num_characters: int) -> None:
         raise ApiError(400, message, "context_length_exceeded")
 
 
-def check_image_count(count: int, param: str) -> None:
-    """Images are decoded on the model's thread, so their number bounds how long one request can hold up the others."""
-    if count > MAX_IMAGES:
+def check_images(session: InferenceSession, images: Sequence[object], param: str) -> None:
+    """Refuses too many images or pixels, from the files' headers.
+
+    Images are decoded on the model's thread, so these limits bound how long one request can hold up the others.
+    """
+    if len(images) > MAX_IMAGES:
         raise ApiError(400, f"A request may have up to {MAX_IMAGES} images.", param=param)
+    pixels = sum(session.data.prompt_images.pixel_count(image) for image in images)
+    if pixels > MAX_PIXELS:
+        message = f"A request's images may have {MAX_PIXELS:,} pixels in all, and these have {pixels:,}."
+        raise ApiError(400, f"{message} Send smaller copies.", param=param)
 
 
 def check_length(num_tokens: int, limit: int) -> None:

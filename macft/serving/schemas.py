@@ -15,6 +15,7 @@ MAX_COMPLETIONS = 64
 MAX_TEXTS = 2048
 MAX_TOOLS = 128
 MAX_IMAGES = 32
+MAX_PIXELS = 100_000_000
 MAX_TOP_LOGPROBS = 20
 MAX_BIASED_TOKENS = 1024
 DEFAULT_MAX_TOKENS = 2048
@@ -231,6 +232,10 @@ class ChatBody(GenerationBody):
     chat_template_kwargs: Annotated[TemplateVariables, Field(max_length=16)] | None = None
     enable_thinking: bool | None = None
     reasoning_effort: TemplateWord | None = None
+
+    @property
+    def requires_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none", None)
 
     @property
     def top_log_probs(self) -> int | None:

@@ -14,7 +14,7 @@ from macft.inference.embedding import check_prompt_name, embedding_size
 from macft.inference.reranking import require_reranker
 from macft.inference.session import InferenceSession
 from macft.serving.errors import ApiError
-from macft.serving.jobs import Job, check_characters, check_image_count, check_length
+from macft.serving.jobs import Job, check_characters, check_images, check_length
 from macft.serving.schemas import EmbeddingsBody, ImageInput, Pair, RerankBody, TextsBody
 from macft.tasks.common.pooled_texts import PooledTextEncoder
 from macft.tasks.common.row_reader import RowReader
@@ -126,7 +126,8 @@ def _input_texts(body: TextsBody, session: InferenceSession) -> list[TextInput]:
     items: Sequence[object] = body.input if isinstance(body.input, list) else [body.input]
     if not isinstance(body, EmbeddingsBody) and session.data.judges_images:
         items = [ImageInput(image=item) if is_data_url(item) else item for item in items]
-    check_image_count(sum(len(item.images) for item in items if isinstance(item, ImageInput)), "input")
+    images = [image for item in items if isinstance(item, ImageInput) for image in item.images]
+    check_images(session, images, "input")
     inputs = [_as_text_input(item, session) for item in items]
     for item in inputs:
         _refuse_empty(item if isinstance(item, TextPair) else [item], "An input", "input")

@@ -214,6 +214,12 @@ def test_replies_fit_under_every_template_and_reasoning_stays_free(name, tmp_pat
         beginning = turn.reasoning + ("" if is_required else "Let me see. ") + opening
         reply, text = finished(turn.for_calls(allowed), beginning, allowed.tools_for_parser())
         assert reply.calls, text
+        # A stop string may end the reply up to its first call, and nowhere within one.
+        after_opening = range(len(beginning.rstrip()), len(text), 7)
+        assert not any(
+            turn.replies.is_before_calls(turn.prompt, text[:end]) for end in (*after_opening, len(beginning) - 1)
+        )
+        assert turn.replies.is_before_calls(turn.prompt, turn.reasoning + "Let me see.")
         for call in reply.calls:
             schema = {"book": BOOKING, "book_all": {"const": {}}}[call["name"]]
             assert fits(call["arguments"], schema), text
@@ -237,6 +243,32 @@ def test_a_call_as_the_template_writes_it_is_allowed_and_a_wrong_one_is_not(name
         assert is_allowed(is_required, at='the "sea" <b>', hours=7) and is_allowed(is_required, at="sea")
         assert not is_allowed(is_required, at="sea", hours=25) and not is_allowed(is_required, hours=7)
     assert turn.is_allowed(turn.for_calls(AllowedCalls([function], False, True)), turn.reasoning + "No {call} today.")
+
+
+@pytest.mark.slow_except("qwen3_5_think")
+@pytest.mark.parametrize("name", ["qwen3_5_think", "gemma4", "glm4moe", "qwen3"])
+def test_a_tool_gets_the_arguments_that_its_schema_allows_without_listing_them(name, tmp_path):
+    turn = Turn(name, tmp_path)
+
+    def is_allowed(parameters, is_strict=True, **arguments):
+        function = {"name": "tide", "description": "Gives the tide.", "parameters": {"type": "object", **parameters}}
+        call = {"name": "tide", "arguments": arguments, "id": "call00000"}
+        _, written = templates.trained_runs(turn.template, [user("Hi"), assistant("", tool_calls=[call])], [function])
+        allowed = AllowedCalls([function | {"strict": is_strict}], True, may_be_several=False)
+        _, calls = turn.replies.tool_call_parser.parse(written[0][1], allowed.tools_for_parser())
+        assert calls == [{"name": "tide", "arguments": arguments}]
+        return turn.is_allowed(turn.for_calls(allowed), written[0][1])
+
+    assert is_allowed({}, at="the sea", größe=7, hours=[1, 2]) and is_allowed({})
+    assert not is_allowed({"additionalProperties": False}, at="sea")
+    numbers = {"additionalProperties": {"type": "integer"}}
+    assert is_allowed(numbers, a=1, b=2) and not is_allowed(numbers, a="sea")
+    listed = {"properties": {"at": {"type": "integer"}}}
+    extended = listed | {"additionalProperties": True}
+    assert is_allowed(extended, at=1, atoll="Bikini") and is_allowed(extended, a="x", atoll=2)
+    assert not is_allowed(extended, at="sea") and not is_allowed(listed, at=1, atoll=2)
+    assert is_allowed({"$ref": "#/$defs/tide", "$defs": {"tide": listed}}, is_strict=False, at=1)
+    assert is_allowed(listed | {"required": ["port"]}, is_strict=False, at=1, port="Hull")
 
 
 def test_a_tool_that_is_not_strict_is_never_refused_for_its_schema(tmp_path):

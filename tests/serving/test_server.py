@@ -28,6 +28,7 @@ from tests.support.samples import assistant, user
 
 PARAMETERS = {"type": "object", "properties": {"at": {"type": "string"}}}
 TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": PARAMETERS}}]
+STRICT_TOOLS = [{"type": "function", "function": TOOLS[0]["function"] | {"strict": True}}]
 CALL = assistant("", tool_calls=[{"name": "tide", "arguments": {"at": "sea"}}])
 CHAT = {"model": "one", "messages": [user("Hi")], "max_tokens": 3}
 
@@ -60,7 +61,8 @@ def folder(tmp_path_factory, tiny_model):
     ranker = oracle.random_source(base, labels=["relevance"], task="rerank")
     oracle.saved(replace(ranker, metadata=replace(ranker.metadata, has_pairs=True)), folder / "ranker")
     result = {"role": "tool", "content": "high"}
-    rows = [{"messages": [user("Tide?"), CALL, result, assistant("It is high.")], "tools": TOOLS}] * 2
+    messages = [user("Tide?"), CALL, result, assistant("It is high.")]
+    rows = [{"messages": messages, "tools": tools} for tools in (TOOLS, STRICT_TOOLS)]
     data = {"train": rows, "chat_template": "plain-tools"}
     train = {"steps": 70, "learning_rate": 0.02}
     with pytest.MonkeyPatch.context() as patch:
@@ -176,6 +178,9 @@ def tool_calls(server, folder, llama):
     with chats.stream(**asked) as stream:
         streamed = stream.get_final_completion()
     responses = [chats.create(**asked, tool_choice=choice) for choice in ("auto", "required", TOOLS[0])]
+    # Each of these stop strings lies within the call.
+    for more in ({}, {"tool_choice": "required"}, {"tools": STRICT_TOOLS}):
+        responses.append(chats.create(**asked | more, stop=["name", "tide", "sea", "}"]))
     for response in (streamed, *responses):
         message = response.choices[0].message
         (call,) = message.tool_calls
@@ -185,6 +190,7 @@ def tool_calls(server, folder, llama):
     assert_refused(server.http.post("chat/completions", json=asked | {"tool_choice": unknown_tool}), 400, "moon")
     asked["messages"] += [message, {"role": "tool", "tool_call_id": call.id, "content": "high"}]
     assert chats.create(**asked).choices[0].message.content == "It is high."
+    assert chats.create(**asked, stop=" high").choices[0].message.content == "It is"
     (folder / "tools.json").write_text(json.dumps(TOOLS))
     printed = runs.macft_cli("generate", folder / "caller", "Tide?", "--tools", folder / "tools.json", "--json").json
     assert printed["tool_calls"] == CALL["tool_calls"] and printed["finish_reason"] == "tool_calls"

@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from PIL import Image
 
 import macft
 from macft.serving import guard, schemas
@@ -76,5 +77,11 @@ def test_nothing_but_a_sound_data_url_is_read(server, folder):
     assert "damaged" in refusal("/chat/completions", model="chat", messages=[user([image_part(sound[:2002])])])
     too_many = [user([image_part(sound)] * (schemas.MAX_IMAGES + 1))]
     assert "up to 32 images" in refusal("/chat/completions", model="chat", messages=too_many)
+    # These files are cut short after their headers, so decoding any of them would call it damaged.
+    huge = [data_url(Image.new("1", (6000, 6000)))[:202]] * 3
+    messages = [user([image_part(url) for url in huge])]
+    assert "these have 108,000,000" in refusal("/chat/completions", model="chat", messages=messages)
+    assert "these have 108,000,000" in refusal("/classify", model="labels", input=[huge[0], {"image": huge[1:]}])
+    assert "damaged" in refusal("/classify", model="labels", input=huge[:2])
     body = json.dumps({"model": "chat", "messages": [user("a" * guard.MAX_BODY_BYTES_WITH_IMAGES)]})
     assert server.http.post("/chat/completions", content=body).status_code == 413

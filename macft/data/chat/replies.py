@@ -61,6 +61,11 @@ class ReplyParser:
         content = self._tokenizer.ending_markers.split(content)[0]
         return Reply(content.rstrip(), reasoning)
 
+    def is_before_calls(self, prompt: Sequence[int], text: str) -> bool:
+        """Tells whether an output has yet to begin a tool call. One that its reasoning only mentions is none."""
+        _, content = self._split_reasoning(prompt, text, is_whole=True)
+        return not self.tool_call_parser or not self.tool_call_parser.has_begun(content)
+
     def plain(self, prompt: Sequence[int], text: str) -> str:
         """Returns an output as it is scored or shown: without reasoning or markers, and with any calls as JSON."""
         reply = self.read(prompt, text, tools=[])

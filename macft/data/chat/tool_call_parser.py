@@ -148,6 +148,13 @@ class ToolCallParser:
             return text
         return text[opening.start() :]
 
+    def has_begun(self, text: str) -> bool:
+        """Tells whether a text has the opening of a call, or ends partway through one."""
+        opening = "".join(self.opening.split())
+        unspaced = "".join(text.split())
+        beginnings = tuple(opening[:length] for length in range(1, len(opening)))
+        return opening in unspaced or unspaced.endswith(beginnings)
+
     def parse(self, text: str, tools: Tools) -> tuple[str, list[ToolCall]]:
         """Returns the text before the calls, and the calls. If one of them is malformed, all is text."""
         opening = any_spacing(self.opening)

@@ -56,6 +56,12 @@ def inspect(name: str, content: bytes) -> ImageInfo:
         return ImageInfo(height, width, has_more_frames)
 
 
+def pixel_count(name: str, content: bytes) -> int:
+    """Returns the number of pixels that an image's header declares, and decodes none."""
+    with _opened(name, content) as image:
+        return image.width * image.height
+
+
 def decode(name: str, content: bytes) -> Image.Image:
     with _opened(name, content) as image:
         return _upright_rgb(image)

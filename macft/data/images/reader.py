@@ -86,6 +86,19 @@ class ImageReader:
             raise BadImage(f"it has {len(references):,} images, and the limit is {MAX_IMAGES}")
         return [self.read(reference, folder) for reference in references]
 
+    def pixel_count(self, reference: object) -> int:
+        """Counts an embedded image's pixels from its header. It gives 0 where `read` would refuse without decoding."""
+        from macft.data.images.decoding import pixel_count
+
+        if self.refusal:
+            return 0
+        try:
+            file = self._resolve(unwrapped(reference), folder=None)
+            assert isinstance(file, ImageFile)
+            return pixel_count(file.name, file.read())
+        except BadImage:
+            return 0
+
     def read_ahead(self, references: Iterable[tuple[object, Path]]) -> None:
         """Checks files on several cores, so that `read` has them ready. It is left to `read` to report a fault."""
         sources: dict[Path | ImageFile, None] = {}

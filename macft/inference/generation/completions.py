@@ -2,7 +2,7 @@
 
 import secrets
 import zlib
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -111,6 +111,8 @@ class TextCompletion(Completion):
         super().__init__(prompt, stop_tokens, sampling, images)
         self._tokenizer = tokenizer
         self._template_space = template_space
+        self.may_stop_after: Callable[[str], bool] | None = None
+        """Tells whether a stop string that follows this text ends the completion. Without it, every one does."""
         self._text = ""
         # A token's text depends on the tokens before it, so each is decoded together with a few of those.
         self._window = tokenizer.decoding_context(self.tokens)
@@ -154,7 +156,9 @@ class TextCompletion(Completion):
         """Finishes before the first stop string. None lies wholly within the first `searched_length` characters."""
         starts = []
         for stop in self.sampling.stop:
-            start = self._text.find(stop, max(0, searched_length - len(stop)))
+            start = self._text.find(stop, max(0, searched_length - len(stop) + 1))
+            while start >= 0 and self.may_stop_after and not self.may_stop_after(self._text[:start]):
+                start = self._text.find(stop, start + 1)
             if start >= 0:
                 starts.append(start)
         if starts:
