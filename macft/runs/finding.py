@@ -58,7 +58,7 @@ class CheckpointReaders:
         """Returns a run that reads the checkpoint, if there is one."""
         for folder, run in self._readers_by_name[checkpoint.name.lower()]:
             # Once a project has moved, its runs name a place that is gone, until each is resumed.
-            has_moved = not os.path.exists(folder) and folder.parts[-3:] == checkpoint.resolve().parts[-3:]
+            has_moved = not os.path.lexists(folder) and folder.parts[-3:] == checkpoint.resolve().parts[-3:]
             if has_moved or is_same(folder, checkpoint):
                 return run
         return None
