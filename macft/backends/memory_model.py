@@ -42,6 +42,8 @@ class BatchShape:
     """The size of the padded rows, for a model whose blocks or recurrences need such rows."""
     chunk_slots: int = 0
     """The same, with each row padded to a multiple of `SCAN_CHUNK`."""
+    image_tokens: int = 0
+    """Those of the `tokens` that stand for images, and so come with features."""
 
     def block_slots(self, spec: ModelSpec) -> int:
         """Counts the positions that a block computes."""

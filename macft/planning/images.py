@@ -7,7 +7,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from macft.backends.devices import Device
-from macft.backends.memory_model import FLOAT32_BYTES, TowerPass
+from macft.backends.memory_model import FLOAT32_BYTES, BatchShape, TowerPass
 from macft.backends.registry import backend_of
 from macft.data.examples import Examples
 from macft.data.images.record import ImageRecord, ImageTable, index_in_image, is_image_key
@@ -77,6 +77,23 @@ class ImageWork:
         """Counts all the images' features."""
         return self._total_tokens * self._values_in_a_token * device.activation_bytes
 
+    def micro_batch_bytes(self, device: Device, batch: BatchShape) -> int:
+        """Counts the features that a micro-batch holds, with their gradient if the tower is adapted."""
+        assert self.spec.vision
+        if not batch.image_tokens:
+            return 0
+        # On a Mac's GPU, the host's array and the device's lie in the same memory. torch on a CPU has only one.
+        copies = 2 if device.kind in ("gpu", "mps") else 1
+        if self.is_trained:
+            copies *= 2
+        # Each deepstack layer's features are spread over an array like the hidden states.
+        deepstack = self.spec.vision.deepstack_layers * batch.hidden_state_bytes(self.spec, device)
+        return copies * self.float32_bytes(batch.image_tokens) + deepstack
+
+    def float32_bytes(self, image_tokens: int) -> int:
+        """Counts the features of so many tokens, as a micro-batch or a gradient has them."""
+        return FLOAT32_BYTES * image_tokens * self._values_in_a_token
+
     def _host_bytes(self) -> int:
         assert self.spec.vision
         frames = getattr(self.spec.vision.config, "temporal_patch_size", 1)
@@ -84,7 +101,7 @@ class ImageWork:
         pixel_values = self.most_tokens * self._patches_in_a_token * values_in_a_patch
         size = _COPIES_OF_PIXELS * FLOAT32_BYTES * pixel_values
         if self.is_trained:
-            size += min(RECENT_FEATURES_BYTES, FLOAT32_BYTES * self._total_tokens * self._values_in_a_token)
+            size += min(RECENT_FEATURES_BYTES, self.float32_bytes(self._total_tokens))
         return size
 
     @cached_property

@@ -16,6 +16,8 @@ from macft.backends.registry import backend_of
 from macft.backends.runtime_config import RuntimeConfig
 from macft.data.batching.batches import SMALL_BATCH_TOKENS, Arrangement
 from macft.data.batching.layouts import RowGroup, Varlen, reach_of
+from macft.data.batching.prefix_tree import PrefixTree
+from macft.data.images.record import is_image_key
 from macft.models.spec import ModelSpec
 from macft.planning.workload import Workload
 
@@ -90,7 +92,15 @@ def batch_shape(arrangement: Arrangement, spec: ModelSpec, device: Device) -> Ba
         tiles=tiles,
         row_slots=row_slots,
         chunk_slots=chunk_slots,
+        image_tokens=_image_token_count(arrangement.prefix_tree),
     )
+
+
+def _image_token_count(tree: PrefixTree) -> int:
+    if not any(sequence.images for sequence in tree.sequences):
+        return 0
+    keys = tree.flatten([sequence.keys for sequence in tree.sequences], tree.token_count)
+    return int(is_image_key(keys).sum())
 
 
 def _attention_entries(row_groups: list[RowGroup], spec: ModelSpec, device: Device) -> tuple[int, int]:
@@ -154,6 +164,8 @@ def _with_tower(text: Footprint, workload: Workload, device: Device, runtime: Ru
     temporary = image_work.working_bytes(device, recomputes=runtime.recompute > 0)
     if image_work.is_trained:  # It stays in memory, and takes turns with the micro-batches.
         persistent += text.weights + text.adapter_and_optimizer
+        if _shares_host_memory(device):  # The gradients by the features are summed there until the step's end.
+            persistent += image_work.float32_bytes(workload.most_image_tokens_in_a_step)
         temporary = max(temporary, text.temporary)
     peak = persistent + temporary + _slack(workload, device, persistent, temporary)
     return replace(text, vision_tower=max(0, peak - text.total))
@@ -174,6 +186,8 @@ def _activation_bytes(
         saved_if_recomputed = 0
 
     saved = int(batches_in_flight * (2 * block_input + _per_layer_input_bytes(setting, batch)))
+    if workload.image_work:
+        saved += int(batches_in_flight * workload.image_work.micro_batch_bytes(setting.device, batch))
     if workload.is_pipeline_parallel and setting.device.kind == "cuda":
         # NCCL receives the next stage's gradients and the next inputs into the card's memory, a whole group at once.
         saved += int(batches_in_flight * 2 * block_input)
@@ -279,14 +293,17 @@ def weight_bytes(spec: ModelSpec, bits: int | None, device: Device, has_lm_head:
         total += matrix_bytes(spec, layer, bits, device)
     total += placement.buffers * buffer_bytes(spec, placement, bits, device, has_lm_head)
 
-    shares_host_memory = device.peak_is_resident_size or device.kind in ("gpu", "mps")
-    if placement.streamed and shares_host_memory:
+    if placement.streamed and _shares_host_memory(device):
         total += _rearranging_bytes(spec, placement, bits, device)
 
     if has_lm_head and placement.is_last and not placement.streams_head:
         stays_quantized = backend_of(device).memory_model.keeps_lm_head_quantized(placement)
         total += head_bytes(spec, device, stays_quantized=stays_quantized)
     return total
+
+
+def _shares_host_memory(device: Device) -> bool:
+    return device.peak_is_resident_size or device.kind in ("gpu", "mps")
 
 
 def _rearranging_bytes(spec: ModelSpec, placement: Placement, bits: int | None, device: Device) -> int:

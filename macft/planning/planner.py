@@ -407,7 +407,7 @@ def _cuda_graphs_help(workload: Workload, device: Device, runtime: RuntimeConfig
 def _largest_by_each_measure(batches: list[_SimulatedBatch]) -> dict[BatchShape, list[int]]:
     """Returns the few micro-batches among which the peak is looked for, each with its example indices."""
     largest = {}
-    for measure in ("tokens", "loss_positions", "key_slots", "scores", "tiles", "row_slots"):
+    for measure in ("tokens", "loss_positions", "key_slots", "scores", "tiles", "row_slots", "image_tokens"):
         sizes = [(getattr(batch.shape, measure), batch.shape.tokens) for batch in batches]
         batch = batches[sizes.index(max(sizes))]
         largest[batch.shape] = batch.indices

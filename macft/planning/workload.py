@@ -14,7 +14,7 @@ from macft.data.batching.prefix_levels import sorted_by_prefix
 from macft.data.examples import Examples
 from macft.models.outputs import ModelOutput
 from macft.models.spec import ModelSpec
-from macft.planning.images import ImageWork
+from macft.planning.images import ImageWork, images_in
 
 _STEPS_WITH_MOST_TOKENS = 48
 _STEPS_WITH_LONGEST_EXAMPLES = 4
@@ -115,6 +115,12 @@ class Workload:
         sizes = [block_sizes(self.spec.blocks[layer], self.spec) for layer in layers]
         kinds = list(dict.fromkeys(sizes))
         return BlockKinds(kinds, [kinds.index(size) for size in sizes])
+
+    @cached_property
+    def most_image_tokens_in_a_step(self) -> int:
+        """Counts each of a step's distinct images once."""
+        images_by_step = [images_in(self.examples, step) for step in self.steps if step]
+        return max((sum(image.token_count for image in images) for images in images_by_step), default=0)
 
     @property
     def has_lm_head(self) -> bool:

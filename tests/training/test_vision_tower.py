@@ -9,7 +9,9 @@ import torch
 
 import macft
 from macft.backends.tower import Tower
+from macft.data.batching import batches
 from macft.errors import MacftError
+from macft.planning.images import ImageWork
 from macft.runtime import feature_store
 from tests.support import oracle, ranks, runs, samples, tiny_vision, vision_oracle
 from tests.support.machines import MLX, TORCH, needs_mlx
@@ -226,6 +228,44 @@ def test_the_plan_is_near_the_peak_on_mlx(
     macft.train(recipe, callback=lambda record: peaks.append(record["peak_memory_bytes"]))
     assert plan.memory["vision_tower"] > 0
     assert 1.0 <= plan.peak_bytes / max(peaks) <= 1.25
+
+
+@pytest.mark.slow
+@needs_mlx
+@pytest.mark.parametrize("adapts_tower", [False, True])
+def test_the_plan_has_room_for_a_micro_batchs_features(
+    tiny_vision_model, adapts_tower, tmp_path, monkeypatch, peak_of_this_test
+):
+    """The model has a deepstack layer for each block and little else, so features are much of a step's memory."""
+    monkeypatch.setattr("macft.api.measured_rates", lambda *_: None)
+    tower = {"depth": 8, "deepstack_visual_indexes": list(range(8)), "hidden_size": 16, "intermediate_size": 16}
+    text = {"hidden_size": 512, "intermediate_size": 64, "num_hidden_layers": 8}
+    recipe = {
+        "model": tiny_vision_model("qwen3_vl", vision=tower, **text),
+        "data": {"train": write_questions(tmp_path, images=16, questions=1, size=(40, 40)), "valid": "none"},
+        "train": {"steps": 2, "batch_size": 16},
+        "lora": {"vision": adapts_tower, "rank": 1},
+        "machine": MLX | {"recompute": 8, "micro_batch_tokens": 2048},
+        "output": tmp_path / "run",
+    }
+    plan = macft.plan(recipe)
+    with monkeypatch.context() as patch:
+        patch.setattr(ImageWork, "micro_batch_bytes", lambda *_: 0)
+        without_features = macft.plan(recipe)
+    held = []
+    embed_with_images = batches.embed_with_images
+
+    def recording(*arguments):
+        rows, images = embed_with_images(*arguments)
+        held.append(images.features.nbytes)
+        return rows, images
+
+    monkeypatch.setattr(batches, "embed_with_images", recording)
+    monkeypatch.setattr("macft.report.page.write_report", lambda *_: None)
+    peaks = []
+    macft.train(recipe, callback=lambda record: peaks.append(record["peak_memory_bytes"]))
+    assert plan.memory["activations"] - without_features.memory["activations"] >= max(held) * (1 + adapts_tower)
+    assert without_features.peak_bytes < max(peaks) <= plan.peak_bytes <= 1.4 * max(peaks)
 
 
 @pytest.fixture

@@ -19,7 +19,7 @@ from macft.backends.decoding.kv_cache import DecodeBatch, KVCache
 from macft.backends.decoding.mixed_lora import MixedLora
 from macft.backends.load_spec import LoadSpec
 from macft.backends.mlx.adapter import MlxAdapter
-from macft.backends.mlx.arrays import ARRAY_OPS, Arrays, upload
+from macft.backends.mlx.arrays import ARRAY_OPS, Arrays, split, upload
 from macft.backends.mlx.block_tensors import block_tensors
 from macft.backends.mlx.blocks import MlxBlock
 from macft.backends.mlx.buffers import SharedBuffer
@@ -210,11 +210,12 @@ class MlxModel(FrozenModel[mx.array]):
             if images is None or features is None:
                 return make_arguments()
 
+            first, *later = split(features, [1] * features.shape[1], axis=1)
             token_rows = self.embeddings[0].weight[: -len(features)]
-            self.embeddings[0].weight = mx.concatenate([token_rows, (features[:, 0] * factor).astype(dtype)])
+            self.embeddings[0].weight = mx.concatenate([token_rows, (first.squeeze(1) * factor).astype(dtype)])
             zeros = mx.zeros((len(batch.embedding_indices), 1, self.spec.hidden_size), dtype)
             at_images = zeros.at[upload(images.positions)]
-            deepstack = [at_images.add(features[:, layer, None].astype(dtype)) for layer in range(1, features.shape[1])]
+            deepstack = [at_images.add(layer_features.astype(dtype)) for layer_features in later]
             return make_arguments()._replace(deepstack=deepstack)
 
         return make_inputs
