@@ -48,7 +48,7 @@ def make_base(folder, family, **changes):
         tokenizer = transformers.AutoTokenizer.from_pretrained(base)
         tokenizer.add_tokens(["\n\n"])
         tokenizer.save_pretrained(base)
-    if family == "gemma4_26b":
+    if family.startswith("gemma4"):
         _share_input_bounds(base / "model.safetensors")
     return base
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
+import torch
 from huggingface_hub import ModelCard
 from safetensors.numpy import load_file, save_file
 
@@ -102,8 +103,19 @@ def test_a_quantized_export_with_a_tied_head_loads_in_mlx_vlm(family, tmp_path, 
     assert macft.export(base, to="mlx", out="out", quantize=4).check["image_library"] == "mlx-vlm"
 
 
+def masks_that_open_an_image(config, inputs):
+    """Returns each kind of layer's additive mask, (1, 1, tokens, tokens), if an image's tokens all see each other."""
+    is_image = inputs["input_ids"][0] == config.image_token_id
+    positions = torch.arange(len(is_image))
+    distances = positions[:, None] - positions
+    full = (distances >= 0) | (is_image[:, None] & is_image)
+    sliding = full & (distances < config.text_config.sliding_window)
+    masks = {"full_attention": full, "sliding_attention": sliding}
+    return {kind: torch.where(mask, 0.0, -torch.inf)[None, None] for kind, mask in masks.items()}
+
+
 @needs_llama_cpp
-@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5_moe", "gemma3", "gemma4_26b"])
+@pytest.mark.parametrize("family", ["idefics3", "qwen3_vl", "qwen3_5_moe", "gemma3", "gemma4", "gemma4_26b"])
 def test_llama_cpp_gives_transformers_probabilities_after_an_image(family, image_run):
     base, run = image_run(family)
     macft.export(run, to="gguf", out="out")
@@ -112,17 +124,22 @@ def test_llama_cpp_gives_transformers_probabilities_after_an_image(family, image
     ours, theirs = {
         "idefics3": (MEDIA_MARKER, "\n\n<image>"),
         "gemma3": (f"\n\n{MEDIA_MARKER}\n\n", "<start_of_image>"),
+        "gemma4": (MEDIA_MARKER, "<|image|>"),
         "gemma4_26b": (MEDIA_MARKER, "<|image|>"),
     }.get(family, (MEDIA_MARKER, "<|vision_start|><|image_pad|><|vision_end|>"))
     shutil.copy(base / "config.json", shutil.copytree(run / "adapter", "processor"))
     inputs = stock_inputs(Path("processor"), image, f"Look{theirs}{QUESTION}")
     model = oracle.stock_model(base, run / "adapter")
     expected = [last_log_probs(model, inputs)]
-    if family == "gemma4_26b":  # Build 9222 has the projector's norm after its linear layer, and later builds before.
+    if family.startswith("gemma4"):
+        # Build 9222 has the projector's norm after its linear layer, and lets an image's tokens see each other in
+        # every layer, even in the E series. Later builds have mended first the one and then the other.
+        inputs_of_old_builds = {**inputs, "attention_mask": masks_that_open_an_image(model.config, inputs)}
+        expected.append(last_log_probs(model, inputs_of_old_builds))
         projection = model.get_base_model().model.embed_vision
         linear = projection.embedding_projection
         projection.forward = lambda inputs_embeds: projection.embedding_pre_projection_norm(linear(inputs_embeds))
-        expected.append(last_log_probs(model, inputs))
+        expected.append(last_log_probs(model, inputs_of_old_builds))
 
     flags = projector.token_limit_flags(Path("out/mmproj-model.gguf"))
     with llama_server("out/model.gguf", "--mmproj", "out/mmproj-model.gguf", *flags) as server:

@@ -151,7 +151,10 @@ _FAMILIES: dict[TowerKind, _ProjectorFamily] = {
         _gemma4_settings,
         {"hidden_activation": _TANH_GELU},
         rope_theta=100.0,
-        warning="Use a recent llama.cpp for images: build 9222 has this projector's norm in the wrong place.",
+        warning=(
+            "Use a llama.cpp from after September 2026 for images. Build 9222 has this projector's norm in the wrong "
+            "place, and lets an image's tokens see each other where the model does not, which harms E2B and E4B most."
+        ),
     ),
 }
 # These are looked up or convolved. llama.cpp takes float16 only for what it multiplies by as a matrix.
