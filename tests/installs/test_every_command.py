@@ -3,9 +3,11 @@
 import json
 import re
 import shutil
+import sqlite3
 import subprocess
 import sys
 import threading
+from contextlib import closing
 from pathlib import Path
 
 import httpx
@@ -17,11 +19,12 @@ import transformers
 from macft.cli.app import app
 from macft.convert.formats.registry import FORMATS
 from macft.data.examples import Examples
-from tests.support import oracle, pairs, samples, tagging
+from tests.support import oracle, pairs, samples, tagging, tiny
 from tests.support.hub_server import TOKEN, Hub
 from tests.support.installed import Install
 from tests.support.machines import needs_mlx
 from tests.support.sentence_models import library_model, saved_by_the_library, search_rows
+from tests.support.trackers import offline_records, offline_tracker_variables, values_of
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the simulation is of Metal on Linux")
 slow = pytest.mark.slow
@@ -61,6 +64,7 @@ def stand_in_hub():
 def install(request, stand_in_hub, tmp_path_factory):
     variables = {"HF_ENDPOINT": stand_in_hub.url, "HF_TOKEN": TOKEN, "HF_HUB_DISABLE_XET": "1", "NO_PROXY": "127.0.0.1"}
     variables["MACFT_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    variables |= offline_tracker_variables(tmp_path_factory.mktemp("trackers"))
     installed = Install(request.param, request.config.getoption(f"--{request.param}-python"), **variables)
     yield installed
     installed.close()
@@ -216,14 +220,55 @@ def test_a_sweep_is_extended_compared_and_served(install, llama):
     answer = install("generate", second, "Hello", "--schema", "answer.json", "--json").json["text"]
     assert json.loads(answer) in ("yes", "no")
     expected = install("generate", second, "Hello", "--max-tokens", 4, "--json").json["text"]
-    with install.start("serve", second, "--port", 0, stderr=subprocess.PIPE) as server:
+    request = {"model": Path(second).name, "messages": [samples.user("Hello")], "max_tokens": 4}
+    with install.start("serve", second, "--port", 0, "--allow-host", "webui.test", stderr=subprocess.PIPE) as server:
         try:
             url = next(found[0] for line in server.stderr if (found := re.search(r"http://\S+", line)))
-            request = {"model": Path(second).name, "messages": [samples.user("Hello")], "max_tokens": 4}
-            reply = httpx.post(f"{url}/chat/completions", json=request, timeout=60, trust_env=False).json()
+            with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
+                assert served_choice(client, request)["message"]["content"] == expected
+                assert_parameters_are_followed(client, request)
+                assert client.get("/models", headers={"Host": "webui.test"}).status_code == 200
+                assert client.get("/models", headers={"Host": "other.test"}).status_code == 403
         finally:
             server.terminate()
-    assert reply["choices"][0]["message"]["content"] == expected
+
+
+def served_choice(client, request):
+    return client.post("/chat/completions", json=request).raise_for_status().json()["choices"][0]
+
+
+def assert_parameters_are_followed(client, request):
+    response_format = {"type": "json_schema", "json_schema": {"name": "answer", "schema": {"enum": ["yes", "no"]}}}
+    choice = served_choice(client, request | {"response_format": response_format, "max_tokens": 20})
+    assert json.loads(choice["message"]["content"]) in ("yes", "no")
+
+    def entries(**parameters):
+        return served_choice(client, request | {"logprobs": True} | parameters)["logprobs"]["content"]
+
+    for entry in entries(top_logprobs=2):
+        assert 0 > entry["logprob"] == entry["top_logprobs"][0]["logprob"] >= entry["top_logprobs"][1]["logprob"]
+
+    # The bias leaves two tokens to choose from, and one of them is so far ahead that only a penalty brings the other.
+    first, second = tiny.byte_level_tokenizer().convert_tokens_to_ids(["a", "b"])
+    biased = {"logit_bias": {str(first): 100, str(second): 80}, "max_tokens": 20}
+    assert {entry["token"] for entry in entries(**biased)} == {"a"}
+    assert {entry["token"] for entry in entries(**biased, frequency_penalty=2, presence_penalty=2)} == {"a", "b"}
+    # One of these begins with a token of the prompt, and the other cannot.
+    assert entries(repetition_penalty=0.01)[:1] != entries(repetition_penalty=100)[:1]
+
+
+@slow
+def test_a_run_is_logged_to_both_trackers(install, llama):
+    outcome = install("train", *recipe(llama, samples.chats(), "wandb=tuning", "mlflow=tuning"), "--json")
+    assert "has stopped" not in outcome.err
+    loss = pytest.approx(outcome.json["metrics"]["valid_loss"])
+
+    (log,) = Path(install.environment["WANDB_DIR"]).glob("wandb/offline-run-*/*.wandb")
+    updates = [values_of(record.summary.update) for record in offline_records(log)]
+    assert [update["final/valid_loss"] for update in updates if "final/valid_loss" in update] == [loss]
+    store = install.environment["MLFLOW_TRACKING_URI"].removeprefix("sqlite:///")
+    with closing(sqlite3.connect(store)) as database:
+        assert database.execute("SELECT value FROM metrics WHERE key = 'final/valid_loss'").fetchall() == [(loss,)]
 
 
 def test_the_commands_that_need_no_model(install):

@@ -19,11 +19,11 @@ class Install:
         self.kind = kind
         self._command = [python or sys.executable, "-m", "installs", kind]
         paths = [TESTS] if python else [TESTS, TESTS.parent]
-        self._environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))} | variables
+        self.environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, paths))} | variables
         self._worker = None
 
     def start(self, *words, **streams):
-        return subprocess.Popen([*self._command, *map(str, words)], env=self._environment, text=True, **streams)
+        return subprocess.Popen([*self._command, *map(str, words)], env=self.environment, text=True, **streams)
 
     def __call__(self, *words):
         if self._worker is None:
