@@ -10,6 +10,7 @@ from typing import TypeVar
 
 Item = TypeVar("Item")
 SECONDS_BETWEEN_LINES = 30
+_MAX_FILES_NAMED = 20
 _CONTROL_CHARACTERS = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
@@ -35,6 +36,20 @@ def say(message: str) -> None:
 def notice(message: str) -> None:
     """Reports something that macft decided, changed or left out."""
     logger.warning(printable(message))
+
+
+def report_of_file(level: int, name: str, message: str, summary: str) -> None:
+    """Reports on one file. Within `summed_up`, files with the same `summary` get that, with their names for its {}."""
+    logger.log(level, printable(message), extra={"file_name": name, "summary": summary})
+
+
+def file_names(names: Iterable[str]) -> str:
+    """Joins files' names for a message. It cuts none short, since the end of a path says the most."""
+    all_names = list(names)
+    shown = ", ".join(all_names[:_MAX_FILES_NAMED])
+    if len(all_names) > _MAX_FILES_NAMED:
+        return f"{shown} and {len(all_names) - _MAX_FILES_NAMED:,} more"
+    return shown
 
 
 def tracked(items: Iterable[Item], total: int, title: str) -> Iterator[Item]:
@@ -76,6 +91,31 @@ def said_once() -> Iterator[None]:
         yield
     finally:
         logger.removeFilter(is_new)
+
+
+@contextmanager
+def summed_up() -> Iterator[None]:
+    """Holds back the block's reports on single files, and gives one message for all those that say the same."""
+    records_by_summary: dict[str, dict[str, logging.LogRecord]] = {}
+
+    def hold_back(record: logging.LogRecord) -> bool:
+        details = vars(record)
+        if "summary" not in details:
+            return True
+        records_by_summary.setdefault(details["summary"], {})[details["file_name"]] = record
+        return False
+
+    logger.addFilter(hold_back)
+    try:
+        yield
+    finally:
+        logger.removeFilter(hold_back)
+        for summary, records in records_by_summary.items():
+            first = next(iter(records.values()))
+            if len(records) == 1:
+                logger.handle(first)
+            else:
+                logger.log(first.levelno, printable(summary.format(file_names(records))))
 
 
 @contextmanager

@@ -125,9 +125,10 @@ class Data(Section):
     """The label names, in the order of the classifier's outputs."""
     encoding: str = "auto"
     """The encoding of text files. `auto` reads UTF-8, UTF-16 and Windows-1252."""
-    text_unit: Annotated[Literal["auto", "paragraphs", "lines"], Keyword] = "auto"
-    """Whether the rows of a .txt file are its `paragraphs` or its `lines`. `auto` takes paragraphs if blank lines
-    divide the file."""
+    text_unit: Annotated[Literal["auto", "paragraphs", "lines", "documents"], Keyword] = "auto"
+    """Whether the rows of a .txt file are its `paragraphs` or its `lines`, or with `documents` each file is one row.
+    `auto` takes documents beside Markdown, HTML, PDF or Word files, and else paragraphs if blank lines divide the
+    file."""
 
     @property
     def answer_column(self) -> str:

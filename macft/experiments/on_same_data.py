@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from macft.adapters.source import open_source
+from macft.data.documents import DocumentFiles
 from macft.data.reading.sources import choose_split, find_splits, local_files
 from macft.errors import MacftError
 from macft.experiments.side_by_side import (
@@ -117,7 +118,9 @@ def _local_split(data: object, *preferred: str) -> set[Path]:
         parts = choose_split(find_splits(data), *preferred) if local_files(data) else []
     except MacftError:  # A run's own data may have changed in any way since.
         return set()
-    return {part.resolve() for part in parts if isinstance(part, Path)}
+    files = [part for part in parts if isinstance(part, Path)]
+    files += [path for part in parts if isinstance(part, DocumentFiles) for path in part.files]
+    return {path.resolve() for path in files}
 
 
 def _paired_test(run: StoredRun, measure: Measure, best: Measure) -> PairedTest:

@@ -98,6 +98,8 @@ class DataReader:
             # sentence-transformers truncates a cross-encoder's pairs at its tokenizer's limit.
             model = self.source.model
             settings["max_length"] = min(model.tokenizer.library.model_max_length, model.spec.max_position_embeddings)
+        if metadata.recipe.get("data.text_unit") == "documents":
+            settings["text_unit"] = "documents"
         for key in inherited:
             if f"data.{key}" in metadata.recipe:
                 settings[key] = metadata.recipe[f"data.{key}"]
@@ -191,7 +193,7 @@ class DataReader:
 
     def to_evaluate(self, data: object) -> EvalData:
         """Tokenizes the data's test split, or else the nearest that it has."""
-        reader, examples = self.tokenize(choose_split(find_splits(data), "test", "valid", "train"))
+        reader, examples = self.tokenize(choose_split(find_splits(data, self.settings()), "test", "valid", "train"))
         # If this is the run's own validation file, the run dropped the rows that were also in its training data.
         overlap = read_json(self.source.run / RUN).get(OVERLAP) if self.source.run else None
         if overlap and overlap["fingerprint"] == examples.fingerprint():

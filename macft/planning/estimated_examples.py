@@ -18,7 +18,7 @@ def estimated_examples(recipe: Recipe, model: BaseModel) -> tuple[Examples, int]
     """Returns examples of about the data's lengths that share no prefix, and their `Workload.shift`."""
     notice(f"{model.name} has no tokenizer, so lengths are estimated at {_BYTES_PER_TOKEN} bytes a token.")
     reader = RowReader(model, recipe.data)
-    sources = MixedSplits(recipe.data.train, "none")
+    sources = MixedSplits(recipe.data.train, "none", recipe.data)
     sample, rows = reader.rows(sources.splits[0])
     output = task_for_rows(recipe.task, sample, recipe.data).output
 

@@ -78,6 +78,8 @@ class SetupRules:
     """What `train.calibrate: auto` stands for."""
     reads_images: bool = True
     """Whether `data.image_column: auto` looks for images, and does not stand for `none`."""
+    prefers_documents: bool = True
+    """Whether a folder with other documents beside its .txt files is read as documents, and not as rows."""
     inferred_task: str = "auto"
     """What `task: auto` stands for. Texts beside a column of scores were read as plain text before `regress`."""
 
@@ -107,6 +109,7 @@ def setup_rules(record: JsonObject) -> SetupRules:
         calibrates=settings["train.calibrate"],
         reads_images=reads_images,
         splits_by_source="sources" in record,
+        prefers_documents="documents" in record,
     )
 
 
@@ -156,6 +159,8 @@ def version_marks(record: JsonObject) -> JsonObject:
         marks["split"] = "by input"
     if rules.splits_by_source:
         marks["sources"] = "each validated"
+    if rules.prefers_documents:
+        marks["documents"] = "read"
     if rules.reads_images:
         marks["images"] = "read"
     if rules.inferred_task != CURRENT_RULES.inferred_task:

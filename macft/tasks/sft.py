@@ -14,8 +14,11 @@ from macft.data.batching.padding import padded
 from macft.data.chat.conversations import Conversation
 from macft.data.chat.tokenization import encode_chats
 from macft.data.chat.turns import Turn
+from macft.data.documents.document import Document
+from macft.data.documents.passages import TokenizedDocument, tokenize_document
 from macft.data.examples import ExampleBuilder, Examples, Tokens
 from macft.data.reading.by_file import ByFile
+from macft.data.reading.document_sources import DOCUMENT_SHAPE, DocumentRow
 from macft.data.reading.rows import BadRow, Row, SkipRow
 from macft.data.reading.shapes import RowKind, RowShape, supervised_shapes
 from macft.errors import MacftError
@@ -38,10 +41,10 @@ _PLAIN_TEXT_WINDOW = 2048
 # The prompts of up to this many short chats are rendered in one call of the template, which is faster.
 _ROWS_AHEAD = 64
 
-_ParsedRow = tuple[RowShape, str | Conversation]
-"""A row's shape, and the plain text or the chat that it holds."""
-_RenderedRow = str | list[Turn]
-"""Plain text, or a chat's turns as the template writes them."""
+_ParsedRow = tuple[RowShape, str | Document | Conversation]
+"""A row's shape, and the plain text, the document or the chat that it holds."""
+_RenderedRow = str | Document | list[Turn]
+"""Plain text, a document, or a chat's turns as the template writes them."""
 _RenderedGroup = list[tuple[int, _RenderedRow]]
 """Rows to tokenize together, each with its number."""
 
@@ -62,7 +65,8 @@ class Supervised(Task):
 
     @classmethod
     def read_split(cls, reader: RowReader, sample: list[Row], rows: Iterable[Row]) -> Examples:
-        shape_finder_for = ByFile(sample, reader.settings, supervised_shapes)
+        rows_with_columns = [row for row in sample if not isinstance(row, DocumentRow)]
+        shape_finder_for = ByFile(rows_with_columns, reader.settings, supervised_shapes)
         return read_chats_and_texts(reader, rows, lambda row: shape_finder_for(row)(row))
 
     @classmethod
@@ -119,18 +123,19 @@ def _count_targets(examples: Examples, indices: Sequence[int]) -> int:
 
 
 class _EncodedGroup(NamedTuple):
-    """The tokens of a group's plain texts and of its chats, each in the order of the rows."""
+    """The tokens of a group's plain texts, its documents and its chats, each in the order of the rows."""
 
     texts: list[list[int]]
+    documents: list[TokenizedDocument]
     chats: list[list[Tokens]]
 
 
 def read_chats_and_texts(reader: RowReader, rows: Iterable[Row], find_shape: Callable[[Row], RowShape]) -> Examples:
-    """Tokenizes rows that hold chats, prompts with answers, or plain text. One file may mix them."""
+    """Tokenizes rows that hold chats, prompts with answers, plain text or documents. One file may mix them."""
     parsed_ahead: dict[int, _ParsedRow] = {}
 
     def parse(row: Row) -> _ParsedRow:
-        shape = find_shape(row)
+        shape = DOCUMENT_SHAPE if isinstance(row, DocumentRow) else find_shape(row)
         return shape, shape.read(row)
 
     def render(row: Row) -> tuple[_RenderedRow, int]:
@@ -141,6 +146,8 @@ def read_chats_and_texts(reader: RowReader, rows: Iterable[Row], find_shape: Cal
         reader.shapes[shape.description] += 1
         if isinstance(content, str):
             return content, len(content)
+        if isinstance(content, Document):
+            return content, len(content.text)
         turns = reader.turns(content)
         character_count = sum(len(turn.prompt) + len(turn.answer) for turn in turns)
         return turns, character_count
@@ -189,8 +196,9 @@ def _render_prompts_ahead(
 
 def _encode_group(tokenizer: Tokenizer, group: _RenderedGroup) -> _EncodedGroup:
     texts = [content for _, content in group if isinstance(content, str)]
-    chats = [content for _, content in group if not isinstance(content, str)]
-    return _EncodedGroup(tokenizer.encode(texts), encode_chats(tokenizer, chats))
+    documents = [tokenize_document(content, tokenizer) for _, content in group if isinstance(content, Document)]
+    chats = [content for _, content in group if isinstance(content, list)]
+    return _EncodedGroup(tokenizer.encode(texts), documents, encode_chats(tokenizer, chats))
 
 
 def _add_group(
@@ -199,12 +207,18 @@ def _add_group(
     """Waits for a group's tokens, and adds its examples to `builder` in the order of the rows."""
     encoded = encoding.result()
     texts = iter(encoded.texts)
+    documents = iter(encoded.documents)
     chats = iter(encoded.chats)
     sequences: Iterable[Tokens]
     for row_number, content in group:
         if isinstance(content, str):
             ids = add_special_tokens(reader.model.tokenizer, next(texts))
             sequences = _split_into_windows(reader, ids)
+        elif isinstance(content, Document):
+            sequences = reader.documents.add(
+                row_number, next(documents), reader.model.tokenizer, _window_length(reader)
+            )
+            reader.split_texts += len(sequences) > 1
         else:
             sequences = _truncate_chat(reader, row_number, next(chats))
         for sequence in sequences:

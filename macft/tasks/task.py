@@ -39,6 +39,7 @@ from macft.json_types import JsonObject
 from macft.models.outputs import ModelOutput
 from macft.models.spec import ModelSpec
 from macft.recipe import Recipe, Train
+from macft.tasks.common.document_examples import DocumentCuts
 from macft.tasks.common.row_reader import OpenedRows, RowReader
 from macft.tasks.metrics.confidence_intervals import Jackknife, Measures, finite_measures
 
@@ -81,6 +82,8 @@ class TaskData:
     """For a head on the pooled state, whether it judges pairs of texts."""
     mix: Mix = field(default_factory=Mix)
     """The sources that the rows came from. It is filled in for a run, once the task has read them."""
+    documents: DocumentCuts = field(default_factory=DocumentCuts)
+    """Which rows are documents, and where passages may be cut out of them."""
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import datetime
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
@@ -355,7 +355,8 @@ def open_data(
         recipe.data.model_dump_json(exclude={"train", "valid"}),
     ]
     labels = existing_labels(model, init)
-    splits = cache.data.get(data_settings, lambda: read_data(recipe, model, labels, started_on))
+    read = partial(read_data, recipe, model, labels, started_on, prefers_documents=rules.prefers_documents)
+    splits = cache.data.get([*data_settings, rules.prefers_documents], read)
     return model, init, prepare_dataset(recipe, splits, validation_splitter(rules))
 
 

@@ -99,7 +99,7 @@ def calibration_data(source: Source, machine: Machine, data: object, data_settin
 
 def _sample_of_data(session: InferenceSession, data: object, valid: Examples | None) -> _Sample:
     """Samples the rows that `--data` names. They may be of the source's own task, or else chats or texts."""
-    split = choose_split(find_splits(data), "train")
+    split = choose_split(find_splits(data, session.data.settings()), "train")
     errors = []
     for task_name in dict.fromkeys([session.source.metadata.task, Supervised.name]):
         try:

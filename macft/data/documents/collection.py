@@ -5,21 +5,21 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TypedDict
+from typing import NamedTuple
 
 from macft.data.documents.document import Document, UnreadableDocument
 from macft.data.documents.finding import files_in_folder, files_matching
 from macft.data.documents.formats import SUFFIXES, format_of, is_document, read_content, require_libraries
+from macft.data.reading.text_files import READ_AS_WINDOWS_1252
 from macft.errors import MacftError, counted, listing, suggestion
 from macft.files import MIB
-from macft.notices import notice, say, tracked
+from macft.notices import file_names, notice, say, tracked
 
-_MAX_NAMES_SHOWN = 20
 _MAX_SUFFIXES_SHOWN = 6
 _BYTES_WORTH_A_PROGRESS_BAR = 20 * MIB
 
 
-class SkippedFile(TypedDict):
+class SkippedFile(NamedTuple):
     """A document that gave no text to train on."""
 
     file: str
@@ -39,7 +39,7 @@ class DocumentFiles:
     """The files beside them that are no documents."""
     skipped: list[SkippedFile] = field(default_factory=list)
     """The documents that `read` left out."""
-    _documents: list[Document] | None = None
+    _documents: list[Document] | None = field(default=None, init=False, repr=False)
 
     @staticmethod
     def among(name: str, folder: Path, paths: Sequence[Path]) -> "DocumentFiles":
@@ -74,10 +74,10 @@ class DocumentFiles:
             if content.text in documents:
                 self.skipped.append(SkippedFile(file=str(path), reason="the same text as an earlier file"))
             else:
-                documents[content.text] = Document(path, self._name_of(path), content)
+                documents[content.text] = Document(path, self.name_of(path), content)
         return list(documents.values())
 
-    def _name_of(self, path: Path) -> str:
+    def name_of(self, path: Path) -> str:
         return path.relative_to(self.folder).as_posix()
 
     def _announce(self, documents: list[Document]) -> None:
@@ -88,10 +88,10 @@ class DocumentFiles:
         scans = [document for document in documents if document.content.scanned_pages]
         if scans:
             pages = counted(sum(document.content.scanned_pages for document in scans), "page")
-            notice(f"Found no text on {pages} of {_names(scan.name for scan in scans)}. A scan needs OCR first.")
+            notice(f"Found no text on {pages} of {file_names(scan.name for scan in scans)}. A scan needs OCR first.")
         guessed = [document.name for document in documents if document.content.is_windows_1252]
         if guessed:
-            notice(f"Not UTF-8, and read as Windows-1252: {_names(guessed)}. If that is wrong, set data.encoding.")
+            notice(READ_AS_WINDOWS_1252.format(file_names(guessed)))
 
     def _summary(self, documents: list[Document]) -> str:
         formats = Counter(format_of(document.path).name for document in documents)
@@ -107,9 +107,9 @@ class DocumentFiles:
         """Returns a sentence for each reason for which files were skipped."""
         names_by_reason: dict[str, list[str]] = {}
         for skipped in self.skipped:
-            names_by_reason.setdefault(skipped["reason"], []).append(self._name_of(Path(skipped["file"])))
+            names_by_reason.setdefault(skipped.reason, []).append(self.name_of(Path(skipped.file)))
         return [
-            f"Skipped {counted(len(names), 'file')} ({_names(names)}): {reason}."
+            f"Skipped {counted(len(names), 'file')} ({file_names(names)}): {reason}."
             for reason, names in names_by_reason.items()
         ]
 
@@ -119,15 +119,6 @@ def _size(path: Path) -> int:
         return path.stat().st_size
     except OSError:  # Reading it will say what is wrong.
         return 0
-
-
-def _names(names: Iterable[str]) -> str:
-    """Joins files' names. Unlike `listing` it cuts none short, since the end of a path says the most."""
-    all_names = list(names)
-    shown = ", ".join(all_names[:_MAX_NAMES_SHOWN])
-    if len(all_names) > _MAX_NAMES_SHOWN:
-        return f"{shown} and {len(all_names) - _MAX_NAMES_SHOWN:,} more"
-    return shown
 
 
 def files_named(name: str) -> DocumentFiles:

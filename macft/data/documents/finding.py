@@ -9,7 +9,7 @@ from pathlib import Path
 
 from macft.errors import MacftError
 from macft.notices import notice
-from macft.ownership.records import METADATA, REPLACEMENT, RUN, metadata_record, run_record
+from macft.ownership.records import REPLACEMENT, metadata_record, run_record
 
 MAX_FILES = 1_000_000
 
@@ -32,7 +32,7 @@ def files_in_folder(folder: Path, max_depth: int | None = None) -> list[Path]:
         current, depth = waiting.pop()
         entries = _entries(current)
         names = {entry.name for entry in entries}
-        if current != folder and _belongs_to_a_tool(current, names):
+        if current != folder and entries and (_VIRTUAL_ENVIRONMENT in names or is_macft_output(current)):
             continue
         for entry in entries:
             path = current / entry.name
@@ -114,10 +114,6 @@ def _is_ignored_folder(name: str, neighbours: set[str]) -> bool:
     return is_part_of_a_page or bool(_IGNORED_FOLDER.match(name))
 
 
-def _belongs_to_a_tool(folder: Path, names: set[str]) -> bool:
-    """Tells whether a folder is a virtual environment, or one of macft's runs or exports."""
-    if _VIRTUAL_ENVIRONMENT in names or REPLACEMENT in names:
-        return True
-    if RUN in names and run_record(folder) is not None:
-        return True
-    return METADATA in names and metadata_record(folder) is not None
+def is_macft_output(folder: Path) -> bool:
+    """Tells whether a folder is a run or an export. Its report and its logs are no data."""
+    return run_record(folder) is not None or metadata_record(folder) is not None or (folder / REPLACEMENT).is_dir()

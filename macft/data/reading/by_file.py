@@ -24,6 +24,7 @@ class ByFile(Generic[Shape]):
         for row in sample:
             rows_by_file.setdefault(row.file, []).append(row)
         self._file_count = len(rows_by_file)
+        self._keys_of_sampled_columns = [key for key in COLUMN_KEYS if _has_column(sample, getattr(settings, key))]
         self.shapes = {file: self._recognise_file(rows) for file, rows in rows_by_file.items()}
 
     def __call__(self, row: Row) -> Shape:
@@ -41,9 +42,8 @@ class ByFile(Generic[Shape]):
     def _recognise_file(self, rows: Sequence[Row]) -> Shape:
         # A setting that names a column applies only to the files that have that column.
         overrides = {}
-        for key in COLUMN_KEYS:
-            column = getattr(self._settings, key)
-            if not _has_column(rows, column) and _has_column(self._sample, column):
+        for key in self._keys_of_sampled_columns:
+            if not _has_column(rows, getattr(self._settings, key)):
                 overrides[key] = "auto"
         try:
             return self._recognise(rows, self._settings.model_copy(update=overrides))

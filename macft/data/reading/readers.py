@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from macft.data.documents.formats import SUFFIXES
 from macft.data.reading.columnar import parquet_rows
 from macft.data.reading.columns import known_names
 from macft.data.reading.conll import conll_rows
@@ -70,7 +71,10 @@ def read_file(path: Path, settings: Data, every_row: bool = False) -> Iterator[R
     """Yields a file's rows. `every_row` is for a file of which each row must give a result, so that none is dropped."""
     kind = kind_of(path)
     if kind is None or (kind in _BINARY_KINDS and path.suffix.lower() == ".gz"):
-        raise MacftError(f"Cannot tell how to read {path}. Data files end in {listing(KINDS)}; text may add .gz.")
+        raise MacftError(
+            f"Cannot tell how to read {path}. Data files end in {listing(KINDS)}; text may add .gz. Documents end in "
+            f"{listing(SUFFIXES)}, and are named apart from those."
+        )
     if path.stat().st_size > MAX_FILE_BYTES:
         raise MacftError(f"{path} is over the limit of {readable(MAX_FILE_BYTES)} a file. Split it into several.")
     if kind in ("parquet", "json") and settings.header != "auto":

@@ -69,7 +69,7 @@ class Row:
     def unused_columns(self) -> list[str]:
         """Returns the columns that hold something and have not been read, apart from a record of the row's source."""
         unread = [column for column, value in self.fields.items() if column not in self.used and is_filled(value)]
-        return [column for column in unread if not _is_source_record(column, self.fields[column])]
+        return [column for column in unread if not is_source_record(column, self.fields[column])]
 
     @property
     def place(self) -> str:
@@ -89,7 +89,7 @@ class RowError(MacftError):
     """The rows cannot be trained on as they are."""
 
 
-def _is_source_record(column: str, value: object) -> bool:
+def is_source_record(column: str, value: object) -> bool:
     """Tells whether a cell says which document a row is about, as `macft questions` writes it."""
     return column == "source" and isinstance(value, dict) and "file" in value
 

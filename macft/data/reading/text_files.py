@@ -3,6 +3,7 @@
 import codecs
 import gzip
 import io
+import logging
 from collections.abc import Iterator
 from functools import partial
 from itertools import islice
@@ -12,9 +13,10 @@ import charset_normalizer
 
 from macft.data.reading.rows import MAX_ROW_CHARACTERS, Row, check_unpacked_size, too_long_error
 from macft.errors import MacftError
-from macft.notices import notice, say
+from macft.notices import report_of_file
 
 WINDOWS_1252 = "cp1252"
+READ_AS_WINDOWS_1252 = "Not UTF-8, and read as Windows-1252: {}. If that is wrong, set data.encoding."
 _UNICODE_ENCODINGS = ("utf_8", "utf_16")
 _GZIP_CHUNK_BYTES = 1 << 22
 
@@ -28,7 +30,8 @@ def open_text(path: Path, encoding: str) -> io.TextIOWrapper:
     if detected is None:
         raise MacftError(f"{path} is not in UTF-8, UTF-16 or Windows-1252. Name its encoding with data.encoding.")
     if detected == WINDOWS_1252:
-        notice(f"{path.name} is not UTF-8, and was read as Windows-1252. If it is not, set data.encoding.")
+        message = f"{path.name} is not UTF-8, and was read as Windows-1252. If it is not, set data.encoding."
+        report_of_file(logging.WARNING, path.name, message, READ_AS_WINDOWS_1252)
     return decoded_stream(content, detected)
 
 
@@ -83,7 +86,10 @@ def text_rows(stream: io.TextIOWrapper, name: str, unit: str) -> Iterator[Row]:
     if unit == "auto":
         first_paragraphs = list(islice(_paragraph_rows(stream, name, stop_at_limit=True), 2))
         unit = "paragraphs" if len(first_paragraphs) == 2 else "lines"
-        say(f"{Path(name).name}: each of its {unit} is a row (data.text_unit).")
+        file_name = Path(name).name
+        message = f"{file_name}: each of its {unit} is a row (data.text_unit)."
+        summary = f"{{}}: each of their {unit} is a row. For one row a file, set data.text_unit=documents."
+        report_of_file(logging.INFO, file_name, message, summary)
         stream.seek(0)
     if unit == "paragraphs":
         return _paragraph_rows(stream, name)

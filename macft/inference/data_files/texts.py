@@ -93,9 +93,9 @@ def read_all_rows(data: object, settings: Data) -> list[Row]:
     """Reads every row, even an empty one, so that each can get a result. Of several splits, it prefers `test`."""
     if isinstance(data, list) and data and isinstance(data[0], Row):  # They have been read already.
         return data
+    split = choose_split(find_splits(data, settings), "test", "valid", "train")
     if settings.text_unit == "auto":
         settings = settings.model_copy(update={"text_unit": "lines"})
-    split = choose_split(find_splits(data), "test", "valid", "train")
     rows = list(read_rows(split, settings, every_row=True))
     if not rows:
         name = data if isinstance(data, str | os.PathLike) else "The table"

@@ -15,6 +15,7 @@ from macft.data.chat.rendering import render_turns
 from macft.data.chat.template import ChatTemplate
 from macft.data.chat.template_choice import TemplateChoice
 from macft.data.chat.turns import ReasoningIsOff, Turn
+from macft.data.documents import DocumentFiles
 from macft.data.examples import Tokens
 from macft.data.images.reader import ImageReader
 from macft.data.reading.image_columns import (
@@ -31,6 +32,7 @@ from macft.errors import MacftError, counted, listing
 from macft.models.base import BaseModel
 from macft.notices import notice, quiet
 from macft.recipe import Data
+from macft.tasks.common.document_examples import DocumentCuts
 
 Parsed = TypeVar("Parsed")
 SplitParts = list[object]
@@ -67,6 +69,10 @@ class Skipped:
     file: str
     line: int
     reason: str
+
+
+class _SkippedDocument(Skipped):
+    """A file that gave no row. The summary of its folder has named it already."""
 
 
 @dataclass(slots=True)
@@ -123,6 +129,7 @@ class RowReader:
     """The original length of each sequence that was truncated."""
     split_texts: int = 0
     """How many plain texts were split into several examples."""
+    documents: DocumentCuts = field(default_factory=DocumentCuts)
     rows_per_part: list[int] = field(default_factory=list)
     """How many rows each file or table has, in the order in which they were opened."""
 
@@ -173,6 +180,8 @@ class RowReader:
             for row in read_rows([part], self.settings):
                 self.rows_per_part[-1] += 1
                 yield row
+            if isinstance(part, DocumentFiles):
+                self.skipped += [_SkippedDocument(file, 1, reason) for file, reason in part.skipped]
 
     def rows_again(self, numbers: Iterable[int]) -> dict[int, Row]:
         """Reads these rows from their source again, since only their tokens were kept."""
@@ -356,7 +365,8 @@ class RowReader:
     def _announce_skipped(self) -> None:
         rows_by_reason: dict[str, list[Skipped]] = {}
         for row in self.skipped:
-            rows_by_reason.setdefault(row.reason, []).append(row)
+            if not isinstance(row, _SkippedDocument):
+                rows_by_reason.setdefault(row.reason, []).append(row)
         for reason, rows in islice(rows_by_reason.items(), _MAX_SKIP_REASONS_SHOWN):
             first_file = rows[0].file
             lines = [row.line for row in rows if row.file == first_file]

@@ -19,13 +19,13 @@ from macft.data.reading.unsupported import refuse_media
 from macft.errors import MacftError, counted, listing, suggestion
 from macft.models.base import BaseModel
 from macft.models.outputs import ModelOutput
-from macft.notices import notice, said_once, say
+from macft.notices import notice, said_once, say, summed_up
 from macft.recipe import DEFAULT_SCALE, DEFAULT_THRESHOLD, Recipe, Train
 from macft.tasks.common.row_reader import RowReader, SplitParts, TemplateChanged
 from macft.tasks.datasets.duplicates import group_duplicates, rows_seen_in_training
+from macft.tasks.datasets.held_out_passages import hold_out_keeping_documents
 from macft.tasks.datasets.mixed_splits import MixedSplits
 from macft.tasks.datasets.replay import with_replay, without_replay
-from macft.tasks.datasets.validation_split import hold_out_by_source
 from macft.tasks.registry import task_for_rows
 from macft.tasks.task import Task, TaskData
 
@@ -105,13 +105,20 @@ ValidationSplitter = Callable[[Recipe, TaskData], TrainAndValid]
 
 
 def read_data(
-    recipe: Recipe, model: BaseModel, existing_labels: list[str] | None, today: datetime.date | None
+    recipe: Recipe,
+    model: BaseModel,
+    existing_labels: list[str] | None,
+    today: datetime.date | None,
+    *,
+    prefers_documents: bool = True,
 ) -> TokenizedData:
     """Tokenizes the recipe's training rows, and its validation rows if it has separate ones.
 
     `existing_labels` are those of a head that training may continue from. `today` is the date for chat templates.
+    Without `prefers_documents`, a folder that has any data files stands for those, whatever documents it has.
     """
-    sources = MixedSplits(recipe.data.train, recipe.data.valid)
+    finding_settings = recipe.data if prefers_documents else recipe.data.model_copy(update={"text_unit": "lines"})
+    sources = MixedSplits(recipe.data.train, recipe.data.valid, finding_settings)
     choice = TemplateChoice(model, recipe.data.chat_template, recipe.data.template_options, today)
     reader = RowReader(model, recipe.data, choice=choice)
     reader, task_data = read_splits(reader, sources.splits, recipe.task, existing_labels)
@@ -124,7 +131,7 @@ def read_data(
     trainable_splits = [task_type.trainable(reader, examples, recipe) for examples in task_data.splits]
     _refuse_empty(reader, trainable_splits)
     mix = sources.mix(reader.rows_per_part)
-    return TokenizedData(reader, replace(task_data, splits=trainable_splits, mix=mix))
+    return TokenizedData(reader, replace(task_data, splits=trainable_splits, mix=mix, documents=reader.documents))
 
 
 def read_splits(
@@ -134,7 +141,7 @@ def read_splits(
 
     If a row needs another chat template, all rows are read again with a new reader, and that one is returned.
     """
-    with said_once():
+    with summed_up(), said_once():
         while True:
             try:
                 task_data = _read_splits_once(reader, sources, task_name, existing_labels)
@@ -181,14 +188,14 @@ def split_by_input(recipe: Recipe, task_data: TaskData) -> TrainAndValid:
             return TrainAndValid(examples, None)
         share = None if recipe.data.valid == "auto" else recipe.data.valid
         grouped = group_duplicates(examples, by_prompt=by_prompt)
-        return TrainAndValid(*hold_out_by_source(grouped, task_data.mix, share, recipe.seed))
+        return TrainAndValid(*hold_out_keeping_documents(grouped, task_data, share, recipe.seed))
 
     train, valid = task_data.splits
     held_out = None
     is_automatic = isinstance(recipe.data.valid, str) and recipe.data.valid == "auto"
     if is_automatic and task_data.mix.is_mixed:  # Some sources have a validation split, and others may have none.
         grouped = group_duplicates(train, by_prompt=by_prompt)
-        train, held_out = hold_out_by_source(grouped, task_data.mix, None, recipe.seed)
+        train, held_out = hold_out_keeping_documents(grouped, task_data, None, recipe.seed)
 
     overlap = None
     seen_rows = rows_seen_in_training(train, valid, by_prompt=by_prompt)

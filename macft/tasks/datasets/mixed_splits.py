@@ -4,15 +4,23 @@ from collections.abc import Iterator, Sequence
 from itertools import islice
 
 from macft.data.mix import Mix, MixedSource
-from macft.data.reading.sources import FoundSource, choose_split, find_each_source, merged_splits, unique_names
+from macft.data.reading.sources import (
+    DEFAULT_SETTINGS,
+    FoundSource,
+    choose_split,
+    find_each_source,
+    merged_splits,
+    unique_names,
+)
+from macft.recipe import Data
 from macft.tasks.common.row_reader import SplitParts
 
 
 class MixedSplits:
     """The files and tables that a recipe's `data.train` and `data.valid` name."""
 
-    def __init__(self, train_setting: object, valid_setting: object) -> None:
-        self._sources = find_each_source(train_setting)
+    def __init__(self, train_setting: object, valid_setting: object, settings: Data = DEFAULT_SETTINGS) -> None:
+        self._sources = find_each_source(train_setting, settings)
         choose_split(merged_splits(self._sources), "train")  # This raises if there is none.
         for source in self._sources:
             choose_split(source.splits, "train", "valid")
@@ -24,7 +32,7 @@ class MixedSplits:
         if keyword == "auto":
             self._valid_parts = [source.splits.get("valid", []) for source in self._sources]
         elif keyword != "none" and not isinstance(valid_setting, float):
-            self._add_validation_sources(find_each_source(valid_setting))
+            self._add_validation_sources(find_each_source(valid_setting, settings))
 
     def _add_validation_sources(self, sources: Sequence[FoundSource]) -> None:
         for source in sources:

@@ -29,10 +29,9 @@ class Format(NamedTuple):
     """What it needs of the `data` extra."""
 
 
-TEXT = Format("text", (".txt", ".text", ".rst"), read_plain_text, _MAX_TEXT_FILE_BYTES)
 _FORMATS = (
     Format("Markdown", (".md", ".markdown", ".mdx"), read_markdown, _MAX_TEXT_FILE_BYTES),
-    TEXT,
+    Format("text", (".txt", ".rst"), read_plain_text, _MAX_TEXT_FILE_BYTES),
     Format("HTML", (".html", ".htm", ".xhtml"), read_html, _MAX_TEXT_FILE_BYTES, ("lxml",)),
     Format("PDF", (".pdf",), read_pdf, MAX_FILE_BYTES, ("pypdfium2",)),
     Format("Word", (".docx", ".docm"), read_word, MAX_FILE_BYTES, ("lxml", "mammoth")),

@@ -27,7 +27,9 @@ _NEVER_TEXT = {
 }  # fmt: skip
 _ROLES_AROUND_CONTENT = {"banner", "contentinfo", "navigation", "search"}
 _NOT_DISPLAYED = re.compile(r"display\s*:\s*none", re.IGNORECASE)
-_LINK_TO_HEADING = re.compile(r"[¶#§🔗\s\u200b\ue000-\uf8ff]*")
+# A heading's link to itself, or a footnote's link back.
+_SYMBOL_LINK = re.compile(r"[¶#§↑↩🔗\s\u200b\ue000-\uf8ff]*")
+_END_OF_PAGE = re.compile(r"</(?:body|html)\s*>", re.IGNORECASE)
 _SPACES = re.compile(r"\s+")
 _INVISIBLE = dict.fromkeys(map(ord, "\xad\u200b\ufeff"))
 _MAX_SPAN = 50
@@ -43,6 +45,7 @@ def html_content(html: str) -> Content:
     """Converts a page, or only its `main` element if it has one. Its title serves where that has no `h1`."""
     from lxml import etree
 
+    html = _END_OF_PAGE.sub("", html)  # A browser shows what follows these, and lxml would drop it.
     parser = etree.HTMLParser(encoding="utf-8", remove_comments=True, remove_pis=True, huge_tree=True)
     page = etree.fromstring(html.encode(), parser) if html.strip() else None
     if page is None:
@@ -76,7 +79,7 @@ def _is_beside_content(element: "Element") -> bool:
     if tag == "button":  # One that unfolds a section is its heading, as a question in an FAQ is.
         return element.get("aria-expanded") is None and element.getparent().tag not in _HEADINGS
     if tag == "a" and "#" in element.get("href", "") and not len(element):
-        return bool(_LINK_TO_HEADING.fullmatch(element.text or ""))
+        return bool(_SYMBOL_LINK.fullmatch(element.text or ""))
     is_hidden = element.get("hidden") in ("", "hidden", "true") or _NOT_DISPLAYED.search(element.get("style", ""))
     return bool(is_hidden) and tag not in ("html", "body") and role not in ("tabpanel", "region")
 

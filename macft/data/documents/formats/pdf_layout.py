@@ -121,7 +121,7 @@ def _ends_sentence(line: Line) -> bool:
 
 
 def _page_furniture(pages: list[Page], typography: _Typography) -> set[Line]:
-    """Returns the page numbers and the running heads. A head with no number in it stays on its first page."""
+    """Returns the page numbers and the running heads. One whose text occurs nowhere else stays on its first page."""
     numbered: dict[tuple[int, int], list[Line]] = {}
     repeated: dict[tuple[int, str], list[Line]] = {}
     for page in pages:
@@ -140,9 +140,11 @@ def _page_furniture(pages: list[Page], typography: _Typography) -> set[Line]:
         are_bare = all(_BARE_PAGE_NUMBER.fullmatch(line.text) for line in lines)
         if len(lines) >= max(len(pages) / 3, 2 if are_bare else _MIN_PAGES_OF_A_RUNNING_HEAD):
             furniture.update(lines)
-    for lines in repeated.values():
+    occurrences = Counter(line.text for page in pages for line in page.lines)
+    for (_, text), lines in repeated.items():
         if len(lines) >= min(_MIN_PAGES_OF_A_RUNNING_HEAD, len(pages)):
-            furniture.update(lines[1:])
+            occurs_elsewhere = occurrences[text] > len(lines) > 1
+            furniture.update(lines if occurs_elsewhere else lines[1:])
     return furniture
 
 
