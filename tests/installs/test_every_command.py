@@ -23,6 +23,7 @@ from tests.support import oracle, pairs, samples, tagging, tiny
 from tests.support.hub_server import TOKEN, Hub
 from tests.support.installed import Install
 from tests.support.machines import needs_mlx
+from tests.support.question_writer import HANDBOOK
 from tests.support.sentence_models import library_model, saved_by_the_library, search_rows
 from tests.support.trackers import offline_records, offline_tracker_variables, values_of
 
@@ -269,6 +270,15 @@ def test_a_run_is_logged_to_both_trackers(install, llama):
     store = install.environment["MLFLOW_TRACKING_URI"].removeprefix("sqlite:///")
     with closing(sqlite3.connect(store)) as database:
         assert database.execute("SELECT value FROM metrics WHERE key = 'final/valid_loss'").fetchall() == [(loss,)]
+
+
+@slow
+def test_questions_are_written_and_counted(install, llama):
+    """A random model finishes none of them."""
+    words = [HANDBOOK, "--model", llama, "--out", "questions.jsonl", "--per-passage", 2, "--max-tokens", 12, "--json"]
+    written = install("questions", *words).json
+    assert written["rows"] + written["dropped"] == 2 * written["passages"] > 0
+    assert install("questions", *words).json == written
 
 
 def test_the_commands_that_need_no_model(install):
