@@ -18,7 +18,6 @@ from macft.files import encoded, readable
 from macft.inference.teacher.answers import gather_answers, greedy_answers, load_teacher
 from macft.inference.teacher.plan import Split
 from macft.notices import say, tracked
-from macft.ownership.records import owned_run_files
 from macft.runs.folder import RunFolder
 from macft.runs.layout import REPLAY_ANSWERS
 from macft.tasks.common.unanswered import with_answers
@@ -74,16 +73,15 @@ def _generate(setup: Setup, adapter: Adapter, split: Split, device: Device, grou
     answers = [tokens.tolist() for tokens in np.split(gathered["tokens"], np.cumsum(gathered["lengths"])[:-1])]
     cut_count = sum(answer[-1] not in settings.stop_tokens for answer in answers)
     if cut_count:
-        say(f"{cut_count:,} of them reached train.max_new_tokens or data.max_length, and will have no end token.")
+        say(f"{cut_count:,} of them reached the limit on their length, and so have no end token.")
     return answers
 
 
 def _read_answers(folder: RunFolder) -> _Answers:
+    """The file is as the run wrote it, since a folder with a changed one is refused when it is locked."""
     path = folder.path / REPLAY_ANSWERS
     if not path.exists():
         return {}
-    if REPLAY_ANSWERS not in owned_run_files(folder.path):
-        raise MacftError(f"{path} has changed since the run wrote it. Move it away, and the answers are written again.")
     lines = map(json.loads, path.read_bytes().splitlines())
     return {line["number"]: line["tokens"] for line in lines}
 
