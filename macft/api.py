@@ -32,7 +32,7 @@ from macft.planning.rates import measured_rates
 from macft.recipe import flattened
 from macft.recipe_files import RecipeLike, load_recipe, source_settings
 from macft.report.notebook import result_html
-from macft.report.summaries import plan_summary, with_teacher
+from macft.report.summaries import plan_summary, with_replay, with_teacher
 from macft.tasks.scoring.scorers import open_scorer
 from macft.tasks.scoring.user_functions import ScorerFunction
 from macft.training.preflight import disk_needs, teacher_disk_needs
@@ -167,7 +167,7 @@ def plan(recipe: RecipeLike, *, hardware: str | None = None, overrides: Override
         device = other_hardware.device
     else:
         device = choose_device(loaded_recipe.machine)
-    run_plan, model, teacher_plan = plan_recipe(loaded_recipe, device)
+    run_plan, model, teacher_plan, replay_plan = plan_recipe(loaded_recipe, device)
     output = Path(str(loaded_recipe.output))
 
     def rates_for(plan: Plan, model: BaseModel) -> Rates | None:
@@ -181,6 +181,8 @@ def plan(recipe: RecipeLike, *, hardware: str | None = None, overrides: Override
         needs = teacher_disk_needs(teacher_plan, output, is_here=not other_hardware)
         rates = rates_for(teacher_plan.plan, teacher_plan.teacher.model)
         summary = with_teacher(summary, teacher_plan, sum(need.size for need in needs), rates)
+    if replay_plan:
+        summary = with_replay(summary, replay_plan, rates_for(replay_plan.plan, model))
     return Result(summary)
 
 

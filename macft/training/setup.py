@@ -57,6 +57,8 @@ from macft.training.schedule import total_steps
 _MAX_STEPS_BETWEEN_EVALUATIONS = 500
 # A large validation set is evaluated less often, so that evaluation does not take most of the time.
 _MIN_TRAINED_PER_EVALUATED_EXAMPLE = 3
+# A model loses its way as an answer opens. Longer replays would add little but time, and outweigh the user's answers.
+_MAX_REPLAYED_TOKENS = 128
 _SINGLE_PROCESS = SingleProcess()
 
 Value = TypeVar("Value")
@@ -206,14 +208,16 @@ class Setup:
     def answer_settings(self) -> AnswerSettings:
         """What ends the answers that are generated before training, by a teacher or for `train.replay`."""
         reader = self.dataset.reader
+        max_new_tokens = self.recipe.train.max_new_tokens
         if self.teacher:
             max_length = min(reader.max_length, self.teacher.model.spec.max_position_embeddings)
             template = reader.template
         else:
+            max_new_tokens = min(max_new_tokens, _MAX_REPLAYED_TOKENS)
             max_length = self.dataset.task.length_limit(reader)
             template = template_of_result(self.dataset.task, reader)
         stop_tokens = template.stops if template else set()
-        return AnswerSettings(self.recipe.train.max_new_tokens, max_length, tuple(sorted(stop_tokens)))
+        return AnswerSettings(max_new_tokens, max_length, tuple(sorted(stop_tokens)))
 
     def plan_teacher(self, device: Device) -> TeacherPlan:
         assert self.teacher
@@ -383,6 +387,7 @@ class RecipePlan(NamedTuple):
     training: Plan
     model: BaseModel
     teacher: TeacherPlan | None
+    replay: TeacherPlan | None = None
 
 
 def plan_recipe(recipe: Recipe, device: Device) -> RecipePlan:
@@ -391,7 +396,10 @@ def plan_recipe(recipe: Recipe, device: Device) -> RecipePlan:
     model = open_model(recipe.model)
     if has_tokenizer(model.tokenizer_folder):
         setup = set_up(recipe)
-        return RecipePlan(setup.plan(device), model, setup.plan_teacher(device) if setup.teacher else None)
+        replay_plan = None
+        if len(setup.replay_split.indices):
+            replay_plan = setup.plan_replay(setup.initial_adapter, setup.replay_split, device)
+        return RecipePlan(setup.plan(device), model, setup.plan_teacher(device) if setup.teacher else None, replay_plan)
     adapter = initial_adapter(recipe, model, None)
     examples, shift = estimated_examples(recipe, model)
     bits = _quantization_bits(recipe, model)
