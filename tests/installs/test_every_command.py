@@ -281,6 +281,15 @@ def test_questions_are_written_and_counted(install, llama):
     assert install("questions", *words).json == written
 
 
+@slow
+def test_replay_and_the_general_loss(install, llama):
+    words = recipe(llama, samples.chats(), "train.replay=0.25", "train.max_new_tokens=4", "quantize=4")
+    answers = install("plan", *words, "--json").json["replay"]["answers"]
+    assert install("train", *words, "--json").json["measures"]["general_loss"]["rows"] == 32
+    assert len(Path("run/replay-answers.jsonl").read_bytes().splitlines()) == answers > 0
+    assert "A general answer" in Path("run/report.html").read_text()
+
+
 def test_the_commands_that_need_no_model(install):
     """On the Mac, the self-check passes although its Command Line Tools are stale."""
     report = install("doctor", "--check", "--json").json
