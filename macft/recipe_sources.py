@@ -43,6 +43,14 @@ def names_files(value: object) -> bool:
     return all(source.is_named for source in data_sources(value))
 
 
+def described_entry(entry: object) -> str:
+    """Writes an entry of a list in a recipe on one line, as in `b.jsonl x3` for a source with a repeat."""
+    if not _is_parsed_mapping(entry):
+        return str(entry)
+    ((path, repeat),) = data_sources([entry])
+    return f"{path if _is_name(path) else 'table'} x{repeat:g}"
+
+
 def parse_sources(value: object) -> object:
     """Brings a list of sources into the form that a recipe holds. A table, or anything else, is passed on."""
     if isinstance(value, os.PathLike):

@@ -31,6 +31,7 @@ from macft.report.metric_tables import (
     runs_table,
     with_interval,
 )
+from macft.report.source_tables import by_source_table, shares_table
 from macft.runs.layout import REPORT
 
 if TYPE_CHECKING:
@@ -118,6 +119,10 @@ def print_finished_run(result: JsonObject) -> None:
     if result["measures"]:
         table = before_and_after_table(result["measures"])
         print_table(table.rows, table.header)
+    by_source = by_source_table(result.get("sources", []))
+    if by_source.rows:
+        print()
+        print_table(by_source.rows, by_source.header)
     _print_warnings(result["warnings"])
 
     if result_folder(path).name == MODEL:
@@ -216,6 +221,11 @@ def print_data_summary(summary: "DataSummary", tokenizer: Tokenizer) -> None:
         marking = "green" if console.is_terminal else "between ⟦ and ⟧"
         print(f"\nTokens in the loss are {marking}: {summary['trained_tokens']:,} of {summary['tokens']:,}.")
 
+    if "sources" in summary:
+        print("\nSources, with their examples and tokens in an epoch")
+        shares = shares_table(summary["sources"])
+        print_table(shares.rows, shares.header)
+
     print(f"\nExamples by length in tokens (the limit is {summary['max_length']:,})")
     bars = []
     for length_bin in summary["lengths"]:
@@ -230,7 +240,7 @@ def print_data_summary(summary: "DataSummary", tokenizer: Tokenizer) -> None:
     if shared:
         print(
             f"\n{shared['examples']:,} examples share a long prefix, in {counted(shared['groups'], 'group')}. "
-            f"Putting them into steps together saves about {shared['saved_tokens'] / summary['tokens']:.0%} "
+            f"Putting them into steps together saves about {shared['saved_share']:.0%} "
             "of the tokens."
         )
 

@@ -6,6 +6,9 @@ import numpy as np
 
 from macft.data.examples import Examples
 
+# Each source's metrics take a pass over the validation data's results, and room in every checkpoint.
+_MAX_VALIDATED_SOURCES = 100
+
 
 @dataclass(frozen=True)
 class MixedSource:
@@ -50,6 +53,21 @@ class Mix:
         first_rows = sorted(source_by_first_row)
         indices = np.array([source_by_first_row[row] for row in first_rows], np.int32)
         return indices[np.searchsorted(first_rows, rows, "right") - 1]
+
+    def row_counts(self, examples: Examples | None) -> list[int]:
+        """Counts each source's rows among these examples."""
+        if examples is None:
+            return [0] * len(self.sources)
+        return np.bincount(self.source_of(np.unique(examples.rows)), minlength=len(self.sources)).tolist()
+
+    def validated_sources(self, valid: Examples) -> dict[str, int]:
+        """Returns the sources that have metrics of their own, as indices into `sources` by name."""
+        if not self.is_mixed:
+            return {}
+        indices = np.unique(self.source_of(valid.rows)).tolist()
+        if len(indices) > _MAX_VALIDATED_SOURCES:
+            return {}
+        return {self.sources[index].name: index for index in indices}
 
     def with_repeats(self, train: Examples) -> Examples:
         """Fills in `Examples.sources` and `Examples.repeats`, unless every row occurs once in an epoch."""

@@ -26,6 +26,7 @@ from macft.training.final_model import FinalModel, save_final_model
 from macft.training.forgetting import Forgetting, add_to_assessment, measure_forgetting
 from macft.training.result import Diverged, TrainResult
 from macft.training.setup import SetupCache
+from macft.training.source_assessment import assess_sources, source_warnings
 from macft.training.startup import FinishedRun, start_run
 from macft.training.trainer import Callback, Trainer
 from macft.training.training_run import TrainingRun
@@ -137,6 +138,10 @@ def _finish(run: TrainingRun, best_validation: ValidationResult | None) -> Train
     if forgetting:
         add_to_assessment(assessment, forgetting, run)
     result.update(assessment)
+    sources = assess_sources(run, final_model.validation)
+    if sources:
+        result["sources"] = sources
+        result["warnings"] += source_warnings(sources, result["measures"])
 
     has_learned_nothing = state.divergence and final_model.step == 0
     if has_learned_nothing and run.folder.replaces_a_good_run:

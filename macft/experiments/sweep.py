@@ -16,6 +16,7 @@ from macft.notices import notice, say
 from macft.ownership.records import run_record
 from macft.recipe import Recipe, flattened
 from macft.recipe_files import RecipeLike, load_recipe
+from macft.recipe_sources import data_sources, described_entry
 from macft.report.metric_tables import RunComparison
 from macft.tasks.registry import check_recipe
 from macft.training.result import Diverged
@@ -124,8 +125,11 @@ def _run_name(combination: dict[str, object]) -> str:
     for key in sorted(combination, key=_without_section):
         value = combination[key]
         text = "+".join(map(str, value)) if isinstance(value, list) else str(value)
+        short_text = Path(text).name
+        if isinstance(value, list) and any(source.repeat != 1 for source in data_sources(value)):
+            short_text = "+".join(Path(described_entry(entry)).name for entry in value)
         full_parts.append(f"{_without_section(key)}-{text}")
-        short_parts.append(f"{_without_section(key)}-{Path(text).name}")
+        short_parts.append(f"{_without_section(key)}-{short_text}")
 
     # Capital letters do not make a name unique, since a Mac's disk ignores letter case.
     full_name = "_".join(full_parts)

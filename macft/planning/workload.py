@@ -180,6 +180,10 @@ def heaviest_steps(examples: Examples, order: DataOrder, steps: int) -> list[lis
 
     heaviest = top(total_by_epoch, _STEPS_WITH_MOST_TOKENS) | top(distinct_by_epoch, _STEPS_WITH_MOST_TOKENS)
     heaviest |= top(longest_by_epoch, _STEPS_WITH_LONGEST_EXAMPLES)
+    if order.epochs_to_reach_all > _EPOCHS_SEARCHED:  # With a small repeat, an example's turn may come later.
+        reached = order.reached(steps)
+        longest = np.argsort(-lengths[reached.indices], kind="stable")[:_STEPS_WITH_LONGEST_EXAMPLES]
+        heaviest |= set((reached.steps[longest] - 1).tolist())
     return [order.step(index + 1) for index in sorted(heaviest)]
 
 

@@ -18,6 +18,7 @@ from macft.inference.evaluation.compare import WordDrift
 from macft.json_types import JsonObject
 from macft.ownership.outputs import FileType, OutputFile
 from macft.ownership.records import PLOT_MAKER, is_own_plot
+from macft.runs.metrics_log import SOURCES
 
 _COLOURS = ("#2563eb", "#ea580c", "#16a34a", "#9333ea", "#0891b2", "#ca8a04", "#db2777", "#4b5563")
 _DASH_STYLES = ("-", "--", ":")
@@ -71,6 +72,11 @@ def training_charts(lines: list[JsonObject], planned_bytes: int) -> dict[str, st
             scores[name.replace("_", " ")] = series
     if scores:
         charts["Validation scores"] = scores
+
+    source_metric = "loss" if reward.is_empty else "reward"
+    by_source = _series_by_source(lines, source_metric)
+    if len(by_source) > 1:
+        charts[f"Validation {source_metric} by source"] = by_source
 
     charts["Learning rate"] = {"learning rate": _series(lines, "learning_rate")}
     charts["Gradient norm"] = {"gradient norm": _series(lines, "grad_norm")}
@@ -139,6 +145,16 @@ def _series(lines: list[JsonObject], key: str) -> _Series:
     steps = np.array([line["step"] for line in lines_with_key], float)
     values = np.array([line[key] for line in lines_with_key], float)
     return _Series(steps, values)
+
+
+def _series_by_source(lines: list[JsonObject], metric: str) -> dict[str, _Series]:
+    """Returns a series for each of a mix's first sources, as many as there are colours."""
+    lines_by_source: dict[str, list[JsonObject]] = {}
+    for line in lines:
+        for source, metrics in itertools.islice(line.get(SOURCES, {}).items(), len(_COLOURS)):
+            lines_by_source.setdefault(source, []).append({"step": line["step"], **metrics})
+    # Without the space, matplotlib would hide a label that begins with an underscore.
+    return {f" {source}": _series(source_lines, metric) for source, source_lines in lines_by_source.items()}
 
 
 def _line_chart(series_by_label: dict[str, _Series], *, legend_below: bool = False) -> str:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, NamedTuple, NotRequired, TypedDict
 
 from macft.errors import counted
 from macft.json_types import JsonObject
+from macft.recipe_sources import described_entry
 
 if TYPE_CHECKING:
     from macft.training.assessment import MetricChange
@@ -129,7 +130,7 @@ def _run_labels(runs: list[ComparedRun]) -> list[str]:
 
 def _setting_cell(value: object) -> str:
     if isinstance(value, list):
-        return ", ".join(map(str, value))
+        return ", ".join(map(described_entry, value))
     return str(value)
 
 

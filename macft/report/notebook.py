@@ -13,6 +13,7 @@ from macft.report.metric_tables import (
     runs_table,
 )
 from macft.report.rendering import render_page
+from macft.report.source_tables import by_source_table
 
 _MAX_TEXT_LENGTH = 300
 _MAX_ITEMS_SHOWN = 12
@@ -21,19 +22,21 @@ _MAX_ITEMS_SHOWN = 12
 def result_html(result: JsonObject) -> str:
     """Returns a run's verdict and metrics, the table of several runs, or else a table of the result's values."""
     verdict = result.get("verdict")
-    tests = None
+    second_table = None
     if result.get("measures"):
         table = before_and_after_table(result["measures"])
+        second_table = by_source_table(result.get("sources", []))
     elif result.get("runs") and "base" not in result:
         comparison = cast(RunComparison, result)
         table = runs_table(comparison)
         if comparison["best"]:
             verdict = f"The best by {ranking_basis(comparison)} is {comparison['best']}."
         if comparison.get("tests"):
-            tests = paired_tests_table(comparison)
+            second_table = paired_tests_table(comparison)
     else:
         table = TextTable([], _value_rows(result))
-    return render_page("notebook.html", verdict=verdict, warnings=result.get("warnings", []), table=table, tests=tests)
+    warnings = result.get("warnings", [])
+    return render_page("notebook.html", verdict=verdict, warnings=warnings, table=table, second_table=second_table)
 
 
 def _value_rows(values: JsonObject, prefix: str = "") -> list[list[str]]:

@@ -18,6 +18,7 @@ from macft.report import confidence_tables
 from macft.report.charts import training_charts
 from macft.report.metric_tables import before_and_after_table
 from macft.report.rendering import render_page
+from macft.report.source_tables import by_source_table
 from macft.report.thumbnails import example_thumbnails, thumbnails
 from macft.runs.layout import REPORT
 from macft.runs.metrics_log import is_training_step, read_metrics
@@ -86,6 +87,7 @@ def write_report(
         name=run.folder.output.name,
         facts=_facts(run, final_model, step_lines, training_seconds),
         measures=before_and_after_table(result["measures"]),
+        by_source=by_source_table(result.get("sources", [])),
         verdict=result["verdict"],
         warnings=result["warnings"],
         charts=training_charts(lines, run.plan.footprint.total),

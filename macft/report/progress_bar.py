@@ -5,6 +5,7 @@ import sys
 import time
 from collections import deque
 from datetime import timedelta
+from itertools import islice
 from typing import Self
 
 from rich.console import Console
@@ -13,9 +14,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 from macft.files import readable
 from macft.json_types import JsonObject
 from macft.notices import SECONDS_BETWEEN_LINES, say
-from macft.runs.metrics_log import is_training_step
+from macft.runs.metrics_log import SOURCES, is_training_step
 
 _BAR_WIDTH = 20
+_MAX_SOURCES_SHOWN = 8
 _STEPS_IN_SPEED_AVERAGE = 20
 _SECONDS_BETWEEN_NOTEBOOK_UPDATES = 1
 
@@ -59,11 +61,14 @@ class ProgressBar:
 
     def _show_evaluation(self, line: JsonObject) -> None:
         self._end_notebook_line()
-        metrics = []
-        for key, value in line.items():
-            if not key.endswith(("step", "seconds", "bytes")):
-                metrics.append(f"{key.removeprefix('valid_')} {value:.4g}")
-        say(f"Validation at step {line['step']}: {', '.join(metrics)}")
+        metrics = {key: value for key, value in line.items() if not key.endswith(("step", "seconds", "bytes", SOURCES))}
+        say(f"Validation at step {line['step']}: {_in_brief(metrics)}")
+        by_source = line.get(SOURCES, {})
+        if len(by_source) > 1:
+            for source, source_metrics in islice(by_source.items(), _MAX_SOURCES_SHOWN):
+                say(f"  {source}: {_in_brief(source_metrics)}")
+        if len(by_source) > _MAX_SOURCES_SHOWN:
+            say(f"  … and {len(by_source) - _MAX_SOURCES_SHOWN} more, in metrics.jsonl")
 
     def _show_step(self, line: JsonObject) -> None:
         self._recent_steps.append(line)
@@ -105,3 +110,7 @@ class ProgressBar:
         if self._notebook_line_is_open:
             print(file=sys.stderr)
             self._notebook_line_is_open = False
+
+
+def _in_brief(metrics: dict[str, float]) -> str:
+    return ", ".join(f"{name.removeprefix('valid_')} {value:.4g}" for name, value in metrics.items())

@@ -17,6 +17,7 @@ from macft.recipe import Recipe
 from macft.report.image_summaries import ImageSummary, ShownImage, image_summary, shown_images
 from macft.tasks.common.row_reader import RareLabel
 from macft.tasks.datasets.dataset import Dataset
+from macft.tasks.datasets.source_summaries import SourceSummary, source_summaries
 
 _HISTOGRAM_BINS = 8
 
@@ -183,6 +184,8 @@ class PrefixGroupSummary(TypedDict):
     examples: int
     saved_tokens: int
     """How many fewer tokens the first epoch computes because of that."""
+    saved_share: float
+    """Those tokens' share of that epoch's."""
 
 
 class DataSummary(TypedDict):
@@ -217,6 +220,7 @@ class DataSummary(TypedDict):
     trained_tokens: NotRequired[int]
     """For a language model, how many of the training tokens are in the loss."""
     images: NotRequired[ImageSummary]
+    sources: NotRequired[list[SourceSummary]]
 
 
 def data_summary(dataset: Dataset, order: DataOrder, show: int) -> DataSummary:
@@ -245,7 +249,7 @@ def data_summary(dataset: Dataset, order: DataOrder, show: int) -> DataSummary:
         max_length=reader.max_length,
         cut=len(reader.cut),
         split=reader.split_texts,
-        prefix_groups=_prefix_group_summary(order),
+        prefix_groups=_prefix_group_summary(train, order),
         duplicates=_places(dataset, dataset.duplicates()),
         in_train_and_valid=rows_in_both_splits,
     )
@@ -255,18 +259,23 @@ def data_summary(dataset: Dataset, order: DataOrder, show: int) -> DataSummary:
         summary["rare_labels"] = reader.rare_labels
     elif dataset.task.output.has_lm_head:
         summary["trained_tokens"] = int(np.count_nonzero(train.loss_mask))
+    if dataset.mix.is_mixed:
+        summary["sources"] = source_summaries(dataset, order)
     if any(split.images for split in _splits(dataset)):
         summary["images"] = image_summary(_splits(dataset))
     return summary
 
 
-def _prefix_group_summary(order: DataOrder) -> PrefixGroupSummary | None:
+def _prefix_group_summary(train: Examples, order: DataOrder) -> PrefixGroupSummary | None:
     if not order.groups:
         return None
     sizes = order.groups.sizes
     sizes = sizes[sizes > 1]
     saved_tokens = int(order.saved_tokens(epoch=0).sum())
-    return PrefixGroupSummary(groups=len(sizes), examples=int(sizes.sum()), saved_tokens=saved_tokens)
+    saved_share = saved_tokens / int(train.lengths[order.epoch(0)].sum())
+    return PrefixGroupSummary(
+        groups=len(sizes), examples=int(sizes.sum()), saved_tokens=saved_tokens, saved_share=saved_share
+    )
 
 
 def _splits(dataset: Dataset) -> list[Examples]:
@@ -332,7 +341,7 @@ def _shown_example(dataset: Dataset, split: Examples, index: int) -> ShownExampl
             example["rejected"]["images"] = shown_images(split, spans[1])
 
     example["file"], example["line"] = dataset.reader.place(int(split.rows[index]))
-    example["split"] = "train" if split is dataset.train else "valid"
+    example["split"] = "valid" if split is dataset.valid else "train"
     note = dataset.task.example_note(split, index)
     if note:
         example["note"] = note

@@ -2,11 +2,17 @@
 
 import json
 import math
+import re
 from contextlib import suppress
 from pathlib import Path
 
 from macft.json_types import JsonObject
 from macft.runs.layout import METRICS
+
+SOURCES = "sources"
+"""The key under which an evaluation's line has each source's metrics, by the source's name, if the data is a mix."""
+
+_MAX_NAME_IN_A_TAG = 100
 
 
 def read_metrics(run: Path) -> list[JsonObject]:
@@ -38,7 +44,7 @@ def validation_metrics(line: JsonObject) -> dict[str, float]:
 
 
 def scalars_by_tag(line: JsonObject) -> dict[str, float]:
-    """Returns a line's finite numbers as trackers name them: `train/loss`, and `valid/loss` for `valid_loss`."""
+    """Returns a line's finite numbers as trackers name them: `train/loss`, `valid/loss` and `valid_a.jsonl/loss`."""
     scalars = {}
     for key, value in line.items():
         if key == "step" or not isinstance(value, int | float) or not math.isfinite(value):
@@ -47,7 +53,20 @@ def scalars_by_tag(line: JsonObject) -> dict[str, float]:
             scalars[f"valid/{key.removeprefix('valid_')}"] = value
         else:
             scalars[f"train/{key}"] = value
+    for source, tag in _source_tags(list(line.get(SOURCES, {}))).items():
+        scalars |= {f"{tag}/{name}": value for name, value in line[SOURCES][source].items()}
     return scalars
+
+
+def _source_tags(names: list[str]) -> dict[str, str]:
+    """Returns each source's section in a tracker. MLflow makes a folder of it, and so takes few characters."""
+    tags: dict[str, str] = {}
+    for number, name in enumerate(names, 1):
+        tag = "valid_" + re.sub(r"[^\w.-]+", "_", name)[-_MAX_NAME_IN_A_TAG:]
+        if tag in tags.values():
+            tag += f"_{number}"
+        tags[name] = tag
+    return tags
 
 
 def initial_metrics(run: Path) -> dict[str, float]:

@@ -19,7 +19,7 @@ import numpy as np
 
 from macft.adapters.adapter import B, Tensors
 from macft.data.examples import Examples
-from macft.data.mix import Mix
+from macft.data.mix import Mix, MixedSource
 from macft.errors import MacftError
 from macft.files import read_json
 from macft.json_types import JsonObject
@@ -31,7 +31,7 @@ from macft.recipe import KEYS, Recipe
 from macft.runs.layout import REWARD_COLUMNS
 from macft.runs.metrics_log import initial_metrics
 from macft.runs.trainer_state import TrainerState
-from macft.tasks.datasets.dataset import Overlap, TrainAndValid, ValidationSplitter, split_by_input
+from macft.tasks.datasets.dataset import Overlap, TokenizedData, TrainAndValid, ValidationSplitter, split_by_input
 from macft.tasks.datasets.duplicates import rows_seen_in_training
 from macft.tasks.datasets.validation_split import hold_out
 from macft.tasks.task import TaskData
@@ -115,13 +115,15 @@ def setup_rules(record: JsonObject) -> SetupRules:
 
 def validation_splitter(rules: SetupRules) -> ValidationSplitter:
     """Returns the function that chooses the run's validation rows."""
-    if rules.splits_by_row:
-        return _split_by_row
-    return split_by_input if rules.splits_by_source else _split_as_one_source
+    return _split_by_row if rules.splits_by_row else split_by_input
 
 
-def _split_as_one_source(recipe: Recipe, task_data: TaskData) -> TrainAndValid:
-    return split_by_input(recipe, replace(task_data, mix=Mix()))
+def with_stored_sources(data: TokenizedData, rules: SetupRules) -> TokenizedData:
+    """Takes an older run's list of files for one source. A recipe with a repeat is not that run's, and stays."""
+    if rules.splits_by_source or data.task_data.mix.has_repeats:
+        return data
+    whole = MixedSource("data.train", rows=range(data.reader.row_count))
+    return data._replace(task_data=replace(data.task_data, mix=Mix((whole,))))
 
 
 def _split_by_row(recipe: Recipe, task_data: TaskData) -> TrainAndValid:

@@ -42,6 +42,8 @@ class TrainerState:
     evaluations_since_best: int = 0
     evaluations: dict[int, Measures] = field(default_factory=dict)
     """By step, for the first evaluation, the last, the best, and the best by each other metric."""
+    initial_by_source: list[Measures] = field(default_factory=list)
+    """For a mix, the first evaluation of each source that has validation rows."""
 
     # Detecting divergence.
     first_loss: tuple[int, float] | None = None
@@ -63,8 +65,9 @@ class TrainerState:
         values = {_FIELD_BY_KEY.get(key, key): value for key, value in record.items()}
         evaluations = {}
         for step, measures in record.get("evaluations", {}).items():
-            evaluations[int(step)] = {name: Measure(**fields) for name, fields in measures.items()}
+            evaluations[int(step)] = _read_measures(measures)
         values["evaluations"] = evaluations
+        values["initial_by_source"] = [_read_measures(measures) for measures in record.get("initial_by_source", [])]
         return TrainerState(**values)
 
     def to_json(self) -> JsonObject:
@@ -101,3 +104,7 @@ class TrainerState:
                 needed_steps.add(self.best_step_by(name))
         for step in self.evaluations.keys() - needed_steps:
             del self.evaluations[step]
+
+
+def _read_measures(record: JsonObject) -> Measures:
+    return {name: Measure(**fields) for name, fields in record.items()}

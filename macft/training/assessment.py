@@ -63,14 +63,9 @@ class _BeforeAndAfter(NamedTuple):
 def assess(state: TrainerState, settings: Train, kept_step: int, final: Measures, dataset: Dataset) -> Assessment:
     """Compares `final`, the validation of the checkpoint of `kept_step`, with the validation before training."""
     initial = state.evaluations.get(0, {})
-    pairs = {}
-    for name, before in _with_ties_as_chance(initial).items():
-        if name in final:
-            pairs[name] = _BeforeAndAfter(before, final[name])
-
+    pairs = _paired(initial, final)
+    changes = metric_changes(initial, final, dataset)
     overlap = dataset.overlap
-    is_held_out = overlap is None or overlap.are_left_out
-    changes = {name: _metric_change(pair, is_held_out) for name, pair in pairs.items()}
 
     warnings = []
     if state.divergence:
@@ -83,14 +78,33 @@ def assess(state: TrainerState, settings: Train, kept_step: int, final: Measures
         warnings.extend(_checkpoint_choice_warnings(state, settings, kept_step))
         warnings.extend(sampling_warnings(state, settings))
 
-    headline_metrics = [settings.best_by, dataset.task.main_metric, "score"]
     return Assessment(
-        verdict=_verdict(changes, headline_metrics),
+        verdict=_verdict(changes, headline_metrics(settings, dataset)),
         start={f"valid_{name}": measure.value for name, measure in initial.items()},
         measures=changes,
         warnings=warnings,
         diverged=bool(state.divergence),
     )
+
+
+def headline_metrics(settings: Train, dataset: Dataset) -> list[str]:
+    """Returns the names of the metrics that say whether the run helped. It may not have them all."""
+    return list(dict.fromkeys([settings.best_by, dataset.task.main_metric, "score"]))
+
+
+def metric_changes(initial: Measures, final: Measures, dataset: Dataset) -> dict[str, MetricChange]:
+    """Judges each metric that was measured both before training and after it."""
+    is_held_out = dataset.overlap is None or dataset.overlap.are_left_out
+    return {name: _metric_change(pair, is_held_out) for name, pair in _paired(initial, final).items()}
+
+
+def _paired(initial: Measures, final: Measures) -> dict[str, _BeforeAndAfter]:
+    pairs = {}
+    for name, before in _with_ties_as_chance(initial).items():
+        # A resumed run may have the same rows in other sources.
+        if name in final and len(final[name].replicates) == len(before.replicates):
+            pairs[name] = _BeforeAndAfter(before, final[name])
+    return pairs
 
 
 def _with_ties_as_chance(initial: Measures) -> Measures:
@@ -125,9 +139,9 @@ def described_change(before: Measure, after: Measure, change: str) -> MetricChan
     )
 
 
-def _verdict(changes: dict[str, MetricChange], headline_metrics: list[str]) -> str:
+def _verdict(changes: dict[str, MetricChange], headline_names: list[str]) -> str:
     """Sums up the headline metrics in one sentence."""
-    headline = {name: changes[name] for name in headline_metrics if name in changes}
+    headline = {name: changes[name] for name in headline_names if name in changes}
     if not headline:
         return "There was no validation data, so the effect of training was not measured."
 
@@ -138,12 +152,12 @@ def _verdict(changes: dict[str, MetricChange], headline_metrics: list[str]) -> s
         opening = _OPENING_BY_CHANGE[significant_changes.pop()]
     else:
         opening = "Validation is mixed"
-    movements = [_movement(name, metric["before"], metric["after"]) for name, metric in headline.items()]
+    movements = [described_movement(name, metric["before"], metric["after"]) for name, metric in headline.items()]
     rows = max(metric["rows"] for metric in headline.values())
     return f"{opening}: on {counted(rows, 'row')}, {' and '.join(movements)}."
 
 
-def _movement(name: str, before: float, after: float) -> str:
+def described_movement(name: str, before: float, after: float) -> str:
     return f"{name} went from {before:.3g} to {after:.3g}"
 
 
@@ -185,7 +199,7 @@ def _no_improvement_warnings(pairs: dict[str, _BeforeAndAfter], settings: Train)
         if name in _REDUNDANT_METRICS and not chooses_checkpoint:
             continue
         change = after.change_from(before)
-        movement = _movement(name, before.value, after.value)
+        movement = described_movement(name, before.value, after.value)
         has_declined = after.gain_over(before) < -1e-6
 
         if change == "worse" or (chooses_checkpoint and has_declined):
@@ -209,7 +223,7 @@ def _checkpoint_choice_warnings(state: TrainerState, settings: Train, kept_step:
         if name == settings.best_by:
             at_last_step = last_evaluation.get(name)
             if at_last_step and _has_declined_much(at_kept_step, at_last_step):
-                movement = _movement(name, at_kept_step.value, at_last_step.value)
+                movement = described_movement(name, at_kept_step.value, at_last_step.value)
                 yield (
                     f"Validation got worse after step {kept_step:,}: {movement} by step {state.evaluated_step:,}. "
                     f"The adapter is from step {kept_step:,}. Fewer epochs or more data may help."

@@ -4,6 +4,7 @@ from typing import TypedDict
 
 from macft.errors import MacftError
 from macft.training.assessment import MetricChange
+from macft.training.source_assessment import SourceResult
 
 
 class TrainResult(TypedDict, total=False):
@@ -26,6 +27,8 @@ class TrainResult(TypedDict, total=False):
     warnings: list[str]
     diverged: bool
 
+    sources: list[SourceResult]
+    """Each source's rows and validation, if the data is a mix."""
     next: list[str]
     """Commands to try next, in which RUN stands for the run folder."""
     url: str

@@ -37,9 +37,15 @@ from macft.planning.images import ImageWork, images_in
 from macft.planning.planner import Plan
 from macft.planning.workload import Validation, typical_evaluation_batches, typical_steps
 from macft.recipe import Recipe
-from macft.recipe_sources import names_files
+from macft.recipe_sources import data_sources
 from macft.recipe_values import SCORERS
-from macft.runs.migrations import BETA_OF_TASKS_WITHOUT_ONE, CURRENT_RULES, SetupRules, validation_splitter
+from macft.runs.migrations import (
+    BETA_OF_TASKS_WITHOUT_ONE,
+    CURRENT_RULES,
+    SetupRules,
+    validation_splitter,
+    with_stored_sources,
+)
 from macft.tasks.datasets.dataset import Dataset, TokenizedData, prepare_dataset, read_data
 from macft.tasks.datasets.replay import template_of_result
 from macft.tasks.registry import check_recipe
@@ -268,10 +274,9 @@ class _LastValue(Generic[Value]):
 
 
 def _comparable(setting: object) -> object:
-    """Returns the setting, or its identity for rows in memory, which may be a table that `==` cannot compare."""
-    if isinstance(setting, str | float | int | datetime.date) or names_files(setting):
-        return setting
-    return id(setting)
+    """Returns the setting, with the identity of any table in it, since `==` cannot compare tables."""
+    plain_types = str | float | int | datetime.date
+    return [(path if isinstance(path, plain_types) else id(path), repeat) for path, repeat in data_sources(setting)]
 
 
 @dataclass(frozen=True)
@@ -361,7 +366,7 @@ def open_data(
     labels = existing_labels(model, init)
     read = partial(read_data, recipe, model, labels, started_on, prefers_documents=rules.prefers_documents)
     splits = cache.data.get([*data_settings, rules.prefers_documents], read)
-    return model, init, prepare_dataset(recipe, splits, validation_splitter(rules))
+    return model, init, prepare_dataset(recipe, with_stored_sources(splits, rules), validation_splitter(rules))
 
 
 def data_order(recipe: Recipe, model: BaseModel, dataset: Dataset) -> DataOrder:

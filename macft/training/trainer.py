@@ -10,6 +10,7 @@ from macft.json_types import JsonObject
 from macft.models.weights.tensor_files import DiskError
 from macft.notices import notice, say
 from macft.runs import checkpoints, migrations
+from macft.runs.metrics_log import SOURCES
 from macft.runtime.recovery import OutOfMemory
 from macft.tasks.scoring.user_functions import ScorerFailed
 from macft.tasks.task import StepBatch
@@ -211,14 +212,18 @@ class Trainer:
                 state.best_step = state.step
                 state.evaluations_since_best = 0
                 state.best_metrics = {name: value for name, value in validation.metrics.items() if math.isfinite(value)}
+        else:
+            state.initial_by_source = list(validation.by_source.values())
         state.add_evaluation(validation.measures)
 
-        line = {
+        line: JsonObject = {
             "step": state.step,
             **validation.metrics,
             "valid_seconds": time.perf_counter() - start_time,
             "valid_peak_memory_bytes": self.engine.take_peak_memory(peak_before),
         }
+        if validation.by_source:
+            line[SOURCES] = validation.source_metrics
         self._log(line)
         is_out_of_patience = self._is_finished and state.step < self.run.setup.steps and not state.divergence
         if is_out_of_patience:

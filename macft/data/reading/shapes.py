@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from enum import Enum, auto
+from enum import Enum
 from functools import lru_cache
 from typing import Any
 
@@ -37,12 +37,12 @@ _MIN_ROWS_PER_CLASS = 20
 class RowKind(Enum):
     """What rows hold, which decides the task when the recipe does not."""
 
-    CHATS_OR_TEXTS = auto()
-    LABELLED = auto()
-    SCORED = auto()
-    TAGGED = auto()
-    PAIRS = auto()
-    RETRIEVAL = auto()
+    CHATS_OR_TEXTS = "chats or plain text"
+    LABELLED = "labelled texts"
+    SCORED = "texts with numbers"
+    TAGGED = "tagged words"
+    PAIRS = "preference pairs"
+    RETRIEVAL = "queries with passages"
 
 
 @dataclass(frozen=True)
@@ -109,11 +109,17 @@ def sample_of(rows: Iterable[Row]) -> tuple[list[Row], bool]:
 
 def guess_kind(sample: Sequence[Row], settings: Data) -> RowKind:
     """Tells what the rows hold, and refuse where two kinds are plausible."""
-    kinds = set(ByFile(sample, settings, _kind_of_rows).shapes.values())
-    if len(kinds) == 1:
-        return kinds.pop()
-    # Files of different kinds are one data set with cells missing, as far as any reader can tell.
-    return _kind_of_rows(sample, settings)
+    file_by_kind = {kind: file for file, kind in ByFile(sample, settings, _kind_of_rows).shapes.items()}
+    if len(file_by_kind) == 1:
+        return next(iter(file_by_kind))
+    try:
+        # Files of different kinds are one data set with cells missing, as far as any reader can tell.
+        return _kind_of_rows(sample, settings)
+    except MacftError:
+        contents = " and ".join(f"{file} has {kind.value}" for kind, file in file_by_kind.items())
+        raise MacftError(
+            f"{contents}. All the sources of a run serve one task, so train on them in separate runs, or set task."
+        ) from None
 
 
 def text_column(sample: Sequence[Row], settings: Data) -> str | None:

@@ -137,6 +137,9 @@ class RowReader:
     """For each row that was skipped as too long, the limit at which it would fit."""
     _unused_in_row: set[str] = field(default_factory=set)
     _opened_splits: list[SplitParts] = field(default_factory=list)
+    _first_rows_of_parts: set[int] = field(default_factory=set)
+    _shapes_before_row: dict[int, Counter[str]] = field(default_factory=dict)
+    """What `shapes` was as each file or table began."""
     _line_of_row: array = field(default_factory=lambda: array("q"))
     _file_names: list[str] = field(default_factory=list)
     _first_row_of_file: list[int] = field(default_factory=list)
@@ -175,11 +178,14 @@ class RowReader:
         return OpenedRows(sample, checked_ahead(with_image_columns(rows, image_columns, self.settings), self.images))
 
     def _counted_rows(self, parts: SplitParts) -> Iterator[Row]:
+        row_number = sum(self.rows_per_part)
         for part in parts:
+            self._first_rows_of_parts.add(row_number)
             self.rows_per_part.append(0)
             for row in read_rows([part], self.settings):
                 self.rows_per_part[-1] += 1
                 yield row
+            row_number += self.rows_per_part[-1]
             if isinstance(part, DocumentFiles):
                 self.skipped += [_SkippedDocument(file, 1, reason) for file, reason in part.skipped]
 
@@ -203,6 +209,8 @@ class RowReader:
         group_size = 0
         for row in rows:
             number = self.row_count
+            if number in self._first_rows_of_parts:
+                self._shapes_before_row[number] = self.shapes.copy()
             self._line_of_row.append(row.line)
             if not self._file_names or self._file_names[-1] != row.file:
                 self._file_names.append(row.file)
@@ -232,6 +240,14 @@ class RowReader:
         """Returns the file and the line that a row came from."""
         file_index = bisect_right(self._first_row_of_file, row_number) - 1
         return self._file_names[file_index], self._line_of_row[row_number]
+
+    def shapes_of(self, *row_ranges: range) -> list[str]:
+        """Returns the layouts that these rows had. Each range covers whole files or tables."""
+        shapes: Counter[str] = Counter()
+        for rows in filter(None, row_ranges):
+            before = self._shapes_before_row.get(rows.start, self.shapes)
+            shapes += self._shapes_before_row.get(rows.stop, self.shapes) - before
+        return list(shapes)
 
     def skip(self, row_number: int, reason: str) -> None:
         """Records that a row gives no example. `reason` completes "Skipped 3 rows: ..."."""

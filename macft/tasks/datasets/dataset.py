@@ -25,7 +25,8 @@ from macft.tasks.common.row_reader import RowReader, SplitParts, TemplateChanged
 from macft.tasks.datasets.duplicates import group_duplicates, rows_seen_in_training
 from macft.tasks.datasets.held_out_passages import hold_out_keeping_documents
 from macft.tasks.datasets.mixed_splits import MixedSplits
-from macft.tasks.datasets.replay import with_replay, without_replay
+from macft.tasks.datasets.replay import users_mix, with_replay, without_replay
+from macft.tasks.datasets.source_checks import announce_sources, refuse_unusable_sources
 from macft.tasks.registry import task_for_rows
 from macft.tasks.task import Task, TaskData
 
@@ -187,14 +188,14 @@ def split_by_input(recipe: Recipe, task_data: TaskData) -> TrainAndValid:
         if recipe.data.valid == "none":
             return TrainAndValid(examples, None)
         share = None if recipe.data.valid == "auto" else recipe.data.valid
-        grouped = group_duplicates(examples, by_prompt=by_prompt)
+        grouped = group_duplicates(examples, by_prompt=by_prompt, mix=task_data.mix)
         return TrainAndValid(*hold_out_keeping_documents(grouped, task_data, share, recipe.seed))
 
     train, valid = task_data.splits
     held_out = None
     is_automatic = isinstance(recipe.data.valid, str) and recipe.data.valid == "auto"
     if is_automatic and task_data.mix.is_mixed:  # Some sources have a validation split, and others may have none.
-        grouped = group_duplicates(train, by_prompt=by_prompt)
+        grouped = group_duplicates(train, by_prompt=by_prompt, mix=task_data.mix)
         train, held_out = hold_out_keeping_documents(grouped, task_data, None, recipe.seed)
 
     overlap = None
@@ -215,8 +216,9 @@ def prepare_dataset(recipe: Recipe, tokenized: TokenizedData, split: ValidationS
     A stored run gives the `split` that it began with.
     """
     task_data = tokenized.task_data
-    train, valid, overlap = split(recipe, task_data)
     task_type = task_data.task_type
+    refuse_unusable_sources(task_data.mix, tokenized.reader, task_data.splits, task_type.name)
+    train, valid, overlap = split(recipe, task_data)
     train = task_type.examples_to_train(tokenized.reader, train, task_data, recipe)
     train = task_data.mix.with_repeats(train)
     if valid is not None:
@@ -290,6 +292,7 @@ def _announce(dataset: Dataset, is_inferred: bool) -> None:
         f"Task: {task_name}: {row_layouts}. "
         f"{counted(row_counts['train'], 'row')} to train on, {row_counts['valid']:,} for validation."
     )
+    announce_sources(users_mix(dataset.mix), dataset.train_without_replay, dataset.valid)
     dataset.reader.announce()
 
     if dataset.labels and dataset.train.labels is not None:

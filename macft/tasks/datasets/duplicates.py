@@ -10,6 +10,7 @@ import numpy as np
 
 from macft.data.examples import Examples, token_hash
 from macft.data.images.record import is_image_key
+from macft.data.mix import Mix
 from macft.tasks.datasets.linked_rows import linked_groups, rows_with_a_training_query
 
 # A prompt with this many different answers, such as "Write a poem", is an instruction for all rows and not an input.
@@ -17,15 +18,17 @@ _COMMON_PROMPT_SHARE = 0.2
 _COMMON_PROMPT_MIN_ANSWERS = 5
 
 
-def group_duplicates(examples: Examples, *, by_prompt: bool) -> Examples:
+def group_duplicates(examples: Examples, *, by_prompt: bool, mix: Mix | None = None) -> Examples:
     """Fills in `Examples.groups`: each example's group is the number of the first row that has its input.
 
     Rows that begin with the same image are one group too, so that validation is on images that the model has not seen.
+    With a `mix`, a prompt is also an instruction and no input if it is common within one source.
     """
     if examples.text_keys is not None:
         return replace(examples, groups=linked_groups(examples))
     row_numbers, row_of_example = np.unique(examples.rows, return_inverse=True)
-    (input_hashes,) = _input_hashes([examples], by_prompt)
+    source_of_row = mix.source_of(row_numbers) if mix and mix.is_mixed else None
+    (input_hashes,) = _input_hashes([examples], by_prompt, source_of_row)
     if examples.images:
         input_hashes = _by_first_image(examples, input_hashes)
     _, first_row_of_input, input_of_row = np.unique(input_hashes, return_index=True, return_inverse=True)
@@ -68,8 +71,11 @@ def _by_first_image(examples: Examples, input_hashes: np.ndarray) -> np.ndarray:
     return hashes
 
 
-def _input_hashes(splits: list[Examples], by_prompt: bool) -> list[np.ndarray]:
-    """Hashes each row's input, giving (rows,) for each split. The first split decides what is a common prompt."""
+def _input_hashes(splits: list[Examples], by_prompt: bool, source_of_row: np.ndarray | None = None) -> list[np.ndarray]:
+    """Hashes each row's input, giving (rows,) for each split.
+
+    The first split decides what is a common prompt, as a whole and within each source that `source_of_row` gives.
+    """
     if any(split.prefix_keys is not None for split in splits):
         # Equal rows have equal hashes only if their keys are of one type.
         splits = [replace(split, prefix_keys=split.keys.astype(np.int64, copy=False)) for split in splits]
@@ -78,6 +84,10 @@ def _input_hashes(splits: list[Examples], by_prompt: bool) -> list[np.ndarray]:
         return row_hashes
     prompt_hashes = [_prompt_hashes(split, hashes) for split, hashes in zip(splits, row_hashes)]
     common_prompts = _common_prompts(prompt_hashes[0], row_hashes[0])
+    if source_of_row is not None:
+        rows_by_source = np.split(np.arange(len(source_of_row)), np.flatnonzero(np.diff(source_of_row)) + 1)
+        common_in_sources = [_common_prompts(prompt_hashes[0][rows], row_hashes[0][rows]) for rows in rows_by_source]
+        common_prompts = np.concatenate([common_prompts, *common_in_sources])
     input_hashes = []
     for split_prompt_hashes, split_row_hashes in zip(prompt_hashes, row_hashes):
         has_common_prompt = np.isin(split_prompt_hashes, common_prompts)

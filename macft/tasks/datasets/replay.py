@@ -69,6 +69,11 @@ def replay_rows(mix: Mix) -> range:
     return next((source.rows for source in mix.sources if source.name == REPLAY), range(0))
 
 
+def users_mix(mix: Mix) -> Mix:
+    """Returns the sources that the recipe's `data` names."""
+    return Mix(tuple(source for source in mix.sources if source.name != REPLAY))
+
+
 def without_replay(train: Examples, mix: Mix) -> Examples:
     """Returns the training examples that come from the user's rows."""
     rows = replay_rows(mix)

@@ -44,6 +44,19 @@ class _Groups(NamedTuple):
     """(groups,): a number that is equal for groups with the same rarest label."""
 
 
+class _SourceGroups(NamedTuple):
+    """The groups that one source of a mix has rows in."""
+
+    groups: np.ndarray
+    row_counts: np.ndarray
+    """How many of its rows are in each of `groups`."""
+
+    @property
+    def is_large(self) -> bool:
+        """Whether it has enough rows to hold some out."""
+        return bool(self.row_counts.sum() >= _MIN_ROWS_TO_SPLIT)
+
+
 def hold_out(examples: Examples, share: float | None, seed: int) -> tuple[Examples, Examples | None]:
     """Splits examples into training and validation ones. The groups are `examples.independent_units`.
 
@@ -64,43 +77,54 @@ def hold_out_by_source(
     if not mix.is_mixed:
         return hold_out(examples, share, seed)
     groups = _groups_of(examples)
-    source_of_example = mix.source_of(examples.rows)
-    _, first_example_of_row = np.unique(examples.rows, return_index=True)
-    row_counts = np.bincount(source_of_example[first_example_of_row], minlength=len(mix.sources))
-    is_large = row_counts >= _MIN_ROWS_TO_SPLIT
-    has_split = np.array([bool(source.valid_rows) for source in mix.sources])
-
-    is_held_out = np.zeros(len(groups.strata), bool)
-    if not has_split.any():
-        is_held_out[_held_out_groups(groups, share, seed)] = True
-        if not is_held_out.any():
+    sources = _groups_by_source(examples, mix, groups)
+    has_splits = any(source.valid_rows for source in mix.sources)
+    drawn_from_all = np.empty(0, int)
+    if not has_splits:
+        drawn_from_all = _held_out_groups(groups, share, seed)
+        if len(drawn_from_all) == 0:
             return examples, None
-        is_in_small_source = np.zeros_like(is_held_out)
-        is_in_small_source[groups.of_example[~is_large[source_of_example]]] = True
-        # Where most rows are in small sources, as with a file for each row, those have to give some.
-        if 2 * row_counts[is_large].sum() >= row_counts.sum() and (is_held_out & ~is_in_small_source).any():
-            is_held_out &= ~is_in_small_source
+    is_kept = _groups_to_keep(sources, len(groups.strata))
+    is_held_out = np.isin(np.arange(len(is_kept)), drawn_from_all) & ~is_kept
 
     # A group that two sources share is not drawn for either, since it would take rows from the other.
-    source_and_group = np.unique(np.column_stack([source_of_example, groups.of_example]), axis=0)
-    is_unshared = np.bincount(source_and_group[:, 1]) == 1
-    source_starts = np.searchsorted(source_and_group[:, 0], np.arange(1, len(mix.sources)))
-    groups_by_source = np.split(source_and_group[:, 1], source_starts)
-    givers = np.flatnonzero(is_large & ~has_split)
-    for source in givers.tolist():
-        members = groups_by_source[source]
-        if has_split.any():
+    is_shared = np.bincount(np.concatenate([source.groups for source in sources])) > 1
+    givers = [source for source, mixed in zip(sources, mix.sources) if source.is_large and not mixed.valid_rows]
+    for source in givers:
+        members = source.groups
+        if has_splits:
             wanted_count = _default_size(len(members), len(np.unique(groups.strata[members])))
         else:
             wanted_count = min(_GROUPS_PER_SOURCE, int((share or _MAX_SHARE) / 2 * len(members)))
         wanted_count = max(1, min(wanted_count, _MAX_GROUPS // len(givers)))
         missing_count = wanted_count - np.count_nonzero(is_held_out[members])
         if missing_count > 0 and len(members) >= _MIN_GROUPS_TO_SPLIT:
-            candidates = members[is_unshared[members] & ~is_held_out[members]]
+            candidates = members[~(is_shared[members] | is_kept[members] | is_held_out[members])]
             drawn = _draw(groups, candidates, missing_count, seed)
-            max_rows = max(missing_count, math.ceil(_MAX_SHARE * row_counts[source]))
+            max_rows = max(missing_count, math.ceil(_MAX_SHARE * source.row_counts.sum()))
             is_held_out[_smallest_groups_within(drawn, groups.row_counts, max_rows)] = True
-    return _split(examples, groups, np.flatnonzero(is_held_out))
+    return _split(examples, groups, np.flatnonzero(is_held_out) if is_held_out.any() else drawn_from_all)
+
+
+def _groups_by_source(examples: Examples, mix: Mix, groups: _Groups) -> list[_SourceGroups]:
+    row_numbers, first_example_of_row = np.unique(examples.rows, return_index=True)
+    source_and_group = np.column_stack([mix.source_of(row_numbers), groups.of_example[first_example_of_row]])
+    pairs, row_counts = np.unique(source_and_group, axis=0, return_counts=True)
+    starts = np.searchsorted(pairs[:, 0], np.arange(1, len(mix.sources)))
+    return list(map(_SourceGroups, np.split(pairs[:, 1], starts), np.split(row_counts, starts)))
+
+
+def _groups_to_keep(sources: list[_SourceGroups], group_count: int) -> np.ndarray:
+    """Marks the groups that a source cannot spare: all of a small one's, and any that is most of one. (groups,)"""
+    row_count = sum(source.row_counts.sum() for source in sources)
+    rows_in_large_sources = sum(source.row_counts.sum() for source in sources if source.is_large)
+    is_kept = np.zeros(group_count, bool)
+    for source in sources:
+        if source.is_large:
+            is_kept[source.groups[2 * source.row_counts > source.row_counts.sum()]] = True
+        elif 2 * rows_in_large_sources >= row_count:  # Where most rows are in small sources, those have to give some.
+            is_kept[source.groups] = True
+    return is_kept
 
 
 def _groups_of(examples: Examples) -> _Groups:

@@ -28,6 +28,8 @@ class Question:
     """A number that questions with the same input share, since their scores are not independent."""
     images: SequenceImages | None = None
     """Those of the prompt."""
+    row_number: int | None = None
+    """As in `Examples.rows`, for a question that was made of an example."""
 
     def followed_by(self, completion: list[int]) -> Tokens:
         """Returns the prompt with a completion, which is all that the loss mask covers."""
@@ -64,10 +66,13 @@ def question_of(
     prompt = tokens[:start]
     answer_without_stop = tokens[start : end - 1]
     expected = tokenizer.decode_after(prompt, answer_without_stop)
-    row = rows.get(int(examples.rows[index])) if rows else None
+    row_number = int(examples.rows[index])
+    row = rows.get(row_number) if rows else None
     first_token = examples.spans(index)[0].start
     images = SequenceImages.within(examples, slice(first_token, first_token + start))
-    return Question(prompt, expected, row, group=int(examples.independent_units[index]), images=images)
+    return Question(
+        prompt, expected, row, group=int(examples.independent_units[index]), images=images, row_number=row_number
+    )
 
 
 def _last_answer_span(examples: Examples, index: int) -> tuple[int, int]:
