@@ -57,6 +57,7 @@ class Tagging(Task):
 
     @classmethod
     def read(cls, reader: RowReader, sources: Sequence[OpenedRows], existing_labels: list[str] | None) -> TaskData:
+        """Reads tagged words or spans, and makes an example of each window of each text."""
         splits, labels = read_tagged_splits(reader, sources, existing_labels)
         return TaskData(cls, splits, labels)
 
@@ -74,6 +75,7 @@ class Tagging(Task):
         return replace(metadata, labels=self.labels)
 
     def head_config(self) -> JsonObject:
+        """Names the outputs in an export's config, where transformers' pipeline looks for them."""
         id2label = {}
         label2id = {}
         for index, label in enumerate(self.labels):
@@ -113,6 +115,7 @@ class Tagging(Task):
         return _LOSS + 1
 
     def result_counts(self, examples: Examples) -> np.ndarray:
+        """Each example has a row of scores for each of its loss positions."""
         return target_counts(examples)
 
     def results(self, examples: Examples, micro_batch: Sequence[int], outputs: np.ndarray) -> np.ndarray:
@@ -158,9 +161,11 @@ class Tagging(Task):
         return rows
 
     def _words(self, examples: Examples, scores: np.ndarray) -> ScoredWords:
+        """Returns the examples' words, with the tags that these scores give them."""
         return ScoredWords(examples, self._head, scores[:, _PREDICTED])
 
     def _names(self, outputs: np.ndarray) -> list[str]:
+        """Returns the label of each of these outputs."""
         return [self.labels[output] for output in outputs.tolist()]
 
     # Reporting.

@@ -206,6 +206,16 @@ def test_a_file_of_one_row_is_no_table_of_words(tags, essence):
     assert essence("one.jsonl", task="tag", data__labels=LABELS) == essence(CLEAN[:1])
 
 
+def test_a_table_of_words_may_begin_with_a_name_and_have_an_index(essence):
+    cells = [("New York", "B-LOC"), ("won", "O"), (None, None), ("Ana", "B-PER"), ("left", "O")]
+    rows = [{"index": index, "word": word, "tag": tag} for index, (word, tag) in enumerate(cells)]
+    sentences = [
+        {"tokens": ["New York", "won"], "tags": ["B-LOC", "O"]},
+        {"tokens": ["Ana", "left"], "tags": ["B-PER", "O"]},
+    ]
+    assert essence(rows) == essence(sentences)
+
+
 def test_words_to_classify_stay_rows_of_their_own(look):
     rows = [{"id": number // 4, "word": f"w{number}", "label": "OX"[number % 2]} for number in range(8)]
     assert len(look(rows, task="classify")["examples"]) == 8

@@ -14,11 +14,15 @@ from macft.recipe import Data
 
 # In CoNLL-U, 1-2 is a contraction of the two words that follow it, and 1.1 a word that the text leaves out.
 _NUMBER_OF_NO_WORD = re.compile(r"\d+[-.]\d+")
+# These stand in a column that has nothing to say of a word.
 _PLACEHOLDERS = {"_", "-", ""}
 
 
 def conll_rows(stream: io.TextIOWrapper, name: str, settings: Data) -> Iterator[Row]:
-    """Yields a row for each sentence, with the lists `tokens` and `tags`, and a list for each other column."""
+    """Yields a row for each sentence, with the lists `tokens` and `tags`, and a list for each other column.
+
+    The other columns have their names from a header or from CoNLL-U, or else their numbers from 1.
+    """
     layout = find_layout(stream.read(SAMPLE_CHARACTERS))
     stream.seek(0)
     if layout is None:
@@ -35,6 +39,7 @@ def _sentences(stream: io.TextIOWrapper, name: str, layout: Layout) -> Iterator[
     for number, line in enumerate(read_lines(stream, name), 1):
         cells = split_line(line, layout.has_tabs)
         is_break = not cells or cells[0] == DOCUMENT_START
+        # A line with a new number ends one sentence, and is also the first word of the next.
         if sentence and (is_break or _has_another_number(cells, sentence[0], layout)):
             yield start, sentence
             sentence = []
@@ -42,6 +47,7 @@ def _sentences(stream: io.TextIOWrapper, name: str, layout: Layout) -> Iterator[
         if is_break:
             continue
         if not sentence:
+            # Within a sentence, a line that begins with # is a word.
             if layout.is_comment(cells) or cells == layout.header:
                 continue
             start = number
@@ -51,7 +57,8 @@ def _sentences(stream: io.TextIOWrapper, name: str, layout: Layout) -> Iterator[
         size += len(line)
         if size > MAX_ROW_CHARACTERS:
             raise too_long_error(f"{name}, line {start}")
-        sentence.append(_fitted(cells, line, layout, f"{name}, line {number}"))
+        place = f"{name}, line {number}"
+        sentence.append(_fitted(cells, line, layout, place))
     if sentence:
         yield start, sentence
 
@@ -78,6 +85,7 @@ def _fitted(cells: Cells, line: str, layout: Layout, place: str) -> Cells:
     filled = list(filter(None, cells))
     if len(filled) == layout.width:  # Several tabs align the columns.
         return filled
+    # A word such as New York has been split at its space, unless the extra cells are tags.
     word_parts = cells[: extra + 1]
     may_have_spaces_in_word = "\t" not in line and layout.word == 0 and ends_in_tag
     if may_have_spaces_in_word and not any(map(is_bio_tag, word_parts[1:])):

@@ -35,9 +35,11 @@ class Layout:
     """What the columns of one file hold."""
 
     has_tabs: bool
+    """Whether tabs part the columns, so that a cell may have spaces in it."""
     width: int
+    """The number of cells that most lines have."""
     word: int
-    """The column of the words. It is 1 if they are numbered."""
+    """The column of the words. It is 1 if a number or a tag stands before each."""
     tag: int | None
     """The column to train on, unless the recipe chooses another."""
     sentence: int | None
@@ -47,6 +49,7 @@ class Layout:
     names: Sequence[str]
     """The columns' names, from a header or from CoNLL-U, or else their numbers from 1."""
     header: Cells | None
+    """It may come again before any sentence, as where files have been joined."""
     known_tags: frozenset[str]
     """The tags that the sample has."""
 
@@ -78,6 +81,7 @@ def is_conll(sample: str) -> bool:
     if _are_bio_tags(tags) or layout.names is _CONLLU_COLUMNS:
         return "O" in tags or len(sentences) > 1
 
+    # Tags with no prefix say less, so the lines must also be grouped as the words of sentences are.
     has_sentences = 1 < len(sentences) <= len(rows) / _MIN_WORDS_IN_A_SENTENCE
     return has_sentences and _are_plain_tags(tags, layout)
 
@@ -246,6 +250,7 @@ def _sentence_column(columns: list[_Column], column_names: Sequence[str]) -> int
 
 
 def _are_bio_tags(tags: Sequence[str]) -> bool:
+    """Tells whether nearly all of a column's cells are O, or have a prefix or a suffix such as B."""
     return sum(map(is_bio_tag, tags)) >= _MIN_REGULAR_FRACTION * len(tags)
 
 

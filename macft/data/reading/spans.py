@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from macft.data.reading.labels import as_number
 from macft.data.reading.rows import BadRow, SkipRow, as_text, is_filled, parse_cell
-from macft.data.reading.span_offsets import Quote, located
+from macft.data.reading.span_offsets import WrittenSpan, located
 from macft.data.reading.tag_schemes import Span
 from macft.json_types import JsonObject
 
@@ -44,15 +44,16 @@ def holds_spans(cell: object) -> bool:
 def read_spans(cell: object, text: str) -> list[Span]:
     """Returns a cell's spans in the order of the text, without white space at their ends. They may overlap."""
     spans = []
-    quotes: list[Quote] = []
     for item in _items(cell):
         start, end, label, quote = _span_fields(item)
         if start is None or end is None or not is_filled(label):
             raise BadRow(f"{_FORMS}, not {str(item)[:80]}")
+        if not isinstance(quote, str):
+            quote = None
         for name in _label_names(label):
-            spans.append(Span(start, end, name))
-            quotes.append(quote if isinstance(quote, str) else None)
-    distinct_spans = set(located(spans, quotes, text))
+            spans.append(WrittenSpan(start, end, name, quote))
+    # An annotator may have marked the same span twice.
+    distinct_spans = set(located(spans, text))
     return sorted(distinct_spans)
 
 
@@ -90,6 +91,7 @@ def _items(cell: object) -> Sequence[object]:
         return []
     cell = parse_cell(cell, "spans")
     match cell:
+        # Label Studio has an annotation for each person who saw the text.
         case [{"result": _}, *_]:
             cell = _chosen_annotation(cell)
     if isinstance(cell, dict):

@@ -22,7 +22,9 @@ class Tag(NamedTuple):
     """What a word's tag means, in any scheme."""
 
     prefix: str
+    """B, I, E, S or O."""
     type: str
+    """The type of its entity. A plain tag is its own type, with the prefix S."""
 
 
 OUTSIDE = Tag("O", "")

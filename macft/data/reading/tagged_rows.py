@@ -35,6 +35,7 @@ class TaggedWords(NamedTuple):
 
     words: list[str]
     tags: list[str]
+    """As the row writes them, which may be as numbers."""
 
 
 class TextWithSpans(NamedTuple):
@@ -42,6 +43,7 @@ class TextWithSpans(NamedTuple):
 
     text: str
     spans: list[Span]
+    """In the order of the text. They may overlap."""
 
 
 @dataclass(frozen=True)
@@ -51,10 +53,12 @@ class TaggedColumns:
     text: str
     """The column of the words, or of the text."""
     tags: str
+    """The column of the tags, or of the spans."""
     has_spans: bool
 
     @property
     def description(self) -> str:
+        """Says which columns these are, for the summary of the data."""
         if self.has_spans:
             return f"texts in {self.text}, with spans in {self.tags}"
         return f"words in {self.text}, tagged by {self.tags}"
@@ -66,8 +70,10 @@ class TaggedColumns:
         return self._read_words(row)
 
     def _read_spans(self, row: Row) -> TextWithSpans:
+        """Reads a text and its spans. A row with none has no entity, unless its tool shows that nobody has said so."""
         text_cell = row.cell(self.text)
         spans_cell = row.cell(self.tags)
+        # Label Studio's full export has the text among a task's fields.
         if isinstance(text_cell, dict):
             # A task with no entity has an annotation all the same. This one has yet to be read by anyone.
             if not as_list(spans_cell):
@@ -81,6 +87,7 @@ class TaggedColumns:
         return TextWithSpans(text, read_spans(spans_cell, text))
 
     def _read_words(self, row: Row) -> TaggedWords:
+        """Reads the words, or the characters, and a tag for each."""
         cell = row.cell(self.text)
         words = read_words(cell)
         if all(map(is_missing, words)):
@@ -151,6 +158,7 @@ def _possible_tag_columns(sample: Sequence[Row], settings: Data) -> list[str]:
         return []
     if settings.label_column != "auto":
         return matching(columns, [plain_name(settings.label_column)])
+    # Rows with an answer are for a language model, whatever else they have.
     if matching(columns, _ANSWER_NAMES) and not any(map(_has_prodigy_answer, sample)):
         return []
     label_columns = matching(columns, names.LABEL)
@@ -208,6 +216,7 @@ def _likeliest_tag_column(sample: Sequence[Row], columns: list[str]) -> str | No
     for column in matching(named, _ENTITY_TAG_NAMES):
         if _filled_cells(sample, column):
             return column
+    # Phrases have BIO tags too, so they come last.
     phrases = matching(named, ["chunk_tags"])
     candidates = [column for column in named if column not in phrases]
     candidates += _other_entity_columns(sample, columns) + phrases
@@ -231,25 +240,31 @@ def _likeliest_text_column(columns: list[str], tags: str | None, has_spans: bool
 
 def _in_order_of(usual_names: Sequence[str], columns: Sequence[str]) -> list[str]:
     """Returns the columns that have one of these names, in the order of the names."""
-    return sorted(matching(columns, usual_names), key=lambda column: usual_names.index(plain_name(column)))
+
+    def rank(column: str) -> int:
+        return usual_names.index(plain_name(column))
+
+    return sorted(matching(columns, usual_names), key=rank)
 
 
 # What a column holds.
 
 
 def _filled_cells(sample: Sequence[Row], column: str) -> list[object]:
+    """Returns the column's cells that hold something."""
     cells = (row.fields.get(column) for row in sample)
     return list(filter(is_filled, cells))
 
 
 def _has_lists(sample: Sequence[Row], column: str) -> bool:
+    """Tells whether any of the column's cells is a list, as of words."""
     return any(isinstance(row.fields.get(column), list) for row in sample)
 
 
 def _is_span_column(sample: Sequence[Row], column: str) -> bool:
     """Tells whether a column has spans, or is meant for them. Objects that are no spans are then refused as such."""
     cells = [cell for cell in _filled_cells(sample, column) if cell != "[]"]
-    if not cells:
+    if not cells:  # No row of the sample has an entity.
         return bool(matching([column], (*names.SPANS, "label")))
     for cell in cells:
         match cell:
@@ -259,10 +274,12 @@ def _is_span_column(sample: Sequence[Row], column: str) -> bool:
 
 
 def _has_bio_tags_or_spans(sample: Sequence[Row], column: str) -> bool:
+    """Tells whether any row has an entity in this column. One is enough, since nothing else looks like either."""
     return any(holds_spans(cell) or _has_bio_tags(cell) for cell in _filled_cells(sample, column))
 
 
 def _has_bio_tags(cell: object) -> bool:
+    """Tells whether a cell's tags mark an entity among other words."""
     return mark_entities(items_of_any_cell(cell))
 
 

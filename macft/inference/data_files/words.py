@@ -1,7 +1,6 @@
 """Reads the texts that a tagger is to tag, each of which may come as a list of words."""
 
 from dataclasses import replace
-from functools import cache
 from pathlib import Path
 
 from macft.data.reading import columns as names
@@ -19,7 +18,10 @@ from macft.tasks.task import Task
 
 
 def read_texts_to_tag(data: object, settings: Data, trained_column: str, task: Task) -> Texts:
-    """Does what `read_texts` does, and also takes a list of words in the place of a text."""
+    """Does what `read_texts` does, and also takes a list of words in the place of a text.
+
+    The task joins those into a text, which knows where each of them lies.
+    """
     items = plain_items(data)
     if items is not None:
         return Texts([_text_or_words(item, number, task) for number, item in enumerate(items, 1)])
@@ -28,13 +30,15 @@ def read_texts_to_tag(data: object, settings: Data, trained_column: str, task: T
     column = _column_of_words(rows, settings, trained_column)
     if column is None:
         inputs = texts_of_rows(rows, settings, trained_column)
-        return replace(inputs, texts=_with_indents(rows, inputs.texts, settings))
+        return replace(inputs, texts=_with_indents(rows, inputs.texts, settings.encoding))
     texts = [_joined_words(row, column, task) for row in rows]
-    return Texts(texts, other_cells=list(map(unused_cells, rows)))
+    # This comes second, since reading the words marks their column as used.
+    other_cells = list(map(unused_cells, rows))
+    return Texts(texts, other_cells=other_cells)
 
 
 def _column_of_words(rows: list[Row], settings: Data, trained_column: str) -> str | None:
-    """Returns the column to tag, if it holds lists of words."""
+    """Returns the column to tag, if it holds lists of words. Otherwise the rows are read as any model's texts are."""
     for column in _candidate_columns(columns_of(rows), settings, trained_column):
         if matching([column], LISTS_OF_WORDS) or _has_lists(rows, column):
             return column
@@ -56,28 +60,31 @@ def _has_lists(rows: list[Row], column: str) -> bool:
     cells = [row.fields.get(column) for row in rows]
     if any(isinstance(cell, list) for cell in cells):
         return True
-    lists = list(map(as_list, filter(is_filled, cells)))
+    filled_cells = filter(is_filled, cells)
+    lists = list(map(as_list, filled_cells))
     return bool(lists) and None not in lists
 
 
-def _with_indents(rows: list[Row], texts: list[str], settings: Data) -> list[str]:
+def _with_indents(rows: list[Row], texts: list[str], encoding: str) -> list[str]:
     """Gives the lines of a .txt file their indents back, so that an entity's offsets count from the line's start."""
-
-    @cache
-    def lines_of(file: str) -> list[str]:
-        """Returns the lines of a .txt file, and none for any other source."""
-        path = Path(file)
-        if not path.is_file() or kind_of(path) != "text":
-            return []
-        with quiet(True):  # The first reading gave the notices.
-            return open_text(path, settings.encoding).readlines()
-
+    files = {row.file for row in rows}
+    lines_by_file = {file: _lines_by_number(Path(file), encoding) for file in files}
     indented = []
     for row, text in zip(rows, texts):
-        line = "".join(lines_of(row.file)[row.line - 1 : row.line])
-        is_whole_line = bool(text) and line.strip() == text
-        indented.append(line.rstrip() if is_whole_line else text)
+        line = lines_by_file[row.file].get(row.line, "")
+        # The text may also be a paragraph, or a cell of a table.
+        if line.strip() == text:
+            text = line.rstrip()
+        indented.append(text)
     return indented
+
+
+def _lines_by_number(path: Path, encoding: str) -> dict[int, str]:
+    """Returns the lines of a .txt file, numbered from 1. Any other source has none."""
+    if not path.is_file() or kind_of(path) != "text":
+        return {}
+    with quiet(True):  # The first reading gave the notices.
+        return dict(enumerate(open_text(path, encoding), 1))
 
 
 def _text_or_words(item: object, number: int, task: Task) -> str:

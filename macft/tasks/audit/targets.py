@@ -6,6 +6,7 @@ from macft.tasks.audit.noise import ALL_EXAMPLES, Targets, log_mixture
 from macft.tasks.audit.probes import discriminant_scores, ridge_predictions
 
 _TINY = 1e-9
+# A target's mean and deviation are taken with its numbers clipped to these quantiles.
 _USUAL_QUANTILES = (0.05, 0.95)
 _WILD_SHARE = 0.02  # The share of wrong numbers that lie far outside the usual range.
 _PSEUDO_COUNT = 0.5  # It is added to a label's count, so that one which never occurs has a logarithm.
@@ -22,6 +23,7 @@ class Classes(Targets):
         self._truth = truth
         class_counts = truth.sum(axis=0)
         self._log_prior = np.log(class_counts + _PSEUDO_COUNT)
+        """(labels,). It is not normalised, since a softmax always follows."""
 
     def probe(self, features: np.ndarray, units: np.ndarray) -> np.ndarray:
         """Scores each class by linear discriminant analysis."""
@@ -30,7 +32,8 @@ class Classes(Targets):
     def model_scores(self, outputs: np.ndarray) -> np.ndarray:
         """Takes the model's own mean prediction off, which also undoes the lean that class weights give it."""
         probabilities = np.exp(_log_softmax(outputs))
-        frequencies = probabilities.mean(axis=0) + _PSEUDO_COUNT / len(outputs)
+        smoothing = _PSEUDO_COUNT / len(outputs)
+        frequencies = probabilities.mean(axis=0) + smoothing
         return outputs - np.log(frequencies)
 
     def log_likelihoods(self, scores: np.ndarray, examples: slice = ALL_EXAMPLES) -> np.ndarray:
@@ -58,6 +61,7 @@ class LabelSets(Targets):
         """truth: bool (examples, labels)."""
         self._truth = truth
         self._prior_log_odds = _log_odds(truth)
+        """(labels,)"""
 
     def probe(self, features: np.ndarray, units: np.ndarray) -> np.ndarray:
         """Turns ridge regression's predictions into log-likelihood ratios, by a discriminant for each label."""
@@ -73,7 +77,9 @@ class LabelSets(Targets):
         """Returns the log-probability that each label is set, or that it is not, as the data has it."""
         logits = scores + self._prior_log_odds
         is_set = self._truth[examples]
-        return _log_sigmoid(np.where(is_set, logits, -logits))
+        # The sigmoid of the negated logit is the chance that the label is not set.
+        logits_for_truth = np.where(is_set, logits, -logits)
+        return _log_sigmoid(logits_for_truth)
 
     def noise_log_likelihoods(self, examples: slice = ALL_EXAMPLES) -> np.ndarray:
         """A wrong cell is set as often as the data has its label."""
@@ -87,6 +93,7 @@ class Numbers(Targets):
     def __init__(self, values: np.ndarray) -> None:
         """values: (examples, targets), with NaN where an example has no number."""
         self._is_known = ~np.isnan(values)
+        """bool (examples, targets)"""
         self._mean, self._std = _robust_mean_and_std(values)
         self._standardized = np.nan_to_num(self.model_scores(values))
         """(examples, targets). A missing number stands at the mean."""
@@ -114,7 +121,8 @@ class Numbers(Targets):
         scale = np.maximum(_MIN_ERROR_SCALE, mean_error)
 
         errors = np.abs(self._standardized[examples] - scores)
-        log_densities = -errors / scale - np.log(2 * scale)
+        log_normalizer = np.log(2 * scale)
+        log_densities = -errors / scale - log_normalizer
         # A missing number is evidence of nothing.
         return is_known * log_densities
 
@@ -123,6 +131,7 @@ class Numbers(Targets):
         standardized = self._standardized[examples]
         no_knowledge = np.zeros(standardized.shape)
         if_usual = self.log_likelihoods(no_knowledge, examples)
+        # The density of that distribution is (2 + x²)^(-3/2), with no further constant.
         if_wild = -1.5 * np.log(2 + np.square(standardized))
         log_densities = log_mixture(if_usual, if_wild, _WILD_SHARE)
         return self._is_known[examples] * log_densities
@@ -165,7 +174,8 @@ def _robust_mean_and_std(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     # Where nearly all the numbers are equal, the few others give the scale. Where all are, any scale serves.
     std = np.where(std > 0, std, np.nanstd(values, axis=0))
     std = np.where(std > 0, std, 1)
-    return np.nanmean(winsorized, axis=0), std
+    mean = np.nanmean(winsorized, axis=0)
+    return mean, std
 
 
 def _masked_mean(values: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -191,4 +201,5 @@ def _log_odds(probabilities: np.ndarray) -> np.ndarray:
     """Returns the smoothed log-odds of the mean of (examples, labels)."""
     positives = probabilities.sum(axis=0)
     negatives = len(probabilities) - positives
-    return np.log((positives + _PSEUDO_COUNT) / (negatives + _PSEUDO_COUNT))
+    odds = (positives + _PSEUDO_COUNT) / (negatives + _PSEUDO_COUNT)
+    return np.log(odds)

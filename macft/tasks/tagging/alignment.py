@@ -23,6 +23,7 @@ from macft.tasks.tagging.words import JoinedWords, Pieces, split_into_pieces, wo
 # The values of `Examples.word_starts`.
 WORD = 1
 FIRST_WORD_OF_SPAN = 2
+"""It parts two entities that touch, which the tags of an IO head cannot."""
 
 _MAX_LINES_SHOWN = 5
 # The notices, each with a place for its count of spans.
@@ -37,6 +38,7 @@ class Aligner:
     """Tags the pieces of texts, and notes each span that the tokens cannot mark as it is."""
 
     reader: RowReader
+    """It has the tokenizer and the window's length, and records the rows that are skipped."""
     head: HeadTags
     head_types: dict[str, str]
     """The head's spelling of each type in the data."""
@@ -44,8 +46,13 @@ class Aligner:
     """For each notice, the row's number of each span that it is about."""
 
     def examples(self, texts: dict[int, TextWithSpans]) -> Examples:
-        """Returns an example for each window of these texts, which are keyed by their rows' numbers."""
+        """Returns an example for each window of these texts, which are keyed by their rows' numbers.
+
+        The windows' loss positions are the texts' pieces, each once and in order. So the pieces' tags are gathered in
+        one list, whatever window each falls in.
+        """
         builder = ExampleBuilder()
+        # These take a few bytes for each piece, where a list would take tens.
         piece_tags = array("i")
         piece_word_starts = bytearray()
         for number, text in texts.items():
@@ -57,7 +64,8 @@ class Aligner:
             piece_tags.fromlist(tags)
             piece_word_starts += word_starts
             text_windows = list(windows(self.reader, pieces))
-            self.reader.split_texts += len(text_windows) > 1
+            if len(text_windows) > 1:
+                self.reader.split_texts += 1
             for window in text_windows:
                 builder.add(number, window)
 
@@ -67,11 +75,13 @@ class Aligner:
     def announce(self) -> None:
         """Tells the user which spans were left out or changed."""
         for problem, numbers in self._rows_by_problem.items():
+            # A row is named once, however many of its spans have the problem.
             places = list(map(self.reader.place, dict.fromkeys(numbers)))
             first_file, _ = places[0]
             lines = [line for file, line in places if file == first_file]
             summary = problem.format(counted(len(numbers), "span"))
-            notice(f"{summary} ({Path(first_file).name}, line {listing(lines, _MAX_LINES_SHOWN)}).")
+            place = f"{Path(first_file).name}, line {listing(lines, _MAX_LINES_SHOWN)}"
+            notice(f"{summary} ({place}).")
 
     def _with_tags(self, examples: Examples, piece_tags: np.ndarray, piece_word_starts: np.ndarray) -> Examples:
         """Puts each piece's values at its first token. Both arrays are (loss positions,)."""
@@ -85,7 +95,8 @@ class Aligner:
         example_of_piece = examples_of_tokens(examples, loss_positions)
         cells = (np.ones(len(piece_tags)), (example_of_piece, piece_tags))
         shape = (len(examples), len(self.head.labels))
-        return replace(examples, labels=sparse_labels(cells, shape), tags=tags, word_starts=word_starts)
+        labels = sparse_labels(cells, shape)
+        return replace(examples, labels=labels, tags=tags, word_starts=word_starts)
 
     def _without_loss_inside_untagged_words(self, examples: Examples) -> Examples:
         """Drops the loss at an untagged word's later pieces, if the model cannot see that they are joined.
@@ -97,7 +108,9 @@ class Aligner:
         if joined != apart or self.head.outside is None:
             return examples
         assert examples.tags is not None and examples.word_starts is not None
-        is_dropped = (examples.word_starts == 0) & (examples.tags == self.head.outside)
+        is_inside_word = examples.word_starts == 0
+        is_untagged = examples.tags == self.head.outside
+        is_dropped = is_inside_word & is_untagged
         # A window may lie wholly within one long word, and every example needs a loss position.
         loss_positions = np.flatnonzero(examples.loss_mask)
         first_of_each_example = np.searchsorted(loss_positions, examples.offsets[:-1])
@@ -115,6 +128,7 @@ class Aligner:
             tags[first:stop] = self.head.outputs(self.head_types[label], stop - first)
             word_starts[first] = FIRST_WORD_OF_SPAN
 
+        # A head of plain tags has no output for a piece that lies in no span.
         outputs = [tag for tag in tags if tag is not None]
         if len(outputs) < len(tags):
             problem = f"a word has the tag O, which is not one of {listing(self.head.labels)}"
@@ -125,12 +139,14 @@ class Aligner:
         """Yields the text's spans in order, as ranges of the pieces that they touch. No two share a piece."""
         spans = without_overlaps(text.spans)
         self._note(number, _OVERLAPS, len(text.spans) - len(spans))
+        # Words that came in a list have no offsets that could be wrong.
         widened = _OFFSETS_WIDENED
         if isinstance(text.text, JoinedWords):
             widened = _WORDS_WIDENED
 
         first_free_piece = 0
         for span in spans:
+            # These are the first piece that ends after its start, and the first that starts at or after its end.
             first = max(first_free_piece, bisect_right(pieces.ends, span.start))
             stop = bisect_left(pieces.starts, span.end)
             if first >= stop:

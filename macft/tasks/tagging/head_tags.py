@@ -24,6 +24,7 @@ class HeadTags:
         self.types = list(dict.fromkeys(tag.type for tag in self.tags if tag != OUTSIDE))
         """The types of entity, or the plain tags, in the head's order."""
 
+        # Of two labels that mean the same, such as O and 0, the first is trained.
         self._output_by_tag: dict[Tag, int] = {}
         for output, tag in enumerate(self.tags):
             self._output_by_tag.setdefault(tag, output)

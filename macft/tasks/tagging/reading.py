@@ -28,7 +28,10 @@ _TaggedRow = TaggedWords | TextWithSpans
 def read_tagged_splits(
     reader: RowReader, sources: Sequence[OpenedRows], existing_labels: list[str] | None
 ) -> tuple[list[Examples], list[str]]:
-    """Returns each split's examples, and the head's labels. `existing_labels` are kept if they fit the data."""
+    """Returns each split's examples, and the head's labels. `existing_labels` are kept if they fit the data.
+
+    All splits are read before any is tokenized, since only the whole tag set shows its scheme and the head's labels.
+    """
     limit_window_length(reader)
     splits = [_read_split(reader, source) for source in sources]
     if not splits[0]:
@@ -44,10 +47,13 @@ def read_tagged_splits(
     type_counts = _count_types(texts.values())
     head = HeadTags(head_labels(reader, type_counts, tags.are_plain, existing_labels))
     matches = match_names(list(type_counts), head.types)
-    aligner = Aligner(reader, head, {name: head.types[index] for name, index in matches.items()})
+    head_types = {name: head.types[index] for name, index in matches.items()}
+
+    aligner = Aligner(reader, head, head_types)
     examples = []
     for split in splits:
-        examples.append(aligner.examples({number: texts[number] for number in split}))
+        split_texts = {number: texts[number] for number in split}
+        examples.append(aligner.examples(split_texts))
     aligner.announce()
     return examples, head.labels
 
@@ -57,6 +63,7 @@ def _read_split(reader: RowReader, source: OpenedRows) -> dict[int, _TaggedRow]:
     columns_for = ByFile(source.sample, reader.settings, tagged_columns)
 
     def parse_row(row: Row) -> tuple[_TaggedRow, int]:
+        """Returns what a row holds, and its size."""
         columns = columns_for(row)
         tagged = columns.read(row)
         reader.shapes[columns.description] += 1
@@ -120,7 +127,10 @@ def _refuse_shifted_offsets(reader: RowReader, rows: dict[int, TextWithSpans]) -
     span_count = 0
     for number, (text, spans) in rows.items():
         span_count += len(spans)
-        inside_words += [(number, span) for span in spans if cuts_a_word(text, span.start)]
+        # Only the starts count. An end that is short by one is widened to the right word.
+        for span in spans:
+            if cuts_a_word(text, span.start):
+                inside_words.append((number, span))
     count = len(inside_words)
     if count < _MIN_INSIDE_WORDS_TO_REFUSE or count <= _MAX_SHARE_INSIDE_WORDS * span_count:
         return
@@ -153,6 +163,7 @@ def _bio_tags(labels: set[str]) -> dict[str, Tag]:
         if tag is None:
             return {}
         tags[label] = tag
+    # Only a type that has both prefixes shows them to be prefixes.
     for tag in tags.values():
         if tag.prefix == "B" and Tag("I", tag.type) in tags.values():
             return tags

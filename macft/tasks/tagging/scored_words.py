@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,6 +12,15 @@ from macft.data.reading.tag_schemes import OUTSIDE, Span, Tag, find_spans
 from macft.tasks.metrics.entities import EntityMatch
 from macft.tasks.tagging.alignment import FIRST_WORD_OF_SPAN, examples_of_tokens
 from macft.tasks.tagging.head_tags import HeadTags
+
+
+class WrongEntities(NamedTuple):
+    """An example's mistakes, by their places among its tokens. An entity with a wrong type or edge is in both lists."""
+
+    missed: list[Span]
+    """The true entities that the model does not find."""
+    spurious: list[Span]
+    """Those that it finds, and that are not true."""
 
 
 class ScoredWords:
@@ -23,8 +33,11 @@ class ScoredWords:
         self._examples = examples
         self._head = head
         self._first_tokens = np.flatnonzero(examples.word_starts)
+        """(words,): where each begins in `Examples.tokens`."""
         self._begins_span = examples.word_starts[self._first_tokens] == FIRST_WORD_OF_SPAN
+        """bool (words,)"""
 
+        # A word's later pieces may have a loss too, but no say in its tag.
         starts_word = examples.word_starts[examples.loss_mask] > 0
         self.predicted_outputs = predicted[starts_word].astype(int)
         """(words,)"""
@@ -44,7 +57,9 @@ class ScoredWords:
     @cached_property
     def entities(self) -> EntityMatch:
         """The entities that the texts have, and those that the model finds."""
-        true_tags = list(map(self._true_tag, self.true_outputs.tolist(), self._begins_span.tolist()))
+        true_outputs = self.true_outputs.tolist()
+        begins_span = self._begins_span.tolist()
+        true_tags = list(map(self._true_tag, true_outputs, begins_span))
         predicted_tags = [self._head.tags[output] for output in self.predicted_outputs.tolist()]
         return EntityMatch(self._spans(true_tags), self._spans(predicted_tags))
 
@@ -58,14 +73,14 @@ class ScoredWords:
         last = self.example_of_word[text.stop - 1]
         return slice(first, last + 1)
 
-    def wrong_entities(self) -> dict[int, tuple[list[Span], list[Span]]]:
-        """Returns for each example with a mistake the entities that it misses and those that it makes up, in tokens."""
+    def wrong_entities(self) -> dict[int, WrongEntities]:
+        """Returns the mistakes of each example that has any, by its index."""
         true = set(self.entities.true)
         predicted = set(self.entities.predicted)
-        mistakes: dict[int, tuple[list[Span], list[Span]]] = {}
+        mistakes: dict[int, WrongEntities] = {}
         for span in sorted(true ^ predicted):
             example = int(self.example_of_word[span.start])
-            missed, spurious = mistakes.setdefault(example, ([], []))
+            missed, spurious = mistakes.setdefault(example, WrongEntities([], []))
             if span in true:
                 missed.append(self._in_tokens(span, example))
             else:

@@ -12,7 +12,11 @@ from macft.tasks.task import Suspect
 def most_doubtful_words(
     labels: list[str], examples: Examples, outputs: np.ndarray, features: np.ndarray
 ) -> list[Suspect]:
-    """Returns a suspect for each text. `outputs` and `features` have a row for each loss position."""
+    """Returns a suspect for each text.
+
+    `outputs` are the tuned model's logits, (loss positions, labels). `features` are what the probe is fitted to,
+    (loss positions, features), and must not depend on the tags.
+    """
     assert examples.tags is not None
     assert examples.word_starts is not None
     # Each word is judged as a classifier's row is, by its first token.
@@ -23,7 +27,8 @@ def most_doubtful_words(
 
     # The words of a text are held out together, so that none gives another's tag away.
     units = examples.independent_units[example_of_word]
-    targets = Classes(tags[:, None] == np.arange(len(labels)))
+    has_tag = tags[:, None] == np.arange(len(labels))
+    targets = Classes(has_tag)
     doubts = find_doubts(targets, outputs[starts_word], [features[starts_word]], units)
     suggestions = targets.likeliest_other(doubts.scores)
     confidences = doubts.chance_any_wrong
@@ -33,6 +38,7 @@ def most_doubtful_words(
     suspects = []
     for word in _highest_of_each_row(confidences, examples.rows[example_of_word]):
         example = int(example_of_word[word])
+        # A suspect's tokens are counted from the start of its example.
         example_start = examples.offsets[example]
         tokens = slice(positions[word] - example_start, ends[word] - example_start)
         label = labels[tags[word]]
@@ -44,5 +50,6 @@ def most_doubtful_words(
 def _highest_of_each_row(confidences: np.ndarray, row_of_word: np.ndarray) -> list[int]:
     """Returns the index of the word with the highest confidence in each row. Both arrays are (words,)."""
     highest_first = np.argsort(-confidences, kind="stable")
+    # `unique` gives each row's first occurrence, which in this order is its highest.
     _, first_of_row = np.unique(row_of_word[highest_first], return_index=True)
     return highest_first[first_of_row].tolist()

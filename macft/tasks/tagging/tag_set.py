@@ -117,6 +117,7 @@ def _names_of_numbers(reader: RowReader, rows: Mapping[int, TaggedWords], tags: 
                 "If they stand for names, list those in order, as in data.labels=O,B-PER,I-PER."
             )
         return {}
+    # Labels that are numbers themselves are the tags' names, as in a run on integers that had no others.
     if any(map(str.isdecimal, listed)):
         return {}
 
@@ -160,4 +161,5 @@ def _notice_doubtful_scheme(tags: dict[str, Tag], uses: Counter[str]) -> None:
 
 
 def _first_row_with(tag: str, rows: Mapping[int, TaggedWords]) -> int:
+    """Returns the number of the first row that has this tag, for a message."""
     return next(number for number, row in rows.items() if tag in row.tags)
