@@ -35,7 +35,10 @@ _PREDICTED, _CONFIDENCE, _LOSS = range(3)
 
 @dataclass(frozen=True)
 class Tagging(Task):
-    """Learns a tag for the first token of each word. Its scores have a row for each loss position."""
+    """Learns a tag for the first token of each word.
+
+    An example is one window of a text, and its scores have a row for each loss position.
+    """
 
     labels: list[str]
     """The names of the head's outputs."""

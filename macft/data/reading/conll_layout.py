@@ -87,7 +87,10 @@ def is_conll(sample: str) -> bool:
 
 
 def find_layout(sample: str) -> Layout | None:
-    """Returns the layout of the file that starts so, or None if it has no word."""
+    """Returns the layout of the file that starts so, or None if it has no word.
+
+    Lines with an unusual number of cells have no say here. They are mended or refused when the file is read.
+    """
     lines = _whole_lines(sample)
     has_tabs = _has_tabs(lines)
     rows = _rows_of_usual_width(_sampled_sentences(lines, has_tabs))

@@ -60,7 +60,7 @@ def read_spans(cell: object, text: str) -> list[Span]:
 def spacy_example(value: object) -> JsonObject | None:
     """Returns spaCy's pair of a text and `{"entities": [...]}` as a row, and None for anything else."""
     match value:
-        case [str(text), {"entities": _} as annotations]:
+        case [str(text), dict(annotations)] if "entities" in annotations:
             return {"text": text, **annotations}
     return None
 

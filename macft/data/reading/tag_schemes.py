@@ -15,6 +15,7 @@ _SUFFIXED = re.compile(r"(?P<type>.+)[-_](?P<prefix>[BIESLUM])")
 _BARE_PREFIXES = set("BIESLUM")
 # BILOU has L and U, and BMES has M.
 _USUAL_PREFIX = {"L": "E", "U": "S", "M": "I"}
+# In a set of plain tags, all but the first are tags like any other.
 _SPELLINGS_OF_OUTSIDE = ("O", "o", "0", "_")
 
 

@@ -24,6 +24,7 @@ _TEXT_NAMES = (*names.TEXT, *names.QUESTION, "input")
 _ENTITY_TAG_NAMES = ("ner_tags", "ner_tag", "ner", "ner_labels")
 _ANSWER_NAMES = (*names.MESSAGES, *names.COMPLETION, *names.PAIR)
 _LABEL_STUDIO_TEXTS = "data"
+# These are the values of Prodigy's column `answer`.
 _PRODIGY_REFUSALS = ("reject", "ignore")
 _PRODIGY_ANSWERS = ("accept", *_PRODIGY_REFUSALS)
 # transformers writes -100 for a word that has no tag, and `datasets` writes -1.
@@ -144,7 +145,10 @@ def refuse_word_tags(sample: Sequence[Row], settings: Data) -> None:
 
 
 def is_one_tagged_text(lists: JsonObject) -> bool:
-    """Tells a row of words and their tags from a table that has a list of cells for each column."""
+    """Tells a row of words and their tags from a table that has a list of cells for each column.
+
+    Both are one object whose lists have the same length, and a JSON file may hold nothing else.
+    """
     for column in matching(lists, LISTS_OF_WORDS):
         if all(map(is_one_word, lists[column])) and matching(lists, names.TAGS):
             return True
@@ -186,7 +190,10 @@ def _other_entity_columns(sample: Sequence[Row], columns: list[str]) -> list[str
 
 
 def tagged_columns(sample: Sequence[Row], settings: Data) -> TaggedColumns:
-    """Finds the columns of tagged rows, or refuses."""
+    """Finds the columns of tagged rows, or refuses.
+
+    The tags are found first, since spans need a column of text, and word tags go best with a list of words.
+    """
     columns = columns_of(sample)
     if not isinstance(settings.label_column, str):
         raise MacftError("A word has one tag, so data.label_column names one column for task=tag.")
@@ -228,7 +235,7 @@ def _likeliest_tag_column(sample: Sequence[Row], columns: list[str]) -> str | No
 
 
 def _likeliest_text_column(columns: list[str], tags: str | None, has_spans: bool) -> str | None:
-    """Spans need the text that they count. Word tags go best with a list of words."""
+    """Returns the column with the most usual name for what these tags belong to."""
     usual_names: tuple[str, ...] = (*names.WORDS, *_TEXT_NAMES)
     if has_spans:
         usual_names = (*_TEXT_NAMES, _LABEL_STUDIO_TEXTS)
@@ -293,6 +300,7 @@ def _has_a_tag_for_each_word(sample: Sequence[Row], column: str) -> bool:
     if not has_list_of_words and _may_be_labels_of_texts(tag_lists):
         return False
 
+    # The words may be in any other column, as a list or as a text.
     aligned_rows = 0
     for row, tags in zip(rows, tag_lists):
         if len(tags) in _lengths_of_other_cells(row, column):

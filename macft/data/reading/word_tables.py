@@ -70,6 +70,7 @@ def _column_of_numbers(sample: list[Row]) -> str | None:
     if numbers:
         return numbers[0]
     for column in matching(columns, _POSSIBLE_SENTENCE_NUMBERS):
+        # A sentence has at least two words on average.
         values_repeat = len(_distinct_cells(sample, column)) <= len(sample) / 2
         if values_repeat and _has_entity_tags(sample):
             return column

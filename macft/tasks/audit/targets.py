@@ -88,7 +88,11 @@ class LabelSets(Targets):
 
 
 class Numbers(Targets):
-    """Each number is a cell. Scores are predictions, in standard deviations from the target's mean."""
+    """Each number is a cell. Scores are predictions, in standard deviations from the target's mean.
+
+    Whatever is fitted sees the numbers clipped, so that one wild slip cannot pull it. The likelihoods see them as they
+    are, so that the slip still stands out.
+    """
 
     def __init__(self, values: np.ndarray) -> None:
         """values: (examples, targets), with NaN where an example has no number."""

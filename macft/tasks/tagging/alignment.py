@@ -25,7 +25,7 @@ WORD = 1
 FIRST_WORD_OF_SPAN = 2
 """It parts two entities that touch, which the tags of an IO head cannot."""
 
-_MAX_LINES_SHOWN = 5
+_MAX_LINES_SHOWN = 5  # In one notice.
 # The notices, each with a place for its count of spans.
 _OVERLAPS = "Left out {} for overlapping a longer one"
 _HAS_NO_TOKEN = "Left out {} to which the tokenizer gives no token of its own"
@@ -170,7 +170,10 @@ def examples_of_tokens(examples: Examples, positions: np.ndarray) -> np.ndarray:
 
 
 def _word_starts(word_of_piece: list[int]) -> bytearray:
-    """Marks each piece that is the first of its word."""
+    """Marks each piece that is the first of its word.
+
+    The metrics read only these pieces, so that they count the data's own words, as seqeval does.
+    """
     word_starts = bytearray(len(word_of_piece))
     previous_word = None
     for piece, word in enumerate(word_of_piece):

@@ -23,6 +23,7 @@ _MAX_SHARE_INSIDE_WORDS = 1 / 3
 _MIN_INSIDE_WORDS_TO_REFUSE = 10
 
 _TaggedRow = TaggedWords | TextWithSpans
+"""The files of one data set may have different forms."""
 
 
 def read_tagged_splits(
@@ -46,6 +47,7 @@ def read_tagged_splits(
 
     type_counts = _count_types(texts.values())
     head = HeadTags(head_labels(reader, type_counts, tags.are_plain, existing_labels))
+    # The head may spell a type in another letter case.
     matches = match_names(list(type_counts), head.types)
     head_types = {name: head.types[index] for name, index in matches.items()}
 
@@ -171,7 +173,10 @@ def _bio_tags(labels: set[str]) -> dict[str, Tag]:
 
 
 def _joined_spans(text: str, spans: list[Span], tags: dict[str, Tag]) -> list[Span]:
-    """Joins the spans of each entity's words. Any other word between two spans has the tag O."""
+    """Joins the spans of each entity's words.
+
+    Any other word between two spans counts as having the tag O, so that an I- after it begins a new entity.
+    """
     word_tags = []
     places = []
     previous_end = 0

@@ -50,6 +50,7 @@ class ScoredWords:
     def texts(self) -> list[slice]:
         """The words of each text, whose windows lie one after another."""
         row_of_word = self._examples.rows[self.example_of_word]
+        # A text begins wherever the row's number changes.
         starts = np.flatnonzero(np.diff(row_of_word, prepend=-1))
         edges = [*starts.tolist(), len(row_of_word)]
         return [slice(start, stop) for start, stop in pairwise(edges)]

@@ -38,6 +38,7 @@ def parse_data_tags(reader: RowReader, rows: Mapping[int, TaggedWords]) -> DataT
             f"There are {len(uses):,} different tags, over the limit of {MAX_LABELS:,}. Check data.label_column."
         )
 
+    # A tag is its own name, unless it is a number that stands for one.
     names = {written: written for written in uses}
     names |= _names_of_numbers(reader, rows, list(uses))
     parsed = _parse_with_listed_labels(reader, set(names.values()))
