@@ -118,9 +118,6 @@ FORMS = {
         for row in with_spans("result", label_studio_span)
     ],
     "label studio's other annotations": list(map(label_studio_task, with_spans("result", label_studio_span))),
-    "utf-16 with no text": with_spans(
-        "label", lambda *span: [*map(label_studio_span(*span)["value"].get, ("start", "end")), span[-1]]
-    ),
     "a span for each word": [span_for_each_word(*sentence) for sentence in SENTENCES],
     "values beside offsets": with_spans(
         "entities", lambda _, start, end, name: {"span": [start, end], "entity": name, "value": {"to": 1}}
@@ -219,6 +216,11 @@ def test_a_table_of_words_may_begin_with_a_name_and_have_an_index(essence):
 def test_words_to_classify_stay_rows_of_their_own(look):
     rows = [{"id": number // 4, "word": f"w{number}", "label": "OX"[number % 2]} for number in range(8)]
     assert len(look(rows, task="classify")["examples"]) == 8
+
+
+def test_offsets_that_count_an_emoji_twice_show_by_the_words_that_they_cut(essence):
+    text = "😀😀 Ana left"
+    assert essence([{"text": text, "label": [[5, 8, "PER"]]}]) == essence([{"text": text, "label": [[3, 6, "PER"]]}])
 
 
 def test_offsets_that_count_a_windows_line_break(essence):
