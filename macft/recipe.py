@@ -23,6 +23,7 @@ from pydantic.fields import FieldInfo
 from pydantic_core import ErrorDetails
 
 from macft.errors import MacftError, suggestion
+from macft.recipe_sources import BadSource
 from macft.recipe_values import (
     Auto,
     BoolOrAuto,
@@ -85,7 +86,8 @@ class Data(Section):
     """Where the rows come from, and how they are read."""
 
     train: TrainingSource
-    """The training data: a file, a list of files, a folder of splits or a data set on the Hub."""
+    """The training data: a file, a folder of splits or of documents, a data set on the Hub, or a list of these. In a
+    list, `{path: b.jsonl, repeat: 3}` says how often a source's rows occur in an epoch, and 0.2 is a fifth of them."""
     valid: ValidationSource = "auto"
     """The validation data: a file, a fraction of the training rows to hold out, or `none`. `auto` uses the validation
     split of `data.train` if it has one, and otherwise holds rows out."""
@@ -421,7 +423,7 @@ def _explain(error: ValidationError) -> str:
             lines[key] = _unknown_key_message(key)
         elif key not in KEYS:  # It concerns a whole section.
             lines[key] = f"{key}: {complaint}."
-        elif isinstance(problem.get("ctx", {}).get("error"), UnknownScorer):
+        elif isinstance(problem.get("ctx", {}).get("error"), UnknownScorer | BadSource):
             lines[key] = f"{key}: {complaint}"
         elif problem["type"].startswith(("greater", "less", "value_error", "finite")):
             # A value is tried against each form that its key takes. A bound or rule that it broke says the most.

@@ -13,10 +13,15 @@ from typing import NamedTuple
 MAX_REPEAT = 10_000
 
 _KEYS = ("path", "repeat")
+_EXAMPLE = "{path: b.jsonl, repeat: 3}"
 # Beside `path`, one of these shows that a mapping was meant as a source, and not as a row with a column of paths.
 _WORDS_FOR_REPEAT = {"repeat", "repeats", "repetitions", "weight", "times", "epochs", "ratio", "probability"}
 # Without a space after its colon, YAML reads `path:a.jsonl` as a key that has no value.
 _JOINED_SETTING = re.compile(r"(path|repeat)\s*[:=](.+)", re.DOTALL)
+
+
+class BadSource(ValueError):
+    """An entry of a list of sources is malformed. Its message is complete, and is shown as it is."""
 
 
 class DataSource(NamedTuple):
@@ -59,7 +64,13 @@ def parse_sources(value: object) -> object:
         value = [value]
     if not isinstance(value, list | tuple) or not _lists_sources(value):
         return value
-    return [_parse_entry(entry) for entry in value]
+    entries = []
+    for number, entry in enumerate(value, 1):
+        try:
+            entries.append(_parse_entry(entry))
+        except BadSource as problem:
+            raise BadSource(f"source {number} {problem}.") from None
+    return entries
 
 
 def with_paths(value: object, convert: Callable[[object], object]) -> object:
@@ -131,14 +142,14 @@ def _parse_entry(entry: object) -> object:
     settings = _settings_of(entry) if isinstance(entry, Mapping) else {"path": entry}
     for key in settings:
         if key not in _KEYS:
-            raise ValueError(f"a source has the keys path and repeat, and no {key[:40]}")
+            raise BadSource(f"has the unknown key {key[:40]}. Write it as {_EXAMPLE}")
     path = settings.get("path")
     if isinstance(path, os.PathLike):
         path = os.fspath(path)
     if path is None or isinstance(path, int | float) or (isinstance(path, str) and not path.strip()):
-        raise ValueError("each source needs a path")
+        raise BadSource(f"has no path. Write it as {_EXAMPLE}")
     if isinstance(path, list | tuple) and any(map(_is_name, path[:1])):
-        raise ValueError("a source has one path, which may be a folder or a pattern such as parts/*.jsonl")
+        raise BadSource("has several paths. List each as a source, or name a folder or a pattern such as parts/*.jsonl")
     repeat = _parse_repeat(settings.get("repeat", 1))
     if isinstance(path, str) and repeat == 1:
         return path
@@ -151,5 +162,8 @@ def _parse_repeat(value: object) -> float:
     except ValueError:
         repeat = math.nan
     if not 0 < repeat <= MAX_REPEAT:
-        raise ValueError(f"repeat is a number above 0 and at most {MAX_REPEAT:,}, such as 3 or 0.2")
+        raise BadSource(
+            f"cannot have the repeat {str(value)[:40]}. That is a number above 0 and at most {MAX_REPEAT:,}, "
+            "such as 3 or 0.2"
+        )
     return int(repeat) if repeat.is_integer() else repeat

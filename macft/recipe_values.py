@@ -19,7 +19,7 @@ from pydantic import (
     WithJsonSchema,
 )
 
-from macft.recipe_sources import MAX_REPEAT, data_sources, parse_sources
+from macft.recipe_sources import MAX_REPEAT, BadSource, data_sources, parse_sources
 
 # The built-in scorers are defined in macft/tasks/, which lies above this module in the import layers.
 SCORERS = ("exact", "contains", "number", "json", "f1")
@@ -124,7 +124,7 @@ def _parse_validation_source(value: object) -> object:
     if not isinstance(value, str | int | float):
         sources = parse_sources(value)
         if any(source.repeat != 1 for source in data_sources(sources)):
-            raise ValueError("repeat applies to data.train only")
+            raise BadSource("repeat applies to data.train only.")
         return sources
     if isinstance(value, str) and value.lower() in ("none", "false"):
         return "none"

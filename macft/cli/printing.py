@@ -225,6 +225,8 @@ def print_data_summary(summary: "DataSummary", tokenizer: Tokenizer) -> None:
         print("\nSources, with their examples and tokens in an epoch")
         shares = shares_table(summary["sources"])
         print_table(shares.rows, shares.header)
+        if any(source["share"] is None for source in summary["sources"]):
+            print("The shares leave out the sources whose answers are written when the run starts.")
 
     print(f"\nExamples by length in tokens (the limit is {summary['max_length']:,})")
     bars = []

@@ -70,14 +70,14 @@ def test_sources_are_relative_to_their_recipe_and_are_stored_as_they_were_meant(
     ("setting", "message"),
     [
         *[
-            (f"data.train=[{{path: a.jsonl, repeat: {value}}}]", "repeat is a number above 0")
+            (f"data.train=[{{path: a.jsonl, repeat: {value}}}]", "source 1 cannot have the repeat .* above 0")
             for value in ("0", "-1", "often", "nan", "1e9", "[2]", "true")
         ],
-        ("data.train=[a.jsonl, {path: b.jsonl, repeats: 3}]", "keys path and repeat, and no repeats"),
-        ("data.train={path: b.jsonl, weight: 3}", "keys path and repeat, and no weight"),
-        ("data.train=[{path: a.jsonl, type: chat}, b.jsonl]", "keys path and repeat, and no type"),
-        ("data.train=[a.jsonl, {repeat: 3}]", "needs a path"),
-        ("data.train=[{path: [a.jsonl, b.jsonl], repeat: 3}]", "has one path"),
+        ("data.train=[a.jsonl, {path: b.jsonl, repeats: 3}]", "data.train: source 2 has the unknown key repeats"),
+        ("data.train={path: b.jsonl, weight: 3}", "unknown key weight"),
+        ("data.train=[{path: a.jsonl, type: chat}, b.jsonl]", "unknown key type"),
+        ("data.train=[a.jsonl, {repeat: 3}]", "has no path"),
+        ("data.train=[{path: [a.jsonl, b.jsonl], repeat: 3}]", "has several paths"),
         ("data.valid=[{path: b.jsonl, repeat: 2}]", "repeat applies to data.train only"),
     ],
 )

@@ -234,6 +234,33 @@ def test_a_sweep_is_extended_compared_and_served(install, llama):
             server.terminate()
 
 
+@slow
+def test_a_model_that_is_tuned_on_documents_and_chats_is_still_a_chat_model(install, llama):
+    words = recipe(llama, samples.chats())
+    words.append(f"data.train=[{{path: {HANDBOOK}, repeat: 0.5}}, {{path: rows.jsonl, repeat: 2}}]")
+    documents, chats = install("data", *words, "data.max_length=128", "--json").json["sources"]
+    assert documents["rows"]["valid"] == 0 < chats["rows"]["valid"]
+    assert documents["share"] + chats["share"] == pytest.approx(1)
+    trained = install("train", *words, "data.max_length=128", "--json").json
+    assert trained["sources"][1]["measures"]["loss"] == trained["measures"]["loss"]
+
+    assert install("export", "run", "--to", "hf", "--out", "hf", "--dtype", "float32").status == 0
+    tokenizer = transformers.AutoTokenizer.from_pretrained("hf")
+    assert tokenizer.chat_template == transformers.AutoTokenizer.from_pretrained(llama).chat_template
+    prompt = tokenizer.apply_chat_template([samples.user("Hello")], add_generation_prompt=True, return_tensors="pt")
+    answer = oracle.stock_model("hf").generate(**prompt, max_new_tokens=4, do_sample=False)
+    expected = tokenizer.decode(answer[0, prompt["input_ids"].shape[1] :], skip_special_tokens=True)
+    assert install("generate", "run", "Hello", "--max-tokens", 4, "--json").json["text"].strip() == expected.strip()
+    request = {"model": "run", "messages": [samples.user("Hello")], "max_tokens": 4}
+    with install.start("serve", "run", "--port", 0, stderr=subprocess.PIPE) as server:
+        try:
+            url = next(filter(None, (re.search(r"http://\S+", line) for line in server.stderr)))[0]
+            with httpx.Client(base_url=url, timeout=60, trust_env=False) as client:
+                assert served_choice(client, request)["message"]["content"].strip() == expected.strip()
+        finally:
+            server.terminate()
+
+
 def served_choice(client, request):
     return client.post("/chat/completions", json=request).raise_for_status().json()["choices"][0]
 
