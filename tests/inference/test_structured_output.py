@@ -224,6 +224,11 @@ def test_replies_fit_under_every_template_and_reasoning_stays_free(name, tmp_pat
             schema = {"book": BOOKING, "book_all": {"const": {}}}[call["name"]]
             assert fits(call["arguments"], schema), text
 
+    counts = {"type": "object", "additionalProperties": {"enum": [1, "2"]}}
+    allowed = AllowedCalls([{"name": "count", "parameters": counts, "strict": True}], True, may_be_several=False)
+    reply, text = finished(turn.for_calls(allowed), turn.reasoning + opening, allowed.tools_for_parser())
+    assert [fits(call["arguments"], counts) for call in reply.calls] == [True], text
+
 
 @pytest.mark.slow_except(*QUICK)
 @pytest.mark.parametrize("name", [*QUICK, "gemma4", "glm4moe", "gptoss", "llama3_1", "mistral_nemo", "plain-tools"])

@@ -21,7 +21,8 @@ _KEYWORDS_FOR_BARE_STRING = {"type", "minLength", "maxLength", *_ANNOTATIONS}
 _KEYWORDS_FOR_BARE_ENUM = {"type", "enum", *_ANNOTATIONS}
 # These may bring arguments that `properties` does not list.
 _KEYWORDS_WITH_OTHER_KEYS = {"$ref", "allOf", "anyOf", "oneOf", "patternProperties", "minProperties"}
-_OTHER_KEY = r"/[\p{L}0-9_.-]{1,64}/"
+# The parser must read such a key, and Python's tables of letters are older than llguidance's.
+_OTHER_KEY = r"/[[\p{L}&&\p{Age=13.0}]0-9_.-]{1,64}/"
 
 
 @dataclass(frozen=True)
