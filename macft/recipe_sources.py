@@ -52,8 +52,10 @@ def described_entry(entry: object) -> str:
     """Writes an entry of a list in a recipe on one line, as in `b.jsonl x3` for a source with a repeat."""
     if not _is_parsed_mapping(entry):
         return str(entry)
-    ((path, repeat),) = data_sources([entry])
-    return f"{path if _is_name(path) else 'table'} x{repeat:g}"
+    (source,) = data_sources([entry])
+    if not source.is_named:
+        return f"table x{source.repeat:g}"
+    return f"{source.path} x{source.repeat:g}"
 
 
 def parse_sources(value: object) -> object:

@@ -14,7 +14,7 @@ from macft.errors import MacftError
 from macft.recipe_files import ROWS_IN_MEMORY, load_recipe, recipe_yaml
 from macft.runs.metrics_log import scalars_by_tag
 from macft.runs.migrations import CURRENT_RULES, setup_rules, version_marks
-from macft.training.setup import open_data
+from macft.training.setup import SetupCache, open_data
 from tests.support import samples
 from tests.support.runs import macft_cli
 from tests.support.samples import write_rows
@@ -129,6 +129,19 @@ def test_tables_and_data_sets_on_the_hub_are_sources_too(look, tmp_path, monkeyp
     assert len(summary["recognised"]) == 4 and not summary["skipped"]
     stored = yaml.safe_load(recipe_yaml(load_recipe({"model": "m", "data.train": sources})))["data"]["train"]
     assert stored[1:] == [str(file), sources[2], "owner/notes", {"path": ROWS_IN_MEMORY, "repeat": 3}]
+
+
+def test_a_sweeps_next_run_reuses_the_tokens_of_tables_only_for_the_same_mix(llama):
+    tables = [prompts(4), texts(4)]
+    cache = SetupCache()
+
+    def read(repeat):
+        recipe = load_recipe({"model": llama, "data.train": [{"path": table, "repeat": repeat} for table in tables]})
+        return open_data(recipe, cache=cache)[2]
+
+    first = read(2)
+    assert read(2).reader is first.reader
+    assert set(read(3).train.repeats) == {3}
 
 
 def test_sources_have_short_names_that_differ_also_in_a_tracker():

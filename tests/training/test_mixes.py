@@ -128,9 +128,9 @@ def test_a_source_that_got_worse_is_named_though_the_whole_got_better(llama, tmp
 
 
 @slow
-@pytest.mark.parametrize("task", ["sft", "dpo", "distill"])
+@pytest.mark.parametrize("task", ["sft", "distill"])
 def test_a_resumed_and_extended_mix_is_the_unbroken_run(task, train, settings_for, tmp_path):
-    """The frozen layers' outputs, reference scores and a teacher's logits are needed for rows whose turn comes late."""
+    """The frozen layers' outputs and a teacher's logits are needed for rows whose turn comes late."""
     rows = documents.questions_about(6, 4) if task == "sft" else TASKS[task][0]
     settings = settings_for(task) | {"lora__layers": 1, "train__schedule": "constant", "train__warmup": 0}
     settings["data__train"] = [{"path": rows[:20], "repeat": 0.25}, {"path": rows[20:], "repeat": 2}]
@@ -149,6 +149,13 @@ def test_a_resumed_and_extended_mix_is_the_unbroken_run(task, train, settings_fo
     settings["data__train"][1]["repeat"] = 3
     with pytest.raises(MacftError, match=r"content of data\.train has changed"):
         train(output=run, **settings)
+
+
+@slow
+def test_dpo_has_a_reference_for_the_rows_that_the_first_epoch_lacks(train):
+    sources = [{"path": samples.pairs(12), "repeat": 0.3}]
+    run = train(data__train=sources, data__valid="none", train__learning_rate=0, train__steps=3)
+    np.testing.assert_allclose(runs.losses_of(run), np.log(2), atol=1e-4)
 
 
 @slow

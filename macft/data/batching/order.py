@@ -36,10 +36,13 @@ class DataOrder:
         repeats: Repeats | None = None,
     ) -> None:
         self.batch_size = batch_size
-        self.epoch_size = repeats.epoch_size if repeats else count
+        self.epoch_size = count
         """How many of what `batch_size` counts are in an epoch."""
+        self.epochs_to_reach_all = 1
+        if repeats:
+            self.epoch_size = repeats.epoch_size
+            self.epochs_to_reach_all = repeats.epochs_to_reach_all
         self.steps_per_epoch = math.ceil(self.epoch_size / batch_size)
-        self.epochs_to_reach_all = repeats.epochs_to_reach_all if repeats else 1
         self.groups = groups
         self._repeats = repeats
         self._count = count
@@ -50,7 +53,9 @@ class DataOrder:
     @property
     def mean_counts(self) -> np.ndarray:
         """(examples,): how often each occurs in an epoch, on average."""
-        return self._repeats.mean_counts if self._repeats else np.ones(self._count)
+        if self._repeats:
+            return self._repeats.mean_counts
+        return np.ones(self._count)
 
     def epoch(self, number: int) -> np.ndarray:
         """Returns the examples' indices in this epoch's order. Epochs count from 0."""
