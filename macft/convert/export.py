@@ -52,12 +52,19 @@ def _require_space(options: ExportOptions, size: int) -> None:
     require_space([(options.out, size, "the export")])
 
 
+def _why_not_calibrated(request: ExportRequest) -> str:
+    if request.separate_adapter:
+        return "nothing is merged"
+    if not request.source.has_lm_head:
+        return "only a language model is calibrated"
+    return "neither mlx nor torch is installed"
+
+
 def _with_calibration(export_format: ExportFormat, request: ExportRequest, options: ExportOptions) -> ExportRequest:
     """Adds the examples that a quantized export is calibrated and checked on, and the share that it must keep."""
     if not request.is_calibrated or not any_backend_installed():
         if options.data is not None or options.min_kept is not None:
-            reason = "nothing is merged" if request.separate_adapter else "neither mlx nor torch is installed"
-            notice(f"--data and --min-kept have no effect, since {reason}.")
+            notice(f"--data and --min-kept have no effect, since {_why_not_calibrated(request)}.")
         return request
     with quiet(True):  # Writing gives the same notices, but only after minutes of calibration.
         export_format.check_model(request)

@@ -66,8 +66,8 @@ class ExportRequest:
 
     @property
     def is_calibrated(self) -> bool:
-        """Whether the merged weights are quantized, which takes examples to do well."""
-        return bool(self.bits) and not self.separate_adapter
+        """Whether a language model's merged weights are quantized, which takes examples to do well."""
+        return bool(self.bits) and not self.separate_adapter and self.source.has_lm_head
 
     @cached_property
     def base(self) -> Weights:

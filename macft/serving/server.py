@@ -10,11 +10,14 @@ from contextlib import closing, contextmanager
 import uvicorn
 from starlette.types import ASGIApp
 
+from macft.adapters.source import Source
 from macft.errors import MacftError, first_line
 from macft.inference.loading import load_engine
 from macft.inference.session import InferenceSession
 from macft.json_types import JsonObject
-from macft.notices import say
+from macft.models.sentence_modules.caveats import say_if_run_otherwise_than_intended
+from macft.models.sentence_modules.modules import DOCUMENT, QUERY
+from macft.notices import notice, said_once, say
 from macft.recipe import Machine
 from macft.serving.access import Access, is_loopback
 from macft.serving.guard import Guard
@@ -38,6 +41,7 @@ def serve(
     api_key = os.environ.get(API_KEY_VARIABLE, "").strip()
     with _bound_socket(host, port, has_api_key=bool(api_key)) as listener:
         sources = open_sources(names, base)
+        _say_what_embeddings_need(sources)
         # The engine is planned for the sources that the user named. The base needs no memory of its own.
         named_sources = [source for model_id, source in sources.items() if model_id != BASE_ID]
         if not named_sources:
@@ -60,6 +64,21 @@ def serve(
                 say(f"Serving {', '.join(sources)} at http://{url_host}:{bound_port}/v1")
                 while thread.is_alive():
                     worker.take_a_turn()
+
+
+def _say_what_embeddings_need(sources: dict[str, Source]) -> None:
+    """Gives the notices that `macft embed` would. A request has no place for them."""
+    with said_once():
+        for source in sources.values():
+            modules = source.metadata.sentence_modules
+            if modules is None:
+                continue
+            say_if_run_otherwise_than_intended(source.model)
+            if modules.needs_prompt_name:
+                notice(
+                    "An embedding model here has prompts for search, and a request's texts get none unless it sets "
+                    f"prompt_name: {QUERY} or {DOCUMENT}. OpenAI's client takes that in extra_body."
+                )
 
 
 @contextmanager

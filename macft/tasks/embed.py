@@ -11,26 +11,25 @@ import numpy as np
 from macft.adapters.metadata import AdapterMetadata
 from macft.data.batching.distinct import distinct_examples
 from macft.data.batching.pooling import Pooling
-from macft.data.examples import ExampleBuilder, Examples
+from macft.data.examples import Examples
 from macft.data.reading.shapes import RowKind
 from macft.errors import MacftError
 from macft.models.outputs import ModelOutput
-from macft.models.sentence_modules.modules import DOCUMENT, QUERY, SentenceModules
+from macft.models.sentence_modules.modules import SentenceModules
 from macft.notices import notice
 from macft.recipe import DEFAULT_SCALE, Train
 from macft.tasks.common.contrastive import Contrastive
 from macft.tasks.common.pooled_texts import PooledTextEncoder
+from macft.tasks.common.retrieval_examples import tokenize_retrieval_splits
 from macft.tasks.common.retrieval_rows import (
     NEGATIVE,
     POSITIVE,
     QUERY_ALONE,
     Answers,
-    RetrievalRow,
     read_retrieval_splits,
-    text_key,
 )
 from macft.tasks.common.row_reader import OpenedRows, RowReader
-from macft.tasks.common.vector_search import SEARCH_COLUMNS, first_query_examples, search
+from macft.tasks.common.vector_search import SEARCH_COLUMNS, first_passage_examples, first_query_examples, search
 from macft.tasks.metrics.confidence_intervals import Jackknife
 from macft.tasks.metrics.retrieval import RANKING_METRICS
 from macft.tasks.task import (
@@ -44,7 +43,6 @@ from macft.tasks.task import (
     WrongExample,
 )
 
-_ROWS_TOKENIZED_AT_ONCE = 256
 _METRICS = (*RANKING_METRICS, "loss")
 _ROLES = {QUERY_ALONE: "query", POSITIVE: "positive", NEGATIVE: "negative"}
 # Among no more passages than this, every ranking has the answer in its first 10, and the metrics say little.
@@ -74,10 +72,8 @@ class Embed(Task):
 
     @classmethod
     def read(cls, reader: RowReader, sources: Sequence[OpenedRows], existing_labels: list[str] | None) -> TaskData:
-        encoder = PooledTextEncoder(reader)
-        key_by_tokens: dict[int, int] = {}
-        splits = [_tokenize(encoder, rows, key_by_tokens) for rows in read_retrieval_splits(reader, sources)]
-        return TaskData(cls, splits)
+        splits = read_retrieval_splits(reader, sources)
+        return TaskData(cls, tokenize_retrieval_splits(reader, splits))
 
     @classmethod
     def for_training(cls, settings: Train, labels: list[str] | None, train: Examples) -> Task:
@@ -141,16 +137,16 @@ class Embed(Task):
         """Ranks all the examples' passages for each query, so it takes no `indices`."""
         assert indices is None
         texts = distinct_examples(examples, range(len(examples)))
-        vectors = model.results(self, examples.take(np.isin(np.arange(len(examples)), texts.indices)))
+        vectors = model.results(self, examples.take(_mask(examples, texts.indices)))
         return search(examples, vectors, texts.places, self.scale)
 
     def metrics(self, examples: Examples, scores: np.ndarray) -> dict[str, float]:
-        means = dict(zip(SEARCH_COLUMNS, scores[first_query_examples(examples)].mean(axis=0).tolist()))
-        return {name: means[name] for name in _METRICS}
+        columns = _by_name(scores[first_query_examples(examples)])
+        return {name: float(columns[name].mean()) for name in _METRICS}
 
     def replicates(self, examples: Examples, scores: np.ndarray, jackknife: Jackknife) -> dict[str, np.ndarray]:
-        is_counted = np.isin(np.arange(len(examples)), first_query_examples(examples))
-        columns = dict(zip(SEARCH_COLUMNS, scores.T))
+        is_counted = _mask(examples, first_query_examples(examples))
+        columns = _by_name(scores)
         return {name: jackknife.means(columns[name] * is_counted, is_counted) for name in _METRICS}
 
     def per_example(self, examples: Examples, scores: np.ndarray) -> list[ExampleMetrics]:
@@ -169,7 +165,7 @@ class Embed(Task):
 
     def worst_mistakes(self, examples: Examples, scores: np.ndarray, count: int) -> list[WrongExample]:
         """Returns the queries for which a wrong passage comes first."""
-        columns = dict(zip(SEARCH_COLUMNS, scores.T))
+        columns = _by_name(scores)
         queries = first_query_examples(examples)
         wrong_queries = queries[columns["rank"][queries] > 1]
         worst_first = wrong_queries[np.argsort(-columns["loss"][wrong_queries], kind="stable")]
@@ -185,31 +181,15 @@ class Embed(Task):
         ]
 
 
-def _tokenize(encoder: PooledTextEncoder, rows: list[RetrievalRow], key_by_tokens: dict[int, int]) -> Examples:
-    """Texts with the same tokens, as after a cut, are the same to the model. `key_by_tokens` gives them one key."""
-    builder = ExampleBuilder()
-    text_keys = []
-    relevance = []
-    for start in range(0, len(rows), _ROWS_TOKENIZED_AT_ONCE):
-        group = rows[start : start + _ROWS_TOKENIZED_AT_ONCE]
-        query_texts = list(dict.fromkeys(row.query for row in group))
-        passage_texts = list(dict.fromkeys(passage for row in group for passage in row.positives + row.negatives))
-        queries = dict(zip(query_texts, encoder.encode(query_texts, encoder.modules.prompt(QUERY))))
-        passages = dict(zip(passage_texts, encoder.encode(passage_texts, encoder.modules.prompt(DOCUMENT))))
+def _by_name(scores: np.ndarray) -> dict[str, np.ndarray]:
+    """Returns each of the `SEARCH_COLUMNS` of (examples, columns) scores."""
+    return dict(zip(SEARCH_COLUMNS, scores.T))
 
-        for row in group:
-            query_key = key_by_tokens.setdefault(hash(tuple(queries[row.query].ids)), text_key(row.query))
-            builder.add(row.number, queries[row.query])
-            text_keys.append((query_key, 0))
-            for passage in row.positives + row.negatives:
-                passage_key = key_by_tokens.setdefault(hash(tuple(passages[passage].ids)), text_key(passage))
-                builder.add(row.number, passages[passage])
-                text_keys.append((query_key, passage_key))
-            relevance += [QUERY_ALONE] + [POSITIVE] * len(row.positives) + [NEGATIVE] * len(row.negatives)
-    keys = np.array(text_keys, np.int64).reshape(-1, 2)
-    return replace(builder.build(), text_keys=keys, relevance=np.array(relevance, np.int32))
+
+def _mask(examples: Examples, indices: Sequence[int] | np.ndarray) -> np.ndarray:
+    """Marks the examples at these indices: bool (examples,)."""
+    return np.isin(np.arange(len(examples)), indices)
 
 
 def _passage_count(examples: Examples) -> int:
-    assert examples.text_keys is not None
-    return len(np.unique(examples.text_keys[examples.relevance != QUERY_ALONE, 1]))
+    return len(first_passage_examples(examples))

@@ -51,6 +51,10 @@ class LlamaServer:
     def __init__(self, client):
         self._client = client
 
+    def embeddings(self, texts):
+        reply = self._client.post("/v1/embeddings", json={"input": texts}).json()
+        return [item["embedding"] for item in reply["data"]]
+
     def top_tokens(self, prompt, image):
         """Returns the ten likeliest next tokens and their log-probabilities. `MEDIA_MARKER` stands for the image."""
         content = {"prompt_string": prompt, "multimodal_data": [base64.b64encode(image.read_bytes()).decode()]}

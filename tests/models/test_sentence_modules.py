@@ -5,19 +5,33 @@ import shutil
 
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 import macft
+from macft.adapters.source import open_source
+from macft.convert.verification.contents import CheckFailed, check_tokenizer_and_config
 from macft.errors import MacftError
+from macft.serving.server import _say_what_embeddings_need
 from tests.support import oracle, runs
 from tests.support.machines import MACHINES, TORCH, needs_mlx
-from tests.support.sentence_models import MEAN_POOLING, library_model, saved_by_the_library, search_rows, with_old_files
+from tests.support.sentence_models import (
+    MEAN_POOLING,
+    library_model,
+    like_qwen3_embedding,
+    saved_by_the_library,
+    search_rows,
+    with_old_files,
+)
+from tests.support.tiny import make_config
 
-TEXTS = ["The Sea", " a rope, and a KNOT ", "the tide turns at dawn, " * 30]
+TEXTS = ["The Sea", "ΟΔΟΣ <CAPS> Σ", " a rope, and a KNOT ", "the tide turns at dawn, " * 30]
 PROMPTS = {"query": "Query: ", "document": "A passage says: ", "topic": "Topic: "}
 OLD_FLAGS = {"word_embedding_dimension": 128, "pooling_mode_cls_token": True, "pooling_mode_mean_sqrt_len_tokens": True}
 MODELS = {
-    "old files": lambda tiny, folder: with_old_files(
-        tiny("mpnet"), folder, (), OLD_FLAGS, {"prompts": PROMPTS}, do_lower_case=True, max_seq_length=150
+    "old files": lambda tiny, folder: with_capital_token(
+        with_old_files(
+            tiny("mpnet"), folder, (), OLD_FLAGS, {"prompts": PROMPTS}, do_lower_case=True, max_seq_length=150
+        )
     ),
     "dense layers": lambda tiny, folder: saved_by_the_library(
         tiny("roberta"),
@@ -29,8 +43,17 @@ MODELS = {
         default_prompt_name="topic",
         truncate_dim=32,
     ),
+    "Qwen3-Embedding": lambda _, folder: like_qwen3_embedding(folder),
     "chat template": lambda tiny, folder: saved_by_the_library(tiny("qwen3"), folder, "lasttoken", prompts=PROMPTS),
 }
+
+
+def with_capital_token(folder):
+    """Gives the tokenizer a special token that `do_lower_case` must leave whole, as it does BERT's [SEP]."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokenizer.add_tokens(["<CAPS>"], special_tokens=True)
+    tokenizer.save_pretrained(folder)
+    return folder
 
 
 def assert_same_vectors(model, library, atol=1e-4):
@@ -66,8 +89,7 @@ def test_a_plain_base_becomes_a_model_for_the_library_and_goes_to_the_hub(
     prompts = {"data__query_prompt": "query: ", "data__document_prompt": "passage: ", "data__max_length": 48}
     run = train(model=tiny_model(family), data__train=search_rows(8), train__steps=2, **prompts, **extra)
     tuned = macft.load(run, machine=TORCH)
-    for to in ("mlx", "gguf"):
-        assert runs.macft_cli("export", run, "--to", to, "--out", to).refused("embedding model")
+    assert runs.macft_cli("export", run, "--to", "mlx", "--out", "mlx").refused("embedding model")
     if "method" not in extra:
         assert (
             runs.macft_cli("export", run, "--to", "peft", "--out", "peft", "--json").json["check"]["library"] == "peft"
@@ -134,6 +156,61 @@ def test_a_prompt_is_chosen_by_name(tiny_model, tmp_path):
         model.embed(["sea"], prompt_name="querry")
     with pytest.raises(MacftError, match="Only an embedding model"):
         macft.load(tiny_model("bert")).embed(["sea"], prompt_name="query")
+
+
+def update_json(path, changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("gemma3_text", {"use_bidirectional_attention": True}),
+        ("qwen3", {"use_bidirectional_attention": True}),
+        ("qwen2", {"is_causal": False}),
+    ],
+)
+def test_a_decoder_that_attends_in_both_directions_is_refused_in_any_family(family, changes, tmp_path):
+    make_config(family).save_pretrained(tmp_path / "model")
+    update_json(tmp_path / "model" / "config.json", changes)
+    with pytest.raises(MacftError, match=f"both directions .{next(iter(changes))}"):
+        macft.load(tmp_path / "model")
+
+
+def test_a_models_own_code_and_an_end_token_that_is_not_added_are_pointed_out(llama, tmp_path, capsys):
+    folder = with_old_files(llama, tmp_path / "model", pooling={"pooling_mode": "lasttoken"})
+    macft.load(folder, machine=TORCH).embed(["sea"])
+    assert "Note" not in capsys.readouterr().err
+    update_json(folder / "config.json", {"auto_map": {"AutoModel": "modeling.Bidirectional"}})
+    update_json(folder / "tokenizer_config.json", {"add_eos_token": True})
+    macft.load(folder, machine=TORCH).embed(["sea"])
+    notices = capsys.readouterr().err
+    assert "trust_remote_code" in notices and "add_eos_token" in notices
+
+
+def test_a_table_says_when_its_passages_or_whole_texts_are_not_what_is_embedded(tiny_model, tmp_path, capsys):
+    model = macft.load(with_old_files(tiny_model("bert"), tmp_path / "model"), machine=TORCH)
+    model.embed(search_rows(2), prompt_name="query")
+    assert "Note" not in capsys.readouterr().err
+    model.embed(search_rows(2), prompt_name="document")
+    assert "data.text_column=positive" in capsys.readouterr().err
+    model.embed([{"word": "sea", "text": "the sea"}])
+    assert "without this model's pooling" in capsys.readouterr().err
+
+
+def test_a_server_says_that_requests_need_a_prompts_name(tiny_model, tmp_path, capsys):
+    for name, prompts in (("plain", {}), ("prompted", PROMPTS)):
+        folder = with_old_files(tiny_model("bert"), tmp_path / name, prompts={"prompts": prompts})
+        _say_what_embeddings_need({name: open_source(str(folder))})
+        assert ("prompt_name" in capsys.readouterr().err) == bool(prompts)
+
+
+def test_an_export_whose_tokenizer_loses_the_end_token_fails_its_check(tmp_path):
+    folder = like_qwen3_embedding(tmp_path / "model")
+    exported = shutil.copytree(folder, tmp_path / "exported")
+    update_json(exported / "tokenizer.json", {"post_processor": None})
+    with pytest.raises(CheckFailed, match="other special tokens"):
+        check_tokenizer_and_config(open_source(str(folder)), open_source(str(exported)))
 
 
 @needs_mlx

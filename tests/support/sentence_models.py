@@ -3,7 +3,9 @@
 import json
 import shutil
 
-from tests.support.tiny import corpus
+from safetensors.numpy import load_file, save_file
+
+from tests.support.tiny import byte_level_tokenizer, corpus, make_model
 
 MEAN_POOLING = {"word_embedding_dimension": 128, "pooling_mode_mean_tokens": True, "pooling_mode_cls_token": False}
 
@@ -39,6 +41,22 @@ def with_old_files(base, folder, after_pooling=("Normalize",), pooling=MEAN_POOL
     for name, content in files.items():
         (folder / name).parent.mkdir(exist_ok=True)
         (folder / name).write_text(json.dumps(content))
+    return folder
+
+
+def like_qwen3_embedding(folder):
+    """Saves a model with Qwen3-Embedding-8B's files: no head, bare tensor names, and an end token that is not EOS."""
+    tokenizer = byte_level_tokenizer(("<|im_start|>", "<|endoftext|>", "<|im_end|>"), frame="$A <|endoftext|>")
+    base = make_model(folder.with_name("qwen3"), "qwen3", tokenizer=tokenizer, tie_word_embeddings=False)
+    tensors = load_file(base / "model.safetensors")
+    del tensors["lm_head.weight"]
+    bare_tensors = {name.removeprefix("model."): values for name, values in tensors.items()}
+    save_file(bare_tensors, base / "model.safetensors", {"format": "pt"})
+
+    pooling = MEAN_POOLING | {"pooling_mode_mean_tokens": False, "pooling_mode_lasttoken": True}
+    prompts = {"prompts": {"query": "Instruct: Find the answer\nQuery:", "document": ""}}
+    with_old_files(base, folder, pooling=pooling, prompts=prompts)
+    (folder / "sentence_bert_config.json").unlink()
     return folder
 
 

@@ -6,6 +6,7 @@ import pytest
 import macft
 from macft.recipe import Recipe, nested
 from macft.training.gradients import GradientAccumulator
+from macft.training.setup import open_data, set_up
 from macft.training.startup import start_run
 from macft.training.step_batches import step_batch
 from tests.support import oracle, runs, samples
@@ -207,8 +208,6 @@ def test_a_large_steps_loss_is_differentiated_in_parts(encoder, first_step, tmp_
 
 
 def test_a_step_has_32_rows_unless_the_recipe_says_otherwise(encoder):
-    from macft.training.setup import set_up
-
     data = {"train": search_rows(40, negatives=2), "valid": "none"}
     setup = set_up(Recipe(model=encoder, data=data))
     assert (setup.recipe.task, setup.recipe.train.batch_size, setup.recipe.data.max_length) == ("embed", 32, 40)
@@ -231,3 +230,26 @@ def test_a_step_has_32_rows_unless_the_recipe_says_otherwise(encoder):
 def test_settings_that_would_teach_nothing_are_refused(rows, setting, message, encoder, tmp_path):
     file = samples.write_rows(tmp_path / "rows.jsonl", rows)
     assert runs.macft_cli("data", f"model={encoder}", f"data.train={file}", setting).refused(message)
+
+
+@pytest.mark.parametrize(
+    ("name", "prompts", "prefix", "settings", "message"),
+    [
+        ("e5-small-v2", {}, "", {}, "E5 was trained"),
+        ("e5-small-v2", {}, "query: ", {}, None),
+        ("e5-small-v2", {}, "", {"query_prompt": ""}, None),
+        ("e5-small-v2", {}, "query: ", {"query_prompt": "query: "}, "twice"),
+        ("model", {"web_search_query": "Search: "}, "", {}, "It has web_search_query"),
+        ("model", {"passage": "Passage: "}, "", {}, None),
+        ("model", {}, "the same opening, " * 20, {}, "cannot tell 3 texts"),
+    ],
+)
+def test_texts_that_reach_the_model_otherwise_than_meant_are_pointed_out(
+    name, prompts, prefix, settings, message, tiny_model, tmp_path, capsys
+):
+    model = with_old_files(tiny_model("bert"), tmp_path / name, prompts={"prompts": prompts})
+    rows = [{"query": prefix + word, "positive": f"on {word}"} for word in ("sea", "sky", "rope", "moon")]
+    capsys.readouterr()
+    open_data(Recipe(model=model, data={"train": rows, "valid": "none", **settings}))
+    notices = capsys.readouterr().err
+    assert message in notices if message else "Note" not in notices

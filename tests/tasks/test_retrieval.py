@@ -5,10 +5,12 @@ import csv
 import numpy as np
 import pytest
 
+from macft.data.reading.passage_cells import CellPassage, read_passages
+from macft.data.reading.rows import SkipRow
 from macft.errors import MacftError
 from macft.models.base import open_model
 from macft.recipe import Data, Recipe
-from macft.tasks.common.retrieval_rows import read_retrieval_splits
+from macft.tasks.common.retrieval_rows import read_retrieval_splits, text_key
 from macft.tasks.common.row_reader import RowReader
 from macft.tasks.metrics.retrieval import Rankings, ranks_of_relevant
 from macft.training.setup import open_data
@@ -30,6 +32,21 @@ LAYOUTS = {
             "negative_passages": [{"text": "sand"}, {"text": "rock"}],
         },
         {"query": "sky", "positive_passages": [{"title": "", "text": "stars"}], "negative_passages": []},
+    ],
+    "gaps in lists": [
+        {"query": "sea", "positive": ["waves", None], "negative": ("sand", "rock")},
+        {"query": "sky", "positive": ("stars",), "negative": [float("nan")]},
+    ],
+    "as pandas names them": [
+        {"query": "sea", "positive": "waves", "negative": "sand", "negative.1": "rock"},
+        {"query": "sky", "positive": "stars"},
+    ],
+    "marked objects": [
+        {
+            "query": "sea",
+            "passages": [{"text": text, "is_selected": int(text == "waves")} for text in ("sand", "waves", "rock")],
+        },
+        {"query": "sky", "passages": [{"text": "stars", "label": 3}]},
     ],
     "labelled": [
         {"question": query, "passage": passage, "label": label}
@@ -64,6 +81,39 @@ def test_other_columns_can_be_named_and_graded_pairs_are_refused(llama):
     assert read(llama, [rows], text_column="frage", pair_column="absatz") == [("sea", ["[1] waves"], [])]
 
 
+@pytest.mark.parametrize("text", ['("a quotation")', "['open', 'and' never closed]", '{"id": 3}', "[citation needed]"])
+def test_a_passage_that_only_resembles_a_list_stays_text(text):
+    assert read_passages(text) == [CellPassage(text)]
+
+
+def test_a_damaged_list_is_not_taken_for_one_passage():
+    with pytest.raises(SkipRow, match="Excel"):
+        read_passages(str(["a long passage"] * 3000)[:32_767])
+    for text in ("[\u201cwaves\u201d, \u201csalt\u201d]", "['it's wet', 'salt']", '["waves"; "salt"]'):
+        with pytest.raises(SkipRow, match="straight quotation marks"):
+            read_passages(text)
+
+
+@pytest.mark.parametrize(
+    "passages",
+    [{"pos": [7, 12]}, {"pos": "[7, 12]"}, {"positive": "doc_17"}, {"positive": "waves", "negative": ["D155", "D9"]}],
+    ids=str,
+)
+def test_ids_are_not_taken_for_passages(passages, llama):
+    rows = [{"query": "sea", **passages}]
+    with pytest.raises(MacftError, match="ids or numbers"):
+        read(llama, [rows])
+    assert read(llama, [rows], pair_column=next(iter(passages)))
+
+
+def test_a_positive_that_is_labelled_0_is_asked_about(llama):
+    rows = [{"anchor": "sea", "positive": "waves", "label": 1}, {"anchor": "sea", "positive": "sand", "label": 0}]
+    with pytest.raises(MacftError, match=r"data\.label_column=label"):
+        read(llama, [rows])
+    assert read(llama, [rows], label_column="label") == [("sea", ["waves"], ["sand"])]
+    assert read(llama, [rows], pair_column="positive") == [("sea", ["waves"], []), ("sea", ["sand"], [])]
+
+
 def split_keys(model, rows, valid="auto"):
     _, _, dataset = open_data(Recipe(model=model, data={"train": rows, "valid": valid}))
     return [[set(keys) - {0} for keys in split.text_keys.T.tolist()] for split in (dataset.train, dataset.valid)]
@@ -88,6 +138,13 @@ def test_a_validation_file_loses_only_the_queries_that_training_has(llama):
     valid = [rows[0] | {"positive": "another"}, rows[1] | {"query": "new"}]
     (_, train_passages), (valid_queries, valid_passages) = split_keys(llama, rows, valid)
     assert len(valid_queries) == 1 and valid_passages < train_passages
+
+
+def test_a_validation_file_loses_a_pair_that_training_has_the_other_way_round(llama):
+    rows = [{"query": f"question {number}", "positive": f"passage {number}"} for number in range(4)]
+    valid = [{"query": "passage 0", "positive": "question 0"}, {"query": "passage 1", "positive": "question 2"}]
+    _, (valid_queries, _) = split_keys(llama, rows, valid)
+    assert valid_queries == {text_key("passage 1")}
 
 
 def test_the_metrics_are_scikit_learns_and_a_tie_is_lost():

@@ -33,6 +33,8 @@ class GgufAdapterFormat(AdapterFormat):
 
     def make_request(self, source: Source, options: ExportOptions) -> ExportRequest:
         check_llama_cpp_can_run(source, is_merged=False)
+        if source.metadata.sentence_modules:
+            raise MacftError("A GGUF adapter cannot say how an embedding model pools. Use --to gguf.")
         if source.model.embedding_changes:
             raise MacftError("This adapter changes the embedding or the head, which a GGUF base holds. Use --to gguf.")
         if adapted_tower_modules(source):

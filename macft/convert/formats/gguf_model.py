@@ -16,7 +16,7 @@ from macft.adapters.metadata import metadata_record
 from macft.adapters.source import Source
 from macft.convert.formats.base import Destination, Library, ModelFormat
 from macft.convert.formats.usage import IMAGE_FILE, IMAGE_QUESTION, UsageContext, code_block, escaped_json
-from macft.convert.gguf import file_names, ollama
+from macft.convert.gguf import embedding_models, file_names, ollama
 from macft.convert.gguf.destination import GgufFileDestination
 from macft.convert.gguf.file_names import ADAPTER, PROJECTOR, Companion
 from macft.convert.quantizing.grid import Grid
@@ -25,6 +25,7 @@ from macft.convert.tower import without_tower_lora
 from macft.convert.verification.contents import CheckFailed
 from macft.errors import MacftError
 from macft.files import write_json
+from macft.models.outputs import ModelOutput
 from macft.models.weights.store import Weights
 from macft.notices import notice, say
 from macft.ownership.records import METADATA
@@ -51,6 +52,12 @@ class GgufFormat(ModelFormat):
 
     def make_request(self, source: Source, options: ExportOptions) -> ExportRequest:
         check_llama_cpp_can_run(source, is_merged=not options.separate_adapter)
+        is_merged_at_four_bits = self.quantizations[options.quantize] == 4 and not options.separate_adapter
+        if is_merged_at_four_bits and not source.has_lm_head:
+            raise MacftError(
+                "Only a language model can be calibrated, and plain rounding to 4 bits would erase much of an "
+                "embedding model's tuning. Use --quantize 8, or add --separate-adapter."
+            )
         if options.separate_adapter:
             request = _separate_adapter_request(source, options)
         else:
@@ -111,6 +118,10 @@ class GgufFormat(ModelFormat):
         else:
             ollama.write_modelfile(request.source, layout, model_path, projector_name)
         writer.write_model(request, layout, model_path, _companions(request))
+        modules = request.source.metadata.sentence_modules
+        if modules:
+            say(f"To embed: {_embedding_command(model_path)}")
+            embedding_models.say_what_is_left_to_the_client(modules)
 
     def read_back(self, request: ExportRequest, folder: Path) -> tuple[Weights, Adapter]:
         from macft.convert.gguf import check, projector
@@ -119,6 +130,7 @@ class GgufFormat(ModelFormat):
         model_path = _model_path(request, folder)
         reader = GgufReader(model_path, request.base.spec)
         check.check_header(reader, request.base.spec)
+        check.check_pooling(reader, request.source)
         for companion in _companions(request):
             if not companion.matches(model_path):
                 raise CheckFailed(f"its base does not name its {companion.kind}")
@@ -169,6 +181,8 @@ class GgufFormat(ModelFormat):
         gguf_files = [file for file in context.files if file_names.is_gguf(file)]
         models = [file for file in gguf_files if not file_names.is_adapter(file) and not file_names.is_projector(file)]
         model_path = (models or gguf_files)[0]
+        if context.metadata.output is ModelOutput.POOLED_STATE:
+            return code_block("sh", f"hf download {context.repo} --local-dir .\n{_embedding_command(model_path)}")
         if PROJECTOR.is_needed_by(model_path):
             command = _image_command(model_path, has_adapter=ADAPTER.is_needed_by(model_path))
             return code_block("sh", f"hf download {context.repo} --local-dir .\n{command}")
@@ -179,10 +193,16 @@ class GgufFormat(ModelFormat):
 
 def check_llama_cpp_can_run(source: Source, *, is_merged: bool) -> None:
     """Refuses a kind of model or of adapter that llama.cpp does not have."""
-    if not source.has_lm_head:
+    modules = source.metadata.sentence_modules
+    if modules and source.model.spec.family.is_encoder:
         raise MacftError(
-            "GGUF is written for language models, and not for classifiers, encoders or embedding models. Export to hf."
+            "GGUF is written for an embedding model that is a decoder, such as Qwen3-Embedding, and this one is an "
+            "encoder. Export to hf, or use macft serve."
         )
+    if modules:
+        embedding_models.check_embedding_model(source, modules)
+    elif not source.has_lm_head:
+        raise MacftError("GGUF is written for language models, and not for classifiers or encoders. Export to hf.")
     if source.adapter.is_dora and not is_merged:
         raise MacftError("llama.cpp has no DoRA, so it must be merged. Use --to gguf, without --separate-adapter.")
 
@@ -234,6 +254,14 @@ def _image_command(model_path: Path, *, has_adapter: bool) -> str:
         words += ["--lora", escaped_json(ADAPTER.beside(model_path).name)]
     words += token_limit_flags(projector_path)
     return " ".join([*words, f'--jinja --image {IMAGE_FILE} --prompt "{IMAGE_QUESTION}"'])
+
+
+def _embedding_command(model_path: Path) -> str:
+    """Returns the command that serves an embedding model, with its adapter if that is separate."""
+    command = f"llama-server --embeddings --model {escaped_json(model_path.name)}"
+    if ADAPTER.is_needed_by(model_path):
+        command += f" --lora {escaped_json(ADAPTER.beside(model_path).name)}"
+    return command
 
 
 def _model_path(request: ExportRequest, folder: Path) -> Path:

@@ -8,6 +8,7 @@ import gguf
 import numpy as np
 
 from macft.adapters.adapter import A, Adapter, B, Tensors
+from macft.adapters.source import Source
 from macft.convert.gguf.header import header_settings
 from macft.convert.gguf.layout import GgufLayout, adapted_matrices
 from macft.convert.gguf.reader import GgufReader
@@ -47,6 +48,18 @@ def check_header(reader: GgufReader, spec: ModelSpec) -> None:
                 wrong_keys.append(key)
     if wrong_keys:
         raise CheckFailed(f"its header has the wrong {listing(wrong_keys)}")
+
+
+def check_pooling(reader: GgufReader, source: Source) -> None:
+    """Checks that llama.cpp would pool an embedding model as it does itself, after the same special tokens."""
+    modules = source.metadata.sentence_modules
+    if modules is None:
+        return
+    modes = {gguf.PoolingType.MEAN: ("mean",), gguf.PoolingType.LAST: ("lasttoken",)}
+    if modes.get(reader.settings.get("pooling_type", gguf.PoolingType.NONE)) != modules.pooling:
+        raise CheckFailed("its header has the wrong pooling_type")
+    if reader.special_prefix_and_suffix != source.model.tokenizer.special_prefix_and_suffix:
+        raise CheckFailed("llama.cpp would put other special tokens around a text")
 
 
 def _wrong_attention_keys(reader: GgufReader, spec: ModelSpec, index: int) -> list[str]:

@@ -36,7 +36,7 @@ _QUOTABLE = re.compile(r'[^\r\n"]+')
 def write_modelfile(source: Source, layout: "GgufLayout", model_path: Path, projector_name: str | None) -> None:
     """Writes a Modelfile beside the model, unless Ollama would ignore its chat template."""
     renderer = _BUILT_IN_RENDERERS.get(layout.family.name)
-    if renderer:
+    if renderer and source.has_lm_head:
         notice(
             f"No Modelfile is written. Ollama ignores a Modelfile's template for {layout.spec.model_type}, "
             f"and prompts with its own for {renderer}, which need not be the one that this model learned. "
@@ -77,17 +77,23 @@ def modelfile_text(source: Source, model_name: str, projector_name: str | None =
     if projector_name:
         lines.append(f"FROM ./{projector_name}")
 
+    if source.has_lm_head:
+        lines += _generation_lines(source)
+    lines.insert(1, _checksum_line(lines))
+    return "\n".join(lines) + "\n"
+
+
+def _generation_lines(source: Source) -> list[str]:
+    """Returns the lines that give a language model's chat template and stop tokens."""
     template = chat_template(source)
     go_template = _go_template(template) if template else "{{ .Prompt }}"
-    lines.append(f'TEMPLATE """{go_template}"""')
+    lines = [f'TEMPLATE """{go_template}"""']
 
     for token_id in stop_tokens(source):
         stop_text = source.model.tokenizer.decode([token_id])
         if _QUOTABLE.fullmatch(stop_text):
             lines.append(f'PARAMETER stop "{stop_text}"')
-
-    lines.insert(1, _checksum_line(lines))
-    return "\n".join(lines) + "\n"
+    return lines
 
 
 def is_unedited_modelfile(path: Path, model_name: str) -> bool:

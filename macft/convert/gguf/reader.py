@@ -51,6 +51,15 @@ def open_gguf(path: Path) -> gguf.GGUFReader:
         raise OSError(f"{path.name} came out cut short, as on a full disk") from error
 
 
+def _added_tokens(file: gguf.GGUFReader, role: str) -> list[int]:
+    """Returns the `bos` or the `eos` token if llama.cpp adds it to each text, and otherwise nothing."""
+    is_added = file.get_field(f"tokenizer.ggml.add_{role}_token")
+    token = file.get_field(f"tokenizer.ggml.{role}_token_id")
+    if is_added and token and is_added.contents():
+        return [token.contents()]
+    return []
+
+
 class GgufReader:
     """Reads a model or an adapter back in float32. Each `name` is transformers', and so is the layout of the values."""
 
@@ -66,6 +75,9 @@ class GgufReader:
         for key, field in file.fields.items():
             if not key.startswith("tokenizer."):
                 self.settings[key.removeprefix(f"{self._gguf_architecture}.")] = field.contents()
+
+        self.special_prefix_and_suffix = (_added_tokens(file, "bos"), _added_tokens(file, "eos"))
+        """The tokens that llama.cpp puts before a text, and those that it puts after."""
 
         # Only locations are kept. The library maps the whole file, and what is read through it stays resident.
         self._tensors: dict[str, _EncodedTensor] = {}

@@ -6,6 +6,7 @@ import re
 import gguf
 
 from macft.adapters.source import Source
+from macft.convert.gguf.embedding_models import added_end_token
 from macft.convert.stop_tokens import chat_template, stop_tokens
 from macft.errors import MacftError
 from macft.json_types import JsonObject
@@ -203,19 +204,25 @@ def _check_normalizer(normalizer: JsonObject) -> None:
 
 
 def _add_special_tokens(writer: gguf.GGUFWriter, source: Source) -> None:
-    """Adds the tokens that open and end a text, and the chat template."""
+    """Adds the tokens that open and end a text, and what a language model needs to chat."""
     tokenizer = source.model.tokenizer
-    template = chat_template(source)
     opening_ids = tokenizer.special_prefix_and_suffix[0]
     writer.add_add_bos_token(bool(opening_ids))
-    writer.add_add_eos_token(False)
-    writer.add_eos_token_id(tokenizer.eos)
+    end_id = added_end_token(source)
+    writer.add_add_eos_token(end_id is not None)
+    writer.add_eos_token_id(tokenizer.eos if end_id is None else end_id)
     bos_id = opening_ids[0] if opening_ids else tokenizer.library.bos_token_id
     if bos_id is not None:
         writer.add_bos_token_id(bos_id)
     if tokenizer.library.unk_token_id is not None:
         writer.add_unk_token_id(tokenizer.library.unk_token_id)
+    if source.has_lm_head:
+        _add_template_and_stop_tokens(writer, source)
 
+
+def _add_template_and_stop_tokens(writer: gguf.GGUFWriter, source: Source) -> None:
+    tokenizer = source.model.tokenizer
+    template = chat_template(source)
     # The header has room for two stop tokens beside EOS: the end of a turn, and the end of a message.
     stop_ids = stop_tokens(source)
     if template and template.end_of_turn:

@@ -11,6 +11,7 @@ import numpy as np
 from macft.adapters.adapter import A, Adapter, B
 from macft.adapters.source import Source
 from macft.checksums import file_checksum
+from macft.convert.gguf.embedding_models import pooling_settings
 from macft.convert.gguf.file_names import Companion
 from macft.convert.gguf.header import differences_from_transformers, header_settings, rope_tensors
 from macft.convert.gguf.layout import GgufLayout, adapted_matrices
@@ -106,7 +107,8 @@ def _add_header(writer: gguf.GGUFWriter, request: ExportRequest, layout: GgufLay
     writer.add_name(_model_name(request.source))
     writer.add_file_type(_FILE_TYPES_BY_BITS[request.bits])
     writer.add_quantization_version(gguf.GGML_QUANT_VERSION)
-    for key, value in header_settings(layout).items():
+    settings = header_settings(layout) | pooling_settings(request.source)
+    for key, value in settings.items():
         add_setting(writer, f"{layout.family.name}.{key}", value)
     for difference in differences_from_transformers(layout):
         notice(difference)

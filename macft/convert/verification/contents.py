@@ -64,6 +64,8 @@ def check_tokenizer_and_config(source: Source, exported: Source) -> None:
         exported_ids = exported.model.tokenizer.encode(SAMPLE_TEXTS)
         if exported_ids != source.model.tokenizer.encode(SAMPLE_TEXTS):
             raise CheckFailed("its tokenizer gives other tokens")
+        if exported.model.tokenizer.special_prefix_and_suffix != source.model.tokenizer.special_prefix_and_suffix:
+            raise CheckFailed("its tokenizer puts other special tokens around a text")
     if not is_same_model(exported.model.spec, source.model.spec):
         raise CheckFailed("its config describes another model")
     if exported.metadata.sentence_modules != source.metadata.sentence_modules:

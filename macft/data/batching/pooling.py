@@ -7,7 +7,7 @@ its own vectors. This is gradient caching (Gao et al., 2021).
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -17,14 +17,6 @@ from macft.data.examples import Examples
 from macft.models.sentence_modules.modules import Dense, Normalize, SentenceModules
 
 _MIN_NORM = 1e-12  # As in torch's `normalize`.
-_ACTIVATIONS: dict[str, Callable[[Framework, Array], Array]] = {
-    "Identity": lambda _, x: x,
-    "Tanh": lambda framework, x: framework.xp.tanh(x),
-    "ReLU": lambda framework, x: x * (x > 0),
-    "GELU": lambda framework, x: x * (1 + framework.xp.erf(x / math.sqrt(2))) / 2,
-    "SiLU": lambda framework, x: x * framework.xp.sigmoid(x),
-    "Sigmoid": lambda framework, x: framework.xp.sigmoid(x),
-}
 
 
 class VectorLoss(ABC):
@@ -76,6 +68,7 @@ class Pooling(VectorObjective):
 
     @staticmethod
     def of(modules: SentenceModules, examples: Examples, micro_batch: Sequence[int]) -> "Pooling":
+        """Reads which tokens to pool from the loss masks of the micro-batch's examples."""
         masks = [examples.loss_mask[examples.spans(index)[0]] for index in micro_batch]
         counts = np.array([np.count_nonzero(mask) for mask in masks])
         first_positions = np.array([mask.argmax() for mask in masks])
@@ -96,35 +89,79 @@ class Pooling(VectorObjective):
 
     def _pool(self, framework: Framework, hidden: Array, mode: str) -> Array:
         """Maps (loss positions, hidden_size), which may be padded, to (texts, hidden_size)."""
-        starts = (np.cumsum(self.counts) - self.counts).astype(np.int32)
-        lasts = (starts + self.counts - 1).astype(np.int32)
         if mode == "cls":
-            return hidden[framework.upload(starts)]
+            return hidden[framework.upload(self._starts)]
         if mode == "lasttoken":
-            return hidden[framework.upload(lasts)]
+            return hidden[framework.upload(self._lasts)]
         if mode == "max":
-            return _max_pool(framework, hidden, starts, lasts)
+            return self._max_pool(framework, hidden)
+        return self._weighted_sum(framework, hidden, self._weights(mode))
 
-        text_numbers = np.arange(len(self.counts), dtype=np.int32)
-        text_of_position = np.repeat(text_numbers, self.counts)
+    @property
+    def _starts(self) -> np.ndarray:
+        """(texts,): the index of each text's first loss position among all of them."""
+        ends = np.cumsum(self.counts)
+        return (ends - self.counts).astype(np.int32)
+
+    @property
+    def _lasts(self) -> np.ndarray:
+        """(texts,): the index of each text's last one."""
+        ends = np.cumsum(self.counts)
+        return (ends - 1).astype(np.int32)
+
+    @property
+    def _text_of_position(self) -> np.ndarray:
+        """(loss positions,): the number of the text that each is in."""
+        return np.repeat(_indices(len(self.counts)), self.counts)
+
+    def _weights(self, mode: str) -> np.ndarray:
+        """Returns (loss positions,): the weight of each in its text's vector, for one of the three kinds of mean."""
+        text_of_position = self._text_of_position
         weights = np.ones(len(text_of_position))
         if mode == "weightedmean":
-            weights = np.arange(len(weights)) + (self.first_positions - starts + 1)[text_of_position]
-        totals = np.add.reduceat(weights, starts)
+            # A token weighs as much as its place in the text, counted from 1 and with any prompt.
+            offsets = self.first_positions - self._starts + 1
+            weights = np.arange(len(weights)) + offsets[text_of_position]
+        totals = np.add.reduceat(weights, self._starts)
         if mode == "mean_sqrt_len_tokens":
             totals = np.sqrt(totals)
-        weights = (weights / totals[text_of_position]).astype(np.float32)
+        return np.asarray(weights / totals[text_of_position], np.float32)
 
-        # A matmul adds in a fixed order, which a scatter on a GPU would not.
+    def _weighted_sum(self, framework: Framework, hidden: Array, weights: np.ndarray) -> Array:
+        """Adds up each text's hidden states. A matmul adds in a fixed order, which a scatter on a GPU would not."""
         padding = (0, len(hidden) - len(weights))
-        is_member = framework.upload(np.pad(text_of_position, padding)) == framework.upload(text_numbers)[:, None]
-        return (is_member * framework.upload(np.pad(weights, padding))) @ hidden
+        text_of_position = framework.upload(np.pad(self._text_of_position, padding))
+        padded_weights = framework.upload(np.pad(weights, padding))
+        texts = framework.upload(_indices(len(self.counts)))
+        is_member = text_of_position == texts[:, None]  # (texts, loss positions)
+        return (is_member * padded_weights) @ hidden
+
+    def _max_pool(self, framework: Framework, hidden: Array) -> Array:
+        """Finds where each text's maxima are without a gradient, so that only they are kept for the backward pass."""
+        # A row has one text's positions, and repeats the last of them up to the longest text's number.
+        steps = _indices(self.counts.max())
+        position_rows = np.minimum(self._starts[:, None] + steps, self._lasts[:, None])
+        positions = framework.upload(position_rows)
+        candidates = framework.stop_gradient(hidden)[positions]
+        best_steps = framework.xp.argmax(candidates, 1)  # (texts, hidden_size)
+
+        texts = framework.upload(_indices(len(self.counts)))
+        features = framework.upload(_indices(hidden.shape[1]))
+        best_positions = positions[texts[:, None], best_steps]
+        return hidden[best_positions, features]
+
+
+def _indices(count: int) -> np.ndarray:
+    """Returns the numbers below `count`, in the type that both backends index with."""
+    return np.arange(count, dtype=np.int32)
 
 
 def normalized(framework: Framework, vectors: Array) -> Array:
     """Scales each row of (texts, dimensions) to a length of 1."""
     squared_norms = (vectors * vectors).sum(1)[:, None]
-    return vectors / framework.xp.sqrt(framework.xp.clip(squared_norms, _MIN_NORM**2, None))
+    # Clipping comes first, since the square root has no finite gradient at 0.
+    squared_norms = framework.xp.clip(squared_norms, _MIN_NORM**2, None)
+    return vectors / framework.xp.sqrt(squared_norms)
 
 
 def _apply(framework: Framework, layer: Dense | Normalize, vectors: Array) -> Array:
@@ -133,14 +170,22 @@ def _apply(framework: Framework, layer: Dense | Normalize, vectors: Array) -> Ar
     outputs = vectors @ framework.upload(layer.weight).T
     if layer.bias is not None:
         outputs = outputs + framework.upload(layer.bias)
-    return _ACTIVATIONS[layer.activation](framework, outputs)
+    return _activate(framework, layer.activation, outputs)
 
 
-def _max_pool(framework: Framework, hidden: Array, starts: np.ndarray, lasts: np.ndarray) -> Array:
-    """Finds where each text's maxima are without a gradient, so that only they are kept for the backward pass."""
-    steps = np.arange((lasts - starts).max() + 1, dtype=np.int32)
-    positions = framework.upload(np.minimum(starts[:, None] + steps, lasts[:, None]))
-    best_steps = framework.xp.argmax(framework.stop_gradient(hidden)[positions], 1)
-    texts = framework.upload(np.arange(len(starts), dtype=np.int32))
-    features = framework.upload(np.arange(hidden.shape[1], dtype=np.int32))
-    return hidden[positions[texts[:, None], best_steps], features]
+def _activate(framework: Framework, activation: str, x: Array) -> Array:
+    """Applies one of the `ACTIVATION_CLASSES`."""
+    xp = framework.xp
+    match activation:
+        case "Tanh":
+            return xp.tanh(x)
+        case "ReLU":
+            return x * (x > 0)
+        case "GELU":
+            return x * (1 + xp.erf(x / math.sqrt(2))) / 2
+        case "SiLU":
+            return x * xp.sigmoid(x)
+        case "Sigmoid":
+            return xp.sigmoid(x)
+    assert activation == "Identity"
+    return x

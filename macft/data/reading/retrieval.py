@@ -2,31 +2,42 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from macft.data.reading import columns as names
 from macft.data.reading.columns import find_column, matching, plain_name
-from macft.data.reading.labels import as_flag, as_number, read_label
-from macft.data.reading.rows import BadRow, Row, SkipRow, as_text, columns_of, is_filled, is_missing, parse_cell
+from macft.data.reading.labels import as_flag, as_number
+from macft.data.reading.passage_cells import FLAG_NAMES, read_passages
+from macft.data.reading.rows import BadRow, Row, SkipRow, as_text, columns_of, is_filled, is_missing
 from macft.errors import MacftError, listing
 from macft.recipe import Data
 
 _QUERY = ("query", "anchor", "question")
-_POSITIVE_COLUMN = re.compile(r"(pos|positives?)(_?\d+|_(passage|doc|document|text|context|ctx)s?)?")
-_NEGATIVE_COLUMN = re.compile(r"(hard_)?(neg|negatives?)(_?\d+|_(passage|doc|document|text|context|ctx)s?)?")
+# pandas numbers the columns that have the same name, as in `negative.1`.
+_COLUMN_ENDING = r"([_.]?\d+|_(passage|doc|document|text|context|ctx)s?)?"
+_POSITIVE_COLUMN = re.compile(rf"(pos|positives?){_COLUMN_ENDING}")
+_NEGATIVE_COLUMN = re.compile(rf"(hard_)?(neg|negatives?){_COLUMN_ENDING}")
+
 # Once the recipe names the task, these columns serve too. An earlier group of names wins over a later one.
-_OTHER_QUERIES = (("sentence1", "sentence_1", "question1", "text1", "premise"), names.QUESTION, ("text", "title"))
+_OTHER_QUERIES = (
+    ("sentence1", "sentence_1", "question1", "text1", "premise"),
+    names.QUESTION,
+    ("text", "title"),
+)
 _OTHER_POSITIVES = (
     ("passage", "passages", "document", "documents", "context", "paragraph"),
     ("sentence2", "sentence_2", "question2", "text2", "text_pair", "hypothesis"),
     names.COMPLETION,
     ("text", "sentence", "content", "body"),
 )
-_RELEVANCE = ("label", "labels", "relevant", "is_relevant", "relevance", "score", "is_duplicate")
-_PASSAGE_KEYS = ("text", "passage", "content", "contents")
-_PRINTED_OBJECTS = re.compile(r"""\s*\[?\s*\{\s*['"]\w+['"]\s*:.*\}\s*\]?\s*""", re.DOTALL)
-_PRINTED_TEXTS = re.compile(r"""\s*\[\s*(['"].*['"]\s*)?\]\s*""", re.DOTALL)
+_RELEVANCE = (*FLAG_NAMES, "score")
+
+# An id or a number is one word with a digit in it.
+_ID = re.compile(r"(?=.*\d)[\w.:#/+-]{1,64}", re.ASCII)
+_PRINTED_NUMBERS = re.compile(r"\[[\d\s,.+-]+\]")
+_CELLS_EXAMINED = 200
 
 
 class RetrievalTexts(NamedTuple):
@@ -59,8 +70,17 @@ class RetrievalColumns:
     def read(self, row: Row) -> RetrievalTexts:
         """Returns a row's texts, without their outer spaces. Only a row that is marked 0 has no positive."""
         query = as_text(row.cell(self.query), "query").strip()
-        positives = [passage for column in self.positives for passage in _passages(row.cell(column))]
-        negatives = [passage for column in self.negatives for passage in _passages(row.cell(column))]
+        positives = []
+        negatives = []
+        for column in self.positives:
+            for passage in read_passages(row.cell(column)):
+                if passage.is_marked_wrong:
+                    negatives.append(passage.text)
+                else:
+                    positives.append(passage.text)
+        for column in self.negatives:
+            negatives += [passage.text for passage in read_passages(row.cell(column))]
+
         if not query:
             raise SkipRow("the query is empty")
         if not positives:
@@ -70,46 +90,104 @@ class RetrievalColumns:
         return RetrievalTexts(query, positives, negatives)
 
 
+def positive_columns(columns: Sequence[str]) -> list[str]:
+    """Returns the columns whose names say that they hold the passages that answer a query."""
+    return _fully_matching(columns, _POSITIVE_COLUMN)
+
+
 def has_retrieval_columns(sample: Sequence[Row]) -> bool:
     """Tells whether the rows plainly hold queries and positives. A `positive` column of numbers is a label."""
     columns = columns_of(sample)
     if not matching(columns, _QUERY):
         return False
-    positive_columns = _fully_matching(columns, _POSITIVE_COLUMN)
-    cells = [row.fields.get(column) for row in sample for column in positive_columns]
-    filled_cells = [cell for cell in cells if is_filled(cell)]
-    text_count = sum(as_number(cell) is None for cell in filled_cells)
-    return text_count > len(filled_cells) / 2
+    cells = []
+    for column in positive_columns(columns):
+        cells += _filled_cells(sample, column)
+    text_count = sum(as_number(cell) is None for cell in cells)
+    return text_count > len(cells) / 2
 
 
 def retrieval_columns(sample: Sequence[Row], settings: Data) -> RetrievalColumns:
     """Finds the columns, or refuses. `data.text_column` names the query's, and `data.pair_column` the positive's."""
+    query, positives = _query_and_positives(sample, settings)
+    other_columns = _without(columns_of(sample), [query, *positives])
+    negatives = _fully_matching(other_columns, _NEGATIVE_COLUMN)
+    if settings.pair_column == "auto":
+        _refuse_ids(sample, positives + negatives)
+    relevance = _relevance_column(sample, positives, other_columns, settings)
+    return RetrievalColumns(query, positives, negatives, relevance)
+
+
+def _query_and_positives(sample: Sequence[Row], settings: Data) -> tuple[str, list[str]]:
     columns = columns_of(sample)
-    negatives = _fully_matching(columns, _NEGATIVE_COLUMN)
-    positives = _fully_matching(columns, _POSITIVE_COLUMN)
+    positives = positive_columns(columns)
     if settings.pair_column != "auto":
         positives = [str(find_column(columns, (), "pair_column", settings.pair_column))]
 
-    others = [column for column in columns if column not in positives]
-    query = find_column(others, _QUERY, "text_column", settings.text_column)
-    query = query or _first_usual(others, _OTHER_QUERIES, "text_column")
-    if not positives:
-        positive = _first_usual([column for column in others if column != query], _OTHER_POSITIVES, "pair_column")
-        positives = [positive] if positive else []
+    candidates = _without(columns, positives)
+    query = find_column(candidates, _QUERY, "text_column", settings.text_column)
+    if not query:
+        query = _first_usual(candidates, _OTHER_QUERIES, "text_column")
+    if query and not positives:
+        positive = _first_usual(_without(columns, [query]), _OTHER_POSITIVES, "pair_column")
+        if positive:
+            positives = [positive]
+
     if not query or not positives:
         raise MacftError(
             f"Cannot tell the queries from their passages in {sample[0].file}, whose columns are "
             f"{listing(columns, 30)}. Name them query and positive, or set data.text_column and data.pair_column."
         )
+    return query, positives
 
-    negatives = [column for column in negatives if column not in (query, *positives)]
-    # A passage that is called positive is one, whatever score a miner has left beside it.
-    relevance = None
-    is_called_positive = bool(_fully_matching(positives, _POSITIVE_COLUMN))
-    if isinstance(settings.label_column, str) and (settings.label_column != "auto" or not is_called_positive):
-        others = [column for column in columns if column not in (query, *positives)]
-        relevance = find_column(others, _RELEVANCE, "label_column", settings.label_column)
-    return RetrievalColumns(query, positives, negatives, relevance)
+
+def _relevance_column(
+    sample: Sequence[Row], positives: list[str], other_columns: list[str], settings: Data
+) -> str | None:
+    """Returns the column that marks each row's passage as an answer or not, if there is one."""
+    if not isinstance(settings.label_column, str):
+        return None
+    if settings.label_column != "auto" or not positive_columns(positives):
+        return find_column(other_columns, _RELEVANCE, "label_column", settings.label_column)
+
+    # A passage that is called positive is one, whatever score a miner has left beside it. But 0 and 1 are no scores.
+    for column in matching(other_columns, FLAG_NAMES):
+        flags = set(map(as_flag, _filled_cells(sample, column)))
+        if flags == {False, True} and settings.pair_column == "auto":
+            raise MacftError(
+                f"The column {column} has 0 beside some passages in {positives[0]}. If those do not answer their "
+                f"queries, set data.label_column={column}, and the task. If they do, set "
+                f"data.pair_column={positives[0]}."
+            )
+    return None
+
+
+def _refuse_ids(sample: Sequence[Row], columns: list[str]) -> None:
+    """Refuses a column of passages' ids, flags or scores, which would be trained on as if they were passages."""
+    for column in columns:
+        texts = []
+        for cell in _filled_cells(sample, column)[:_CELLS_EXAMINED]:
+            with suppress(SkipRow, BadRow):  # Reading the row reports it, with its line.
+                texts += [passage.text for passage in read_passages(cell)]
+        if texts and all(map(_looks_like_ids, texts)):
+            raise MacftError(
+                f"The column {column} holds ids or numbers, such as {texts[0][:20]}, and not passages. Put each "
+                "passage's text in their place. To train on them as they are, name the positives' column with "
+                "data.pair_column."
+            )
+
+
+def _looks_like_ids(text: str) -> bool:
+    return bool(_ID.fullmatch(text) or _PRINTED_NUMBERS.fullmatch(text))
+
+
+def _filled_cells(sample: Sequence[Row], column: str) -> list[object]:
+    cells = (row.fields.get(column) for row in sample)
+    return list(filter(is_filled, cells))
+
+
+def _without(columns: Sequence[str], taken: Sequence[str]) -> list[str]:
+    return [column for column in columns if column not in taken]
 
 
 def _fully_matching(columns: Sequence[str], pattern: re.Pattern[str]) -> list[str]:
@@ -135,37 +213,3 @@ def _is_relevant(row: Row, column: str) -> bool:
             "Keep only the rows whose passage does, without that column. To learn the numbers, set task=regress"
         )
     return flag
-
-
-def _passages(cell: object) -> list[str]:
-    """Returns the passages in a cell: a text, an object with a text, or a list of those, which may be printed."""
-    if isinstance(cell, str) and _PRINTED_TEXTS.fullmatch(cell):
-        cell = read_label(cell)
-    elif isinstance(cell, str) and _PRINTED_OBJECTS.fullmatch(cell):
-        cell = _printed_passages(cell)
-    items = cell if isinstance(cell, list | tuple) else [cell]
-    passages = [_passage_text(item).strip() for item in items]
-    return [passage for passage in passages if passage]
-
-
-def _printed_passages(text: str) -> object:
-    """Parses objects that a table holds as text. A passage that is itself JSON, with no text in it, stays as it is."""
-    try:
-        parsed = parse_cell(text, "passages")
-    except SkipRow:
-        return text
-    items = parsed if isinstance(parsed, list) else [parsed]
-    if all(isinstance(item, dict) and matching(item, _PASSAGE_KEYS) for item in items):
-        return parsed
-    return text
-
-
-def _passage_text(item: object) -> str:
-    """Returns a passage's text. An object's title goes before it, as in the BEIR benchmark."""
-    if not isinstance(item, dict):
-        return as_text(item, "passage")
-    text_keys = matching(item, _PASSAGE_KEYS)
-    if not text_keys:
-        raise BadRow(f"a passage has the keys {listing(item)}, and none of them is text")
-    parts = [as_text(item[key], "passage") for key in [*matching(item, ["title"]), text_keys[0]]]
-    return " ".join(filter(None, parts))

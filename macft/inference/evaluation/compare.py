@@ -15,10 +15,10 @@ from macft.data.examples import Examples, Tokens
 from macft.data.reading.tag_schemes import Span
 from macft.errors import MacftError
 from macft.inference.data_files.texts import Texts
-from macft.inference.embedding import find_word, mean_hidden_states
 from macft.inference.generation.completions import TextCompletion
 from macft.inference.generation.generator import Generator, raise_if_failed
 from macft.inference.generation.sequences import Request
+from macft.inference.mean_states import find_word, mean_hidden_states
 from macft.inference.session import InferenceSession
 from macft.runtime.engine import Engine
 

@@ -49,8 +49,7 @@ def refuse_unsupported_config(family: Family, config: PreTrainedConfig, config_j
     for key in family.unsupported:
         if getattr(text_config, key, None):
             raise MacftError(f"Models with {key} are not supported.")
-    if not getattr(text_config, "is_causal", True):
-        raise MacftError("Decoders that attend in both directions are not supported.")
+    _refuse_bidirectional_decoder(family, text_config)
 
     position_embedding_type = config_json.get("position_embedding_type", "absolute")
     is_like_bert = family.is_encoder and setting(text_config, "is_decoder") is not None
@@ -59,3 +58,18 @@ def refuse_unsupported_config(family: Family, config: PreTrainedConfig, config_j
 
     if not family.verified and setting(text_config, "rope_parameters", default={}).get("rope_type") == "longrope":
         raise MacftError(f"The rope type longrope is not supported for {config.model_type}.")
+
+
+def _refuse_bidirectional_decoder(family: Family, text_config: PreTrainedConfig) -> None:
+    """Embedding models set these keys in any family, even where only their own code reads them."""
+    if family.is_encoder:
+        return
+    # With "vision", only an image's tokens see each other.
+    is_bidirectional = getattr(text_config, "use_bidirectional_attention", None) not in (None, False, "vision")
+    is_causal = getattr(text_config, "is_causal", True)
+    if is_bidirectional or not is_causal:
+        key = "use_bidirectional_attention" if is_bidirectional else "is_causal"
+        raise MacftError(
+            f"This decoder attends in both directions ({key}), as EmbeddingGemma does, and that is not supported. "
+            "For embeddings, choose an encoder, or a causal model such as Qwen3-Embedding."
+        )

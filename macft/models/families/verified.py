@@ -153,7 +153,6 @@ _QWEN3_5 = Family(
     mlx=MlxFamily(root="language_model.model", shifted_norms=QWEN_NORMS, config_keys=full_attention_interval),
 )
 _GEMMA3 = Family(
-    unsupported=("use_bidirectional_attention",),
     overflows_float16=True,
     ignores_partial_rotary_factor=True,
     shapes=ShapeHints(norms=_FOUR_NORMS + _QK_NORMS),
@@ -208,7 +207,6 @@ _DECODERS = {
     "qwen3_5_moe": _QWEN3_5,
     "qwen3_5_moe_text": _text_part(_QWEN3_5, "qwen3_5_moe"),
     "gemma2": Family(
-        unsupported=("use_bidirectional_attention",),
         ignores_partial_rotary_factor=True,
         shapes=ShapeHints(norms=_FOUR_NORMS),
         mlx=MlxFamily(activation="gelu_tanh"),
@@ -216,7 +214,7 @@ _DECODERS = {
     "gemma3": replace(
         _GEMMA3,
         # transformers caps the logits of its text-only class, and not of this one.
-        unsupported=(*_GEMMA3.unsupported, "final_logit_softcapping"),
+        unsupported=("final_logit_softcapping",),
         checkpoint_names=(*_LLAVA_NAMES, *_SIGLIP_NAMES),
     ),
     "gemma3_text": _GEMMA3,

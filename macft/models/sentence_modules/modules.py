@@ -94,6 +94,11 @@ class SentenceModules:
             )
         return prompts[name]
 
+    @property
+    def needs_prompt_name(self) -> bool:
+        """Whether it has prompts for search, and a text gets none unless one is named."""
+        return not self.prompt() and bool(self.prompt(QUERY) or self.prompt(DOCUMENT))
+
     def with_search_prompts(self, query: str, document: str) -> "SentenceModules":
         """Returns the modules with these prompts, under the names that `encode_query` and `encode_document` use."""
         prompts = {**self.prompts, QUERY: query, DOCUMENT: document}

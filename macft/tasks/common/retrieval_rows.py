@@ -3,6 +3,7 @@
 import unicodedata
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain
 
 import numpy as np
 import xxhash
@@ -30,6 +31,11 @@ class RetrievalRow:
     query: str
     positives: list[str]
     negatives: list[str]
+
+    @property
+    def passages(self) -> list[str]:
+        """The positives, and then the negatives."""
+        return self.positives + self.negatives
 
 
 class Answers:
@@ -63,10 +69,31 @@ def text_key(text: str) -> int:
     return (xxhash.xxh3_64_intdigest(plain.encode()) >> 1) or 1
 
 
+def keys_of_queries(examples: Examples) -> np.ndarray:
+    """Returns (examples,): the key of the query that each example is, or that it is a passage for."""
+    assert examples.text_keys is not None
+    return examples.text_keys[:, 0]
+
+
+def keys_of_passages(examples: Examples) -> np.ndarray:
+    """Returns (examples,): the key of each example's passage, which is 0 for a query alone."""
+    assert examples.text_keys is not None
+    return examples.text_keys[:, 1]
+
+
 def read_retrieval_splits(reader: RowReader, sources: Sequence[OpenedRows]) -> list[list[RetrievalRow]]:
     """Reads every split as text. A negative that answers its query in any row of any split is left out."""
-    splits = [_with_lone_negatives_joined(reader, _read_split(reader, source)) for source in sources]
-    answers = Answers.of_rows(row for split in splits for row in split)
+    splits = []
+    for source in sources:
+        rows = _read_split(reader, source)
+        splits.append(_with_lone_negatives_joined(reader, rows))
+    _leave_out_false_negatives(splits)
+    return splits
+
+
+def _leave_out_false_negatives(splits: list[list[RetrievalRow]]) -> None:
+    """Replaces each row with one that has only those negatives which no row gives as its query's positive."""
+    answers = Answers.of_rows(chain.from_iterable(splits))
     false_negatives = 0
     for split in splits:
         for index, row in enumerate(split):
@@ -76,7 +103,6 @@ def read_retrieval_splits(reader: RowReader, sources: Sequence[OpenedRows]) -> l
             split[index] = replace(row, negatives=negatives)
     if false_negatives:
         notice(f"Left out {counted(false_negatives, 'negative')} that the data also gives as the query's positive.")
-    return splits
 
 
 def _read_split(reader: RowReader, source: OpenedRows) -> list[RetrievalRow]:

@@ -13,16 +13,31 @@ _DISCOUNTS = 1 / np.log2(np.arange(_NDCG_DEPTH) + 2)
 
 
 def ranks_of_relevant(scores: np.ndarray, is_relevant: np.ndarray) -> np.ndarray:
-    """Returns the ranks, from 1 and ascending, of one query's relevant passages. Both arguments are (passages,).
+    """Does what `ranks_among` does, given one query's (passages,) scores and a mask on the relevant ones."""
+    return ranks_among(scores[is_relevant], scores[~is_relevant])
+
+
+def ranks_among(relevant_scores: np.ndarray, other_scores: np.ndarray) -> np.ndarray:
+    """Returns the ranks, from 1 and ascending, of one query's relevant passages among all of its passages.
 
     A relevant passage loses every tie, so that a model which scores all passages alike finds nothing.
     """
-    best_first = np.sort(scores[is_relevant])[::-1]
-    others = scores[~is_relevant]
-    if len(best_first) == 1:  # This usual case needs no sort.
-        return np.array([1 + np.count_nonzero(others >= best_first[0])])
-    others_ahead = len(others) - np.searchsorted(np.sort(others), best_first, "left")
-    return others_ahead + np.arange(1, len(best_first) + 1)
+    if len(relevant_scores) == 1:  # This usual case needs no sort.
+        ahead_count = np.count_nonzero(other_scores >= relevant_scores)
+        return np.array([ahead_count + 1])
+    best_first = np.flip(np.sort(relevant_scores))
+    others_behind = np.searchsorted(np.sort(other_scores), best_first, "left")
+    others_ahead = len(other_scores) - others_behind
+    relevant_ahead = np.arange(len(best_first))
+    return others_ahead + relevant_ahead + 1
+
+
+def _ndcg(ranks: np.ndarray) -> float:
+    """Returns the discounted gain of the relevant passages at these ranks, over what the first ranks would give."""
+    counted_ranks = ranks[ranks <= _NDCG_DEPTH]
+    gain = _DISCOUNTS[counted_ranks - 1].sum()
+    ideal_gain = _DISCOUNTS[: len(ranks)].sum()
+    return float(gain / ideal_gain)
 
 
 @dataclass(frozen=True)
@@ -44,17 +59,25 @@ class Rankings:
         ndcg = []
         recall_at_1 = []
         for ranks in ranks_by_query:
-            gain = _DISCOUNTS[ranks[ranks <= _NDCG_DEPTH] - 1].sum()
-            ideal_gain = _DISCOUNTS[: len(ranks)].sum()
-            first_ranks.append(ranks[0])
-            ndcg.append(gain / ideal_gain)
-            recall_at_1.append((ranks[0] == 1) / len(ranks))
-        return Rankings(examples, np.array(first_ranks), np.array(ndcg), np.array(recall_at_1))
+            first_rank = ranks[0]
+            first_ranks.append(first_rank)
+            ndcg.append(_ndcg(ranks))
+            recall_at_1.append((first_rank == 1) / len(ranks))
+        return Rankings(
+            examples,
+            first_ranks=np.array(first_ranks),
+            ndcg=np.array(ndcg),
+            recall_at_1=np.array(recall_at_1),
+        )
 
     @property
     def per_query(self) -> dict[str, np.ndarray]:
         """Each of the `RANKING_METRICS`, before the mean is taken."""
-        return {"ndcg": self.ndcg, "mrr": 1 / self.first_ranks, "recall_at_1": self.recall_at_1}
+        return {
+            "ndcg": self.ndcg,
+            "mrr": 1 / self.first_ranks,
+            "recall_at_1": self.recall_at_1,
+        }
 
     def metrics(self) -> dict[str, float]:
         return {name: float(values.mean()) for name, values in self.per_query.items()}
