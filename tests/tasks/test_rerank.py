@@ -65,7 +65,7 @@ def test_mining_for_a_query_with_many_answers_looks_at_few_of_them(read, monkeyp
 
     monkeypatch.setattr(candidates, "_first_allowed", counting)
     monkeypatch.setattr(candidates, "_MAX_SPARE_DRAWS", 1)
-    dataset = read(rows, train__negatives=2)
+    dataset = read(rows, train__negatives=2, data__pair_column="positive")  # Else its numbers would pass for ids.
     assert 0 < sum(drawn_counts) < 20 * len(rows)
     for _, (positive, *negatives) in texts_of(dataset, dataset.train):
         assert len(set(negatives)) == 2
