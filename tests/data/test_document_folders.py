@@ -221,6 +221,13 @@ def test_validation_holds_out_questions_where_there_are_enough(folder, chats, da
     assert np.array_equal(dataset_of([folder, splits]).train.first(12).tokens, whole.tokens)
 
 
+def test_a_teacher_answers_prompts_beside_documents(folder, dataset_of, llama, tmp_path):
+    prompts = samples.write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Why?"}])
+    dataset = dataset_of([write_files(folder, articles(4)), prompts], task="distill", teacher=llama)
+    assert files_of(dataset, dataset.train.take(dataset.train.is_unanswered), folder) == [str(prompts)]
+    assert not dataset.valid.has_unanswered
+
+
 @pytest.mark.slow
 def test_a_run_inside_its_folder_resumes_and_is_evaluated(train, machine, folder):
     write_files(folder, articles(6))

@@ -105,6 +105,7 @@ def test_html_gives_its_content_and_nothing_of_the_site(read):
     assert headings(document) == [(1, "Tides"), (2, "Why?")]
     page = "<title>Moon</title><div>Sidebar</div><main><p>It pulls.</p></main>After"
     assert read("b.htm", page).text == "# Moon\n\nIt pulls."
+    assert read("e.html", "<table>Stray<tr><td>a<td>b</table>").text == "Stray\n\na\n\nb"
     assert read("c.html", "<div>" * 1500 + "Deep" + "</div>" * 1500 + "End").text == "Deep\n\nEnd"
     assert read("d.html", "<html><body><p>In</p></body></html><p>After the end</p>").text == "In\n\nAfter the end"
 
@@ -186,6 +187,7 @@ def test_pdf_keeps_lines_that_only_look_like_running_heads(read):
         ("blank.md", "---\ntitle: Blank\n---\n \n", "no text"),
         ("app.html", "<title>App</title><script>start()</script>", "no text"),
         ("deep.html", "<div>" * 3000 + "Lost", "nested too deeply"),
+        ("merged.html", "<table>" + f"<tr><td rowspan=50>{'a' * 9000}<td>b" * 99, "over the limit"),
         (".evicted.pdf.icloud", "x", "iCloud"),
     ],
     ids=lambda value: value if isinstance(value, str) and "." in value[-7:] else "",

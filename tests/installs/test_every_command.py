@@ -20,6 +20,7 @@ from macft.cli.app import app
 from macft.convert.formats.registry import FORMATS
 from macft.data.examples import Examples
 from tests.support import oracle, pairs, samples, tagging, tiny
+from tests.support.document_files import SCAN, articles, docx, pdf, pdf_line, word_paragraph, write_files
 from tests.support.hub_server import TOKEN, Hub
 from tests.support.installed import Install
 from tests.support.machines import needs_mlx
@@ -232,6 +233,23 @@ def test_a_sweep_is_extended_compared_and_served(install, llama):
                 assert client.get("/models", headers={"Host": "other.test"}).status_code == 403
         finally:
             server.terminate()
+
+
+@slow
+def test_a_folder_of_documents_in_every_format(install, llama, request):
+    files = articles(4) | {"a.html": "<p>Moon</p>", "b.pdf": pdf([pdf_line("Sun", 700)]), "scan.pdf": pdf([SCAN])}
+    folder = write_files(Path("docs"), files | {"c.docx": docx(word_paragraph("Rain"))})
+    words = [f"model={llama}", "data.max_length=64", "train.steps=3", "output=run", "--json"]
+    source = folder
+    expected_rows = 7
+    if request.config.getoption(f"--{install.kind}-python"):  # The wheel is installed without the data extra.
+        assert install("data", f"data.train={folder}", *words).refused("pip install lxml mammoth pypdfium2")
+        source = folder / "*.md"
+        expected_rows = 4
+    assert install("data", f"data.train={source}", *words).json["rows"]["train"] == expected_rows
+    trained = install("train", f"data.train={source}", *words).json
+    evaluated = install("eval", "run", "--json").json
+    assert evaluated["loss"] == pytest.approx(trained["metrics"]["valid_loss"], rel=0.02)
 
 
 @slow

@@ -53,7 +53,7 @@ class DocumentFiles:
         if self._documents is None:
             documents = self._read_each(encoding)
             if not documents:
-                raise MacftError(f"There is no text to read in {self.name}. {' '.join(self._skip_summaries())}")
+                raise MacftError(f"Found no text in {self.name}. {' '.join(self._skip_summaries())}")
             self._announce(documents)
             self._documents = documents
         return self._documents

@@ -4,6 +4,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
 
+from macft.data.reading.rows import MAX_ROW_CHARACTERS
+
 # The levels of the places at which a text may be cut, from the best to the worst. Headings have the levels 1 to 6.
 LAST_HEADING = 6
 PARAGRAPH = 7
@@ -18,6 +20,12 @@ INSIDE_CHARACTER = 13
 
 class UnreadableDocument(Exception):
     """The file gives no text. The message says why, and fits one file or several: "locked with a password"."""
+
+
+def check_length(character_count: int) -> None:
+    """Gives up on a document whose text is past the limit of a row."""
+    if character_count > MAX_ROW_CHARACTERS:
+        raise UnreadableDocument(f"over the limit of {MAX_ROW_CHARACTERS:,} characters")
 
 
 class Block(NamedTuple):
@@ -82,19 +90,19 @@ class ContentBuilder:
 
     def add_heading(self, text: str, level: int) -> None:
         self._begin(level, text)
-        self.extend(f"{'#' * level} {text}")
+        self._write(f"{'#' * level} {text}")
 
     def add(self, text: str, level: int = PARAGRAPH) -> None:
         """Adds a paragraph after an empty line, or an item on the next line."""
         self._begin(level)
-        self.extend(text)
+        self._write(text)
 
-    def extend(self, text: str) -> None:
-        """Adds to the last block."""
+    def _write(self, text: str) -> None:
         self._parts.append(text)
         self.length += len(text)
+        check_length(self.length)
 
     def _begin(self, level: int, heading: str = "") -> None:
         if self.blocks:
-            self.extend("\n" if level == ITEM else "\n\n")
+            self._write("\n" if level == ITEM else "\n\n")
         self.blocks.append(Block(self.length, level, heading))

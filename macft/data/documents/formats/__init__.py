@@ -9,7 +9,7 @@ from macft.data.documents.formats.html import read_html
 from macft.data.documents.formats.markdown import read_markdown, read_plain_text
 from macft.data.documents.formats.pdf import read_pdf
 from macft.data.documents.formats.word import read_word
-from macft.data.reading.rows import MAX_FILE_BYTES, MAX_ROW_CHARACTERS
+from macft.data.reading.rows import MAX_FILE_BYTES
 from macft.data.reading.text_files import check_encoding
 from macft.errors import MacftError, is_importable
 from macft.files import MIB, readable
@@ -80,8 +80,6 @@ def read_content(path: Path, encoding: str) -> Content:
     except Exception as error:
         # On a damaged file, the libraries raise almost any type, from KeyError to XML's ExpatError.
         raise UnreadableDocument(f"damaged, or not in the {document_format.name} format") from error
-    if len(content.text) > MAX_ROW_CHARACTERS:
-        raise UnreadableDocument(f"over the limit of {MAX_ROW_CHARACTERS:,} characters")
     if not content.text:
         raise UnreadableDocument("no text")
     return content

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from macft.data.documents.document import ITEM, PARAGRAPH, Content, ContentBuilder, UnreadableDocument
+from macft.data.documents.document import ITEM, PARAGRAPH, Content, ContentBuilder, UnreadableDocument, check_length
 from macft.data.documents.formats.decoding import decode_file
 
 if TYPE_CHECKING:
@@ -245,17 +245,20 @@ def _is_for_layout(table: "Element") -> bool:
     """Tells whether a table only arranges a page, or has text outside its cells. Either is read as plain blocks."""
     if table.get("role") == "presentation" or next(table.iterdescendants("table", "pre", "h1", "h2"), None) is not None:
         return True
-    has_columns = table.xpath("boolean(.//tr/*[self::td or self::th][2])")
-    has_stray_text = table.xpath(
-        "boolean(.//text()[normalize-space()][not(ancestor::*[self::td or self::th or self::caption or self::table][1]"
-        "[self::caption or parent::tr])])"
-    )
-    return has_stray_text or not has_columns
+    rows = [list(row.iterchildren("td", "th")) for row in table.iter("tr")]
+    cells = [*table.iter("caption"), *(cell for row in rows for cell in row)]
+    has_columns = any(len(row) > 1 for row in rows)
+    return not has_columns or sum(map(_visible_length, cells)) != _visible_length(table)
+
+
+def _visible_length(element: "Element") -> int:
+    return sum(len(word) for text in element.itertext() for word in text.split())
 
 
 def _table_lines(table: "Element") -> list[str]:
     """Returns a line for each row. A merged cell's text is in its first column, and in each of its rows."""
-    rows = []
+    lines: list[str] = []
+    length = 0
     from_above: dict[int, list[str]] = {}
     for row in table.iter("tr"):
         cells: list[str] = []
@@ -268,11 +271,13 @@ def _table_lines(table: "Element") -> list[str]:
                 cells.append(text)
         while from_above.get(len(cells)):
             cells.append(from_above[len(cells)].pop())
+        length += len(cells) + sum(map(len, cells))
+        check_length(length)  # Merged cells make a table's text longer than its HTML.
         if any(cells):
-            rows.append(cells)
-    lines = [f"| {' | '.join(cells)} |" for cells in rows]
-    if lines:
-        lines[0] += "\n|" + " --- |" * len(rows[0])
+            line = f"| {' | '.join(cells)} |"
+            if not lines:
+                line += "\n|" + " --- |" * len(cells)
+            lines.append(line)
     return lines
 
 

@@ -7,7 +7,7 @@ from itertools import accumulate
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from macft.data.documents.document import ITEM, PARAGRAPH, Block, Content
+from macft.data.documents.document import ITEM, PARAGRAPH, Block, Content, check_length
 from macft.data.documents.formats.decoding import decode_file
 
 if TYPE_CHECKING:
@@ -31,6 +31,7 @@ def read_markdown(path: Path, encoding: str) -> Content:
     front_matter_end, title = _front_matter(whole_text)
     text, first_line = _trimmed(whole_text, front_matter_end)
     text = _EMBEDDED_DATA.sub("", text)
+    check_length(len(text))
     blocks = list(_markdown_blocks(text))
     opens_with_title = bool(blocks) and (blocks[0].level == 1 or blocks[0].heading == title)
     if text and title and not opens_with_title:
@@ -45,6 +46,7 @@ def read_plain_text(path: Path, encoding: str) -> Content:
     """Reads a text file, in which empty lines part the paragraphs."""
     whole_text, is_windows_1252 = decode_file(path, encoding)
     text, first_line = _trimmed(whole_text, 0)
+    check_length(len(text))
     starts = [0, *(match.end() for match in _AFTER_EMPTY_LINE.finditer(text))]
     return Content(text, [Block(start, PARAGRAPH) for start in starts], first_line, is_windows_1252=is_windows_1252)
 

@@ -10,9 +10,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from macft.data.documents.document import Content, UnreadableDocument
-from macft.data.documents.formats.pdf_layout import Line, Page, content_of_pages
-from macft.data.reading.rows import MAX_ROW_CHARACTERS
+from macft.data.documents.document import Content, UnreadableDocument, check_length
+from macft.data.documents.formats.pdf_layout import LEADER, Line, Page, content_of_pages
 
 if TYPE_CHECKING:
     from pypdfium2 import PdfDocument, PdfPage, PdfTextPage
@@ -29,6 +28,7 @@ _LINE = re.compile(r"[^\s\ufffe\x02][^\r\n\ufffe\x02]*[\ufffe\x02]?")
 _LINE_END_HYPHEN = re.compile(r"[\ufffe\x02\xad]$")
 # Word writes a bullet as a private character of its symbol font.
 _PRIVATE_BULLET = re.compile(r"^[\uf000-\uf8ff\x7f](?= )")
+_DOTS = re.compile(r"(?:\. ?){6,}")
 _UNKNOWN = re.compile(r"[\x00-\x08\x0e-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd\uffff]")
 _LIGATURES = {code: unicodedata.normalize("NFKC", chr(code)) for code in range(0xFB00, 0xFB07)}
 
@@ -48,11 +48,11 @@ def read_pdf(path: Path, encoding: str) -> Content:
             pages = list(_read_pages(pdf))
             bookmarks = {bookmark.get_title(): bookmark.level for bookmark in pdf.get_toc()}
 
-    if all(page.is_scan or not page.lines for page in pages):
-        raise UnreadableDocument("no text. A scan needs OCR first")
     character_count = sum(len(line.text) for page in pages for line in page.lines)
     if sum(page.unknown_characters for page in pages) > _MAX_UNKNOWN_SHARE * character_count:
         raise UnreadableDocument("in fonts that do not say which letters they show. Such a PDF needs OCR first")
+    if all(page.is_scan or not page.lines for page in pages):
+        raise UnreadableDocument("no text. A scan needs OCR first")
     return replace(content_of_pages(pages, bookmarks), scanned_pages=sum(page.is_scan for page in pages))
 
 
@@ -63,8 +63,7 @@ def _read_pages(pdf: "PdfDocument") -> Iterator[Page]:
     for index in range(len(pdf)):
         with closing(pdf[index]) as page, closing(page.get_textpage()) as text_page:
             character_count += text_page.count_chars()
-            if character_count > MAX_ROW_CHARACTERS:
-                raise UnreadableDocument(f"over the limit of {MAX_ROW_CHARACTERS:,} characters")
+            check_length(character_count)
             text = text_page.get_text_range(errors="replace")
             _, bottom, _, top = page.get_bbox()
             yield Page(
@@ -116,6 +115,7 @@ def _utf16_length(text: str) -> int:
 def _cleaned(text: str) -> str:
     text = _LINE_END_HYPHEN.sub("-", text)
     text = _PRIVATE_BULLET.sub("•", text)
+    text = _DOTS.sub(f" {LEADER} ", text)
     text = _UNKNOWN.sub("", text).replace("\xad", "").translate(_LIGATURES)
     return " ".join(text.split())
 

@@ -12,6 +12,9 @@ from typing import NamedTuple
 
 from macft.data.documents.document import ITEM, LAST_HEADING, PARAGRAPH, Content, ContentBuilder
 
+LEADER = "…"
+"""What stands for a row of dots, as in a table of contents."""
+
 # Running heads lie within this share of the page's height from its top or its bottom.
 _MARGIN = 0.09
 _MIN_PAGES_OF_A_RUNNING_HEAD = 3
@@ -211,7 +214,7 @@ def _heading_levels(paragraphs: list[list[Line]], typography: _Typography, bookm
     levels = []
     for size, text in zip(sizes, texts):
         level = level_of_size.get(size) or level_of_title.get(_plain_title(text), 0)
-        is_heading = len(text) <= _MAX_HEADING_CHARACTERS and _WORD.search(text) and ". . ." not in text
+        is_heading = len(text) <= _MAX_HEADING_CHARACTERS and _WORD.search(text) and f" {LEADER} " not in text
         levels.append(min(level, LAST_HEADING) if is_heading else 0)
     return levels
 
