@@ -41,7 +41,7 @@ def browser():
         ),
         (
             [{"prompt": f"{i} {' '.join(HOSTILE)}", "completion": HOSTILE[0]} for i in range(20)],
-            ["Answers before and after", "Training"],
+            ["Answers before and after", "A general answer before and after", "Training"],
         ),
     ],
     ids=["classifier", "chat"],

@@ -151,7 +151,10 @@ def with_answers(examples: Examples, indices: np.ndarray, answers: np.ndarray, l
     is_end_token = np.zeros(len(examples.tokens), bool)
     is_end_token[end_tokens] = True
     answered = _with_repeats(examples, repeats)
-    answered.tokens[np.repeat(is_end_token, repeats)] = answers
+    is_in_answer = np.repeat(is_end_token, repeats)
+    answered.tokens[is_in_answer] = answers
+    if answered.prefix_keys is not None:
+        answered.prefix_keys[is_in_answer] = answers
     assert examples.is_unanswered is not None
     is_unanswered = examples.is_unanswered.copy()
     is_unanswered[indices] = False
@@ -169,11 +172,13 @@ def with_longest_answers(examples: Examples, indices: np.ndarray, limits: np.nda
 
 
 def _with_repeats(examples: Examples, repeats: np.ndarray) -> Examples:
-    """Repeats each token, with its loss mask, as often as `repeats` says: (tokens,)."""
+    """Repeats each token, with its loss mask and its key, as often as `repeats` says: (tokens,)."""
     lengths = np.add.reduceat(repeats, examples.offsets[:-1], dtype=np.int64)
+    prefix_keys = None if examples.prefix_keys is None else np.repeat(examples.prefix_keys, repeats)
     return replace(
         examples,
         tokens=np.repeat(examples.tokens, repeats),
         loss_mask=np.repeat(examples.loss_mask, repeats),
+        prefix_keys=prefix_keys,
         offsets=np.concatenate([[0], np.cumsum(lengths)]),
     )
