@@ -128,8 +128,8 @@ class DecodingLayout:
         num_sequences = len(q)
         positions = self.positions[:num_sequences]
         key_cache, value_cache = slots.keys_and_values[self.layer_index]
-        for buffer, new_values in ((key_cache, k[:, :, None]), (value_cache, v[:, :, None])):
-            buffer[:num_sequences].scatter_(2, positions.view(-1, 1, 1, 1).expand_as(new_values), new_values)
+        _write_at(key_cache[:num_sequences], positions, k)
+        _write_at(value_cache[:num_sequences], positions, v)
 
         window = settings.window
         in_view = keys_in_view(slots.lengths, window)
@@ -145,6 +145,14 @@ class DecodingLayout:
         v = value_cache[:num_sequences, :, in_view]
         by_mask_alone = replace(settings, window=None, causal=False)
         return attend_rows(q, k, v, self.masks[window], by_mask_alone, scale, sinks).flatten(1, 2)
+
+
+def _write_at(cache: Tensor, positions: Tensor, values: Tensor) -> None:
+    """Writes (rows, heads, head_dim) values into a (rows, heads, tokens, head_dim) cache, at (rows,) positions."""
+    if cache.is_cpu:  # There, a scatter in half precision converts the whole cache to float32 and back.
+        cache[torch.arange(len(values), device=cache.device), :, positions] = values
+    else:
+        cache.scatter_(2, positions.view(-1, 1, 1, 1).expand_as(values[:, :, None]), values[:, :, None])
 
 
 class MixerDecoder:
