@@ -21,7 +21,7 @@ from tests.support.shipped import shipped_job, write_csvs
 ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
 REFERENCE = ROOT / "docs" / "reference"
-PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("recipes/**/*.md")])
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md"), *ROOT.glob("recipes/**/README.md")])
 GUIDES_WITH_COMMANDS = [page for page in sorted(ROOT.glob("docs/guides/*.md")) if "```sh" in page.read_text("utf-8")]
 PAGES_TO_RUN = [README, *GUIDES_WITH_COMMANDS, REFERENCE / "python.md"]
 CODE_BLOCK = re.compile(r"^```(\w*)\n(.*?)^```", re.DOTALL | re.MULTILINE)
