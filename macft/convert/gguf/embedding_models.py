@@ -9,7 +9,7 @@ from macft.models.sentence_modules.modules import DOCUMENT, QUERY, Dense, Senten
 from macft.notices import notice, say
 
 # The values of llama.cpp's `enum llama_pooling_type`.
-_POOLING_TYPES = {
+_POOLING_TYPES: dict[tuple[str, ...], int] = {
     ("mean",): 1,
     ("lasttoken",): 3,
 }

@@ -18,11 +18,13 @@ _MIN_NORM = 1e-12
 
 def first_query_examples(examples: Examples) -> np.ndarray:
     """Returns the index of the first example that is each distinct query, in the order of the queries' keys."""
+    assert examples.relevance is not None
     return _first_with_each_key(keys_of_queries(examples), examples.relevance == QUERY_ALONE)
 
 
 def first_passage_examples(examples: Examples) -> np.ndarray:
     """Does what `first_query_examples` does, for the positives and the negatives."""
+    assert examples.relevance is not None
     return _first_with_each_key(keys_of_passages(examples), examples.relevance != QUERY_ALONE)
 
 
