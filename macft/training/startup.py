@@ -14,6 +14,7 @@ import numpy as np
 
 from macft.adapters.adapter import Adapter
 from macft.adapters.classifier_head import head_layers
+from macft.adapters.fingerprint import source_fingerprint
 from macft.adapters.metadata import AdapterMetadata
 from macft.adapters.run_results import CALIBRATION, HELD_OUT_ROWS, START, VALID
 from macft.adapters.source import Source
@@ -27,7 +28,6 @@ from macft.errors import MacftError
 from macft.files import require_space
 from macft.inference.evaluation.scoring import questions_to_score
 from macft.inference.session import InferenceSession
-from macft.inference.teacher.model import teacher_fingerprint
 from macft.json_types import JsonObject
 from macft.models.identity import BaseRecord, base_change, base_record
 from macft.models.weights.tensor_files import write_tensors
@@ -250,7 +250,7 @@ def _check_base_model(inputs: _Inputs, process_group: ProcessGroup) -> tuple[dic
     weights = inputs.setup.model.as_published.weights()
     fingerprints = inputs.fingerprints | {"model": weights.fingerprint}
     if inputs.setup.teacher:
-        fingerprints["teacher"] = teacher_fingerprint(inputs.setup.teacher)
+        fingerprints["teacher"] = source_fingerprint(inputs.setup.teacher)
     base = base_record(weights)
     if inputs.folder:
         check_same_run(inputs.folder, inputs.setup.recipe, fingerprints, weights)

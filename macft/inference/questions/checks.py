@@ -91,7 +91,6 @@ class PassageChecker:
         """`headings` are those above the passage, with its document's title."""
         sentences = sentences_of(passage)
         self._sentences = [sentence.text for sentence in sentences]
-        self._text = passage.casefold()
         self._heading_keys = keys_of("\n".join(headings))
         self._keys = keys_of(passage) | self._heading_keys
         self._keys_by_sentence = [keys_of(sentence.text) | keys_of(sentence.heading) for sentence in sentences]
@@ -128,7 +127,7 @@ class PassageChecker:
         if _POINTS_AT_THE_TEXT.search(question):
             return True
         # A passage about documents or authors may be asked about in those words.
-        if any(noun.casefold() not in self._text for noun in _DEFINITE_TEXT.findall(question)):
+        if not keys_of(" ".join(_DEFINITE_TEXT.findall(question))) <= self._keys:
             return True
         question = _EMPTY_IT.sub("", question)
         pronoun = _PRONOUN.search(question)

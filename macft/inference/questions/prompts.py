@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from macft.backends.decoding.sampling import Sampling
 from macft.data.chat.conversations import read_conversation
-from macft.data.chat.template import reads_variable
+from macft.data.chat.template import ChatTemplate, reads_variable
 from macft.data.chat.template_choice import TemplateChoice
 from macft.errors import MacftError
 from macft.inference.generation.completions import TextCompletion
@@ -43,6 +43,7 @@ _SCHEMA = {
 _LEAST_REASONING = {"enable_thinking": False, "thinking": False, "reasoning_effort": "low"}
 _MAX_TOKENS = 128
 _MAX_TOKENS_WITH_REASONING = 2048
+_MIN_PASSAGE_TOKENS_BESIDE_EXAMPLE = 128
 _MAX_SUBJECT_LENGTH = 160
 # One unlikely token is enough to spoil a name or a number.
 _MIN_P = 0.1
@@ -52,15 +53,18 @@ class Prompter:
     """Makes the completions that write questions: as a chat, or for a base model as a text to continue."""
 
     def __init__(self, session: InferenceSession, settings: QuestionSettings) -> None:
-        self._is_chat = _can_chat(session)
-        self._session = _with_least_reasoning(session) if self._is_chat else session
+        self._session = session
+        self._template: ChatTemplate | None = None
+        if _can_chat(session):
+            self._session = _with_least_reasoning(session)
+            self._template = self._session.template
         self._instruction = f"{_INSTRUCTION} {settings.instructions}".strip()
         self._seed = settings.seed
         self.max_tokens = settings.max_tokens or self._default_max_tokens()
         self._sampling = Sampling(self.max_tokens, settings.temperature, schema=json.dumps(_SCHEMA), min_p=_MIN_P)
 
         self._has_example = True
-        if self._room_for_passage() < min(settings.passage_tokens, _MAX_TOKENS):
+        if self._room_for_passage() < min(settings.passage_tokens, _MIN_PASSAGE_TOKENS_BESIDE_EXAMPLE):
             self._has_example = False
         self.passage_tokens = min(settings.passage_tokens, self._room_for_passage())
         context = session.source.model.spec.max_position_embeddings
@@ -75,8 +79,7 @@ class Prompter:
     @property
     def identity(self) -> JsonObject:
         """All that shapes a prompt, apart from the passage. A rendered one would not do, since it may hold the date."""
-        template = self._session.template if self._is_chat else None
-        return {"template": template and template.text, "turns": self._turns("", "", "")}
+        return {"template": self._template and self._template.text, "turns": self._turns("", "", "")}
 
     def completion(self, headings: Sequence[str], passage: str, sentence: str, number: int) -> TextCompletion:
         """Returns the completion for a passage's question of this `number`."""
@@ -84,7 +87,7 @@ class Prompter:
         prompt = self._tokenize(self._turns(subject, passage.strip(), sentence))
         # Two questions about one sentence have the same prompt, and so need different seeds.
         sampling = replace(self._sampling, seed=self._seed << 32 | number)
-        return self._session.new_completion(prompt, sampling, opens_turn=self._is_chat)
+        return self._session.new_completion(prompt, sampling, opens_turn=self._template is not None)
 
     def reply_of(self, completion: TextCompletion) -> str:
         """Returns the JSON that the model wrote, without any reasoning."""
@@ -102,7 +105,7 @@ class Prompter:
         return [*turns, request]
 
     def _tokenize(self, turns: list[str]) -> list[int]:
-        if self._is_chat:
+        if self._template:
             roles = ("user", "assistant")
             messages = [{"role": roles[index % 2], "content": turn} for index, turn in enumerate(turns)]
             return list(self._session.chat_tokens(read_conversation(messages)).ids)
@@ -112,8 +115,8 @@ class Prompter:
         return prefix + tokens.tolist()
 
     def _default_max_tokens(self) -> int:
-        template = self._session.template
-        if not template or not self._is_chat:
+        template = self._template
+        if not template:
             return _MAX_TOKENS
         may_reason = template.channels or (template.tags and not template.tags.leaves_closed(template.sample_prompt))
         return _MAX_TOKENS_WITH_REASONING if may_reason else _MAX_TOKENS

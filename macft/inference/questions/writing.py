@@ -6,6 +6,7 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
 
+from macft.adapters.fingerprint import source_fingerprint
 from macft.checksums import checksum
 from macft.data.documents import Document, Passage, read_documents, split_into_passages
 from macft.errors import MacftError, counted
@@ -16,7 +17,6 @@ from macft.inference.questions.prompts import Prompter
 from macft.inference.questions.settings import QuestionSettings
 from macft.inference.questions.text import sentences_of
 from macft.inference.session import InferenceSession
-from macft.inference.teacher.model import teacher_fingerprint
 from macft.json_types import JsonObject
 from macft.notices import notice, say, tracked
 from macft.ownership.growing_file import GrowingFile, growing_file
@@ -123,7 +123,7 @@ def _describe_inputs(
     contents = [[passage.source(passage.passage.text), passage.asked_about] for passage in passages]
     return {
         "settings": asdict(settings),
-        "model": teacher_fingerprint(session.source),
+        "model": source_fingerprint(session.source),
         "prompt": checksum(json.dumps(prompter.identity).encode()),
         "passages": checksum(json.dumps(contents).encode()),
     }

@@ -1,15 +1,11 @@
-"""Opens a teacher, refuses one that the student cannot learn from, and tells it from any other."""
-
-import json
+"""Opens a teacher, and refuses one that the student cannot learn from."""
 
 from macft.adapters.source import Source, open_source
-from macft.checksums import checksum, file_checksum
 from macft.data.chat.template import ChatTemplate
 from macft.data.chat.template_choice import TemplateChoice, has_chat_template
 from macft.data.examples import Examples
 from macft.errors import MacftError, counted, listing
 from macft.models.base import BaseModel
-from macft.models.identity import base_record
 from macft.models.tokenization.loading import has_tokenizer
 from macft.notices import notice
 
@@ -90,15 +86,3 @@ def warn_of_other_template(teacher: Source, template: ChatTemplate, students_cho
             "The teacher reads the chats in the model's template, which differs from its own, and may answer worse "
             "for that. To give both the teacher's, set data.chat_template to a file that holds it."
         )
-
-
-def teacher_fingerprint(teacher: Source) -> str:
-    """Hashes all that decides the teacher's outputs, wherever its files lie. It may download the weights."""
-    base = base_record(teacher.model.as_published.weights())
-    adapter_files = [
-        path for path in teacher.files if path.parent == teacher.folder and path.stem.startswith("adapter")
-    ]
-    adapter_checksums = sorted(set(map(file_checksum, adapter_files)))
-    stop_tokens = sorted(teacher.model.tokenizer.model_stops)
-    description = json.dumps([base, teacher.bits, adapter_checksums, stop_tokens], sort_keys=True)
-    return checksum(description.encode())

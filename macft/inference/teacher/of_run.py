@@ -4,12 +4,13 @@ from collections.abc import Callable
 from contextlib import closing
 from functools import cache
 
+from macft.adapters.fingerprint import source_fingerprint
 from macft.adapters.source import Source
 from macft.backends.choice import choose_device
 from macft.backends.process_group import SingleProcess
 from macft.data.examples import Examples
 from macft.errors import MacftError
-from macft.inference.teacher.model import check_context, open_teacher, teacher_fingerprint
+from macft.inference.teacher.model import check_context, open_teacher
 from macft.inference.teacher.parts import PartStore
 from macft.inference.teacher.passes import TeacherPasses
 from macft.inference.teacher.plan import AnswerSettings, Split, TeacherPlan, plan_teacher
@@ -53,7 +54,7 @@ def _with_runs_teacher(
     def teacher() -> Source:
         try:
             opened = open_teacher(settings["teacher"], source.model)
-            is_same = teacher_fingerprint(opened) == fingerprint
+            is_same = source_fingerprint(opened) == fingerprint
         except MacftError as error:
             raise _NoTeacher(f"The run's teacher cannot be opened. {error}") from None
         if not is_same:

@@ -43,7 +43,7 @@ class TeacherPasses:
         store: PartStore,
         process_group: ProcessGroup,
     ) -> None:
-        """`make_plan` is called only if the teacher has to run. `fingerprint` is its `teacher_fingerprint`."""
+        """`make_plan` is called only if the teacher has to run. `fingerprint` is its `source_fingerprint`."""
         self._make_plan = make_plan
         self._fingerprint = fingerprint
         self._store = store
