@@ -97,7 +97,7 @@ def hold_out_by_source(
         else:
             wanted_count = min(_GROUPS_PER_SOURCE, int((share or _MAX_SHARE) / 2 * len(members)))
         wanted_count = max(1, min(wanted_count, _MAX_GROUPS // len(givers)))
-        missing_count = wanted_count - np.count_nonzero(is_held_out[members])
+        missing_count = wanted_count - int(is_held_out[members].sum())
         if missing_count > 0 and len(members) >= _MIN_GROUPS_TO_SPLIT:
             candidates = members[~(is_shared[members] | is_kept[members] | is_held_out[members])]
             drawn = _draw(groups, candidates, missing_count, seed)
