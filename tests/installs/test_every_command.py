@@ -25,7 +25,7 @@ from tests.support.hub_server import TOKEN, Hub
 from tests.support.installed import Install
 from tests.support.machines import needs_mlx
 from tests.support.question_writer import HANDBOOK
-from tests.support.sentence_models import library_model, saved_by_the_library, search_rows
+from tests.support.sentence_models import library_model, like_qwen3_embedding, saved_by_the_library, search_rows
 from tests.support.trackers import offline_records, offline_tracker_variables, values_of
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="the simulation is of Metal on Linux")
@@ -385,6 +385,14 @@ def test_an_embedding_model_from_its_data_to_sentence_transformers(family, setti
     assert install("embed", "run", "texts.txt", "--out", "vectors.npy", "--prompt-name", "query").status == 0
     assert install("export", "run", "--to", "hf", "--out", "hf", "--json").json["check"]["passed"]
     np.testing.assert_allclose(np.load("vectors.npy"), library_model("hf").encode_query(TEXTS), atol=0.02)
+
+
+@slow
+def test_a_decoders_embeddings_go_to_gguf(install):
+    base = like_qwen3_embedding(Path("base").absolute())
+    assert install("train", *recipe(base, search_rows(8)), "--json").json["task"] == "embed"
+    check = install("export", "run", "--to", "gguf", "--quantize", "8", "--out", "search.gguf", "--json").json["check"]
+    assert check["inputs"] and check["tuning_survived"] > 0.8
 
 
 @slow
