@@ -58,10 +58,13 @@ def _masked_count(examples: Examples, index: int) -> int:
 
 
 def find_word(word: str, text: str) -> re.Match[str] | None:
-    """Finds the word's first occurrence as a whole word, in any letter case."""
+    """Finds the word's first occurrence as a whole word, in any letter case.
+
+    In a script that has no spaces, a part of a longer run of letters will do.
+    """
     pattern = re.escape(word)
     match = re.search(rf"(?<!\w){pattern}(?!\w)", text, re.IGNORECASE)
-    if match is None and not word.isascii():  # Some scripts put no spaces between words.
+    if match is None and not word.isascii():
         return re.search(pattern, text)
     return match
 

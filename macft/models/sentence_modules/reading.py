@@ -136,6 +136,7 @@ def _transformer_config(files: ModelFiles) -> JsonObject:
 
 
 def _uses_chat_template(transformer_config: JsonObject) -> bool:
+    """The library makes a chat of every text if the model takes messages at all."""
     return "message" in transformer_config.get("modality_config", ())
 
 
