@@ -112,6 +112,15 @@ def test_each_source_has_its_own_shape_and_its_share_of_the_trained_tokens(llama
     assert "sources" not in alone[0]
 
 
+@pytest.mark.parametrize("columns", ["why", ["answer", "why"]])
+def test_a_column_setting_applies_only_to_the_sources_that_have_it(columns, look, tmp_path):
+    rows = [{"question": f"sea {number}?", "answer": "wave", "why": "tide"} for number in range(3)]
+    files = [write_rows(tmp_path / "a.jsonl", samples.chats(4)), write_rows(tmp_path / "b.jsonl", rows)]
+    chats, questions = look(files, data__completion_column=columns)["sources"]
+    assert (chats["examples"], chats["recognised"]) == (4, ["chats in messages"])
+    assert questions["examples"] == 3 and questions["recognised"][0].endswith("why")
+
+
 def test_tables_and_data_sets_on_the_hub_are_sources_too(look, tmp_path, monkeypatch):
     on_hub = {"owner/orders": instructions(5), "owner/notes": texts(6)}
     monkeypatch.setattr(datasets, "load_dataset", lambda name: {"train": datasets.Dataset.from_list(on_hub[name])})

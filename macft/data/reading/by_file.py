@@ -24,7 +24,9 @@ class ByFile(Generic[Shape]):
         for row in sample:
             rows_by_file.setdefault(row.file, []).append(row)
         self._file_count = len(rows_by_file)
-        self._keys_of_sampled_columns = [key for key in COLUMN_KEYS if _has_column(sample, getattr(settings, key))]
+        self._keys_of_sampled_columns = [
+            key for key in COLUMN_KEYS if _has_column(sample, _column_named_by(settings, key))
+        ]
         self.shapes = {file: self._recognise_file(rows) for file, rows in rows_by_file.items()}
 
     def __call__(self, row: Row) -> Shape:
@@ -43,7 +45,7 @@ class ByFile(Generic[Shape]):
         # A setting that names a column applies only to the files that have that column.
         overrides = {}
         for key in self._keys_of_sampled_columns:
-            if not _has_column(rows, getattr(self._settings, key)):
+            if not _has_column(rows, _column_named_by(self._settings, key)):
                 overrides[key] = "auto"
         try:
             return self._recognise(rows, self._settings.model_copy(update=overrides))
@@ -52,6 +54,14 @@ class ByFile(Generic[Shape]):
                 raise
             # It may only lack a column that the others have. Its rows are then skipped, with that as the reason.
             return self._recognise(self._sample, self._settings)
+
+
+def _column_named_by(settings: Data, key: str) -> str | list[str]:
+    """Several columns in `completion_column` are one by the time that a row is recognised."""
+    if key == "completion_column":
+        return settings.answer_column
+    column: str | list[str] = getattr(settings, key)
+    return column
 
 
 def _has_column(rows: Sequence[Row], name: str | list[str]) -> bool:
