@@ -14,7 +14,7 @@ import pytest
 from macft.recipe import KEYS
 from macft.serving.worker import Worker
 from tests.support import runs, samples, tiny
-from tests.support.question_writer import limit_replies
+from tests.support.question_writer import ask_for_last_words
 from tests.support.released import public_surface
 from tests.support.shipped import shipped_job, write_csvs
 
@@ -54,7 +54,7 @@ def stand_ins(tmp_path, monkeypatch, llama, tiny_model, pair_model):
     for name, lines in {"tickets.csv": tickets[:30], "corrected.csv": tickets[:40], "test.csv": tickets[100:]}.items():
         (tmp_path / name).write_text("\n".join([header, *lines]))
 
-    limit_replies(monkeypatch)  # A random model's own questions would all be dropped.
+    ask_for_last_words(monkeypatch)  # A random model's own questions would all be dropped.
 
     write_csvs(tmp_path / "tweets")
     for name in ("documents.csv", "new.csv"):
