@@ -185,6 +185,8 @@ def test_pdf_keeps_lines_that_only_look_like_running_heads(read):
         ("old.doc", b"\xd0\xcf\x11\xe0" + bytes(600), "Save as .docx"),
         ("binary.md", b"a\0b\0\0\x01", "not text"),
         ("blank.md", "---\ntitle: Blank\n---\n \n", "no text"),
+        ("empty.html", "</body>", "no text"),
+        ("pictures.docx", docx(""), "no text"),
         ("app.html", "<title>App</title><script>start()</script>", "no text"),
         ("deep.html", "<div>" * 3000 + "Lost", "nested too deeply"),
         ("merged.html", "<table>" + f"<tr><td rowspan=50>{'a' * 9000}<td>b" * 99, "over the limit"),

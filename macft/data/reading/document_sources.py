@@ -51,20 +51,22 @@ def has_split_files(folder: Path, data_files: Sequence[Path]) -> bool:
     return any(_is_train_or_valid(path, folder) for path in data_files if not is_document(path))
 
 
-def main_documents(found: DocumentFiles) -> list[Path]:
+def main_documents(documents: DocumentFiles) -> list[Path]:
     """Returns the documents but those, such as a README, that any folder of data may have."""
-    return [path for path in found.files if not _ABOUT_THE_FOLDER.match(path.name)]
+    return [path for path in documents.files if not _ABOUT_THE_FOLDER.match(path.name)]
 
 
-def stands_for_documents(found: DocumentFiles, data_files: Sequence[Path], are_one_set: bool, settings: Data) -> bool:
+def stands_for_documents(
+    documents: DocumentFiles, data_files: Sequence[Path], are_one_set: bool, settings: Data
+) -> bool:
     """Chooses between the documents and the data files in one place. A .txt file is among both.
 
     `are_one_set` says whether the data files could be read together. If so, and they hold rows to train on, they win.
     """
     if not data_files:
-        return bool(found.files)
-    documents = main_documents(found)
-    if not documents:
+        return bool(documents.files)
+    main_files = main_documents(documents)
+    if not main_files:
         return False
     if settings.text_unit != "auto":
         return settings.text_unit == "documents"
@@ -72,39 +74,43 @@ def stands_for_documents(found: DocumentFiles, data_files: Sequence[Path], are_o
     tables = [path for path in data_files if not is_document(path)]
     if tables:
         return not (are_one_set and any(_holds_rows(path, settings) for path in tables[:_ROWS_TO_LOOK_AT]))
-    others = [path for path in documents if kind_of(path) != "text"]
-    if any(_is_train_or_valid(path, found.folder) for path in data_files):
-        return any(_split_of(path, found.folder) for path in others)
+    others = [path for path in main_files if kind_of(path) != "text"]
+    if any(_is_train_or_valid(path, documents.folder) for path in data_files):
+        return any(_split_of(path, documents.folder) for path in others)
     return bool(others) or not are_one_set
 
 
-def splits_of_documents(found: DocumentFiles) -> dict[str, list[DocumentFiles]]:
+def splits_of_documents(documents: DocumentFiles) -> dict[str, list[DocumentFiles]]:
     """Divides a folder's documents into splits if their names clearly ask for that. Otherwise all are `train`."""
     files_by_split: dict[str | None, list[Path]] = {}
-    for path in main_documents(found):
-        files_by_split.setdefault(_split_of(path, found.folder), []).append(path)
-    has_train = "train" in files_by_split and ("valid" in files_by_split or None not in files_by_split)
-    has_text_split = any(_is_train_or_valid(path, found.folder) and kind_of(path) == "text" for path in found.files)
+    for path in main_documents(documents):
+        files_by_split.setdefault(_split_of(path, documents.folder), []).append(path)
+    are_all_named = None not in files_by_split
+    has_train = "train" in files_by_split and ("valid" in files_by_split or are_all_named)
+    has_text_split = any(
+        _is_train_or_valid(path, documents.folder) and kind_of(path) == "text" for path in documents.files
+    )
     if not has_train and not has_text_split:
-        return {"train": [found]}
+        return {"train": [documents]}
 
     unnamed = files_by_split.pop(None, [])
     if unnamed and "train" in files_by_split:
-        names = file_names(map(found.name_of, unnamed))
-        notice(f"{found.name} is a folder of splits, and these documents are in none: {names}.")
+        names = file_names(map(documents.name_of, unnamed))
+        notice(f"{documents.name} is a folder of splits, and these documents are in none: {names}.")
     elif unnamed:
         files_by_split["train"] = unnamed
-    return {str(split): [replace(found, files=files, other_files=[])] for split, files in files_by_split.items()}
+    return {str(split): [replace(documents, files=files, other_files=[])] for split, files in files_by_split.items()}
 
 
-def notice_unread_documents(found: DocumentFiles, read_files: Sequence[object]) -> None:
+def notice_unread_documents(documents: DocumentFiles, read_files: Sequence[object]) -> None:
     """Tells the user of the documents that lie beside the files of rows, in case those were meant."""
     read_paths = {path for path in read_files if isinstance(path, Path)}
-    unread = [path for path in main_documents(found) if path not in read_paths]
+    unread = [path for path in main_documents(documents) if path not in read_paths]
     if unread:
+        names = file_names(map(documents.name_of, unread))
         notice(
-            f"{found.name} is read as rows, which leaves out {counted(len(unread), 'document')}: "
-            f"{file_names(map(found.name_of, unread))}. To read the documents instead, set data.text_unit=documents."
+            f"{documents.name} is read as rows, which leaves out {counted(len(unread), 'document')}: {names}. "
+            "To read the documents instead, set data.text_unit=documents."
         )
 
 

@@ -18,9 +18,11 @@ LEADER = "…"
 # Running heads lie within this share of the page's height from its top or its bottom.
 _MARGIN = 0.09
 _MIN_PAGES_OF_A_RUNNING_HEAD = 3
+_MIN_SHARE_OF_NUMBERED_PAGES = 1 / 3
 _HEADING_SIZE_RATIO = 1.15
 _MAX_HEADING_CHARACTERS = 200
-# In units of the font size: the furthest that the lines of a paragraph are apart, as with double spacing.
+# How far apart the lines of a paragraph are, in units of the font size. The most is double spacing.
+_USUAL_LEADING = 1.2
 _MAX_LEADING = 2.4
 _PARAGRAPH_GAP_RATIO = 1.2
 # A line that is shorter than this share of a full one was ended on purpose.
@@ -82,13 +84,15 @@ def content_of_pages(pages: list[Page], bookmarks: Mapping[str, int]) -> Content
     for paragraph, heading_level in zip(paragraphs, heading_levels):
         pieces = list(_joined_lines(paragraph, typography, vocabulary))
         is_item = not heading_level and bool(_ITEM_MARKER.match(pieces[0]))
+        if _BULLET.match(pieces[0]):
+            pieces[0] = _BULLET.sub("- ", pieces[0], count=1)
+        text = "".join(pieces)
         if heading_level:
-            pieces = [" ".join("".join(pieces).split())]
-            builder.add_heading(pieces[0], heading_level)
+            builder.add_heading(text.replace("\n", " "), heading_level)
+        elif is_item and follows_item:
+            builder.add(text, ITEM)
         else:
-            if _BULLET.match(pieces[0]):
-                pieces[0] = _BULLET.sub("- ", pieces[0], count=1)
-            builder.add("".join(pieces), ITEM if is_item and follows_item else PARAGRAPH)
+            builder.add(text, PARAGRAPH)
         follows_item = is_item
 
         position = builder.blocks[-1].start
@@ -105,12 +109,12 @@ def _typography(lines: list[Line]) -> _Typography:
     size = characters_by_size.most_common(1)[0][0]
 
     # A line that ends no sentence is followed by one of its own paragraph.
-    leadings: Counter[float] = Counter()
+    leadings = Counter({_USUAL_LEADING: 0})
     for line, next_line in pairwise(lines):
         leading = (line.baseline - next_line.baseline) / max(size, 1)
         if line.size == next_line.size == size and 1 <= leading <= _MAX_LEADING and not _ends_sentence(line):
             leadings[round(leading, 1)] += 1
-    usual_leading = leadings.most_common(1)[0][0] if leadings else 1.2
+    usual_leading, _ = leadings.most_common(1)[0]
 
     widths = sorted(line.right - line.left for line in lines if line.size == size)
     return _Typography(size, usual_leading, width=widths[len(widths) * 4 // 5])
@@ -141,13 +145,16 @@ def _page_furniture(pages: list[Page], typography: _Typography) -> set[Line]:
     furniture = set()
     for lines in numbered.values():
         are_bare = all(_BARE_PAGE_NUMBER.fullmatch(line.text) for line in lines)
-        if len(lines) >= max(len(pages) / 3, 2 if are_bare else _MIN_PAGES_OF_A_RUNNING_HEAD):
+        is_common = len(lines) >= max(2, _MIN_SHARE_OF_NUMBERED_PAGES * len(pages))
+        if is_common and (are_bare or len(lines) >= _MIN_PAGES_OF_A_RUNNING_HEAD):
             furniture.update(lines)
     occurrences = Counter(line.text for page in pages for line in page.lines)
     for (_, text), lines in repeated.items():
         if len(lines) >= min(_MIN_PAGES_OF_A_RUNNING_HEAD, len(pages)):
             occurs_elsewhere = occurrences[text] > len(lines) > 1
-            furniture.update(lines if occurs_elsewhere else lines[1:])
+            furniture.update(lines[1:])
+            if occurs_elsewhere:
+                furniture.add(lines[0])
     return furniture
 
 
@@ -241,8 +248,11 @@ def _joined_lines(paragraph: list[Line], typography: _Typography, vocabulary: se
     """Yields each line's text, with what joins it to the next."""
     for line, next_line in pairwise(paragraph):
         text = line.text
-        if text.endswith("-") and text[-2:-1].isalnum():
-            yield text if _keeps_hyphen(text, next_line.text, vocabulary) else text[:-1]
+        ends_in_hyphen = text.endswith("-") and text[-2:-1].isalnum()
+        if ends_in_hyphen and _keeps_hyphen(text, next_line.text, vocabulary):
+            yield text
+        elif ends_in_hyphen:
+            yield text[:-1]
         elif _is_short(line, typography):  # As in a table, an address or code.
             yield text + "\n"
         elif _SCRIPT_WITHOUT_SPACES.match(text[-1]):
