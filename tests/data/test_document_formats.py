@@ -168,6 +168,15 @@ def test_pdf_gives_paragraphs_across_lines_and_pages(read, tokenizer):
     assert [passage.page for passage in passages if "Dover" in passage.text or "ships" in passage.text] == [2, 3]
 
 
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("a.pdf.gz", pdf([pdf_line("The tide turns.", 700)])), ("a.docx.GZ", docx(word_paragraph("The tide turns.")))],
+    ids=["pdf", "word"],
+)
+def test_a_gzipped_document_is_unpacked(read, name, content):
+    assert read(name, gzip.compress(content)).text == "The tide turns."
+
+
 def test_pdf_keeps_lines_that_only_look_like_running_heads(read):
     pages = [pdf_line(f"Berth {number} is free.", 720) + pdf_line("Ask the master.", 690) for number in range(1, 5)]
     text = read("a.pdf", pdf(pages)).text

@@ -149,7 +149,7 @@ class DecodingLayout:
 
 def _write_at(cache: Tensor, positions: Tensor, values: Tensor) -> None:
     """Writes (rows, heads, head_dim) values into a (rows, heads, tokens, head_dim) cache, at (rows,) positions."""
-    if cache.is_cpu:  # There, a scatter in half precision converts the whole cache to float32 and back.
+    if cache.is_cpu and cache.dtype != torch.float32:  # A scatter would convert the whole cache to float32 and back.
         cache[torch.arange(len(values), device=cache.device), :, positions] = values
     else:
         cache.scatter_(2, positions.view(-1, 1, 1, 1).expand_as(values[:, :, None]), values[:, :, None])

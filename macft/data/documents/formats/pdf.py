@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from macft.data.documents.document import Content, UnreadableDocument, check_length
+from macft.data.documents.formats.decoding import open_binary
 from macft.data.documents.formats.pdf_layout import LEADER, Line, Page, content_of_pages
 
 if TYPE_CHECKING:
@@ -37,7 +38,7 @@ def read_pdf(path: Path, encoding: str) -> Content:
     """Reads the text that a PDF holds as text. It does no OCR."""
     import pypdfium2
 
-    with path.open("rb") as file:
+    with open_binary(path) as file:
         try:
             pdf = pypdfium2.PdfDocument(file)
         except pypdfium2.PdfiumError as error:

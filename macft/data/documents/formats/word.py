@@ -5,6 +5,7 @@ import zipfile
 from pathlib import Path
 
 from macft.data.documents.document import Content, UnreadableDocument
+from macft.data.documents.formats.decoding import open_binary
 from macft.data.documents.formats.html import html_content
 from macft.files import MIB, readable
 
@@ -24,7 +25,7 @@ def read_word(path: Path, encoding: str) -> Content:
     """Reads the text as it stands with its tracked changes accepted. Comments, headers and footers are left out."""
     import mammoth
 
-    with path.open("rb") as file:
+    with open_binary(path) as file:
         if file.read(len(_COMPOUND_FILE)) == _COMPOUND_FILE:
             raise UnreadableDocument("locked with a password, or in the old .doc format. Save as a plain .docx")
         with zipfile.ZipFile(file) as archive:
