@@ -210,6 +210,7 @@ def test_updates_are_torch_adamw(llama, machine):
             np.testing.assert_allclose(value, expected[name].detach().numpy(), atol=1e-6)
 
 
+@pytest.mark.slow
 def test_compiled_functions_take_new_indices_and_stay_few(llama, monkeypatch, mlx_compiles):
     monkeypatch.setattr("macft.backends.mlx.compiled.MAX_COMPILED", 6)
     source = oracle.random_source(llama)
