@@ -33,8 +33,8 @@ def test_piped_output_is_one_json_object_and_plain_progress(llama, chats):
     out, err = process.communicate(timeout=120)
     assert {"output", "backend", "device", "steps", "metrics"} <= json.loads(out).keys()
     starts = ("Task:", "Training with", "Validation", "Step", "Done", "Adapter:", "Report:", "Next:", "  macft ")
-    starts += ("loss ", "perplexity ", "Warning: ", "Reading the model", "The adapter is saved")
-    assert all(line.startswith(starts) for line in err.splitlines())
+    starts += ("loss ", "perplexity ", "general_loss ", "Warning: ", "Reading the model", "The adapter is saved")
+    assert [line for line in err.splitlines() if not line.startswith(starts)] == []
     assert "\x1b" not in err
     assert "macft generate runs/" in err
 

@@ -28,7 +28,12 @@ def words(llama, chats, monkeypatch):
 def counting(monkeypatch, owner, name):
     calls = []
     original = getattr(owner, name)
-    monkeypatch.setattr(owner, name, lambda *arguments: calls.append(arguments) or original(*arguments))
+
+    def counted(*arguments, **keywords):
+        calls.append(arguments)
+        return original(*arguments, **keywords)
+
+    monkeypatch.setattr(owner, name, counted)
     return calls
 
 

@@ -252,10 +252,15 @@ def test_a_folder_of_documents_in_every_format(install, llama, request):
     assert evaluated["loss"] == pytest.approx(trained["metrics"]["valid_loss"], rel=0.02)
 
 
+def handbook_without_html():
+    """The wheel is installed without the data extra."""
+    return shutil.copytree(HANDBOOK, "handbook", ignore=shutil.ignore_patterns("*.html"))
+
+
 @slow
 def test_a_model_that_is_tuned_on_documents_and_chats_is_still_a_chat_model(install, llama):
     words = recipe(llama, samples.chats())
-    words.append(f"data.train=[{{path: {HANDBOOK}, repeat: 0.5}}, {{path: rows.jsonl, repeat: 2}}]")
+    words.append(f"data.train=[{{path: {handbook_without_html()}, repeat: 0.5}}, {{path: rows.jsonl, repeat: 2}}]")
     documents, chats = install("data", *words, "data.max_length=128", "--json").json["sources"]
     assert documents["rows"]["valid"] == 0 < chats["rows"]["valid"]
     assert documents["share"] + chats["share"] == pytest.approx(1)
@@ -320,7 +325,8 @@ def test_a_run_is_logged_to_both_trackers(install, llama):
 @slow
 def test_questions_are_written_and_counted(install, llama):
     """A random model finishes none of them."""
-    words = [HANDBOOK, "--model", llama, "--out", "questions.jsonl", "--per-passage", 2, "--max-tokens", 12, "--json"]
+    words = [handbook_without_html(), "--model", llama, "--out", "questions.jsonl", "--json"]
+    words += ["--per-passage", 2, "--max-tokens", 12]
     written = install("questions", *words).json
     assert written["rows"] + written["dropped"] == 2 * written["passages"] > 0
     assert install("questions", *words).json == written
