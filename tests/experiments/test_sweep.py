@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from unittest import mock
 
 import pandas
 import pytest
@@ -25,28 +26,18 @@ def words(llama, chats, monkeypatch):
     ]
 
 
-def counting(monkeypatch, owner, name):
-    calls = []
-    original = getattr(owner, name)
-
-    def counted(*arguments, **keywords):
-        calls.append(arguments)
-        return original(*arguments, **keywords)
-
-    monkeypatch.setattr(owner, name, counted)
-    return calls
-
-
 @pytest.mark.slow
 def test_each_combination_is_the_run_that_train_makes_from_data_and_weights_prepared_once(words, monkeypatch):
     runs.macft_cli(
         "train", *words, "quantize=4", "output=alone", "train.learning_rate=0.003", "lora.targets=q_proj,v_proj"
     )
-    reads = counting(monkeypatch, setup, "read_data")
-    blocks = counting(monkeypatch, weights.Weights, "_quantize")
+    read_data = mock.Mock(wraps=setup.read_data)
+    monkeypatch.setattr(setup, "read_data", read_data)
+    quantize = mock.create_autospec(weights.Weights._quantize, side_effect=weights.Weights._quantize)
+    monkeypatch.setattr(weights.Weights, "_quantize", quantize)
     tries = ["--try", "train.learning_rate=3e-3, 1e-5", "--try", "lora.targets=[q_proj,v_proj],all"]
     result = runs.macft_cli("sweep", *words, "quantize=4", *tries, "--json").json
-    assert (len(result["runs"]), len(reads), len(blocks)) == (4, 1, 2)
+    assert (len(result["runs"]), read_data.call_count, quantize.call_count) == (4, 1, 2)
     assert result["runs"][0]["settings"] == {"lora.targets": ["q_proj", "v_proj"], "train.learning_rate": 0.003}
     assert runs.adapter_gap(Path(result["runs"][0]["output"]), Path("alone")) == 0
     assert result["best"] == min(result["runs"], key=lambda run: run["metrics"]["valid_loss"])["output"]
