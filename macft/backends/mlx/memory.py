@@ -81,7 +81,9 @@ class MlxMemoryModel(MemoryModel):
             )
             block_inputs = len(tower.shapes.blocks) * hidden
             in_mlp = (20 if tower.shapes.is_clipped else 8) * intermediate
-            return block_inputs + 14 * (hidden + hidden_in_float32) + in_mlp + scores
+            # A block's backward pass is one graph. How far MLX allocates ahead in it varies from step to step.
+            allocated_ahead = 6 * (hidden + hidden_in_float32)
+            return block_inputs + 14 * (hidden + hidden_in_float32) + in_mlp + scores + allocated_ahead
 
         in_mlp = 3 * hidden + (6 if tower.shapes.is_gated else 4) * intermediate
         if not device.uses(FastPath.COMPILED_BLOCK) or "MLX_DISABLE_COMPILE" in os.environ:
