@@ -7,6 +7,7 @@ import runpy
 import sys
 
 from macft.backends.devices import Device
+from macft.backends.host_memory import fewer_collections
 
 
 def differs_from_peers(device: Device) -> bool:
@@ -19,7 +20,8 @@ def differs_from_peers(device: Device) -> bool:
 
 
 if __name__ == "__main__":
-    from macft.backends.torch.kernels import matmul
+    with fewer_collections():  # As macft's own command imports torch.
+        from macft.backends.torch.kernels import matmul
 
     matmul.mkl_is_slow = lambda: False  # type: ignore[assignment]
     del sys.argv[0]

@@ -98,6 +98,7 @@ def load_model_runner(load_spec: LoadSpec, *, checks: bool = True) -> ModelRunne
 
     with host_memory.fewer_collections():
         model_runner_class = backend_of(load_spec.device).model_runner_class()
+    host_memory.freeze_imports()
     model_runner = model_runner_class(load_spec)
     model_runner.image_refusal = image_refusal
     if not checks:

@@ -21,6 +21,7 @@ _TRIM_THRESHOLD = 64 << 20
 _DEFAULT_MMAP_MAX = 65536
 
 _GC_THRESHOLD_DURING_IMPORTS = 50_000
+_may_freeze_imports = False
 
 
 def resident() -> int:
@@ -67,6 +68,23 @@ def fewer_collections() -> Iterator[None]:
         yield
     finally:
         gc.set_threshold(*thresholds)
+
+
+def allow_freezing_imports() -> None:
+    """Lets `freeze_imports` act, once. It is for a process that is macft's own, since it affects every object."""
+    global _may_freeze_imports
+    _may_freeze_imports = True
+
+
+def freeze_imports() -> None:
+    """Hides the objects that exist now from later collections, each of which would take a quarter of a second.
+
+    A cycle among them is never freed, so this must come after a framework's import and before the first model's load.
+    """
+    global _may_freeze_imports
+    if _may_freeze_imports:
+        gc.freeze()
+        _may_freeze_imports = False
 
 
 class ResidentPeak:

@@ -35,11 +35,13 @@ def for_one_command(*, ends_process: bool) -> Iterator[None]:
 def take_shortcuts(machine: "Machine | None", scorers: Iterable[object] = ()) -> None:
     """Prepares for a command that loads its model on `machine`, or that loads none. It may run these `scorers`."""
     from macft.backends.choice import may_need_module
+    from macft.backends.host_memory import allow_freezing_imports
     from macft.tasks.scoring.scorers import names_a_file
 
     if not _is_for_one_command or any(map(names_a_file, scorers)):
         return
     skip_teardown()
+    allow_freezing_imports()
     if machine is None or not may_need_module(machine, "torch"):
         _import_transformers_without_torch()
 

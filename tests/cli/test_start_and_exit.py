@@ -1,13 +1,18 @@
 """What the `macft` program leaves out at its start and its end, and that nothing is lost by it."""
 
+import gc
 import os
 import subprocess
 import sys
+import weakref
 from pathlib import Path
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 
+import macft
+from macft.backends import host_memory
 from macft.backends.choice import may_need_module
 from macft.models.weights import tensor_files
 from macft.recipe import Machine
@@ -124,6 +129,25 @@ def test_a_quick_exit_keeps_the_status_the_output_and_the_cleanup(call, variable
     ended = run_python("-c", PROGRAM + call, **variables)
     assert (ended.returncode, ended.stdout) == (3, "result, cleaned up")
     assert ("torn down" in ended.stderr) == is_torn_down
+
+
+def test_only_a_command_freezes_objects_and_its_models_are_still_freed(llama, monkeypatch):
+    def load_and_close():
+        with macft.load(llama, machine=TORCH) as model:
+            model.generate("Hello", max_tokens=1)
+            loaded = weakref.ref(model._session.engine.model_runner._model)
+        assert loaded() is None
+
+    freeze = Mock(wraps=gc.freeze)
+    monkeypatch.setattr(gc, "freeze", freeze)
+    monkeypatch.setattr(host_memory, "_may_freeze_imports", False)
+    load_and_close()
+    freeze.assert_not_called()
+
+    host_memory.allow_freezing_imports()
+    load_and_close()
+    load_and_close()
+    freeze.assert_called_once()
 
 
 @pytest.mark.parametrize("shape", [(1, 4000), (3, 1000), (1001, 7), (5000,)])
