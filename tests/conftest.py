@@ -22,6 +22,7 @@ import macft  # noqa: E402
 from macft.backends import versions  # noqa: E402
 from macft.backends.devices import Device  # noqa: E402
 from macft.backends.tower import Tower  # noqa: E402
+from macft.data.batching.batches import Batcher  # noqa: E402
 from macft.data.general import short_chats  # noqa: E402
 from macft.recipe import nested  # noqa: E402
 from tests.support import machines, pairs, samples, tiny, tiny_vision  # noqa: E402
@@ -114,6 +115,20 @@ def peak_of_this_test(monkeypatch):
     held = active_memory()
     monkeypatch.setattr(mx, "get_active_memory", lambda: max(0, active_memory() - held))
     monkeypatch.setattr(mx, "get_peak_memory", lambda: max(0, peak_memory() - held))
+
+
+@pytest.fixture
+def arrangements(monkeypatch):
+    """Every micro-batch that a model is given."""
+    filled = []
+    fill = Batcher.fill
+
+    def recording_fill(batcher, arrangement, *arguments, **options):
+        filled.append(arrangement)
+        return fill(batcher, arrangement, *arguments, **options)
+
+    monkeypatch.setattr(Batcher, "fill", recording_fill)
+    return filled
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ measured peaks.
 """
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, replace
 
 from macft.backends.block_sizes import BlockSizes
 from macft.backends.devices import Device
@@ -44,6 +44,11 @@ class BatchShape:
     """The same, with each row padded to a multiple of `SCAN_CHUNK`."""
     image_tokens: int = 0
     """Those of the `tokens` that stand for images, and so come with features."""
+
+    def repeated(self, count: int) -> "BatchShape":
+        """Returns the shape of a micro-batch with `count` times as many rows like these."""
+        sizes = {name: count * size for name, size in asdict(self).items() if name != "is_varlen"}
+        return replace(self, **sizes)
 
     def block_slots(self, spec: ModelSpec) -> int:
         """Counts the positions that a block computes."""

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 
+from macft.backends.block_sizes import block_sizes
 from macft.backends.devices import DEQUANTIZED_AT_ONCE, Device, FastPath
 from macft.backends.memory_model import (
     DEQUANTIZED_SLICES_IN_FLIGHT,
@@ -130,16 +131,7 @@ def footprint(
     """Predicts the peak for one micro-batch. `other_tokens` are in the micro-batches that are in flight beside it."""
     spec = workload.spec
     placement = place(spec, device, runtime.stream, workload.layers)
-    setting = MemoryInputs(
-        spec,
-        device,
-        runtime,
-        is_quantized=bool(workload.bits),
-        has_lora=not workload.fully_trained_layers,
-        has_dropout=workload.dropout,
-        trained_parameters_per_block=workload.trained_parameters / workload.trained_layer_count,
-        expert_lora_parameters_per_block=workload.expert_lora_parameters / workload.trained_layer_count,
-    )
+    setting = _memory_inputs(workload, device, runtime)
     batches_in_flight = 1 + other_tokens / batch.tokens
 
     saved, activations = _activation_bytes(workload, setting, placement, batch, batches_in_flight)
@@ -154,6 +146,33 @@ def footprint(
     adapter = _adapter_bytes(workload, device, runtime)
     slack = _slack(workload, device, persistent=weights + adapter, temporary=activations + loss)
     return _with_tower(Footprint(weights, adapter, activations, loss, slack), workload, device, runtime)
+
+
+def forward_bytes(workload: Workload, device: Device, runtime: RuntimeConfig, batch: BatchShape) -> int:
+    """Bounds the temporary arrays of a pass with no gradient, by what training holds for one block and the loss."""
+    spec = workload.spec
+    setting = _memory_inputs(workload, device, runtime)
+    memory_model = backend_of(device).memory_model
+    # The frozen blocks below the lowest trained one run too, and may be of another kind.
+    all_sizes = {block_sizes(spec.blocks[layer], spec) for layer in workload.layers}
+    blocks = [memory_model.block_memory(setting, sizes, batch) for sizes in all_sizes]
+    in_a_block = max(block.saved + block.working for block in blocks)
+    in_the_loss = _loss_bytes(workload, setting, place(spec, device, runtime.stream, workload.layers), batch, 1)
+    inputs = 2 * batch.hidden_state_bytes(spec, device) + _per_layer_input_bytes(setting, batch)
+    return inputs + max(in_a_block, in_the_loss)
+
+
+def _memory_inputs(workload: Workload, device: Device, runtime: RuntimeConfig) -> MemoryInputs:
+    return MemoryInputs(
+        workload.spec,
+        device,
+        runtime,
+        is_quantized=bool(workload.bits),
+        has_lora=not workload.fully_trained_layers,
+        has_dropout=workload.dropout,
+        trained_parameters_per_block=workload.trained_parameters / workload.trained_layer_count,
+        expert_lora_parameters_per_block=workload.expert_lora_parameters / workload.trained_layer_count,
+    )
 
 
 def _with_tower(text: Footprint, workload: Workload, device: Device, runtime: RuntimeConfig) -> Footprint:

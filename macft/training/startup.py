@@ -32,6 +32,7 @@ from macft.json_types import JsonObject
 from macft.models.identity import BaseRecord, base_change, base_record
 from macft.models.weights.tensor_files import write_tensors
 from macft.notices import messages_only_on_success, notice, say
+from macft.planning.evaluation import max_eval_tokens
 from macft.planning.fallback import leaner
 from macft.planning.kv_cache import free_bytes_between_steps
 from macft.planning.planner import Plan
@@ -323,7 +324,7 @@ def _load_engine(
         lambda runtime: leaner(runtime, plan),
         process_group,
         free_bytes=free_bytes_between_steps(plan),
-        max_eval_tokens=plan.largest_tokens,
+        max_eval_tokens=max_eval_tokens(plan),
         kept_state=checkpoints.STATE_PARTS,
         frozen_layer_cache=FrozenLayerCache(setup.dataset.train, setup.order),
         check_interrupt=check_interrupt,

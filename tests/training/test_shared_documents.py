@@ -5,7 +5,6 @@ import pytest
 
 import macft
 from macft.backends.choice import choose_device
-from macft.data.batching.batches import Batcher
 from macft.data.examples import ExampleBuilder, Tokens
 from macft.planning.planner import MAX_MICRO_BATCH_TOKENS
 from macft.recipe import Machine
@@ -23,20 +22,6 @@ from tests.support.tiny import VOCABULARY
 @pytest.fixture
 def questions(tmp_path):
     return samples.write_rows(tmp_path / "questions.jsonl", questions_about())
-
-
-@pytest.fixture
-def arrangements(monkeypatch):
-    """Every micro-batch that a model is given."""
-    filled = []
-    fill = Batcher.fill
-
-    def recording_fill(batcher, arrangement, *arguments, **options):
-        filled.append(arrangement)
-        return fill(batcher, arrangement, *arguments, **options)
-
-    monkeypatch.setattr(Batcher, "fill", recording_fill)
-    return filled
 
 
 def branching_examples(document_length):
