@@ -42,7 +42,7 @@ from macft.recipe import Recipe, Settings
 from macft.recipe_files import load_recipe, parse_overrides
 from macft.runs.metrics_log import read_metrics
 from macft.runtime.engine import Engine
-from macft.training.setup import plan_recipe
+from macft.training.recipe_plan import plan_recipe
 
 T = TypeVar("T")
 

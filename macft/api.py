@@ -36,7 +36,7 @@ from macft.report.summaries import plan_summary, with_replay, with_teacher
 from macft.tasks.scoring.scorers import open_scorer
 from macft.tasks.scoring.user_functions import ScorerFunction
 from macft.training.preflight import disk_needs, teacher_disk_needs
-from macft.training.setup import plan_recipe
+from macft.training.recipe_plan import plan_recipe
 
 Overrides = Mapping[str, object] | None
 PathLike = str | os.PathLike[str]

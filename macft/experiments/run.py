@@ -25,7 +25,7 @@ from macft.training.awake import prevent_sleep
 from macft.training.final_model import FinalModel, save_final_model
 from macft.training.forgetting import Forgetting, add_to_assessment, measure_forgetting
 from macft.training.result import Diverged, TrainResult
-from macft.training.setup import SetupCache
+from macft.training.setup_cache import SetupCache
 from macft.training.source_assessment import assess_sources, source_warnings
 from macft.training.startup import FinishedRun, start_run
 from macft.training.trainer import Callback, Trainer

@@ -20,7 +20,7 @@ from macft.recipe_sources import data_sources, described_entry
 from macft.report.metric_tables import RunComparison
 from macft.tasks.registry import check_recipe
 from macft.training.result import Diverged
-from macft.training.setup import SetupCache
+from macft.training.setup_cache import SetupCache
 
 _MAX_RUNS = 256
 _MAX_NAME_LENGTH = 100

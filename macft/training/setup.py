@@ -2,11 +2,8 @@
 
 import datetime
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -14,60 +11,45 @@ from macft.adapters.adapter import Adapter, Tensors
 from macft.adapters.classifier_head import new_head
 from macft.adapters.metadata import AdapterMetadata
 from macft.adapters.methods import with_token_rows
-from macft.adapters.reading import CONFIG
-from macft.adapters.source import Source, open_source
+from macft.adapters.source import Source
 from macft.backends.devices import Device
 from macft.backends.process_group import ProcessGroup, SingleProcess
 from macft.convert.merging import classifier_class
 from macft.data.batching.order import DataOrder, order_of
 from macft.data.batching.prefix_groups import find_prefix_groups
-from macft.data.chat.template_choice import TemplateChoice
 from macft.data.examples import Examples
 from macft.data.images.record import ImageRecord
 from macft.data.reading.rows import Row
 from macft.errors import MacftError
 from macft.inference.teacher.model import check_context, open_teacher, warn_of_other_template
 from macft.inference.teacher.plan import AnswerSettings, Split, TeacherPlan, plan_teacher
-from macft.models.base import BaseModel, open_model
-from macft.models.tokenization.loading import has_tokenizer
-from macft.models.weights.store import Weights, choose_bits
+from macft.models.base import BaseModel
+from macft.models.weights.store import Weights
 from macft.notices import notice
-from macft.planning.estimated_examples import estimated_examples
 from macft.planning.images import ImageWork, images_in
 from macft.planning.planner import Plan
 from macft.planning.workload import Validation, typical_evaluation_batches, typical_steps
 from macft.recipe import Recipe
-from macft.recipe_sources import data_sources
 from macft.recipe_values import SCORERS
-from macft.runs.migrations import (
-    BETA_OF_TASKS_WITHOUT_ONE,
-    CURRENT_RULES,
-    SetupRules,
-    validation_splitter,
-    with_stored_sources,
-)
-from macft.tasks.datasets.dataset import Dataset, TokenizedData, prepare_dataset, read_data
+from macft.runs.migrations import CURRENT_RULES, SetupRules, validation_splitter, with_stored_sources
+from macft.tasks.datasets.dataset import Dataset, prepare_dataset, read_data
 from macft.tasks.datasets.replay import template_of_result
 from macft.tasks.registry import check_recipe
+from macft.training.auto_settings import quantization_bits, resolve_auto_settings, resolved_batch_size
 from macft.training.initial_adapter import (
     existing_labels,
     initial_adapter,
-    lora_shape,
     refuse_other_lora_shape,
     reusable_head,
     with_computed_magnitudes,
 )
+from macft.training.initial_model import open_model_and_init
 from macft.training.run_plan import PlanInputs, plan_training, plan_training_on_completions
-from macft.training.schedule import total_steps
+from macft.training.setup_cache import SetupCache
 
-_MAX_STEPS_BETWEEN_EVALUATIONS = 500
-# A large validation set is evaluated less often, so that evaluation does not take most of the time.
-_MIN_TRAINED_PER_EVALUATED_EXAMPLE = 3
 # A model loses its way as an answer opens. Longer replays would add little but time, and outweigh the user's answers.
 _MAX_REPLAYED_TOKENS = 128
 _SINGLE_PROCESS = SingleProcess()
-
-Value = TypeVar("Value")
 
 
 @dataclass(frozen=True)
@@ -258,37 +240,6 @@ class Setup:
         return replace(adapter.with_head(head, output), output_scales=self.dataset.task.output_scales)
 
 
-class _LastValue(Generic[Value]):
-    """A cache with room for one value."""
-
-    def __init__(self) -> None:
-        self._entry: tuple[list[object], Value] | None = None
-
-    def get(self, settings: list[object], compute: Callable[[], Value]) -> Value:
-        """Returns the cached value if it was computed for the same settings, and otherwise computes it anew."""
-        key = [_comparable(setting) for setting in settings]
-        if self._entry is None or self._entry[0] != key:
-            self._entry = None  # Frees the old value before the new one is computed.
-            self._entry = (key, compute())
-        return self._entry[1]
-
-
-def _comparable(setting: object) -> object:
-    """Returns the setting, with the identity of any table in it, since `==` cannot compare tables."""
-    plain_types = str | float | int | datetime.date
-    return [(path if isinstance(path, plain_types) else id(path), repeat) for path, repeat in data_sources(setting)]
-
-
-@dataclass(frozen=True)
-class SetupCache:
-    """Lets the next run of a sweep reuse the model and the tokenized data, if its recipe has the same."""
-
-    model: _LastValue[tuple[BaseModel, Source | None]] = field(default_factory=_LastValue)
-    data: _LastValue[TokenizedData] = field(default_factory=_LastValue)
-    earlier_runs: list[Path] = field(default_factory=list)
-    """The folders of the sweep's runs so far, which may hold the teacher's logits that the next one needs."""
-
-
 def set_up(
     recipe: Recipe,
     started_on: datetime.date | None = None,
@@ -311,12 +262,12 @@ def set_up(
     if not rules.reads_images and recipe.data.image_column == "auto":
         recipe = recipe.with_changes({"data.image_column": "none"})
     model, init, dataset = open_data(recipe, started_on, rules, cache)
-    recipe = recipe.with_changes({"train.batch_size": _batch_size(recipe, dataset)})
+    recipe = recipe.with_changes({"train.batch_size": resolved_batch_size(recipe, dataset)})
     if teacher:
         _check_teacher_reads(teacher, dataset)
     if init and rules.checks_init_settings:
         refuse_other_lora_shape(recipe.lora, init)
-    bits = _quantization_bits(recipe, model)
+    bits = quantization_bits(recipe, model)
     if init and init.metadata.recipe and init.metadata.quantize != bits:
         init_bits = init.metadata.quantize or "none"
         notice(f"lora.init was trained with quantize={init_bits}, and this run has {bits or 'none'}.")
@@ -338,7 +289,7 @@ def set_up(
         recipe = recipe.with_changes({"train.group_by_prefix": rules.groups_by_prefix})
     if recipe.train.calibrate == "auto":
         recipe = recipe.with_changes({"train.calibrate": rules.calibrates})
-    resolved_recipe = _resolve_auto_settings(recipe, model, bits, dataset, adapter)
+    resolved_recipe = resolve_auto_settings(recipe, model, bits, dataset, adapter)
     return Setup(resolved_recipe, model, bits, dataset, adapter, init, teacher)
 
 
@@ -371,51 +322,12 @@ def open_data(
 
 def data_order(recipe: Recipe, model: BaseModel, dataset: Dataset) -> DataOrder:
     """Returns the order of the training examples. An encoder can share no prefix, so its order is a plain shuffle."""
-    batch_size = _batch_size(recipe, dataset)
+    batch_size = resolved_batch_size(recipe, dataset)
     by_row = dataset.task.steps_by_row
     groups = None
     if recipe.train.group_by_prefix is not False and not model.spec.family.is_encoder and not by_row:
         groups = find_prefix_groups(dataset.train, batch_size)
     return order_of(dataset.train, batch_size, recipe.seed, by_row=by_row, groups=groups)
-
-
-def _batch_size(recipe: Recipe, dataset: Dataset) -> int:
-    """Returns `train.batch_size` if the user has set it, and otherwise any default that the task has of its own."""
-    if "batch_size" in recipe.train.model_fields_set:
-        return recipe.train.batch_size
-    return dataset.task.default_batch_size or recipe.train.batch_size
-
-
-class RecipePlan(NamedTuple):
-    """The plan of a run's training, and that of its teacher or of its replay's answers, if it has either."""
-
-    training: Plan
-    model: BaseModel
-    teacher: TeacherPlan | None
-    replay: TeacherPlan | None = None
-
-
-def plan_recipe(recipe: Recipe, device: Device) -> RecipePlan:
-    """Plans a run for `macft plan`. For a model with no tokenizer, the examples' lengths are estimated."""
-    check_recipe(recipe)
-    model = open_model(recipe.model)
-    if has_tokenizer(model.tokenizer_folder):
-        setup = set_up(recipe)
-        replay_plan = None
-        if len(setup.replay_split.indices):
-            replay_plan = setup.plan_replay(setup.initial_adapter, setup.replay_split, device)
-        return RecipePlan(setup.plan(device), model, setup.plan_teacher(device) if setup.teacher else None, replay_plan)
-    adapter = initial_adapter(recipe, model, None)
-    examples, shift = estimated_examples(recipe, model)
-    bits = _quantization_bits(recipe, model)
-    inputs = PlanInputs(recipe, model.spec, bits, adapter, examples, shift)
-    teacher_plan = None
-    if recipe.teacher:
-        reached = Split.reached(examples, inputs.order, total_steps(recipe.train, inputs.order.steps_per_epoch))
-        answering = AnswerSettings(recipe.train.max_new_tokens, model.spec.max_position_embeddings)
-        teacher = open_teacher(recipe.teacher, model)
-        teacher_plan = plan_teacher(teacher, [reached], answering, device, recipe.machine)
-    return RecipePlan(plan_training(inputs, device, _SINGLE_PROCESS), model, teacher_plan)
 
 
 def _check_teacher_reads(teacher: Source, dataset: Dataset) -> None:
@@ -428,7 +340,7 @@ def _check_teacher_reads(teacher: Source, dataset: Dataset) -> None:
 
 
 def _model_settings(recipe: Recipe) -> list[object]:
-    """Returns the settings that `_open_model_and_init` depends on."""
+    """Returns the settings that `open_model_and_init` depends on."""
     settings: list[object] = [recipe.model, recipe.lora.init]
     if recipe.new_tokens:
         settings += [str(recipe.new_tokens), recipe.data.chat_template]
@@ -436,111 +348,4 @@ def _model_settings(recipe: Recipe) -> list[object]:
 
 
 def _cached_model_and_init(recipe: Recipe, rules: SetupRules, cache: SetupCache) -> tuple[BaseModel, Source | None]:
-    return cache.model.get(_model_settings(recipe), lambda: _open_model_and_init(recipe, rules))
-
-
-def _open_model_and_init(recipe: Recipe, rules: SetupRules) -> tuple[BaseModel, Source | None]:
-    """Opens the base model, with any new tokens added to its tokenizer, and what `lora.init` names."""
-    init = None
-    if recipe.lora.init:
-        init = open_source(recipe.lora.init, recipe.model, verify_base=False)
-        model = init.model
-    else:
-        model = open_model(recipe.model)
-        if rules.refuses_adapter_in_model and (model.files.folder / CONFIG).is_file():
-            raise MacftError(
-                f"{recipe.model} holds an adapter beside its weights, which eval and generate apply. To continue "
-                f"training that adapter, add lora.init={recipe.model}. To train without it, move its {CONFIG} away."
-            )
-
-    chat_template = ""
-    if recipe.new_tokens:
-        if _has_lora_on_embedding_or_lm_head(model):
-            raise MacftError(
-                "lora.init has LoRA on the embedding or the head, which PEFT cannot hold beside new_tokens."
-            )
-        # The template shows which of the new tokens are chat markers.
-        chat_template = _chat_template_text(recipe, model)
-    return model.with_new_tokens(recipe.new_tokens, chat_template), init
-
-
-def _has_lora_on_embedding_or_lm_head(model: BaseModel) -> bool:
-    if not model.embedding_changes:
-        return False
-    return any(change.lora for change in model.embedding_changes.matrix_changes)
-
-
-def _chat_template_text(recipe: Recipe, model: BaseModel) -> str:
-    setting = recipe.data.chat_template
-    if setting == "auto":
-        return str(model.tokenizer.library.chat_template or "")
-    return TemplateChoice(model, setting).text
-
-
-def _quantization_bits(recipe: Recipe, model: BaseModel) -> int | None:
-    if recipe.method == "full":
-        return None
-    return choose_bits(model.spec, recipe.quantize)
-
-
-def _resolve_auto_settings(
-    recipe: Recipe, model: BaseModel, bits: int | None, dataset: Dataset, adapter: Adapter
-) -> Recipe:
-    """Returns the recipe as the run stores it, so that a later change of a default cannot change the run."""
-    changes: dict[str, object] = {
-        "model": model.name,
-        "task": dataset.task.name,
-        "method": "dora" if adapter.is_dora else recipe.method,
-        "quantize": bits or "none",
-    }
-    changes |= _resolved_data_settings(recipe, dataset)
-    changes |= _resolved_train_settings(recipe, model, dataset)
-    if recipe.lora.init:
-        changes |= lora_shape(adapter, model.spec).as_recipe_changes()
-    return recipe.with_changes(changes)
-
-
-def _resolved_data_settings(recipe: Recipe, dataset: Dataset) -> dict[str, object]:
-    reader = dataset.reader
-    changes: dict[str, object] = {"data.labels": dataset.labels or recipe.data.labels}
-    if dataset.valid is None:
-        changes["data.valid"] = "none"
-    if reader.template:
-        changes["data.chat_template"] = reader.template.setting
-    if reader.choice:
-        changes["data.template_options"] = reader.choice.all_options
-    # Chats mixed with long plain text have two length limits, which only `auto` can express.
-    has_two_limits = reader.template and reader.split_texts
-    if not has_two_limits:
-        changes["data.max_length"] = dataset.task.length_limit(reader)
-    return changes
-
-
-def _resolved_train_settings(recipe: Recipe, model: BaseModel, dataset: Dataset) -> dict[str, object]:
-    settings = recipe.train
-    task = dataset.task
-    # Prefix groups take long to find, and do not change an epoch's length.
-    ungrouped_order = order_of(dataset.train, settings.batch_size, recipe.seed, by_row=task.steps_by_row)
-    steps_per_epoch = ungrouped_order.steps_per_epoch
-    changes: dict[str, object] = {"train.steps": total_steps(settings, steps_per_epoch)}
-    if settings.learning_rate == "auto":
-        changes["train.learning_rate"] = task.learning_rates.default(model.spec, recipe.method)
-    if settings.eval_every == "auto":
-        changes["train.eval_every"] = _default_eval_every(dataset, settings.batch_size, steps_per_epoch)
-    if settings.best_by == "auto":
-        has_scorer = settings.score != "none"
-        changes["train.best_by"] = "score" if has_scorer else task.metric_names[0]
-    if settings.beta == "auto":
-        changes["train.beta"] = BETA_OF_TASKS_WITHOUT_ONE
-    if settings.patience == "auto":
-        changes["train.patience"] = "none"
-    return changes | task.resolved_settings
-
-
-def _default_eval_every(dataset: Dataset, batch_size: int, steps_per_epoch: int) -> int:
-    """Evaluates once in each epoch, or at even intervals within a long one."""
-    valid_size = dataset.row_counts["valid"] if dataset.task.steps_by_row else len(dataset.valid or ())
-    steps_to_outweigh_evaluation = _MIN_TRAINED_PER_EVALUATED_EXAMPLE * valid_size // batch_size
-    longest_interval = max(_MAX_STEPS_BETWEEN_EVALUATIONS, steps_to_outweigh_evaluation)
-    evaluations_per_epoch = math.ceil(steps_per_epoch / longest_interval)
-    return math.ceil(steps_per_epoch / evaluations_per_epoch)
+    return cache.model.get(_model_settings(recipe), lambda: open_model_and_init(recipe, rules))

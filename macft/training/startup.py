@@ -55,7 +55,8 @@ from macft.training.distillation import taught
 from macft.training.interrupts import Interrupts
 from macft.training.reference_scores import with_reference_scores
 from macft.training.replay import with_replay_answers
-from macft.training.setup import Setup, SetupCache, set_up
+from macft.training.setup import Setup, set_up
+from macft.training.setup_cache import SetupCache
 from macft.training.training_run import TrainingRun
 
 # An adapter may be shared, so its metadata leaves out the settings that name local paths or describe the machine.

@@ -14,7 +14,8 @@ from macft.errors import MacftError
 from macft.recipe_files import ROWS_IN_MEMORY, load_recipe, recipe_yaml
 from macft.runs.metrics_log import scalars_by_tag
 from macft.runs.migrations import CURRENT_RULES, setup_rules, version_marks
-from macft.training.setup import SetupCache, open_data
+from macft.training.setup import open_data
+from macft.training.setup_cache import SetupCache
 from tests.support import samples
 from tests.support.runs import macft_cli
 from tests.support.samples import write_rows

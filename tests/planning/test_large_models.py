@@ -10,7 +10,7 @@ from macft.files import GIB
 from macft.planning import pipeline_stages
 from macft.recipe import Machine
 from macft.recipe_files import load_recipe
-from macft.training.setup import plan_recipe
+from macft.training.recipe_plan import plan_recipe
 from tests.support import runs, samples
 from tests.support.machines import MLX, TORCH, needs_mlx
 from tests.support.planning import LLAMA_7B, LONG, plan
