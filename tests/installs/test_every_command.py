@@ -242,7 +242,7 @@ def test_a_folder_of_documents_in_every_format(install, llama, request):
     words = [f"model={llama}", "data.max_length=64", "train.steps=3", "output=run", "--json"]
     source = folder
     expected_rows = 7
-    if request.config.getoption(f"--{install.kind}-python"):  # The wheel is installed without the data extra.
+    if install.kind == "torch" and request.config.getoption("--torch-python"):  # That wheel lacks the data extra.
         assert install("data", f"data.train={folder}", *words).refused("pip install lxml mammoth pypdfium2")
         source = folder / "*.md"
         expected_rows = 4
@@ -252,15 +252,17 @@ def test_a_folder_of_documents_in_every_format(install, llama, request):
     assert evaluated["loss"] == pytest.approx(trained["metrics"]["valid_loss"], rel=0.02)
 
 
-def handbook_without_html():
-    """The wheel is installed without the data extra."""
+def handbook_for(install):
+    """The wheel for torch is installed without the data extra, which HTML needs."""
+    if install.kind == "mac":
+        return HANDBOOK
     return shutil.copytree(HANDBOOK, "handbook", ignore=shutil.ignore_patterns("*.html"))
 
 
 @slow
 def test_a_model_that_is_tuned_on_documents_and_chats_is_still_a_chat_model(install, llama):
     words = recipe(llama, samples.chats())
-    words.append(f"data.train=[{{path: {handbook_without_html()}, repeat: 0.5}}, {{path: rows.jsonl, repeat: 2}}]")
+    words.append(f"data.train=[{{path: {handbook_for(install)}, repeat: 0.5}}, {{path: rows.jsonl, repeat: 2}}]")
     documents, chats = install("data", *words, "data.max_length=128", "--json").json["sources"]
     assert documents["rows"]["valid"] == 0 < chats["rows"]["valid"]
     assert documents["share"] + chats["share"] == pytest.approx(1)
@@ -325,7 +327,7 @@ def test_a_run_is_logged_to_both_trackers(install, llama):
 @slow
 def test_questions_are_written_and_counted(install, llama):
     """A random model finishes none of them."""
-    words = [handbook_without_html(), "--model", llama, "--out", "questions.jsonl", "--json"]
+    words = [handbook_for(install), "--model", llama, "--out", "questions.jsonl", "--json"]
     words += ["--per-passage", 2, "--max-tokens", 12]
     written = install("questions", *words).json
     assert written["rows"] + written["dropped"] == 2 * written["passages"] > 0
