@@ -1,5 +1,6 @@
 """This process's memory: how much it holds, how much more it may take, and how glibc's heap treats freed memory."""
 
+import atexit
 import ctypes
 import gc
 import platform
@@ -79,11 +80,12 @@ def allow_freezing_imports() -> None:
 def freeze_imports() -> None:
     """Hides the objects that exist now from later collections, each of which would take a quarter of a second.
 
-    A cycle among them is never freed, so this must come after a framework's import and before the first model's load.
+    No cycle among them is freed before exit, so this comes after a framework's import and before a model's load.
     """
     global _may_freeze_imports
     if _may_freeze_imports:
         gc.freeze()
+        atexit.register(gc.unfreeze)  # Python's teardown must free them, or Triton reports that they have leaked.
         _may_freeze_imports = False
 
 

@@ -39,6 +39,7 @@ def score(answer, row):
 PROGRAM = """
 import atexit, sys
 import macft.cli
+from macft.backends import host_memory
 from macft.cli import process, program
 
 class Garbage:
@@ -47,10 +48,13 @@ class Garbage:
 
 def command():
     process.skip_teardown()
+    host_memory.allow_freezing_imports()
+    host_memory.freeze_imports()
     print("result", end="")
     sys.exit(3)
 
 garbage = Garbage()
+garbage.cycle = garbage  # Only a collection frees it.
 atexit.register(print, ", cleaned up", end="")
 macft.cli.main = command
 """
