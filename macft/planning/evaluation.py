@@ -14,7 +14,7 @@ _SHARE_OF_TRAININGS_MEMORY = 0.75
 
 
 def max_eval_tokens(plan: Plan) -> int:
-    """Returns the most distinct tokens in such a micro-batch, for a peak that stays under training's."""
+    """Returns the most distinct tokens in a micro-batch with no gradient, for a peak that stays within the plan."""
     if not _reuses_trainings_memory(plan):
         return plan.largest_tokens
     room = _SHARE_OF_TRAININGS_MEMORY * plan.footprint.temporary

@@ -157,7 +157,8 @@ def forward_bytes(workload: Workload, device: Device, runtime: RuntimeConfig, ba
     all_sizes = {block_sizes(spec.blocks[layer], spec) for layer in workload.layers}
     blocks = [memory_model.block_memory(setting, sizes, batch) for sizes in all_sizes]
     in_a_block = max(block.saved + block.working for block in blocks)
-    in_the_loss = _loss_bytes(workload, setting, place(spec, device, runtime.stream, workload.layers), batch, 1)
+    placement = place(spec, device, runtime.stream, workload.layers)
+    in_the_loss = _loss_bytes(workload, setting, placement, batch, batches_in_flight=1)
     inputs = 2 * batch.hidden_state_bytes(spec, device) + _per_layer_input_bytes(setting, batch)
     return inputs + max(in_a_block, in_the_loss)
 

@@ -37,7 +37,9 @@ def plan_recipe(recipe: Recipe, device: Device) -> RecipePlan:
         replay_plan = None
         if len(setup.replay_split.indices):
             replay_plan = setup.plan_replay(setup.initial_adapter, setup.replay_split, device)
-        return RecipePlan(setup.plan(device), model, setup.plan_teacher(device) if setup.teacher else None, replay_plan)
+        training_plan = setup.plan(device)
+        teacher_plan = setup.plan_teacher(device) if setup.teacher else None
+        return RecipePlan(training_plan, model, teacher_plan, replay_plan)
     adapter = initial_adapter(recipe, model, None)
     examples, shift = estimated_examples(recipe, model)
     bits = quantization_bits(recipe, model)
